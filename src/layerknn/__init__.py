@@ -1,0 +1,57 @@
+"""Tells which predictions of a neural classifier to distrust, and shows the evidence.
+
+The names in `__all__` are the public API; the modules that hold them are private. They load on
+first use, so that `import layerknn` and `layerknn --help` are instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from layerknn.errors import Error
+
+if TYPE_CHECKING:
+    from layerknn.activations import Activations
+    from layerknn.capturing import capture
+    from layerknn.detect import Assessment, Detector, audit_labels
+    from layerknn.measures import decision_change, layer_uncertainty
+    from layerknn.monitor import Monitor
+    from layerknn.repository import Repository
+    from layerknn.table import NeighborTable
+
+__version__ = "1.0.0"
+__all__ = [
+    "Activations",
+    "Assessment",
+    "Detector",
+    "Error",
+    "Monitor",
+    "NeighborTable",
+    "Repository",
+    "audit_labels",
+    "capture",
+    "decision_change",
+    "layer_uncertainty",
+]
+
+_MODULES = {
+    "Activations": "activations",
+    "Assessment": "detect",
+    "Detector": "detect",
+    "Monitor": "monitor",
+    "NeighborTable": "table",
+    "Repository": "repository",
+    "audit_labels": "detect",
+    "capture": "capturing",
+    "decision_change": "measures",
+    "layer_uncertainty": "measures",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
