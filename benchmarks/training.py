@@ -7,7 +7,6 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -146,7 +145,7 @@ def accuracy(model: nn.Module, data: Data) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="ARCHITECTURE:DATA:SEED")
-    parser.add_argument("--data", type=Path, required=True)
+    datasets.add_data_option(parser)
     arguments = parser.parse_args()
     for spec in arguments.models:
         architecture, name, seed = spec.split(":")
