@@ -1,0 +1,108 @@
+"""What a detector says about some predictions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from layerknn import measures
+from layerknn.detect.budget import Budget
+from layerknn.detect.conformal import Coverage
+from layerknn.table import NeighborTable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = (
+    "prediction",
+    "confidence",
+    "error_probability",
+    "second_opinion",
+    "ood_score",
+    "ood_p_value",
+    "accepted",
+    "prediction_set",
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Assessment:
+    """The verdict on n predictions. `Detector.assess` and `Monitor.assess` return one.
+
+    Attributes:
+        prediction: The model's own class, (n,).
+        confidence: The model's own probability of that class, (n,).
+        error_probability: The calibrated probability that `prediction` is wrong, (n,) float64.
+        second_opinion: The most likely class once the neighbours are weighed in, (n,).
+        ood_score: Higher for inputs that are less like the training data, (n,).
+        ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,).
+        accepted: Whether the prediction is within the error budget, (n,). `None` until the
+            detector is calibrated with `max_risk`.
+        prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
+            detector is calibrated with `coverage`.
+        table: The neighbours that are the evidence.
+    """
+
+    prediction: np.ndarray
+    confidence: np.ndarray
+    error_probability: np.ndarray
+    second_opinion: np.ndarray
+    ood_score: np.ndarray
+    ood_p_value: np.ndarray
+    accepted: np.ndarray | None
+    prediction_set: np.ndarray | None
+    table: NeighborTable
+    # The guarantees behind `accepted` and `prediction_set`.
+    _budget: Budget | None = None
+    _coverage: Coverage | None = None
+    # Whoever has the training examples at hand can supply a richer notebook display.
+    _display: Callable[["Assessment"], str] | None = field(default=None)
+
+    @cached_property
+    def decision_change(self) -> np.ndarray:
+        """Whether the neighbours' dominant class differs from the previous layer's, (n, layers)."""
+        return measures.decision_change(self.table)
+
+    @cached_property
+    def layer_uncertainty(self) -> np.ndarray:
+        """The entropy of the neighbours' classes in nats, (n, layers)."""
+        return measures.layer_uncertainty(self.table)
+
+    def __len__(self) -> int:
+        return len(self.prediction)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
+        rows = np.atleast_1d(np.arange(len(self))[rows])
+        selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
+        return replace(self, table=self.table[rows], **selected)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per input, with a column for each attribute that is not `None`.
+
+        `prediction_set` holds lists of class indices. The paper's measures have a column per layer:
+        `decision_change_LAYER` and `layer_uncertainty_LAYER`.
+        """
+        import pandas as pd
+
+        columns: dict[str, Any] = self._columns()
+        if self.prediction_set is not None:
+            sets = [np.flatnonzero(row).tolist() for row in self.prediction_set]
+            columns["prediction_set"] = pd.Series(sets, dtype=object)
+        for measure in ("decision_change", "layer_uncertainty"):
+            for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
+                columns[f"{measure}_{layer}"] = values
+        return pd.DataFrame(columns)
+
+    def __repr__(self) -> str:
+        accepted = "" if self.accepted is None else f", {self.accepted.sum()} accepted"
+        errors = self.error_probability.sum()
+        return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._display is None else self._display(self)
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}

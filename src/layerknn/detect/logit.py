@@ -1,0 +1,108 @@
+"""A conditional logit with a ridge penalty, fitted by Newton's method.
+
+Each input chooses one of m options. Option j has the score `offset[j] + features[j] · weights +
+biases[class of j]`, and the scores' softmax gives the options' shares.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import linalg, sparse
+
+FOLDS = 5
+_BLOCK = 2**19  # Feature values that are worked on at once, to stay in the cache.
+_TOLERANCE = 0.01  # In nats, summed over all inputs.
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """The options of n inputs.
+
+    Attributes:
+        offsets: The scores when every parameter is 0, (n, m).
+        features: float32 of shape (n, m, f).
+        groups: Which bias each option has, (n, m).
+    """
+
+    offsets: np.ndarray
+    features: np.ndarray
+    groups: np.ndarray
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.offsets[rows], self.features[rows], self.groups[rows])
+
+    def log_shares(self, parameters: np.ndarray) -> np.ndarray:
+        """(n, m), for the f weights followed by the biases."""
+        weights, biases = np.split(parameters, [self.features.shape[2]])
+        scores = self.offsets + np.einsum("nmf,f->nm", self.features, weights) + biases[self.groups]
+        scores -= scores.max(axis=1, keepdims=True)
+        return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+
+    def losses(self, parameters: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """The negative log share of each input's chosen option, (n,)."""
+        return -self.log_shares(parameters)[np.arange(len(chosen)), chosen]
+
+
+def fit(
+    choices: Choices, chosen: np.ndarray, penalties: np.ndarray, start: np.ndarray | None = None
+) -> np.ndarray:
+    """The parameters θ that minimise the summed log loss plus ½ Σ penalty · θ²."""
+    parameters = np.zeros(len(penalties)) if start is None else start
+    rows = np.arange(len(chosen))
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        log_shares = choices.log_shares(point)
+        return penalties @ point**2 / 2 - log_shares[rows, chosen].sum(), log_shares
+
+    value, log_shares = objective(parameters)
+    for _ in range(50):
+        gradient, hessian = _derivatives(choices, chosen, np.exp(log_shares), len(penalties))
+        gradient += penalties * parameters
+        # The relative term keeps the matrix positive definite despite float32 rounding.
+        hessian[np.diag_indices_from(hessian)] += penalties + 1e-5 * hessian.diagonal()
+        step = linalg.lu_solve(linalg.lu_factor(hessian), gradient)
+        expected_gain = gradient @ step / 2
+        for length in 0.5 ** np.arange(30):
+            trial, log_shares = objective(parameters - length * step)
+            if trial <= value - length * expected_gain / 5:
+                break
+        else:
+            break
+        parameters, value = parameters - length * step, trial
+        if expected_gain < _TOLERANCE:
+            break
+    return parameters
+
+
+def _derivatives(
+    choices: Choices, chosen: np.ndarray, shares: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient and Hessian of the summed log loss."""
+    n, m, f = choices.features.shape
+    gradient, hessian = np.zeros(size), np.zeros((size, size))
+    step = max(1, _BLOCK // (m * f))
+    for first in range(0, n, step):
+        block = slice(first, first + step)
+        p, features = shares[block].astype(np.float32), choices.features[block]
+        centred = features - p[:, None] @ features
+        gradient[:f] -= centred[np.arange(len(p)), chosen[block]].sum(axis=0, dtype=np.float64)
+        # Most options have next to no share, and so add nothing to the curvature.
+        live = p > 1e-7
+        root = np.sqrt(p[live])
+        scaled = centred[live] * root[:, None]
+        hessian[:f, :f] += scaled.T @ scaled
+        entries = (root, choices.groups[block][live], np.arange(len(root) + 1))
+        hessian[f:, :f] += sparse.csc_array(entries, shape=(size - f, len(root))) @ scaled
+    hessian[:f, f:] = hessian[f:, :f].T
+    entries = (shares.ravel(), choices.groups.ravel(), np.arange(n + 1) * m)
+    by_group = sparse.csr_array(entries, shape=(n, size - f))
+    totals = by_group.sum(axis=0)
+    gradient[f:] = totals - np.bincount(choices.groups[np.arange(n), chosen], minlength=size - f)
+    hessian[f:, f:] = np.diag(totals) - (by_group.T @ by_group).toarray()
+    return gradient, hessian
+
+
+def folds(count: int) -> np.ndarray:
+    """A fold for each of `count` inputs. Shuffled, since data is often sorted by class."""
+    return np.random.default_rng(0).permutation(count) % FOLDS

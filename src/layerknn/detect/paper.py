@@ -1,0 +1,71 @@
+"""The paper's detector: a logistic regression on softmax, Decision Change and Layer Uncertainty."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+
+from layerknn import measures
+from layerknn.detect import stored
+from layerknn.detect.outputs import Outputs
+from layerknn.errors import ArgumentError
+from layerknn.table import NeighborTable
+
+
+def features(table: NeighborTable, outputs: Outputs) -> np.ndarray:
+    """The confidence, then DC and LU for each layer: (n, 1 + 2 · layers)."""
+    return np.column_stack(
+        [outputs.confidence, measures.decision_change(table), measures.layer_uncertainty(table)]
+    )
+
+
+def regression(inputs: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, float]:
+    """The weights and intercept that give the log odds of an error.
+
+    Errors are not weighted up, so the probabilities stay calibrated.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, wrong)
+    return fitted.coef_[0], float(fitted.intercept_[0])
+
+
+@dataclass(frozen=True, eq=False)
+class PaperModel:
+    """The paper's SM+DC+LU regression."""
+
+    weights: np.ndarray
+    intercept: float
+
+    @classmethod
+    def fit(cls, table: NeighborTable, outputs: Outputs, labels: np.ndarray) -> Self:
+        wrong = outputs.prediction != labels
+        if wrong.all() or not wrong.any():
+            raise ArgumentError(
+                f'method="paper" learns from both right and wrong predictions, but the model makes '
+                f"{wrong.sum()} errors on these {len(wrong)} samples. Fit on more held-out data, "
+                'or use method="evidence".'
+            )
+        return cls(*regression(features(table, outputs), wrong))
+
+    def shares(self, table: NeighborTable, outputs: Outputs) -> np.ndarray:
+        """Each class's probability of being the true one, (n, classes).
+
+        The paper only says whether the prediction is wrong. That probability is divided among the
+        other classes in proportion to the model's probability plus their share of the neighbours.
+        """
+        log_odds = features(table, outputs) @ self.weights + self.intercept
+        rows = np.arange(len(table))
+        shares = np.exp(outputs.log_probabilities)
+        np.add.at(shares, (rows[:, None, None], table.labels), 1 / (len(table.layers) * table.k))
+        shares[rows, outputs.prediction] = 0
+        shares /= shares.sum(axis=1, keepdims=True)
+        shares *= special.expit(log_odds)[:, None]
+        shares[rows, outputs.prediction] = special.expit(-log_odds)
+        return shares
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], layers: int, classes: int) -> Self:
+        weights = stored.numbers(content["weights"], 1 + 2 * layers)
+        return cls(weights, float(stored.numbers(content["intercept"])))
