@@ -1,7 +1,9 @@
 """The limits on input, and the checks that run once, at the edge."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,6 +78,22 @@ def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndar
     return array.astype(np.int64)
 
 
+def class_names(names: Any) -> list[str]:
+    """One name per class index, from a sequence or from a mapping like `id2label`."""
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[index] for index in range(len(names))]
+    if isinstance(names, str | Mapping | set) or not isinstance(names, Collection) or not len(names):
+        raise ArgumentError("class_names must be a list with one name per class, in class order.")
+    return [str(name) for name in names]
+
+
+def folder(path: Any) -> Path:
+    """`path` made absolute, so that a later change of working directory does not matter."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected the path of a folder, not {type(path).__name__}.")
+    return Path(path).expanduser().absolute()
+
+
 def row_ids(ids: Any, count: int | None = None) -> np.ndarray:
     """Unique ids, as an array of int64 or of str."""
     if isinstance(ids, set | frozenset):
@@ -143,6 +161,22 @@ def layer_arrays(activations: Any) -> dict[str, np.ndarray]:
         counts = ", ".join(f'"{name}" has {len(array)}' for name, array in arrays.items())
         raise ArgumentError(f"Every layer needs the same number of samples, but {counts}.")
     return arrays
+
+
+def same_layers(arrays: Mapping[str, np.ndarray], widths: Mapping[str, int], what: str) -> None:
+    """Refuses `arrays` unless they have the repository's layers and `widths`, in any order."""
+    if set(arrays) != set(widths):
+        raise ArgumentError(
+            f"The repository has the layers {some(widths, 20)}, and {what} "
+            f"{some(arrays, 20)}. Capture the same layers."
+        )
+    for name, expected in widths.items():
+        if width(arrays[name]) != expected:
+            raise ArgumentError(
+                f'Layer "{name}" has {expected} values per sample in the repository and '
+                f"{width(arrays[name])} in {what}. Use the same model, input size and pooling, "
+                "or build the repository again."
+            )
 
 
 def width(array: np.ndarray) -> int:

@@ -1,0 +1,227 @@
+"""The paper's Training Activation Repository: joins the store and the search."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.errors import ArgumentError, Error
+from layerknn.search import metrics
+from layerknn.store import folder as folders
+from layerknn.store import snapshot
+from layerknn.store.manifest import Manifest
+from layerknn.store.snapshot import Snapshot
+from layerknn.store.transaction import Transaction, transaction
+from layerknn.table import NeighborTable, Origin, concatenate
+
+
+class Repository:
+    """The training set's activations and labels, in a folder. Use `create` or `open`.
+
+    An object shows the folder as it was when opened, or last changed through that object, whatever
+    other processes write. Every change is all or nothing.
+    """
+
+    def __init__(self, state: Snapshot) -> None:
+        self._state = state
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        metric: str = "braycurtis",
+        *,
+        class_names: Sequence[str] | None = None,
+    ) -> Self:
+        """Makes an empty repository in a new or empty folder.
+
+        Args:
+            metric: `braycurtis`, `euclidean`, `manhattan` or `cosine`.
+            class_names: One name per class index.
+        """
+        return cls._create(path, metric, class_names, finished=True)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Opens a repository. Its folder may be read-only."""
+        state = snapshot.latest(checks.folder(path))
+        if not state.manifest.finished:
+            raise Error(
+                f"The build in {state.folder} has not finished. Run the same build again to "
+                "resume it."
+            )
+        return cls(state)
+
+    @property
+    def path(self) -> Path:
+        """The folder."""
+        return self._state.folder
+
+    @property
+    def metric(self) -> str:
+        """The distance that `search` uses."""
+        return self._state.manifest.metric
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The layers' names, in execution order. The first `add` sets them."""
+        return tuple(self._widths)
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """One name per class index, if names were given."""
+        names = self._state.manifest.class_names
+        return None if names is None else tuple(names)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The rows' ids in training order, read-only."""
+        return self._state.ids
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The rows' class indices in training order, read-only."""
+        return self._state.labels
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __repr__(self) -> str:
+        return f"Repository({str(self.path)!r}, {len(self)} rows, layers={self.layers})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the path and opens it, in place of a copy of every vector."""
+        return type(self).open, (self.path,)
+
+    def add(self, activations: Mapping[str, Any], labels: Any, ids: Any = None) -> None:
+        """Appends rows.
+
+        Args:
+            activations: Maps each layer's name to an (n, d) array.
+            labels: n class indices.
+            ids: n unique integers or strings. By default, a counter that is never reused.
+        """
+        with self._transaction() as change:
+            change.append(activations, labels, ids)
+
+    def relabel(self, ids: Any, labels: Any) -> None:
+        """Gives the rows `ids` the class indices `labels`."""
+        with self._transaction() as change:
+            change.relabel(ids, labels)
+
+    def remove(self, ids: Any) -> None:
+        """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
+        with self._transaction() as change:
+            change.remove(ids)
+
+    def verify(self) -> None:
+        """Reads every committed file, and raises an `Error` that names any that are damaged."""
+        snapshot.verify(self.path)
+
+    def search(
+        self,
+        activations: Mapping[str, Any],
+        k: int = 20,
+        *,
+        threads: int | None = None,
+        device: str | None = None,
+        approximate: bool = False,
+        client: Any = None,
+    ) -> NeighborTable:
+        """Finds each input's `k` nearest rows in every layer.
+
+        Args:
+            activations: Maps each layer's name to an (n, d) array.
+            threads: How many threads to use. By default, one per CPU that the process may use.
+        """
+        state = self._state
+        k = checks.whole_number(k, "k", most=checks.MAX_K)
+        if k > len(state):
+            raise ArgumentError(
+                f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
+            )
+        arrays = checks.layer_arrays(activations)
+        checks.same_layers(arrays, state.manifest.layers, "the query")
+
+        found = [
+            metrics.brute_force(
+                self.metric, checks.vectors(arrays[n], n), state.vectors(n, np.arange(len(state))), k
+            )
+            for n in self.layers
+        ]
+        positions, distances = (np.stack(x, axis=1) for x in zip(*found, strict=True))
+        return NeighborTable(
+            self.layers, state.ids[positions], state.labels[positions], distances, _origin=self._origin
+        )
+
+    @classmethod
+    def _create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
+        folder = checks.folder(path)
+        names = None if class_names is None else checks.class_names(class_names)
+        folders.create(folder, Manifest(metrics.checked(metric), names, finished))
+        return cls(snapshot.latest(folder))
+
+    @classmethod
+    def _start_build(cls, path: Any, metric: str, class_names: Any = None) -> Self:
+        """A new repository that is marked unfinished, or the unfinished one in `path`."""
+        return cls._create(path, metric, class_names, finished=False)
+
+    def _discard(self) -> None:
+        folders.discard(self.path)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        change = None
+        try:
+            with transaction(self._state) as change:
+                yield change
+        finally:
+            if change is not None:
+                self._state = change.base
+
+    @property
+    def _widths(self) -> dict[str, int]:
+        return self._state.manifest.layers
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self.metric, self._state.manifest.revision)
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        return self._state.manifest.metadata
+
+    def _update_metadata(self, **entries: Any) -> None:
+        with self._transaction() as change:
+            change.metadata.update(entries)
+
+    def _positions(self, ids: Any) -> np.ndarray:
+        return self._state.positions(np.asarray(ids))
+
+    def _vectors(self, layer: str, positions: Any) -> np.ndarray:
+        return self._state.vectors(layer, np.asarray(positions, np.int64))
+
+    def _previews(self, ids: Any) -> list[bytes]:
+        return self._state.previews(self._positions(ids))
+
+    def _leave_one_out(self, k: int, positions: Any = None, **options: Any) -> NeighborTable:
+        """The neighbours of stored rows among all the others."""
+        if checks.whole_number(k, "k") >= len(self):
+            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
+        positions = np.arange(len(self)) if positions is None else np.asarray(positions, np.int64)
+        step = max(1, 2**26 // sum(self._widths.values()))
+        tables = []
+        for start in range(0, max(len(positions), 1), step):
+            own = positions[start : start + step]
+            queries = {layer: self._vectors(layer, own) for layer in self.layers}
+            table = self.search(queries, k + 1, **options)
+            # Among identical rows the row itself need not come first, or be there at all.
+            is_self = table.ids == self.ids[own, None, None]
+            others = np.argsort(is_self, axis=2, kind="stable")[:, :, :k]
+            query, layer, _ = np.indices(others.shape, sparse=True)
+            tables.append(table._select((query, layer, others)))
+        return concatenate(tables)

@@ -1,0 +1,166 @@
+"""One committed state of a repository, readable whatever writers do meanwhile."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from layerknn.errors import ArgumentError, Error, some
+from layerknn.store import manifest as manifests
+from layerknn.store import shards
+from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
+from layerknn.store.shards import MappedShard
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive shards that are searched as one. `key` names their vectors in derived data."""
+
+    shards: range
+    key: str
+
+
+def runs(listed: list[Shard]) -> list[Run]:
+    """Groups shards into runs of at most `SHARD_ROWS` rows.
+
+    A tail of under an eighth of a run stays apart, so that a small append leaves the run's
+    derived data valid.
+    """
+    found, start, left = [], 0, sum(shard.rows for shard in listed)
+    while start < len(listed):
+        stop, rows = start, 0
+        while stop < len(listed) and rows + listed[stop].rows <= SHARD_ROWS and 8 * left > rows:
+            rows, left, stop = rows + listed[stop].rows, left - listed[stop].rows, stop + 1
+        names = "".join(shard.files["layer0"].name for shard in listed[start:stop])
+        found.append(Run(range(start, stop), hashlib.sha256(names.encode()).hexdigest()[:32]))
+        start = stop
+    return found
+
+
+class Snapshot:
+    """The rows that one manifest lists. A row's position is its index in training order."""
+
+    def __init__(self, folder: Path, manifest: Manifest, earlier: "Snapshot | None" = None) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        _allow_open_files(2 * len(manifest.files))
+        known = {mapped.shard.files["labels"]: mapped for mapped in earlier.shards} if earlier else {}
+        widths = list(manifest.layers.values())
+        try:
+            self.shards: list[MappedShard] = [
+                known.get(shard.files["labels"]) or MappedShard(folder, shard, widths)
+                for shard in manifest.shards
+            ]
+        except OSError as error:
+            raise Error(f"Cannot read the repository in {folder}: {error}.") from error
+        self.starts = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
+        self.runs = runs(manifest.shards)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return _joined([shard.ids for shard in self.shards])
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return _joined([shard.labels for shard in self.shards])
+
+    @cached_property
+    def _id_order(self) -> np.ndarray:
+        return np.argsort(self.ids, kind="stable")
+
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        """The positions of `ids`, all of which must be stored."""
+        found = np.zeros(ids.shape, np.int64)
+        unknown = np.ones(ids.shape, bool)
+        if len(self) and ids.dtype.kind == self.ids.dtype.kind:
+            ranks = np.searchsorted(self.ids, ids, sorter=self._id_order)
+            found = self._id_order[np.minimum(ranks, len(self) - 1)]
+            unknown = self.ids[found] != ids
+        if unknown.any():
+            raise ArgumentError(
+                f"The repository has no rows with the ids {some(ids[unknown].tolist())}. "
+                f"Its ids look like {some(self.ids[:3].tolist())}; see Repository.ids."
+            )
+        return found
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each position, and its row there."""
+        index = np.searchsorted(self.starts, positions, side="right") - 1
+        return index, positions - self.starts[index]
+
+    def vectors(self, layer: str, positions: np.ndarray) -> np.ndarray:
+        """A copy of one layer's vectors at `positions`."""
+        self.check_sizes()
+        number = list(self.manifest.layers).index(layer)
+        indices, rows = self.locate(positions)
+        vectors = np.empty((len(rows), self.manifest.layers[layer]), np.float32)
+        for index in np.unique(indices):
+            vectors[indices == index] = self.shards[index].layers[number][rows[indices == index]]
+        return vectors
+
+    def previews(self, positions: np.ndarray) -> list[bytes]:
+        self.check_sizes()
+        return [self.shards[i].preview(row) for i, row in zip(*self.locate(positions), strict=True)]
+
+    def check_sizes(self) -> None:
+        for shard in self.shards:
+            shard.check_sizes()
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    joined = np.concatenate(arrays) if arrays else np.empty(0, np.int64)
+    joined.flags.writeable = False
+    return joined
+
+
+def _allow_open_files(count: int) -> None:
+    """Python keeps a descriptor per mapping, and a large repository outgrows the usual 1,024."""
+    if os.name == "posix":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < 2 * count:
+            wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _on_latest(folder: Path, action: Callable[[Manifest], T]) -> T:
+    """Runs `action` again if it failed because a commit took its files away."""
+    manifest = manifests.read(folder)
+    while True:
+        try:
+            return action(manifest)
+        except Error:
+            earlier, manifest = manifest, manifests.read(folder)
+            if manifest == earlier:
+                raise
+
+
+def latest(folder: Path, earlier: Snapshot | None = None) -> Snapshot:
+    """The state that `folder` is in now. It shares unchanged shards with `earlier`."""
+    return _on_latest(folder, lambda manifest: Snapshot(folder, manifest, earlier))
+
+
+def verify(folder: Path) -> None:
+    """Reads every committed file, and names all that are damaged."""
+
+    def check(manifest: Manifest) -> None:
+        paths = {folder / shards.FOLDER / file.name: file for file in manifest.files}
+        faults = [f"{p}: {cause}" for p, file in paths.items() if (cause := shards.fault(p, file))]
+        if faults:
+            raise Error(
+                "The repository is damaged. Restore these files from a copy, or build it again.\n"
+                + "\n".join(faults)
+            )
+
+    _on_latest(folder, check)

@@ -1,0 +1,215 @@
+"""Changes to a repository. Nothing shows until a commit replaces the manifest."""
+
+import copy
+import hashlib
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.errors import ArgumentError, Error, some
+from layerknn.files import sync_folder, writing_to
+from layerknn.store import folder as folders
+from layerknn.store import manifest as manifests
+from layerknn.store import shards
+from layerknn.store.manifest import SHARD_ROWS, Shard
+from layerknn.store.shards import MappedShard, Rows, ShardWriter
+from layerknn.store.snapshot import Snapshot, latest
+
+MERGED_BYTES = 2**27
+
+
+@contextmanager
+def transaction(seen: Snapshot) -> Iterator["Transaction"]:
+    """Changes the latest state under the lock, and commits if the block succeeds."""
+    folder, building = seen.folder, not seen.manifest.finished
+    with folders.locked(folder, wait=not building):
+        base = latest(folder, seen)
+        if building and base.manifest != seen.manifest:
+            raise Error(f"Another process has built in {folder} meanwhile. Run the build again.")
+        folders.sweep(folder, base.manifest)
+        try:
+            change = Transaction(base)
+            yield change
+            change.checkpoint()
+        finally:
+            with suppress(Error):
+                folders.sweep(folder, manifests.read(folder))
+
+
+class Transaction:
+    """Collects changes to `base`, the last committed state."""
+
+    def __init__(self, base: Snapshot) -> None:
+        self.base = base
+        self.metadata = copy.deepcopy(base.manifest.metadata)
+        self.pending_bytes = 0
+        self._folder = base.folder
+        self._next = base.manifest
+        self._shards = list(base.manifest.shards)
+        self._writer: ShardWriter | None = None
+        self._ids = [base.ids] if len(base) else []
+        self._unchecked_ids = False
+        self._appended = 0
+
+    def append(
+        self, activations: Any, labels: Any, ids: Any = None, previews: Sequence[bytes] | None = None
+    ) -> None:
+        """Checks a batch of the user's rows and writes it."""
+        arrays = checks.layer_arrays(activations)
+        widths = self._next.layers or {name: checks.width(array) for name, array in arrays.items()}
+        checks.same_layers(arrays, widths, "the new rows")
+        count = len(next(iter(arrays.values())))
+        labels = self._checked_labels(labels, count)
+        if not count:
+            return
+        ids = self._claim_ids(ids, count)
+        self._next = replace(self._next, layers=widths)
+        row_bytes = 4 * sum(widths.values())
+        self._check_space(count * row_bytes)
+        previews = previews or [b""] * count
+        step = max(1, shards.PIECE_BYTES // row_bytes)
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            first = self._appended + start
+            layers = [checks.vectors(arrays[name][part], name, first) for name in widths]
+            self._write([Rows(layers, labels[part], ids[part], previews[part])])
+        self._appended += count
+        self.pending_bytes += count * row_bytes
+
+    def relabel(self, ids: Any, labels: Any) -> None:
+        """Gives committed rows new labels. Only their shards' label files are written again."""
+        positions = self.base.positions(checks.row_ids(ids))
+        labels = np.atleast_1d(checks.as_array(labels, "the labels"))
+        labels = self._checked_labels(labels, len(positions))
+        changed = labels != self.base.labels[positions]
+        indices, rows = self.base.locate(positions[changed])
+        for index in np.unique(indices):
+            shard, updated = self._shards[index], self.base.shards[index].labels.copy()
+            updated[rows[indices == index]] = labels[changed][indices == index]
+            with writing_to(self._folder):
+                file = ShardWriter(self._folder, []).save("labels", updated)
+            self._shards[index] = replace(shard, files={**shard.files, "labels": file})
+            self._revise(self._shards[index])
+
+    def remove(self, ids: Any) -> None:
+        """Writes the shards of some committed rows again without them."""
+        indices, rows = self.base.locate(self.base.positions(checks.row_ids(ids)))
+        self._check_space(sum(self._shards[index].bytes for index in np.unique(indices)))
+        self._shards = []
+        for index, mapped in enumerate(self.base.shards):
+            if index in indices:
+                self._write(self._copy(mapped, without=rows[indices == index]))
+                self._revise(mapped.shard)
+                self._close_shard()
+            else:
+                self._shards.append(mapped.shard)
+
+    def clear(self) -> None:
+        """Starts an unfinished build over."""
+        self._next = replace(self._next, layers={}, next_id=0, revision="")
+        self._shards, self._ids, self._writer = [], [], None
+
+    def finish_build(self) -> None:
+        self._next = replace(self._next, finished=True)
+
+    def checkpoint(self) -> None:
+        """Commits the changes so far: syncs the new shards, then replaces the manifest."""
+        self._close_shard()
+        self._check_unique_ids()
+        with writing_to(self._folder):
+            if self._shards != self.base.manifest.shards:
+                self._merge_small_shards()
+                sync_folder(self._folder / shards.FOLDER)
+                sync_folder(self._folder)
+        metadata = copy.deepcopy(self.metadata)
+        self._next = replace(self._next, shards=list(self._shards), metadata=metadata)
+        if self._next != self.base.manifest:
+            manifests.write(self._folder, self._next)
+            self.base = latest(self._folder, self.base)
+        self.pending_bytes = 0
+
+    def _checked_labels(self, labels: Any, count: int) -> np.ndarray:
+        names = self._next.class_names
+        return checks.class_labels(labels, count, len(names) if names else None)
+
+    def _claim_ids(self, given: Any, count: int) -> np.ndarray:
+        first = self._next.next_id
+        if given is None and first + count >= 2**63:
+            raise ArgumentError("The running counter of ids is used up. Pass ids=.")
+        ids = np.arange(first, first + count) if given is None else checks.row_ids(given, count)
+        if self._ids and ids.dtype.kind != self._ids[0].dtype.kind:
+            raise ArgumentError(
+                f"The repository's ids are like {some(self._ids[0][:3].tolist())}, and strings "
+                "and integers cannot be mixed. Pass ids= of the same kind."
+            )
+        if ids.dtype.kind == "i":
+            self._next = replace(self._next, next_id=max(first, int(ids.max()) + 1))
+        self._ids.append(ids)
+        self._unchecked_ids |= given is not None
+        return ids
+
+    def _check_unique_ids(self) -> None:
+        if self._unchecked_ids:
+            checks.row_ids(np.concatenate(self._ids))
+            self._unchecked_ids = False
+
+    def _check_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise Error(
+                f"This needs {needed / 1e9:,.2f} GB in {self._folder}, where {free / 1e9:,.2f} GB "
+                "are free. Free some space, or store fewer or smaller layers."
+            )
+
+    def _write(self, pieces: Iterable[Rows]) -> None:
+        with writing_to(self._folder):
+            for rows in pieces:
+                while len(rows.labels):
+                    self._writer = self._writer or self._new_writer()
+                    room = SHARD_ROWS - self._writer.rows
+                    self._writer.append(rows[:room])
+                    rows = rows[room:]
+                    if self._writer.rows == SHARD_ROWS:
+                        self._close_shard()
+
+    def _new_writer(self) -> ShardWriter:
+        return ShardWriter(self._folder, list(self._next.layers.values()))
+
+    def _close_shard(self) -> None:
+        if self._writer:
+            with writing_to(self._folder):
+                self._shards.append(self._writer.close())
+            self._writer = None
+            self._revise(self._shards[-1])
+
+    def _revise(self, shard: Shard) -> None:
+        """Moves the revision on by content, so that the same changes give the same revision."""
+        parts = [self._next.revision, *sorted(file.sha256 for file in shard.files.values())]
+        revision = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+        self._next = replace(self._next, revision=revision)
+
+    def _copy(self, mapped: MappedShard, without: Any = ()) -> Iterator[Rows]:
+        # A copy gets a new checksum, which would hide damage to the original for good.
+        mapped.verify()
+        return mapped.pieces(np.setdiff1d(np.arange(mapped.shard.rows), without))
+
+    def _merge_small_shards(self) -> None:
+        """Merges the last shards while they are of like size, which keeps their count logarithmic."""
+        count = rows = size = 0
+        for shard in reversed(self._shards):
+            too_large = rows + shard.rows > SHARD_ROWS or size + shard.bytes > MERGED_BYTES
+            if too_large or (count and shard.rows >= 2 * rows):
+                break
+            count, rows, size = count + 1, rows + shard.rows, size + shard.bytes
+        if count > 1:
+            writer = self._new_writer()
+            for shard in self._shards[-count:]:
+                mapped = MappedShard(self._folder, shard, list(self._next.layers.values()))
+                for piece in self._copy(mapped):
+                    writer.append(piece)
+            self._shards[-count:] = [writer.close()]
