@@ -7,12 +7,13 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import datasets, models
 from benchmarks.datasets import Data
@@ -28,6 +29,19 @@ def tokenizer() -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(models.MINILM)
+
+
+def batches(inputs: np.ndarray, labels: np.ndarray | None = None, size: int = 128) -> DataLoader:
+    """Images or texts in their order, in batches that are prepared when they are read."""
+    tokenize = None if inputs.dtype == np.uint8 else tokenizer()
+
+    def prepare(rows: list[int]) -> Any:
+        targets = {} if labels is None else {"labels": torch.from_numpy(labels[rows])}
+        if tokenize is None:
+            return images(inputs[rows]), *targets.values()
+        return {**tokenize(inputs[rows].tolist(), padding=True, return_tensors="pt"), **targets}
+
+    return DataLoader(cast(Dataset, range(len(inputs))), size, collate_fn=prepare)
 
 
 def trained(architecture: str, data: Data, seed: int) -> nn.Module:
@@ -117,9 +131,9 @@ def _train_minilm(model: Any, data: Data, epochs: int = 4, batch: int = 32) -> N
         optimizer, [2e-4, 3e-3], steps, pct_start=0.1, anneal_strategy="linear"
     )
     for epoch in range(epochs):
-        batches = (lengths + 3 * torch.rand(len(lengths))).argsort().split(batch)
-        for position in torch.randperm(len(batches)):
-            rows = batches[position]
+        similar = (lengths + 3 * torch.rand(len(lengths))).argsort().split(batch)
+        for position in torch.randperm(len(similar)):
+            rows = similar[position]
             texts = data.train_inputs[rows.numpy()].tolist()
             with _mixed_precision():
                 logits = model(**tokenize(texts, padding=True, return_tensors="pt")).logits
@@ -130,16 +144,15 @@ def _train_minilm(model: Any, data: Data, epochs: int = 4, batch: int = 32) -> N
 
 
 @torch.inference_mode()
+def predict(model: nn.Module, inputs: np.ndarray) -> torch.Tensor:
+    """The logits for images or texts, (n, classes)."""
+    loader = batches(inputs, size=64)
+    return torch.cat([model(**b).logits if isinstance(b, dict) else model(b[0]) for b in loader])
+
+
 def accuracy(model: nn.Module, data: Data) -> float:
     """The share of the test set that `model` gets right."""
-    batches = np.array_split(data.test_inputs, -(-len(data.test_inputs) // 64))
-    if data.test_inputs.dtype == np.uint8:
-        logits = [model(images(batch)) for batch in batches]
-    else:
-        tokenize = tokenizer()
-        encoded = (tokenize(batch.tolist(), padding=True, return_tensors="pt") for batch in batches)
-        logits = [model(**batch).logits for batch in encoded]
-    return float((torch.cat(logits).argmax(1).numpy() == data.test_labels).mean())
+    return float((predict(model, data.test_inputs).argmax(1).numpy() == data.test_labels).mean())
 
 
 def main() -> None:
