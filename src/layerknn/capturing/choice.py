@@ -1,0 +1,137 @@
+"""Chooses the layers to capture: the user's, or else the model's main stages."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.capturing.trace import INPUT, OUTPUT, Call, Spot, Trace
+from layerknn.errors import ArgumentError, closest
+
+MOST_STAGES = 12
+# Position embeddings are the same for every sample.
+_POSITIONS = re.compile(r"(wpe|rotary\w*|embed_positions|pos(ition)?_emb\w*)$")
+
+
+def named_layers(trace: Trace, names: str | Iterable[str]) -> list[Spot]:
+    """The layers called `names`, in execution order."""
+    wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not 0 < len(wanted) <= checks.MAX_LAYERS or not all(isinstance(n, str) for n in wanted):
+        raise ArgumentError(
+            f"layers must be a list of 1 to {checks.MAX_LAYERS:,} layer names, or None for the "
+            f"main stages, not {names!r:.80}."
+        )
+    known = [spot.name for spot in usable(trace) if not spot.name.endswith(INPUT)]
+    for name in map(str, wanted):
+        if name in trace.idle:
+            problem = (
+                f'Layer "{name}" never runs in a forward pass: it is unused, only holds other '
+                "layers, or has its weights used directly"
+            )
+        elif name not in trace.spots:
+            problem = f'The model has no layer "{name}"'
+        elif trace.spots[name].batch_axis is None:
+            problem = f'Layer "{name}" gives no floating-point tensor with one entry per sample'
+        else:
+            continue
+        raise ArgumentError(f"{problem}. The closest names to use are {closest(name, known)}.")
+    return [spot for name, spot in trace.spots.items() if name in wanted]
+
+
+def usable(trace: Trace) -> list[Spot]:
+    """Every tensor that has one entry per sample, in execution order."""
+    return [spot for spot in trace.spots.values() if spot.batch_axis is not None]
+
+
+def main_stages(trace: Trace) -> list[Spot]:
+    """About a dozen stages at most, ending with the penultimate layer and the output."""
+    calls = list(_prune(trace.calls))
+    stages = _merge(_split(calls, sum(map(_steps, calls)), last=True))
+    spots: list[Spot] = []
+    for stage in stages:
+        # Pooling or token selection written as a function shows only in the next layer's input.
+        given = stage.input
+        if spots and given is not None and given.batch_axis is not None:
+            has_room = len(stages) <= MOST_STAGES // 2 or stage is stages[-1]
+            if given.last_token or (has_room and _reduces(spots[-1], given)):
+                spots.append(given)
+        spots.append(stage.output)
+    output = trace.spots[OUTPUT]
+    if not spots or not (spots[-1].last_token or spots[-1].size == output.size):
+        spots.append(output)
+    return _thin(spots[:-2], MOST_STAGES - 2) + spots[-2:]
+
+
+def _reduces(before: Spot, after: Spot) -> bool:
+    pools = before.channels_first and after.size < before.size
+    return pools or (after.is_vector and after.size != before.size)
+
+
+def _prune(calls: Iterable[Call]) -> Iterator[Call]:
+    """The calls that say something about each sample."""
+    for call in calls:
+        children = list(_prune(call.children))
+        if _POSITIONS.search(call.output.name):
+            continue
+        if call.output.batch_axis is None:
+            yield from children
+        else:
+            yield replace(call, children=children)
+
+
+def _steps(call: Call) -> int:
+    return sum(map(_steps, call.children)) or int(call.role == "step")
+
+
+def _split(calls: Sequence[Call], total: int, last: bool) -> Iterator[Call]:
+    """Opens the head, whatever holds most of the `total` steps, and a small model's groups."""
+    head = max((i for i, call in enumerate(calls) if _steps(call)), default=None) if last else None
+    for i, call in enumerate(calls):
+        steps = _steps(call)
+        same_shape = call.input is not None and call.input.shape == call.output.shape
+        residual = same_shape and not call.sequential
+        # A group that ends by flattening would hide the layout that pooling needs.
+        flattens = any(c.role == "relay" and c.output.is_vector for c in call.children[-1:])
+        opens = steps > 1 and (
+            i == head or steps > total / 2 or (total <= MOST_STAGES and not residual)
+        )
+        if any(map(_steps, call.children)) and (opens or (flattens and not residual)):
+            yield from _split(call.children, total, last=i == head)
+        else:
+            yield call
+
+
+def _merge(calls: Iterable[Call]) -> list[Call]:
+    """Takes each step after its activation and normalisation, and skips mere relays."""
+    stages: list[Call] = []
+    for call in calls:
+        previous = stages[-1] if stages else None
+        if _steps(call):
+            stages.append(call)
+        elif previous is None:
+            continue
+        elif call.output.size != previous.output.size:
+            if call.output.size < previous.output.size or call.output.is_vector:
+                stages.append(replace(call, input=None))
+        elif call.role == "finish" and call.output.shape == previous.output.shape:
+            # A block's own output says more than the normalisation that follows a stack of them.
+            is_block = _steps(previous) > 1 and not call.output.is_vector
+            stages[-1] = previous if is_block else replace(previous, output=call.output)
+    return stages
+
+
+def _thin(spots: list[Spot], most: int) -> list[Spot]:
+    """At most `most`, evenly spread, with priority for the last layer of each shape."""
+    ends = [
+        i for i, spot in enumerate(spots) if [s.shape for s in spots[i + 1 : i + 2]] != [spot.shape]
+    ]
+    kept = _spread(ends, most)
+    kept += _spread([i for i in range(len(spots)) if i not in ends], most - len(kept))
+    return [spots[i] for i in sorted(kept)]
+
+
+def _spread(values: list[int], most: int) -> list[int]:
+    picks = np.linspace(len(values) - 1, 0, min(most, len(values)))
+    return [values[round(pick)] for pick in picks]

@@ -1,0 +1,174 @@
+"""Captures a `torch.nn.Module` with hooks that last for one forward pass."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from layerknn.capturing.batches import arrays_of
+from layerknn.capturing.pooling import Layer, pooled, reduce_tokens
+from layerknn.capturing.torch_hooks import hooked, named_modules, unwrapped
+from layerknn.capturing.torch_tensors import Arguments, arguments, main_tensor
+from layerknn.capturing.trace import INPUT, OUTPUT, Call, Role, Spot, Trace, probe
+from layerknn.errors import ArgumentError
+
+_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU")
+_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose")
+_CHANNELS_FIRST = re.compile(r"Conv(Transpose)?\dd|Pool\dd|BatchNorm|GroupNorm|InstanceNorm")
+_CHANNELS_LAST = re.compile(r"Linear|Embedding$|LSTM|GRU|RNN|MultiheadAttention|Conv1D")
+
+
+class TorchModel:
+    """Runs the model in evaluation mode, without gradients, on the device of its weights."""
+
+    framework = "torch"
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = unwrapped(model)
+        self._digest: tuple[Any, str] = (None, "")
+        if isinstance(self._model, torch.jit.ScriptModule):
+            raise ArgumentError(
+                "A TorchScript model hides its layers, because it does not run hooks. Pass the "
+                "torch.nn.Module that it was made from, or export that to ONNX."
+            )
+
+    def trace(self, inputs: Any) -> Trace:
+        return probe(self._trace_once, inputs)
+
+    def run(self, inputs: Any, layers: Sequence[Layer]) -> dict[str, np.ndarray]:
+        modules = named_modules(self._model)
+        given = arguments(self._model, modules.values(), inputs)
+        count = len(arrays_of(inputs)[0])
+        wanted = {layer.name: layer for layer in layers}
+        found = {}
+
+        def keep(name: str, value: Any) -> None:
+            if name in wanted:
+                tensor, mask = main_tensor(value, given.mask)
+                if tensor is not None:
+                    # The copy is ours: the model may overwrite its tensor in place.
+                    found[name] = pooled(torch, tensor.float(), wanted[name], count, mask).clone(
+                        memory_format=torch.contiguous_format
+                    )
+
+        owners = {_module_of(name) for name in wanted}
+        with hooked(self._model, modules, owners, keep):
+            keep(OUTPUT, self._model(*given.positional, **given.named))
+        return {name: vectors.cpu().numpy() for name, vectors in found.items()}
+
+    def fingerprint(self) -> str:
+        # torch counts the in-place changes of each tensor, so unchanged weights are hashed once.
+        weights = [w for w in self._model.state_dict(keep_vars=True).values() if torch.is_tensor(w)]
+        state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        if state != self._digest[0]:
+            digest = hashlib.sha256()
+            for weight in weights:
+                values = weight.dequantize() if weight.is_quantized else weight.detach()
+                digest.update(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._digest = (state, digest.hexdigest())
+        return self._digest[1]
+
+    def class_names(self) -> list[str] | None:
+        names = getattr(getattr(self._model, "config", None), "id2label", None)
+        if names and any(name != f"LABEL_{index}" for index, name in names.items()):
+            return [str(names[index]) for index in sorted(names, key=int)]
+        return getattr(self._model, "pretrained_cfg", {}).get("label_names")
+
+    def _trace_once(self, inputs: Any) -> Trace:
+        modules = named_modules(self._model)
+        given = arguments(self._model, modules.values(), inputs)
+        tracer = _Tracer(modules, given)
+        with hooked(self._model, modules, modules, tracer.see):
+            tracer.finish(self._model(*given.positional, **given.named))
+        if len(modules) > 1 and not tracer.open[0].children:
+            raise ArgumentError(
+                "None of the model's layers is called as a module, as in exported or scripted "
+                "models. Pass the torch.nn.Module that it was made from."
+            )
+        idle = [name for name in modules if name and name not in tracer.spots]
+        return Trace(tracer.open[0].children, tracer.spots, idle, given.mask is not None)
+
+
+class _Tracer:
+    """Builds the tree of calls from the hooks' reports."""
+
+    def __init__(self, modules: dict[str, nn.Module], given: Arguments) -> None:
+        self.modules = modules
+        self.mask = given.mask
+        self.spots: dict[str, Spot] = {}
+        self.open = [Call(Spot("", ()), "relay")]
+        # The latest channel axis that a layer's kind gave away: its length, and whether its
+        # values are adjacent in memory. Both survive the transposes that follow.
+        self.channels = (0, False)
+        self.latest: tuple[Call, Any] | None = None
+
+    def see(self, name: str, value: Any) -> None:
+        module = self.modules[_module_of(name)]
+        kind = type(module).__name__
+        tensor, _ = main_tensor(value, None)
+        first = True if _CHANNELS_FIRST.search(kind) else None
+        if _CHANNELS_LAST.search(kind):
+            first = False
+        # A name such as "PatchEmbedding" says nothing sure about a module made of others.
+        spot = self._spot(name, tensor, None if module._modules else first)
+        if name.endswith(INPUT):
+            sequential = isinstance(module, nn.Sequential)
+            self.open.append(Call(spot, _role(module), spot, sequential=sequential))
+            return
+        call = self.open.pop()
+        call.output = spot
+        if call.role != "step" and call.children:
+            call.role = "relay" if all(c.role == "relay" for c in call.children) else "finish"
+        if "Adaptive" in kind and call.input and call.input.full_shape == spot.full_shape:
+            call.role = "relay"
+        self.open[-1].children.append(call)
+        if call.role == "step" and not call.children:
+            self.latest = (call, tensor)
+
+    def finish(self, output: Any) -> None:
+        scores, _ = main_tensor(output, None)
+        self._spot(OUTPUT, scores, None)
+        if self.latest is None or scores is None:
+            return
+        # A decoder's head scores every token, and the model keeps the last.
+        head, tokens = self.latest
+        if (
+            tokens is not None
+            and head.input
+            and tokens.ndim == 3
+            and tokens.shape[::2] == scores.shape
+        ):
+            last = reduce_tokens(torch, tokens, main_tensor(tokens, self.mask)[1], last=True)
+            head.input.last_token = head.output.last_token = torch.equal(last.to(scores), scores)
+
+    def _spot(self, name: str, tensor: torch.Tensor | None, first: bool | None) -> Spot:
+        shape = () if tensor is None else tuple(tensor.shape)
+        if tensor is not None and len(shape) > 2:
+            if first is not None:
+                axis = 1 if first else -1
+                self.channels = (shape[axis], tensor.stride(axis) == 1)
+            else:
+                length, adjacent = self.channels
+                if shape[1] == shape[-1] == length:
+                    first = (tensor.stride(-1) == 1) != adjacent
+                else:
+                    first = shape[-1] != length and (shape[1] == length or len(shape) > 3)
+        self.spots[name] = Spot(name, shape, bool(first))
+        return self.spots[name]
+
+
+def _module_of(layer: str) -> str:
+    return layer.removesuffix(INPUT).partition("#")[0]
+
+
+def _role(module: nn.Module) -> Role:
+    kind = type(module).__name__
+    if _RELAY.search(kind):
+        return "relay"
+    if "Norm" not in kind and any(weight.ndim > 1 for weight in module.parameters()):
+        return "step"
+    return "step" if _STEP.search(kind) else "finish"

@@ -1,0 +1,121 @@
+"""The tensors that go into a torch model, and those that come out of its layers."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+
+from layerknn.capturing.batches import arrays_of, map_inputs, without_originals
+from layerknn.capturing.pooling import token_mask
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `forward` is called with, and which of its tokens are real: (n, tokens) or None."""
+
+    positional: list[Any]
+    named: dict[str, torch.Tensor]
+    mask: torch.Tensor | None
+
+
+def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> Arguments:
+    """A batch's inputs as `model.forward` takes them, on its device and in its precision."""
+    weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
+    parameters = inspect.signature(model.forward).parameters
+    if isinstance(inputs, dict):
+        inputs = without_originals(inputs, parameters)
+    inputs = map_inputs(lambda array: _tensor(array, weight), inputs)
+    by_name = (
+        inputs
+        if isinstance(inputs, dict)
+        else dict(zip(parameters, arrays_of(inputs), strict=False))
+    )
+    mask = _mask(by_name, modules)
+    if _wants_right_padding(model, mask):
+        inputs = by_name = _pad_right(by_name, mask)
+        mask = _mask(by_name, modules)
+    if isinstance(inputs, dict):
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        asked = {key: value for key, value in inputs.items() if key in parameters}
+        if asked or (takes_any and len(inputs) > 1):
+            return Arguments([], inputs if takes_any else asked, mask)
+        if len(inputs) > 1 or "batch" in parameters:
+            return Arguments([inputs], {}, mask)
+    return Arguments(arrays_of(inputs), {}, mask)
+
+
+def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:
+    if isinstance(array, np.ndarray):
+        array = torch.from_numpy(np.array(array, order="C"))
+    # The copy keeps the user's data from a model that works in place.
+    dtype = weight.dtype if array.is_floating_point() else None
+    return array.detach().to(weight.device, dtype, copy=True)
+
+
+def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> torch.Tensor | None:
+    """From a mask, from the lengths, or from the token that the embedding calls padding."""
+    mask = token_mask(torch, named)
+    first = next(iter(named.values()), None)
+    if mask is not None or first is None or first.ndim < 2:
+        return mask
+    for name in ("lengths", "length", "lens"):
+        if name in named and named[name].ndim == 1:
+            return torch.arange(first.shape[1], device=first.device) < named[name][:, None]
+    if first.ndim == 2 and not first.is_floating_point():
+        embedding = next((m for m in modules if isinstance(m, nn.Embedding)), None)
+        if embedding is not None and embedding.padding_idx is not None:
+            return first != embedding.padding_idx
+    return None
+
+
+def _wants_right_padding(model: nn.Module, mask: torch.Tensor | None) -> bool:
+    """Hugging Face models count positions from the first column, so left padding changes them."""
+    config = getattr(model, "config", None)
+    # XLNet reads the last column, and its positions are relative.
+    counts_from_left = getattr(config, "model_type", "xlnet") != "xlnet"
+    return counts_from_left and mask is not None and not mask[:, 0].all()
+
+
+def _pad_right(named: dict[str, torch.Tensor], mask: Any) -> dict[str, torch.Tensor]:
+    count, length = mask.shape
+    rows = torch.arange(count, device=mask.device)[:, None]
+    columns = (torch.arange(length, device=mask.device) + mask.int().argmax(1)[:, None]) % length
+    return {
+        name: tensor[rows, columns] if tensor.shape[:2] == mask.shape else tensor
+        for name, tensor in named.items()
+    }
+
+
+def main_tensor(value: Any, mask: torch.Tensor | None) -> tuple[torch.Tensor | None, Any]:
+    """The tensor that stands for a layer's result, and the mask of its tokens.
+
+    That is the `logits` entry if there is one, and else the first floating-point tensor. Packed
+    and nested tensors are padded, and bring their own mask.
+    """
+    if isinstance(value, rnn.PackedSequence):
+        value, lengths = rnn.pad_packed_sequence(value, batch_first=True)
+        mask = torch.arange(value.shape[1]) < lengths[:, None]
+    elif isinstance(value, torch.Tensor) and value.is_nested:
+        lengths = torch.tensor([len(sample) for sample in value.unbind()])
+        value = torch.nested.to_padded_tensor(value, 0.0)
+        mask = torch.arange(value.shape[1]) < lengths[:, None]
+    if isinstance(value, torch.Tensor):
+        if not value.is_floating_point():
+            return None, None
+        return value, None if mask is None else mask.to(value.device)
+    if hasattr(value, "logits"):
+        value = [value.logits]
+    elif is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = [value["logits"]] if "logits" in value else list(value.values())
+    for item in value if isinstance(value, tuple | list) else ():
+        found = main_tensor(item, mask)
+        if found[0] is not None:
+            return found
+    return None, None

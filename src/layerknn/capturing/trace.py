@@ -1,0 +1,102 @@
+"""What a framework tells about a model: the calls of one forward pass, and their tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Literal
+
+from layerknn.capturing.batches import repeat_first
+
+INPUT = ":input"
+OUTPUT = ":output"
+PROBE_SIZES = (5, 2)
+
+
+@dataclass
+class Spot:
+    """A tensor that can be captured.
+
+    Attributes:
+        full_shape: Its shape in the probe, batch axis included; empty if it is no float tensor.
+        channels_first: Whether channels come before the positions or after them.
+        last_token: Whether it is a sequence of which the model uses the last token only.
+        batch_axis: The axis that has one entry per sample, if there is one.
+    """
+
+    name: str
+    full_shape: tuple[int, ...]
+    channels_first: bool = False
+    last_token: bool = False
+    batch_axis: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return tuple(size for axis, size in enumerate(self.full_shape) if axis != self.batch_axis)
+
+    @property
+    def size(self) -> int:
+        """The number of values per sample."""
+        return prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether at most one axis is longer than 1."""
+        return self.size == max(self.shape, default=1)
+
+
+# A step computes new features or pools them. A finish, such as an activation or a normalisation,
+# completes the step before it. A relay, such as dropout or a reshape, passes values on.
+Role = Literal["step", "finish", "relay"]
+
+
+@dataclass
+class Call:
+    """One call of a layer. `role` counts only where it has no `children`."""
+
+    output: Spot
+    role: Role
+    input: Spot | None = None
+    children: list["Call"] = field(default_factory=list)
+    sequential: bool = False
+
+
+@dataclass
+class Trace:
+    """One forward pass.
+
+    Attributes:
+        calls: The outermost calls that the default layers are chosen from.
+        spots: Every tensor by name, in execution order. `OUTPUT` is the model's own.
+        idle: The names of layers that were not called.
+        masked: Whether the inputs say which tokens are padding.
+    """
+
+    calls: list[Call]
+    spots: dict[str, Spot]
+    idle: Sequence[str] = ()
+    masked: bool = False
+
+
+def probe(run: Callable[[Any], Trace], inputs: Any) -> Trace:
+    """Traces a few copies of one sample, and finds each tensor's batch axis.
+
+    That is the axis whose length follows the number of copies. A second pass settles any doubt.
+    """
+    size, other_size = PROBE_SIZES
+    trace = run(repeat_first(inputs, size))
+    spots = [spot for spot in trace.spots.values() if spot.full_shape]
+    if all(list(_axes(spot, size)) == [0] for spot in spots):
+        for spot in spots:
+            spot.batch_axis = 0
+        return trace
+    others = run(repeat_first(inputs, other_size)).spots
+    for spot in spots:
+        if spot.name in others:
+            axes = set(_axes(spot, size)) & set(_axes(others[spot.name], other_size))
+            spot.batch_axis = axes.pop() if len(axes) == 1 else None
+    return trace
+
+
+def _axes(spot: Spot, length: int) -> Iterator[int]:
+    return (axis for axis, size in enumerate(spot.full_shape) if size == length)

@@ -1,0 +1,150 @@
+"""Streams training data into a new repository, and resumes where a build was interrupted."""
+
+import hashlib
+import json
+import shutil
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.capturing import Capturer
+from layerknn.capturing.batches import Batch, arrays_of
+from layerknn.capturing.data import Data
+from layerknn.errors import ArgumentError, Error
+from layerknn.monitor.blocks import labels_of
+from layerknn.progress import progress
+from layerknn.repository import Repository
+from layerknn.store.transaction import Transaction
+
+RECIPE = "capture"
+DIGEST = "data_digest"
+# The search keeps one byte per value beside the four of the vectors.
+DISK_OVERHEAD = 1.25
+# Checkpoints start this often and thin out, so that a long build does not end in many small shards.
+CHECKPOINT_SECONDS = 5.0
+LONGEST_CHECKPOINT_SECONDS = 600.0
+
+
+def class_names_for(capturer: Capturer, given: Any) -> list[str] | None:
+    """The user's names, or else the model's own. Refuses a model that is no classifier."""
+    output, classes = capturer.recipe.output, capturer.recipe.classes
+    if output.width != np.prod(output.shape):
+        raise ArgumentError(
+            f"The model returns an array of shape {output.shape} per sample, not one score per "
+            "class. Pass the classifier with its head."
+        )
+    if given is None:
+        own = capturer.model.class_names()
+        return own if own and len(own) == classes else None
+    names = checks.class_names(given)
+    if len(names) != classes:
+        raise ArgumentError(
+            f"The model has {classes} classes, but class_names has {len(names)} names. "
+            "Give one per class, in the model's order."
+        )
+    return names
+
+
+def fill(
+    repository: Repository,
+    capturer: Capturer,
+    data: Data,
+    batches: Iterator[Batch],
+    total: int | None,
+    metadata: dict[str, Any],
+) -> None:
+    """Finishes the unfinished `repository` with `batches`, which is `data` being read.
+
+    After a failure, what was checkpointed stays for the next attempt, unless this call started the
+    build and its input was bad.
+    """
+    resumed = len(repository) > 0
+    try:
+        with repository._transaction() as change:
+            digest, batches = _resume(repository, change, capturer, data, batches)
+            done = len(repository) if change.metadata else 0
+            if total:
+                free = shutil.disk_usage(repository.path).free
+                free += change.base.manifest.rows * capturer.recipe.bytes_per_sample
+                capturer.check_room(total, free, f"free in {repository.path}", DISK_OVERHEAD)
+            change.metadata.update(metadata, **{RECIPE: _as_stored(capturer)})
+            _append(change, capturer, batches, digest, done, total)
+    except BaseException as error:
+        if not resumed and (isinstance(error, ArgumentError) or not len(repository)):
+            repository._discard()
+        raise
+
+
+def _resume(
+    repository: Repository,
+    change: Transaction,
+    capturer: Capturer,
+    data: Data,
+    batches: Iterator[Batch],
+) -> tuple[Any, Iterator[Batch]]:
+    """Skips the batches that are stored, or starts over if they or the model are not the same."""
+    digest, stored = hashlib.sha256(), len(repository)
+    if not stored:
+        return digest, batches
+    changed = "model, layers or pooling"
+    if change.metadata.get(RECIPE) == _as_stored(capturer):
+        seen = 0
+        with progress("Resuming", stored) as bar:
+            while seen < stored and (batch := next(batches, None)) is not None:
+                _digest(digest, batch, labels_of(batch, capturer.recipe.classes, seen))
+                seen += len(batch)
+                bar.update(len(batch))
+        if digest.hexdigest() == change.metadata.get(DIGEST):
+            return digest, batches
+        if not data.repeatable:
+            raise Error(
+                f"The unfinished build in {repository.path} began with other data. Pass the same "
+                "batches in the same order to resume it, or delete the folder to start over."
+            )
+        changed, batches = "data or batch size", iter(data)
+    warnings.warn(
+        f"The unfinished build in {repository.path} had other {changed}, so it starts over.",
+        stacklevel=4,
+    )
+    change.clear()
+    change.metadata.clear()
+    return hashlib.sha256(), batches
+
+
+def _append(
+    change: Transaction,
+    capturer: Capturer,
+    batches: Iterator[Batch],
+    digest: Any,
+    done: int,
+    total: int | None,
+) -> None:
+    start = checkpointed = time.monotonic()
+    with progress("Building", total and total - done) as bar:
+        for batch, activations in capturer.stream(batches, bar):
+            labels = labels_of(batch, capturer.recipe.classes, done)
+            change.append(activations, labels, batch.ids)
+            _digest(digest, batch, labels)
+            change.metadata[DIGEST] = digest.hexdigest()
+            done += len(batch)
+            now = time.monotonic()
+            interval = min(max(CHECKPOINT_SECONDS, (now - start) / 5), LONGEST_CHECKPOINT_SECONDS)
+            if now - checkpointed >= interval:
+                change.checkpoint()
+                checkpointed = time.monotonic()
+    del change.metadata[DIGEST]
+    change.finish_build()
+
+
+def _digest(digest: Any, batch: Batch, labels: np.ndarray) -> None:
+    ids = [] if batch.ids is None else [checks.row_ids(batch.ids, len(batch))]
+    for array in (*arrays_of(batch.inputs), labels, *ids):
+        digest.update(checks.as_array(array, "the inputs").tobytes())
+
+
+def _as_stored(capturer: Capturer) -> Any:
+    return json.loads(json.dumps(capturer.recipe.to_json()))

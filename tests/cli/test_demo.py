@@ -1,0 +1,23 @@
+import re
+
+from click.testing import CliRunner
+
+import layerknn as lk
+from layerknn.cli import main
+
+
+def test_the_demo_finds_errors_and_keeps_its_run(tmp_path):
+    result = CliRunner().invoke(main, ["demo", "--out", str(tmp_path / "run")])
+    assert result.exit_code == 0, result.output
+    auroc = dict(re.findall(r"^  (softmax|layerknn) +([\d.]+)$", result.stdout, re.MULTILINE))
+    assert min(float(auroc["layerknn"]), float(auroc["softmax"])) > 0.85
+    assert re.search(r"conv1 +pool1 +conv2 +pool2 +fc +output\n.*( +\d{5}){6}\n", result.stdout)
+    assert len(lk.Repository.open(tmp_path / "run")) == 800
+
+
+def test_a_refusal_is_a_message_and_a_failure(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    result = CliRunner().invoke(main, ["demo", "--out", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "notes.txt" in result.stderr
+    assert isinstance(result.exception, SystemExit)

@@ -1,0 +1,129 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import layerknn as lk
+from layerknn.monitor import blocks
+
+
+@pytest.fixture
+def monitor(model, splits, tmp_path):
+    return lk.Monitor.build(model, splits[0], tmp_path)
+
+
+def test_it_does_what_the_steps_do(monitor, model, splits):
+    def steps(pair):
+        acts = lk.capture(model, pair[0])
+        return monitor.repository.search(acts, 7), acts.outputs
+
+    expected = lk.Detector.fit(*steps(splits[1]), splits[1][1], "paper").assess(*steps(splits[2]))
+    result = monitor.fit(splits[1], k=7, method="paper").assess(splits[2][0], threads=1)
+    pd.testing.assert_frame_equal(result.to_frame(), expected.to_frame())
+    np.testing.assert_array_equal(result.prediction, model(splits[2][0]).argmax(1))
+
+
+def test_a_reopened_run_gives_the_same_answers(monitor, model, splits):
+    expected = monitor.fit(splits[1], max_risk=0.1, coverage=0.9).assess(splits[2][0])
+    assert 0 < expected.accepted.sum() < 200
+    opened = lk.Monitor.open(monitor.repository.path, copy.deepcopy(model))
+    ignored = torch.full((200,), -100)
+    pd.testing.assert_frame_equal(
+        opened.assess((splits[2][0], ignored)).to_frame(), expected.to_frame()
+    )
+
+
+def test_held_out_data_that_is_sorted_by_class(monitor, splits):
+    order = splits[1][1].argsort()
+    monitor.fit((splits[1][0][order], splits[1][1][order]), coverage=0.9)
+    sets = monitor.assess(splits[2]).prediction_set
+    assert 0.8 < sets[np.arange(200), splits[2][1]].mean() < 0.98
+
+
+def test_blocks_are_bounded_and_change_nothing(monitor, splits, monkeypatch):
+    expected = monitor.fit(splits[1]).evaluate(splits[2])
+    assert "softmax" in expected.index
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 100)
+    sizes = [len(block.table) for block in monitor._search(splits[2], 3, {}, labelled=False)]
+    assert sizes == [128, 72]
+    pd.testing.assert_frame_equal(monitor.evaluate(splits[2]), expected)
+
+
+def test_no_inputs(monitor, splits):
+    assert len(monitor.fit(splits[1]).assess(splits[2][0][:0])) == 0
+
+
+def test_one_input_costs_one_forward_pass(monitor, model, splits):
+    monitor.fit(splits[1])
+    passes = []
+    with model.register_forward_hook(lambda *_: passes.append(1)):
+        monitor.assess(splits[2][0][:1])
+    assert passes == [1]
+
+
+def test_threads_share_a_monitor(monitor, splits):
+    expected = monitor.fit(splits[1]).assess(splits[2]).error_probability
+    with ThreadPoolExecutor(8) as pool:
+        found = [r.error_probability for r in pool.map(monitor.assess, splits[2][0].split(2))]
+    np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-4)
+
+
+def test_calibrating_again_renews_the_guarantees(monitor, model, splits):
+    monitor.fit(splits[1], max_risk=0.2, coverage=0.9)
+    monitor.repository.remove([0, 1])
+    with pytest.warns(UserWarning, match="void"):
+        assert monitor.assess(splits[2]).accepted is None
+    monitor.calibrate(splits[2])
+    result = lk.Monitor.open(monitor.repository.path, model).assess(splits[2])
+    assert result.accepted.any()
+    assert (result._budget.max_risk, result._coverage.coverage) == (0.2, 0.9)
+
+
+def test_other_weights_are_refused(monitor, model, splits):
+    monitor.fit(splits[1])
+    other = copy.deepcopy(model)
+    opened = lk.Monitor.open(monitor.repository.path, other)
+    with torch.no_grad():
+        other[2].bias += 0.1
+    with pytest.raises(lk.Error, match="other weights"):
+        opened.assess(splits[2])
+    with pytest.raises(lk.Error, match="other weights"):
+        lk.Monitor.open(monitor.repository.path, other)
+
+
+def test_a_skipped_step_is_named(monitor, model, splits, tmp_path):
+    with pytest.raises(lk.Error, match="Run fit"):
+        monitor.assess(splits[2])
+    lk.Repository.create(tmp_path / "arrays")
+    with pytest.raises(lk.Error, match="filled from arrays"):
+        lk.Monitor.open(tmp_path / "arrays", model)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"max_risk": 2}, {"method": "knn"}, {"output_kind": "p"}, {"k": 301}]
+)
+def test_bad_arguments_are_refused_before_the_data_is_read(monitor, splits, bad):
+    data = iter([splits[1]])
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        monitor.fit(data, **bad)
+    assert next(data) is splits[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda recipe: recipe.update(version=2), "Upgrade"),
+        (lambda recipe: recipe.pop("output"), "damaged"),
+        (lambda recipe: recipe["layers"][0].update(method="mean"), "damaged"),
+        (lambda recipe: recipe["layers"][0].update(width="12"), "damaged"),
+    ],
+)
+def test_an_unreadable_recipe(monitor, model, change, message):
+    recipe = copy.deepcopy(monitor.repository._metadata["capture"])
+    change(recipe)
+    monitor.repository._update_metadata(capture=recipe)
+    with pytest.raises(lk.Error, match=message):
+        lk.Monitor.open(monitor.repository.path, model)
