@@ -82,7 +82,11 @@ def class_names(names: Any) -> list[str]:
     """One name per class index, from a sequence or from a mapping like `id2label`."""
     if isinstance(names, Mapping) and set(names) == set(range(len(names))):
         names = [names[index] for index in range(len(names))]
-    if isinstance(names, str | Mapping | set) or not isinstance(names, Collection) or not len(names):
+    if (
+        isinstance(names, str | Mapping | set)
+        or not isinstance(names, Collection)
+        or not len(names)
+    ):
         raise ArgumentError("class_names must be a list with one name per class, in class order.")
     return [str(name) for name in names]
 

@@ -32,6 +32,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise Error(
-            f'This needs {module}, which cannot be imported ({error}). Install layerknn with its '
+            f"This needs {module}, which cannot be imported ({error}). Install layerknn with its "
             f'"{extra}" extra: layerknn[{extra}].'
         ) from error

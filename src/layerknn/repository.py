@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
 from layerknn.table import NeighborTable, Origin, concatenate
 
+if TYPE_CHECKING:
+    from layerknn.engine import Engine
+
 
 class Repository:
     """The training set's activations and labels, in a folder. Use `create` or `open`.
@@ -28,6 +31,7 @@ class Repository:
 
     def __init__(self, state: Snapshot) -> None:
         self._state = state
+        self._last_engine: Engine | None = None
 
     @classmethod
     def create(
@@ -138,25 +142,26 @@ class Repository:
             activations: Maps each layer's name to an (n, d) array.
             threads: How many threads to use. By default, one per CPU that the process may use.
         """
-        state = self._state
+        engine = self._engine()
+        state = engine.state
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         if k > len(state):
             raise ArgumentError(
                 f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
             )
-        arrays = checks.layer_arrays(activations)
-        checks.same_layers(arrays, state.manifest.layers, "the query")
+        positions, distances = engine.unpack(engine.search(engine.queries(activations), k, threads))
+        origin = Origin(self.metric, state.manifest.revision)
+        neighbours = state.ids[positions], state.labels[positions], distances
+        return NeighborTable(tuple(state.manifest.layers), *neighbours, _origin=origin)
 
-        found = [
-            metrics.brute_force(
-                self.metric, checks.vectors(arrays[n], n), state.vectors(n, np.arange(len(state))), k
-            )
-            for n in self.layers
-        ]
-        positions, distances = (np.stack(x, axis=1) for x in zip(*found, strict=True))
-        return NeighborTable(
-            self.layers, state.ids[positions], state.labels[positions], distances, _origin=self._origin
-        )
+    def _engine(self) -> "Engine":
+        """The engine of the current state. It is imported late, since numba takes a while."""
+        from layerknn.engine import Engine
+
+        engine = self._last_engine
+        if engine is None or engine.state is not self._state:
+            engine = self._last_engine = Engine(self._state, engine)
+        return engine
 
     @classmethod
     def _create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:

@@ -35,42 +35,43 @@ Pieces = Iterable[Mapping[str, np.ndarray]]
 Recipe = Callable[[], tuple[Layout, Pieces]]
 
 
-class Derived:
-    """The derived data of one repository, each file mapped once."""
+def load(folder: Path, subject: str, kind: str, recipe: Recipe) -> dict[str, np.ndarray]:
+    """Read-only arrays, from their file or else from `recipe`.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / FOLDER
+    `subject` starts with the key of the run that they describe. Where the folder cannot be
+    written, a nameless temporary file holds them for as long as they are in use.
+    """
+    name = f"{subject}.{kind}"
+    path = folder / FOLDER / name
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if len(content) % _ALIGNMENT == _DIGEST_BYTES and (
+            content[-_DIGEST_BYTES:] == _digest(name, content, len(content) - _DIGEST_BYTES)
+        ):
+            return _arrays(content)
+    layout, pieces = recipe()
+    if _offsets(layout)[1] < _SMALL_BYTES:
+        return _arrays(_in_memory(layout, pieces))
+    partial = path.with_name(f"{name}.{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with partial.open("w+b") as file:
+            content = _on_disk(name, file, layout, pieces)
+        with suppress(OSError):
+            partial.replace(path)
+    except OSError:
+        with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+            content = _on_disk(name, file, *recipe())
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    return _arrays(content)
 
-    def __call__(self, name: str, recipe: Recipe) -> dict[str, np.ndarray]:
-        """Read-only arrays, from the file `name` or else from `recipe`.
 
-        `name` starts with the key of the run that it describes. Where the folder cannot be
-        written, a nameless temporary file holds them for as long as they are in use.
-        """
-        path = self._folder / name
-        with suppress(OSError, ValueError), path.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if len(content) % _ALIGNMENT == _DIGEST_BYTES and (
-                content[-_DIGEST_BYTES:] == _digest(name, content, len(content) - _DIGEST_BYTES)
-            ):
-                return _arrays(content)
-        layout, pieces = recipe()
-        if _offsets(layout)[1] < _SMALL_BYTES:
-            return _arrays(_in_memory(layout, pieces))
-        partial = path.with_name(f"{name}.{uuid.uuid4().hex}{PARTIAL}")
-        try:
-            self._folder.mkdir(exist_ok=True)
-            with partial.open("w+b") as file:
-                content = _on_disk(name, file, layout, pieces)
-            with suppress(OSError):
-                partial.replace(path)
-        except OSError:
-            with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-                content = _on_disk(name, file, *recipe())
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-        return _arrays(content)
+def intact(arrays: Mapping[str, np.ndarray]) -> bool:
+    """False if the arrays' file has shrunk since `load`: reading them would kill the process."""
+    content = next(iter(arrays.values())).base
+    return not isinstance(content, mmap.mmap) or content.size() >= len(content)
 
 
 def stale(folder: Path, keys: set[str]) -> Iterator[Path]:

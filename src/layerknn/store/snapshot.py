@@ -51,7 +51,9 @@ class Snapshot:
         self.folder = folder
         self.manifest = manifest
         _allow_open_files(2 * len(manifest.files))
-        known = {mapped.shard.files["labels"]: mapped for mapped in earlier.shards} if earlier else {}
+        known = (
+            {mapped.shard.files["labels"]: mapped for mapped in earlier.shards} if earlier else {}
+        )
         widths = list(manifest.layers.values())
         try:
             self.shards: list[MappedShard] = [

@@ -57,7 +57,11 @@ class Transaction:
         self._appended = 0
 
     def append(
-        self, activations: Any, labels: Any, ids: Any = None, previews: Sequence[bytes] | None = None
+        self,
+        activations: Any,
+        labels: Any,
+        ids: Any = None,
+        previews: Sequence[bytes] | None = None,
     ) -> None:
         """Checks a batch of the user's rows and writes it."""
         arrays = checks.layer_arrays(activations)

@@ -1,0 +1,87 @@
+"""The index for Bray-Curtis and Manhattan: a cascade of ever finer byte codes."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from layerknn.search import planning
+from layerknn.search.codes import Level, encode, panels
+from layerknn.search.compiled import aligned, read_only
+from layerknn.search.metrics import METRICS
+from layerknn.search.refine import Pairs
+from layerknn.search.runs import Arrays, Layout, Run
+from layerknn.search.scan import scan
+from layerknn.search.simd import TILE
+from layerknn.search.workers import Workers
+
+# Change the name whenever the meaning of the derived arrays changes.
+_NAME = "cascade1"
+
+
+class Cascade:
+    """The codes of one run. The coarsest level is scanned; the others check its survivors."""
+
+    def __init__(self, run: Run, metric: str, workers: Workers) -> None:
+        self.run = run
+        self._metric = metric
+        self.arrays = run.derived(_NAME, lambda: self._recipe(workers))
+        self._use(
+            [
+                Level(*(self.arrays[f"{name}{i}"] for name in ("group", "offset", "span")), step)
+                for i, step in enumerate(self.arrays["steps"].tolist())
+            ]
+        )
+
+    def _use(self, levels: list[Level]) -> None:
+        self.levels = levels
+        self._width = levels[0].width(8)
+        self._edges = read_only(np.cumsum([0, *(level.width(64) for level in levels[1:])]))
+        self.cost = self._width * min(len(levels), 2) + 64
+
+    def bound(
+        self,
+        queries: np.ndarray,
+        tiles: slice,
+        bounds: np.ndarray,
+        minima: np.ndarray,
+        stop: np.ndarray,
+    ) -> Pairs:
+        """Fills `bounds` and `minima` for some tiles, and says how to refine them."""
+        coarse, finer = self._encode(queries)
+        run, arrays = self.run, self.arrays
+        scan(arrays["panels"][tiles], arrays["panel_terms"][tiles], *coarse, bounds, minima, stop)
+        vectors = queries, run.starts, run.addresses, run.position
+        stored = self._edges, arrays["codes"], arrays["terms"]
+        return Pairs(METRICS.index(self._metric), *vectors, *stored, *finer)
+
+    def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
+        """The codes and terms of the coarsest level, and those of the others side by side."""
+        braycurtis = self._metric == "braycurtis"
+        codes = aligned((len(vectors), self._edges[-1]), np.uint8)
+        terms = np.empty((len(vectors), len(self.levels) - 1, 3), np.float32)
+        for i, level in enumerate(self.levels[1:]):
+            start, stop = self._edges[i : i + 2]
+            codes[:, start:stop], terms[:, i] = encode(level, vectors, stop - start, braycurtis)
+        coarse = encode(self.levels[0], vectors, self._width, braycurtis)
+        return coarse, (read_only(codes), read_only(terms))
+
+    def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
+        run = self.run
+        self._use(planning.plan(run.sample(planning.SAMPLE_ROWS), run.rows, self._metric, workers))
+        grids = {"steps": np.array([level.step for level in self.levels])}
+        for i, level in enumerate(self.levels):
+            grids |= {f"group{i}": level.group, f"offset{i}": level.offset, f"span{i}": level.span}
+        layout = {name: (array.dtype.str, array.shape) for name, array in grids.items()} | {
+            "panels": ("u1", (run.tiles, TILE * self._width)),
+            "panel_terms": ("f4", (run.tiles, 3, TILE)),
+            "codes": ("u1", (run.rows, int(self._edges[-1]))),
+            "terms": ("f4", (run.rows, len(self.levels) - 1, 3)),
+        }
+
+        def piece(rows: slice) -> Arrays:
+            coarse, finer = self._encode(run.sound(run.read(rows)))
+            names = "panels", "panel_terms", "codes", "terms"
+            return dict(zip(names, (*panels(*coarse), *finer), strict=True))
+
+        return layout, chain([grids], workers.map(piece, run.pieces(2**22)))

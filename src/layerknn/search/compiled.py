@@ -1,0 +1,35 @@
+"""How kernels are compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles `function` on first use, and caches it between processes where a folder allows.
+
+    Kernels release the GIL and run on our own threads. Numba's `parallel=True` would kill forked
+    workers and change torch's thread count. Sums may be reordered, which lets them use vectors;
+    the rest of `fastmath` stays off, since it assumes that there are no infinities.
+    """
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc"}}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # Neither the installation nor a home folder can be written.
+        return numba.njit(**options)(function)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A read-only view. Numba compiles a kernel again for each mix of writable arguments."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)

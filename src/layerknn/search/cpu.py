@@ -1,0 +1,120 @@
+"""Exact search on the CPU: cuts the work into tasks of bounded memory, and runs them on threads."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from layerknn.progress import progress
+from layerknn.search import nearest
+from layerknn.search.cascade import Cascade
+from layerknn.search.compiled import read_only
+from layerknn.search.product import Product
+from layerknn.search.refine import refine
+from layerknn.search.runs import Run
+from layerknn.search.simd import QUERIES, TILE
+from layerknn.search.workers import Workers
+
+Index = Cascade | Product
+INDEXES: dict[str, type[Index]] = {
+    "braycurtis": Cascade,
+    "manhattan": Cascade,
+    "euclidean": Product,
+    "cosine": Product,
+}
+WORKING_BYTES = 2**29
+"""What all threads together may use, whatever the number of queries."""
+# Several seconds of work for one thread, in units of `Index.cost`.
+_LONG = 10**12
+
+
+def index(run: Run, metric: str, workers: Workers) -> Index:
+    """Loads or derives what the search needs for `run`."""
+    return INDEXES[metric](run, metric, workers)
+
+
+class _Task(NamedTuple):
+    layer: int
+    index_: Index
+    queries: slice
+    tiles: slice
+
+    @property
+    def pairs(self) -> int:
+        rows = min(self.tiles.stop * TILE, self.index_.run.rows) - self.tiles.start * TILE
+        return rows * (self.queries.stop - self.queries.start)
+
+
+def search(
+    indexes: Sequence[Sequence[Index]],
+    queries: Sequence[np.ndarray],
+    k: int,
+    workers: Workers,
+) -> np.ndarray:
+    """The sorted keys (see `nearest`) of the `k` nearest rows, of shape (n, layers, k).
+
+    Args:
+        indexes: For each run, its index of each layer. A run is finished for all queries before
+            the next is read, so a repository that is larger than memory is read once.
+        queries: For each layer, finite numbers with one entry per query.
+    """
+    count = len(queries[0])
+    heaps = np.full((len(queries), count, k), nearest.EMPTY)
+    lock = threading.Lock()
+
+    def perform(task: _Task) -> int:
+        run, best = task.index_.run, heaps[task.layer, task.queries]
+        block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
+        block = read_only(block.reshape(len(best), run.width))
+        bounds = workers.scratch((task.tiles.stop - task.tiles.start, len(best), TILE))
+        minima = np.empty(bounds.shape[:2], np.int32)
+        pairs = task.index_.bound(block, task.tiles, bounds, minima, workers.stop)
+        first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, run.rows)
+        with lock:
+            found = best.copy()
+        if not workers.stop[0]:
+            refine(pairs, first, bounds, minima, found, workers.stop)
+        with lock:
+            nearest.merge(best, found, run.position + first, run.position + stop)
+        return task.pairs * task.index_.cost
+
+    total = count * sum(index.cost * index.run.rows for run in indexes for index in run)
+    tasks = _tasks(indexes, count, k, total, workers.threads)
+    finished = 0
+    with progress("Searching", count, "inputs", hidden=total < _LONG * workers.threads) as bar:
+        for work in workers.map(perform, tasks, ahead=16):
+            finished += work
+            bar.update(finished * count // total - bar.n)
+    heaps.sort(axis=2)
+    return heaps.transpose(1, 0, 2)
+
+
+def _tasks(
+    indexes: Sequence[Sequence[Index]], count: int, k: int, total: int, threads: int
+) -> Iterator[_Task]:
+    for run in indexes if count else ():
+        for layer, index in sorted(enumerate(run), key=lambda entry: -entry[1].cost):
+            # No task should be much over one thread's share, or the others would wait for it.
+            shares = int(np.ceil(count * index.cost * index.run.rows * threads / total - 0.1))
+            blocks = -(-count // _block_size(index, k, threads))
+            blocks = max(blocks, min(shares, count // 32))
+            for tiles in _split(index.run.tiles, -(-shares // blocks), 1):
+                for queries in _split(count, blocks, QUERIES):
+                    yield _Task(layer, index, queries, tiles)
+
+
+def _block_size(index: Index, k: int, threads: int) -> int:
+    """Wide layers want many queries per row that is read; narrow ones, bounds that stay in cache."""
+    per_query = 5 * index.run.rows + 12 * index.run.width + 32 * k
+    wanted = min(max(index.cost // 4, 32), 512)
+    return max(1, min(wanted, WORKING_BYTES // threads // per_query))
+
+
+def _split(size: int, parts: int, multiple: int) -> list[slice]:
+    """Up to `parts` slices of like size, at least one, cut at a `multiple` where they are large."""
+    step = -(-size // max(parts, 1))
+    if step > multiple:
+        step += -step % multiple
+    return [slice(*ends) for ends in pairwise([*range(0, size, step), size])]

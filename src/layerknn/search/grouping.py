@@ -1,0 +1,79 @@
+"""Learns which dimensions to sum: those that move together between neighbouring rows.
+
+Summing dimensions i and j loses |δi| + |δj| − |δi + δj| of the distance between rows that differ by
+δ. Each round pairs up the groups and merges the half of the pairs that lose least. It needs no
+knowledge of a layer's shape.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerknn.search.compiled import kernel
+from layerknn.search.scan import all_bounds
+from layerknn.search.workers import Workers
+
+# Pairing is quadratic, so a group looks for its partner among this many neighbouring groups.
+WINDOW = 4096
+
+
+def groupings(differences: np.ndarray, workers: Workers) -> Iterator[np.ndarray]:
+    """Ever coarser groupings, each as the group of every dimension.
+
+    `differences` is (d, pairs): the differences between near rows. The count of pairs is a
+    multiple of 8.
+    """
+    group = np.arange(len(differences), dtype=np.int32)
+    while len(differences) >= 8:
+        for _ in range(2):
+            kept, merged = _cheap_pairs(differences, workers)
+            differences[kept] += differences[merged]
+            remains = np.ones(len(differences), bool)
+            remains[merged] = False
+            renamed = np.cumsum(remains, dtype=np.int32) - 1
+            renamed[merged] = renamed[kept]
+            group, differences = renamed[group], differences[remains]
+        yield group
+
+
+def _cheap_pairs(differences: np.ndarray, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
+    windows = np.array_split(np.arange(len(differences)), -(-len(differences) // WINDOW))
+
+    def pair_up(window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        part = differences[window[0] : window[-1] + 1]
+        step = float(np.quantile(np.abs(part[:, :16]), 0.999)) / 127 or 1.0
+        steps = np.clip(np.rint(part / max(step, 1e-30)), -127, 127)
+        plus, minus = (128 + steps).astype(np.uint8), (128 - steps).astype(np.uint8)
+        terms = np.tile(np.float32([0, 0, 0.5]), (len(part), 1))
+        sums = all_bounds((plus, terms), (minus, terms))
+        pairs, losses = _match(sums, np.abs(steps).sum(axis=1))
+        return window[pairs], losses * step
+
+    pairs, losses = map(np.concatenate, zip(*workers.map(pair_up, windows), strict=True))
+    cheap = pairs[np.argsort(losses, kind="stable")[: len(losses) // 2]]
+    return cheap.min(axis=1), cheap.max(axis=1)
+
+
+@kernel
+def _partner(sums: np.ndarray, sizes: np.ndarray) -> int:
+    """The j with the least sizes[j] − sums[j]."""
+    best = np.iinfo(np.int64).max
+    for j in range(len(sizes)):
+        best = min(best, np.int64(np.int32(sizes[j] - sums[j])) << 32 | j)
+    return best & 0xFFFFFFFF
+
+
+def _match(sums: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Greedy pairs and their losses, from Σ|δi + δj| and Σ|δi|. The best matches choose first."""
+    taken = 1e9
+    np.fill_diagonal(sums, -taken)
+    own = np.arange(len(sizes))
+    wishes = np.array([_partner(row, sizes) for row in sums])
+    free, pairs = sizes.copy(), []
+    for i in np.argsort(sizes + sizes[wishes] - sums[own, wishes], kind="stable"):
+        if free[i] < taken and len(pairs) < len(sizes) // 2:
+            j = _partner(sums[i], free)
+            free[i] = free[j] = taken
+            pairs.append((i, j))
+    first, second = np.transpose(pairs)
+    return np.array(pairs), sizes[first] + sizes[second] - sums[first, second]

@@ -1,0 +1,103 @@
+"""The sum of absolute differences of bytes, as LLVM IR for each instruction set.
+
+Each set adds |a − b| into an accumulator whose lanes keep every group of 8 bytes apart.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """`add(builder, accumulator, a, b)` on vectors of `size` bytes, at most `steps` times over.
+
+    `vectors` says how many accumulators per query, of four queries, fit in the registers.
+    """
+
+    name: str
+    size: int
+    vectors: int
+    accumulator: ir.VectorType
+    steps: int
+    add: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+
+    def totals(self, builder: ir.IRBuilder, accumulator: ir.Value) -> ir.Value:
+        """One 32-bit sum per group of 8 bytes."""
+        wide = ir.VectorType(I32, self.accumulator.count)
+        resize = builder.trunc if self.accumulator.element.width > 32 else builder.zext
+        sums = resize(accumulator, wide)
+        while sums.type.count > self.size // 8:
+            even, odd = (range(start, sums.type.count, 2) for start in (0, 1))
+            sums = builder.add(shuffle(builder, sums, even), shuffle(builder, sums, odd))
+        return sums
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Calls an LLVM intrinsic."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def shuffle(
+    builder: ir.IRBuilder, a: ir.Value, lanes: Sequence[int], b: ir.Value | None = None
+) -> ir.Value:
+    """Some lanes of `a`, or of `a` followed by `b`."""
+    mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(a, a if b is None else b, mask)
+
+
+def _psadbw(name: str, size: int, vectors: int, intrinsic: str) -> InstructionSet:
+    def add(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        return builder.add(total, call(builder, intrinsic, total.type, a, b))
+
+    return InstructionSet(name, size, vectors, ir.VectorType(I64, size // 8), 2**40, add)
+
+
+def _add_neon(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    difference = call(builder, "llvm.aarch64.neon.uabd.v16i8", a.type, a, b)
+    pairs = call(builder, "llvm.aarch64.neon.uaddlp.v8i16.v16i8", total.type, difference)
+    return builder.add(total, pairs)
+
+
+def _add_portable(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    high, low = (call(builder, f"llvm.{end}.v16i8", a.type, a, b) for end in ("umax", "umin"))
+    pairs = builder.bitcast(builder.sub(high, low), total.type)
+    first = builder.and_(pairs, ir.Constant(total.type, [255] * 8))
+    second = builder.lshr(pairs, ir.Constant(total.type, [8] * 8))
+    return builder.add(total, builder.add(first, second))
+
+
+AVX512 = _psadbw("avx512", 64, 4, "llvm.x86.avx512.psad.bw.512")
+AVX2 = _psadbw("avx2", 32, 2, "llvm.x86.avx2.psad.bw")
+# A 16-bit lane gains up to 2 × 255 per step, so it holds 128 steps.
+NEON = InstructionSet("neon", 16, 4, ir.VectorType(I16, 8), 128, _add_neon)
+PORTABLE = InstructionSet("portable", 16, 2, ir.VectorType(I16, 8), 128, _add_portable)
+
+
+@cache
+def selected() -> InstructionSet:
+    """The best set of the CPU that numba compiles for: this one, or `NUMBA_CPU_NAME`."""
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return NEON
+    # A CPU's name implies features that only LLVM knows, so see what it makes of a wide addition.
+    features = config.CPU_FEATURES
+    if features is None:
+        features = "" if config.CPU_NAME else get_host_cpu_features()
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu=config.CPU_NAME or llvm.get_host_cpu_name(), features=features
+    )
+    probe = "define <64 x i8> @f(<64 x i8> %a, <64 x i8> %b) { %c = add <64 x i8> %a, %b "
+    assembly = machine.emit_assembly(llvm.parse_assembly(probe + "ret <64 x i8> %c }"))
+    if re.search(r"vpaddb.*zmm", assembly):
+        return AVX512
+    return AVX2 if re.search(r"vpaddb.*ymm", assembly) else PORTABLE

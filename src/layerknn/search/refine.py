@@ -1,0 +1,201 @@
+"""The second pass of every search: from lower bounds to the exact nearest rows.
+
+Rows with the least bounds go first and set a threshold close to the final one. Every other row
+that could still beat it passes through the finer codes, and only then is its vector read.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from layerknn.search import simd
+from layerknn.search.codes import bound
+from layerknn.search.compiled import kernel
+from layerknn.search.nearest import POSITION, distance, keep, key
+from layerknn.search.simd import TILE
+
+_DONE = 0x7FFFFFFF
+_BATCH = 256
+_AHEAD = 3
+
+
+class Pairs(NamedTuple):
+    """Some queries against the rows of a run.
+
+    Attributes:
+        queries: float32 (queries, d).
+        starts: The first row of each of the run's arrays, and then the number of rows.
+        addresses: Where each of those arrays is in memory.
+        position: The position of the run's first row in the repository.
+        edges: Where each finer level starts in a row of `codes`, and then the row's width.
+        codes: The rows' finer codes side by side, coarsest first. `query_codes` is alike.
+        terms: Their terms, (rows, levels, 3). `query_terms` is alike.
+    """
+
+    metric: int
+    queries: np.ndarray
+    starts: np.ndarray
+    addresses: np.ndarray
+    position: int
+    edges: np.ndarray
+    codes: np.ndarray
+    terms: np.ndarray
+    query_codes: np.ndarray
+    query_terms: np.ndarray
+
+
+@kernel
+def refine(
+    pairs: Pairs,
+    first: int,
+    bounds: np.ndarray,
+    minima: np.ndarray,
+    heaps: np.ndarray,
+    stop: np.ndarray,
+) -> None:
+    """Improves `heaps`, (queries, k), with the rows from `first` on that `bounds` covers."""
+    tiles, count = minima.shape
+    keys, owners = np.empty(_BATCH + TILE, np.int64), np.empty(_BATCH + TILE, np.int64)
+    _seed(pairs, first, bounds, minima, heaps, stop)
+    waiting, end = 0, pairs.position + pairs.starts[-1]
+    for tile in range(tiles):
+        start = pairs.position + first + tile * TILE
+        real = (1 << min(end - start, TILE)) - 1
+        for query in range(count):
+            worst = heaps[query, 0]
+            if (np.int64(minima[tile, query]) << 32 | start) >= worst:
+                continue
+            address = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
+            mask = simd.at_most(address, worst >> 32) & real
+            while mask:
+                lane = simd.lowest_bit(mask)
+                mask &= mask - 1
+                keys[waiting] = np.int64(bounds[tile, query, lane]) << 32 | start + lane
+                owners[waiting] = query
+                waiting += 1
+            if waiting >= _BATCH:
+                if stop[0]:
+                    return
+                _settle(pairs, keys, owners, waiting, heaps)
+                waiting = 0
+    _settle(pairs, keys, owners, waiting, heaps)
+
+
+@kernel
+def _seed(
+    pairs: Pairs,
+    first: int,
+    bounds: np.ndarray,
+    minima: np.ndarray,
+    heaps: np.ndarray,
+    stop: np.ndarray,
+) -> None:
+    """Measures k promising rows per query: the best of the tiles with the least bounds."""
+    (tiles, count), k, levels = minima.shape, heaps.shape[1], len(pairs.edges) - 1
+    origin, end = pairs.position + first, pairs.position + pairs.starts[-1]
+    # A coarse bound ranks rows poorly, so it nominates more, and finer codes choose among them.
+    seeds = np.empty((count, min(3 * k if levels else k, tiles)), np.int64)
+    for query in range(count):
+        seeds[query] = heaps[query, 0]
+    for tile in range(tiles):
+        for query in range(count):
+            seed = np.int64(minima[tile, query]) << 32 | origin + tile * TILE
+            if seed < seeds[query, 0]:
+                keep(seeds, query, seed)
+    keys, owners = np.empty(seeds.shape[1], np.int64), np.empty(seeds.shape[1], np.int64)
+    for query in range(count):
+        if stop[0]:
+            return
+        found = 0
+        for seed in seeds[query]:
+            if seed < heaps[query, 0]:
+                tile = ((seed & POSITION) - origin) // TILE
+                address = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
+                keys[found] = seed + simd.lowest_bit(simd.at_most(address, seed >> 32))
+                found += keys[found] & POSITION < end
+        owners[:] = query
+        if levels:
+            found = _tighten(pairs, np.int64(0), keys, owners, found, heaps)
+            found = _least_first(keys, found, k)
+        _measure(pairs, keys, owners, found, heaps)
+        for seed in keys[:found]:
+            row = (seed & POSITION) - origin
+            bounds[row // TILE, query, row % TILE] = _DONE
+
+
+@kernel
+def _least_first(keys: np.ndarray, count: int, k: int) -> int:
+    """Moves the `k` least of `count` keys to the front."""
+    if count > k:
+        best = np.full((1, k), np.iinfo(np.int64).max)
+        for index in range(count):
+            keep(best, np.int64(0), keys[index])
+        for index in range(k):
+            keys[index] = best[0, index]
+    return min(count, k)
+
+
+@kernel
+def _settle(
+    pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
+) -> None:
+    for level in range(len(pairs.edges) - 1):
+        count = _tighten(pairs, level, keys, owners, count, heaps)
+    _measure(pairs, keys, owners, count, heaps)
+
+
+@kernel
+def _fetch(address: int, size: int) -> None:
+    """Asks for the start of a row. The hardware fetches the rest of a long one by itself."""
+    for offset in range(0, min(size, 1024), 64):
+        simd.prefetch(address + offset)
+
+
+@kernel
+def _tighten(
+    pairs: Pairs, level: int, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
+) -> int:
+    """Bounds `count` candidates at a finer level. Moves the survivors to the front."""
+    stride, width = pairs.edges[-1], pairs.edges[level + 1] - pairs.edges[level]
+    rows = np.int64(pairs.codes.ctypes.data) + pairs.edges[level]
+    queries = np.int64(pairs.query_codes.ctypes.data) + pairs.edges[level]
+    row_terms = np.int64(pairs.terms.ctypes.data) + 12 * level
+    query_terms = np.int64(pairs.query_terms.ctypes.data) + 12 * level
+    terms_stride, kept = 12 * (len(pairs.edges) - 1), 0
+    for index in range(-_AHEAD, count):
+        if index + _AHEAD < count:
+            row = (keys[index + _AHEAD] & POSITION) - pairs.position
+            _fetch(rows + row * stride, width)
+            simd.prefetch(row_terms + row * terms_stride)
+        if index >= 0:
+            position, query = keys[index] & POSITION, owners[index]
+            row = position - pairs.position
+            value = bound(
+                simd.absolute_differences(rows + row * stride, queries + query * stride, width),
+                simd.floats_at(row_terms + row * terms_stride),
+                simd.floats_at(query_terms + query * terms_stride),
+            )
+            keys[kept], owners[kept] = key(value, position), query
+            kept += keys[kept] < heaps[query, 0]
+    return kept
+
+
+@kernel
+def _measure(
+    pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
+) -> None:
+    """Takes the exact distance of those of `count` candidates that can still win."""
+    width, starts, addresses = pairs.queries.shape[1], pairs.starts, pairs.addresses
+    queries, following = np.int64(pairs.queries.ctypes.data), 0
+    for index in range(-1, count):
+        vector = following
+        if index + 1 < count:
+            row, part = (keys[index + 1] & POSITION) - pairs.position, 0
+            while starts[part + 1] <= row:
+                part += 1
+            following = addresses[part] + (row - starts[part]) * width * 4
+            _fetch(following, width * 4)
+        if index >= 0 and keys[index] < heaps[owners[index], 0]:
+            query = simd.floats_at(queries + owners[index] * width * 4)
+            value = distance(pairs.metric, query, simd.floats_at(vector), width)
+            keep(heaps, owners[index], key(value, keys[index] & POSITION))

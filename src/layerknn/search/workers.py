@@ -1,0 +1,58 @@
+"""The threads of one search."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+import joblib
+import numpy as np
+
+from layerknn import checks
+from layerknn.search.compiled import aligned
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Workers:
+    """A pool that lives for one search, so that a forked process never inherits one.
+
+    The calling thread only waits, so Ctrl-C reaches it at once. Kernels watch `stop`.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        # joblib counts the CPUs that affinity and container quotas leave to this process.
+        allowed = joblib.cpu_count()
+        self.threads = allowed
+        if threads is not None:
+            self.threads = min(allowed, checks.whole_number(threads, "threads"))
+        self.stop = np.zeros(1, np.bool_)
+        self._pool = ThreadPoolExecutor(self.threads, "layerknn")
+        self._local = threading.local()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.stop[0] = True
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int = 2) -> Iterator[R]:
+        """The results in order. At most `ahead` per thread are under way or waiting."""
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(self._pool.submit(function, item))
+            if len(pending) > ahead * self.threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
+        """This thread's int32 work array. Reusing it spares the system from clearing new pages."""
+        size = int(np.prod(shape))
+        if len(getattr(self._local, "array", ())) < size:
+            self._local.array = ()
+            self._local.array = aligned((size,), np.int32)
+        return self._local.array[:size].reshape(shape)
