@@ -39,7 +39,7 @@ class Engine:
         }
 
     def indexes(self, workers: Workers) -> list[list[cpu.Index]]:
-        """The index of every run and layer. The first call loads them, or derives and saves them."""
+        """The index of every run and layer. The first call loads or derives them."""
         self.state.check_sizes()
         missing = [
             key
@@ -60,6 +60,10 @@ class Engine:
                     self._indexes[key] = indexes
         return [self._indexes[key] for key in self.runs]
 
+    def prepare(self) -> None:
+        with Workers(None) as workers:
+            self.indexes(workers)
+
     def queries(self, activations: Any) -> list[np.ndarray]:
         """The user's activations in the order of the layers, checked but not copied."""
         arrays: Mapping[str, np.ndarray] = checks.layer_arrays(activations)
@@ -71,9 +75,19 @@ class Engine:
                 checks.vectors(arrays[layer][start : start + step], layer, start)
         return [arrays[layer] for layer in widths]
 
-    def search(self, queries: list[np.ndarray], k: int, threads: int | None) -> np.ndarray:
+    def search(
+        self, queries: list[np.ndarray], k: int, threads: int | None, device: Any = None
+    ) -> np.ndarray:
         """The sorted keys of the exact neighbours, of shape (n, layers, k)."""
         with Workers(threads) as workers:
+            # The name "cpu" means our kernels; torch.device("cpu") runs the GPU's code on the CPU.
+            if device not in (None, "cpu"):
+                from layerknn.search import gpu
+
+                self.state.check_sizes()
+                return gpu.search(
+                    [*self.runs.values()], queries, k, self.metric, gpu.checked(device)
+                )
             return cpu.search(self.indexes(workers), queries, k, workers)
 
     def unpack(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

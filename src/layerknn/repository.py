@@ -141,6 +141,7 @@ class Repository:
         Args:
             activations: Maps each layer's name to an (n, d) array.
             threads: How many threads to use. By default, one per CPU that the process may use.
+            device: A torch device to search on, such as `"cuda"`. The table is the same.
         """
         engine = self._engine()
         state = engine.state
@@ -149,7 +150,9 @@ class Repository:
             raise ArgumentError(
                 f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
             )
-        positions, distances = engine.unpack(engine.search(engine.queries(activations), k, threads))
+        positions, distances = engine.unpack(
+            engine.search(engine.queries(activations), k, threads, device)
+        )
         origin = Origin(self.metric, state.manifest.revision)
         neighbours = state.ids[positions], state.labels[positions], distances
         return NeighborTable(tuple(state.manifest.layers), *neighbours, _origin=origin)
@@ -162,6 +165,10 @@ class Repository:
         if engine is None or engine.state is not self._state:
             engine = self._last_engine = Engine(self._state, engine)
         return engine
+
+    def _prepare(self) -> None:
+        """Derives and saves what the first search would, so that a read-only copy has it."""
+        self._engine().prepare()
 
     @classmethod
     def _create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:

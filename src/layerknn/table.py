@@ -60,7 +60,7 @@ class NeighborTable:
         return self._select(np.s_[:, :, :k])
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per neighbour: `query`, `layer`, `rank` (0 is nearest), `id`, `label`, `distance`."""
+        """One row per neighbour: query, layer, rank (0 is the nearest), id, label and distance."""
         import pandas as pd
 
         query, layer, rank = np.indices(self.ids.shape).reshape(3, -1)
@@ -98,6 +98,6 @@ def checked(table: Any) -> NeighborTable:
     """`table`, if it is one."""
     if not isinstance(table, NeighborTable):
         raise ArgumentError(
-            f"Expected the NeighborTable that Repository.search returns, not {type(table).__name__}."
+            f"Expected a NeighborTable from Repository.search, not {type(table).__name__}."
         )
     return table

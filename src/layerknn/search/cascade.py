@@ -51,9 +51,8 @@ class Cascade:
         coarse, finer = self._encode(queries)
         run, arrays = self.run, self.arrays
         scan(arrays["panels"][tiles], arrays["panel_terms"][tiles], *coarse, bounds, minima, stop)
-        vectors = queries, run.starts, run.addresses, run.position
         stored = self._edges, arrays["codes"], arrays["terms"]
-        return Pairs(METRICS.index(self._metric), *vectors, *stored, *finer)
+        return Pairs.of(METRICS.index(self._metric), queries, run, *stored, *finer)
 
     def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """The codes and terms of the coarsest level, and those of the others side by side."""

@@ -106,7 +106,7 @@ def _tasks(
 
 
 def _block_size(index: Index, k: int, threads: int) -> int:
-    """Wide layers want many queries per row that is read; narrow ones, bounds that stay in cache."""
+    """Wide layers want many queries per row read; narrow ones, bounds that stay in cache."""
     per_query = 5 * index.run.rows + 12 * index.run.width + 32 * k
     wanted = min(max(index.cost // 4, 32), 512)
     return max(1, min(wanted, WORKING_BYTES // threads // per_query))

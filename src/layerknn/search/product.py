@@ -22,7 +22,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from layerknn.search import simd
-from layerknn.search.compiled import kernel, read_only
+from layerknn.search.compiled import kernel
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
 from layerknn.search.runs import Arrays, Layout, Run
@@ -31,10 +31,6 @@ from layerknn.search.workers import Workers
 
 # Change the name whenever the meaning of the derived arrays changes.
 _NAME = "product1"
-_NO_LEVELS = [
-    read_only(np.zeros(shape, dtype))
-    for shape, dtype in [(1, np.int64), *[((0, 0), np.uint8), ((0, 0, 3), np.float32)] * 2]
-]
 
 
 class Product:
@@ -71,8 +67,7 @@ class Product:
                 own = slice(rows.start // TILE - tiles.start, None)
                 row_terms = self.arrays["terms"][rows.start // TILE :]
                 _bounds(products, terms, row_terms, self._cosine, bounds[own], minima[own])
-        vectors = queries, run.starts, run.addresses, run.position
-        return Pairs(METRICS.index(self._metric), *vectors, *_NO_LEVELS)
+        return Pairs.of(METRICS.index(self._metric), queries, run)
 
     def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
         run = self.run

@@ -10,13 +10,18 @@ import numpy as np
 
 from layerknn.search import simd
 from layerknn.search.codes import bound
-from layerknn.search.compiled import kernel
+from layerknn.search.compiled import kernel, read_only
 from layerknn.search.nearest import POSITION, distance, keep, key
+from layerknn.search.runs import Run
 from layerknn.search.simd import TILE
 
 _DONE = 0x7FFFFFFF
 _BATCH = 256
 _AHEAD = 3
+_NO_LEVELS = [
+    read_only(np.zeros(shape, dtype))
+    for shape, dtype in [(1, np.int64), *[((0, 0), np.uint8), ((0, 0, 3), np.float32)] * 2]
+]
 
 
 class Pairs(NamedTuple):
@@ -42,6 +47,13 @@ class Pairs(NamedTuple):
     terms: np.ndarray
     query_codes: np.ndarray
     query_terms: np.ndarray
+
+    @staticmethod
+    def of(metric: int, queries: np.ndarray, run: Run, *levels: np.ndarray) -> "Pairs":
+        """`levels` are the fields from `edges` on, if there are finer codes."""
+        block = np.ascontiguousarray(queries, np.float32).reshape(len(queries), run.width)
+        vectors = read_only(block), run.starts, run.addresses, run.position
+        return Pairs(metric, *vectors, *(levels or _NO_LEVELS))
 
 
 @kernel
@@ -117,7 +129,7 @@ def _seed(
         if levels:
             found = _tighten(pairs, np.int64(0), keys, owners, found, heaps)
             found = _least_first(keys, found, k)
-        _measure(pairs, keys, owners, found, heaps)
+        measure(pairs, keys, owners, found, heaps)
         for seed in keys[:found]:
             row = (seed & POSITION) - origin
             bounds[row // TILE, query, row % TILE] = _DONE
@@ -141,7 +153,7 @@ def _settle(
 ) -> None:
     for level in range(len(pairs.edges) - 1):
         count = _tighten(pairs, level, keys, owners, count, heaps)
-    _measure(pairs, keys, owners, count, heaps)
+    measure(pairs, keys, owners, count, heaps)
 
 
 @kernel
@@ -181,7 +193,7 @@ def _tighten(
 
 
 @kernel
-def _measure(
+def measure(
     pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
 ) -> None:
     """Takes the exact distance of those of `count` candidates that can still win."""

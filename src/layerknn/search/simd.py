@@ -107,7 +107,7 @@ class Emitter:
     def panel(
         self, panel: ir.Value, queries: list[ir.Value], width: ir.Value, ahead: ir.Value
     ) -> list[ir.Value]:
-        """Σ|query − row| for each query and the `TILE` rows. Prefetches 8 × `width` bytes `ahead`."""
+        """Σ|query − row| for each query and `TILE` rows. Prefetches 8 × `width` bytes `ahead`."""
         builder, size, vectors = self.builder, self.isa.size, self.isa.vectors
         vector = ir.VectorType(I8, size)
         parts: list[list[ir.Value]] = [[] for _ in queries]

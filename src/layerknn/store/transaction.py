@@ -203,7 +203,7 @@ class Transaction:
         return mapped.pieces(np.setdiff1d(np.arange(mapped.shard.rows), without))
 
     def _merge_small_shards(self) -> None:
-        """Merges the last shards while they are of like size, which keeps their count logarithmic."""
+        """Merges the last shards while they are of like size, so their count stays logarithmic."""
         count = rows = size = 0
         for shard in reversed(self._shards):
             too_large = rows + shard.rows > SHARD_ROWS or size + shard.bytes > MERGED_BYTES
