@@ -1,0 +1,57 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn.search import metrics
+
+
+@pytest.fixture(params=metrics.METRICS)
+def metric(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Makes a repository with one layer, "x", from one or more arrays of rows."""
+    numbers = itertools.count()
+
+    def make(*parts, metric="braycurtis"):
+        repo = lk.Repository.create(tmp_path / str(next(numbers)), metric)
+        for part in parts:
+            repo.add({"x": part}, np.arange(len(part)) % 3)
+        return repo
+
+    return make
+
+
+@pytest.fixture
+def assert_exact():
+    def check(repo, rows, queries, k, **options):
+        table = repo.search({"x": queries}, k, **options)
+        rows, queries = np.float32(rows), np.float32(queries)
+        positions, distances = metrics.brute_force(repo.metric, queries, rows, k)
+        # float64 itself rounds 1 − cos by about 1e-16, which depends on the order of the sums.
+        noise = 1e-14 if repo.metric == "cosine" else 0
+        np.testing.assert_allclose(table.distances[:, 0], distances, rtol=2e-7, atol=noise)
+        for query, found, expected, reported in zip(
+            queries, table.ids[:, 0], positions, table.distances[:, 0], strict=True
+        ):
+            assert len(set(found)) == k
+            true = metrics.distances(repo.metric, query, rows[found])
+            np.testing.assert_allclose(reported, true, rtol=2e-7, atol=noise)
+            if not noise:
+                assert found.tolist() == expected.tolist()
+        return table
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def smooth():
+    """Rows and queries like a feature map's: sparse, and alike in neighbouring dimensions."""
+    rng = np.random.default_rng(0)
+    vectors = np.repeat(rng.normal(size=(4540, 8)) @ rng.normal(size=(8, 64)), 4, axis=1)
+    vectors = np.maximum(vectors + 0.2 * rng.normal(size=vectors.shape), 0).astype(np.float32)
+    return vectors[:4500], vectors[4500:]

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from sklearn.neighbors import NearestNeighbors
+
+import layerknn as lk
+from layerknn.search import cpu, gpu, metrics
+
+ENGINES = pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["kernels", "torch"])
+KINDS = {
+    "signed": lambda rng, shape: rng.normal(size=shape),
+    "sparse": lambda rng, shape: np.maximum(rng.normal(size=shape) - 1, 0),
+    "ties": lambda rng, shape: rng.integers(0, 2, shape),
+    "offset": lambda rng, shape: 1000 + 0.1 * rng.normal(size=shape),
+    "huge dimension": lambda rng, shape: rng.normal(size=shape) * np.r_[1e6, np.ones(shape[1] - 1)],
+    "uneven dimensions": lambda rng, shape: rng.normal(size=shape) * np.geomspace(1, 50, shape[1]),
+    "uneven rows": lambda rng, shape: (
+        rng.normal(size=shape) * 10 ** rng.normal(0, 4, (shape[0], 1))
+    ),
+    "heavy tails": lambda rng, shape: rng.standard_cauchy(shape),
+    "denormal": lambda rng, shape: 1e-42 * rng.normal(size=shape),
+    "enormous": lambda rng, shape: 1e29 * rng.normal(size=shape),
+    "constant": lambda rng, shape: np.full(shape, 3.0),
+    "dead": lambda rng, shape: np.zeros(shape),
+}
+
+
+@ENGINES
+@given(
+    kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=1, max_size=2),
+    sizes=st.lists(st.integers(1, 400), min_size=1, max_size=2),
+    width=st.sampled_from([1, 2, 7, 8, 9, 64, 130, 1100]),
+    count=st.integers(1, 11),
+    k=st.integers(1, 30),
+    seed=st.integers(0, 2**16),
+)
+def test_equals_brute_force(
+    stored, assert_exact, metric, device, kinds, sizes, width, count, k, seed
+):
+    rng = np.random.default_rng(seed)
+    parts = [KINDS[kinds[0]](rng, (size, width)) for size in sizes]
+    rows = np.concatenate(parts)
+    queries = np.concatenate([KINDS[kinds[-1]](rng, (count, width)), rows[:1]])
+    assert_exact(stored(*parts, metric=metric), rows, queries, min(k, len(rows)), device=device)
+
+
+@given(arrays(np.float32, (40, 3), elements=st.floats(-(2.0**99), 2.0**99, width=32)))
+def test_equals_brute_force_on_any_floats(stored, assert_exact, metric, vectors):
+    assert_exact(stored(vectors[5:], metric=metric), vectors[5:], vectors[:5], 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_data_is_exact_at_any_batch_size(stored, assert_exact, metric, kind):
+    vectors = KINDS[kind](np.random.default_rng(1), (1509, 20))
+    rows, queries = vectors[9:], np.vstack([vectors[:9], np.zeros((1, 20)), np.full((1, 20), -1e7)])
+    repo = stored(rows, metric=metric)
+    table = assert_exact(repo, rows, queries, 5)
+    for index, query in enumerate(queries):
+        alone = repo.search({"x": query[None]}, 5)
+        assert np.array_equal(alone.ids, table[index].ids)
+        assert np.array_equal(alone.distances, table[index].distances)
+
+
+def test_definitions_agree_with_scikit_learn(metric):
+    rows = np.random.default_rng(0).normal(size=(60, 9)).astype(np.float32)
+    rows[7] = 0
+    peer = NearestNeighbors(n_neighbors=60, metric=metric, algorithm="brute").fit(np.float64(rows))
+    expected, _ = peer.kneighbors(np.float64(rows[:10]))
+    np.testing.assert_allclose(
+        metrics.brute_force(metric, rows[:10], rows, 60)[1], expected, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("metric", ["braycurtis", "manhattan"])
+def test_learnt_groups_are_used_and_stay_exact(stored, assert_exact, smooth, metric):
+    rows, queries = smooth
+    repo = stored(rows, metric=metric)
+    assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
+    ((index,),) = repo._engine()._indexes.values()
+    assert len(index.levels) > 1
+    assert index.levels[0].width(8) <= rows.shape[1] / 3
+
+
+@ENGINES
+def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, device, monkeypatch):
+    rng = np.random.default_rng(2)
+    rows, queries = rng.integers(0, 3, (2, 900, 12))
+    expected = stored(rows, metric=metric).search({"x": queries[:70]}, 9, threads=1)
+    monkeypatch.setattr(cpu, "WORKING_BYTES", 50_000)
+    monkeypatch.setattr(gpu, "TILE_VALUES", 3_000)
+    repo = stored(rows[:600], rows[600:850], rows[850:890], rows[890:], metric=metric)
+    assert len(repo._state.shards) == 4
+    assert len(repo._state.runs) > 1
+    table = repo.search({"x": queries[:70]}, 9, threads=2, device=device)
+    assert np.array_equal(table.ids, expected.ids)
+    assert np.array_equal(table.distances, expected.distances)
+
+
+def test_more_rows_than_one_shard_holds(stored, assert_exact):
+    rows = np.random.default_rng(3).random((70_000, 4))
+    repo = stored(rows)
+    assert len(repo._state.runs) == 2
+    assert_exact(repo, rows, rows[[0, 65_535, 65_536, 69_999]], 20)
+
+
+def test_zero_vectors_have_defined_distances(stored, metric):
+    table = stored(np.array([[0, 0], [3, 4]]), metric=metric).search({"x": np.zeros((1, 2))}, 2)
+    expected = {"braycurtis": [0, 1], "manhattan": [0, 7], "euclidean": [0, 5], "cosine": [1, 1]}
+    assert table.distances[0, 0].tolist() == expected[metric]
+    assert table.ids[0, 0].tolist() == [0, 1]
+
+
+@ENGINES
+def test_row_order_decides_among_identical_rows(stored, metric, device):
+    rows = np.tile([1.0, 2.0, 0.3], (300, 1))
+    rows[::2] = [5, 0, 1]
+    repo = stored(rows, metric=metric)
+    assert repo.search({"x": rows[1:2]}, 4, device=device).ids.ravel().tolist() == [1, 3, 5, 7]
+
+
+def test_leave_one_out_drops_the_row_itself(stored):
+    table = stored(np.ones((9, 2)))._leave_one_out(3, [0, 2, 8])
+    assert table.ids[:, 0].tolist() == [[1, 2, 3], [0, 1, 3], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "teapot", "meta", 1.5])
+def test_a_device_that_does_not_work_is_refused(stored, device):
+    with pytest.raises(lk.Error, match="Cannot search on device"):
+        stored(np.ones((3, 2))).search({"x": np.ones((1, 2))}, 1, device=device)
