@@ -8,13 +8,17 @@ needs the first true null to be rejected, which has probability at most 1 − `c
 
 import math
 import warnings
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
+from layerknn import checks
+from layerknn.detect import stored
+
 STEPS = 100
+_ROUND_RISKS = [digits / 10**power for power in (5, 4, 3, 2) for digits in range(10, 100)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,12 @@ class Forecast:
         thresholds = np.unique(np.append(quantiles, 1.0))
         counts = np.searchsorted(scores, thresholds, side="right")
         return cls(thresholds, counts / len(scores), scores.cumsum()[counts - 1] / counts)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        count = len(content["thresholds"])
+        stored.require(count, "it has no thresholds")
+        return cls(*(stored.numbers(content[f.name], count, least=0, most=1) for f in fields(cls)))
 
     def safest(self, samples: int, max_risk: float, confidence_level: float) -> int:
         """The threshold whose test is the most likely to pass on `samples` calibration inputs.
@@ -73,16 +83,38 @@ class Budget:
         """The laxest threshold that the calibration data proves. Warns if there is none."""
         counts = np.searchsorted(np.sort(error_probability), forecast.thresholds, side="right")
         errors = np.searchsorted(np.sort(error_probability[wrong]), forecast.thresholds, "right")
-        start = forecast.safest(len(wrong), max_risk, confidence_level)
-        passed = special.bdtr(errors, counts, max_risk)[start:] <= 1 - confidence_level
-        if run := int(np.logical_and.accumulate(passed).sum()):
-            return cls(max_risk, confidence_level, float(forecast.thresholds[start + run - 1]))
-        warnings.warn(
-            f"No threshold keeps max_risk={max_risk:g}, so nothing is accepted. "
-            f"{samples_needed(max_risk, confidence_level)} are needed.",
-            stacklevel=3,
+
+        def laxest(risk: float) -> float | None:
+            start = forecast.safest(len(wrong), risk, confidence_level)
+            passed = special.bdtr(errors, counts, risk)[start:] <= 1 - confidence_level
+            run = np.logical_and.accumulate(passed).sum()
+            return float(forecast.thresholds[start + run - 1]) if run else None
+
+        threshold = laxest(max_risk)
+        if threshold is None:
+            feasible = (
+                risk for risk in _ROUND_RISKS if risk > max_risk and laxest(risk) is not None
+            )
+            risk = next(feasible, None)
+            warnings.warn(
+                f"No threshold is proven to keep max_risk={max_risk:g} at confidence_level="
+                f"{confidence_level:g}, so nothing is accepted. That takes "
+                f"{samples_needed(max_risk, confidence_level)} accepted samples without an error, "
+                f"or more with errors; there are {len(wrong)} calibration samples with "
+                f"{wrong.sum()} errors. Calibrate on more data"
+                + ("." if risk is None else f", or allow max_risk={risk:g}, which these support."),
+                stacklevel=3,
+            )
+        return cls(max_risk, confidence_level, threshold)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        threshold = content["threshold"]
+        return cls(
+            checks.proportion(content["max_risk"], "max_risk"),
+            checks.proportion(content["confidence_level"], "confidence_level"),
+            None if threshold is None else float(stored.numbers(threshold, least=0, most=1)),
         )
-        return cls(max_risk, confidence_level, None)
 
     def accepts(self, error_probability: np.ndarray) -> np.ndarray:
         return error_probability <= (-1 if self.threshold is None else self.threshold)

@@ -1,12 +1,15 @@
-"""Prediction sets that hold the true class with a chosen probability: split conformal prediction."""
+"""Split conformal prediction: sets that hold the true class with a chosen probability."""
 
 import math
 import warnings
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+
+from layerknn import checks
+from layerknn.detect import stored
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class Coverage:
             stacklevel=3,
         )
         return cls(coverage, 1.0)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        threshold = float(stored.numbers(content["threshold"], least=0, most=1))
+        return cls(checks.proportion(content["coverage"], "coverage"), threshold)
 
     def sets(self, shares: np.ndarray) -> np.ndarray:
         """Which classes are in each input's set, (n, classes)."""

@@ -150,11 +150,12 @@ class Detector:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
         said = self._read(table, outputs)
         if table._origin != self._origin:
-            moved = table._origin.revision != self._origin.revision
+            same_rows = table._origin.revision == self._origin.revision
+            changed = "search mode (exact or approximate)" if same_rows else "repository"
             warnings.warn(
-                f"The {'repository' if moved else 'search mode (exact or approximate)'} has changed "
-                "since the detector was fitted or calibrated, so its guarantees are void: "
-                "`accepted` and `prediction_set` are None. Calibrate or fit it again.",
+                f"The {changed} has changed since the detector was fitted or calibrated, so its "
+                "guarantees are void: `accepted` and `prediction_set` are None. Calibrate or fit "
+                "it again.",
                 stacklevel=2,
             )
         budget, sets = self._guarantees(table)
@@ -207,19 +208,26 @@ class Detector:
     def _from_json(cls, content: dict[str, Any]) -> Self:
         layers, budget, sets = tuple(content["layers"]), content["budget"], content["coverage"]
         classes = checks.whole_number(content["classes"], "classes", 2, checks.MAX_CLASSES)
+        origin, fitted_on = Origin(**content["origin"]), content["fitted_on"]
+        names = (*layers, origin.metric, origin.revision)
+        stored.require(all(isinstance(name, str) for name in names), "a name is not text")
+        stored.require(isinstance(origin.approximate, bool), "its search mode is unknown")
+        stored.require(content["output_kind"] in model_outputs.KINDS, "its output kind is unknown")
         return cls(
             method=content["method"],
             layers=layers,
             k=checks.whole_number(content["k"], "k", 1, checks.MAX_K),
             output_kind=content["output_kind"],
             _classes=classes,
-            _origin=Origin(**content["origin"]),
+            _origin=origin,
             _model=METHODS[content["method"]].from_json(content["model"], len(layers), classes),
             _ood=OodModel.from_json(content["ood"]),
-            _forecast=Forecast(**{k: np.array(v) for k, v in content["forecast"].items()}),
-            _fitted_on=tuple(content["fitted_on"]),
-            _budget=None if budget is None else Budget(**budget),
-            _coverage=None if sets is None else Coverage(**sets),
+            _forecast=Forecast.from_json(content["forecast"]),
+            _fitted_on=tuple(
+                stored.numbers(fitted_on, len(fitted_on), least=0, most=2**32).astype(int).tolist()
+            ),
+            _budget=None if budget is None else Budget.from_json(budget),
+            _coverage=None if sets is None else Coverage.from_json(sets),
         )
 
     def _guarantees(self, table: NeighborTable) -> tuple[Budget | None, Coverage | None]:

@@ -1,0 +1,120 @@
+"""One table of the detector beside every baseline."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from layerknn import checks
+from layerknn.detect import Detector, leaks
+from layerknn.detect.detector import read_outputs
+from layerknn.errors import ArgumentError
+from layerknn.evaluate import baselines, mahalanobis
+from layerknn.evaluate.baselines import Trial
+from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
+from layerknn.repository import Repository
+from layerknn.table import NeighborTable
+
+OURS = "layerknn"
+DEFAULT_RISK = 0.02
+RESAMPLES = 500
+
+
+def evaluate(
+    detector: Detector,
+    table: NeighborTable,
+    outputs: Any,
+    labels: Any,
+    *,
+    repository: Repository,
+    activations: Mapping[str, np.ndarray],
+    max_risk: float | None = None,
+) -> pd.DataFrame:
+    """Scores the detector and the baselines on labelled data that it was not fitted on.
+
+    Baselines that learn are cross-fitted on this data, in five folds.
+
+    Args:
+        detector: The fitted detector.
+        table: The neighbours of n inputs.
+        outputs: The model's outputs for them.
+        labels: Their true classes.
+        repository: The one that was searched.
+        activations: The inputs' vectors at `mahalanobis_layer(repository)`.
+        max_risk: The risk for `coverage_at_risk`. By default the detector's budget, or else 2%.
+
+    Returns:
+        A row per score. Each of `METRICS` has a column, and the columns `METRIC_diff_low` and
+        `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax.
+        `attrs` has `samples`, `errors`, `max_risk` and `layers`, which `layer_signal` describes.
+    """
+    if max_risk is None:
+        max_risk = DEFAULT_RISK if detector._budget is None else detector._budget.max_risk
+    max_risk = checks.proportion(max_risk, "max_risk")
+    ours = detector.assess(table, outputs).error_probability
+    said = read_outputs(table, outputs, detector.output_kind)
+    labels = checks.class_labels(labels, len(table), said.classes)
+    wrong = said.prediction != labels
+    if min(wrong.sum(), (~wrong).sum()) < 2:
+        raise ArgumentError(
+            "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
+            f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
+        )
+    leaks.warn_if_training_data(table)
+    leaks.warn_if_fitted_on(table, detector._fitted_on)
+
+    trial = Trial(table, said, labels, baselines.cross_validation(wrong))
+    layer = mahalanobis.mahalanobis_layer(repository)
+    distances = mahalanobis.distances(repository, layer, checks.vectors(activations[layer], layer))
+    scores = baselines.scores(trial, distances) | {OURS: (ours, True)}
+    rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
+    frame = compared(
+        {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
+        bootstrap(rankings, len(wrong), max_risk, RESAMPLES),
+    )
+    frame.attrs = {
+        "samples": len(wrong),
+        "errors": int(wrong.sum()),
+        "max_risk": max_risk,
+        "layers": layer_signal(trial),
+    }
+    return frame
+
+
+def compared(
+    values: Mapping[str, np.ndarray], resampled: Mapping[str, np.ndarray], against: str = "softmax"
+) -> pd.DataFrame:
+    """Each score's metrics, followed by the intervals of their differences from `against`."""
+    rows = [
+        np.append(metrics, interval(resampled[name] - resampled[against]).T)
+        for name, metrics in values.items()
+    ]
+    bounds = [f"{metric}_diff_{end}" for metric in METRICS for end in ("low", "high")]
+    return pd.DataFrame(rows, pd.Index(list(values), name="score"), [*METRICS, *bounds])
+
+
+def layer_signal(trial: Trial) -> list[dict[str, Any]]:
+    """What each `layer` knows about errors, from how many of its neighbours share the prediction.
+
+    `auroc_alone` is of that count alone, with nearer neighbours counting more. `auroc_gain` is what
+    a regression on the count and the model's confidence gains over one on the confidence alone.
+    """
+    agreeing = trial.table.labels == trial.outputs.prediction[:, None, None]
+    weights = 1 / np.arange(1, trial.table.k + 1)
+    support = agreeing @ weights / weights.sum()
+    doubt = baselines.softmax(trial).clip(1e-300, 1 - 1e-15)
+    log_odds = np.log(doubt / (1 - doubt))
+
+    def auroc(*features: np.ndarray) -> float:
+        return Ranking(baselines.regression(trial, np.column_stack(features)), trial.wrong).auroc()
+
+    without = auroc(log_odds)
+    return [
+        {
+            "layer": layer,
+            "auroc_alone": Ranking(-share, trial.wrong).auroc(),
+            "auroc_gain": auroc(log_odds, np.log((share + 0.05) / (1.05 - share))) - without,
+        }
+        for layer, share in zip(trial.table.layers, support.T, strict=True)
+    ]
