@@ -32,11 +32,6 @@ class Model(nn.Module):
         return self.function(self, x)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def cnn():
     return nn.Sequential(

@@ -89,18 +89,29 @@ def _split(calls: Sequence[Call], total: int, last: bool) -> Iterator[Call]:
     """Opens the head, whatever holds most of the `total` steps, and a small model's groups."""
     head = max((i for i, call in enumerate(calls) if _steps(call)), default=None) if last else None
     for i, call in enumerate(calls):
-        steps = _steps(call)
-        same_shape = call.input is not None and call.input.shape == call.output.shape
-        residual = same_shape and not call.sequential
-        # A group that ends by flattening would hide the layout that pooling needs.
-        flattens = any(c.role == "relay" and c.output.is_vector for c in call.children[-1:])
-        opens = steps > 1 and (
-            i == head or steps > total / 2 or (total <= MOST_STAGES and not residual)
-        )
-        if any(map(_steps, call.children)) and (opens or (flattens and not residual)):
+        if any(map(_steps, call.children)) and _opens(call, total, i == head):
             yield from _split(call.children, total, last=i == head)
         else:
             yield call
+
+
+def _opens(call: Call, total: int, is_head: bool) -> bool:
+    steps, children = _steps(call), call.children
+    # Residual blocks keep their input's shape, and embeddings have no float input.
+    given = call.input.shape if call.input else ()
+    is_unit = not call.sequential and given in ((), call.output.shape)
+    if is_head:
+        return steps > 1 or children[0].role == "finish"
+    if is_unit:
+        is_block = _is_numbered(call) and not any(map(_is_numbered, children))
+        return steps > max(total / 2, 1) and not is_block
+    # A group that ends by flattening would hide the layout that pooling needs.
+    flattens = children[-1].role == "relay" and children[-1].output.is_vector
+    return flattens or (steps > 1 and (steps > total / 2 or total <= MOST_STAGES))
+
+
+def _is_numbered(call: Call) -> bool:
+    return call.output.name.rpartition(".")[2].isdigit()
 
 
 def _merge(calls: Iterable[Call]) -> list[Call]:

@@ -1,5 +1,6 @@
 """What a framework has to provide, and which one a model belongs to."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,19 @@ class Model(Protocol):
 
 def adapt(model: Any) -> Model:
     """Wraps `model`. Only the framework that it comes from is imported."""
+    # On its torch back end, a Keras model is a torch module too.
+    if _is(model, "keras", "Model"):
+        from layerknn.capturing.keras_model import KerasModel
+
+        return KerasModel(model)
+    if (
+        isinstance(model, str | os.PathLike)
+        or _is(model, "onnx", "ModelProto")
+        or _is(model, "onnxruntime", "InferenceSession")
+    ):
+        from layerknn.capturing.onnx_model import OnnxModel
+
+        return OnnxModel(model)
     if _is(model, "torch.nn", "Module"):
         from layerknn.capturing.torch_model import TorchModel
 

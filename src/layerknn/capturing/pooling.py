@@ -104,15 +104,3 @@ def reduce_tokens(xp: Any, tokens: Any, mask: Any, last: bool) -> Any:
         mask = mask & (mask.cumsum(1) == mask.sum(1)[:, None])
     # `where`, unlike a product, also silences NaN at the padding.
     return xp.where(mask[:, :, None], tokens, 0).sum(1) / mask.sum(1).clip(1)[:, None]
-
-
-def token_mask(xp: Any, named: dict[str, Any]) -> Any:
-    """Which tokens are real, (n, tokens), if the model's inputs `named` say so."""
-    for name, values in named.items():
-        if getattr(values, "ndim", 0) == 2:
-            if name in ("attention_mask", "mask"):
-                return values != 0
-            if name.endswith("padding_mask"):
-                # Keras marks the real tokens under this name, and torch marks the padding.
-                return values == 0 if xp.__name__ == "torch" else values != 0
-    return None

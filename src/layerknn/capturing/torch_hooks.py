@@ -2,19 +2,16 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from layerknn.capturing.shared import shared
 from layerknn.capturing.trace import INPUT
-
-_lock = threading.Lock()
-_users: Counter[Hashable] = Counter()
-_entered: dict[Hashable, ExitStack] = {}
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -68,10 +65,10 @@ def hooked(
 
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(_shared(id(model), partial(_evaluating, model)))
+        stack.enter_context(shared(id(model), partial(_evaluating, model)))
         if any(map(_is_compiled, model.modules())):
             # Compiled code does not look for hooks that were added after it was compiled.
-            stack.enter_context(_shared("eager", partial(torch.compiler.set_stance, "force_eager")))
+            stack.enter_context(shared("eager", partial(torch.compiler.set_stance, "force_eager")))
         for name in names:
             module = modules.get(name) if name else None
             if module is not None and not isinstance(module, torch.jit.ScriptModule):
@@ -100,22 +97,3 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         model.train(modes[0][1])
         for module, training in modes:
             module.training = training
-
-
-@contextmanager
-def _shared(key: Hashable, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """The first thread to come enters `context`, and the last to leave exits it."""
-    with _lock:
-        if key not in _entered:
-            stack = ExitStack()
-            stack.enter_context(context())
-            _entered[key] = stack
-        _users[key] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[key] -= 1
-            if not _users[key]:
-                del _users[key]
-                _entered.pop(key).close()

@@ -13,11 +13,9 @@ from layerknn.capturing.batches import arrays_of
 from layerknn.capturing.pooling import Layer, pooled, reduce_tokens
 from layerknn.capturing.torch_hooks import hooked, named_modules, unwrapped
 from layerknn.capturing.torch_tensors import Arguments, arguments, main_tensor
-from layerknn.capturing.trace import INPUT, OUTPUT, Call, Role, Spot, Trace, probe
+from layerknn.capturing.trace import INPUT, OUTPUT, Call, Channels, Spot, Trace, probe, role_of
 from layerknn.errors import ArgumentError
 
-_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU")
-_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose")
 _CHANNELS_FIRST = re.compile(r"Conv(Transpose)?\dd|Pool\dd|BatchNorm|GroupNorm|InstanceNorm")
 _CHANNELS_LAST = re.compile(r"Linear|Embedding$|LSTM|GRU|RNN|MultiheadAttention|Conv1D")
 
@@ -101,9 +99,7 @@ class _Tracer:
         self.mask = given.mask
         self.spots: dict[str, Spot] = {}
         self.open = [Call(Spot("", ()), "relay")]
-        # The latest channel axis that a layer's kind gave away: its length, and whether its
-        # values are adjacent in memory. Both survive the transposes that follow.
-        self.channels = (0, False)
+        self.channels = Channels()
         self.latest: tuple[Call, Any] | None = None
 
     def see(self, name: str, value: Any) -> None:
@@ -117,13 +113,15 @@ class _Tracer:
         spot = self._spot(name, tensor, None if module._modules else first)
         if name.endswith(INPUT):
             sequential = isinstance(module, nn.Sequential)
-            self.open.append(Call(spot, _role(module), spot, sequential=sequential))
+            role = role_of(kind, (weight.ndim for weight in module.parameters()))
+            self.open.append(Call(spot, role, spot, sequential=sequential))
             return
         call = self.open.pop()
         call.output = spot
         if call.role != "step" and call.children:
             call.role = "relay" if all(c.role == "relay" for c in call.children) else "finish"
-        if "Adaptive" in kind and call.input and call.input.full_shape == spot.full_shape:
+        same_shape = call.input is not None and call.input.full_shape == spot.full_shape
+        if "Adaptive" in kind and same_shape and spot.full_shape[-1:] != (1,):
             call.role = "relay"
         self.open[-1].children.append(call)
         if call.role == "step" and not call.children:
@@ -146,29 +144,10 @@ class _Tracer:
             head.input.last_token = head.output.last_token = torch.equal(last.to(scores), scores)
 
     def _spot(self, name: str, tensor: torch.Tensor | None, first: bool | None) -> Spot:
-        shape = () if tensor is None else tuple(tensor.shape)
-        if tensor is not None and len(shape) > 2:
-            if first is not None:
-                axis = 1 if first else -1
-                self.channels = (shape[axis], tensor.stride(axis) == 1)
-            else:
-                length, adjacent = self.channels
-                if shape[1] == shape[-1] == length:
-                    first = (tensor.stride(-1) == 1) != adjacent
-                else:
-                    first = shape[-1] != length and (shape[1] == length or len(shape) > 3)
-        self.spots[name] = Spot(name, shape, bool(first))
+        shape, strides = ((), ()) if tensor is None else (tuple(tensor.shape), tensor.stride())
+        self.spots[name] = Spot(name, shape, self.channels.come_first(shape, first, strides))
         return self.spots[name]
 
 
 def _module_of(layer: str) -> str:
     return layer.removesuffix(INPUT).partition("#")[0]
-
-
-def _role(module: nn.Module) -> Role:
-    kind = type(module).__name__
-    if _RELAY.search(kind):
-        return "relay"
-    if "Norm" not in kind and any(weight.ndim > 1 for weight in module.parameters()):
-        return "step"
-    return "step" if _STEP.search(kind) else "finish"

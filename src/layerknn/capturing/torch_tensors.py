@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from layerknn.capturing.batches import arrays_of, map_inputs, without_originals
-from layerknn.capturing.pooling import token_mask
+from layerknn.capturing.padding import padded_right, token_mask
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> 
         else dict(zip(parameters, arrays_of(inputs), strict=False))
     )
     mask = _mask(by_name, modules)
-    if _wants_right_padding(model, mask):
-        inputs = by_name = _pad_right(by_name, mask)
+    if "attention_mask" in by_name and _wants_right_padding(model, mask):
+        inputs = by_name = padded_right(torch, by_name, mask)
         mask = _mask(by_name, modules)
     if isinstance(inputs, dict):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -59,7 +59,7 @@ def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:
 
 def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> torch.Tensor | None:
     """From a mask, from the lengths, or from the token that the embedding calls padding."""
-    mask = token_mask(torch, named)
+    mask = token_mask(named, inverted="padding_mask")
     first = next(iter(named.values()), None)
     if mask is not None or first is None or first.ndim < 2:
         return mask
@@ -74,21 +74,11 @@ def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> tor
 
 
 def _wants_right_padding(model: nn.Module, mask: torch.Tensor | None) -> bool:
-    """Hugging Face models count positions from the first column, so left padding changes them."""
+    """Whether this is a Hugging Face model, and some text is padded on the left."""
     config = getattr(model, "config", None)
     # XLNet reads the last column, and its positions are relative.
     counts_from_left = getattr(config, "model_type", "xlnet") != "xlnet"
     return counts_from_left and mask is not None and not mask[:, 0].all()
-
-
-def _pad_right(named: dict[str, torch.Tensor], mask: Any) -> dict[str, torch.Tensor]:
-    count, length = mask.shape
-    rows = torch.arange(count, device=mask.device)[:, None]
-    columns = (torch.arange(length, device=mask.device) + mask.int().argmax(1)[:, None]) % length
-    return {
-        name: tensor[rows, columns] if tensor.shape[:2] == mask.shape else tensor
-        for name, tensor in named.items()
-    }
 
 
 def main_tensor(value: Any, mask: torch.Tensor | None) -> tuple[torch.Tensor | None, Any]:

@@ -1,6 +1,7 @@
 """What a framework tells about a model: the calls of one forward pass, and their tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal
@@ -48,6 +49,38 @@ class Spot:
 # A step computes new features or pools them. A finish, such as an activation or a normalisation,
 # completes the step before it. A relay, such as dropout or a reshape, passes values on.
 Role = Literal["step", "finish", "relay"]
+_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU")
+_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose")
+
+
+def role_of(kind: str, ranks: Iterable[int]) -> Role:
+    """A layer's role, from the name of its class and the number of axes of each of its weights."""
+    if _STEP.search(kind) or ("Norm" not in kind and max(ranks, default=0) > 1):
+        return "step"
+    return "relay" if _RELAY.search(kind) else "finish"
+
+
+class Channels:
+    """Follows the channel axis from layers whose kind gives it away through those after them."""
+
+    def __init__(self) -> None:
+        self._length, self._first, self._adjacent = 0, False, False
+
+    def come_first(
+        self, shape: Sequence[int], known: bool | None, strides: Sequence[int] | None = None
+    ) -> bool:
+        """Whether the next tensor has its channels on axis 1, and not on the last axis."""
+        if len(shape) < 3:
+            return False
+        if known is not None:
+            axis = 1 if known else -1
+            self._length, self._first = shape[axis], known
+            self._adjacent = strides is not None and strides[axis] == 1
+            return known
+        if shape[1] == shape[-1] == self._length:
+            # A transpose leaves the channels as near one another in memory as they were.
+            return self._first if strides is None else (strides[-1] == 1) != self._adjacent
+        return shape[-1] != self._length and (shape[1] == self._length or len(shape) > 3)
 
 
 @dataclass
