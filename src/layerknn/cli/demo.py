@@ -11,6 +11,7 @@ from layerknn.errors import require
 
 if TYPE_CHECKING:
     from layerknn.detect import Assessment
+    from layerknn.monitor import Monitor
 
 TRAINING, HELD_OUT = 800, 500
 EPOCHS = 20
@@ -18,14 +19,23 @@ SHOWN, NEIGHBOURS = 8, 5
 
 
 @click.command()
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Keep the run here.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Keep the run and its report here.",
+)
 def demo(out: Path | None) -> None:
-    """Train a small CNN on handwritten digits, and find its likely errors."""
+    """Train a small CNN on handwritten digits, find its likely errors, and write a report."""
     with tempfile.TemporaryDirectory() as temporary:
-        _run(out or Path(temporary))
+        monitor, test_data = _run(out or Path(temporary))
+        # The report has to outlast this command, so that it can be opened.
+        folder = out or Path(tempfile.mkdtemp(prefix="layerknn-demo-"))
+        report = monitor.report(test_data, folder / "report.html")
+    click.echo(f"\nTo see the training digits behind each prediction, open this report:\n{report}")
 
 
-def _run(folder: Path) -> None:
+def _run(folder: Path) -> tuple["Monitor", Any]:
     torch = require("torch", "torch")
     from sklearn.datasets import load_digits
     from sklearn.metrics import roc_auc_score
@@ -57,6 +67,7 @@ def _run(folder: Path) -> None:
         "digits by layer:"
     )
     click.echo(_doubtful(result, truth))
+    return monitor, test_data
 
 
 def _train(torch: Any, images: Any, labels: Any) -> Any:

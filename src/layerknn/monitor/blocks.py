@@ -1,6 +1,6 @@
 """Captures and searches data in blocks: small enough for memory, large enough to search fast."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
@@ -36,12 +36,14 @@ class Block:
     Attributes:
         labels: Checked class indices, if they were asked for.
         ids: The data's own ids, or else the samples' positions in it.
+        previews: An object array of each sample's preview, if they were asked for.
     """
 
     table: NeighborTable
     activations: Activations
     labels: np.ndarray | None
     ids: np.ndarray
+    previews: np.ndarray | None = None
 
 
 def searched(
@@ -50,13 +52,15 @@ def searched(
     data: Data,
     k: int,
     options: SearchOptions,
-    labelled: bool,
+    labelled: bool | None,
+    preview: Callable[[Batch], list[bytes]] | None = None,
 ) -> Iterator[Block]:
-    """At least one block, even for no data."""
+    """At least one block, even for no data. With `labelled=None`, the first batch decides."""
     most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // capturer.recipe.bytes_per_sample))
     parts: list[Activations] = []
     labels: list[np.ndarray] = []
     ids: list[np.ndarray] = []
+    previews: list[bytes] = []
 
     def block() -> Block:
         activations = capturer.join(parts)
@@ -65,8 +69,9 @@ def searched(
             activations,
             _joined(labels) if labelled else None,
             _joined(ids),
+            np.array(previews, object) if preview else None,
         )
-        for pending in (parts, labels, ids):
+        for pending in (parts, labels, ids, previews):
             pending.clear()
         return found
 
@@ -78,6 +83,10 @@ def searched(
             parts.append(activations)
             for layer, vectors in activations.items():
                 checks.vectors(vectors, layer, seen)
+            if preview:
+                previews += preview(batch)
+            if labelled is None:
+                labelled = batch.labels is not None
             if labelled:
                 labels.append(labels_of(batch, capturer.recipe.classes, seen))
             own = np.arange(seen, seen + len(batch)) if batch.ids is None else batch.ids
@@ -105,11 +114,13 @@ def gathered(blocks: Iterable[Block], layers: Collection[str] = ()) -> Block:
         _joined([block.activations.outputs for block in kept]),
     )
     labels = [block.labels for block in kept if block.labels is not None]
+    previews = [block.previews for block in kept if block.previews is not None]
     return Block(
         concatenate([block.table for block in kept]),
         activations,
         _joined(labels) if labels else None,
         _joined([block.ids for block in kept]),
+        _joined(previews) if previews else None,
     )
 
 

@@ -17,11 +17,13 @@ from layerknn.capturing.data import Data
 from layerknn.errors import ArgumentError, Error
 from layerknn.monitor.blocks import labels_of
 from layerknn.progress import progress
+from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 from layerknn.store.transaction import Transaction
 
 RECIPE = "capture"
 DIGEST = "data_digest"
+PREVIEWS = "previews"
 # The search keeps one byte per value beside the four of the vectors.
 DISK_OVERHEAD = 1.25
 # Checkpoints start this often and thin out, so that a long build does not end in many small shards.
@@ -65,7 +67,7 @@ def fill(
     resumed = len(repository) > 0
     try:
         with repository._transaction() as change:
-            digest, batches = _resume(repository, change, capturer, data, batches)
+            digest, batches = _resume(repository, change, capturer, data, batches, metadata)
             done = len(repository) if change.metadata else 0
             if total:
                 free = shutil.disk_usage(repository.path).free
@@ -85,13 +87,15 @@ def _resume(
     capturer: Capturer,
     data: Data,
     batches: Iterator[Batch],
+    metadata: dict[str, Any],
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
     digest, stored = hashlib.sha256(), len(repository)
     if not stored:
         return digest, batches
-    changed = "model, layers or pooling"
-    if change.metadata.get(RECIPE) == _as_stored(capturer):
+    changed = "model, layers, pooling or previews"
+    same_previews = change.metadata.get(PREVIEWS) == metadata.get(PREVIEWS)
+    if same_previews and change.metadata.get(RECIPE) == _as_stored(capturer):
         seen = 0
         with progress("Resuming", stored) as bar:
             while seen < stored and (batch := next(batches, None)) is not None:
@@ -123,11 +127,12 @@ def _append(
     done: int,
     total: int | None,
 ) -> None:
+    preview = Previewer(capturer.model) if change.metadata.get(PREVIEWS) else None
     start = checkpointed = time.monotonic()
     with progress("Building", total and total - done) as bar:
         for batch, activations in capturer.stream(batches, bar):
             labels = labels_of(batch, capturer.recipe.classes, done)
-            change.append(activations, labels, batch.ids)
+            change.append(activations, labels, batch.ids, preview(batch) if preview else None)
             _digest(digest, batch, labels)
             change.metadata[DIGEST] = digest.hexdigest()
             done += len(batch)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn import checks
@@ -16,6 +17,8 @@ from layerknn.detect.splitting import split
 from layerknn.errors import ArgumentError, Error, some
 from layerknn.monitor import blocks, building
 from layerknn.monitor.blocks import Block, SearchOptions
+from layerknn.report import document
+from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 
 if TYPE_CHECKING:
@@ -41,6 +44,8 @@ class Monitor:
         saved = repository.path / DETECTOR_FILE
         self.detector = Detector.load(saved) if saved.exists() else None
         self._capturer = capturer
+        kept = repository._metadata.get(building.PREVIEWS)
+        self._previewer = Previewer(capturer.model) if kept else None
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
     @classmethod
@@ -56,6 +61,7 @@ class Monitor:
         class_names: Sequence[str] | None = None,
         ids: Any = None,
         batch_size: int = BATCH_SIZE,
+        previews: bool = True,
         _metadata: dict[str, Any] | None = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
@@ -70,13 +76,16 @@ class Monitor:
             ids: A unique integer or string per sample. By default the `id` entry of dictionary
                 batches, or else the position in the data.
             batch_size: Samples per forward pass, for data that is not batches already.
+            previews: Whether to store a small copy of each sample, for reports. Without them,
+                reports show no sample at all, only ids and labels.
         """
         data = Data(train_data, batch_size, ids)
         first, batches = peek(data)
         capturer = Capturer.plan(adapt(model), first, layers, pool).signed()
         names = building.class_names_for(capturer, class_names)
         repository = Repository._start_build(path, metric, names)
-        building.fill(repository, capturer, data, batches, data.estimate(first), _metadata or {})
+        metadata = {**(_metadata or {}), building.PREVIEWS: bool(previews)}
+        building.fill(repository, capturer, data, batches, data.estimate(first), metadata)
         return cls(repository, capturer, batch_size)
 
     @classmethod
@@ -175,20 +184,55 @@ class Monitor:
             max_risk=max_risk,
         )
 
+    def report(
+        self,
+        inputs: Any,
+        path: str | os.PathLike[str],
+        *,
+        previews: bool = True,
+        **search: Unpack[SearchOptions],
+    ) -> Path:
+        """Writes one HTML file with an overview, a review queue and a label audit.
+
+        If `inputs` has labels, the report also compares the detector with softmax. With
+        `previews=False` it shows no samples, only ids and labels. Returns the file's path.
+        """
+        detector, target = self._fitted(), document.destination(path)
+        shown = previews and self._previewer is not None
+        found = blocks.gathered(self._search_for(detector, inputs, search, None, shown))
+        rows = found.table, found.activations.outputs, found.labels, found.ids, found.previews
+        document.write(target, self.repository, detector, *rows, search)
+        return target
+
     def __repr__(self) -> str:
         return f"Monitor({self.repository!r}, {self.detector or 'not fitted'})"
 
-    def _search(self, data: Any, k: int, options: SearchOptions, labelled: bool) -> Iterator[Block]:
+    def _search(
+        self,
+        data: Any,
+        k: int,
+        options: SearchOptions,
+        labelled: bool | None,
+        previews: bool = False,
+    ) -> Iterator[Block]:
         self._check_model()
         stream = Data(data, self._batch_size)
-        return blocks.searched(self.repository, self._capturer, stream, k, options, labelled)
+        preview = self._previewer if previews else None
+        return blocks.searched(
+            self.repository, self._capturer, stream, k, options, labelled, preview
+        )
 
     def _search_for(
-        self, detector: Detector, data: Any, options: SearchOptions, labelled: bool = False
+        self,
+        detector: Detector,
+        data: Any,
+        options: SearchOptions,
+        labelled: bool | None = False,
+        previews: bool = False,
     ) -> Iterator[Block]:
         """Searches as `detector` expects, unless `options` says otherwise."""
         options = {"approximate": detector._origin.approximate, **options}
-        return self._search(data, detector.k, options, labelled)
+        return self._search(data, detector.k, options, labelled, previews)
 
     def _check_model(self) -> None:
         model, recipe = self._capturer.model, self._capturer.recipe

@@ -1,0 +1,113 @@
+"""One self-contained HTML page."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from layerknn.detect import Detector
+from layerknn.detect.detector import read_outputs
+from layerknn.errors import ArgumentError
+from layerknn.files import replacing, writing_to
+from layerknn.report import overview, story
+from layerknn.report.content import Content, as_json
+from layerknn.report.gallery import Gallery
+from layerknn.repository import Repository
+from layerknn.table import NeighborTable
+
+FEATURE_NAMES = "feature_names"
+
+
+def destination(path: Any) -> Path:
+    """Refuses, before the slow work, a path that a report should not or cannot be written to."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected the path of an HTML file, not {type(path).__name__}.")
+    target = Path(path).expanduser().absolute()
+    # A slip of the arguments must not replace the user's data, or the repository's own files.
+    if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"A report is an HTML file, so name one like report.html, not {path}.")
+    with writing_to(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def write(
+    path: Path,
+    repository: Repository,
+    detector: Detector,
+    table: NeighborTable,
+    outputs: np.ndarray,
+    labels: np.ndarray | None,
+    ids: np.ndarray,
+    previews: np.ndarray | None,
+    search: Any,
+) -> None:
+    """Reports on n inputs. Without their `previews`, the training rows' are left out as well."""
+    if not len(table):
+        raise ArgumentError("There is nothing to report: the data holds no samples.")
+    result = detector.assess(table, outputs)
+    said = read_outputs(table, outputs, detector.output_kind)
+    classes = story.class_labels(repository.class_names, said.classes)
+    content = Content(result, classes, ids, labels)
+    if len(repository) > 1:
+        content.add_audit(repository, search)
+    if previews is not None:
+        content.add_samples(Gallery(repository, previews))
+    names = repository.class_names or ()
+    data = content.data() | {
+        "revision": repository._origin.revision,
+        # What `layerknn relabel` reads as each class: its name, unless two classes share that.
+        "spellings": [
+            name if name in names[index : index + 1] else str(index)
+            for index, name in enumerate(classes)
+        ],
+    }
+    page = render(data, repository, overview.summary(result, said, labels))
+    with replacing(path) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def render(
+    data: dict[str, Any], repository: Repository, summary: dict[str, Any] | None = None
+) -> str:
+    """The page for `data`. Without a `summary` it is the queue alone, for a notebook."""
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            data=data,
+            json=as_json(data | {"features": repository._metadata.get(FEATURE_NAMES)}),
+            summary=summary,
+            run=repository.path.resolve().name,
+            metric=repository.metric,
+            training_rows=len(repository),
+        )
+    )
+
+
+def _percent(share: float, digits: int = 1) -> str:
+    return f"{share:.{digits}%}"
+
+
+def _round_top(values: Sequence[float]) -> float:
+    """An end for an axis, at or above `values`, whose quarters are round numbers."""
+    most = max(*values, 1e-3)
+    unit = 10 ** np.floor(np.log10(most))
+    return float(next(x * unit for x in (1, 1.2, 1.6, 2, 4, 6, 8, 10) if x * unit >= most))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("layerknn.report", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(percent=_percent, thousands="{:,.0f}".format, round_top=_round_top)
+    return templates
