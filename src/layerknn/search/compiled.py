@@ -1,10 +1,16 @@
 """How kernels are compiled."""
 
+import zlib
 from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
 import numba
 import numpy as np
+
+# Numba notices a change to a kernel's own file, but not to the files whose code it calls.
+_CALLED = ("codes", "compiled", "instructions", "metrics", "nearest", "refine", "scan", "simd")
+_STAMP = zlib.crc32(b"".join((files(__package__) / f"{name}.py").read_bytes() for name in _CALLED))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -14,6 +20,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     workers and change torch's thread count. Sums may be reordered, which lets them use vectors;
     the rest of `fastmath` stays off, since it assumes that there are no infinities.
     """
+    function.__qualname__ += f"_{_STAMP:08x}"
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc"}}
     try:
         return numba.njit(cache=True, **options)(function)

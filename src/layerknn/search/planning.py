@@ -27,12 +27,14 @@ def plan(sample: np.ndarray, rows: int, metric: str, workers: Workers) -> list[L
 
     def survival(level: Level) -> float:
         codes, terms = coded(level)
-        bounds = all_bounds((codes[:_PROBES], terms[:_PROBES]), (codes[_PROBES:], terms[_PROBES:]))
+        probes, others = (codes[:_PROBES], terms[:_PROBES]), (codes[_PROBES:], terms[_PROBES:])
+        bounds = workers.call(all_bounds, probes, others)
         return float((bounds <= thresholds[:, None]).mean())
 
     codes, terms = coded(finest)
     learners = np.arange(_PROBES, _PROBES + len(sample) // 16 * 8)
-    near = all_bounds((codes[: learners[-1] + 1], terms[: learners[-1] + 1]), (codes, terms))
+    first = slice(learners[-1] + 1)
+    near = workers.call(all_bounds, (codes[first], terms[first]), (codes, terms))
     near[:, :_PROBES] = np.inf
     np.fill_diagonal(near, np.inf)
     rank = round(_TYPICAL_K * len(sample) / rows)

@@ -17,7 +17,9 @@ from layerknn.search.simd import TILE
 
 _DONE = 0x7FFFFFFF
 _BATCH = 256
-_AHEAD = 3
+# How many candidates ahead their codes, and their vectors, are fetched from memory.
+_CODES_AHEAD = 8
+_VECTORS_AHEAD = 4
 _NO_LEVELS = [
     read_only(np.zeros(shape, dtype))
     for shape, dtype in [(1, np.int64), *[((0, 0), np.uint8), ((0, 0, 3), np.float32)] * 2]
@@ -159,7 +161,7 @@ def _settle(
 @kernel
 def _fetch(address: int, size: int) -> None:
     """Asks for the start of a row. The hardware fetches the rest of a long one by itself."""
-    for offset in range(0, min(size, 1024), 64):
+    for offset in range(0, min(size, 512), 64):
         simd.prefetch(address + offset)
 
 
@@ -174,9 +176,9 @@ def _tighten(
     row_terms = np.int64(pairs.terms.ctypes.data) + 12 * level
     query_terms = np.int64(pairs.query_terms.ctypes.data) + 12 * level
     terms_stride, kept = 12 * (len(pairs.edges) - 1), 0
-    for index in range(-_AHEAD, count):
-        if index + _AHEAD < count:
-            row = (keys[index + _AHEAD] & POSITION) - pairs.position
+    for index in range(-_CODES_AHEAD, count):
+        if index + _CODES_AHEAD < count:
+            row = (keys[index + _CODES_AHEAD] & POSITION) - pairs.position
             _fetch(rows + row * stride, width)
             simd.prefetch(row_terms + row * terms_stride)
         if index >= 0:
@@ -198,16 +200,15 @@ def measure(
 ) -> None:
     """Takes the exact distance of those of `count` candidates that can still win."""
     width, starts, addresses = pairs.queries.shape[1], pairs.starts, pairs.addresses
-    queries, following = np.int64(pairs.queries.ctypes.data), 0
-    for index in range(-1, count):
-        vector = following
-        if index + 1 < count:
-            row, part = (keys[index + 1] & POSITION) - pairs.position, 0
+    queries, vectors = np.int64(pairs.queries.ctypes.data), np.empty(count, np.int64)
+    for index in range(-_VECTORS_AHEAD, count):
+        if index + _VECTORS_AHEAD < count:
+            row, part = (keys[index + _VECTORS_AHEAD] & POSITION) - pairs.position, 0
             while starts[part + 1] <= row:
                 part += 1
-            following = addresses[part] + (row - starts[part]) * width * 4
-            _fetch(following, width * 4)
+            vectors[index + _VECTORS_AHEAD] = addresses[part] + (row - starts[part]) * width * 4
+            _fetch(vectors[index + _VECTORS_AHEAD], width * 4)
         if index >= 0 and keys[index] < heaps[owners[index], 0]:
             query = simd.floats_at(queries + owners[index] * width * 4)
-            value = distance(pairs.metric, query, simd.floats_at(vector), width)
+            value = distance(pairs.metric, query, simd.floats_at(vectors[index]), width)
             keep(heaps, owners[index], key(value, keys[index] & POSITION))

@@ -52,6 +52,13 @@ class Emitter:
             self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1)
         )
 
+    def keep_denormals(self) -> None:
+        """Resets this thread's x86 floating-point mode, in which denormals may be set to zero."""
+        if self.builder.module.triple.startswith("x86_64"):
+            mode = cgutils.alloca_once_value(self.builder, I32(0x1F80))
+            pointer = self.builder.bitcast(mode, I8.as_pointer())
+            call(self.builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
+
     def join(self, vectors: list[ir.Value]) -> ir.Value:
         if len(vectors) == 1:
             return vectors[0]
@@ -89,6 +96,8 @@ class Emitter:
 
     def pair(self, a: ir.Value, b: ir.Value, width: ir.Value) -> ir.Value:
         """Σ|a − b| over `width` bytes, a multiple of 64."""
+        if self.isa is instructions.ZEN4:  # A single sum would wait for each slower addition.
+            return Emitter(self.builder, instructions.AVX512).pair(a, b, width)
         builder, size = self.builder, self.isa.size
         vector = ir.VectorType(I8, size)
 
@@ -208,6 +217,7 @@ absolute_differences = _intrinsic(3, Emitter.pair)
 at_most = _intrinsic(2, Emitter.at_most)
 euclidean_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(True, *arguments))
 cosine_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(False, *arguments))
+keep_denormals = _intrinsic(1, lambda e, _: e.keep_denormals())
 prefetch = _intrinsic(1, Emitter.prefetch)
 lowest_bit = _intrinsic(
     1, lambda e, mask: call(e.builder, "llvm.cttz.i64", I64, mask, ir.IntType(1)(0))

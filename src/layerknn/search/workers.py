@@ -10,10 +10,17 @@ import joblib
 import numpy as np
 
 from layerknn import checks
-from layerknn.search.compiled import aligned
+from layerknn.search import simd
+from layerknn.search.compiled import aligned, kernel
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@kernel
+def _start_thread() -> None:
+    """A thread inherits `torch.set_flush_denormal`, and the kernels need their denormals."""
+    simd.keep_denormals(0)
 
 
 class Workers:
@@ -29,7 +36,7 @@ class Workers:
         if threads is not None:
             self.threads = min(allowed, checks.whole_number(threads, "threads"))
         self.stop = np.zeros(1, np.bool_)
-        self._pool = ThreadPoolExecutor(self.threads, "layerknn")
+        self._pool = ThreadPoolExecutor(self.threads, "layerknn", _start_thread)
         self._local = threading.local()
 
     def __enter__(self) -> Self:
@@ -48,6 +55,10 @@ class Workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+    def call(self, function: Callable[..., R], *arguments: Any) -> R:
+        """Runs one call on a thread of the pool."""
+        return self._pool.submit(function, *arguments).result()
 
     def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
         """This thread's int32 work array. Reusing it spares the system from clearing new pages."""

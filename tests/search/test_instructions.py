@@ -1,0 +1,134 @@
+"""Each instruction set's kernels: run where this CPU can, and compiled everywhere."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from llvmlite import ir
+
+from layerknn.search import instructions, metrics
+from layerknn.search.codes import Level, bound, encode, panels
+from layerknn.search.instructions import AVX2, AVX512, I64, NEON, PORTABLE, ZEN4
+from layerknn.search.scan import all_bounds
+from layerknn.search.simd import QUERIES, TILE, Emitter
+from layerknn.search.workers import Workers
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+FEATURES = llvm.get_host_cpu_features()
+RUNNABLE = [PORTABLE]
+RUNNABLE += [AVX2] if FEATURES.get("avx2") else []
+RUNNABLE += [AVX512, ZEN4] if FEATURES.get("avx512bw") else []
+RUNNABLE += [NEON] if platform.machine() in ("aarch64", "arm64") else []
+
+
+def module(isa):
+    """`tile` and `pair` as plain functions of integers."""
+    code = ir.Module()
+    for name, count in (("tile", 8), ("pair", 3)):
+        function = ir.Function(code, ir.FunctionType(I64, [I64] * count), name)
+        builder = ir.IRBuilder(function.append_basic_block())
+        emitter = Emitter(builder, isa)
+        if name == "tile":
+            emitter.tile(QUERIES, *function.args)
+            builder.ret(I64(0))
+        else:
+            builder.ret(builder.zext(emitter.pair(*function.args), I64))
+    return llvm.parse_assembly(str(code))
+
+
+@pytest.mark.parametrize(
+    ("isa", "triple", "cpu", "instruction"),
+    [
+        (AVX512, "x86_64-linux-gnu", "skylake-avx512", r"vpsadbw"),
+        (ZEN4, "x86_64-linux-gnu", "znver4", "vaddpd"),
+        (AVX2, "x86_64-linux-gnu", "haswell", "vpsadbw"),
+        (NEON, "aarch64-linux-gnu", "neoverse-n1", "uadalp"),
+        (NEON, "arm64-apple-darwin", "apple-m1", "uabd"),
+        (PORTABLE, "powerpc64le-linux-gnu", "pwr9", "vabsdub"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_compiles_to_its_instructions(isa, triple, cpu, instruction):
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    assert instruction in machine.emit_assembly(module(isa))
+
+
+@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+def test_sums_equal_numpys(isa):
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=FEATURES.flatten(), jit=True
+    )
+    engine = llvm.create_mcjit_compiler(module(isa), machine)
+    engine.finalize_object()
+    tile, pair = (
+        ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(engine.get_function_address(name))
+        for name, count in (("tile", 8), ("pair", 3))
+    )
+    rng = np.random.default_rng(0)
+    for width in (8, 64, 1024, 1032, 8256):
+        rows, queries = (rng.integers(0, 256, (n, width), np.uint8) for n in (TILE, QUERIES))
+        rows[0], queries[0] = 255, 0  # The most that an accumulator has to hold.
+        expected = np.abs(queries[:, None].astype(int) - rows).sum(axis=2)
+        terms = np.tile(np.float32([0, 0, 0.5]), (TILE, 1))
+        bounds, minima = np.empty((QUERIES, TILE), np.float32), np.empty(QUERIES, np.float32)
+        arrays = *panels(rows, terms), queries, terms, bounds, minima
+        addresses = [array.ctypes.data for array in arrays]
+        tile(*addresses[:4], width, addresses[0], *addresses[4:])
+        assert np.array_equal(bounds, np.float32(expected) * np.float32(1 - 2**-20))
+        assert np.array_equal(minima, bounds.min(axis=1))
+        if width % 64 == 0:
+            for row in (0, 1):
+                assert pair(rows[row].ctypes.data, queries.ctypes.data, width) == expected[0, row]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 names")
+@pytest.mark.parametrize(
+    ("cpu", "isa"),
+    [("x86-64", PORTABLE), ("haswell", AVX2), ("skylake-avx512", AVX512), ("znver4", ZEN4)],
+)
+def test_the_cpu_name_selects_the_set(monkeypatch, cpu, isa):
+    monkeypatch.setattr(instructions.config, "CPU_NAME", cpu)
+    assert instructions.selected.__wrapped__() is isa
+
+
+def test_a_whole_search_runs_on_a_generic_cpu(stored, smooth):
+    rows, queries = smooth
+    repo = stored(rows)
+    expected = repo.search({"x": queries[:5]}, 3).ids
+    script = (
+        "import sys, layerknn as lk\n"
+        f"print(lk.Repository.open(sys.argv[1]).search({{'x': {queries[:5].tolist()}}}, 3).ids)"
+    )
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}
+    output = subprocess.check_output([sys.executable, "-c", script, repo.path], env=environment)
+    assert output.decode() == f"{expected}\n"
+
+
+@given(
+    seed=st.integers(0, 2**16),
+    size=st.sampled_from([1, 2, 5]),
+    offset=st.sampled_from([0, 1000]),
+    braycurtis=st.booleans(),
+)
+def test_bounds_never_exceed_the_distance(seed, size, offset, braycurtis):
+    rng = np.random.default_rng(seed)
+    vectors = np.float32(offset + rng.standard_t(2, (70, 40)) * np.geomspace(1, 30, 40))
+    level = Level.learn(vectors[:20], np.arange(40, dtype=np.int32) // size)
+    codes, terms = encode(level, vectors, level.width(8), braycurtis)
+    with Workers(1) as workers:
+        bounds = workers.call(all_bounds, (codes, terms), (codes, terms))
+    metric = "braycurtis" if braycurtis else "manhattan"
+    true = np.array([metrics.distances(metric, vector, vectors) for vector in vectors])
+    assert (bounds <= true).all()
+    assert np.median(bounds / np.maximum(true, 1e-30)) > (0.7 if size == 1 else 0.2)
+    sums = np.abs(codes[0].astype(int) - codes).sum(axis=1)
+    singly = [bound(total, terms[0], row) for total, row in zip(sums, terms, strict=True)]
+    np.testing.assert_allclose(singly, bounds[0], rtol=1e-4, atol=1e-7)
