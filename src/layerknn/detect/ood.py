@@ -1,45 +1,71 @@
 """How unlike the training data an input is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from layerknn.errors import Error
+from layerknn.detect import stored
 from layerknn.table import NeighborTable
 
-FLOOR = 1e-6
-
-
-def _signals(table: NeighborTable, log_probabilities: np.ndarray) -> np.ndarray:
-    """Each layer's log neighbour distance, then the model's doubt: (n, layers + 1)."""
-    distances = np.log(table.distances[:, :, :5].mean(axis=2, dtype=np.float64) + FLOOR)
-    doubt = np.log(FLOOR - log_probabilities.max(axis=1).clip(max=0))
-    return np.column_stack([distances, doubt])
+NEAREST = 3
+# Makes the layers whose neighbours agree best with the model stand out from the others.
+SKILL_POWER = 4
+DOUBT_WEIGHT = 1.5
+_LEAST_DISTANCE = 1e-30
+_LEAST_SPREAD = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class OodModel:
-    """The mean of standardised signals, and its values on held-out inputs in ascending order."""
+    """Scores an input by three signals, each in standard deviations of the held-out data.
 
-    centre: np.ndarray
-    scale: np.ndarray
+    - far: the mean over layers of the standardised log distance to the predicted class. It shows
+      inputs of another kind altogether.
+    - near: the same mean, weighted towards the layers that know the classes. Early layers find
+      every plain image familiar, so they would hide a new class.
+    - doubt: how low the largest logit is.
+
+    The score is softplus(2·far − 2) + softplus(near) + 1.5·softplus(doubt). No term is negative,
+    so a model's confidence about a strange input cannot cancel its distance.
+
+    Attributes:
+        typical: Each layer's mean held-out distance, (layers,).
+        weights, offsets: The linear map to the three signals, (layers + 1, 3) and (3,).
+        reference: The held-out scores in ascending order.
+    """
+
+    typical: np.ndarray
+    weights: np.ndarray
+    offsets: np.ndarray
     reference: np.ndarray
 
     @classmethod
     def fit(
         cls, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
     ) -> Self:
-        """Learns what is usual from held-out inputs."""
-        signals = _signals(table, log_probabilities)
-        centre, scale = signals.mean(axis=0), signals.std(axis=0) + FLOOR
-        return cls(centre, scale, np.sort(((signals - centre) / scale).mean(axis=1)))
+        """Learns what is usual from held-out inputs. It needs no unusual ones."""
+        typical = np.maximum(_distances(table, log_probabilities).mean(axis=0), _LEAST_DISTANCE)
+        features = _features(table, log_probabilities, logits, typical)
+        agreement = _agrees(table, log_probabilities).mean(axis=(0, 2)) + 1e-6
+        weights = np.zeros((len(typical) + 1, 3))
+        weights[:-1, 0] = 1
+        weights[:-1, 1] = (agreement / agreement.max()) ** SKILL_POWER
+        weights[-1, 2] = 1
+        weights /= np.maximum(features.std(axis=0), _LEAST_SPREAD)[:, None]
+        # Layers that hardly vary must not be blown up a second time.
+        weights /= np.maximum((features @ weights).std(axis=0), 1)
+        model = cls(typical, weights, features.mean(axis=0) @ weights, np.empty(0))
+        return replace(model, reference=np.sort(model.score(table, log_probabilities, logits)))
 
     def score(
         self, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
     ) -> np.ndarray:
-        """One float64 per input; higher is less like the training data."""
-        return ((_signals(table, log_probabilities) - self.centre) / self.scale).mean(axis=1)
+        """One positive float64 per input; higher is less like the training data."""
+        features = _features(table, log_probabilities, logits, self.typical)
+        # A matrix product would round differently from one batch size to the next.
+        far, near, doubt = ((features[:, :, None] * self.weights).sum(axis=1) - self.offsets).T
+        return _softplus(2 * far - 2) + _softplus(near) + DOUBT_WEIGHT * _softplus(doubt)
 
     def p_value(self, scores: np.ndarray) -> np.ndarray:
         """(1 + held-out scores at least as high) / (their count + 1)."""
@@ -50,11 +76,53 @@ class OodModel:
         return {name: values.tolist() for name, values in vars(self).items()}
 
     @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        try:
-            model = cls(**{name: np.array(stored[name], float) for name in cls.__annotations__})
-        except (KeyError, TypeError, ValueError) as error:
-            raise Error(
-                "The detector's out-of-distribution part is damaged. Fit it again."
-            ) from error
-        return model
+    def from_json(cls, content: dict[str, Any], layers: int | None = None) -> Self:
+        """Raises what `stored.read` reports as damage."""
+        layers = layers or len(content["typical"])
+        reference = stored.numbers(content["reference"], len(content["reference"]), least=0)
+        stored.require(
+            len(reference) and (np.diff(reference) >= 0).all(), "scores are out of order"
+        )
+        return cls(
+            stored.numbers(content["typical"], layers, least=_LEAST_DISTANCE),
+            stored.numbers(content["weights"], layers + 1, 3, least=0),
+            stored.numbers(content["offsets"], 3),
+            reference,
+        )
+
+
+def _agrees(table: NeighborTable, log_probabilities: np.ndarray) -> np.ndarray:
+    return table.labels == log_probabilities.argmax(axis=1)[:, None, None]
+
+
+def _distances(table: NeighborTable, log_probabilities: np.ndarray) -> np.ndarray:
+    """The mean distance of the predicted class's nearest rows, (n, layers).
+
+    Where the table holds too few of them, the k-th distance stands in for the rest.
+    """
+    capped = np.where(
+        _agrees(table, log_probabilities), table.distances, table.distances[:, :, -1:]
+    )
+    return np.sort(capped, axis=2)[:, :, :NEAREST].mean(axis=2, dtype=np.float64)
+
+
+def _features(
+    table: NeighborTable,
+    log_probabilities: np.ndarray,
+    logits: np.ndarray | None,
+    typical: np.ndarray,
+) -> np.ndarray:
+    """Each layer's log distance and then the negated largest logit, (n, layers + 1)."""
+    if logits is None:
+        # Probabilities fix the logits up to a constant, so take those whose mean is 0.
+        largest = log_probabilities.max(axis=1) - log_probabilities.mean(axis=1)
+    else:
+        largest = logits.max(axis=1)
+    # The floor keeps copies of training rows from swamping the spread.
+    return np.column_stack(
+        [np.log(_distances(table, log_probabilities) / typical + 0.01), -largest]
+    )
+
+
+def _softplus(values: np.ndarray) -> np.ndarray:
+    return np.logaddexp(0, values)
