@@ -4,24 +4,50 @@ from typing import Any
 
 import click
 
+from layerknn.cli.commands import assessing, building, curating, describing, fitting
 from layerknn.cli.demo import demo
-from layerknn.errors import Error
+from layerknn.cli.messages import for_people
+
+_EXAMPLE = """\b
+Example:
+  layerknn build ./my-model train.csv --out run
+  layerknn fit run heldout.csv --max-risk 0.02
+  layerknn assess run new.csv --out verdicts.csv
+
+Run layerknn COMMAND --help for a command's options."""
 
 
 class _Commands(click.Group):
-    """Shows a refusal as its message, without a traceback, and exits with status 1."""
+    """Lists the commands in the order of their use. A refusal exits with status 1."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with for_people():
             return super().invoke(ctx)
-        except Error as error:
-            raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands)
+@click.group(
+    cls=_Commands,
+    epilog=_EXAMPLE,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[
+        demo,
+        building.layers,
+        building.build,
+        fitting.fit,
+        fitting.calibrate,
+        assessing.assess,
+        fitting.evaluate,
+        assessing.report,
+        curating.audit,
+        curating.relabel,
+        curating.condense,
+        describing.info,
+        describing.verify,
+    ],
+)
 @click.version_option(package_name="layerknn")
 def main() -> None:
     """Tell which predictions of a neural classifier to distrust, and why."""
-
-
-main.add_command(demo)

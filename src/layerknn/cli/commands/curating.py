@@ -1,0 +1,90 @@
+"""`audit`, `relabel` and `condense`: the commands that work on the stored training data."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli import options, output
+from layerknn.cli.commands.describing import described, sentences
+
+SHOWN = 20
+
+
+@options.command("audit runs/bert --out suspects.csv")
+@options.folder
+@options.out_file(*output.SUFFIXES)
+@options.as_json
+def audit(folder: Path, out: Path | None, as_json: bool) -> None:
+    """Find training labels that are probably wrong.
+
+    Correct the label column of the file from --out, and give it to relabel. Without --out, a
+    terminal shows the most suspect rows, and a pipe gets every row as CSV.
+    """
+    from layerknn.detect import audit_labels
+    from layerknn.repository import Repository
+
+    repository = Repository.open(folder)
+    frame = audit_labels(repository)
+    if names := repository.class_names:
+        for column in ("label", "suggested_label"):
+            frame[column] = [names[index] for index in frame[column]]
+    if output.deliver([frame], out, as_json):
+        flagged = int(frame["flagged"].sum())
+        output.show(
+            {"out": str(out), "samples": len(frame), "flagged": flagged},
+            as_json,
+            f"{flagged:,} of {len(frame):,} labels are flagged. The most suspect:\n",
+            output.table(list(output.records([frame.head(SHOWN)]))),
+            f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
+        )
+
+
+@options.command("relabel runs/bert corrections.csv")
+@options.folder
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@options.column("label")
+@options.column("id")
+@options.file_format
+@options.as_json
+def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
+    """Correct the labels of stored training samples.
+
+    FILE is a table of ids and labels, such as the report's corrections or audit's file after
+    editing. A label is a class's name or index. Every row is applied, or none.
+    """
+    from layerknn.cli import corrections
+    from layerknn.cli.settings import Reading, Settings
+    from layerknn.repository import Repository
+
+    repository = Repository.open(folder)
+    settings = Settings.from_metadata(repository._metadata, folder)
+    found = corrections.read(file, Reading(settings, **given), repository)
+    changes = {row: label for row, label in found.items() if label != repository.labels[row]}
+    if changes:
+        repository.relabel(repository.ids[list(changes)], list(changes.values()))
+    lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
+    if changes and described(repository)["detector"]:
+        lines.append(
+            "Any guarantee of the detector is void until you run layerknn calibrate or fit."
+        )
+    output.show({"rows": len(found), "changed": len(changes)}, as_json, *lines)
+
+
+@options.command("condense runs/bert --fraction 0.1 --out runs/bert-small")
+@options.folder
+@click.option(
+    "--fraction",
+    type=click.FloatRange(0, 1, min_open=True),
+    metavar="F",
+    required=True,
+    help="The share of samples to keep, such as 0.1.",
+)
+@options.out_folder
+@options.as_json
+def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
+    """Make a smaller run from the samples that matter most."""
+    from layerknn.repository import Repository
+
+    facts = described(Repository.open(folder).condense(out, fraction=fraction))
+    output.show(facts, as_json, sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA")

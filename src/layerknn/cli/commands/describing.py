@@ -1,0 +1,119 @@
+"""`info` and `verify`: what a run folder holds."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerknn.cli import options, output
+from layerknn.cli.settings import Settings
+from layerknn.errors import some
+
+if TYPE_CHECKING:
+    from layerknn.repository import Repository
+
+
+@options.command("info runs/bert --json")
+@options.folder
+@options.as_json
+def info(folder: Path, as_json: bool) -> None:
+    """Describe a run: its model, data, layers and detector."""
+    from layerknn.repository import Repository
+
+    facts = described(Repository.open(folder))
+    settings = {name: value for name, value in facts["settings"].items() if value is not None}
+    lines = [f"  {name.replace('_', ' ')}: {_listed(value)}" for name, value in settings.items()]
+    if facts["class_names"]:
+        lines.append(f"  classes: {_listed(facts['class_names'])}")
+    stored, *detector = sentences(facts)
+    layers = ["", output.table(facts["layers"])] if facts["layers"] else []
+    output.show(facts, as_json, stored, *lines, *layers, "", *detector)
+
+
+@options.command("verify runs/bert")
+@options.folder
+@options.as_json
+def verify(folder: Path, as_json: bool) -> None:
+    """Check every file of a run, and name any that is damaged."""
+    from layerknn.repository import Repository
+    from layerknn.store import snapshot
+
+    # Opening would stop at the first damaged file.
+    snapshot.verify(folder.absolute())
+    facts = described(Repository.open(folder))
+    result = {"path": facts["path"], "samples": facts["samples"], "intact": True}
+    output.show(result, as_json, f"{folder} is intact: {facts['samples']:,} samples.")
+
+
+def described(repository: "Repository") -> dict[str, Any]:
+    """A run's facts as plain values."""
+    settings = Settings.from_metadata(repository._metadata, repository.path)
+    return {
+        "path": str(repository.path),
+        "samples": len(repository),
+        "bytes": sum(shard.bytes for shard in repository._state.manifest.shards),
+        "metric": repository.metric,
+        "layers": [{"name": name, "width": width} for name, width in repository._widths.items()],
+        "class_names": repository.class_names,
+        "settings": asdict(settings),
+        "detector": _detector(repository),
+    }
+
+
+def sentences(facts: dict[str, Any]) -> list[str]:
+    """What is stored, in one sentence, and then the state of the detector."""
+    lines = [
+        f"{facts['path']} holds {facts['samples']:,} samples in {len(facts['layers'])} layers "
+        f"({output.size(facts['bytes'])}), compared by {facts['metric']} distance."
+    ]
+    if (detector := facts["detector"]) is None:
+        return [*lines, "There is no detector yet: run layerknn fit."]
+    search = "approximate" if detector["approximate"] else "exact"
+    lines.append(f'The detector is "{detector["method"]}", on {detector["k"]} {search} neighbours.')
+    if detector["max_risk"] is not None and detector["threshold"] is None:
+        lines.append(
+            f"It accepts nothing: no threshold proved a risk of {_percent(detector['max_risk'])}."
+        )
+    elif detector["max_risk"] is not None:
+        lines.append(
+            f"It accepts error probabilities up to {detector['threshold']:.3g}. At most "
+            f"{_percent(detector['max_risk'])} of those predictions are wrong, with "
+            f"{_percent(detector['confidence_level'])} confidence."
+        )
+    if detector["coverage"] is not None:
+        lines.append(
+            f"Prediction sets hold the true class for {_percent(detector['coverage'])} of inputs."
+        )
+    if not detector["up_to_date"]:
+        lines.append(
+            "The samples have changed, so any guarantee is void: run layerknn calibrate or fit."
+        )
+    return lines
+
+
+def _detector(repository: "Repository") -> dict[str, Any] | None:
+    from layerknn.detect import Detector
+    from layerknn.monitor.facade import DETECTOR_FILE
+
+    if not (path := repository.path / DETECTOR_FILE).exists():
+        return None
+    detector = Detector.load(path)
+    budget, sets = detector._budget, detector._coverage
+    return {
+        "method": detector.method,
+        "k": detector.k,
+        "output_kind": detector.output_kind,
+        "approximate": detector._origin.approximate,
+        "max_risk": budget and budget.max_risk,
+        "confidence_level": budget and budget.confidence_level,
+        "threshold": budget and budget.threshold,
+        "coverage": sets and sets.coverage,
+        "up_to_date": detector._origin.revision == repository._origin.revision,
+    }
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def _listed(value: Any) -> str:
+    return some(value, 10) if isinstance(value, list | tuple) else str(value)

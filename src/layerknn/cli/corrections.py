@@ -1,0 +1,47 @@
+"""Reads a table of ids and their correct labels."""
+
+from pathlib import Path
+
+from layerknn import checks
+from layerknn.capturing.recipe import Recipe
+from layerknn.cli import labels
+from layerknn.cli.output import unguarded
+from layerknn.cli.settings import Reading
+from layerknn.cli.tables import DELIMITED, WORKBOOKS, open_table
+from layerknn.errors import some
+from layerknn.monitor.building import RECIPE
+from layerknn.repository import Repository
+
+
+def read(path: Path, reading: Reading, repository: Repository) -> dict[int, int]:
+    """The class index for each of the repository's positions that the table names."""
+    # The files that layerknn writes have the usual names, whatever the training data's were.
+    wanted = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
+    positions = {str(name): position for position, name in enumerate(repository.ids.tolist())}
+    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    with open_table(path, wanted["id"] + wanted["label"], reading.encoding, reading.sheet) as table:
+        columns = [table.column(names, f"See --{role}-column.") for role, names in wanted.items()]
+        rows = [(number, *(cells[column] for column in columns)) for number, cells in table]
+    places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
+    indices = labels.indices(places, repository.class_names, _classes(repository), mixed=True)
+    found: dict[int, int] = {}
+    for number, name, label in rows:
+        spellings = (restored(name), name, restored(name.strip()))
+        position = next((positions[x] for x in spellings if x in positions), None)
+        if position is None:
+            raise table.error(
+                number,
+                f'the run has no id "{name:.200}". Its ids look like {some(list(positions)[:3])}. '
+                "A spreadsheet may have changed it, as 007 to 7: import that column as text.",
+            )
+        index = indices[restored(label.strip())]
+        if found.setdefault(position, index) != index:
+            raise table.error(number, f'an earlier row gives "{name}" another label. Keep one.')
+    return found
+
+
+def _classes(repository: Repository) -> int:
+    if repository.class_names:
+        return len(repository.class_names)
+    recipe = repository._metadata.get(RECIPE)
+    return Recipe.from_json(recipe).classes if recipe else checks.MAX_CLASSES

@@ -1,0 +1,171 @@
+"""The arguments and options that several commands share."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli.settings import MAX_SIDE, USUAL_COLUMNS
+
+Decorator = Callable[[Any], Any]
+PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
+EXISTING = click.Path(exists=True, path_type=Path)
+
+
+def group(*decorators: Decorator) -> Decorator:
+    """Applies `decorators` as if they were written one below the other."""
+
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def command(*examples: str) -> Decorator:
+    """A command whose help ends with `examples`."""
+    lines = "".join(f"\n  layerknn {example}" for example in examples)
+    return click.command(epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")
+
+
+def out_file(*suffixes: str, required: bool = False) -> Decorator:
+    """`--out FILE`, which is checked before the slow work."""
+
+    def check(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+        if path is not None and path.suffix.lower() not in suffixes:
+            raise click.BadParameter(f"The file's name must end in {' or '.join(suffixes)}.")
+        if path is not None and not path.parent.is_dir():
+            raise click.BadParameter(f"There is no folder {path.parent}.")
+        return path
+
+    file = click.Path(dir_okay=False, path_type=Path)
+    text = f"Write this {', '.join(suffixes)} file."
+    return click.option("--out", type=file, callback=check, required=required, help=text)
+
+
+def names(text: str) -> list[str]:
+    """Names with commas between them, or those in a text file, one on each line."""
+    try:
+        is_file = "," not in text and Path(text).is_file()
+        found = Path(text).read_text("utf-8-sig").splitlines() if is_file else text.split(",")
+    except OSError as error:
+        raise ValueError(str(error)) from error
+    if not (kept := [name.strip() for name in found if name.strip()]):
+        raise ValueError("It holds no names.")
+    return kept
+
+
+def _size(text: str) -> list[int]:
+    match = re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.lower())
+    sides = [int(match[1]), int(match[2] or match[1])] if match else [0]
+    if not 0 < min(sides) <= max(sides) <= MAX_SIDE:
+        raise ValueError(f"Write it like 224 or 96x128, with at most {MAX_SIDE} pixels a side.")
+    return sides
+
+
+def _per_channel(text: str) -> list[float]:
+    numbers = [float(part) for part in text.split(",")]
+    if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
+        raise ValueError("Give one number, or three like 0.485,0.456,0.406.")
+    return numbers
+
+
+def _deviations(text: str) -> list[float]:
+    if min(numbers := _per_channel(text)) <= 0:
+        raise ValueError("A standard deviation must be above 0.")
+    return numbers
+
+
+def column(role: str) -> Decorator:
+    """`--ROLE-column NAME`."""
+    what = "image paths" if role == "image" else f"{role}s"
+    text = f"The column of {what}.  [default: {USUAL_COLUMNS[role][0]}]"
+    return click.option(f"--{role}-column", metavar="NAME", help=text)
+
+
+folder = click.argument("folder", metavar="DIR", type=EXISTING)
+data = click.argument("data", type=EXISTING)
+out_folder = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    required=True,
+    help="The new run folder.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+pool = click.option(
+    "--pool",
+    type=click.Choice(["auto", "flatten"]),
+    default="auto",
+    show_default=True,
+    help="Average feature maps and token sequences, or keep every value.",
+)
+batch_size = click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    default=64,
+    metavar="N",
+    help="Samples per forward pass.  [default: 64]",
+)
+file_format = group(
+    click.option("--encoding", metavar="NAME", help="A text file's encoding.  [default: Unicode]"),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
+)
+reading = group(*map(column, USUAL_COLUMNS), file_format)
+preprocessing = group(
+    click.option(
+        "--feature-columns",
+        type=names,
+        metavar="A,B,...",
+        help="The numeric columns, in the model's order.  [default: all but label and id]",
+    ),
+    click.option(
+        "--preprocessor",
+        metavar="NAME",
+        help="A Hugging Face name or folder with a tokenizer or image processor.",
+    ),
+    click.option(
+        "--max-length",
+        type=click.IntRange(1, 2**20),
+        metavar="N",
+        help="Cut texts to this many tokens.",
+    ),
+    click.option("--image-size", type=_size, metavar="SIDE|HxW", help="Resize images to this."),
+    click.option(
+        "--pixel-max",
+        type=click.Choice([1, 255]),
+        help="The value of a white pixel, before --mean and --std.",
+    ),
+    click.option("--mean", type=_per_channel, metavar="R,G,B", help="Subtract this from pixels."),
+    click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
+)
+machine = group(
+    click.option("--device", metavar="DEVICE", help="A torch device to work on, such as cuda."),
+    click.option(
+        "--threads",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Threads for torch and the search.  [default: all CPUs]",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Spread the work over this Dask cluster."),
+)
+approximate = click.option(
+    "--approximate/--exact",
+    default=None,
+    help="Search faster but not exactly.  [default: as fitted, or else exact]",
+)
+# For the commands that run a folder's model on DATA.
+running = group(
+    click.option(
+        "--model", metavar="MODEL", help="The run's model, if it is module:function or has moved."
+    ),
+    reading,
+    batch_size,
+    approximate,
+    machine,
+    as_json,
+)
