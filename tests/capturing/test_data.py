@@ -34,6 +34,7 @@ LABELLED = {
     "dictionary and labels": lambda: ({"x": X}, Y),
     "dataset": lambda: PAIRS,
     "samples": lambda: [{"x": x, "label": int(y)} for x, y in PAIRS],
+    "records": lambda: [{"x": x.tolist(), "label": y, "words": ["a"] * y} for x, y in PAIRS],
     "iterable dataset": Stream,
     "two batches": lambda: [(X[:6], Y[:6]), (X[6:], Y[6:])],
     "two batches in a tuple": lambda: ((X[:6], Y[:6]), (X[6:], Y[6:])),

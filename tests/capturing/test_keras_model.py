@@ -98,6 +98,7 @@ def test_a_subclassed_model():
     assert list(lk.capture(Subclassed(), np.ones((2, 4)))) == ["hidden", "head"]
 
 
+@pytest.mark.filterwarnings("ignore:Layer .gru.")
 def test_masked_tokens_are_left_out():
     recurrent = [layers.Dense(5), layers.GRU(5)]
     model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), *recurrent, layers.Dense(3)])

@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import layerknn as lk
 from benchmarks.models import paper_cnn, small_resnet
+from layerknn.capturing.frameworks import adapt
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
@@ -63,6 +65,12 @@ def test_a_path_or_an_object_and_neither_is_changed(cnn, file, end_to_end):
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     assert_same_vectors(lk.capture(session, IMAGES), lk.capture(cnn, IMAGES))
     assert file.read_bytes() == content == proto.SerializeToString()
+
+
+def test_a_used_model_can_be_sent_to_a_worker(file):
+    model = adapt(file)
+    expected = lk.capture(model, IMAGES)
+    assert_same_vectors(lk.capture(pickle.loads(pickle.dumps(model)), IMAGES), expected)
 
 
 def test_a_tensor_that_is_no_output(cnn, file):

@@ -245,6 +245,12 @@ def test_torchscript_says_why_it_cannot_work(cnn, images):
         lk.capture(torch.jit.trace(cnn.eval(), images), images)
 
 
+def test_an_exported_model_says_why_it_cannot_work(cnn, images):
+    exported = torch.export.export(cnn.eval(), (images,)).module()
+    with pytest.raises(lk.Error, match="hides its layers"):
+        lk.capture(exported, images)
+
+
 def test_a_layer_that_never_runs(cnn, images):
     model = Model(lambda self, x: self.body(x), body=cnn, spare=nn.Linear(2, 2))
     with pytest.raises(lk.Error, match='"spare" never runs'):

@@ -126,6 +126,15 @@ def test_bad_input_leaves_nothing_behind(model, splits, run, fault, message):
     assert not run.exists()
 
 
+def test_a_second_build_in_the_same_folder_is_refused(model, splits, run):
+    def second():
+        with pytest.raises(lk.Error, match="Another writer"):
+            lk.Monitor.build(model, splits[1], run)
+
+    monitor = lk.Monitor.build(model, batches(splits[0], second, at=1), run)
+    assert_holds(monitor.repository, model, splits[0])
+
+
 def test_a_folder_in_use_is_left_alone(model, splits, run):
     lk.Monitor.build(model, splits[0], run)
     with pytest.raises(lk.Error, match="already holds"):

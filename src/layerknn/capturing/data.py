@@ -13,7 +13,6 @@ import numpy as np
 from layerknn import checks
 from layerknn.capturing.batches import (
     LABEL_KEYS,
-    ORIGINAL_KEYS,
     Batch,
     as_batch,
     is_array,
@@ -165,7 +164,7 @@ def _collate(samples: list[Any]) -> Any:
     if isinstance(first, Mapping):
         columns = {key: [sample[key] for sample in samples] for key in first}
         return {
-            key: column if key in ORIGINAL_KEYS and not is_array(column[0]) else _collate(column)
+            key: _collate(column) if is_array(column[0]) or is_numbers(column[0]) else column
             for key, column in columns.items()
         }
     if isinstance(first, tuple) or (isinstance(first, list) and not is_numbers(first)):

@@ -51,6 +51,10 @@ class OnnxModel:
         self._lock = threading.Lock()
         self._digest = ""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process makes its own sessions."""
+        return type(self), (self._proto,)
+
     def trace(self, inputs: Any) -> Trace:
         count = self._fixed_batch or PROBE_SIZES[0]
         feed = self._feed(repeat_first(inputs, count))

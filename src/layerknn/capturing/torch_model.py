@@ -28,10 +28,11 @@ class TorchModel:
     def __init__(self, model: nn.Module) -> None:
         self._model = unwrapped(model)
         self._digest: tuple[Any, str] = (None, "")
-        if isinstance(self._model, torch.jit.ScriptModule):
+        exported = hasattr(self._model, "range_constraints")
+        if exported or isinstance(self._model, torch.jit.ScriptModule):
             raise ArgumentError(
-                "A TorchScript model hides its layers, because it does not run hooks. Pass the "
-                "torch.nn.Module that it was made from, or export that to ONNX."
+                "A TorchScript or torch.export model hides its layers, because it does not run "
+                "hooks. Pass the torch.nn.Module that it was made from, or export that to ONNX."
             )
 
     def trace(self, inputs: Any) -> Trace:
@@ -60,7 +61,10 @@ class TorchModel:
 
     def fingerprint(self) -> str:
         # torch counts the in-place changes of each tensor, so unchanged weights are hashed once.
-        weights = [w for w in self._model.state_dict(keep_vars=True).values() if torch.is_tensor(w)]
+        entries = self._model.state_dict(keep_vars=True).values()
+        # A quantised layer keeps its weights in a tuple.
+        groups = (entry if isinstance(entry, tuple) else [entry] for entry in entries)
+        weights = [weight for group in groups for weight in group if torch.is_tensor(weight)]
         state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         if state != self._digest[0]:
             digest = hashlib.sha256()
@@ -84,8 +88,8 @@ class TorchModel:
             tracer.finish(self._model(*given.positional, **given.named))
         if len(modules) > 1 and not tracer.open[0].children:
             raise ArgumentError(
-                "None of the model's layers is called as a module, as in exported or scripted "
-                "models. Pass the torch.nn.Module that it was made from."
+                "None of the model's layers runs hooks: they are TorchScript, or are not called as "
+                "modules. Call them as `layer(x)`, or export the model to ONNX."
             )
         idle = [name for name in modules if name and name not in tracer.spots]
         return Trace(tracer.open[0].children, tracer.spots, idle, given.mask is not None)

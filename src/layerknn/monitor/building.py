@@ -14,6 +14,7 @@ from layerknn import checks
 from layerknn.capturing import Capturer
 from layerknn.capturing.batches import Batch, arrays_of
 from layerknn.capturing.data import Data
+from layerknn.cluster import building as remote
 from layerknn.errors import ArgumentError, Error
 from layerknn.monitor.blocks import labels_of
 from layerknn.progress import progress
@@ -58,15 +59,18 @@ def fill(
     batches: Iterator[Batch],
     total: int | None,
     metadata: dict[str, Any],
+    client: Any = None,
 ) -> None:
     """Finishes the unfinished `repository` with `batches`, which is `data` being read.
 
     After a failure, what was checkpointed stays for the next attempt, unless this call started the
     build and its input was bad.
     """
-    resumed = len(repository) > 0
+    # Until the lock is held, the folder may be another process's build.
+    started_here = False
     try:
         with repository._transaction() as change:
+            started_here = not len(repository)
             digest, batches = _resume(repository, change, capturer, data, batches, metadata)
             done = len(repository) if change.metadata else 0
             if total:
@@ -74,9 +78,15 @@ def fill(
                 free += change.base.manifest.rows * capturer.recipe.bytes_per_sample
                 capturer.check_room(total, free, f"free in {repository.path}", DISK_OVERHEAD)
             change.metadata.update(metadata, **{RECIPE: _as_stored(capturer)})
-            _append(change, capturer, batches, digest, done, total)
+            if client is None:
+                _append(change, capturer, batches, digest, done, total)
+            else:
+                samples = _samples(change, capturer, batches, done)
+                remote.append(client, change, capturer, samples, total and total - done)
+            change.metadata.pop(DIGEST, None)
+            change.finish_build()
     except BaseException as error:
-        if not resumed and (isinstance(error, ArgumentError) or not len(repository)):
+        if started_here and (isinstance(error, ArgumentError) or not len(repository)):
             repository._discard()
         raise
 
@@ -141,8 +151,17 @@ def _append(
             if now - checkpointed >= interval:
                 change.checkpoint()
                 checkpointed = time.monotonic()
-    del change.metadata[DIGEST]
-    change.finish_build()
+
+
+def _samples(
+    change: Transaction, capturer: Capturer, batches: Iterator[Batch], done: int
+) -> Iterator[remote.Samples]:
+    preview = Previewer(capturer.model) if change.metadata.get(PREVIEWS) else None
+    for batch in batches:
+        labels = labels_of(batch, capturer.recipe.classes, done)
+        previews = preview(batch) if preview else [b""] * len(batch)
+        yield remote.Samples(batch.inputs, labels, batch.ids, previews, done)
+        done += len(batch)
 
 
 def _digest(digest: Any, batch: Batch, labels: np.ndarray) -> None:

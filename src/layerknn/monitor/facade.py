@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -18,6 +19,7 @@ from layerknn.errors import ArgumentError, Error, some
 from layerknn.monitor import blocks, building
 from layerknn.monitor.blocks import Block, SearchOptions
 from layerknn.report import document
+from layerknn.report.notebook import Display
 from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 
@@ -62,6 +64,7 @@ class Monitor:
         ids: Any = None,
         batch_size: int = BATCH_SIZE,
         previews: bool = True,
+        client: Any = None,
         _metadata: dict[str, Any] | None = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
@@ -78,6 +81,8 @@ class Monitor:
             batch_size: Samples per forward pass, for data that is not batches already.
             previews: Whether to store a small copy of each sample, for reports. Without them,
                 reports show no sample at all, only ids and labels.
+            client: A `dask.distributed.Client`. This process reads the data, and workers that see
+                the same folder capture and write it. An interrupted build then starts over.
         """
         data = Data(train_data, batch_size, ids)
         first, batches = peek(data)
@@ -85,7 +90,8 @@ class Monitor:
         names = building.class_names_for(capturer, class_names)
         repository = Repository._start_build(path, metric, names)
         metadata = {**(_metadata or {}), building.PREVIEWS: bool(previews)}
-        building.fill(repository, capturer, data, batches, data.estimate(first), metadata)
+        building.fill(repository, capturer, data, batches, data.estimate(first), metadata, client)
+        repository._prepare(client)
         return cls(repository, capturer, batch_size)
 
     @classmethod
@@ -161,8 +167,10 @@ class Monitor:
     def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it."""
         detector = self._fitted()
-        found = blocks.gathered(self._search_for(detector, inputs, search))
-        return detector.assess(found.table, found.activations.outputs)
+        found = blocks.gathered(self._search_for(detector, inputs, search, previews=True))
+        result = detector.assess(found.table, found.activations.outputs)
+        display = Display(self.repository, detector._classes)
+        return replace(result, _inputs=found.previews, _display=display)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -198,8 +206,7 @@ class Monitor:
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
         """
         detector, target = self._fitted(), document.destination(path)
-        shown = previews and self._previewer is not None
-        found = blocks.gathered(self._search_for(detector, inputs, search, None, shown))
+        found = blocks.gathered(self._search_for(detector, inputs, search, None, previews))
         rows = found.table, found.activations.outputs, found.labels, found.ids, found.previews
         document.write(target, self.repository, detector, *rows, search)
         return target
