@@ -1,5 +1,6 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     try:
         with writing_to(path):
+            _clean_up(path)
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -37,6 +39,13 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink(missing_ok=True)
+
+
+def _clean_up(path: Path) -> None:
+    """Deletes what killed writers of `path` left. If one is still alive, its write is refused."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}{PARTIAL}"):
+        with suppress(OSError):
+            leftover.unlink()
 
 
 def sync_folder(folder: Path) -> None:

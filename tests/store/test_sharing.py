@@ -1,0 +1,78 @@
+"""Several writers and readers of one folder."""
+
+import errno
+import multiprocessing
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn.store import derived, folder, transaction
+
+FORK = multiprocessing.get_context("fork")
+
+
+def test_writers_take_turns_and_readers_see_whole_commits(tmp_path):
+    repo = lk.Repository.create(tmp_path)
+
+    def write(label):
+        for _ in range(15):
+            repo.add({"x": np.full((3, 2), label)}, [label] * 3)
+
+    writers = [FORK.Process(target=write, args=[label]) for label in (1, 2)]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        reader = lk.Repository.open(tmp_path)
+        reader.verify()
+        assert len(reader) % 3 == 0
+        if len(reader):
+            assert np.array_equal(reader._vectors("x", reader.ids)[:, 0], reader.labels)
+    final = lk.Repository.open(tmp_path)
+    assert final.ids.tolist() == list(range(90))
+    assert np.bincount(final.labels).tolist() == [0, 45, 45]
+
+
+def test_a_writer_that_waits_too_long_is_refused(repo, rows, monkeypatch):
+    monkeypatch.setattr(folder, "PATIENCE_SECONDS", 0.05)
+    with repo._transaction(), pytest.raises(lk.Error, match="Another writer"):
+        lk.Repository.open(repo.path).add(*rows(1))
+
+
+def test_a_reader_keeps_its_view_when_its_files_are_deleted(repo, rows):
+    queries, reader = rows(4, seed=9)[0], lk.Repository.open(repo.path)
+    expected, old_files = repo.search(queries, 5), set(repo.path.glob("shards/*"))
+    repo.add(*rows(40, seed=2))
+    repo.remove(range(20))
+    assert not old_files & set(repo.path.glob("shards/*"))
+    assert np.array_equal(reader.search(queries, 5).ids, expected.ids)
+
+
+def test_a_read_only_folder_can_be_searched(repo, rows, monkeypatch):
+    queries = rows(4, seed=9)[0]
+    expected, before = repo.search(queries, 5), set(repo.path.rglob("*"))
+    monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
+
+    def refuse(*arguments, **options):  # Permissions would not stop root.
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    assert np.array_equal(lk.Repository.open(repo.path).search(queries, 5).ids, expected.ids)
+    assert set(repo.path.rglob("*")) == before
+
+
+def test_more_shards_than_the_usual_limit_of_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(transaction, "SHARD_ROWS", 1)
+    lk.Repository.create(tmp_path).add({"x": np.ones((150, 2))}, [0] * 150)
+
+    def read():
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard))
+        assert len(lk.Repository.open(tmp_path)._state.shards) == 150
+
+    reader = FORK.Process(target=read)
+    reader.start()
+    reader.join()
+    assert reader.exitcode == 0
