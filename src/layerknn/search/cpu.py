@@ -52,6 +52,10 @@ def search(
     queries: Sequence[np.ndarray],
     k: int,
     workers: Workers,
+    *,
+    rows: slice = slice(None),
+    heaps: np.ndarray | None = None,
+    working_bytes: int = WORKING_BYTES,
 ) -> np.ndarray:
     """The sorted keys (see `nearest`) of the `k` nearest rows, of shape (n, layers, k).
 
@@ -59,13 +63,15 @@ def search(
         indexes: For each run, its index of each layer. A run is finished for all queries before
             the next is read, so a repository that is larger than memory is read once.
         queries: For each layer, finite numbers with one entry per query.
+        rows: The rows to search of each run. They start and stop between tiles.
+        heaps: What other rows gave, (layers, n, k). They are improved in place.
     """
     count = len(queries[0])
-    heaps = np.full((len(queries), count, k), nearest.EMPTY)
+    kept = np.full((len(queries), count, k), nearest.EMPTY) if heaps is None else heaps
     lock = threading.Lock()
 
     def perform(task: _Task) -> int:
-        run, best = task.index_.run, heaps[task.layer, task.queries]
+        run, best = task.index_.run, kept[task.layer, task.queries]
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
         block = read_only(block.reshape(len(best), run.width))
         bounds = workers.scratch((task.tiles.stop - task.tiles.start, len(best), TILE))
@@ -80,36 +86,47 @@ def search(
             nearest.merge(best, found, run.position + first, run.position + stop)
         return task.pairs * task.index_.cost
 
-    total = count * sum(index.cost * index.run.rows for run in indexes for index in run)
-    tasks = _tasks(indexes, count, k, total, workers.threads)
+    total = count * sum(index.cost * _size(index, rows) for run in indexes for index in run)
+    tasks = _tasks(indexes, count, k, total, workers.threads, rows, working_bytes)
     finished = 0
     with progress("Searching", count, "inputs", hidden=total < _LONG * workers.threads) as bar:
         for work in workers.map(perform, tasks, ahead=16):
             finished += work
             bar.update(finished * count // total - bar.n)
-    heaps.sort(axis=2)
-    return heaps.transpose(1, 0, 2)
+    return np.sort(kept, axis=2).transpose(1, 0, 2)
+
+
+def _size(index: Index, rows: slice) -> int:
+    return len(range(index.run.rows)[rows])
 
 
 def _tasks(
-    indexes: Sequence[Sequence[Index]], count: int, k: int, total: int, threads: int
+    indexes: Sequence[Sequence[Index]],
+    count: int,
+    k: int,
+    total: int,
+    threads: int,
+    rows: slice,
+    working_bytes: int,
 ) -> Iterator[_Task]:
     for run in indexes if count else ():
         for layer, index in sorted(enumerate(run), key=lambda entry: -entry[1].cost):
+            size, first = _size(index, rows), (rows.start or 0) // TILE
             # No task should be much over one thread's share, or the others would wait for it.
-            shares = int(np.ceil(count * index.cost * index.run.rows * threads / total - 0.1))
-            blocks = -(-count // _block_size(index, k, threads))
+            shares = int(np.ceil(count * index.cost * size * threads / total - 0.1))
+            blocks = -(-count // _block_size(index, size, k, working_bytes // threads))
             blocks = max(blocks, min(shares, count // 32))
-            for tiles in _split(index.run.tiles, -(-shares // blocks), 1):
+            for part in _split(-(-size // TILE), -(-shares // blocks), 1):
+                tiles = slice(first + part.start, first + part.stop)
                 for queries in _split(count, blocks, QUERIES):
                     yield _Task(layer, index, queries, tiles)
 
 
-def _block_size(index: Index, k: int, threads: int) -> int:
+def _block_size(index: Index, rows: int, k: int, working_bytes: int) -> int:
     """Wide layers want many queries per row read; narrow ones, bounds that stay in cache."""
-    per_query = 5 * index.run.rows + 12 * index.run.width + 32 * k
+    per_query = 5 * rows + 12 * index.run.width + 32 * k
     wanted = min(max(index.cost // 4, 32), 512)
-    return max(1, min(wanted, WORKING_BYTES // threads // per_query))
+    return max(1, min(wanted, working_bytes // per_query))
 
 
 def _split(size: int, parts: int, multiple: int) -> list[slice]:
