@@ -2,10 +2,9 @@ import re
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
 
 import layerknn as lk
-from benchmarks import datasets, memory, paper, paper_protocol
+from benchmarks import memory, paper, paper_protocol
 from benchmarks.paper_protocol import KS, MEASURES, Predictions
 
 
@@ -47,13 +46,7 @@ def test_the_memory_figure_counts_arrays_but_not_mapped_files(tmp_path):
     assert memory.anonymous_bytes() - before > copy.nbytes / 2
 
 
-def test_the_whole_experiment_runs_on_small_digits(tmp_path, monkeypatch, capsys):
-    digits = load_digits()
-    pixels = np.pad(15 * digits.images.astype(np.uint8), [(0, 0), (2, 2), (2, 2)])[:, None]
-    parts = pixels[:1200], digits.target[:1200], pixels[1200:], digits.target[1200:]
-    data = datasets.Data("mnist", *parts, tuple("0123456789"))
-    monkeypatch.setattr(datasets, "load", lambda name, folder: data)
-
+def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsys):
     paper.main(["mnist", "--splits", "2", "--out", str(tmp_path / "run")])
 
     printed = capsys.readouterr().out
