@@ -13,6 +13,8 @@ def test_the_demo_finds_errors_and_keeps_its_run(tmp_path):
     assert min(float(auroc["layerknn"]), float(auroc["softmax"])) > 0.85
     assert re.search(r"conv1 +pool1 +conv2 +pool2 +fc +output\n.*( +\d{5}){6}\n", result.stdout)
     assert len(lk.Repository.open(tmp_path / "run")) == 800
+    assert result.stdout.splitlines()[-1] == str(tmp_path / "run" / "report.html")
+    assert "data:image/webp" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_refusal_is_a_message_and_a_failure(tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.detect.audit import audit_labels
+from layerknn.detect.audit import audit_rows
 from layerknn.repository import Repository
 
 # Auditing a row compares it with every other. This bounds the values compared in all.
@@ -23,8 +23,7 @@ def bounded_audit(repository: Repository, first: np.ndarray, search: Any) -> pd.
     work = count * sum(max(width, LEAST_WIDTH) for width in repository._widths.values())
     allowed = min(max(MOST_WORK // work, LEAST_ROWS), MOST_ROWS)
     wanted = np.append(repository._positions(first), np.random.default_rng(0).permutation(count))
-    found = audit_labels(repository)
-    return found[found["id"].isin(repository.ids[pd.unique(wanted)[:allowed]])]
+    return audit_rows(repository, np.sort(pd.unique(wanted)[:allowed]), **search)
 
 
 def most_suspect(audit: pd.DataFrame) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,18 @@ from layerknn.report import audit, overview, story
 from layerknn.report.gallery import Gallery, for_page, is_tiny
 from layerknn.repository import Repository
 
-LISTED = 10_000
-DETAILED = 300
 # A model with very many layers gets fewer predictions in detail.
 DETAILED_LAYERS = 4_000
 COLUMNS = 10
 CLASSES_PER_LAYER = 20
-MOST_BYTES = 12_000_000
+
+
+class Limits(NamedTuple):
+    """The most predictions to list and to detail, besides a few unlike ones, and the most bytes."""
+
+    listed: int
+    detailed: int
+    size: int
 
 
 def as_json(content: Any) -> str:
@@ -36,8 +41,6 @@ class Content:
         classes: A text for each class.
         ids: The inputs' ids.
         labels: Their true classes, if known.
-        detailed: The most predictions to give the evidence for, besides a few unlike ones.
-        listed: The most predictions to list.
     """
 
     def __init__(
@@ -45,11 +48,11 @@ class Content:
         result: Assessment,
         classes: Sequence[str],
         ids: np.ndarray,
-        labels: np.ndarray | None = None,
-        detailed: int = DETAILED,
-        listed: int = LISTED,
+        labels: np.ndarray | None,
+        limits: Limits,
     ) -> None:
         self._result, self._classes = result, classes
+        listed, detailed, self._size = limits
         order = np.argsort(-result.error_probability, kind="stable")
         self._doubtful = order[: max(1, min(detailed, DETAILED_LAYERS // len(result.table.layers)))]
         strange = np.argsort(-result.ood_score, kind="stable")[: detailed // 6]
@@ -107,9 +110,9 @@ class Content:
             flagged = np.array([row["flagged"] for row in behind if "flagged" in row])
             entry["diagnosis"] = story.diagnosis(flagged, self._classes[entry["class"]])
 
-    def add_samples(self, gallery: Gallery, most_bytes: int = MOST_BYTES) -> None:
+    def add_samples(self, gallery: Gallery) -> None:
         """Adds inputs and training rows, the most wanted first, until the page is full."""
-        room = most_bytes - len(as_json(self.data()).encode())
+        room = self._size - len(as_json(self.data()).encode())
         ids = self._by_claim()
         inputs = gallery.inputs if gallery.inputs is not None else [b""] * len(self._result)
         wanted = [

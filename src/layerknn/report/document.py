@@ -14,11 +14,12 @@ from layerknn.detect.detector import read_outputs
 from layerknn.errors import ArgumentError
 from layerknn.files import replacing, writing_to
 from layerknn.report import overview, story
-from layerknn.report.content import Content, as_json
+from layerknn.report.content import Content, Limits, as_json
 from layerknn.report.gallery import Gallery
 from layerknn.repository import Repository
 from layerknn.table import NeighborTable
 
+LIMITS = Limits(listed=10_000, detailed=300, size=12_000_000)
 FEATURE_NAMES = "feature_names"
 
 
@@ -52,7 +53,7 @@ def write(
     result = detector.assess(table, outputs)
     said = read_outputs(table, outputs, detector.output_kind)
     classes = story.class_labels(repository.class_names, said.classes)
-    content = Content(result, classes, ids, labels)
+    content = Content(result, classes, ids, labels, LIMITS)
     if len(repository) > 1:
         content.add_audit(repository, search)
     if previews is not None:
@@ -95,7 +96,8 @@ def _percent(share: float, digits: int = 1) -> str:
 
 def _round_top(values: Sequence[float]) -> float:
     """An end for an axis, at or above `values`, whose quarters are round numbers."""
-    most = max(*values, 1e-3)
+    # Rounding keeps a share that is 1 but for its last bit from getting an axis to 120%.
+    most = round(max(*values, 1e-3), 9)
     unit = 10 ** np.floor(np.log10(most))
     return float(next(x * unit for x in (1, 1.2, 1.6, 2, 4, 6, 8, 10) if x * unit >= most))
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from layerknn.detect import Assessment
 from layerknn.report import document, story
-from layerknn.report.content import Content
+from layerknn.report.content import Content, Limits
 from layerknn.report.gallery import Gallery
 from layerknn.repository import Repository
 
 # A notebook keeps every output in its file, so a display is much smaller than a report.
-DETAILED, LISTED, MOST_BYTES = 20, 20, 1_000_000
+LIMITS = Limits(listed=20, detailed=20, size=700_000)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,8 @@ class Display:
             )
         else:
             line = f"{result!r}. The most doubtful come first."
-        content = Content(result, classes, np.arange(len(result)), None, DETAILED, LISTED)
-        content.add_samples(Gallery(self.repository, result._inputs), MOST_BYTES)
+        content = Content(result, classes, np.arange(len(result)), None, LIMITS)
+        content.add_samples(Gallery(self.repository, result._inputs))
         page = document.render(content.data(), self.repository)
         return (
             f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts allow-forms" '

@@ -56,11 +56,12 @@ def diagnosis(flagged: np.ndarray, name: str) -> str:
     """Whom to blame for an error. `flagged` is of the audited neighbours labelled `name`."""
     if not len(flagged):
         return ""
-    count = f"{flagged.sum()} of {len(flagged)}" if flagged.any() else f"none of {len(flagged)}"
-    found = f"Among the neighbours labelled “{name}”, the audit doubts {count}"
+    found = (
+        f"Suspect labels among the neighbours labelled “{name}”: {flagged.sum()} of {len(flagged)}"
+    )
     if flagged.mean() >= SUSPECT_SHARE:
         return f"{found}. If this answer is wrong, check those training labels first."
-    return f"{found}. If this answer is wrong, suspect the model before the training labels."
+    return f"{found}. If this answer is wrong, suspect the model more than its training labels."
 
 
 def _called(name: str) -> str:

@@ -52,7 +52,7 @@ function corrector(row) {
 
 /** An apostrophe keeps a spreadsheet from running a cell. `layerknn relabel` takes it off. */
 function cell(text) {
-  const guard = /^['\s]*[=+\-@]|^'*[\t\r]/.test(text) ? "'" : "";
+  const guard = /^(\s*[=+\-@]|['\t\r])/.test(text) ? "'" : "";
   return `"${guard}${text.replaceAll('"', '""')}"`;
 }
 

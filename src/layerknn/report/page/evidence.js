@@ -2,6 +2,9 @@
 
 const LETTERS = "ABCD";
 
+// What stands for a class where its name has no room. Digits stand for themselves.
+const lettered = data.classes.some((name) => name.length > 1);
+
 /** The classes that get a colour: the model's answer, then its rivals. */
 function rolesOf(entry) {
   const votes = new Map();
@@ -41,9 +44,9 @@ function bar(layer, parts, roles) {
   const title = layer.shares.map(([label, count]) => `${count} × ${data.classes[label]}`).join("\n");
   const pieces = parts.filter((part) => part.count).map(({ role, count }) => {
     const share = count / data.k;
-    const [name, letter] = role < 0 ? ["other", "·"] : [data.classes[roles[role]], LETTERS[role]];
-    const texts = [`${name} ×${count}`, `${letter} ×${count}`];
-    const text = texts.find((candidate) => candidate.length <= 26 * share) ?? letter;
+    const [name, letter] = role < 0 ? ["other", "·"] : [data.classes[roles[role]], lettered && LETTERS[role]];
+    const texts = [`${name} ×${count}`, `${letter || name} ×${count}`];
+    const text = texts.find((candidate) => candidate.length <= 26 * share) ?? (letter || name);
     return h(`span.role${role}`, { style: `width: ${100 * share}%` }, text);
   });
   return h("div.bar", { title, role: "img", ariaLabel: title }, pieces);
@@ -111,7 +114,7 @@ function figures(entry, roles) {
     entry.truth !== undefined &&
       figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? "✗ model wrong" : "✓ model right")),
     few && figure("Prediction set", few.length ? few : "empty", entry.set.length > 6 && h("small", `and ${entry.set.length - 6} more`)),
-    figure("Like training data", h("small", `p = ${entry.p.toPrecision(2)}`)));
+    figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)));
 }
 
 function evidence(entry) {
@@ -124,9 +127,9 @@ function evidence(entry) {
     return [summary, h("p.note", `${scope} To see this one's, make a report on fewer inputs.`)];
   }
   const legend = h("p.key",
-    roles.map((label, role) => h("span", h(`span.chip.role${role}`, LETTERS[role]), ` ${data.classes[label]}`)),
+    lettered && roles.map((label, role) => h("span", h(`span.chip.role${role}`, LETTERS[role]), ` ${data.classes[label]}`)),
     data.classes.length > roles.length && h("span", h("span.chip.role-1", "·"), " other"),
-    h("span", h("span.change", "⇄ change"), " the leading class changes"),
+    h("span", h("span.change", "⇄ change"), " another class takes the lead"),
     data.audit && h("span", h("span.flag", "⚑"), " label looks wrong"));
   return [
     summary,
