@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from layerknn.detect import Assessment, Detector, audit_labels
     from layerknn.measures import decision_change, layer_uncertainty
     from layerknn.monitor import Monitor
+    from layerknn.report import plot_neighbors, plot_trace
     from layerknn.repository import Repository
     from layerknn.table import NeighborTable
 
@@ -31,6 +32,8 @@ __all__ = [
     "capture",
     "decision_change",
     "layer_uncertainty",
+    "plot_neighbors",
+    "plot_trace",
 ]
 
 _MODULES = {
@@ -44,6 +47,8 @@ _MODULES = {
     "capture": "capturing",
     "decision_change": "measures",
     "layer_uncertainty": "measures",
+    "plot_neighbors": "report",
+    "plot_trace": "report",
 }
 
 
