@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 from layerknn.cli import main
 
+WORDS = ["<pad>", "<unk>", "<end>", "good", "bad", "very", "film"]
 NAMES = ["eight", "nine", "three"]
 
 
@@ -113,3 +114,32 @@ def fitted(tmp_path_factory, cli, files):
 def run(fitted, tmp_path):
     """A fitted run on the table of features that a test may change."""
     return shutil.copytree(fitted, tmp_path / "run")
+
+
+@pytest.fixture
+def save_text_model():
+    """Writes a tiny Hugging Face model with its tokenizer, and returns both."""
+    return _save_text_model
+
+
+def _save_text_model(folder, kind="bert", head="ForSequenceClassification"):
+    import tokenizers
+    import torch
+    import transformers
+
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>"} if kind == "bert" else {"eos_token": "<end>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=1,
+        intermediate_size=8, max_position_embeddings=16, initializer_range=0.5,
+        id2label={0: "POSITIVE", 1: "NEGATIVE"},
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer

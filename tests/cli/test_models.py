@@ -10,7 +10,6 @@ from PIL import Image
 
 import layerknn as lk
 
-WORDS = ["<pad>", "<unk>", "<end>", "good", "bad", "very", "film"]
 CNN = """
 import pathlib, numpy, torch
 from torch import nn
@@ -93,7 +92,10 @@ def test_a_model_that_does_not_load_is_a_message(cli, module, spec, message):
 @pytest.fixture(scope="module")
 def reviews(tmp_path_factory):
     random = np.random.default_rng(0)
-    texts = [" ".join(random.choice(WORDS[3:], random.integers(1, 7))) for _ in range(30)]
+    texts = [
+        " ".join(random.choice(["good", "bad", "very", "film"], random.integers(1, 7)))
+        for _ in range(30)
+    ]
     texts += ["very " * 40, ""]
     frame = pd.DataFrame({"review": texts, "verdict": ["negative", "positive"] * 16})
     path = tmp_path_factory.mktemp("reviews") / "reviews.csv"
@@ -101,30 +103,10 @@ def reviews(tmp_path_factory):
     return [path, "--text-column", "review", "--label-column", "verdict"], texts
 
 
-def save_text_model(folder, kind="bert", head="ForSequenceClassification"):
-    import tokenizers
-    import transformers
-
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>")
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "<pad>"} if kind == "bert" else {"eos_token": "<end>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=1,
-        intermediate_size=8, max_position_embeddings=16, initializer_range=0.5,
-        id2label={0: "POSITIVE", 1: "NEGATIVE"},
-    )  # fmt: skip
-    torch.manual_seed(0)
-    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model, tokenizer
-
-
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
-def test_a_text_model_brings_its_tokenizer_and_names(cli, reviews, tmp_path, monkeypatch, kind):
+def test_a_text_model_brings_its_tokenizer_and_names(
+    cli, reviews, save_text_model, tmp_path, monkeypatch, kind
+):
     (data, texts), run = reviews, tmp_path / "run"
     model, tokenizer = save_text_model(tmp_path / "model", kind)
     monkeypatch.chdir(tmp_path)
@@ -141,7 +123,7 @@ def test_a_text_model_brings_its_tokenizer_and_names(cli, reviews, tmp_path, mon
     assert any(layer["default"] for layer in cli.json("layers", tmp_path / "model"))
 
 
-def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, tmp_path):
+def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, save_text_model, tmp_path):
     save_text_model(tmp_path / "bare", head="")
     assert "not a trained classifier" in cli.refusal("layers", tmp_path / "bare")
     folder = tmp_path / "model"
@@ -157,7 +139,9 @@ def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_an_exported_text_model_finds_the_tokenizer_beside_it(cli, reviews, tmp_path):
+def test_an_exported_text_model_finds_the_tokenizer_beside_it(
+    cli, reviews, save_text_model, tmp_path
+):
     model, tokenizer = save_text_model(tmp_path / "model")
     tokens = dict(
         tokenizer(["good film"], padding="max_length", max_length=16, return_tensors="pt")

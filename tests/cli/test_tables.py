@@ -47,6 +47,7 @@ SAVED = {
     "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
     "no last line end": CLEAN.rstrip(),
     "header in capitals": CLEAN.replace("id,text,label", "ID, Text ,LABEL"),
+    "spaces after commas": CLEAN.replace(",", ", ").replace("Où,  ", "Où, "),
     "empty rows": "\n" + CLEAN.replace("a\n", "a\n\n,,\n  \n"),
     "separator at row ends": CLEAN.replace("a\n", "a,\n"),
 }
@@ -201,6 +202,9 @@ def numbers(tmp_path, content, **options):
     [
         "x,y\n0.5,1250\n-2,1\n",
         "x;y\n0,5;1250\n−2;1,000\n",
+        "x;y\n0,5;1.250\n-2;1\n",
+        "x;y\n0,5;1\xa0250,00\n-2;1\n",
+        'x,y\n0.5,"1,250"\n-2,1.000\n',
         ",x,label,y,id\n0,.5,a,1.25E+03,1\n1, -2 ,b,TRUE,2\n",
     ],
 )
@@ -215,7 +219,7 @@ def test_features_are_found_by_name_in_any_order(tmp_path):
         numbers(tmp_path, "b,c\n1,2\n", remembered=remembered)
 
 
-@pytest.mark.parametrize("cell", ["1,234", "", "NaN", "inf", "1e39", "5 kg", "1.234,5"])
+@pytest.mark.parametrize("cell", ["1,234", "", "NaN", "inf", "1e39", "5 kg", "1,23.5"])
 def test_a_number_that_is_missing_or_ambiguous_is_not_guessed(tmp_path, cell):
     with pytest.raises(lk.Error, match=f'row 3: "{cell}" in column "y"'):
         numbers(tmp_path, f"x;y\n1;2\n3;{cell}\n")

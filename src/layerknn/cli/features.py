@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -11,20 +12,24 @@ import numpy as np
 from layerknn.cli.tables import Table
 from layerknn.errors import Error
 
-# A comma that cannot be one between thousands.
-_DECIMAL_COMMA = re.compile(r"\d,(?!\d{3}\b)\d|(?<![\d,])0,\d|\d{4},\d")
+# A point or a comma that cannot be one between thousands.
+_DECIMAL = {
+    mark: re.compile(rf"[{mark}](?!\d{{3}}\b)\d|(?:(?<![\d.,])0|\d{{4}})[{mark}]\d")
+    for mark in ".,"
+}
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _TRUTH = {"true": 1.0, "false": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Features:
-    """The columns at `positions`, with the file's one decimal mark."""
+    """The columns at `positions`. `mark` is the file's decimal mark, if some number proves it."""
 
     table: Table
     names: Sequence[str]
     positions: Sequence[int]
-    mark: str
+    mark: str | None
 
     @classmethod
     def of(cls, table: Table, names: Sequence[str] | None, others: Collection[int | None]) -> Self:
@@ -34,12 +39,12 @@ class Features:
             raise Error(f"{table.path} has no column of texts, image paths or numbers.")
         remedy = "The model needs all of its features."
         positions = [table.column([name], remedy) for name in names]
-        mark = "."
+        mark = None
         for _, cells in table:
-            numbers = " ".join(cells[position] for position in positions)
-            if "." in numbers:
+            numbers = "\t".join(cells[position] for position in positions)
+            if _DECIMAL["."].search(numbers):
                 return cls(table, names, positions, ".")
-            if mark == "." and _DECIMAL_COMMA.search(numbers):
+            if mark is None and _DECIMAL[","].search(numbers):
                 mark = ","
         return cls(table, names, positions, mark)
 
@@ -57,7 +62,15 @@ class Features:
         return np.array(values, np.float32)
 
     def _number(self, cell: str) -> float:
+        if self.mark != ",":
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
+        if self.mark and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != self.mark:
+            cell = cell.replace(grouped[1], "")
         try:
-            return float(cell.replace(self.mark, ".").replace("−", "-"))
+            return float(cell.replace(self.mark or ".", "."))
         except ValueError:
-            return _TRUTH.get(cell.strip().lower(), math.nan)
+            return _TRUTH.get(cell.lower(), math.nan)

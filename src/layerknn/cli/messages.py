@@ -1,6 +1,8 @@
 """What the command line says on standard error."""
 
+import io
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +40,8 @@ def for_people() -> Iterator[None]:
             shown.add(text)
             note(f"Warning: {_with_options(text)}")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = show
         try:

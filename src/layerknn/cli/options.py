@@ -80,6 +80,11 @@ def _deviations(text: str) -> list[float]:
     return numbers
 
 
+def search_device(device: str | None) -> str | None:
+    """On a CPU the search has kernels of its own, and needs no torch."""
+    return None if device == "cpu" else device
+
+
 def column(role: str) -> Decorator:
     """`--ROLE-column NAME`."""
     what = "image paths" if role == "image" else f"{role}s"
@@ -143,8 +148,9 @@ preprocessing = group(
     click.option("--mean", type=_per_channel, metavar="R,G,B", help="Subtract this from pixels."),
     click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
 )
+device = click.option("--device", metavar="DEVICE", help="A torch device to work on, such as cuda.")
 machine = group(
-    click.option("--device", metavar="DEVICE", help="A torch device to work on, such as cuda."),
+    device,
     click.option(
         "--threads",
         type=click.IntRange(1),

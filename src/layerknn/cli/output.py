@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
@@ -84,7 +84,9 @@ def deliver(frames: Iterable["pd.DataFrame"], out: Path | None, as_json: bool) -
         for _ in frames:
             pass
     else:
-        _delimited(frames, sys.stdout, ",")
+        with click.open_file("-", "w", encoding="utf-8") as pipe:
+            _delimited(frames, pipe, ",")
+            pipe.flush()
     return out is not None or (not as_json and sys.stdout.isatty())
 
 
@@ -99,7 +101,7 @@ def _write(frames: Iterable["pd.DataFrame"], path: Path, suffix: str) -> None:
             _delimited(frames, file, "\t" if suffix == ".tsv" else ",")
 
 
-def _delimited(frames: Iterable["pd.DataFrame"], file: TextIO, separator: str) -> None:
+def _delimited(frames: Iterable["pd.DataFrame"], file: IO[str], separator: str) -> None:
     writer = csv.writer(file, delimiter=separator, lineterminator="\n")
     for index, record in enumerate(records(frames)):
         if not index:

@@ -8,6 +8,7 @@ from typing import Any
 
 from layerknn.cli import labels, models
 from layerknn.cli.messages import warn
+from layerknn.cli.options import search_device
 from layerknn.cli.preprocessing import Batches, encoder
 from layerknn.cli.settings import Reading, Settings
 from layerknn.cli.sources import open_samples
@@ -48,10 +49,8 @@ def cluster(address: str | None) -> Iterator[dict[str, Any]]:
 @contextmanager
 def searching(options: Options) -> Iterator[dict[str, Any]]:
     """The keyword arguments of `Repository.search` that a command's options give."""
-    search = {name: options[name] for name in ("threads", "device", "approximate")}
-    # On a CPU the search has kernels of its own, and needs no torch.
-    if search["device"] == "cpu":
-        del search["device"]
+    search = {name: options[name] for name in ("threads", "approximate")}
+    search["device"] = search_device(options["device"])
     with cluster(options["scheduler"]) as client:
         yield {name: value for name, value in search.items() if value is not None} | client
 

@@ -167,9 +167,8 @@ def _delimited(path: Path, names: set[str], encoding: str | None, copy: Path) ->
     copy.write_text(heading, "utf-8", newline="")
     source = f"(?, all_varchar = true, {_DIALECT})"
     [(separator,)] = _query(path, f"SELECT Delimiter FROM sniff_csv{source}", [literal(copy)])
-    header = [
-        name.strip() for name in next(_query(path, f"FROM read_csv{source}", [literal(copy)]))
-    ]
+    header = next(_query(path, f"FROM read_csv{source}", [literal(copy)]))
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
     # DuckDB takes UTF-8 with one kind of line end, and skips blank lines without counting them.
     blank = set()
@@ -198,13 +197,13 @@ def _delimited(path: Path, names: set[str], encoding: str | None, copy: Path) ->
             if surplus and surplus.strip():
                 raise _row_error(path, number, _TOO_LONG)
             if cells[-1] is not None:
-                yield number, cells
+                yield number, [cell.removeprefix(" ") for cell in cells] if spaced else cells
             elif text.strip():
                 raise _row_error(path, number, _TOO_SHORT if next(found, None) else _UNCLOSED)
         # An open quote swallows the rest of the file without an error, and the end mark with it.
         raise _row_error(path, number + 1, _UNCLOSED)
 
-    return Table(path, header, rows)
+    return Table(path, [name.strip() for name in header], rows)
 
 
 def _query(path: Path, sql: str, arguments: list[Any], above: int = 0) -> Iterator[tuple[Any, ...]]:
@@ -276,6 +275,8 @@ def _json_lines(path: Path, encoding: str | None) -> Table:
                 ) from error
 
     header = list(dict.fromkeys(key for _, record in records() for key in record))
+    if not header:
+        raise Error(f"{path} is empty. It needs a JSON object for each sample.")
     return Table(
         path, header, lambda: ((n, [_text(row.get(key)) for key in header]) for n, row in records())
     )

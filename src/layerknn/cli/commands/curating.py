@@ -14,8 +14,12 @@ SHOWN = 20
 @options.command("audit runs/bert --out suspects.csv")
 @options.folder
 @options.out_file(*output.SUFFIXES)
+@click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
+@options.device
 @options.as_json
-def audit(folder: Path, out: Path | None, as_json: bool) -> None:
+def audit(
+    folder: Path, out: Path | None, approximate: bool, device: str | None, as_json: bool
+) -> None:
     """Find training labels that are probably wrong.
 
     Correct the label column of the file from --out, and give it to relabel. Without --out, a
@@ -25,7 +29,7 @@ def audit(folder: Path, out: Path | None, as_json: bool) -> None:
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)
-    frame = audit_labels(repository)
+    frame = audit_labels(repository, device=options.search_device(device), approximate=approximate)
     if names := repository.class_names:
         for column in ("label", "suggested_label"):
             frame[column] = [names[index] for index in frame[column]]

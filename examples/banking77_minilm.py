@@ -1,0 +1,39 @@
+"""Fine-tunes MiniLM on Banking77 as the benchmarks do, and saves it for the command line.
+
+    python -m examples.banking77_minilm --data DATA --out banking
+
+It also halves the test questions into heldout.csv and test.csv. See docs/examples.md.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchmarks import datasets, training
+
+
+def save(model: Any, tokenizer: Any, data: datasets.Data, out: Path) -> None:
+    """Writes the model's folder and the two tables."""
+    model.save_pretrained(out / "model")
+    tokenizer.save_pretrained(out / "model")
+    categories = [data.class_names[label] for label in data.test_labels]
+    questions = pd.DataFrame({"text": data.test_inputs, "category": categories})
+    # The file is sorted by class.
+    heldout = questions.sample(frac=0.5, random_state=0)
+    heldout.to_csv(out / "heldout.csv", index_label="id")
+    questions.drop(heldout.index).to_csv(out / "test.csv", index_label="id")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    datasets.add_data_option(parser)
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    arguments = parser.parse_args()
+    data = datasets.load("banking77", arguments.data)
+    save(training.trained("minilm", data, seed=0), training.tokenizer(), data, arguments.out)
+
+
+if __name__ == "__main__":
+    main()
