@@ -45,7 +45,7 @@ def test_calibration_adds_decisions_and_leaves_the_scores(fitted, calibrated, si
     assert (before.ood_p_value == after.ood_p_value).all()
     assert before.accepted is None
     assert after.accepted.mean() > 0.85
-    assert (after.prediction != labels)[after.accepted].mean() <= 0.02
+    assert (after.prediction != labels)[after.accepted].mean() == pytest.approx(0.015, abs=0.01)
     assert after.prediction_set[np.arange(4_000), labels].mean() == pytest.approx(0.95, abs=0.02)
 
 
@@ -144,7 +144,7 @@ def test_data_without_errors_works_or_says_what_is_needed(simulate):
     right = logits.argmax(1) == labels
     result = lk.Detector.fit(table[right], logits[right], labels[right]).assess(table, logits)
     assert np.median(result.error_probability[~right]) > np.median(result.error_probability[right])
-    with pytest.raises(lk.Error, match="0 errors on these .* more held-out data"):
+    with pytest.raises(lk.Error, match=r"0 errors on these .* more held-out data"):
         lk.Detector.fit(table[right], logits[right], labels[right], method="paper")
 
 

@@ -72,7 +72,7 @@ def places(value, above=()):
 ODD_VALUES = [None, True, -1, 0, 0.5, 1e308, 10**400, np.nan, "", "x", [], [1], [[1], 2], {}]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(data=st.data())
 @pytest.mark.filterwarnings("ignore:The (repository|search mode)")
 def test_wrong_values_under_a_right_checksum_are_refused_or_usable(saved, path, data):

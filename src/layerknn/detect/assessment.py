@@ -1,7 +1,7 @@
 """What a detector says about some predictions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -57,8 +57,9 @@ class Assessment:
     # The guarantees behind `accepted` and `prediction_set`.
     _budget: Budget | None = None
     _coverage: Coverage | None = None
-    # Whoever has the training examples at hand can supply a richer notebook display.
-    _display: Callable[["Assessment"], str] | None = field(default=None)
+    # Whoever has the inputs and the training examples at hand can supply a richer notebook display.
+    _display: Callable[["Assessment"], str] | None = None
+    _inputs: np.ndarray | None = None
 
     @cached_property
     def decision_change(self) -> np.ndarray:
@@ -77,7 +78,8 @@ class Assessment:
         """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
         rows = np.atleast_1d(np.arange(len(self))[rows])
         selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
-        return replace(self, table=self.table[rows], **selected)
+        inputs = None if self._inputs is None else self._inputs[rows]
+        return replace(self, table=self.table[rows], _inputs=inputs, **selected)
 
     def to_frame(self) -> "pd.DataFrame":
         """One row per input, with a column for each attribute that is not `None`.
@@ -101,8 +103,10 @@ class Assessment:
         errors = self.error_probability.sum()
         return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
 
-    def _repr_html_(self) -> str | None:
-        return None if self._display is None else self._display(self)
+    def _repr_html_(self) -> str:
+        if self._display is not None:
+            return self._display(self)
+        return f"<p>{self!r}</p>{self.to_frame().to_html(max_rows=20)}"
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}

@@ -221,7 +221,7 @@ class Detector:
             _classes=classes,
             _origin=origin,
             _model=METHODS[content["method"]].from_json(content["model"], len(layers), classes),
-            _ood=OodModel.from_json(content["ood"]),
+            _ood=OodModel.from_json(content["ood"], len(layers)),
             _forecast=Forecast.from_json(content["forecast"]),
             _fitted_on=tuple(
                 stored.numbers(fitted_on, len(fitted_on), least=0, most=2**32).astype(int).tolist()

@@ -4,13 +4,17 @@ Each input chooses one of m options. Option j has the score `offset[j] + feature
 biases[class of j]`, and the scores' softmax gives the options' shares.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 from scipy import linalg, sparse
 
 FOLDS = 5
+# The first leaves the temperature alone free.
+_STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
+_USUAL_MARGIN = 5
 _BLOCK = 2**19  # Feature values that are worked on at once, to stay in the cache.
 _TOLERANCE = 0.01  # In nats, summed over all inputs.
 
@@ -42,6 +46,55 @@ class Choices:
     def losses(self, parameters: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         """The negative log share of each input's chosen option, (n,)."""
         return -self.log_shares(parameters)[np.arange(len(chosen)), chosen]
+
+
+def concatenate(parts: Sequence[Choices]) -> Choices:
+    """The choices of successive batches of inputs, as one."""
+    return Choices(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Choices)))
+
+
+def cross_validated(
+    choices: Choices, chosen: np.ndarray, biases: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weights and the `biases` biases, under the penalty with the least held-out log loss.
+
+    The first feature must be the offset itself, so that its weight is a temperature. That one is
+    hardly penalised. The others are shrunk to 0 unless they do better on held-out inputs.
+    """
+    scales = np.append(_spreads(choices), np.ones(biases))
+
+    def penalties(strength: float) -> np.ndarray:
+        # Logits that lie close together, such as cosines, need a large weight to be calibrated.
+        temperature = min(1, scales[0] / _USUAL_MARGIN) ** 2
+        return np.append(temperature, strength * scales[1:] ** 2)
+
+    fold = folds(len(chosen))
+    fits = [np.zeros(len(scales))] * FOLDS
+    trials = []
+    for strength in _STRENGTHS:
+        losses = np.empty(len(chosen))
+        for number in range(FOLDS):
+            held = fold == number
+            # From the same fold's last fit, Newton's method needs two or three steps.
+            fits[number] = fit(choices[~held], chosen[~held], penalties(strength), fits[number])
+            losses[held] = choices[held].losses(fits[number], chosen[held])
+        trials.append((losses, strength, np.mean(fits, axis=0)))
+        if len(trials) > 2 and losses.sum() > trials[-2][0].sum():
+            break
+    losses, strength, start = min(trials, key=lambda trial: trial[0].sum())
+    gains = trials[0][0] - losses
+    if gains.mean() <= gains.std() / np.sqrt(len(gains)):
+        _, strength, start = trials[0]
+    parameters = fit(choices, chosen, penalties(strength), start)
+    return parameters[:-biases], parameters[-biases:]
+
+
+def _spreads(choices: Choices) -> np.ndarray:
+    """Each feature's root mean square difference between the best option and the next two."""
+    leading = np.argsort(-choices.offsets, axis=1)[:, :3, None]
+    features = np.take_along_axis(choices.features, leading, axis=1)
+    spreads = np.sqrt(np.square(features[:, 1:] - features[:, :1], dtype=float).mean(axis=(0, 1)))
+    return np.where(spreads > 0, spreads, 1.0)
 
 
 def fit(

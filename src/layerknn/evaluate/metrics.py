@@ -37,7 +37,7 @@ class Ranking:
     def metrics(self, max_risk: float, rows: np.ndarray | None = None) -> np.ndarray:
         """The `METRICS`, as fractions, of all predictions or of a resample `rows` of them.
 
-        - `aupr_plus`, `aupr_minus`: average precision, with right or wrong predictions as positives.
+        - `aupr_plus`, `aupr_minus`: average precision of the right, and of the wrong predictions.
         - `aurc`: the mean over i of the error rate among the i least doubtful predictions, averaged
           over every order of ties.
         - `augrc`: the area under accepted errors / n as a function of coverage.
