@@ -1,18 +1,55 @@
 """Runs the search on one state of a repository, and keeps its indexes between searches."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from layerknn import checks
 from layerknn.progress import progress
-from layerknn.search import cpu, metrics, nearest
+from layerknn.search import approximate, cpu, metrics, nearest
+from layerknn.search.approximate import EXACT
+from layerknn.search.cells import Cells
 from layerknn.search.runs import Run
+from layerknn.search.simd import TILE
 from layerknn.search.workers import Workers
-from layerknn.store import derived
+from layerknn.store import derived, paging
 from layerknn.store.snapshot import Snapshot
+
+# A stored value has four bytes, and its codes add up to about two.
+_BYTES_PER_VALUE = 6
+# Reading one page at random takes about as long as reading this many in order.
+_SEEK_PAGES = 16
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a search covers: some `runs` by number, the same `rows` of each, and the layers.
+
+    `shares` has each layer's share of cells to probe: `EXACT`, or 0 to leave the layer out.
+    """
+
+    runs: Sequence[int]
+    shares: Sequence[float]
+    rows: slice | None = None
+
+    def only(self, run: int, layer: int) -> Self:
+        shares = [share * (number == layer) for number, share in enumerate(self.shares)]
+        return replace(self, runs=[run], shares=shares)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """The run and layer of everything that is searched."""
+        return ((run, layer) for run in self.runs for layer, x in enumerate(self.shares) if x)
+
+
+def default_memory() -> int:
+    """Half of the machine's. Under a container's lower limit the system drops pages by itself."""
+    if os.name != "posix":
+        return 2**62
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 class Engine:
@@ -21,8 +58,8 @@ class Engine:
     def __init__(self, state: Snapshot, earlier: "Engine | None" = None) -> None:
         self.state = state
         self.metric = metrics.checked(state.manifest.metric)
-        self.runs = {
-            (run.key, int(state.starts[run.shards.start])): [
+        self.runs = [
+            [
                 Run(
                     layer,
                     [state.shards[shard].layers[number] for shard in run.shards],
@@ -32,37 +69,27 @@ class Engine:
                 for number, layer in enumerate(state.manifest.layers)
             ]
             for run in state.runs
-        }
-        known = earlier._indexes.copy() if earlier else {}
-        self._indexes: dict[tuple[str, int], list[cpu.Index]] = {
-            key: indexes for key, indexes in known.items() if key in self.runs
-        }
-
-    def indexes(self, workers: Workers) -> list[list[cpu.Index]]:
-        """The index of every run and layer. The first call loads or derives them."""
-        self.state.check_sizes()
-        missing = [
-            key
-            for key in self.runs
-            if key not in self._indexes
-            or not all(derived.intact(index.arrays) for index in self._indexes[key])
         ]
-        if missing:
-            widths = sum(self.state.manifest.layers.values())
-            with progress(
-                "Indexing", sum(self.runs[key][0].rows for key in missing), "rows"
-            ) as bar:
-                for key in missing:
-                    indexes = []
-                    for run in self.runs[key]:
-                        indexes.append(cpu.index(run, self.metric, workers))
-                        bar.update(run.rows * run.width // widths)
-                    self._indexes[key] = indexes
-        return [self._indexes[key] for key in self.runs]
+        self._names = [(run.key, int(state.starts[run.shards.start])) for run in state.runs]
+        known, names = earlier._indexes.copy() if earlier else {}, set(self._names)
+        self._indexes: dict[tuple[tuple[str, int], int, bool], Any] = {
+            key: index for key, index in known.items() if key[0] in names
+        }
+        self._resident: frozenset[tuple[int, int]] = frozenset()
+        self.chosen_shares: dict[int, list[float]] = {}
+
+    def whole(self, shares: Sequence[float] | None = None) -> Scope:
+        """Every row, by default searched exactly in every layer."""
+        return Scope(range(len(self.runs)), shares or [EXACT] * len(self.state.manifest.layers))
 
     def prepare(self) -> None:
         with Workers(None) as workers:
             self.indexes(workers)
+
+    def indexes(self, workers: Workers) -> list[list[cpu.Index]]:
+        """The exact search's index of every run and layer."""
+        found = self._load(self.whole(), workers)
+        return [[found[r, x] for x in range(len(run))] for r, run in enumerate(self.runs)]
 
     def queries(self, activations: Any) -> list[np.ndarray]:
         """The user's activations in the order of the layers, checked but not copied."""
@@ -76,25 +103,129 @@ class Engine:
         return [arrays[layer] for layer in widths]
 
     def search(
-        self, queries: list[np.ndarray], k: int, threads: int | None, device: Any = None
+        self,
+        queries: Sequence[np.ndarray],
+        k: int,
+        scope: Scope,
+        threads: int | None,
+        memory: int,
+        together: int = 1,
     ) -> np.ndarray:
-        """The sorted keys of the exact neighbours, of shape (n, layers, k)."""
-        with Workers(threads) as workers:
-            # The name "cpu" means our kernels; torch.device("cpu") runs the GPU's code on the CPU.
-            if device not in (None, "cpu"):
-                from layerknn.search import gpu
+        """The sorted keys of the nearest rows in `scope`, of shape (n, layers, k).
 
-                self.state.check_sizes()
-                return gpu.search(
-                    [*self.runs.values()], queries, k, self.metric, gpu.checked(device)
-                )
-            return cpu.search(self.indexes(workers), queries, k, workers)
+        A quarter of `memory` is for work arrays. If everything that was searched so far fits in the
+        rest, it stays mapped. Otherwise the rows stream through half of it. Searches that run
+        `together` share those amounts.
+        """
+        self.state.check_sizes()
+        heaps = np.full((len(queries), len(queries[0]), k), nearest.EMPTY)
+        with Workers(threads) as workers:
+            working_bytes = min(cpu.WORKING_BYTES, memory // 4 // together)
+            step = partial(self._step, queries, heaps, workers, working_bytes)
+            before, self._resident = self._resident, self._resident.union(scope)
+            values = sum(self.runs[r][x].rows * self.runs[r][x].width for r, x in self._resident)
+            if values * _BYTES_PER_VALUE <= memory * 3 // 4:
+                step(scope)
+            else:
+                self._resident = frozenset()
+                for run, layer in before:
+                    self._release(run, layer)
+                for window in self._windows(scope, heaps[0].size, memory // 2 // together):
+                    step(window)
+        heaps.sort(axis=2)
+        return heaps.transpose(1, 0, 2)
+
+    def search_on(self, device: Any, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
+        """What an exact `search` of the whole gives, from a torch device."""
+        from layerknn.search import gpu
+
+        self.state.check_sizes()
+        return gpu.search(self.runs, queries, k, self.metric, gpu.checked(device))
 
     def unpack(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions and distances of a finished search."""
-        for run, unfilled in zip(
-            next(iter(self.runs.values())), (keys[:, :, -1] >= nearest.EMPTY).T, strict=True
-        ):
+        for run, unfilled in zip(self.runs[0], (keys[:, :, -1] >= nearest.EMPTY).T, strict=True):
             if unfilled.any():
                 raise run.damaged()
         return nearest.unpack(np.ascontiguousarray(keys))
+
+    def _step(
+        self,
+        queries: Sequence[np.ndarray],
+        heaps: np.ndarray,
+        workers: Workers,
+        working_bytes: int,
+        scope: Scope,
+    ) -> None:
+        indexes = self._load(scope, workers)
+        cells = [(x, index) for (_, x), index in indexes.items() if isinstance(index, Cells)]
+        approximate.search(cells, queries, scope.shares, heaps, workers, working_bytes)
+        # Short runs are exact in every layer, and long ones perhaps in some.
+        exact: dict[tuple[int, ...], list[list[cpu.Index]]] = {}
+        for run in scope.runs:
+            layers = tuple(
+                x for _, x in replace(scope, runs=[run]) if not self._probed(scope, run, x)
+            )
+            if layers:
+                exact.setdefault(layers, []).append([indexes[run, layer] for layer in layers])
+        for layers, runs in exact.items():
+            own, vectors = heaps[list(layers)], [queries[layer] for layer in layers]
+            rows, k = scope.rows or slice(None), heaps.shape[2]
+            cpu.search(runs, vectors, k, workers, rows=rows, heaps=own, working_bytes=working_bytes)
+            heaps[list(layers)] = own
+
+    def _windows(self, scope: Scope, neighbours: int, size: int) -> Iterator[Scope]:
+        """Cuts `scope` into parts of `size` bytes of one layer, and releases each after its turn.
+
+        Cells are scattered over their run, so a layer that is probed is not cut.
+        """
+        layers = np.flatnonzero(scope.shares)
+        spans = {r: range(self.runs[r][0].rows)[scope.rows or slice(None)] for r in scope.runs}
+        seen = 0
+        with progress("Searching", sum(map(len, spans.values())), "rows") as bar:
+            for number, rows in spans.items():
+                seen += len(rows)
+                for layer in layers:
+                    run = self.runs[number][layer]
+                    step = TILE * max(1, size // (TILE * run.width * _BYTES_PER_VALUE))
+                    step = len(rows) if self._probed(scope, number, layer) else step
+                    # Codes rule out all but about twice the rows that enter a heap.
+                    share_read = 2 * neighbours / seen * max(1, 1024 / run.width)
+                    sparse = self.metric in metrics.METRICS[:2] and share_read * _SEEK_PAGES < 1
+                    paging.read_ahead(run.parts, not sparse)
+                    for start in rows[::step]:
+                        window = slice(start, min(start + step, rows.stop))
+                        yield replace(scope.only(number, layer), rows=window)
+                        self._release(number, layer)
+                    paging.read_ahead(run.parts, True)
+                bar.update(len(rows))
+
+    def _probed(self, scope: Scope, run: int, layer: int) -> bool:
+        return scope.shares[layer] < EXACT and self.runs[run][0].rows >= approximate.LEAST_ROWS
+
+    def _load(self, scope: Scope, workers: Workers) -> dict[tuple[int, int], Any]:
+        """The index of each run and layer in `scope`. The first call loads or derives them."""
+        self.state.check_sizes()
+        keys = {(r, x): (self._names[r], x, self._probed(scope, r, x)) for r, x in scope}
+        missing = [
+            place
+            for place, key in keys.items()
+            if key not in self._indexes or not derived.intact(self._indexes[key].arrays)
+        ]
+        if missing:
+            sizes = [self.runs[r][x].rows * self.runs[r][x].width for r, x in missing]
+            with progress("Indexing", sum(sizes), "values", hidden=len(missing) == 1) as bar:
+                bar.unit_scale = True
+                for (run, layer), size in zip(missing, sizes, strict=True):
+                    make = Cells if self._probed(scope, run, layer) else cpu.index
+                    index = make(self.runs[run][layer], self.metric, workers)
+                    self._indexes[keys[run, layer]] = index
+                    self._release(run, layer)
+                    bar.update(size)
+        return {place: self._indexes[key] for place, key in keys.items()}
+
+    def _release(self, run: int, layer: int) -> None:
+        paging.release(self.runs[run][layer].parts)
+        for probed in (False, True):
+            if index := self._indexes.get((self._names[run], layer, probed)):
+                paging.release(index.arrays.values())

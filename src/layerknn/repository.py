@@ -122,6 +122,21 @@ class Repository:
         with self._transaction() as change:
             change.remove(ids)
 
+    def condense(self, new_path: str | os.PathLike[str], fraction: float = 0.1) -> Self:
+        """Writes a repository of a `fraction` of the rows in a new or empty folder, and opens it.
+
+        The rows keep their ids, labels and previews. A detector has to be fitted again.
+        """
+        from layerknn import condensation
+
+        count = max(1, round(checks.proportion(fraction, "fraction") * len(self)))
+        if not len(self):
+            raise ArgumentError("The repository has no rows to condense. Add some first.")
+        state = self._state
+        with self._building(new_path) as change:
+            condensation.copy(state, condensation.choose(state, count), change)
+        return type(self).open(new_path)
+
     def verify(self) -> None:
         """Reads every committed file, and raises an `Error` that names any that are damaged."""
         snapshot.verify(self.path)
@@ -135,6 +150,7 @@ class Repository:
         device: str | None = None,
         approximate: bool = False,
         client: Any = None,
+        memory: int | None = None,
     ) -> NeighborTable:
         """Finds each input's `k` nearest rows in every layer.
 
@@ -142,7 +158,16 @@ class Repository:
             activations: Maps each layer's name to an (n, d) array.
             threads: How many threads to use. By default, one per CPU that the process may use.
             device: A torch device to search on, such as `"cuda"`. The table is the same.
+            approximate: Looks only at the clusters near each input, enough of them to find about
+                95% of the neighbours. The first call builds the index. Distances stay exact.
+            client: A `dask.distributed.Client` whose workers see this folder at the same path.
+                The table is the same. `threads` is then per task, and `memory` per worker.
+            memory: The bytes that stored rows and work arrays may take up, mapped files included.
+                By default, half of the machine's. A larger repository streams from disk.
         """
+        from layerknn import routing
+
+        options = routing.Options(threads, device, approximate, client, memory)
         engine = self._engine()
         state = engine.state
         k = checks.whole_number(k, "k", most=checks.MAX_K)
@@ -150,12 +175,20 @@ class Repository:
             raise ArgumentError(
                 f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
             )
-        positions, distances = engine.unpack(
-            engine.search(engine.queries(activations), k, threads, device)
-        )
-        origin = Origin(self.metric, state.manifest.revision)
+        keys = routing.search(engine, engine.queries(activations), k, options)
+        positions, distances = engine.unpack(keys)
+        origin = Origin(self.metric, state.manifest.revision, bool(approximate))
         neighbours = state.ids[positions], state.labels[positions], distances
         return NeighborTable(tuple(state.manifest.layers), *neighbours, _origin=origin)
+
+    def recall(self, activations: Mapping[str, Any], k: int = 20) -> dict[str, float]:
+        """For each layer, the share of these inputs' neighbours that `approximate=True` finds."""
+        found, exact = (self.search(activations, k, approximate=x) for x in (True, False))
+        if not len(exact):
+            raise ArgumentError("There are no inputs to measure the recall on. Give some.")
+        # A row as near as the k-th is as good as the one that won the tie.
+        shares = (found.distances <= exact.distances[:, :, -1:]).mean(axis=(0, 2))
+        return dict(zip(self.layers, shares.tolist(), strict=True))
 
     def _engine(self) -> "Engine":
         """The engine of the current state. It is imported late, since numba takes a while."""
@@ -166,9 +199,12 @@ class Repository:
             engine = self._last_engine = Engine(self._state, engine)
         return engine
 
-    def _prepare(self) -> None:
+    def _prepare(self, client: Any = None) -> None:
         """Derives and saves what the first search would, so that a read-only copy has it."""
-        self._engine().prepare()
+        if client is None:
+            self._engine().prepare()
+        else:
+            self.search({x: self._vectors(x, [0]) for x in self.layers}, 1, client=client)
 
     @classmethod
     def _create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
@@ -181,6 +217,22 @@ class Repository:
     def _start_build(cls, path: Any, metric: str, class_names: Any = None) -> Self:
         """A new repository that is marked unfinished, or the unfinished one in `path`."""
         return cls._create(path, metric, class_names, finished=False)
+
+    @contextmanager
+    def _building(self, path: Any) -> Iterator[Transaction]:
+        """Fills a new repository with this one's settings. After a failure there is none."""
+        new = self._start_build(path, self.metric, self.class_names)
+        if len(new):
+            raise Error(f"{new.path} holds an unfinished build. Choose a new or empty folder.")
+        try:
+            with new._transaction() as change:
+                change.metadata.update(self._metadata)
+                yield change
+                change.finish_build()
+        except BaseException:
+            new._discard()
+            raise
+        new._prepare()
 
     def _discard(self) -> None:
         folders.discard(self.path)

@@ -79,7 +79,7 @@ def test_learnt_groups_are_used_and_stay_exact(stored, assert_exact, smooth, met
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
-    ((index,),) = repo._engine()._indexes.values()
+    (index,) = repo._engine()._indexes.values()
     assert len(index.levels) > 1
     assert index.levels[0].width(8) <= rows.shape[1] / 3
 

@@ -20,6 +20,7 @@ from typing import IO
 import numpy as np
 
 from layerknn.files import PARTIAL, writing_to
+from layerknn.store import paging
 
 FOLDER = "derived"
 _FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.[\w.-]+")
@@ -27,6 +28,7 @@ _HEADER_BYTES = 4096
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _SMALL_BYTES = 2**18
+_RESIDENT_BYTES = 2**23
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """The dtype and shape of each array."""
@@ -35,11 +37,14 @@ Pieces = Iterable[Mapping[str, np.ndarray]]
 Recipe = Callable[[], tuple[Layout, Pieces]]
 
 
-def load(folder: Path, subject: str, kind: str, recipe: Recipe) -> dict[str, np.ndarray]:
+def load(
+    folder: Path, subject: str, kind: str, recipe: Recipe, costly: bool = False
+) -> dict[str, np.ndarray]:
     """Read-only arrays, from their file or else from `recipe`.
 
     `subject` starts with the key of the run that they describe. Where the folder cannot be
-    written, a nameless temporary file holds them for as long as they are in use.
+    written, a nameless temporary file holds them for as long as they are in use. Small arrays
+    are not saved unless they are `costly`.
     """
     name = f"{subject}.{kind}"
     path = folder / FOLDER / name
@@ -50,18 +55,19 @@ def load(folder: Path, subject: str, kind: str, recipe: Recipe) -> dict[str, np.
         ):
             return _arrays(content)
     layout, pieces = recipe()
-    if _offsets(layout)[1] < _SMALL_BYTES:
+    if _offsets(layout)[1] < _SMALL_BYTES and not costly:
         return _arrays(_in_memory(layout, pieces))
     partial = path.with_name(f"{name}.{uuid.uuid4().hex}{PARTIAL}")
+    unused = [(layout, pieces)]
     try:
         path.parent.mkdir(exist_ok=True)
         with partial.open("w+b") as file:
-            content = _on_disk(name, file, layout, pieces)
+            content = _on_disk(name, file, *unused.pop())
         with suppress(OSError):
             partial.replace(path)
     except OSError:
         with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-            content = _on_disk(name, file, *recipe())
+            content = _on_disk(name, file, *(unused.pop() if unused else recipe()))
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -119,9 +125,12 @@ def _on_disk(name: str, file: IO[bytes], layout: Layout, pieces: Pieces) -> mmap
 
 def _digest(name: str, content: mmap.mmap, end: int) -> bytes:
     """A hash of the sums of each 4 KB, which reads at the speed of memory."""
-    words = np.frombuffer(content, np.uint64, end // 8)
-    sums = np.add.reduceat(words, np.arange(0, len(words), 512))
-    return hashlib.sha256(name.encode() + content[:_HEADER_BYTES] + sums.tobytes()).digest()
+    digest = hashlib.sha256(name.encode() + content[:_HEADER_BYTES])
+    for start in range(0, end, _RESIDENT_BYTES):
+        words = np.ndarray(min(end - start, _RESIDENT_BYTES) // 8, np.uint64, content, start)
+        digest.update(np.add.reduceat(words, np.arange(0, len(words), 512)).tobytes())
+        paging.release([words])
+    return digest.digest()
 
 
 def _arrays(content: mmap.mmap | memoryview) -> dict[str, np.ndarray]:

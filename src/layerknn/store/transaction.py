@@ -85,6 +85,19 @@ class Transaction:
         self._appended += count
         self.pending_bytes += count * row_bytes
 
+    def reserve(self, widths: dict[str, int], labels: Any, ids: Any) -> tuple[np.ndarray, ...]:
+        """The checked labels and ids of rows that another process will write. See `adopt`."""
+        self._next = replace(self._next, layers=widths)
+        return self._checked_labels(labels, len(labels)), self._claim_ids(ids, len(labels))
+
+    def adopt(self, shard: Shard) -> None:
+        """Appends a shard of reserved rows that another process has written into the folder."""
+        self._close_shard()
+        # Opening it proves that its files are here before a manifest lists them.
+        MappedShard(self._folder, shard, list(self._next.layers.values()))
+        self._shards.append(shard)
+        self._revise(shard)
+
     def relabel(self, ids: Any, labels: Any) -> None:
         """Gives committed rows new labels. Only their shards' label files are written again."""
         positions = self.base.positions(checks.row_ids(ids))

@@ -1,0 +1,64 @@
+"""Repositories of up to a million rows: shifted and mirrored CIFAR-10 through the paper's CNN."""
+
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+import layerknn as lk
+from benchmarks import datasets
+
+FOLDER = datasets.CACHE / "scale"
+LAYERS = ["pool1", "pool2", "fc", "output"]
+STEP = 12_500
+SHIFTS = [(0, 0), *(s for s in product((-2, 0, 2), repeat=2) if any(s)), (1, 1)]
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident, mapped files included: Linux's `VmHWM`."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def _augmented(data: datasets.Data, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    side = data.train_inputs.shape[2]
+    for (down, right), mirror in product(SHIFTS, (1, -1)):
+        for start in range(0, len(data.train_labels), STEP):
+            part = slice(start, start + min(STEP, rows))
+            padded = np.pad(data.train_inputs[part], [(0, 0), (0, 0), (2, 2), (2, 2)], "reflect")
+            moved = padded[:, :, 2 + down : 2 + down + side, 2 + right : 2 + right + side]
+            yield np.ascontiguousarray(moved[..., ::mirror]), data.train_labels[part]
+            rows -= len(moved)
+            if not rows:
+                return
+
+
+def build(rows: int, folder: Path | None) -> None:
+    """Writes the repository of `rows` rows, what that took, and the test set's activations."""
+    from benchmarks import training
+
+    data = datasets.load("cifar10", folder)
+    model = training.trained("cnn", data, 0)
+    shutil.rmtree(FOLDER / str(rows), ignore_errors=True)
+    repository = lk.Repository.create(FOLDER / str(rows))
+    seconds = {"capture": 0.0, "store": 0.0}
+    for images, labels in _augmented(data, rows):
+        start = time.process_time()
+        activations = lk.capture(model, training.batches(images, size=64), LAYERS)
+        captured = time.process_time()
+        repository.add(activations, labels)
+        seconds["capture"] += captured - start
+        seconds["store"] += time.process_time() - captured
+    cost = json.dumps({**seconds, "peak": peak_bytes()})
+    test = lk.capture(model, training.batches(data.test_inputs, size=64), LAYERS)
+    np.savez(FOLDER / "test.npz", labels=data.test_labels, **test)
+    (FOLDER / f"{rows}.json").write_text(cost)
+
+
+def test_set(rows: slice) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The activations and labels of some test images. The layer `output` holds the logits."""
+    with np.load(FOLDER / "test.npz") as saved:
+        return {layer: saved[layer][rows].copy() for layer in LAYERS}, saved["labels"][rows]

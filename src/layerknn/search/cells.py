@@ -1,0 +1,154 @@
+"""The approximate index of one run: its rows, clustered into cells by k-means on their byte codes.
+
+Every metric clusters by the L1 distance between codes (of unit vectors, for cosine). That is fast,
+and being integer arithmetic, it gives a query the same cells in any batch.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from layerknn.search.codes import Level, encode, panels
+from layerknn.search.compiled import kernel
+from layerknn.search.runs import Arrays, Layout, Run
+from layerknn.search.scan import all_bounds
+from layerknn.search.simd import TILE
+from layerknn.search.workers import Workers
+
+# Change the name whenever the meaning of the derived arrays changes.
+NAME = "cells1"
+CELL_ROWS = 128
+_ROUNDS = 4
+_TRAINING_BYTES = 2**26
+_PIECE_VALUES = 2**20
+
+Coded = tuple[np.ndarray, np.ndarray]
+"""The codes and terms of some vectors, as `encode` gives them."""
+
+
+class Cells:
+    """The cells of one run. Each fills whole tiles.
+
+    Attributes:
+        arrays: `centres` and `centre_terms` are coded like rows. `first` is each cell's first tile,
+            and `rows` has the run's row in each place of a tile, or −1. Bray-Curtis and Manhattan
+            add those rows' `panels` and `panel_terms`; the others, a factor per row in `scales`.
+    """
+
+    def __init__(self, run: Run, metric: str, workers: Workers) -> None:
+        self.run = run
+        self.metric = metric
+        self.coded = metric in ("braycurtis", "manhattan")
+        self.arrays = arrays = run.derived(NAME, lambda: self._recipe(workers))
+        self._level = Level(arrays["group"], arrays["offset"], arrays["span"], arrays["step"][0])
+
+    def prepared(self, vectors: np.ndarray) -> np.ndarray:
+        """`vectors` as they are compared: of unit length for cosine."""
+        if self.metric != "cosine":
+            return vectors
+        return (vectors * _inverse_norms(vectors)[:, None]).astype(np.float32)
+
+    def encode(self, prepared: np.ndarray) -> Coded:
+        return encode(self._level, prepared, self._level.width(8), self.metric == "braycurtis")
+
+    def nearest(self, queries: Coded, share: float) -> np.ndarray:
+        """Whether a cell is among the `share` of cells nearest to a query, (cells, queries)."""
+        distances = _distances(queries, (self.arrays["centres"], self.arrays["centre_terms"]))
+        last = int(np.ceil(share * distances.shape[1])) - 1
+        limits = np.partition(distances, last, axis=1)[:, last]
+        return np.ascontiguousarray((distances <= limits[:, None]).T)
+
+    def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
+        run = self.run
+        sample = self.prepared(run.sample(512))
+        level = self._level = Level.learn(sample, np.arange(run.width, dtype=np.int32))
+        centres = self._centres(workers)
+
+        def assign(rows: slice) -> np.ndarray:
+            return _distances(self._encoded(rows), centres).argmin(axis=1)
+
+        found = np.concatenate(list(workers.map(assign, self._pieces())))
+        used, cell, sizes = np.unique(found, return_inverse=True, return_counts=True)
+        first = np.cumsum([0, *-(-sizes // TILE)])
+        padding = np.repeat(TILE * first[:-1] - (np.cumsum(sizes) - sizes), sizes)
+        rows = np.full((first[-1], TILE), -1, np.int32)
+        rows.flat[np.arange(run.rows) + padding] = np.argsort(cell, kind="stable")
+        small = {"group": level.group, "offset": level.offset, "span": level.span}
+        small |= {"step": np.array([level.step]), "first": first, "rows": rows}
+        small |= {"centres": centres[0][used], "centre_terms": centres[1][used]}
+        layout = {name: (array.dtype.str, array.shape) for name, array in small.items()}
+        if not self.coded:
+            layout["scales"] = "f4", (run.rows,)
+            return layout, chain([small], workers.map(self._scales, self._pieces()))
+        layout["panels"] = "u1", (len(rows), TILE * level.width(8))
+        layout["panel_terms"] = "f4", (len(rows), 3, TILE)
+        groups = np.array_split(rows, min(len(rows), -(-rows.size * run.width // _PIECE_VALUES)))
+        return layout, chain([small], workers.map(self._panels, groups))
+
+    def _centres(self, workers: Workers) -> Coded:
+        """A few rounds of Lloyd's algorithm on a seeded sample."""
+        run, random = self.run, np.random.default_rng(0)
+        count = min(-(-run.rows // 2), max(_TRAINING_BYTES // run.width, TILE))
+        chosen = np.sort(random.choice(run.rows, count, replace=False))
+        groups = np.array_split(
+            chosen, min(count, -(-count * max(run.width, 512) // _PIECE_VALUES))
+        )
+        parts = list(workers.map(self._encoded, groups))
+        codes, terms = map(np.concatenate, zip(*parts, strict=True))
+        seeds = random.choice(count, min(count, -(-run.rows // CELL_ROWS)), replace=False)
+        centres = codes[seeds], terms[seeds]
+        for _ in range(_ROUNDS):
+            cell = np.concatenate(
+                list(workers.map(lambda part, c=centres: _distances(part, c).argmin(axis=1), parts))
+            )
+            sizes = np.bincount(cell, minlength=len(seeds))
+            means = np.rint(_sums(codes, cell, len(seeds)) / np.maximum(sizes, 1)[:, None])
+            mean_terms = np.zeros((len(seeds), 3), np.float32)
+            mean_terms[:, 2] = np.bincount(cell, terms[:, 2], len(seeds)) / np.maximum(sizes, 1)
+            centres = means[sizes > 0].astype(np.uint8), mean_terms[sizes > 0]
+        return centres
+
+    def _pieces(self) -> Iterator[slice]:
+        return self.run.pieces(_PIECE_VALUES * min(self.run.width, 512) // 512)
+
+    def _encoded(self, rows: slice | np.ndarray) -> Coded:
+        run = self.run
+        if isinstance(rows, slice):
+            return self.encode(self.prepared(run.sound(run.read(rows))))
+        vectors = np.empty((len(rows), run.width), np.float32)
+        for part, start in zip(run.parts, run.starts, strict=False):
+            inside = (start <= rows) & (rows < start + len(part))
+            vectors[inside] = part[rows[inside] - start]
+        return self.encode(self.prepared(run.sound(vectors)))
+
+    def _panels(self, rows: np.ndarray) -> Arrays:
+        codes, terms = self._encoded(np.maximum(rows.ravel(), 0))
+        return dict(zip(("panels", "panel_terms"), panels(codes, terms), strict=True))
+
+    def _scales(self, rows: slice) -> Arrays:
+        vectors = self.run.read(rows)
+        scales = _inverse_norms(vectors) if self.metric == "cosine" else np.ones(len(vectors))
+        with np.errstate(over="ignore"):
+            return {"scales": scales.astype(np.float32)}
+
+
+def _distances(vectors: Coded, centres: Coded) -> np.ndarray:
+    """Estimates, (vectors, centres): the bounds of `codes`, with no allowance for rounding."""
+    only_weights = np.float32([0, 0, 1])
+    return all_bounds(*((codes, terms * only_weights) for codes, terms in (vectors, centres)))
+
+
+def _inverse_norms(vectors: np.ndarray) -> np.ndarray:
+    norms = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1))
+    return np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+
+
+@kernel
+def _sums(codes: np.ndarray, cell: np.ndarray, cells: int) -> np.ndarray:
+    sums = np.zeros((cells, codes.shape[1]), np.int32)
+    for i in range(len(codes)):
+        total = sums[cell[i]]
+        for j in range(codes.shape[1]):
+            total[j] += codes[i, j]
+    return sums

@@ -1,0 +1,154 @@
+"""Exact search within the cells that each query chose. A cell is read once for all its queries."""
+
+import numpy as np
+
+from layerknn.search import simd
+from layerknn.search.cells import Cells
+from layerknn.search.compiled import kernel, read_only
+from layerknn.search.metrics import COSINE, METRICS
+from layerknn.search.nearest import key
+from layerknn.search.refine import Pairs, measure
+from layerknn.search.scan import scan
+from layerknn.search.simd import TILE
+
+_TILES = 16
+
+
+def probe(
+    cells: Cells, queries: np.ndarray, share: float, heaps: np.ndarray, stop: np.ndarray
+) -> None:
+    """Improves `heaps`, (queries, k), with the rows of each query's nearest `share` of cells."""
+    pairs, arrays = Pairs.of(METRICS.index(cells.metric), queries, cells.run), cells.arrays
+    prepared = read_only(cells.prepared(pairs.queries))
+    coded = cells.encode(prepared)
+    common = pairs, cells.nearest(coded, share), arrays["first"], arrays["rows"], heaps, stop
+    if cells.coded:
+        _by_codes(*common, *coded, arrays["panels"], arrays["panel_terms"])
+    else:
+        _by_squares(*common, prepared, arrays["scales"])
+
+
+@kernel
+def _by_codes(
+    pairs: Pairs,
+    chosen: np.ndarray,
+    first: np.ndarray,
+    rows: np.ndarray,
+    heaps: np.ndarray,
+    stop: np.ndarray,
+    codes: np.ndarray,
+    terms: np.ndarray,
+    panels: np.ndarray,
+    panel_terms: np.ndarray,
+) -> None:
+    own_codes, own_terms = np.empty_like(codes), np.empty_like(terms)
+    room = np.empty(_TILES * len(codes) * (TILE + 1), np.int32)
+    keys, owners = np.empty((2, (_TILES + 8) * TILE), np.int64)
+    waiting = 0
+    for cell in range(len(chosen)):
+        asking = _indices(chosen[cell])
+        count = len(asking)
+        for i in range(count):
+            _copy(codes[asking[i]], own_codes[i])
+            _copy(terms[asking[i]], own_terms[i])
+        for start in range(first[cell], first[cell + 1] if count else 0, _TILES):
+            end = min(start + _TILES, first[cell + 1])
+            size = (end - start) * count
+            bounds = room[: size * TILE].reshape((end - start, count, TILE))
+            minima = room[size * TILE : size * (TILE + 1)].reshape((end - start, count))
+            stored = panels[start:end], panel_terms[start:end]
+            scan(*stored, own_codes[:count], own_terms[:count], bounds, minima, stop)
+            if stop[0]:
+                return
+            for i in range(count):
+                worst = heaps[asking[i], 0]
+                for tile in range(end - start):
+                    if minima[tile, i] > worst >> 32:
+                        continue
+                    for lane in range(TILE):
+                        row = rows[start + tile, lane]
+                        keys[waiting] = np.int64(bounds[tile, i, lane]) << 32 | pairs.position + row
+                        owners[waiting] = asking[i]
+                        waiting += (row >= 0) & (keys[waiting] < worst)
+                if waiting >= 8 * TILE:
+                    measure(pairs, keys, owners, waiting, heaps)
+                    waiting = 0
+    measure(pairs, keys, owners, waiting, heaps)
+
+
+@kernel
+def _by_squares(
+    pairs: Pairs,
+    chosen: np.ndarray,
+    first: np.ndarray,
+    rows: np.ndarray,
+    heaps: np.ndarray,
+    stop: np.ndarray,
+    queries: np.ndarray,
+    scales: np.ndarray,
+) -> None:
+    width = queries.shape[1]
+    keys, owners = np.empty((2, 4 * TILE), np.int64)
+    addresses = np.empty(TILE, np.int64)
+    for cell in range(len(chosen)):
+        asking = _indices(chosen[cell])
+        for tile in range(first[cell], first[cell + 1] if len(asking) else 0):
+            if stop[0]:
+                return
+            own = rows[tile, : np.sum(rows[tile] >= 0)]
+            for lane, row in enumerate(own):
+                part = np.searchsorted(pairs.starts, row, side="right") - 1
+                addresses[lane] = pairs.addresses[part] + (row - pairs.starts[part]) * width * 4
+            for start in range(0, len(asking), 4):
+                four, waiting = asking[start : start + 4], 0
+                a, b = queries[four[0]], queries[four[1 % len(four)]]
+                c, d = queries[four[2 % len(four)]], queries[four[3 % len(four)]]
+                for lane, row in enumerate(own):
+                    sums = _squares(simd.floats_at(addresses[lane]), scales[row], a, b, c, d)
+                    for i, query in enumerate(four):
+                        value = _bound(sums[i], width, pairs.metric == COSINE)
+                        keys[waiting], owners[waiting] = key(value, pairs.position + row), query
+                        waiting += keys[waiting] < heaps[query, 0]
+                if waiting:
+                    measure(pairs, keys, owners, waiting, heaps)
+
+
+@kernel
+def _squares(
+    row: np.ndarray, scale: float, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
+) -> tuple[np.float32, ...]:
+    """Σ(query − scale · row)² for four queries, in float32."""
+    p = q = r = s = np.float32(0)
+    for j in range(len(a)):
+        x = row[j] * scale
+        p += (a[j] - x) * (a[j] - x)
+        q += (b[j] - x) * (b[j] - x)
+        r += (c[j] - x) * (c[j] - x)
+        s += (d[j] - x) * (d[j] - x)
+    return p, q, r, s
+
+
+@kernel
+def _bound(squares: float, width: int, cosine: bool) -> float:
+    """Takes rounding and underflow off a float32 sum. For unit vectors, 1 − cos = |a − b|² / 2."""
+    if not squares < np.inf:
+        return 0.0
+    length = np.sqrt(max(squares * (1 - (width + 8) * 2.0**-23) - width * 2.0**-125, 0.0))
+    return max(length - 2.0**-21, 0.0) ** 2 / 2 if cosine else length
+
+
+@kernel
+def _indices(mask: np.ndarray) -> np.ndarray:
+    """`np.flatnonzero` without branches."""
+    found, count = np.empty(len(mask) + 1, np.int64), 0
+    for i in range(len(mask)):
+        found[count] = i
+        count += mask[i]
+    return found[:count]
+
+
+@kernel
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Numba's own slice assignment is several times slower."""
+    for j in range(len(source)):
+        target[j] = source[j]
