@@ -92,7 +92,12 @@ def _blocks(
 
 
 def _features(table: NeighborTable, options: Options, units: np.ndarray) -> np.ndarray:
-    """float32 of shape (n, m, 1 + 4 · layers)."""
+    """The log-probability and four features per layer: float32 of shape (n, m, 1 + 4 · layers).
+
+    A neighbour's gap is how much nearer it is than the k-th, in `units`. For a class with v of the
+    neighbours, whose largest gap is g and whose gaps sum to k · s, the features are ln(1 + g / 4),
+    s, ln(1 + 50 s) and ln(1 + 2 v). All are 0 for a class without a neighbour.
+    """
     (n, m), layers = options.classes.shape, len(units)
     rows = np.arange(n)[:, None, None]
     option = options.of_class[rows, table.labels]
@@ -103,7 +108,7 @@ def _features(table: NeighborTable, options: Options, units: np.ndarray) -> np.n
     np.maximum.at(nearest, cells, gaps.ravel())
     total = np.bincount(cells, gaps.ravel(), len(nearest)) / table.k
     votes = np.bincount(cells, minlength=len(nearest))
-    per_layer = nearest, total, np.log1p(50 * total), np.log1p(2 * votes)
+    per_layer = np.log1p(nearest / 4), total, np.log1p(50 * total), np.log1p(2 * votes)
     columns = [feature.reshape(n, m, layers) for feature in per_layer]
     features = np.concatenate(
         [options.log_probabilities[:, :, None], *columns], 2, dtype=np.float32
