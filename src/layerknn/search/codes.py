@@ -1,8 +1,9 @@
 """Byte codes whose differences bound the L1 distance from below.
 
-A `Level` sums groups of dimensions, since |Σa − Σb| ≤ Σ|a − b|, and rounds each sum to a grid with
-one step for all groups. A group whose range needs more than 255 steps takes several bytes that fill
-one after the other, so that a few huge dimensions do not coarsen the rest. With the sums in steps,
+A `Level` sums groups of dimensions, each with a sign, since |Σ±(a − b)| ≤ Σ|a − b|. It rounds the
+sums to a grid with one step for all groups. A group whose range needs more than 255 steps takes
+several bytes that fill one after the other, so that a few huge dimensions do not coarsen the rest.
+With the sums in steps,
 
     L1(a, b) ≥ Σ|code(a) − code(b)| + |excess(a) − excess(b)| − slack(a) − slack(b)
 
@@ -16,7 +17,7 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.search.compiled import aligned, kernel, read_only
+from layerknn.search.compiled import aligned, inlined, kernel, read_only
 from layerknn.search.simd import SHRINK, TILE
 
 
@@ -25,7 +26,7 @@ class Level:
     """One way of coding vectors.
 
     Attributes:
-        group: The group of each dimension.
+        group: The group g of each dimension, or ~g if the dimension is subtracted from it.
         offset: The value of each group's first grid point.
         span: The length of each group's grid, in steps: 255 per byte.
         step: The distance between grid points.
@@ -39,8 +40,10 @@ class Level:
     @classmethod
     def learn(cls, sample: np.ndarray, group: np.ndarray) -> Self:
         """Fits the grid to a sample of rows. A poor fit costs speed, never exactness."""
-        sums = np.empty((len(sample), group.max() + 1), np.float32)
-        _sum_groups(read_only(sample), read_only(group), sums)
+        sums, groups = sample, max(group.max(), ~group.min()) + 1
+        if groups < len(group):
+            sums = np.empty((len(sample), groups), np.float32)
+            _sum_rows(read_only(sample), read_only(group), sums)
         # The median of several extremes ignores stray rows.
         folds = np.array_split(sums, min(7, len(sums)))
         low = np.median([fold.min(axis=0) for fold in folds], axis=0).astype(np.float64)
@@ -87,7 +90,7 @@ def panels(codes: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return read_only(words.copy().view(np.uint8).reshape(len(words), -1)), read_only(terms.copy())
 
 
-@kernel
+@inlined
 def bound(differences: int, a: np.ndarray, b: np.ndarray) -> np.float32:
     """The lower bound on a distance, from Σ|code(a) − code(b)| and the two vectors' terms."""
     steps = differences * SHRINK + abs(np.float64(a[1]) - b[1]) - a[0] - b[0]
@@ -96,11 +99,17 @@ def bound(differences: int, a: np.ndarray, b: np.ndarray) -> np.float32:
 
 
 @kernel
-def _sum_groups(rows: np.ndarray, group: np.ndarray, sums: np.ndarray) -> None:
+def _sum_groups(row: np.ndarray, group: np.ndarray, sums: np.ndarray) -> None:
     sums[:] = 0
+    for j in range(len(group)):
+        flip = group[j] >> 31
+        sums[np.uint32(group[j] ^ flip)] += np.float64(row[j]) * (flip | 1)
+
+
+@kernel
+def _sum_rows(rows: np.ndarray, group: np.ndarray, sums: np.ndarray) -> None:
     for i in range(len(rows)):
-        for j in range(len(group)):
-            sums[i, group[j]] += rows[i, j]
+        _sum_groups(rows[i], group, sums[i])
 
 
 @kernel
@@ -126,9 +135,7 @@ def _encode(
             for j in range(dimensions):
                 sums[j] = row[j]
         else:
-            sums[:] = 0
-            for j in range(dimensions):
-                sums[np.uint32(group[j])] += row[j]
+            _sum_groups(row, group, sums)
         slack = excess = 0.0
         for j in range(groups):
             value = (sums[j] - offset[j]) * per_step

@@ -13,7 +13,7 @@ _CALLED = ("codes", "compiled", "instructions", "metrics", "nearest", "refine", 
 _STAMP = zlib.crc32(b"".join((files(__package__) / f"{name}.py").read_bytes() for name in _CALLED))
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], inline: bool = False) -> Any:
     """Compiles `function` on first use, and caches it between processes where a folder allows.
 
     Kernels release the GIL and run on our own threads. Numba's `parallel=True` would kill forked
@@ -22,10 +22,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     function.__qualname__ += f"_{_STAMP:08x}"
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc"}}
+    options["forceinline"] = inline
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the installation nor a home folder can be written.
         return numba.njit(**options)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A kernel so small that a call would cost more than its work."""
+    return kernel(function, inline=True)
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

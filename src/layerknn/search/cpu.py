@@ -125,7 +125,7 @@ def _tasks(
 def _block_size(index: Index, rows: int, k: int, working_bytes: int) -> int:
     """Wide layers want many queries per row read; narrow ones, bounds that stay in cache."""
     per_query = 5 * rows + 12 * index.run.width + 32 * k
-    wanted = min(max(index.cost // 4, 32), 512)
+    wanted = min(max(index.cost // 4, 2**21 // rows), 512)
     return max(1, min(wanted, working_bytes // per_query))
 
 

@@ -7,9 +7,11 @@ of the distance, so a row can be skipped when it is not below the worst key kept
 
 import numpy as np
 
-from layerknn.search.compiled import kernel
+from layerknn.search import simd
+from layerknn.search.compiled import inlined, kernel
 from layerknn.search.metrics import BRAYCURTIS, EUCLIDEAN, MANHATTAN
 
+_STRETCH = 512
 POSITION = 2**32 - 1
 EMPTY = 0x7F800000 << 32
 """The key of an infinite distance, which fills a heap until rows replace it."""
@@ -25,12 +27,12 @@ def pack(positions: np.ndarray, distances: np.ndarray) -> np.ndarray:
     return distances.view(np.int32).astype(np.int64) << 32 | positions
 
 
-@kernel
+@inlined
 def key(value: float, position: int) -> int:
     return np.int64(np.float32(value).view(np.uint32) & 0x7FFFFFFF) << 32 | position
 
 
-@kernel
+@inlined
 def keep(heaps: np.ndarray, query: int, new: int) -> None:
     """Puts `new` in place of the worst key of a query's max-heap, if it is better."""
     if new >= heaps[query, 0]:
@@ -57,29 +59,41 @@ def merge(heaps: np.ndarray, found: np.ndarray, first: int, stop: int) -> None:
 
 
 @kernel
-def distance(metric: int, a: np.ndarray, b: np.ndarray, width: int) -> float:
-    """`metrics.distances` for one pair of float32 vectors, summed in float64."""
+def distance(metric: int, a: np.ndarray, b: np.ndarray, width: int, following: int = 0) -> float:
+    """`metrics.distances` for one pair of float32 vectors, summed in float64.
+
+    Meanwhile it fetches the vector at the address `following`, if one is given.
+    """
     total = first = second = 0.0
+    for start in range(0, width, _STRETCH):
+        stretch = range(start, min(start + _STRETCH, width))
+        if following:
+            for j in range(stretch.start, stretch.stop, 16):
+                simd.prefetch_far(following + 4 * j)
+        if metric == BRAYCURTIS:
+            for j in stretch:
+                x, y = np.float64(a[j]), np.float64(b[j])
+                total += abs(x - y)
+                first += abs(x) + abs(y)
+        elif metric == MANHATTAN:
+            for j in stretch:
+                total += abs(np.float64(a[j]) - np.float64(b[j]))
+        elif metric == EUCLIDEAN:
+            for j in stretch:
+                x = np.float64(a[j]) - np.float64(b[j])
+                total += x * x
+        else:
+            for j in stretch:
+                x, y = np.float64(a[j]), np.float64(b[j])
+                total += x * y
+                first += x * x
+                second += y * y
     if metric == BRAYCURTIS:
-        for j in range(width):
-            x, y = np.float64(a[j]), np.float64(b[j])
-            total += abs(x - y)
-            first += abs(x) + abs(y)
         return 0.0 if first == 0 else total / first
     if metric == MANHATTAN:
-        for j in range(width):
-            total += abs(np.float64(a[j]) - np.float64(b[j]))
         return total
     if metric == EUCLIDEAN:
-        for j in range(width):
-            x = np.float64(a[j]) - np.float64(b[j])
-            total += x * x
         return np.sqrt(total)
-    for j in range(width):
-        x, y = np.float64(a[j]), np.float64(b[j])
-        total += x * y
-        first += x * x
-        second += y * y
     if first == 0 or second == 0:
         return 1.0
     cosine = total / np.sqrt(first * second)

@@ -1,6 +1,6 @@
 """Chooses, from a sample of a layer's rows, the levels of codes that make its search cheapest."""
 
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 
 import numpy as np
 
@@ -42,12 +42,15 @@ def plan(sample: np.ndarray, rows: int, metric: str, workers: Workers) -> list[L
     thresholds = np.concatenate(
         [metrics.distances(metric, sample[i], sample[[j]]) for i, j in enumerate(kth)]
     )
-    differences = sample[learners] - sample[near[learners].argmin(axis=1)]
+    differences = np.empty((width, len(learners)), np.float32)
+    for part in np.array_split(np.arange(len(learners)), 8):
+        own = learners[part]
+        differences[:, part[0] : part[-1] + 1] = (sample[own] - sample[near[own].argmin(axis=1)]).T
     candidates = [(finest, survival(finest))]
-    for group in groupings(np.ascontiguousarray(differences.T), workers):
+    for group in islice(groupings(differences, workers), 1, None):
         level = Level.learn(sample[:512], group)
         candidates.insert(0, (level, survival(level)))
-        if candidates[0][1] > 0.3 or level.width(8) < 48:
+        if candidates[0][1] > 0.15 or level.width(8) < 48:
             break
     cascades = (c for size in (1, 2, 3) for c in combinations(candidates, size))
     return [level for level, _ in min(cascades, key=lambda cascade: _cost(cascade, width))]
@@ -59,7 +62,7 @@ def _cost(cascade: tuple[tuple[Level, float], ...], width: int) -> float:
     A byte of a single survivor costs several of the scan's, which works from registers. A vector
     has four bytes per value and comes from main memory.
     """
-    cost = cascade[0][0].width(8) + cascade[-1][1] * (50 * width + 20_000)
+    cost = cascade[0][0].width(8) + cascade[-1][1] * (90 * width + 30_000)
     for (_, share), (level, _) in pairwise(cascade):
-        cost += share * (5 * level.width(64) + 2_500)
+        cost += share * (7 * level.width(64) + 7_000)
     return cost

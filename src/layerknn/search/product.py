@@ -56,7 +56,7 @@ class Product:
         directions, terms = np.empty(queries.shape, np.float32), np.empty((len(queries), 2))
         _query_terms(queries, self.arrays["centre"], self._cosine, directions, terms)
         # Small enough to stay in cache, and to end soon after Ctrl-C.
-        values = min(2**19 * run.width, 2**33) // max(len(queries), 64)
+        values = min(2**20 * run.width, 2**33) // max(len(queries), 64)
         with _BLAS.one_thread():
             for rows in run.pieces(min(values, 2**24), tiles.start * TILE, tiles.stop * TILE):
                 if stop[0]:
@@ -145,19 +145,21 @@ def _bounds(
     bounds: np.ndarray,
     minima: np.ndarray,
 ) -> None:
-    for query in range(len(products)):
-        for tile in range(products.shape[1] // TILE):
-            pair = tile * len(products) + query
-            arguments = (
-                np.int64(products.ctypes.data) + (query * products.shape[1] + tile * TILE) * 4,
-                np.int64(terms.ctypes.data) + query * 16,
-                np.int64(row_terms.ctypes.data) + tile * TILE * 24,
-                np.int64(bounds.ctypes.data) + pair * TILE * 4,
-            )
-            if cosine:
-                minima[tile, query] = simd.cosine_tile(*arguments)
-            else:
-                minima[tile, query] = simd.euclidean_tile(*arguments)
+    count, rows = products.shape
+    # A few queries at a time keep both the reads and the writes within the cache's ways.
+    for first in range(0, count, 8):
+        for tile in range(rows // TILE):
+            for query in range(first, min(first + 8, count)):
+                arguments = (
+                    np.int64(products.ctypes.data) + (query * rows + tile * TILE) * 4,
+                    np.int64(terms.ctypes.data) + query * 16,
+                    np.int64(row_terms.ctypes.data) + tile * TILE * 24,
+                    np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4,
+                )
+                if cosine:
+                    minima[tile, query] = simd.cosine_tile(*arguments)
+                else:
+                    minima[tile, query] = simd.euclidean_tile(*arguments)
 
 
 class _Blas:

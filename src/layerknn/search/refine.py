@@ -10,16 +10,15 @@ import numpy as np
 
 from layerknn.search import simd
 from layerknn.search.codes import bound
-from layerknn.search.compiled import kernel, read_only
+from layerknn.search.compiled import inlined, kernel, read_only
 from layerknn.search.nearest import POSITION, distance, keep, key
 from layerknn.search.runs import Run
 from layerknn.search.simd import TILE
 
 _DONE = 0x7FFFFFFF
 _BATCH = 256
-# How many candidates ahead their codes, and their vectors, are fetched from memory.
-_CODES_AHEAD = 8
-_VECTORS_AHEAD = 4
+# How many candidates ahead their codes are fetched from memory.
+_AHEAD = 8
 _NO_LEVELS = [
     read_only(np.zeros(shape, dtype))
     for shape, dtype in [(1, np.int64), *[((0, 0), np.uint8), ((0, 0, 3), np.float32)] * 2]
@@ -104,11 +103,11 @@ def _seed(
     heaps: np.ndarray,
     stop: np.ndarray,
 ) -> None:
-    """Measures k promising rows per query: the best of the tiles with the least bounds."""
+    """Measures k promising rows per query: those with the least bounds."""
     (tiles, count), k, levels = minima.shape, heaps.shape[1], len(pairs.edges) - 1
     origin, end = pairs.position + first, pairs.position + pairs.starts[-1]
     # A coarse bound ranks rows poorly, so it nominates more, and finer codes choose among them.
-    seeds = np.empty((count, min(3 * k if levels else k, tiles)), np.int64)
+    seeds = np.empty((count, 2 * k if levels else k), np.int64)
     for query in range(count):
         seeds[query] = heaps[query, 0]
     for tile in range(tiles):
@@ -116,17 +115,30 @@ def _seed(
             seed = np.int64(minima[tile, query]) << 32 | origin + tile * TILE
             if seed < seeds[query, 0]:
                 keep(seeds, query, seed)
-    keys, owners = np.empty(seeds.shape[1], np.int64), np.empty(seeds.shape[1], np.int64)
+    least = np.empty((1, seeds.shape[1]), np.int64)
+    keys, owners = np.empty(least.size, np.int64), np.empty(least.size, np.int64)
     for query in range(count):
         if stop[0]:
             return
-        found = 0
+        # The least bounds lie in the tiles with the least minima, perhaps many in one tile.
+        limit = min(seeds[query, 0] + TILE, heaps[query, 0])
+        least[:] = limit
         for seed in seeds[query]:
-            if seed < heaps[query, 0]:
-                tile = ((seed & POSITION) - origin) // TILE
+            if seed < heaps[query, 0] and seed < least[0, 0]:
+                start = seed & POSITION
+                tile = (start - origin) // TILE
                 address = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
-                keys[found] = seed + simd.lowest_bit(simd.at_most(address, seed >> 32))
-                found += keys[found] & POSITION < end
+                mask = simd.at_most(address, least[0, 0] >> 32) & (1 << min(end - start, TILE)) - 1
+                while mask:
+                    lane = simd.lowest_bit(mask)
+                    mask &= mask - 1
+                    keep(
+                        least, np.int64(0), np.int64(bounds[tile, query, lane]) << 32 | start + lane
+                    )
+        found = 0
+        for seed in least[0]:
+            keys[found] = seed
+            found += seed < limit
         owners[:] = query
         if levels:
             found = _tighten(pairs, np.int64(0), keys, owners, found, heaps)
@@ -158,7 +170,7 @@ def _settle(
     measure(pairs, keys, owners, count, heaps)
 
 
-@kernel
+@inlined
 def _fetch(address: int, size: int) -> None:
     """Asks for the start of a row. The hardware fetches the rest of a long one by itself."""
     for offset in range(0, min(size, 512), 64):
@@ -176,9 +188,9 @@ def _tighten(
     row_terms = np.int64(pairs.terms.ctypes.data) + 12 * level
     query_terms = np.int64(pairs.query_terms.ctypes.data) + 12 * level
     terms_stride, kept = 12 * (len(pairs.edges) - 1), 0
-    for index in range(-_CODES_AHEAD, count):
-        if index + _CODES_AHEAD < count:
-            row = (keys[index + _CODES_AHEAD] & POSITION) - pairs.position
+    for index in range(-_AHEAD, count):
+        if index + _AHEAD < count:
+            row = (keys[index + _AHEAD] & POSITION) - pairs.position
             _fetch(rows + row * stride, width)
             simd.prefetch(row_terms + row * terms_stride)
         if index >= 0:
@@ -200,15 +212,20 @@ def measure(
 ) -> None:
     """Takes the exact distance of those of `count` candidates that can still win."""
     width, starts, addresses = pairs.queries.shape[1], pairs.starts, pairs.addresses
-    queries, vectors = np.int64(pairs.queries.ctypes.data), np.empty(count, np.int64)
-    for index in range(-_VECTORS_AHEAD, count):
-        if index + _VECTORS_AHEAD < count:
-            row, part = (keys[index + _VECTORS_AHEAD] & POSITION) - pairs.position, 0
+    queries = np.int64(pairs.queries.ctypes.data)
+    waiting, vector = -1, 0
+    # Each candidate is measured when the next is known, which is fetched meanwhile.
+    for index in range(count + 1):
+        following = 0
+        if index < count:
+            if keys[index] >= heaps[owners[index], 0]:
+                continue
+            row, part = (keys[index] & POSITION) - pairs.position, 0
             while starts[part + 1] <= row:
                 part += 1
-            vectors[index + _VECTORS_AHEAD] = addresses[part] + (row - starts[part]) * width * 4
-            _fetch(vectors[index + _VECTORS_AHEAD], width * 4)
-        if index >= 0 and keys[index] < heaps[owners[index], 0]:
-            query = simd.floats_at(queries + owners[index] * width * 4)
-            value = distance(pairs.metric, query, simd.floats_at(vectors[index]), width)
-            keep(heaps, owners[index], key(value, keys[index] & POSITION))
+            following = addresses[part] + (row - starts[part]) * width * 4
+        if waiting >= 0:
+            query = simd.floats_at(queries + owners[waiting] * width * 4)
+            value = distance(pairs.metric, query, simd.floats_at(vector), width, following)
+            keep(heaps, owners[waiting], key(value, keys[waiting] & POSITION))
+        waiting, vector = index, following

@@ -177,10 +177,13 @@ class Emitter:
         own = [self.splat(self.load(self.at(query_terms, i, 8), F64), TILE) for i in range(2)]
         scaled = builder.fmul(builder.fpext(self.load(products, BOUNDS), doubles), scale)
         taken = builder.fmul(builder.fadd(scaled, error), own[1])
-        bound = self.positive(builder.fsub(builder.fadd(constant, own[0]), taken))
+        bound = builder.fptrunc(builder.fsub(builder.fadd(constant, own[0]), taken), BOUNDS)
+        bits = builder.bitcast(self.positive(bound), BITS)
         if root:
-            bound = call(builder, f"llvm.sqrt.v{TILE}f64", doubles, bound)
-        bits = builder.bitcast(builder.fptrunc(bound, BOUNDS), BITS)
+            # The float32 just below is under the square however that was rounded, even to infinity.
+            below = call(builder, f"llvm.usub.sat.v{TILE}i32", BITS, bits, BITS([1] * TILE))
+            roots = call(builder, f"llvm.sqrt.v{TILE}f32", BOUNDS, builder.bitcast(below, BOUNDS))
+            bits = builder.bitcast(roots, BITS)
         self.store(bounds, bits)
         return self.least(bits)
 
@@ -219,6 +222,7 @@ euclidean_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(True, *argum
 cosine_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(False, *arguments))
 keep_denormals = _intrinsic(1, lambda e, _: e.keep_denormals())
 prefetch = _intrinsic(1, Emitter.prefetch)
+prefetch_far = _intrinsic(1, lambda e, address: e.prefetch(address, locality=2))
 lowest_bit = _intrinsic(
     1, lambda e, mask: call(e.builder, "llvm.cttz.i64", I64, mask, ir.IntType(1)(0))
 )
