@@ -76,7 +76,9 @@ def searched(spec: str, folder: Path | None, metric: str = DEFAULT_METRIC) -> Se
         return Searched(table, saved["logits"], data.test_labels, saved["mahalanobis"])
 
 
-_data = cache(datasets.load)
+@cache
+def _data(name: str, folder: Path | None) -> datasets.Data:
+    return datasets.load(name, folder)
 
 
 def _stem(spec: str, data: datasets.Data, metric: str) -> str:

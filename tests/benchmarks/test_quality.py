@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from benchmarks import guarantees, quality, quality_scale, tables
+
+
+def printed_rows(capsys):
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+
+
+def test_no_figure_is_scored_on_rows_used_for_development_or_fitting():
+    development, scored = tables.parts(1_000)
+    folds = quality.splits(1_000)
+    assert not np.intersect1d(development, scored).size
+    assert np.concatenate([rows for _, rows in folds]).tolist() == scored.tolist()
+    for known, rows in folds:
+        assert sorted([*known, *rows]) == list(range(1_000))
+    assert [len(known) for known, _ in quality.splits(1_000, most=500)] == [500] * 3
+
+
+def test_the_benchmarks_run_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
+    for module, name, value in [
+        (quality, "RESAMPLES", 20),
+        (quality, "DISTANCES", ("braycurtis", "manhattan")),
+        (quality, "NEIGHBOURS", (3,)),
+        (guarantees, "RISKS", (0.05,)),
+        (guarantees, "PEER_RUNS", 2),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    arguments = ["cnn:mnist:0", "--data", str(tmp_path)]
+
+    quality.main(arguments)
+    cells = {row[0]: row[-1].strip("*") for row in printed_rows(capsys)}
+    assert float(cells["AUROC of layerknn"]) > float(cells["AUROC of softmax"]) > 50
+
+    quality.main([*arguments, "--study"])
+    default, *others = (row[2] for row in printed_rows(capsys)[2:])
+    assert default == f"{cells['layerknn']} ({cells['SM+DC+LU']})" not in others
+
+    guarantees.main(arguments)
+    rows = printed_rows(capsys)
+    broken, accepted, *peers = map(float, rows[2][2:])
+    assert broken <= 12
+    assert accepted > max(peers) > 0
+    assert float(rows[-1][1]) == pytest.approx(95, abs=0.5)
+
+
+def test_the_scale_benchmark_runs(capsys):
+    quality_scale.main(["--inputs", "200", "--classes", "40", "--layers", "2"])
+    assert [row[0].split(":")[0] for row in printed_rows(capsys)] == [
+        "fit",
+        "assess 1",
+        "assess 64",
+    ]
