@@ -17,7 +17,7 @@ from scipy import special
 from layerknn import checks
 from layerknn.detect import stored
 
-STEPS = 100
+STEPS = 500
 _ROUND_RISKS = [digits / 10**power for power in (5, 4, 3, 2) for digits in range(10, 100)]
 
 

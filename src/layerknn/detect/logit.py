@@ -14,7 +14,8 @@ from scipy import linalg, sparse
 FOLDS = 5
 # The first leaves the temperature alone free.
 _STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
-_USUAL_MARGIN = 5
+_USUAL_MARGIN = 5  # Between a model's leading logits.
+_MOST_VALIDATED = 10_000  # More inputs than this would hardly change the best strength.
 _BLOCK = 2**19  # Feature values that are worked on at once, to stay in the cache.
 _TOLERANCE = 0.01  # In nats, summed over all inputs.
 
@@ -68,22 +69,24 @@ def cross_validated(
         temperature = min(1, scales[0] / _USUAL_MARGIN) ** 2
         return np.append(temperature, strength * scales[1:] ** 2)
 
-    fold = folds(len(chosen))
+    # Shuffled, since data is often sorted by class.
+    sample = np.random.default_rng(0).permutation(len(chosen))[:_MOST_VALIDATED]
+    folds = [sample[number::FOLDS] for number in range(FOLDS)]
     fits = [np.zeros(len(scales))] * FOLDS
     trials = []
     for strength in _STRENGTHS:
-        losses = np.empty(len(chosen))
-        for number in range(FOLDS):
-            held = fold == number
+        held_out = []
+        for number, rows in enumerate(folds):
+            known = np.setdiff1d(sample, rows)
             # From the same fold's last fit, Newton's method needs two or three steps.
-            fits[number] = fit(choices[~held], chosen[~held], penalties(strength), fits[number])
-            losses[held] = choices[held].losses(fits[number], chosen[held])
-        trials.append((losses, strength, np.mean(fits, axis=0)))
-        if len(trials) > 2 and losses.sum() > trials[-2][0].sum():
+            fits[number] = fit(choices[known], chosen[known], penalties(strength), fits[number])
+            held_out.append(choices[rows].losses(fits[number], chosen[rows]))
+        trials.append((np.concatenate(held_out), strength, np.mean(fits, axis=0)))
+        if len(trials) > 2 and trials[-1][0].sum() > trials[-2][0].sum():
             break
     losses, strength, start = min(trials, key=lambda trial: trial[0].sum())
     gains = trials[0][0] - losses
-    if gains.mean() <= gains.std() / np.sqrt(len(gains)):
+    if gains.mean() <= gains.std() / np.sqrt(len(gains)):  # Within one standard error.
         _, strength, start = trials[0]
     parameters = fit(choices, chosen, penalties(strength), start)
     return parameters[:-biases], parameters[-biases:]
@@ -154,8 +157,3 @@ def _derivatives(
     gradient[f:] = totals - np.bincount(choices.groups[np.arange(n), chosen], minlength=size - f)
     hessian[f:, f:] = np.diag(totals) - (by_group.T @ by_group).toarray()
     return gradient, hessian
-
-
-def folds(count: int) -> np.ndarray:
-    """A fold for each of `count` inputs. Shuffled, since data is often sorted by class."""
-    return np.random.default_rng(0).permutation(count) % FOLDS

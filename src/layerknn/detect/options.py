@@ -52,4 +52,4 @@ class Options:
     def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
         """Each class's share, (n, classes). The model's probabilities divide "any other class"."""
         change = np.take_along_axis(log_shares - self.log_probabilities, self.of_class, axis=1)
-        return np.exp(log_probabilities + change)
+        return np.exp(np.minimum(log_probabilities + change, 0))  # Rounding must not exceed 1.
