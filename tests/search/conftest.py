@@ -50,8 +50,9 @@ def assert_exact():
 
 @pytest.fixture(scope="session")
 def smooth():
-    """Rows and queries like a feature map's: sparse, and alike in neighbouring dimensions."""
+    """Rows and queries like a feature map's: sparse, and alike or opposite in neighbouring dimensions."""
     rng = np.random.default_rng(0)
     vectors = np.repeat(rng.normal(size=(4540, 8)) @ rng.normal(size=(8, 64)), 4, axis=1)
     vectors = np.maximum(vectors + 0.2 * rng.normal(size=vectors.shape), 0).astype(np.float32)
+    vectors[:, ::4] *= -1
     return vectors[:4500], vectors[4500:]

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
-from layerknn.search import cpu, gpu, metrics
+from layerknn.search import cpu, gpu, metrics, planning
 
 ENGINES = pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["kernels", "torch"])
 KINDS = {
@@ -75,12 +75,16 @@ def test_definitions_agree_with_scikit_learn(metric):
 
 
 @pytest.mark.parametrize("metric", ["braycurtis", "manhattan"])
-def test_learnt_groups_are_used_and_stay_exact(stored, assert_exact, smooth, metric):
+@pytest.mark.parametrize("levels", [None, 3])
+def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, monkeypatch):
+    if levels:
+        monkeypatch.setattr(planning, "_cost", lambda cascade, width: -len(cascade))
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
     (index,) = repo._engine()._indexes.values()
-    assert len(index.levels) > 1
+    assert len(index.levels) == levels or not levels
+    assert index.levels[0].group.min() < 0
     assert index.levels[0].width(8) <= rows.shape[1] / 3
 
 
