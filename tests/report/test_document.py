@@ -41,6 +41,17 @@ def test_a_large_repository_is_audited_in_part(monitor, test_data, content, tmp_
     assert all("flagged" in data["rows"][row] for row in behind)
 
 
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_run_without_suspects_or_errors_has_a_report(model, content, tmp_path, rows):
+    labels = torch.arange(30) % 3
+    clean = 3 * torch.eye(3, 4)[labels] + torch.rand(30, 4, generator=torch.manual_seed(0)), labels
+    monitor = lk.Monitor.build(model, (clean[0][:rows], labels[:rows]), tmp_path / "run")
+    later = clean[0] + 0.5, labels
+    path = monitor.fit(later, k=1).report(later, tmp_path / "report.html")
+    assert content(path)["suspects"] == []
+    assert "at least 2 wrong" in path.read_text("utf-8")
+
+
 def test_a_full_page_drops_the_least_wanted(monitor, test_data, content, tmp_path, monkeypatch):
     monkeypatch.setattr(document, "LIMITS", document.LIMITS._replace(listed=320))
     whole = len(as_json(content(monitor.report(test_data, tmp_path / "all.html"))))

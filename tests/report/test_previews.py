@@ -40,6 +40,7 @@ def normalised(mean, deviation):
         (MURKY, normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])),
         (MURKY, lambda pixels: pixels[..., ::-1] - [103.939, 116.779, 123.68]),
         (PHOTOS, normalised([0.49, 0.48, 0.45], [0.25, 0.2, 0.3])),
+        (PHOTOS, normalised(0.5, 1)),
         (PHOTOS[..., :1], normalised(0.1307, 0.3081)),
         (PHOTOS[..., :1], lambda pixels: pixels[..., 0] / 16),
     ],
@@ -96,7 +97,7 @@ def test_texts_and_feature_rows_keep_their_start():
 
 @pytest.mark.parametrize("with_tokenizer", [True, False])
 def test_token_ids_are_read_with_the_models_own_tokenizer(tmp_path, with_tokenizer):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "is", "lost"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "'", "s", "lost"]
     tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(words), intermediate_size=4, **sizes)
@@ -104,11 +105,11 @@ def test_token_ids_are_read_with_the_models_own_tokenizer(tmp_path, with_tokeniz
     if with_tokenizer:
         tokenizer.save_pretrained(tmp_path)
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path)
-    found = shown(tokenizer(["my card is lost", "lost"], padding=True, return_tensors="pt"), model)
+    found = shown(tokenizer(["my card's lost", "lost"], padding=True, return_tensors="pt"), model)
     if with_tokenizer:
-        assert found == ["my card is lost", "lost"]
+        assert found == ["my card's lost", "lost"]
     else:
-        assert found[1].tolist() == [2, 8, 3]
+        assert found[1].tolist() == [2, 9, 3]
 
 
 def test_the_stored_format_stays_readable():

@@ -27,10 +27,14 @@ class Scale:
         return 255 * (values - self.black) / np.maximum(self.white - self.black, 1e-30)
 
 
-_USUAL = (
-    Scale.normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),  # ImageNet
+_SIGNED = Scale(-1, 1)
+_COLOUR = (
+    # ImageNet
+    Scale.normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    # CLIP
     Scale.normalised([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]),
-    Scale.normalised(np.array([103.939, 116.779, 123.68]) / 255, 1 / 255, bgr=True),  # Caffe
+    # Caffe
+    Scale.normalised(np.array([103.939, 116.779, 123.68]) / 255, 1 / 255, bgr=True),
 )
 
 
@@ -56,14 +60,14 @@ def true_colours(picture: Picture, known: dict[int, Scale]) -> np.ndarray:
 def _scale(spans: np.ndarray) -> Scale:
     """`spans` holds each image's least and greatest value per channel: (n, 2, channels)."""
     # Only the normalisation that was used turns those values back into whole 8-bit levels.
-    for scale in _USUAL if spans.shape[2] == 3 else ():
+    for scale in (*_COLOUR, _SIGNED) if spans.shape[2] == 3 else (_SIGNED,):
         levels = scale.levels(spans)
         if np.mean(np.abs(levels - levels.round().clip(0, 255)) < 0.02) > 0.9:
             return scale
     black, white = np.quantile(spans[:, 0], 0.02, axis=0), np.quantile(spans[:, 1], 0.98, axis=0)
     least, most = black.min(), white.max()
-    if least >= -1 and most <= 1:
-        return Scale(0 if least >= 0 else -1, 1)
+    if least >= -0.2 and most <= 1.2:  # Resizing overshoots a little.
+        return Scale(0, 1)
     if least >= 0:
         return Scale(0, 255 if 32 < most <= 255 else most)
     # In a set of photographs, every channel reaches both of its ends somewhere.

@@ -114,7 +114,7 @@ class Content:
         """Adds inputs and training rows, the most wanted first, until the page is full."""
         room = self._size - len(as_json(self.data()).encode())
         ids = self._by_claim()
-        inputs = gallery.inputs if gallery.inputs is not None else [b""] * len(self._result)
+        inputs = gallery.inputs
         wanted = [
             *((self._queue[index], inputs[index]) for index in self._detailed),
             *zip(map(self._rows.__getitem__, ids), gallery.stored(ids), strict=True),

@@ -10,7 +10,7 @@ from layerknn.detect import Assessment
 from layerknn.errors import ArgumentError, require
 from layerknn.report import story
 from layerknn.report.gallery import Gallery
-from layerknn.report.notebook import Display
+from layerknn.report.notebook import Display, inputs_of
 from layerknn.report.previews import Picture, Sample
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def plot_neighbors(prediction: Assessment, k: int = 5) -> "Figure":
     """
     classes, roles, gallery = _setting(prediction)
     table = prediction.table.top(min(checks.whole_number(k, "k"), prediction.table.k))
-    given = None if prediction._inputs is None else gallery.read(prediction._inputs[0])
+    given = gallery.read(gallery.inputs[0])
     width = 1.0 if isinstance(given, Picture) else 1.9
     figure = _figure(width * (table.k + 1) + 0.3, 1.25 * len(table.layers))
     cells = figure.subplots(len(table.layers), table.k + 1, squeeze=False)
@@ -96,9 +96,10 @@ def _setting(one: Assessment) -> tuple[list[str], list[int], Gallery]:
     found, counts = np.unique(one.table.labels, return_counts=True)
     ranked = [*one.prediction, *one.second_opinion, *found[np.argsort(-counts, kind="stable")]]
     roles = list(dict.fromkeys(ranked))[: len(COLOURS)]
+    _, previews = inputs_of(one)
     if isinstance(one._display, Display):
-        return one._display.class_labels(), roles, Gallery(one._display.repository, one._inputs)
-    return story.class_labels(None, max(ranked) + 1), roles, Gallery(None, one._inputs)
+        return one._display.class_labels(), roles, Gallery(one._display.repository, previews)
+    return story.class_labels(None, max(ranked) + 1), roles, Gallery(None, previews)
 
 
 def _figure(width: float, height: float) -> "Figure":

@@ -24,11 +24,11 @@ class Gallery:
 
     Attributes:
         repository: Holds the training rows' previews. None shows none of them.
-        inputs: The previews of the assessed inputs, if there are any.
+        inputs: The previews of the assessed inputs.
     """
 
     repository: Repository | None
-    inputs: Sequence[bytes] | np.ndarray | None
+    inputs: Sequence[bytes] | np.ndarray
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
@@ -50,7 +50,7 @@ class Gallery:
     @cached_property
     def _scales(self) -> dict[int, colours.Scale]:
         """The training rows decide, so that an unusually dark input stays dark."""
-        inputs = () if self.inputs is None else _spread(self.inputs)
+        inputs = _spread(self.inputs)
         training = () if self.repository is None else self.stored(_spread(self.repository.ids))
         of_inputs, of_training = (colours.scales(map(previews.read, x)) for x in (inputs, training))
         return of_inputs | of_training
@@ -61,7 +61,7 @@ def for_page(sample: Sample) -> dict[str, Any]:
     if isinstance(sample, str):
         return {"text": sample}
     if isinstance(sample, np.ndarray):
-        return {"numbers": " ".join(f"{value:.6g}" for value in sample.tolist())}
+        return {"numbers": " ".join(f"{value:.7g}" for value in sample.tolist())}
     image, file = previews.as_image(sample.pixels), io.BytesIO()
     lossless = is_tiny(sample)
     image.save(file, "WEBP", lossless=lossless, quality=20 if lossless else 80, method=1)

@@ -1,6 +1,6 @@
 """How an `Assessment` shows itself in a notebook."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -14,6 +14,24 @@ from layerknn.repository import Repository
 
 # A notebook keeps every output in its file, so a display is much smaller than a report.
 LIMITS = Limits(listed=20, detailed=20, size=700_000)
+
+
+def displayed(
+    result: Assessment, display: "Display", ids: np.ndarray, previews: np.ndarray | None
+) -> Assessment:
+    """`result` with its inputs' ids and previews, which stay with a selection of its rows."""
+    inputs = np.full((len(result), 2), b"", object)
+    inputs[:, 0] = ids
+    if previews is not None:
+        inputs[:, 1] = previews
+    return replace(result, _inputs=inputs, _display=display)
+
+
+def inputs_of(result: Assessment) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and previews that `displayed` gave, or else positions and empty previews."""
+    if result._inputs is None:
+        return np.arange(len(result)), np.full(len(result), b"", object)
+    return result._inputs[:, 0], result._inputs[:, 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +54,12 @@ class Display:
             )
         else:
             line = f"{result!r}. The most doubtful come first."
-        content = Content(result, classes, np.arange(len(result)), None, LIMITS)
-        content.add_samples(Gallery(self.repository, result._inputs))
+        ids, previews = inputs_of(result)
+        content = Content(result, classes, ids, None, LIMITS)
+        content.add_samples(Gallery(self.repository, previews))
         page = document.render(content.data(), self.repository)
         return (
-            f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts allow-forms" '
+            f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '
             f'style="width: 100%; height: 720px; border: 0" srcdoc="{escape(page)}"></iframe>'
         )
 

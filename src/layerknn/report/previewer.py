@@ -42,7 +42,8 @@ class Previewer:
             # A folder without tokenizer files yields one that knows the special tokens only.
             if self._tokenizer is not None and tokens.max(initial=0) < len(self._tokenizer):
                 texts = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
-                return [previews.of_text(text) for text in texts]
+                # WordPiece decodes "don't" as "don ' t".
+                return [previews.of_text(text.replace(" ' ", "'")) for text in texts]
             if "attention_mask" in named:
                 masks = checks.as_array(named["attention_mask"], "the inputs") != 0
                 if masks.shape == tokens.shape:

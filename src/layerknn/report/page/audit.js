@@ -6,13 +6,12 @@ function suspectCard(suspect) {
   const share = (counts) => `${Math.round((100 * counts.reduce((a, b) => a + b)) / (suspect.k * counts.length))}%`;
   const votes =
     `Over all layers, ${share(suspect.for)} of its neighbours have the suggested label and ` +
-    `${share(suspect.against)} its own. These are the nearest at ${data.layers[suspect.layer]}, ` +
-    "the layer most in favour.";
+    `${share(suspect.against)} its own. Shown: ${data.layers[suspect.layer]}, the layer most in favour.`;
   return h("li.suspect-row", { tabIndex: -1, row },
     h("div.summary", sample(row), h("div",
       h("h3", row.flagged && h("span.flag", "⚑"), ` #${row.id} `,
         h("small", `suspicion ${row.suspicion.toFixed(2)}${row.flagged ? "" : ", not flagged"}`)),
-      h("p", "Labelled ", chip(row.label, roles), " but looks like ", chip(row.suggested, roles)),
+      h("p", "Labelled ", chip(row.label, roles), ", but its neighbours say ", chip(row.suggested, roles)),
       corrector(row))),
     h("div.beside", h("div.scroller", neighbours(suspect, roles, row, suspect.layer)), h("p.quiet", votes)));
 }

@@ -44,12 +44,18 @@ function bar(layer, parts, roles) {
   const title = layer.shares.map(([label, count]) => `${count} × ${data.classes[label]}`).join("\n");
   const pieces = parts.filter((part) => part.count).map(({ role, count }) => {
     const share = count / data.k;
-    const [name, letter] = role < 0 ? ["other", "·"] : [data.classes[roles[role]], lettered && LETTERS[role]];
-    const texts = [`${name} ×${count}`, `${letter || name} ×${count}`];
-    const text = texts.find((candidate) => candidate.length <= 26 * share) ?? (letter || name);
+    const name = role < 0 ? "other" : data.classes[roles[role]];
+    const short = role < 0 ? "" : lettered ? LETTERS[role] : name;
+    const texts = [`${name} ×${count}`, `${short} ×${count}`];
+    const text = texts.find((candidate) => candidate.length <= 28 * share) ?? short;
     return h(`span.role${role}`, { style: `width: ${100 * share}%` }, text);
   });
   return h("div.bar", { title, role: "img", ariaLabel: title }, pieces);
+}
+
+/** Names a layer's leading class if it is hidden among the others. */
+function leader({ shares: [[label, count]] }, roles) {
+  return !roles.includes(label) && h("span.leader", `led by ${data.classes[label]} ×${count}`);
 }
 
 function flow(entry, roles) {
@@ -59,7 +65,8 @@ function flow(entry, roles) {
     h("div.layer",
       h("div.name", data.layers[at].split(/(?<=\.)/).flatMap((part) => [part, h("wbr")]),
         layer.changed && h("span.change", "⇄ change")),
-      h("div.stream", bands(parts[at - 1], parts[at], 1), bar(layer, parts[at], roles), bands(parts[at], parts[at + 1], 0)),
+      h("div.stream", bands(parts[at - 1], parts[at], 1), bar(layer, parts[at], roles), bands(parts[at], parts[at + 1], 0),
+        leader(layer, roles)),
       h("div.entropy", layer.uncertainty.toFixed(2), meter(layer.uncertainty / most))));
   const title = "Layer Uncertainty: the entropy of the neighbours' classes, in nats";
   const head = h("div.head", h("span", "Layer"), h("span", `Classes of the ${data.k} nearest`), h("span", { title }, "Uncertainty"));
@@ -81,7 +88,7 @@ function neighbours({ rows, distances }, roles, subject, layer) {
 }
 
 function grid(entry, roles) {
-  const head = h("div.head", `The ${entry.layers[0].rows.length} nearest training rows, with label, id and distance`);
+  const head = h("div.head", `The ${entry.layers[0].rows.length} nearest training rows: label, id, distance →`);
   const rows = entry.layers.map((layer, at) =>
     h("div.line", h("div.name", data.layers[at]), neighbours(layer, roles, entry, at)));
   return h("section.grid", head, h("div.scroller", rows));
@@ -97,7 +104,7 @@ function auditVerdict(row) {
 function lookCloser(row, roles, subject, where) {
   const beside = sample(subject) && h("figure", h("figcaption", `Compared with #${subject.id}`), sample(subject));
   $("closer").replaceChildren(h("div",
-    h("form", { method: "dialog" }, h("h3", `Training row #${row.id}`), h("button", "Close")),
+    h("div.top", h("h3", `Training row #${row.id}`), h("button", { onclick: () => $("closer").close() }, "Close")),
     h("div.pair", h("figure", h("figcaption", "Labelled ", chip(row.label, roles)), sample(row)), beside),
     h("p", `${where}. ${auditVerdict(row)}`),
     !embedded && corrector(row)));
@@ -128,7 +135,7 @@ function evidence(entry) {
   }
   const legend = h("p.key",
     lettered && roles.map((label, role) => h("span", h(`span.chip.role${role}`, LETTERS[role]), ` ${data.classes[label]}`)),
-    data.classes.length > roles.length && h("span", h("span.chip.role-1", "·"), " other"),
+    data.classes.length > roles.length && h("span", h("span.chip.role-1", "\u2002"), " other"),
     h("span", h("span.change", "⇄ change"), " another class takes the lead"),
     data.audit && h("span", h("span.flag", "⚑"), " label looks wrong"));
   return [

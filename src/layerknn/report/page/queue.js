@@ -28,14 +28,14 @@ function answer(entry) {
 }
 
 function item(entry, onclick) {
-  const marks = [entry.review ? "!" : "✓", entry.unlike && "◆"].filter(Boolean).join(" ");
+  const marks = verdicts(entry).filter(Boolean);
+  for (const mark of marks) [mark.title, mark.textContent] = [mark.textContent.slice(2), mark.textContent[0]];
   const truth = hasTruth ? (isWrong(entry) ? " · wrong" : " · right") : "";
-  const title = verdicts(entry).filter(Boolean).map((badge) => badge.textContent).join(", ");
   return h("button.item", { onclick },
     sample(entry),
     answer(entry),
-    h("span.id", `#${entry.id}${truth}`),
-    h("span.doubt", { title }, `${marks} ${percent(entry.error)}`, meter(entry.error)));
+    h("span.id", marks, `#${entry.id}${truth}`),
+    h("span.doubt", { title: "Error probability" }, percent(entry.error), meter(entry.error)));
 }
 
 function listUpTo(count) {
