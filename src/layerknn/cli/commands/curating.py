@@ -79,7 +79,7 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
 @options.folder
 @click.option(
     "--fraction",
-    type=click.FloatRange(0, 1, min_open=True),
+    type=options.PROPORTION,
     metavar="F",
     required=True,
     help="The share of samples to keep, such as 0.1.",
