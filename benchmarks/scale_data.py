@@ -62,3 +62,14 @@ def test_set(rows: slice) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The activations and labels of some test images. The layer `output` holds the logits."""
     with np.load(FOLDER / "test.npz") as saved:
         return {layer: saved[layer][rows].copy() for layer in LAYERS}, saved["labels"][rows]
+
+
+def error_auroc(table: lk.NeighborTable, outputs: np.ndarray, labels: np.ndarray) -> float:
+    """How well the detector tells wrong predictions from right ones, in percent, over 3 folds."""
+    from sklearn.metrics import roc_auc_score
+
+    folds, scores = np.random.default_rng(0).permutation(len(labels)) % 3, np.empty(len(labels))
+    for scored in folds == np.arange(3)[:, None]:
+        detector = lk.Detector.fit(table[~scored], outputs[~scored], labels[~scored])
+        scores[scored] = detector.assess(table[scored], outputs[scored]).error_probability
+    return 100 * float(roc_auc_score(outputs.argmax(axis=1) != labels, scores))
