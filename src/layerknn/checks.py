@@ -19,6 +19,13 @@ MAX_ID_LENGTH = 1_024
 MAX_MAGNITUDE = 1e30
 
 
+def machine_memory() -> int:
+    """The bytes of physical memory, or more than any machine has where the system does not say."""
+    if os.name != "posix":
+        return 2**62
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def as_array(values: Any, what: str) -> np.ndarray:
     """Any array, tensor or nested list as a NumPy array, without a copy where possible."""
     if hasattr(values, "detach"):
@@ -118,7 +125,8 @@ def row_ids(ids: Any, count: int | None = None) -> np.ndarray:
 
 
 def _integers_or_strings(ids: list[Any]) -> np.ndarray:
-    if all(isinstance(i, Integral) and not isinstance(i, bool) and abs(i) < 2**63 for i in ids):
+    whole = all(isinstance(i, Integral) and not isinstance(i, bool) for i in ids)
+    if whole and all(abs(i) < 2**63 for i in ids):
         return np.array(ids, dtype=np.int64)
     if not all(isinstance(i, str) for i in ids):
         kinds = sorted({type(i).__name__ for i in ids})

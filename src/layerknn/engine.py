@@ -1,6 +1,5 @@
 """Runs the search on one state of a repository, and keeps its indexes between searches."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,13 +42,6 @@ class Scope:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         """The run and layer of everything that is searched."""
         return ((run, layer) for run in self.runs for layer, x in enumerate(self.shares) if x)
-
-
-def default_memory() -> int:
-    """Half of the machine's. Under a container's lower limit the system drops pages by itself."""
-    if os.name != "posix":
-        return 2**62
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 class Engine:
@@ -179,7 +171,7 @@ class Engine:
 
         Cells are scattered over their run, so a layer that is probed is not cut.
         """
-        layers = np.flatnonzero(scope.shares)
+        layers = np.flatnonzero(scope.shares).tolist()
         spans = {r: range(self.runs[r][0].rows)[scope.rows or slice(None)] for r in scope.runs}
         seen = 0
         with progress("Searching", sum(map(len, spans.values())), "rows") as bar:

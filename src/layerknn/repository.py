@@ -163,7 +163,7 @@ class Repository:
             client: A `dask.distributed.Client` whose workers see this folder at the same path.
                 The table is the same. `threads` is then per task, and `memory` per worker.
             memory: The bytes that stored rows and work arrays may take up, mapped files included.
-                By default, half of the machine's. A larger repository streams from disk.
+                By default, the machine's. A larger repository streams from disk.
         """
         from layerknn import routing
 
@@ -286,6 +286,6 @@ class Repository:
             # Among identical rows the row itself need not come first, or be there at all.
             is_self = table.ids == self.ids[own, None, None]
             others = np.argsort(is_self, axis=2, kind="stable")[:, :, :k]
-            query, layer, _ = np.indices(others.shape, sparse=True)
+            query, layer, _ = np.ix_(*map(np.arange, others.shape))
             tables.append(table._select((query, layer, others)))
         return concatenate(tables)

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from layerknn import checks
-from layerknn.engine import Engine, default_memory
+from layerknn.engine import Engine
 from layerknn.errors import ArgumentError
 from layerknn.search import approximate, cells
 from layerknn.search.approximate import EXACT, Find
@@ -64,7 +64,8 @@ def _find(
     engine: Engine, options: Options, queries: Sequence[np.ndarray], k: int, shares: Sequence[float]
 ) -> np.ndarray:
     if options.client is None:
-        memory = options.memory or default_memory()
+        # Where less is free, the system drops mapped pages by itself.
+        memory = options.memory or checks.machine_memory()
         return engine.search(queries, k, engine.whole(shares), options.threads, memory)
     from layerknn.cluster import searching
 

@@ -50,7 +50,7 @@ def assert_exact():
 
 @pytest.fixture(scope="session")
 def smooth():
-    """Rows and queries like a feature map's: sparse, and alike or opposite in neighbouring dimensions."""
+    """Rows and queries like a feature map's: sparse, with neighbouring values alike or opposite."""
     rng = np.random.default_rng(0)
     vectors = np.repeat(rng.normal(size=(4540, 8)) @ rng.normal(size=(8, 64)), 4, axis=1)
     vectors = np.maximum(vectors + 0.2 * rng.normal(size=vectors.shape), 0).astype(np.float32)

@@ -183,7 +183,8 @@ def test_a_second_process_loads_the_kernels_from_the_cache(stored):
     script = (
         "import sys, layerknn as lk; from layerknn.search.refine import refine\n"
         "lk.Repository.open(sys.argv[1]).search({'x': [[0] * 6]})\n"
-        "print(len(refine.stats.cache_hits), len(refine.stats.cache_misses), 'torch' in sys.modules)"
+        "stats = refine.stats\n"
+        "print(len(stats.cache_hits), len(stats.cache_misses), 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", script, repo.path], text=True)
     assert output == "1 0 False\n"

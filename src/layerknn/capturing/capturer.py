@@ -1,6 +1,5 @@
 """Runs a model over data by a recipe."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -15,6 +14,7 @@ from layerknn.capturing.data import BATCH_SIZE, Data, peek
 from layerknn.capturing.frameworks import Model, adapt, running
 from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.trace import INPUT, OUTPUT, Trace
+from layerknn.checks import machine_memory
 from layerknn.errors import ArgumentError, some
 from layerknn.progress import progress
 
@@ -42,9 +42,8 @@ def capture(
     first, batches = peek(data)
     capturer = Capturer.plan(adapt(model), first, layers, pool)
     total = data.estimate(first)
-    if total and os.name == "posix":
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        capturer.check_room(total, memory, "of memory in this machine")
+    if total:
+        capturer.check_room(total, machine_memory(), "of memory in this machine")
     with progress("Capturing", total) as bar:
         return capturer.join([acts for _, acts in capturer.stream(batches, bar)])
 

@@ -43,7 +43,8 @@ def read(path: Path, reading: Reading, labelled: bool | None) -> Samples:
     labelled = labelled is not False
     rest = [key for key in arrays if key not in (label, name, text)]
     inputs = [key for key in rest if arrays[key][0] and arrays[key][2].kind in "biuf"]
-    used = [key for key in (*(inputs or [text]), label if labelled else None, name) if key]
+    others = None if inputs else text, label if labelled else None, name
+    used = [*inputs, *filter(None, others)]
     if objects := [key for key in (used if inputs or text else rest) if arrays[key][2].hasobject]:
         raise Error(
             f"{path}: {some(objects)} holds pickled objects, which can run code. Save it as an "

@@ -20,8 +20,8 @@ def read(path: Path, reading: Reading, repository: Repository) -> dict[int, int]
     positions = {str(name): position for position, name in enumerate(repository.ids.tolist())}
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
     with open_table(path, wanted["id"] + wanted["label"], reading.encoding, reading.sheet) as table:
-        columns = [table.column(names, f"See --{role}-column.") for role, names in wanted.items()]
-        rows = [(number, *(cells[column] for column in columns)) for number, cells in table]
+        ids, given = (table.column(wanted[role], f"See --{role}-column.") for role in wanted)
+        rows = [(number, cells[ids], cells[given]) for number, cells in table]
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
     indices = labels.indices(places, repository.class_names, _classes(repository), mixed=True)
     found: dict[int, int] = {}

@@ -1,6 +1,6 @@
 """Opens images as people see them, and prepares them for a model that brings no preprocessing."""
 
-import math
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -14,6 +14,7 @@ from layerknn.cli.samples import Sample
 from layerknn.cli.settings import MAX_SIDE, Settings
 from layerknn.errors import Error
 
+Transform = Callable[[Image.Image], Any]
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 # A model without a stated size gets the first image's, unless that looks like a camera's.
 LARGEST_ASSUMED_SIDE = 1_024
@@ -31,9 +32,8 @@ def opened(sample: Sample) -> Image.Image:
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Error(
@@ -46,15 +46,9 @@ def declared_shape(loaded: Loaded) -> tuple[int | None, ...]:
     if loaded.model.framework != "torch":
         shapes = getattr(loaded.model, "input_shapes", {})
         return next(iter(shapes.values()), (None, None, None))
-    first = next(
-        (
-            m
-            for m in loaded.native.modules()
-            if hasattr(m, "in_channels") and hasattr(m, "kernel_size")
-        ),
-        None,
-    )
-    return (getattr(first, "in_channels", None), None, None)
+    convolutions = (m for m in loaded.native.modules() if hasattr(m, "kernel_size"))
+    channels = (m.in_channels for m in convolutions if hasattr(m, "in_channels"))
+    return (next(channels, None), None, None)
 
 
 def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
@@ -66,9 +60,8 @@ def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     if len(shape) == 3:
         channels, size = (shape[0], shape[1:]) if _channels_first(loaded) else (shape[2], shape[:2])
     height, width = settings.image_size or (size[0] or image.height, size[1] or image.width)
-    if max(height, width) > (
-        MAX_SIDE if settings.image_size or all(size) else LARGEST_ASSUMED_SIDE
-    ):
+    largest = MAX_SIDE if settings.image_size or all(size) else LARGEST_ASSUMED_SIDE
+    if max(height, width) > largest:
         raise Error("The model does not state the size of its images. Give it with --image-size.")
     channels = channels or (1 if np.ptp(np.asarray(image), axis=2).max() == 0 else 3)
     if channels not in (1, 3) or len(shape) not in (1, 2, 3):
@@ -81,6 +74,8 @@ def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     mean, std = settings.mean or [0.0], settings.std or [1.0]
     if max(len(mean), len(std)) > channels:
         raise Error("The model takes greyscale images. Give one number each for --mean and --std.")
+    if _takes_bytes(loaded) and (settings.mean or settings.std or settings.pixel_max == 1):
+        raise Error("The model takes pixels as bytes. Leave out --pixel-max, --mean and --std.")
     scales_itself = loaded.model.framework == "keras" and _rescales(loaded.native)
     pixel_max = settings.pixel_max or (255 if scales_itself or _takes_bytes(loaded) else 1)
     if not (settings.pixel_max or settings.mean or settings.std):
@@ -92,28 +87,26 @@ def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     return replace(settings, image_size=[height, width], channels=channels, pixel_max=pixel_max)
 
 
-def plain_transform(settings: Settings, loaded: Loaded) -> Any:
+def plain_transform(settings: Settings, loaded: Loaded) -> Transform:
     """Resizes an image, and gives (pixel / 255 × pixel_max − mean) / std in the model's layout."""
     assert settings.image_size and settings.pixel_max
     (height, width), divisor = settings.image_size, np.float32(255 / settings.pixel_max)
-    mean, std = np.float32(settings.mean or [0]), np.float32(settings.std or [1])
+    mean, std = (np.array(x, np.float32) for x in (settings.mean or [0], settings.std or [1]))
     axes, channels_first = len(declared_shape(loaded)), _channels_first(loaded)
     takes_bytes = _takes_bytes(loaded)
 
     def transform(image: Image.Image) -> np.ndarray:
         image = image.convert("L") if settings.channels == 1 else image
-        pixels = np.atleast_3d(image.resize((width, height), Image.Resampling.BILINEAR))
+        pixels = np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
         if not takes_bytes:
             pixels = (pixels / divisor - mean) / std
         pixels = pixels.transpose(2, 0, 1) if channels_first else pixels
-        return pixels.reshape(
-            {1: (math.prod(pixels.shape),), 2: (height, width)}.get(axes, pixels.shape)
-        )
+        return pixels.reshape({1: (-1,), 2: (height, width)}.get(axes, pixels.shape))
 
     return transform
 
 
-def timm_transform(settings: Settings, model: Any) -> Any:
+def timm_transform(settings: Settings, model: Any) -> Transform:
     """The model's own evaluation transform, with any size, mean and deviation of the user's."""
     data = import_module("timm.data")
     config = data.resolve_model_data_config(model)

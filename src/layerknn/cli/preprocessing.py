@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from layerknn import checks
 from layerknn.cli import images
@@ -128,7 +127,7 @@ def _texts(tokenize: Callable[[list[str]], Any], chunk: Sequence[Sample]) -> dic
     return {**_named(_call(tokenize, texts, chunk[0])), "text": texts}
 
 
-def _images(transform: Callable[[Image.Image], Any], chunk: Sequence[Sample]) -> dict[str, Any]:
+def _images(transform: images.Transform, chunk: Sequence[Sample]) -> dict[str, Any]:
     """Only one image at a time is in memory at its full size."""
     inputs, previews = [], []
     for sample in chunk:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from layerknn.cli import labels, models
 from layerknn.cli.messages import warn
@@ -14,6 +14,7 @@ from layerknn.cli.settings import Reading, Settings
 from layerknn.cli.sources import open_samples
 from layerknn.errors import Error
 from layerknn.monitor import Monitor
+from layerknn.monitor.blocks import SearchOptions
 from layerknn.monitor.facade import DETECTOR_FILE
 from layerknn.repository import Repository
 
@@ -26,7 +27,7 @@ class Run:
 
     monitor: Monitor
     data: Batches
-    search: dict[str, Any]
+    search: SearchOptions
 
 
 def picked(kind: type, options: Options) -> dict[str, Any]:
@@ -47,12 +48,13 @@ def cluster(address: str | None) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def searching(options: Options) -> Iterator[dict[str, Any]]:
+def searching(options: Options) -> Iterator[SearchOptions]:
     """The keyword arguments of `Repository.search` that a command's options give."""
     search = {name: options[name] for name in ("threads", "approximate")}
     search["device"] = search_device(options["device"])
     with cluster(options["scheduler"]) as client:
-        yield {name: value for name, value in search.items() if value is not None} | client
+        given = {name: value for name, value in search.items() if value is not None}
+        yield cast(SearchOptions, given | client)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def _from_table(
                 None if name is None else cells[name].strip(),
             )
 
-    samples = Samples.scan(table.path, kind, read, numbers and numbers.names)
+    samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
     return samples
@@ -93,8 +93,9 @@ def _kind(table: Table, reading: Reading) -> Kind:
         return "image"
     kinds: tuple[Kind, ...] = ("image", "text")
     named = [kind for kind in kinds if reading.given(kind)]
+    named += [kind for kind in kinds if getattr(reading.settings, f"{kind}_column")]
     present = [kind for kind in kinds if table.find(reading.names(kind)) is not None]
-    return (named or present or ["features"])[0]
+    return next(iter(named + present), "features")
 
 
 def _image(table: Table, number: int, folder: Path, cell: str) -> Path:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from layerknn.checks import machine_memory
 from layerknn.cluster import tasks
-from layerknn.engine import Engine, Scope, default_memory
+from layerknn.engine import Engine, Scope
 from layerknn.errors import Error
 from layerknn.progress import progress
 from layerknn.search import nearest
@@ -105,7 +106,7 @@ def _search(request: _Request, scope: Scope, part: slice) -> tuple[slice, np.nda
 
     # Dask counts mapped pages as a worker's own, and stops one that has too many.
     worker = distributed.get_worker()
-    memory = request.memory or (worker.memory_manager.memory_limit or 2 * default_memory()) // 2
+    memory = request.memory or (worker.memory_manager.memory_limit or machine_memory()) // 2
     queries = [layer[part] for layer in request.queries]
     engine = _engine(request)
     return part, engine.search(
@@ -120,7 +121,7 @@ def _engine(request: _Request) -> Engine:
         files, engine = _warm.pop(folder, ("", None))
         if engine is None or files != request.files:
             try:
-                state = Snapshot(folder, request.manifest, engine and engine.state)
+                state = Snapshot(folder, request.manifest, engine.state if engine else None)
             except Error as error:
                 if tasks.visible_manifest(folder) == request.manifest:
                     raise

@@ -27,6 +27,7 @@ class SearchOptions(TypedDict, total=False):
     device: str | None
     approximate: bool
     client: Any
+    memory: int | None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -19,7 +18,7 @@ from layerknn.errors import ArgumentError, Error, some
 from layerknn.monitor import blocks, building
 from layerknn.monitor.blocks import Block, SearchOptions
 from layerknn.report import document
-from layerknn.report.notebook import Display
+from layerknn.report.notebook import Display, displayed
 from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 
@@ -34,7 +33,7 @@ class Monitor:
 
     Data is an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of batches:
     such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that search take
-    `threads`, `device`, `approximate` and `client` as `Repository.search` does.
+    `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search` does.
 
     Attributes:
         repository: The training data's activations.
@@ -170,7 +169,7 @@ class Monitor:
         found = blocks.gathered(self._search_for(detector, inputs, search, previews=True))
         result = detector.assess(found.table, found.activations.outputs)
         display = Display(self.repository, detector._classes)
-        return replace(result, _inputs=found.previews, _display=display)
+        return displayed(result, display, found.ids, found.previews)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]

@@ -93,6 +93,7 @@ def filled(
     short = keys[:, :, -1] >= nearest.EMPTY
     if short.any():
         rows = np.flatnonzero(short.any(axis=1))
-        exact = find([layer[rows] for layer in queries], k, (EXACT * short.any(axis=0)).tolist())
+        again = np.where(short.any(axis=0), EXACT, 0).tolist()
+        exact = find([layer[rows] for layer in queries], k, again)
         keys[short] = exact[short[rows]]
     return keys

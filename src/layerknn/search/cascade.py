@@ -25,11 +25,11 @@ class Cascade:
     def __init__(self, run: Run, metric: str, workers: Workers) -> None:
         self.run = run
         self._metric = metric
-        self.arrays = run.derived(_NAME, lambda: self._recipe(workers))
+        self.arrays = arrays = run.derived(_NAME, lambda: self._recipe(workers))
         self._use(
             [
-                Level(*(self.arrays[f"{name}{i}"] for name in ("group", "offset", "span")), step)
-                for i, step in enumerate(self.arrays["steps"].tolist())
+                Level(arrays[f"group{i}"], arrays[f"offset{i}"], arrays[f"span{i}"], step)
+                for i, step in enumerate(arrays["steps"].tolist())
             ]
         )
 

@@ -5,6 +5,7 @@ and being integer arithmetic, it gives a query the same cells in any batch.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -99,9 +100,7 @@ class Cells:
         seeds = random.choice(count, min(count, -(-run.rows // CELL_ROWS)), replace=False)
         centres = codes[seeds], terms[seeds]
         for _ in range(_ROUNDS):
-            cell = np.concatenate(
-                list(workers.map(lambda part, c=centres: _distances(part, c).argmin(axis=1), parts))
-            )
+            cell = np.concatenate(list(workers.map(partial(_closest, centres), parts)))
             sizes = np.bincount(cell, minlength=len(seeds))
             means = np.rint(_sums(codes, cell, len(seeds)) / np.maximum(sizes, 1)[:, None])
             mean_terms = np.zeros((len(seeds), 3), np.float32)
@@ -133,9 +132,13 @@ class Cells:
             return {"scales": scales.astype(np.float32)}
 
 
+def _closest(centres: Coded, vectors: Coded) -> np.ndarray:
+    return _distances(vectors, centres).argmin(axis=1)
+
+
 def _distances(vectors: Coded, centres: Coded) -> np.ndarray:
     """Estimates, (vectors, centres): the bounds of `codes`, with no allowance for rounding."""
-    only_weights = np.float32([0, 0, 1])
+    only_weights = np.array([0, 0, 1], np.float32)
     return all_bounds(*((codes, terms * only_weights) for codes, terms in (vectors, centres)))
 
 

@@ -85,7 +85,7 @@ def panels(codes: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray
     missing = -len(codes) % TILE
     words = np.pad(codes, ((0, missing), (0, 0))).view(np.uint64)
     words = words.reshape(len(words) // TILE, TILE, -1).transpose(0, 2, 1)
-    terms = np.vstack([terms, np.tile(np.float32([-np.inf, 0, 1]), (missing, 1))])
+    terms = np.vstack([terms, np.tile(np.array([-np.inf, 0, 1], np.float32), (missing, 1))])
     terms = terms.reshape(-1, TILE, 3).transpose(0, 2, 1)
     return read_only(words.copy().view(np.uint8).reshape(len(words), -1)), read_only(terms.copy())
 
@@ -147,9 +147,9 @@ def _encode(
             sums[j] = point
             code[j] = np.int32(point if point < 255 else 255.0)
         column = groups
-        for j in wide:
-            for filled in range(255, int(span[j]), 255):
-                code[column] = min(max(int(sums[j]) - filled, 0), 255)
+        for large in wide:
+            for filled in range(255, int(span[large]), 255):
+                code[column] = min(max(int(sums[large]) - filled, 0), 255)
                 column += 1
         code[column:] = 0
         norm *= per_step

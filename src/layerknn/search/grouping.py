@@ -26,7 +26,7 @@ def groupings(differences: np.ndarray, workers: Workers) -> Iterator[np.ndarray]
     group = np.arange(len(differences), dtype=np.int32)
     while len(differences) >= 8:
         kept, merged, flip = _cheap_pairs(differences, workers)
-        differences[kept] += differences[merged] * np.float32(flip | 1)[:, None]
+        differences[kept] += differences[merged] * (flip | 1).astype(np.float32)[:, None]
         remains = np.ones(len(differences), bool)
         remains[merged] = False
         renamed = np.cumsum(remains, dtype=np.int32) - 1
@@ -44,7 +44,7 @@ def _cheap_pairs(differences: np.ndarray, workers: Workers) -> tuple[np.ndarray,
         step = float(np.quantile(np.abs(part[:, :16]), 0.999)) / 127 or 1.0
         steps = np.rint(np.clip(part, -127 * step, 127 * step) / max(step, 1e-30))
         plus, minus = (128 + steps).astype(np.uint8), (128 - steps).astype(np.uint8)
-        terms = np.tile(np.float32([0, 0, 0.5]), (len(part), 1))
+        terms = np.tile(np.array([0, 0, 0.5], np.float32), (len(part), 1))
         kept = all_bounds((plus, terms), (minus, terms))
         pairs, losses = _match(
             np.maximum(kept, all_bounds((plus, terms), (plus, terms)), out=kept),
@@ -61,9 +61,9 @@ def _cheap_pairs(differences: np.ndarray, workers: Workers) -> tuple[np.ndarray,
 
 
 @kernel
-def _partner(sums: np.ndarray, sizes: np.ndarray) -> int:
+def _partner(sums: np.ndarray, sizes: np.ndarray) -> np.int64:
     """The j with the least sizes[j] − sums[j]."""
-    best = np.iinfo(np.int64).max
+    best = np.int64(np.iinfo(np.int64).max)
     for j in range(len(sizes)):
         best = min(best, np.int64(np.int32(sizes[j] - sums[j])) << 32 | j)
     return best & 0xFFFFFFFF
@@ -75,11 +75,12 @@ def _match(sums: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     np.fill_diagonal(sums, -taken)
     own = np.arange(len(sizes))
     wishes = np.array([_partner(row, sizes) for row in sums])
-    free, pairs = sizes.copy(), []
+    free = sizes.copy()
+    pairs: list[tuple[int, np.int64]] = []
     for i in np.argsort(sizes + sizes[wishes] - sums[own, wishes], kind="stable"):
         if free[i] < taken and len(pairs) < len(sizes) // 2:
             j = _partner(sums[i], free)
             free[i] = free[j] = taken
             pairs.append((i, j))
-    first, second = np.transpose(pairs)
+    first, second = np.array(pairs).T
     return np.array(pairs), sizes[first] + sizes[second] - sums[first, second]

@@ -28,12 +28,12 @@ def pack(positions: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def key(value: float, position: int) -> int:
+def key(value: float, position: int) -> np.int64:
     return np.int64(np.float32(value).view(np.uint32) & 0x7FFFFFFF) << 32 | position
 
 
 @inlined
-def keep(heaps: np.ndarray, query: int, new: int) -> None:
+def keep(heaps: np.ndarray, query: int, new: int | np.int64) -> None:
     """Puts `new` in place of the worst key of a query's max-heap, if it is better."""
     if new >= heaps[query, 0]:
         return

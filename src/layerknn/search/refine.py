@@ -19,10 +19,8 @@ _DONE = 0x7FFFFFFF
 _BATCH = 256
 # How many candidates ahead their codes are fetched from memory.
 _AHEAD = 8
-_NO_LEVELS = [
-    read_only(np.zeros(shape, dtype))
-    for shape, dtype in [(1, np.int64), *[((0, 0), np.uint8), ((0, 0, 3), np.float32)] * 2]
-]
+_NO_CODES = read_only(np.zeros((0, 0), np.uint8)), read_only(np.zeros((0, 0, 3), np.float32))
+_NO_LEVELS = read_only(np.zeros(1, np.int64)), *_NO_CODES, *_NO_CODES
 
 
 class Pairs(NamedTuple):

@@ -74,6 +74,11 @@ def load(
     return _arrays(content)
 
 
+def unsaved(recipe: Recipe) -> dict[str, np.ndarray]:
+    """The read-only arrays of `recipe`, for vectors that no folder holds."""
+    return _arrays(_in_memory(*recipe()))
+
+
 def intact(arrays: Mapping[str, np.ndarray]) -> bool:
     """False if the arrays' file has shrunk since `load`: reading them would kill the process."""
     content = next(iter(arrays.values())).base

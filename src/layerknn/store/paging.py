@@ -18,5 +18,6 @@ def read_ahead(arrays: Iterable[np.ndarray], wanted: bool) -> None:
 
 def _advise(arrays: Iterable[np.ndarray], advice: str) -> None:
     if hasattr(mmap, advice):
-        for mapping in {array.base for array in arrays if isinstance(array.base, mmap.mmap)}:
+        bases: list[object] = [array.base for array in arrays]
+        for mapping in {base for base in bases if isinstance(base, mmap.mmap)}:
             mapping.madvise(getattr(mmap, advice))

@@ -47,7 +47,6 @@ class Transaction:
     def __init__(self, base: Snapshot) -> None:
         self.base = base
         self.metadata = copy.deepcopy(base.manifest.metadata)
-        self.pending_bytes = 0
         self._folder = base.folder
         self._next = base.manifest
         self._shards = list(base.manifest.shards)
@@ -83,7 +82,6 @@ class Transaction:
             layers = [checks.vectors(arrays[name][part], name, first) for name in widths]
             self._write([Rows(layers, labels[part], ids[part], previews[part])])
         self._appended += count
-        self.pending_bytes += count * row_bytes
 
     def reserve(self, widths: dict[str, int], labels: Any, ids: Any) -> tuple[np.ndarray, ...]:
         """The checked labels and ids of rows that another process will write. See `adopt`."""
@@ -148,7 +146,6 @@ class Transaction:
         if self._next != self.base.manifest:
             manifests.write(self._folder, self._next)
             self.base = latest(self._folder, self.base)
-        self.pending_bytes = 0
 
     def _checked_labels(self, labels: Any, count: int) -> np.ndarray:
         names = self._next.class_names

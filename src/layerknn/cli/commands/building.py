@@ -124,10 +124,10 @@ def build(
         batches, settings = _batches(loaded, settings, samples, given["batch_size"])
         first, _ = peek(Data(replace(batches, size=1)))
         classes = Capturer.plan(loaded.model, first, layers, pool).recipe.classes
-        names = given["class_names"] or loaded.class_names
+        names = given["class_names"] or loaded.class_names or ()
         if given["class_names"] and len(names) != classes:
             raise Error(f"The model has {classes} classes, but --class-names has {len(names)}.")
-        if not names or len(names) != classes:
+        if len(names) != classes:
             names = labels.names_from(samples.labels, classes)
         repository = Monitor.build(
             loaded.native if client else loaded.model,
@@ -150,10 +150,10 @@ def build(
 def _load(given: dict[str, Any]) -> tuple["Loaded", Settings, Reading]:
     from layerknn.cli import models, runs
 
-    paths = {
+    paths: dict[str, Any] = {
         name: models.anchored(given[name]) for name in ("model", "preprocessor") if given[name]
     }
-    chosen = {name: value or None for name, value in runs.picked(Settings, given).items()}
+    chosen: dict[str, Any] = {x: given[x] or None for x in runs.picked(Settings, given)}
     settings = Settings(**chosen | paths)
     loaded = models.load(
         paths.get("model", ""), settings.preprocessor, given.get("device"), given.get("threads")
