@@ -131,7 +131,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (all)")
     datasets.add_data_option(parser)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--stored-side", type=int, default=224, help="of assess's stored images")
     arguments = parser.parse_args(argv)
     parts, folder = arguments.parts or PARTS, arguments.data
     if unknown := set(parts) - set(PARTS):
@@ -159,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "assess" in parts:
         from benchmarks import speed_assess
 
-        print(speed_assess.report(folder, arguments.stored_side))
+        print(speed_assess.report(folder))
 
 
 if __name__ == "__main__":

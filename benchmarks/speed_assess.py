@@ -1,6 +1,6 @@
 """What `Monitor.assess` adds to the forward pass of a ResNet-18 at 224×224."""
 
-from collections.abc import Iterator
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -16,37 +16,36 @@ from benchmarks.speed_peers import timed
 BATCH = 64
 
 
-def _resized(pixels: np.ndarray, side: int) -> torch.Tensor:
-    return functional.interpolate((training.images(pixels) - 0.45) / 0.225, side, mode="bilinear")
+def _resized(pixels: np.ndarray) -> torch.Tensor:
+    return functional.interpolate((training.images(pixels) - 0.45) / 0.225, 224, mode="bilinear")
 
 
-def report(folder: Path | None, stored_side: int, repeats: int = 5) -> str:
-    """Stores CIFAR-10's training set at `stored_side` pixels, and assesses its test set at 224."""
+def report(folder: Path | None, repeats: int = 10) -> str:
+    """Stores CIFAR-10's training set, and assesses batches of its test set in float32."""
     data = datasets.load("cifar10", folder)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 
-    def batches() -> Iterator[torch.Tensor]:
-        for start in range(0, len(data.train_labels), BATCH):
-            yield _resized(data.train_inputs[start : start + BATCH], stored_side)
-
     def build(path: Path) -> None:
         # The model keeps its 1,000 ImageNet classes, so its own answers serve as the labels.
-        first = _resized(data.train_inputs[:1], 224), [0]
+        first = _resized(data.train_inputs[:1]), [0]
         monitor = lk.Monitor.build(model, first, path)
         repository = monitor.repository
         repository.remove(repository.ids)
         with repository._transaction() as change:
-            for images in batches():
-                activations = lk.capture(model, images, repository.layers)
+            # Storing takes a third of the time this way, where the CPU has bfloat16.
+            quick = copy.deepcopy(model).to(memory_format=torch.channels_last)
+            for pixels in np.array_split(data.train_inputs, len(data.train_inputs) // 8):
+                with training.mixed_precision():
+                    activations = lk.capture(quick, _resized(pixels), repository.layers)
                 change.append(activations, activations.outputs.argmax(axis=1))
-        heldout = _resized(data.test_inputs[1::80], 224)
+        heldout = _resized(data.test_inputs[1::80])
         # Mirroring changes some answers, which gives the detector errors to learn from.
         monitor.fit((heldout, lk.capture(model, heldout.flip(3)).outputs.argmax(axis=1)))
 
-    monitor = lk.Monitor.open(cached(FOLDER / f"resnet18-{stored_side}", build), model)
+    monitor = lk.Monitor.open(cached(FOLDER / "resnet18", build), model)
     bare, assessed = [], []
     for start in range(repeats + 1):
-        images = _resized(data.test_inputs[2 * start :: 150][:BATCH], 224)
+        images = _resized(data.test_inputs[2 * start :: 150][:BATCH])
         with torch.inference_mode():
             bare.append(timed(lambda images=images: model(images))[0])
         assessed.append(timed(lambda images=images: monitor.assess(images))[0])

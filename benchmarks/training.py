@@ -74,7 +74,7 @@ def _untrained(architecture: str, data: Data) -> tuple[nn.Module, Callable[..., 
     return model.to(memory_format=torch.channels_last), train
 
 
-def _mixed_precision() -> torch.autocast:
+def mixed_precision() -> torch.autocast:
     """bfloat16 where the CPU has instructions for it; elsewhere it is slower than float32."""
     return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
 
@@ -111,7 +111,7 @@ def _train_resnet(model: nn.Module, data: Data, epochs: int = 8, batch: int = 12
             top, left = torch.randint(5, (2,)).tolist()
             x = x[:, :, top : top + 32, left : left + 32]
             x = torch.where(mirrored[rows, None, None, None], x.flip(3), x)
-            with _mixed_precision():
+            with mixed_precision():
                 logits = model(x.contiguous(memory_format=torch.channels_last))
             loss = functional.cross_entropy(logits.float(), labels[rows])
             _step(optimizer, loss)
@@ -135,7 +135,7 @@ def _train_minilm(model: Any, data: Data, epochs: int = 4, batch: int = 32) -> N
         for position in torch.randperm(len(similar)):
             rows = similar[position]
             texts = data.train_inputs[rows.numpy()].tolist()
-            with _mixed_precision():
+            with mixed_precision():
                 logits = model(**tokenize(texts, padding=True, return_tensors="pt")).logits
             loss = functional.cross_entropy(logits.float(), labels[rows])
             _step(optimizer, loss)
