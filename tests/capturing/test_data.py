@@ -25,7 +25,16 @@ def read(data, **options):
     return batches
 
 
+class Batches(td.IterableDataset):
+    def __iter__(self):
+        return zip(X.split(3), Y.split(3), strict=True)
+
+
 LABELLED = {
+    "data set of batches": Batches,
+    "lists of indices": lambda: td.DataLoader(
+        PAIRS, None, sampler=td.BatchSampler(td.RandomSampler(PAIRS), 4, drop_last=True)
+    ),
     "tensors": lambda: (X, Y),
     "arrays": lambda: [X.numpy(), Y.numpy()],
     "lists": lambda: (X.tolist(), Y.tolist()),
@@ -62,11 +71,50 @@ def test_unlabelled_data(data):
     assert all(batch.labels is None for batch in read(data))
 
 
-def test_a_loader_over_part_of_a_data_set_keeps_its_indices():
-    loader = td.DataLoader(PAIRS, 2, sampler=td.SubsetRandomSampler([7, 2, 5]))
-    batches = list(Data(loader))
-    assert np.concatenate([batch.ids for batch in batches]).tolist() == [2, 5, 7]
-    assert torch.equal(torch.cat([batch.inputs for batch in batches]), X[[2, 5, 7]])
+@pytest.mark.parametrize(
+    ("sampler", "rows"),
+    [
+        (td.SubsetRandomSampler([7, 2, 5]), [2, 5, 7]),
+        (td.WeightedRandomSampler([0, 0, 1, 0, 0, 3, 0, 1, 0, 0], 20), [2, 5, 7]),
+        (td.RandomSampler(range(3)), [0, 1, 2]),
+    ],
+)
+def test_a_loader_over_part_of_a_data_set_keeps_its_indices(sampler, rows):
+    batches = list(Data(td.DataLoader(PAIRS, 2, sampler=sampler)))
+    assert np.concatenate([batch.ids for batch in batches]).tolist() == rows
+    assert torch.equal(torch.cat([batch.inputs for batch in batches]), X[rows])
+
+
+TOKENS = torch.arange(2, 22).reshape(4, 5)
+
+
+@pytest.mark.parametrize(
+    ("pair", "labelled"),
+    [
+        ([torch.ones(4, 3, 8, 8), torch.ones(4, 3, 6, 6)], False),
+        ([TOKENS, TOKENS[:, :3]], False),
+        ((X[:, :1], Y[:, None]), True),
+        ((TOKENS, Y[:4, None]), True),
+    ],
+)
+def test_two_arrays_are_two_batches_or_inputs_and_labels(pair, labelled):
+    batches = list(Data(pair))
+    assert [batch.labels is not None for batch in batches] == ([True] if labelled else [False] * 2)
+
+
+def test_a_dictionary_keeps_every_input():
+    (batch,) = Data({"ids": TOKENS, "mask": TOKENS > 3})
+    assert (list(batch.inputs), batch.ids) == (["ids", "mask"], None)
+    (batch,) = Data([{"x": x, "lengths": y + 1, "label": y} for x, y in PAIRS])
+    assert batch.inputs["lengths"].tolist() == (Y + 1).tolist()
+
+
+def test_an_index_does_not_stand_in_for_the_image():
+    class Reader(nn.Module):
+        def forward(self, batch):
+            return batch["image"]
+
+    np.testing.assert_array_equal(lk.capture(Reader(), {"image": X, "index": Y}).outputs, X)
 
 
 def test_ids_and_originals_travel_beside_the_inputs():
@@ -86,7 +134,9 @@ def test_only_what_the_model_takes_reaches_it():
 
 def test_several_positional_inputs():
     model = nn.Bilinear(3, 3, 2)
-    np.testing.assert_allclose(lk.capture(model, ((X, -X), Y)).outputs, model(X, -X).detach(), 1e-5)
+    for labels in (Y, None):
+        outputs = lk.capture(model, ((X, -X), labels)).outputs
+        np.testing.assert_allclose(outputs, model(X, -X).detach(), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +149,8 @@ def test_several_positional_inputs():
         (["a text", "another", "a third"], "Tokenise"),
         ({"text": ["a text"]}, "Tokenise"),
         (td.TensorDataset(X, X, Y), "3 parts"),
+        ((TOKENS, (TOKENS > 3).long()), "several inputs"),
+        (((TOKENS, TOKENS > 3),), "several inputs"),
         ([(X[0], 0), (X[0, :2], 1), (X[0], 0)], "cannot share a batch"),
         (iter([]), "no samples"),
         (X[:0], "no samples"),

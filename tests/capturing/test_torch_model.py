@@ -302,3 +302,36 @@ def test_what_is_no_model_or_no_classifier():
         lk.capture(lambda x: x, torch.ones(2, 2))
     with pytest.raises(lk.Error, match="argmax"):
         lk.capture(Model(lambda self, x: x.argmax(1)), torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("pack", [tuple, reversed, lambda pair: dict(zip("ab", pair, strict=True))])
+def test_the_output_is_the_heads_where_features_are_returned_too(pack):
+    def forward(m, x):
+        packed = pack([features := m.body(x), m.head(features)])
+        return packed if isinstance(packed, dict) else tuple(packed)
+
+    model, x = Model(forward, body=nn.Linear(4, 6), head=nn.Linear(6, 3)), torch.rand(5, 4)
+    acts = lk.capture(model, x)
+    close(acts.outputs, model.head(model.body(x)))
+    assert list(acts) == ["body", "head"]
+
+
+def test_a_fused_optimiser_step_changes_the_fingerprint():
+    model = nn.Linear(4, 3)
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    model.pretrained_cfg = None
+    adapted = adapt(model)
+    before = adapted.fingerprint()
+    model(torch.ones(2, 4)).sum().backward()
+    torch.optim.Adam(model.parameters(), fused=True).step()
+    assert adapted.fingerprint() != before
+    assert adapted.class_names() is None
+
+
+def test_flattened_nested_tensors_are_as_long_as_the_inputs():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2)
+    padding = torch.arange(6) >= torch.tensor([2, 3, 5, 4])[:, None]
+    inputs = {"src": torch.rand(4, 6, 8), "src_key_padding_mask": padding}
+    acts = lk.capture(model, inputs, ["layers.0"], "flatten", batch_size=2)
+    assert acts["layers.0"].shape == (4, 48)

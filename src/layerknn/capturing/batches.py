@@ -40,10 +40,11 @@ def as_batch(item: Any) -> Batch:
     if isinstance(item, Mapping):
         batch = _from_mapping(item)
     elif isinstance(item, tuple | list) and not is_numbers(item):
-        if len(item) not in (1, 2):
+        if len(item) not in (1, 2) or _are_two_inputs(*item):
             raise ArgumentError(
-                f"A batch must be inputs or (inputs, labels), but one has {len(item)} parts. For "
-                "a model with several inputs, use ((first, second), labels) or a dictionary."
+                f"A batch must be inputs or (inputs, labels), but one has {len(item)} parts of "
+                "inputs. For a model with several inputs, use a dictionary or "
+                "((first, second), labels), where labels may be None."
             )
         inputs, labels = (*item, None)[:2]
         if isinstance(inputs, Mapping):
@@ -62,13 +63,22 @@ def as_batch(item: Any) -> Batch:
     return batch
 
 
+def _are_two_inputs(first: Any, second: Any = None) -> bool:
+    """Whether `second` has a value for each of `first`'s, as a mask has and labels have not."""
+    if not (is_array(first) and is_array(second)):
+        return False
+    return tuple(first.shape) == tuple(second.shape) and checks.width(second) > 1
+
+
 def _from_mapping(item: Mapping[str, Any]) -> Batch:
     labels = next((item[key] for key in LABEL_KEYS if key in item), None)
-    ids = next((item[key] for key in ID_KEYS if key in item), None)
+    # Several `ids` per sample are token ids.
+    id_keys = [key for key in ID_KEYS if key in item and not _is_table(item[key])]
+    ids = item[id_keys[0]] if id_keys else None
     inputs = {
         key: _numeric(value)
         for key, value in item.items()
-        if key not in LABEL_KEYS + ID_KEYS
+        if key not in (*LABEL_KEYS, *id_keys)
         and (is_array(value) or (is_numbers(value) and key not in ORIGINAL_KEYS))
     }
     if not inputs:
@@ -77,6 +87,10 @@ def _from_mapping(item: Mapping[str, Any]) -> Batch:
             "Tokenise texts and convert images to tensors first."
         )
     return Batch(inputs, labels, ids, {key: item[key] for key in ORIGINAL_KEYS if key in item})
+
+
+def _is_table(value: Any) -> bool:
+    return is_numbers(value[0]) if is_numbers(value) else getattr(value, "ndim", 0) > 1
 
 
 def _numeric(values: Any) -> Any:
@@ -91,8 +105,13 @@ def _numeric(values: Any) -> Any:
 
 def is_array(value: Any) -> bool:
     """Whether `value` is an array or tensor of numbers with at least one axis."""
+    return holds_numbers(value) and value.ndim > 0
+
+
+def holds_numbers(value: Any) -> bool:
+    """Whether `value` is an array or tensor of numbers, with or without axes."""
     kind = getattr(getattr(value, "dtype", None), "kind", "f")
-    return bool(getattr(value, "ndim", 0)) and kind not in "OSUT"
+    return hasattr(value, "ndim") and kind not in "OSUT"
 
 
 def is_numbers(value: Any) -> bool:
@@ -122,9 +141,10 @@ def repeat_first(inputs: Any, count: int) -> Any:
 
 
 def without_originals(inputs: dict[str, Any], asked: Collection[str]) -> dict[str, Any]:
-    """Leaves out `text` and `image`, unless the model asks for them or there is nothing else."""
+    """Leaves out `text` and `image`, unless the model asks for them or has no other input."""
     kept = {key: inputs[key] for key in inputs if key in asked or key not in ORIGINAL_KEYS}
-    return kept or inputs
+    # One number per sample, such as an index or a weight, does not stand in for an image.
+    return kept if any(key in asked or kept[key].ndim > 1 for key in kept) else inputs
 
 
 def by_name(inputs: Any, names: Sequence[str]) -> dict[str, np.ndarray]:

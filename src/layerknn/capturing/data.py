@@ -15,7 +15,7 @@ from layerknn.capturing.batches import (
     LABEL_KEYS,
     Batch,
     as_batch,
-    is_array,
+    holds_numbers,
     is_numbers,
     map_inputs,
 )
@@ -92,10 +92,13 @@ class Data:
     def _items(self) -> Iterator[Batch]:
         data = self._data
         items = map(data.__getitem__, range(len(data))) if _is_indexed(data) else iter(data)
-        for first in items:
-            if self._is_sample(first):
-                first = _collate([first, *islice(items, self._batch_size - 1)])
-            yield as_batch(first)
+        samples = None
+        for item in items:
+            # The first item decides: a last batch of one looks like a sample.
+            samples = self._is_sample(item) if samples is None else samples
+            if samples:
+                item = _collate([item, *islice(items, self._batch_size - 1)])
+            yield as_batch(item)
 
     def _is_sample(self, item: Any) -> bool:
         """A labelled sample has one label. Unlabelled, only a data set's items are samples."""
@@ -142,9 +145,21 @@ def _is_one_batch(data: Any) -> bool:
         return False
     inputs, labels = data
     if hasattr(labels, "ndim"):
-        # Two batches of inputs have the same shape per sample.
-        return labels.ndim < 2 or labels.shape[1:] != getattr(inputs, "shape", ())[1:]
-    return isinstance(labels, Sequence) and all(map(np.isscalar, labels[:1]))
+        return not _are_two_batches(inputs, labels)
+    return labels is None or (isinstance(labels, Sequence) and all(map(np.isscalar, labels[:1])))
+
+
+def _are_two_batches(first: Any, second: Any) -> bool:
+    """Whether `second` is more inputs like `first`. Image sizes and text lengths may differ."""
+    if second.ndim < 2 or second.ndim != getattr(first, "ndim", 0):
+        return False
+    if second.ndim > 2 or len(first) != len(second):
+        return True
+    first, second = (checks.as_array(part, "the inputs") for part in (first, second))
+    if "f" in (first.dtype.kind, second.dtype.kind):
+        return first.shape == second.shape and first.dtype.kind == second.dtype.kind
+    # Beside token ids, one column is labels, and zeros and ones are a mask.
+    return second.shape[1] > 1 and (second.max(initial=0) > 1 or first.max(initial=0) <= 1)
 
 
 def _checked_whole(batch: Batch) -> Batch:
@@ -164,7 +179,7 @@ def _collate(samples: list[Any]) -> Any:
     if isinstance(first, Mapping):
         columns = {key: [sample[key] for sample in samples] for key in first}
         return {
-            key: _collate(column) if is_array(column[0]) or is_numbers(column[0]) else column
+            key: _collate(column) if holds_numbers(column[0]) or is_numbers(column[0]) else column
             for key, column in columns.items()
         }
     if isinstance(first, tuple) or (isinstance(first, list) and not is_numbers(first)):

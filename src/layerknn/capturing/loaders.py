@@ -1,15 +1,16 @@
 """Makes a torch `DataLoader` give each of its samples once, in the data set's order."""
 
+from collections.abc import Sized
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils import data as torch_data
 
-# These draw from the whole data set, though one pass may repeat or miss samples.
-_WHOLE = (
-    torch_data.SequentialSampler,
+# One pass of these may shuffle, repeat or miss samples.
+_DRAWING = (
     torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
     torch_data.DistributedSampler,
     torch_data.WeightedRandomSampler,
 )
@@ -23,23 +24,39 @@ def in_order(loader: Any) -> tuple[Any, int | None, np.ndarray | None]:
     dataset, size = loader.dataset, loader.batch_size
     if isinstance(dataset, torch_data.IterableDataset):
         return _like(loader, batch_size=size) if loader.drop_last else loader, None, None
-    if loader.batch_sampler is None:  # The data set makes its own batches.
-        shuffled = isinstance(loader.sampler, _WHOLE)
-        return _like(loader, batch_size=None) if shuffled else loader, None, None
+    if loader.batch_sampler is None and isinstance(loader.sampler, torch_data.BatchSampler):
+        # The data set takes a list of indices.
+        indices = _indices(loader.sampler.sampler)
+        lists = torch_data.BatchSampler(indices.tolist(), loader.sampler.batch_size, False)
+        return _like(loader, batch_size=None, sampler=lists), len(indices), _part(indices, dataset)
+    if loader.batch_sampler is None:  # The data set's items are batches.
+        if not isinstance(loader.sampler, _DRAWING):
+            return loader, None, None
+        return _like(loader, batch_size=None, sampler=_indices(loader.sampler).tolist()), None, None
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, torch_data.SequentialSampler) and size and not loader.drop_last:
         return loader, len(sampler), None
-    if isinstance(sampler, _WHOLE):
-        indices = np.arange(len(dataset))
-    elif isinstance(sampler, list | tuple | range | np.ndarray):
-        indices = np.asarray(sampler)
-    else:
-        drawn = chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
-        indices = np.unique([int(index) for index in drawn])
+    indices = _indices(chain.from_iterable(loader.batch_sampler) if sampler is None else sampler)
     size = size or max(map(len, loader.batch_sampler), default=1)
-    whole = np.array_equal(indices, np.arange(len(dataset)))
     ordered = _like(loader, batch_size=size, sampler=indices.tolist())
-    return ordered, len(indices), None if whole else indices
+    return ordered, len(indices), _part(indices, dataset)
+
+
+def _indices(sampler: Any) -> np.ndarray:
+    """Every index that `sampler` can give, in increasing order unless the user listed them."""
+    if isinstance(sampler, torch_data.WeightedRandomSampler):
+        return np.flatnonzero(sampler.weights.numpy())
+    if isinstance(sampler, torch_data.DistributedSampler):
+        return np.arange(len(cast(Sized, sampler.dataset)))
+    if isinstance(sampler, torch_data.RandomSampler):
+        return np.arange(len(sampler.data_source))
+    if isinstance(sampler, list | tuple | range | np.ndarray):
+        return np.asarray(sampler)
+    return np.unique([int(index) for index in sampler])
+
+
+def _part(indices: np.ndarray, dataset: Any) -> np.ndarray | None:
+    return None if np.array_equal(indices, np.arange(len(dataset))) else indices
 
 
 def _like(loader: Any, **batching: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 from layerknn.capturing.batches import arrays_of
 from layerknn.capturing.pooling import Layer, pooled, reduce_tokens
 from layerknn.capturing.torch_hooks import hooked, named_modules, unwrapped
-from layerknn.capturing.torch_tensors import Arguments, arguments, main_tensor
+from layerknn.capturing.torch_tensors import Arguments, arguments, main_tensor, with_shape
 from layerknn.capturing.trace import INPUT, OUTPUT, Call, Channels, Spot, Trace, probe, role_of
 from layerknn.errors import ArgumentError
 
@@ -56,7 +56,9 @@ class TorchModel:
 
         owners = {_module_of(name) for name in wanted}
         with hooked(self._model, modules, owners, keep):
-            keep(OUTPUT, self._model(*given.positional, **given.named))
+            result = self._model(*given.positional, **given.named)
+        if OUTPUT in wanted:
+            keep(OUTPUT, with_shape(result, wanted[OUTPUT].shape))
         return {name: vectors.cpu().numpy() for name, vectors in found.items()}
 
     def fingerprint(self) -> str:
@@ -65,11 +67,14 @@ class TorchModel:
         # A quantised layer keeps its weights in a tuple.
         groups = (entry if isinstance(entry, tuple) else [entry] for entry in entries)
         weights = [weight for group in groups for weight in group if torch.is_tensor(weight)]
-        state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        stored = (w if w.layout == torch.strided else w.to_sparse_coo()._values() for w in weights)
+        state: list[Any] = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in stored]
+        # A fused optimiser's step is not counted, but it changes whatever is being trained.
+        state += [w.detach().sum().item() for w in [w for w in weights if w.requires_grad][-2:]]
         if state != self._digest[0]:
             digest = hashlib.sha256()
             for weight in weights:
-                values = weight.dequantize() if weight.is_quantized else weight.detach()
+                values = weight.dequantize() if weight.is_quantized else weight.detach().to_dense()
                 digest.update(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             self._digest = (state, digest.hexdigest())
         return self._digest[1]
@@ -78,7 +83,7 @@ class TorchModel:
         names = getattr(getattr(self._model, "config", None), "id2label", None)
         if names and any(name != f"LABEL_{index}" for index, name in names.items()):
             return [str(names[index]) for index in sorted(names, key=int)]
-        return getattr(self._model, "pretrained_cfg", {}).get("label_names")
+        return (getattr(self._model, "pretrained_cfg", None) or {}).get("label_names")
 
     def _trace_once(self, inputs: Any) -> Trace:
         modules = named_modules(self._model)
@@ -109,7 +114,7 @@ class _Tracer:
     def see(self, name: str, value: Any) -> None:
         module = self.modules[_module_of(name)]
         kind = type(module).__name__
-        tensor, _ = main_tensor(value, None)
+        tensor, _ = main_tensor(value, self.mask)
         first = True if _CHANNELS_FIRST.search(kind) else None
         if _CHANNELS_LAST.search(kind):
             first = False
@@ -133,6 +138,11 @@ class _Tracer:
 
     def finish(self, output: Any) -> None:
         scores, _ = main_tensor(output, None)
+        if self.latest is not None and scores is not None:
+            head = self.latest[0]
+            # Features come before the logits: a feature map, or what the head was given.
+            if scores.ndim > 2 or (head.input and scores.shape == head.input.full_shape):
+                scores, _ = main_tensor(with_shape(output, head.output.full_shape[1:]), None)
         self._spot(OUTPUT, scores, None)
         if self.latest is None or scores is None:
             return

@@ -81,6 +81,27 @@ def _wants_right_padding(model: nn.Module, mask: torch.Tensor | None) -> bool:
     return counts_from_left and mask is not None and not mask[:, 0].all()
 
 
+def with_shape(result: Any, shape: tuple[int, ...]) -> Any:
+    """Of several unnamed results, the first whose samples have `shape`, or else all of them."""
+    if hasattr(result, "logits") or (isinstance(result, Mapping) and "logits" in result):
+        return result
+    items = list(result.values()) if isinstance(result, Mapping) else result
+    for item in items if isinstance(items, tuple | list) else ():
+        if torch.is_tensor(item) and item.is_floating_point() and item.shape[1:] == shape:
+            return item
+    return result
+
+
+def _padded(samples: list[torch.Tensor], mask: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sequences as one tensor that is as long as the inputs' `mask`, and its own mask."""
+    lengths = torch.tensor([len(sample) for sample in samples])
+    length = max(int(lengths.max()), 0 if mask is None else mask.shape[1])
+    padded = samples[0].new_zeros(len(samples), length, *samples[0].shape[1:])
+    for row, sample in zip(padded, samples, strict=True):
+        row[: len(sample)] = sample
+    return padded, torch.arange(length) < lengths[:, None]
+
+
 def main_tensor(value: Any, mask: torch.Tensor | None) -> tuple[torch.Tensor | None, Any]:
     """The tensor that stands for a layer's result, and the mask of its tokens.
 
@@ -88,12 +109,9 @@ def main_tensor(value: Any, mask: torch.Tensor | None) -> tuple[torch.Tensor | N
     and nested tensors are padded, and bring their own mask.
     """
     if isinstance(value, rnn.PackedSequence):
-        value, lengths = rnn.pad_packed_sequence(value, batch_first=True)
-        mask = torch.arange(value.shape[1]) < lengths[:, None]
+        value, mask = _padded(rnn.unpack_sequence(value), mask)
     elif isinstance(value, torch.Tensor) and value.is_nested:
-        lengths = torch.tensor([len(sample) for sample in value.unbind()])
-        value = torch.nested.to_padded_tensor(value, 0.0)
-        mask = torch.arange(value.shape[1]) < lengths[:, None]
+        value, mask = _padded(list(value.unbind()), mask)
     if isinstance(value, torch.Tensor):
         if not value.is_floating_point():
             return None, None
