@@ -89,3 +89,12 @@ def test_a_failure_leaves_no_folder_and_a_used_folder_is_left_alone(repo, tmp_pa
     with pytest.raises(lk.Error, match="damaged"):
         repo.condense(tmp_path / "small")
     assert not (tmp_path / "small").exists()
+
+
+def test_new_rows_never_get_the_id_of_a_row_that_was_left_out(tmp_path):
+    whole = lk.Repository.create(tmp_path / "whole")
+    whole.add(*sample(200, 0))
+    whole.remove([199])
+    small = whole.condense(tmp_path / "small")
+    small.add(*sample(1, 1))
+    assert small.ids[-1] == 200

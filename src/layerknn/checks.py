@@ -98,10 +98,10 @@ def class_names(names: Any) -> list[str]:
     return [str(name) for name in names]
 
 
-def folder(path: Any) -> Path:
+def absolute(path: Any, kind: str) -> Path:
     """`path` made absolute, so that a later change of working directory does not matter."""
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"Expected the path of a folder, not {type(path).__name__}.")
+        raise ArgumentError(f"Expected the path of a {kind}, not {type(path).__name__}.")
     return Path(path).expanduser().absolute()
 
 

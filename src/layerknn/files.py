@@ -27,6 +27,10 @@ def writing_to(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write. It replaces `path` atomically if the block succeeds."""
+    if path.is_dir():
+        raise Error(f"Cannot write {path}: it is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise Error(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     try:
         with writing_to(path):

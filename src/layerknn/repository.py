@@ -52,7 +52,7 @@ class Repository:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Opens a repository. Its folder may be read-only."""
-        state = snapshot.latest(checks.folder(path))
+        state = snapshot.latest(checks.absolute(path, "folder"))
         if not state.manifest.finished:
             raise Error(
                 f"The build in {state.folder} has not finished. Run the same build again to "
@@ -208,7 +208,7 @@ class Repository:
 
     @classmethod
     def _create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
-        folder = checks.folder(path)
+        folder = checks.absolute(path, "folder")
         names = None if class_names is None else checks.class_names(class_names)
         folders.create(folder, Manifest(metrics.checked(metric), names, finished))
         return cls(snapshot.latest(folder))
@@ -226,7 +226,7 @@ class Repository:
             raise Error(f"{new.path} holds an unfinished build. Choose a new or empty folder.")
         try:
             with new._transaction() as change:
-                change.metadata.update(self._metadata)
+                change.succeed(self._state.manifest)
                 yield change
                 change.finish_build()
         except BaseException:

@@ -156,13 +156,13 @@ def test_data_sorted_by_class_fits_as_well_as_shuffled_data(fitted, simulate):
     assert np.abs(detector.assess(table, logits).error_probability - expected).mean() < 0.01
 
 
-def test_a_split_is_shuffled_seeded_and_favours_a_guarantee_in_need():
-    fitting, calibration = split(4_000, 0.02, 0.9, None)
+def test_a_split_is_shuffled_seeded_and_favours_the_guarantee_when_data_is_scarce():
+    fitting, calibration = split(4_000)
     assert len(fitting) == 2_000
     assert sorted([*fitting, *calibration]) == list(range(4_000))
     assert (fitting < 2_000).mean() == pytest.approx(0.5, abs=0.05)
-    assert (split(4_000, 0.02, 0.9, None)[0] == fitting).all()
-    assert len(split(400, 0.01, 0.9, None)[1]) == 300
+    assert (split(4_000)[0] == fitting).all()
+    assert [len(split(count)[1]) for count in (8, 30, 400, 600)] == [0, 20, 300, 350]
 
 
 def test_training_data_gets_a_warning(fitted, simulate):
@@ -180,6 +180,27 @@ def test_calibrating_on_the_fitting_data_gets_a_warning(fitted, simulate):
     table, logits, labels = simulate(1_000, seed=1)
     with pytest.warns(UserWarning, match="also used to fit"):
         fitted.calibrate(table[700:], logits[700:], labels[700:], coverage=0.9)
+    # Another batch size changes last digits, and added rows displace the farther neighbours.
+    table.distances[:] *= 1 + 1e-6
+    table.distances[:, :, -1] = table.distances[:, :, -2]
+    with pytest.warns(UserWarning, match="also used to fit"):
+        fitted.calibrate(table, logits, labels, coverage=0.9)
+
+
+def test_paths_that_cannot_hold_a_detector(fitted, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fitted.save("~/detector.json")
+    assert lk.Detector.load(tmp_path / "detector.json").k == fitted.k
+    for path, cause in ((None, "path of a file"), (".", "a folder"), ("~/a/b.json", "no folder")):
+        with pytest.raises(lk.Error, match=cause):
+            fitted.save(path)
+
+
+def test_probabilities_rounded_to_two_decimals_are_probabilities(simulate):
+    table, logits, labels = simulate(300, classes=40, margin=1)
+    rounded = special.softmax(logits, axis=1).round(2)
+    assert np.abs(rounded.sum(axis=1) - 1).max() > 0.03
+    assert lk.Detector.fit(table, rounded, labels).output_kind == "probabilities"
 
 
 @pytest.mark.parametrize(

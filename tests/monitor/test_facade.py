@@ -127,3 +127,22 @@ def test_an_unreadable_recipe(monitor, model, change, message):
     monitor.repository._update_metadata(capture=recipe)
     with pytest.raises(lk.Error, match=message):
         lk.Monitor.open(monitor.repository.path, model)
+
+
+def test_a_damaged_detector_is_named_and_can_be_fitted_again(model, splits, tmp_path):
+    lk.Monitor.build(model, splits[0], tmp_path)
+    (tmp_path / "detector.json").write_text("{")
+    with pytest.warns(UserWarning, match="damaged"):
+        monitor = lk.Monitor.open(tmp_path, model)
+    with pytest.raises(lk.Error, match="damaged"):
+        monitor.assess(splits[2][0])
+    monitor.fit(splits[1])
+    assert lk.Monitor.open(tmp_path, model).detector.k == 20
+
+
+def test_the_budget_that_a_warning_suggests_can_be_proven(model, splits, tmp_path):
+    monitor = lk.Monitor.build(model, splits[0], tmp_path)
+    with pytest.warns(UserWarning, match="which these support") as caught:
+        monitor.fit(splits[1], max_risk=0.001)
+    suggested = float(str(caught[0].message).rpartition("max_risk=")[2].partition(",")[0])
+    assert monitor.fit(splits[1], max_risk=suggested).assess(splits[2][0]).accepted.any()

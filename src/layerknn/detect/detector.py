@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -192,12 +191,12 @@ class Detector:
             "fitted_on": self._fitted_on,
             "ood": self._ood.to_json(),
         }
-        stored.write(Path(path), content)
+        stored.write(checks.absolute(path, "file"), content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote. A damaged file, or one from a newer version, is an error."""
-        return stored.read(Path(path), cls._from_json)
+        return stored.read(checks.absolute(path, "file"), cls._from_json)
 
     def __repr__(self) -> str:
         risk = "" if self._budget is None else f", max_risk={self._budget.max_risk:g}"

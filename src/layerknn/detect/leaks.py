@@ -45,4 +45,11 @@ def warn_if_fitted_on(table: NeighborTable, fitted: tuple[int, ...]) -> None:
 
 
 def _hashes(table: NeighborTable) -> np.ndarray:
-    return np.array([zlib.crc32(row.tobytes()) for row in table.distances], dtype=np.int64)
+    """Of the nearest row in the first and the last layer, and its distance to ten bits.
+
+    These mostly survive another batch size, which changes last digits, and added or removed rows.
+    """
+    ids = table.ids[:, [0, -1], 0].tolist()
+    coarse = (table.distances[:, [0, -1], 0].astype(np.float32).view(np.uint32) >> 13).tolist()
+    texts = (" ".join(map(str, [*names, *bits])) for names, bits in zip(ids, coarse, strict=True))
+    return np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], dtype=np.int64)

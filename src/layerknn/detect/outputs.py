@@ -9,7 +9,7 @@ from layerknn import checks
 from layerknn.errors import ArgumentError
 
 KINDS = ("logits", "probabilities")
-# Probabilities that were rounded to bfloat16 or to two decimals still count as summing to one.
+# Probabilities that were rounded to bfloat16 still count as summing to one.
 _SUM_TOLERANCE = 0.02
 # A probability of exactly 0 is read as one that underflowed float32.
 _LEAST_PROBABILITY = 1e-45
@@ -96,7 +96,12 @@ def _could_be_probabilities(array: np.ndarray) -> np.ndarray:
     in_range = (array.min(axis=1) >= 0) & (array.max(axis=1) <= 1 + 1e-6)
     if array.shape[1] == 1:
         return in_range
-    return in_range & (np.abs(array.sum(axis=1, dtype=np.float64) - 1) <= _SUM_TOLERANCE)
+    miss = np.abs(array.sum(axis=1, dtype=np.float64) - 1)
+    fitting = in_range & (miss <= _SUM_TOLERANCE)
+    # Rounding to two decimals moves each class by up to 0.005.
+    near = in_range & ~fitting & (miss <= min(0.005 * array.shape[1], 0.9))
+    fitting[near] = np.isclose(array[near], array[near].round(2), rtol=0, atol=1e-6).all(axis=1)
+    return fitting
 
 
 def _from_probabilities(array: np.ndarray) -> Outputs:

@@ -1,6 +1,7 @@
 """The `Monitor`: a model, its repository and its detector, kept in one run folder."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -42,8 +43,14 @@ class Monitor:
 
     def __init__(self, repository: Repository, capturer: Capturer, batch_size: int) -> None:
         self.repository = repository
-        saved = repository.path / DETECTOR_FILE
-        self.detector = Detector.load(saved) if saved.exists() else None
+        self.detector: Detector | None = None
+        self._unfitted = "There is no detector yet. Run fit on held-out data first."
+        if (saved := repository.path / DETECTOR_FILE).exists():
+            try:
+                self.detector = Detector.load(saved)
+            except Error as error:  # Fitting again is the remedy, and needs a monitor.
+                self._unfitted = str(error)
+                warnings.warn(self._unfitted, stacklevel=3)
         self._capturer = capturer
         kept = repository._metadata.get(building.PREVIEWS)
         self._previewer = Previewer(capturer.model) if kept else None
@@ -134,7 +141,7 @@ class Monitor:
         found = blocks.gathered(self._search(heldout_data, k, search, labelled=True))
         if max_risk is None and coverage is None:
             return self._keep(Detector.fit(*_rows(found), method, output_kind=output_kind))
-        fitting, calibration = split(len(found.table), max_risk, confidence_level, coverage)
+        fitting, calibration = split(len(found.table))
         detector = Detector.fit(*_rows(found, fitting), method, output_kind=output_kind)
         rest = _rows(found, calibration)
         return self._keep(detector.calibrate(*rest, max_risk, confidence_level, coverage))
@@ -255,7 +262,7 @@ class Monitor:
 
     def _fitted(self) -> Detector:
         if self.detector is None:
-            raise Error("There is no detector yet. Run fit on held-out data first.")
+            raise Error(self._unfitted)
         return self.detector
 
     def _keep(self, detector: Detector) -> Self:

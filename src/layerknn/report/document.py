@@ -1,6 +1,5 @@
 """One self-contained HTML page."""
 
-import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from layerknn import checks
 from layerknn.detect import Detector
 from layerknn.detect.detector import read_outputs
 from layerknn.errors import ArgumentError
@@ -25,9 +25,7 @@ FEATURE_NAMES = "feature_names"
 
 def destination(path: Any) -> Path:
     """Refuses, before the slow work, a path that a report should not or cannot be written to."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"Expected the path of an HTML file, not {type(path).__name__}.")
-    target = Path(path).expanduser().absolute()
+    target = checks.absolute(path, "file")
     # A slip of the arguments must not replace the user's data, or the repository's own files.
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"A report is an HTML file, so name one like report.html, not {path}.")

@@ -16,7 +16,7 @@ from layerknn.files import sync_folder, writing_to
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
-from layerknn.store.manifest import SHARD_ROWS, Shard
+from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.snapshot import Snapshot, latest
 
@@ -128,6 +128,11 @@ class Transaction:
         """Starts an unfinished build over."""
         self._next = replace(self._next, layers={}, next_id=0, revision="")
         self._shards, self._ids, self._writer = [], [], None
+
+    def succeed(self, original: Manifest) -> None:
+        """Takes over another repository's metadata, and counts ids on from where it stopped."""
+        self.metadata.update(original.metadata)
+        self._next = replace(self._next, next_id=original.next_id)
 
     def finish_build(self) -> None:
         self._next = replace(self._next, finished=True)
