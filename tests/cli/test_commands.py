@@ -3,12 +3,13 @@ import json
 import subprocess
 import sys
 
+import click
 import numpy as np
 import pandas as pd
 import pytest
 
 import layerknn as lk
-from layerknn.cli import main, output
+from layerknn.cli import main, messages, output
 from layerknn.monitor import blocks
 
 
@@ -116,6 +117,14 @@ def test_verify_names_a_damaged_file(cli, run):
     shard = next(run.glob("shards/*layer0*"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x55")
     assert shard.name in cli.refusal("verify", run)
+    result = json.loads(cli("verify", run, "--json", status=1).stdout)
+    assert (result["intact"], shard.name in result["error"]) == (False, True)
+
+
+def test_relabel_does_not_need_the_detector(cli, run, tmp_path):
+    (run / "detector.json").write_text("{")
+    (tmp_path / "fixes.csv").write_text("id,label\n000,nine\n")
+    assert cli.json("relabel", run, tmp_path / "fixes.csv") == {"rows": 1, "changed": 1}
 
 
 def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
@@ -147,6 +156,7 @@ def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     [
         ("1,nine", 'no id "1"'),
         ("001,nein", 'closest names are "nine"'),
+        ("001, ", "the label is empty"),
         ("000,eight", "another label"),
     ],
 )
@@ -233,6 +243,7 @@ def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
         ({"version": 1, "std": [0]}, "damaged"),
         ({"version": 1, "image_size": [10**9, 1]}, "damaged"),
         ({"version": 1, "colour": "red"}, "damaged"),
+        ({"version": 1, "input_kind": "sound"}, "damaged"),
         ([], "damaged"),
     ],
 )
@@ -253,3 +264,79 @@ def test_a_failure_leaves_the_users_files_alone(cli, fitted, files, tmp_path):
     assert out.read_text() == "mine"
     assert "must end in" in cli("audit", fitted, "--out", tmp_path / "a.doc", status=2).stderr
     assert "no folder" in cli("audit", fitted, "--out", tmp_path / "a/b.csv", status=2).stderr
+
+
+def test_a_run_from_arrays_is_told_how_to_read_tables_and_images(cli, files, digits, tmp_path):
+    run, data = tmp_path / "run", tmp_path / "reversed.csv"
+    cli("build", files / "linear.onnx", files / "train.npz", "--out", run)
+    cli("fit", run, files / "heldout.npz")
+    frame = table(files / "test.csv")
+    frame[frame.columns[::-1]].to_csv(data, index=False)
+    assert 'taken by position: "p63", "p62"' in cli("assess", run, data).stderr
+    named = cli("assess", run, data, "--feature-columns", ",".join(frame.columns[2:]), "--json")
+    assert "Warning" not in named.stderr
+    found = [row["confidence"] for row in json.loads(named.stdout)]
+    np.testing.assert_allclose(found, digits.confidence[400:], rtol=1e-4)
+
+    for row in cli.json("assess", run, files / "test", "--mean", 0.5, "--std", 2):
+        inputs = (digits.inputs[int(row["id"][-7:-4])] - 0.5) / 2
+        odds = np.exp(digits.weights @ inputs + digits.bias)
+        assert row["confidence"] == pytest.approx(odds.max() / odds.sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [
+        ("layers {model}", "--mean 1"),
+        ("layers {model}", "--max-length 5"),
+        ("layers {model}", "--label-column a"),
+        ("assess {run} {files}/test.csv", "--sheet a"),
+        ("assess {run} {files}/test.csv", "--std 2"),
+        ("assess {run} {files}/test.npz", "--encoding cp1252"),
+        ("assess {run} {files}/test.npz", "--feature-columns a,b"),
+        ("assess {run} {files}/test", "--id-column a"),
+        ("layers {model} {files}/test.csv --image-column id", "--text-column id"),
+        ("fit {run} {files}/heldout.csv --coverage 0.9", "--confidence-level 0.5"),
+    ],
+)
+def test_an_option_without_effect_is_refused(cli, run, files, command, option):
+    places = {"model": files / "linear.onnx", "run": run, "files": files}
+    words = [word.format(**places) for word in command.split()]
+    assert f"{option.split()[0]} has no effect" in cli.refusal(*words, *option.split())
+
+
+def test_a_confidence_level_needs_a_risk_from_the_option_or_the_run(cli, run, files):
+    arguments = ["calibrate", run, files / "test.csv", "--confidence-level", 0.5]
+    assert cli.json(*arguments)["detector"]["confidence_level"] == 0.5
+    cli("fit", run, files / "heldout.csv", "--coverage", 0.9)
+    assert "has no effect without --max-risk" in cli.refusal(*arguments)
+
+
+def test_a_file_of_names_that_cannot_be_read_says_why(cli, files, tmp_path):
+    arguments = ["build", files / "linear.onnx", files / "train.csv", "--out", tmp_path / "run"]
+    (tmp_path / "names").write_text("eight\nnine\nthree\n", "utf-16")
+    for option, name, message in (
+        ("--class-names", "names", "is not UTF-8"),
+        ("--class-names", "nmaes", "There is no file"),
+        ("--layers", "layers.txt", "There is no file"),
+    ):
+        assert message in cli(*arguments, option, tmp_path / name, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("advice", "shown"),
+    [
+        (
+            "keep max_risk=0.02 at confidence_level=0.9, so",
+            "keep --max-risk 0.02 at --confidence-level 0.9, so",
+        ),
+        ('method="paper" learns', "--method paper learns"),
+        ('fit with output_kind="logits".', "fit with --output-kind logits."),
+        ("Build without client=.", "Build without --scheduler."),
+        ("runs/k=5 is not empty", "runs/k=5 is not empty"),
+    ],
+)
+def test_the_librarys_advice_names_options(advice, shown):
+    with pytest.raises(click.ClickException) as refusal, messages.for_people():
+        raise lk.Error(advice)
+    assert refusal.value.message == shown

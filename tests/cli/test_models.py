@@ -22,6 +22,17 @@ def make():
 def with_transform():
     return make(), lambda image: torch.tensor(numpy.array(image))[None, :, :, 0] / 16
 
+def talkative():
+    print("loading")
+    model = make()
+    model.register_forward_hook(lambda *_: print("running"))
+    return model
+
+def of_texts():
+    torch.manual_seed(0)
+    counts = lambda texts: numpy.float32([[len(text), text.count("o")] for text in texts])
+    return nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2)), counts
+
 def broken():
     raise FileNotFoundError("weights.pt")
 """
@@ -123,6 +134,42 @@ def test_a_text_model_brings_its_tokenizer_and_names(
     assert any(layer["default"] for layer in cli.json("layers", tmp_path / "model"))
 
 
+def test_a_run_remembers_that_a_function_takes_texts(cli, files, reviews, module):
+    model, frame = f"{module}:of_texts", pd.read_csv(reviews[0][0])
+    frame.set_axis(["text", "label"], axis=1).to_csv("train.csv", index=False)
+    cli("build", model, "train.csv", "--out", "run")
+    cli("fit", "run", "train.csv", "--model", model, "-k", 5)
+    pd.DataFrame({"file": "mail.eml", "text": frame.review}).to_csv("new.csv", index=False)
+    found = cli.json("assess", "run", "new.csv", "--model", model)
+    assert found == cli.json("assess", "run", "train.csv", "--model", model)
+    assert "takes text data" in cli.refusal("assess", "run", files / "test", "--model", model)
+
+
+def test_what_a_model_prints_stays_out_of_the_results(cli, files, module):
+    model = f"{module}:talkative"
+    assert cli.json("build", model, files / "train", "--out", "run")["samples"] == 45
+    cli("fit", "run", files / "heldout", "--model", model)
+    assert len(cli.json("assess", "run", files / "test", "--model", model)) == 45
+    piped = cli("assess", "run", files / "test", "--model", model)
+    assert len(piped.stdout.splitlines()) == 46
+    assert {"loading", "running"} <= set(piped.stderr.split())
+
+
+def test_flattened_texts_have_one_length_within_the_models_limit(
+    cli, reviews, save_text_model, tmp_path
+):
+    save_text_model(tmp_path / "model")
+    run, data = tmp_path / "run", reviews[0]
+    arguments = ["build", tmp_path / "model", *data, "--pool", "flatten", "--out", run]
+    assert "at most 16 tokens" in cli.refusal(*arguments, "--max-length", 17)
+    built = cli(
+        *arguments, "--max-length", 12, "--batch-size", 3, "--class-names", "negative,positive"
+    )
+    assert "own names in another order" in built.stderr
+    assert cli.json("info", run)["layers"][0]["width"] == 12 * 8
+    cli("fit", run, data[0], "-k", 5, "--batch-size", 1)
+
+
 def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, save_text_model, tmp_path):
     save_text_model(tmp_path / "bare", head="")
     assert "not a trained classifier" in cli.refusal("layers", tmp_path / "bare")
@@ -159,6 +206,12 @@ def test_an_exported_text_model_finds_the_tokenizer_beside_it(
     moved = (tmp_path / "model/m.onnx").rename(tmp_path / "m.onnx")
     assert "--preprocessor" in cli.refusal("build", moved, *arguments, tmp_path / "moved")
     cli("build", moved, "--preprocessor", tmp_path / "model", *arguments, tmp_path / "moved")
+    later = ["fit", tmp_path / "onnx", reviews[0][0], "-k", 5, "--model", moved]
+    assert "--preprocessor" in cli.refusal(*later)
+    cli(*later, "--preprocessor", tmp_path / "model")
+    assert "exactly 16" in cli.refusal(
+        *later, "--preprocessor", tmp_path / "model", "--max-length", 8
+    )
 
 
 def test_an_image_model_brings_its_processor(cli, files, digits, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import layerknn as lk
 from layerknn.cli.settings import Reading, Settings
 from layerknn.cli.sources import open_samples
-from layerknn.cli.tables import database
+from layerknn.cli.tables.duck import database
 
 ROWS = [("007", "NA", "a"), ("1.10", 'Où, "vraiment";\nici', "b"), ("2024-01-02", "# null", "a")]
 CLEAN = 'id,text,label\n007,NA,a\n1.10,"Où, ""vraiment"";\nici",b\n2024-01-02,# null,a\n'
@@ -54,6 +54,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
+@pytest.mark.filterwarnings("ignore:.*left out the empty row")
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
     assert read(write(tmp_path, SAVED[form])) == ROWS
 
@@ -70,7 +71,7 @@ def test_rows_above_the_header_are_left_out_with_a_word(tmp_path, title, separat
     st.lists(st.text(" a,;|\t\"'\n#\\", max_size=8), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
 )
-@pytest.mark.filterwarnings("ignore:.*text is empty")
+@pytest.mark.filterwarnings("ignore:.*text is empty", "ignore:.*quotes join lines")
 def test_any_texts_come_back_as_they_were_written(tmp_path, texts, separator):
     rows = [(str(index), text, "a") for index, text in enumerate(texts)]
     assert read(write(tmp_path, delimited(rows, separator))) == rows
@@ -109,6 +110,7 @@ def test_the_commas_of_a_single_column_are_text(tmp_path):
 TOP = 'id,text,label\n\n1,"two\n\nlines",a\n\n'
 
 
+@pytest.mark.filterwarnings("ignore:.*left out the empty row")
 @pytest.mark.parametrize(
     ("rest", "cause"),
     [
@@ -144,12 +146,17 @@ def test_a_row_that_breaks_far_down_is_refused_too(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "", "is empty"),
+        ("a.csv", 'text,"label\na,b\n', "row 1: .*not closed"),
         ("a.csv", "text,label\n", "holds no samples"),
         ("a.csv", "text,category\na,b\n", 'no column "label".*"category".*--label-column'),
         ("a.csv", "text,label,label\na,b,c\n", '2 columns "label"'),
         ("a.csv", CLEAN.encode("cp1252"), "row 3: this is not utf-8.*--encoding"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "row 2: it is not a JSON object"),
         ("a.jsonl", json.dumps([{"text": "a"}]), "row 1: it is not a JSON object"),
+        ("a.jsonl", '{"text": ["a"], "label": 1}', 'row 1: "text" holds a list'),
+        ("a.jsonl", '{"text": "a", "label": {"b": 1}}', 'row 1: "label" holds a list, an object'),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "row 1: the label is empty"),
+        ("a.jsonl", '\n{"text": "\\ud83d", "label": 1}', 'row 2: "text" holds half of a surrogate'),
         ("a.xlsx", CLEAN, "as a workbook"),
         ("a.parquet", CLEAN, "Cannot read"),
         ("a.docx", CLEAN, "Cannot tell the format"),
@@ -223,6 +230,90 @@ def test_features_are_found_by_name_in_any_order(tmp_path):
 def test_a_number_that_is_missing_or_ambiguous_is_not_guessed(tmp_path, cell):
     with pytest.raises(lk.Error, match=f'row 3: "{cell}" in column "y"'):
         numbers(tmp_path, f"x;y\n1;2\n3;{cell}\n")
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".csv"])
+def test_a_record_of_nulls_keeps_its_place(tmp_path, suffix):
+    path, frame = tmp_path / f"a{suffix}", pd.DataFrame({"text": ["a", None, "b", None]})
+    {
+        ".parquet": lambda: frame.to_parquet(path),
+        ".jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        ".csv": lambda: frame.to_csv(path, index=False),
+    }[suffix]()
+    with pytest.warns(UserWarning, match="text is empty in row [23], [45]"):
+        assert [text for _, text, _ in read(path, labelled=False)] == ["a", "", "b", ""]
+
+
+def test_empty_rows_of_a_spreadsheet_are_left_out_with_a_word(tmp_path):
+    pd.DataFrame({"text": ["a", None, "b"]}).to_excel(tmp_path / "a.xlsx", index=False)
+    one = write(tmp_path, "text\na\n\nb\n\n", "one.csv")
+    for path in (tmp_path / "a.xlsx", one, write(tmp_path, "text,label\na,\n,\nb,\n")):
+        with pytest.warns(UserWarning, match=r"left out the empty row 3\."):
+            assert [text for _, text, _ in read(path, labelled=False)] == ["a", "b"]
+
+
+def test_nan_is_no_text_and_only_used_columns_have_to_be_plain(tmp_path):
+    lines = write(tmp_path, '{"text": NaN, "tags": ["a"], "note": "\\ud83d"}', "a.jsonl")
+    parquet = tmp_path / "a.parquet"
+    columns = "'nan'::DOUBLE AS text, ['a'] AS tags, {'a': 1} AS point, 'a'::BLOB AS raw"
+    database().sql(f"SELECT {columns}").write_parquet(str(parquet))
+    for path in (lines, parquet):
+        with pytest.warns(UserWarning, match="text is empty in row 1"):
+            assert read(path, labelled=False) == [(None, "", None)]
+    for column in ("tags", "point", "raw"):
+        with pytest.raises(lk.Error, match=f'row 1: "{column}" holds a list, an object or bytes'):
+            read(parquet, labelled=False, text_column=column)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'text\tlabel\nfine\ta\n"so, he\ta\nlost\tb\n\nsaid"\tb\n'),
+        ("a.txt", 'text\nfine\n"so he\nsaid"\n'),
+        ("a.csv", 'id,text,label\n1,fine,a\n2,"so he,a\n3,said",b\n'),
+    ],
+)
+def test_rows_that_stray_quotes_join_are_named(tmp_path, name, content):
+    with pytest.warns(UserWarning, match="row 3: double quotes join lines"):
+        read(write(tmp_path, content, name), labelled=False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("takes", ["text", None])
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text\nfirst\nid, label, text, file\n", ["first", "id, label, text, file"]),
+        ('text,kind\n"image, path, id",label\nlast,a\n', ["image, path, id", "last"]),
+        ('text,kind\n"Hello,\nit broke",a\n', ["Hello,\nit broke"]),
+    ],
+)
+def test_no_text_is_taken_for_the_header_or_for_rows(tmp_path, content, texts, takes):
+    assert [text for _, text, _ in read(write(tmp_path, content), takes, False)] == texts
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+@pytest.mark.parametrize("rest", ["", ";label"])
+def test_names_may_have_commas_where_those_do_not_separate(tmp_path, separator, rest):
+    content = f"Weight, kg;Size (w,h,d){rest}\n0,5;2{rest}\n".replace(";", separator)
+    assert numbers(tmp_path, content) == [[0.5, 2]]
+    remembered = Settings(feature_columns=["size (w,h,d)", "weight, kg"])
+    with pytest.warns(UserWarning, match="row 2 is the header"):
+        assert numbers(tmp_path, f"Parcels\n{content}", remembered=remembered) == [[2, 0.5]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", ["P(a|b),x;y", '"x;y",a|b', '"Weight\n(kg)",b', '5" disks,b'])
+def test_names_may_have_separators_quotes_and_line_breaks(tmp_path, names):
+    assert numbers(tmp_path, f"{names},label\n1,2,a\n3,4,a\n") == [[1, 2], [3, 4]]
+
+
+def test_texts_beside_file_names_need_the_run_or_an_option_to_choose(tmp_path):
+    path = write(tmp_path, "file,text\nmail.eml,hi\n")
+    assert read(path, None, False, Settings(input_kind="text")) == [(None, "hi", None)]
+    assert read(path, None, False, text_column="text") == [(None, "hi", None)]
+    with pytest.raises(lk.Error, match="--text-column or --image-column"):
+        read(path, None, False)
 
 
 def test_duckdb_cannot_fetch_extensions():

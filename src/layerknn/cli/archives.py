@@ -108,4 +108,5 @@ def _rows(archive: zipfile.ZipFile, key: str) -> Iterator[Any]:
 
 def _text(value: Any) -> str:
     value = value.item()
-    return value.decode() if isinstance(value, bytes) else str(value)
+    # Half of a surrogate pair fails here, and not when a result is written.
+    return (value if isinstance(value, bytes) else str(value).encode()).decode()

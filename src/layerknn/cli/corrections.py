@@ -19,9 +19,12 @@ def read(path: Path, reading: Reading, repository: Repository) -> dict[int, int]
     wanted = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
     positions = {str(name): position for position, name in enumerate(repository.ids.tolist())}
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    with open_table(path, wanted["id"] + wanted["label"], reading.encoding, reading.sheet) as table:
+    with open_table(path, wanted.values(), reading.encoding, reading.sheet) as table:
         ids, given = (table.column(wanted[role], f"See --{role}-column.") for role in wanted)
         rows = [(number, cells[ids], cells[given]) for number, cells in table]
+    for number, _, label in rows:
+        if not label.strip():
+            raise table.error(number, "the label is empty. Fill it in, or delete the row.")
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
     indices = labels.indices(places, repository.class_names, _classes(repository), mixed=True)
     found: dict[int, int] = {}

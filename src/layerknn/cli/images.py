@@ -53,8 +53,6 @@ def declared_shape(loaded: Loaded) -> tuple[int | None, ...]:
 
 def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     """Fills in the size, channels and pixel range: from the model, or else the first image."""
-    if settings.image_size and settings.channels and settings.pixel_max:
-        return settings
     shape, image = declared_shape(loaded), opened(first)
     channels, size = (1, shape) if len(shape) == 2 else (None, (None, None))
     if len(shape) == 3:
@@ -63,7 +61,9 @@ def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     largest = MAX_SIDE if settings.image_size or all(size) else LARGEST_ASSUMED_SIDE
     if max(height, width) > largest:
         raise Error("The model does not state the size of its images. Give it with --image-size.")
-    channels = channels or (1 if np.ptp(np.asarray(image), axis=2).max() == 0 else 3)
+    channels = (
+        settings.channels or channels or (1 if np.ptp(np.asarray(image), axis=2).max() == 0 else 3)
+    )
     if channels not in (1, 3) or len(shape) not in (1, 2, 3):
         raise Error(f"The model takes arrays of shape {shape}, not images. Give them as an .npz.")
     if len(shape) == 1 and shape[0] not in (None, height * width * channels):
@@ -78,12 +78,15 @@ def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
         raise Error("The model takes pixels as bytes. Leave out --pixel-max, --mean and --std.")
     scales_itself = loaded.model.framework == "keras" and _rescales(loaded.native)
     pixel_max = settings.pixel_max or (255 if scales_itself or _takes_bytes(loaded) else 1)
+    sized = settings.image_size or all(size) or (len(shape) == 1 and shape[0])
     if not (settings.pixel_max or settings.mean or settings.std):
         warn(
             f"The model brings no preprocessing, so it gets {height}×{width} "
             f"{'RGB' if channels == 3 else 'greyscale'} images with values from 0 to {pixel_max}. "
             "If it was trained on others, see --image-size, --pixel-max, --mean and --std."
         )
+    elif not sized:
+        warn(f"Images get the size of the first one, {height}×{width}. See --image-size.")
     return replace(settings, image_size=[height, width], channels=channels, pixel_max=pixel_max)
 
 

@@ -34,6 +34,17 @@ def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
     return names
 
 
+def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
+    """Names may replace the model's own, but its own in other places are probably a mistake."""
+    known = set(map(_key, own))
+    pairs = zip(map(_key, given), map(_key, own), strict=False)
+    if any(new != old and new in known for new, old in pairs):
+        warn(
+            f"--class-names has the model's own names in another order ({_order(given)}). The "
+            f"model says {_order(own)}. Leave the option out unless the model is wrong."
+        )
+
+
 def indices(
     labels: Mapping[str, str], names: Sequence[str] | None, classes: int, mixed: bool = False
 ) -> dict[str, int]:

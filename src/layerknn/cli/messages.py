@@ -9,9 +9,12 @@ from contextlib import contextmanager
 
 import click
 
+from layerknn.cli.settings import flag
 from layerknn.errors import Error
 
-_ARGUMENT = re.compile(r"(?<![\w\"])(layers|pool|class_names|max_risk|coverage|device|k)=(?=(.?))")
+_NAMES = "layers|pool|class_names|max_risk|confidence_level|coverage|method|output_kind|device|k"
+_ARGUMENT = re.compile(rf'(?<!\S)({_NAMES}|client)=(?:"(\w+)"|(\d))?')
+_PHRASES = {"`accepted` and `prediction_set` are None": "assess gives no verdicts or sets"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -54,6 +57,11 @@ def for_people() -> Iterator[None]:
 
 def _with_options(message: str) -> str:
     """The library's advice names arguments, such as `max_risk=`, which are options here."""
-    return _ARGUMENT.sub(
-        lambda match: f"--{match[1].replace('_', '-')}{'' if match[2] in ' .,' else ' '}", message
-    )
+
+    def option(match: re.Match[str]) -> str:
+        name = "scheduler" if match[1] == "client" else match[1]
+        return f"{flag(name)} {match[2] or match[3] or ''}".rstrip()
+
+    for phrase, plain in _PHRASES.items():
+        message = message.replace(phrase, plain)
+    return _ARGUMENT.sub(option, message)

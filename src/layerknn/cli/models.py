@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.capturing.frameworks import Model, adapt
-from layerknn.cli.samples import Kind
+from layerknn.cli.settings import Kind
 from layerknn.errors import Error, require, some
 
 FORMS = "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function"

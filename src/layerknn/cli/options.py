@@ -1,6 +1,7 @@
 """The arguments and options that several commands share."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +9,20 @@ from typing import Any
 
 import click
 
+from layerknn.cli import output
 from layerknn.cli.settings import MAX_SIDE, USUAL_COLUMNS
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
 EXISTING = click.Path(exists=True, path_type=Path)
+
+
+class _Command(click.Command):
+    """Keeps standard output for the results while it runs."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with output.reserved():
+            return super().invoke(ctx)
 
 
 def group(*decorators: Decorator) -> Decorator:
@@ -29,7 +39,7 @@ def group(*decorators: Decorator) -> Decorator:
 def command(*examples: str) -> Decorator:
     """A command whose help ends with `examples`."""
     lines = "".join(f"\n  layerknn {example}" for example in examples)
-    return click.command(epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")
+    return click.command(cls=_Command, epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")
 
 
 def out_file(*suffixes: str, required: bool = False) -> Decorator:
@@ -49,14 +59,25 @@ def out_file(*suffixes: str, required: bool = False) -> Decorator:
 
 def names(text: str) -> list[str]:
     """Names with commas between them, or those in a text file, one on each line."""
-    try:
-        is_file = "," not in text and Path(text).is_file()
-        found = Path(text).read_text("utf-8-sig").splitlines() if is_file else text.split(",")
-    except OSError as error:
-        raise ValueError(str(error)) from error
+    if os.path.isfile(text):  # noqa: PTH113 (a long list of names makes pathlib raise)
+        try:
+            found = Path(text).read_text("utf-8-sig").splitlines()
+        except UnicodeError as error:
+            raise ValueError(f"{text} is not UTF-8 text. Save it as UTF-8.") from error
+    elif text.lower().endswith(".txt"):
+        raise ValueError(f"There is no file {text}.")
+    else:
+        found = text.split(",")
     if not (kept := [name.strip() for name in found if name.strip()]):
         raise ValueError("It holds no names.")
     return kept
+
+
+def class_names(text: str) -> list[str]:
+    """As `names`. A classifier has several classes, so one name alone is a misspelt path."""
+    if (found := names(text)) == [text.strip()]:
+        raise ValueError(f"There is no file {text}. Give a file, or all names like cat,dog.")
+    return found
 
 
 def _size(text: str) -> list[int]:
@@ -169,6 +190,7 @@ running = group(
     click.option(
         "--model", metavar="MODEL", help="The run's model, if it is module:function or has moved."
     ),
+    preprocessing,
     reading,
     batch_size,
     approximate,

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -23,10 +24,19 @@ if TYPE_CHECKING:
 Record = Mapping[str, Any]
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 
+_STDOUT = "layerknn.stdout"
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _PARQUET_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE"}
 _PARQUET_LISTS = {"prediction_set": "BIGINT[]", "prediction_set_names": "VARCHAR[]"}
+
+
+@contextmanager
+def reserved() -> Iterator[None]:
+    """Sends to standard error whatever other code prints, such as the user's model."""
+    click.get_current_context().meta[_STDOUT] = sys.stdout
+    with redirect_stdout(sys.stderr):
+        yield
 
 
 def guarded(text: str) -> str:
@@ -47,7 +57,8 @@ def size(count: float) -> str:
 
 def show(result: Any, as_json: bool, *lines: str) -> None:
     """Prints `result` as JSON, or else `lines`."""
-    click.echo(json.dumps(_finite(result), indent=2) if as_json else printable("\n".join(lines)))
+    text = json.dumps(_finite(result), indent=2) if as_json else printable("\n".join(lines))
+    click.echo(text, _stdout())
 
 
 def table(rows: Sequence[Record]) -> str:
@@ -73,21 +84,28 @@ def deliver(frames: Iterable["pd.DataFrame"], out: Path | None, as_json: bool) -
 
     Returns whether standard output is still free for a summary.
     """
+    stdout = _stdout()
     if out is not None:
         with replacing(out) as partial:
             _write(frames, partial, out.suffix.lower())
     elif as_json:
         for index, record in enumerate(records(frames)):
-            sys.stdout.write(f"{',' if index else '['}\n{json.dumps(_finite(record))}")
-        sys.stdout.write("\n]\n")
-    elif sys.stdout.isatty():
+            stdout.write(f"{',' if index else '['}\n{json.dumps(_finite(record))}")
+        stdout.write("\n]\n")
+    elif stdout.isatty():
         for _ in frames:
             pass
     else:
-        with click.open_file("-", "w", encoding="utf-8") as pipe:
+        with redirect_stdout(stdout):
+            pipe = click.open_file("-", "w", encoding="utf-8")
+        with pipe:
             _delimited(frames, pipe, ",")
             pipe.flush()
-    return out is not None or (not as_json and sys.stdout.isatty())
+    return out is not None or (not as_json and stdout.isatty())
+
+
+def _stdout() -> IO[str]:
+    return click.get_current_context().meta[_STDOUT]
 
 
 def _write(frames: Iterable["pd.DataFrame"], path: Path, suffix: str) -> None:
@@ -113,7 +131,7 @@ def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
     """DuckDB converts a file of JSON lines, so the rows are never all in memory."""
     import duckdb
 
-    from layerknn.cli.tables import database, literal
+    from layerknn.cli.tables.duck import database, literal
 
     first = next(frames)
     types = {

@@ -11,14 +11,15 @@ from layerknn import checks
 from layerknn.cli import images
 from layerknn.cli.messages import warn
 from layerknn.cli.models import Loaded
-from layerknn.cli.samples import Kind, Sample, Samples
-from layerknn.cli.settings import Settings
+from layerknn.cli.samples import Sample, Samples
+from layerknn.cli.settings import Kind, Settings, refuse_given
 from layerknn.errors import Error
 
 Encoder = Callable[[Sequence[Sample]], dict[str, Any]]
 PREVIEW_SIDE = 256
 USUAL_MAX_LENGTH = 512
-_IMAGE_OPTIONS = ("image_size", "pixel_max", "mean", "std")
+IMAGE_OPTIONS = ("image_size", "pixel_max", "mean", "std")
+OPTIONS = ("max_length", *IMAGE_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,16 @@ class Batches:
 
 
 def encoder(
-    loaded: Loaded, settings: Settings, kind: Kind, first: Sample
+    loaded: Loaded, settings: Settings, kind: Kind, first: Sample, pool: str
 ) -> tuple[Encoder, Settings]:
     """The function that prepares samples of `kind`, and the settings that reproduce it."""
     if kind == "arrays":
         return lambda chunk: _stacked([sample.value for sample in chunk]), settings
-    if loaded.takes not in (None, kind):
-        raise Error(f"{first.place}: this is {kind} data, but the model takes {loaded.takes}s.")
     own = loaded.preprocessor
+    # The user's function does not tell what it takes, but the training data did.
+    takes = loaded.takes or (None if own is None else settings.input_kind)
+    if takes not in (None, kind):
+        raise Error(f"{first.place}: this is {kind} data, but the model takes {takes} data.")
     if kind == "features":
         prepare = np.asarray if own is None else own
         return lambda chunk: _named(
@@ -61,12 +64,11 @@ def encoder(
     if kind == "text":
         if own is None:
             raise Error(
-                f"{first.place}: this is a text, but the model brings no tokenizer. Build with "
+                f"{first.place}: this is a text, but the model brings no tokenizer. Give one with "
                 "--preprocessor, or have module:function return (model, tokenizer)."
             )
-        return partial(
-            _texts, _tokenizing(own, loaded, settings) if loaded.takes else own
-        ), settings
+        tokenize = _tokenizing(own, loaded, settings, pool) if loaded.takes else own
+        return partial(_texts, tokenize), settings
     if own is not None:
         transform = (
             (lambda image: _only_row(own(image, return_tensors="np")))
@@ -81,34 +83,36 @@ def encoder(
     return partial(_images, transform), settings
 
 
-def refuse_unused(loaded: Loaded, settings: Settings, kind: Kind) -> None:
-    """An option that would have no effect is a misunderstanding, which should not pass."""
+def refuse_unused(loaded: Loaded, options: Mapping[str, Any], kind: Kind) -> None:
+    """Refuses those of a command's `options` that play no part in preparing samples of `kind`."""
     used = ["max_length"] if kind == loaded.takes == "text" else []
     if kind == "image" and loaded.preprocessor is None:
-        used = [x for x in _IMAGE_OPTIONS if not (loaded.takes and x == "pixel_max")]
-    used += ["feature_columns"] if kind == "features" else []
-    for name in ("max_length", "feature_columns", *_IMAGE_OPTIONS):
-        if getattr(settings, name) and name not in used:
-            raise Error(
-                f"--{name.replace('_', '-')} has no effect on {kind} data with this model, which "
-                "takes it as it is or brings its own preprocessing. Leave the option out."
-            )
+        used = [x for x in IMAGE_OPTIONS if not (loaded.takes and x == "pixel_max")]
+    refuse_given(
+        options,
+        (name for name in OPTIONS if name not in used),
+        f"on {kind} data with this model, which takes it as it is or brings its own preprocessing",
+    )
 
 
-def _tokenizing(tokenizer: Any, loaded: Loaded, settings: Settings) -> Callable[[list[str]], Any]:
+def _tokenizing(
+    tokenizer: Any, loaded: Loaded, settings: Settings, pool: str
+) -> Callable[[list[str]], Any]:
     config = getattr(loaded.native, "config", None)
     if tokenizer.pad_token is None:  # Decoders are often saved without one.
         padding = getattr(config, "pad_token_id", None)
         tokenizer.pad_token_id = tokenizer.eos_token_id if padding is None else padding
     if config is not None and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = tokenizer.pad_token_id
-    # A tokenizer that has no limit gives a huge number, and XLNet gives −1 positions.
-    limit = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else USUAL_MAX_LENGTH
-    positions = getattr(config, "max_position_embeddings", 0)
-    limit = settings.max_length or (min(limit, positions) if positions > 0 else limit)
     shapes = getattr(loaded.model, "input_shapes", {}).values()
     fixed = next((shape[0] for shape in shapes if shape), None)
-    options = {"max_length": fixed or limit, "padding": "max_length" if fixed else True}
+    if fixed and settings.max_length not in (None, fixed):
+        raise Error(f"The model takes exactly {fixed} tokens. Leave out --max-length.")
+    options = {
+        "max_length": fixed or _max_length(tokenizer, config, settings.max_length),
+        # A flattened layer has the same width in every batch only if the texts have one length.
+        "padding": "max_length" if fixed or pool == "flatten" else True,
+    }
     # A model cannot run on no tokens at all.
     nothing = "" if tokenizer("")["input_ids"] else tokenizer.pad_token
 
@@ -120,6 +124,15 @@ def _tokenizing(tokenizer: Any, loaded: Loaded, settings: Settings) -> Callable[
         return tokens
 
     return tokenize
+
+
+def _max_length(tokenizer: Any, config: Any, chosen: int | None) -> int:
+    # A tokenizer that has no limit gives a huge number, and XLNet gives −1 positions.
+    stated, positions = tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0)
+    limit = min(stated, positions) if positions > 0 else stated
+    if chosen and chosen > limit:
+        raise Error(f"The model takes at most {limit} tokens. Lower --max-length, or leave it out.")
+    return chosen or (limit if stated < 10**9 else min(limit, USUAL_MAX_LENGTH))
 
 
 def _texts(tokenize: Callable[[list[str]], Any], chunk: Sequence[Sample]) -> dict[str, Any]:

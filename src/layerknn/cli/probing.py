@@ -11,9 +11,9 @@ from layerknn.capturing.capturer import ListedLayer
 from layerknn.capturing.frameworks import ModelError
 from layerknn.cli.messages import note
 from layerknn.cli.models import Loaded
-from layerknn.cli.preprocessing import encoder
+from layerknn.cli.preprocessing import encoder, refuse_unused
 from layerknn.cli.samples import Sample
-from layerknn.cli.settings import Settings
+from layerknn.cli.settings import Settings, refuse_given
 from layerknn.errors import Error
 
 USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 16, 8)
@@ -23,8 +23,11 @@ _PLACE = "the made-up sample"
 
 def layers_without_data(loaded: Loaded, settings: Settings, pool: str) -> list[ListedLayer]:
     """The layers for the first made-up input that the model runs on."""
+    given = vars(settings)
+    refuse_given(given, ("pixel_max", "mean", "std"), "without DATA")
+    refuse_unused(loaded, given, loaded.takes or "image")
     cause = None
-    for inputs in _guesses(loaded, settings):
+    for inputs in _guesses(loaded, settings, pool):
         try:
             layers = list_layers(loaded.model, inputs, pool)
         except ModelError as error:
@@ -38,13 +41,13 @@ def layers_without_data(loaded: Loaded, settings: Settings, pool: str) -> list[L
     ) from cause
 
 
-def _guesses(loaded: Loaded, settings: Settings) -> Iterator[dict[str, Any]]:
+def _guesses(loaded: Loaded, settings: Settings, pool: str) -> Iterator[dict[str, Any]]:
     if loaded.takes == "text":
         sample = Sample(_PLACE, "A short text.")
-        yield encoder(loaded, settings, "text", sample)[0]([sample])
+        yield encoder(loaded, settings, "text", sample, pool)[0]([sample])
     elif loaded.takes or settings.image_size:
         sample = Sample(_PLACE, Image.new("RGB", (224, 224), "red"))
-        yield encoder(loaded, settings, "image", sample)[0]([sample])
+        yield encoder(loaded, settings, "image", sample, pool)[0]([sample])
     else:
         for side in USUAL_SIDES:
             if shapes := _shapes(loaded, side):

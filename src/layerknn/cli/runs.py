@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, cast
 
-from layerknn.cli import labels, models
+from layerknn.cli import labels, models, preprocessing
 from layerknn.cli.messages import warn
 from layerknn.cli.options import search_device
-from layerknn.cli.preprocessing import Batches, encoder
-from layerknn.cli.settings import Reading, Settings
+from layerknn.cli.preprocessing import Batches
+from layerknn.cli.samples import Samples
+from layerknn.cli.settings import Reading, Settings, flag
 from layerknn.cli.sources import open_samples
-from layerknn.errors import Error
+from layerknn.errors import Error, some
 from layerknn.monitor import Monitor
 from layerknn.monitor.blocks import SearchOptions
 from layerknn.monitor.facade import DETECTOR_FILE
@@ -65,7 +66,9 @@ def open_run(
     repository = Repository.open(folder)
     if fitted and not (repository.path / DETECTOR_FILE).exists():
         raise Error(f"There is no detector yet. First run: layerknn fit {folder} HELDOUT_DATA")
-    settings = Settings.from_metadata(repository._metadata, folder)
+    stored = Settings.from_metadata(repository._metadata, folder)
+    names = ("preprocessor", "feature_columns", *preprocessing.OPTIONS)
+    settings = replace(stored, **{x: options[x] for x in names if options[x] is not None})
     spec = options["model"] or _remembered(settings, folder)
     loaded = models.load(spec, settings.preprocessor, options["device"], options["threads"])
     monitor = Monitor.open(folder, loaded.model)
@@ -74,16 +77,34 @@ def open_run(
         open_samples(data, reading, loaded.takes, labelled) as samples,
         searching(options) as search,
     ):
-        classes = monitor._capturer.recipe.classes
+        recipe = monitor._capturer.recipe
         try:
-            indices = labels.indices(samples.labels, repository.class_names, classes)
+            indices = labels.indices(samples.labels, repository.class_names, recipe.classes)
         except Error as error:
             if labelled:
                 raise
             indices = None
             warn(f"The labels are not used. {error}")
-        encode, _ = encoder(loaded, settings, samples.kind, samples.first())
+        first = samples.first()
+        encode, _ = preprocessing.encoder(loaded, settings, samples.kind, first, recipe.pool)
+        preprocessing.refuse_unused(loaded, options, samples.kind)
+        _warn_of_mismatches(stored, settings, samples)
         yield Run(monitor, Batches(samples, encode, options["batch_size"], indices), search)
+
+
+def _warn_of_mismatches(stored: Settings, settings: Settings, samples: Samples) -> None:
+    """Says where `samples` may be prepared unlike the training data."""
+    if samples.features and not settings.feature_columns:
+        warn(
+            f"The run has no names for its features, so the columns of {samples.path} are taken "
+            f"by position: {some(samples.features, 8)}. For another order, see --feature-columns."
+        )
+    for name in preprocessing.OPTIONS:
+        if stored.input_kind == samples.kind and getattr(settings, name) != getattr(stored, name):
+            warn(
+                f"The run was built without this {flag(name)}, so these samples may be prepared "
+                "unlike its training data."
+            )
 
 
 def _remembered(settings: Settings, folder: Path) -> str:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from layerknn.cli.settings import Kind
 from layerknn.errors import Error
-
-Kind = Literal["text", "image", "features", "arrays"]
 
 
 class Sample(NamedTuple):

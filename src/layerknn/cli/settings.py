@@ -1,13 +1,14 @@
 """What a run folder remembers for the command line: its model, columns and preprocessing."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from layerknn.errors import Error
 
+Kind = Literal["text", "image", "features", "arrays"]
 KEY = "cli"
 VERSION = 1
 MAX_SIDE = 4_096
@@ -21,9 +22,14 @@ USUAL_COLUMNS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `layerknn build`, under their names. None leaves one to the model or data."""
+    """The options of `layerknn build`, under their names. None leaves one to the model or data.
+
+    Attributes:
+        input_kind: What the training data held. None for arrays, which need no preprocessing.
+    """
 
     model: str | None = None
+    input_kind: Kind | None = None
     preprocessor: str | None = None
     max_length: int | None = None
     image_size: Sequence[int] | None = None
@@ -69,6 +75,7 @@ class Reading:
     image_column: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    feature_columns: Sequence[str] | None = None
 
     def given(self, role: str) -> str | None:
         """The column that this command's options name for `text`, `label`, `id` or `image`."""
@@ -80,6 +87,25 @@ class Reading:
             return [given]
         remembered = getattr(self.settings, f"{role}_column")
         return [name for name in (remembered, *USUAL_COLUMNS[role]) if name]
+
+    def kind(self) -> Kind | None:
+        """What a table's inputs are, if the options or the run tell."""
+        kinds: tuple[Kind, ...] = ("image", "text")
+        named: list[Kind | None] = [kind for kind in kinds if self.given(kind)]
+        named += ["features"] if self.feature_columns else [self.settings.input_kind]
+        return named[0]
+
+
+def flag(name: str) -> str:
+    """The option for an argument's name: `--max-risk` for `max_risk`."""
+    return f"--{name.replace('_', '-')}"
+
+
+def refuse_given(options: Mapping[str, Any], names: Iterable[str], where: str) -> None:
+    """An option that would have no effect is a misunderstanding, which should not pass."""
+    for name in names:
+        if options.get(name) is not None:
+            raise Error(f"{flag(name)} has no effect {where}. Leave the option out.")
 
 
 def _text(value: Any) -> bool:
@@ -103,6 +129,7 @@ def _each(valid: Callable[[Any], bool], *lengths: int) -> Callable[[Any], bool]:
 
 
 _VALID: dict[str, Callable[[Any], bool]] = {
+    "input_kind": lambda value: value in ("text", "image", "features"),
     "max_length": _count,
     "image_size": _each(lambda side: _count(side) and side <= MAX_SIDE, 2),
     "channels": lambda value: _count(value) and value in (1, 3),

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from layerknn.cli import archives, features, folders
 from layerknn.cli.messages import warn
-from layerknn.cli.samples import Kind, Sample, Samples
-from layerknn.cli.settings import USUAL_COLUMNS, Reading
+from layerknn.cli.samples import Sample, Samples
+from layerknn.cli.settings import USUAL_COLUMNS, Kind, Reading, refuse_given
 from layerknn.cli.tables import SUFFIXES, Table, open_table
 from layerknn.errors import Error, some
 
 MAX_TEXT_LENGTH = 1_000_000
+OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
+_INPUT_OPTIONS = {"text": "text_column", "image": "image_column", "features": "feature_columns"}
 
 
 @contextmanager
@@ -21,19 +23,23 @@ def open_samples(
     """Checks all of DATA, and keeps it open.
 
     Args:
-        takes: What the model is known to take. Without it, a table's columns tell.
+        takes: What the model is known to take. Without it, `reading` or a table's columns tell.
         labelled: Whether to read labels. With None, they are read if every sample has one.
     """
     suffix = path.suffix.lower()
     if path.is_dir() or suffix in folders.SUFFIXES:
+        refuse_given(vars(reading), OPTIONS, "on image files")
         yield folders.read(path, labelled)
     elif suffix == ".npz":
-        yield archives.read(path, reading, labelled)
+        refuse_given(vars(reading), ("encoding", "sheet"), "on an archive")
+        samples = archives.read(path, reading, labelled)
+        _refuse_other_inputs(reading, samples.kind)
+        yield samples
     elif suffix in SUFFIXES:
-        expected = [name for role in USUAL_COLUMNS for name in reading.names(role)]
-        expected += reading.settings.feature_columns or []
-        with open_table(path, expected, reading.encoding, reading.sheet) as table:
-            yield _from_table(table, reading, takes, labelled)
+        kind = takes or reading.kind()
+        needed = _needed(reading, kind, bool(labelled))
+        with open_table(path, needed, reading.encoding, reading.sheet) as table:
+            yield _from_table(table, reading, kind or _kind(table, reading), labelled)
     else:
         raise Error(
             f"Cannot tell the format of {path}. DATA is a folder of images, or a file that ends "
@@ -41,15 +47,29 @@ def open_samples(
         )
 
 
-def _from_table(
-    table: Table, reading: Reading, takes: Kind | None, labelled: bool | None
-) -> Samples:
+def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
+    others = [option for other, option in _INPUT_OPTIONS.items() if other != kind]
+    refuse_given(vars(reading), others, f"here, where the model gets {kind} data")
+
+
+def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[str]]:
+    """The columns that make a row the header, each with the names that it may have."""
+    if kind in ("text", "image"):
+        columns = [reading.names(kind)]
+    elif reading.settings.feature_columns:
+        columns = [[name] for name in reading.settings.feature_columns]
+    else:
+        columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
+    return [*columns, reading.names("label")] if labelled else columns
+
+
+def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:
     def column(role: str, needed: bool) -> int | None:
         if needed or reading.given(role):
             return table.column(reading.names(role), f"Name the column with --{role}-column.")
         return table.find(reading.names(role))
 
-    kind = takes or _kind(table, reading)
+    _refuse_other_inputs(reading, kind)
     label = column("label", bool(labelled))
     name = column("id", False)
     numbers = None
@@ -87,15 +107,14 @@ def _from_table(
 
 
 def _kind(table: Table, reading: Reading) -> Kind:
-    if reading.settings.feature_columns:
-        return "features"
-    if reading.settings.channels:
-        return "image"
     kinds: tuple[Kind, ...] = ("image", "text")
-    named = [kind for kind in kinds if reading.given(kind)]
-    named += [kind for kind in kinds if getattr(reading.settings, f"{kind}_column")]
     present = [kind for kind in kinds if table.find(reading.names(kind)) is not None]
-    return next(iter(named + present), "features")
+    if len(present) > 1:
+        raise Error(
+            f"{table.path} has a column of texts and one of image paths, and the model does not "
+            "tell which it takes. Name its input with --text-column or --image-column."
+        )
+    return present[0] if present else "features"
 
 
 def _image(table: Table, number: int, folder: Path, cell: str) -> Path:

@@ -9,7 +9,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
 from layerknn.cli.messages import note, warn
-from layerknn.cli.settings import Reading, Settings
+from layerknn.cli.settings import Reading, Settings, refuse_given
 from layerknn.errors import Error, some
 
 if TYPE_CHECKING:
@@ -36,14 +36,16 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
     """
     from layerknn.capturing import list_layers
     from layerknn.cli.probing import layers_without_data
-    from layerknn.cli.sources import open_samples
+    from layerknn.cli.sources import OPTIONS, open_samples
 
     loaded, settings, reading = _load(given)
     if data is None:
+        refuse_given(given, OPTIONS, "without DATA")
         listed = layers_without_data(loaded, settings, pool)
     else:
         with open_samples(data, reading, loaded.takes, labelled=False) as samples:
-            listed = list_layers(loaded.model, _batches(loaded, settings, samples, 1)[0], pool)
+            batches, _ = _batches(loaded, settings, samples, 1, pool)
+            listed = list_layers(loaded.model, batches, pool)
     rows = [
         {
             "layer": layer.name,
@@ -84,7 +86,7 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
 )
 @click.option(
     "--class-names",
-    type=options.names,
+    type=options.class_names,
     metavar="A,B,...|FILE",
     help="The model's classes in its order.  [default: its own names]",
 )
@@ -121,12 +123,13 @@ def build(
         open_samples(data, reading, loaded.takes, labelled=True) as samples,
         runs.cluster(given["scheduler"]) as client,
     ):
-        batches, settings = _batches(loaded, settings, samples, given["batch_size"])
+        batches, settings = _batches(loaded, settings, samples, given["batch_size"], pool)
         first, _ = peek(Data(replace(batches, size=1)))
         classes = Capturer.plan(loaded.model, first, layers, pool).recipe.classes
         names = given["class_names"] or loaded.class_names or ()
         if given["class_names"] and len(names) != classes:
             raise Error(f"The model has {classes} classes, but --class-names has {len(names)}.")
+        labels.warn_if_reordered(names, loaded.class_names or ())
         if len(names) != classes:
             names = labels.names_from(samples.labels, classes)
         repository = Monitor.build(
@@ -162,16 +165,18 @@ def _load(given: dict[str, Any]) -> tuple["Loaded", Settings, Reading]:
 
 
 def _batches(
-    loaded: "Loaded", settings: Settings, samples: "Samples", size: int
+    loaded: "Loaded", settings: Settings, samples: "Samples", size: int, pool: str
 ) -> tuple["Batches", Settings]:
     """The samples without labels, and the settings that later commands need to read others."""
     from layerknn.cli.preprocessing import Batches, encoder, refuse_unused
 
-    encode, completed = encoder(loaded, settings, samples.kind, samples.first())
-    refuse_unused(loaded, settings, samples.kind)
+    encode, completed = encoder(loaded, settings, samples.kind, samples.first(), pool)
+    refuse_unused(loaded, vars(settings), samples.kind)
     if samples.features:
         note(f"The model gets {len(samples.features)} features: {some(samples.features, 8)}.")
-    return Batches(samples, encode, size), replace(completed, feature_columns=samples.features)
+    kind = None if samples.kind == "arrays" else samples.kind
+    stored = replace(completed, input_kind=kind, feature_columns=samples.features)
+    return Batches(samples, encode, size), stored
 
 
 def _check_agreement(repository: "Repository", classes: int) -> None:

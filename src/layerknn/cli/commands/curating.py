@@ -59,6 +59,7 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     """
     from layerknn.cli import corrections
     from layerknn.cli.settings import Reading, Settings
+    from layerknn.monitor.facade import DETECTOR_FILE
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)
@@ -68,7 +69,7 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     if changes:
         repository.relabel(repository.ids[list(changes)], list(changes.values()))
     lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
-    if changes and described(repository)["detector"]:
+    if changes and (repository.path / DETECTOR_FILE).exists():
         lines.append(
             "Any guarantee of the detector is void until you run layerknn calibrate or fit."
         )

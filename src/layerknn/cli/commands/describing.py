@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerknn.cli import options, output
 from layerknn.cli.settings import Settings
-from layerknn.errors import some
+from layerknn.errors import Error, some
 
 if TYPE_CHECKING:
     from layerknn.repository import Repository
@@ -37,9 +37,16 @@ def verify(folder: Path, as_json: bool) -> None:
     from layerknn.repository import Repository
     from layerknn.store import snapshot
 
-    # Opening would stop at the first damaged file.
-    snapshot.verify(folder.absolute())
-    facts = described(Repository.open(folder))
+    try:
+        # Opening would stop at the first damaged file.
+        snapshot.verify(folder.absolute())
+        facts = described(Repository.open(folder))
+    except (Error, OSError) as error:
+        if as_json:
+            output.show(
+                {"path": str(folder.absolute()), "intact": False, "error": str(error)}, True
+            )
+        raise
     result = {"path": facts["path"], "samples": facts["samples"], "intact": True}
     output.show(result, as_json, f"{folder} is intact: {facts['samples']:,} samples.")
 

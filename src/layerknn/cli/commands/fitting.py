@@ -7,6 +7,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
+from layerknn.cli.settings import refuse_given
 
 if TYPE_CHECKING:
     from layerknn.repository import Repository
@@ -74,6 +75,8 @@ def fit(folder: Path, data: Path, k: int, max_risk: float | None, **given: Any) 
     """
     from layerknn.cli.runs import open_run
 
+    if max_risk is None:
+        refuse_given(given, ["confidence_level"], "without --max-risk")
     names = ("method", "confidence_level", "coverage", "output_kind")
     chosen = {name: given[name] for name in names if given[name] is not None}
     with open_run(folder, data, given, labelled=True, fitted=False) as run:
@@ -96,6 +99,8 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
 
     chosen = {name: given[name] for name in ("max_risk", "confidence_level", "coverage")}
     with open_run(folder, data, given, labelled=True) as run:
+        if given["max_risk"] is None and run.monitor._fitted()._budget is None:
+            refuse_given(given, ["confidence_level"], "without --max-risk")
         run.monitor.calibrate(run.data, **chosen, **run.search)
     _show_detector(
         run.monitor.repository, f"Calibrated on {run.data.num_samples:,}", given["as_json"]
