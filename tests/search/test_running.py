@@ -136,7 +136,10 @@ def test_bounds_are_held_for_a_block_of_queries_only(stored, monkeypatch):
     assert 4 * max(sizes) <= 400_000
 
 
-def test_ctrl_c_stops_the_kernels(stored):
+def test_ctrl_c_stops_the_kernels(stored, request):
+    # A shell's background jobs start with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     # Every row ties with every other, so nothing is pruned and the search would take minutes.
     repo = stored(np.random.default_rng(0).random((20_000, 512), np.float32))
     queries = {"x": np.broadcast_to(np.float32(0), (50_000, 512))}
