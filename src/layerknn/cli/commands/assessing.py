@@ -48,7 +48,7 @@ def assess(folder: Path, data: Path, out: Path | None, as_json: bool, **given: A
             "accepted": tally.accepted,
         },
         as_json,
-        f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} are wrong{accepted}.",
+        f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} may be wrong{accepted}.",
         "The most doubtful:\n",
         output.table(tally.worst),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
