@@ -86,7 +86,11 @@ def search(rows: int, data: Path | None) -> dict[str, str]:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    exact, peak, fast = seconds(QUERIES, False, 3), peak_bytes(), seconds(QUERIES, True, 3)
+    seconds(QUERIES, False, 1)
+    peak = peak_bytes()
+    # They take turns, so that a slow spell of the machine hits both.
+    turns = [[seconds(QUERIES, approximate, 1) for approximate in (False, True)] for _ in range(7)]
+    exact, fast = np.median(turns, axis=0)
     return {
         f"Exact search of {QUERIES:,} inputs": f"{exact:.2f} s",
         "Exact search, peak memory with mapped files": _gigabytes(peak),

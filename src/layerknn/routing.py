@@ -102,6 +102,6 @@ def _summary(layers: list[str], shares: np.ndarray, recalls: np.ndarray) -> str:
         for layer, share, recall in zip(layers, shares, recalls, strict=True)
     ]
     return (
-        f"Recall of the approximate search against the exact one, on {approximate.SAMPLE_ROWS} "
+        f"Recall of the approximate search against the exact one, on {approximate.SAMPLE_ROWS:,} "
         f"stored rows: {', '.join(parts)}"
     )

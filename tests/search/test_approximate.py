@@ -53,7 +53,9 @@ def test_it_is_exact_within_the_cells_that_it_probes(stored, blobs, metric, kind
     engine = stored(rows, metric=metric)._engine()
     positions, distances = engine.unpack(engine.search([queries], 5, engine.whole([0.2]), 1, 2**30))
     (index,) = engine._indexes.values()
-    chosen = index.nearest(index.encode(index.prepared(queries)), 0.2)
+    visitors, starts = index.visitors(index.encode(index.prepared(queries)), 0.2)
+    chosen = np.array([np.isin(range(9), own) for own in np.split(visitors, starts[1:-1])])
+    assert (chosen.sum(axis=0) == np.ceil(0.2 * len(chosen))).all()
     for query, own, found, reported in zip(queries, chosen.T, positions, distances, strict=True):
         probed = np.unique(index.arrays["rows"][own.repeat(np.diff(index.arrays["first"]))])
         probed = probed[probed >= 0]

@@ -12,11 +12,11 @@ from layerknn.search.workers import Workers
 
 LEAST_ROWS = 4096
 """A shorter run is searched exactly."""
-SAMPLE_ROWS = 256
+SAMPLE_ROWS = 1024
 TARGET_RECALL = 0.95
 EXACT = 1.0
 # Past the last of these, probing is no faster than the exact search.
-SHARES = np.append(np.geomspace(2 / 512, 0.3, 31), EXACT)
+SHARES = np.append(np.geomspace(2 / 512, 0.3, 63), EXACT)
 
 Find = Callable[[Sequence[np.ndarray], int, Sequence[float]], np.ndarray]
 """`find(queries, k, shares)` gives sorted keys, (n, layers, k). Layers of share 0 stay empty."""
@@ -45,7 +45,7 @@ def search(
 
     tasks = []
     for layer, cells in indexes:
-        per_query = 20 * cells.run.width + 16 * cells.run.rows // CELL_ROWS + 8 * k + 2200
+        per_query = 20 * cells.run.width + 16 * cells.run.rows // CELL_ROWS + 56 * k + 2200
         # The more queries a task has, the fewer times a cell is read.
         most = min(2048, -(-count * len(indexes) // workers.threads))
         blocks = -(-count // max(1, min(most, working_bytes // workers.threads // per_query)))

@@ -13,14 +13,14 @@ import numpy as np
 from layerknn.search.codes import Level, encode, panels
 from layerknn.search.compiled import kernel
 from layerknn.search.runs import Arrays, Layout, Run
-from layerknn.search.scan import all_bounds
+from layerknn.search.scan import all_bounds, panel_bounds
 from layerknn.search.simd import TILE
 from layerknn.search.workers import Workers
 
 # Change the name whenever the meaning of the derived arrays changes.
-NAME = "cells1"
+NAME = "cells2"
 CELL_ROWS = 128
-_ROUNDS = 4
+_ROUNDS = 6
 _TRAINING_BYTES = 2**26
 _PIECE_VALUES = 2**20
 
@@ -32,7 +32,7 @@ class Cells:
     """The cells of one run. Each fills whole tiles.
 
     Attributes:
-        arrays: `centres` and `centre_terms` are coded like rows. `first` is each cell's first tile,
+        arrays: `centres` and `centre_terms` are the cells' panels. `first` is each cell's first tile,
             and `rows` has the run's row in each place of a tile, or −1. Bray-Curtis and Manhattan
             add those rows' `panels` and `panel_terms`; the others, a factor per row in `scales`.
     """
@@ -53,12 +53,19 @@ class Cells:
     def encode(self, prepared: np.ndarray) -> Coded:
         return encode(self._level, prepared, self._level.width(8), self.metric == "braycurtis")
 
-    def nearest(self, queries: Coded, share: float) -> np.ndarray:
-        """Whether a cell is among the `share` of cells nearest to a query, (cells, queries)."""
-        distances = _distances(queries, (self.arrays["centres"], self.arrays["centre_terms"]))
-        last = int(np.ceil(share * distances.shape[1])) - 1
-        limits = np.partition(distances, last, axis=1)[:, last]
-        return np.ascontiguousarray((distances <= limits[:, None]).T)
+    def visitors(self, queries: Coded, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """The queries that have each cell in their nearest `share`, and where each cell's start."""
+        cells, centres = len(self.arrays["first"]) - 1, self.arrays["centres"]
+        keys = panel_bounds(_estimating(queries), centres, self.arrays["centre_terms"])
+        # A cell's number takes the place of its distance's last bits.
+        number = (1 << cells.bit_length()) - 1
+        keys &= ~number
+        keys |= np.arange(keys.shape[1], dtype=np.int32) & number
+        count = int(np.ceil(share * cells))
+        keys[:, :cells].partition(count - 1, axis=1)
+        chosen = (keys[:, :count] & number).astype(np.uint16).ravel()
+        starts = np.append(0, np.bincount(chosen, minlength=cells).cumsum())
+        return chosen.argsort(kind="stable") // count, starts
 
     def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
         run = self.run
@@ -67,7 +74,7 @@ class Cells:
         centres = self._centres(workers)
 
         def assign(rows: slice) -> np.ndarray:
-            return _distances(self._encoded(rows), centres).argmin(axis=1)
+            return _closest(centres, self._encoded(rows))
 
         found = np.concatenate(list(workers.map(assign, self._pieces())))
         used, cell, sizes = np.unique(found, return_inverse=True, return_counts=True)
@@ -77,7 +84,8 @@ class Cells:
         rows.flat[np.arange(run.rows) + padding] = np.argsort(cell, kind="stable")
         small = {"group": level.group, "offset": level.offset, "span": level.span}
         small |= {"step": np.array([level.step]), "first": first, "rows": rows}
-        small |= {"centres": centres[0][used], "centre_terms": centres[1][used]}
+        kept = panels(*_estimating((centres[0][used], centres[1][used])))
+        small |= dict(zip(("centres", "centre_terms"), kept, strict=True))
         layout = {name: (array.dtype.str, array.shape) for name, array in small.items()}
         if not self.coded:
             layout["scales"] = "f4", (run.rows,)
@@ -99,12 +107,20 @@ class Cells:
         codes, terms = map(np.concatenate, zip(*parts, strict=True))
         seeds = random.choice(count, min(count, -(-run.rows // CELL_ROWS)), replace=False)
         centres = codes[seeds], terms[seeds]
-        for _ in range(_ROUNDS):
+        for left in range(_ROUNDS, 0, -1):
             cell = np.concatenate(list(workers.map(partial(_closest, centres), parts)))
             sizes = np.bincount(cell, minlength=len(seeds))
             means = np.rint(_sums(codes, cell, len(seeds)) / np.maximum(sizes, 1)[:, None])
             mean_terms = np.zeros((len(seeds), 3), np.float32)
             mean_terms[:, 2] = np.bincount(cell, terms[:, 2], len(seeds)) / np.maximum(sizes, 1)
+            if left > 2:
+                # Centres with few rows move beside crowded ones, to split them: every visitor of a
+                # large cell pays for all of its rows.
+                crowded = np.flatnonzero(sizes[cell] >= sizes.mean())
+                small = np.flatnonzero(sizes < sizes.mean() / 2)
+                members = random.choice(crowded, len(small))
+                means[small] = np.rint(0.85 * means[cell[members]] + 0.15 * codes[members])
+                mean_terms[small], sizes[small] = mean_terms[cell[members]], 1
             centres = means[sizes > 0].astype(np.uint8), mean_terms[sizes > 0]
         return centres
 
@@ -133,13 +149,12 @@ class Cells:
 
 
 def _closest(centres: Coded, vectors: Coded) -> np.ndarray:
-    return _distances(vectors, centres).argmin(axis=1)
+    return all_bounds(_estimating(vectors), _estimating(centres)).argmin(axis=1)
 
 
-def _distances(vectors: Coded, centres: Coded) -> np.ndarray:
-    """Estimates, (vectors, centres): the bounds of `codes`, with no allowance for rounding."""
-    only_weights = np.array([0, 0, 1], np.float32)
-    return all_bounds(*((codes, terms * only_weights) for codes, terms in (vectors, centres)))
+def _estimating(vectors: Coded) -> Coded:
+    """With no allowance for rounding, the bounds of `codes` become estimates."""
+    return vectors[0], vectors[1] * np.array([0, 0, 1], np.float32)
 
 
 def _inverse_norms(vectors: np.ndarray) -> np.ndarray:

@@ -6,12 +6,14 @@ from layerknn.search import simd
 from layerknn.search.cells import Cells
 from layerknn.search.compiled import kernel, read_only
 from layerknn.search.metrics import COSINE, METRICS
-from layerknn.search.nearest import key
+from layerknn.search.nearest import keep, key
 from layerknn.search.refine import Pairs, measure
 from layerknn.search.scan import scan
 from layerknn.search.simd import TILE
 
 _TILES = 16
+_SHORTLIST = 3
+"""The rows per neighbour that are listed in one turn."""
 
 
 def probe(
@@ -21,32 +23,45 @@ def probe(
     pairs, arrays = Pairs.of(METRICS.index(cells.metric), queries, cells.run), cells.arrays
     prepared = read_only(cells.prepared(pairs.queries))
     coded = cells.encode(prepared)
-    common = pairs, cells.nearest(coded, share), arrays["first"], arrays["rows"], heaps, stop
-    if cells.coded:
-        _by_codes(*common, *coded, arrays["panels"], arrays["panel_terms"])
-    else:
-        _by_squares(*common, prepared, arrays["scales"])
+    tiles = arrays["first"], arrays["rows"], stop
+    if not cells.coded:
+        _by_squares(pairs, *cells.visitors(coded, share), *tiles, heaps, prepared, arrays["scales"])
+        return
+    # Rows are measured in the order of their bounds, so that few enter a heap only to leave it.
+    # A query takes another turn if the last row of its shortlist could still have won.
+    unsure, floors = np.arange(len(heaps)), np.full(len(heaps), -1)
+    while len(unsure) and not stop[0]:
+        own = coded[0][unsure], coded[1][unsure]
+        size = _SHORTLIST * heaps.shape[1] * min(len(heaps) // len(unsure), 16)
+        least = heaps[unsure, :1].repeat(size, axis=1)
+        stored = arrays["panels"], arrays["panel_terms"]
+        _by_codes(pairs.position, *cells.visitors(own, share), *tiles, least, floors, *own, *stored)
+        least.sort(axis=1)
+        measure(pairs, least.ravel(), unsure.repeat(size), least.size, heaps)
+        more = least[:, -1] < heaps[unsure, 0]
+        unsure, floors = unsure[more], least[more, -1]
 
 
 @kernel
 def _by_codes(
-    pairs: Pairs,
-    chosen: np.ndarray,
+    position: int,
+    visitors: np.ndarray,
+    starts: np.ndarray,
     first: np.ndarray,
     rows: np.ndarray,
-    heaps: np.ndarray,
     stop: np.ndarray,
+    least: np.ndarray,
+    floors: np.ndarray,
     codes: np.ndarray,
     terms: np.ndarray,
     panels: np.ndarray,
     panel_terms: np.ndarray,
 ) -> None:
+    """Keeps the keys of each query's least bounds above its floor in the heaps `least`."""
     own_codes, own_terms = np.empty_like(codes), np.empty_like(terms)
     room = np.empty(_TILES * len(codes) * (TILE + 1), np.int32)
-    keys, owners = np.empty((2, (_TILES + 8) * TILE), np.int64)
-    waiting = 0
-    for cell in range(len(chosen)):
-        asking = _indices(chosen[cell])
+    for cell in range(len(first) - 1):
+        asking = visitors[starts[cell] : starts[cell + 1]]
         count = len(asking)
         for i in range(count):
             _copy(codes[asking[i]], own_codes[i])
@@ -61,37 +76,39 @@ def _by_codes(
             if stop[0]:
                 return
             for i in range(count):
-                worst = heaps[asking[i], 0]
+                query = asking[i]
                 for tile in range(end - start):
-                    if minima[tile, i] > worst >> 32:
+                    worst = least[query, 0] >> 32
+                    if minima[tile, i] > worst:
                         continue
-                    for lane in range(TILE):
+                    address = np.int64(bounds.ctypes.data) + (tile * count + i) * TILE * 4
+                    mask = simd.at_most(address, worst)
+                    while mask:
+                        lane = simd.lowest_bit(mask)
+                        mask &= mask - 1
                         row = rows[start + tile, lane]
-                        keys[waiting] = np.int64(bounds[tile, i, lane]) << 32 | pairs.position + row
-                        owners[waiting] = asking[i]
-                        waiting += (row >= 0) & (keys[waiting] < worst)
-                if waiting >= 8 * TILE:
-                    measure(pairs, keys, owners, waiting, heaps)
-                    waiting = 0
-    measure(pairs, keys, owners, waiting, heaps)
+                        found = np.int64(bounds[tile, i, lane]) << 32 | position + row
+                        if row >= 0 and found > floors[query]:
+                            keep(least, query, found)
 
 
 @kernel
 def _by_squares(
     pairs: Pairs,
-    chosen: np.ndarray,
+    visitors: np.ndarray,
+    starts: np.ndarray,
     first: np.ndarray,
     rows: np.ndarray,
-    heaps: np.ndarray,
     stop: np.ndarray,
+    heaps: np.ndarray,
     queries: np.ndarray,
     scales: np.ndarray,
 ) -> None:
     width = queries.shape[1]
     keys, owners = np.empty((2, 4 * TILE), np.int64)
     addresses = np.empty(TILE, np.int64)
-    for cell in range(len(chosen)):
-        asking = _indices(chosen[cell])
+    for cell in range(len(first) - 1):
+        asking = visitors[starts[cell] : starts[cell + 1]]
         for tile in range(first[cell], first[cell + 1] if len(asking) else 0):
             if stop[0]:
                 return
@@ -135,16 +152,6 @@ def _bound(squares: float, width: int, cosine: bool) -> float:
         return 0.0
     length = np.sqrt(max(squares * (1 - (width + 8) * 2.0**-23) - width * 2.0**-125, 0.0))
     return max(length - 2.0**-21, 0.0) ** 2 / 2 if cosine else length
-
-
-@kernel
-def _indices(mask: np.ndarray) -> np.ndarray:
-    """`np.flatnonzero` without branches."""
-    found, count = np.empty(len(mask) + 1, np.int64), 0
-    for i in range(len(mask)):
-        found[count] = i
-        count += mask[i]
-    return found[:count]
 
 
 @kernel

@@ -55,9 +55,15 @@ def all_bounds(
     queries: tuple[np.ndarray, np.ndarray], rows: tuple[np.ndarray, np.ndarray]
 ) -> np.ndarray:
     """The (queries, rows) matrix of bounds between two small sets of codes and terms."""
-    row_panels, row_terms = panels(*rows)
+    bounds = panel_bounds(queries, *panels(*rows)).view(np.float32)
+    return np.ascontiguousarray(bounds[:, : len(rows[0])])
+
+
+def panel_bounds(
+    queries: tuple[np.ndarray, np.ndarray], row_panels: np.ndarray, row_terms: np.ndarray
+) -> np.ndarray:
+    """The same for rows in panels, as float32 bits, with a column for each place of a tile."""
     bounds = aligned((len(row_panels), len(queries[0]), TILE), np.int32)
     minima = np.empty(bounds.shape[:2], np.int32)
     scan(row_panels, row_terms, *map(read_only, queries), bounds, minima, np.zeros(1, np.bool_))
-    matrix = bounds.view(np.float32).transpose(1, 0, 2).reshape(len(queries[0]), -1)
-    return np.ascontiguousarray(matrix[:, : len(rows[0])])
+    return bounds.transpose(1, 0, 2).reshape(len(queries[0]), -1)
