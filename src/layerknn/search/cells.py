@@ -32,9 +32,10 @@ class Cells:
     """The cells of one run. Each fills whole tiles.
 
     Attributes:
-        arrays: `centres` and `centre_terms` are the cells' panels. `first` is each cell's first tile,
-            and `rows` has the run's row in each place of a tile, or −1. Bray-Curtis and Manhattan
-            add those rows' `panels` and `panel_terms`; the others, a factor per row in `scales`.
+        arrays: `centres` and `centre_terms` are the cells' panels. `first` is each cell's first
+            tile, and `rows` has the run's row in each place of a tile, or −1. Bray-Curtis and
+            Manhattan add those rows' `panels` and `panel_terms`; the others, a factor per row in
+            `scales`.
     """
 
     def __init__(self, run: Run, metric: str, workers: Workers) -> None:
