@@ -34,9 +34,10 @@ def report(folder: Path | None, repeats: int = 10) -> str:
         with repository._transaction() as change:
             # Storing takes a third of the time this way, where the CPU has bfloat16.
             quick = copy.deepcopy(model).to(memory_format=torch.channels_last)
-            for pixels in np.array_split(data.train_inputs, len(data.train_inputs) // 8):
+            for pixels in np.array_split(data.train_inputs, 100):
+                images = _resized(pixels)
                 with training.mixed_precision():
-                    activations = lk.capture(quick, _resized(pixels), repository.layers)
+                    activations = lk.capture(quick, images, repository.layers, batch_size=4)
                 change.append(activations, activations.outputs.argmax(axis=1))
         heldout = _resized(data.test_inputs[1::80])
         # Mirroring changes some answers, which gives the detector errors to learn from.

@@ -95,26 +95,46 @@ def _train_cnn(model: nn.Module, data: Data) -> None:
             _step(optimizer, functional.cross_entropy(logits, labels[rows]))
 
 
-def _train_resnet(model: nn.Module, data: Data, epochs: int = 8, batch: int = 128) -> None:
-    """One cycle of SGD, on images that are shifted by up to two pixels and mirrored."""
-    labels = torch.from_numpy(data.train_labels)
-    optimizer = torch.optim.SGD(model.parameters(), 0.2, 0.9, weight_decay=5e-4, nesterov=True)
-    steps = epochs * -(-len(labels) // batch)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.2, steps, pct_start=0.2, anneal_strategy="linear", cycle_momentum=False
-    )
+def _orthogonal(matrix: torch.Tensor) -> torch.Tensor:
+    """`matrix` with its singular values moved close to 1, by a Newton-Schulz iteration."""
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(4):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
+    return matrix
+
+
+@torch.no_grad()
+def _muon_step(filters: torch.Tensor, velocity: torch.Tensor, rate: float) -> None:
+    """A step of Muon (Jordan and others, 2024), on filters that are kept at unit length."""
+    gradient, filters.grad = filters.grad, None
+    direction = gradient + 0.8 * velocity.mul_(0.8).add_(gradient)
+    filters *= len(filters) ** 0.5 / filters.norm()
+    filters -= rate * _orthogonal(direction.flatten(1)).view(filters.shape)
+
+
+def _train_resnet(model: nn.Module, data: Data, batch: int = 250) -> None:
+    """Five epochs on shifted and mirrored images, the first two at 24×24 to save time."""
+    labels, sides = torch.from_numpy(data.train_labels), (24, 24, 32, 32, 32)
+    velocities = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim == 4}
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.ndim < 4], 0.02, fused=True)
+    steps = len(sides) * -(-len(labels) // batch)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     mirrored = torch.rand(len(labels)) < 0.5
-    for epoch in range(epochs):
+    for epoch, side in enumerate(sides):
         mirrored = ~mirrored
         for rows in torch.randperm(len(labels)).split(batch):
             x = functional.pad(images(data.train_inputs[rows.numpy()]), (2,) * 4, mode="reflect")
             top, left = torch.randint(5, (2,)).tolist()
             x = x[:, :, top : top + 32, left : left + 32]
+            x = functional.interpolate(x, side, mode="bilinear")
             x = torch.where(mirrored[rows, None, None, None], x.flip(3), x)
             with mixed_precision():
                 logits = model(x.contiguous(memory_format=torch.channels_last))
             loss = functional.cross_entropy(logits.float(), labels[rows])
             _step(optimizer, loss)
+            for filters, velocity in velocities.items():
+                _muon_step(filters, velocity, 4.5 * optimizer.param_groups[0]["lr"])
             schedule.step()
         print(f"{time.strftime('%X')} epoch {epoch + 1}: loss {loss.item():.3f}", file=sys.stderr)
 
