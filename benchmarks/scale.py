@@ -64,7 +64,7 @@ def index(rows: int, data: Path | None) -> dict[str, str]:
     repository, start = lk.Repository.open(FOLDER / str(rows)), time.process_time()
     repository._prepare()
     middle, peak = time.process_time(), peak_bytes()
-    repository.search(scale_data.test_set(slice(1))[0], approximate=True)
+    repository.search(scale_data.test_set(1)[0], approximate=True)
     return {
         "Exact index, CPU time": f"{middle - start:.1f} s",
         "Exact index, peak memory": _gigabytes(peak),
@@ -76,7 +76,7 @@ def index(rows: int, data: Path | None) -> dict[str, str]:
 
 def search(rows: int, data: Path | None) -> dict[str, str]:
     repository = lk.Repository.open(FOLDER / str(rows))
-    queries, _ = scale_data.test_set(slice(QUERIES))
+    queries, _ = scale_data.test_set(QUERIES)
 
     def seconds(count: int, approximate: bool, repeats: int) -> float:
         times = []
@@ -103,7 +103,7 @@ def search(rows: int, data: Path | None) -> dict[str, str]:
 
 def budget(rows: int, data: Path | None) -> dict[str, str]:
     """Starts with none of the repository in the system's cache."""
-    queries, _ = scale_data.test_set(slice(QUERIES))
+    queries, _ = scale_data.test_set(QUERIES)
     for path in _files(rows, "*/*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -124,7 +124,7 @@ def budget(rows: int, data: Path | None) -> dict[str, str]:
 
 def quality(rows: int, data: Path | None) -> dict[str, str]:
     repository = lk.Repository.open(FOLDER / str(rows))
-    queries, labels = scale_data.test_set(slice(SCORED))
+    queries, labels = scale_data.test_set(SCORED)
     tables = [repository.search(queries, approximate=x) for x in (False, True)]
     shared = (tables[0].ids[..., None] == tables[1].ids[:, :, None]).any(axis=3).mean(axis=(0, 2))
     aurocs = [scale_data.error_auroc(table, queries["output"], labels) for table in tables]

@@ -58,10 +58,14 @@ def build(rows: int, folder: Path | None) -> None:
     (FOLDER / f"{rows}.json").write_text(cost)
 
 
-def test_set(rows: slice) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The activations and labels of some test images. The layer `output` holds the logits."""
+def test_set(count: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The activations and labels of `count` test images. The layer `output` holds the logits.
+
+    They are evenly spaced, because a test set that comes in class folders is sorted by class.
+    """
     with np.load(FOLDER / "test.npz") as saved:
-        return {layer: saved[layer][rows].copy() for layer in LAYERS}, saved["labels"][rows]
+        rows = np.arange(count) * len(saved["labels"]) // count
+        return {layer: saved[layer][rows] for layer in LAYERS}, saved["labels"][rows]
 
 
 def error_auroc(table: lk.NeighborTable, outputs: np.ndarray, labels: np.ndarray) -> float:

@@ -120,7 +120,7 @@ def main() -> None:
     faiss.omp_set_num_threads(1)
     whole, layer = lk.Repository.open(scale_data.FOLDER / arguments.rows), arguments.layer
     rows = whole._vectors(layer, np.arange(len(whole)))
-    queries = scale_data.test_set(slice(QUERIES))[0][layer]
+    queries = scale_data.test_set(QUERIES)[0][layer]
     folder = scale_data.FOLDER / f"peers-{arguments.rows}-{layer}"
 
     def ours(rows: np.ndarray, path: Path) -> Search:

@@ -119,7 +119,7 @@ def growth(folder: Path | None, threads: int) -> None:
         if not (scale_data.FOLDER / f"{rows}.json").exists():
             scale_data.build(rows, folder)
         repository = lk.Repository.open(scale_data.FOLDER / str(rows))
-        queries, _ = scale_data.test_set(slice(None, None, 10))
+        queries, _ = scale_data.test_set(1_000)
         repository._prepare()
         with memory.reported(f"{rows:,} rows, two searches"):
             seconds, _ = _ours(repository, queries, threads)
