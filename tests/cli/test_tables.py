@@ -271,6 +271,8 @@ def test_nan_is_no_text_and_only_used_columns_have_to_be_plain(tmp_path):
         ("a.tsv", 'text\tlabel\nfine\ta\n"so, he\ta\nlost\tb\n\nsaid"\tb\n'),
         ("a.txt", 'text\nfine\n"so he\nsaid"\n'),
         ("a.csv", 'id,text,label\n1,fine,a\n2,"so he,a\n3,said",b\n'),
+        ("a.csv", 'text,label\nfine,a\n"so he,a\nlost,c\nsaid",b\nlast,c\n'),
+        ("a.csv", 'label,text\na,fine\nb,"so he\na,said"\n'),
     ],
 )
 def test_rows_that_stray_quotes_join_are_named(tmp_path, name, content):
@@ -286,6 +288,7 @@ def test_rows_that_stray_quotes_join_are_named(tmp_path, name, content):
         ("text\nfirst\nid, label, text, file\n", ["first", "id, label, text, file"]),
         ('text,kind\n"image, path, id",label\nlast,a\n', ["image, path, id", "last"]),
         ('text,kind\n"Hello,\nit broke",a\n', ["Hello,\nit broke"]),
+        ('text\n"Hello\nit broke"\n', ["Hello\nit broke"]),
     ],
 )
 def test_no_text_is_taken_for_the_header_or_for_rows(tmp_path, content, texts, takes):

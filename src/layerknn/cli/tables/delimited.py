@@ -11,9 +11,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from layerknn.cli.messages import warn
 from layerknn.cli.tables.duck import literal, query
 from layerknn.cli.tables.lines import lines_of
+from layerknn.cli.tables.quotes import watching_quotes
 from layerknn.cli.tables.table import (
     MOST_TITLE_ROWS,
     Needed,
@@ -24,7 +24,7 @@ from layerknn.cli.tables.table import (
     row_error,
     without_empty,
 )
-from layerknn.errors import Error, some
+from layerknn.errors import Error
 
 MAX_ROW_BYTES = 2**24
 
@@ -101,7 +101,7 @@ def read(path: Path, needed: Needed, encoding: str | None, copy: Path) -> Table:
     def samples() -> Iterator[Row]:
         # In a single column, "" is how a program writes an empty cell.
         kept = without_empty(path, rows(), keep_cells=len(header) == 1)
-        return _watching_quotes(path, kept, separator)
+        return watching_quotes(path, kept, separator)
 
     return Table(path, [name.strip() for name in header], samples)
 
@@ -147,22 +147,3 @@ def _records(path: Path, sql: str, arguments: list[Any], above: int) -> Iterator
         if line and cause:
             raise row_error(path, above + int(line[1]), cause) from error
         raise
-
-
-def _watching_quotes(path: Path, rows: Iterator[Row], separator: str) -> Iterator[Row]:
-    """Two stray quotes make one valid row of all between them. Its lines then look like rows."""
-    merged = []
-    # In a CSV file of one or two columns, so do the lines of ordinary prose.
-    fewest = 3 if path.suffix.lower() == ".csv" and separator in (",", _NO_SEPARATOR) else 1
-    for number, cells in rows:
-        text = separator.join(cells)
-        if "\n" in text and len(cells) >= fewest:
-            lines = list(filter(None, text.split("\n")))
-            if len(lines) > 1 and all(x.count(separator) == len(cells) - 1 for x in lines):
-                merged.append(number)
-        yield number, cells
-    if merged:
-        warn(
-            f"{path}, row {some(merged)}: double quotes join lines that look like rows of their "
-            'own. If they are, put quotes around each such cell, and write those inside it as "".'
-        )
