@@ -16,6 +16,7 @@ from click.testing import CliRunner
 
 import layerknn as lk
 from layerknn.cli import main
+from layerknn.cli.settings import Settings
 from layerknn.report.gallery import Gallery
 
 V1 = Path(__file__).parent / "data" / "run-v1"
@@ -71,6 +72,17 @@ def test_the_command_line_gives_the_same_answers(run):
     found = [row["error_probability"] for row in rows]
     np.testing.assert_allclose(found, ANSWERS["error_probability"], rtol=1e-5)
     assert [row["accepted"] for row in rows] == ANSWERS["accepted"].tolist()
+
+
+def test_every_setting_of_version_1_is_read():
+    stored = {
+        **{"model": "timm:resnet18", "preprocessor": "/models/tokens", "input_kind": "image"},
+        **{"max_length": 128, "image_size": [32, 24], "channels": 3, "pixel_max": 255.0},
+        **{"mean": [0.5], "std": [0.2, 0.3, 0.4], "feature_columns": ["height", "weight"]},
+        **{f"{role}_column": role.title() for role in ("text", "label", "id", "image")},
+    }
+    settings = Settings.from_metadata({"cli": {"version": 1, **stored}}, V1)
+    assert {name: getattr(settings, name) for name in stored} == stored
 
 
 def test_it_can_still_be_changed(run, model):
