@@ -252,6 +252,14 @@ def test_stored_settings_are_checked(cli, run, files, stored, message):
     assert message in cli.refusal("assess", run, files / "test.csv")
 
 
+def test_a_repository_of_arrays_is_refused_in_the_command_lines_words(cli, files, tmp_path):
+    lk.Repository.create(tmp_path / "run").add({"a": np.eye(2)}, [0, 1])
+    model = files / "linear.onnx"
+    said = cli.refusal("fit", tmp_path / "run", files / "test.csv", "--model", model)
+    assert "filled from arrays" in said
+    assert "layerknn build" in said
+
+
 def test_a_failure_leaves_the_users_files_alone(cli, fitted, files, tmp_path):
     data, out = tmp_path / "new.csv", tmp_path / "out.csv"
     data.write_text((files / "test.csv").read_text() + "broken\n")

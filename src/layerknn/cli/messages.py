@@ -14,7 +14,10 @@ from layerknn.errors import Error
 
 _NAMES = "layers|pool|class_names|max_risk|confidence_level|coverage|method|output_kind|device|k"
 _ARGUMENT = re.compile(rf'(?<!\S)({_NAMES}|client)=(?:"(\w+)"|(\d))?')
-_PHRASES = {"`accepted` and `prediction_set` are None": "assess gives no verdicts or sets"}
+_PHRASES = {
+    "`accepted` and `prediction_set` are None": "assess gives no verdicts or sets",
+    "Use lk.Repository.open, or make it with lk.Monitor.build": "Make a run with layerknn build",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

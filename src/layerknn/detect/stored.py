@@ -43,10 +43,7 @@ def read(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
         require(content.pop("sha256") == checksum(content), "its checksum does not match")
         return parse(content)
     except OSError as error:
-        raise Error(
-            f"Cannot read the detector {path}: {error.strerror}. "
-            "Give the path of a file that Detector.save wrote."
-        ) from error
+        raise Error(f"Cannot read the detector {path}: {error.strerror}.") from error
     except (
         ValueError,
         TypeError,

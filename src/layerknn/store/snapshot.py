@@ -91,7 +91,7 @@ class Snapshot:
         if unknown.any():
             raise ArgumentError(
                 f"The repository has no rows with the ids {some(ids[unknown].tolist())}. "
-                f"Its ids look like {some(self.ids[:3].tolist())}; see Repository.ids."
+                f"Its ids look like {some(self.ids[:3].tolist())}."
             )
         return found
 
