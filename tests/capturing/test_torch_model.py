@@ -335,3 +335,20 @@ def test_flattened_nested_tensors_are_as_long_as_the_inputs():
     inputs = {"src": torch.rand(4, 6, 8), "src_key_padding_mask": padding}
     acts = lk.capture(model, inputs, ["layers.0"], "flatten", batch_size=2)
     assert acts["layers.0"].shape == (4, 48)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mask_under_another_name_is_not_dropped_silently():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 2)
+
+        def forward(self, x, mask=None, labels=None):
+            return self.head(x if mask is None else x * mask)
+
+    x, mask = torch.ones(3, 4), torch.eye(3, 4)
+    with pytest.warns(UserWarning, match='no argument for "attention_mask".*nothing for "mask"'):
+        lk.capture(Masked(), {"x": x, "attention_mask": mask})
+    lk.capture(Masked(), {"x": x, "mask": mask, "token_type_ids": mask})
+    lk.capture(Masked(), {"x": x, "weight": torch.ones(3)})

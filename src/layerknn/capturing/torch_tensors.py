@@ -1,6 +1,7 @@
 """The tensors that go into a torch model, and those that come out of its layers."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from layerknn.capturing.batches import arrays_of, map_inputs, without_originals
+from layerknn.capturing.batches import LABEL_KEYS, arrays_of, map_inputs, without_originals
 from layerknn.capturing.padding import padded_right, token_mask
+from layerknn.errors import some
+
+_LENGTHS = ("lengths", "length", "lens")
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,31 @@ def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> 
     if isinstance(inputs, dict):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         asked = {key: value for key, value in inputs.items() if key in parameters}
-        if asked or (takes_any and len(inputs) > 1):
-            return Arguments([], inputs if takes_any else asked, mask)
+        if takes_any and (asked or len(inputs) > 1):
+            return Arguments([], inputs, mask)
+        if asked:
+            _warn_of_misnamed(inputs, parameters)
+            return Arguments([], asked, mask)
         if len(inputs) > 1 or "batch" in parameters:
             return Arguments([inputs], {}, mask)
     return Arguments(arrays_of(inputs), {}, mask)
+
+
+def _warn_of_misnamed(
+    inputs: dict[str, torch.Tensor], parameters: Mapping[str, inspect.Parameter]
+) -> None:
+    """An array that is left out may be meant for an optional argument that stays empty."""
+    # One number per sample is usually bookkeeping, such as an index or a weight.
+    arrays = [key for key, value in inputs.items() if value.ndim > 1 or key in _LENGTHS]
+    left_out = [key for key in arrays if key not in parameters]
+    empty = [x for x, p in parameters.items() if p.default is None and x not in inputs]
+    empty = [name for name in empty if name not in LABEL_KEYS]
+    if left_out and empty:
+        warnings.warn(
+            f"The model's forward has no argument for {some(left_out)}, and gets nothing for "
+            f"{some(empty)}. Rename the batch's keys if the model needs them, or else remove them.",
+            stacklevel=2,
+        )
 
 
 def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:
@@ -63,7 +87,7 @@ def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> tor
     first = next(iter(named.values()), None)
     if mask is not None or first is None or first.ndim < 2:
         return mask
-    for name in ("lengths", "length", "lens"):
+    for name in _LENGTHS:
         if name in named and named[name].ndim == 1:
             return torch.arange(first.shape[1], device=first.device) < named[name][:, None]
     if first.ndim == 2 and not first.is_floating_point():
