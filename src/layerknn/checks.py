@@ -54,6 +54,22 @@ def proportion(value: Any, name: str) -> float:
     return float(value)
 
 
+def selection(rows: Any, count: int) -> np.ndarray:
+    """The positions that a position, a slice, positions or a boolean mask picks of `count` rows."""
+    if rows is None:
+        raise ArgumentError(
+            "Rows cannot be selected by None. `accepted` is None until the detector is calibrated "
+            "with max_risk, and again after the repository changes."
+        )
+    # NumPy would take a tensor of one truth value for a position.
+    positions = np.arange(count)[as_array(rows, "the rows") if hasattr(rows, "detach") else rows]
+    if positions.ndim > 1:
+        raise ArgumentError(
+            "Select rows by a position, a slice, or positions or a mask with one axis."
+        )
+    return np.atleast_1d(positions)
+
+
 def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndarray:
     """`count` class indices as int64, each below `classes` where that is known."""
     array = as_array(labels, "the labels")

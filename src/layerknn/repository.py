@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn import checks
+from layerknn.capturing.recipe import RECIPE, Recipe
 from layerknn.errors import ArgumentError, Error
 from layerknn.search import metrics
 from layerknn.store import folder as folders
@@ -110,12 +111,12 @@ class Repository:
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
         with self._transaction() as change:
-            change.append(activations, labels, ids)
+            change.append(activations, self._within_classes(labels), ids)
 
     def relabel(self, ids: Any, labels: Any) -> None:
         """Gives the rows `ids` the class indices `labels`."""
         with self._transaction() as change:
-            change.relabel(ids, labels)
+            change.relabel(ids, self._within_classes(labels))
 
     def remove(self, ids: Any) -> None:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
@@ -258,6 +259,18 @@ class Repository:
     @property
     def _metadata(self) -> dict[str, Any]:
         return self._state.manifest.metadata
+
+    @property
+    def _classes(self) -> int:
+        """The number of classes, by their names or by the model. Without either, the limit."""
+        if self.class_names:
+            return len(self.class_names)
+        recipe = self._metadata.get(RECIPE)
+        return Recipe.from_json(recipe).classes if recipe else checks.MAX_CLASSES
+
+    def _within_classes(self, labels: Any) -> np.ndarray:
+        labels = np.atleast_1d(checks.as_array(labels, "the labels"))
+        return checks.class_labels(labels, len(labels), self._classes)
 
     def _update_metadata(self, **entries: Any) -> None:
         with self._transaction() as change:

@@ -49,9 +49,7 @@ class NeighborTable:
 
     def __getitem__(self, rows: Any) -> Self:
         """The table of some inputs: a position, a slice, positions or a boolean mask."""
-        if not isinstance(rows, slice):
-            rows = np.atleast_1d(np.arange(len(self))[rows])
-        return self._select(rows)
+        return self._select(rows if isinstance(rows, slice) else checks.selection(rows, len(self)))
 
     def top(self, k: int) -> Self:
         """The table of the nearest `k` neighbours only."""

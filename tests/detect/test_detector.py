@@ -241,3 +241,19 @@ def test_a_changed_search_voids_the_guarantees_until_calibrated_again(
         result = calibrated.calibrate(moved, logits, labels, max_risk=0.05).assess(moved, logits)
     assert result.accepted.any()
     assert result.prediction_set is None
+
+
+def test_calibrating_after_a_change_renews_the_p_values(calibrated, simulate):
+    def thinned(seed):
+        table, logits, labels = simulate(1_000, seed)
+        table = replace(table, distances=2 * table.distances, _origin=Origin(revision="fewer"))
+        return table, logits, labels
+
+    result = calibrated.calibrate(*thinned(3), max_risk=0.05).assess(*thinned(4)[:2])
+    assert (result.ood_p_value <= 0.1).mean() == pytest.approx(0.1, abs=0.04)
+
+
+def test_a_detector_without_guarantees_is_not_sent_to_calibration(fitted, simulate):
+    table, logits, _ = simulate(5)
+    with pytest.warns(UserWarning, match=r"may be off\. Fit it again"):
+        fitted.assess(replace(table, _origin=Origin(revision="new")), logits)

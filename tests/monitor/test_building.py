@@ -102,20 +102,20 @@ def test_another_generator_is_refused_and_loses_nothing(model, splits, run):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("label", "starts at sample 256.*include -100"),
+        ("label", "include -100 .first at sample 290"),
         ("class", "from 0 to 2, but they include 3"),
-        ("nan", 'Sample 290 has the value nan in layer "1"'),
+        ("nan", 'Sample 29 has the value nan in layer "1"'),
         ("unlabelled", "no labels"),
         ("ids", "300 samples but 301 ids"),
         ("names", "3 classes, but class_names has 2"),
         ("metric", "hamming"),
     ],
 )
-def test_bad_input_leaves_nothing_behind(model, splits, run, fault, message):
+def test_bad_input_before_a_commit_leaves_nothing_behind(model, splits, run, fault, message):
     inputs, labels = copy.deepcopy(splits[0])
     labels[290] = {"label": -100, "class": 3}.get(fault, 0)
-    inputs[290] = np.nan if fault == "nan" else 0
-    data = {"unlabelled": inputs, "ids": batches(splits[0])}.get(fault, (inputs, labels))
+    inputs[29] = np.nan if fault == "nan" else 0
+    data = inputs if fault == "unlabelled" else (inputs, labels)
     options = {
         "ids": {"ids": np.arange(301)},
         "names": {"class_names": ["a", "b"]},
@@ -124,6 +124,34 @@ def test_bad_input_leaves_nothing_behind(model, splits, run, fault, message):
     with pytest.raises(lk.Error, match=message):
         lk.Monitor.build(model, data, run, **options.get(fault, {}))
     assert not run.exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("model", "out of memory"),
+        ("label", "starts at sample 250.*include -100"),
+        ("nan", 'Sample 290 has the value nan in layer "1"'),
+    ],
+)
+def test_a_late_error_keeps_what_was_committed(model, splits, run, fault, message):
+    inputs, labels = copy.deepcopy(splits[0])
+    if fault == "label":
+        labels[290] = -100
+    else:
+        inputs[290] = np.nan
+
+    def fail(module, x, output):
+        if fault == "model" and output.isnan().any():
+            raise RuntimeError("out of memory")
+
+    with model.register_forward_hook(fail), pytest.raises(lk.Error, match=message):
+        lk.Monitor.build(model, batches((inputs, labels)), run)
+    sizes = []
+    with model.register_forward_hook(lambda module, x, output: sizes.append(len(output))):
+        monitor = lk.Monitor.build(model, batches(splits[0]), run)
+    assert sizes.count(50) == 1
+    assert_holds(monitor.repository, model, splits[0])
 
 
 def test_a_second_build_in_the_same_folder_is_refused(model, splits, run):

@@ -82,6 +82,53 @@ def test_calibrating_again_renews_the_guarantees(monitor, model, splits):
     assert (result._budget.max_risk, result._coverage.coverage) == (0.2, 0.9)
 
 
+@pytest.mark.parametrize("changed", ["rows", "detector"])
+def test_an_outdated_monitor_does_not_undo_newer_work(monitor, model, splits, changed):
+    path = monitor.fit(splits[1], max_risk=0.2).repository.path
+
+    def meanwhile():
+        other = lk.Monitor.open(path, model)
+        if changed == "rows":
+            other.repository.remove([5])
+        other.fit(splits[1], k=7, max_risk=0.1)
+        yield splits[2]
+
+    with pytest.raises(lk.Error, match=f"changed the {changed}"):
+        monitor.calibrate(meanwhile())
+    if changed == "rows":
+        with pytest.raises(lk.Error, match="changed the rows"):
+            monitor.fit(splits[1])
+    opened = lk.Monitor.open(path, model)
+    assert opened.detector.k == 7
+    assert opened.assess(splits[2]).accepted.any()
+
+
+def test_fitting_again_keeps_the_search_mode_and_names_lost_guarantees(monitor, splits):
+    monitor.fit(splits[1], max_risk=0.2, coverage=0.9, approximate=True)
+    with pytest.warns(UserWarning, match="had max_risk=0.2 and coverage=0.9"):
+        monitor.fit(splits[1])
+    assert monitor.detector._origin.approximate
+
+
+def test_a_selection_remembers_its_inputs(monitor, splits):
+    monitor.fit(splits[1])
+    assert monitor.assess(splits[2])[[7, 1]].to_frame().index.tolist() == [7, 1]
+    named = monitor.assess({"x": splits[2][0][:3], "id": ["a", "b", "c"]})[1:]
+    assert named.ids.tolist() == named.to_frame().index.tolist() == ["b", "c"]
+
+
+def test_stored_labels_stay_within_the_models_classes(monitor, model, splits):
+    with pytest.raises(lk.Error, match="from 0 to 2, but they include 3"):
+        monitor.repository.relabel([0], [3])
+    with pytest.raises(lk.Error, match="from 0 to 2, but they include 3"):
+        monitor.repository.add(lk.capture(model, splits[2][0][:1]), [3])
+
+
+def test_an_unknown_search_option_is_named(monitor, splits):
+    with pytest.raises(lk.Error, match='no argument "k"'):
+        monitor.fit(splits[1]).assess(splits[2], k=5)
+
+
 def test_other_weights_are_refused(monitor, model, splits):
     monitor.fit(splits[1])
     other = copy.deepcopy(model)

@@ -70,6 +70,11 @@ class Data:
         if self._ids is not None:
             checks.row_ids(self._ids, start)
 
+    def check_labels(self, classes: int) -> None:
+        """Refuses bad labels at once, where all of them are at hand."""
+        if self._whole is not None and self._whole.labels is not None:
+            checks.class_labels(self._whole.labels, len(self._whole), classes)
+
     def estimate(self, first: Batch) -> int | None:
         """The number of samples: `total`, or else what the number of batches suggests."""
         if self.total is not None or not isinstance(self._data, Sized):

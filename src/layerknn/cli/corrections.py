@@ -2,14 +2,11 @@
 
 from pathlib import Path
 
-from layerknn import checks
-from layerknn.capturing.recipe import Recipe
 from layerknn.cli import labels
 from layerknn.cli.output import unguarded
 from layerknn.cli.settings import Reading
 from layerknn.cli.tables import DELIMITED, WORKBOOKS, open_table
 from layerknn.errors import some
-from layerknn.monitor.building import RECIPE
 from layerknn.repository import Repository
 
 
@@ -26,7 +23,7 @@ def read(path: Path, reading: Reading, repository: Repository) -> dict[int, int]
         if not label.strip():
             raise table.error(number, "the label is empty. Fill it in, or delete the row.")
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
-    indices = labels.indices(places, repository.class_names, _classes(repository), mixed=True)
+    indices = labels.indices(places, repository.class_names, repository._classes, mixed=True)
     found: dict[int, int] = {}
     for number, name, label in rows:
         spellings = (restored(name), name, restored(name.strip()))
@@ -41,10 +38,3 @@ def read(path: Path, reading: Reading, repository: Repository) -> dict[int, int]
         if found.setdefault(position, index) != index:
             raise table.error(number, f'an earlier row gives "{name}" another label. Keep one.')
     return found
-
-
-def _classes(repository: Repository) -> int:
-    if repository.class_names:
-        return len(repository.class_names)
-    recipe = repository._metadata.get(RECIPE)
-    return Recipe.from_json(recipe).classes if recipe else checks.MAX_CLASSES

@@ -16,7 +16,7 @@ from layerknn.cli.sources import open_samples
 from layerknn.errors import Error, some
 from layerknn.monitor import Monitor
 from layerknn.monitor.blocks import SearchOptions
-from layerknn.monitor.facade import DETECTOR_FILE
+from layerknn.monitor.detector_file import DETECTOR_FILE
 from layerknn.repository import Repository
 
 Options = Mapping[str, Any]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from layerknn import measures
+from layerknn import checks, measures
 from layerknn.detect.budget import Budget
 from layerknn.detect.conformal import Coverage
 from layerknn.table import NeighborTable
@@ -32,6 +32,7 @@ class Assessment:
     """The verdict on n predictions. `Detector.assess` and `Monitor.assess` return one.
 
     Attributes:
+        ids: The inputs' own ids, or else their positions in the assessed data, (n,).
         prediction: The model's own class, (n,).
         confidence: The model's own probability of that class, (n,).
         error_probability: The calibrated probability that `prediction` is wrong, (n,) float64.
@@ -45,6 +46,7 @@ class Assessment:
         table: The neighbours that are the evidence.
     """
 
+    ids: np.ndarray
     prediction: np.ndarray
     confidence: np.ndarray
     error_probability: np.ndarray
@@ -59,7 +61,7 @@ class Assessment:
     _coverage: Coverage | None = None
     # Whoever has the inputs and the training examples at hand can supply a richer notebook display.
     _display: Callable[["Assessment"], str] | None = None
-    _inputs: np.ndarray | None = None
+    _previews: np.ndarray | None = None
 
     @cached_property
     def decision_change(self) -> np.ndarray:
@@ -76,13 +78,13 @@ class Assessment:
 
     def __getitem__(self, rows: Any) -> Self:
         """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
-        rows = np.atleast_1d(np.arange(len(self))[rows])
+        rows = checks.selection(rows, len(self))
         selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
-        inputs = None if self._inputs is None else self._inputs[rows]
-        return replace(self, table=self.table[rows], _inputs=inputs, **selected)
+        selected["_previews"] = None if self._previews is None else self._previews[rows]
+        return replace(self, ids=self.ids[rows], table=self.table[rows], **selected)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row per input, with a column for each attribute that is not `None`.
+        """One row per input, indexed by `ids`, with a column for each attribute that is not `None`.
 
         `prediction_set` holds lists of class indices. The paper's measures have a column per layer:
         `decision_change_LAYER` and `layer_uncertainty_LAYER`.
@@ -96,7 +98,7 @@ class Assessment:
         for measure in ("decision_change", "layer_uncertainty"):
             for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
                 columns[f"{measure}_{layer}"] = values
-        return pd.DataFrame(columns)
+        return pd.DataFrame(columns).set_axis(pd.Index(self.ids))
 
     def __repr__(self) -> str:
         accepted = "" if self.accepted is None else f", {self.accepted.sum()} accepted"

@@ -112,6 +112,7 @@ class Detector:
         The guarantees assume that this data is separate from `fit`'s, and that it and later inputs
         are drawn independently from one distribution. A guarantee that this call leaves out is
         kept from an earlier call, unless the repository or the search mode has changed since.
+        After such a change, this data also becomes the reference of `ood_p_value`.
 
         Args:
             table: The neighbours of n held-out inputs.
@@ -143,7 +144,10 @@ class Detector:
             budget = Budget.calibrate(self._forecast, scores, wrong, max_risk, confidence_level)
         if coverage is not None:
             sets = Coverage.calibrate(1 - shares[np.arange(len(labels)), labels], coverage)
-        return replace(self, _origin=table._origin, _budget=budget, _coverage=sets)
+        ood = self._ood
+        if table._origin != self._origin:
+            ood = ood.referred_to(table, said.log_probabilities, said.logits)
+        return replace(self, _origin=table._origin, _ood=ood, _budget=budget, _coverage=sets)
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
@@ -151,10 +155,14 @@ class Detector:
         if table._origin != self._origin:
             same_rows = table._origin.revision == self._origin.revision
             changed = "search mode (exact or approximate)" if same_rows else "repository"
+            effect = (
+                "guarantees are void: `accepted` and `prediction_set` are None. Calibrate or fit"
+                if self._budget or self._coverage
+                else "error probabilities and p-values may be off. Fit"
+            )
             warnings.warn(
                 f"The {changed} has changed since the detector was fitted or calibrated, so its "
-                "guarantees are void: `accepted` and `prediction_set` are None. Calibrate or fit "
-                "it again.",
+                f"{effect} it again.",
                 stacklevel=2,
             )
         budget, sets = self._guarantees(table)
@@ -162,6 +170,7 @@ class Detector:
         errors = error_probability(shares, said.prediction)
         ood_score = self._ood.score(table, said.log_probabilities, said.logits)
         return Assessment(
+            ids=np.arange(len(table)),
             prediction=said.prediction,
             confidence=said.confidence,
             error_probability=errors,
@@ -272,7 +281,7 @@ def read_outputs(
     if (largest := table.labels.max(initial=0)) >= said.classes:
         raise ArgumentError(
             f"The repository has the label {largest}, but the outputs have only {said.classes} "
-            "classes. Number its labels from 0, as the model does."
+            "classes. Pass the model's score for every class, and number the labels from 0."
         )
     return said
 

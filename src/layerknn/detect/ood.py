@@ -56,7 +56,13 @@ class OodModel:
         # Layers that hardly vary must not be blown up a second time.
         weights /= np.maximum((features @ weights).std(axis=0), 1)
         model = cls(typical, weights, features.mean(axis=0) @ weights, np.empty(0))
-        return replace(model, reference=np.sort(model.score(table, log_probabilities, logits)))
+        return model.referred_to(table, log_probabilities, logits)
+
+    def referred_to(
+        self, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
+    ) -> Self:
+        """The same score, with p-values that compare with these held-out inputs."""
+        return replace(self, reference=np.sort(self.score(table, log_probabilities, logits)))
 
     def score(
         self, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None

@@ -57,6 +57,8 @@ def searched(
     preview: Callable[[Batch], list[bytes]] | None = None,
 ) -> Iterator[Block]:
     """At least one block, even for no data. With `labelled=None`, the first batch decides."""
+    if labelled is not False:
+        data.check_labels(capturer.recipe.classes)
     most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // capturer.recipe.bytes_per_sample))
     parts: list[Activations] = []
     labels: list[np.ndarray] = []

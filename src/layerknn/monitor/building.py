@@ -14,6 +14,7 @@ from layerknn import checks
 from layerknn.capturing import Capturer
 from layerknn.capturing.batches import Batch, arrays_of
 from layerknn.capturing.data import Data
+from layerknn.capturing.recipe import RECIPE
 from layerknn.cluster import building as remote
 from layerknn.errors import ArgumentError, Error
 from layerknn.monitor.blocks import labels_of
@@ -22,7 +23,6 @@ from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 from layerknn.store.transaction import Transaction
 
-RECIPE = "capture"
 DIGEST = "data_digest"
 PREVIEWS = "previews"
 # The search keeps one byte per value beside the four of the vectors.
@@ -63,8 +63,8 @@ def fill(
 ) -> None:
     """Finishes the unfinished `repository` with `batches`, which is `data` being read.
 
-    After a failure, what was checkpointed stays for the next attempt, unless this call started the
-    build and its input was bad.
+    After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
+    left behind.
     """
     # Until the lock is held, the folder may be another process's build.
     started_here = False
@@ -85,8 +85,8 @@ def fill(
                 remote.append(client, change, capturer, samples, total and total - done)
             change.metadata.pop(DIGEST, None)
             change.finish_build()
-    except BaseException as error:
-        if started_here and (isinstance(error, ArgumentError) or not len(repository)):
+    except BaseException:
+        if started_here and not len(repository):
             repository._discard()
         raise
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -10,7 +11,7 @@ from layerknn import checks
 from layerknn.capturing import Capturer
 from layerknn.capturing.data import BATCH_SIZE, Data, peek
 from layerknn.capturing.frameworks import adapt
-from layerknn.capturing.recipe import Recipe
+from layerknn.capturing.recipe import RECIPE, Recipe
 from layerknn.detect import Assessment, Detector
 from layerknn.detect.detector import METHODS
 from layerknn.detect.outputs import KINDS
@@ -18,15 +19,14 @@ from layerknn.detect.splitting import split
 from layerknn.errors import ArgumentError, Error, some
 from layerknn.monitor import blocks, building
 from layerknn.monitor.blocks import Block, SearchOptions
+from layerknn.monitor.detector_file import DetectorFile
 from layerknn.report import document
-from layerknn.report.notebook import Display, displayed
+from layerknn.report.notebook import Display
 from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 
 if TYPE_CHECKING:
     import pandas as pd
-
-DETECTOR_FILE = "detector.json"
 
 
 class Monitor:
@@ -45,9 +45,10 @@ class Monitor:
         self.repository = repository
         self.detector: Detector | None = None
         self._unfitted = "There is no detector yet. Run fit on held-out data first."
-        if (saved := repository.path / DETECTOR_FILE).exists():
+        self._file = DetectorFile(repository)
+        if self._file.path.exists():
             try:
-                self.detector = Detector.load(saved)
+                self.detector = Detector.load(self._file.path)
             except Error as error:  # Fitting again is the remedy, and needs a monitor.
                 self._unfitted = str(error)
                 warnings.warn(self._unfitted, stacklevel=3)
@@ -94,6 +95,7 @@ class Monitor:
         first, batches = peek(data)
         capturer = Capturer.plan(adapt(model), first, layers, pool).signed()
         names = building.class_names_for(capturer, class_names)
+        data.check_labels(capturer.recipe.classes)
         repository = Repository._start_build(path, metric, names)
         metadata = {**(_metadata or {}), building.PREVIEWS: bool(previews)}
         building.fill(repository, capturer, data, batches, data.estimate(first), metadata, client)
@@ -106,12 +108,12 @@ class Monitor:
     ) -> Self:
         """Opens a run folder with the model that it was built with."""
         repository = Repository.open(path)
-        if building.RECIPE not in repository._metadata:
+        if RECIPE not in repository._metadata:
             raise Error(
                 f"{repository.path} was filled from arrays, so it does not say how to capture a "
                 "model. Use lk.Repository.open, or make it with lk.Monitor.build."
             )
-        recipe = Recipe.from_json(repository._metadata[building.RECIPE])
+        recipe = Recipe.from_json(repository._metadata[RECIPE])
         monitor = cls(repository, Capturer(adapt(model), recipe), batch_size)
         monitor._check_model()
         return monitor
@@ -136,15 +138,19 @@ class Monitor:
         _check_choice("method", method, list(METHODS))
         _check_choice("output_kind", output_kind, ["auto", *KINDS])
         _check_guarantees(max_risk, confidence_level, coverage)
+        self._file.check(amending=False)
+        search = self._options(search)
         # A search for nothing refuses a bad k or option before the slow work.
         self.repository.search(self._capturer.join([]), k, **search)
         found = blocks.gathered(self._search(heldout_data, k, search, labelled=True))
         if max_risk is None and coverage is None:
-            return self._keep(Detector.fit(*_rows(found), method, output_kind=output_kind))
-        fitting, calibration = split(len(found.table))
-        detector = Detector.fit(*_rows(found, fitting), method, output_kind=output_kind)
-        rest = _rows(found, calibration)
-        return self._keep(detector.calibrate(*rest, max_risk, confidence_level, coverage))
+            detector = Detector.fit(*_rows(found), method, output_kind=output_kind)
+        else:
+            fitting, rest = split(len(found.table))
+            detector = Detector.fit(*_rows(found, fitting), method, output_kind=output_kind)
+            detector = detector.calibrate(*_rows(found, rest), max_risk, confidence_level, coverage)
+        _warn_of_lost_guarantees(self.detector, detector)
+        return self._keep(detector, amending=False)
 
     def calibrate(
         self,
@@ -167,8 +173,10 @@ class Monitor:
         if coverage is None and detector._coverage:
             coverage = detector._coverage.coverage
         _check_guarantees(max_risk, confidence_level, coverage)
+        self._file.check(amending=True)
         found = blocks.gathered(self._search_for(detector, heldout_data, search, labelled=True))
-        return self._keep(detector.calibrate(*_rows(found), max_risk, confidence_level, coverage))
+        detector = detector.calibrate(*_rows(found), max_risk, confidence_level, coverage)
+        return self._keep(detector, amending=True)
 
     def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it."""
@@ -176,7 +184,7 @@ class Monitor:
         found = blocks.gathered(self._search_for(detector, inputs, search, previews=True))
         result = detector.assess(found.table, found.activations.outputs)
         display = Display(self.repository, detector._classes)
-        return displayed(result, display, found.ids, found.previews)
+        return replace(result, ids=found.ids, _previews=found.previews, _display=display)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -243,9 +251,17 @@ class Monitor:
         labelled: bool | None = False,
         previews: bool = False,
     ) -> Iterator[Block]:
-        """Searches as `detector` expects, unless `options` says otherwise."""
-        options = {"approximate": detector._origin.approximate, **options}
-        return self._search(data, detector.k, options, labelled, previews)
+        return self._search(data, detector.k, self._options(options), labelled, previews)
+
+    def _options(self, given: SearchOptions) -> SearchOptions:
+        """The search mode is the detector's, unless `given` says otherwise."""
+        known = SearchOptions.__annotations__
+        if unknown := [name for name in given if name not in known]:
+            raise ArgumentError(
+                f"This method has no argument {some(unknown)}. The search options are "
+                f"{some(known)}, and k is set by fit."
+            )
+        return {"approximate": bool(self.detector and self.detector._origin.approximate), **given}
 
     def _check_model(self) -> None:
         model, recipe = self._capturer.model, self._capturer.recipe
@@ -265,8 +281,8 @@ class Monitor:
             raise Error(self._unfitted)
         return self.detector
 
-    def _keep(self, detector: Detector) -> Self:
-        detector.save(self.repository.path / DETECTOR_FILE)
+    def _keep(self, detector: Detector, amending: bool) -> Self:
+        self._file.save(detector, amending)
         self.detector = detector
         return self
 
@@ -275,6 +291,20 @@ def _rows(found: Block, rows: Any = slice(None)) -> tuple[Any, Any, Any]:
     """The table, outputs and labels of some rows of a labelled block."""
     assert found.labels is not None
     return found.table[rows], found.activations.outputs[rows], found.labels[rows]
+
+
+def _warn_of_lost_guarantees(old: Detector | None, new: Detector) -> None:
+    lost = []
+    if old and old._budget and not new._budget:
+        lost.append(f"max_risk={old._budget.max_risk:g}")
+    if old and old._coverage and not new._coverage:
+        lost.append(f"coverage={old._coverage.coverage:g}")
+    if lost:
+        warnings.warn(
+            f"The previous detector had {' and '.join(lost)}, and the new one has not. To keep a "
+            "guarantee, give it to fit again.",
+            stacklevel=3,
+        )
 
 
 # The detector checks these too, but only after the data has been captured and searched.

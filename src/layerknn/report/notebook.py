@@ -1,6 +1,6 @@
 """How an `Assessment` shows itself in a notebook."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
@@ -16,22 +16,9 @@ from layerknn.repository import Repository
 LIMITS = Limits(listed=20, detailed=20, size=700_000)
 
 
-def displayed(
-    result: Assessment, display: "Display", ids: np.ndarray, previews: np.ndarray | None
-) -> Assessment:
-    """`result` with its inputs' ids and previews, which stay with a selection of its rows."""
-    inputs = np.full((len(result), 2), b"", object)
-    inputs[:, 0] = ids
-    if previews is not None:
-        inputs[:, 1] = previews
-    return replace(result, _inputs=inputs, _display=display)
-
-
-def inputs_of(result: Assessment) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and previews that `displayed` gave, or else positions and empty previews."""
-    if result._inputs is None:
-        return np.arange(len(result)), np.full(len(result), b"", object)
-    return result._inputs[:, 0], result._inputs[:, 1]
+def previews_of(result: Assessment) -> np.ndarray:
+    """The inputs' previews, which are empty where none were made."""
+    return np.full(len(result), b"", object) if result._previews is None else result._previews
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +41,8 @@ class Display:
             )
         else:
             line = f"{result!r}. The most doubtful come first."
-        ids, previews = inputs_of(result)
-        content = Content(result, classes, ids, None, LIMITS)
-        content.add_samples(Gallery(self.repository, previews))
+        content = Content(result, classes, result.ids, None, LIMITS)
+        content.add_samples(Gallery(self.repository, previews_of(result)))
         page = document.render(content.data(), self.repository)
         return (
             f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '

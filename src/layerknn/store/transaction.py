@@ -99,7 +99,6 @@ class Transaction:
     def relabel(self, ids: Any, labels: Any) -> None:
         """Gives committed rows new labels. Only their shards' label files are written again."""
         positions = self.base.positions(checks.row_ids(ids))
-        labels = np.atleast_1d(checks.as_array(labels, "the labels"))
         labels = self._checked_labels(labels, len(positions))
         changed = labels != self.base.labels[positions]
         indices, rows = self.base.locate(positions[changed])

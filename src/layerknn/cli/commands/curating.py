@@ -59,7 +59,7 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     """
     from layerknn.cli import corrections
     from layerknn.cli.settings import Reading, Settings
-    from layerknn.monitor.facade import DETECTOR_FILE
+    from layerknn.monitor.detector_file import DETECTOR_FILE
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)

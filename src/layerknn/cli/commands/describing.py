@@ -99,7 +99,7 @@ def sentences(facts: dict[str, Any]) -> list[str]:
 
 def _detector(repository: "Repository") -> dict[str, Any] | None:
     from layerknn.detect import Detector
-    from layerknn.monitor.facade import DETECTOR_FILE
+    from layerknn.monitor.detector_file import DETECTOR_FILE
 
     if not (path := repository.path / DETECTOR_FILE).exists():
         return None
