@@ -256,7 +256,8 @@ def test_nan_is_no_text_and_only_used_columns_have_to_be_plain(tmp_path):
     lines = write(tmp_path, '{"text": NaN, "tags": ["a"], "note": "\\ud83d"}', "a.jsonl")
     parquet = tmp_path / "a.parquet"
     columns = "'nan'::DOUBLE AS text, ['a'] AS tags, {'a': 1} AS point, 'a'::BLOB AS raw"
-    database().sql(f"SELECT {columns}").write_parquet(str(parquet))
+    with database() as connection:
+        connection.sql(f"SELECT {columns}").write_parquet(str(parquet))
     for path in (lines, parquet):
         with pytest.warns(UserWarning, match="text is empty in row 1"):
             assert read(path, labelled=False) == [(None, "", None)]
