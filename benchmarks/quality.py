@@ -24,19 +24,30 @@ from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap
 
 FOLDS = 3
 FEW = 500
+DRAWS = 5
 OURS_ON_FEW = f"{OURS}, fitted on {FEW}"
 DISTANCES = ("braycurtis", "euclidean", "manhattan", "cosine")
 NEIGHBOURS = (3, 5, 10, 20, 50)
 
 
-def splits(count: int, most: int | None = None) -> list[Split]:
-    """The rows to fit on, at most `most` of them, and the rows to score, for each fold."""
+def splits(count: int) -> list[Split]:
+    """The rows to fit on, and the rows to score, for each fold."""
     development, scored = tables.parts(count)
     random = np.random.default_rng(0)
     return [
-        (random.permutation(np.append(development, np.setdiff1d(scored, fold)))[:most], fold)
+        (random.permutation(np.append(development, np.setdiff1d(scored, fold))), fold)
         for fold in np.array_split(scored, FOLDS)
     ]
+
+
+def small_splits(count: int) -> list[Split]:
+    """Draws of a few development rows to fit on, each with all the scored rows.
+
+    Detectors from so few errors differ in scale, so their scores must not share one ranking.
+    """
+    development, scored = tables.parts(count)
+    random = np.random.default_rng(0)
+    return [(random.permutation(development)[:FEW], scored) for _ in range(DRAWS)]
 
 
 def detected(
@@ -73,11 +84,15 @@ def run(test: Searched) -> Run:
     }
     doubt, second_opinion = detected(test, folds)
     rankings[OURS] = Ranking(doubt, wrong, True)
-    rankings[OURS_ON_FEW] = Ranking(detected(test, splits(count, FEW))[0], wrong, True)
+    draws = {f"draw {number}": split for number, split in enumerate(small_splits(count))}
+    for name, split in draws.items():
+        rankings[name] = Ranking(detected(test, [split])[0], wrong, True)
+    values = {name: ranking.metrics(DEFAULT_RISK) for name, ranking in rankings.items()}
+    resampled = bootstrap(rankings, len(scored), DEFAULT_RISK, RESAMPLES)
+    for found in (values, resampled):
+        found[OURS_ON_FEW] = np.mean([found.pop(name) for name in draws], axis=0)
     return Run(
-        (1 - wrong.mean(), (second_opinion == test.labels[scored]).mean()),
-        {name: ranking.metrics(DEFAULT_RISK) for name, ranking in rankings.items()},
-        bootstrap(rankings, len(scored), DEFAULT_RISK, RESAMPLES),
+        (1 - wrong.mean(), (second_opinion == test.labels[scored]).mean()), values, resampled
     )
 
 

@@ -15,7 +15,9 @@ def test_no_figure_is_scored_on_rows_used_for_development_or_fitting():
     assert np.concatenate([rows for _, rows in folds]).tolist() == scored.tolist()
     for known, rows in folds:
         assert sorted([*known, *rows]) == list(range(1_000))
-    assert [len(known) for known, _ in quality.splits(1_000, most=500)] == [500] * 3
+    for known, rows in quality.small_splits(2_000):
+        assert (len(set(known)), len(rows)) == (500, 1_200)
+        assert not np.intersect1d(known, rows).size
 
 
 def test_the_benchmarks_run_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
