@@ -115,6 +115,8 @@ def test_a_selection_remembers_its_inputs(monitor, splits):
     assert monitor.assess(splits[2])[[7, 1]].to_frame().index.tolist() == [7, 1]
     named = monitor.assess({"x": splits[2][0][:3], "id": ["a", "b", "c"]})[1:]
     assert named.ids.tolist() == named.to_frame().index.tolist() == ["b", "c"]
+    with pytest.raises(lk.Error, match="3 samples but 2 ids"):
+        monitor.assess(iter([{"x": splits[2][0][:3], "id": ["a", "b"]}]))
 
 
 def test_stored_labels_stay_within_the_models_classes(monitor, model, splits):

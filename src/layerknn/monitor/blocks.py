@@ -93,7 +93,9 @@ def searched(
             if labelled:
                 labels.append(labels_of(batch, capturer.recipe.classes, seen))
             own = np.arange(seen, seen + len(batch)) if batch.ids is None else batch.ids
-            ids.append(checks.as_array(own, "the ids"))
+            ids.append(np.atleast_1d(checks.as_array(own, "the ids")))
+            if len(ids[-1]) != len(batch):
+                checks.row_ids(own, len(batch))
             seen += len(batch)
             if seen - given >= most:
                 given = seen
