@@ -110,13 +110,13 @@ class Repository:
             labels: n class indices.
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
-        with self._transaction() as change:
-            change.append(activations, self._within_classes(labels), ids)
+        with self._transaction(self._classes) as change:
+            change.append(activations, labels, ids)
 
     def relabel(self, ids: Any, labels: Any) -> None:
         """Gives the rows `ids` the class indices `labels`."""
-        with self._transaction() as change:
-            change.relabel(ids, self._within_classes(labels))
+        with self._transaction(self._classes) as change:
+            change.relabel(ids, labels)
 
     def remove(self, ids: Any) -> None:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
@@ -239,10 +239,10 @@ class Repository:
         folders.discard(self.path)
 
     @contextmanager
-    def _transaction(self) -> Iterator[Transaction]:
+    def _transaction(self, classes: int | None = None) -> Iterator[Transaction]:
         change = None
         try:
-            with transaction(self._state) as change:
+            with transaction(self._state, classes) as change:
                 yield change
         finally:
             if change is not None:
@@ -267,10 +267,6 @@ class Repository:
             return len(self.class_names)
         recipe = self._metadata.get(RECIPE)
         return Recipe.from_json(recipe).classes if recipe else checks.MAX_CLASSES
-
-    def _within_classes(self, labels: Any) -> np.ndarray:
-        labels = np.atleast_1d(checks.as_array(labels, "the labels"))
-        return checks.class_labels(labels, len(labels), self._classes)
 
     def _update_metadata(self, **entries: Any) -> None:
         with self._transaction() as change:

@@ -24,8 +24,11 @@ MERGED_BYTES = 2**27
 
 
 @contextmanager
-def transaction(seen: Snapshot) -> Iterator["Transaction"]:
-    """Changes the latest state under the lock, and commits if the block succeeds."""
+def transaction(seen: Snapshot, classes: int | None = None) -> Iterator["Transaction"]:
+    """Changes the latest state under the lock, and commits if the block succeeds.
+
+    `classes` bounds the labels of a repository that has no class names.
+    """
     folder, building = seen.folder, not seen.manifest.finished
     with folders.locked(folder, wait=not building):
         base = latest(folder, seen)
@@ -33,7 +36,7 @@ def transaction(seen: Snapshot) -> Iterator["Transaction"]:
             raise Error(f"Another process has built in {folder} meanwhile. Run the build again.")
         folders.sweep(folder, base.manifest)
         try:
-            change = Transaction(base)
+            change = Transaction(base, classes)
             yield change
             change.checkpoint()
         finally:
@@ -44,8 +47,9 @@ def transaction(seen: Snapshot) -> Iterator["Transaction"]:
 class Transaction:
     """Collects changes to `base`, the last committed state."""
 
-    def __init__(self, base: Snapshot) -> None:
+    def __init__(self, base: Snapshot, classes: int | None) -> None:
         self.base = base
+        self._classes = classes
         self.metadata = copy.deepcopy(base.manifest.metadata)
         self._folder = base.folder
         self._next = base.manifest
@@ -153,7 +157,8 @@ class Transaction:
 
     def _checked_labels(self, labels: Any, count: int) -> np.ndarray:
         names = self._next.class_names
-        return checks.class_labels(labels, count, len(names) if names else None)
+        labels = np.atleast_1d(checks.as_array(labels, "the labels"))
+        return checks.class_labels(labels, count, len(names) if names else self._classes)
 
     def _claim_ids(self, given: Any, count: int) -> np.ndarray:
         first = self._next.next_id
