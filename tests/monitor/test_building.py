@@ -154,6 +154,13 @@ def test_a_late_error_keeps_what_was_committed(model, splits, run, fault, messag
     assert_holds(monitor.repository, model, splits[0])
 
 
+def test_a_stream_with_too_many_ids_is_never_finished(model, splits, run):
+    with pytest.raises(lk.Error, match="300 samples but 301 ids"):
+        lk.Monitor.build(model, batches(splits[0]), run, ids=np.arange(301))
+    with pytest.raises(lk.Error, match="has not finished"):
+        lk.Repository.open(run)
+
+
 def test_a_second_build_in_the_same_folder_is_refused(model, splits, run):
     def second():
         with pytest.raises(lk.Error, match="Another writer"):
