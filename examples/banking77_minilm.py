@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from benchmarks import datasets, training
+from benchmarks.shared import datasets, training
 
 
 def save(model: Any, tokenizer: Any, data: datasets.Data, out: Path) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks import datasets, training
+from benchmarks.shared import datasets, training
 
 NEW_IMAGES = 200
 

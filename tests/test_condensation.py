@@ -3,6 +3,7 @@ import pytest
 
 import layerknn as lk
 from layerknn import condensation
+from layerknn.repository import folder_of
 
 
 def sample(count, seed, noise=0.0):
@@ -18,7 +19,7 @@ def repo(tmp_path):
     repo = lk.Repository.create(tmp_path / "whole", "euclidean", class_names=list("wxyz"))
     layers, labels = sample(1500, 0, noise=0.4)
     labels[77] = 3
-    with repo._transaction() as change:
+    with folder_of(repo).rows.transaction() as change:
         ids = [f"row {i}" for i in range(1500)]
         change.append(layers, labels, ids, [i.encode() for i in ids])
         change.metadata["note"] = {"kept": True}
@@ -30,7 +31,7 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
     monkeypatch.setattr(condensation, "BLOCK_ROWS", block_rows)
     small = repo.condense(tmp_path / "small", fraction=0.1)
     small.verify()
-    positions = repo._positions(small.ids)
+    positions = folder_of(repo).rows.positions(small.ids)
     assert len(small) == 150 and (np.diff(positions) > 0).all()
     assert np.array_equal(small.labels, repo.labels[positions]) and set(small.labels) == {
         0,
@@ -38,18 +39,20 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
         2,
         3,
     }
-    assert np.array_equal(small._vectors("b", range(150)), repo._vectors("b", positions))
-    assert small._previews(small.ids) == [i.encode() for i in small.ids]
+    assert np.array_equal(
+        folder_of(small).rows.vectors("b", range(150)), folder_of(repo).rows.vectors("b", positions)
+    )
+    assert folder_of(small).rows.previews(small.ids) == [i.encode() for i in small.ids]
     for name in ("metric", "layers", "class_names", "_metadata"):
         assert getattr(small, name) == getattr(repo, name)
-    assert small._origin != repo._origin
+    assert folder_of(small).rows.origin != folder_of(repo).rows.origin
     assert np.array_equal(repo.condense(tmp_path / "again", 0.1).ids, small.ids)
 
 
 def test_its_neighbours_are_right_more_often_than_a_random_samples(repo, tmp_path):
     queries, labels = sample(500, 1)
     drawn = lk.Repository.create(tmp_path / "drawn", "euclidean")
-    drawn.add({x: repo._vectors(x, range(150)) for x in "ab"}, repo.labels[:150])
+    drawn.add({x: folder_of(repo).rows.vectors(x, range(150)) for x in "ab"}, repo.labels[:150])
     condensed, random = (
         (small.search(queries, 5).labels[:, 0] == labels[:, None]).mean()
         for small in (repo.condense(tmp_path / "small"), drawn)

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 import layerknn as lk
+from layerknn.backends.options import SearchOptions
 from layerknn.cli import main
-from layerknn.monitor.blocks import SearchOptions
 
 HERE = Path(__file__).parent
 PINNED = (HERE / "data" / "public-api.txt").read_text(encoding="utf-8").splitlines()

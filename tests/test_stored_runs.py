@@ -16,8 +16,9 @@ from click.testing import CliRunner
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.cli.settings import Settings
+from layerknn.loading.settings import Settings
 from layerknn.report.gallery import Gallery
+from layerknn.repository import folder_of
 
 V1 = Path(__file__).parent / "data" / "run-v1"
 ANSWERS = dict(np.load(V1 / "answers.npz"))
@@ -44,7 +45,7 @@ def test_the_repository_is_whole(run):
     assert (repo.metric, repo.class_names) == ("braycurtis", ("ant", "bee", "çigale"))
     np.testing.assert_array_equal(repo.ids, ANSWERS["stored_ids"])
     np.testing.assert_array_equal(repo.labels, ANSWERS["stored_labels"])
-    gallery = Gallery(repo, [])
+    gallery = Gallery(folder_of(repo).rows, [])
     picture = gallery.read(*gallery.stored(["000"]))
     np.testing.assert_allclose(picture.pixels[:, :, 0], 255 * ANSWERS["first_image"][0], atol=1)
 

@@ -12,7 +12,8 @@ from layerknn.errors import Error
 if TYPE_CHECKING:
     from layerknn.activations import Activations
     from layerknn.capturing import capture
-    from layerknn.detect import Assessment, Detector, audit_labels
+    from layerknn.curate import audit_labels
+    from layerknn.detect import Assessment, Detector
     from layerknn.measures import decision_change, layer_uncertainty
     from layerknn.monitor import Monitor
     from layerknn.report import plot_neighbors, plot_trace
@@ -43,7 +44,7 @@ _MODULES = {
     "Monitor": "monitor",
     "NeighborTable": "table",
     "Repository": "repository",
-    "audit_labels": "detect",
+    "audit_labels": "curate",
     "capture": "capturing",
     "decision_change": "measures",
     "layer_uncertainty": "measures",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.errors import ArgumentError, some
+from layerknn.errors import ArgumentError, Option, some
 
 MAX_K = 10_000
 MAX_LAYERS = 1_024
@@ -54,6 +54,12 @@ def proportion(value: Any, name: str) -> float:
     return float(value)
 
 
+def choice(value: Any, name: str, allowed: Collection[str]) -> None:
+    """Refuses `value` unless it is one of `allowed`."""
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be one of {some(allowed)}, not {value!r}.")
+
+
 def selection(rows: Any, count: int) -> np.ndarray:
     """The positions that a position, a slice, positions or a boolean mask picks of `count` rows."""
     if rows is None:
@@ -87,7 +93,9 @@ def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndar
     if array.dtype.kind not in "biuf":
         raise ArgumentError(
             f"Labels must be class indices, not values like {some(array[:3].tolist())}. "
-            "Number the classes as the model does, and pass their names as class_names=."
+            "Number the classes as the model does, and pass their names as ",
+            Option("class_names"),
+            ".",
         )
     limit = MAX_CLASSES if classes is None else classes
     values = array.astype(np.float64)

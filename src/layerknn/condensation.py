@@ -14,7 +14,7 @@ import numpy as np
 from layerknn.progress import progress
 from layerknn.search import cpu, nearest
 from layerknn.search.compiled import kernel
-from layerknn.search.runs import Run
+from layerknn.search.slabs import Slab
 from layerknn.search.workers import Workers
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
@@ -65,8 +65,8 @@ def _neighbours(
 ) -> np.ndarray:
     """For each row of `block`, the `k` nearest others there, (rows, k)."""
     vectors = state.vectors(layer, block)
-    run = Run(layer, [vectors], 0, lambda _, recipe: derived.unsaved(recipe))
-    index = cpu.index(run, state.manifest.metric, workers)
+    slab = Slab(layer, [vectors], 0, lambda _, recipe: derived.unsaved(recipe))
+    index = cpu.index(slab, state.manifest.metric, workers)
     found = cpu.search([[index]], [vectors], k + 1, workers)[:, 0] & nearest.POSITION
     others = np.argsort(found == np.arange(len(block))[:, None], axis=1, kind="stable")[:, :k]
     return np.take_along_axis(found, others, axis=1)

@@ -1,17 +1,63 @@
 """The errors that layerknn raises, and what their messages share."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 
-class Error(Exception):
+@dataclass(frozen=True)
+class Option:
+    """A part of a message that names an argument, which the command line shows as its flag."""
+
+    name: str
+    value: str | float | None = None
+
+    def __str__(self) -> str:
+        value = f'"{self.value}"' if isinstance(self.value, str) else self.shown
+        return f"{self.name}={value}"
+
+    @property
+    def shown(self) -> str:
+        return f"{self.value:g}" if isinstance(self.value, int | float) else self.value or ""
+
+
+@dataclass(frozen=True)
+class Either:
+    """A part of a message that is worded differently for Python and for the command line."""
+
+    python: str
+    command_line: str
+
+    def __str__(self) -> str:
+        return self.python
+
+
+class Message(Exception):
+    """Text in `parts`: strings, which are shown as they are, `Option`s, `Either`s and messages."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__("".join(map(str, parts)))
+        self.parts: tuple[object, ...] = parts
+
+
+class Error(Message):
     """Every refusal of layerknn. The message names the cause and the remedy."""
 
 
 class ArgumentError(Error, ValueError):
     """A refusal that is about an argument."""
+
+
+class Caution(Message, UserWarning):
+    """Every warning of layerknn."""
+
+
+def warn(*parts: object, stacklevel: int = 1) -> None:
+    """Says what was assumed or left out. `stacklevel` is that of `warnings.warn`."""
+    warnings.warn(Caution(*parts), stacklevel=stacklevel + 1)
 
 
 def some(values: Iterable[object], most: int = 5) -> str:

@@ -92,6 +92,11 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
     )
 
 
+def origin_of(table: NeighborTable) -> Origin:
+    """The search that made `table`."""
+    return table._origin  # noqa: SLF001 (the field is no part of the public class)
+
+
 def checked(table: Any) -> NeighborTable:
     """`table`, if it is one."""
     if not isinstance(table, NeighborTable):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from benchmarks import datasets
+from benchmarks.shared import datasets
 
 
 @pytest.fixture(autouse=True)

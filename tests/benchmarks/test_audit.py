@@ -1,6 +1,6 @@
 import numpy as np
 
-from benchmarks import audit
+from benchmarks.quality import audit
 
 
 def test_exactly_the_share_asked_for_is_flipped():

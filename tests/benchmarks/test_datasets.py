@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import layerknn as lk
-from benchmarks import datasets
+from benchmarks.shared import datasets
 
 RNG = np.random.default_rng(0)
 GREY = RNG.integers(256, size=(12, 1, 28, 28), dtype=np.uint8)

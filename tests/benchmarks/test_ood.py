@@ -1,6 +1,6 @@
 import numpy as np
 
-from benchmarks import ood
+from benchmarks.quality import ood
 
 
 def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digits):

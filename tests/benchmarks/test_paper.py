@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from benchmarks import memory, paper, paper_protocol
-from benchmarks.paper_protocol import KS, MEASURES, Predictions
+from benchmarks.paper import experiment, protocol
+from benchmarks.paper.protocol import KS, MEASURES, Predictions
+from benchmarks.shared import memory
+from layerknn.repository import folder_of
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def predictions():
 
 
 def test_each_measure_gets_its_own_best_k(predictions):
-    rows = paper_protocol.one_split(predictions, seed=0, hard=False)
+    rows = protocol.one_split(predictions, seed=0, hard=False)
     assert (rows["DC"]["k"], rows["LU"]["k"]) == (5, 10)
     assert rows["DC"]["AUROC"] == rows["SM+DC+LU"]["AUPR⁻"] == pytest.approx(100)
     assert rows["SM"]["AUROC"] == pytest.approx(50, abs=15)
@@ -28,7 +30,7 @@ def test_each_measure_gets_its_own_best_k(predictions):
 
 
 def test_hard_decisions_score_below_the_ranking_that_they_come_from(predictions):
-    results = paper_protocol.repeat(predictions, splits=3)
+    results = protocol.repeat(predictions, splits=3)
     auroc = results[results["row"] == "LU"].groupby("scoring")["AUROC"].mean()
     # Two unit normals that lie 2 apart: Φ(2 / √2) as a ranking, Φ(1) at the best threshold.
     assert auroc["continuous scores"] == pytest.approx(92.1, abs=4)
@@ -47,7 +49,7 @@ def test_the_memory_figure_counts_arrays_but_not_mapped_files(tmp_path):
 
 
 def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsys):
-    paper.main(["mnist", "--splits", "2", "--out", str(tmp_path / "run")])
+    experiment.main(["mnist", "--splits", "2", "--out", str(tmp_path / "run")])
 
     printed = capsys.readouterr().out
     assert "| **SM+DC+LU** | paper | 92.9 | 99.7 | 27.9 |" in printed
@@ -55,5 +57,12 @@ def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsy
     assert float(ours[1]) > 60
     repo = lk.Repository.open(tmp_path / "run")
     assert len(repo) == 1200
-    assert list(repo._widths.values()) == [32 * 10 * 10, 32 * 5 * 5, 64 * 3 * 3, 64, 64, 10]
-    assert repo._vectors("softmax", np.arange(5)).sum(axis=1) == pytest.approx(1)
+    assert list(folder_of(repo).rows.widths.values()) == [
+        32 * 10 * 10,
+        32 * 5 * 5,
+        64 * 3 * 3,
+        64,
+        64,
+        10,
+    ]
+    assert folder_of(repo).rows.vectors("softmax", np.arange(5)).sum(axis=1) == pytest.approx(1)

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks import guarantees, quality, quality_scale, tables
+from benchmarks.quality import errors as quality
+from benchmarks.quality import guarantees, many_classes
+from benchmarks.shared import tables
 
 
 def printed_rows(capsys):
@@ -48,7 +50,7 @@ def test_the_benchmarks_run_on_a_small_model(small_digits, tmp_path, monkeypatch
 
 
 def test_the_scale_benchmark_runs(capsys):
-    quality_scale.main(["--inputs", "200", "--classes", "40", "--layers", "2"])
+    many_classes.main(["--inputs", "200", "--classes", "40", "--layers", "2"])
     assert [row[0].split(":")[0] for row in printed_rows(capsys)] == [
         "fit",
         "assess 1",

@@ -1,6 +1,6 @@
 import numpy as np
 
-from benchmarks import scale_data
+from benchmarks.scale import data as scale_data
 
 
 def test_queries_cover_every_class_of_a_sorted_test_set(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import layerknn as lk
-from benchmarks.models import paper_cnn, small_resnet
+from benchmarks.shared.models import paper_cnn, small_resnet
 from layerknn.capturing import list_layers
 
 IMAGES = torch.rand(4, 1, 28, 28, generator=torch.manual_seed(0))

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import layerknn as lk
-from benchmarks.models import paper_cnn, small_resnet
+from benchmarks.shared.models import paper_cnn, small_resnet
 from layerknn.capturing.frameworks import adapt
 
 pytestmark = pytest.mark.filterwarnings(

@@ -10,7 +10,9 @@ import pytest
 
 import layerknn as lk
 from layerknn.cli import main, messages, output
-from layerknn.monitor import blocks
+from layerknn.errors import Either, Option
+from layerknn.monitor import observing
+from layerknn.repository import folder_of
 
 
 def table(path):
@@ -36,7 +38,7 @@ assert not {"numpy", "pandas", "duckdb", "PIL", "torch"} & set(sys.modules)
 def test_assess_writes_what_the_library_finds(
     cli, fitted, files, digits, tmp_path, monkeypatch, suffix
 ):
-    monkeypatch.setattr(blocks, "BLOCK_ROWS", 50)
+    monkeypatch.setattr(observing, "BLOCK_ROWS", 50)
     arguments = ["assess", fitted, files / "test.csv"]
     if suffix == "json":
         found = pd.DataFrame(cli.json(*arguments))
@@ -203,7 +205,7 @@ def test_previews_can_be_left_out(cli, files, tmp_path):
     for name, flags in (("with", []), ("without", ["--no-previews"])):
         cli("build", files / "linear.onnx", files / "train", "--out", tmp_path / name, *flags)
         repository = lk.Repository.open(tmp_path / name)
-        assert all(repository._previews(repository.ids)) == (not flags)
+        assert all(folder_of(repository).rows.previews(repository.ids)) == (not flags)
 
 
 def test_the_search_mode_is_remembered(cli, run, files):
@@ -248,7 +250,8 @@ def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
     ],
 )
 def test_stored_settings_are_checked(cli, run, files, stored, message):
-    lk.Repository.open(run)._update_metadata(cli=stored)
+    with folder_of(lk.Repository.open(run)).rows.transaction() as change:
+        change.metadata.update(cli=stored)
     assert message in cli.refusal("assess", run, files / "test.csv")
 
 
@@ -334,17 +337,15 @@ def test_a_file_of_names_that_cannot_be_read_says_why(cli, files, tmp_path):
 @pytest.mark.parametrize(
     ("advice", "shown"),
     [
-        (
-            "keep max_risk=0.02 at confidence_level=0.9, so",
-            "keep --max-risk 0.02 at --confidence-level 0.9, so",
-        ),
-        ('method="paper" learns', "--method paper learns"),
-        ('fit with output_kind="logits".', "fit with --output-kind logits."),
-        ("Build without client=.", "Build without --scheduler."),
-        ("runs/k=5 is not empty", "runs/k=5 is not empty"),
+        (["keep ", Option("max_risk", 0.02), ", so"], "keep --max-risk 0.02, so"),
+        ([Option("method", "paper"), " learns"], "--method paper learns"),
+        (["Build without ", Option("client"), "."], "Build without --scheduler."),
+        (["First: ", lk.Error(Either("call fit", "run layerknn fit"))], "First: run layerknn fit"),
+        (["runs/k=5 is not empty"], "runs/k=5 is not empty"),
+        (['no class "top k=3"'], 'no class "top k=3"'),
     ],
 )
 def test_the_librarys_advice_names_options(advice, shown):
     with pytest.raises(click.ClickException) as refusal, messages.for_people():
-        raise lk.Error(advice)
+        raise lk.Error(*advice)
     assert refusal.value.message == shown

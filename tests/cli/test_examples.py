@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import layerknn as lk
-from benchmarks import datasets, models
+from benchmarks.shared import datasets, models
 from examples import banking77_minilm, cifar10_timm, mnist_onnx
 
 

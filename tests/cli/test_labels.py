@@ -1,7 +1,7 @@
 import pytest
 
 import layerknn as lk
-from layerknn.cli import labels
+from layerknn.loading import labels
 
 
 def placed(*typed):

@@ -6,8 +6,8 @@ from scipy import optimize, special
 from sklearn.metrics import log_loss, roc_auc_score
 
 import layerknn as lk
-from layerknn.detect import evidence, logit
-from layerknn.detect.options import MOST, Options
+from layerknn.detect import logit, weighing
+from layerknn.evidence.candidates import MOST, Candidates
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -80,15 +80,15 @@ def test_tiny_error_probabilities_keep_their_order(fitted, simulate):
 def test_blocks_and_shared_biases_change_little(simulate, monkeypatch):
     data = simulate(900, classes=30, signal=3)
     expected = judged(data)[0].error_probability
-    monkeypatch.setattr(evidence, "_BLOCK", 10_000)
+    monkeypatch.setattr(weighing, "_BLOCK", 10_000)
     assert judged(data)[0].error_probability == pytest.approx(expected)
-    monkeypatch.setattr(evidence, "MOST_BIASES", 5)
+    monkeypatch.setattr(weighing, "MOST_BIASES", 5)
     assert np.abs(judged(data)[0].error_probability - expected).mean() < 0.02
 
 
 def test_options_hold_the_models_and_the_neighbours_favourites():
     log_probabilities = special.log_softmax(-np.arange(1_000.0)[None] / 2, axis=1)
-    options = Options.choose(np.array([[[999, 999, 500]]]), log_probabilities)
+    options = Candidates.choose(np.array([[[999, 999, 500]]]), log_probabilities)
     assert options.classes.tolist() == [[*range(MOST - 2), 500, 999, 1_000]]
     assert np.exp(options.log_probabilities).sum() == pytest.approx(1)
     unchanged = options.class_shares(options.log_probabilities, log_probabilities)

@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 import layerknn as lk
-from layerknn.detect import outputs
+from layerknn import outputs
 
 LOGITS = np.random.default_rng(0).normal(size=(30, 5)) * 3
 

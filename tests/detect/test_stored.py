@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.detect import stored
+from layerknn import stored
 
 
 @pytest.fixture(scope="module")

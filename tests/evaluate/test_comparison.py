@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import special
 from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
-from layerknn.detect import outputs
+from layerknn import outputs
+from layerknn.detect.detector import judge_of
 from layerknn.evaluate import baselines, evaluate, mahalanobis, mahalanobis_layer
 from layerknn.evaluate.metrics import METRICS, Ranking
+from layerknn.repository import folder_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -40,8 +44,8 @@ def detector(repository):
 def evaluated(detector, repository, seed, rows=slice(None)):
     table, logits, labels = searched(repository, 500, seed)
     activations = {"clear": sample(500, seed)[0]["clear"][rows]}
-    arguments = detector, table[rows], logits[rows], labels[rows]
-    return evaluate(*arguments, repository=repository, activations=activations)
+    seen = replace(judge_of(detector).observe(table, logits, labels)[rows], vectors=activations)
+    return evaluate(judge_of(detector), seen, folder_of(repository).rows)
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +118,10 @@ def test_mahalanobis_distances_follow_the_formula(repository):
     precision = np.linalg.inv(np.cov((train["clear"] - means[labels]).T, bias=True))
     gaps = queries[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, precision, gaps)
-    assert mahalanobis_layer(repository) == "clear"
-    assert mahalanobis.distances(repository, "clear", queries) == pytest.approx(expected, rel=1e-4)
+    assert mahalanobis_layer(folder_of(repository).rows, 3) == "clear"
+    assert mahalanobis.distances(folder_of(repository).rows, "clear", queries) == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_mahalanobis_copes_with_wide_and_dead_layers(tmp_path, monkeypatch):
@@ -124,6 +130,17 @@ def test_mahalanobis_copes_with_wide_and_dead_layers(tmp_path, monkeypatch):
     wide = np.random.default_rng(0).normal(size=(200, 100)) + 3 * labels[:, None]
     repository = lk.Repository.create(tmp_path)
     repository.add({"dead": np.zeros((200, 3)), "wide": wide}, labels)
-    assert mahalanobis_layer(repository) == "wide"
-    assert (mahalanobis.distances(repository, "wide", wide).argmin(axis=1) == labels).all()
-    assert np.isfinite(mahalanobis.distances(repository, "dead", np.ones((1, 3)))).all()
+    assert mahalanobis_layer(folder_of(repository).rows, 2) == "wide"
+    assert (
+        mahalanobis.distances(folder_of(repository).rows, "wide", wide).argmin(axis=1) == labels
+    ).all()
+    assert np.isfinite(
+        mahalanobis.distances(folder_of(repository).rows, "dead", np.ones((1, 3)))
+    ).all()
+
+
+def test_mahalanobis_skips_the_logits_when_the_last_class_has_no_rows(tmp_path):
+    activations, labels = sample(100, seed=0)
+    repository = lk.Repository.create(tmp_path)
+    repository.add(activations, labels % 2)
+    assert mahalanobis_layer(folder_of(repository).rows, 3) == "clear"

@@ -7,7 +7,11 @@ import pytest
 import torch
 
 import layerknn as lk
-from layerknn.monitor import blocks
+from layerknn.detect.assessment import background_of
+from layerknn.detect.detector import judge_of
+from layerknn.monitor import observing
+from layerknn.report.previewer import Previewer
+from layerknn.repository import folder_of
 
 
 @pytest.fixture
@@ -46,10 +50,30 @@ def test_held_out_data_that_is_sorted_by_class(monitor, splits):
 def test_blocks_are_bounded_and_change_nothing(monitor, splits, monkeypatch):
     expected = monitor.fit(splits[1]).evaluate(splits[2])
     assert "softmax" in expected.index
-    monkeypatch.setattr(blocks, "BLOCK_ROWS", 100)
-    sizes = [len(block.table) for block in monitor._search(splits[2], 3, {}, labelled=False)]
+    monkeypatch.setattr(observing, "BLOCK_ROWS", 100)
+    sizes = [len(block) for block in monitor.stream(splits[2])]
     assert sizes == [128, 72]
     pd.testing.assert_frame_equal(monitor.evaluate(splits[2]), expected)
+
+
+def test_the_stream_is_the_assessment_in_blocks(monitor, splits, monkeypatch):
+    whole = monitor.fit(splits[1], max_risk=0.2, coverage=0.9).assess(splits[2]).to_frame()
+    monkeypatch.setattr(observing, "BLOCK_ROWS", 60)
+    pd.testing.assert_frame_equal(pd.concat(x.to_frame() for x in monitor.stream(splits[2])), whole)
+    pd.testing.assert_frame_equal(monitor.assess(splits[2]).to_frame(), whole)
+
+
+def test_previews_wait_until_they_are_shown_and_show_the_input_as_it_was(
+    monitor, splits, monkeypatch
+):
+    monitor.fit(splits[1])
+    inputs = splits[2][0][:3].clone()
+    expected = monitor.assess(inputs)._repr_html_()
+    with monkeypatch.context() as patch:
+        patch.setattr(Previewer, "__call__", lambda *_: pytest.fail("A preview was made."))
+        result, _ = monitor.assess(inputs), list(monitor.stream(inputs))
+    inputs.zero_()
+    assert result._repr_html_() == expected
 
 
 def test_no_inputs(monitor, splits):
@@ -79,7 +103,10 @@ def test_calibrating_again_renews_the_guarantees(monitor, model, splits):
     monitor.calibrate(splits[2])
     result = lk.Monitor.open(monitor.repository.path, model).assess(splits[2])
     assert result.accepted.any()
-    assert (result._budget.max_risk, result._coverage.coverage) == (0.2, 0.9)
+    assert (background_of(result).budget.max_risk, background_of(result).coverage.coverage) == (
+        0.2,
+        0.9,
+    )
 
 
 @pytest.mark.parametrize("changed", ["rows", "detector"])
@@ -107,7 +134,7 @@ def test_fitting_again_keeps_the_search_mode_and_names_lost_guarantees(monitor, 
     monitor.fit(splits[1], max_risk=0.2, coverage=0.9, approximate=True)
     with pytest.warns(UserWarning, match="had max_risk=0.2 and coverage=0.9"):
         monitor.fit(splits[1])
-    assert monitor.detector._origin.approximate
+    assert judge_of(monitor.detector).origin.approximate
 
 
 def test_a_selection_remembers_its_inputs(monitor, splits):
@@ -171,9 +198,10 @@ def test_bad_arguments_are_refused_before_the_data_is_read(monitor, splits, bad)
     ],
 )
 def test_an_unreadable_recipe(monitor, model, change, message):
-    recipe = copy.deepcopy(monitor.repository._metadata["capture"])
+    recipe = copy.deepcopy(folder_of(monitor.repository).metadata["capture"])
     change(recipe)
-    monitor.repository._update_metadata(capture=recipe)
+    with folder_of(monitor.repository).rows.transaction() as change:
+        change.metadata.update(capture=recipe)
     with pytest.raises(lk.Error, match=message):
         lk.Monitor.open(monitor.repository.path, model)
 

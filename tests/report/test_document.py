@@ -10,6 +10,7 @@ import layerknn as lk
 from layerknn.monitor import building
 from layerknn.report import audit, document
 from layerknn.report.content import as_json
+from layerknn.repository import folder_of
 
 
 def test_texts_can_be_searched_in_the_file(report):
@@ -83,7 +84,7 @@ def test_a_build_resumed_without_previews_keeps_none(model, tmp_path, monkeypatc
         lk.Monitor.build(model, interrupted(), tmp_path)
     with pytest.warns(UserWarning, match="previews"):
         repository = lk.Monitor.build(model, batches, tmp_path, previews=False).repository
-    assert repository._previews(repository.ids) == [b""] * 20
+    assert folder_of(repository).rows.previews(repository.ids) == [b""] * 20
 
 
 def test_large_ids_are_not_rounded(monitor, content, tmp_path):

@@ -8,10 +8,10 @@ from PIL import Image
 
 import layerknn as lk
 from layerknn.capturing.batches import as_batch
-from layerknn.capturing.frameworks import adapt
 from layerknn.report import previews
 from layerknn.report.gallery import Gallery
 from layerknn.report.previewer import Previewer
+from layerknn.repository import folder_of
 
 PHOTOS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
 # These reach neither black nor white, so their range does not tell how they were scaled.
@@ -19,7 +19,7 @@ MURKY = (PHOTOS * [0.5, 0.3, 0.1] + [90, 20, 40]).astype(np.uint8)
 
 
 def shown(batch, model=None):
-    made = Previewer(model and adapt(model))(as_batch(batch))
+    made = Previewer(model)(as_batch(batch))
     gallery = Gallery(None, made)
     return [gallery.read(preview) for preview in made]
 
@@ -60,10 +60,12 @@ def test_previews_leave_the_batch_as_it_was():
 def test_a_dark_input_is_shown_on_the_scale_of_the_training_data(tmp_path):
     prepare, preview = normalised(0.4, 0.1), Previewer(None)
     repository = lk.Repository.create(tmp_path)
-    with repository._transaction() as change:
+    with folder_of(repository).rows.transaction() as change:
         change.append({"x": np.ones((60, 1))}, [0] * 60, None, preview(as_batch(prepare(PHOTOS))))
     dark = preview(as_batch(prepare(MURKY[:1])))
-    np.testing.assert_array_equal(Gallery(repository, dark).read(dark[0]).pixels, MURKY[0])
+    np.testing.assert_array_equal(
+        Gallery(folder_of(repository).rows, dark).read(dark[0]).pixels, MURKY[0]
+    )
 
 
 def test_a_large_image_is_stored_small_in_its_shape_and_colours():

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
+from layerknn.backends import recall
+from layerknn.repository import folder_of
 from layerknn.search import approximate, cells, metrics
 from layerknn.store import derived
 
@@ -50,9 +52,9 @@ HARD = {
 @pytest.mark.parametrize("kind", HARD)
 def test_it_is_exact_within_the_cells_that_it_probes(stored, blobs, metric, kind):
     rows, queries = HARD[kind](blobs[0][:4200]), HARD[kind](blobs[1][:9])
-    engine = stored(rows, metric=metric)._engine()
+    engine = folder_of(stored(rows, metric=metric)).rows.engine()
     positions, distances = engine.unpack(engine.search([queries], 5, engine.whole([0.2]), 1, 2**30))
-    (index,) = engine._indexes.values()
+    (index,) = engine.loaded.values()
     visitors, starts = index.visitors(index.encode(index.prepared(queries)), 0.2)
     chosen = np.array([np.isin(range(9), own) for own in np.split(visitors, starts[1:-1])])
     assert (chosen.sum(axis=0) == np.ceil(0.2 * len(chosen))).all()
@@ -84,7 +86,7 @@ def test_a_layer_without_clusters_is_searched_exactly(tmp_path, blobs):
 def test_cells_with_too_few_rows_never_give_a_padding_id(stored, blobs, assert_exact):
     rows, queries = blobs
     repo = stored(rows)
-    repo._engine().chosen_shares[approximate.depth(700)] = [0.001]
+    folder_of(repo).rows.engine().chosen_shares[recall.depth(700)] = [0.001]
     assert_exact(repo, rows, queries[:3], 700, approximate=True)
     assert_exact(repo, rows, queries[:3], len(rows), approximate=True)
 

@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
+from layerknn.repository import folder_of
 from layerknn.search import cpu, gpu, metrics, planning
 
 ENGINES = pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["kernels", "torch"])
@@ -82,7 +83,7 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
-    (index,) = repo._engine()._indexes.values()
+    (index,) = folder_of(repo).rows.engine().loaded.values()
     assert len(index.levels) == levels or not levels
     assert index.levels[0].group.min() < 0
     assert index.levels[0].width(8) <= rows.shape[1] / 3
@@ -96,8 +97,8 @@ def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, devic
     monkeypatch.setattr(cpu, "WORKING_BYTES", 50_000)
     monkeypatch.setattr(gpu, "TILE_VALUES", 3_000)
     repo = stored(rows[:600], rows[600:850], rows[850:890], rows[890:], metric=metric)
-    assert len(repo._state.shards) == 4
-    assert len(repo._state.runs) > 1
+    assert len(folder_of(repo).rows.state.shards) == 4
+    assert len(folder_of(repo).rows.state.spans) > 1
     table = repo.search({"x": queries[:70]}, 9, threads=2, device=device)
     assert np.array_equal(table.ids, expected.ids)
     assert np.array_equal(table.distances, expected.distances)
@@ -106,7 +107,7 @@ def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, devic
 def test_more_rows_than_one_shard_holds(stored, assert_exact):
     rows = np.random.default_rng(3).random((70_000, 4))
     repo = stored(rows)
-    assert len(repo._state.runs) == 2
+    assert len(folder_of(repo).rows.state.spans) == 2
     assert_exact(repo, rows, rows[[0, 65_535, 65_536, 69_999]], 20)
 
 
@@ -126,7 +127,7 @@ def test_row_order_decides_among_identical_rows(stored, metric, device):
 
 
 def test_leave_one_out_drops_the_row_itself(stored):
-    table = stored(np.ones((9, 2)))._leave_one_out(3, [0, 2, 8])
+    table = folder_of(stored(np.ones((9, 2)))).rows.leave_one_out(3, [0, 2, 8], {})
     assert table.ids[:, 0].tolist() == [[1, 2, 3], [0, 1, 3], [0, 1, 2]]
 
 

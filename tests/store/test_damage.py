@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
+from layerknn.repository import folder_of
 from layerknn.search.metrics import METRICS
 from layerknn.store import derived, manifest
 
@@ -94,7 +95,7 @@ def test_derived_data_is_made_again(repo, rows, damage, monkeypatch):
 
 def test_derived_data_survives_small_changes_and_goes_with_its_rows(repo, rows, monkeypatch):
     monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
-    repo._prepare()
+    folder_of(repo).rows.prepare()
     saved = set(repo.path.glob("derived/*"))
     repo.add(*rows(1))
     repo.relabel([0], [9])

@@ -15,7 +15,7 @@ from layerknn.capturing.frameworks import Model, adapt, running
 from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.trace import INPUT, OUTPUT, Trace
 from layerknn.checks import machine_memory
-from layerknn.errors import ArgumentError, some
+from layerknn.errors import ArgumentError, Option, some
 from layerknn.progress import progress
 
 
@@ -77,7 +77,9 @@ class Capturer:
         if missing := [name for name in wanted if name not in found]:
             raise ArgumentError(
                 f"The model did not run {some(missing)} for these inputs. Choose layers that "
-                "every input passes through, with layers=."
+                "every input passes through, with ",
+                Option("layers"),
+                ".",
             )
         return Activations({layer.name: found[layer.name] for layer in layers}, found[OUTPUT])
 
@@ -107,11 +109,17 @@ class Capturer:
             return
         widest = max(self.recipe.layers, key=lambda layer: layer.width)
         aids = f" ({_size(size * overhead)} with search aids)" if overhead > 1 else ""
-        remedy = 'Use pool="auto", ' if self.recipe.pool == "flatten" else "Make room, "
+        remedy = (
+            ["Use ", Option("pool", "auto")] if self.recipe.pool == "flatten" else ["Make room"]
+        )
         raise ArgumentError(
             f"The activations of {samples:,} samples need {_size(size)}{aids}, and there is "
             f'{_size(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
-            f"values per sample. {remedy}choose fewer layers with layers=, or use fewer samples."
+            "values per sample. ",
+            *remedy,
+            ", choose fewer layers with ",
+            Option("layers"),
+            ", or use fewer samples.",
         )
 
 

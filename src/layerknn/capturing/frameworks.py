@@ -1,24 +1,39 @@
 """What a framework has to provide, and which one a model belongs to."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pkgutil import resolve_name
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from layerknn.capturing.batches import map_inputs
+from layerknn.capturing.expected import Expected
 from layerknn.capturing.pooling import Layer
 from layerknn.capturing.trace import Trace
 from layerknn.errors import ArgumentError, Error
 
+# Each adapter, and the types of model that it takes. The first that fits is used: on its torch back
+# end, a Keras model is a torch module too.
+FRAMEWORKS = {
+    "keras_model:KerasModel": ("keras.Model",),
+    "onnx_model:OnnxModel": (
+        "builtins.str",
+        "os.PathLike",
+        "onnx.ModelProto",
+        "onnxruntime.InferenceSession",
+    ),
+    "torch_model:TorchModel": ("torch.nn.Module",),
+}
+
 
 @runtime_checkable
 class Model(Protocol):
-    """A user's model. Each method is safe to call from several threads."""
+    """A user's model, which is `native`. Each method is safe to call from several threads."""
 
     framework: str
+    native: Any
 
     def trace(self, inputs: Any) -> Trace:
         """Describes a forward pass on inputs like these."""
@@ -32,26 +47,18 @@ class Model(Protocol):
     def class_names(self) -> list[str] | None:
         """The model's own names for its classes."""
 
+    def expected(self) -> Expected:
+        """What it tells about its inputs."""
+
+    def place(self, device: str | None, threads: int | None) -> None:
+        """Moves it to a device and limits its threads, as far as the framework allows."""
+
 
 def adapt(model: Any) -> Model:
     """Wraps `model`. Only the framework that it comes from is imported."""
-    # On its torch back end, a Keras model is a torch module too.
-    if _is(model, "keras", "Model"):
-        from layerknn.capturing.keras_model import KerasModel
-
-        return KerasModel(model)
-    if (
-        isinstance(model, str | os.PathLike)
-        or _is(model, "onnx", "ModelProto")
-        or _is(model, "onnxruntime", "InferenceSession")
-    ):
-        from layerknn.capturing.onnx_model import OnnxModel
-
-        return OnnxModel(model)
-    if _is(model, "torch.nn", "Module"):
-        from layerknn.capturing.torch_model import TorchModel
-
-        return TorchModel(model)
+    for adapter, kinds in FRAMEWORKS.items():
+        if any(_is(model, kind) for kind in kinds):
+            return resolve_name(f"layerknn.capturing.{adapter}")(model)
     if isinstance(model, Model):
         return model
     raise ArgumentError(
@@ -60,8 +67,9 @@ def adapt(model: Any) -> Model:
     )
 
 
-def _is(model: Any, module: str, kind: str) -> bool:
-    return isinstance(model, getattr(sys.modules.get(module), kind, ()))
+def _is(model: Any, kind: str) -> bool:
+    module, _, name = kind.rpartition(".")
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
 
 
 class ModelError(ArgumentError, RuntimeError):

@@ -14,6 +14,7 @@ import numpy as np
 
 from layerknn import checks
 from layerknn.capturing.batches import arrays_of, by_name, map_inputs, without_originals
+from layerknn.capturing.expected import Expected
 from layerknn.capturing.graph import Node, main_path
 from layerknn.capturing.padding import token_mask
 from layerknn.capturing.pooling import Layer, pooled
@@ -26,22 +27,18 @@ _observer: ContextVar[Callable[[Any, Any, Any], None] | None] = ContextVar("obse
 
 
 class KerasModel:
-    """Layers go by their names. Those of a nested model are `model/layer`.
-
-    Attributes:
-        input_shapes: Each input's shape without the batch axis, if the model declares its inputs.
-    """
+    """Layers go by their names. Those of a nested model are `model/layer`."""
 
     framework = "keras"
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.native = model
         self._digest = ""
         inputs = getattr(model, "input", None)
         self._takes_mapping = isinstance(inputs, dict)
         if not isinstance(inputs, dict):
             inputs = {x.name: x for x in getattr(model, "inputs", None) or ()}
-        self.input_shapes = {name: tuple(x.shape[1:]) for name, x in inputs.items()}
+        self._shapes = {name: tuple(x.shape[1:]) for name, x in inputs.items()}
 
     def trace(self, inputs: Any) -> Trace:
         passes: list[_Tracer] = []
@@ -50,7 +47,7 @@ class KerasModel:
             tracer = _Tracer(self._mask(copies) is not None)
             passes.append(tracer)
             self._call(copies, tracer.see)
-            idle = [name for name in _layers(self._model) if name not in tracer.spots]
+            idle = [name for name in _layers(self.native) if name not in tracer.spots]
             return Trace([], tracer.spots, idle, tracer.masked)
 
         trace = probe(once, inputs)
@@ -78,7 +75,7 @@ class KerasModel:
     def fingerprint(self) -> str:
         if not self._digest:
             digest = hashlib.sha256()
-            for weight in self._model.weights:
+            for weight in self.native.weights:
                 digest.update(keras.ops.convert_to_numpy(weight).tobytes())
             self._digest = digest.hexdigest()
         return self._digest
@@ -86,10 +83,18 @@ class KerasModel:
     def class_names(self) -> list[str] | None:
         return None
 
+    def expected(self) -> Expected:
+        image = next(iter(self._shapes.values()), Expected.image)
+        white = 255 if _rescales(self.native) else 1
+        return Expected(self._shapes, True, image=image, channels_first=False, pixel_max=white)
+
+    def place(self, device: str | None, threads: int | None) -> None:
+        """Its back end decides both."""
+
     def _named(self, inputs: Any) -> Any:
         """NumPy inputs, in a dictionary if their names are known."""
-        if self.input_shapes:
-            return by_name(inputs, list(self.input_shapes))
+        if self._shapes:
+            return by_name(inputs, list(self._shapes))
         inputs = without_originals(inputs, ()) if isinstance(inputs, dict) else inputs
         return map_inputs(lambda array: checks.as_array(array, "the inputs"), inputs)
 
@@ -100,12 +105,12 @@ class KerasModel:
     def _call(self, inputs: Any, see: Observer) -> None:
         given = self._named(inputs)
         arrays = arrays_of(given)
-        if not self._takes_mapping and (len(arrays) == 1 or self.input_shapes):
+        if not self._takes_mapping and (len(arrays) == 1 or self._shapes):
             given = arrays[0] if len(arrays) == 1 else arrays
-        if not self._model.built:
+        if not self.native.built:
             # Building calls the layers on symbolic tensors, which must not be taken for data.
-            self._model(given, training=False)
-        layers = _layers(self._model)
+            self.native(given, training=False)
+        layers = _layers(self.native)
         names = {id(layer): name for name, layer in reversed(layers.items())}
         calls: Counter[str] = Counter()
 
@@ -121,7 +126,7 @@ class KerasModel:
                     stack.enter_context(shared(id(layer), partial(_watched, layer)))
                 if keras.backend.backend() == "torch":
                     stack.enter_context(sys.modules["torch"].no_grad())
-                see(OUTPUT, self._model, (), self._model(given, training=False))
+                see(OUTPUT, self.native, (), self.native(given, training=False))
         finally:
             _observer.reset(token)
 
@@ -193,3 +198,8 @@ def _main_tensor(output: Any) -> Any:
         output = output.get("logits", list(output.values()))
     tensors = filter(keras.ops.is_tensor, keras.tree.flatten(output))
     return next((x for x in tensors if keras.backend.is_float_dtype(x.dtype)), None)
+
+
+def _rescales(layer: Any) -> bool:
+    inner = getattr(layer, "layers", ())
+    return type(layer).__name__ == "Rescaling" or any(map(_rescales, inner))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.capturing.batches import by_name, repeat_first
+from layerknn.capturing.expected import Expected
 from layerknn.capturing.graph import Node, main_path
 from layerknn.capturing.padding import padded_right, token_mask
 from layerknn.capturing.pooling import Layer, pooled
@@ -27,21 +28,17 @@ _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
 class OnnxModel:
-    """Layers are the graph's tensors, under their names there.
-
-    Attributes:
-        input_shapes: Each input's shape without the batch axis; None where a length is free.
-    """
+    """Layers are the graph's tensors, under their names there."""
 
     framework = "onnx"
 
     def __init__(self, model: Any) -> None:
-        self._proto = _load(model)
-        graph = self._proto.graph
+        self.native = _load(model)
+        graph = self.native.graph
         weights = {weight.name for weight in graph.initializer}
         inputs = {x.name: x.type.tensor_type for x in graph.input if x.name not in weights}
         shapes = {n: [max(d.dim_value, 0) or None for d in x.shape.dim] for n, x in inputs.items()}
-        self.input_shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
+        self._shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
         self._fixed_batch = next((shape[0] for shape in shapes.values() if shape), None)
         self._types = {
             n: onnx.helper.tensor_dtype_to_np_dtype(x.elem_type) for n, x in inputs.items()
@@ -53,12 +50,12 @@ class OnnxModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process makes its own sessions."""
-        return type(self), (self._proto,)
+        return type(self), (self.native,)
 
     def trace(self, inputs: Any) -> Trace:
         count = self._fixed_batch or PROBE_SIZES[0]
         feed = self._feed(repeat_first(inputs, count))
-        graph = self._proto.graph
+        graph = self.native.graph
         names = [name for node in graph.node for name in node.output if name]
         values = dict(zip(names, self._session(names).run(names, feed), strict=True))
         tables = {weight.name for weight in graph.initializer if len(weight.dims) == 2}
@@ -105,12 +102,22 @@ class OnnxModel:
                 parts[layer.name].append(pooled(np, tensor, layer, size, token_mask(part)))
         return {name: np.concatenate(vectors)[:count] for name, vectors in parts.items()}
 
+    def expected(self) -> Expected:
+        image = next(iter(self._shapes.values()), Expected.image)
+        raw = np.uint8 in self._types.values()
+        return Expected(
+            self._shapes, True, image=image, pixel_max=255 if raw else 1, takes_bytes=raw
+        )
+
+    def place(self, device: str | None, threads: int | None) -> None:
+        """ONNX Runtime decides both."""
+
     def fingerprint(self) -> str:
         if not self._digest:
             digest = hashlib.sha256()
-            for node in self._proto.graph.node:
+            for node in self.native.graph.node:
                 digest.update(node.SerializeToString(deterministic=True))
-            for weight in self._proto.graph.initializer:
+            for weight in self.native.graph.initializer:
                 digest.update(onnx.numpy_helper.to_array(weight).tobytes())
             self._digest = digest.hexdigest()
         return self._digest
@@ -144,14 +151,14 @@ class OnnxModel:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         providers = [p for p in _PROVIDERS if p in onnxruntime.get_available_providers()]
         # Joined protobuf messages read as one, with their lists joined.
-        content = self._proto.SerializeToString() + exposed.SerializeToString()
+        content = self.native.SerializeToString() + exposed.SerializeToString()
         return onnxruntime.InferenceSession(content, options, providers)
 
 
 def _load(model: Any) -> Any:
     """A model of our own, from a path, a `ModelProto` or an `InferenceSession`."""
     if isinstance(model, onnxruntime.InferenceSession):
-        model = model._model_path or model._model_bytes
+        model = model._model_path or model._model_bytes  # noqa: SLF001 (a session offers no other way)
     try:
         if isinstance(model, str | os.PathLike):
             proto = onnx.load(Path(model).expanduser(), format="protobuf")

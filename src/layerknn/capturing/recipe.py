@@ -6,7 +6,6 @@ from typing import Any, Self
 from layerknn.capturing.pooling import GRID_SIDE, METHODS, Layer
 from layerknn.errors import Error
 
-RECIPE = "capture"  # Its key in a repository's metadata.
 VERSION = 1
 
 

@@ -18,7 +18,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile` and data-parallel wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = dict(module._modules.items()).get("_orig_mod")
+    inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 
@@ -29,9 +29,8 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     def visit(name: str, module: nn.Module) -> None:
         if id(module) not in names:
             names[id(module)] = (name, module)
-            for key, child in module._modules.items():
-                if child is not None:
-                    visit(f"{name}.{key}" if name else key, unwrapped(child))
+            for key, child in module.named_children():
+                visit(f"{name}.{key}" if name else key, unwrapped(child))
 
     visit("", model)
     return dict(names.values())
@@ -80,7 +79,7 @@ def hooked(
 
 def _is_compiled(module: nn.Module) -> bool:
     in_place = getattr(module, "_compiled_call_impl", None) is not None
-    wrapper = "_orig_mod" in module._modules
+    wrapper = "_orig_mod" in dict(module.named_children())
     return in_place or wrapper or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 

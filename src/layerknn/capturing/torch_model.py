@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from layerknn.capturing.batches import arrays_of
+from layerknn.capturing.expected import Expected
 from layerknn.capturing.pooling import Layer, pooled, reduce_tokens
 from layerknn.capturing.torch_hooks import hooked, named_modules, unwrapped
 from layerknn.capturing.torch_tensors import Arguments, arguments, main_tensor, with_shape
@@ -26,10 +27,10 @@ class TorchModel:
     framework = "torch"
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = unwrapped(model)
+        self.native = unwrapped(model)
         self._digest: tuple[Any, str] = (None, "")
-        exported = hasattr(self._model, "range_constraints")
-        if exported or isinstance(self._model, torch.jit.ScriptModule):
+        exported = hasattr(self.native, "range_constraints")
+        if exported or isinstance(self.native, torch.jit.ScriptModule):
             raise ArgumentError(
                 "A TorchScript or torch.export model hides its layers, because it does not run "
                 "hooks. Pass the torch.nn.Module that it was made from, or export that to ONNX."
@@ -39,8 +40,8 @@ class TorchModel:
         return probe(self._trace_once, inputs)
 
     def run(self, inputs: Any, layers: Sequence[Layer]) -> dict[str, np.ndarray]:
-        modules = named_modules(self._model)
-        given = arguments(self._model, modules.values(), inputs)
+        modules = named_modules(self.native)
+        given = arguments(self.native, modules.values(), inputs)
         count = len(arrays_of(inputs)[0])
         wanted = {layer.name: layer for layer in layers}
         found = {}
@@ -55,20 +56,20 @@ class TorchModel:
                     )
 
         owners = {_module_of(name) for name in wanted}
-        with hooked(self._model, modules, owners, keep):
-            result = self._model(*given.positional, **given.named)
+        with hooked(self.native, modules, owners, keep):
+            result = self.native(*given.positional, **given.named)
         if OUTPUT in wanted:
             keep(OUTPUT, with_shape(result, wanted[OUTPUT].shape))
         return {name: vectors.cpu().numpy() for name, vectors in found.items()}
 
     def fingerprint(self) -> str:
         # torch counts the in-place changes of each tensor, so unchanged weights are hashed once.
-        entries = self._model.state_dict(keep_vars=True).values()
+        entries = self.native.state_dict(keep_vars=True).values()
         # A quantised layer keeps its weights in a tuple.
         groups = (entry if isinstance(entry, tuple) else [entry] for entry in entries)
         weights = [weight for group in groups for weight in group if torch.is_tensor(weight)]
-        stored = (w if w.layout == torch.strided else w.to_sparse_coo()._values() for w in weights)
-        state: list[Any] = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in stored]
+        stored = (w if w.layout == torch.strided else _sparse_values(w) for w in weights)
+        state: list[Any] = [(w.data_ptr(), 0 if w.is_inference() else _changes(w)) for w in stored]
         # A fused optimiser's step is not counted, but it changes whatever is being trained.
         state += [w.detach().sum().item() for w in [w for w in weights if w.requires_grad][-2:]]
         if state != self._digest[0]:
@@ -80,17 +81,33 @@ class TorchModel:
         return self._digest[1]
 
     def class_names(self) -> list[str] | None:
-        names = getattr(getattr(self._model, "config", None), "id2label", None)
+        names = getattr(getattr(self.native, "config", None), "id2label", None)
         if names and any(name != f"LABEL_{index}" for index, name in names.items()):
             return [str(names[index]) for index in sorted(names, key=int)]
-        return (getattr(self._model, "pretrained_cfg", None) or {}).get("label_names")
+        return (getattr(self.native, "pretrained_cfg", None) or {}).get("label_names")
+
+    def expected(self) -> Expected:
+        modules = list(self.native.modules())
+        sliding = [m for m in modules if hasattr(m, "kernel_size") and hasattr(m, "in_channels")]
+        image: Any = (sliding[0].in_channels if sliding else None, None, None)
+        for module in modules:
+            if shape := _shape_taken(module):
+                tokens = hasattr(module, "num_embeddings")
+                return Expected({"inputs": shape}, whole_numbers=tokens, image=image)
+        return Expected(image=image)
+
+    def place(self, device: str | None, threads: int | None) -> None:
+        if threads:
+            torch.set_num_threads(threads)
+        if device:
+            self.native.to(device)
 
     def _trace_once(self, inputs: Any) -> Trace:
-        modules = named_modules(self._model)
-        given = arguments(self._model, modules.values(), inputs)
+        modules = named_modules(self.native)
+        given = arguments(self.native, modules.values(), inputs)
         tracer = _Tracer(modules, given)
-        with hooked(self._model, modules, modules, tracer.see):
-            tracer.finish(self._model(*given.positional, **given.named))
+        with hooked(self.native, modules, modules, tracer.see):
+            tracer.finish(self.native(*given.positional, **given.named))
         if len(modules) > 1 and not tracer.open[0].children:
             raise ArgumentError(
                 "None of the model's layers runs hooks: they are TorchScript, or are not called as "
@@ -119,7 +136,7 @@ class _Tracer:
         if _CHANNELS_LAST.search(kind):
             first = False
         # A name such as "PatchEmbedding" says nothing sure about a module made of others.
-        spot = self._spot(name, tensor, None if module._modules else first)
+        spot = self._spot(name, tensor, None if list(module.children()) else first)
         if name.endswith(INPUT):
             sequential = isinstance(module, nn.Sequential)
             role = role_of(kind, (weight.ndim for weight in module.parameters()))
@@ -161,6 +178,24 @@ class _Tracer:
         shape, strides = ((), ()) if tensor is None else (tuple(tensor.shape), tensor.stride())
         self.spots[name] = Spot(name, shape, self.channels.come_first(shape, first, strides))
         return self.spots[name]
+
+
+def _changes(weight: torch.Tensor) -> int:
+    return weight._version  # noqa: SLF001 (torch has no public name for its counter)
+
+
+def _sparse_values(weight: torch.Tensor) -> torch.Tensor:
+    return weight.to_sparse_coo()._values()  # noqa: SLF001 (the public one may copy them)
+
+
+def _shape_taken(module: Any) -> tuple[int | None, ...]:
+    if hasattr(module, "num_embeddings"):
+        return (None,)
+    if hasattr(module, "in_channels") and hasattr(module, "kernel_size"):
+        return (module.in_channels, *[None] * len(module.kernel_size))
+    if hasattr(module, "input_size") and hasattr(module, "hidden_size"):
+        return (None, module.input_size)
+    return (module.in_features,) if hasattr(module, "in_features") else ()
 
 
 def _module_of(layer: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from layerknn.cli.commands import assessing, building, curating, describing, fitting
-from layerknn.cli.demo import demo
+from layerknn.cli.commands.demo import demo
 from layerknn.cli.messages import for_people
 
 _EXAMPLE = """\b

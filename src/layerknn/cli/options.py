@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from layerknn.cli import output
-from layerknn.cli.settings import MAX_SIDE, USUAL_COLUMNS
+from layerknn.loading.settings import MAX_SIDE, USUAL_COLUMNS
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -101,9 +101,17 @@ def _deviations(text: str) -> list[float]:
     return numbers
 
 
-def search_device(device: str | None) -> str | None:
-    """On a CPU the search has kernels of its own, and needs no torch."""
-    return None if device == "cpu" else device
+class Metric(click.Choice):
+    """The search's metrics. They are looked up late, since that imports NumPy."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from layerknn.search.metrics import METRICS
+
+        return tuple(sorted(METRICS))
 
 
 def column(role: str) -> Decorator:

@@ -1,6 +1,6 @@
 """What a detector says about some predictions."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn import checks, measures
+from layerknn import table as tables
 from layerknn.detect.budget import Budget
 from layerknn.detect.conformal import Coverage
+from layerknn.observation import joined
+from layerknn.run import RunFolder
 from layerknn.table import NeighborTable
 
 if TYPE_CHECKING:
@@ -25,6 +28,27 @@ _COLUMNS = (
     "accepted",
     "prediction_set",
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """What it takes to show an assessment, besides its own columns.
+
+    Attributes:
+        budget, coverage: The guarantees behind `accepted` and `prediction_set`.
+        folder: The run that has the classes' names and the training examples.
+        previews: An object array of the inputs' previews.
+    """
+
+    classes: int
+    budget: Budget | None
+    coverage: Coverage | None
+    folder: RunFolder | None
+    previews: np.ndarray | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may not have the run folder, so a copy goes without it."""
+        return type(self), (self.classes, self.budget, self.coverage, None, self.previews)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,12 +80,7 @@ class Assessment:
     accepted: np.ndarray | None
     prediction_set: np.ndarray | None
     table: NeighborTable
-    # The guarantees behind `accepted` and `prediction_set`.
-    _budget: Budget | None = None
-    _coverage: Coverage | None = None
-    # Whoever has the inputs and the training examples at hand can supply a richer notebook display.
-    _display: Callable[["Assessment"], str] | None = None
-    _previews: np.ndarray | None = None
+    _background: Background
 
     @cached_property
     def decision_change(self) -> np.ndarray:
@@ -80,7 +99,8 @@ class Assessment:
         """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
         rows = checks.selection(rows, len(self))
         selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
-        selected["_previews"] = None if self._previews is None else self._previews[rows]
+        if (previews := self._background.previews) is not None:
+            selected["_background"] = replace(self._background, previews=previews[rows])
         return replace(self, ids=self.ids[rows], table=self.table[rows], **selected)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -106,9 +126,25 @@ class Assessment:
         return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
 
     def _repr_html_(self) -> str:
-        if self._display is not None:
-            return self._display(self)
-        return f"<p>{self!r}</p>{self.to_frame().to_html(max_rows=20)}"
+        from layerknn.report import notebook
+
+        return notebook.html(self)
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
+
+
+def background_of(result: Assessment) -> Background:
+    """The guarantees and samples behind `result`."""
+    return result._background  # noqa: SLF001 (the field is no part of the public class)
+
+
+def concatenate(parts: Sequence[Assessment]) -> Assessment:
+    """One assessment from those of successive blocks of inputs."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: joined([getattr(x, name) for x in parts]) for name in ("ids", *_COLUMNS)}
+    previews = joined([background_of(part).previews for part in parts])
+    background = replace(background_of(parts[0]), previews=previews)
+    table = tables.concatenate([part.table for part in parts])
+    return Assessment(**columns, table=table, _background=background)

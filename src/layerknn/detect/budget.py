@@ -7,15 +7,14 @@ needs the first true null to be rejected, which has probability at most 1 − `c
 """
 
 import math
-import warnings
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
-from layerknn import checks
-from layerknn.detect import stored
+from layerknn import checks, stored
+from layerknn.errors import Option, warn
 
 STEPS = 500
 _ROUND_RISKS = [digits / 10**power for power in (5, 4, 3, 2) for digits in range(10, 100)]
@@ -96,14 +95,21 @@ class Budget:
                 risk for risk in _ROUND_RISKS if risk > max_risk and laxest(risk) is not None
             )
             risk = next(feasible, None)
-            warnings.warn(
-                f"No threshold is proven to keep max_risk={max_risk:g} at confidence_level="
-                f"{confidence_level:g}, so nothing is accepted. That takes "
+            other = (
+                [", or allow ", Option("max_risk", risk), ", which these support"] if risk else []
+            )
+            warn(
+                "No threshold is proven to keep ",
+                Option("max_risk", max_risk),
+                " at ",
+                Option("confidence_level", confidence_level),
+                ", so nothing is accepted. That takes "
                 f"{samples_needed(max_risk, confidence_level)} accepted samples without an error, "
                 f"or more with errors; there are {len(wrong)} calibration samples with "
-                f"{wrong.sum()} errors. Calibrate on more data"
-                + ("." if risk is None else f", or allow max_risk={risk:g}, which these support."),
-                stacklevel=3,
+                f"{wrong.sum()} errors. Calibrate on more data",
+                *other,
+                ".",
+                stacklevel=4,
             )
         return cls(max_risk, confidence_level, threshold)
 

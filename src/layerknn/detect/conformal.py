@@ -8,8 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.detect import stored
+from layerknn import checks, stored
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Coverage:
             f"A coverage of {coverage:g} needs at least {math.ceil(exact / (1 - exact))} "
             f"calibration samples and there are {len(scores)}, so every prediction set holds all "
             "classes. Calibrate on more data or lower the coverage.",
-            stacklevel=3,
+            stacklevel=4,
         )
         return cls(coverage, 1.0)
 

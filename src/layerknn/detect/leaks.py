@@ -22,7 +22,7 @@ def warn_if_training_data(table: NeighborTable) -> None:
             f"{copies} of these {len(table)} samples are in the repository, so they look like "
             "training data and the figures would be too good. Use held-out data that the model "
             "was not trained on.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -40,7 +40,7 @@ def warn_if_fitted_on(table: NeighborTable, fitted: tuple[int, ...]) -> None:
         warnings.warn(
             f"About {seen.mean():.0%} of these samples were also used to fit the detector, so the "
             "figures would be too good and guarantees would not hold. Use separate data.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.detect import stored
+from layerknn import stored
 from layerknn.table import NeighborTable
 
 NEAREST = 3

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from layerknn import measures
-from layerknn.detect import stored
-from layerknn.detect.outputs import Outputs
-from layerknn.errors import ArgumentError
+from layerknn import measures, stored
+from layerknn.errors import ArgumentError, Option
+from layerknn.observation import Observation
+from layerknn.outputs import Outputs
 from layerknn.table import NeighborTable
 
 
@@ -39,22 +39,26 @@ class PaperModel:
     intercept: float
 
     @classmethod
-    def fit(cls, table: NeighborTable, outputs: Outputs, labels: np.ndarray) -> Self:
-        wrong = outputs.prediction != labels
+    def fit(cls, seen: Observation) -> Self:
+        wrong = seen.wrong
         if wrong.all() or not wrong.any():
             raise ArgumentError(
-                f'method="paper" learns from both right and wrong predictions, but the model makes '
+                Option("method", "paper"),
+                " learns from both right and wrong predictions, but the model makes "
                 f"{wrong.sum()} errors on these {len(wrong)} samples. Fit on more held-out data, "
-                'or use method="evidence".'
+                "or use ",
+                Option("method", "evidence"),
+                ".",
             )
-        return cls(*regression(features(table, outputs), wrong))
+        return cls(*regression(features(seen.table, seen.outputs), wrong))
 
-    def shares(self, table: NeighborTable, outputs: Outputs) -> np.ndarray:
+    def shares(self, seen: Observation) -> np.ndarray:
         """Each class's probability of being the true one, (n, classes).
 
         The paper only says whether the prediction is wrong. That probability is divided among the
         other classes in proportion to the model's probability plus their share of the neighbours.
         """
+        table, outputs = seen.table, seen.outputs
         log_odds = features(table, outputs) @ self.weights + self.intercept
         rows = np.arange(len(table))
         shares = np.exp(outputs.log_probabilities)
@@ -64,6 +68,9 @@ class PaperModel:
         shares *= special.expit(log_odds)[:, None]
         shares[rows, outputs.prediction] = special.expit(-log_odds)
         return shares
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int, classes: int) -> Self:

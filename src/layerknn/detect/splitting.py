@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layerknn.detect.detector import LEAST_SAMPLES
+from layerknn.detect.judge import LEAST_SAMPLES
 
 # Three times the fewest samples that can prove a budget of 2%.
 _WANTED = 350

@@ -10,9 +10,9 @@ import numpy as np
 from scipy import optimize, special
 
 from layerknn.detect import paper
-from layerknn.detect.detector import error_probability
-from layerknn.detect.outputs import Outputs
+from layerknn.detect.judge import error_probability
 from layerknn.evaluate.metrics import Ranking
+from layerknn.outputs import Outputs
 from layerknn.table import NeighborTable
 
 FOLDS = 5

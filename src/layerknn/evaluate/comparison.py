@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from layerknn import checks
-from layerknn.detect import Detector, leaks
-from layerknn.detect.detector import read_outputs
+from layerknn.detect import leaks
+from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError
 from layerknn.evaluate import baselines, mahalanobis
 from layerknn.evaluate.baselines import Trial
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
-from layerknn.repository import Repository
-from layerknn.table import NeighborTable
+from layerknn.observation import Observation
+from layerknn.rows import StoredRows
 
 OURS = "layerknn"
 DEFAULT_RISK = 0.02
@@ -22,26 +22,15 @@ RESAMPLES = 500
 
 
 def evaluate(
-    detector: Detector,
-    table: NeighborTable,
-    outputs: Any,
-    labels: Any,
-    *,
-    repository: Repository,
-    activations: Mapping[str, np.ndarray],
-    max_risk: float | None = None,
+    judge: Judge, seen: Observation, rows: StoredRows, max_risk: float | None = None
 ) -> pd.DataFrame:
     """Scores the detector and the baselines on labelled data that it was not fitted on.
 
     Baselines that learn are cross-fitted on this data, in five folds.
 
     Args:
-        detector: The fitted detector.
-        table: The neighbours of n inputs.
-        outputs: The model's outputs for them.
-        labels: Their true classes.
-        repository: The one that was searched.
-        activations: The inputs' vectors at `mahalanobis_layer(repository)`.
+        seen: The inputs, with their vectors at `mahalanobis_layer`.
+        rows: Those that were searched.
         max_risk: The risk for `coverage_at_risk`. By default the detector's budget, or else 2%.
 
     Returns:
@@ -50,23 +39,20 @@ def evaluate(
         `attrs` has `samples`, `errors`, `max_risk` and `layers`, which `layer_signal` describes.
     """
     if max_risk is None:
-        max_risk = DEFAULT_RISK if detector._budget is None else detector._budget.max_risk
+        max_risk = DEFAULT_RISK if judge.budget is None else judge.budget.max_risk
     max_risk = checks.proportion(max_risk, "max_risk")
-    ours = detector.assess(table, outputs).error_probability
-    said = read_outputs(table, outputs, detector.output_kind)
-    labels = checks.class_labels(labels, len(table), said.classes)
-    wrong = said.prediction != labels
+    ours, table, wrong = judge.assess(seen).error_probability, seen.table, seen.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
             f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
         )
     leaks.warn_if_training_data(table)
-    leaks.warn_if_fitted_on(table, detector._fitted_on)
+    leaks.warn_if_fitted_on(table, judge.fitted_on)
 
-    trial = Trial(table, said, labels, baselines.cross_validation(wrong))
-    layer = mahalanobis.mahalanobis_layer(repository)
-    distances = mahalanobis.distances(repository, layer, checks.vectors(activations[layer], layer))
+    trial = Trial(table, seen.outputs, seen.truth, baselines.cross_validation(wrong))
+    layer = mahalanobis.mahalanobis_layer(rows, judge.classes)
+    distances = mahalanobis.distances(rows, layer, seen.vectors[layer])
     scores = baselines.scores(trial, distances) | {OURS: (ours, True)}
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(

@@ -5,26 +5,28 @@ import json
 import shutil
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from layerknn import checks
+from layerknn.backends.cluster import building as remote
 from layerknn.capturing import Capturer
 from layerknn.capturing.batches import Batch, arrays_of
-from layerknn.capturing.data import Data
-from layerknn.capturing.recipe import RECIPE
-from layerknn.cluster import building as remote
+from layerknn.capturing.data import Data, peek
+from layerknn.capturing.frameworks import adapt
 from layerknn.errors import ArgumentError, Error
-from layerknn.monitor.blocks import labels_of
+from layerknn.monitor.observing import labels_of
 from layerknn.progress import progress
 from layerknn.report.previewer import Previewer
-from layerknn.repository import Repository
+from layerknn.rows import StoredRows
+from layerknn.run import PREVIEWS, RECIPE, RunFolder
+from layerknn.store import folder as folders
 from layerknn.store.transaction import Transaction
 
 DIGEST = "data_digest"
-PREVIEWS = "previews"
 # The search keeps one byte per value beside the four of the vectors.
 DISK_OVERHEAD = 1.25
 # Checkpoints start this often and thin out, so that a long build does not end in many small shards.
@@ -32,7 +34,33 @@ CHECKPOINT_SECONDS = 5.0
 LONGEST_CHECKPOINT_SECONDS = 600.0
 
 
-def class_names_for(capturer: Capturer, given: Any) -> list[str] | None:
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of `Monitor.build` that say what to store, and any further `metadata`."""
+
+    layers: Iterable[str] | None
+    pool: str
+    metric: str
+    class_names: Any
+    previews: bool
+    client: Any
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def build(model: Any, data: Data, path: Any, plan: Plan) -> tuple[RunFolder, Capturer]:
+    """A finished run folder in `path`, and what captures further inputs for it."""
+    first, batches = peek(data)
+    capturer = Capturer.plan(adapt(model), first, plan.layers, plan.pool).signed()
+    names = _class_names(capturer, plan.class_names)
+    data.check_labels(capturer.recipe.classes)
+    rows = StoredRows.create(path, plan.metric, names, finished=False)
+    metadata = {**plan.metadata, PREVIEWS: bool(plan.previews)}
+    _fill(rows, capturer, data, batches, data.estimate(first), metadata, plan.client)
+    rows.prepare(plan.client)
+    return RunFolder(rows), capturer
+
+
+def _class_names(capturer: Capturer, given: Any) -> list[str] | None:
     """The user's names, or else the model's own. Refuses a model that is no classifier."""
     output, classes = capturer.recipe.output, capturer.recipe.classes
     if output.width != np.prod(output.shape):
@@ -52,8 +80,8 @@ def class_names_for(capturer: Capturer, given: Any) -> list[str] | None:
     return names
 
 
-def fill(
-    repository: Repository,
+def _fill(
+    rows: StoredRows,
     capturer: Capturer,
     data: Data,
     batches: Iterator[Batch],
@@ -61,7 +89,7 @@ def fill(
     metadata: dict[str, Any],
     client: Any = None,
 ) -> None:
-    """Finishes the unfinished `repository` with `batches`, which is `data` being read.
+    """Finishes the unfinished `rows` with `batches`, which is `data` being read.
 
     After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
     left behind.
@@ -69,14 +97,14 @@ def fill(
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
-        with repository._transaction() as change:
-            started_here = not len(repository)
-            digest, batches = _resume(repository, change, capturer, data, batches, metadata)
-            done = len(repository) if change.metadata else 0
+        with rows.transaction() as change:
+            started_here = not len(rows)
+            digest, batches = _resume(rows, change, capturer, data, batches, metadata)
+            done = len(rows) if change.metadata else 0
             if total:
-                free = shutil.disk_usage(repository.path).free
+                free = shutil.disk_usage(rows.path).free
                 free += change.base.manifest.rows * capturer.recipe.bytes_per_sample
-                capturer.check_room(total, free, f"free in {repository.path}", DISK_OVERHEAD)
+                capturer.check_room(total, free, f"free in {rows.path}", DISK_OVERHEAD)
             change.metadata.update(metadata, **{RECIPE: _as_stored(capturer)})
             if client is None:
                 _append(change, capturer, batches, digest, done, total)
@@ -86,13 +114,13 @@ def fill(
             change.metadata.pop(DIGEST, None)
             change.finish_build()
     except BaseException:
-        if started_here and not len(repository):
-            repository._discard()
+        if started_here and not len(rows):
+            folders.discard(rows.path)
         raise
 
 
 def _resume(
-    repository: Repository,
+    rows: StoredRows,
     change: Transaction,
     capturer: Capturer,
     data: Data,
@@ -100,7 +128,7 @@ def _resume(
     metadata: dict[str, Any],
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
-    digest, stored = hashlib.sha256(), len(repository)
+    digest, stored = hashlib.sha256(), len(rows)
     if not stored:
         return digest, batches
     changed = "model, layers, pooling or previews"
@@ -116,13 +144,13 @@ def _resume(
             return digest, batches
         if not data.repeatable:
             raise Error(
-                f"The unfinished build in {repository.path} began with other data. Pass the same "
+                f"The unfinished build in {rows.path} began with other data. Pass the same "
                 "batches in the same order to resume it, or delete the folder to start over."
             )
         changed, batches = "data or batch size", iter(data)
     warnings.warn(
-        f"The unfinished build in {repository.path} had other {changed}, so it starts over.",
-        stacklevel=4,
+        f"The unfinished build in {rows.path} had other {changed}, so it starts over.",
+        stacklevel=5,
     )
     change.clear()
     change.metadata.clear()
@@ -137,7 +165,7 @@ def _append(
     done: int,
     total: int | None,
 ) -> None:
-    preview = Previewer(capturer.model) if change.metadata.get(PREVIEWS) else None
+    preview = Previewer(capturer.model.native) if change.metadata.get(PREVIEWS) else None
     start = checkpointed = time.monotonic()
     with progress("Building", total and total - done) as bar:
         for batch, activations in capturer.stream(batches, bar):
@@ -156,7 +184,7 @@ def _append(
 def _samples(
     change: Transaction, capturer: Capturer, batches: Iterator[Batch], done: int
 ) -> Iterator[remote.Samples]:
-    preview = Previewer(capturer.model) if change.metadata.get(PREVIEWS) else None
+    preview = Previewer(capturer.model.native) if change.metadata.get(PREVIEWS) else None
     for batch in batches:
         labels = labels_of(batch, capturer.recipe.classes, done)
         previews = preview(batch) if preview else [b""] * len(batch)

@@ -1,29 +1,30 @@
 """The `Monitor`: a model, its repository and its detector, kept in one run folder."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn import checks
+from layerknn.backends import options
+from layerknn.backends.options import SearchOptions
 from layerknn.capturing import Capturer
-from layerknn.capturing.data import BATCH_SIZE, Data, peek
+from layerknn.capturing.data import BATCH_SIZE, Data
 from layerknn.capturing.frameworks import adapt
-from layerknn.capturing.recipe import RECIPE, Recipe
-from layerknn.detect import Assessment, Detector
-from layerknn.detect.detector import METHODS
-from layerknn.detect.outputs import KINDS
+from layerknn.detect import Assessment, Detector, assessment
+from layerknn.detect.detector import judge_of
+from layerknn.detect.judge import METHODS, Judge, check_guarantees
 from layerknn.detect.splitting import split
-from layerknn.errors import ArgumentError, Error, some
-from layerknn.monitor import blocks, building
-from layerknn.monitor.blocks import Block, SearchOptions
-from layerknn.monitor.detector_file import DetectorFile
+from layerknn.errors import Either, Error, Option, warn
+from layerknn.monitor import building, observing
+from layerknn.monitor.observing import Wanted
+from layerknn.observation import Observation, concatenate
+from layerknn.outputs import KINDS
 from layerknn.report import document
-from layerknn.report.notebook import Display
 from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
+from layerknn.run import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,20 +42,18 @@ class Monitor:
         detector: What `fit` made, or None before that.
     """
 
-    def __init__(self, repository: Repository, capturer: Capturer, batch_size: int) -> None:
-        self.repository = repository
+    def __init__(self, folder: RunFolder, capturer: Capturer, batch_size: int) -> None:
+        self.repository = Repository(folder)
         self.detector: Detector | None = None
         self._unfitted = "There is no detector yet. Run fit on held-out data first."
-        self._file = DetectorFile(repository)
-        if self._file.path.exists():
+        if file := folder.detector_file:
             try:
-                self.detector = Detector.load(self._file.path)
+                self.detector = Detector.load(file)
             except Error as error:  # Fitting again is the remedy, and needs a monitor.
                 self._unfitted = str(error)
-                warnings.warn(self._unfitted, stacklevel=3)
-        self._capturer = capturer
-        kept = repository._metadata.get(building.PREVIEWS)
-        self._previewer = Previewer(capturer.model) if kept else None
+                warn(error, stacklevel=3)
+        self._folder, self._capturer = folder, capturer
+        self._previewer = Previewer(capturer.model.native) if folder.keeps_previews else None
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
     @classmethod
@@ -72,7 +71,6 @@ class Monitor:
         batch_size: int = BATCH_SIZE,
         previews: bool = True,
         client: Any = None,
-        _metadata: dict[str, Any] | None = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
 
@@ -91,32 +89,29 @@ class Monitor:
             client: A `dask.distributed.Client`. This process reads the data, and workers that see
                 the same folder capture and write it. An interrupted build then starts over.
         """
-        data = Data(train_data, batch_size, ids)
-        first, batches = peek(data)
-        capturer = Capturer.plan(adapt(model), first, layers, pool).signed()
-        names = building.class_names_for(capturer, class_names)
-        data.check_labels(capturer.recipe.classes)
-        repository = Repository._start_build(path, metric, names)
-        metadata = {**(_metadata or {}), building.PREVIEWS: bool(previews)}
-        building.fill(repository, capturer, data, batches, data.estimate(first), metadata, client)
-        repository._prepare(client)
-        return cls(repository, capturer, batch_size)
+        plan = building.Plan(layers, pool, metric, class_names, previews, client)
+        return cls(
+            *building.build(model, Data(train_data, batch_size, ids), path, plan), batch_size
+        )
 
     @classmethod
     def open(
         cls, path: str | os.PathLike[str], model: Any, *, batch_size: int = BATCH_SIZE
     ) -> Self:
         """Opens a run folder with the model that it was built with."""
-        repository = Repository.open(path)
-        if RECIPE not in repository._metadata:
+        folder = RunFolder.open(path)
+        if (recipe := folder.recipe) is None:
             raise Error(
-                f"{repository.path} was filled from arrays, so it does not say how to capture a "
-                "model. Use lk.Repository.open, or make it with lk.Monitor.build."
+                f"{folder.path} was filled from arrays, so it does not say how to capture a "
+                "model. ",
+                Either(
+                    "Use lk.Repository.open, or make it with lk.Monitor.build.",
+                    "Make a run with layerknn build.",
+                ),
             )
-        recipe = Recipe.from_json(repository._metadata[RECIPE])
-        monitor = cls(repository, Capturer(adapt(model), recipe), batch_size)
-        monitor._check_model()
-        return monitor
+        capturer = Capturer(adapt(model), recipe)
+        observing.check_model(folder, capturer)
+        return cls(folder, capturer, batch_size)
 
     def fit(
         self,
@@ -135,22 +130,24 @@ class Monitor:
         With `max_risk` or `coverage`, a seeded random part of the data is kept for calibration.
         The arguments are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
         """
-        _check_choice("method", method, list(METHODS))
-        _check_choice("output_kind", output_kind, ["auto", *KINDS])
-        _check_guarantees(max_risk, confidence_level, coverage)
-        self._file.check(amending=False)
+        checks.choice(method, "method", METHODS)
+        checks.choice(output_kind, "output_kind", ["auto", *KINDS])
+        check_guarantees(max_risk, confidence_level, coverage)
+        self._folder.check_current(amending=False)
         search = self._options(search)
         # A search for nothing refuses a bad k or option before the slow work.
-        self.repository.search(self._capturer.join([]), k, **search)
-        found = blocks.gathered(self._search(heldout_data, k, search, labelled=True))
+        self._folder.rows.search(self._capturer.join([]), k, search)
+        wanted = Wanted(k, search, partial(Observation.of, kind=output_kind), labels=True)
+        seen = concatenate(list(self._observe(heldout_data, wanted)))
         if max_risk is None and coverage is None:
-            detector = Detector.fit(*_rows(found), method, output_kind=output_kind)
+            judge = Judge.fit(seen, method)
         else:
-            fitting, rest = split(len(found.table))
-            detector = Detector.fit(*_rows(found, fitting), method, output_kind=output_kind)
-            detector = detector.calibrate(*_rows(found, rest), max_risk, confidence_level, coverage)
-        _warn_of_lost_guarantees(self.detector, detector)
-        return self._keep(detector, amending=False)
+            fitting, rest = split(len(seen))
+            judge = Judge.fit(seen[fitting], method)
+            judge = judge.calibrate(seen[rest], max_risk, confidence_level, coverage)
+        if self.detector:
+            _warn_of_lost_guarantees(judge_of(self.detector), judge)
+        return self._keep(judge, amending=False)
 
     def calibrate(
         self,
@@ -165,26 +162,31 @@ class Monitor:
 
         Arguments that are left out stay as they were. Returns the monitor.
         """
-        detector = self._fitted()
-        if budget := detector._budget:
+        judge = self._judge()
+        if budget := judge.budget:
             max_risk = budget.max_risk if max_risk is None else max_risk
         if confidence_level is None:
             confidence_level = budget.confidence_level if budget else 0.9
-        if coverage is None and detector._coverage:
-            coverage = detector._coverage.coverage
-        _check_guarantees(max_risk, confidence_level, coverage)
-        self._file.check(amending=True)
-        found = blocks.gathered(self._search_for(detector, heldout_data, search, labelled=True))
-        detector = detector.calibrate(*_rows(found), max_risk, confidence_level, coverage)
-        return self._keep(detector, amending=True)
+        if coverage is None and judge.coverage:
+            coverage = judge.coverage.coverage
+        check_guarantees(max_risk, confidence_level, coverage)
+        self._folder.check_current(amending=True)
+        seen = concatenate(list(self._observe_for(judge, heldout_data, search, labels=True)))
+        return self._keep(
+            judge.calibrate(seen, max_risk, confidence_level, coverage), amending=True
+        )
 
     def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it."""
-        detector = self._fitted()
-        found = blocks.gathered(self._search_for(detector, inputs, search, previews=True))
-        result = detector.assess(found.table, found.activations.outputs)
-        display = Display(self.repository, detector._classes)
-        return replace(result, ids=found.ids, _previews=found.previews, _display=display)
+        preview = self._previewer and self._previewer.postponing()
+        return assessment.concatenate(list(self._stream(inputs, search, preview)))
+
+    def stream(self, inputs: Any, **search: Unpack[SearchOptions]) -> Iterator[Assessment]:
+        """What `assess` gives, for a few thousand inputs at a time, so that memory stays bounded.
+
+        The assessments keep no copy of the inputs, so their figures show only training examples.
+        """
+        return self._stream(inputs, search)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -195,16 +197,10 @@ class Monitor:
         """
         from layerknn.evaluate import evaluate, mahalanobis_layer
 
-        detector = self._fitted()
-        stream = self._search_for(detector, test_data, search, labelled=True)
-        found = blocks.gathered(stream, [mahalanobis_layer(self.repository)])
-        return evaluate(
-            detector,
-            *_rows(found),
-            repository=self.repository,
-            activations=found.activations,
-            max_risk=max_risk,
-        )
+        judge, rows = self._judge(), self._folder.rows
+        layers = [mahalanobis_layer(rows, judge.classes)]
+        blocks = self._observe_for(judge, test_data, search, labels=True, layers=layers)
+        return evaluate(judge, concatenate(list(blocks)), rows, max_risk)
 
     def report(
         self,
@@ -219,102 +215,52 @@ class Monitor:
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
         """
-        detector, target = self._fitted(), document.destination(path)
-        found = blocks.gathered(self._search_for(detector, inputs, search, None, previews))
-        rows = found.table, found.activations.outputs, found.labels, found.ids, found.previews
-        document.write(target, self.repository, detector, *rows, search)
+        judge, target = self._judge(), document.destination(path)
+        preview = self._previewer if previews else None
+        blocks = self._observe_for(judge, inputs, search, labels=None, preview=preview)
+        document.write(target, self._folder, judge, concatenate(list(blocks)), search)
         return target
 
     def __repr__(self) -> str:
         return f"Monitor({self.repository!r}, {self.detector or 'not fitted'})"
 
-    def _search(
-        self,
-        data: Any,
-        k: int,
-        options: SearchOptions,
-        labelled: bool | None,
-        previews: bool = False,
-    ) -> Iterator[Block]:
-        self._check_model()
-        stream = Data(data, self._batch_size)
-        preview = self._previewer if previews else None
-        return blocks.searched(
-            self.repository, self._capturer, stream, k, options, labelled, preview
-        )
+    def _stream(
+        self, inputs: Any, search: SearchOptions, preview: Any = None
+    ) -> Iterator[Assessment]:
+        judge = self._judge()
+        blocks = self._observe_for(judge, inputs, search, preview=preview)
+        return (judge.assess(seen, self._folder) for seen in blocks)
 
-    def _search_for(
-        self,
-        detector: Detector,
-        data: Any,
-        options: SearchOptions,
-        labelled: bool | None = False,
-        previews: bool = False,
-    ) -> Iterator[Block]:
-        return self._search(data, detector.k, self._options(options), labelled, previews)
+    def _observe(self, data: Any, wanted: Wanted) -> Iterator[Observation]:
+        return observing.observe(self._folder, self._capturer, Data(data, self._batch_size), wanted)
+
+    def _observe_for(
+        self, judge: Judge, data: Any, search: SearchOptions, **more: Any
+    ) -> Iterator[Observation]:
+        return self._observe(data, Wanted(judge.k, self._options(search), judge.observe, **more))
 
     def _options(self, given: SearchOptions) -> SearchOptions:
         """The search mode is the detector's, unless `given` says otherwise."""
-        known = SearchOptions.__annotations__
-        if unknown := [name for name in given if name not in known]:
-            raise ArgumentError(
-                f"This method has no argument {some(unknown)}. The search options are "
-                f"{some(known)}, and k is set by fit."
-            )
-        return {"approximate": bool(self.detector and self.detector._origin.approximate), **given}
+        options.check(given)
+        return {"approximate": bool(self.detector and self._judge().origin.approximate), **given}
 
-    def _check_model(self) -> None:
-        model, recipe = self._capturer.model, self._capturer.recipe
-        if model.framework != recipe.framework:
-            raise ArgumentError(
-                f"{self.repository.path} was built with a {recipe.framework} model, and this is a "
-                f"{model.framework} model. Pass that one, or build again with this one."
-            )
-        if model.fingerprint() != recipe.fingerprint:
-            raise ArgumentError(
-                f"The model has other weights than {self.repository.path} was built with. Load the "
-                "same weights in the same precision, or build again with this model."
-            )
-
-    def _fitted(self) -> Detector:
+    def _judge(self) -> Judge:
         if self.detector is None:
             raise Error(self._unfitted)
-        return self.detector
+        return judge_of(self.detector)
 
-    def _keep(self, detector: Detector, amending: bool) -> Self:
-        self._file.save(detector, amending)
-        self.detector = detector
+    def _keep(self, judge: Judge, amending: bool) -> Self:
+        self._folder.save_detector(judge.save, amending)
+        self.detector = Detector(judge)
         return self
 
 
-def _rows(found: Block, rows: Any = slice(None)) -> tuple[Any, Any, Any]:
-    """The table, outputs and labels of some rows of a labelled block."""
-    assert found.labels is not None
-    return found.table[rows], found.activations.outputs[rows], found.labels[rows]
-
-
-def _warn_of_lost_guarantees(old: Detector | None, new: Detector) -> None:
-    lost = []
-    if old and old._budget and not new._budget:
-        lost.append(f"max_risk={old._budget.max_risk:g}")
-    if old and old._coverage and not new._coverage:
-        lost.append(f"coverage={old._coverage.coverage:g}")
+def _warn_of_lost_guarantees(old: Judge, new: Judge) -> None:
+    lost: list[object] = []
+    if old.budget and not new.budget:
+        lost += [" and ", Option("max_risk", old.budget.max_risk)]
+    if old.coverage and not new.coverage:
+        lost += [" and ", Option("coverage", old.coverage.coverage)]
     if lost:
-        warnings.warn(
-            f"The previous detector had {' and '.join(lost)}, and the new one has not. To keep a "
-            "guarantee, give it to fit again.",
-            stacklevel=3,
-        )
-
-
-# The detector checks these too, but only after the data has been captured and searched.
-def _check_choice(name: str, value: Any, allowed: list[str]) -> None:
-    if value not in allowed:
-        raise ArgumentError(f"{name} must be one of {some(allowed)}, not {value!r}.")
-
-
-def _check_guarantees(max_risk: Any, confidence_level: Any, coverage: Any) -> None:
-    checks.proportion(confidence_level, "confidence_level")
-    for name, value in (("max_risk", max_risk), ("coverage", coverage)):
-        if value is not None:
-            checks.proportion(value, name)
+        remedy = ", and the new one has not. To keep a guarantee, give it to fit again."
+        warn("The previous detector had ", *lost[1:], remedy, stacklevel=3)

@@ -1,12 +1,11 @@
 """The part of the label audit that a report has time for."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from layerknn.detect.audit import audit_rows
-from layerknn.repository import Repository
+from layerknn.backends.options import SearchOptions
+from layerknn.curate.audit import audit_rows
+from layerknn.rows import StoredRows
 
 # Auditing a row compares it with every other. This bounds the values compared in all.
 MOST_WORK = 10**13
@@ -17,13 +16,13 @@ SUSPECTS = 100
 K = 20
 
 
-def bounded_audit(repository: Repository, first: np.ndarray, search: Any) -> pd.DataFrame:
+def bounded_audit(rows: StoredRows, first: np.ndarray, search: SearchOptions) -> pd.DataFrame:
     """Audits every row or, if there are too many, the ids `first` and then a random sample."""
-    count = len(repository)
-    work = count * sum(max(width, LEAST_WIDTH) for width in repository._widths.values())
+    count = len(rows)
+    work = count * sum(max(width, LEAST_WIDTH) for width in rows.widths.values())
     allowed = min(max(MOST_WORK // work, LEAST_ROWS), MOST_ROWS)
-    wanted = np.append(repository._positions(first), np.random.default_rng(0).permutation(count))
-    return audit_rows(repository, np.sort(pd.unique(wanted)[:allowed]), **search)
+    wanted = np.append(rows.positions(first), np.random.default_rng(0).permutation(count))
+    return audit_rows(rows, np.sort(pd.unique(wanted)[:allowed]), search)
 
 
 def most_suspect(audit: pd.DataFrame) -> pd.DataFrame:

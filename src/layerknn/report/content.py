@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from layerknn.backends.options import SearchOptions
 from layerknn.detect import Assessment
 from layerknn.report import audit, overview, story
 from layerknn.report.gallery import Gallery, for_page, is_tiny
-from layerknn.repository import Repository
+from layerknn.rows import StoredRows
 
 # A model with very many layers gets fewer predictions in detail.
 DETAILED_LAYERS = 4_000
@@ -39,7 +40,6 @@ class Content:
     Args:
         result: The predictions.
         classes: A text for each class.
-        ids: The inputs' ids.
         labels: Their true classes, if known.
     """
 
@@ -47,7 +47,6 @@ class Content:
         self,
         result: Assessment,
         classes: Sequence[str],
-        ids: np.ndarray,
         labels: np.ndarray | None,
         limits: Limits,
     ) -> None:
@@ -59,9 +58,7 @@ class Content:
         self._detailed = pd.unique(
             np.append(self._doubtful, strange[overview.unlike(result)[strange]])
         )
-        self._queue = _queue(
-            result, pd.unique(np.append(order[:listed], self._detailed)), ids, labels
-        )
+        self._queue = _queue(result, pd.unique(np.append(order[:listed], self._detailed)), labels)
         self._rows: dict[Any, dict[str, Any]] = {}
         self._numbers: dict[Any, int] = {}
         # Each training row's claim on the page's room and the audit's time: the lowest goes first.
@@ -72,17 +69,17 @@ class Content:
         for place, index in enumerate(self._detailed):
             self._queue[index] |= self._evidence(result[index], place)
 
-    def add_audit(self, repository: Repository, search: Any) -> None:
+    def add_audit(self, rows: StoredRows, search: SearchOptions) -> None:
         """Marks the neighbours whose own labels look wrong, and lists the most suspect rows."""
-        found = audit.bounded_audit(repository, np.array(self._by_claim()), search)
+        found = audit.bounded_audit(rows, np.array(self._by_claim()), search)
         self._audit = {
-            "rows": len(repository),
+            "rows": len(rows),
             "audited": len(found),
             "flagged": int(found["flagged"].sum()),
         }
         suspects = audit.most_suspect(found)
-        positions = repository._positions(suspects["id"].tolist() or repository.ids[:0])
-        table = repository._leave_one_out(min(audit.K, len(repository) - 1), positions, **search)
+        positions = rows.positions(suspects["id"].tolist() or rows.ids[:0])
+        table = rows.leave_one_out(min(audit.K, len(rows) - 1), positions, search)
         for place, suspect in enumerate(suspects.to_dict("records")):
             ids, labels, distances = table.ids[place], table.labels[place], table.distances[place]
             support = (labels == suspect["suggested_label"]).sum(axis=1)
@@ -187,12 +184,12 @@ class Content:
 
 
 def _queue(
-    result: Assessment, listed: np.ndarray, ids: np.ndarray, labels: np.ndarray | None
+    result: Assessment, listed: np.ndarray, labels: np.ndarray | None
 ) -> dict[int, dict[str, Any]]:
     review, unlike = overview.to_review(result), overview.unlike(result)
     return {
         index: {
-            "id": str(ids[index]),
+            "id": str(result.ids[index]),
             "index": index,
             "class": int(result.prediction[index]),
             "softmax": round(float(result.confidence[index]), 4),

@@ -9,18 +9,17 @@ import jinja2
 import numpy as np
 
 from layerknn import checks
-from layerknn.detect import Detector
-from layerknn.detect.detector import read_outputs
+from layerknn.backends.options import SearchOptions
+from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError
 from layerknn.files import replacing, writing_to
+from layerknn.observation import Observation
 from layerknn.report import overview, story
 from layerknn.report.content import Content, Limits, as_json
 from layerknn.report.gallery import Gallery
-from layerknn.repository import Repository
-from layerknn.table import NeighborTable
+from layerknn.run import RunFolder
 
 LIMITS = Limits(listed=10_000, detailed=300, size=12_000_000)
-FEATURE_NAMES = "feature_names"
 
 
 def destination(path: Any) -> Path:
@@ -35,55 +34,44 @@ def destination(path: Any) -> Path:
 
 
 def write(
-    path: Path,
-    repository: Repository,
-    detector: Detector,
-    table: NeighborTable,
-    outputs: np.ndarray,
-    labels: np.ndarray | None,
-    ids: np.ndarray,
-    previews: np.ndarray | None,
-    search: Any,
+    path: Path, folder: RunFolder, judge: Judge, seen: Observation, search: SearchOptions
 ) -> None:
-    """Reports on n inputs. Without their `previews`, the training rows' are left out as well."""
-    if not len(table):
+    """Reports on n inputs. Without their previews, the training rows' are left out as well."""
+    if not len(seen):
         raise ArgumentError("There is nothing to report: the data holds no samples.")
-    result = detector.assess(table, outputs)
-    said = read_outputs(table, outputs, detector.output_kind)
-    classes = story.class_labels(repository.class_names, said.classes)
-    content = Content(result, classes, ids, labels, LIMITS)
-    if len(repository) > 1:
-        content.add_audit(repository, search)
-    if previews is not None:
-        content.add_samples(Gallery(repository, previews))
-    names = repository.class_names or ()
+    result = judge.assess(seen)
+    classes = story.class_labels(folder.class_names, judge.classes)
+    content = Content(result, classes, seen.labels, LIMITS)
+    if len(folder.rows) > 1:
+        content.add_audit(folder.rows, search)
+    if seen.previews is not None:
+        content.add_samples(Gallery(folder.rows, seen.previews))
+    names = folder.class_names or ()
     data = content.data() | {
-        "revision": repository._origin.revision,
+        "revision": folder.rows.origin.revision,
         # What `layerknn relabel` reads as each class: its name, unless two classes share that.
         "spellings": [
             name if name in names[index : index + 1] else str(index)
             for index, name in enumerate(classes)
         ],
     }
-    page = render(data, repository, overview.summary(result, said, labels))
+    page = render(data, folder, overview.summary(result, seen.outputs, seen.labels))
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
-def render(
-    data: dict[str, Any], repository: Repository, summary: dict[str, Any] | None = None
-) -> str:
+def render(data: dict[str, Any], folder: RunFolder, summary: dict[str, Any] | None = None) -> str:
     """The page for `data`. Without a `summary` it is the queue alone, for a notebook."""
     return (
         _templates()
         .get_template("report.html")
         .render(
             data=data,
-            json=as_json(data | {"features": repository._metadata.get(FEATURE_NAMES)}),
+            json=as_json(data | {"features": folder.feature_names}),
             summary=summary,
-            run=repository.path.resolve().name,
-            metric=repository.metric,
-            training_rows=len(repository),
+            run=folder.path.resolve().name,
+            metric=folder.rows.origin.metric,
+            training_rows=len(folder.rows),
         )
     )
 

@@ -8,9 +8,8 @@ import numpy as np
 from layerknn import checks
 from layerknn.detect import Assessment
 from layerknn.errors import ArgumentError, require
-from layerknn.report import story
 from layerknn.report.gallery import Gallery
-from layerknn.report.notebook import Display, previews_of
+from layerknn.report.notebook import exhibits
 from layerknn.report.previews import Picture, Sample
 
 if TYPE_CHECKING:
@@ -96,10 +95,8 @@ def _setting(one: Assessment) -> tuple[list[str], list[int], Gallery]:
     found, counts = np.unique(one.table.labels, return_counts=True)
     ranked = [*one.prediction, *one.second_opinion, *found[np.argsort(-counts, kind="stable")]]
     roles = list(dict.fromkeys(ranked))[: len(COLOURS)]
-    previews = previews_of(one)
-    if isinstance(one._display, Display):
-        return one._display.class_labels(), roles, Gallery(one._display.repository, previews)
-    return story.class_labels(None, max(ranked) + 1), roles, Gallery(None, previews)
+    classes, gallery = exhibits(one)
+    return classes, roles, gallery
 
 
 def _figure(width: float, height: float) -> "Figure":

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from layerknn.report import colours, previews
+from layerknn.report.previewer import Preview
 from layerknn.report.previews import Picture, Sample
-from layerknn.repository import Repository
+from layerknn.rows import StoredRows
 
 # The normalisation is worked out from this many previews.
 SURVEYED = 1_000
@@ -23,25 +24,25 @@ class Gallery:
     """Reads previews, with images in their true colours.
 
     Attributes:
-        repository: Holds the training rows' previews. None shows none of them.
+        rows: Holds the training rows' previews. None shows none of them.
         inputs: The previews of the assessed inputs.
     """
 
-    repository: Repository | None
-    inputs: Sequence[bytes] | np.ndarray
+    rows: StoredRows | None
+    inputs: Sequence[Preview] | np.ndarray
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
         ids = np.asarray(ids)
         found = np.full(len(ids), b"", object)
-        if self.repository is not None and len(ids):
-            present = np.isin(ids, self.repository.ids)
-            found[present] = np.array(self.repository._previews(ids[present]), object)
+        if self.rows is not None and len(ids):
+            present = np.isin(ids, self.rows.ids)
+            found[present] = np.array(self.rows.previews(ids[present]), object)
         return found.tolist()
 
-    def read(self, preview: bytes) -> Sample | None:
+    def read(self, preview: Preview) -> Sample | None:
         """What a preview shows."""
-        sample = previews.read(preview)
+        sample = previews.read(bytes(preview))
         if not isinstance(sample, Picture) or sample.span is None:
             return sample
         known = self._scales if sample.pixels.shape[2] in self._scales else colours.scales([sample])
@@ -50,8 +51,8 @@ class Gallery:
     @cached_property
     def _scales(self) -> dict[int, colours.Scale]:
         """The training rows decide, so that an unusually dark input stays dark."""
-        inputs = _spread(self.inputs)
-        training = () if self.repository is None else self.stored(_spread(self.repository.ids))
+        inputs = map(bytes, _spread(self.inputs))
+        training = () if self.rows is None else self.stored(_spread(self.rows.ids))
         of_inputs, of_training = (colours.scales(map(previews.read, x)) for x in (inputs, training))
         return of_inputs | of_training
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.detect import Assessment
-from layerknn.detect.outputs import Outputs
+from layerknn.detect.assessment import Assessment, background_of
 from layerknn.evaluate import baselines
 from layerknn.evaluate.comparison import layer_signal
 from layerknn.evaluate.metrics import Ranking
+from layerknn.outputs import Outputs
 
 # Of inputs that are like the held-out data, this share is called unlike it by chance.
 UNLIKE_P = 0.01
@@ -46,8 +46,8 @@ def summary(result: Assessment, said: Outputs, labels: np.ndarray | None) -> dic
         "review": group(review),
         "unlike": group(unlike(result)),
         "unlike_p": UNLIKE_P,
-        "budget": result._budget,
-        "coverage": result._coverage,
+        "budget": background_of(result).budget,
+        "coverage": background_of(result).coverage,
         "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
         "classes": [
             {"index": index, "review": int(review[rows].sum()), **group(rows)}

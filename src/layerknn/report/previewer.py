@@ -2,30 +2,50 @@
 
 import os
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from copy import copy
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from layerknn import checks
-from layerknn.capturing.batches import Batch, arrays_of, is_array
-from layerknn.capturing.frameworks import Model
+from layerknn.capturing.batches import Batch, arrays_of, is_array, map_inputs
 from layerknn.report import previews
 
 # Smaller matrices are more likely to be a few features over time than an image.
 LEAST_SIDE = 8
+POSTPONED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """The preview of one sample of a batch. `bytes` makes it, together with the batch's others."""
+
+    make: Callable[[], list[bytes]]
+    position: int
+
+    def __bytes__(self) -> bytes:
+        return self.make()[self.position]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+Preview = bytes | Postponed
 
 
 class Previewer:
     """Makes a preview of each sample: from the batch's `text` or `image`, or else its inputs.
 
     Args:
-        model: The adapted model. A Hugging Face one names the tokenizer that reads token ids.
+        model: The framework's own model. A Hugging Face one names the tokenizer for token ids.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model: Any = getattr(model, "_model", None)
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def __call__(self, batch: Batch) -> list[bytes]:
         for key, originals in batch.originals.items():
@@ -51,6 +71,23 @@ class Previewer:
                     return [previews.of_numbers(row[None, mask])[0] for row, mask in pairs]
         return _of_array(main)
 
+    def postponing(self, room: int = POSTPONED_BYTES) -> Callable[[Batch], Sequence[Preview]]:
+        """For previews that may never be shown: keeps a copy of each batch while there is `room`.
+
+        A copy costs far less than a preview, but it is larger.
+        """
+
+        def preview(batch: Batch) -> Sequence[Preview]:
+            nonlocal room
+            room -= sum(map(_size, (*arrays_of(batch.inputs), *batch.originals.values())))
+            if room < 0:
+                return self(batch)
+            kept = Batch(map_inputs(_copy, batch.inputs), originals=_copy(batch.originals))
+            make = cache(partial(self, kept))
+            return [Postponed(make, position) for position in range(len(batch))]
+
+        return preview
+
     @cached_property
     def _tokenizer(self) -> Any:
         """The tokenizer that lies beside the model's weights. Nothing is downloaded."""
@@ -66,6 +103,23 @@ class Previewer:
                     )
                 break
         return None
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_size, value))
+    if isinstance(value, Image.Image):
+        return 4 * value.width * value.height
+    return getattr(value, "nbytes", None) or sys.getsizeof(value)
+
+
+def _copy(value: Any) -> Any:
+    """A tensor's slice would be copied with all of its storage."""
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_copy, value))
+    return value.detach().clone() if hasattr(value, "detach") else copy(value)
 
 
 def _of_text(text: Any) -> bytes:

@@ -10,9 +10,9 @@ from layerknn.search.codes import Level, encode, panels
 from layerknn.search.compiled import aligned, read_only
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
-from layerknn.search.runs import Arrays, Layout, Run
 from layerknn.search.scan import scan
 from layerknn.search.simd import TILE
+from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
 # Change the name whenever the meaning of the derived arrays changes.
@@ -20,12 +20,12 @@ _NAME = "cascade1"
 
 
 class Cascade:
-    """The codes of one run. The coarsest level is scanned; the others check its survivors."""
+    """The codes of one slab. The coarsest level is scanned; the others check its survivors."""
 
-    def __init__(self, run: Run, metric: str, workers: Workers) -> None:
-        self.run = run
+    def __init__(self, slab: Slab, metric: str, workers: Workers) -> None:
+        self.slab = slab
         self._metric = metric
-        self.arrays = arrays = run.derived(_NAME, lambda: self._recipe(workers))
+        self.arrays = arrays = slab.derived(_NAME, lambda: self._recipe(workers))
         self._use(
             [
                 Level(arrays[f"group{i}"], arrays[f"offset{i}"], arrays[f"span{i}"], step)
@@ -49,10 +49,10 @@ class Cascade:
     ) -> Pairs:
         """Fills `bounds` and `minima` for some tiles, and says how to refine them."""
         coarse, finer = self._encode(queries)
-        run, arrays = self.run, self.arrays
+        slab, arrays = self.slab, self.arrays
         scan(arrays["panels"][tiles], arrays["panel_terms"][tiles], *coarse, bounds, minima, stop)
         stored = self._edges, arrays["codes"], arrays["terms"]
-        return Pairs.of(METRICS.index(self._metric), queries, run, *stored, *finer)
+        return Pairs.of(METRICS.index(self._metric), queries, slab, *stored, *finer)
 
     def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """The codes and terms of the coarsest level, and those of the others side by side."""
@@ -66,21 +66,23 @@ class Cascade:
         return coarse, (read_only(codes), read_only(terms))
 
     def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
-        run = self.run
-        self._use(planning.plan(run.sample(planning.SAMPLE_ROWS), run.rows, self._metric, workers))
+        slab = self.slab
+        self._use(
+            planning.plan(slab.sample(planning.SAMPLE_ROWS), slab.rows, self._metric, workers)
+        )
         grids = {"steps": np.array([level.step for level in self.levels])}
         for i, level in enumerate(self.levels):
             grids |= {f"group{i}": level.group, f"offset{i}": level.offset, f"span{i}": level.span}
         layout = {name: (array.dtype.str, array.shape) for name, array in grids.items()} | {
-            "panels": ("u1", (run.tiles, TILE * self._width)),
-            "panel_terms": ("f4", (run.tiles, 3, TILE)),
-            "codes": ("u1", (run.rows, int(self._edges[-1]))),
-            "terms": ("f4", (run.rows, len(self.levels) - 1, 3)),
+            "panels": ("u1", (slab.tiles, TILE * self._width)),
+            "panel_terms": ("f4", (slab.tiles, 3, TILE)),
+            "codes": ("u1", (slab.rows, int(self._edges[-1]))),
+            "terms": ("f4", (slab.rows, len(self.levels) - 1, 3)),
         }
 
         def piece(rows: slice) -> Arrays:
-            coarse, finer = self._encode(run.sound(run.read(rows)))
+            coarse, finer = self._encode(slab.sound(slab.read(rows)))
             names = "panels", "panel_terms", "codes", "terms"
             return dict(zip(names, (*panels(*coarse), *finer), strict=True))
 
-        return layout, chain([grids], workers.map(piece, run.pieces(2**22)))
+        return layout, chain([grids], workers.map(piece, slab.pieces(2**22)))

@@ -1,4 +1,4 @@
-"""The approximate index of one run: its rows, clustered into cells by k-means on their byte codes.
+"""The approximate index of one slab: its rows, clustered by k-means on their byte codes.
 
 Every metric clusters by the L1 distance between codes (of unit vectors, for cosine). That is fast,
 and being integer arithmetic, it gives a query the same cells in any batch.
@@ -12,13 +12,15 @@ import numpy as np
 
 from layerknn.search.codes import Level, encode, panels
 from layerknn.search.compiled import kernel
-from layerknn.search.runs import Arrays, Layout, Run
 from layerknn.search.scan import all_bounds, panel_bounds
 from layerknn.search.simd import TILE
+from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
 # Change the name whenever the meaning of the derived arrays changes.
 NAME = "cells2"
+# Any other metric is searched exactly.
+METRICS = ("braycurtis", "manhattan", "euclidean", "cosine")
 CELL_ROWS = 128
 _ROUNDS = 6
 _TRAINING_BYTES = 2**26
@@ -29,20 +31,20 @@ Coded = tuple[np.ndarray, np.ndarray]
 
 
 class Cells:
-    """The cells of one run. Each fills whole tiles.
+    """The cells of one slab. Each fills whole tiles.
 
     Attributes:
         arrays: `centres` and `centre_terms` are the cells' panels. `first` is each cell's first
-            tile, and `rows` has the run's row in each place of a tile, or −1. Bray-Curtis and
+            tile, and `rows` has the slab's row in each place of a tile, or −1. Bray-Curtis and
             Manhattan add those rows' `panels` and `panel_terms`; the others, a factor per row in
             `scales`.
     """
 
-    def __init__(self, run: Run, metric: str, workers: Workers) -> None:
-        self.run = run
+    def __init__(self, slab: Slab, metric: str, workers: Workers) -> None:
+        self.slab = slab
         self.metric = metric
         self.coded = metric in ("braycurtis", "manhattan")
-        self.arrays = arrays = run.derived(NAME, lambda: self._recipe(workers))
+        self.arrays = arrays = slab.derived(NAME, lambda: self._recipe(workers))
         self._level = Level(arrays["group"], arrays["offset"], arrays["span"], arrays["step"][0])
 
     def prepared(self, vectors: np.ndarray) -> np.ndarray:
@@ -69,9 +71,9 @@ class Cells:
         return chosen.argsort(kind="stable") // count, starts
 
     def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
-        run = self.run
-        sample = self.prepared(run.sample(512))
-        level = self._level = Level.learn(sample, np.arange(run.width, dtype=np.int32))
+        slab = self.slab
+        sample = self.prepared(slab.sample(512))
+        level = self._level = Level.learn(sample, np.arange(slab.width, dtype=np.int32))
         centres = self._centres(workers)
 
         def assign(rows: slice) -> np.ndarray:
@@ -82,31 +84,31 @@ class Cells:
         first = np.cumsum([0, *-(-sizes // TILE)])
         padding = np.repeat(TILE * first[:-1] - (np.cumsum(sizes) - sizes), sizes)
         rows = np.full((first[-1], TILE), -1, np.int32)
-        rows.flat[np.arange(run.rows) + padding] = np.argsort(cell, kind="stable")
+        rows.flat[np.arange(slab.rows) + padding] = np.argsort(cell, kind="stable")
         small = {"group": level.group, "offset": level.offset, "span": level.span}
         small |= {"step": np.array([level.step]), "first": first, "rows": rows}
         kept = panels(*_estimating((centres[0][used], centres[1][used])))
         small |= dict(zip(("centres", "centre_terms"), kept, strict=True))
         layout = {name: (array.dtype.str, array.shape) for name, array in small.items()}
         if not self.coded:
-            layout["scales"] = "f4", (run.rows,)
+            layout["scales"] = "f4", (slab.rows,)
             return layout, chain([small], workers.map(self._scales, self._pieces()))
         layout["panels"] = "u1", (len(rows), TILE * level.width(8))
         layout["panel_terms"] = "f4", (len(rows), 3, TILE)
-        groups = np.array_split(rows, min(len(rows), -(-rows.size * run.width // _PIECE_VALUES)))
+        groups = np.array_split(rows, min(len(rows), -(-rows.size * slab.width // _PIECE_VALUES)))
         return layout, chain([small], workers.map(self._panels, groups))
 
     def _centres(self, workers: Workers) -> Coded:
         """A few rounds of Lloyd's algorithm on a seeded sample."""
-        run, random = self.run, np.random.default_rng(0)
-        count = min(-(-run.rows // 2), max(_TRAINING_BYTES // run.width, TILE))
-        chosen = np.sort(random.choice(run.rows, count, replace=False))
+        slab, random = self.slab, np.random.default_rng(0)
+        count = min(-(-slab.rows // 2), max(_TRAINING_BYTES // slab.width, TILE))
+        chosen = np.sort(random.choice(slab.rows, count, replace=False))
         groups = np.array_split(
-            chosen, min(count, -(-count * max(run.width, 512) // _PIECE_VALUES))
+            chosen, min(count, -(-count * max(slab.width, 512) // _PIECE_VALUES))
         )
         parts = list(workers.map(self._encoded, groups))
         codes, terms = map(np.concatenate, zip(*parts, strict=True))
-        seeds = random.choice(count, min(count, -(-run.rows // CELL_ROWS)), replace=False)
+        seeds = random.choice(count, min(count, -(-slab.rows // CELL_ROWS)), replace=False)
         centres = codes[seeds], terms[seeds]
         for left in range(_ROUNDS, 0, -1):
             cell = np.concatenate(list(workers.map(partial(_closest, centres), parts)))
@@ -126,24 +128,24 @@ class Cells:
         return centres
 
     def _pieces(self) -> Iterator[slice]:
-        return self.run.pieces(_PIECE_VALUES * min(self.run.width, 512) // 512)
+        return self.slab.pieces(_PIECE_VALUES * min(self.slab.width, 512) // 512)
 
     def _encoded(self, rows: slice | np.ndarray) -> Coded:
-        run = self.run
+        slab = self.slab
         if isinstance(rows, slice):
-            return self.encode(self.prepared(run.sound(run.read(rows))))
-        vectors = np.empty((len(rows), run.width), np.float32)
-        for part, start in zip(run.parts, run.starts, strict=False):
+            return self.encode(self.prepared(slab.sound(slab.read(rows))))
+        vectors = np.empty((len(rows), slab.width), np.float32)
+        for part, start in zip(slab.parts, slab.starts, strict=False):
             inside = (start <= rows) & (rows < start + len(part))
             vectors[inside] = part[rows[inside] - start]
-        return self.encode(self.prepared(run.sound(vectors)))
+        return self.encode(self.prepared(slab.sound(vectors)))
 
     def _panels(self, rows: np.ndarray) -> Arrays:
         codes, terms = self._encoded(np.maximum(rows.ravel(), 0))
         return dict(zip(("panels", "panel_terms"), panels(codes, terms), strict=True))
 
     def _scales(self, rows: slice) -> Arrays:
-        vectors = self.run.read(rows)
+        vectors = self.slab.read(rows)
         scales = _inverse_norms(vectors) if self.metric == "cosine" else np.ones(len(vectors))
         with np.errstate(over="ignore"):
             return {"scales": scales.astype(np.float32)}

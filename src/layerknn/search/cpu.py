@@ -11,13 +11,14 @@ from layerknn.progress import progress
 from layerknn.search import nearest
 from layerknn.search.cascade import Cascade
 from layerknn.search.compiled import read_only
+from layerknn.search.plain import Plain
 from layerknn.search.product import Product
 from layerknn.search.refine import refine
-from layerknn.search.runs import Run
 from layerknn.search.simd import QUERIES, TILE
+from layerknn.search.slabs import Slab
 from layerknn.search.workers import Workers
 
-Index = Cascade | Product
+Index = Cascade | Product | Plain
 INDEXES: dict[str, type[Index]] = {
     "braycurtis": Cascade,
     "manhattan": Cascade,
@@ -30,9 +31,9 @@ WORKING_BYTES = 2**29
 _LONG = 10**12
 
 
-def index(run: Run, metric: str, workers: Workers) -> Index:
-    """Loads or derives what the search needs for `run`."""
-    return INDEXES[metric](run, metric, workers)
+def index(slab: Slab, metric: str, workers: Workers) -> Index:
+    """Loads or derives what the search needs for `slab`."""
+    return INDEXES.get(metric, Plain)(slab, metric, workers)
 
 
 class _Task(NamedTuple):
@@ -43,7 +44,7 @@ class _Task(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        rows = min(self.tiles.stop * TILE, self.index_.run.rows) - self.tiles.start * TILE
+        rows = min(self.tiles.stop * TILE, self.index_.slab.rows) - self.tiles.start * TILE
         return rows * (self.queries.stop - self.queries.start)
 
 
@@ -60,10 +61,10 @@ def search(
     """The sorted keys (see `nearest`) of the `k` nearest rows, of shape (n, layers, k).
 
     Args:
-        indexes: For each run, its index of each layer. A run is finished for all queries before
+        indexes: For each slab, its index of each layer. A slab is finished for all queries before
             the next is read, so a repository that is larger than memory is read once.
         queries: For each layer, finite numbers with one entry per query.
-        rows: The rows to search of each run. They start and stop between tiles.
+        rows: The rows to search of each slab. They start and stop between tiles.
         heaps: What other rows gave, (layers, n, k). They are improved in place.
     """
     count = len(queries[0])
@@ -71,22 +72,22 @@ def search(
     lock = threading.Lock()
 
     def perform(task: _Task) -> int:
-        run, best = task.index_.run, kept[task.layer, task.queries]
+        slab, best = task.index_.slab, kept[task.layer, task.queries]
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
-        block = read_only(block.reshape(len(best), run.width))
+        block = read_only(block.reshape(len(best), slab.width))
         bounds = workers.scratch((task.tiles.stop - task.tiles.start, len(best), TILE))
         minima = np.empty(bounds.shape[:2], np.int32)
         pairs = task.index_.bound(block, task.tiles, bounds, minima, workers.stop)
-        first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, run.rows)
+        first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, slab.rows)
         with lock:
             found = best.copy()
         if not workers.stop[0]:
             refine(pairs, first, bounds, minima, found, workers.stop)
         with lock:
-            nearest.merge(best, found, run.position + first, run.position + stop)
+            nearest.merge(best, found, slab.position + first, slab.position + stop)
         return task.pairs * task.index_.cost
 
-    total = count * sum(index.cost * _size(index, rows) for run in indexes for index in run)
+    total = count * sum(index.cost * _size(index, rows) for slab in indexes for index in slab)
     tasks = _tasks(indexes, count, k, total, workers.threads, rows, working_bytes)
     finished = 0
     with progress("Searching", count, "inputs", hidden=total < _LONG * workers.threads) as bar:
@@ -97,7 +98,7 @@ def search(
 
 
 def _size(index: Index, rows: slice) -> int:
-    return len(range(index.run.rows)[rows])
+    return len(range(index.slab.rows)[rows])
 
 
 def _tasks(
@@ -109,8 +110,8 @@ def _tasks(
     rows: slice,
     working_bytes: int,
 ) -> Iterator[_Task]:
-    for run in indexes if count else ():
-        for layer, index in sorted(enumerate(run), key=lambda entry: -entry[1].cost):
+    for slab in indexes if count else ():
+        for layer, index in sorted(enumerate(slab), key=lambda entry: -entry[1].cost):
             size, first = _size(index, rows), (rows.start or 0) // TILE
             # No task should be much over one thread's share, or the others would wait for it.
             shares = int(np.ceil(count * index.cost * size * threads / total - 0.1))
@@ -124,7 +125,7 @@ def _tasks(
 
 def _block_size(index: Index, rows: int, k: int, working_bytes: int) -> int:
     """Wide layers want many queries per row read; narrow ones, bounds that stay in cache."""
-    per_query = 5 * rows + 12 * index.run.width + 32 * k
+    per_query = 5 * rows + 12 * index.slab.width + 32 * k
     wanted = min(max(index.cost // 4, 2**21 // rows), 512)
     return max(1, min(wanted, working_bytes // per_query))
 

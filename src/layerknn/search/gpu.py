@@ -14,7 +14,7 @@ from layerknn.errors import ArgumentError, require
 from layerknn.search import nearest
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs, measure
-from layerknn.search.runs import Run
+from layerknn.search.slabs import Slab
 
 torch = require("torch", "torch")
 
@@ -35,19 +35,19 @@ def checked(device: Any) -> Any:
 
 
 def search(
-    runs: Sequence[Sequence[Run]], queries: Sequence[np.ndarray], k: int, metric: str, device: Any
+    slabs: Sequence[Sequence[Slab]], queries: Sequence[np.ndarray], k: int, metric: str, device: Any
 ) -> np.ndarray:
-    """What `cpu.search` returns, from each run's `Run` of each layer."""
+    """What `cpu.search` returns, from the slabs of each span of rows."""
     heaps = np.full((len(queries), len(queries[0]), k), nearest.EMPTY)
     with torch.no_grad():
-        for layers in runs:
-            for run, vectors, best in zip(layers, queries, heaps, strict=True):
-                step = max(1, TILE_VALUES // max(run.width, run.rows))
+        for layers in slabs:
+            for slab, vectors, best in zip(layers, queries, heaps, strict=True):
+                step = max(1, TILE_VALUES // max(slab.width, slab.rows))
                 for start in range(0, len(vectors), step):
                     block = slice(start, start + step)
                     _search_block(
-                        Pairs.of(METRICS.index(metric), vectors[block], run),
-                        run,
+                        Pairs.of(METRICS.index(metric), vectors[block], slab),
+                        slab,
                         best[block],
                         device,
                     )
@@ -55,17 +55,18 @@ def search(
     return heaps.transpose(1, 0, 2)
 
 
-def _search_block(pairs: Pairs, run: Run, heaps: np.ndarray, device: Any) -> None:
+def _search_block(pairs: Pairs, slab: Slab, heaps: np.ndarray, device: Any) -> None:
     queries = torch.tensor(pairs.queries, device=device)
     tiles = (
-        torch.tensor(run.sound(run.read(rows)), device=device) for rows in run.pieces(TILE_VALUES)
+        torch.tensor(slab.sound(slab.read(rows)), device=device)
+        for rows in slab.pieces(TILE_VALUES)
     )
     bounds = torch.cat([_bounds(METRICS[pairs.metric], queries, tile) for tile in tiles], dim=1)
-    positions = torch.arange(run.position, run.position + run.rows, device=device)
+    positions = torch.arange(slab.position, slab.position + slab.rows, device=device)
     keys = bounds.view(torch.int32).long() << 32 | positions
     owners, done, count = np.arange(len(heaps)), 0, 2 * heaps.shape[1]
-    while len(owners) and done < run.rows:
-        count = min(count, run.rows)
+    while len(owners) and done < slab.rows:
+        count = min(count, slab.rows)
         best = keys.topk(count, dim=1, largest=False).values[:, done:].cpu().numpy()
         measure(pairs, best.flatten(), owners.repeat(count - done), best.size, heaps)
         unsettled = best[:, -1] < heaps[owners, 0]
@@ -87,9 +88,11 @@ def _bounds(metric: str, queries: Any, rows: Any) -> Any:
         # float64 products are out of reach of autocast and TF32, which would void the bound.
         a, b = (torch.nn.functional.normalize(x.double(), eps=1e-300) for x in (queries, rows))
         values = 1 - error - a @ b.T
-    else:
+    elif metric == "euclidean":
         centre = rows.mean(dim=0, dtype=torch.float64)
         a, b = queries - centre, rows - centre
         squares = a.square().sum(dim=1)[:, None] + b.square().sum(dim=1)
         values = (squares * (1 - error) - 2 * a @ b.T).clamp_min(0).sqrt()
+    else:  # Without a bound, every row is measured.
+        values = rows.new_zeros(len(queries), len(rows))
     return torch.where(values > 0, values, 0).float()

@@ -16,7 +16,7 @@ _TYPICAL_K = 20
 
 
 def plan(sample: np.ndarray, rows: int, metric: str, workers: Workers) -> list[Level]:
-    """The levels for a run of `rows` rows, coarsest first. `sample` is in random order."""
+    """The levels for a slab of `rows` rows, coarsest first. `sample` is in random order."""
     width = sample.shape[1]
     finest = Level.learn(sample, np.arange(width, dtype=np.int32))
     if rows < 2 * SAMPLE_ROWS or len(sample) < 512 or width < 128:

@@ -20,7 +20,7 @@ def probe(
     cells: Cells, queries: np.ndarray, share: float, heaps: np.ndarray, stop: np.ndarray
 ) -> None:
     """Improves `heaps`, (queries, k), with the rows of each query's nearest `share` of cells."""
-    pairs, arrays = Pairs.of(METRICS.index(cells.metric), queries, cells.run), cells.arrays
+    pairs, arrays = Pairs.of(METRICS.index(cells.metric), queries, cells.slab), cells.arrays
     prepared = read_only(cells.prepared(pairs.queries))
     coded = cells.encode(prepared)
     tiles = arrays["first"], arrays["rows"], stop

@@ -25,8 +25,8 @@ from layerknn.search import simd
 from layerknn.search.compiled import kernel
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
-from layerknn.search.runs import Arrays, Layout, Run
 from layerknn.search.simd import TILE
+from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
 # Change the name whenever the meaning of the derived arrays changes.
@@ -34,14 +34,14 @@ _NAME = "product1"
 
 
 class Product:
-    """The centre of one run, and what each of its rows adds to a bound."""
+    """The centre of one slab, and what each of its rows adds to a bound."""
 
-    def __init__(self, run: Run, metric: str, workers: Workers) -> None:
-        self.run = run
-        self.cost = 5 * run.width + 128
+    def __init__(self, slab: Slab, metric: str, workers: Workers) -> None:
+        self.slab = slab
+        self.cost = 5 * slab.width + 128
         self._metric = metric
         self._cosine = metric == "cosine"
-        self.arrays = run.derived(_NAME, lambda: self._recipe(workers))
+        self.arrays = slab.derived(_NAME, lambda: self._recipe(workers))
 
     def bound(
         self,
@@ -52,35 +52,35 @@ class Product:
         stop: np.ndarray,
     ) -> Pairs:
         """Fills `bounds` and `minima` for some tiles, and says how to refine them."""
-        run = self.run
+        slab = self.slab
         directions, terms = np.empty(queries.shape, np.float32), np.empty((len(queries), 2))
         _query_terms(queries, self.arrays["centre"], self._cosine, directions, terms)
         # Small enough to stay in cache, and to end soon after Ctrl-C.
-        values = min(2**20 * run.width, 2**33) // max(len(queries), 64)
+        values = min(2**20 * slab.width, 2**33) // max(len(queries), 64)
         with _BLAS.one_thread():
-            for rows in run.pieces(min(values, 2**24), tiles.start * TILE, tiles.stop * TILE):
+            for rows in slab.pieces(min(values, 2**24), tiles.start * TILE, tiles.stop * TILE):
                 if stop[0]:
                     break
-                products = directions @ run.read(rows).T
+                products = directions @ slab.read(rows).T
                 if products.shape[1] % TILE:
                     products = np.pad(products, ((0, 0), (0, -products.shape[1] % TILE)))
                 own = slice(rows.start // TILE - tiles.start, None)
                 row_terms = self.arrays["terms"][rows.start // TILE :]
                 _bounds(products, terms, row_terms, self._cosine, bounds[own], minima[own])
-        return Pairs.of(METRICS.index(self._metric), queries, run)
+        return Pairs.of(METRICS.index(self._metric), queries, slab)
 
     def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
-        run = self.run
-        sample = run.sample(255).astype(np.float64)
+        slab = self.slab
+        sample = slab.sample(255).astype(np.float64)
         if self._cosine:
             sample *= _inverse(np.linalg.norm(sample, axis=1))[:, None]
         centre = np.median(sample, axis=0)
-        rounding = (run.width + 4) * 2.0**-24
+        rounding = (slab.width + 4) * 2.0**-24
         gamma = rounding / (1 - rounding)
-        underflow = run.width * 2.0**-125
+        underflow = slab.width * 2.0**-125
 
         def piece(rows: slice) -> Arrays:
-            vectors = run.sound(run.read(rows)).astype(np.float64)
+            vectors = slab.sound(slab.read(rows)).astype(np.float64)
             norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
             if self._cosine:
                 scale = _inverse(norms)
@@ -88,13 +88,13 @@ class Product:
             else:
                 scale = np.ones(len(vectors))
                 vectors -= centre
-                constant = np.einsum("ij,ij->i", vectors, vectors) * (1 - _rounding(run.width))
+                constant = np.einsum("ij,ij->i", vectors, vectors) * (1 - _rounding(slab.width))
             terms = np.column_stack([constant, scale, (gamma * norms + underflow) * scale])
             terms = np.vstack([terms, np.tile([np.inf, 0, 0], (-len(terms) % TILE, 1))])
             return {"terms": terms.reshape(-1, TILE, 3).transpose(0, 2, 1)}
 
-        layout = {"centre": ("f8", (run.width,)), "terms": ("f8", (run.tiles, 3, TILE))}
-        return layout, chain([{"centre": centre}], workers.map(piece, run.pieces(2**20)))
+        layout = {"centre": ("f8", (slab.width,)), "terms": ("f8", (slab.tiles, 3, TILE))}
+        return layout, chain([{"centre": centre}], workers.map(piece, slab.pieces(2**20)))
 
 
 def _inverse(norms: np.ndarray) -> np.ndarray:

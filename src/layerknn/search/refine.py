@@ -12,8 +12,8 @@ from layerknn.search import simd
 from layerknn.search.codes import bound
 from layerknn.search.compiled import inlined, kernel, read_only
 from layerknn.search.nearest import POSITION, distance, keep, key
-from layerknn.search.runs import Run
 from layerknn.search.simd import TILE
+from layerknn.search.slabs import Slab
 
 _DONE = 0x7FFFFFFF
 _BATCH = 256
@@ -24,13 +24,13 @@ _NO_LEVELS = read_only(np.zeros(1, np.int64)), *_NO_CODES, *_NO_CODES
 
 
 class Pairs(NamedTuple):
-    """Some queries against the rows of a run.
+    """Some queries against the rows of a slab.
 
     Attributes:
         queries: float32 (queries, d).
-        starts: The first row of each of the run's arrays, and then the number of rows.
+        starts: The first row of each of the slab's arrays, and then the number of rows.
         addresses: Where each of those arrays is in memory.
-        position: The position of the run's first row in the repository.
+        position: The position of the slab's first row in the repository.
         edges: Where each finer level starts in a row of `codes`, and then the row's width.
         codes: The rows' finer codes side by side, coarsest first. `query_codes` is alike.
         terms: Their terms, (rows, levels, 3). `query_terms` is alike.
@@ -48,10 +48,10 @@ class Pairs(NamedTuple):
     query_terms: np.ndarray
 
     @staticmethod
-    def of(metric: int, queries: np.ndarray, run: Run, *levels: np.ndarray) -> "Pairs":
+    def of(metric: int, queries: np.ndarray, slab: Slab, *levels: np.ndarray) -> "Pairs":
         """`levels` are the fields from `edges` on, if there are finer codes."""
-        block = np.ascontiguousarray(queries, np.float32).reshape(len(queries), run.width)
-        vectors = read_only(block), run.starts, run.addresses, run.position
+        block = np.ascontiguousarray(queries, np.float32).reshape(len(queries), slab.width)
+        vectors = read_only(block), slab.starts, slab.addresses, slab.position
         return Pairs(metric, *vectors, *(levels or _NO_LEVELS))
 
 

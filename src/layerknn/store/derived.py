@@ -42,7 +42,7 @@ def load(
 ) -> dict[str, np.ndarray]:
     """Read-only arrays, from their file or else from `recipe`.
 
-    `subject` starts with the key of the run that they describe. Where the folder cannot be
+    `subject` starts with the key of the span that they describe. Where the folder cannot be
     written, a nameless temporary file holds them for as long as they are in use. Small arrays
     are not saved unless they are `costly`.
     """
@@ -81,12 +81,12 @@ def unsaved(recipe: Recipe) -> dict[str, np.ndarray]:
 
 def intact(arrays: Mapping[str, np.ndarray]) -> bool:
     """False if the arrays' file has shrunk since `load`: reading them would kill the process."""
-    content = next(iter(arrays.values())).base
+    content = next((array.base for array in arrays.values()), None)
     return not isinstance(content, mmap.mmap) or content.size() >= len(content)
 
 
 def stale(folder: Path, keys: set[str]) -> Iterator[Path]:
-    """The derived files that are unfinished, or describe none of the runs `keys`."""
+    """The derived files that are unfinished, or describe none of the spans `keys`."""
     for path in (folder / FOLDER).glob("*"):
         match = _FILE.fullmatch(path.name)
         if match and (match["key"] not in keys or path.suffix == PARTIAL):

@@ -11,7 +11,7 @@ from layerknn.files import PARTIAL, sync_folder, writing_to
 from layerknn.store import derived, shards
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
-from layerknn.store.snapshot import runs
+from layerknn.store.snapshot import spans
 
 LOCK = "write.lock"
 PATIENCE_SECONDS = 30.0
@@ -69,7 +69,7 @@ def _is_partial(path: Path) -> bool:
 def sweep(folder: Path, manifest: Manifest) -> None:
     """Deletes those of our files that `manifest` does not need. The caller holds the lock."""
     listed = {file.name for file in manifest.files}
-    keys = {run.key for run in runs(manifest.shards)}
+    keys = {span.key for span in spans(manifest.shards)}
     leftovers = [
         *(path for path in folder.glob(".*.json.*") if _is_partial(path)),
         *derived.stale(folder, keys),

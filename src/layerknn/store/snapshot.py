@@ -20,17 +20,17 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Run:
+class Span:
     """Consecutive shards that are searched as one. `key` names their vectors in derived data."""
 
     shards: range
     key: str
 
 
-def runs(listed: list[Shard]) -> list[Run]:
-    """Groups shards into runs of at most `SHARD_ROWS` rows.
+def spans(listed: list[Shard]) -> list[Span]:
+    """Groups shards into spans of at most `SHARD_ROWS` rows.
 
-    A tail of under an eighth of a run stays apart, so that a small append leaves the run's
+    A tail of under an eighth of a span stays apart, so that a small append leaves the span's
     derived data valid.
     """
     found, start, left = [], 0, sum(shard.rows for shard in listed)
@@ -39,7 +39,7 @@ def runs(listed: list[Shard]) -> list[Run]:
         while stop < len(listed) and rows + listed[stop].rows <= SHARD_ROWS and 8 * left > rows:
             rows, left, stop = rows + listed[stop].rows, left - listed[stop].rows, stop + 1
         names = "".join(shard.files["layer0"].name for shard in listed[start:stop])
-        found.append(Run(range(start, stop), hashlib.sha256(names.encode()).hexdigest()[:32]))
+        found.append(Span(range(start, stop), hashlib.sha256(names.encode()).hexdigest()[:32]))
         start = stop
     return found
 
@@ -63,7 +63,7 @@ class Snapshot:
         except OSError as error:
             raise Error(f"Cannot read the repository in {folder}: {error}.") from error
         self.starts = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
-        self.runs = runs(manifest.shards)
+        self.spans = spans(manifest.shards)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

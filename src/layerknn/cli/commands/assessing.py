@@ -11,11 +11,12 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.errors import Error
+from layerknn.loading import writing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from layerknn.cli.runs import Run
+    from layerknn.cli.jobs import Job
 
 SHOWN = 10
 
@@ -23,7 +24,7 @@ SHOWN = 10
 @options.command("assess runs/bert new.csv --out verdicts.csv", "assess runs/cnn photos/ --json")
 @options.folder
 @options.data
-@options.out_file(*output.SUFFIXES)
+@options.out_file(*writing.SUFFIXES)
 @options.running
 def assess(folder: Path, data: Path, out: Path | None, as_json: bool, **given: Any) -> None:
     """Tell which of the model's predictions to distrust.
@@ -31,13 +32,13 @@ def assess(folder: Path, data: Path, out: Path | None, as_json: bool, **given: A
     DATA needs no labels, and may be a flat folder of images. Without --out, a terminal shows the
     most doubtful predictions, and a pipe gets every row as CSV.
     """
-    from layerknn.cli.runs import open_run
+    from layerknn.cli.jobs import open_job
 
     if out and out.exists() and out.samefile(data):
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
     tally = _Tally()
-    with open_run(folder, data, given, labelled=False) as run:
-        if not output.deliver(map(tally.add, _assessed(run)), out, as_json):
+    with open_job(folder, data, given, labelled=False) as job:
+        if not output.deliver(map(tally.add, _assessed(job)), out, as_json):
             return
     accepted = "" if tally.accepted is None else f", and {tally.accepted:,} are accepted"
     output.show(
@@ -68,19 +69,18 @@ def report(
 
     Labels are used if DATA has them.
     """
-    from layerknn.cli.runs import open_run
+    from layerknn.cli.jobs import open_job
 
-    with open_run(folder, data, given, labelled=None) as run:
-        run.monitor.report(run.data, out, previews=not no_previews, **run.search)
-    output.show({"out": str(out), "samples": run.data.num_samples}, as_json, f"Wrote {out}.")
+    with open_job(folder, data, given, labelled=None) as job:
+        job.monitor.report(job.data, out, previews=not no_previews, **job.search)
+    output.show({"out": str(out), "samples": job.data.num_samples}, as_json, f"Wrote {out}.")
 
 
-def _assessed(run: "Run") -> Iterator["pd.DataFrame"]:
+def _assessed(job: "Job") -> Iterator["pd.DataFrame"]:
     """`Assessment.to_frame` block by block, with the ids and the classes' names."""
-    detector, names = run.monitor._fitted(), run.monitor.repository.class_names
-    for block in run.monitor._search_for(detector, run.data, run.search):
-        frame = detector.assess(block.table, block.activations.outputs).to_frame()
-        frame.insert(0, "id", block.ids)
+    names = job.monitor.repository.class_names
+    for result in job.monitor.stream(job.data, **job.search):
+        frame = result.to_frame().reset_index(names="id")
         if names:
             _name_classes(frame, names)
         yield frame
@@ -122,7 +122,7 @@ class _Tally:
         )
         rows = [
             {name: row.get(f"{name}_name", row[name]) for name in shown}
-            for row in output.records([frame.nlargest(SHOWN, "error_probability")])
+            for row in writing.records([frame.nlargest(SHOWN, "error_probability")])
         ]
         self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))
         return frame

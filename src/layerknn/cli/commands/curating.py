@@ -7,13 +7,14 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
+from layerknn.loading import writing
 
 SHOWN = 20
 
 
 @options.command("audit runs/bert --out suspects.csv")
 @options.folder
-@options.out_file(*output.SUFFIXES)
+@options.out_file(*writing.SUFFIXES)
 @click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
 @options.device
 @options.as_json
@@ -25,11 +26,11 @@ def audit(
     Correct the label column of the file from --out, and give it to relabel. Without --out, a
     terminal shows the most suspect rows, and a pipe gets every row as CSV.
     """
-    from layerknn.detect import audit_labels
+    from layerknn.curate import audit_labels
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)
-    frame = audit_labels(repository, device=options.search_device(device), approximate=approximate)
+    frame = audit_labels(repository, device=device, approximate=approximate)
     if names := repository.class_names:
         for column in ("label", "suggested_label"):
             frame[column] = [names[index] for index in frame[column]]
@@ -39,7 +40,7 @@ def audit(
             {"out": str(out), "samples": len(frame), "flagged": flagged},
             as_json,
             f"{flagged:,} of {len(frame):,} labels are flagged. The most suspect:\n",
-            output.table(list(output.records([frame.head(SHOWN)]))),
+            output.table(list(writing.records([frame.head(SHOWN)]))),
             f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
         )
 
@@ -57,19 +58,19 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     FILE is a table of ids and labels, such as the report's corrections or audit's file after
     editing. A label is a class's name or index. Every row is applied, or none.
     """
-    from layerknn.cli import corrections
-    from layerknn.cli.settings import Reading, Settings
-    from layerknn.monitor.detector_file import DETECTOR_FILE
+    from layerknn.loading import corrections
+    from layerknn.loading.settings import Reading
     from layerknn.repository import Repository
+    from layerknn.run import RunFolder
 
-    repository = Repository.open(folder)
-    settings = Settings.from_metadata(repository._metadata, folder)
-    found = corrections.read(file, Reading(settings, **given), repository)
+    run = RunFolder.open(folder)
+    repository, reading = Repository(run), Reading(run.settings, **given)
+    found = corrections.read(file, reading, repository.ids.tolist(), run.class_names, run.classes)
     changes = {row: label for row, label in found.items() if label != repository.labels[row]}
     if changes:
         repository.relabel(repository.ids[list(changes)], list(changes.values()))
     lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
-    if changes and (repository.path / DETECTOR_FILE).exists():
+    if changes and run.detector_file:
         lines.append(
             "Any guarantee of the detector is void until you run layerknn calibrate or fit."
         )
@@ -91,5 +92,5 @@ def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
     """Make a smaller run from the samples that matter most."""
     from layerknn.repository import Repository
 
-    facts = described(Repository.open(folder).condense(out, fraction=fraction))
+    facts = described(Repository.open(folder).condense(out, fraction=fraction).path)
     output.show(facts, as_json, sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA")

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerknn.cli import options, output
-from layerknn.cli.settings import Settings
 from layerknn.errors import Error, some
 
 if TYPE_CHECKING:
-    from layerknn.repository import Repository
+    from layerknn.run import RunFolder
 
 
 @options.command("info runs/bert --json")
@@ -17,9 +16,7 @@ if TYPE_CHECKING:
 @options.as_json
 def info(folder: Path, as_json: bool) -> None:
     """Describe a run: its model, data, layers and detector."""
-    from layerknn.repository import Repository
-
-    facts = described(Repository.open(folder))
+    facts = described(folder)
     settings = {name: value for name, value in facts["settings"].items() if value is not None}
     lines = [f"  {name.replace('_', ' ')}: {_listed(value)}" for name, value in settings.items()]
     if facts["class_names"]:
@@ -34,13 +31,12 @@ def info(folder: Path, as_json: bool) -> None:
 @options.as_json
 def verify(folder: Path, as_json: bool) -> None:
     """Check every file of a run, and name any that is damaged."""
-    from layerknn.repository import Repository
     from layerknn.store import snapshot
 
     try:
         # Opening would stop at the first damaged file.
         snapshot.verify(folder.absolute())
-        facts = described(Repository.open(folder))
+        facts = described(folder)
     except (Error, OSError) as error:
         if as_json:
             output.show(
@@ -51,18 +47,20 @@ def verify(folder: Path, as_json: bool) -> None:
     output.show(result, as_json, f"{folder} is intact: {facts['samples']:,} samples.")
 
 
-def described(repository: "Repository") -> dict[str, Any]:
+def described(path: Path) -> dict[str, Any]:
     """A run's facts as plain values."""
-    settings = Settings.from_metadata(repository._metadata, repository.path)
+    from layerknn.run import RunFolder
+
+    folder = RunFolder.open(path)
     return {
-        "path": str(repository.path),
-        "samples": len(repository),
-        "bytes": sum(shard.bytes for shard in repository._state.manifest.shards),
-        "metric": repository.metric,
-        "layers": [{"name": name, "width": width} for name, width in repository._widths.items()],
-        "class_names": repository.class_names,
-        "settings": asdict(settings),
-        "detector": _detector(repository),
+        "path": str(folder.path),
+        "samples": len(folder.rows),
+        "bytes": sum(shard.bytes for shard in folder.rows.state.manifest.shards),
+        "metric": folder.rows.origin.metric,
+        "layers": [{"name": name, "width": width} for name, width in folder.rows.widths.items()],
+        "class_names": folder.class_names,
+        "settings": asdict(folder.settings),
+        "detector": _detector(folder),
     }
 
 
@@ -97,24 +95,23 @@ def sentences(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _detector(repository: "Repository") -> dict[str, Any] | None:
-    from layerknn.detect import Detector
-    from layerknn.monitor.detector_file import DETECTOR_FILE
+def _detector(folder: "RunFolder") -> dict[str, Any] | None:
+    from layerknn.detect.judge import Judge
 
-    if not (path := repository.path / DETECTOR_FILE).exists():
+    if not folder.detector_file:
         return None
-    detector = Detector.load(path)
-    budget, sets = detector._budget, detector._coverage
+    detector = Judge.load(folder.detector_file)
+    budget, sets = detector.budget, detector.coverage
     return {
         "method": detector.method,
         "k": detector.k,
         "output_kind": detector.output_kind,
-        "approximate": detector._origin.approximate,
+        "approximate": detector.origin.approximate,
         "max_risk": budget and budget.max_risk,
         "confidence_level": budget and budget.confidence_level,
         "threshold": budget and budget.threshold,
         "coverage": sets and sets.coverage,
-        "up_to_date": detector._origin.revision == repository._origin.revision,
+        "up_to_date": detector.origin.revision == folder.rows.origin.revision,
     }
 
 

@@ -1,16 +1,14 @@
 """`fit`, `calibrate` and `evaluate`: the commands that take labelled held-out data."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
-from layerknn.cli.settings import refuse_given
-
-if TYPE_CHECKING:
-    from layerknn.repository import Repository
+from layerknn.loading import writing
+from layerknn.loading.settings import refuse_given
 
 _guarantees = options.group(
     click.option(
@@ -73,15 +71,15 @@ def fit(folder: Path, data: Path, k: int, max_risk: float | None, **given: Any) 
 
     The model must not have been trained on DATA. 500 samples do well, and a guarantee needs more.
     """
-    from layerknn.cli.runs import open_run
+    from layerknn.cli.jobs import open_job
 
     if max_risk is None:
         refuse_given(given, ["confidence_level"], "without --max-risk")
     names = ("method", "confidence_level", "coverage", "output_kind")
     chosen = {name: given[name] for name in names if given[name] is not None}
-    with open_run(folder, data, given, labelled=True, fitted=False) as run:
-        run.monitor.fit(run.data, k, max_risk, **chosen, **run.search)
-    _show_detector(run.monitor.repository, f"Fitted on {run.data.num_samples:,}", given["as_json"])
+    with open_job(folder, data, given, labelled=True, fitted=False) as job:
+        job.monitor.fit(job.data, k, max_risk, **chosen, **job.search)
+    _show_detector(folder, f"Fitted on {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
@@ -95,16 +93,14 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     DATA is labelled, and neither the model nor fit has seen it. Options that are left out keep
     their values.
     """
-    from layerknn.cli.runs import open_run
+    from layerknn.cli.jobs import open_job
 
     chosen = {name: given[name] for name in ("max_risk", "confidence_level", "coverage")}
-    with open_run(folder, data, given, labelled=True) as run:
-        if given["max_risk"] is None and run.monitor._fitted()._budget is None:
+    with open_job(folder, data, given, labelled=True) as job:
+        if given["max_risk"] is None and described(folder)["detector"]["max_risk"] is None:
             refuse_given(given, ["confidence_level"], "without --max-risk")
-        run.monitor.calibrate(run.data, **chosen, **run.search)
-    _show_detector(
-        run.monitor.repository, f"Calibrated on {run.data.num_samples:,}", given["as_json"]
-    )
+        job.monitor.calibrate(job.data, **chosen, **job.search)
+    _show_detector(folder, f"Calibrated on {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("evaluate runs/bert test.csv")
@@ -122,11 +118,11 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
 
     DATA is labelled, and neither the model nor fit has seen it.
     """
-    from layerknn.cli.runs import open_run
+    from layerknn.cli.jobs import open_job
 
-    with open_run(folder, data, given, labelled=True) as run:
-        frame = run.monitor.evaluate(run.data, max_risk=max_risk, **run.search)
-    facts = {**frame.attrs, "scores": list(output.records([frame.reset_index()]))}
+    with open_job(folder, data, given, labelled=True) as job:
+        frame = job.monitor.evaluate(job.data, max_risk=max_risk, **job.search)
+    facts = {**frame.attrs, "scores": list(writing.records([frame.reset_index()]))}
     scores = [
         {
             "score": row["score"],
@@ -150,6 +146,6 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
     )
 
 
-def _show_detector(repository: "Repository", done: str, as_json: bool) -> None:
-    facts = described(repository)
+def _show_detector(folder: Path, done: str, as_json: bool) -> None:
+    facts = described(folder)
     output.show(facts, as_json, f"{done} samples.", *sentences(facts)[1:])

@@ -1,0 +1,1 @@
+"""The data sets, models and helpers that several benchmarks use."""

@@ -1,0 +1,1 @@
+"""Where a search runs: on this machine within a memory budget, on a device or on a cluster."""

@@ -1,0 +1,55 @@
+"""Narrows many classes to the few that the model or the neighbours speak for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+MOST = 16
+FROM_MODEL = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The answers that each of n inputs chooses among.
+
+    With up to 16 classes each class is a candidate. With more, they are the model's 8 most
+    likely classes, the 8 others with the most neighbours, and last "any other class". The cost of
+    the evidence model therefore hardly grows with the number of classes.
+
+    Attributes:
+        classes: Each candidate's class, (n, m). "Any other class" has the number of classes.
+        log_probabilities: What the model gives each candidate, (n, m).
+        of_class: Each class's candidate, (n, classes).
+    """
+
+    classes: np.ndarray
+    log_probabilities: np.ndarray
+    of_class: np.ndarray
+
+    @classmethod
+    def choose(cls, labels: np.ndarray, log_probabilities: np.ndarray) -> Self:
+        """From the neighbours' labels, (n, layers, k), and the model's (n, classes)."""
+        n, count = log_probabilities.shape
+        if count <= MOST:
+            every = np.tile(np.arange(count), (n, 1))
+            return cls(every, log_probabilities, every)
+        rows = np.arange(n)[:, None]
+        votes = np.bincount((rows[:, :, None] * count + labels).ravel(), minlength=n * count)
+        # The second term is under one vote, so it only breaks ties.
+        merit = votes.reshape(n, count) + log_probabilities / 1_000
+        merit[rows, np.argpartition(log_probabilities, -FROM_MODEL)[:, -FROM_MODEL:]] = np.inf
+        chosen = np.sort(np.argpartition(merit, -MOST)[:, -MOST:])
+        of_class = np.full((n, count), MOST, np.int8)
+        of_class[rows, chosen] = np.arange(MOST)
+        rest = np.exp(log_probabilities).sum(axis=1, where=of_class == MOST)
+        return cls(
+            np.column_stack([chosen, np.full(n, count)]),
+            np.column_stack([log_probabilities[rows, chosen], np.log(rest)]),
+            of_class,
+        )
+
+    def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
+        """Each class's share, (n, classes). The model's probabilities divide "any other class"."""
+        change = np.take_along_axis(log_shares - self.log_probabilities, self.of_class, axis=1)
+        return np.exp(np.minimum(log_probabilities + change, 0))  # Rounding must not exceed 1.

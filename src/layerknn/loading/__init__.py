@@ -1,0 +1,1 @@
+"""Reads users' models, tables, archives and images."""

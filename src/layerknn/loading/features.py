@@ -1,0 +1,76 @@
+"""A table's numeric columns, as the vector that a model takes."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from layerknn.errors import Error
+from layerknn.loading.tables import Table
+
+# A point or a comma that cannot be one between thousands.
+_DECIMAL = {
+    mark: re.compile(rf"[{mark}](?!\d{{3}}\b)\d|(?:(?<![\d.,])0|\d{{4}})[{mark}]\d")
+    for mark in ".,"
+}
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_TRUTH = {"true": 1.0, "false": 0.0}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Features:
+    """The columns at `positions`. `mark` is the file's decimal mark, if some number proves it."""
+
+    table: Table
+    names: Sequence[str]
+    positions: Sequence[int]
+    mark: str | None
+
+    @classmethod
+    def of(cls, table: Table, names: Sequence[str] | None, others: Collection[int | None]) -> Self:
+        """Finds `names` in any order. The default is every named column but `others`."""
+        names = names or [x for i, x in enumerate(table.header) if x and i not in others]
+        if not names:
+            raise Error(f"{table.path} has no column of texts, image paths or numbers.")
+        remedy = "The model needs all of its features."
+        positions = [table.column([name], remedy) for name in names]
+        mark = None
+        for _, cells in table:
+            numbers = "\t".join(cells[position] for position in positions)
+            if _DECIMAL["."].search(numbers):
+                return cls(table, names, positions, ".")
+            if mark is None and _DECIMAL[","].search(numbers):
+                mark = ","
+        return cls(table, names, positions, mark)
+
+    def vector(self, number: int, cells: Sequence[str]) -> np.ndarray:
+        """One row's features, float32."""
+        values = [self._number(cells[position]) for position in self.positions]
+        for name, position, value in zip(self.names, self.positions, values, strict=True):
+            if not abs(value) <= _LARGEST:
+                raise self.table.error(
+                    number,
+                    f'"{cells[position]:.60}" in column "{name}" is not a plain number. Write it '
+                    "like 1234.5, with no unit or thousands separator. If the column is no "
+                    "feature, build with --feature-columns, --id-column or --text-column.",
+                )
+        return np.array(values, np.float32)
+
+    def _number(self, cell: str) -> float:
+        if self.mark != ",":
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
+        if self.mark and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != self.mark:
+            cell = cell.replace(grouped[1], "")
+        try:
+            return float(cell.replace(self.mark or ".", "."))
+        except ValueError:
+            return _TRUTH.get(cell.lower(), math.nan)

@@ -1,0 +1,108 @@
+"""Turns the labels that people type into the model's class indices."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from layerknn.errors import Error, closest, some, warn
+from layerknn.loading.tables import loose
+
+# LABEL_3 is what Hugging Face calls a class that has no name, and 3.0 what pandas makes of 3.
+_WHOLE = re.compile(r"(?:LABEL_)?([+-]?\d{1,18})(?:[.,]0)?", re.IGNORECASE)
+
+
+def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
+    """The class names that training `labels` imply for a model with none. None for indices.
+
+    Sorted order is how torchvision, Keras and scikit-learn number classes. That is only known
+    when every class occurs.
+    """
+    if all(_whole(label) is not None for label in labels):
+        return None
+    names = sorted(labels)
+    if len(names) != classes:
+        raise Error(
+            f"The model has {classes} classes without names, and the data has {len(names)} labels: "
+            f"{some(names, 12)}. Correct the labels, or list the model's classes in its order "
+            "with --class-names."
+        )
+    warn(
+        f"The model does not name its classes, so they are taken to be the labels in sorted order "
+        f"({_order(names)}). If it was trained with another order, use --class-names."
+    )
+    return names
+
+
+def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
+    """Names may replace the model's own, but its own in other places are probably a mistake."""
+    known = set(map(_key, own))
+    pairs = zip(map(_key, given), map(_key, own), strict=False)
+    if any(new != old and new in known for new, old in pairs):
+        warn(
+            f"--class-names has the model's own names in another order ({_order(given)}). The "
+            f"model says {_order(own)}. Leave the option out unless the model is wrong."
+        )
+
+
+def indices(
+    labels: Mapping[str, str], names: Sequence[str] | None, classes: int, mixed: bool = False
+) -> dict[str, int]:
+    """The class index of each of `labels`, which maps them to their places.
+
+    A label is a class's name, exactly or but for case and spacing. It may be an index if no name
+    is a number, and all labels are indices or `mixed` allows both.
+    """
+    exact, similar = defaultdict(list), defaultdict(list)
+    for index, name in enumerate(names or ()):
+        exact[name].append(index)
+        similar[_key(name)].append(index)
+    numeric_names = any(isinstance(key, int) for key in similar)
+    by_index = not numeric_names and (
+        mixed or not names or all(_whole(label) is not None for label in labels)
+    )
+    found = {}
+    for label, place in labels.items():
+        matches = exact.get(label) or similar.get(_key(label), [])
+        number = _whole(label)
+        if not matches and by_index and number is not None and 0 <= number < classes:
+            matches = [number]
+            if names and not mixed:
+                warn(
+                    f"The labels are numbers, so they are read as class indices ({_order(names)})."
+                )
+        if len(matches) != 1:
+            raise Error(f"{place}: {_refusal(label, matches, names, classes)}")
+        found[label] = matches[0]
+    return found
+
+
+def _refusal(label: str, matches: list[int], names: Sequence[str] | None, classes: int) -> str:
+    if matches:
+        return (
+            f'the label "{label}" fits the classes {some(matches)}. Write class indices, or build '
+            "with --class-names that differ."
+        )
+    if names:
+        return (
+            f'the model has no class "{label:.200}". The closest names are '
+            f"{closest(label[:200], names)}. Correct the label, or build with --class-names."
+        )
+    return (
+        f'the label "{label:.200}" is not a class index from 0 to {classes - 1}, and the classes '
+        "have no names. Correct it, or build with --class-names, listed in the model's order."
+    )
+
+
+def _order(names: Sequence[str]) -> str:
+    shown = [f"{index} = {name}" for index, name in enumerate(names[:12])]
+    return ", ".join(shown + ["..."] * (len(names) > len(shown)))
+
+
+def _whole(label: str) -> int | None:
+    match = _WHOLE.fullmatch(label)
+    return int(match[1]) if match else None
+
+
+def _key(name: str) -> str | int:
+    number = _whole(name.strip())
+    return loose(name) if number is None else number

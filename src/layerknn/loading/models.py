@@ -1,0 +1,197 @@
+"""Loads MODEL. Only `module:function` imports anyone's code, and remote code is always off."""
+
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from layerknn.capturing.frameworks import Model, adapt
+from layerknn.errors import Error, require, some
+from layerknn.loading.settings import Kind
+
+FORMS = "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function"
+_PYTHON = re.compile(r"(?!timm:)(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_WEIGHTS_ONLY = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".h5")
+_SAFE = {"trust_remote_code": False}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model with what it brings.
+
+    Attributes:
+        native: The framework's own object, or an ONNX file's path.
+        preprocessor: A tokenizer, an image processor, the user's function, or None.
+        takes: Whether it takes texts or images, if that is known.
+    """
+
+    native: Any
+    model: Model
+    preprocessor: Any = None
+    takes: Kind | None = None
+    class_names: Sequence[str] | None = None
+
+
+def is_python(spec: str) -> bool:
+    """Whether loading `spec` would import code."""
+    return bool(_PYTHON.fullmatch(spec))
+
+
+def anchored(spec: str) -> str:
+    """`spec` with its path made absolute, so that it means the same in any working directory."""
+    prefix = "timm:" if spec.startswith("timm:") else ""
+    path = Path(spec.removeprefix(prefix)).expanduser()
+    return prefix + str(path.resolve()) if os.path.exists(path) else spec  # noqa: PTH110
+
+
+def load(spec: str, preprocessor: str | None, device: str | None, threads: int | None) -> Loaded:
+    """The model that `spec` names. `preprocessor` is a Hugging Face name or folder."""
+    with _loading(f'the model "{spec}"'):
+        native, own = _model(spec)
+        loaded = Loaded(native, adapt(native), own)
+        with _loading(f'the model onto the device "{device}"', "Check --device."):
+            loaded.model.place(device, threads)
+    loaded = replace(loaded, class_names=loaded.model.class_names() or _imagenet_names(native))
+    if preprocessor is None and own is None:
+        preprocessor = _beside(native)
+    if preprocessor:
+        with _loading(
+            f'a tokenizer or image processor from "{preprocessor}"', "See --preprocessor."
+        ):
+            own = _preprocessor(preprocessor, native)
+    return replace(loaded, preprocessor=own, takes=_takes(native, own))
+
+
+@contextmanager
+def _loading(what: str, remedy: str = f"MODEL is {FORMS}.") -> Iterator[None]:
+    """Libraries and users' functions raise anything, and none of it is a fault of ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        said = f"{type(error).__name__}: {error}".strip().rstrip(".")
+        if "trust_remote_code" in said:
+            said = "it needs code of its own, which layerknn never runs"
+            remedy = "If you trust that code, load the model in a function: module:function."
+        raise Error(f"Cannot load {what} ({said}). {remedy}") from error
+
+
+def _model(spec: str) -> tuple[Any, Any]:
+    path = Path(spec)
+    if match := _PYTHON.fullmatch(spec):
+        return _from_python(match["module"], match["name"])
+    if spec.startswith("timm:"):
+        name = spec.removeprefix("timm:")
+        name = f"local-dir:{name}" if Path(name).is_dir() else name
+        return require("timm", "timm").create_model(name, pretrained=True), None
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix in _WEIGHTS_ONLY:
+        raise Error(
+            f"A {suffix} file holds bare weights or code, so layerknn does not load {spec}. Write "
+            "a function that returns the model, and give it as module:function."
+        )
+    if not path.exists() and (suffix in (".onnx", ".keras") or not _HUB_NAME.fullmatch(spec)):
+        raise Error(f"There is no model at {spec}. If a run's model has moved, use --model.")
+    if suffix == ".onnx":
+        return path, None
+    if suffix == ".keras":
+        # Keras assumes TensorFlow unless it is told otherwise.
+        if not find_spec("tensorflow"):
+            os.environ.setdefault("KERAS_BACKEND", "torch" if find_spec("torch") else "jax")
+        keras = require("keras", "keras")
+        return keras.saving.load_model(path, compile=False, safe_mode=True), None
+    if path.is_file():
+        raise Error(f"Cannot tell what kind of model {spec} is. MODEL is {FORMS}.")
+    return _from_hugging_face(spec), None
+
+
+def _from_python(module: str, name: str) -> tuple[Any, Any]:
+    """`name` is a model, or a function that returns one or a (model, preprocessor) pair."""
+    is_file = module.endswith(".py")
+    folder = str(Path(module).absolute().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    first, *rest = name.split(".")
+    found = runpy.run_path(module)[first] if is_file else getattr(import_module(module), first)
+    found = reduce(getattr, rest, found)
+    is_model = hasattr(found, "state_dict") or hasattr(found, "weights")
+    if isinstance(found, type) or not is_model:
+        found = found()
+    model, preprocessor = found if isinstance(found, tuple) else (found, None)
+    return model, preprocessor
+
+
+def _from_hugging_face(name: str) -> Any:
+    transformers = _transformers()
+    require("torch", "transformers")
+    config = transformers.AutoConfig.from_pretrained(name, **_SAFE)
+    of_texts = any("SequenceClassification" in kind for kind in config.architectures or ())
+    kind = transformers.AutoModelForSequenceClassification
+    if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        kind = transformers.AutoModelForImageClassification
+    model, report = kind.from_pretrained(name, output_loading_info=True, **_SAFE)
+    if missing := sorted(report["missing_keys"]):
+        raise Error(
+            f'"{name}" is not a trained classifier: it has no weights for {some(missing, 3)}, '
+            "which would be random. Fine-tune it, and give the folder from save_pretrained."
+        )
+    return model
+
+
+def _transformers() -> Any:
+    transformers = require("transformers", "transformers")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    return transformers
+
+
+def _beside(native: Any) -> str | None:
+    """Where a Hugging Face model, or an ONNX export of one, has its preprocessor."""
+    if not isinstance(native, Path):
+        return getattr(native, "name_or_path", None)
+    files = (native.parent / name for name in ("tokenizer_config.json", "preprocessor_config.json"))
+    return str(native.parent) if any(file.exists() for file in files) else None
+
+
+def _preprocessor(name: str, native: Any) -> Any:
+    transformers = _transformers()
+    files = ("preprocessor_config.json", "processor_config.json")
+    if hasattr(native, "main_input_name"):
+        of_images = native.main_input_name == "pixel_values"
+    else:
+        of_images = any(
+            transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+            for file in files
+        )
+    if of_images:
+        return transformers.AutoImageProcessor.from_pretrained(name, **_SAFE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_SAFE)
+    # Without its files, a tokenizer loads all the same, and knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise FileNotFoundError("it has no vocabulary; save the tokenizer beside the model")
+    return tokenizer
+
+
+def _takes(native: Any, preprocessor: Any) -> Kind | None:
+    if hasattr(preprocessor, "tokenize"):
+        return "text"
+    is_image_processor = "pixel_values" in getattr(preprocessor, "model_input_names", ())
+    return "image" if is_image_processor or hasattr(native, "pretrained_cfg") else None
+
+
+def _imagenet_names(native: Any) -> list[str] | None:
+    """timm's ImageNet models leave out their classes' names, which are ImageNet's folder names."""
+    tag = getattr(native, "pretrained_cfg", {}).get("tag") or ""
+    if tag.endswith("in1k") and native.num_classes == 1000:
+        return import_module("timm.data").ImageNetInfo().label_names()
+    return None

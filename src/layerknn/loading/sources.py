@@ -1,0 +1,128 @@
+"""Opens DATA: a folder of images, an .npz archive or a table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from layerknn.errors import Error, some, warn
+from layerknn.loading import archives, features, folders
+from layerknn.loading.samples import Sample, Samples
+from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, refuse_given
+from layerknn.loading.tables import SUFFIXES, Table, open_table
+
+MAX_TEXT_LENGTH = 1_000_000
+OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
+_INPUT_OPTIONS = {"text": "text_column", "image": "image_column", "features": "feature_columns"}
+
+
+@contextmanager
+def open_samples(
+    path: Path, reading: Reading, takes: Kind | None, labelled: bool | None
+) -> Iterator[Samples]:
+    """Checks all of DATA, and keeps it open.
+
+    Args:
+        takes: What the model is known to take. Without it, `reading` or a table's columns tell.
+        labelled: Whether to read labels. With None, they are read if every sample has one.
+    """
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in folders.SUFFIXES:
+        refuse_given(vars(reading), OPTIONS, "on image files")
+        yield folders.read(path, labelled)
+    elif suffix == ".npz":
+        refuse_given(vars(reading), ("encoding", "sheet"), "on an archive")
+        samples = archives.read(path, reading, labelled)
+        _refuse_other_inputs(reading, samples.kind)
+        yield samples
+    elif suffix in SUFFIXES:
+        kind = takes or reading.kind()
+        needed = _needed(reading, kind, bool(labelled))
+        table = open_table(path, needed, reading.encoding, reading.sheet)
+        yield _from_table(table, reading, kind or _kind(table, reading), labelled)
+    else:
+        raise Error(
+            f"Cannot tell the format of {path}. DATA is a folder of images, or a file that ends "
+            f"in {some(['.npz', *SUFFIXES], 20)}."
+        )
+
+
+def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
+    others = [option for other, option in _INPUT_OPTIONS.items() if other != kind]
+    refuse_given(vars(reading), others, f"here, where the model gets {kind} data")
+
+
+def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[str]]:
+    """The columns that make a row the header, each with the names that it may have."""
+    if kind in ("text", "image"):
+        columns = [reading.names(kind)]
+    elif reading.settings.feature_columns:
+        columns = [[name] for name in reading.settings.feature_columns]
+    else:
+        columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
+    return [*columns, reading.names("label")] if labelled else columns
+
+
+def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:
+    def column(role: str, needed: bool) -> int | None:
+        if needed or reading.given(role):
+            return table.column(reading.names(role), f"Name the column with --{role}-column.")
+        return table.find(reading.names(role))
+
+    _refuse_other_inputs(reading, kind)
+    label = column("label", bool(labelled))
+    name = column("id", False)
+    numbers = None
+    if kind == "features":
+        numbers = features.Features.of(table, reading.settings.feature_columns, {name, label})
+    if labelled is None and label is not None:
+        labelled = all(cells[label].strip() for _, cells in table)
+    source = 0 if numbers else column(kind, True) or 0
+    folder, empty = table.path.parent, []
+
+    def read() -> Iterator[Sample]:
+        for number, cells in table:
+            value: object = cells[source]
+            if numbers:
+                value = numbers.vector(number, cells)
+            elif kind == "image":
+                value = _image(table, number, folder, cells[source])
+            elif len(cells[source]) > MAX_TEXT_LENGTH:
+                raise table.error(
+                    number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
+                )
+            elif not cells[source].strip():
+                empty.append(number)
+            yield Sample(
+                f"{table.path}, row {number}",
+                value,
+                cells[label].strip() if labelled and label is not None else None,
+                None if name is None else cells[name].strip(),
+            )
+
+    samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
+    if empty:
+        warn(f"{table.path}: the text is empty in row {some(empty)}.")
+    return samples
+
+
+def _kind(table: Table, reading: Reading) -> Kind:
+    kinds: tuple[Kind, ...] = ("image", "text")
+    present = [kind for kind in kinds if table.find(reading.names(kind)) is not None]
+    if len(present) > 1:
+        raise Error(
+            f"{table.path} has a column of texts and one of image paths, and the model does not "
+            "tell which it takes. Name its input with --text-column or --image-column."
+        )
+    return present[0] if present else "features"
+
+
+def _image(table: Table, number: int, folder: Path, cell: str) -> Path:
+    """A relative path starts at the table's folder, or else at the working directory."""
+    # A table that was written on Windows has backslashes.
+    for name in (cell.strip(), cell.strip().replace("\\", "/")):
+        for path in (folder / name, Path(name)):
+            if len(name) < 1024 and path.is_file():
+                return path
+    raise table.error(
+        number, f'there is no image "{cell:.200}". Write its path from {folder.absolute()}.'
+    )

@@ -1,0 +1,58 @@
+"""Excel and OpenDocument workbooks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from layerknn.errors import Error, some, warn
+from layerknn.loading.tables.table import (
+    MOST_TITLE_ROWS,
+    Needed,
+    Row,
+    Table,
+    header_position,
+    matches,
+    without_empty,
+)
+
+
+def read(path: Path, needed: Needed, sheet: str | None) -> Table:
+    """`sheet`, or else the only one with the needed columns."""
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            if sheet not in (None, *book.sheet_names):
+                raise Error(f'{path} has no sheet "{sheet}". It has {some(book.sheet_names, 12)}.')
+            sheets = {
+                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                for name in ([sheet] if sheet else book.sheet_names)
+            }
+    except CalamineError as error:
+        raise Error(f"Cannot read {path} as a workbook ({error}). Save it again.") from error
+    tops = {
+        name: [list(map(_text, cells)) for cells in rows[:MOST_TITLE_ROWS]]
+        for name, rows in sheets.items()
+        if rows
+    }
+    scores = {name: max(matches(cells, needed) for cells in top) for name, top in tops.items()}
+    best = [name for name, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise Error(f"{path} has the sheets {some(best, 12)}. Choose one with --sheet.")
+    if len(tops) > 1:
+        warn(f'{path}: only the sheet "{best[0]}" is read. See --sheet.')
+    above = header_position(path, tops[best[0]] if best else [], needed)
+    header, *body = sheets[best[0]][above:]
+
+    def numbered() -> Iterator[Row]:
+        return ((number, list(map(_text, cells))) for number, cells in enumerate(body, above + 2))
+
+    names = [_text(name).strip() for name in header]
+    return Table(path, names, lambda: without_empty(path, numbered()))
+
+
+def _text(cell: Any) -> str:
+    """A typed cell as it is shown. A spreadsheet keeps 7 as 7.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None else str(cell)

@@ -1,0 +1,162 @@
+"""The stored rows of one folder, as this process last saw them: joins the store and the search."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.backends import options as search_options
+from layerknn.backends.options import SearchOptions
+from layerknn.errors import ArgumentError, Error
+from layerknn.search import metrics
+from layerknn.store import folder as folders
+from layerknn.store import snapshot
+from layerknn.store.manifest import Manifest
+from layerknn.store.snapshot import Snapshot
+from layerknn.store.transaction import Transaction, transaction
+from layerknn.table import NeighborTable, Origin, concatenate
+
+if TYPE_CHECKING:
+    from layerknn.backends.engine import Engine
+
+
+class StoredRows:
+    """Reads, searches and changes the rows. `state` moves on with each change made here."""
+
+    def __init__(self, state: Snapshot) -> None:
+        self.state = state
+        self._engine: Engine | None = None
+
+    @classmethod
+    def create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
+        """No rows, in a new folder. Unless `finished`, those of an unfinished build there."""
+        folder = checks.absolute(path, "folder")
+        names = None if class_names is None else checks.class_names(class_names)
+        folders.create(folder, Manifest(metrics.checked(metric), names, finished))
+        return cls(snapshot.latest(folder))
+
+    @classmethod
+    def open(cls, path: Any) -> Self:
+        state = snapshot.latest(checks.absolute(path, "folder"))
+        if not state.manifest.finished:
+            raise Error(
+                f"The build in {state.folder} has not finished. Run the same build again to "
+                "resume it."
+            )
+        return cls(state)
+
+    @property
+    def path(self) -> Path:
+        return self.state.folder
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """Each layer's values per row, in execution order."""
+        return self.state.manifest.layers
+
+    @property
+    def origin(self) -> Origin:
+        """That of an exact search."""
+        return Origin(self.state.manifest.metric, self.state.manifest.revision)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.state.ids
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.state.labels
+
+    def __len__(self) -> int:
+        return len(self.state)
+
+    def positions(self, ids: Any) -> np.ndarray:
+        return self.state.positions(np.asarray(ids))
+
+    def vectors(self, layer: str, positions: Any) -> np.ndarray:
+        return self.state.vectors(layer, np.asarray(positions, np.int64))
+
+    def previews(self, ids: Any) -> list[bytes]:
+        return self.state.previews(self.positions(ids))
+
+    def engine(self) -> "Engine":
+        """The engine of the current state. It is imported late, since numba takes a while."""
+        from layerknn.backends.engine import Engine
+
+        engine = self._engine
+        if engine is None or engine.state is not self.state:
+            engine = self._engine = Engine(self.state, engine)
+        return engine
+
+    def search(self, vectors: Mapping[str, Any], k: int, options: SearchOptions) -> NeighborTable:
+        from layerknn.backends import routing
+
+        search_options.check(options)
+        engine = self.engine()
+        state = engine.state
+        k = checks.whole_number(k, "k", most=checks.MAX_K)
+        if k > len(state):
+            raise ArgumentError(
+                f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
+            )
+        keys = routing.search(engine, engine.queries(vectors), k, options)
+        positions, distances = engine.unpack(keys)
+        origin = Origin(engine.metric, state.manifest.revision, bool(options.get("approximate")))
+        neighbours = state.ids[positions], state.labels[positions], distances
+        return NeighborTable(tuple(state.manifest.layers), *neighbours, _origin=origin)
+
+    def leave_one_out(self, k: int, positions: Any, options: SearchOptions) -> NeighborTable:
+        """The neighbours of stored rows among all the others."""
+        if checks.whole_number(k, "k") >= len(self):
+            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
+        positions = np.asarray(positions, np.int64)
+        step = max(1, 2**26 // sum(self.widths.values()))
+        tables = []
+        for start in range(0, max(len(positions), 1), step):
+            own = positions[start : start + step]
+            table = self.search({x: self.vectors(x, own) for x in self.widths}, k + 1, options)
+            # Among identical rows the row itself need not come first, or be there at all.
+            is_self = table.ids == self.ids[own, None, None]
+            others = np.argsort(is_self, axis=2, kind="stable")[:, :, :k]
+            fields = {x: getattr(table, x) for x in ("ids", "labels", "distances")}
+            kept: dict[str, Any] = {x: np.take_along_axis(y, others, 2) for x, y in fields.items()}
+            tables.append(replace(table, **kept))
+        return concatenate(tables)
+
+    def prepare(self, client: Any = None) -> None:
+        """Derives and saves what the first search would, so that a read-only copy has it."""
+        if client is None:
+            self.engine().prepare()
+        else:
+            self.search({x: self.vectors(x, [0]) for x in self.widths}, 1, {"client": client})
+
+    @contextmanager
+    def transaction(self, classes: int | None = None) -> Iterator[Transaction]:
+        change = None
+        try:
+            with transaction(self.state, classes) as change:
+                yield change
+        finally:
+            if change is not None:
+                self.state = change.base
+
+    @contextmanager
+    def successor(self, path: Any) -> Iterator[Transaction]:
+        """Fills a new folder that has this one's settings. After a failure there is none."""
+        manifest = self.state.manifest
+        new = self.create(path, manifest.metric, manifest.class_names, finished=False)
+        if len(new):
+            raise Error(f"{new.path} holds an unfinished build. Choose a new or empty folder.")
+        try:
+            with new.transaction() as change:
+                change.succeed(manifest)
+                yield change
+                change.finish_build()
+        except BaseException:
+            folders.discard(new.path)
+            raise
+        new.prepare()
