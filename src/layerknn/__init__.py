@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from layerknn.errors import Error
+from layerknn.unknown import UNKNOWN
 
 if TYPE_CHECKING:
     from layerknn.activations import Activations
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "1.0.0"
 __all__ = [
+    "UNKNOWN",
     "Activations",
     "Assessment",
     "Detector",
