@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.errors import ArgumentError, Option, some
+from layerknn.unknown import UNKNOWN
 
 MAX_K = 10_000
 MAX_LAYERS = 1_024
@@ -77,7 +78,7 @@ def selection(rows: Any, count: int) -> np.ndarray:
 
 
 def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndarray:
-    """`count` class indices as int64, each below `classes` where that is known."""
+    """`count` class indices as int64, each `UNKNOWN` or below `classes` where that is known."""
     array = as_array(labels, "the labels")
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -99,12 +100,14 @@ def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndar
         )
     limit = MAX_CLASSES if classes is None else classes
     values = array.astype(np.float64)
-    wrong = ~((values >= 0) & (values < limit) & (values == np.floor(values)))
+    indices = (values >= 0) & (values < limit) & (values == np.floor(values))
+    wrong = ~indices & (values != UNKNOWN)
     if wrong.any():
         raise ArgumentError(
             f"Labels must be class indices from 0 to {limit - 1}, but they include "
             f"{some(np.unique(array[wrong]).tolist())} (first at sample {wrong.argmax()}). "
-            "Correct those samples or leave them out."
+            "Correct those samples or leave them out. An input that belongs to none of the classes "
+            f"has the label lk.UNKNOWN, which is {UNKNOWN}."
         )
     return array.astype(np.int64)
 
