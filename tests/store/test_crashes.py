@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
+from layerknn.repository import folder_of
+from layerknn.store import attachments
 
 CHANGES = {
     "add": lambda repo, rows: repo.add(*rows(2, seed=2)),
     "add and compact": lambda repo, rows: repo.add(*rows(20, seed=2)),
     "relabel": lambda repo, rows: repo.relabel([0, 29], [8, 9]),
+    "upgrade": lambda repo, rows: repo.relabel([0, 29], [lk.UNKNOWN, 9]),
     "remove": lambda repo, rows: repo.remove([0, 29]),
 }
 
@@ -96,6 +99,33 @@ def test_old_state_or_new(repo, rows, content, leftovers, tmp_path, name, interr
         assert not leftovers(victim.path)
     assert seen == {0, 1}
     assert step > 8
+
+
+@pytest.mark.parametrize("interrupt", [fail_at, kill_at])
+@pytest.mark.parametrize("next_comes", ["reader", "writer"])
+def test_an_attached_file_changes_with_the_rows(
+    repo, rows, leftovers, tmp_path, interrupt, next_comes
+):
+    def change(victim):
+        with folder_of(victim).rows.transaction() as change:
+            change.append(*rows(2, seed=2))
+            count = str(len(change.staged()))
+            change.attach("count.json", lambda path: path.write_text(count))
+
+    (repo.path / "count.json").write_text("30")
+    seen = set()
+    for step in itertools.count():
+        victim = lk.Repository.open(shutil.copytree(repo.path, tmp_path / str(step)))
+        if not interrupt(step, lambda victim=victim: change(victim)):
+            break
+        if next_comes == "writer":
+            victim.relabel([0], [7])
+            assert leftovers(victim.path) == {"count.json"}
+        count = int(attachments.current(victim.path, "count.json").read_text())
+        assert count == len(lk.Repository.open(victim.path))
+        seen.add(count)
+    assert seen == {30, 32}
+    assert (victim.path / "count.json").read_text() == "32"
 
 
 def test_a_killed_create_can_be_repeated(tmp_path):

@@ -8,7 +8,7 @@ import filelock
 
 from layerknn.errors import Error, some
 from layerknn.files import PARTIAL, sync_folder, writing_to
-from layerknn.store import derived, shards
+from layerknn.store import attachments, derived, shards
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import spans
@@ -29,6 +29,7 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
                 raise Error(
                     f"Another writer is changing {folder}. Try again when it has finished."
                 ) from None
+            attachments.settle(folder)
         yield
 
 

@@ -13,7 +13,8 @@ from layerknn.files import replacing
 
 NAME = "manifest.json"
 FORMAT = "layerknn-repository"
-VERSION = 1
+VERSION = 2
+"""The newest version that is read. `versions.needed` says which one is written."""
 SHARD_ROWS = 2**16
 SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z0-9_]+\.npy")
 ALTERED = "its content does not match its checksum"
@@ -52,6 +53,7 @@ class Manifest:
     next_id: int = 0
     revision: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    version: int = 1
 
     @property
     def rows(self) -> int:
@@ -69,12 +71,15 @@ def damaged(path: Path, cause: str) -> Error:
 
 def write(folder: Path, manifest: Manifest) -> None:
     """Replaces the manifest atomically."""
-    content = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
-    # A list keeps the layers' order through tools that sort keys.
-    content["layers"] = [{"name": name, "width": d} for name, d in manifest.layers.items()]
+    content = _content(manifest)
     text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
     with replacing(folder / NAME) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def digest(manifest: Manifest) -> str:
+    """32 hexadecimal digits that tell `manifest` from any other."""
+    return _checksum(_content(manifest))[:32]
 
 
 def read(folder: Path) -> Manifest:
@@ -105,6 +110,13 @@ def read(folder: Path) -> Manifest:
         raise damaged(path, str(error).rstrip(".")) from error
 
 
+def _content(manifest: Manifest) -> dict[str, Any]:
+    content = {"format": FORMAT, "version": manifest.version, **asdict(manifest)}
+    # A list keeps the layers' order through tools that sort keys.
+    content["layers"] = [{"name": name, "width": d} for name, d in manifest.layers.items()]
+    return content
+
+
 def _checksum(content: dict[str, Any]) -> str:
     text = json.dumps(json.loads(json.dumps(content)), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -112,7 +124,6 @@ def _checksum(content: dict[str, Any]) -> str:
 
 def _parse(content: dict[str, Any]) -> Manifest:
     checksum = content.pop("checksum")
-    checks.whole_number(content["version"], "version")
     layers = {
         _typed(layer, "name", str): checks.whole_number(
             layer["width"], "width", most=checks.MAX_DIMENSIONS
@@ -129,6 +140,7 @@ def _parse(content: dict[str, Any]) -> Manifest:
         next_id=checks.whole_number(content["next_id"], "next_id", least=0),
         revision=_typed(content, "revision", str),
         metadata=_typed(content, "metadata", dict),
+        version=checks.whole_number(content["version"], "version"),
     )
     if checksum != _checksum(content):
         raise ValueError(ALTERED)

@@ -2,10 +2,12 @@
 
 import copy
 import hashlib
+import json
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ import numpy as np
 from layerknn import checks
 from layerknn.errors import ArgumentError, Error, some
 from layerknn.files import sync_folder, writing_to
+from layerknn.store import attachments, shards, versions
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store import shards
 from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.snapshot import Snapshot, latest
+from layerknn.unknown import UNKNOWN
 
 MERGED_BYTES = 2**27
 
@@ -42,6 +45,8 @@ def transaction(seen: Snapshot, classes: int | None = None) -> Iterator["Transac
         finally:
             with suppress(Error):
                 folders.sweep(folder, manifests.read(folder))
+            with suppress(Error, OSError):
+                attachments.settle(folder)
 
 
 class Transaction:
@@ -58,6 +63,8 @@ class Transaction:
         self._ids = [base.ids] if len(base) else []
         self._unchecked_ids = False
         self._appended = 0
+        self._staged = base
+        self._attached: dict[str, Callable[[Path], None]] = {}
 
     def append(
         self,
@@ -140,25 +147,50 @@ class Transaction:
     def finish_build(self) -> None:
         self._next = replace(self._next, finished=True)
 
+    def restore(self, revision: str) -> None:
+        """Says that the changes so far have brought back the rows of an earlier `revision`."""
+        self._close_shard()
+        self._next = replace(self._next, revision=revision)
+
+    def attach(self, name: str, write: Callable[[Path], None]) -> None:
+        """Replaces the file `name` in the commit, with what `write` puts at the path it gets."""
+        self._attached[name] = write
+
     def checkpoint(self) -> None:
-        """Commits the changes so far: syncs the new shards, then replaces the manifest."""
+        """Commits the changes so far: syncs the new files, then replaces the manifest."""
+        state = self.staged()
+        while self._attached:
+            attachments.stage(self._folder, *self._attached.popitem(), state.manifest)
+        if state.manifest != self.base.manifest:
+            manifests.write(self._folder, state.manifest)
+            self.base = state
+
+    def staged(self) -> Snapshot:
+        """The state that a commit would give now, with its revision. It can be searched."""
         self._close_shard()
         self._check_unique_ids()
         with writing_to(self._folder):
-            if self._shards != self.base.manifest.shards:
+            if self._shards != self._staged.manifest.shards:
                 self._merge_small_shards()
                 sync_folder(self._folder / shards.FOLDER)
                 sync_folder(self._folder)
-        metadata = copy.deepcopy(self.metadata)
+        # Through JSON, so that it equals what readers get.
+        metadata = json.loads(json.dumps(self.metadata))
         self._next = replace(self._next, shards=list(self._shards), metadata=metadata)
-        if self._next != self.base.manifest:
-            manifests.write(self._folder, self._next)
-            self.base = latest(self._folder, self.base)
+        if self._next != self._staged.manifest:
+            mapped = Snapshot(self._folder, self._next, self._staged)
+            version = versions.needed(metadata, (shard.labels for shard in mapped.shards))
+            self._next = replace(self._next, version=version)
+            self._staged = Snapshot(self._folder, self._next, mapped)
+        return self._staged
 
     def _checked_labels(self, labels: Any, count: int) -> np.ndarray:
         names = self._next.class_names
         labels = np.atleast_1d(checks.as_array(labels, "the labels"))
-        return checks.class_labels(labels, count, len(names) if names else self._classes)
+        unknown = labels == UNKNOWN
+        known = np.where(unknown, 0, labels) if np.any(unknown) else labels
+        known = checks.class_labels(known, count, len(names) if names else self._classes)
+        return np.where(np.ravel(unknown), UNKNOWN, known)
 
     def _claim_ids(self, given: Any, count: int) -> np.ndarray:
         first = self._next.next_id
