@@ -56,17 +56,43 @@ class Capturer:
     recipe: Recipe
 
     @classmethod
-    def plan(cls, model: Model, first: Batch, layers: Iterable[str] | None, pool: str) -> Self:
+    def plan(
+        cls,
+        model: Model,
+        first: Batch,
+        layers: Iterable[str] | None,
+        pool: str,
+        output: str | int | None = None,
+        classes: int | None = None,
+    ) -> Self:
         """Chooses the layers and their pooling from the first batch."""
         trace = _trace(model, first, pool)
         spots = choice.main_stages(trace) if layers is None else choice.named_layers(trace, layers)
         planned = tuple(pooling.plan(spot, pool, trace.masked) for spot in spots)
-        output = pooling.plan(trace.spots[OUTPUT], "auto", trace.masked)
-        return cls(model, Recipe(model.framework, pool, planned, output))
+        scores = pooling.plan(trace.spots[OUTPUT], "auto", trace.masked)
+        return cls(model, Recipe(model.framework, pool, planned, scores))
 
     def signed(self) -> Self:
         """This capturer with the model's present weights in its recipe."""
         return replace(self, recipe=replace(self.recipe, fingerprint=self.model.fingerprint()))
+
+    def check(self, where: object, samples: int | None = None) -> None:
+        """Refuses another model than the one that the folder `where` was built with."""
+        model, recipe = self.model, self.recipe
+        if model.framework != recipe.framework:
+            raise ArgumentError(
+                f"{where} was built with a {recipe.framework} model, and this is a "
+                f"{model.framework} model. Pass that one, or build again with this one."
+            )
+        if model.fingerprint() != recipe.fingerprint:
+            raise ArgumentError(
+                f"The model has other weights than {where} was built with. Load the "
+                "same weights in the same precision, or build again with this model."
+            )
+
+    def continues(self, stored: Any) -> bool:
+        """Whether rows that were captured by the `stored` recipe are like this capturer's."""
+        return stored is not None and Recipe.from_json(stored) == self.recipe
 
     def __call__(self, batch: Batch) -> Activations:
         """Captures one batch in one forward pass."""
