@@ -1,0 +1,170 @@
+"""What usual inputs look like, in a form that later inputs can be compared with.
+
+Each input gives a few signals: its distance to the training data in every layer, the pattern of
+those distances, its error probability and its `ood_p_value`. An event is a signal beyond one of
+the reference's quantiles, or a predicted class. Drift is an event that has become more frequent.
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn import stored
+from layerknn.table import NeighborTable
+
+NEAREST = 3
+# The shares of the reference that lie beyond the cuts, on either side of each signal.
+TAILS = (0.5, 0.25, 0.1, 0.03, 0.005)
+# The `ood_p_value` up to which an input is called unfamiliar.
+UNFAMILIAR = 0.05
+# The level, slope, bend and twist of the distances from the first layer to the last.
+TRENDS = 4
+_RIDGE = 1e-3
+_LEAST = 1e-30
+
+
+def distances(table: NeighborTable) -> np.ndarray:
+    """The mean distance to the three nearest training rows, (n, layers) float32."""
+    return table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Signs:
+    """What drift is read from, for n inputs. `distances` is (n, layers), and the others (n,)."""
+
+    distances: np.ndarray
+    prediction: np.ndarray
+    error_probability: np.ndarray
+    ood_p_value: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.prediction)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class DriftReference:
+    """How often each event occurred among `size` usual inputs.
+
+    Attributes:
+        typical: Each layer's mean distance, (layers,).
+        centre, spread: The mean and standard deviation of each layer's log distance, (layers,).
+        whitening: Makes the standardised log distances uncorrelated, (layers, layers).
+        cuts: For each signal the values to stay below and to exceed, (signals, 2, tails).
+        counts: How often each event occurred: those of `cuts`, flattened, then each predicted
+            class, then each predicted class together with being unfamiliar.
+    """
+
+    size: int
+    typical: np.ndarray
+    centre: np.ndarray
+    spread: np.ndarray
+    whitening: np.ndarray
+    cuts: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        table: NeighborTable,
+        prediction: np.ndarray,
+        error_probability: np.ndarray,
+        ood_p_value: np.ndarray,
+        classes: int,
+    ) -> Self:
+        """From one or more random usual inputs, searched and scored as later ones will be."""
+        signs = Signs(distances(table), prediction, error_probability, ood_p_value)
+        return cls.of_signs(signs, classes)
+
+    @classmethod
+    def of_signs(cls, signs: Signs, classes: int) -> Self:
+        size, layers = signs.distances.shape
+        typical = np.maximum(signs.distances.mean(axis=0, dtype=np.float64), _LEAST)
+        logs = np.log(signs.distances / typical + 0.01)
+        centre, spread = logs.mean(axis=0), np.maximum(logs.std(axis=0), _RIDGE)
+        standard = (logs - centre) / spread
+        covariance = standard.T @ standard / size + _RIDGE * np.eye(layers)
+        whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+        model = cls(size, typical, centre, spread, whitening, np.empty(0), np.empty(0))
+        signals = model.signals(signs)
+        if layers > 1:
+            # Each input has pulled the covariance towards itself, which a later one has not. This
+            # is its squared distance from the others alone (Sherman and Morrison).
+            signals[-1] *= size / np.maximum(size - 1 - signals[-1], _RIDGE)
+        ordered = np.sort(signals, axis=1)
+        ranks = (np.array(TAILS) * (size - 1)).astype(int)
+        cuts = np.stack([ordered[:, ranks], ordered[:, -1 - ranks]], axis=1)
+        counts = _counts(ordered, cuts, signs, classes)
+        return replace(model, cuts=cuts, counts=counts)
+
+    @property
+    def layers(self) -> int:
+        return len(self.typical)
+
+    @property
+    def classes(self) -> int:
+        return (len(self.counts) - self.cuts.size) // 2
+
+    def signals(self, signs: Signs) -> np.ndarray:
+        """(signals, n) float32: error probability, p-value, each layer, trends, and pattern.
+
+        The pattern is the squared Mahalanobis distance of the layers' log distances. A single layer
+        has neither trends nor a pattern.
+        """
+        layers = self.layers
+        found = np.empty((_signal_count(layers), len(signs)), np.float32)
+        found[0], found[1] = signs.error_probability, signs.ood_p_value
+        found[2 : 2 + layers] = signs.distances.T[:layers]
+        if layers > 1:
+            typical, centre, spread = (
+                x.astype(np.float32)[:, None] for x in (self.typical, self.centre, self.spread)
+            )
+            standard = (np.log(found[2 : 2 + layers] / typical + 0.01) - centre) / spread
+            angles = np.outer(np.arange(min(layers, TRENDS)), np.arange(layers) + 0.5)
+            found[2 + layers : -1] = np.cos(np.pi * angles / layers, dtype=np.float32) @ standard
+            found[-1] = np.square(self.whitening.astype(np.float32) @ standard).sum(axis=0)
+            # How a product is rounded depends on the batch, and must not tell equal inputs apart.
+            found[2 + layers :] = found[2 + layers :].round(2)
+        return found
+
+    def count(self, signs: Signs) -> np.ndarray:
+        """How often each event occurs among these inputs, in the order of `counts`."""
+        return _counts(np.sort(self.signals(signs), axis=1), self.cuts, signs, self.classes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: np.asarray(values).tolist() for name, values in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], layers: int, classes: int) -> Self:
+        """Raises what `stored.read` reports as damage."""
+        size = int(stored.numbers(content["size"], least=1, most=2**40))
+        cuts = stored.numbers(content["cuts"], _signal_count(layers), 2, len(TAILS))
+        counts = stored.numbers(content["counts"], cuts.size + 2 * classes, least=0, most=size)
+        return cls(
+            size,
+            stored.numbers(content["typical"], layers, least=_LEAST),
+            stored.numbers(content["centre"], layers),
+            stored.numbers(content["spread"], layers, least=_LEAST),
+            stored.numbers(content["whitening"], layers, layers),
+            cuts.astype(np.float32),
+            counts.astype(np.int64),
+        )
+
+
+def _signal_count(layers: int) -> int:
+    return 2 + layers + (min(layers, TRENDS) + 1 if layers > 1 else 0)
+
+
+def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: Signs, classes: int) -> np.ndarray:
+    """`ordered` holds each signal's values in ascending order. A tie is not beyond a cut."""
+    tails = [
+        side
+        for values, (low, high) in zip(ordered, cuts, strict=True)
+        for side in (values.searchsorted(low), len(values) - values.searchsorted(high, "right"))
+    ]
+    unfamiliar = signs.prediction[signs.ood_p_value.astype(np.float32) <= np.float32(UNFAMILIAR)]
+    by_class = [np.bincount(x, minlength=classes) for x in (signs.prediction, unfamiliar)]
+    return np.concatenate(tails + by_class)
