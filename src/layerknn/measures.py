@@ -8,6 +8,7 @@ from layerknn.table import NeighborTable, checked
 def votes(labels: np.ndarray) -> np.ndarray:
     """For each neighbour, how many of the k along the last axis share its label."""
     rows = labels.reshape(-1, labels.shape[-1])
+    rows = rows - rows.min(initial=0)  # UNKNOWN is negative, and counts as one more class.
     keys = rows + np.arange(len(rows))[:, None] * (rows.max(initial=0) + 1)
     _, group, sizes = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
     return sizes[group].reshape(labels.shape)

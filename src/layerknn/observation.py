@@ -12,6 +12,7 @@ from layerknn import table as tables
 from layerknn.errors import ArgumentError
 from layerknn.outputs import Outputs
 from layerknn.table import NeighborTable
+from layerknn.unknown import UNKNOWN
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +21,10 @@ class Observation:
 
     Attributes:
         ids: The data's own ids, or else the inputs' positions in it.
-        labels: The true classes, if they are known.
+        labels: The true classes, if they are known. An input of no known class has `UNKNOWN`.
         vectors: The activations of those layers that a later step needs.
         previews: An object array of each input's preview, if one may be shown.
+        views: The model's raw outputs for changed copies of each input, (n, views, columns).
     """
 
     table: NeighborTable
@@ -31,6 +33,7 @@ class Observation:
     labels: np.ndarray | None = None
     vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     previews: np.ndarray | None = None
+    views: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -60,17 +63,25 @@ class Observation:
 
     @property
     def wrong(self) -> np.ndarray:
-        """Which of the model's predictions are errors."""
+        """Which of the model's predictions are errors. Any answer to `UNKNOWN` is one."""
         return self.outputs.prediction != self.truth
+
+    @property
+    def known(self) -> Self:
+        """Those inputs that are not labelled `UNKNOWN`."""
+        if self.labels is None or (known := self.labels != UNKNOWN).all():
+            return self
+        return self[known]
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        labels, previews = (None if x is None else x[rows] for x in (self.labels, self.previews))
+        optional = self.labels, self.previews, self.views
+        labels, previews, views = (None if x is None else x[rows] for x in optional)
         vectors = {layer: array[rows] for layer, array in self.vectors.items()}
         table, outputs = self.table[rows], self.outputs[rows]
-        return type(self)(table, outputs, self.ids[rows], labels, vectors, previews)
+        return type(self)(table, outputs, self.ids[rows], labels, vectors, previews, views)
 
 
 def concatenate(parts: Sequence[Observation]) -> Observation:
@@ -84,6 +95,7 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
         joined([part.labels for part in parts]),
         {x: np.concatenate([part.vectors[x] for part in parts]) for x in parts[0].vectors},
         joined([part.previews for part in parts]),
+        joined([part.views for part in parts]),
     )
 
 

@@ -11,7 +11,7 @@ from layerknn import checks
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import ArgumentError
 from layerknn.rows import StoredRows
-from layerknn.run import RunFolder
+from layerknn.run import RECIPE, RunFolder
 from layerknn.store import snapshot
 from layerknn.table import NeighborTable
 
@@ -92,7 +92,7 @@ class Repository:
 
         Args:
             activations: Maps each layer's name to an (n, d) array.
-            labels: n class indices.
+            labels: n class indices. `UNKNOWN` marks a row of no known class.
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
         with self._rows.transaction(self._folder.classes) as change:
@@ -132,6 +132,7 @@ class Repository:
         activations: Mapping[str, Any],
         k: int = 20,
         *,
+        evidence: bool = False,
         threads: int | None = None,
         device: str | None = None,
         approximate: bool = False,
@@ -142,6 +143,9 @@ class Repository:
 
         Args:
             activations: Maps each layer's name to an (n, d) array.
+            evidence: Also measures how well the neighbours rebuild each input, and how near it is
+                to each class's Gaussian. A detector that is fitted on such a table finds more
+                errors, and needs such tables from then on.
             threads: How many threads to use. By default, one per CPU that the process may use.
             device: A torch device to search on, such as `"cuda"`. The table is the same.
             approximate: Looks only at the clusters near each input, enough of them to find about
@@ -154,7 +158,12 @@ class Repository:
         options = SearchOptions(
             threads=threads, device=device, approximate=approximate, client=client, memory=memory
         )
-        return self._rows.search(activations, k, options)
+        if not isinstance(evidence, bool | np.bool_):
+            raise ArgumentError(f"evidence must be True or False, not {evidence!r}.")
+        if not evidence and RECIPE in self._folder.metadata:
+            # A monitor's detector needs the evidence, and has always taken plain tables.
+            return self._rows.search_deferring(activations, k, options)
+        return self._rows.search(activations, k, options, bool(evidence))
 
     def recall(self, activations: Mapping[str, Any], k: int = 20) -> dict[str, float]:
         """For each layer, the share of these inputs' neighbours that `approximate=True` finds."""

@@ -12,13 +12,14 @@ from layerknn import checks
 from layerknn.backends import options as search_options
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import ArgumentError, Error
+from layerknn.geometry import Geometry, local_fit
 from layerknn.search import metrics
 from layerknn.store import folder as folders
 from layerknn.store import snapshot
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
-from layerknn.table import NeighborTable, Origin, concatenate
+from layerknn.table import Deferred, Evidence, NeighborTable, Origin, concatenate, evidence_of
 
 if TYPE_CHECKING:
     from layerknn.backends.engine import Engine
@@ -30,6 +31,7 @@ class StoredRows:
     def __init__(self, state: Snapshot) -> None:
         self.state = state
         self._engine: Engine | None = None
+        self._measured: Geometry | None = None
 
     @classmethod
     def create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
@@ -92,40 +94,91 @@ class StoredRows:
             engine = self._engine = Engine(self.state, engine)
         return engine
 
-    def search(self, vectors: Mapping[str, Any], k: int, options: SearchOptions) -> NeighborTable:
+    def search(
+        self, vectors: Mapping[str, Any], k: int, options: SearchOptions, evidence: bool = False
+    ) -> NeighborTable:
+        """The `k` nearest rows. With `evidence`, also what `layerknn.geometry` measures."""
+        return self._search(self.engine(), vectors, k, options, evidence)
+
+    def search_deferring(
+        self, vectors: Mapping[str, Any], k: int, options: SearchOptions
+    ) -> NeighborTable:
+        """A plain table whose evidence can still be measured. It keeps `vectors` alive for that."""
+        engine = self.engine()
+        plain = self._search(engine, vectors, k, options, evidence=False)
+        arrays = checks.layer_arrays(vectors)
+
+        def measure(table: NeighborTable, rows: np.ndarray) -> Evidence:
+            chosen = {layer: array[rows] for layer, array in arrays.items()}
+            again = self._search(engine, chosen, table.k, options, evidence=True)
+            if not options.get("approximate") and (again.distances != table.distances).any():
+                raise ArgumentError(
+                    "The detector needs further evidence, and the activations have been "
+                    "overwritten since they were searched. Search with evidence=True."
+                )
+            return evidence_of(again) or {}
+
+        return replace(plain, _deferred=Deferred(measure, np.arange(len(plain))))
+
+    def leave_one_out(
+        self, k: int, positions: Any, options: SearchOptions, evidence: bool = False
+    ) -> NeighborTable:
+        """What `search` would give for each of these stored rows if it were not stored."""
+        if checks.whole_number(k, "k") >= len(self):
+            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
+        engine, positions = self.engine(), np.asarray(positions, np.int64)
+        step = max(1, 2**26 // sum(self.widths.values()))
+        tables = []
+        for start in range(0, max(len(positions), 1), step):
+            own = positions[start : start + step]
+            vectors = {layer: engine.state.vectors(layer, own) for layer in self.widths}
+            tables.append(self._search(engine, vectors, k, options, evidence, own))
+        return concatenate(tables)
+
+    def _search(
+        self,
+        engine: "Engine",
+        vectors: Mapping[str, Any],
+        k: int,
+        options: SearchOptions,
+        evidence: bool,
+        own: np.ndarray | None = None,
+    ) -> NeighborTable:
         from layerknn.backends import routing
 
         search_options.check(options)
-        engine = self.engine()
-        state = engine.state
+        state, extra = engine.state, int(own is not None)
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         if k > len(state):
             raise ArgumentError(
                 f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
             )
-        keys = routing.search(engine, engine.queries(vectors), k, options)
-        positions, distances = engine.unpack(keys)
-        origin = Origin(engine.metric, state.manifest.revision, bool(options.get("approximate")))
-        neighbours = state.ids[positions], state.labels[positions], distances
-        return NeighborTable(tuple(state.manifest.layers), *neighbours, _origin=origin)
-
-    def leave_one_out(self, k: int, positions: Any, options: SearchOptions) -> NeighborTable:
-        """The neighbours of stored rows among all the others."""
-        if checks.whole_number(k, "k") >= len(self):
-            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
-        positions = np.asarray(positions, np.int64)
-        step = max(1, 2**26 // sum(self.widths.values()))
-        tables = []
-        for start in range(0, max(len(positions), 1), step):
-            own = positions[start : start + step]
-            table = self.search({x: self.vectors(x, own) for x in self.widths}, k + 1, options)
+        queries = engine.queries(vectors)
+        wanted = min((max(k, local_fit.NEIGHBOURS) if evidence else k) + extra, len(state))
+        positions, distances = engine.unpack(routing.search(engine, queries, wanted, options))
+        if own is not None:
             # Among identical rows the row itself need not come first, or be there at all.
-            is_self = table.ids == self.ids[own, None, None]
-            others = np.argsort(is_self, axis=2, kind="stable")[:, :, :k]
-            fields = {x: getattr(table, x) for x in ("ids", "labels", "distances")}
-            kept: dict[str, Any] = {x: np.take_along_axis(y, others, 2) for x, y in fields.items()}
-            tables.append(replace(table, **kept))
-        return concatenate(tables)
+            others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
+            positions, distances = (
+                np.take_along_axis(x, others, 2) for x in (positions, distances)
+            )
+        nearest = positions[:, :, :k]
+        return NeighborTable(
+            tuple(state.manifest.layers),
+            state.ids[nearest],
+            state.labels[nearest],
+            np.ascontiguousarray(distances[:, :, :k]),
+            _origin=Origin(
+                engine.metric, state.manifest.revision, bool(options.get("approximate"))
+            ),
+            _evidence=self._geometry(state).measure(queries, positions, own) if evidence else None,
+        )
+
+    def _geometry(self, state: Snapshot) -> Geometry:
+        geometry = self._measured
+        if geometry is None or geometry.state is not state:
+            geometry = self._measured = Geometry(state)
+        return geometry
 
     def prepare(self, client: Any = None) -> None:
         """Derives and saves what the first search would, so that a read-only copy has it."""

@@ -1,6 +1,6 @@
 """The nearest training rows of some inputs at every layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +12,8 @@ from layerknn.errors import ArgumentError
 if TYPE_CHECKING:
     import pandas as pd
 
+_ARRAYS = ("ids", "labels", "distances")
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -22,6 +24,22 @@ class Origin:
     approximate: bool = False
 
 
+Evidence = Mapping[str, np.ndarray]
+"""What `layerknn.geometry` measured. Every array has the shape (n, layers, ...)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Measures the evidence of a plain search's `rows` afterwards, if a detector asks for it."""
+
+    measure: Callable[["NeighborTable", np.ndarray], Evidence]
+    rows: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process is a plain table."""
+        return type(None), ()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class NeighborTable:
     """The paper's Prediction Behavior Analysis Table. `Repository.search` returns one.
@@ -29,7 +47,7 @@ class NeighborTable:
     Attributes:
         layers: The layers' names, in execution order.
         ids: The neighbours' ids, of shape (n, layers, k), nearest first.
-        labels: Their class indices, of the same shape.
+        labels: Their class indices, or `UNKNOWN`, of the same shape.
         distances: Their float32 distances, of the same shape.
     """
 
@@ -38,6 +56,8 @@ class NeighborTable:
     labels: np.ndarray
     distances: np.ndarray
     _origin: Origin = field(default=Origin(), kw_only=True)
+    _evidence: Evidence | None = field(default=None, kw_only=True)
+    _deferred: Deferred | None = field(default=None, kw_only=True)
 
     @property
     def k(self) -> int:
@@ -49,7 +69,10 @@ class NeighborTable:
 
     def __getitem__(self, rows: Any) -> Self:
         """The table of some inputs: a position, a slice, positions or a boolean mask."""
-        return self._select(rows if isinstance(rows, slice) else checks.selection(rows, len(self)))
+        rows = rows if isinstance(rows, slice) else checks.selection(rows, len(self))
+        evidence = self._evidence and {name: x[rows] for name, x in self._evidence.items()}
+        deferred = self._deferred and replace(self._deferred, rows=self._deferred.rows[rows])
+        return self._select(rows, _evidence=evidence, _deferred=deferred)
 
     def top(self, k: int) -> Self:
         """The table of the nearest `k` neighbours only."""
@@ -76,16 +99,20 @@ class NeighborTable:
     def __repr__(self) -> str:
         return f"NeighborTable({len(self)} inputs, layers={self.layers}, k={self.k})"
 
-    def _select(self, index: Any) -> Self:
-        return replace(
-            self, ids=self.ids[index], labels=self.labels[index], distances=self.distances[index]
-        )
+    def _select(self, index: Any, **more: Any) -> Self:
+        return replace(self, **{name: getattr(self, name)[index] for name in _ARRAYS}, **more)
 
 
 def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
-    """One table from the tables of successive batches of inputs."""
+    """One table from the tables of successive batches of inputs. It has evidence if all have."""
+    parts = [found for table in tables if (found := evidence_of(table))]
+    evidence = None
+    if len(parts) == len(tables):
+        evidence = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return replace(
         tables[0],
+        _evidence=evidence,
+        _deferred=None,
         ids=np.concatenate([table.ids for table in tables]),
         labels=np.concatenate([table.labels for table in tables]),
         distances=np.concatenate([table.distances for table in tables]),
@@ -95,6 +122,49 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
 def origin_of(table: NeighborTable) -> Origin:
     """The search that made `table`."""
     return table._origin  # noqa: SLF001 (the field is no part of the public class)
+
+
+def evidence_of(table: NeighborTable) -> Evidence | None:
+    """What `search(..., evidence=True)` measured, or None for a plain table."""
+    return table._evidence  # noqa: SLF001 (the field is no part of the public class)
+
+
+def with_evidence(table: NeighborTable) -> NeighborTable:
+    """`table` with its evidence, for a detector that cannot do without."""
+    if evidence_of(table):
+        return table
+    if (deferred := table._deferred) is None:  # noqa: SLF001 (as above)
+        raise ArgumentError(
+            "The detector was fitted on a table with further evidence, and this table has only "
+            "the neighbours. Search with evidence=True."
+        )
+    return replace(table, _evidence=deferred.measure(table, deferred.rows), _deferred=None)
+
+
+def without_evidence(table: NeighborTable) -> NeighborTable:
+    """The neighbours alone, which take a fraction of the memory."""
+    return replace(table, _evidence=None, _deferred=None)
+
+
+def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
+    """Everything but the layers' names and the origin, as arrays that need no pickle."""
+    evidence = {f"evidence.{name}": x for name, x in (evidence_of(table) or {}).items()}
+    ids = table.ids if table.ids.dtype.kind in "iu" else np.array(table.ids.tolist(), str)
+    return {
+        "ids": ids.reshape(table.ids.shape),
+        "labels": table.labels,
+        "distances": table.distances,
+        **evidence,
+    }
+
+
+def from_arrays(
+    arrays: Mapping[str, np.ndarray], layers: Sequence[str], origin: Origin
+) -> NeighborTable:
+    """The table that `to_arrays` took apart. Other entries of `arrays` are ignored."""
+    evidence = {x.partition(".")[2]: arrays[x] for x in arrays if x.startswith("evidence.")}
+    neighbours = (arrays[name] for name in _ARRAYS)
+    return NeighborTable(tuple(layers), *neighbours, _origin=origin, _evidence=evidence or None)
 
 
 def checked(table: Any) -> NeighborTable:

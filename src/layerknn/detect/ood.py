@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn import stored
+from layerknn.observation import Observation
 from layerknn.table import NeighborTable
 
 NEAREST = 3
@@ -132,3 +133,43 @@ def _features(
 
 def _softplus(values: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Novelty:
+    """Scores inputs, and compares the scores with those of held-out inputs of known classes."""
+
+    model: OodModel
+
+    @classmethod
+    def fit(cls, seen: Observation) -> Self:
+        """Learns what is usual from held-out inputs. It needs no unusual ones."""
+        return cls(OodModel.fit(*_parts(seen.known)))
+
+    def referred_to(self, seen: Observation) -> Self:
+        """The same score, with p-values that compare with these held-out inputs."""
+        return type(self)(self.model.referred_to(*_parts(seen.known))) if len(seen.known) else self
+
+    def score(self, seen: Observation) -> np.ndarray:
+        """One positive float64 per input; higher is less like the training data."""
+        return self.model.score(*_parts(seen))
+
+    def p_value(self, scores: np.ndarray) -> np.ndarray:
+        """(1 + held-out scores at least as high) / (their count + 1)."""
+        return self.model.p_value(scores)
+
+    def far(self, seen: Observation) -> np.ndarray:
+        """Which inputs are far from all training data. `referred_to` does not move the limit."""
+        return self.score(seen) > 10
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model.to_json()
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
+        """Raises what `stored.read` reports as damage."""
+        return cls(OodModel.from_json(content, layers))
+
+
+def _parts(seen: Observation) -> tuple[Any, ...]:
+    return seen.table, seen.outputs.log_probabilities, seen.outputs.logits

@@ -8,9 +8,11 @@ from scipy import special
 
 from layerknn import measures, stored
 from layerknn.errors import ArgumentError, Option
+from layerknn.evidence.outsiders import unknown_vote
 from layerknn.observation import Observation
 from layerknn.outputs import Outputs
 from layerknn.table import NeighborTable
+from layerknn.unknown import UNKNOWN
 
 
 def features(table: NeighborTable, outputs: Outputs) -> np.ndarray:
@@ -52,8 +54,16 @@ class PaperModel:
             )
         return cls(*regression(features(seen.table, seen.outputs), wrong))
 
+    @property
+    def needs_evidence(self) -> bool:
+        return False
+
     def shares(self, seen: Observation) -> np.ndarray:
-        """Each class's probability of being the true one, (n, classes).
+        """Each class's probability of being the true one, (n, classes)."""
+        return self.all_shares(seen)[:, :-1]
+
+    def all_shares(self, seen: Observation) -> np.ndarray:
+        """`shares`, and in a last column the probability of `UNKNOWN`. Each row sums to 1.
 
         The paper only says whether the prediction is wrong. That probability is divided among the
         other classes in proportion to the model's probability plus their share of the neighbours.
@@ -62,12 +72,16 @@ class PaperModel:
         log_odds = features(table, outputs) @ self.weights + self.intercept
         rows = np.arange(len(table))
         shares = np.exp(outputs.log_probabilities)
-        np.add.at(shares, (rows[:, None, None], table.labels), 1 / (len(table.layers) * table.k))
+        voting = table.labels != UNKNOWN
+        np.add.at(
+            shares, (voting.nonzero()[0], table.labels[voting]), 1 / (len(table.layers) * table.k)
+        )
         shares[rows, outputs.prediction] = 0
         shares /= shares.sum(axis=1, keepdims=True)
         shares *= special.expit(log_odds)[:, None]
         shares[rows, outputs.prediction] = special.expit(-log_odds)
-        return shares
+        unknown = unknown_vote(table)
+        return np.column_stack([shares * (1 - unknown[:, None]), unknown])
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -15,6 +15,7 @@ from layerknn import stored
 from layerknn.detect import logit
 from layerknn.evidence import SOURCES, Source
 from layerknn.evidence.candidates import MOST, Candidates
+from layerknn.evidence.outsiders import known_part, unknown_vote
 from layerknn.observation import Observation
 
 # Beyond this many classes, the rarest share one bias: Newton's method is cubic in their number.
@@ -38,6 +39,7 @@ class EvidenceModel:
     @classmethod
     def fit(cls, seen: Observation) -> Self:
         """Maximises the likelihood of the true classes, under a cross-validated ridge penalty."""
+        seen = known_part(seen)
         sources, labels = [source.fit(seen) for source in SOURCES], seen.truth
         parts, chosen = [], []
         for _, block, candidates, choices in _blocks(seen, sources):
@@ -52,13 +54,24 @@ class EvidenceModel:
         weights, biases = logit.cross_validated(choices, np.concatenate(chosen), bias_of.max() + 1)
         return cls(sources, weights, biases[bias_of])
 
+    @property
+    def needs_evidence(self) -> bool:
+        """Whether it takes only tables that were searched with `evidence=True`."""
+        return False
+
     def shares(self, seen: Observation) -> np.ndarray:
         """Each class's probability of being the true one, (n, classes)."""
-        shares = np.empty((len(seen), seen.outputs.classes))
+        return self.all_shares(seen)[:, :-1]
+
+    def all_shares(self, seen: Observation) -> np.ndarray:
+        """`shares`, and in a last column the probability of `UNKNOWN`. Each row sums to 1."""
+        shares = np.empty((len(seen), seen.outputs.classes + 1))
         parameters = np.append(self.weights, self.biases)
         for rows, block, candidates, choices in _blocks(seen, self.sources):
             log_shares = choices.log_shares(parameters)
-            shares[rows] = candidates.class_shares(log_shares, block.outputs.log_probabilities)
+            shares[rows, :-1] = candidates.class_shares(log_shares, block.outputs.log_probabilities)
+            shares[rows, -1] = unknown_vote(block.table)
+            shares[rows, :-1] *= 1 - shares[rows, -1:]
         return shares
 
     def to_json(self) -> dict[str, Any]:

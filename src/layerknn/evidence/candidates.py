@@ -35,7 +35,7 @@ class Candidates:
             every = np.tile(np.arange(count), (n, 1))
             return cls(every, log_probabilities, every)
         rows = np.arange(n)[:, None]
-        votes = np.bincount((rows[:, :, None] * count + labels).ravel(), minlength=n * count)
+        votes = np.bincount((rows[:, :, None] * count + labels)[labels >= 0], minlength=n * count)
         # The second term is under one vote, so it only breaks ties.
         merit = votes.reshape(n, count) + log_probabilities / 1_000
         merit[rows, np.argpartition(log_probabilities, -FROM_MODEL)[:, -FROM_MODEL:]] = np.inf
@@ -48,6 +48,11 @@ class Candidates:
             np.column_stack([log_probabilities[rows, chosen], np.log(rest)]),
             of_class,
         )
+
+    def places(self, labels: np.ndarray) -> np.ndarray:
+        """The candidate of each of `labels`, (n, ...), or m for a negative one such as UNKNOWN."""
+        rows = np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1))
+        return np.where(labels < 0, self.classes.shape[1], self.of_class[rows, labels.clip(0)])
 
     def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
         """Each class's share, (n, classes). The model's probabilities divide "any other class"."""

@@ -41,7 +41,7 @@ class Neighbours:
     def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
         table, (n, m), layers = seen.table, candidates.classes.shape, len(self.units)
         rows = np.arange(n)[:, None, None]
-        candidate = candidates.of_class[rows, table.labels]
+        candidate, m = candidates.places(table.labels), m + 1
         cells = ((rows * m + candidate) * layers + np.arange(layers)[:, None]).ravel()
         gaps = (table.distances[:, :, -1:] - table.distances) / self.units[:, None]
         np.minimum(gaps, _WIDEST_GAP, out=gaps)
@@ -49,8 +49,9 @@ class Neighbours:
         np.maximum.at(nearest, cells, gaps.ravel())
         total = np.bincount(cells, gaps.ravel(), len(nearest)) / table.k
         votes = np.bincount(cells, minlength=len(nearest))
+        nearest, total, votes = (x.reshape(n, m, layers)[:, :-1] for x in (nearest, total, votes))
         per_layer = np.log1p(nearest / 4), total, np.log1p(50 * total), np.log1p(2 * votes)
-        return np.concatenate([x.reshape(n, m, layers) for x in per_layer], 2, dtype=np.float32)
+        return np.concatenate(per_layer, axis=2, dtype=np.float32)
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int) -> Self:

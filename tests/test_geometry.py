@@ -1,0 +1,114 @@
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn import table as tables
+from layerknn.geometry import gaussians
+from layerknn.repository import folder_of
+from layerknn.unknown import UNKNOWN
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def sample(count, seed=0, classes=3, width=6):
+    random = np.random.default_rng(seed)
+    labels = random.integers(classes, size=count)
+    centres = 2 * np.random.default_rng(9).normal(size=(classes, width))
+    vectors = (5 + centres[labels] + random.normal(size=(count, width))).astype(np.float32)
+    return {"a": vectors, "b": np.tanh(vectors[:, :4] - 5)}, labels
+
+
+def stored(path, activations, labels, ids=None):
+    repository = lk.Repository.create(path)
+    repository.add(activations, labels, ids)
+    return repository
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return stored(tmp_path_factory.mktemp("run"), *sample(200))
+
+
+def by_class(classes, values, count=3):
+    return np.stack([(values * (classes == c)).sum(axis=-1) for c in range(count)], axis=-1)
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def test_the_neighbours_are_those_of_a_plain_search(repository):
+    queries = sample(30, seed=1)[0]
+    plain, rich = (repository.search(queries, 7, evidence=x) for x in (False, True))
+    assert tables.evidence_of(plain) is None
+    for name in ("ids", "labels", "distances"):
+        np.testing.assert_array_equal(getattr(plain, name), getattr(rich, name))
+
+
+def test_evidence_survives_slicing_joining_and_storing(repository):
+    table = repository.search(sample(30, seed=1)[0], evidence=True)
+    file = io.BytesIO()
+    np.savez(file, **tables.to_arrays(tables.concatenate([table[:10], table[np.arange(10, 30)]])))
+    file.seek(0)
+    back = tables.from_arrays(np.load(file), table.layers, tables.origin_of(table)).top(3)
+    np.testing.assert_equal(tables.evidence_of(back), tables.evidence_of(table))
+    np.testing.assert_equal(
+        tables.evidence_of(pickle.loads(pickle.dumps(table))), tables.evidence_of(table)
+    )
+
+
+def test_a_row_left_out_gets_what_a_repository_without_it_would_give(repository, tmp_path):
+    activations, labels = sample(200)
+    rest = stored(tmp_path, {x: y[1:] for x, y in activations.items()}, labels[1:], range(1, 200))
+    first = {x: y[:1] for x, y in activations.items()}
+    expected = rest.search(first, evidence=True)
+    found = folder_of(repository).rows.leave_one_out(20, [0], {}, evidence=True)
+    np.testing.assert_array_equal(found.ids, expected.ids)
+    for name, values in tables.evidence_of(expected).items():
+        # The origin and the number of rows still count the row itself.
+        np.testing.assert_allclose(tables.evidence_of(found)[name], values, rtol=0.05, atol=0.02)
+
+
+def test_random_labels_cannot_be_told_from_rows_that_are_left_out(tmp_path):
+    random = np.random.default_rng(0)
+    vectors, labels = {"wide": random.normal(size=(200, 300))}, random.integers(2, size=200)
+    repository = stored(tmp_path, vectors, labels)
+    inside = repository.search(vectors, evidence=True)
+    outside = folder_of(repository).rows.leave_one_out(20, np.arange(200), {}, evidence=True)
+    hits = [
+        (tables.evidence_of(x)["gaussian_classes"][:, 0, 0] == labels) for x in (inside, outside)
+    ]
+    assert hits[0].mean() > 0.95
+    assert hits[1].mean() < 0.6
+
+
+@pytest.mark.parametrize("rows", [1, 2, 60])
+def test_dead_huge_tiny_and_unknown_rows_give_finite_evidence(tmp_path, rows):
+    noise = np.random.default_rng(0).normal(size=(rows, 5))
+    layers = {"dead": 0 * noise, "huge": 1e29 * noise, "tiny": 1e-30 * noise, "one": noise[:, :1]}
+    repository = stored(tmp_path, layers, np.resize([UNKNOWN, 0, 0, 1], rows))
+    for queries in layers, {x: 1e29 + 0 * y for x, y in layers.items()}:
+        found = tables.evidence_of(repository.search(queries, 1, evidence=True))
+        assert all(np.isfinite(values).all() for values in found.values())
+        assert UNKNOWN not in found["gaussian_classes"]
+    assert not len(repository.search({x: y[:0] for x, y in layers.items()}, 1, evidence=True))
+
+
+def test_thinning_keeps_rare_classes_whole(monkeypatch):
+    monkeypatch.setattr(gaussians, "MOST_ROWS", 100)
+    rows = gaussians.sample(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
+    assert (rows.classes.tolist(), rows.counts.tolist()) == ([0, 5, 7], [40, 20, 40])
+
+
+def test_the_gaussians_follow_a_change_of_labels(tmp_path):
+    activations, labels = sample(200, width=300)
+    repository = stored(tmp_path, activations, labels)
+    for shift in range(2):
+        repository.relabel(repository.ids, (labels + shift) % 3)
+        table = lk.Repository.open(tmp_path).search(activations, evidence=True)
+        nearest = tables.evidence_of(table)["gaussian_classes"][:, 0, 0]
+        np.testing.assert_array_equal(nearest, repository.labels)
+        assert len(list(tmp_path.glob("derived/*gaussians*"))) == 1
