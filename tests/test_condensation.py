@@ -43,8 +43,9 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
         folder_of(small).rows.vectors("b", range(150)), folder_of(repo).rows.vectors("b", positions)
     )
     assert folder_of(small).rows.previews(small.ids) == [i.encode() for i in small.ids]
-    for name in ("metric", "layers", "class_names", "_metadata"):
+    for name in ("metric", "layers", "class_names"):
         assert getattr(small, name) == getattr(repo, name)
+    assert folder_of(small).metadata == folder_of(repo).metadata
     assert folder_of(small).rows.origin != folder_of(repo).rows.origin
     assert np.array_equal(repo.condense(tmp_path / "again", 0.1).ids, small.ids)
 

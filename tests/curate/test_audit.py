@@ -7,6 +7,7 @@ from sklearn.metrics import average_precision_score
 
 import layerknn as lk
 from layerknn.curate import audit
+from layerknn.repository import folder_of
 
 
 def clusters(sizes, seed=0):
@@ -102,7 +103,7 @@ def test_the_block_size_does_not_matter(store, monkeypatch):
 
 def test_some_rows_can_be_audited_alone(store):
     layers, truth = clusters([100] * 3)
-    frame = audit.audit_rows(store(layers, flipped(truth)), np.arange(95, 125))
+    frame = audit.audit_rows(folder_of(store(layers, flipped(truth))).rows, np.arange(95, 125), {})
     assert sorted(frame["id"]) == list(range(95, 125))
     assert sorted(frame["id"][:3]) == [100, 110, 120]
 
