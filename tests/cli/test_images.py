@@ -4,7 +4,8 @@ import pytest
 from PIL import Image
 
 import layerknn as lk
-from layerknn.loading import folders, images
+from layerknn.loading import folders
+from layerknn.loading.pixels import opened
 from layerknn.loading.samples import Sample
 from layerknn.repository import folder_of
 
@@ -12,7 +13,7 @@ GREYS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
 
 def pixels(path):
-    return np.asarray(images.opened(Sample(str(path), path)))
+    return np.asarray(opened(Sample(str(path), path)))
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "I;16", "CMYK"])

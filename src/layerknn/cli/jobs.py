@@ -40,7 +40,7 @@ def open_job(
         from_files.opened(folder, data, options, labelled) as (monitor, batches),
         cluster(options["scheduler"]) as client,
     ):
-        given = {**options, "client": client}
+        given = {**options, "client": client, "device": options["search_device"]}
         search: Any = {
             x: given[x] for x in SearchOptions.__annotations__ if given.get(x) is not None
         }

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from layerknn.cli import output
-from layerknn.loading.settings import MAX_SIDE, USUAL_COLUMNS
+from layerknn.loading.settings import MAX_SIDE, USUAL_COLUMNS, flag
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -116,9 +116,10 @@ class Metric(click.Choice):
 
 def column(role: str) -> Decorator:
     """`--ROLE-column NAME`."""
-    what = "image paths" if role == "image" else f"{role}s"
+    plural = {"image": "image paths", "audio": "audio paths", "text_pair": "second texts"}
+    what = plural.get(role, f"{role}s")
     text = f"The column of {what}.  [default: {USUAL_COLUMNS[role][0]}]"
-    return click.option(f"--{role}-column", metavar="NAME", help=text)
+    return click.option(f"{flag(role)}-column", metavar="NAME", help=text)
 
 
 folder = click.argument("folder", metavar="DIR", type=EXISTING)
@@ -160,7 +161,7 @@ preprocessing = group(
     click.option(
         "--preprocessor",
         metavar="NAME",
-        help="A Hugging Face name or folder with a tokenizer or image processor.",
+        help="A Hugging Face name or folder with a tokenizer, image processor or feature extractor.",
     ),
     click.option(
         "--max-length",
@@ -174,12 +175,18 @@ preprocessing = group(
         type=click.Choice([1, 255]),
         help="The value of a white pixel, before --mean and --std.",
     ),
+    click.option(
+        "--bit-depth",
+        type=click.IntRange(1, 32),
+        metavar="N",
+        help="How many bits are used in image files that have more than 8.  [default: 16]",
+    ),
     click.option("--mean", type=_per_channel, metavar="R,G,B", help="Subtract this from pixels."),
     click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
 )
-device = click.option("--device", metavar="DEVICE", help="A torch device to work on, such as cuda.")
+device = click.option("--device", metavar="DEVICE", help="A torch device to search on.")
 machine = group(
-    device,
+    click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda."),
     click.option(
         "--threads",
         type=click.IntRange(1),
@@ -202,6 +209,9 @@ running = group(
     reading,
     batch_size,
     approximate,
+    click.option(
+        "--search-device", metavar="DEVICE", help="A torch device for the search.  [default: cpu]"
+    ),
     machine,
     as_json,
 )

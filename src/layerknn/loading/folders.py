@@ -1,42 +1,56 @@
-"""A folder of images, with a folder per class if they are labelled."""
+"""A folder of images or sounds, with a folder per class if they are labelled."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from layerknn.errors import Error, some, warn
+from layerknn.loading import audio
 from layerknn.loading.samples import Sample, Samples
+from layerknn.loading.settings import Kind
 
 _ENDINGS = "jpg jpeg jfif png bmp gif tif tiff webp avif ppm pgm"
-SUFFIXES = tuple(f".{ending}" for ending in _ENDINGS.split())
+ENDINGS: dict[Kind, tuple[str, ...]] = {
+    "image": tuple(f".{ending}" for ending in _ENDINGS.split()),
+    "audio": audio.SUFFIXES,
+}
+SUFFIXES = (*ENDINGS["image"], *ENDINGS["audio"])
+_CALLED = {"image": "images", "audio": "audio files"}
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 
 
-def read(root: Path, labelled: bool | None) -> Samples:
-    """The images at any depth, sorted by path. The path is the id, its first part the label."""
+def read(root: Path, labelled: bool | None, kind: Kind | None = None) -> Samples:
+    """The files at any depth, sorted by path. The path is the id, its first part the label.
+
+    They are of `kind` if the folder has any, and otherwise of the kind that it has most of.
+    """
     files = list(_files(root, "", ())) if root.is_dir() else [root.name]
     folder = root if root.is_dir() else root.parent
-    images = [name for name in files if name.lower().endswith(SUFFIXES)]
-    if others := [name for name in files if not name.lower().endswith(SUFFIXES)]:
-        warn(f"{root}: left out {some(others)}, not named as images.")
-    if not images:
-        raise Error(f"{root} holds no images. Their names end in {some(SUFFIXES, 20)}.")
-    loose = [name for name in images if "/" not in name]
+    found = {x: [name for name in files if name.lower().endswith(ENDINGS[x])] for x in ENDINGS}
+    if kind is None or not found.get(kind):
+        kind = max(found, key=lambda x: len(found[x]))
+    if not (names := found[kind]):
+        raise Error(
+            f"{root} holds no images or audio files. Their names end in {some(SUFFIXES, 20)}."
+        )
+    if others := [name for name in files if not name.lower().endswith(ENDINGS[kind])]:
+        warn(f"{root}: left out {some(others)}, not named as {_CALLED[kind]}.")
+    loose = [name for name in names if "/" not in name]
     labelled = not loose if labelled is None else labelled
     if labelled and loose:
         raise Error(
             f"{root}: {some(loose)} lie in no class folder, so they have no label. This command "
-            "needs a folder with one folder of images per class."
+            f"needs a folder with one folder of {_CALLED[kind]} per class."
         )
 
     def samples() -> Iterator[Sample]:
-        for name in images:
+        for name in names:
             # A name that is not valid Unicode could not be written to a result file.
             shown = os.fsencode(name).decode(errors="backslashreplace")
             label = shown.partition("/")[0] if labelled else None
             yield Sample(str(folder / shown), folder / name, label, shown)
 
-    return Samples.scan(root, "image", samples)
+    return Samples.scan(root, kind, samples)
 
 
 def _files(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:

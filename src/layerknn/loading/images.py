@@ -1,4 +1,4 @@
-"""Opens images as people see them, and prepares them for a model that brings no preprocessing."""
+"""Prepares images for a model that brings no preprocessing."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,39 +6,18 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from layerknn.capturing.expected import Expected
 from layerknn.errors import Error, warn
 from layerknn.loading.models import Loaded
+from layerknn.loading.pixels import opened
 from layerknn.loading.samples import Sample
 from layerknn.loading.settings import MAX_SIDE, Settings
 
 Transform = Callable[[Image.Image], Any]
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 # A model without a stated size gets the first image's, unless that looks like a camera's.
 LARGEST_ASSUMED_SIDE = 1_024
-
-
-def opened(sample: Sample) -> Image.Image:
-    """The image upright, as 8-bit RGB, with anything transparent on white."""
-    if isinstance(sample.value, Image.Image):  # A made-up one.
-        return sample.value
-    try:
-        with Image.open(sample.value, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode == "F":
-            raise ValueError("its floating-point pixels have no known range")
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise Error(
-            f"{sample.place}: cannot read the image ({error}). Replace it or remove it."
-        ) from error
 
 
 def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:

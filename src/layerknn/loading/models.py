@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.capturing.frameworks import Model, adapt
-from layerknn.errors import Error, require, some
+from layerknn.errors import Error, require
+from layerknn.loading import hugging_face
 from layerknn.loading.settings import Kind
 
 FORMS = "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function"
 _PYTHON = re.compile(r"(?!timm:)(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHTS_ONLY = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".h5")
-_SAFE = {"trust_remote_code": False}
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Loaded:
 
     Attributes:
         native: The framework's own object, or an ONNX file's path.
-        preprocessor: A tokenizer, an image processor, the user's function, or None.
-        takes: Whether it takes texts or images, if that is known.
+        preprocessor: Hugging Face's for texts, images or sounds, the user's function, or None.
+        takes: Whether it takes texts, images or sounds, if that is known.
     """
 
     native: Any
@@ -50,7 +50,8 @@ def anchored(spec: str) -> str:
     """`spec` with its path made absolute, so that it means the same in any working directory."""
     prefix = "timm:" if spec.startswith("timm:") else ""
     path = Path(spec.removeprefix(prefix)).expanduser()
-    return prefix + str(path.resolve()) if os.path.exists(path) else spec  # noqa: PTH110
+    # A link is not followed: its target may have another ending, and other files beside it.
+    return prefix + str(path.parent.resolve() / path.name) if os.path.exists(path) else spec  # noqa: PTH110
 
 
 def load(spec: str, preprocessor: str | None, device: str | None, threads: int | None) -> Loaded:
@@ -62,12 +63,12 @@ def load(spec: str, preprocessor: str | None, device: str | None, threads: int |
             loaded.model.place(device, threads)
     loaded = replace(loaded, class_names=loaded.model.class_names() or _imagenet_names(native))
     if preprocessor is None and own is None:
-        preprocessor = _beside(native)
+        preprocessor = hugging_face.beside(spec, native)
     if preprocessor:
         with _loading(
             f'a tokenizer or image processor from "{preprocessor}"', "See --preprocessor."
         ):
-            own = _preprocessor(preprocessor, native)
+            own = hugging_face.preprocessor(preprocessor, native)
     return replace(loaded, preprocessor=own, takes=_takes(native, own))
 
 
@@ -112,7 +113,7 @@ def _model(spec: str) -> tuple[Any, Any]:
         return keras.saving.load_model(path, compile=False, safe_mode=True), None
     if path.is_file():
         raise Error(f"Cannot tell what kind of model {spec} is. MODEL is {FORMS}.")
-    return _from_hugging_face(spec), None
+    return hugging_face.classifier(spec), None
 
 
 def _from_python(module: str, name: str) -> tuple[Any, Any]:
@@ -131,60 +132,11 @@ def _from_python(module: str, name: str) -> tuple[Any, Any]:
     return model, preprocessor
 
 
-def _from_hugging_face(name: str) -> Any:
-    transformers = _transformers()
-    require("torch", "transformers")
-    config = transformers.AutoConfig.from_pretrained(name, **_SAFE)
-    of_texts = any("SequenceClassification" in kind for kind in config.architectures or ())
-    kind = transformers.AutoModelForSequenceClassification
-    if not of_texts and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        kind = transformers.AutoModelForImageClassification
-    model, report = kind.from_pretrained(name, output_loading_info=True, **_SAFE)
-    if missing := sorted(report["missing_keys"]):
-        raise Error(
-            f'"{name}" is not a trained classifier: it has no weights for {some(missing, 3)}, '
-            "which would be random. Fine-tune it, and give the folder from save_pretrained."
-        )
-    return model
-
-
-def _transformers() -> Any:
-    transformers = require("transformers", "transformers")
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    return transformers
-
-
-def _beside(native: Any) -> str | None:
-    """Where a Hugging Face model, or an ONNX export of one, has its preprocessor."""
-    if not isinstance(native, Path):
-        return getattr(native, "name_or_path", None)
-    files = (native.parent / name for name in ("tokenizer_config.json", "preprocessor_config.json"))
-    return str(native.parent) if any(file.exists() for file in files) else None
-
-
-def _preprocessor(name: str, native: Any) -> Any:
-    transformers = _transformers()
-    files = ("preprocessor_config.json", "processor_config.json")
-    if hasattr(native, "main_input_name"):
-        of_images = native.main_input_name == "pixel_values"
-    else:
-        of_images = any(
-            transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-            for file in files
-        )
-    if of_images:
-        return transformers.AutoImageProcessor.from_pretrained(name, **_SAFE)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_SAFE)
-    # Without its files, a tokenizer loads all the same, and knows no word.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise FileNotFoundError("it has no vocabulary; save the tokenizer beside the model")
-    return tokenizer
-
-
 def _takes(native: Any, preprocessor: Any) -> Kind | None:
     if hasattr(preprocessor, "tokenize"):
         return "text"
+    if hasattr(preprocessor, "sampling_rate"):
+        return "audio"
     is_image_processor = "pixel_values" in getattr(preprocessor, "model_input_names", ())
     return "image" if is_image_processor or hasattr(native, "pretrained_cfg") else None
 

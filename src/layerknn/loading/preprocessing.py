@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from layerknn import checks
-from layerknn.errors import Error, warn
-from layerknn.loading import images
+from layerknn.errors import Error
+from layerknn.loading import audio, images, texts
 from layerknn.loading.models import Loaded
+from layerknn.loading.pixels import Depth, opened
 from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import Kind, Settings, refuse_given
 
 Encoder = Callable[[Sequence[Sample]], dict[str, Any]]
 PREVIEW_SIDE = 256
-USUAL_MAX_LENGTH = 512
 IMAGE_OPTIONS = ("image_size", "pixel_max", "mean", "std")
-OPTIONS = ("max_length", *IMAGE_OPTIONS)
+OPTIONS = ("max_length", "bit_depth", *IMAGE_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Batches:
         return self.samples.count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for chunk in self.samples.chunks(self.size):
+        # Padding changes what many audio models hear, so each sound goes alone.
+        for chunk in self.samples.chunks(1 if self.samples.kind == "audio" else self.size):
             batch = self.encode(chunk)
             if self.indices:
                 batch["labels"] = np.array([self.indices[str(sample.label)] for sample in chunk])
@@ -58,7 +59,7 @@ def encoder(
     if kind == "features":
         prepare = np.asarray if own is None else own
         return lambda chunk: _named(
-            _call(prepare, np.stack([s.value for s in chunk]), chunk[0])
+            _call(prepare, chunk[0], np.stack([s.value for s in chunk]))
         ), settings
     if kind == "text":
         if own is None:
@@ -66,11 +67,20 @@ def encoder(
                 f"{first.place}: this is a text, but the model brings no tokenizer. Give one with "
                 "--preprocessor, or have module:function return (model, tokenizer)."
             )
-        tokenize = _tokenizing(own, loaded, settings, pool) if loaded.takes else own
+        tokenize = texts.tokenizing(own, loaded, settings, pool) if loaded.takes else own
         return partial(_texts, tokenize), settings
+    if kind == "audio":
+        if own is None:
+            raise Error(
+                f"{first.place}: this is a sound, but the model brings no feature extractor. Give "
+                "one with --preprocessor, or have module:function return (model, function)."
+            )
+        return partial(_sounds, audio.transform(own)), settings
     if own is not None:
+        # Some processors return only torch's tensors.
+        tensors = "pt" if loaded.model.framework == "torch" else "np"
         transform = (
-            (lambda image: _only_row(own(image, return_tensors="np")))
+            (lambda image: _only_row(own(image, return_tensors=tensors)))
             if hasattr(own, "model_input_names")
             else own
         )
@@ -79,7 +89,7 @@ def encoder(
     else:
         settings = images.completed(settings, loaded, first)
         transform = images.plain_transform(settings, loaded)
-    return partial(_images, transform), settings
+    return partial(_images, transform, Depth(settings.bit_depth)), settings
 
 
 def refuse_unused(loaded: Loaded, options: Mapping[str, Any], kind: Kind) -> None:
@@ -87,6 +97,7 @@ def refuse_unused(loaded: Loaded, options: Mapping[str, Any], kind: Kind) -> Non
     used = ["max_length"] if kind == loaded.takes == "text" else []
     if kind == "image" and loaded.preprocessor is None:
         used = [x for x in IMAGE_OPTIONS if not (loaded.takes and x == "pixel_max")]
+    used += ["bit_depth"] * (kind == "image")
     refuse_given(
         options,
         (name for name in OPTIONS if name not in used),
@@ -94,58 +105,19 @@ def refuse_unused(loaded: Loaded, options: Mapping[str, Any], kind: Kind) -> Non
     )
 
 
-def _tokenizing(
-    tokenizer: Any, loaded: Loaded, settings: Settings, pool: str
-) -> Callable[[list[str]], Any]:
-    config = getattr(loaded.native, "config", None)
-    if tokenizer.pad_token is None:  # Decoders are often saved without one.
-        padding = getattr(config, "pad_token_id", None)
-        tokenizer.pad_token_id = tokenizer.eos_token_id if padding is None else padding
-    if config is not None and getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = tokenizer.pad_token_id
-    expected = loaded.model.expected()
-    shapes = expected.shapes.values() if expected.declared else ()
-    fixed = next((shape[0] for shape in shapes if shape), None)
-    if fixed and settings.max_length not in (None, fixed):
-        raise Error(f"The model takes exactly {fixed} tokens. Leave out --max-length.")
-    options = {
-        "max_length": fixed or _max_length(tokenizer, config, settings.max_length),
-        # A flattened layer has the same width in every batch only if the texts have one length.
-        "padding": "max_length" if fixed or pool == "flatten" else True,
-    }
-    # A model cannot run on no tokens at all.
-    nothing = "" if tokenizer("")["input_ids"] else tokenizer.pad_token
-
-    def tokenize(texts: list[str]) -> Any:
-        texts = [text if text.strip() else nothing for text in texts]
-        tokens = tokenizer(texts, truncation=True, return_tensors="np", **options)
-        if any(encoding.overflowing for encoding in tokens.encodings or ()):
-            warn(f"Some texts are cut to {options['max_length']} tokens.")
-        return tokens
-
-    return tokenize
+def _texts(tokenize: Callable[..., Any], chunk: Sequence[Sample]) -> dict[str, Any]:
+    originals = {"text": [sample.value for sample in chunk]}
+    if chunk[0].pair is not None:
+        originals["text_pair"] = [sample.pair for sample in chunk]
+    return {**_named(_call(tokenize, chunk[0], *originals.values())), **originals}
 
 
-def _max_length(tokenizer: Any, config: Any, chosen: int | None) -> int:
-    # A tokenizer that has no limit gives a huge number, and XLNet gives −1 positions.
-    stated, positions = tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0)
-    limit = min(stated, positions) if positions > 0 else stated
-    if chosen and chosen > limit:
-        raise Error(f"The model takes at most {limit} tokens. Lower --max-length, or leave it out.")
-    return chosen or (limit if stated < 10**9 else min(limit, USUAL_MAX_LENGTH))
-
-
-def _texts(tokenize: Callable[[list[str]], Any], chunk: Sequence[Sample]) -> dict[str, Any]:
-    texts = [sample.value for sample in chunk]
-    return {**_named(_call(tokenize, texts, chunk[0])), "text": texts}
-
-
-def _images(transform: images.Transform, chunk: Sequence[Sample]) -> dict[str, Any]:
+def _images(transform: images.Transform, depth: Depth, chunk: Sequence[Sample]) -> dict[str, Any]:
     """Only one image at a time is in memory at its full size."""
     inputs, previews = [], []
     for sample in chunk:
-        image = images.opened(sample)
-        inputs.append(_named(_call(transform, image, sample)))
+        image = opened(sample, depth)
+        inputs.append(_named(_call(transform, sample, image)))
         if any(array.shape != inputs[0][key].shape for key, array in inputs[-1].items()):
             raise Error(
                 f"{sample.place}: preprocessing gives this image another size than the others. "
@@ -153,12 +125,19 @@ def _images(transform: images.Transform, chunk: Sequence[Sample]) -> dict[str, A
             )
         image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
         previews.append(image)
+    depth.check()
     return {**_stacked(inputs), "image": previews}
 
 
-def _call(function: Callable[[Any], Any], argument: Any, sample: Sample) -> Any:
+def _sounds(transform: Callable[[audio.Clip], Any], chunk: Sequence[Sample]) -> dict[str, Any]:
+    clips = list(map(audio.opened, chunk))
+    inputs = [_named(_call(transform, *pair)) for pair in zip(chunk, clips, strict=True)]
+    return {**_stacked(inputs), "audio": clips}
+
+
+def _call(function: Callable[..., Any], sample: Sample, *arguments: Any) -> Any:
     try:
-        return function(argument)
+        return function(*arguments)
     except Exception as error:
         raise Error(
             f"{sample.place}: preprocessing failed here or later in the batch "

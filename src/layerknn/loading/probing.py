@@ -25,7 +25,7 @@ def layers_without_data(
 ) -> tuple[list[ListedLayer], tuple[int, ...]]:
     """The layers for the first made-up input that the model runs on, and that input's shape."""
     given = vars(settings)
-    refuse_given(given, ("pixel_max", "mean", "std"), "without DATA")
+    refuse_given(given, ("bit_depth", "pixel_max", "mean", "std"), "without DATA")
     refuse_unused(loaded, given, loaded.takes or "image")
     cause = None
     for inputs in _guesses(loaded, settings, pool):
@@ -45,6 +45,9 @@ def _guesses(loaded: Loaded, settings: Settings, pool: str) -> Iterator[dict[str
     if loaded.takes == "text":
         sample = Sample(_PLACE, "A short text.")
         yield encoder(loaded, settings, "text", sample, pool)[0]([sample])
+    elif loaded.takes == "audio":
+        sample = Sample(_PLACE, {"array": np.sin(np.arange(16_000.0)), "sampling_rate": 16_000})
+        yield encoder(loaded, settings, "audio", sample, pool)[0]([sample])
     elif loaded.takes or settings.image_size:
         sample = Sample(_PLACE, Image.new("RGB", (224, 224), "red"))
         yield encoder(loaded, settings, "image", sample, pool)[0]([sample])

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from layerknn.checks import MAX_ID_LENGTH
 from layerknn.errors import Error
 from layerknn.loading.settings import Kind
 
@@ -15,15 +16,17 @@ class Sample(NamedTuple):
 
     Attributes:
         place: Where it is, for messages.
-        value: A text, an image's path, a vector of features or a dictionary of arrays.
+        value: A text, a file's path, a vector of features or a dictionary of arrays.
         label: As typed. None if labels were not asked for.
         id: None if the data has no ids.
+        pair: The second text, for a model that takes two.
     """
 
     place: str
     value: Any
     label: str | None = None
     id: str | int | None = None
+    pair: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Samples:
         """Reads all of it, so that a broken row is refused before the slow work starts."""
         count, ids = 0, set()
         labels: dict[str, str] = {}
-        for place, _, label, name in read():
+        for place, _, label, name, *_ in read():
             count += 1
             if label == "":
                 raise Error(f"{place}: the label is empty. Fill it in, or delete the row.")
@@ -61,6 +64,11 @@ class Samples:
                 labels.setdefault(label, place)
             if name == "":
                 raise Error(f"{place}: the id is empty. Give every sample an id of its own.")
+            if isinstance(name, str) and (len(name) > MAX_ID_LENGTH or "\0" in name):
+                raise Error(
+                    f"{place}: the id has a NUL character, or over {MAX_ID_LENGTH:,} characters. "
+                    "Shorten it, or name another column with --id-column."
+                )
             if name is not None and name in ids:
                 raise Error(
                     f'{place}: an earlier sample has the id "{name}" too. Make the ids unique, or '

@@ -8,16 +8,20 @@ from typing import Any, Literal, Self
 
 from layerknn.errors import Error
 
-Kind = Literal["text", "image", "features", "arrays"]
+Kind = Literal["text", "image", "audio", "features", "arrays"]
 KEY = "cli"
-VERSION = 1
+VERSION = 2
 MAX_SIDE = 4_096
 USUAL_COLUMNS = {
     "text": ("text",),
+    "text_pair": ("text_pair",),
     "label": ("label", "labels"),
     "id": ("id",),
     "image": ("image", "image_path", "path", "file", "filename", "file_name"),
+    "audio": ("audio", "audio_path", "path", "file", "filename", "file_name"),
 }
+# Settings that use none of these are stored as version 1, which release 1.0 reads.
+_SINCE_2 = ("text_pair_column", "audio_column", "bit_depth")
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,15 @@ class Settings:
     id_column: str | None = None
     image_column: str | None = None
     feature_columns: Sequence[str] | None = None
+    text_pair_column: str | None = None
+    audio_column: str | None = None
+    bit_depth: int | None = None
 
     def to_metadata(self) -> dict[str, Any]:
         """The entry for the repository's metadata."""
-        return {KEY: {"version": VERSION, **asdict(self)}}
+        fields = {x: y for x, y in asdict(self).items() if y is not None or x not in _SINCE_2}
+        old = fields.keys().isdisjoint(_SINCE_2) and self.input_kind != "audio"
+        return {KEY: {"version": 1 if old else VERSION, **fields}}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], folder: Path) -> Self:
@@ -55,7 +64,7 @@ class Settings:
         version = fields.pop("version", None)
         if isinstance(version, int) and version > VERSION:
             raise Error(f"{folder} was built by a newer layerknn. Upgrade layerknn.")
-        if version != VERSION or not all(
+        if version not in (1, VERSION) or not all(
             name in cls.__dataclass_fields__ and (value is None or _VALID.get(name, _text)(value))
             for name, value in fields.items()
         ):
@@ -75,9 +84,11 @@ class Reading:
     encoding: str | None = None
     sheet: str | None = None
     feature_columns: Sequence[str] | None = None
+    text_pair_column: str | None = None
+    audio_column: str | None = None
 
     def given(self, role: str) -> str | None:
-        """The column that this command's options name for `text`, `label`, `id` or `image`."""
+        """The column that this command's options name for a role of `USUAL_COLUMNS`."""
         return getattr(self, f"{role}_column")
 
     def names(self, role: str) -> list[str]:
@@ -89,7 +100,7 @@ class Reading:
 
     def kind(self) -> Kind | None:
         """What a table's inputs are, if the options or the run tell."""
-        kinds: tuple[Kind, ...] = ("image", "text")
+        kinds: tuple[Kind, ...] = ("image", "audio", "text")
         named: list[Kind | None] = [kind for kind in kinds if self.given(kind)]
         named += ["features"] if self.feature_columns else [self.settings.input_kind]
         return named[0]
@@ -128,7 +139,8 @@ def _each(valid: Callable[[Any], bool], *lengths: int) -> Callable[[Any], bool]:
 
 
 _VALID: dict[str, Callable[[Any], bool]] = {
-    "input_kind": lambda value: value in ("text", "image", "features"),
+    "input_kind": lambda value: value in ("text", "image", "audio", "features"),
+    "bit_depth": lambda value: _count(value) and value <= 32,
     "max_length": _count,
     "image_size": _each(lambda side: _count(side) and side <= MAX_SIDE, 2),
     "channels": lambda value: _count(value) and value in (1, 3),

@@ -1,5 +1,6 @@
-"""Opens DATA: a folder of images, an .npz archive or a table."""
+"""Opens DATA: a folder of images or sounds, an .npz archive or a table."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,12 +8,20 @@ from pathlib import Path
 from layerknn.errors import Error, some, warn
 from layerknn.loading import archives, features, folders
 from layerknn.loading.samples import Sample, Samples
-from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, refuse_given
-from layerknn.loading.tables import SUFFIXES, Table, open_table
+from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, flag, refuse_given
+from layerknn.loading.tables import SUFFIXES, Table, loose, open_table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
-_INPUT_OPTIONS = {"text": "text_column", "image": "image_column", "features": "feature_columns"}
+_INPUT_OPTIONS = {
+    "text_column": "text",
+    "text_pair_column": "text",
+    "image_column": "image",
+    "audio_column": "audio",
+    "feature_columns": "features",
+}
+# How the name of a pair's second column follows from the first's.
+_SECOND = {"1$": "2", " a$": " b", "^premise$": "hypothesis", "$": " pair"}
 
 
 @contextmanager
@@ -27,10 +36,10 @@ def open_samples(
     """
     suffix = path.suffix.lower()
     if path.is_dir() or suffix in folders.SUFFIXES:
-        refuse_given(vars(reading), OPTIONS, "on image files")
-        yield folders.read(path, labelled)
+        refuse_given(vars(reading), OPTIONS, "on image or audio files")
+        yield folders.read(path, labelled, takes or reading.kind())
     elif suffix == ".npz":
-        refuse_given(vars(reading), ("encoding", "sheet"), "on an archive")
+        refuse_given(vars(reading), ("encoding", "sheet", "text_pair_column"), "on an archive")
         samples = archives.read(path, reading, labelled)
         _refuse_other_inputs(reading, samples.kind)
         yield samples
@@ -41,19 +50,19 @@ def open_samples(
         yield _from_table(table, reading, kind or _kind(table, reading), labelled)
     else:
         raise Error(
-            f"Cannot tell the format of {path}. DATA is a folder of images, or a file that ends "
-            f"in {some(['.npz', *SUFFIXES], 20)}."
+            f"Cannot tell the format of {path}. DATA is a folder of images or sounds, or a file "
+            f"that ends in {some(['.npz', *SUFFIXES], 20)}."
         )
 
 
 def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
-    others = [option for other, option in _INPUT_OPTIONS.items() if other != kind]
+    others = [option for option, other in _INPUT_OPTIONS.items() if other != kind]
     refuse_given(vars(reading), others, f"here, where the model gets {kind} data")
 
 
 def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[str]]:
     """The columns that make a row the header, each with the names that it may have."""
-    if kind in ("text", "image"):
+    if kind in ("text", "image", "audio"):
         columns = [reading.names(kind)]
     elif reading.settings.feature_columns:
         columns = [[name] for name in reading.settings.feature_columns]
@@ -65,7 +74,7 @@ def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[st
 def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:
     def column(role: str, needed: bool) -> int | None:
         if needed or reading.given(role):
-            return table.column(reading.names(role), f"Name the column with --{role}-column.")
+            return table.column(reading.names(role), f"Name the column with {flag(role)}-column.")
         return table.find(reading.names(role))
 
     _refuse_other_inputs(reading, kind)
@@ -77,6 +86,14 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     if labelled is None and label is not None:
         labelled = all(cells[label].strip() for _, cells in table)
     source = 0 if numbers else column(kind, True) or 0
+    second = None
+    if kind == "text":
+        # A run that was built on single texts stays with them.
+        paired = reading.settings.text_pair_column
+        if paired or reading.given("text_pair") or not reading.settings.input_kind:
+            second = column("text_pair", bool(paired))
+        if second is None:
+            _warn_of_second_text(table, source)
     folder, empty = table.path.parent, []
 
     def read() -> Iterator[Sample]:
@@ -84,9 +101,12 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
             value: object = cells[source]
             if numbers:
                 value = numbers.vector(number, cells)
-            elif kind == "image":
-                value = _image(table, number, folder, cells[source])
-            elif len(cells[source]) > MAX_TEXT_LENGTH:
+            elif kind != "text":
+                value = _file(table, number, folder, cells[source], kind)
+            elif (
+                max(len(cells[source]), len(cells[source if second is None else second]))
+                > MAX_TEXT_LENGTH
+            ):
                 raise table.error(
                     number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
                 )
@@ -97,6 +117,7 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
                 value,
                 cells[label].strip() if labelled and label is not None else None,
                 None if name is None else cells[name].strip(),
+                None if second is None else cells[second],
             )
 
     samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
@@ -105,24 +126,43 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     return samples
 
 
+def _warn_of_second_text(table: Table, first: int) -> None:
+    name = loose(table.header[first])
+    names = {re.sub(end, other, name) for end, other in _SECOND.items()} - {name}
+    if found := [x for x in table.header if loose(x) in {*names, "text pair"}]:
+        warn(
+            f"{table.path}: the column {some(found)} is not used. If the model takes pairs of "
+            "texts, build with --text-pair-column."
+        )
+
+
 def _kind(table: Table, reading: Reading) -> Kind:
-    kinds: tuple[Kind, ...] = ("image", "text")
-    present = [kind for kind in kinds if table.find(reading.names(kind)) is not None]
+    kinds: tuple[Kind, ...] = ("image", "audio", "text")
+    columns = {kind: table.find(reading.names(kind)) for kind in kinds}
+    if (paths := columns["audio"]) is not None:  # A column "path" may hold either kind of file.
+        _, cells = next(iter(table), (0, table.header))
+        if not cells[paths].strip().lower().endswith(folders.ENDINGS["audio"]):
+            columns["audio"] = None
+        elif paths == columns["image"]:
+            columns["image"] = None
+    present = [kind for kind, column in columns.items() if column is not None]
     if len(present) > 1:
         raise Error(
-            f"{table.path} has a column of texts and one of image paths, and the model does not "
-            "tell which it takes. Name its input with --text-column or --image-column."
+            f"{table.path} has columns for {' and '.join(present)} inputs, and the model does not "
+            "tell which it takes. Name its input with "
+            f"{' or '.join(f'--{kind}-column' for kind in present[::-1])}."
         )
     return present[0] if present else "features"
 
 
-def _image(table: Table, number: int, folder: Path, cell: str) -> Path:
+def _file(table: Table, number: int, folder: Path, cell: str, kind: Kind) -> Path:
     """A relative path starts at the table's folder, or else at the working directory."""
     # A table that was written on Windows has backslashes.
     for name in (cell.strip(), cell.strip().replace("\\", "/")):
         for path in (folder / name, Path(name)):
             if len(name) < 1024 and path.is_file():
                 return path
+    what = "audio file" if kind == "audio" else "image"
     raise table.error(
-        number, f'there is no image "{cell:.200}". Write its path from {folder.absolute()}.'
+        number, f'there is no {what} "{cell:.200}". Write its path from {folder.absolute()}.'
     )

@@ -10,13 +10,14 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from layerknn.errors import Error
+from layerknn.errors import Error, warn
 from layerknn.files import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
+SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _PARQUET_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE"}
@@ -50,6 +51,9 @@ def _write(frames: Iterable["pd.DataFrame"], path: Path, suffix: str) -> None:
     if suffix == ".parquet":
         _parquet(iter(frames), path)
         return
+    if suffix == ".xlsx":
+        _workbook(frames, path)
+        return
     with path.open("w", encoding="utf-8", newline="") as file:
         if suffix == ".jsonl":
             file.writelines(f"{json.dumps(finite(record))}\n" for record in records(frames))
@@ -59,10 +63,42 @@ def _write(frames: Iterable["pd.DataFrame"], path: Path, suffix: str) -> None:
 
 def delimited(frames: Iterable["pd.DataFrame"], file: IO[str], separator: str) -> None:
     writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-    for index, record in enumerate(records(frames)):
+    writer.writerows(map(_cell, row) for row in _rows(frames))
+
+
+def _rows(frames: Iterable["pd.DataFrame"]) -> Iterator[Iterable[Any]]:
+    """The header, even of an empty frame, and then the rows."""
+    for index, frame in enumerate(frames):
         if not index:
-            writer.writerow(record)
-        writer.writerow(map(_cell, record.values()))
+            yield map(str, frame.columns)
+        yield from (record.values() for record in records([frame]))
+
+
+def _workbook(frames: Iterable["pd.DataFrame"], path: Path) -> None:
+    """Texts are written as texts, so none becomes a formula or a link, and 007 stays 007."""
+    import xlsxwriter
+
+    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
+        sheet, bold = book.add_worksheet(), book.add_format({"bold": True})
+        sheet.freeze_panes(1, 0)
+        for number, row in enumerate(_rows(frames)):
+            if number == SHEET_ROWS:
+                raise Error(f"A workbook holds {SHEET_ROWS:,} rows. Write a .csv file instead.")
+            for column, value in enumerate(map(finite, row)):
+                # A spreadsheet keeps 15 digits of a number.
+                if isinstance(value, list) or (isinstance(value, int) and abs(value) >= 10**15):
+                    value = json.dumps(value, ensure_ascii=False)
+                if not number:
+                    sheet.set_column(column, column, 60 if value == "text" else len(value) + 8)
+                if not isinstance(value, str):
+                    sheet.write(number, column, value)
+                elif value:
+                    if len(value) > CELL_LENGTH:
+                        warn(f"A workbook's cell holds {CELL_LENGTH:,} characters. Some are cut.")
+                    # XlsxWriter copies a text of this form into the file as markup.
+                    value += " " * (value.startswith("<r>") and value.endswith("</r>"))
+                    value = value if unguarded(value) == value else guarded(value)
+                    sheet.write_string(number, column, value, None if number else bold)
 
 
 def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:

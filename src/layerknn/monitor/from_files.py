@@ -43,6 +43,8 @@ def first_batches(
     preprocessing.refuse_unused(loaded, vars(settings), samples.kind)
     kind = None if samples.kind == "arrays" else samples.kind
     stored = replace(completed, input_kind=kind, feature_columns=samples.features)
+    if samples.first().pair is not None:
+        stored = replace(stored, text_pair_column=stored.text_pair_column or "text_pair")
     return Batches(samples, encode, size), stored
 
 

@@ -84,9 +84,7 @@ def _rows(
         nonlocal length
         for line in lines_of(path, encoding):
             if (length := length + len(line)) > MAX_ROW_LENGTH:
-                raise row_error(
-                    path, number + 1, f"it is over {MAX_ROW_LENGTH:,} characters, or {_UNCLOSED}"
-                )
+                raise row_error(path, number + 1, f"it is over the limit of 16 MB, or {_UNCLOSED}")
             yield line
 
     source, strict = lines(), above is not None

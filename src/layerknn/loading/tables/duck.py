@@ -2,7 +2,9 @@
 
 import glob
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
@@ -22,11 +24,16 @@ def literal(path: Path) -> str:
     return glob.escape(str(path.absolute()))
 
 
-def query(path: Path, sql: str, arguments: list[Any]) -> Iterator[tuple[Any, ...]]:
-    """Streams the rows of `sql`. A failure refuses `path`, with DuckDB's error as its cause."""
+def query(path: Path, sql: str) -> Iterator[tuple[Any, ...]]:
+    """Streams the rows of `sql`, whose one parameter is `path`. A failure refuses the file."""
     try:
-        with database() as connection:
-            connection.execute(sql, arguments)
+        with database() as connection, ExitStack() as stack:
+            name = path
+            # In a pattern, a backslash always parts folders. A link has a name without one.
+            if "\\" in path.absolute().as_posix():
+                name = Path(stack.enter_context(TemporaryDirectory()), "table")
+                name.symlink_to(path.absolute())
+            connection.execute(sql, [literal(name)])
             while rows := connection.fetchmany(256):
                 yield from rows
     except duckdb.Error as error:

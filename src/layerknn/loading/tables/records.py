@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.errors import Error
-from layerknn.loading.tables.duck import literal, query
+from layerknn.loading.tables.duck import query
 from layerknn.loading.tables.lines import lines_of
 from layerknn.loading.tables.table import Row, Table, row_error
 
@@ -43,15 +43,15 @@ class _Cells(Sequence[str]):
 
 def parquet(path: Path) -> Table:
     """NaN is a missing value, as pandas means it."""
-    source, arguments = "read_parquet(?, hive_partitioning = false)", [literal(path)]
-    columns = [column[:2] for column in query(path, f"DESCRIBE FROM {source}", arguments)]
+    source = "read_parquet(?, hive_partitioning = false)"
+    columns = [column[:2] for column in query(path, f"DESCRIBE FROM {source}")]
     # pandas writes its row index under such a name.
     header = ["" if name.startswith("__index_level_") else name.strip() for name, _ in columns]
     values = (_selected(f"#{index}", kind) for index, (_, kind) in enumerate(columns, 1))
     sql = f"SELECT {', '.join(values)} FROM {source}"
 
     def rows() -> Iterator[Row]:
-        for number, row in enumerate(query(path, sql, arguments), 1):
+        for number, row in enumerate(query(path, sql), 1):
             yield number, _Cells(path, number, header, row)
 
     return Table(path, header, rows)
