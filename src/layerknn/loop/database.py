@@ -1,0 +1,205 @@
+"""Transactions on the journal's file, for any number of threads and processes."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from layerknn.errors import Error
+from layerknn.loop import schema
+
+PATIENCE_SECONDS = 30.0
+# Stands for a list of any length, which is bound as one parameter by `listed`.
+LISTED = "(SELECT value FROM json_each(?))"
+_LOG_BYTES = 2**23
+_OPEN: "WeakSet[Database]" = WeakSet()
+
+
+class Locked(Error):
+    """Another process kept the journal to itself for too long."""
+
+
+class Database:
+    """Lends connections. A file that does not exist reads as empty, and a write makes it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._idle: list[tuple[sqlite3.Connection, int | None]] = []
+        _OPEN.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path,)
+
+    def __del__(self) -> None:
+        self.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """One consistent view, which holds up no writer."""
+        if not self.path.exists():
+            with closing(sqlite3.connect(":memory:", isolation_level=None)) as empty:
+                _create(empty)
+                yield empty
+            return
+        with self._lent(PATIENCE_SECONDS) as connection:
+            connection.execute("BEGIN")
+            yield connection
+            connection.execute("COMMIT")
+
+    @contextmanager
+    def writing(
+        self, durable: bool = True, patience: float = PATIENCE_SECONDS
+    ) -> Iterator[sqlite3.Connection]:
+        """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut."""
+        with self._lent(patience) as connection:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+            connection.execute("COMMIT")
+
+    def scrub(self) -> bool:
+        """Empties the write-ahead log, which holds copies of what was deleted. False if busy."""
+        with self._lent(PATIENCE_SECONDS) as connection:
+            return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+    def close(self) -> None:
+        """Closes the connections that nobody is using."""
+        while idle := self._pop():
+            idle[0].close()
+
+    @contextmanager
+    def _lent(self, patience: float) -> Iterator[sqlite3.Connection]:
+        try:
+            connection, inode = self._connection(patience)
+            try:
+                yield connection
+            except BaseException:
+                connection.close()
+                raise
+            self._idle.append((connection, inode))
+        except sqlite3.Error as error:
+            raise _refusal(self.path, error) from error
+
+    def _connection(self, patience: float) -> tuple[sqlite3.Connection, int | None]:
+        while idle := self._pop():
+            # Writes to a file that was deleted or replaced would succeed, and be lost.
+            if idle[1] == self._inode():
+                idle[0].execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
+                return idle
+            idle[0].close()
+        connection = sqlite3.connect(
+            self.path, patience, isolation_level=None, check_same_thread=False
+        )
+        try:
+            _prepare(connection, self.path, patience)
+        except BaseException:
+            connection.close()
+            raise
+        return connection, self._inode()
+
+    def _pop(self) -> tuple[sqlite3.Connection, int | None] | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _inode(self) -> int | None:
+        try:
+            return self.path.stat().st_ino
+        except OSError:
+            return None
+
+
+def listed(values: Iterable[Any]) -> str:
+    """The parameter for `LISTED`."""
+    return json.dumps([x if isinstance(x, str) else int(x) for x in values])
+
+
+def setting(connection: sqlite3.Connection, name: str) -> Any:
+    return connection.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()[0]
+
+
+def put(connection: sqlite3.Connection, name: str, value: Any) -> None:
+    connection.execute("UPDATE settings SET value = ? WHERE name = ?", [value, name])
+
+
+def count_on(connection: sqlite3.Connection, name: str, count: int) -> int:
+    """Takes `count` numbers from a counter, and returns the first."""
+    last = setting(connection, name)
+    put(connection, name, last + count)
+    return last + 1
+
+
+def _prepare(connection: sqlite3.Connection, path: Path, patience: float) -> None:
+    if _is_new(connection, path):
+        _use_log(connection, patience)
+        connection.execute("BEGIN IMMEDIATE")
+        if _is_new(connection, path):
+            _create(connection)
+        connection.execute("COMMIT")
+    # Otherwise an erased input would stay readable in the file's free space.
+    connection.execute("PRAGMA secure_delete = ON")
+    connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+
+
+def _use_log(connection: sqlite3.Connection, patience: float) -> None:
+    """SQLite does not wait for this lock itself when two processes want it at once."""
+    end = time.monotonic() + patience
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > end:
+                raise
+            time.sleep(0.01)
+
+
+def _is_new(connection: sqlite3.Connection, path: Path) -> bool:
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and application != schema.APPLICATION:
+        raise Error(f"{path} is a database, but not a layerknn journal. Check the path.")
+    if version > schema.VERSION:
+        raise Error(
+            f"{path} has journal format {version}, and this layerknn reads up to "
+            f"{schema.VERSION}. Upgrade layerknn."
+        )
+    return not tables
+
+
+def _create(connection: sqlite3.Connection) -> None:
+    for statement in schema.TABLES:
+        connection.execute(statement)
+
+
+def _refusal(path: Path, error: sqlite3.Error) -> Error:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+        return Locked(f"The journal {path} is locked by another process. Try again later.")
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return Error(
+            f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or move it "
+            "away to start a new one."
+        )
+    return Error(
+        f"Cannot use the journal {path}: {error}. Check that its folder exists, and the free space "
+        "and the permissions there."
+    )
+
+
+def _close_all() -> None:
+    for database in list(_OPEN):
+        database.close()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child that inherits a connection believes that it holds the parent's locks.
+    os.register_at_fork(before=_close_all)

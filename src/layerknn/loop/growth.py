@@ -1,0 +1,58 @@
+"""Keeps the journal under its size limit.
+
+What goes is the oldest records, and the samples and vectors of reviews that `learn` has read. No
+open item and no reviewer's answer ever does: when those fill the journal, it refuses new records.
+"""
+
+import sqlite3
+from pathlib import Path
+
+from layerknn.errors import Either, Error
+from layerknn.loop import contents, database, schema
+from layerknn.loop.database import LISTED, listed
+
+# A record takes 100 to 200 bytes, so most of the limit is left for the queue.
+BYTES_PER_RECORD = 1_000
+_STEP = 64
+
+
+def limit(connection: sqlite3.Connection) -> int:
+    return database.setting(connection, "limit") or schema.DEFAULT_LIMIT
+
+
+def used(connection: sqlite3.Connection) -> int:
+    """The bytes of the file that hold something."""
+    pages, free, size = (
+        connection.execute(f"PRAGMA {name}").fetchone()[0]
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * size
+
+
+def make_room(connection: sqlite3.Connection, path: Path, size: int, count: int) -> None:
+    """For `count` records that take about `size` bytes, or else refuses them."""
+    most = limit(connection)
+    newest = database.setting(connection, "last_record") + count
+    connection.execute("DELETE FROM records WHERE number <= ?", [newest - most // BYTES_PER_RECORD])
+    while used(connection) + size > most:
+        if not _drop_learnt(connection):
+            raise Error(
+                f"The journal {path} has reached its limit of {most / 1e6:,.0f} MB. Review the "
+                "queue and learn from it, or raise the limit with ",
+                Either("monitor.limit_journal", "layerknn journal RUN --limit"),
+                ".",
+            )
+
+
+def _drop_learnt(connection: sqlite3.Connection) -> bool:
+    numbers = [
+        row[0]
+        for row in connection.execute(
+            "SELECT number FROM observations CROSS JOIN items USING (number) "
+            "WHERE label IS NOT NULL AND changed <= ? ORDER BY number LIMIT ?",
+            [database.setting(connection, "learnt"), _STEP],
+        )
+    ]
+    for table in contents.TABLES:
+        connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [listed(numbers)])
+    return bool(numbers)

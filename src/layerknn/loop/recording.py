@@ -1,0 +1,130 @@
+"""Writes verdicts into the journal, and queues the doubtful inputs and the spot checks."""
+
+import hashlib
+import json
+import sqlite3
+import tempfile
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from layerknn.detect import drift
+from layerknn.detect.assessment import Assessment
+from layerknn.detect.judge import Judge
+from layerknn.loop import contents, database, growth, schema
+from layerknn.loop.contents import Sample
+from layerknn.loop.journal import Journal
+from layerknn.observation import Observation
+
+SPOT_CHECK = 0.02
+# While nothing is accepted, people see every input anyway, so further spot checks cost nothing.
+WAITING_SPOT_CHECK = 0.5
+
+
+def record(
+    journal: Journal,
+    judge: Judge,
+    seen: Observation,
+    result: Assessment,
+    spot_check: float = SPOT_CHECK,
+    sample: Callable[[int], Sample] | None = None,
+    *,
+    call: int | None = None,
+    patience: float = database.PATIENCE_SECONDS,
+    now: float | None = None,
+    random: np.random.Generator | None = None,
+) -> np.ndarray:
+    """Records all of these inputs or none, and returns their record numbers.
+
+    Args:
+        seen: Has the vectors of every layer.
+        sample: Gives the input at a position. It is asked only for those that are queued.
+        call: For a later block of one call, the number of the call's first record.
+        patience: The seconds to wait for another writer.
+        now, random: A clock and a generator, for simulations.
+    """
+    if not len(seen):
+        return np.empty(0, np.int64)
+    if spot_check and judge.budget and judge.budget.threshold is None:
+        spot_check = max(spot_check, WAITING_SPOT_CHECK)
+    random = random or np.random.default_rng()
+    verdicts = _verdicts(result, spot_check, random)
+    ids = list(map(contents.plain_id, seen.ids.tolist()))
+    distances = [row.tobytes() for row in drift.distances(seen.table).astype("<f4")]
+    queued = np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"])
+    observed, samples, shares = [], [], np.empty((0, 1))
+    if len(queued):
+        chosen = seen if len(queued) == len(seen) else seen[queued]
+        observed, shares = contents.observed(chosen), judge.model.shares(chosen)
+        samples = [sample(row) for row in queued.tolist()] if sample else []
+    size = sum(len(blob) for blobs in observed for blob in blobs)
+    size += sum(len(x.preview) + len(x.source or "") + len(x.original or b"") for x in samples)
+    size += len(seen) * (verdicts.itemsize + len(distances[0]))
+    key = key_of(judge)
+
+    with journal.database.writing(durable=False, patience=patience) as connection:
+        growth.make_room(connection, journal.path, size, len(seen))
+        translation = journal.translation(connection, writing=True)
+        for name in schema.CLASS_FIELDS:
+            verdicts[name] = translation.inward(verdicts[name])
+        first = database.count_on(connection, "last_record", len(seen))
+        verdicts["number"] = numbers = np.arange(first, first + len(seen))
+        verdicts["call"] = call = call or first
+        verdicts["time"] = now = time.time() if now is None else now
+        verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now)
+        blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
+        connection.executemany(
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
+            ((first + x, now, detector, ids[x], blobs[x], distances[x]) for x in range(len(seen))),
+        )
+        suggestions = contents.suggestions(shares, translation) if len(queued) else []
+        for place, row in enumerate(queued.tolist()):
+            spot, turn = bool(verdicts["spot_check"][row]), call + random.random()
+            connection.execute(
+                "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn) "
+                "VALUES (?, ?, ?, ?, ?, ?)",
+                (first + row, ids[row], blobs[row], suggestions[place], spot, turn),
+            )
+            contents.keep_observed(connection, first + row, journal.model, observed[place])
+            if samples:
+                contents.keep_sample(connection, first + row, samples[place])
+    return numbers
+
+
+@lru_cache(maxsize=4)
+def key_of(judge: Judge) -> str:
+    """The `key` under which the journal lists this detector."""
+    with tempfile.TemporaryDirectory() as folder:
+        judge.save(path := Path(folder) / "detector.json")
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _verdicts(result: Assessment, spot_check: float, random: np.random.Generator) -> np.ndarray:
+    verdicts = np.zeros(len(result), schema.VERDICT)
+    copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
+    for name in (*copied, "ood_score"):
+        verdicts[name] = getattr(result, name)
+    verdicts["answer"] = result.prediction
+    verdicts["answer_error"] = result.error_probability
+    likely = verdicts["answer_error"] < 0.5
+    verdicts["accepted"] = likely if result.accepted is None else result.accepted
+    verdicts["spot_rate"] = spot_check
+    verdicts["spot_check"] = random.random(len(result)) < spot_check
+    return verdicts
+
+
+def _enrolled(
+    connection: sqlite3.Connection, journal: Journal, judge: Judge, key: str, now: float
+) -> int:
+    """The detector's number, which it gets when it first records."""
+    if known := connection.execute("SELECT number FROM detectors WHERE key = ?", [key]).fetchone():
+        return known[0]
+    budget = judge.budget
+    levels = (budget.max_risk, budget.confidence_level) if budget else (None, None)
+    row = key, now, journal.model, json.dumps(judge.layers), *levels
+    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+    assert added.lastrowid is not None
+    return added.lastrowid

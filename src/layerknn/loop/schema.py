@@ -1,0 +1,69 @@
+"""The journal's tables. docs/journal.md describes them."""
+
+import numpy as np
+
+APPLICATION = int.from_bytes(b"lknn")
+VERSION = 1
+DEFAULT_LIMIT = 2 * 10**9
+# The label of what nobody has answered.
+NO_LABEL = -1
+
+# One blob a record, since Python reads a million blobs several times as fast as a dozen columns.
+VERDICT = np.dtype(
+    [
+        ("number", "<i8"),
+        ("call", "<i8"),
+        ("time", "<f8"),
+        ("detector", "<i4"),
+        ("prediction", "<i4"),
+        ("second_opinion", "<i4"),
+        ("answer", "<i4"),
+        ("confidence", "<f4"),
+        ("error_probability", "<f4"),
+        ("answer_error", "<f4"),
+        ("ood_score", "<f4"),
+        ("ood_p_value", "<f4"),
+        ("spot_rate", "<f4"),
+        ("accepted", "?"),
+        ("spot_check", "?"),
+    ]
+)
+CLASS_FIELDS = ("prediction", "second_opinion", "answer")
+
+TABLES = (
+    "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
+    """INSERT INTO settings VALUES ('identity', lower(hex(randomblob(16)))), ('classes', '[]'),
+        ('last_record', 0), ('last_change', 0), ('learnt', 0), ('limit', NULL)""",
+    """CREATE TABLE detectors (
+        number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
+        model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL)""",
+    """CREATE TABLE records (
+        number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL, id NOT NULL,
+        verdict BLOB NOT NULL, distances BLOB NOT NULL)""",
+    """CREATE TABLE items (
+        number INTEGER PRIMARY KEY, id NOT NULL, verdict BLOB NOT NULL, suggestions BLOB NOT NULL,
+        spot_check INTEGER NOT NULL, turn REAL NOT NULL, label INTEGER, changed INTEGER,
+        skips INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX open_items ON items (skips, turn) WHERE label IS NULL",
+    "CREATE INDEX changed_items ON items (changed) WHERE changed IS NOT NULL",
+    "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check",
+    """CREATE TABLE samples (
+        number INTEGER PRIMARY KEY, source TEXT, preview BLOB NOT NULL, original BLOB)""",
+    """CREATE TABLE observations (
+        number INTEGER PRIMARY KEY, model TEXT NOT NULL, sketch BLOB NOT NULL,
+        evidence BLOB NOT NULL, outputs BLOB NOT NULL, vectors BLOB NOT NULL)""",
+    "CREATE TABLE leases (number INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)",
+    """CREATE TABLE actions (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE NOT NULL, reviewer TEXT NOT NULL,
+        time REAL NOT NULL, undone INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX actions_by_reviewer ON actions (reviewer, serial)",
+    """CREATE TABLE decisions (
+        number INTEGER NOT NULL, action INTEGER NOT NULL, label INTEGER,
+        PRIMARY KEY (number, action)) WITHOUT ROWID""",
+    "CREATE INDEX decisions_by_action ON decisions (action)",
+    """CREATE TABLE skipped (
+        reviewer TEXT NOT NULL, number INTEGER NOT NULL,
+        PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
+    f"PRAGMA application_id = {APPLICATION}",
+    f"PRAGMA user_version = {VERSION}",
+)
