@@ -122,7 +122,9 @@ class Journal:
     def distances(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
         """Those of one detector's records that still exist, in order, and their (n, layers)."""
         with self.database.reading() as connection:
-            query = f"SELECT number, distances FROM records WHERE number IN {LISTED} ORDER BY number"
+            query = (
+                f"SELECT number, distances FROM records WHERE number IN {LISTED} ORDER BY number"
+            )
             rows = connection.execute(query, [listed(numbers)]).fetchall()
         values = np.frombuffer(b"".join([row[1] for row in rows]), "<f4")
         shape = len(rows), len(values) // max(len(rows), 1)
