@@ -74,7 +74,7 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class Data:
-    """A data set: images as uint8 (n, channels, height, width), or texts as an array of str."""
+    """Images as uint8 (n, channels, height, width), float32 waves, or an array of str."""
 
     name: str
     train_inputs: np.ndarray
@@ -166,7 +166,7 @@ def _idx(path: Path) -> np.ndarray:
 
 def _idx_set(name: str, source: Path) -> Data:
     if source.is_file() or (source / "train").is_dir():
-        return _class_folders(name, _files(source), "L")
+        return _class_folders(name, files_in(source), "L")
     train, train_labels, test, test_labels = (_idx(source / file) for file in IDX_FILES)
     if (len(train), len(test)) != (len(train_labels), len(test_labels)):
         raise ValueError("its images and labels differ in number")
@@ -175,7 +175,7 @@ def _idx_set(name: str, source: Path) -> Data:
     return Data(name, train[:, None], train_labels, test[:, None], test_labels, names)
 
 
-def _files(source: Path) -> dict[tuple[str, ...], bytes]:
+def files_in(source: Path) -> dict[tuple[str, ...], bytes]:
     """The files of a folder or tar archive by the parts of their paths, without hidden ones."""
     if source.is_dir():
         paths = (path for path in source.rglob("*") if path.is_file())
@@ -189,7 +189,7 @@ def _files(source: Path) -> dict[tuple[str, ...], bytes]:
 
 def _colour_set(name: str, source: Path) -> Data:
     """CIFAR-10's binary batches, in which a record is a label and 3×32×32 values, or images."""
-    files = _files(source)
+    files = files_in(source)
     named = {path[-1]: content for path, content in files.items()}
     if "test_batch" in named:
         raise ValueError(

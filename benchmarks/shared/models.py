@@ -59,3 +59,32 @@ def small_resnet(classes: int) -> nn.Sequential:
             output=nn.Linear(160, classes),
         )
     )
+
+
+class Spectrogram(nn.Module):
+    """The log power of 129 frequencies over time, whatever the loudness."""
+
+    def forward(self, waves: torch.Tensor) -> torch.Tensor:
+        waves = waves / waves.abs().amax(dim=1, keepdim=True).clamp(min=1e-6)
+        spectrum = torch.stft(waves, 256, 128, window=torch.hann_window(256), return_complex=True)
+        return torch.log1p(100 * spectrum.abs().square()) / 4
+
+
+def audio_cnn(classes: int) -> nn.Sequential:
+    """Three convolutions over time, for waves of shape (n, samples) at 8 kHz."""
+
+    def stage(before: int, after: int) -> nn.Sequential:
+        convolution = nn.Conv1d(before, after, 5, stride=2, padding=2, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm1d(after), nn.ReLU())
+
+    return nn.Sequential(
+        OrderedDict(
+            spectrogram=Spectrogram(),
+            conv1=stage(129, 64),
+            conv2=stage(64, 64),
+            conv3=stage(64, 96),
+            pool=nn.AdaptiveAvgPool1d(1),
+            flatten=nn.Flatten(),
+            output=nn.Linear(96, classes),
+        )
+    )

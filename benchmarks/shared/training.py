@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
+import layerknn as lk
 from benchmarks.shared import datasets, models
 from benchmarks.shared.datasets import Data
 
@@ -32,20 +33,33 @@ def tokenizer() -> Any:
 
 
 def batches(inputs: np.ndarray, labels: np.ndarray | None = None, size: int = 128) -> DataLoader:
-    """Images or texts in their order, in batches that are prepared when they are read."""
-    tokenize = None if inputs.dtype == np.uint8 else tokenizer()
+    """Images, waves or texts in their order, in batches that are prepared when they are read."""
+    tokenize = tokenizer() if inputs.ndim == 1 else None
+    tensor = images if inputs.dtype == np.uint8 else torch.from_numpy
 
     def prepare(rows: list[int]) -> Any:
         targets = {} if labels is None else {"labels": torch.from_numpy(labels[rows])}
         if tokenize is None:
-            return images(inputs[rows]), *targets.values()
+            return tensor(inputs[rows]), *targets.values()
         return {**tokenize(inputs[rows].tolist(), padding=True, return_tensors="pt"), **targets}
 
     return DataLoader(cast(Dataset, range(len(inputs))), size, collate_fn=prepare)
 
 
+def by_length(inputs: np.ndarray) -> np.ndarray:
+    """An order in which batches of texts need little padding. Other inputs keep theirs."""
+    return np.argsort([len(sample) for sample in inputs], kind="stable")
+
+
+def captured(model: nn.Module, inputs: np.ndarray) -> lk.Activations:
+    """The model's default layers for `inputs`."""
+    order = by_length(inputs)
+    found, back = lk.capture(model, batches(inputs[order], size=32)), order.argsort()
+    return lk.Activations({layer: found[layer][back] for layer in found}, found.outputs[back])
+
+
 def trained(architecture: str, data: Data, seed: int) -> nn.Module:
-    """A `cnn`, `resnet` or `minilm` trained on `data`, in evaluation mode."""
+    """A `cnn`, `resnet`, `minilm` or `audio` model trained on `data`, in evaluation mode."""
     torch.manual_seed(seed)
     model, train = _untrained(architecture, data)
     path = datasets.CACHE / "models" / f"{architecture}-{data.name}-{data.digest()}-{seed}.pt"
@@ -67,6 +81,8 @@ def _untrained(architecture: str, data: Data) -> tuple[nn.Module, Callable[..., 
         names = dict(enumerate(data.class_names))
         model = AutoModelForSequenceClassification.from_pretrained(models.MINILM, id2label=names)
         return model, _train_minilm
+    if architecture == "audio":
+        return models.audio_cnn(classes), _train_audio
     if architecture == "resnet":
         model, train = models.small_resnet(classes), _train_resnet
     else:
@@ -93,6 +109,20 @@ def _train_cnn(model: nn.Module, data: Data) -> None:
         for rows in torch.randperm(len(labels)).split(64):
             logits = model(images(data.train_inputs[rows.numpy()]))
             _step(optimizer, functional.cross_entropy(logits, labels[rows]))
+
+
+def _train_audio(model: Any, data: Data, epochs: int = 12, batch: int = 32) -> None:
+    """AdamW on spectrograms that are moved a little in time."""
+    spectra = model.spectrogram(torch.from_numpy(data.train_inputs))
+    labels, layers = torch.from_numpy(data.train_labels), model[1:]
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    steps = epochs * -(-len(labels) // batch)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(labels)).split(batch):
+            logits = layers(spectra[rows].roll(int(torch.randint(-4, 5, ())), dims=2))
+            _step(optimizer, functional.cross_entropy(logits, labels[rows]))
+            schedule.step()
 
 
 def _orthogonal(matrix: torch.Tensor) -> torch.Tensor:
