@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import checks, stopwatch
 from layerknn.backends import options as search_options
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import ArgumentError, Error
@@ -155,7 +155,8 @@ class StoredRows:
             )
         queries = engine.queries(vectors)
         wanted = min((max(k, local_fit.NEIGHBOURS) if evidence else k) + extra, len(state))
-        positions, distances = engine.unpack(routing.search(engine, queries, wanted, options))
+        with stopwatch.spent("neighbours"):
+            positions, distances = engine.unpack(routing.search(engine, queries, wanted, options))
         if own is not None:
             # Among identical rows the row itself need not come first, or be there at all.
             others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]

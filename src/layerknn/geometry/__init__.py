@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import checks, stopwatch
 from layerknn.geometry import gaussians, local_fit
 from layerknn.progress import progress
 from layerknn.store.snapshot import Snapshot
@@ -43,8 +43,10 @@ class Geometry:
                 for number, layer in enumerate(widths):
                     vectors = checks.vectors(queries[number][rows], layer)
                     fitted, near = self._gaussians[number], neighbours[rows, number]
-                    parts = local_fit.measure(self.state, layer, fitted.origin, vectors, near)
-                    parts |= fitted.measure(vectors, None if own is None else own[rows])
+                    with stopwatch.spent("local fit"):
+                        parts = local_fit.measure(self.state, layer, fitted.origin, vectors, near)
+                    with stopwatch.spent("Gaussians"):
+                        parts |= fitted.measure(vectors, None if own is None else own[rows])
                     for name, part in parts.items():
                         if name not in found:
                             shape = (count, len(widths), *part.shape[1:])
