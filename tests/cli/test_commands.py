@@ -241,7 +241,7 @@ def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"version": 1, "model": 5}, "damaged"),
         ({"version": 1, "std": [0]}, "damaged"),
         ({"version": 1, "image_size": [10**9, 1]}, "damaged"),

@@ -199,3 +199,17 @@ def test_texts_stay_texts_in_a_workbook(tmp_path):
     assert [cell.value for cell in header] == list(frame)
     assert [(row[0].value.strip(), row[0].data_type) for row in rows] == [(x, "s") for x in typed]
     assert [cell.value for cell in rows[0][1:]] == [str(10**17 + 1), None, "[1]"]
+
+
+def test_a_sheet_to_fill_in_offers_its_choices_and_reads_back_without_a_word(tmp_path, recwarn):
+    frame = pd.DataFrame({"id": ["é"], "label": ""})
+    for name in ("a.xlsx", "a.csv"):
+        writing.write([frame], tmp_path / name, {"label": ["label", "=b"]})
+        table = open_table(tmp_path / name, [["label"]])
+        assert [list(cells) for _, cells in table] == [["é", ""]]
+    assert not recwarn
+    assert (tmp_path / "a.csv").read_bytes().startswith(b"\xef\xbb\xbfid,label")
+    book = openpyxl.load_workbook(tmp_path / "a.xlsx")
+    [rule] = book.active.data_validations.dataValidation
+    sheet, cells = rule.formula1.split("!")
+    assert [row[0].value for row in book[sheet][cells]] == ["label", "=b"]

@@ -113,6 +113,9 @@ class Metric(click.Choice):
 
         return tuple(sorted(METRICS))
 
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "NAME"
+
 
 def column(role: str) -> Decorator:
     """`--ROLE-column NAME`."""
@@ -161,7 +164,7 @@ preprocessing = group(
     click.option(
         "--preprocessor",
         metavar="NAME",
-        help="A Hugging Face name or folder with a tokenizer, image processor or feature extractor.",
+        help="A Hugging Face name or folder that prepares the texts, images or sounds.",
     ),
     click.option(
         "--max-length",
@@ -185,6 +188,12 @@ preprocessing = group(
     click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
 )
 device = click.option("--device", metavar="DEVICE", help="A torch device to search on.")
+journal = click.option(
+    "--journal",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="The journal of recorded inputs.  [default: in the run folder]",
+)
 machine = group(
     click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda."),
     click.option(

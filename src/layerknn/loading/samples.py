@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from layerknn.checks import MAX_ID_LENGTH
 from layerknn.errors import Error
 from layerknn.loading.settings import Kind
+from layerknn.loading.tables import Table
 
 
 class Sample(NamedTuple):
@@ -36,6 +37,7 @@ class Samples:
     Attributes:
         labels: Each distinct label, with the place where it first occurs.
         features: The names of a table's numeric columns, in the model's order.
+        table: The table whose rows they are.
     """
 
     path: Path
@@ -44,6 +46,7 @@ class Samples:
     labels: Mapping[str, str]
     features: Sequence[str] | None
     read: Callable[[], Iterable[Sample]]
+    table: Table | None = None
 
     @classmethod
     def scan(
@@ -88,3 +91,11 @@ class Samples:
         samples = iter(self.read())
         while chunk := list(islice(samples, size)):
             yield chunk
+
+    def columns(self, names: Sequence[str] | None) -> Iterator[dict[str, str]]:
+        """Each sample's cells as typed, in the columns `names` or else in all that have a name."""
+        if (table := self.table) is None:
+            raise Error(f"{self.path} is no table, so it has no columns to keep.")
+        names = names or [name for name in table.header if name]
+        positions = [table.column([name], "Check its spelling.") for name in names]
+        return ({table.header[i]: cells[i] for i in positions} for _, cells in table)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from layerknn.errors import Error, some, warn
@@ -123,7 +124,7 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
-    return samples
+    return replace(samples, table=table)
 
 
 def _warn_of_second_text(table: Table, first: int) -> None:

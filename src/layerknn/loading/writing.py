@@ -5,7 +5,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from layerknn.files import replacing
 if TYPE_CHECKING:
     import pandas as pd
 
+Choices = Mapping[str, Sequence[str]]
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
@@ -24,10 +25,14 @@ _PARQUET_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE"}
 _PARQUET_LISTS = {"prediction_set": "BIGINT[]", "prediction_set_names": "VARCHAR[]"}
 
 
-def write(frames: Iterable["pd.DataFrame"], path: Path) -> None:
-    """Streams the rows of `frames` to a file, in the format that its name says."""
+def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None = None) -> None:
+    """Streams the rows of `frames` to a file, in the format that its name says.
+
+    `choices` makes it a sheet for people to fill in. It gives some columns' possible values, which
+    a workbook offers in a list. A CSV file then has the mark by which Excel knows UTF-8.
+    """
     with replacing(path) as partial:
-        _write(frames, partial, path.suffix.lower())
+        _write(frames, partial, path.suffix.lower(), choices)
 
 
 def guarded(text: str) -> str:
@@ -47,14 +52,17 @@ def records(frames: Iterable["pd.DataFrame"]) -> Iterator[dict[str, Any]]:
             yield dict(zip(frame.columns, values, strict=True))
 
 
-def _write(frames: Iterable["pd.DataFrame"], path: Path, suffix: str) -> None:
+def _write(
+    frames: Iterable["pd.DataFrame"], path: Path, suffix: str, choices: Choices | None = None
+) -> None:
     if suffix == ".parquet":
         _parquet(iter(frames), path)
         return
     if suffix == ".xlsx":
-        _workbook(frames, path)
+        _workbook(frames, path, choices or {})
         return
-    with path.open("w", encoding="utf-8", newline="") as file:
+    marked = choices is not None and suffix != ".jsonl"
+    with path.open("w", encoding="utf-8-sig" if marked else "utf-8", newline="") as file:
         if suffix == ".jsonl":
             file.writelines(f"{json.dumps(finite(record))}\n" for record in records(frames))
         else:
@@ -74,31 +82,49 @@ def _rows(frames: Iterable["pd.DataFrame"]) -> Iterator[Iterable[Any]]:
         yield from (record.values() for record in records([frame]))
 
 
-def _workbook(frames: Iterable["pd.DataFrame"], path: Path) -> None:
+def _workbook(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices) -> None:
     """Texts are written as texts, so none becomes a formula or a link, and 007 stays 007."""
     import xlsxwriter
 
     with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
-        sheet, bold = book.add_worksheet(), book.add_format({"bold": True})
+        sheet, rows = book.add_worksheet(), _rows(frames)
+        bold, as_typed = book.add_format({"bold": True}), book.add_format({"num_format": "@"})
         sheet.freeze_panes(1, 0)
-        for number, row in enumerate(_rows(frames)):
+        for column, name in enumerate(next(rows, ())):
+            width = 60 if name.startswith(("text", "path")) else len(name) + 10
+            sheet.set_column(column, column, width, as_typed if name in choices else None)
+            sheet.write_string(0, column, _sheet_text(name), bold)
+            if choices.get(name):
+                _offer(book.add_worksheet(), choices[name], sheet, column)
+        for number, row in enumerate(rows, 1):
             if number == SHEET_ROWS:
                 raise Error(f"A workbook holds {SHEET_ROWS:,} rows. Write a .csv file instead.")
             for column, value in enumerate(map(finite, row)):
                 # A spreadsheet keeps 15 digits of a number.
                 if isinstance(value, list) or (isinstance(value, int) and abs(value) >= 10**15):
                     value = json.dumps(value, ensure_ascii=False)
-                if not number:
-                    sheet.set_column(column, column, 60 if value == "text" else len(value) + 8)
                 if not isinstance(value, str):
                     sheet.write(number, column, value)
                 elif value:
-                    if len(value) > CELL_LENGTH:
-                        warn(f"A workbook's cell holds {CELL_LENGTH:,} characters. Some are cut.")
-                    # XlsxWriter copies a text of this form into the file as markup.
-                    value += " " * (value.startswith("<r>") and value.endswith("</r>"))
-                    value = value if unguarded(value) == value else guarded(value)
-                    sheet.write_string(number, column, value, None if number else bold)
+                    sheet.write_string(number, column, _sheet_text(value))
+
+
+def _offer(hidden: Any, values: Sequence[str], sheet: Any, column: int) -> None:
+    """Gives a column a list to choose from. Only a short list could do without a sheet."""
+    hidden.hide()
+    for number, value in enumerate(values):
+        hidden.write_string(number, 0, _sheet_text(value))
+    source = f"={hidden.name}!$A$1:$A${len(values)}"
+    rule = {"validate": "list", "source": source, "error_type": "warning"}
+    sheet.data_validation(1, column, SHEET_ROWS - 1, column, rule)
+
+
+def _sheet_text(text: str) -> str:
+    if len(text) > CELL_LENGTH:
+        warn(f"A workbook's cell holds {CELL_LENGTH:,} characters, so some texts are cut.")
+    text = (text if unguarded(text) == text else guarded(text))[:CELL_LENGTH]
+    # XlsxWriter would copy a text of this form into the file as markup.
+    return f" {text}"[:CELL_LENGTH] if text.startswith("<r>") and text.endswith("</r>") else text
 
 
 def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:

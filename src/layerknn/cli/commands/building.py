@@ -75,7 +75,7 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
     type=options.Metric(),
     default="braycurtis",
     show_default=True,
-    help="The distance between activations.",
+    help="The distance between activations, such as cosine or euclidean.",
 )
 @click.option(
     "--class-names",

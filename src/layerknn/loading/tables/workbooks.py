@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from layerknn.errors import Error, some, warn
 from layerknn.loading.tables.table import (
@@ -24,9 +24,15 @@ def read(path: Path, needed: Needed, sheet: str | None) -> Table:
         with CalamineWorkbook.from_path(path) as book:
             if sheet not in (None, *book.sheet_names):
                 raise Error(f'{path} has no sheet "{sheet}". It has {some(book.sheet_names, 12)}.')
+            # A hidden column holds the choices of a list, as in the workbooks that layerknn writes.
+            shown = [
+                x.name
+                for x in book.sheets_metadata
+                if x.visible == SheetVisibleEnum.Visible or book.get_sheet_by_name(x.name).width > 1
+            ]
             sheets = {
                 name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                for name in ([sheet] if sheet else book.sheet_names)
+                for name in ([sheet] if sheet else shown or book.sheet_names)
             }
     except CalamineError as error:
         raise Error(f"Cannot read {path} as a workbook ({error}). Save it again.") from error
