@@ -29,6 +29,7 @@ class Sample:
     preview: bytes = b""
     source: str | None = None
     original: bytes | None = None
+    is_file: bool = False
 
 
 def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
@@ -39,7 +40,7 @@ def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
 
 def observed(seen: Observation) -> list[tuple[bytes, bytes, bytes, bytes]]:
     """Each input's sketch, evidence, outputs and vectors."""
-    table, views = seen.table, getattr(seen, "views", None)
+    table, views = seen.table, seen.views
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
     outputs = {"outputs": seen.outputs.values} | ({} if views is None else {"views": views})
     vectors = {layer: np.asarray(x, np.float32) for layer, x in seen.vectors.items()}
@@ -56,8 +57,8 @@ def observed(seen: Observation) -> list[tuple[bytes, bytes, bytes, bytes]]:
 
 def keep_sample(connection: sqlite3.Connection, number: int, sample: Sample) -> None:
     source = sample.source and storable(sample.source)
-    row = number, source, sample.preview, sample.original
-    connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?)", row)
+    row = number, sample.is_file, source, sample.preview, sample.original
+    connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?)", row)
 
 
 def keep_observed(

@@ -15,7 +15,7 @@ import numpy as np
 from layerknn import checks
 from layerknn.loop import classes, packing
 from layerknn.loop.classes import Translation
-from layerknn.loop.database import LISTED, Database, listed
+from layerknn.loop.database import LISTED, Database, listed, setting
 from layerknn.loop.schema import NO_LABEL
 from layerknn.run import RunFolder
 
@@ -31,6 +31,7 @@ class Judged:
         key: Its digest.
         time: When it first recorded.
         model: The `model_key` of its run.
+        drift: Its `DriftReference` as JSON values, if it has one.
     """
 
     number: int
@@ -40,6 +41,7 @@ class Judged:
     layers: tuple[str, ...]
     max_risk: float | None
     confidence_level: float | None
+    drift: dict[str, Any] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +98,24 @@ class Journal:
     def translation(self, connection: sqlite3.Connection, writing: bool = False) -> Translation:
         return classes.translation(connection, self.class_names, writing)
 
+    def identity(self, create: bool = True) -> str:
+        """A random name that no other journal has. Without a file, it lasts only with `create`."""
+        if create and not self.path.exists():
+            with self.database.writing():
+                pass
+        with self.database.reading() as connection:
+            return setting(connection, "identity")
+
     def detectors(self) -> list[Judged]:
         """In the order in which they first recorded."""
         with self.database.reading() as connection:
             rows = connection.execute("SELECT * FROM detectors ORDER BY number").fetchall()
-        return [Judged(*row[:4], tuple(json.loads(row[4])), *row[5:]) for row in rows]  # type: ignore[call-arg]
+        return [
+            Judged(
+                number, key, time, model, tuple(json.loads(layers)), risk, level, json.loads(usual)
+            )
+            for number, key, time, model, layers, risk, level, usual in rows
+        ]
 
     def records(self, since: float | None = None, detector: int | None = None) -> Records:
         """All, or those from a time on and of one detector."""

@@ -183,6 +183,15 @@ class Queue:
         with self._database.reading() as connection:
             return _open(connection, numbers, True, holder)
 
+    def hold(
+        self, numbers: Iterable[int], holder: str, seconds: float = LEASE_SECONDS
+    ) -> list[int]:
+        """As `for_bulk`, and leases them to `holder`."""
+        with self._database.writing(durable=False) as connection:
+            free = _open(connection, numbers, True, holder)
+            _lease(connection, free, holder, seconds)
+        return free
+
     def similar(self, number: int, count: int, holder: str = "") -> list[tuple[int, float]]:
         """The other items that are most like this one and may be answered in bulk.
 

@@ -124,7 +124,9 @@ def _enrolled(
         return known[0]
     budget = judge.budget
     levels = (budget.max_risk, budget.confidence_level) if budget else (None, None)
-    row = key, now, journal.model, json.dumps(judge.layers), *levels
-    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+    reference = getattr(judge, "drift", None)
+    usual = json.dumps(reference and reference.to_json())
+    row = key, now, journal.model, json.dumps(judge.layers), *levels, usual
+    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
     assert added.lastrowid is not None
     return added.lastrowid

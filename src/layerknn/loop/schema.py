@@ -36,7 +36,7 @@ TABLES = (
         ('last_record', 0), ('last_change', 0), ('learnt', 0), ('limit', NULL)""",
     """CREATE TABLE detectors (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
-        model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL)""",
+        model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL, drift TEXT)""",
     """CREATE TABLE records (
         number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL, id NOT NULL,
         verdict BLOB NOT NULL, distances BLOB NOT NULL)""",
@@ -48,7 +48,8 @@ TABLES = (
     "CREATE INDEX changed_items ON items (changed) WHERE changed IS NOT NULL",
     "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check",
     """CREATE TABLE samples (
-        number INTEGER PRIMARY KEY, source TEXT, preview BLOB NOT NULL, original BLOB)""",
+        number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, source TEXT, preview BLOB NOT NULL,
+        original BLOB)""",
     """CREATE TABLE observations (
         number INTEGER PRIMARY KEY, model TEXT NOT NULL, sketch BLOB NOT NULL,
         evidence BLOB NOT NULL, outputs BLOB NOT NULL, vectors BLOB NOT NULL)""",

@@ -1,0 +1,84 @@
+"""How far a run has learnt from a journal. It is kept in the manifest, so it commits with rows."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.loop.journal import Journal
+from layerknn.run import RunFolder
+
+KEY = "learning"
+_SPAN = 10**12
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One run's place in one journal.
+
+    Attributes:
+        slot: Tells this journal's rows from the training data's, and from another journal's.
+        change: The journal's last change of an answer that has been learnt.
+        since: The first record after the last drift.
+        start: The first record whose spot check may calibrate. Older ones may have been fitted on.
+    """
+
+    slot: int
+    change: int = 0
+    since: int = 0
+    start: int = 0
+
+    @classmethod
+    def of(cls, folder: RunFolder, identity: str) -> Self:
+        journals = folder.metadata.get(KEY, {}).get("journals", {})
+        if identity in journals:
+            return cls(**journals[identity])
+        slot, taken = 0, {entry["slot"] for entry in journals.values()}
+        while slot in taken or cls(slot).owns(folder.rows.ids).any():
+            slot += 1
+        return cls(slot)
+
+    def keep(self, metadata: dict[str, Any], identity: str) -> None:
+        metadata.setdefault(KEY, {}).setdefault("journals", {})[identity] = asdict(self)
+
+    def row_ids(self, numbers: Iterable[int], like: np.ndarray) -> np.ndarray:
+        """The ids of these records' rows: −12 beside integers, and "review-12" beside texts."""
+        if like.dtype.kind == "i":
+            return -np.fromiter(numbers, np.int64) - self.slot * _SPAN
+        return np.array([f"{self._prefix}{number}" for number in numbers], str)
+
+    def owns(self, ids: np.ndarray) -> np.ndarray:
+        """Which of `ids` are of that form."""
+        if ids.dtype.kind == "i":
+            return (ids < -self.slot * _SPAN) & (ids > -(self.slot + 1) * _SPAN)
+        return np.strings.startswith(ids, self._prefix)
+
+    def numbers(self, ids: np.ndarray) -> np.ndarray:
+        """The records of those of `ids` that are of that form."""
+        own = ids[self.owns(ids)]
+        if ids.dtype.kind == "i":
+            return -own - self.slot * _SPAN
+        tails = (name.removeprefix(self._prefix) for name in own.tolist())
+        return np.array([int(tail) for tail in tails if tail.isdecimal()], np.int64)
+
+    @property
+    def _prefix(self) -> str:
+        return f"review{self.slot + 1 if self.slot else ''}-"
+
+
+def start_of(folder: RunFolder, journal: Journal) -> int:
+    """The first record after the last drift that `learn` has dealt with, or 0."""
+    found = folder.metadata.get(KEY, {}).get("journals", {})
+    return found.get(journal.identity(create=False), {}).get("since", 0)
+
+
+def stamp(folder: RunFolder) -> int:
+    """Goes up with every `learn`, undo and erasure that changes the run."""
+    return folder.metadata.get(KEY, {}).get("count", 0)
+
+
+def advance(metadata: dict[str, Any], **entries: Any) -> None:
+    """Counts a change, so that serving processes follow it."""
+    state = metadata.setdefault(KEY, {})
+    state.update(entries, count=state.get("count", 0) + 1)

@@ -1,0 +1,132 @@
+"""The queue as a file for a spreadsheet, and the answers in such a file."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from layerknn.errors import Error
+from layerknn.loading import labels as typed_labels
+from layerknn.loading.tables import DELIMITED, WORKBOOKS, Table, loose, open_table
+from layerknn.loading.writing import unguarded
+from layerknn.unknown import UNKNOWN
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SUGGESTED = ("prediction", "second_opinion", "alternative")
+_NONE_OF_THESE = "(none of these)"
+_WORDS = ("unknown", "none of these", _NONE_OF_THESE, str(UNKNOWN))
+# Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
+_LETTERS = "bcdfghjkmnpqrstv"
+# A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
+_RECORD = re.compile(r"(\d{1,3}(?:[,.\s'’]\d{3}){1,5}|\d{1,18})(?:[.,]00?)?")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One answered row. A queue's has `record` and `check`, and a report's has the other fields."""
+
+    row: int
+    label: int
+    record: int | None
+    check: str
+    id: str
+    prediction: int | None
+    confidence: float | None
+    text: str
+
+
+def unknown_word(names: Sequence[str] | None) -> str:
+    """How a file spells `UNKNOWN`."""
+    return _NONE_OF_THESE if "unknown" in map(loose, names or ()) else "unknown"
+
+
+def check_code(identity: str, record: int) -> str:
+    """Ties a row to its journal, since every journal counts its records from 1."""
+    digest = hashlib.blake2s(f"{identity} {record}".encode(), digest_size=6).digest()
+    return "".join(_LETTERS[byte % 16] for byte in digest)
+
+
+def sheet(queue: "pd.DataFrame", identity: str, names: Sequence[str] | None) -> "pd.DataFrame":
+    """The table to hand out: classes by name, and an empty column `label`."""
+    frame = queue.drop(columns="time").reset_index()
+    words = {**dict(enumerate(names or ())), UNKNOWN: unknown_word(names)}
+    for column in SUGGESTED:
+        frame[column] = [words.get(index, index) for index in frame[column].tolist()]
+    codes = [check_code(identity, record) for record in frame["record"].tolist()]
+    return frame.assign(label="", check=codes)
+
+
+def read(
+    path: Path,
+    names: Sequence[str] | None,
+    classes: int,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> tuple[list[Answer], int]:
+    """The rows that have a label, and the number of those that have none."""
+    table = open_table(path, [["record", "id"], ["label"]], encoding, sheet)
+    label = table.column(["label"], "The answers go in that column.")
+    optional = ("record", "check", "id", "prediction", "confidence", "text")
+    columns = {name: table.find([name]) for name in optional}
+    if columns["record"] is None and columns["id"] is None:
+        table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
+    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    rows, unanswered = [], 0
+    for number, cells in table:
+        if cells[label].strip():
+            found = {name: "" if x is None else restored(cells[x]) for name, x in columns.items()}
+            rows.append((number, restored(cells[label].strip()), found))
+        else:
+            unanswered += 1
+    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, names, classes)
+    by_record = columns["record"] is not None
+    said = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
+    predicted = _indices({x: place for x, place in said.items() if x.strip()}, names, classes)
+    answers = [
+        Answer(
+            row=number,
+            label=indices[typed],
+            record=_record(table, number, cells["record"]) if by_record else None,
+            check=cells["check"].strip().lower(),
+            id=cells["id"],
+            prediction=predicted.get(cells["prediction"]),
+            confidence=None if by_record else _confidence(table, number, cells["confidence"]),
+            text=cells["text"],
+        )
+        for number, typed, cells in rows
+    ]
+    return answers, unanswered
+
+
+def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:
+    """A class's own name goes before the words for `UNKNOWN`."""
+    words = set(map(loose, _WORDS)) - set(map(loose, names or ()))
+    known = {label: place for label, place in places.items() if loose(label) not in words}
+    try:
+        found = typed_labels.indices(known, names, classes, mixed=True)
+    except Error as error:
+        problem = str(error).partition(" Correct ")[0]
+        raise Error(
+            f'{problem} Correct it, write "{unknown_word(names)}" for an input of no known class, '
+            "or leave the cell empty. No answer was stored."
+        ) from None
+    return dict.fromkeys(places, UNKNOWN) | found
+
+
+def _record(table: Table, row: int, cell: str) -> int:
+    if not (match := _RECORD.fullmatch(cell.strip())):
+        raise table.error(row, f'"{cell:.40}" is not a record number. Restore it from the queue.')
+    return int(re.sub(r"\D", "", match[1]))
+
+
+def _confidence(table: Table, row: int, cell: str) -> float | None:
+    if not (text := cell.strip().replace(",", ".")):
+        return None
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise table.error(row, f'the confidence "{cell:.40}" is not a number.') from None
