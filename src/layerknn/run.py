@@ -9,7 +9,7 @@ from layerknn.capturing.recipe import Recipe
 from layerknn.errors import Error
 from layerknn.loading.settings import Settings
 from layerknn.rows import StoredRows
-from layerknn.store import folder, manifest
+from layerknn.store import attachments, folder, manifest
 
 DETECTOR_FILE = "detector.json"
 # The keys of the manifest's metadata.
@@ -26,6 +26,7 @@ class RunFolder:
         self.rows = rows
         self.path = rows.path
         self._detector = rows.path / DETECTOR_FILE
+        attachments.current(self.path, DETECTOR_FILE)
         self._seen = self._stamp()
 
     @classmethod
@@ -69,12 +70,18 @@ class RunFolder:
     @property
     def detector_file(self) -> Path | None:
         """The saved detector, if there is one."""
-        return self._detector if self._detector.exists() else None
+        file = attachments.current(self.path, DETECTOR_FILE)
+        return file if file.exists() else None
+
+    @property
+    def detector_changed(self) -> bool:
+        """Whether another writer has saved a detector since this object saw the folder."""
+        return self._stamp() != self._seen
 
     def check_current(self, amending: bool) -> None:
         """Refuses if the rows have changed, or the detector that the caller is `amending`."""
         same_rows = manifest.read(self.path).revision == self.rows.origin.revision
-        if not same_rows or (amending and self._stamp() != self._seen):
+        if not same_rows or (amending and self.detector_changed):
             raise Error(
                 f"Another writer has changed the {'detector' if same_rows else 'rows'} in "
                 f"{self.path} since it was opened. Open it again, and repeat this step."
@@ -83,11 +90,12 @@ class RunFolder:
     def save_detector(self, save: Callable[[Path], None], amending: bool) -> None:
         """Has `save` replace the detector's file, under the writers' lock."""
         with folder.locked(self.path):
+            attachments.settle(self.path)
             self.check_current(amending)
             save(self._detector)
             self._seen = self._stamp()
 
     def _stamp(self) -> tuple[int, ...] | None:
         """Differs after every save, which puts a new file in place."""
-        status = self._detector.stat() if self.detector_file else None
+        status = self._detector.stat() if self._detector.exists() else None
         return status and (status.st_ino, status.st_mtime_ns, status.st_size)

@@ -2,28 +2,27 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn import checks
-from layerknn.backends import options
 from layerknn.backends.options import SearchOptions
 from layerknn.capturing import Capturer
 from layerknn.capturing.data import BATCH_SIZE, Data
 from layerknn.capturing.frameworks import adapt
 from layerknn.detect import Assessment, Detector, assessment
-from layerknn.detect.detector import judge_of
 from layerknn.detect.judge import METHODS, Judge, check_guarantees
 from layerknn.detect.splitting import split
 from layerknn.errors import Either, Error, Option, warn
 from layerknn.monitor import building, observing
 from layerknn.monitor.observing import Wanted
+from layerknn.monitor.state import State
 from layerknn.observation import Observation, concatenate
 from layerknn.outputs import KINDS
 from layerknn.report import document
-from layerknn.report.previewer import Previewer
-from layerknn.repository import Repository
+from layerknn.repository import Repository, folder_of
 from layerknn.run import RunFolder
 
 if TYPE_CHECKING:
@@ -36,25 +35,28 @@ class Monitor:
     Data is an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of batches:
     such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that search take
     `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search` does.
-
-    Attributes:
-        repository: The training data's activations.
-        detector: What `fit` made, or None before that.
     """
 
-    def __init__(self, folder: RunFolder, capturer: Capturer, batch_size: int) -> None:
-        self.repository = Repository(folder)
-        self.detector: Detector | None = None
-        self._unfitted = "There is no detector yet. Run fit on held-out data first."
-        if file := folder.detector_file:
-            try:
-                self.detector = Detector.load(file)
-            except Error as error:  # Fitting again is the remedy, and needs a monitor.
-                self._unfitted = str(error)
-                warn(error, stacklevel=3)
-        self._folder, self._capturer = folder, capturer
-        self._previewer = Previewer(capturer.model.native) if folder.keeps_previews else None
-        self._batch_size = checks.whole_number(batch_size, "batch_size")
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    @property
+    def repository(self) -> Repository:
+        """The training data's activations."""
+        return self._state.repository
+
+    @repository.setter
+    def repository(self, repository: Repository) -> None:
+        self._state = replace(self._state, repository=repository, folder=folder_of(repository))
+
+    @property
+    def detector(self) -> Detector | None:
+        """What `fit` made, or None before that."""
+        return self._state.detector
+
+    @detector.setter
+    def detector(self, detector: Detector | None) -> None:
+        self._state = replace(self._state, detector=detector)
 
     @classmethod
     def build(
@@ -90,9 +92,8 @@ class Monitor:
                 the same folder capture and write it. An interrupted build then starts over.
         """
         plan = building.Plan(layers, pool, metric, class_names, previews, client)
-        return cls(
-            *building.build(model, Data(train_data, batch_size, ids), path, plan), batch_size
-        )
+        built = building.build(model, Data(train_data, batch_size, ids), path, plan)
+        return cls(State.of(*built, batch_size))
 
     @classmethod
     def open(
@@ -111,7 +112,7 @@ class Monitor:
             )
         capturer = Capturer(adapt(model), recipe)
         observing.check_model(folder, capturer)
-        return cls(folder, capturer, batch_size)
+        return cls(State.of(folder, capturer, batch_size))
 
     def fit(
         self,
@@ -133,21 +134,23 @@ class Monitor:
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
         check_guarantees(max_risk, confidence_level, coverage)
-        self._folder.check_current(amending=False)
-        search = self._options(search)
+        state = self._state
+        state.folder.check_current(amending=False)
+        search = state.options(search)
         # A search for nothing refuses a bad k or option before the slow work.
-        self._folder.rows.search(self._capturer.join([]), k, search)
+        state.folder.rows.search(state.classifier.join([]), k, search)
         wanted = Wanted(k, search, partial(Observation.of, kind=output_kind), labels=True)
-        seen = concatenate(list(self._observe(heldout_data, wanted)))
+        seen = concatenate(list(state.observe(heldout_data, wanted)))
         if max_risk is None and coverage is None:
             judge = Judge.fit(seen, method)
         else:
             fitting, rest = split(len(seen))
             judge = Judge.fit(seen[fitting], method)
             judge = judge.calibrate(seen[rest], max_risk, confidence_level, coverage)
-        if self.detector:
-            _warn_of_lost_guarantees(judge_of(self.detector), judge)
-        return self._keep(judge, amending=False)
+        if state.detector:
+            _warn_of_lost_guarantees(state.judge, judge)
+        self._state = state.keeping(judge, amending=False)
+        return self
 
     def calibrate(
         self,
@@ -162,7 +165,8 @@ class Monitor:
 
         Arguments that are left out stay as they were. Returns the monitor.
         """
-        judge = self._judge()
+        state = self._state
+        judge = state.judge
         if budget := judge.budget:
             max_risk = budget.max_risk if max_risk is None else max_risk
         if confidence_level is None:
@@ -170,23 +174,24 @@ class Monitor:
         if coverage is None and judge.coverage:
             coverage = judge.coverage.coverage
         check_guarantees(max_risk, confidence_level, coverage)
-        self._folder.check_current(amending=True)
-        seen = concatenate(list(self._observe_for(judge, heldout_data, search, labels=True)))
-        return self._keep(
-            judge.calibrate(seen, max_risk, confidence_level, coverage), amending=True
-        )
+        state.folder.check_current(amending=True)
+        seen = concatenate(list(state.observe_for(heldout_data, search, labels=True)))
+        judge = judge.calibrate(seen, max_risk, confidence_level, coverage)
+        self._state = state.keeping(judge, amending=True)
+        return self
 
     def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it."""
-        preview = self._previewer and self._previewer.postponing()
-        return assessment.concatenate(list(self._stream(inputs, search, preview)))
+        state = self._state
+        preview = state.previewer and state.previewer.postponing()
+        return assessment.concatenate(list(_stream(state, inputs, search, preview)))
 
     def stream(self, inputs: Any, **search: Unpack[SearchOptions]) -> Iterator[Assessment]:
         """What `assess` gives, for a few thousand inputs at a time, so that memory stays bounded.
 
         The assessments keep no copy of the inputs, so their figures show only training examples.
         """
-        return self._stream(inputs, search)
+        return _stream(self._state, inputs, search)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -197,9 +202,10 @@ class Monitor:
         """
         from layerknn.evaluate import evaluate, mahalanobis_layer
 
-        judge, rows = self._judge(), self._folder.rows
+        state = self._state
+        judge, rows = state.judge, state.folder.rows
         layers = [mahalanobis_layer(rows, judge.classes)]
-        blocks = self._observe_for(judge, test_data, search, labels=True, layers=layers)
+        blocks = state.observe_for(test_data, search, labels=True, layers=layers)
         return evaluate(judge, concatenate(list(blocks)), rows, max_risk)
 
     def report(
@@ -215,44 +221,22 @@ class Monitor:
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
         """
-        judge, target = self._judge(), document.destination(path)
-        preview = self._previewer if previews else None
-        blocks = self._observe_for(judge, inputs, search, labels=None, preview=preview)
-        document.write(target, self._folder, judge, concatenate(list(blocks)), search)
+        state = self._state
+        judge, target = state.judge, document.destination(path)
+        preview = state.previewer if previews else None
+        blocks = state.observe_for(inputs, search, labels=None, preview=preview)
+        document.write(target, state.folder, judge, concatenate(list(blocks)), search)
         return target
 
     def __repr__(self) -> str:
         return f"Monitor({self.repository!r}, {self.detector or 'not fitted'})"
 
-    def _stream(
-        self, inputs: Any, search: SearchOptions, preview: Any = None
-    ) -> Iterator[Assessment]:
-        judge = self._judge()
-        blocks = self._observe_for(judge, inputs, search, preview=preview)
-        return (judge.assess(seen, self._folder) for seen in blocks)
 
-    def _observe(self, data: Any, wanted: Wanted) -> Iterator[Observation]:
-        return observing.observe(self._folder, self._capturer, Data(data, self._batch_size), wanted)
-
-    def _observe_for(
-        self, judge: Judge, data: Any, search: SearchOptions, **more: Any
-    ) -> Iterator[Observation]:
-        return self._observe(data, Wanted(judge.k, self._options(search), judge.observe, **more))
-
-    def _options(self, given: SearchOptions) -> SearchOptions:
-        """The search mode is the detector's, unless `given` says otherwise."""
-        options.check(given)
-        return {"approximate": bool(self.detector and self._judge().origin.approximate), **given}
-
-    def _judge(self) -> Judge:
-        if self.detector is None:
-            raise Error(self._unfitted)
-        return judge_of(self.detector)
-
-    def _keep(self, judge: Judge, amending: bool) -> Self:
-        self._folder.save_detector(judge.save, amending)
-        self.detector = Detector(judge)
-        return self
+def _stream(
+    state: State, inputs: Any, search: SearchOptions, preview: Any = None
+) -> Iterator[Assessment]:
+    blocks = state.observe_for(inputs, search, preview=preview)
+    return (state.judge.assess(seen, state.folder) for seen in blocks)
 
 
 def _warn_of_lost_guarantees(old: Judge, new: Judge) -> None:
