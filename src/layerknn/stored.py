@@ -12,15 +12,20 @@ from layerknn import files
 from layerknn.errors import Error
 
 FORMAT = "layerknn detector"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**28
 
 T = TypeVar("T")
 
 
+def plain(content: dict[str, Any]) -> dict[str, Any]:
+    """`content` as it will be read again. Arrays become lists."""
+    return json.loads(json.dumps(content, default=lambda x: x.tolist(), allow_nan=False))
+
+
 def write(path: Path, content: dict[str, Any]) -> None:
-    """Replaces `path` atomically. Arrays become lists."""
-    content = json.loads(json.dumps(content, default=np.ndarray.tolist, allow_nan=False))
+    """Replaces `path` atomically."""
+    content = plain(content)
     document = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), **content}
     with files.replacing(path) as temporary:
         temporary.write_text(json.dumps(document) + "\n", encoding="ascii")
@@ -39,7 +44,7 @@ def read(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
                 f"{path} has detector format {version}, and this layerknn reads up to {VERSION}. "
                 "Upgrade layerknn."
             )
-        require(version == VERSION, "its version is unknown")
+        require(version in range(1, VERSION + 1), "its version is unknown")
         require(content.pop("sha256") == checksum(content), "its checksum does not match")
         return parse(content)
     except OSError as error:

@@ -46,7 +46,7 @@ def test_calibration_adds_decisions_and_leaves_the_scores(fitted, calibrated, si
     assert before.accepted is None
     assert after.accepted.mean() > 0.85
     assert (after.prediction != labels)[after.accepted].mean() == pytest.approx(0.015, abs=0.01)
-    assert after.prediction_set[np.arange(4_000), labels].mean() == pytest.approx(0.95, abs=0.02)
+    assert after.prediction_set[np.arange(4_000), labels].mean() > 0.95
 
 
 def test_each_guarantee_can_be_calibrated_on_its_own(fitted, simulate):

@@ -96,7 +96,7 @@ def test_wrong_values_under_a_right_checksum_are_refused_or_usable(saved, path, 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "layerknn detector", "version": 2}', "format 2.* Upgrade layerknn"),
+        ('{"format": "layerknn detector", "version": 3}', "format 3.* Upgrade layerknn"),
         ('{"version": 1}', "not a detector"),
         ("[]", "not a detector"),
         ("[" * 100_000, "not a detector"),

@@ -9,8 +9,10 @@ import numpy as np
 
 from layerknn import checks, measures
 from layerknn import table as tables
+from layerknn.detect import probabilities as shares
 from layerknn.detect.budget import Budget
 from layerknn.detect.conformal import Coverage
+from layerknn.detect.probabilities import Probabilities
 from layerknn.observation import joined
 from layerknn.run import RunFolder
 from layerknn.table import NeighborTable
@@ -27,6 +29,7 @@ _COLUMNS = (
     "ood_p_value",
     "accepted",
     "prediction_set",
+    "answer",
 )
 
 
@@ -63,8 +66,10 @@ class Assessment:
         second_opinion: The most likely class once the neighbours are weighed in, (n,).
         ood_score: Higher for inputs that are less like the training data, (n,).
         ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,).
-        accepted: Whether the prediction is within the error budget, (n,). `None` until the
-            detector is calibrated with `max_risk`.
+        answer: The class that `accepted` vouches for, (n,). It is `prediction`, or
+            `second_opinion` if the detector was calibrated with `answer="corrected"`.
+        accepted: Whether `answer` is within the error budgets, (n,). `None` until the detector is
+            calibrated with one.
         prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
             detector is calibrated with `coverage`.
         table: The neighbours that are the evidence.
@@ -77,10 +82,21 @@ class Assessment:
     second_opinion: np.ndarray
     ood_score: np.ndarray
     ood_p_value: np.ndarray
+    answer: np.ndarray
     accepted: np.ndarray | None
     prediction_set: np.ndarray | None
     table: NeighborTable
     _background: Background
+    _probabilities: Probabilities
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """The detector's calibrated probability of each class, (n, classes).
+
+        What a row lacks of 1 is the probability of `UNKNOWN`. With more than 128 classes, those
+        beyond each input's likeliest 128 share their total evenly.
+        """
+        return self._probabilities.dense()
 
     @cached_property
     def decision_change(self) -> np.ndarray:
@@ -101,6 +117,7 @@ class Assessment:
         selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
         if (previews := self._background.previews) is not None:
             selected["_background"] = replace(self._background, previews=previews[rows])
+        selected["_probabilities"] = self._probabilities[rows]
         return replace(self, ids=self.ids[rows], table=self.table[rows], **selected)
 
     def to_frame(self) -> "pd.DataFrame":
@@ -139,6 +156,16 @@ def background_of(result: Assessment) -> Background:
     return result._background  # noqa: SLF001 (the field is no part of the public class)
 
 
+def answer_error(result: Assessment) -> np.ndarray:
+    """The probability that each `answer` is wrong, (n,)."""
+    corrected = 1 - _compact(result).kept.max(axis=1)
+    return np.where(result.answer == result.prediction, result.error_probability, corrected)
+
+
+def _compact(result: Assessment) -> Probabilities:
+    return result._probabilities  # noqa: SLF001 (the field is no part of the public class)
+
+
 def concatenate(parts: Sequence[Assessment]) -> Assessment:
     """One assessment from those of successive blocks of inputs."""
     if len(parts) == 1:
@@ -147,4 +174,5 @@ def concatenate(parts: Sequence[Assessment]) -> Assessment:
     previews = joined([background_of(part).previews for part in parts])
     background = replace(background_of(parts[0]), previews=previews)
     table = tables.concatenate([part.table for part in parts])
-    return Assessment(**columns, table=table, _background=background)
+    compact = shares.concatenate([_compact(part) for part in parts])
+    return Assessment(**columns, table=table, _background=background, _probabilities=compact)

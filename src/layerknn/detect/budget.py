@@ -1,131 +1,112 @@
-"""An error budget with a finite-sample guarantee: Learn then Test, with exact binomial tests.
+"""The rule by which answers are accepted."""
 
-Each candidate threshold has the null hypothesis that the error rate among the predictions it
-accepts is above `max_risk`. The thresholds and the order of their tests are fixed before the
-calibration data is seen, and testing stops at the first null that stands. A wrong rejection then
-needs the first true null to be rejected, which has probability at most 1 − `confidence_level`.
-"""
-
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
 
 from layerknn import checks, stored
-from layerknn.errors import Option, warn
+from layerknn.detect.guarantees import ClassBudget, Guarantees
 
-STEPS = 500
-_ROUND_RISKS = [digits / 10**power for power in (5, 4, 3, 2) for digits in range(10, 100)]
+# A threshold that no probability is under.
+NOTHING = -1.0
 
 
 @dataclass(frozen=True, eq=False)
-class Forecast:
-    """What the fitting data leads us to expect of each candidate threshold.
+class Scores:
+    """What the verdicts on n inputs rest on.
 
     Attributes:
-        thresholds: Increasing error probabilities. The last is 1, which accepts everything.
-        accepted: The share of predictions at or under each.
-        risks: The error rate expected among those.
+        answer: The class that would be accepted.
+        doubt: The probability that it is wrong, or infinity if it must never be accepted.
+        misses: For each `class_miss` budget, the probability that the input is of its classes and
+            the answer is wrong, (n, budgets). It is `NOTHING` where that is impossible.
     """
 
-    thresholds: np.ndarray
-    accepted: np.ndarray
-    risks: np.ndarray
+    answer: np.ndarray
+    doubt: np.ndarray
+    misses: np.ndarray
 
     @classmethod
-    def of(cls, error_probability: np.ndarray) -> Self:
-        scores = np.sort(error_probability)
-        quantiles = np.quantile(scores, np.arange(1, STEPS) / STEPS)
-        thresholds = np.unique(np.append(quantiles, 1.0))
-        counts = np.searchsorted(scores, thresholds, side="right")
-        return cls(thresholds, counts / len(scores), scores.cumsum()[counts - 1] / counts)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        count = len(content["thresholds"])
-        stored.require(count, "it has no thresholds")
-        return cls(*(stored.numbers(content[f.name], count, least=0, most=1) for f in fields(cls)))
-
-    def safest(self, samples: int, max_risk: float, confidence_level: float) -> int:
-        """The threshold whose test is the most likely to pass on `samples` calibration inputs.
-
-        Stricter ones accept too few inputs to prove anything, and laxer ones too many errors.
-        """
-        expected = samples * self.accepted
-        counts = expected - 2 * np.sqrt(expected * (1 - self.accepted))
-        enough = counts >= samples_needed(max_risk, confidence_level)
-        if not enough.any():
-            return len(counts) - 1
-        margins = (max_risk - self.risks[enough]) * np.sqrt(counts[enough])
-        return int(np.flatnonzero(enough)[margins.argmax()])
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Accepts error probabilities up to `threshold`, and nothing if that is `None`."""
+    """Accepts an answer if each of its `Scores` is within its threshold.
 
-    max_risk: float
-    confidence_level: float
+    Attributes:
+        threshold: The highest doubt to accept. If it is None, nothing is accepted.
+        class_thresholds: What replaces it for each of the `parts` of `asked.class_risk`.
+        miss_thresholds: For each of `asked.class_miss`, what `misses` must stay below.
+        missing: About how many more calibration samples would prove all that is not proven.
+        review_share: The share of the calibration data that is not accepted.
+        softmax_review_share: The same under `max_risk` alone, by the model's own confidence.
+    """
+
+    asked: Guarantees
     threshold: float | None
+    class_thresholds: tuple[float, ...] = ()
+    miss_thresholds: tuple[float, ...] = ()
+    missing: int = 0
+    review_share: float | None = None
+    softmax_review_share: float | None = None
+
+    @property
+    def max_risk(self) -> float | None:
+        return self.asked.max_risk
+
+    @property
+    def confidence_level(self) -> float:
+        return self.asked.confidence_level
+
+    def accepts(self, scores: Scores) -> np.ndarray:
+        if self.threshold is None:
+            return np.zeros(len(scores.doubt), bool)
+        most = np.full(len(scores.doubt), self.threshold)
+        for part, own in zip(parts(self.asked.class_risk), self.class_thresholds, strict=True):
+            most[np.isin(scores.answer, part.classes)] = own
+        return (scores.doubt <= most) & (scores.misses < self.miss_thresholds).all(1)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "asked"}
 
     @classmethod
-    def calibrate(
-        cls,
-        forecast: Forecast,
-        error_probability: np.ndarray,
-        wrong: np.ndarray,
-        max_risk: float,
-        confidence_level: float,
-    ) -> Self:
-        """The laxest threshold that the calibration data proves. Warns if there is none."""
-        counts = np.searchsorted(np.sort(error_probability), forecast.thresholds, side="right")
-        errors = np.searchsorted(np.sort(error_probability[wrong]), forecast.thresholds, "right")
+    def from_json(cls, content: dict[str, Any], asked: Guarantees) -> Self:
+        """Format 1 has only the threshold."""
 
-        def laxest(risk: float) -> float | None:
-            start = forecast.safest(len(wrong), risk, confidence_level)
-            passed = special.bdtr(errors, counts, risk)[start:] <= 1 - confidence_level
-            run = np.logical_and.accumulate(passed).sum()
-            return float(forecast.thresholds[start + run - 1]) if run else None
+        def share(value: Any) -> float | None:
+            return None if value is None else float(stored.numbers(value, least=0, most=1))
 
-        threshold = laxest(max_risk)
-        if threshold is None:
-            feasible = (
-                risk for risk in _ROUND_RISKS if risk > max_risk and laxest(risk) is not None
-            )
-            risk = next(feasible, None)
-            other = (
-                [", or allow ", Option("max_risk", risk), ", which these support"] if risk else []
-            )
-            warn(
-                "No threshold is proven to keep ",
-                Option("max_risk", max_risk),
-                " at ",
-                Option("confidence_level", confidence_level),
-                ", so nothing is accepted. That takes "
-                f"{samples_needed(max_risk, confidence_level)} accepted samples without an error, "
-                f"or more with errors; there are {len(wrong)} calibration samples with "
-                f"{wrong.sum()} errors. Calibrate on more data",
-                *other,
-                ".",
-                stacklevel=4,
-            )
-        return cls(max_risk, confidence_level, threshold)
+        def thresholds(name: str, count: int) -> tuple[float, ...]:
+            return tuple(stored.numbers(content.get(name, []), count, least=-1, most=2).tolist())
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        threshold = content["threshold"]
         return cls(
-            checks.proportion(content["max_risk"], "max_risk"),
-            checks.proportion(content["confidence_level"], "confidence_level"),
-            None if threshold is None else float(stored.numbers(threshold, least=0, most=1)),
+            asked,
+            share(content["threshold"]),
+            thresholds("class_thresholds", len(parts(asked.class_risk))),
+            thresholds("miss_thresholds", len(asked.class_miss)),
+            checks.whole_number(content.get("missing", 0), "missing", 0),
+            share(content.get("review_share")),
+            share(content.get("softmax_review_share")),
         )
 
-    def accepts(self, error_probability: np.ndarray) -> np.ndarray:
-        return error_probability <= (-1 if self.threshold is None else self.threshold)
 
+def parts(budgets: Sequence[ClassBudget]) -> list[ClassBudget]:
+    """Budgets for disjoint classes that imply `budgets`, whose classes may overlap.
 
-def samples_needed(max_risk: float, confidence_level: float) -> int:
-    """The fewest accepted predictions that prove the budget, if none of them is wrong."""
-    return math.ceil(math.log1p(-confidence_level) / math.log1p(-max_risk))
+    A group's error rate is a weighted mean of its parts', so each part keeps its strictest limit.
+    """
+    memberships: dict[int, list[int]] = {}
+    for number, budget in enumerate(budgets):
+        for index in budget.classes:
+            memberships.setdefault(index, []).append(number)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, numbers in sorted(memberships.items()):
+        groups.setdefault(tuple(numbers), []).append(index)
+    return [
+        ClassBudget(tuple(classes), min(budgets[number].limit for number in numbers))
+        for numbers, classes in groups.items()
+    ]

@@ -1,44 +1,105 @@
 """Split conformal prediction: sets that hold the true class with a chosen probability."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 
-from layerknn import checks, stored
+from layerknn import stored
+from layerknn.detect.binomial import kept_below
+from layerknn.detect.forecast import samples_needed
+from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names, named
+from layerknn.errors import Option
+
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """A set holds every class whose score, 1 − its share, is at most `threshold`."""
+    """A set holds every class whose score is at most its threshold.
+
+    Attributes:
+        threshold: One for all classes, or one for each.
+        missing: About how many more calibration samples it takes for no class to be in every set.
+    """
 
     coverage: float
-    threshold: float
+    threshold: float | tuple[float, ...]
+    missing: int = 0
+
+    @property
+    def by_class(self) -> bool:
+        return isinstance(self.threshold, tuple)
 
     @classmethod
-    def calibrate(cls, scores: np.ndarray, coverage: float) -> Self:
-        """Takes the ⌈(n + 1) · coverage⌉-th smallest of the true classes' n scores."""
+    def overall(
+        cls, scores: np.ndarray, truth: np.ndarray, coverage: float
+    ) -> tuple[Self, list[object]]:
+        """Takes the ⌈(n + 1) · coverage⌉-th smallest of the true classes' n scores.
+
+        No set holds an input of no known class, so that counts as uncovered. The second result is
+        a warning, unless it is empty.
+        """
         # In floating point 100 × 0.55 is above 55, and its ceiling would be one rank too high.
-        exact = Fraction(str(coverage))
-        rank = math.ceil((len(scores) + 1) * exact)
-        if rank <= len(scores):
-            return cls(coverage, float(np.sort(scores)[rank - 1]))
-        warnings.warn(
-            f"A coverage of {coverage:g} needs at least {math.ceil(exact / (1 - exact))} "
-            f"calibration samples and there are {len(scores)}, so every prediction set holds all "
-            "classes. Calibrate on more data or lower the coverage.",
-            stacklevel=4,
-        )
-        return cls(coverage, 1.0)
+        exact, known = Fraction(str(coverage)), np.sort(scores[truth >= 0])
+        rank, said = math.ceil((len(scores) + 1) * exact), []
+        if len(known) < rank <= len(scores):
+            said = [
+                f"{len(scores) - len(known):,} of the {len(scores):,} calibration samples are of "
+                "no known class, which no set can hold. So ",
+                Option("coverage", coverage),
+                " holds only among inputs of the known classes. ",
+            ]
+            rank = math.ceil((len(known) + 1) * exact)
+        if rank <= len(known):
+            return cls(coverage, float(known[rank - 1])), said
+        needed = math.ceil(exact / (1 - exact))
+        return cls(coverage, 1.0, max(needed - len(known), 1)), [
+            *said,
+            f"A coverage of {coverage:g} needs at least {needed} calibration samples and there are "
+            f"{len(known)}, so every prediction set holds all classes. Calibrate on more data or "
+            "lower the coverage.",
+        ]
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        threshold = float(stored.numbers(content["threshold"], least=0, most=1))
-        return cls(checks.proportion(content["coverage"], "coverage"), threshold)
+    def of_each_class(
+        cls, scores: np.ndarray, truth: np.ndarray, asked: Guarantees, classes: int, names: Names
+    ) -> tuple[Self, list[object]]:
+        """Thresholds that cover all classes at once, except with the probability `asked.level`."""
+        assert asked.coverage is not None
+        # Given their numbers, the classes' samples are independent.
+        limit, level = 1 - asked.coverage, -math.expm1(math.log1p(-asked.level) / classes)
+        counts = np.bincount(truth[truth >= 0], minlength=classes)
+        lacking = samples_needed(limit, level) - counts
+        thresholds, possible = np.ones(classes), np.full((truth == UNANSWERED).sum(), -1.0)
+        for index in np.flatnonzero(lacking <= 0):
+            found = kept_below(-scores[truth == index], possible, limit, level)
+            thresholds[index] = 1 if found is None else abs(found)
+        short = np.flatnonzero(lacking > 0)
+        missing = (lacking[short] * len(truth) / counts[short].clip(1)).max(initial=0)
+        rule = cls(asked.coverage, tuple(thresholds.tolist()), math.ceil(missing))
+        if not len(short):
+            return rule, []
+        short = short[np.argsort(counts[short], kind="stable")]
+        needs = [f"{named([x], names)} needs {lacking[x]} more" for x in short.tolist()]
+        if (rest := len(needs) - _MOST_NAMED) > 0:
+            needs[_MOST_NAMED:] = [f"and {rest:,} others need no more than those"]
+        return rule, [
+            f"A coverage of {asked.coverage:g} for each class takes {samples_needed(limit, level)} "
+            f"calibration samples of each. A class with too few is in every set: "
+            f"{', '.join(needs)}."
+        ]
 
-    def sets(self, shares: np.ndarray) -> np.ndarray:
-        """Which classes are in each input's set, (n, classes)."""
-        return 1 - shares <= self.threshold
+    @classmethod
+    def from_json(cls, content: dict[str, Any], asked: Guarantees, classes: int) -> Self:
+        stored.require(asked.coverage, "its sets have no coverage")
+        shape = (classes,) if asked.coverage_by_class else ()
+        values = stored.numbers(content["threshold"], *shape, least=0, most=1).tolist()
+        missing = int(stored.numbers(content.get("missing", 0), least=0, most=1e18))
+        return cls(asked.coverage or 0, tuple(values) if shape else values, missing)
+
+    def sets(self, scores: np.ndarray) -> np.ndarray:
+        """Which classes are in each input's set, from every class's score, (n, classes)."""
+        return scores <= self.threshold

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from layerknn import checks
 from layerknn.detect.assessment import Assessment
+from layerknn.detect.guarantees import ClassBudgets
 from layerknn.detect.judge import Judge
 from layerknn.observation import Observation
 from layerknn.table import NeighborTable
@@ -55,7 +56,7 @@ class Detector:
             table: The neighbours of n held-out inputs.
             outputs: The model's logits or probabilities for them, (n, classes), or a single
                 column for a binary model.
-            labels: Their true classes, (n,).
+            labels: Their true classes, (n,). `UNKNOWN` marks an input of none of the classes.
             method: `"evidence"` weighs each layer's support for each class. `"paper"` is the
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
@@ -70,25 +71,49 @@ class Detector:
         max_risk: float | None = None,
         confidence_level: float = 0.9,
         coverage: float | None = None,
+        *,
+        answer: str | None = None,
+        class_risk: ClassBudgets | None = None,
+        class_miss: ClassBudgets | None = None,
+        coverage_by_class: bool | None = None,
     ) -> Self:
         """Returns a detector with the same scores that also makes decisions.
 
         The guarantees assume that this data is separate from `fit`'s, and that it and later inputs
-        are drawn independently from one distribution. A guarantee that this call leaves out is
-        kept from an earlier call, unless the repository or the search mode has changed since.
-        After such a change, this data also becomes the reference of `ood_p_value`.
+        are drawn independently from one distribution. Where the data does not prove one, this
+        warns, says how many more samples it needs, and accepts nothing that could break it.
+
+        An argument that this call leaves out is kept from an earlier call, unless the repository
+        or the search mode has changed since. After such a change, this data also becomes the
+        reference of `ood_p_value`.
 
         Args:
             table: The neighbours of n held-out inputs.
             outputs: The model's outputs for them.
-            labels: Their true classes.
-            max_risk: The highest error rate to allow among `accepted` predictions. If the data
-                proves that for no threshold, this warns and nothing is accepted.
-            confidence_level: The probability, over the calibration data, that `max_risk` is kept.
+            labels: Their true classes, or `UNKNOWN`, to which any answer is an error.
+            max_risk: The highest error rate to allow among `accepted` answers.
+            confidence_level: The probability, over the calibration data, that all budgets and any
+                coverage by class hold together.
             coverage: The probability that `prediction_set` holds the true class.
+            answer: What `accepted` vouches for: `"model"` for `prediction`, as at first, or
+                `"corrected"` for `second_opinion`.
+            class_risk: From a class's index or name to the highest error rate among accepted
+                answers of that class. The classes in a tuple share one budget.
+            class_miss: Likewise, to the highest share of the class's true members that are
+                accepted with a wrong answer.
+            coverage_by_class: Whether `coverage` holds for each true class.
         """
         seen = self._judge.observe(table, outputs, labels)
-        return type(self)(self._judge.calibrate(seen, max_risk, confidence_level, coverage))
+        given = {
+            "max_risk": max_risk,
+            "confidence_level": confidence_level,
+            "coverage": coverage,
+            "answer": answer,
+            "class_risk": class_risk,
+            "class_miss": class_miss,
+            "coverage_by_class": coverage_by_class,
+        }
+        return type(self)(self._judge.amended(seen, given))
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
@@ -104,10 +129,8 @@ class Detector:
         return cls(Judge.load(checks.absolute(path, "file")))
 
     def __repr__(self) -> str:
-        budget, sets = self._judge.budget, self._judge.coverage
-        risk = "" if budget is None else f", max_risk={budget.max_risk:g}"
-        covers = "" if sets is None else f", coverage={sets.coverage:g}"
-        return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{risk}{covers})"
+        given = "".join(f", {x}={y!r}" for x, y in self._judge.asked.arguments().items())
+        return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{given})"
 
 
 def judge_of(detector: Detector) -> Judge:

@@ -1,0 +1,141 @@
+"""Turns rated calibration data into the rules behind `accepted` and `prediction_set`."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from layerknn.detect import curve, shortfalls
+from layerknn.detect.binomial import Tally
+from layerknn.detect.budget import NOTHING, Budget, Scores, parts
+from layerknn.detect.conformal import Coverage
+from layerknn.detect.curve import ReviewCurve
+from layerknn.detect.forecast import Forecast, Ladder, samples_needed
+from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names
+from layerknn.detect.proof import Proof
+from layerknn.detect.rating import Rating
+from layerknn.observation import Observation
+
+Warnings = list[list[object]]
+_SIZES = np.unique(np.geomspace(1, 10**7, 200).astype(int))
+# The error count that nine samples in ten stay under lies this many deviations above the mean.
+_LIKELY = 1.28
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Labelled inputs, reduced to the few numbers for each that calibration needs.
+
+    Attributes:
+        truth: A class, `UNKNOWN` or `UNANSWERED`.
+        set_scores: Those of the true classes.
+    """
+
+    asked: Guarantees
+    classes: int
+    scores: Scores
+    truth: np.ndarray
+    set_scores: np.ndarray
+    prediction: np.ndarray
+    confidence: np.ndarray
+    error_probability: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        blocks: Iterable[tuple[Observation, Rating]],
+        asked: Guarantees,
+        unanswered: np.ndarray | None = None,
+    ) -> Self:
+        scores, columns = [], []
+        for seen, rating in blocks:
+            scores.append(rating.scores(asked))
+            own = rating.set_scores()[np.arange(len(seen)), seen.truth.clip(0)]
+            said = seen.outputs
+            columns.append(
+                (seen.truth, own, said.prediction, said.confidence, rating.error_probability)
+            )
+        truth, *rest = map(np.concatenate, zip(*columns, strict=True))
+        if unanswered is not None:
+            truth = np.where(unanswered, UNANSWERED, truth)
+        return cls(asked, said.classes, Scores.joined(scores), truth, *rest)
+
+    def budget(self, forecast: Forecast, names: Names) -> tuple[Budget, ReviewCurve, Warnings]:
+        asked, level = self.asked, 1 - self.asked.confidence_level
+        proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
+        budget, softmax = proof.budget, self._softmax()
+        if asked.max_risk is not None:
+            share = curve.softmax_review_share(softmax, asked.max_risk, level)
+            budget = replace(budget, softmax_review_share=share)
+        others = ReviewCurve.measured(forecast, self.scores, self.truth, softmax, level)
+        return budget, others, shortfalls.messages(proof.shortfalls, asked, names)
+
+    def coverage(self, names: Names) -> tuple[Coverage, Warnings]:
+        assert self.asked.coverage is not None
+        scores, truth, asked = self.set_scores, self.truth, self.asked
+        if asked.coverage_by_class:
+            rule, said = Coverage.of_each_class(scores, truth, asked, self.classes, names)
+        else:
+            rule, said = Coverage.overall(scores, truth, self.asked.coverage)
+        return rule, [said] if said else []
+
+    def _softmax(self) -> Tally:
+        return curve.softmax_tally(self.confidence, self.prediction != self.truth)
+
+
+def unproven(
+    asked: Guarantees, classes: int, missing: int
+) -> tuple[Budget | None, Coverage | None]:
+    """Rules that keep `asked` without any data: they accept nothing, and sets hold every class."""
+    own, misses = (NOTHING,) * len(parts(asked.class_risk)), (0.0,) * len(asked.class_miss)
+    budget = Budget(asked, None, own, misses, missing, 1.0) if asked.budgeted else None
+    if asked.coverage is None:
+        return budget, None
+    threshold = (1.0,) * classes if asked.coverage_by_class else 1.0
+    return budget, Coverage(asked.coverage, threshold, missing)
+
+
+def needed(asked: Guarantees, forecast: Forecast, classes: int, least_share: float) -> int:
+    """About how many calibration samples make a proof of `asked` likely, by the forecast.
+
+    A class that the forecast lacks is taken to have `least_share` of the inputs.
+    """
+
+    def share(group: Iterable[int]) -> float:
+        return max(forecast.share_of(list(group)), least_share)
+
+    level, sizes = asked.level, [1.0]
+    for group in asked.class_miss:
+        sizes.append(_likely(samples_needed(group.limit, level)) / share(group.classes))
+    level = Proof.after_misses(asked)
+    for group in parts(asked.class_risk):
+        ladder = forecast.ladder_of(group.classes)
+        sizes.append(_answers_needed(ladder, group.limit, level) / share(group.classes))
+    if asked.max_risk is not None:
+        level = max(level * 0.5 ** len(asked.class_risk), 1e-300)
+        answers = _answers_needed(forecast.ladder, asked.max_risk, level)
+        sizes.append(answers / max(forecast.weights.sum(), least_share))
+    if asked.coverage is not None:
+        sizes.append(asked.coverage / (1 - asked.coverage))
+        if asked.coverage_by_class:
+            rarest = np.bincount(forecast.answers, forecast.weights, classes).min()
+            each = samples_needed(1 - asked.coverage, asked.level / classes)
+            sizes.append(_likely(each) / max(rarest, least_share))
+    return min(math.ceil(max(sizes)), int(_SIZES[-1]))
+
+
+def _likely(count: float) -> float:
+    """The mean at which a random count is likely to reach `count`."""
+    return count + _LIKELY * math.sqrt(count)
+
+
+def _answers_needed(ladder: Ladder, limit: float, level: float) -> int:
+    rungs = np.linspace(0, len(ladder.risks) - 1, 25).astype(int)
+    counts = np.outer(_SIZES, ladder.accepted[rungs]).astype(int)
+    errors = counts * ladder.risks[rungs]
+    errors = np.minimum((errors + _LIKELY * np.sqrt(errors)).round(), counts)
+    enough = (special.bdtr(errors, counts, limit) <= level).any(axis=1)
+    return int(_SIZES[enough.argmax() if enough.any() else -1])

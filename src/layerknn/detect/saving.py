@@ -1,0 +1,86 @@
+"""A judge's fields as the content of a detector's file, in format 2, and back from 1 or 2."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from layerknn import checks, outputs, stored
+from layerknn.detect.budget import Budget
+from layerknn.detect.conformal import Coverage
+from layerknn.detect.curve import ReviewCurve
+from layerknn.detect.drift import DriftReference
+from layerknn.detect.forecast import Forecast
+from layerknn.detect.guarantees import ANSWERS, Guarantees
+from layerknn.detect.ood import Novelty
+from layerknn.detect.paper import PaperModel
+from layerknn.detect.weighing import EvidenceModel
+from layerknn.table import Origin
+
+METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
+    "evidence": EvidenceModel,
+    "paper": PaperModel,
+}
+_COUNTS = ("fitted_samples", "calibrated_samples")
+_PLAIN = ("method", "layers", "k", "output_kind", "classes", "cautious", "fitted_on", *_COUNTS)
+
+
+def to_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    records = {name: fields[name] for name in ("origin", "asked", "coverage")}
+    parts = {name: fields[name] for name in ("budget", "curve", "model", "ood", "drift")}
+    return {
+        **{name: fields[name] for name in _PLAIN},
+        **{name: None if x is None else asdict(x) for name, x in records.items()},
+        **{name: None if x is None else x.to_json() for name, x in parts.items()},
+        "forecasts": {answer: asdict(x) for answer, x in fields["forecasts"].items()},
+    }
+
+
+def from_json(content: dict[str, Any]) -> dict[str, Any]:
+    """Raises what `stored.read` reports as damage."""
+    if "forecast" in content:
+        content = _upgraded(content)
+    layers, origin = tuple(content["layers"]), Origin(**content["origin"])
+    classes = checks.whole_number(content["classes"], "classes", 2, checks.MAX_CLASSES)
+    names = (*layers, origin.metric, origin.revision)
+    stored.require(all(isinstance(name, str) for name in names), "a name is not text")
+    stored.require(isinstance(origin.approximate, bool), "its search mode is unknown")
+    stored.require(isinstance(content["cautious"], bool), "its rules are unknown")
+    stored.require(content["output_kind"] in outputs.KINDS, "its output kind is unknown")
+    asked, sketch = Guarantees.from_json(content["asked"], classes), content["fitted_on"]
+    budget, sets, curve, drift = (content[x] for x in ("budget", "coverage", "curve", "drift"))
+    stored.require((budget is not None) == asked.budgeted, "its budget is not the one asked for")
+    return {
+        **{name: content[name] for name in ("method", "output_kind", "cautious")},
+        **{name: checks.whole_number(content[name], name, 0, 2**53) for name in _COUNTS},
+        "layers": layers,
+        "k": checks.whole_number(content["k"], "k", 1, checks.MAX_K),
+        "classes": classes,
+        "origin": origin,
+        "model": METHODS[content["method"]].from_json(content["model"], len(layers), classes),
+        "ood": Novelty.from_json(content["ood"], len(layers)),
+        "forecasts": {x: Forecast.from_json(content["forecasts"][x], classes) for x in ANSWERS},
+        "fitted_on": tuple(map(int, stored.numbers(sketch, len(sketch), least=0, most=2**32))),
+        "asked": asked,
+        "budget": None if budget is None else Budget.from_json(budget, asked),
+        "coverage": None if sets is None else Coverage.from_json(sets, asked, classes),
+        "curve": None if curve is None else ReviewCurve.from_json(curve),
+        "drift": None if drift is None else DriftReference.from_json(drift, len(layers), classes),
+    }
+
+
+def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 in the terms of format 2."""
+    asked = asdict(Guarantees())
+    if content["budget"] is not None:
+        asked |= {name: content["budget"][name] for name in ("max_risk", "confidence_level")}
+    if content["coverage"] is not None:
+        asked["coverage"] = content["coverage"]["coverage"]
+    return {
+        **content,
+        **dict.fromkeys(_COUNTS, 0),
+        "cautious": False,
+        "forecasts": dict.fromkeys(ANSWERS, content["forecast"]),
+        "asked": asked,
+        "curve": None,
+        "drift": None,
+    }
