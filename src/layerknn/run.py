@@ -90,7 +90,6 @@ class RunFolder:
     def save_detector(self, save: Callable[[Path], None], amending: bool) -> None:
         """Has `save` replace the detector's file, under the writers' lock."""
         with folder.locked(self.path):
-            attachments.settle(self.path)
             self.check_current(amending)
             save(self._detector)
             self._seen = self._stamp()
