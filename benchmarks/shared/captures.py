@@ -83,9 +83,13 @@ def of_test_set(spec: str, folder: Path | None) -> lk.Activations:
     """The model's activations for its test set."""
     architecture, name, _ = spec.split(":")
     source = data(name, folder)
-    if architecture in pretrained.MODELS:
-        return _head(architecture, name, folder)(frozen(architecture, source, "test"))
-    return kept(f"{stem(spec, folder)}-test", lambda: activations(spec, folder, source.test_inputs))
+
+    def capture() -> lk.Activations:
+        if architecture in pretrained.MODELS:
+            return _head(architecture, name, folder)(frozen(architecture, source, "test"))
+        return activations(spec, folder, source.test_inputs)
+
+    return kept(f"{stem(spec, folder)}-test", capture)
 
 
 def kept(name: str, capture: Callable[[], lk.Activations]) -> lk.Activations:

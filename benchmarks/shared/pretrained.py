@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from torch import nn
 from torch.nn import functional
 
@@ -77,7 +78,8 @@ def with_head(
     """Fits a logistic regression on the last layer, and adds its logits to any inputs' layers."""
     last = list(train)[-1]
     mean, spread = train[last].mean(axis=0), train[last].std(axis=0).mean()
-    head = LogisticRegressionCV(Cs=[0.003, 0.03, 0.3], cv=3, scoring="neg_log_loss", max_iter=300)
+    penalties = {"C": [0.003, 0.03, 0.3]}
+    head = GridSearchCV(LogisticRegression(max_iter=300), penalties, scoring="neg_log_loss", cv=3)
     head.fit((train[last] - mean) / spread, labels)
 
     def activations(found: dict[str, np.ndarray]) -> lk.Activations:

@@ -4,24 +4,23 @@ python -m benchmarks.shared.tables cnn:mnist:0 resnet:cifar10:1 --data DATA
 """
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
 
 import layerknn as lk
-from benchmarks.shared import datasets, training
-from layerknn.evaluate import mahalanobis
+from benchmarks.shared import captures, datasets
+from benchmarks.shared.captures import parts as parts
+from layerknn import table as tables
+from layerknn.observation import Observation
 from layerknn.repository import folder_of
 
 K = 50
-BATCH = 32
 DEFAULT_METRIC = "braycurtis"
 MODELS = {
     "cnn:mnist": "CNN, MNIST",
@@ -29,17 +28,20 @@ MODELS = {
     "cnn:cifar10": "CNN, CIFAR-10",
     "resnet:cifar10": "ResNet, CIFAR-10",
     "minilm:banking77": "MiniLM, Banking77",
+    "resnet18:cifar10-part": "Frozen ResNet-18, CIFAR-10",
+    "dinov2:cifar10-part": "Frozen DINOv2, CIFAR-10",
+    "audio:digits": "Audio CNN, spoken digits",
 }
 
 
 @dataclass(frozen=True)
 class Searched:
-    """A model's test set: 50 neighbours, logits, labels and Mahalanobis distances to each class."""
+    """A model's test set: 50 neighbours with further evidence, logits, labels and any views."""
 
     table: lk.NeighborTable
     logits: np.ndarray
     labels: np.ndarray
-    mahalanobis: np.ndarray
+    views: np.ndarray | None = None
 
     def part(
         self, rows: np.ndarray, k: int = 20
@@ -47,10 +49,10 @@ class Searched:
         """The arguments of `Detector.fit` for some rows."""
         return self.table.top(k)[rows], self.logits[rows], self.labels[rows]
 
-
-def parts(count: int) -> list[np.ndarray]:
-    """A test set's fixed 40% for development, and the rest, on which every figure is scored."""
-    return np.split(np.random.default_rng(0).permutation(count), [count * 2 // 5])
+    def observed(self, k: int = 20) -> Observation:
+        """All rows, as a monitor would see them."""
+        seen = Observation.of(self.table.top(k), self.logits, labels=self.labels)
+        return replace(seen, views=self.views)
 
 
 def by_model(specs: Sequence[str], seeds: int) -> dict[str, list[str]]:
@@ -64,72 +66,71 @@ def by_model(specs: Sequence[str], seeds: int) -> dict[str, list[str]]:
 
 def searched(spec: str, folder: Path | None, metric: str = DEFAULT_METRIC) -> Searched:
     """The test set of the model `ARCHITECTURE:DATA:SEED`, with default layers and pooling."""
-    data = _data(spec.split(":")[1], folder)
-    path = datasets.CACHE / "tables" / f"{_stem(spec, data, metric)}.npz"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path.with_suffix(".part.npz"), **_search(*_captured(spec, folder), metric))
-        path.with_suffix(".part.npz").replace(path)
-    with np.load(path) as saved:
-        ids = saved["ids"]
-        layers = tuple(saved["layers"].tolist())
-        table = lk.NeighborTable(layers, ids, data.train_labels[ids], saved["distances"])
-        return Searched(table, saved["logits"], data.test_labels, saved["mahalanobis"])
+
+    def search() -> dict[str, np.ndarray]:
+        repository, queries = captures.repository(spec, folder), captures.of_test_set(spec, folder)
+        if metric == repository.metric:
+            return _arrays(repository, queries) | {"logits": queries.outputs}
+        rows, every = folder_of(repository).rows, np.arange(len(repository))
+        vectors = {layer: rows.vectors(layer, every) for layer in repository.layers}
+        return _among(vectors, repository.labels, queries, metric) | {"logits": queries.outputs}
+
+    saved = captures.cached(f"searched/{captures.stem(spec, folder)}-{metric}", search)
+    return Searched(_table(saved), saved["logits"], _data(spec, folder).test_labels)
 
 
-@cache
-def _data(name: str, folder: Path | None) -> datasets.Data:
-    return datasets.load(name, folder)
+def with_view(spec: str, folder: Path | None) -> Searched:
+    """The same with one view: an image's mirror image, or a sound 50 ms later."""
+
+    def capture() -> dict[str, np.ndarray]:
+        inputs = _data(spec, folder).test_inputs
+        changed = inputs[..., ::-1].copy() if inputs.ndim == 4 else np.roll(inputs, 400, axis=1)
+        return {"views": captures.activations(spec, folder, changed).outputs[:, None]}
+
+    saved = captures.cached(f"activations/{captures.stem(spec, folder)}-view", capture)
+    return replace(searched(spec, folder), views=saved["views"])
 
 
-def _stem(spec: str, data: datasets.Data, metric: str) -> str:
-    architecture, name, seed = spec.split(":")
-    return f"{architecture}-{name}-{data.digest()}-{seed}-{metric}"
+def with_encoder(spec: str, folder: Path | None, encoder: str) -> Searched:
+    """The same with a further layer: the pooled vector of one of `pretrained.MODELS`."""
+    data = _data(spec, folder)
+
+    def search() -> dict[str, np.ndarray]:
+        train, test = ([*captures.frozen(encoder, data, x).values()][-1] for x in ("train", "test"))
+        return _among({"encoder": train}, data.train_labels, {"encoder": test}, DEFAULT_METRIC)
+
+    more = captures.cached(f"searched/{encoder}-{data.name}-{data.digest()}-encoder", search)
+    test = searched(spec, folder)
+    # Each layer is searched and measured by itself, so the tables can be joined afterwards.
+    own = tables.to_arrays(test.table)
+    joined = {name: np.concatenate([own[name], more[name]], axis=1) for name in own}
+    layers = np.array([*test.table.layers, "encoder"])
+    return replace(test, table=_table(joined | {"layers": layers}))
 
 
-@lru_cache(maxsize=1)
-def _captured(spec: str, folder: Path | None) -> tuple[lk.Repository, lk.Activations]:
-    """The model's repository, and its activations for the test set."""
-    architecture, name, seed = spec.split(":")
-    data = _data(name, folder)
-    model = training.trained(architecture, data, int(seed))
-    path = datasets.CACHE / "repositories" / _stem(spec, data, DEFAULT_METRIC)
-    try:
-        repository = lk.Repository.open(path)
-    except lk.Error:
-        order = _by_length(data.train_inputs)
-        train_data = training.batches(data.train_inputs[order], data.train_labels[order], BATCH)
-        repository = lk.Monitor.build(model, train_data, path, ids=order).repository
-    order = _by_length(data.test_inputs)
-    captured = lk.capture(model, training.batches(data.test_inputs[order], size=BATCH))
-    layers = {layer: vectors[order.argsort()] for layer, vectors in captured.items()}
-    return repository, lk.Activations(layers, captured.outputs[order.argsort()])
+def _data(spec: str, folder: Path | None) -> datasets.Data:
+    return captures.data(spec.split(":")[1], folder)
 
 
-def _by_length(inputs: np.ndarray) -> np.ndarray:
-    """An order in which batches of texts need little padding. Images keep theirs."""
-    return np.argsort([len(sample) for sample in inputs], kind="stable")
+def _arrays(repository: lk.Repository, queries: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    table = repository.search(queries, k=K, evidence=True, threads=torch.get_num_threads())
+    return tables.to_arrays(table) | {"layers": np.array(table.layers)}
 
 
-def _search(repository: lk.Repository, queries: lk.Activations, metric: str) -> dict[str, Any]:
+def _among(
+    vectors: Mapping[str, np.ndarray],
+    labels: np.ndarray,
+    queries: Mapping[str, np.ndarray],
+    metric: str,
+) -> dict[str, np.ndarray]:
     with TemporaryDirectory() as folder:
-        if metric != repository.metric:
-            rows, labels, ids = np.arange(len(repository)), repository.labels, repository.ids
-            vectors = {
-                layer: folder_of(repository).rows.vectors(layer, rows)
-                for layer in repository.layers
-            }
-            repository = lk.Repository.create(folder, metric)
-            repository.add(vectors, labels, ids)
-        table = repository.search(queries, k=K, threads=torch.get_num_threads())
-        layer = mahalanobis.mahalanobis_layer(folder_of(repository).rows, queries.outputs.shape[1])
-        return {
-            "layers": table.layers,
-            "ids": table.ids.astype(np.int32),
-            "distances": table.distances,
-            "logits": queries.outputs,
-            "mahalanobis": mahalanobis.distances(folder_of(repository).rows, layer, queries[layer]),
-        }
+        repository = lk.Repository.create(folder, metric)
+        repository.add(vectors, labels)
+        return _arrays(repository, queries)
+
+
+def _table(arrays: Mapping[str, np.ndarray]) -> lk.NeighborTable:
+    return tables.from_arrays(arrays, arrays["layers"].tolist(), tables.Origin())
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,10 +20,34 @@ from layerknn.store import snapshot
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
-from layerknn.table import Deferred, Evidence, NeighborTable, Origin, concatenate, evidence_of
+from layerknn.table import (
+    Classes,
+    Deferred,
+    Evidence,
+    NeighborTable,
+    Origin,
+    concatenate,
+    evidence_of,
+)
 
 if TYPE_CHECKING:
     from layerknn.backends.engine import Engine
+
+
+@dataclass(frozen=True)
+class _Summaries:
+    """What searches need to know about one state, worked out when it is first used."""
+
+    state: Snapshot
+
+    @cached_property
+    def classes(self) -> Classes:
+        names, labels = self.state.manifest.class_names, self.state.labels
+        return Classes(None if names is None else tuple(names), np.bincount(labels[labels >= 0]))
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.state)
 
 
 class StoredRows:
@@ -31,7 +56,7 @@ class StoredRows:
     def __init__(self, state: Snapshot) -> None:
         self.state = state
         self._engine: Engine | None = None
-        self._measured: Geometry | None = None
+        self._summaries = _Summaries(state)
 
     @classmethod
     def create(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
@@ -163,7 +188,7 @@ class StoredRows:
             positions, distances = (
                 np.take_along_axis(x, others, 2) for x in (positions, distances)
             )
-        nearest = positions[:, :, :k]
+        nearest, about = positions[:, :, :k], self._about(state)
         return NeighborTable(
             tuple(state.manifest.layers),
             state.ids[nearest],
@@ -172,14 +197,15 @@ class StoredRows:
             _origin=Origin(
                 engine.metric, state.manifest.revision, bool(options.get("approximate"))
             ),
-            _evidence=self._geometry(state).measure(queries, positions, own) if evidence else None,
+            _classes=about.classes,
+            _evidence=about.geometry.measure(queries, positions, own) if evidence else None,
         )
 
-    def _geometry(self, state: Snapshot) -> Geometry:
-        geometry = self._measured
-        if geometry is None or geometry.state is not state:
-            geometry = self._measured = Geometry(state)
-        return geometry
+    def _about(self, state: Snapshot) -> "_Summaries":
+        summaries = self._summaries
+        if summaries.state is not state:
+            summaries = self._summaries = _Summaries(state)
+        return summaries
 
     def prepare(self, client: Any = None) -> None:
         """Derives and saves what the first search would, so that a read-only copy has it."""
@@ -197,6 +223,7 @@ class StoredRows:
         finally:
             if change is not None:
                 self.state = change.base
+                self._about(self.state)  # Lets go of the files that the change replaced.
 
     @contextmanager
     def successor(self, path: Any) -> Iterator[Transaction]:

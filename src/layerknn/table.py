@@ -24,6 +24,14 @@ class Origin:
     approximate: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """The searched repository's class `names`, and its rows of each class up to its last label."""
+
+    names: tuple[str, ...] | None
+    counts: np.ndarray
+
+
 Evidence = Mapping[str, np.ndarray]
 """What `layerknn.geometry` measured. Every array has the shape (n, layers, ...)."""
 
@@ -56,6 +64,7 @@ class NeighborTable:
     labels: np.ndarray
     distances: np.ndarray
     _origin: Origin = field(default=Origin(), kw_only=True)
+    _classes: Classes | None = field(default=None, kw_only=True)
     _evidence: Evidence | None = field(default=None, kw_only=True)
     _deferred: Deferred | None = field(default=None, kw_only=True)
 
@@ -122,6 +131,16 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
 def origin_of(table: NeighborTable) -> Origin:
     """The search that made `table`."""
     return table._origin  # noqa: SLF001 (the field is no part of the public class)
+
+
+def class_names_of(table: NeighborTable) -> tuple[str, ...] | None:
+    """The class names of the repository that was searched, if it has any."""
+    return (classes := table._classes) and classes.names  # noqa: SLF001 (as above)
+
+
+def class_counts_of(table: NeighborTable) -> np.ndarray | None:
+    """That repository's number of rows of each class, or None for a table that no search made."""
+    return None if (classes := table._classes) is None else classes.counts  # noqa: SLF001
 
 
 def evidence_of(table: NeighborTable) -> Evidence | None:
