@@ -4,6 +4,7 @@ import os
 from typing import Any, Self
 
 from layerknn import checks
+from layerknn.detect import summary
 from layerknn.detect.assessment import Assessment
 from layerknn.detect.guarantees import ClassBudgets
 from layerknn.detect.judge import Judge
@@ -119,6 +120,14 @@ class Detector:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
         return self._judge.assess(self._judge.observe(table, outputs))
 
+    def summary(self) -> str:
+        """Says how many samples it learnt from, what it guarantees, and how much review to expect.
+
+        The share to review is that of the calibration data, beside the one that the model's own
+        confidence would need.
+        """
+        return "\n".join(summary.sentences(self._judge, self._judge.class_names))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file. After a crash or a full disk, the old file is still there."""
         self._judge.save(checks.absolute(path, "file"))
@@ -129,8 +138,16 @@ class Detector:
         return cls(Judge.load(checks.absolute(path, "file")))
 
     def __repr__(self) -> str:
-        given = "".join(f", {x}={y!r}" for x, y in self._judge.asked.arguments().items())
-        return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{given})"
+        judge, budget = self._judge, self._judge.budget
+        facts = [f"{name}={value!r}" for name, value in judge.asked.arguments().items()]
+        counts = {"fitted": judge.fitted_samples, "calibrated": judge.calibrated_samples}
+        facts += [f"{step} on {count:,}" for step, count in counts.items() if count]
+        if budget and budget.review_share is not None:
+            facts.append(f"{budget.review_share:.1%} to review")
+        if budget and budget.softmax_review_share is not None:
+            facts[-1] += f" (softmax: {budget.softmax_review_share:.1%})"
+        more = "".join(f", {fact}" for fact in facts)
+        return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
 
 
 def judge_of(detector: Detector) -> Judge:

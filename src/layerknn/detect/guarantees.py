@@ -74,6 +74,18 @@ class Guarantees:
             )
         return replace(new, coverage_by_class=bool(new.coverage_by_class))
 
+    def require_any(self) -> None:
+        if not self:
+            raise ArgumentError(
+                "There is nothing to calibrate. Give ",
+                Option("max_risk"),
+                ", ",
+                Option("coverage"),
+                " or both, such as ",
+                Option("max_risk", 0.02),
+                ".",
+            )
+
     def arguments(self) -> dict[str, Any]:
         """Those that differ from the defaults, as a user would give them."""
         usual = vars(type(self)())

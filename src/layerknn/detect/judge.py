@@ -26,7 +26,7 @@ from layerknn.detect.rating import Rating
 from layerknn.detect.rating import error_probability as error_probability
 from layerknn.detect.saving import METHODS as METHODS
 from layerknn.detect.weighing import EvidenceModel
-from layerknn.errors import ArgumentError, Either, Option, some, warn
+from layerknn.errors import ArgumentError, Either, some, warn
 from layerknn.observation import Observation
 from layerknn.run import RunFolder
 from layerknn.table import Origin, checked, origin_of, with_evidence
@@ -50,6 +50,7 @@ class Judge:
         fitted_on: The `leaks.sketch` of the fitting data.
         fitted_samples, calibrated_samples: 0 where there were none, or the file does not say.
         asked: The guarantees that it was last calibrated for.
+        class_names: Those of the repository that it was fitted on, if that had any.
     """
 
     method: str
@@ -57,6 +58,7 @@ class Judge:
     k: int
     output_kind: str
     classes: int
+    class_names: tuple[str, ...] | None = None
     origin: Origin
     model: EvidenceModel | PaperModel
     ood: Novelty
@@ -88,6 +90,7 @@ class Judge:
             k=seen.table.k,
             output_kind=seen.outputs.kind,
             classes=seen.outputs.classes,
+            class_names=_names(seen),
             origin=origin_of(seen.table),
             model=METHODS[method].fit(seen),
             ood=Novelty.fit(random),
@@ -154,17 +157,12 @@ class Judge:
 
         `unanswered` marks inputs that nobody labelled. They count as whatever is worst.
         """
-        if not asked:
-            raise ArgumentError(
-                "There is nothing to calibrate. Give ",
-                *(Option("max_risk"), ", ", Option("coverage"), " or both, such as "),
-                *(Option("max_risk", 0.02), "."),
-            )
+        asked.require_any()
         if not len(seen):
             raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
         leaks.warn_if_training_data(seen.table)
         leaks.warn_if_fitted_on(seen.table, self.fitted_on)
-        new, names = replace(self, asked=asked, budget=None, coverage=None), _names(seen)
+        new, names = replace(self, asked=asked, budget=None, coverage=None), self.class_names
         if (origin := origin_of(seen.table)) != self.origin:
             new = replace(new, origin=origin, ood=self.ood.referred_to(seen), curve=None)
         sample, said = Sample.of(new.rated(seen), asked, unanswered), []
@@ -186,10 +184,10 @@ class Judge:
         """
         same = origin_of(seen.table) == self.origin
         earlier = self.asked if same else Guarantees(answer=self.asked.answer)
-        asked = earlier.amended(given, self.classes, _names(seen))
+        asked = earlier.amended(given, self.classes, self.class_names)
         named = {name for name, value in given.items() if value is not None} - {"confidence_level"}
         if not named:
-            return self.calibrated(seen, Guarantees())
+            Guarantees().require_any()
         if not asked.coverage_by_class and same and self.budget and named == {"coverage"}:
             new = self.calibrated(seen, Guarantees(coverage=asked.coverage))
             return replace(new, asked=replace(earlier, coverage=asked.coverage), budget=self.budget)

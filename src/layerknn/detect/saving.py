@@ -21,14 +21,14 @@ METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
     "paper": PaperModel,
 }
 _COUNTS = ("fitted_samples", "calibrated_samples")
-_PLAIN = ("method", "layers", "k", "output_kind", "classes", "cautious", "fitted_on", *_COUNTS)
+_PLAIN = ("method", "layers", "k", "output_kind", "classes", "class_names", "cautious", "fitted_on")
 
 
 def to_json(fields: Mapping[str, Any]) -> dict[str, Any]:
     records = {name: fields[name] for name in ("origin", "asked", "coverage")}
     parts = {name: fields[name] for name in ("budget", "curve", "model", "ood", "drift")}
     return {
-        **{name: fields[name] for name in _PLAIN},
+        **{name: fields[name] for name in (*_PLAIN, *_COUNTS)},
         **{name: None if x is None else asdict(x) for name, x in records.items()},
         **{name: None if x is None else x.to_json() for name, x in parts.items()},
         "forecasts": {answer: asdict(x) for answer, x in fields["forecasts"].items()},
@@ -41,6 +41,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         content = _upgraded(content)
     layers, origin = tuple(content["layers"]), Origin(**content["origin"])
     classes = checks.whole_number(content["classes"], "classes", 2, checks.MAX_CLASSES)
+    known = content["class_names"]
     names = (*layers, origin.metric, origin.revision)
     stored.require(all(isinstance(name, str) for name in names), "a name is not text")
     stored.require(isinstance(origin.approximate, bool), "its search mode is unknown")
@@ -55,6 +56,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         "layers": layers,
         "k": checks.whole_number(content["k"], "k", 1, checks.MAX_K),
         "classes": classes,
+        "class_names": None if known is None else tuple(checks.class_names(known)),
         "origin": origin,
         "model": METHODS[content["method"]].from_json(content["model"], len(layers), classes),
         "ood": Novelty.from_json(content["ood"], len(layers)),
@@ -81,6 +83,5 @@ def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
         "cautious": False,
         "forecasts": dict.fromkeys(ANSWERS, content["forecast"]),
         "asked": asked,
-        "curve": None,
-        "drift": None,
+        **dict.fromkeys(("class_names", "curve", "drift")),
     }

@@ -1,11 +1,26 @@
 """Divides held-out data between fitting and calibration."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from layerknn.detect.judge import LEAST_SAMPLES
+from layerknn.detect.guarantees import Guarantees, Names
+from layerknn.detect.judge import LEAST_SAMPLES, Judge
+from layerknn.observation import Observation
 
 # Three times the fewest samples that can prove a budget of 2%.
 _WANTED = 350
+
+
+def fitted(seen: Observation, method: str, asked: Guarantees, names: Names = None) -> Judge:
+    """Fitted on one part of `seen` and calibrated on the other, or on all if nothing is `asked`."""
+    fitting, rest = split(len(seen)) if asked else (slice(None), None)
+    judge = replace(Judge.fit(seen[fitting], method), asked=asked)
+    judge = replace(judge, class_names=tuple(names)) if names else judge
+    if rest is None:
+        return judge
+    # The p-values take no part in a verdict, so they may compare with all the data.
+    return replace(judge, ood=judge.ood.referred_to(seen)).calibrated(seen[rest], asked)
 
 
 def split(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,71 @@
+"""Fits and calibrates a run's detector on labelled data."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from layerknn import checks
+from layerknn.backends.options import SearchOptions
+from layerknn.detect import splitting
+from layerknn.detect.guarantees import Guarantees
+from layerknn.detect.saving import METHODS
+from layerknn.errors import Either, Option, warn
+from layerknn.loop import heldout
+from layerknn.monitor.observing import Wanted
+from layerknn.monitor.state import State
+from layerknn.observation import Observation, concatenate
+from layerknn.outputs import KINDS
+
+
+def fit(
+    state: State,
+    data: Any,
+    k: int,
+    method: str,
+    output_kind: str,
+    search: SearchOptions,
+    **guarantees: Any,
+) -> State:
+    """`guarantees` are the arguments of `Detector.calibrate`."""
+    checks.choice(method, "method", METHODS)
+    checks.choice(output_kind, "output_kind", ["auto", *KINDS])
+    folder, asked = state.folder, _asked(state, Guarantees(), guarantees)
+    folder.check_current(amending=False)
+    search = state.options(search)
+    # A search for nothing refuses a bad k or option before the slow work.
+    folder.rows.search(state.classifier.join([]), k, search)
+    read, layers = partial(Observation.of, kind=output_kind), list(folder.rows.widths)
+    wanted = Wanted(k, search, read, labels=True, layers=layers)
+    keeper = heldout.Keeper()
+    seen = concatenate([keeper.tap(block) for block in state.observe(data, wanted)])
+    judge = splitting.fitted(seen, method, asked, folder.class_names)
+    if state.detector:
+        _warn_of_lost_guarantees(state.judge.asked, asked)
+    state = state.keeping(judge, amending=False)
+    keeper.save(folder)
+    return state
+
+
+def calibrate(state: State, data: Any, search: SearchOptions, **guarantees: Any) -> State:
+    """Proves the detector's guarantees again, with `guarantees` in place of the earlier ones."""
+    asked = _asked(state, state.judge.asked, guarantees)
+    asked.require_any()
+    state.folder.check_current(amending=True)
+    seen = concatenate(list(state.observe_for(data, search, labels=True)))
+    return state.keeping(state.judge.calibrated(seen, asked), amending=True)
+
+
+def _asked(state: State, earlier: Guarantees, given: Mapping[str, Any]) -> Guarantees:
+    return earlier.amended(given, state.folder.classes, state.folder.class_names)
+
+
+def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
+    lost: list[object] = []
+    for name, value in old.arguments().items():
+        if name not in {*new.arguments(), "confidence_level"}:
+            whole = isinstance(value, float | str)
+            flag = Either(name, f"--{name.replace('_', '-')}")
+            lost += [" and ", Option(name, value) if whole else flag]
+    if lost:
+        remedy = ", and the new one has not. To keep a guarantee, give it to fit again."
+        warn("The previous detector had ", *lost[1:], remedy, stacklevel=4)
