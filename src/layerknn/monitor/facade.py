@@ -3,24 +3,19 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from layerknn import checks
 from layerknn.backends.options import SearchOptions
 from layerknn.capturing import Capturer
 from layerknn.capturing.data import BATCH_SIZE, Data
 from layerknn.capturing.frameworks import adapt
 from layerknn.detect import Assessment, Detector, assessment
-from layerknn.detect.judge import METHODS, Judge, check_guarantees
-from layerknn.detect.splitting import split
-from layerknn.errors import Either, Error, Option, warn
-from layerknn.monitor import building, observing
-from layerknn.monitor.observing import Wanted
+from layerknn.detect.guarantees import ClassBudgets
+from layerknn.errors import Either, Error
+from layerknn.monitor import building, fitting, observing
 from layerknn.monitor.state import State
-from layerknn.observation import Observation, concatenate
-from layerknn.outputs import KINDS
+from layerknn.observation import concatenate
 from layerknn.report import document
 from layerknn.repository import Repository, folder_of
 from layerknn.run import RunFolder
@@ -124,32 +119,28 @@ class Monitor:
         confidence_level: float = 0.9,
         coverage: float | None = None,
         output_kind: str = "auto",
+        answer: str = "model",
+        class_risk: ClassBudgets | None = None,
+        class_miss: ClassBudgets | None = None,
+        coverage_by_class: bool = False,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Learns the detector from labelled data that the model was not trained on, and saves it.
 
-        With `max_risk` or `coverage`, a seeded random part of the data is kept for calibration.
-        The arguments are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
+        With a budget or `coverage`, a seeded random part of the data is kept for calibration.
+        `detector.summary()` then tells the split and the share of inputs to review. The arguments
+        are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
         """
-        checks.choice(method, "method", METHODS)
-        checks.choice(output_kind, "output_kind", ["auto", *KINDS])
-        check_guarantees(max_risk, confidence_level, coverage)
-        state = self._state
-        state.folder.check_current(amending=False)
-        search = state.options(search)
-        # A search for nothing refuses a bad k or option before the slow work.
-        state.folder.rows.search(state.classifier.join([]), k, search)
-        wanted = Wanted(k, search, partial(Observation.of, kind=output_kind), labels=True)
-        seen = concatenate(list(state.observe(heldout_data, wanted)))
-        if max_risk is None and coverage is None:
-            judge = Judge.fit(seen, method)
-        else:
-            fitting, rest = split(len(seen))
-            judge = Judge.fit(seen[fitting], method)
-            judge = judge.calibrate(seen[rest], max_risk, confidence_level, coverage)
-        if state.detector:
-            _warn_of_lost_guarantees(state.judge, judge)
-        self._state = state.keeping(judge, amending=False)
+        self._state = fitting.fit(
+            *(self._state, heldout_data, k, method, output_kind, search),
+            max_risk=max_risk,
+            confidence_level=confidence_level,
+            coverage=coverage,
+            answer=answer,
+            class_risk=class_risk,
+            class_miss=class_miss,
+            coverage_by_class=coverage_by_class,
+        )
         return self
 
     def calibrate(
@@ -159,25 +150,27 @@ class Monitor:
         *,
         confidence_level: float | None = None,
         coverage: float | None = None,
+        answer: str | None = None,
+        class_risk: ClassBudgets | None = None,
+        class_miss: ClassBudgets | None = None,
+        coverage_by_class: bool | None = None,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Sets the guarantees anew on labelled data that `fit` has not seen, and saves them.
 
-        Arguments that are left out stay as they were. Returns the monitor.
+        Arguments that are left out stay as they were, and `{}` removes the budgets of classes.
+        Returns the monitor.
         """
-        state = self._state
-        judge = state.judge
-        if budget := judge.budget:
-            max_risk = budget.max_risk if max_risk is None else max_risk
-        if confidence_level is None:
-            confidence_level = budget.confidence_level if budget else 0.9
-        if coverage is None and judge.coverage:
-            coverage = judge.coverage.coverage
-        check_guarantees(max_risk, confidence_level, coverage)
-        state.folder.check_current(amending=True)
-        seen = concatenate(list(state.observe_for(heldout_data, search, labels=True)))
-        judge = judge.calibrate(seen, max_risk, confidence_level, coverage)
-        self._state = state.keeping(judge, amending=True)
+        self._state = fitting.calibrate(
+            *(self._state, heldout_data, search),
+            max_risk=max_risk,
+            confidence_level=confidence_level,
+            coverage=coverage,
+            answer=answer,
+            class_risk=class_risk,
+            class_miss=class_miss,
+            coverage_by_class=coverage_by_class,
+        )
         return self
 
     def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
@@ -237,14 +230,3 @@ def _stream(
 ) -> Iterator[Assessment]:
     blocks = state.observe_for(inputs, search, preview=preview)
     return (state.judge.assess(seen, state.folder) for seen in blocks)
-
-
-def _warn_of_lost_guarantees(old: Judge, new: Judge) -> None:
-    lost: list[object] = []
-    if old.budget and not new.budget:
-        lost += [" and ", Option("max_risk", old.budget.max_risk)]
-    if old.coverage and not new.coverage:
-        lost += [" and ", Option("coverage", old.coverage.coverage)]
-    if lost:
-        remedy = ", and the new one has not. To keep a guarantee, give it to fit again."
-        warn("The previous detector had ", *lost[1:], remedy, stacklevel=3)
