@@ -23,12 +23,12 @@ class Sample:
     Attributes:
         preview: As `report.previews` makes it.
         source: Its whole text, or the path of its file.
-        original: What another model needs to see it again, if that is small.
+        digest: Recognises it when it is given again, for another model to see.
     """
 
     preview: bytes = b""
     source: str | None = None
-    original: bytes | None = None
+    digest: bytes | None = None
     is_file: bool = False
 
 
@@ -38,8 +38,8 @@ def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
     return [row.tobytes() for row in translation.inward(likeliest).astype("<i4")]
 
 
-def observed(seen: Observation) -> list[tuple[bytes, bytes, bytes, bytes]]:
-    """Each input's sketch, evidence, outputs and vectors."""
+def observed(seen: Observation, rows: list[int]) -> list[tuple[bytes, bytes, bytes, bytes]]:
+    """The sketch, evidence, outputs and vectors of each input in `rows`."""
     table, views = seen.table, seen.views
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
     outputs = {"outputs": seen.outputs.values} | ({} if views is None else {"views": views})
@@ -51,13 +51,13 @@ def observed(seen: Observation) -> list[tuple[bytes, bytes, bytes, bytes]]:
             _packed(outputs, row),
             _packed(vectors, row),
         )
-        for row, sketch in enumerate(_sketches(vectors))
+        for row, sketch in zip(rows, _sketches(vectors, rows), strict=True)
     ]
 
 
 def keep_sample(connection: sqlite3.Connection, number: int, sample: Sample) -> None:
     source = sample.source and storable(sample.source)
-    row = number, sample.is_file, source, sample.preview, sample.original
+    row = number, sample.is_file, sample.digest, source, sample.preview
     connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?)", row)
 
 
@@ -84,13 +84,13 @@ def _packed(arrays: Mapping[str, np.ndarray], row: int) -> bytes:
     return packing.pack({name: array[row] for name, array in arrays.items()})
 
 
-def _sketches(vectors: Mapping[str, np.ndarray]) -> np.ndarray:
+def _sketches(vectors: Mapping[str, np.ndarray], rows: list[int]) -> np.ndarray:
     """A count sketch of the layer that tells best what an input is about, at unit length.
 
     That is an encoder's last, or else the one before the model's output.
     """
     encoded = [layer for layer in vectors if layer.startswith("encoder")]
-    values = vectors[encoded[-1] if encoded else list(vectors)[-2:][0]]
+    values = vectors[encoded[-1] if encoded else list(vectors)[-2:][0]][rows]
     count, width = values.shape
     folded = np.zeros((count, -(-width // SKETCH) * SKETCH))
     folded[:, :width] = values * _signs(width)

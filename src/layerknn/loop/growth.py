@@ -6,18 +6,29 @@ open item and no reviewer's answer ever does: when those fill the journal, it re
 
 import sqlite3
 from pathlib import Path
+from typing import Any
 
+from layerknn import checks
 from layerknn.errors import Either, Error
 from layerknn.loop import contents, database, schema
 from layerknn.loop.database import LISTED, listed
+from layerknn.loop.journal import Journal
 
 # A record takes 100 to 200 bytes, so most of the limit is left for the queue.
 BYTES_PER_RECORD = 1_000
+LEAST_LIMIT = 10**6
 _STEP = 64
 
 
 def limit(connection: sqlite3.Connection) -> int:
     return database.setting(connection, "limit") or schema.DEFAULT_LIMIT
+
+
+def set_limit(journal: Journal, size: Any) -> None:
+    """For every process that uses the journal. The file stops growing, but does not shrink."""
+    size = checks.whole_number(size, "The journal's limit in bytes", LEAST_LIMIT, 2**62)
+    with journal.database.writing() as connection:
+        database.put(connection, "limit", size)
 
 
 def used(connection: sqlite3.Connection) -> int:
@@ -45,14 +56,15 @@ def make_room(connection: sqlite3.Connection, path: Path, size: int, count: int)
 
 
 def _drop_learnt(connection: sqlite3.Connection) -> bool:
-    numbers = [
-        row[0]
-        for row in connection.execute(
-            "SELECT number FROM observations CROSS JOIN items USING (number) "
-            "WHERE label IS NOT NULL AND changed <= ? ORDER BY number LIMIT ?",
-            [database.setting(connection, "learnt"), _STEP],
-        )
-    ]
-    for table in contents.TABLES:
-        connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [listed(numbers)])
-    return bool(numbers)
+    """Frees a few of the earliest reviews. False if none is left."""
+    found = connection.execute(
+        "SELECT number, changed FROM items CROSS JOIN observations USING (number) "
+        "WHERE changed BETWEEN ? AND ? AND label IS NOT NULL ORDER BY changed, number LIMIT ?",
+        [database.setting(connection, "dropped"), database.setting(connection, "learnt"), _STEP],
+    ).fetchall()
+    if found:
+        numbers = listed(row[0] for row in found)
+        for table in contents.TABLES:
+            connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [numbers])
+        database.put(connection, "dropped", found[-1][1])
+    return bool(found)

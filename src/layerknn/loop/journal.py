@@ -114,8 +114,14 @@ class Journal:
             Judged(
                 number, key, time, model, tuple(json.loads(layers)), risk, level, json.loads(usual)
             )
-            for number, key, time, model, layers, risk, level, usual in rows
+            for number, key, time, model, layers, risk, level, usual, _ in rows
         ]
+
+    def first_record(self, key: str) -> int:
+        """The number that the detector's first record had, or else that the next one will get."""
+        with self.database.reading() as connection:
+            found = connection.execute("SELECT first FROM detectors WHERE key = ?", [key]).fetchone()
+            return found[0] if found else setting(connection, "last_record") + 1
 
     def records(self, since: float | None = None, detector: int | None = None) -> Records:
         """All, or those from a time on and of one detector."""

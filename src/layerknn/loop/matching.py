@@ -46,6 +46,11 @@ def apply(
         return reviewing.apply(journal, connection, labels, reviewer), added
 
 
+def gist(text: str) -> str:
+    """The first letters and digits, which survive a report's cut and a spreadsheet."""
+    return re.sub(r"\W", "", text[:400])[:100]
+
+
 def _by_record(connection: sqlite3.Connection, path: Path, answers: Sequence[Answer]) -> list[int]:
     numbers = [answer.record or 0 for answer in answers]
     query = f"SELECT number, id FROM items WHERE number IN {LISTED}"
@@ -127,12 +132,11 @@ def _one_of(
 
 
 def _same_text(connection: sqlite3.Connection, number: int, text: str) -> bool | None:
-    """By the first letters and digits, which survive a report's cut. None if either has no text."""
+    """None if either has no text."""
     query = "SELECT source FROM samples WHERE number = ? AND NOT is_file AND source != ''"
     if not text or not (kept := connection.execute(query, [number]).fetchone()):
         return None
-    first, second = (re.sub(r"\W", "", x[:400])[:100] for x in (text, kept[0]))
-    return first == second
+    return gist(text) == gist(kept[0])
 
 
 def _fits(answer: Answer, blob: bytes, translation: Translation) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from layerknn.detect.judge import Judge
 from layerknn.loop.journal import Journal
 from layerknn.run import RunFolder
 
@@ -20,13 +21,15 @@ class Progress:
     Attributes:
         slot: Tells this journal's rows from the training data's, and from another journal's.
         change: The journal's last change of an answer that has been learnt.
-        since: The first record after the last drift.
-        start: The first record whose spot check may calibrate. Older ones may have been fitted on.
+        since: The first record after the last drift, `fit` or `calibrate`.
+        drifted: Whether that was a drift, so that the held-out data is out of date.
+        start: The first call whose spot checks may calibrate. Older ones may have been fitted on.
     """
 
     slot: int
     change: int = 0
     since: int = 0
+    drifted: bool = False
     start: int = 0
 
     @classmethod
@@ -68,14 +71,19 @@ class Progress:
 
 
 def start_of(folder: RunFolder, journal: Journal) -> int:
-    """The first record after the last drift that `learn` has dealt with, or 0."""
+    """The first record from which on `learn` has taken the inputs to be alike, or 0."""
     found = folder.metadata.get(KEY, {}).get("journals", {})
     return found.get(journal.identity(create=False), {}).get("since", 0)
 
 
-def stamp(folder: RunFolder) -> int:
+def made(folder: RunFolder, judge: Judge) -> bool:
+    """Whether `judge` comes from `learn`, and not from the user's own fit or calibration."""
+    return folder.metadata.get(KEY, {}).get("detector") == judge.digest
+
+
+def stamp(metadata: dict[str, Any]) -> int:
     """Goes up with every `learn`, undo and erasure that changes the run."""
-    return folder.metadata.get(KEY, {}).get("count", 0)
+    return metadata.get(KEY, {}).get("count", 0)
 
 
 def advance(metadata: dict[str, Any], **entries: Any) -> None:

@@ -1,18 +1,14 @@
 """Writes verdicts into the journal, and queues the doubtful inputs and the spot checks."""
 
-import hashlib
 import json
 import sqlite3
-import tempfile
 import time
 from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
 from layerknn.detect import drift
-from layerknn.detect.assessment import Assessment
+from layerknn.detect.assessment import Assessment, answer_error
 from layerknn.detect.judge import Judge
 from layerknn.loop import contents, database, growth, schema
 from layerknn.loop.contents import Sample
@@ -57,11 +53,11 @@ def record(
     queued = np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"])
     observed, samples, shares = [], [], np.empty((0, 1))
     if len(queued):
-        chosen = seen if len(queued) == len(seen) else seen[queued]
-        observed, shares = contents.observed(chosen), judge.model.shares(chosen)
+        observed = contents.observed(seen, queued.tolist())
+        shares = (result if len(queued) == len(seen) else result[queued]).probabilities
         samples = [sample(row) for row in queued.tolist()] if sample else []
     size = sum(len(blob) for blobs in observed for blob in blobs)
-    size += sum(len(x.preview) + len(x.source or "") + len(x.original or b"") for x in samples)
+    size += sum(len(x.preview) + len(x.source or "") for x in samples)
     size += len(seen) * (verdicts.itemsize + len(distances[0]))
     key = key_of(judge)
 
@@ -74,7 +70,7 @@ def record(
         verdicts["number"] = numbers = np.arange(first, first + len(seen))
         verdicts["call"] = call = call or first
         verdicts["time"] = now = time.time() if now is None else now
-        verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now)
+        verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now, first)
         blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
         connection.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
@@ -94,21 +90,17 @@ def record(
     return numbers
 
 
-@lru_cache(maxsize=4)
 def key_of(judge: Judge) -> str:
     """The `key` under which the journal lists this detector."""
-    with tempfile.TemporaryDirectory() as folder:
-        judge.save(path := Path(folder) / "detector.json")
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return judge.digest
 
 
 def _verdicts(result: Assessment, spot_check: float, random: np.random.Generator) -> np.ndarray:
     verdicts = np.zeros(len(result), schema.VERDICT)
     copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
-    for name in (*copied, "ood_score"):
+    for name in (*copied, "ood_score", "answer"):
         verdicts[name] = getattr(result, name)
-    verdicts["answer"] = result.prediction
-    verdicts["answer_error"] = result.error_probability
+    verdicts["answer_error"] = answer_error(result)
     likely = verdicts["answer_error"] < 0.5
     verdicts["accepted"] = likely if result.accepted is None else result.accepted
     verdicts["spot_rate"] = spot_check
@@ -117,16 +109,15 @@ def _verdicts(result: Assessment, spot_check: float, random: np.random.Generator
 
 
 def _enrolled(
-    connection: sqlite3.Connection, journal: Journal, judge: Judge, key: str, now: float
+    connection: sqlite3.Connection, journal: Journal, judge: Judge, key: str, now: float, first: int
 ) -> int:
     """The detector's number, which it gets when it first records."""
     if known := connection.execute("SELECT number FROM detectors WHERE key = ?", [key]).fetchone():
         return known[0]
     budget = judge.budget
     levels = (budget.max_risk, budget.confidence_level) if budget else (None, None)
-    reference = getattr(judge, "drift", None)
-    usual = json.dumps(reference and reference.to_json())
-    row = key, now, journal.model, json.dumps(judge.layers), *levels, usual
-    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+    usual = json.dumps(judge.drift and judge.drift.to_json())
+    row = key, now, journal.model, json.dumps(judge.layers), *levels, usual, first
+    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
     assert added.lastrowid is not None
     return added.lastrowid

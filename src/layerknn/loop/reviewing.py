@@ -2,14 +2,14 @@
 
 import sqlite3
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layerknn.errors import ArgumentError, some
-from layerknn.loop import decisions
+from layerknn.loop import decisions, sheets
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.journal import Journal
 
@@ -34,6 +34,17 @@ def open_items(journal: Journal) -> "pd.DataFrame":
 def answered_items(journal: Journal) -> "pd.DataFrame":
     """Oldest first, with `label`."""
     return _frame(journal, answered=True)
+
+
+def with_names(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
+    """Puts a column of names beside each column of classes, if the classes have names."""
+    if names:
+        words = np.array([*names, sheets.unknown_word(names)], object)
+        for column in (x for x in (*sheets.SUGGESTED, "label") if x in frame):
+            classes = frame[column].to_numpy()
+            named = words[np.where(classes < 0, len(names), classes)]
+            frame.insert(list(frame).index(column) + 1, f"{column}_name", named)
+    return frame
 
 
 def review(journal: Journal, labels: Mapping[int, int], reviewer: str = "") -> Applied:

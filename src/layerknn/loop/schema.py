@@ -33,10 +33,11 @@ CLASS_FIELDS = ("prediction", "second_opinion", "answer")
 TABLES = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
     """INSERT INTO settings VALUES ('identity', lower(hex(randomblob(16)))), ('classes', '[]'),
-        ('last_record', 0), ('last_change', 0), ('learnt', 0), ('limit', NULL)""",
+        ('last_record', 0), ('last_change', 0), ('learnt', 0), ('dropped', 0), ('limit', NULL)""",
     """CREATE TABLE detectors (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
-        model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL, drift TEXT)""",
+        model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL,
+        drift TEXT NOT NULL, first INTEGER NOT NULL)""",
     """CREATE TABLE records (
         number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL, id NOT NULL,
         verdict BLOB NOT NULL, distances BLOB NOT NULL)""",
@@ -48,8 +49,8 @@ TABLES = (
     "CREATE INDEX changed_items ON items (changed) WHERE changed IS NOT NULL",
     "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check",
     """CREATE TABLE samples (
-        number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, source TEXT, preview BLOB NOT NULL,
-        original BLOB)""",
+        number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, digest BLOB, source TEXT,
+        preview BLOB NOT NULL)""",
     """CREATE TABLE observations (
         number INTEGER PRIMARY KEY, model TEXT NOT NULL, sketch BLOB NOT NULL,
         evidence BLOB NOT NULL, outputs BLOB NOT NULL, vectors BLOB NOT NULL)""",

@@ -53,11 +53,15 @@ def check_code(identity: str, record: int) -> str:
 def sheet(queue: "pd.DataFrame", identity: str, names: Sequence[str] | None) -> "pd.DataFrame":
     """The table to hand out: classes by name, and an empty column `label`."""
     frame = queue.drop(columns="time").reset_index()
-    words = {**dict(enumerate(names or ())), UNKNOWN: unknown_word(names)}
-    for column in SUGGESTED:
-        frame[column] = [words.get(index, index) for index in frame[column].tolist()]
     codes = [check_code(identity, record) for record in frame["record"].tolist()]
-    return frame.assign(label="", check=codes)
+    return in_words(frame, names).assign(label="", check=codes)
+
+
+def in_words(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
+    """With every class spelt as `read` takes it."""
+    words = {**dict(enumerate(names or ())), UNKNOWN: unknown_word(names)}
+    columns = (column for column in (*SUGGESTED, "label") if column in frame)
+    return frame.assign(**{x: [words.get(y, y) for y in frame[x].tolist()] for x in columns})
 
 
 def read(
@@ -100,6 +104,17 @@ def read(
         for number, typed, cells in rows
     ]
     return answers, unanswered
+
+
+def answered_records(path: Path) -> set[int]:
+    """The records with anything at all in their label cell, if the file is a queue's sheet."""
+    try:
+        table = open_table(path, [["record"], ["label"]])
+        record, label = (table.column([name], "") for name in ("record", "label"))
+        found = (_RECORD.fullmatch(x[record].strip()) for _, x in table if x[label].strip())
+        return {int(re.sub(r"\D", "", match[1])) for match in found if match}
+    except Error:
+        return set()
 
 
 def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:

@@ -1,0 +1,101 @@
+"""Removes every trace of some inputs, from the journal and from the rows that `learn` made."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from layerknn.detect.judge import Judge
+from layerknn.errors import ArgumentError, some, warn
+from layerknn.loop import contents, heldout, learning
+from layerknn.loop import progress as progresses
+from layerknn.loop.database import LISTED, listed
+from layerknn.loop.examples import Examples
+from layerknn.loop.journal import Journal
+from layerknn.loop.progress import Progress
+from layerknn.loop.storing import Edit, stored_labels
+from layerknn.loop.window import Window
+from layerknn.rows import StoredRows
+from layerknn.run import DETECTOR_FILE, RunFolder
+from layerknn.store.transaction import Transaction
+
+_TABLES = ("records", "items", *contents.TABLES, "leases", "decisions", "skipped")
+
+
+@dataclass(frozen=True)
+class Erased:
+    """How many records went from the journal, and how many rows from the repository."""
+
+    records: int
+    rows: int
+
+
+def numbers_of(journal: Journal, wanted: Iterable[int | str], column: str = "id") -> list[int]:
+    """The records with these values of `column`. An integer id is the same as its digits."""
+    given = list(wanted)
+    spellings = [*map(str, given), *(x for x in map(_whole, given) if x is not None)]
+    query = " UNION ".join(
+        f"SELECT number, {column} FROM {table} WHERE {column} IN {LISTED}"
+        for table in ("records", "items")
+    )
+    with journal.database.reading() as connection:
+        found = connection.execute(query, [listed(spellings)] * 2).fetchall()
+    present = {str(row[1]) for row in found}
+    if absent := [name for name in given if str(name) not in present]:
+        what = "input with the id" if column == "id" else "record"
+        if not found:
+            raise ArgumentError(f"The journal has no {what} {some(absent)}. Nothing was erased.")
+        warn(f"The journal has no {what} {some(absent)}.", stacklevel=4)
+    return sorted(row[0] for row in found)
+
+
+def erase(folder: RunFolder, journal: Journal, numbers: list[int]) -> Erased:
+    """The rows go first, so that after a crash the journal still says what is left to erase."""
+    identity = journal.identity()
+    # Under the writers' lock, no `learn` can store these inputs between the two steps.
+    with folder.rows.transaction(folder.classes) as change:
+        folder.check_current(amending=True)
+        progress = Progress.of(folder, identity)
+        edit = Edit(remove=sorted(stored_labels(folder, progress).keys() & set(numbers)))
+        if edit:
+            edit.apply(change, folder, journal, progress)
+            _keep_guarantees(change, folder, journal, progress)
+            change.checkpoint()
+        with journal.database.writing() as connection:
+            for table in _TABLES:
+                query = f"DELETE FROM {table} WHERE number IN {LISTED}"
+                connection.execute(query, [listed(numbers)])
+    if edit:
+        folder.rows.prepare()
+    if not journal.database.scrub():
+        warn(
+            f"Another process is reading the journal, so {journal.path}-wal may hold a copy of the "
+            "erased inputs until all processes have closed it.",
+            stacklevel=4,
+        )
+    return Erased(len(numbers), len(edit.remove))
+
+
+def _keep_guarantees(
+    change: Transaction, folder: RunFolder, journal: Journal, progress: Progress
+) -> None:
+    """Calibrates again in the same commit, since any change of the rows voids them."""
+    digest = None
+    if file := folder.detector_file:
+        old, staged = Judge.load(file), StoredRows(change.staged())
+        progress = learning.moved_on(progress, journal, old, progresses.made(folder, old), None)
+        share_out = progress.drifted or not (folder.path / heldout.FILE).exists()
+        window = Window.of(journal, progress, share_out, old.needed(old.asked))
+        examples = Examples.like(old, staged, journal, progress, {})
+        new = learning.recalibrated(old, old, examples, window)
+        learning.warn_if_waiting(new, window)
+        change.attach(DETECTOR_FILE, new.save)
+        progress.keep(change.metadata, journal.identity())
+        digest = new.digest
+    progresses.advance(change.metadata, detector=digest, undo=False)
+
+
+def _whole(name: int | str) -> int | None:
+    try:
+        number = int(name)
+    except ValueError:
+        return None
+    return number if str(number) == str(name) and -(2**63) <= number < 2**63 else None
