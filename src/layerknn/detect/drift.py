@@ -38,6 +38,10 @@ class Signs:
     error_probability: np.ndarray
     ood_p_value: np.ndarray
 
+    @property
+    def unfamiliar(self) -> np.ndarray:
+        return self.ood_p_value.astype(np.float32) <= np.float32(UNFAMILIAR)
+
     def __len__(self) -> int:
         return len(self.prediction)
 
@@ -82,7 +86,7 @@ class DriftReference:
     @classmethod
     def of_signs(cls, signs: Signs, classes: int) -> Self:
         size, layers = signs.distances.shape
-        typical = np.maximum(signs.distances.mean(axis=0, dtype=np.float64), _LEAST)
+        typical = np.maximum(signs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
         logs = np.log(signs.distances / typical + 0.01)
         centre, spread = logs.mean(axis=0), np.maximum(logs.std(axis=0), _RIDGE)
         standard = (logs - centre) / spread
@@ -93,10 +97,16 @@ class DriftReference:
         if layers > 1:
             # Each input has pulled the covariance towards itself, which a later one has not. This
             # is its squared distance from the others alone (Sherman and Morrison).
-            signals[-1] *= size / np.maximum(size - 1 - signals[-1], _RIDGE)
+            signals[-1] *= size / np.maximum(size - 1 - signals[-1], 1)
         ordered = np.sort(signals, axis=1)
         ranks = (np.array(TAILS) * (size - 1)).astype(int)
         cuts = np.stack([ordered[:, ranks], ordered[:, -1 - ranks]], axis=1)
+        # Usual inputs repeat, and their signals are rounded differently from one batch size to the
+        # next. So no cut may lie on a value that the reference has.
+        margin = 1e-3 * np.abs(cuts) + 1e-4 * np.abs(ordered).mean(axis=1)[:, None, None]
+        cuts += np.array([[-1], [1]]) * margin
+        if layers > 1:
+            cuts[-1, 0] = 0  # A pattern cannot be too usual.
         counts = _counts(ordered, cuts, signs, classes)
         return replace(model, cuts=cuts, counts=counts)
 
@@ -126,9 +136,12 @@ class DriftReference:
             angles = np.outer(np.arange(min(layers, TRENDS)), np.arange(layers) + 0.5)
             found[2 + layers : -1] = np.cos(np.pi * angles / layers, dtype=np.float32) @ standard
             found[-1] = np.square(self.whitening.astype(np.float32) @ standard).sum(axis=0)
-            # How a product is rounded depends on the batch, and must not tell equal inputs apart.
-            found[2 + layers :] = found[2 + layers :].round(2)
         return found
+
+    def parts(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Views of one value per event: (signals, 2, tails), (classes,) and (classes,)."""
+        tails, predicted, unfamiliar = np.split(events, [self.cuts.size, -self.classes])
+        return tails.reshape(self.cuts.shape), predicted, unfamiliar
 
     def count(self, signs: Signs) -> np.ndarray:
         """How often each event occurs among these inputs, in the order of `counts`."""
@@ -159,12 +172,12 @@ def _signal_count(layers: int) -> int:
 
 
 def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: Signs, classes: int) -> np.ndarray:
-    """`ordered` holds each signal's values in ascending order. A tie is not beyond a cut."""
+    """`ordered` holds each signal's values in ascending order."""
     tails = [
         side
         for values, (low, high) in zip(ordered, cuts, strict=True)
         for side in (values.searchsorted(low), len(values) - values.searchsorted(high, "right"))
     ]
-    unfamiliar = signs.prediction[signs.ood_p_value.astype(np.float32) <= np.float32(UNFAMILIAR)]
+    unfamiliar = signs.prediction[signs.unfamiliar]
     by_class = [np.bincount(x, minlength=classes) for x in (signs.prediction, unfamiliar)]
     return np.concatenate(tails + by_class)

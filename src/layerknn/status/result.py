@@ -25,8 +25,8 @@ class Estimate:
         low, high: The interval. Without labels it holds only while nothing has changed, so after
             drift it is 0 to 1.
         labels: How many random labels back it: answered spot checks, or a batch's own labels.
-        unanswered: The spot checks that have no answer. `low` counts them as right, and `high` as
-            wrong.
+        unanswered: The spot checks that reviewers passed over. `low` counts them as right, and
+            `high` as wrong.
     """
 
     value: float
@@ -60,8 +60,9 @@ class BudgetStatus:
 
     Attributes:
         classes: The names, or else the indices, of the classes that it is about.
-        errors, labels: The errors among the random labels that bear on it.
-        unanswered: The spot checks without an answer that may bear on it.
+        errors, labels: The errors among the random labels that the verdict rests on.
+        unanswered: The spot checks without an answer that count against it.
+        since: When those labels begin, if earlier ones were set aside because of a change.
     """
 
     kind: str
@@ -71,6 +72,7 @@ class BudgetStatus:
     errors: int
     labels: int
     unanswered: int
+    since: datetime | None = None
 
     def __str__(self) -> str:
         names = " or ".join(map(str, self.classes))
@@ -79,8 +81,11 @@ class BudgetStatus:
             "class_risk": f"errors among answers accepted as {names}",
             "class_miss": f"of {names} accepted as something else",
         }[self.kind]
-        found = f"{self.errors:,} of {self.labels:,} labelled" if self.labels else "no labels"
-        return f"{self.verdict} (at most {self.limit * 100:g}% {what}; {found})"
+        since = f" since {self.since:%Y-%m-%d %H:%M}" if self.since else ""
+        found = f"{counted(self.labels, 'label')}{since}, with {counted(self.errors, 'error')}"
+        found = found if self.labels else f"no labels{since}"
+        found += f"; {self.unanswered:,} unanswered" if self.unanswered else ""
+        return f"{self.verdict} ({found}). The limit is {self.limit * 100:g}% {what}."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -90,7 +95,8 @@ class Status:
     Attributes:
         source: `"batch"` or `"journal"`.
         inputs: How many inputs the figures cover.
-        since, until: When the first and the last of them were recorded. None for a batch.
+        since, until: When the first and the last of them were recorded, in local time. None
+            for a batch.
         drift: Whether the inputs differ from the calibration data.
         false_alarm_rate: The chance that `drift` is ever true although nothing has changed, and
             likewise that a budget that holds is ever called broken.
@@ -103,11 +109,12 @@ class Status:
         error_rate: How often the model's own prediction is wrong.
         accepted_error_rate: How often an accepted answer is wrong.
         review_share: The share of inputs that were not accepted, and so need a person. Spot checks
-            come on top. It is NaN if the detector has no budget.
+            come on top. Without a budget, it is the share that is more likely wrong than right.
         spot_checks, unanswered: How many spot checks were drawn, and how many have no answer.
         unfamiliar: One row for each group of similar unfamiliar inputs, the largest first: `size`,
             the size `expected` of usual inputs, the commonest `prediction`, the ids of some typical
-            `examples`, their `texts` if they are texts, and the `ids` of all members.
+            `examples`, their `texts` if they are texts, and the `ids` of all members. For the
+            journal, `records` has their record numbers.
         previews: For each row of `unfamiliar`, the previews of its examples, where there are any.
         advice: What to do next, in sentences, the most urgent first.
     """
@@ -140,12 +147,12 @@ class Status:
         return self.drift or self.budget == BROKEN
 
     def to_frame(self, by: str = "day") -> "pd.DataFrame":
-        """The figures by `"day"` (in UTC) or by predicted `"class"`.
+        """The figures by `"day"` (in local time) or by predicted `"class"`.
 
         The columns are `inputs`, `drift`, `review_share`, `unfamiliar_share`, `labels` and
         `unanswered`, and `error_rate` and `accepted_error_rate`, each also with `_low`, `_high` and
         `_labelled`. Days also have `budget`, and `new_detector` if one came into use. They reach
-        back to earlier detectors. A batch has one row, for today.
+        back over the whole journal, or to `since`. A batch has one row, for today.
         """
         checks.choice(by, "by", list(self._frames))
         return self._frames[by]()
@@ -167,16 +174,18 @@ class Status:
             return value.isoformat(timespec="seconds") if isinstance(value, datetime) else value
 
         shown = {x: value for x, value in vars(self).items() if x not in ("previews", "_frames")}
-        groups = self.unfamiliar.drop(columns="ids").to_dict("records")
+        groups = self.unfamiliar.drop(columns=["ids", "records"], errors="ignore").to_dict(
+            "records"
+        )
         return plain({"alert": self.alert, **shown, "unfamiliar": groups})
 
     def __repr__(self) -> str:
         period = ""
         if self.since and self.until:
-            period = f", from {self.since:%Y-%m-%d %H:%M} to {self.until:%Y-%m-%d %H:%M} UTC"
+            period = f", from {self.since:%Y-%m-%d %H:%M} to {self.until:%Y-%m-%d %H:%M}"
         began = f", since about {self.drift_since:%Y-%m-%d %H:%M}" if self.drift_since else ""
         review = "" if math.isnan(self.review_share) else f"{self.review_share:.1%} of inputs"
-        spot = f"{self.spot_checks:,}, of which {self.unanswered:,} unanswered"
+        spot = f"{self.spot_checks - self.unanswered:,} answered, {self.unanswered:,} not"
         groups = [
             f"{group['size']:,} alike, mostly predicted as {group['prediction']}, such as "
             + ", ".join(_quoted(x) for x in (group["texts"] or group["examples"])[:3])

@@ -1,0 +1,114 @@
+"""What to do next, in plain words."""
+
+from collections.abc import Iterator
+
+from layerknn.detect.judge import Judge
+from layerknn.status import verdicts
+from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus, Status, counted
+
+# A group is worth a word of advice from this many times its expected size.
+STRIKING = 3
+
+
+def of(
+    status: Status, judge: Judge, void: bool, outdated: int = 0, open_: int = 0
+) -> Iterator[str]:
+    """The most urgent first.
+
+    Args:
+        void: Whether the stored rows have changed since the detector was calibrated.
+        outdated: How many inputs an older detector has judged since the current one began.
+        open_: How many spot checks wait for their turn.
+    """
+    journal, budget = status.source == "journal", judge.budget
+    if void:
+        yield (
+            "The stored rows or the search mode have changed since the detector was calibrated. So "
+            "its guarantees are void, and drift may be reported that is none. Calibrate it again."
+        )
+    if not status.inputs:
+        yield (
+            "No inputs were recorded in this period. Run assess with its record option."
+            if journal
+            else "The batch is empty."
+        )
+    yield from _alerts(status)
+    groups = status.unfamiliar
+    if len(striking := groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]):
+        yield (
+            f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. If they belong "
+            "to none of the classes, review them as unknown, so that later ones are caught."
+        )
+    if outdated:
+        yield (
+            f"An older detector has judged {counted(outdated, 'input')} since this one came into "
+            "use. Reload the process that still uses it."
+        )
+    if budget is None:
+        yield "The detector has no budget. To set one, calibrate it with a maximum risk."
+    elif budget.threshold is None:
+        more = f"about {budget.missing:,} more" if budget.missing else "more"
+        yield (
+            "The detector accepts nothing, because its budget is not proved. Answer "
+            f"{more} spot checks and run learn, or calibrate it on more labelled data."
+        )
+    elif status.inputs and not void:
+        yield from _unproven(status, 1 - budget.confidence_level, open_)
+    if judge.drift is None:
+        yield (
+            "This detector has no drift reference, as those of release 1 have not. So drift is "
+            "read only from its scores, which misses more and cannot name layers or classes. "
+            "Calibrate or fit it again to add one."
+        )
+    if status.budget == KEPT and not status.drift:
+        yield "The budget is kept." + (" Keep answering spot checks." if journal else "")
+
+
+def _alerts(status: Status) -> Iterator[str]:
+    journal = status.source == "journal"
+    if status.budget == BROKEN:
+        remedy = "Work through the queue" if journal else "Record such inputs, review them,"
+        yield f"Do not rely on accepted answers: the budget is broken. {remedy} and run learn."
+    elif status.drift and status.budget == KEPT:
+        remedy = "Run learn" if journal else "Calibrate on such data"
+        yield f"The inputs have drifted, but the budget is kept. {remedy} to end the alarm."
+    elif status.drift:
+        remedy = "Raise the share of spot checks" if journal else "Record them with spot checks"
+        yield (
+            "The inputs have drifted, so there may be more errors than expected, also among "
+            f"accepted answers. Only labels can tell. {remedy}, answer those, and run learn."
+        )
+
+
+def _unproven(status: Status, doubt: float, open_: int) -> Iterator[str]:
+    unproven = [budget for budget in status.budgets if budget.verdict == UNPROVEN]
+    if status.budget != UNPROVEN or not unproven:
+        return
+    if status.source == "batch":
+        if status.error_rate.labelled:
+            yield "These labels neither prove nor disprove the budget. More of them may."
+        elif not status.drift:
+            yield (
+                "No drift was found. A change in what the labels mean would not show as drift, so "
+                "only labels can prove that the budget is kept."
+            )
+        return
+    if not status.spot_checks:
+        yield "No spot checks were drawn, and only they can prove the budget. Record with some."
+        return
+    if over := any(x.errors > x.limit * x.labels for x in unproven):
+        yield "The spot checks have more errors than the budget allows, but are too few to be sure."
+    if skipped := max(budget.unanswered for budget in unproven):
+        yield (
+            f"Reviewers passed over {counted(skipped, 'spot check')} of accepted answers. These "
+            "may be the hard ones, so they count as errors until they are answered."
+        )
+    if not over:
+        needed = counted(max(_needed(budget, doubt) for budget in unproven), "more spot check")
+        yield f"Proving the budget takes at least {needed} of the answers that it covers."
+    if open_:
+        yield f"Work through the queue, which holds {counted(open_, 'spot check')}."
+
+
+def _needed(budget: BudgetStatus, doubt: float) -> int:
+    return verdicts.labels_needed(budget.errors, budget.labels, budget.limit, doubt)

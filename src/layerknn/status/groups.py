@@ -1,0 +1,131 @@
+"""Groups of similar unfamiliar inputs, in which a new class shows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from layerknn.detect.drift import UNFAMILIAR, DriftReference
+from layerknn.run import RunFolder
+from layerknn.status.budgets import name_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Grouping takes the square of their number, so no more unfamiliar inputs than this are grouped.
+MOST_INPUTS = 1_000
+MOST_GROUPS, LEAST_SIZE, EXAMPLES = 10, 5, 8
+# The stored rows that show how alike the members of a class are.
+SAMPLE = 600
+# A group may be looser than a known class by this part of the way to two different classes.
+LOOSENESS = 0.4
+LOOSEST = 0.7
+_MOST_VALUES = 2_048
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """`members` are positions among the unfamiliar inputs, the most typical first."""
+
+    members: np.ndarray
+    prediction: int
+    expected: float
+
+
+def layers_of(folder: RunFolder) -> list[str]:
+    """Those in which inputs are compared: an encoder's, or the last before the model's output."""
+    widths = folder.rows.widths
+    if encoded := [layer for layer in widths if layer.startswith("encoder")]:
+        return encoded
+    layers = list(widths)
+    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, folder.classes)
+    return layers[: len(layers) - ends_in_output][-2:]
+
+
+def narrowed(vectors: np.ndarray) -> np.ndarray:
+    """A seeded random choice of the values of a very wide layer."""
+    width = vectors.shape[1]
+    if width <= _MOST_VALUES:
+        return vectors
+    return vectors[:, np.random.default_rng(0).choice(width, _MOST_VALUES, replace=False)]
+
+
+def find(
+    folder: RunFolder,
+    vectors: Mapping[str, np.ndarray],
+    prediction: np.ndarray,
+    among: float,
+    reference: DriftReference,
+    drifted: bool,
+) -> list[Group]:
+    """Joins unfamiliar inputs while they are about as alike as the members of a known class.
+
+    Some usual inputs are always unfamiliar. So a group must be larger than is usual `among` so
+    many inputs, and clearly so unless they have `drifted`. `vectors` are `narrowed`.
+    """
+    if len(prediction) < LEAST_SIZE:
+        return []
+    from scipy.cluster import hierarchy
+
+    rows = folder.rows
+    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:SAMPLE])
+    stored = {layer: narrowed(rows.vectors(layer, sample)) for layer in vectors}
+    centres = {layer: values.mean(axis=0) for layer, values in stored.items()}
+    apart = _distances(vectors, centres)
+    tree = hierarchy.linkage(apart[np.triu_indices(len(apart), 1)], "average")
+    limit = _limit(_distances(stored, centres), rows.labels[sample])
+    clusters, usual = hierarchy.fcluster(tree, limit, "distance"), _usual(reference)
+    sizes, found = np.bincount(clusters), []
+    for cluster in np.argsort(-sizes, kind="stable")[: (sizes >= LEAST_SIZE).sum()]:
+        members = np.flatnonzero(clusters == cluster)
+        expected = float(among * usual[prediction[members]].mean())
+        noise = np.sqrt((expected + 1) * (1 + among / reference.size))
+        if len(members) > expected + (0 if drifted else 3 * noise):
+            members = members[apart[np.ix_(members, members)].sum(axis=1).argsort(kind="stable")]
+            found.append(Group(members, int(np.bincount(prediction[members]).argmax()), expected))
+    return found[:MOST_GROUPS]
+
+
+def frame(
+    groups: Sequence[Group],
+    ids: Sequence[Any],
+    texts: Sequence[Sequence[str]],
+    names: Sequence[str] | None,
+) -> "pd.DataFrame":
+    """`Status.unfamiliar`. `ids` are those of the unfamiliar inputs, and `texts` each group's."""
+    import pandas as pd
+
+    members = [[ids[member] for member in group.members] for group in groups]
+    columns = {
+        "size": np.array([len(x) for x in members], int),
+        "expected": np.array([round(group.expected, 1) for group in groups], float),
+        "prediction": pd.Series([name_of(x.prediction, names) for x in groups], dtype=object),
+        "examples": pd.Series([x[:EXAMPLES] for x in members], dtype=object),
+        "texts": pd.Series([list(x) for x in texts], dtype=object),
+        "ids": pd.Series(members, dtype=object),
+    }
+    return pd.DataFrame(columns).rename_axis("group")
+
+
+def _distances(vectors: Mapping[str, np.ndarray], centres: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The cosine distances about the stored rows' centre, as a mean over the layers."""
+    centred = [(values - centres[layer]).astype(np.float32) for layer, values in vectors.items()]
+    units = np.hstack([x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30) for x in centred])
+    return (1 - units @ units.T / len(centred)).clip(0)
+
+
+def _limit(apart: np.ndarray, labels: np.ndarray) -> float:
+    same = labels[:, None] == labels
+    within, between = apart[np.triu(same, 1)], apart[~same]
+    if not len(within) or not len(between):
+        return LOOSEST
+    return min(float(within.mean() + LOOSENESS * (between.mean() - within.mean())), LOOSEST)
+
+
+def _usual(reference: DriftReference) -> np.ndarray:
+    """For each class, the share of usual inputs that is predicted as it and unfamiliar."""
+    even = np.full(reference.classes, UNFAMILIAR / reference.classes)
+    if not reference.layers:
+        return even
+    return (2 * reference.parts(reference.counts)[2] / reference.size + even) / 3

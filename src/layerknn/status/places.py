@@ -1,0 +1,70 @@
+"""Says where drift shows: in which layers and classes, and in what way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerknn.detect.drift import TAILS, DriftReference
+from layerknn.detect.guarantees import Names
+from layerknn.errors import some
+from layerknn.status.budgets import name_of
+from layerknn.status.drifting import Drift, p_values
+
+# Once drift is established, this level is enough to say where it shows.
+SHOWING = 0.02
+
+
+@dataclass(frozen=True)
+class Places:
+    """The layers and class indices, the clearest first, and sentences about them."""
+
+    layers: tuple[str, ...] = ()
+    classes: tuple[int, ...] = ()
+    signs: tuple[str, ...] = ()
+
+
+def of(
+    drift: Drift | None, reference: DriftReference, layers: Sequence[str], names: Names
+) -> Places:
+    if drift is None:
+        return Places()
+    tails, predicted, unfamiliar = reference.parts(p_values(reference, drift.counts, drift.size))
+    now, usual = drift.counts / drift.size, reference.counts / reference.size
+    sides = tails.min(axis=2) * 2 * len(TAILS)
+    signs = []
+
+    in_layers = sides[2 : 2 + reference.layers]
+    showing = _showing(in_layers.min(axis=1))
+    for side, way in enumerate(["closer to", "farther from"]):
+        if found := [layers[x] for x in showing if in_layers[x].argmin() == side]:
+            where = f"layer{'s' * (len(found) > 1)} {some(found)}"
+            signs.append(f"Inputs lie {way} the training data than usual in {where}.")
+    if not showing and (sides[2 + reference.layers :] <= SHOWING).any():
+        signs.append("The layers' distances to the training data form an unusual pattern.")
+
+    if sides[0].min() <= SHOWING:
+        signs.append(f"The detector has {['less', 'more'][sides[0].argmin()]} doubt than usual.")
+    if tails[1, 0, -3:].min() * 3 <= SHOWING:  # Those are the cuts at 10% and beyond.
+        signs.append("More inputs than usual are unfamiliar.")
+    elif sides[1].min() <= SHOWING and not signs:
+        signs.append(f"Inputs are a little {['less', 'more'][sides[1].argmin()]} familiar.")
+
+    if frequent := _showing(predicted):
+        after, before = (reference.parts(x)[1][frequent].sum() for x in (now, usual))
+        signs.append(
+            f"{after:.0%} of inputs are predicted as {_listed(frequent, names)}, against "
+            f"{before:.0%} in the calibration data."
+        )
+    if strange := _showing(unfamiliar):
+        signs.append(f"The unfamiliar ones are often predicted as {_listed(strange, names)}.")
+    classes = _showing(np.minimum(predicted, unfamiliar))
+    return Places(tuple(layers[x] for x in showing), tuple(classes), tuple(signs))
+
+
+def _showing(p: np.ndarray) -> list[int]:
+    return np.argsort(p, kind="stable")[: (p * len(p) <= SHOWING).sum()].tolist()
+
+
+def _listed(classes: Sequence[int], names: Names) -> str:
+    return ("" if names else "class ") + some(name_of(index, names) for index in classes)

@@ -1,0 +1,154 @@
+"""An error rate with its interval, from the detector's expectations and from random labels."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from layerknn.status.result import LEVEL, Estimate
+
+TAIL = (1 - LEVEL) / 2
+# Fewer labels cannot tell how far the detector's expectations are to be trusted.
+LEAST_FOR_PREDICTIONS = 20
+# How many answers it takes to move the guess about unanswered spot checks halfway.
+_INERTIA = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """For each of n answers, what was expected and what is known.
+
+    Attributes:
+        risk: The probability, by the detector, that it is wrong.
+        chance: The probability that it had of becoming a spot check.
+        spot, answered, wrong: Whether it became one, has a label, and is wrong by that label.
+    """
+
+    risk: np.ndarray
+    chance: np.ndarray
+    spot: np.ndarray
+    answered: np.ndarray
+    wrong: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.risk)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+def estimate(outcomes: Outcomes, fitted_on: float, drifted: bool) -> Estimate:
+    """The rate of wrong answers. `fitted_on` is how many such answers the detector learnt from."""
+    if not len(outcomes):
+        return Estimate(math.nan, 0.0, 1.0)
+    if (outcomes.spot & outcomes.answered).any():
+        found, unchecked = _from_spot_checks(outcomes), outcomes.chance == 0
+        if not drifted or not unchecked.any():
+            return found
+        # After drift, labels say nothing about inputs that could not have been among them.
+        share, guess = float(unchecked.mean()), float(outcomes.risk[unchecked].mean())
+        value, low, high = ((1 - share) * x for x in (found.value, found.low, found.high))
+        return replace(found, value=value + share * guess, low=low, high=high + share)
+    value, unanswered = float(outcomes.risk.mean(dtype=np.float64)), int(outcomes.spot.sum())
+    if drifted:
+        return Estimate(value, 0.0, 1.0, 0, unanswered)
+    # Both these inputs and the detector's own are samples.
+    size = 1 / (1 / len(outcomes) + 1 / max(fitted_on, 1))
+    errors = value * size
+    low = special.betaincinv(errors, size - errors + 1, TAIL) if errors else 0
+    high = special.betaincinv(errors + 1, size - errors, 1 - TAIL) if value < 1 else 1
+    return Estimate(value, float(low), float(high), 0, unanswered)
+
+
+def with_reviews(
+    overall: Estimate, outcomes: Outcomes, accepted: np.ndarray, drifted: bool
+) -> Estimate:
+    """A narrower `overall`, if most doubtful answers have been reviewed and so need no sample."""
+    doubtful = ~accepted
+    size, share = len(outcomes), float(accepted.mean()) if len(accepted) else 0
+    unknown = doubtful & ~outcomes.answered
+    if not overall.labelled or unknown.sum() >= (overall.high - overall.low) * size:
+        return overall
+    rest = estimate(outcomes[accepted], 1, drifted) if share else Estimate(0, 0, 0)
+    if share and not rest.labelled:
+        return overall
+    known = (doubtful & outcomes.wrong).sum() / size
+    value = share * rest.value + known + outcomes.risk[unknown].sum() / size
+    # The recorded inputs are themselves a sample of such inputs.
+    luck = special.ndtri(1 - TAIL) * math.sqrt(value * (1 - value) / size) + 1 / size
+    low = known + share * rest.value - math.hypot(share * (rest.value - rest.low), luck)
+    high = known + share * rest.value + math.hypot(share * (rest.high - rest.value), luck)
+    low, high = max(low, 0), min(high + unknown.sum() / size, 1)
+    if high - low >= overall.high - overall.low:
+        return overall
+    return replace(overall, value=float(value), low=float(low), high=float(high))
+
+
+def _from_spot_checks(outcomes: Outcomes) -> Estimate:
+    """Prediction-powered inference (PPI++, Angelopoulos, Duchi and Zrnic, 2023).
+
+    The mean of wrong − λ·(risk − mean risk) over the spot checks is the error rate for any λ, and
+    varies least where λ is the slope of `wrong` on `risk`. Each spot check stands for 1/chance
+    inputs. Inputs that had no chance are left out.
+    """
+    drawn, possible = outcomes[np.flatnonzero(outcomes.spot)], outcomes.chance > 0
+    risks = outcomes.risk[possible]
+    weights = 1 / drawn.chance.astype(np.float64)
+    chances, counts = np.unique(outcomes.chance[possible], return_counts=True)
+    heaviest = float(np.minimum(1 / chances, counts).max())
+    labels = int(drawn.answered.sum())
+    surprise = (drawn.wrong - drawn.risk)[drawn.answered].sum() / (labels + _INERTIA)
+    guessed = np.where(drawn.answered, drawn.wrong, (drawn.risk + surprise).clip(0, 1))
+    least, most = drawn.wrong.astype(float), (drawn.wrong | ~drawn.answered).astype(float)
+
+    value = np.average(guessed, weights=weights)
+    low = _beta_bound(_moments(least, weights, 0, heaviest), TAIL)
+    high = _beta_bound(_moments(most, weights, 1, heaviest), 1 - TAIL)
+    if labels >= LEAST_FOR_PREDICTIONS and len(drawn) < len(risks):
+        centre = risks.mean(dtype=np.float64)
+        (spread, together), (_, whole) = np.cov(drawn.risk, guessed, aweights=weights, bias=True)
+        slope = np.clip(together / spread, 0, 1) if spread > 0 else 0
+        shift = slope * (drawn.risk - centre)
+        # What the risks explain is still uncertain by as much as all the inputs are few.
+        explained = min(slope * (2 * together - slope * spread), whole) / len(risks)
+        lower = _moments(least - shift, weights, slope * (centre - risks.max()), heaviest)
+        upper = _moments(most - shift, weights, 1 + slope * (centre - risks.min()), heaviest)
+        bounds = _gamma_bound(lower, explained, TAIL), _gamma_bound(upper, explained, 1 - TAIL)
+        if bounds[1] - bounds[0] < high - low:
+            value, (low, high) = np.average(guessed - shift, weights=weights), bounds
+    return Estimate(float(np.clip(value, low, high)), low, high, labels, len(drawn) - labels)
+
+
+def _moments(
+    values: np.ndarray, weights: np.ndarray, extreme: float, its_weight: float
+) -> tuple[float, float, float]:
+    """The mean, variance and third moment of a Dirichlet-weighted mean of `values` and `extreme`.
+
+    Its quantile is Gaffke's bound, which is Clopper and Pearson's for values of 0 and 1. The one
+    extreme value stands for the errors that a small sample has not shown.
+    """
+    values, weights = np.append(values, extreme), np.append(weights, its_weight)
+    weights = weights / weights.sum()
+    mean, size = weights @ values, 1 / (weights @ weights)
+    parts = weights * (values - mean)
+    squares = parts * parts
+    variance = squares.sum() * size / (size + 1)
+    return mean, variance, 2 * (squares @ parts) * size**2 / ((size + 1) * (size + 2))
+
+
+def _beta_bound(moments: tuple[float, float, float], level: float) -> float:
+    mean, variance, _ = moments
+    if variance < 1e-24:
+        return float(round(mean))
+    size = mean * (1 - mean) / variance - 1
+    return float(special.betaincinv(mean * size, (1 - mean) * size, level))
+
+
+def _gamma_bound(moments: tuple[float, float, float], more_variance: float, level: float) -> float:
+    mean, variance, third = moments
+    variance = max(variance + more_variance, 1e-24)
+    shape = 4 / max(third**2 / variance**3, 1e-4)
+    quantile = special.gammaincinv(shape, level if third >= 0 else 1 - level) - shape
+    return float(np.clip(mean + math.copysign(math.sqrt(variance / shape), third) * quantile, 0, 1))
