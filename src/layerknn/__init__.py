@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from layerknn.monitor import Monitor
     from layerknn.report import plot_neighbors, plot_trace
     from layerknn.repository import Repository
+    from layerknn.status import Status
     from layerknn.table import NeighborTable
 
 __version__ = "1.0.0"
@@ -31,6 +32,7 @@ __all__ = [
     "Monitor",
     "NeighborTable",
     "Repository",
+    "Status",
     "audit_labels",
     "capture",
     "decision_change",
@@ -46,6 +48,7 @@ _MODULES = {
     "Monitor": "monitor",
     "NeighborTable": "table",
     "Repository": "repository",
+    "Status": "status",
     "audit_labels": "curate",
     "capture": "capturing",
     "decision_change": "measures",

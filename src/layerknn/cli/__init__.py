@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from layerknn.cli.commands import assessing, building, curating, describing, fitting
+from layerknn.cli.commands import assessing, building, curating, describing, fitting, watching
 from layerknn.cli.commands.demo import demo
 from layerknn.cli.messages import for_people
 
@@ -41,6 +41,7 @@ class _Commands(click.Group):
         assessing.assess,
         fitting.evaluate,
         assessing.report,
+        watching.status,
         curating.audit,
         curating.relabel,
         curating.condense,

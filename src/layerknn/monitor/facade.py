@@ -13,12 +13,13 @@ from layerknn.capturing.frameworks import adapt
 from layerknn.detect import Assessment, Detector, assessment
 from layerknn.detect.guarantees import ClassBudgets
 from layerknn.errors import Either, Error
-from layerknn.monitor import building, fitting, observing
+from layerknn.monitor import building, fitting, observing, watching
 from layerknn.monitor.state import State
 from layerknn.observation import concatenate
 from layerknn.report import document
 from layerknn.repository import Repository, folder_of
 from layerknn.run import RunFolder
+from layerknn.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -185,6 +186,19 @@ class Monitor:
         The assessments keep no copy of the inputs, so their figures show only training examples.
         """
         return _stream(self._state, inputs, search)
+
+    def status(
+        self, inputs: Any = None, *, since: Any = None, **search: Unpack[SearchOptions]
+    ) -> Status:
+        """Tells whether the inputs have drifted, how many errors there are, and what to do.
+
+        Args:
+            inputs: One batch, whose labels are used if it has any. Nothing is stored. Without it,
+                the status is that of the inputs in the journal.
+            since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
+                span such as `"7d"`. By default, where a new detector last answered a change.
+        """
+        return watching.status(self._state, inputs, since, search)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
