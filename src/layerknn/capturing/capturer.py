@@ -1,22 +1,27 @@
 """Runs a model over data by a recipe."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from layerknn.activations import Activations
-from layerknn.capturing import choice, pooling
+from layerknn.capturing import choice, passes, pooling, probe, scores
 from layerknn.capturing.batches import Batch
 from layerknn.capturing.data import BATCH_SIZE, Data, peek
-from layerknn.capturing.frameworks import Model, adapt, running
+from layerknn.capturing.frameworks import Model, ModelError, adapt
+from layerknn.capturing.invariance import rounding
+from layerknn.capturing.planning import Planner
 from layerknn.capturing.recipe import Recipe
-from layerknn.capturing.trace import INPUT, OUTPUT, Trace
+from layerknn.capturing.rounding import ROUNDING
+from layerknn.capturing.trace import INPUT, OUTPUT
 from layerknn.checks import machine_memory
-from layerknn.errors import ArgumentError, Option, some
+from layerknn.errors import ArgumentError, Option
 from layerknn.progress import progress
+
+PROBE_TOKENS = 16
 
 
 def capture(
@@ -26,6 +31,7 @@ def capture(
     pool: str = "auto",
     *,
     batch_size: int = BATCH_SIZE,
+    output: str | int | None = None,
 ) -> Activations:
     """The model's activations: float32 (n, d) per layer, and its outputs.
 
@@ -37,10 +43,16 @@ def capture(
         pool: `"auto"` averages feature maps down to a small grid and token sequences under the
             attention mask. `"flatten"` keeps every value.
         batch_size: Samples per forward pass, for inputs that are not batches already.
+        output: Which of several outputs holds the class scores: its key, its position, or the
+            layer that gives it. By default it is found by name and shape, with a warning if
+            another would do as well.
     """
     data = Data(inputs, batch_size)
     first, batches = peek(data)
-    capturer = Capturer.plan(adapt(model), first, layers, pool)
+    planner = Planner(adapt(model), first.inputs, layers, pool, output)
+    part = planner.candidates[0]
+    planner.warn_of_rivals(part, scores.rivals(planner.trace, planner.candidates), "it also has")
+    capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
     total = data.estimate(first)
     if total:
         capturer.check_room(total, machine_memory(), "of memory in this machine")
@@ -54,6 +66,7 @@ class Capturer:
 
     model: Model
     recipe: Recipe
+    pace: probe.Pace = field(default_factory=probe.Pace, compare=False, repr=False)
 
     @classmethod
     def plan(
@@ -65,19 +78,42 @@ class Capturer:
         output: str | int | None = None,
         classes: int | None = None,
     ) -> Self:
-        """Chooses the layers and their pooling from the first batch."""
-        trace = _trace(model, first, pool)
-        spots = choice.main_stages(trace) if layers is None else choice.named_layers(trace, layers)
-        planned = tuple(pooling.plan(spot, pool, trace.masked) for spot in spots)
-        scores = pooling.plan(trace.spots[OUTPUT], "auto", trace.masked)
-        return cls(model, Recipe(model.framework, pool, planned, scores))
+        """Chooses the output, the layers and their pooling by names and shapes, without checks.
+
+        `classes` is their number, if it is known.
+        """
+        planner = Planner(model, first.inputs, layers, pool, output, classes)
+        return cls(model, planner.recipe(planner.candidates[0]))
 
     def signed(self) -> Self:
         """This capturer with the model's present weights in its recipe."""
         return replace(self, recipe=replace(self.recipe, fingerprint=self.model.fingerprint()))
 
+    def probed(self, inputs: Any, short: bool = True) -> Self:
+        """This capturer with a probe like the batch `inputs`, if the model runs on one."""
+        model, recipe = self.model, self.recipe
+        mask = passes.mask(model, recipe, inputs)
+        lengths = [0] if mask is None else [mask.shape[1]]
+        if short and recipe.pool == "auto" and lengths[0] > PROBE_TOKENS:
+            lengths.insert(0, PROBE_TOKENS)
+        # The run may be opened on any device.
+        least = ROUNDING["int8" if model.quantised() else "accelerator"]
+        for blank in probe.made_up(inputs, mask if mask is None or mask.any() else None, lengths):
+            found = passes.attempt(model, recipe, blank.inputs()) or {}
+            sketches = {name: probe.sketch(vectors) for name, vectors in found.items()}
+            if found and all(np.isfinite(values).all() for values in sketches.values()):
+                made = replace(
+                    blank, sketches=sketches, tolerance=max(least, rounding(model, recipe))
+                )
+                return replace(self, recipe=replace(recipe, probe=made))
+        return self
+
     def check(self, where: object, samples: int | None = None) -> None:
-        """Refuses another model than the one that the folder `where` was built with."""
+        """Refuses another model than the one that the folder `where` was built with.
+
+        `samples` is the size of the call that this is for. Small calls run the probe only when it
+        is due by `Pace`.
+        """
         model, recipe = self.model, self.recipe
         if model.framework != recipe.framework:
             raise ArgumentError(
@@ -89,25 +125,41 @@ class Capturer:
                 f"The model has other weights than {where} was built with. Load the "
                 "same weights in the same precision, or build again with this model."
             )
+        if recipe.probe and self.pace.due(settings := model.settings(), samples):
+            change = self._change(recipe)
+            self.pace.record(settings, passed=not change)
+            if change:
+                raise ArgumentError(
+                    f"The model does not behave as it did when {where} was built, though its "
+                    f"weights are the same: {change}. Is another adapter active, or none, or has "
+                    "its code or a setting changed? Restore that, or build again with this model."
+                )
 
     def continues(self, stored: Any) -> bool:
         """Whether rows that were captured by the `stored` recipe are like this capturer's."""
-        return stored is not None and Recipe.from_json(stored) == self.recipe
+        recipe = None if stored is None else Recipe.from_json(stored)
+        if recipe is not None and recipe.autocast is None:  # Release 1.0 began the build.
+            recipe = replace(recipe, autocast={})
+        return recipe is not None and recipe == self.recipe and not self._change(recipe)
+
+    def _change(self, recipe: Recipe) -> str:
+        """How the model's response to the probe differs from the stored one, if it does."""
+        if not recipe.probe:
+            return ""
+        try:
+            found = passes.vectors(self.model, recipe, recipe.probe.inputs())
+        except ModelError as error:
+            return f"on the run's test input it now raises {error.__cause__!r:.200}"
+        except ArgumentError:
+            return "it has other layers"
+        if change := recipe.probe.change(found, self.model.rounding()):
+            return f'on the run\'s test input, "{change[0]}" differs by {change[1]:.0%}'
+        return ""
 
     def __call__(self, batch: Batch) -> Activations:
-        """Captures one batch in one forward pass."""
-        layers = self.recipe.layers
-        wanted = {layer.name: layer for layer in (*layers, self.recipe.output)}
-        with running(batch.inputs):
-            found = self.model.run(batch.inputs, list(wanted.values()))
-        if missing := [name for name in wanted if name not in found]:
-            raise ArgumentError(
-                f"The model did not run {some(missing)} for these inputs. Choose layers that "
-                "every input passes through, with ",
-                Option("layers"),
-                ".",
-            )
-        return Activations({layer.name: found[layer.name] for layer in layers}, found[OUTPUT])
+        """Captures one batch."""
+        found = passes.vectors(self.model, self.recipe, batch.inputs)
+        return Activations({x.name: found[x.name] for x in self.recipe.layers}, found[OUTPUT])
 
     def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
         """Captures batch after batch, and counts the samples on `bar`."""
@@ -161,32 +213,22 @@ class ListedLayer:
     default: bool
 
 
-def list_layers(model: Any, inputs: Any, pool: str = "auto") -> list[ListedLayer]:
+def list_layers(
+    model: Any, inputs: Any, pool: str = "auto", output: str | int | None = None
+) -> list[ListedLayer]:
     """Every layer of `model` in execution order, as it is for the first of `inputs`."""
-    trace = _trace(adapt(model), peek(Data(inputs))[0], pool)
-    default = {spot.name for spot in choice.main_stages(trace)}
+    planner = Planner(adapt(model), peek(Data(inputs))[0].inputs, None, pool, output)
+    part = planner.candidates[0]
+    default = {spot.name for spot in planner.spots(part)}
     layers = [
-        pooling.plan(spot, pool, trace.masked)
-        for spot in choice.usable(trace)
+        pooling.plan(spot, pool, planner.trace.masked)
+        for spot in choice.usable(planner.trace, part)
         if spot.name in default or not spot.name.endswith((INPUT, OUTPUT))
     ]
     return [
         ListedLayer(x.name, x.shape, x.method, x.width, 4 * x.width, x.name in default)
         for x in layers
     ]
-
-
-def _trace(model: Model, first: Batch, pool: str) -> Trace:
-    if pool not in pooling.POOLS:
-        raise ArgumentError(f'pool must be "auto" or "flatten", not {pool!r}.')
-    with running(first.inputs):
-        trace = model.trace(first.inputs)
-    if trace.spots[OUTPUT].batch_axis is None:
-        raise ArgumentError(
-            "The model must return floating-point scores with one row per sample, such as "
-            "logits. Leave out any final argmax or loss."
-        )
-    return trace
 
 
 def _size(count: float) -> str:

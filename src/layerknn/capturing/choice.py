@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from layerknn import checks
+from layerknn.capturing.flow import INPUTS
 from layerknn.capturing.trace import INPUT, OUTPUT, Call, Spot, Trace
 from layerknn.errors import ArgumentError, closest
 
@@ -15,67 +16,98 @@ MOST_STAGES = 12
 _POSITIONS = re.compile(r"(wpe|rotary\w*|embed_positions|pos(ition)?_emb\w*)$")
 
 
-def named_layers(trace: Trace, names: str | Iterable[str]) -> list[Spot]:
-    """The layers called `names`, in execution order."""
+def named_layers(trace: Trace, part: str, names: str | Iterable[str]) -> list[Spot]:
+    """The layers called `names`, in execution order. The output `part` has the scores."""
+    spots = {**trace.spots, OUTPUT: trace.outputs[part]}
     wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not 0 < len(wanted) <= checks.MAX_LAYERS or not all(isinstance(n, str) for n in wanted):
         raise ArgumentError(
             f"layers must be a list of 1 to {checks.MAX_LAYERS:,} layer names, or None for the "
             f"main stages, not {names!r:.80}."
         )
-    known = [spot.name for spot in usable(trace) if not spot.name.endswith(INPUT)]
+    known = [spot.name for spot in usable(trace, part) if not spot.name.endswith(INPUT)]
     for name in map(str, wanted):
         if name in trace.idle:
             problem = (
                 f'Layer "{name}" never runs in a forward pass: it is unused, only holds other '
                 "layers, or has its weights used directly"
             )
-        elif name not in trace.spots:
+        elif name not in spots:
             problem = f'The model has no layer "{name}"'
-        elif trace.spots[name].batch_axis is None:
+        elif spots[name].batch_axis is None:
             problem = f'Layer "{name}" gives no floating-point tensor with one entry per sample'
         else:
             continue
         raise ArgumentError(f"{problem}. The closest names to use are {closest(name, known)}.")
-    return [spot for name, spot in trace.spots.items() if name in wanted]
+    return [spot for name, spot in spots.items() if name in wanted]
 
 
-def usable(trace: Trace) -> list[Spot]:
+def usable(trace: Trace, part: str) -> list[Spot]:
     """Every tensor that has one entry per sample, in execution order."""
-    return [spot for spot in trace.spots.values() if spot.batch_axis is not None]
+    spots = (*trace.spots.values(), trace.outputs[part])
+    return [spot for spot in spots if spot.batch_axis is not None]
 
 
-def main_stages(trace: Trace) -> list[Spot]:
-    """About a dozen stages at most, ending with the penultimate layer and the output."""
-    calls = list(_prune(trace.calls))
+def main_stages(trace: Trace, part: str, frames: bool = True) -> list[Spot]:
+    """About a dozen stages at most, ending with the penultimate layer and the output `part`.
+
+    `frames` says whether tensors with frames folded into the batch count.
+    """
+    calls = list(_prune(trace.path(part), frames, trace.masked))
     stages = _merge(_split(calls, sum(map(_steps, calls)), last=True))
     spots: list[Spot] = []
     for stage in stages:
         # Pooling or token selection written as a function shows only in the next layer's input.
-        given = stage.input
-        if spots and given is not None and given.batch_axis is not None:
-            has_room = len(stages) <= MOST_STAGES // 2 or stage is stages[-1]
-            if given.last_token or (has_room and _reduces(spots[-1], given)):
-                spots.append(given)
+        given, before = stage.input, spots[-1] if spots else None
+        if given and given.batch_axis is not None and given.frames == stage.output.frames:
+            if stage is stages[-1]:
+                is_new = _is_penultimate(before, given)
+            else:
+                has_room = len(stages) <= MOST_STAGES // 2
+                is_new = before is not None and has_room and _reduces(before, given)
+            spots += [given] if is_new or (before and given.last_token) else []
         spots.append(stage.output)
-    output = trace.spots[OUTPUT]
-    if not spots or not (spots[-1].last_token or spots[-1].size == output.size):
+    output = trace.outputs[part]
+    if not spots or not _stands_for(spots[-1], output):
         spots.append(output)
     return _thin(spots[:-2], MOST_STAGES - 2) + spots[-2:]
 
 
+def lacks_penultimate(spots: Sequence[Spot]) -> bool:
+    """Whether more than a head lies between the last of these main stages and the output."""
+    return spots[-1].name == OUTPUT and spots[-1].origin.weights_since(spots[-2].origin) > 1
+
+
+def _stands_for(spot: Spot, output: Spot) -> bool:
+    same_size = spot.size == output.size and spot.frames == 1
+    return spot.last_token or (same_size and not output.origin.weights_since(spot.origin))
+
+
+def _is_penultimate(before: Spot | None, given: Spot) -> bool:
+    """Whether what the head is `given` differs from the stage before, as two towers' sum does."""
+    if before is None:
+        return given.origin.steps > INPUTS.steps
+    return _reduces(before, given) or given.origin.weights_since(before.origin) > 0
+
+
 def _reduces(before: Spot, after: Spot) -> bool:
-    pools = before.channels_first and after.size < before.size
+    pools = (before.channels_first and after.size < before.size) or after.frames < before.frames
     return pools or (after.is_vector and after.size != before.size)
 
 
-def _prune(calls: Iterable[Call]) -> Iterator[Call]:
+def _prune(calls: Iterable[Call], frames: bool, masked: bool) -> Iterator[Call]:
     """The calls that say something about each sample."""
     for call in calls:
-        children = list(_prune(call.children))
-        if _POSITIONS.search(call.output.name):
+        spot = call.output
+        if _POSITIONS.search(spot.name):
             continue
-        if call.output.batch_axis is None:
+        # What a residual block folds into the batch is its attention's heads or windows.
+        is_block = call.input is not None and call.input.full_shape == spot.full_shape
+        in_block = is_block and spot.frames == 1 and not call.sequential
+        children = list(_prune(call.children, frames and not in_block, masked))
+        # Under a mask, rows of vectors may be the real tokens alone, so their number varies.
+        counts = spot.frames == 1 or (frames and not (masked and len(spot.shape) == 1))
+        if spot.batch_axis is None or not counts:
             yield from children
         else:
             yield replace(call, children=children)

@@ -38,11 +38,29 @@ class Model(Protocol):
     def trace(self, inputs: Any) -> Trace:
         """Describes a forward pass on inputs like these."""
 
-    def run(self, inputs: Any, layers: Sequence[Layer]) -> dict[str, np.ndarray]:
-        """The pooled vectors of those of `layers` that ran, in one forward pass."""
+    def run(self, inputs: Any, layers: Sequence[Layer], mask: Any = None) -> dict[str, np.ndarray]:
+        """The pooled vectors of those of `layers` that ran, in one forward pass.
+
+        `mask` says which tokens are real, for inputs that do not.
+        """
+
+    def mask(self, inputs: Any) -> np.ndarray | None:
+        """Which tokens are real, (n, tokens), if the inputs say so."""
 
     def fingerprint(self) -> str:
         """A digest of the weights. It is asked for often, so it is cheap while they stay."""
+
+    def settings(self) -> Any:
+        """A cheap value that differs after most other changes of its behaviour."""
+
+    def rounding(self) -> float:
+        """The largest gap between vectors that its precision and its device explain."""
+
+    def quantised(self) -> bool:
+        """Whether it computes with 8-bit integers."""
+
+    def task(self) -> str | None:
+        """What it says that it was trained for, as Hugging Face's `problem_type` does."""
 
     def class_names(self) -> list[str] | None:
         """The model's own names for its classes."""
@@ -65,6 +83,12 @@ def adapt(model: Any) -> Model:
         "The model must be a torch.nn.Module, a Keras model, or an ONNX model or its path, not "
         f"{model!r:.60}. For any other, pass its activations as arrays to lk.Repository."
     )
+
+
+def is_network(model: Any) -> bool:
+    """Whether `adapt` takes `model`."""
+    kinds = (kind for kinds in FRAMEWORKS.values() for kind in kinds)
+    return any(_is(model, kind) for kind in kinds) or isinstance(model, Model)
 
 
 def _is(model: Any, kind: str) -> bool:

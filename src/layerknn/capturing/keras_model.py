@@ -15,11 +15,22 @@ import numpy as np
 from layerknn import checks
 from layerknn.capturing.batches import arrays_of, by_name, map_inputs, without_originals
 from layerknn.capturing.expected import Expected
+from layerknn.capturing.flow import Flow, Origin
 from layerknn.capturing.graph import Node, main_path
 from layerknn.capturing.padding import token_mask
 from layerknn.capturing.pooling import Layer, pooled
+from layerknn.capturing.rounding import ROUNDING
 from layerknn.capturing.shared import shared
-from layerknn.capturing.trace import OUTPUT, Spot, Trace, probe, role_of
+from layerknn.capturing.trace import (
+    INPUT,
+    OUTPUT,
+    Call,
+    Spot,
+    Trace,
+    parts,
+    role_of,
+    with_batch_axes,
+)
 
 # Gets the name, the layer, its arguments and its output.
 Observer = Callable[[str, Any, Any, Any], None]
@@ -33,7 +44,7 @@ class KerasModel:
 
     def __init__(self, model: Any) -> None:
         self.native = model
-        self._digest = ""
+        self._digest: tuple[Any, str] = (None, "")
         inputs = getattr(model, "input", None)
         self._takes_mapping = isinstance(inputs, dict)
         if not isinstance(inputs, dict):
@@ -41,51 +52,76 @@ class KerasModel:
         self._shapes = {name: tuple(x.shape[1:]) for name, x in inputs.items()}
 
     def trace(self, inputs: Any) -> Trace:
-        passes: list[_Tracer] = []
-
         def once(copies: Any) -> Trace:
-            tracer = _Tracer(self._mask(copies) is not None)
-            passes.append(tracer)
-            self._call(copies, tracer.see)
-            idle = [name for name in _layers(self.native) if name not in tracer.spots]
-            return Trace([], tracer.spots, idle, tracer.masked)
+            tracer = _Tracer(self._given_mask(copies) is not None)
+            result = self._call(copies, tracer.see)
+            return tracer.finish(result, list(_layers(self.native)))
 
-        trace = probe(once, inputs)
-        *nodes, last = passes[0].nodes
-        start = next((node.inputs[0] for node in nodes if node.inputs), None)
-        trace.calls = main_path(nodes, start, next(iter(last.outputs), None))
-        return trace
+        return with_batch_axes(once, inputs)
 
-    def run(self, inputs: Any, layers: Sequence[Layer]) -> dict[str, np.ndarray]:
+    def run(self, inputs: Any, layers: Sequence[Layer], mask: Any = None) -> dict[str, np.ndarray]:
         wanted = {layer.name: layer for layer in layers}
-        count, mask = len(arrays_of(inputs)[0]), self._mask(inputs)
+        count = len(arrays_of(inputs)[0])
+        mask = self._given_mask(inputs) if mask is None else mask
         found = {}
 
-        def keep(name: str, layer: Any, given: Any, output: Any) -> None:
-            nonlocal mask
-            if mask is None and _makes_mask(layer):
-                mask = keras.ops.convert_to_numpy(layer.compute_mask(given[0]))
-            if name in wanted and (tensor := _main_tensor(output)) is not None:
+        def keep(name: str, value: Any) -> None:
+            if name in wanted and (tensor := _main_tensor(value)) is not None:
                 values = keras.ops.convert_to_numpy(keras.ops.cast(tensor, "float32"))
                 found[name] = np.array(pooled(np, values, wanted[name], count, mask), order="C")
 
-        self._call(inputs, keep)
+        def see(name: str, layer: Any, given: Any, output: Any) -> None:
+            nonlocal mask
+            mask = _mask_made(layer, given) if mask is None else mask
+            keep(name + INPUT, given)
+            keep(name, output)
+
+        result = self._call(inputs, see)
+        for layer in layers:
+            if layer.part is not None:
+                keep(layer.name, parts(result, keras.ops.is_tensor).get(layer.part))
+            elif layer.name == OUTPUT:
+                keep(OUTPUT, result)
         return found
 
+    def mask(self, inputs: Any) -> np.ndarray | None:
+        masks = [self._given_mask(inputs)]
+        if masks[0] is None and any(map(_makes_mask, _layers(self.native).values())):
+            self._call(inputs, lambda _, layer, given, __: masks.append(_mask_made(layer, given)))
+        return next((mask for mask in masks if mask is not None), None)
+
     def fingerprint(self) -> str:
-        if not self._digest:
+        # Training or loading changes the head's weights too, so they say when to look at all.
+        weights = self.native.weights
+        head = [keras.ops.convert_to_numpy(weight).tobytes() for weight in weights[-2:]]
+        if head != self._digest[0]:
             digest = hashlib.sha256()
-            for weight in self.native.weights:
+            for weight in weights:
                 digest.update(keras.ops.convert_to_numpy(weight).tobytes())
-            self._digest = digest.hexdigest()
-        return self._digest
+            self._digest = (head, digest.hexdigest())
+        return self._digest[1]
+
+    def settings(self) -> Any:
+        return None
+
+    def rounding(self) -> float:
+        layers = [self.native, *_layers(self.native).values()]
+        on_cpu = all("cpu" in str(_device(weight)).lower() for weight in self.native.weights[:1])
+        least = ROUNDING["float32" if on_cpu else "accelerator"]
+        return max(least, *(ROUNDING.get(layer.compute_dtype, 0) for layer in layers))
+
+    def quantised(self) -> bool:
+        return any(layer.quantization_mode for layer in _layers(self.native).values())
+
+    def task(self) -> str | None:
+        return None
 
     def class_names(self) -> list[str] | None:
         return None
 
     def expected(self) -> Expected:
         image = next(iter(self._shapes.values()), Expected.image)
-        white = 255 if _rescales(self.native) else 1
+        white = 255 if _takes_bytes_range(self.native) else 1
         return Expected(self._shapes, True, image=image, channels_first=False, pixel_max=white)
 
     def place(self, device: str | None, threads: int | None) -> None:
@@ -98,11 +134,11 @@ class KerasModel:
         inputs = without_originals(inputs, ()) if isinstance(inputs, dict) else inputs
         return map_inputs(lambda array: checks.as_array(array, "the inputs"), inputs)
 
-    def _mask(self, inputs: Any) -> Any:
+    def _given_mask(self, inputs: Any) -> Any:
         named = self._named(inputs)
         return token_mask(named) if isinstance(named, dict) else None
 
-    def _call(self, inputs: Any, see: Observer) -> None:
+    def _call(self, inputs: Any, see: Observer) -> Any:
         given = self._named(inputs)
         arrays = arrays_of(given)
         if not self._takes_mapping and (len(arrays) == 1 or self._shapes):
@@ -126,7 +162,7 @@ class KerasModel:
                     stack.enter_context(shared(id(layer), partial(_watched, layer)))
                 if keras.backend.backend() == "torch":
                     stack.enter_context(sys.modules["torch"].no_grad())
-                see(OUTPUT, self.native, (), self.native(given, training=False))
+                return self.native(given, training=False)
         finally:
             _observer.reset(token)
 
@@ -139,22 +175,49 @@ class _Tracer:
         self.spots: dict[str, Spot] = {}
         self.nodes: list[Node] = []
         self.channels_first = False
-        # An object's id is unique only while it lives.
-        self.alive: list[Any] = []
+        self.flow = Flow()
+        # An object's id is unique only while it lives, so the tensor is kept too.
+        self.origins: dict[int, tuple[Origin, Any]] = {}
 
     def see(self, name: str, layer: Any, given: Any, output: Any) -> None:
         self.masked |= _makes_mask(layer)
+        before = self.spots[name + INPUT] = self._spot(name + INPUT, _main_tensor(given))
         if hasattr(layer, "data_format"):
             self.channels_first = layer.data_format == "channels_first"
-        tensor = _main_tensor(output)
-        shape = () if tensor is None else tuple(tensor.shape)
-        spot = self.spots[name] = Spot(name, shape, self.channels_first)
-        if name == OUTPUT or not isinstance(layer, keras.Model):
-            inputs = [x for x in keras.tree.flatten(given) if keras.ops.is_tensor(x)]
-            self.alive += [*inputs, tensor]
-            role = role_of(type(layer).__name__, (len(weight.shape) for weight in layer.weights))
-            outputs: dict[Any, Spot] = {id(tensor): spot} if shape else {}
-            self.nodes.append(Node(role, [id(x) for x in inputs], outputs))
+        tensor, kind = _main_tensor(output), type(layer).__name__
+        if isinstance(layer, keras.Model):
+            self.spots[name] = self._spot(name, tensor)
+            return
+        inputs = _tensors(given)
+        origin = self.flow.through(kind, [self._origin(x) for x in inputs])
+        activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
+        if activation != "linear":
+            origin = self.flow.through(activation, [origin])
+        self.origins.update({id(x): (origin, x) for x in _tensors(output)})
+        spot = self.spots[name] = self._spot(name, tensor)
+        role = role_of(kind, (len(weight.shape) for weight in layer.weights))
+        outputs: dict[Any, Spot] = {id(tensor): spot} if spot.full_shape else {}
+        self.nodes.append(Node(role, [id(x) for x in inputs], outputs, origin, given=before))
+
+    def finish(self, result: Any, names: Sequence[str]) -> Trace:
+        tensors = parts(result, keras.ops.is_tensor)
+        outputs = {part: self._spot(OUTPUT, _main_tensor(x)) for part, x in tensors.items()}
+        start = next((node.inputs[0] for node in self.nodes if node.inputs), None)
+
+        def path(part: str) -> list[Call]:
+            return main_path(self.nodes, start, id(tensors[part]), outputs[part].origin)
+
+        idle = [name for name in names if name not in self.spots]
+        return Trace(self.spots, outputs, path, idle, self.masked)
+
+    def _origin(self, tensor: Any) -> Origin:
+        """Functions between the layers are out of sight."""
+        return self.origins.setdefault(id(tensor), (self.flow.unknown(), tensor))[0]
+
+    def _spot(self, name: str, tensor: Any) -> Spot:
+        if tensor is None:
+            return Spot(name, ())
+        return Spot(name, tuple(tensor.shape), self.channels_first, self._origin(tensor))
 
 
 def _layers(model: Any, prefix: str = "") -> dict[str, Any]:
@@ -192,14 +255,34 @@ def _makes_mask(layer: Any) -> bool:
     return isinstance(layer, keras.layers.Masking) or bool(getattr(layer, "mask_zero", False))
 
 
+def _mask_made(layer: Any, given: Any) -> np.ndarray | None:
+    return keras.ops.convert_to_numpy(layer.compute_mask(given[0])) if _makes_mask(layer) else None
+
+
+def _device(weight: Any) -> Any:
+    return getattr(weight.value, "device", "cpu")
+
+
+def _tensors(value: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(value) if keras.ops.is_tensor(x)]
+
+
 def _main_tensor(output: Any) -> Any:
     """The entry `logits` if there is one, and else the first floating-point tensor."""
     if isinstance(output, dict):
         output = output.get("logits", list(output.values()))
-    tensors = filter(keras.ops.is_tensor, keras.tree.flatten(output))
-    return next((x for x in tensors if keras.backend.is_float_dtype(x.dtype)), None)
+    return next((x for x in _tensors(output) if keras.backend.is_float_dtype(x.dtype)), None)
 
 
-def _rescales(layer: Any) -> bool:
-    inner = getattr(layer, "layers", ())
-    return type(layer).__name__ == "Rescaling" or any(map(_rescales, inner))
+def _takes_bytes_range(model: Any) -> bool:
+    """Whether the layers before the first step are made for pixels from 0 to 255."""
+    for layer in _layers(model).values():
+        if isinstance(layer, keras.layers.Rescaling):
+            return bool(np.max(np.abs(layer.scale)) < 0.1)
+        if isinstance(layer, keras.layers.Normalization) and layer.built:
+            mean, variance = (keras.ops.convert_to_numpy(x) for x in (layer.mean, layer.variance))
+            return bool(np.max(np.abs(mean) + np.sqrt(variance)) > 10)
+        ranks = (len(weight.shape) for weight in layer.weights)
+        if not isinstance(layer, keras.Model) and max(ranks, default=0) > 1:
+            break
+    return False

@@ -96,3 +96,8 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         model.train(modes[0][1])
         for module, training in modes:
             module.training = training
+
+
+def module_of(layer: str) -> str:
+    """The name of the module that gives a layer."""
+    return layer.removesuffix(INPUT).partition("#")[0]

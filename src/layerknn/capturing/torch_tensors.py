@@ -1,7 +1,6 @@
 """The tensors that go into a torch model, and those that come out of its layers."""
 
 import inspect
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -13,7 +12,8 @@ from torch.nn.utils import rnn
 
 from layerknn.capturing.batches import LABEL_KEYS, arrays_of, map_inputs, without_originals
 from layerknn.capturing.padding import padded_right, token_mask
-from layerknn.errors import some
+from layerknn.capturing.trace import parts
+from layerknn.errors import some, warn
 
 _LENGTHS = ("lengths", "length", "lens")
 
@@ -29,16 +29,8 @@ class Arguments:
 
 def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> Arguments:
     """A batch's inputs as `model.forward` takes them, on its device and in its precision."""
-    weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
     parameters = inspect.signature(model.forward).parameters
-    if isinstance(inputs, dict):
-        inputs = without_originals(inputs, parameters)
-    inputs = map_inputs(lambda array: _tensor(array, weight), inputs)
-    by_name = (
-        inputs
-        if isinstance(inputs, dict)
-        else dict(zip(parameters, arrays_of(inputs), strict=False))
-    )
+    inputs, by_name = _tensors(model, parameters, inputs)
     mask = _mask(by_name, modules)
     if "attention_mask" in by_name and _wants_right_padding(model, mask):
         inputs = by_name = padded_right(torch, by_name, mask)
@@ -56,6 +48,24 @@ def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> 
     return Arguments(arrays_of(inputs), {}, mask)
 
 
+def mask_of(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> torch.Tensor | None:
+    """Which tokens of `inputs` are real, where they stand in the batch as it is given."""
+    return _mask(_tensors(model, inspect.signature(model.forward).parameters, inputs)[1], modules)
+
+
+def _tensors(
+    model: nn.Module, parameters: Mapping[str, inspect.Parameter], inputs: Any
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The inputs as tensors, in their own structure and by name."""
+    weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
+    if isinstance(inputs, dict):
+        inputs = without_originals(inputs, parameters)
+    inputs = map_inputs(lambda array: _tensor(array, weight), inputs)
+    if isinstance(inputs, dict):
+        return inputs, inputs
+    return inputs, dict(zip(parameters, arrays_of(inputs), strict=False))
+
+
 def _warn_of_misnamed(
     inputs: dict[str, torch.Tensor], parameters: Mapping[str, inspect.Parameter]
 ) -> None:
@@ -66,7 +76,7 @@ def _warn_of_misnamed(
     empty = [x for x, p in parameters.items() if p.default is None and x not in inputs]
     empty = [name for name in empty if name not in LABEL_KEYS]
     if left_out and empty:
-        warnings.warn(
+        warn(
             f"The model's forward has no argument for {some(left_out)}, and gets nothing for "
             f"{some(empty)}. Rename the batch's keys if the model needs them, or else remove them.",
             stacklevel=2,
@@ -78,7 +88,8 @@ def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:
         array = torch.from_numpy(np.array(array, order="C"))
     # The copy keeps the user's data from a model that works in place.
     dtype = weight.dtype if array.is_floating_point() else None
-    return array.detach().to(weight.device, dtype, copy=True)
+    # The hooks that fetch offloaded weights also move the inputs.
+    return array.detach().to("cpu" if weight.is_meta else weight.device, dtype, copy=True)
 
 
 def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> torch.Tensor | None:
@@ -103,6 +114,12 @@ def _wants_right_padding(model: nn.Module, mask: torch.Tensor | None) -> bool:
     # XLNet reads the last column, and its positions are relative.
     counts_from_left = getattr(config, "model_type", "xlnet") != "xlnet"
     return counts_from_left and mask is not None and not mask[:, 0].all()
+
+
+def output_tensors(result: Any) -> dict[str, Any]:
+    """Each tensor that a model returns, by name. One that holds no real numbers is None."""
+    found = parts(result, lambda value: isinstance(value, torch.Tensor | rnn.PackedSequence))
+    return {name: main_tensor(value, None)[0] for name, value in found.items()}
 
 
 def with_shape(result: Any, shape: tuple[int, ...]) -> Any:
@@ -130,13 +147,14 @@ def main_tensor(value: Any, mask: torch.Tensor | None) -> tuple[torch.Tensor | N
     """The tensor that stands for a layer's result, and the mask of its tokens.
 
     That is the `logits` entry if there is one, and else the first floating-point tensor. Packed
-    and nested tensors are padded, and bring their own mask.
+    and nested tensors are padded, and bring their own mask. Quantised ones are dequantised.
     """
     if isinstance(value, rnn.PackedSequence):
         value, mask = _padded(rnn.unpack_sequence(value), mask)
     elif isinstance(value, torch.Tensor) and value.is_nested:
         value, mask = _padded(list(value.unbind()), mask)
     if isinstance(value, torch.Tensor):
+        value = value.dequantize() if value.is_quantized else value
         if not value.is_floating_point():
             return None, None
         return value, None if mask is None else mask.to(value.device)

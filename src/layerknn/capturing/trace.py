@@ -1,12 +1,13 @@
 """What a framework tells about a model: the calls of one forward pass, and their tensors."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
 from math import prod
 from typing import Any, Literal
 
 from layerknn.capturing.batches import repeat_first
+from layerknn.capturing.flow import Origin
 
 INPUT = ":input"
 OUTPUT = ":output"
@@ -22,13 +23,17 @@ class Spot:
         channels_first: Whether channels come before the positions or after them.
         last_token: Whether it is a sequence of which the model uses the last token only.
         batch_axis: The axis that has one entry per sample, if there is one.
+        frames: The entries that each sample has there, as when a video's frames are folded into
+            the batch. `shape` is then one frame's.
     """
 
     name: str
     full_shape: tuple[int, ...]
     channels_first: bool = False
+    origin: Origin = field(default_factory=Origin)
     last_token: bool = False
     batch_axis: int | None = None
+    frames: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,8 +54,8 @@ class Spot:
 # A step computes new features or pools them. A finish, such as an activation or a normalisation,
 # completes the step before it. A relay, such as dropout or a reshape, passes values on.
 Role = Literal["step", "finish", "relay"]
-_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU")
-_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose")
+_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU|^Embedding(Bag)?$")
+_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose|Quantize$")
 
 
 def role_of(kind: str, ranks: Iterable[int]) -> Role:
@@ -99,35 +104,63 @@ class Trace:
     """One forward pass.
 
     Attributes:
-        calls: The outermost calls that the default layers are chosen from.
-        spots: Every tensor by name, in execution order. `OUTPUT` is the model's own.
+        spots: Every layer's tensor by name, in execution order.
+        outputs: What the model returns, by the names that `parts` gives.
+        path: For one of those names, the outermost calls that lead to it. The default layers are
+            chosen from them.
         idle: The names of layers that were not called.
         masked: Whether the inputs say which tokens are padding.
     """
 
-    calls: list[Call]
     spots: dict[str, Spot]
+    outputs: dict[str, Spot]
+    path: Callable[[str], list[Call]]
     idle: Sequence[str] = ()
     masked: bool = False
 
 
-def probe(run: Callable[[Any], Trace], inputs: Any) -> Trace:
+def parts(result: Any, is_tensor: Callable[[Any], bool], name: str = "") -> dict[str, Any]:
+    """The tensors in a model's result by key or position, which are joined by dots if nested."""
+    if is_tensor(result):
+        return {name: result}
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(result, Mapping):
+        items = result.items()
+    elif isinstance(result, tuple | list):
+        items = zip(getattr(result, "_fields", range(len(result))), result, strict=True)
+    elif is_dataclass(result):
+        items = vars(result).items()
+    elif hasattr(result, "logits"):
+        items = [("logits", result.logits)]
+    found: dict[str, Any] = {}
+    for key, item in items:
+        found |= parts(item, is_tensor, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def with_batch_axes(run: Callable[[Any], Trace], inputs: Any) -> Trace:
     """Traces a few copies of one sample, and finds each tensor's batch axis.
 
     That is the axis whose length follows the number of copies. A second pass settles any doubt.
     """
     size, other_size = PROBE_SIZES
     trace = run(repeat_first(inputs, size))
-    spots = [spot for spot in trace.spots.values() if spot.full_shape]
+    spots = [spot for spot in (*trace.spots.values(), *trace.outputs.values()) if spot.full_shape]
     if all(list(_axes(spot, size)) == [0] for spot in spots):
         for spot in spots:
             spot.batch_axis = 0
         return trace
-    others = run(repeat_first(inputs, other_size)).spots
-    for spot in spots:
-        if spot.name in others:
-            axes = set(_axes(spot, size)) & set(_axes(others[spot.name], other_size))
-            spot.batch_axis = axes.pop() if len(axes) == 1 else None
+    second = run(repeat_first(inputs, other_size))
+    for ours, theirs in ((trace.spots, second.spots), (trace.outputs, second.outputs)):
+        for name in ours.keys() & theirs.keys():
+            spot, other = ours[name], theirs[name]
+            axes = set(_axes(spot, size)) & set(_axes(other, other_size))
+            if len(axes) == 1:
+                spot.batch_axis = axes.pop()
+            elif not axes and ours is trace.spots and len(spot.full_shape) > 1:
+                frames, rest = spot.full_shape[0] // size, spot.full_shape[1:]
+                if frames > 1 and other.full_shape == (frames * other_size, *rest):
+                    spot.batch_axis, spot.frames = 0, frames
     return trace
 
 

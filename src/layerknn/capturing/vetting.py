@@ -1,23 +1,45 @@
 """Checks what capture has guessed about a model against the labelled data of a build."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
-from layerknn.capturing.batches import Batch
+from layerknn import checks
+from layerknn.capturing import agreement, kinds, passes, scores
+from layerknn.capturing.batches import Batch, arrays_of
 from layerknn.capturing.capturer import Capturer
 from layerknn.capturing.data import Data
 from layerknn.capturing.frameworks import Model
-from layerknn.errors import ArgumentError
+from layerknn.capturing.planning import Planner
+from layerknn.capturing.recipe import Recipe
+from layerknn.capturing.sampling import MOST_BYTES, Sample
+from layerknn.capturing.trace import OUTPUT
+from layerknn.errors import ArgumentError, Option, warn
+
+# Reading ahead stops once it has this many rows, and no class has more than this share of them.
+ENOUGH_ROWS, MOST_OF_ONE_CLASS = 256, 0.75
+FURTHEST_ROW = 100_000
+# By this much in balanced accuracy must an output beat one that is likelier by its name and shape.
+MARGIN = 0.1
 
 
 class Vetting:
-    """Call `start`, pass the batches through `watch`, and call `finish` after the last."""
+    """Call `start`, pass the batches through `watch`, and call `finish` after the last.
 
-    def __init__(self, capturer: Capturer) -> None:
-        self.capturer = capturer
+    Attributes:
+        capturer: It is checked, and its recipe has the digest of the weights and the probe.
+    """
+
+    capturer: Capturer
+
+    def __init__(self, planner: Planner, names: Sequence[str] | None, unseen: bool) -> None:
+        self._planner, self._unseen = planner, unseen
+        self._indices = {name: index for index, name in enumerate(names or ())}
+        self._part = planner.candidates[0]
+        self._sample = Sample()
 
     @classmethod
     def start(
@@ -32,20 +54,196 @@ class Vetting:
         class_names: Any = None,
         unseen: bool = False,
     ) -> tuple[Self, Iterator[Batch]]:
-        """Plans the capture. `batches` is `data` being read; go on with the ones returned."""
+        """Plans the capture. `batches` is `data` being read; go on with the ones returned.
+
+        `unseen` says that the model was not trained on the data, and so may be less accurate.
+        """
         first = next(batches)
-        capturer = Capturer.plan(model, first, layers, pool, output).signed()
-        scores = capturer.recipe.output
-        if scores.width != np.prod(scores.shape):
-            raise ArgumentError(
-                f"The model returns an array of shape {scores.shape} per sample, not one score "
-                "per class. Pass the classifier with its head."
-            )
-        return cls(capturer), chain([first], batches)
+        batches = chain([first], batches)
+        names = model.class_names() if class_names is None else checks.class_names(class_names)
+        planner = Planner(model, first.inputs, layers, pool, output, len(names) if names else None)
+        vetting = cls(planner, names, unseen)
+        return vetting, vetting.begin(data, first, batches)
+
+    def begin(self, data: Data, first: Batch, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The part of `start` that needs the trace. Gives all of `batches` again."""
+        planner = self._planner
+        best = planner.trace.outputs[self._part]
+        is_features = scores.looks_like_features(self._part, best)
+        kinds.check_model(planner.model.task(), best, is_features)
+        rivals = scores.rivals(planner.trace, planner.candidates)
+        if rivals or is_features or (best.origin.ending == "sigmoid" and best.size > 1):
+            batches = self._read_ahead(data, batches)
+            self._choose([self._part, *rivals])
+        self._settle(first)
+        return batches
 
     def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches."""
-        return iter(batches)
+        """The same batches, of which a sample is kept for `finish`."""
+        self._sample = Sample()
+        for batch in batches:
+            kinds.check_labels(batch.labels, self.capturer.recipe.output.width)
+            self._sample.add(batch.inputs, self._labels(batch))
+            yield batch
 
     def finish(self) -> None:
-        """Ends the checks."""
+        """Warns if the model fails on the data. Refuses if another output was the right one."""
+        planner, recipe, part = self._planner, self.capturer.recipe, self._part
+        others = [name for name in planner.outputs if name != part]
+        labels, values = self._scores(recipe, others)
+        self._sample = Sample()
+        if not len(labels):
+            return
+        kinds.check_scores(planner.trace.outputs[part], values[part])
+        said = {name: agreement.predictions_of(array) for name, array in values.items()}
+        merit = {name: agreement.balanced(labels, said[name]) for name in said}
+        best = max(merit, key=merit.__getitem__)
+        least = agreement.least_agreement(max(values[best].shape[1], 2), self._unseen)
+        found: list[object] = []
+        if merit[best] >= max(least, merit[part] + 2 * MARGIN) and len(labels) >= 32:
+            found = [
+                f" Its output {scores.listed(planner.trace, [best])} predicts "
+                f"{np.mean(said[best] == labels):.0%} of the labels. If that one holds the class "
+                "scores, build with ",
+                Option("output", best),
+                ".",
+            ]
+            if len(planner.candidates) > 1:
+                raise ArgumentError(
+                    f"The model's output {scores.listed(planner.trace, [part])} was taken for its "
+                    f"class scores, but predicts only {np.mean(said[part] == labels):.0%} of the "
+                    "labels.",
+                    *found,
+                )
+        else:
+            self._refuse_if_headless(labels, values[part])
+            if others:
+                found = [
+                    f" Its other outputs do no better: {scores.listed(planner.trace, others)}."
+                ]
+            if recipe.classes >= 2 * (labels.max() + 1):
+                found.append(
+                    f" It has {recipe.classes} outputs, and the labels go up to {labels.max()}: "
+                    "it may have no classification head, or one for other classes."
+                )
+        agreement.warn_if_failing(labels, said[part], recipe.classes, self._unseen, *found)
+
+    def _read_ahead(self, data: Data, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Samples the data until it has shown several classes. Gives all of its batches again."""
+        held: list[Batch] | None = []
+        counts: Counter[int] = Counter()
+        size = 0
+        for batch in batches:
+            kinds.check_labels(batch.labels, width=2)
+            labels = self._labels(batch)
+            self._sample.add(batch.inputs, labels)
+            counts.update(labels.tolist())
+            size += sum(array.nbytes for array in arrays_of(batch.inputs))
+            held = None if held is None or (size > MOST_BYTES and data.repeatable) else held
+            if held is not None:
+                held.append(batch)
+            rows = counts.total()
+            mixed = rows >= ENOUGH_ROWS and max(counts.values()) <= MOST_OF_ONE_CLASS * rows
+            if (
+                mixed
+                or rows >= FURTHEST_ROW
+                or batch.labels is None
+                or (held and size > MOST_BYTES)
+            ):
+                break
+        return iter(data) if held is None else chain(held, batches)
+
+    def _choose(self, parts: list[str]) -> None:
+        """Takes the output that classifies the sample. Where none does, names and shapes decide."""
+        planner = self._planner
+        labels, values = self._scores(planner.recipe(parts[0], frames=False), parts[1:])
+        if not len(labels):
+            return
+        classes = {name: max(values[name].shape[1], 2) for name in parts}
+        parts = [name for name in parts if classes[name] > labels.max()] or parts
+        said = {name: agreement.predictions_of(values[name]) for name in parts}
+        merit = {name: agreement.balanced(labels, said[name]) for name in parts}
+        seen = len(np.unique(labels))
+        if max(merit.values()) >= agreement.least_agreement(max(seen, 2), unseen=True):
+            good = [name for name in parts if merit[name] >= max(merit.values()) - MARGIN]
+        else:
+            good = parts
+        good = [name for name in good if classes[name] == labels.max() + 1] or good
+        self._part = good[0]
+        rivals = [name for name in good[1:] if (said[name] != said[good[0]]).any()]
+        planner.warn_of_rivals(good[0], rivals, "the labels fit as well to")
+        if seen > 1:
+            kinds.check_scores(planner.trace.outputs[self._part], values[self._part])
+            self._refuse_if_headless(labels, values[self._part])
+
+    def _settle(self, first: Batch) -> None:
+        """Checks the layers and their pooling, and signs the recipe."""
+        planner, part = self._planner, self._part
+        model, inputs = planner.model, first.inputs
+        kinds.check_labels(first.labels, planner.trace.outputs[part].size)
+        if len(first) < 2:  # It takes two samples to see whether one affects the other.
+            probed = Capturer(model, planner.recipe(part)).probed(inputs, short=False).recipe
+            inputs = probed.probe.inputs() if probed.probe else inputs
+        recipe, repeatable = planner.checked(part, inputs, may_run_singly=True)
+        self.capturer = Capturer(model, recipe).signed()
+        if repeatable:
+            self.capturer = self.capturer.probed(first.inputs)
+            if not self.capturer.recipe.probe:
+                warn(
+                    "The model does not run on made-up inputs, so the run will know it by its "
+                    "weights alone, and cannot notice a switch such as that of an adapter."
+                )
+        planner.warn_of_few_layers(part)
+
+    def _scores(
+        self, recipe: Recipe, others: list[str]
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The sample's labels, and the values of the recipe's output and of `others`.
+
+        It stops early where there is no other output, and the model is clearly right often enough.
+        """
+        more = {name: self._planner.other_output(name) for name in others}
+        names = {self._part: OUTPUT} | {name: layer.name for name, layer in more.items()}
+        least = agreement.least_agreement(recipe.classes, self._unseen)
+        labels, found, right, rows = [], [], 0, 0
+        for inputs, known in self._sample.batches():
+            vectors = passes.vectors(self._planner.model, recipe, inputs, list(more.values()))
+            labels.append(known)
+            found.append({name: vectors[layer] for name, layer in names.items()})
+            right += np.sum(agreement.predictions_of(vectors[OUTPUT]) == known)
+            rows += len(known)
+            # That is two standard errors at least.
+            if rows >= (ENOUGH_ROWS if others else 32) and right / rows - rows**-0.5 > least:
+                break
+        if not labels:
+            return np.empty(0, np.int64), {}
+        return np.concatenate(labels), {x: np.concatenate([f[x] for f in found]) for x in names}
+
+    def _refuse_if_headless(self, labels: np.ndarray, values: np.ndarray) -> None:
+        spot, width, classes = (
+            self._planner.trace.outputs[self._part],
+            values.shape[1],
+            labels.max() + 1,
+        )
+        if scores.looks_like_features(self._part, spot) and width > max(classes, 2):
+            share = np.mean(values.argmax(1) == labels)
+            if share < agreement.least_agreement(
+                max(classes, 2), self._unseen and width < 2 * classes
+            ):
+                raise kinds.headless(width, labels, share)
+
+    def _labels(self, batch: Batch) -> np.ndarray:
+        """Class indices, and −1 for whatever is none. The build itself refuses bad labels."""
+        labels = checks.as_array([] if batch.labels is None else batch.labels, "the labels")
+        if labels.ndim == 2 and labels.shape[1] and labels.dtype.kind in "biuf":
+            labels = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
+        if labels.shape != (len(batch),):
+            return np.full(len(batch), -1)
+        if labels.dtype.kind not in "biuf":
+            labels = np.array(
+                [
+                    x if isinstance(x, int) else self._indices.get(str(x), -1)
+                    for x in labels.tolist()
+                ]
+            )
+        return np.where((labels >= 0) & (labels < checks.MAX_CLASSES), labels, -1).astype(np.int64)
