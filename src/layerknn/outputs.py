@@ -83,6 +83,11 @@ def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
             "The outputs must be logits or probabilities of shape (samples, classes), not "
             f"{array.dtype} of shape {array.shape}. Pass the `outputs` of what capture returns."
         )
+    if array.shape[1] > checks.MAX_CLASSES:
+        raise ArgumentError(
+            f"The outputs have {array.shape[1]:,} classes, and the limit is "
+            f"{checks.MAX_CLASSES:,}. Pass one score per class."
+        )
     if len(array) != count:
         raise ArgumentError(
             f"The table has {count} samples but the outputs have {len(array)} rows. "

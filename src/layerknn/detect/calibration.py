@@ -1,7 +1,7 @@
 """Turns rated calibration data into the rules behind `accepted` and `prediction_set`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,17 +9,19 @@ import numpy as np
 from scipy import special
 
 from layerknn.detect import curve, shortfalls
-from layerknn.detect.binomial import Tally
 from layerknn.detect.budget import NOTHING, Budget, Scores, parts
 from layerknn.detect.conformal import Coverage
 from layerknn.detect.curve import ReviewCurve
+from layerknn.detect.drift import DriftReference
 from layerknn.detect.forecast import Forecast, Ladder, samples_needed
 from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names
+from layerknn.detect.ood import Novelty
 from layerknn.detect.proof import Proof
 from layerknn.detect.rating import Rating
+from layerknn.errors import warn
 from layerknn.observation import Observation
+from layerknn.table import NeighborTable
 
-Warnings = list[list[object]]
 _SIZES = np.unique(np.geomspace(1, 10**7, 200).astype(int))
 # The error count that nine samples in ten stay under lies this many deviations above the mean.
 _LIKELY = 1.28
@@ -42,48 +44,55 @@ class Sample:
     prediction: np.ndarray
     confidence: np.ndarray
     error_probability: np.ndarray
+    ood_score: np.ndarray
 
     @classmethod
     def of(
         cls,
         blocks: Iterable[tuple[Observation, Rating]],
-        asked: Guarantees,
+        each: Sequence[Guarantees],
         unanswered: np.ndarray | None = None,
-    ) -> Self:
+    ) -> list[Self]:
+        """One for `each` set of guarantees, from a single pass over the inputs."""
         scores, columns = [], []
         for seen, rating in blocks:
-            scores.append(rating.scores(asked))
-            own = rating.set_scores()[np.arange(len(seen)), seen.truth.clip(0)]
-            said = seen.outputs
-            columns.append(
-                (seen.truth, own, said.prediction, said.confidence, rating.error_probability)
-            )
+            said, truth = seen.outputs, seen.truth
+            own = rating.set_scores()[np.arange(len(seen)), truth.clip(0)]
+            found = said.prediction, said.confidence, rating.error_probability, rating.ood_score
+            columns.append((truth, own, *found))
+            scores.append([rating.scores(asked) for asked in each])
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
         if unanswered is not None:
             truth = np.where(unanswered, UNANSWERED, truth)
-        return cls(asked, said.classes, Scores.joined(scores), truth, *rest)
+        joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
+        return [cls(asked, said.classes, x, truth, *rest) for asked, x in joined]
 
-    def budget(self, forecast: Forecast, names: Names) -> tuple[Budget, ReviewCurve, Warnings]:
+    def budget(self, forecast: Forecast, names: Names) -> tuple[Budget, ReviewCurve]:
         asked, level = self.asked, 1 - self.asked.confidence_level
         proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
-        budget, softmax = proof.budget, self._softmax()
+        for message in shortfalls.messages(proof.shortfalls, asked, names):
+            warn(*message, stacklevel=5)
+        budget = proof.budget
+        softmax = curve.softmax_tally(self.confidence, self.prediction != self.truth)
         if asked.max_risk is not None:
             share = curve.softmax_review_share(softmax, asked.max_risk, level)
             budget = replace(budget, softmax_review_share=share)
-        others = ReviewCurve.measured(forecast, self.scores, self.truth, softmax, level)
-        return budget, others, shortfalls.messages(proof.shortfalls, asked, names)
+        return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, level)
 
-    def coverage(self, names: Names) -> tuple[Coverage, Warnings]:
+    def coverage(self, names: Names) -> Coverage:
         assert self.asked.coverage is not None
         scores, truth, asked = self.set_scores, self.truth, self.asked
         if asked.coverage_by_class:
-            rule, said = Coverage.of_each_class(scores, truth, asked, self.classes, names)
+            rule, message = Coverage.of_each_class(scores, truth, asked, self.classes, names)
         else:
-            rule, said = Coverage.overall(scores, truth, self.asked.coverage)
-        return rule, [said] if said else []
+            rule, message = Coverage.overall(scores, truth, self.asked.coverage)
+        if message:
+            warn(*message, stacklevel=5)
+        return rule
 
-    def _softmax(self) -> Tally:
-        return curve.softmax_tally(self.confidence, self.prediction != self.truth)
+    def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
+        signs = self.prediction, self.error_probability, ood.p_value(self.ood_score)
+        return DriftReference.of(table, *signs, self.classes)
 
 
 def unproven(

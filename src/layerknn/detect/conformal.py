@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn import stored
+from layerknn import checks, stored
 from layerknn.detect.binomial import kept_below
 from layerknn.detect.forecast import samples_needed
 from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names, named
@@ -23,11 +23,13 @@ class Coverage:
     Attributes:
         threshold: One for all classes, or one for each.
         missing: About how many more calibration samples it takes for no class to be in every set.
+        absent: Classes that are in every set, since the calibration data was drawn without them.
     """
 
     coverage: float
     threshold: float | tuple[float, ...]
     missing: int = 0
+    absent: tuple[int, ...] = ()
 
     @property
     def by_class(self) -> bool:
@@ -98,8 +100,13 @@ class Coverage:
         shape = (classes,) if asked.coverage_by_class else ()
         values = stored.numbers(content["threshold"], *shape, least=0, most=1).tolist()
         missing = int(stored.numbers(content.get("missing", 0), least=0, most=1e18))
-        return cls(asked.coverage or 0, tuple(values) if shape else values, missing)
+        absent = tuple(
+            checks.whole_number(x, "a class", 0, classes - 1) for x in content.get("absent", ())
+        )
+        return cls(asked.coverage or 0, tuple(values) if shape else values, missing, absent)
 
     def sets(self, scores: np.ndarray) -> np.ndarray:
         """Which classes are in each input's set, from every class's score, (n, classes)."""
-        return scores <= self.threshold
+        sets = scores <= self.threshold
+        sets[:, list(self.absent)] = True
+        return sets

@@ -1,15 +1,17 @@
 """The public detector, which takes tables and arrays."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from layerknn import checks
 from layerknn.detect import summary
 from layerknn.detect.assessment import Assessment
-from layerknn.detect.guarantees import ClassBudgets
+from layerknn.detect.guarantees import ClassBudgets, Guarantees
 from layerknn.detect.judge import Judge
 from layerknn.observation import Observation
-from layerknn.table import NeighborTable
+from layerknn.table import NeighborTable, class_names_of, origin_of
 
 
 class Detector:
@@ -114,7 +116,7 @@ class Detector:
             "class_miss": class_miss,
             "coverage_by_class": coverage_by_class,
         }
-        return type(self)(self._judge.amended(seen, given))
+        return type(self)(_amended(self._judge, seen, given))
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
@@ -148,6 +150,27 @@ class Detector:
             facts[-1] += f" (softmax: {budget.softmax_review_share:.1%})"
         more = "".join(f", {fact}" for fact in facts)
         return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
+
+
+def _amended(judge: Judge, seen: Observation, given: Mapping[str, Any]) -> Judge:
+    """Calibrated for a user's arguments, keeping what they leave out and is still valid.
+
+    Overall coverage stands alone. All other guarantees hold together, and so are proved together.
+    """
+    same = origin_of(seen.table) == judge.origin
+    earlier = judge.asked if same else Guarantees(answer=judge.asked.answer)
+    asked = earlier.amended(given, judge.classes, class_names_of(seen.table) or judge.class_names)
+    named = {name for name, value in given.items() if value is not None} - {"confidence_level"}
+    if not named:
+        Guarantees().require_any()
+    if earlier.budgeted and not asked.coverage_by_class and named == {"coverage"}:
+        new = judge.calibrated(seen, Guarantees(coverage=asked.coverage))
+        return replace(new, asked=replace(earlier, coverage=asked.coverage), budget=judge.budget)
+    same_sets = not earlier.coverage_by_class and not named & {"coverage", "coverage_by_class"}
+    if earlier.coverage is not None and asked.budgeted and same_sets:
+        new = judge.calibrated(seen, replace(asked, coverage=None))
+        return replace(new, asked=asked, coverage=judge.coverage)
+    return judge.calibrated(seen, asked)
 
 
 def judge_of(detector: Detector) -> Judge:

@@ -10,31 +10,31 @@ import numpy as np
 
 from layerknn import checks, outputs, stored
 from layerknn import table as tables
-from layerknn.detect import assessment, calibration, leaks, saving
+from layerknn.detect import absence, assessment, calibration, leaks, saving
 from layerknn.detect.assessment import Assessment, Background
-from layerknn.detect.budget import Budget, Scores
+from layerknn.detect.budget import Budget
 from layerknn.detect.calibration import Sample
 from layerknn.detect.conformal import Coverage
 from layerknn.detect.curve import ReviewCurve
 from layerknn.detect.drift import DriftReference
 from layerknn.detect.forecast import Forecast
 from layerknn.detect.guarantees import ANSWERS, Guarantees
+from layerknn.detect.leaks import Sketch
 from layerknn.detect.ood import Novelty
 from layerknn.detect.paper import PaperModel
 from layerknn.detect.probabilities import Probabilities
 from layerknn.detect.rating import Rating
 from layerknn.detect.rating import error_probability as error_probability
-from layerknn.detect.saving import METHODS as METHODS
+from layerknn.detect.saving import METHODS
 from layerknn.detect.weighing import EvidenceModel
 from layerknn.errors import ArgumentError, Either, some, warn
 from layerknn.observation import Observation
 from layerknn.run import RunFolder
-from layerknn.table import Origin, checked, origin_of, with_evidence
+from layerknn.table import Origin, checked, class_names_of, origin_of, with_evidence
 
 LEAST_SAMPLES = 10
 # Shares that are worked on at once.
 _BLOCK = 2**21
-_OF_SETS = {"coverage", "coverage_by_class"}
 _NO_VERDICTS = Either(
     "`accepted` and `prediction_set` are None", "assess gives no verdicts or sets"
 )
@@ -47,7 +47,6 @@ class Judge:
     Attributes:
         cautious: Whether it has the three rules of `Rating`, which format 1 lacks.
         forecasts: One for each of `ANSWERS`.
-        fitted_on: The `leaks.sketch` of the fitting data.
         fitted_samples, calibrated_samples: 0 where there were none, or the file does not say.
         asked: The guarantees that it was last calibrated for.
         class_names: Those of the repository that it was fitted on, if that had any.
@@ -64,7 +63,7 @@ class Judge:
     ood: Novelty
     cautious: bool = True
     forecasts: Mapping[str, Forecast]
-    fitted_on: tuple[int, ...]
+    fitted_on: Sketch
     fitted_samples: int
     calibrated_samples: int = 0
     asked: Guarantees = field(default_factory=Guarantees)
@@ -74,39 +73,42 @@ class Judge:
     drift: DriftReference | None = None
 
     @classmethod
-    def fit(cls, seen: Observation, method: str, usual: np.ndarray | None = None) -> Self:
-        """`usual` marks the inputs that were drawn at random, if others were picked as hard."""
+    def fit(
+        cls, seen: Observation, method: str, usual: np.ndarray | None = None, vetted: bool = False
+    ) -> Self:
+        """Without guarantees.
+
+        Args:
+            usual: Marks the inputs that were drawn at random, if others were picked as hard.
+            vetted: Whether the caller has already warned of data that is not held out.
+        """
         checks.choice(method, "method", METHODS)
         if len(seen) < LEAST_SAMPLES:
             raise ArgumentError(
                 f"Fitting needs at least {LEAST_SAMPLES} held-out samples, and does well from "
                 f"about 500. There are {len(seen)}."
             )
-        leaks.warn_if_training_data(seen.table)
         random = seen if usual is None or usual.sum() < LEAST_SAMPLES else seen[usual]
+        if not vetted:
+            leaks.warn_if_training_data(seen.table)
+            absence.warn_of(absence.absent(seen), len(seen), class_names_of(seen.table), False)
         judge = cls(
             method=method,
             layers=tuple(seen.table.layers),
             k=seen.table.k,
             output_kind=seen.outputs.kind,
             classes=seen.outputs.classes,
-            class_names=_names(seen),
+            class_names=class_names_of(seen.table),
             origin=origin_of(seen.table),
             model=METHODS[method].fit(seen),
             ood=Novelty.fit(random),
             forecasts={},
-            fitted_on=leaks.sketch(seen.table),
+            fitted_on=Sketch.of(seen.table),
             fitted_samples=len(seen),
         )
-        scores: dict[str, list[Any]] = {answer: [] for answer in ANSWERS}
-        errors = []
-        for _, rating in judge.rated(random):
-            errors.append(rating.error_probability)
-            for answer, found in scores.items():
-                found.append(rating.scores(Guarantees(answer=answer)))
-        forecasts = {answer: Forecast.of(Scores.joined(found)) for answer, found in scores.items()}
-        drift = judge.drift_reference(random, np.concatenate(errors))
-        return replace(judge, forecasts=forecasts, drift=drift)
+        samples = Sample.of(judge.rated(random), [Guarantees(answer=x) for x in ANSWERS])
+        forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
+        return replace(judge, forecasts=forecasts, drift=samples[0].drift(random.table, judge.ood))
 
     @property
     def forecast(self) -> Forecast:
@@ -151,50 +153,36 @@ class Judge:
         return seen
 
     def calibrated(
-        self, seen: Observation, asked: Guarantees, unanswered: np.ndarray | None = None
+        self,
+        seen: Observation,
+        asked: Guarantees,
+        unanswered: np.ndarray | None = None,
+        vetted: bool = False,
     ) -> Self:
         """With rules that keep `asked`. It warns of those that `seen` does not prove.
 
-        `unanswered` marks inputs that nobody labelled. They count as whatever is worst.
+        Args:
+            unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
+            vetted: As for `fit`.
         """
         asked.require_any()
         if not len(seen):
             raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
-        leaks.warn_if_training_data(seen.table)
-        leaks.warn_if_fitted_on(seen.table, self.fitted_on)
-        new, names = replace(self, asked=asked, budget=None, coverage=None), self.class_names
+        if not vetted:
+            leaks.warn_if_training_data(seen.table)
+            leaks.warn_if_fitted_on(seen.table, self.fitted_on)
+        new, absent = replace(self, asked=asked, budget=None, coverage=None), absence.absent(seen)
         if (origin := origin_of(seen.table)) != self.origin:
             new = replace(new, origin=origin, ood=self.ood.referred_to(seen), curve=None)
-        sample, said = Sample.of(new.rated(seen), asked, unanswered), []
+        names = class_names_of(seen.table) or self.class_names
+        absence.warn_of(absent, len(seen), names, sets=asked.coverage is not None)
+        [sample] = Sample.of(new.rated(seen), [asked], unanswered)
         if asked.budgeted:
-            budget, curve, said = sample.budget(new.forecast, names)
+            budget, curve = sample.budget(new.forecast, names)
             new = replace(new, budget=budget, curve=curve)
         if asked.coverage is not None:
-            sets, more = sample.coverage(names)
-            new, said = replace(new, coverage=sets), said + more
-        for parts in said:
-            warn(*parts, stacklevel=4)
-        drift = new.drift_reference(seen, sample.error_probability)
-        return replace(new, calibrated_samples=len(seen), drift=drift)
-
-    def amended(self, seen: Observation, given: Mapping[str, Any]) -> Self:
-        """Calibrated for a user's arguments, keeping what they leave out and is still valid.
-
-        Budgets and coverage by class hold together, so they are proved together again.
-        """
-        same = origin_of(seen.table) == self.origin
-        earlier = self.asked if same else Guarantees(answer=self.asked.answer)
-        asked = earlier.amended(given, self.classes, self.class_names)
-        named = {name for name, value in given.items() if value is not None} - {"confidence_level"}
-        if not named:
-            Guarantees().require_any()
-        if not asked.coverage_by_class and same and self.budget and named == {"coverage"}:
-            new = self.calibrated(seen, Guarantees(coverage=asked.coverage))
-            return replace(new, asked=replace(earlier, coverage=asked.coverage), budget=self.budget)
-        if not earlier.coverage_by_class and asked.budgeted and not named & _OF_SETS:
-            new = self.calibrated(seen, replace(asked, coverage=None))
-            return replace(new, asked=asked, coverage=self.coverage if same else None)
-        return self.calibrated(seen, asked)
+            new = replace(new, coverage=replace(sample.coverage(names), absent=absent))
+        return replace(new, calibrated_samples=len(seen), drift=sample.drift(seen.table, new.ood))
 
     def waiting(self, asked: Guarantees) -> Self:
         """Remembers `asked`, and keeps it without data by accepting nothing."""
@@ -219,19 +207,15 @@ class Judge:
             budget, sets = None, None
         parts = []
         for block, rating in self.rated(seen):
-            said, scores, ood_score = (
-                block.outputs,
-                rating.scores(self.asked),
-                self.ood.score(block),
-            )
+            said, scores = block.outputs, rating.scores(self.asked)
             part = Assessment(
                 ids=block.ids,
                 prediction=said.prediction,
                 confidence=said.confidence,
                 error_probability=rating.error_probability,
                 second_opinion=rating.second_opinion,
-                ood_score=ood_score,
-                ood_p_value=self.ood.p_value(ood_score),
+                ood_score=rating.ood_score,
+                ood_p_value=self.ood.p_value(rating.ood_score),
                 answer=scores.answer,
                 accepted=None if budget is None else budget.accepts(scores),
                 prediction_set=None if sets is None else sets.sets(rating.set_scores()),
@@ -249,27 +233,14 @@ class Judge:
     def load(cls, path: Path) -> Self:
         return stored.read(path, lambda content: cls(**saving.from_json(content)))
 
-    def calibrate(self, seen: Observation, max_risk: Any, level: Any, coverage: Any) -> Self:
-        given = {"max_risk": max_risk, "confidence_level": level, "coverage": coverage}
-        return self.amended(seen, given)
-
     def rated(self, seen: Observation) -> Iterator[tuple[Observation, Rating]]:
-        for block in self._blocks(seen):
-            far = self.ood.far(block) if self.cautious else None
-            yield block, Rating(self.model.all_shares(block), block.outputs.prediction, far)
-
-    def _blocks(self, seen: Observation) -> Iterator[Observation]:
-        """At least one, and each small enough for arrays over all classes."""
+        """At least one block, and each small enough for arrays over all classes."""
         step = max(1, _BLOCK // self.classes)
-        if len(seen) <= step:
-            return iter([seen])
-        return (seen[first : first + step] for first in range(0, len(seen), step))
-
-    def drift_reference(self, seen: Observation, errors: np.ndarray) -> DriftReference:
-        found = [(x.outputs.prediction, self.ood.score(x)) for x in self._blocks(seen)]
-        prediction, scores = map(np.concatenate, zip(*found, strict=True))
-        p_values = self.ood.p_value(scores)
-        return DriftReference.of(seen.table, prediction, errors, p_values, self.classes)
+        for first in range(0, max(len(seen), 1), step):
+            block = seen if len(seen) <= step else seen[first : first + step]
+            shares, score = self.model.all_shares(block), self.ood.score(block)
+            far = self.ood.far(block) if self.cautious else None
+            yield block, Rating(shares, block.outputs.prediction, score, far)
 
     def _warn_of_change(self, origin: Origin) -> None:
         same_rows = origin.revision == self.origin.revision
@@ -279,15 +250,3 @@ class Judge:
             effect = ["guarantees are void: ", _NO_VERDICTS, ". Calibrate or fit"]
         cause = f"The {changed} has changed since the detector was fitted or calibrated, so its "
         warn(cause, *effect, " it again.", stacklevel=4)
-
-
-def check_guarantees(max_risk: Any, confidence_level: Any, coverage: Any) -> None:
-    """Refuses a level that is no proportion."""
-    checks.proportion(confidence_level, "confidence_level")
-    for name, value in (("max_risk", max_risk), ("coverage", coverage)):
-        if value is not None:
-            checks.proportion(value, name)
-
-
-def _names(seen: Observation) -> tuple[str, ...] | None:
-    return getattr(tables, "class_names_of", lambda _: None)(seen.table)

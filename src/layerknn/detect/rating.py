@@ -23,6 +23,7 @@ class Rating:
 
     shares: np.ndarray
     prediction: np.ndarray
+    ood_score: np.ndarray
     far: np.ndarray | None
 
     @cached_property

@@ -11,6 +11,7 @@ from layerknn.detect.curve import ReviewCurve
 from layerknn.detect.drift import DriftReference
 from layerknn.detect.forecast import Forecast
 from layerknn.detect.guarantees import ANSWERS, Guarantees
+from layerknn.detect.leaks import Sketch
 from layerknn.detect.ood import Novelty
 from layerknn.detect.paper import PaperModel
 from layerknn.detect.weighing import EvidenceModel
@@ -21,11 +22,11 @@ METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
     "paper": PaperModel,
 }
 _COUNTS = ("fitted_samples", "calibrated_samples")
-_PLAIN = ("method", "layers", "k", "output_kind", "classes", "class_names", "cautious", "fitted_on")
+_PLAIN = ("method", "layers", "k", "output_kind", "classes", "class_names", "cautious")
 
 
 def to_json(fields: Mapping[str, Any]) -> dict[str, Any]:
-    records = {name: fields[name] for name in ("origin", "asked", "coverage")}
+    records = {name: fields[name] for name in ("origin", "fitted_on", "asked", "coverage")}
     parts = {name: fields[name] for name in ("budget", "curve", "model", "ood", "drift")}
     return {
         **{name: fields[name] for name in (*_PLAIN, *_COUNTS)},
@@ -47,7 +48,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
     stored.require(isinstance(origin.approximate, bool), "its search mode is unknown")
     stored.require(isinstance(content["cautious"], bool), "its rules are unknown")
     stored.require(content["output_kind"] in outputs.KINDS, "its output kind is unknown")
-    asked, sketch = Guarantees.from_json(content["asked"], classes), content["fitted_on"]
+    asked = Guarantees.from_json(content["asked"], classes)
     budget, sets, curve, drift = (content[x] for x in ("budget", "coverage", "curve", "drift"))
     stored.require((budget is not None) == asked.budgeted, "its budget is not the one asked for")
     return {
@@ -61,7 +62,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         "model": METHODS[content["method"]].from_json(content["model"], len(layers), classes),
         "ood": Novelty.from_json(content["ood"], len(layers)),
         "forecasts": {x: Forecast.from_json(content["forecasts"][x], classes) for x in ANSWERS},
-        "fitted_on": tuple(map(int, stored.numbers(sketch, len(sketch), least=0, most=2**32))),
+        "fitted_on": Sketch.from_json(content["fitted_on"], len(layers)),
         "asked": asked,
         "budget": None if budget is None else Budget.from_json(budget, asked),
         "coverage": None if sets is None else Coverage.from_json(sets, asked, classes),

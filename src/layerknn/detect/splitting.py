@@ -4,23 +4,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerknn.detect.guarantees import Guarantees, Names
+from layerknn.detect import absence
+from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import LEAST_SAMPLES, Judge
 from layerknn.observation import Observation
+from layerknn.table import class_names_of
 
 # Three times the fewest samples that can prove a budget of 2%.
 _WANTED = 350
 
 
-def fitted(seen: Observation, method: str, asked: Guarantees, names: Names = None) -> Judge:
-    """Fitted on one part of `seen` and calibrated on the other, or on all if nothing is `asked`."""
-    fitting, rest = split(len(seen)) if asked else (slice(None), None)
-    judge = replace(Judge.fit(seen[fitting], method), asked=asked)
-    judge = replace(judge, class_names=tuple(names)) if names else judge
-    if rest is None:
-        return judge
+def fitted(seen: Observation, method: str, asked: Guarantees) -> Judge:
+    """Fitted on one part of `seen` and calibrated on the other, or on all if nothing is `asked`.
+
+    The caller warns of data that is not held out.
+    """
+    if not asked:
+        absence.warn_of(absence.absent(seen), len(seen), class_names_of(seen.table), sets=False)
+        return replace(Judge.fit(seen, method, vetted=True), asked=asked)
+    fitting, rest = split(len(seen))
+    judge = Judge.fit(seen[fitting], method, vetted=True)
     # The p-values take no part in a verdict, so they may compare with all the data.
-    return replace(judge, ood=judge.ood.referred_to(seen)).calibrated(seen[rest], asked)
+    judge = replace(judge, ood=judge.ood.referred_to(seen))
+    return judge.calibrated(seen[rest], asked, vetted=True)
 
 
 def split(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from layerknn import checks
 from layerknn.backends.options import SearchOptions
-from layerknn.detect import splitting
+from layerknn.detect import leaks, splitting
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.saving import METHODS
 from layerknn.errors import Either, Option, warn
@@ -38,7 +38,8 @@ def fit(
     wanted = Wanted(k, search, read, labels=True, layers=layers)
     keeper = heldout.Keeper()
     seen = concatenate([keeper.tap(block) for block in state.observe(data, wanted)])
-    judge = splitting.fitted(seen, method, asked, folder.class_names)
+    leaks.warn_if_training_data(seen.table)
+    judge = splitting.fitted(seen, method, asked)
     if state.detector:
         _warn_of_lost_guarantees(state.judge.asked, asked)
     state = state.keeping(judge, amending=False)

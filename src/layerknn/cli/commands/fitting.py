@@ -1,5 +1,6 @@
 """`fit`, `calibrate` and `evaluate`: the commands that take labelled held-out data."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,27 +8,54 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
+from layerknn.errors import Error
 from layerknn.loading import writing
-from layerknn.loading.settings import refuse_given
+from layerknn.loading.settings import flag, refuse_given
+
+_CLASS_BUDGETS = ("class_risk", "class_miss")
+_GUARANTEES = ("max_risk", "confidence_level", "coverage", "answer", "coverage_by_class")
 
 _guarantees = options.group(
     click.option(
         "--max-risk",
         type=options.PROPORTION,
         metavar="R",
-        help="The highest error rate to allow among accepted predictions, such as 0.02.",
+        help="The highest error rate to allow among accepted answers, such as 0.02.",
+    ),
+    click.option(
+        "--answer",
+        type=click.Choice(["model", "corrected"]),
+        help="Accept the model's predictions, or the detector's second opinion.  [default: model]",
+    ),
+    click.option(
+        "--class-risk",
+        multiple=True,
+        metavar="CLASS=R",
+        help="The highest error rate among accepted answers of a class, such as fraud=0.01. Repeat "
+        "it for more classes. With A,B=R they share one budget, and none removes all.",
+    ),
+    click.option(
+        "--class-miss",
+        multiple=True,
+        metavar="CLASS=R",
+        help="Likewise, the highest share of a class's true members that are accepted as another.",
     ),
     click.option(
         "--confidence-level",
         type=options.PROPORTION,
         metavar="P",
-        help="The probability that --max-risk is kept.  [default: 0.9]",
+        help="The probability that all budgets are kept.  [default: 0.9]",
     ),
     click.option(
         "--coverage",
         type=options.PROPORTION,
         metavar="P",
         help="Give prediction sets that hold the true class this often, such as 0.95.",
+    ),
+    click.option(
+        "--coverage-by-class/--coverage-overall",
+        default=None,
+        help="Whether --coverage holds for each true class.  [default: overall]",
     ),
 )
 _HEADINGS = {
@@ -39,7 +67,10 @@ _HEADINGS = {
 }
 
 
-@options.command("fit runs/bert heldout.csv --max-risk 0.02 --coverage 0.95")
+@options.command(
+    "fit runs/bert heldout.csv --max-risk 0.02 --coverage 0.95",
+    "fit runs/bert heldout.csv --max-risk 0.03 --answer corrected --class-miss fraud=0.05",
+)
 @options.folder
 @options.data
 @_guarantees
@@ -66,20 +97,17 @@ _HEADINGS = {
     help="What the model returns.",
 )
 @options.running
-def fit(folder: Path, data: Path, k: int, max_risk: float | None, **given: Any) -> None:
+def fit(folder: Path, data: Path, k: int, **given: Any) -> None:
     """Learn the detector from labelled held-out data.
 
     The model must not have been trained on DATA. 500 samples do well, and a guarantee needs more.
     """
     from layerknn.cli.jobs import open_job
 
-    if max_risk is None:
-        refuse_given(given, ["confidence_level"], "without --max-risk")
-    names = ("method", "confidence_level", "coverage", "output_kind")
-    chosen = {name: given[name] for name in names if given[name] is not None}
+    chosen = _asked(folder, given, earlier={}) | {x: given[x] for x in ("method", "output_kind")}
     with open_job(folder, data, given, labelled=True, fitted=False) as job:
-        job.monitor.fit(job.data, k, max_risk, **chosen, **job.search)
-    _show_detector(folder, f"Fitted on {job.data.num_samples:,}", given["as_json"])
+        job.monitor.fit(job.data, k, **chosen, **job.search)
+    _show_detector(folder, f"Used {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
@@ -95,10 +123,8 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     """
     from layerknn.cli.jobs import open_job
 
-    chosen = {name: given[name] for name in ("max_risk", "confidence_level", "coverage")}
+    chosen = _asked(folder, given, earlier=described(folder)["detector"] or {})
     with open_job(folder, data, given, labelled=True) as job:
-        if given["max_risk"] is None and described(folder)["detector"]["max_risk"] is None:
-            refuse_given(given, ["confidence_level"], "without --max-risk")
         job.monitor.calibrate(job.data, **chosen, **job.search)
     _show_detector(folder, f"Calibrated on {job.data.num_samples:,}", given["as_json"])
 
@@ -144,6 +170,48 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
         "95% interval.\nLower is better for AURC and ECE. --json gives more metrics.\n",
         output.table(layers),
     )
+
+
+def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """The guarantees in `given` as Python's arguments. `earlier` are the detector's own."""
+    from layerknn.run import RunFolder
+
+    chosen = {name: given[name] for name in _GUARANTEES if given[name] is not None}
+    for name in _CLASS_BUDGETS:
+        if given[name]:
+            names = RunFolder.open(folder).class_names or ()
+            chosen[name] = _class_budgets(given[name], names, flag(name))
+    if not any(
+        (earlier | chosen).get(x) for x in ("max_risk", "coverage_by_class", *_CLASS_BUDGETS)
+    ):
+        refuse_given(given, ["confidence_level"], "without --max-risk")
+    return chosen
+
+
+def _class_budgets(texts: Sequence[str], names: Sequence[str], option: str) -> dict[Any, float]:
+    def one(word: str) -> str | int:
+        word = word.strip()
+        alike = [name for name in names if name.strip().casefold() == word.casefold()]
+        if word not in names and len(alike) == 1:
+            return alike[0]
+        return int(word) if word.isdecimal() and word not in names else word
+
+    if [text.lower() for text in texts] == ["none"]:
+        return {}
+    budgets: dict[Any, float] = {}
+    for text in texts:
+        classes, _, limit = text.rpartition("=")
+        # A name may itself hold a comma.
+        key = tuple(map(one, [classes] if one(classes) in names else classes.split(",")))
+        try:
+            if not classes or key in budgets or "=" in "".join({*map(str, key)} - {*names}):
+                raise ValueError
+            budgets[key] = float(limit)
+        except ValueError:
+            raise Error(
+                f'{option} takes CLASS=R, such as fraud=0.01, once for each class, not "{text}".'
+            ) from None
+    return budgets
 
 
 def _show_detector(folder: Path, done: str, as_json: bool) -> None:
