@@ -10,11 +10,15 @@ class Activations(Mapping[str, np.ndarray]):
 
     Attributes:
         outputs: The model's own outputs, of shape (n, classes).
+        views: Its outputs for each view of the inputs, (n, views, classes), if there are views.
     """
 
-    def __init__(self, layers: Mapping[str, np.ndarray], outputs: np.ndarray) -> None:
+    def __init__(
+        self, layers: Mapping[str, np.ndarray], outputs: np.ndarray, views: np.ndarray | None = None
+    ) -> None:
         self._layers = dict(layers)
         self.outputs = outputs
+        self.views = views
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return self._layers[layer]

@@ -126,7 +126,7 @@ def test_the_stored_format_stays_readable():
 @pytest.mark.parametrize(
     ("preview", "cause"),
     [
-        (b'{"version": 2, "kind": "sound"}\n', "newer"),
+        (b'{"version": 3, "kind": "video"}\n', "newer"),
         (b"\xff\x00", "damaged"),
         (b"[]\n", "damaged"),
         (b'{"version": 1, "kind": "pixels", "shape": [2, 2, 1]}\nabc', "damaged"),

@@ -1,6 +1,7 @@
 """Makes a torch `DataLoader` give each of its samples once, in the data set's order."""
 
 from collections.abc import Sized
+from copy import copy
 from itertools import chain
 from typing import Any, cast
 
@@ -35,11 +36,17 @@ def in_order(loader: Any) -> tuple[Any, int | None, np.ndarray | None]:
         return _like(loader, batch_size=None, sampler=_indices(loader.sampler).tolist()), None, None
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, torch_data.SequentialSampler) and size and not loader.drop_last:
-        return loader, len(sampler), None
+        keeps_order = getattr(loader, "in_order", True)
+        return loader if keeps_order else _like(loader, batch_size=size), len(sampler), None
     indices = _indices(chain.from_iterable(loader.batch_sampler) if sampler is None else sampler)
     size = size or max(map(len, loader.batch_sampler), default=1)
     ordered = _like(loader, batch_size=size, sampler=indices.tolist())
     return ordered, len(indices), _part(indices, dataset)
+
+
+def collates_plainly(loader: Any) -> bool:
+    """Whether its batches come straight from torch's default collation."""
+    return loader.collate_fn is torch_data.default_collate
 
 
 def _indices(sampler: Any) -> np.ndarray:
@@ -64,4 +71,11 @@ def _like(loader: Any, **batching: Any) -> Any:
         "collate_fn num_workers worker_init_fn multiprocessing_context prefetch_factor pin_memory"
     )
     settings = {name: getattr(loader, name) for name in kept.split()}
-    return torch_data.DataLoader(loader.dataset, **settings, **batching)
+    plain = torch_data.DataLoader(loader.dataset, **settings, **batching)
+    if type(loader) is torch_data.DataLoader:
+        return plain
+    # A subclass may change its batches, so it keeps its own code and attributes. torch forbids
+    # setting a sampler in the ordinary way.
+    subclassed = copy(loader)
+    vars(subclassed).update(vars(plain))
+    return subclassed

@@ -5,24 +5,25 @@ import json
 import shutil
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import checks, samples
+from layerknn.activations import Activations
 from layerknn.backends.cluster import building as remote
-from layerknn.capturing import Capturer
-from layerknn.capturing.batches import Batch, arrays_of
-from layerknn.capturing.data import Data, peek
-from layerknn.capturing.frameworks import adapt
-from layerknn.errors import ArgumentError, Error
+from layerknn.capturing.batches import Batch
+from layerknn.capturing.data import Data
+from layerknn.classifiers import Classifier, storing
+from layerknn.classifiers.planning import Planning, Wishes
+from layerknn.errors import ArgumentError, Either, Error, Option
 from layerknn.monitor.observing import labels_of
 from layerknn.progress import progress
 from layerknn.report.previewer import Previewer
 from layerknn.rows import StoredRows
-from layerknn.run import PREVIEWS, RECIPE, RunFolder
+from layerknn.run import FEATURE_NAMES, PREVIEWS, RECIPE, RunFolder
 from layerknn.store import folder as folders
 from layerknn.store.transaction import Transaction
 
@@ -36,7 +37,14 @@ LONGEST_CHECKPOINT_SECONDS = 600.0
 
 @dataclass(frozen=True)
 class Plan:
-    """The arguments of `Monitor.build` that say what to store, and any further `metadata`."""
+    """The arguments of `Monitor.build` that say what to store, and any further `metadata`.
+
+    Attributes:
+        each: Is called with every batch in stored order, its activations and its class indices.
+            Such a build starts over where another would resume.
+        unseen: Whether the model was trained on other data than this.
+        device: For a pretrained encoder. By default, that of a torch model.
+    """
 
     layers: Iterable[str] | None
     pool: str
@@ -45,72 +53,70 @@ class Plan:
     previews: bool
     client: Any
     metadata: dict[str, Any] = field(default_factory=dict)
+    encoder: Any = None
+    views: Any = None
+    each: Callable[[Batch, Activations, np.ndarray], None] | None = None
+    output: str | int | None = None
+    unseen: bool = False
+    device: Any = None
 
 
-def build(model: Any, data: Data, path: Any, plan: Plan) -> tuple[RunFolder, Capturer]:
+def build(model: Any, data: Data, path: Any, plan: Plan) -> tuple[RunFolder, Classifier]:
     """A finished run folder in `path`, and what captures further inputs for it."""
-    first, batches = peek(data)
-    capturer = Capturer.plan(adapt(model), first, plan.layers, plan.pool).signed()
-    names = _class_names(capturer, plan.class_names)
-    data.check_labels(capturer.recipe.classes)
-    rows = StoredRows.create(path, plan.metric, names, finished=False)
-    metadata = {**plan.metadata, PREVIEWS: bool(plan.previews)}
-    _fill(rows, capturer, data, batches, data.estimate(first), metadata, plan.client)
+    if plan.each and plan.client:
+        raise ArgumentError("This build needs every output here. Leave out ", Option("client"), ".")
+    planning = Planning(model, data, Wishes(*(getattr(plan, x.name) for x in fields(Wishes))))
+    rows = StoredRows.create(path, plan.metric, planning.classifier.classes.names, finished=False)
+    _fill(rows, planning, data, plan)
     rows.prepare(plan.client)
-    return RunFolder(rows), capturer
+    return RunFolder(rows), planning.classifier
 
 
-def _class_names(capturer: Capturer, given: Any) -> list[str] | None:
-    """The user's names, or else the model's own. Refuses a model that is no classifier."""
-    output, classes = capturer.recipe.output, capturer.recipe.classes
-    if output.width != np.prod(output.shape):
-        raise ArgumentError(
-            f"The model returns an array of shape {output.shape} per sample, not one score per "
-            "class. Pass the classifier with its head."
+def reopen(
+    folder: RunFolder, model: Any, encoder: Any = None, views: Any = None, device: Any = None
+) -> Classifier:
+    """The classifier that `folder` was built with. Another model, encoder or view is refused."""
+    if (recipe := folder.recipe) is None:
+        raise Error(
+            f"{folder.path} was filled from arrays, so it does not say how to capture a model. ",
+            Either(
+                "Use lk.Repository.open, or make it with lk.Monitor.build.",
+                "Make a run with layerknn build.",
+            ),
         )
-    if given is None:
-        own = capturer.model.class_names()
-        return own if own and len(own) == classes else None
-    names = checks.class_names(given)
-    if len(names) != classes:
-        raise ArgumentError(
-            f"The model has {classes} classes, but class_names has {len(names)} names. "
-            "Give one per class, in the model's order."
-        )
-    return names
+    stored = folder.metadata.get(storing.KEY), folder.class_names, folder.feature_names
+    return storing.restore(model, recipe, *stored, folder.path, encoder, views, device)
 
 
-def _fill(
-    rows: StoredRows,
-    capturer: Capturer,
-    data: Data,
-    batches: Iterator[Batch],
-    total: int | None,
-    metadata: dict[str, Any],
-    client: Any = None,
-) -> None:
-    """Finishes the unfinished `rows` with `batches`, which is `data` being read.
+def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
+    """Finishes the unfinished `rows`.
 
     After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
     left behind.
     """
+    classifier, total = planning.classifier, planning.total
+    metadata = _metadata(classifier, plan)
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
         with rows.transaction() as change:
             started_here = not len(rows)
-            digest, batches = _resume(rows, change, capturer, data, batches, metadata)
+            if plan.each and len(rows):
+                change.clear()
+                change.metadata.clear()
+            digest, batches = _resume(rows, change, planning, data, metadata)
             done = len(rows) if change.metadata else 0
             if total:
                 free = shutil.disk_usage(rows.path).free
-                free += change.base.manifest.rows * capturer.recipe.bytes_per_sample
-                capturer.check_room(total, free, f"free in {rows.path}", DISK_OVERHEAD)
-            change.metadata.update(metadata, **{RECIPE: _as_stored(capturer)})
-            if client is None:
-                _append(change, capturer, batches, digest, done, total)
+                free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
+                classifier.check_room(total, free, f"free in {rows.path}", DISK_OVERHEAD)
+            change.metadata.update(metadata)
+            labelled = _labelled(classifier, batches, done, plan.previews)
+            if plan.client is None:
+                _append(change, classifier, labelled, digest, total and total - done, plan)
             else:
-                samples = _samples(change, capturer, batches, done)
-                remote.append(client, change, capturer, samples, total and total - done)
+                remote.append(plan.client, change, classifier, labelled, total and total - done)
+            planning.finish()
             change.metadata.pop(DIGEST, None)
             change.finish_build()
     except BaseException:
@@ -119,35 +125,45 @@ def _fill(
         raise
 
 
+def _metadata(classifier: Classifier, plan: Plan) -> dict[str, Any]:
+    layout = classifier.layout
+    own = {
+        FEATURE_NAMES: None if layout.form == "plain" else layout.columns,
+        storing.KEY: storing.to_json(classifier),
+        RECIPE: classifier.model.recipe.to_json(),
+    }
+    given = {**plan.metadata, PREVIEWS: bool(plan.previews)}
+    return json.loads(json.dumps({**given, **{key: x for key, x in own.items() if x}}))
+
+
 def _resume(
-    rows: StoredRows,
-    change: Transaction,
-    capturer: Capturer,
-    data: Data,
-    batches: Iterator[Batch],
-    metadata: dict[str, Any],
+    rows: StoredRows, change: Transaction, planning: Planning, data: Data, metadata: dict[str, Any]
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
+    classifier, batches, before = planning.classifier, planning.batches, change.metadata
     digest, stored = hashlib.sha256(), len(rows)
-    if not stored:
+    if not stored or not before:
         return digest, batches
     changed = "model, layers, pooling or previews"
-    same_previews = change.metadata.get(PREVIEWS) == metadata.get(PREVIEWS)
-    if same_previews and change.metadata.get(RECIPE) == _as_stored(capturer):
+    if (
+        all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
+        and classifier.model.continues(before.get(RECIPE))
+        and storing.continues(classifier, before.get(storing.KEY), metadata.get(storing.KEY))
+    ):
         seen = 0
         with progress("Resuming", stored) as bar:
             while seen < stored and (batch := next(batches, None)) is not None:
-                _digest(digest, batch, labels_of(batch, capturer.recipe.classes, seen))
+                _digest(digest, batch, labels_of(batch, classifier, seen))
                 seen += len(batch)
                 bar.update(len(batch))
-        if digest.hexdigest() == change.metadata.get(DIGEST):
+        if digest.hexdigest() == before.get(DIGEST):
             return digest, batches
         if not data.repeatable:
             raise Error(
                 f"The unfinished build in {rows.path} began with other data. Pass the same "
                 "batches in the same order to resume it, or delete the folder to start over."
             )
-        changed, batches = "data or batch size", iter(data)
+        changed, batches = "data or batch size", planning.again()
     warnings.warn(
         f"The unfinished build in {rows.path} had other {changed}, so it starts over.",
         stacklevel=5,
@@ -157,23 +173,37 @@ def _resume(
     return hashlib.sha256(), batches
 
 
+def _labelled(
+    classifier: Classifier, batches: Iterator[Batch], done: int, previews: bool
+) -> Iterator[remote.Samples]:
+    preview = Previewer(classifier.model.native) if previews else None
+    for batch in batches:
+        labels = labels_of(batch, classifier, done)
+        made = preview(classifier.layout.conform(batch)) if preview else [b""] * len(batch)
+        yield remote.Samples(batch, labels, batch.ids, made, done)
+        done += len(batch)
+
+
 def _append(
     change: Transaction,
-    capturer: Capturer,
-    batches: Iterator[Batch],
+    classifier: Classifier,
+    batches: Iterator[remote.Samples],
     digest: Any,
-    done: int,
     total: int | None,
+    plan: Plan,
 ) -> None:
-    preview = Previewer(capturer.model.native) if change.metadata.get(PREVIEWS) else None
     start = checkpointed = time.monotonic()
-    with progress("Building", total and total - done) as bar:
-        for batch, activations in capturer.stream(batches, bar):
-            labels = labels_of(batch, capturer.recipe.classes, done)
-            change.append(activations, labels, batch.ids, preview(batch) if preview else None)
+    with progress("Building", total) as bar:
+        for batch, labels, ids, previews, _ in batches:
             _digest(digest, batch, labels)
+            if plan.each:
+                activations = classifier(batch)
+                change.append(activations, labels, ids, previews)
+                plan.each(batch, activations, labels)
+            else:
+                change.append(classifier.layers(batch), labels, ids, previews)
             change.metadata[DIGEST] = digest.hexdigest()
-            done += len(batch)
+            bar.update(len(batch))
             now = time.monotonic()
             interval = min(max(CHECKPOINT_SECONDS, (now - start) / 5), LONGEST_CHECKPOINT_SECONDS)
             if now - checkpointed >= interval:
@@ -181,22 +211,7 @@ def _append(
                 checkpointed = time.monotonic()
 
 
-def _samples(
-    change: Transaction, capturer: Capturer, batches: Iterator[Batch], done: int
-) -> Iterator[remote.Samples]:
-    preview = Previewer(capturer.model.native) if change.metadata.get(PREVIEWS) else None
-    for batch in batches:
-        labels = labels_of(batch, capturer.recipe.classes, done)
-        previews = preview(batch) if preview else [b""] * len(batch)
-        yield remote.Samples(batch.inputs, labels, batch.ids, previews, done)
-        done += len(batch)
-
-
 def _digest(digest: Any, batch: Batch, labels: np.ndarray) -> None:
     ids = [] if batch.ids is None else [checks.row_ids(batch.ids, len(batch))]
-    for array in (*arrays_of(batch.inputs), labels, *ids):
-        digest.update(checks.as_array(array, "the inputs").tobytes())
-
-
-def _as_stored(capturer: Capturer) -> Any:
-    return json.loads(json.dumps(capturer.recipe.to_json()))
+    for part in samples.as_bytes((batch.inputs, labels, *ids)):
+        digest.update(part)

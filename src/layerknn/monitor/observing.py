@@ -12,6 +12,8 @@ from layerknn.backends.options import SearchOptions
 from layerknn.capturing import Capturer
 from layerknn.capturing.batches import Batch
 from layerknn.capturing.data import Data
+from layerknn.classifiers import Classifier
+from layerknn.classifiers.survey import NO_LABELS
 from layerknn.errors import ArgumentError
 from layerknn.observation import Observation
 from layerknn.progress import progress
@@ -32,6 +34,7 @@ class Wanted:
         labels: Whether to read labels. With None, the first batch decides.
         preview: Makes a batch's previews.
         layers: Those whose vectors are kept.
+        evidence: Whether the table carries the further evidence.
     """
 
     k: int
@@ -40,31 +43,37 @@ class Wanted:
     labels: bool | None = False
     preview: Callable[[Batch], Sequence[Preview]] | None = None
     layers: Collection[str] = ()
+    evidence: bool = False
 
 
 def observe(
-    folder: RunFolder, capturer: Capturer, data: Data, wanted: Wanted
+    folder: RunFolder, classifier: Classifier, data: Data, wanted: Wanted
 ) -> Iterator[Observation]:
     """At least one block, even for no data."""
-    check_model(folder, capturer)
-    labelled, classes = wanted.labels, capturer.recipe.classes
-    if labelled is not False:
-        data.check_labels(classes)
-    most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // capturer.recipe.bytes_per_sample))
+    if isinstance(classifier, Capturer):
+        from layerknn.monitor.building import reopen
+
+        classifier = reopen(folder, classifier.model)
+    classifier.check(folder.path, data.total or 0)
+    labelled = wanted.labels
+    if labelled is not False and data.whole is not None and data.whole.labels is not None:
+        labels_of(data.whole, classifier, 0)
+    most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // classifier.recipe.bytes_per_sample))
     parts: list[Activations] = []
     labels: list[np.ndarray] = []
     ids: list[np.ndarray] = []
     previews: list[Any] = []
 
     def block() -> Observation:
-        activations = capturer.join(parts)
-        table = folder.rows.search(activations, wanted.k, wanted.search)
+        activations = classifier.join(parts)
+        table = folder.rows.search(activations, wanted.k, wanted.search, wanted.evidence)
         found = replace(
             wanted.read(table, activations.outputs),
             ids=_joined(ids),
             labels=_joined(labels) if labelled else None,
             vectors={layer: activations[layer] for layer in wanted.layers},
             previews=np.fromiter(previews, object) if wanted.preview else None,
+            views=activations.views,
         )
         for pending in (parts, labels, ids, previews):
             pending.clear()
@@ -72,7 +81,9 @@ def observe(
 
     seen = given = 0
     with progress("Searching", data.total) as bar:
-        for batch, activations in capturer.stream(data, bar):
+        for batch, activations in classifier.stream(
+            map(classifier.layout.conform, data.raw()), bar
+        ):
             if bar.total is None and not seen:
                 bar.total = data.estimate(batch)
             parts.append(activations)
@@ -83,7 +94,7 @@ def observe(
             if labelled is None:
                 labelled = batch.labels is not None
             if labelled:
-                labels.append(labels_of(batch, classes, seen))
+                labels.append(labels_of(batch, classifier, seen))
             own = np.arange(seen, seen + len(batch)) if batch.ids is None else batch.ids
             ids.append(np.atleast_1d(checks.as_array(own, "the ids")))
             if len(ids[-1]) != len(batch):
@@ -92,34 +103,22 @@ def observe(
             if seen - given >= most:
                 given = seen
                 yield block()
+                classifier.check(folder.path, 0)
         if parts or not seen:
             yield block()
 
 
 def check_model(folder: RunFolder, capturer: Capturer) -> None:
     """Refuses another model than the one that the folder was built with."""
-    model, recipe = capturer.model, capturer.recipe
-    if model.framework != recipe.framework:
-        raise ArgumentError(
-            f"{folder.path} was built with a {recipe.framework} model, and this is a "
-            f"{model.framework} model. Pass that one, or build again with this one."
-        )
-    if model.fingerprint() != recipe.fingerprint:
-        raise ArgumentError(
-            f"The model has other weights than {folder.path} was built with. Load the "
-            "same weights in the same precision, or build again with this model."
-        )
+    capturer.check(folder.path)
 
 
-def labels_of(batch: Batch, classes: int, first: int) -> np.ndarray:
+def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
     """The batch's class indices. `first` is the position of its first sample, for errors."""
     if batch.labels is None:
-        raise ArgumentError(
-            "The data has no labels. Give an (inputs, labels) pair, batches of such pairs, or "
-            'dictionaries with a "labels" key.'
-        )
+        raise ArgumentError(NO_LABELS)
     try:
-        return checks.class_labels(batch.labels, len(batch), classes)
+        return classifier.classes.indices(batch.labels, len(batch))
     except ArgumentError as error:
         if not first:
             raise

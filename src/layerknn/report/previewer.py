@@ -2,18 +2,21 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
-from layerknn import checks
-from layerknn.capturing.batches import Batch, arrays_of, is_array, map_inputs
+from layerknn import checks, samples
+from layerknn.capturing.batches import Batch, arrays_of, is_array, is_bare
+from layerknn.classifiers import media
+from layerknn.errors import Error
 from layerknn.report import previews
+from layerknn.report.previews import Size
 
 # Smaller matrices are more likely to be a few features over time than an image.
 LEAST_SIDE = 8
@@ -38,7 +41,7 @@ Preview = bytes | Postponed
 
 
 class Previewer:
-    """Makes a preview of each sample: from the batch's `text` or `image`, or else its inputs.
+    """Makes a preview of each sample: from the batch's originals, or else from its inputs.
 
     Args:
         model: The framework's own model. A Hugging Face one names the tokenizer for token ids.
@@ -47,29 +50,46 @@ class Previewer:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def __call__(self, batch: Batch) -> list[bytes]:
-        for key, originals in batch.originals.items():
-            if is_array(originals):
-                return _of_array(originals)
-            if hasattr(originals, "__len__") and len(originals) == len(batch):
-                made = [_of_image(x) if key == "image" else _of_text(x) for x in originals]
-                if any(made):
-                    return made
-        named = batch.inputs if isinstance(batch.inputs, dict) else {}
-        main = named.get("pixel_values", named.get("input_ids", arrays_of(batch.inputs)[0]))
-        if main.ndim == 2 and "int" in str(main.dtype):
+    def __call__(self, batch: Batch, size: Size = previews.SMALL) -> list[bytes]:
+        found, inputs = batch.originals, batch.inputs
+        if "text" in found and "text_pair" in found:
+            pairs = zip(found["text"], found["text_pair"], strict=True)
+            return [previews.of_text(*map(str, pair), size=size) for pair in pairs]
+        for key, make in _ORIGINALS.items():
+            if is_array(found.get(key)):
+                return _of_array(found[key], size)
+            if any(made := [make(original, size) for original in found.get(key, ())]):
+                return made
+        if samples.is_frame(inputs):
+            return _of_table(inputs, size)
+        if isinstance(inputs, list):
+            return [_of_sample(sample, size) for sample in inputs]
+        if isinstance(inputs, dict) and is_bare(batch) and not all(map(is_array, inputs.values())):
+            rows = zip(*inputs.values(), strict=True)
+            return [_of_row(zip(inputs, row, strict=True), size) for row in rows]
+        return self._of_arrays(inputs, size)
+
+    def _of_arrays(self, inputs: Any, size: Size) -> list[bytes]:
+        named = inputs if isinstance(inputs, dict) else {}
+        arrays = [part for part in arrays_of(inputs) if hasattr(part, "ndim")]
+        main = named.get("pixel_values", named.get("input_ids", next(iter(arrays), None)))
+        if not hasattr(main, "ndim"):
+            return [b""] * samples.count(inputs)
+        if samples.is_frame(main):
+            return _of_table(main, size)
+        if main.ndim == 2 and "int" in str(main.dtype) and not samples.is_sparse(main):
             tokens = checks.as_array(main, "the inputs")
             # A folder without tokenizer files yields one that knows the special tokens only.
             if self._tokenizer is not None and tokens.max(initial=0) < len(self._tokenizer):
                 texts = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
                 # WordPiece decodes "don't" as "don ' t".
-                return [previews.of_text(text.replace(" ' ", "'")) for text in texts]
+                return [previews.of_text(text.replace(" ' ", "'"), size=size) for text in texts]
             if "attention_mask" in named:
                 masks = checks.as_array(named["attention_mask"], "the inputs") != 0
                 if masks.shape == tokens.shape:
                     pairs = zip(tokens, masks, strict=True)
                     return [previews.of_numbers(row[None, mask])[0] for row, mask in pairs]
-        return _of_array(main)
+        return _of_array(main, size)
 
     def postponing(self, room: int = POSTPONED_BYTES) -> Callable[[Batch], Sequence[Preview]]:
         """For previews that may never be shown: keeps a copy of each batch while there is `room`.
@@ -79,10 +99,10 @@ class Previewer:
 
         def preview(batch: Batch) -> Sequence[Preview]:
             nonlocal room
-            room -= sum(map(_size, (*arrays_of(batch.inputs), *batch.originals.values())))
+            room -= samples.size((batch.inputs, batch.originals))
             if room < 0:
                 return self(batch)
-            kept = Batch(map_inputs(_copy, batch.inputs), originals=_copy(batch.originals))
+            kept = Batch(samples.copied(batch.inputs), originals=samples.copied(batch.originals))
             make = cache(partial(self, kept))
             return [Postponed(make, position) for position in range(len(batch))]
 
@@ -105,50 +125,76 @@ class Previewer:
         return None
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_size, value))
-    if isinstance(value, Image.Image):
-        return 4 * value.width * value.height
-    return getattr(value, "nbytes", None) or sys.getsizeof(value)
+def _of_sample(sample: Any, size: Size) -> bytes:
+    """Whatever the model was given in a list."""
+    if isinstance(sample, Mapping) and not samples.is_sound(sample):
+        return _of_row(sample.items(), size)
+    if isinstance(sample, tuple | list) and samples.are_raw(sample):
+        return previews.of_text(*map(str, sample), size=size)
+    if hasattr(sample, "ndim") and sample.ndim:
+        return _of_array(sample[None], size)[0]
+    return previews.of_text(str(sample), size=size)
 
 
-def _copy(value: Any) -> Any:
-    """A tensor's slice would be copied with all of its storage."""
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_copy, value))
-    return value.detach().clone() if hasattr(value, "detach") else copy(value)
+def _of_row(cells: Iterable[tuple[Any, Any]], size: Size) -> bytes:
+    def shown(value: Any) -> str:
+        if samples.is_gap(value):
+            return "(missing)"
+        return f"{value:.7g}" if isinstance(value, float | np.floating) else str(value)
+
+    return previews.of_text("\n".join(f"{name}: {shown(x)}" for name, x in cells), size=size)
 
 
-def _of_text(text: Any) -> bytes:
-    return previews.of_text(text) if isinstance(text, str) else b""
+def _of_table(frame: Any, size: Size) -> list[bytes]:
+    """Plain numbers stay numbers, which a report names by the run's columns."""
+    if all(kind.kind in "biuf" for kind in frame.dtypes) and not frame.isna().any(axis=None):
+        return previews.of_numbers(samples.numbers_of(frame))
+    cells = frame.iloc[:, : previews.VALUES].to_numpy(object)
+    return [_of_row(zip(frame, row, strict=False), size) for row in cells]
 
 
-def _of_image(original: Any) -> bytes:
-    if isinstance(original, Image.Image):
-        return previews.of_image(original)
-    if is_array(original):
-        return _of_array(original[None])[0]
-    if isinstance(original, str | os.PathLike):
-        with suppress(OSError, Image.DecompressionBombError), Image.open(original) as image:
-            image.draft(None, (previews.SIDE, previews.SIDE))
-            return previews.of_image(ImageOps.exif_transpose(image))
+def _of_text(text: Any, size: Size) -> bytes:
+    return previews.of_text(text, size=size) if isinstance(text, str) else b""
+
+
+def _of_audio(original: Any, size: Size) -> bytes:
+    with suppress(Error):
+        array, rate = media.sound(original).values()
+        start = {"array": array[: size.seconds * rate], "sampling_rate": rate}
+        return previews.of_sound(media.resampled(start, size.rate), len(array) / rate, size)
     return b""
 
 
-def _of_array(array: Any) -> list[bytes]:
+def _of_image(original: Any, size: Size) -> bytes:
+    if isinstance(original, Image.Image):
+        return previews.of_image(original, size)
+    if is_array(original):
+        return _of_array(original[None], size)[0]
+    if isinstance(original, str | os.PathLike):
+        with suppress(OSError, Image.DecompressionBombError), Image.open(original) as image:
+            image.draft(None, (size.side, size.side))
+            return previews.of_image(ImageOps.exif_transpose(image), size)
+    return b""
+
+
+def _of_array(array: Any, size: Size) -> list[bytes]:
     """Images with channels first, last or absent. Anything else is a row of numbers."""
+    if samples.is_sparse(array):
+        return previews.of_numbers(array[:, : previews.VALUES].toarray())
+    if not is_array(array):
+        return [_of_row(enumerate(row), size) for row in array.reshape(len(array), -1)]
     shape = tuple(array.shape[1:])
     if len(shape) == 2 and min(shape) >= LEAST_SIDE:
-        return _of_array(array[:, None])
+        return _of_array(array[:, None], size)
     if len(shape) != 3:
         return previews.of_numbers(checks.as_array(array, "the inputs").reshape(len(array), -1))
     # Skipping pixels before the copy keeps large images cheap, also on an accelerator.
-    step = max(1, max(shape) // (previews.SIDE * 3 // 2))
+    step = max(1, max(shape) // (size.side * 3 // 2))
     if shape[2] < shape[0]:
         images = checks.as_array(array[:, ::step, ::step], "the inputs").transpose(0, 3, 1, 2)
     else:
         images = checks.as_array(array[:, :, ::step, ::step], "the inputs")
-    return previews.of_tensors(images[:, : 3 if images.shape[1] in (3, 4) else 1])
+    return previews.of_tensors(images[:, : 3 if images.shape[1] in (3, 4) else 1], size)
+
+
+_ORIGINALS = {"text": _of_text, "image": _of_image, "audio": _of_audio}

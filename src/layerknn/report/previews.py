@@ -5,6 +5,7 @@ The header has `version` and `kind`. docs/report.md describes the kinds. No byte
 
 import io
 import json
+import wave
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from PIL import Image
 
 from layerknn.errors import Error
 
-VERSION = 1
+# Only sounds need version 2, so release 1.0 reads the other previews as before.
+VERSION = 2
 SIDE = 64
 CHARACTERS = 500
 VALUES = 64
@@ -21,9 +23,24 @@ VALUES = 64
 RAW_BYTES = 32 * 32 * 3
 
 
+@dataclass(frozen=True)
+class Size:
+    """How much of a sample a preview keeps. `rate` is a sound's values per second."""
+
+    side: int
+    characters: int
+    seconds: int
+    rate: int
+
+
+SMALL = Size(SIDE, CHARACTERS, 3, 8_000)
+LARGE = Size(384, 10_000, 20, 16_000)
+"""For the few inputs that a person has to decide on."""
+
+
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """An image of at most `SIDE` pixels a side.
+    """An image of at most `SIDE` pixels a side, unless it is a large preview.
 
     Attributes:
         pixels: uint8 of shape (height, width, 1 or 3).
@@ -35,13 +52,32 @@ class Picture:
     span: np.ndarray | None
 
 
-Sample = Picture | str | np.ndarray
+@dataclass(frozen=True)
+class Clip:
+    """The start of a sound as a whole WAV file, and how long all of the sound is."""
+
+    wav: bytes
+    seconds: float
 
 
-def of_text(text: str) -> bytes:
-    """The start of a text."""
-    shown = text if len(text) <= CHARACTERS else text[: CHARACTERS - 1] + "…"
-    return _packed("text", shown.encode(errors="replace"))
+Sample = Picture | Clip | str | np.ndarray
+
+
+def of_text(*texts: str, size: Size = SMALL) -> bytes:
+    """The start of a text, or of each of a pair as two paragraphs."""
+    most = size.characters // len(texts)
+    shown = (text if len(text) <= most else text[: most - 1] + "…" for text in texts)
+    return _packed("text", "\n\n".join(shown).encode(errors="replace"))
+
+
+def of_sound(values: np.ndarray, seconds: float, size: Size = SMALL) -> bytes:
+    """Mono `values` at the size's rate, in 8 bits and as loud as those allow."""
+    values, file = values[: size.seconds * size.rate], io.BytesIO()
+    levels = np.rint(128 + values * (127 / max(np.abs(values).max(), 1e-6)))
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 1, size.rate, len(values), "NONE", ""))
+        writer.writeframes(levels.astype(np.uint8).tobytes())
+    return _packed("audio", file.getvalue(), seconds=round(seconds, 3))
 
 
 def of_numbers(rows: np.ndarray) -> list[bytes]:
@@ -50,7 +86,7 @@ def of_numbers(rows: np.ndarray) -> list[bytes]:
     return [header + row.tobytes() for row in rows[:, :VALUES].astype("<f4")]
 
 
-def of_tensors(images: np.ndarray) -> list[bytes]:
+def of_tensors(images: np.ndarray, size: Size = SMALL) -> list[bytes]:
     """Model inputs of shape (n, 1 or 3, height, width), on whatever scale.
 
     Each channel is stretched over 0 to 255 and keeps its range, so nothing has to be known yet
@@ -64,15 +100,15 @@ def of_tensors(images: np.ndarray) -> list[bytes]:
     values *= 255 / (high - low).clip(1e-30)[:, :, None, None]
     pixels = np.rint(values, out=values).astype(np.uint8).transpose(0, 2, 3, 1)
     spans = np.stack([low, high], axis=1).tolist()
-    return [_of_pixels(one, span=span) for one, span in zip(pixels, spans, strict=True)]
+    return [_of_pixels(one, size, span=span) for one, span in zip(pixels, spans, strict=True)]
 
 
-def of_image(image: Image.Image) -> bytes:
+def of_image(image: Image.Image, size: Size = SMALL) -> bytes:
     """An image in its own colours."""
     if image.mode.startswith(("I", "F")):  # Converting these to 8 bits would clip them.
-        return of_tensors(np.asarray(image)[None, None])[0]
+        return of_tensors(np.asarray(image)[None, None], size)[0]
     plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
-    return _of_pixels(np.atleast_3d(np.asarray(_small(plain))))
+    return _of_pixels(np.atleast_3d(np.asarray(_small(plain, size.side))), size)
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:
@@ -101,6 +137,10 @@ def _unpacked(header: dict[str, Any], payload: bytes) -> Sample:
     kind = header["kind"]
     if kind == "text":
         return payload.decode()
+    if kind == "audio":
+        if not payload.startswith(b"RIFF"):
+            raise ValueError("its sound is no WAV file")
+        return Clip(payload, float(header["seconds"]))
     if kind == "numbers":
         return np.frombuffer(payload, "<f4")
     height, width, channels = header["shape"]
@@ -114,20 +154,21 @@ def _unpacked(header: dict[str, Any], payload: bytes) -> Sample:
     return Picture(pixels, np.asarray_chkfinite(header["span"], float).reshape(2, channels))
 
 
-def _of_pixels(pixels: np.ndarray, **header: Any) -> bytes:
-    if pixels.size <= RAW_BYTES and max(pixels.shape) <= SIDE:
+def _of_pixels(pixels: np.ndarray, size: Size, **header: Any) -> bytes:
+    if pixels.size <= RAW_BYTES and max(pixels.shape) <= size.side:
         return _packed("pixels", pixels.tobytes(), shape=pixels.shape, **header)
-    image, file = _small(as_image(pixels)), io.BytesIO()
+    image, file = _small(as_image(pixels), size.side), io.BytesIO()
     image.save(file, "JPEG", quality=90)
     shape = image.height, image.width, pixels.shape[2]
     return _packed("jpeg", file.getvalue(), shape=shape, **header)
 
 
-def _small(image: Image.Image) -> Image.Image:
-    scale = min(1, SIDE / max(image.size))
+def _small(image: Image.Image, most: int) -> Image.Image:
+    scale = min(1, most / max(image.size))
     width, height = (max(1, round(side * scale)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BOX, reducing_gap=2)
 
 
 def _packed(kind: str, payload: bytes, **header: Any) -> bytes:
-    return json.dumps({"version": VERSION, "kind": kind, **header}).encode() + b"\n" + payload
+    version = VERSION if kind == "audio" else 1
+    return json.dumps({"version": version, "kind": kind, **header}).encode() + b"\n" + payload

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import checks, samples
 from layerknn.backends.cluster import tasks
-from layerknn.capturing import Capturer
-from layerknn.capturing.batches import Batch, arrays_of, map_inputs
+from layerknn.capturing.batches import Batch
+from layerknn.classifiers import Classifier
 from layerknn.errors import ArgumentError, Error, Option
 from layerknn.files import sync_folder, writing_to
 from layerknn.progress import progress
@@ -34,7 +34,7 @@ MERGED_BYTES = 2**30
 class Samples(NamedTuple):
     """A batch on its way to a worker. `first` is the position of its first sample."""
 
-    inputs: Any
+    batch: Batch
     labels: np.ndarray
     ids: Any
     previews: Sequence[bytes]
@@ -44,27 +44,28 @@ class Samples(NamedTuple):
 def append(
     client: Any,
     change: Transaction,
-    capturer: Capturer,
+    classifier: Classifier,
     batches: Iterable[Samples],
     total: int | None,
 ) -> None:
     """Adds the activations of `batches`, about `total` samples, to `change` in their order."""
     slots, folder = len(tasks.worker_threads(client)), change.base.folder
-    widths = {layer.name: layer.width for layer in capturer.recipe.layers}
+    widths = {layer.name: layer.width for layer in classifier.recipe.layers}
 
     def reserved(batch: Samples) -> Samples:
         labels, ids = change.reserve(widths, batch.labels, batch.ids)
+        given = classifier.layout.conform(batch.batch)
         # A slice of a tensor would travel with all of its storage.
-        inputs = map_inputs(lambda array: checks.as_array(array, "the inputs"), batch.inputs)
-        return batch._replace(inputs=inputs, labels=labels, ids=ids)
+        inputs, originals = samples.copied((given.inputs, given.originals))
+        return batch._replace(batch=Batch(inputs, originals=originals), labels=labels, ids=ids)
 
     def size(batch: Samples) -> tuple[int, int]:
-        rows, inputs = len(batch.labels), sum(array.nbytes for array in arrays_of(batch.inputs))
-        return rows, inputs + rows * capturer.recipe.bytes_per_sample
+        rows, inputs = len(batch.labels), samples.size((batch.batch.inputs, batch.batch.originals))
+        return rows, inputs + rows * classifier.recipe.bytes_per_sample
 
     most = min(SHARD_ROWS, total // (2 * slots)) if total else SHARD_ROWS // 16
     with tasks.submitting(client) as submit:
-        shared = submit(pickle.loads, _pickled(capturer))
+        shared = submit(pickle.loads, _pickled(classifier))
         pending: deque[Any] = deque()
         written: list[Shard] = []
         with progress("Building", total) as bar:
@@ -85,11 +86,11 @@ def append(
                 change.adopt(shard)
 
 
-def _pickled(capturer: Capturer) -> bytes:
+def _pickled(classifier: Classifier) -> bytes:
     import cloudpickle
 
     try:
-        return cloudpickle.dumps(capturer)
+        return cloudpickle.dumps(classifier)
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
         raise ArgumentError(
             f"The model cannot be sent to the workers: {error}. Build without ",
@@ -114,16 +115,16 @@ def _grouped(
         yield group
 
 
-def _capture(folder: Path, capturer: Capturer, partition: list[Samples]) -> list[Shard]:
+def _capture(folder: Path, classifier: Classifier, partition: list[Samples]) -> list[Shard]:
     if tasks.visible_manifest(folder).finished:
         raise Error(f"A worker sees another repository in {folder}. Use storage that all share.")
 
     def rows(batch: Samples) -> Rows:
-        activations = capturer(Batch(batch.inputs))
+        activations = classifier.layers(batch.batch)
         layers = [checks.vectors(x, name, batch.first) for name, x in activations.items()]
         return Rows(layers, batch.labels, batch.ids, batch.previews)
 
-    return _write(folder, [x.width for x in capturer.recipe.layers], map(rows, partition))
+    return _write(folder, [x.width for x in classifier.recipe.layers], map(rows, partition))
 
 
 def _merge(folder: Path, widths: list[int], group: list[Shard]) -> list[Shard]:

@@ -1,0 +1,136 @@
+"""A model of any kind with its encoder and views."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from layerknn import stopwatch
+from layerknn.activations import Activations
+from layerknn.capturing import Capturer
+from layerknn.capturing.batches import Batch
+from layerknn.capturing.recipe import Recipe
+from layerknn.classifiers import made_up
+from layerknn.classifiers.calling import Layers
+from layerknn.classifiers.classes import Classes
+from layerknn.classifiers.encoders import Encoder
+from layerknn.classifiers.layout import Layout
+from layerknn.classifiers.networks import Network
+from layerknn.classifiers.opaque import Opaque, flat
+from layerknn.classifiers.probe import Probe, Subject
+from layerknn.classifiers.views import View
+from layerknn.errors import ArgumentError, some
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Turns batches, as the user gave them, into the activations that a run stores and searches.
+
+    Attributes:
+        encoded: The width of each of the encoder's layers.
+    """
+
+    model: Network | Opaque
+    classes: Classes
+    layout: Layout
+    encoder: Encoder | None = None
+    encoded: Mapping[str, int] = field(default_factory=dict)
+    views: Sequence[View] = ()
+    probe: Probe = field(default_factory=lambda: Probe(None, {}))
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The model's recipe, with the encoder's layers after its own."""
+        return replace(self.model.recipe, layers=(*self.model.recipe.layers, *flat(self.encoded)))
+
+    def __call__(self, batch: Batch) -> Activations:
+        """All layers, and the model's outputs for the samples and for each view of them."""
+        batch = self.given(batch)
+        # The views and the encoder come first, since a function may change its inputs in place.
+        views = None
+        if self.views:
+            with stopwatch.spent("views"):
+                views = np.stack([self.model(view(batch)).outputs for view in self.views], axis=1)
+        encoded = self._encode(batch)
+        with stopwatch.spent("model"):
+            own = self.model(batch)
+        return Activations({**own, **encoded}, own.outputs, views)
+
+    def layers(self, batch: Batch) -> Layers:
+        """The layers alone. A model that gives none of its own is not called."""
+        batch = self.given(batch)
+        encoded = self._encode(batch)
+        if isinstance(self.model, Opaque) and not self.model.layered:
+            return {**self.model.inputs(batch), **encoded}
+        return {**self.model(batch), **encoded}
+
+    def given(self, batch: Batch) -> Batch:
+        """The batch in the form that the model, the encoder and the views get."""
+        return self.model.given(self.layout.conform(batch))
+
+    def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
+        """Captures batch after batch, and counts the samples on `bar`."""
+        for batch in batches:
+            yield batch, self(batch)
+            bar.update(len(batch))
+
+    def join(self, parts: Sequence[Activations]) -> Activations:
+        """The activations of successive batches as one. There may be none."""
+        if len(parts) == 1:
+            return parts[0]
+
+        def joined(arrays: list[Any], *shape: int) -> np.ndarray:
+            return np.concatenate([np.empty((0, *shape), np.float32), *arrays])
+
+        width = self.recipe.output.width
+        return Activations(
+            {x.name: joined([part[x.name] for part in parts], x.width) for x in self.recipe.layers},
+            joined([part.outputs for part in parts], width),
+            joined([part.views for part in parts], len(self.views), width) if self.views else None,
+        )
+
+    def check_room(self, count: int, room: int, where: str, overhead: float = 1) -> None:
+        """Refuses if the vectors of `count` samples, times `overhead`, exceed `room` bytes."""
+        model: Any = None  # Only the recipe is read.
+        Capturer(model, self.recipe).check_room(count, room, where, overhead)
+
+    def check(self, where: object, count: int | None = None) -> None:
+        """Refuses another model, encoder or view than the folder `where` was built with.
+
+        `count` is the number of samples that are about to be captured, or 0 if that is not known.
+        With a count, slow checks run only now and then.
+        """
+        self.model.check(where, count)
+        self.probe.check(self.subjects, where, count)
+
+    @cached_property
+    def subjects(self) -> list[Subject]:
+        """What the probe tries."""
+        found = list(self.model.subjects)
+        if encoder := self.encoder:
+            count, tolerance = (2, 0.03) if encoder.name else (made_up.COUNT, 5e-3)
+            found += [Subject("encoder", self._encode, tolerance, count, ours=bool(encoder.name))]
+        for number, view in enumerate(self.views, start=1):
+            if not view.name:
+                found += [Subject(f"view number {number}", partial(_changed, view), count=2)]
+        return found
+
+    def _encode(self, batch: Batch) -> Layers:
+        if self.encoder is None:
+            return {}
+        with stopwatch.spent("encoder"):
+            layers = self.encoder(batch)
+        if (widths := {name: x.shape[1] for name, x in layers.items()}) != self.encoded:
+            raise ArgumentError(
+                f"The encoder gives {some(widths.values())} values per sample here, and gave "
+                f"{some(self.encoded.values())} for the training data. Use the same encoder, and "
+                "one whose vectors have a fixed length."
+            )
+        return layers
+
+
+def _changed(view: View, batch: Batch) -> Any:
+    return view(batch).inputs

@@ -1,0 +1,134 @@
+"""Estimators and pipelines with scikit-learn's interface, so also XGBoost's and LightGBM's."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layerknn import checks, samples
+from layerknn.capturing.batches import Batch
+from layerknn.classifiers.calling import Caller, Layers
+from layerknn.errors import ArgumentError
+
+METHODS = ("predict_proba", "decision_function", "predict")
+# What LightGBM and XGBoost call the columns of an array.
+_UNNAMED = re.compile(r"(Column_|f)\d+")
+# These describe the fitting, or are not kept when a model is saved.
+_INCIDENTAL = re.compile(r"time|stop_words|evals?_result|cv_results|^n_iter")
+
+
+def is_estimator(model: Any) -> bool:
+    return not isinstance(model, type) and any(hasattr(model, name) for name in METHODS)
+
+
+class Estimator(Caller):
+    """Takes the probabilities, or else the decision function, or else the classes."""
+
+    framework = "scikit-learn"
+    learnt = "fitted values"
+    tolerance = 1e-5
+
+    def __init__(self, native: Any) -> None:
+        super().__init__(native)
+        steps = list(_steps(native))
+        last = steps[-1]
+        self.takes = "records" if type(steps[0]).__name__ == "DictVectorizer" else "array"
+        if not hasattr(native, "get_params"):
+            self.takes = None
+        elif samples.is_a(last, "sklearn.base.RegressorMixin"):
+            raise ArgumentError(f"{type(last).__name__} is a regression model, not a classifier.")
+        elif samples.is_a(last, "sklearn.base.ClassifierMixin") and self.classes() is None:
+            raise ArgumentError(f"This {type(last).__name__} is not fitted. Call its fit first.")
+        if getattr(last, "multilabel_", False) or np.ndim(next(iter(self.classes() or [0]))):
+            raise ArgumentError(
+                "This is a multi-label or multi-output model. layerknn needs one class per sample, "
+                "so make a monitor for each of its outputs."
+            )
+        # One-against-one decisions are no scores of classes.
+        pairwise = getattr(last, "decision_function_shape", None) == "ovo"
+        unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
+        self._method = next(x for x in METHODS if x != unusable and hasattr(native, x))
+        # A support vector machine or a tuned threshold may answer against the highest score.
+        self._decides_apart = self._method != "predict" and any(
+            hasattr(last, name) for name in ("support_", "threshold", "best_threshold_")
+        )
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        result = getattr(self.native, self._method)(_without_torch(batch.inputs))
+        if self._method == "decision_function" and np.ndim(result) == 1:
+            result = np.column_stack([-result / 2, result / 2])
+        return {}, result
+
+    def stated(self, batch: Batch) -> Any:
+        return self.native.predict(_without_torch(batch.inputs)) if self._decides_apart else None
+
+    def classes(self) -> Sequence[Any] | None:
+        classes = getattr(self.native, "classes_", None)
+        return None if classes is None else list(classes)
+
+    def columns(self) -> Sequence[str] | None:
+        names = list(getattr(self.native, "feature_names_in_", ()))
+        made_up = type(self.native).__module__.startswith("lightgbm") and all(
+            map(_UNNAMED.fullmatch, names)
+        )
+        return None if made_up or not names else list(map(str, names))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in _learnt(self.native, set()):
+            digest.update(part)
+        return digest.hexdigest()
+
+
+def _without_torch(inputs: Any) -> Any:
+    return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else inputs
+
+
+def _steps(model: Any) -> Iterator[Any]:
+    """The estimators that a batch passes through."""
+    model = getattr(model, "best_estimator_", model)
+    if not isinstance(getattr(model, "steps", None), list):
+        yield model
+        return
+    for _, step in model.steps:
+        yield from _steps(step)
+
+
+def _learnt(value: Any, seen: set[int]) -> Iterator[bytes]:
+    """The fitted values in an estimator, in an order that saving and loading it keeps."""
+    if isinstance(value, str | int | float | np.generic):
+        yield samples.spelt(value).encode(errors="replace")
+    elif samples.is_sparse(value):
+        yield from _learnt(value.data, seen)
+    elif isinstance(value, np.ndarray) and value.dtype.names:  # The gaps between fields are noise.
+        yield from _learnt([value[name] for name in value.dtype.names], seen)
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _learnt(sorted(value.items(), key=lambda item: str(item[0])), seen)
+    elif isinstance(value, list | tuple | np.ndarray):
+        for part in value.flat if isinstance(value, np.ndarray) else value:
+            yield from _learnt(part, seen)
+    elif id(value) not in seen and not callable(value):
+        seen.add(id(value))
+        yield from _learnt(_fitted(value), seen)
+
+
+def _fitted(model: Any) -> Any:
+    if hasattr(model, "get_booster"):
+        return model.get_booster().get_dump()
+    if hasattr(model, "booster_"):
+        return model.booster_.model_to_string().partition("end of trees")[0]
+    if hasattr(model, "node_count"):  # A tree.
+        return [model.feature, model.threshold, model.value]
+    fields = getattr(model, "__dict__", {})
+    if not hasattr(model, "get_params"):
+        return [x for x in fields.values() if isinstance(x, np.ndarray) or hasattr(x, "get_params")]
+    kept = ("steps", "transformer_list", "estimator", "_predictors", "_fit_X", "_y")
+    return {
+        name: value
+        for name, value in fields.items()
+        if name in kept or (name.endswith("_") and name[0] != "_" and not _INCIDENTAL.search(name))
+    }

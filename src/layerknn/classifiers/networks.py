@@ -1,0 +1,60 @@
+"""A neural network whose layers are captured."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from layerknn.activations import Activations
+from layerknn.capturing import Capturer
+from layerknn.capturing.batches import RAW_KEYS, Batch, numeric
+from layerknn.capturing.recipe import Recipe
+from layerknn.classifiers.pipelines import Preparer
+from layerknn.classifiers.probe import Subject
+from layerknn.errors import some, warn
+
+
+@dataclass(frozen=True)
+class Network:
+    """A capturer, behind whatever turns raw samples into its inputs."""
+
+    capturer: Capturer
+    preparer: Preparer
+
+    layered = True
+    subjects: ClassVar[tuple[Subject, ...]] = ()  # The capturer has a probe of its own.
+
+    @property
+    def native(self) -> Any:
+        return self.capturer.model.native
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.capturer.recipe
+
+    def given(self, batch: Batch) -> Batch:
+        """The samples that views change: raw ones if they will be prepared, or else numbers."""
+        if self.preparer.applies(batch):
+            return self.preparer.raw(batch)
+        ready = numeric(batch)
+        if ready.left_out:
+            self._warn_if_needed(ready.left_out)
+        return replace(ready, left_out=())
+
+    def __call__(self, batch: Batch) -> Activations:
+        return self.capturer(numeric(self.preparer(batch)))
+
+    def check(self, where: object, count: int | None) -> None:
+        self.capturer.check(where, count)
+
+    def continues(self, stored: Any) -> bool:
+        return self.capturer.continues(stored)
+
+    def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
+        forward = getattr(self.native, "forward", None)
+        takes = inspect.signature(forward).parameters if forward else ()
+        if needed := [key for key in keys if key in takes and key not in RAW_KEYS]:
+            warn(
+                f"The model has an argument for {some(needed)}, but gets nothing for it: only "
+                "arrays with one row per sample reach it. Make it such an array, or wrap the model "
+                "in a module that passes it."
+            )
