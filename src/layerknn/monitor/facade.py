@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn.backends.options import SearchOptions
-from layerknn.capturing import Capturer
 from layerknn.capturing.data import BATCH_SIZE, Data
-from layerknn.capturing.frameworks import adapt
 from layerknn.detect import Assessment, Detector, assessment
 from layerknn.detect.guarantees import ClassBudgets
-from layerknn.errors import Either, Error
-from layerknn.monitor import building, fitting, observing, watching
+from layerknn.monitor import building, fitting, watching
 from layerknn.monitor.state import State
 from layerknn.observation import concatenate
 from layerknn.report import document
@@ -69,12 +66,19 @@ class Monitor:
         batch_size: int = BATCH_SIZE,
         previews: bool = True,
         client: Any = None,
+        encoder: Any = None,
+        views: Any = None,
+        output: str | int | None = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
 
         If a build is interrupted, the same call resumes it.
 
         Args:
+            model: A torch, Keras or ONNX model, a fitted scikit-learn estimator, a Hugging Face
+                pipeline, a sentence-transformers model with a head, a `LabelWords`, `"column:NAME"`
+                for answers that are in the data, or a function from a batch of samples to scores
+                or classes.
             layers: As for `capture`.
             pool: As for `capture`.
             metric: As for `Repository.create`.
@@ -86,29 +90,34 @@ class Monitor:
                 reports show no sample at all, only ids and labels.
             client: A `dask.distributed.Client`. This process reads the data, and workers that see
                 the same folder capture and write it. An interrupted build then starts over.
+            encoder: A second model whose vectors are stored as further layers: a Hugging Face or
+                timm name, or a function from a batch of samples to an array. It sees the original
+                texts, images or sounds where the batch has them.
+            views: Changes of the input that keep its class: `"mirror"`, or functions from a batch
+                of inputs to another. The model's outputs for each are evidence.
+            output: As for `capture`.
         """
-        plan = building.Plan(layers, pool, metric, class_names, previews, client)
+        more = {"encoder": encoder, "views": views, "output": output}
+        plan = building.Plan(layers, pool, metric, class_names, previews, client, **more)
         built = building.build(model, Data(train_data, batch_size, ids), path, plan)
         return cls(State.of(*built, batch_size))
 
     @classmethod
     def open(
-        cls, path: str | os.PathLike[str], model: Any, *, batch_size: int = BATCH_SIZE
+        cls,
+        path: str | os.PathLike[str],
+        model: Any,
+        *,
+        batch_size: int = BATCH_SIZE,
+        encoder: Any = None,
+        views: Any = None,
     ) -> Self:
-        """Opens a run folder with the model that it was built with."""
+        """Opens a run folder with the model that it was built with.
+
+        The folder remembers the names of its `encoder` and `views`. Give functions again.
+        """
         folder = RunFolder.open(path)
-        if (recipe := folder.recipe) is None:
-            raise Error(
-                f"{folder.path} was filled from arrays, so it does not say how to capture a "
-                "model. ",
-                Either(
-                    "Use lk.Repository.open, or make it with lk.Monitor.build.",
-                    "Make a run with layerknn build.",
-                ),
-            )
-        capturer = Capturer(adapt(model), recipe)
-        observing.check_model(folder, capturer)
-        return cls(State.of(folder, capturer, batch_size))
+        return cls(State.of(folder, building.reopen(folder, model, encoder, views), batch_size))
 
     def fit(
         self,

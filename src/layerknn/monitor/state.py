@@ -7,8 +7,8 @@ from typing import Any, Self
 from layerknn import checks
 from layerknn.backends import options
 from layerknn.backends.options import SearchOptions
-from layerknn.capturing import Capturer
 from layerknn.capturing.data import Data
+from layerknn.classifiers import Classifier
 from layerknn.detect import Detector
 from layerknn.detect.detector import judge_of
 from layerknn.detect.judge import Judge
@@ -35,14 +35,14 @@ class State:
 
     folder: RunFolder
     repository: Repository
-    classifier: Capturer
+    classifier: Classifier
     previewer: Previewer | None
     batch_size: int
     detector: Detector | None = None
     unfitted: str = _UNFITTED
 
     @classmethod
-    def of(cls, folder: RunFolder, classifier: Capturer, batch_size: int) -> Self:
+    def of(cls, folder: RunFolder, classifier: Classifier, batch_size: int) -> Self:
         """With the detector that the folder has."""
         previewer = Previewer(classifier.model.native) if folder.keeps_previews else None
         size = checks.whole_number(batch_size, "batch_size")
