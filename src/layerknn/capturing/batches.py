@@ -20,7 +20,7 @@ _REMEDY = "Tokenise texts and convert images to tensors first."
 
 @dataclass(frozen=True)
 class Batch:
-    """Some samples. Every field but the last has them along its first axis.
+    """Some samples. The first four fields have them along its first axis.
 
     Attributes:
         inputs: An array, a tuple of positional arrays or a dictionary of named arrays. Until
@@ -30,6 +30,7 @@ class Batch:
         originals: The samples as people see them, under `text`, `text_pair`, `image` or `audio`,
             and the `path` of each image or sound if the batch has that too.
         left_out: The keys of a dictionary that are not among the inputs, labels or ids.
+        source: The batch as the user gave it, if this one was prepared from it for a network.
     """
 
     inputs: Any
@@ -37,6 +38,7 @@ class Batch:
     ids: Any = None
     originals: Mapping[str, Any] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
+    source: "Batch | None" = None
 
     def __len__(self) -> int:
         return samples.count(self.inputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from layerknn import samples
 from layerknn.capturing.batches import Batch, is_bare
-from layerknn.capturing.frameworks import FRAMEWORKS, Model
+from layerknn.capturing.frameworks import is_network
 from layerknn.classifiers import pipelines
 from layerknn.classifiers.answers import Answers
 from layerknn.classifiers.calling import Caller
@@ -35,7 +35,7 @@ def recognise(model: Any, names: Sequence[str] | None, raw_audio: bool) -> Calle
         return Headed(model.model_body, model.model_head, model.normalize_embeddings)
     if samples.is_a(model, "sentence_transformers.CrossEncoder"):
         return Preparer(model.model, model.tokenizer, model.max_length)
-    if _is_network(model):
+    if is_network(model):
         listens = raw_audio and pipelines.kind_taken(model) == "audio"
         return Listening(model, pipelines.beside(model)) if listens else Preparer(model)
     if is_estimator(model):
@@ -56,15 +56,10 @@ def _pair(model: Any, second: Any) -> Caller | Preparer:
     """A sentence-transformers model and its head, or a network and its preprocessor."""
     if is_sentence_model(model):
         return Headed(model, second)
-    if not (_is_network(model) and callable(second)):
+    if not (is_network(model) and callable(second)):
         raise ArgumentError(
             "A pair must be a sentence-transformers model and its head, or a network and its "
             f"preprocessor, not {type(model).__name__} and {type(second).__name__}."
         )
     second = getattr(second, "feature_extractor", second)
     return Listening(model, second) if hasattr(second, "sampling_rate") else Preparer(model, second)
-
-
-def _is_network(model: Any) -> bool:
-    kinds = (kind for kinds in FRAMEWORKS.values() for kind in kinds)
-    return any(samples.is_a(model, kind) for kind in kinds) or isinstance(model, Model)

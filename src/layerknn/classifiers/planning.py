@@ -3,20 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import tee
 from typing import Any
-
-import numpy as np
 
 from layerknn import checks
 from layerknn.capturing import pooling
 from layerknn.capturing.batches import Batch, numeric
-from layerknn.capturing.data import Data, label_array, peek
+from layerknn.capturing.data import Data, peek
 from layerknn.capturing.frameworks import adapt
 from layerknn.capturing.vetting import Vetting
 from layerknn.classifiers import encoders, kinds, trial, views
 from layerknn.classifiers.calling import Caller
-from layerknn.classifiers.classes import Classes, named, without_one_hot
+from layerknn.classifiers.classes import Classes, named
 from layerknn.classifiers.classifier import Classifier
 from layerknn.classifiers.layout import Layout
 from layerknn.classifiers.networks import Network
@@ -79,8 +76,7 @@ class Planning:
         """The batches from the start."""
         if self._vetting is None:
             return self._data.raw()
-        mine, theirs = tee(self._data.raw())
-        return _beside(self._vetting.watch(map(self._numbers, theirs)), mine)
+        return _sources(self._vetting.watch(map(self._numbers, self._data.raw())))
 
     def finish(self) -> None:
         """Ends the checks that needed all the data."""
@@ -90,18 +86,17 @@ class Planning:
     def _network(self, preparer: Preparer, first: Batch) -> Classifier:
         wishes, layout, model = self._wishes, Layout.of_network(first), adapt(preparer.model)
         self._numbers = partial(_numbers, layout, preparer)
-        mine, theirs = tee(self.batches)
         self._vetting, rest = Vetting.start(
             model,
             self._data.through(self._numbers),
-            map(self._numbers, theirs),
+            map(self._numbers, self.batches),
             layers=wishes.layers,
             pool=wishes.pool,
             output=wishes.output,
             class_names=wishes.class_names,
             unseen=wishes.unseen,
         )
-        self.batches = _beside(self._vetting.watch(rest), mine)
+        self.batches = _sources(self._vetting.watch(rest))
         capturer = self._vetting.capturer
         count, own = capturer.recipe.classes, model.class_names()
         own = own if own and len(own) == count else None
@@ -157,11 +152,8 @@ def device_of(model: Any) -> Any:
 
 
 def _numbers(layout: Layout, preparer: Preparer, batch: Batch) -> Batch:
-    ready = numeric(preparer(layout.conform(batch)))
-    if ready.labels is None or np.ndim(ready.labels) < 2:
-        return ready
-    return replace(ready, labels=without_one_hot(label_array(ready.labels)))
+    return replace(numeric(preparer(layout.conform(batch))), source=batch)
 
 
-def _beside(watched: Iterable[Batch], batches: Iterable[Batch]) -> Iterator[Batch]:
-    return (batch for _, batch in zip(watched, batches, strict=True))
+def _sources(watched: Iterable[Batch]) -> Iterator[Batch]:
+    return (batch.source or batch for batch in watched)
