@@ -1,7 +1,9 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
+import errno
 import glob
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +12,8 @@ from pathlib import Path
 from layerknn.errors import Error
 
 PARTIAL = ".partial"
+_PAUSES = (0.01, 0.05, 0.2, 0.5)
+_UNSUPPORTED = {"EINVAL", "ENOTSUP", "EOPNOTSUPP", "ENOSYS", "EBADF", "EACCES", "EPERM"}
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            _replace(temporary, path)
             sync_folder(path.parent)
     finally:
         with suppress(OSError):
@@ -52,11 +56,26 @@ def _clean_up(path: Path) -> None:
             leftover.unlink()
 
 
+def _replace(temporary: Path, path: Path) -> None:
+    """Windows refuses for as long as a reader, or a virus scanner, has either file open."""
+    for seconds in _PAUSES:
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(seconds)
+    temporary.replace(path)
+
+
 def sync_folder(folder: Path) -> None:
-    """Makes the names in `folder` durable. Windows has no call for it."""
-    if os.name == "posix":
+    """Makes the names in `folder` durable. Windows and some network file systems have no call."""
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _UNSUPPORTED:
+            raise

@@ -1,8 +1,12 @@
 """Progress bars for long work."""
 
+import sys
+import time
 from typing import Any
 
 from tqdm import tqdm
+
+LOG_SECONDS = 30.0
 
 
 def progress(
@@ -10,7 +14,29 @@ def progress(
 ) -> tqdm:
     """A bar with the time left, on standard error. It appears only once work has taken 2 s.
 
-    The environment variable `TQDM_DISABLE=1` turns it off.
+    A log gets a plain line every half minute, and a last one. The environment variable
+    `TQDM_DISABLE=1` turns both off.
     """
     options: dict[str, Any] = {"disable": True} if hidden else {"delay": 2, "mininterval": 1}
+    if not hidden and not _watched():
+        options |= {"file": _Log(), "position": 0, "ncols": 0}
     return tqdm(desc=description, total=total, unit=f" {unit}", **options)
+
+
+def _watched() -> bool:
+    """Whether a line on standard error can be drawn over, as in a terminal or a notebook."""
+    return "ipykernel" in type(sys.stderr).__module__ or (bool(sys.stderr) and sys.stderr.isatty())
+
+
+class _Log:
+    """Takes what a bar draws, and passes on a whole line now and then."""
+
+    def __init__(self) -> None:
+        self._line = ""
+        self._due = 0.0
+
+    def write(self, text: str) -> None:
+        self._line = text.strip() or self._line
+        if self._line and sys.stderr and (text.endswith("\n") or time.monotonic() >= self._due):
+            print(self._line, file=sys.stderr, flush=True)
+            self._line, self._due = "", time.monotonic() + LOG_SECONDS

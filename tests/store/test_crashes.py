@@ -81,6 +81,7 @@ def kill_at(step, change):
     return process.exitcode != 0
 
 
+@pytest.mark.filterwarnings("ignore:.*could not be deleted")
 @pytest.mark.parametrize("interrupt", [fail_at, kill_at])
 @pytest.mark.parametrize("name", CHANGES)
 def test_old_state_or_new(repo, rows, content, leftovers, tmp_path, name, interrupt):

@@ -77,3 +77,13 @@ def test_staged_rows_show_only_after_the_commit_and_can_be_taken_back(repo, rows
         change.remove(np.arange(30, 50))
         change.restore(revision)
     assert (content(repo.path), manifest.read(repo.path).revision) == (before, revision)
+
+
+def test_changes_of_every_kind_in_one_transaction(repo, rows):
+    with folder_of(repo).rows.transaction() as change:
+        change.relabel([1], [7])
+        change.remove([0, 29])
+        change.append(*rows(1), ids=[0])
+        change.relabel([0, 28], [8, 9])
+    labels = dict(zip(repo.ids.tolist(), repo.labels.tolist(), strict=True))
+    assert (len(labels), labels[1], labels[0], labels[28]) == (29, 7, 8, 9)

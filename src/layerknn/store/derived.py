@@ -9,8 +9,10 @@ import io
 import json
 import math
 import mmap
+import os
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +22,7 @@ from typing import IO
 import numpy as np
 
 from layerknn.files import PARTIAL, writing_to
-from layerknn.store import paging
+from layerknn.store import mapping, paging
 
 FOLDER = "derived"
 _FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.[\w.-]+")
@@ -29,6 +31,7 @@ _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _SMALL_BYTES = 2**18
 _RESIDENT_BYTES = 2**23
+_ABANDONED_SECONDS = 3600
 
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """The dtype and shape of each array."""
@@ -42,35 +45,31 @@ def load(
 ) -> dict[str, np.ndarray]:
     """Read-only arrays, from their file or else from `recipe`.
 
-    `subject` starts with the key of the span that they describe. Where the folder cannot be
-    written, a nameless temporary file holds them for as long as they are in use. Small arrays
-    are not saved unless they are `costly`.
+    `subject` starts with the key of the span or revision that they describe. Where the folder
+    cannot be written, a nameless temporary file holds them for as long as they are in use. Small
+    arrays are not saved unless they are `costly`.
     """
     name = f"{subject}.{kind}"
     path = folder / FOLDER / name
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if len(content) % _ALIGNMENT == _DIGEST_BYTES and (
-            content[-_DIGEST_BYTES:] == _digest(name, content, len(content) - _DIGEST_BYTES)
-        ):
-            return _arrays(content)
+    if (content := _saved(path)) is not None:
+        return _arrays(content)
     layout, pieces = recipe()
     if _offsets(layout)[1] < _SMALL_BYTES and not costly:
         return _arrays(_in_memory(layout, pieces))
     partial = path.with_name(f"{name}.{uuid.uuid4().hex}{PARTIAL}")
     unused = [(layout, pieces)]
     try:
-        path.parent.mkdir(exist_ok=True)
-        with partial.open("w+b") as file:
-            content = _on_disk(name, file, *unused.pop())
         with suppress(OSError):
-            partial.replace(path)
-    except OSError:
-        with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
-            content = _on_disk(name, file, *(unused.pop() if unused else recipe()))
+            path.parent.mkdir(exist_ok=True)
+            with partial.open("w+b") as file:
+                _on_disk(name, file, *unused.pop()).close()
+            _publish(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+    if unused or (content := _saved(path)) is None:
+        with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
+            content = _on_disk(name, file, *(unused.pop() if unused else recipe()))
     return _arrays(content)
 
 
@@ -82,15 +81,46 @@ def unsaved(recipe: Recipe) -> dict[str, np.ndarray]:
 def intact(arrays: Mapping[str, np.ndarray]) -> bool:
     """False if the arrays' file has shrunk since `load`: reading them would kill the process."""
     content = next((array.base for array in arrays.values()), None)
-    return not isinstance(content, mmap.mmap) or content.size() >= len(content)
+    return not isinstance(content, mapping.Mapping) or content.intact()
+
+
+def revision_key(revision: str) -> str:
+    """The key of arrays that describe all rows and labels of one revision."""
+    return hashlib.sha256(revision.encode()).hexdigest()[:32]
 
 
 def stale(folder: Path, keys: set[str]) -> Iterator[Path]:
-    """The derived files that are unfinished, or describe none of the spans `keys`."""
+    """The derived files that were abandoned unfinished, or describe none of `keys`."""
     for path in (folder / FOLDER).glob("*"):
-        match = _FILE.fullmatch(path.name)
-        if match and (match["key"] not in keys or path.suffix == PARTIAL):
-            yield path
+        if match := _FILE.fullmatch(path.name):
+            with suppress(OSError):
+                idle = time.time() - path.stat().st_mtime
+                if match["key"] not in keys or (
+                    path.suffix == PARTIAL and idle > _ABANDONED_SECONDS
+                ):
+                    yield path
+
+
+def _saved(path: Path) -> mapping.Mapping | None:
+    """The file at `path`, if it is there and sound. One that is not sound is deleted."""
+    with suppress(OSError):
+        with path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) % _ALIGNMENT == _DIGEST_BYTES:
+                content = mapping.mapped(file, path)
+                if content[-_DIGEST_BYTES:] == _digest(path.name, content, size - _DIGEST_BYTES):
+                    return content
+                content.close()
+        path.unlink()
+    return None
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """Names a finished file `path`, unless another process, which may map its own, came first."""
+    try:
+        os.link(partial, path)
+    except OSError:  # The name is taken, or the file system has no hard links.
+        if not path.exists():
+            partial.rename(path)
 
 
 def _offsets(layout: Layout) -> tuple[dict[str, int], int]:
@@ -107,7 +137,9 @@ def _write(file: IO[bytes], layout: Layout, pieces: Pieces) -> int:
     for piece in pieces:
         for name, array in piece.items():
             file.seek(offsets[name])
-            offsets[name] += file.write(np.ascontiguousarray(array, layout[name][0]).tobytes())
+            offsets[name] += file.write(
+                np.ascontiguousarray(array, layout[name][0]).reshape(-1).view("u1").data
+            )
     file.seek(end)
     file.write(bytes(_DIGEST_BYTES))
     file.flush()
@@ -120,9 +152,9 @@ def _in_memory(layout: Layout, pieces: Pieces) -> memoryview:
     return memoryview(file.getvalue())
 
 
-def _on_disk(name: str, file: IO[bytes], layout: Layout, pieces: Pieces) -> mmap.mmap:
+def _on_disk(name: str, file: IO[bytes], layout: Layout, pieces: Pieces) -> mapping.Mapping:
     end = _write(file, layout, pieces)
-    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content = mapping.mapped(file)
     file.seek(end)
     file.write(_digest(name, content, end))
     return content

@@ -8,7 +8,7 @@ import filelock
 
 from layerknn.errors import Error, some
 from layerknn.files import PARTIAL, sync_folder, writing_to
-from layerknn.store import attachments, derived, shards
+from layerknn.store import attachments, derived, mapping, shards
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import spans
@@ -67,10 +67,13 @@ def _is_partial(path: Path) -> bool:
     return path.match(f".*.{'[0-9a-f]' * 32}{PARTIAL}")
 
 
-def sweep(folder: Path, manifest: Manifest) -> None:
-    """Deletes those of our files that `manifest` does not need. The caller holds the lock."""
+def sweep(folder: Path, manifest: Manifest, erasing: bool = False) -> None:
+    """Deletes those of our files that `manifest` does not need.
+
+    A file that a reader maps is left, unless the caller, who holds the lock, is `erasing` rows.
+    """
     listed = {file.name for file in manifest.files}
-    keys = {span.key for span in spans(manifest.shards)}
+    keys = {span.key for span in spans(manifest.shards)} | {derived.revision_key(manifest.revision)}
     leftovers = [
         *(path for path in folder.glob(".*.json.*") if _is_partial(path)),
         *derived.stale(folder, keys),
@@ -86,8 +89,7 @@ def sweep(folder: Path, manifest: Manifest) -> None:
             # The manifest that no longer needs them must be durable before they go.
             sync_folder(folder)
         for path in leftovers:
-            with suppress(OSError):
-                path.unlink()
+            mapping.delete(path, erasing)
 
 
 def discard(folder: Path) -> None:
@@ -100,7 +102,7 @@ def discard(folder: Path) -> None:
             empty = Manifest(found.metric, found.class_names, finished=False)
             if found.shards:
                 manifests.write(folder, empty)
-            sweep(folder, empty)
+            sweep(folder, empty, erasing=True)
             for name in (shards.FOLDER, derived.FOLDER):
                 with suppress(FileNotFoundError):
                     (folder / name).rmdir()

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import math
-import mmap
 import os
 import uuid
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from numpy.lib import format as npy
 
 from layerknn.errors import Error
 from layerknn.store.manifest import ALTERED, File, Shard, damaged
+from layerknn.store.mapping import Mapping, mapped
 
 FOLDER = "shards"
 PIECE_BYTES = 2**26
@@ -110,7 +110,7 @@ class MappedShard:
     def __init__(self, folder: Path, shard: Shard, widths: Sequence[int]) -> None:
         self.shard = shard
         self._folder = folder / FOLDER
-        self._maps: dict[str, mmap.mmap] = {}
+        self._maps: dict[str, Mapping] = {}
         self.layers = [
             self._map(f"layer{index}", "<f4", (shard.rows, width))
             for index, width in enumerate(widths)
@@ -138,8 +138,14 @@ class MappedShard:
     def check_sizes(self) -> None:
         """Refuses a file that has shrunk since it was mapped: reading it would kill the process."""
         for role, mapping in self._maps.items():
-            if mapping.size() < len(mapping):
-                raise damaged(self._folder / self.shard.files[role].name, "it was truncated")
+            if not mapping.intact():
+                path = self._folder / self.shard.files[role].name
+                if path.exists():
+                    raise damaged(path, "it was truncated")
+                raise Error(
+                    f"Rows were removed from {self._folder.parent} on another machine, and "
+                    f"{path.name} went with them. Open the repository again."
+                )
 
     def verify(self) -> None:
         for file in self.shard.files.values():
@@ -160,7 +166,7 @@ class MappedShard:
             found = file.read(start)[10:].rstrip()
             if found != header[10:].rstrip() or start % 16 or size != self.shard.files[role].bytes:
                 raise damaged(Path(file.name), f"it is not a {dtype} array of shape {shape}")
-            self._maps[role] = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            self._maps[role] = mapped(file, Path(file.name))
         return np.ndarray(shape, dtype, self._maps[role], start)
 
     def _load(self, role: str, *dtypes: str) -> np.ndarray:

@@ -104,10 +104,16 @@ class Snapshot:
         """A copy of one layer's vectors at `positions`."""
         self.check_sizes()
         number = list(self.manifest.layers).index(layer)
+        if len(self.shards) == 1:
+            return self.shards[0].layers[number].take(positions, axis=0)
         indices, rows = self.locate(positions)
         vectors = np.empty((len(rows), self.manifest.layers[layer]), np.float32)
         for index in np.unique(indices):
-            vectors[indices == index] = self.shards[index].layers[number][rows[indices == index]]
+            inside = np.flatnonzero(indices == index)
+            # Through a piece that stays in cache, the rows pass main memory only once.
+            for start in range(0, len(inside), step := max(1, 2**16 // vectors.shape[1])):
+                piece = inside[start : start + step]
+                vectors[piece] = self.shards[index].layers[number].take(rows[piece], axis=0)
         return vectors
 
     def previews(self, positions: np.ndarray) -> list[bytes]:

@@ -38,13 +38,13 @@ def transaction(seen: Snapshot, classes: int | None = None) -> Iterator["Transac
         if building and base.manifest != seen.manifest:
             raise Error(f"Another process has built in {folder} meanwhile. Run the build again.")
         folders.sweep(folder, base.manifest)
+        change = Transaction(base, classes)
         try:
-            change = Transaction(base, classes)
             yield change
             change.checkpoint()
         finally:
             with suppress(Error):
-                folders.sweep(folder, manifests.read(folder))
+                folders.sweep(folder, manifests.read(folder), change.erasing)
             with suppress(Error, OSError):
                 attachments.settle(folder)
 
@@ -54,6 +54,7 @@ class Transaction:
 
     def __init__(self, base: Snapshot, classes: int | None) -> None:
         self.base = base
+        self.erasing = False
         self._classes = classes
         self.metadata = copy.deepcopy(base.manifest.metadata)
         self._folder = base.folder
@@ -108,13 +109,14 @@ class Transaction:
         self._revise(shard)
 
     def relabel(self, ids: Any, labels: Any) -> None:
-        """Gives committed rows new labels. Only their shards' label files are written again."""
-        positions = self.base.positions(checks.row_ids(ids))
+        """Gives rows new labels. Only their shards' label files are written again."""
+        state = self.staged()
+        positions = state.positions(checks.row_ids(ids))
         labels = self._checked_labels(labels, len(positions))
-        changed = labels != self.base.labels[positions]
-        indices, rows = self.base.locate(positions[changed])
+        changed = labels != state.labels[positions]
+        indices, rows = state.locate(positions[changed])
         for index in np.unique(indices):
-            shard, updated = self._shards[index], self.base.shards[index].labels.copy()
+            shard, updated = self._shards[index], state.shards[index].labels.copy()
             updated[rows[indices == index]] = labels[changed][indices == index]
             with writing_to(self._folder):
                 file = ShardWriter(self._folder, []).save("labels", updated)
@@ -122,11 +124,14 @@ class Transaction:
             self._revise(self._shards[index])
 
     def remove(self, ids: Any) -> None:
-        """Writes the shards of some committed rows again without them."""
-        indices, rows = self.base.locate(self.base.positions(checks.row_ids(ids)))
+        """Writes the shards of some rows again without them, keeping the changes so far."""
+        state = self.staged()
+        positions = state.positions(checks.row_ids(ids))
+        indices, rows = state.locate(positions)
+        self._ids = [np.delete(state.ids, positions)] if len(positions) < len(state) else []
         self._check_space(sum(self._shards[index].bytes for index in np.unique(indices)))
-        self._shards = []
-        for index, mapped in enumerate(self.base.shards):
+        self._shards, self.erasing = [], True
+        for index, mapped in enumerate(state.shards):
             if index in indices:
                 self._write(self._copy(mapped, without=rows[indices == index]))
                 self._revise(mapped.shard)
