@@ -3,10 +3,9 @@
 import numpy as np
 
 from benchmarks.speed.peers import timed
+from layerknn.search.arrays import TILE, aligned, read_only
 from layerknn.search.codes import panels
-from layerknn.search.compiled import aligned, read_only
 from layerknn.search.scan import scan
-from layerknn.search.simd import TILE
 from layerknn.search.workers import Workers
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.backends.engine import Engine
+from layerknn.backends.indexed import Indexed
 
 BUDGET = 2**24
 
@@ -31,10 +31,10 @@ def test_a_larger_repository_streams_through_the_budget_once(tmp_path, monkeypat
     repo = lk.Repository.create(tmp_path, metric)
     repo.add({name: x[:70_001] for name, x in layers.items()}, np.zeros(70_001))
     queries = {name: x[70_001:] for name, x in layers.items()}
-    expected = repo.search(queries)
+    expected = repo.search(queries, memory=2**40)
     assert resident_bytes(tmp_path) > 4 * BUDGET
 
-    step, peaks, seen = Engine._step, [], np.zeros((70_001, 2), int)
+    step, peaks, seen = Indexed._step, [], np.zeros((70_001, 2), int)
 
     def watched(engine, *arguments):
         step(engine, *arguments)
@@ -42,7 +42,7 @@ def test_a_larger_repository_streams_through_the_budget_once(tmp_path, monkeypat
         for run, layer in (scope := arguments[-1]):
             seen[engine.slabs[run][0].position :][scope.rows, layer] += 1
 
-    monkeypatch.setattr(Engine, "_step", watched)
+    monkeypatch.setattr(Indexed, "_step", watched)
     table = repo.search(queries, memory=BUDGET)
     assert np.array_equal(table.ids, expected.ids)
     assert np.array_equal(table.distances, expected.distances)

@@ -100,6 +100,6 @@ def test_an_address_gives_a_client_or_a_clear_error(cluster, client, tmp_path):
 
 def test_a_worker_killed_during_the_search_changes_nothing(client, killing, tmp_path):
     repo = stored(tmp_path)
-    with killing("layerknn.backends.engine", "Engine", "_step"):
+    with killing("layerknn.backends.indexed", "Indexed", "_step"):
         table = repo.search(QUERIES, client=client)
     assert_same(table, repo.search(QUERIES))

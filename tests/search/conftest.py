@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 import layerknn as lk
+from layerknn.backends import warming
 from layerknn.search import metrics
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    """Even the smallest search runs on the kernels, until `kernels(False)`."""
+
+    def choose(wanted):
+        monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: wanted)
+
+    choose(True)
+    return choose
 
 
 @pytest.fixture(params=metrics.METRICS)
@@ -32,17 +44,8 @@ def assert_exact():
         table = repo.search({"x": queries}, k, **options)
         rows, queries = np.float32(rows), np.float32(queries)
         positions, distances = metrics.brute_force(repo.metric, queries, rows, k)
-        # float64 itself rounds 1 − cos by about 1e-16, which depends on the order of the sums.
-        noise = 1e-14 if repo.metric == "cosine" else 0
-        np.testing.assert_allclose(table.distances[:, 0], distances, rtol=2e-7, atol=noise)
-        for query, found, expected, reported in zip(
-            queries, table.ids[:, 0], positions, table.distances[:, 0], strict=True
-        ):
-            assert len(set(found)) == k
-            true = metrics.distances(repo.metric, query, rows[found])
-            np.testing.assert_allclose(reported, true, rtol=2e-7, atol=noise)
-            if not noise:
-                assert found.tolist() == expected.tolist()
+        assert table.ids[:, 0].tolist() == positions.tolist()
+        assert np.array_equal(table.distances[:, 0], distances)
         return table
 
     return check

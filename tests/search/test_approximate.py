@@ -6,7 +6,7 @@ import pytest
 import layerknn as lk
 from layerknn.backends import recall
 from layerknn.repository import folder_of
-from layerknn.search import approximate, cells, metrics
+from layerknn.search import cells, metrics
 from layerknn.store import derived
 
 
@@ -102,7 +102,7 @@ def test_the_index_is_saved_and_survives_appends(stored, blobs, monkeypatch):
     first = repo.search({"x": queries}, approximate=True)
     forbid_indexing(monkeypatch)
     with monkeypatch.context() as patch:
-        patch.setattr(approximate, "choose_shares", None)
+        patch.setattr(recall, "choose_shares", None)
         assert_same(lk.Repository.open(repo.path).search({"x": queries}, approximate=True), first)
     repo.add({"x": queries}, np.zeros(len(queries)))
     table = lk.Repository.open(repo.path).search({"x": queries}, approximate=True)

@@ -8,9 +8,8 @@ from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
 from layerknn.repository import folder_of
-from layerknn.search import cpu, gpu, metrics, planning
+from layerknn.search import cpu, direct, gpu, metrics, planning
 
-ENGINES = pytest.mark.parametrize("device", [None, torch.device("cpu")], ids=["kernels", "torch"])
 KINDS = {
     "signed": lambda rng, shape: rng.normal(size=shape),
     "sparse": lambda rng, shape: np.maximum(rng.normal(size=shape) - 1, 0),
@@ -21,6 +20,11 @@ KINDS = {
     "uneven rows": lambda rng, shape: (
         rng.normal(size=shape) * 10 ** rng.normal(0, 4, (shape[0], 1))
     ),
+    "spiked": lambda rng, shape: rng.normal(size=shape) + 1e4 * (rng.random(shape) < 0.01),
+    "nearly equal": lambda rng, shape: (
+        np.cos(np.arange(shape[1])) * (1 + 2.0**-23 * rng.integers(-2, 3, shape))
+    ),
+    "parallel": lambda rng, shape: np.cos(np.arange(shape[1])) * rng.normal(size=(shape[0], 1)),
     "heavy tails": lambda rng, shape: rng.standard_cauchy(shape),
     "denormal": lambda rng, shape: 1e-42 * rng.normal(size=shape),
     "enormous": lambda rng, shape: 1e29 * rng.normal(size=shape),
@@ -29,7 +33,13 @@ KINDS = {
 }
 
 
-@ENGINES
+@pytest.fixture(params=["kernels", "numpy", "torch"])
+def device(request, kernels):
+    """Each way to search exactly, as the argument `device`."""
+    kernels(request.param != "numpy")
+    return torch.device("cpu") if request.param == "torch" else None
+
+
 @given(
     kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=1, max_size=2),
     sizes=st.lists(st.integers(1, 400), min_size=1, max_size=2),
@@ -49,17 +59,21 @@ def test_equals_brute_force(
 
 
 @given(arrays(np.float32, (40, 3), elements=st.floats(-(2.0**99), 2.0**99, width=32)))
-def test_equals_brute_force_on_any_floats(stored, assert_exact, metric, vectors):
-    assert_exact(stored(vectors[5:], metric=metric), vectors[5:], vectors[:5], 3)
+def test_equals_brute_force_on_any_floats(stored, assert_exact, metric, kernels, vectors):
+    repo = stored(vectors[5:], metric=metric)
+    for wanted in (True, False):
+        kernels(wanted)
+        assert_exact(repo, vectors[5:], vectors[:5], 3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_data_is_exact_at_any_batch_size(stored, assert_exact, metric, kind):
+def test_each_kind_of_data_is_exact_at_any_batch_size(stored, assert_exact, kernels, metric, kind):
     vectors = KINDS[kind](np.random.default_rng(1), (1509, 20))
     rows, queries = vectors[9:], np.vstack([vectors[:9], np.zeros((1, 20)), np.full((1, 20), -1e7)])
     repo = stored(rows, metric=metric)
     table = assert_exact(repo, rows, queries, 5)
     for index, query in enumerate(queries):
+        kernels(index % 2)
         alone = repo.search({"x": query[None]}, 5)
         assert np.array_equal(alone.ids, table[index].ids)
         assert np.array_equal(alone.distances, table[index].distances)
@@ -89,12 +103,13 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
     assert index.levels[0].width(8) <= rows.shape[1] / 3
 
 
-@ENGINES
 def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, device, monkeypatch):
     rng = np.random.default_rng(2)
     rows, queries = rng.integers(0, 3, (2, 900, 12))
     expected = stored(rows, metric=metric).search({"x": queries[:70]}, 9, threads=1)
     monkeypatch.setattr(cpu, "WORKING_BYTES", 50_000)
+    monkeypatch.setattr(direct, "_PAIRS", 3_000)
+    monkeypatch.setattr(direct, "_VALUES", 500)
     monkeypatch.setattr(gpu, "TILE_VALUES", 3_000)
     repo = stored(rows[:600], rows[600:850], rows[850:890], rows[890:], metric=metric)
     assert len(folder_of(repo).rows.state.shards) == 4
@@ -118,7 +133,6 @@ def test_zero_vectors_have_defined_distances(stored, metric):
     assert table.ids[0, 0].tolist() == [0, 1]
 
 
-@ENGINES
 def test_row_order_decides_among_identical_rows(stored, metric, device):
     rows = np.tile([1.0, 2.0, 0.3], (300, 1))
     rows[::2] = [5, 0, 1]
@@ -135,3 +149,16 @@ def test_leave_one_out_drops_the_row_itself(stored):
 def test_a_device_that_does_not_work_is_refused(stored, device):
     with pytest.raises(lk.Error, match="Cannot search on device"):
         stored(np.ones((3, 2))).search({"x": np.ones((1, 2))}, 1, device=device)
+
+
+def test_a_device_is_never_asked_for_more_distances_than_rocm_gets_right(stored, monkeypatch):
+    sizes = []
+
+    def cdist(queries, rows, p):
+        sizes.append(len(queries) * len(rows))
+        raise InterruptedError
+
+    monkeypatch.setattr(torch, "cdist", cdist)
+    with pytest.raises(InterruptedError):
+        stored(np.ones((4096, 1))).search({"x": np.ones((9000, 1))}, device=torch.device("cpu"))
+    assert 2**23 < sizes[0] < 2**24

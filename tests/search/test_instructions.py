@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from llvmlite import ir
 
 from layerknn.search import instructions, metrics
+from layerknn.search.arrays import TILE
 from layerknn.search.codes import Level, bound, encode, panels
 from layerknn.search.instructions import AVX2, AVX512, I64, NEON, PORTABLE, ZEN4
 from layerknn.search.scan import all_bounds
-from layerknn.search.simd import QUERIES, TILE, Emitter
+from layerknn.search.simd import QUERIES, Emitter
 from layerknn.search.workers import Workers
 
 llvm.initialize_all_targets()
@@ -105,7 +106,8 @@ def test_a_whole_search_runs_on_a_generic_cpu(stored, smooth):
     expected = repo.search({"x": queries[:5]}, 3).ids
     script = (
         "import sys, layerknn as lk\n"
-        f"print(lk.Repository.open(sys.argv[1]).search({{'x': {queries[:5].tolist()}}}, 3).ids)"
+        f"print(lk.Repository.open(sys.argv[1]).search({{'x': {queries[:5].tolist()}}}, 3, "
+        "memory=2**30).ids)"
     )
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}
     output = subprocess.check_output([sys.executable, "-c", script, repo.path], env=environment)

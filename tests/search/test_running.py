@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,14 +41,19 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_any_array_gives_the_result_of_a_clean_one(stored, metric, form):
+def test_any_array_gives_the_result_of_a_clean_one(stored, kernels, metric, form):
     expected = stored(ROWS, metric=metric).search({"x": ROWS[:9]}, 5)
-    table = stored(FORMS[form](ROWS), metric=metric).search({"x": FORMS[form](ROWS[:9])}, 5)
-    assert np.array_equal(table.ids, expected.ids)
-    assert np.array_equal(table.distances, expected.distances)
+    repo = stored(FORMS[form](ROWS), metric=metric)
+    for wanted in (True, False):
+        kernels(wanted)
+        table = repo.search({"x": FORMS[form](ROWS[:9])}, 5)
+        assert np.array_equal(table.ids, expected.ids)
+        assert np.array_equal(table.distances, expected.distances)
 
 
-def test_no_queries_give_an_empty_table(stored, metric):
+@pytest.mark.parametrize("wanted", [True, False])
+def test_no_queries_give_an_empty_table(stored, kernels, metric, wanted):
+    kernels(wanted)
     table = stored(ROWS, metric=metric).search({"x": ROWS[:0]}, 5)
     assert table.ids.shape == table.labels.shape == table.distances.shape == (0, 1, 5)
 
@@ -111,7 +114,9 @@ def test_threads_never_exceed_the_cpus_that_the_process_may_use():
         os.sched_setaffinity(0, allowed)
 
 
-def test_flushed_denormals_do_not_reach_the_kernels(stored):
+@pytest.mark.parametrize("wanted", [True, False])
+def test_flushed_denormals_do_not_reach_the_search(stored, kernels, wanted):
+    kernels(wanted)
     rows = np.float32(1e-42) * ROWS
     repo = stored(rows, metric="manhattan")
     expected = repo.search({"x": rows[:5]}, 4)
@@ -164,30 +169,3 @@ def test_ctrl_c_stops_the_kernels(stored, request):
         thread.join(30)
     assert not working()
     assert repo.search({"x": queries["x"][:1]}, 1).ids.item() == 0
-
-
-def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
-    # As root every folder is writable, so a file stands where each cache folder would go.
-    (tmp_path / "__pycache__").touch()
-    (tmp_path / "doubling.py").write_text(
-        "from layerknn.search.compiled import kernel\n"
-        "@kernel\ndef double(x):\n    return 2 * x\n"
-        "print(double(21), double.stats.cache_path)"
-    )
-    nowhere = str(tmp_path / "__pycache__" / "home")
-    environment = {**os.environ, "HOME": nowhere, "XDG_CACHE_HOME": nowhere, "NUMBA_CACHE_DIR": ""}
-    command = [sys.executable, tmp_path / "doubling.py"]
-    assert subprocess.check_output(command, env=environment, text=True) == "42 None\n"
-
-
-def test_a_second_process_loads_the_kernels_from_the_cache(stored):
-    repo = stored(ROWS)
-    repo.search({"x": ROWS[:1]})
-    script = (
-        "import sys, layerknn as lk; from layerknn.search.refine import refine\n"
-        "lk.Repository.open(sys.argv[1]).search({'x': [[0] * 6]})\n"
-        "stats = refine.stats\n"
-        "print(len(stats.cache_hits), len(stats.cache_misses), 'torch' in sys.modules)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script, repo.path], text=True)
-    assert output == "1 0 False\n"

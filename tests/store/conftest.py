@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 
 import layerknn as lk
+from layerknn.backends import warming
 from layerknn.repository import folder_of
+from layerknn.store import derived
+
+
+@pytest.fixture
+def indexing(monkeypatch):
+    """Even a tiny repository is searched through indexes, which are saved."""
+    monkeypatch.setattr(warming, "TINY_VALUES", 0)
+    monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: True)
+    monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
 
 
 @pytest.fixture

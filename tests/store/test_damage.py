@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
+from layerknn.backends import warming
 from layerknn.repository import folder_of
 from layerknn.search.metrics import METRICS
-from layerknn.store import derived, manifest
+from layerknn.store import manifest
 
 
 def alter(path, offset=-40):
@@ -68,7 +69,9 @@ def test_vectors_truncated_while_open(repo, rows):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_vectors_overwritten_with_nan(tmp_path, rows, metric):
+@pytest.mark.parametrize("kernels", [True, False])
+def test_vectors_overwritten_with_nan(tmp_path, rows, metric, kernels, monkeypatch):
+    monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: kernels)
     repo = lk.Repository.create(tmp_path, metric)
     repo.add(*rows(30))
     repo.search(rows(1)[0])
@@ -79,8 +82,7 @@ def test_vectors_overwritten_with_nan(tmp_path, rows, metric):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_derived_data_is_made_again(repo, rows, damage, monkeypatch):
-    monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
+def test_derived_data_is_made_again(repo, rows, damage, indexing):
     queries = rows(4, seed=9)[0]
     expected = repo.search(queries, 5)
     saved = {path: path.read_bytes() for path in repo.path.glob("derived/*")}
@@ -93,8 +95,7 @@ def test_derived_data_is_made_again(repo, rows, damage, monkeypatch):
     assert {path: path.read_bytes() for path in saved} == saved
 
 
-def test_derived_data_survives_small_changes_and_goes_with_its_rows(repo, rows, monkeypatch):
-    monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
+def test_derived_data_survives_small_changes_and_goes_with_its_rows(repo, rows, indexing):
     folder_of(repo).rows.prepare()
     saved = set(repo.path.glob("derived/*"))
     repo.add(*rows(1))

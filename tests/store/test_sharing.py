@@ -10,7 +10,7 @@ import pytest
 
 import layerknn as lk
 from layerknn.repository import folder_of
-from layerknn.store import derived, folder, transaction
+from layerknn.store import folder, transaction
 
 FORK = multiprocessing.get_context("fork")
 
@@ -53,10 +53,10 @@ def test_a_reader_keeps_its_view_when_its_files_are_deleted(repo, rows):
     assert np.array_equal(reader.search(queries, 5).ids, expected.ids)
 
 
-def test_a_read_only_folder_can_be_searched(repo, rows, monkeypatch):
+def test_a_read_only_folder_can_be_searched(repo, rows, monkeypatch, request):
     queries = rows(4, seed=9)[0]
     expected, before = repo.search(queries, 5), set(repo.path.rglob("*"))
-    monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
+    request.getfixturevalue("indexing")
 
     def refuse(*arguments, **options):  # Permissions would not stop root.
         raise OSError(errno.EROFS, "Read-only file system")

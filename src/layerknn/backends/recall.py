@@ -9,8 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from layerknn.backends.engine import Engine
-from layerknn.search import cells, nearest
-from layerknn.search.approximate import EXACT, LEAST_ROWS
+from layerknn.backends.scope import EXACT
+from layerknn.search import cells
+from layerknn.search.approximate import LEAST_ROWS
+from layerknn.search.keys import EMPTY
 from layerknn.search.slabs import Arrays, Layout
 from layerknn.store import derived
 
@@ -56,7 +58,7 @@ def recall(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
 def search(engine: Engine, find: Find, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
     """The keys of `find`. Where a query's cells hold fewer than `k` rows, its exact ones."""
     keys = find(queries, k, _shares(engine, find, depth(k)))
-    short = keys[:, :, -1] >= nearest.EMPTY
+    short = keys[:, :, -1] >= EMPTY
     if short.any():
         rows = np.flatnonzero(short.any(axis=1))
         again = np.where(short.any(axis=0), EXACT, 0).tolist()

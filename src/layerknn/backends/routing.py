@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.backends import recall
-from layerknn.backends.cluster import searching
 from layerknn.backends.engine import Engine
 from layerknn.backends.options import SearchOptions, on_device
-from layerknn.search.approximate import EXACT
+from layerknn.backends.scope import EXACT
 
 
 def search(
@@ -22,11 +19,15 @@ def search(
 
     def find(queries: Sequence[np.ndarray], k: int, shares: Sequence[float]) -> np.ndarray:
         if client is not None:
+            from layerknn.backends.cluster import searching
+
             return searching.search(client, engine.state, queries, k, shares, threads, memory)
-        # Where less is free, the system drops mapped pages by itself.
-        budget = memory or checks.machine_memory()
-        return engine.search(queries, k, engine.whole(shares), threads, budget)
+        return engine.indexed.search(queries, k, engine.whole(shares), threads, memory)
 
     if options.get("approximate") and len(queries[0]):
+        from layerknn.backends import recall
+
         return recall.search(engine, find, queries, k)
+    if client is None and memory is None:
+        return engine.search(queries, k, threads)
     return find(queries, k, [EXACT] * len(queries))

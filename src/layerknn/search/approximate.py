@@ -12,7 +12,6 @@ from layerknn.search.workers import Workers
 
 LEAST_ROWS = 4096
 """A shorter slab is searched exactly."""
-EXACT = 1.0
 
 
 def search(

@@ -6,12 +6,11 @@ from itertools import chain
 import numpy as np
 
 from layerknn.search import planning
+from layerknn.search.arrays import TILE, aligned, read_only
 from layerknn.search.codes import Level, encode, panels
-from layerknn.search.compiled import aligned, read_only
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
 from layerknn.search.scan import scan
-from layerknn.search.simd import TILE
 from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 

@@ -10,10 +10,10 @@ from itertools import chain
 
 import numpy as np
 
+from layerknn.search.arrays import TILE
 from layerknn.search.codes import Level, encode, panels
 from layerknn.search.compiled import kernel
 from layerknn.search.scan import all_bounds, panel_bounds
-from layerknn.search.simd import TILE
 from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
@@ -132,12 +132,7 @@ class Cells:
 
     def _encoded(self, rows: slice | np.ndarray) -> Coded:
         slab = self.slab
-        if isinstance(rows, slice):
-            return self.encode(self.prepared(slab.sound(slab.read(rows))))
-        vectors = np.empty((len(rows), slab.width), np.float32)
-        for part, start in zip(slab.parts, slab.starts, strict=False):
-            inside = (start <= rows) & (rows < start + len(part))
-            vectors[inside] = part[rows[inside] - start]
+        vectors = slab.read(rows) if isinstance(rows, slice) else slab.take(rows)
         return self.encode(self.prepared(slab.sound(vectors)))
 
     def _panels(self, rows: np.ndarray) -> Arrays:

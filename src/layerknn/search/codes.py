@@ -17,8 +17,9 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.search.compiled import aligned, inlined, kernel, read_only
-from layerknn.search.simd import SHRINK, TILE
+from layerknn.search.arrays import TILE, aligned, read_only
+from layerknn.search.compiled import inlined, kernel
+from layerknn.search.simd import SHRINK
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ import numpy as np
 
 from layerknn.progress import progress
 from layerknn.search import nearest
+from layerknn.search.arrays import TILE, read_only
 from layerknn.search.cascade import Cascade
-from layerknn.search.compiled import read_only
+from layerknn.search.keys import EMPTY
 from layerknn.search.plain import Plain
 from layerknn.search.product import Product
 from layerknn.search.refine import refine
-from layerknn.search.simd import QUERIES, TILE
+from layerknn.search.simd import QUERIES
 from layerknn.search.slabs import Slab
 from layerknn.search.workers import Workers
 
@@ -58,7 +59,7 @@ def search(
     heaps: np.ndarray | None = None,
     working_bytes: int = WORKING_BYTES,
 ) -> np.ndarray:
-    """The sorted keys (see `nearest`) of the `k` nearest rows, of shape (n, layers, k).
+    """The sorted keys (see `keys`) of the `k` nearest rows, of shape (n, layers, k).
 
     Args:
         indexes: For each slab, its index of each layer. A slab is finished for all queries before
@@ -68,7 +69,7 @@ def search(
         heaps: What other rows gave, (layers, n, k). They are improved in place.
     """
     count = len(queries[0])
-    kept = np.full((len(queries), count, k), nearest.EMPTY) if heaps is None else heaps
+    kept = np.full((len(queries), count, k), EMPTY) if heaps is None else heaps
     lock = threading.Lock()
 
     def perform(task: _Task) -> int:

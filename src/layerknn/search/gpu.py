@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.errors import ArgumentError, require
-from layerknn.search import nearest
+from layerknn.search.keys import EMPTY
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs, measure
 from layerknn.search.slabs import Slab
@@ -20,6 +20,8 @@ torch = require("torch", "torch")
 
 TILE_VALUES = 2**25
 """The most values in a tile of rows, a block of queries, or the bounds between them."""
+# On ROCm, `cdist` gives wrong results for 2²⁴ outputs or more (pytorch/pytorch#188006).
+_MOST_PAIRS = 2**24 - 1
 
 
 def checked(device: Any) -> Any:
@@ -38,11 +40,12 @@ def search(
     slabs: Sequence[Sequence[Slab]], queries: Sequence[np.ndarray], k: int, metric: str, device: Any
 ) -> np.ndarray:
     """What `cpu.search` returns, from the slabs of each span of rows."""
-    heaps = np.full((len(queries), len(queries[0]), k), nearest.EMPTY)
+    heaps = np.full((len(queries), len(queries[0]), k), EMPTY)
     with torch.no_grad():
         for layers in slabs:
             for slab, vectors, best in zip(layers, queries, heaps, strict=True):
                 step = max(1, TILE_VALUES // max(slab.width, slab.rows))
+                step = min(step, _MOST_PAIRS // slab.rows)
                 for start in range(0, len(vectors), step):
                     block = slice(start, start + step)
                     _search_block(

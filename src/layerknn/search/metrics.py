@@ -1,4 +1,4 @@
-"""The four distances, as plain float64 NumPy. The kernels must agree with these definitions."""
+"""The four distances, as plain float64 NumPy. The kernels agree with them to the last bit."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from layerknn.errors import ArgumentError, some
 
 METRICS = ("braycurtis", "manhattan", "euclidean", "cosine")
 BRAYCURTIS, MANHATTAN, EUCLIDEAN, COSINE = range(4)
+LANES = 16
 
 
 def checked(metric: Any) -> str:
@@ -17,20 +18,38 @@ def checked(metric: Any) -> str:
     return metric
 
 
-def distances(metric: str, query: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """From one vector to each of `rows`, rounded to float32."""
-    a, b = query.astype(np.float64), rows.astype(np.float64)
+def distances(metric: str, queries: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """From one vector to each of `rows`, or from each of as many to its own, rounded to float32."""
+    a, b = _in_lanes(queries), _in_lanes(rows)
     if metric == "euclidean":
-        result = np.sqrt(np.square(a - b).sum(axis=1))
+        result = np.sqrt(_total(np.square(a - b)))
     elif metric == "cosine":
-        norms = np.sqrt((a * a).sum() * (b * b).sum(axis=1))
-        result = np.clip(1 - (a * b).sum(axis=1) / np.where(norms > 0, norms, 1), 0, 2)
+        norms = np.sqrt(_total(a * a) * _total(b * b))
+        result = np.clip(1 - _total(a * b) / np.where(norms > 0, norms, 1), 0, 2)
     else:
-        result = np.abs(a - b).sum(axis=1)
+        result = _total(np.abs(a - b))
         if metric == "braycurtis":
-            norms = np.abs(a).sum() + np.abs(b).sum(axis=1)
+            norms = _total(np.abs(a) + np.abs(b))
             result /= np.where(norms > 0, norms, 1)
     return result.astype(np.float32)
+
+
+def _in_lanes(vectors: np.ndarray) -> np.ndarray:
+    """As float64 of shape (n, steps, LANES), filled up with zeros."""
+    vectors = np.atleast_2d(vectors)
+    count, width = vectors.shape
+    steps = -(-width // LANES)
+    padded = np.zeros((count, steps * LANES))
+    padded[:, :width] = vectors
+    return padded.reshape(count, steps, LANES)
+
+
+def _total(terms: np.ndarray) -> np.ndarray:
+    """Sums down each lane, and then the lanes by halves. The kernels keep to the same order."""
+    sums = terms.sum(axis=1)
+    while (half := sums.shape[1] // 2) > 0:
+        sums = sums[:, :half] + sums[:, half:]
+    return sums[:, 0]
 
 
 def brute_force(

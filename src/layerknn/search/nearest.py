@@ -1,30 +1,11 @@
-"""Exact distances, and the heaps that keep each query's nearest rows.
-
-A *key* is an int64: the bits of a float32 distance, then a row's position. Keys sort by distance
-and then by row, which is the order of the result. The key of a lower bound is never above the key
-of the distance, so a row can be skipped when it is not below the worst key kept.
-"""
+"""Exact distances, and the heaps that keep each query's nearest rows as keys (see `keys`)."""
 
 import numpy as np
 
-from layerknn.search import simd
+from layerknn.search import exact
 from layerknn.search.compiled import inlined, kernel
+from layerknn.search.keys import POSITION
 from layerknn.search.metrics import BRAYCURTIS, EUCLIDEAN, MANHATTAN
-
-_STRETCH = 512
-POSITION = 2**32 - 1
-EMPTY = 0x7F800000 << 32
-"""The key of an infinite distance, which fills a heap until rows replace it."""
-
-
-def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions and the distances in `keys`."""
-    return keys & POSITION, (keys >> 32).astype(np.int32).view(np.float32)
-
-
-def pack(positions: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """The keys of positions and their float32 distances."""
-    return distances.view(np.int32).astype(np.int64) << 32 | positions
 
 
 @inlined
@@ -58,43 +39,13 @@ def merge(heaps: np.ndarray, found: np.ndarray, first: int, stop: int) -> None:
                 keep(heaps, query, new)
 
 
-@kernel
-def distance(metric: int, a: np.ndarray, b: np.ndarray, width: int, following: int = 0) -> float:
-    """`metrics.distances` for one pair of float32 vectors, summed in float64.
-
-    Meanwhile it fetches the vector at the address `following`, if one is given.
-    """
-    total = first = second = 0.0
-    for start in range(0, width, _STRETCH):
-        stretch = range(start, min(start + _STRETCH, width))
-        if following:
-            for j in range(stretch.start, stretch.stop, 16):
-                simd.prefetch_far(following + 4 * j)
-        if metric == BRAYCURTIS:
-            for j in stretch:
-                x, y = np.float64(a[j]), np.float64(b[j])
-                total += abs(x - y)
-                first += abs(x) + abs(y)
-        elif metric == MANHATTAN:
-            for j in stretch:
-                total += abs(np.float64(a[j]) - np.float64(b[j]))
-        elif metric == EUCLIDEAN:
-            for j in stretch:
-                x = np.float64(a[j]) - np.float64(b[j])
-                total += x * x
-        else:
-            for j in stretch:
-                x, y = np.float64(a[j]), np.float64(b[j])
-                total += x * y
-                first += x * x
-                second += y * y
+@inlined
+def distance(metric: int, a: int, b: int, width: int, following: int) -> int:
+    """The bits of the distance between the vectors at `a` and `b`. It fetches `following`."""
     if metric == BRAYCURTIS:
-        return 0.0 if first == 0 else total / first
+        return exact.braycurtis(a, b, width, following)
     if metric == MANHATTAN:
-        return total
+        return exact.manhattan(a, b, width, following)
     if metric == EUCLIDEAN:
-        return np.sqrt(total)
-    if first == 0 or second == 0:
-        return 1.0
-    cosine = total / np.sqrt(first * second)
-    return 0.0 if cosine > 1 else 2.0 if cosine < -1 else 1 - cosine
+        return exact.euclidean(a, b, width, following)
+    return exact.cosine(a, b, width, following)

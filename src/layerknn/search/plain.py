@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from layerknn.search.arrays import TILE
+from layerknn.search.keys import EMPTY
 from layerknn.search.metrics import METRICS
-from layerknn.search.nearest import EMPTY
 from layerknn.search.refine import Pairs
-from layerknn.search.simd import TILE
 from layerknn.search.slabs import Arrays, Slab
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from layerknn.search import simd
+from layerknn.search.arrays import TILE, read_only
 from layerknn.search.cells import Cells
-from layerknn.search.compiled import kernel, read_only
+from layerknn.search.compiled import kernel
 from layerknn.search.metrics import COSINE, METRICS
 from layerknn.search.nearest import keep, key
 from layerknn.search.refine import Pairs, measure
 from layerknn.search.scan import scan
-from layerknn.search.simd import TILE
 
 _TILES = 16
 _SHORTLIST = 3

@@ -22,10 +22,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from layerknn.search import simd
+from layerknn.search.arrays import TILE
 from layerknn.search.compiled import kernel
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
-from layerknn.search.simd import TILE
 from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 

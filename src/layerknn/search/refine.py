@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from layerknn.search import simd
+from layerknn.search.arrays import TILE, read_only
 from layerknn.search.codes import bound
-from layerknn.search.compiled import inlined, kernel, read_only
-from layerknn.search.nearest import POSITION, distance, keep, key
-from layerknn.search.simd import TILE
+from layerknn.search.compiled import inlined, kernel
+from layerknn.search.keys import POSITION
+from layerknn.search.nearest import distance, keep, key
 from layerknn.search.slabs import Slab
 
 _DONE = 0x7FFFFFFF
@@ -214,7 +215,7 @@ def measure(
     waiting, vector = -1, 0
     # Each candidate is measured when the next is known, which is fetched meanwhile.
     for index in range(count + 1):
-        following = 0
+        following = vector
         if index < count:
             if keys[index] >= heaps[owners[index], 0]:
                 continue
@@ -223,7 +224,7 @@ def measure(
                 part += 1
             following = addresses[part] + (row - starts[part]) * width * 4
         if waiting >= 0:
-            query = simd.floats_at(queries + owners[waiting] * width * 4)
-            value = distance(pairs.metric, query, simd.floats_at(vector), width, following)
-            keep(heaps, owners[waiting], key(value, keys[waiting] & POSITION))
+            query = queries + owners[waiting] * width * 4
+            bits = distance(pairs.metric, query, vector, width, following)
+            keep(heaps, owners[waiting], bits << 32 | keys[waiting] & POSITION)
         waiting, vector = index, following

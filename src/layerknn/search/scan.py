@@ -3,9 +3,10 @@
 import numpy as np
 
 from layerknn.search import simd
+from layerknn.search.arrays import TILE, aligned, read_only
 from layerknn.search.codes import panels
-from layerknn.search.compiled import aligned, kernel, read_only
-from layerknn.search.simd import QUERIES, TILE
+from layerknn.search.compiled import kernel
+from layerknn.search.simd import QUERIES
 
 
 @kernel

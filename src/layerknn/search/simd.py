@@ -14,9 +14,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from layerknn.search import instructions
+from layerknn.search.arrays import TILE
 from layerknn.search.instructions import I8, I32, I64, InstructionSet, call, shuffle
 
-TILE = 32
 QUERIES = 4
 # Covers the float32 rounding of the few operations in a bound.
 SHRINK = 1 - 2**-20
@@ -38,6 +38,14 @@ class Emitter:
 
     def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
+
+    def load_some(self, address: ir.Value, kind: ir.VectorType, count: ir.Value) -> ir.Value:
+        """The first `count` lanes, and zeros. Memory after them is not touched."""
+        builder, lanes = self.builder, ir.VectorType(I32, kind.count)(list(range(kind.count)))
+        mask = builder.icmp_signed("<", lanes, self.splat(builder.trunc(count, I32), kind.count))
+        pointer = builder.inttoptr(address, kind.as_pointer())
+        name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+        return call(builder, name, kind, pointer, I32(1), mask, kind(None))
 
     def store(self, address: ir.Value, value: ir.Value) -> None:
         self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
@@ -194,7 +202,7 @@ class Emitter:
         return builder.bitcast(builder.icmp_signed("<=", self.load(bounds, BITS), limits), I32)
 
 
-def _intrinsic(arguments: int, emit: Callable[..., ir.Value | None]) -> Any:
+def intrinsic_of(arguments: int, emit: Callable[..., ir.Value | None]) -> Any:
     """A numba function of some int64 values. It returns what `emit` does, as an int64."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -214,16 +222,16 @@ def _intrinsic(arguments: int, emit: Callable[..., ir.Value | None]) -> Any:
     return intrinsic(typer)
 
 
-tile_of_four = _intrinsic(8, lambda e, *arguments: e.tile(QUERIES, *arguments))
-tile_of_one = _intrinsic(8, lambda e, *arguments: e.tile(1, *arguments))
-absolute_differences = _intrinsic(3, Emitter.pair)
-at_most = _intrinsic(2, Emitter.at_most)
-euclidean_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(True, *arguments))
-cosine_tile = _intrinsic(4, lambda e, *arguments: e.product_tile(False, *arguments))
-keep_denormals = _intrinsic(1, lambda e, _: e.keep_denormals())
-prefetch = _intrinsic(1, Emitter.prefetch)
-prefetch_far = _intrinsic(1, lambda e, address: e.prefetch(address, locality=2))
-lowest_bit = _intrinsic(
+tile_of_four = intrinsic_of(8, lambda e, *arguments: e.tile(QUERIES, *arguments))
+tile_of_one = intrinsic_of(8, lambda e, *arguments: e.tile(1, *arguments))
+absolute_differences = intrinsic_of(3, Emitter.pair)
+at_most = intrinsic_of(2, Emitter.at_most)
+euclidean_tile = intrinsic_of(4, lambda e, *arguments: e.product_tile(True, *arguments))
+cosine_tile = intrinsic_of(4, lambda e, *arguments: e.product_tile(False, *arguments))
+keep_denormals = intrinsic_of(1, lambda e, _: e.keep_denormals())
+prefetch = intrinsic_of(1, Emitter.prefetch)
+prefetch_far = intrinsic_of(1, lambda e, address: e.prefetch(address, locality=2))
+lowest_bit = intrinsic_of(
     1, lambda e, mask: call(e.builder, "llvm.cttz.i64", I64, mask, ir.IntType(1)(0))
 )
 

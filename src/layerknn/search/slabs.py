@@ -8,8 +8,7 @@ import numpy as np
 
 from layerknn import checks
 from layerknn.errors import ArgumentError, Error
-from layerknn.search.compiled import read_only
-from layerknn.search.simd import TILE
+from layerknn.search.arrays import TILE, read_only
 
 Arrays = Mapping[str, np.ndarray]
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
@@ -68,14 +67,20 @@ class Slab:
         ]
         return found[0] if len(found) == 1 else np.concatenate(found)
 
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """A copy of any rows."""
+        if len(self.parts) == 1:
+            return self.parts[0][rows]
+        vectors = np.empty((len(rows), self.width), np.float32)
+        for part, start in zip(self.parts, self.starts, strict=False):
+            inside = (start <= rows) & (rows < start + len(part))
+            vectors[inside] = part[rows[inside] - start]
+        return vectors
+
     def sample(self, most: int) -> np.ndarray:
         """Up to `most` random rows, fewer of a very wide layer, the same on every call."""
         count = min(self.rows, most, max(8, 2**26 // self.width))
-        rows = np.random.default_rng(0).choice(self.rows, count, replace=False)
-        sample = np.empty((count, self.width), np.float32)
-        for index, row in enumerate(rows):
-            sample[index] = self.read(slice(row, row + 1))
-        return self.sound(sample)
+        return self.sound(self.take(np.random.default_rng(0).choice(self.rows, count, False)))
 
     def sound(self, vectors: np.ndarray) -> np.ndarray:
         """`vectors`, unless they hold values that could not have been stored."""

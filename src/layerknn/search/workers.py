@@ -1,17 +1,18 @@
 """The threads of one search."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-import joblib
 import numpy as np
 
 from layerknn import checks
 from layerknn.search import simd
-from layerknn.search.compiled import aligned, kernel
+from layerknn.search.arrays import aligned
+from layerknn.search.compiled import kernel
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,6 +31,8 @@ class Workers:
     """
 
     def __init__(self, threads: int | None) -> None:
+        import joblib
+
         # joblib counts the CPUs that affinity and container quotas leave to this process.
         allowed = joblib.cpu_count()
         self.threads = allowed
@@ -62,8 +65,26 @@ class Workers:
 
     def scratch(self, shape: tuple[int, ...]) -> np.ndarray:
         """This thread's int32 work array. Reusing it spares the system from clearing new pages."""
-        size = int(np.prod(shape))
+        size = math.prod(shape)
         if len(getattr(self._local, "array", ())) < size:
             self._local.array = ()
             self._local.array = aligned((size,), np.int32)
         return self._local.array[:size].reshape(shape)
+
+
+class Inline(Workers):
+    """The calling thread alone, for work that takes less time than starting another."""
+
+    def __init__(self) -> None:
+        self.threads = 1
+        self.stop = np.zeros(1, np.bool_)
+        self._local = threading.local()
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int = 2) -> Iterator[R]:
+        return map(function, items)
+
+    def call(self, function: Callable[..., R], *arguments: Any) -> R:
+        return function(*arguments)

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from layerknn import machine
 from layerknn.backends.cluster import tasks
-from layerknn.backends.engine import Engine, Scope
-from layerknn.checks import machine_memory
+from layerknn.backends.engine import Engine
+from layerknn.backends.scope import EXACT, Scope
 from layerknn.errors import Error
 from layerknn.progress import progress
-from layerknn.search import nearest
-from layerknn.search.approximate import EXACT
-from layerknn.search.simd import TILE
+from layerknn.search.arrays import TILE
+from layerknn.search.keys import EMPTY
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import Snapshot
 
@@ -49,13 +49,13 @@ def search(
     threads: int | None,
     memory: int | None,
 ) -> np.ndarray:
-    """What `Engine.search` gives for the whole of `state`."""
+    """What `Indexed.search` gives for the whole of `state`."""
     slots, count = tasks.worker_threads(client), len(queries[0])
     import distributed
 
     files = hashlib.sha256("".join(file.name for file in state.manifest.files).encode()).hexdigest()
     request = _Request(state.folder, state.manifest, files, k, threads or 1, memory)
-    keys = np.full((count, len(queries), k), nearest.EMPTY)
+    keys = np.full((count, len(queries), k), EMPTY)
     row_bytes = max(4 * sum(state.manifest.layers.values()), 8 * len(queries) * k)
     step = max(1, BLOCK_BYTES // row_bytes)
     with tasks.submitting(client) as submit, progress("Searching", count, "inputs") as bar:
@@ -106,10 +106,10 @@ def _search(request: _Request, scope: Scope, part: slice) -> tuple[slice, np.nda
 
     # Dask counts mapped pages as a worker's own, and stops one that has too many.
     worker = distributed.get_worker()
-    memory = request.memory or (worker.memory_manager.memory_limit or machine_memory()) // 2
+    memory = request.memory or (worker.memory_manager.memory_limit or machine.memory()) // 2
     queries = [layer[part] for layer in request.queries]
     engine = _engine(request)
-    return part, engine.search(
+    return part, engine.indexed.search(
         queries, request.k, scope, request.threads, memory, worker.state.nthreads
     )
 
