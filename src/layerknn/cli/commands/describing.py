@@ -74,20 +74,7 @@ def sentences(facts: dict[str, Any]) -> list[str]:
         return [*lines, "There is no detector yet: run layerknn fit."]
     search = "approximate" if detector["approximate"] else "exact"
     lines.append(f'The detector is "{detector["method"]}", on {detector["k"]} {search} neighbours.')
-    if detector["max_risk"] is not None and detector["threshold"] is None:
-        lines.append(
-            f"It accepts nothing: no threshold proved a risk of {_percent(detector['max_risk'])}."
-        )
-    elif detector["max_risk"] is not None:
-        lines.append(
-            f"It accepts error probabilities up to {detector['threshold']:.3g}. At most "
-            f"{_percent(detector['max_risk'])} of those predictions are wrong, with "
-            f"{_percent(detector['confidence_level'])} confidence."
-        )
-    if detector["coverage"] is not None:
-        lines.append(
-            f"Prediction sets hold the true class for {_percent(detector['coverage'])} of inputs."
-        )
+    lines += detector["summary"]
     if not detector["up_to_date"]:
         lines.append(
             "The samples have changed, so any guarantee is void: run layerknn calibrate or fit."
@@ -96,27 +83,21 @@ def sentences(facts: dict[str, Any]) -> list[str]:
 
 
 def _detector(folder: "RunFolder") -> dict[str, Any] | None:
+    from layerknn.detect import summary
     from layerknn.detect.judge import Judge
 
     if not folder.detector_file:
         return None
     detector = Judge.load(folder.detector_file)
-    budget, sets = detector.budget, detector.coverage
     return {
         "method": detector.method,
         "k": detector.k,
         "output_kind": detector.output_kind,
         "approximate": detector.origin.approximate,
-        "max_risk": budget and budget.max_risk,
-        "confidence_level": budget and budget.confidence_level,
-        "threshold": budget and budget.threshold,
-        "coverage": sets and sets.coverage,
+        **summary.facts(detector),
+        "summary": summary.sentences(detector, folder.class_names),
         "up_to_date": detector.origin.revision == folder.rows.origin.revision,
     }
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:g}%"
 
 
 def _listed(value: Any) -> str:
