@@ -224,6 +224,7 @@ class StoredRows:
             if change is not None:
                 self.state = change.base
                 self._about(self.state)  # Lets go of the files that the change replaced.
+                self._engine = self._engine and self.engine()
 
     @contextmanager
     def successor(self, path: Any) -> Iterator[Transaction]:

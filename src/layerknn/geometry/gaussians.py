@@ -114,7 +114,7 @@ class Gaussians:
 def of_every_layer(state: Snapshot) -> list[Gaussians]:
     """They are kept with the folder's derived data until its rows change."""
     rows, layers = sample(state.labels), state.manifest.layers
-    key = hashlib.sha256(state.manifest.revision.encode()).hexdigest()[:32]
+    key = derived.revision_key(state.manifest.revision)
     found = []
     with progress("Fitting Gaussians", len(layers), "layers") as bar:
         for number, layer in enumerate(layers):
