@@ -109,7 +109,7 @@ def test_a_token_classifier_is_refused_by_name(cli, save_text_model, tmp_path):
 
 def test_reserved_positions_shorten_the_longest_text(save_text_model, tmp_path):
     model, _ = save_text_model(tmp_path / "model", "roberta")
-    loaded = models.load(str(tmp_path / "model"), None, None, None)
+    loaded = models.load(str(tmp_path / "model"), Settings())
     with pytest.warns(UserWarning, match="cut to 14 tokens"):
         tokens = texts.tokenizing(loaded.preprocessor, loaded, Settings(), "auto")(["film " * 30])
     assert model(torch.tensor(tokens["input_ids"])).logits.shape == (1, 2)

@@ -142,6 +142,12 @@ pool = click.option(
     show_default=True,
     help="Average feature maps and token sequences, or keep every value.",
 )
+output_name = click.option(
+    "--output",
+    "scores",
+    metavar="NAME",
+    help="Which of the model's outputs holds the scores: its name, or its position from 0.",
+)
 batch_size = click.option(
     "--batch-size",
     type=click.IntRange(1),
@@ -159,7 +165,13 @@ preprocessing = group(
         "--feature-columns",
         type=names,
         metavar="A,B,...",
-        help="The numeric columns, in the model's order.  [default: all but label and id]",
+        help="The columns of features, in the model's order.  [default: all but label and id]",
+    ),
+    click.option(
+        "--score-columns",
+        type=names,
+        metavar="A,B,...",
+        help="With column:NAME, the answer's probability, or a score for each class in order.",
     ),
     click.option(
         "--preprocessor",
@@ -213,6 +225,11 @@ approximate = click.option(
 running = group(
     click.option(
         "--model", metavar="MODEL", help="The run's model, if it is module:function or has moved."
+    ),
+    click.option(
+        "--encoder",
+        metavar="NAME",
+        help="The run's encoder, if it is module:function or has moved.",
     ),
     preprocessing,
     reading,

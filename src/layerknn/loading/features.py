@@ -1,11 +1,11 @@
-"""A table's numeric columns, as the vector that a model takes."""
+"""A table's features: a vector for a network, or numbers and words for other models."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,8 @@ _DECIMAL = {
 }
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _TRUTH = {"true": 1.0, "false": 0.0}
+# The usual spellings of a missing value, which pandas knows too.
+_GAPS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -60,6 +62,34 @@ class Features:
                     "feature, build with --feature-columns, --id-column or --text-column.",
                 )
         return np.array(values, np.float32)
+
+    def categories(self) -> list[str]:
+        """The columns that hold anything but numbers and gaps."""
+        open_columns = dict(zip(self.positions, self.names, strict=True))
+        for _, cells in self.table:
+            for position in list(open_columns):
+                if cells[position].strip() not in _GAPS and math.isnan(
+                    self._number(cells[position])
+                ):
+                    del open_columns[position]
+        return [x for i, x in zip(self.positions, self.names, strict=True) if i not in open_columns]
+
+    def record(self, number: int, cells: Sequence[str], categories: Collection[str]) -> list[Any]:
+        """One row's features as float64 or as typed, with NaN for a gap."""
+        values: list[Any] = []
+        for name, position in zip(self.names, self.positions, strict=True):
+            cell = cells[position]
+            if cell.strip() in _GAPS:
+                values.append(math.nan)
+            elif name in categories:
+                values.append(cell)
+            elif math.isnan(value := self._number(cell)):
+                raise self.table.error(
+                    number, f'"{cell:.60}" in column "{name}" is not a number. Correct or clear it.'
+                )
+            else:
+                values.append(value)
+        return values
 
     def _number(self, cell: str) -> float:
         if self.mark != ",":

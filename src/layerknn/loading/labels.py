@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from layerknn.errors import Error, closest, some, warn
 from layerknn.loading.tables import loose
+from layerknn.unknown import UNKNOWN
 
 # LABEL_3 is what Hugging Face calls a class that has no name, and 3.0 what pandas makes of 3.
 _WHOLE = re.compile(r"(?:LABEL_)?([+-]?\d{1,18})(?:[.,]0)?", re.IGNORECASE)
@@ -17,9 +18,10 @@ def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
     Sorted order is how torchvision, Keras and scikit-learn number classes. That is only known
     when every class occurs.
     """
-    if all(_whole(label) is not None for label in labels):
+    known = [label for label in labels if not _is_unknown(label)]
+    if all(_whole(label) is not None for label in known):
         return None
-    names = sorted(labels)
+    names = sorted(labels if len(labels) == classes else known)
     if len(names) != classes:
         raise Error(
             f"The model has {classes} classes without names, and the data has {len(names)} labels: "
@@ -58,7 +60,7 @@ def indices(
         similar[_key(name)].append(index)
     numeric_names = any(isinstance(key, int) for key in similar)
     by_index = not numeric_names and (
-        mixed or not names or all(_whole(label) is not None for label in labels)
+        mixed or not names or all(_whole(x) is not None or _is_unknown(x) for x in labels)
     )
     found = {}
     for label, place in labels.items():
@@ -70,10 +72,35 @@ def indices(
                 warn(
                     f"The labels are numbers, so they are read as class indices ({_order(names)})."
                 )
+        if not matches and _is_unknown(label):
+            matches = [UNKNOWN]
+            if loose(label) == "unknown" and not mixed:
+                warn(
+                    f'{place}: the label "{label}" is read as "none of the classes", so that any '
+                    "answer to it is an error. If it means no label, delete such rows."
+                )
         if len(matches) != 1:
             raise Error(f"{place}: {_refusal(label, matches, names, classes)}")
         found[label] = matches[0]
     return found
+
+
+def as_they_are(labels: Iterable[str]) -> dict[str, int | str]:
+    """Labels or answers of a model whose classes are not known yet: all numbers, or all names.
+
+    Spellings that differ only in case and spacing are one class. "unknown" may be one too.
+    """
+    found: dict[str, int | str] = {}
+    spellings: dict[str, str] = {}
+    for label in labels:
+        is_none = _is_unknown(label) and loose(label) != "unknown"
+        found[label] = UNKNOWN if is_none else spellings.setdefault(loose(label), label)
+    numbers = {label: x if isinstance(x, int) else _whole(x) for label, x in found.items()}
+    return found if None in numbers.values() else {x: n or 0 for x, n in numbers.items()}
+
+
+def _is_unknown(label: str) -> bool:
+    return _whole(label) == UNKNOWN or loose(label.strip("()")) in ("unknown", "none of these")
 
 
 def _refusal(label: str, matches: list[int], names: Sequence[str] | None, classes: int) -> str:

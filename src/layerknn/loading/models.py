@@ -1,5 +1,6 @@
 """Loads MODEL. Only `module:function` imports anyone's code, and remote code is always off."""
 
+import inspect
 import os
 import re
 import runpy
@@ -13,20 +14,39 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from layerknn.capturing.frameworks import Model, adapt
+from layerknn.capturing.frameworks import Model, adapt, is_network
+from layerknn.classifiers import Answers, kinds
+from layerknn.classifiers.calling import Caller
+from layerknn.classifiers.classes import Classes
+from layerknn.classifiers.pipelines import kind_taken
+from layerknn.classifiers.sentence import is_sentence_model
 from layerknn.errors import Error, require
 from layerknn.loading import hugging_face
-from layerknn.loading.settings import Kind
+from layerknn.loading.settings import Kind, Settings, refuse_given
 
-FORMS = "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function"
+FORMS = (
+    "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, module:function or "
+    "column:NAME"
+)
+COLUMN = "column:"
 _PYTHON = re.compile(r"(?!timm:)(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_WEIGHTS_ONLY = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".h5")
+_WEIGHTS_ONLY = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".safetensors",
+    ".pkl",
+    ".pickle",
+    ".joblib",
+    ".h5",
+)
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model with what it brings.
+    """A neural network with what it brings.
 
     Attributes:
         native: The framework's own object, or an ONNX file's path.
@@ -41,9 +61,29 @@ class Loaded:
     class_names: Sequence[str] | None = None
 
 
+@dataclass(frozen=True)
+class Other:
+    """Any other classifier. It takes the samples as they are.
+
+    Attributes:
+        native: What `Monitor` takes as the model.
+        columns: Those of a table that it asks for by name.
+        answers: The columns that hold its answer, and then its scores.
+        categorical: Whether it needs pandas' own type for categories.
+    """
+
+    native: Any
+    takes: Kind | None = None
+    class_names: Sequence[str] | None = None
+    columns: Sequence[str] | None = None
+    answers: Sequence[str] = ()
+    categorical: bool = False
+
+
 def is_python(spec: str) -> bool:
     """Whether loading `spec` would import code."""
-    return bool(_PYTHON.fullmatch(spec))
+    is_column = spec.startswith(COLUMN) and not Path("column.py").exists()
+    return bool(_PYTHON.fullmatch(spec)) and not is_column
 
 
 def anchored(spec: str) -> str:
@@ -54,10 +94,19 @@ def anchored(spec: str) -> str:
     return prefix + str(path.parent.resolve() / path.name) if os.path.exists(path) else spec  # noqa: PTH110
 
 
-def load(spec: str, preprocessor: str | None, device: str | None, threads: int | None) -> Loaded:
-    """The model that `spec` names. `preprocessor` is a Hugging Face name or folder."""
+def load(
+    spec: str, settings: Settings, device: str | None = None, threads: int | None = None
+) -> Loaded | Other:
+    """The model that `spec` names, with the preprocessor or the scores that `settings` name."""
+    preprocessor = settings.preprocessor
+    if spec.startswith(COLUMN) and not is_python(spec):
+        answers = Answers(spec.removeprefix(COLUMN), settings.score_columns)
+        return Other(answers, answers=answers.answers)
+    refuse_given(vars(settings), ["score_columns"], "unless MODEL is column:NAME")
     with _loading(f'the model "{spec}"'):
         native, own = _model(spec)
+        if not is_network(native) or is_sentence_model(native):
+            return _other(native if own is None else (native, own))
         loaded = Loaded(native, adapt(native), own)
         with _loading(f'the model onto the device "{device}"', "Check --device."):
             loaded.model.place(device, threads)
@@ -70,6 +119,29 @@ def load(spec: str, preprocessor: str | None, device: str | None, threads: int |
         ):
             own = hugging_face.preprocessor(preprocessor, native)
     return replace(loaded, preprocessor=own, takes=_takes(native, own))
+
+
+def encoder(spec: str | None) -> Any:
+    """What `Monitor` takes as the encoder: the name itself, or the function that it names."""
+    if spec is None or not (match := _PYTHON.fullmatch(spec)):
+        return spec
+    with _loading(f'the encoder "{spec}"', "See --encoder."):
+        return _from_python(match["module"], match["name"])[0]
+
+
+def _other(native: Any) -> Other:
+    found = kinds.recognise(native, None, False)
+    if not isinstance(found, Caller):  # A pipeline around a network.
+        takes: Any = kind_taken(found.model)
+        return Other(native, takes, adapt(found.model).class_names())
+    classes, columns = found.classes(), found.columns()
+    names = None if classes is None else Classes.of(classes, None).names
+    is_xgboost = hasattr(native, "get_booster") and getattr(native, "enable_categorical", False)
+    # Earlier versions take a category's place in each batch for its place in training.
+    if is_xgboost and not hasattr(native.get_booster(), "get_categories"):
+        raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
+    categorical = is_xgboost or hasattr(native, "booster_")
+    return Other(native, "features" if columns else None, names, columns, (), categorical)
 
 
 @contextmanager
@@ -125,11 +197,21 @@ def _from_python(module: str, name: str) -> tuple[Any, Any]:
     first, *rest = name.split(".")
     found = runpy.run_path(module)[first] if is_file else getattr(import_module(module), first)
     found = reduce(getattr, rest, found)
-    is_model = hasattr(found, "state_dict") or hasattr(found, "weights")
-    if isinstance(found, type) or not is_model:
+    if isinstance(found, type) or _is_loader(found):
         found = found()
     model, preprocessor = found if isinstance(found, tuple) else (found, None)
     return model, preprocessor
+
+
+def _is_loader(found: Any) -> bool:
+    """Whether it makes the model. A function that needs an argument is itself the model."""
+    if not callable(found) or hasattr(found, "state_dict") or hasattr(found, "weights"):
+        return False
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        return False
+    return not hasattr(found, "model")  # A pipeline takes any arguments.
 
 
 def _takes(native: Any, preprocessor: Any) -> Kind | None:

@@ -1,5 +1,6 @@
 """Turns samples into the batches that the model takes."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,23 +24,29 @@ OPTIONS = ("max_length", "bit_depth", *IMAGE_OPTIONS)
 
 @dataclass(frozen=True)
 class Batches:
-    """Samples as the `Monitor` takes them. `indices` gives each label's class, if they have any."""
+    """Samples as the `Monitor` takes them.
+
+    Attributes:
+        indices: The class index or name for each label as typed, if the labels are used.
+    """
 
     samples: Samples
     encode: Encoder
     size: int
-    indices: Mapping[str, int] | None = None
+    indices: Mapping[str, Any] | None = None
 
     @property
     def num_samples(self) -> int:
         return self.samples.count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        # Padding changes what many audio models hear, so each sound goes alone.
-        for chunk in self.samples.chunks(1 if self.samples.kind == "audio" else self.size):
+        for chunk in self.samples.chunks(self.size):
             batch = self.encode(chunk)
             if self.indices:
-                batch["labels"] = np.array([self.indices[str(sample.label)] for sample in chunk])
+                found = [self.indices[str(sample.label)] for sample in chunk]
+                batch["labels"] = np.array(found, object if str in map(type, found) else None)
+            if self.samples.kind in ("image", "audio"):
+                batch["path"] = [os.fsencode(x.value).decode(errors="replace") for x in chunk]
             if chunk[0].id is not None:
                 batch["id"] = [sample.id for sample in chunk]
             yield batch

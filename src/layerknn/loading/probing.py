@@ -21,7 +21,7 @@ _PLACE = "the made-up sample"
 
 
 def layers_without_data(
-    loaded: Loaded, settings: Settings, pool: str
+    loaded: Loaded, settings: Settings, pool: str, output: str | None
 ) -> tuple[list[ListedLayer], tuple[int, ...]]:
     """The layers for the first made-up input that the model runs on, and that input's shape."""
     given = vars(settings)
@@ -30,7 +30,7 @@ def layers_without_data(
     cause = None
     for inputs in _guesses(loaded, settings, pool):
         try:
-            layers = list_layers(loaded.model, inputs, pool)
+            layers = list_layers(loaded.model, inputs, pool, output)
         except ModelError as error:
             cause = error
             continue

@@ -21,6 +21,7 @@ class Sample(NamedTuple):
         label: As typed. None if labels were not asked for.
         id: None if the data has no ids.
         pair: The second text, for a model that takes two.
+        answers: The model's answer as typed, and then its scores, if they are in the table.
     """
 
     place: str
@@ -28,6 +29,7 @@ class Sample(NamedTuple):
     label: str | None = None
     id: str | int | None = None
     pair: str | None = None
+    answers: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Samples:
         labels: Each distinct label, with the place where it first occurs.
         features: The names of a table's numeric columns, in the model's order.
         table: The table whose rows they are.
+        categories: Those of the features that are words.
     """
 
     path: Path
@@ -47,6 +50,7 @@ class Samples:
     features: Sequence[str] | None
     read: Callable[[], Iterable[Sample]]
     table: Table | None = None
+    categories: Sequence[str] = ()
 
     @classmethod
     def scan(

@@ -21,7 +21,7 @@ USUAL_COLUMNS = {
     "audio": ("audio", "audio_path", "path", "file", "filename", "file_name"),
 }
 # Settings that use none of these are stored as version 1, which release 1.0 reads.
-_SINCE_2 = ("text_pair_column", "audio_column", "bit_depth")
+_SINCE_2 = ("text_pair_column", "audio_column", "bit_depth", "score_columns", "category_columns")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Settings:
 
     Attributes:
         input_kind: What the training data held. None for arrays, which need no preprocessing.
+        category_columns: Those of the features that held words in the training data.
     """
 
     model: str | None = None
@@ -49,6 +50,8 @@ class Settings:
     text_pair_column: str | None = None
     audio_column: str | None = None
     bit_depth: int | None = None
+    score_columns: Sequence[str] | None = None
+    category_columns: Sequence[str] | None = None
 
     def to_metadata(self) -> dict[str, Any]:
         """The entry for the repository's metadata."""
@@ -74,7 +77,12 @@ class Settings:
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read one command's DATA: its options, then the run's settings, then the usual."""
+    """How to read one command's DATA: its options, then the run's settings, then the usual.
+
+    Attributes:
+        answers: The columns with the model's answer and its scores.
+        mixed: Whether features may be words, or missing.
+    """
 
     settings: Settings
     text_column: str | None = None
@@ -86,6 +94,8 @@ class Reading:
     feature_columns: Sequence[str] | None = None
     text_pair_column: str | None = None
     audio_column: str | None = None
+    answers: Sequence[str] = ()
+    mixed: bool = False
 
     def given(self, role: str) -> str | None:
         """The column that this command's options name for a role of `USUAL_COLUMNS`."""
@@ -148,4 +158,6 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "mean": _each(_number, 1, 3),
     "std": _each(lambda value: _number(value) and value > 0, 1, 3),
     "feature_columns": _each(_text),
+    "score_columns": _each(_text),
+    "category_columns": _each(_text),
 }

@@ -1,5 +1,6 @@
 """Opens DATA: a folder of images or sounds, an .npz archive or a table."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ def open_samples(
         labelled: Whether to read labels. With None, they are read if every sample has one.
     """
     suffix = path.suffix.lower()
+    if reading.answers and suffix not in SUFFIXES and reading.settings.input_kind:
+        raise Error(f'{path} is no table, so it has no column "{reading.answers[0]}".')
     if path.is_dir() or suffix in folders.SUFFIXES:
         refuse_given(vars(reading), OPTIONS, "on image or audio files")
         yield folders.read(path, labelled, takes or reading.kind())
@@ -81,9 +84,13 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     _refuse_other_inputs(reading, kind)
     label = column("label", bool(labelled))
     name = column("id", False)
-    numbers = None
+    said, scores = _answers(table, reading)
+    numbers, categories = None, reading.settings.category_columns or ()
     if kind == "features":
-        numbers = features.Features.of(table, reading.settings.feature_columns, {name, label})
+        others = {name, label, said, *(scores.positions if scores else ())}
+        numbers = features.Features.of(table, reading.settings.feature_columns, others)
+        if reading.mixed and not reading.settings.input_kind:
+            categories = numbers.categories()
     if labelled is None and label is not None:
         labelled = all(cells[label].strip() for _, cells in table)
     source = 0 if numbers else column(kind, True) or 0
@@ -100,7 +107,17 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     def read() -> Iterator[Sample]:
         for number, cells in table:
             value: object = cells[source]
-            if numbers:
+            answers = []
+            if said is not None:
+                answers = [
+                    cells[said].strip(),
+                    *(scores.record(number, cells, ()) if scores else ()),
+                ]
+                if not answers[0] or any(map(math.isnan, answers[1:])):
+                    raise table.error(number, "the model's answer or score is missing. Fill it in.")
+            if numbers and reading.mixed:
+                value = numbers.record(number, cells, categories)
+            elif numbers:
                 value = numbers.vector(number, cells)
             elif kind != "text":
                 value = _file(table, number, folder, cells[source], kind)
@@ -119,12 +136,31 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
                 cells[label].strip() if labelled and label is not None else None,
                 None if name is None else cells[name].strip(),
                 None if second is None else cells[second],
+                answers,
             )
 
     samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
-    return replace(samples, table=table)
+    return replace(samples, table=table, categories=categories)
+
+
+def _answers(table: Table, reading: Reading) -> tuple[int | None, features.Features | None]:
+    """The column of the model's answers, and those of its scores. Training data may lack them."""
+    if not reading.answers:
+        return None, None
+    answer, *scores = reading.answers
+    if not reading.settings.input_kind and table.find([answer]) is None:
+        warn(
+            f'{table.path} has no column "{answer}". Later data needs the answers under that name.'
+        )
+        return None, None
+    remedy = "The model's answers and scores have to be in the table."
+    for name in scores:
+        table.column([name], remedy)
+    return table.column([answer], remedy), features.Features.of(
+        table, scores, ()
+    ) if scores else None
 
 
 def _warn_of_second_text(table: Table, first: int) -> None:

@@ -3,7 +3,7 @@
 `options` holds the fields of `Settings` and `Reading`, and the arguments of `Monitor.build`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,64 +12,71 @@ from typing import Any
 from layerknn.capturing import Capturer
 from layerknn.capturing.data import Data, peek
 from layerknn.errors import Error, some, warn
-from layerknn.loading import labels, models, preprocessing
-from layerknn.loading.models import Loaded
+from layerknn.loading import labels, models, preprocessing, raw
+from layerknn.loading.models import Loaded, Other
 from layerknn.loading.preprocessing import Batches
 from layerknn.loading.samples import Samples
 from layerknn.loading.settings import Reading, Settings, flag
 from layerknn.loading.sources import open_samples
 from layerknn.monitor import Monitor, building
+from layerknn.monitor.state import State
 from layerknn.run import FEATURE_NAMES, RunFolder
-
-CHECKED_ROWS = 1_000
-LEAST_AGREEMENT = 0.5
+from layerknn.unknown import UNKNOWN
 
 
-def load(options: Mapping[str, Any]) -> tuple[Loaded, Reading]:
+def load(options: Mapping[str, Any]) -> tuple[Loaded | Other, Reading]:
     """The model of a new run, and how to read its data."""
     chosen: Any = {name: value or None for name, value in _picked(Settings, options).items()}
     paths = {x: models.anchored(options[x]) for x in ("model", "preprocessor") if options[x]}
     settings = Settings(**chosen | paths)
     machine = options.get("device"), options.get("threads")
-    loaded = models.load(paths.get("model", ""), settings.preprocessor, *machine)
-    return loaded, Reading(settings, **_picked(Reading, options))
+    loaded = models.load(paths.get("model", ""), settings, *machine)
+    return loaded, _reading(loaded, settings, options)
 
 
 def first_batches(
-    loaded: Loaded, settings: Settings, samples: Samples, size: int, pool: str
+    loaded: Loaded | Other, settings: Settings, samples: Samples, size: int, pool: str
 ) -> tuple[Batches, Settings]:
     """The samples without labels, and the settings that later commands need to read others."""
-    encode, completed = preprocessing.encoder(loaded, settings, samples.kind, samples.first(), pool)
-    preprocessing.refuse_unused(loaded, vars(settings), samples.kind)
-    kind = None if samples.kind == "arrays" else samples.kind
-    stored = replace(completed, input_kind=kind, feature_columns=samples.features)
+    batches, completed = _batches(loaded, settings, samples, vars(settings), size, pool)
+    stored = replace(
+        completed,
+        input_kind=None if samples.kind == "arrays" else samples.kind,
+        feature_columns=samples.features,
+        category_columns=samples.categories or None,
+    )
     if samples.first().pair is not None:
         stored = replace(stored, text_pair_column=stored.text_pair_column or "text_pair")
-    return Batches(samples, encode, size), stored
+    return batches, stored
 
 
-def build(data: Path, out: Path, plan: building.Plan, options: Mapping[str, Any]) -> RunFolder:
-    """Stores the activations of the training data in `data`, and how to load further data."""
+@contextmanager
+def training(
+    data: Path, plan: building.Plan, options: Mapping[str, Any]
+) -> Iterator[tuple[Any, Batches, building.Plan]]:
+    """What a build takes: the model, the labelled data, and a plan that says how to load more."""
     loaded, reading = load(options)
     with open_samples(data, reading, loaded.takes, labelled=True) as samples:
         size = options["batch_size"]
         batches, settings = first_batches(loaded, reading.settings, samples, size, plan.pool)
-        first, _ = peek(Data(replace(batches, size=1)))
-        classes = Capturer.plan(loaded.model, first, plan.layers, plan.pool).recipe.classes
-        names = plan.class_names or loaded.class_names or ()
-        if plan.class_names and len(names) != classes:
-            raise Error(f"The model has {classes} classes, but --class-names has {len(names)}.")
-        labels.warn_if_reordered(names, loaded.class_names or ())
-        if len(names) != classes:
-            names = labels.names_from(samples.labels, classes)
-        batches = replace(batches, indices=labels.indices(samples.labels, names, classes))
+        names = plan.class_names or loaded.class_names
+        labels.warn_if_reordered(names or (), loaded.class_names or ())
+        if isinstance(loaded, Loaded):
+            classes, names = _classes_of_network(loaded, batches, plan)
+            indices: Mapping[str, Any] = labels.indices(samples.labels, names, classes)
+        elif names:
+            indices = _by_name(samples, names, loaded)
+        else:
+            indices = labels.as_they_are(samples.labels)
         features = {FEATURE_NAMES: samples.features} if samples.features else {}
-        plan = replace(plan, class_names=names, metadata=settings.to_metadata() | features)
-        model = loaded.native if plan.client else loaded.model
-        folder, _ = building.build(model, Data(batches), out, plan)
-    if plan.layers is None:
-        _check_agreement(folder)
-    return folder
+        plan = replace(
+            plan,
+            class_names=names if isinstance(loaded, Loaded) else plan.class_names,
+            metadata=settings.to_metadata() | features,
+            encoder=models.encoder(plan.encoder),
+        )
+        model = loaded.model if isinstance(loaded, Loaded) and not plan.client else loaded.native
+        yield model, replace(batches, indices=indices), plan
 
 
 @contextmanager
@@ -77,45 +84,81 @@ def opened(
     folder: RunFolder, data: Path, options: Mapping[str, Any], labelled: bool | None
 ) -> Iterator[tuple[Monitor, Batches]]:
     """`labelled` says whether to read labels. With None, they are read if the data has them."""
-    stored, recipe = folder.settings, folder.recipe
-    names = ("preprocessor", "feature_columns", *preprocessing.OPTIONS)
+    stored, recipe, size = folder.settings, folder.recipe, options["batch_size"]
+    names = ("preprocessor", "feature_columns", "score_columns", *preprocessing.OPTIONS)
     settings = replace(stored, **{x: options[x] for x in names if options[x] is not None})
     spec = options["model"] or _remembered(settings, folder.path)
-    loaded = models.load(spec, settings.preprocessor, options["device"], options["threads"])
-    monitor = Monitor.open(folder.path, loaded.model)
+    loaded = models.load(spec, settings, options["device"], options["threads"])
+    model = loaded.model if isinstance(loaded, Loaded) else loaded.native
+    encoder = models.encoder(options["encoder"])
+    classifier = building.reopen(folder, model, encoder, device=options["device"])
+    monitor = Monitor(State.of(folder, classifier, size))
     assert recipe is not None
-    reading = Reading(settings, **_picked(Reading, options))
-    with open_samples(data, reading, loaded.takes, labelled) as samples:
+    with open_samples(data, _reading(loaded, settings, options), loaded.takes, labelled) as samples:
+        indices: Mapping[str, Any] | None = None
         try:
-            indices = labels.indices(samples.labels, folder.class_names, folder.classes)
+            if isinstance(loaded, Other) and folder.class_names:
+                indices = _by_name(samples, folder.class_names, loaded)
+            else:
+                indices = labels.indices(samples.labels, folder.class_names, folder.classes)
         except Error as error:
             if labelled:
                 raise
-            indices = None
             warn("The labels are not used. ", error)
-        first = samples.first()
-        encode, _ = preprocessing.encoder(loaded, settings, samples.kind, first, recipe.pool)
-        preprocessing.refuse_unused(loaded, options, samples.kind)
+        batches, _ = _batches(loaded, settings, samples, options, size, recipe.pool)
         _warn_of_mismatches(stored, settings, samples)
-        yield monitor, Batches(samples, encode, options["batch_size"], indices)
+        yield monitor, replace(batches, indices=indices)
 
 
 def _picked(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: options[field.name] for field in fields(kind) if field.name in options}
 
 
-def _check_agreement(folder: RunFolder) -> None:
-    """A wrong class order or preprocessing shows as a model that fails on its training data."""
-    rows, last = folder.rows, list(folder.rows.widths)[-1]
-    if rows.widths[last] != folder.classes:
-        return
-    sample = range(0, len(rows), -(-len(rows) // CHECKED_ROWS))
-    agreement = (rows.vectors(last, sample).argmax(axis=1) == rows.labels[sample]).mean()
-    if agreement < max(LEAST_AGREEMENT, 1.2 / folder.classes):
-        warn(
-            f"The model predicts the label of only {agreement:.0%} of its training data. Check the "
-            "order of the classes (--class-names) and the preprocessing."
-        )
+def _reading(loaded: Loaded | Other, settings: Settings, options: Mapping[str, Any]) -> Reading:
+    if isinstance(loaded, Loaded):
+        return Reading(settings, **_picked(Reading, options))
+    settings = replace(settings, feature_columns=settings.feature_columns or loaded.columns)
+    return Reading(settings, **_picked(Reading, options), answers=loaded.answers, mixed=True)
+
+
+def _batches(
+    loaded: Loaded | Other,
+    settings: Settings,
+    samples: Samples,
+    given: Mapping[str, Any],
+    size: int,
+    pool: str,
+) -> tuple[Batches, Settings]:
+    """Refuses those of the options `given` that play no part."""
+    if isinstance(loaded, Other):
+        raw.refuse_unused(given, samples)
+        return Batches(samples, raw.encoder(loaded, settings, samples), size), settings
+    encode, settings = preprocessing.encoder(loaded, settings, samples.kind, samples.first(), pool)
+    preprocessing.refuse_unused(loaded, given, samples.kind)
+    # Padding changes what many audio models hear, so each sound goes alone.
+    return Batches(samples, encode, 1 if samples.kind == "audio" else size), settings
+
+
+def _classes_of_network(
+    loaded: Loaded, batches: Batches, plan: building.Plan
+) -> tuple[int, Sequence[str] | None]:
+    """Their number and their names. The names or the labels help to find the right output."""
+    names, typed = plan.class_names or loaded.class_names or (), batches.samples.labels
+    first, _ = peek(Data(replace(batches, size=1)))
+    wishes = plan.layers, plan.pool, plan.output, len(names) or len(typed)
+    classes = Capturer.plan(loaded.model, first, *wishes).recipe.classes
+    if plan.class_names and len(names) != classes:
+        raise Error(f"The model has {classes} classes, but --class-names has {len(names)}.")
+    return classes, names if len(names) == classes else labels.names_from(typed, classes)
+
+
+def _by_name(samples: Samples, names: Sequence[str], other: Other) -> dict[str, Any]:
+    """To such a model, a number may be one of its own classes and no index. A name is safe."""
+    own = other.class_names or ()
+    # The data may call the classes as the model does, under other names for people.
+    spelt = own if len(own) == len(names) and set(samples.labels) <= set(own) else names
+    found = labels.indices(samples.labels, spelt, len(names))
+    return {label: x if x == UNKNOWN else names[x] for label, x in found.items()}
 
 
 def _warn_of_mismatches(stored: Settings, settings: Settings, samples: Samples) -> None:

@@ -9,7 +9,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
 from layerknn.cli.messages import note
-from layerknn.errors import some
+from layerknn.errors import Error, some
 from layerknn.loading.settings import refuse_given
 
 
@@ -17,28 +17,32 @@ from layerknn.loading.settings import refuse_given
 @click.argument("model")
 @click.argument("data", type=options.EXISTING, required=False)
 @options.pool
+@options.output_name
 @options.preprocessing
 @options.reading
 @options.as_json
-def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
+def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **given: Any) -> None:
     """List a model's layers, and which of them build stores.
 
     Shapes are those for the first sample of DATA, or else for a made-up one.
     """
     from layerknn.capturing import list_layers
+    from layerknn.loading.models import Other
     from layerknn.loading.probing import layers_without_data
     from layerknn.loading.sources import OPTIONS, open_samples
     from layerknn.monitor import from_files
 
     loaded, reading = from_files.load(given)
+    if isinstance(loaded, Other):
+        raise Error("Only a neural network has layers to list. Build this model with --encoder.")
     if data is None:
         refuse_given(given, OPTIONS, "without DATA")
-        listed, shape = layers_without_data(loaded, reading.settings, pool)
+        listed, shape = layers_without_data(loaded, reading.settings, pool, scores)
         note(f"Shapes are for a made-up input of shape {shape}. Add DATA for a real one.")
     else:
         with open_samples(data, reading, loaded.takes, labelled=False) as samples:
             batches, _ = from_files.first_batches(loaded, reading.settings, samples, 1, pool)
-            listed = list_layers(loaded.model, batches, pool)
+            listed = list_layers(loaded.model, batches, pool, scores)
     rows = [
         {
             "layer": layer.name,
@@ -59,6 +63,7 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
     "build ./my-bert train.csv --label-column category --out runs/bert",
     "build cnn.onnx train/ --mean 0.5 --std 0.25 --out runs/cnn",
     "build models:load_mlp train.npz --out runs/mlp",
+    "build column:answer labelled.csv --encoder intfloat/e5-small-v2 --unseen --out runs/llm",
 )
 @click.argument("model")
 @options.data
@@ -70,6 +75,7 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
     help="The layers to store.  [default: the main stages]",
 )
 @options.pool
+@options.output_name
 @click.option(
     "--metric",
     type=options.Metric(),
@@ -82,6 +88,18 @@ def layers(data: Path | None, pool: str, as_json: bool, **given: Any) -> None:
     type=options.class_names,
     metavar="A,B,...|FILE",
     help="The model's classes in its order.  [default: its own names]",
+)
+@click.option(
+    "--encoder",
+    metavar="NAME",
+    help="A second model whose vectors are stored too: a Hugging Face name or folder, timm:NAME or "
+    "module:function.",
+)
+@click.option(
+    "--views",
+    type=options.names,
+    metavar="A,B,...",
+    help="Changes of each input whose predictions are evidence too: mirror.",
 )
 @click.option("--no-previews", is_flag=True, help="Keep no thumbnails or texts for the report.")
 @options.preprocessing
@@ -100,18 +118,24 @@ def build(
 ) -> None:
     """Store a model's activations for its training data.
 
-    MODEL is a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function.
+    MODEL is a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function
+    for any classifier. With column:NAME, the model's answers are in that column of the tables.
 
     DATA is a folder of class folders, an .npz, or a CSV, TSV, Excel, JSON Lines or Parquet table
-    of texts, image paths or numbers. If a build is interrupted, the same command resumes it.
+    of texts, paths of images or sounds, or features.
+
+    If a build is interrupted, the same command resumes it.
     """
+    from layerknn.capturing.data import Data
     from layerknn.cli.jobs import cluster
-    from layerknn.monitor import from_files
-    from layerknn.monitor.building import Plan
+    from layerknn.monitor import building, from_files
 
     with cluster(given["scheduler"]) as client:
-        plan = Plan(layers, pool, metric, given["class_names"], not given["no_previews"], client)
-        folder = from_files.build(data, out, plan, given)
+        stored = layers, pool, metric, given["class_names"], not given["no_previews"], client
+        more = {name: given[name] for name in ("encoder", "views", "device")}
+        plan = building.Plan(*stored, output=given["scores"], **more)
+        with from_files.training(data, plan, given) as (model, batches, plan):
+            folder, _ = building.build(model, Data(batches), out, plan)
     if features := folder.feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = described(out)
