@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +14,7 @@ from layerknn.backends import options as search_options
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import ArgumentError, Error
 from layerknn.geometry import Geometry, local_fit
+from layerknn.ids import picked
 from layerknn.search import metrics
 from layerknn.store import folder as folders
 from layerknn.store import snapshot
@@ -26,6 +27,7 @@ from layerknn.table import (
     Evidence,
     NeighborTable,
     Origin,
+    changed,
     concatenate,
     evidence_of,
 )
@@ -143,7 +145,7 @@ class StoredRows:
                 )
             return evidence_of(again) or {}
 
-        return replace(plain, _deferred=Deferred(measure, np.arange(len(plain))))
+        return changed(plain, _deferred=Deferred(measure, np.arange(len(plain))))
 
     def leave_one_out(
         self, k: int, positions: Any, options: SearchOptions, evidence: bool = False
@@ -191,7 +193,7 @@ class StoredRows:
         nearest, about = positions[:, :, :k], self._about(state)
         return NeighborTable(
             tuple(state.manifest.layers),
-            state.ids[nearest],
+            picked(state.ids, nearest),
             state.labels[nearest],
             np.ascontiguousarray(distances[:, :, :k]),
             _origin=Origin(

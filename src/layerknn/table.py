@@ -8,6 +8,7 @@ import numpy as np
 
 from layerknn import checks
 from layerknn.errors import ArgumentError
+from layerknn.ids import Spelt, joined
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +61,7 @@ class NeighborTable:
     """
 
     layers: tuple[str, ...]
-    ids: np.ndarray
+    ids: Spelt = Spelt()  # noqa: RUF009 (a descriptor)
     labels: np.ndarray
     distances: np.ndarray
     _origin: Origin = field(default=Origin(), kw_only=True)
@@ -71,10 +72,10 @@ class NeighborTable:
     @property
     def k(self) -> int:
         """The number of neighbours per input and layer."""
-        return self.ids.shape[2]
+        return self.labels.shape[2]
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.labels)
 
     def __getitem__(self, rows: Any) -> Self:
         """The table of some inputs: a position, a slice, positions or a boolean mask."""
@@ -109,7 +110,7 @@ class NeighborTable:
         return f"NeighborTable({len(self)} inputs, layers={self.layers}, k={self.k})"
 
     def _select(self, index: Any, **more: Any) -> Self:
-        return replace(self, **{name: getattr(self, name)[index] for name in _ARRAYS}, **more)
+        return replace(self, **{name: vars(self)[name][index] for name in _ARRAYS}, **more)
 
 
 def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
@@ -122,10 +123,20 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
         tables[0],
         _evidence=evidence,
         _deferred=None,
-        ids=np.concatenate([table.ids for table in tables]),
+        ids=joined([vars(table)["ids"] for table in tables]),
         labels=np.concatenate([table.labels for table in tables]),
         distances=np.concatenate([table.distances for table in tables]),
     )
+
+
+def changed(table: NeighborTable, **fields: Any) -> NeighborTable:
+    """`dataclasses.replace` that does not spell out string ids."""
+    return replace(table, ids=vars(table)["ids"], **fields)
+
+
+def ids_at(table: NeighborTable, index: Any) -> np.ndarray:
+    """`table.ids[index]` without spelling out all the other string ids."""
+    return np.asarray(vars(table)["ids"][index])
 
 
 def origin_of(table: NeighborTable) -> Origin:
@@ -157,12 +168,12 @@ def with_evidence(table: NeighborTable) -> NeighborTable:
             "The detector was fitted on a table with further evidence, and this table has only "
             "the neighbours. Search with evidence=True."
         )
-    return replace(table, _evidence=deferred.measure(table, deferred.rows), _deferred=None)
+    return changed(table, _evidence=deferred.measure(table, deferred.rows), _deferred=None)
 
 
 def without_evidence(table: NeighborTable) -> NeighborTable:
     """The neighbours alone, which take a fraction of the memory."""
-    return replace(table, _evidence=None, _deferred=None)
+    return changed(table, _evidence=None, _deferred=None)
 
 
 def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
