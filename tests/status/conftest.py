@@ -24,13 +24,13 @@ MIXING = np.random.default_rng(0).normal(size=(WIDTH, 16)) / 3
 MONDAY = datetime(2026, 3, 2, 12).timestamp()
 
 
-def points(random, size, blur=0.0, new=0.0):
-    """`blur` pulls the classes together, and the share `new` is of a fourth class."""
+def points(random, size, blur=0.0, new=0.0, away=5):
+    """`blur` pulls the classes together, and the share `new` is of a fourth, so far `away`."""
     labels = random.integers(3, size=size)
     inputs = (1 - blur) * (CENTRES[labels] + random.normal(size=(size, WIDTH)))
     inputs[:, :3] += 1.5 * blur * random.normal(size=(size, 3))
     strange = random.random(size) < new
-    inputs[strange] += 4.0 * np.eye(WIDTH)[5] + 0.8 * CENTRES[1] - CENTRES[labels[strange]]
+    inputs[strange] += away * np.eye(WIDTH)[5] + 0.8 * CENTRES[1] - CENTRES[labels[strange]]
     return inputs.astype(np.float32), np.where(strange, UNKNOWN, labels)
 
 
@@ -44,10 +44,11 @@ class World:
     judge: Judge = None
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
 
-    def observe(self, size, **shift):
+    def observe(self, size, bias=0.0, **shift):
+        """With `bias`, the model favours the first class."""
         inputs, labels = points(self.random, size, **shift)
-        table = self.folder.rows.search(layers(inputs), 10, {}, evidence=True)
-        seen = Observation.of(table, inputs @ CENTRES.T, "logits", labels)
+        table = self.folder.rows.search(layers(inputs), 10, {})
+        seen = Observation.of(table, inputs @ CENTRES.T + [bias, 0, 0], "logits", labels)
         return replace(seen, vectors=layers(inputs))
 
     def calibrate(self, size=1_000, shift=None, **asked):

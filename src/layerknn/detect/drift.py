@@ -20,6 +20,10 @@ TAILS = (0.5, 0.25, 0.1, 0.03, 0.005)
 UNFAMILIAR = 0.05
 # The level, slope, bend and twist of the distances from the first layer to the last.
 TRENDS = 4
+# A new class is predicted as one or two known ones, and stands out most among those. So each class
+# is counted by itself: all its inputs, the unfamiliar ones, those whose `ood_p_value` is among the
+# lowest quarter, and those whose error probability is among the highest quarter, and tenth.
+KINDS = ("all", "unfamiliar", "less familiar", "doubtful", "very doubtful")
 _RIDGE = 1e-3
 _LEAST = 1e-30
 
@@ -58,8 +62,8 @@ class DriftReference:
         centre, spread: The mean and standard deviation of each layer's log distance, (layers,).
         whitening: Makes the standardised log distances uncorrelated, (layers, layers).
         cuts: For each signal the values to stay below and to exceed, (signals, 2, tails).
-        counts: How often each event occurred: those of `cuts`, flattened, then each predicted
-            class, then each predicted class together with being unfamiliar.
+        counts: How often each event occurred: those of `cuts`, flattened, and then those of each
+            predicted class in each of `KINDS`.
     """
 
     size: int
@@ -116,7 +120,7 @@ class DriftReference:
 
     @property
     def classes(self) -> int:
-        return (len(self.counts) - self.cuts.size) // 2
+        return (len(self.counts) - self.cuts.size) // len(KINDS)
 
     def signals(self, signs: Signs) -> np.ndarray:
         """(signals, n) float32: error probability, p-value, each layer, trends, and pattern.
@@ -138,10 +142,11 @@ class DriftReference:
             found[-1] = np.square(self.whitening.astype(np.float32) @ standard).sum(axis=0)
         return found
 
-    def parts(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Views of one value per event: (signals, 2, tails), (classes,) and (classes,)."""
-        tails, predicted, unfamiliar = np.split(events, [self.cuts.size, -self.classes])
-        return tails.reshape(self.cuts.shape), predicted, unfamiliar
+    def parts(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Views of values along a last axis of events: (signals, 2, tails) and (kinds, classes)."""
+        size, rest = self.cuts.size, events.shape[:-1]
+        tails = events[..., :size].reshape(*rest, *self.cuts.shape)
+        return tails, events[..., size:].reshape(*rest, len(KINDS), -1)
 
     def count(self, signs: Signs) -> np.ndarray:
         """How often each event occurs among these inputs, in the order of `counts`."""
@@ -155,7 +160,8 @@ class DriftReference:
         """Raises what `stored.read` reports as damage."""
         size = int(stored.numbers(content["size"], least=1, most=2**40))
         cuts = stored.numbers(content["cuts"], _signal_count(layers), 2, len(TAILS))
-        counts = stored.numbers(content["counts"], cuts.size + 2 * classes, least=0, most=size)
+        events = cuts.size + len(KINDS) * classes
+        counts = stored.numbers(content["counts"], events, least=0, most=size)
         return cls(
             size,
             stored.numbers(content["typical"], layers, least=_LEAST),
@@ -178,6 +184,13 @@ def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: Signs, classes: int) -
         for values, (low, high) in zip(ordered, cuts, strict=True)
         for side in (values.searchsorted(low), len(values) - values.searchsorted(high, "right"))
     ]
-    unfamiliar = signs.prediction[signs.unfamiliar]
-    by_class = [np.bincount(x, minlength=classes) for x in (signs.prediction, unfamiliar)]
+    doubt, p = signs.error_probability, signs.ood_p_value
+    kinds = (
+        np.s_[:],
+        signs.unfamiliar,
+        p < cuts[1, 0, 1],
+        doubt > cuts[0, 1, 1],
+        doubt > cuts[0, 1, 2],
+    )
+    by_class = [np.bincount(signs.prediction[rows], minlength=classes) for rows in kinds]
     return np.concatenate(tails + by_class)

@@ -12,15 +12,19 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from layerknn.detect.drift import DriftReference, Signs
+from layerknn.detect.drift import KINDS, DriftReference, Signs
 from layerknn.detect.judge import Judge
+from layerknn.status import urns
 from layerknn.status.starts import FALSE_ALARM_RATE, Onset, onset, starts
 
 # The part of the false alarms that the events of classes may cause.
-CLASS_WEIGHT = 0.25
+CLASS_WEIGHT = 0.3
 # Log likelihood ratios: a rate is like another below the first, and clearly unlike it above the
 # second. They are those of two and four standard errors.
 _ALIKE, _UNLIKE = 2, 8
+# Drift has ended once this share of the inputs since it began are usual ones in a row. A lull
+# between two bursts is shorter.
+CALM_SHARE = 0.2
 _BLOCK = 2**15
 
 
@@ -118,49 +122,65 @@ def _change(
     """The best log likelihood ratio of each start, if together they raise the alarm.
 
     `before` and `after` are (starts, events): the counts among the `earlier` inputs, and among the
-    `sizes` inputs since. While nothing changes, an event's occurrences follow Pólya's urn, filled
-    with the reference and the inputs so far. The alternative is a new, uniformly drawn rate.
+    `sizes` inputs since. The signals' weight is shared between their single events and their
+    shifts, and a shift is filed under the event of lying beyond the median.
     """
-    sizes, hits = sizes[:, None], reference.counts + before + 1
-    misses = reference.size + earlier[:, None] + 1 - hits
-    rising = after * (hits + misses) > hits * sizes
-    k, n, a, b = (np.broadcast_to(x, after.shape)[rising] for x in (after, sizes, hits, misses))
-    null = special.betaln(a + k, b + n - k) - special.betaln(a, b)
-    ratios = np.full(after.shape, -np.inf)
-    ratios[rising] = special.betaln(k + 1, n - k + 1) - null
-    ratios += np.log(_weights(reference))
+    sizes, earlier = sizes[:, None], earlier[:, None]
+    urn = reference.counts + before, reference.size + earlier
+    ratios = urns.rises(*urn, after, sizes) + np.log(_weights(reference))
+    tails = reference.parts(ratios)[0]
+    shifts = urns.shifts(reference.parts(urn[0])[0], urn[1], reference.parts(after)[0], sizes)
+    tails[..., 0] = np.logaddexp(
+        tails[..., 0], shifts + np.log((1 - CLASS_WEIGHT) / shifts[0].size)
+    )
+    tails -= np.log(2)
 
     def alarm() -> bool:
         return weights @ np.exp(np.minimum(ratios, 100)).sum(axis=1) >= 1
 
     if not alarm():
         return None
-    ratios[~_lasting(reference, after / sizes, sizes)] = -np.inf
+    ratios[~_lasting(reference, before, after, earlier, sizes)] = -np.inf
     return ratios.max(axis=1) if alarm() else None
 
 
-def _lasting(reference: DriftReference, rates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Which rates lie above the reference's, and have not since fallen back to it.
+def _lasting(
+    reference: DriftReference,
+    before: np.ndarray,
+    after: np.ndarray,
+    earlier: np.ndarray,
+    sizes: np.ndarray,
+) -> np.ndarray:
+    """Which events have risen above the reference's rate, and have not since fallen back to it.
 
     So the alarm ends when its cause is removed, and the return to normal is not a second change.
     """
-    usual = reference.counts / reference.size
-    pooled = (reference.counts + rates * sizes) / (reference.size + sizes)
-    apart = sizes * _divergence(rates, pooled) + reference.size * _divergence(usual, pooled)
-    above = (rates > usual) & (apart > _ALIKE)
-    lasting = above.copy()
-    for later in range(1, len(rates)):
-        fallen = sizes[later] * _divergence(rates[later], rates[:later]) > _UNLIKE
-        lasting[:later] &= above[later] | (rates[later] > rates[:later]) | ~fallen
-    return lasting
+    surplus, rates = _surplus(reference, after, sizes), after / sizes
+    calm = surplus.max(axis=1) < _UNLIKE
+    returned = calm & (_surplus(reference, before, earlier).max(axis=1) >= _UNLIKE)
+    # For each start along the columns: its clearest event's rate since each start along the rows.
+    since = rates[:, surplus.argmax(axis=1)]
+    fallen = (since < since.diagonal()) & (sizes * _divergence(since, since.diagonal()) > _UNLIKE)
+    long_enough = (sizes < sizes.T) & (sizes >= CALM_SHARE * sizes.T)
+    ended = (fallen & long_enough & calm[:, None]).any(axis=0)
+    return (surplus > _ALIKE) & ~(returned | ended)[:, None]
+
+
+def _surplus(reference: DriftReference, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The log likelihood ratio of each event being more frequent than in the reference."""
+    usual, rates = reference.counts / reference.size, counts / np.maximum(sizes, 1)
+    pooled = (reference.counts + counts) / (reference.size + sizes)
+    ratios = sizes * _divergence(rates, pooled) + reference.size * _divergence(usual, pooled)
+    return np.where(rates > usual, ratios, 0)
 
 
 def _divergence(rate: np.ndarray, other: np.ndarray) -> np.ndarray:
+    other = other.clip(1e-12, 1 - 1e-12)
     return special.rel_entr(rate, other) + special.rel_entr(1 - rate, 1 - other)
 
 
 def _weights(reference: DriftReference) -> np.ndarray:
-    tails, classes = reference.cuts.size, 2 * reference.classes
+    tails, classes = reference.cuts.size, len(KINDS) * reference.classes
     return np.repeat([(1 - CLASS_WEIGHT) / tails, CLASS_WEIGHT / classes], [tails, classes])
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.detect.drift import UNFAMILIAR, DriftReference
+from layerknn.detect.drift import KINDS, UNFAMILIAR, DriftReference
 from layerknn.run import RunFolder
 from layerknn.status.budgets import name_of
 
@@ -128,4 +128,6 @@ def _usual(reference: DriftReference) -> np.ndarray:
     even = np.full(reference.classes, UNFAMILIAR / reference.classes)
     if not reference.layers:
         return even
-    return (2 * reference.parts(reference.counts)[2] / reference.size + even) / 3
+    return (
+        2 * reference.parts(reference.counts)[1][KINDS.index("unfamiliar")] / reference.size + even
+    ) / 3

@@ -29,7 +29,7 @@ def of(
 ) -> Places:
     if drift is None:
         return Places()
-    tails, predicted, unfamiliar = reference.parts(p_values(reference, drift.counts, drift.size))
+    tails, (predicted, *kinds) = reference.parts(p_values(reference, drift.counts, drift.size))
     now, usual = drift.counts / drift.size, reference.counts / reference.size
     sides = tails.min(axis=2) * 2 * len(TAILS)
     signs = []
@@ -51,14 +51,16 @@ def of(
         signs.append(f"Inputs are a little {['less', 'more'][sides[1].argmin()]} familiar.")
 
     if frequent := _showing(predicted):
-        after, before = (reference.parts(x)[1][frequent].sum() for x in (now, usual))
+        after, before = (reference.parts(x)[1][0, frequent].sum() for x in (now, usual))
         signs.append(
             f"{after:.0%} of inputs are predicted as {_listed(frequent, names)}, against "
             f"{before:.0%} in the calibration data."
         )
-    if strange := _showing(unfamiliar):
-        signs.append(f"The unfamiliar ones are often predicted as {_listed(strange, names)}.")
-    classes = _showing(np.minimum(predicted, unfamiliar))
+    unusual = np.min(kinds, axis=0) * len(kinds)
+    if strange := _showing(unusual):
+        listed = _listed(strange, names)
+        signs.append(f"More unfamiliar or doubtful inputs than usual are predicted as {listed}.")
+    classes = _showing(np.minimum(predicted, unusual))
     return Places(tuple(layers[x] for x in showing), tuple(classes), tuple(signs))
 
 

@@ -62,7 +62,7 @@ def of_batch(
         facts,
         drift,
         verdicts,
-        partial(frames.of_batch, facts, watch.reference.size, bool(drift), budget),
+        partial(frames.of_batch, facts, _fitted_on(judge), bool(drift), budget),
         source="batch",
         unfamiliar=groups.frame(found, [one.id for one in strange], texts, names),
         previews=tuple(map(tuple, previews)),
@@ -82,7 +82,7 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     for claim, verdict in zip(history.claims, history.present(drift, first), strict=True):
         began = history.moment(verdict.start) if start != verdict.start < end else None
         verdicts.append(claim.status(verdict.word, names, verdict.start, began))
-    period, size = facts[start:], drifting.reference_of(judge).size
+    period, size = facts[start:], _fitted_on(judge)
     own = period.detector == history.current
     status = _status(
         folder,
@@ -138,8 +138,8 @@ def _status(
     **more: Any,
 ) -> Status:
     reference, names, drifted = drifting.reference_of(judge), folder.class_names, bool(drift)
-    where = places.of(drift, reference, judge.layers, names)
-    by_class = partial(frames.by_class, facts, reference.size, drifted, where.classes, names)
+    where, size = places.of(drift, reference, judge.layers, names), _fitted_on(judge)
+    by_class = partial(frames.by_class, facts, size, drifted, where.classes, names)
     return Status(
         inputs=len(facts),
         drift=drifted,
@@ -149,12 +149,16 @@ def _status(
         drift_signs=where.signs,
         budget=budgets.together([x.verdict for x in verdicts]),
         budgets=tuple(verdicts),
-        error_rate=facts.error_rate(reference.size, drifted),
-        accepted_error_rate=facts.accepted_error_rate(reference.size, drifted),
+        error_rate=facts.error_rate(size, drifted),
+        accepted_error_rate=facts.accepted_error_rate(size, drifted),
         review_share=float(1 - facts.accepted.mean()) if len(facts) else math.nan,
         _frames={"day": by_day, "class": by_class},
         **more,
     )
+
+
+def _fitted_on(judge: Judge) -> int:
+    return judge.fitted_samples or drifting.reference_of(judge).size
 
 
 def _unfamiliar(history: History, start: int, drifted: bool) -> dict[str, Any]:

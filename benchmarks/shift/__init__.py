@@ -1,0 +1,1 @@
+"""What status reports when the inputs change, and how often it is right."""

@@ -1,0 +1,47 @@
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.shift.simulation import CLASSES, LAYERS, usual
+from layerknn.detect.drift import TAILS, DriftReference, Signs
+
+
+def test_each_cut_leaves_its_share_of_new_inputs_beyond_it():
+    random = np.random.default_rng(0)
+    reference = DriftReference.of_signs(usual(random, 4_000), CLASSES)
+    shares = reference.parts(reference.count(usual(random, 20_000)))[0] / 20_000
+    assert shares[:-1] == pytest.approx(np.broadcast_to(TAILS, shares[:-1].shape), abs=0.025)
+
+
+def test_a_small_reference_does_not_flatter_its_own_pattern():
+    random, surplus = np.random.default_rng(0), []
+    for _ in range(40):
+        reference = DriftReference.of_signs(usual(random, 25), CLASSES)
+        rates = reference.count(usual(random, 200)) / 200 - (reference.counts + 1) / 26
+        surplus.append(reference.parts(rates)[0][-1, 1, 1])
+    # Without leaving each input out of the covariance, this is about 0.15.
+    assert abs(np.mean(surplus)) < 0.04
+
+
+def test_a_saved_reference_counts_alike():
+    random = np.random.default_rng(0)
+    reference, signs = DriftReference.of_signs(usual(random, 300), CLASSES), usual(random, 500)
+    content = json.loads(json.dumps(reference.to_json()))
+    loaded = DriftReference.from_json(content, LAYERS, CLASSES)
+    assert (loaded.count(signs) == reference.count(signs)).all()
+    assert loaded.to_json() == content
+    with pytest.raises(ValueError, match="out of range"):
+        DriftReference.from_json({**content, "size": 3}, LAYERS, CLASSES)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [1, 2, 30])
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("distance", [0, 1e30])
+def test_inputs_that_are_all_alike_make_a_reference(size, layers, distance):
+    distances = np.full((size, layers), distance, np.float32)
+    signs = Signs(distances, np.zeros(size, int), np.zeros(size), np.ones(size))
+    content = json.dumps(DriftReference.of_signs(signs, 2).to_json(), allow_nan=False)
+    reference = DriftReference.from_json(json.loads(content), layers, 2)
+    assert (reference.count(signs) == reference.counts).all()

@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchmarks.shift import simulation
+from benchmarks.shift.simulation import CLASSES, usual
+from layerknn.detect.drift import DriftReference
+from layerknn.status import drifting
+from layerknn.status.starts import starts
+
+
+def stream(seed, size, shifted, reference=500):
+    """Inputs whose rows `shifted` lie a standard deviation farther out in one layer."""
+    random = np.random.default_rng(seed)
+    known = DriftReference.of_signs(usual(random, reference), CLASSES)
+    signs = usual(random, size)
+    signs.distances[shifted, 2] *= 1.3
+    return known, signs
+
+
+def test_p_values_are_those_of_fishers_test():
+    known, signs = stream(0, 300, slice(100))
+    counts = known.count(signs)
+    expected = stats.hypergeom.sf(counts - 1, 800, counts + known.counts, 300)
+    more = counts / 300 > known.counts / 500
+    assert drifting.p_values(known, counts, 300) == pytest.approx(np.where(more, expected, 1))
+
+
+def test_the_weights_of_all_moments_sum_to_at_most_one():
+    weights = {}
+    for calls in range(1, 600):
+        for call, weight in zip(*starts(calls), strict=True):
+            assert call < calls
+            weights[call] = max(weights.get(call, 0), weight)
+    assert len(weights) == 599
+    assert 0.4 < sum(weights.values()) <= 1
+
+
+@pytest.mark.parametrize(("reference", "call", "repeated"), [(100, 200, 0), (500, 10, 0.3)])
+def test_false_alarms_do_not_pile_up(reference, call, repeated):
+    assert simulation.false_alarms(20, reference, call, repeated) <= 0.05
+
+
+def test_one_batch_raises_false_alarms_at_no_more_than_the_stated_rate():
+    alarms = 0
+    for seed in range(200):
+        known, signs = stream(seed, 1_000, slice(0), reference=150)
+        alarms += drifting.in_batch(known, known.count(signs), 1_000) is not None
+    assert alarms <= 4
+
+
+@pytest.mark.parametrize("call", [1, 20, 100])
+def test_a_shift_is_found_within_100_inputs_after_a_long_calm(call):
+    for seed in range(5):
+        known, signs = stream(seed, 20_100, slice(20_000, None))
+        edges = np.arange(0, 20_101, call)
+        before, after = drifting.in_stream(known, signs, edges, [20_000 // call, len(edges) - 1])
+        assert before is None
+        assert abs(after.onset.likely - 20_000) <= 40
+        assert 20_000 <= after.onset.sure < 20_100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_alarm_lasts_as_long_as_the_shift_and_no_longer(seed):
+    known, signs = stream(seed, 12_000, slice(2_000, 8_000))
+    found = drifting.in_stream(known, signs, np.arange(0, 12_001, 200), range(1, 61))
+    alarms = [drift is not None for drift in found]
+    assert alarms[:40] == [False] * 10 + [True] * 30
+    assert not any(alarms[50:])
+
+
+def test_a_lull_between_bursts_does_not_end_the_alarm():
+    known, signs = stream(0, 6_000, np.arange(6_000) // 300 % 2 == 0)
+    assert all(drifting.in_stream(known, signs, np.arange(0, 6_001, 300), range(7, 21)))
+
+
+def test_a_call_may_be_sorted_by_class():
+    known, signs = stream(0, 3_000, slice(0))
+    signs = signs[signs.prediction.argsort()]
+    assert drifting.in_stream(known, signs, np.array([0, 3_000]), [1]) == [None]
+    assert drifting.in_stream(known, signs, np.array([0, 1_500, 3_000]), [2]) != [None]
+
+
+def test_distances_that_shrink_are_drift_too():
+    known, signs = stream(0, 60, slice(0))
+    closer = replace(signs, distances=signs.distances * 0.7)
+    assert drifting.in_batch(known, known.count(signs), 60) is None
+    assert drifting.in_batch(known, known.count(closer), 60) is not None
