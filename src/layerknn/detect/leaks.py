@@ -35,7 +35,7 @@ def copies(table: NeighborTable) -> int:
     typical = np.median(distances[:, :, -1], axis=0)
     each = (distances <= 1e-3 * typical[:, None]).all(axis=1).sum(axis=1)
     exact = int((each > 0).sum())
-    if exact > _TOLERATED * count and (exact > natural.min() or not _by_chance(each, table.k)):
+    if exact > _TOLERATED * count and (exact > natural.min() or not _by_chance(each, table)):
         return exact
     if table.k < _SURROUNDING:
         return 0
@@ -54,16 +54,19 @@ def warn_if_training_data(table: NeighborTable) -> None:
         )
 
 
-def _by_chance(each: np.ndarray, k: int) -> bool:
+def _by_chance(each: np.ndarray, table: NeighborTable) -> bool:
     """Whether independent inputs could have these numbers of copies among the stored rows.
 
     Such numbers follow a mixture of Poisson distributions, in which the frequencies f obey
     j · f(j)² ≤ (j + 1) · f(j − 1) · f(j + 1). An input that was stored has one copy too many.
     """
-    found = np.bincount(each, minlength=5)
-    most = (np.sqrt(found) + 1.5) ** 2  # Three standard deviations more.
-    excess = [found[j] - math.sqrt((j + 1) / j * most[j - 1] * most[j + 1]) for j in (1, 2, 3)]
-    return max(excess[: max(k - 2, 1)]) <= _TOLERATED * len(each) / 2
+    # Inputs that are copies of one another count as one in the noise.
+    alike = (each > 0).sum() / len(np.unique(table.ids[each > 0, 0, 0]))
+    found = np.bincount(each, minlength=table.k + 2)
+    most = (np.sqrt(found) + 1.5 * math.sqrt(alike)) ** 2  # Three standard deviations more.
+    j = np.arange(1, max(table.k, 2))
+    excess = found[j] - np.sqrt((j + 1) / j * most[j - 1] * most[j + 1])
+    return bool(excess.max() <= _TOLERATED * len(each) / 2)
 
 
 def _rounded(nearest: np.ndarray, natural: np.ndarray) -> int:

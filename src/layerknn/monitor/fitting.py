@@ -35,7 +35,7 @@ def fit(
     # A search for nothing refuses a bad k or option before the slow work.
     folder.rows.search(state.classifier.join([]), k, search)
     read, layers = partial(Observation.of, kind=output_kind), list(folder.rows.widths)
-    wanted = Wanted(k, search, read, labels=True, layers=layers)
+    wanted = Wanted(k, search, read, labels=True, layers=layers, evidence=method == "evidence")
     keeper = heldout.Keeper()
     seen = concatenate([keeper.tap(block) for block in state.observe(data, wanted)])
     leaks.warn_if_training_data(seen.table)

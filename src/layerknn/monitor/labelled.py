@@ -1,0 +1,97 @@
+"""Builds a run and fits its detector on the same labelled data, which the model has not seen.
+
+Each row is searched among all the others, so it meets the repository as a later input will. Its
+own label takes no part in its own score, which is what a budget needs. Rows are one another's
+neighbours, though, so their scores are exchangeable rather than independent.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from layerknn import checks
+from layerknn.activations import Activations
+from layerknn.backends import options
+from layerknn.backends.options import SearchOptions
+from layerknn.capturing.batches import Batch
+from layerknn.capturing.data import Data
+from layerknn.detect import leaks, splitting
+from layerknn.detect.guarantees import Guarantees
+from layerknn.detect.judge import LEAST_SAMPLES
+from layerknn.errors import ArgumentError, warn
+from layerknn.loop import heldout
+from layerknn.monitor import building
+from layerknn.monitor.state import State
+from layerknn.observation import Observation, joined
+from layerknn.rows import StoredRows
+from layerknn.store import folder as folders
+from layerknn.store import manifest
+from layerknn.table import NeighborTable
+
+
+@dataclass
+class _Said:
+    """Gathers the model's outputs during the build."""
+
+    path: Any
+    guarantees: dict[str, Any]
+    outputs: list[np.ndarray] = field(default_factory=list)
+    views: list[np.ndarray | None] = field(default_factory=list)
+
+    def __call__(self, _batch: Batch, activations: Activations, _labels: np.ndarray) -> None:
+        if not self.outputs:  # The classes are known now, and most of the slow work lies ahead.
+            names = manifest.read(checks.absolute(self.path, "folder")).class_names
+            Guarantees().amended(self.guarantees, max(activations.outputs[0].size, 2), names)
+        self.outputs.append(activations.outputs)
+        self.views.append(activations.views)
+
+
+def from_labelled(
+    model: Any,
+    data: Data,
+    path: Any,
+    plan: building.Plan,
+    batch_size: int,
+    k: int,
+    search: SearchOptions,
+    **guarantees: Any,
+) -> State:
+    """`guarantees` are the arguments of `Detector.calibrate`. A failure leaves no finished run."""
+    k = checks.whole_number(k, "k", most=checks.MAX_K)
+    options.check(search)
+    said = _Said(path, guarantees)
+    state = State.of(
+        *building.build(model, data, path, replace(plan, each=said, unseen=True)), batch_size
+    )
+    folder, outputs, views = state.folder, np.concatenate(said.outputs), joined(said.views)
+    try:
+        asked = Guarantees().amended(guarantees, folder.classes, folder.class_names)
+        table = _left_out(folder.rows, k, search)
+        seen = replace(Observation.of(table, outputs, labels=folder.rows.labels), views=views)
+        judge = splitting.fitted(seen, "evidence", asked)
+    except BaseException:
+        # Without the outputs the run could not be fitted later, and it would block a second try.
+        manifest.write(folder.path, replace(manifest.read(folder.path), finished=False))
+        folders.discard(folder.path)
+        raise
+    state = state.keeping(judge, amending=False)
+    heldout.save_stored(folder, folder.rows.ids, outputs, views)
+    return state
+
+
+def _left_out(rows: StoredRows, k: int, search: SearchOptions) -> NeighborTable:
+    if len(rows) < 2 * LEAST_SAMPLES:
+        raise ArgumentError(
+            f"This needs at least {2 * LEAST_SAMPLES} labelled samples, and does well from about "
+            f"500. There are {len(rows)}."
+        )
+    table = rows.leave_one_out(min(k, len(rows) - 1), np.arange(len(rows)), search, evidence=True)
+    if copies := leaks.copies(table):
+        warn(
+            f"{copies:,} of these {len(rows):,} samples have a copy among the others. Unless later "
+            "inputs repeat them as often, the figures are too good and guarantees do not hold. "
+            "Give each sample once.",
+            stacklevel=4,
+        )
+    return table
