@@ -10,7 +10,7 @@ from layerknn.backends.options import SearchOptions
 from layerknn.capturing.data import BATCH_SIZE, Data
 from layerknn.detect import Assessment, Detector, assessment
 from layerknn.detect.guarantees import ClassBudgets
-from layerknn.monitor import building, fitting, watching
+from layerknn.monitor import building, fitting, labelled, watching
 from layerknn.monitor.state import State
 from layerknn.observation import concatenate
 from layerknn.report import document
@@ -101,6 +101,53 @@ class Monitor:
         plan = building.Plan(layers, pool, metric, class_names, previews, client, **more)
         built = building.build(model, Data(train_data, batch_size, ids), path, plan)
         return cls(State.of(*built, batch_size))
+
+    @classmethod
+    def from_labelled(
+        cls,
+        model: Any,
+        labelled_data: Any,
+        path: str | os.PathLike[str],
+        encoder: Any = None,
+        max_risk: float | None = 0.05,
+        answer: str = "corrected",
+        *,
+        confidence_level: float = 0.9,
+        coverage: float | None = None,
+        class_risk: ClassBudgets | None = None,
+        class_miss: ClassBudgets | None = None,
+        coverage_by_class: bool = False,
+        k: int = 20,
+        layers: Iterable[str] | None = None,
+        pool: str = "auto",
+        metric: str = "braycurtis",
+        class_names: Sequence[str] | None = None,
+        ids: Any = None,
+        batch_size: int = BATCH_SIZE,
+        previews: bool = True,
+        views: Any = None,
+        output: str | int | None = None,
+        **search: Unpack[SearchOptions],
+    ) -> Self:
+        """Builds and fits in one call, on labelled data that the model was not trained on.
+
+        It is for a model whose training data is not at hand. Every sample is stored as a
+        neighbour, and also serves to fit or calibrate, left out of its own search. The arguments
+        are those of `build` and `fit`.
+        """
+        more = {"encoder": encoder, "views": views, "output": output}
+        plan = building.Plan(layers, pool, metric, class_names, previews, None, **more)
+        state = labelled.from_labelled(
+            *(model, Data(labelled_data, batch_size, ids), path, plan, batch_size, k, search),
+            max_risk=max_risk,
+            confidence_level=confidence_level,
+            coverage=coverage,
+            answer=answer,
+            class_risk=class_risk,
+            class_miss=class_miss,
+            coverage_by_class=coverage_by_class,
+        )
+        return cls(state)
 
     @classmethod
     def open(
