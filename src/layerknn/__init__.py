@@ -13,6 +13,7 @@ from layerknn.unknown import UNKNOWN
 if TYPE_CHECKING:
     from layerknn.activations import Activations
     from layerknn.capturing import capture
+    from layerknn.classifiers import Answers, LabelWords
     from layerknn.curate import audit_labels
     from layerknn.detect import Assessment, Detector
     from layerknn.measures import decision_change, layer_uncertainty
@@ -26,9 +27,11 @@ __version__ = "1.0.0"
 __all__ = [
     "UNKNOWN",
     "Activations",
+    "Answers",
     "Assessment",
     "Detector",
     "Error",
+    "LabelWords",
     "Monitor",
     "NeighborTable",
     "Repository",
@@ -43,8 +46,10 @@ __all__ = [
 
 _MODULES = {
     "Activations": "activations",
+    "Answers": "classifiers",
     "Assessment": "detect",
     "Detector": "detect",
+    "LabelWords": "classifiers",
     "Monitor": "monitor",
     "NeighborTable": "table",
     "Repository": "repository",

@@ -143,3 +143,15 @@ def test_a_label_may_be_none_of_the_classes(cli, files, tmp_path):
     assert 'row 4: the label "unknown" is read as' in built.stderr
     labels = lk.Repository.open(tmp_path / "run").labels
     assert np.flatnonzero(labels == lk.UNKNOWN).tolist() == [0, 1, 2]
+
+
+def test_labelled_answers_alone_make_a_fitted_run(cli, folder, tmp_path):
+    encoder = ["--encoder", f"{folder}/models.py:words"]
+    build = ["build", "column:said", folder / "train.csv", "--out", tmp_path / "run", *encoder]
+    assert "without --unseen" in cli.refusal(*build, "--max-risk", 0.1)
+    assert cli.json(*build, "--unseen", "--max-risk", 0.1)["detector"]["max_risk"] == 0.1
+    rows = pd.DataFrame(cli.json("assess", tmp_path / "run", folder / "heldout.csv", *encoder))
+    truth = (pd.read_csv(folder / "heldout.csv").label == "spam").astype(int)
+    assert (rows.prediction != truth).mean() > 0.1
+    assert rows.accepted.mean() > 0.5
+    assert (rows.answer != truth)[rows.accepted].mean() <= 0.1

@@ -12,6 +12,8 @@ from layerknn.cli.messages import note
 from layerknn.errors import Error, some
 from layerknn.loading.settings import refuse_given
 
+NEIGHBOURS = 20
+
 
 @options.command("layers timm:resnet18", "layers models:load_cnn train/ --pool flatten")
 @click.argument("model")
@@ -101,6 +103,22 @@ def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **gi
     metavar="A,B,...",
     help="Changes of each input whose predictions are evidence too: mirror.",
 )
+@click.option(
+    "--unseen",
+    is_flag=True,
+    help="The model was not trained on DATA. Store it, and also fit the detector on it.",
+)
+@click.option(
+    "--max-risk",
+    type=options.PROPORTION,
+    metavar="R",
+    help="With --unseen, the highest error rate among accepted answers.  [default: 0.05]",
+)
+@click.option(
+    "--answer",
+    type=click.Choice(["model", "corrected"]),
+    help="With --unseen, whose answers are accepted.  [default: corrected]",
+)
 @click.option("--no-previews", is_flag=True, help="Keep no thumbnails or texts for the report.")
 @options.preprocessing
 @options.reading
@@ -128,15 +146,30 @@ def build(
     """
     from layerknn.capturing.data import Data
     from layerknn.cli.jobs import cluster
-    from layerknn.monitor import building, from_files
+    from layerknn.monitor import building, from_files, labelled
 
+    if given["unseen"]:
+        refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
+    else:
+        refuse_given(given, ["max_risk", "answer"], "without --unseen (give it to fit)")
     with cluster(given["scheduler"]) as client:
         stored = layers, pool, metric, given["class_names"], not given["no_previews"], client
         more = {name: given[name] for name in ("encoder", "views", "device")}
         plan = building.Plan(*stored, output=given["scores"], **more)
         with from_files.training(data, plan, given) as (model, batches, plan):
-            folder, _ = building.build(model, Data(batches), out, plan)
+            if given["unseen"]:
+                folder = labelled.from_labelled(
+                    *(model, Data(batches), out, plan, batches.size, NEIGHBOURS),
+                    {"threads": given["threads"]},
+                    max_risk=given["max_risk"] or 0.05,
+                    answer=given["answer"] or "corrected",
+                ).folder
+            else:
+                folder, _ = building.build(model, Data(batches), out, plan)
     if features := folder.feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = described(out)
-    output.show(facts, as_json, sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA")
+    lines = [sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA"]
+    if given["unseen"]:
+        lines = [*sentences(facts), f"Next: layerknn assess {out} NEW_DATA"]
+    output.show(facts, as_json, *lines)
