@@ -98,13 +98,15 @@ def content():
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-gpu"]
+        )
 
 
 @pytest.fixture
 def visit(browser):
     """Opens a file. The test fails if the page logs anything or asks for another address."""
-    context = browser.new_context(viewport={"width": 1366, "height": 768}, offline=True)
+    context = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True)
     complaints, allowed = [], ["data:", "blob:"]
     context.on("console", lambda message: complaints.append(message.text))
     context.on("weberror", lambda error: complaints.append(error.error))

@@ -8,7 +8,7 @@ import torch
 
 import layerknn as lk
 from layerknn.monitor import building
-from layerknn.report import audit, document
+from layerknn.report import audit, cards, document
 from layerknn.report.content import as_json
 from layerknn.repository import folder_of
 
@@ -36,8 +36,8 @@ def test_a_large_repository_is_audited_in_part(monitor, test_data, content, tmp_
     monkeypatch.setattr(audit, "MOST_WORK", 1)
     monkeypatch.setattr(audit, "LEAST_ROWS", 100)
     path = monitor.report(test_data["inputs"][:2], tmp_path / "report.html")
-    assert "audit covers 100 of its 300 training rows" in " ".join(path.read_text("utf-8").split())
     data = content(path)
+    assert (data["audit"]["audited"], data["audit"]["rows"]) == (100, 300)
     behind = [row for entry in data["queue"] for layer in entry["layers"] for row in layer["rows"]]
     assert all("flagged" in data["rows"][row] for row in behind)
 
@@ -53,18 +53,44 @@ def test_a_run_without_suspects_or_errors_has_a_report(model, content, tmp_path,
     assert "at least 2 wrong" in path.read_text("utf-8")
 
 
+def test_every_prediction_that_fits_has_its_evidence(report, content):
+    queue = content(report)["queue"]
+    assert len(queue) == 400
+    assert all("layers" in entry and "text" in entry for entry in queue)
+
+
+def test_the_examples_of_a_choice_are_neighbours_of_its_class(report, content, monitor, test_data):
+    data, result = content(report), monitor.assess(test_data)
+    for entry in data["queue"][:20]:
+        one = result[entry["index"]]
+        offered = [choice["class"] for choice in entry["choices"]]
+        assert offered[0] == one.prediction[0]
+        assert one.second_opinion[0] in offered[:2]
+        for choice in entry["choices"]:
+            among = set(one.table.ids[one.table.labels == choice["class"]].tolist())
+            shown = {data["rows"][row]["id"] for row in choice["rows"]}
+            assert shown <= among
+            assert len(shown) == min(len(among), 5)
+
+
+def test_the_short_list_grows_by_the_prediction_set():
+    likeliest = [3, 7, 1, 2, 4, 9, 8]
+    assert cards.short_list([7, 3], likeliest) == [7, 3, 1, 2, 4]
+    assert cards.short_list([7, 3], likeliest, [3, 8, 9, 20]) == [7, 3, 1, 2, 4, 9, 8, 20]
+    assert len(cards.short_list([7, 3], likeliest, range(100))) == 9
+
+
 def test_a_full_page_drops_the_least_wanted(monitor, test_data, content, tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "LIMITS", document.LIMITS._replace(listed=320))
-    whole = len(as_json(content(monitor.report(test_data, tmp_path / "all.html"))))
-    monkeypatch.setattr(document, "LIMITS", document.LIMITS._replace(size=whole - 15_000))
+    monkeypatch.setattr(document, "LIMITS", document.Limits(listed=320, size=110_000))
     path = monitor.report(test_data, tmp_path / "report.html")
     data = content(path)
-    assert len(as_json(data)) < whole - 14_000
+    assert 105_000 < len(as_json(data).encode()) < 112_000
     assert "samples further down are left out" in path.read_text("utf-8")
     assert 320 <= len(data["queue"]) < 330
-    assert all("text" in entry for entry in data["queue"] if "layers" in entry)
-    assert all("text" in data["rows"][layer["rows"][0]] for layer in data["queue"][0]["layers"])
-    assert not all("text" in row for row in data["rows"])
+    detailed = [entry for entry in data["queue"] if "layers" in entry]
+    assert 3 < len(detailed) < 100
+    assert all("text" in entry and ("review" in entry or "unlike" in entry) for entry in detailed)
+    assert all("text" in data["rows"][layer["rows"][0]] for layer in detailed[0]["layers"])
 
 
 def test_a_report_can_leave_stored_previews_out(monitor, test_data, tmp_path):
@@ -90,7 +116,7 @@ def test_a_build_resumed_without_previews_keeps_none(model, tmp_path, monkeypatc
 def test_large_ids_are_not_rounded(monitor, content, tmp_path):
     batch = {"inputs": torch.ones(1, 4), "id": [2**62 + 1]}
     (entry,) = content(monitor.report(batch, tmp_path / "report.html"))["queue"]
-    assert (entry["id"], entry["numbers"]) == ("4611686018427387905", "1 1 1 1")
+    assert (entry["id"], entry["fields"]) == ("4611686018427387905", [["", "1"]] * 4)
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "."])

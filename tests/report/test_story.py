@@ -3,6 +3,7 @@ import pytest
 
 import layerknn as lk
 from layerknn.report import story
+from layerknn.unknown import UNKNOWN
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,10 @@ def test_the_diagnosis_blames_labels_only_when_many_are_suspect():
 
 def test_classes_that_share_a_name_are_told_apart():
     assert story.class_labels(["crane", "owl", "crane"], 3) == ["crane (0)", "owl", "crane (2)"]
+
+
+def test_numbered_layers_and_unknown_neighbours_are_named_in_words():
+    labels = np.array([[[1], [1], [UNKNOWN]]])
+    table = lk.NeighborTable(("1", "3", "5"), labels, labels, np.zeros(labels.shape))
+    found = story.sentence(table, 1, ["cat", "dog", "owl"])
+    assert found.startswith("Looks like “dog” until layer 3, then like “none of these”;")

@@ -1,30 +1,28 @@
-"""What the page's script gets: the queue, the evidence, the training rows and the suspects."""
+"""What a report's script gets: the queue, and as much evidence as the file has room for."""
 
+import hashlib
 import json
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from layerknn.backends.options import SearchOptions
 from layerknn.detect import Assessment
-from layerknn.report import audit, overview, story
-from layerknn.report.gallery import Gallery, for_page, is_tiny
-from layerknn.rows import StoredRows
+from layerknn.report import cards, overview, story
+from layerknn.report.audit import Audit
+from layerknn.report.gallery import Gallery
 
-# A model with very many layers gets fewer predictions in detail.
-DETAILED_LAYERS = 4_000
-COLUMNS = 10
-CLASSES_PER_LAYER = 20
+# Evidence fills this share of the file before the farther neighbours get their samples.
+EVIDENCE_SHARE = 0.65
+SET_SHOWN = 6
+_BLOCK = 200
 
 
 class Limits(NamedTuple):
-    """The most predictions to list and to detail, besides a few unlike ones, and the most bytes."""
+    """The most predictions to list, besides a few unlike ones, and the most bytes."""
 
     listed: int
-    detailed: int
     size: int
 
 
@@ -34,13 +32,27 @@ def as_json(content: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
+def by_need(result: Assessment, most: int) -> np.ndarray:
+    """The positions of the predictions to list, in the order in which they get evidence.
+
+    Those to review come first, the most doubtful at the top. The strangest inputs are mixed in,
+    since a model can be sure about them.
+    """
+    order = np.lexsort((-result.error_probability, ~overview.to_review(result)))[:most]
+    strange = np.argsort(-result.ood_score, kind="stable")[: min(most // 6, 50)]
+    strange = strange[overview.unlike(result)[strange]]
+    turns = np.append(np.arange(len(order)), 6 * np.arange(1, len(strange) + 1))
+    return pd.unique(np.append(order, strange)[np.argsort(turns, kind="stable")])
+
+
 class Content:
-    """Gathers the page's data. Neighbours are indices into `rows`, which has each row once.
+    """Gathers the page's data, the most wanted first, until the page is full.
 
     Args:
         result: The predictions.
         classes: A text for each class.
         labels: Their true classes, if known.
+        gallery: The samples, if any are to be shown.
     """
 
     def __init__(
@@ -48,139 +60,104 @@ class Content:
         result: Assessment,
         classes: Sequence[str],
         labels: np.ndarray | None,
+        gallery: Gallery | None,
+        audit: Audit | None,
         limits: Limits,
     ) -> None:
-        self._result, self._classes = result, classes
-        listed, detailed, self._size = limits
-        order = np.argsort(-result.error_probability, kind="stable")
-        self._doubtful = order[: max(1, min(detailed, DETAILED_LAYERS // len(result.table.layers)))]
-        strange = np.argsort(-result.ood_score, kind="stable")[: detailed // 6]
-        self._detailed = pd.unique(
-            np.append(self._doubtful, strange[overview.unlike(result)[strange]])
-        )
-        self._queue = _queue(result, pd.unique(np.append(order[:listed], self._detailed)), labels)
-        self._rows: dict[Any, dict[str, Any]] = {}
-        self._numbers: dict[Any, int] = {}
-        # Each training row's claim on the page's room and the audit's time: the lowest goes first.
-        self._claims: dict[Any, float] = {}
-        self._suspects: list[dict[str, Any]] = []
-        self._audit: dict[str, int] | None = None
-        self._left_out = self._tiny = False
-        for place, index in enumerate(self._detailed):
-            self._queue[index] |= self._evidence(result[index], place)
-
-    def add_audit(self, rows: StoredRows, search: SearchOptions) -> None:
-        """Marks the neighbours whose own labels look wrong, and lists the most suspect rows."""
-        found = audit.bounded_audit(rows, np.array(self._by_claim()), search)
-        self._audit = {
-            "rows": len(rows),
-            "audited": len(found),
-            "flagged": int(found["flagged"].sum()),
-        }
-        suspects = audit.most_suspect(found)
-        positions = rows.positions(suspects["id"].tolist() or rows.ids[:0])
-        table = rows.leave_one_out(min(audit.K, len(rows) - 1), positions, search)
-        for place, suspect in enumerate(suspects.to_dict("records")):
-            ids, labels, distances = table.ids[place], table.labels[place], table.distances[place]
-            support = (labels == suspect["suggested_label"]).sum(axis=1)
-            layer = len(support) - 1 - int(support[::-1].argmax())
-            self._suspects.append(
-                {
-                    "row": self._row(suspect["id"], suspect["label"], 0),
-                    "layer": layer,
-                    "for": support.tolist(),
-                    "against": (labels == suspect["label"]).sum(axis=1).tolist(),
-                    "k": table.k,
-                    **self._neighbours(ids[layer], labels[layer], distances[layer], place),
-                }
-            )
-        for row in found[found["id"].isin(self._rows)].to_dict("records"):
-            self._rows[row["id"]] |= {
-                "suspicion": round(row["suspicion"], 3),
-                "suggested": row["suggested_label"],
-                "flagged": row["flagged"],
-            }
-        for index in self._detailed:
-            entry = self._queue[index]
-            shown = pd.unique(self._result.table.ids[index, :, :COLUMNS].ravel()).tolist()
-            behind = [x for x in map(self._rows.__getitem__, shown) if x["label"] == entry["class"]]
-            flagged = np.array([row["flagged"] for row in behind if "flagged" in row])
-            entry["diagnosis"] = story.diagnosis(flagged, self._classes[entry["class"]])
-
-    def add_samples(self, gallery: Gallery) -> None:
-        """Adds inputs and training rows, the most wanted first, until the page is full."""
-        room = self._size - len(as_json(self.data()).encode())
-        ids = self._by_claim()
-        inputs = gallery.inputs
-        wanted = [
-            *((self._queue[index], inputs[index]) for index in self._detailed),
-            *zip(map(self._rows.__getitem__, ids), gallery.stored(ids), strict=True),
-            *((x, inputs[index]) for index, x in self._queue.items() if "layers" not in x),
-        ]
-        for entry, preview in wanted:
-            if (sample := gallery.read(preview)) is not None:
-                shown = for_page(sample)
-                room -= len(as_json(shown).encode())
-                if room < 0:
-                    self._left_out = True
-                    return
-                entry |= shown
-                self._tiny |= is_tiny(sample)
+        self._result, self._classes, self._gallery, self._audit = result, classes, gallery, audit
+        wanted = by_need(result, limits.listed)
+        by_doubt = wanted[np.lexsort((wanted, -result.error_probability[wanted]))]
+        self._queue = _queue(result, by_doubt, labels)
+        self._pool = cards.Pool(audit and audit.verdicts)
+        self._suspects = audit.suspects(self._pool) if audit else []
+        self._sampled: set[int] = set()
+        self._detailed: list[dict[str, Any]] = []
+        self._left_out = False
+        self._room = limits.size - _size(self.data())
+        self._fill(wanted.tolist(), limits.size)
 
     def data(self) -> dict[str, Any]:
-        """Everything gathered so far, as plain JSON values."""
+        """Everything gathered, as plain JSON values."""
         return {
-            "classes": self._classes,
-            "layers": self._result.table.layers,
+            "identity": _identity(self._result),
+            "layers": list(map(story.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
             "total": len(self._result),
             "budgeted": self._result.accepted is not None,
-            "doubtful": len(self._doubtful),
             "detailed": len(self._detailed),
             "leftOut": self._left_out,
-            "tiny": self._tiny,
-            "audit": self._audit,
+            "audit": self._audit and self._audit.counts,
             "queue": list(self._queue.values()),
-            "rows": list(self._rows.values()),
+            "rows": self._pool.entries,
             "suspects": self._suspects,
         }
 
-    def _evidence(self, one: Assessment, place: int) -> dict[str, Any]:
-        table = one.table
-        layers = [
-            {
-                "shares": Counter(labels.tolist()).most_common(CLASSES_PER_LAYER),
-                "changed": bool(one.decision_change[0, layer]),
-                "uncertainty": round(float(one.layer_uncertainty[0, layer]), 2),
-                **self._neighbours(table.ids[0, layer], labels, table.distances[0, layer], place),
-            }
-            for layer, labels in enumerate(table.labels[0])
-        ]
-        sets = one.prediction_set
-        return {
-            "sentence": story.sentence(table, one.prediction[0], self._classes),
-            "set": None if sets is None else np.flatnonzero(sets[0]).tolist(),
-            "layers": layers,
-        }
+    def _fill(self, wanted: list[int], size: int) -> None:
+        self._show_rows(suspect["row"] for suspect in self._suspects)
+        waiting = iter(wanted)
+        for index in waiting:
+            self._detail(index)
+            if self._room < (1 - EVIDENCE_SHARE) * size:
+                break
+        self._show_rows(self._neighbours_by_claim())
+        for index in waiting:
+            if self._room <= 0 or self._left_out:
+                self._show_input(index)
+            else:
+                self._show_rows(x for layer in self._detail(index)["layers"] for x in layer["rows"])
 
-    def _neighbours(
-        self, ids: np.ndarray, labels: np.ndarray, distances: np.ndarray, place: int
-    ) -> dict[str, Any]:
+    def _detail(self, index: int) -> dict[str, Any]:
+        """Gives a prediction its evidence, its sample and those of its most telling rows."""
+        one, entry, known = self._result[index], self._queue[index], len(self._pool.entries)
+        members = [] if one.prediction_set is None else np.flatnonzero(one.prediction_set[0])
+        likeliest = np.argsort(-one.probabilities[0], kind="stable")[: cards.MOST_CHOICES].tolist()
+        offered = cards.short_list([entry["class"], entry["second"]], likeliest, members)
+        evidence = {
+            "choices": cards.choices(one.table, offered, self._pool),
+            **cards.trace(one.table, entry["class"], self._classes, self._pool),
+        }
+        if one.prediction_set is not None:
+            evidence |= {"set": list(map(int, members[:SET_SHOWN])), "setSize": len(members)}
+        self._room -= _size([evidence, self._pool.entries[known:]])
+        entry |= evidence
+        self._detailed.append(entry)
+        self._show_input(index)
+        self._show_rows(x for choice in entry["choices"] for x in choice.get("rows", ()))
+        return entry
+
+    def _neighbours_by_claim(self) -> list[int]:
         """If room is short, the top of the queue keeps four times the samples of its 300th row."""
-        nearest = enumerate(zip(ids[:COLUMNS].tolist(), labels.tolist(), strict=False), 1)
-        return {
-            "rows": [self._row(key, label, rank * (place + 100)) for rank, (key, label) in nearest],
-            "distances": [_rounded(distance) for distance in distances[:COLUMNS]],
-        }
+        lines = [list(enumerate(self._suspects))]
+        lines += [[(at, x) for x in entry["layers"]] for at, entry in enumerate(self._detailed)]
+        claims = [
+            (rank * (place + 100), number)
+            for group in lines
+            for place, line in group
+            for rank, number in enumerate(line["rows"], 1)
+        ]
+        return [number for _, number in sorted(claims)]
 
-    def _row(self, key: Any, label: int, claim: float) -> int:
-        # Ids go as text, because JavaScript would round a 64-bit integer.
-        self._rows.setdefault(key, {"id": str(key), "label": label})
-        self._claims[key] = min(claim, self._claims.get(key, claim))
-        return self._numbers.setdefault(key, len(self._numbers))
+    def _show_input(self, index: int) -> None:
+        if self._gallery is not None:
+            self._show(self._gallery, self._queue[index], self._gallery.inputs[index])
 
-    def _by_claim(self) -> list[Any]:
-        return sorted(self._claims, key=self._claims.__getitem__)
+    def _show_rows(self, numbers: Iterable[int]) -> None:
+        new = [number for number in dict.fromkeys(numbers) if number not in self._sampled]
+        self._sampled.update(new)
+        for start in range(0, len(new), _BLOCK):
+            if self._gallery is None or self._left_out:
+                return
+            block = new[start : start + _BLOCK]
+            stored = self._gallery.stored([self._pool.ids[number] for number in block])
+            for number, preview in zip(block, stored, strict=True):
+                self._show(self._gallery, self._pool.entries[number], preview)
+
+    def _show(self, gallery: Gallery, entry: dict[str, Any], preview: Any) -> None:
+        if not self._left_out and (shown := gallery.for_page(preview)):
+            self._left_out = (size := _size(shown)) > self._room
+            if not self._left_out:
+                self._room -= size
+                entry |= shown
 
 
 def _queue(
@@ -192,11 +169,11 @@ def _queue(
             "id": str(result.ids[index]),
             "index": index,
             "class": int(result.prediction[index]),
-            "softmax": round(float(result.confidence[index]), 4),
-            "error": _rounded(result.error_probability[index]),
+            "softmax": round(float(result.confidence[index]), 6),
+            "error": cards.rounded(result.error_probability[index]),
             "second": int(result.second_opinion[index]),
-            "ood": _rounded(result.ood_score[index]),
-            "p": _rounded(result.ood_p_value[index]),
+            "ood": cards.rounded(result.ood_score[index]),
+            "p": cards.rounded(result.ood_p_value[index]),
             **({"review": 1} if review[index] else {}),
             **({"unlike": 1} if unlike[index] else {}),
             **({} if labels is None else {"truth": int(labels[index])}),
@@ -205,5 +182,11 @@ def _queue(
     }
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")
+def _identity(result: Assessment) -> str:
+    """The same for two reports on the same inputs, so that a browser keeps their answers."""
+    said = result.ids.tolist(), result.prediction.tolist(), result.confidence.round(4).tolist()
+    return hashlib.sha256(json.dumps(said).encode()).hexdigest()[:20]
+
+
+def _size(content: Any) -> int:
+    return len(as_json(content).encode(errors="replace"))

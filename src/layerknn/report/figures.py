@@ -11,6 +11,7 @@ from layerknn.errors import ArgumentError, require
 from layerknn.report.gallery import Gallery
 from layerknn.report.notebook import exhibits
 from layerknn.report.previews import Picture, Sample
+from layerknn.report.story import name_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +46,7 @@ def plot_neighbors(prediction: Assessment, k: int = 5) -> "Figure":
         ids, labels, distances = table.ids[0, at], table.labels[0, at], table.distances[0, at]
         for rank, preview in enumerate(gallery.stored(ids)):
             label = labels[rank]
-            caption = f"{classes[label]}\n#{str(ids[rank])[-18:]}  {distances[rank]:.3g}"
+            caption = f"{name_of(classes, label)}\n#{str(ids[rank])[-18:]}  {distances[rank]:.3g}"
             colour = COLOURS[roles.index(label)] if label in roles else OTHER
             _draw(cells[at, rank + 1], gallery.read(preview), caption, colour)
     return figure
@@ -70,7 +71,7 @@ def plot_trace(prediction: Assessment) -> "Figure":
     above.bar(places, 1 - filled, bottom=filled, color=OTHER, **style)
     changes = places[prediction.decision_change[0]]
     marks = above.plot(changes, np.full(len(changes), 1.05), "kv")
-    names = [f"{classes[roles[0]]} (model)", *(classes[x] for x in roles[1:]), "other"]
+    names = [f"{classes[roles[0]]} (model)", *(name_of(classes, x) for x in roles[1:]), "other"]
     legend = figure.legend(
         [*above.containers, *marks], [*names, "decision change"], loc="outside right upper"
     )

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from layerknn.errors import ArgumentError
 from layerknn.report import colours, previews
 from layerknn.report.previewer import Preview
 from layerknn.report.previews import Picture, Sample
@@ -17,6 +19,8 @@ from layerknn.rows import StoredRows
 # The normalisation is worked out from this many previews.
 SURVEYED = 1_000
 TINY_SIDE = 16
+# A table's row with categories is stored as a text, with one "name: value" on each line.
+_FIELD = re.compile(r"([^:]{1,60}): ?(.{0,200})")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +30,21 @@ class Gallery:
     Attributes:
         rows: Holds the training rows' previews. None shows none of them.
         inputs: The previews of the assessed inputs.
+        feature_names: What the values of a row of numbers are called.
     """
 
     rows: StoredRows | None
-    inputs: Sequence[Preview] | np.ndarray
+    inputs: Sequence[Preview] | np.ndarray = ()
+    feature_names: Sequence[str] | None = None
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
-        ids = np.asarray(ids)
-        found = np.full(len(ids), b"", object)
-        if self.rows is not None and len(ids):
-            present = np.isin(ids, self.rows.ids)
-            found[present] = np.array(self.rows.previews(ids[present]), object)
-        return found.tolist()
+        if self.rows is None or not len(ids):
+            return [b""] * len(ids)
+        try:
+            return self.rows.previews(ids)
+        except ArgumentError:
+            return [b""] if len(ids) == 1 else [self.stored([key])[0] for key in ids]
 
     def read(self, preview: Preview) -> Sample | None:
         """What a preview shows."""
@@ -47,6 +53,28 @@ class Gallery:
             return sample
         known = self._scales if sample.pixels.shape[2] in self._scales else colours.scales([sample])
         return Picture(colours.true_colours(sample, known), None)
+
+    def for_page(self, preview: Preview) -> dict[str, Any]:
+        """A preview as JSON: `image` or `audio` is a data address, `fields` are pairs of texts."""
+        sample = self.read(preview)
+        if sample is None:
+            return {}
+        if isinstance(sample, str):
+            fields = [_FIELD.fullmatch(line) for line in sample.splitlines()]
+            if len(fields) > 2 and all(fields):
+                return {"fields": [field.groups() for field in fields if field]}
+            return {"text": sample}
+        if isinstance(sample, np.ndarray):
+            names = self.feature_names or [""] * len(sample)
+            values = (f"{value:.7g}" for value in sample.tolist())
+            return {"fields": list(zip(names, values, strict=False))}
+        if not isinstance(sample, Picture):
+            return {"audio": address("audio/wav", sample.wav), "seconds": round(sample.seconds, 1)}
+        # Each pixel of a tiny image is kept, and shown as a square.
+        tiny, file = max(sample.pixels.shape) <= TINY_SIDE, io.BytesIO()
+        image = previews.as_image(sample.pixels)
+        image.save(file, "WEBP", lossless=tiny, quality=20 if tiny else 80, method=1)
+        return {"image": address("image/webp", file.getvalue()), **({"tiny": 1} if tiny else {})}
 
     @cached_property
     def _scales(self) -> dict[int, colours.Scale]:
@@ -57,21 +85,9 @@ class Gallery:
         return of_inputs | of_training
 
 
-def for_page(sample: Sample) -> dict[str, Any]:
-    """A sample as JSON: `image` holds a data address, `text` a text, `numbers` their texts."""
-    if isinstance(sample, str):
-        return {"text": sample}
-    if isinstance(sample, np.ndarray):
-        return {"numbers": " ".join(f"{value:.7g}" for value in sample.tolist())}
-    image, file = previews.as_image(sample.pixels), io.BytesIO()
-    lossless = is_tiny(sample)
-    image.save(file, "WEBP", lossless=lossless, quality=20 if lossless else 80, method=1)
-    return {"image": "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()}
-
-
-def is_tiny(sample: Sample) -> bool:
-    """Whether it is an image so small that each pixel has to be kept and shown as a square."""
-    return isinstance(sample, Picture) and max(sample.pixels.shape) <= TINY_SIDE
+def address(kind: str, content: bytes) -> str:
+    """A file of the media type `kind`, as an address that holds it."""
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def _spread(values: Any) -> Any:

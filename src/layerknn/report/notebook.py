@@ -10,7 +10,7 @@ from layerknn.report.content import Content, Limits
 from layerknn.report.gallery import Gallery
 
 # A notebook keeps every output in its file, so a display is much smaller than a report.
-LIMITS = Limits(listed=20, detailed=20, size=700_000)
+LIMITS = Limits(listed=20, size=700_000)
 
 
 def exhibits(result: Assessment) -> tuple[list[str], Gallery]:
@@ -19,7 +19,8 @@ def exhibits(result: Assessment) -> tuple[list[str], Gallery]:
     folder, previews = background.folder, background.previews
     classes = story.class_labels(folder.class_names if folder else None, background.classes)
     inputs = np.full(len(result), b"", object) if previews is None else previews
-    return classes, Gallery(None if folder is None else folder.rows, inputs)
+    rows, names = (folder.rows, folder.feature_names) if folder else (None, None)
+    return classes, Gallery(rows, inputs, names)
 
 
 def html(result: Assessment) -> str:
@@ -38,9 +39,8 @@ def html(result: Assessment) -> str:
         )
     else:
         line += ". The most doubtful come first."
-    content = Content(result, classes, None, LIMITS)
-    content.add_samples(gallery)
-    page = document.render(content.data(), folder)
+    content = Content(result, classes, None, gallery, None, LIMITS)
+    page = document.render(content.data() | document.vocabulary(folder, len(classes)), folder)
     return (
         f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '
         f'style="width: 100%; height: 720px; border: 0" srcdoc="{escape(page)}"></iframe>'

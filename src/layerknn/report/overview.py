@@ -1,11 +1,13 @@
 """The figures and curves on a report's first page."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from layerknn.detect.assessment import Assessment, background_of
+from layerknn.detect.budget import Budget
 from layerknn.evaluate import baselines
 from layerknn.evaluate.comparison import layer_signal
 from layerknn.evaluate.metrics import Ranking
@@ -27,26 +29,44 @@ def to_review(result: Assessment) -> np.ndarray:
     return result.error_probability >= 0.5 if result.accepted is None else ~result.accepted
 
 
-def summary(result: Assessment, said: Outputs, labels: np.ndarray | None) -> dict[str, Any]:
-    """Counts for any data, and for labelled data the errors and how well they were foreseen."""
-    review = to_review(result)
-    wrong = None if labels is None else result.prediction != labels
+def promises(budget: Budget | None, classes: Sequence[str]) -> list[str]:
+    """What the budget promises, in a manager's words. One that accepts nothing promises nothing."""
+    if budget is None or budget.threshold is None:
+        return []
 
-    def group(rows: np.ndarray) -> dict[str, Any]:
+    def named(group: Sequence[int]) -> str:
+        return " or ".join(f"“{classes[index]}”" for index in group)
+
+    asked = budget.asked
+    limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
+    limits += [(x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk]
+    limits += [(x, f"all {named(y)} are accepted as something else") for y, x in asked.class_miss]
+    return [f"at most {100 * limit:g}% of {what}" for limit, what in limits]
+
+
+def summary(
+    result: Assessment, said: Outputs, labels: np.ndarray | None, classes: Sequence[str]
+) -> dict[str, Any]:
+    """Counts for any data, and for labelled data the errors and how well they were foreseen."""
+    review, budget = to_review(result), background_of(result).budget
+
+    def group(rows: np.ndarray, answers: np.ndarray = result.prediction) -> dict[str, Any]:
         return {
             "count": int(rows.sum()),
             "expected": float(result.error_probability[rows].sum()),
-            "wrong": None if wrong is None else int(wrong[rows].sum()),
+            "wrong": None if labels is None else int((answers != labels)[rows].sum()),
         }
 
     expected = pd.Series(result.error_probability).groupby(result.prediction).sum()
     return {
         "all": group(np.ones(len(result), bool)),
-        "passed": group(~review),
+        "passed": group(~review, result.answer if budget else result.prediction),
         "review": group(review),
         "unlike": group(unlike(result)),
         "unlike_p": UNLIKE_P,
-        "budget": background_of(result).budget,
+        "budget": budget,
+        "promises": promises(budget, classes),
+        "corrected": bool(budget and budget.asked.answer == "corrected"),
         "coverage": background_of(result).coverage,
         "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
         "classes": [

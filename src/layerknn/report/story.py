@@ -8,6 +8,7 @@ import numpy as np
 
 from layerknn.measures import dominant_class
 from layerknn.table import NeighborTable
+from layerknn.unknown import UNKNOWN
 
 # With this share of suspect labels behind an answer, the labels are the first thing to check.
 SUSPECT_SHARE = 0.2
@@ -21,11 +22,23 @@ def class_labels(names: Sequence[str] | None, count: int) -> list[str]:
     return named + [str(index) for index in range(len(named), count)]
 
 
+def name_of(classes: Sequence[str], label: int) -> str:
+    """The text of a label, which may be `UNKNOWN`."""
+    if label == UNKNOWN:
+        return "none of these"
+    return classes[label] if label < len(classes) else str(label)
+
+
+def layer_label(name: str) -> str:
+    """A layer's name, so that it cannot be taken for a class or a count."""
+    return f"layer {name}" if name[:1].isdigit() else name
+
+
 def sentence(table: NeighborTable, prediction: int, classes: Sequence[str]) -> str:
     """How the vote moves through the layers of a one-row table, and how it ends."""
-    winners = zip(dominant_class(table)[0], table.layers, strict=True)
+    winners = zip(dominant_class(table)[0], map(layer_label, table.layers), strict=True)
     runs = [
-        (_called(classes[winner]), [layer for _, layer in run])
+        (_called(name_of(classes, winner)), [layer for _, layer in run])
         for winner, run in groupby(winners, key=lambda pair: pair[0])
     ]
     last, last_layers = runs[-1]

@@ -1,41 +1,58 @@
 // The label audit: suspect training rows beside their neighbours.
 
-function suspectCard(suspect) {
-  const row = data.rows[suspect.row];
+function suspectCard(suspect, { rows, layers }, at) {
+  const row = rows[suspect.row];
   const roles = [row.label, row.suggested];
   const share = (counts) => `${Math.round((100 * counts.reduce((a, b) => a + b)) / (suspect.k * counts.length))}%`;
   const votes =
     `Over all layers, ${share(suspect.for)} of its neighbours have the suggested label and ` +
-    `${share(suspect.against)} its own. Shown: ${data.layers[suspect.layer]}, the layer most in favour.`;
-  return h("li.suspect-row", { tabIndex: -1, row },
-    h("div.summary", sample(row), h("div",
+    `${share(suspect.against)} its own. Shown: ${layers[suspect.layer]}, which is most in favour.`;
+  const card = h("li.suspect-row", { tabIndex: -1, row },
+    h("div.summary", wholeSample(row), h("div",
       h("h3", row.flagged && h("span.flag", "⚑"), ` #${row.id} `,
         h("small", `suspicion ${row.suspicion.toFixed(2)}${row.flagged ? "" : ", not flagged"}`)),
       h("p", "Labelled ", chip(row.label, roles), ", but its neighbours say ", chip(row.suggested, roles)),
       corrector(row))),
-    h("div.beside", h("div.scroller", neighbours(suspect, roles, row, suspect.layer)), h("p.quiet", votes)));
+    h("div.beside", neighbours(suspect, rows, roles, row, layers[suspect.layer]), h("p.quiet", votes)));
+  for (const event of ["pointerdown", "focusin"]) card.addEventListener(event, () => markSuspect(at));
+  return card;
 }
 
-function startAudit() {
-  if (!$("suspects").children.length) $("suspects").append(...data.suspects.map(suspectCard));
+const currentSuspect = () => $("suspects").children[tab.suspect ?? -1];
+
+/** The place is kept apart from the focus, which a click or a dialog takes away. */
+function markSuspect(at) {
+  currentSuspect()?.removeAttribute("aria-current");
+  remember({ suspect: Math.max(0, Math.min(at, $("suspects").children.length - 1)) });
+  currentSuspect()?.setAttribute("aria-current", "true");
 }
 
-const focusedSuspect = () => document.activeElement.closest(".suspect-row");
-
-function moveSuspect(direction) {
-  const current = focusedSuspect();
-  (current ? (current[direction] ?? current) : $("suspects").firstChild)?.focus();
+function moveSuspect(step) {
+  markSuspect((tab.suspect ?? -1) + step);
+  currentSuspect()?.focus({ preventScroll: true });
+  currentSuspect()?.scrollIntoView({ block: "nearest" });
 }
 
-function correctSuspect(field) {
-  const card = focusedSuspect();
-  if (card) correct(card.row, card.row[field]);
-  card?.focus();
+function auditScope({ audit, suspects }) {
+  if (!audit) return "An audit compares training rows, and there are fewer than two.";
+  const covered = audit.audited < audit.rows
+    ? `The repository is large, so the audit covers ${thousands(audit.audited)} of its ${thousands(audit.rows)} training rows. The command “layerknn audit” covers them all.`
+    : `Each of the ${thousands(audit.rows)} training rows was compared with all the others.`;
+  const shown = suspects.length
+    ? `Here are the most suspect whose neighbours suggest another label, ${suspects.length} in all.`
+    : "No row's neighbours suggest another label.";
+  return `${covered} It flagged ${thousands(audit.flagged)}. ${shown}`;
 }
 
-const auditKeys = {
-  j: () => moveSuspect("nextSibling"),
-  k: () => moveSuspect("previousSibling"),
-  a: () => correctSuspect("suggested"),
-  u: () => correctSuspect("label"),
-};
+/** `found` has the audit's counts, the suspects, and the rows and layers that they name. */
+function drawAudit(found) {
+  $("audit-scope").textContent = auditScope(found);
+  fill($("suspects"), found.suspects.map((suspect, at) => suspectCard(suspect, found, at)));
+  if (tab.suspect !== undefined) markSuspect(tab.suspect);
+}
+
+const auditKeys = [
+  { keys: ["j"], text: "Next row", run: () => moveSuspect(1), repeats: true },
+  { keys: ["k"], text: "Previous row", run: () => moveSuspect(-1), repeats: true },
+  ...correctionKeys(() => currentSuspect()?.row),
+];

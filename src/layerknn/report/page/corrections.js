@@ -1,64 +1,59 @@
-// The labels that the reviewer has changed, by training id. They outlast a reload.
+// Changes to the labels of training rows. They wait in the browser until they are applied.
 
-const storageKey = `layerknn corrections ${data.revision}`;
-const corrections = new Map(remembered((storage) => JSON.parse(storage.getItem(storageKey))));
-
-/** A browser may refuse storage, as in a notebook's sandbox. Then corrections last while open. */
-function remembered(use) {
-  try {
-    return use(localStorage);
-  } catch {
-    return null;
-  }
-}
+/** From a row's id to {label, was}. */
+const corrections = new Shelf(`correction ${data.repository}`, refreshAll);
 
 function correct(row, label) {
   if (label === row.label) corrections.delete(row.id);
-  else corrections.set(row.id, label);
-  remembered((storage) => storage.setItem(storageKey, JSON.stringify([...corrections])));
-  showCorrections();
+  else corrections.set(row.id, { label, was: row.label });
+  refreshAll();
 }
 
-function showCorrections() {
-  $("download").hidden = !corrections.size;
-  $("download").textContent = `Download ${corrections.size} correction${corrections.size > 1 ? "s" : ""}`;
-  for (const control of document.querySelectorAll(".corrector")) control.refresh();
+const suggests = (row) => row.suggested !== undefined && row.suggested !== row.label;
+const pickCorrection = (row) => pickClass(`New label for training row #${row.id}`, (label) => correct(row, label));
+
+/** Says what a row's label is about to become, if anything. */
+function pendingMark(row) {
+  return live(h("span.pending"), () => corrections.has(row.id) && ["✎ to become ", breakable(nameOf(corrections.get(row.id).label))]);
 }
 
-/** The controls that give a training row another label. */
+/** The controls that give a training row another label. None moves when it is used. */
 function corrector(row) {
-  const current = () => corrections.get(row.id) ?? row.label;
-  const option = (label) => new Option(data.classes[label], label);
-  const choice = h("select", { ariaLabel: `Label of ${row.id}` });
-  // A hundred lists of a thousand classes are slow to make, so each is filled when it is used.
-  choice.onpointerdown = choice.onfocus = () => {
-    if (choice.length === data.classes.length) return;
-    choice.replaceChildren(...data.classes.map((_, label) => option(label)));
-    choice.value = current();
+  const undo = action("u", "Undo", () => correct(row, row.label), "button.undo.live");
+  undo.refresh = () => (undo.disabled = !corrections.has(row.id));
+  undo.refresh();
+  return h("div.corrector",
+    h("div.buttons",
+      suggests(row) && action("a", "Take suggestion", () => correct(row, row.suggested), "button.take"),
+      action("c", "Another label", () => pickCorrection(row)),
+      undo),
+    h("p", { role: "status" }, pendingMark(row)));
+}
+
+function correctionKeys(current) {
+  const withRow = (run) => () => current() && run(current());
+  return [
+    { keys: ["a"], text: "Take the suggested label", run: withRow((row) => suggests(row) && correct(row, row.suggested)) },
+    { keys: ["c"], text: "Choose another label", run: withRow(pickCorrection) },
+    { keys: ["u"], text: "Undo this row's correction", run: withRow((row) => correct(row, row.label)) },
+  ];
+}
+
+function downloadCorrections() {
+  downloadTable("corrections.csv", ["id", "label"], [...corrections].map(([id, { label }]) => [id, spelling(label)]));
+}
+
+/** Makes the header's button list the pending changes, above `ending(dialog)`, which applies them. */
+function startCorrections(ending) {
+  live($("corrections"), () => ["Training corrections ", h("b.count", thousands(corrections.size))]);
+  $("corrections").onclick = () => {
+    const change = ([id, { label, was }]) =>
+      h("li", h("span", h("b", `#${id}`), " ", chip(was), " → ", chip(label, [label])),
+        h("button", { onclick: () => correct({ id, label }, label), ariaLabel: `Drop the correction of ${id}` }, "Drop"));
+    const body = h("div.stack");
+    const box = dialog("Pending changes to training labels", "changes", body);
+    live(body, () => corrections.size
+      ? [h("ul.pending-list", [...corrections].map(change)), ending(box)]
+      : h("p", "There are none. Correct a training row in the label audit, or click one among an input's examples."));
   };
-  choice.onchange = () => correct(row, Number(choice.value));
-  const suggests = row.suggested !== undefined && row.suggested !== row.label;
-  const take = h("button.take", { onclick: () => correct(row, row.suggested) }, "Take suggestion");
-  const undo = h("button.undo", { onclick: () => correct(row, row.label) }, "✓ Corrected · undo");
-  function refresh() {
-    if (choice.length < data.classes.length) choice.replaceChildren(option(current()));
-    choice.value = current();
-    undo.hidden = !corrections.has(row.id);
-    take.hidden = !suggests || !undo.hidden;
-  }
-  refresh();
-  return h("div.corrector", { refresh }, choice, take, undo);
-}
-
-/** An apostrophe keeps a spreadsheet from running a cell. `layerknn relabel` takes it off. */
-function cell(text) {
-  const guard = /^(\s*[=+\-@]|['\t\r])/.test(text) ? "'" : "";
-  return `"${guard}${text.replaceAll('"', '""')}"`;
-}
-
-function download() {
-  const lines = [...corrections].map(([id, label]) => `${cell(id)},${cell(data.spellings[label])}\r\n`);
-  // Without the byte order mark, Excel misreads UTF-8.
-  const href = URL.createObjectURL(new Blob(["\ufeffid,label\r\n", ...lines], { type: "text/csv" }));
-  h("a", { href, download: "corrections.csv" }).click();
 }

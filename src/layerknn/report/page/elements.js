@@ -1,8 +1,7 @@
-// What every view shares. Users' texts only ever become text nodes and attribute values.
+// What every page shares. Users' texts only ever become text nodes and attribute values.
 
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
-const embedded = document.body.classList.contains("embedded");
 
 /** An element such as h("p.quiet", {title: "..."}, "text", child). Falsy children are left out. */
 function h(selector, ...children) {
@@ -10,7 +9,11 @@ function h(selector, ...children) {
   const element = document.createElement(tag);
   element.className = classes.join(" ");
   if (children[0]?.constructor === Object) Object.assign(element, children.shift());
-  element.append(...children.flat().filter(Boolean));
+  return fill(element, children);
+}
+
+function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
   return element;
 }
 
@@ -22,6 +25,7 @@ function svg(tag, attributes, ...children) {
 }
 
 const thousands = (count) => count.toLocaleString("en");
+const counted = (count, noun) => `${thousands(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 /** Rounding never claims certainty. */
 function percent(share) {
@@ -33,39 +37,46 @@ function meter(share) {
   return h("span.meter", h("span", { style: `width: ${100 * share}%` }));
 }
 
-/** A class name that may break after its underscores. */
-function className(label) {
-  return data.classes[label].split(/(?<=_)/).flatMap((part) => [part, h("wbr")]);
-}
+/** A text as searches compare it: without case, accents and underscores. */
+const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").replaceAll("_", " ").toLowerCase();
+const wordsOf = (text) => folded(text).split(/\s+/).filter(Boolean);
+
+/** A name that may break after its underscores, dots and slashes. */
+const breakable = (name) => name.split(/(?<=[_./])/).map((part) => [part, h("wbr")]);
+
+const UNKNOWN = data.unknown;
+const nameOf = (label) => (label === UNKNOWN ? "none of these" : (data.classes[label] ?? String(label)));
 
 /** A class on the colour of its role. `roles` lists the classes that have a colour. */
-function chip(label, roles) {
-  return h(`span.chip.role${roles.indexOf(label)}`, { title: data.classes[label] }, className(label));
+function chip(label, roles = []) {
+  return h(`span.chip.role${roles.indexOf(label)}`, breakable(nameOf(label)));
 }
 
-function features(entry) {
-  return entry.numbers.split(" ").map((value, index) => [data.features?.[index], value]);
+/** A button that names its key. The second half of a double click would act on the next item. */
+function action(key, text, run, selector = "button") {
+  const onclick = (event) => event.detail < 2 && run();
+  return h(selector, { onclick, ariaKeyShortcuts: key }, key && h("kbd", { ariaHidden: "true" }, key), text);
 }
 
-/** The image, text or feature row of an input or a training row, if the report has it. */
-function sample(entry) {
-  if (entry.image) return h("img.sample", { src: entry.image, alt: `Image ${entry.id}` });
-  if (entry.text !== undefined) return h("span.sample.text", { dir: "auto" }, entry.text);
-  if (entry.numbers === undefined) return null;
-  const values = features(entry).map(([name, value]) => [name && h("i", `${name} `), `${value}  `]);
-  return h("span.sample.text.numbers", values.flat());
+/** Opens a modal dialog. It may be given `keys`, as a view has. */
+function dialog(title, kind, ...children) {
+  const box = h(`dialog.${kind}`, { ariaLabel: title },
+    h("div", h("div.top", h("h2", title), action("Esc", "Close", () => box.close())), children));
+  box.onpointerdown = (event) => event.target === box && box.close();
+  box.onclose = () => box.remove();
+  document.body.append(box);
+  box.showModal();
+  return box;
 }
 
-const shown = [...data.queue.slice(0, 1), ...data.rows.slice(0, 1)];
-if (shown.some((entry) => entry.image)) document.body.classList.add("images");
-else if (shown.some(sample)) document.body.classList.add("texts");
-
-function verdicts(entry) {
-  const [passed, review] = data.budgeted ? ["Accepted", "Review"] : ["Likely right", "Likely wrong"];
-  return [
-    entry.review ? h("span.badge.review", `! ${review}`) : h("span.badge.passed", `✓ ${passed}`),
-    entry.unlike && h("span.badge.unlike", "◆ Unlike training data"),
-  ];
+/** Has everything that shows a stored choice show it anew. */
+function refreshAll() {
+  for (const element of document.querySelectorAll(".live")) element.refresh();
 }
 
-const isWrong = (entry) => entry.truth !== undefined && entry.truth !== entry.class;
+/** Fills `element` with `content()`, now and whenever a stored choice changes. */
+function live(element, content) {
+  element.classList.add("live");
+  element.refresh = () => fill(element, content());
+  return element.refresh();
+}

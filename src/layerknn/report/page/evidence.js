@@ -1,4 +1,5 @@
-// One prediction: its figures, the flow of the vote through the layers, and the neighbours.
+// The training rows behind a prediction, and the flow of their vote through the layers.
+// An entry names training rows by their number in `entry.pool`, or else in `data.rows`.
 
 const LETTERS = "ABCD";
 
@@ -7,27 +8,61 @@ const lettered = data.classes.some((name) => name.length > 1);
 
 /** The classes that get a colour: the model's answer, then its rivals. */
 function rolesOf(entry) {
-  const votes = new Map();
-  entry.layers?.forEach(({ shares }, depth) => {
-    for (const [label, count] of shares) votes.set(label, (votes.get(label) ?? 0) + count * (depth + 1));
-  });
-  const popular = [...votes.keys()].sort((a, b) => votes.get(b) - votes.get(a));
-  const roles = new Set([entry.class, entry.second, entry.truth ?? entry.class, ...popular]);
-  return [...roles].slice(0, LETTERS.length);
+  const offered = entry.choices?.map((choice) => choice.class) ?? [];
+  return [...new Set([entry.class, entry.second, ...offered])].slice(0, LETTERS.length);
+}
+
+function auditVerdict(row) {
+  if (row.suspicion === undefined) return "";
+  const verdict = row.flagged ? "⚑ Its label looks wrong" : "The audit does not flag its label";
+  const hint = suggests(row) ? `; its neighbours suggest “${nameOf(row.suggested)}”` : "";
+  return `${verdict} (suspicion ${row.suspicion.toFixed(2)})${hint}.`;
+}
+
+/** A training row beside `subject`, the input or row that it is a neighbour of. */
+function lookCloser(row, roles, subject, where) {
+  const corrects = data.repository && !row.removed;
+  const box = dialog(`Training row #${row.id}`, "closer",
+    h("div.pair",
+      h("figure", h("figcaption", "Labelled ", chip(row.label, roles)), wholeSample(row, subject)),
+      hasSample(subject) && h("figure", h("figcaption", `Compared with #${subject.id}`), wholeSample(subject, row))),
+    h("p", [where, auditVerdict(row), row.removed && "This row is no longer stored."].filter(Boolean).join(" ")),
+    corrects && h("section.training",
+      h("h3", "Is this training row's label wrong?"),
+      h("p.quiet", `This corrects the training data. It is not an answer for #${subject.id}.`),
+      corrector(row)));
+  if (corrects) box.keys = correctionKeys(() => row);
+}
+
+/** A training row as a tile that opens it. */
+function tile(row, roles, subject, where, ...facts) {
+  const onclick = () => lookCloser(row, roles, subject, where);
+  return h(`div.tile${row.flagged ? ".suspect" : ""}`,
+    h("button.neighbour", { onclick, title: `Training row #${row.id}` },
+      sample(row) ?? (!facts.length && h("span.sample.missing", `#${row.id}`)),
+      facts,
+      row.flagged && h("span.flag", { title: "This row's own label looks wrong" }, "⚑"),
+      pendingMark(row)),
+    playButton(row));
+}
+
+/** One layer's nearest rows. `subject` is what they are the neighbours of. */
+function neighbours({ rows, distances }, pool, roles, subject, layer) {
+  return h("div.neighbours", rows.map((number, rank) => {
+    const [row, distance] = [pool[number], distances[rank]];
+    return tile(row, roles, subject, `Its distance is ${distance} at ${layer}.`,
+      chip(row.label, roles),
+      h("span.facts", h("span", h("bdi", `#${row.id}`)), h("span", distance.toPrecision(3))));
+  }));
 }
 
 /** Where each role's part of a layer's bar starts and ends, from 0 to 1. The last is the rest. */
-function segments(layer, roles) {
+function segments(layer, roles, k) {
   const shares = new Map(layer.shares);
   const counts = roles.map((label) => shares.get(label) ?? 0);
-  counts.push(data.k - counts.reduce((sum, count) => sum + count));
+  counts.push(k - counts.reduce((sum, count) => sum + count));
   let end = 0;
-  return counts.map((count, place) => ({
-    role: place < roles.length ? place : -1,
-    count,
-    start: end,
-    end: (end += count / data.k),
-  }));
+  return counts.map((count, place) => ({ role: place < roles.length ? place : -1, count, start: end, end: (end += count / k) }));
 }
 
 /** Half of the bands between two layers' bars: the upper from y = 0 to 1, the lower from 1 to 2. */
@@ -37,112 +72,51 @@ function bands(above, below, half) {
     const down = `M${a.start} 0C${a.start} 1 ${b.start} 1 ${b.start} 2`;
     return svg("path", { class: `role${a.role}`, d: `${down}H${b.end}C${b.end} 1 ${a.end} 1 ${a.end} 0Z` });
   });
-  return svg("svg", { viewBox: `0 ${half} 1 1`, preserveAspectRatio: "none" }, ...paths);
+  return h("div", svg("svg", { viewBox: `0 ${half} 1 1`, preserveAspectRatio: "none", "aria-hidden": true }, ...paths));
 }
 
 function bar(layer, parts, roles) {
-  const title = layer.shares.map(([label, count]) => `${count} × ${data.classes[label]}`).join("\n");
-  const pieces = parts.filter((part) => part.count).map(({ role, count }) => {
-    const share = count / data.k;
-    const name = role < 0 ? "other" : data.classes[roles[role]];
-    const short = role < 0 ? "" : lettered ? LETTERS[role] : name;
-    const texts = [`${name} ×${count}`, `${short} ×${count}`];
-    const text = texts.find((candidate) => candidate.length <= 28 * share) ?? short;
-    return h(`span.role${role}`, { style: `width: ${100 * share}%` }, text);
+  const title = layer.shares.map(([label, count]) => `${count} × ${nameOf(label)}`).join("\n");
+  const pieces = parts.filter((part) => part.count).map(({ role, count, start, end }) => {
+    const name = role < 0 ? "other" : nameOf(roles[role]);
+    const short = role < 0 ? "" : lettered || name.length > 1 ? LETTERS[role] : name;
+    const texts = [`${name} ×${count}`, `${short} ×${count}`, short];
+    return h(`span.role${role}`, { style: `width: ${100 * (end - start)}%` }, texts.find((text) => text.length <= 22 * (end - start)));
   });
   return h("div.bar", { title, role: "img", ariaLabel: title }, pieces);
 }
 
-/** Names a layer's leading class if it is hidden among the others. */
-function leader({ shares: [[label, count]] }, roles) {
-  return !roles.includes(label) && h("span.leader", `led by ${data.classes[label]} ×${count}`);
-}
-
-function flow(entry, roles) {
-  const parts = entry.layers.map((layer) => segments(layer, roles));
-  const most = Math.log(Math.max(2, Math.min(data.k, data.classes.length)));
-  const rows = entry.layers.map((layer, at) =>
-    h("div.layer",
-      h("div.name", data.layers[at].split(/(?<=\.)/).flatMap((part) => [part, h("wbr")]),
-        layer.changed && h("span.change", "⇄ change")),
+function flow({ layers, names, k }, roles) {
+  const parts = layers.map((layer) => segments(layer, roles, k));
+  const most = Math.log(Math.max(2, Math.min(k, data.classes.length)));
+  const rows = layers.map((layer, at) => {
+    const [leader, votes] = layer.shares[0];
+    return h("div.layer",
+      h("div.name", breakable(names[at]), layer.changed && h("span.change", "⇄ change")),
       h("div.stream", bands(parts[at - 1], parts[at], 1), bar(layer, parts[at], roles), bands(parts[at], parts[at + 1], 0),
-        leader(layer, roles)),
-      h("div.entropy", layer.uncertainty.toFixed(2), meter(layer.uncertainty / most))));
+        !roles.includes(leader) && h("span.leader", "led by ", breakable(nameOf(leader)), ` ×${votes}`)),
+      h("div.entropy", layer.uncertainty.toFixed(2), meter(layer.uncertainty / most)));
+  });
   const title = "Layer Uncertainty: the entropy of the neighbours' classes, in nats";
-  const head = h("div.head", h("span", "Layer"), h("span", `Classes of the ${data.k} nearest`), h("span", { title }, "Uncertainty"));
-  return h("section.flow", head, rows);
+  return h("section.flow", h("div.head", h("span", "Layer"), h("span", `Classes of the ${k} nearest`), h("span", { title }, "Uncertainty")), rows);
 }
 
-/** A row of neighbours. `subject` is what they are the neighbours of. */
-function neighbours({ rows, distances }, roles, subject, layer) {
-  return h("div.neighbours", rows.map((number, rank) => {
-    const row = data.rows[number];
-    const distance = distances[rank];
-    return h(`button.neighbour${row.flagged ? ".suspect" : ""}`,
-      { onclick: () => lookCloser(row, roles, subject, `Distance ${distance} at ${data.layers[layer]}`) },
-      sample(row),
-      chip(row.label, roles),
-      h("span.facts", h("span", { title: row.id }, h("bdi", `#${row.id}`)), h("span", distance.toPrecision(3))),
-      row.flagged && h("span.flag", { title: "This row's own label looks wrong" }, "⚑"));
-  }));
-}
-
-function grid(entry, roles) {
-  const head = h("div.head", `The ${entry.layers[0].rows.length} nearest training rows: label, id, distance →`);
-  const rows = entry.layers.map((layer, at) =>
-    h("div.line", h("div.name", data.layers[at]), neighbours(layer, roles, entry, at)));
-  return h("section.grid", head, h("div.scroller", rows));
-}
-
-function auditVerdict(row) {
-  if (row.suspicion === undefined) return "Its label was not audited.";
-  const verdict = row.flagged ? "⚑ Its label looks wrong" : "The audit does not flag its label";
-  const hint = row.suggested === row.label ? "" : `; its neighbours suggest “${data.classes[row.suggested]}”`;
-  return `${verdict} (suspicion ${row.suspicion.toFixed(2)})${hint}.`;
-}
-
-function lookCloser(row, roles, subject, where) {
-  const beside = sample(subject) && h("figure", h("figcaption", `Compared with #${subject.id}`), sample(subject));
-  $("closer").replaceChildren(h("div",
-    h("div.top", h("h3", `Training row #${row.id}`), h("button", { onclick: () => $("closer").close() }, "Close")),
-    h("div.pair", h("figure", h("figcaption", "Labelled ", chip(row.label, roles)), sample(row)), beside),
-    h("p", `${where}. ${auditVerdict(row)}`),
-    !embedded && corrector(row)));
-  $("closer").showModal();
-}
-
-function figures(entry, roles) {
-  const figure = (name, ...value) => h("div", h("dt", name), h("dd", ...value));
-  const few = entry.set?.slice(0, 6).map((label) => chip(label, roles));
-  return h("dl",
-    figure("Model's answer", chip(entry.class, roles), h("small", `softmax ${percent(entry.softmax)}`)),
-    figure("Error probability", h("strong", percent(entry.error))),
-    figure("Second opinion", chip(entry.second, roles)),
-    entry.truth !== undefined &&
-      figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? "✗ model wrong" : "✓ model right")),
-    few && figure("Prediction set", few.length ? few : "empty", entry.set.length > 6 && h("small", `and ${entry.set.length - 6} more`)),
-    figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)));
-}
-
-function evidence(entry) {
+/** The layer-by-layer view of `entry`. `given` has its sentence and layers. */
+function layerView(entry, given) {
+  const trace = { names: data.layers, k: data.k, pool: data.rows, ...given };
   const roles = rolesOf(entry);
-  const summary = h("div.summary", sample(entry), h("div",
-    h("h2", `Input #${entry.id}`, verdicts(entry)),
-    figures(entry, roles)));
-  if (!entry.layers) {
-    const scope = `The evidence is here for the ${data.doubtful} most doubtful predictions only.`;
-    return [summary, h("p.note", `${scope} To see this one's, make a report on fewer inputs.`)];
-  }
-  const legend = h("p.key",
-    lettered && roles.map((label, role) => h("span", h(`span.chip.role${role}`, LETTERS[role]), ` ${data.classes[label]}`)),
-    data.classes.length > roles.length && h("span", h("span.chip.role-1", "\u2002"), " other"),
-    h("span", h("span.change", "⇄ change"), " another class takes the lead"),
-    data.audit && h("span", h("span.flag", "⚑"), " label looks wrong"));
+  const lines = trace.layers.map((layer, at) =>
+    h("div.line", h("h4.name", breakable(trace.names[at])), neighbours(layer, trace.pool, roles, entry, trace.names[at])));
   return [
-    summary,
-    h("p.sentence", entry.sentence),
-    h("p.diagnosis", entry.diagnosis),
-    legend,
-    h("div.trace", flow(entry, roles), grid(entry, roles)),
+    h("div.reminder", data.repository && sample(entry), h("p.sentence", trace.sentence)),
+    trace.diagnosis && h("p.diagnosis", trace.diagnosis),
+    h("p.key",
+      roles.map((label, role) => (lettered || label === UNKNOWN) && h("span", h(`span.chip.role${role}`, LETTERS[role]), " ", breakable(nameOf(label)))),
+      data.classes.length > roles.length && h("span", h("span.chip.role-1", "\u2002"), " other"),
+      h("span", h("span.change", "⇄ change"), " another class takes the lead"),
+      data.audit && h("span", h("span.flag", "⚑"), " label looks wrong")),
+    h("div.trace", { style: `--layers: ${lines.length}` },
+      flow(trace, roles),
+      h("section.grid", h("div.head", `The ${trace.layers[0].rows.length} nearest training rows: label, id, distance`), lines)),
   ];
 }

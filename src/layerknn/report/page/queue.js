@@ -1,15 +1,21 @@
-// The review queue: filters, order, and the place in it.
+// The report's list of predictions: filters, order, and the place in it.
 
 const PAGE = 100;
 const hasTruth = data.queue[0].truth !== undefined;
+const isWrong = (entry) => entry.truth !== undefined && entry.truth !== entry.class;
+const [PASSED, REVIEW] = data.budgeted ? ["Accepted", "Sent to review"] : ["Likely right", "Likely wrong"];
 const VERDICTS = {
   all: ["All", () => true],
-  review: [data.budgeted ? "Sent to review" : "Likely wrong", (entry) => entry.review],
-  passed: [data.budgeted ? "Accepted" : "Likely right", (entry) => !entry.review],
+  review: [REVIEW, (entry) => entry.review],
+  passed: [PASSED, (entry) => !entry.review],
   unlike: ["Unlike training data", (entry) => entry.unlike],
   overruled: ["Second opinion differs", (entry) => entry.second !== entry.class],
   ...(hasTruth && { wrong: ["Wrong by its label", isWrong] }),
   ...(data.detailed < data.total && { detailed: ["With evidence", (entry) => entry.layers] }),
+  ...(!embedded && {
+    open: [`${REVIEW}, not answered`, (entry) => entry.review && decisionOn(entry) === undefined],
+    answered: ["Answered", (entry) => decisionOn(entry) !== undefined],
+  }),
 };
 // The data comes most doubtful first, and sorting is stable.
 const ORDERS = {
@@ -19,67 +25,110 @@ const ORDERS = {
   answer: ["Model's answer", (entry) => entry.class],
   input: ["Input order", (entry) => entry.index],
 };
+const UNFILTERED = { verdict: "all", class: "", sort: "doubt", search: "" };
 let listed = [];
 let place = 0;
+// The list's elements are those of `listed` from here on.
+let firstListed = 0;
 
-function answer(entry) {
-  const second = entry.second !== entry.class && h("span.quiet", " → ", className(entry.second), "?");
-  return h("span.answer", h("b", className(entry.class)), second);
+function verdicts(entry) {
+  return [
+    entry.review ? h("span.badge.review", `! ${REVIEW}`) : h("span.badge.passed", `✓ ${PASSED}`),
+    entry.unlike && h("span.badge.unlike", "◆ Unlike training data"),
+  ];
 }
 
 function item(entry, onclick) {
   const marks = verdicts(entry).filter(Boolean);
   for (const mark of marks) [mark.title, mark.textContent] = [mark.textContent.slice(2), mark.textContent[0]];
   const truth = hasTruth ? (isWrong(entry) ? " · wrong" : " · right") : "";
+  const second = entry.second !== entry.class && h("span.quiet", " → ", breakable(nameOf(entry.second)));
   return h("button.item", { onclick },
     sample(entry),
-    answer(entry),
+    h("span.answer", h("b", breakable(nameOf(entry.class))), second),
     h("span.id", marks, `#${entry.id}${truth}`),
-    h("span.doubt", { title: "Error probability" }, percent(entry.error), meter(entry.error)));
+    h("span.doubt", { title: "Error probability" }, percent(entry.error), meter(entry.error)),
+    live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", breakable(nameOf(decisionOn(entry)))]));
 }
 
-function listUpTo(count) {
-  const from = $("queue").children.length;
-  const items = listed.slice(from, count).map((entry, at) => h("li", item(entry, () => select(from + at))));
-  $("queue").append(...items);
-  $("more").hidden = $("queue").children.length === listed.length;
+/** Lists the predictions from `from` to `to`, besides those that are listed and adjoin them. */
+function list(from, to) {
+  const items = (start, end) => listed.slice(start, end).map((entry, at) => h("li", item(entry, () => select(start + at, true))));
+  const start = Math.max(0, from);
+  if (start > firstListed + $("queue").children.length || to < firstListed) $("queue").replaceChildren();
+  if (!$("queue").children.length) firstListed = start;
+  $("queue").append(...items(firstListed + $("queue").children.length, to));
+  $("queue").prepend(...items(start, firstListed));
+  firstListed = Math.min(firstListed, start);
+  $("earlier").hidden = !firstListed;
+  $("more").hidden = firstListed + $("queue").children.length >= listed.length;
 }
 
-function select(wanted) {
-  if (!listed.length) return $("detail").replaceChildren(h("p.note", "No prediction matches these filters."));
-  place = Math.max(0, Math.min(wanted, listed.length - 1));
-  listUpTo(place + PAGE);
-  $("queue").querySelector("[aria-current]")?.removeAttribute("aria-current");
-  const current = $("queue").children[place].firstChild;
-  current.ariaCurrent = "true";
+function scrollToPlace() {
+  const current = $("queue").querySelector("[aria-current]");
+  if (!current) return;
   // In a notebook, scrolling into view would move the whole notebook.
-  const list = $("queue").parentNode;
-  const [top, bottom] = [current.offsetTop, current.offsetTop + current.offsetHeight];
-  list.scrollTop = Math.min(top, Math.max(list.scrollTop, bottom - list.clientHeight));
-  if ($("queue").contains(document.activeElement)) current.focus({ preventScroll: true });
-  $("detail").replaceChildren(...evidence(listed[place]));
+  const box = $("queue").parentNode;
+  box.scrollTop = Math.min(current.offsetTop, Math.max(box.scrollTop, current.offsetTop + current.offsetHeight - box.clientHeight));
 }
 
-function filter() {
-  const [, passes] = VERDICTS[$("verdict").value];
-  const [, key] = ORDERS[$("sort").value];
-  const [label, words] = [$("class").value, $("search").value.trim().toLowerCase()];
+function select(wanted, focus = $("queue").contains(document.activeElement)) {
+  place = Math.max(0, Math.min(wanted, listed.length - 1));
+  list(place - PAGE / 4, place + PAGE);
+  if (!listed.length) return fill($("detail"), h("p.note", "No prediction matches these filters."));
+  remember({ index: listed[place].index });
+  $("queue").querySelector("[aria-current]")?.removeAttribute("aria-current");
+  $("queue").children[place - firstListed].firstChild.ariaCurrent = "true";
+  scrollToPlace();
+  drawPrediction(listed[place]);
+  $("detail").scrollTop = 0;
+  if (focus) $("detail").focus({ preventScroll: true });
+}
+
+const searchText = (entry) => (entry.folded ??= folded(`#${entry.id} ${entry.text ?? entry.fields?.flat().join(" ") ?? ""}`));
+
+/** Applies the filters, and selects the input at `index` of the data if it passes them. */
+function filter(index) {
+  const filters = Object.fromEntries(Object.keys(UNFILTERED).map((id) => [id, $(id).value]));
+  remember({ filters });
+  const [[, passes], [, key]] = [VERDICTS[filters.verdict], ORDERS[filters.sort]];
+  const [words, typed] = [wordsOf(filters.search), filters.search.trim()];
+  const named = (entry) => entry.id === typed || `#${entry.id}` === typed;
   listed = data.queue
-    .filter((entry) => passes(entry) && (!label || entry.class === Number(label)))
-    .filter((entry) => `#${entry.id} ${entry.text ?? ""}`.toLowerCase().includes(words))
-    .sort((a, b) => key(a) - key(b));
+    .filter((entry) => passes(entry) && (!filters.class || entry.class === Number(filters.class)))
+    .filter((entry) => words.every((word) => searchText(entry).includes(word)))
+    .sort((a, b) => named(b) - named(a) || key(a) - key(b));
   const among = data.queue.length < data.total ? ` listed, out of ${thousands(data.total)}` : "";
   const detailed = listed.filter((entry) => entry.layers).length;
-  const scope = detailed < listed.length ? `; ${detailed} with evidence` : "";
+  const scope = detailed < listed.length ? `; ${thousands(detailed)} with evidence` : "";
   $("count").textContent = `${thousands(listed.length)} of ${thousands(data.queue.length)}${among}${scope}`;
   $("queue").replaceChildren();
-  $("more").hidden = true;
-  select(0);
+  select(listed.findIndex((entry) => entry.index === index));
 }
 
-function resetFilters({ verdict = "all", class: label = "" }) {
-  [$("verdict").value, $("class").value, $("sort").value, $("search").value] = [verdict, label, "doubt", ""];
-  filter();
+function setFilters(given, index) {
+  for (const [id, value] of Object.entries(UNFILTERED)) {
+    $(id).value = given[id] ?? value;
+    if ($(id).selectedIndex < 0) $(id).value = value;
+  }
+  filter(index);
+}
+
+/** Selects the input at `index` of the data, and drops the filters if they hide it. */
+function goTo(index) {
+  const at = listed.findIndex((entry) => entry.index === index);
+  if (at < 0) setFilters({}, index);
+  else select(at);
+}
+
+function onSearchKey(event) {
+  if (event.isComposing || !["Escape", "Enter", "ArrowDown"].includes(event.key)) return;
+  event.preventDefault();
+  if (event.key === "Escape") {
+    $("search").value = "";
+    filter(tab.index);
+  }
+  $("detail").focus({ preventScroll: true });
 }
 
 function startQueue() {
@@ -87,18 +136,24 @@ function startQueue() {
     $(id).append(...Object.entries(choices).map(([value, [text]]) => new Option(text, value)));
   }
   const given = [...new Set(data.queue.map((entry) => entry.class))];
-  given.sort((a, b) => data.classes[a].localeCompare(data.classes[b], "en", { numeric: true }));
-  $("class").append(new Option("All", ""), ...given.map((label) => new Option(data.classes[label], label)));
-  for (const id of ["verdict", "class", "sort", "search"]) $(id).oninput = filter;
-  $("more").onclick = () => listUpTo($("queue").children.length + PAGE);
-  filter();
+  given.sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }));
+  $("class").append(new Option("All", ""), ...given.map((label) => new Option(nameOf(label), label)));
+  for (const id of ["verdict", "class", "sort"]) {
+    $(id).onchange = () => {
+      filter();
+      $("detail").focus({ preventScroll: true });
+    };
+  }
+  $("search").oninput = () => filter();
+  $("search").onkeydown = onSearchKey;
+  $("more").onclick = () => list(firstListed, firstListed + $("queue").children.length + PAGE);
+  $("earlier").onclick = () => list(firstListed - PAGE, firstListed);
+  setFilters(tab.filters ?? {}, tab.index);
 }
 
-const queueKeys = {
-  ArrowDown: () => select(place + 1),
-  ArrowUp: () => select(place - 1),
-  j: () => select(place + 1),
-  k: () => select(place - 1),
-  Home: () => select(0),
-  "/": () => $("search").focus(),
-};
+const queueKeys = [
+  { keys: ["j", "ArrowDown"], shown: ["j", "↓"], text: "Next prediction", run: () => select(place + 1), repeats: true },
+  { keys: ["k", "ArrowUp"], shown: ["k", "↑"], text: "Previous prediction", run: () => select(place - 1), repeats: true },
+  { keys: ["Home"], text: "First prediction", run: () => select(0) },
+  { keys: ["/"], text: "Search", run: () => $("search").select() },
+];

@@ -1,0 +1,100 @@
+// A reviewer's answers in the report. They stay in the browser until they are downloaded.
+
+const embedded = !data.repository;
+/** From an input's position in the data to its class. */
+const decisions = new Shelf(`decision ${data.identity}`, refreshAll);
+const decisionOn = (entry) => decisions.get(String(entry.index));
+const UNDO_STEPS = 200;
+
+function setDecision(index, label) {
+  if (label === undefined) decisions.delete(String(index));
+  else decisions.set(String(index), label);
+  refreshAll();
+}
+
+function note(step) {
+  remember({ steps: [...(tab.steps ?? []), step].slice(-UNDO_STEPS) });
+}
+
+function answerWith(label) {
+  note({ index: listed[place].index, before: decisionOn(listed[place]) });
+  setDecision(listed[place].index, label);
+}
+
+function nextUnanswered() {
+  const next = listed.findIndex((entry, at) => at > place && decisionOn(entry) === undefined);
+  select(next < 0 ? place : next, true);
+  $("detail").scrollIntoView({ block: "start" });
+}
+
+const reportDesk = {
+  current: () => listed[place],
+  decide(label) {
+    answerWith(label);
+    nextUnanswered();
+  },
+  skip() {
+    note({ index: listed[place].index, skipped: true });
+    nextUnanswered();
+  },
+  undo() {
+    const step = tab.steps?.pop();
+    if (!step) return;
+    remember({});
+    if (!step.skipped) setDecision(step.index, step.before);
+    goTo(step.index);
+  },
+  trace(entry) {
+    if (!entry.layers) throw new Error(NO_ROOM);
+    return entry;
+  },
+};
+const NO_ROOM = "This file had no room for the evidence of this prediction. Make a report on fewer inputs, or use the review app, which has it for all.";
+
+function figures(entry) {
+  const roles = rolesOf(entry);
+  const figure = (name, ...value) => h("div", h("dt", name), h("dd", ...value));
+  const few = entry.set?.map((label) => chip(label, roles));
+  return h("dl.figures",
+    embedded && figure("Model's answer", chip(entry.class, roles)),
+    figure("Model's own confidence", percent(entry.softmax)),
+    embedded && figure("Second opinion", chip(entry.second, roles)),
+    figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)),
+    entry.truth !== undefined &&
+      figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? "✗ model wrong" : "✓ model right")),
+    few && figure("Prediction set", few.length ? few : "empty", entry.setSize > few.length && h("small", `and ${entry.setSize - few.length} more`)));
+}
+
+function drawPrediction(entry) {
+  const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", "Error probability ", h("strong", percent(entry.error)))];
+  if (embedded) {
+    return fill($("detail"), h("div.summary", wholeSample(entry), h("div.heading", title, figures(entry))),
+      entry.layers ? layerView(entry, entry) : h("p.note", NO_ROOM));
+  }
+  const answered = live(h("p.answered", { role: "status" }), () => decisionOn(entry) !== undefined &&
+    ["✓ You answered ", chip(decisionOn(entry), rolesOf(entry)), " ", h("button", { onclick: () => answerWith(undefined) }, "Remove the answer")]);
+  drawCard($("detail"), reportDesk, [title, answered], [figures(entry), !entry.layers && h("p.quiet", NO_ROOM)]);
+}
+
+function downloadDecisions() {
+  const answered = data.queue.filter((entry) => decisionOn(entry) !== undefined).sort((a, b) => a.index - b.index);
+  const rows = answered.map((entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry))]);
+  downloadTable("decisions.csv", ["id", "prediction", "confidence", "label"], rows);
+}
+
+function startDecisions() {
+  live($("decisions"), () => {
+    $("decisions").disabled = !decisions.size;
+    return ["Download decisions ", h("b.count", thousands(decisions.size))];
+  });
+  $("decisions").onclick = downloadDecisions;
+  const wanted = data.queue.filter((entry) => entry.review);
+  live($("progress"), () => {
+    const done = wanted.filter((entry) => decisionOn(entry) !== undefined).length;
+    return [
+      wanted.length && [`${thousands(done)} of ${thousands(wanted.length)} to review are answered`, meter(done / wanted.length)],
+      decisions.volatile && h("b.warning", "This browser will not keep your answers. Download them before you close the page."),
+      decisions.size && h("span", "Download them, and apply them with ", h("code", "layerknn review RUN decisions.csv")),
+    ];
+  });
+}
