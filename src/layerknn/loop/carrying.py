@@ -25,7 +25,7 @@ class Unseen:
 
 
 def unseen(journal: Journal) -> list[Unseen]:
-    """Oldest first. Those that this model's journal has dropped to save space are not among them."""
+    """Oldest first. Not among them are those whose vectors were dropped to save space."""
     with journal.database.reading() as connection:
         found = connection.execute(
             "SELECT number, id, verdict, model, digest, CASE WHEN NOT is_file THEN source END "

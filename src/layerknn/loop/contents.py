@@ -21,7 +21,8 @@ class Sample:
     """An input itself.
 
     Attributes:
-        preview: As `report.previews` makes it.
+        preview: As `report.previews` makes it, large enough to review.
+        thumbnail: The preview for its row, if that is a smaller one.
         source: Its whole text, or the path of its file.
         digest: Recognises it when it is given again, for another model to see.
     """
@@ -30,6 +31,7 @@ class Sample:
     source: str | None = None
     digest: bytes | None = None
     is_file: bool = False
+    thumbnail: bytes | None = None
 
 
 def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
@@ -57,8 +59,8 @@ def observed(seen: Observation, rows: list[int]) -> list[tuple[bytes, bytes, byt
 
 def keep_sample(connection: sqlite3.Connection, number: int, sample: Sample) -> None:
     source = sample.source and storable(sample.source)
-    row = number, sample.is_file, sample.digest, source, sample.preview
-    connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?)", row)
+    row = number, sample.is_file, sample.digest, source, sample.thumbnail, sample.preview
+    connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
 def keep_observed(

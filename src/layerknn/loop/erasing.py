@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError, some, warn
-from layerknn.loop import contents, heldout, learning
+from layerknn.loop import contents, heldout, learning, refitting
 from layerknn.loop import progress as progresses
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.examples import Examples
@@ -83,9 +83,9 @@ def _keep_guarantees(
         old, staged = Judge.load(file), StoredRows(change.staged())
         progress = learning.moved_on(progress, journal, old, progresses.made(folder, old), None)
         share_out = progress.drifted or not (folder.path / heldout.FILE).exists()
-        window = Window.of(journal, progress, share_out, old.needed(old.asked))
+        window = Window.of(journal, progress, share_out, learning.spot_checks_needed(old))
         examples = Examples.like(old, staged, journal, progress, {})
-        new = learning.recalibrated(old, old, examples, window)
+        new = refitting.recalibrated(old, old.asked, examples, window)
         learning.warn_if_waiting(new, window)
         change.attach(DETECTOR_FILE, new.save)
         progress.keep(change.metadata, journal.identity())

@@ -50,7 +50,7 @@ class Examples:
     ) -> Self:
         """Searches as `judge` was calibrated, unless `search` says otherwise."""
         search = {"approximate": judge.origin.approximate, **search}
-        evidence = judge.method == "evidence"
+        evidence = judge.model.needs_evidence
         return cls(rows, journal, progress, judge.k, judge.output_kind, evidence, search)
 
     def held_out(self, kept: Mapping[str, np.ndarray]) -> list[Observation]:

@@ -17,9 +17,11 @@ from layerknn.loop import classes, packing
 from layerknn.loop.classes import Translation
 from layerknn.loop.database import LISTED, Database, listed, setting
 from layerknn.loop.schema import NO_LABEL
-from layerknn.run import RunFolder
+from layerknn.run import RECIPE, RunFolder
 
 FILE = "journal.sqlite"
+# The entries of the manifest's metadata that hold the model's digest, or its answers to a probe.
+_OF_THE_MODEL = (RECIPE, "probe", "classifier")
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,9 @@ class Journal:
     def first_record(self, key: str) -> int:
         """The number that the detector's first record had, or else that the next one will get."""
         with self.database.reading() as connection:
-            found = connection.execute("SELECT first FROM detectors WHERE key = ?", [key]).fetchone()
+            found = connection.execute(
+                "SELECT first FROM detectors WHERE key = ?", [key]
+            ).fetchone()
             return found[0] if found else setting(connection, "last_record") + 1
 
     def records(self, since: float | None = None, detector: int | None = None) -> Records:
@@ -192,13 +196,8 @@ class Journal:
 
 def model_key(folder: RunFolder) -> str:
     """Equal for runs whose vectors and outputs of one input are the same."""
-    recipe = folder.recipe
-    described = [
-        recipe and recipe.fingerprint,
-        recipe and recipe.pool,
-        [*folder.rows.widths.items()],
-    ]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+    described = [[*folder.rows.widths.items()], *map(folder.metadata.get, _OF_THE_MODEL)]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def stacked(blobs: Iterable[bytes]) -> dict[str, np.ndarray]:

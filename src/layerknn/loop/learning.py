@@ -4,31 +4,21 @@ Whether to go ahead is decided by counting the spot checks, never by trying them
 `learn` would try until it was lucky, and then keep that detector.
 """
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from layerknn.backends.options import SearchOptions
 from layerknn.detect.judge import Judge
 from layerknn.errors import Error, warn
-from layerknn.loop import database, heldout, undoing
+from layerknn.loop import database, heldout, refitting, undoing
 from layerknn.loop import progress as progresses
-from layerknn.loop.examples import Examples, together
+from layerknn.loop.examples import Examples
 from layerknn.loop.journal import Journal
 from layerknn.loop.progress import Progress
 from layerknn.loop.storing import Edit
 from layerknn.loop.window import Window
 from layerknn.rows import StoredRows
 from layerknn.run import DETECTOR_FILE, RunFolder
-
-MOST_LEARNT = 4_000
-# Without held-out data, fewer reviews than this would make a worse detector than the present one.
-LEAST_TO_REFIT = 500
-# So many random inputs since a drift can stand for the usual ones without the held-out data.
-LEAST_USUAL = 100
-LEAST_REFERENCE = 30
 
 
 @dataclass(frozen=True)
@@ -84,15 +74,21 @@ def learn(
             stands = changed_at is None and old.origin.revision == folder.rows.origin.revision
             progress = moved_on(progress, journal, old, own, changed_at)
             kept = heldout.load(folder)
-            needed = old.needed(old.asked)
+            needed = spot_checks_needed(old)
             window = Window.of(journal, progress, progress.drifted or not kept, needed)
-            if stands and not own and not old.missing and len(window.calibrating) < needed:
-                return _wait(window, needed, edit)
             if stands and last == before.change:
                 return _reported(Lesson(False), old, window)
+            if (
+                stands
+                and not own
+                and not refitting.accepts_nothing(old)
+                and len(window.calibrating) < needed
+            ):
+                return _wait(window, needed, edit)
             edit.apply(change, folder, journal, progress)
             staged = StoredRows(change.staged())
-            new, fitted = refitted(old, staged, journal, progress, window, kept, search or {})
+            examples = Examples.like(old, staged, journal, progress, search or {})
+            new, fitted = refitting.refitted(old, examples, window, kept)
             lesson = replace(lesson, fitted_on=fitted)
             if len(window.calibrating):
                 progress = replace(progress, start=int(window.calibrating["call"].min()))
@@ -107,48 +103,6 @@ def learn(
     return lesson if new is None else _reported(lesson, new, window)
 
 
-def refitted(
-    old: Judge,
-    rows: StoredRows,
-    journal: Journal,
-    progress: Progress,
-    window: Window,
-    kept: Mapping[str, np.ndarray],
-    search: SearchOptions,
-) -> tuple[Judge, int]:
-    """The detector for `rows`, and how many inputs it was fitted on."""
-    examples = Examples.like(old, rows, journal, progress, search)
-    held_out, usual = examples.held_out(kept), examples.spot_checks(window.usual)
-    others = examples.learnt(MOST_LEARNT) + examples.spot_checks(window.earlier)
-    if progress.drifted and sum(map(len, usual)) >= LEAST_USUAL:
-        others += held_out
-    else:
-        usual += held_out
-    seen, count = together(usual + others), sum(map(len, usual))
-    if seen is None or not (held_out or (len(seen) >= LEAST_TO_REFIT and count >= LEAST_USUAL)):
-        return recalibrated(old, old, examples, window), 0
-    judge = Judge.fit(seen, old.method, usual=np.arange(len(seen)) < count)
-    return recalibrated(judge, old, examples, window), len(seen)
-
-
-def recalibrated(judge: Judge, old: Judge, examples: Examples, window: Window) -> Judge:
-    """`judge` with the guarantees of `old`, as far as the spot checks prove them."""
-    spots = together(examples.spot_checks(window.calibrating))
-    if spots is None or not old.asked:
-        approximate = bool(examples.search.get("approximate"))
-        origin = replace(examples.rows.origin, approximate=approximate)
-        # A reference of distances belongs to the rows that it was measured in.
-        drift = judge.drift if judge.origin == origin else None
-        judge = replace(judge, origin=origin, drift=drift).waiting(old.asked)
-        if spots is None or len(spots) < LEAST_REFERENCE:
-            return judge
-        judge = replace(judge, ood=judge.ood.referred_to(spots))
-        errors = judge.assess(spots).error_probability
-        return replace(judge, drift=judge.drift_reference(spots, errors))
-    passed_over = window.calibrating["number"][window.calibrating.passed_over]
-    return judge.calibrated(spots, old.asked, unanswered=np.isin(spots.ids, passed_over))
-
-
 def moved_on(
     progress: Progress, journal: Journal, old: Judge, own: bool, changed_at: int | None
 ) -> Progress:
@@ -161,6 +115,17 @@ def moved_on(
     if changed_at is not None:
         progress = replace(progress, since=max(progress.since, changed_at), drifted=True)
     return progress
+
+
+def spot_checks_needed(judge: Judge) -> int:
+    """Twice what makes a proof likely, since failing costs a day's verdicts.
+
+    It is never more than the samples that gave the present proof.
+    """
+    if not judge.asked:
+        return 0
+    likely = 2 * judge.needed(judge.asked)
+    return min(likely, judge.calibrated_samples or likely)
 
 
 def _wait(window: Window, needed: int, edit: Edit) -> Lesson:
@@ -188,12 +153,11 @@ def _reported(lesson: Lesson, judge: Judge, window: Window) -> Lesson:
 
 def warn_if_waiting(judge: Judge, window: Window) -> None:
     if judge.missing:
-        nothing = judge.budget and judge.budget.threshold is None
         warn(
             f"The guarantee is waiting for about {judge.missing:,} more spot checks, after the "
             f"{len(window.calibrating):,} recent ones.",
             _open_ones(window),
-            " Until then, nothing is accepted." if nothing else "",
+            " Until then, nothing is accepted." if refitting.accepts_nothing(judge) else "",
             " Record and review more inputs, and learn again.",
             stacklevel=6,
         )

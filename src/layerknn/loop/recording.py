@@ -57,7 +57,7 @@ def record(
         shares = (result if len(queued) == len(seen) else result[queued]).probabilities
         samples = [sample(row) for row in queued.tolist()] if sample else []
     size = sum(len(blob) for blobs in observed for blob in blobs)
-    size += sum(len(x.preview) + len(x.source or "") for x in samples)
+    size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
     size += len(seen) * (verdicts.itemsize + len(distances[0]))
     key = key_of(judge)
 

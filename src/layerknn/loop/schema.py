@@ -50,7 +50,7 @@ TABLES = (
     "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check",
     """CREATE TABLE samples (
         number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, digest BLOB, source TEXT,
-        preview BLOB NOT NULL)""",
+        thumbnail BLOB, preview BLOB NOT NULL)""",
     """CREATE TABLE observations (
         number INTEGER PRIMARY KEY, model TEXT NOT NULL, sketch BLOB NOT NULL,
         evidence BLOB NOT NULL, outputs BLOB NOT NULL, vectors BLOB NOT NULL)""",

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 SUGGESTED = ("prediction", "second_opinion", "alternative")
 _NONE_OF_THESE = "(none of these)"
-_WORDS = ("unknown", "none of these", _NONE_OF_THESE, str(UNKNOWN))
 # Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
 _LETTERS = "bcdfghjkmnpqrstv"
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
@@ -118,18 +117,14 @@ def answered_records(path: Path) -> set[int]:
 
 
 def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:
-    """A class's own name goes before the words for `UNKNOWN`."""
-    words = set(map(loose, _WORDS)) - set(map(loose, names or ()))
-    known = {label: place for label, place in places.items() if loose(label) not in words}
     try:
-        found = typed_labels.indices(known, names, classes, mixed=True)
+        return typed_labels.indices(places, names, classes, mixed=True)
     except Error as error:
         problem = str(error).partition(" Correct ")[0]
         raise Error(
             f'{problem} Correct it, write "{unknown_word(names)}" for an input of no known class, '
             "or leave the cell empty. No answer was stored."
         ) from None
-    return dict.fromkeys(places, UNKNOWN) | found
 
 
 def _record(table: Table, row: int, cell: str) -> int:

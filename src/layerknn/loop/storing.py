@@ -69,8 +69,9 @@ class Edit:
         for block in blocks(self.add, folder.rows):
             with journal.database.reading() as connection:
                 found = connection.execute(
-                    "SELECT number, vectors, preview FROM observations LEFT JOIN samples "
-                    f"USING (number) WHERE number IN {LISTED} AND model = ? ORDER BY number",
+                    "SELECT number, vectors, coalesce(thumbnail, preview) "
+                    "FROM observations LEFT JOIN samples USING (number) "
+                    f"WHERE number IN {LISTED} AND model = ? ORDER BY number",
                     (listed(block), journal.model),
                 ).fetchall()
             if len(found) < len(block):

@@ -50,10 +50,12 @@ class Window:
         free = recent & (spots["call"] > gaps.max(initial=progress.start - 1))
         if share_out:
             # A hash, since every fourth record might be every fourth line of a file.
-            free &= (numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(62) != 0
+            free &= (numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(
+                62
+            ) != 0
         chosen = free & (spots.answered | spots.passed_over)
         waiting = int((free & ~chosen).sum())
-        calls, most = spots["call"][chosen], max(MOST_CALIBRATING, 2 * needed)
+        calls, most = spots["call"][chosen], max(MOST_CALIBRATING, needed)
         if len(calls) > most:
             # Whole calls only, since the inputs of one may be sorted.
             chosen &= spots["call"] >= np.sort(calls)[-most]

@@ -1,0 +1,111 @@
+"""A made-up classifier and its inputs, as arrays: cheap enough to live through many months."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+import layerknn as lk
+from layerknn.detect import Assessment, splitting
+from layerknn.detect.guarantees import Guarantees
+from layerknn.detect.judge import Judge
+from layerknn.loop import heldout, recording
+from layerknn.loop.contents import Sample
+from layerknn.loop.journal import Journal
+from layerknn.observation import Observation
+from layerknn.run import RunFolder
+from layerknn.unknown import UNKNOWN
+
+NAMES = ("ant", "bee", "cat", "dog")
+WIDTH = 8
+K = 10
+DRIFTS = ("style", "new class", "meaning")
+_CENTRES = 2.7 * np.eye(len(NAMES), WIDTH)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Points around one centre for each class. The model is the best one before any drift."""
+
+    points: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def drawn(cls, random: np.random.Generator, count: int, drift: str | None = None) -> "Inputs":
+        """A drift changes a seventh of the inputs or so, and the model is sure of itself on them.
+
+        - style: half of one class's inputs look like another class's, but for one feature.
+        - new class: inputs of no known class look like a known one, but for one feature.
+        - meaning: no input changes, but part of one class now counts as another.
+        """
+        labels = random.integers(len(NAMES), size=count)
+        points = _CENTRES[labels] + random.normal(size=(count, WIDTH))
+        chance = random.random(count)
+        if drift == "style":
+            moved = (labels == 0) & (chance < 0.5)
+            points[moved] += _CENTRES[1] - _CENTRES[0] + 3.5 * np.eye(WIDTH)[-1]
+        elif drift == "new class":
+            moved = chance < 0.15
+            points[moved] += _CENTRES[2] - _CENTRES[labels[moved]] + 3.5 * np.eye(WIDTH)[-2]
+            labels[moved] = UNKNOWN
+        elif drift == "meaning":
+            labels[(labels == 0) & (points[:, -1] > 0)] = 1
+        return cls(points.astype(np.float32), labels)
+
+    @property
+    def outputs(self) -> np.ndarray:
+        return (self.points @ _CENTRES.T).astype(np.float32)
+
+    @property
+    def vectors(self) -> dict[str, np.ndarray]:
+        return {"points": self.points, "scores": self.outputs}
+
+
+class Run:
+    """A run folder that is filled from arrays, and used as a monitor would use it."""
+
+    def __init__(self, path: Path, journal: Path | None = None) -> None:
+        self.folder = RunFolder.open(path)
+        self.journal = Journal.of(self.folder, journal)
+        self.judge = Judge.load(file) if (file := self.folder.detector_file) else None
+
+    @classmethod
+    def built(
+        cls, path: Path, random: np.random.Generator, asked: Guarantees, size: int = 1_000
+    ) -> "Run":
+        """With `size` training inputs, and as many held out."""
+        train, held = Inputs.drawn(random, size), Inputs.drawn(random, size)
+        repository = lk.Repository.create(path, "euclidean", class_names=NAMES)
+        repository.add(train.vectors, train.labels)
+        run, keeper = cls(path), heldout.Keeper()
+        seen = keeper.tap(replace(run.observed(held), labels=held.labels))
+        run.folder.save_detector(splitting.fitted(seen, "evidence", asked).save, False)
+        keeper.save(run.folder)
+        return run.again()
+
+    def again(self) -> "Run":
+        """As the folder is now."""
+        return Run(self.folder.path, self.journal.path)
+
+    def observed(self, inputs: Inputs) -> Observation:
+        table = self.folder.rows.search(inputs.vectors, K, {"threads": 1})
+        return replace(Observation.of(table, inputs.outputs, "logits"), vectors=inputs.vectors)
+
+    def assess(self, inputs: Inputs) -> Assessment:
+        return self.judge.assess(self.observed(inputs))
+
+    def record(
+        self, inputs: Inputs, spot_check: float, ids: np.ndarray | None = None, **clock: object
+    ) -> tuple[Assessment, np.ndarray]:
+        """The verdicts and the record numbers. Each input's text names its id."""
+        seen = self.observed(inputs)
+        seen = seen if ids is None else replace(seen, ids=ids)
+        result = self.judge.assess(seen)
+
+        def sample(row: int) -> Sample:
+            return Sample(source=f"text of {seen.ids[row]}")
+
+        numbers = recording.record(
+            self.journal, self.judge, seen, result, spot_check, sample, **clock
+        )
+        return result, numbers

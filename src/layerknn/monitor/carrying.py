@@ -1,0 +1,87 @@
+"""Shows this run's model the reviewed inputs of an earlier model, or of an offline report."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from layerknn.backends.options import SearchOptions
+from layerknn.errors import Either, warn
+from layerknn.loop import carrying
+from layerknn.loop.carrying import Unseen
+from layerknn.loop.contents import Sample
+from layerknn.loop.journal import Journal
+from layerknn.loop.matching import gist
+from layerknn.monitor.observing import Wanted
+from layerknn.monitor.sampling import Holder
+from layerknn.monitor.state import State
+from layerknn.observation import Observation
+from layerknn.report.previewer import Previewer
+
+_NEIGHBOURS = 20
+
+
+def show(state: State, inputs: Any, search: SearchOptions) -> int:
+    """Finds the reviewed inputs among `inputs`, and returns how many of them there were."""
+    journal, rows = state.journal, state.folder.rows
+    waiting = _Waiting(carrying.unseen(journal))
+
+    holder = Holder(state.previewer or Previewer(state.classifier.model.native))
+    wanted = Wanted(
+        state.judge.k if state.detector else min(_NEIGHBOURS, len(rows)),
+        state.options(search),
+        partial(Observation.of, kind="logits"),
+        preview=holder,
+        layers=list(rows.widths),
+    )
+    first = found = 0
+    numbered = True
+    for seen, sample in map(holder.parted, state.observe(inputs, wanted)):
+        ids = seen.ids.tolist()
+        numbered &= ids == list(range(first, first + len(ids)))
+        first += len(ids)
+        samples = dict(enumerate(map(sample, range(len(ids)))))
+        places = {
+            number: row
+            for row, name in enumerate(ids)
+            for number in waiting.take(samples[row], name, numbered)
+        }
+        if places:
+            carrying.renew(journal, places, seen, samples if state.previewer else {})
+            found += len(places)
+    return found
+
+
+def warn_of_unseen(journal: Journal) -> None:
+    if unseen := carrying.unseen(journal):
+        warn(
+            f"{len(unseen):,} reviewed inputs cannot be learnt from until this model has seen "
+            "them, as they come from an earlier model or from a report. Give them, with the same "
+            "content or ids as then, to ",
+            Either("learn(inputs)", "learn with --data"),
+            ".",
+            stacklevel=3,
+        )
+
+
+class _Waiting:
+    """Recognises an input by its content, or else by an id that only one item has."""
+
+    def __init__(self, items: Sequence[Unseen]) -> None:
+        self._left = {item.number for item in items}
+        self._by_digest: dict[bytes | None, list[int]] = defaultdict(list)
+        self._by_id = {str(item.id): item for item in items if item.only}
+        for item in items:
+            self._by_digest[item.digest].append(item.number)
+
+    def take(self, sample: Sample, name: object, numbered: bool) -> list[int]:
+        """`numbered` says that `name` is only the input's position, which proves nothing."""
+        numbers = self._by_digest.get(sample.digest, []) if sample.digest else []
+        if not numbers and (item := self._by_id.get(str(name))):
+            if item.text and sample.source and not sample.is_file:
+                numbers = [item.number] * (gist(item.text) == gist(sample.source))
+            elif not numbered:
+                numbers = [item.number]
+        numbers = [number for number in numbers if number in self._left]
+        self._left.difference_update(numbers)
+        return numbers
