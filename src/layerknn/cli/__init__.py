@@ -4,7 +4,16 @@ from typing import Any
 
 import click
 
-from layerknn.cli.commands import assessing, building, curating, describing, fitting, watching
+from layerknn.cli.commands import (
+    assessing,
+    building,
+    curating,
+    describing,
+    fitting,
+    journaling,
+    reviewing,
+    watching,
+)
 from layerknn.cli.commands.demo import demo
 from layerknn.cli.messages import for_people
 
@@ -42,6 +51,11 @@ class _Commands(click.Group):
         fitting.evaluate,
         assessing.report,
         watching.status,
+        reviewing.queue,
+        reviewing.review,
+        reviewing.learn,
+        journaling.journal,
+        journaling.erase,
         curating.audit,
         curating.relabel,
         curating.condense,

@@ -10,7 +10,9 @@ from layerknn.backends.options import SearchOptions
 from layerknn.capturing.data import BATCH_SIZE, Data
 from layerknn.detect import Assessment, Detector, assessment
 from layerknn.detect.guarantees import ClassBudgets
-from layerknn.monitor import building, fitting, labelled, watching
+from layerknn.loop import growth, reviewing, undoing
+from layerknn.loop.recording import SPOT_CHECK
+from layerknn.monitor import building, carrying, fitting, labelled, looping, watching
 from layerknn.monitor.state import State
 from layerknn.observation import concatenate
 from layerknn.report import document
@@ -158,13 +160,16 @@ class Monitor:
         batch_size: int = BATCH_SIZE,
         encoder: Any = None,
         views: Any = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Opens a run folder with the model that it was built with.
 
         The folder remembers the names of its `encoder` and `views`. Give functions again.
+        `journal` is the file of recorded inputs, by default journal.sqlite in the folder.
         """
         folder = RunFolder.open(path)
-        return cls(State.of(folder, building.reopen(folder, model, encoder, views), batch_size))
+        classifier = building.reopen(folder, model, encoder, views)
+        return cls(State.of(folder, classifier, batch_size, journal))
 
     def fit(
         self,
@@ -230,18 +235,104 @@ class Monitor:
         )
         return self
 
-    def assess(self, inputs: Any, **search: Unpack[SearchOptions]) -> Assessment:
-        """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it."""
-        state = self._state
-        preview = state.previewer and state.previewer.postponing()
-        return assessment.concatenate(list(_stream(state, inputs, search, preview)))
+    def assess(
+        self,
+        inputs: Any,
+        *,
+        record: bool = False,
+        spot_check: float = SPOT_CHECK,
+        **search: Unpack[SearchOptions],
+    ) -> Assessment:
+        """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it.
 
-    def stream(self, inputs: Any, **search: Unpack[SearchOptions]) -> Iterator[Assessment]:
+        If another process has run `learn` on the folder, this takes up the result first.
+
+        Args:
+            record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
+                review. If that fails, a warning counts what was not recorded.
+            spot_check: The share of all inputs that is also queued, at random.
+        """
+        state = self._followed(record)
+        recorder = looping.recorder(state, record, spot_check)
+        return assessment.concatenate(list(looping.assessed(state, inputs, search, True, recorder)))
+
+    def stream(
+        self,
+        inputs: Any,
+        *,
+        record: bool = False,
+        spot_check: float = SPOT_CHECK,
+        **search: Unpack[SearchOptions],
+    ) -> Iterator[Assessment]:
         """What `assess` gives, for a few thousand inputs at a time, so that memory stays bounded.
 
         The assessments keep no copy of the inputs, so their figures show only training examples.
         """
-        return _stream(self._state, inputs, search)
+        state = self._followed(record)
+        recorder = looping.recorder(state, record, spot_check)
+        return looping.assessed(state, inputs, search, False, recorder)
+
+    def queue(self) -> "pd.DataFrame":
+        """The recorded inputs that wait for review, indexed by record number.
+
+        The columns are `id`, `time`, any `text` or `path`, and three suggested classes:
+        `prediction`, `second_opinion` and `alternative`. Nothing shows which are spot checks.
+        """
+        journal = self._state.journal
+        return reviewing.with_names(reviewing.open_items(journal), journal.class_names)
+
+    def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
+        """Stores the true classes of queued inputs, all or none. Returns the monitor.
+
+        Args:
+            records: Record numbers from the index of `queue`. An earlier answer is replaced.
+            labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
+        """
+        looping.review(self._state, records, labels, reviewer)
+        return self
+
+    def reviews(self) -> "pd.DataFrame":
+        """The answered inputs with their `label`, such as to train the next model on."""
+        journal = self._state.journal
+        return reviewing.with_names(reviewing.answered_items(journal), journal.class_names)
+
+    def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
+        """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
+
+        It is all or nothing. With too few spot checks, a warning says how many are missing. The
+        present detector then stays, unless `status` shows drift or a broken budget: in that case
+        nothing is accepted until a later `learn` has enough. Returns the monitor.
+
+        Args:
+            inputs: Reviewed inputs that this model has not seen, since an earlier model recorded
+                them or their answers came from a report. They are matched by content or by id.
+        """
+        state = self._state = looping.reopened(self._state)
+        state.options(search)
+        if inputs is not None:
+            carrying.show(state, inputs, search)
+        carrying.warn_of_unseen(state.journal)
+        looping.learn(state.folder.path, state.journal, search)
+        self._state = looping.reopened(state)
+        return self
+
+    def undo_learn(self) -> Self:
+        """Brings back the rows and the detector from before the last `learn`. Answers stay."""
+        state = self._state
+        undoing.undo(RunFolder.open(state.folder.path), state.journal)
+        self._state = looping.reopened(state)
+        return self
+
+    def erase(self, ids: Any = None, *, records: Any = None) -> Self:
+        """Deletes recorded inputs for good, by id or record number, also from the learnt rows."""
+        looping.erase(self._state, ids, records)
+        self._state = looping.reopened(self._state)
+        return self
+
+    def limit_journal(self, size: int) -> Self:
+        """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
+        growth.set_limit(self._state.journal, size)
+        return self
 
     def status(
         self, inputs: Any = None, *, since: Any = None, **search: Unpack[SearchOptions]
@@ -254,7 +345,7 @@ class Monitor:
             since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
                 span such as `"7d"`. By default, where a new detector last answered a change.
         """
-        return watching.status(self._state, inputs, since, search)
+        return watching.status(self._followed(), inputs, since, search)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -294,9 +385,13 @@ class Monitor:
     def __repr__(self) -> str:
         return f"Monitor({self.repository!r}, {self.detector or 'not fitted'})"
 
+    def _followed(self, recording: bool = False) -> State:
+        state = self._state
+        if (latest := looping.followed(state, recording)) is not state:
+            self._state = latest
+        return latest
 
-def _stream(
-    state: State, inputs: Any, search: SearchOptions, preview: Any = None
-) -> Iterator[Assessment]:
-    blocks = state.observe_for(inputs, search, preview=preview)
-    return (state.judge.assess(seen, state.folder) for seen in blocks)
+
+def state_of(monitor: Monitor) -> State:
+    """What `monitor` works with."""
+    return monitor._state  # noqa: SLF001 (the one way behind the public class)

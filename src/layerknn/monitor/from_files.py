@@ -92,7 +92,7 @@ def opened(
     model = loaded.model if isinstance(loaded, Loaded) else loaded.native
     encoder = models.encoder(options["encoder"])
     classifier = building.reopen(folder, model, encoder, device=options["device"])
-    monitor = Monitor(State.of(folder, classifier, size))
+    monitor = Monitor(State.of(folder, classifier, size, options.get("journal")))
     assert recipe is not None
     with open_samples(data, _reading(loaded, settings, options), loaded.takes, labelled) as samples:
         indices: Mapping[str, Any] | None = None

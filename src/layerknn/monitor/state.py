@@ -13,6 +13,7 @@ from layerknn.detect import Detector
 from layerknn.detect.detector import judge_of
 from layerknn.detect.judge import Judge
 from layerknn.errors import Error, warn
+from layerknn.loop.journal import Journal
 from layerknn.monitor import observing
 from layerknn.monitor.observing import Wanted
 from layerknn.observation import Observation
@@ -38,15 +39,19 @@ class State:
     classifier: Classifier
     previewer: Previewer | None
     batch_size: int
+    journal: Journal
     detector: Detector | None = None
     unfitted: str = _UNFITTED
 
     @classmethod
-    def of(cls, folder: RunFolder, classifier: Classifier, batch_size: int) -> Self:
+    def of(
+        cls, folder: RunFolder, classifier: Classifier, batch_size: int, journal: Any = None
+    ) -> Self:
         """With the detector that the folder has."""
         previewer = Previewer(classifier.model.native) if folder.keeps_previews else None
         size = checks.whole_number(batch_size, "batch_size")
-        return cls(folder, Repository(folder), classifier, previewer, size).moved_to(folder)
+        kept = Journal.of(folder, journal)
+        return cls(folder, Repository(folder), classifier, previewer, size, kept).moved_to(folder)
 
     def moved_to(self, folder: RunFolder) -> Self:
         """The same model, with the rows and the detector of `folder`."""
