@@ -1,8 +1,9 @@
 """`assess` and `report`: the verdict on new inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,36 +11,82 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layerknn.cli import options, output
-from layerknn.errors import Error
+from layerknn.errors import Error, warn
 from layerknn.loading import writing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from layerknn.cli.jobs import Job
+    from layerknn.detect import Assessment
+    from layerknn.status.watch import DriftWatch
 
 SHOWN = 10
 
 
-@options.command("assess runs/bert new.csv --out verdicts.csv", "assess runs/cnn photos/ --json")
+@options.command(
+    "assess runs/bert new.csv --out verdicts.csv --keep text",
+    "assess runs/bert new.csv --out verdicts.csv --record",
+    "assess runs/cnn photos/ --json",
+)
 @options.folder
 @options.data
 @options.out_file(*writing.SUFFIXES)
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="COLUMN",
+    help='Copy this column of DATA into the results, or with "all" every one. Can be repeated.',
+)
+@click.option(
+    "--record", is_flag=True, help="Write to the journal, and queue what a person should review."
+)
+@click.option(
+    "--spot-check",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="With --record, also queue this share of all inputs at random.  [default: 0.02]",
+)
+@options.journal
 @options.running
-def assess(folder: Path, data: Path, out: Path | None, as_json: bool, **given: Any) -> None:
+def assess(
+    folder: Path,
+    data: Path,
+    out: Path | None,
+    keep: tuple[str, ...],
+    record: bool,
+    spot_check: float | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Tell which of the model's predictions to distrust.
 
     DATA needs no labels, and may be a flat folder of images. Without --out, a terminal shows the
     most doubtful predictions, and a pipe gets every row as CSV.
     """
     from layerknn.cli.jobs import open_job
+    from layerknn.detect.detector import judge_of
+    from layerknn.status.watch import DriftWatch
 
+    for flag, value in (("--spot-check", spot_check), ("--journal", given["journal"])):
+        if value is not None and not record:
+            raise click.UsageError(f"{flag} needs --record.")
     if out and out.exists() and out.samefile(data):
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
     tally = _Tally()
     with open_job(folder, data, given, labelled=False) as job:
-        if not output.deliver(map(tally.add, _assessed(job)), out, as_json):
-            return
+        cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
+        rate = {} if spot_check is None else {"spot_check": spot_check}
+        results = job.monitor.stream(job.data, record=record, **rate, **job.search)
+        assert job.monitor.detector is not None, "The stream has refused a run without one."
+        names = job.monitor.repository.class_names
+        watch = DriftWatch(judge_of(job.monitor.detector), names)
+        frames = map(tally.add, _frames(results, names, watch))
+        free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
+    drift = watch.warning()
+    if drift and (as_json or not free):
+        warn(drift)
+    if not free:
+        return
     accepted = "" if tally.accepted is None else f", and {tally.accepted:,} are accepted"
     output.show(
         {
@@ -47,12 +94,15 @@ def assess(folder: Path, data: Path, out: Path | None, as_json: bool, **given: A
             "samples": tally.samples,
             "expected_errors": tally.errors,
             "accepted": tally.accepted,
+            "drift": drift is not None,
         },
         as_json,
         f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} may be wrong{accepted}.",
+        *([drift] if drift else []),
         "The most doubtful:\n",
         output.table(tally.worst),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
+        *([f"To answer the queue, run: layerknn review {folder}"] if record else []),
     )
 
 
@@ -76,13 +126,31 @@ def report(
     output.show({"out": str(out), "samples": job.data.num_samples}, as_json, f"Wrote {out}.")
 
 
-def _assessed(job: "Job") -> Iterator["pd.DataFrame"]:
+def _frames(
+    results: Iterable["Assessment"], names: Sequence[str] | None, watch: "DriftWatch"
+) -> Iterator["pd.DataFrame"]:
     """`Assessment.to_frame` block by block, with the ids and the classes' names."""
-    names = job.monitor.repository.class_names
-    for result in job.monitor.stream(job.data, **job.search):
+    for result in results:
+        watch.add(result)
         frame = result.to_frame().reset_index(names="id")
         if names:
             _name_classes(frame, names)
+        yield frame
+
+
+def _beside(
+    frames: Iterable["pd.DataFrame"], cells: Iterator[dict[str, str]]
+) -> Iterator["pd.DataFrame"]:
+    """The data's own columns go after the id. One that has a result's name gets `input_` first."""
+    for frame in frames:
+        rows, place = list(islice(cells, len(frame))), 1
+        for name in rows[0] if rows else ():
+            if name != "id":
+                free = name
+                while free in frame or (free != name and free in rows[0]):
+                    free = f"input_{free}"
+                frame.insert(place, free, [row[name] for row in rows])
+                place += 1
         yield frame
 
 
@@ -90,7 +158,7 @@ def _name_classes(frame: "pd.DataFrame", names: Sequence[str]) -> None:
     def beside(column: str, suffix: str, values: list[Any]) -> None:
         frame.insert(list(frame).index(column) + 1, column + suffix, values)
 
-    for column in ("prediction", "second_opinion"):
+    for column in ("prediction", "second_opinion", "answer"):
         beside(column, "_name", [names[index] for index in frame[column]])
     if "prediction_set" in frame:
         beside(
