@@ -5,7 +5,6 @@ from typing import Any
 from layerknn.backends import options
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import ArgumentError
-from layerknn.loop.journal import Journal
 from layerknn.monitor.state import State
 from layerknn.report import previews
 from layerknn.status import Status, groups, reading
@@ -15,7 +14,7 @@ def status(state: State, inputs: Any, since: Any, search: SearchOptions) -> Stat
     folder, judge = state.folder, state.judge
     if inputs is None:
         options.check(search)
-        return reading.of_journal(folder, judge, Journal.of(folder), since)
+        return reading.of_journal(folder, judge, state.journal, since)
     if since is not None:
         raise ArgumentError("since selects from the journal, so give either it or inputs.")
     preview, layers = state.previewer and state.previewer.postponing(), groups.layers_of(folder)

@@ -17,7 +17,7 @@ _NOTABLE = 2
 
 
 def rises(hits: np.ndarray, held: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """For events that occurred `hits` times in `held` inputs, and then `counts` times in `sizes`."""
+    """For events that occurred `hits` times in `held` inputs, then `counts` times in `sizes`."""
     usual = (hits + 1) / (held + 1)
     noise = np.sqrt(sizes * usual * (1 - usual) * (1 + sizes / held))
     rising = counts > sizes * usual + _NOTABLE * noise
