@@ -9,6 +9,7 @@ import pytest
 from keras import layers
 
 import layerknn as lk
+from layerknn.capturing.frameworks import adapt
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 IMAGES = np.random.default_rng(0).random((24, 12, 12, 1))
@@ -130,3 +131,52 @@ def test_the_jax_back_end_agrees(tmp_path):
     """
     environment = {**os.environ, "KERAS_BACKEND": "jax"}
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize("pack", [list, lambda pair: dict(zip("ab", pair, strict=True))])
+def test_the_labels_choose_among_several_outputs(pack, tmp_path):
+    given = keras.Input((4,))
+    hidden = layers.Dense(8, name="hidden")(given)
+    scores, other = layers.Dense(3, name="head")(hidden), layers.Dense(5, name="other")(hidden)
+    model, x = keras.Model(given, pack([other, scores])), IMAGES.reshape(-1, 4)[:60] - 0.5
+    expected = outputs(keras.Model(given, scores), x)
+    monitor = lk.Monitor.build(model, (x, expected.argmax(1)), tmp_path / "run")
+    assert monitor.repository.layers == ("hidden", "head")
+    np.testing.assert_allclose(lk.capture(model, x, output="head").outputs, expected, atol=1e-6)
+
+
+def test_what_the_head_reads_after_a_function():
+    given = keras.Input((5, 4))
+    hidden = keras.ops.max(layers.Dense(8, name="hidden")(given), 1)
+    model, x = keras.Model(given, layers.Dense(3, name="head")(hidden)), IMAGES[:, :5, :4, 0]
+    acts = lk.capture(model, x)
+    assert list(acts) == ["hidden", "head:input", "head"]
+    np.testing.assert_allclose(
+        acts["head:input"], outputs(keras.Model(given, hidden), x), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "white"),
+    [
+        (lambda: layers.Rescaling(1 / 255), 255),
+        (lambda: layers.Rescaling(2, -1), 1),
+        # As in ConvNeXt.
+        (lambda: layers.Normalization(mean=[124, 116, 104], variance=[58**2, 57**2, 57**2]), 255),
+        (lambda: layers.Normalization(mean=[0.5, 0.5, 0.4], variance=[0.05] * 3), 1),
+        (lambda: layers.Conv2D(3, 1), 1),
+    ],
+)
+def test_the_range_of_pixels_follows_from_the_first_layers(first, white):
+    base = keras.Sequential([keras.Input((4, 4, 3)), first(), layers.Conv2D(2, 1)])
+    model = keras.Sequential([keras.Input((4, 4, 3)), base, layers.Rescaling(0.01)])
+    assert adapt(model).expected().pixel_max == white
+
+
+def test_training_under_an_open_monitor_is_noticed(tmp_path):
+    model = cnn()
+    data = (IMAGES, outputs(model, IMAGES).argmax(1))
+    monitor = lk.Monitor.build(model, data, tmp_path / "run")
+    model.layers[-1].bias.assign([0, 1, 2])
+    with pytest.raises(lk.Error, match="other weights"):
+        monitor.fit(data)

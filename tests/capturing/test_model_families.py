@@ -1,6 +1,7 @@
 """The real libraries' classifiers, in small sizes, from capture to assessment."""
 
 import numpy as np
+import peft
 import pytest
 import timm
 import torch
@@ -12,15 +13,6 @@ import layerknn as lk
 from layerknn.repository import folder_of
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_labels": 3}
-
-
-def text_model(kind, **settings):
-    tokens = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    widths = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 24}
-    config = transformers.AutoConfig.for_model(
-        kind, **{**SMALL, **tokens, **widths, "initializer_range": 0.3, **settings}
-    )
-    return transformers.AutoModelForSequenceClassification.from_config(config).eval()
 
 
 def head_input(head, forward):
@@ -93,7 +85,7 @@ TEXT_MODELS = {
 
 
 @pytest.mark.parametrize("kind", TEXT_MODELS)
-def test_text_classifiers(kind, texts, end_to_end):
+def test_text_classifiers(kind, texts, text_model, end_to_end):
     model = text_model(kind, id2label={0: "no", 1: "maybe", 2: "yes"})
     repository = end_to_end(model, texts, model(**texts).logits.detach())
     assert list(repository.layers) == TEXT_MODELS[kind].split()
@@ -102,7 +94,7 @@ def test_text_classifiers(kind, texts, end_to_end):
 
 @pytest.mark.parametrize("kind", [*TEXT_MODELS, "roberta"])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_a_text_is_the_same_alone_and_padded(kind, side, texts):
+def test_a_text_is_the_same_alone_and_padded(kind, side, texts, text_model):
     model = text_model(kind)
     alone = lk.capture(model, {"input_ids": texts["input_ids"][:1, :3]})
     if side == "left":
@@ -114,7 +106,7 @@ def test_a_text_is_the_same_alone_and_padded(kind, side, texts):
         np.testing.assert_allclose(padded[layer][:1], alone[layer], atol=1e-4)
 
 
-def test_a_decoder_ends_with_its_last_token_and_averages_before(texts):
+def test_a_decoder_ends_with_its_last_token_and_averages_before(texts, text_model):
     model = text_model("llama")
     with torch.no_grad():
         states = model(**texts, output_hidden_states=True).hidden_states
@@ -124,7 +116,7 @@ def test_a_decoder_ends_with_its_last_token_and_averages_before(texts):
     np.testing.assert_array_equal(acts["score"], acts.outputs)
 
 
-def test_a_single_block_stays_whole(texts):
+def test_a_single_block_stays_whole(texts, text_model):
     acts = lk.capture(text_model("bert", num_hidden_layers=1), texts)
     assert list(acts) == ["bert.embeddings", "bert.encoder.layer.0", "bert.pooler", "classifier"]
 
@@ -145,3 +137,78 @@ def test_recurrent_classifiers(kind, texts, end_to_end):
     model, tokens = Recurrent(), texts["input_ids"]
     repository = end_to_end(model, tokens, model(tokens).detach())
     assert repository.layers == ("embed", "rnn", "fc:input", "fc")
+
+
+def lora(model, **settings):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2, **settings)).eval()
+
+
+def assert_same(acts, expected):
+    assert len(acts) == len(expected), list(acts)
+    for ours, theirs in zip(acts.values(), expected.values(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::layerknn.errors.Caution")
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.parametrize("dora", [False, True])
+def test_a_fresh_adapter_changes_no_layer(kind, dora, texts, text_model):
+    model = text_model(kind)
+    expected = lk.capture(model, texts)
+    assert_same(
+        lk.capture(lora(model, target_modules="all-linear", use_dora=dora), texts), expected
+    )
+
+
+def test_an_adapter_on_the_head_is_part_of_it():
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    x = torch.randn(5, 6)
+    expected = lk.capture(model, x)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0", "2"]))
+    assert_same(lk.capture(adapted, x), expected)
+
+
+@pytest.mark.filterwarnings("error::layerknn.errors.Caution")
+def test_a_tuned_prompt_leaves_padding_out(texts, text_model):
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    model = peft.get_peft_model(text_model("bert"), config).eval()
+    alone = lk.capture(model, {name: values[:1, :3] for name, values in texts.items()})
+    assert_same({name: x[:1] for name, x in lk.capture(model, texts).items()}, alone)
+
+
+@pytest.mark.filterwarnings("error::layerknn.errors.Caution")
+def test_audio_frames_leave_padding_out():
+    frames = {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
+    sizes = {"intermediate_size": 24, "classifier_proj_size": 8, "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(feat_extract_norm="layer", **frames, **sizes, **SMALL)
+    model, lengths = transformers.Wav2Vec2ForSequenceClassification(config), [400, 123, 259, 260]
+    mask = (torch.arange(400) < torch.tensor(lengths)[:, None]).long()
+    sounds = torch.randn(4, 400) * mask
+    acts = lk.capture(model, {"input_values": sounds, "attention_mask": mask})
+    for row in (1, 2, 3):
+        sound = sounds[row : row + 1, : lengths[row]]
+        alone = lk.capture(model, {"input_values": sound, "attention_mask": sound * 0 + 1 > 0})
+        assert_same({name: x[row : row + 1] for name, x in acts.items()}, alone)
+
+
+def test_offloaded_weights(texts, text_model, tmp_path, end_to_end):
+    model = text_model("bert")
+    model.save_pretrained(tmp_path / "bert")
+    places = {"bert.embeddings": "disk", "bert.encoder": "disk", "bert.pooler": "cpu"}
+    offloaded = type(model).from_pretrained(
+        tmp_path / "bert",
+        device_map={**places, "classifier": "disk"},
+        offload_folder=tmp_path / "disk",
+    )
+    assert next(offloaded.parameters()).is_meta
+    repository = end_to_end(offloaded, texts, model(**texts).logits.detach(), reloaded=model)
+    assert list(repository.layers) == TEXT_MODELS["bert"].split()
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"), [("input_mask", "attention_mask"), ("segment_ids", "token_type_ids")]
+)
+def test_a_misnamed_key_that_the_model_would_swallow(key, meant, texts, text_model):
+    tokens, ones = texts["input_ids"] + 1, texts["input_ids"] * 0 + 1
+    with pytest.warns(UserWarning, match=f'no argument for "{key}".*nothing for "{meant}"'):
+        lk.capture(text_model("bert", vocab_size=51), {"input_ids": tokens, key: ones})

@@ -159,3 +159,40 @@ def test_torch_is_never_imported(file, tmp_path):
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script, file, tmp_path / "run"], check=True)
+
+
+@pytest.mark.parametrize("linked", ["both", "model", "data", "hard"])
+def test_links_to_the_model_and_its_data(file, tmp_path, linked):
+    store, shown = tmp_path / "store", tmp_path / "shown"
+    store.mkdir(), shown.mkdir()
+    onnx.save(onnx.load(file), store / "m", "protobuf", save_as_external_data=True, location="w")
+    if linked in ("both", "model"):
+        (shown / "cnn.onnx").symlink_to(store / "m")
+    else:
+        (store / "m").rename(shown / "cnn.onnx")
+    if linked != "model":
+        blob = (store / "w").rename(store / "blob")
+        (shown / "w").hardlink_to(blob) if linked == "hard" else (shown / "w").symlink_to(blob)
+    assert_same_vectors(lk.capture(shown / "cnn.onnx", IMAGES), lk.capture(file, IMAGES))
+
+
+@pytest.mark.parametrize(
+    ("location", "cause"),
+    [("../w", "outside its folder"), ("v", "missing"), ("short", "cut short")],
+)
+def test_data_files_that_cannot_serve(file, tmp_path, location, cause):
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="w")
+    proto = onnx.load(file, load_external_data=False)
+    for weight in filter(lambda weight: weight.external_data, proto.graph.initializer):
+        weight.external_data[0].value = location
+    file.write_bytes(proto.SerializeToString())
+    (tmp_path / "short").write_bytes(b"0")
+    with pytest.raises(lk.Error, match=cause):
+        lk.capture(file, IMAGES)
+
+
+def test_a_decoder_ends_with_its_last_token(texts, text_model, exported):
+    model = text_model("gpt2", use_cache=False)
+    acts, expected = lk.capture(exported(model, texts), texts), lk.capture(model, texts)
+    for ours, theirs in zip(list(acts)[-2:], ["score:input", "score"], strict=True):
+        np.testing.assert_allclose(acts[ours], expected[theirs], atol=1e-4)

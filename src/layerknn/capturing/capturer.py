@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
+from layerknn import machine
 from layerknn.activations import Activations
 from layerknn.capturing import choice, passes, pooling, probe, scores
 from layerknn.capturing.batches import Batch
@@ -17,7 +18,6 @@ from layerknn.capturing.planning import Planner
 from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.rounding import ROUNDING
 from layerknn.capturing.trace import INPUT, OUTPUT
-from layerknn.checks import machine_memory
 from layerknn.errors import ArgumentError, Option
 from layerknn.progress import progress
 
@@ -55,7 +55,7 @@ def capture(
     capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
     total = data.estimate(first)
     if total:
-        capturer.check_room(total, machine_memory(), "of memory in this machine")
+        capturer.check_room(total, machine.memory(), "of memory in this machine")
     with progress("Capturing", total) as bar:
         return capturer.join([acts for _, acts in capturer.stream(batches, bar)])
 

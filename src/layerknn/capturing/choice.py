@@ -158,6 +158,8 @@ def _merge(calls: Iterable[Call]) -> list[Call]:
         elif call.output.size != previous.output.size:
             if call.output.size < previous.output.size or call.output.is_vector:
                 stages.append(replace(call, input=None))
+        elif call.output.frames < previous.output.frames:
+            stages.append(replace(call, input=None))
         elif call.role == "finish" and call.output.shape == previous.output.shape:
             # A block's own output says more than the normalisation that follows a stack of them.
             is_block = _steps(previous) > 1 and not call.output.is_vector

@@ -14,7 +14,6 @@ _ENDINGS: dict[Ending, str] = {
     "activation": "elu|silu|swish|mish|tanh|norm|lstm|gru|rnn|embedding|attention",
 }
 _QUANTISING = re.compile(r"^qlinear|quantizelinear")
-_CHANNELS_LAST = re.compile(r"linear|layer_?norm|rms_?norm|embedding")
 
 
 @dataclass(frozen=True)
@@ -87,13 +86,13 @@ def channels_after(
     name = _plain(operation)
     if re.search("conv(?!ert)", name):
         return 1
-    if _CHANNELS_LAST.search(name):
+    if re.search("linear|embedding", name):
         return len(shape) - 1
     for origin, before in given:
         axis = origin.channels
         if axis is not None and len(before) == len(shape) > 2 and before[axis] == shape[axis]:
             return axis
-    return None
+    return len(shape) - 1 if re.search("layer_?norm|rms_?norm", name) else None
 
 
 def _plain(operation: str) -> str:

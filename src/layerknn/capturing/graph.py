@@ -16,7 +16,7 @@ class Node:
         outputs: Its float results by key.
         carried: The keys of its results that hold features but cannot be layers, such as the
             integers inside a quantised layer.
-        given: Its first input, if that can be captured under a name of its own.
+        given: Its first input, if that is no node's output but has a name to capture it by.
     """
 
     role: Role
@@ -38,7 +38,7 @@ def main_path(nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Ori
     nodes = [node for node in nodes[:stop] if node.origin.leads_to(scores)]
     last_use = {key: index for index, node in enumerate(nodes) for key in node.inputs}
     last_use[end] = len(nodes)
-    live, latest = {start}, None
+    live = {start}
     calls = []
     roles: set[Role] = set()
     for index, node in enumerate(nodes):
@@ -46,13 +46,12 @@ def main_path(nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Ori
         begins = node.role == "step" and (per_sample or node.carried)
         if live.isdisjoint(node.inputs) and not begins:
             continue
-        alone = not roles and latest not in node.inputs
+        given = None if roles else node.given
         roles.add(node.role)
         made = {*node.outputs, *node.carried}
         live = {key for key in live | made if last_use.get(key, index) > index}
         if len(live) == 1 and live <= set(per_sample):
             role: Role = "step" if "step" in roles else "finish" if "finish" in roles else "relay"
-            latest = next(iter(live))
-            calls.append(Call(per_sample[latest], role, node.given if alone else None))
+            calls.append(Call(per_sample[next(iter(live))], role, given))
             roles.clear()
     return calls

@@ -176,19 +176,21 @@ class _Tracer:
         self.nodes: list[Node] = []
         self.channels_first = False
         self.flow = Flow()
+        self.unread: list[int] = []
         # An object's id is unique only while it lives, so the tensor is kept too.
         self.origins: dict[int, tuple[Origin, Any]] = {}
 
     def see(self, name: str, layer: Any, given: Any, output: Any) -> None:
         self.masked |= _makes_mask(layer)
+        inputs, is_model = _tensors(given), isinstance(layer, keras.Model)
+        reads = [] if is_model else self._reads(inputs)
         before = self.spots[name + INPUT] = self._spot(name + INPUT, _main_tensor(given))
         if hasattr(layer, "data_format"):
             self.channels_first = layer.data_format == "channels_first"
         tensor, kind = _main_tensor(output), type(layer).__name__
-        if isinstance(layer, keras.Model):
+        if is_model:
             self.spots[name] = self._spot(name, tensor)
             return
-        inputs = _tensors(given)
         origin = self.flow.through(kind, [self._origin(x) for x in inputs])
         activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
         if activation != "linear":
@@ -197,10 +199,13 @@ class _Tracer:
         spot = self.spots[name] = self._spot(name, tensor)
         role = role_of(kind, (len(weight.shape) for weight in layer.weights))
         outputs: dict[Any, Spot] = {id(tensor): spot} if spot.full_shape else {}
-        self.nodes.append(Node(role, [id(x) for x in inputs], outputs, origin, given=before))
+        hidden = before if len(reads) > len(inputs) else None
+        self.nodes.append(Node(role, reads, outputs, origin, given=hidden))
+        self.unread += outputs
 
     def finish(self, result: Any, names: Sequence[str]) -> Trace:
         tensors = parts(result, keras.ops.is_tensor)
+        self.nodes.append(Node("relay", self._reads(list(tensors.values())), {}, Origin()))
         outputs = {part: self._spot(OUTPUT, _main_tensor(x)) for part, x in tensors.items()}
         start = next((node.inputs[0] for node in self.nodes if node.inputs), None)
 
@@ -209,6 +214,15 @@ class _Tracer:
 
         idle = [name for name in names if name not in self.spots]
         return Trace(self.spots, outputs, path, idle, self.masked)
+
+    def _reads(self, tensors: list[Any]) -> list[int]:
+        """Their keys. What a function has made stands for the outputs that no layer has read."""
+        keys = [id(tensor) for tensor in tensors]
+        self.unread = [key for key in self.unread if key not in keys]
+        if all(key in self.origins for key in keys):
+            return keys
+        keys, self.unread = keys + self.unread, []
+        return keys
 
     def _origin(self, tensor: Any) -> Origin:
         """Functions between the layers are out of sight."""

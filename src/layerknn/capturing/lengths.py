@@ -62,5 +62,6 @@ def _telling(rules: np.ndarray, lengths: np.ndarray) -> list[int]:
     lengths = np.union1d(lengths[len(lengths) // 8 :][:stretch], lengths[-stretch:])
     offsets = np.linspace(rules[:, 1], rules[:, 2], 8).round().astype(np.int64)
     tokens = (lengths + offsets[:, :, None]) // rules[:, :1]
-    spread = tokens.reshape(-1, len(lengths)).var(0)
-    return [int(lengths[spread.argmax()])] if spread.any() else []
+    spread = tokens.reshape(-1, len(lengths)).var(0).round(9)
+    # Inputs that are shorter than a kernel follow no rule, so the longest is best.
+    return [int(lengths[spread == spread.max()][-1])] if spread.any() else []

@@ -52,7 +52,8 @@ def trace(graph: Any, values: dict[str, Any], inputs: Sequence[str], count: int)
                 outputs[name] = replace(spot, batch_axis=None) if _RECURRENT.search(kind) else spot
             elif len(_shape(value)) > 1 and value.dtype in _QUANTISED and count in value.shape:
                 carried.append(name)
-        nodes.append(Node(role, node.input, outputs, origin, carried))
+        reads = () if kind in ("Shape", "Size") else node.input
+        nodes.append(Node(role, reads, outputs, origin, carried))
     results = {x.name: replace(spots.get(x.name, Spot("", ())), name=OUTPUT) for x in graph.output}
     for spot in results.values():
         spot.batch_axis = spot.batch_axis if spot.frames == 1 else None
@@ -100,9 +101,9 @@ def _with_last_tokens(calls: list[Call], values: Any, scores: np.ndarray, mask: 
             continue
         if np.array_equal(reduce_tokens(np, tokens, mask, last=True), scores):
             head = max((i for i in range(1, index + 1) if calls[i].role == "step"), default=index)
-            before = calls[head - 1].output
-            for spot in (before, *(call.output for call in calls[head : index + 1])):
-                spot.last_token = len(spot.shape) == 2
+            given = max((i for i in range(head) if calls[i].role != "relay"), default=head)
+            for call in calls[given : index + 1]:
+                call.output.last_token = len(call.output.shape) == 2
             return calls[: index + 1]
     return calls
 
@@ -125,7 +126,10 @@ def _spot(
 ) -> Spot:
     """The run had `count` copies of one sample, so the batch axis is one that repeats."""
     shape = _shape(value)
-    first = channels.come_first(shape, origin.channels_first(shape) if first is None else first)
+    if first is None:
+        # The products inside attention would otherwise pass off a head's width as the channels.
+        first = False if origin.channels == len(shape) - 1 else origin.channels_first(shape)
+    first = channels.come_first(shape, first)
     if not is_float(value) or not value.size:
         return Spot(name, ())
     tolerance = 1e-2 * np.abs(value, where=np.isfinite(value), out=np.zeros_like(value)).max()

@@ -15,6 +15,7 @@ from layerknn.capturing.padding import padded_right, token_mask
 from layerknn.capturing.trace import parts
 from layerknn.errors import some, warn
 
+_ROLES = {"mask", "type", "position"}
 _LENGTHS = ("lengths", "length", "lens")
 
 
@@ -39,6 +40,7 @@ def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> 
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         asked = {key: value for key, value in inputs.items() if key in parameters}
         if takes_any and (asked or len(inputs) > 1):
+            _warn_of_misnamed(inputs, parameters, takes_any=True)
             return Arguments([], inputs, mask)
         if asked:
             _warn_of_misnamed(inputs, parameters)
@@ -67,7 +69,9 @@ def _tensors(
 
 
 def _warn_of_misnamed(
-    inputs: dict[str, torch.Tensor], parameters: Mapping[str, inspect.Parameter]
+    inputs: dict[str, torch.Tensor],
+    parameters: Mapping[str, inspect.Parameter],
+    takes_any: bool = False,
 ) -> None:
     """An array that is left out may be meant for an optional argument that stays empty."""
     # One number per sample is usually bookkeeping, such as an index or a weight.
@@ -75,12 +79,19 @@ def _warn_of_misnamed(
     left_out = [key for key in arrays if key not in parameters]
     empty = [x for x, p in parameters.items() if p.default is None and x not in inputs]
     empty = [name for name in empty if name not in LABEL_KEYS]
+    if takes_any:  # It may use any key, so only one that sounds like an argument is in doubt.
+        pairs = [(key, name) for key in left_out for name in empty if _words(key) & _words(name)]
+        left_out, empty = (list(dict.fromkeys(pair[i] for pair in pairs)) for i in (0, 1))
     if left_out and empty:
         warn(
             f"The model's forward has no argument for {some(left_out)}, and gets nothing for "
             f"{some(empty)}. Rename the batch's keys if the model needs them, or else remove them.",
             stacklevel=2,
         )
+
+
+def _words(name: str) -> set[str]:
+    return set(name.replace("segment", "type").replace("masks", "mask").split("_")) & _ROLES
 
 
 def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:

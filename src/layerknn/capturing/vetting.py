@@ -75,6 +75,8 @@ class Vetting:
         if rivals or is_features or (best.origin.ending == "sigmoid" and best.size > 1):
             batches = self._read_ahead(data, batches)
             self._choose([self._part, *rivals])
+        labels = (first if data.whole is None else data.whole).labels
+        kinds.check_labels(labels, planner.trace.outputs[self._part].size)
         self._settle(first)
         return batches
 
@@ -129,29 +131,23 @@ class Vetting:
         agreement.warn_if_failing(labels, said[part], recipe.classes, self._unseen, *found)
 
     def _read_ahead(self, data: Data, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Samples the data until it has shown several classes. Gives all of its batches again."""
-        held: list[Batch] | None = []
+        """Samples the data until it has shown several classes. Gives all of `batches` again."""
+        held: list[Batch] = []
         counts: Counter[int] = Counter()
         size = 0
-        for batch in batches:
+        for batch in data if data.repeatable else batches:
+            if not data.repeatable:
+                held.append(batch)
+                size += sum(array.nbytes for array in arrays_of(batch.inputs))
             kinds.check_labels(batch.labels, width=2)
             labels = self._labels(batch)
             self._sample.add(batch.inputs, labels)
             counts.update(labels.tolist())
-            size += sum(array.nbytes for array in arrays_of(batch.inputs))
-            held = None if held is None or (size > MOST_BYTES and data.repeatable) else held
-            if held is not None:
-                held.append(batch)
             rows = counts.total()
             mixed = rows >= ENOUGH_ROWS and max(counts.values()) <= MOST_OF_ONE_CLASS * rows
-            if (
-                mixed
-                or rows >= FURTHEST_ROW
-                or batch.labels is None
-                or (held and size > MOST_BYTES)
-            ):
+            if mixed or rows >= FURTHEST_ROW or size > MOST_BYTES or (labels < 0).all():
                 break
-        return iter(data) if held is None else chain(held, batches)
+        return chain(held, batches)
 
     def _choose(self, parts: list[str]) -> None:
         """Takes the output that classifies the sample. Where none does, names and shapes decide."""
@@ -180,7 +176,6 @@ class Vetting:
         """Checks the layers and their pooling, and signs the recipe."""
         planner, part = self._planner, self._part
         model, inputs = planner.model, first.inputs
-        kinds.check_labels(first.labels, planner.trace.outputs[part].size)
         if len(first) < 2:  # It takes two samples to see whether one affects the other.
             probed = Capturer(model, planner.recipe(part)).probed(inputs, short=False).recipe
             inputs = probed.probe.inputs() if probed.probe else inputs
