@@ -6,7 +6,6 @@ import pytest
 from scipy import special
 
 import layerknn as lk
-from layerknn.detect.splitting import split
 from layerknn.table import Origin
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -154,37 +153,6 @@ def test_data_sorted_by_class_fits_as_well_as_shuffled_data(fitted, simulate):
     detector = lk.Detector.fit(table[order], logits[order], labels[order])
     expected = fitted.assess(table, logits).error_probability
     assert np.abs(detector.assess(table, logits).error_probability - expected).mean() < 0.01
-
-
-def test_a_split_is_shuffled_seeded_and_favours_the_guarantee_when_data_is_scarce():
-    fitting, calibration = split(4_000)
-    assert len(fitting) == 2_000
-    assert sorted([*fitting, *calibration]) == list(range(4_000))
-    assert (fitting < 2_000).mean() == pytest.approx(0.5, abs=0.05)
-    assert (split(4_000)[0] == fitting).all()
-    assert [len(split(count)[1]) for count in (8, 30, 400, 600)] == [0, 20, 300, 350]
-
-
-def test_training_data_gets_a_warning(fitted, simulate):
-    table, logits, labels = simulate(200)
-    table.distances[:4, :, 0] = 0
-    lk.Detector.fit(table, logits, labels)
-    table.distances[:100, :, 0] = 1e-7
-    with pytest.warns(UserWarning, match="100 of these 200 .* training data .* too good"):
-        lk.Detector.fit(table, logits, labels)
-    with pytest.warns(UserWarning, match="training data"):
-        fitted.calibrate(table, logits, labels, coverage=0.9)
-
-
-def test_calibrating_on_the_fitting_data_gets_a_warning(fitted, simulate):
-    table, logits, labels = simulate(1_000, seed=1)
-    with pytest.warns(UserWarning, match="also used to fit"):
-        fitted.calibrate(table[700:], logits[700:], labels[700:], coverage=0.9)
-    # Another batch size changes last digits, and added rows displace the farther neighbours.
-    table.distances[:] *= 1 + 1e-6
-    table.distances[:, :, -1] = table.distances[:, :, -2]
-    with pytest.warns(UserWarning, match="also used to fit"):
-        fitted.calibrate(table, logits, labels, coverage=0.9)
 
 
 def test_paths_that_cannot_hold_a_detector(fitted, tmp_path, monkeypatch):

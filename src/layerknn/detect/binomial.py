@@ -1,5 +1,6 @@
 """Exact binomial tests of error rates, alone and in a fixed sequence."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,10 +43,10 @@ class Tally:
     def lacking(self, limit: float, level: float) -> int | None:
         """About how many more answers would prove `limit`, if errors keep their rate.
 
-        It is None if no threshold's errors are rare enough.
+        It is None if there are enough answers to tell that no threshold's errors are rare enough.
         """
-        have = int(self.counts[-1])
-        least = max(samples_needed(limit, level) - have, 1)
+        have, needed = int(self.counts[-1]), samples_needed(limit, level)
+        least = max(needed - have, 1)
         if not self.errors[-1]:
             return least
         rungs = np.unique(np.linspace(0, len(self.counts) - 1, _ESTIMATED_RUNGS).astype(int))
@@ -53,7 +54,9 @@ class Tally:
         # No error so far is no promise of none, and the best of many rungs has been lucky.
         errors = np.minimum(np.outer(_GROWTHS, self.errors[rungs] + 0.5).round(), grown)
         enough = (special.bdtr(errors, grown, limit) <= level).any(axis=1)
-        return max(round((_GROWTHS[enough.argmax()] - 1) * have), least) if enough.any() else None
+        if enough.any():
+            return max(round((_GROWTHS[enough.argmax()] - 1) * have), least)
+        return least if have < needed else None
 
 
 def kept_below(
@@ -68,6 +71,9 @@ def kept_below(
     order = np.argsort(merged, kind="stable")
     extra = order >= len(scores)
     counts = len(scores) + extra.cumsum() - extra
-    below = np.minimum(np.arange(len(merged)), counts)
-    allowed = int((special.bdtr(below, counts, limit) <= level).sum())
+
+    def fails(rank: int) -> bool:
+        return bool(special.bdtr(min(rank, counts[rank]), counts[rank], limit) > level)
+
+    allowed = bisect_left(range(len(merged)), True, key=fails)
     return float(merged[order[allowed - 1]]) if allowed else None

@@ -22,11 +22,13 @@ class Scores:
         doubt: The probability that it is wrong, or infinity if it must never be accepted.
         misses: For each `class_miss` budget, the probability that the input is of its classes and
             the answer is wrong, (n, budgets). It is `NOTHING` where that is impossible.
+        screened: Whether it is ruled out for this proof only.
     """
 
     answer: np.ndarray
     doubt: np.ndarray
     misses: np.ndarray
+    screened: np.ndarray
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -68,7 +70,8 @@ class Budget:
         most = np.full(len(scores.doubt), self.threshold)
         for part, own in zip(parts(self.asked.class_risk), self.class_thresholds, strict=True):
             most[np.isin(scores.answer, part.classes)] = own
-        return (scores.doubt <= most) & (scores.misses < self.miss_thresholds).all(1)
+        within = (scores.doubt <= most) & (scores.misses < self.miss_thresholds).all(axis=1)
+        return within & ~scores.screened
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "asked"}

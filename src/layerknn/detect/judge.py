@@ -26,6 +26,7 @@ from layerknn.detect.probabilities import Probabilities
 from layerknn.detect.rating import Rating
 from layerknn.detect.rating import error_probability as error_probability
 from layerknn.detect.saving import METHODS
+from layerknn.detect.screen import Screen
 from layerknn.detect.weighing import EvidenceModel
 from layerknn.errors import ArgumentError, Either, some, warn
 from layerknn.observation import Observation
@@ -68,6 +69,7 @@ class Judge:
     calibrated_samples: int = 0
     asked: Guarantees = field(default_factory=Guarantees)
     budget: Budget | None = None
+    screen: Screen | None = None
     coverage: Coverage | None = None
     curve: ReviewCurve | None = None
     drift: DriftReference | None = None
@@ -115,6 +117,11 @@ class Judge:
         return self.forecasts[self.asked.answer]
 
     @property
+    def needs_evidence(self) -> bool:
+        """Whether its tables must be searched with `evidence=True`."""
+        return self.model.needs_evidence or bool(self.screen and self.screen.model.needs_evidence)
+
+    @property
     def missing(self) -> int:
         """About how many more calibration samples would prove every guarantee; 0 if all are."""
         return max((rule.missing for rule in (self.budget, self.coverage) if rule), default=0)
@@ -141,7 +148,7 @@ class Judge:
                 f"The detector was fitted with k={self.k}, but the table has k={table.k}. "
                 f"Search with k={self.k}, or fit again."
             )
-        if self.model.needs_evidence:
+        if self.needs_evidence:
             table = with_evidence(table)
         seen = Observation.of(table, scores, self.output_kind, labels, self.classes)
         if outputs.look_like_probabilities(seen.outputs):
@@ -158,12 +165,14 @@ class Judge:
         asked: Guarantees,
         unanswered: np.ndarray | None = None,
         vetted: bool = False,
+        screen: Screen | None = None,
     ) -> Self:
         """With rules that keep `asked`. It warns of those that `seen` does not prove.
 
         Args:
             unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
             vetted: As for `fit`.
+            screen: Rules out those of `seen` that it was fitted on, and all inputs like them.
         """
         asked.require_any()
         if not len(seen):
@@ -172,6 +181,8 @@ class Judge:
             leaks.warn_if_training_data(seen.table)
             leaks.warn_if_fitted_on(seen.table, self.fitted_on)
         new, absent = replace(self, asked=asked, budget=None, coverage=None), absence.absent(seen)
+        if asked.budgeted:
+            new = replace(new, screen=screen)
         if (origin := origin_of(seen.table)) != self.origin:
             new = replace(new, origin=origin, ood=self.ood.referred_to(seen), curve=None)
         names = class_names_of(seen.table) or self.class_names
@@ -240,7 +251,8 @@ class Judge:
             block = seen if len(seen) <= step else seen[first : first + step]
             shares, score = self.model.all_shares(block), self.ood.score(block)
             far = self.ood.far(block) if self.cautious else None
-            yield block, Rating(shares, block.outputs.prediction, score, far)
+            screened = self.screen.rules_out(block) if self.screen else None
+            yield block, Rating(shares, block.outputs.prediction, score, far, screened)
 
     def _warn_of_change(self, origin: Origin) -> None:
         same_rows = origin.revision == self.origin.revision

@@ -32,16 +32,18 @@ def copies(table: NeighborTable) -> int:
     # Rows that repeat lie equally far, and chance gives about twice that share of inputs a copy.
     gaps = np.diff(distances[:_SURVEYED, :, 1:])
     natural = 3 * count * (gaps == 0).sum(axis=(0, 2)) / max(gaps[:, 0].size, 1)
+    natural += 3 * np.sqrt(natural)
     typical = np.median(distances[:, :, -1], axis=0)
     each = (distances <= 1e-3 * typical[:, None]).all(axis=1).sum(axis=1)
     exact = int((each > 0).sum())
-    if exact > _TOLERATED * count and (exact > natural.min() or not _by_chance(each, table)):
-        return exact
+    if exact <= _TOLERATED * count or (exact <= natural.min() and _by_chance(each, table)):
+        exact = 0
     if table.k < _SURROUNDING:
-        return 0
+        return exact
     nearest = distances[:, :, :_SURROUNDING].astype(np.float64).clip(0)
     # A cosine distance is half the square of a length.
-    return _rounded(np.sqrt(nearest) if origin_of(table).metric == "cosine" else nearest, natural)
+    lengths = np.sqrt(nearest) if origin_of(table).metric == "cosine" else nearest
+    return max(exact, _rounded(lengths, natural))
 
 
 def warn_if_training_data(table: NeighborTable) -> None:
@@ -63,9 +65,11 @@ def _by_chance(each: np.ndarray, table: NeighborTable) -> bool:
     # Inputs that are copies of one another count as one in the noise.
     alike = (each > 0).sum() / len(np.unique(table.ids[each > 0, 0, 0]))
     found = np.bincount(each, minlength=table.k + 2)
-    most = (np.sqrt(found) + 1.5 * math.sqrt(alike)) ** 2  # Three standard deviations more.
+    # The root of a count has a standard deviation of one half.
+    root, noise = np.sqrt(found), math.sqrt(alike) / 2
+    least, most = (root - 2 * noise).clip(0) ** 2, (root + 3 * noise) ** 2
     j = np.arange(1, max(table.k, 2))
-    excess = found[j] - np.sqrt((j + 1) / j * most[j - 1] * most[j + 1])
+    excess = least[j] - np.sqrt((j + 1) / j * most[j - 1] * most[j + 1])
     return bool(excess.max() <= _TOLERATED * len(each) / 2)
 
 

@@ -143,6 +143,7 @@ class Proof:
             doubt[own & (doubt <= proven.least)] = 0
             weight *= part
         level, samples = max(self._asked.level * weight, _LEAST_LEVEL), np.isfinite(doubt).sum()
+        samples += (np.isfinite(self._scores.doubt) & self._scores.screened).sum()
         tally = Tally.of(ladder.thresholds, doubt, self._wrong)
 
         def laxest(risk: float) -> int | None:
@@ -158,7 +159,7 @@ class Proof:
     def _let_through(self, classes: tuple[int, ...] | None) -> tuple[np.ndarray, float]:
         """The answers of `classes` that count after step 1, and their cells' part of the level."""
         scores = self._scores
-        counted, part = np.isfinite(scores.doubt), 1.0
+        counted, part = np.isfinite(scores.doubt) & ~scores.screened, 1.0
         if classes is not None:
             counted &= np.isin(scores.answer, classes)
         rules = zip(self._asked.class_miss, scores.misses.T, self._misses, strict=True)

@@ -19,12 +19,14 @@ class Rating:
         far: Which inputs are far from all training data. It is None for a detector of format 1,
             which also lacks the other two rules: that an answer more likely wrong than right is
             never accepted, and that a set is never empty.
+        screened: Which inputs a `Screen` rules out, if there is one.
     """
 
     shares: np.ndarray
     prediction: np.ndarray
     ood_score: np.ndarray
     far: np.ndarray | None
+    screened: np.ndarray | None = None
 
     @cached_property
     def second_opinion(self) -> np.ndarray:
@@ -45,7 +47,8 @@ class Rating:
             others = np.array(group.classes) != answer[:, None]
             mass = self.shares[:, group.classes].sum(axis=1, where=others)
             misses[:, number] = np.where(others.any(axis=1), mass, NOTHING)
-        return Scores(answer, doubt, misses)
+        screened = np.zeros(len(answer), bool) if self.screened is None else self.screened
+        return Scores(answer, doubt, misses, screened)
 
     def set_scores(self) -> np.ndarray:
         """How far each class is from being in a set, from 0 to 1, (n, classes)."""

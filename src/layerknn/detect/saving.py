@@ -14,6 +14,7 @@ from layerknn.detect.guarantees import ANSWERS, Guarantees
 from layerknn.detect.leaks import Sketch
 from layerknn.detect.ood import Novelty
 from layerknn.detect.paper import PaperModel
+from layerknn.detect.screen import Screen
 from layerknn.detect.weighing import EvidenceModel
 from layerknn.table import Origin
 
@@ -27,7 +28,7 @@ _PLAIN = ("method", "layers", "k", "output_kind", "classes", "class_names", "cau
 
 def to_json(fields: Mapping[str, Any]) -> dict[str, Any]:
     records = {name: fields[name] for name in ("origin", "fitted_on", "asked", "coverage")}
-    parts = {name: fields[name] for name in ("budget", "curve", "model", "ood", "drift")}
+    parts = {name: fields[name] for name in ("budget", "screen", "curve", "model", "ood", "drift")}
     return {
         **{name: fields[name] for name in (*_PLAIN, *_COUNTS)},
         **{name: None if x is None else asdict(x) for name, x in records.items()},
@@ -42,7 +43,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         content = _upgraded(content)
     layers, origin = tuple(content["layers"]), Origin(**content["origin"])
     classes = checks.whole_number(content["classes"], "classes", 2, checks.MAX_CLASSES)
-    known = content["class_names"]
+    known, screen = content["class_names"], content["screen"]
     names = (*layers, origin.metric, origin.revision)
     stored.require(all(isinstance(name, str) for name in names), "a name is not text")
     stored.require(isinstance(origin.approximate, bool), "its search mode is unknown")
@@ -66,6 +67,7 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         "asked": asked,
         "budget": None if budget is None else Budget.from_json(budget, asked),
         "coverage": None if sets is None else Coverage.from_json(sets, asked, classes),
+        "screen": None if screen is None else Screen.from_json(screen, len(layers), classes),
         "curve": None if curve is None else ReviewCurve.from_json(curve),
         "drift": None if drift is None else DriftReference.from_json(drift, len(layers), classes),
     }
@@ -84,5 +86,5 @@ def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
         "cautious": False,
         "forecasts": dict.fromkeys(ANSWERS, content["forecast"]),
         "asked": asked,
-        **dict.fromkeys(("class_names", "curve", "drift")),
+        **dict.fromkeys(("class_names", "screen", "curve", "drift")),
     }

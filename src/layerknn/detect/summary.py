@@ -34,6 +34,8 @@ def sentences(judge: Judge, names: Names) -> list[str]:
         others = judge.calibrated_samples
         more = f", and calibrated on {others:,} others" if others else ""
         lines.append(f"It was fitted on {judge.fitted_samples:,} samples{more}.")
+    if judge.screen:
+        lines[-1] += " The hardest went to fitting, since this budget cannot accept their like."
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
     if judge.budget:
