@@ -74,3 +74,15 @@ def test_a_worker_killed_between_writing_and_reporting_leaves_each_row_once(
     with killing("layerknn.store.shards", "ShardWriter", "close"):
         remote = lk.Monitor.build(model, (INPUTS, LABELS), tmp_path / "a", client=client)
     assert_same(remote, lk.Monitor.build(model, (INPUTS, LABELS), tmp_path / "b"))
+
+
+def test_an_encoder_of_texts_runs_on_the_workers(client, tmp_path):
+    def counts(texts):
+        return np.array([[text.count(digit) for digit in "012"] for text in texts], float)
+
+    data = [f"{index % 3}" * (1 + index % 7) for index in range(200)], LABELS[:200]
+    local, remote = (
+        lk.Monitor.build(counts, data, tmp_path / name, encoder=counts, client=where)
+        for name, where in (("local", None), ("remote", client))
+    )
+    assert_same(remote, local)

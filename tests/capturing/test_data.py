@@ -159,3 +159,90 @@ def test_several_positional_inputs():
 def test_bad_data(data, message):
     with pytest.raises(lk.Error, match=message):
         lk.capture(nn.Identity(), data)
+
+
+class Halving(td.DataLoader):
+    def __init__(self, data, divisor, **options):
+        super().__init__(data, 3, **options)
+        self.divisor = divisor
+
+    def __iter__(self):
+        return ((x / self.divisor, y) for x, y in super().__iter__())
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "drop_last": True}])
+def test_a_loader_subclass_keeps_its_own_iteration(options):
+    loader = Halving(td.TensorDataset(2 * X, Y), 2, **options)
+    read(loader)
+    assert loader.drop_last == bool(options)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("listed", [["attention_mask"], ["attention_mask", "input_ids"]])
+def test_lists_that_a_loader_turns_inside_out_are_inputs(size, listed):
+    tokens = torch.arange(2, 27).reshape(5, 5)
+    given = {"input_ids": tokens, "attention_mask": (tokens % 3 > 0).long()}
+    rows = [
+        {key: x[i].tolist() if key in listed else x[i] for key, x in given.items()} | {"label": 0}
+        for i in range(5)
+    ]
+    batches = list(Data(td.DataLoader(rows, size)))
+    for key, expected in given.items():
+        np.testing.assert_array_equal(np.concatenate([b.inputs[key] for b in batches]), expected)
+
+
+def test_a_list_of_arrays_is_read_by_the_number_of_samples():
+    mask = TOKENS % 3 > 0
+    for listed in (list(mask), list(mask.T)):
+        (batch,) = Data({"x": TOKENS, "mask": listed, "size": [Y[:4], Y[:4]]})
+        assert list(batch.inputs) == ["x", "mask"]
+        np.testing.assert_array_equal(batch.inputs["mask"], mask)
+    with pytest.raises(lk.Error, match="samples or positions"):
+        Data({"x": TOKENS[:, :4], "mask": list(mask[:, :4])})
+
+
+def test_nested_arrays_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match='under "more" do not reach'):
+        Data({"x": X, "more": {"mask": X > 3}, "about": {"row": Y}})
+
+
+def test_truth_values_and_nullable_columns_are_numbers():
+    frame = pd.DataFrame({"a": [0.5, 2], "b": [True, False], "c": pd.array([3, None], "Int64")})
+    (batch,) = Data(frame)
+    np.testing.assert_array_equal(batch.inputs, [[0.5, 1, 3], [2, 0, np.nan]])
+    with pytest.raises(lk.Error, match='columns "d" hold other values'):
+        list(Data(frame.assign(d=["x", "y"])))
+
+
+@pytest.mark.parametrize("form", ["pair", "batches", "dataset"])
+def test_one_hot_labels_of_the_inputs_shape_are_labels(form):
+    inputs = X[:, None] if form == "dataset" else X
+    pair = inputs, torch.eye(3)[Y]
+    data = {"pair": pair, "batches": [pair], "dataset": td.TensorDataset(*pair)}[form]
+    batches = list(Data(data))
+    np.testing.assert_array_equal(np.concatenate([b.inputs for b in batches]), inputs)
+    np.testing.assert_array_equal(np.concatenate([b.labels for b in batches]).argmax(1), Y)
+
+
+TEXTS = ["one", "two", "three", "four"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda texts, labels: (texts, labels),
+        lambda texts, labels: [texts, labels],
+        lambda texts, labels: (pd.Series(texts), pd.Series(labels, dtype="category")),
+        lambda texts, labels: list(zip(texts, labels, strict=True)),
+        lambda texts, labels: zip(texts, labels, strict=True),
+        lambda texts, labels: td.DataLoader(list(zip(texts, labels, strict=True)), 2),
+        lambda texts, labels: pd.DataFrame({"text": texts, "label": labels}),
+        lambda texts, labels: [{"text": x, "label": y} for x, y in zip(texts, labels, strict=True)],
+    ],
+)
+def test_raw_texts_with_names_as_labels(form, count):
+    texts, labels = TEXTS[:count], list("abab")[:count]
+    batches = list(Data(form(texts, labels), 3).raw())
+    assert [text for batch in batches for text in batch.originals["text"]] == texts
+    assert [label for batch in batches for label in batch.labels] == labels

@@ -1,7 +1,11 @@
 """From a batch, through the stored format, to what is shown."""
 
+import io
+
 import numpy as np
+import pandas as pd
 import pytest
+import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -140,3 +144,28 @@ def test_the_stored_format_stays_readable():
 def test_an_unreadable_preview_is_refused(preview, cause):
     with pytest.raises(lk.Error, match=cause):
         previews.read(preview)
+
+
+@pytest.mark.parametrize(("size", "seconds"), [(previews.SMALL, 3), (previews.LARGE, 5)])
+def test_a_sound_becomes_a_short_playable_clip(tmp_path, size, seconds):
+    tone = 0.01 * np.sin(2 * np.pi * 440 * np.arange(5 * 44_100) / 44_100)
+    soundfile.write(tmp_path / "a.flac", np.c_[tone, tone], 44_100)
+    for given in ([tmp_path / "a.flac"], {"audio": [{"array": tone, "sampling_rate": 44_100}]}):
+        (preview,) = Previewer(None)(as_batch(given), size)
+        clip = previews.read(preview)
+        values, rate = soundfile.read(io.BytesIO(clip.wav))
+        assert (clip.seconds, len(values) / rate) == (5, seconds)
+        assert abs(np.fft.rfft(values)).argmax() / seconds == 440
+        assert values.max() > 0.9
+
+
+def test_a_table_row_names_its_cells():
+    frame = pd.DataFrame({"age": [31.5, None], "job": ["clerk", None]})
+    assert shown(frame) == ["age: 31.5\njob: clerk", "age: (missing)\njob: (missing)"]
+    assert shown(frame.to_dict("list")) == shown(frame)
+
+
+def test_a_large_preview_keeps_more():
+    batch = as_batch([Image.new("RGB", (800, 400), "red")])
+    assert previews.read(Previewer(None)(batch, previews.LARGE)[0]).pixels.shape == (192, 384, 3)
+    assert len(previews.read(Previewer(None)(as_batch(["a" * 2000]), previews.LARGE)[0])) == 2000

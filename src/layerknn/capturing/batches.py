@@ -29,7 +29,8 @@ class Batch:
         ids: As given, or None for a running counter.
         originals: The samples as people see them, under `text`, `text_pair`, `image` or `audio`,
             and the `path` of each image or sound if the batch has that too.
-        left_out: The keys of a dictionary that are not among the inputs, labels or ids.
+        left_out: The keys of a dictionary that are not among the inputs, labels or ids, or the
+            columns of a data frame that gave the labels and ids.
         source: The batch as the user gave it, if this one was prepared from it for a network.
     """
 
@@ -138,11 +139,11 @@ def are_one_hot_labels(first: Any, second: Any) -> bool:
 
 def _from_frame(frame: Any) -> Batch:
     """The labels and ids are columns. The ids stay among the inputs, since a model may use them."""
-    label = next((key for key in LABEL_KEYS if key in frame), None)
-    ids = next((frame[key].to_numpy() for key in ID_KEYS[:1] if key in frame), None)
-    if label is None:
-        return Batch(frame, None, ids, _originals(frame))
-    return Batch(frame.drop(columns=label), frame[label].to_numpy(), ids, _originals(frame))
+    label = [key for key in LABEL_KEYS if key in frame][:1]
+    name = [key for key in ID_KEYS[:1] if key in frame]
+    labels, ids = (frame[key[0]].to_numpy() if key else None for key in (label, name))
+    inputs = frame.drop(columns=label) if label else frame
+    return Batch(inputs, labels, ids, _originals(frame), (*label, *name))
 
 
 def _originals(frame: Any) -> dict[str, Any]:

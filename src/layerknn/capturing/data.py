@@ -78,6 +78,15 @@ class Data:
         prepared.prepare = prepare
         return prepared
 
+    def of_samples(self, axes: int) -> Self:
+        """This data, with a list of arrays that have so many `axes` read as samples."""
+        data = self._data
+        if not isinstance(data, list | tuple) or {getattr(x, "ndim", 0) for x in data} != {axes}:
+            return self
+        listed = copy(self)
+        listed.whole, listed.total, listed.repeatable = Batch(list(data)), len(data), True
+        return listed
+
     def raw(self) -> Iterator[Batch]:
         """The batches with their texts, images, sounds or tables as they were given."""
         start = 0

@@ -23,6 +23,9 @@ def in_order(loader: Any) -> tuple[Any, int | None, np.ndarray | None]:
     The third result is for a loader that covers part of its data set: its samples' indices there.
     """
     dataset, size = loader.dataset, loader.batch_size
+    if loader.persistent_workers:  # They share one iterator, which a look ahead would reset.
+        loader = copy(loader)
+        vars(loader).update(persistent_workers=False, _iterator=None)
     if isinstance(dataset, torch_data.IterableDataset):
         return _like(loader, batch_size=size) if loader.drop_last else loader, None, None
     if loader.batch_sampler is None and isinstance(loader.sampler, torch_data.BatchSampler):

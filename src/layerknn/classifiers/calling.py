@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from layerknn import samples
 from layerknn.capturing.batches import Batch
 from layerknn.capturing.frameworks import ModelError
 from layerknn.capturing.shared import shared
@@ -40,7 +41,7 @@ class Caller:
 
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
         """Its own layers, and its result in any form that `scores.parse` reads."""
-        return {}, self.native(batch.inputs)
+        return {}, self.native(lent(batch.inputs))
 
     def can_answer(self, batch: Batch) -> bool:
         """Whether the batch has what a call needs."""
@@ -61,6 +62,11 @@ class Caller:
     def fingerprint(self) -> str:
         """A digest of what it has learnt, or nothing if that cannot be read."""
         return ""
+
+
+def lent(inputs: Any) -> Any:
+    """The inputs for code that may change an array, a table or a list in place."""
+    return samples.each(lambda x: list(x) if isinstance(x, list) else samples.copied(x), inputs)
 
 
 @contextmanager

@@ -49,7 +49,6 @@ class Classifier:
     def __call__(self, batch: Batch) -> Activations:
         """All layers, and the model's outputs for the samples and for each view of them."""
         batch = self.given(batch)
-        # The views and the encoder come first, since a function may change its inputs in place.
         views = None
         if self.views:
             with stopwatch.spent("views"):

@@ -11,7 +11,7 @@ import numpy as np
 from layerknn import checks, samples
 from layerknn.capturing.batches import Batch, is_array
 from layerknn.classifiers import media, pretrained
-from layerknn.classifiers.calling import Layers, calling, evaluating, originals, texts
+from layerknn.classifiers.calling import Layers, calling, evaluating, lent, originals, texts
 from layerknn.errors import ArgumentError
 
 LAYER = "encoder"
@@ -83,7 +83,7 @@ class Encoder:
         if hasattr(function, "encode") and hasattr(function, "similarity"):
             return function.encode(given, show_progress_bar=False)
         if not samples.is_a(function, "torch.nn.Module"):
-            return function(given) if callable(function) else function.transform(given)
+            return (function if callable(function) else function.transform)(lent(given))
         torch = import_module("torch")
         weight = next(function.parameters(), torch.empty(0))
         if is_array(given):

@@ -9,7 +9,7 @@ import numpy as np
 
 from layerknn import checks, samples
 from layerknn.capturing.batches import Batch
-from layerknn.classifiers.calling import Caller, Layers
+from layerknn.classifiers.calling import Caller, Layers, lent
 from layerknn.errors import ArgumentError
 
 METHODS = ("predict_proba", "decision_function", "predict")
@@ -76,6 +76,8 @@ class Estimator(Caller):
         return None if made_up or not names else list(map(str, names))
 
     def fingerprint(self) -> str:
+        if not hasattr(self.native, "get_params"):  # Its attributes could be anything.
+            return ""
         digest = hashlib.sha256()
         for part in _learnt(self.native, set()):
             digest.update(part)
@@ -83,7 +85,7 @@ class Estimator(Caller):
 
 
 def _without_torch(inputs: Any) -> Any:
-    return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else inputs
+    return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else lent(inputs)
 
 
 def _steps(model: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn import samples
-from layerknn.capturing.batches import ID_KEYS, RAW_KEYS, Batch, batch_of, is_array, is_bare
+from layerknn.capturing.batches import LABEL_KEYS, RAW_KEYS, Batch, batch_of, is_array, is_bare
 from layerknn.capturing.data import label_array
 from layerknn.errors import ArgumentError, some, warn
 
@@ -25,12 +25,14 @@ class Layout:
         columns: Their names, in the model's order.
         pairs: Whether each text comes with a second one.
         answers: Columns that hold the model's answers. They move to the batch's originals.
+        axes: Those of one sample, if samples come as a list of arrays, which is how batches do too.
     """
 
     form: str = "any"
     columns: Sequence[str] | None = None
     pairs: bool = False
     answers: Sequence[str] = ()
+    axes: int | None = None
 
     @classmethod
     def of_network(cls, first: Batch) -> Self:
@@ -46,16 +48,20 @@ class Layout:
         if asked:
             return cls("frame", list(asked), pairs)
         if table is None:
-            return cls("plain", [key for key in RAW_KEYS if key in first.originals][:1], pairs)
+            kinds = [key for key in RAW_KEYS if key in first.originals]
+            listed = isinstance(first.inputs, list) and is_array(first.inputs[0])
+            return cls("plain", kinds[:1], pairs, answers, first.inputs[0].ndim if listed else None)
         names = [name for name in _own_names(first) or table if name not in answers]
         if not names:
             raise ArgumentError(f"The data holds nothing but the model's answers, {some(answers)}.")
         raw = [name for name in names if name in first.originals]
+        if len(names) == 1 and isinstance(first.inputs, dict) and samples.are_raw(table[names[0]]):
+            raw = names
         others = [name for name in names if name not in raw]
         single = isinstance(first.inputs, dict) or (takes == "array" and raw)
         if single and len(others) == 1 and getattr(table[others[0]], "ndim", 1) > 1:
             return cls("plain", others, pairs, answers)
-        if single and len(names) == 1 + pairs:
+        if single and len(names) == 1 + pairs and (raw or takes is None):
             return cls("plain", ["text"] if pairs else names, pairs, answers)
         if takes == "array" and raw:
             warn(f"The model names no columns, so it gets {some(raw[:1])} alone.")
@@ -65,7 +71,7 @@ class Layout:
 
     def conform(self, batch: Batch) -> Batch:
         """The batch in this layout. One that is so already stays the same."""
-        batch = self._paired(batch)
+        batch = self._with_label_column(self._paired(batch))
         table = _table(batch.inputs)
         if self.form == "any":
             is_frame = samples.is_frame(batch.inputs)
@@ -73,17 +79,30 @@ class Layout:
         moved = {ANSWER + x: _values(table[x]) for x in self.answers if table and x in table}
         batch = replace(batch, originals={**batch.originals, **moved})
         if self.form == "plain":
-            return replace(batch, inputs=self._plain(batch, table))
+            plain = batch_of(inputs := self._plain(batch, table), [0] * len(batch))
+            return replace(batch, inputs=inputs, originals={**plain.originals, **batch.originals})
+        if self.form == "records" and table is not None:
+            # A record may leave a key out.
+            kept = {x: list(table[x]) for x in table if x not in self.answers}
+            rows = (zip(kept, row, strict=True) for row in zip(*kept.values(), strict=True))
+            records = [{key: x for key, x in row if not samples.is_gap(x)} for row in rows]
+            return replace(batch, inputs=records)
         if self.form == "dictionary" and table is not None:
             return replace(batch, inputs={x: _values(table[x]) for x in self._found(table)})
         frame = self._frame(batch.inputs)
         if self.form == "records":
-            rows = frame.to_dict("records")
-            kept = [{k: x for k, x in row.items() if not samples.is_gap(x)} for row in rows]
-            return replace(batch, inputs=kept)
+            return self.conform(replace(batch, inputs=frame))
         if self.form == "dictionary":
             return replace(batch, inputs={name: _values(frame[name]) for name in frame})
         return replace(batch, inputs=_array(frame) if self.form == "array" else frame)
+
+    def _with_label_column(self, batch: Batch) -> Batch:
+        """In a bare data frame, a feature that is called `label` was taken for the labels."""
+        taken = [x for x in batch.left_out if x in LABEL_KEYS and x in (self.columns or ())]
+        if not taken or not samples.is_frame(batch.inputs):
+            return batch
+        frame = batch.inputs.assign(**{taken[0]: batch.labels})
+        return replace(batch, inputs=frame, labels=None, left_out=())
 
     def _paired(self, batch: Batch) -> Batch:
         if not self.pairs or "text_pair" in batch.originals or "text" not in batch.originals:
@@ -131,12 +150,8 @@ class Layout:
                 return self._frame(blocks[0])
             inputs = {name: _values(inputs[name]) for name in self._found(inputs)}
         frame = inputs if samples.is_frame(inputs) else pandas.DataFrame(inputs)
-        if isinstance(inputs, list) or self.form == "records":  # A record may leave a key out.
-            return frame.reindex(
-                columns=list(dict.fromkeys([*columns, *frame]))
-                if self.form == "records"
-                else columns
-            )
+        if isinstance(inputs, list):
+            return frame.reindex(columns=columns)
         if not columns:
             numbered = set(frame) == set(range(frame.shape[1]))
             return frame.sort_index(axis=1) if numbered else frame
@@ -194,11 +209,13 @@ class _Columns(Mapping[str, Any]):
 
 
 def _own_names(batch: Batch) -> list[str] | None:
-    """A frame's columns, but for the one that gave the ids. None if they are mere positions."""
+    """A frame's columns, but for its ids and labels. None if they are mere positions."""
     frame = batch.inputs
     if not samples.is_frame(frame) or list(frame) == list(range(frame.shape[1])):
         return None
-    return [str(name) for name in frame if batch.ids is None or name not in ID_KEYS[:1]]
+    labels = None if batch.labels is None else label_array(batch.labels).tolist()
+    copies = [key for key in LABEL_KEYS if key in frame and frame[key].tolist() == labels]
+    return [str(name) for name in frame if name not in (*batch.left_out, *copies)]
 
 
 def _values(column: Any) -> Any:

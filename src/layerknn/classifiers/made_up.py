@@ -27,6 +27,8 @@ KINDS = ("text", "text_pair", "image", "audio")
 COMMON = 5
 MOST_COLUMNS = 512
 WORDS_PER_TEXT = 12
+ENTRIES = 50
+LONGEST_SIDE, LONGEST_SECONDS = 1_024, 30
 _OWN_WORDS = """
 the a my this that is was not no very and but why how when can please help i you it we they good
 bad great terrible love hate new old late wrong free money card account order payment price work
@@ -68,9 +70,9 @@ class _Maker:
                 form |= {"suffix": Path(first).suffix, "path": type(first).__name__}
             if kind == "audio":
                 array, rate = media.sound(first).values()
-                return form | {"shape": [len(array)], "rate": rate}
-            image = media.picture(first)
-            return form | {"shape": [*image.size], "mode": getattr(first, "mode", "RGB")}
+                return form | {"shape": [min(len(array), LONGEST_SECONDS * rate)], "rate": rate}
+            sides = [min(side, LONGEST_SIDE) for side in media.picture(first).size]
+            return form | {"shape": sides, "mode": getattr(first, "mode", "RGB")}
         if isinstance(first, Mapping):
             keys = dict.fromkeys(key for row in values for key in row)
             parts = [[key, self._column([row.get(key) for row in values])] for key in keys]
@@ -148,8 +150,8 @@ def _rounded(value: float) -> float:
 
 
 @contextmanager
-def made(description: Any) -> Iterator[Any]:
-    """The samples of a description. Any files among them last as long as the block."""
+def made(description: Any, wanted: int) -> Iterator[Any]:
+    """At least `wanted` samples of a description. Files among them last as long as the block."""
     with ExitStack() as stack:
 
         def paths() -> Iterator[Path]:
@@ -158,13 +160,13 @@ def made(description: Any) -> Iterator[Any]:
 
         names = paths()
         # The stream of this older generator is the same in every version of NumPy.
-        yield _made(description, np.random.RandomState(0), names)
+        yield _made(description, wanted, np.random.RandomState(0), names)
 
 
-def _made(form: Any, random: Any, names: Iterator[Path]) -> Any:
+def _made(form: Any, wanted: int, random: Any, names: Iterator[Path]) -> Any:
     kind = form["kind"]
     if kind in ("dict", "tuple"):
-        parts = {key: _made(part, random, names) for key, part in form["parts"]}
+        parts = {key: _made(part, wanted, random, names) for key, part in form["parts"]}
         return parts if kind == "dict" else tuple(parts.values())
     if kind == "frame":
         pandas = import_module("pandas")
@@ -176,19 +178,24 @@ def _made(form: Any, random: Any, names: Iterator[Path]) -> Any:
         return list(form["values"] if kind == "list" else zip(*form["columns"], strict=True))
     if kind in ("image", "audio"):
         make = _image if kind == "image" else _sound
-        return [make(form, random, names) for _ in range(COUNT)]
-    return list(_array(form["of"], random)) if kind == "arrays" else _array(form, random)
+        return [make(form, random, names) for _ in range(wanted)]
+    if kind == "arrays":
+        return list(_array(form["of"], wanted, random))
+    return _array(form, wanted, random)
 
 
-def _array(form: Any, random: Any) -> Any:
-    shape = COUNT, *form["shape"]
+def _array(form: Any, wanted: int, random: Any) -> Any:
+    shape = wanted, *form["shape"]
     if "columns" in form:
-        array = np.array(form["columns"], object if form["dtype"] == "object" else float).T
+        array = np.array(form["columns"], object if form["dtype"] == "object" else float).T[:wanted]
+    elif form["kind"] == "sparse":
+        places = np.arange(wanted).repeat(ENTRIES), random.randint(shape[1], size=wanted * ENTRIES)
+        values = random.uniform(*form["range"], wanted * ENTRIES).astype(form["dtype"])
+        return import_module("scipy.sparse").csr_matrix((values, places), shape)
     else:
         # Each sample has a level of its own, since a model averages plain noise away.
-        levels = random.rand(COUNT).reshape(-1, *[1] * len(form["shape"]))
+        levels = random.rand(wanted).reshape(-1, *[1] * len(form["shape"]))
         array = np.interp((random.rand(*shape) + levels) / 2, [0, 1], form["range"])
-        array = array * (random.rand(*shape) < 20 / shape[1]) if form["kind"] == "sparse" else array
     array = array.reshape(shape).astype(form["dtype"], order="C")
     if form["kind"] == "sparse":
         return import_module("scipy.sparse").csr_matrix(array)

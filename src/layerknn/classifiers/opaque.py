@@ -50,8 +50,7 @@ class Opaque:
         # A digest of their weights guards the larger models, for which a probe is slow.
         count = 2 if caller.layered or caller.framework == "zero-shot" else made_up.COUNT
         lenience = STRAY_ANSWERS if self.bare and caller.framework == "function" else 0
-        cheap = caller.framework == "scikit-learn"
-        return (Subject("model", self._outputs, caller.tolerance, count, lenience, cheap=cheap),)
+        return (Subject("model", self._outputs, caller.tolerance, count, lenience),)
 
     def given(self, batch: Batch) -> Batch:
         return batch
@@ -72,7 +71,7 @@ class Opaque:
 
     def check(self, where: object, count: int | None) -> None:
         """Compares what the model has learnt. A large estimator takes a while to read."""
-        if count is None or self.caller.framework != "scikit-learn" or self._pace.due():
+        if count is None or self.caller.framework != "scikit-learn" or self._pace.due(count >= 64):
             with self._pace.timing():
                 if self.caller.fingerprint() != self.recipe.fingerprint:
                     raise ArgumentError(

@@ -12,7 +12,7 @@ from layerknn.capturing.data import Data, peek
 from layerknn.capturing.frameworks import adapt
 from layerknn.capturing.vetting import Vetting
 from layerknn.classifiers import encoders, kinds, trial, views
-from layerknn.classifiers.calling import Caller
+from layerknn.classifiers.calling import Caller, lent
 from layerknn.classifiers.classes import Classes, named
 from layerknn.classifiers.classifier import Classifier
 from layerknn.classifiers.layout import Layout
@@ -21,9 +21,6 @@ from layerknn.classifiers.pipelines import Preparer
 from layerknn.classifiers.probe import Probe
 from layerknn.classifiers.survey import Survey
 from layerknn.errors import ArgumentError, Option
-
-# So many samples show a network's encoder and views what the data is like.
-GLIMPSE = 256
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Planning:
     def __init__(self, model: Any, data: Data, wishes: Wishes) -> None:
         checks.choice(wishes.pool, "pool", pooling.POOLS)
         changes = views.listed(wishes.views)
-        first, self.batches = peek(data.raw())
+        first, self.batches = peek(map(_held, data.raw()) if data.whole is None else data.raw())
         self.total = data.estimate(first)
         self._data, self._wishes = data, wishes
         self._vetting: Vetting | None = None
@@ -67,7 +64,7 @@ class Planning:
             classifier.classes.indices(data.whole.labels, len(data.whole))
         if not isinstance(found, Caller) and (wishes.encoder is not None or changes):
             survey = Survey(data, first, self.batches)
-            sample, self.batches = survey.sample(classifier.given, GLIMPSE), survey.batches
+            sample, self.batches = survey.sample(classifier.given, thorough=False), survey.batches
         if isinstance(found, Caller) or wishes.encoder is not None or changes:
             classifier = self._completed(classifier, sample, changes)
         self.classifier = classifier
@@ -115,7 +112,7 @@ class Planning:
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
         layout = Layout.of(first, caller.takes, caller.columns(), caller.answers)
         survey = Survey(self._data, first, self.batches)
-        sample = survey.sample(layout.conform)
+        sample = survey.sample(layout.conform, thorough=True)
         model = trial.run(caller, sample, survey.labels, self._data.batch_size, wishes)
         self.batches = survey.batches
         return Classifier(model, model.classes, layout), sample
@@ -149,6 +146,14 @@ def device_of(model: Any) -> Any:
     """Where a torch model's weights are."""
     weights = model.native.parameters() if hasattr(model.native, "named_parameters") else ()
     return next((weight.device for weight in weights if weight.device.type != "meta"), None)
+
+
+def _held(batch: Batch) -> Batch:
+    """The checks read ahead, and a stream may fill the same arrays again."""
+    inputs, labels, ids, originals = map(
+        lent, (batch.inputs, batch.labels, batch.ids, dict(batch.originals))
+    )
+    return replace(batch, inputs=inputs, labels=labels, ids=ids, originals=originals)
 
 
 def _numbers(layout: Layout, preparer: Preparer, batch: Batch) -> Batch:

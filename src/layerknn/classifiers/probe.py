@@ -15,7 +15,8 @@ from layerknn.classifiers import made_up
 from layerknn.errors import ArgumentError, Error, warn
 
 SKETCHED = 8
-ALWAYS_SECONDS = 0.01
+# A check that computes for under the first, and takes under the second, runs in every call.
+ALWAYS_CPU_SECONDS, LOCAL_SECONDS = 0.01, 0.25
 TIME_SHARE = 0.01
 
 
@@ -29,7 +30,6 @@ class Subject:
         count: How many of the made-up samples it gets.
         lenience: So many samples may get another result with no more than a warning.
         ours: Whether it cannot change while the run is open.
-        cheap: Whether a batch costs so little that a large call can always afford the probe.
     """
 
     name: str
@@ -38,26 +38,27 @@ class Subject:
     count: int = made_up.COUNT
     lenience: int = 0
     ours: bool = False
-    cheap: bool = False
 
 
 class Pace:
     """Lets a quick check run every time, and a slow one for a small share of the time."""
 
     def __init__(self) -> None:
-        self._seconds, self._last = np.inf, -np.inf
+        self._seconds, self._cpu_seconds, self._last = np.inf, np.inf, -np.inf
 
-    def due(self) -> bool:
-        waited = time.monotonic() - self._last
-        return self._seconds < ALWAYS_SECONDS or waited * TIME_SHARE >= self._seconds
+    def due(self, large: bool = False) -> bool:
+        """In a `large` call, any check is small beside the work, unless it calls a service."""
+        quick = self._seconds < LOCAL_SECONDS and (large or self._cpu_seconds < ALWAYS_CPU_SECONDS)
+        return quick or (time.monotonic() - self._last) * TIME_SHARE >= self._seconds
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         """A check that fails is due again at once."""
-        start, self._last = time.monotonic(), -np.inf
+        start, cpu, self._last = time.monotonic(), time.thread_time(), -np.inf
         yield
         self._last = time.monotonic()
         self._seconds = min(self._seconds, self._last - start)
+        self._cpu_seconds = min(self._cpu_seconds, time.thread_time() - cpu)
 
 
 class Probe:
@@ -90,10 +91,8 @@ class Probe:
     def check(self, subjects: Sequence[Subject], where: object, count: int | None) -> None:
         """Refuses a changed subject. `count` is the number of samples to come; None on opening."""
         for subject in (x for x in subjects if x.name in self._results):
-            pace, affordable = self._paces[subject.name], (count or 0) >= 4 * subject.count
-            if count is None or (
-                not subject.ours and (pace.due() or (subject.cheap and affordable))
-            ):
+            pace, large = self._paces[subject.name], (count or 0) >= 4 * made_up.COUNT
+            if count is None or (not subject.ours and pace.due(large)):
                 with pace.timing():
                     self._compare(subject, where)
 
@@ -132,7 +131,7 @@ class Probe:
             warn(said + "If it has changed, build again.")
 
     def _result(self, subject: Subject) -> np.ndarray:
-        with made_up.made(self._description) as (inputs, originals):
+        with made_up.made(self._description, subject.count) as (inputs, originals):
             batch = Batch(inputs, originals=originals).take(slice(subject.count))
             rows = np.nan_to_num(_numbers(subject.run(batch), len(batch)), posinf=0, neginf=0)
         if rows.shape[1] <= SKETCHED:

@@ -213,7 +213,9 @@ def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarr
 
 
 def _without_zeros(array: np.ndarray) -> np.ndarray:
-    if array.shape[1] == 1 or array.all():
+    if array.shape[1] == 1:
+        return np.where(np.isin(array, (0, 1)), array.clip(_LEAST, 1 - _LEAST), array)
+    if array.all():
         return array
     rows = (array.min(axis=1) == 0) & (abs(array.sum(axis=1) - 1) < 0.01)
     smallest = np.where(array > 0, array, 1).min(axis=1, keepdims=True)

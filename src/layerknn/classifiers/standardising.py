@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -29,19 +30,24 @@ class Standardiser:
         means: One for each numeric column, or one for all.
         gaps: The numeric columns that have a flag for missing values.
         categories: From the position of a column of categories to digests of its common ones.
+        keys: The columns' names, for records, which may leave some out.
     """
 
     means: Sequence[float]
     deviations: Sequence[float]
     gaps: Sequence[int]
     categories: Mapping[str, Sequence[str]]
+    keys: Sequence[str] | None = None
 
     @classmethod
     def fit(cls, inputs: Any) -> Self:
         """Learns the scales from a sample of the training data."""
         if samples.is_sparse(inputs):
             return cls([0.0], [1.0], [], {})
-        parts = _parts(inputs)
+        keys = None
+        if isinstance(inputs, list) and isinstance(inputs[0], Mapping):
+            keys = list(dict.fromkeys(key for record in inputs for key in record))
+        parts = _parts(inputs, keys)
         categories = {str(i): _common(x) for i, x in enumerate(parts) if not _is_numeric(x)}
         numbers = np.ma.masked_invalid(_numbers(parts, categories))
         if not numbers.size and not any(categories.values()):
@@ -51,13 +57,13 @@ class Standardiser:
             numbers = numbers.reshape(-1, 1)
         means, deviations = numbers.mean(axis=0).filled(0), numbers.std(axis=0).filled(0)
         deviations[deviations <= 1e-12 * abs(means)] = 1
-        return cls(means.tolist(), deviations.tolist(), gaps.tolist(), categories)
+        return cls(means.tolist(), deviations.tolist(), gaps.tolist(), categories, keys)
 
     def __call__(self, inputs: Any) -> np.ndarray:
         """float32 (n, d)."""
         if samples.is_sparse(inputs):
             return _folded(inputs)
-        parts = _parts(inputs)
+        parts = _parts(inputs, self.keys)
         numbers = _numbers(parts, self.categories)
         fits = len(self.means) in (1, numbers.shape[1])
         if not fits or max(map(int, self.categories), default=0) >= len(parts):
@@ -74,7 +80,7 @@ class Standardiser:
         return np.hstack([scaled, *flags], dtype=np.float32)
 
 
-def _parts(inputs: Any) -> list[Any]:
+def _parts(inputs: Any, keys: Sequence[str] | None = None) -> list[Any]:
     """Columns of any values, and blocks of numbers."""
     pandas = import_module("pandas")
     if isinstance(inputs, dict | tuple):
@@ -83,11 +89,13 @@ def _parts(inputs: Any) -> list[Any]:
         return [part for value in lone for part in _parts(value)]
     if isinstance(inputs, list) and (samples.are_raw(inputs) or samples.are_raw(inputs[0])):
         raise _no_numbers()
-    if isinstance(inputs, list) and isinstance(inputs[0], Mapping):
-        inputs = pandas.DataFrame(inputs)
+    if keys:
+        inputs = pandas.DataFrame(inputs, columns=keys)
     if isinstance(inputs, pandas.Series):
         return [inputs]
     if not samples.is_frame(inputs):
+        if isinstance(inputs, list) and len({np.shape(sample) for sample in inputs}) > 1:
+            raise _no_numbers()
         array = inputs.toarray() if samples.is_sparse(inputs) else checks.as_array(inputs, "inputs")
         array = array.reshape(len(array), -1)
         if array.dtype.kind in "biuf":
@@ -97,10 +105,9 @@ def _parts(inputs: Any) -> list[Any]:
 
 
 def _is_numeric(part: Any) -> bool:
-    kind = getattr(part, "infer_objects", lambda: part)().dtype.kind
-    return kind in "biufMm" or (
-        all(isinstance(x, int | float) for x in part.dropna()) and (part.dtype == object)
-    )
+    if part.dtype == object:
+        return all(isinstance(value, Real | np.bool_) for value in part.dropna())
+    return part.dtype.kind in "biufMm"
 
 
 def _numbers(parts: list[Any], categories: Collection[str]) -> np.ndarray:
@@ -148,8 +155,8 @@ def _folded(matrix: Any) -> np.ndarray:
 
 def _no_numbers() -> ArgumentError:
     return ArgumentError(
-        "This model shows no layers of its own, and its inputs are not numbers, so there is "
-        "nothing to compare samples by. Add an encoder, such as ",
+        "This model shows no layers of its own, and its inputs are not rows of numbers, so there "
+        "is nothing to compare samples by. Add an encoder, such as ",
         Option("encoder", "sentence-transformers/all-MiniLM-L6-v2"),
         " for texts or ",
         Option("encoder", "facebook/dinov2-small"),

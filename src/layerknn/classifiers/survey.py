@@ -16,7 +16,8 @@ from layerknn.classifiers.classes import without_one_hot
 from layerknn.errors import ArgumentError, Option
 from layerknn.unknown import UNKNOWN
 
-ROWS = 4_096
+ROWS, GLIMPSE = 4_096, 256
+LIGHT_BYTES = 2**14
 BYTES = 2**26
 NO_LABELS = (
     "The data has no labels. Give an (inputs, labels) pair, batches of such pairs, or "
@@ -31,14 +32,15 @@ class Survey:
         self._data, self._first = data, first
         self.batches = self._rest = batches
 
-    def sample(self, given: Callable[[Batch], Batch], rows: int = ROWS) -> Batch:
-        """Up to `rows` samples in random order, from all over the data where that is cheap."""
+    def sample(self, given: Callable[[Batch], Batch], thorough: bool) -> Batch:
+        """Some samples in random order. If `thorough`, a stream of light ones is read through."""
         first, data, random = self._first, self._data, np.random.default_rng(0)
         size = samples.size((first.inputs, first.originals)) / len(first)
-        rows = max(1, min(rows, int(BYTES / max(size, 1))))
+        rows = max(1, min(ROWS if thorough else GLIMPSE, int(BYTES / max(size, 1))))
         if data.whole is not None:
             return given(labelled(data.whole).take(random.permutation(len(data.whole))[:rows]))
-        if data.repeatable and data.total and not {"image", "audio"} & set(first.originals):
+        is_light = size < LIGHT_BYTES and not {"image", "audio"} & set(first.originals)
+        if thorough and is_light and data.repeatable and data.total:
             share = rows / data.total
             picked = ((x, np.flatnonzero(random.random(len(x)) < share)) for x in data.raw())
             parts = [labelled(batch).take(some) for batch, some in picked if len(some)]
@@ -69,12 +71,7 @@ class Survey:
     def _leading(self, rows: int) -> list[Batch]:
         kept, count, size, self._rest = [], 0, 0, self.batches
         for batch in self._rest:
-            # A stream may fill the same arrays again.
-            kept.append(
-                replace(
-                    batch, inputs=samples.copied(batch.inputs), labels=samples.copied(batch.labels)
-                )
-            )
+            kept.append(batch)
             count, size = count + len(batch), size + samples.size(batch.inputs)
             if count >= rows or size >= 4 * BYTES:
                 break

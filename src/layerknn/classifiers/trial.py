@@ -43,7 +43,7 @@ def run(
         classes = scores.discover(said, wishes.class_names, labels)
     else:
         classes = Classes.of(own, wishes.class_names)
-    width = scores.width(said, classes) if caller.framework != "scikit-learn" else classes.count
+    width = scores.width(said, classes) if own is None else classes.count
     widths = {name: x.shape[1] for name, x in results[0][0].items()} if caller.layered else {}
     standardiser = None
     if not widths and wishes.encoder is None:
@@ -56,10 +56,10 @@ def run(
     if results:
         tried = sample.take(np.arange(count))
         predictions = model_outputs.read(scores.outputs(said, classes, width), count).prediction
-        guessed = own is None and said.scores is not None
-        _check(predictions, classes.indices(tried.labels, count), classes, guessed, wishes.unseen)
         if caller.answers and (stated := caller.stated(tried)) is not None:
             _check_order(predictions, scores.indices(label_array(stated), classes), classes)
+        guessed = own is None and said.scores is not None
+        _check(predictions, classes.indices(tried.labels, count), classes, guessed, wishes.unseen)
     return model
 
 

@@ -108,15 +108,13 @@ def _channels_last(shape: tuple[int, ...], expected: Expected | None) -> bool:
     first, middle, last = shape[-3:]
     if (first <= MOST_CHANNELS) != (last <= MOST_CHANNELS):
         return last <= MOST_CHANNELS
-    if expected and expected.image[:1] != (None,) and expected.image[1:] == (None, None):
+    if expected and expected.image[1:] == (None, None) and expected.image[0] in (first, last):
         return first != expected.image[0]
     if (first == middle) != (middle == last):
         return first == middle
-    return (
-        not expected.channels_first
-        if expected and (first == last or min(first, last) > MOST_CHANNELS)
-        else last <= first
-    )
+    if first != last and max(first, last) <= MOST_CHANNELS:
+        return last < first
+    return not (expected and expected.channels_first)
 
 
 NAMED = {"mirror": mirror}

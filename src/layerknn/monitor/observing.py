@@ -9,7 +9,6 @@ import numpy as np
 from layerknn import checks
 from layerknn.activations import Activations
 from layerknn.backends.options import SearchOptions
-from layerknn.capturing import Capturer
 from layerknn.capturing.batches import Batch
 from layerknn.capturing.data import Data
 from layerknn.classifiers import Classifier
@@ -50,10 +49,8 @@ def observe(
     folder: RunFolder, classifier: Classifier, data: Data, wanted: Wanted
 ) -> Iterator[Observation]:
     """At least one block, even for no data."""
-    if isinstance(classifier, Capturer):
-        from layerknn.monitor.building import reopen
-
-        classifier = reopen(folder, classifier.model)
+    layout = classifier.layout
+    data = data.of_samples(layout.axes) if layout.axes else data
     classifier.check(folder.path, data.total or 0)
     labelled = wanted.labels
     if labelled is not False and data.whole is not None and data.whole.labels is not None:
@@ -81,9 +78,7 @@ def observe(
 
     seen = given = 0
     with progress("Searching", data.total) as bar:
-        for batch, activations in classifier.stream(
-            map(classifier.layout.conform, data.raw()), bar
-        ):
+        for batch, activations in classifier.stream(map(layout.conform, data.raw()), bar):
             if bar.total is None and not seen:
                 bar.total = data.estimate(batch)
             parts.append(activations)
@@ -106,11 +101,6 @@ def observe(
                 classifier.check(folder.path, 0)
         if parts or not seen:
             yield block()
-
-
-def check_model(folder: RunFolder, capturer: Capturer) -> None:
-    """Refuses another model than the one that the folder was built with."""
-    capturer.check(folder.path)
 
 
 def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
