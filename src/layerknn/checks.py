@@ -20,13 +20,6 @@ MAX_ID_LENGTH = 1_024
 MAX_MAGNITUDE = 1e30
 
 
-def machine_memory() -> int:
-    """The bytes of physical memory, or more than any machine has where the system does not say."""
-    if os.name != "posix":
-        return 2**62
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def as_array(values: Any, what: str) -> np.ndarray:
     """Any array, tensor or nested list as a NumPy array, without a copy where possible."""
     if hasattr(values, "detach"):

@@ -39,7 +39,7 @@ def sentences(judge: Judge, names: Names) -> list[str]:
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
     if judge.budget:
-        lines += _budget(judge.budget, names)
+        lines += _budget(judge.budget, names, judge.cautious)
     if asked.coverage is not None:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
@@ -50,19 +50,19 @@ def sentences(judge: Judge, names: Names) -> list[str]:
     return lines
 
 
-def _budget(budget: Budget, names: Names) -> list[str]:
+def _budget(budget: Budget, names: Names, cautious: bool) -> list[str]:
     asked, confidence = budget.asked, _percent(budget.confidence_level)
     if budget.threshold is None:
         what = "its budgets" if asked.max_risk is None else f"a risk of {_percent(asked.max_risk)}"
         return [f"It accepts nothing: no threshold proved {what}."]
     lines = []
     if asked.max_risk is not None:
-        plain = budget.threshold < 0.5 and not (asked.class_risk or asked.class_miss)
-        start = f"It accepts error probabilities up to {budget.threshold:.3g}. " * plain
-        lines.append(
-            f"{start}At most {_percent(asked.max_risk)} of the accepted answers are wrong, with "
-            f"{confidence} confidence."
-        )
+        start, which = "", "the accepted answers"
+        if asked.answer == "model" and not (asked.class_risk or asked.class_miss):
+            most = min(budget.threshold, 0.5 if cautious else 1)
+            start, which = f"It accepts error probabilities up to {most:.3g}. ", "those predictions"
+        limit = _percent(asked.max_risk)
+        lines.append(f"{start}At most {limit} of {which} are wrong, with {confidence} confidence.")
     for group, threshold in zip(parts(asked.class_risk), budget.class_thresholds, strict=True):
         which, limit = named(group.classes, names), _percent(group.limit)
         lines.append(

@@ -1,0 +1,1 @@
+"""How far a few hundred labels go."""

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from benchmarks.labels import scarce, unseen
+from benchmarks.quality import guarantees
+
+
+def printed_rows(capsys):
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_simulations_run_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
+    for name, value in {"RISKS": (0.05,), "RUNS": 30, "PEER_RUNS": 2}.items():
+        monkeypatch.setattr(guarantees, name, value)
+    monkeypatch.setattr(guarantees, "P_VALUES", np.logspace(-50, 0, 30))
+    arguments = ["cnn:mnist:0", "--data", str(tmp_path)]
+    guarantees.main(arguments)
+    rows = printed_rows(capsys)
+    broken, accepted, broken_if_corrected, _, _, on_softmax = map(float, rows[2][2:])
+    assert max(broken, broken_if_corrected, float(rows[6][3])) <= 24
+    assert accepted > on_softmax > 0
+    assert float(rows[-1][1]) == pytest.approx(97, abs=2.5)
+
+    scarce.main([*arguments, "--runs", "1"])
+    assert printed_rows(capsys)[2][2].endswith("of 1")
+
+
+def test_rows_that_are_one_anothers_neighbours_keep_their_budget(monkeypatch):
+    monkeypatch.setattr(unseen, "JUDGED", 500)
+    broken, accepted = unseen.simulate(unseen.WORLDS["60 clusters"], labels=299, runs=15).T
+    assert broken.sum() <= 4
+    assert accepted.mean() > 0.1
