@@ -89,5 +89,5 @@ class State:
     def observe_for(self, data: Any, search: SearchOptions, **more: Any) -> Iterator[Observation]:
         """The same, as the detector needs it. `more` are further fields of `Wanted`."""
         judge = self.judge
-        more.setdefault("evidence", judge.model.needs_evidence)
+        more.setdefault("evidence", judge.needs_evidence)
         return self.observe(data, Wanted(judge.k, self.options(search), judge.observe, **more))
