@@ -1,6 +1,7 @@
 """A sample has the same vectors alone, in a batch and padded."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -139,6 +140,17 @@ def test_vectors_that_are_not_the_samples_own(middle, message, module, tmp_path)
         lk.Monitor.build(model, data, tmp_path / "run")
     assert re.search(message, str(seen[0].message))
     lk.Monitor.open(tmp_path / "run", model)
+
+
+def test_a_run_that_was_built_singly_stays_so(module, tmp_path):
+    layers = {"body": nn.Linear(4, 8), "head": nn.Linear(8, 3)}
+    model, x = module(lambda m, x: m.head(m.body(x / x.abs().max())), **layers), torch.randn(90, 4)
+    alone = torch.cat([model(row) for row in x.split(1)]).detach()
+    lk.Monitor.build(model, (x[:9], alone[:9].argmax(1)), tmp_path / "run", batch_size=1)
+    with warnings.catch_warnings(action="ignore"):  # There are few samples to fit on.
+        monitor = lk.Monitor.open(tmp_path / "run", model).fit((x[9:], np.arange(81) % 3), k=3)
+        found = monitor.assess(x).confidence
+    np.testing.assert_allclose(found, alone.softmax(1).amax(1), atol=1e-6)
 
 
 @pytest.fixture

@@ -151,6 +151,14 @@ def test_a_model_that_is_right_only_at_the_start(net, data, tmp_path):
         lk.Monitor.build(model, stream(data), tmp_path / "run")
 
 
+def test_labels_that_are_names_are_checked_too(data, tmp_path):
+    model, names = nn.Sequential(linear(6, 6, True), linear(6, 3, True)), np.array(["A", "B", "C"])
+    with pytest.warns(UserWarning, match="only 0% of its training data"):
+        lk.Monitor.build(
+            model, (data[0], names[data[1]]), tmp_path / "run", class_names=list("bca")
+        )
+
+
 def test_unseen_data_may_be_harder():
     labels = np.arange(100) % 10
     predictions = np.where(np.arange(100) < 40, labels, 0)

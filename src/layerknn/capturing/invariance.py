@@ -65,7 +65,10 @@ class Invariance:
         return True
 
     def check_batch(self, may_run_singly: bool) -> bool:
-        """Whether a sample's vectors are its own, whatever is beside it. Warns if they are not."""
+        """Whether a sample's vectors are its own, whatever is beside it. Warns if they are not.
+
+        With `may_run_singly`, the recipe gives each sample a pass of its own instead.
+        """
         if self._count < 2 or not (names := self._batch_dependent()):
             return True
         rows = self._rows(np.arange(min(self._count, BATCH_ROWS)))
@@ -77,8 +80,8 @@ class Invariance:
             )
             self.repeatable = False
             return False
-        if may_run_singly and self.model.quantised():
-            pair = self._padded_pair()
+        if may_run_singly:
+            pair = self._padded_pair() if self.model.quantised() else None
             cuts = pair and passes.attempt(self.model, self.recipe, pair[1])
             self.recipe = replace(self.recipe, singly="unpadded" if cuts else "padded")
             return True

@@ -37,7 +37,7 @@ class Vetting:
 
     def __init__(self, planner: Planner, names: Sequence[str] | None, unseen: bool) -> None:
         self._planner, self._unseen = planner, unseen
-        self._indices = {name: index for index, name in enumerate(names or ())}
+        self._indices = {_loose(name): index for index, name in enumerate(names or ())}
         self._part = planner.candidates[0]
         self._sample = Sample()
 
@@ -179,7 +179,8 @@ class Vetting:
         if len(first) < 2:  # It takes two samples to see whether one affects the other.
             probed = Capturer(model, planner.recipe(part)).probed(inputs, short=False).recipe
             inputs = probed.probe.inputs() if probed.probe else inputs
-        recipe, repeatable = planner.checked(part, inputs, may_run_singly=True)
+        # Any other model may be meant to see a batch, so there the user decides.
+        recipe, repeatable = planner.checked(part, inputs, model.quantised() or len(first) == 1)
         self.capturer = Capturer(model, recipe).signed()
         if repeatable:
             self.capturer = self.capturer.probed(first.inputs)
@@ -195,7 +196,7 @@ class Vetting:
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The sample's labels, and the values of the recipe's output and of `others`.
 
-        It stops early where there is no other output, and the model is clearly right often enough.
+        It stops as soon as the recipe's output is clearly right often enough.
         """
         more = {name: self._planner.other_output(name) for name in others}
         names = {self._part: OUTPUT} | {name: layer.name for name, layer in more.items()}
@@ -215,17 +216,13 @@ class Vetting:
         return np.concatenate(labels), {x: np.concatenate([f[x] for f in found]) for x in names}
 
     def _refuse_if_headless(self, labels: np.ndarray, values: np.ndarray) -> None:
-        spot, width, classes = (
-            self._planner.trace.outputs[self._part],
-            values.shape[1],
-            labels.max() + 1,
-        )
-        if scores.looks_like_features(self._part, spot) and width > max(classes, 2):
-            share = np.mean(values.argmax(1) == labels)
-            if share < agreement.least_agreement(
-                max(classes, 2), self._unseen and width < 2 * classes
-            ):
-                raise kinds.headless(width, labels, share)
+        spot = self._planner.trace.outputs[self._part]
+        width, classes = values.shape[1], max(labels.max() + 1, 2)
+        # A weak classifier on unseen data must not be taken for one.
+        least = agreement.least_agreement(classes, self._unseen and width < 2 * classes)
+        share = np.mean(values.argmax(1) == labels)
+        if scores.looks_like_features(self._part, spot) and width > classes and share < least:
+            raise kinds.headless(width, labels, share)
 
     def _labels(self, batch: Batch) -> np.ndarray:
         """Class indices, and −1 for whatever is none. The build itself refuses bad labels."""
@@ -235,10 +232,10 @@ class Vetting:
         if labels.shape != (len(batch),):
             return np.full(len(batch), -1)
         if labels.dtype.kind not in "biuf":
-            labels = np.array(
-                [
-                    x if isinstance(x, int) else self._indices.get(str(x), -1)
-                    for x in labels.tolist()
-                ]
-            )
+            named = [self._indices.get(_loose(x), x) for x in labels.tolist()]
+            labels = np.array([x if isinstance(x, int) else -1 for x in named])
         return np.where((labels >= 0) & (labels < checks.MAX_CLASSES), labels, -1).astype(np.int64)
+
+
+def _loose(name: object) -> object:
+    return " ".join(name.casefold().replace("_", " ").split()) if isinstance(name, str) else None
