@@ -1,14 +1,15 @@
 """The limits on input, and the checks that run once, at the edge."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from layerknn.errors import ArgumentError, Option, some
+from layerknn.errors import ArgumentError, Option, closest, some
 from layerknn.unknown import UNKNOWN
 
 MAX_K = 10_000
@@ -103,6 +104,24 @@ def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndar
             f"has the label lk.UNKNOWN, which is {UNKNOWN}."
         )
     return array.astype(np.int64)
+
+
+def by_name(labels: Any, names: Sequence[str] | None) -> Any:
+    """`labels` with each of `names` replaced by its index. Numbers stay as they are."""
+    if not names or labels is None or as_array(labels, "the labels").dtype.kind not in "OUT":
+        return labels
+    counts = Counter(names)
+    indices = {name: index for index, name in enumerate(names) if counts[name] == 1}
+
+    def index(label: Any) -> Any:
+        if isinstance(label, str) and label not in indices:
+            raise ArgumentError(
+                f'The label "{label[:200]}" does not name one class. The closest names are '
+                f"{closest(label[:200], names)}."
+            )
+        return indices[label] if isinstance(label, str) else label
+
+    return np.frompyfunc(index, 1, 1)(np.array(labels, dtype=object))
 
 
 def class_names(names: Any) -> list[str]:

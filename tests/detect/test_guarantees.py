@@ -107,6 +107,17 @@ def test_corrected_answers_are_what_the_budget_is_proved_for(detector, draw):
     assert (result.answer != labels)[result.accepted].mean() < 0.05
 
 
+def test_labels_may_be_the_repositorys_class_names(detector, draw):
+    table, logits, labels = draw(300, 2)
+    names, labels[0] = [lk.UNKNOWN, *(NAMES[x] for x in labels[1:])], lk.UNKNOWN
+    by_index, by_name = (detector.calibrate(table, logits, x, 0.1) for x in (labels, names))
+    assert judge_of(by_name).digest == judge_of(by_index).digest
+    with pytest.raises(
+        lk.Error, match=r'"hem" does not name one class.* "ham"'
+    ):
+        lk.Detector.fit(table, logits, ["hem", *names[1:]])
+
+
 def test_any_answer_to_an_unknown_input_is_an_error(fitted, simulate):
     table, logits, labels = simulate(1_000, seed=2)
     labels[::10] = lk.UNKNOWN

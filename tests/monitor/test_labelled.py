@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sklearn.neighbors import NearestCentroid
 
 import layerknn as lk
 
@@ -62,3 +63,12 @@ def test_a_refusal_leaves_no_folder(tmp_path, count, arguments, message):
             model, data(count, 1), tmp_path / "run", class_names=NAMES, **arguments
         )
     assert not (tmp_path / "run").exists()
+
+
+def test_a_budget_names_a_class_as_the_labels_do(tmp_path):
+    x, y = data(400, 1)
+    estimator = NearestCentroid().fit(x[:100], y[:100] + 1)
+    monitor = lk.Monitor.from_labelled(
+        estimator, (x[100:], y[100:] + 1), tmp_path / "run", max_risk=None, class_miss={1: 0.3}
+    )
+    assert 'inputs of class "1"' in monitor.detector.summary()

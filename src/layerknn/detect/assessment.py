@@ -135,6 +135,7 @@ class Assessment:
         for measure in ("decision_change", "layer_uncertainty"):
             for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
                 columns[f"{measure}_{layer}"] = values
+        columns["answer"] = columns.pop("answer")  # Last, so that 1.0's columns keep their places.
         return pd.DataFrame(columns).set_axis(pd.Index(self.ids))
 
     def __repr__(self) -> str:

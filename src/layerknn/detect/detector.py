@@ -11,7 +11,7 @@ from layerknn.detect.assessment import Assessment
 from layerknn.detect.guarantees import ClassBudgets, Guarantees
 from layerknn.detect.judge import Judge
 from layerknn.observation import Observation
-from layerknn.table import NeighborTable, class_names_of, origin_of
+from layerknn.table import NeighborTable, checked, class_names_of, origin_of
 
 
 class Detector:
@@ -59,11 +59,13 @@ class Detector:
             table: The neighbours of n held-out inputs.
             outputs: The model's logits or probabilities for them, (n, classes), or a single
                 column for a binary model.
-            labels: Their true classes, (n,). `UNKNOWN` marks an input of none of the classes.
+            labels: Their true classes, (n,), as indices or as the repository's names. `UNKNOWN`
+                marks an input of none of the classes.
             method: `"evidence"` weighs each layer's support for each class. `"paper"` is the
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
         """
+        labels = checks.by_name(labels, class_names_of(checked(table)))
         return cls(Judge.fit(Observation.of(table, outputs, output_kind, labels), method))
 
     def calibrate(
@@ -106,6 +108,7 @@ class Detector:
                 accepted with a wrong answer.
             coverage_by_class: Whether `coverage` holds for each true class.
         """
+        labels = checks.by_name(labels, class_names_of(checked(table)) or self._judge.class_names)
         seen = self._judge.observe(table, outputs, labels)
         given = {
             "max_risk": max_risk,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from layerknn import checks
@@ -29,7 +30,7 @@ def fit(
     """`guarantees` are the arguments of `Detector.calibrate`."""
     checks.choice(method, "method", METHODS)
     checks.choice(output_kind, "output_kind", ["auto", *KINDS])
-    folder, asked = state.folder, _asked(state, Guarantees(), guarantees)
+    folder, asked = state.folder, guarantees_of(state, Guarantees(), guarantees)
     folder.check_current(amending=False)
     search = state.options(search)
     # A search for nothing refuses a bad k or option before the slow work.
@@ -49,14 +50,28 @@ def fit(
 
 def calibrate(state: State, data: Any, search: SearchOptions, **guarantees: Any) -> State:
     """Proves the detector's guarantees again, with `guarantees` in place of the earlier ones."""
-    asked = _asked(state, state.judge.asked, guarantees)
+    asked = guarantees_of(state, state.judge.asked, guarantees)
     asked.require_any()
     state.folder.check_current(amending=True)
     seen = concatenate(list(state.observe_for(data, search, labels=True)))
     return state.keeping(state.judge.calibrated(seen, asked), amending=True)
 
 
-def _asked(state: State, earlier: Guarantees, given: Mapping[str, Any]) -> Guarantees:
+def guarantees_of(state: State, earlier: Guarantees, given: Mapping[str, Any]) -> Guarantees:
+    """`earlier` with a user's arguments, in which a number means the class that it does as a label.
+
+    That is not the index if a model calls its classes by numbers of its own, such as −1 and 1.
+    """
+    classes, given = state.classifier.classes, dict(given)
+
+    def index(key: Any) -> Any:
+        if isinstance(key, tuple | frozenset):
+            return tuple(map(index, key))
+        return int(classes.indices([key], 1)[0]) if isinstance(key, Real) else key
+
+    for name in ("class_risk", "class_miss"):
+        if classes.values and isinstance(given.get(name), Mapping):
+            given[name] = {index(key): limit for key, limit in given[name].items()}
     return earlier.amended(given, state.folder.classes, state.folder.class_names)
 
 

@@ -5,6 +5,7 @@ own label takes no part in its own score, which is what a budget needs. Rows are
 neighbours, though, so their scores are exchangeable rather than independent.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import LEAST_SAMPLES
 from layerknn.errors import ArgumentError, warn
 from layerknn.loop import heldout
-from layerknn.monitor import building
+from layerknn.monitor import building, fitting
 from layerknn.monitor.state import State
 from layerknn.observation import Observation, joined
 from layerknn.rows import StoredRows
@@ -40,9 +41,10 @@ class _Said:
     views: list[np.ndarray | None] = field(default_factory=list)
 
     def __call__(self, _batch: Batch, activations: Activations, _labels: np.ndarray) -> None:
-        if not self.outputs:  # The classes are known now, and most of the slow work lies ahead.
+        if not self.outputs:  # The names are known now, and most of the slow work lies ahead.
             names = manifest.read(checks.absolute(self.path, "folder")).class_names
-            Guarantees().amended(self.guarantees, max(activations.outputs[0].size, 2), names)
+            early = {name: _by_name(value) for name, value in self.guarantees.items()}
+            Guarantees().amended(early, max(activations.outputs[0].size, 2), names)
         self.outputs.append(activations.outputs)
         self.views.append(activations.views)
 
@@ -66,7 +68,7 @@ def from_labelled(
     )
     folder, outputs, views = state.folder, np.concatenate(said.outputs), joined(said.views)
     try:
-        asked = Guarantees().amended(guarantees, folder.classes, folder.class_names)
+        asked = fitting.guarantees_of(state, Guarantees(), guarantees)
         table = _left_out(folder.rows, k, search)
         seen = replace(Observation.of(table, outputs, labels=folder.rows.labels), views=views)
         judge = splitting.fitted(seen, "evidence", asked)
@@ -78,6 +80,13 @@ def from_labelled(
     state = state.keeping(judge, amending=False)
     heldout.save_stored(folder, folder.rows.ids, outputs, views)
     return state
+
+
+def _by_name(value: Any) -> Any:
+    """Of class budgets, only those that name a class. Any other argument stays as it is."""
+    if not isinstance(value, Mapping):
+        return value
+    return {key: limit for key, limit in value.items() if isinstance(key, str)}
 
 
 def _left_out(rows: StoredRows, k: int, search: SearchOptions) -> NeighborTable:
