@@ -149,16 +149,19 @@ def test_the_probe_holds_no_text_of_the_user(tickets, bag, run, kept):
         lk.Monitor.open(run, lambda texts: model(texts)[:, ::-1], encoder=bag)
 
 
-def test_a_function_that_cannot_be_probed_still_opens(tickets, bag, run):
-    known = {
-        text: label for texts, labels in tickets for text, label in zip(texts, labels, strict=True)
-    }
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_function_that_fails_on_made_up_samples_gets_real_ones(tickets, bag, run, kept):
+    known = dict(zip(*tickets[0], strict=True))
 
     def model(texts):
         return [known[text] for text in texts]
 
-    lk.Monitor.build(model, tickets[0], run, encoder=bag)
+    lk.Monitor.build(model, tickets[0], run, encoder=bag, previews=kept)
     assert len(lk.Monitor.open(run, model, encoder=bag).repository) == 300
+    assert ("secret" in (run / "manifest.json").read_text()) == kept
+    if kept:
+        with pytest.raises(lk.Error, match="gives other results"):
+            lk.Monitor.open(run, lambda texts: ["login"] * len(texts), encoder=bag)
 
 
 def test_a_build_calls_the_model_on_a_sample_only(run):

@@ -238,6 +238,8 @@ def _column(values: Any) -> Any:
             array = np.asarray(values)
         except ValueError:  # Rows of several lengths.
             return values
+        if array.dtype == object and all(x is None or isinstance(x, Number) for x in array.flat):
+            return array.astype(float)
         return array if array.dtype.kind in "biufc" else np.array(values, object)
     if samples.is_a(values, "pandas.Series") and values.hasnans and values.dtype.kind in "biuf":
         return values.to_numpy(float, na_value=np.nan)

@@ -23,7 +23,7 @@ class Caller:
     Attributes:
         framework: What kind of model it is, in messages and in the run folder.
         layered: Whether it gives layers of its own.
-        takes: The form of table that it needs, as in `Layout`, or None for the user's form.
+        takes: The form of table that it needs, as in `Layout.of`, or None for the user's form.
         answers: The columns in which a batch brings the model's result.
         learnt: What its fingerprint stands for, in a message.
         tolerance: By what share its scores may differ on another machine.

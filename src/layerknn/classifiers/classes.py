@@ -77,7 +77,8 @@ class Classes:
     def _index(self, label: Any) -> Any:
         if not _is_number(label):
             text = samples.spelt(label)
-            return self._named.get(text, self._named.get(_loose(text)))
+            unknown = UNKNOWN if text == str(UNKNOWN) else None  # In an array of strings.
+            return self._named.get(text, self._named.get(_loose(text), unknown))
         if not self._by_value:
             return label
         return self._valued.get(label, UNKNOWN if label == UNKNOWN else None)

@@ -36,7 +36,7 @@ class LabelWords(Caller):
 
     framework = "language"
     layered = True
-    takes = "array"
+    takes = "raw"
     learnt = "weights, words or another prompt"
     tolerance = 0.03
 

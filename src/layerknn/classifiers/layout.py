@@ -36,14 +36,19 @@ class Layout:
 
     @classmethod
     def of_network(cls, first: Batch) -> Self:
-        names = _own_names(first) if samples.is_frame(first.inputs) else None
+        names = (
+            _own_names(first) if samples.is_frame(first.inputs) and not first.originals else None
+        )
         return cls("any", names, "text_pair" in first.originals and is_bare(first))
 
     @classmethod
     def of(
         cls, first: Batch, takes: str | None, asked: Sequence[str] | None, answers: Sequence[str]
     ) -> Self:
-        """For a model that `takes` a certain form of table, or any, and may have `asked` for it."""
+        """For a model that `takes` a form of table, `raw` samples or anything.
+
+        It may have `asked` for certain columns.
+        """
         pairs, table = "text_pair" in first.originals, _table(first.inputs)
         if asked:
             return cls("frame", list(asked), pairs)
@@ -57,6 +62,9 @@ class Layout:
         raw = [name for name in names if name in first.originals]
         if len(names) == 1 and isinstance(first.inputs, dict) and samples.are_raw(table[names[0]]):
             raw = names
+        if takes == "raw" and raw:
+            return cls("plain", raw[:1], pairs, answers)
+        takes = None if takes == "raw" else takes
         others = [name for name in names if name not in raw]
         single = isinstance(first.inputs, dict) or (takes == "array" and raw)
         if single and len(others) == 1 and getattr(table[others[0]], "ndim", 1) > 1:

@@ -28,6 +28,7 @@ COMMON = 5
 MOST_COLUMNS = 512
 WORDS_PER_TEXT = 12
 ENTRIES = 50
+LONGEST_TEXT = 5_000
 LONGEST_SIDE, LONGEST_SECONDS = 1_024, 30
 _OWN_WORDS = """
 the a my this that is was not no very and but why how when can please help i you it we they good
@@ -36,16 +37,17 @@ time day home people film food team game news problem thanks need want lost chan
 """.split()  # noqa: SIM905
 
 
-def describe(values: Any, labels: np.ndarray, private: bool) -> Any:
+def describe(values: Any, labels: np.ndarray, private: bool, verbatim: bool = False) -> Any:
     """Describes `COUNT` samples like `values`.
 
     Each follows the samples of one of the `labels`, so that a model's answers differ. If
-    `private`, none of the user's words is used.
+    `private`, none of the user's words is used. If `verbatim`, texts and rows are the first real
+    ones, for a model that cannot make sense of others.
     """
     random = np.random.RandomState(0)
     followed = labels[random.randint(len(labels), size=COUNT)]
     groups = [np.flatnonzero(labels == label) for label in followed]
-    return _Maker(groups, private, random).part(values)
+    return (_Copier if verbatim else _Maker)(groups, private, random).part(values)
 
 
 class _Maker:
@@ -102,11 +104,10 @@ class _Maker:
         return form | {"columns": list(map(self._column, columns))}
 
     def _column(self, values: Sequence[Any]) -> list[Any]:
-        plain = [x.item() if isinstance(x, np.generic) else x for x in values]
-        plain = [x if isinstance(x, str | int | float) and x == x else None for x in plain]
+        plain = list(map(_plain, values))
         counts = Counter(plain)
         texts = any(isinstance(value, str) for value in counts)
-        common = {x for x, times in counts.items() if times >= COMMON} - {np.inf, -np.inf}
+        common = {x for x, times in counts.items() if times >= COMMON}
         # Whole sentences that repeat are no categories.
         withheld = texts and (self._private or any(str(x).count(" ") > 3 for x in common))
         if sum(counts[x] for x in common) >= 0.8 * len(plain) and not withheld:
@@ -143,6 +144,19 @@ class _Maker:
 
     def _pick(self, values: Sequence[Any]) -> Any:
         return values[self._random.randint(len(values))]
+
+
+class _Copier(_Maker):
+    def _column(self, values: Sequence[Any]) -> list[Any]:
+        rows = [_plain(values[index % len(values)]) for index in range(COUNT)]
+        return [row[:LONGEST_TEXT] if isinstance(row, str) else row for row in rows]
+
+
+def _plain(value: Any) -> str | float | None:
+    """What JSON can hold of a value."""
+    value = value.item() if isinstance(value, np.generic) else value
+    finite = isinstance(value, float) and np.isfinite(value)
+    return value if finite or isinstance(value, str | int) else None
 
 
 def _rounded(value: float) -> float:

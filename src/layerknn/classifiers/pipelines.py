@@ -118,7 +118,7 @@ class Listening(Caller):
 
     framework = "transformers audio"
     layered = True
-    takes = "array"
+    takes = "raw"
     tolerance = 0.03
 
     def __init__(self, model: Any, extractor: Any) -> None:
@@ -147,7 +147,7 @@ class ZeroShot(Caller):
     """A zero-shot pipeline, which picks among the classes' names."""
 
     framework = "zero-shot"
-    takes = "array"
+    takes = "raw"
     tolerance = 0.03
 
     def __init__(self, pipeline: Any, names: Sequence[str] | None) -> None:

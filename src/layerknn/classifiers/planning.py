@@ -55,19 +55,18 @@ class Planning:
         self._data, self._wishes = data, wishes
         self._vetting: Vetting | None = None
         names = None if wishes.class_names is None else checks.class_names(wishes.class_names)
+        sample: Batch | None
         found = kinds.recognise(model, names, kinds.has_raw_audio(first))
         if isinstance(found, Caller):
             classifier, sample = self._opaque(found, first)
         else:
-            classifier = self._network(found, first)
+            classifier, sample = self._network(found, first), None
         if data.whole is not None and data.whole.labels is not None:
             classifier.classes.indices(data.whole.labels, len(data.whole))
-        if not isinstance(found, Caller) and (wishes.encoder is not None or changes):
+        if sample is None and (wishes.encoder is not None or changes):
             survey = Survey(data, first, self.batches)
             sample, self.batches = survey.sample(classifier.given, thorough=False), survey.batches
-        if isinstance(found, Caller) or wishes.encoder is not None or changes:
-            classifier = self._completed(classifier, sample, changes)
-        self.classifier = classifier
+        self.classifier = self._completed(classifier, sample, changes) if sample else classifier
 
     def again(self) -> Iterator[Batch]:
         """The batches from the start."""
@@ -108,9 +107,11 @@ class Planning:
                     Option(name),
                     f" is for neural networks, and this is a {caller.framework} model.",
                 )
-        if caller.answers and wishes.views:
+        if caller.answers and views.listed(wishes.views):
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
-        layout = Layout.of(first, caller.takes, caller.columns(), caller.answers)
+        # Beside a column of answers, only the encoder reads the samples.
+        takes = "raw" if caller.answers and wishes.encoder is not None else caller.takes
+        layout = Layout.of(first, takes, caller.columns(), caller.answers)
         survey = Survey(self._data, first, self.batches)
         sample = survey.sample(layout.conform, thorough=True)
         model = trial.run(caller, sample, survey.labels, self._data.batch_size, wishes)

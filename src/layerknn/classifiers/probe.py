@@ -73,20 +73,23 @@ class Probe:
     def record(
         cls, subjects: Sequence[Subject], survey: Batch, labels: np.ndarray, private: bool
     ) -> Self:
-        """Leaves out a subject that fails on made-up samples, or that does not repeat itself."""
-        probe = cls(None, {})
-        if not subjects:
-            return probe
+        """Leaves out a subject that fails, or that does not repeat itself.
+
+        Unless `private`, real samples are tried where made-up ones tell too little.
+        """
         shown = {key: x for key, x in survey.originals.items() if key in made_up.KINDS}
-        description = made_up.describe((survey.inputs, shown), labels, private)
-        probe._description = description
-        results = {}
-        for subject in subjects:
-            with suppress(Exception):  # The user's code may raise anything.
-                first, second = (probe._result(subject) for _ in range(2))
-                if not _differing(first, second, subject.tolerance / 10):
-                    results[subject.name] = first
-        return cls(description if results else None, results)
+        best, merit = cls(None, {}), 0
+        for verbatim in [False] if private else [False, True]:
+            if merit == 2 * len(subjects):
+                break
+            with suppress(Exception):  # Samples may be of any kind.
+                description = made_up.describe((survey.inputs, shown), labels, private, verbatim)
+                results = _repeatable(subjects, description)
+                # Results that are all the same would hide most changes.
+                own = sum(1 + bool(np.ptp(rows, axis=0).any()) for rows in results.values())
+                if own > merit:
+                    best, merit = cls(description, results), own
+        return best
 
     def check(self, subjects: Sequence[Subject], where: object, count: int | None) -> None:
         """Refuses a changed subject. `count` is the number of samples to come; None on opening."""
@@ -115,28 +118,39 @@ class Probe:
     def _compare(self, subject: Subject, where: object) -> None:
         stored, remedy = self._results[subject.name], "Pass that one, or build again with this one."
         try:
-            found = self._result(subject)
+            found = _result(subject, self._description)
         except (Error, KeyError, TypeError, ValueError) as error:
             raise ArgumentError(
-                f"The {subject.name} fails on made-up samples that the one {where} was built with "
-                f"could take. {remedy} The error was: {error}"
+                f"The {subject.name} fails on samples that the one {where} was built with could "
+                f"take. {remedy} The error was: {error}"
             ) from error
         if changed := _differing(stored, found, subject.tolerance):
             said = (
                 f"The {subject.name} gives other results than the one {where} was built with, for "
-                f"{changed} of {len(stored)} made-up samples. "
+                f"{changed} of {len(stored)} samples. "
             )
             if changed > subject.lenience:
                 raise ArgumentError(said + remedy)
             warn(said + "If it has changed, build again.")
 
-    def _result(self, subject: Subject) -> np.ndarray:
-        with made_up.made(self._description, subject.count) as (inputs, originals):
-            batch = Batch(inputs, originals=originals).take(slice(subject.count))
-            rows = np.nan_to_num(_numbers(subject.run(batch), len(batch)), posinf=0, neginf=0)
-        if rows.shape[1] <= SKETCHED:
-            return rows
-        return rows @ np.random.RandomState(0).randn(rows.shape[1], SKETCHED)
+
+def _repeatable(subjects: Sequence[Subject], description: Any) -> dict[str, np.ndarray]:
+    results = {}
+    for subject in subjects:
+        with suppress(Exception):  # The user's code may raise anything.
+            first, second = (_result(subject, description) for _ in range(2))
+            if not _differing(first, second, subject.tolerance / 10):
+                results[subject.name] = first
+    return results
+
+
+def _result(subject: Subject, description: Any) -> np.ndarray:
+    with made_up.made(description, subject.count) as (inputs, originals):
+        batch = Batch(inputs, originals=originals).take(slice(subject.count))
+        rows = np.nan_to_num(_numbers(subject.run(batch), len(batch)), posinf=0, neginf=0)
+    if rows.shape[1] <= SKETCHED:
+        return rows
+    return rows @ np.random.RandomState(0).randn(rows.shape[1], SKETCHED)
 
 
 def _differing(stored: np.ndarray, found: np.ndarray, tolerance: float) -> int:

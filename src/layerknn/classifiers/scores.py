@@ -48,7 +48,8 @@ def parse(result: Any, count: int) -> Said:
         array = np.array(result, object)
     if array.dtype == object and array.size and all(type(x) is float for x in array.flat):
         array = array.astype(float)
-    if count == 1 and array.ndim == 1 and len(array) > 1 and array.dtype.kind == "f":
+    squeezed = array.ndim == 1 and len(array) > 1 and array.dtype.kind == "f"
+    if count == 1 and (squeezed or (array.ndim == 0 and array.dtype != object)):
         array = array[None]  # The function squeezed the batch axis away.
     if array.ndim not in (1, 2) or len(array) != count or not array.size:
         what = f"an array of shape {array.shape}" if array.ndim else f"{result!r:.60}"

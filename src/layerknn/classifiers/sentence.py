@@ -24,7 +24,7 @@ class Headed(Caller):
 
     framework = "sentence-transformers"
     layered = True
-    takes = "array"
+    takes = "raw"
     tolerance = 0.03
 
     def __init__(self, body: Any, head: Any = None, normalised: bool = False) -> None:

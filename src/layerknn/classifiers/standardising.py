@@ -139,7 +139,9 @@ def _digests(column: Any) -> list[str]:
 
 def _common(column: Any) -> list[str]:
     counts = Counter(_digests(column)).most_common(MOST_CATEGORIES)
-    return [digest for digest, count in counts if count > 1]
+    common = {digest: count for digest, count in counts if count > 1}
+    # Free texts and ids are no categories, though a few repeat.
+    return list(common) if sum(common.values()) >= len(column) / 5 else []
 
 
 def _folded(matrix: Any) -> np.ndarray:

@@ -140,9 +140,8 @@ def _views(stored: list[str | None], given: Any, where: object) -> list[Any]:
             f"{where} was built without views. Leave out ", Option("views"), ", or build again."
         )
     listed = ", ".join(f'"{name}"' if name else "a function" for name in stored)
+    remedy = Either("Give the same again with views=.", "Give the same again in Python.")
     raise ArgumentError(
-        f"{where} was built with the views [{listed}]. A folder cannot keep a function, so give "
-        if None in stored
-        else f"{where} was built with the views [{listed}]. Leave them out, or give ",
-        Either("the same again with views=.", "the same again in Python, with views=."),
+        f"{where} was built with the views [{listed}]. ",
+        *(["A folder cannot keep a function. ", remedy] if None in stored else ["Leave them out."]),
     )

@@ -65,7 +65,7 @@ class Survey:
         found = set()
         for batch in batches:
             found |= set(without_one_hot(labelled(batch).labels).ravel().tolist())
-        found = {_plain(x) for x in found if not samples.is_gap(x)} - {UNKNOWN}
+        found = {_plain(x) for x in found if not samples.is_gap(x)} - {UNKNOWN, str(UNKNOWN)}
         return sorted(found, key=lambda label: (isinstance(label, str), label))
 
     def _leading(self, rows: int) -> list[Batch]:
