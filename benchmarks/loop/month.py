@@ -126,6 +126,9 @@ def main() -> None:
         for drift in DRIFTS
         for month in (Month(drift), Month(drift, skipping=0.3), Month(drift, learning=False))
     ]
+    for seed in range(runs):  # In this order, an interrupted benchmark has every row.
+        for month in months:
+            cached(month, seed)
     header = [
         "Drift",
         "Reviewers",

@@ -1,3 +1,4 @@
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +51,7 @@ def test_concurrent_requests_get_their_own_answers(client, monitor, model):
     for rows, result in zip(answers, expected, strict=True):
         assert [row["error_probability"] for row in rows] == result.error_probability.tolist()
         assert [row["accepted"] for row in rows] == result.accepted.tolist()
+        assert [row["needs_review"] for row in rows] == (~result.accepted).tolist()
         assert [row["nearest_ids"] for row in rows] == result.table.ids[:, -1, :5].tolist()
 
 
@@ -67,6 +69,15 @@ def test_concurrent_requests_get_their_own_answers(client, monitor, model):
 )
 def test_bad_inputs_are_the_clients_error(client, inputs):
     assert client.post("/assess", json={"inputs": inputs}).status_code == 422
+
+
+def test_without_a_valid_budget_everything_needs_review(monitor, model, tmp_path):
+    changed = lk.Monitor.open(shutil.copytree(monitor.repository.path, tmp_path / "run"), model)
+    changed.repository.remove([0])
+    with TestClient(create_app(changed, record=True)) as client, pytest.warns(match="void"):
+        rows = client.post("/assess", json={"inputs": INPUTS[:3].tolist()}).json()
+    assert [row["needs_review"] for row in rows] == [True] * 3
+    assert changed.status().inputs == 3
 
 
 def test_whole_numbers_are_as_good_as_floats(client):

@@ -56,7 +56,7 @@ def renew(
     `rows` gives each item's position in `seen`, and `samples` the input at a position.
     """
     blobs, trained = contents.observed(seen, list(rows.values())), are_stored(seen.table).tolist()
-    with journal.database.writing(durable=False) as connection:
+    with journal.database.writing() as connection:
         change = database.count_on(connection, "last_change", 1)
         for (number, row), observed in zip(rows.items(), blobs, strict=True):
             query = "UPDATE items SET changed = ? WHERE number = ?"

@@ -42,18 +42,18 @@ def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
 
 def observed(seen: Observation, rows: list[int]) -> list[tuple[bytes, bytes, bytes, bytes]]:
     """The sketch, evidence, outputs and vectors of each input in `rows`."""
-    table, views = seen.table, seen.views
+    table, views = seen.table if rows == [*range(len(seen))] else seen.table[rows], seen.views
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
     outputs = {"outputs": seen.outputs.values} | ({} if views is None else {"views": views})
     vectors = {layer: np.asarray(x, np.float32) for layer, x in seen.vectors.items()}
     return [
         (
             sketch.tobytes(),
-            _packed(evidence, row),
+            _packed(evidence, place),
             _packed(outputs, row),
             _packed(vectors, row),
         )
-        for row, sketch in zip(rows, _sketches(vectors, rows), strict=True)
+        for place, (row, sketch) in enumerate(zip(rows, _sketches(vectors, rows), strict=True))
     ]
 
 

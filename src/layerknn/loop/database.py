@@ -24,12 +24,26 @@ class Locked(Error):
     """Another process kept the journal to itself for too long."""
 
 
+class _Connection(sqlite3.Connection):
+    """Knows its file and its settings, so that a short transaction need not repeat those."""
+
+    def __init__(self, path: Path, patience: float) -> None:
+        super().__init__(path, patience, isolation_level=None, check_same_thread=False)
+        self.inode: int | None = None
+        self._pragmas: dict[str, object] = {}
+
+    def set(self, pragma: str, value: object) -> None:
+        if self._pragmas.get(pragma) != value:
+            self.execute(f"PRAGMA {pragma} = {value}")
+            self._pragmas[pragma] = value
+
+
 class Database:
     """Lends connections. A file that does not exist reads as empty, and a write makes it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._idle: list[tuple[sqlite3.Connection, int | None]] = []
+        self._idle: list[_Connection] = []
         _OPEN.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +71,7 @@ class Database:
     ) -> Iterator[sqlite3.Connection]:
         """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut."""
         with self._lent(patience) as connection:
-            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            connection.set("synchronous", "FULL" if durable else "NORMAL")
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.execute("COMMIT")
@@ -70,39 +84,38 @@ class Database:
     def close(self) -> None:
         """Closes the connections that nobody is using."""
         while idle := self._pop():
-            idle[0].close()
+            idle.close()
 
     @contextmanager
-    def _lent(self, patience: float) -> Iterator[sqlite3.Connection]:
+    def _lent(self, patience: float) -> Iterator[_Connection]:
         try:
-            connection, inode = self._connection(patience)
+            connection = self._connection(patience)
             try:
+                connection.set("busy_timeout", int(patience * 1000))
                 yield connection
             except BaseException:
                 connection.close()
                 raise
-            self._idle.append((connection, inode))
+            self._idle.append(connection)
         except sqlite3.Error as error:
             raise _refusal(self.path, error) from error
 
-    def _connection(self, patience: float) -> tuple[sqlite3.Connection, int | None]:
+    def _connection(self, patience: float) -> _Connection:
         while idle := self._pop():
             # Writes to a file that was deleted or replaced would succeed, and be lost.
-            if idle[1] == self._inode():
-                idle[0].execute(f"PRAGMA busy_timeout = {int(patience * 1000)}")
+            if idle.inode == self._inode():
                 return idle
-            idle[0].close()
-        connection = sqlite3.connect(
-            self.path, patience, isolation_level=None, check_same_thread=False
-        )
+            idle.close()
+        connection = _Connection(self.path, patience)
         try:
             _prepare(connection, self.path, patience)
         except BaseException:
             connection.close()
             raise
-        return connection, self._inode()
+        connection.inode = self._inode()
+        return connection
 
-    def _pop(self) -> tuple[sqlite3.Connection, int | None] | None:
+    def _pop(self) -> _Connection | None:
         try:
             return self._idle.pop()
         except IndexError:

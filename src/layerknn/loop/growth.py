@@ -40,11 +40,11 @@ def used(connection: sqlite3.Connection) -> int:
     return (pages - free) * size
 
 
-def make_room(connection: sqlite3.Connection, path: Path, size: int, count: int) -> None:
-    """For `count` records that take about `size` bytes, or else refuses them."""
+def make_room(connection: sqlite3.Connection, path: Path, size: int, newest: int) -> None:
+    """For about `size` bytes of records up to the number `newest`, or else refuses them."""
     most = limit(connection)
-    newest = database.setting(connection, "last_record") + count
-    connection.execute("DELETE FROM records WHERE number <= ?", [newest - most // BYTES_PER_RECORD])
+    if (oldest := newest - most // BYTES_PER_RECORD) > 0:
+        connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
     while used(connection) + size > most:
         if not _drop_learnt(connection):
             raise Error(

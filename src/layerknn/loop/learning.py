@@ -64,7 +64,7 @@ def learn(
         before = Progress.of(folder, identity)
         edit, last = Edit.due(folder, journal, before)
         lesson = Lesson(True, len(edit.add), len(edit.relabel), len(edit.remove))
-        progress, new = replace(before, change=last), None
+        progress, new = replace(before, change=last, action=before.checked(journal)), None
         if old is None:
             if not edit:
                 return Lesson(False)
@@ -76,15 +76,11 @@ def learn(
             kept = heldout.load(folder)
             needed = spot_checks_needed(old)
             window = Window.of(journal, progress, progress.drifted or not kept, needed)
+            worth_keeping = stands and not own and not refitting.accepts_nothing(old)
+            if worth_keeping and len(window.calibrating) < needed:
+                return _wait(window, needed, edit)
             if stands and last == before.change:
                 return _reported(Lesson(False), old, window)
-            if (
-                stands
-                and not own
-                and not refitting.accepts_nothing(old)
-                and len(window.calibrating) < needed
-            ):
-                return _wait(window, needed, edit)
             edit.apply(change, folder, journal, progress)
             staged = StoredRows(change.staged())
             examples = Examples.like(old, staged, journal, progress, search or {})

@@ -17,7 +17,7 @@ def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
             values.append(array.tobytes())
         else:
             header.append([name, array.ravel().tolist(), array.shape])
-    return b"".join([json.dumps(header, separators=(",", ":")).encode(), b"\n", *values])
+    return b"".join([json.dumps(header).encode(), b"\n", *values])
 
 
 def unpack(packed: bytes) -> dict[str, np.ndarray]:

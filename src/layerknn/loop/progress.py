@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.detect.judge import Judge
+from layerknn.errors import Error
+from layerknn.loop import decisions
 from layerknn.loop.journal import Journal
 from layerknn.run import RunFolder
 
@@ -21,6 +23,7 @@ class Progress:
     Attributes:
         slot: Tells this journal's rows from the training data's, and from another journal's.
         change: The journal's last change of an answer that has been learnt.
+        action: The key of the last action by then, which an older copy of the journal lacks.
         since: The first record after the last drift, `fit` or `calibrate`.
         drifted: Whether that was a drift, so that the held-out data is out of date.
         start: The first call whose spot checks may calibrate. Older ones may have been fitted on.
@@ -28,6 +31,7 @@ class Progress:
 
     slot: int
     change: int = 0
+    action: str = ""
     since: int = 0
     drifted: bool = False
     start: int = 0
@@ -41,6 +45,17 @@ class Progress:
         while slot in taken or cls(slot).owns(folder.rows.ids).any():
             slot += 1
         return cls(slot)
+
+    def checked(self, journal: Journal) -> str:
+        """Refuses a journal whose record numbers may now mean other inputs. Gives its last key."""
+        with journal.database.reading() as connection:
+            if self.action and decisions.serial_of(connection, self.action) is None:
+                raise Error(
+                    f"{journal.path} is an older copy than the one that this run has learnt from. "
+                    "Restore the run folder from the same backup, or begin a new journal."
+                )
+            query = "SELECT key FROM actions ORDER BY serial DESC LIMIT 1"
+            return (connection.execute(query).fetchone() or [""])[0]
 
     def keep(self, metadata: dict[str, Any], identity: str) -> None:
         metadata.setdefault(KEY, {}).setdefault("journals", {})[identity] = asdict(self)

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,7 +45,12 @@ def record(
     """
     if not len(seen):
         return np.empty(0, np.int64)
-    if spot_check and judge.budget and judge.budget.threshold is None:
+    # A budget that a change of the rows has voided vouches for nothing.
+    if judge.budget and result.accepted is None:
+        result, waiting = replace(result, accepted=np.zeros(len(result), bool)), True
+    else:
+        waiting = judge.budget is not None and judge.budget.threshold is None
+    if spot_check and waiting:
         spot_check = max(spot_check, WAITING_SPOT_CHECK)
     random = random or np.random.default_rng()
     verdicts = _verdicts(result, spot_check, random)
@@ -62,11 +68,11 @@ def record(
     key = key_of(judge)
 
     with journal.database.writing(durable=False, patience=patience) as connection:
-        growth.make_room(connection, journal.path, size, len(seen))
         translation = journal.translation(connection, writing=True)
-        for name in schema.CLASS_FIELDS:
+        for name in schema.CLASS_FIELDS if translation.to_journal is not None else ():
             verdicts[name] = translation.inward(verdicts[name])
         first = database.count_on(connection, "last_record", len(seen))
+        growth.make_room(connection, journal.path, size, first + len(seen) - 1)
         verdicts["number"] = numbers = np.arange(first, first + len(seen))
         verdicts["call"] = call = call or first
         verdicts["time"] = now = time.time() if now is None else now

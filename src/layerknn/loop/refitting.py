@@ -30,10 +30,12 @@ def refitted(
     if examples.progress.drifted and sum(map(len, recent)) >= LEAST_USUAL:
         usual, others = recent, others + held_out
     seen, count = together(usual + others), sum(map(len, usual))
+    # A large reference finds small drift, and one day's spot checks hardly move it.
+    alike = recent if examples.progress.drifted else usual
     if seen is None or not (held_out or (len(seen) >= LEAST_TO_REFIT and count >= LEAST_USUAL)):
-        return recalibrated(old, old.asked, examples, window, recent), 0
+        return recalibrated(old, old.asked, examples, window, alike), 0
     judge = Judge.fit(seen, old.method, np.arange(len(seen)) < count, vetted=True)
-    return recalibrated(judge, old.asked, examples, window, recent), len(seen)
+    return recalibrated(judge, old.asked, examples, window, alike), len(seen)
 
 
 def recalibrated(
@@ -41,18 +43,18 @@ def recalibrated(
     asked: Guarantees,
     examples: Examples,
     window: Window,
-    recent: Sequence[Observation] = (),
+    alike: Sequence[Observation] = (),
 ) -> Judge:
     """`judge` with these guarantees, as far as the spot checks prove them.
 
-    Those spot checks and the `recent` others are what later inputs are compared with for drift.
+    Those spot checks and the other random inputs `alike` become the reference for drift.
     """
     origin = replace(examples.rows.origin, approximate=bool(examples.search.get("approximate")))
     if judge.origin != origin:
         # A reference of distances belongs to the rows that it was measured in.
         judge = replace(judge, origin=origin, drift=None, curve=None)
     parts = examples.spot_checks(window.calibrating)
-    spots, random = together(parts), together([*parts, *recent])
+    spots, random = together(parts), together([*parts, *alike])
     if random is not None and len(random) >= LEAST_USUAL:
         judge = replace(judge, ood=judge.ood.referred_to(random))
     if spots is None or not asked:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -136,7 +137,7 @@ def _record(table: Table, row: int, cell: str) -> int:
 def _confidence(table: Table, row: int, cell: str) -> float | None:
     if not (text := cell.strip().replace(",", ".")):
         return None
-    try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        raise table.error(row, f'the confidence "{cell:.40}" is not a number.') from None
+    with suppress(ValueError):
+        if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1.001:
+            return share
+    raise table.error(row, f'the confidence "{cell:.40}" is not a number from 0 to 1.')

@@ -75,7 +75,7 @@ class Edit:
                     (listed(block), journal.model),
                 ).fetchall()
             if len(found) < len(block):
-                raise Error(f"Some reviewed inputs have just left {journal.path}. Try again.")
+                raise Error(f"Some reviewed inputs have left {journal.path}, so nothing was done.")
             numbers, vectors, previews = zip(*found, strict=True)
             shown = [preview or b"" for preview in previews] if folder.keeps_previews else None
             labels = np.array([self.add[number] for number in numbers])

@@ -54,6 +54,9 @@ def queue(
             "cell leaves its item open.",
             f"Then run: layerknn review {folder} {out}",
         ]
+    elif as_json and items.empty:
+        output.show([], as_json)
+        return
     elif output.deliver([sheet], None, as_json):
         rows = list(writing.records([sheet.drop(columns=["label", "check"]).head(SHOWN)]))
         short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]

@@ -1,0 +1,106 @@
+"""What recording costs, and how soon `status` and `queue` answer from a million records.
+
+python -m benchmarks.loop.size [--records 1000000]
+
+A tenth of the inputs are queued. The older half of those are answered, and the rest are open.
+"""
+
+import argparse
+import sqlite3
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.loop.world import Inputs, Run
+from benchmarks.shared import markdown
+from layerknn.detect.guarantees import Guarantees
+from layerknn.loop import recording, reviewing
+from layerknn.loop.contents import Sample
+from layerknn.loop.queue import Queue
+from layerknn.status import reading
+
+DAYS = 100
+SAMPLE = Sample(b"a preview " * 10, "a text of some length " * 5)
+
+
+def fill(run: Run, records: int) -> None:
+    """Every day has the same inputs, which changes no cost."""
+    random = np.random.default_rng(0)
+    inputs = Inputs.drawn(random, records // DAYS)
+    seen = run.observed(inputs)
+    result = run.judge.assess(seen)
+    doubt = result.error_probability
+    result = replace(result, accepted=doubt < np.quantile(doubt, 0.92))
+    for day in range(DAYS):
+        clock = {"now": time.time() - 86_400 * (DAYS - day), "random": random}
+        recording.record(run.journal, run.judge, seen, result, 0.02, lambda _: SAMPLE, **clock)
+    queue = reviewing.open_items(run.journal)
+    older = queue["id"][queue.index <= records // 2]
+    reviewing.review(run.journal, dict(zip(older.index, inputs.labels[older], strict=True)))
+
+
+def timed(action: Callable[[], object], repeats: int) -> tuple[float, float]:
+    """The median seconds on the clock, and the mean seconds of processor time."""
+    seconds, start = [], time.process_time()
+    for _ in range(repeats):
+        began = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds), (time.process_time() - start) / repeats
+
+
+def measure(run: Run, folder: Path) -> list[list[str]]:
+    seen = run.observed(Inputs.drawn(np.random.default_rng(1), 1))
+    result, queue = run.judge.assess(seen), Queue(run.journal)
+    accepted, doubtful = (replace(result, accepted=np.array([x])) for x in (True, False))
+
+    def record(result: object) -> None:
+        recording.record(run.journal, run.judge, seen, result, 0, lambda _: SAMPLE)
+
+    with (
+        closing(sqlite3.connect(folder / "peer", isolation_level=None)) as peer,
+        closing(sqlite3.connect(run.journal.path)) as reader,
+    ):
+        peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; CREATE TABLE t (x)")
+        actions = {
+            "`status`": (lambda: reading.of_journal(run.folder, run.judge, run.journal), 3),
+            "`queue`": (lambda: reviewing.open_items(run.journal), 3),
+            "Peer: SQLite reads every record": (
+                lambda: reader.execute("SELECT * FROM records").fetchall(),
+                1,
+            ),
+            "The app's next item": (lambda: queue.items(queue.take("tab", "Ada")), 100),
+            "The app's counts": (lambda: queue.counts("Ada"), 20),
+            "Recording one accepted input": (lambda: record(accepted), 1_000),
+            "Recording one queued input": (lambda: record(doubtful), 1_000),
+            "Peer: SQLite inserts one row": (
+                lambda: peer.execute("INSERT INTO t VALUES (randomblob(100))"),
+                1_000,
+            ),
+        }
+        return [
+            [name, *(f"{1e3 * seconds:,.2f}" for seconds in timed(*action))]
+            for name, action in actions.items()
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=1_000_000)
+    records = parser.parse_args().records
+    with tempfile.TemporaryDirectory() as name:
+        run = Run.built(Path(name) / "run", np.random.default_rng(0), Guarantees(0.05))
+        fill(run, records)
+        size, counts = run.journal.path.stat().st_size, Queue(run.journal).counts()
+        print(f"{records:,} records, {counts.open:,} open items, {size / 1e6:,.0f} MB\n")
+        print(markdown.table(["", "Median, ms", "Processor time, ms"], measure(run, Path(name))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks.loop.world import Inputs, Run
+from layerknn.detect.guarantees import Guarantees
+from layerknn.loop import reviewing
+
+
+@pytest.fixture(scope="session")
+def fitted(tmp_path_factory):
+    """A run with a budget of 5% and no journal. Tests change copies of it."""
+    path = tmp_path_factory.mktemp("loop") / "run"
+    Run.built(path, np.random.default_rng(0), Guarantees(0.05), size=800)
+    return path
+
+
+@pytest.fixture
+def run(fitted, tmp_path):
+    return Run(shutil.copytree(fitted, tmp_path / "run"))
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(1)
+
+
+@pytest.fixture
+def day(random):
+    """Records new inputs, answers the queue, and returns the true label of each record."""
+
+    def live(run, count, spot_check, drift=None, answer=True):
+        inputs = Inputs.drawn(random, count, drift)
+        _, numbers = run.record(inputs, spot_check, random=random)
+        truth = dict(zip(numbers.tolist(), inputs.labels.tolist(), strict=True))
+        if answer:
+            queued = reviewing.open_items(run.journal).index
+            reviewing.review(run.journal, {x: truth[x] for x in queued if x in truth})
+        return truth
+
+    return live

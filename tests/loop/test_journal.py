@@ -1,0 +1,177 @@
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra import numpy as arrays
+
+import layerknn as lk
+from benchmarks.loop.world import NAMES, Inputs
+from layerknn.detect import drift
+from layerknn.errors import Error
+from layerknn.loop import database, growth, learning, packing, recorder, reviewing
+from layerknn.loop.journal import Journal
+from layerknn.loop.queue import Queue
+from layerknn.loop.recorder import Recorder
+from layerknn.unknown import UNKNOWN
+
+
+@given(arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), arrays.array_shapes()))
+def test_packed_arrays_come_back(array):
+    texts = np.array([["a\nb", 'é"']])
+    found = packing.unpack(packing.pack({"t": texts, "x\n": array, "y": array}))
+    assert found["t"].tolist() == texts.tolist()
+    assert found["y"].dtype == array.dtype
+    np.testing.assert_array_equal(found["y"], array)
+
+
+def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
+    inputs = Inputs.drawn(random, 300)
+    result, numbers = run.record(inputs, 0)
+    records = run.journal.records()
+    assert records["number"].tolist() == numbers.tolist() == list(range(1, 301))
+    for name in ("prediction", "answer", "accepted", "error_probability", "ood_p_value"):
+        np.testing.assert_allclose(records[name], getattr(result, name), rtol=1e-6)
+    np.testing.assert_array_equal(run.journal.distances(numbers)[1], drift.distances(result.table))
+    doubtful = numbers[~result.accepted]
+    assert 0 < len(doubtful) < 150
+    assert sorted(reviewing.open_items(run.journal).index) == doubtful.tolist()
+    found, vectors = run.journal.vectors(numbers)
+    assert found.tolist() == doubtful.tolist()
+    np.testing.assert_array_equal(vectors["points"], inputs.points[~result.accepted])
+    assert [x.key for x in run.journal.detectors()] == [run.judge.digest]
+
+
+def test_spot_checks_ignore_the_verdict_and_the_queue_hides_them(run, random):
+    inputs = Inputs.drawn(random, 3_000)
+    order = np.argsort(run.assess(inputs).error_probability)
+    result, numbers = run.record(
+        Inputs(inputs.points[order], inputs.labels[order]), 0.2, random=random
+    )
+    spot = run.journal.records()["spot_check"]
+    assert spot[result.accepted].mean() == pytest.approx(0.2, abs=0.03)
+    assert spot[~result.accepted].mean() == pytest.approx(0.2, abs=0.06)
+    queue = reviewing.open_items(run.journal)
+    assert set(queue.index) == set(numbers[spot | ~result.accepted])
+    assert list(queue) == ["id", "time", "text", "prediction", "second_opinion", "alternative"]
+    # The inputs came sorted by doubt, and the queue still does not put the accepted ones first.
+    accepted = result.accepted[queue.index - 1]
+    assert np.flatnonzero(accepted).mean() / len(queue) == pytest.approx(0.5, abs=0.05)
+
+
+def test_under_a_void_budget_everything_is_queued(run, random):
+    lk.Repository.open(run.folder.path).remove([0])
+    with pytest.warns(UserWarning, match="void"):
+        run.again().record(Inputs.drawn(random, 30), 0)
+    assert len(reviewing.open_items(run.journal)) == 30
+
+
+def test_reading_makes_no_file(run):
+    assert len(run.journal.records()) == len(reviewing.open_items(run.journal)) == 0
+    assert Queue(run.journal).take("tab", "Ada") == []
+    with pytest.warns(UserWarning, match="more spot checks than the 0"):
+        assert not learning.learn(run.folder, run.journal).changed
+    assert not run.journal.path.exists()
+
+
+def add(run, inputs, calls=1):
+    seen, taking = run.observed(inputs), Recorder(run.journal, run.judge, 0.5)
+    for _ in range(calls):
+        taking.add(seen, run.judge.assess(seen), None)
+    taking.finish()
+    return taking
+
+
+def test_a_locked_journal_warns_with_a_count_and_recovers(run, random, monkeypatch):
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.05)
+    inputs = Inputs.drawn(random, 7)
+    add(run, inputs)
+    with closing(sqlite3.connect(run.journal.path, isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(UserWarning, match="^14 of 14 inputs were not recorded, .* is locked"):
+            add(run, inputs, calls=2)
+        with pytest.warns(UserWarning, match=r"^7 of 7 inputs were not recorded \(21 in all"):
+            add(run, inputs)
+    assert add(run, inputs).recorded == 7
+    assert len(run.journal.records()) == 14
+
+
+@pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee is waiting")
+def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, random, day):
+    growth.set_limit(run.journal, 10**6)
+    truth = day(run, 600, 0.5, answer=False)
+    with pytest.warns(UserWarning, match="inputs were not recorded.*limit of 1 MB"):
+        lost = add(run, Inputs.drawn(random, 600), calls=3).lost
+    assert lost in (600, 1_200, 1_800)
+    queue = reviewing.open_items(run.journal)
+    assert len(truth.keys() & set(queue.index)) > 250
+    reviewing.review(run.journal, {x: truth.get(x, 0) for x in queue.index})
+    learning.learn(run.folder, run.journal)
+    run = run.again()
+    assert add(run, Inputs.drawn(random, 600)).lost == 0
+    assert len(run.journal.records()) <= 1_000
+    assert len(reviewing.answered_items(run.journal)) == len(queue)
+    with run.journal.database.reading() as connection:
+        assert growth.used(connection) < 1.2 * 10**6
+
+
+def test_a_deleted_journal_is_begun_again(run, random):
+    run.record(Inputs.drawn(random, 5), 0)
+    for file in run.folder.path.glob("journal.sqlite*"):
+        file.unlink()
+    run.record(Inputs.drawn(random, 3), 0)
+    assert len(run.again().journal.records()) == 3
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("PRAGMA user_version = 2", "journal format 2.*Upgrade"),
+        ("PRAGMA application_id = 5", "not a layerknn journal"),
+        (None, "damaged or is not a journal"),
+    ],
+)
+def test_a_foreign_file_is_refused_and_left_alone(run, random, statement, message):
+    inputs, path = Inputs.drawn(random, 3), run.journal.path
+    add(run, inputs)
+    run.journal.database.close()
+    if statement:
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute(statement)
+    else:
+        path.write_text("id,label\n" * 100)
+    before = path.read_bytes()
+    with pytest.raises(Error, match=message):
+        run.journal.records()
+    with pytest.warns(UserWarning, match=f"3 of 3 inputs were not recorded.*{message}"):
+        add(run, inputs)
+    assert path.read_bytes() == before
+
+
+def test_ids_of_any_kind_are_kept(run, random):
+    for ids in (np.array(["007", "a\ud800"]), np.array([2**64 - 1, 7], np.uint64)):
+        run.record(Inputs.drawn(random, 2), 1, ids)
+    assert list(run.journal.ids(range(1, 5)).values()) == ["007", "a?", str(2**64 - 1), 7]
+
+
+def test_another_model_reads_classes_by_name(run, day):
+    day(run, 50, 1)
+    mine = run.journal.records()
+    names = ("eel", "dog", "cat", "bee")
+    other = Journal(run.journal.path, names, "another model")
+    expected = np.array([UNKNOWN, 3, 2, 1])
+    assert other.records().labels.tolist() == expected[mine.labels].tolist()
+    assert other.records()["prediction"].tolist() == expected[mine["prediction"]].tolist()
+    assert Queue(other).items([1])[0].table is None
+    reviewing.review(other, {1: names.index("eel"), 2: names.index("bee")})
+    assert other.records().labels[:2].tolist() == [0, 3]
+    assert run.journal.records().labels[:2].tolist() == [lk.UNKNOWN, NAMES.index("bee")]
+
+
+def test_a_failed_write_leaves_nothing(run, day):
+    day(run, 20, 1, answer=False)
+    with pytest.raises(ZeroDivisionError), run.journal.database.writing() as connection:
+        database.put(connection, "last_record", 99)
+        1 / 0  # noqa: B018
+    assert list(day(run, 1, 0, answer=False)) == [21]

@@ -1,0 +1,265 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from benchmarks.loop.world import Inputs, Run
+from layerknn.detect.guarantees import Guarantees
+from layerknn.detect.judge import Judge
+from layerknn.errors import Error
+from layerknn.loop import erasing, heldout, learning, reviewing, undoing
+from layerknn.loop.examples import Examples, together
+from layerknn.loop.progress import Progress
+from layerknn.loop.queue import Queue
+from layerknn.loop.storing import stored_labels
+from layerknn.loop.window import Window
+from layerknn.unknown import UNKNOWN
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:No threshold is proven")
+
+
+def learn(run, changed_at=None):
+    return learning.learn(run.again().folder, run.journal, changed_at), run.again()
+
+
+def progress(run):
+    return Progress.of(run.folder, run.journal.identity())
+
+
+def rows(run):
+    return stored_labels(run.folder, progress(run))
+
+
+def risk(run, inputs):
+    result = run.assess(inputs)
+    return (result.answer != inputs.labels)[result.accepted].mean(), result.accepted.mean()
+
+
+def files(run):
+    return [(run.folder.path / name).read_bytes() for name in ("manifest.json", "detector.json")]
+
+
+def test_after_a_new_class_the_budget_holds_again(run, day, random):
+    day(run, 600, 0.5)
+    later = Inputs.drawn(random, 2_000, "new class")
+    assert risk(run, later)[0] > 0.08
+    truth = day(run, 400, 0.5, "new class")
+    # The detector accepted the new class, so no review has shown it yet.
+    with pytest.warns(UserWarning, match="nothing is accepted"):
+        run = learn(run, changed_at=min(truth))[1]
+    day(run, 800, 0.02, "new class")
+    lesson, run = learn(run)
+    spots = run.journal.spot_checks()["number"]
+    answered = reviewing.answered_items(run.journal)["label"]
+    assert rows(run) == answered.drop(spots).to_dict()
+    assert UNKNOWN in rows(run).values()
+    assert len(run.folder.rows) == 800 + len(rows(run))
+    # A quarter of those since the drift are fitted on, and none from before it calibrates.
+    assert 0.65 < lesson.spot_checks / (spots >= min(truth)).sum() < 0.85
+    assert lesson.fitted_on == 800 + len(rows(run)) + len(spots) - lesson.spot_checks
+    errors, accepted = risk(run, later)
+    assert errors < 0.05
+    assert accepted > 0.5
+    assert not learn(run)[0].changed
+
+
+def test_too_few_spot_checks_leave_a_standing_guarantee_alone(run, day):
+    day(run, 300, 0.02)
+    before = files(run)
+    with pytest.warns(UserWarning, match=r"Nothing was learnt yet.* about \d+ more spot checks"):
+        lesson, run = learn(run)
+    assert not lesson.changed
+    assert files(run) == before
+    day(run, lesson.missing, 1)
+    assert learn(run)[0].stored > 0
+
+
+@pytest.mark.parametrize("spot_check", [0, 0.02])
+def test_after_a_drift_nothing_is_accepted_until_enough_spot_checks(run, day, random, spot_check):
+    truth = day(run, 300, spot_check, "style")
+    with pytest.warns(UserWarning, match=r"waiting for about \d+ more spot checks.*nothing is acc"):
+        lesson, run = learn(run, min(truth))
+    assert lesson.stored > 0 < lesson.missing
+    assert not run.assess(Inputs.drawn(random, 50)).accepted.any()
+    # People now see every input, so half of them become spot checks.
+    day(run, 800, 0.02, "style")
+    lesson, run = learn(run)
+    assert lesson.missing == 0
+    assert risk(run, Inputs.drawn(random, 1_000, "style"))[1] > 0.5
+
+
+def test_skipped_spot_checks_count_as_errors(run, day, random, monkeypatch):
+    """Reviewers skip all that the model gets wrong, so the answers alone look flawless."""
+    truth = day(run, 1_200, 0.6, "meaning", answer=False)
+    queue = reviewing.open_items(run.journal)
+    easy = {x: truth[x] for x, said in queue["prediction"].items() if truth[x] == said}
+    reviewing.review(run.journal, easy)
+    later = Inputs.drawn(random, 2_000, "meaning")
+    careless = Run(shutil.copytree(run.folder.path, run.folder.path.with_name("careless")))
+    with pytest.warns(UserWarning, match=r"\d+ were skipped, and count as errors"):
+        lesson, run = learn(run, 1)
+    assert lesson.unanswered > 50
+    assert not run.assess(later).accepted.any()
+
+    monkeypatch.setattr(Window, "of", answered_only(Window.of))
+    assert risk(learn(careless, 1)[1], later)[0] > 0.1
+
+
+def answered_only(of):
+    def careless(*arguments):
+        window = of(*arguments)
+        answered = window.calibrating[window.calibrating.answered]
+        return Window(answered, window.usual, window.earlier, 0)
+
+    return careless
+
+
+def test_a_backlog_is_not_taken_for_skipping(run, day):
+    day(run, 800, 0.5)
+    day(run, 800, 0.5, answer=False)
+    lesson, _ = learn(run)
+    assert (lesson.unanswered, lesson.missing) == (0, 0)
+    assert lesson.spot_checks < 500
+
+
+def test_a_spot_check_does_not_find_its_own_copy(run, random):
+    inputs = Inputs.drawn(random, 600)
+    for spot_check in (0, 1):
+        run.record(inputs, spot_check)
+    queue = reviewing.open_items(run.journal)
+    reviewing.review(run.journal, dict(zip(queue.index, inputs.labels[queue["id"]], strict=True)))
+    lesson, run = learn(run)
+    assert lesson.stored > 10
+    examples = Examples.like(run.judge, run.folder.rows, run.journal, progress(run), {})
+    spots = together(examples.spot_checks(run.journal.spot_checks()))
+    assert len(spots) == 600
+    assert spots.table.distances[:, 0, 0].min() > 0.01
+
+
+def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, random):
+    day(run, 800, 0.5, answer=False)
+    queue, later = Queue(run.journal), Inputs.drawn(random, 100)
+    withdrawn, corrected = queue.for_bulk(range(800))[:2]
+    queue.decide([withdrawn], 0, "Ada", "key")
+    reviewing.review(run.journal, reviewing.open_items(run.journal)["prediction"].to_dict())
+    run = learn(run)[1]
+    first, before, detector = rows(run), run.assess(later), files(run)[1]
+
+    queue.undo("key", "tab")
+    reviewing.review(run.journal, {corrected: UNKNOWN})
+    day(run, 200, 0)
+    lesson, run = learn(run)
+    assert (lesson.removed, lesson.corrected) == (1, 1)
+    assert withdrawn not in rows(run)
+    assert rows(run)[corrected] == UNKNOWN
+    second = rows(run)
+
+    undoing.undo(run.folder, run.journal)
+    run = run.again()
+    assert (rows(run), files(run)[1]) == (first, detector)
+    np.testing.assert_allclose(run.assess(later).error_probability, before.error_probability)
+    assert run.assess(later).accepted.tolist() == before.accepted.tolist()
+    with pytest.raises(Error, match="nothing to undo"):
+        undoing.undo(run.folder, run.journal)
+    assert rows(learn(run)[1]) == second
+
+
+def test_a_users_own_change_of_rows_stays_and_is_proved_again(run, day, random):
+    day(run, 800, 0.5)
+    run = learn(run)[1]
+    gone = min(rows(run))
+    lk.Repository.open(run.folder.path).remove([-gone])
+    with pytest.raises(Error, match="changed since the last learn"):
+        undoing.undo(run.again().folder, run.journal)
+    run = learn(run)[1]
+    assert gone not in rows(run)
+    assert run.assess(Inputs.drawn(random, 50)).accepted.any()
+
+
+def test_a_failure_changes_nothing(run, day, monkeypatch):
+    day(run, 800, 0.5)
+    before, shards = files(run), sorted((run.folder.path / "shards").iterdir())
+    monkeypatch.setattr(Judge, "save", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        learn(run)
+    assert files(run) == before
+    assert sorted((run.folder.path / "shards").iterdir()) == shards
+    monkeypatch.undo()
+    assert learn(run)[0].stored
+
+
+def test_without_held_out_data_a_few_reviews_keep_the_weights(run, day, random):
+    (run.folder.path / heldout.FILE).unlink()
+    day(run, 900, 0.5)
+    lesson, learnt = learn(run)
+    assert (lesson.fitted_on, lesson.missing) == (0, 0)
+    np.testing.assert_array_equal(learnt.judge.model.weights, run.judge.model.weights)
+    assert risk(learnt, Inputs.drawn(random, 500))[1] > 0.5
+
+
+def test_a_run_without_a_guarantee_learns_without_spot_checks(tmp_path, day, random):
+    run = Run.built(tmp_path / "plain", random, Guarantees(), size=300)
+    day(run, 600, 0, "style")
+    lesson, run = learn(run)
+    assert lesson.stored > 0
+    assert run.assess(Inputs.drawn(random, 5)).accepted is None
+
+
+def test_a_second_journal_gets_ids_of_its_own(run, day):
+    day(run, 800, 0.5)
+    run = learn(run)[1]
+    first = rows(run)
+    other = Run(run.folder.path, run.folder.path.with_name("other.sqlite"))
+    day(other, 800, 0.5)
+    lesson, other = learn(other)
+    assert len(other.folder.rows) == 800 + len(first) + lesson.stored
+    assert rows(run.again()) == first
+
+
+def test_an_older_copy_of_the_journal_is_refused(run, day, tmp_path):
+    day(run, 600, 0.5)
+    run.journal.database.close()
+    shutil.copy(run.journal.path, tmp_path / "backup")
+    day(run, 100, 0.5)
+    run = learn(run)[1]
+    restored = Run(run.folder.path, tmp_path / "backup")
+    day(restored, 100, 0.5)
+    with pytest.raises(Error, match="older copy"):
+        learn(restored)
+
+
+def test_rows_beside_text_ids_are_named():
+    ids = np.array(["a", "review-12", "review-me", "review2-5"])
+    assert Progress(0).row_ids([7], ids).tolist() == ["review-7"]
+    assert Progress(0).numbers(ids).tolist() == [12]
+    assert Progress(1).numbers(ids).tolist() == [5]
+
+
+def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
+    inputs = Inputs.drawn(random, 800)
+    run.record(inputs, 0.5, np.array([f"person{x}." for x in range(800)]), random=random)
+    queue = reviewing.open_items(run.journal)
+    reviewing.review(
+        run.journal, dict(zip(queue.index, inputs.labels[queue.index - 1], strict=True))
+    )
+    run = learn(run)[1]
+    numbers = [min(rows(run)), int(run.journal.spot_checks()["number"][0])]
+    names = [f"person{x - 1}." for x in numbers]
+    traces = [*map(str.encode, names), *(inputs.points[x - 1].tobytes() for x in numbers)]
+
+    def found():
+        contents = [x.read_bytes() for x in run.folder.path.rglob("*") if x.is_file()]
+        return [any(trace in content for content in contents) for trace in traces]
+
+    assert all(found())
+    with pytest.raises(Error, match='no input with the id "nobody"'):
+        erasing.numbers_of(run.journal, ["nobody"])
+    gone = erasing.erase(run.folder, run.journal, erasing.numbers_of(run.journal, names))
+    assert gone == erasing.Erased(records=2, rows=1)
+    assert not any(found())
+    run = run.again()
+    assert len(run.journal.records()) == 798
+    assert risk(run, Inputs.drawn(random, 300))[1] > 0.5
+    with pytest.raises(Error, match="nothing to undo"):
+        undoing.undo(run.folder, run.journal)

@@ -1,0 +1,172 @@
+import shutil
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import layerknn as lk
+from benchmarks.loop.world import NAMES, Inputs
+from layerknn.loop import recorder
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def model(points):
+    return Inputs(np.asarray(points), None).outputs
+
+
+def retrained(points):
+    return 0.5 * model(points) + 1
+
+
+def built(path, classifier=model, train=None, **options):
+    random = np.random.default_rng(0)
+    train, held = train or Inputs.drawn(random, 500), Inputs.drawn(random, 700)
+    data = train.points, train.labels
+    return lk.Monitor.build(classifier, data, path, class_names=NAMES, **options), held
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    monitor, held = built(tmp_path_factory.mktemp("monitor") / "run")
+    return monitor.fit((held.points, held.labels), k=10, max_risk=0.1).repository.path
+
+
+@pytest.fixture
+def monitor(folder, tmp_path):
+    return lk.Monitor.open(shutil.copytree(folder, tmp_path / "run"), model)
+
+
+def work(monitor, inputs, spot_check=0.5):
+    monitor.assess(inputs.points, record=True, spot_check=spot_check)
+    queue = monitor.queue()
+    monitor.review(queue.index, inputs.labels[queue["id"]])
+
+
+def test_recording_changes_no_verdict(monitor, random):
+    points = Inputs.drawn(random, 200).points
+    plain = monitor.assess(points)
+    assert not list(monitor.repository.path.glob("journal*"))
+    pd.testing.assert_frame_equal(monitor.assess(points, record=True).to_frame(), plain.to_frame())
+    assert sum(map(len, monitor.stream(points, record=True, spot_check=1))) == 200
+    assert monitor.assess(points[:0], record=True).prediction.size == 0
+    queue = monitor.queue()
+    assert sorted(queue["id"][queue.index > 200]) == list(range(200))
+    assert queue["prediction_name"].tolist() == [NAMES[x] for x in plain.prediction[queue["id"]]]
+    assert monitor.status().inputs == 400
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"record": True, "spot_check": 2}, "share from 0 to 1"),
+        ({"record": True, "spot_check": float("nan")}, "share from 0 to 1"),
+        ({"spot_check": 0.1}, "needs record=True"),
+        ({"record": "journal.db"}, "True or False"),
+    ],
+)
+def test_bad_arguments_are_refused(monitor, arguments, message):
+    with pytest.raises(lk.Error, match=message):
+        monitor.assess(np.zeros((1, 8), np.float32), **arguments)
+
+
+def test_a_prediction_survives_a_locked_or_impossible_journal(monitor, random, monkeypatch):
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.01)
+    points, path = Inputs.drawn(random, 9).points, monitor.repository.path
+    monitor.assess(points, record=True)
+    with closing(sqlite3.connect(path / "journal.sqlite", isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(UserWarning, match="9 of 9 inputs were not recorded"):
+            assert len(monitor.assess(points, record=True)) == 9
+    lost = lk.Monitor.open(path, model, journal=path / "no" / "such.sqlite")
+    with pytest.warns(UserWarning, match="not recorded.*its folder exists"):
+        assert len(lost.assess(points, record=True)) == 9
+
+
+def test_review_takes_names_and_gaps_and_stores_all_or_nothing(monitor, random):
+    monitor.assess(Inputs.drawn(random, 6).points, record=True, spot_check=1)
+    for records, labels, message in [
+        ([1, 2], ["ant", "cow"], "'cow' is not one of"),
+        ([1, 2], [0, -1], "from 0 to 3"),
+        ([1, 0], [0, 0], "never had the records 0"),
+        ([1, 1], [0, 1], "two different labels"),
+        ([1, 2], [0], "2 records but 1 labels"),
+        (["a"], [0], "numbers from the queue's index"),
+    ]:
+        with pytest.raises(lk.Error, match=message):
+            monitor.review(records, labels)
+    assert monitor.reviews().empty
+    monitor.review([], []).review([1, 2, 3, 4], ["bee", None, lk.UNKNOWN, np.nan])
+    monitor.review([5, 6], pd.Series([2.0, 3.0], index=[6, 5]))
+    assert monitor.reviews()["label"].to_dict() == {1: 1, 3: lk.UNKNOWN, 5: 3, 6: 2}
+    assert monitor.reviews()["label_name"].tolist() == ["bee", "unknown", "dog", "cat"]
+    assert sorted(monitor.queue().index) == [2, 4]
+
+
+def test_a_server_follows_learning_undoing_and_erasing(monitor, random):
+    server, later = lk.Monitor.open(monitor.repository.path, model), Inputs.drawn(random, 20).points
+    work(monitor, Inputs.drawn(random, 700))
+    monitor.review(monitor.reviews().index[:1], [lk.UNKNOWN])
+    before = server.assess(later)
+    work(monitor, Inputs(np.full((1, 8), 9, np.float32), np.array([lk.UNKNOWN])), 0)
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(monitor.learn)
+        while not learning.done():
+            assert server.assess(later).accepted is not None
+            time.sleep(0.03)
+        assert learning.result() is monitor
+    pd.testing.assert_frame_equal(server.assess(later).to_frame(), monitor.assess(later).to_frame())
+    assert -701 in server.repository.ids
+    monitor.undo_learn()
+    pd.testing.assert_frame_equal(server.assess(later).to_frame(), before.to_frame())
+    monitor.learn().erase(records=701)
+    assert server.assess(later).accepted.any()
+    assert -701 not in server.repository.ids
+
+
+def test_without_previews_the_journal_holds_no_text(tmp_path):
+    def classify(texts):
+        return np.array([[text.count("a"), text.count("b") + 0.5] for text in texts], float)
+
+    def encode(texts):
+        return np.array([[text.count("a"), text.count("b"), len(text)] for text in texts], float)
+
+    random = np.random.default_rng(0)
+    texts = ["".join(random.choice(list("abc"), random.integers(9, 200))) for _ in range(200)]
+    labels = classify(texts).argmax(axis=1)
+    for previews in (True, False):
+        path = tmp_path / str(previews)
+        data = texts[:100], labels[:100]
+        monitor = lk.Monitor.build(classify, data, path, encoder=encode, previews=previews)
+        monitor.fit((texts[100:], labels[100:]), k=5)
+        monitor.assess(["a secret", "b"], record=True, spot_check=1)
+        assert any(b"secret" in x.read_bytes() for x in path.glob("journal*")) == previews
+        assert set(monitor.queue().get("text", [])) == ({"a secret", "b"} if previews else set())
+
+
+def test_a_new_run_takes_over_the_journal_and_its_labels(monitor, random, tmp_path):
+    inputs = Inputs.drawn(random, 300)
+    work(monitor, inputs, spot_check=0)
+    monitor.assess(inputs.points[:2] + 1, record=True, spot_check=1)
+    reviews = monitor.reviews()
+    assert len(reviews) > 3
+    # The new model was also trained on the first of the reviewed inputs.
+    train, first = Inputs.drawn(random, 500), reviews["id"].iloc[0]
+    train.points[0], train.labels[0] = inputs.points[first], inputs.labels[first]
+    _, held = built(tmp_path / "new", retrained, train)
+    new = lk.Monitor.open(tmp_path / "new", retrained, journal=monitor.repository.path)
+    assert sorted(new.queue().index) == [301, 302]
+    # Other inputs at the same positions are not taken for the reviewed ones.
+    with pytest.warns(UserWarning, match=f"^{len(reviews)} reviewed inputs cannot be learnt"):
+        new.learn(Inputs.drawn(random, 300).points)
+    assert len(new.repository) == 500
+    new.learn(inputs.points[::-1].copy())
+    assert new.repository.ids[500:].tolist() == (-reviews.index[1:]).tolist()
+    assert new.repository.labels[500:].tolist() == reviews["label"].tolist()[1:]
+    new.fit((held.points, held.labels), k=10, max_risk=0.1)
+    assert new.assess(inputs.points, record=True).accepted.any()
+    assert new.status().inputs

@@ -1,0 +1,131 @@
+import csv
+
+import numpy as np
+import pytest
+
+from benchmarks.loop.world import NAMES, Inputs
+from layerknn.errors import Error
+from layerknn.loading import writing
+from layerknn.loop import matching, reviewing, sheets
+from layerknn.loop.reviewing import Applied
+from layerknn.unknown import UNKNOWN
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is the header|left out the empty)")
+
+
+@pytest.fixture
+def sheet(run, day):
+    day(run, 6, 1, answer=False)
+    return sheets.sheet(reviewing.open_items(run.journal), run.journal.identity(), NAMES)
+
+
+def apply(run, path):
+    answers, _ = sheets.read(path, NAMES, len(NAMES))
+    return matching.apply(run.journal, path, answers, "Ada", texts=True)
+
+
+def saved(frame, path):
+    writing.write([frame], path, choices={"label": NAMES})
+    return path
+
+
+def answers(run):
+    return reviewing.answered_items(run.journal)["label"].to_dict()
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_a_sheet_comes_back_and_blank_rows_stay_open(run, sheet, tmp_path, suffix):
+    assert set(sheet["prediction"]) <= set(NAMES)
+    assert (sheet["alternative"] != sheet["prediction"]).all()
+    sheet["label"] = ["bee", " CAT ", "", "Unknown", "3", " "]
+    path = saved(sheet, tmp_path / f"queue{suffix}")
+    assert apply(run, path) == (Applied(new=4), 0)
+    assert answers(run) == dict(zip(sheet["record"][[0, 1, 3, 4]], [1, 2, UNKNOWN, 3], strict=True))
+    assert apply(run, path) == (Applied(repeated=4), 0)
+    assert len(reviewing.open_items(run.journal)) == 2
+
+
+def test_a_sheet_may_be_saved_as_spreadsheets_do(run, sheet, tmp_path):
+    path = tmp_path / "queue.csv"
+    with path.open("w", encoding="utf-16", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(
+            [
+                ["Tuesday's queue", "", ""],
+                ["Label ", "CHECK", "Record"],
+                *(["dog", x.check.upper(), f"{x.record},0"] for x in sheet[::-1].itertuples()),
+                ["", "", ""],
+            ]
+        )
+    apply(run, path)
+    assert answers(run) == dict.fromkeys(range(1, 7), 3)
+
+
+@pytest.mark.parametrize("cell", ["1234", "1,234", "1.234", "1 234", "1234.0", "1.234,00"])
+def test_record_numbers_survive_number_formats(tmp_path, cell):
+    (path := tmp_path / "queue.csv").write_text(f'record,label\n"{cell}",ant\n')
+    assert sheets.read(path, NAMES, 4)[0][0].record == 1234
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("label", "cats", 'row 5: the model has no class "cats".*"cat".*write "unknown"'),
+        ("label", "-1", 'row 5: the model has no class "-1"'),
+        ("record", "", 'row 5: "" is not a record number'),
+        ("record", "99", "row 5: this is not the queue's record 99"),
+        ("check", "bcdfgh", "row 5: .*from another journal"),
+    ],
+)
+def test_one_bad_row_is_named_and_nothing_is_stored(run, sheet, tmp_path, column, cell, message):
+    sheet = sheet.assign(label="ant").astype(str)
+    sheet.loc[3, column] = cell
+    with pytest.raises(Error, match=message):
+        apply(run, saved(sheet, tmp_path / "queue.csv"))
+    assert answers(run) == {}
+
+
+def test_rows_that_disagree_are_refused(run, sheet, tmp_path):
+    twice = sheet.iloc[[0, 1, 0]].assign(label=["ant", "ant", "bee"])
+    with pytest.raises(Error, match="row 4: row 2 gives the same input another label"):
+        apply(run, saved(twice, tmp_path / "queue.csv"))
+
+
+def test_without_its_check_column_a_sheet_is_checked_by_id(run, sheet, tmp_path):
+    sheet = sheet.drop(columns="check").assign(label="ant")
+    with pytest.raises(Error, match="row 2: this is not the queue's record"):
+        apply(run, saved(sheet.assign(id=sheet["id"] + 1), tmp_path / "queue.csv"))
+    assert apply(run, saved(sheet, tmp_path / "queue.csv"))[0].new == 6
+
+
+def test_a_class_called_unknown_is_that_class(tmp_path):
+    names = ("known", "Unknown")
+    (path := tmp_path / "a.csv").write_text(
+        f"record,label\n1,unknown\n2,{sheets.unknown_word(names)}"
+    )
+    assert [answer.label for answer in sheets.read(path, names, 2)[0]] == [1, UNKNOWN]
+
+
+def test_a_reports_decisions_find_their_inputs(run, random, tmp_path):
+    """Both days have the ids 0 to 59, and the third file was never recorded."""
+    days = [Inputs.drawn(random, 60) for _ in range(3)]
+    run.record(days[0], 0)
+    run.record(days[1], 0)
+    first, never = run.assess(days[0]), run.assess(days[2])
+    doubtful = int(first.accepted.argmin())
+    accepted = int(np.where(first.accepted, first.confidence, 1).argmin())
+    new = int(never.confidence.argmin())
+    rows = [
+        f"{row},{NAMES[x.prediction[row]]},{x.confidence[row]:.6f},dog"
+        for x, row in ((first, doubtful), (first, accepted), (never, new))
+    ]
+    (path := tmp_path / "decisions.csv").write_text(
+        "\n".join(["id,prediction,confidence,label", *rows])
+    )
+    assert apply(run, path) == (Applied(new=3), 2)
+    assert answers(run) == {doubtful + 1: 3, accepted + 1: 3, 121: 3}
+    assert apply(run, path) == (Applied(repeated=3), 0)
+    assert len(run.journal.records()) == 120
+    assert len(run.journal.spot_checks()) == 0
+    path.write_text("id,label\n5,dog\n")
+    with pytest.raises(Error, match='row 2: the id "5" fits the records 6, 66'):
+        apply(run, path)
