@@ -67,10 +67,10 @@ def test_heavily_checked_good_days_do_not_outweigh_a_lightly_checked_bad_one():
     assert not verdicts.kept(Trials(order, order // 10, weights, errors), 0.05, 0.1)
 
 
-def test_the_labels_said_to_be_needed_are_just_enough():
-    needed = verdicts.labels_needed(2, 40, 0.05, 0.1)
-    for more, enough in [(needed - 2, False), (needed, True)]:
-        order = np.arange(40 + more)
-        assert (
-            verdicts.kept(Trials(order, 0 * order, 1 + 0 * order, order < 2), 0.05, 0.1) == enough
-        )
+def test_the_labels_said_to_be_needed_are_about_enough():
+    needed = verdicts.labels_needed(4, 160, 0.05, 0.1)
+    for more, enough in [(needed // 2, False), (needed + 40, True)]:
+        order = np.arange(160 + more)
+        trials = Trials(order, 0 * order, 1 + 0 * order, order % 40 == 20)
+        assert verdicts.kept(trials, 0.05, 0.1) == enough
+    assert verdicts.labels_needed(495, 10_000, 0.05, 0.1) is None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from layerknn.detect.judge import Judge
 from layerknn.status import verdicts
-from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus, Status, counted
+from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Status, counted
 
 # A group is worth a word of advice from this many times its expected size.
 STRIKING = 3
@@ -103,12 +103,11 @@ def _unproven(status: Status, doubt: float, open_: int) -> Iterator[str]:
             f"Reviewers passed over {counted(skipped, 'spot check')} of accepted answers. These "
             "may be the hard ones, so they count as errors until they are answered."
         )
-    if not over:
-        needed = counted(max(_needed(budget, doubt) for budget in unproven), "more spot check")
-        yield f"Proving the budget takes at least {needed} of the answers that it covers."
+    needed = [verdicts.labels_needed(x.errors, x.labels, x.limit, doubt) or 0 for x in unproven]
+    if all(needed) and not (skipped or over):
+        about = counted(int(float(f"{max(needed):.2g}")), "more spot check")
+        yield f"Proving the budget will take about {about} of the answers that it covers."
+    elif not (skipped or over):
+        yield "The errors are too close to the budget for spot checks to prove it either way."
     if open_:
         yield f"Work through the queue, which holds {counted(open_, 'spot check')}."
-
-
-def _needed(budget: BudgetStatus, doubt: float) -> int:
-    return verdicts.labels_needed(budget.errors, budget.labels, budget.limit, doubt)

@@ -15,7 +15,7 @@ from layerknn.status.starts import Onset, edges_of, onset, starts
 
 # The error rates that are bet on, as their odds over those of the budget.
 WORSE = np.array([1.3, 1.7, 2.5, 4, 8, 20, 100])
-BETTER = np.array([0.05, 0.25, 0.5, 0.7, 0.85])
+BETTER = np.array([0.1, 0.35, 0.55, 0.7, 0.82, 0.92])
 # "Kept" is withheld while recent errors have a p-value under this.
 SUSPICIOUS = 0.02
 
@@ -73,11 +73,14 @@ def kept(trials: Trials, limit: float, doubt: float) -> bool:
     return bool(calm and _evidence(errors[:1], sizes[:1], limit, BETTER)[0] >= 1 / doubt)
 
 
-def labels_needed(errors: int, size: int, limit: float, doubt: float) -> int:
-    """The fewest further labels that would prove "kept", which they do if none is an error."""
-    more = np.unique(np.geomspace(1, 1e9, 2_000).astype(int))
-    enough = _evidence(np.full(len(more), errors), size + more, limit, BETTER) >= 1 / doubt
-    return int(more[enough.argmax()])
+def labels_needed(errors: int, size: int, limit: float, doubt: float) -> int | None:
+    """About how many more labels would prove "kept", if errors go on as they have.
+
+    The first few labels say little, so the rate is taken to start out at half the limit.
+    """
+    rate, more = (errors + 1) / (size + 2 / limit), np.geomspace(1, 1e7, 500).astype(int)
+    enough = _evidence(errors + rate * more, size + more, limit, BETTER) >= 1 / doubt
+    return int(more[enough.argmax()]) if enough.any() else None
 
 
 def _windows(trials: Trials) -> tuple[np.ndarray, ...]:
