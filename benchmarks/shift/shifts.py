@@ -1,0 +1,150 @@
+"""What status and learn make of shifted inputs, beside NannyML's estimate of the error rate.
+
+python -m benchmarks.shift.shifts --data DATA [--nannyml PYTHON] [TASK ...]
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import astuple
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import layerknn as lk
+from benchmarks.shared import markdown
+from benchmarks.shift.tasks import TASKS, Labelled, Task
+from layerknn.detect import drift
+from layerknn.detect.detector import judge_of
+from layerknn.detect.drift import DriftReference, Signs
+from layerknn.status import drifting
+from layerknn.unknown import UNKNOWN
+
+ORDERS, CALM, CALL, LONGEST = 20, 1_000, 10, 2_000
+# After an alarm, this share of the first two thirds of the shifted inputs become spot checks.
+SPOT_CHECK = 0.5
+BEFORE = "Errors", "Ours", "NannyML", "Wrong among accepted", "To review", "Inputs to the alarm"
+AFTER = "Status", "Errors, with labels", "Labels", "Wrong among accepted", "To review", "Drift"
+
+
+def signs_of(result: lk.Assessment) -> Signs:
+    scores = result.prediction, result.error_probability, result.ood_p_value
+    return Signs(drift.distances(result.table), *scores)
+
+
+def delays(reference: DriftReference, usual: Signs, shifted: Signs | None) -> list[float]:
+    """For several random orders, the shifted inputs up to the first alarm, or infinity.
+
+    Usual inputs come first, in calls of 100. Without `shifted`, half of them stand in for those.
+    """
+    random, found = np.random.default_rng(0), []
+    both = usual
+    if shifted:
+        both = Signs(*map(np.concatenate, zip(astuple(usual), astuple(shifted), strict=True)))
+    for _ in range(ORDERS):
+        order = random.permutation(len(usual))
+        calm = min(CALM, len(usual) // (1 if shifted else 2)) // 100 * 100
+        later = len(usual) + random.permutation(len(shifted)) if shifted else order[calm:]
+        rows = np.append(order[:calm], later[:LONGEST])
+        edges = np.r_[0:calm:100, calm : len(rows) + 1 : CALL]
+        checks = np.flatnonzero(edges > calm)
+        alarms = drifting.in_stream(reference, both[rows], edges, checks.tolist())
+        found.append(min(edges[checks][[bool(x) for x in alarms]] - calm, default=np.inf))
+    return found
+
+
+def summary(found: list[float]) -> str:
+    """The median and the most, or in how many orders there was an alarm at all."""
+    if missed := np.isinf(found).sum():
+        ever = f"in {len(found) - missed} of {len(found)} orders"
+        return "never" if missed == len(found) else ever
+    return f"{np.median(found):,.0f} (at most {max(found):,.0f})"
+
+
+def verdicts(result: lk.Assessment, labels: np.ndarray) -> list[str]:
+    """The errors among accepted answers, and the share to review."""
+    wrong = (result.answer != labels)[result.accepted]
+    return [f"{wrong.mean():.1%}" if len(wrong) else "", f"{1 - result.accepted.mean():.0%}"]
+
+
+def review(monitor: lk.Monitor, day: Labelled, spot_check: float) -> lk.Assessment:
+    """Records these inputs, and answers the whole queue with their true labels."""
+    result = monitor.assess(day.inputs, record=True, spot_check=spot_check)
+    queue = monitor.queue()
+    monitor.review(queue.index, day.labels[queue["id"].to_numpy(int)])
+    return result
+
+
+def learnt(monitor: lk.Monitor, shifted: Labelled) -> list[str]:
+    """The status after a day of reviews, and the verdicts on further inputs after `learn`."""
+    day, rest = shifted[: len(shifted) * 2 // 3], shifted[len(shifted) * 2 // 3 :]
+    review(monitor, day, SPOT_CHECK)
+    status = monitor.status()
+    if (day.labels == UNKNOWN).any():
+        groups = [day.labels[ids] == UNKNOWN for ids in status.unfamiliar["ids"]]
+        print(
+            "New inputs in each group:", *(f"{x.sum()}/{len(x)}" for x in groups), file=sys.stderr
+        )
+    result = monitor.learn().assess(rest.inputs, record=True, spot_check=0)
+    rate, drifted = status.error_rate, "yes" if monitor.status().drift else "no"
+    estimate = f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"
+    return [status.budget, estimate, f"{rate.labels:,}", *verdicts(result, rest.labels), drifted]
+
+
+def peer(task: Task, batches: dict[str, Labelled], python: str, folder: Path) -> dict[str, float]:
+    arrays = {
+        x: task.probabilities(y.inputs) for x, y in {"heldout": task.heldout, **batches}.items()
+    }
+    np.savez(file := folder / "probabilities.npz", labels=task.heldout.labels, **arrays)
+    command = [python, "-W", "ignore", Path(__file__).with_name("peer.py"), file]
+    # Without these, NannyML reports its use to its makers.
+    quiet = dict.fromkeys(["NML_DISABLE_USAGE_LOGGING", "NML_DISABLE_USER_ANALYTICS"], "1")
+    return json.loads(subprocess.check_output(command, env=os.environ | quiet))
+
+
+def fitted(task: Task, path: Path) -> lk.Monitor:
+    task.build(path)
+    return task.open(path).fit(task.heldout.pair, max_risk=task.max_risk)
+
+
+def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], list[str] | None]]:
+    """For the usual inputs and each shift: its name, and the cells of `BEFORE` and of `AFTER`."""
+    batches = {"No shift": task.usual, **task.shifts}
+    with TemporaryDirectory() as name:
+        monitor = fitted(task, run := Path(name) / "run")
+        reference = drifting.reference_of(judge_of(monitor.detector))
+        theirs = peer(task, batches, python, Path(name)) if python else {}
+        results = {shift: monitor.assess(batch.inputs) for shift, batch in batches.items()}
+        for shift, result in results.items():
+            labels, shifted = batches[shift].labels, task.shifts.get(shift)
+            errors = (result.prediction != labels).mean(), result.error_probability.mean()
+            found = delays(reference, signs_of(results["No shift"]), shifted and signs_of(result))
+            cells = [f"{x:.1%}" for x in errors] + [f"{theirs[shift]:.1%}" if theirs else ""]
+            after = shifted and learnt(task.open(shutil.copytree(run, Path(name) / shift)), shifted)
+            yield shift, [*cells, *verdicts(result, labels), summary(found)], after
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--data", type=Path, required=True, help="a folder of data sets")
+    parser.add_argument("--nannyml", metavar="PYTHON", help="a Python that can import nannyml")
+    arguments, before, after = parser.parse_args(), [], []
+    for title, make in (TASKS[name] for name in arguments.tasks or TASKS):
+        task = make(arguments.data)
+        for shift, first, second in measure(task, arguments.nannyml):
+            start = [f"{title}, {task.max_risk:.0%}", shift]
+            before.append([*start, *first])
+            after += [[*start, *second]] if second else []
+            print(*start, *first, *second or [], sep=" | ", file=sys.stderr)
+    for header, rows in (BEFORE, before), (AFTER, after):
+        print(markdown.table(("Task and budget", "Shift", *header), rows), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
