@@ -1,6 +1,8 @@
-"""Makes the README's screenshot, report.png beside this file, from the demo's report.
+"""Makes the screenshots beside this file, app.png and report.png, from the demo.
 
-python docs/images/screenshot.py
+python docs/images/screenshot.py [RUN]
+
+RUN is a folder that `layerknn demo --out RUN` has made. Without it, the demo runs first.
 """
 
 import io
@@ -11,28 +13,57 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
-COLOURS = 96
+COLOURS = 128
+COMMAND = Path(sys.executable).with_name("layerknn")
+# The picture shows an item on which the model and the second opinion differ.
+TELLING = """document.querySelectorAll(".examples").length === 3 &&
+  document.querySelector(".choose").querySelectorAll(".reason").length === 1"""
 
 
-def screenshot(report: Path) -> Image.Image:
-    """The review queue, at its most doubtful prediction."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1360, "height": 860})
-        page.goto(f"{report.as_uri()}#review")
-        return Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+def save(page: Page, name: str) -> None:
+    image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+    small = image.quantize(COLOURS, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    small.save(Path(__file__).with_name(name), optimize=True)
+
+
+def report(page: Page, run: Path) -> None:
+    """The layers of the most doubtful prediction."""
+    page.set_viewport_size({"width": 1360, "height": 860})
+    page.goto(f"{(run / 'report.html').as_uri()}#review")
+    page.keyboard.press("e")
+    page.wait_for_selector(".trace")
+    save(page, "report.png")
+
+
+def app(page: Page, run: Path) -> None:
+    """An item of the queue."""
+    command = [COMMAND, "review", run, "--port", "0", "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            page.set_viewport_size({"width": 1280, "height": 660})
+            page.goto(next(line for line in server.stdout if line.startswith("http")).strip())
+            page.fill("form input", "Reviewer")
+            page.keyboard.press("Enter")
+            while page.wait_for_selector(".choose") and not page.evaluate(TELLING):
+                page.keyboard.press("s")
+            page.wait_for_selector("#last .warning", state="detached")
+            save(page, "app.png")
+        finally:
+            server.terminate()
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, sync_playwright() as playwright:
         run = Path(temporary, "digits")
-        command = Path(sys.executable).with_name("layerknn")
-        subprocess.run([command, "demo", "--out", run], check=True)
-        image = screenshot(run / "report.html")
-    small = image.quantize(COLOURS, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
-    small.save(Path(__file__).with_name("report.png"), optimize=True)
+        if sys.argv[1:]:
+            shutil.copytree(sys.argv[1], run)
+        else:
+            subprocess.run([COMMAND, "demo", "--out", run], check=True)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for view in (report, app):
+            view(browser.new_page(), run)
 
 
 if __name__ == "__main__":

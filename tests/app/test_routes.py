@@ -88,6 +88,13 @@ def test_evidence_outlives_removed_training_rows(server, run):
     ]
 
 
+def test_a_damaged_preview_does_not_hold_up_the_queue(server, queue):
+    with queue.journal.database.writing() as connection:
+        connection.execute("UPDATE samples SET preview = x'00'")
+    (item,) = server.post("next", count=1, have=[]).json()["items"]
+    assert "text" not in item and item["choices"]
+
+
 ITEM = Item(1, "id", time.time() + 600, 0, 0, [0], None, b"", None, None)
 
 

@@ -1,3 +1,4 @@
+import json
 import re
 
 from click.testing import CliRunner
@@ -13,7 +14,11 @@ def test_the_demo_finds_errors_and_keeps_its_run(tmp_path):
     assert min(float(auroc["layerknn"]), float(auroc["softmax"])) > 0.85
     assert re.search(r"conv1 +pool1 +conv2 +pool2 +fc +output\n.*( +\d{5}){6}\n", result.stdout)
     assert len(lk.Repository.open(tmp_path / "run")) == 800
-    assert result.stdout.splitlines()[-1] == str(tmp_path / "run" / "report.html")
+    assert str(tmp_path / "run" / "report.html") in result.stdout.splitlines()
+    assert result.stdout.splitlines()[-1].endswith(f" review {tmp_path / 'run'}")
+    status = CliRunner().invoke(main, ["status", str(tmp_path / "run"), "--json"])
+    found = json.loads(status.stdout)
+    assert found["drift"] and found["unfamiliar"] and found["unanswered"]
     assert "data:image/webp" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
 
 

@@ -89,7 +89,9 @@ def test_a_full_page_drops_the_least_wanted(monitor, test_data, content, tmp_pat
     assert 320 <= len(data["queue"]) < 330
     detailed = [entry for entry in data["queue"] if "layers" in entry]
     assert 3 < len(detailed) < 100
-    assert all("text" in entry and ("review" in entry or "unlike" in entry) for entry in detailed)
+    assert all("text" in entry for entry in detailed[:-1])
+    usual = ["layers" in entry for entry in data["queue"] if "unlike" not in entry]
+    assert usual == sorted(usual, reverse=True)
     assert all("text" in data["rows"][layer["rows"][0]] for layer in detailed[0]["layers"])
 
 

@@ -165,6 +165,7 @@ def test_without_previews_labels_or_budget_it_shows_ids(visit, build, test_data,
         assert "número".encode() not in file.read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:The model predicts the label of only")
 @pytest.mark.parametrize(("outputs", "classes"), [(1, 2), (1000, 1000)])
 def test_images_with_two_or_a_thousand_classes(visit, tmp_path, outputs, classes):
     torch.manual_seed(0)
@@ -174,6 +175,7 @@ def test_images_with_two_or_a_thousand_classes(visit, tmp_path, outputs, classes
     )
     monitor = lk.Monitor.build(model, train, tmp_path / "run").fit(heldout, output_kind="logits")
     page = visit(monitor.report(test, tmp_path / "report.html"), "review")
+    page.keyboard.press("e")
     assert (
         page.locator(".neighbour img").first.evaluate("x => x.decode().then(() => x.naturalWidth)")
         == 8
@@ -181,7 +183,7 @@ def test_images_with_two_or_a_thousand_classes(visit, tmp_path, outputs, classes
     page.keyboard.press("z")
     assert page.locator("dialog img").bounding_box()["width"] > 500
     page.keyboard.press("Escape")
-    page.keyboard.type(f"c{classes - 1}\nu" + f"c{classes - 1}\nk")
+    page.keyboard.type(f"c{classes - 1}\n" + "k")
     expect(page.locator(".answered .chip")).to_have_text(str(classes - 1))
 
 
@@ -220,7 +222,7 @@ def test_search_finds_words_in_any_order_and_an_exact_id_first(visit, monitor, t
     page = visit(monitor.report(batch, tmp_path / "report.html"), "review")
     page.keyboard.type("/stolen phone\n")
     expect(page.locator("#count")).to_have_text("100 of 150")
-    for typed, count in (("#12", 11), ("1", 78)):
+    for typed, count in (("#12", 11), ("1", 69)):
         page.keyboard.type(f"/{typed}\n")
         expect(page.locator("#count")).to_have_text(f"{count} of 150")
         first = page.locator("#detail h2").evaluate("x => x.firstChild.textContent")

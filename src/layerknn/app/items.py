@@ -11,7 +11,7 @@ import pandas as pd
 
 from layerknn.app import originals
 from layerknn.app.workplace import View
-from layerknn.errors import ArgumentError
+from layerknn.errors import ArgumentError, Error
 from layerknn.loop.items import Item
 from layerknn.report import cards, story
 
@@ -23,7 +23,7 @@ def plain(view: View, item: Item) -> dict[str, Any]:
         "id": str(item.id),
         "class": item.prediction,
         "second": item.second_opinion,
-        **originals.with_whole_text(view.gallery.for_page(item.preview), item),
+        **originals.with_whole_text(_sample(view, item.preview), item),
     }
 
 
@@ -69,5 +69,13 @@ def shown_rows(view: View, pool: cards.Pool) -> list[dict[str, Any]]:
             entry["label"] = int(rows.labels[rows.positions([key])[0]])
         except ArgumentError:
             entry["removed"] = True
-        entry |= view.gallery.for_page(preview)
+        entry |= _sample(view, preview)
     return pool.entries
+
+
+def _sample(view: View, preview: bytes) -> dict[str, Any]:
+    """One damaged preview must not hold up everybody's queue, so it shows as missing."""
+    try:
+        return view.gallery.for_page(preview)
+    except Error:
+        return {}

@@ -1,6 +1,5 @@
 """The status page for a manager, in a file of its own or in the app."""
 
-import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -56,7 +55,6 @@ def content(
         "html": html,
         "limit": limit,
         "curve": curve,
-        "command": f"layerknn calibrate {shlex.quote(folder.path.name)} LABELLED_DATA --max-risk",
         "groups": groups(status, classes, gallery),
     }
 

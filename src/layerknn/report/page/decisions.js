@@ -78,8 +78,11 @@ function drawPrediction(entry) {
 
 function downloadDecisions() {
   const answered = data.queue.filter((entry) => decisionOn(entry) !== undefined).sort((a, b) => a.index - b.index);
-  const rows = answered.map((entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry))]);
-  downloadTable("decisions.csv", ["id", "prediction", "confidence", "label"], rows);
+  // A text that was cut would pass for the input itself.
+  const whole = ({ text = "" }) => (text.endsWith("…") ? "" : text);
+  const header = ["id", "prediction", "confidence", "label", ...(answered.some(whole) ? ["text"] : [])];
+  const row = (entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry)), whole(entry)];
+  downloadTable("decisions.csv", header, answered.map((entry) => row(entry).slice(0, header.length)));
 }
 
 function startDecisions() {

@@ -8,7 +8,7 @@ function groupCard(group, ...controls) {
       playButton(entry)))));
 }
 
-function startBudgetChoice({ curve, limit, command }) {
+function startBudgetChoice({ curve, limit }) {
   const [slider, points] = [$("budget-choice"), [...document.querySelectorAll(".offer")]];
   const distances = curve.map(([risk]) => Math.abs(risk - (limit ?? 0.05)));
   slider.value = distances.indexOf(Math.min(...distances));
@@ -18,7 +18,7 @@ function startBudgetChoice({ curve, limit, command }) {
     points.forEach((point, at) => point.classList.toggle("chosen", at === Number(slider.value)));
     slider.ariaValueText = budget;
     fill($("budget-result"), "With a budget of ", h("b", budget), ", people would review about ",
-      h("b", `${thousands(Math.round(1000 * share))} of every 1,000 inputs`), ". To adopt it, run ", h("code", `${command} ${risk}`));
+      h("b", `${thousands(Math.round(1000 * share))} of every 1,000 inputs`), ". To adopt it, run ", h("code", `layerknn calibrate RUN LABELLED_DATA --max-risk ${risk}`));
   };
   points.forEach((point, at) => (point.onclick = () => slider.oninput((slider.value = at))));
   slider.oninput();

@@ -1,0 +1,1 @@
+"""The review app with a long queue."""

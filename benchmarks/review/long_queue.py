@@ -1,0 +1,131 @@
+"""How fast the review app answers with a long queue, and how much memory its server takes.
+
+python -m benchmarks.review.long_queue --out DIR [--items 1000 100000]
+
+The inputs are made-up 32×32 colour images in 100 classes, with six layers of 64 values. A longer
+queue repeats them. The run and the journals stay in DIR, so a second call only measures.
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from playwright.sync_api import Browser, sync_playwright
+from torch import nn
+
+import layerknn as lk
+from benchmarks.shared import markdown
+from layerknn.loop import recording
+from layerknn.loop.journal import Journal
+from layerknn.monitor.facade import state_of
+from layerknn.monitor.sampling import Holder
+
+CLASSES, TRAINING, DISTINCT = 100, 10_000, 1_000
+OPENINGS, ANSWERS = 5, 100
+# Resolves with the milliseconds since the page was asked for, once an item is on the screen.
+FIRST_ITEM = """window.firstItem = new Promise((done) => new MutationObserver(() =>
+  document.querySelector(".choose") &&
+  requestAnimationFrame(() => setTimeout(() => done(performance.now())))
+).observe(document, {childList: true, subtree: true}))"""
+# Presses Enter. Gives the milliseconds until the next item is drawn, and until the answer is saved
+# and the item that replaces it in the tab's hand has arrived.
+ANSWER = """async () => {
+  const arrived = new Promise((done) => {
+    const watch = new PerformanceObserver((list) => list.getEntries().forEach((request) => {
+      if (request.name.endsWith("/next")) done(request.responseEnd), watch.disconnect();
+    }));
+    watch.observe({type: "resource"});
+  });
+  const [start, heading] = [performance.now(), () => document.querySelector(".heading h2")];
+  const before = heading();
+  document.body.dispatchEvent(new KeyboardEvent("keydown", {key: "Enter", bubbles: true}));
+  do await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  while (!heading() || heading() === before);
+  return [performance.now() - start, (await arrived) - start];
+}"""
+
+
+def images(count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each class has a coarse pattern of its own, under noise."""
+    patterns = torch.rand(CLASSES, 3, 4, 4, generator=torch.manual_seed(0))
+    labels = torch.randint(CLASSES, (count,), generator=torch.manual_seed(seed))
+    coarse = patterns[labels] + 0.3 * torch.randn(count, 3, 4, 4)
+    return nn.functional.interpolate(coarse, 32, mode="bilinear").clamp(0, 1), labels
+
+
+def fitted(run: Path) -> lk.Monitor:
+    torch.manual_seed(0)
+    hidden = [nn.Sequential(nn.Linear(width, 64), nn.Tanh()) for width in (48, 64, 64, 64, 64, 64)]
+    model = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), *hidden, nn.Linear(64, CLASSES)).eval()
+    if run.exists():
+        return lk.Monitor.open(run, model)
+    layers = [str(index) for index in range(2, 8)]
+    return lk.Monitor.build(model, images(TRAINING, 1), run, layers).fit(images(500, 2))
+
+
+def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
+    """The model is untrained, so nearly every input is doubtful. The others are not recorded."""
+    state = state_of(monitor)
+    holder, layers = Holder(state.previewer), list(monitor.repository.layers)
+    blocks = state.observe_for(images(DISTINCT, 3)[0], {}, preview=holder, layers=layers)
+    seen, sample = holder.parted(next(blocks))
+    result = state.judge.assess(seen)
+    doubtful = np.flatnonzero(result.error_probability > 0.5)
+    samples, journal = list(map(sample, doubtful.tolist())), Journal.of(state.folder, path)
+    for start in range(0, items, len(doubtful)):
+        rows = doubtful[: items - start]
+        recording.record(journal, state.judge, seen[rows], result[rows], 0.02, samples.__getitem__)
+
+
+def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
+    """Each figure as its median and, in brackets, its worst."""
+    command = [sys.executable, "-c", "from layerknn.cli import main; main()", "review", str(run)]
+    options = ["--journal", str(journal), "--port", "0", "--no-browser"]
+    with subprocess.Popen(command + options, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line for line in server.stdout if line.startswith("http")).strip()
+            time.sleep(1)
+            context = browser.new_context(viewport={"width": 1280, "height": 720})
+            context.add_init_script(f"localStorage['layerknn reviewer'] = 'Test'; {FIRST_ITEM}")
+            page, openings = context.new_page(), []
+            for _ in range(OPENINGS):
+                page.goto("about:blank")
+                page.goto(address)
+                openings.append(page.evaluate("firstItem"))
+            shown, arrived = zip(*(page.evaluate(ANSWER) for _ in range(ANSWERS)), strict=True)
+            memory = psutil.Process(server.pid).memory_info().rss
+            context.close()
+        finally:
+            server.terminate()
+    times = [f"{statistics.median(x):.0f} ({max(x):.0f})" for x in (openings, shown, arrived)]
+    return [*times, f"{memory / 1e6:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--items", type=int, nargs="+", default=[1_000, 100_000])
+    arguments = parser.parse_args()
+    run, rows = arguments.out / "run", []
+    journals = {items: arguments.out / f"{items}.sqlite" for items in arguments.items}
+    for items, path in journals.items():
+        if not path.exists():
+            fill(fitted(run), path, items)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for items, path in journals.items():
+            rows.append([f"{items:,}", *measure(browser, run, path)])
+        print(f"Chromium {browser.version}. Times are in ms: the median, and the slowest.\n")
+    columns = ["First item shown", "Next item shown", "Saved, and a new item fetched"]
+    print(markdown.table(["Open items", *columns, "Server's memory, MB"], rows))
+
+
+if __name__ == "__main__":
+    main()
