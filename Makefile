@@ -30,7 +30,7 @@ $(BIN)/python:
 
 $(VENV)/demo.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing layerknn and torch into $(VENV). This takes a few minutes."
-	$(INSTALL) --editable ".[torch]"
+	$(INSTALL) --editable ".[torch,app]"
 	touch $@
 
 $(VENV)/dev.installed: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from layerknn.activations import Activations
     from layerknn.capturing import capture
     from layerknn.classifiers import Answers, LabelWords
-    from layerknn.curate import audit_labels
+    from layerknn.curate import audit_labels, find_duplicates
     from layerknn.detect import Assessment, Detector
     from layerknn.measures import decision_change, layer_uncertainty
     from layerknn.monitor import Monitor
@@ -39,6 +39,7 @@ __all__ = [
     "audit_labels",
     "capture",
     "decision_change",
+    "find_duplicates",
     "layer_uncertainty",
     "plot_neighbors",
     "plot_trace",
@@ -57,6 +58,7 @@ _MODULES = {
     "audit_labels": "curate",
     "capture": "capturing",
     "decision_change": "measures",
+    "find_duplicates": "curate",
     "layer_uncertainty": "measures",
     "plot_neighbors": "report",
     "plot_trace": "report",

@@ -98,6 +98,7 @@ def test_the_block_size_does_not_matter(store, monkeypatch):
     repo = store(layers, flipped(truth))
     whole = lk.audit_labels(repo)
     monkeypatch.setattr(audit, "_BLOCK", 17)
+    monkeypatch.setattr(audit, "_KIND", "again")
     pd.testing.assert_frame_equal(lk.audit_labels(repo), whole)
 
 
@@ -131,3 +132,43 @@ def test_two_rows_are_enough_and_one_is_refused(store):
 def test_a_path_is_refused_with_the_remedy(tmp_path):
     with pytest.raises(lk.Error, match=r"Repository\.open"):
         lk.audit_labels(tmp_path)
+
+
+@pytest.mark.parametrize(("times", "jitter"), [(1, 0), (5, 0), (3, 0.05)])
+def test_copies_do_not_hide_a_wrong_label_or_condemn_its_neighbours(store, times, jitter):
+    layers, truth = clusters([100] * 4)
+    labels = flipped(truth)
+    rows = np.r_[np.arange(400), np.repeat(np.flatnonzero(labels != truth), times)]
+    noise = jitter * np.random.default_rng(3).normal(size=(len(rows), 16))
+    frame = lk.audit_labels(store({x: y[rows] + noise for x, y in layers.items()}, labels[rows]))
+    flagged, wrong = frame.sort_values("id")["flagged"], (labels != truth)[rows]
+    assert flagged[wrong].mean() > 0.9
+    assert not flagged[~wrong].any()
+
+
+def test_a_layer_that_has_learnt_the_wrong_labels_does_not_hide_them(store):
+    layers, truth = clusters([100] * 4)
+    labels = flipped(truth)
+    layers["logits"] = 9 * np.eye(4)[labels] + np.random.default_rng(3).normal(size=(400, 4))
+    frame = lk.audit_labels(store(layers, labels)).sort_values("id")
+    assert average_precision_score(labels != truth, frame["suspicion"]) > 0.99
+
+
+def test_rows_of_no_class_vouch_for_one_another(store):
+    layers, labels = clusters([60, 60, 30])
+    assert not lk.audit_labels(
+        store(layers, np.where(labels == 2, lk.UNKNOWN, labels))
+    ).flagged.any()
+
+
+def test_the_audit_is_kept_until_the_labels_change(store, monkeypatch):
+    layers, truth = clusters([50] * 3)
+    repo = store(layers, flipped(truth))
+    first = lk.audit_labels(repo)
+    with monkeypatch.context() as patch:
+        patch.setattr(audit, "_verdicts", None)
+        pd.testing.assert_frame_equal(lk.audit_labels(lk.Repository.open(repo.path)), first)
+        some = audit.audit_rows(folder_of(repo).rows, np.array([10, 11]), {})
+        assert some["flagged"].tolist() == [True, False]
+    repo.relabel(repo.ids, truth)
+    assert not lk.audit_labels(repo)["flagged"].any()

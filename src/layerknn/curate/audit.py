@@ -1,25 +1,31 @@
-"""Finds the training rows whose neighbours speak for another label."""
+"""Finds the training rows for which the other rows speak for another label."""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
+from scipy.special import softmax
 
 from layerknn.backends.options import SearchOptions
+from layerknn.curate import copies, keeping, votes
+from layerknn.curate.copies import Yardstick
+from layerknn.curate.duplicates import positions_in, sample_of
+from layerknn.curate.shapes import Shapes, likeliest
 from layerknn.errors import ArgumentError
 from layerknn.progress import progress
 from layerknn.repository import Repository, folder_of
 from layerknn.rows import StoredRows
-from layerknn.table import NeighborTable
+from layerknn.unknown import UNKNOWN
 
-NEIGHBOURS = 50
-# Of a row's neighbours in all layers, only the heaviest vote. This holds memory to 2 kB a row.
-VOTERS = 256
-RECOUNTS = 2
-# Added to both shares, so that a rival with a sliver of the vote cannot condemn a label.
+# Added to every share, so that a rival with a sliver of the support cannot condemn a label.
 SMOOTHING = 0.005
 FLAG_ABOVE = 0.95
+RIVALS = 7
+# The vote always keeps a part, since only it follows classes of any shape.
+SAYS_OF_SHAPES = np.array([0, 0.25, 0.5, 0.75])
 _BLOCK = 2_000
-_SAMPLE = 500
+_KIND = "audit1"
 
 
 def audit_labels(
@@ -28,16 +34,17 @@ def audit_labels(
     """Ranks the repository's rows by how likely their label is wrong, without retraining.
 
     Each row's nearest other rows vote with their labels, in every layer. Near neighbours count
-    for more, and so do layers that sort the classes well. The vote is then counted again with
-    less weight on the voters that were outvoted themselves.
+    for more, and so do layers that sort the classes well. A group of copies counts once. The
+    vote is joined with how well the row fits each class as a whole. The result is kept in the
+    folder until its rows change.
 
     Args:
         repo: The training rows.
         device, approximate: As for `Repository.search`, which takes most of the time.
 
     Returns:
-        Every row, most suspect first: `id`, `label`, `suggested_label` (the vote's winner),
-        `suspicion` (the strongest other class's share of its and the label's votes) and
+        Every row, most suspect first: `id`, `label`, `suggested_label` (the likeliest class),
+        `suspicion` (the strongest other class's share of its and the label's support) and
         `flagged` (suspicion above 0.95).
     """
     rows = folder_of(repo).rows
@@ -48,68 +55,87 @@ def audit_labels(
     return audit_rows(rows, np.arange(len(rows)), {"device": device, "approximate": approximate})
 
 
-def audit_rows(rows: StoredRows, positions: np.ndarray, search: SearchOptions) -> pd.DataFrame:
-    """`audit_labels` for the rows at `positions`. The other rows vote with their full weight."""
-    classes, labels, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
-    blocks = np.array_split(positions, -(-len(positions) // _BLOCK))
-    k = min(NEIGHBOURS, len(rows) - 1)
-    sample = np.random.default_rng(0).permutation(len(rows))[:_SAMPLE]
-    skills = _skills(rows.leave_one_out(k, sample, search), rows.labels[sample])
-    graphs = []
-    with progress("Auditing", len(positions), "rows") as bar:
-        for block in blocks:
-            graphs.append(_graph(rows, rows.leave_one_out(k, block, search), skills))
-            bar.update(len(block))
+def audit_rows(
+    rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None = None
+) -> pd.DataFrame:
+    """`audit_labels` for the rows at `positions`. The other rows vote with their full weight.
 
-    trust = np.ones(len(rows))
-    for _ in range(1 + RECOUNTS):
-        # Large classes are damped a little, or they would outvote a rare class on its own ground.
-        ballots = csr_array((trust / sizes[labels] ** 0.25, (np.arange(len(rows)), labels)))
-        counts = [_count(g @ ballots, labels[b]) for g, b in zip(graphs, blocks, strict=True)]
-        own, rival, rival_class = map(np.concatenate, zip(*counts, strict=True))
-        trust[positions] = (own / np.maximum(own, rival)).clip(min=1e-3)
-
-    suspicion = (rival + SMOOTHING) / (own + rival + 2 * SMOOTHING)
-    frame = pd.DataFrame(
-        {
-            "id": rows.ids[positions],
-            "label": rows.labels[positions],
-            "suggested_label": classes[np.where(rival > own, rival_class, labels[positions])],
-            "suspicion": suspicion,
-            "flagged": suspicion > FLAG_ABOVE,
-        }
-    )
+    Copies share a number in `groups`. Without it they are found among the neighbours.
+    """
+    whole = len(positions) == len(rows)
+    mode = search if whole else keeping.at_hand(rows, _KIND)
+    if mode is None or groups is not None:
+        found = _verdicts(rows, positions, search, groups)
+    else:
+        everything = partial(_verdicts, rows, np.arange(len(rows)), search, None)
+        found = {x: y[positions] for x, y in keeping.kept(rows, _KIND, mode, everything).items()}
+    frame = pd.DataFrame({"id": rows.ids[positions], "label": rows.labels[positions], **found})
+    frame["flagged"] = frame["suspicion"] > FLAG_ABOVE
     return frame.sort_values("suspicion", ascending=False, kind="stable", ignore_index=True)
 
 
-def _closeness(distances: np.ndarray) -> np.ndarray:
-    """(farthest − distance)² along the last axis, as shares. All 0 where every distance ties."""
-    gaps = np.square(distances[..., -1:] - distances, dtype=np.float64)
-    totals = gaps.sum(axis=-1, keepdims=True)
-    return gaps / np.where(totals > 0, totals, 1)
+def _verdicts(
+    rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
+) -> keeping.Arrays:
+    classes, labels = np.unique(rows.labels, return_inverse=True)
+    blocks = np.array_split(positions, -(-len(positions) // _BLOCK))
+    k, sample = min(votes.NEIGHBOURS, len(rows) - 1), sample_of(rows)
+    table = rows.leave_one_out(k, sample, search)
+    say, yardstick = votes.skills(table, rows.labels[sample]), Yardstick.of(table.distances)
+    graphs, links = [], []
+    with progress("Auditing", len(positions), "rows") as bar:
+        for block in blocks:
+            table = rows.leave_one_out(k, block, search)
+            near = positions_in(rows, table)
+            if groups is None:
+                pairs = yardstick.pairs(near, table.distances)
+                links.append((block[pairs.inputs], pairs.rows))
+                keys = np.arange(len(block))[:, None, None] * len(rows) + near
+                copied = np.isin(keys, pairs.inputs * len(rows) + pairs.rows)
+            else:
+                copied = groups[near] == groups[block, None, None]
+            graphs.append(votes.graph(near, table.distances, say, copied, len(rows)))
+            bar.update(len(block))
+    if groups is None:
+        groups = copies.groups(len(rows), *map(np.concatenate, zip(*links, strict=True)))
+
+    shapes, voted = Shapes(rows, classes, say), votes.count(graphs, blocks, labels, groups)
+    parts = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
+    candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
+    # A class of one row, and the rows of no class, have no Gaussian to speak for them.
+    shapeless = ((np.bincount(labels) < 2) | (classes == UNKNOWN))[candidates]
+    by_shape = np.where(shapeless, by_vote, by_shape)
+    scores = _joined(by_vote, by_shape, len(classes))
+    best = scores.argmax(axis=1)
+    return {
+        "suggested_label": classes[candidates[np.arange(len(best)), best]],
+        "suspicion": 1 / (1 + np.exp(scores[:, 0] - scores[:, 1:].max(axis=1))),
+    }
 
 
-def _skills(table: NeighborTable, labels: np.ndarray) -> np.ndarray:
-    """By how much each layer's neighbours agree with `labels` more often than chance, (layers,)."""
-    agreement = (_closeness(table.distances) * (table.labels == labels[:, None, None])).sum(axis=2)
-    chance = np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
-    return (agreement.mean(axis=0) - chance).clip(min=1e-3)
+def _contest(voted: csr_array, shaped: csr_array, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each row's label and its strongest rivals, and their shares by the vote and by the shapes."""
+    both = (voted + shaped).tocoo()
+    rival = both.col != labels[both.row]
+    owners, classes = both.row[rival], both.col[rival]
+    order = np.lexsort((classes, -both.data[rival], owners))
+    owners, classes = owners[order], classes[order]
+    ranks = 1 + np.arange(len(owners)) - np.searchsorted(owners, owners)
+    # A place that no rival takes repeats the label, with no share.
+    candidates = np.repeat(labels[:, None], 1 + RIVALS, axis=1)
+    candidates[owners[ranks <= RIVALS], ranks[ranks <= RIVALS]] = classes[ranks <= RIVALS]
+    taken = (candidates != labels[:, None]) | (np.arange(1 + RIVALS) == 0)
+    own = np.arange(len(labels))[:, None]
+    return candidates, *(x[own, candidates].toarray() * taken for x in (voted, shaped))
 
 
-def _graph(rows: StoredRows, table: NeighborTable, skills: np.ndarray) -> csr_array:
-    """The weight of each stored row in each of the table's votes, (len(table), len(rows))."""
-    # The constant gives tied neighbours a say where there is nothing else to go by.
-    weights = ((_closeness(table.distances) + 1e-6) * skills[:, None]).reshape(len(table), -1)
-    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :VOTERS]
-    voters = np.take_along_axis(table.ids.reshape(weights.shape), heaviest, axis=1)
-    weights = np.take_along_axis(weights, heaviest, axis=1).astype(np.float32)
-    owners, columns = np.indices(weights.shape)[0].ravel(), rows.positions(voters.ravel())
-    places = owners.astype(np.int32), columns.astype(np.int32)
-    return csr_array((weights.ravel(), places), shape=(len(table), len(rows)))
+def _joined(by_vote: np.ndarray, by_shape: np.ndarray, classes: int) -> np.ndarray:
+    """The weighted mean of the two log shares that predicts the labels best."""
+    vote, shape = np.log(by_vote + SMOOTHING), np.log(by_shape + SMOOTHING)
+    some = slice(None, None, -(-len(vote) // 20_000))
 
+    def of_labels(say: float) -> np.ndarray:
+        return softmax((1 - say) * vote[some] + say * shape[some], axis=1)[:, 0]
 
-def _count(votes: csr_array, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's share of the votes for its own label, for the best other class, and that class."""
-    totals, own = votes.sum(axis=1), votes[np.arange(len(labels)), labels]
-    votes.data[votes.indices == np.repeat(labels, np.diff(votes.indptr))] = 0
-    return own / totals, votes.max(axis=1).toarray() / totals, votes.argmax(axis=1)
+    say = likeliest(SAYS_OF_SHAPES, of_labels, classes)
+    return (1 - say) * vote + say * shape
