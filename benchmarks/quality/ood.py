@@ -1,37 +1,72 @@
-"""Compares the out-of-distribution score with softmax and pytorch-ood's detectors."""
+"""Compares the out-of-distribution score with softmax and pytorch-ood's detectors.
+
+python -m benchmarks.quality.ood [ARCHITECTURE:DATA:SEED ...] --data DATA
+
+A model of MNIST or Fashion-MNIST is shown the other. Any other model is trained without some
+classes, which the seed picks, and is shown those. The detector is fitted on the development part of
+the known inputs, and only the other part of the known and of the unknown inputs is scored.
+"""
 
 import argparse
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from pytorch_ood.detector import KNN, EnergyBased, Mahalanobis
-from sklearn.metrics import roc_auc_score
+from pytorch_ood.detector import KNN, RMD, EnergyBased, Mahalanobis
+from torch.nn import functional
 
 import layerknn as lk
-from benchmarks.shared import datasets, markdown, training
+from benchmarks.shared import captures, datasets, markdown, pretrained, training
 from benchmarks.shared.datasets import Data
+from layerknn.evaluate.metrics import Ranking
+from layerknn.repository import folder_of
 
+MODELS = (
+    "cnn:mnist:0",
+    "cnn:fashion:0",
+    "cnn:cifar10:0",
+    "resnet18:cifar10-part:0",
+    "dinov2:cifar10-part:0",
+    "minilm6:banking77:0",
+    "audio:digits:0",
+)
 OTHER_DATA = {"mnist": "fashion", "fashion": "mnist"}
-LEFT_OUT_CLASSES = {"cifar10": 4, "banking77": 19}
-MOST_UNKNOWN = 4_000
+LEFT_OUT_CLASSES = {"cifar10": 4, captures.PART: 4, "banking77": 19, "digits": 4}
+MOST = 2_000
 LEVEL = 0.05
+RISK = 0.02
+RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model's training rows, its labelled test inputs, and inputs of a kind that it never saw.
+
+    Each is one part of `captures.parts`, cut to at most `MOST` inputs.
+    """
+
+    repository: lk.Repository
+    heldout: lk.Activations
+    labels: np.ndarray
+    known: lk.Activations
+    strangers: lk.Activations
 
 
 @dataclass(frozen=True)
 class Result:
-    """Scores of known and unknown inputs by method, higher for the unknown, and our p-values."""
+    """Scores of known and unknown inputs by method, higher for the unknown, and our verdicts."""
 
     unknown: np.ndarray
     scores: dict[str, np.ndarray]
     p_values: np.ndarray
+    accepted: np.ndarray
 
 
 def without_classes(data: Data, count: int, seed: int) -> tuple[Data, np.ndarray]:
-    """The data set less `count` random classes, and the test inputs of those classes."""
+    """The data set less `count` random classes, and the classes that are left."""
     kept = np.sort(np.random.default_rng(seed).permutation(len(data.class_names))[count:])
     train, test = np.isin(data.train_labels, kept), np.isin(data.test_labels, kept)
     known = Data(
@@ -42,108 +77,118 @@ def without_classes(data: Data, count: int, seed: int) -> tuple[Data, np.ndarray
         np.searchsorted(kept, data.test_labels[test]),
         tuple(data.class_names[label] for label in kept),
     )
-    return known, data.test_inputs[~test]
+    return known, kept
 
 
-def task(name: str, folder: Path | None, seed: int) -> tuple[Data, np.ndarray]:
-    """What the model is trained on, and inputs of a kind that it never sees."""
-    data = datasets.load(name, folder)
+def task(spec: str, folder: Path | None, scratch: Path, part: int = 1) -> Task:
+    """With `part=0`, the known and unknown inputs are development data too."""
+    architecture, name, seed = spec.split(":")
+    data = captures.data(name, folder)
+    splits = captures.parts(len(data.test_labels))
+    fitting, scored = splits[0], splits[part]
     if name in OTHER_DATA:
-        return data, datasets.load(OTHER_DATA[name], folder).test_inputs
-    return without_classes(data, LEFT_OUT_CLASSES[name], seed)
+        test, others = captures.of_test_set(spec, folder), captures.data(OTHER_DATA[name], folder)
+        strangers = captures.activations(spec, folder, others.test_inputs[scored[:MOST]])
+        heldout, labels = _some(test, fitting), data.test_labels[fitting[:MOST]]
+        return Task(
+            captures.repository(spec, folder), heldout, labels, _some(test, scored), strangers
+        )
+    known, kept = without_classes(data, LEFT_OUT_CLASSES[name], int(seed))
+    if architecture in pretrained.MODELS:
+        layers, rows = (
+            captures.frozen(architecture, data, "train"),
+            np.isin(data.train_labels, kept),
+        )
+        layers = {layer: vectors[rows] for layer, vectors in layers.items()}
+        head = pretrained.with_head(layers, known.train_labels)
+        stored, test = head(layers), head(captures.frozen(architecture, data, "test"))
+    else:
+        model = training.trained(architecture, known, int(seed))
+        stored, test = (training.captured(model, x) for x in (known.train_inputs, data.test_inputs))
+    repository = lk.Repository.create(scratch)
+    repository.add(stored, known.train_labels)
+    usual = np.isin(data.test_labels, kept)
+    fitting = fitting[usual[fitting]]
+    labels = np.searchsorted(kept, data.test_labels[fitting[:MOST]])
+    inputs = (_some(test, scored[kind[scored]]) for kind in (usual, ~usual))
+    return Task(repository, _some(test, fitting), labels, *inputs)
 
 
-def measure(data: Data, strangers: np.ndarray, seed: int) -> Result:
-    """Fits on a third of the test set, and scores the rest of it together with `strangers`."""
-    model = training.trained("cnn" if data.train_inputs.ndim > 1 else "minilm", data, seed)
-    rng = np.random.default_rng(seed)
-    fit, *rest = np.array_split(rng.permutation(len(data.test_labels)), 3)
-    known = data.test_inputs[np.concatenate(rest)]
-    inputs = np.concatenate([known, rng.permutation(strangers)[:MOST_UNKNOWN]])
-    stored = _capture(model, data.train_inputs)
-    heldout = _capture(model, data.test_inputs[fit])
-    queries = _capture(model, inputs)
-    with tempfile.TemporaryDirectory() as scratch:
-        repo = lk.Repository.create(Path(scratch) / "run")
-        repo.add(stored, data.train_labels)
-        detector = lk.Detector.fit(repo.search(heldout), heldout.outputs, data.test_labels[fit])
-        ours = detector.assess(repo.search(queries), queries.outputs)
-    scores = {"layerknn": ours.ood_score, **_peers(stored, data.train_labels, queries)}
-    return Result(np.arange(len(inputs)) >= len(known), scores, ours.ood_p_value)
+def _some(found: lk.Activations, rows: np.ndarray) -> lk.Activations:
+    rows = rows[:MOST]
+    return lk.Activations({layer: found[layer][rows] for layer in found}, found.outputs[rows])
 
 
-def _capture(model: torch.nn.Module, inputs: np.ndarray) -> lk.Activations:
-    """Texts go through the model in order of length, which saves most of the padding."""
-    if inputs.ndim > 1:
-        return lk.capture(model, training.batches(inputs))
-    order = np.strings.str_len(inputs).argsort(kind="stable")
-    found, back = lk.capture(model, training.batches(inputs[order], size=32)), order.argsort()
-    return lk.Activations({layer: found[layer][back] for layer in found}, found.outputs[back])
+def measure(task: Task) -> Result:
+    """Fits on half of the held-out inputs and proves a budget on the others."""
+    repository, kinds = task.repository, (task.known, task.strangers)
+    table, outputs = repository.search(task.heldout, evidence=True), task.heldout.outputs
+    fitting, rest = ((table[x::2], outputs[x::2], task.labels[x::2]) for x in range(2))
+    detector = lk.Detector.fit(*fitting).calibrate(*rest, max_risk=RISK)
+    ours = [detector.assess(repository.search(x, evidence=True), x.outputs) for x in kinds]
+    others = [peers(repository, x) for x in kinds]
+    scores = {"layerknn": np.concatenate([result.ood_score for result in ours])}
+    scores |= {method: np.concatenate([x[method] for x in others]) for method in others[0]}
+    return Result(
+        np.repeat([False, True], [len(result) for result in ours]),
+        scores,
+        np.concatenate([result.ood_p_value for result in ours]),
+        np.concatenate([np.asarray(result.accepted) for result in ours]),
+    )
 
 
-def _peers(
-    stored: lk.Activations, labels: np.ndarray, queries: lk.Activations
-) -> dict[str, np.ndarray]:
-    """The peers' scores at their default settings. Two of them read the penultimate layer."""
-    layer = list(stored)[-2]
-    logits, features = torch.tensor(queries.outputs).double(), torch.tensor(queries[layer])
-    train = torch.tensor(stored[layer]), torch.tensor(labels)
+def peers(repository: lk.Repository, queries: lk.Activations) -> Mapping[str, np.ndarray]:
+    """The peers' scores at their default settings. All but two read the penultimate layer."""
+    layer, labels = repository.layers[-2], torch.tensor(repository.labels)
+    stored = folder_of(repository).rows.vectors(layer, np.arange(len(repository)))
+    logits = torch.tensor(queries.outputs).double()
+    plain = torch.tensor(stored), torch.tensor(queries[layer])
+    unit = tuple(functional.normalize(vectors) for vectors in plain)
     scores = {
         "Softmax": -logits.log_softmax(dim=1).amax(dim=1),
         "Energy": EnergyBased.score(logits),
-        "KNN": KNN(None).fit_features(*train).predict_features(features),
-        "Mahalanobis": Mahalanobis(None).fit_features(*train).predict_features(features),
     }
+    for method, peer, (train, features) in [
+        ("KNN", KNN, plain),
+        ("Mahalanobis", Mahalanobis, plain),
+        ("Mahalanobis, normalised", Mahalanobis, unit),
+        ("Relative Mahalanobis", RMD, plain),
+        ("Relative Mahalanobis, normalised", RMD, unit),
+    ]:
+        scores[method] = peer(None).fit_features(train, labels).predict_features(features)
     return {method: score.numpy() for method, score in scores.items()}
 
 
-def summary(results: Sequence[Result], resamples: int = 200) -> str:
-    """Means over the seeds, with a paired bootstrap over inputs for each method against ours."""
-    methods, rng = list(results[0].scores), np.random.default_rng(0)
-
-    def aurocs(result: Result, rows: np.ndarray | slice) -> list[float]:
-        return [100 * roc_auc_score(result.unknown[rows], result.scores[m][rows]) for m in methods]
-
-    by_seed = np.array([aurocs(result, slice(None)) for result in results])
-    draws = np.mean(
-        [
-            [aurocs(r, rng.choice(len(r.unknown), len(r.unknown))) for _ in range(resamples)]
-            for r in results
-        ],
-        axis=0,
-    )
-    means = by_seed.mean(axis=0)
-    lows, highs = np.percentile(draws - draws[:, :1], [2.5, 97.5], axis=0)
-    rows = [
-        [
-            method,
-            f"{means[m]:.2f}",
-            ", ".join(f"{auroc:.1f}" for auroc in by_seed[:, m]),
-            f"{means[m] - means[0]:+.2f} ({lows[m]:+.2f} to {highs[m]:+.2f})" if m else "",
-        ]
-        for m, method in enumerate(methods)
-    ]
-    false_alarms = np.mean([np.mean(r.p_values[~r.unknown] <= LEVEL) for r in results])
-    caught = np.mean([np.mean(r.p_values[r.unknown] <= LEVEL) for r in results])
-    return (
-        markdown.table(["Method", "AUROC", "By seed", "Difference from layerknn"], rows)
-        + f"\n\np ≤ {LEVEL} for {false_alarms:.1%} of known and {caught:.1%} of unknown inputs."
-    )
+def column(result: Result) -> dict[str, str]:
+    """Each method's AUROC, with a paired bootstrap of the difference from the best peer's."""
+    rankings = {name: Ranking(scores, result.unknown) for name, scores in result.scores.items()}
+    aurocs = {name: 100 * ranking.auroc() for name, ranking in rankings.items()}
+    ours, *others = aurocs
+    best = max(others, key=aurocs.__getitem__)
+    count = len(result.unknown)
+    draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    gaps = [100 * (rankings[ours].auroc(rows) - rankings[best].auroc(rows)) for rows in draws]
+    low, high = np.percentile(gaps, [2.5, 97.5])
+    cells = {name: f"{auroc:.2f}" for name, auroc in aurocs.items()}
+    cells["layerknn less the best peer"] = f"{aurocs[ours] - aurocs[best]:+.2f}"
+    cells["Its 95% interval"] = f"{low:+.2f} to {high:+.2f}"
+    for what, chosen in (f"p ≤ {LEVEL}", result.p_values <= LEVEL), ("accepted", result.accepted):
+        for kind, rows in ("Known", ~result.unknown), ("Unknown", result.unknown):
+            cells[f"{kind} inputs, {what}"] = f"{chosen[rows].mean():.1%}"
+    return cells
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    names = [*OTHER_DATA, *LEFT_OUT_CLASSES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=names, help="what the model is trained on")
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="ARCHITECTURE:DATA:SEED")
     datasets.add_data_option(parser)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args(argv)
-    try:
-        for name in arguments.names:
-            results = [measure(*task(name, arguments.data, seed), seed) for seed in arguments.seeds]
-            print(f"## {name}\n\n{summary(results)}\n", flush=True)
-    except lk.Error as error:
-        parser.exit(1, f"{error}\n")
+    columns = []
+    for spec in arguments.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            columns.append(column(measure(task(spec, arguments.data, Path(scratch)))))
+    rows = [[name, *(cells[name] for cells in columns)] for name in columns[0]]
+    print(markdown.table(["", *arguments.models], rows))
 
 
 if __name__ == "__main__":

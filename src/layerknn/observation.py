@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -72,6 +73,11 @@ class Observation:
         if self.labels is None or (known := self.labels != UNKNOWN).all():
             return self
         return self[known]
+
+    @cached_property
+    def evidence(self) -> tables.Evidence:
+        """What `layerknn.geometry` measured, for a step that cannot do without it."""
+        return tables.evidence_of(tables.with_evidence(self.table)) or {}
 
     def __len__(self) -> int:
         return len(self.table)

@@ -176,6 +176,16 @@ def without_evidence(table: NeighborTable) -> NeighborTable:
     return changed(table, _evidence=None, _deferred=None)
 
 
+def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
+    """The table of some of its layers."""
+    index = np.s_[:, [table.layers.index(layer) for layer in layers]]
+    arrays = {name: vars(table)[name][index] for name in _ARRAYS}
+    evidence = {name: x[index] for name, x in (evidence_of(table) or {}).items()}
+    return replace(
+        table, layers=tuple(layers), **arrays, _evidence=evidence or None, _deferred=None
+    )
+
+
 def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
     """Everything but the layers' names and the origin, as arrays that need no pickle."""
     evidence = {f"evidence.{name}": x for name, x in (evidence_of(table) or {}).items()}

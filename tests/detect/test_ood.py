@@ -1,21 +1,22 @@
-import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
-from layerknn.detect.ood import OodModel
+from layerknn import stored
+from layerknn.detect.ood import Novelty
+from layerknn.observation import Observation
 
 
 def fit(table, logits, *_):
-    return OodModel.fit(table, log_softmax(logits, axis=1), logits)
+    return Novelty.fit(Observation.of(table, logits, "logits"))
 
 
 def score(model, table, logits, *_):
-    return model.score(table, log_softmax(logits, axis=1), logits)
+    return model.score(Observation.of(table, logits, "logits"))
 
 
 def stretched(table, factors):
@@ -103,7 +104,7 @@ def test_dead_layers_and_constant_outputs_give_finite_scores(simulate, k):
 
 def test_a_stored_model_gives_the_same_p_values(simulate):
     model, new = fit(*simulate(50)), simulate(50, seed=1)
-    loaded = OodModel.from_json(json.loads(json.dumps(model.to_json())), layers=3)
+    loaded = Novelty.from_json(stored.plain(model.to_json()), layers=3)
     assert score(loaded, *new).tolist() == score(model, *new).tolist()
     assert loaded.p_value(score(model, *new)).tolist() == model.p_value(score(model, *new)).tolist()
 
@@ -114,4 +115,4 @@ def test_a_stored_model_gives_the_same_p_values(simulate):
 )
 def test_a_damaged_model_is_refused(simulate, damage):
     with pytest.raises(ValueError, match=r"range|expected|order"):
-        OodModel.from_json(fit(*simulate(50)).to_json() | damage, layers=3)
+        Novelty.from_json(fit(*simulate(50)).to_json() | damage, layers=3)

@@ -3,16 +3,33 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import special
+from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
 from layerknn import outputs
 from layerknn.detect.detector import judge_of
-from layerknn.evaluate import baselines, evaluate, mahalanobis, mahalanobis_layer
+from layerknn.evaluate import (
+    baselines,
+    comparison,
+    evaluate,
+    mahalanobis,
+    mahalanobis_layer,
+    nearest,
+    sources,
+)
 from layerknn.evaluate.metrics import METRICS, Ranking
 from layerknn.repository import folder_of
+from layerknn.unknown import UNKNOWN
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_resamples():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(comparison, "RESAMPLES", 50)
+        yield
 
 
 def sample(count, seed):
@@ -33,7 +50,7 @@ def repository(tmp_path_factory):
 
 def searched(repository, count, seed):
     activations, labels = sample(count, seed)
-    return repository.search(activations), activations["output"], labels
+    return repository.search(activations, evidence=True), activations["output"], labels
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +58,13 @@ def detector(repository):
     return lk.Detector.fit(*searched(repository, 500, seed=1))
 
 
+def observed(detector, repository, seed):
+    seen = judge_of(detector).observe(*searched(repository, 500, seed))
+    return replace(seen, vectors=sample(500, seed)[0])
+
+
 def evaluated(detector, repository, seed, rows=slice(None)):
-    table, logits, labels = searched(repository, 500, seed)
-    activations = {"clear": sample(500, seed)[0]["clear"][rows]}
-    seen = replace(judge_of(detector).observe(table, logits, labels)[rows], vectors=activations)
+    seen = observed(detector, repository, seed)[rows]
     return evaluate(judge_of(detector), seen, folder_of(repository).rows)
 
 
@@ -57,14 +77,14 @@ def test_the_table_has_every_score_and_metric(frame, detector, repository):
     table, logits, labels = searched(repository, 500, seed=2)
     result = detector.assess(table, logits)
     wrong = result.prediction != labels
-    assert frame.shape == (12, 3 * len(METRICS))
+    assert frame.shape == (17, 3 * len(METRICS))
     assert frame.attrs["errors"] == wrong.sum()
     assert frame.auroc["softmax"] == pytest.approx(roc_auc_score(wrong, -result.confidence))
     assert frame.auroc["layerknn"] == pytest.approx(roc_auc_score(wrong, result.error_probability))
     assert frame[list(METRICS[:7])].notna().all(axis=None)
-    rankings_only = ["logit margin", "p-norm max-logit", "Mahalanobis", "Deep k-NN credibility"]
-    assert frame.index[frame.calibration_error.isna()].tolist() == rankings_only
-    assert (frame.auroc.drop("Mahalanobis") > 0.55).all()
+    assert frame.calibration_error[["softmax", "Gaussian probes", "layerknn"]].notna().all()
+    assert frame.calibration_error[["trust score", baselines.DELTA, "Mahalanobis"]].isna().all()
+    assert (frame.auroc[~frame.index.str.contains("Mahalanobis")] > 0.55).all()
 
 
 def test_intervals_are_of_the_difference_from_softmax(frame):
@@ -144,3 +164,51 @@ def test_mahalanobis_skips_the_logits_when_the_last_class_has_no_rows(tmp_path):
     repository = lk.Repository.create(tmp_path)
     repository.add(activations, labels % 2)
     assert mahalanobis_layer(folder_of(repository).rows, 3) == "clear"
+
+
+def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repository):
+    seen = observed(detector, repository, seed=2)
+    useless = np.random.default_rng(0).normal(size=(500, 1, 3))
+    seconds = {"model": 5.0, "encoder": 1.0, "views": 2.0}
+    found = sources.contributions(replace(seen, views=useless), ["noise", "output"], 0.05, seconds)
+    gains = {record["source"]: record["auroc_gain"] for record in found}
+    assert list(gains) == ["model", "neighbours", "local fit", "Gaussians", "encoder", "views"]
+    assert gains.pop("model") is None
+    assert gains.pop("encoder") > 0.1 > 0.02 > max(map(abs, gains.values()))
+    assert [x["seconds_per_input"] for x in found] == [0.01, None, None, None, 0.002, 0.004]
+
+
+def test_inputs_of_no_known_class_are_errors_and_teach_no_class(detector, repository):
+    seen = observed(detector, repository, seed=2)
+    labels = np.where(np.arange(500) < 100, UNKNOWN, seen.labels)
+    frame = evaluate(judge_of(detector), replace(seen, labels=labels), folder_of(repository).rows)
+    assert frame.attrs["errors"] == 100 + seen.wrong[100:].sum()
+    split = [(np.arange(400), np.arange(400, 500))], [(np.arange(100, 400), np.arange(400, 500))]
+    trials = (baselines.Trial(seen.table, seen.outputs, labels, rows) for rows in split)
+    np.testing.assert_array_equal(*(baselines.rescaled_logits(x, biased=True) for x in trials))
+
+
+def test_the_p_norm_score_falls_back_on_softmax():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(3_000, 5)) * random.uniform(0.2, 6, (3_000, 1))
+    trial = trial_of(None, logits, (logits + random.gumbel(size=logits.shape)).argmax(1))
+    found, own = (
+        Ranking(score(trial), trial.wrong).auroc()
+        for score in (baselines.p_norm_max_logit, baselines.softmax)
+    )
+    assert found == pytest.approx(own, abs=1e-4)
+
+
+def test_the_trust_score_and_delta_knn_follow_their_formulas(repository):
+    (train, labels), rows = sample(600, seed=0), folder_of(repository).rows
+    queries, prediction = sample(6, seed=1)[0]["clear"].astype(np.float32), np.arange(6) % 3
+    distances, own = cdist(queries, train["clear"]), labels == prediction[:, None]
+    near, other = (distances.min(axis=1, where=x, initial=np.inf) for x in (own, ~own))
+    assert nearest.trust(rows, "clear", queries, prediction) == pytest.approx(near / other, 1e-3)
+    logs, right = (
+        np.log(2 * cdist(queries, train["clear"], "cosine")),
+        train["output"].argmax(1) == labels,
+    )
+    to_right, to_wrong = (np.sort(logs[:, x])[:, :25].mean(axis=1) for x in (right, ~right))
+    found = nearest.delta_knn(rows, "clear", "output", queries)
+    assert found == pytest.approx(to_right - to_wrong, abs=1e-3)

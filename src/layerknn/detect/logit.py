@@ -11,11 +11,13 @@ from typing import Any, Self
 import numpy as np
 from scipy import linalg, sparse
 
+from layerknn.progress import progress
+
 FOLDS = 5
 # The first leaves the temperature alone free.
 _STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
 _USUAL_MARGIN = 5  # Between a model's leading logits.
-_MOST_VALIDATED = 10_000  # More inputs than this would hardly change the best strength.
+MOST_VALIDATED = 10_000  # More inputs than this would hardly change the best strength.
 _BLOCK = 2**19  # Feature values that are worked on at once, to stay in the cache.
 _TOLERANCE = 0.01  # In nats, summed over all inputs.
 
@@ -54,9 +56,19 @@ def concatenate(parts: Sequence[Choices]) -> Choices:
     return Choices(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Choices)))
 
 
-def cross_validated(
-    choices: Choices, chosen: np.ndarray, biases: int
-) -> tuple[np.ndarray, np.ndarray]:
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """The parameters, and each input's log shares by the fold that left it out, (n, m).
+
+    The log shares are NaN for inputs that cross-validation did not use.
+    """
+
+    weights: np.ndarray
+    biases: np.ndarray
+    held_out: np.ndarray
+
+
+def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> Fitted:
     """The weights and the `biases` biases, under the penalty with the least held-out log loss.
 
     The first feature must be the offset itself, so that its weight is a temperature. That one is
@@ -70,26 +82,31 @@ def cross_validated(
         return np.append(temperature, strength * scales[1:] ** 2)
 
     # Shuffled, since data is often sorted by class.
-    sample = np.random.default_rng(0).permutation(len(chosen))[:_MOST_VALIDATED]
+    sample = np.random.default_rng(0).permutation(len(chosen))[:MOST_VALIDATED]
     folds = [sample[number::FOLDS] for number in range(FOLDS)]
     fits = [np.zeros(len(scales))] * FOLDS
     trials = []
-    for strength in _STRENGTHS:
-        held_out = []
-        for number, rows in enumerate(folds):
-            known = np.setdiff1d(sample, rows)
-            # From the same fold's last fit, Newton's method needs two or three steps.
-            fits[number] = fit(choices[known], chosen[known], penalties(strength), fits[number])
-            held_out.append(choices[rows].losses(fits[number], chosen[rows]))
-        trials.append((np.concatenate(held_out), strength, np.mean(fits, axis=0)))
-        if len(trials) > 2 and trials[-1][0].sum() > trials[-2][0].sum():
-            break
-    losses, strength, start = min(trials, key=lambda trial: trial[0].sum())
-    gains = trials[0][0] - losses
-    if gains.mean() <= gains.std() / np.sqrt(len(gains)):  # Within one standard error.
-        _, strength, start = trials[0]
-    parameters = fit(choices, chosen, penalties(strength), start)
-    return parameters[:-biases], parameters[-biases:]
+    with progress("Fitting", FOLDS * len(_STRENGTHS) + 1, "fits") as bar:
+        for strength in _STRENGTHS:
+            held_out = np.full(choices.offsets.shape, np.nan)
+            for number, rows in enumerate(folds):
+                known = np.setdiff1d(sample, rows)
+                # From the same fold's last fit, Newton's method needs two or three steps.
+                fits[number] = fit(choices[known], chosen[known], penalties(strength), fits[number])
+                held_out[rows] = choices[rows].log_shares(fits[number])
+                bar.update()
+            losses = -held_out[sample, chosen[sample]]
+            trials.append((losses, strength, np.mean(fits, axis=0), held_out))
+            if len(trials) > 2 and losses.sum() > trials[-2][0].sum():
+                break
+        losses, strength, start, held_out = min(trials, key=lambda trial: trial[0].sum())
+        gains = trials[0][0] - losses
+        if gains.mean() <= gains.std() / np.sqrt(len(gains)):  # Within one standard error.
+            _, strength, start, held_out = trials[0]
+        bar.total = FOLDS * len(trials) + 1
+        parameters = fit(choices, chosen, penalties(strength), start)
+        bar.update()
+    return Fitted(parameters[:-biases], parameters[-biases:], held_out)
 
 
 def _spreads(choices: Choices) -> np.ndarray:

@@ -6,170 +6,143 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn import stored
+from layerknn.evidence import remoteness
+from layerknn.evidence.outsiders import known_part, unknown_vote
+from layerknn.evidence.remoteness import LEAST_DISTANCE, LEAST_SPREAD, Pattern
 from layerknn.observation import Observation
-from layerknn.table import NeighborTable
+from layerknn.table import evidence_of
 
-NEAREST = 3
-# Makes the layers whose neighbours agree best with the model stand out from the others.
-SKILL_POWER = 4
-DOUBT_WEIGHT = 1.5
-_LEAST_DISTANCE = 1e-30
-_LEAST_SPREAD = 1e-3
+FAR, NEAR, DOUBT, PATTERN = range(4)
+# For each signal x, the a, b and c of its term a · softplus(b·x − c). Format 1 has no pattern.
+TERMS = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0), (1, 2, 4))
+_TERMS_OF_FORMAT_1 = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0))
+# What the class distance, residual, Mahalanobis distance and relative one count in two signals.
+IN_FAR, IN_NEAR = (1, 1, 1, 0), (1, 0, 0, 1)
+# An input is far beyond this many standard deviations, and beyond this share of the usual ones.
+LEAST_LIMIT, LIMIT_QUANTILE = 3.0, 0.997
 
 
 @dataclass(frozen=True, eq=False)
-class OodModel:
-    """Scores an input by three signals, each in standard deviations of the held-out data.
+class Novelty:
+    """Scores an input by four signals, each in standard deviations of the held-out data.
 
-    - far: the mean over layers of the standardised log distance to the predicted class. It shows
-      inputs of another kind altogether.
-    - near: the same mean, weighted towards the layers that know the classes. Early layers find
+    - far: the mean over layers of the standardised distances. It shows inputs of another kind.
+    - near: a mean that is weighted towards the layers that know the classes. Early layers find
       every plain image familiar, so they would hide a new class.
     - doubt: how low the largest logit is.
+    - pattern: how unusual the layers' distances are together, too small ones included.
 
-    The score is softplus(2·far − 2) + softplus(near) + 1.5·softplus(doubt). No term is negative,
-    so a model's confidence about a strange input cannot cancel its distance.
+    No signal's term is negative, so a model's confidence about a strange input cannot cancel its
+    distance.
 
     Attributes:
-        typical: Each layer's mean held-out distance, (layers,).
-        weights, offsets: The linear map to the three signals, (layers + 1, 3) and (3,).
+        typical: Each layer's mean held-out distance to the predicted class, (layers,).
+        measured: Whether it reads the further evidence of a table.
+        weights, offsets: The linear map from the features to the signals.
+        limit: The `remoteness` beyond which an input is far from all training data.
         reference: The held-out scores in ascending order.
     """
 
     typical: np.ndarray
+    pattern: Pattern | None
+    measured: bool
     weights: np.ndarray
     offsets: np.ndarray
+    terms: np.ndarray
+    limit: float
     reference: np.ndarray
 
     @classmethod
-    def fit(
-        cls, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
-    ) -> Self:
-        """Learns what is usual from held-out inputs. It needs no unusual ones."""
-        typical = np.maximum(_distances(table, log_probabilities).mean(axis=0), _LEAST_DISTANCE)
-        features = _features(table, log_probabilities, logits, typical)
-        agreement = _agrees(table, log_probabilities).mean(axis=(0, 2)) + 1e-6
-        weights = np.zeros((len(typical) + 1, 3))
-        weights[:-1, 0] = 1
-        weights[:-1, 1] = (agreement / agreement.max()) ** SKILL_POWER
-        weights[-1, 2] = 1
-        weights /= np.maximum(features.std(axis=0), _LEAST_SPREAD)[:, None]
+    def fit(cls, seen: Observation) -> Self:
+        """Learns what is usual from held-out inputs of known classes. It needs no unusual ones."""
+        seen = known_part(seen)
+        typical = np.maximum(remoteness.class_distances(seen).mean(axis=0), LEAST_DISTANCE)
+        pattern, measured = Pattern.fit(seen.table), bool(evidence_of(seen.table))
+        features = _features(seen, typical, pattern, measured)
+        kinds = slice(None if measured else 1)
+        weights = np.zeros((features.shape[1], len(TERMS)))
+        weights[:-2, FAR] = np.repeat(IN_FAR[kinds], len(typical))
+        weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], remoteness.skills(seen)).ravel()
+        weights[-2, DOUBT] = weights[-1, PATTERN] = 1
+        weights /= np.maximum(features.std(axis=0), LEAST_SPREAD)[:, None]
         # Layers that hardly vary must not be blown up a second time.
         weights /= np.maximum((features @ weights).std(axis=0), 1)
-        model = cls(typical, weights, features.mean(axis=0) @ weights, np.empty(0))
-        return model.referred_to(table, log_probabilities, logits)
+        offsets, terms = features.mean(axis=0) @ weights, np.array(TERMS, float)
+        # Few inputs describe the pattern of many layers poorly, and fit it too well themselves.
+        terms[PATTERN, 0] *= len(seen) / (len(seen) + 20 * len(typical))
+        model = cls(typical, pattern, measured, weights, offsets, terms, LEAST_LIMIT, np.zeros(1))
+        limit = np.quantile(model.remoteness(seen), LIMIT_QUANTILE, method="higher")
+        return replace(model.referred_to(seen), limit=max(float(limit), LEAST_LIMIT))
 
-    def referred_to(
-        self, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
-    ) -> Self:
+    def referred_to(self, seen: Observation) -> Self:
         """The same score, with p-values that compare with these held-out inputs."""
-        return replace(self, reference=np.sort(self.score(table, log_probabilities, logits)))
+        known = seen.known
+        return replace(self, reference=np.sort(self.score(known))) if len(known) else self
 
-    def score(
-        self, table: NeighborTable, log_probabilities: np.ndarray, logits: np.ndarray | None
-    ) -> np.ndarray:
-        """One positive float64 per input; higher is less like the training data."""
-        features = _features(table, log_probabilities, logits, self.typical)
+    def signals(self, seen: Observation) -> np.ndarray:
+        """(n, signals), in the order of `TERMS`."""
+        features = _features(seen, self.typical, self.pattern, self.measured)
         # A matrix product would round differently from one batch size to the next.
-        far, near, doubt = ((features[:, :, None] * self.weights).sum(axis=1) - self.offsets).T
-        return _softplus(2 * far - 2) + _softplus(near) + DOUBT_WEIGHT * _softplus(doubt)
+        return (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
+
+    def score(self, seen: Observation) -> np.ndarray:
+        """One positive float64 per input; higher is less like the training data."""
+        a, b, c = self.terms.T
+        score = (a * np.logaddexp(0, b * self.signals(seen) - c)).sum(axis=1)
+        # Rows labelled UNKNOWN shorten the distances of inputs that are like them.
+        return score - 4 * np.log1p(-unknown_vote(seen.table))
 
     def p_value(self, scores: np.ndarray) -> np.ndarray:
         """(1 + held-out scores at least as high) / (their count + 1)."""
         count = len(self.reference)
         return (1 + count - np.searchsorted(self.reference, scores)) / (count + 1)
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: values.tolist() for name, values in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int | None = None) -> Self:
-        """Raises what `stored.read` reports as damage."""
-        layers = layers or len(content["typical"])
-        reference = stored.numbers(content["reference"], len(content["reference"]), least=0)
-        stored.require(
-            len(reference) and (np.diff(reference) >= 0).all(), "scores are out of order"
-        )
-        return cls(
-            stored.numbers(content["typical"], layers, least=_LEAST_DISTANCE),
-            stored.numbers(content["weights"], layers + 1, 3, least=0),
-            stored.numbers(content["offsets"], 3),
-            reference,
-        )
-
-
-def _agrees(table: NeighborTable, log_probabilities: np.ndarray) -> np.ndarray:
-    return table.labels == log_probabilities.argmax(axis=1)[:, None, None]
-
-
-def _distances(table: NeighborTable, log_probabilities: np.ndarray) -> np.ndarray:
-    """The mean distance of the predicted class's nearest rows, (n, layers).
-
-    Where the table holds too few of them, the k-th distance stands in for the rest.
-    """
-    capped = np.where(
-        _agrees(table, log_probabilities), table.distances, table.distances[:, :, -1:]
-    )
-    return np.sort(capped, axis=2)[:, :, :NEAREST].mean(axis=2, dtype=np.float64)
-
-
-def _features(
-    table: NeighborTable,
-    log_probabilities: np.ndarray,
-    logits: np.ndarray | None,
-    typical: np.ndarray,
-) -> np.ndarray:
-    """Each layer's log distance and then the negated largest logit, (n, layers + 1)."""
-    if logits is None:
-        # Probabilities fix the logits up to a constant, so take those whose mean is 0.
-        largest = log_probabilities.max(axis=1) - log_probabilities.mean(axis=1)
-    else:
-        largest = logits.max(axis=1)
-    # The floor keeps copies of training rows from swamping the spread.
-    return np.column_stack(
-        [np.log(_distances(table, log_probabilities) / typical + 0.01), -largest]
-    )
-
-
-def _softplus(values: np.ndarray) -> np.ndarray:
-    return np.logaddexp(0, values)
-
-
-@dataclass(frozen=True, eq=False)
-class Novelty:
-    """Scores inputs, and compares the scores with those of held-out inputs of known classes."""
-
-    model: OodModel
-
-    @classmethod
-    def fit(cls, seen: Observation) -> Self:
-        """Learns what is usual from held-out inputs. It needs no unusual ones."""
-        return cls(OodModel.fit(*_parts(seen.known)))
-
-    def referred_to(self, seen: Observation) -> Self:
-        """The same score, with p-values that compare with these held-out inputs."""
-        return type(self)(self.model.referred_to(*_parts(seen.known))) if len(seen.known) else self
-
-    def score(self, seen: Observation) -> np.ndarray:
-        """One positive float64 per input; higher is less like the training data."""
-        return self.model.score(*_parts(seen))
-
-    def p_value(self, scores: np.ndarray) -> np.ndarray:
-        """(1 + held-out scores at least as high) / (their count + 1)."""
-        return self.model.p_value(scores)
+    def remoteness(self, seen: Observation) -> np.ndarray:
+        """The signals that come from distances, as one, (n,)."""
+        return np.delete(self.signals(seen), DOUBT, axis=1).max(axis=1)
 
     def far(self, seen: Observation) -> np.ndarray:
         """Which inputs are far from all training data. `referred_to` does not move the limit."""
-        return self.score(seen) > 10
+        return self.remoteness(seen) > self.limit
 
     def to_json(self) -> dict[str, Any]:
-        return self.model.to_json()
+        return {**vars(self), "pattern": self.pattern and vars(self.pattern)}
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int) -> Self:
         """Raises what `stored.read` reports as damage."""
-        return cls(OodModel.from_json(content, layers))
+        if "terms" not in content:
+            first = {"pattern": None, "measured": False, "terms": _TERMS_OF_FORMAT_1, "limit": 1e99}
+            content = content | first
+        pattern, measured = content["pattern"], content["measured"]
+        stored.require(isinstance(measured, bool), "its evidence is unknown")
+        reference = stored.numbers(content["reference"], len(content["reference"]), least=0)
+        stored.require(
+            len(reference) and (np.diff(reference) >= 0).all(), "scores are out of order"
+        )
+        signals = len(_TERMS_OF_FORMAT_1 if pattern is None else TERMS)
+        features = layers * (len(IN_FAR) if measured else 1) + signals - DOUBT
+        return cls(
+            stored.numbers(content["typical"], layers, least=LEAST_DISTANCE),
+            None if pattern is None else Pattern.from_json(pattern, layers),
+            measured,
+            stored.numbers(content["weights"], features, signals, least=0),
+            stored.numbers(content["offsets"], signals),
+            stored.numbers(content["terms"], signals, 3, least=0),
+            float(stored.numbers(content["limit"], least=0)),
+            reference,
+        )
 
 
-def _parts(seen: Observation) -> tuple[Any, ...]:
-    return seen.table, seen.outputs.log_probabilities, seen.outputs.logits
+def _features(
+    seen: Observation, typical: np.ndarray, pattern: Pattern | None, measured: bool
+) -> np.ndarray:
+    """The values of each layer, then the negated largest logit, and last that of the pattern."""
+    return np.column_stack(
+        [
+            remoteness.logarithm(remoteness.class_distances(seen), typical),
+            *([remoteness.measured(seen)] if measured else []),
+            -remoteness.largest_logit(seen),
+            *([pattern.distances(seen.table)] if pattern else []),
+        ]
+    )

@@ -8,7 +8,7 @@ from scipy import special
 
 from layerknn import measures, stored
 from layerknn.errors import ArgumentError, Option
-from layerknn.evidence.outsiders import unknown_vote
+from layerknn.evidence.outsiders import unknown_share, unknown_vote
 from layerknn.observation import Observation
 from layerknn.outputs import Outputs
 from layerknn.table import NeighborTable
@@ -80,7 +80,7 @@ class PaperModel:
         shares /= shares.sum(axis=1, keepdims=True)
         shares *= special.expit(log_odds)[:, None]
         shares[rows, outputs.prediction] = special.expit(-log_odds)
-        unknown = unknown_vote(table)
+        unknown = unknown_share(unknown_vote(table))
         return np.column_stack([shares * (1 - unknown[:, None]), unknown])
 
     def to_json(self) -> dict[str, Any]:

@@ -3,19 +3,30 @@
 A baseline that learns does so on other rows than those that it scores.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import optimize, special
 
 from layerknn.detect import paper
-from layerknn.detect.judge import error_probability
-from layerknn.evaluate.metrics import Ranking
+from layerknn.detect.logit import MOST_VALIDATED
+from layerknn.detect.rating import error_probability
+from layerknn.detect.weighing import EvidenceModel
+from layerknn.evaluate import mahalanobis, nearest
+from layerknn.evaluate.metrics import METRICS, Ranking
+from layerknn.evidence.gaussians import ClassGaussians
+from layerknn.observation import Observation
 from layerknn.outputs import Outputs
+from layerknn.progress import progress
+from layerknn.rows import StoredRows
 from layerknn.table import NeighborTable
+from layerknn.unknown import UNKNOWN
 
 FOLDS = 5
+# In plain letters, which every console can print.
+DELTA = "Delta-KNN + RLog"
 Split = tuple[np.ndarray, np.ndarray]
 
 
@@ -31,6 +42,10 @@ class Trial:
     @property
     def wrong(self) -> np.ndarray:
         return self.outputs.prediction != self.labels
+
+    def of_classes(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that are not labelled `UNKNOWN`."""
+        return rows[self.labels[rows] != UNKNOWN]
 
     def crossed(self, score: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """`score(known, scored)` for every split, (n,). NaN for rows that no split scores."""
@@ -60,18 +75,45 @@ def logit_margin(trial: Trial) -> np.ndarray:
 
 
 def p_norm_max_logit(trial: Trial) -> np.ndarray:
-    """−max z / ‖z‖ₚ of the centred logits z, with the best p up to 8 (Cattelan and Silva, 2024)."""
+    """−max z / ‖z‖ₚ of the centred logits z, or softmax if better (Cattelan and Silva, 2024).
+
+    As there, p is the best of 0 to 8 by AURC, and 0 means no division.
+    """
     centred = (
         trial.outputs.log_probabilities - trial.outputs.log_probabilities.mean(axis=1)[:, None]
     )
-    candidates = [
-        -centred.max(axis=1) / np.linalg.norm(centred, p, axis=1).clip(1e-30) for p in range(1, 9)
-    ]
+    norms = [1, *(np.linalg.norm(centred, p, axis=1).clip(1e-30) for p in range(1, 9))]
+    return _best_of(trial, [softmax(trial), *(-centred.max(axis=1) / norm for norm in norms)])
+
+
+def delta_knn_with_margin(trial: Trial, delta: np.ndarray) -> np.ndarray:
+    """Δ-KNN plus the logit margin, in the best of ten proportions (Heng and Soh, 2025)."""
+    delta, margin = (x / (x.std() or 1) for x in (delta, logit_margin(trial)))
+    return _best_of(trial, [margin, *(delta + 2.0**power * margin for power in range(4, -5, -1))])
+
+
+def _best_of(trial: Trial, candidates: Sequence[np.ndarray]) -> np.ndarray:
+    """The doubt with the lowest AURC on the rows to learn from, and of equals the first."""
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        best = max(candidates, key=lambda doubt: Ranking(doubt[known], trial.wrong[known]).auroc())
-        # Ranks, because another split may choose another p, which has another scale.
+        rankings = (Ranking(doubt[known], trial.wrong[known]) for doubt in candidates)
+        best = candidates[np.argmin([x.metrics(0)[METRICS.index("aurc")] for x in rankings])]
+        # Ranks, because another split may choose another candidate, which has another scale.
         return np.searchsorted(np.sort(best), best[scored])
+
+    return trial.crossed(score)
+
+
+def gaussian_probes(trial: Trial) -> np.ndarray:
+    """The detector's own weighing of each layer's class Gaussians, without any neighbour."""
+    seen = Observation(trial.table, trial.outputs, np.arange(len(trial.labels)), trial.labels)
+
+    def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        if len(rows := np.random.default_rng(0).permutation(trial.of_classes(known))) < FOLDS:
+            return softmax(trial)[scored]
+        model = EvidenceModel.fit_classes(seen[rows[:MOST_VALIDATED]], [ClassGaussians])[0]
+        parts = model.by_block(seen[scored])
+        return np.concatenate([error_probability(y, x.outputs.prediction) for _, x, y in parts])
 
     return trial.crossed(score)
 
@@ -84,6 +126,7 @@ def rescaled_logits(trial: Trial, biased: bool) -> np.ndarray:
         return special.log_softmax(parameters[0] * values + parameters[1:], axis=1)
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        known = trial.of_classes(known)
         values, truth = logits[known], (np.arange(len(known)), trial.labels[known])
 
         def objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
@@ -111,9 +154,12 @@ def credibility(trial: Trial) -> np.ndarray:
         (trial.table.labels != classes[:, None, None]).sum(axis=(1, 2))
         for classes in (trial.outputs.prediction, trial.labels)
     )
-    return trial.crossed(
-        lambda known, scored: np.searchsorted(np.sort(true[known]), predicted[scored]) / len(known)
-    )
+
+    def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        usual = np.sort(true[trial.of_classes(known)])
+        return np.searchsorted(usual, predicted[scored]) / max(len(usual), 1)
+
+    return trial.crossed(score)
 
 
 def regression(trial: Trial, features: np.ndarray) -> np.ndarray:
@@ -126,19 +172,62 @@ def regression(trial: Trial, features: np.ndarray) -> np.ndarray:
     return trial.crossed(score)
 
 
-def scores(trial: Trial, mahalanobis: np.ndarray) -> dict[str, tuple[np.ndarray, bool]]:
-    """Every baseline's doubt, and whether that is a probability."""
-    features, layers = paper.features(trial.table, trial.outputs), len(trial.table.layers)
-    return {
-        "softmax": (softmax(trial), True),
-        "logit margin": (logit_margin(trial), False),
-        "p-norm max-logit": (p_norm_max_logit(trial), False),
-        "temperature scaling": (rescaled_logits(trial, biased=False), True),
-        "logits + class bias": (rescaled_logits(trial, biased=True), True),
-        "Mahalanobis": (mahalanobis.min(axis=1), False),
-        "Deep k-NN credibility": (credibility(trial), False),
-        "DC": (regression(trial, features[:, 1 : 1 + layers]), True),
-        "LU": (regression(trial, features[:, 1 + layers :]), True),
-        "DC+LU": (regression(trial, features[:, 1:]), True),
-        "SM+DC+LU": (regression(trial, features), True),
+def wanted_layers(rows: StoredRows, classes: int) -> list[str]:
+    """Those whose vectors `from_vectors` reads."""
+    layers = mahalanobis.mahalanobis_layer(rows, classes), mahalanobis.output_layer(rows, classes)
+    return [layer for layer in layers if layer is not None]
+
+
+def from_vectors(rows: StoredRows, seen: Observation) -> dict[str, np.ndarray]:
+    """The doubts that compare the last layer before the output with the stored rows'."""
+    classes, prediction = seen.outputs.classes, seen.outputs.prediction
+    layer, output = (
+        mahalanobis.mahalanobis_layer(rows, classes),
+        mahalanobis.output_layer(rows, classes),
+    )
+    queries = seen.vectors[layer]
+    number = seen.table.layers.index(layer)
+    normalised = seen.evidence["gaussian_distances"][:, number, 0]
+    found = {
+        "Mahalanobis": mahalanobis.distances(rows, layer, queries).min(axis=1),
+        "normalised Mahalanobis": normalised,
+        "relative Mahalanobis": normalised - seen.evidence["background"][:, number],
+        "trust score": nearest.trust(rows, layer, queries, prediction),
     }
+    # A layer of the right width need not be the output.
+    if (
+        output
+        and output in seen.vectors
+        and (nearest.predicted(seen.vectors[output]) == prediction).mean() > 0.99
+    ):
+        found[DELTA] = nearest.delta_knn(rows, layer, output, queries)
+    return found
+
+
+def scores(trial: Trial, measured: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, bool]]:
+    """Every baseline's doubt, and whether that is a probability. `measured` is `from_vectors`'s."""
+    features, layers = paper.features(trial.table, trial.outputs), len(trial.table.layers)
+    scorers: dict[str, tuple[Callable[[Trial], np.ndarray], bool]] = {
+        "softmax": (softmax, True),
+        "logit margin": (logit_margin, False),
+        "p-norm max-logit": (p_norm_max_logit, False),
+        "temperature scaling": (partial(rescaled_logits, biased=False), True),
+        "logits + class bias": (partial(rescaled_logits, biased=True), True),
+        **{name: (partial(_measured, name, doubt), False) for name, doubt in measured.items()},
+        "Gaussian probes": (gaussian_probes, True),
+        "Deep k-NN credibility": (credibility, False),
+        "DC": (partial(regression, features=features[:, 1 : 1 + layers]), True),
+        "LU": (partial(regression, features=features[:, 1 + layers :]), True),
+        "DC+LU": (partial(regression, features=features[:, 1:]), True),
+        "SM+DC+LU": (partial(regression, features=features), True),
+    }
+    found = {}
+    with progress("Scoring the baselines", len(scorers), "scores") as bar:
+        for name, (scorer, is_probability) in scorers.items():
+            found[name] = scorer(trial), is_probability
+            bar.update()
+    return found
+
+
+def _measured(name: str, doubt: np.ndarray, trial: Trial) -> np.ndarray:
+    return delta_knn_with_margin(trial, doubt) if name == DELTA else doubt

@@ -1,19 +1,21 @@
 """One table of the detector beside every baseline."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from layerknn import checks
+from layerknn import checks, stopwatch
+from layerknn.backends.options import SearchOptions
 from layerknn.detect import leaks
 from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError
-from layerknn.evaluate import baselines, mahalanobis
+from layerknn.evaluate import baselines, sources
 from layerknn.evaluate.baselines import Trial
+from layerknn.evaluate.mahalanobis import own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
-from layerknn.observation import Observation
+from layerknn.observation import Observation, concatenate
 from layerknn.rows import StoredRows
 
 OURS = "layerknn"
@@ -21,25 +23,51 @@ DEFAULT_RISK = 0.02
 RESAMPLES = 500
 
 
+def observe_and_evaluate(
+    judge: Judge,
+    observe: Callable[..., Iterable[Observation]],
+    rows: StoredRows,
+    search: SearchOptions,
+    max_risk: float | None,
+) -> pd.DataFrame:
+    """`evaluate` for the blocks of `observe(labels=, evidence=, layers=)`, which it times."""
+    if max_risk is not None:
+        checks.proportion(max_risk, "max_risk")
+    # What only a first search does is no cost of an input.
+    rows.search(
+        {x: rows.vectors(x, np.arange(len(rows))[:1]) for x in rows.widths}, 1, search, True
+    )
+    layers = baselines.wanted_layers(rows, judge.classes)
+    with stopwatch.recording() as seconds:
+        seen = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
+    return evaluate(judge, seen, rows, max_risk, seconds)
+
+
 def evaluate(
-    judge: Judge, seen: Observation, rows: StoredRows, max_risk: float | None = None
+    judge: Judge,
+    seen: Observation,
+    rows: StoredRows,
+    max_risk: float | None = None,
+    seconds: Mapping[str, float] | None = None,
 ) -> pd.DataFrame:
     """Scores the detector and the baselines on labelled data that it was not fitted on.
 
     Baselines that learn are cross-fitted on this data, in five folds.
 
     Args:
-        seen: The inputs, with their vectors at `mahalanobis_layer`.
+        seen: The inputs, with further evidence and their vectors at `baselines.wanted_layers`.
         rows: Those that were searched.
         max_risk: The risk for `coverage_at_risk`. By default the detector's budget, or else 2%.
+        seconds: What each source of evidence took for these inputs.
 
     Returns:
         A row per score. Each of `METRICS` has a column, and the columns `METRIC_diff_low` and
         `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax.
-        `attrs` has `samples`, `errors`, `max_risk` and `layers`, which `layer_signal` describes.
+        `attrs` has `samples`, `errors`, `max_risk`, `layers`, which `layer_signal` describes, and
+        `sources`, which `sources.contributions` does.
     """
     if max_risk is None:
-        max_risk = DEFAULT_RISK if judge.budget is None else judge.budget.max_risk
+        max_risk = judge.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
     ours, table, wrong = judge.assess(seen).error_probability, seen.table, seen.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
@@ -51,9 +79,7 @@ def evaluate(
     leaks.warn_if_fitted_on(table, judge.fitted_on)
 
     trial = Trial(table, seen.outputs, seen.truth, baselines.cross_validation(wrong))
-    layer = mahalanobis.mahalanobis_layer(rows, judge.classes)
-    distances = mahalanobis.distances(rows, layer, seen.vectors[layer])
-    scores = baselines.scores(trial, distances) | {OURS: (ours, True)}
+    scores = baselines.scores(trial, baselines.from_vectors(rows, seen)) | {OURS: (ours, True)}
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(
         {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
@@ -64,6 +90,7 @@ def evaluate(
         "errors": int(wrong.sum()),
         "max_risk": max_risk,
         "layers": layer_signal(trial),
+        "sources": sources.contributions(seen, own_layers(rows), max_risk, seconds or {}),
     }
     return frame
 

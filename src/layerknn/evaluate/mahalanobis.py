@@ -3,18 +3,32 @@
 import numpy as np
 from scipy import linalg, sparse
 
+from layerknn.classifiers import storing
+from layerknn.progress import progress
 from layerknn.rows import StoredRows
+from layerknn.unknown import UNKNOWN
 
 # A wider layer is hashed down to this many values, since its covariance would not fit in memory.
 MAX_WIDTH = 2_048
 _BLOCK = 2**23
 
 
+def own_layers(rows: StoredRows) -> list[str]:
+    """Those of the model, and not of an encoder. A model's own may be called `encoder` too."""
+    encoder = rows.state.manifest.metadata.get(storing.KEY, {}).get("encoder", {})
+    return [layer for layer in rows.widths if layer not in dict(encoder.get("widths", ()))]
+
+
+def output_layer(rows: StoredRows, classes: int) -> str | None:
+    """The stored layer that, by its place and width, holds the model's outputs."""
+    layers = own_layers(rows)
+    return layers[-1] if len(layers) > 1 and rows.widths[layers[-1]] in (1, classes) else None
+
+
 def mahalanobis_layer(rows: StoredRows, classes: int) -> str:
-    """The last stored layer before the model's output."""
-    layers = list(rows.widths)
-    ends_in_output = len(layers) > 1 and rows.widths[layers[-1]] in (1, classes)
-    return layers[-2] if ends_in_output else layers[-1]
+    """The model's last stored layer before its output, or else the encoder's last."""
+    layers = own_layers(rows) or list(rows.widths)
+    return layers[-2] if output_layer(rows, classes) else layers[-1]
 
 
 def distances(rows: StoredRows, layer: str, queries: np.ndarray) -> np.ndarray:
@@ -24,16 +38,20 @@ def distances(rows: StoredRows, layer: str, queries: np.ndarray) -> np.ndarray:
     signs = np.random.default_rng(0).choice([-1.0, 1.0], width)
     hashing = sparse.csr_array((signs, (np.arange(width), np.arange(width) % narrow)))
 
-    _, classes, counts = np.unique(rows.labels, return_inverse=True, return_counts=True)
+    known = np.flatnonzero(rows.labels != UNKNOWN)
+    if not len(known):
+        return np.zeros((len(queries), 1))
+    _, classes, counts = np.unique(rows.labels[known], return_inverse=True, return_counts=True)
     means, scatter = np.zeros((len(counts), narrow)), np.zeros((narrow, narrow))
     # Sums about a stored row lose no digits on values such as 1000 ± 0.1.
     anchor = rows.vectors(layer, np.arange(1))
     step = max(1, _BLOCK // width)
-    for first in range(0, len(classes), step):
-        positions = np.arange(first, min(first + step, len(classes)))
-        block = (rows.vectors(layer, positions) - anchor) @ hashing
-        np.add.at(means, classes[positions], block)
-        scatter += block.T @ block
+    with progress("Fitting Mahalanobis", len(known), "rows") as bar:
+        for first in range(0, len(known), step):
+            block = (rows.vectors(layer, known[first : first + step]) - anchor) @ hashing
+            np.add.at(means, classes[first : first + step], block)
+            scatter += block.T @ block
+            bar.update(len(block))
     means /= counts[:, None]
     covariance = (scatter - means.T * counts @ means) / len(classes)
 

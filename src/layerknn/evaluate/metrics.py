@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from layerknn.progress import progress
+
 METRICS = (
     "auroc",
     "aupr_plus",
@@ -121,9 +123,11 @@ def bootstrap(
     """Each ranking's metrics on the same seeded resamples of `count` rows: (resamples, metrics)."""
     random = np.random.default_rng(0)
     values = np.empty((len(rankings), resamples, len(METRICS)))
-    for resample in range(resamples):
-        rows = random.integers(count, size=count)
-        values[:, resample] = [ranking.metrics(max_risk, rows) for ranking in rankings.values()]
+    with progress("Resampling", resamples, "resamples") as bar:
+        for resample in range(resamples):
+            rows = random.integers(count, size=count)
+            values[:, resample] = [ranking.metrics(max_risk, rows) for ranking in rankings.values()]
+            bar.update()
     return dict(zip(rankings, values, strict=True))
 
 

@@ -1,16 +1,22 @@
 """The sources of evidence about an input's class. Each is one file with one `Source`."""
 
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from layerknn.evidence.candidates import Candidates
+from layerknn.evidence.gaussians import ClassGaussians
+from layerknn.evidence.local_fit import LocalFit
 from layerknn.evidence.neighbours import Neighbours
+from layerknn.evidence.views import Views
 from layerknn.observation import Observation
+from layerknn.table import evidence_of
 
 
 class Source(Protocol):
     """Says how strongly something speaks for each class. It is a frozen data class of arrays."""
+
+    name: ClassVar[str]
 
     @property
     def width(self) -> int:
@@ -28,4 +34,12 @@ class Source(Protocol):
         """Reads its fields from the detector's file."""
 
 
-SOURCES: tuple[type[Source], ...] = (Neighbours,)
+MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians)
+SOURCES: tuple[type[Source], ...] = (Neighbours, *MEASURED, Views)
+
+
+def available(seen: Observation) -> list[type[Source]]:
+    """The sources that these inputs have."""
+    measured = MEASURED if evidence_of(seen.table) else ()
+    views = () if seen.views is None or not seen.views.shape[1] else (Views,)
+    return [Neighbours, *measured, *views]

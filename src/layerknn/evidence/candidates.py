@@ -54,6 +54,15 @@ class Candidates:
         rows = np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1))
         return np.where(labels < 0, self.classes.shape[1], self.of_class[rows, labels.clip(0)])
 
+    def gathered(self, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The `values` of `classes`, both (n, layers, slots), as (n, m, layers), or else 0."""
+        (n, m), layers = self.classes.shape, classes.shape[1]
+        spread = np.zeros((n, m + 1, layers), np.float32)
+        spread[np.arange(n)[:, None, None], self.places(classes), np.arange(layers)[:, None]] = (
+            values
+        )
+        return spread[:, :-1]
+
     def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
         """Each class's share, (n, classes). The model's probabilities divide "any other class"."""
         change = np.take_along_axis(log_shares - self.log_probabilities, self.of_class, axis=1)

@@ -1,7 +1,7 @@
 """How closely each class's training rows surround an input, at each layer."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Neighbours:
         units: Each layer's usual gap between a neighbour's distance and the k-th's, (layers,).
     """
 
+    name: ClassVar[str] = "neighbours"
     units: np.ndarray
 
     @property

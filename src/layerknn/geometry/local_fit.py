@@ -6,7 +6,7 @@ from layerknn.geometry import slots
 from layerknn.store.snapshot import Snapshot
 
 NEIGHBOURS = 50
-RIDGE = 0.1
+RIDGE = 0.05
 _BLOCK_VALUES = 2**20
 
 

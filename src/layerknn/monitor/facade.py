@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -353,14 +354,13 @@ class Monitor:
         """Scores the detector beside softmax and other baselines on new labelled data.
 
         `max_risk` is for the coverage column: by default the detector's budget, or else 2%.
+        `attrs["sources"]` of the result tells what each source of evidence adds, and its time.
         """
-        from layerknn.evaluate import evaluate, mahalanobis_layer
+        from layerknn.evaluate import observe_and_evaluate
 
         state = self._state
-        judge, rows = state.judge, state.folder.rows
-        layers = [mahalanobis_layer(rows, judge.classes)]
-        blocks = state.observe_for(test_data, search, labels=True, layers=layers)
-        return evaluate(judge, concatenate(list(blocks)), rows, max_risk)
+        observe, rows = partial(state.observe_for, test_data, search), state.folder.rows
+        return observe_and_evaluate(state.judge, observe, rows, state.options(search), max_risk)
 
     def report(
         self,

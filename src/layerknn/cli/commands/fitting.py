@@ -161,6 +161,16 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
         {"layer": x["layer"], "AUROC alone": x["auroc_alone"], "gain over softmax": x["auroc_gain"]}
         for x in facts["layers"]
     ]
+    sources = [
+        {
+            "evidence": x["source"] if x["auroc_gain"] is None else f"+ {x['source']}",
+            "AUROC": x["auroc"],
+            "gain": x["auroc_gain"],
+            "coverage": x["coverage_at_risk"],
+            "ms per input": x["seconds_per_input"] and 1_000 * x["seconds_per_input"],
+        }
+        for x in facts["sources"]
+    ]
     output.show(
         facts,
         given["as_json"],
@@ -169,6 +179,11 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
         f"\nCoverage is the share accepted at {facts['max_risk']:.1%} errors. The last column is a "
         "95% interval.\nLower is better for AURC and ECE. --json gives more metrics.\n",
         output.table(layers),
+        *(
+            ["\nEach source of evidence joins those above it.\n", output.table(sources)]
+            if sources
+            else []
+        ),
     )
 
 
