@@ -12,8 +12,9 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.scale import data as scale_data
-from benchmarks.shared import datasets, markdown, tables
+from benchmarks.shared import captures, datasets, markdown, tables
 from layerknn.repository import folder_of
+from layerknn.table import without_evidence
 
 FRACTION = 0.1
 DRAWS = 3
@@ -21,8 +22,9 @@ DRAWS = 3
 
 def compare(spec: str, data: Path | None) -> list[str]:
     """Error AUROC on the scoring part of the test set, and the cost of condensing."""
-    whole, (repository, test) = tables.searched(spec, data), tables._captured(spec, data)
-    rows = tables.parts(len(whole.labels))[1]
+    whole = tables.searched(spec, data)
+    repository, test = captures.repository(spec, data), captures.of_test_set(spec, data)
+    rows = captures.parts(len(whole.labels))[1]
     queries = {layer: vectors[rows] for layer, vectors in test.items()}
 
     def auroc(table: lk.NeighborTable) -> float:
@@ -40,7 +42,7 @@ def compare(spec: str, data: Path | None) -> list[str]:
                 repository.labels[kept],
             )
             drawn.append(auroc(sample.search(queries)))
-        full, small = auroc(whole.part(rows)[0]), auroc(condensed.search(queries))
+        full, small = auroc(without_evidence(whole.part(rows)[0])), auroc(condensed.search(queries))
     random = f"{np.mean(drawn):.2f} ({min(drawn):.2f} to {max(drawn):.2f})"
     title = tables.MODELS.get(spec.rpartition(":")[0], spec)
     return [title, f"{full:.2f}", f"{small:.2f}", random, f"{seconds:.0f} s"]

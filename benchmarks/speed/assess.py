@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import layerknn as lk
 from benchmarks.shared import datasets, markdown, training
-from benchmarks.speed.data import FOLDER, cached
+from benchmarks.speed.data import FOLDER, Setup, cached
 from benchmarks.speed.peers import timed
 from layerknn.repository import folder_of
 
@@ -21,9 +21,9 @@ def _resized(pixels: np.ndarray) -> torch.Tensor:
     return functional.interpolate((training.images(pixels) - 0.45) / 0.225, 224, mode="bilinear")
 
 
-def report(folder: Path | None, repeats: int = 10) -> str:
+def report(setup: Setup, repeats: int = 10) -> str:
     """Stores CIFAR-10's training set, and assesses batches of its test set in float32."""
-    data = datasets.load("cifar10", folder)
+    data = datasets.load("cifar10", setup.data)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 
     def build(path: Path) -> None:

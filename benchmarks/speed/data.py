@@ -1,24 +1,38 @@
 """The repositories and queries of the speed benchmark: real activations, captured once."""
 
+import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import datasets
 from layerknn.repository import folder_of
+from layerknn.store import manifest, shards
 
+K = 20
 FOLDER = datasets.CACHE / "speed"
-WORKLOADS = {
-    "mnist": ("paper", "mnist"),
-    "cifar10": ("paper", "cifar10"),
-    "pooled-mnist": ("cnn", "mnist"),
-    "pooled-cifar10": ("cnn", "cifar10"),
-    "minilm": ("minilm", "banking77"),
+MODELS = {
+    "cnn:fashion:0": "CNN, Fashion-MNIST",
+    "resnet:cifar10:0": "ResNet, CIFAR-10",
+    "minilm:banking77:0": "MiniLM, Banking77",
 }
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The command's options."""
+
+    data: Path | None
+    models: Sequence[str]
+    queries: int
+    repeats: int
+    threads: int
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:
@@ -32,44 +46,33 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def workload(
-    name: str, folder: Path | None, metric: str = "braycurtis"
-) -> tuple[lk.Repository, dict[str, np.ndarray]]:
-    """The training set's repository, and the test set's activations."""
+def workload(spec: str, setup: Setup) -> tuple[lk.Repository, dict[str, np.ndarray]]:
+    """A model's training set with the default layers, and some of its test set's activations."""
+    from benchmarks.shared import captures
 
-    def source() -> tuple[Any, Iterable[Any], Iterable[Any], dict[str, Any]]:
-        from benchmarks.paper import experiment
-        from benchmarks.shared import training
-
-        architecture, data_name = WORKLOADS[name]
-        data = datasets.load(data_name, folder)
-        if architecture == "paper":
-            model, layers = experiment.paper_model(data)
-            options = {"layers": layers, "pool": "flatten"}
-        else:
-            model, options = training.trained(architecture, data, 0), {}
-        train = training.batches(data.train_inputs, data.train_labels, 32)
-        return model, train, training.batches(data.test_inputs, size=32), options
-
-    def build(path: Path) -> None:
-        model, train, _, options = source()
-        lk.Monitor.build(model, train, path, **options)
-
-    def capture(path: Path) -> None:
-        model, _, test, options = source()
-        path.mkdir()
-        for number, vectors in enumerate(lk.capture(model, test, **options).values()):
-            np.save(path / f"{number}.npy", vectors)
-
-    def copy(path: Path) -> None:
-        lk.Repository.create(path, metric).add(vectors_of(repository), repository.labels)
-
-    repository = lk.Repository.open(cached(FOLDER / name / "braycurtis", build))
-    repository = lk.Repository.open(cached(FOLDER / name / metric, copy))
-    saved = cached(FOLDER / name / "queries", capture)
-    return repository, {x: np.load(saved / f"{i}.npy") for i, x in enumerate(repository.layers)}
+    queries = evenly(captures.of_test_set(spec, setup.data), setup.queries)
+    return captures.repository(spec, setup.data), queries
 
 
-def vectors_of(repository: lk.Repository) -> Mapping[str, np.ndarray]:
-    rows = np.arange(len(repository))
-    return {layer: folder_of(repository).rows.vectors(layer, rows) for layer in repository.layers}
+def evenly(layers: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """Up to `count` samples from all over `layers`."""
+    total = len(next(iter(layers.values())))
+    rows = np.linspace(0, total - 1, min(count, total)).astype(int)
+    return {layer: vectors[rows] for layer, vectors in layers.items()}
+
+
+def values(repository: lk.Repository) -> int:
+    """The values of one row."""
+    return sum(folder_of(repository).rows.widths.values())
+
+
+@contextmanager
+def unindexed(repository: lk.Repository, metric: str) -> Iterator[lk.Repository]:
+    """The same files under any metric, in a temporary folder that has no index yet."""
+    with tempfile.TemporaryDirectory(dir=repository.path.parent) as name:
+        folder = Path(name)
+        shutil.copytree(
+            repository.path / shards.FOLDER, folder / shards.FOLDER, copy_function=os.link
+        )
+        manifest.write(folder, replace(manifest.read(repository.path), metric=metric))
+        yield lk.Repository.open(folder)

@@ -1,5 +1,6 @@
 """faiss on one layer of a repository, and the exactness check that its results make cheap."""
 
+import resource
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -18,15 +19,21 @@ _FAISS = {
     "cosine": faiss.METRIC_INNER_PRODUCT,
 }
 _SHORTLIST = 200
+clock = time.perf_counter
+
+
+def cpu_seconds() -> float:
+    """Those of this process and of its finished children."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def timed(work: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
     """The least seconds that `work` takes, and its result."""
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         result = work()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return min(seconds), result
 
 
@@ -63,8 +70,9 @@ class Flat:
         return distances.argpartition(k, axis=1)[:, :k]
 
     def check(self, queries: np.ndarray, found: np.ndarray) -> None:
-        """Stops unless `found` leads the float64 ranking of itself and a shortlist from faiss."""
+        """Stops unless the ids `found` lead the float64 ranking of them and faiss's shortlist."""
         search = self.search_by_l1 if self._metric == "braycurtis" else self.search
+        found = folder_of(self._repository).rows.positions(found)
         for query, ours, theirs in zip(queries, found, search(queries, _SHORTLIST), strict=True):
             rows = np.union1d(ours, theirs)
             vectors = folder_of(self._repository).rows.vectors(self._layer, rows)

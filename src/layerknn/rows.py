@@ -70,13 +70,7 @@ class StoredRows:
 
     @classmethod
     def open(cls, path: Any) -> Self:
-        state = snapshot.latest(checks.absolute(path, "folder"))
-        if not state.manifest.finished:
-            raise Error(
-                f"The build in {state.folder} has not finished. Run the same build again to "
-                "resume it."
-            )
-        return cls(state)
+        return cls(snapshot.finished(checks.absolute(path, "folder")))
 
     @property
     def path(self) -> Path:

@@ -11,7 +11,7 @@ from layerknn.loading.settings import Settings
 from layerknn.rows import StoredRows
 from layerknn.store import attachments, folder, manifest
 
-DETECTOR_FILE = "detector.json"
+DETECTOR_FILE = attachments.DETECTOR
 # The keys of the manifest's metadata.
 RECIPE, PREVIEWS, FEATURE_NAMES = "capture", "previews", "feature_names"
 

@@ -8,7 +8,8 @@ from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
 from layerknn.repository import folder_of
-from layerknn.search import cpu, direct, gpu, metrics, planning
+from layerknn.search import cpu, direct, gpu, metrics, planning, projection
+from layerknn.store import snapshot, transaction
 
 KINDS = {
     "signed": lambda rng, shape: rng.normal(size=shape),
@@ -101,6 +102,42 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
     assert len(index.levels) == levels or not levels
     assert index.levels[0].group.min() < 0
     assert index.levels[0].width(8) <= rows.shape[1] / 3
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_projected_codes_stay_exact(stored, assert_exact, metric, kind, monkeypatch):
+    def always(sample, rows, choose=projection.choose):
+        assert np.isfinite(choose(sample, rows)).all()
+        return projection._shortening(projection._components(sample.directions, 16))
+
+    monkeypatch.setattr(projection, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(projection, "choose", always)
+    rng = np.random.default_rng(4)
+    # In rows of few distinct values, the projection's bound is as tight as it can be.
+    vectors = KINDS[kind](rng, (620, 70))
+    vectors[:400] = KINDS[kind](rng, (400, 7)).repeat(10, axis=1)
+    rows, queries = vectors[10:-10], np.vstack([vectors[:12], vectors[-10:], 0 * vectors[:1]])
+    assert_exact(stored(rows, metric=metric), rows, queries, 5)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_few_components_are_chosen_where_they_suffice(stored, assert_exact, smooth, metric):
+    rows, queries = smooth
+    repo = stored(rows, metric=metric)
+    assert_exact(repo, rows, np.vstack([queries[:9], 50 * queries[:2], -queries[:2], rows[:2]]), 20)
+    (index,) = folder_of(repo).rows.engine().loaded.values()
+    assert 0 < len(index.basis) <= rows.shape[1] / 2
+
+
+def test_later_slabs_take_over_the_groups(stored, assert_exact, smooth, monkeypatch):
+    for module in (snapshot, transaction):
+        monkeypatch.setattr(module, "SHARD_ROWS", 4500)
+    rows = np.vstack([smooth[0], 3 - 2 * smooth[0][:3000]])
+    repo = stored(rows)
+    assert_exact(repo, rows, np.vstack([smooth[1][:4], 3 - 2 * smooth[1][:4]]), 20)
+    first, second = (x.levels[0] for x in folder_of(repo).rows.engine().loaded.values())
+    assert np.array_equal(first.group, second.group) and first.step != second.step
 
 
 def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, device, monkeypatch):

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import platform
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -13,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llvmlite import ir
 
-from layerknn.search import instructions, metrics
+from layerknn.search import instructions, metrics, products
 from layerknn.search.arrays import TILE
 from layerknn.search.codes import Level, bound, encode, panels
 from layerknn.search.instructions import AVX2, AVX512, I64, NEON, PORTABLE, ZEN4
+from layerknn.search.points import Points
 from layerknn.search.scan import all_bounds
 from layerknn.search.simd import QUERIES, Emitter
 from layerknn.search.workers import Workers
@@ -30,27 +33,31 @@ RUNNABLE += [AVX512, ZEN4] if FEATURES.get("avx512bw") else []
 RUNNABLE += [NEON] if platform.machine() in ("aarch64", "arm64") else []
 
 
+FUNCTIONS = {"tile": 8, "pair": 3, "product_tile": 9, "product_pair": 3}
+
+
 def module(isa):
-    """`tile` and `pair` as plain functions of integers."""
+    """The vector code as plain functions of integers."""
     code = ir.Module()
-    for name, count in (("tile", 8), ("pair", 3)):
+    for name, count in FUNCTIONS.items():
         function = ir.Function(code, ir.FunctionType(I64, [I64] * count), name)
         builder = ir.IRBuilder(function.append_basic_block())
         emitter = Emitter(builder, isa)
-        if name == "tile":
-            emitter.tile(QUERIES, *function.args)
+        source = products if name.startswith("product") else Emitter
+        if name.endswith("tile"):
+            source.tile(emitter, QUERIES, *function.args)
             builder.ret(I64(0))
         else:
-            builder.ret(builder.zext(emitter.pair(*function.args), I64))
+            builder.ret(builder.sext(source.pair(emitter, *function.args), I64))
     return llvm.parse_assembly(str(code))
 
 
 @pytest.mark.parametrize(
     ("isa", "triple", "cpu", "instruction"),
     [
-        (AVX512, "x86_64-linux-gnu", "skylake-avx512", r"vpsadbw"),
+        (AVX512, "x86_64-linux-gnu", "skylake-avx512", "vpsadbw.*zmm.*vpmaddwd[^\n]*zmm"),
         (ZEN4, "x86_64-linux-gnu", "znver4", "vaddpd"),
-        (AVX2, "x86_64-linux-gnu", "haswell", "vpsadbw"),
+        (AVX2, "x86_64-linux-gnu", "haswell", "vpsadbw.*vpmaddwd"),
         (NEON, "aarch64-linux-gnu", "neoverse-n1", "uadalp"),
         (NEON, "arm64-apple-darwin", "apple-m1", "uabd"),
         (PORTABLE, "powerpc64le-linux-gnu", "pwr9", "vabsdub"),
@@ -59,20 +66,54 @@ def module(isa):
 )
 def test_compiles_to_its_instructions(isa, triple, cpu, instruction):
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
-    assert instruction in machine.emit_assembly(module(isa))
+    assert re.search(instruction, machine.emit_assembly(module(isa)), re.DOTALL)
 
 
-@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
-def test_sums_equal_numpys(isa):
+def compiled(isa):
+    """The engine, which must stay alive, and the functions."""
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=FEATURES.flatten(), jit=True
     )
     engine = llvm.create_mcjit_compiler(module(isa), machine)
     engine.finalize_object()
-    tile, pair = (
+    return engine, *(
         ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(engine.get_function_address(name))
-        for name, count in (("tile", 8), ("pair", 3))
+        for name, count in FUNCTIONS.items()
     )
+
+
+def widened(builder, total, a, b):
+    return total
+
+
+# The loops of AVX-512 around portable instructions, which run on any CPU.
+@pytest.mark.parametrize(
+    "isa",
+    [*RUNNABLE, replace(AVX512, name="wide", add=widened, multiply=None)],
+    ids=lambda x: x.name,
+)
+def test_products_equal_numpys(isa):
+    _engine, _, _, tile, pair = compiled(isa)
+    rng = np.random.default_rng(0)
+    for width in (1, 6, 64, 1001):
+        vectors = np.float32(rng.normal(size=(TILE + QUERIES, width)))
+        points = Points.of(vectors, np.zeros(width), 1.0, cosine=False)
+        codes, terms = points.coded(np.int16, 4)
+        bounds, minima = np.empty((QUERIES, TILE), np.float32), np.empty(QUERIES, np.float32)
+        arrays = *panels(codes[:TILE], terms[:TILE], np.uint32), codes[TILE:], terms[TILE:]
+        addresses = [array.ctypes.data for array in (*arrays, bounds, minima)]
+        one = int(np.float32(1).view(np.int32))
+        tile(one, *addresses[:4], codes.shape[1], addresses[0], *addresses[4:])
+        true = np.array([metrics.distances("euclidean", x, vectors[:TILE]) for x in vectors[TILE:]])
+        assert (bounds <= true).all() and np.allclose(bounds, true, rtol=2e-3, atol=5e-3)
+        assert np.array_equal(minima, bounds.min(axis=1))
+        a, b = points.coded(np.int8, 64)[0][:2].view(np.int8)
+        assert pair(a.ctypes.data, b.ctypes.data, len(a)) == a.astype(int) @ b
+
+
+@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+def test_sums_equal_numpys(isa):
+    _engine, tile, pair, _, _ = compiled(isa)
     rng = np.random.default_rng(0)
     for width in (8, 64, 1024, 1032, 8256):
         rows, queries = (rng.integers(0, 256, (n, width), np.uint8) for n in (TILE, QUERIES))
@@ -103,6 +144,7 @@ def test_the_cpu_name_selects_the_set(monkeypatch, cpu, isa):
 def test_a_whole_search_runs_on_a_generic_cpu(stored, smooth):
     rows, queries = smooth
     repo = stored(rows)
+    # The index is saved here, so that the other process has less to compile.
     expected = repo.search({"x": queries[:5]}, 3).ids
     script = (
         "import sys, layerknn as lk\n"

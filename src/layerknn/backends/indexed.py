@@ -12,7 +12,6 @@ from layerknn.backends.scope import EXACT, Scope
 from layerknn.progress import progress
 from layerknn.search import approximate, cpu
 from layerknn.search.arrays import TILE, keeps_denormals
-from layerknn.search.cascade import Cascade
 from layerknn.search.cells import Cells
 from layerknn.search.keys import EMPTY
 from layerknn.search.slabs import Slab
@@ -133,9 +132,7 @@ class Indexed:
                     step = len(rows) if self._probed(scope, number, layer) else step
                     # Codes rule out all but about twice the rows that enter a heap.
                     share_read = 2 * neighbours / seen * max(1, 1024 / slab.width)
-                    sparse = (
-                        cpu.INDEXES.get(self.metric) is Cascade and share_read * _SEEK_PAGES < 1
-                    )
+                    sparse = self.metric in cpu.INDEXES and share_read * _SEEK_PAGES < 1
                     paging.read_ahead(slab.parts, not sparse)
                     for start in rows[::step]:
                         window = slice(start, min(start + step, rows.stop))
@@ -161,7 +158,11 @@ class Indexed:
             with progress("Indexing", sum(sizes), "values", hidden=len(missing) == 1) as bar:
                 bar.unit_scale = True
                 for (slab, layer), size in zip(missing, sizes, strict=True):
-                    make = Cells if self._probed(scope, slab, layer) else cpu.index
+                    like = self.loaded.get((self._names[slab - 1], layer, False)) if slab else None
+                    like = like if like and derived.intact(like.arrays) else None
+                    make: Any = (
+                        Cells if self._probed(scope, slab, layer) else partial(cpu.index, like=like)
+                    )
                     index = make(self.slabs[slab][layer], self.metric, workers)
                     self.loaded[keys[slab, layer]] = index
                     self._release(slab, layer)

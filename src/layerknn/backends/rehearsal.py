@@ -38,7 +38,8 @@ def rehearse(metric: str, approximately: bool) -> None:
 
 
 def _slab(rows: int, width: int) -> Slab:
-    vectors = read_only(np.random.default_rng(0).random((rows, width), np.float32))
+    vectors = np.random.default_rng(0).random((rows, 4), np.float32)
+    vectors = read_only(vectors.repeat(width // 4, axis=1))
     return Slab("", [vectors], 0, lambda _, recipe: derived.unsaved(recipe))
 
 

@@ -11,6 +11,7 @@ from layerknn.cli.commands import (
     describing,
     fitting,
     journaling,
+    preparing,
     reviewing,
     watching,
 )
@@ -61,6 +62,7 @@ class _Commands(click.Group):
         curating.condense,
         describing.info,
         describing.verify,
+        preparing.prepare,
     ],
 )
 @click.version_option(package_name="layerknn")

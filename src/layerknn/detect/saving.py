@@ -13,6 +13,7 @@ from layerknn.detect.forecast import Forecast
 from layerknn.detect.guarantees import ANSWERS, Guarantees
 from layerknn.detect.leaks import Sketch
 from layerknn.detect.ood import Novelty
+from layerknn.detect.outline import first_asked
 from layerknn.detect.paper import PaperModel
 from layerknn.detect.screen import Screen
 from layerknn.detect.weighing import EvidenceModel
@@ -75,16 +76,11 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """Format 1 in the terms of format 2."""
-    asked = asdict(Guarantees())
-    if content["budget"] is not None:
-        asked |= {name: content["budget"][name] for name in ("max_risk", "confidence_level")}
-    if content["coverage"] is not None:
-        asked["coverage"] = content["coverage"]["coverage"]
     return {
         **content,
         **dict.fromkeys(_COUNTS, 0),
         "cautious": False,
         "forecasts": dict.fromkeys(ANSWERS, content["forecast"]),
-        "asked": asked,
+        "asked": first_asked(content),
         **dict.fromkeys(("class_names", "screen", "curve", "drift")),
     }

@@ -1,13 +1,16 @@
 """What a detector promises and what that costs, in sentences and as plain values."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layerknn.detect.budget import NOTHING, Budget, parts
 from layerknn.detect.guarantees import Names, named
-from layerknn.detect.judge import Judge
+
+if TYPE_CHECKING:
+    from layerknn.detect.judge import Judge
+    from layerknn.detect.outline import Outline
 
 
-def facts(judge: Judge) -> dict[str, Any]:
+def facts(judge: "Judge | Outline") -> dict[str, Any]:
     """For JSON. A value is None where it does not apply or an old file does not say."""
     asked, budget = judge.asked, judge.budget
     groups = {"class_risk": asked.class_risk, "class_miss": asked.class_miss}
@@ -27,7 +30,7 @@ def facts(judge: Judge) -> dict[str, Any]:
     }
 
 
-def sentences(judge: Judge, names: Names) -> list[str]:
+def sentences(judge: "Judge | Outline", names: Names) -> list[str]:
     """One for each fact."""
     lines, asked = [], judge.asked
     if judge.fitted_samples:

@@ -25,6 +25,8 @@ from layerknn.files import replacing
 
 _DIGEST_BYTES = 32
 _thread = threading.local()
+unsaved: list[str] = []
+"""The kernels that this process compiled and could not save."""
 
 
 class NotCached(Exception):
@@ -75,6 +77,7 @@ class KernelCache(NullCache):
                 with replacing(folder / self._name(signature, result.codegen)) as temporary:
                     temporary.write_bytes(code + hashlib.sha256(code).digest())
                 return
+        unsaved.append(self._function.__name__)
 
     def _name(self, signature: Any, codegen: Any) -> str:
         function = self._function

@@ -21,10 +21,12 @@ _NAME = "cascade1"
 class Cascade:
     """The codes of one slab. The coarsest level is scanned; the others check its survivors."""
 
-    def __init__(self, slab: Slab, metric: str, workers: Workers) -> None:
+    def __init__(
+        self, slab: Slab, metric: str, workers: Workers, like: "Cascade | None" = None
+    ) -> None:
         self.slab = slab
         self._metric = metric
-        self.arrays = arrays = slab.derived(_NAME, lambda: self._recipe(workers))
+        self.arrays = arrays = slab.derived(_NAME, lambda: self._recipe(workers, like))
         self._use(
             [
                 Level(arrays[f"group{i}"], arrays[f"offset{i}"], arrays[f"span{i}"], step)
@@ -64,11 +66,15 @@ class Cascade:
         coarse = encode(self.levels[0], vectors, self._width, braycurtis)
         return coarse, (read_only(codes), read_only(terms))
 
-    def _recipe(self, workers: Workers) -> tuple[Layout, Iterator[Arrays]]:
+    def _recipe(self, workers: Workers, like: "Cascade | None") -> tuple[Layout, Iterator[Arrays]]:
         slab = self.slab
-        self._use(
-            planning.plan(slab.sample(planning.SAMPLE_ROWS), slab.rows, self._metric, workers)
-        )
+        # Learning the groups takes as long as coding the rows, so like slabs share them.
+        if like and len(like.levels) > 1 and slab.rows <= 2 * like.slab.rows <= 4 * slab.rows:
+            sample = slab.sample(planning.SAMPLE_ROWS // 2)
+            self._use([Level.learn(sample, level.group) for level in like.levels])
+        else:
+            sample = slab.sample(planning.SAMPLE_ROWS)
+            self._use(planning.plan(sample, slab.rows, self._metric, workers))
         grids = {"steps": np.array([level.step for level in self.levels])}
         for i, level in enumerate(self.levels):
             grids |= {f"group{i}": level.group, f"offset{i}": level.offset, f"span{i}": level.span}
@@ -84,4 +90,4 @@ class Cascade:
             names = "panels", "panel_terms", "codes", "terms"
             return dict(zip(names, (*panels(*coarse), *finer), strict=True))
 
-        return layout, chain([grids], workers.map(piece, slab.pieces(2**22)))
+        return layout, chain([grids], workers.map(piece, slab.pieces(2**19)))

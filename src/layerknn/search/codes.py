@@ -13,12 +13,13 @@ step for Manhattan. Slack, excess and weight are a vector's three *terms*.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from layerknn.search.arrays import TILE, aligned, read_only
-from layerknn.search.compiled import inlined, kernel
+from layerknn.search.compiled import helper, kernel
 from layerknn.search.simd import SHRINK
 
 
@@ -44,7 +45,7 @@ class Level:
         sums, groups = sample, max(group.max(), ~group.min()) + 1
         if groups < len(group):
             sums = np.empty((len(sample), groups), np.float32)
-            _sum_rows(read_only(sample), read_only(group), sums)
+            _sum_rows(read_only(sample), read_only(group), np.empty(4 * groups), sums)
         # The median of several extremes ignores stray rows.
         folds = np.array_split(sums, min(7, len(sums)))
         low = np.median([fold.min(axis=0) for fold in folds], axis=0).astype(np.float64)
@@ -55,6 +56,11 @@ class Level:
         usual = np.median(sums[: 2 * len(folds) + 1], axis=0).astype(np.float64)
         offset = usual - step * np.round((usual - (low + high) / 2) / step + span / 2)
         return cls(read_only(group), read_only(offset), read_only(span), step)
+
+    @cached_property
+    def wide(self) -> np.ndarray:
+        """The groups that take several bytes."""
+        return np.flatnonzero(self.span > 255)
 
     def width(self, multiple: int) -> int:
         """The bytes of one code, rounded up to a `multiple`."""
@@ -76,22 +82,28 @@ def encode(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The codes, uint8 (n, width), and the terms, float32 (n, 3), of float32 `rows`."""
     codes, terms = aligned((len(rows), width), np.uint8), np.empty((len(rows), 3), np.float32)
-    grid = level.group, level.offset, level.span, level.step
-    _encode(read_only(rows), *grid, braycurtis, codes, terms)
+    grid = level.group, level.offset, level.span, level.step, level.wide
+    room = np.empty(4 * len(level.offset)), np.empty(len(level.offset))
+    _encode(read_only(rows), *grid, braycurtis, *room, codes, terms)
     return read_only(codes), read_only(terms)
 
 
-def panels(codes: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes and terms in the scan's layout. Rows that fill the last tile get infinite bounds."""
-    missing = -len(codes) % TILE
-    words = np.pad(codes, ((0, missing), (0, 0))).view(np.uint64)
-    words = words.reshape(len(words) // TILE, TILE, -1).transpose(0, 2, 1)
-    terms = np.vstack([terms, np.tile(np.array([-np.inf, 0, 1], np.float32), (missing, 1))])
+def panels(
+    codes: np.ndarray,
+    terms: np.ndarray,
+    word: type[np.integer] = np.uint64,
+    far: tuple[float, ...] = (-np.inf, 0, 1),
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes and terms in the scan's layout. Rows that fill the last tile get the terms `far`."""
+    if missing := -len(codes) % TILE:
+        codes = np.vstack([codes, np.zeros((missing, codes.shape[1]), np.uint8)])
+        terms = np.vstack([terms, np.full((missing, 3), far, np.float32)])
+    words = codes.view(word).reshape(len(codes) // TILE, TILE, -1).transpose(0, 2, 1)
     terms = terms.reshape(-1, TILE, 3).transpose(0, 2, 1)
     return read_only(words.copy().view(np.uint8).reshape(len(words), -1)), read_only(terms.copy())
 
 
-@inlined
+@helper
 def bound(differences: int, a: np.ndarray, b: np.ndarray) -> np.float32:
     """The lower bound on a distance, from Σ|code(a) − code(b)| and the two vectors' terms."""
     steps = differences * SHRINK + abs(np.float64(a[1]) - b[1]) - a[0] - b[0]
@@ -99,18 +111,28 @@ def bound(differences: int, a: np.ndarray, b: np.ndarray) -> np.float32:
     return np.float32(value if value > 0 else 0.0)
 
 
-@kernel
-def _sum_groups(row: np.ndarray, group: np.ndarray, sums: np.ndarray) -> None:
-    sums[:] = 0
+@helper
+def _sum_groups(rows: np.ndarray, first: int, group: np.ndarray, fours: np.ndarray) -> None:
+    """The sums of four rows side by side, which keeps the additions from waiting for each other."""
+    last = len(rows) - 1
+    a, b, c, d = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
+    for j in range(len(fours)):
+        fours[j] = 0
     for j in range(len(group)):
         flip = group[j] >> 31
-        sums[np.uint32(group[j] ^ flip)] += np.float64(row[j]) * (flip | 1)
+        at, sign = np.int64(np.uint32(group[j] ^ flip)) * 4, np.float64(flip | 1)
+        w, x = fours[at] + rows[a, j] * sign, fours[at + 1] + rows[b, j] * sign
+        y, z = fours[at + 2] + rows[c, j] * sign, fours[at + 3] + rows[d, j] * sign
+        fours[at], fours[at + 1], fours[at + 2], fours[at + 3] = w, x, y, z
 
 
 @kernel
-def _sum_rows(rows: np.ndarray, group: np.ndarray, sums: np.ndarray) -> None:
+def _sum_rows(rows: np.ndarray, group: np.ndarray, fours: np.ndarray, sums: np.ndarray) -> None:
     for i in range(len(rows)):
-        _sum_groups(rows[i], group, sums[i])
+        if i % 4 == 0:
+            _sum_groups(rows, i, group, fours)
+        for j in range(sums.shape[1]):
+            sums[i, j] = fours[4 * j + i % 4]
 
 
 @kernel
@@ -120,23 +142,26 @@ def _encode(
     offset: np.ndarray,
     span: np.ndarray,
     step: float,
+    wide: np.ndarray,
     braycurtis: bool,
+    fours: np.ndarray,
+    sums: np.ndarray,
     codes: np.ndarray,
     terms: np.ndarray,
 ) -> None:
     groups, dimensions, per_step = len(offset), len(group), 1 / step
-    wide = np.flatnonzero(span > 255)
-    sums = np.empty(groups)
     for i in range(len(rows)):
-        row, code = rows[i], codes[i]
         norm = 0.0
         for j in range(dimensions):
-            norm += abs(np.float64(row[j]))
+            norm += abs(np.float64(rows[i, j]))
         if groups == dimensions:
             for j in range(dimensions):
-                sums[j] = row[j]
+                sums[j] = rows[i, j]
         else:
-            _sum_groups(row, group, sums)
+            if i % 4 == 0:
+                _sum_groups(rows, i, group, fours)
+            for j in range(groups):
+                sums[j] = fours[4 * j + i % 4]
         slack = excess = 0.0
         for j in range(groups):
             value = (sums[j] - offset[j]) * per_step
@@ -146,13 +171,14 @@ def _encode(
             excess += abs(value - inside)
             slack += abs(inside - point)
             sums[j] = point
-            code[j] = np.int32(point if point < 255 else 255.0)
+            codes[i, j] = np.int32(point if point < 255 else 255.0)
         column = groups
         for large in wide:
             for filled in range(255, int(span[large]), 255):
-                code[column] = min(max(int(sums[large]) - filled, 0), 255)
+                codes[i, column] = min(max(int(sums[large]) - filled, 0), 255)
                 column += 1
-        code[column:] = 0
+        for j in range(column, codes.shape[1]):
+            codes[i, j] = 0
         norm *= per_step
         excess = min(excess, 1e30)
         # The second and third parts cover the rounding of a bound, and of the sums above.

@@ -32,8 +32,10 @@ WORKING_BYTES = 2**29
 _LONG = 10**12
 
 
-def index(slab: Slab, metric: str, workers: Workers) -> Index:
-    """Loads or derives what the search needs for `slab`."""
+def index(slab: Slab, metric: str, workers: Workers, like: Index | None = None) -> Index:
+    """Loads or derives what the search needs for `slab`. `like` is of the layer's other rows."""
+    if isinstance(like, Cascade):
+        return Cascade(slab, metric, workers, like)
     return INDEXES.get(metric, Plain)(slab, metric, workers)
 
 

@@ -1,4 +1,4 @@
-"""The sum of absolute differences of bytes, as LLVM IR for each instruction set.
+"""Sums of absolute differences and of products, as LLVM IR for each instruction set.
 
 Each set adds |a − b| into an accumulator whose lanes keep every group of 8 bytes apart.
 """
@@ -21,6 +21,7 @@ class InstructionSet:
     """`add(builder, accumulator, a, b)` on vectors of `size` bytes, at most `steps` times over.
 
     `vectors` says how many accumulators per query, of four queries, fit in the registers.
+    `multiply` names the LLVM intrinsic behind `products`, if the set has one.
     """
 
     name: str
@@ -29,6 +30,15 @@ class InstructionSet:
     accumulator: ir.VectorType
     steps: int
     add: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+    multiply: str | None = None
+
+    def products(self, builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        """The products of two vectors' 16-bit lanes, summed two by two into 32 bits."""
+        count = a.type.count
+        if self.multiply:
+            return call(builder, self.multiply, ir.VectorType(I32, count // 2), a, b)
+        each = builder.mul(*(builder.sext(x, ir.VectorType(I32, count)) for x in (a, b)))
+        return builder.add(*(shuffle(builder, each, range(start, count, 2)) for start in (0, 1)))
 
     def totals(self, builder: ir.IRBuilder, accumulator: ir.Value) -> ir.Value:
         """One 32-bit sum per group of 8 bytes."""
@@ -55,11 +65,11 @@ def shuffle(
     return builder.shuffle_vector(a, a if b is None else b, mask)
 
 
-def _psadbw(name: str, size: int, vectors: int, intrinsic: str) -> InstructionSet:
+def _psadbw(name: str, size: int, vectors: int, intrinsic: str, multiply: str) -> InstructionSet:
     def add(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.add(total, call(builder, intrinsic, total.type, a, b))
 
-    return InstructionSet(name, size, vectors, ir.VectorType(I64, size // 8), 2**40, add)
+    return InstructionSet(name, size, vectors, ir.VectorType(I64, size // 8), 2**40, add, multiply)
 
 
 def _add_as_doubles(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -87,9 +97,9 @@ def _add_portable(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Val
     return builder.add(total, builder.add(first, second))
 
 
-AVX512 = _psadbw("avx512", 64, 4, "llvm.x86.avx512.psad.bw.512")
+AVX512 = _psadbw("avx512", 64, 4, "llvm.x86.avx512.psad.bw.512", "llvm.x86.avx512.pmaddw.d.512")
 ZEN4 = replace(AVX512, name="avx512-zen4", add=_add_as_doubles)
-AVX2 = _psadbw("avx2", 32, 2, "llvm.x86.avx2.psad.bw")
+AVX2 = _psadbw("avx2", 32, 2, "llvm.x86.avx2.psad.bw", "llvm.x86.avx2.pmadd.wd")
 # A 16-bit lane gains up to 2 × 255 per step, so it holds 128 steps.
 NEON = InstructionSet("neon", 16, 4, ir.VectorType(I16, 8), 128, _add_neon)
 PORTABLE = InstructionSet("portable", 16, 2, ir.VectorType(I16, 8), 128, _add_portable)

@@ -3,17 +3,17 @@
 import numpy as np
 
 from layerknn.search import exact
-from layerknn.search.compiled import inlined, kernel
+from layerknn.search.compiled import helper, kernel
 from layerknn.search.keys import POSITION
 from layerknn.search.metrics import BRAYCURTIS, EUCLIDEAN, MANHATTAN
 
 
-@inlined
+@helper
 def key(value: float, position: int) -> np.int64:
     return np.int64(np.float32(value).view(np.uint32) & 0x7FFFFFFF) << 32 | position
 
 
-@inlined
+@helper
 def keep(heaps: np.ndarray, query: int, new: int | np.int64) -> None:
     """Puts `new` in place of the worst key of a query's max-heap, if it is better."""
     if new >= heaps[query, 0]:
@@ -34,12 +34,12 @@ def keep(heaps: np.ndarray, query: int, new: int | np.int64) -> None:
 def merge(heaps: np.ndarray, found: np.ndarray, first: int, stop: int) -> None:
     """Adds to `heaps` those keys of `found` whose positions are in [first, stop)."""
     for query in range(len(heaps)):
-        for new in found[query]:
-            if first <= new & POSITION < stop:
-                keep(heaps, query, new)
+        for place in range(found.shape[1]):
+            if first <= found[query, place] & POSITION < stop:
+                keep(heaps, query, found[query, place])
 
 
-@inlined
+@helper
 def distance(metric: int, a: int, b: int, width: int, following: int) -> int:
     """The bits of the distance between the vectors at `a` and `b`. It fetches `following`."""
     if metric == BRAYCURTIS:

@@ -5,10 +5,10 @@ import numpy as np
 from layerknn.search import simd
 from layerknn.search.arrays import TILE, read_only
 from layerknn.search.cells import Cells
-from layerknn.search.compiled import kernel
+from layerknn.search.compiled import helper, kernel
 from layerknn.search.metrics import COSINE, METRICS
 from layerknn.search.nearest import keep, key
-from layerknn.search.refine import Pairs, measure
+from layerknn.search.refine import Pairs, measure, measured
 from layerknn.search.scan import scan
 
 _TILES = 16
@@ -127,10 +127,10 @@ def _by_squares(
                         keys[waiting], owners[waiting] = key(value, pairs.position + row), query
                         waiting += keys[waiting] < heaps[query, 0]
                 if waiting:
-                    measure(pairs, keys, owners, waiting, heaps)
+                    measured(pairs, keys, owners, waiting, heaps)
 
 
-@kernel
+@helper
 def _squares(
     row: np.ndarray, scale: float, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
 ) -> tuple[np.float32, ...]:
@@ -145,7 +145,7 @@ def _squares(
     return p, q, r, s
 
 
-@kernel
+@helper
 def _bound(squares: float, width: int, cosine: bool) -> float:
     """Takes rounding and underflow off a float32 sum. For unit vectors, 1 − cos = |a − b|² / 2."""
     if not squares < np.inf:
@@ -154,7 +154,7 @@ def _bound(squares: float, width: int, cosine: bool) -> float:
     return max(length - 2.0**-21, 0.0) ** 2 / 2 if cosine else length
 
 
-@kernel
+@helper
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     """Numba's own slice assignment is several times slower."""
     for j in range(len(source)):

@@ -175,26 +175,6 @@ class Emitter:
             self.store(self.at(bounds, index, 4 * TILE), bits)
             self.store(self.at(minima, index, 4), self.least(bits))
 
-    def product_tile(self, root: bool, *arguments: ir.Value) -> ir.Value:
-        """Writes the bounds of `product.py` for `TILE` rows, and gives the least."""
-        builder, doubles = self.builder, ir.VectorType(F64, TILE)
-        products, query_terms, row_terms, bounds = arguments
-        constant, scale, error = (
-            self.load(self.at(row_terms, i, 8 * TILE), doubles) for i in range(3)
-        )
-        own = [self.splat(self.load(self.at(query_terms, i, 8), F64), TILE) for i in range(2)]
-        scaled = builder.fmul(builder.fpext(self.load(products, BOUNDS), doubles), scale)
-        taken = builder.fmul(builder.fadd(scaled, error), own[1])
-        bound = builder.fptrunc(builder.fsub(builder.fadd(constant, own[0]), taken), BOUNDS)
-        bits = builder.bitcast(self.positive(bound), BITS)
-        if root:
-            # The float32 just below is under the square however that was rounded, even to infinity.
-            below = call(builder, f"llvm.usub.sat.v{TILE}i32", BITS, bits, BITS([1] * TILE))
-            roots = call(builder, f"llvm.sqrt.v{TILE}f32", BOUNDS, builder.bitcast(below, BOUNDS))
-            bits = builder.bitcast(roots, BITS)
-        self.store(bounds, bits)
-        return self.least(bits)
-
     def at_most(self, bounds: ir.Value, limit: ir.Value) -> ir.Value:
         """A bit for each of `TILE` int32 values that is at most `limit`."""
         builder = self.builder
@@ -226,8 +206,6 @@ tile_of_four = intrinsic_of(8, lambda e, *arguments: e.tile(QUERIES, *arguments)
 tile_of_one = intrinsic_of(8, lambda e, *arguments: e.tile(1, *arguments))
 absolute_differences = intrinsic_of(3, Emitter.pair)
 at_most = intrinsic_of(2, Emitter.at_most)
-euclidean_tile = intrinsic_of(4, lambda e, *arguments: e.product_tile(True, *arguments))
-cosine_tile = intrinsic_of(4, lambda e, *arguments: e.product_tile(False, *arguments))
 keep_denormals = intrinsic_of(1, lambda e, _: e.keep_denormals())
 prefetch = intrinsic_of(1, Emitter.prefetch)
 prefetch_far = intrinsic_of(1, lambda e, address: e.prefetch(address, locality=2))

@@ -13,6 +13,7 @@ from layerknn.files import replacing, sync_folder
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
 
+DETECTOR = "detector.json"
 _PENDING = re.compile(r"(?P<name>.+)\.(?P<digest>[0-9a-f]{32})\.pending")
 
 

@@ -159,6 +159,16 @@ def latest(folder: Path, earlier: Snapshot | None = None) -> Snapshot:
     return _on_latest(folder, lambda manifest: Snapshot(folder, manifest, earlier))
 
 
+def finished(folder: Path) -> Snapshot:
+    """`latest`, unless the folder is still being built."""
+    state = latest(folder)
+    if not state.manifest.finished:
+        raise Error(
+            f"The build in {folder} has not finished. Run the same build again to resume it."
+        )
+    return state
+
+
 def verify(folder: Path) -> None:
     """Reads every committed file, and names all that are damaged."""
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from layerknn.cli import options, output
 from layerknn.errors import Error, some
+from layerknn.loading.settings import Settings
 
 if TYPE_CHECKING:
-    from layerknn.run import RunFolder
+    from layerknn.store.manifest import Manifest
 
 
 @options.command("info runs/bert --json")
@@ -49,18 +50,21 @@ def verify(folder: Path, as_json: bool) -> None:
 
 def described(path: Path) -> dict[str, Any]:
     """A run's facts as plain values."""
-    from layerknn.run import RunFolder
+    # Not through `RunFolder`, whose imports would take most of these commands' time.
+    from layerknn import checks
+    from layerknn.store import attachments, snapshot
 
-    folder = RunFolder.open(path)
+    state = snapshot.finished(checks.absolute(path, "folder"))
+    manifest, detector = state.manifest, attachments.current(state.folder, attachments.DETECTOR)
     return {
-        "path": str(folder.path),
-        "samples": len(folder.rows),
-        "bytes": sum(shard.bytes for shard in folder.rows.state.manifest.shards),
-        "metric": folder.rows.origin.metric,
-        "layers": [{"name": name, "width": width} for name, width in folder.rows.widths.items()],
-        "class_names": folder.class_names,
-        "settings": asdict(folder.settings),
-        "detector": _detector(folder),
+        "path": str(state.folder),
+        "samples": manifest.rows,
+        "bytes": sum(shard.bytes for shard in manifest.shards),
+        "metric": manifest.metric,
+        "layers": [{"name": name, "width": width} for name, width in manifest.layers.items()],
+        "class_names": manifest.class_names,
+        "settings": asdict(Settings.from_metadata(manifest.metadata, state.folder)),
+        "detector": _detector(detector, manifest) if detector.exists() else None,
     }
 
 
@@ -82,21 +86,19 @@ def sentences(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _detector(folder: "RunFolder") -> dict[str, Any] | None:
+def _detector(path: Path, manifest: "Manifest") -> dict[str, Any]:
     from layerknn.detect import summary
-    from layerknn.detect.judge import Judge
+    from layerknn.detect.outline import Outline
 
-    if not folder.detector_file:
-        return None
-    detector = Judge.load(folder.detector_file)
+    detector = Outline.load(path)
     return {
         "method": detector.method,
         "k": detector.k,
         "output_kind": detector.output_kind,
-        "approximate": detector.origin.approximate,
+        "approximate": detector.approximate,
         **summary.facts(detector),
-        "summary": summary.sentences(detector, folder.class_names),
-        "up_to_date": detector.origin.revision == folder.rows.origin.revision,
+        "summary": summary.sentences(detector, manifest.class_names),
+        "up_to_date": detector.revision == manifest.revision,
     }
 
 

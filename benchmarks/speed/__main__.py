@@ -1,0 +1,53 @@
+"""Times what a user waits for, each beside its peer in the same run, and prints Markdown tables.
+
+python -m benchmarks.speed --data DATA
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+import faiss
+
+from benchmarks.shared import datasets
+from benchmarks.speed import peers
+from benchmarks.speed.data import MODELS, Setup
+from layerknn.search import instructions
+from layerknn.search.workers import Workers
+
+USUAL = ("search", "starting", "overhead")
+# These take from ten minutes to hours, most of it to capture their rows.
+LONG = ("unpooled", "growth", "assess")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = f"of {', '.join(USUAL)} (the default), {', '.join(LONG)}"
+    parser.add_argument("parts", nargs="*", metavar="PART", default=USUAL, help=parts)
+    datasets.add_data_option(parser)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), metavar="SPEC")
+    parser.add_argument("--queries", type=int, default=1_000)
+    parser.add_argument("--repeats", type=int, default=2, help="for both sides; the least counts")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
+    given = parser.parse_args(argv)
+    if unknown := set(given.parts) - {*USUAL, *LONG}:
+        parser.error(f"there is no part {unknown.pop()}")
+    if given.cpu_time:
+        peers.clock = peers.cpu_seconds
+    threads = Workers(1 if given.cpu_time else given.threads).threads
+    faiss.omp_set_num_threads(threads)
+    setup = Setup(given.data, given.models, given.queries, given.repeats, threads)
+    print(
+        f"{'CPU' if given.cpu_time else 'Wall-clock'} time, {threads} threads, "
+        f"{instructions.selected().name} kernels, faiss {faiss.__version__}\n"
+    )
+    for part in given.parts:
+        start = time.perf_counter()
+        report = import_module(f"{__package__}.{part}").report(setup)
+        print(f"## {part} (took {time.perf_counter() - start:.0f} s)\n\n{report}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
