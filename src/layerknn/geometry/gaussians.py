@@ -127,11 +127,12 @@ def of_every_layer(state: Snapshot) -> list[Gaussians]:
 
 
 def _recipe(state: Snapshot, layer: str, rows: Sample) -> tuple[derived.Layout, derived.Pieces]:
-    arrays = _fit(state, layer, rows)
+    arrays = fit(state, layer, rows)
     return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
 
 
-def _fit(state: Snapshot, layer: str, rows: Sample) -> dict[str, np.ndarray]:
+def fit(state: Snapshot, layer: str, rows: Sample) -> dict[str, np.ndarray]:
+    """The arrays of one layer's `Gaussians`."""
     from scipy import linalg, sparse
 
     width, count, classes = state.manifest.layers[layer], len(rows.positions), len(rows.classes)
