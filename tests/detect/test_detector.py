@@ -219,6 +219,7 @@ def test_calibrating_after_a_change_renews_the_p_values(calibrated, simulate):
 
     result = calibrated.calibrate(*thinned(3), max_risk=0.05).assess(*thinned(4)[:2])
     assert (result.ood_p_value <= 0.1).mean() == pytest.approx(0.1, abs=0.04)
+    assert result.accepted.mean() > 0.9
 
 
 def test_a_detector_without_guarantees_is_not_sent_to_calibration(fitted, simulate):

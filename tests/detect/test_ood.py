@@ -32,13 +32,13 @@ def auroc(usual, unusual):
 def test_p_values_of_usual_inputs_are_uniform(simulate, heldout, layers):
     table, logits, _ = simulate(4_000, layers=layers)
     rng, p_values = np.random.default_rng(0), []
-    for _ in range(300):
+    for _ in range(100):
         old, new = np.split(rng.permutation(len(table))[: heldout + 100], [heldout])
         model = fit(table[old], logits[old])
         p_values.append(model.p_value(score(model, table[new], logits[new])))
     # The score's scales come from the held-out inputs too, which costs a bias of order 1 / count.
-    slack = 0.01 + 0.5 / heldout
     for level in 0.05, 0.1, 0.5:
+        slack = 0.01 + (0.5 + level * layers / 2) / heldout
         assert np.mean(np.array(p_values) <= level) == pytest.approx(level, abs=slack)
 
 

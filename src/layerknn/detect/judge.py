@@ -184,7 +184,11 @@ class Judge:
         if asked.budgeted:
             new = replace(new, screen=screen)
         if (origin := origin_of(seen.table)) != self.origin:
-            new = replace(new, origin=origin, ood=self.ood.referred_to(seen), curve=None)
+            # With fewer rows every input lies farther away, which does not make it a stranger.
+            ood, model = self.ood.referred_to(seen).admitting(seen), self.model
+            if isinstance(model, EvidenceModel):
+                model = model.admitting(seen)
+            new = replace(new, origin=origin, model=model, ood=ood, curve=None)
         names = class_names_of(seen.table) or self.class_names
         absence.warn_of(absent, len(seen), names, sets=asked.coverage is not None)
         [sample] = Sample.of(new.rated(seen), [asked], unanswered)

@@ -71,8 +71,18 @@ class Novelty:
         # Few inputs describe the pattern of many layers poorly, and fit it too well themselves.
         terms[PATTERN, 0] *= len(seen) / (len(seen) + 20 * len(typical))
         model = cls(typical, pattern, measured, weights, offsets, terms, LEAST_LIMIT, np.zeros(1))
-        limit = np.quantile(model.remoteness(seen), LIMIT_QUANTILE, method="higher")
-        return replace(model.referred_to(seen), limit=max(float(limit), LEAST_LIMIT))
+        return model.referred_to(seen).admitting(seen)
+
+    def admitting(self, seen: Observation) -> Self:
+        """The same, with a limit so wide that hardly any of these held-out inputs is far.
+
+        The limit is an order statistic, so the inputs within it remain independent draws from what
+        it lets through, and can still prove a budget.
+        """
+        if not len(known := seen.known):
+            return self
+        limit = np.quantile(self.remoteness(known), LIMIT_QUANTILE, method="higher")
+        return replace(self, limit=max(float(limit), self.limit))
 
     def referred_to(self, seen: Observation) -> Self:
         """The same score, with p-values that compare with these held-out inputs."""

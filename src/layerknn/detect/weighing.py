@@ -147,6 +147,13 @@ class EvidenceModel:
         doubt = np.exp(found.held_out).sum(axis=1, where=others)
         return cls(sources, found.weights, found.biases[bias_of]), doubt
 
+    def admitting(self, seen: Observation) -> Self:
+        """The same, but it takes these held-out inputs' distances for usual ones."""
+        if self.caution is None:
+            return self
+        novelty = self.caution.novelty.admitting(seen)
+        return replace(self, caution=replace(self.caution, novelty=novelty))
+
     @property
     def needs_evidence(self) -> bool:
         """Whether it takes only tables that were searched with `evidence=True`."""
