@@ -7,6 +7,7 @@ import click
 from layerknn.cli.commands import (
     assessing,
     building,
+    cleaning,
     curating,
     describing,
     fitting,
@@ -57,6 +58,7 @@ class _Commands(click.Group):
         reviewing.learn,
         journaling.journal,
         journaling.erase,
+        cleaning.clean,
         curating.audit,
         curating.relabel,
         curating.condense,
@@ -67,4 +69,4 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="layerknn")
 def main() -> None:
-    """Tell which predictions of a neural classifier to distrust, and why."""
+    """Tell which predictions of a classifier to distrust, and why."""

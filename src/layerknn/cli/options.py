@@ -160,13 +160,20 @@ file_format = group(
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
 )
 reading = group(*map(column, USUAL_COLUMNS), file_format)
+feature_columns = click.option(
+    "--feature-columns",
+    type=names,
+    metavar="A,B,...",
+    help="The columns of features, in the model's order.  [default: all but label and id]",
+)
+bit_depth = click.option(
+    "--bit-depth",
+    type=click.IntRange(1, 32),
+    metavar="N",
+    help="How many bits are used in image files that have more than 8.  [default: 16]",
+)
 preprocessing = group(
-    click.option(
-        "--feature-columns",
-        type=names,
-        metavar="A,B,...",
-        help="The columns of features, in the model's order.  [default: all but label and id]",
-    ),
+    feature_columns,
     click.option(
         "--score-columns",
         type=names,
@@ -190,12 +197,7 @@ preprocessing = group(
         type=click.Choice([1, 255]),
         help="The value of a white pixel, before --mean and --std.",
     ),
-    click.option(
-        "--bit-depth",
-        type=click.IntRange(1, 32),
-        metavar="N",
-        help="How many bits are used in image files that have more than 8.  [default: 16]",
-    ),
+    bit_depth,
     click.option("--mean", type=_per_channel, metavar="R,G,B", help="Subtract this from pixels."),
     click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
 )

@@ -1,0 +1,1 @@
+"""Checks a data set before there is a model: wrong labels, duplicates, and leaks into a test."""
