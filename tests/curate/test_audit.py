@@ -166,7 +166,7 @@ def test_the_audit_is_kept_until_the_labels_change(store, monkeypatch):
     repo = store(layers, flipped(truth))
     first = lk.audit_labels(repo)
     with monkeypatch.context() as patch:
-        patch.setattr(audit, "_verdicts", None)
+        patch.setattr(audit, "_verdicts", lambda *_: pytest.fail("audited again"))
         pd.testing.assert_frame_equal(lk.audit_labels(lk.Repository.open(repo.path)), first)
         some = audit.audit_rows(folder_of(repo).rows, np.array([10, 11]), {})
         assert some["flagged"].tolist() == [True, False]

@@ -24,7 +24,9 @@ from layerknn.loading.sources import open_samples
 _SURFACES = {"text": "letters", "image": "pixels", "audio": "spectra"}
 
 
-def clean(data: Path, against: Path | None, out: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+def clean(
+    data: Path, against: Path | None, out: Path, options: Mapping[str, Any]
+) -> dict[str, Any]:
     """Writes a table and a report under the name `out`, and returns their paths and some counts.
 
     `options` holds fields of `Reading`, `bit_depth`, `encoder`, `device`, `batch_size` and

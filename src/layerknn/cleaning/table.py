@@ -62,7 +62,9 @@ def table(
     frame["problem"] = ["; ".join(has.columns[row]) for row in has.to_numpy()]
     if found.audit is not None:
         frame[["suspicion", "flagged"]] = found.audit[["suspicion", "flagged"]]
-    frame["duplicate_group"] = pd.Series([None if x == NO_GROUP else x for x in found.groups.tolist()], dtype=object)
+    frame["duplicate_group"] = pd.Series(
+        [None if x == NO_GROUP else x for x in found.groups.tolist()], dtype=object
+    )
     if others is not None:
         ids = others["id"].astype(str).to_numpy()
         leaks = (found.leaks.get(position, [])[:MOST_LEAKS] for position in range(len(frame)))

@@ -16,7 +16,6 @@ from layerknn.errors import ArgumentError
 from layerknn.progress import progress
 from layerknn.repository import Repository, folder_of
 from layerknn.rows import StoredRows
-from layerknn.unknown import UNKNOWN
 
 # Added to every share, so that a rival with a sliver of the support cannot condemn a label.
 SMOOTHING = 0.005
@@ -99,12 +98,11 @@ def _verdicts(
     if groups is None:
         groups = copies.groups(len(rows), *map(np.concatenate, zip(*links, strict=True)))
 
-    shapes, voted = Shapes(rows, classes, say), votes.count(graphs, blocks, labels, groups)
+    shapes = Shapes(rows, classes, say, groups)
+    voted = votes.count(graphs, blocks, labels, groups)
     parts = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
     candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
-    # A class of one row, and the rows of no class, have no Gaussian to speak for them.
-    shapeless = ((np.bincount(labels) < 2) | (classes == UNKNOWN))[candidates]
-    by_shape = np.where(shapeless, by_vote, by_shape)
+    by_shape = np.where(shapes.shapeless[candidates], by_vote, by_shape)
     scores = _joined(by_vote, by_shape, len(classes))
     best = scores.argmax(axis=1)
     return {

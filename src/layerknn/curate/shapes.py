@@ -7,26 +7,51 @@ from scipy.sparse import csr_array
 from scipy.special import softmax
 
 from layerknn.geometry import gaussians, slots
+from layerknn.geometry.gaussians import Gaussians
 from layerknn.rows import StoredRows
+from layerknn.unknown import UNKNOWN
 
 SAMPLE = 2_000
+LEAST_ROWS = 5
 # The shares of wrong labels that are tried, so that those labels do not flatten the estimates.
 NOISES = np.array([0.003, 0.03, 0.1, 0.3])
 _TEMPERATURES = np.geomspace(1 / 4, 1024, 25)
+_BLOCK_VALUES = 2**18
 
 
 class Shapes:
     """Each layer's Gaussians, at the temperature that fits a sample of the labels best.
 
+    Copies with the same label count once: the first stands for them all.
+
     Args:
         classes: The labels that occur, in order.
         say: Each layer's weight.
+        groups: A number for each row, which copies share.
+
+    Attributes:
+        shapeless: Which of `classes` have no Gaussian worth asking.
     """
 
-    def __init__(self, rows: StoredRows, classes: np.ndarray, say: np.ndarray) -> None:
+    def __init__(
+        self, rows: StoredRows, classes: np.ndarray, say: np.ndarray, groups: np.ndarray
+    ) -> None:
         self._rows, self._classes, self._say = rows, classes, say / say.sum()
-        self._layers = dict(zip(rows.widths, gaussians.of_every_layer(rows.state), strict=True))
-        sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:SAMPLE])
+        labels = np.searchsorted(classes, rows.labels)
+        keys = groups.astype(np.int64) * len(classes) + labels
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        self._stand_ins = firsts[inverse]
+        self.shapeless = (np.bincount(labels[firsts]) < LEAST_ROWS) | (classes == UNKNOWN)
+        if len(firsts) == len(rows):
+            fitted = gaussians.of_every_layer(rows.state)
+        else:
+            counted = self._stand_ins == np.arange(len(rows))
+            chosen = gaussians.sample(np.where(counted, rows.labels, UNKNOWN))
+            fitted = [
+                Gaussians(chosen, **gaussians.fit(rows.state, x, chosen)) for x in rows.widths
+            ]
+        self._layers = dict(zip(rows.widths, fitted, strict=True))
+        sample = np.sort(np.random.default_rng(0).permutation(firsts)[:SAMPLE])
         self._temperatures = [self._temperature(layer, sample) for layer in self._layers]
 
     def shares(self, positions: np.ndarray) -> csr_array:
@@ -35,7 +60,7 @@ class Shapes:
         for layer, say, temperature in zip(
             self._layers, self._say, self._temperatures, strict=True
         ):
-            classes, scores = self._scores(layer, positions)
+            classes, scores = self._scores(layer, self._stand_ins[positions])
             shares = say * softmax(scores / temperature, axis=1)
             owners, _ = kept = np.nonzero((classes != slots.EMPTY) & (shares > 1e-4))
             places = owners, np.searchsorted(self._classes, classes[kept])
@@ -43,9 +68,14 @@ class Shapes:
         return total
 
     def _scores(self, layer: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = self._layers[layer].measure(self._rows.vectors(layer, positions), positions)
-        classes = found["gaussian_classes"]
-        return classes, np.where(classes == slots.EMPTY, -1e30, -found["gaussian_distances"] / 2)
+        count = -(-len(positions) * len(self._classes) // _BLOCK_VALUES)
+        parts = [
+            self._layers[layer].measure(self._rows.vectors(layer, block), block)
+            for block in np.array_split(positions, count)
+        ]
+        classes = np.concatenate([part["gaussian_classes"] for part in parts])
+        distances = np.concatenate([part["gaussian_distances"] for part in parts])
+        return classes, np.where(classes == slots.EMPTY, -1e30, -distances / 2)
 
     def _temperature(self, layer: str, sample: np.ndarray) -> float:
         classes, scores = self._scores(layer, sample)
