@@ -111,8 +111,9 @@ def test_some_rows_can_be_audited_alone(store):
 
 def test_memory_does_not_grow_with_rows_times_classes(store):
     layers, truth = clusters([3] * 1_500)
-    repo = store({"fc": layers["late"]}, 600 * truth)
-    repo.search({"fc": layers["late"][:1]}, k=51)
+    repo = store({"fc": layers["late"]}, truth % 2)
+    lk.audit_labels(repo)  # Imports and compiles what the audit needs.
+    repo.relabel(repo.ids, 600 * truth)
     tracemalloc.start()
     frame = lk.audit_labels(repo)
     peak = tracemalloc.get_traced_memory()[1]

@@ -41,6 +41,12 @@ def test_rows_that_are_close_by_chance_are_no_duplicates(store, width):
     assert list(found) == ["group", "id", "label", "distance"]
 
 
+def test_a_tiny_class_far_from_the_rest_is_no_group(store):
+    vectors = points(200, 32)
+    vectors[:3] = 30 * np.arange(32) + np.random.default_rng(1).normal(size=(3, 32))
+    assert lk.find_duplicates(store({"fc": vectors}, "euclidean")).empty
+
+
 def test_a_crowd_larger_than_the_search_is_one_group(store):
     vectors = points(400, 32)
     vectors[:60] = vectors[0] + 0.01 * np.random.default_rng(1).normal(size=(60, 32))

@@ -74,4 +74,4 @@ def table(
     gravity = pd.Series(np.column_stack([has, np.ones(len(has))]).argmax(axis=1))
     suspicion = frame["suspicion"] if found.audit is not None else pd.Series(0.0, frame.index)
     keys = gravity.groupby(alone).transform("min"), -suspicion.groupby(alone).transform("max")
-    return frame.iloc[np.lexsort((alone, keys[1], keys[0]))]
+    return frame.iloc[np.lexsort((-suspicion, alone, keys[1], keys[0]))]

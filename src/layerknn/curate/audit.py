@@ -11,7 +11,7 @@ from layerknn.backends.options import SearchOptions
 from layerknn.curate import copies, keeping, votes
 from layerknn.curate.copies import Yardstick
 from layerknn.curate.duplicates import positions_in, sample_of
-from layerknn.curate.shapes import Shapes, likeliest
+from layerknn.curate.shapes import LEAST_ROWS, Shapes, likeliest
 from layerknn.errors import ArgumentError
 from layerknn.progress import progress
 from layerknn.repository import Repository, folder_of
@@ -76,11 +76,14 @@ def audit_rows(
 def _verdicts(
     rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
 ) -> keeping.Arrays:
-    classes, labels = np.unique(rows.labels, return_inverse=True)
+    classes, labels, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
     blocks = np.array_split(positions, -(-len(positions) // _BLOCK))
     k, sample = min(votes.NEIGHBOURS, len(rows) - 1), sample_of(rows)
     table = rows.leave_one_out(k, sample, search)
-    say, yardstick = votes.skills(table, rows.labels[sample]), Yardstick.of(table.distances)
+    say, yardstick = (
+        votes.skills(table, rows.labels[sample]),
+        Yardstick.of(table.distances, rows.origin.metric),
+    )
     graphs, links = [], []
     with progress("Auditing", len(positions), "rows") as bar:
         for block in blocks:
@@ -88,9 +91,13 @@ def _verdicts(
             near = positions_in(rows, table)
             if groups is None:
                 pairs = yardstick.pairs(near, table.distances)
-                links.append((block[pairs.inputs], pairs.rows))
+                # The rows of a tiny class look like copies, and have only one another to vouch.
+                first, second = labels[block[pairs.inputs]], labels[pairs.rows]
+                counted = (first != second) | (sizes[first] >= LEAST_ROWS)
+                inputs, partners = pairs.inputs[counted], pairs.rows[counted]
+                links.append((block[inputs], partners))
                 keys = np.arange(len(block))[:, None, None] * len(rows) + near
-                copied = np.isin(keys, pairs.inputs * len(rows) + pairs.rows)
+                copied = np.isin(keys, inputs * len(rows) + partners)
             else:
                 copied = groups[near] == groups[block, None, None]
             graphs.append(votes.graph(near, table.distances, say, copied, len(rows)))
@@ -102,7 +109,8 @@ def _verdicts(
     voted = votes.count(graphs, blocks, labels, groups)
     parts = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
     candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
-    by_shape = np.where(shapes.shapeless[candidates], by_vote, by_shape)
+    shapeless = shapes.shapeless[candidates]
+    by_shape = np.where(shapeless | shapeless[:, :1], by_vote, by_shape)
     scores = _joined(by_vote, by_shape, len(classes))
     best = scores.argmax(axis=1)
     return {

@@ -67,7 +67,7 @@ def positions_in(rows: StoredRows, table: NeighborTable) -> np.ndarray:
 
 def _among_rows(rows: StoredRows, search: SearchOptions) -> keeping.Arrays:
     k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
-    yardstick = Yardstick.of(rows.leave_one_out(k, sample_of(rows), search).distances)
+    yardstick = _yardstick(rows, k, search)
     for block in _blocks(len(rows)):
         table = rows.leave_one_out(k, block, search)
         pairs = yardstick.pairs(positions_in(rows, table), table.distances)
@@ -86,13 +86,18 @@ def _of_inputs(
     rows: StoredRows, vectors: Mapping[str, np.ndarray], search: SearchOptions
 ) -> keeping.Arrays:
     k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
-    yardstick = Yardstick.of(rows.leave_one_out(k, sample_of(rows), search).distances)
+    yardstick = _yardstick(rows, k, search)
     for block in _blocks(len(next(iter(vectors.values())))):
         table = rows.search({layer: x[block] for layer, x in vectors.items()}, k + 1, search)
         pairs = yardstick.pairs(positions_in(rows, table), table.distances)
         parts.append((block[pairs.inputs], pairs.rows, pairs.distances))
     columns = map(np.concatenate, zip(*parts, strict=True))
     return dict(zip(("groups", "positions", "distances"), columns, strict=True))
+
+
+def _yardstick(rows: StoredRows, k: int, search: SearchOptions) -> Yardstick:
+    usual = rows.leave_one_out(k, sample_of(rows), search)
+    return Yardstick.of(usual.distances, rows.origin.metric)
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:

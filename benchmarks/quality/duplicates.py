@@ -1,0 +1,151 @@
+"""Plants near duplicates among images and texts, and compares what we and Datalab find."""
+
+import argparse
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import layerknn as lk
+from benchmarks.quality import mistakes
+from benchmarks.shared import captures, markdown, pretrained
+from layerknn.cleaning import findings, surfaces
+from layerknn.cleaning.data import SURFACE, Block
+
+ORIGINALS, PLANTED = 3_000, 200
+# The first is Datalab's default.
+THRESHOLDS = (0.13, 0.2, 0.3, 0.45, 0.6, 0.8)
+Layers = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Planted:
+    """The originals, and then a changed copy of each of the first `PLANTED`."""
+
+    kind: str
+    samples: list[Any]
+    layers: Layers
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """The encoder's own vectors, with length 1."""
+        *_, last = self.layers.values()
+        return last / np.linalg.norm(last, axis=1, keepdims=True)
+
+
+def reencoded(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Saved again as a JPEG of quality 50 to 95."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=int(random.integers(50, 96)))
+    return np.asarray(Image.open(file))
+
+
+def cropped(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Up to 5% cut from each side, at the old size."""
+    side = len(pixels)
+    cuts = random.uniform(0, 0.05 * side, 4)
+    box = (*cuts[:2], *(side - cuts[2:]))
+    return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC, box))
+
+
+def mistyped(text: str, random: np.random.Generator) -> str:
+    """One letter is dropped, doubled, replaced, or swapped with the next."""
+    at = random.choice([i for i in range(len(text) - 1) if text[i].isalpha()])
+    first, second = text[at : at + 2]
+    other = random.choice(list(ascii_lowercase.replace(first, "")))
+    slips = [second, first * 2 + second, other + second, second + first]
+    return text[:at] + random.choice([x for x in slips if x != first + second]) + text[at + 2 :]
+
+
+def images(folder: Path, part: str, change: Callable[..., np.ndarray]) -> Planted:
+    _, originals = mistakes.crowd(folder, part)
+    layers, random = mistakes.vectors(originals, part), np.random.default_rng(0)
+    copies = np.stack([change(pixels, random) for pixels in originals[:PLANTED]])
+    name = f"activations/resnet18-{change.__name__}-{part}"
+    theirs = captures.cached(name, lambda: pretrained.layers("resnet18", copies))
+    joined = {layer: np.vstack([x[:ORIGINALS], theirs[layer]]) for layer, x in layers.items()}
+    return Planted("image", list(map(Image.fromarray, [*originals[:ORIGINALS], *copies])), joined)
+
+
+def texts(folder: Path, part: str) -> Planted:
+    questions = np.unique(captures.data("banking77", folder).train_inputs)
+    halves = np.array_split(np.random.default_rng(0).permutation(questions), 2)
+    originals = halves[list(mistakes.PARTS).index(part)][:ORIGINALS].tolist()
+    random = np.random.default_rng(0)
+    samples = originals + [mistyped(text, random) for text in originals[:PLANTED]]
+    name = f"activations/minilm6-mistyped-{part}"
+    layers = captures.cached(name, lambda: pretrained.layers("minilm6", np.array(samples)))
+    return Planted("text", samples, layers)
+
+
+def by_clean(planted: Planted) -> list[np.ndarray]:
+    """The groups that `layerknn clean` finds with this encoder."""
+    layers = {SURFACE: surfaces.of({planted.kind: planted.samples}), "encoder": planted.pooled}
+    block = Block(layers, [bytes(str(n), "ascii") for n in range(len(planted.samples))])
+    with tempfile.TemporaryDirectory() as scratch:
+        surface_only = planted.kind == "text"
+        groups = findings.find([block], None, (), Path(scratch), surface_only=surface_only).groups
+    return [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
+
+
+def by_repository(layers: Layers) -> list[np.ndarray]:
+    with tempfile.TemporaryDirectory() as scratch:
+        repo = lk.Repository.create(Path(scratch) / "run")
+        repo.add(layers, np.zeros(ORIGINALS + PLANTED, int))
+        return [ids.to_numpy() for _, ids in lk.find_duplicates(repo).groupby("group")["id"]]
+
+
+def by_datalab(vectors: np.ndarray, threshold: float) -> list[np.ndarray]:
+    from cleanlab import Datalab
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        lab = Datalab({"id": list(range(len(vectors)))})
+        lab.find_issues(features=vectors, issue_types={"near_duplicate": {"threshold": threshold}})
+    sets = lab.get_info("near_duplicate")["near_duplicate_sets"]
+    return [np.append(row, others) for row, others in enumerate(sets) if len(others)]
+
+
+def precision_and_recall(groups: Sequence[np.ndarray]) -> tuple[float, float]:
+    """A reported row is right if its group has its planted twin. Natural duplicates are wrong."""
+    reported = {row for group in groups for row in group}
+    found = {row for group in groups for row in group if row < PLANTED and row + ORIGINALS in group}
+    return 2 * len(found) / max(len(reported), 1), len(found) / PLANTED
+
+
+def measure(planted: Planted) -> dict[str, tuple[float, float]]:
+    scores = {
+        "`layerknn clean`": precision_and_recall(by_clean(planted)),
+        "`find_duplicates`, default layers": precision_and_recall(by_repository(planted.layers)),
+        "`find_duplicates`, one vector": precision_and_recall(by_repository({"x": planted.pooled})),
+    }
+    theirs = {x: precision_and_recall(by_datalab(planted.pooled, x)) for x in THRESHOLDS}
+    best = max(theirs.values(), key=lambda x: x[0] * x[1] / max(sum(x), 1e-9))
+    return scores | {"Datalab, default": theirs[THRESHOLDS[0]], "Datalab, best threshold": best}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="as for the CIFAR-10N benchmark")
+    parser.add_argument("--part", choices=list(mistakes.PARTS), default="scored")
+    given = parser.parse_args(argv)
+    results = {
+        "Re-encoded images": measure(images(given.data, given.part, reencoded)),
+        "Cropped images": measure(images(given.data, given.part, cropped)),
+        "Texts with a typo": measure(texts(given.data, given.part)),
+    }
+    rows = [
+        [method, *("{:.2f}, {:.2f}".format(*scores[method]) for scores in results.values())]
+        for method in next(iter(results.values()))
+    ]
+    print(markdown.table(["Precision, recall", *results], rows))
+
+
+if __name__ == "__main__":
+    main()
