@@ -23,6 +23,8 @@ class Outline:
     fitted_samples: int
     calibrated_samples: int
     missing: int
+    cautious: bool
+    screen: bool
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -41,6 +43,8 @@ class Outline:
             asked=asked,
             budget=None if budget is None else Budget.from_json(budget, asked),
             missing=max((rule or {}).get("missing", 0) for rule in (budget, sets)),
+            cautious=bool(content.get("cautious")),
+            screen=bool(content.get("screen")),
         )
 
 
