@@ -79,8 +79,9 @@ class Run:
         repository.add(train.vectors, train.labels)
         run, keeper = cls(path), heldout.Keeper()
         seen = keeper.tap(replace(run.observed(held), labels=held.labels))
-        run.folder.save_detector(splitting.fitted(seen, "evidence", asked).save, False)
-        keeper.save(run.folder)
+        judge = splitting.fitted(seen, "evidence", asked)
+        run.folder.save_detector(judge.save, False)
+        keeper.save(run.folder, judge)
         return run.again()
 
     def again(self) -> "Run":

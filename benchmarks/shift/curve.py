@@ -38,7 +38,7 @@ def days_of(task: tasks.Task, shift: str) -> pd.DataFrame:
             )
             if learns:
                 monitor.learn()
-    names = "day errors low high expected accepted review alert learns".split()
+    names = ["day", "errors", "low", "high", "expected", "accepted", "review", "alert", "learns"]
     return pd.DataFrame(rows, columns=names).set_index("day")
 
 

@@ -2,10 +2,14 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
+
+_MUTED = ContextVar("muted", default=False)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,18 @@ class Caution(Message, UserWarning):
 
 def warn(*parts: object, stacklevel: int = 1) -> None:
     """Says what was assumed or left out. `stacklevel` is that of `warnings.warn`."""
-    warnings.warn(Caution(*parts), stacklevel=stacklevel + 1)
+    if not _MUTED.get():
+        warnings.warn(Caution(*parts), stacklevel=stacklevel + 1)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Silences `warn` in this thread alone, for a caller that tells the outcome in its own words."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 def some(values: Iterable[object], most: int = 5) -> str:

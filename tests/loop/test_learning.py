@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from layerknn.loop.storing import stored_labels
 from layerknn.loop.window import Window
 from layerknn.unknown import UNKNOWN
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:No threshold is proven")
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def learn(run, changed_at=None):
@@ -64,15 +65,50 @@ def test_after_a_new_class_the_budget_holds_again(run, day, random):
     assert not learn(run)[0].changed
 
 
-def test_too_few_spot_checks_leave_a_standing_guarantee_alone(run, day):
+def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
     day(run, 300, 0.02)
-    before = files(run)
+    with pytest.warns(UserWarning, match=r"about \d+ more spot checks.* rests on the held-out"):
+        lesson, run = learn(run)
+    assert len(run.folder.rows) == 800 + lesson.stored > 800
+    # None of them is also fitted on.
+    assert lesson.fitted_on + lesson.held_out == 800 + lesson.stored
+    assert run.judge.calibrated_samples == lesson.held_out + lesson.spot_checks
+    errors, accepted = risk(run, Inputs.drawn(random, 2_000))
+    assert errors < 0.05 < 0.7 < accepted
+    day(run, 2 * lesson.missing, 1)
+    lesson, run = learn(run)
+    assert (lesson.held_out, lesson.missing) == (0, 0)
+    assert run.judge.calibrated_samples == lesson.spot_checks
+
+
+@pytest.mark.parametrize("why", ["no held-out data", "calibrated since", "no proof"])
+def test_too_few_spot_checks_leave_a_standing_guarantee_alone(run, day, random, why):
+    if why == "no held-out data":
+        (run.folder.path / heldout.FILE).unlink()
+    elif why == "calibrated since":
+        inputs = Inputs.drawn(random, 600)
+        seen = replace(run.observed(inputs), labels=inputs.labels)
+        run.folder.save_detector(run.judge.calibrated(seen, run.judge.asked).save, True)
+        run = run.again()
+    day(run, 300, 0)
+    if why == "no proof":
+        reviewing.review(run.journal, dict.fromkeys(day(run, 40, 1, answer=False), UNKNOWN))
+    before, shards = files(run), sorted((run.folder.path / "shards").iterdir())
     with pytest.warns(UserWarning, match=r"Nothing was learnt yet.* about \d+ more spot checks"):
         lesson, run = learn(run)
     assert not lesson.changed
-    assert files(run) == before
-    day(run, lesson.missing, 1)
-    assert learn(run)[0].stored > 0
+    assert (files(run), sorted((run.folder.path / "shards").iterdir())) == (before, shards)
+    if why != "no proof":
+        day(run, 2 * lesson.missing, 1)
+        assert learn(run)[0].stored > 0
+
+
+def test_few_spot_checks_a_day_add_up_although_the_old_drift_still_shows(run, day):
+    for _ in range(2):
+        truth = day(run, 30, 0.5, "style")
+        with pytest.warns(UserWarning, match="nothing is accepted"):
+            run = learn(run, changed_at=min(truth))[1]
+    assert (progress(run).since, progress(run).compared) == (1, len(run.journal.spot_checks()))
 
 
 @pytest.mark.parametrize("spot_check", [0, 0.02])

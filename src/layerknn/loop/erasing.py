@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError, some, warn
-from layerknn.loop import contents, heldout, learning, refitting
+from layerknn.loop import contents, learning
 from layerknn.loop import progress as progresses
 from layerknn.loop.database import LISTED, listed
-from layerknn.loop.examples import Examples
 from layerknn.loop.journal import Journal
 from layerknn.loop.progress import Progress
+from layerknn.loop.refitting import Refit
 from layerknn.loop.storing import Edit, stored_labels
-from layerknn.loop.window import Window
 from layerknn.rows import StoredRows
 from layerknn.run import DETECTOR_FILE, RunFolder
 from layerknn.store.transaction import Transaction
@@ -77,18 +76,14 @@ def erase(folder: RunFolder, journal: Journal, numbers: list[int]) -> Erased:
 def _keep_guarantees(
     change: Transaction, folder: RunFolder, journal: Journal, progress: Progress
 ) -> None:
-    """Calibrates again in the same commit, since any change of the rows voids them."""
+    """Fits and calibrates again in the same commit, since any change of the rows voids them."""
     digest = None
     if file := folder.detector_file:
-        old, staged = Judge.load(file), StoredRows(change.staged())
-        progress = learning.moved_on(progress, journal, old, progresses.made(folder, old), None)
-        share_out = progress.drifted or not (folder.path / heldout.FILE).exists()
-        window = Window.of(journal, progress, share_out, learning.spot_checks_needed(old))
-        examples = Examples.like(old, staged, journal, progress, {})
-        new = refitting.recalibrated(old, old.asked, examples, window)
-        learning.warn_if_waiting(new, window)
+        plan = Refit.planned(folder, journal, Judge.load(file), progress, None)
+        new, _ = plan.carried_out(StoredRows(change.staged()), {})
+        learning.warn_if_waiting(new, plan)
         change.attach(DETECTOR_FILE, new.save)
-        progress.keep(change.metadata, journal.identity())
+        plan.progress.keep(change.metadata, journal.identity())
         digest = new.digest
     progresses.advance(change.metadata, detector=digest, undo=False)
 

@@ -11,6 +11,7 @@ from layerknn import observation
 from layerknn.backends.options import SearchOptions
 from layerknn.detect.judge import Judge
 from layerknn.loop.database import LISTED, listed
+from layerknn.loop.heldout import HeldOut
 from layerknn.loop.journal import Journal, Records, stacked
 from layerknn.loop.progress import Progress
 from layerknn.observation import Observation
@@ -53,17 +54,17 @@ class Examples:
         evidence = judge.model.needs_evidence
         return cls(rows, journal, progress, judge.k, judge.output_kind, evidence, search)
 
-    def held_out(self, kept: Mapping[str, np.ndarray]) -> list[Observation]:
-        """From what `heldout.load` gives."""
-        if "ids" in kept:
-            present = np.isin(kept["ids"], self.rows.ids)
-            said = {name: array[present] for name, array in kept.items()}
-            return [self._left_out(said["ids"], said)] if present.any() else []
+    def held_out(self, kept: HeldOut) -> list[Observation]:
         if not kept:
             return []
-        vectors = {layer: kept[f"layer{place}"] for place, layer in enumerate(self.rows.widths)}
+        said = kept.arrays
+        if "ids" in said:
+            present = np.isin(said["ids"], self.rows.ids)
+            said = {name: array[present] for name, array in said.items()}
+            return [self._left_out(said["ids"], said)] if present.any() else []
+        vectors = {layer: said[f"layer{place}"] for place, layer in enumerate(self.rows.widths)}
         table = self.rows.search(vectors, self.k, self.search, self.evidence)
-        return [self._joined(table, kept, kept["labels"])]
+        return self._apart_from_copies(self._joined(table, said, said["labels"]))
 
     def learnt(self, most: int) -> list[Observation]:
         """The latest reviews that are rows, each left out of its own search."""
@@ -91,7 +92,7 @@ class Examples:
         return parts
 
     def _apart_from_copies(self, seen: Observation) -> list[Observation]:
-        """An input that was recorded twice may be a spot check and a row. It must not see that."""
+        """An input that was recorded again may have become a row, which it must not see."""
         nearest = seen.table.ids[:, 0, 0]
         twice = are_stored(seen.table) & self.progress.owns(nearest)
         if not twice.any():

@@ -2,10 +2,11 @@
 
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerknn.detect.judge import Judge
 from layerknn.errors import Error
 from layerknn.files import replacing
 from layerknn.observation import Observation
@@ -15,6 +16,25 @@ FILE = "heldout.npz"
 VERSION = 1
 MOST_SAMPLES = 4_000
 MOST_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The sample, in random order. It is empty for a run that has none.
+
+    Attributes:
+        arrays: `outputs`, any `views`, and either `ids` or `labels` and `layer0`, `layer1`, ...
+        detector: The digest of the detector that was made from it.
+    """
+
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    detector: str = ""
+
+    def __len__(self) -> int:
+        return len(self.arrays.get("outputs", ()))
+
+    def __getitem__(self, rows: slice) -> "HeldOut":
+        return replace(self, arrays={name: array[rows] for name, array in self.arrays.items()})
 
 
 class Keeper:
@@ -37,33 +57,33 @@ class Keeper:
         self._kept = _lowest_draws(arrays)
         return replace(seen, vectors={})
 
-    def save(self, folder: RunFolder) -> None:
-        _write(folder, self._kept)
+    def save(self, folder: RunFolder, judge: Judge) -> None:
+        _write(folder, judge, self._kept)
 
 
 def save_stored(
-    folder: RunFolder, ids: np.ndarray, outputs: np.ndarray, views: np.ndarray | None = None
+    folder: RunFolder, judge: Judge, outputs: np.ndarray, views: np.ndarray | None = None
 ) -> None:
     """For rows that the model was not trained on, whose vectors and labels are stored already."""
+    ids = folder.rows.ids
     names = ids if ids.dtype.kind == "i" else np.array(ids.tolist(), str)
     draws = np.random.default_rng(0).random(len(ids))
-    _write(folder, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
+    _write(folder, judge, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
 
 
-def load(folder: RunFolder) -> dict[str, np.ndarray]:
-    """`outputs`, any `views`, and either `ids` or `labels` and `layer0`, ... Empty without a file."""
+def load(folder: RunFolder) -> HeldOut:
     path = folder.path / FILE
     try:
         with np.load(path) as file:
             arrays = dict(file)
-        version = arrays.pop("version")
+        if arrays.pop("version") > VERSION:
+            raise Error(f"{path} comes from a newer layerknn. Upgrade layerknn.")
+        detector = str(arrays.pop("detector", ""))
     except FileNotFoundError:
-        return {}
+        return HeldOut()
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise Error(f"{path} is damaged ({error}). Restore it, delete it or fit again.") from error
-    if version > VERSION:
-        raise Error(f"{path} comes from a newer layerknn. Upgrade layerknn.")
-    return arrays
+    return HeldOut(arrays, detector)
 
 
 def _said(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -76,7 +96,7 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array[rows] for name, array in arrays.items()}
 
 
-def _write(folder: RunFolder, arrays: Mapping[str, np.ndarray]) -> None:
+def _write(folder: RunFolder, judge: Judge, arrays: Mapping[str, np.ndarray]) -> None:
     content = {name: array for name, array in arrays.items() if name != "draws"}
     with replacing(folder.path / FILE) as temporary, temporary.open("wb") as file:
-        np.savez(file, **content, version=VERSION)  # type: ignore[arg-type]
+        np.savez(file, **content, detector=judge.digest, version=VERSION)  # type: ignore[arg-type]

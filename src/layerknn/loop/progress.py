@@ -25,7 +25,8 @@ class Progress:
         change: The journal's last change of an answer that has been learnt.
         action: The key of the last action by then, which an older copy of the journal lacks.
         since: The first record after the last drift, `fit` or `calibrate`.
-        drifted: Whether that was a drift, so that the held-out data is out of date.
+        outdated: Whether the held-out data is from before that.
+        compared: How many spot checks since then the detector's reference for drift is made of.
         start: The first call whose spot checks may calibrate. Older ones may have been fitted on.
     """
 
@@ -33,7 +34,8 @@ class Progress:
     change: int = 0
     action: str = ""
     since: int = 0
-    drifted: bool = False
+    outdated: bool = False
+    compared: int = 0
     start: int = 0
 
     @classmethod
@@ -44,7 +46,7 @@ class Progress:
         slot, taken = 0, {entry["slot"] for entry in journals.values()}
         while slot in taken or cls(slot).owns(folder.rows.ids).any():
             slot += 1
-        return cls(slot)
+        return cls(slot, outdated=any(entry["outdated"] for entry in journals.values()))
 
     def checked(self, journal: Journal) -> str:
         """Refuses a journal whose record numbers may now mean other inputs. Gives its last key."""

@@ -1,16 +1,27 @@
 """Makes the detector for rows that have changed, from what the run and the journal have kept."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
+from layerknn.backends.options import SearchOptions
+from layerknn.detect import leaks, splitting
 from layerknn.detect.calibration import Sample
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import Judge
+from layerknn.errors import muted
+from layerknn.loop import heldout
+from layerknn.loop import progress as progresses
 from layerknn.loop.examples import Examples, together
+from layerknn.loop.heldout import HeldOut
+from layerknn.loop.journal import Journal
+from layerknn.loop.progress import Progress
 from layerknn.loop.window import Window
 from layerknn.observation import Observation
+from layerknn.rows import StoredRows
+from layerknn.run import RunFolder
 
 MOST_LEARNT = 4_000
 # Without held-out data, fewer reviews than this would make a worse detector than the present one.
@@ -20,57 +31,104 @@ LEAST_USUAL = 100
 LEAST_REFERENCE = 30
 
 
-def refitted(
-    old: Judge, examples: Examples, window: Window, kept: Mapping[str, np.ndarray]
-) -> tuple[Judge, int]:
-    """The new detector, and how many inputs it was fitted on. `kept` is the held-out sample."""
-    held_out, recent = examples.held_out(kept), examples.spot_checks(window.usual)
-    others = examples.learnt(MOST_LEARNT) + examples.spot_checks(window.earlier)
-    usual = recent + held_out
-    if examples.progress.drifted and sum(map(len, recent)) >= LEAST_USUAL:
-        usual, others = recent, others + held_out
-    seen, count = together(usual + others), sum(map(len, usual))
-    # A large reference finds small drift, and one day's spot checks hardly move it.
-    alike = recent if examples.progress.drifted else usual
-    if seen is None or not (held_out or (len(seen) >= LEAST_TO_REFIT and count >= LEAST_USUAL)):
-        return recalibrated(old, old.asked, examples, window, alike), 0
-    judge = Judge.fit(seen, old.method, np.arange(len(seen)) < count, vetted=True)
-    return recalibrated(judge, old.asked, examples, window, alike), len(seen)
+@dataclass(frozen=True)
+class Refit:
+    """Which labelled inputs will fit the next detector, and which calibrate it.
 
-
-def recalibrated(
-    judge: Judge,
-    asked: Guarantees,
-    examples: Examples,
-    window: Window,
-    alike: Sequence[Observation] = (),
-) -> Judge:
-    """`judge` with these guarantees, as far as the spot checks prove them.
-
-    Those spot checks and the other random inputs `alike` become the reference for drift.
+    Attributes:
+        progress: The run's, once that detector is in place.
+        lacking: How many more spot checks would make a proof by them alone likely.
+        stand_ins: How many of the held-out samples calibrate in their place. After a drift none can.
     """
-    origin = replace(examples.rows.origin, approximate=bool(examples.search.get("approximate")))
-    if judge.origin != origin:
-        # A reference of distances belongs to the rows that it was measured in.
-        judge = replace(judge, origin=origin, drift=None, curve=None)
-    parts = examples.spot_checks(window.calibrating)
-    spots, random = together(parts), together([*parts, *alike])
-    if random is not None and len(random) >= LEAST_USUAL:
-        judge = replace(judge, ood=judge.ood.referred_to(random))
-    if spots is None or not asked:
-        judge = judge.waiting(asked)
-    else:
-        passed_over = window.calibrating["number"][window.calibrating.passed_over]
-        judge = judge.calibrated(spots, asked, np.isin(spots.ids, passed_over))
-        if judge.budget and accepts_nothing(judge):
-            # The estimate is for this detector, and the next will have learnt from many reviews.
-            missing = min(judge.budget.missing, max(len(spots), judge.needed(asked)))
-            judge = replace(judge, budget=replace(judge.budget, missing=missing))
-    if random is None or len(random) < LEAST_REFERENCE:
-        return judge
-    (sample,) = Sample.of(judge.rated(random), [Guarantees()])
-    return replace(judge, drift=sample.drift(random.table, judge.ood))
+
+    old: Judge
+    journal: Journal
+    progress: Progress
+    window: Window
+    kept: HeldOut
+    lacking: int
+    stand_ins: int
+
+    @classmethod
+    def planned(
+        cls, folder: RunFolder, journal: Journal, old: Judge, now: Progress, changed_at: int | None
+    ) -> Self:
+        """`changed_at` is the first record after a drift or a broken budget."""
+        kept, needed = heldout.load(folder), _spot_checks_needed(old)
+        if not progresses.made(folder, old):
+            # The user's own fit or calibration may have answered a drift that no longer shows.
+            since, outdated = journal.first_record(old.digest), kept.detector != old.digest
+            now = replace(now, since=since, outdated=outdated)
+        elif now.outdated and now.compared < LEAST_REFERENCE:
+            changed_at = None  # That is still the last drift, and its spot checks have to add up.
+        if changed_at is not None:
+            now = replace(now, since=max(now.since, changed_at), outdated=True)
+        window = Window.of(journal, now, now.outdated or not kept, needed)
+        have, stand_ins = len(window.calibrating), 0
+        if have < needed and not now.outdated:
+            stand_ins = max(len(kept) - splitting.fitting_size(len(kept)) - have, 0)
+        start = int(window.calibrating["call"].min()) if have else now.start
+        now = replace(now, start=start, compared=have + len(window.usual))
+        return cls(old, journal, now, window, kept, max(needed - have, 0), stand_ins)
+
+    def carried_out(self, rows: StoredRows, search: SearchOptions) -> tuple[Judge, int]:
+        """The detector for `rows`, and how many inputs it was fitted on, or 0 if it was not."""
+        examples = Examples.like(self.old, rows, self.journal, self.progress, search)
+        window, outdated = self.window, self.progress.outdated
+        held_out = examples.held_out(self.kept[self.stand_ins :])
+        recent = examples.spot_checks(window.usual)
+        usual = recent + held_out
+        others = examples.learnt(MOST_LEARNT) + examples.spot_checks(window.earlier)
+        if outdated and sum(map(len, recent)) >= LEAST_USUAL:
+            usual, others = recent, others + held_out
+        judge, seen, count = self.old, together(usual + others), sum(map(len, usual))
+        fitted = 0
+        if seen and (held_out or (len(seen) >= LEAST_TO_REFIT and count >= LEAST_USUAL)):
+            fitted = len(seen)
+            judge = Judge.fit(seen, judge.method, np.arange(fitted) < count, vetted=True)
+        # A large reference finds small drift, and one day's spot checks hardly move it.
+        return self._calibrated(judge, examples, recent if outdated else usual), fitted
+
+    def _calibrated(self, judge: Judge, examples: Examples, alike: Sequence[Observation]) -> Judge:
+        """What calibrates, and the other random inputs `alike`, become the reference for drift."""
+        asked, spots = self.old.asked, self.window.calibrating
+        approximate = bool(examples.search.get("approximate"))
+        if judge.origin != (origin := replace(examples.rows.origin, approximate=approximate)):
+            # A reference of distances belongs to the rows that it was measured in.
+            judge = replace(judge, origin=origin, drift=None, curve=None)
+        # Only spot checks have positive ids, which are their record numbers.
+        stand_ins = [replace(x, ids=-x.ids) for x in examples.held_out(self.kept[: self.stand_ins])]
+        parts = examples.spot_checks(spots) + stand_ins
+        proving, random = together(parts), together([*parts, *alike])
+        if random and len(random) >= LEAST_USUAL:
+            judge = replace(judge, ood=judge.ood.referred_to(random))
+        if proving and asked:
+            leaks.warn_if_training_data(proving.table)
+            passed_over = np.isin(proving.ids, spots["number"][spots.passed_over])
+            with muted():
+                judge = judge.calibrated(proving, asked, passed_over, vetted=True)
+            if judge.budget and accepts_nothing(judge):
+                # The estimate is for this detector, and the next will have learnt from more.
+                missing = min(judge.budget.missing, max(len(proving), judge.needed(asked)))
+                judge = replace(judge, budget=replace(judge.budget, missing=missing))
+        else:
+            judge = judge.waiting(asked)
+        if not random or len(random) < LEAST_REFERENCE:
+            return judge
+        (sample,) = Sample.of(judge.rated(random), [Guarantees()])
+        return replace(judge, drift=sample.drift(random.table, judge.ood))
 
 
 def accepts_nothing(judge: Judge) -> bool:
     return judge.budget is not None and judge.budget.threshold is None
+
+
+def _spot_checks_needed(judge: Judge) -> int:
+    """Twice what makes a proof likely, since failing costs a day's verdicts.
+
+    It is never more than the samples that gave the present proof.
+    """
+    if not judge.asked:
+        return 0
+    likely = 2 * judge.needed(judge.asked)
+    return likely if accepts_nothing(judge) else min(likely, judge.calibrated_samples or likely)

@@ -44,7 +44,7 @@ def fit(
     if state.detector:
         _warn_of_lost_guarantees(state.judge.asked, asked)
     state = state.keeping(judge, amending=False)
-    keeper.save(folder)
+    keeper.save(folder, judge)
     return state
 
 

@@ -78,7 +78,7 @@ def from_labelled(
         folders.discard(folder.path)
         raise
     state = state.keeping(judge, amending=False)
-    heldout.save_stored(folder, folder.rows.ids, outputs, views)
+    heldout.save_stored(folder, judge, outputs, views)
     return state
 
 

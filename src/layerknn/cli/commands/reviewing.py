@@ -200,14 +200,13 @@ def _told(lesson: "Lesson") -> list[str]:
         )
     if lesson.fitted_on:
         lines.append(f"Fitted the detector on {lesson.fitted_on:,} labelled inputs.")
-    if lesson.missing:
+    if lesson.missing and not lesson.held_out:
         lines.append(f"The guarantee waits for about {lesson.missing:,} more spot checks.")
     elif lesson.review_share is not None:
-        skipped = f", counting {lesson.unanswered:,} skipped ones as errors" * bool(
-            lesson.unanswered
-        )
+        more = f" and {lesson.held_out:,} held-out samples" * bool(lesson.held_out)
+        more += f", counting {lesson.unanswered:,} skipped ones as errors" * bool(lesson.unanswered)
         lines.append(
-            f"The budget is proven on {lesson.spot_checks:,} spot checks{skipped}. "
+            f"The budget is proven on {lesson.spot_checks:,} spot checks{more}. "
             f"About {lesson.review_share:.0%} of inputs will need review."
         )
     return [*lines, "To take this back, add --undo."]
