@@ -53,11 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     datasets.add_data_option(parser)
     options = parser.parse_args(arguments)
     rows = []
-    for name, specs in tables.by_model(options.models, seeds=1).items():
-        for spec in specs:
-            seen = tables.searched(spec, options.data).observed()
-            with warnings.catch_warnings(action="ignore"):
-                rows.append([name, *row(seen[tables.parts(len(seen))[1]], options.runs)])
+    for name, spec in tables.titled(options.models).items():
+        seen = tables.searched(spec, options.data).observed()
+        with warnings.catch_warnings(action="ignore"):
+            rows.append([name, *row(seen[tables.parts(len(seen))[1]], options.runs)])
     plain = [f"Fitted on {count}" for count in PLAIN]
     print(markdown.table(["Model", "Budget", "Runs over budget", "Accepted, %", *plain], rows))
 

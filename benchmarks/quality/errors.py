@@ -1,33 +1,46 @@
-"""How well the detector finds errors, beside every baseline; or with `--study`, by metric and k.
+"""How well the detector finds errors and how much review it leaves, beside every rival.
 
-python -m benchmarks.quality.errors [--study] [ARCHITECTURE:DATA:SEED ...] --data DATA
+python -m benchmarks.quality.errors [ARCHITECTURE:DATA:SEED ...] [--figure FILE] --data DATA
 
 A fixed 40% of each test set is for development, and no figure is scored on it. The rest is scored
 in three folds, each by detectors that were fitted on the other 80% of the test set.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from scipy import stats
 
-import layerknn as lk
-from benchmarks.shared import datasets, markdown, tables
-from benchmarks.shared.tables import Searched
-from layerknn import outputs
+from benchmarks.shared import captures, datasets, markdown, tables
+from layerknn import table as neighbour_tables
+from layerknn.detect.guarantees import ANSWERS, Guarantees
+from layerknn.detect.judge import Judge
 from layerknn.evaluate import baselines
 from layerknn.evaluate.baselines import Split, Trial
-from layerknn.evaluate.comparison import DEFAULT_RISK, OURS, RESAMPLES, compared
-from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap
+from layerknn.evaluate.comparison import DEFAULT_RISK, OURS
+from layerknn.evaluate.metrics import METRICS, Ranking
+from layerknn.observation import Observation
+from layerknn.repository import folder_of
 
 FOLDS = 3
 FEW = 500
 DRAWS = 5
-OURS_ON_FEW = f"{OURS}, fitted on {FEW}"
-DISTANCES = ("braycurtis", "euclidean", "manhattan", "cosine")
-NEIGHBOURS = (3, 5, 10, 20, 50)
+RESAMPLES = 500
+BUDGETS = (0.01, DEFAULT_RISK, 0.05)
+# A model's second row stores only a part of its training set, since the encoder is slow.
+ADDITIONS = {
+    "cnn:fashion": [("fashion", "view")],
+    "cnn:cifar10": [("cifar10", "view"), (captures.PART, "dinov2")],
+    "resnet:cifar10": [("cifar10", "view"), (captures.PART, "dinov2")],
+    "minilm:banking77": [("banking77", "minilm12")],
+    "resnet18:cifar10-part": [(captures.PART, "dinov2")],
+    "dinov2:cifar10-part": [(captures.PART, "view")],
+    "audio:digits": [("digits", "view")],
+}
 
 
 def splits(count: int) -> list[Split]:
@@ -41,156 +54,226 @@ def splits(count: int) -> list[Split]:
 
 
 def small_splits(count: int) -> list[Split]:
-    """Draws of a few development rows to fit on, each with all the scored rows.
-
-    Detectors from so few errors differ in scale, so their scores must not share one ranking.
-    """
+    """Draws of a few development rows to fit on, each with all the scored rows."""
     development, scored = tables.parts(count)
     random = np.random.default_rng(0)
     return [(random.permutation(development)[:FEW], scored) for _ in range(DRAWS)]
 
 
-def detected(
-    test: Searched, folds: Sequence[Split], k: int = 20, method: str = "evidence"
-) -> tuple[np.ndarray, np.ndarray]:
-    """The error probabilities and the second opinions for the scored rows."""
-    results = [
-        lk.Detector.fit(*test.part(known, k), method=method).assess(*test.part(scored, k)[:2])
-        for known, scored in folds
-    ]
-    return (
-        np.concatenate([result.error_probability for result in results]),
-        np.concatenate([result.second_opinion for result in results]),
-    )
+@dataclass(frozen=True)
+class Score:
+    """A doubt about each scored answer, which is infinite if that must never be accepted."""
+
+    doubt: np.ndarray
+    wrong: np.ndarray
+
+    def auroc(self) -> float:
+        return 100 * Ranking(self.doubt, self.wrong).auroc()
+
+    def load(self, budget: float = DEFAULT_RISK) -> float:
+        """The percentage left for review by the best threshold in hindsight."""
+        shares, risks = Ranking(self.doubt, self.wrong).risk_coverage()
+        within = (risks <= budget) & (shares <= np.isfinite(self.doubt).mean())
+        return 100 * (1 - shares.max(where=within, initial=0))
+
+    def gain(self, other: Self) -> str:
+        """The difference in AUROC, with its paired 95% bootstrap interval."""
+        ours, theirs = (Ranking(x.doubt, x.wrong) for x in (self, other))
+        random, count = np.random.default_rng(0), len(self.doubt)
+        draws = (random.integers(count, size=count) for _ in range(RESAMPLES))
+        gains = [100 * (ours.auroc(rows) - theirs.auroc(rows)) for rows in draws]
+        low, high = np.nanpercentile(gains, [2.5, 97.5])
+        return f"{self.auroc() - other.auroc():+.2f} ({low:+.2f} to {high:+.2f})"
 
 
 @dataclass(frozen=True)
-class Run:
-    """One model's accuracies, and each score's metrics on the scored rows and on resamples."""
+class Detected:
+    """The detector's error probability, and the doubts that decide on each kind of answer."""
 
-    accuracies: tuple[float, float]
-    values: dict[str, np.ndarray]
-    resampled: dict[str, np.ndarray]
+    errors: Score
+    model: Score
+    corrected: Score
+
+    @classmethod
+    def of(cls, seen: Observation, folds: Sequence[Split]) -> Self:
+        parts = []
+        for known, scored in folds:
+            for block, rating in Judge.fit(seen[known], "evidence").rated(seen[scored]):
+                each = (rating.scores(Guarantees(answer=answer)) for answer in ANSWERS)
+                pairs = [(x.doubt, x.answer != block.truth) for x in each]
+                parts.append([(rating.error_probability, block.wrong), *pairs])
+        columns = zip(*parts, strict=True)
+        return cls(*(Score(*map(np.concatenate, zip(*x, strict=True))) for x in columns))
 
 
-def run(test: Searched) -> Run:
-    count = len(test.labels)
-    folds, scored = splits(count), tables.parts(count)[1]
-    trial = Trial(test.table.top(20), outputs.read(test.logits, count), test.labels, folds)
-    wrong = trial.wrong[scored]
-    rankings = {
-        name: Ranking(doubt[scored], wrong, claims)
-        for name, (doubt, claims) in baselines.scores(trial, test.mahalanobis).items()
-    }
-    doubt, second_opinion = detected(test, folds)
-    rankings[OURS] = Ranking(doubt, wrong, True)
-    draws = {f"draw {number}": split for number, split in enumerate(small_splits(count))}
-    for name, split in draws.items():
-        rankings[name] = Ranking(detected(test, [split])[0], wrong, True)
-    values = {name: ranking.metrics(DEFAULT_RISK) for name, ranking in rankings.items()}
-    resampled = bootstrap(rankings, len(scored), DEFAULT_RISK, RESAMPLES)
-    for found in (values, resampled):
-        found[OURS_ON_FEW] = np.mean([found.pop(name) for name in draws], axis=0)
-    return Run(
-        (1 - wrong.mean(), (second_opinion == test.labels[scored]).mean()), values, resampled
+@dataclass(frozen=True)
+class Addition:
+    """The detector with an encoder or a view, and softmax on the same inputs."""
+
+    name: str
+    softmax: Score
+    ours: Detected
+
+
+@dataclass(frozen=True)
+class Result:
+    """One model's scores. `labels` is how many each fold learnt from."""
+
+    labels: int
+    rivals: Mapping[str, Score]
+    ours: Detected
+    neighbours_only: Score
+    on_few: Sequence[Detected]
+    additions: Sequence[Addition]
+
+    @property
+    def softmax(self) -> Score:
+        return self.rivals["softmax"]
+
+
+def measured(spec: str, folder: Path | None) -> Result:
+    seen, rows = (
+        tables.searched(spec, folder).observed(),
+        folder_of(captures.repository(spec, folder)).rows,
+    )
+    folds, scored = splits(len(seen)), tables.parts(len(seen))[1]
+    from_vectors = captures.cached(
+        f"searched/{captures.stem(spec, folder)}-rivals",
+        lambda: baselines.from_vectors(
+            rows, replace(seen, vectors=captures.of_test_set(spec, folder))
+        ),
+    )
+    found = baselines.scores(Trial(seen.table, seen.outputs, seen.truth, folds), from_vectors)
+    plain = replace(seen, table=neighbour_tables.without_evidence(seen.table))
+    return Result(
+        len(folds[0][0]),
+        {name: Score(doubt[scored], seen.wrong[scored]) for name, (doubt, _) in found.items()},
+        Detected.of(seen, folds),
+        Detected.of(plain, folds).errors,
+        [Detected.of(seen, [split]) for split in small_splits(len(seen))],
+        [_added(spec, folder, *x) for x in ADDITIONS.get(spec.rpartition(":")[0], ())],
     )
 
 
-class Summary:
-    """The mean over one model's seeds. They share their resamples, since they share a test set."""
-
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.seeds = len(runs)
-        self.accuracies = np.mean([run.accuracies for run in runs], axis=0)
-        names = runs[0].values
-        self._values = {name: np.mean([run.values[name] for run in runs], 0) for name in names}
-        self._resampled = {
-            name: np.mean([run.resampled[name] for run in runs], 0) for name in names
-        }
-        self.frame = compared(self._values, self._resampled)
-        self.best_baseline = str(self.frame.auroc.drop([OURS, OURS_ON_FEW]).idxmax())
-
-    def gain(self, name: str, against: str, metric: str = "auroc") -> str:
-        """A difference times 100, with its paired 95% interval."""
-        frame = 100 * compared(self._values, self._resampled, against)
-        low, high = (frame[f"{metric}_diff_{end}"][name] for end in ("low", "high"))
-        return f"{frame[metric][name] - frame[metric][against]:+.2f} [{low:+.2f}, {high:+.2f}]"
-
-    def percent(self, name: str, metric: str = "auroc") -> str:
-        return f"{100 * self.frame[metric][name]:.2f}"
+def _added(spec: str, folder: Path | None, data: str, name: str) -> Addition:
+    architecture, own, seed = spec.split(":")
+    spec = f"{architecture}:{data}:{seed}"
+    test = (
+        tables.with_view(spec, folder)
+        if name == "view"
+        else tables.with_encoder(spec, folder, name)
+    )
+    seen = test.observed()
+    scored = seen[tables.parts(len(seen))[1]]
+    doubt = baselines.softmax(Trial(scored.table, scored.outputs, scored.truth, ()))
+    title = name if data == own else f"{name}, on {data}"
+    return Addition(title, Score(doubt, scored.wrong), Detected.of(seen, splits(len(seen))))
 
 
-def comparison(groups: dict[str, list[str]], folder: Path | None) -> None:
-    summaries = [
-        Summary([run(tables.searched(spec, folder)) for spec in specs]) for specs in groups.values()
+def review_table(results: Mapping[str, Result]) -> str:
+    rows = []
+    for name, x in results.items():
+        best = min(x.rivals, key=lambda rival: x.rivals[rival].load())
+        loads = (x.softmax, x.rivals[best], x.ours.model, x.ours.corrected)
+        accuracies = (100 * (1 - y.wrong.mean()) for y in (x.softmax, x.ours.corrected))
+        figures = [*accuracies, *(y.load() for y in loads)]
+        rows.append([name, f"{x.labels:,}", *(f"{y:.1f}" for y in figures), best])
+    header = ["Model", "Labels", "Accuracy", "Corrected accuracy", "Review: softmax", "Best rival"]
+    return markdown.table([*header, OURS, "Corrected", "Which rival"], rows)
+
+
+def ratio_table(results: Mapping[str, Result]) -> str:
+    """Review over softmax's: the geometric mean over the models that err more than the budget."""
+    rows = []
+    for budget in BUDGETS:
+        needy = [x for x in results.values() if x.softmax.wrong.mean() > budget]
+        columns = [
+            [(x.ours.model, x.softmax) for x in needy],
+            [(x.ours.corrected, x.softmax) for x in needy],
+            [(y.ours.corrected, y.softmax) for x in needy for y in x.additions[-1:] or [x]],
+        ]
+        means = [
+            stats.gmean([ours.load(budget) / rival.load(budget) for ours, rival in pairs])
+            for pairs in columns
+            if pairs
+        ]
+        rows.append([f"{budget:.0%}", len(needy), *(f"{mean:.2f}" for mean in means)])
+    return markdown.table(["Budget", "Models", OURS, "Corrected", "With the last addition"], rows)
+
+
+def auroc_tables(results: Mapping[str, Result]) -> list[str]:
+    gains, few, every = [], [], {}
+    for name, x in results.items():
+        best, ours = max(x.rivals, key=lambda rival: x.rivals[rival].auroc()), x.ours.errors
+        metrics = Ranking(ours.doubt, ours.wrong, True).metrics(DEFAULT_RISK)
+        calibration = f"{metrics[METRICS.index('calibration_error')]:.3f}"
+        gains.append([name, ours.gain(x.softmax), best, ours.gain(x.rivals[best]), calibration])
+        draws = [y.errors.auroc() - x.softmax.auroc() for y in x.on_few]
+        load = np.mean([y.model.load() for y in x.on_few])
+        few.append([name, f"{np.mean(draws):+.2f}", f"{min(draws):+.2f}", f"{load:.1f}"])
+        scores = {**x.rivals, f"{OURS}, neighbours only": x.neighbours_only, OURS: ours}
+        every[name] = {score: f"{y.auroc():.2f}" for score, y in scores.items()}
+    names = max(every.values(), key=len)
+    return [
+        markdown.table(
+            ["Model", "Over softmax", "Best rival", "Over it", "Calibration error"], gains
+        ),
+        markdown.table(["Model", f"On {FEW} labels, over softmax", "Worst draw", "Review"], few),
+        markdown.table(
+            ["AUROC", *every], [[x, *(y.get(x, "") for y in every.values())] for x in names]
+        ),
     ]
 
-    def show(corner: str, rows: dict[str, Callable[[Summary], object]]) -> None:
-        cells = [[name, *map(cell, summaries)] for name, cell in rows.items()]
-        print(markdown.table([corner, *groups], cells), end="\n\n")
 
-    show(
-        "",
-        {
-            "Seeds": lambda s: s.seeds,
-            "Accuracy": lambda s: f"{100 * s.accuracies[0]:.2f}",
-            "Accuracy of the second opinion": lambda s: f"{100 * s.accuracies[1]:.2f}",
-            "AUROC of softmax": lambda s: s.percent("softmax"),
-            f"AUROC of {OURS}": lambda s: f"**{s.percent(OURS)}**",
-            "Less softmax's": lambda s: s.gain(OURS, "softmax"),
-            "Best baseline": lambda s: s.best_baseline,
-            "Less the best baseline's": lambda s: s.gain(OURS, s.best_baseline),
-            f"Fitted on {FEW}, less softmax's": lambda s: s.gain(OURS_ON_FEW, "softmax"),
-            "Calibration error": lambda s: s.percent(OURS, "calibration_error"),
-            "Log loss less temperature scaling's": lambda s: s.gain(
-                OURS, "temperature scaling", "log_loss"
-            ),
-        },
-    )
-    scores = summaries[0].frame.index
-    rows = [[name, *(summary.percent(name) for summary in summaries)] for name in scores]
-    print(markdown.table(["AUROC", *groups], rows), end="\n\n")
+def addition_table(results: Mapping[str, Result]) -> str:
     rows = [
         [
-            metric,
-            *(f"{s.percent('softmax', metric)} → {s.percent(OURS, metric)}" for s in summaries),
+            *(name, x.name, x.ours.errors.gain(x.softmax)),
+            *(f"{y.load():.1f}" for y in (x.softmax, x.ours.model, x.ours.corrected)),
         ]
-        for metric in METRICS[1:]
+        for name, result in results.items()
+        for x in result.additions
     ]
-    print(markdown.table([f"softmax → {OURS}", *groups], rows))
+    header = ["Model", "Addition", "AUROC over softmax", "Review: softmax", OURS, "Corrected"]
+    return markdown.table(header, rows)
 
 
-def study(groups: dict[str, list[str]], folder: Path | None) -> None:
-    """The AUROC of both methods for each metric at k = 20, and for each k with Bray-Curtis."""
-    settings = [(metric, 20) for metric in DISTANCES]
-    settings += [(DISTANCES[0], k) for k in NEIGHBOURS if k != 20]
+def draw(results: Mapping[str, Result], path: Path) -> None:
+    """Each model's review load against the budget, up to its error rate or 10%."""
+    from matplotlib.figure import Figure
 
-    def aurocs(spec: str, metric: str, k: int) -> list[float]:
-        test = tables.searched(spec, folder, metric)
-        count = len(test.labels)
-        wrong = (test.logits.argmax(axis=1) != test.labels)[tables.parts(count)[1]]
-        doubts = (detected(test, splits(count), k, method)[0] for method in ("evidence", "paper"))
-        return [100 * Ranking(doubt, wrong).auroc() for doubt in doubts]
-
-    columns = [
-        np.mean([[aurocs(spec, *setting) for setting in settings] for spec in specs], axis=0)
-        for specs in groups.values()
-    ]
-    rows = [
-        [*setting, *(f"{evidence:.2f} ({paper:.2f})" for evidence, paper in cells)]
-        for setting, *cells in zip(settings, *columns, strict=True)
-    ]
-    print(markdown.table(["Metric", "k", *groups], rows))
+    figure = Figure((11, 2.7 * -(-len(results) // 4) + 0.4), layout="constrained")
+    for number, (name, x) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(-(-len(results) // 4), 4, number, title=name)
+        budgets = np.linspace(0.1, 1, 40) * min(x.softmax.wrong.mean(), 0.1)
+        best = [min(rival.load(budget) for rival in x.rivals.values()) for budget in budgets]
+        axes.plot(100 * budgets, best, ":", color="#d55e00", label="The best rival")
+        for label, score, style, colour in (
+            ("Softmax", x.softmax, "-", "grey"),
+            (OURS, x.ours.model, "-", "#0072b2"),
+            (f"{OURS}, with corrected answers", x.ours.corrected, "--", "#009e73"),
+        ):
+            loads = [score.load(budget) for budget in budgets]
+            axes.plot(100 * budgets, loads, style, color=colour, label=label)
+        axes.set(xlabel="Error budget, %", ylabel="Inputs to review, %", xlim=0, ylim=0)
+        axes.title.set_fontsize(10)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="by default five models, with seeds 0 to 2")
-    parser.add_argument("--study", action="store_true")
+    parser.add_argument("models", nargs="*", help="by default every model, with seed 0")
+    parser.add_argument("--figure", type=Path, help="draws review load against budget")
     datasets.add_data_option(parser)
     options = parser.parse_args(arguments)
-    groups = tables.by_model(options.models, seeds=1 if options.study else 3)
-    (study if options.study else comparison)(groups, options.data)
+    results = {x: measured(y, options.data) for x, y in tables.titled(options.models).items()}
+    found = review_table(results), ratio_table(results), addition_table(results)
+    print(*found, *auroc_tables(results), sep="\n\n")
+    if options.figure:
+        draw(results, options.figure)
 
 
 if __name__ == "__main__":

@@ -159,16 +159,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     datasets.add_data_option(parser)
     options = parser.parse_args(arguments)
     budgets, sets, rare = [], [], []
-    for name, specs in tables.by_model(options.models, seeds=1).items():
-        for spec in specs:
-            seen = tables.searched(spec, options.data).observed()
-            known, scored = (seen[rows] for rows in tables.parts(len(seen)))
-            # Both sides warn whenever a run accepts nothing.
-            with warnings.catch_warnings(action="ignore"):
-                population = Population(known, scored)
-                budgets += [[name, *population.budget_row(risk)] for risk in RISKS]
-                sets.append([name, *population.set_row()])
-                rare.append([name, *Population(thinned(known), scored).rare_row()])
+    for name, spec in tables.titled(options.models).items():
+        seen = tables.searched(spec, options.data).observed()
+        known, scored = (seen[rows] for rows in tables.parts(len(seen)))
+        # Both sides warn whenever a run accepts nothing.
+        with warnings.catch_warnings(action="ignore"):
+            population = Population(known, scored)
+            budgets += [[name, *population.budget_row(risk)] for risk in RISKS]
+            sets.append([name, *population.set_row()])
+            rare.append([name, *Population(thinned(known), scored).rare_row()])
     ours = ["Runs over budget, %", "Accepted, %", "Corrected: over budget, %", "Accepted, %"]
     peers = ["MAPIE on our score", "MAPIE on softmax"]
     print(markdown.table(["Model", "Budget", *ours, *peers], budgets), end="\n\n")

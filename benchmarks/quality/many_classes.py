@@ -13,6 +13,8 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import memory
+from layerknn import table as tables
+from layerknn.geometry.slots import SLOTS
 
 
 def simulated(
@@ -29,7 +31,16 @@ def simulated(
     neighbours = np.where(random.random(shape) < clarity, labels[:, None, None], strays)
     distances = np.sort(1 + random.random(shape, np.float32))
     names = tuple(f"layer{number}" for number in range(layers))
-    return lk.NeighborTable(names, strays, neighbours, distances), logits, labels
+    # The further evidence speaks for the nearest neighbours' classes.
+    slots, sizes = neighbours[:, :, :SLOTS].astype(np.int32), distances[:, :, :SLOTS]
+    evidence = {
+        **{"fit_classes": slots, "fit_weights": 2 - sizes, "residuals": sizes[:, :, 0].copy()},
+        **{"gaussian_classes": slots.copy(), "gaussian_distances": 30 * sizes},
+        "background": 30 * sizes[:, :, -1],
+    }
+    arrays = {"ids": strays, "labels": neighbours, "distances": distances}
+    arrays |= {f"evidence.{name}": values for name, values in evidence.items()}
+    return tables.from_arrays(arrays, names, tables.Origin()), logits, labels
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     table, logits, labels = simulated(options.inputs, options.classes, options.layers)
     with memory.reported("fit"):
         detector = lk.Detector.fit(table, logits, labels)
+    with memory.reported("assess"):
+        detector.assess(table, logits)
     for count in (1, 64):
         assess = partial(detector.assess, table[:count], logits[:count])
         seconds = np.median(timeit.repeat(assess, timer=time.process_time, repeat=50, number=1))

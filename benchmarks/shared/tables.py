@@ -55,13 +55,10 @@ class Searched:
         return replace(seen, views=self.views)
 
 
-def by_model(specs: Sequence[str], seeds: int) -> dict[str, list[str]]:
-    """`specs` under their models' titles. Without any, the first `seeds` seeds of every model."""
-    groups: dict[str, list[str]] = {}
-    for spec in specs or [f"{model}:{seed}" for model in MODELS for seed in range(seeds)]:
-        model = spec.rpartition(":")[0]
-        groups.setdefault(MODELS.get(model, model), []).append(spec)
-    return groups
+def titled(specs: Sequence[str]) -> dict[str, str]:
+    """`specs` by their titles. Without any, every model with the seed 0."""
+    titles = {f"{model}:0": title for model, title in MODELS.items()}
+    return {titles.get(spec, spec): spec for spec in specs or titles}
 
 
 def searched(spec: str, folder: Path | None, metric: str = DEFAULT_METRIC) -> Searched:

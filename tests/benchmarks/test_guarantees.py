@@ -27,6 +27,7 @@ def test_the_simulations_run_on_a_small_model(small_digits, tmp_path, monkeypatc
 
 def test_rows_that_are_one_anothers_neighbours_keep_their_budget(monkeypatch):
     monkeypatch.setattr(unseen, "JUDGED", 500)
-    broken, accepted = unseen.simulate(unseen.WORLDS["60 clusters"], labels=299, runs=15).T
-    assert broken.sum() <= 4
-    assert accepted.mean() > 0.1
+    world = unseen.WORLDS["60 clusters"]
+    errors, accepted = unseen.simulate(world, labels=700, runs=10).T
+    assert (errors > unseen.MAX_RISK).sum() <= 3
+    assert accepted.mean() > unseen.simulate(world, 700, runs=4, stored=0.5)[:, 1].mean() + 0.05

@@ -1,26 +1,37 @@
+from dataclasses import replace
+
 import numpy as np
+import pytest
+from scipy import stats
 
 from benchmarks.quality import ood
+from benchmarks.shared import captures
+from layerknn.evaluate import mahalanobis
+from layerknn.repository import folder_of
 
 
 def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digits):
-    known, strangers = ood.without_classes(small_digits, count=4, seed=0)
-    digits = np.array(known.class_names, dtype=int)
-    assert len(digits) == 6
-    train = np.isin(small_digits.train_labels, digits)
-    test = np.isin(small_digits.test_labels, digits)
-    np.testing.assert_array_equal(digits[known.train_labels], small_digits.train_labels[train])
+    known, kept = ood.without_classes(small_digits, count=4, seed=0)
+    assert known.class_names == tuple(map(str, kept))
+    assert len(kept) == 6
+    train, test = (np.isin(x, kept) for x in (small_digits.train_labels, small_digits.test_labels))
+    np.testing.assert_array_equal(kept[known.train_labels], small_digits.train_labels[train])
     np.testing.assert_array_equal(known.train_inputs, small_digits.train_inputs[train])
-    np.testing.assert_array_equal(digits[known.test_labels], small_digits.test_labels[test])
-    np.testing.assert_array_equal(strangers, small_digits.test_inputs[~test])
+    np.testing.assert_array_equal(kept[known.test_labels], small_digits.test_labels[test])
 
 
-def test_noise_is_told_from_digits(small_digits):
+@pytest.mark.filterwarnings("error::layerknn.errors.Caution")
+def test_noise_is_told_from_digits_and_not_accepted(small_digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(ood, "RISK", 0.1)
     noise = np.random.default_rng(0).integers(256, size=(100, 1, 12, 12), dtype=np.uint8)
-    summary = ood.summary([ood.measure(small_digits, noise, seed=0)], resamples=3)
-    rows = [line.strip("| ").split(" | ") for line in summary.splitlines()[2:7]]
-    aurocs = {row[0]: float(row[1]) for row in rows}
-    assert list(aurocs) == ["layerknn", "Softmax", "Energy", "KNN", "Mahalanobis"]
-    assert aurocs["layerknn"] > 99
-    assert aurocs["Mahalanobis"] > 90
-    assert "100.0% of unknown" in summary
+    strangers = captures.activations("cnn:mnist:0", tmp_path, noise)
+    task = replace(ood.task("cnn:mnist:0", tmp_path, tmp_path), strangers=strangers)
+    cells = ood.column(ood.measure(task))
+    assert float(cells["layerknn"]) > 99
+    assert float(cells["Mahalanobis"]) > 90
+    assert cells["Unknown inputs, accepted"] == "0.0%"
+    assert float(cells["Known inputs, accepted"][:-1]) > 50
+
+    rows, layer = folder_of(task.repository).rows, task.repository.layers[-2]
+    ours = mahalanobis.distances(rows, layer, task.known[layer]).min(axis=1)
+    assert stats.spearmanr(ours, ood.peers(task.repository, task.known)["Mahalanobis"])[0] > 0.99

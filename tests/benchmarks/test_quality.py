@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.quality import errors as quality
-from benchmarks.quality import guarantees, many_classes
+from benchmarks.quality import many_classes
 from benchmarks.shared import tables
 
 
@@ -22,37 +22,30 @@ def test_no_figure_is_scored_on_rows_used_for_development_or_fitting():
         assert not np.intersect1d(known, rows).size
 
 
-def test_the_benchmarks_run_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
-    for module, name, value in [
-        (quality, "RESAMPLES", 20),
-        (quality, "DISTANCES", ("braycurtis", "manhattan")),
-        (quality, "NEIGHBOURS", (3,)),
-        (guarantees, "RISKS", (0.05,)),
-        (guarantees, "PEER_RUNS", 2),
-    ]:
-        monkeypatch.setattr(module, name, value)
-    arguments = ["cnn:mnist:0", "--data", str(tmp_path)]
+def test_review_load_is_that_of_the_best_threshold_short_of_what_is_never_accepted():
+    wrong = np.isin(np.arange(100), [0, 60, 70])
+    assert quality.Score(np.arange(100.0), wrong).load(0.02) == pytest.approx(40)
+    assert quality.Score(np.arange(100.0), wrong).load(0.001) == 100
+    never = np.where(np.arange(100) < 90, np.arange(100), np.inf)
+    assert quality.Score(never, wrong).load(0.5) == pytest.approx(10)
 
-    quality.main(arguments)
-    cells = {row[0]: row[-1].strip("*") for row in printed_rows(capsys)}
-    assert float(cells["AUROC of layerknn"]) > float(cells["AUROC of softmax"]) > 50
 
-    quality.main([*arguments, "--study"])
-    default, *others = (row[2] for row in printed_rows(capsys)[2:])
-    assert default == f"{cells['layerknn']} ({cells['SM+DC+LU']})" not in others
-
-    guarantees.main(arguments)
+def test_the_benchmark_runs_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
+    additions = {"cnn:mnist": [("mnist", "view")]}
+    for name, value in {"RESAMPLES": 20, "DRAWS": 1, "FOLDS": 2, "ADDITIONS": additions}.items():
+        monkeypatch.setattr(quality, name, value)
+    quality.main(["cnn:mnist:0", "--data", str(tmp_path), "--figure", str(tmp_path / "load.png")])
     rows = printed_rows(capsys)
-    broken, accepted, *peers = map(float, rows[2][2:])
-    assert broken <= 12
-    assert accepted > max(peers) > 0
-    assert float(rows[-1][1]) == pytest.approx(95, abs=0.5)
+    softmax, rival, ours = map(float, rows[2][4:7])
+    assert softmax >= rival
+    assert softmax > ours
+    aurocs = {row[0]: row[-1] for row in rows}
+    assert float(aurocs["layerknn"]) > float(aurocs["softmax"]) > 50
+    assert ["CNN, MNIST", "view"] in [row[:2] for row in rows]
+    assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_scale_benchmark_runs(capsys):
     many_classes.main(["--inputs", "200", "--classes", "40", "--layers", "2"])
-    assert [row[0].split(":")[0] for row in printed_rows(capsys)] == [
-        "fit",
-        "assess 1",
-        "assess 64",
-    ]
+    steps = [row[0].split(":")[0] for row in printed_rows(capsys)]
+    assert steps == ["fit", "assess", "assess 1", "assess 64"]

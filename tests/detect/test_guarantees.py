@@ -112,9 +112,7 @@ def test_labels_may_be_the_repositorys_class_names(detector, draw):
     names, labels[0] = [lk.UNKNOWN, *(NAMES[x] for x in labels[1:])], lk.UNKNOWN
     by_index, by_name = (detector.calibrate(table, logits, x, 0.1) for x in (labels, names))
     assert judge_of(by_name).digest == judge_of(by_index).digest
-    with pytest.raises(
-        lk.Error, match=r'"hem" does not name one class.* "ham"'
-    ):
+    with pytest.raises(lk.Error, match=r'"hem" does not name one class.* "ham"'):
         lk.Detector.fit(table, logits, ["hem", *names[1:]])
 
 
