@@ -91,7 +91,7 @@ def require(module: str, extra: str) -> Any:
     """Imports an optional dependency, or names the extra that installs it."""
     try:
         return import_module(module)
-    except ImportError as error:
+    except (ImportError, OSError) as error:  # The second is a system library that is missing.
         raise Error(
             f"This needs {module}, which cannot be imported ({error}). Install layerknn with its "
             f'"{extra}" extra: layerknn[{extra}].'

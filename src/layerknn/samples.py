@@ -12,8 +12,9 @@ import numpy as np
 from layerknn import checks
 from layerknn.errors import ArgumentError, some
 
+_IMAGES = "jpg jpeg jfif png bmp gif tif tiff webp avif ppm pgm"
 SUFFIXES = {
-    "image": (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"),
+    "image": tuple(f".{ending}" for ending in _IMAGES.split()),
     "audio": (".wav", ".flac", ".ogg", ".mp3", ".aiff"),
 }
 

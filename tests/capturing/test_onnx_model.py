@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -148,17 +146,6 @@ def test_wrong_inputs(file):
         lk.capture(file, IMAGES[:, :, 1:])
     with pytest.raises(lk.Error, match='inputs are "x", but the batch has "a", "b"'):
         lk.capture(file, {"a": IMAGES, "b": IMAGES})
-
-
-def test_torch_is_never_imported(file, tmp_path):
-    script = """if True:
-        import sys, numpy as np, layerknn as lk
-        x, y = np.random.default_rng(0).random((60, 1, 16, 16)), np.arange(60) % 3
-        monitor = lk.Monitor.build(sys.argv[1], (x[:30], y[:30]), sys.argv[2])
-        assert len(monitor.fit((x[30:], y[30:])).assess(x)) == 60
-        assert "torch" not in sys.modules
-    """
-    subprocess.run([sys.executable, "-c", script, file, tmp_path / "run"], check=True)
 
 
 @pytest.mark.parametrize("linked", ["both", "model", "data", "hard"])

@@ -17,13 +17,14 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClas
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.multiclass import OutputCodeClassifier
 from sklearn.multioutput import MultiOutputClassifier
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import layerknn as lk
+from layerknn.classifiers import standardising
 from layerknn.report import previews
 from layerknn.repository import folder_of
 
@@ -62,6 +63,7 @@ def test_a_text_pipeline_with_an_encoder(tickets, bag, run):
         np.array(texts),
         pd.Series(texts, index=range(5, 105)),
         pd.DataFrame({"text": texts, "other": 1}),
+        pd.DataFrame({"question": texts}),
         {"text": texts},
         [{"text": text} for text in texts],
         iter(texts),
@@ -206,7 +208,8 @@ def test_a_frame_may_hold_its_labels_and_ids(people, run):
     assert f"job: {frame['job'][0]}\nowner: " in previews.read(preview)
 
 
-def test_records_and_sparse_matrices(tickets, run):
+def test_records_and_sparse_matrices(tickets, run, monkeypatch):
+    monkeypatch.setattr(standardising, "MOST_SCALES", 512)
     train, heldout, test = (
         ([{"first": t.split()[0], "n": len(t)} for t in x], y) for x, y in tickets
     )
@@ -223,6 +226,33 @@ def test_records_and_sparse_matrices(tickets, run):
     monitor = lk.Monitor.build(model, train, run / "b").fit(heldout)
     np.testing.assert_array_equal(named(monitor, monitor.assess(test[0])), model.predict(test[0]))
     assert np.median(np.linalg.norm(stored(monitor), axis=1)) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The model predicts the label")
+def test_the_prediction_is_what_predict_says(blobs, run):
+    model = NearestCentroid().fit(*blobs[0])
+    inputs = blobs[2][0]
+    assert (model.predict(inputs) != model.predict_proba(inputs).argmax(1)).any()
+    monitor = lk.Monitor.from_labelled(model, blobs[1], run, max_risk=None)
+    np.testing.assert_array_equal(monitor.assess(inputs).prediction, model.predict(inputs))
+
+
+def test_a_moved_threshold_is_noticed(blobs, run):
+    data = blobs[0][0], blobs[0][1] > 0
+    model = FixedThresholdClassifier(scaled(LogisticRegression()), threshold=0.5).fit(*data)
+    lk.Monitor.build(model, data, run)
+    with pytest.raises(lk.Error, match="other fitted values"):
+        lk.Monitor.open(run, model.set_params(threshold=0.501))
+
+
+def test_texts_may_be_the_only_column_under_any_name(tickets, bag, tmp_path):
+    model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(*tickets[0])
+    texts, labels = tickets[1]
+    frame = pd.DataFrame({"question": texts, "label": labels})
+    answered = frame.assign(said=model.predict(texts))
+    for name, given, data in [("a", model, frame), ("b", "column:said", answered)]:
+        monitor = lk.Monitor.build(given, data, tmp_path / name, encoder=bag)
+        np.testing.assert_array_equal(stored(monitor, "encoder"), bag(texts))
 
 
 def test_changed_code_in_a_pipeline_is_noticed(blobs, run):

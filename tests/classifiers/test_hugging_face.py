@@ -1,6 +1,7 @@
 """Pipelines, sentence-transformers, language models and named encoders, with tiny weights."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -39,9 +40,9 @@ SOUNDS = [
 ]
 
 
-def tokenizer():
+def tokenizer(words=WORDS):
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    return tf.BertTokenizer(vocab={word: i for i, word in enumerate([*special, *WORDS])})
+    return tf.BertTokenizer(vocab={word: i for i, word in enumerate([*special, *words])})
 
 
 @pytest.fixture(scope="module")
@@ -233,3 +234,76 @@ def test_unreadable_files_and_encoders_are_named(folders, tmp_path):
             encoders.load(folders[kind])(as_batch([tmp_path / name]))
     with pytest.raises(lk.Error, match=r"has no config\.json"):
         encoders.load(tmp_path)
+
+
+@pytest.fixture
+def paths(tmp_path):
+    for index, image in enumerate(IMAGES):
+        image.save(tmp_path / f"{index}.png")
+    return [tmp_path / f"{index}.png" for index in range(len(IMAGES))]
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision", "transformers"])
+def test_a_network_takes_the_paths_of_images(folders, paths, run, library):
+    from torchvision import transforms
+
+    if library == "transformers":
+        model = network = tf.AutoModelForImageClassification.from_pretrained(folders["image"])
+        pixels = tf.AutoImageProcessor.from_pretrained(folders["image"])(IMAGES).pixel_values
+        expected = network(torch.stack(list(map(torch.as_tensor, pixels)))).logits
+    else:
+        small = {"input_size": (3, 32, 32)}
+        network = timm.create_model("test_resnet", num_classes=2, pretrained_cfg_overlay=small)
+        model = network.eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+        if library == "torchvision":
+            transform = transforms.Compose([transforms.Resize(24), transforms.ToTensor()])
+            model = network, transform
+        expected = network(torch.stack(list(map(transform, IMAGES))))
+    lk.Monitor.build(model, (paths, [0, 1] * 6), run, views=["mirror"])
+    monitor, names = lk.Monitor.open(run, model), list(map(str, paths))
+    frames = pd.DataFrame({"file": names}), pd.DataFrame({"path": paths, "size": 1})
+    for form in (paths, names, np.array(names), IMAGES, *frames):
+        np.testing.assert_allclose(captured(monitor, form).outputs, expected.detach(), atol=1e-5)
+    with pytest.raises(lk.Error, match=r"There is no file gone\.png"):
+        captured(monitor, ["gone.png"])
+    with pytest.raises(lk.Error, match=r"gone\.png \(No such file"):
+        captured(monitor, [names[0], "gone.png"])
+
+
+def test_a_column_of_paths_beside_the_answers(folders, paths, run):
+    table = pd.DataFrame({"path": paths, "camera": "a", "said": LABELS, "label": LABELS})
+    monitor = lk.Monitor.build("column:said", table, run, encoder=folders["image"])
+    expected = encoders.load(folders["image"])(as_batch(IMAGES))["encoder"]
+    np.testing.assert_allclose(captured(monitor, table)["encoder"], expected, atol=1e-5)
+
+
+def test_deep_images_that_would_be_black_get_a_warning(folders, tmp_path):
+    Image.fromarray(np.full((16, 16), 4_000, "u2")).save(tmp_path / "scan.png")
+    with pytest.warns(UserWarning, match="only 12 bits.*Convert them"):
+        encoders.load(folders["image"])(as_batch([tmp_path / "scan.png"]))
+
+
+def test_another_preprocessor_is_refused(folders, tmp_path):
+    model = tf.AutoModelForSequenceClassification.from_pretrained(folders["text"])
+    lk.Monitor.build((model, tokenizer()), (TEXTS, LABELS), tmp_path / "a")
+    with pytest.raises(lk.Error, match="preprocessor gives other results"):
+        lk.Monitor.open(tmp_path / "a", (model, tokenizer(WORDS[::-1])))
+    pipeline = tf.pipeline("image-classification", folders["image"])
+    lk.Monitor.build(pipeline, (IMAGES, LABELS), tmp_path / "b")
+    pipeline.image_processor.do_normalize = False
+    with pytest.raises(lk.Error, match="preprocessor gives other results"):
+        lk.Monitor.open(tmp_path / "b", pipeline)
+
+
+def test_a_decoder_without_a_padding_token_opens_as_it_was_saved(run):
+    def loaded():
+        torch.manual_seed(0)
+        return tf.LlamaForSequenceClassification(tf.LlamaConfig(vocab_size=16, **SMALL, **NAMES))
+
+    lk.Monitor.build((loaded(), tokenizer()), (TEXTS, LABELS), run)
+    tokens = dict(tokenizer()(TEXTS[:1], return_tensors="pt", return_token_type_ids=False))
+    expected = loaded().eval()(**tokens).logits.detach()
+    for model, given in [(loaded(), tokens), ((loaded(), tokenizer()), TEXTS)]:
+        found = captured(lk.Monitor.open(run, model), given).outputs
+        np.testing.assert_allclose(found[:1], expected, atol=1e-5)

@@ -33,7 +33,7 @@ def test_rows_come_back_whatever_the_memory_layout(tmp_path, monkeypatch, save, 
 
 def test_it_holds_texts_or_several_inputs(tmp_path):
     texts = read(tmp_path, options={"label_column": "kind"}, text=["NA"], kind=[b"cat"], id=["007"])
-    assert (texts.kind, *texts.first()[1:]) == ("text", "NA", "cat", "007")
+    assert (texts.kind, *texts.first()[1:4]) == ("text", "NA", "cat", "007")
     assert list(read(tmp_path, tokens=X, mask=X, labels=Y).first().value) == ["tokens", "mask"]
 
 

@@ -7,7 +7,7 @@ import soundfile
 import torch
 
 import layerknn as lk
-from layerknn.loading import audio
+from layerknn.loading import media
 from layerknn.loading.samples import Sample
 from layerknn.repository import folder_of
 
@@ -62,6 +62,9 @@ def test_a_hugging_face_model_hears_each_sound_at_its_own_rate(cli, sounds, tmp_
         found = rows.vectors(list(rows.widths)[-1], rows.positions([name]))
         np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)
     assert cli.json("layers", tmp_path / "model")
+    paths = [sounds / name for name in rows.ids]
+    monitor = lk.Monitor.open(tmp_path / "run", (model, extractor)).fit((paths, rows.labels), k=3)
+    assert monitor.assess(paths).table.distances[:, :, 0].max() < 1e-4
 
 
 def test_a_table_of_paths_gives_what_the_folder_gives(cli, sounds, tmp_path):
@@ -87,11 +90,11 @@ def test_an_unreadable_file_is_named(tmp_path, content):
         path.write_bytes(content)
     else:
         soundfile.write(path, np.zeros(0 if content == "silent" else 6_010), 10)
-    with pytest.raises(lk.Error, match=r"a\.wav: cannot read the audio file"):
-        audio.opened(Sample(str(path), path))
+    with pytest.raises(lk.Error, match=r"row 2: Cannot read the audio file .*a\.wav"):
+        media.sound(Sample("row 2", path))
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(lk.Error, match=r"layerknn\[audio\]"):
-        audio.opened(Sample("a.wav", tmp_path / "a.wav"))
+        media.sound(Sample("a.wav", tmp_path / "a.wav"))

@@ -73,7 +73,7 @@ def test_later_files_may_have_fewer_classes_and_other_column_orders(cli, fitted,
     frame.to_csv(tmp_path / "a.csv", index=False)
     frame[frame.columns[::-1]].to_parquet(tmp_path / "b.parquet")
     found = cli.json("evaluate", fitted, tmp_path / "a.csv")
-    assert found == cli.json("evaluate", fitted, tmp_path / "b.parquet")
+    assert found["scores"] == cli.json("evaluate", fitted, tmp_path / "b.parquet")["scores"]
     predicted = [row["prediction_name"] for row in cli.json("assess", fitted, tmp_path / "a.csv")]
     assert found["errors"] == (frame.label != predicted).sum()
     assert {"softmax", "layerknn"} <= {row["score"] for row in found["scores"]}

@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 
 import layerknn as lk
-from layerknn.loading import hugging_face, models, texts, writing
-from layerknn.loading.pixels import Depth, opened
+from layerknn.classifiers.media import Depth
+from layerknn.classifiers.texts import Tokenizing, give_padding
+from layerknn.loading import hugging_face, models, writing
+from layerknn.loading.media import picture
 from layerknn.loading.samples import Sample
 from layerknn.loading.settings import Settings
 from layerknn.loading.tables import open_table
@@ -30,10 +32,10 @@ def stored_outputs(folder):
 def test_an_image_that_contradicts_its_stated_depth_gets_a_warning(tmp_path, bits, kind):
     Image.fromarray((RAMP * (2**bits - 1)).astype(kind)).save(tmp_path / "a.tif")
     sample, usual, stated = Sample("a", tmp_path / "a.tif"), Depth(), Depth(bits)
-    opened(sample, usual)
-    with pytest.warns(UserWarning, match=f"{bits} bits.*--bit-depth"):
+    picture(sample, usual)
+    with pytest.warns(UserWarning, match=f"{bits} bits"):
         usual.check()
-    np.testing.assert_allclose(np.asarray(opened(sample, stated))[..., 0], RAMP * 255, atol=1)
+    np.testing.assert_allclose(np.asarray(picture(sample, stated))[..., 0], RAMP * 255, atol=1)
 
 
 def test_the_run_remembers_the_depth(cli, files, digits, tmp_path):
@@ -42,7 +44,7 @@ def test_the_run_remembers_the_depth(cli, files, digits, tmp_path):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(digits.pixels[index].astype("u2") * 16).save(folder / f"{index:03}.png")
     build = ["build", files / "linear.onnx", tmp_path / "scans", "--out"]
-    assert "only 12 bits" in cli(*build, tmp_path / "dark").stderr
+    assert "only 12 bits, and are dark. See --bit-depth" in cli(*build, tmp_path / "dark").stderr
     assert "bits" not in cli(*build, tmp_path / "run", "--bit-depth", 12).stderr
     cli("fit", tmp_path / "run", files / "heldout", "-k", 3)
     for row in cli.json("assess", tmp_path / "run", tmp_path / "scans"):
@@ -54,7 +56,7 @@ def test_a_format_that_pillow_lacks_does_not_hide_later_ones(tmp_path, monkeypat
     Image.init()
     monkeypatch.delitem(Image.OPEN, "AVIF")
     Image.new("L", (2, 2), 7).save(tmp_path / "a.pgm")
-    assert (np.asarray(opened(Sample("a", tmp_path / "a.pgm"))) == 7).all()
+    assert (np.asarray(picture(Sample("a", tmp_path / "a.pgm"))) == 7).all()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_reserved_positions_shorten_the_longest_text(save_text_model, tmp_path):
     model, _ = save_text_model(tmp_path / "model", "roberta")
     loaded = models.load(str(tmp_path / "model"), Settings())
     with pytest.warns(UserWarning, match="cut to 14 tokens"):
-        tokens = texts.tokenizing(loaded.preprocessor, loaded, Settings(), "auto")(["film " * 30])
+        tokens = Tokenizing(loaded.preprocessor, loaded.model, "auto", None)(["film " * 30])
     assert model(torch.tensor(tokens["input_ids"])).logits.shape == (1, 2)
 
 
@@ -121,8 +123,7 @@ def test_the_padding_id_goes_where_a_model_of_two_parts_reads_it(save_text_model
     _, tokenizer = save_text_model(tmp_path / "model", "gpt2")
     native = torch.nn.Linear(1, 1)
     native.config = transformers.Gemma3Config(text_config={"pad_token_id": None})
-    loaded = models.Loaded(native, models.adapt(native))
-    texts.tokenizing(tokenizer, loaded, Settings(), "auto")
+    give_padding(tokenizer, native)
     assert native.config.text_config.pad_token_id == tokenizer.eos_token_id
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 import layerknn as lk
 from layerknn.loading import folders
-from layerknn.loading.pixels import opened
+from layerknn.loading.media import picture
 from layerknn.loading.samples import Sample
 from layerknn.repository import folder_of
 
@@ -13,7 +13,7 @@ GREYS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
 
 def pixels(path):
-    return np.asarray(opened(Sample(str(path), path)))
+    return np.asarray(picture(Sample(str(path), path)))
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "I;16", "CMYK"])
@@ -45,7 +45,7 @@ def test_a_broken_or_huge_image_is_named(tmp_path, monkeypatch):
         pixels(path)
     monkeypatch.undo()
     path.write_bytes(path.read_bytes()[:50])
-    with pytest.raises(lk.Error, match=r"a\.png: cannot read"):
+    with pytest.raises(lk.Error, match=r"Cannot read the image .*a\.png"):
         pixels(path)
 
 

@@ -180,7 +180,7 @@ def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, save_text_mo
     save_text_model(folder)
     for file in folder.glob("tokenizer*"):
         file.unlink()
-    assert "Cannot load a tokenizer" in cli.refusal("layers", folder)
+    assert "has no tokenizer" in cli.refusal("layers", folder)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(config))

@@ -191,7 +191,7 @@ def test_bad_arguments_are_refused_before_the_data_is_read(monitor, splits, bad)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda recipe: recipe.update(version=2), "Upgrade"),
+        (lambda recipe: recipe.update(version=3), "Upgrade"),
         (lambda recipe: recipe.pop("output"), "damaged"),
         (lambda recipe: recipe["layers"][0].update(method="mean"), "damaged"),
         (lambda recipe: recipe["layers"][0].update(width="12"), "damaged"),

@@ -15,7 +15,7 @@ ID_KEYS = ("id", "ids")
 # These hold the samples as people see them even if they are arrays.
 ORIGINAL_KEYS = ("text", "image")
 RAW_KEYS = (*ORIGINAL_KEYS, "text_pair", "audio")
-_REMEDY = "Tokenise texts and convert images to tensors first."
+_REMEDY = "Tokenise texts and convert images to tensors first, or pass (model, preprocessor)."
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,14 @@ def _from_frame(frame: Any) -> Batch:
 
 
 def _originals(frame: Any) -> dict[str, Any]:
-    return {k: list(frame[k]) for k in RAW_KEYS if k in frame and samples.are_raw(frame[k])}
+    """The columns under their usual names, or else the only column, or the files under `path`."""
+    found = {k: list(frame[k]) for k in RAW_KEYS if k in frame and samples.are_raw(frame[k])}
+    names = [name for name in frame if name not in (*LABEL_KEYS, *ID_KEYS)]
+    name = names[0] if len(names) == 1 else "path"
+    if found or name not in frame or not samples.are_raw(frame[name]):
+        return found
+    kind = samples.kind_of(values := list(frame[name]))
+    return {kind: values} if kind and (len(names) == 1 or kind != "text") else {}
 
 
 def _from_mapping(item: Mapping[str, Any], collated: bool) -> Batch:

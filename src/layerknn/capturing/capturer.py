@@ -147,7 +147,11 @@ class Capturer:
         if not recipe.probe:
             return ""
         try:
-            found = passes.vectors(self.model, recipe, recipe.probe.inputs())
+            inputs = recipe.probe.inputs()
+            # A decoder that has not been told its token for padding takes one text at a time.
+            found = passes.attempt(self.model, recipe, inputs) or passes.vectors(
+                self.model, replace(recipe, singly=recipe.singly or "padded"), inputs
+            )
         except ModelError as error:
             return f"on the run's test input it now raises {error.__cause__!r:.200}"
         except ArgumentError:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any, Self
@@ -23,6 +24,7 @@ from layerknn.capturing.batches import (
 from layerknn.errors import ArgumentError
 
 BATCH_SIZE = 64
+Prepare = Callable[[Iterable[Batch]], Iterator[Batch]]
 
 
 class Data:
@@ -31,7 +33,7 @@ class Data:
     Attributes:
         total: The number of samples, if it is known before reading them.
         repeatable: Whether it can surely be read more than once.
-        prepare: Makes a network's batch from one as it was given.
+        prepare: Makes a network's batches from those that were given.
         whole: All samples as one batch, if that is how they were given.
     """
 
@@ -40,7 +42,7 @@ class Data:
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False
-        self.prepare: Callable[[Batch], Batch] = numeric
+        self.prepare: Prepare = partial(map, numeric)
         self.total: int | None = (
             None if samples.is_frame(data) else getattr(data, "num_samples", None)
         )
@@ -59,6 +61,8 @@ class Data:
             raise ArgumentError(
                 "Data must be an array, an (inputs, labels) pair, a Dataset or an iterable of "
                 f"batches, not {data!r:.60}."
+                + " Put texts or the paths of files in a list, even one."
+                * samples.is_raw(data)
             )
         elif _is_indexed(data) and len(data):
             if self._is_sample(data[0]):
@@ -70,9 +74,9 @@ class Data:
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches as a network takes them."""
-        return map(self.prepare, self.raw())
+        return self.prepare(self.raw())
 
-    def through(self, prepare: Callable[[Batch], Batch]) -> Self:
+    def through(self, prepare: Prepare) -> Self:
         """This data, for a network whose batches `prepare` makes from the raw ones."""
         prepared = copy(self)
         prepared.prepare = prepare

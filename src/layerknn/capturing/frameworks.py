@@ -1,6 +1,5 @@
 """What a framework has to provide, and which one a model belongs to."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pkgutil import resolve_name
@@ -13,6 +12,7 @@ from layerknn.capturing.expected import Expected
 from layerknn.capturing.pooling import Layer
 from layerknn.capturing.trace import Trace
 from layerknn.errors import ArgumentError, Error
+from layerknn.samples import is_a
 
 # Each adapter, and the types of model that it takes. The first that fits is used: on its torch back
 # end, a Keras model is a torch module too.
@@ -75,7 +75,7 @@ class Model(Protocol):
 def adapt(model: Any) -> Model:
     """Wraps `model`. Only the framework that it comes from is imported."""
     for adapter, kinds in FRAMEWORKS.items():
-        if any(_is(model, kind) for kind in kinds):
+        if any(is_a(model, kind) for kind in kinds):
             return resolve_name(f"layerknn.capturing.{adapter}")(model)
     if isinstance(model, Model):
         return model
@@ -88,12 +88,7 @@ def adapt(model: Any) -> Model:
 def is_network(model: Any) -> bool:
     """Whether `adapt` takes `model`."""
     kinds = (kind for kinds in FRAMEWORKS.values() for kind in kinds)
-    return any(_is(model, kind) for kind in kinds) or isinstance(model, Model)
-
-
-def _is(model: Any, kind: str) -> bool:
-    module, _, name = kind.rpartition(".")
-    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+    return any(is_a(model, kind) for kind in kinds) or isinstance(model, Model)
 
 
 class ModelError(ArgumentError, RuntimeError):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,9 @@ def depths(count: int) -> list[int]:
 def originals(batch: Batch, kind: str, who: str) -> Any:
     """The batch's texts, images or sounds, which `who` cannot do without."""
     if kind not in batch.originals:
+        text = str(next(iter(batch.originals.get("text", ())), ""))
+        if text.lower().endswith(samples.SUFFIXES.get(kind, ())) and not Path(text).is_file():
+            raise ArgumentError(f"There is no file {text:.1000}. Check the working directory.")
         raise ArgumentError(
             f"{who} takes {kind} samples, and this batch has none. Pass a list of them, or add "
             f'them to each batch under the key "{kind}".'

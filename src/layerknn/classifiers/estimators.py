@@ -50,10 +50,9 @@ class Estimator(Caller):
         pairwise = getattr(last, "decision_function_shape", None) == "ovo"
         unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
         self._method = next(x for x in METHODS if x != unusable and hasattr(native, x))
-        # A support vector machine or a tuned threshold may answer against the highest score.
-        self._decides_apart = self._method != "predict" and any(
-            hasattr(last, name) for name in ("support_", "threshold", "best_threshold_")
-        )
+        # Support vector machines, tuned thresholds and others may answer against the highest score.
+        follows_the_rules = hasattr(native, "get_params") and hasattr(native, "predict")
+        self._decides_apart = self._method != "predict" and follows_the_rules
 
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
         result = getattr(self.native, self._method)(_without_torch(batch.inputs))
@@ -62,7 +61,9 @@ class Estimator(Caller):
         return {}, result
 
     def stated(self, batch: Batch) -> Any:
-        return self.native.predict(_without_torch(batch.inputs)) if self._decides_apart else None
+        if not self._decides_apart:
+            return None
+        return np.ravel(self.native.predict(_without_torch(batch.inputs)))
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.native, "classes_", None)
@@ -128,7 +129,7 @@ def _fitted(model: Any) -> Any:
     fields = getattr(model, "__dict__", {})
     if not hasattr(model, "get_params"):
         return [x for x in fields.values() if isinstance(x, np.ndarray) or hasattr(x, "get_params")]
-    kept = ("steps", "transformer_list", "estimator", "_predictors", "_fit_X", "_y")
+    kept = ("steps", "transformer_list", "estimator", "threshold", "_predictors", "_fit_X", "_y")
     return {
         name: value
         for name, value in fields.items()

@@ -1,7 +1,6 @@
-"""Loads models from the Hugging Face hub or a folder, never with their own code, and feeds them."""
+"""Loads models from the Hugging Face hub or a folder, never with their own code."""
 
 import json
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,19 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.classifiers import media
-from layerknn.errors import Error, require, some
-
-USUAL_TOKENS = 512
-# A tokenizer keeps its settings for padding and truncation in state that threads would share.
-TOKENIZING = threading.Lock()
-# The convolutions of wav2vec2 and its kin need this much, and attention grows with the square.
-SHORTEST_SECONDS, LONGEST_SECONDS = 0.1, 30
+from layerknn.errors import Either, Error, require, some
 
 
 @contextmanager
-def loading(name: str, what: str) -> Iterator[None]:
-    """Libraries raise anything while they load, and none of it is a fault of ours."""
+def loading(what: str, remedy: str = "Check the name.") -> Iterator[None]:
+    """Libraries and users' functions raise anything, and none of it is a fault of ours."""
     try:
         yield
     except Error:
@@ -30,14 +22,18 @@ def loading(name: str, what: str) -> Iterator[None]:
         said = f"{type(error).__name__}: {error}".strip().rstrip(".")
         if "trust_remote_code" in said:
             said = "it needs code of its own, which layerknn never runs"
-        raise Error(f'Cannot load the {what} "{name}" ({said}). Check the name.') from error
+            raise Error(
+                f"Cannot load {what} ({said}). If you trust that code, load the model ",
+                Either("yourself.", "in a function: module:function."),
+            ) from error
+        raise Error(f"Cannot load {what} ({said}). {remedy}") from error
 
 
 def load(kind: str, name: str, what: str, **options: Any) -> Any:
     """What the class `kind` of transformers loads from `name`."""
     require("torch", "transformers")
     transformers = require("transformers", "transformers")
-    with loading(name, what):
+    with loading(f'the {what} "{name}"'):
         source = getattr(transformers, kind)
         if "Model" not in kind:
             return source.from_pretrained(name, trust_remote_code=False, **options)
@@ -76,19 +72,15 @@ def tokenizer(name: str) -> Any:
 
 def settings(name: str, file: str) -> Any:
     """The content of a JSON file beside the model, or None."""
+    path = file_of(name, file)
+    return json.loads(path.read_bytes()) if path else None
+
+
+def file_of(name: str, file: str) -> Path | None:
+    """A file beside the model, if it has one of that name."""
     utils = require("transformers", "transformers").utils
     path = utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(path).read_bytes()) if path else None
-
-
-def most_tokens(tokenizer: Any, config: Any) -> int:
-    """How many tokens the model reads."""
-    if tokenizer.model_max_length < 10**9:  # One that has no limit gives a huge number.
-        usual, reserved = tokenizer.model_max_length, 0
-    else:
-        usual, reserved = USUAL_TOKENS, 2  # RoBERTa keeps two of its positions for itself.
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    return min(usual, positions - reserved) if positions > 0 else usual
+    return Path(path) if path else None
 
 
 def alike(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
@@ -100,19 +92,3 @@ def alike(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
             group = []
         group.append(position)
     yield group
-
-
-def heard(model: Any, extractor: Any, sample: Any) -> tuple[Any, list[np.ndarray]]:
-    """An audio model's result for one sound, and each hidden state's mean over the sound.
-
-    One at a time, because padding changes the result of many such models.
-    """
-    rate = extractor.sampling_rate
-    values = media.resampled(sample, rate)[: LONGEST_SECONDS * rate]
-    values = np.pad(values, (0, max(0, int(SHORTEST_SECONDS * rate) - len(values))))
-    inputs = extractor(values, sampling_rate=rate, return_tensors="pt")
-    result = model(**inputs.to(model.device, dtype=model.dtype), output_hidden_states=True)
-    # Whisper pads every sound to `n_samples`, and the silence would drown a short one.
-    share = len(values) / getattr(extractor, "n_samples", len(values))
-    states = [x[0, : max(1, round(share * x.shape[1]))] for x in result.hidden_states]
-    return result, [state.float().mean(0).cpu().numpy() for state in states]

@@ -4,22 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerknn import samples
-from layerknn.capturing.batches import Batch, is_bare
 from layerknn.capturing.frameworks import is_network
 from layerknn.classifiers import pipelines
 from layerknn.classifiers.answers import Answers
 from layerknn.classifiers.calling import Caller
 from layerknn.classifiers.estimators import Estimator, is_estimator
 from layerknn.classifiers.layout import ANSWER
-from layerknn.classifiers.pipelines import Listening, Preparer
+from layerknn.classifiers.preparing import Preparer, Transform
 from layerknn.classifiers.sentence import Headed, is_sentence_model
 from layerknn.errors import ArgumentError
 
 
-def recognise(model: Any, names: Sequence[str] | None, raw_audio: bool) -> Caller | Preparer:
+def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
     """What calls `model` or, for a network whose layers are captured, what prepares its inputs.
 
-    `names` are the classes' names, and `raw_audio` says that the samples are sounds.
+    `names` are the classes' names.
     """
     if isinstance(model, Caller):
         return model
@@ -36,8 +35,7 @@ def recognise(model: Any, names: Sequence[str] | None, raw_audio: bool) -> Calle
     if samples.is_a(model, "sentence_transformers.CrossEncoder"):
         return Preparer(model.model, model.tokenizer, model.max_length)
     if is_network(model):
-        listens = raw_audio and pipelines.kind_taken(model) == "audio"
-        return Listening(model, pipelines.beside(model)) if listens else Preparer(model)
+        return Preparer(model)
     if is_estimator(model):
         return Estimator(model)
     if callable(model) and not isinstance(model, type):
@@ -46,10 +44,6 @@ def recognise(model: Any, names: Sequence[str] | None, raw_audio: bool) -> Calle
         "The model must be a torch.nn.Module, a Keras or ONNX model, a fitted estimator, a Hugging "
         f"Face pipeline, or a function from a batch of samples to scores, not {model!r:.60}."
     )
-
-
-def has_raw_audio(batch: Batch) -> bool:
-    return "audio" in batch.originals and is_bare(batch)
 
 
 def _pair(model: Any, second: Any) -> Caller | Preparer:
@@ -61,5 +55,8 @@ def _pair(model: Any, second: Any) -> Caller | Preparer:
             "A pair must be a sentence-transformers model and its head, or a network and its "
             f"preprocessor, not {type(model).__name__} and {type(second).__name__}."
         )
-    second = getattr(second, "feature_extractor", second)
-    return Listening(model, second) if hasattr(second, "sampling_rate") else Preparer(model, second)
+    if type(second).__module__.partition(".")[0] in ("torchvision", "timm"):
+        return Preparer(model, Transform(second))
+    # A processor bundles a tokenizer with the part that a classifier needs.
+    parts = (getattr(second, name, None) for name in ("feature_extractor", "image_processor"))
+    return Preparer(model, next(filter(None, parts), second))

@@ -60,8 +60,11 @@ class Layout:
         if not names:
             raise ArgumentError(f"The data holds nothing but the model's answers, {some(answers)}.")
         raw = [name for name in names if name in first.originals]
-        if len(names) == 1 and isinstance(first.inputs, dict) and samples.are_raw(table[names[0]]):
-            raw = names
+        as_given = takes is None and not isinstance(first.inputs, dict)
+        if len(names) == 1 and not as_given and takes != "records":
+            raw = names if samples.are_raw(table[names[0]]) else raw
+        elif takes == "raw" and not raw and "path" in names and first.originals:
+            raw = ["path"]
         if takes == "raw" and raw:
             return cls("plain", raw[:1], pairs, answers)
         takes = None if takes == "raw" else takes

@@ -1,43 +1,96 @@
 """Images and sounds in one form each, whether they come as objects, arrays or files."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from importlib import import_module
-from math import gcd
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from layerknn import checks, samples
-from layerknn.errors import ArgumentError, require
+from layerknn.errors import ArgumentError, Either, require, warn
 
 Span = Sequence[Sequence[float]]
+USUAL_DEPTH = 16
+MAX_SECONDS, MAX_RATE = 600, 384_000
+# The convolutions of wav2vec2 and its kin need this much.
+SHORTEST_SECONDS = 0.1
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_OTHER_DEPTH = Either("Convert them to 8 bits first.", "See --bit-depth.")
 
 
-def picture(sample: Any) -> Image.Image:
+@dataclass
+class Depth:
+    """The stated range of images with over 8 bits a pixel, and the values that they hold.
+
+    No file says how many of its bits are used, and one dark image proves nothing. The range is
+    therefore stated once for all images, and `check` holds it against those read so far.
+    """
+
+    bits: int | None = None
+    lowest: int = 0
+    highest: int = 0
+
+    def narrowed(self, values: np.ndarray) -> Image.Image:
+        """An 8-bit image of `values`."""
+        self.lowest = min(self.lowest, int(values.min()))
+        self.highest = max(self.highest, int(values.max()))
+        scaled = (values.astype(np.int64) << 8) >> (self.bits or USUAL_DEPTH)
+        return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
+
+    def check(self) -> None:
+        """Warns if the images would be cut off, or nearly black."""
+        bits, used = self.bits or USUAL_DEPTH, self.highest.bit_length()
+        stated = f"Images are read as {bits}-bit, with values from 0 to {2**bits - 1:,}"
+        if self.lowest < 0:
+            warn(f"{stated}, but some have negative values, which become black.")
+        if used > bits:
+            warn(f"{stated}, but some use {used} bits, and turn white. ", _OTHER_DEPTH)
+        elif 0 < used <= bits - 2:
+            warn(f"{stated}, but these use only {used} bits, and are dark. ", _OTHER_DEPTH)
+
+
+def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
     """An image or an image file upright, as 8-bit RGB, with anything transparent on white."""
+    if not isinstance(sample, str | os.PathLike | Image.Image):
+        return pictures(checks.as_array(sample, "an image")[None], None)[0]
+    depth = depth or Depth()
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        if isinstance(sample, str | os.PathLike):
-            with Image.open(sample) as file:
-                image = ImageOps.exif_transpose(file)
-        elif isinstance(sample, Image.Image):
-            image = ImageOps.exif_transpose(sample)
-        else:
-            return pictures(checks.as_array(sample, "an image")[None], None)[0]
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits.
-            return pictures(np.asarray(image)[None], None)[0]
+        is_open = isinstance(sample, Image.Image)
+        with nullcontext(sample) if is_open else Image.open(sample, formats=formats) as given:
+            has_16_bits = re.search(";16[BL]", str(getattr(given, "tile", "")))
+            image = ImageOps.exif_transpose(given)
+        if image.mode == "F":
+            raise ValueError("its floating-point pixels have no known range")
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
+            image = depth.narrowed(np.asarray(image))
+        elif has_16_bits:  # Of a colour, Pillow keeps the upper byte.
+            if depth.bits not in (None, USUAL_DEPTH):
+                raise ValueError("--bit-depth takes greyscale images; save colours in 8 bits")
+            depth.highest = max(depth.highest, 256 * int(np.asarray(image)[..., :3].max()) + 255)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ArgumentError(f"Cannot read the image {sample!s:.200} ({error}).") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise _unreadable("image", sample, getattr(error, "strerror", None) or error) from error
 
 
 def all_pictures(images: Any, span: Span | None = None) -> list[Image.Image]:
     """`picture` of each of a list, or `pictures` of an array."""
-    return pictures(images, span) if hasattr(images, "ndim") else list(map(picture, images))
+    if hasattr(images, "ndim"):
+        return pictures(images, span)
+    depth = Depth()
+    opened = [picture(image, depth) for image in images]
+    depth.check()
+    return opened
 
 
 def pictures(array: Any, span: Span | None) -> list[Image.Image]:
@@ -83,16 +136,7 @@ def _channels_last(array: Any) -> np.ndarray:
 def sound(sample: Any) -> dict[str, Any]:
     """A sound or a sound file as `{"array": mono float32 from −1 to 1, "sampling_rate": int}`."""
     if isinstance(sample, str | os.PathLike):
-        soundfile = require("soundfile", "audio")
-        try:
-            with open(sample, "rb") as file:  # noqa: PTH123
-                array, rate = soundfile.read(file, dtype="float32")
-        except (OSError, soundfile.SoundFileError) as error:
-            cause = getattr(error, "error_string", None) or getattr(error, "strerror", error)
-            raise ArgumentError(
-                f"Cannot read the audio file {sample} ({str(cause).rstrip('.')}). Replace it or "
-                "remove it."
-            ) from error
+        array, rate = _read(sample)
     elif samples.is_sound(sample):
         array, rate = checks.as_array(sample["array"], "a sound"), int(sample["sampling_rate"])
     else:
@@ -100,8 +144,7 @@ def sound(sample: Any) -> dict[str, Any]:
             f'A sound is a path or {{"array": ..., "sampling_rate": ...}}, not {sample!r:.60}.'
         )
     if array.ndim not in (1, 2) or not array.size or rate < 1 or not np.isfinite(array).all():
-        where = sample if isinstance(sample, str | os.PathLike) else f"of shape {array.shape}"
-        raise ArgumentError(f"The audio {where} is empty or holds no valid sound.")
+        raise ArgumentError(f"The audio of shape {array.shape} is empty or holds no valid sound.")
     if array.dtype.kind in "iu":
         half = 2 ** (8 * min(array.itemsize, 4) - 1)
         array = array / half - (array.dtype.kind == "u")
@@ -115,5 +158,37 @@ def resampled(sample: Any, rate: int) -> np.ndarray:
     array, own = sound(sample).values()
     if own == rate:
         return array
-    resample = import_module("scipy.signal").resample_poly
-    return resample(array, rate // gcd(rate, own), own // gcd(rate, own)).astype(np.float32)
+    return import_module("scipy.signal").resample_poly(array, rate, own).astype(np.float32)
+
+
+def features(extractor: Any, sample: Any) -> dict[str, np.ndarray]:
+    """What a Hugging Face feature extractor makes of one sound, as a batch of one."""
+    rate, most = extractor.sampling_rate, getattr(extractor, "n_samples", None)
+    wave = resampled(sample, rate)
+    if most and len(wave) > most:
+        warn(f"Some sounds are cut to the model's {most / rate:g} seconds.")
+    wave = np.pad(wave, (0, max(0, int(SHORTEST_SECONDS * rate) - len(wave))))
+    return dict(extractor(wave, sampling_rate=rate, return_tensors="np"))
+
+
+def _read(path: Any) -> tuple[np.ndarray, int]:
+    """A file's values with its channels averaged, and their rate."""
+    soundfile = require("soundfile", "audio")
+    try:
+        # Given a name, the library could not say that the file is missing.
+        with Path(path).open("rb") as binary, soundfile.SoundFile(binary) as file:
+            rate = file.samplerate
+            if file.frames > MAX_SECONDS * rate or rate > MAX_RATE:
+                raise ValueError(f"it is over the limit of {MAX_SECONDS} s or {MAX_RATE:,} Hz")
+            channels = file.read(dtype="float32", always_2d=True)
+        if not len(channels) or not np.isfinite(channels).all():
+            raise ValueError("it holds no sound, or values that are no numbers")
+    except (OSError, ValueError, soundfile.SoundFileError) as error:
+        cause = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
+        raise _unreadable("audio file", path, cause) from error
+    return channels.mean(axis=1), rate
+
+
+def _unreadable(what: str, sample: Any, cause: object) -> ArgumentError:
+    said = f"Cannot read the {what} {sample!s:.1000} ({str(cause).rstrip('.')})"
+    return ArgumentError(f"{said}. Replace it or remove it.")

@@ -1,16 +1,22 @@
 """A neural network whose layers are captured."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
+import numpy as np
+
+from layerknn import checks
 from layerknn.activations import Activations
 from layerknn.capturing import Capturer
-from layerknn.capturing.batches import RAW_KEYS, Batch, numeric
+from layerknn.capturing.batches import RAW_KEYS, Batch, arrays_of, numeric
 from layerknn.capturing.recipe import Recipe
-from layerknn.classifiers.pipelines import Preparer
+from layerknn.classifiers.preparing import Preparer
 from layerknn.classifiers.probe import Subject
 from layerknn.errors import some, warn
+
+PREPROCESSOR = "preprocessor"
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,12 @@ class Network:
     preparer: Preparer
 
     layered = True
-    subjects: ClassVar[tuple[Subject, ...]] = ()  # The capturer has a probe of its own.
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        """The capturer probes the network itself. Libraries differ a little in how they resize."""
+        subject = Subject(PREPROCESSOR, self._prepared, tolerance=0.03, count=2, ours=True)
+        return () if self.preparer.tool is None else (subject,)
 
     @property
     def native(self) -> Any:
@@ -41,13 +52,22 @@ class Network:
         return replace(ready, left_out=())
 
     def __call__(self, batch: Batch) -> Activations:
-        return self.capturer(numeric(self.preparer(batch)))
+        return self.capturer.join([self.capturer(part) for part in self._numbers(batch)])
 
     def check(self, where: object, count: int | None) -> None:
         self.capturer.check(where, count)
 
     def continues(self, stored: Any) -> bool:
         return self.capturer.continues(stored)
+
+    def _numbers(self, batch: Batch) -> Iterator[Batch]:
+        return (numeric(self.preparer(part)) for part in self.preparer.parts([batch]))
+
+    def _prepared(self, batch: Batch) -> np.ndarray:
+        """Each sample's inputs in one row. The probe's samples are of one size."""
+        parts = (arrays_of(part.inputs) for part in self._numbers(batch))
+        arrays = ([checks.as_array(x, "the inputs") for x in part] for part in parts)
+        return np.vstack([np.hstack([x.reshape(len(x), -1) for x in part]) for part in arrays])
 
     def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
         forward = getattr(self.native, "forward", None)

@@ -17,7 +17,7 @@ from layerknn.classifiers.classes import Classes, named
 from layerknn.classifiers.classifier import Classifier
 from layerknn.classifiers.layout import Layout
 from layerknn.classifiers.networks import Network
-from layerknn.classifiers.pipelines import Preparer
+from layerknn.classifiers.preparing import Preparer
 from layerknn.classifiers.probe import Probe
 from layerknn.classifiers.survey import Survey
 from layerknn.errors import ArgumentError, Option
@@ -56,14 +56,14 @@ class Planning:
         self._vetting: Vetting | None = None
         names = None if wishes.class_names is None else checks.class_names(wishes.class_names)
         sample: Batch | None
-        found = kinds.recognise(model, names, kinds.has_raw_audio(first))
+        found = kinds.recognise(model, names)
         if isinstance(found, Caller):
             classifier, sample = self._opaque(found, first)
         else:
             classifier, sample = self._network(found, first), None
         if data.whole is not None and data.whole.labels is not None:
             classifier.classes.indices(data.whole.labels, len(data.whole))
-        if sample is None and (wishes.encoder is not None or changes):
+        if sample is None and (wishes.encoder is not None or changes or classifier.subjects):
             survey = Survey(data, first, self.batches)
             sample, self.batches = survey.sample(classifier.given, thorough=False), survey.batches
         self.classifier = self._completed(classifier, sample, changes) if sample else classifier
@@ -72,7 +72,7 @@ class Planning:
         """The batches from the start."""
         if self._vetting is None:
             return self._data.raw()
-        return _sources(self._vetting.watch(map(self._numbers, self._data.raw())))
+        return _sources(self._vetting.watch(self._numbers(self._data.raw())))
 
     def finish(self) -> None:
         """Ends the checks that needed all the data."""
@@ -81,11 +81,12 @@ class Planning:
 
     def _network(self, preparer: Preparer, first: Batch) -> Classifier:
         wishes, layout, model = self._wishes, Layout.of_network(first), adapt(preparer.model)
+        preparer = preparer.serving(model, wishes.pool)
         self._numbers = partial(_numbers, layout, preparer)
         self._vetting, rest = Vetting.start(
             model,
             self._data.through(self._numbers),
-            map(self._numbers, self.batches),
+            self._numbers(self.batches),
             layers=wishes.layers,
             pool=wishes.pool,
             output=wishes.output,
@@ -157,8 +158,9 @@ def _held(batch: Batch) -> Batch:
     return replace(batch, inputs=inputs, labels=labels, ids=ids, originals=originals)
 
 
-def _numbers(layout: Layout, preparer: Preparer, batch: Batch) -> Batch:
-    return replace(numeric(preparer(layout.conform(batch))), source=batch)
+def _numbers(layout: Layout, preparer: Preparer, batches: Iterable[Batch]) -> Iterator[Batch]:
+    for batch in preparer.parts(batches):
+        yield replace(numeric(preparer(layout.conform(batch))), source=batch)
 
 
 def _sources(watched: Iterable[Batch]) -> Iterator[Batch]:

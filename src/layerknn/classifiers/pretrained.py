@@ -1,6 +1,7 @@
 """Pretrained encoders of texts, images and sounds, by their Hugging Face or timm names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,11 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from layerknn import checks
-from layerknn.classifiers import hub
+from layerknn.classifiers import hub, media, texts
 from layerknn.errors import Error, require
 
 TOKENS_AT_ONCE = 2_048
 IMAGES_AT_ONCE = 16
+# Attention grows with the square of a sound's length.
+LONGEST_SECONDS = 30
 
 
 class Pretrained(Protocol):
@@ -26,7 +29,7 @@ def load(name: str) -> Pretrained:
     """The encoder `name`: `timm:NAME`, or a name or folder of Hugging Face's or timm's."""
     if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
         return Timm(name)
-    with hub.loading(name, "encoder"):
+    with hub.loading(f'the encoder "{name}"'):
         require("torch", "transformers")
         config = hub.settings(name, "config.json")
         if config is None and hub.settings(name, "modules.json"):
@@ -41,6 +44,22 @@ def _is_bare_timm_name(name: str) -> bool:
     return bool(plain and require("timm", "timm").is_model(name))
 
 
+def timm_transform(
+    model: Any, size: Any = None, mean: Any = None, std: Any = None
+) -> Callable[[Any], Any]:
+    """The model's own evaluation transform, with any size, mean and deviation of the user's."""
+    data = require("timm.data", "timm")
+    config = data.resolve_model_data_config(model)
+    channels, *own = config["input_size"]
+    config["input_size"] = (channels, *(size or own))
+    config.update(mean=mean or config["mean"], std=std or config["std"])
+    return partial(_in_mode, "L" if channels == 1 else "RGB", data.create_transform(**config))
+
+
+def _in_mode(mode: str, transform: Callable[[Any], Any], image: Any) -> Any:
+    return transform(image.convert(mode))
+
+
 class Timm:
     """The vectors that enter a timm model's head."""
 
@@ -49,16 +68,12 @@ class Timm:
     def __init__(self, name: str) -> None:
         timm, source = require("timm", "timm"), name.removeprefix("timm:")
         prefix = "local-dir:" if Path(source).is_dir() else "hf-hub:" if "/" in source else ""
-        with hub.loading(name, "encoder"):
+        with hub.loading(f'the encoder "{name}"'):
             self.model = timm.create_model(prefix + source, pretrained=True, num_classes=0).eval()
-        config = timm.data.resolve_model_data_config(self.model)
-        self._mode = "L" if config["input_size"][0] == 1 else "RGB"
-        self._transform = timm.data.create_transform(**config)
+        self._transform = timm_transform(self.model)
 
     def image(self, images: list[Any]) -> list[Any]:
-        pixels = require("torch", "timm").stack(
-            [self._transform(image.convert(self._mode)) for image in images]
-        )
+        pixels = require("torch", "timm").stack(list(map(self._transform, images)))
         return [self.model(pixels.to(next(self.model.parameters())))]
 
 
@@ -92,9 +107,8 @@ class Hub:
             self._tokenizer.padding_side = "right"
             if self._tokenizer.pad_token is None:
                 self._tokenizer.pad_token = self._tokenizer.eos_token
-            most = hub.most_tokens(self._tokenizer, model.config.get_text_config())
             stated = (hub.settings(name, "sentence_bert_config.json") or {}).get("max_seq_length")
-            self._most = min(most, stated or hub.USUAL_TOKENS)
+            self._most = texts.most_tokens(self._tokenizer, model, stated or texts.USUAL_TOKENS)
             self._pooling = _pooling(hub.settings(name, "1_Pooling/config.json") or {})
         if "image" in self.takes:
             self._processor = hub.load("AutoImageProcessor", name, "image processor of")
@@ -102,7 +116,7 @@ class Hub:
             self._extractor = hub.load("AutoFeatureExtractor", name, "feature extractor of")
 
     def text(self, *columns: list[str]) -> list[Any]:
-        with hub.TOKENIZING:
+        with texts.TOKENIZING:
             tokens = self._tokenizer(*columns, truncation=True, max_length=self._most)
         rows = [
             dict(zip(tokens, values, strict=True)) for values in zip(*tokens.values(), strict=True)
@@ -141,8 +155,21 @@ class Hub:
 
     def audio(self, sounds: list[Any]) -> list[Any]:
         """The middle of a speech model tells sounds apart, and its end what was trained for."""
-        states = [hub.heard(self.model, self._extractor, sound)[1] for sound in sounds]
+        states = list(map(self._heard, sounds))
         return [np.stack([x[depth] for x in states]) for depth in (len(states[0]) // 2, -1)]
+
+    def _heard(self, sound: Any) -> list[np.ndarray]:
+        """Each hidden state's mean over one sound. Padding would change what the model hears."""
+        rate, torch = self._extractor.sampling_rate, require("torch", "transformers")
+        wave = media.resampled(sound, rate)[: LONGEST_SECONDS * rate]
+        found = media.features(self._extractor, {"array": wave, "sampling_rate": rate})
+        inputs = {name: torch.as_tensor(x, device=self.model.device) for name, x in found.items()}
+        # Whisper pads every sound to `n_samples`, and the silence would drown a short one.
+        share = len(wave) / getattr(self._extractor, "n_samples", len(wave))
+        return [
+            state[0, : max(1, round(share * state.shape[1]))].mean(0).cpu().numpy()
+            for state in self.model(**inputs, output_hidden_states=True).hidden_states
+        ]
 
 
 def _tower(result: Any) -> Any:

@@ -93,11 +93,15 @@ class Probe:
 
     def check(self, subjects: Sequence[Subject], where: object, count: int | None) -> None:
         """Refuses a changed subject. `count` is the number of samples to come; None on opening."""
-        for subject in (x for x in subjects if x.name in self._results):
+        for subject in (x for x in subjects if self.covers(x.name)):
             pace, large = self._paces[subject.name], (count or 0) >= 4 * made_up.COUNT
             if count is None or (not subject.ours and pace.due(large)):
                 with pace.timing():
                     self._compare(subject, where)
+
+    def covers(self, name: str) -> bool:
+        """Whether it has results for the subject `name`."""
+        return name in self._results
 
     def to_json(self) -> dict[str, Any]:
         results = {

@@ -1,6 +1,7 @@
 """What a run folder remembers of its classifier, and how that is made again on opening."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,9 +14,8 @@ from layerknn.classifiers.calling import Caller
 from layerknn.classifiers.classes import Classes
 from layerknn.classifiers.classifier import Classifier
 from layerknn.classifiers.layout import Layout
-from layerknn.classifiers.networks import Network
+from layerknn.classifiers.networks import PREPROCESSOR, Network
 from layerknn.classifiers.opaque import Opaque
-from layerknn.classifiers.pipelines import Listening
 from layerknn.classifiers.planning import device_of, load_views
 from layerknn.classifiers.probe import Probe
 from layerknn.classifiers.standardising import Standardiser
@@ -37,7 +37,7 @@ def to_json(classifier: Classifier) -> dict[str, Any] | None:
         content["encoder"] = described | {"widths": list(classifier.encoded.items())}
     if classifier.views:
         content["views"] = [view.name for view in classifier.views]
-    if not content and not classifier.layout.pairs:
+    if not (content or classifier.layout.pairs or classifier.subjects):
         return None
     shared = {"layout": asdict(classifier.layout), "probe": classifier.probe.to_json()}
     return {"version": VERSION, **content, **shared}
@@ -75,15 +75,19 @@ def restore(
         widths = dict(content["encoder"]["widths"]) if "encoder" in content else {}
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"The manifest of {where} is damaged ({error!r}). Build it again.") from error
-    found = kinds.recognise(model, names, recipe.framework == Listening.framework)
+    found = kinds.recognise(model, names)
     core: Network | Opaque
     if isinstance(found, Caller):
         found, layout = _with_columns(found, layout)
         _check_kind(found.framework, recipe, where)
         core = Opaque(found, classes, recipe, standardiser, bool(content.get("bare")))
     else:
-        core = Network(Capturer(adapt(found.model), recipe), found)
-        _check_kind(core.capturer.model.framework, recipe, where)
+        adapted = adapt(found.model)
+        _check_kind(adapted.framework, recipe, where)
+        core = Network(Capturer(adapted, recipe), found.serving(adapted, recipe.pool))
+        if probe.covers(PREPROCESSOR):
+            with suppress(Error):  # The caller may prepare the samples from now on.
+                core.preparer.find_tool()
     seen = load_views(_views(content.get("views", []), changes, where), core)
     second = _encoder(content.get("encoder"), encoder, device or device_of(core), where)
     classifier = Classifier(core, classes, layout, second, widths, seen, probe)

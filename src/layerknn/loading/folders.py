@@ -4,16 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from layerknn import samples as kinds
 from layerknn.errors import Error, some, warn
-from layerknn.loading import audio
 from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import Kind
 
-_ENDINGS = "jpg jpeg jfif png bmp gif tif tiff webp avif ppm pgm"
-ENDINGS: dict[Kind, tuple[str, ...]] = {
-    "image": tuple(f".{ending}" for ending in _ENDINGS.split()),
-    "audio": audio.SUFFIXES,
-}
+ENDINGS: dict[Kind, tuple[str, ...]] = {x: kinds.SUFFIXES[x] for x in ("image", "audio")}
 SUFFIXES = (*ENDINGS["image"], *ENDINGS["audio"])
 _CALLED = {"image": "images", "audio": "audio files"}
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")

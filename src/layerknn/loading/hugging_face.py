@@ -1,9 +1,9 @@
 """Loads Hugging Face classifiers, adapters and preprocessors. Remote code is always off."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from layerknn.classifiers import hub
 from layerknn.errors import Error, require, some
 
 _SAFE = {"trust_remote_code": False}
@@ -29,7 +29,7 @@ def beside(spec: str, native: Any) -> str | None:
         folders = native.absolute().parents[: 2 if native.absolute().parent.name == "onnx" else 1]
         return next((str(x) for x in folders if any((x / file).exists() for file in _FILES)), None)
     if hasattr(native, "peft_config") and ":" not in spec[2:]:
-        return spec if any(_file(spec, file) for file in _FILES) else native.name_or_path
+        return spec if any(hub.file_of(spec, file) for file in _FILES) else native.name_or_path
     return getattr(native, "name_or_path", None)
 
 
@@ -37,16 +37,12 @@ def preprocessor(name: str, native: Any) -> Any:
     """The tokenizer, image processor or feature extractor in `name` that suits the model."""
     transformers = _transformers()
     takes = getattr(native, "main_input_name", None)
-    files = [] if takes == "input_ids" else [_file(name, file) for file in _PROCESSOR_FILES]
-    if any(file and "sampling_rate" in Path(file).read_text("utf-8") for file in files):
+    files = [] if takes == "input_ids" else [hub.file_of(name, file) for file in _PROCESSOR_FILES]
+    if any(file and "sampling_rate" in file.read_text("utf-8") for file in files):
         return transformers.AutoFeatureExtractor.from_pretrained(name, **_SAFE)
     if takes == "pixel_values" or (takes is None and any(files)):
         return transformers.AutoImageProcessor.from_pretrained(name, **_SAFE)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_SAFE)
-    # Without its files, a tokenizer loads all the same, and knows no word.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise FileNotFoundError("it has no vocabulary; save the tokenizer beside the model")
-    return tokenizer
+    return hub.tokenizer(name)
 
 
 def _loaded(name: str, **changes: Any) -> tuple[Any, set[str]]:
@@ -72,8 +68,7 @@ def _loaded(name: str, **changes: Any) -> tuple[Any, set[str]]:
 def _adapted(name: str) -> Any:
     """An adapter holds its own head, but does not say how many classes that has."""
     peft = require("peft", "peft")
-    base = json.loads(Path(_file(name, "adapter_config.json")).read_text("utf-8"))
-    base = base["base_model_name_or_path"]
+    base = hub.settings(name, "adapter_config.json")["base_model_name_or_path"]
     saved = peft.load_peft_weights(name, device="cpu")
     saved = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
     model, missing = _loaded(base)
@@ -85,7 +80,7 @@ def _adapted(name: str) -> Any:
 
 
 def _is_adapter(name: str) -> bool:
-    return not _file(name, "config.json") and bool(_file(name, "adapter_config.json"))
+    return not hub.file_of(name, "config.json") and bool(hub.file_of(name, "adapter_config.json"))
 
 
 def _refuse_untrained(name: str, missing: set[str]) -> None:
@@ -95,12 +90,6 @@ def _refuse_untrained(name: str, missing: set[str]) -> None:
             f"{some(sorted(missing), 3)}, which would be random. Fine-tune it, and give the folder "
             "from save_pretrained."
         )
-
-
-def _file(name: str, file: str) -> Any:
-    return _transformers().utils.cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False
-    )
 
 
 def _transformers() -> Any:

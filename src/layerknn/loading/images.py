@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from PIL import Image
 
 from layerknn.capturing.expected import Expected
 from layerknn.errors import Error, warn
+from layerknn.loading import media
 from layerknn.loading.models import Loaded
-from layerknn.loading.pixels import opened
 from layerknn.loading.samples import Sample
 from layerknn.loading.settings import MAX_SIDE, Settings
 
@@ -22,7 +21,7 @@ LARGEST_ASSUMED_SIDE = 1_024
 
 def completed(settings: Settings, loaded: Loaded, first: Sample) -> Settings:
     """Fills in the size, channels and pixel range: from the model, or else the first image."""
-    expected, image = loaded.model.expected(), opened(first)
+    expected, image = loaded.model.expected(), media.picture(first)
     shape = expected.image
     channels, size = (1, shape) if len(shape) == 2 else (None, (None, None))
     if len(shape) == 3:
@@ -78,17 +77,6 @@ def plain_transform(settings: Settings, loaded: Loaded) -> Transform:
         return pixels.reshape({1: (-1,), 2: (height, width)}.get(axes, pixels.shape))
 
     return transform
-
-
-def timm_transform(settings: Settings, model: Any) -> Transform:
-    """The model's own evaluation transform, with any size, mean and deviation of the user's."""
-    data = import_module("timm.data")
-    config = data.resolve_model_data_config(model)
-    channels, *size = config["input_size"]
-    config["input_size"] = (channels, *(settings.image_size or size))
-    config.update(mean=settings.mean or config["mean"], std=settings.std or config["std"])
-    transform = data.create_transform(**config)
-    return lambda image: transform(image.convert("L") if channels == 1 else image)
 
 
 def _channels_first(expected: Expected) -> bool:

@@ -99,6 +99,11 @@ def as_they_are(labels: Iterable[str]) -> dict[str, int | str]:
     return found if None in numbers.values() else {x: n or 0 for x, n in numbers.items()}
 
 
+def are_placeholders(labels: Iterable[str], names: Sequence[str] | None) -> bool:
+    """Whether every label is "unknown", which is then what the data says in place of labels."""
+    return set(map(loose, labels)) == {"unknown"} and "unknown" not in map(loose, names or ())
+
+
 def _is_unknown(label: str) -> bool:
     return _whole(label) == UNKNOWN or loose(label.strip("()")) in ("unknown", "none of these")
 

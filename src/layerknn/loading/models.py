@@ -5,8 +5,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from importlib import import_module
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.capturing.frameworks import Model, adapt, is_network
-from layerknn.classifiers import Answers, kinds
+from layerknn.classifiers import Answers, kinds, texts
 from layerknn.classifiers.calling import Caller
 from layerknn.classifiers.classes import Classes
-from layerknn.classifiers.pipelines import kind_taken
+from layerknn.classifiers.hub import loading
+from layerknn.classifiers.preparing import kind_prepared, kind_taken
 from layerknn.classifiers.sentence import is_sentence_model
 from layerknn.errors import Error, require
 from layerknn.loading import hugging_face
@@ -103,34 +103,37 @@ def load(
         answers = Answers(spec.removeprefix(COLUMN), settings.score_columns)
         return Other(answers, answers=answers.answers)
     refuse_given(vars(settings), ["score_columns"], "unless MODEL is column:NAME")
-    with _loading(f'the model "{spec}"'):
+    with loading(f'the model "{spec}"', f"MODEL is {FORMS}."):
         native, own = _model(spec)
         if not is_network(native) or is_sentence_model(native):
             return _other(native if own is None else (native, own))
         loaded = Loaded(native, adapt(native), own)
-        with _loading(f'the model onto the device "{device}"', "Check --device."):
+        with loading(f'the model onto the device "{device}"', "Check --device."):
             loaded.model.place(device, threads)
     loaded = replace(loaded, class_names=loaded.model.class_names() or _imagenet_names(native))
     if preprocessor is None and own is None:
         preprocessor = hugging_face.beside(spec, native)
     if preprocessor:
-        with _loading(
+        with loading(
             f'a tokenizer or image processor from "{preprocessor}"', "See --preprocessor."
         ):
             own = hugging_face.preprocessor(preprocessor, native)
-    return replace(loaded, preprocessor=own, takes=_takes(native, own))
+    takes: Any = kind_prepared(own) or ("image" if hasattr(native, "pretrained_cfg") else None)
+    if takes == "text":
+        texts.give_padding(own, native)
+    return replace(loaded, preprocessor=own, takes=takes)
 
 
 def encoder(spec: str | None) -> Any:
     """What `Monitor` takes as the encoder: the name itself, or the function that it names."""
     if spec is None or not (match := _PYTHON.fullmatch(spec)):
         return spec
-    with _loading(f'the encoder "{spec}"', "See --encoder."):
+    with loading(f'the encoder "{spec}"', "See --encoder."):
         return _from_python(match["module"], match["name"])[0]
 
 
 def _other(native: Any) -> Other:
-    found = kinds.recognise(native, None, False)
+    found = kinds.recognise(native, None)
     if not isinstance(found, Caller):  # A pipeline around a network.
         takes: Any = kind_taken(found.model)
         return Other(native, takes, adapt(found.model).class_names())
@@ -142,21 +145,6 @@ def _other(native: Any) -> Other:
         raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
     categorical = is_xgboost or hasattr(native, "booster_")
     return Other(native, "features" if columns else None, names, columns, (), categorical)
-
-
-@contextmanager
-def _loading(what: str, remedy: str = f"MODEL is {FORMS}.") -> Iterator[None]:
-    """Libraries and users' functions raise anything, and none of it is a fault of ours."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        said = f"{type(error).__name__}: {error}".strip().rstrip(".")
-        if "trust_remote_code" in said:
-            said = "it needs code of its own, which layerknn never runs"
-            remedy = "If you trust that code, load the model in a function: module:function."
-        raise Error(f"Cannot load {what} ({said}). {remedy}") from error
 
 
 def _model(spec: str) -> tuple[Any, Any]:
@@ -212,15 +200,6 @@ def _is_loader(found: Any) -> bool:
     except TypeError:
         return False
     return not hasattr(found, "model")  # A pipeline takes any arguments.
-
-
-def _takes(native: Any, preprocessor: Any) -> Kind | None:
-    if hasattr(preprocessor, "tokenize"):
-        return "text"
-    if hasattr(preprocessor, "sampling_rate"):
-        return "audio"
-    is_image_processor = "pixel_values" in getattr(preprocessor, "model_input_names", ())
-    return "image" if is_image_processor or hasattr(native, "pretrained_cfg") else None
 
 
 def _imagenet_names(native: Any) -> list[str] | None:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from layerknn import checks
+from layerknn.classifiers import pretrained, texts
+from layerknn.classifiers.media import Depth, features
+from layerknn.classifiers.preparing import tensors_for
 from layerknn.errors import Error
-from layerknn.loading import audio, images, texts
+from layerknn.loading import images, media
 from layerknn.loading.models import Loaded
-from layerknn.loading.pixels import Depth, opened
 from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import Kind, Settings, refuse_given
 
@@ -74,7 +76,7 @@ def encoder(
                 f"{first.place}: this is a text, but the model brings no tokenizer. Give one with "
                 "--preprocessor, or have module:function return (model, tokenizer)."
             )
-        tokenize = texts.tokenizing(own, loaded, settings, pool) if loaded.takes else own
+        tokenize = _tokenizing(loaded, settings.max_length, pool) if loaded.takes else own
         return partial(_texts, tokenize), settings
     if kind == "audio":
         if own is None:
@@ -82,17 +84,17 @@ def encoder(
                 f"{first.place}: this is a sound, but the model brings no feature extractor. Give "
                 "one with --preprocessor, or have module:function return (model, function)."
             )
-        return partial(_sounds, audio.transform(own)), settings
+        return partial(_sounds, partial(_heard, own)), settings
     if own is not None:
-        # Some processors return only torch's tensors.
-        tensors = "pt" if loaded.model.framework == "torch" else "np"
+        tensors = tensors_for(loaded.model)
         transform = (
             (lambda image: _only_row(own(image, return_tensors=tensors)))
             if hasattr(own, "model_input_names")
             else own
         )
     elif hasattr(loaded.native, "pretrained_cfg"):
-        transform = images.timm_transform(settings, loaded.native)
+        own_values = settings.image_size, settings.mean, settings.std
+        transform = pretrained.timm_transform(loaded.native, *own_values)
     else:
         settings = images.completed(settings, loaded, first)
         transform = images.plain_transform(settings, loaded)
@@ -112,6 +114,16 @@ def refuse_unused(loaded: Loaded, options: Mapping[str, Any], kind: Kind) -> Non
     )
 
 
+def _tokenizing(loaded: Loaded, chosen: int | None, pool: str) -> texts.Tokenizing:
+    tokenizer, fixed = loaded.preprocessor, texts.fixed_length(loaded.model)
+    if fixed and chosen not in (None, fixed):
+        raise Error(f"The model takes exactly {fixed} tokens. Leave out --max-length.")
+    most = fixed or texts.most_tokens(tokenizer, loaded.native, chosen)
+    if chosen and chosen > most:
+        raise Error(f"The model takes at most {most} tokens. Lower --max-length, or leave it out.")
+    return texts.Tokenizing(tokenizer, loaded.model, pool, chosen)
+
+
 def _texts(tokenize: Callable[..., Any], chunk: Sequence[Sample]) -> dict[str, Any]:
     originals = {"text": [sample.value for sample in chunk]}
     if chunk[0].pair is not None:
@@ -123,7 +135,7 @@ def _images(transform: images.Transform, depth: Depth, chunk: Sequence[Sample]) 
     """Only one image at a time is in memory at its full size."""
     inputs, previews = [], []
     for sample in chunk:
-        image = opened(sample, depth)
+        image = media.picture(sample, depth)
         inputs.append(_named(_call(transform, sample, image)))
         if any(array.shape != inputs[0][key].shape for key, array in inputs[-1].items()):
             raise Error(
@@ -136,10 +148,17 @@ def _images(transform: images.Transform, depth: Depth, chunk: Sequence[Sample]) 
     return {**_stacked(inputs), "image": previews}
 
 
-def _sounds(transform: Callable[[audio.Clip], Any], chunk: Sequence[Sample]) -> dict[str, Any]:
-    clips = list(map(audio.opened, chunk))
+def _sounds(transform: Callable[[Any], Any], chunk: Sequence[Sample]) -> dict[str, Any]:
+    clips = list(map(media.sound, chunk))
     inputs = [_named(_call(transform, *pair)) for pair in zip(chunk, clips, strict=True)]
     return {**_stacked(inputs), "audio": clips}
+
+
+def _heard(preprocessor: Any, sound: dict[str, Any]) -> Any:
+    """By a Hugging Face feature extractor, or the user's function of a waveform and its rate."""
+    if hasattr(preprocessor, "sampling_rate"):
+        return _only_row(features(preprocessor, sound))
+    return preprocessor(sound["array"], sound["sampling_rate"])
 
 
 def _call(function: Callable[..., Any], sample: Sample, *arguments: Any) -> Any:

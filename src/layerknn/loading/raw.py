@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from layerknn.classifiers.media import Depth
 from layerknn.errors import Error, some
-from layerknn.loading import audio, labels
+from layerknn.loading import labels, media
 from layerknn.loading.models import Other
-from layerknn.loading.pixels import Depth, opened
 from layerknn.loading.preprocessing import OPTIONS, Encoder
 from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import Settings, refuse_given
@@ -60,10 +60,10 @@ def _batch(
         if chunk[0].pair is not None:
             batch["text_pair"] = [sample.pair for sample in chunk]
     elif samples.kind == "image":
-        batch = {"image": [opened(sample, depth) for sample in chunk]}
+        batch = {"image": [media.picture(sample, depth) for sample in chunk]}
         depth.check()
     elif samples.kind == "audio":
-        batch = {"audio": list(map(audio.opened, chunk))}
+        batch = {"audio": list(map(media.sound, chunk))}
     elif samples.kind == "arrays":
         batch = {key: np.stack([row[key] for row in values]) for key in values[0]}
     else:

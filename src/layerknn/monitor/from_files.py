@@ -97,6 +97,8 @@ def opened(
     with open_samples(data, _reading(loaded, settings, options), loaded.takes, labelled) as samples:
         indices: Mapping[str, Any] | None = None
         try:
+            if labelled is None and labels.are_placeholders(samples.labels, folder.class_names):
+                raise Error('Every label is "unknown".')
             if isinstance(loaded, Other) and folder.class_names:
                 indices = _by_name(samples, folder.class_names, loaded)
             else:
