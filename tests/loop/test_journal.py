@@ -10,7 +10,7 @@ import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.detect import drift
 from layerknn.errors import Error
-from layerknn.loop import database, growth, learning, packing, recorder, reviewing
+from layerknn.loop import database, erasing, growth, learning, packing, recorder, reviewing
 from layerknn.loop.journal import Journal
 from layerknn.loop.queue import Queue
 from layerknn.loop.recorder import Recorder
@@ -175,3 +175,21 @@ def test_a_failed_write_leaves_nothing(run, day):
         database.put(connection, "last_record", 99)
         1 / 0  # noqa: B018
     assert list(day(run, 1, 0, answer=False)) == [21]
+
+
+def test_erased_inputs_leave_no_copy_in_pages_that_were_split(run, random):
+    inputs, names = Inputs.drawn(random, 600), [f"person{x}." for x in range(600)]
+    run.record(inputs, 1, np.array(names))
+    for part in np.array_split(random.permutation(600) + 1, 5):
+        reviewing.review(run.journal, dict.fromkeys(part.tolist(), UNKNOWN))
+    erasing.erase(run.folder, run.journal, erasing.numbers_of(run.journal, names[::2]))
+    content = b"".join(file.read_bytes() for file in run.folder.path.glob("journal*"))
+    assert [name for name in names if name.encode() in content] == names[1::2]
+
+
+def test_the_log_does_not_keep_growing(run, day, random):
+    day(run, 1, 0)
+    for _ in range(40):
+        with run.journal.database.writing(durable=False) as connection:
+            database.put(connection, "dropped", random.bytes(10**6))
+    assert run.journal.path.with_name("journal.sqlite-wal").stat().st_size < 10**7

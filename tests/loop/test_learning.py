@@ -15,6 +15,7 @@ from layerknn.loop.progress import Progress
 from layerknn.loop.queue import Queue
 from layerknn.loop.storing import stored_labels
 from layerknn.loop.window import Window
+from layerknn.status import reading
 from layerknn.unknown import UNKNOWN
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,6 +77,8 @@ def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
     errors, accepted = risk(run, Inputs.drawn(random, 2_000))
     assert errors < 0.05 < 0.7 < accepted
     day(run, 2 * lesson.missing, 1)
+    # Nothing has changed, so the spot checks of both detectors add up.
+    assert reading.of_journal(run.folder, run.judge, run.journal).inputs == 300 + 2 * lesson.missing
     lesson, run = learn(run)
     assert (lesson.held_out, lesson.missing) == (0, 0)
     assert run.judge.calibrated_samples == lesson.spot_checks

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -16,7 +16,7 @@ from layerknn.loop import schema
 PATIENCE_SECONDS = 30.0
 # Stands for a list of any length, which is bound as one parameter by `listed`.
 LISTED = "(SELECT value FROM json_each(?))"
-_LOG_BYTES = 2**23
+_LOG_BYTES = 2**22
 _OPEN: "WeakSet[Database]" = WeakSet()
 
 
@@ -75,6 +75,9 @@ class Database:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.execute("COMMIT")
+        with suppress(Error, OSError):  # The commit stands, and the next writer tries again.
+            if Path(f"{self.path.resolve()}-wal").stat().st_size > _LOG_BYTES:
+                self._checkpoint()
 
     def scrub(self) -> bool:
         """Empties the write-ahead log, which holds copies of what was deleted. False if busy."""
@@ -85,6 +88,17 @@ class Database:
         """Closes the connections that nobody is using."""
         while idle := self._pop():
             idle.close()
+
+    def _checkpoint(self) -> None:
+        """Copies the log into the file while nobody can write.
+
+        Before SQLite 3.51.3, an automatic checkpoint can lose a commit that restarts the log at the
+        same instant. Among many writers it may also never catch up, so that the log keeps growing.
+        """
+        with self._lent(0) as lock, self._lent(0) as other:
+            lock.execute("BEGIN IMMEDIATE")
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            lock.execute("COMMIT")
 
     @contextmanager
     def _lent(self, patience: float) -> Iterator[_Connection]:
@@ -157,6 +171,7 @@ def _prepare(connection: sqlite3.Connection, path: Path, patience: float) -> Non
         connection.execute("COMMIT")
     # Otherwise an erased input would stay readable in the file's free space.
     connection.execute("PRAGMA secure_delete = ON")
+    connection.execute("PRAGMA wal_autocheckpoint = 0")
     connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
 
 

@@ -88,9 +88,10 @@ class Progress:
 
 
 def start_of(folder: RunFolder, journal: Journal) -> int:
-    """The first record from which on `learn` has taken the inputs to be alike, or 0."""
-    found = folder.metadata.get(KEY, {}).get("journals", {})
-    return found.get(journal.identity(create=False), {}).get("since", 0)
+    """The first record after the last change of the inputs that `learn` has adapted to, or 0."""
+    journals = folder.metadata.get(KEY, {}).get("journals", {})
+    found = journals.get(journal.identity(create=False))
+    return found["since"] if found and found["outdated"] else 0
 
 
 def made(folder: RunFolder, judge: Judge) -> bool:

@@ -38,7 +38,7 @@ class Refit:
     Attributes:
         progress: The run's, once that detector is in place.
         lacking: How many more spot checks would make a proof by them alone likely.
-        stand_ins: How many of the held-out samples calibrate in their place. After a drift none can.
+        stand_ins: How many held-out samples calibrate in their place. After a drift none can.
     """
 
     old: Judge

@@ -104,10 +104,11 @@ def _unproven(status: Status, doubt: float, open_: int) -> Iterator[str]:
             "may be the hard ones, so they count as errors until they are answered."
         )
     needed = [verdicts.labels_needed(x.errors, x.labels, x.limit, doubt) or 0 for x in unproven]
-    if all(needed) and not (skipped or over):
+    clear = not (skipped or over or status.drift)
+    if clear and all(needed):
         about = counted(int(float(f"{max(needed):.2g}")), "more spot check")
         yield f"Proving the budget will take about {about} of the answers that it covers."
-    elif not (skipped or over):
+    elif clear:
         yield "The errors are too close to the budget for spot checks to prove it either way."
     if open_:
         yield f"Work through the queue, which holds {counted(open_, 'spot check')}."

@@ -77,9 +77,11 @@ def find(
     limit = _limit(_distances(stored, centres), rows.labels[sample])
     clusters, usual = hierarchy.fcluster(tree, limit, "distance"), _usual(reference)
     sizes, found = np.bincount(clusters), []
+    # A group that holds half of a class's unfamiliar inputs would also hold half of its usual ones.
+    each = among * usual[prediction] / np.bincount(prediction)[prediction]
     for cluster in np.argsort(-sizes, kind="stable")[: (sizes >= LEAST_SIZE).sum()]:
         members = np.flatnonzero(clusters == cluster)
-        expected = float(among * usual[prediction[members]].mean())
+        expected = float(each[members].sum())
         noise = np.sqrt((expected + 1) * (1 + among / reference.size))
         if len(members) > expected + (0 if drifted else 3 * noise):
             members = members[apart[np.ix_(members, members)].sum(axis=1).argsort(kind="stable")]
