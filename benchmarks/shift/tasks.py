@@ -1,7 +1,6 @@
 """Five models, each with held-out data, usual inputs, and inputs that have shifted."""
 
 import csv
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 import layerknn as lk
 from layerknn.unknown import UNKNOWN
 
-RESNET = "resnet:cifar10:0"
+STORED_IMAGES = 10_000
 SPEAKER = "theo"
 NEW_INTENTS = 10
 
@@ -65,7 +64,9 @@ def cifar(folder: Path, shifted: int = 3_000) -> Task:
     from benchmarks.shared import captures, training
 
     data = captures.data("cifar10", folder)
-    model, path = training.trained("resnet", data, 0), captures.repository(RESNET, folder).path
+    model = training.trained("resnet", data, 0)
+    rows = np.random.default_rng(0).permutation(len(data.train_labels))[:STORED_IMAGES]
+    train = data.train_inputs[rows].astype(np.float32) / 255, data.train_labels[rows]
     test = Labelled(data.test_inputs.astype(np.float32) / 255, data.test_labels)
     development, scored = (test[rows] for rows in captures.parts(len(test)))
     later = scored[1_500 : 1_500 + shifted]
@@ -79,7 +80,7 @@ def cifar(folder: Path, shifted: int = 3_000) -> Task:
     return Task(
         model,
         partial(_softmax, model),
-        partial(shutil.copytree, path),
+        partial(lk.Monitor.build, model, train),
         0.02,
         development[:3_000],
         scored[:1_500],

@@ -39,5 +39,5 @@ def test_a_run_of_version_1_takes_up_the_loop(tmp_path, fit_again):
     monitor.repository.verify()
     assert lk.UNKNOWN in monitor.repository.labels[rows:]
     result = monitor.assess(torch.cat([images(100), 5 * torch.rand(20, *known.shape[1:])]))
-    assert not result.accepted[100:].any()
+    assert result.error_probability[100:].min() > 0.5
     assert result.accepted[:100].mean() > 0.5

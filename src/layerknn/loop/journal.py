@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn import checks
+from layerknn.errors import Error
 from layerknn.loop import classes, packing
 from layerknn.loop.classes import Translation
 from layerknn.loop.database import LISTED, Database, listed, setting
@@ -192,6 +193,15 @@ class Journal:
             "(SELECT max(turn) FROM items WHERE spot_check AND label IS NOT NULL))"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
+
+
+def opened(folder: Path, path: Path | None, needed: bool = True) -> tuple[RunFolder, Journal]:
+    """A run and its journal. If that is `needed`, a misspelt `path` does not pass for empty."""
+    run = RunFolder.open(folder)
+    journal = Journal.of(run, path)
+    if needed and path and not journal.path.exists():
+        raise Error(f"There is no journal {journal.path}. Check the path.")
+    return run, journal
 
 
 def model_key(folder: RunFolder) -> str:

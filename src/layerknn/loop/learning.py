@@ -45,6 +45,27 @@ class Lesson:
     missing: int = 0
     review_share: float | None = None
 
+    def sentences(self) -> list[str]:
+        waiting = f"waits for about {self.missing:,} more spot checks."
+        if not self.changed:
+            idle = self.held_out or not self.missing
+            return ["The run is as it was. " + ("No answer is new." if idle else f"It {waiting}")]
+        said = [f"Stored {self.stored:,} reviewed inputs as rows."]
+        if self.corrected or self.removed:
+            said.append(f"Relabelled {self.corrected:,} earlier ones and removed {self.removed:,}.")
+        if self.fitted_on:
+            said.append(f"Fitted the detector on {self.fitted_on:,} labelled inputs.")
+        if self.missing and not self.held_out:
+            said.append(f"The guarantee {waiting}")
+        elif self.review_share is not None:
+            more = f" and {self.held_out:,} held-out samples" * bool(self.held_out)
+            more += f", counting {self.unanswered:,} skipped ones as errors" * bool(self.unanswered)
+            said.append(
+                f"The budget is proven on {self.spot_checks:,} spot checks{more}. "
+                f"About {self.review_share:.0%} of inputs will need review."
+            )
+        return said
+
 
 class _Waits(Exception):
     """Abandons the transaction, since new rows would cost a standing guarantee."""

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -24,10 +25,14 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
     """What `pack` was given, read-only."""
     start = packed.index(b"\n") + 1
     arrays = {}
-    for name, kind, shape in json.loads(packed[:start]):
+    for name, kind, shape in _header(packed[:start]):
         if isinstance(kind, list):
             arrays[name] = np.array(kind, str).reshape(shape)
         else:
             arrays[name] = np.frombuffer(packed, kind, math.prod(shape), start).reshape(shape)
             start += arrays[name].nbytes
     return arrays
+
+
+# Nearly all rows of one table have the same header.
+_header = lru_cache(maxsize=8)(json.loads)

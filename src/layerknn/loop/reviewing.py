@@ -25,6 +25,17 @@ class Applied:
     changed: int = 0
     repeated: int = 0
 
+    def sentences(self, not_queued: int, blank: int) -> list[str]:
+        """For a file, of whose rows so many were about other inputs, and had no label."""
+        notes = {
+            "replaced an earlier answer": self.changed,
+            "were about inputs that the queue did not have": not_queued,
+            "more were in the journal already": self.repeated,
+            "rows have no label, and were left out": blank,
+        }
+        details = [f"  {count:,} {note}." for note, count in notes.items() if count]
+        return [f"Stored {self.new + self.changed:,} answers.", *details]
+
 
 def open_items(journal: Journal) -> "pd.DataFrame":
     """In the queue's order. No column shows a verdict, since that would give spot checks away."""

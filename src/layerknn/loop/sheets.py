@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from layerknn.errors import Error
+from layerknn.errors import Error, muted
 from layerknn.loading import labels as typed_labels
 from layerknn.loading.tables import DELIMITED, WORKBOOKS, Table, loose, open_table
 from layerknn.loading.writing import unguarded
@@ -86,6 +86,8 @@ def read(
             rows.append((number, restored(cells[label].strip()), found))
         else:
             unanswered += 1
+    if not rows:
+        raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
     indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, names, classes)
     by_record = columns["record"] is not None
     said = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
@@ -106,15 +108,20 @@ def read(
     return answers, unanswered
 
 
-def answered_records(path: Path) -> set[int]:
-    """The records with anything at all in their label cell, if the file is a queue's sheet."""
-    try:
+def protect(path: Path, folder: Path, still_open: set[int]) -> None:
+    """Refuses to overwrite yesterday's sheet if it holds work that nobody has applied yet."""
+    answered = set()
+    with suppress(Error), muted():
         table = open_table(path, [["record"], ["label"]])
         record, label = (table.column([name], "") for name in ("record", "label"))
-        found = (_RECORD.fullmatch(x[record].strip()) for _, x in table if x[label].strip())
-        return {int(re.sub(r"\D", "", match[1])) for match in found if match}
-    except Error:
-        return set()
+        for _, cells in table:
+            if cells[label].strip() and (match := _RECORD.fullmatch(cells[record].strip())):
+                answered.add(int(re.sub(r"\D", "", match[1])))
+    if answered & still_open:
+        raise Error(
+            f"{path} has answers that are not in the journal yet. First run: layerknn review "
+            f"{folder} {path}. Or choose another file for --out."
+        )
 
 
 def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import Judge
+from layerknn.errors import Error
 from layerknn.loop.journal import Journal
 from layerknn.loop.queue import Queue
 from layerknn.observation import Observation
@@ -107,6 +108,13 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     if len(period) and not own.any():
         said.insert(0, "The detector is new. These figures are from before it came into use.")
     return replace(status, advice=tuple(said))
+
+
+def of_run(folder: RunFolder, journal: Journal, since: Any) -> Status:
+    """`of_journal` with the detector that the folder has."""
+    if (file := folder.detector_file) is None:
+        raise Error(f"There is no detector yet. First run: layerknn fit {folder.path} HELDOUT_DATA")
+    return of_journal(folder, Judge.load(file), journal, since)
 
 
 def changed_at(folder: RunFolder, judge: Judge, journal: Journal) -> int | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.commands.reviewing import opened
 from layerknn.loading import writing
 
 
@@ -33,6 +32,7 @@ def journal(
     --out writes every reviewed input with its label, to train the next model on.
     """
     from layerknn.loop import growth, reviewing, sheets
+    from layerknn.loop.journal import opened
     from layerknn.loop.queue import Queue
 
     run, kept = opened(folder, journal, needed=limit is None)
@@ -72,6 +72,7 @@ def erase(
     Every record with one of the ids goes. This cannot be undone.
     """
     from layerknn.loop import erasing
+    from layerknn.loop.journal import opened
 
     run, kept = opened(folder, journal)
     gone = erasing.erase(run, kept, erasing.numbers_of(kept, ids, "number" if records else "id"))

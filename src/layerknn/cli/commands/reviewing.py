@@ -1,22 +1,15 @@
 """`queue`, `review` and `learn`: from doubtful inputs to a better detector."""
 
-import warnings
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from layerknn.cli import options, output
-from layerknn.errors import Error
 from layerknn.loading import writing
-
-if TYPE_CHECKING:
-    from layerknn.loop.journal import Journal
-    from layerknn.loop.learning import Lesson
-    from layerknn.run import RunFolder
 
 SHOWN = 10
 _OF_APP = ("port", "host", "allow_host", "no_browser")
@@ -38,11 +31,12 @@ def queue(
     Fill in its column "label", and apply it with layerknn review DIR FILE.
     """
     from layerknn.loop import reviewing, sheets
+    from layerknn.loop.journal import opened
 
     run, kept = opened(folder, journal)
     items, names = reviewing.open_items(kept), run.class_names
     if out and out.exists():
-        _protect_answers(out, run, set(items.index))
+        sheets.protect(out, folder, set(items.index))
     sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), names)
     word = sheets.unknown_word(names)
     if out:
@@ -104,6 +98,7 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
         serve(folder, journal, browser=not given["no_browser"], announce=say, **place)
         return
     from layerknn.loop import matching, sheets
+    from layerknn.loop.journal import opened
     from layerknn.loop.queue import Queue
 
     _refuse(_OF_APP, "is for the app, which starts without FILE")
@@ -111,21 +106,12 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
     answers, blank = sheets.read(
         file, run.class_names, run.classes, given["encoding"], given["sheet"]
     )
-    if not answers:
-        raise Error(f'{file} has no answer in its column "label". Fill that in, and save the file.')
     applied, new = matching.apply(kept, file, answers, given["reviewer"], run.keeps_previews)
     left = Queue(kept).counts().open
-    notes = {
-        "replaced an earlier answer": applied.changed,
-        "were about inputs that the queue did not have": new,
-        "more were in the journal already": applied.repeated,
-        "rows have no label, and were left out": blank,
-    }
     output.show(
         {**asdict(applied), "not_queued": new, "unanswered": blank, "open": left},
         given["as_json"],
-        f"Stored {applied.new + applied.changed:,} answers.",
-        *(f"  {count:,} {note}." for note, count in notes.items() if count),
+        *applied.sentences(new, blank),
         f"{left:,} items are still open. To learn from the answers, run: layerknn learn {folder}",
     )
 
@@ -151,6 +137,7 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
     """
     from layerknn.cli.jobs import open_job
     from layerknn.loop import undoing
+    from layerknn.loop.journal import opened
     from layerknn.monitor import carrying, looping
     from layerknn.monitor.facade import state_of
 
@@ -174,42 +161,12 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
         x: wanted[x] for x in ("approximate", "threads", "device") if wanted[x] is not None
     }
     lesson = looping.learn(folder, kept, search)
-    output.show(asdict(lesson), as_json, *_told(lesson))
-
-
-def opened(folder: Path, path: Path | None, needed: bool = True) -> tuple["RunFolder", "Journal"]:
-    """The run and its journal. If that is `needed` and was named, it has to exist."""
-    from layerknn.loop.journal import Journal
-    from layerknn.run import RunFolder
-
-    run = RunFolder.open(folder)
-    journal = Journal.of(run, path)
-    if needed and path and not journal.path.exists():
-        raise Error(f"There is no journal {journal.path}. Check the path.")
-    return run, journal
-
-
-def _told(lesson: "Lesson") -> list[str]:
-    if not lesson.changed:
-        waiting = f"It waits for about {lesson.missing:,} more spot checks."
-        return ["The run is as it was. " + (waiting if lesson.missing else "No answer is new.")]
-    lines = [f"Stored {lesson.stored:,} reviewed inputs as rows."]
-    if lesson.corrected or lesson.removed:
-        lines.append(
-            f"Relabelled {lesson.corrected:,} earlier ones and removed {lesson.removed:,}."
-        )
-    if lesson.fitted_on:
-        lines.append(f"Fitted the detector on {lesson.fitted_on:,} labelled inputs.")
-    if lesson.missing and not lesson.held_out:
-        lines.append(f"The guarantee waits for about {lesson.missing:,} more spot checks.")
-    elif lesson.review_share is not None:
-        more = f" and {lesson.held_out:,} held-out samples" * bool(lesson.held_out)
-        more += f", counting {lesson.unanswered:,} skipped ones as errors" * bool(lesson.unanswered)
-        lines.append(
-            f"The budget is proven on {lesson.spot_checks:,} spot checks{more}. "
-            f"About {lesson.review_share:.0%} of inputs will need review."
-        )
-    return [*lines, "To take this back, add --undo."]
+    output.show(
+        asdict(lesson),
+        as_json,
+        *lesson.sentences(),
+        *["To take this back, add --undo."] * lesson.changed,
+    )
 
 
 def _refuse(names: Any, reason: str) -> None:
@@ -219,15 +176,3 @@ def _refuse(names: Any, reason: str) -> None:
         given = context.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
         if given and option.name in names:
             raise click.UsageError(f"{option.opts[0]} {reason}.")
-
-
-def _protect_answers(path: Path, run: "RunFolder", still_open: set[int]) -> None:
-    """Yesterday's sheet may hold a day's work that nobody has applied yet."""
-    from layerknn.loop import sheets
-
-    with warnings.catch_warnings(action="ignore"):
-        if sheets.answered_records(path) & still_open:
-            raise Error(
-                f"{path} has answers that are not in the journal yet. First run: layerknn review "
-                f"{run.path} {path}. Or choose another file for --out."
-            )

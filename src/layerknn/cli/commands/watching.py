@@ -1,16 +1,11 @@
 """`status`: drift, error rates and the budget."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from layerknn.cli import options, output
-from layerknn.errors import Error
-
-if TYPE_CHECKING:
-    from layerknn.run import RunFolder
-    from layerknn.status import Status
 
 # A refusal exits with 1, and a wrong use of the command with 2.
 ALERT = 3
@@ -44,12 +39,19 @@ def status(
 
     The exit status is 3 if the inputs have drifted or the budget is broken.
     """
-    from layerknn.run import RunFolder
+    from layerknn.loop.journal import opened
+    from layerknn.status import reading
 
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
-    run = RunFolder.open(folder)
-    found = _of_journal(run, given["journal"], since) if data is None else _of(run, data, given)
+    run, journal = opened(folder, given["journal"])
+    if data is None:
+        found = reading.of_run(run, journal, since)
+    else:
+        from layerknn.cli.jobs import open_job
+
+        with open_job(run.path, data, given, labelled=None) as job:
+            found = job.monitor.status(job.data, **job.search)
     if out is not None:
         from layerknn.report import status_page
 
@@ -57,22 +59,3 @@ def status(
     output.show(found.to_dict(), as_json, str(found), *([f"\nWrote {out}."] if out else []))
     if found.alert:
         click.get_current_context().exit(ALERT)
-
-
-def _of(run: "RunFolder", data: Path, given: dict[str, Any]) -> "Status":
-    from layerknn.cli.jobs import open_job
-
-    with open_job(run.path, data, given, labelled=None) as job:
-        return job.monitor.status(job.data, **job.search)
-
-
-def _of_journal(run: "RunFolder", path: Path | None, since: str | None) -> "Status":
-    from layerknn.detect.judge import Judge
-    from layerknn.loop.journal import Journal
-    from layerknn.status import reading
-
-    if run.detector_file is None:
-        raise Error(f"There is no detector yet. First run: layerknn fit {run.path} HELDOUT_DATA")
-    if path is not None and not path.exists():  # A misspelt name must not pass for "no alert".
-        raise Error(f"There is no journal {path}.")
-    return reading.of_journal(run, Judge.load(run.detector_file), Journal.of(run, path), since)
