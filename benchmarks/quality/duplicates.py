@@ -67,9 +67,10 @@ def mistyped(text: str, random: np.random.Generator) -> str:
 def images(folder: Path, part: str, change: Callable[..., np.ndarray]) -> Planted:
     _, originals = mistakes.crowd(folder, part)
     layers, random = mistakes.vectors(originals, part), np.random.default_rng(0)
+    originals = originals.transpose(0, 2, 3, 1)
     copies = np.stack([change(pixels, random) for pixels in originals[:PLANTED]])
     name = f"activations/resnet18-{change.__name__}-{part}"
-    theirs = captures.cached(name, lambda: pretrained.layers("resnet18", copies))
+    theirs = captures.cached(name, lambda: pretrained.layers("resnet18", copies.transpose(0, 3, 1, 2)))
     joined = {layer: np.vstack([x[:ORIGINALS], theirs[layer]]) for layer, x in layers.items()}
     return Planted("image", list(map(Image.fromarray, [*originals[:ORIGINALS], *copies])), joined)
 

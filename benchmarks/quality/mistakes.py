@@ -49,7 +49,7 @@ def cross_validated(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The logits of a logistic regression in five folds, with the penalty that fits them best."""
     models = (LogisticRegression(C=penalty, max_iter=60) for penalty in PENALTIES)
     found = [
-        cross_val_predict(model, scale(vectors), labels, method="decision_function")
+        cross_val_predict(model, scale(vectors.astype(float)), labels, method="decision_function")
         for model in models
     ]
     return min(found, key=lambda logits: log_loss(labels, np.exp(log_softmax(logits, axis=1))))

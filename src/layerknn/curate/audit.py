@@ -43,8 +43,8 @@ def audit_labels(
 
     Returns:
         Every row, most suspect first: `id`, `label`, `suggested_label` (the likeliest class),
-        `suspicion` (the strongest other class's share of its and the label's support) and
-        `flagged` (suspicion above 0.95).
+        `suspicion` (from 0 to 1, and above 0.5 where another class is likelier than the label)
+        and `flagged` (suspicion above 0.95).
     """
     rows = folder_of(repo).rows
     if len(repo) < 2:
@@ -111,11 +111,14 @@ def _verdicts(
     candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
     shapeless = shapes.shapeless[candidates]
     by_shape = np.where(shapeless | shapeless[:, :1], by_vote, by_shape)
-    scores = _joined(by_vote, by_shape, len(classes))
-    best = scores.argmax(axis=1)
+    support = np.exp(_joined(by_vote, by_shape, len(classes)))
+    best, rivals = support.argmax(axis=1), support[:, 1:]
+    # An outvoted label is no less wrong for the support being split among several other classes.
+    together = (rivals - SMOOTHING).clip(0).sum(axis=1) + SMOOTHING
+    against = np.where(best > 0, together, rivals.max(axis=1))
     return {
         "suggested_label": classes[candidates[np.arange(len(best)), best]],
-        "suspicion": 1 / (1 + np.exp(scores[:, 0] - scores[:, 1:].max(axis=1))),
+        "suspicion": against / (against + support[:, 0]),
     }
 
 

@@ -16,7 +16,7 @@ LEAST_ROWS = 5
 # The shares of wrong labels that are tried, so that those labels do not flatten the estimates.
 NOISES = np.array([0.003, 0.03, 0.1, 0.3])
 _TEMPERATURES = np.geomspace(1 / 4, 1024, 25)
-_BLOCK_VALUES = 2**18
+_BLOCK_VALUES = 2**17
 
 
 class Shapes:
