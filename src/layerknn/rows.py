@@ -139,7 +139,7 @@ class StoredRows:
                 )
             return evidence_of(again) or {}
 
-        return changed(plain, _deferred=Deferred(measure, np.arange(len(plain))))
+        return changed(plain, _evidence=Deferred(measure, np.arange(len(plain))))
 
     def leave_one_out(
         self, k: int, positions: Any, options: SearchOptions, evidence: bool = False

@@ -66,8 +66,7 @@ class NeighborTable:
     distances: np.ndarray
     _origin: Origin = field(default=Origin(), kw_only=True)
     _classes: Classes | None = field(default=None, kw_only=True)
-    _evidence: Evidence | None = field(default=None, kw_only=True)
-    _deferred: Deferred | None = field(default=None, kw_only=True)
+    _evidence: Evidence | Deferred | None = field(default=None, kw_only=True)
 
     @property
     def k(self) -> int:
@@ -80,9 +79,10 @@ class NeighborTable:
     def __getitem__(self, rows: Any) -> Self:
         """The table of some inputs: a position, a slice, positions or a boolean mask."""
         rows = rows if isinstance(rows, slice) else checks.selection(rows, len(self))
-        evidence = self._evidence and {name: x[rows] for name, x in self._evidence.items()}
-        deferred = self._deferred and replace(self._deferred, rows=self._deferred.rows[rows])
-        return self._select(rows, _evidence=evidence, _deferred=deferred)
+        held = self._evidence
+        if isinstance(held, Deferred):
+            return self._select(rows, _evidence=replace(held, rows=held.rows[rows]))
+        return self._select(rows, _evidence=held and {name: x[rows] for name, x in held.items()})
 
     def top(self, k: int) -> Self:
         """The table of the nearest `k` neighbours only."""
@@ -122,7 +122,6 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
     return replace(
         tables[0],
         _evidence=evidence,
-        _deferred=None,
         ids=joined([vars(table)["ids"] for table in tables]),
         labels=np.concatenate([table.labels for table in tables]),
         distances=np.concatenate([table.distances for table in tables]),
@@ -146,16 +145,24 @@ def origin_of(table: NeighborTable) -> Origin:
 
 def class_names_of(table: NeighborTable) -> tuple[str, ...] | None:
     """The class names of the repository that was searched, if it has any."""
-    return (classes := table._classes) and classes.names  # noqa: SLF001 (as above)
+    return (classes := _classes_of(table)) and classes.names
 
 
 def class_counts_of(table: NeighborTable) -> np.ndarray | None:
     """That repository's number of rows of each class, or None for a table that no search made."""
-    return None if (classes := table._classes) is None else classes.counts  # noqa: SLF001
+    return None if (classes := _classes_of(table)) is None else classes.counts
+
+
+def _classes_of(table: NeighborTable) -> Classes | None:
+    return table._classes  # noqa: SLF001 (the field is no part of the public class)
 
 
 def evidence_of(table: NeighborTable) -> Evidence | None:
     """What `search(..., evidence=True)` measured, or None for a plain table."""
+    return None if isinstance(held := _held_by(table), Deferred) else held
+
+
+def _held_by(table: NeighborTable) -> Evidence | Deferred | None:
     return table._evidence  # noqa: SLF001 (the field is no part of the public class)
 
 
@@ -163,17 +170,17 @@ def with_evidence(table: NeighborTable) -> NeighborTable:
     """`table` with its evidence, for a detector that cannot do without."""
     if evidence_of(table):
         return table
-    if (deferred := table._deferred) is None:  # noqa: SLF001 (as above)
+    if not isinstance(deferred := _held_by(table), Deferred):
         raise ArgumentError(
             "The detector was fitted on a table with further evidence, and this table has only "
             "the neighbours. Search with evidence=True."
         )
-    return changed(table, _evidence=deferred.measure(table, deferred.rows), _deferred=None)
+    return changed(table, _evidence=deferred.measure(table, deferred.rows))
 
 
 def without_evidence(table: NeighborTable) -> NeighborTable:
     """The neighbours alone, which take a fraction of the memory."""
-    return changed(table, _evidence=None, _deferred=None)
+    return changed(table, _evidence=None)
 
 
 def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
@@ -181,9 +188,7 @@ def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
     index = np.s_[:, [table.layers.index(layer) for layer in layers]]
     arrays = {name: vars(table)[name][index] for name in _ARRAYS}
     evidence = {name: x[index] for name, x in (evidence_of(table) or {}).items()}
-    return replace(
-        table, layers=tuple(layers), **arrays, _evidence=evidence or None, _deferred=None
-    )
+    return replace(table, layers=tuple(layers), **arrays, _evidence=evidence or None)
 
 
 def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 import pytest
 
 import layerknn as lk
-from layerknn.cli.commands.fitting import _class_budgets
+from layerknn.loading import budgets
 
 
 def test_class_budgets_are_fitted_described_kept_and_removed(cli, run, files, digits):
@@ -24,7 +24,7 @@ def test_class_budgets_are_fitted_described_kept_and_removed(cli, run, files, di
 def test_classes_are_read_as_people_type_them():
     names = ["Fraud", "tench, Tinca", "7", "a=b"]
     texts = ["fraud = 0.1", "tench, Tinca=0.2", "7, 1=0.3", "a=b=0.4"]
-    assert _class_budgets(texts, names, "--class-risk") == {
+    assert budgets.parse(texts, names, "--class-risk") == {
         ("Fraud",): 0.1,
         ("tench, Tinca",): 0.2,
         ("7", 1): 0.3,
@@ -35,4 +35,4 @@ def test_classes_are_read_as_people_type_them():
 @pytest.mark.parametrize("texts", [["0.1"], ["a"], ["a=5%"], ["a=0.1,b=0.2"], ["a=0.1", "A=0.2"]])
 def test_a_malformed_budget_is_refused(texts):
     with pytest.raises(lk.Error, match="takes CLASS=R"):
-        _class_budgets(texts, ["a", "b"], "--class-risk")
+        budgets.parse(texts, ["a", "b"], "--class-risk")

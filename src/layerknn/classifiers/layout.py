@@ -86,7 +86,7 @@ class Layout:
         table = _table(batch.inputs)
         if self.form == "any":
             is_frame = samples.is_frame(batch.inputs)
-            return replace(batch, inputs=self._frame(batch.inputs)) if is_frame else batch
+            return replace(batch, inputs=self.frame(batch.inputs)) if is_frame else batch
         moved = {ANSWER + x: _values(table[x]) for x in self.answers if table and x in table}
         batch = replace(batch, originals={**batch.originals, **moved})
         if self.form == "plain":
@@ -100,7 +100,7 @@ class Layout:
             return replace(batch, inputs=records)
         if self.form == "dictionary" and table is not None:
             return replace(batch, inputs={x: _values(table[x]) for x in self._found(table)})
-        frame = self._frame(batch.inputs)
+        frame = self.frame(batch.inputs)
         if self.form == "records":
             return self.conform(replace(batch, inputs=frame))
         if self.form == "dictionary":
@@ -142,9 +142,9 @@ class Layout:
             return _values(table[chosen[0]])
         if self.columns and self.columns[0] in RAW_KEYS:
             self._found(table)
-        return _array(replace(self, columns=names)._frame(batch.inputs))  # noqa: SLF001
+        return _array(replace(self, columns=names).frame(batch.inputs))
 
-    def _frame(self, inputs: Any) -> Any:
+    def frame(self, inputs: Any) -> Any:
         pandas, columns = import_module("pandas"), list(self.columns or ())
         if _table(inputs) is None:
             rows = inputs if isinstance(inputs, list) else _dense(inputs)
@@ -158,7 +158,7 @@ class Layout:
         if isinstance(inputs, dict):
             blocks = [x for x in inputs.values() if getattr(x, "ndim", 1) > 1]
             if len(blocks) == 1 and not set(columns) & set(inputs):
-                return self._frame(blocks[0])
+                return self.frame(blocks[0])
             inputs = {name: _values(inputs[name]) for name in self._found(inputs)}
         frame = inputs if samples.is_frame(inputs) else pandas.DataFrame(inputs)
         if isinstance(inputs, list):

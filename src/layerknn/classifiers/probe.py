@@ -66,7 +66,7 @@ class Probe:
 
     def __init__(self, description: Any, results: Mapping[str, Any]) -> None:
         self._description = description
-        self._results = {name: np.array(rows, float, ndmin=2) for name, rows in results.items()}
+        self.results = {name: np.array(rows, float, ndmin=2) for name, rows in results.items()}
         self._paces = {name: Pace() for name in results}
 
     @classmethod
@@ -101,18 +101,18 @@ class Probe:
 
     def covers(self, name: str) -> bool:
         """Whether it has results for the subject `name`."""
-        return name in self._results
+        return name in self.results
 
     def to_json(self) -> dict[str, Any]:
         results = {
             name: [[float(f"{x:.8g}") for x in row] for row in rows]
-            for name, rows in self._results.items()
+            for name, rows in self.results.items()
         }
         return {"description": self._description, "results": results}
 
     def agrees_with(self, other: "Probe", subjects: Sequence[Subject]) -> bool:
         """Whether both have recorded the same."""
-        mine, theirs = self._results, other._results  # noqa: SLF001
+        mine, theirs = self.results, other.results
         return set(mine) == set(theirs) and not any(
             _differing(mine[x.name], theirs[x.name], x.tolerance)
             for x in subjects
@@ -120,7 +120,7 @@ class Probe:
         )
 
     def _compare(self, subject: Subject, where: object) -> None:
-        stored, remedy = self._results[subject.name], "Pass that one, or build again with this one."
+        stored, remedy = self.results[subject.name], "Pass that one, or build again with this one."
         try:
             found = _result(subject, self._description)
         except (Error, KeyError, TypeError, ValueError) as error:

@@ -64,7 +64,8 @@ class KernelCache(NullCache):
                 code = content[:-_DIGEST_BYTES]
                 if hashlib.sha256(code).digest() == content[-_DIGEST_BYTES:]:
                     context.refresh()
-                    return compiler.CompileResult._rebuild(context, *serialize.loads(code))  # noqa: SLF001
+                    rebuild = compiler.CompileResult._rebuild  # noqa: SLF001 (no public name)
+                    return rebuild(context, *serialize.loads(code))
         if getattr(_thread, "refusing", False):
             raise NotCached(name)
         return None

@@ -1,6 +1,5 @@
 """`fit`, `calibrate` and `evaluate`: the commands that take labelled held-out data."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
-from layerknn.errors import Error
-from layerknn.loading import writing
+from layerknn.loading import budgets, writing
 from layerknn.loading.settings import flag, refuse_given
 
 _CLASS_BUDGETS = ("class_risk", "class_miss")
@@ -195,38 +193,12 @@ def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict
     for name in _CLASS_BUDGETS:
         if given[name]:
             names = RunFolder.open(folder).class_names or ()
-            chosen[name] = _class_budgets(given[name], names, flag(name))
+            chosen[name] = budgets.parse(given[name], names, flag(name))
     if not any(
         (earlier | chosen).get(x) for x in ("max_risk", "coverage_by_class", *_CLASS_BUDGETS)
     ):
         refuse_given(given, ["confidence_level"], "without --max-risk")
     return chosen
-
-
-def _class_budgets(texts: Sequence[str], names: Sequence[str], option: str) -> dict[Any, float]:
-    def one(word: str) -> str | int:
-        word = word.strip()
-        alike = [name for name in names if name.strip().casefold() == word.casefold()]
-        if word not in names and len(alike) == 1:
-            return alike[0]
-        return int(word) if word.isdecimal() and word not in names else word
-
-    if [text.lower() for text in texts] == ["none"]:
-        return {}
-    budgets: dict[Any, float] = {}
-    for text in texts:
-        classes, _, limit = text.rpartition("=")
-        # A name may itself hold a comma.
-        key = tuple(map(one, [classes] if one(classes) in names else classes.split(",")))
-        try:
-            if not classes or key in budgets or "=" in "".join({*map(str, key)} - {*names}):
-                raise ValueError
-            budgets[key] = float(limit)
-        except ValueError:
-            raise Error(
-                f'{option} takes CLASS=R, such as fraud=0.01, once for each class, not "{text}".'
-            ) from None
-    return budgets
 
 
 def _show_detector(folder: Path, done: str, as_json: bool) -> None:
