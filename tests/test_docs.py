@@ -1,5 +1,8 @@
 """Runs the Python examples of each page from top to bottom, and follows its links."""
 
+import ast
+import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -16,6 +19,14 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
+_OLD = (ROOT / "tests/data/release-1/examples.md").read_text(encoding="utf-8")
+RELEASE_1 = dict(part.split("\n", 1) for part in _OLD.split("\n## ")[1:])
+PROMISE = re.compile(
+    r"""print\((.*)\)  # ((?:about|under|over) [\d.]*\d|True|False|None|[\d.]*\d|"[^"]*"|\[.*\])"""
+    r"(?:[:,] .*)?$",
+    re.MULTILINE,
+)
+WITH_EXAMPLES = ["Monitor", "Repository", "Detector", "capture", "audit_labels", "find_duplicates"]
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +61,52 @@ def given():
     }
 
 
+def promised(found, comment):
+    """Holds a printed value to its comment: a literal, or `about`, `under` or `over` a number."""
+    word, _, number = comment.partition(" ")
+    if word == "about":
+        assert found == pytest.approx(float(number), rel=0.2, abs=0.05)
+    elif word in ("under", "over"):
+        assert found < float(number) if word == "under" else found > float(number)
+    else:
+        assert np.array_equal(found, ast.literal_eval(comment)), found
+
+
+def run(page, text, names):
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        checked = PROMISE.sub(lambda line: f"promised({line[1]}, {line[2]!r})", block)
+        exec(compile(checked, page, "exec"), names)
+
+
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
-def test_examples_run(page, given, tmp_path, monkeypatch):
+def test_examples_run_and_print_what_their_comments_say(page, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = dict(given)
-    for block in re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL):
-        exec(compile(block, page, "exec"), names)
+    run(page, PAGES[page], given | {"promised": promised})
+
+
+@pytest.mark.parametrize("page", RELEASE_1)
+def test_the_examples_of_release_1_still_run(page, given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page, RELEASE_1[page], given | {"promised": promised})
+
+
+@pytest.mark.parametrize("comment", ["2", "about 0.5: a half", "under 1", "over 1", '"one"', "[1]"])
+def test_a_broken_promise_is_noticed(comment):
+    with pytest.raises(AssertionError):
+        run("page", f"```python\nprint(1)  # {comment}\n```", {"promised": promised})
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    """A method's example goes on from that of its class, and from those above it."""
+    monkeypatch.chdir(tmp_path)
+    value = getattr(lk, name)
+    members = [getattr(value, member) for member in vars(value) if not member.startswith("_")]
+    text = "\n\n".join(inspect.getdoc(x) or "" for x in [value, *members])
+    examples = doctest.DocTestParser().get_doctest(text, {}, name, name, 0)
+    result = doctest.DocTestRunner().run(examples)
+    assert result.attempted
+    assert not result.failed
 
 
 def test_links_lead_somewhere():

@@ -11,6 +11,7 @@ from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 import layerknn as lk
@@ -70,19 +71,26 @@ def images(folder: Path, part: str, change: Callable[..., np.ndarray]) -> Plante
     originals = originals.transpose(0, 2, 3, 1)
     copies = np.stack([change(pixels, random) for pixels in originals[:PLANTED]])
     name = f"activations/resnet18-{change.__name__}-{part}"
-    theirs = captures.cached(name, lambda: pretrained.layers("resnet18", copies.transpose(0, 3, 1, 2)))
+    theirs = captures.cached(
+        name, lambda: pretrained.layers("resnet18", copies.transpose(0, 3, 1, 2))
+    )
     joined = {layer: np.vstack([x[:ORIGINALS], theirs[layer]]) for layer, x in layers.items()}
     return Planted("image", list(map(Image.fromarray, [*originals[:ORIGINALS], *copies])), joined)
 
 
-def texts(folder: Path, part: str) -> Planted:
-    questions = np.unique(captures.data("banking77", folder).train_inputs)
-    halves = np.array_split(np.random.default_rng(0).permutation(questions), 2)
+def openings(folder: Path) -> list[str]:
+    """The first 20 words of each film review."""
+    reviews = (pd.read_csv(path, sep="\t") for path in folder.glob("imdb-edits/orig-*.tsv"))
+    return [" ".join(text.split()[:20]) for text in pd.concat(reviews)["Text"]]
+
+
+def texts(name: str, source: Sequence[str], part: str) -> Planted:
+    halves = np.array_split(np.random.default_rng(0).permutation(np.unique(source)), 2)
     originals = halves[list(mistakes.PARTS).index(part)][:ORIGINALS].tolist()
     random = np.random.default_rng(0)
     samples = originals + [mistyped(text, random) for text in originals[:PLANTED]]
-    name = f"activations/minilm6-mistyped-{part}"
-    layers = captures.cached(name, lambda: pretrained.layers("minilm6", np.array(samples)))
+    file = f"activations/minilm6-mistyped-{name}-{part}"
+    layers = captures.cached(file, lambda: pretrained.layers("minilm6", np.array(samples)))
     return Planted("text", samples, layers)
 
 
@@ -99,7 +107,7 @@ def by_clean(planted: Planted) -> list[np.ndarray]:
 def by_repository(layers: Layers) -> list[np.ndarray]:
     with tempfile.TemporaryDirectory() as scratch:
         repo = lk.Repository.create(Path(scratch) / "run")
-        repo.add(layers, np.zeros(ORIGINALS + PLANTED, int))
+        repo.add(layers, np.zeros(len(next(iter(layers.values()))), int))
         return [ids.to_numpy() for _, ids in lk.find_duplicates(repo).groupby("group")["id"]]
 
 
@@ -113,22 +121,23 @@ def by_datalab(vectors: np.ndarray, threshold: float) -> list[np.ndarray]:
     return [np.append(row, others) for row, others in enumerate(sets) if len(others)]
 
 
-def precision_and_recall(groups: Sequence[np.ndarray]) -> tuple[float, float]:
-    """A reported row is right if its group has its planted twin. Natural duplicates are wrong."""
-    reported = {row for group in groups for row in group}
-    found = {row for group in groups for row in group if row < PLANTED and row + ORIGINALS in group}
-    return 2 * len(found) / max(len(reported), 1), len(found) / PLANTED
-
-
 def measure(planted: Planted) -> dict[str, tuple[float, float]]:
-    scores = {
-        "`layerknn clean`": precision_and_recall(by_clean(planted)),
-        "`find_duplicates`, default layers": precision_and_recall(by_repository(planted.layers)),
-        "`find_duplicates`, one vector": precision_and_recall(by_repository({"x": planted.pooled})),
+    """Precision and recall. A reported row is right only if its group has its planted twin."""
+    originals = len(planted.samples) - PLANTED
+
+    def scored(groups: Sequence[np.ndarray]) -> tuple[float, float]:
+        reported = {row for group in groups for row in group}
+        found = {x for group in groups for x in group if x < PLANTED and x + originals in group}
+        return 2 * len(found) / max(len(reported), 1), len(found) / PLANTED
+
+    theirs = [scored(by_datalab(planted.pooled, threshold)) for threshold in THRESHOLDS]
+    return {
+        "`layerknn clean`": scored(by_clean(planted)),
+        "`find_duplicates`, default layers": scored(by_repository(planted.layers)),
+        "`find_duplicates`, one vector": scored(by_repository({"encoder": planted.pooled})),
+        "Datalab, default": theirs[0],
+        "Datalab, best threshold": max(theirs, key=lambda x: x[0] * x[1] / max(sum(x), 1e-9)),
     }
-    theirs = {x: precision_and_recall(by_datalab(planted.pooled, x)) for x in THRESHOLDS}
-    best = max(theirs.values(), key=lambda x: x[0] * x[1] / max(sum(x), 1e-9))
-    return scores | {"Datalab, default": theirs[THRESHOLDS[0]], "Datalab, best threshold": best}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -136,10 +145,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, required=True, help="as for the CIFAR-10N benchmark")
     parser.add_argument("--part", choices=list(mistakes.PARTS), default="scored")
     given = parser.parse_args(argv)
+    questions = captures.data("banking77", given.data).train_inputs.tolist()
     results = {
         "Re-encoded images": measure(images(given.data, given.part, reencoded)),
         "Cropped images": measure(images(given.data, given.part, cropped)),
-        "Texts with a typo": measure(texts(given.data, given.part)),
+        "Reviews with a typo": measure(texts("reviews", openings(given.data), given.part)),
+        "Questions with a typo": measure(texts("questions", questions, given.part)),
     }
     rows = [
         [method, *("{:.2f}, {:.2f}".format(*scores[method]) for scores in results.values())]

@@ -67,7 +67,7 @@ def warn(*parts: object, stacklevel: int = 1) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Silences `warn` in this thread alone, for a caller that words the outcome itself."""
+    """Silences `warn` in this thread alone, for a caller that words the outcome."""
     token = _MUTED.set(True)
     try:
         yield

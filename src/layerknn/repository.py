@@ -21,6 +21,13 @@ class Repository:
 
     An object shows the folder as it was when opened, or last changed through that object, whatever
     other processes write. Every change is all or nothing.
+
+    Example:
+        >>> import layerknn as lk
+        >>> repo = lk.Repository.create("run", metric="euclidean")
+        >>> repo.add({"fc": [[0, 0], [0, 1], [5, 5]]}, labels=[0, 0, 1], ids=["a", "b", "c"])
+        >>> repo.search({"fc": [[4, 5]]}, k=2).ids.tolist()
+        [[['c', 'b']]]
     """
 
     def __init__(self, folder: RunFolder) -> None:

@@ -46,6 +46,14 @@ def capture(
         output: Which of several outputs holds the class scores: its key, its position, or the
             layer that gives it. By default it is found by name and shape, with a warning if
             another would do as well.
+
+    Example:
+        >>> import layerknn as lk, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> activations = lk.capture(model, torch.rand(5, 4), layers=["1"])
+        >>> activations["1"].shape, activations.outputs.shape
+        ((5, 8), (5, 3))
     """
     data = Data(inputs, batch_size)
     first, batches = peek(data)

@@ -105,8 +105,8 @@ def _labels(samples: Samples) -> tuple[np.ndarray | None, list[str]]:
     """Each sample's class index, and the classes as they are first spelt."""
     if not samples.labels:
         warn(
-            f"The labels of {samples.path} are not checked, since not every sample has one. If they "
-            "are in a column with another name, see --label-column."
+            f"The labels of {samples.path} are not checked, since not every sample has one. If "
+            "they are in a column with another name, see --label-column."
         )
         return None, []
     classes = labels.as_they_are(samples.labels)

@@ -45,6 +45,16 @@ def audit_labels(
         Every row, most suspect first: `id`, `label`, `suggested_label` (the likeliest class),
         `suspicion` (from 0 to 1, and above 0.5 where another class is likelier than the label)
         and `flagged` (suspicion above 0.95).
+
+    Example:
+        >>> import layerknn as lk
+        >>> from sklearn.datasets import load_digits
+        >>> x, y = load_digits(return_X_y=True)
+        >>> y[0] = 7  # It is a 0.
+        >>> repo = lk.Repository.create("run")
+        >>> repo.add({"pixels": x[:300]}, y[:300])
+        >>> lk.audit_labels(repo).loc[0, ["id", "label", "suggested_label"]].astype(int).tolist()
+        [0, 7, 0]
     """
     rows = folder_of(repo).rows
     if len(repo) < 2:

@@ -27,7 +27,7 @@ class Pairs:
 
     Attributes:
         inputs, rows: Positions in the table and in the repository.
-        distances: The weighted mean over the layers in which the row is among the input's neighbours.
+        distances: A weighted mean over the layers in which the row is a neighbour of the input.
     """
 
     inputs: np.ndarray

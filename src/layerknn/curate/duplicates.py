@@ -41,6 +41,15 @@ def find_duplicates(
         duplicates of one another, and the largest group is 0. `distance` is to the nearest other
         row of the group, as a mean over the layers. With `activations`, `group` is the position
         of the input that the row duplicates, and `distance` is to that input.
+
+    Example:
+        >>> import layerknn as lk, numpy as np
+        >>> vectors = np.random.default_rng(0).random((100, 16))
+        >>> vectors[70] = vectors[3] + 0.001
+        >>> repo = lk.Repository.create("run")
+        >>> repo.add({"encoder": vectors}, np.zeros(100, int))
+        >>> lk.find_duplicates(repo)["id"].tolist()
+        [3, 70]
     """
     rows, search = folder_of(repo).rows, SearchOptions(device=device, approximate=approximate)
     if len(rows) < 2:

@@ -18,6 +18,20 @@ class Detector:
     """Tells which predictions to distrust. Make one with `Detector.fit` or `Detector.load`.
 
     A detector never changes, and threads may share it.
+
+    Example:
+        >>> import layerknn as lk
+        >>> from sklearn.datasets import load_digits
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> x, y = load_digits(return_X_y=True)
+        >>> outputs = GaussianNB().fit(x[::3], y[::3]).predict_proba(x)
+        >>> repo = lk.Repository.create("run")
+        >>> repo.add({"pixels": x[::3]}, y[::3])
+        >>> table = repo.search({"pixels": x}, evidence=True)
+        >>> detector = lk.Detector.fit(table[1::3], outputs[1::3], y[1::3])
+        >>> result = detector.assess(table[2::3], outputs[2::3])
+        >>> print(result.error_probability[result.prediction != y[2::3]].mean() > 0.7)
+        True
     """
 
     def __init__(self, judge: Judge) -> None:

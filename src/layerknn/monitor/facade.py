@@ -31,6 +31,19 @@ class Monitor:
     Data is an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of batches:
     such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that search take
     `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search` does.
+
+    Example:
+        >>> import layerknn as lk
+        >>> from sklearn.datasets import load_digits
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> x, y = load_digits(return_X_y=True)
+        >>> model = GaussianNB().fit(x[::3], y[::3])
+        >>> monitor = lk.Monitor.build(model, (x[::3], y[::3]), "run")
+        >>> monitor = monitor.fit((x[1::3], y[1::3]), max_risk=0.05)
+        >>> result = monitor.assess(x[2::3], record=True)
+        >>> wrong = result.answer != y[2::3]
+        >>> print(wrong.mean() > 0.1, wrong[result.accepted].mean() < 0.05)
+        True True
     """
 
     def __init__(self, state: State) -> None:
@@ -288,6 +301,13 @@ class Monitor:
         Args:
             records: Record numbers from the index of `queue`. An earlier answer is replaced.
             labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
+
+        Example:
+            This goes on from the class's example, in which an id is a position among the inputs.
+
+            >>> queue = monitor.queue()
+            >>> len(monitor.review(queue.index, y[2::3][queue["id"]]).queue())
+            0
         """
         looping.review(self._state, records, labels, reviewer)
         return self
@@ -345,6 +365,10 @@ class Monitor:
                 the status is that of the inputs in the journal.
             since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
                 span such as `"7d"`. By default, where a new detector last answered a change.
+
+        Example:
+            >>> monitor.status(16 - x[:100]).drift  # Inverted digits
+            True
         """
         return watching.status(self._followed(), inputs, since, search)
 
