@@ -77,5 +77,7 @@ def test_a_monitor_gives_a_text_the_same_vectors_in_any_batch(
     expected = lk.capture(model, alone)
     data = {**texts, "labels": expected.outputs.argmax(1)}
     lk.Monitor.build(model, data, tmp_path / "run")
-    table = lk.Monitor.open(tmp_path / "run", model).repository.search(expected, 1)
-    assert table.distances.max() < 1e-6
+    monitor = lk.Monitor.open(tmp_path / "run", model, batch_size=5)
+    assert monitor.repository.search(expected, 1).distances.max() < 1e-6
+    with pytest.warns(UserWarning, match="look like training data"):
+        monitor.fit(data, k=3)

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import openpyxl
 import pandas as pd
@@ -323,3 +324,23 @@ def test_texts_beside_file_names_need_the_run_or_an_option_to_choose(tmp_path):
 def test_duckdb_cannot_fetch_extensions():
     sql = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
     assert database().execute(sql).fetchall() == [("false",), ("false",)]
+
+
+def test_a_word_among_numbers_is_pointed_out(tmp_path):
+    path = write(tmp_path, "job,income,label\nnurse,1,a\n7,#DIV/0!,b\nclerk,2.5,a\n")
+    with pytest.warns(UserWarning, match='row 3: "#DIV/0!" is no number.*"income"') as caught:
+        assert read(path, "features", mixed=True)[0][1] == ["nurse", "1"]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("line", ["a,b " * 50, '"' + "a\n" * 100])
+def test_too_long_a_row_is_refused_without_reading_it_whole(tmp_path, monkeypatch, line):
+    path = write(tmp_path, "text,label\nshort,a\n" + line + line[1:] * 20_000)
+    for module in ("lines", "delimited"):
+        monkeypatch.setattr(f"layerknn.loading.tables.{module}.MAX_ROW_LENGTH", 1_000)
+    tracemalloc.start()
+    with pytest.raises(lk.Error, match="row 3: it is over the limit"):
+        read(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 5

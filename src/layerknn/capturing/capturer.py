@@ -63,9 +63,9 @@ def capture(
     capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
     total = data.estimate(first)
     if total:
-        capturer.check_room(total, machine.memory(), "of memory in this machine")
+        check_room(capturer.recipe, total, machine.memory(), "of memory in this machine")
     with progress("Capturing", total) as bar:
-        return capturer.join([acts for _, acts in capturer.stream(batches, bar)])
+        return join(capturer.recipe, [acts for _, acts in capturer.stream(batches, bar)])
 
 
 @dataclass(frozen=True)
@@ -179,38 +179,38 @@ class Capturer:
             yield batch, self(batch)
             bar.update(len(batch))
 
-    def join(self, parts: Sequence[Activations]) -> Activations:
-        """The activations of successive batches as one. There may be none."""
-        if len(parts) == 1:
-            return parts[0]
 
-        def joined(arrays: list[np.ndarray], width: int) -> np.ndarray:
-            return np.concatenate([np.empty((0, width), np.float32), *arrays])
+def join(recipe: Recipe, parts: Sequence[Activations]) -> Activations:
+    """The activations of successive batches as one. There may be none."""
+    if len(parts) == 1:
+        return parts[0]
 
-        return Activations(
-            {x.name: joined([p[x.name] for p in parts], x.width) for x in self.recipe.layers},
-            joined([part.outputs for part in parts], self.recipe.output.width),
-        )
+    def joined(arrays: list[np.ndarray], width: int) -> np.ndarray:
+        return np.concatenate([np.empty((0, width), np.float32), *arrays])
 
-    def check_room(self, samples: int, room: int, where: str, overhead: float = 1) -> None:
-        """Refuses if the vectors of `samples`, times `overhead`, exceed `room` bytes."""
-        size = samples * self.recipe.bytes_per_sample
-        if size * overhead <= room:
-            return
-        widest = max(self.recipe.layers, key=lambda layer: layer.width)
-        aids = f" ({_size(size * overhead)} with search aids)" if overhead > 1 else ""
-        remedy = (
-            ["Use ", Option("pool", "auto")] if self.recipe.pool == "flatten" else ["Make room"]
-        )
-        raise ArgumentError(
-            f"The activations of {samples:,} samples need {_size(size)}{aids}, and there is "
-            f'{_size(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
-            "values per sample. ",
-            *remedy,
-            ", choose fewer layers with ",
-            Option("layers"),
-            ", or use fewer samples.",
-        )
+    return Activations(
+        {x.name: joined([p[x.name] for p in parts], x.width) for x in recipe.layers},
+        joined([part.outputs for part in parts], recipe.output.width),
+    )
+
+
+def check_room(recipe: Recipe, samples: int, room: int, where: str, overhead: float = 1) -> None:
+    """Refuses if the vectors of `samples`, times `overhead`, exceed `room` bytes."""
+    size = samples * recipe.bytes_per_sample
+    if size * overhead <= room:
+        return
+    widest = max(recipe.layers, key=lambda layer: layer.width)
+    aids = f" ({_size(size * overhead)} with search aids)" if overhead > 1 else ""
+    remedy = ["Use ", Option("pool", "auto")] if recipe.pool == "flatten" else ["Make room"]
+    raise ArgumentError(
+        f"The activations of {samples:,} samples need {_size(size)}{aids}, and there is "
+        f'{_size(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
+        "values per sample. ",
+        *remedy,
+        ", choose fewer layers with ",
+        Option("layers"),
+        ", or use fewer samples.",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """What a framework has to provide, and which one a model belongs to."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pkgutil import resolve_name
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from layerknn.capturing.batches import map_inputs
 from layerknn.capturing.expected import Expected
 from layerknn.capturing.pooling import Layer
+from layerknn.capturing.rounding import ROUNDING
 from layerknn.capturing.trace import Trace
 from layerknn.errors import ArgumentError, Error
 from layerknn.samples import is_a
@@ -28,48 +30,57 @@ FRAMEWORKS = {
 }
 
 
-@runtime_checkable
-class Model(Protocol):
+class Model(ABC):
     """A user's model, which is `native`. Each method is safe to call from several threads."""
 
     framework: str
     native: Any
 
+    @abstractmethod
     def trace(self, inputs: Any) -> Trace:
         """Describes a forward pass on inputs like these."""
 
+    @abstractmethod
     def run(self, inputs: Any, layers: Sequence[Layer], mask: Any = None) -> dict[str, np.ndarray]:
         """The pooled vectors of those of `layers` that ran, in one forward pass.
 
         `mask` says which tokens are real, for inputs that do not.
         """
 
-    def mask(self, inputs: Any) -> np.ndarray | None:
-        """Which tokens are real, (n, tokens), if the inputs say so."""
-
+    @abstractmethod
     def fingerprint(self) -> str:
         """A digest of the weights. It is asked for often, so it is cheap while they stay."""
 
+    def mask(self, inputs: Any) -> np.ndarray | None:
+        """Which tokens are real, (n, tokens), if the inputs say so."""
+        return None
+
     def settings(self) -> Any:
         """A cheap value that differs after most other changes of its behaviour."""
+        return None
 
     def rounding(self) -> float:
         """The largest gap between vectors that its precision and its device explain."""
+        return ROUNDING["float32"]
 
     def quantised(self) -> bool:
         """Whether it computes with 8-bit integers."""
+        return False
 
     def task(self) -> str | None:
         """What it says that it was trained for, as Hugging Face's `problem_type` does."""
+        return None
 
     def class_names(self) -> list[str] | None:
         """The model's own names for its classes."""
+        return None
 
     def expected(self) -> Expected:
         """What it tells about its inputs."""
+        return Expected()
 
-    def place(self, device: str | None, threads: int | None) -> None:
-        """Moves it to a device and limits its threads, as far as the framework allows."""
+    def place(self, device: str | None, threads: int | None) -> None:  # noqa: B027
+        """Moves it to a device and limits its threads, unless the framework decides both."""
 
 
 def adapt(model: Any) -> Model:
@@ -81,7 +92,8 @@ def adapt(model: Any) -> Model:
         return model
     raise ArgumentError(
         "The model must be a torch.nn.Module, a Keras model, or an ONNX model or its path, not "
-        f"{model!r:.60}. For any other, pass its activations as arrays to lk.Repository."
+        f"{model!r:.60}. For any other, use lk.Monitor, or pass its activations as arrays to "
+        "lk.Repository."
     )
 
 

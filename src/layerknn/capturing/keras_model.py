@@ -16,6 +16,7 @@ from layerknn import checks
 from layerknn.capturing.batches import arrays_of, by_name, map_inputs, without_originals
 from layerknn.capturing.expected import Expected
 from layerknn.capturing.flow import Flow, Origin
+from layerknn.capturing.frameworks import Model
 from layerknn.capturing.graph import Node, main_path
 from layerknn.capturing.padding import token_mask
 from layerknn.capturing.pooling import Layer, pooled
@@ -37,7 +38,7 @@ Observer = Callable[[str, Any, Any, Any], None]
 _observer: ContextVar[Callable[[Any, Any, Any], None] | None] = ContextVar("observer", default=None)
 
 
-class KerasModel:
+class KerasModel(Model):
     """Layers go by their names. Those of a nested model are `model/layer`."""
 
     framework = "keras"
@@ -101,9 +102,6 @@ class KerasModel:
             self._digest = (head, digest.hexdigest())
         return self._digest[1]
 
-    def settings(self) -> Any:
-        return None
-
     def rounding(self) -> float:
         layers = [self.native, *_layers(self.native).values()]
         on_cpu = all("cpu" in str(_device(weight)).lower() for weight in self.native.weights[:1])
@@ -113,19 +111,10 @@ class KerasModel:
     def quantised(self) -> bool:
         return any(layer.quantization_mode for layer in _layers(self.native).values())
 
-    def task(self) -> str | None:
-        return None
-
-    def class_names(self) -> list[str] | None:
-        return None
-
     def expected(self) -> Expected:
         image = next(iter(self._shapes.values()), Expected.image)
         white = 255 if _takes_bytes_range(self.native) else 1
         return Expected(self._shapes, True, image=image, channels_first=False, pixel_max=white)
-
-    def place(self, device: str | None, threads: int | None) -> None:
-        """Its back end decides both."""
 
     def _named(self, inputs: Any) -> Any:
         """NumPy inputs, in a dictionary if their names are known."""

@@ -21,6 +21,10 @@ def check_model(task: str | None, scores: Spot, is_features: bool) -> None:
             f'This is a {_TASKS[task]} model: its config has problem_type="{task}". {_NEEDED} '
             'If it is one, set problem_type to "single_label_classification".'
         )
+    if scores.is_vector and scores.size > checks.MAX_CLASSES:
+        raise ArgumentError(
+            f"The model has {scores.size:,} classes, and the limit is {checks.MAX_CLASSES:,}."
+        )
     if scores.is_vector:
         return
     kinds = ["a token classifier or a segmentation model", "a model with no classification head"]

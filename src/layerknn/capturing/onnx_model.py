@@ -10,6 +10,7 @@ import numpy as np
 from layerknn.capturing import onnx_files, onnx_tracing
 from layerknn.capturing.batches import by_name, repeat_first
 from layerknn.capturing.expected import Expected
+from layerknn.capturing.frameworks import Model
 from layerknn.capturing.onnx_files import onnx, onnxruntime
 from layerknn.capturing.onnx_tracing import is_float
 from layerknn.capturing.padding import padded_right, token_mask
@@ -20,7 +21,7 @@ from layerknn.capturing.trace import OUTPUT, PROBE_SIZES, Trace
 _PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
-class OnnxModel:
+class OnnxModel(Model):
     """Layers are the graph's tensors, under their names there."""
 
     framework = "onnx"
@@ -79,9 +80,6 @@ class OnnxModel:
     def mask(self, inputs: Any) -> np.ndarray | None:
         return token_mask(by_name(inputs, list(self._types)))
 
-    def settings(self) -> Any:
-        return None
-
     def rounding(self) -> float:
         if any(x.data_type == onnx.TensorProto.FLOAT16 for x in self.native.graph.initializer):
             return ROUNDING["float16"]
@@ -91,18 +89,12 @@ class OnnxModel:
     def quantised(self) -> bool:
         return any("Quantize" in node.op_type for node in self.native.graph.node)
 
-    def task(self) -> str | None:
-        return None
-
     def expected(self) -> Expected:
         image = next(iter(self._shapes.values()), Expected.image)
         raw = np.uint8 in self._types.values()
         return Expected(
             self._shapes, True, image=image, pixel_max=255 if raw else 1, takes_bytes=raw
         )
-
-    def place(self, device: str | None, threads: int | None) -> None:
-        """ONNX Runtime decides both."""
 
     def fingerprint(self) -> str:
         if not self._digest:
@@ -113,9 +105,6 @@ class OnnxModel:
                 digest.update(onnx.numpy_helper.to_array(weight).tobytes())
             self._digest = digest.hexdigest()
         return self._digest
-
-    def class_names(self) -> list[str] | None:
-        return None
 
     def _values(self, session: Any, names: list[str], feed: Any) -> dict[str, Any]:
         """The tensors `names`. Quantised ones become the real numbers that they stand for."""

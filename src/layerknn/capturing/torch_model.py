@@ -11,6 +11,7 @@ from torch import nn
 from layerknn.capturing import torch_state
 from layerknn.capturing.batches import arrays_of
 from layerknn.capturing.expected import Expected
+from layerknn.capturing.frameworks import Model
 from layerknn.capturing.pooling import Layer, pooled
 from layerknn.capturing.torch_hooks import hooked, module_of, named_modules, unwrapped
 from layerknn.capturing.torch_tensors import (
@@ -25,7 +26,7 @@ from layerknn.capturing.trace import OUTPUT, Trace, with_batch_axes
 from layerknn.errors import ArgumentError
 
 
-class TorchModel:
+class TorchModel(Model):
     """Runs the model in evaluation mode, without gradients, on the device of its weights."""
 
     framework = "torch"

@@ -18,6 +18,7 @@ from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.sampling import MOST_BYTES, Sample
 from layerknn.capturing.trace import OUTPUT
 from layerknn.errors import ArgumentError, Option, warn
+from layerknn.samples import plainly
 
 # Reading ahead stops once it has this many rows, and no class has more than this share of them.
 ENOUGH_ROWS, MOST_OF_ONE_CLASS = 256, 0.75
@@ -37,7 +38,7 @@ class Vetting:
 
     def __init__(self, planner: Planner, names: Sequence[str] | None, unseen: bool) -> None:
         self._planner, self._unseen = planner, unseen
-        self._indices = {_loose(name): index for index, name in enumerate(names or ())}
+        self._indices = {plainly(name): index for index, name in enumerate(names or ())}
         self._part = planner.candidates[0]
         self._sample = Sample()
 
@@ -232,10 +233,8 @@ class Vetting:
         if labels.shape != (len(batch),):
             return np.full(len(batch), -1)
         if labels.dtype.kind not in "biuf":
-            named = [self._indices.get(_loose(x), x) for x in labels.tolist()]
+            named = [
+                self._indices.get(plainly(x)) if isinstance(x, str) else x for x in labels.tolist()
+            ]
             labels = np.array([x if isinstance(x, int) else -1 for x in named])
         return np.where((labels >= 0) & (labels < checks.MAX_CLASSES), labels, -1).astype(np.int64)
-
-
-def _loose(name: object) -> object:
-    return " ".join(name.casefold().replace("_", " ").split()) if isinstance(name, str) else None

@@ -78,7 +78,7 @@ class Classes:
         if not _is_number(label):
             text = samples.spelt(label)
             unknown = UNKNOWN if text == str(UNKNOWN) else None  # In an array of strings.
-            return self._named.get(text, self._named.get(_loose(text), unknown))
+            return self._named.get(text, self._named.get(samples.plainly(text), unknown))
         if not self._by_value:
             return label
         return self._valued.get(label, UNKNOWN if label == UNKNOWN else None)
@@ -96,7 +96,7 @@ class Classes:
         """A name that several classes share stands for none of them."""
         found: dict[str, int | None] = {}
         values = list(map(samples.spelt, self.values or ()))
-        for spell in (_loose, str):
+        for spell in (samples.plainly, str):
             for names in (values, self.names or ()):
                 own: dict[str, int | None] = {}
                 for index, name in enumerate(map(spell, names)):
@@ -130,7 +130,3 @@ def without_one_hot(labels: np.ndarray, classes: int | None = None) -> np.ndarra
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real | np.bool_)
-
-
-def _loose(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())

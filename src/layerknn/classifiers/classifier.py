@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from layerknn import stopwatch
 from layerknn.activations import Activations
-from layerknn.capturing import Capturer
+from layerknn.capturing import capturer
 from layerknn.capturing.batches import Batch
 from layerknn.capturing.recipe import Recipe
 from layerknn.classifiers import made_up
@@ -78,23 +78,12 @@ class Classifier:
 
     def join(self, parts: Sequence[Activations]) -> Activations:
         """The activations of successive batches as one. There may be none."""
-        if len(parts) == 1:
-            return parts[0]
-
-        def joined(arrays: list[Any], *shape: int) -> np.ndarray:
-            return np.concatenate([np.empty((0, *shape), np.float32), *arrays])
-
-        width = self.recipe.output.width
+        joined = capturer.join(self.recipe, parts)
+        none = np.empty((0, len(self.views), self.recipe.output.width), np.float32)
+        views = [part.views for part in parts if part.views is not None]
         return Activations(
-            {x.name: joined([part[x.name] for part in parts], x.width) for x in self.recipe.layers},
-            joined([part.outputs for part in parts], width),
-            joined([part.views for part in parts], len(self.views), width) if self.views else None,
+            joined, joined.outputs, np.concatenate([none, *views]) if self.views else None
         )
-
-    def check_room(self, count: int, room: int, where: str, overhead: float = 1) -> None:
-        """Refuses if the vectors of `count` samples, times `overhead`, exceed `room` bytes."""
-        model: Any = None  # Only the recipe is read.
-        Capturer(model, self.recipe).check_room(count, room, where, overhead)
 
     def check(self, where: object, count: int | None = None) -> None:
         """Refuses another model, encoder or view than the folder `where` was built with.

@@ -11,6 +11,7 @@ from layerknn import checks
 from layerknn.activations import Activations
 from layerknn.capturing import Capturer
 from layerknn.capturing.batches import RAW_KEYS, Batch, arrays_of, numeric
+from layerknn.capturing.capturer import join
 from layerknn.capturing.recipe import Recipe
 from layerknn.classifiers.preparing import Preparer
 from layerknn.classifiers.probe import Subject
@@ -52,7 +53,7 @@ class Network:
         return replace(ready, left_out=())
 
     def __call__(self, batch: Batch) -> Activations:
-        return self.capturer.join([self.capturer(part) for part in self._numbers(batch)])
+        return join(self.recipe, [self.capturer(part) for part in self._numbers(batch)])
 
     def check(self, where: object, count: int | None) -> None:
         self.capturer.check(where, count)

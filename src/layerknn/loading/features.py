@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.errors import Error
+from layerknn.errors import Error, warn
 from layerknn.loading.tables import Table
 
 # A point or a comma that cannot be one between thousands.
@@ -65,14 +65,21 @@ class Features:
 
     def categories(self) -> list[str]:
         """The columns that hold anything but numbers and gaps."""
-        open_columns = dict(zip(self.positions, self.names, strict=True))
-        for _, cells in self.table:
-            for position in list(open_columns):
-                if cells[position].strip() not in _GAPS and math.isnan(
-                    self._number(cells[position])
-                ):
-                    del open_columns[position]
-        return [x for i, x in zip(self.positions, self.names, strict=True) if i not in open_columns]
+        lead = dict.fromkeys(self.positions, 0)  # Of a column's numbers over its words.
+        words: dict[int, tuple[int, str]] = {}
+        for number, cells in self.table:
+            for position in (x for x in lead if cells[x].strip() not in _GAPS):
+                if is_word := math.isnan(self._number(cells[position])):
+                    words.setdefault(position, (number, cells[position]))
+                lead[position] += -1 if is_word else 1
+        for position, (number, cell) in words.items():
+            if lead[position] > 0:
+                warn(
+                    f'{self.table.path}, row {number}: "{cell:.60}" is no number, so the model '
+                    f'gets all of the column "{self.table.header[position]}" as words. If it '
+                    "holds numbers, correct or clear such cells."
+                )
+        return [x for i, x in zip(self.positions, self.names, strict=True) if i in words]
 
     def record(self, number: int, cells: Sequence[str], categories: Collection[str]) -> list[Any]:
         """One row's features as float64 or as typed, with NaN for a gap."""

@@ -15,6 +15,7 @@ from layerknn import checks, samples
 from layerknn.activations import Activations
 from layerknn.backends.cluster import building as remote
 from layerknn.capturing.batches import Batch
+from layerknn.capturing.capturer import check_room
 from layerknn.capturing.data import Data
 from layerknn.classifiers import Classifier, storing
 from layerknn.classifiers.planning import Planning, Wishes
@@ -109,7 +110,7 @@ def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
             if total:
                 free = shutil.disk_usage(rows.path).free
                 free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
-                classifier.check_room(total, free, f"free in {rows.path}", DISK_OVERHEAD)
+                check_room(classifier.recipe, total, free, f"free in {rows.path}", DISK_OVERHEAD)
             change.metadata.update(metadata)
             labelled = _labelled(classifier, batches, done, plan.previews)
             if plan.client is None:
