@@ -25,6 +25,7 @@ import layerknn as lk
 from benchmarks.shared import datasets, markdown
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 INTENTS = {
     "lost_or_stolen_card": "stolen",
     "card_arrival": "delivery",
@@ -50,15 +51,15 @@ def tfidf(train):
 
 def words(data, run):
     """TF-IDF with logistic regression on Banking77."""
-    train, later = questions(data, "train")[:3_000], questions(data, "test")
+    train, later = questions(data, "train"), questions(data, "test")
     monitor = lk.Monitor.build(tfidf(train), (train["text"], train["label"]), run, encoder=MINILM)
-    return monitor.fit(later[:1_000]), later[1_000:2_500]
+    return monitor.fit(later[:1_000]), later[1_000:]
 
 
 def column(data, run):
     """A column of classes alone: the answers of that model, as a hosted one would give them."""
-    table = questions(data, "test")[:2_500]
-    table["answer"] = tfidf(questions(data, "train")[:3_000]).predict(table["text"])
+    table = questions(data, "test")
+    table["answer"] = tfidf(questions(data, "train")).predict(table["text"])
     monitor = lk.Monitor.from_labelled("column:answer", table[:1_000], run, MINILM, max_risk=None)
     return monitor, table[1_000:]
 
@@ -67,11 +68,13 @@ def reviews(data, run):
     """The pretrained SST-2 DistilBERT on film reviews, without its training data."""
     from transformers import pipeline
 
-    table = pd.read_csv(data / "imdb-edits" / "orig-train.tsv", sep="\t", names=["label", "text"])
-    table = table[1:].drop_duplicates("text").sample(900, random_state=0)
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    model = pipeline("text-classification", name, truncation=True, max_length=96)
-    return lk.Monitor.from_labelled(model, table[:500], run, max_risk=None), table[500:]
+    labelled, test = (
+        pd.read_csv(data / "imdb-edits" / name, sep="\t", header=0, names=["label", "text"])
+        for name in ("orig-train.tsv", "orig-test.tsv")
+    )
+    labelled = labelled.drop_duplicates("text").sample(700, random_state=0)
+    model = pipeline("text-classification", SST2)
+    return lk.Monitor.from_labelled(model, labelled, run, max_risk=None, batch_size=1), test
 
 
 def intents(data, run):
@@ -83,9 +86,8 @@ def intents(data, run):
 
 def census(data, run):
     """Boosted trees on the census table, with its categories as they are."""
-    table = pd.read_parquet(data / "employment" / "reference.parquet").sample(
-        20_000, random_state=0
-    )
+    table = pd.read_parquet(data / "employment" / "reference.parquet")
+    table = table.sample(20_000, random_state=0)
     inputs, labels = table[[name for name in table if name.isupper()]], table["employed"]
     train, heldout, test = (
         (inputs[a:b], labels[a:b]) for a, b in ((0, 10_000), (10_000, 14_000), (14_000, 20_000))

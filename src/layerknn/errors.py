@@ -75,6 +75,11 @@ def muted() -> Iterator[None]:
         _MUTED.reset(token)
 
 
+def insist() -> None:
+    """Lets our warnings pass any filter that has been set so far, as a command needs."""
+    warnings.simplefilter("always", Caution)
+
+
 def some(values: Iterable[object], most: int = 5) -> str:
     """The first few of `values`, for a message: `3, 7, "a" and 12 more`."""
     shown = [f'"{value}"' if isinstance(value, str) else str(value) for value in values]

@@ -214,3 +214,21 @@ def test_a_sheet_to_fill_in_offers_its_choices_and_reads_back_without_a_word(tmp
     [rule] = book.active.data_validations.dataValidation
     sheet, cells = rule.formula1.split("!")
     assert [row[0].value for row in book[sheet][cells]] == ["label", "=b"]
+
+
+def test_a_model_without_a_head_is_named_before_its_labels(cli, files, tmp_path):
+    code = "from torch import nn\nmodel = nn.Sequential(nn.Linear(64, 32), {})"
+    for name, last in [("tokens", "nn.Unflatten(1, (4, 8))"), ("vector", "nn.ReLU()")]:
+        (tmp_path / f"{name}.py").write_text(code.format(last))
+        model = f"{tmp_path / name}.py:model"
+        said = cli.refusal("build", model, files / "train.csv", "--out", tmp_path / "run")
+        assert "no classification head" in said
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_warnings_are_shown_though_the_models_code_turns_them_off(cli, files, tmp_path):
+    code = "import warnings, torch\nwarnings.simplefilter('ignore')\nmodel = torch.nn.Linear(64, 3)"
+    (tmp_path / "quiet.py").write_text(code)
+    for index, model in enumerate([f"{tmp_path / 'quiet.py'}:model", files / "linear.onnx"]):
+        built = cli("build", model, files / "train.csv", "--out", tmp_path / str(index))
+        assert "in sorted order" in built.stderr

@@ -344,3 +344,9 @@ def test_too_long_a_row_is_refused_without_reading_it_whole(tmp_path, monkeypatc
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size / 5
+
+
+def test_digits_that_parquet_declares_as_strings_stay_categories(tmp_path):
+    columns = {"code": ["02", "7"], "kind": pd.Categorical(["1", "2"]), "n": [1, 2], "label": "a"}
+    pd.DataFrame(columns).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", "features", mixed=True)[0][1] == ["02", "1", 1.0]

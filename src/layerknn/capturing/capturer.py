@@ -86,11 +86,12 @@ class Capturer:
         output: str | int | None = None,
         classes: int | None = None,
     ) -> Self:
-        """Chooses the output, the layers and their pooling by names and shapes, without checks.
+        """Chooses the output, the layers and their pooling by names and shapes alone.
 
         `classes` is their number, if it is known.
         """
         planner = Planner(model, first.inputs, layers, pool, output, classes)
+        planner.check_kind()
         return cls(model, planner.recipe(planner.candidates[0]))
 
     def signed(self) -> Self:

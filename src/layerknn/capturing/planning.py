@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from layerknn.capturing import choice, pooling, scores
+from layerknn.capturing import choice, kinds, pooling, scores
 from layerknn.capturing.batches import arrays_of
 from layerknn.capturing.frameworks import Model, running
 from layerknn.capturing.invariance import Invariance
@@ -41,6 +41,11 @@ class Planner:
         shapes = [tuple(array.shape[1:]) for array in arrays_of(inputs)]
         self.outputs = scores.ranked(self.trace, shapes, classes)
         self.candidates = self.outputs if output is None else [scores.named(self.trace, output)]
+
+    def check_kind(self) -> None:
+        """Refuses a model that, by what it declares or by its shapes, is no classifier."""
+        best = self.trace.outputs[part := self.candidates[0]]
+        kinds.check_model(self.model.task(), best, scores.looks_like_features(part, best))
 
     def spots(self, part: str, frames: bool = True) -> list[Spot]:
         """The layers to capture if the output `part` has the scores."""

@@ -71,7 +71,7 @@ class Vetting:
         planner = self._planner
         best = planner.trace.outputs[self._part]
         is_features = scores.looks_like_features(self._part, best)
-        kinds.check_model(planner.model.task(), best, is_features)
+        planner.check_kind()
         rivals = scores.rivals(planner.trace, planner.candidates)
         if rivals or is_features or (best.origin.ending == "sigmoid" and best.size > 1):
             batches = self._read_ahead(data, batches)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import click
 
-from layerknn.errors import Either, Error, Message, Option
+from layerknn.errors import Either, Error, Message, Option, insist
 from layerknn.loading.settings import flag
 
 _FLAGS = {"client": "scheduler"}
@@ -49,6 +49,7 @@ def for_people() -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = show
+        insist()
         try:
             yield
         except BrokenPipeError:  # click ends quietly, as `| head` expects.

@@ -65,7 +65,8 @@ class Features:
 
     def categories(self) -> list[str]:
         """The columns that hold anything but numbers and gaps."""
-        lead = dict.fromkeys(self.positions, 0)  # Of a column's numbers over its words.
+        # How many more numbers than words each column has.
+        lead = {x: 0 for x in self.positions if x not in self.table.words}
         words: dict[int, tuple[int, str]] = {}
         for number, cells in self.table:
             for position in (x for x in lead if cells[x].strip() not in _GAPS):
@@ -79,7 +80,8 @@ class Features:
                     f'gets all of the column "{self.table.header[position]}" as words. If it '
                     "holds numbers, correct or clear such cells."
                 )
-        return [x for i, x in zip(self.positions, self.names, strict=True) if i in words]
+        found = {*words, *self.table.words}
+        return [x for i, x in zip(self.positions, self.names, strict=True) if i in found]
 
     def record(self, number: int, cells: Sequence[str], categories: Collection[str]) -> list[Any]:
         """One row's features as float64 or as typed, with NaN for a gap."""

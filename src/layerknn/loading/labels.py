@@ -27,6 +27,8 @@ def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
             f"The model has {classes} classes without names, and the data has {len(names)} labels: "
             f"{some(names, 12)}. Correct the labels, or list the model's classes in its order "
             "with --class-names."
+            + " Or has the model no classification head?"
+            * (classes >= 2 * len(names))
         )
     warn(
         f"The model does not name its classes, so they are taken to be the labels in sorted order "

@@ -20,7 +20,7 @@ from layerknn.classifiers.classes import Classes
 from layerknn.classifiers.hub import loading
 from layerknn.classifiers.preparing import kind_prepared, kind_taken
 from layerknn.classifiers.sentence import is_sentence_model
-from layerknn.errors import Error, require
+from layerknn.errors import Error, insist, require
 from layerknn.loading import hugging_face
 from layerknn.loading.settings import Kind, Settings, refuse_given
 
@@ -187,6 +187,7 @@ def _from_python(module: str, name: str) -> tuple[Any, Any]:
     found = reduce(getattr, rest, found)
     if isinstance(found, type) or _is_loader(found):
         found = found()
+    insist()  # Many scripts begin by turning all warnings off.
     model, preprocessor = found if isinstance(found, tuple) else (found, None)
     return model, preprocessor
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -19,7 +18,7 @@ from layerknn.capturing.capturer import check_room
 from layerknn.capturing.data import Data
 from layerknn.classifiers import Classifier, storing
 from layerknn.classifiers.planning import Planning, Wishes
-from layerknn.errors import ArgumentError, Either, Error, Option
+from layerknn.errors import ArgumentError, Either, Error, Option, warn
 from layerknn.monitor.observing import labels_of
 from layerknn.progress import progress
 from layerknn.report.previewer import Previewer
@@ -165,7 +164,7 @@ def _resume(
                 "batches in the same order to resume it, or delete the folder to start over."
             )
         changed, batches = "data or batch size", planning.again()
-    warnings.warn(
+    warn(
         f"The unfinished build in {rows.path} had other {changed}, so it starts over.",
         stacklevel=5,
     )

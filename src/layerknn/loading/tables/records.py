@@ -54,7 +54,8 @@ def parquet(path: Path) -> Table:
         for number, row in enumerate(query(path, sql), 1):
             yield number, _Cells(path, number, header, row)
 
-    return Table(path, header, rows)
+    words = [i for i, (_, kind) in enumerate(columns) if kind.startswith(("VARCHAR", "ENUM"))]
+    return Table(path, header, rows, words)
 
 
 def json_lines(path: Path, encoding: str | None) -> Table:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,11 +24,16 @@ def loose(name: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """Iterates its rows. It can be read any number of times."""
+    """Iterates its rows. It can be read any number of times.
+
+    Attributes:
+        words: The positions of columns that the file declares to hold strings, even of digits.
+    """
 
     path: Path
     header: Sequence[str]
     _rows: Callable[[], Iterable[Row]]
+    words: Collection[int] = ()
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._rows())
