@@ -48,7 +48,8 @@ def assert_same_vectors(acts, expected):
 
 def test_the_export_has_the_neighbours_of_the_original(cnn, tmp_path):
     path = tmp_path / "cnn.onnx"
-    torch.onnx.export(cnn.eval(), (IMAGES[:2],), path, dynamic_shapes=[{0: "batch"}], verbose=False)
+    options = {"dynamic_shapes": [{0: "batch"}], "dynamo": True, "verbose": False}
+    torch.onnx.export(cnn.eval(), (IMAGES[:2],), path, **options)
     tables = []
     for name, model in (("torch", cnn), ("onnx", path)):
         monitor = lk.Monitor.build(model, (IMAGES[:40], torch.arange(40) % 3), tmp_path / name)
