@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 
 NEIGHBOURS = 20
 # A copy is at most this share of the way to the farthest of those neighbours.
-MOST_RATIO = 0.55
+MOST_RATIO = 0.6
 # Rows that are spread evenly have a pair so close by chance at about this rate.
 CHANCE = 1e-4
 # In a crowd of copies every neighbour is near, and from a tiny class every other row is far. So
