@@ -29,8 +29,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/demo.installed: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing layerknn and torch into $(VENV). This takes a few minutes."
-	$(INSTALL) --editable ".[torch,app]"
+	@echo "Installing layerknn into $(VENV). This takes a minute or two."
+	$(INSTALL) --editable ".[app]"
 	touch $@
 
 $(VENV)/dev.installed: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python

@@ -23,7 +23,7 @@ def peak_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-def _augmented(data: datasets.Data, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def augmented(data: datasets.Data, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     side = data.train_inputs.shape[2]
     for (down, right), mirror in product(SHIFTS, (1, -1)):
         for start in range(0, len(data.train_labels), STEP):
@@ -45,7 +45,7 @@ def build(rows: int, folder: Path | None) -> None:
     shutil.rmtree(FOLDER / str(rows), ignore_errors=True)
     repository = lk.Repository.create(FOLDER / str(rows))
     seconds = {"capture": 0.0, "store": 0.0}
-    for images, labels in _augmented(data, rows):
+    for images, labels in augmented(data, rows):
         start = time.process_time()
         activations = lk.capture(model, training.batches(images, size=64), LAYERS)
         captured = time.process_time()
