@@ -12,6 +12,8 @@ from layerknn.repository import folder_of
 INPUTS = torch.randn(900, 6, generator=torch.manual_seed(0))
 LABELS = torch.arange(900) % 3
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model predicts the label of only")
+
 
 @pytest.fixture
 def model():

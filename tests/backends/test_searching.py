@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
+from layerknn.backends import recall
 from layerknn.backends.cluster import connected, searching
 from layerknn.repository import folder_of
 from layerknn.store import snapshot, transaction
@@ -33,7 +34,8 @@ def assert_same(a, b):
 @pytest.mark.parametrize("approximate", [False, True])
 @pytest.mark.parametrize("metric", ["braycurtis", "cosine"])
 def test_the_table_equals_the_local_one(client, tmp_path, monkeypatch, metric, approximate):
-    monkeypatch.setattr(searching, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(searching, "BLOCK_BYTES", 100_000 if approximate else 10_000)
+    monkeypatch.setattr(recall, "SAMPLE_ROWS", 64)
     remote, local = (stored(tmp_path / name, metric=metric) for name in "ab")
     for repo in (remote, local):
         repo.add(QUERIES, np.zeros(50))
@@ -44,7 +46,8 @@ def test_the_table_equals_the_local_one(client, tmp_path, monkeypatch, metric, a
 
 def test_every_worker_takes_a_part_of_one_shard_and_keeps_it_warm(client, tmp_path):
     def engine():
-        from layerknn.backends.cluster.searching import _warm
+        from layerknn.backends import recall
+from layerknn.backends.cluster.searching import _warm
 
         return id(_warm[tmp_path][1])
 

@@ -53,7 +53,8 @@ HARD = {
 def test_it_is_exact_within_the_cells_that_it_probes(stored, blobs, metric, kind):
     rows, queries = HARD[kind](blobs[0][:4200]), HARD[kind](blobs[1][:9])
     engine = folder_of(stored(rows, metric=metric)).rows.engine()
-    positions, distances = engine.unpack(engine.search([queries], 5, engine.whole([0.2]), 1, 2**30))
+    keys = engine.indexed.search([queries], 5, engine.whole([0.2]), 1, 2**30)
+    positions, distances = engine.unpack(keys)
     (index,) = engine.loaded.values()
     visitors, starts = index.visitors(index.encode(index.prepared(queries)), 0.2)
     chosen = np.array([np.isin(range(9), own) for own in np.split(visitors, starts[1:-1])])

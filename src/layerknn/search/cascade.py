@@ -69,7 +69,8 @@ class Cascade:
     def _recipe(self, workers: Workers, like: "Cascade | None") -> tuple[Layout, Iterator[Arrays]]:
         slab = self.slab
         # Learning the groups takes as long as coding the rows, so like slabs share them.
-        if like and len(like.levels) > 1 and slab.rows <= 2 * like.slab.rows <= 4 * slab.rows:
+        grouped = like and len(like.levels[0].offset) < slab.width
+        if like and grouped and slab.rows <= 2 * like.slab.rows <= 4 * slab.rows:
             sample = slab.sample(planning.SAMPLE_ROWS // 2)
             self._use([Level.learn(sample, level.group) for level in like.levels])
         else:
