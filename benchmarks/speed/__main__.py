@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", default=list(MODELS), metavar="SPEC")
     parser.add_argument("--queries", type=int, default=1_000)
     parser.add_argument("--repeats", type=int, default=2, help="for both sides; the least counts")
+    parser.add_argument("--stored", type=int, default=20_000, help="rows for the part assess")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
     given = parser.parse_args(argv)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         peers.clock = peers.cpu_seconds
     threads = Workers(1 if given.cpu_time else given.threads).threads
     faiss.omp_set_num_threads(threads)
-    setup = Setup(given.data, given.models, given.queries, given.repeats, threads)
+    setup = Setup(given.data, given.models, given.queries, given.repeats, threads, given.stored)
     print(
         f"{'CPU' if given.cpu_time else 'Wall-clock'} time, {threads} threads, "
         f"{instructions.selected().name} kernels, faiss {faiss.__version__}\n"

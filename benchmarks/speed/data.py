@@ -33,6 +33,7 @@ class Setup:
     queries: int
     repeats: int
     threads: int
+    stored: int
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:

@@ -1,5 +1,6 @@
 """The limits on input, and the checks that run once, at the edge."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -232,7 +233,7 @@ def same_layers(arrays: Mapping[str, np.ndarray], widths: Mapping[str, int], wha
 
 def width(array: np.ndarray) -> int:
     """The number of values per sample."""
-    return int(np.prod(array.shape[1:]))
+    return math.prod(array.shape[1:])
 
 
 def vectors(array: np.ndarray, layer: str, first: int = 0) -> np.ndarray:

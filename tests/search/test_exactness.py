@@ -80,6 +80,22 @@ def test_each_kind_of_data_is_exact_at_any_batch_size(stored, assert_exact, kern
         assert np.array_equal(alone.distances, table[index].distances)
 
 
+@pytest.mark.parametrize("k", [3, 50])
+def test_neighbours_that_crowd_into_few_tiles_are_all_found(
+    stored, assert_exact, smooth, metric, k
+):
+    # Data that is sorted by class, with copies side by side, has many neighbours in one tile.
+    rows = smooth[0][np.argsort(smooth[0][:, 1])][::3].repeat(3, axis=0)
+    rows = rows + np.float32(1e-3) * (np.arange(len(rows)) % 3 == 0)[:, None]
+    assert_exact(stored(rows, metric=metric), rows, np.vstack([smooth[1][:6], rows[[7, -1]]]), k)
+
+
+def test_a_metric_without_an_index_measures_every_row(stored, assert_exact, smooth, monkeypatch):
+    monkeypatch.delitem(cpu.INDEXES, "manhattan")
+    rows = smooth[0][:1001]
+    assert_exact(stored(rows, metric="manhattan"), rows, smooth[1][:6], 20)
+
+
 def test_definitions_agree_with_scikit_learn(metric):
     rows = np.random.default_rng(0).normal(size=(60, 9)).astype(np.float32)
     rows[7] = 0

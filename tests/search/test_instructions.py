@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llvmlite import ir
 
-from layerknn.search import instructions, metrics, products
+from layerknn.search import instructions, leaders, metrics, products
 from layerknn.search.arrays import TILE
 from layerknn.search.codes import Level, bound, encode, panels
 from layerknn.search.instructions import AVX2, AVX512, I64, NEON, PORTABLE, ZEN4
@@ -33,22 +34,23 @@ RUNNABLE += [AVX512, ZEN4] if FEATURES.get("avx512bw") else []
 RUNNABLE += [NEON] if platform.machine() in ("aarch64", "arm64") else []
 
 
-FUNCTIONS = {"tile": 8, "pair": 3, "product_tile": 9, "product_pair": 3}
+FUNCTIONS = {
+    "tile": (8, lambda emitter, *x: emitter.tile(QUERIES, *x)),
+    "pair": (3, Emitter.pair),
+    "leaders": (9, lambda emitter, *x: leaders.write_marks(emitter, QUERIES, False, *x)),
+    "marks": (9, lambda emitter, *x: leaders.write_marks(emitter, 1, True, *x)),
+    "product_pair": (3, products.pair),
+}
 
 
 def module(isa):
     """The vector code as plain functions of integers."""
     code = ir.Module()
-    for name, count in FUNCTIONS.items():
+    for name, (count, emit) in FUNCTIONS.items():
         function = ir.Function(code, ir.FunctionType(I64, [I64] * count), name)
         builder = ir.IRBuilder(function.append_basic_block())
-        emitter = Emitter(builder, isa)
-        source = products if name.startswith("product") else Emitter
-        if name.endswith("tile"):
-            source.tile(emitter, QUERIES, *function.args)
-            builder.ret(I64(0))
-        else:
-            builder.ret(builder.sext(source.pair(emitter, *function.args), I64))
+        result = emit(Emitter(builder, isa), *function.args)
+        builder.ret(I64(0) if result is None else builder.sext(result, I64))
     return llvm.parse_assembly(str(code))
 
 
@@ -69,6 +71,7 @@ def test_compiles_to_its_instructions(isa, triple, cpu, instruction):
     assert re.search(instruction, machine.emit_assembly(module(isa)), re.DOTALL)
 
 
+@cache
 def compiled(isa):
     """The engine, which must stay alive, and the functions."""
     machine = llvm.Target.from_default_triple().create_target_machine(
@@ -78,8 +81,27 @@ def compiled(isa):
     engine.finalize_object()
     return engine, *(
         ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(engine.get_function_address(name))
-        for name, count in FUNCTIONS.items()
+        for name, (count, _) in FUNCTIONS.items()
     )
+
+
+def marked(isa, unit, rows, queries):
+    """The bounds in a tile's marks. Its leaders, found for several queries at once, must agree."""
+    _, _, _, lead, mark, _ = compiled(isa)
+    codes, terms = queries
+    marks, found = np.empty((QUERIES, TILE), np.int32), np.empty((QUERIES, 4), np.int32)
+
+    def arguments(target, query):
+        arrays = target[query], *rows, codes[query], terms[query]
+        first, *others = (array.ctypes.data for array in arrays)
+        return unit, first, target.strides[0], *others, codes.shape[1], first
+
+    lead(*arguments(found, 0))
+    for query in range(QUERIES):
+        mark(*arguments(marks, query))
+    least = np.sort(marks.reshape(QUERIES, -1, 2), axis=1)[:, :2].reshape(QUERIES, 4)
+    assert np.array_equal(found, least) and (marks & leaders.PLACE == range(TILE)).all()
+    return (marks & ~leaders.PLACE).view(np.float32)
 
 
 def widened(builder, total, a, b):
@@ -93,27 +115,23 @@ def widened(builder, total, a, b):
     ids=lambda x: x.name,
 )
 def test_products_equal_numpys(isa):
-    _engine, _, _, tile, pair = compiled(isa)
+    *_, pair = compiled(isa)
     rng = np.random.default_rng(0)
     for width in (1, 6, 64, 1001):
         vectors = np.float32(rng.normal(size=(TILE + QUERIES, width)))
         points = Points.of(vectors, np.zeros(width), 1.0, cosine=False)
         codes, terms = points.coded(np.int16, 4)
-        bounds, minima = np.empty((QUERIES, TILE), np.float32), np.empty(QUERIES, np.float32)
-        arrays = *panels(codes[:TILE], terms[:TILE], np.uint32), codes[TILE:], terms[TILE:]
-        addresses = [array.ctypes.data for array in (*arrays, bounds, minima)]
-        one = int(np.float32(1).view(np.int32))
-        tile(one, *addresses[:4], codes.shape[1], addresses[0], *addresses[4:])
+        rows, one = panels(codes[:TILE], terms[:TILE], np.uint32), np.float32(1).view(np.int32)
+        bounds = marked(isa, int(one), rows, (codes[TILE:], terms[TILE:]))
         true = np.array([metrics.distances("euclidean", x, vectors[:TILE]) for x in vectors[TILE:]])
         assert (bounds <= true).all() and np.allclose(bounds, true, rtol=2e-3, atol=5e-3)
-        assert np.array_equal(minima, bounds.min(axis=1))
         a, b = points.coded(np.int8, 64)[0][:2].view(np.int8)
         assert pair(a.ctypes.data, b.ctypes.data, len(a)) == a.astype(int) @ b
 
 
 @pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
 def test_sums_equal_numpys(isa):
-    _engine, tile, pair, _, _ = compiled(isa)
+    _, tile, pair, *_ = compiled(isa)
     rng = np.random.default_rng(0)
     for width in (8, 64, 1024, 1032, 8256):
         rows, queries = (rng.integers(0, 256, (n, width), np.uint8) for n in (TILE, QUERIES))
@@ -121,9 +139,10 @@ def test_sums_equal_numpys(isa):
         expected = np.abs(queries[:, None].astype(int) - rows).sum(axis=2)
         terms = np.tile(np.float32([0, 0, 0.5]), (TILE, 1))
         bounds, minima = np.empty((QUERIES, TILE), np.float32), np.empty(QUERIES, np.float32)
-        arrays = *panels(rows, terms), queries, terms, bounds, minima
-        addresses = [array.ctypes.data for array in arrays]
-        tile(*addresses[:4], width, addresses[0], *addresses[4:])
+        arrays = bounds, minima, *panels(rows, terms), queries, terms
+        tile(*(array.ctypes.data for array in arrays), width, rows.ctypes.data)
+        marks = marked(isa, leaders.DIFFERENCES, arrays[2:4], (queries, terms))
+        assert (marks <= bounds).all() and np.allclose(marks, bounds, rtol=2**-18)
         assert np.array_equal(bounds, np.float32(expected) * np.float32(1 - 2**-20))
         assert np.array_equal(minima, bounds.min(axis=1))
         if width % 64 == 0:

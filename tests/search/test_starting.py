@@ -1,6 +1,7 @@
 """The first search of a process, and the cache of compiled kernels."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -151,9 +152,10 @@ def test_a_tiny_repository_gets_kernels_once_they_pay(state, monkeypatch):
     assert [state.wanted(100, 0.2) for _ in range(4)] == [False, False, True, True]
 
 
-def test_kernels_are_compiled_here_if_no_process_can_be_started(state, monkeypatch):
+@pytest.mark.parametrize("executable", ["/nowhere/python3", shutil.which("true"), None])
+def test_kernels_are_compiled_here_if_no_python_can_be_started(state, monkeypatch, executable):
     monkeypatch.undo()
-    monkeypatch.setattr(sys, "executable", "/nowhere")
+    monkeypatch.setattr(sys, "executable", executable)
     state._missing = True
     state.compile_meanwhile()
-    assert WANTED(state, LARGE, 0.2)
+    assert state._compiler is None and WANTED(state, LARGE, 0.2)

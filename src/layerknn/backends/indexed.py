@@ -24,7 +24,7 @@ _BYTES_PER_VALUE = 6
 # Reading one page at random takes about as long as reading this many in order.
 _SEEK_PAGES = 16
 # Comparing this many values takes about as long as starting threads.
-_BRIEF = 2 * 10**8
+_BRIEF = 4 * 10**8
 _machine_memory = cache(machine.memory)
 
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 TINY_VALUES = 2**18
 _LOADING_SECONDS = 0.5
@@ -47,6 +48,8 @@ class Kernels:
                 return
             self._in_use = True
             # If no process can be started, the next search compiles them here.
+            if not _is_python(sys.executable):
+                return
             with suppress(OSError):
                 self._compiler = subprocess.Popen(
                     [sys.executable, "-P", "-m", "layerknn.backends.rehearsal", self._metric],
@@ -69,6 +72,11 @@ class Kernels:
 
         self._missing = self._missing or not rehearsal.cached(self._metric)
         return self._missing
+
+
+def _is_python(executable: str | None) -> bool:
+    """False in a frozen application or a server that embeds Python: it would be started again."""
+    return Path(executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
 
 
 _kernels: dict[str, Kernels] = {}

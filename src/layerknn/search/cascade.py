@@ -8,9 +8,9 @@ import numpy as np
 from layerknn.search import planning
 from layerknn.search.arrays import TILE, aligned, read_only
 from layerknn.search.codes import Level, encode, panels
+from layerknn.search.leaders import Coarse
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
-from layerknn.search.scan import scan
 from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
@@ -40,20 +40,12 @@ class Cascade:
         self._edges = read_only(np.cumsum([0, *(level.width(64) for level in levels[1:])]))
         self.cost = self._width * min(len(levels), 2) + 64
 
-    def bound(
-        self,
-        queries: np.ndarray,
-        tiles: slice,
-        bounds: np.ndarray,
-        minima: np.ndarray,
-        stop: np.ndarray,
-    ) -> Pairs:
-        """Fills `bounds` and `minima` for some tiles, and says how to refine them."""
-        coarse, finer = self._encode(queries)
-        slab, arrays = self.slab, self.arrays
-        scan(arrays["panels"][tiles], arrays["panel_terms"][tiles], *coarse, bounds, minima, stop)
-        stored = self._edges, arrays["codes"], arrays["terms"]
-        return Pairs.of(METRICS.index(self._metric), queries, slab, *stored, *finer)
+    def against(self, queries: np.ndarray) -> tuple[Coarse, Pairs]:
+        """The codes to scan, and those that check the survivors."""
+        arrays, (coarse, finer) = self.arrays, self._encode(queries)
+        levels = self._edges, arrays["codes"], arrays["terms"], *finer
+        pairs = Pairs.of(METRICS.index(self._metric), queries, self.slab, *levels)
+        return Coarse(arrays["panels"], arrays["panel_terms"], *coarse), pairs
 
     def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """The codes and terms of the coarsest level, and those of the others side by side."""

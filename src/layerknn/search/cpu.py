@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerknn.progress import progress
-from layerknn.search import nearest
+from layerknn.search import leaders, nearest
 from layerknn.search.arrays import TILE, read_only
 from layerknn.search.cascade import Cascade
 from layerknn.search.keys import EMPTY
@@ -78,14 +78,17 @@ def search(
         slab, best = task.index_.slab, kept[task.layer, task.queries]
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
         block = read_only(block.reshape(len(best), slab.width))
-        bounds = workers.scratch((task.tiles.stop - task.tiles.start, len(best), TILE))
-        minima = np.empty(bounds.shape[:2], np.int32)
-        pairs = task.index_.bound(block, task.tiles, bounds, minima, workers.stop)
+        coarse, pairs = task.index_.against(block)
+        own = coarse.panels[task.tiles], coarse.panel_terms[task.tiles]
+        coarse = leaders.Coarse(*own, *coarse[2:])
+        # `refine` reads a little past the last tile. An odd number of lines spreads over the cache.
+        marks = workers.scratch((len(best), 16 * (len(own[0]) * leaders.LEADERS // 16 + 3 | 1)))
+        leaders.find(coarse, marks, workers.stop)
         first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, slab.rows)
         with lock:
             found = best.copy()
         if not workers.stop[0]:
-            refine(pairs, first, bounds, minima, found, workers.stop)
+            refine(pairs, coarse, first, marks, found, workers.stop)
         with lock:
             nearest.merge(best, found, slab.position + first, slab.position + stop)
         return task.pairs * task.index_.cost
@@ -127,10 +130,9 @@ def _tasks(
 
 
 def _block_size(index: Index, rows: int, k: int, working_bytes: int) -> int:
-    """Wide layers want many queries per row read; narrow ones, bounds that stay in cache."""
-    per_query = 5 * rows + 12 * index.slab.width + 32 * k
-    wanted = min(max(index.cost // 4, 2**21 // rows), 512)
-    return max(1, min(wanted, working_bytes // per_query))
+    """The more queries share a task, the fewer times the rows' codes are read."""
+    per_query = rows // 2 + 12 * index.slab.width + 32 * k + 256
+    return max(1, min(512, working_bytes // per_query))
 
 
 def _split(size: int, parts: int, multiple: int) -> list[slice]:

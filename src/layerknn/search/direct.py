@@ -20,7 +20,7 @@ def seconds(rows: int, widths: Sequence[int], count: int, k: int, metric: str) -
     """Roughly how long `search` takes."""
     passes = count / 2 if metric in ("braycurtis", "manhattan") else 1 + count / 20
     return 1e-9 * sum(
-        rows * (width * passes + 20 * count) + 8 * count * k * width for width in widths
+        rows * (width * passes + 20 * count) + 8 * count * k * width + 200_000 for width in widths
     )
 
 

@@ -10,8 +10,6 @@ from layerknn.search.metrics import LANES
 from layerknn.search.simd import F32, F64, Emitter, intrinsic_of
 
 _FLOATS, _DOUBLES = ir.VectorType(F32, LANES), ir.VectorType(F64, LANES)
-# Numba lets LLVM reorder any operation that has no flag of its own. This one changes nothing.
-_IN_ORDER = ("nsz",)
 
 
 class _Pair:
@@ -20,6 +18,7 @@ class _Pair:
     def __init__(self, emitter: Emitter, *arguments: ir.Value) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         self._a, self._b, self._width, self._following = arguments
+        self._add, self._subtract, self._multiply = emitter.add, emitter.subtract, emitter.multiply
 
     def braycurtis(self) -> ir.Value:
         add, size = self._add, self._size
@@ -74,7 +73,7 @@ class _Pair:
     def _share(self, total: ir.Value, whole: ir.Value) -> ir.Value:
         builder = self._builder
         whole = builder.select(builder.fcmp_ordered("==", whole, F64(0)), F64(1), whole)
-        return builder.fdiv(total, whole, flags=_IN_ORDER)
+        return self._emitter.divide(total, whole)
 
     def _bits(self, value: ir.Value) -> ir.Value:
         builder = self._builder
@@ -82,15 +81,6 @@ class _Pair:
 
     def _size(self, values: ir.Value) -> ir.Value:
         return call(self._builder, f"llvm.fabs.v{LANES}f64", _DOUBLES, values)
-
-    def _add(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self._builder.fadd(a, b, flags=_IN_ORDER)
-
-    def _subtract(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self._builder.fsub(a, b, flags=_IN_ORDER)
-
-    def _multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self._builder.fmul(a, b, flags=_IN_ORDER)
 
 
 # Each takes the addresses of two vectors, their width and an address to fetch from meanwhile, and

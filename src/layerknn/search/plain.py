@@ -2,23 +2,26 @@
 
 import numpy as np
 
-from layerknn.search.arrays import TILE
-from layerknn.search.keys import EMPTY
+from layerknn.search.arrays import read_only
+from layerknn.search.codes import panels
+from layerknn.search.leaders import Coarse
 from layerknn.search.metrics import METRICS
 from layerknn.search.refine import Pairs
 from layerknn.search.slabs import Arrays, Slab
 
 
 class Plain:
-    """Bounds every distance by 0."""
+    """Gives every vector the same code, which bounds every distance by 0."""
 
     def __init__(self, slab: Slab, metric: str, _workers: object) -> None:
         self.slab, self.cost, self._metric = slab, 50 * slab.width, metric
         self.arrays: Arrays = {}
+        self._panels = panels(*_blank(slab.rows))
 
-    def bound(
-        self, queries: np.ndarray, tiles: slice, bounds: np.ndarray, minima: np.ndarray, _: object
-    ) -> Pairs:
-        rows = np.arange(tiles.start * TILE, tiles.stop * TILE).reshape(-1, 1, TILE)
-        bounds[:], minima[:] = np.where(rows < self.slab.rows, 0, EMPTY >> 32), 0
-        return Pairs.of(METRICS.index(self._metric), queries, self.slab)
+    def against(self, queries: np.ndarray) -> tuple[Coarse, Pairs]:
+        pairs = Pairs.of(METRICS.index(self._metric), queries, self.slab)
+        return Coarse(*self._panels, *_blank(len(queries))), pairs
+
+
+def _blank(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return read_only(np.zeros((count, 8), np.uint8)), read_only(np.ones((count, 3), np.float32))

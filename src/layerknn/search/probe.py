@@ -37,7 +37,7 @@ def probe(
         stored = arrays["panels"], arrays["panel_terms"]
         _by_codes(pairs.position, *cells.visitors(own, share), *tiles, least, floors, *own, *stored)
         least.sort(axis=1)
-        measure(pairs, least.ravel(), unsure.repeat(size), least.size, heaps)
+        measure(pairs, least.flatten(), unsure.repeat(size), least.size, heaps)
         more = least[:, -1] < heaps[unsure, 0]
         unsure, floors = unsure[more], least[more, -1]
 

@@ -8,10 +8,10 @@ import numpy as np
 from layerknn.search import blas, projection
 from layerknn.search.arrays import TILE, read_only
 from layerknn.search.codes import panels
+from layerknn.search.leaders import Coarse
 from layerknn.search.metrics import METRICS
 from layerknn.search.points import Points
 from layerknn.search.refine import Pairs
-from layerknn.search.scan import scan_products
 from layerknn.search.slabs import Arrays, Layout, Slab
 from layerknn.search.workers import Workers
 
@@ -43,20 +43,12 @@ class Product:
         self._edges = read_only(np.array(edges, np.int64))
         self.cost = self._width * len(edges) + 64
 
-    def bound(
-        self,
-        queries: np.ndarray,
-        tiles: slice,
-        bounds: np.ndarray,
-        minima: np.ndarray,
-        stop: np.ndarray,
-    ) -> Pairs:
-        """Fills `bounds` and `minima` for some tiles, and says how to refine them."""
+    def against(self, queries: np.ndarray) -> tuple[Coarse, Pairs]:
+        """The codes to scan, and those that check the survivors."""
         arrays, (coarse, finer) = self.arrays, self._encode(queries)
-        rows = arrays["panels"][tiles], arrays["panel_terms"][tiles]
-        scan_products(*rows, *coarse, self._unit_bits, bounds, minima, stop)
         levels = self._edges, arrays["codes"], arrays["terms"], *finer
-        return Pairs.of(METRICS.index(self._metric), queries, self.slab, *levels, unit=self._unit)
+        pairs = Pairs.of(METRICS.index(self._metric), queries, self.slab, *levels, unit=self._unit)
+        return Coarse(arrays["panels"], arrays["panel_terms"], *coarse, self._unit_bits), pairs
 
     def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """The codes and terms that are scanned, and those that check the survivors."""

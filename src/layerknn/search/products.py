@@ -8,23 +8,25 @@ from numba.core import cgutils
 
 from layerknn.search.arrays import TILE
 from layerknn.search.instructions import I8, I16, I32, I64, call
-from layerknn.search.simd import BITS, BOUNDS, F32, QUERIES, Emitter, intrinsic_of
+from layerknn.search.simd import BOUNDS, F32, Emitter, intrinsic_of
 
 
-def tile(emitter: Emitter, count: int, unit_bits: ir.Value, *arguments: ir.Value) -> None:
-    """`Emitter.tile` for these codes. The float32 unit is 0 for the cosine distance."""
+def tile_bounds(
+    emitter: Emitter, count: int, unit_bits: ir.Value, *arguments: ir.Value
+) -> list[ir.Value]:
+    """`Emitter.tile_bounds` for these codes. The float32 unit is 0 for the cosine distance."""
     builder = emitter.builder
-    panel, row_terms, codes, terms, width, ahead, bounds, minima = arguments
+    panel, row_terms, codes, terms, width, ahead = arguments
     unit = builder.bitcast(builder.trunc(unit_bits, I32), F32)
     cosine = builder.fcmp_ordered("==", unit, F32(0))
     queries = [emitter.at(codes, width, index) for index in range(count)]
+    bounds = []
     for index, products in enumerate(_panel(emitter, panel, queries, width, ahead)):
         lengths = _lengths(emitter, products, row_terms, emitter.at(terms, index, 12))
-        halves = builder.fmul(lengths, BOUNDS([0.5] * TILE))
-        values = builder.fmul(lengths, builder.select(cosine, halves, emitter.splat(unit, TILE)))
-        bits = builder.bitcast(values, BITS)
-        emitter.store(emitter.at(bounds, index, 4 * TILE), bits)
-        emitter.store(emitter.at(minima, index, 4), emitter.least(bits))
+        halves = emitter.multiply(lengths, BOUNDS([0.5] * TILE))
+        factors = builder.select(cosine, halves, emitter.splat(unit, TILE))
+        bounds.append(emitter.multiply(lengths, factors))
+    return bounds
 
 
 def pair(emitter: Emitter, a: ir.Value, b: ir.Value, width: ir.Value) -> ir.Value:
@@ -46,7 +48,7 @@ def pair(emitter: Emitter, a: ir.Value, b: ir.Value, width: ir.Value) -> ir.Valu
 def _panel(
     emitter: Emitter, panel: ir.Value, queries: list[ir.Value], width: ir.Value, ahead: ir.Value
 ) -> list[ir.Value]:
-    """Each query's dot products with `TILE` rows. Prefetches 8 × `width` bytes `ahead`."""
+    """Each query's dot products with `TILE` rows. It fetches from `ahead` meanwhile."""
     builder, size = emitter.builder, emitter.isa.size
     vectors, vector = min(emitter.isa.vectors, 4 * TILE // size), ir.VectorType(I16, size // 2)
     parts: list[list[ir.Value]] = [[] for _ in queries]
@@ -54,7 +56,7 @@ def _panel(
         totals = [emitter.zeros(ir.VectorType(I32, size // 4), vectors) for _ in queries]
         with cgutils.for_range(builder, builder.lshr(width, I64(2))) as loop:
             if first == 0:
-                emitter.prefetch(emitter.at(ahead, loop.index, 32), locality=2)
+                emitter.fetch_panel(ahead, loop.index, 4 * TILE, len(queries))
             start = emitter.at(emitter.at(panel, loop.index, 4 * TILE), first)
             rows = [emitter.load(emitter.at(start, v, size), vector) for v in range(vectors)]
             for query, slots in zip(queries, totals, strict=True):
@@ -77,14 +79,12 @@ def _lengths(
         emitter.load(emitter.at(row_terms, i, 4 * TILE), BOUNDS) for i in range(3)
     )
     own = [emitter.load(emitter.at(query_terms, i, 4), F32) for i in range(3)]
-    own = [emitter.splat(x, TILE) for x in (own[0], builder.fadd(own[1], own[1]), own[2])]
-    shared = builder.fmul(builder.fmul(builder.sitofp(products, BOUNDS), scale), own[1])
-    squares = builder.fsub(builder.fadd(square, own[0]), shared)
+    own = [emitter.splat(x, TILE) for x in (own[0], emitter.add(own[1], own[1]), own[2])]
+    shared = emitter.multiply(emitter.multiply(builder.sitofp(products, BOUNDS), scale), own[1])
+    squares = emitter.subtract(emitter.add(square, own[0]), shared)
     # The root of a negative number is NaN, which `positive` makes 0.
     roots = call(builder, f"llvm.sqrt.v{TILE}f32", BOUNDS, squares)
-    return emitter.positive(builder.fsub(roots, builder.fadd(slack, own[2])))
+    return emitter.positive(emitter.subtract(roots, emitter.add(slack, own[2])))
 
 
-tile_of_four = intrinsic_of(9, lambda emitter, *arguments: tile(emitter, QUERIES, *arguments))
-tile_of_one = intrinsic_of(9, lambda emitter, *arguments: tile(emitter, 1, *arguments))
 of_bytes = intrinsic_of(3, pair)

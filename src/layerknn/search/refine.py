@@ -12,16 +12,20 @@ from layerknn.search import points, products, simd
 from layerknn.search.arrays import TILE, read_only
 from layerknn.search.codes import bound
 from layerknn.search.compiled import helper, kernel
-from layerknn.search.keys import POSITION
+from layerknn.search.keys import EMPTY, POSITION
+from layerknn.search.leaders import LEADERS, PLACE, Coarse, mark_all
 from layerknn.search.metrics import COSINE, EUCLIDEAN
 from layerknn.search.nearest import distance, keep, key
 from layerknn.search.slabs import Slab
 
-_DONE = 0x7FFFFFFF
 _BATCH = 256
-_NOMINEES = 4
+# The tiles whose leaders are compared at once, and a bit for the first leader of each.
+_STRIP = TILE // LEADERS
+_FIRSTS = sum(1 << place for place in range(0, TILE, LEADERS))
+_NOMINEES = 2
 # How many candidates ahead their codes are fetched from memory.
-_AHEAD = 8
+_AHEAD = 12
+_BURST = 48
 _NO_CODES = read_only(np.zeros((0, 0), np.uint8)), read_only(np.zeros((0, 0, 3), np.float32))
 _NO_LEVELS = read_only(np.zeros(1, np.int64)), *_NO_CODES, *_NO_CODES
 
@@ -64,165 +68,193 @@ class Pairs(NamedTuple):
 
 def refine(
     pairs: Pairs,
+    coarse: Coarse,
     first: int,
-    bounds: np.ndarray,
-    minima: np.ndarray,
+    leaders: np.ndarray,
     heaps: np.ndarray,
     stop: np.ndarray,
 ) -> None:
-    """Improves `heaps`, (queries, k), with the rows from `first` on that `bounds` covers."""
+    """Improves `heaps`, (queries, k), with the rows of `coarse`, which start at the row `first`."""
     # A coarse bound ranks rows poorly, so it nominates more, and finer codes choose among them.
     nominees = heaps.shape[1] * (_NOMINEES if len(pairs.edges) > 1 else 1)
-    seeds = heaps[:, :1].repeat(nominees, axis=1)
-    least, best = np.empty((1, nominees), np.int64), np.empty((1, heaps.shape[1]), np.int64)
-    keys, owners = np.empty((2, max(nominees, _BATCH + TILE)), np.int64)
-    _refine(pairs, first, bounds, minima, heaps, stop, (seeds, least, best), keys, owners)
+    size = (len(coarse.panels) + _STRIP) * TILE + 2 * _BATCH
+    keys, owners = np.empty((2, size), np.int64)
+    values, floors = np.empty(size, np.int32), np.empty(len(heaps), np.int64)
+    room = _Room(pairs.position + first, keys, owners, values, floors)
+    _refine(pairs, coarse, leaders, heaps, stop, nominees, room)
+
+
+class _Room(NamedTuple):
+    """What one call works with.
+
+    Attributes:
+        origin: The position of the first row.
+        keys, owners: Each candidate's bound as a key, and its query.
+        values: Marks that are looked through.
+        floors: For each query, the mark up to which its rows are settled.
+    """
+
+    origin: int
+    keys: np.ndarray
+    owners: np.ndarray
+    values: np.ndarray
+    floors: np.ndarray
 
 
 @kernel
 def _refine(
     pairs: Pairs,
-    first: int,
-    bounds: np.ndarray,
-    minima: np.ndarray,
+    coarse: Coarse,
+    leaders: np.ndarray,
     heaps: np.ndarray,
     stop: np.ndarray,
-    room: tuple[np.ndarray, ...],
-    keys: np.ndarray,
-    owners: np.ndarray,
+    nominees: int,
+    room: _Room,
 ) -> None:
-    tiles, count = minima.shape
-    _seed(pairs, first, bounds, minima, heaps, stop, room, keys, owners)
-    waiting, end = np.int64(0), pairs.position + pairs.starts[-1]
-    for tile in range(tiles):
-        start = pairs.position + first + tile * TILE
-        real = (1 << min(end - start, TILE)) - 1
-        for query in range(count):
-            worst = heaps[query, 0]
-            if (np.int64(minima[tile, query]) << 32 | start) >= worst:
-                continue
-            address = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
-            mask = simd.at_most(address, worst >> 32) & real
-            while mask:
-                lane = simd.lowest_bit(mask)
-                mask &= mask - 1
-                keys[waiting] = np.int64(bounds[tile, query, lane]) << 32 | start + lane
-                owners[waiting] = query
-                waiting += 1
-            if waiting >= _BATCH:
-                if stop[0]:
-                    return
-                _settle(pairs, keys, owners, waiting, heaps, room[2])
-                waiting = np.int64(0)
-    _settle(pairs, keys, owners, waiting, heaps, room[2])
-
-
-@helper
-def _seed(
-    pairs: Pairs,
-    first: int,
-    bounds: np.ndarray,
-    minima: np.ndarray,
-    heaps: np.ndarray,
-    stop: np.ndarray,
-    room: tuple[np.ndarray, ...],
-    keys: np.ndarray,
-    owners: np.ndarray,
-) -> None:
-    """Settles the most promising rows of each query: those with the least bounds."""
-    (tiles, count), (seeds, least, best) = minima.shape, room
-    origin, end = pairs.position + first, pairs.position + pairs.starts[-1]
-    for tile in range(tiles):
-        for query in range(count):
-            seed = np.int64(minima[tile, query]) << 32 | origin + tile * TILE
-            if seed < seeds[query, 0]:
-                keep(seeds, query, seed)
+    tiles, count, zero = len(coarse.panels), len(heaps), np.int64(0)
     for query in range(count):
         if stop[0]:
             return
-        # The least bounds lie in the tiles with the least minima, perhaps many in one tile.
-        limit = min(seeds[query, 0] + TILE, heaps[query, 0])
-        for place in range(least.size):
-            least[0, place], owners[place] = limit, query
-        for place in range(least.size):
-            seed = seeds[query, place]
-            if seed < heaps[query, 0] and seed < least[0, 0]:
-                start = seed & POSITION
-                tile = (start - origin) // TILE
-                address = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
-                mask = simd.at_most(address, least[0, 0] >> 32) & (1 << min(end - start, TILE)) - 1
-                while mask:
-                    lane = simd.lowest_bit(mask)
-                    mask &= mask - 1
-                    keep(
-                        least, np.int64(0), np.int64(bounds[tile, query, lane]) << 32 | start + lane
-                    )
-        found = np.int64(0)
-        for place in range(least.size):
-            keys[found] = least[0, place]
-            found += least[0, place] < limit
-        for place in range(found):
-            row = (keys[place] & POSITION) - origin
-            bounds[row // TILE, query, row % TILE] = _DONE
-        _settle(pairs, keys, owners, found, heaps, best)
+        # A query's most promising rows go first, and bring its threshold close to the final one.
+        limit = _cutoff(leaders[query], tiles * LEADERS, nominees, heaps[query, 0] >> 32 | PLACE)
+        room.floors[query], end = -1, zero
+        for strip in range(0, tiles, _STRIP):
+            end = _list(pairs, coarse, leaders, query, strip, limit, room, end)
+        end, room.floors[query] = _least_first(room, end, nominees, limit)
+        end = _tighten(pairs, room, zero, end, heaps)
+        _least_first(room, end, heaps.shape[1], np.int64(EMPTY >> 32))
+        measured(pairs, room.keys, room.owners, end, heaps)
+    # All queries take one strip of rows before the next, and so find its codes in the cache.
+    tightened = end = zero
+    for strip in range(0, tiles, _STRIP):
+        for query in range(count):
+            _fetch(_leaders_at(leaders, query + _AHEAD, strip), np.int64(4 * TILE))
+            limit = heaps[query, 0] - (room.origin + strip * TILE) - 1 >> 32 | PLACE
+            end = _list(pairs, coarse, leaders, query, strip, limit, room, end)
+            last = query == count - 1 and strip + _STRIP >= tiles
+            if end - tightened >= _BATCH or last:
+                if stop[0]:
+                    return
+                tightened = end = _tighten(pairs, room, tightened, end, heaps)
+                if end >= _BATCH // 4 or last:
+                    measured(pairs, room.keys, room.owners, end, heaps)
+                    tightened = end = zero
 
 
 @helper
-def _least_first(keys: np.ndarray, owners: np.ndarray, count: int, best: np.ndarray) -> None:
-    """Moves the k least of `count` candidates to the front, through the heap `best`, (1, k)."""
-    for index in range(best.size):
-        best[0, index] = _DONE << 32
-    for index in range(count):
-        keep(best, np.int64(0), keys[index])
-    front = 0
-    for index in range(count):
-        if keys[index] <= best[0, 0]:
-            keys[front], keys[index] = keys[index], keys[front]
-            owners[front], owners[index] = owners[index], owners[front]
-            front += 1
-
-
-@helper
-def _settle(
+def _list(
     pairs: Pairs,
-    keys: np.ndarray,
-    owners: np.ndarray,
+    coarse: Coarse,
+    leaders: np.ndarray,
+    query: int,
+    strip: int,
+    limit: int,
+    room: _Room,
     count: int,
-    heaps: np.ndarray,
-    best: np.ndarray,
-) -> None:
-    """Takes `count` candidates through the finer codes, and measures the rest, likeliest first."""
+) -> int:
+    """Appends to `count` candidates the unsettled rows of a strip with marks up to `limit`."""
+    marks = _leaders_at(leaders, query, strip)
+    real = (1 << min(len(coarse.panels) - strip, _STRIP) * LEADERS) - 1
+    mask, floor = simd.at_most(marks, limit) & real, room.floors[query]
+    # Where a second leader can win, so may the rows behind it.
+    crowded = (mask >> 2 | mask >> 3) & _FIRSTS
+    mask &= ~(crowded * (2**LEADERS - 1))
+    tile, again, end = strip, False, pairs.position + pairs.starts[-1]
+    while True:
+        mask &= ~simd.at_most(marks, floor)
+        while mask:
+            place = simd.lowest_bit(mask)
+            mask &= mask - 1
+            mark = np.int64(simd.integers_at(marks)[place])
+            start = room.origin + (tile if again else tile + place // LEADERS) * TILE
+            position = start + (mark & PLACE)
+            room.keys[count], room.owners[count] = (mark & ~PLACE) << 32 | position, query
+            count += position < end
+        if not crowded:
+            return count
+        tile, again = strip + simd.lowest_bit(crowded) // LEADERS, True
+        crowded &= crowded - 1
+        marks = np.int64(room.values.ctypes.data)
+        mark_all(coarse, tile, query, marks)
+        mask = simd.at_most(marks, limit)
+
+
+@helper
+def _leaders_at(leaders: np.ndarray, query: int, strip: int) -> int:
+    return np.int64(leaders.ctypes.data) + (query * leaders.shape[1] + strip * LEADERS) * 4
+
+
+@helper
+def _cutoff(values: np.ndarray, count: int, wanted: int, high: int) -> int:
+    """A limit up to `high` that about the `wanted` least of `count` values keep, by bisection."""
+    low, limit = np.int64(0), high
+    while low < high:
+        below, bar = np.int32(0), np.int32(limit)
+        for index in range(count):
+            below = np.int32(below + (values[index] <= bar))
+        if below < wanted:
+            low = limit + 1
+        elif below <= wanted + wanted // 8:
+            return limit
+        else:
+            high = limit
+        limit = (low + high) // 2
+    return high
+
+
+@helper
+def _least_first(room: _Room, count: int, wanted: int, high: int) -> tuple[int, int]:
+    """Moves about the `wanted` least of one query's candidates to the front.
+
+    Gives their number, and a limit up to `high` that parts their marks from the others'.
+    """
+    keys, front = room.keys, 0
+    for index in range(count):
+        room.values[index] = keys[index] >> 32 | keys[index] - room.origin & PLACE
+    limit = _cutoff(room.values, count, wanted, high)
+    for index in range(count):
+        keys[front], keys[index] = keys[index], keys[front]
+        front += room.values[index] <= limit
+    return front, limit
+
+
+@helper
+def _tighten(pairs: Pairs, room: _Room, start: int, end: int, heaps: np.ndarray) -> int:
+    """Takes the candidates from `start` to `end` through the finer codes. Gives their new end."""
     for level in range(len(pairs.edges) - 1):
-        count = _tighten(pairs, level, keys, owners, count, heaps)
-    if count > best.size:
-        _least_first(keys, owners, count, best)
-    measured(pairs, keys, owners, count, heaps)
+        end = _tighten_at(pairs, level, room.keys, room.owners, start, end, heaps)
+    return end
 
 
 @helper
 def _fetch(address: int, size: int) -> None:
     """Asks for the start of a row. The hardware fetches the rest of a long one by itself."""
-    for offset in range(0, min(size, 1024), 64):
+    for offset in range(0, min(size, 2048), 64):
         simd.prefetch(address + offset)
 
 
 @helper
-def _tighten(
-    pairs: Pairs, level: int, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
+def _tighten_at(
+    pairs: Pairs,
+    level: int,
+    keys: np.ndarray,
+    owners: np.ndarray,
+    start: int,
+    end: int,
+    heaps: np.ndarray,
 ) -> int:
-    """Bounds `count` candidates at a finer level. Moves the survivors to the front."""
     stride, width = pairs.edges[-1], pairs.edges[level + 1] - pairs.edges[level]
     rows = np.int64(pairs.codes.ctypes.data) + pairs.edges[level]
     queries = np.int64(pairs.query_codes.ctypes.data) + pairs.edges[level]
     row_terms = np.int64(pairs.terms.ctypes.data) + 12 * level
     query_terms = np.int64(pairs.query_terms.ctypes.data) + 12 * level
-    terms_stride, kept = 12 * (len(pairs.edges) - 1), 0
-    for index in range(-_AHEAD, count):
-        if index + _AHEAD < count:
+    terms_stride, kept = 12 * (len(pairs.edges) - 1), start
+    for index in range(start - _AHEAD, end):
+        if index + _AHEAD < end:
             row = (keys[index + _AHEAD] & POSITION) - pairs.position
             _fetch(rows + row * stride, width)
             simd.prefetch(row_terms + row * terms_stride)
-        if index >= 0:
+        if index >= start:
             position, query = keys[index] & POSITION, owners[index]
             row = position - pairs.position
             a, b = rows + row * stride, queries + query * stride
@@ -250,22 +282,34 @@ def measure(
 def measured(
     pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
 ) -> None:
-    """Takes the exact distance of those of `count` candidates that can still win."""
-    width, starts, addresses = pairs.queries.shape[1], pairs.starts, pairs.addresses
-    queries = np.int64(pairs.queries.ctypes.data)
-    waiting, vector = -1, 0
-    # Each candidate is measured when the next is known, which is fetched meanwhile.
-    for index in range(count + 1):
-        following = vector
-        if index < count:
-            if keys[index] >= heaps[owners[index], 0]:
-                continue
-            row, part = (keys[index] & POSITION) - pairs.position, 0
-            while starts[part + 1] <= row:
-                part += 1
-            following = addresses[part] + (row - starts[part]) * width * 4
-        if waiting >= 0:
-            query = queries + owners[waiting] * width * 4
-            bits = distance(pairs.metric, query, vector, width, following)
-            keep(heaps, owners[waiting], bits << 32 | keys[waiting] & POSITION)
-        waiting, vector = index, following
+    """Takes the exact distance of those of `count` candidates that can still win.
+
+    It overwrites `keys` and `owners`.
+    """
+    width, queries = pairs.queries.shape[1], np.int64(pairs.queries.ctypes.data)
+    for start in range(0, count, _BURST):
+        # Finding a row's page takes longer than reading it, unless many are looked for at once.
+        end = start
+        for index in range(start, min(start + _BURST, count)):
+            keys[end], owners[end] = keys[index], owners[index]
+            if keys[end] < heaps[owners[end], 0]:
+                vector = _vector(pairs, keys[end])
+                simd.prefetch(vector)
+                simd.prefetch(vector + min(4 * width - 1, 4096))
+                end += 1
+        for index in range(start, end):
+            candidate, owner = keys[index], owners[index]
+            if candidate < heaps[owner, 0]:
+                query, vector = queries + owner * width * 4, _vector(pairs, candidate)
+                following = _vector(pairs, keys[min(index + 2, end - 1)])
+                bits = distance(pairs.metric, query, vector, width, following)
+                keep(heaps, owner, bits << 32 | candidate & POSITION)
+
+
+@helper
+def _vector(pairs: Pairs, candidate: int) -> int:
+    """The address of a candidate's row."""
+    row, part = (candidate & POSITION) - pairs.position, 0
+    while pairs.starts[part + 1] <= row:
+        part += 1
+    return pairs.addresses[part] + (row - pairs.starts[part]) * pairs.queries.shape[1] * 4

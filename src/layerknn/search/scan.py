@@ -1,8 +1,8 @@
-"""The first pass of a search: a lower bound for every pair."""
+"""The lower bounds of `codes` between all pairs of two small sets."""
 
 import numpy as np
 
-from layerknn.search import products, simd
+from layerknn.search import simd
 from layerknn.search.arrays import TILE, aligned, read_only
 from layerknn.search.codes import panels
 from layerknn.search.compiled import helper, kernel
@@ -19,78 +19,44 @@ def scan(
     minima: np.ndarray,
     stop: np.ndarray,
 ) -> None:
-    """Fills `bounds`, (tiles, queries, TILE), and their `minima` over each tile, with float32 bits.
-
-    The minima are the first step of the top-k selection: most tiles are never looked at again.
-    """
+    """Fills `bounds`, (tiles, queries, TILE), and each tile's `minima`, with float32 bits."""
     count = len(codes)
-    together = count - count % QUERIES
     for tile in range(len(row_panels)):
         if stop[0]:
             return
         query = np.int64(0)
         while query < count:
-            arguments = _addresses(row_panels, row_terms, codes, terms, bounds, minima, tile, query)
-            if query < together:
-                simd.tile_of_four(*arguments)
+            inputs = addresses(row_panels, row_terms, codes, terms, tile, query)
+            own = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
+            least = np.int64(minima.ctypes.data) + (tile * count + query) * 4
+            if query + QUERIES <= count:
+                simd.tile_of_four(own, least, *inputs)
                 query += QUERIES
             else:
-                simd.tile_of_one(*arguments)
-                query += 1
-
-
-@kernel
-def scan_products(
-    row_panels: np.ndarray,
-    row_terms: np.ndarray,
-    codes: np.ndarray,
-    terms: np.ndarray,
-    unit: int,
-    bounds: np.ndarray,
-    minima: np.ndarray,
-    stop: np.ndarray,
-) -> None:
-    """`scan` for the codes of `points`. `unit` has the bits of a float32, or 0 for cosine."""
-    count = len(codes)
-    together = count - count % QUERIES
-    for tile in range(len(row_panels)):
-        if stop[0]:
-            return
-        query = np.int64(0)
-        while query < count:
-            arguments = _addresses(row_panels, row_terms, codes, terms, bounds, minima, tile, query)
-            if query < together:
-                products.tile_of_four(unit, *arguments)
-                query += QUERIES
-            else:
-                products.tile_of_one(unit, *arguments)
+                simd.tile_of_one(own, least, *inputs)
                 query += 1
 
 
 @helper
-def _addresses(
+def addresses(
     row_panels: np.ndarray,
     row_terms: np.ndarray,
     codes: np.ndarray,
     terms: np.ndarray,
-    bounds: np.ndarray,
-    minima: np.ndarray,
     tile: int,
     query: int,
 ) -> tuple[np.int64, ...]:
-    """The arguments of `Emitter.tile`."""
-    count, width = codes.shape
-    panel, pair = np.int64(row_panels.ctypes.data) + tile * TILE * width, tile * count + query
+    """The arguments of `Emitter.tile_bounds`."""
+    width = codes.shape[1]
+    panel = np.int64(row_panels.ctypes.data) + tile * TILE * width
     return (
         panel,
         np.int64(row_terms.ctypes.data) + tile * TILE * 12,
         np.int64(codes.ctypes.data) + query * width,
         np.int64(terms.ctypes.data) + query * 12,
         np.int64(width),
-        # The first four groups of queries each fetch a quarter of the next panel.
-        panel + (TILE + 8 * min(query // QUERIES, 3)) * width,
-        np.int64(bounds.ctypes.data) + pair * TILE * 4,
-        np.int64(minima.ctypes.data) + pair * 4,
+        # The first four groups of queries each fetch a quarter of a later panel.
+        panel + max(TILE * width, 8192) + 8 * min(query // QUERIES, 3) * width,
     )
 
 

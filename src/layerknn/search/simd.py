@@ -23,6 +23,8 @@ SHRINK = 1 - 2**-20
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BOUNDS = ir.VectorType(F32, TILE)
 BITS = ir.VectorType(I32, TILE)
+# Numba lets LLVM reorder any operation that has no flag of its own. This one changes nothing.
+_IN_ORDER = ("nsz",)
 
 
 class Emitter:
@@ -35,6 +37,19 @@ class Emitter:
     def at(self, address: ir.Value, offset: ir.Value | int, scale: int = 1) -> ir.Value:
         offset = I64(offset) if isinstance(offset, int) else offset
         return self.builder.add(address, self.builder.mul(offset, I64(scale)))
+
+    def add(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Like the three below, it gives the same bits wherever it is compiled."""
+        return self.builder.fadd(a, b, flags=_IN_ORDER)
+
+    def subtract(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.fsub(a, b, flags=_IN_ORDER)
+
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.fmul(a, b, flags=_IN_ORDER)
+
+    def divide(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.fdiv(a, b, flags=_IN_ORDER)
 
     def load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
@@ -59,6 +74,12 @@ class Emitter:
         call(
             self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1)
         )
+
+    def fetch_panel(self, ahead: ir.Value, step: ir.Value, size: int, queries: int) -> None:
+        """Asks for `size` bytes a step for a lone query, and a quarter of that for a group."""
+        size = size if queries == 1 else size // 4
+        for line in range(0, size, 64):
+            self.prefetch(self.at(self.at(ahead, step, size), line), locality=2)
 
     def keep_denormals(self) -> None:
         """Resets this thread's x86 floating-point mode, in which denormals may be set to zero."""
@@ -124,7 +145,7 @@ class Emitter:
     def panel(
         self, panel: ir.Value, queries: list[ir.Value], width: ir.Value, ahead: ir.Value
     ) -> list[ir.Value]:
-        """Σ|query − row| for each query and `TILE` rows. Prefetches 8 × `width` bytes `ahead`."""
+        """Σ|query − row| for each query and `TILE` rows. It fetches from `ahead` meanwhile."""
         builder, size, vectors = self.builder, self.isa.size, self.isa.vectors
         vector = ir.VectorType(I8, size)
         parts: list[list[ir.Value]] = [[] for _ in queries]
@@ -132,7 +153,7 @@ class Emitter:
 
             def pairs(step: ir.Value, first: int = first) -> list[tuple[Any, Any]]:
                 if first == 0:
-                    self.prefetch(self.at(ahead, step, 64), locality=2)
+                    self.fetch_panel(ahead, step, 8 * TILE, len(queries))
                 start = self.at(self.at(panel, step, 8 * TILE), first)
                 rows = [self.load(self.at(start, v, size), vector) for v in range(vectors)]
                 words = (self.load(self.at(query, step, 8), I64) for query in queries)
@@ -151,10 +172,10 @@ class Emitter:
             self.load(self.at(row_terms, i, 4 * TILE), BOUNDS) for i in range(3)
         )
         own = [self.splat(self.load(self.at(query_terms, i, 4), F32), TILE) for i in range(3)]
-        inside = builder.fmul(builder.sitofp(sums, BOUNDS), BOUNDS([SHRINK] * TILE))
-        outside = call(builder, f"llvm.fabs.v{TILE}f32", BOUNDS, builder.fsub(excess, own[1]))
-        steps = builder.fsub(builder.fadd(inside, outside), builder.fadd(slack, own[0]))
-        return self.positive(builder.fdiv(steps, builder.fadd(weight, own[2])))
+        inside = self.multiply(builder.sitofp(sums, BOUNDS), BOUNDS([SHRINK] * TILE))
+        outside = call(builder, f"llvm.fabs.v{TILE}f32", BOUNDS, self.subtract(excess, own[1]))
+        steps = self.subtract(self.add(inside, outside), self.add(slack, own[0]))
+        return self.positive(self.divide(steps, self.add(weight, own[2])))
 
     def positive(self, values: ir.Value) -> ir.Value:
         """Zero in place of negative values and NaN, so that the bits sort as the values do."""
@@ -162,16 +183,22 @@ class Emitter:
         return self.builder.select(self.builder.fcmp_ordered(">", values, zeros), values, zeros)
 
     def least(self, bits: ir.Value) -> ir.Value:
-        return call(self.builder, f"llvm.vector.reduce.smin.v{TILE}i32", I32, bits)
+        return call(self.builder, f"llvm.vector.reduce.umin.v{TILE}i32", I32, bits)
+
+    def tile_bounds(self, count: int, *arguments: ir.Value) -> list[ir.Value]:
+        """The bounds of each of `count` queries against a panel."""
+        panel, row_terms, codes, terms, width, ahead = arguments
+        queries = [self.at(codes, width, index) for index in range(count)]
+        return [
+            self.bounds(sums, row_terms, self.at(terms, index, 12))
+            for index, sums in enumerate(self.panel(panel, queries, width, ahead))
+        ]
 
     def tile(self, count: int, *arguments: ir.Value) -> None:
-        """Writes the bounds of `count` queries against a panel, and each query's least bound."""
-        panel, row_terms, codes, terms, width, ahead, bounds, minima = arguments
-        queries = [self.at(codes, width, index) for index in range(count)]
-        for index, sums in enumerate(self.panel(panel, queries, width, ahead)):
-            bits = self.builder.bitcast(
-                self.bounds(sums, row_terms, self.at(terms, index, 12)), BITS
-            )
+        """Writes those bounds, and each query's least one, at the first two arguments."""
+        bounds, minima, *inputs = arguments
+        for index, values in enumerate(self.tile_bounds(count, *inputs)):
+            bits = self.builder.bitcast(values, BITS)
             self.store(self.at(bounds, index, 4 * TILE), bits)
             self.store(self.at(minima, index, 4), self.least(bits))
 
@@ -208,17 +235,21 @@ absolute_differences = intrinsic_of(3, Emitter.pair)
 at_most = intrinsic_of(2, Emitter.at_most)
 keep_denormals = intrinsic_of(1, lambda e, _: e.keep_denormals())
 prefetch = intrinsic_of(1, Emitter.prefetch)
-prefetch_far = intrinsic_of(1, lambda e, address: e.prefetch(address, locality=2))
 lowest_bit = intrinsic_of(
     1, lambda e, mask: call(e.builder, "llvm.cttz.i64", I64, mask, ir.IntType(1)(0))
 )
 
 
-@intrinsic
-def floats_at(context: Any, address: Any) -> Any:
-    """An address as a pointer to float32."""
+def _pointer_to(kind: Any) -> Any:
+    """A numba function that gives an address as a pointer to values of that kind."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.inttoptr(values[0], F32.as_pointer())
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(types.float32)(types.int64), generate
+    def pointer(context: Any, address: Any) -> Any:
+        return types.CPointer(kind)(types.int64), generate
+
+    return intrinsic(pointer)
+
+
+floats_at, integers_at = _pointer_to(types.float32), _pointer_to(types.int32)
