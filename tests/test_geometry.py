@@ -6,7 +6,7 @@ import pytest
 
 import layerknn as lk
 from layerknn import table as tables
-from layerknn.geometry import gaussians
+from layerknn.geometry import gaussians, local_fit
 from layerknn.repository import folder_of
 from layerknn.unknown import UNKNOWN
 
@@ -46,6 +46,34 @@ def test_the_neighbours_are_those_of_a_plain_search(repository):
     assert tables.evidence_of(plain) is None
     for name in ("ids", "labels", "distances"):
         np.testing.assert_array_equal(getattr(plain, name), getattr(rich, name))
+
+
+def test_the_local_fit_follows_its_formula(repository):
+    (stored, labels), queries = sample(200), sample(5, seed=1)[0]
+    table, origin = repository.search(queries, 50, evidence=True), stored["a"].mean(axis=0)
+    found = {name: x[:, 0] for name, x in tables.evidence_of(table).items()}
+    for row, near in enumerate(table.ids[:, 0]):
+        offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
+        gram = offsets @ offsets.T
+        ridge = local_fit.RIDGE * gram.diagonal().mean()
+        weights = np.linalg.solve(gram + ridge * np.eye(50), np.ones(50))
+        weights /= weights.sum()
+        totals = by_class(found["fit_classes"][row], found["fit_weights"][row])
+        assert totals == pytest.approx(np.bincount(labels[near], weights, 3), abs=5e-3)
+        assert found["residuals"][row] == pytest.approx(weights @ gram @ weights, 0.05, 1e-5)
+
+
+def test_the_gaussians_follow_their_formula(repository):
+    (stored, labels), queries = sample(200), sample(5, seed=1)[0]
+    rows, points = (unit(x["a"] - stored["a"].mean(axis=0)) for x in (stored, queries))
+    means = np.array([rows[labels == label].mean(axis=0) for label in range(3)])
+    within = np.cov((rows - means[labels]).T, bias=True)
+    within += gaussians.SHRINKAGE * within.diagonal().mean() * np.eye(6)
+    gaps = points[:, None] - means
+    expected = np.einsum("ncd,de,nce->nc", gaps, np.linalg.inv(within), gaps)
+    found = tables.evidence_of(repository.search(queries, evidence=True))
+    distances = by_class(found["gaussian_classes"], found["gaussian_distances"])[:, 0]
+    assert distances == pytest.approx(expected, rel=0.01)
 
 
 def test_evidence_survives_slicing_joining_and_storing(repository):

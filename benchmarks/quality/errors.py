@@ -38,7 +38,7 @@ ADDITIONS = {
     "resnet:cifar10": [("cifar10", "view"), (captures.PART, "dinov2")],
     "minilm:banking77": [("banking77", "minilm12")],
     "resnet18:cifar10-part": [(captures.PART, "dinov2")],
-    "dinov2:cifar10-part": [(captures.PART, "view")],
+    "dinov2:cifar10-part": [(captures.PART, "resnet18")],
     "audio:digits": [("digits", "view")],
 }
 

@@ -30,7 +30,7 @@ MODELS = (
     "cnn:cifar10:0",
     "resnet18:cifar10-part:0",
     "dinov2:cifar10-part:0",
-    "minilm:banking77:0",
+    "minilm12:banking77:0",
     "audio:digits:0",
 )
 OTHER_DATA = {"mnist": "fashion", "fashion": "mnist"}

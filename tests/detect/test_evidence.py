@@ -7,7 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import layerknn as lk
 from layerknn.detect import logit, weighing
+from layerknn.detect.judge import Judge
 from layerknn.evidence.candidates import MOST, Candidates
+from layerknn.observation import Observation
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -102,3 +104,35 @@ def test_newtons_method_finds_the_same_optimum_as_scipy():
     chosen, penalties = (features[:, :, 0] + random.gumbel(size=(80, 4))).argmax(1), np.ones(8)
     expected = optimize.minimize(lambda p: choices.losses(p, chosen).sum() + p @ p / 2, np.zeros(8))
     assert logit.fit(choices, chosen, penalties) == pytest.approx(expected.x, abs=1e-3)
+
+
+def test_further_evidence_helps_where_rows_are_few_and_is_ignored_where_it_is_noise(tmp_path):
+    random = np.random.default_rng(0)
+    labels = random.integers(3, size=2_200)
+    truth = np.eye(3)[labels]
+    logits = 1.5 * (1.5 * truth + random.normal(size=truth.shape))
+    # Distances are ruled by directions that say nothing of the class.
+    vectors = random.normal(size=(2_200, 20)) * np.repeat([1, 10], [3, 17])
+    gains = {}
+    for name, signal in {"clear": 5, "noise": 0}.items():
+        vectors[:, :3] = signal * truth + random.normal(size=truth.shape)
+        repository = lk.Repository.create(tmp_path / name)
+        repository.add({"x": vectors[:200]}, labels[:200])
+        for evidence in (False, True):
+            table = repository.search({"x": vectors[200:]}, evidence=evidence)
+            gains[name, evidence] = gain(*judged((table, logits[200:], labels[200:])))
+    assert gains["clear", True] > gains["clear", False] + 0.03
+    assert abs(gains["noise", True]) < 0.005
+
+
+def test_a_view_is_weighed_by_what_it_knows(simulate):
+    table, logits, labels = simulate(1_600, signal=0)
+    second = 2.5 * (2.5 * np.eye(4)[labels] + np.random.default_rng(1).normal(size=logits.shape))
+    seen, aurocs = Observation.of(table, logits, labels=labels), []
+    for view in (second, second[::-1]):
+        viewed = replace(seen, views=view[:, None])
+        judge = Judge.fit(viewed[:600], "evidence")
+        aurocs.append(gain(judge.assess(viewed[600:]), seen.wrong[600:]))
+    assert aurocs[0] > 0.05 > 0.005 > abs(aurocs[1])
+    with pytest.raises(lk.Error, match="fitted with 1 views"):
+        judge.assess(seen)

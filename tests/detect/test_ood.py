@@ -72,7 +72,7 @@ def test_a_layer_that_knows_the_classes_counts_for_more(simulate):
     table.labels[:, 0] = np.random.default_rng(0).integers(4, size=table.labels[:, 0].shape)
     model = fit(table, logits)
     assert (
-        model.weights[0, 1] / model.weights[0, 0] < 0.05 * model.weights[1, 1] / model.weights[1, 0]
+        model.weights[0, 1] / model.weights[0, 0] < 0.2 * model.weights[1, 1] / model.weights[1, 0]
     )
 
 

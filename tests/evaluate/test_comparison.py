@@ -188,6 +188,12 @@ def test_inputs_of_no_known_class_are_errors_and_teach_no_class(detector, reposi
     np.testing.assert_array_equal(*(baselines.rescaled_logits(x, biased=True) for x in trials))
 
 
+def test_a_model_that_gives_only_classes_has_no_confidence_to_rank_by():
+    said, labels = np.random.default_rng(0).integers(13, size=(2, 500))
+    trial = trial_of(None, np.where(np.eye(13)[said], 0.9, 0.1 / 12), labels)
+    assert len(np.unique(baselines.softmax(trial))) == 1
+
+
 def test_the_p_norm_score_falls_back_on_softmax():
     random = np.random.default_rng(0)
     logits = random.normal(size=(3_000, 5)) * random.uniform(0.2, 6, (3_000, 1))

@@ -11,12 +11,15 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy import special
 
 from layerknn import stored
 from layerknn.detect.budget import Scores
 
 STEPS = 500
 _MOST_POINTS = 10_000
+# A fit on few errors rates itself too well, so the true risks may be these multiples of its own.
+_UNDERRATED = (1, 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,11 @@ class Ladder:
         if not len(enough):
             return len(counts) - 1
         rungs = enough[: max(1, int((self.thresholds[enough] <= most).sum()))]
-        return int(rungs[((limit - self.risks[rungs]) * np.sqrt(counts[rungs])).argmax()])
+        risks = np.outer(_UNDERRATED, self.risks[rungs]) + limit / 50
+        # The root of a count of errors has a standard deviation of one half.
+        margins = 2 * np.sqrt(counts[rungs]) * (math.sqrt(limit) - np.sqrt(risks))
+        failing = np.logaddexp.reduce(special.log_ndtr(-margins - special.ndtri(level)))
+        return int(rungs[failing.argmin()])
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,12 +14,14 @@ from layerknn.table import evidence_of
 
 FAR, NEAR, DOUBT, PATTERN = range(4)
 # For each signal x, the a, b and c of its term a · softplus(b·x − c). Format 1 has no pattern.
-TERMS = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0), (1, 2, 4))
+TERMS = ((2, 2, 4), (2, 1, 0), (1.5, 1, 0), (1, 2, 4))
 _TERMS_OF_FORMAT_1 = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0))
 # What the class distance, residual, Mahalanobis distance and relative one count in two signals.
-IN_FAR, IN_NEAR = (1, 1, 1, 0), (1, 0, 0, 1)
+IN_FAR, IN_NEAR = (1, 1, 1, 0), (2, 0, 1, 1)
 # An input is far beyond this many standard deviations, and beyond this share of the usual ones.
-LEAST_LIMIT, LIMIT_QUANTILE = 3.0, 0.997
+LEAST_LIMIT, LIMIT_QUANTILE = 3.0, 0.995
+# The pattern has a longer tail than the other signals, and would set that limit alone.
+_PATTERN_TAIL = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ class Novelty:
         kinds = slice(None if measured else 1)
         weights = np.zeros((features.shape[1], len(TERMS)))
         weights[:-2, FAR] = np.repeat(IN_FAR[kinds], len(typical))
-        weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], remoteness.skills(seen)).ravel()
+        weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], np.sqrt(remoteness.skills(seen))).ravel()
         weights[-2, DOUBT] = weights[-1, PATTERN] = 1
         weights /= np.maximum(features.std(axis=0), LEAST_SPREAD)[:, None]
         # Layers that hardly vary must not be blown up a second time.
@@ -109,7 +111,9 @@ class Novelty:
 
     def remoteness(self, seen: Observation) -> np.ndarray:
         """The signals that come from distances, as one, (n,)."""
-        return np.delete(self.signals(seen), DOUBT, axis=1).max(axis=1)
+        signals = self.signals(seen)
+        signals[:, PATTERN:] /= _PATTERN_TAIL
+        return np.delete(signals, DOUBT, axis=1).max(axis=1)
 
     def far(self, seen: Observation) -> np.ndarray:
         """Which inputs are far from all training data. `referred_to` does not move the limit."""

@@ -65,7 +65,10 @@ def cross_validation(wrong: np.ndarray) -> list[Split]:
 
 def softmax(trial: Trial) -> np.ndarray:
     """1 − the model's confidence."""
-    return error_probability(np.exp(trial.outputs.log_probabilities), trial.outputs.prediction)
+    doubt = error_probability(np.exp(trial.outputs.log_probabilities), trial.outputs.prediction)
+    # Equal confidences must tie, in whatever order their other classes were summed.
+    digits, exponent = np.frexp(doubt)
+    return np.ldexp(digits.round(10), exponent)
 
 
 def logit_margin(trial: Trial) -> np.ndarray:
