@@ -15,6 +15,7 @@ from layerknn.cli import main
 HERE = Path(__file__).parent
 PINNED = (HERE / "data" / "public-api.txt").read_text(encoding="utf-8").splitlines()
 OPERATORS = ("__len__", "__getitem__", "__iter__")
+ONLY_CONSTRUCTED = ("Answers", "LabelWords")
 SET_BY_CONSTRUCTOR = {"Activations": ["outputs"]}
 
 
@@ -41,6 +42,9 @@ def python_lines():
             continue
         if not inspect.isclass(value):
             yield f"lk.{name}{signature(value)}"
+            continue
+        if name in ONLY_CONSTRUCTED:
+            yield f"lk.{name}{signature(value.__init__)}"
             continue
         yield f"lk.{name}"
         for member in members(value):
