@@ -102,8 +102,7 @@ def peer(task: Task, batches: dict[str, Labelled], python: str, folder: Path) ->
     }
     np.savez(file := folder / "probabilities.npz", labels=task.heldout.labels, **arrays)
     command = [python, "-W", "ignore", Path(__file__).with_name("peer.py"), file]
-    # Without these, NannyML reports its use to its makers.
-    quiet = dict.fromkeys(["NML_DISABLE_USAGE_LOGGING", "NML_DISABLE_USER_ANALYTICS"], "1")
+    quiet = {"NML_DISABLE_USAGE_LOGGING": "1"}  # NannyML would report its use to its makers.
     return json.loads(subprocess.check_output(command, env=os.environ | quiet))
 
 
