@@ -320,8 +320,8 @@ class Monitor:
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
         """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
 
-        It is all or nothing. With too few spot checks, a warning says how many are missing. The
-        present detector then stays, unless `status` shows drift or a broken budget: in that case
+        It is all or nothing. With too few spot checks, a warning says how many are missing.
+        Held-out samples stand in for them, unless `status` shows drift or a broken budget: then
         nothing is accepted until a later `learn` has enough. Returns the monitor.
 
         Args:
