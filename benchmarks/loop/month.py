@@ -1,6 +1,6 @@
 """Thirty days with a drift on day 10, in which the queue is reviewed and learnt from every day.
 
-python -m benchmarks.loop.month [--runs 10]
+python -m benchmarks.loop.month [--runs 4] [DRIFT ...]
 
 Each run is cached in ~/.cache/layerknn-benchmarks/month; delete that folder to measure again.
 """
@@ -50,7 +50,7 @@ class Day:
 
 
 def live(month: Month, seed: int, path: Path) -> list[Day]:
-    random = np.random.default_rng([seed, DRIFTS.index(month.drift)])
+    random = np.random.default_rng([seed, DRIFTS.index(month.drift), month.skipping > 0])
     run, days = Run.built(path, random, Guarantees(month.max_risk)), []
     for day in range(1, month.days + 1):
         inputs = Inputs.drawn(random, month.inputs, month.drift if day >= month.drift_day else None)
@@ -102,7 +102,6 @@ def cached(month: Month, seed: int) -> list[Day]:
 def row(month: Month, runs: int) -> list[str]:
     lives, turn = [cached(month, seed) for seed in range(runs)], month.drift_day - 1
     kept = sum(risk(quiet(days)) <= month.max_risk for days in lives)
-    worst = [max(load([day], month) for day in days[turn:]) for days in lives]
     return [
         month.drift,
         ("skip hard items" if month.skipping else "answer all")
@@ -111,19 +110,21 @@ def row(month: Month, runs: int) -> list[str]:
         f"{np.mean([risk(quiet(days)) for days in lives]):.1%}",
         f"{np.mean([risk(days[-10:]) for days in lives]):.1%}",
         f"{np.mean([len(days) - len(quiet(days)) for days in lives]):.1f}",
+        f"{np.mean([sum(not day.accepted for day in days) for days in lives]):.1f}",
         f"{np.mean([load(days[:turn], month) for days in lives]):.0%}",
-        f"{np.mean(worst):.0%}",
         f"{np.mean([load(days[-5:], month) for days in lives]):.0%}",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10)
-    runs = parser.parse_args().runs
+    parser.add_argument("drifts", nargs="*", metavar="DRIFT", help=", ".join(DRIFTS))
+    parser.add_argument("--runs", type=int, default=4)
+    arguments = parser.parse_args()
+    runs = arguments.runs
     months = [
         month
-        for drift in DRIFTS
+        for drift in arguments.drifts or DRIFTS
         for month in (Month(drift), Month(drift, skipping=0.3), Month(drift, learning=False))
     ]
     for seed in range(runs):  # In this order, an interrupted benchmark has every row.
@@ -136,8 +137,8 @@ def main() -> None:
         "Errors on days without an alarm",
         "Errors in the last 10 days",
         "Days with an alarm",
+        "Days on which nothing is accepted",
         "Load before",
-        "Load at its peak",
         "Load in the last 5 days",
     ]
     print(markdown.table(header, [row(month, runs) for month in months]))

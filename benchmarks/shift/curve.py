@@ -19,7 +19,7 @@ SPOT_CHECK, AFTER_ALARM = 0.1, 0.5
 
 
 def days_of(task: tasks.Task, shift: str) -> pd.DataFrame:
-    """Everything queued is reviewed daily. From the first alert on, `learn` runs every other day."""
+    """The queue is answered daily. From the first alert on, `learn` runs every other day."""
     parts = [(task.usual, x) for x in range(CALM_DAYS)]
     parts += [(task.shifts[shift], x) for x in range(SHIFTED_DAYS)]
     rows, alerted = [], False
@@ -32,10 +32,9 @@ def days_of(task: tasks.Task, shift: str) -> pd.DataFrame:
             wrong, rate = pd.Series(result.answer != inputs.labels), status.error_rate
             alerted |= status.alert
             learns = alerted and day % 2 == 0
-            rows.append(
-                [day, wrong.mean(), rate.low, rate.high, result.error_probability.mean()]
-                + [wrong[result.accepted].mean(), status.review_share, status.alert, learns]
-            )
+            errors = wrong.mean(), rate.low, rate.high, result.error_probability.mean()
+            verdicts = wrong[result.accepted].mean(), status.review_share
+            rows.append([day, *errors, *verdicts, status.alert, learns])
             if learns:
                 monitor.learn()
     names = ["day", "errors", "low", "high", "expected", "accepted", "review", "alert", "learns"]

@@ -41,6 +41,7 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
     learning.learn(run.folder, run.journal, 1)
     run = run.again()
     lk.Repository.open(path).verify()
+    rows = stored_labels(run.folder, Progress.of(run.folder, run.journal.identity()))
     expected = answers.drop(run.journal.spot_checks()["number"], errors="ignore").to_dict()
-    assert stored_labels(run.folder, Progress.of(run.folder, run.journal.identity())) == expected
-    assert len(run.folder.rows) == 800 + len(expected)
+    assert expected.items() <= rows.items() <= answers.to_dict().items()
+    assert len(run.folder.rows) == 800 + len(rows)

@@ -46,24 +46,24 @@ def test_after_a_new_class_the_budget_holds_again(run, day, random):
     day(run, 600, 0.5)
     later = Inputs.drawn(random, 2_000, "new class")
     assert risk(run, later)[0] > 0.08
-    truth = day(run, 400, 0.5, "new class")
-    # The detector accepted the new class, so no review has shown it yet.
-    with pytest.warns(UserWarning, match="nothing is accepted"):
-        run = learn(run, changed_at=min(truth))[1]
-    day(run, 800, 0.02, "new class")
-    lesson, run = learn(run)
+    truth = day(run, 1_200, 0.5, "new class")
+    lesson, run = learn(run, changed_at=min(truth))
     spots = run.journal.spot_checks()["number"]
     answered = reviewing.answered_items(run.journal)["label"]
-    assert rows(run) == answered.drop(spots).to_dict()
-    assert UNKNOWN in rows(run).values()
+    # A quarter of those since the drift become rows, and only the others calibrate.
+    aside = np.intersect1d(spots, list(rows(run)))
+    assert aside.min() >= min(truth)
+    assert len(aside) + lesson.spot_checks == (spots >= min(truth)).sum()
+    assert 2 < lesson.spot_checks / len(aside) < 4
+    assert rows(run) == answered.drop(np.setdiff1d(spots, aside)).to_dict()
     assert len(run.folder.rows) == 800 + len(rows(run))
-    # A quarter of those since the drift are fitted on, and none from before it calibrates.
-    assert 0.65 < lesson.spot_checks / (spots >= min(truth)).sum() < 0.85
-    assert lesson.fitted_on == 800 + len(rows(run)) + len(spots) - lesson.spot_checks
+    assert lesson.fitted_on == 800 + len(answered) - lesson.spot_checks
     errors, accepted = risk(run, later)
     assert errors < 0.05
     assert accepted > 0.5
     assert not learn(run)[0].changed
+    reviewing.review(run.journal, {int(aside[0]): (answered[aside[0]] + 1) % 4})
+    assert learn(run)[0].corrected == 1
 
 
 def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):

@@ -66,9 +66,9 @@ class Examples:
         table = self.rows.search(vectors, self.k, self.search, self.evidence)
         return self._apart_from_copies(self._joined(table, said, said["labels"]))
 
-    def learnt(self, most: int) -> list[Observation]:
-        """The latest reviews that are rows, each left out of its own search."""
-        numbers = np.sort(self.progress.numbers(self.rows.ids))[-most:]
+    def learnt(self, most: int, without: np.ndarray) -> list[Observation]:
+        """The latest records that are rows, each left out of its own search."""
+        numbers = np.setdiff1d(self.progress.numbers(self.rows.ids), without)[-most:]
         found, said = self._outputs(numbers)
         return [self._left_out(self.progress.row_ids(found, self.rows.ids), said)] if found else []
 
@@ -92,7 +92,7 @@ class Examples:
         return parts
 
     def _apart_from_copies(self, seen: Observation) -> list[Observation]:
-        """An input that was recorded again may have become a row, which it must not see."""
+        """An input may also have become a row, which it must not see."""
         nearest = seen.table.ids[:, 0, 0]
         twice = are_stored(seen.table) & self.progress.owns(nearest)
         if not twice.any():

@@ -90,7 +90,6 @@ def learn(
             old = Judge.load(file) if (file := folder.detector_file) else None
             before = Progress.of(folder, identity)
             edit, last = Edit.due(folder, journal, before)
-            lesson = Lesson(True, len(edit.add), len(edit.relabel), len(edit.remove))
             progress, standing = replace(before, change=last, action=before.checked(journal)), False
             if old:
                 plan = Refit.planned(folder, journal, old, progress, changed_at)
@@ -100,8 +99,12 @@ def learn(
                     raise _Waits
                 if stands and last == before.change:
                     return _reported(Lesson(False), old, plan)
+                if progress.outdated:
+                    # Only spot checks show the new inputs that the detector accepts by mistake.
+                    edit = edit.with_spot_checks(plan.window.usual, folder, journal, progress)
             elif not edit:
                 return Lesson(False)
+            lesson = Lesson(True, len(edit.add), len(edit.relabel), len(edit.remove))
             edit.apply(change, folder, journal, progress)
             if plan:
                 new, fitted = plan.carried_out(StoredRows(change.staged()), search or {})

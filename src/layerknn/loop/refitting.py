@@ -78,7 +78,8 @@ class Refit:
         held_out = examples.held_out(self.kept[self.stand_ins :])
         recent = examples.spot_checks(window.usual)
         usual = recent + held_out
-        others = examples.learnt(MOST_LEARNT) + examples.spot_checks(window.earlier)
+        spots = np.append(window.usual["number"], window.earlier["number"])
+        others = examples.learnt(MOST_LEARNT, spots) + examples.spot_checks(window.earlier)
         if outdated and sum(map(len, recent)) >= LEAST_USUAL:
             usual, others = recent, others + held_out
         judge, seen, count = self.old, together(usual + others), sum(map(len, usual))

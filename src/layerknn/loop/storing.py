@@ -1,7 +1,7 @@
 """Brings the rows in line with the reviewers' answers, and back again."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from layerknn.errors import Error
 from layerknn.loop import database
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.examples import blocks
-from layerknn.loop.journal import Journal, stacked
+from layerknn.loop.journal import Journal, Records, stacked
 from layerknn.loop.progress import Progress
 from layerknn.loop.schema import NO_LABEL
 from layerknn.run import RunFolder
@@ -37,21 +37,32 @@ class Edit:
         with journal.database.reading() as connection:
             last = database.setting(connection, "last_change")
             changed = connection.execute(
-                f"SELECT number, coalesce(label, {NO_LABEL}), model IS ? FROM items "
-                "LEFT JOIN observations USING (number) WHERE changed > ? AND NOT spot_check",
+                f"SELECT number, coalesce(label, {NO_LABEL}), model IS ? AND NOT spot_check "
+                "FROM items LEFT JOIN observations USING (number) WHERE changed > ?",
                 (journal.model, progress.change),
             ).fetchall()
             labels = journal.translation(connection).outward([row[1] for row in changed]).tolist()
         edit, stored = cls(), stored_labels(folder, progress)
-        for (number, _, observed), label in sorted(zip(changed, labels, strict=True)):
+        for (number, _, storable), label in sorted(zip(changed, labels, strict=True)):
             if number not in stored:
-                if label != NO_LABEL and observed:
+                if label != NO_LABEL and storable:
                     edit.add[number] = label
             elif label == NO_LABEL:
                 edit.remove.append(number)
             elif label != stored[number]:
                 edit.relabel[number] = label
         return edit, last
+
+    def with_spot_checks(
+        self, spots: Records, folder: RunFolder, journal: Journal, progress: Progress
+    ) -> Self:
+        """Also adds those of the answered `spots` that have vectors and are not rows yet."""
+        labels = dict(zip(spots["number"].tolist(), spots.labels.tolist(), strict=True))
+        with journal.database.reading() as connection:
+            query = f"SELECT number FROM observations WHERE number IN {LISTED} AND model = ?"
+            new = listed(labels.keys() - stored_labels(folder, progress).keys())
+            more = {x: labels[x] for (x,) in connection.execute(query, (new, journal.model))}
+        return replace(self, add=self.add | more)
 
     def inverse(self, before: Mapping[int, int]) -> Self:
         """What takes this edit back, given the `stored_labels` before it."""

@@ -34,7 +34,7 @@ class Window:
 
     @classmethod
     def of(cls, journal: Journal, progress: Progress, share_out: bool, needed: int = 0) -> Self:
-        """`share_out` gives a quarter to fitting, for want of other random inputs like today's."""
+        """`share_out` sets a quarter aside to learn from, for want of others like today's."""
         spots = journal.spot_checks()
         numbers = spots["number"]
         own = [judged.number for judged in journal.detectors() if judged.model == journal.model]
