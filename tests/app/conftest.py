@@ -14,7 +14,15 @@ from layerknn.app.workplace import Workplace
 from layerknn.loop.journal import Journal
 from layerknn.loop.queue import Queue
 from layerknn.run import RunFolder
-from tests.report.conftest import browser, build, clusters, markup, model, texts  # noqa: F401
+from tests.report.conftest import (  # noqa: F401
+    browser,
+    build,
+    clusters,
+    content,
+    markup,
+    model,
+    texts,
+)
 
 TOKEN = "a-token-for-the-tests-only"
 

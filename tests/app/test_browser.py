@@ -1,5 +1,6 @@
 """A reviewer's whole job in Chromium."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -137,6 +138,8 @@ def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(
     page.close()
     assert file.read_text("utf-8-sig").split() == ["record,label", f'"{item.number}","pájaro"']
     assert answers() == {}
+    copy = shutil.copytree(run, tmp_path / "copy")
+    assert "Stored 1 answer" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
     on_screen(sign_in(context, server.address, name=None), queue)
     assert answers() == {item.number: 2}
 
@@ -164,11 +167,14 @@ def test_groups_are_answered_together_and_undone_together(context, server, queue
     assert press(page, queue, "u").number == item.number
 
     page.click("nav a[href='#groups']")
-    page.get_by_text("Answer together").first.click()
+    button = page.locator(".group-action button").first
+    count = int(button.text_content().split()[1])
+    button.click()
     expect(page.locator(".member").first).to_contain_text(markup)
-    count = page.locator(".member").count()
+    assert page.locator(".member").count() == count
     page.keyboard.type("a" + "n")
     expect(page.locator(".last-step")).to_have_text(f"{count} items: none of these✓ Saved")
+    expect(page.locator(".group-action").first).to_contain_text("None is left")
     assert list(answers().values()) == [lk.UNKNOWN] * count
     assert all("strange" in x.id for x in queue.items(answers()))
 
@@ -222,7 +228,7 @@ def test_the_status_file_is_the_apps_page(context, server, run, reopened, tmp_pa
     assert status.drift
     for address in (f"{server.address}#status", file.as_uri()):
         page = sign_in(context, address, name=None)
-        expect(page.locator("#drift strong")).to_have_text("! Yes")
+        expect(page.locator("#drift strong")).to_have_text("⚠ Yes")
         expect(page.locator("#load strong")).to_have_text(f"{status.review_share:.1%} of inputs")
         expect(page.locator("#advice li")).to_have_text(list(status.advice))
         expect(page.locator("#budget-result")).to_contain_text("budget of 10%")

@@ -69,8 +69,10 @@ def test_the_examples_of_a_choice_are_neighbours_of_its_class(report, content, m
         for choice in entry["choices"]:
             among = set(one.table.ids[one.table.labels == choice["class"]].tolist())
             shown = {data["rows"][row]["id"] for row in choice["rows"]}
-            assert shown <= among
-            assert len(shown) == min(len(among), 5)
+            assert {data["rows"][row]["label"] for row in choice["rows"]} == {choice["class"]}
+            assert bool(shown & among) == (shown <= among) == ("far" not in choice)
+            assert len(shown) == (min(len(among), 5) or 5)
+    assert any("far" in choice for entry in data["queue"][:20] for choice in entry["choices"])
 
 
 def test_the_short_list_grows_by_the_prediction_set():
@@ -88,8 +90,8 @@ def test_a_full_page_drops_the_least_wanted(monitor, test_data, content, tmp_pat
     assert "samples further down are left out" in path.read_text("utf-8")
     assert 320 <= len(data["queue"]) < 330
     detailed = [entry for entry in data["queue"] if "layers" in entry]
-    assert 3 < len(detailed) < 100
-    assert all("text" in entry for entry in detailed[:-1])
+    assert 1 < len(detailed) < 100
+    assert all("text" in entry for entry in data["queue"] if "layers" in entry or "review" in entry)
     usual = ["layers" in entry for entry in data["queue"] if "unlike" not in entry]
     assert usual == sorted(usual, reverse=True)
     assert all("text" in data["rows"][layer["rows"][0]] for layer in detailed[0]["layers"])

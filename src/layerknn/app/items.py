@@ -33,7 +33,7 @@ def card(view: View, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
     pool = cards.Pool(audit)
     choices = [{"class": label} for label in offered]
     if item.table is not None:
-        choices = cards.choices(item.table, offered, pool)
+        choices = cards.choices(item.table, offered, pool, view.gallery)
     shown = originals.with_file(plain(view, item), item)
     return shown | {"time": item.time, "choices": choices, "pool": shown_rows(view, pool)}
 

@@ -54,4 +54,5 @@ def _sound(path: Path) -> dict[str, Any]:
     with soundfile.SoundFile(path) as sound:
         samples = sound.read(SECONDS * sound.samplerate, always_2d=True)
         soundfile.write(file, samples.mean(axis=1), sound.samplerate, "PCM_16", format="WAV")
-    return {"audio": address("audio/wav", file.getvalue())}
+        kept = round(len(samples) / sound.samplerate, 1)
+    return {"audio": address("audio/wav", file.getvalue()), "kept": kept}

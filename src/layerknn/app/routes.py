@@ -59,6 +59,11 @@ class Gathering(Seat):
     records: list[Record] = Field([], max_length=GROUP_RECORDS)
 
 
+class Groups(BaseModel):
+    holder: Name
+    groups: list[list[Record]]
+
+
 class Corrections(BaseModel):
     changes: list[tuple[str, int, int]] = Field(min_length=1)
     confirmed: Literal[True]
@@ -160,11 +165,18 @@ def gather(wanted: Gathering, view: Current) -> Response:
     queue, holder = view.queue, f"{wanted.holder} group"
     queue.release(holder)
     if wanted.like is None:
-        numbers = queue.for_bulk(wanted.records, wanted.holder)[:GROUP]
+        numbers = queue.for_bulk(wanted.records, wanted.holder)
     else:
         numbers = [number for number, _ in queue.similar(wanted.like, SIMILAR, wanted.holder)]
-    queue.hold(numbers, holder, GROUP_SECONDS)
-    return _json(items.group(view, queue.items(numbers, evidence=False)))
+    queue.hold(shown := numbers[:GROUP], holder, GROUP_SECONDS)
+    group = items.group(view, queue.items(shown, evidence=False))
+    return _json(group | {"more": len(numbers) - len(shown)})
+
+
+@router.post("/api/open")
+def still_open(wanted: Groups, view: Current) -> Response:
+    """How many of each group's items this tab could answer together."""
+    return _json([len(view.queue.for_bulk(x, wanted.holder)) for x in wanted.groups])
 
 
 @router.get("/api/status")

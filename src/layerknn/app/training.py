@@ -91,8 +91,8 @@ def relabel(view: View, changes: Sequence[tuple[str, int, int]]) -> int:
             outdated += [name] * (current != was)
     if outdated:
         raise ArgumentError(
-            f"Somebody else has changed the label of {some(outdated)}, so nothing was applied. Drop "
-            "those corrections, and try again."
+            f"Somebody else has changed the label of {some(outdated)}, so nothing was applied. "
+            "Drop those corrections, and try again."
         )
     if wanted:
         repository.relabel(list(wanted), list(wanted.values()))

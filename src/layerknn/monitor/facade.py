@@ -401,7 +401,7 @@ class Monitor:
         """
         state = self._state
         judge, target = state.judge, document.destination(path)
-        preview = state.previewer if previews else None
+        preview = state.previewer.for_report if state.previewer and previews else None
         blocks = state.observe_for(inputs, search, labels=None, preview=preview)
         document.write(target, state.folder, judge, concatenate(list(blocks)), search)
         return target

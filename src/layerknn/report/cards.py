@@ -9,6 +9,7 @@ import pandas as pd
 
 from layerknn import measures
 from layerknn.report import story
+from layerknn.report.gallery import Gallery
 from layerknn.table import NeighborTable
 
 COLUMNS = 10
@@ -72,11 +73,14 @@ def short_list(answers: Iterable[int], likeliest: Sequence[int], members: Any = 
     return list(dict.fromkeys(first[:LEAST_CHOICES] + further))[:MOST_CHOICES]
 
 
-def choices(table: NeighborTable, offered: Sequence[int], pool: Pool) -> list[dict[str, Any]]:
+def choices(
+    table: NeighborTable, offered: Sequence[int], pool: Pool, gallery: Gallery | None
+) -> list[dict[str, Any]]:
     """The `offered` classes for a one-row table, the first ones with their most telling rows.
 
     A row tells more the nearer it is, and the more layers it is near in. Later layers count for
-    more, since early ones see little but the surface.
+    more, since early ones see little but the surface. A class without a neighbour is `far`, and
+    gets other rows from the `gallery`, so that a reviewer still sees what it means.
     """
     weights: dict[int, Counter[Any]] = defaultdict(Counter)
     for depth, layer in enumerate(
@@ -86,8 +90,11 @@ def choices(table: NeighborTable, offered: Sequence[int], pool: Pool) -> list[di
             weights[label][key] += (depth + 1) / (rank + 3)
     found: list[dict[str, Any]] = [{"class": label} for label in offered]
     for choice in found[:CHOICES_WITH_EXAMPLES]:
-        best = weights[choice["class"]].most_common(EXAMPLES)
-        choice["rows"] = [pool.number(key, choice["class"]) for key, _ in best]
+        label = choice["class"]
+        best = [key for key, _ in weights[label].most_common(EXAMPLES)]
+        if not best:
+            choice["far"], best = 1, gallery.members(label) if gallery else []
+        choice["rows"] = [pool.number(key, label) for key in best]
     return found
 
 

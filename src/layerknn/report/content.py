@@ -13,8 +13,11 @@ from layerknn.report import cards, overview, story
 from layerknn.report.audit import Audit
 from layerknn.report.gallery import Gallery
 
+# The samples of the inputs to review go in first, until they fill this share of the file.
+INPUTS_SHARE = 0.4
+SUSPECTS_SHARE = 0.1
 # Evidence fills this share of the file before the farther neighbours get their samples.
-EVIDENCE_SHARE = 0.65
+EVIDENCE_SHARE = 0.8
 SET_SHOWN = 6
 _BLOCK = 200
 
@@ -66,11 +69,12 @@ class Content:
     ) -> None:
         self._result, self._classes, self._gallery, self._audit = result, classes, gallery, audit
         wanted = by_need(result, limits.listed)
-        by_doubt = wanted[np.lexsort((wanted, -result.error_probability[wanted]))]
-        self._queue = _queue(result, by_doubt, labels)
+        keys = wanted, -result.error_probability[wanted], ~overview.to_review(result)[wanted]
+        self._queue = _queue(result, wanted[np.lexsort(keys)], labels)
         self._pool = cards.Pool(audit and audit.verdicts)
         self._suspects = audit.suspects(self._pool) if audit else []
         self._sampled: set[int] = set()
+        self._with_sample: set[int] = set()
         self._detailed: list[dict[str, Any]] = []
         self._left_out = False
         self._room = limits.size - _size(self.data())
@@ -84,6 +88,7 @@ class Content:
             "k": self._result.table.k,
             "total": len(self._result),
             "budgeted": self._result.accepted is not None,
+            "scored": overview.is_scored(self._result),
             "detailed": len(self._detailed),
             "leftOut": self._left_out,
             "audit": self._audit and self._audit.counts,
@@ -93,7 +98,14 @@ class Content:
         }
 
     def _fill(self, wanted: list[int], size: int) -> None:
-        self._show_rows(suspect["row"] for suspect in self._suspects)
+        least = self._room - INPUTS_SHARE * size
+        for index in wanted:
+            if self._room > least and "review" in self._queue[index]:
+                self._show_input(index)
+        least = self._room - SUSPECTS_SHARE * size
+        for suspect in self._suspects:
+            if self._room > least:
+                self._show_rows([suspect["row"]])
         waiting = iter(wanted)
         for index in waiting:
             self._detail(index)
@@ -101,9 +113,8 @@ class Content:
                 break
         self._show_rows(self._neighbours_by_claim())
         for index in waiting:
-            if self._room <= 0 or self._left_out:
-                self._show_input(index)
-            else:
+            self._show_input(index)
+            if self._room > 0 and not self._left_out:
                 self._show_rows(x for layer in self._detail(index)["layers"] for x in layer["rows"])
 
     def _detail(self, index: int) -> dict[str, Any]:
@@ -113,7 +124,7 @@ class Content:
         likeliest = np.argsort(-one.probabilities[0], kind="stable")[: cards.MOST_CHOICES].tolist()
         offered = cards.short_list([entry["class"], entry["second"]], likeliest, members)
         evidence = {
-            "choices": cards.choices(one.table, offered, self._pool),
+            "choices": cards.choices(one.table, offered, self._pool, self._gallery),
             **cards.trace(one.table, entry["class"], self._classes, self._pool),
         }
         if one.prediction_set is not None:
@@ -138,7 +149,8 @@ class Content:
         return [number for _, number in sorted(claims)]
 
     def _show_input(self, index: int) -> None:
-        if self._gallery is not None:
+        if self._gallery is not None and index not in self._with_sample:
+            self._with_sample.add(index)
             self._show(self._gallery, self._queue[index], self._gallery.inputs[index])
 
     def _show_rows(self, numbers: Iterable[int]) -> None:
@@ -164,6 +176,7 @@ def _queue(
     result: Assessment, listed: np.ndarray, labels: np.ndarray | None
 ) -> dict[int, dict[str, Any]]:
     review, unlike = overview.to_review(result), overview.unlike(result)
+    corrected = ~review & (result.answer != result.prediction) & (result.accepted is not None)
     return {
         index: {
             "id": str(result.ids[index]),
@@ -174,6 +187,7 @@ def _queue(
             "second": int(result.second_opinion[index]),
             "ood": cards.rounded(result.ood_score[index]),
             "p": cards.rounded(result.ood_p_value[index]),
+            **({"corrected": 1} if corrected[index] else {}),
             **({"review": 1} if review[index] else {}),
             **({"unlike": 1} if unlike[index] else {}),
             **({} if labels is None else {"truth": int(labels[index])}),

@@ -10,7 +10,7 @@ from layerknn.detect import Assessment
 from layerknn.errors import ArgumentError, require
 from layerknn.report.gallery import Gallery
 from layerknn.report.notebook import exhibits
-from layerknn.report.previews import Picture, Sample
+from layerknn.report.previews import Clip, Picture, Sample
 from layerknn.report.story import name_of
 
 if TYPE_CHECKING:
@@ -109,6 +109,9 @@ def _figure(width: float, height: float) -> "Figure":
 def _draw(axes: Any, sample: Sample | None, caption: str, colour: str) -> None:
     if isinstance(sample, Picture):
         axes.imshow(np.broadcast_to(sample.pixels, (*sample.pixels.shape[:2], 3)))
+    elif isinstance(sample, Clip):
+        peaks = np.array(sample.outline(100)[0])
+        axes.fill_between(range(len(peaks)), -peaks, peaks, color="grey", linewidth=0)
     elif sample is not None:
         text = sample if isinstance(sample, str) else " ".join(f"{x:.3g}" for x in sample)
         lines = textwrap.fill(text, 30, max_lines=5, placeholder=" …")

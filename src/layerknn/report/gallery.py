@@ -4,7 +4,7 @@ import base64
 import io
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +13,14 @@ import numpy as np
 from layerknn.errors import ArgumentError
 from layerknn.report import colours, previews
 from layerknn.report.previewer import Preview
-from layerknn.report.previews import Picture, Sample
+from layerknn.report.previews import Clip, Picture, Sample
 from layerknn.rows import StoredRows
 
 # The normalisation is worked out from this many previews.
 SURVEYED = 1_000
 TINY_SIDE = 16
+PEAKS = 40
+MEMBERS = 5
 # A table's row with categories is stored as a text, with one "name: value" on each line.
 _FIELD = re.compile(r"([^:]{1,60}): ?(.{0,200})")
 
@@ -36,6 +38,15 @@ class Gallery:
     rows: StoredRows | None
     inputs: Sequence[Preview] | np.ndarray = ()
     feature_names: Sequence[str] | None = None
+    _members: dict[int, list[Any]] = field(default_factory=dict, init=False)
+
+    def members(self, label: int) -> list[Any]:
+        """The ids of a few training rows that show what a class is."""
+        if self.rows is not None and label not in self._members:
+            found = np.flatnonzero(self.rows.labels == label)
+            spread = found[:: len(found) // MEMBERS or 1][:MEMBERS]
+            self._members[label] = self.rows.ids[spread].tolist()
+        return self._members.get(label, [])
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
@@ -60,16 +71,24 @@ class Gallery:
         if sample is None:
             return {}
         if isinstance(sample, str):
-            fields = [_FIELD.fullmatch(line) for line in sample.splitlines()]
+            # The last line of a row that was cut is not whole.
+            lines = sample.splitlines()[: -1 if sample.endswith("…") else None]
+            fields = list(map(_FIELD.fullmatch, lines))
             if len(fields) > 2 and all(fields):
-                return {"fields": [field.groups() for field in fields if field]}
+                return {"fields": [found.groups() for found in fields if found]}
             return {"text": sample}
         if isinstance(sample, np.ndarray):
             names = self.feature_names or [""] * len(sample)
             values = (f"{value:.7g}" for value in sample.tolist())
             return {"fields": list(zip(names, values, strict=False))}
-        if not isinstance(sample, Picture):
-            return {"audio": address("audio/wav", sample.wav), "seconds": round(sample.seconds, 1)}
+        if isinstance(sample, Clip):
+            peaks, kept = sample.outline(PEAKS)
+            return {
+                "audio": address("audio/wav", sample.wav),
+                "seconds": round(sample.seconds, 1),
+                "kept": round(kept, 1),
+                "peaks": "".join(str(round(9 * peak)) for peak in peaks),
+            }
         # Each pixel of a tiny image is kept, and shown as a square.
         tiny, file = max(sample.pixels.shape) <= TINY_SIDE, io.BytesIO()
         image = previews.as_image(sample.pixels)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from layerknn.classifiers.scores import BARE_CONFIDENCE
 from layerknn.detect.assessment import Assessment, background_of
 from layerknn.detect.budget import Budget
 from layerknn.evaluate import baselines
@@ -27,6 +28,11 @@ def unlike(result: Assessment) -> np.ndarray:
 def to_review(result: Assessment) -> np.ndarray:
     """Which predictions are outside the budget or, without one, more likely wrong than right."""
     return result.error_probability >= 0.5 if result.accepted is None else ~result.accepted
+
+
+def is_scored(result: Assessment) -> bool:
+    """False for a model that gives only a class, whose confidence is a placeholder."""
+    return not np.allclose(result.confidence, BARE_CONFIDENCE, 0, 1e-6)
 
 
 def promises(budget: Budget | None, classes: Sequence[str]) -> list[str]:
@@ -84,6 +90,8 @@ def _quality(result: Assessment, said: Outputs, labels: np.ndarray) -> dict[str,
         return None
     trial = baselines.Trial(result.table, said, labels, baselines.cross_validation(wrong))
     doubts = {"softmax": baselines.softmax(trial), "layerknn": result.error_probability}
+    if not is_scored(result):
+        del doubts["softmax"]
     return {
         "scores": {name: _curves(Ranking(doubt, wrong)) for name, doubt in doubts.items()},
         "layers": layer_signal(trial),

@@ -69,6 +69,10 @@ class Previewer:
             return [_of_row(zip(inputs, row, strict=True), size) for row in rows]
         return self._of_arrays(inputs, size)
 
+    def for_report(self, batch: Batch) -> list[bytes]:
+        """Large enough for a person to answer the input."""
+        return self(batch, previews.MEDIUM)
+
     def _of_arrays(self, inputs: Any, size: Size) -> list[bytes]:
         named = inputs if isinstance(inputs, dict) else {}
         arrays = [part for part in arrays_of(inputs) if hasattr(part, "ndim")]

@@ -34,6 +34,8 @@ class Size:
 
 
 SMALL = Size(SIDE, CHARACTERS, 3, 8_000)
+MEDIUM = Size(128, 4_000, 6, 8_000)
+"""For the inputs of a report, which may be many."""
 LARGE = Size(384, 10_000, 20, 16_000)
 """For the few inputs that a person has to decide on."""
 
@@ -58,6 +60,13 @@ class Clip:
 
     wav: bytes
     seconds: float
+
+    def outline(self, points: int) -> tuple[list[float], float]:
+        """The peak, from 0 to 1, in each of so many stretches of `wav`, and its seconds."""
+        with wave.open(io.BytesIO(self.wav)) as reader:
+            levels = np.frombuffer(reader.readframes(reader.getnframes()), np.uint8)
+            stretches = np.array_split(np.abs(levels / 128 - 1), points)
+            return [float(x.max(initial=0)) for x in stretches], len(levels) / reader.getframerate()
 
 
 Sample = Picture | Clip | str | np.ndarray
@@ -126,7 +135,7 @@ def read(preview: bytes) -> Sample | None:
         if header["version"] > VERSION:
             raise Error("These previews come from a newer layerknn. Upgrade it to show them.")
         return _unpacked(header, payload)
-    except (KeyError, TypeError, ValueError, OSError) as error:
+    except (KeyError, TypeError, ValueError, OSError, EOFError, wave.Error) as error:
         raise Error(
             f"A stored preview is damaged ({error}). Build the repository again, or make the "
             "report without previews."
@@ -138,9 +147,8 @@ def _unpacked(header: dict[str, Any], payload: bytes) -> Sample:
     if kind == "text":
         return payload.decode()
     if kind == "audio":
-        if not payload.startswith(b"RIFF"):
-            raise ValueError("its sound is no WAV file")
-        return Clip(payload, float(header["seconds"]))
+        with wave.open(io.BytesIO(payload)):
+            return Clip(payload, float(header["seconds"]))
     if kind == "numbers":
         return np.frombuffer(payload, "<f4")
     height, width, channels = header["shape"]

@@ -36,6 +36,7 @@ def layer_label(name: str) -> str:
 
 def sentence(table: NeighborTable, prediction: int, classes: Sequence[str]) -> str:
     """How the vote moves through the layers of a one-row table, and how it ends."""
+    final = "final " if len(table.layers) > 1 else ""
     winners = zip(dominant_class(table)[0], map(layer_label, table.layers), strict=True)
     runs = [
         (_called(name_of(classes, winner)), [layer for _, layer in run])
@@ -43,7 +44,7 @@ def sentence(table: NeighborTable, prediction: int, classes: Sequence[str]) -> s
     ]
     last, last_layers = runs[-1]
     if len(runs) == 1:
-        course = f"Looks like {last} at every layer"
+        course = f"Looks like {last}{' at every layer' if final else ''}"
     elif len(runs) <= 3:
         earlier = "".join(f"like {name} until {layers[-1]}, then " for name, layers in runs[:-1])
         course = f"Looks {earlier}like {last}"
@@ -55,13 +56,13 @@ def sentence(table: NeighborTable, prediction: int, classes: Sequence[str]) -> s
     against = int((table.labels[0, -1] != prediction).sum())
     if not against:
         ending = (
-            "the final neighbour agrees"
+            f"the {final}neighbour agrees"
             if table.k == 1
-            else f"all {table.k} final neighbours agree"
+            else f"all {table.k} {final}neighbours agree"
         )
     else:
         verb = "disagrees" if against == 1 else "disagree"
-        ending = f"{against} of {table.k} final neighbours {verb}"
+        ending = f"{against} of {table.k} {final}neighbours {verb}"
     return f"{course}; {ending} with the model."
 
 

@@ -1,13 +1,12 @@
 // Puts the app together: its views, and the corrections of training labels.
 
 const AUDIT_POLL_MS = 1_000;
-const answerButton = ({ records }) => h("button.primary", { onclick: () => answerTogether({ records }) }, "Answer together");
 
 /** Fills `target` by `draw(status)`. What it showed before stays until then. */
 async function withStatus(target, draw) {
   if (!target.children.length) fill(target, h("p.note", "Reading the journal…"));
   try {
-    draw(await ask("status"));
+    await draw(await ask("status"));
     if (!target.closest("main").hidden) restoreScroll();
   } catch (error) {
     fill(target, h("p.note", error.message));
@@ -23,9 +22,22 @@ const openStatus = () => withStatus($("status-view"), (found) => {
 const openGroups = () => withStatus($("open-groups"), ({ groups }) => {
   layOutFor(groups.flatMap((group) => group.examples));
   fill($("open-groups"), groups.length
-    ? groups.map((group) => groupCard(group, answerButton(group)))
+    ? groups.map((group) => groupCard(group, Object.assign(h("span.group-action"), { records: group.records })))
     : h("p.note", "There are none at the moment: no unusual number of unfamiliar inputs resemble one another."));
+  return countGroups();
 });
+
+/** Gives each group its button, or says that it is done. */
+async function countGroups() {
+  const places = [...document.querySelectorAll(".group-action")];
+  const open = await ask("open", { holder, groups: places.map(({ records }) => records) });
+  for (const [at, place] of places.entries()) {
+    if (place.open === open[at]) continue;
+    place.open = open[at];
+    const onclick = () => answerTogether({ records: place.records });
+    fill(place, place.open ? h("button.primary", { onclick }, `Answer ${thousands(place.open)} together`) : h("b.saved", "✓ None is left to answer together"));
+  }
+}
 
 let auditPoll;
 

@@ -66,6 +66,7 @@ async function sync() {
       syncAgain = false;
       await emptyOutbox();
       await refill();
+      if (view === "groups" && !document.querySelector("dialog[open]")) await countGroups();
       trouble = undefined;
     }
   } catch (error) {

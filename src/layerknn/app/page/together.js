@@ -8,7 +8,7 @@ function member(item) {
     hasSample(item) && !item.audio && h("button.zoom", { onclick: () => enlarge(item), ariaLabel: `Enlarge ${item.id}`, title: "Enlarge (z)" }, "⤢"));
 }
 
-function groupForm(box, { items, labels }, subject) {
+function groupForm(box, { items, labels, more }, subject) {
   const grid = h("div.members", items.map(member));
   const boxes = [...grid.querySelectorAll("input")];
   const chosen = () => boxes.filter((input) => input.checked).map((input) => input.item);
@@ -41,12 +41,13 @@ function groupForm(box, { items, labels }, subject) {
   grid.onchange = count;
   count();
   return [
+    subject && h("div.reminder", sample(subject), h("span.quiet", `The items most like #${subject.id} come first. You answer that one by itself afterwards.`)),
     h("div.buttons", action("a", "Tick all or none", tickAll),
-      h("span.quiet", subject && `The most similar come first. You answer #${subject.id} itself afterwards. `, h("span.keys", "Arrows move, and Space ticks."))),
+      h("span.quiet", more && `These are ${items.length} of the group. Open it again for the other ${thousands(more)}. `, h("span.keys", "Arrows move, and Space ticks."))),
     grid,
     status,
     h("div.buttons",
-      offered.map((label) => action(keyOf(label, offered), chip(label, roles), () => decide(label), "button.choose")),
+      offered.map((label) => classButton(label, offered, chip(label, roles), decide)),
       action("c", "Another class", () => pickClass(title(), decide)),
       action("n", "None of these", () => decide(UNKNOWN))),
   ];
@@ -60,7 +61,7 @@ async function answerTogether(wanted, subject) {
   const gathering = ask("gather", { ...seat(), ...wanted });
   // An empty group hands the unanswered ones back. If that fails, their lease runs out.
   const handBack = () => !document.querySelector(".together[open]") && ask("gather", seat());
-  box.addEventListener("close", () => gathering.then(handBack).catch(() => {}));
+  box.addEventListener("close", () => gathering.then(handBack).then(sync).catch(() => {}));
   try {
     const found = await gathering;
     fill(body, found.items.length ? groupForm(box, found, subject) : h("p", "No open item is left that can be answered together."));

@@ -4,14 +4,13 @@ function suspectCard(suspect, { rows, layers }, at) {
   const row = rows[suspect.row];
   const roles = [row.label, row.suggested];
   const share = (counts) => `${Math.round((100 * counts.reduce((a, b) => a + b)) / (suspect.k * counts.length))}%`;
-  const votes =
-    `Over all layers, ${share(suspect.for)} of its neighbours have the suggested label and ` +
-    `${share(suspect.against)} its own. Shown: ${layers[suspect.layer]}, which is most in favour.`;
+  const votes = `Of its neighbours, ${share(suspect.for)} have the suggested label and ${share(suspect.against)} its own.` +
+    (layers.length > 1 ? ` These are the nearest at ${layers[suspect.layer]}, which is most in favour.` : "");
   const card = h("li.suspect-row", { tabIndex: -1, row },
     h("div.summary", wholeSample(row), h("div",
       h("h3", row.flagged && h("span.flag", "⚑"), ` #${row.id} `,
         h("small", `suspicion ${row.suspicion.toFixed(2)}${row.flagged ? "" : ", not flagged"}`)),
-      h("p", "Labelled ", chip(row.label, roles), ", but its neighbours say ", chip(row.suggested, roles)),
+      h("p", "Labelled ", chip(row.label, roles), ", but it looks more like ", chip(row.suggested, roles)),
       corrector(row))),
     h("div.beside", neighbours(suspect, rows, roles, row, layers[suspect.layer]), h("p.quiet", votes)));
   for (const event of ["pointerdown", "focusin"]) card.addEventListener(event, () => markSuspect(at));
@@ -38,10 +37,9 @@ function auditScope({ audit, suspects }) {
   const covered = audit.audited < audit.rows
     ? `The repository is large, so the audit covers ${thousands(audit.audited)} of its ${thousands(audit.rows)} training rows. The command “layerknn audit” covers them all.`
     : `Each of the ${thousands(audit.rows)} training rows was compared with all the others.`;
-  const shown = suspects.length
-    ? `Here are the most suspect whose neighbours suggest another label, ${suspects.length} in all.`
-    : "No row's neighbours suggest another label.";
-  return `${covered} It flagged ${thousands(audit.flagged)}. ${shown}`;
+  if (!suspects.length) return `${covered} None looks more like another class than like its own.`;
+  const flagged = audit.flagged ? `The labels of ${counted(audit.flagged, "row")} are flagged as likely wrong.` : "No label is clearly wrong.";
+  return `${covered} ${flagged} Below ${suspects.length > 1 ? `are the ${suspects.length}` : "is the"} most suspect.`;
 }
 
 /** `found` has the audit's counts, the suspects, and the rows and layers that they name. */

@@ -4,6 +4,9 @@
 // Where every class is a digit, the key 7 answers "7" and not the seventh choice.
 const digitClasses = data.classes.every((name) => /^\d$/.test(name));
 
+// A longer text stands beside the classes, not above them.
+const LONG_TEXT = 400;
+
 const choicesOf = (entry) => entry.choices ?? [...new Set([entry.class, entry.second])].map((label) => ({ class: label }));
 
 function keyOf(label, labels) {
@@ -24,30 +27,34 @@ function classKeys(labels, title, decide) {
   ];
 }
 
+function classButton(label, labels, text, decide) {
+  return action(keyOf(label, labels), text, () => decide(label), digitClasses ? "button.choose.digit" : "button.choose");
+}
+
 function choiceButton(entry, label, desk) {
   const labels = choicesOf(entry).map((choice) => choice.class);
   const reason = (text, key) => h("span.reason", text, " ", h("kbd", { ariaHidden: "true" }, key));
   const text = h("span.says", chip(label, rolesOf(entry)),
     label === entry.class && reason("Model's answer", "Enter"),
     label === entry.second && reason("Second opinion", "a"));
-  return action(keyOf(label, labels), text, () => desk.decide(label), "button.choose");
+  return classButton(label, labels, text, desk.decide);
 }
 
 /** The likeliest classes beside their most telling training rows, then the rest of the short list. */
 function choiceList(entry, desk) {
   const [choices, roles] = [choicesOf(entry), rolesOf(entry)];
-  const examples = (rows) => rows.length
-    ? h("div.examples", rows.map((number) => tile((entry.pool ?? data.rows)[number], roles, entry, "")))
-    : h("p.quiet", "No training row of this class is among the input's neighbours.");
+  const examples = ({ rows, far }) => h(far ? "div.far" : "div",
+    far && h("p.quiet", "No training row of this class is near the input.", rows.length && " These only show the class:"),
+    rows.length && h("div.examples", rows.map((number) => tile((entry.pool ?? data.rows)[number], roles, entry, ""))));
   const [shown, others] = [choices.filter(({ rows }) => rows), choices.filter(({ rows }) => !rows)];
   return h("div.choices",
-    shown.length && h("div.choice.head", h("span", "Which class is it?"), h("span", "The most similar training rows of that class")),
-    shown.map((choice) => h("div.choice", choiceButton(entry, choice.class, desk), examples(choice.rows))),
-    others.length && h("div.buttons.others", others.map((choice) => choiceButton(entry, choice.class, desk))));
+    shown.length && h("div.choice.head", h("b", digitClasses ? "Which digit is it?" : "Which class is it?"), h("span", "The most similar training rows of that class")),
+    shown.map((choice) => h("div.choice", choiceButton(entry, choice.class, desk), examples(choice))),
+    others.length && h("div.buttons.others", shown.length && h("span.quiet", "Less likely:"), others.map((choice) => choiceButton(entry, choice.class, desk))));
 }
 
 function theInput(entry) {
-  if (!hasSample(entry)) return h("p.subject.quiet", "No copy of this input is at hand. Look it up by its id.");
+  if (!hasSample(entry)) return h("p.subject.quiet", "This page has no copy of the input. Look it up by its id.");
   const whole = wholeSample(entry);
   if (entry.image) return h("button.subject", { onclick: () => enlarge(entry), title: "Enlarge (z)", ariaLabel: "Enlarge the image" }, whole);
   return h("div.subject", whole);
@@ -79,7 +86,7 @@ function drawCard(target, desk, heading, further) {
   player.pause();
   fill(target,
     h("div.heading", heading),
-    h("div.work", theInput(entry), choiceList(entry, desk)),
+    h(entry.text?.length > LONG_TEXT ? "div.work.long" : "div.work", theInput(entry), choiceList(entry, desk)),
     further,
     h("section.layers", { ariaLabel: "Layer by layer", hidden: true }),
     h("div.actions.buttons",
@@ -88,15 +95,20 @@ function drawCard(target, desk, heading, further) {
       action("s", "Skip", desk.skip),
       action("u", "Undo", desk.undo),
       h("span.gap"),
-      desk.similar && action("g", "Similar items", desk.similar),
-      hasSample(entry) && !entry.audio && action("z", "Enlarge", () => enlarge(entry), "button.enlarge"),
+      desk.similar && action("g", ["Similar", h("span.spare", " items")], desk.similar),
+      entry.audio ? action("p", "Play", playInput, "button.spare") : hasSample(entry) && action("z", "Enlarge", () => enlarge(entry), "button.spare"),
       action("e", "Layers", () => toggleLayers(desk), "button.toggle-layers")));
   showLayers(desk, Boolean(tab.layers));
+  if (entry.audio && listening) playInput();
 }
+
+// Once a reviewer has played an input, the following ones play by themselves.
+let listening = false;
+document.addEventListener("play", ({ target }) => (listening ||= target.matches(".subject audio")), true);
 
 function playInput() {
   const sound = document.querySelector(".subject audio");
-  if (!sound) return;
+  if (!sound?.checkVisibility()) return;
   sound.currentTime = 0;
   sound.play().catch(() => {}); // The next item has replaced it.
 }

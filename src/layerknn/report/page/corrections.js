@@ -45,7 +45,10 @@ function downloadCorrections() {
 
 /** Makes the header's button list the pending changes, above `ending(dialog)`, which applies them. */
 function startCorrections(ending) {
-  live($("corrections"), () => ["Training corrections ", h("b.count", thousands(corrections.size))]);
+  live($("corrections"), () => {
+    $("corrections").hidden = !corrections.size;
+    return ["Training corrections ", h("b.count", thousands(corrections.size))];
+  });
   $("corrections").onclick = () => {
     const change = ([id, { label, was }]) =>
       h("li", h("span", h("b", `#${id}`), " ", chip(was), " → ", chip(label, [label])),
@@ -54,6 +57,6 @@ function startCorrections(ending) {
     const box = dialog("Pending changes to training labels", "changes", body);
     live(body, () => corrections.size
       ? [h("ul.pending-list", [...corrections].map(change)), ending(box)]
-      : h("p", "There are none. Correct a training row in the label audit, or click one among an input's examples."));
+      : h("p", "None is left."));
   };
 }

@@ -57,7 +57,7 @@ function figures(entry) {
   const few = entry.set?.map((label) => chip(label, roles));
   return h("dl.figures",
     embedded && figure("Model's answer", chip(entry.class, roles)),
-    figure("Model's own confidence", percent(entry.softmax)),
+    data.scored && figure("Model's own confidence", percent(entry.softmax)),
     embedded && figure("Second opinion", chip(entry.second, roles)),
     figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)),
     entry.truth !== undefined &&
@@ -66,7 +66,7 @@ function figures(entry) {
 }
 
 function drawPrediction(entry) {
-  const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", "Error probability ", h("strong", percent(entry.error)))];
+  const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", "Chance that the model is wrong ", h("strong", percent(entry.error)))];
   if (embedded) {
     return fill($("detail"), h("div.summary", wholeSample(entry), h("div.heading", title, figures(entry))),
       entry.layers ? layerView(entry, entry) : h("p.note", NO_ROOM));

@@ -15,7 +15,7 @@ function rolesOf(entry) {
 function auditVerdict(row) {
   if (row.suspicion === undefined) return "";
   const verdict = row.flagged ? "⚑ Its label looks wrong" : "The audit does not flag its label";
-  const hint = suggests(row) ? `; its neighbours suggest “${nameOf(row.suggested)}”` : "";
+  const hint = suggests(row) ? `; it looks more like “${nameOf(row.suggested)}”` : "";
   return `${verdict} (suspicion ${row.suspicion.toFixed(2)})${hint}.`;
 }
 
@@ -39,7 +39,7 @@ function tile(row, roles, subject, where, ...facts) {
   const onclick = () => lookCloser(row, roles, subject, where);
   return h(`div.tile${row.flagged ? ".suspect" : ""}`,
     h("button.neighbour", { onclick, title: `Training row #${row.id}` },
-      sample(row) ?? (!facts.length && h("span.sample.missing", `#${row.id}`)),
+      sample(row, subject) ?? (!facts.length && h("span.sample.missing", `#${row.id}`)),
       facts,
       row.flagged && h("span.flag", { title: "This row's own label looks wrong" }, "⚑"),
       pendingMark(row)),
@@ -113,7 +113,8 @@ function layerView(entry, given) {
     h("p.key",
       roles.map((label, role) => (lettered || label === UNKNOWN) && h("span", h(`span.chip.role${role}`, LETTERS[role]), " ", breakable(nameOf(label)))),
       data.classes.length > roles.length && h("span", h("span.chip.role-1", "\u2002"), " other"),
-      h("span", h("span.change", "⇄ change"), " another class takes the lead"),
+      trace.layers.some((layer) => layer.changed) && h("span", h("span.change", "⇄ change"), " another class takes the lead"),
+      h("span.quiet", "Uncertainty is 0 where all neighbours have one class."),
       data.audit && h("span", h("span.flag", "⚑"), " label looks wrong")),
     h("div.trace", { style: `--layers: ${lines.length}` },
       flow(trace, roles),

@@ -17,15 +17,16 @@ const VERDICTS = {
     answered: ["Answered", (entry) => decisionOn(entry) !== undefined],
   }),
 };
-// The data comes most doubtful first, and sorting is stable.
+// The data comes in the first order, and sorting is stable.
 const ORDERS = {
-  doubt: ["Most doubtful", () => 0],
+  need: ["To review first", () => 0],
+  doubt: ["Most doubtful", (entry) => -entry.error],
   unlike: ["Least like training data", (entry) => -entry.ood],
-  confident: ["Softmax surest, yet doubtful", (entry) => -entry.softmax * entry.error],
+  ...(data.scored && { confident: ["Model surest, yet doubtful", (entry) => -entry.softmax * entry.error] }),
   answer: ["Model's answer", (entry) => entry.class],
   input: ["Input order", (entry) => entry.index],
 };
-const UNFILTERED = { verdict: "all", class: "", sort: "doubt", search: "" };
+const UNFILTERED = { verdict: "all", class: "", sort: "need", search: "" };
 let listed = [];
 let place = 0;
 // The list's elements are those of `listed` from here on.
@@ -33,7 +34,7 @@ let firstListed = 0;
 
 function verdicts(entry) {
   return [
-    entry.review ? h("span.badge.review", `! ${REVIEW}`) : h("span.badge.passed", `✓ ${PASSED}`),
+    entry.review ? h("span.badge.review", `! ${REVIEW}`) : h("span.badge.passed", `✓ ${PASSED}${entry.corrected ? " with the second opinion" : ""}`),
     entry.unlike && h("span.badge.unlike", "◆ Unlike training data"),
   ];
 }
@@ -47,7 +48,7 @@ function item(entry, onclick) {
     sample(entry),
     h("span.answer", h("b", breakable(nameOf(entry.class))), second),
     h("span.id", marks, `#${entry.id}${truth}`),
-    h("span.doubt", { title: "Error probability" }, percent(entry.error), meter(entry.error)),
+    h("span.doubt", { title: "Chance that the model is wrong" }, percent(entry.error), meter(entry.error)),
     live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", breakable(nameOf(decisionOn(entry)))]));
 }
 

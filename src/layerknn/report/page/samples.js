@@ -15,19 +15,29 @@ function image(entry) {
   return h(`img.sample${entry.tiny ? ".tiny" : ""}`, { src: entry.image, alt: `Image ${entry.id}` });
 }
 
-/** The short form, for lists. It has no controls, so it can stand in a button. */
-function sample(entry) {
+function waveform({ peaks }) {
+  const d = [...peaks].map((peak, at) => `M${at + 0.5} ${9.5 - peak}v${2 * peak + 1}`).join("");
+  return svg("svg", { class: "wave", viewBox: `0 0 ${peaks.length} 20`, preserveAspectRatio: "none", "aria-hidden": true }, svg("path", { d }));
+}
+
+/** The short form, for lists. It has no controls, so it can stand in a button. Beside `other`, a table's row shows only what differs. */
+function sample(entry, other) {
   if (entry.image) return image(entry);
-  if (entry.audio) return h("span.sample.sound", `♪ ${entry.seconds.toFixed(1)} s`);
+  if (entry.audio) return h("span.sample.sound", waveform(entry), `${entry.seconds.toFixed(1)} s`);
   if (entry.text !== undefined) return h("span.sample.text", { dir: "auto" }, entry.text || "(empty text)");
-  const pairs = entry.fields?.map(([name, value]) => [name && h("i", `${name} `), `${value}  `]);
-  return pairs && h("span.sample.text.numbers", pairs);
+  if (!entry.fields) return undefined;
+  const shown = entry.fields.filter(([name, value], at) => !name || other?.fields?.[at]?.[1] !== value);
+  const lead = shown.length < entry.fields.length && h("i", shown.length ? "The same, but for " : "The same in every field");
+  return h("span.sample.text", lead, shown.map(([name, value]) => [h("span.field", name && h("i", `${name} `), value), " "]));
 }
 
 /** The whole of it. Fields that differ from those of `other` are marked. */
 function wholeSample(entry, other) {
   if (entry.image) return image(entry);
-  if (entry.audio) return h("audio.sample", { src: entry.audio, controls: true, ariaLabel: `Sound ${entry.id}` });
+  if (entry.audio) {
+    return h("div.sample.clip", h("audio", { src: entry.audio, controls: true, ariaLabel: `Sound ${entry.id}` }),
+      h("span.quiet", entry.kept < entry.seconds && `The first ${entry.kept} of `, `${entry.seconds.toFixed(1)} s`));
+  }
   const scrolls = { tabIndex: 0, role: "group", ariaLabel: `Content of ${entry.id}` };
   if (entry.text !== undefined) return h("div.sample.whole", { dir: "auto", ...scrolls }, entry.text || "(empty text)");
   const fields = entry.fields?.map(([name, value], at) =>
@@ -37,7 +47,12 @@ function wholeSample(entry, other) {
 
 const player = new Audio();
 
-/** A button that plays a sound in a list. One sound plays at a time. */
+function silenceOthers({ target }) {
+  for (const sound of [player, ...document.querySelectorAll("audio")]) if (sound !== target) sound.pause();
+}
+for (const source of [document, player]) source.addEventListener("play", silenceOthers, true);
+
+/** A button that plays a sound in a list. */
 function playButton(entry) {
   const onclick = () => {
     player.src = entry.audio;

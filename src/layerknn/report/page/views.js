@@ -32,7 +32,9 @@ function belongsToControl({ target, key }) {
 function onKey(event) {
   if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || belongsToControl(event)) return;
   const scope = [...document.querySelectorAll("dialog[open]")].at(-1) ?? views[view];
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+  // On a Cyrillic or Greek keyboard, a letter counts by its place.
+  const typed = /^(?!\p{Script=Latin})\p{L}$/u.test(event.key) ? event.code.replace("Key", "") : event.key;
+  const key = typed.length === 1 ? typed.toLowerCase() : typed;
   const binding = scope.keys?.find(({ keys }) => keys.includes(key));
   if (binding) {
     event.preventDefault();
