@@ -2,8 +2,8 @@
 
 python -m benchmarks.review.long_queue --out DIR [--items 1000 100000]
 
-The inputs are made-up 32×32 colour images in 100 classes, with six layers of 64 values. A longer
-queue repeats them. The run and the journals stay in DIR, so a second call only measures.
+A longer queue repeats the same made-up inputs. The run and the journals stay in DIR, so a second
+call only measures.
 """
 
 import argparse
@@ -16,18 +16,17 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import torch
-from playwright.sync_api import Browser, sync_playwright
-from torch import nn
+from playwright.sync_api import Browser, Page, sync_playwright
 
 import layerknn as lk
+from benchmarks.review.made_up import fitted, images
 from benchmarks.shared import markdown
 from layerknn.loop import recording
 from layerknn.loop.journal import Journal
 from layerknn.monitor.facade import state_of
 from layerknn.monitor.sampling import Holder
 
-CLASSES, TRAINING, DISTINCT = 100, 10_000, 1_000
+DISTINCT = 1_000
 OPENINGS, ANSWERS = 5, 100
 # Resolves with the milliseconds since the page was asked for, once an item is on the screen.
 FIRST_ITEM = """window.firstItem = new Promise((done) => new MutationObserver(() =>
@@ -52,26 +51,8 @@ ANSWER = """async () => {
 }"""
 
 
-def images(count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each class has a coarse pattern of its own, under noise."""
-    patterns = torch.rand(CLASSES, 3, 4, 4, generator=torch.manual_seed(0))
-    labels = torch.randint(CLASSES, (count,), generator=torch.manual_seed(seed))
-    coarse = patterns[labels] + 0.3 * torch.randn(count, 3, 4, 4)
-    return nn.functional.interpolate(coarse, 32, mode="bilinear").clamp(0, 1), labels
-
-
-def fitted(run: Path) -> lk.Monitor:
-    torch.manual_seed(0)
-    hidden = [nn.Sequential(nn.Linear(width, 64), nn.Tanh()) for width in (48, 64, 64, 64, 64, 64)]
-    model = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), *hidden, nn.Linear(64, CLASSES)).eval()
-    if run.exists():
-        return lk.Monitor.open(run, model)
-    layers = [str(index) for index in range(2, 8)]
-    return lk.Monitor.build(model, images(TRAINING, 1), run, layers).fit(images(500, 2))
-
-
 def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
-    """The model is untrained, so nearly every input is doubtful. The others are not recorded."""
+    """Records only doubtful inputs, so that each becomes an item."""
     state = state_of(monitor)
     holder, layers = Holder(state.previewer), list(monitor.repository.layers)
     blocks = state.observe_for(images(DISTINCT, 3)[0], {}, preview=holder, layers=layers)
@@ -82,6 +63,17 @@ def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
     for start in range(0, items, len(doubtful)):
         rows = doubtful[: items - start]
         recording.record(journal, state.judge, seen[rows], result[rows], 0.02, samples.__getitem__)
+
+
+def waited(page: Page, key: str, selector: str) -> float:
+    """The milliseconds from a key to the dialog that it opens."""
+    start = time.perf_counter()
+    page.keyboard.press(key)
+    page.wait_for_function("(x) => document.querySelector(x)", arg=selector)
+    taken = 1000 * (time.perf_counter() - start)
+    page.keyboard.press("Escape")
+    page.wait_for_selector("dialog", state="detached")
+    return taken
 
 
 def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
@@ -100,12 +92,22 @@ def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
                 page.goto(address)
                 openings.append(page.evaluate("firstItem"))
             shown, arrived = zip(*(page.evaluate(ANSWER) for _ in range(ANSWERS)), strict=True)
-            memory = psutil.Process(server.pid).memory_info().rss
+            process = psutil.Process(server.pid)
+            memory = process.memory_info().rss
+            similar = [waited(page, "g", ".member") for _ in range(OPENINGS)]
+            start = time.perf_counter()
+            page.evaluate("location.hash = 'status'")
+            page.wait_for_selector("#load")
+            status = (
+                f"{time.perf_counter() - start:.1f} s, {process.memory_info().rss / 1e6:.0f} MB"
+            )
             context.close()
         finally:
             server.terminate()
-    times = [f"{statistics.median(x):.0f} ({max(x):.0f})" for x in (openings, shown, arrived)]
-    return [*times, f"{memory / 1e6:.0f}"]
+    times = [
+        f"{statistics.median(x):.0f} ({max(x):.0f})" for x in (openings, shown, arrived, similar)
+    ]
+    return [*times, f"{memory / 1e6:.0f}", status]
 
 
 def main() -> None:
@@ -124,7 +126,8 @@ def main() -> None:
             rows.append([f"{items:,}", *measure(browser, run, path)])
         print(f"Chromium {browser.version}. Times are in ms: the median, and the slowest.\n")
     columns = ["First item shown", "Next item shown", "Saved, and a new item fetched"]
-    print(markdown.table(["Open items", *columns, "Server's memory, MB"], rows))
+    columns += ["Similar items shown", "Server's memory, MB", "Status page"]
+    print(markdown.table(["Open items", *columns], rows))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ function choiceList(entry, desk) {
     rows.length && h("div.examples", rows.map((number) => tile((entry.pool ?? data.rows)[number], roles, entry, ""))));
   const [shown, others] = [choices.filter(({ rows }) => rows), choices.filter(({ rows }) => !rows)];
   return h("div.choices",
-    shown.length && h("div.choice.head", h("b", digitClasses ? "Which digit is it?" : "Which class is it?"), h("span", "The most similar training rows of that class")),
+    shown.length && h("div.choice.head", h("b", "Which class is it?", digitClasses && h("span.keys", " Type it.")), h("span", "The most similar training rows of that class")),
     shown.map((choice) => h("div.choice", choiceButton(entry, choice.class, desk), examples(choice))),
     others.length && h("div.buttons.others", shown.length && h("span.quiet", "Less likely:"), others.map((choice) => choiceButton(entry, choice.class, desk))));
 }

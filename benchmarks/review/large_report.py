@@ -1,6 +1,6 @@
-"""The size of a report on CIFAR-10's 10,000 test images, and how soon Chromium shows it.
+"""The size of a report on 10,000 made-up images, and how soon Chromium shows it.
 
-python -m benchmarks.speed.report --data DATA --out DIR
+python -m benchmarks.review.large_report --out DIR
 
 The run folder and the report stay in DIR, so a second call only measures.
 """
@@ -11,32 +11,21 @@ import statistics
 import time
 from pathlib import Path
 
-import numpy as np
 from playwright.sync_api import Browser, sync_playwright
 
-import layerknn as lk
-from benchmarks.shared import datasets, markdown
+from benchmarks.review.made_up import fitted, images
+from benchmarks.shared import markdown
 
-HELD_OUT = 2_000
+PREDICTIONS = 10_000
 REPEATS = 5
 # Resolves once what the page's script has made is on the screen.
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
-def write(path: Path, folder: Path | None) -> None:
-    """The detector is fitted on some of the same images, which changes neither size nor speed."""
-    from benchmarks.shared import training
-
-    data, run = datasets.load("cifar10", folder), path.with_name("run")
-    model = training.trained("cnn", data, 0)
-    if not run.exists():
-        train = training.batches(data.train_inputs, data.train_labels)
-        rows = np.random.default_rng(0).permutation(len(data.test_labels))[:HELD_OUT]
-        heldout = training.batches(data.test_inputs[rows], data.test_labels[rows])
-        monitor = lk.Monitor.build(model, train, run, class_names=data.class_names)
-        monitor.fit(heldout, max_risk=0.05, coverage=0.95)
+def write(path: Path) -> None:
+    monitor, data = fitted(path.with_name("run")), images(PREDICTIONS, 4)
     start = time.process_time()
-    lk.Monitor.open(run, model).report(training.batches(data.test_inputs, data.test_labels), path)
+    monitor.report(data, path)
     print(f"Writing took {time.process_time() - start:.0f} s of processor time.\n")
 
 
@@ -70,11 +59,10 @@ def measure(path: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    datasets.add_data_option(parser)
     arguments = parser.parse_args()
     path = arguments.out.resolve() / "report.html"
     if not path.exists():
-        write(path, arguments.data)
+        write(path)
     print(measure(path))
 
 
