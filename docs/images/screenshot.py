@@ -1,4 +1,4 @@
-"""Makes the screenshots beside this file, app.png and report.png, from the demo.
+"""Makes the screenshots beside this file, app.png, status.png and report.png, from the demo.
 
 python docs/images/screenshot.py [RUN]
 
@@ -18,7 +18,7 @@ from playwright.sync_api import Page, sync_playwright
 COLOURS = 128
 COMMAND = Path(sys.executable).with_name("layerknn")
 # The picture shows an item on which the model and the second opinion differ.
-TELLING = """document.querySelectorAll(".examples").length === 3 &&
+TELLING = """document.querySelectorAll(":not(.far) > .examples > *").length >= 10 &&
   document.querySelector(".choose").querySelectorAll(".reason").length === 1"""
 
 
@@ -38,18 +38,23 @@ def report(page: Page, run: Path) -> None:
 
 
 def app(page: Page, run: Path) -> None:
-    """An item of the queue."""
+    """An item of the queue, and the status page."""
     command = [COMMAND, "review", run, "--port", "0", "--no-browser"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            page.set_viewport_size({"width": 1280, "height": 660})
+            page.set_viewport_size({"width": 1280, "height": 680})
             page.goto(next(line for line in server.stdout if line.startswith("http")).strip())
             page.fill("form input", "Reviewer")
             page.keyboard.press("Enter")
             while page.wait_for_selector(".choose") and not page.evaluate(TELLING):
-                page.keyboard.press("s")
+                page.keyboard.press("a")
             page.wait_for_selector("#last .warning", state="detached")
             save(page, "app.png")
+            page.set_viewport_size({"width": 1280, "height": 880})
+            page.click("nav a[href='#status']")
+            page.wait_for_selector("#within")
+            page.mouse.move(0, 0)
+            save(page, "status.png")
         finally:
             server.terminate()
 
