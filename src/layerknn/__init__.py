@@ -1,4 +1,4 @@
-"""Tells which predictions of a neural classifier to distrust, and shows the evidence.
+"""Tells which predictions of a classifier to distrust, and shows the evidence.
 
 The names in `__all__` are the public API; the modules that hold them are private. They load on
 first use, so that `import layerknn` and `layerknn --help` are instant.
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from layerknn.status import Status
     from layerknn.table import NeighborTable
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 __all__ = [
     "UNKNOWN",
     "Activations",

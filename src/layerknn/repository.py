@@ -99,16 +99,17 @@ class Repository:
 
         Args:
             activations: Maps each layer's name to an (n, d) array.
-            labels: n class indices. `UNKNOWN` marks a row of no known class.
+            labels: n class indices, or names if the classes have any.
+                `UNKNOWN` marks a row of no known class.
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
         with self._rows.transaction(self._folder.classes) as change:
-            change.append(activations, labels, ids)
+            change.append(activations, checks.by_name(labels, self.class_names), ids)
 
     def relabel(self, ids: Any, labels: Any) -> None:
-        """Gives the rows `ids` the class indices `labels`."""
+        """Gives the rows `ids` new `labels`, which are as for `add`."""
         with self._rows.transaction(self._folder.classes) as change:
-            change.relabel(ids, labels)
+            change.relabel(ids, checks.by_name(labels, self.class_names))
 
     def remove(self, ids: Any) -> None:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""

@@ -130,6 +130,14 @@ def test_relabel_does_not_need_the_detector(cli, run, tmp_path):
     assert cli.json("relabel", run, tmp_path / "fixes.csv") == {"rows": 1, "changed": 1}
 
 
+def test_rows_of_no_class_keep_their_label_through_audit_and_relabel(cli, run, tmp_path):
+    lk.Repository.open(run).relabel(["000", "001", "002"], [lk.UNKNOWN, lk.UNKNOWN, "nine"])
+    cli("audit", run, "--out", tmp_path / "audit.csv")
+    labels = table(tmp_path / "audit.csv").set_index("id").label
+    assert labels[["000", "001", "002"]].tolist() == ["unknown", "unknown", "nine"]
+    assert cli.json("relabel", run, tmp_path / "audit.csv")["changed"] == 0
+
+
 def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     fixes = tmp_path / "fixes.csv"
     fixes.write_text("id,label\n000,nine\n001,2\n")

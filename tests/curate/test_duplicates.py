@@ -50,9 +50,10 @@ def test_a_tiny_class_far_from_the_rest_is_no_group(store):
 def test_a_crowd_larger_than_the_search_is_one_group(store):
     vectors = points(400, 32)
     vectors[:60] = vectors[0] + 0.01 * np.random.default_rng(1).normal(size=(60, 32))
-    found = lk.find_duplicates(store({"fc": vectors}))
-    assert found["id"].tolist() == [f"r{n}" for n in range(60)]
-    assert (found["group"] == 0).all()
+    repo = store({"fc": vectors})
+    for found in lk.find_duplicates(repo), lk.find_duplicates(repo, {"fc": vectors[:1]}):
+        assert found["id"].tolist() == [f"r{n}" for n in range(60)]
+        assert (found["group"] == 0).all()
 
 
 def test_rows_that_only_the_last_layer_confuses_are_no_duplicates(store):

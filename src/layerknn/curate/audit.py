@@ -100,7 +100,9 @@ def _verdicts(
             table = rows.leave_one_out(k, block, search)
             near = positions_in(rows, table)
             if groups is None:
-                pairs = yardstick.pairs(near, table.distances)
+                pairs = yardstick.pairs(
+                    *(x[..., : copies.NEIGHBOURS] for x in (near, table.distances))
+                )
                 # The rows of a tiny class look like copies, and have only one another to vouch.
                 first, second = labels[block[pairs.inputs]], labels[pairs.rows]
                 counted = (first != second) | (sizes[first] >= LEAST_ROWS)

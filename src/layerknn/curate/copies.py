@@ -70,7 +70,6 @@ class Yardstick:
 
     def pairs(self, neighbours: np.ndarray, distances: np.ndarray) -> Pairs:
         """Among some inputs' `neighbours`, which are positions of shape (n, layers, k)."""
-        neighbours, distances = neighbours[:, :, :NEIGHBOURS], distances[:, :, :NEIGHBOURS]
         lengths = distances.clip(0) ** self.power
         reach = lengths[:, :, -1].clip(LEAST_REACH * self.reach, MOST_REACH * self.reach)[..., None]
         ratios = np.divide(lengths, reach, np.zeros(distances.shape), where=reach > 0)

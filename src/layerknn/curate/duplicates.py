@@ -97,9 +97,18 @@ def _of_inputs(
     k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
     yardstick = _yardstick(rows, k, search)
     for block in _blocks(len(next(iter(vectors.values())))):
-        table = rows.search({layer: x[block] for layer, x in vectors.items()}, k + 1, search)
-        pairs = yardstick.pairs(positions_in(rows, table), table.distances)
-        parts.append((block[pairs.inputs], pairs.rows, pairs.distances))
+        wanted, most = min(copies.NEIGHBOURS, len(rows)), min(len(rows), checks.MAX_K)
+        while True:
+            table = rows.search({layer: x[block] for layer, x in vectors.items()}, wanted, search)
+            pairs = yardstick.pairs(positions_in(rows, table), table.distances)
+            # An input whose neighbours are mostly copies may have more.
+            counts = np.bincount(pairs.inputs, minlength=len(block))
+            again = (2 * counts > wanted) & (wanted < most)
+            done = ~again[pairs.inputs]
+            parts.append((block[pairs.inputs[done]], pairs.rows[done], pairs.distances[done]))
+            if not again.any():
+                break
+            block, wanted = block[again], min(4 * wanted, most)
     columns = map(np.concatenate, zip(*parts, strict=True))
     return dict(zip(("groups", "positions", "distances"), columns, strict=True))
 

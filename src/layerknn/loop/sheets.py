@@ -60,7 +60,7 @@ def sheet(queue: "pd.DataFrame", identity: str, names: Sequence[str] | None) -> 
 def in_words(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
     """With every class spelt as `read` takes it."""
     words = {**dict(enumerate(names or ())), UNKNOWN: unknown_word(names)}
-    columns = (column for column in (*SUGGESTED, "label") if column in frame)
+    columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
     return frame.assign(**{x: [words.get(y, y) for y in frame[x].tolist()] for x in columns})
 
 

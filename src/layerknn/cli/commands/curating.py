@@ -27,13 +27,13 @@ def audit(
     terminal shows the most suspect rows, and a pipe gets every row as CSV.
     """
     from layerknn.curate import audit_labels
+    from layerknn.loop.sheets import in_words
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)
     frame = audit_labels(repository, device=device, approximate=approximate)
     if names := repository.class_names:
-        for column in ("label", "suggested_label"):
-            frame[column] = [names[index] for index in frame[column]]
+        frame = in_words(frame, names)
     if output.deliver([frame], out, as_json):
         flagged = int(frame["flagged"].sum())
         output.show(
