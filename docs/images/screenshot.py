@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
-COLOURS = 128
+COLOURS = 256
 COMMAND = Path(sys.executable).with_name("layerknn")
 # The picture shows an item on which the model and the second opinion differ.
 TELLING = """document.querySelectorAll(":not(.far) > .examples > *").length >= 10 &&
@@ -24,13 +24,13 @@ TELLING = """document.querySelectorAll(":not(.far) > .examples > *").length >= 1
 
 def save(page: Page, name: str) -> None:
     image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    small = image.quantize(COLOURS, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    small = image.quantize(COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     small.save(Path(__file__).with_name(name), optimize=True)
 
 
 def report(page: Page, run: Path) -> None:
     """The layers of the most doubtful prediction."""
-    page.set_viewport_size({"width": 1360, "height": 860})
+    page.set_viewport_size({"width": 1360, "height": 916})
     page.goto(f"{(run / 'report.html').as_uri()}#review")
     page.keyboard.press("e")
     page.wait_for_selector(".trace")
@@ -50,7 +50,7 @@ def app(page: Page, run: Path) -> None:
                 page.keyboard.press("a")
             page.wait_for_selector("#last .warning", state="detached")
             save(page, "app.png")
-            page.set_viewport_size({"width": 1280, "height": 880})
+            page.set_viewport_size({"width": 1280, "height": 958})
             page.click("nav a[href='#status']")
             page.wait_for_selector("#within")
             page.mouse.move(0, 0)
