@@ -13,17 +13,18 @@ import layerknn as lk
 from benchmarks.quality.audit import FLIPPED, flip
 from benchmarks.scale.data import augmented
 from benchmarks.shared import datasets, markdown, training
+from layerknn.repository import folder_of
 
-LAYERS = ["pool2", "fc"]
 
-
-def build(rows: int, path: Path, folder: Path | None) -> tuple[lk.Repository, np.ndarray]:
+def build(
+    rows: int, layers: list[str], path: Path, folder: Path | None
+) -> tuple[lk.Repository, np.ndarray]:
     """Shifted and mirrored Fashion-MNIST images in the CNN, and whose labels were flipped."""
     data = datasets.load("fashion", folder)
     model, repo, wrong = training.trained("cnn", data, 0), lk.Repository.create(path), []
     for seed, (images, truth) in enumerate(augmented(data, rows)):
         labels = flip(truth, len(data.class_names), FLIPPED, seed)
-        repo.add(lk.capture(model, training.batches(images, size=64), LAYERS), labels)
+        repo.add(lk.capture(model, training.batches(images, size=64), layers), labels)
         wrong.append(labels != truth)
     return repo, np.concatenate(wrong)
 
@@ -32,10 +33,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     datasets.add_data_option(parser)
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--layers", nargs="+", default=["pool2", "fc"])
     parser.add_argument("--exact-too", action="store_true", help="to see what is lost")
     given, rows = parser.parse_args(argv), []
     with tempfile.TemporaryDirectory(dir=datasets.CACHE) as scratch:
-        repo, wrong = build(given.rows, Path(scratch) / "run", given.data)
+        repo, wrong = build(given.rows, given.layers, Path(scratch) / "run", given.data)
+        print(f"{len(repo):,} rows of {folder_of(repo).rows.widths}\n")
         for approximate in [True, False][: 1 + given.exact_too]:
             times = [time.process_time()]
             frame = lk.audit_labels(repo, approximate=approximate).sort_values("id")

@@ -23,7 +23,7 @@ FLAG_ABOVE = 0.95
 RIVALS = 7
 # The vote always keeps a part, since only it follows classes of any shape.
 SAYS_OF_SHAPES = np.array([0, 0.25, 0.5, 0.75])
-_BLOCK = 2_000
+_BLOCK = 4_000
 _KIND = "audit1"
 
 
@@ -87,7 +87,9 @@ def _verdicts(
     rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
 ) -> keeping.Arrays:
     classes, labels, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
-    blocks = np.array_split(positions, -(-len(positions) // _BLOCK))
+    # Large blocks take memory, and pay only where each search reads many rows.
+    step = min(_BLOCK, max(500, len(rows) // 20))
+    blocks = np.array_split(positions, -(-len(positions) // step))
     k, sample = min(votes.NEIGHBOURS, len(rows) - 1), sample_of(rows)
     table = rows.leave_one_out(k, sample, search)
     say, yardstick = (
