@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 
 import layerknn as lk
 from layerknn.cli import main
+from layerknn.loop.journal import Journal
+from layerknn.run import RunFolder
 
 expect.set_options(timeout=30_000)
 UNLABELLED = """[...document.querySelectorAll("button, input, a, select, audio")]
@@ -136,10 +138,13 @@ def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(
         page.get_by_text("Download them").click()
     download.value.save_as(file := tmp_path / "decisions.csv")
     page.close()
-    assert file.read_text("utf-8-sig").split() == ["record,label", f'"{item.number}","pájaro"']
+    assert f'"{item.number}","pájaro",' in file.read_text("utf-8-sig")
     assert answers() == {}
     copy = shutil.copytree(run, tmp_path / "copy")
     assert "Stored 1 answer" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
+    with Journal.of(RunFolder.open(copy)).database.writing() as connection:
+        connection.execute("UPDATE settings SET value = 'other' WHERE name = 'identity'")
+    assert "another journal" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
     on_screen(sign_in(context, server.address, name=None), queue)
     assert answers() == {item.number: 2}
 
@@ -203,7 +208,9 @@ def test_corrections_are_applied_after_saying_what_they_void(context, server, ru
     page.get_by_text("Change 1 label").click()
     expect(page.locator("#alerts")).to_contain_text("Changed 1 training label")
     assert lk.Repository.open(run).labels[:3].tolist() == [1, 1, 0]
-    expect(page.locator("#corrections .count")).to_have_text("0")
+    expect(page.locator("#corrections")).to_be_hidden()
+    page.click("nav a[href='#status']")
+    expect(page.locator("#status-view h2")).to_contain_text("the training rows have changed")
 
 
 def test_every_view_keeps_markup_as_text_labels_its_controls_and_fits_a_phone(

@@ -14,6 +14,8 @@ from PIL import Image
 import layerknn as lk
 from layerknn.app import originals
 from layerknn.loop.items import Item
+from layerknn.loop.queue import Queue
+from layerknn.report import status_page
 
 
 def spot_checks(queue):
@@ -23,7 +25,7 @@ def spot_checks(queue):
 def test_a_spot_check_looks_like_any_other_item(server, queue):
     items = server.post("next", count=100, have=[]).json()["items"]
     assert 0 < len(spot_checks(queue) & {item["record"] for item in items}) < len(items)
-    fields = "choices", "class", "id", "pool", "record", "second", "text", "time"
+    fields = "check", "choices", "class", "id", "pool", "record", "second", "text", "time"
     assert {(tuple(sorted(x)), len(x["choices"])) for x in items} == {(fields, 3)}
 
 
@@ -93,6 +95,29 @@ def test_a_damaged_preview_does_not_hold_up_the_queue(server, queue):
         connection.execute("UPDATE samples SET preview = x'00'")
     (item,) = server.post("next", count=1, have=[]).json()["items"]
     assert "text" not in item and item["choices"]
+    assert server.client.get("api/status").json()["groups"][0]["examples"][0].keys() == {"id"}
+
+
+def test_an_item_that_another_tab_takes_meanwhile_leaves_the_group(server, queue, monkeypatch):
+    hold = Queue.hold
+
+    def too_late(self, numbers, *rest):
+        hold(self, wanted[:1], "other")
+        return hold(self, numbers, *rest)
+
+    own = server.post("next", count=20, have=[]).json()["held"]
+    wanted = queue.for_bulk(range(300), "tab")[::-1]
+    wanted = [x for x in wanted if x not in own][:2] + [x for x in wanted if x in own][:1]
+    monkeypatch.setattr(Queue, "hold", too_late)
+    found = server.post("gather", records=wanted).json()["items"]
+    assert {x["record"] for x in found} == set(wanted[1:])
+
+
+def test_the_headline_does_not_call_suspect_figures_fine(reopened):
+    status = replace(reopened().status(), drift=False)
+    assert status_page.headline(status).startswith("No sign of trouble")
+    over = replace(status, budgets=(replace(status.budgets[0], errors=2, labels=10),))
+    assert status_page.headline(over).startswith("There may be too many errors")
 
 
 ITEM = Item(1, "id", time.time() + 600, 0, 0, [0], None, b"", None, None)

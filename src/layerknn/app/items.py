@@ -11,7 +11,8 @@ import pandas as pd
 
 from layerknn.app import originals
 from layerknn.app.workplace import View
-from layerknn.errors import ArgumentError, Error
+from layerknn.errors import ArgumentError
+from layerknn.loop import sheets
 from layerknn.loop.items import Item
 from layerknn.report import cards, story
 
@@ -20,10 +21,11 @@ def plain(view: View, item: Item) -> dict[str, Any]:
     """The input and the answers, as a group lists them."""
     return {
         "record": item.number,
+        "check": sheets.check_code(view.queue.journal.identity(), item.number),
         "id": str(item.id),
         "class": item.prediction,
         "second": item.second_opinion,
-        **originals.with_whole_text(_sample(view, item.preview), item),
+        **originals.with_whole_text(view.gallery.if_readable(item.preview), item),
     }
 
 
@@ -69,13 +71,5 @@ def shown_rows(view: View, pool: cards.Pool) -> list[dict[str, Any]]:
             entry["label"] = int(rows.labels[rows.positions([key])[0]])
         except ArgumentError:
             entry["removed"] = True
-        entry |= _sample(view, preview)
+        entry |= view.gallery.if_readable(preview)
     return pool.entries
-
-
-def _sample(view: View, preview: bytes) -> dict[str, Any]:
-    """One damaged preview must not hold up everybody's queue, so it shows as missing."""
-    try:
-        return view.gallery.for_page(preview)
-    except Error:
-        return {}

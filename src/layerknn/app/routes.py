@@ -168,9 +168,11 @@ def gather(wanted: Gathering, view: Current) -> Response:
         numbers = queue.for_bulk(wanted.records, wanted.holder)
     else:
         numbers = [number for number, _ in queue.similar(wanted.like, SIMILAR, wanted.holder)]
-    queue.hold(shown := numbers[:GROUP], holder, GROUP_SECONDS)
-    group = items.group(view, queue.items(shown, evidence=False))
-    return _json(group | {"more": len(numbers) - len(shown)})
+    # Another tab may have taken some meanwhile. Those in this tab's hand stay there.
+    first = numbers[:GROUP]
+    ours = {*queue.hold(first, holder, GROUP_SECONDS), *queue.for_bulk(first, wanted.holder)}
+    group = items.group(view, queue.items((x for x in first if x in ours), evidence=False))
+    return _json(group | {"more": len(numbers) - len(first)})
 
 
 @router.post("/api/open")

@@ -73,7 +73,7 @@ class Workplace:
     def _open(self, run: Any) -> View:
         folder = RunFolder.open(run)
         judge = None if folder.class_names else _judge(folder)
-        words = document.vocabulary(folder, judge.classes if judge else folder.classes)
+        words = document.vocabulary(folder, document.class_count(folder, judge))
         queue = Queue(Journal.of(folder, self._journal))
         return View(folder, queue, Gallery(folder.rows, (), folder.feature_names), words)
 

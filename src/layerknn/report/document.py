@@ -61,6 +61,15 @@ def save(path: Path, page: str) -> None:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
+def class_count(folder: RunFolder, judge: Judge | None) -> int:
+    """If neither names nor a model say how many classes there are, the stored labels do."""
+    if judge and not folder.class_names:
+        return judge.classes
+    if folder.class_names or folder.recipe:
+        return folder.classes
+    return int(folder.rows.labels.max(initial=0)) + 1
+
+
 def vocabulary(folder: RunFolder, count: int) -> dict[str, Any]:
     """What a page calls each of `count` classes, and how the command line reads them."""
     names = folder.class_names or ()

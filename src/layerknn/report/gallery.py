@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.errors import ArgumentError
+from layerknn.errors import ArgumentError, Error
 from layerknn.report import colours, previews
 from layerknn.report.previewer import Preview
 from layerknn.report.previews import Clip, Picture, Sample
@@ -94,6 +94,13 @@ class Gallery:
         image = previews.as_image(sample.pixels)
         image.save(file, "WEBP", lossless=tiny, quality=20 if tiny else 80, method=1)
         return {"image": address("image/webp", file.getvalue()), **({"tiny": 1} if tiny else {})}
+
+    def if_readable(self, preview: Preview) -> dict[str, Any]:
+        """As `for_page`. A damaged preview shows as missing, so that it holds up nobody's work."""
+        try:
+            return self.for_page(preview)
+        except Error:
+            return {}
 
     @cached_property
     def _scales(self) -> dict[int, colours.Scale]:

@@ -24,7 +24,7 @@ LEAST_AXIS = 0.04
 def write(path: Path, status: Status, folder: RunFolder) -> None:
     """Writes one HTML file that needs nothing else."""
     judge = Judge.load(folder.detector_file) if folder.detector_file else None
-    words = document.vocabulary(folder, judge.classes if judge else folder.classes)
+    words = document.vocabulary(folder, document.class_count(folder, judge))
     found = content(status, folder, judge, Gallery(folder.rows, (), folder.feature_names))
     html = found.pop("html")
     run = folder.path.resolve().name
@@ -44,7 +44,7 @@ def content(
     html = pages.render(
         "status_body.html",
         status=status,
-        headline=headline(status),
+        headline=headline(status, _stoppage(folder, judge)),
         now=datetime.now().astimezone(),
         limit=limit,
         curve=curve,
@@ -59,7 +59,20 @@ def content(
     }
 
 
-def headline(status: Status) -> str:
+def _stoppage(folder: RunFolder, judge: Judge | None) -> str:
+    """Why a detector with a budget accepts nothing at the moment, if that is so."""
+    if judge is None or judge.budget is None:
+        return ""
+    if judge.origin.revision != folder.rows.origin.revision:
+        return "Nothing is accepted, because the training rows have changed"
+    if judge.budget.threshold is None:
+        return "Nothing is accepted until more labels prove the error budget"
+    return ""
+
+
+def headline(status: Status, stoppage: str = "") -> str:
+    if stoppage:
+        return stoppage
     if not status.inputs:
         return "No inputs have been recorded since the detector came into use"
     changed = "the inputs have changed"
@@ -69,6 +82,9 @@ def headline(status: Status) -> str:
         return f"Too many accepted answers are wrong{f', and {changed}' * status.drift}"
     if status.budget == KEPT:
         return f"We are within the error budget{f', but {changed}' * status.drift}"
+    if any(x.errors > x.limit * x.labels for x in status.budgets):
+        also = f", and {changed}" * status.drift
+        return f"There may be too many errors, though the checks are too few to be sure{also}"
     if status.drift:
         return "The inputs have changed, so the error budget may no longer hold"
     return "No sign of trouble, but too few labels to prove the budget"
@@ -81,7 +97,7 @@ def groups(status: Status, classes: Sequence[str], gallery: Gallery) -> list[dic
         previews = status.previews[at] if status.previews else ()
         examples = [{"id": str(key)} for key in group["examples"]]
         for example, preview in zip(examples, previews, strict=False):
-            example |= gallery.for_page(preview or b"")
+            example |= gallery.if_readable(preview or b"")
         name = _name(classes, group["prediction"])
         found.append({"size": int(group["size"]), "name": name, "examples": examples})
     return found

@@ -80,7 +80,8 @@ async function sync() {
 /** For a server that will not come back at this address. */
 function downloadUnsaved() {
   const answers = [...outbox.values()].filter(({ kind, key }) => kind === "answer" && !outbox.has(`undo ${key}`));
-  downloadTable("decisions.csv", ["record", "label"], answers.flatMap(({ records, label }) => records.map((record) => [record, spelling(label)])));
+  const rows = answers.flatMap(({ records, checks, label }) => records.map((record, at) => [record, spelling(label), checks[at]]));
+  downloadTable("decisions.csv", ["record", "label", "check"], rows);
 }
 
 let notice;

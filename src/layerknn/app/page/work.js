@@ -45,6 +45,8 @@ async function refill() {
 function act(items, label, bulk = false) {
   const records = items.map((item) => item.record);
   const step = { kind: label === undefined ? "skip" : "answer", key: newKey(), records, label, bulk };
+  // These tie an answer to this journal, should it ever be downloaded.
+  const checks = items.map((item) => item.check);
   for (const record of records) touched.add(record);
   hand = hand.filter((item) => !records.includes(item.record));
   const steps = [...tab.steps, { ...step, name: bulk ? counted(items.length, "item") : `#${items[0].id}` }].slice(-UNDO_STEPS);
@@ -52,7 +54,7 @@ function act(items, label, bulk = false) {
   for (const key of behind.keys()) if (!steps.some((kept) => kept.key === key)) behind.delete(key);
   remember({ steps, undone: undefined });
   notice = undefined;
-  send({ ...step, ...seat() });
+  send({ ...step, checks, ...seat() });
   drawWork();
 }
 
