@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import faiss
+from threadpoolctl import threadpool_info
 
 from benchmarks.shared import datasets
 from benchmarks.speed import peers
@@ -40,9 +41,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     threads = Workers(1 if given.cpu_time else given.threads).threads
     faiss.omp_set_num_threads(threads)
     setup = Setup(given.data, given.models, given.queries, given.repeats, threads, given.stored)
+    # faiss multiplies with an OpenBLAS of its own, which may not know this processor.
+    blas = [x.get("architecture") for x in threadpool_info() if "faiss" in x["filepath"]]
     print(
         f"{'CPU' if given.cpu_time else 'Wall-clock'} time, {threads} threads, "
-        f"{instructions.selected().name} kernels, faiss {faiss.__version__}\n"
+        f"{instructions.selected().name} kernels, faiss {faiss.__version__} with BLAS kernels for "
+        f"{', '.join(filter(None, blas)) or 'an unknown processor'}\n"
     )
     for part in given.parts:
         start = time.perf_counter()

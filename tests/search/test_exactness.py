@@ -9,6 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 import layerknn as lk
 from layerknn.repository import folder_of
 from layerknn.search import cpu, direct, gpu, metrics, planning, projection
+from layerknn.search.points import Points
 from layerknn.store import snapshot, transaction
 
 KINDS = {
@@ -121,11 +122,13 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["projected", "bytes"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_projected_codes_stay_exact(stored, assert_exact, metric, kind, monkeypatch):
+def test_shortened_codes_stay_exact(stored, assert_exact, metric, narrow, kind, monkeypatch):
     def always(sample, rows, choose=projection.choose):
-        assert np.isfinite(choose(sample, rows)).all()
-        return projection._shortening(projection._components(sample.directions, 16))
+        assert np.isfinite(choose(sample, rows)[0]).all()
+        basis = projection._components(sample.directions, 16)[: 0 if narrow else None]
+        return projection._shortening(basis), narrow
 
     monkeypatch.setattr(projection, "SAMPLE_ROWS", 200)
     monkeypatch.setattr(projection, "choose", always)
@@ -144,6 +147,14 @@ def test_few_components_are_chosen_where_they_suffice(stored, assert_exact, smoo
     assert_exact(repo, rows, np.vstack([queries[:9], 50 * queries[:2], -queries[:2], rows[:2]]), 20)
     (index,) = folder_of(repo).rows.engine().loaded.values()
     assert 0 < len(index.basis) <= rows.shape[1] / 2
+
+
+@pytest.mark.parametrize(("spike", "narrow"), [(0, True), (30, False)])
+def test_bytes_are_scanned_in_a_wide_layer_unless_spikes_make_them_coarse(spike, narrow):
+    rng = np.random.default_rng(0)
+    vectors = rng.uniform(-1, 1, (2048, 1024)) + spike * np.eye(2048, 1024)[np.arange(2048) % 1024]
+    points = Points.of(np.float32(vectors), np.zeros(1024), 1.0, cosine=False)
+    assert projection.choose(points, 60_000)[1] == narrow
 
 
 def test_later_slabs_take_over_the_groups(stored, assert_exact, smooth, monkeypatch):

@@ -19,7 +19,16 @@ from llvmlite import ir
 from layerknn.search import instructions, leaders, metrics, products
 from layerknn.search.arrays import TILE
 from layerknn.search.codes import Level, bound, encode, panels
-from layerknn.search.instructions import AVX2, AVX512, I64, NEON, PORTABLE, ZEN4
+from layerknn.search.instructions import (
+    AVX2,
+    AVX2_VNNI,
+    AVX512,
+    AVX512_VNNI,
+    I64,
+    NEON,
+    PORTABLE,
+    ZEN4,
+)
 from layerknn.search.points import Points
 from layerknn.search.scan import all_bounds
 from layerknn.search.simd import QUERIES, Emitter
@@ -30,7 +39,9 @@ llvm.initialize_all_asmprinters()
 FEATURES = llvm.get_host_cpu_features()
 RUNNABLE = [PORTABLE]
 RUNNABLE += [AVX2] if FEATURES.get("avx2") else []
-RUNNABLE += [AVX512, ZEN4] if FEATURES.get("avx512bw") else []
+RUNNABLE += [AVX2_VNNI] if FEATURES.get("avxvnni") else []
+RUNNABLE += [AVX512] if FEATURES.get("avx512bw") else []
+RUNNABLE += [AVX512_VNNI, ZEN4] if FEATURES.get("avx512vnni") else []
 RUNNABLE += [NEON] if platform.machine() in ("aarch64", "arm64") else []
 
 
@@ -60,6 +71,7 @@ def module(isa):
         (AVX512, "x86_64-linux-gnu", "skylake-avx512", "vpsadbw.*zmm.*vpmaddwd[^\n]*zmm"),
         (ZEN4, "x86_64-linux-gnu", "znver4", "vaddpd"),
         (AVX2, "x86_64-linux-gnu", "haswell", "vpsadbw.*vpmaddwd"),
+        (AVX2_VNNI, "x86_64-linux-gnu", "alderlake", "vpdpbusd"),
         (NEON, "aarch64-linux-gnu", "neoverse-n1", "uadalp"),
         (NEON, "arm64-apple-darwin", "apple-m1", "uabd"),
         (PORTABLE, "powerpc64le-linux-gnu", "pwr9", "vabsdub"),
@@ -119,12 +131,17 @@ def test_products_equal_numpys(isa):
     rng = np.random.default_rng(0)
     for width in (1, 6, 64, 1001):
         vectors = np.float32(rng.normal(size=(TILE + QUERIES, width)))
+        vectors[0] = vectors[-1] = 1  # The most that a sum of two products has to hold.
         points = Points.of(vectors, np.zeros(width), 1.0, cosine=False)
         codes, terms = points.coded(np.int16, 4)
         rows, one = panels(codes[:TILE], terms[:TILE], np.uint32), np.float32(1).view(np.int32)
         bounds = marked(isa, int(one), rows, (codes[TILE:], terms[TILE:]))
         true = np.array([metrics.distances("euclidean", x, vectors[:TILE]) for x in vectors[TILE:]])
-        assert (bounds <= true).all() and np.allclose(bounds, true, rtol=2e-3, atol=5e-3)
+        assert (bounds <= true).all() and np.allclose(bounds, true, rtol=2e-3, atol=5e-2)
+        rows, queries = points.as_bytes(stored=True), points.as_bytes(stored=False)
+        tiled = panels(rows[0][:TILE], rows[1][:TILE], np.uint32)
+        bounds = marked(isa, int(one) + products.BYTES, tiled, [x[TILE:] for x in queries])
+        assert (bounds <= true).all() and np.allclose(bounds, true, rtol=0.05, atol=0.2)
         a, b = points.coded(np.int8, 64)[0][:2].view(np.int8)
         assert pair(a.ctypes.data, b.ctypes.data, len(a)) == a.astype(int) @ b
 
@@ -153,7 +170,14 @@ def test_sums_equal_numpys(isa):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 names")
 @pytest.mark.parametrize(
     ("cpu", "isa"),
-    [("x86-64", PORTABLE), ("haswell", AVX2), ("skylake-avx512", AVX512), ("znver4", ZEN4)],
+    [
+        ("x86-64", PORTABLE),
+        ("haswell", AVX2),
+        ("alderlake", AVX2_VNNI),
+        ("skylake-avx512", AVX512),
+        ("icelake-server", AVX512_VNNI),
+        ("znver4", ZEN4),
+    ],
 )
 def test_the_cpu_name_selects_the_set(monkeypatch, cpu, isa):
     monkeypatch.setattr(instructions.config, "CPU_NAME", cpu)

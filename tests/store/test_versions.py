@@ -52,7 +52,7 @@ def test_other_negative_labels_are_refused(repo, label):
 
 @pytest.mark.parametrize("addition", ADDITIONS)
 def test_metadata_that_the_first_release_does_not_know(repo, addition):
-    metadata = copy.deepcopy(FIRST) | {"probe": [1.0]}
+    metadata = copy.deepcopy(FIRST)
     for expected in (1, 2):
         with folder_of(repo).rows.transaction() as change:
             change.metadata.update(metadata)

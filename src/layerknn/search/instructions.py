@@ -14,6 +14,7 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_BYTE_PAIRS = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class InstructionSet:
     """`add(builder, accumulator, a, b)` on vectors of `size` bytes, at most `steps` times over.
 
     `vectors` says how many accumulators per query, of four queries, fit in the registers.
-    `multiply` names the LLVM intrinsic behind `products`, if the set has one.
+    `multiply` names the LLVM intrinsic behind `products`, if the set has one. `fused` says that it
+    also has VNNI, which multiplies and adds bytes in one step.
     """
 
     name: str
@@ -31,6 +33,7 @@ class InstructionSet:
     steps: int
     add: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
     multiply: str | None = None
+    fused: bool = False
 
     def products(self, builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         """The products of two vectors' 16-bit lanes, summed two by two into 32 bits."""
@@ -39,6 +42,22 @@ class InstructionSet:
             return call(builder, self.multiply, ir.VectorType(I32, count // 2), a, b)
         each = builder.mul(*(builder.sext(x, ir.VectorType(I32, count)) for x in (a, b)))
         return builder.add(*(shuffle(builder, each, range(start, count, 2)) for start in (0, 1)))
+
+    def add_byte_products(
+        self, builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value
+    ) -> ir.Value:
+        """Adds to each 32-bit lane the products of its bytes in `a`, 0 to 127, and in `b`."""
+        if self.fused:
+            name = f"llvm.x86.avx512.vpdpbusd.{8 * self.size}"
+            return call(builder, name, total.type, total, a, b)
+        words = ir.VectorType(I16, self.size // 2)
+        a, b = (builder.bitcast(x, ir.VectorType(I8, self.size)) for x in (a, b))
+        if self.multiply:
+            pairs = call(builder, _BYTE_PAIRS[self.size], words, a, b)
+        else:
+            each = builder.mul(*(builder.sext(x, ir.VectorType(I16, self.size)) for x in (a, b)))
+            pairs = builder.add(*(shuffle(builder, each, range(i, self.size, 2)) for i in (0, 1)))
+        return builder.add(total, self.products(builder, pairs, words([1] * words.count)))
 
     def totals(self, builder: ir.IRBuilder, accumulator: ir.Value) -> ir.Value:
         """One 32-bit sum per group of 8 bytes."""
@@ -98,11 +117,26 @@ def _add_portable(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Val
 
 
 AVX512 = _psadbw("avx512", 64, 4, "llvm.x86.avx512.psad.bw.512", "llvm.x86.avx512.pmaddw.d.512")
-ZEN4 = replace(AVX512, name="avx512-zen4", add=_add_as_doubles)
+AVX512_VNNI = replace(AVX512, name="avx512-vnni", fused=True)
+ZEN4 = replace(AVX512_VNNI, name="avx512-zen4", add=_add_as_doubles)
 AVX2 = _psadbw("avx2", 32, 2, "llvm.x86.avx2.psad.bw", "llvm.x86.avx2.pmadd.wd")
+AVX2_VNNI = replace(AVX2, name="avx2-vnni", fused=True)
 # A 16-bit lane gains up to 2 × 255 per step, so it holds 128 steps.
 NEON = InstructionSet("neon", 16, 4, ir.VectorType(I16, 8), 128, _add_neon)
 PORTABLE = InstructionSet("portable", 16, 2, ir.VectorType(I16, 8), 128, _add_portable)
+
+
+_PROBE = """
+define <64 x i8> @add(<64 x i8> %a, <64 x i8> %b) { %c = add <64 x i8> %a, %b  ret <64 x i8> %c }
+declare i32 @llvm.vector.reduce.add.v64i32(<64 x i32>)
+define i32 @dot(<64 x i8> %a, <64 x i8> %b) {
+  %x = zext <64 x i8> %a to <64 x i32>
+  %y = sext <64 x i8> %b to <64 x i32>
+  %products = mul <64 x i32> %x, %y
+  %sum = call i32 @llvm.vector.reduce.add.v64i32(<64 x i32> %products)
+  ret i32 %sum
+}
+"""
 
 
 @cache
@@ -111,7 +145,7 @@ def selected() -> InstructionSet:
     triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return NEON
-    # A CPU's name implies features that only LLVM knows, so see what it makes of a wide addition.
+    # A CPU's name implies features that only LLVM knows, so see what it makes of some wide code.
     features = config.CPU_FEATURES
     if features is None:
         features = "" if config.CPU_NAME else get_host_cpu_features()
@@ -119,8 +153,10 @@ def selected() -> InstructionSet:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
-    probe = "define <64 x i8> @f(<64 x i8> %a, <64 x i8> %b) { %c = add <64 x i8> %a, %b "
-    assembly = machine.emit_assembly(llvm.parse_assembly(probe + "ret <64 x i8> %c }"))
+    assembly = machine.emit_assembly(llvm.parse_assembly(_PROBE))
+    fused = "vpdpbusd" in assembly
     if re.search(r"vpaddb.*zmm", assembly):
-        return ZEN4 if cpu == "znver4" else AVX512
-    return AVX2 if re.search(r"vpaddb.*ymm", assembly) else PORTABLE
+        return (ZEN4 if cpu == "znver4" else AVX512_VNNI) if fused else AVX512
+    if re.search(r"vpaddb.*ymm", assembly):
+        return AVX2_VNNI if fused else AVX2
+    return PORTABLE

@@ -30,7 +30,7 @@ class Coarse(NamedTuple):
         panels, panel_terms: The rows', tile by tile.
         codes, terms: The queries'.
         unit: `DIFFERENCES` for those of `codes`. For those of `points`, the bits of the float32
-            unit, or 0 for the cosine distance.
+            unit, or 0 for the cosine distance, and `products.BYTES` if they are bytes.
     """
 
     panels: np.ndarray

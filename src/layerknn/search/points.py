@@ -20,6 +20,7 @@ from layerknn.search.simd import SHRINK
 
 # No code is much longer than this, so that no dot product overflows 32 bits.
 _LENGTH = 30_000
+STORED_MOST = 63
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,16 @@ class Points:
         return Points(directions, lengths / unit, margin)
 
     def coded(
-        self, kind: type[np.integer], multiple: int, basis: np.ndarray | None = None
+        self,
+        kind: type[np.integer],
+        multiple: int,
+        basis: np.ndarray | None = None,
+        most: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The codes, as bytes filled up to a `multiple`, and the terms, float32 (n, 3).
 
-        With a `basis`, they are those of the points' projections on its rows.
+        With a `basis`, they are those of the points' projections on its rows. No value of a code
+        lies beyond ±`most`.
         """
         values, error = self.directions, 2.0**-20
         if basis is not None:
@@ -58,11 +64,24 @@ class Points:
             aligned((len(values), size), np.uint8),
             np.empty((len(values), 3), np.float32),
         )
-        steps, most = np.full(len(values), _LENGTH, np.float32), np.iinfo(kind).max
+        steps, most = np.full(len(values), _LENGTH, np.float32), most or np.iinfo(kind).max
         if most < _LENGTH:
             steps = most / np.maximum(np.abs(values).max(axis=1), most / steps)
         _round(values, self.lengths, steps, error, self.margin, codes.view(kind), terms)
         return read_only(codes), read_only(terms)
+
+    def as_bytes(self, stored: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Codes of one byte a value, and their terms, for stored rows or else for queries.
+
+        Processors multiply a byte without a sign by one with a sign, and some overflow unless the
+        first is below 128. So a row's values have seven bits, and are raised by 64. A query's last
+        four bytes hold what that adds to a dot product, and a row's are 0.
+        """
+        codes, terms = self.coded(np.int8, 4, most=STORED_MOST if stored else None)
+        whole = aligned((len(codes), codes.shape[1] + 4), np.uint8)
+        np.add(codes, 64 * stored, out=whole[:, :-4])
+        whole.view(np.int32)[:, -1] = 0 if stored else 64 * codes.view(np.int8).sum(axis=1)
+        return read_only(whole), terms
 
 
 @helper

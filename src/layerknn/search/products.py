@@ -1,6 +1,7 @@
 """Vector code for the dot products of `points`. The intrinsics take raw addresses.
 
-A panel holds two 16-bit values of each of `TILE` rows in turn, then the next two of each.
+A panel holds four bytes of each of `TILE` rows in turn, then the next four of each. They are two
+16-bit values, or four of `Points.as_bytes`.
 """
 
 from llvmlite import ir
@@ -8,7 +9,10 @@ from numba.core import cgutils
 
 from layerknn.search.arrays import TILE
 from layerknn.search.instructions import I8, I16, I32, I64, call
-from layerknn.search.simd import BOUNDS, F32, Emitter, intrinsic_of
+from layerknn.search.simd import BITS, BOUNDS, F32, Emitter, intrinsic_of
+
+BYTES = 2**32
+"""Added to the bits of a unit, it says that the codes are bytes."""
 
 
 def tile_bounds(
@@ -20,9 +24,15 @@ def tile_bounds(
     unit = builder.bitcast(builder.trunc(unit_bits, I32), F32)
     cosine = builder.fcmp_ordered("==", unit, F32(0))
     queries = [emitter.at(codes, width, index) for index in range(count)]
-    bounds = []
-    for index, products in enumerate(_panel(emitter, panel, queries, width, ahead)):
-        lengths = _lengths(emitter, products, row_terms, emitter.at(terms, index, 12))
+    slots, bounds = emitter.zeros(BITS, count), []
+    with builder.if_else(builder.icmp_signed(">=", unit_bits, I64(BYTES))) as branches:
+        for branch, narrow in zip(branches, (True, False), strict=True):
+            with branch:
+                found = _panel(emitter, narrow, panel, queries, width, ahead)
+                for slot, products in zip(slots, found, strict=True):
+                    builder.store(products, slot)
+    for index, slot in enumerate(slots):
+        lengths = _lengths(emitter, builder.load(slot), row_terms, emitter.at(terms, index, 12))
         halves = emitter.multiply(lengths, BOUNDS([0.5] * TILE))
         factors = builder.select(cosine, halves, emitter.splat(unit, TILE))
         bounds.append(emitter.multiply(lengths, factors))
@@ -46,28 +56,42 @@ def pair(emitter: Emitter, a: ir.Value, b: ir.Value, width: ir.Value) -> ir.Valu
 
 
 def _panel(
-    emitter: Emitter, panel: ir.Value, queries: list[ir.Value], width: ir.Value, ahead: ir.Value
+    emitter: Emitter,
+    narrow: bool,
+    panel: ir.Value,
+    queries: list[ir.Value],
+    width: ir.Value,
+    ahead: ir.Value,
 ) -> list[ir.Value]:
     """Each query's dot products with `TILE` rows. It fetches from `ahead` meanwhile."""
-    builder, size = emitter.builder, emitter.isa.size
-    vectors, vector = min(emitter.isa.vectors, 4 * TILE // size), ir.VectorType(I16, size // 2)
+    builder, isa, size = emitter.builder, emitter.isa, emitter.isa.size
+    vectors, vector = min(isa.vectors, 4 * TILE // size), ir.VectorType(I32, size // 4)
+
+    def add(total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        if narrow:
+            return isa.add_byte_products(builder, total, a, b)
+        halves = (builder.bitcast(x, ir.VectorType(I16, size // 2)) for x in (a, b))
+        return builder.add(total, isa.products(builder, *halves))
+
     parts: list[list[ir.Value]] = [[] for _ in queries]
     for first in range(0, 4 * TILE, size * vectors):
-        totals = [emitter.zeros(ir.VectorType(I32, size // 4), vectors) for _ in queries]
+        totals = [emitter.zeros(vector, vectors) for _ in queries]
         with cgutils.for_range(builder, builder.lshr(width, I64(2))) as loop:
             if first == 0:
                 emitter.fetch_panel(ahead, loop.index, 4 * TILE, len(queries))
             start = emitter.at(emitter.at(panel, loop.index, 4 * TILE), first)
             rows = [emitter.load(emitter.at(start, v, size), vector) for v in range(vectors)]
             for query, slots in zip(queries, totals, strict=True):
-                word = emitter.load(emitter.at(query, loop.index, 4), I32)
-                spread = builder.bitcast(emitter.splat(word, size // 4), vector)
+                word = emitter.splat(emitter.load(emitter.at(query, loop.index, 4), I32), size // 4)
                 for row, slot in zip(rows, slots, strict=True):
-                    gained = emitter.isa.products(builder, row, spread)
-                    builder.store(builder.add(builder.load(slot), gained), slot)
+                    builder.store(add(builder.load(slot), row, word), slot)
         for part, slots in zip(parts, totals, strict=True):
             part += [builder.load(slot) for slot in slots]
-    return [emitter.join(part) for part in parts]
+    products = [emitter.join(part) for part in parts]
+    if not narrow:
+        return products
+    excess = (emitter.load(emitter.at(builder.add(query, width), -4), I32) for query in queries)
+    return [builder.sub(x, emitter.splat(y, TILE)) for x, y in zip(products, excess, strict=True)]
 
 
 def _lengths(

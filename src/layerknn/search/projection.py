@@ -5,7 +5,7 @@ They are the leading principal components. A poor choice costs speed, never exac
 
 import numpy as np
 
-from layerknn.search.points import Points
+from layerknn.search.points import STORED_MOST, Points
 
 SAMPLE_ROWS = 2048
 _SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -17,21 +17,29 @@ def worthwhile(rows: int, width: int) -> bool:
     return rows >= 2 * SAMPLE_ROWS and 64 < width <= 2**17
 
 
-def choose(sample: Points, rows: int) -> np.ndarray:
-    """The basis, (m, width), for a slab of `rows` rows. It is empty if none pays off."""
+def choose(sample: Points, rows: int) -> tuple[np.ndarray, bool]:
+    """The basis, (m, width), for a slab of `rows` rows, and whether to scan bytes in its place.
+
+    The basis is empty if none pays off.
+    """
     directions, width = sample.directions, sample.directions.shape[1]
     sizes = [size for size in _SIZES if 2 * size <= width]
     basis = _components(directions[_PROBES:], sizes[-1])
     lengths = np.minimum(sample.lengths, 1e12).astype(np.float32)[:, None]
     rank = round(_TYPICAL_K * len(directions) / rows)
-    thresholds = np.partition(_squares(directions * lengths), rank, axis=1)[:, [rank]]
+    squares = _squares(directions * lengths)
+    thresholds = np.partition(squares, rank, axis=1)[:, [rank]]
+    slack = np.abs(directions).max(axis=1) * lengths[:, 0] * (width / 12) ** 0.5 / STORED_MOST
+    reach = np.sqrt(thresholds.clip(0)) + slack[:_PROBES, None] / 2 + slack[_PROBES:]
+    # The time per row, in units of one scanned 16-bit value. A survivor comes from main memory.
+    needless = ((thresholds < squares) & (squares <= reach**2)).mean() * (30 * width + 25_000)
+    costs = {(0, False): float(width), (0, True): width / 2 + needless}
     projected = directions @ basis.T * lengths
-    # The time per row, in units of one scanned value. A survivor's bytes come from main memory.
-    costs = {0: float(width)}
     for size in sizes:
         survivors = (_squares(projected[:, :size]) <= thresholds).mean()
-        costs[size] = size + survivors * (16 * width + 8_000)
-    return _shortening(basis[: min(costs, key=costs.__getitem__)])
+        costs[size, False] = size + survivors * (8 * width + 6_000) + needless / 2
+    size, narrow = min(costs, key=costs.__getitem__)
+    return _shortening(basis[:size]), narrow
 
 
 def _components(directions: np.ndarray, count: int) -> np.ndarray:

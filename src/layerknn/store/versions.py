@@ -11,8 +11,7 @@ import numpy as np
 
 from layerknn.unknown import UNKNOWN
 
-# Release 1.0 keeps a probe without reading it, and gives the same answers.
-_METADATA = {"capture", "cli", "previews", "feature_names", "data_digest", "probe"}
+_METADATA = {"capture", "cli", "previews", "feature_names", "data_digest"}
 _RECIPE = {"version", "framework", "pool", "layers", "output", "fingerprint"}
 _FRAMEWORKS = ("torch", "keras", "onnx")
 _LAYER = {"name", "shape", "width", "method", "batch_axis", "channels_first", "grid"}
