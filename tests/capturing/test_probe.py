@@ -74,6 +74,19 @@ def test_a_change_that_no_setting_shows(model, tmp_path):
             monitor.assess(X[:1])
 
 
+@pytest.mark.parametrize("change", ["buffer", "tensor"])
+def test_unsaved_tensors_are_noticed_on_the_next_call(model, tmp_path, change):
+    model.options["scale"] = torch.ones(3)
+    if change == "buffer":
+        model.register_buffer("scale", model.options.pop("scale"), persistent=False)
+        model.function = lambda m, x: m.head(m.body(x).relu()) * m.scale
+    monitor = fitted(model, tmp_path / "run")
+    monitor.assess(X[:1])
+    (model.scale if change == "buffer" else model.options["scale"]).neg_()
+    with pytest.raises(lk.Error, match="does not behave as it did"):
+        monitor.assess(X[:1])
+
+
 def test_small_calls_run_the_probe_now_and_then(monkeypatch):
     pace, due = Pace(), []
     for call in range(250):

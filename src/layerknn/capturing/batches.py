@@ -80,11 +80,11 @@ def batch_of(inputs: Any, labels: Any = None, collated: bool = False) -> Batch:
         return Batch(inputs, labels, None, _originals(inputs))
     if not isinstance(inputs, tuple | list) or is_numbers(inputs) or samples.are_raw(inputs):
         values = _column(inputs)
-        if not (isinstance(values, list) or getattr(values, "ndim", 0)):
+        if not (isinstance(values, list) or _has_axes(values)):
             raise ArgumentError(f"Inputs must have one row per sample, unlike {inputs!r:.60}.")
         kind = samples.kind_of(values) if isinstance(values, list) else None
         return Batch(values, labels, None, {kind: values} if kind else {})
-    count = len(labels) if isinstance(labels, Sized) and getattr(labels, "ndim", 1) else None
+    count = len(labels) if isinstance(labels, Sequence) or _has_axes(labels) else None
     if len(inputs) == count and all(samples.are_raw(x) and len(x) == 2 for x in inputs):
         first, second = map(list, zip(*inputs, strict=True))
         return Batch(list(inputs), labels, None, {"text": first, "text_pair": second})
@@ -175,7 +175,7 @@ def _from_mapping(item: Mapping[str, Any], collated: bool) -> Batch:
     counts += [len(x) for x in (_column(labels), *columns) if isinstance(x, list) or is_array(x)]
     for key, arrays in lists.items():
         given[key] = _joined(key, arrays, counts[0] if counts else None, collated, sure)
-    inputs = {k: x for k, x in given.items() if isinstance(x, list) or getattr(x, "ndim", 0)}
+    inputs = {k: x for k, x in given.items() if isinstance(x, list) or _has_axes(x)}
     if not inputs:
         raise ArgumentError(f"A batch with the keys {some(item)} holds no samples. " + _REMEDY)
     total = samples.count(next((x for x in inputs.values() if is_array(x)), sure or inputs))
@@ -208,12 +208,16 @@ def _joined(
     fitting = [
         x for x in readings if count in (None, len(x)) and (named or x.shape[:2] in per_token)
     ]
-    if len(fitting) > 1 and not np.array_equal(*fitting):
+    if len(fitting) > 1 and not np.array_equal(fitting[0], fitting[1]):
         raise ArgumentError(
             f'"{key}" is a list of {len(arrays)} arrays, which could be samples or positions. '
             "Stack them in your collate function, with the samples along the first axis."
         )
     return fitting[0] if fitting else None
+
+
+def _has_axes(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0
 
 
 def _are_arrays(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Runs a model over data by a recipe."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from layerknn import machine
 from layerknn.activations import Activations
 from layerknn.capturing import choice, passes, pooling, probe, scores
-from layerknn.capturing.batches import Batch
+from layerknn.capturing.batches import LABEL_KEYS, RAW_KEYS, Batch
 from layerknn.capturing.data import BATCH_SIZE, Data, peek
 from layerknn.capturing.frameworks import Model, ModelError, adapt
 from layerknn.capturing.invariance import rounding
@@ -18,7 +19,7 @@ from layerknn.capturing.planning import Planner
 from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.rounding import ROUNDING
 from layerknn.capturing.trace import INPUT, OUTPUT
-from layerknn.errors import ArgumentError, Option
+from layerknn.errors import ArgumentError, Option, some, warn
 from layerknn.progress import progress
 
 PROBE_TOKENS = 16
@@ -171,8 +172,20 @@ class Capturer:
 
     def __call__(self, batch: Batch) -> Activations:
         """Captures one batch."""
+        if batch.left_out:
+            self._warn_if_needed(batch.left_out)
         found = passes.vectors(self.model, self.recipe, batch.inputs)
         return Activations({x.name: found[x.name] for x in self.recipe.layers}, found[OUTPUT])
+
+    def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
+        forward = getattr(self.model.native, "forward", None)
+        takes = inspect.signature(forward).parameters if forward else ()
+        if needed := [key for key in keys if key in takes and key not in (*RAW_KEYS, *LABEL_KEYS)]:
+            warn(
+                f"The model has an argument for {some(needed)}, but gets nothing for it: only "
+                "arrays with one row per sample reach it. Make it such an array, or wrap the model "
+                "in a module that passes it."
+            )
 
     def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
         """Captures batch after batch, and counts the samples on `bar`."""

@@ -69,7 +69,7 @@ def rounding(model: nn.Module) -> float:
 
 
 def settings(model: nn.Module) -> list[Any]:
-    """The modules and their plain attributes, among which is the name of an active adapter."""
+    """The modules and their attributes, among which is the name of an active adapter."""
     found: list[Any] = []
     seen: set[int] = set()
 
@@ -78,7 +78,9 @@ def settings(model: nn.Module) -> list[Any]:
             found.append(value)
         elif callable(value):
             found.append(id(value))
-        elif depth and id(value) not in seen and not torch.is_tensor(value):
+        elif torch.is_tensor(value):
+            found.append((id(value), 0 if value.is_inference() else _changes(value)))
+        elif depth and id(value) not in seen:
             seen.add(id(value))
             items = value if isinstance(value, list | tuple | set | dict) else _attributes(value)
             if len(items) <= _MOST_ITEMS:
@@ -90,6 +92,8 @@ def settings(model: nn.Module) -> list[Any]:
         attributes = vars(module).copy()
         for name in sorted(attributes.keys() - _EVERY_MODULES):
             add(attributes[name], _DEPTH)
+        for name in attributes["_non_persistent_buffers_set"]:
+            add(attributes["_buffers"].get(name), 0)
     return found
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, is_dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -74,11 +75,15 @@ def _warn_of_misnamed(
     takes_any: bool = False,
 ) -> None:
     """An array that is left out may be meant for an optional argument that stays empty."""
-    # One number per sample is usually bookkeeping, such as an index or a weight.
-    arrays = [key for key, value in inputs.items() if value.ndim > 1 or key in _LENGTHS]
-    left_out = [key for key in arrays if key not in parameters]
     empty = [x for x, p in parameters.items() if p.default is None and x not in inputs]
     empty = [name for name in empty if name not in LABEL_KEYS]
+    # One number per sample is usually bookkeeping, such as an index or a weight.
+    left_out = [
+        key
+        for key, value in inputs.items()
+        if key not in parameters
+        and (value.ndim > 1 or key in _LENGTHS or get_close_matches(key.lower(), empty, 1, 0.75))
+    ]
     if takes_any:  # It may use any key, so only one that sounds like an argument is in doubt.
         pairs = [(key, name) for key in left_out for name in empty if _words(key) & _words(name)]
         left_out, empty = (list(dict.fromkeys(pair[i] for pair in pairs)) for i in (0, 1))

@@ -77,7 +77,8 @@ class Layout:
         if takes == "array" and raw:
             warn(f"The model names no columns, so it gets {some(raw[:1])} alone.")
             return cls("plain", raw[:1], pairs, answers)
-        own = {dict: "dictionary", list: "records"}.get(type(first.inputs), "frame")
+        forms: dict[type, str] = {dict: "dictionary", list: "records"}
+        own = forms.get(type(first.inputs), "frame")
         return cls(takes or own, names, pairs, answers)
 
     def conform(self, batch: Batch) -> Batch:

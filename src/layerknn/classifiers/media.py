@@ -63,8 +63,11 @@ def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        is_open = isinstance(sample, Image.Image)
-        with nullcontext(sample) if is_open else Image.open(sample, formats=formats) as given:
+        with (
+            nullcontext(sample)
+            if isinstance(sample, Image.Image)
+            else Image.open(sample, formats=formats)
+        ) as given:
             has_16_bits = re.search(";16[BL]", str(getattr(given, "tile", "")))
             image = ImageOps.exif_transpose(given)
         if image.mode == "F":

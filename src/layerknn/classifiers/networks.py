@@ -1,8 +1,7 @@
 """A neural network whose layers are captured."""
 
-import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ import numpy as np
 from layerknn import checks
 from layerknn.activations import Activations
 from layerknn.capturing import Capturer
-from layerknn.capturing.batches import RAW_KEYS, Batch, arrays_of, numeric
+from layerknn.capturing.batches import Batch, arrays_of, numeric
 from layerknn.capturing.capturer import join
 from layerknn.capturing.recipe import Recipe
 from layerknn.classifiers.preparing import Preparer
 from layerknn.classifiers.probe import Subject
-from layerknn.errors import some, warn
 
 PREPROCESSOR = "preprocessor"
 
@@ -45,12 +43,7 @@ class Network:
 
     def given(self, batch: Batch) -> Batch:
         """The samples that views change: raw ones if they will be prepared, or else numbers."""
-        if self.preparer.applies(batch):
-            return self.preparer.raw(batch)
-        ready = numeric(batch)
-        if ready.left_out:
-            self._warn_if_needed(ready.left_out)
-        return replace(ready, left_out=())
+        return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
 
     def __call__(self, batch: Batch) -> Activations:
         return join(self.recipe, [self.capturer(part) for part in self._numbers(batch)])
@@ -69,13 +62,3 @@ class Network:
         parts = (arrays_of(part.inputs) for part in self._numbers(batch))
         arrays = ([checks.as_array(x, "the inputs") for x in part] for part in parts)
         return np.vstack([np.hstack([x.reshape(len(x), -1) for x in part]) for part in arrays])
-
-    def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
-        forward = getattr(self.native, "forward", None)
-        takes = inspect.signature(forward).parameters if forward else ()
-        if needed := [key for key in keys if key in takes and key not in RAW_KEYS]:
-            warn(
-                f"The model has an argument for {some(needed)}, but gets nothing for it: only "
-                "arrays with one row per sample reach it. Make it such an array, or wrap the model "
-                "in a module that passes it."
-            )

@@ -63,7 +63,7 @@ def _in_mode(mode: str, transform: Callable[[Any], Any], image: Any) -> Any:
 class Timm:
     """The vectors that enter a timm model's head."""
 
-    takes = ("image",)
+    takes: Sequence[str] = ("image",)
 
     def __init__(self, name: str) -> None:
         timm, source = require("timm", "timm"), name.removeprefix("timm:")
@@ -80,7 +80,7 @@ class Timm:
 class Sentences:
     """A sentence-transformers model that is no transformer, such as one of static vectors."""
 
-    takes = ("text",)
+    takes: Sequence[str] = ("text",)
 
     def __init__(self, name: str) -> None:
         library = require("sentence_transformers", "sentence-transformers")
@@ -99,7 +99,7 @@ class Hub:
         self._two_towers = hasattr(model, "get_text_features") and hasattr(model, "vision_model")
         main = "input_ids" if self._two_towers else model.main_input_name
         kind = {"input_ids": "text", "pixel_values": "image"}.get(main, "audio")
-        self.takes = ("text", "image") if self._two_towers else (kind,)
+        self.takes: Sequence[str] = ("text", "image") if self._two_towers else (kind,)
         if model.config.is_encoder_decoder:
             self.model = model.get_encoder()
         if "text" in self.takes:

@@ -56,7 +56,8 @@ class Headed(Caller):
 
     def fingerprint(self) -> str:
         head = [self._head] if isinstance(self._head, Estimator) else []
-        return " ".join(part.fingerprint() for part in (*self._weights, *head))
+        parts: list[Any] = [*self._weights, *head]
+        return " ".join(part.fingerprint() for part in parts)
 
     def _through_the_head(self, vectors: Any) -> Any:
         head = self._head

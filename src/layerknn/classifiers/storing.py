@@ -124,7 +124,7 @@ def _encoder(stored: Any, given: Any, device: Any, where: object) -> encoders.En
     if given is None and stored["name"] is None:
         raise ArgumentError(
             f"{where} was built with a function as its encoder, which a folder cannot keep. ",
-            Either("Give it again with encoder=.", "Open it in Python, and give it with encoder=."),
+            Either("Give it again with encoder=.", "Give it with --encoder module:function."),
         )
     encoder = encoders.load(stored["name"] if given is None else given, device)
     encoder.span, encoder.layer = stored["span"], stored["layer"]

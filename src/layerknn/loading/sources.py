@@ -107,7 +107,7 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
     def read() -> Iterator[Sample]:
         for number, cells in table:
             value: object = cells[source]
-            answers = []
+            answers: list[Any] = []
             if said is not None:
                 answers = [
                     cells[said].strip(),
