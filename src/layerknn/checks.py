@@ -238,8 +238,11 @@ def width(array: np.ndarray) -> int:
 
 def vectors(array: np.ndarray, layer: str, first: int = 0) -> np.ndarray:
     """Finite, C-contiguous float32 rows. `first` is the number of the first sample, for errors."""
-    with np.errstate(over="ignore"):
-        rows = np.ascontiguousarray(array, dtype=np.float32).reshape(len(array), width(array))
+    rows = array
+    if array.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            rows = array.astype(np.float32, order="C")
+    rows = np.ascontiguousarray(rows).reshape(len(array), width(array))
     if rows.size and not -MAX_MAGNITUDE <= rows.min() <= rows.max() <= MAX_MAGNITUDE:
         row, column = np.argwhere(~(np.abs(rows) <= MAX_MAGNITUDE))[0]
         raise ArgumentError(

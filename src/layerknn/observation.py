@@ -79,6 +79,11 @@ class Observation:
         """What `layerknn.geometry` measured, for a step that cannot do without it."""
         return tables.evidence_of(tables.with_evidence(self.table)) or {}
 
+    @cached_property
+    def memo(self) -> dict[Any, np.ndarray]:
+        """Holds what several steps would each work out from these inputs."""
+        return {}
+
     def __len__(self) -> int:
         return len(self.table)
 

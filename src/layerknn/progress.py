@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+from typing import Any, Self, cast
 
 from tqdm import tqdm
 
@@ -17,8 +17,10 @@ def progress(
     A log gets a plain line every half minute, and a last one. The environment variable
     `TQDM_DISABLE=1` turns both off.
     """
-    options: dict[str, Any] = {"disable": True} if hidden else {"delay": 2, "mininterval": 1}
-    if not hidden and not _watched():
+    if hidden:
+        return cast(tqdm, _Hidden(total))
+    options: dict[str, Any] = {"delay": 2, "mininterval": 1}
+    if not _watched():
         options |= {"file": _Log(), "position": 0, "ncols": 0}
     return tqdm(desc=description, total=total, unit=f" {unit}", **options)
 
@@ -26,6 +28,22 @@ def progress(
 def _watched() -> bool:
     """Whether a line on standard error can be drawn over, as in a terminal or a notebook."""
     return "ipykernel" in type(sys.stderr).__module__ or (bool(sys.stderr) and sys.stderr.isatty())
+
+
+class _Hidden:
+    """Shows nothing. Even a disabled `tqdm` takes a tenth of a small search to set up."""
+
+    def __init__(self, total: int | None) -> None:
+        self.total, self.n = total, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+    def update(self, n: int = 1) -> None:
+        self.n += n
 
 
 class _Log:

@@ -67,7 +67,7 @@ class OnnxModel(Model):
         parts: dict[str, list[np.ndarray]] = {layer.name: [] for layer in layers}
         for start in range(0, count, size):
             # A fixed batch is filled up with copies of the last sample.
-            rows = np.arange(start, start + size).clip(max=count - 1)
+            rows = np.minimum(np.arange(start, start + size), count - 1)
             part = {name: array[rows] for name, array in feed.items()}
             values = self._values(self._sessions[inner], names, part)
             values[OUTPUT] = values[self._scores(values)]

@@ -86,7 +86,7 @@ def pooled(xp: Any, values: Any, layer: Layer, count: int, mask: Any = None) -> 
     if count == 1 and values.ndim <= len(layer.shape) and prod(values.shape) == prod(layer.shape):
         values = values.reshape(1, *layer.shape)  # The model squeezed the batch axis away.
     elif values.ndim == len(layer.shape) + 1 and values.shape[layer.batch_axis] == count:
-        values = xp.moveaxis(values, layer.batch_axis, 0)
+        values = xp.moveaxis(values, layer.batch_axis, 0) if layer.batch_axis else values
     else:
         raise ArgumentError(
             f'Layer "{layer.name}" has shape {tuple(values.shape)} for {count} samples, but had '

@@ -41,7 +41,7 @@ class Choices:
 
     def log_shares(self, parameters: np.ndarray) -> np.ndarray:
         """(n, m), for the f weights followed by the biases."""
-        weights, biases = np.split(parameters, [self.features.shape[2]])
+        weights, biases = parameters[: self.features.shape[2]], parameters[self.features.shape[2] :]
         scores = self.offsets + np.einsum("nmf,f->nm", self.features, weights) + biases[self.groups]
         scores -= scores.max(axis=1, keepdims=True)
         return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))

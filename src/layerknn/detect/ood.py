@@ -93,9 +93,17 @@ class Novelty:
 
     def signals(self, seen: Observation) -> np.ndarray:
         """(n, signals), in the order of `TERMS`."""
-        features = _features(seen, self.typical, self.pattern, self.measured)
-        # A matrix product would round differently from one batch size to the next.
-        return (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
+        if (name := self._name) not in seen.memo:
+            features = _features(seen, self.typical, self.pattern, self.measured)
+            # A matrix product would round differently from one batch size to the next.
+            seen.memo[name] = (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
+        return seen.memo[name].copy()
+
+    @property
+    def _name(self) -> bytes:
+        """All that the signals depend on. A detector has two models, which mostly agree in it."""
+        pattern = vars(self.pattern).values() if self.pattern else ()
+        return b"".join(x.tobytes() for x in (self.typical, self.weights, self.offsets, *pattern))
 
     def score(self, seen: Observation) -> np.ndarray:
         """One positive float64 per input; higher is less like the training data."""
@@ -113,7 +121,8 @@ class Novelty:
         """The signals that come from distances, as one, (n,)."""
         signals = self.signals(seen)
         signals[:, PATTERN:] /= _PATTERN_TAIL
-        return np.delete(signals, DOUBT, axis=1).max(axis=1)
+        signals[:, DOUBT] = -np.inf
+        return signals.max(axis=1)
 
     def far(self, seen: Observation) -> np.ndarray:
         """Which inputs are far from all training data. `referred_to` does not move the limit."""

@@ -32,7 +32,7 @@ class Candidates:
         """From the neighbours' labels, (n, layers, k), and the model's (n, classes)."""
         n, count = log_probabilities.shape
         if count <= MOST:
-            every = np.tile(np.arange(count), (n, 1))
+            every = np.arange(count)[None].repeat(n, axis=0)
             return cls(every, log_probabilities, every)
         rows = np.arange(n)[:, None]
         votes = np.bincount((rows[:, :, None] * count + labels)[labels >= 0], minlength=n * count)
@@ -52,7 +52,9 @@ class Candidates:
     def places(self, labels: np.ndarray) -> np.ndarray:
         """The candidate of each of `labels`, (n, ...), or m for a negative one such as UNKNOWN."""
         rows = np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1))
-        return np.where(labels < 0, self.classes.shape[1], self.of_class[rows, labels.clip(0)])
+        return np.where(
+            labels < 0, self.classes.shape[1], self.of_class[rows, np.maximum(labels, 0)]
+        )
 
     def gathered(self, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The `values` of `classes`, both (n, layers, slots), as (n, m, layers), or else 0."""
@@ -65,5 +67,6 @@ class Candidates:
 
     def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
         """Each class's share, (n, classes). The model's probabilities divide "any other class"."""
-        change = np.take_along_axis(log_shares - self.log_probabilities, self.of_class, axis=1)
+        rows = np.arange(len(log_shares))[:, None]
+        change = (log_shares - self.log_probabilities)[rows, self.of_class]
         return np.exp(np.minimum(log_probabilities + change, 0))  # Rounding must not exceed 1.

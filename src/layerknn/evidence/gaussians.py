@@ -34,7 +34,7 @@ class ClassGaussians:
             classes < 0, -2 * FLOOR, (distances[:, :, :1] - distances) / 2 / TEMPERATURE
         )
         logs -= np.log(np.exp(logs).sum(axis=2, keepdims=True))
-        return candidates.gathered(classes, (logs + FLOOR).clip(0))
+        return candidates.gathered(classes, np.maximum(logs + FLOOR, 0))
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int) -> Self:

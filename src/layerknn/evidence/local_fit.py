@@ -31,7 +31,7 @@ class LocalFit:
         found = seen.evidence
         # Far from its neighbours an input can get any weights.
         weights = candidates.gathered(found["fit_classes"], found["fit_weights"]).clip(-1, 2)
-        return np.concatenate([weights, np.log1p(20 * weights.clip(0))], axis=2)
+        return np.concatenate([weights, np.log1p(20 * np.maximum(weights, 0))], axis=2)
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int) -> Self:

@@ -14,7 +14,7 @@ from layerknn.progress import progress
 from layerknn.store.snapshot import Snapshot
 
 _BLOCK_ROWS = 512
-_BLOCK_VALUES = 2**22
+_BLOCK_VALUES = 2**23
 
 
 class Geometry:
@@ -35,22 +35,29 @@ class Geometry:
             own: If the inputs are stored rows, their positions. Each is left out of its Gaussians.
         """
         count, widths = len(neighbours), self.state.manifest.layers
-        step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(widths.values())))
+        step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // sum(widths.values())))
         found: dict[str, np.ndarray] = {}
         with progress("Measuring", count, hidden=count <= step) as bar:
             for start in range(0, max(count, 1), step):
                 rows = slice(start, start + step)
-                for number, layer in enumerate(widths):
-                    vectors = checks.vectors(queries[number][rows], layer)
-                    fitted, near = self._gaussians[number], neighbours[rows, number]
-                    with stopwatch.spent("local fit"):
-                        parts = local_fit.measure(self.state, layer, fitted.origin, vectors, near)
-                    with stopwatch.spent("Gaussians"):
-                        parts |= fitted.measure(vectors, None if own is None else own[rows])
-                    for name, part in parts.items():
-                        if name not in found:
-                            shape = (count, len(widths), *part.shape[1:])
-                            found[name] = np.empty(shape, part.dtype)
-                        found[name][rows, number] = part
-                bar.update(len(vectors))
+                vectors = [
+                    checks.vectors(x[rows], layer) for x, layer in zip(queries, widths, strict=True)
+                ]
+                with stopwatch.spent("local fit"):
+                    origins = [fitted.origin for fitted in self._gaussians]
+                    parts = local_fit.measure(self.state, origins, vectors, neighbours[rows])
+                with stopwatch.spent("Gaussians"):
+                    left_out = None if own is None else own[rows]
+                    each = [
+                        x.measure(v, left_out)
+                        for x, v in zip(self._gaussians, vectors, strict=True)
+                    ]
+                parts |= {name: np.stack([x[name] for x in each], axis=1) for name in each[0]}
+                if count <= step:
+                    return parts
+                for name, part in parts.items():
+                    if name not in found:
+                        found[name] = np.empty((count, *part.shape[1:]), part.dtype)
+                    found[name][rows] = part
+                bar.update(len(vectors[0]))
         return found

@@ -1,5 +1,7 @@
 """Rebuilds an input from its neighbours, which tells how they lie to one another and to it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from layerknn.geometry import slots
@@ -11,24 +13,34 @@ _BLOCK_VALUES = 2**20
 
 
 def measure(
-    state: Snapshot, layer: str, origin: np.ndarray, vectors: np.ndarray, neighbours: np.ndarray
+    state: Snapshot,
+    origins: Sequence[np.ndarray],
+    vectors: Sequence[np.ndarray],
+    neighbours: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """Each class's weight in the fit, and what the fit leaves unexplained."""
-    neighbours = neighbours[:, :NEIGHBOURS]
-    n, k = neighbours.shape
-    weights, residuals = np.empty((n, k)), np.empty(n, np.float32)
-    step = max(1, _BLOCK_VALUES // (k * max(k, len(origin))))
-    for start in range(0, n, step):
-        rows = slice(start, start + step)
-        points = state.vectors(layer, neighbours[rows].ravel()).reshape(-1, k, len(origin))
-        points = np.concatenate([vectors[rows, None], points], axis=1)
-        points -= origin
-        weights[rows], residuals[rows] = _fit(cosines(points))
+    """Each class's weight in each layer's fit, and what the fit leaves unexplained."""
+    neighbours = neighbours[:, :, :NEIGHBOURS]
+    n, layers, k = neighbours.shape
     labels = state.labels[neighbours]
-    same = labels[:, :, None] == labels[:, None]
-    totals = (same * weights[:, None]).sum(axis=2)
-    merit = np.where(same.argmax(axis=2) == np.arange(k), totals, -np.inf)
-    classes, shares = slots.best(merit, labels, totals)
+    totals, first = np.empty(labels.shape), np.empty(labels.shape, bool)
+    residuals = np.empty((n, layers), np.float32)
+    step = max(1, _BLOCK_VALUES // (k * max(4 * k * layers, *map(len, origins))))
+    for start in range(0, n, step):
+        rows, count = slice(start, start + step), min(step, n - start)
+        cos = np.empty((count, layers, k + 1, k + 1))
+        for number, (layer, origin) in enumerate(zip(state.manifest.layers, origins, strict=True)):
+            near = state.vectors(layer, neighbours[rows, number].ravel())
+            points = np.empty((count, k + 1, len(origin)), np.float32)
+            np.subtract(vectors[number][rows], origin, out=points[:, 0])
+            np.subtract(near.reshape(count, k, -1), origin, out=points[:, 1:])
+            cos[:, number] = cosines(points)
+        weights, unexplained = _fit(cos.reshape(-1, k + 1, k + 1))
+        same = labels[rows, :, :, None] == labels[rows, :, None]
+        totals[rows] = (same * weights.reshape(count, layers, 1, k)).sum(axis=3)
+        first[rows] = same.argmax(axis=3) == np.arange(k)
+        residuals[rows] = unexplained.reshape(count, layers)
+    flat = (x.reshape(-1, k) for x in (np.where(first, totals, -np.inf), labels, totals))
+    classes, shares = (x.reshape(n, layers, slots.SLOTS) for x in slots.best(*flat))
     return {"fit_classes": classes, "fit_weights": shares, "residuals": residuals}
 
 

@@ -77,7 +77,7 @@ def observe(
         return found
 
     seen = given = 0
-    with progress("Searching", data.total) as bar:
+    with progress("Searching", data.total, hidden=data.total == 1) as bar:
         for batch, activations in classifier.stream(map(layout.conform, data.raw()), bar):
             if bar.total is None and not seen:
                 bar.total = data.estimate(batch)
