@@ -124,7 +124,7 @@ def test_an_answer_whose_acknowledgement_is_lost_counts_once(context, server, qu
     item = press(page, queue, "n")
     expect(page.locator("#alerts")).to_contain_text("does not answer")
     saved(page)
-    assert (answers(), len(queue.history("Ada"))) == ({item.number: lk.UNKNOWN}, 1)
+    assert (answers(), queue.counts("Ada").answered_by_me) == ({item.number: lk.UNKNOWN}, 1)
 
 
 def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(

@@ -122,7 +122,7 @@ def test_after_a_drift_nothing_is_accepted_until_enough_spot_checks(run, day, ra
     assert lesson.stored > 0 < lesson.missing
     assert not run.assess(Inputs.drawn(random, 50)).accepted.any()
     # People now see every input, so half of them become spot checks.
-    day(run, 800, 0.02, "style")
+    day(run, 1_400, 0.02, "style")
     lesson, run = learn(run)
     assert lesson.missing == 0
     assert risk(run, Inputs.drawn(random, 1_000, "style"))[1] > 0.5
@@ -136,7 +136,7 @@ def test_skipped_spot_checks_count_as_errors(run, day, random, monkeypatch):
     reviewing.review(run.journal, easy)
     later = Inputs.drawn(random, 2_000, "meaning")
     careless = Run(shutil.copytree(run.folder.path, run.folder.path.with_name("careless")))
-    with pytest.warns(UserWarning, match=r"\d+ were skipped, and count as errors"):
+    with pytest.warns(UserWarning, match=r"\d+ were skipped.* count as errors"):
         lesson, run = learn(run, 1)
     assert lesson.unanswered > 50
     assert not run.assess(later).accepted.any()
@@ -160,6 +160,13 @@ def test_a_backlog_is_not_taken_for_skipping(run, day):
     lesson, _ = learn(run)
     assert (lesson.unanswered, lesson.missing) == (0, 0)
     assert lesson.spot_checks < 500
+
+
+def test_answering_the_newest_items_first_does_not_cost_the_guarantee(run, day):
+    day(run, 600, 0.5, answer=False)
+    day(run, 600, 0.5)
+    with pytest.warns(UserWarning, match="Nothing was learnt yet.*left behind in the queue"):
+        assert not learn(run)[0].changed
 
 
 def test_a_spot_check_does_not_find_its_own_copy(run, random):

@@ -7,10 +7,13 @@ from contextlib import closing
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.loop import recorder
+from layerknn.monitor import observing
+from layerknn.monitor.facade import state_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -170,3 +173,35 @@ def test_a_new_run_takes_over_the_journal_and_its_labels(monitor, random, tmp_pa
     new.fit((held.points, held.labels), k=10, max_risk=0.1)
     assert new.assess(inputs.points, record=True).accepted.any()
     assert new.status().inputs
+
+
+@pytest.mark.parametrize("classes", ["numbers of its own", "one name twice"])
+def test_what_the_queue_shows_can_be_given_back(tmp_path, random, classes):
+    train, held, later = (Inputs.drawn(random, count) for count in (200, 100, 40))
+    first = int(classes == "numbers of its own")
+    names = None if first else ["crane", "b", "crane", "d"]
+    estimator = LogisticRegression().fit(train.points, train.labels + first)
+    data = train.points, train.labels + first
+    monitor = lk.Monitor.build(estimator, data, tmp_path / "run", class_names=names)
+    monitor.fit((held.points, held.labels + first), k=5)
+    monitor.assess(later.points, record=True, spot_check=1)
+    queue = monitor.queue().sort_index()
+    assert queue["prediction"].tolist() == estimator.predict(later.points).tolist()
+    monitor.review(queue.index, queue["prediction"])
+    assert monitor.status().error_rate.value == 0
+    assert monitor.review([1], ["unknown"]).reviews()["label"].tolist() == [
+        lk.UNKNOWN,
+        *queue["prediction"][1:],
+    ]
+
+
+def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatch):
+    monkeypatch.setattr(recorder, "CALL_SECONDS", 0)
+    monkeypatch.setattr(observing, "BLOCK_ROWS", 64)
+    batches, journal = [Inputs.drawn(random, 100).points] * 2, state_of(monitor).journal
+    assert len(list(monitor.stream(np.concatenate(batches), record=True))) > 1
+    assert set(journal.records()["call"]) == {1}
+    list(monitor.stream(iter(batches), record=True))
+    assert len(set(journal.records()["call"])) > 2
+    with pytest.raises(lk.Error, match=r"id 5 is a position.* 6, 206 .*records="):
+        monitor.erase(5)

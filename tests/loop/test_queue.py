@@ -50,7 +50,7 @@ def test_a_decision_may_be_sent_twice_and_overwrites_nobody(queue):
     assert queue.decide([number], UNKNOWN, "Ada", "key") == outcome
     assert queue.decide([number], 2, "Bo", "late").taken == {number: ("Ada", UNKNOWN)}
     assert queue.counts("Ada").answered_by_me == 1
-    assert queue.history("Bo") == []
+    assert queue.counts("Bo").answered_by_me == 0
     assert queue.undo("key", "tab") == queue.undo("key", "tab") == [number]
     queue.decide([number], UNKNOWN, "Ada", "key")
     assert queue.items([number])[0].label is None
@@ -122,7 +122,6 @@ def test_the_next_item_takes_no_longer_in_a_long_queue(queue):
         numbers = queue.take("tab", "Ada")
         queue.items(numbers)
         queue.decide(numbers, 0, "Ada", str(numbers))
-        queue.history("Ada", 1)
         return count
 
     short = steps()

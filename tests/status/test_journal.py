@@ -7,6 +7,7 @@ import pytest
 
 import layerknn as lk
 from layerknn.errors import ArgumentError
+from layerknn.loop import progress
 from layerknn.run import RunFolder
 from layerknn.status import history, moments, reading
 from layerknn.unknown import UNKNOWN
@@ -110,7 +111,8 @@ def test_drift_is_dated_and_a_new_detector_starts_afresh(world):
     assert world.status(since="2026-03-01").inputs == 1_800
 
 
-def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world):
+def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, monkeypatch):
+    monkeypatch.setattr(progress, "made", lambda *_: True)
     for day in range(12):
         world.calibrate(400, max_risk=0.1)
         world.review(world.record(with_new_meaning(world.observe(100)), day, 0.12))
@@ -120,6 +122,17 @@ def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world):
     assert day > 0
     world.calibrate(400, max_risk=0.1)
     assert world.status().budget == "unknown"
+
+
+def test_labels_from_before_the_users_own_calibration_do_not_prove_the_budget(world):
+    world.calibrate(max_risk=0.12)
+    world.review(world.record(world.observe(2_000), 0, 0.4))
+    assert world.status().budget == "kept"
+    world.record(world.observe(200, blur=0.3), 1)
+    world.calibrate(shift={"blur": 0.3}, max_risk=0.12)
+    assert world.status().budget == "unknown"
+    world.record(world.observe(50, blur=0.3), 2, 0.1)
+    assert (world.status().budget, world.status().inputs) == ("unknown", 50)
 
 
 def test_a_process_with_an_older_detector_is_pointed_out_and_raises_no_drift(world):

@@ -6,7 +6,8 @@ journal numbers class names in the order in which it met them.
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -54,6 +55,7 @@ def translation(
 
 @lru_cache(maxsize=8)
 def _between(stored: str, names: tuple[str, ...]) -> tuple[Translation, str]:
+    names = tuple(_distinct(names))
     known: Sequence[str] = list(dict.fromkeys([*json.loads(stored), *names]))
     if tuple(known) == names:
         return Translation(), json.dumps(known)
@@ -62,6 +64,14 @@ def _between(stored: str, names: tuple[str, ...]) -> tuple[Translation, str]:
     to_run = np.full(len(known), UNKNOWN)
     to_run[to_journal] = np.arange(len(names))
     return Translation(to_journal, to_run), json.dumps(known)
+
+
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    """Classes may share a name, as ImageNet's two cranes do. The later ones get their count."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name}\t{seen[name]}"
 
 
 def _looked_up(table: np.ndarray | None, labels: Any) -> np.ndarray:

@@ -1,16 +1,20 @@
 """Removes every trace of some inputs, from the journal and from the rows that `learn` made."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from layerknn.detect.judge import Judge
-from layerknn.errors import ArgumentError, some, warn
+from layerknn.errors import ArgumentError, Either, some, warn
 from layerknn.loop import contents, learning
 from layerknn.loop import progress as progresses
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.journal import Journal
 from layerknn.loop.progress import Progress
 from layerknn.loop.refitting import Refit
+from layerknn.loop.schema import VERDICT
 from layerknn.loop.storing import Edit, stored_labels
 from layerknn.rows import StoredRows
 from layerknn.run import DETECTOR_FILE, RunFolder
@@ -32,7 +36,7 @@ def numbers_of(journal: Journal, wanted: Iterable[int | str], column: str = "id"
     given = list(wanted)
     spellings = [*map(str, given), *(x for x in map(_whole, given) if x is not None)]
     query = " UNION ".join(
-        f"SELECT number, {column} FROM {table} WHERE {column} IN {LISTED}"
+        f"SELECT number, {column}, verdict FROM {table} WHERE {column} IN {LISTED}"
         for table in ("records", "items")
     )
     with journal.database.reading() as connection:
@@ -43,6 +47,8 @@ def numbers_of(journal: Journal, wanted: Iterable[int | str], column: str = "id"
         if not found:
             raise ArgumentError(f"The journal has no {what} {some(absent)}. Nothing was erased.")
         warn(f"The journal has no {what} {some(absent)}.", stacklevel=4)
+    if column == "id":
+        _refuse_positions(found)
     return sorted(row[0] for row in found)
 
 
@@ -86,6 +92,23 @@ def _keep_guarantees(
         plan.progress.keep(change.metadata, journal.identity())
         digest = new.digest
     progresses.advance(change.metadata, detector=digest, undo=False)
+
+
+def _refuse_positions(found: list[tuple[int, int | str, bytes]]) -> None:
+    """Inputs without ids go by their position, which means another input in every call."""
+    places = Counter(
+        name
+        for number, name, verdict in found
+        if name == number - int(np.frombuffer(verdict, VERDICT)["call"][0])
+    )
+    if repeated := [name for name, count in places.items() if count > 1]:
+        raise ArgumentError(
+            f"The id {repeated[0]} is a position, which the records "
+            f"{some(sorted(row[0] for row in found if row[1] == repeated[0]))} have in different "
+            "batches. Nothing was erased. Choose among them with ",
+            Either("records=", "--records"),
+            ".",
+        )
 
 
 def _whole(name: int | str) -> int | None:

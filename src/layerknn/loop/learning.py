@@ -1,6 +1,6 @@
 """Stores reviewed inputs as rows, fits the detector again, and calibrates it on spot checks.
 
-Once there are enough spot checks, their outcome stands, good or bad. Otherwise a daily `learn`
+Once enough spot checks are answered, their outcome stands, good or bad. Otherwise a daily `learn`
 would try until it was lucky, and then keep that detector.
 """
 
@@ -108,7 +108,7 @@ def learn(
             edit.apply(change, folder, journal, progress)
             if plan:
                 new, fitted = plan.carried_out(StoredRows(change.staged()), search or {})
-                if standing and plan.lacking and new.missing and not plan.old.missing:
+                if standing and plan.risky and new.missing and not plan.old.missing:
                     raise _Waits
                 lesson = replace(lesson, fitted_on=fitted)
                 change.attach(DETECTOR_FILE, new.save)
@@ -147,15 +147,15 @@ def warn_if_waiting(judge: Judge, plan: Refit) -> None:
 
 
 def _wait(plan: Refit, edit: Edit) -> Lesson:
-    have = len(plan.window.calibrating)
+    have, missing = len(plan.window.calibrating), plan.lacking or _passed_over(plan)
     warn(
         "Nothing was learnt yet: new rows would void the present guarantee, and proving it again "
-        f"takes about {plan.lacking:,} more spot checks than the {have:,} that there are.",
+        f"takes answers to about {missing:,} more spot checks, after the {have:,} recent ones.",
         _open_ones(plan),
         f" The present detector stays, and {len(edit.add):,} reviewed inputs wait in the journal.",
         stacklevel=5,
     )
-    return Lesson(False, spot_checks=have, unanswered=_passed_over(plan), missing=plan.lacking)
+    return Lesson(False, spot_checks=have, unanswered=_passed_over(plan), missing=missing)
 
 
 def _reported(lesson: Lesson, judge: Judge, plan: Refit) -> Lesson:
@@ -177,5 +177,8 @@ def _passed_over(plan: Refit) -> int:
 def _open_ones(plan: Refit) -> str:
     skipped, waiting, said = _passed_over(plan), plan.window.waiting, ""
     if skipped:
-        said += f" Of those, {skipped:,} were skipped, and count as errors until they are answered."
+        said += (
+            f" Of those, {skipped:,} were skipped or left behind in the queue, and count as errors "
+            "until they are answered."
+        )
     return said + (f" Another {waiting:,} are in the queue." if waiting else "")

@@ -87,11 +87,11 @@ class Progress:
         return f"review{self.slot + 1 if self.slot else ''}-"
 
 
-def start_of(folder: RunFolder, journal: Journal) -> int:
-    """The first record after the last change of the inputs that `learn` has adapted to, or 0."""
+def start_of(folder: RunFolder, journal: Journal) -> tuple[int, bool]:
+    """The `since` and `outdated` of the last `learn` from this journal."""
     journals = folder.metadata.get(KEY, {}).get("journals", {})
     found = journals.get(journal.identity(create=False))
-    return found["since"] if found and found["outdated"] else 0
+    return (found["since"], found["outdated"]) if found else (0, False)
 
 
 def made(folder: RunFolder, judge: Judge) -> bool:

@@ -28,16 +28,6 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Action:
-    """A decision that has not been undone. A skip has the label None."""
-
-    key: str
-    numbers: list[int]
-    label: int | None
-    time: float
-
-
-@dataclass(frozen=True)
 class Counts:
     """Items. `skipped_by_me` counts only those that are still open."""
 
@@ -142,28 +132,6 @@ class Queue:
             numbers = decisions.numbers_of(connection, action)
             _lease(connection, _open(connection, numbers, False, holder), holder, seconds)
         return numbers
-
-    def history(self, reviewer: str, count: int = 20) -> list[Action]:
-        """The reviewer's latest actions, newest first."""
-        with self._database.reading() as connection:
-            translation = self.journal.translation(connection)
-            rows = connection.execute(
-                "SELECT serial, key, time, "
-                "(SELECT min(label) FROM decisions WHERE action = serial) "
-                "FROM actions WHERE reviewer = ? AND NOT undone "
-                "AND EXISTS (SELECT 1 FROM decisions WHERE action = serial) "
-                "ORDER BY serial DESC LIMIT ?",
-                (reviewer, count),
-            )
-            return [
-                Action(
-                    key,
-                    decisions.numbers_of(connection, serial),
-                    None if label is None else int(translation.outward(label)),
-                    when,
-                )
-                for serial, key, when, label in rows.fetchall()
-            ]
 
     def counts(self, reviewer: str = "") -> Counts:
         with self._database.reading() as connection:

@@ -20,6 +20,8 @@ SHORT_PATIENCE_SECONDS = 0.02
 # After so many warnings a server gives one a minute, which counts all that was lost.
 PROMPT_WARNINGS = 100
 WARNING_SECONDS = 60.0
+# `status` dates a change, and the queue goes, call by call. So an endless stream is many calls.
+CALL_SECONDS = 600.0
 
 
 @dataclass
@@ -36,7 +38,10 @@ _TROUBLES: "WeakKeyDictionary[Journal, _Trouble]" = WeakKeyDictionary()
 
 
 class Recorder:
-    """Attributes `recorded` and `lost` count the inputs of this call."""
+    """Attributes `recorded` and `lost` count the inputs of this call.
+
+    Set `endless` if the inputs may be a live feed, and not a file that is perhaps sorted.
+    """
 
     def __init__(self, journal: Journal, judge: Judge, spot_check: float) -> None:
         self.recorded = self.lost = self._told = 0
@@ -44,12 +49,15 @@ class Recorder:
         self._trouble = _TROUBLES.setdefault(journal, _Trouble())
         self._call: int | None = None
         self._cause: object = ""
-        self._began = time.monotonic()
+        self._began = self._call_began = time.monotonic()
+        self.endless = False
 
     def add(
         self, seen: Observation, result: Assessment, sample: Callable[[int], Sample] | None
     ) -> None:
         trouble = self._trouble
+        if self.endless and time.monotonic() - self._call_began > CALL_SECONDS:
+            self._call, self._call_began = None, time.monotonic()
         try:
             numbers = recording.record(
                 self._journal,

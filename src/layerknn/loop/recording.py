@@ -65,7 +65,7 @@ def record(
     size = sum(len(blob) for blobs in observed for blob in blobs)
     size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
     size += len(seen) * (verdicts.itemsize + len(distances[0]))
-    key = key_of(judge)
+    key = judge.digest
 
     with journal.database.writing(durable=False, patience=patience) as connection:
         translation = journal.translation(connection, writing=True)
@@ -94,11 +94,6 @@ def record(
             if samples:
                 contents.keep_sample(connection, first + row, samples[place])
     return numbers
-
-
-def key_of(judge: Judge) -> str:
-    """The `key` under which the journal lists this detector."""
-    return judge.digest
 
 
 def _verdicts(result: Assessment, spot_check: float, random: np.random.Generator) -> np.ndarray:

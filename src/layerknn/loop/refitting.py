@@ -37,7 +37,7 @@ class Refit:
 
     Attributes:
         progress: The run's, once that detector is in place.
-        lacking: How many more spot checks would make a proof by them alone likely.
+        lacking: How many more answered spot checks would make a proof by them alone likely.
         stand_ins: How many held-out samples calibrate in their place. After a drift none can.
     """
 
@@ -64,12 +64,18 @@ class Refit:
         if changed_at is not None:
             now = replace(now, since=max(now.since, changed_at), outdated=True)
         window = Window.of(journal, now, now.outdated or not kept, needed)
-        have, stand_ins = len(window.calibrating), 0
+        have, stand_ins = int(window.calibrating.answered.sum()), 0
         if have < needed and not now.outdated:
             stand_ins = max(len(kept) - splitting.fitting_size(len(kept)) - have, 0)
-        start = int(window.calibrating["call"].min()) if have else now.start
-        now = replace(now, start=start, compared=have + len(window.usual))
+        start = int(window.calibrating["call"].min()) if len(window.calibrating) else now.start
+        now = replace(now, start=start, compared=len(window.calibrating) + len(window.usual))
         return cls(old, journal, now, window, kept, max(needed - have, 0), stand_ins)
+
+    @property
+    def risky(self) -> bool:
+        """Whether the proof may well fail for want of answers, whatever the given ones say."""
+        skipped, limit = self.window.calibrating.passed_over, self.old.asked.max_risk or 0.05
+        return self.lacking > 0 or skipped.sum() > limit * len(skipped)
 
     def carried_out(self, rows: StoredRows, search: SearchOptions) -> tuple[Judge, int]:
         """The detector for `rows`, and how many inputs it was fitted on, or 0 if it was not."""

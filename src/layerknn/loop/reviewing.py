@@ -12,6 +12,7 @@ from layerknn.errors import ArgumentError, some
 from layerknn.loop import decisions, sheets
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.journal import Journal
+from layerknn.unknown import UNKNOWN
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,14 +48,21 @@ def answered_items(journal: Journal) -> "pd.DataFrame":
     return _frame(journal, answered=True)
 
 
-def with_names(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
-    """Puts a column of names beside each column of classes, if the classes have names."""
+def for_people(
+    frame: "pd.DataFrame", names: Sequence[str] | None, values: Sequence[Any] | None
+) -> "pd.DataFrame":
+    """Puts a column of names beside each column of classes, if the classes have names.
+
+    If the model has numbers of its own for them, those `values` replace the indices, since that is
+    how `Monitor.review` reads a number.
+    """
     if names:
         words = np.array([*names, sheets.unknown_word(names)], object)
         for column in (x for x in (*sheets.SUGGESTED, "label") if x in frame):
-            classes = frame[column].to_numpy()
-            named = words[np.where(classes < 0, len(names), classes)]
-            frame.insert(list(frame).index(column) + 1, f"{column}_name", named)
+            places = np.where(frame[column] < 0, len(names), frame[column])
+            frame.insert(list(frame).index(column) + 1, f"{column}_name", words[places])
+            if values and not isinstance(values[0], str):
+                frame[column] = np.array([*values, UNKNOWN])[places]
     return frame
 
 

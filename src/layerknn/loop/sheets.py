@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -58,8 +59,10 @@ def sheet(queue: "pd.DataFrame", identity: str, names: Sequence[str] | None) -> 
 
 
 def in_words(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
-    """With every class spelt as `read` takes it."""
-    words = {**dict(enumerate(names or ())), UNKNOWN: unknown_word(names)}
+    """With every class spelt as `read` takes it: by its name, or its index if that is shared."""
+    counts = Counter(names or ())
+    words = {index: name for index, name in enumerate(names or ()) if counts[name] == 1}
+    words[UNKNOWN] = unknown_word(names)
     columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
     return frame.assign(**{x: [words.get(y, y) for y in frame[x].tolist()] for x in columns})
 

@@ -291,9 +291,9 @@ class Monitor:
 
         The columns are `id`, `time`, any `text` or `path`, and three suggested classes:
         `prediction`, `second_opinion` and `alternative`. Nothing shows which are spot checks.
+        Classes are spelt as `review` reads them: as indices, or as the model's own numbers.
         """
-        journal = self._state.journal
-        return reviewing.with_names(reviewing.open_items(journal), journal.class_names)
+        return looping.items(self._state, reviewing.open_items)
 
     def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
         """Stores the true classes of queued inputs, all or none. Returns the monitor.
@@ -314,8 +314,7 @@ class Monitor:
 
     def reviews(self) -> "pd.DataFrame":
         """The answered inputs with their `label`, such as to train the next model on."""
-        journal = self._state.journal
-        return reviewing.with_names(reviewing.answered_items(journal), journal.class_names)
+        return looping.items(self._state, reviewing.answered_items)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
         """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.

@@ -1,9 +1,9 @@
 """The monitor in the loop: it records, takes answers, learns, and follows what others learnt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from layerknn.backends.options import SearchOptions
 from layerknn.detect import Assessment
 from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError, Error, Option, some, warn
-from layerknn.loop import erasing, learning, progress, reviewing
+from layerknn.loop import erasing, learning, progress, reviewing, sheets
 from layerknn.loop.journal import Journal, model_key
 from layerknn.loop.recorder import Recorder
 from layerknn.loop.recording import SPOT_CHECK
@@ -21,6 +21,10 @@ from layerknn.monitor.state import State
 from layerknn.run import RunFolder
 from layerknn.status.reading import changed_at
 from layerknn.store import manifest
+from layerknn.unknown import UNKNOWN
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _ATTEMPTS = 5
 
@@ -49,6 +53,7 @@ def assessed(
     if recorder is None:
         blocks = state.observe_for(inputs, search, preview=preview)
         return (judge.assess(seen, state.folder) for seen in blocks)
+    recorder.endless = isinstance(inputs, Iterator)
     holder = previewer and Holder(previewer, preview)
     held = state.observe_for(inputs, search, preview=holder, layers=list(state.folder.rows.widths))
 
@@ -103,6 +108,11 @@ def reopened(state: State) -> State:
     return moved
 
 
+def items(state: State, read: Callable[[Journal], "pd.DataFrame"]) -> "pd.DataFrame":
+    journal = state.journal
+    return reviewing.for_people(read(journal), journal.class_names, state.classifier.classes.values)
+
+
 def review(state: State, records: Any, labels: Any, reviewer: Any) -> None:
     """A missing label leaves its item open."""
     numbers = np.atleast_1d(checks.as_array(records, "the records"))
@@ -122,9 +132,13 @@ def review(state: State, records: Any, labels: Any, reviewer: Any) -> None:
     answered = [place for place, label in enumerate(given) if not _is_blank(label)]
     if not answered:
         return
-    indices = state.classifier.classes.indices([given[x] for x in answered], len(answered)).tolist()
+    word = sheets.unknown_word(state.journal.class_names)
+    known = [x for x in answered if not (isinstance(given[x], str) and given[x] == word)]
+    indices = np.full(len(given), UNKNOWN)
+    if known:
+        indices[known] = state.classifier.classes.indices([given[x] for x in known], len(known))
     answers: dict[int, int] = {}
-    for number, label in zip(numbers[answered].tolist(), indices, strict=True):
+    for number, label in zip(numbers[answered].tolist(), indices[answered].tolist(), strict=True):
         if answers.setdefault(number, label) != label:
             raise ArgumentError(f"Record {number} has two different labels. No answer was stored.")
     reviewing.review(state.journal, answers, str(reviewer))

@@ -10,7 +10,7 @@ import numpy as np
 from layerknn.detect.drift import DriftReference
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import Judge
-from layerknn.loop import progress, recording
+from layerknn.loop import progress
 from layerknn.loop.journal import Journal, Judged
 from layerknn.run import RunFolder
 from layerknn.status import budgets, drifting
@@ -44,7 +44,7 @@ class History:
         self.facts = Facts.of_records(journal.records())
         # These are read second, so that every record's detector is among them.
         self.detectors = {judged.number: judged for judged in journal.detectors()}
-        key = recording.key_of(judge)
+        key = judge.digest
         self.current = next((x.number for x in self.detectors.values() if x.key == key), None)
         self.asked = judge.asked
         self.void = judge.origin.revision != folder.rows.origin.revision
@@ -60,23 +60,26 @@ class History:
     def fresh_starts(self) -> list[int]:
         """The positions before which spot checks say nothing about what follows.
 
-        A new detector carries on its predecessor's evidence, or those who learn daily would never
-        gather any. It starts afresh if it has another model or budget, or came after a broken
-        budget or after the change that `learn` last adapted to. A detector that has recorded
-        nothing yet arrives at the end.
+        A detector from `learn` carries on its predecessor's evidence, or those who learn daily
+        would never gather any. It starts afresh after a broken budget, or after the change that
+        `learn` last adapted to. One from the user's own fit or calibration always does, since that
+        may have answered a drift. A detector that has recorded nothing yet arrives at the end.
         """
         facts, found = self.facts, [0]
-        adapted = progress.start_of(self.folder, self.journal)
+        since, adapted = progress.start_of(self.folder, self.journal)
+        own = progress.made(self.folder, self.judge)
         terms = [self._terms(self.detectors[x]) for x in facts.detector[self.arrivals].tolist()]
         arrivals = self.arrivals.tolist()
         if self.current is None and len(facts):
             arrivals.append(len(facts))
             terms.append((self.journal.model, self.asked.max_risk))
         for place, arrival in enumerate(arrivals[1:], 1):
-            newly = facts.call[arrivals[place - 1]] <= adapted <= facts.number[arrival - 1]
+            last, ended = facts.number[arrival - 1], arrival == len(facts)
             if (
                 terms[place] != terms[place - 1]
-                or newly
+                or (not own and (ended or facts.detector[arrival] == self.current))
+                or (last < since and (ended or since <= facts.number[arrival]))
+                or (adapted and facts.call[arrivals[place - 1]] <= since <= last)
                 or any(x.broken_from(found[-1], arrival) for x in self._claims_at(arrival))
             ):
                 found.append(arrival)

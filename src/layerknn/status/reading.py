@@ -100,7 +100,7 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
         unanswered=int((period.spot & ~period.answered | period.waiting).sum()),
         **_unfamiliar(history, max(start, drift.onset.likely if drift else 0), bool(drift)),
     )
-    outdated = int((~own[own.argmax() :]).sum()) if own.any() else 0
+    outdated = int((period.detector[own.argmax() :] < history.current).sum()) if own.any() else 0
     said = list(advice.of(status, judge, history.void, outdated, int(period.waiting.sum())))
     if drift and drift.onset.likely > start:
         lately = facts[drift.onset.likely :].error_rate(size, drifted=True)

@@ -98,8 +98,8 @@ class Status:
         since, until: When the first and the last of them were recorded, in local time. None
             for a batch.
         drift: Whether the inputs differ from the calibration data.
-        false_alarm_rate: The chance that `drift` is ever true although nothing has changed, and
-            likewise that a budget that holds is ever called broken.
+        false_alarm_rate: The chance that one detector ever shows `drift` although nothing has
+            changed, and likewise that a budget that holds is ever called broken.
         drift_since: About when the drift began. None for a batch, or without drift.
         drift_layers: The layers in which it shows, the clearest first.
         drift_classes: The predicted classes in which it shows, by name if they have names.
