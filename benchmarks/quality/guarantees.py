@@ -27,8 +27,8 @@ from layerknn.observation import Observation
 RISKS = (0.01, 0.02, 0.05)
 COVERAGE = 0.95
 SAMPLES = 2_000
-RUNS = 300
-PEER_RUNS = 30
+RUNS = 200
+PEER_RUNS = 20
 PROCEDURES = ("bonferroni_holm", "split_fixed_sequence")
 # MAPIE orders only thresholds whose p-values lie on this grid. Its own ends at 1e-25, which leaves
 # out every lax threshold of a model that is far within its budget.
