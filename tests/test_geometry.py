@@ -6,6 +6,7 @@ import pytest
 
 import layerknn as lk
 from layerknn import table as tables
+from layerknn.detect.detector import judge_of
 from layerknn.geometry import gaussians, local_fit
 from layerknn.repository import folder_of
 from layerknn.unknown import UNKNOWN
@@ -74,6 +75,13 @@ def test_the_gaussians_follow_their_formula(repository):
     found = tables.evidence_of(repository.search(queries, evidence=True))
     distances = by_class(found["gaussian_classes"], found["gaussian_distances"])[:, 0]
     assert distances == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["evidence", "paper"])
+def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repository, method):
+    queries, labels = sample(60, seed=1)
+    table = repository.search(queries, evidence=True)
+    assert judge_of(lk.Detector.fit(table, queries["a"][:, :3], labels, method)).needs_evidence
 
 
 def test_evidence_survives_slicing_joining_and_storing(repository):

@@ -76,6 +76,13 @@ class Score:
         within = (risks <= budget) & (shares <= np.isfinite(self.doubt).mean())
         return 100 * (1 - shares.max(where=within, initial=0))
 
+    def calibration_errors(self) -> tuple[float, float]:
+        """Its own, and the mean of what chance leaves if errors follow the doubts exactly."""
+        drawn = np.random.default_rng(0).random((50, len(self.doubt))) < self.doubt
+        found = [Ranking(self.doubt, x, True).metrics(0) for x in (self.wrong, *drawn)]
+        own, *ideal = np.array(found)[:, METRICS.index("calibration_error")]
+        return own, float(np.nanmean(ideal))
+
     def gain(self, other: Self) -> str:
         """The difference in AUROC, with its paired 95% bootstrap interval."""
         ours, theirs = (Ranking(x.doubt, x.wrong) for x in (self, other))
@@ -188,6 +195,7 @@ def ratio_table(results: Mapping[str, Result]) -> str:
     for budget in BUDGETS:
         needy = [x for x in results.values() if x.softmax.wrong.mean() > budget]
         columns = [
+            [(x.ours.errors, x.softmax) for x in needy],
             [(x.ours.model, x.softmax) for x in needy],
             [(x.ours.corrected, x.softmax) for x in needy],
             [(y.ours.corrected, y.softmax) for x in needy for y in x.additions[-1:] or [x]],
@@ -198,15 +206,15 @@ def ratio_table(results: Mapping[str, Result]) -> str:
             if pairs
         ]
         rows.append([f"{budget:.0%}", len(needy), *(f"{mean:.2f}" for mean in means)])
-    return markdown.table(["Budget", "Models", OURS, "Corrected", "With the last addition"], rows)
+    header = ["Budget", "Models", "By score alone", OURS, "Corrected", "With the last addition"]
+    return markdown.table(header, rows)
 
 
 def auroc_tables(results: Mapping[str, Result]) -> list[str]:
     gains, few, every = [], [], {}
     for name, x in results.items():
         best, ours = max(x.rivals, key=lambda rival: x.rivals[rival].auroc()), x.ours.errors
-        metrics = Ranking(ours.doubt, ours.wrong, True).metrics(DEFAULT_RISK)
-        calibration = f"{metrics[METRICS.index('calibration_error')]:.3f}"
+        calibration = "{:.3f} ({:.3f})".format(*ours.calibration_errors())
         gains.append([name, ours.gain(x.softmax), best, ours.gain(x.rivals[best]), calibration])
         draws = [y.errors.auroc() - x.softmax.auroc() for y in x.on_few]
         load = np.mean([y.model.load() for y in x.on_few])

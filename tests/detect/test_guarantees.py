@@ -134,7 +134,7 @@ def test_guarantees_are_remembered_amended_and_saved(fitted, simulate, tmp_path)
     assert judge_of(loaded).digest == judge_of(second).digest != judge_of(first).digest
     assert judge_of(loaded).asked.arguments() == {
         **{"max_risk": 0.05, "answer": "corrected", "coverage": 0.99, "coverage_by_class": True},
-        **{"class_risk": {3: 0.02}, "class_miss": {(0, 1): 0.05}},
+        **{"class_risk": {3: 0.02}, "class_miss": {(0, 1): 0.05}, "confidence_level": 0.8},
     }
     assert not judge_of(first.calibrate(*held, class_miss={})).asked.class_miss
     assert judge_of(first.calibrate(*held, coverage=0.9)).budget is judge_of(first).budget
@@ -192,7 +192,7 @@ def test_probabilities_of_many_classes_keep_the_likeliest_exactly(simulate):
     table, logits, labels = simulate(60, classes=300)
     detector = lk.Detector.fit(table, logits, labels)
     result = detector.assess(table, logits)
-    exact = judge_of(detector).model.shares(Observation.of(table, logits))
+    exact = judge_of(detector).model.all_shares(Observation.of(table, logits))[:, :-1]
     assert result.probabilities.sum(axis=1) == pytest.approx(1)
     assert np.sort(result.probabilities)[:, -127:] == pytest.approx(np.sort(exact)[:, -127:])
     assert (result[5:9].probabilities == result.probabilities[5:9]).all()

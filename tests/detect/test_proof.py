@@ -186,3 +186,12 @@ def test_unanswered_samples_count_against_a_miss_budget_but_never_for_it():
         for label in (0, UNANSWERED)
     ]
     assert [x.miss_thresholds for x in thresholds] == [(0.4,), (0.01,)]
+
+
+@pytest.mark.parametrize(("skipped", "threshold"), [(30, 0.951), (100, 1)])
+def test_skipping_the_hardest_samples_never_narrows_the_sets(skipped, threshold):
+    scores = np.arange(1, 1_001) / 1_000
+    truth = np.where(np.arange(1_000) < 1_000 - skipped, 0, UNANSWERED)
+    rule, warning = Coverage.overall(np.where(truth < 0, 0, scores), truth, 0.95)
+    assert rule.threshold == threshold
+    assert bool(warning) == bool(rule.missing) == (threshold == 1)

@@ -12,6 +12,7 @@ from layerknn.detect.binomial import kept_below
 from layerknn.detect.forecast import samples_needed
 from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names, named
 from layerknn.errors import Option
+from layerknn.unknown import UNKNOWN
 
 _MOST_NAMED = 5
 
@@ -41,11 +42,12 @@ class Coverage:
     ) -> tuple[Self, list[object]]:
         """Takes the ⌈(n + 1) · coverage⌉-th smallest of the true classes' n scores.
 
-        No set holds an input of no known class, so that counts as uncovered. The second result is
-        a warning, unless it is empty.
+        No set holds an input of no known class, so that counts as uncovered. An unanswered one has
+        the worst score. The second result is a warning, unless it is empty.
         """
         # In floating point 100 × 0.55 is above 55, and its ceiling would be one rank too high.
-        exact, known = Fraction(str(coverage)), np.sort(scores[truth >= 0])
+        exact, unanswered = Fraction(str(coverage)), truth == UNANSWERED
+        known = np.sort(np.where(unanswered, 1, scores)[truth != UNKNOWN])
         rank, said = math.ceil((len(scores) + 1) * exact), []
         if len(known) < rank <= len(scores):
             said = [
@@ -55,8 +57,16 @@ class Coverage:
                 " holds only among inputs of the known classes. ",
             ]
             rank = math.ceil((len(known) + 1) * exact)
-        if rank <= len(known):
+        if rank <= len(known) - unanswered.sum():
             return cls(coverage, float(known[rank - 1])), said
+        if rank <= len(known):
+            more = math.ceil(unanswered.sum() / (1 - exact)) + math.ceil(exact / (1 - exact))
+            return cls(coverage, 1.0, max(more - len(known), 1)), [
+                *said,
+                f"{unanswered.sum():,} of the {len(scores):,} calibration samples have no label, "
+                f"which is too many for a coverage of {coverage:g}. Every prediction set holds all "
+                "classes until they are answered.",
+            ]
         needed = math.ceil(exact / (1 - exact))
         return cls(coverage, 1.0, max(needed - len(known), 1)), [
             *said,

@@ -13,6 +13,9 @@ from layerknn.detect.judge import Judge
 from layerknn.observation import Observation
 from layerknn.table import NeighborTable, checked, class_names_of, origin_of
 
+# This very object, and no other 0.9, means that an earlier call's level is kept.
+_LEFT_OUT = float("0.9")
+
 
 class Detector:
     """Tells which predictions to distrust. Make one with `Detector.fit` or `Detector.load`.
@@ -88,7 +91,7 @@ class Detector:
         outputs: Any,
         labels: Any,
         max_risk: float | None = None,
-        confidence_level: float = 0.9,
+        confidence_level: float = _LEFT_OUT,
         coverage: float | None = None,
         *,
         answer: str | None = None,
@@ -112,7 +115,7 @@ class Detector:
             labels: Their true classes, or `UNKNOWN`, to which any answer is an error.
             max_risk: The highest error rate to allow among `accepted` answers.
             confidence_level: The probability, over the calibration data, that all budgets and any
-                coverage by class hold together.
+                coverage by class hold together. At first it is 0.9.
             coverage: The probability that `prediction_set` holds the true class.
             answer: What `accepted` vouches for: `"model"` for `prediction`, as at first, or
                 `"corrected"` for `second_opinion`.
@@ -126,7 +129,7 @@ class Detector:
         seen = self._judge.observe(table, outputs, labels)
         given = {
             "max_risk": max_risk,
-            "confidence_level": confidence_level,
+            "confidence_level": None if confidence_level is _LEFT_OUT else confidence_level,
             "coverage": coverage,
             "answer": answer,
             "class_risk": class_risk,

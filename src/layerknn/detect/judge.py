@@ -24,7 +24,6 @@ from layerknn.detect.ood import Novelty
 from layerknn.detect.paper import PaperModel
 from layerknn.detect.probabilities import Probabilities
 from layerknn.detect.rating import Rating
-from layerknn.detect.rating import error_probability as error_probability
 from layerknn.detect.saving import METHODS
 from layerknn.detect.screen import Screen
 from layerknn.detect.weighing import EvidenceModel
@@ -119,7 +118,8 @@ class Judge:
     @property
     def needs_evidence(self) -> bool:
         """Whether its tables must be searched with `evidence=True`."""
-        return self.model.needs_evidence or bool(self.screen and self.screen.model.needs_evidence)
+        screen = self.screen is not None and self.screen.model.needs_evidence
+        return self.model.needs_evidence or self.ood.measured or screen
 
     @property
     def missing(self) -> int:

@@ -58,12 +58,8 @@ class PaperModel:
     def needs_evidence(self) -> bool:
         return False
 
-    def shares(self, seen: Observation) -> np.ndarray:
-        """Each class's probability of being the true one, (n, classes)."""
-        return self.all_shares(seen)[:, :-1]
-
     def all_shares(self, seen: Observation) -> np.ndarray:
-        """`shares`, and in a last column the probability of `UNKNOWN`. Each row sums to 1.
+        """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1.
 
         The paper only says whether the prediction is wrong. That probability is divided among the
         other classes in proportion to the model's probability plus their share of the neighbours.

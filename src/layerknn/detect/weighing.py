@@ -159,12 +159,8 @@ class EvidenceModel:
         """Whether it takes only tables that were searched with `evidence=True`."""
         return any(isinstance(source, MEASURED) for source in self.sources)
 
-    def shares(self, seen: Observation) -> np.ndarray:
-        """Each class's probability of being the true one, (n, classes)."""
-        return self.all_shares(seen)[:, :-1]
-
     def all_shares(self, seen: Observation) -> np.ndarray:
-        """`shares`, and in a last column the probability of `UNKNOWN`. Each row sums to 1."""
+        """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1."""
         found = np.empty((len(seen), seen.outputs.classes + 1))
         for rows, block, shares in self.by_block(seen):
             if self.caution is None:
