@@ -18,8 +18,8 @@ from layerknn.search import instructions
 from layerknn.search.workers import Workers
 
 USUAL = ("search", "starting", "overhead")
-# These take from ten minutes to hours, most of it to capture their rows.
-LONG = ("unpooled", "growth", "assess")
+# These take up to ten minutes, most of it to capture their rows.
+LONG = ("unpooled", "assess")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", default=list(MODELS), metavar="SPEC")
     parser.add_argument("--queries", type=int, default=1_000)
     parser.add_argument("--repeats", type=int, default=2, help="for both sides; the least counts")
-    parser.add_argument("--stored", type=int, default=20_000, help="rows for the part assess")
+    parser.add_argument("--stored", type=int, default=20_000, help="rows, for the long parts")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
     given = parser.parse_args(argv)

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from benchmarks.shared import markdown
 from benchmarks.speed.data import Setup
 
 WIDTHS = (16, 32, 32, 5)
-CALLS = 200
+CALLS, TURN = 600, 20
 
 
 def tiny_monitor(folder: Path) -> tuple[lk.Monitor, np.ndarray]:
@@ -42,10 +42,10 @@ def tiny_monitor(folder: Path) -> tuple[lk.Monitor, np.ndarray]:
 
 
 def _milliseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
-    """Each one's median over the inputs. They take turns, so that all meet the same noise."""
+    """Each one's median. They take turns of a few calls, so that all meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for row in range(CALLS):
-        for name, call in calls.items():
+    for rows, (name, call) in product(np.arange(CALLS).reshape(-1, TURN), calls.items()):
+        for row in rows:
             start = time.process_time()
             call(row)
             times[name].append(time.process_time() - start)

@@ -34,9 +34,8 @@ def _measure(repository: lk.Repository, queries: dict[str, np.ndarray], setup: S
         if PEERS[repository.metric] == repository.metric:
             each = [timed(partial(peer.search, one[layer], K))[0] for one in singles]
             seconds["faiss one"] += float(np.median(each))
-            seconds["faiss batch"] += timed(partial(peer.search, queries[layer], K), setup.repeats)[
-                0
-            ]
+            batch = partial(peer.search, queries[layer], K)
+            seconds["faiss batch"] += timed(batch, setup.repeats)[0]
     return seconds
 
 

@@ -47,8 +47,10 @@ def _first_answers(setup: Setup, folder: Path) -> str:
 
 def _commands(folder: Path) -> str:
     run = overhead.tiny_monitor(folder)[0].repository.path
-    least = _python(7, "import numpy, click")
-    times = {name: _python(7, COMMAND, name, run) for name in ("info", "verify")}
+    commands = [("import numpy, click",), (COMMAND, "info", run), (COMMAND, "verify", run)]
+    turns = [[_python(1, *command) for command in commands] for _ in range(11)]
+    least, *others = np.median(turns, axis=0)
+    times = dict(zip(("info", "verify"), others, strict=True))
     rows = [
         [x, f"{own:.2f} s", f"{least:.2f} s", f"{own / least:.1f}×"] for x, own in times.items()
     ]

@@ -1,11 +1,10 @@
-"""Bray-Curtis on the paper's unpooled layers, beside the two ways to get it from faiss.
+"""Bray-Curtis on the paper's unpooled layers of MNIST, beside the two ways to get it from faiss.
 
 We search for every query. faiss compares every pair whatever the data, and would take hours, so it
 is timed on an even sample of the queries and scaled up.
 """
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -18,18 +17,20 @@ from benchmarks.speed.peers import Flat, timed
 SAMPLE = 16
 
 
-def _workload(name: str, folder: Path | None) -> tuple[lk.Repository, lk.Activations]:
-    data = datasets.load(name, folder)
+def _workload(setup: Setup) -> tuple[lk.Repository, lk.Activations]:
+    data = datasets.load("mnist", setup.data)
     model, layers = experiment.paper_model(data)
     options = {"layers": layers, "pool": "flatten"}
-    train = training.batches(data.train_inputs, data.train_labels, 32)
-    path = cached(FOLDER / name / "braycurtis", partial(lk.Monitor.build, model, train, **options))
-    test = training.batches(data.test_inputs, size=32)
+    rows = np.random.default_rng(0).permutation(len(data.train_labels))[: setup.stored]
+    train = training.batches(data.train_inputs[rows], data.train_labels[rows], 32)
+    build = partial(lk.Monitor.build, model, train, **options)
+    path = cached(FOLDER / f"unpooled-{setup.stored}", build)
+    test = training.batches(evenly({"": data.test_inputs}, setup.queries)[""], size=32)
     return lk.Repository.open(path), lk.capture(model, test, **options)
 
 
-def _row(name: str, setup: Setup) -> list[str]:
-    repository, queries = _workload(name, setup.data)
+def report(setup: Setup) -> str:
+    repository, queries = _workload(setup)
     search = partial(repository.search, k=K, threads=setup.threads)
     seconds, table = timed(partial(search, queries), setup.repeats)
     sample = evenly(queries, SAMPLE)
@@ -43,9 +44,5 @@ def _row(name: str, setup: Setup) -> list[str]:
     flat, by_l1 = theirs * len(table) / SAMPLE
     size = f"{len(table):,} × {len(repository):,} × {values(repository):,}"
     ratios = (f"{other / seconds:,.0f}×" for other in (flat, by_l1))
-    return [name, size, f"{seconds:.2f} s", f"{flat:,.0f} s", *ratios]
-
-
-def report(setup: Setup) -> str:
-    header = ["Data", "Queries × rows × values", "Ours", "faiss", "Ratio", "Ratio to faiss L1"]
-    return markdown.table(header, [_row(name, setup) for name in ("mnist", "cifar10")])
+    header = ["Queries × rows × values", "Ours", "faiss", "Ratio", "Ratio to faiss L1"]
+    return markdown.table(header, [[size, f"{seconds:.2f} s", f"{flat:,.0f} s", *ratios]])

@@ -1,6 +1,5 @@
 """The errors that layerknn raises, and what their messages share."""
 
-import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -89,6 +88,8 @@ def some(values: Iterable[object], most: int = 5) -> str:
 
 def closest(name: str, known: Iterable[str]) -> str:
     """The few of `known` that are spelt most like `name`, for a message."""
+    import difflib
+
     return some(difflib.get_close_matches(name, list(known), n=3, cutoff=0))
 
 

@@ -15,6 +15,13 @@ def memory() -> int:
     return min([psutil.virtual_memory().total, *_limits()])
 
 
+def threads(wanted: int | None) -> int:
+    """`wanted`, or fewer if affinity and container quotas leave this process fewer CPUs."""
+    import joblib
+
+    return min(joblib.cpu_count(), wanted or 2**31)
+
+
 def _limits() -> Iterator[int]:
     """Those of the process's control group and of the groups above it, in versions 1 and 2."""
     groups = {Path()}

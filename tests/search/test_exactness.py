@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
+from layerknn.backends import engine
 from layerknn.repository import folder_of
 from layerknn.search import cpu, direct, gpu, metrics, planning, projection
 from layerknn.search.points import Points
@@ -179,6 +180,20 @@ def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, devic
     assert len(folder_of(repo).rows.state.shards) == 4
     assert len(folder_of(repo).rows.state.spans) > 1
     table = repo.search({"x": queries[:70]}, 9, threads=2, device=device)
+    assert np.array_equal(table.ids, expected.ids)
+    assert np.array_equal(table.distances, expected.distances)
+
+
+def test_layers_on_threads_of_their_own_give_the_same_table(tmp_path, kernels, monkeypatch):
+    rng, repo = np.random.default_rng(0), lk.Repository.create(tmp_path)
+    layers = {
+        name: rng.normal(size=(300, width)) for name, width in zip("abc", (40, 3, 9), strict=True)
+    }
+    repo.add(layers, np.zeros(300))
+    expected = repo.search(layers, 4)
+    kernels(False)
+    monkeypatch.setattr(engine, "_THREADED_SECONDS", 0)
+    table = repo.search(layers, 4)
     assert np.array_equal(table.ids, expected.ids)
     assert np.array_equal(table.distances, expected.distances)
 

@@ -1,12 +1,13 @@
 """The search of one state of a repository. Numba is imported only when a search needs it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import checks, machine
 from layerknn.backends import warming
 from layerknn.backends.scope import EXACT, Scope
 from layerknn.search import direct, metrics
@@ -18,6 +19,9 @@ from layerknn.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from layerknn.backends.indexed import Indexed
+
+# A shorter search in NumPy gains less from threads than it takes to start them.
+_THREADED_SECONDS = 0.5
 
 
 class Engine:
@@ -80,9 +84,22 @@ class Engine:
         if not keeps_denormals() or kernels.wanted(self._values, seconds):
             return self.indexed.search(queries, k, self.whole(), threads, None)
         self.state.check_sizes()
-        keys = direct.search(self.slabs, queries, k, self.metric)
+        if seconds < _THREADED_SECONDS:
+            keys = direct.search(self.slabs, queries, k, self.metric)
+        else:
+            keys = self._directly_by_layer(queries, k, threads)
         kernels.compile_meanwhile()
         return keys
+
+    def _directly_by_layer(
+        self, queries: Sequence[np.ndarray], k: int, threads: int | None
+    ) -> np.ndarray:
+        def search(layer: int) -> np.ndarray:
+            slabs = [[slab[layer]] for slab in self.slabs]
+            return direct.search(slabs, [queries[layer]], k, self.metric)
+
+        with ThreadPoolExecutor(machine.threads(threads), "layerknn") as pool:
+            return np.concatenate(list(pool.map(search, range(len(queries)))), axis=1)
 
     def search_on(self, device: Any, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
         """What an exact `search` of the whole gives, from a torch device."""

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -129,6 +128,8 @@ def _sheet_text(text: str) -> str:
 
 def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
     """DuckDB converts a file of JSON lines, so the rows are never all in memory."""
+    import tempfile
+
     import duckdb
 
     from layerknn.loading.tables.duck import database, literal

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from layerknn import checks
+from layerknn import machine
 from layerknn.search import simd
 from layerknn.search.arrays import aligned
 from layerknn.search.compiled import kernel
@@ -31,13 +31,7 @@ class Workers:
     """
 
     def __init__(self, threads: int | None) -> None:
-        import joblib
-
-        # joblib counts the CPUs that affinity and container quotas leave to this process.
-        allowed = joblib.cpu_count()
-        self.threads = allowed
-        if threads is not None:
-            self.threads = min(allowed, checks.whole_number(threads, "threads"))
+        self.threads = machine.threads(threads)
         self.stop = np.zeros(1, np.bool_)
         self._pool = ThreadPoolExecutor(self.threads, "layerknn", _start_thread)
         self._local = threading.local()
