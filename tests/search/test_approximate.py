@@ -10,6 +10,11 @@ from layerknn.search import cells, metrics
 from layerknn.store import derived
 
 
+@pytest.fixture(params=cells.METRICS)
+def metric(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def blobs():
     """Rows and queries from 40 overlapping clusters."""

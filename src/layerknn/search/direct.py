@@ -46,8 +46,10 @@ def _improved(best: np.ndarray, queries: np.ndarray, slab: Slab, metric: str) ->
     with np.errstate(all="ignore"):
         if metric in ("braycurtis", "manhattan"):
             _by_differences(queries, slab, metric == "braycurtis", bounds)
-        else:
+        elif metric in ("euclidean", "cosine"):
             _by_products(queries, slab, metric == "cosine", bounds)
+        else:  # Without a bound, every row is measured.
+            bounds[:] = 0
     if not np.isfinite(bounds).all():
         raise slab.damaged()
     k, own = best.shape[1], np.arange(len(queries))[:, None]

@@ -6,14 +6,17 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from layerknn.search.instructions import I32, I64, call, shuffle
-from layerknn.search.metrics import LANES
+from layerknn.search.metrics import LANES, METRICS
 from layerknn.search.simd import F32, F64, Emitter, intrinsic_of
 
 _FLOATS, _DOUBLES = ir.VectorType(F32, LANES), ir.VectorType(F64, LANES)
 
 
 class _Pair:
-    """Writes the distance of the vectors at `a` and `b`, and fetches that at `following`."""
+    """Writes the distance of the vectors at `a` and `b`, and fetches that at `following`.
+
+    Each metric has a method of its name.
+    """
 
     def __init__(self, emitter: Emitter, *arguments: ir.Value) -> None:
         self._emitter, self._builder = emitter, emitter.builder
@@ -83,9 +86,13 @@ class _Pair:
         return call(self._builder, f"llvm.fabs.v{LANES}f64", _DOUBLES, values)
 
 
-# Each takes the addresses of two vectors, their width and an address to fetch from meanwhile, and
-# gives the bits of the float32 distance.
-braycurtis = intrinsic_of(4, lambda *arguments: _Pair(*arguments).braycurtis())
-manhattan = intrinsic_of(4, lambda *arguments: _Pair(*arguments).manhattan())
-euclidean = intrinsic_of(4, lambda *arguments: _Pair(*arguments).euclidean())
-cosine = intrinsic_of(4, lambda *arguments: _Pair(*arguments).cosine())
+def _distance(emitter: Emitter, metric: ir.Value, *arguments: ir.Value) -> ir.Value:
+    builder, (bits,) = emitter.builder, emitter.zeros(I32, 1)
+    for number, name in enumerate(METRICS):
+        with builder.if_then(builder.icmp_signed("==", metric, I64(number))):
+            builder.store(getattr(_Pair(emitter, *arguments), name)(), bits)
+    return builder.load(bits)
+
+
+distance = intrinsic_of(5, _distance)
+"""The bits of a float32 distance, from a metric's place in `METRICS` and what `_Pair` takes."""

@@ -1,4 +1,4 @@
-"""The four distances, as plain float64 NumPy. The kernels agree with them to the last bit."""
+"""The distances, as plain float64 NumPy. The kernels agree with them to the last bit."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from layerknn.errors import ArgumentError, some
 
 METRICS = ("braycurtis", "manhattan", "euclidean", "cosine")
-BRAYCURTIS, MANHATTAN, EUCLIDEAN, COSINE = range(4)
+EUCLIDEAN, COSINE = METRICS.index("euclidean"), METRICS.index("cosine")
 LANES = 16
 
 

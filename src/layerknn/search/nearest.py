@@ -1,11 +1,9 @@
-"""Exact distances, and the heaps that keep each query's nearest rows as keys (see `keys`)."""
+"""The heaps that keep each query's nearest rows as keys (see `keys`)."""
 
 import numpy as np
 
-from layerknn.search import exact
 from layerknn.search.compiled import helper, kernel
 from layerknn.search.keys import POSITION
-from layerknn.search.metrics import BRAYCURTIS, EUCLIDEAN, MANHATTAN
 
 
 @helper
@@ -37,15 +35,3 @@ def merge(heaps: np.ndarray, found: np.ndarray, first: int, stop: int) -> None:
         for place in range(found.shape[1]):
             if first <= found[query, place] & POSITION < stop:
                 keep(heaps, query, found[query, place])
-
-
-@helper
-def distance(metric: int, a: int, b: int, width: int, following: int) -> int:
-    """The bits of the distance between the vectors at `a` and `b`. It fetches `following`."""
-    if metric == BRAYCURTIS:
-        return exact.braycurtis(a, b, width, following)
-    if metric == MANHATTAN:
-        return exact.manhattan(a, b, width, following)
-    if metric == EUCLIDEAN:
-        return exact.euclidean(a, b, width, following)
-    return exact.cosine(a, b, width, following)

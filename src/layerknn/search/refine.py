@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerknn.search import points, products, simd
+from layerknn.search import exact, points, products, simd
 from layerknn.search.arrays import TILE, read_only
 from layerknn.search.codes import bound
 from layerknn.search.compiled import helper, kernel
 from layerknn.search.keys import EMPTY, POSITION
 from layerknn.search.leaders import LEADERS, PLACE, Coarse, mark_all
 from layerknn.search.metrics import COSINE, EUCLIDEAN
-from layerknn.search.nearest import distance, keep, key
+from layerknn.search.nearest import keep, key
 from layerknn.search.slabs import Slab
 
 _BATCH = 256
@@ -302,7 +302,7 @@ def measured(
             if candidate < heaps[owner, 0]:
                 query, vector = queries + owner * width * 4, _vector(pairs, candidate)
                 following = _vector(pairs, keys[min(index + 2, end - 1)])
-                bits = distance(pairs.metric, query, vector, width, following)
+                bits = exact.distance(pairs.metric, query, vector, width, following)
                 keep(heaps, owner, bits << 32 | candidate & POSITION)
 
 
