@@ -120,6 +120,12 @@ def test_the_headline_does_not_call_suspect_figures_fine(reopened):
     assert status_page.headline(over).startswith("There may be too many errors")
 
 
+def test_a_budget_that_only_luck_proves_is_not_offered():
+    risks, shares = np.array([0.01, 0.02, 0.03, 0.04, 0.05]), np.array([1, 0.3, 1, 0.2, 0.1])
+    assert status_page.offered(risks, shares, 0.04, 0.04) == [(0.01, 1), (0.03, 1), (0.04, 0.2)]
+    assert (0.02, 0.3) in status_page.offered(risks, shares, 0.02, 0.04)
+
+
 ITEM = Item(1, "id", time.time() + 600, 0, 0, [0], None, b"", None, None)
 
 

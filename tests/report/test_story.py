@@ -12,6 +12,11 @@ from layerknn.unknown import UNKNOWN
         ("444 449 994", 9, "a 4 until l1, then like a 9; 1 of 3 final neighbours disagrees"),
         ("888 888", 8, "an 8 at every layer; all 3 final neighbours agree"),
         ("112", 1, "a 1; 1 of 3 neighbours disagrees"),
+        (
+            "123456 111112",
+            1,
+            "no one class until l0, then like a 1; 1 of 6 final neighbours disagrees",
+        ),
         ("11 11", 7, "a 1 at every layer; 2 of 2 final neighbours disagree"),
         (
             "1 2 1",

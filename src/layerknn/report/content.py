@@ -120,8 +120,9 @@ class Content:
     def _detail(self, index: int) -> dict[str, Any]:
         """Gives a prediction its evidence, its sample and those of its most telling rows."""
         one, entry, known = self._result[index], self._queue[index], len(self._pool.entries)
-        members = [] if one.prediction_set is None else np.flatnonzero(one.prediction_set[0])
-        likeliest = np.argsort(-one.probabilities[0], kind="stable")[: cards.MOST_CHOICES].tolist()
+        order = np.argsort(-one.probabilities[0], kind="stable")
+        members = order[:0] if one.prediction_set is None else order[one.prediction_set[0][order]]
+        likeliest = order[: cards.MOST_CHOICES].tolist()
         offered = cards.short_list([entry["class"], entry["second"]], likeliest, members)
         evidence = {
             "choices": cards.choices(one.table, offered, self._pool, self._gallery),

@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from layerknn.detect.judge import Judge
@@ -108,8 +109,16 @@ def _curve(judge: Judge) -> list[tuple[float, float]]:
     curve = judge.review_curve()
     in_force = (judge.budget and judge.budget.max_risk) or 0
     end = max(curve.max_risk[curve.review_share.argmin()], 1.5 * in_force, LEAST_AXIS)
-    points = zip(curve.max_risk.tolist(), curve.review_share.tolist(), strict=True)
-    return [(risk, round(share, 4)) for risk, share in points if risk <= end]
+    return offered(curve.max_risk, curve.review_share, in_force, end)
+
+
+def offered(
+    risks: np.ndarray, shares: np.ndarray, in_force: float, end: float
+) -> list[tuple[float, float]]:
+    """With few labels, luck may prove a budget but not a looser one. That is not offered."""
+    steady = shares >= np.maximum.accumulate(shares[::-1])[::-1]
+    kept = (steady | (risks == in_force)) & (risks <= end)
+    return list(zip(risks[kept].tolist(), shares[kept].round(4).tolist(), strict=True))
 
 
 def _days(frame: pd.DataFrame) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ from layerknn.unknown import UNKNOWN
 
 # With this share of suspect labels behind an answer, the labels are the first thing to check.
 SUSPECT_SHARE = 0.2
+# A class with a smaller share of the neighbours is not what an input looks like.
+LEAST_LEAD = 0.2
 
 
 def class_labels(names: Sequence[str] | None, count: int) -> list[str]:
@@ -37,11 +39,12 @@ def layer_label(name: str) -> str:
 def sentence(table: NeighborTable, prediction: int, classes: Sequence[str]) -> str:
     """How the vote moves through the layers of a one-row table, and how it ends."""
     final = "final " if len(table.layers) > 1 else ""
-    winners = zip(dominant_class(table)[0], map(layer_label, table.layers), strict=True)
-    runs = [
-        (_called(name_of(classes, winner)), [layer for _, layer in run])
-        for winner, run in groupby(winners, key=lambda pair: pair[0])
+    leaders = [
+        _called(name_of(classes, x)) if (labels == x).mean() >= LEAST_LEAD else "no one class"
+        for x, labels in zip(dominant_class(table)[0], table.labels[0], strict=True)
     ]
+    steps = zip(leaders, map(layer_label, table.layers), strict=True)
+    runs = [(name, [x for _, x in run]) for name, run in groupby(steps, key=lambda pair: pair[0])]
     last, last_layers = runs[-1]
     if len(runs) == 1:
         course = f"Looks like {last}{' at every layer' if final else ''}"
