@@ -27,12 +27,13 @@ from layerknn.monitor.facade import state_of
 from layerknn.monitor.sampling import Holder
 
 DISTINCT = 1_000
-OPENINGS, ANSWERS = 5, 100
+OPENINGS, ANSWERS = 10, 100
 # Resolves with the milliseconds since the page was asked for, once an item is on the screen.
 FIRST_ITEM = """window.firstItem = new Promise((done) => new MutationObserver(() =>
   document.querySelector(".choose") &&
   requestAnimationFrame(() => setTimeout(() => done(performance.now())))
 ).observe(document, {childList: true, subtree: true}))"""
+FIRST_ARRIVED = "performance.getEntriesByType('resource')[0].responseEnd"
 # Presses Enter. Gives the milliseconds until the next item is drawn, and until the answer is saved
 # and the item that replaces it in the tab's hand has arrived.
 ANSWER = """async () => {
@@ -86,11 +87,14 @@ def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
             time.sleep(1)
             context = browser.new_context(viewport={"width": 1280, "height": 720})
             context.add_init_script(f"localStorage['layerknn reviewer'] = 'Test'; {FIRST_ITEM}")
-            page, openings = context.new_page(), []
+            page, openings, fetched = context.new_page(), [], []
+            page.goto("data:text/html,<button>The browser has started</button>")
+            page.screenshot()
             for _ in range(OPENINGS):
                 page.goto("about:blank")
                 page.goto(address)
                 openings.append(page.evaluate("firstItem"))
+                fetched.append(page.evaluate(FIRST_ARRIVED))
             shown, arrived = zip(*(page.evaluate(ANSWER) for _ in range(ANSWERS)), strict=True)
             process = psutil.Process(server.pid)
             memory = process.memory_info().rss
@@ -105,7 +109,8 @@ def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
         finally:
             server.terminate()
     times = [
-        f"{statistics.median(x):.0f} ({max(x):.0f})" for x in (openings, shown, arrived, similar)
+        f"{statistics.median(x):.0f} ({max(x):.0f})"
+        for x in (fetched, openings, shown, arrived, similar)
     ]
     return [*times, f"{memory / 1e6:.0f}", status]
 
@@ -125,8 +130,13 @@ def main() -> None:
         for items, path in journals.items():
             rows.append([f"{items:,}", *measure(browser, run, path)])
         print(f"Chromium {browser.version}. Times are in ms: the median, and the slowest.\n")
-    columns = ["First item shown", "Next item shown", "Saved, and a new item fetched"]
-    columns += ["Similar items shown", "Server's memory, MB", "Status page"]
+    columns = ["First item arrived", "First item shown", "Next item shown"]
+    columns += [
+        "Saved, and a new item fetched",
+        "Similar items shown",
+        "Server's memory, MB",
+        "Status page",
+    ]
     print(markdown.table(["Open items", *columns], rows))
 
 

@@ -94,6 +94,14 @@ def application(workplace: Workplace) -> FastAPI:
     return app
 
 
+def warm_up(workplace: Workplace) -> None:
+    """Does what the first request would wait for: the templates, and the scale of the images."""
+    view = workplace.view()
+    pages.render("app.html", "layerknn.app", json="", run="", nonce="")
+    for preview in view.gallery.stored(view.folder.rows.ids[:1]):
+        view.gallery.if_readable(preview)
+
+
 def _refused(request: Request, error: Exception) -> Response:
     """The browser gives up on a status of 400, and tries anything else again."""
     if isinstance(error, HTTPException):

@@ -67,6 +67,7 @@ def serve(
         )
         local = "localhost" if bound.is_unspecified else address
         url = f"http://{f'[{local}]' if ':' in local else local}:{port}/?token={token}"
+        routes.warm_up(workplace)
         announce(workplace.summary())
         announce("The address holds the key to your data, so give it to reviewers only.")
         announce(f"Open it, and stop the app with Ctrl-C:\n{url}")

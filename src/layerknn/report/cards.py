@@ -33,8 +33,8 @@ class Pool:
         self._numbers: dict[Any, int] = {}
         self._audit = None
         if audit is not None:
-            verdicts = (audit[x].to_numpy() for x in ("suspicion", "suggested_label", "flagged"))
-            self._audit = pd.Index(audit["id"]), *verdicts
+            verdicts = [audit[x].to_numpy() for x in ("suspicion", "suggested_label", "flagged")]
+            self._audit = pd.Index(audit["id"]), verdicts
 
     def number(self, key: Any, label: int) -> int:
         if key not in self._numbers:
@@ -57,7 +57,7 @@ class Pool:
     def _verdict(self, key: Any) -> dict[str, Any]:
         if self._audit is None or key not in self._audit[0]:
             return {}
-        suspicion, suggested, flagged = (x[self._audit[0].get_loc(key)] for x in self._audit[1:])
+        suspicion, suggested, flagged = (x[self._audit[0].get_loc(key)] for x in self._audit[1])
         return {
             "suspicion": round(float(suspicion), 3),
             "suggested": int(suggested),
@@ -82,7 +82,7 @@ def choices(
     more, since early ones see little but the surface. A class without a neighbour is `far`, and
     gets other rows from the `gallery`, so that a reviewer still sees what it means.
     """
-    weights: dict[int, Counter[Any]] = defaultdict(Counter)
+    weights: dict[int, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
     for depth, layer in enumerate(
         zip(table.ids[0].tolist(), table.labels[0].tolist(), strict=True)
     ):
@@ -91,7 +91,7 @@ def choices(
     found: list[dict[str, Any]] = [{"class": label} for label in offered]
     for choice in found[:CHOICES_WITH_EXAMPLES]:
         label = choice["class"]
-        best = [key for key, _ in weights[label].most_common(EXAMPLES)]
+        best = sorted(weights[label], key=weights[label].__getitem__, reverse=True)[:EXAMPLES]
         if not best:
             choice["far"], best = 1, gallery.members(label) if gallery else []
         choice["rows"] = [pool.number(key, label) for key in best]

@@ -71,7 +71,7 @@ class Content:
         wanted = by_need(result, limits.listed)
         keys = wanted, -result.error_probability[wanted], ~overview.to_review(result)[wanted]
         self._queue = _queue(result, wanted[np.lexsort(keys)], labels)
-        self._pool = cards.Pool(audit and audit.verdicts)
+        self._pool = cards.Pool(audit.verdicts if audit else None)
         self._suspects = audit.suspects(self._pool) if audit else []
         self._sampled: set[int] = set()
         self._with_sample: set[int] = set()

@@ -77,7 +77,7 @@ class Previewer:
         named = inputs if isinstance(inputs, dict) else {}
         arrays = [part for part in arrays_of(inputs) if hasattr(part, "ndim")]
         main = named.get("pixel_values", named.get("input_ids", next(iter(arrays), None)))
-        if not hasattr(main, "ndim"):
+        if main is None or not hasattr(main, "ndim"):
             return [b""] * samples.count(inputs)
         if samples.is_frame(main):
             return _of_table(main, size)
