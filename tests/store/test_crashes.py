@@ -5,10 +5,12 @@ import io
 import itertools
 import multiprocessing
 import os
+import runpy
 import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import layerknn as lk
@@ -127,6 +129,37 @@ def test_an_attached_file_changes_with_the_rows(
         seen.add(count)
     assert seen == {30, 32}
     assert (victim.path / "count.json").read_text() == "32"
+
+
+@pytest.mark.filterwarnings("ignore:The previous detector had")
+def test_a_killed_upgrade_of_a_first_release_run_leaves_one_that_answers(tmp_path):
+    first = Path(__file__).parents[1] / "data" / "run-v1"
+    model, inputs = runpy.run_path(f"{first}/v1_model.py")["make"](), np.load(first / "inputs.npz")
+    found = lk.capture(model, inputs["x"])
+
+    def upgrade(path):
+        """What `learn` commits: a row of no class, and a detector in the new format."""
+        with folder_of(lk.Repository.open(path)).rows.transaction() as change:
+            change.append({x: found[x][:1] + 1 for x in found}, [lk.UNKNOWN], ["new"])
+            change.attach(attachments.DETECTOR, lambda target: shutil.copy(fitted, target))
+
+    def state(path):
+        monitor = lk.Monitor.open(path, model)
+        monitor.repository.verify()
+        return len(monitor.repository), monitor.assess(inputs["x"]).error_probability.tolist()
+
+    old, new = (shutil.copytree(first / "run", tmp_path / name) for name in ("old", "new"))
+    fitted = old / attachments.DETECTOR
+    upgrade(new)
+    noisy = np.float32(np.random.default_rng(0).normal(inputs["x"].repeat(4, axis=0), 0.1))
+    lk.Monitor.open(new, model).fit((noisy, np.arange(len(noisy)) % 3), k=5)
+    fitted, states, seen = new / attachments.DETECTOR, [state(old), state(new)], set()
+    for step in itertools.count():
+        victim = shutil.copytree(old, tmp_path / str(step))
+        if not kill_at(step, lambda victim=victim: upgrade(victim)):
+            break
+        seen.add(states.index(state(victim)))
+    assert seen == {0, 1}
 
 
 def test_a_killed_create_can_be_repeated(tmp_path):
