@@ -22,8 +22,8 @@ from benchmarks.scale.data import FOLDER, peak_bytes
 from benchmarks.shared import datasets, markdown
 from layerknn.repository import folder_of
 
-QUERIES = 2_000
-SCORED = 6_000
+QUERIES = 1_000
+SCORED = 3_000
 BUDGET = 2**28
 
 
@@ -83,21 +83,21 @@ def search(rows: int, data: Path | None) -> dict[str, str]:
     def seconds(count: int, approximate: bool, repeats: int) -> float:
         times = []
         for _ in range(repeats):
-            start = time.perf_counter()
+            start = time.process_time()
             repository.search({x: a[:count] for x, a in queries.items()}, approximate=approximate)
-            times.append(time.perf_counter() - start)
+            times.append(time.process_time() - start)
         return min(times)
 
     seconds(QUERIES, False, 1)
     peak = peak_bytes()
     # They take turns, so that a slow spell of the machine hits both.
-    turns = [[seconds(QUERIES, approximate, 1) for approximate in (False, True)] for _ in range(7)]
+    turns = [[seconds(QUERIES, approximate, 1) for approximate in (False, True)] for _ in range(3)]
     exact, fast = np.median(turns, axis=0)
     return {
-        f"Exact search of {QUERIES:,} inputs": f"{exact:.2f} s",
+        f"Exact search of {QUERIES:,} inputs, CPU time": f"{exact:.2f} s",
         "Exact search, peak memory with mapped files": _gigabytes(peak),
-        f"Approximate search of {QUERIES:,} inputs": f"{fast:.2f} s ({exact / fast:.1f}×)",
-        "One input, exact / approximate": " / ".join(
+        f"Approximate search of {QUERIES:,} inputs, CPU time": f"{fast:.2f} s",
+        "One input, exact / approximate, CPU time": " / ".join(
             f"{1000 * seconds(1, approximate, 5):.0f} ms" for approximate in (False, True)
         ),
     }
@@ -111,13 +111,13 @@ def budget(rows: int, data: Path | None) -> dict[str, str]:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     repository, read = lk.Repository.open(FOLDER / str(rows)), _bytes_read()
-    start = time.perf_counter()
+    start = time.process_time()
     table = repository.search(queries, memory=BUDGET)
-    seconds, peak, read = time.perf_counter() - start, peak_bytes(), _bytes_read() - read
+    seconds, peak, read = time.process_time() - start, peak_bytes(), _bytes_read() - read
     some = repository.search({layer: array[::20] for layer, array in queries.items()})
     same = np.array_equal(some.ids, table.ids[::20])
     return {
-        f"Exact search from disk, `memory={BUDGET:_}`": f"{seconds:.1f} s",
+        f"Exact search from disk, `memory={BUDGET:_}`, CPU time": f"{seconds:.1f} s",
         "Its peak memory, the whole process with mapped files": _gigabytes(peak),
         "Read from disk": _gigabytes(read),
         "Same neighbours as without a budget, for every 20th input": "yes" if same else "NO",

@@ -49,7 +49,7 @@ def fitted(setup: Setup) -> lk.Monitor:
     return monitor
 
 
-def report(setup: Setup, repeats: int = 7) -> str:
+def report(setup: Setup, repeats: int = 5) -> str:
     """Assesses CIFAR-10's test images in float32. The two sides take turns."""
     monitor, pixels = fitted(setup), datasets.load("cifar10", setup.data).test_inputs
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
