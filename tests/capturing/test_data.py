@@ -177,6 +177,22 @@ def test_a_loader_subclass_keeps_its_own_iteration(options):
     assert loader.drop_last == bool(options)
 
 
+def test_a_loader_that_wraps_another_is_put_in_order():
+    from accelerate.data_loader import prepare_data_loader
+
+    shuffled = td.DataLoader(td.TensorDataset(X, Y), 2, shuffle=True)
+    read(prepare_data_loader(shuffled, num_processes=1, process_index=0))
+
+
+def test_a_loader_that_shuffles_by_itself_is_refused():
+    class Own(td.DataLoader):
+        def __iter__(self):
+            return iter(td.DataLoader(self.dataset, 2, shuffle=True))
+
+    with pytest.raises(lk.Error, match="This Own shuffles"):
+        Data(Own(td.TensorDataset(X, Y), 2, shuffle=True))
+
+
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize("listed", [["attention_mask"], ["attention_mask", "input_ids"]])
 def test_lists_that_a_loader_turns_inside_out_are_inputs(size, listed):

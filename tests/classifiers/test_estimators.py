@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_extraction import DictVectorizer
@@ -24,6 +25,7 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import layerknn as lk
+from layerknn.capturing.batches import as_batch
 from layerknn.classifiers import standardising
 from layerknn.report import previews
 from layerknn.repository import folder_of
@@ -300,3 +302,33 @@ except lk.Error as error:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "layerknn[transformers]" in done.stdout, done.stderr
+
+
+def test_columns_that_a_pipeline_drops_are_no_evidence_and_not_needed(blobs, run):
+    frame = pd.DataFrame(blobs[0][0], columns=list("abcd")).assign(label=blobs[0][1])
+    columns = make_column_transformer((StandardScaler(), ["c", "a"]), ("passthrough", [1]))
+    model = make_pipeline(columns, LogisticRegression()).fit(frame, frame["label"])
+    monitor = lk.Monitor.from_labelled(model, frame, run, max_risk=None)
+    assert stored(monitor).shape == (300, 3)
+    result = monitor.assess(frame[["b", "c", "a"]])
+    np.testing.assert_array_equal(result.prediction, model.predict(frame))
+
+
+def test_steps_of_ones_own_get_frames_and_series(blobs, tickets, bag, tmp_path):
+    class Product(TransformerMixin, BaseEstimator):
+        def fit(self, frame, labels):
+            return self
+
+        def transform(self, frame):
+            return frame.assign(ab=frame["a"] * frame["b"])
+
+    frame = pd.DataFrame(blobs[0][0][:, :2], columns=["a", "b"])
+    lower = FunctionTransformer(lambda texts: texts.str.lower())
+    for name, steps, data, encoder in [
+        ("a", [Product()], (frame, blobs[0][1]), None),
+        ("b", [lower, TfidfVectorizer()], (pd.Series(tickets[0][0]), tickets[0][1]), bag),
+    ]:
+        model = make_pipeline(*steps, LogisticRegression()).fit(*data)
+        monitor = lk.Monitor.build(model, data, tmp_path / name, encoder=encoder)
+        found = monitor._state.classifier(as_batch(data)).outputs
+        np.testing.assert_allclose(found, model.predict_proba(data[0]), atol=1e-6)

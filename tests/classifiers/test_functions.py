@@ -5,6 +5,7 @@ import soundfile
 from PIL import Image
 
 import layerknn as lk
+from layerknn.capturing.batches import as_batch
 from layerknn.classifiers import Answers
 from layerknn.monitor import building
 from layerknn.report import previews
@@ -251,8 +252,9 @@ def test_training_texts_need_no_answers(tickets, bag, run):
 def test_the_answer_counts_where_the_scores_differ(animals, run):
     columns = ["p_ant", "p_bee", "p_cat"]
     train, heldout, test = (table(pair, **dict.fromkeys(columns)) for pair in animals)
+    unnamed = train.rename(columns=dict(zip(columns, "abc", strict=True)))
     with pytest.raises(lk.Error, match="columns of scores are in the order"):
-        lk.Monitor.build(Answers("said", columns[::-1]), train, run)
+        lk.Monitor.build(Answers("said", list("cba")), unnamed, run)
     monitor = fitted(Answers("said", columns), [train, heldout], run)
     assert set(monitor.assess(test.assign(said="bee")).prediction) == {1}
 
@@ -332,3 +334,40 @@ def test_a_stream_that_refills_its_arrays_is_stored_rightly(blobs, run):
     rows = folder_of(lk.Monitor.build(logits, stream(), run, encoder=np.array).repository).rows
     np.testing.assert_array_equal(rows.labels, blobs[0][1])
     np.testing.assert_allclose(rows.vectors("encoder", np.arange(300)), blobs[0][0], 1e-6)
+
+
+def said_of(monitor, **columns):
+    frame = pd.DataFrame(columns).assign(x=0.5)
+    return monitor._state.classifier(as_batch(frame)).outputs
+
+
+@pytest.mark.parametrize("given", [None, ["1", "2", "3", "other"]])
+def test_a_number_is_the_class_of_that_name_and_no_index(run, given):
+    labels = ["1", "2", "3", "other"] * 10
+    table = pd.DataFrame({"x": range(40), "said": labels, "label": labels})
+    lk.Monitor.build("column:said", table, run, class_names=given)
+    monitor = lk.Monitor.open(run, "column:said")
+    assert said_of(monitor, said=[1, 2, 3]).argmax(1).tolist() == [0, 1, 2]
+    with pytest.raises(lk.Error, match="answered 0, which is not one of its classes"):
+        said_of(monitor, said=[0])
+
+
+def test_columns_of_scores_that_the_training_data_lacks(tmp_path):
+    table, said = pd.DataFrame({"x": range(40), "label": ["ham", "spam"] * 20}), ["ham", "spam"]
+    named = lk.Monitor.build(Answers("said", ["p_spam", "p_ham"]), table, tmp_path / "a")
+    found = said_of(named, said=said, p_spam=[0.1, 0.8], p_ham=[0.9, 0.2])
+    np.testing.assert_allclose(found, [[0.9, 0.1], [0.2, 0.8]])
+    alone = lk.Monitor.build("column:p", table, tmp_path / "b")
+    np.testing.assert_allclose(said_of(alone, p=[0.1, 0.8]), found)
+    unnamed = lk.Monitor.build(Answers("said", ["p", "q"]), table, tmp_path / "c")
+    with pytest.warns(UserWarning, match='"p", "q" are in the order of the classes'):
+        said_of(unnamed, said=said, p=[0.1, 0.8], q=[0.9, 0.2])
+
+
+def test_unnamed_classes_of_a_pipeline_go_by_their_numbers(run):
+    def model(inputs):
+        return [{"label": f"LABEL_{round(abs(x)) % 12}", "score": 0.9} for x in inputs[:, 0]]
+
+    labels = np.arange(120) % 12
+    monitor = lk.Monitor.build(model, (labels[:, None] * 1.0, labels), run)
+    assert monitor.repository.class_names[10] == "LABEL_10"

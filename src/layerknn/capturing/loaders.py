@@ -1,12 +1,14 @@
 """Makes a torch `DataLoader` give each of its samples once, in the data set's order."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from copy import copy
 from itertools import chain
 from typing import Any, cast
 
 import numpy as np
 from torch.utils import data as torch_data
+
+from layerknn.errors import ArgumentError
 
 # One pass of these may shuffle, repeat or miss samples.
 _DRAWING = (
@@ -36,15 +38,14 @@ def in_order(loader: Any) -> tuple[Any, int | None, np.ndarray | None]:
     if loader.batch_sampler is None:  # The data set's items are batches.
         if not isinstance(loader.sampler, _DRAWING):
             return loader, None, None
-        return _like(loader, batch_size=None, sampler=_indices(loader.sampler).tolist()), None, None
+        return _ordered(loader, None, _indices(loader.sampler)), None, None
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(sampler, torch_data.SequentialSampler) and size and not loader.drop_last:
         keeps_order = getattr(loader, "in_order", True)
         return loader if keeps_order else _like(loader, batch_size=size), len(sampler), None
     indices = _indices(chain.from_iterable(loader.batch_sampler) if sampler is None else sampler)
     size = size or max(map(len, loader.batch_sampler), default=1)
-    ordered = _like(loader, batch_size=size, sampler=indices.tolist())
-    return ordered, len(indices), _part(indices, dataset)
+    return _ordered(loader, size, indices), len(indices), _part(indices, dataset)
 
 
 def collates_plainly(loader: Any) -> bool:
@@ -69,6 +70,30 @@ def _part(indices: np.ndarray, dataset: Any) -> np.ndarray | None:
     return None if np.array_equal(indices, np.arange(len(dataset))) else indices
 
 
+class _Order(list[int]):
+    """A sampler that notes whether it has been read."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[int]:
+        self.was_read = True
+        return super().__iter__()
+
+
+def _ordered(loader: Any, size: int | None, indices: np.ndarray) -> Any:
+    """A loader like this one that gives the samples at `indices`."""
+    order = _Order(indices.tolist())
+    ordered = _like(loader, batch_size=size, sampler=order)
+    if type(loader) is not torch_data.DataLoader and order:
+        next(iter(ordered), None)
+        if not order.was_read:
+            raise ArgumentError(
+                f"This {type(loader).__name__} shuffles or drops samples in a way of its own, so "
+                "its results could not be matched to them. Turn off shuffle and drop_last."
+            )
+    return ordered
+
+
 def _like(loader: Any, **batching: Any) -> Any:
     kept = (
         "collate_fn num_workers worker_init_fn multiprocessing_context prefetch_factor pin_memory"
@@ -81,4 +106,7 @@ def _like(loader: Any, **batching: Any) -> Any:
     # setting a sampler in the ordinary way.
     subclassed = copy(loader)
     vars(subclassed).update(vars(plain))
+    for name, inner in vars(loader).items():  # It may leave the reading to another loader.
+        if isinstance(inner, torch_data.DataLoader) and inner.dataset is loader.dataset:
+            vars(subclassed)[name] = _like(inner, **batching)
     return subclassed

@@ -1,5 +1,6 @@
 """A model's classes, and the labels that stand for them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from layerknn.capturing.data import label_array
 from layerknn.errors import ArgumentError, Option, closest, some
 from layerknn.unknown import UNKNOWN
 
+_NUMERAL = re.compile(r"-?\d+")
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -21,7 +24,7 @@ class Classes:
     Attributes:
         names: What people call them.
         values: What the model calls them, such as an estimator's `classes_`, unless those are the
-            indices. If they are numbers, a label that is a number is one of them and no index.
+            indices. If any is a number or a numeral, a number stands for that one and is no index.
     """
 
     count: int
@@ -81,11 +84,12 @@ class Classes:
             return self._named.get(text, self._named.get(samples.plainly(text), unknown))
         if not self._by_value:
             return label
-        return self._valued.get(label, UNKNOWN if label == UNKNOWN else None)
+        missing = UNKNOWN if label == UNKNOWN else None
+        return self._valued.get(label, self._valued.get(samples.spelt(label), missing))
 
-    @property
+    @cached_property
     def _by_value(self) -> bool:
-        return bool(self.values) and not isinstance((self.values or "")[0], str)
+        return any(not isinstance(x, str) or _NUMERAL.fullmatch(x) for x in self.values or ())
 
     @cached_property
     def _valued(self) -> dict[Any, int]:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,15 @@ class Estimator(Caller):
     def __init__(self, native: Any) -> None:
         super().__init__(native)
         steps = list(_steps(native))
-        last = steps[-1]
-        self.takes = "records" if type(steps[0]).__name__ == "DictVectorizer" else "array"
-        if not hasattr(native, "get_params"):
-            self.takes = None
-        elif samples.is_a(last, "sklearn.base.RegressorMixin"):
+        self._first, last = steps[0], steps[-1]
+        self._is_usual = hasattr(native, "get_params")
+        # A library's step would have noted the names of columns, but one's own need not.
+        is_own = not type(self._first).__module__.startswith("sklearn.")
+        if self._is_usual and (hasattr(self._first, "n_features_in_") or not is_own):
+            self.takes = "records" if type(self._first).__name__ == "DictVectorizer" else "array"
+        if samples.is_a(last, "sklearn.base.RegressorMixin"):
             raise ArgumentError(f"{type(last).__name__} is a regression model, not a classifier.")
-        elif samples.is_a(last, "sklearn.base.ClassifierMixin") and self.classes() is None:
+        if samples.is_a(last, "sklearn.base.ClassifierMixin") and self.classes() is None:
             raise ArgumentError(f"This {type(last).__name__} is not fitted. Call its fit first.")
         if getattr(last, "multilabel_", False) or np.ndim(next(iter(self.classes() or [0]))):
             raise ArgumentError(
@@ -51,19 +54,18 @@ class Estimator(Caller):
         unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
         self._method = next(x for x in METHODS if x != unusable and hasattr(native, x))
         # Support vector machines, tuned thresholds and others may answer against the highest score.
-        follows_the_rules = hasattr(native, "get_params") and hasattr(native, "predict")
-        self._decides_apart = self._method != "predict" and follows_the_rules
+        self._decides_apart = self._is_usual and self._method != "predict"
 
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
-        result = getattr(self.native, self._method)(_without_torch(batch.inputs))
+        result = getattr(self.native, self._method)(self._given(batch.inputs))
         if self._method == "decision_function" and np.ndim(result) == 1:
             result = np.column_stack([-result / 2, result / 2])
         return {}, result
 
     def stated(self, batch: Batch) -> Any:
-        if not self._decides_apart:
+        if not (self._decides_apart and hasattr(self.native, "predict")):
             return None
-        return np.ravel(self.native.predict(_without_torch(batch.inputs)))
+        return np.ravel(self.native.predict(self._given(batch.inputs)))
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.native, "classes_", None)
@@ -74,19 +76,25 @@ class Estimator(Caller):
         made_up = type(self.native).__module__.startswith("lightgbm") and all(
             map(_UNNAMED.fullmatch, names)
         )
+        # What a ColumnTransformer drops is no input. It may even be the label.
+        if read := getattr(self._first, "_transformer_to_input_indices", None):
+            kept = (name for name, step, _ in self._first.transformers_ if step != "drop")
+            used = {index for name in kept for index in read[name]}
+            names = [name for index, name in enumerate(names) if index in used]
         return None if made_up or not names else list(map(str, names))
 
     def fingerprint(self) -> str:
-        if not hasattr(self.native, "get_params"):  # Its attributes could be anything.
+        if not self._is_usual:  # Its attributes could be anything.
             return ""
         digest = hashlib.sha256()
         for part in _learnt(self.native, set()):
             digest.update(part)
         return digest.hexdigest()
 
-
-def _without_torch(inputs: Any) -> Any:
-    return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else lent(inputs)
+    def _given(self, inputs: Any) -> Any:
+        if self._is_usual and isinstance(inputs, list) and isinstance(inputs[0], str):
+            return import_module("pandas").Series(inputs)  # It serves as a list, and has `.str`.
+        return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else lent(inputs)
 
 
 def _steps(model: Any) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from layerknn.classifiers.classes import Classes
 from layerknn.classifiers.probe import Pace, Subject
 from layerknn.classifiers.scores import Said
 from layerknn.classifiers.standardising import Standardiser
-from layerknn.errors import ArgumentError
+from layerknn.errors import ArgumentError, some, warn
 
 # A hosted language model does not always repeat itself.
 STRAY_ANSWERS = 2
@@ -57,11 +57,18 @@ class Opaque:
 
     def __call__(self, batch: Batch) -> Activations:
         own, said = ask(self.caller, batch)
-        outputs = scores.outputs(said, self.classes, self.recipe.output.width)
+        titles = self.caller.answers[1:]
+        outputs = scores.outputs(said, self.classes, self.recipe.output.width, titles)
         with calling("The model", batch.inputs):
             stated = self.caller.stated(batch)
         if stated is not None:
-            outputs = scores.favouring(outputs, label_array(stated), self.classes)
+            answers = scores.indices(label_array(stated), self.classes)
+            if titles and np.mean(outputs.argmax(axis=1) != answers) > 0.5:
+                warn(
+                    "Most of the model's answers here are not the class with the highest score. "
+                    f"Check that the columns {some(titles)} are in the order of the classes."
+                )
+            outputs = scores.favouring(outputs, answers)
         kept = {x.name: own[x.name] for x in self.recipe.layers if x.name in own}
         return Activations(kept | self.inputs(batch), outputs)
 

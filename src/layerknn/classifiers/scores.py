@@ -1,5 +1,6 @@
 """Reads what a function, an estimator or a column says about a batch as scores for the classes."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from layerknn.unknown import UNKNOWN
 BARE_CONFIDENCE = 0.9
 # Likewise for a probability of exactly 0, as forests and rounded columns give.
 _LEAST = 1e-4
+# What Hugging Face calls a class that has no name.
+_UNNAMED = re.compile(r"LABEL_(\d{1,5})")
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,10 @@ def discover(said: Said, given: Any, labels: Callable[[], list[Any]]) -> Classes
     known = labels()
     if said.keyed is not None:
         keys = list(dict.fromkeys(key for row in said.keyed for key in row))
+        numbers = [_UNNAMED.fullmatch(str(key)) for key in keys]
+        if all(numbers) and all(type(label) is int for label in known):
+            last = max(1, *known, *(int(match[1]) for match in numbers if match))
+            return Classes.of([f"LABEL_{index}" for index in range(last + 1)], None)
         if all(list(row) == keys for row in said.keyed) and len(keys) > 1:
             return Classes.of(keys, None)
         if {type(key) for key in keys} == {str}:
@@ -121,14 +128,16 @@ def width(said: Said, classes: Classes) -> int:
     )
 
 
-def outputs(said: Said, classes: Classes, columns: int) -> np.ndarray:
-    """Logits or probabilities, float32 (n, columns)."""
+def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = ()) -> np.ndarray:
+    """Logits or probabilities, float32 (n, columns). `titles` are those of a table's scores."""
     if said.keyed is not None:
         array = _from_keyed(said.keyed, classes)
     elif said.scores is not None:
-        array = said.scores
+        array = said.scores[:, _order(titles, classes)]
     elif said.answers is not None and columns == 1 and said.answers.dtype.kind in "biuf":
         array = said.answers[:, None]
+    elif width(said, classes) == 1 and said.answers is not None and _are_shares(said.answers):
+        array = np.column_stack([1 - said.answers, said.answers])  # The build saw no answers.
     else:
         array = spread(said.answers, BARE_CONFIDENCE, classes)
     if array.shape[1] != columns:
@@ -148,9 +157,9 @@ def spread(answers: Any, confidence: Any, classes: Classes) -> np.ndarray:
     return shares
 
 
-def favouring(array: np.ndarray, answers: np.ndarray, classes: Classes) -> np.ndarray:
-    """The scores with each of the model's `answers` just ahead, where another class was."""
-    chosen, array = indices(answers, classes), array.copy()
+def favouring(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The scores with each `chosen` class just ahead, where another class was."""
+    array = array.copy()
     rows = np.flatnonzero(array.argmax(axis=1) != chosen)
     best, chosen = array[rows].argmax(axis=1), chosen[rows]
     middle = (array[rows, best] + array[rows, chosen]) / 2
@@ -183,6 +192,22 @@ def indices(answers: np.ndarray, classes: Classes) -> np.ndarray:
     if (wrong := ~np.isin(found, np.arange(classes.count))).any():
         refuse(answers[wrong].tolist()[0])
     return found.astype(np.int64)
+
+
+def _order(titles: Sequence[str], classes: Classes) -> Any:
+    """Each class's column, if titles such as `p_spam` name every class once."""
+    names = [f" {samples.plainly(name)} " for name in classes.names or ()]
+
+    def named_in(title: str) -> int:
+        found = (i for i, name in enumerate(names) if name in f" {samples.plainly(title)} ")
+        return max(found, key=lambda index: len(names[index]), default=-1)
+
+    found = list(map(named_in, titles))
+    return np.argsort(found) if sorted(found) == list(range(classes.count)) else slice(None)
+
+
+def _are_shares(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
 
 
 def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Tries a model that is not traced on some training samples, and checks what was guessed of it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,8 @@ def run(
     said = scores.joined([said for _, said in results]) if results else Said(answers=np.empty(0))
     if (own := caller.classes()) is None:
         classes = scores.discover(said, wishes.class_names, labels)
+        if caller.answers and not classes.values:  # In a table, the answer 1 is the class "1".
+            classes = replace(classes, values=classes.names)
     else:
         classes = Classes.of(own, wishes.class_names)
     width = scores.width(said, classes) if own is None else classes.count
@@ -55,7 +58,8 @@ def run(
     model = Opaque(caller, classes, recipe, standardiser, bare)
     if results:
         tried = sample.take(np.arange(count))
-        predictions = model_outputs.read(scores.outputs(said, classes, width), count).prediction
+        outputs = scores.outputs(said, classes, width, caller.answers[1:])
+        predictions = model_outputs.read(outputs, count).prediction
         if caller.answers and (stated := caller.stated(tried)) is not None:
             _check_order(predictions, scores.indices(label_array(stated), classes), classes)
         guessed = own is None and said.scores is not None

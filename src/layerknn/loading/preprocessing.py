@@ -19,7 +19,8 @@ from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import Kind, Settings, refuse_given
 
 Encoder = Callable[[Sequence[Sample]], dict[str, Any]]
-PREVIEW_SIDE = 256
+# Previews and any encoder see an image at up to this size, which bounds a batch's memory.
+KEPT_SIDE = 1_024
 IMAGE_OPTIONS = ("image_size", "pixel_max", "mean", "std")
 OPTIONS = ("max_length", "bit_depth", *IMAGE_OPTIONS)
 
@@ -133,7 +134,7 @@ def _texts(tokenize: Callable[..., Any], chunk: Sequence[Sample]) -> dict[str, A
 
 def _images(transform: images.Transform, depth: Depth, chunk: Sequence[Sample]) -> dict[str, Any]:
     """Only one image at a time is in memory at its full size."""
-    inputs, previews = [], []
+    inputs, kept = [], []
     for sample in chunk:
         image = media.picture(sample, depth)
         inputs.append(_named(_call(transform, sample, image)))
@@ -142,10 +143,10 @@ def _images(transform: images.Transform, depth: Depth, chunk: Sequence[Sample]) 
                 f"{sample.place}: preprocessing gives this image another size than the others. "
                 "Make it resize them."
             )
-        image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-        previews.append(image)
+        image.thumbnail((KEPT_SIDE, KEPT_SIDE))
+        kept.append(image)
     depth.check()
-    return {**_stacked(inputs), "image": previews}
+    return {**_stacked(inputs), "image": kept}
 
 
 def _sounds(transform: Callable[[Any], Any], chunk: Sequence[Sample]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from layerknn.errors import Error, some, warn
 from layerknn.loading import archives, features, folders
