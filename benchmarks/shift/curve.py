@@ -1,4 +1,4 @@
-"""Draws the errors of the CIFAR-10 ResNet from day to day, as its images lose their contrast.
+"""Draws the errors of the Banking77 model from day to day, as new intents appear.
 
 python -m benchmarks.shift.curve --data DATA --out docs/images/drift.png
 """
@@ -14,8 +14,8 @@ from matplotlib.ticker import PercentFormatter
 
 from benchmarks.shift import shifts, tasks
 
-DAILY, CALM_DAYS, SHIFTED_DAYS = 375, 4, 12
-SPOT_CHECK, AFTER_ALARM = 0.1, 0.5
+DAILY, CALM_DAYS, SHIFTED_DAYS = 250, 4, 11
+SPOT_CHECK, AFTER_ALARM = 0.3, 0.5
 
 
 def days_of(task: tasks.Task, shift: str) -> pd.DataFrame:
@@ -30,11 +30,11 @@ def days_of(task: tasks.Task, shift: str) -> pd.DataFrame:
             result = shifts.review(monitor, inputs, AFTER_ALARM if alerted else SPOT_CHECK)
             status = monitor.status(since=morning)
             wrong, rate = pd.Series(result.answer != inputs.labels), status.error_rate
-            alerted |= status.alert
+            alerted |= (alert := monitor.status().alert)
             learns = alerted and day % 2 == 0
             errors = wrong.mean(), rate.low, rate.high, result.error_probability.mean()
             verdicts = wrong[result.accepted].mean(), status.review_share
-            rows.append([day, *errors, *verdicts, status.alert, learns])
+            rows.append([day, *errors, *verdicts, alert, learns])
             if learns:
                 monitor.learn()
     names = ["day", "errors", "low", "high", "expected", "accepted", "review", "alert", "learns"]
@@ -63,9 +63,10 @@ def draw(days: pd.DataFrame, max_risk: float) -> Figure:
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.spines[["top", "right"]].set_visible(False)
-    errors.legend(frameon=False, loc="lower right", ncols=2)
+    errors.set_ylim(top=1.3 * days.high.max())
+    errors.legend(frameon=False, loc="upper center", ncols=4, fontsize=9)
     accepted.legend(frameon=False)
-    review.set(xlabel=f"Day. The contrast drops on day {CALM_DAYS + 1}.", xticks=days.index)
+    review.set(xlabel=f"Day. New intents appear on day {CALM_DAYS + 1}.", xticks=days.index)
     return figure
 
 
@@ -74,8 +75,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder of data sets")
     parser.add_argument("--out", type=Path, required=True, help="the picture to write")
     arguments = parser.parse_args()
-    task = tasks.cifar(arguments.data, DAILY * SHIFTED_DAYS)
-    days = days_of(task, "Low contrast")
+    task = tasks.banking(arguments.data)
+    days = days_of(task, tasks.NEW_IN_A_TENTH)
     print(days.to_csv())
     draw(days, task.max_risk).savefig(arguments.out, dpi=110)
 

@@ -37,7 +37,9 @@ def signs_of(result: lk.Assessment) -> Signs:
     return Signs(drift.distances(result.table), *scores)
 
 
-def delays(reference: DriftReference, usual: Signs, shifted: Signs | None) -> list[float]:
+def delays(
+    reference: DriftReference, usual: Signs, shifted: Signs | None, orders: int = ORDERS
+) -> list[float]:
     """For several random orders, the shifted inputs up to the first alarm, or infinity.
 
     Usual inputs come first, in calls of 100. Without `shifted`, half of them stand in for those.
@@ -46,7 +48,7 @@ def delays(reference: DriftReference, usual: Signs, shifted: Signs | None) -> li
     both = usual
     if shifted:
         both = Signs(*map(np.concatenate, zip(astuple(usual), astuple(shifted), strict=True)))
-    for _ in range(ORDERS):
+    for _ in range(orders):
         order = random.permutation(len(usual))
         calm = min(CALM, len(usual) // (1 if shifted else 2)) // 100 * 100
         later = len(usual) + random.permutation(len(shifted)) if shifted else order[calm:]

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from layerknn.unknown import UNKNOWN
 STORED_IMAGES = 10_000
 SPEAKER = "theo"
 NEW_INTENTS = 10
+NEW_IN_A_TENTH = "New intents in a tenth"
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,13 @@ class Task:
     usual: Labelled
     shifts: dict[str, Labelled]
     encoder: Any = None
+    newcomers: dict[str, np.ndarray] = field(default_factory=dict)
 
     def open(self, path: Path) -> lk.Monitor:
         return lk.Monitor.open(path, self.model, encoder=self.encoder)
 
 
-def cifar(folder: Path, shifted: int = 3_000) -> Task:
+def cifar(folder: Path) -> Task:
     from benchmarks.shared import captures, training
 
     data = captures.data("cifar10", folder)
@@ -69,7 +71,7 @@ def cifar(folder: Path, shifted: int = 3_000) -> Task:
     train = data.train_inputs[rows].astype(np.float32) / 255, data.train_labels[rows]
     test = Labelled(data.test_inputs.astype(np.float32) / 255, data.test_labels)
     development, scored = (test[rows] for rows in captures.parts(len(test)))
-    later = scored[1_500 : 1_500 + shifted]
+    later = scored[1_500:4_500]
     images, means = later.inputs, later.inputs.mean(axis=(2, 3), keepdims=True)
     noise = np.random.default_rng(0).standard_normal(images.shape, np.float32)
     shifts = {
@@ -174,10 +176,14 @@ def banking(folder: Path) -> Task:
     both = zip(later.pair, new[: len(later) // 9].pair, strict=True)
     shifts = {
         "Typos": Labelled(typed.astype(object), later.labels),
-        "New intents in a tenth": Labelled(*map(np.concatenate, both)).shuffled(),
+        NEW_IN_A_TENTH: Labelled(*map(np.concatenate, both)).shuffled(),
     }
     build = partial(lk.Monitor.build, model, train.pair, encoder=encoder)
-    return Task(model, model, build, 0.05, heldout, usual, shifts, encoder)
+    newcomers = {
+        data.class_names[x]: data.train_inputs[data.train_labels == x].astype(object)
+        for x in np.flatnonzero(indices == UNKNOWN)
+    }
+    return Task(model, model, build, 0.05, heldout, usual, shifts, encoder, newcomers)
 
 
 def with_typos(text: str, random: np.random.Generator) -> str:
