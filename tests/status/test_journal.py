@@ -63,6 +63,16 @@ def test_a_change_of_meaning_is_caught_by_spot_checks_alone(world):
     assert changed_at(world) == 1_601
 
 
+def test_learning_restarts_at_a_rise_of_errors_before_the_budget_is_proved_broken(world):
+    for day in range(10):
+        seen = world.observe(50)
+        said = world.judge.assess(seen)
+        wrong = said.accepted & (said.accepted.cumsum() <= (8 if day == 9 else 1))
+        assert changed_at(world) is None
+        world.review(world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1))
+    assert (world.status().budget, changed_at(world)) == ("unknown", 451)
+
+
 def test_skipped_errors_cannot_prove_the_budget(world):
     seen = with_new_meaning(world.observe(1_500))
     truth = world.record(seen, spot_check=0.3)

@@ -34,6 +34,9 @@ class Claim:
         """By the inputs from `start` to `end`. `first` is as for `verdicts.broken_from`."""
         return verdicts.broken_from(self.at_best.between(start, end), self.limit, self.alarm, first)
 
+    def risen_from(self, start: int) -> Onset | None:
+        return verdicts.risen_from(self.at_best.between(start), self.limit)
+
     def kept(self, start: int, end: int) -> bool:
         return verdicts.kept(self.at_worst.between(start, end), self.limit, self.doubt)
 
@@ -55,7 +58,8 @@ def claims(asked: Guarantees, facts: Facts) -> list[Claim]:
     budgets: list[tuple[str, tuple[int, ...], float]] = []
     if asked.max_risk is not None:
         budgets.append(("max_risk", (), asked.max_risk))
-    budgets += [(kind, *x) for kind in ("class_risk", "class_miss") for x in getattr(asked, kind)]
+    for kind in ("class_risk", "class_miss"):
+        budgets += [(kind, x.classes, x.limit) for x in getattr(asked, kind)]
     positions = np.flatnonzero(facts.spot)
     spot = facts[positions]
     answered, accepted, weights = spot.answered, spot.accepted, 1 / spot.chance

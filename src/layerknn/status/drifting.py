@@ -91,7 +91,7 @@ def in_stream(
     marks = np.unique(np.concatenate([checks, *(grid for grid, _ in grids)]))
     between = [count(reference, signs[first:last]) for first, last in pairwise(edges[marks])]
     totals = np.cumsum([np.zeros_like(reference.counts), *between], axis=0)
-    found = []
+    found: list[Drift | None] = []
     for calls, (grid, weights) in zip(checks, grids, strict=True):
         before = totals[marks.searchsorted(grid)]
         after = totals[marks.searchsorted(calls)] - before

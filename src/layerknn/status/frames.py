@@ -98,7 +98,7 @@ def _days(days: Sequence[date], rows: Sequence[list[Any]]) -> "pd.DataFrame":
     import pandas as pd
 
     types = {**_TYPES, "budget": str, "new_detector": bool}
-    return pd.DataFrame(rows, pd.DatetimeIndex(days, name="day"), list(types)).astype(types)
+    return pd.DataFrame(rows, pd.DatetimeIndex(list(days), name="day"), list(types)).astype(types)
 
 
 def _row(facts: Facts, drift: bool | None, *rates: Estimate) -> list[Any]:

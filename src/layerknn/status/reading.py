@@ -118,10 +118,17 @@ def of_run(folder: RunFolder, journal: Journal, since: Any) -> Status:
 
 
 def changed_at(folder: RunFolder, judge: Judge, journal: Journal) -> int | None:
-    """After drift or a broken budget, the first record that surely belongs to the new state."""
+    """After drift or a rise of the errors, the first record that surely belongs to the new state.
+
+    It does not wait for a budget to be proved broken. A daily `learn` would otherwise mix old spot
+    checks with new ones, and stay a little over the budget for weeks without any alert.
+    """
     history = History(folder, judge, journal)
     drift = history.present_drift()
     onsets = [x.onset for x in [drift, *history.present(drift)] if x and x.onset]
+    onsets = onsets or [
+        x for claim in history.claims if (x := claim.risen_from(history.fresh_starts[-1]))
+    ]
     return int(history.facts.call[max(onset.sure for onset in onsets)]) if onsets else None
 
 

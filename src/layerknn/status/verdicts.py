@@ -18,6 +18,8 @@ WORSE = np.array([1.3, 1.7, 2.5, 4, 8, 20, 100])
 BETTER = np.array([0.1, 0.35, 0.55, 0.7, 0.82, 0.92])
 # "Kept" is withheld while recent errors have a p-value under this.
 SUSPICIOUS = 0.02
+# Under this, `learn` leaves the earlier spot checks behind. A false restart only costs reviews.
+RISEN = 0.003
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +64,15 @@ def broken_from(trials: Trials, limit: float, alarm: float, first: int = 0) -> O
         return None
     surplus = special.rel_entr([errors, sizes - errors], np.outer([limit, 1 - limit], sizes))
     return onset(grid, positions, np.where(evidence > weights, surplus.sum(axis=0), -np.inf))
+
+
+def risen_from(trials: Trials, limit: float) -> Onset | None:
+    """Since when the errors have been too many for `limit`, by far less evidence than a proof."""
+    if not len(trials.errors):
+        return None
+    grid, positions, _, errors, sizes = _windows(trials)
+    chances = _too_many(errors, sizes, limit).clip(1e-300)
+    return onset(grid, positions, -np.log(chances)) if chances.min() <= RISEN else None
 
 
 def kept(trials: Trials, limit: float, doubt: float) -> bool:

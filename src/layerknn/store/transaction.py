@@ -65,7 +65,7 @@ class Transaction:
         self._unchecked_ids = False
         self._appended = 0
         self._staged = base
-        self._attached: dict[str, Callable[[Path], None]] = {}
+        self._attached: dict[str, Callable[[Path], object]] = {}
 
     def append(
         self,
@@ -157,7 +157,7 @@ class Transaction:
         self._close_shard()
         self._next = replace(self._next, revision=revision)
 
-    def attach(self, name: str, write: Callable[[Path], None]) -> None:
+    def attach(self, name: str, write: Callable[[Path], object]) -> None:
         """Replaces the file `name` in the commit, with what `write` puts at the path it gets."""
         self._attached[name] = write
 
