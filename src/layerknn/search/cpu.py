@@ -79,10 +79,10 @@ def search(
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
         block = read_only(block.reshape(len(best), slab.width))
         coarse, pairs = task.index_.against(block)
-        own = coarse.panels[task.tiles], coarse.panel_terms[task.tiles]
-        coarse = leaders.Coarse(*own, *coarse[2:])
+        panels, terms = coarse.panels[task.tiles], coarse.panel_terms[task.tiles]
+        coarse = coarse._replace(panels=panels, panel_terms=terms)
         # `refine` reads a little past the last tile. An odd number of lines spreads over the cache.
-        marks = workers.scratch((len(best), 16 * (len(own[0]) * leaders.LEADERS // 16 + 3 | 1)))
+        marks = workers.scratch((len(best), 16 * (len(panels) * leaders.LEADERS // 16 + 3 | 1)))
         leaders.find(coarse, marks, workers.stop)
         first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, slab.rows)
         with lock:

@@ -78,7 +78,7 @@ class Product:
         # Medians ignore stray rows. The unit brings squares into the range of float32.
         centre = np.median(few, axis=0)
         usual = 1 if self._cosine else np.median(np.linalg.norm(few - centre, axis=1)) or 1
-        unit = 2.0 ** np.clip(np.round(np.log2(usual)), -120, 120)
+        unit = float(2.0 ** np.clip(np.round(np.log2(usual)), -120, 120))
         basis, narrow = np.empty((0, slab.width), np.float32), False
         if projecting:
             with blas.one_thread():

@@ -187,7 +187,7 @@ def _leaders_at(leaders: np.ndarray, query: int, strip: int) -> int:
 @helper
 def _cutoff(values: np.ndarray, count: int, wanted: int, high: int) -> int:
     """A limit up to `high` that about the `wanted` least of `count` values keep, by bisection."""
-    low, limit = np.int64(0), high
+    low, limit = 0, high
     while low < high:
         below, bar = np.int32(0), np.int32(limit)
         for index in range(count):
