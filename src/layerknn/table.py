@@ -62,8 +62,8 @@ class NeighborTable:
 
     layers: tuple[str, ...]
     ids: Spelt = Spelt()  # noqa: RUF009 (a descriptor)
-    labels: np.ndarray
-    distances: np.ndarray
+    labels: np.ndarray  # type: ignore[misc]  # `ids` has no default.
+    distances: np.ndarray  # type: ignore[misc]
     _origin: Origin = field(default=Origin(), kw_only=True)
     _classes: Classes | None = field(default=None, kw_only=True)
     _evidence: Evidence | Deferred | None = field(default=None, kw_only=True)
@@ -145,7 +145,7 @@ def origin_of(table: NeighborTable) -> Origin:
 
 def class_names_of(table: NeighborTable) -> tuple[str, ...] | None:
     """The class names of the repository that was searched, if it has any."""
-    return (classes := _classes_of(table)) and classes.names
+    return None if (classes := _classes_of(table)) is None else classes.names
 
 
 def class_counts_of(table: NeighborTable) -> np.ndarray | None:

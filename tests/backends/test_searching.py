@@ -46,8 +46,7 @@ def test_the_table_equals_the_local_one(client, tmp_path, monkeypatch, metric, a
 
 def test_every_worker_takes_a_part_of_one_shard_and_keeps_it_warm(client, tmp_path):
     def engine():
-        from layerknn.backends import recall
-from layerknn.backends.cluster.searching import _warm
+        from layerknn.backends.cluster.searching import _warm
 
         return id(_warm[tmp_path][1])
 

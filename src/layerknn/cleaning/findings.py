@@ -51,7 +51,7 @@ def find(
     for block in blocks:
         positions = len(found) + np.arange(len(block.digests))
         found += map(firsts.setdefault, block.digests, positions.tolist())
-        if (new := found[positions[0] :] == positions).any():
+        if (new := np.equal(found[positions[0] :], positions)).any():
             layers = {x: y[new] for x, y in _for_copies(block, surface_only).items()}
             distinct.add(layers, np.zeros(new.sum(), int), positions[new])
         if labels is not None:
@@ -73,8 +73,8 @@ def find(
     for block in others:
         pairs = [(i, firsts[x]) for i, x in enumerate(block.digests) if x in firsts]
         if len(distinct) > 1:
-            layers = _for_copies(block, surface_only)
-            near = find_duplicates(distinct, layers, approximate=approximate)
+            vectors = _for_copies(block, surface_only)
+            near = find_duplicates(distinct, vectors, approximate=approximate)
             pairs += zip(near["group"].tolist(), near["id"].tolist(), strict=True)
         for other, original in pairs:
             repeated[original].add(start + other)

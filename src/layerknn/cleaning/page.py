@@ -37,7 +37,7 @@ def render(
     members = (x for group, _ in conflicts + duplicates for x in group)
     shown = _cards(reader, data, [*wrong.index[:SHOWN], *members, *leaks])
     for position, card in shown.items():
-        card |= frame.loc[position].to_dict()
+        card |= dict(zip(map(str, frame), frame.loc[position], strict=True))
     theirs = _cards(reader, others, [x for y in leaks.values() for x in y]) if others else {}
     return pages.render(
         "clean.html",

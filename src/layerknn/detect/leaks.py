@@ -147,8 +147,8 @@ class Sketch:
     def from_json(cls, content: Any, layers: int) -> Self:
         if isinstance(content, list):  # Format 1
             return cls(Hashes.from_json({"hashes": content, "repeats": 0}), Hashes(()), 0)
-        samples = (Hashes.from_json(content[name]) for name in ("exact", "rough"))
-        return cls(*samples, layer=checks.whole_number(content["layer"], "layer", 0, layers - 1))
+        exact, rough = (Hashes.from_json(content[name]) for name in ("exact", "rough"))
+        return cls(exact, rough, checks.whole_number(content["layer"], "layer", 0, layers - 1))
 
 
 def warn_if_fitted_on(table: NeighborTable, fitted: Sketch) -> None:

@@ -176,7 +176,7 @@ class Proof:
         if proven.most == NOTHING:
             return NOTHING, NOTHING, 1 - sum(weights)
         ladder = self._forecast.ladder_of(proven.group.classes)
-        inner = [] if minor else ladder.thresholds[np.searchsorted(ladder.accepted, _CLASS_EDGES)]
+        inner = ladder.thresholds[np.searchsorted(ladder.accepted, () if minor else _CLASS_EDGES)]
         edges = np.maximum([0, *inner, _ANYTHING], proven.least)
         cell = int(np.searchsorted(edges, proven.most, "right"))
         return edges[cell - 1], edges[cell], weights[cell - 1]

@@ -100,7 +100,7 @@ def _best_of(trial: Trial, candidates: Sequence[np.ndarray]) -> np.ndarray:
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
         rankings = (Ranking(doubt[known], trial.wrong[known]) for doubt in candidates)
-        best = candidates[np.argmin([x.metrics(0)[METRICS.index("aurc")] for x in rankings])]
+        best = candidates[int(np.argmin([x.metrics(0)[METRICS.index("aurc")] for x in rankings]))]
         # Ranks, because another split may choose another candidate, which has another scale.
         return np.searchsorted(np.sort(best), best[scored])
 

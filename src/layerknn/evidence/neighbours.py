@@ -50,8 +50,8 @@ class Neighbours:
         np.maximum.at(nearest, cells, gaps.ravel())
         total = np.bincount(cells, gaps.ravel(), len(nearest)) / table.k
         votes = np.bincount(cells, minlength=len(nearest))
-        nearest, total, votes = (x.reshape(n, m, layers)[:, :-1] for x in (nearest, total, votes))
-        per_layer = np.log1p(nearest / 4), total, np.log1p(50 * total), np.log1p(2 * votes)
+        best, mean, count = (x.reshape(n, m, layers)[:, :-1] for x in (nearest, total, votes))
+        per_layer = np.log1p(best / 4), mean, np.log1p(50 * mean), np.log1p(2 * count)
         return np.concatenate(per_layer, axis=2, dtype=np.float32)
 
     @classmethod
