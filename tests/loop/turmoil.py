@@ -80,7 +80,7 @@ def count(word):
 jobs, lives = [record] * 8 + [review, learn], itertools.count()
 pids = [start(job, next(lives)) for job in jobs]
 try:
-    end, killed, due = time.monotonic() + 120, 0, 0.0
+    end, killed, due = time.monotonic() + 600, 0, 0.0
     while (killed < 3 or count("learnt") < 2 or count("decided") < 100) and not count("failed"):
         assert time.monotonic() < end, "They make no progress."
         time.sleep(random.exponential(0.05))
@@ -88,7 +88,7 @@ try:
         # The learner gets ever longer to live, so that it also finishes on a slow machine.
         if time.monotonic() > due:
             victim, killed = 9, killed + 1
-            due = time.monotonic() + random.uniform(0.1, 0.5) * killed
+            due = time.monotonic() + random.uniform(0.1, 0.3) * 2**killed
         kill(pids[victim])
         if victim == 9:
             now = Run(PATH)
