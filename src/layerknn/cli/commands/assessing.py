@@ -88,6 +88,7 @@ def assess(
     if not free:
         return
     accepted = "" if tally.accepted is None else f", and {tally.accepted:,} are accepted"
+    accepted += f", {tally.corrected:,} of them with a corrected answer" * bool(tally.corrected)
     output.show(
         {
             "out": str(out),
@@ -173,6 +174,7 @@ class _Tally:
     samples: int = 0
     errors: float = 0.0
     accepted: int | None = None
+    corrected: int = 0
     worst: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, frame: "pd.DataFrame") -> "pd.DataFrame":
@@ -180,6 +182,7 @@ class _Tally:
         self.errors += float(frame["error_probability"].sum())
         if "accepted" in frame:
             self.accepted = (self.accepted or 0) + int(frame["accepted"].sum())
+            self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
         shown = (
             "id",
             "prediction",

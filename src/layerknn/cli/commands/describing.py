@@ -71,7 +71,8 @@ def described(path: Path) -> dict[str, Any]:
 def sentences(facts: dict[str, Any]) -> list[str]:
     """What is stored, in one sentence, and then the state of the detector."""
     lines = [
-        f"{facts['path']} holds {facts['samples']:,} samples in {len(facts['layers'])} layers "
+        f"{facts['path']} holds {facts['samples']:,} samples in {len(facts['layers'])} "
+        f"layer{'s' * (len(facts['layers']) != 1)} "
         f"({output.size(facts['bytes'])}), compared by {facts['metric']} distance."
     ]
     if (detector := facts["detector"]) is None:
