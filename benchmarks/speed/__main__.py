@@ -17,7 +17,7 @@ from benchmarks.speed.data import MODELS, Setup
 from layerknn.search import instructions
 from layerknn.search.workers import Workers
 
-USUAL = ("search", "starting", "overhead")
+USUAL = ("search", "indexing", "starting", "overhead")
 # These take up to ten minutes, most of it to capture their rows.
 LONG = ("unpooled", "assess")
 

@@ -1,4 +1,4 @@
-"""The exact search of the default layers beside faiss's `IndexFlat`, and the time to index them."""
+"""The exact search of the default layers beside faiss's `IndexFlat`."""
 
 from collections import defaultdict
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import markdown
-from benchmarks.speed.data import MODELS, K, Setup, evenly, unindexed, values, workload
+from benchmarks.speed.data import MODELS, K, Setup, evenly, unindexed, workload
 from benchmarks.speed.peers import Flat, timed
 from layerknn.backends import rehearsal
 from layerknn.repository import folder_of
@@ -19,12 +19,12 @@ SINGLES, CHECKED = 9, 6
 
 
 def _measure(repository: lk.Repository, queries: dict[str, np.ndarray], setup: Setup) -> dict:
-    """The seconds for indexing, and each side's for the `batch` and for `one` query."""
+    """Each side's seconds for the `batch` and for `one` query."""
     few = evenly(queries, SINGLES)
     singles = [{x: few[x][[row]] for x in few} for row in range(len(few[repository.layers[0]]))]
     seconds: dict[str, float] = defaultdict(float)
     rehearsal.rehearse(repository.metric, approximately=False)
-    seconds["indexing"] = timed(folder_of(repository).rows.prepare)[0]
+    folder_of(repository).rows.prepare()
     search = partial(repository.search, k=K, threads=setup.threads)
     seconds["batch"], table = timed(partial(search, queries), setup.repeats)
     seconds["one"] = float(np.median([timed(partial(search, one))[0] for one in singles]))
@@ -40,21 +40,19 @@ def _measure(repository: lk.Repository, queries: dict[str, np.ndarray], setup: S
 
 
 def report(setup: Setup) -> str:
-    batches, singles, indexing = [], [], []
+    batches, singles = [], []
     for spec in setup.models:
         (repository, queries), found = workload(spec, setup), {}
         for metric in NAMES:
             with unindexed(repository, metric) as fresh:
                 found[metric] = _measure(fresh, queries, setup)
-        model, size = MODELS.get(spec, spec), len(repository) * values(repository)
+        model = MODELS.get(spec, spec)
         for metric, ours in found.items():
             for rows, kind in ((batches, "batch"), (singles, "one")):
                 own, theirs = ours[kind], found[PEERS[metric]][f"faiss {kind}"]
                 times = [f"{1e3 * seconds:,.{int(kind == 'one')}f} ms" for seconds in (own, theirs)]
                 peer = f"{times[1]} ({NAMES[PEERS[metric]]})"
                 rows.append([model, NAMES[metric], times[0], peer, f"{theirs / own:.1f}×"])
-        rates = (f"{size / ours['indexing'] / 1e6:.0f}" for ours in found.values())
-        indexing.append([model, f"{len(repository):,} × {values(repository):,}", *rates])
     header = ["Model", "Our metric", "Ours", "faiss", "Ratio"]
     return "\n\n".join(
         [
@@ -62,7 +60,5 @@ def report(setup: Setup) -> str:
             markdown.table(header, batches),
             "One query:",
             markdown.table(header, singles),
-            "Indexing, in millions of values a second:",
-            markdown.table(["Model", "Rows × values", *NAMES.values()], indexing),
         ]
     )

@@ -1,8 +1,11 @@
 """Searches with the kernels within a memory budget, and keeps the indexes between searches."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -66,7 +69,7 @@ class Indexed:
             working_bytes = min(cpu.WORKING_BYTES, memory // 4 // together)
             step = partial(self._step, queries, heaps, workers, working_bytes)
             before, self._resident = self._resident, self._resident.union(scope)
-            values = sum(self.slabs[r][x].rows * self.slabs[r][x].width for r, x in self._resident)
+            values = sum(self._values(*place) for place in self._resident)
             if values * _BYTES_PER_VALUE <= memory * 3 // 4:
                 step(scope)
             else:
@@ -153,21 +156,32 @@ class Indexed:
             for place, key in keys.items()
             if key not in self.loaded or not derived.intact(self.loaded[key].arrays)
         ]
+
+        def load(place: tuple[int, int]) -> int:
+            slab, layer = place
+            like = self.loaded.get((self._names[slab - 1], layer, False)) if slab else None
+            like = like if like and derived.intact(like.arrays) else None
+            make: Any = Cells if keys[place][2] else partial(cpu.index, like=like)
+            self.loaded[keys[place]] = make(self.slabs[slab][layer], self.metric, workers)
+            self._release(slab, layer)
+            return self._values(slab, layer)
+
         if missing:
-            sizes = [self.slabs[r][x].rows * self.slabs[r][x].width for r, x in missing]
-            with progress("Indexing", sum(sizes), "values", hidden=len(missing) == 1) as bar:
-                bar.unit_scale = True
-                for (slab, layer), size in zip(missing, sizes, strict=True):
-                    like = self.loaded.get((self._names[slab - 1], layer, False)) if slab else None
-                    like = like if like and derived.intact(like.arrays) else None
-                    make: Any = (
-                        Cells if self._probed(scope, slab, layer) else partial(cpu.index, like=like)
-                    )
-                    index = make(self.slabs[slab][layer], self.metric, workers)
-                    self.loaded[keys[slab, layer]] = index
-                    self._release(slab, layer)
-                    bar.update(size)
+            total = sum(self._values(*place) for place in missing)
+            # Planning a layer and writing its file take one thread, so two layers go side by side.
+            pool = ThreadPoolExecutor(min(workers.threads, 2), "layerknn")
+            try:
+                with progress("Indexing", total, "values", hidden=len(missing) == 1) as bar:
+                    bar.unit_scale = True
+                    for _, places in groupby(missing, key=itemgetter(0)):
+                        for size in pool.map(load, places):
+                            bar.update(size)
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
         return {place: self.loaded[key] for place, key in keys.items()}
+
+    def _values(self, slab: int, layer: int) -> int:
+        return self.slabs[slab][layer].rows * self.slabs[slab][layer].width
 
     def _release(self, slab: int, layer: int) -> None:
         paging.release(self.slabs[slab][layer].parts)
