@@ -51,15 +51,15 @@ def tfidf(train):
 
 def words(data, run):
     """TF-IDF with logistic regression on Banking77."""
-    train, later = questions(data, "train"), questions(data, "test")
+    train, later = questions(data, "train")[:3_000], questions(data, "test")[:2_000]
     monitor = lk.Monitor.build(tfidf(train), (train["text"], train["label"]), run, encoder=MINILM)
     return monitor.fit(later[:1_000]), later[1_000:]
 
 
 def column(data, run):
     """A column of classes alone: the answers of that model, as a hosted one would give them."""
-    table = questions(data, "test")
-    table["answer"] = tfidf(questions(data, "train")).predict(table["text"])
+    table = questions(data, "test")[:2_000]
+    table["answer"] = tfidf(questions(data, "train")[:3_000]).predict(table["text"])
     monitor = lk.Monitor.from_labelled("column:answer", table[:1_000], run, MINILM, max_risk=None)
     return monitor, table[1_000:]
 
@@ -72,7 +72,7 @@ def reviews(data, run):
         pd.read_csv(data / "imdb-edits" / name, sep="\t", header=0, names=["label", "text"])
         for name in ("orig-train.tsv", "orig-test.tsv")
     )
-    labelled = labelled.drop_duplicates("text").sample(700, random_state=0)
+    labelled = labelled.drop_duplicates("text").sample(400, random_state=0)
     model = pipeline("text-classification", SST2)
     return lk.Monitor.from_labelled(model, labelled, run, max_risk=None, batch_size=1), test
 
