@@ -256,7 +256,8 @@ def test_the_answer_counts_where_the_scores_differ(animals, run):
     with pytest.raises(lk.Error, match="columns of scores are in the order"):
         lk.Monitor.build(Answers("said", list("cba")), unnamed, run)
     monitor = fitted(Answers("said", columns), [train, heldout], run)
-    assert set(monitor.assess(test.assign(said="bee")).prediction) == {1}
+    with pytest.warns(UserWarning, match="not the class with the highest score"):
+        assert set(monitor.assess(test.assign(said="bee")).prediction) == {1}
 
 
 def brightness(samples):
