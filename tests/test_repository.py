@@ -26,6 +26,12 @@ def repo(tmp_path):
     return repository
 
 
+def test_labels_may_be_class_names(repo):
+    repo.add({"conv": X[:2], "fc": X[:2, :2]}, ["c", lk.UNKNOWN])
+    repo.relabel([0], ["b"])
+    assert repo.labels.tolist() == [1, 1, 2, 1, 2, lk.UNKNOWN]
+
+
 def files(path):
     return {p: p.read_bytes() for p in path.rglob("*") if p.is_file()}
 
@@ -84,7 +90,7 @@ WITH_NAN = np.where(X[:, :2] == 7, np.nan, 1)
         ("add", (GOOD, Y[:3]), "4 samples but 3 labels"),
         ("add", (GOOD, [0, 1, -100, 3]), "from 0 to 2, but they include -100, 3"),
         ("add", (GOOD, [0, 1, 0.5, 1]), "0.5"),
-        ("add", (GOOD, list("abca")), "class indices"),
+        ("add", (GOOD, list("abda")), '"d" does not name one class'),
         ("add", (GOOD, np.eye(4)), "one-hot"),
         ("add", (GOOD, Y, [7, 8, 9, 3]), "3 repeat"),
         ("add", (GOOD, Y, [7, 8, 9, 9]), "9 repeat"),

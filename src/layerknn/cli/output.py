@@ -46,7 +46,7 @@ def table(rows: Sequence[Record]) -> str:
     columns = []
     for name in rows[0]:
         cells = [name, *(_shown(row[name]) for row in rows)]
-        align = str.rjust if type(rows[0][name]) in (int, float) else str.ljust
+        align = str.rjust if type(rows[-1][name]) in (int, float) else str.ljust
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
@@ -81,7 +81,7 @@ def _stdout() -> IO[str]:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, bool):
+    if value is None or isinstance(value, bool):
         return "yes" if value else ""
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.3f}"
