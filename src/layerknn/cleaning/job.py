@@ -19,7 +19,7 @@ from layerknn.files import replacing
 from layerknn.loading import labels, models, writing
 from layerknn.loading.samples import Samples
 from layerknn.loading.settings import Reading, Settings
-from layerknn.loading.sources import open_samples
+from layerknn.loading.sources import open_samples, settings_like
 
 _SURFACES = {"text": "letters", "image": "pixels", "audio": "spectra"}
 
@@ -84,14 +84,7 @@ def _opened(
         reading = Reading(settings, **picked(Reading), mixed=True)
         samples = stack.enter_context(open_samples(data, reading, None, None))
         if against is not None:
-            like = replace(
-                settings,
-                input_kind=None if samples.kind == "arrays" else samples.kind,
-                feature_columns=samples.features,
-                category_columns=samples.categories or None,
-            )
-            if samples.first().pair is not None:
-                like = replace(like, text_pair_column=like.text_pair_column or "text_pair")
+            like = settings_like(samples, settings)
             reading = Reading(like, mixed=True)
             if against.suffix.lower() == data.suffix.lower():
                 reading = replace(reading, encoding=options["encoding"])

@@ -11,7 +11,7 @@ from typing import Any
 from layerknn.errors import Error, some, warn
 from layerknn.loading import archives, features, folders
 from layerknn.loading.samples import Sample, Samples
-from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, flag, refuse_given
+from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, Settings, flag, refuse_given
 from layerknn.loading.tables import SUFFIXES, Table, loose, open_table
 
 MAX_TEXT_LENGTH = 1_000_000
@@ -74,6 +74,19 @@ def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[st
     else:
         columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
     return [*columns, reading.names("label")] if labelled else columns
+
+
+def settings_like(samples: Samples, settings: Settings) -> Settings:
+    """`settings` with what it takes to read other data as `samples` were read."""
+    like = replace(
+        settings,
+        input_kind=None if samples.kind == "arrays" else samples.kind,
+        feature_columns=samples.features,
+        category_columns=samples.categories or None,
+    )
+    if samples.first().pair is not None:
+        like = replace(like, text_pair_column=like.text_pair_column or "text_pair")
+    return like
 
 
 def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:

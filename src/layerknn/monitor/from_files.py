@@ -17,7 +17,7 @@ from layerknn.loading.models import Loaded, Other
 from layerknn.loading.preprocessing import Batches
 from layerknn.loading.samples import Samples
 from layerknn.loading.settings import Reading, Settings, flag
-from layerknn.loading.sources import open_samples
+from layerknn.loading.sources import open_samples, settings_like
 from layerknn.monitor import Monitor, building
 from layerknn.monitor.state import State
 from layerknn.run import FEATURE_NAMES, RunFolder
@@ -39,15 +39,7 @@ def first_batches(
 ) -> tuple[Batches, Settings]:
     """The samples without labels, and the settings that later commands need to read others."""
     batches, completed = _batches(loaded, settings, samples, vars(settings), size, pool)
-    stored = replace(
-        completed,
-        input_kind=None if samples.kind == "arrays" else samples.kind,
-        feature_columns=samples.features,
-        category_columns=samples.categories or None,
-    )
-    if samples.first().pair is not None:
-        stored = replace(stored, text_pair_column=stored.text_pair_column or "text_pair")
-    return batches, stored
+    return batches, settings_like(samples, completed)
 
 
 @contextmanager
