@@ -141,6 +141,21 @@ def test_guarantees_are_remembered_amended_and_saved(fitted, simulate, tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("arguments", "level"),
+    [
+        ({"max_risk": 0.1}, 0.9),
+        ({"coverage": 0.9}, 0.6),
+        ({"class_risk": {3: 0.1}}, 0.6),
+        ({"class_risk": {3: 0.1}, "confidence_level": 0.9}, 0.9),
+    ],
+)
+def test_only_a_new_max_risk_brings_the_default_level_back(fitted, simulate, arguments, level):
+    held = simulate(1_000, seed=2)
+    detector = fitted.calibrate(*held, 0.1, 0.6).calibrate(*held, **arguments)
+    assert judge_of(detector).budget.confidence_level == level
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"class_risk": {"frod": 0.1}}, 'names "frod". Closest: "fraud"'),

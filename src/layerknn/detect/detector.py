@@ -13,7 +13,7 @@ from layerknn.detect.judge import Judge
 from layerknn.observation import Observation
 from layerknn.table import NeighborTable, checked, class_names_of, origin_of
 
-# This very object, and no other 0.9, means that an earlier call's level is kept.
+# Release 1.0's signature shows 0.9. This very object, and no other 0.9, means "left out".
 _LEFT_OUT = float("0.9")
 
 
@@ -115,7 +115,8 @@ class Detector:
             labels: Their true classes, or `UNKNOWN`, to which any answer is an error.
             max_risk: The highest error rate to allow among `accepted` answers.
             confidence_level: The probability, over the calibration data, that all budgets and any
-                coverage by class hold together. At first it is 0.9.
+                coverage by class hold together. If it is left out, it is 0.9 in a call that gives
+                `max_risk`, and otherwise stays as it was.
             coverage: The probability that `prediction_set` holds the true class.
             answer: What `accepted` vouches for: `"model"` for `prediction`, as at first, or
                 `"corrected"` for `second_opinion`.
@@ -127,9 +128,10 @@ class Detector:
         """
         labels = checks.by_name(labels, class_names_of(checked(table)) or self._judge.class_names)
         seen = self._judge.observe(table, outputs, labels)
+        keeps_level = confidence_level is _LEFT_OUT and max_risk is None
         given = {
             "max_risk": max_risk,
-            "confidence_level": None if confidence_level is _LEFT_OUT else confidence_level,
+            "confidence_level": None if keeps_level else confidence_level,
             "coverage": coverage,
             "answer": answer,
             "class_risk": class_risk,
