@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.shared import markdown
 from benchmarks.shift import shifts, tasks
 from layerknn.detect.detector import judge_of
+from layerknn.detect.drift import Signs
 
 INPUTS, ORDERS = 1_000, 5
 
@@ -25,12 +26,12 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         monitor = shifts.fitted(task, Path(folder) / "run")
         reference = judge_of(monitor.detector).drift
-        usual = shifts.signs_of(monitor.assess(task.usual.inputs))
+        usual = Signs.of_result(monitor.assess(task.usual.inputs))
         for name, texts in task.newcomers.items():
             if len(texts) >= new:
                 inputs = np.append(texts[:new], known)
                 result, groups = monitor.assess(inputs), monitor.status(inputs).unfamiliar["ids"]
-                found = shifts.delays(reference, usual, shifts.signs_of(result), ORDERS)
+                found = shifts.delays(reference, usual, Signs.of_result(result), ORDERS)
                 first = np.array(groups.iloc[0] if len(groups) else [])
                 group = f"{(first < new).sum()} of {len(first)}" if len(first) else "no group"
                 rows.append(

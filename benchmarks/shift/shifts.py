@@ -19,22 +19,19 @@ import numpy as np
 import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.shift.tasks import TASKS, Labelled, Task
-from layerknn.detect import drift
 from layerknn.detect.detector import judge_of
 from layerknn.detect.drift import DriftReference, Signs
 from layerknn.status import drifting
+from layerknn.status.history import LATER_LAPS
+from layerknn.status.starts import FALSE_ALARM_RATE
 from layerknn.unknown import UNKNOWN
 
 ORDERS, CALM, CALL, LONGEST = 20, 1_000, 10, 2_000
+LEVEL = FALSE_ALARM_RATE * (1 - LATER_LAPS)
 # After an alarm, this share of the first two thirds of the shifted inputs become spot checks.
 SPOT_CHECK = 0.5
 BEFORE = "Errors", "Ours", "NannyML", "Wrong among accepted", "To review", "Inputs to the alarm"
 AFTER = "Status", "Errors, with labels", "Labels", "Wrong among accepted", "To review", "Drift"
-
-
-def signs_of(result: lk.Assessment) -> Signs:
-    scores = result.prediction, result.error_probability, result.ood_p_value
-    return Signs(drift.distances(result.table), *scores)
 
 
 def delays(
@@ -55,7 +52,7 @@ def delays(
         rows = np.append(order[:calm], later[:LONGEST])
         edges = np.r_[0:calm:100, calm : len(rows) + 1 : CALL]
         checks = np.flatnonzero(edges > calm)
-        alarms = drifting.in_stream(reference, both[rows], edges, checks.tolist())
+        alarms = drifting.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
         found.append(min(edges[checks][[bool(x) for x in alarms]] - calm, default=np.inf))
     return found
 
@@ -124,7 +121,9 @@ def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], li
         for shift, result in results.items():
             labels, shifted = batches[shift].labels, task.shifts.get(shift)
             errors = (result.prediction != labels).mean(), result.error_probability.mean()
-            found = delays(reference, signs_of(results["No shift"]), shifted and signs_of(result))
+            found = delays(
+                reference, Signs.of_result(results["No shift"]), shifted and Signs.of_result(result)
+            )
             cells = [f"{x:.1%}" for x in errors] + [f"{theirs[shift]:.1%}" if theirs else ""]
             after = shifted and learnt(task.open(shutil.copytree(run, Path(name) / shift)), shifted)
             yield shift, [*cells, *verdicts(result, labels), summary(found)], after

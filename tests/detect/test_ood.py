@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
 from layerknn import stored
-from layerknn.detect.ood import Novelty
+from layerknn.detect.ood import DOUBT, FAR, NEAR, Novelty
 from layerknn.observation import Observation
 
 
@@ -116,3 +116,33 @@ def test_a_stored_model_gives_the_same_p_values(simulate):
 def test_a_damaged_model_is_refused(simulate, damage):
     with pytest.raises(ValueError, match=r"range|expected|order"):
         Novelty.from_json(fit(*simulate(50)).to_json() | damage, layers=3)
+
+
+def test_an_output_layer_that_agrees_with_itself_does_not_drown_the_others(simulate):
+    table, logits, _ = simulate(500, signal=1.5)
+    table.labels[:, -1] = logits.argmax(axis=1)[:, None]
+    weights = fit(table, logits).weights[:3]
+    counts = weights[:, NEAR] / weights[:, FAR]
+    assert counts == pytest.approx(counts[-1], rel=0.15)
+
+
+def test_about_one_usual_input_in_a_hundred_is_far_even_with_heavy_tails(simulate):
+    table, logits, _ = simulate(8_000)
+    factors = np.exp(0.2 * np.random.default_rng(0).standard_t(3, (8_000, 1, 1)), dtype=np.float32)
+    seen = Observation.of(replace(table, distances=table.distances * factors), logits, "logits")
+    assert Novelty.fit(seen[:4_000]).far(seen[4_000:]).mean() == pytest.approx(0.01, abs=0.005)
+
+
+def test_an_input_between_two_classes_raises_doubt_whatever_its_logits(tmp_path):
+    random, centres = np.random.default_rng(0), 8 * np.eye(3, 6, dtype=np.float32)
+    labels = random.integers(3, size=700)
+    points = centres[labels] + random.normal(size=(700, 6)).astype(np.float32)
+    points[600:] += (centres[(labels[600:] + 1) % 3] - centres[labels[600:]]) / 2
+    repository = lk.Repository.create(tmp_path, "euclidean")
+    repository.add({"points": points[:300]}, labels[:300])
+    table = repository.search({"points": points[300:]}, evidence=True)
+    seen = Observation.of(table, 5.0 * np.eye(3)[labels[300:]], "logits")
+    doubt = Novelty.fit(seen[:200]).signals(seen[200:])[:, DOUBT]
+    assert auroc(doubt[:100], doubt[100:]) > 0.95
+    # No usual input has a neighbour of another class, and still the signal keeps its scale.
+    assert doubt.max() < 30

@@ -33,7 +33,9 @@ def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
     assert records["number"].tolist() == numbers.tolist() == list(range(1, 301))
     for name in ("prediction", "answer", "accepted", "error_probability", "ood_p_value"):
         np.testing.assert_allclose(records[name], getattr(result, name), rtol=1e-6)
-    np.testing.assert_array_equal(run.journal.distances(numbers)[1], drift.distances(result.table))
+    signs, (_, distances, nearby) = drift.Signs.of_result(result), run.journal.surroundings(numbers)
+    np.testing.assert_array_equal(distances, signs.distances)
+    np.testing.assert_array_equal(nearby, signs.nearby)
     doubtful = numbers[~result.accepted]
     assert 0 < len(doubtful) < 150
     assert sorted(reviewing.open_items(run.journal).index) == doubtful.tolist()

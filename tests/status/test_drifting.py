@@ -6,15 +6,15 @@ from scipy import stats
 
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import CLASSES, usual
-from layerknn.detect.drift import DriftReference
-from layerknn.status import drifting
+from layerknn.detect.drift import NO_CLASS, DriftReference
+from layerknn.status import drifting, places
 from layerknn.status.starts import starts
 
 
 def stream(seed, size, shifted, reference=500):
     """Inputs whose rows `shifted` lie a standard deviation farther out in one layer."""
     random = np.random.default_rng(seed)
-    known = DriftReference.of_signs(usual(random, reference), CLASSES)
+    known = DriftReference.of(usual(random, reference), CLASSES)
     signs = usual(random, size)
     signs.distances[shifted, 2] *= 1.3
     return known, signs
@@ -88,3 +88,18 @@ def test_distances_that_shrink_are_drift_too():
     closer = replace(signs, distances=signs.distances * 0.7)
     assert drifting.in_batch(known, known.count(signs), 60) is None
     assert drifting.in_batch(known, known.count(closer), 60) is not None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_new_class_that_only_the_neighbours_show_is_found_and_placed(seed):
+    random = np.random.default_rng(seed)
+    before, signs = usual(random, 1_000), usual(random, 2_000)
+    for part in before, signs:
+        part.nearby[:, 1:] = NO_CLASS
+    known, edges = DriftReference.of(before, CLASSES), np.arange(0, 2_001, 100)
+    assert drifting.in_stream(known, signs, edges, [20]) == [None]
+    signs.nearby[1_000::10, 1] = 9
+    (found,) = drifting.in_stream(known, signs, edges, [20])
+    where = places.of(found, known, "abcdef", None)
+    assert where.classes == (9,)
+    assert "More inputs than usual lie near the training examples of class 9." in where.signs

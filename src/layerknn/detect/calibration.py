@@ -12,7 +12,7 @@ from layerknn.detect import curve, shortfalls
 from layerknn.detect.budget import NOTHING, Budget, Scores, parts
 from layerknn.detect.conformal import Coverage
 from layerknn.detect.curve import ReviewCurve
-from layerknn.detect.drift import DriftReference
+from layerknn.detect.drift import DriftReference, Signs
 from layerknn.detect.forecast import Forecast, Ladder, samples_needed
 from layerknn.detect.guarantees import UNANSWERED, Guarantees, Names
 from layerknn.detect.ood import Novelty
@@ -91,8 +91,8 @@ class Sample:
         return rule
 
     def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
-        signs = self.prediction, self.error_probability, ood.p_value(self.ood_score)
-        return DriftReference.of(table, *signs, self.classes)
+        scores = self.prediction, self.error_probability, ood.p_value(self.ood_score)
+        return DriftReference.of(Signs.of(table, *scores), self.classes)
 
 
 def unproven(

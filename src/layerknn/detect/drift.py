@@ -2,7 +2,8 @@
 
 Each input gives a few signals: its distance to the training data in every layer, the pattern of
 those distances, its error probability and its `ood_p_value`. An event is a signal beyond one of
-the reference's quantiles, or a predicted class. Drift is an event that has become more frequent.
+the reference's quantiles, a predicted class, or a class among the neighbours. Drift is an event
+that has become more frequent.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -11,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn import stored
+from layerknn.detect.assessment import Assessment
 from layerknn.table import NeighborTable
 
 NEAREST = 3
@@ -23,28 +25,45 @@ TRENDS = 4
 # A new class is predicted as one or two known ones, and stands out most among those. So each class
 # is counted by itself: all its inputs, the unfamiliar ones, those whose `ood_p_value` is among the
 # lowest quarter, and those whose error probability is among the highest quarter, and tenth.
-KINDS = ("all", "unfamiliar", "less familiar", "doubtful", "very doubtful")
+OF_PREDICTIONS = ("all", "unfamiliar", "less familiar", "doubtful", "very doubtful")
+# A new class that lies between known ones is predicted now as one and now as another, but the same
+# classes keep turning up among its neighbours. So the first three kinds are counted for those too.
+KINDS = (*OF_PREDICTIONS, *(f"{kind}, nearby" for kind in OF_PREDICTIONS[:3]))
+# At most so many classes are taken from so many nearest rows of each of the last two layers.
+NEARBY, _NEARBY_ROWS, NO_CLASS = 8, 20, -1
 _RIDGE = 1e-3
 _LEAST = 1e-30
 
 
-def distances(table: NeighborTable) -> np.ndarray:
-    """The mean distance to the three nearest training rows, (n, layers) float32."""
-    return table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
+def unfamiliar(ood_p_value: np.ndarray) -> np.ndarray:
+    """Alike for a p-value and for the journal's float32 copy of it."""
+    return ood_p_value.astype(np.float32) <= np.float32(UNFAMILIAR)
 
 
 @dataclass(frozen=True, eq=False)
 class Signs:
-    """What drift is read from, for n inputs. `distances` is (n, layers), and the others (n,)."""
+    """What drift is read from, for n inputs.
+
+    Attributes:
+        distances: The mean distance to the three nearest training rows, (n, layers) float32.
+        nearby: The neighbours' distinct classes, and then `NO_CLASS`, (n, `NEARBY`) int32.
+    """
 
     distances: np.ndarray
+    nearby: np.ndarray
     prediction: np.ndarray
     error_probability: np.ndarray
     ood_p_value: np.ndarray
 
-    @property
-    def unfamiliar(self) -> np.ndarray:
-        return self.ood_p_value.astype(np.float32) <= np.float32(UNFAMILIAR)
+    @classmethod
+    def of(cls, table: NeighborTable, *scores: np.ndarray) -> Self:
+        """`scores` are the last three fields."""
+        distances = table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
+        return cls(distances, _nearby(table), *scores)
+
+    @classmethod
+    def of_result(cls, result: Assessment) -> Self:
+        return cls.of(result.table, result.prediction, result.error_probability, result.ood_p_value)
 
     def __len__(self) -> int:
         return len(self.prediction)
@@ -63,7 +82,7 @@ class DriftReference:
         whitening: Makes the standardised log distances uncorrelated, (layers, layers).
         cuts: For each signal the values to stay below and to exceed, (signals, 2, tails).
         counts: How often each event occurred: those of `cuts`, flattened, and then those of each
-            predicted class in each of `KINDS`.
+            class in each of `KINDS`.
     """
 
     size: int
@@ -75,20 +94,8 @@ class DriftReference:
     counts: np.ndarray
 
     @classmethod
-    def of(
-        cls,
-        table: NeighborTable,
-        prediction: np.ndarray,
-        error_probability: np.ndarray,
-        ood_p_value: np.ndarray,
-        classes: int,
-    ) -> Self:
+    def of(cls, signs: Signs, classes: int) -> Self:
         """From one or more random usual inputs, searched and scored as later ones will be."""
-        signs = Signs(distances(table), prediction, error_probability, ood_p_value)
-        return cls.of_signs(signs, classes)
-
-    @classmethod
-    def of_signs(cls, signs: Signs, classes: int) -> Self:
         size, layers = signs.distances.shape
         typical = np.maximum(signs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
         logs = np.log(signs.distances / typical + 0.01)
@@ -173,6 +180,20 @@ class DriftReference:
         )
 
 
+def _nearby(table: NeighborTable) -> np.ndarray:
+    """Where there are too many classes, those of the nearer rows are kept."""
+    by_rank = table.labels[:, -2:, :_NEARBY_ROWS].transpose(0, 2, 1)
+    labels = by_rank.reshape(len(table), by_rank.shape[1] * by_rank.shape[2])
+    rows, order = np.arange(len(table))[:, None], labels.argsort(axis=1, kind="stable")
+    first = np.empty(labels.shape, bool)
+    first[rows, order] = np.diff(labels[rows, order].clip(NO_CLASS), prepend=NO_CLASS) > 0
+    slots = first.cumsum(axis=1) - 1
+    first &= slots < NEARBY
+    found = np.full((len(table), NEARBY), NO_CLASS, np.int32)
+    found[first.nonzero()[0], slots[first]] = labels[first]
+    return found
+
+
 def _signal_count(layers: int) -> int:
     return 2 + layers + (min(layers, TRENDS) + 1 if layers > 1 else 0)
 
@@ -187,10 +208,12 @@ def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: Signs, classes: int) -
     doubt, p = signs.error_probability, signs.ood_p_value
     kinds = (
         np.s_[:],
-        signs.unfamiliar,
+        unfamiliar(p),
         p < cuts[1, 0, 1],
         doubt > cuts[0, 1, 1],
         doubt > cuts[0, 1, 2],
     )
     by_class = [np.bincount(signs.prediction[rows], minlength=classes) for rows in kinds]
+    nearby = (signs.nearby[rows].ravel() for rows in kinds[:3])
+    by_class += [np.bincount(x[x != NO_CLASS], minlength=classes) for x in nearby]
     return np.concatenate(tails + by_class)

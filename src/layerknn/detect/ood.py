@@ -14,14 +14,16 @@ from layerknn.table import evidence_of
 
 FAR, NEAR, DOUBT, PATTERN = range(4)
 # For each signal x, the a, b and c of its term a · softplus(b·x − c). Format 1 has no pattern.
-TERMS = ((2, 2, 4), (2, 1, 0), (1.5, 1, 0), (1, 2, 4))
+TERMS = ((4, 2, 4), (2, 2, 2), (1, 1, 0), (1, 2, 4))
 _TERMS_OF_FORMAT_1 = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0))
-# What the class distance, residual, Mahalanobis distance and relative one count in two signals.
-IN_FAR, IN_NEAR = (1, 1, 1, 0), (2, 0, 1, 1)
+# What the class distance, and then each value of `remoteness.measured`, counts in three signals.
+IN_FAR, IN_NEAR, IN_DOUBT = (1, 3, 1, 0, 0), (3, 0, 2, 0, 0), (0, 0, 0, 1, 1)
+# The last of these is a share, which need not vary at all where the classes lie well apart.
+_LEAST_SPREADS = (*[LEAST_SPREAD] * 4, 0.1)
 # An input is far beyond this many standard deviations, and beyond this share of the usual ones.
-LEAST_LIMIT, LIMIT_QUANTILE = 3.0, 0.995
-# The pattern has a longer tail than the other signals, and would set that limit alone.
-_PATTERN_TAIL = 1.5
+LEAST_LIMIT, LIMIT_QUANTILE = 2.5, 0.99
+# How long each signal's tail is among usual inputs. The longest would otherwise set that limit.
+_TAILS = np.array([1, 1.25, 1, 1.75])
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Novelty:
     - far: the mean over layers of the standardised distances. It shows inputs of another kind.
     - near: a mean that is weighted towards the layers that know the classes. Early layers find
       every plain image familiar, so they would hide a new class.
-    - doubt: how low the largest logit is.
+    - doubt: how low the largest logit is, and how little the layers favour one class.
     - pattern: how unusual the layers' distances are together, too small ones included.
 
     No signal's term is negative, so a model's confidence about a strange input cannot cancel its
@@ -62,11 +64,13 @@ class Novelty:
         pattern, measured = Pattern.fit(seen.table), bool(evidence_of(seen.table))
         features = _features(seen, typical, pattern, measured)
         kinds = slice(None if measured else 1)
-        weights = np.zeros((features.shape[1], len(TERMS)))
+        weights, knowing = np.zeros((features.shape[1], len(TERMS))), _knowing(seen)
         weights[:-2, FAR] = np.repeat(IN_FAR[kinds], len(typical))
-        weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], np.sqrt(remoteness.skills(seen))).ravel()
+        weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], knowing).ravel()
+        weights[:-2, DOUBT] = np.outer(IN_DOUBT[kinds], knowing / knowing.sum()).ravel()
         weights[-2, DOUBT] = weights[-1, PATTERN] = 1
-        weights /= np.maximum(features.std(axis=0), LEAST_SPREAD)[:, None]
+        least = np.append(np.repeat(_LEAST_SPREADS[kinds], len(typical)), [LEAST_SPREAD] * 2)
+        weights /= np.maximum(features.std(axis=0), least)[:, None]
         # Layers that hardly vary must not be blown up a second time.
         weights /= np.maximum((features @ weights).std(axis=0), 1)
         offsets, terms = features.mean(axis=0) @ weights, np.array(TERMS, float)
@@ -119,8 +123,7 @@ class Novelty:
 
     def remoteness(self, seen: Observation) -> np.ndarray:
         """The signals that come from distances, as one, (n,)."""
-        signals = self.signals(seen)
-        signals[:, PATTERN:] /= _PATTERN_TAIL
+        signals = self.signals(seen) / _TAILS[: len(self.terms)]
         signals[:, DOUBT] = -np.inf
         return signals.max(axis=1)
 
@@ -155,6 +158,16 @@ class Novelty:
             float(stored.numbers(content["limit"], least=0)),
             reference,
         )
+
+
+def _knowing(seen: Observation) -> np.ndarray:
+    """What each layer counts by its skill, up to 1, (layers,).
+
+    The neighbours of the model's output agree with the model however poor it is. So of three or
+    more layers, the best counts no more than the second.
+    """
+    skills = np.sqrt(remoteness.skills(seen))
+    return np.minimum(skills / np.sort(skills)[-2 if len(skills) > 2 else -1], 1)
 
 
 def _features(

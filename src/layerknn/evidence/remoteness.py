@@ -47,15 +47,23 @@ def largest_logit(seen: Observation) -> np.ndarray:
 
 
 def measured(seen: Observation) -> np.ndarray:
-    """Three values per layer from a table's further evidence, (n, 3 · layers).
+    """Four values per layer from a table's further evidence, (n, 4 · layers). Higher is stranger.
 
-    They are the logarithms of the local fit's residual and of the Mahalanobis distance to the
-    nearest class, and then that distance less the one to all rows together.
+    They are the logarithm of the local fit's residual; the Mahalanobis distance to the nearest
+    class, less the one to all rows together, and less the one to the next class; and the weight of
+    other classes than the predicted one in the local fit.
     """
     found = seen.evidence
-    residuals, background = (found[x].astype(np.float64) for x in ("residuals", "background"))
-    nearest = found["gaussian_distances"][:, :, 0].astype(np.float64)
-    return np.hstack([np.log(residuals + 1e-4), np.log1p(nearest), nearest - background])
+    nearest, following = found["gaussian_distances"][:, :, :2].astype(np.float64).transpose(2, 0, 1)
+    predicted = found["fit_classes"] == seen.outputs.prediction[:, None, None]
+    return np.hstack(
+        [
+            np.log(found["residuals"].astype(np.float64) + 1e-4),
+            nearest - found["background"],
+            np.minimum(nearest - following, 0),
+            1 - found["fit_weights"].sum(axis=2, where=predicted, dtype=np.float64),
+        ]
+    )
 
 
 def _agrees(seen: Observation) -> np.ndarray:

@@ -145,16 +145,23 @@ class Journal:
             verdicts = self.translation(connection).verdicts(chain.from_iterable(rows))
             return self._labelled(connection, verdicts, "spot_check")
 
-    def distances(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Those of one detector's records that still exist, in order, and their (n, layers)."""
+    def surroundings(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those of one detector's records that still exist, in order, and two of their `Signs`.
+
+        The classes in `nearby` are numbered as that detector numbered them.
+        """
         with self.database.reading() as connection:
-            query = (
-                f"SELECT number, distances FROM records WHERE number IN {LISTED} ORDER BY number"
-            )
-            rows = connection.execute(query, [listed(numbers)]).fetchall()
-        values = np.frombuffer(b"".join([row[1] for row in rows]), "<f4")
-        shape = len(rows), len(values) // max(len(rows), 1)
-        return np.array([row[0] for row in rows], np.int64), values.reshape(shape)
+            rows = connection.execute(
+                f"SELECT number, distances, nearby FROM records WHERE number IN {LISTED} "
+                "ORDER BY number",
+                [listed(numbers)],
+            ).fetchall()
+
+        def column(place: int, kind: str) -> np.ndarray:
+            values = np.frombuffer(b"".join([row[place] for row in rows]), kind)
+            return values.reshape(len(rows), len(values) // max(len(rows), 1))
+
+        return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), column(2, "<i4")
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
         """The inputs' own ids, by record number."""

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerknn.detect import drift
 from layerknn.detect.assessment import Assessment, answer_error
+from layerknn.detect.drift import Signs
 from layerknn.detect.judge import Judge
 from layerknn.loop import contents, database, growth, schema
 from layerknn.loop.contents import Sample
@@ -55,7 +55,8 @@ def record(
     random = random or np.random.default_rng()
     verdicts = _verdicts(result, spot_check, random)
     ids = list(map(contents.plain_id, seen.ids.tolist()))
-    distances = [row.tobytes() for row in drift.distances(seen.table).astype("<f4")]
+    signs = Signs.of_result(result)
+    distances, nearby = signs.distances.astype("<f4"), signs.nearby.astype("<i4")
     queued = np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"])
     observed, samples, shares = [], [], np.empty((0, 1))
     if len(queued):
@@ -64,7 +65,7 @@ def record(
         samples = [sample(row) for row in queued.tolist()] if sample else []
     size = sum(len(blob) for blobs in observed for blob in blobs)
     size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
-    size += len(seen) * (verdicts.itemsize + len(distances[0]))
+    size += verdicts.nbytes + distances.nbytes + nearby.nbytes
     key = judge.digest
 
     with journal.database.writing(durable=False, patience=patience) as connection:
@@ -79,8 +80,19 @@ def record(
         verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now, first)
         blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
         connection.executemany(
-            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
-            ((first + x, now, detector, ids[x], blobs[x], distances[x]) for x in range(len(seen))),
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (
+                (
+                    first + x,
+                    now,
+                    detector,
+                    ids[x],
+                    blob,
+                    distances[x].tobytes(),
+                    nearby[x].tobytes(),
+                )
+                for x, blob in enumerate(blobs)
+            ),
         )
         suggestions = contents.suggestions(shares, translation) if len(queued) else []
         for place, row in enumerate(queued.tolist()):

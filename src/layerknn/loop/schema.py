@@ -40,7 +40,7 @@ TABLES = (
         drift TEXT NOT NULL, first INTEGER NOT NULL)""",
     """CREATE TABLE records (
         number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL, id NOT NULL,
-        verdict BLOB NOT NULL, distances BLOB NOT NULL)""",
+        verdict BLOB NOT NULL, distances BLOB NOT NULL, nearby BLOB NOT NULL)""",
     """CREATE TABLE items (
         number INTEGER PRIMARY KEY, id NOT NULL, verdict BLOB NOT NULL, suggestions BLOB NOT NULL,
         spot_check INTEGER NOT NULL, turn REAL NOT NULL, label INTEGER, changed INTEGER,

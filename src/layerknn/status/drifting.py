@@ -12,13 +12,15 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from layerknn.detect.drift import KINDS, DriftReference, Signs
+from layerknn.detect.drift import KINDS, TAILS, DriftReference, Signs
 from layerknn.detect.judge import Judge
 from layerknn.status import urns
 from layerknn.status.starts import FALSE_ALARM_RATE, Onset, onset, starts
 
 # The part of the false alarms that the events of classes may cause.
 CLASS_WEIGHT = 0.3
+# The part of the rest that is kept for the two signs of harm: more doubt, and less familiarity.
+HARM_WEIGHT = 0.5
 # Log likelihood ratios: a rate is like another below the first, and clearly unlike it above the
 # second. They are those of two and four standard errors.
 _ALIKE, _UNLIKE = 2, 8
@@ -49,8 +51,9 @@ def reference_of(judge: Judge) -> DriftReference:
     ranks = np.arange(1, size + 1)
     errors = np.interp(ranks / (size + 1), ladder.accepted, ladder.thresholds)
     p = (ranks + 1) / (size + 1)
-    signs = Signs(np.empty((size, 0), np.float32), np.zeros(size, int), errors, p)
-    reference = DriftReference.of_signs(signs, judge.classes)
+    nothing = np.empty((size, 0), np.float32), np.empty((size, 0), np.int32)
+    signs = Signs(*nothing, np.zeros(size, int), errors, p)
+    reference = DriftReference.of(signs, judge.classes)
     # Nothing is more frequent than what always occurs.
     reference.counts[reference.cuts.size :] = size
     return reference
@@ -130,9 +133,7 @@ def _change(
     ratios = urns.rises(*urn, after, sizes) + np.log(_weights(reference))
     tails = reference.parts(ratios)[0]
     shifts = urns.shifts(reference.parts(urn[0])[0], urn[1], reference.parts(after)[0], sizes)
-    tails[..., 0] = np.logaddexp(
-        tails[..., 0], shifts + np.log((1 - CLASS_WEIGHT) / shifts[0].size)
-    )
+    tails[..., 0] = np.logaddexp(tails[..., 0], shifts + np.log(_side_weights(reference)))
     tails -= np.log(2)
 
     def alarm() -> bool:
@@ -180,8 +181,17 @@ def _divergence(rate: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _weights(reference: DriftReference) -> np.ndarray:
-    tails, classes = reference.cuts.size, len(KINDS) * reference.classes
-    return np.repeat([(1 - CLASS_WEIGHT) / tails, CLASS_WEIGHT / classes], [tails, classes])
+    """Each event's part of the false alarms."""
+    tails, classes = len(TAILS), len(KINDS) * reference.classes
+    of_tails = np.repeat(_side_weights(reference).ravel() / tails, tails)
+    return np.append(of_tails, np.full(classes, CLASS_WEIGHT / classes))
+
+
+def _side_weights(reference: DriftReference) -> np.ndarray:
+    """The parts of each signal's fall and rise, (signals, 2)."""
+    weights = np.full((len(reference.cuts), 2), (1 - HARM_WEIGHT) / (2 * len(reference.cuts)))
+    weights[[0, 1], [1, 0]] += HARM_WEIGHT / 2
+    return (1 - CLASS_WEIGHT) * weights
 
 
 def _log_choose(n: int, k: np.ndarray) -> np.ndarray:

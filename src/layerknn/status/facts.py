@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from layerknn.detect.assessment import Assessment, answer_error
-from layerknn.detect.drift import Signs
+from layerknn.detect.drift import Signs, unfamiliar
 from layerknn.loop.journal import Records
 from layerknn.loop.schema import NO_LABEL
 from layerknn.status import rates
@@ -99,10 +99,10 @@ class Facts:
 
     @property
     def unfamiliar(self) -> np.ndarray:
-        return self.signs(np.empty((len(self), 0))).unfamiliar
+        return unfamiliar(self.ood_p_value)
 
-    def signs(self, distances: np.ndarray) -> Signs:
-        return Signs(distances, self.prediction, self.error_probability, self.ood_p_value)
+    def signs(self, distances: np.ndarray, nearby: np.ndarray) -> Signs:
+        return Signs(distances, nearby, self.prediction, self.error_probability, self.ood_p_value)
 
     def error_rate(self, fitted_on: float, drifted: bool) -> Estimate:
         """That of the model's own predictions. `fitted_on` is as for `rates.estimate`."""

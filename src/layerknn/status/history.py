@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from layerknn.detect.drift import DriftReference
+from layerknn.detect.drift import DriftReference, Signs
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import Judge
 from layerknn.loop import progress
@@ -123,12 +123,11 @@ class History:
         for lap in np.unique(laps[counts > 0]).tolist():
             asked = np.flatnonzero(laps == lap)
             rows = own[calls.searchsorted(lap * LAP) : counts[asked].max()]
-            rows, distances = self.distances(rows)
+            rows, signs = self.signs(rows)
             edges = edges_of(facts.call[rows])
             checks = edges.searchsorted(rows.searchsorted(np.asarray(ends)[asked]))
             asked, checks = asked[checks > 0], checks[checks > 0]
             level = FALSE_ALARM_RATE * (1 - LATER_LAPS if lap < 0 else LATER_LAPS * share(lap))
-            signs = facts[rows].signs(distances)
             drifts = drifting.in_stream(reference, signs, edges, checks.tolist(), level)
             for place, drift in zip(asked, drifts, strict=True):
                 if drift:
@@ -142,19 +141,20 @@ class History:
         (drift,) = self.drift(self.current, [len(self.facts)])
         if drift and drift.onset.likely < first:
             rows = first + np.flatnonzero(self.facts.detector[first:] == self.current)
-            rows, distances = self.distances(rows[-LAP:])
+            rows, signs = self.signs(rows[-LAP:])
             reference = drifting.reference_of(self.judge)
-            counts = drifting.count(reference, self.facts[rows].signs(distances))
+            counts = drifting.count(reference, signs)
             return drift if drifting.in_batch(reference, counts, len(rows), 0.2) else None
         return drift
 
-    def distances(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of one detector's `rows` that are read, and their distances in each layer."""
+    def signs(self, rows: np.ndarray) -> tuple[np.ndarray, Signs]:
+        """Those of one detector's `rows` that are read, and their signs."""
         sizes = np.diff(edges_of(self.facts.call[rows]))
         rows = rows[np.random.default_rng(0).random(len(rows)) * np.repeat(sizes, sizes) < LAP]
-        numbers, distances = self.journal.distances(self.facts.number[rows].tolist())
+        numbers, distances, nearby = self.journal.surroundings(self.facts.number[rows].tolist())
         rows = rows[np.isin(self.facts.number[rows], numbers)]  # Some may just have been erased.
-        return rows, distances[numbers.searchsorted(self.facts.number[rows])]
+        places = numbers.searchsorted(self.facts.number[rows])
+        return rows, self.facts[rows].signs(distances[places], nearby[places])
 
     def moment(self, position: int) -> datetime:
         return datetime.fromtimestamp(self.facts.time[position]).astimezone()

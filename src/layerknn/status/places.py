@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerknn.detect.drift import TAILS, DriftReference
+from layerknn.detect.drift import OF_PREDICTIONS, TAILS, DriftReference
 from layerknn.detect.guarantees import Names
 from layerknn.errors import some
 from layerknn.status.budgets import name_of
@@ -29,7 +29,8 @@ def of(
 ) -> Places:
     if drift is None:
         return Places()
-    tails, (predicted, *kinds) = reference.parts(p_values(reference, drift.counts, drift.size))
+    tails, by_class = reference.parts(p_values(reference, drift.counts, drift.size))
+    (predicted, *kinds), nearby = np.split(by_class, [len(OF_PREDICTIONS)])
     now, usual = drift.counts / drift.size, reference.counts / reference.size
     sides = tails.min(axis=2) * 2 * len(TAILS)
     signs = []
@@ -61,6 +62,9 @@ def of(
         listed = _listed(strange, names)
         signs.append(f"More unfamiliar or doubtful inputs than usual are predicted as {listed}.")
     classes = _showing(np.minimum(predicted, unusual))
+    if not classes and (classes := _showing(nearby.min(axis=0) * len(nearby))):
+        listed = _listed(classes, names)
+        signs.append(f"More inputs than usual lie near the training examples of {listed}.")
     return Places(tuple(layers[x] for x in showing), tuple(classes), tuple(signs))
 
 

@@ -8,8 +8,9 @@ allows for the reference being a sample. Ratios that are plainly small are left 
 import numpy as np
 from scipy import special
 
-# The shifts that are bet on, in standard deviations.
-SHIFTS = np.array([0.1, 0.2, 0.35, 0.6, 1.0, 1.7])
+# The shifts that are bet on, in standard deviations, and the share of the inputs that each moves.
+SHIFTS = np.array([0.1, 0.2, 0.35, 0.6, 1.0, 1.7, 1.7, 1.7])[:, None]
+MOVING = np.array([1, 1, 1, 1, 1, 1, 0.1, 0.3])[:, None]
 # The bet on an event is that it has become about this many times as frequent.
 RISE = 3
 # Counts that are fewer standard errors out than this could add nothing to an alarm.
@@ -45,8 +46,9 @@ def shifts(hits: np.ndarray, held: np.ndarray, counts: np.ndarray, sizes: np.nda
     start, signal = np.nonzero(np.abs(moved) > _NOTABLE)
     urn, drawn, scores = (x[start, signal, None] for x in (urn, drawn, scores))
     upwards = moved[start, signal] > 0
-    tilted = urn * np.exp(np.where(upwards, 1, -1)[:, None, None] * SHIFTS[:, None] * scores)
+    tilted = urn * np.exp(np.where(upwards, 1, -1)[:, None, None] * SHIFTS * scores)
     tilted *= urn.sum(axis=2, keepdims=True) / tilted.sum(axis=2, keepdims=True)
+    tilted = MOVING * tilted + (1 - MOVING) * urn
     logs = _log_rising(tilted, drawn) - _log_rising(urn, drawn)
     ratios = np.full((*moved.shape, 2), -np.inf)
     ratios[start, signal, upwards.astype(int)] = np.logaddexp.reduce(logs, 1) - np.log(len(SHIFTS))

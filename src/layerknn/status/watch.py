@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layerknn.detect import drift
 from layerknn.detect.assessment import Assessment
+from layerknn.detect.drift import Signs
 from layerknn.detect.guarantees import Names
 from layerknn.detect.judge import Judge
 from layerknn.status import drifting, places
@@ -19,8 +19,7 @@ class DriftWatch:
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
 
     def add(self, result: Assessment) -> None:
-        scores = result.prediction, result.error_probability, result.ood_p_value
-        self._counts += self.reference.count(drift.Signs(drift.distances(result.table), *scores))
+        self._counts += self.reference.count(Signs.of_result(result))
         self._size += len(result)
 
     def found(self) -> Drift | None:
