@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special, stats
 
 from benchmarks.shared import markdown
-from layerknn.detect.drift import NEARBY, NO_CLASS, DriftReference, Signs
+from layerknn.detect.drift import NO_CLASS, DriftReference, Signs
 from layerknn.status import drifting, rates, verdicts
 from layerknn.status.rates import Outcomes
 from layerknn.status.starts import FALSE_ALARM_RATE
@@ -33,7 +33,7 @@ def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> Sign
     logs += random.normal(0, 1e-6)
     distances = np.exp(0.2 * logs[:, :LAYERS]).astype(np.float32)
     p = np.ceil(special.ndtr(-logs[:, -2] / 1.3) * 500).clip(1) / 500
-    others = (prediction[:, None] + np.arange(1, NEARBY)) % CLASSES
+    others = (prediction[:, None] + np.arange(1, steps.shape[1])) % CLASSES
     nearby = np.column_stack([prediction, np.where(steps[:, 1:] > 1, others, NO_CLASS)])
     return Signs(distances, nearby, prediction, special.expit(2 * logs[:, -1] - 4), p)
 

@@ -155,6 +155,12 @@ def test_only_a_new_max_risk_brings_the_default_level_back(fitted, simulate, arg
     assert judge_of(detector).budget.confidence_level == level
 
 
+def test_a_new_max_risk_does_not_weaken_the_budgets_of_classes(fitted, simulate):
+    held = simulate(1_000, seed=2)
+    strict = fitted.calibrate(*held, confidence_level=0.99, class_miss={1: 0.2})
+    assert judge_of(strict.calibrate(*held, 0.1)).budget.confidence_level == 0.99
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

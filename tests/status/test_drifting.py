@@ -103,3 +103,21 @@ def test_a_new_class_that_only_the_neighbours_show_is_found_and_placed(seed):
     where = places.of(found, known, "abcdef", None)
     assert where.classes == (9,)
     assert "More inputs than usual lie near the training examples of class 9." in where.signs
+
+
+def test_inputs_that_are_all_less_familiar_are_not_said_to_lie_near_some_class():
+    for seed in range(30):
+        known, signs = stream(seed, 500, slice(0))
+        signs = replace(signs, ood_p_value=signs.ood_p_value**1.5)
+        found = drifting.in_batch(known, known.count(signs), 500)
+        assert "lie near" not in " ".join(places.of(found, known, "abcdef", None).signs)
+
+
+def test_rounding_among_stored_copies_of_a_frequent_input_is_no_drift():
+    random = np.random.default_rng(0)
+    before, after = usual(random, 1_000), usual(random, 1_000)
+    for signs, chosen in (before, 8), (after, 9):
+        signs.distances[::5], signs.nearby[::5, 1:] = 1e-7, NO_CLASS
+        signs.nearby[::5, 1] = chosen
+    known = DriftReference.of(before, CLASSES)
+    assert drifting.in_batch(known, known.count(after), 1_000) is None

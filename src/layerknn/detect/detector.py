@@ -115,8 +115,8 @@ class Detector:
             labels: Their true classes, or `UNKNOWN`, to which any answer is an error.
             max_risk: The highest error rate to allow among `accepted` answers.
             confidence_level: The probability, over the calibration data, that all budgets and any
-                coverage by class hold together. If it is left out, it is 0.9 in a call that gives
-                `max_risk`, and otherwise stays as it was.
+                coverage by class hold together. Unlike the other arguments, it goes back to 0.9
+                when a new `max_risk` is given, unless guarantees of classes rest on it.
             coverage: The probability that `prediction_set` holds the true class.
             answer: What `accepted` vouches for: `"model"` for `prediction`, as at first, or
                 `"corrected"` for `second_opinion`.
@@ -128,7 +128,9 @@ class Detector:
         """
         labels = checks.by_name(labels, class_names_of(checked(table)) or self._judge.class_names)
         seen = self._judge.observe(table, outputs, labels)
-        keeps_level = confidence_level is _LEFT_OUT and max_risk is None
+        earlier = self._judge.asked
+        of_classes = earlier.class_risk or earlier.class_miss or earlier.coverage_by_class
+        keeps_level = confidence_level is _LEFT_OUT and (max_risk is None or of_classes)
         given = {
             "max_risk": max_risk,
             "confidence_level": None if keeps_level else confidence_level,

@@ -31,6 +31,8 @@ OF_PREDICTIONS = ("all", "unfamiliar", "less familiar", "doubtful", "very doubtf
 KINDS = (*OF_PREDICTIONS, *(f"{kind}, nearby" for kind in OF_PREDICTIONS[:3]))
 # At most so many classes are taken from so many nearest rows of each of the last two layers.
 NEARBY, _NEARBY_ROWS, NO_CLASS = 8, 20, -1
+# An input is a copy of stored rows within this part of the typical distance.
+_COPY = 1e-3
 _RIDGE = 1e-3
 _LEAST = 1e-30
 
@@ -56,10 +58,11 @@ class Signs:
     ood_p_value: np.ndarray
 
     @classmethod
-    def of(cls, table: NeighborTable, *scores: np.ndarray) -> Self:
-        """`scores` are the last three fields."""
+    def of(
+        cls, table: NeighborTable, prediction: np.ndarray, doubt: np.ndarray, p_value: np.ndarray
+    ) -> Self:
         distances = table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
-        return cls(distances, _nearby(table), *scores)
+        return cls(distances, _nearby(table), prediction, doubt, p_value)
 
     @classmethod
     def of_result(cls, result: Assessment) -> Self:
@@ -118,7 +121,7 @@ class DriftReference:
         cuts += np.array([[-1], [1]]) * margin
         if layers > 1:
             cuts[-1, 0] = 0  # A pattern cannot be too usual.
-        counts = _counts(ordered, cuts, signs, classes)
+        counts = _counts(ordered, cuts, _steady(signs, typical), classes)
         return replace(model, cuts=cuts, counts=counts)
 
     @property
@@ -157,7 +160,8 @@ class DriftReference:
 
     def count(self, signs: Signs) -> np.ndarray:
         """How often each event occurs among these inputs, in the order of `counts`."""
-        return _counts(np.sort(self.signals(signs), axis=1), self.cuts, signs, self.classes)
+        ordered = np.sort(self.signals(signs), axis=1)
+        return _counts(ordered, self.cuts, _steady(signs, self.typical), self.classes)
 
     def to_json(self) -> dict[str, Any]:
         return {name: np.asarray(values).tolist() for name, values in vars(self).items()}
@@ -182,7 +186,7 @@ class DriftReference:
 
 def _nearby(table: NeighborTable) -> np.ndarray:
     """Where there are too many classes, those of the nearer rows are kept."""
-    by_rank = table.labels[:, -2:, :_NEARBY_ROWS].transpose(0, 2, 1)
+    by_rank = table.labels[:, -2:, :_NEARBY_ROWS].transpose(0, 2, 1).astype(np.int32)
     labels = by_rank.reshape(len(table), by_rank.shape[1] * by_rank.shape[2])
     rows, order = np.arange(len(table))[:, None], labels.argsort(axis=1, kind="stable")
     first = np.empty(labels.shape, bool)
@@ -192,6 +196,12 @@ def _nearby(table: NeighborTable) -> np.ndarray:
     found = np.full((len(table), NEARBY), NO_CLASS, np.int32)
     found[first.nonzero()[0], slots[first]] = labels[first]
     return found
+
+
+def _steady(signs: Signs, typical: np.ndarray) -> Signs:
+    """Without the nearby classes of copies of stored rows, among which rounding chooses."""
+    copies = (signs.distances[:, : len(typical)] <= _COPY * typical).all(axis=1)
+    return replace(signs, nearby=np.where(copies[:, None], NO_CLASS, signs.nearby))
 
 
 def _signal_count(layers: int) -> int:

@@ -62,9 +62,13 @@ def of(
         listed = _listed(strange, names)
         signs.append(f"More unfamiliar or doubtful inputs than usual are predicted as {listed}.")
     classes = _showing(np.minimum(predicted, unusual))
-    if not classes and (classes := _showing(nearby.min(axis=0) * len(nearby))):
+    if not classes and (classes := _showing(nearby[0])):
         listed = _listed(classes, names)
         signs.append(f"More inputs than usual lie near the training examples of {listed}.")
+    # Where all inputs are less familiar, those near any class are, and that names no class.
+    if not signs and (classes := _showing(nearby[1:].min(axis=0) * len(nearby[1:]))):
+        listed = _listed(classes, names)
+        signs.append(f"More unusual inputs than before lie near the training examples of {listed}.")
     return Places(tuple(layers[x] for x in showing), tuple(classes), tuple(signs))
 
 
