@@ -7,16 +7,21 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
+from scipy import sparse, special
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    StackingClassifier,
+)
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import RFE
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
-from sklearn.multiclass import OutputCodeClassifier
+from sklearn.multiclass import OneVsRestClassifier, OutputCodeClassifier
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.neighbors import KNeighborsClassifier, NearestCentroid
 from sklearn.pipeline import make_pipeline
@@ -26,7 +31,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 import layerknn as lk
 from layerknn.capturing.batches import as_batch
-from layerknn.classifiers import standardising
+from layerknn.classifiers import scores, standardising
+from layerknn.loading import models, raw
+from layerknn.loading.settings import Reading, Settings
+from layerknn.loading.sources import open_samples
 from layerknn.report import previews
 from layerknn.repository import folder_of
 
@@ -332,3 +340,74 @@ def test_steps_of_ones_own_get_frames_and_series(blobs, tickets, bag, tmp_path):
         monitor = lk.Monitor.build(model, data, tmp_path / name, encoder=encoder)
         found = monitor._state.classifier(as_batch(data)).outputs
         np.testing.assert_allclose(found, model.predict_proba(data[0]), atol=1e-6)
+
+
+def confidence(model, data, run):
+    monitor = lk.Monitor.from_labelled(model.fit(*data), data, run, max_risk=None)
+    return monitor.assess(data[0]).confidence
+
+
+@pytest.mark.parametrize("wrap", [RFE, lambda svm: StackingClassifier([("a", SVC())], svm)])
+def test_pairwise_decisions_are_no_scores_behind_a_wrapper_either(blobs, run, wrap):
+    model = scaled(wrap(SVC(kernel="linear", decision_function_shape="ovo")))
+    np.testing.assert_allclose(confidence(model, blobs[0], run), scores.BARE_CONFIDENCE, 1e-6)
+
+
+def test_one_against_the_rest_has_scores_whatever_its_parts_have(blobs, run):
+    model = scaled(OneVsRestClassifier(SVC(decision_function_shape="ovo")))
+    found = confidence(model, blobs[0], run)
+    expected = special.softmax(model.decision_function(blobs[0][0]), axis=1)
+    np.testing.assert_allclose(found, expected.max(1), 1e-5)
+
+
+def test_one_against_all_probabilities_are_no_logits(blobs, run):
+    model = lightgbm().set_params(objective="multiclassova")
+    found, shares = confidence(model, blobs[0], run), model.predict_proba(blobs[0][0])
+    np.testing.assert_allclose(found, shares.max(1) / shares.sum(1), 2e-3)
+
+
+def test_xgboosts_margins_are_no_probabilities(blobs, run):
+    inputs, labels = blobs[0][0], (blobs[0][1] == 1) * 1
+    model = xgboost().set_params(objective="binary:logitraw")
+    found = confidence(model, (inputs, labels), run)
+    margins = model.predict(inputs, output_margin=True)
+    clear = (margins < 0) | (margins > 0.5)  # In between, `predict` answers against the margin.
+    np.testing.assert_allclose(found[clear], special.expit(abs(margins[clear])), 1e-5)
+
+
+def test_xgboost_may_have_a_softmax_over_two_classes(blobs, run):
+    inputs, labels = blobs[0][0], (blobs[0][1] == 1) * 1
+    model = xgboost().set_params(objective="multi:softprob", num_class=2)
+    found = confidence(model, (inputs, labels), run)
+    np.testing.assert_allclose(found, model.predict_proba(inputs).max(1), 1e-5)
+
+
+@pytest.mark.parametrize("make", [xgboost, lambda: scaled(RidgeClassifier())])
+def test_a_multi_label_model_that_does_not_say_so_is_refused(blobs, run, make):
+    inputs, labels = blobs[0]
+    model = make().fit(inputs, np.eye(3, dtype=int)[labels])
+    with pytest.raises(lk.Error, match="multi-label"):
+        lk.Monitor.build(model, blobs[0], run)
+
+
+def test_columns_called_f1_and_so_on_are_matched_by_name(blobs, run):
+    frame, labels = pd.DataFrame(blobs[0][0], columns=["f1", "f2", "f3", "f4"]), blobs[0][1]
+    model = lightgbm().fit(frame, labels)
+    monitor = lk.Monitor.from_labelled(model, (frame.iloc[:, ::-1], labels), run, max_risk=None)
+    np.testing.assert_array_equal(monitor.assess(frame).prediction, model.predict(frame))
+
+
+@pytest.mark.parametrize("make", [xgboost, lightgbm, lambda: GridSearchCV(lightgbm(), {}, cv=2)])
+def test_batches_of_a_file_may_lack_some_categories_or_all(people, run, tmp_path, make):
+    frame, labels = people[0][0][["age in years", "job"]], (people[0][1] == "yes") * 1
+    order = np.argsort(frame["job"].cat.codes.to_numpy(), kind="stable")
+    frame, labels = frame.iloc[order], labels[order]
+    frame.assign(label=labels).to_csv(tmp_path / "a.csv", index=False)
+    model, settings = make().fit(frame, labels), Settings()
+    with open_samples(tmp_path / "a.csv", Reading(settings, mixed=True), None, False) as found:
+        batches = list(map(raw.encoder(models._other(model), settings, found), found.chunks(5)))
+    assert batches[0]["job"].isna().all()
+    train = list(zip(batches, labels.reshape(-1, 5), strict=True))
+    monitor = lk.Monitor.build(model, train, run).fit((people[1][0], (people[1][1] == "yes") * 1))
+    expected = model.predict_proba(frame).max(1)
+    np.testing.assert_allclose(monitor.assess(batches).confidence, expected, 1e-5)

@@ -14,7 +14,7 @@ from layerknn.capturing.data import label_array
 from layerknn.capturing.recipe import Recipe
 from layerknn.capturing.trace import OUTPUT
 from layerknn.classifiers import scores, standardising
-from layerknn.classifiers.calling import Caller
+from layerknn.classifiers.calling import Caller, calling
 from layerknn.classifiers.classes import Classes
 from layerknn.classifiers.opaque import Opaque, ask, flat
 from layerknn.classifiers.scores import Said
@@ -39,6 +39,9 @@ def run(
     count = min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
     batches = [sample.take(np.arange(i, min(i + size, count))) for i in range(0, count, size)]
     results = [ask(caller, batch) for batch in batches] if caller.can_answer(sample) else []
+    if results:
+        with calling("The model", batches[0].inputs):
+            caller.stated(batches[0])  # Only this shows some models to be multi-label.
     said = scores.joined([said for _, said in results]) if results else Said(answers=np.empty(0))
     if (own := caller.classes()) is None:
         classes = scores.discover(said, wishes.class_names, labels)

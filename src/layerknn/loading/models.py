@@ -17,6 +17,7 @@ from layerknn.capturing.frameworks import Model, adapt, is_network
 from layerknn.classifiers import Answers, kinds, texts
 from layerknn.classifiers.calling import Caller
 from layerknn.classifiers.classes import Classes
+from layerknn.classifiers.estimators import Estimator
 from layerknn.classifiers.hub import loading
 from layerknn.classifiers.preparing import kind_prepared, kind_taken
 from layerknn.classifiers.sentence import is_sentence_model
@@ -139,11 +140,12 @@ def _other(native: Any) -> Other:
         return Other(native, takes, adapt(found.model).class_names())
     classes, columns = found.classes(), found.columns()
     names = None if classes is None else Classes.of(classes, None).names
-    is_xgboost = hasattr(native, "get_booster") and getattr(native, "enable_categorical", False)
+    first = found.first if isinstance(found, Estimator) else native
+    is_xgboost = hasattr(first, "get_booster") and getattr(first, "enable_categorical", False)
     # Earlier versions take a category's place in each batch for its place in training.
-    if is_xgboost and not hasattr(native.get_booster(), "get_categories"):
+    if is_xgboost and not hasattr(first.get_booster(), "get_categories"):
         raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
-    categorical = is_xgboost or hasattr(native, "booster_")
+    categorical = is_xgboost or hasattr(first, "booster_")
     return Other(native, "features" if columns else None, names, columns, (), categorical)
 
 

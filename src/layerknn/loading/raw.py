@@ -72,6 +72,9 @@ def _batch(
         kind = "category" if other.categorical else object
         batch = pd.DataFrame(values, columns=list(samples.features or ()), dtype=object)
         batch = batch.astype({x: kind if x in samples.categories else float for x in batch})
+        for name in samples.categories if other.categorical else ():
+            if batch[name].isna().all():  # XGBoost fails on a column without any category.
+                batch[name] = pd.Categorical(batch[name], [""])
     if chunk[0].answers:
         said, *scores = zip(*(sample.answers for sample in chunk), strict=True)
         batch[other.answers[0]] = [answers[cell] for cell in said]
