@@ -20,6 +20,10 @@ USUAL_DEPTH = 16
 MAX_SECONDS, MAX_RATE = 600, 384_000
 # The convolutions of wav2vec2 and its kin need this much.
 SHORTEST_SECONDS = 0.1
+# What libsndfile gives as the frames of a file that does not count them.
+_UNKNOWN_LENGTH = 2**63 - 1
+# Tags at the end of an MP3 file are seldom longer.
+_TAG_BYTES = 2_048
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _OTHER_DEPTH = Either("Convert them to 8 bits first.", "See --bit-depth.")
 
@@ -149,6 +153,11 @@ def sound(sample: Any) -> dict[str, Any]:
     if array.ndim not in (1, 2) or not array.size or rate < 1 or not np.isfinite(array).all():
         raise ArgumentError(f"The audio of shape {array.shape} is empty or holds no valid sound.")
     if array.dtype.kind in "iu":
+        if array.itemsize > 2 and 0 < max(-int(array.min()), int(array.max())) <= 2**15:
+            warn(
+                f"Sounds of {array.dtype} are read as 32-bit, but some use only 16 bits, and are "
+                "nearly silent. Give them as int16, or as floats from −1 to 1."
+            )
         half = 2 ** (8 * min(array.itemsize, 4) - 1)
         array = array / half - (array.dtype.kind == "u")
     if array.ndim == 2:
@@ -181,9 +190,19 @@ def _read(path: Any) -> tuple[np.ndarray, int]:
         # Given a name, the library could not say that the file is missing.
         with Path(path).open("rb") as binary, soundfile.SoundFile(binary) as file:
             rate = file.samplerate
+            if file.frames == _UNKNOWN_LENGTH:
+                raise ValueError("it does not state its length, as when it was written to a pipe")
             if file.frames > MAX_SECONDS * rate or rate > MAX_RATE:
                 raise ValueError(f"it is over the limit of {MAX_SECONDS} s or {MAX_RATE:,} Hz")
-            channels = file.read(dtype="float32", always_2d=True)
+            # Telephone codecs such as GSM cannot seek, and then need the number of frames.
+            channels = file.read(file.frames, dtype="float32", always_2d=True)
+            # The library stops at an MP3 file's stated length, or at a guess from its first frame.
+            unread = os.fstat(binary.fileno()).st_size - binary.tell()
+            if file.format == "MP3" and unread > _TAG_BYTES:
+                warn(
+                    f"Only the first {len(channels) / rate:.1f} s of {path} are read, since its "
+                    "header gives a wrong length or none. If it is longer, convert it to WAV."
+                )
         if not len(channels) or not np.isfinite(channels).all():
             raise ValueError("it holds no sound, or values that are no numbers")
     except (OSError, ValueError, soundfile.SoundFileError) as error:
