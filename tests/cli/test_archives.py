@@ -46,11 +46,25 @@ def test_it_holds_texts_or_several_inputs(tmp_path):
         ({"x": X, "y": Y.astype(object)}, "pickled"),
         ({"x": X.astype(object), "y": Y}, "pickled"),
         ({"y": Y}, "no inputs"),
+        ({"texts": Y.astype(str), "y": Y}, 'no inputs.*"texts".*--text-column'),
+        ({"x": X, "y": [0, np.nan, 1, 0]}, "sample 1: the label is empty"),
+        ({"x": X, "y": Y, "id": [0, np.nan, 1, 2]}, "sample 1: the id is empty"),
+        ({"format": "csr", "shape": [4, 4], "data": Y}, "sparse matrix"),
     ],
 )
 def test_an_archive_that_cannot_be_used_says_why(tmp_path, arrays, message):
     with pytest.raises(lk.Error, match=message):
         read(tmp_path, **arrays)
+
+
+def test_labels_and_ids_may_be_floats_or_padded(tmp_path):
+    assert read(tmp_path, x=X, y=Y + 1.0, id=np.arange(7.0, 11)).first()[2:4] == ("1", 7)
+    assert list(read(tmp_path, x=X, y=["a", "a ", " b", "b"]).labels) == ["a", "b"]
+
+
+def test_a_second_array_of_labels_does_not_become_an_input_unsaid(tmp_path):
+    with pytest.warns(UserWarning, match='"y" is one of the model\'s inputs'):
+        read(tmp_path, x=X, y=Y, labels=["a", "b", "b", "a"])
 
 
 def test_a_cut_archive_is_refused(tmp_path):

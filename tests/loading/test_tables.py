@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import tracemalloc
+from decimal import Decimal
 
 import openpyxl
 import pandas as pd
@@ -350,3 +351,86 @@ def test_digits_that_parquet_declares_as_strings_stay_categories(tmp_path):
     columns = {"code": ["02", "7"], "kind": pd.Categorical(["1", "2"]), "n": [1, 2], "label": "a"}
     pd.DataFrame(columns).to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet", "features", mixed=True)[0][1] == ["02", "1", 1.0]
+
+
+def features(path):
+    return [value for _, value, _ in read(path, "features", False, mixed=True)]
+
+
+def workbook(folder, rows, merged=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for area in merged:
+        book.active.merge_cells(area)
+    book.save(folder / "a.xlsx")
+    return folder / "a.xlsx"
+
+
+def test_stored_numbers_are_independent_of_the_decimal_mark_of_texts(tmp_path):
+    rows = [["x", "y"], [1.234, "0,5"], [2.5, "1,250"]]
+    assert features(workbook(tmp_path, rows)) == [[1.234, 0.5], [2.5, 1.25]]
+    assert features(workbook(tmp_path, rows[:2])) == [[1.234, 0.5]]
+    assert features(write(tmp_path, '{"x": 1.234, "y": "0,5"}', "a.jsonl")) == [[1.234, 0.5]]
+    pd.DataFrame(rows[1:2], columns=rows[0]).to_parquet(tmp_path / "a.parquet")
+    assert features(tmp_path / "a.parquet") == [[1.234, "0,5"]]
+    with pytest.warns(UserWarning, match='row 2: "1,250" is no number'):
+        features(workbook(tmp_path, rows[::2]))
+
+
+@pytest.mark.parametrize(
+    ("word", "cell", "value"),
+    [("01.02.2024", "0,5", 0.5), ("v1.2", "0,5", 0.5), ("1,5 l", "1.234", 1.234)],
+)
+def test_dates_and_words_prove_no_decimal_mark(tmp_path, word, cell, value):
+    assert features(write(tmp_path, f"a;b\n{word};{cell}\n")) == [[word, value]]
+
+
+@pytest.mark.filterwarnings("ignore:.*left out the empty row")
+def test_a_merged_cell_holds_for_its_rows(tmp_path):
+    rows = [["text", "label"], [], ["one", "a"], ["two"], ["three", "b"], []]
+    path = workbook(tmp_path, rows, ["A1:A2", "B1:B2", "B3:B4", "A5:A6", "B5:B6"])
+    assert read(path) == [(None, "one", "a"), (None, "two", "a"), (None, "three", "b")]
+
+
+@pytest.mark.parametrize("cell", ["=A2*2", "#REF!"])
+def test_a_column_of_formulas_without_results_is_named(tmp_path, cell):
+    with pytest.warns(UserWarning, match='column "y" has no value in any row.*formulas'):
+        features(workbook(tmp_path, [["x", "y"], [1, cell], [2, cell]]))
+
+
+FRAME = pd.DataFrame({"id": [100, 101, 102], "x": [1.5, 2, 3], "label": [0, 1, 0]})
+PARQUETS = {
+    "nullable": FRAME.convert_dtypes(),
+    "categorical": FRAME.astype("category"),
+    "floats": FRAME.astype(float),
+    "decimals": FRAME.map(lambda value: Decimal(f"{value:.4f}")),
+    "ids as a range": FRAME.drop(columns="id").set_axis(pd.RangeIndex(100, 103, name="id")),
+    "named range": FRAME.rename_axis("row"),
+    "named index": FRAME.set_axis(pd.Index([5, 2, 9], name="row")),
+    "index that is a column too": FRAME.set_index("id", drop=False),
+}
+
+
+@pytest.mark.parametrize("form", PARQUETS)
+def test_parquet_as_pandas_saves_it_reads_like_a_clean_one(tmp_path, form):
+    PARQUETS[form].to_parquet(tmp_path / "a.parquet")
+    expected = [("100", [1.5], "0"), ("101", [2], "1"), ("102", [3], "0")]
+    assert read(tmp_path / "a.parquet", "features", mixed=True) == expected
+
+
+def test_parquet_columns_keep_names_that_differ_only_in_case(tmp_path):
+    columns = {"point": [{"a": [1], "b": 2}], "Label": "old", "text": "hi", "label": "new"}
+    pd.DataFrame(columns).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [(None, "hi", "new")]
+
+
+def test_only_nulls_are_gaps_among_parquets_strings(tmp_path):
+    pd.DataFrame({"land": ["NA", "None", None]}).to_parquet(tmp_path / "a.parquet")
+    assert str(features(tmp_path / "a.parquet")) == "[['NA'], ['None'], [nan]]"
+
+
+def test_a_folder_of_parquet_files_is_called_so(tmp_path):
+    FRAME.to_parquet(tmp_path / "a.parquet", partition_cols=["label"])
+    with pytest.raises(lk.Error, match="a folder of Parquet files"):
+        read(tmp_path / "a.parquet")

@@ -27,6 +27,9 @@ def read(path: Path, reading: Reading, labelled: bool | None) -> Samples:
             with archive.open(member) as file:
                 arrays[member.removesuffix(".npy")] = _header(file)
 
+    if {"format", "shape", "data"} <= arrays.keys():
+        raise Error(f"{path} is a sparse matrix. Save it with np.savez(path, x=matrix.toarray()).")
+
     def find(role: str, needed: bool, *also: str) -> str | None:
         wanted = reading.names(role) + ([] if reading.given(role) else list(also))
         found = next((key for name in wanted for key in arrays if loose(key) == loose(name)), None)
@@ -50,7 +53,13 @@ def read(path: Path, reading: Reading, labelled: bool | None) -> Samples:
             "array of numbers or of str."
         )
     if not inputs and not text:
-        raise Error(f"{path} holds no inputs. Save them with np.savez(path, x=inputs, y=labels).")
+        raise Error(
+            f"{path} holds no inputs: none of {some(arrays, 12) or 'its arrays'} is an array of "
+            'numbers besides the labels and ids, or is called "text". Save them with '
+            "np.savez(path, x=inputs, y=labels), or see --text-column."
+        )
+    if label and (twins := [key for key in inputs if loose(key) in ("y", "label", "labels")]):
+        warn(f'{path}: the labels are "{label}", so {some(twins)} is one of the model\'s inputs.')
     if ignored := [key for key in rest if key not in inputs]:
         warn(f"{path}: left out {some(ignored)}, not rows of numbers.")
     shapes = {key: arrays[key][0] for key in used}
@@ -68,12 +77,11 @@ def read(path: Path, reading: Reading, labelled: bool | None) -> Samples:
             columns = (_rows(archive, key) for key in used)
             for index, values in enumerate(zip(*columns, strict=True)):
                 row = dict(zip(used, values, strict=True))
-                whole = name and row[name].dtype.kind in "iu"
                 yield Sample(
                     f"{path}, sample {index}",
                     {key: row[key] for key in inputs} or _text(row[used[0]]),
-                    _text(row[label]) if label and labelled else None,
-                    name and (row[name].item() if whole else _text(row[name])),
+                    str(_name(row[label])).strip() if label and labelled else None,
+                    name and _name(row[name]),
                 )
 
     return Samples.scan(path, "arrays" if inputs else "text", samples)
@@ -103,6 +111,13 @@ def _rows(archive: zipfile.ZipFile, key: str) -> Iterator[Any]:
             count = min(step, shape[0] - start)
             values = np.frombuffer(file.read(count * size), dtype).astype(dtype.newbyteorder("="))
             yield from values.reshape(count, *shape[1:], order="F" if by_column else "C")
+
+
+def _name(value: Any) -> int | str:
+    """An id or a label. In an array of floats, 7.0 is 7 and NaN is a gap."""
+    if value.dtype.kind in "iuf" and float(value.item()).is_integer():
+        return int(value.item())
+    return "" if value.dtype.kind == "f" and math.isnan(value.item()) else _text(value)
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from layerknn.errors import Error, some, warn
 from layerknn.loading import archives, features, folders
 from layerknn.loading.samples import Sample, Samples
 from layerknn.loading.settings import USUAL_COLUMNS, Kind, Reading, Settings, flag, refuse_given
-from layerknn.loading.tables import SUFFIXES, Table, loose, open_table
+from layerknn.loading.tables import SUFFIXES, WORKBOOKS, Table, loose, open_table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
@@ -40,6 +40,8 @@ def open_samples(
     suffix = path.suffix.lower()
     if reading.answers and suffix not in SUFFIXES and reading.settings.input_kind:
         raise Error(f'{path} is no table, so it has no column "{reading.answers[0]}".')
+    if path.is_dir() and suffix == ".parquet":
+        raise Error(f"{path} is a folder of Parquet files. Save the table as one file.")
     if path.is_dir() or suffix in folders.SUFFIXES:
         refuse_given(vars(reading), OPTIONS, "on image or audio files")
         yield folders.read(path, labelled, takes or reading.kind())
@@ -154,6 +156,11 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
             )
 
     samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
+    if numbers and table.path.suffix.lower() in WORKBOOKS and (blank := numbers.empty()):
+        warn(
+            f"{table.path}: the column {some(blank)} has no value in any row. If it holds "
+            "formulas, open the file in a spreadsheet, correct any errors, and save it."
+        )
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
     return replace(samples, table=table, categories=categories)

@@ -6,9 +6,9 @@ from pathlib import Path
 from layerknn.errors import Error, some
 from layerknn.loading.settings import refuse_given
 from layerknn.loading.tables import delimited, records, workbooks
-from layerknn.loading.tables.table import Table, loose
+from layerknn.loading.tables.table import Number, Table, loose
 
-__all__ = ["DELIMITED", "SUFFIXES", "WORKBOOKS", "Table", "loose", "open_table"]
+__all__ = ["DELIMITED", "SUFFIXES", "WORKBOOKS", "Number", "Table", "loose", "open_table"]
 
 DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

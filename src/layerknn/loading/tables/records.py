@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 from layerknn.errors import Error
 from layerknn.loading.tables.duck import query
 from layerknn.loading.tables.lines import lines_of
-from layerknn.loading.tables.table import Row, Table, row_error
+from layerknn.loading.tables.table import Number, Row, Table, row_error
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # DuckDB's names for lists, structures, maps and bytes.
 _NOT_PLAIN = re.compile(r"\]$|^(STRUCT|MAP|UNION|BLOB)")
+_FRACTIONS = ("FLOAT", "DOUBLE", "DECIMAL")
+_WHOLE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class _Cells(Sequence[str]):
     number: int
     header: Sequence[str]
     values: Sequence[Any]
+    fractions: Collection[int] = ()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -36,6 +39,8 @@ class _Cells(Sequence[str]):
             problem = "a list, an object or bytes. Write one text or number there."
         elif not text.isascii() and _SURROGATE.search(text):
             problem = "half of a surrogate pair, which is no character. Complete it or delete it."
+        elif isinstance(value, Number) or (text and position in self.fractions):
+            return Number(text)
         else:
             return text
         raise row_error(self.path, self.number, f'"{self.header[position]}" holds {problem}')
@@ -44,24 +49,32 @@ class _Cells(Sequence[str]):
 def parquet(path: Path) -> Table:
     """NaN is a missing value, as pandas means it."""
     source = "read_parquet(?, hive_partitioning = false)"
-    columns = [column[:2] for column in query(path, f"DESCRIBE FROM {source}")]
-    # pandas writes its row index under such a name.
-    header = ["" if name.startswith("__index_level_") else name.strip() for name, _ in columns]
-    values = (_selected(f"#{index}", kind) for index, (_, kind) in enumerate(columns, 1))
+    kinds = [column[1] for column in query(path, f"DESCRIBE FROM {source}")]
+    levels, ranges = _index(path)
+    names = [*_names(path), *ranges]
+    # pandas writes a row index that has no name under such a one.
+    header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
+    values = (_selected(f"#{index}", kind) for index, kind in enumerate(kinds, 1))
     sql = f"SELECT {', '.join(values)} FROM {source}"
+    fractions = {i for i, kind in enumerate(kinds) if kind.startswith(_FRACTIONS)}
 
     def rows() -> Iterator[Row]:
         for number, row in enumerate(query(path, sql), 1):
-            yield number, _Cells(path, number, header, row)
+            row += tuple(steps[number - 1] for steps in ranges.values())
+            yield number, _Cells(path, number, header, row, fractions)
 
-    words = [i for i, (_, kind) in enumerate(columns) if kind.startswith(("VARCHAR", "ENUM"))]
-    return Table(path, header, rows, words)
+    words = {i for i, kind in enumerate(kinds) if kind.startswith(("VARCHAR", "ENUM"))}
+    numbers = fractions | {i for i, kind in enumerate(kinds) if _WHOLE.fullmatch(kind)}
+    index = [i for i, name in enumerate(names) if name in levels or i >= len(kinds)]
+    return Table(path, header, rows, words, numbers, index)
 
 
 def json_lines(path: Path, encoding: str | None) -> Table:
     """A blank line is no record. NaN is a missing value, as Python's `json` writes one."""
     decoder = json.JSONDecoder(
-        parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
+        parse_int=str,
+        parse_float=Number,
+        parse_constant=lambda name: None if name == "NaN" else name,
     )
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
@@ -90,10 +103,42 @@ def json_lines(path: Path, encoding: str | None) -> Table:
     return Table(path, header, rows)
 
 
+def _names(path: Path) -> Iterator[str]:
+    """The columns' own names. A query would rename `label` if it came after `Label`."""
+    _, *fields = query(path, "SELECT name, num_children FROM parquet_schema(?)")
+    nested = 0
+    for name, children in fields:
+        if nested:
+            nested -= 1
+        else:
+            yield name
+        nested += children or 0
+
+
+def _index(path: Path) -> tuple[list[str], dict[str, range]]:
+    """The columns of pandas' row index, and a named one of even steps, which gets no column."""
+    notes = dict(query(path, "SELECT key, value FROM parquet_kv_metadata(?)"))
+    try:
+        levels = json.loads(notes[b"pandas"])["index_columns"]
+        ranges = {
+            str(x["name"]): range(x["start"], x["stop"], x["step"])
+            for x in levels
+            if isinstance(x, dict) and x["name"] is not None
+        }
+    except (KeyError, TypeError, ValueError):
+        return [], {}
+    # Other programs keep the note when they drop rows, and `set_index` may keep the column.
+    ((count,),) = query(path, "SELECT num_rows FROM parquet_file_metadata(?)")
+    stored = set(_names(path))
+    ranges = {name: x for name, x in ranges.items() if len(x) == count and name not in stored}
+    return [x for x in levels if isinstance(x, str)], ranges
+
+
 def _selected(column: str, kind: str) -> str:
     """The SQL for a column's texts. An empty list stands for any value that has none."""
     if _NOT_PLAIN.search(kind):
         return f"CASE WHEN {column} IS NOT NULL THEN [] END"
-    if kind in ("FLOAT", "DOUBLE"):
-        return f"CASE WHEN NOT isnan({column}) THEN CAST({column} AS VARCHAR) END"
-    return f"CAST({column} AS VARCHAR)"
+    text = f"CAST({column} AS VARCHAR)"
+    if kind.startswith(_FRACTIONS):  # The id or the label 7.0 is 7, as in a workbook.
+        return rf"CASE WHEN NOT isnan({column}) THEN regexp_replace({text}, '\.0+$', '') END"
+    return text

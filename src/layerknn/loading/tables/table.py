@@ -16,6 +16,10 @@ Needed = Sequence[set[str]]
 Row = tuple[int, Sequence[str]]
 
 
+class Number(str):
+    """A cell that the file stores as a number. Its point is a decimal point in any language."""
+
+
 def loose(name: str) -> str:
     """`name` without the differences that people overlook: letter case, spaces and underscores."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip()
@@ -28,12 +32,16 @@ class Table:
 
     Attributes:
         words: The positions of columns that the file declares to hold strings, even of digits.
+        numbers: The positions of those that it declares to hold numbers.
+        index: The positions of columns that name the rows, and so are no features.
     """
 
     path: Path
     header: Sequence[str]
     _rows: Callable[[], Iterable[Row]]
     words: Collection[int] = ()
+    numbers: Collection[int] = ()
+    index: Collection[int] = ()
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._rows())

@@ -1,6 +1,6 @@
 """Excel and OpenDocument workbooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ from layerknn.errors import Error, some, warn
 from layerknn.loading.tables.table import (
     MOST_TITLE_ROWS,
     Needed,
+    Number,
     Row,
     Table,
     header_position,
     matches,
     without_empty,
 )
+
+# The row and the column of its first cell and of its last.
+Area = tuple[tuple[int, int], tuple[int, int]]
 
 
 def read(path: Path, needed: Needed, sheet: str | None) -> Table:
@@ -30,10 +34,11 @@ def read(path: Path, needed: Needed, sheet: str | None) -> Table:
                 for x in book.sheets_metadata
                 if x.visible == SheetVisibleEnum.Visible or book.get_sheet_by_name(x.name).width > 1
             ]
-            sheets = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                for name in ([sheet] if sheet else shown or book.sheet_names)
-            }
+            sheets, merged = {}, {}
+            for name in [sheet] if sheet else shown or book.sheet_names:
+                found = book.get_sheet_by_name(name)
+                sheets[name] = found.to_python(skip_empty_area=False)
+                merged[name] = found.merged_cell_ranges or []
     except CalamineError as error:
         raise Error(f"Cannot read {path} as a workbook ({error}). Save it again.") from error
     tops = {
@@ -48,6 +53,7 @@ def read(path: Path, needed: Needed, sheet: str | None) -> Table:
     if len(tops) > 1:
         warn(f'{path}: only the sheet "{best[0]}" is read. See --sheet.')
     above = header_position(path, tops[best[0]] if best else [], needed)
+    _fill(sheets[best[0]], (area for area in merged[best[0]] if area[0][0] > above))
     header, *body = sheets[best[0]][above:]
 
     def numbered() -> Iterator[Row]:
@@ -57,8 +63,16 @@ def read(path: Path, needed: Needed, sheet: str | None) -> Table:
     return Table(path, names, lambda: without_empty(path, numbered()))
 
 
+def _fill(rows: list[list[Any]], merged: Iterable[Area]) -> None:
+    """Gives a merged cell's value to each of its rows that is not empty. Only the first has it."""
+    for (top, column), (bottom, _) in merged:
+        for cells in rows[top + 1 : bottom + 1]:
+            if column < len(cells) and any(cell != "" for cell in cells):
+                cells[column] = rows[top][column]
+
+
 def _text(cell: Any) -> str:
-    """A typed cell as it is shown. A spreadsheet keeps 7 as 7.0."""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
+    """A cell's value, without its number format. A spreadsheet keeps 7 as 7.0."""
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() else Number(cell)
     return "" if cell is None else str(cell)
