@@ -195,3 +195,9 @@ def test_the_log_does_not_keep_growing(run, day, random):
         with run.journal.database.writing(durable=False) as connection:
             database.put(connection, "dropped", random.bytes(10**6))
     assert run.journal.path.with_name("journal.sqlite-wal").stat().st_size < 10**7
+
+
+def test_a_durable_commit_flushes_the_drive_on_any_system(tmp_path):
+    with database.Database(tmp_path / "journal.sqlite").writing() as connection:
+        assert connection.execute("PRAGMA synchronous").fetchone() == (2,)
+        assert connection.execute("PRAGMA fullfsync").fetchone() == (1,)

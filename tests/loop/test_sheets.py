@@ -1,6 +1,7 @@
 import csv
 
 import numpy as np
+import openpyxl
 import pytest
 
 from benchmarks.loop.world import NAMES, Inputs
@@ -129,3 +130,18 @@ def test_a_reports_decisions_find_their_inputs(run, random, tmp_path):
     path.write_text("id,label\n5,dog\n")
     with pytest.raises(Error, match='row 2: the id "5" fits the records 6, 66'):
         apply(run, path)
+
+
+def test_a_sheet_that_cannot_be_checked_is_not_overwritten(tmp_path):
+    (text := tmp_path / "a.csv").write_bytes("record,text,label\n1,café,ant\n".encode("cp1252"))
+    book = openpyxl.Workbook()
+    for row in (["record", "label"], [1, "ant"]):
+        book.active.append(row)
+    book.copy_worksheet(book.active)
+    book.save(tmp_path / "a.xlsx")
+    for path, cause in [(text, "not utf-8"), (tmp_path / "a.xlsx", "has the sheets")]:
+        with pytest.raises(Error, match=f"may have answers.*{cause}"):
+            sheets.protect(path, tmp_path, {1})
+    for content in ("", "a,b\n1,2\n", "record,label\n1,\n2,ant\n"):
+        text.write_text(content)
+        sheets.protect(text, tmp_path, {1})

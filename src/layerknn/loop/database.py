@@ -171,6 +171,8 @@ def _prepare(connection: sqlite3.Connection, path: Path, patience: float) -> Non
         connection.execute("COMMIT")
     # Otherwise an erased input would stay readable in the file's free space.
     connection.execute("PRAGMA secure_delete = ON")
+    # On macOS, a plain fsync leaves a commit in the drive's cache.
+    connection.execute("PRAGMA fullfsync = ON")
     connection.execute("PRAGMA wal_autocheckpoint = 0")
     connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
 

@@ -113,18 +113,30 @@ def read(
 
 def protect(path: Path, folder: Path, still_open: set[int]) -> None:
     """Refuses to overwrite yesterday's sheet if it holds work that nobody has applied yet."""
-    answered = set()
-    with suppress(Error), muted():
-        table = open_table(path, [["record"], ["label"]])
-        record, label = (table.column([name], "") for name in ("record", "label"))
-        for _, cells in table:
-            if cells[label].strip() and (match := _RECORD.fullmatch(cells[record].strip())):
-                answered.add(int(re.sub(r"\D", "", match[1])))
+    try:
+        with muted():
+            answered = _answered(path) if path.stat().st_size else set()
+    except Error as error:
+        raise Error(
+            f"{path} may have answers that are not in the journal yet, but it cannot be checked "
+            f"({str(error).partition('. ')[0]}). Apply it with layerknn review and then delete "
+            "it, or choose another file for --out."
+        ) from error
     if answered & still_open:
         raise Error(
             f"{path} has answers that are not in the journal yet. First run: layerknn review "
             f"{folder} {path}. Or choose another file for --out."
         )
+
+
+def _answered(path: Path) -> set[int]:
+    """The records that have a label. Another kind of table has none."""
+    table = open_table(path, [["record"], ["label"]])
+    record, label = table.find(["record"]), table.find(["label"])
+    if record is None or label is None:
+        return set()
+    found = (_RECORD.fullmatch(cells[record].strip()) for _, cells in table if cells[label].strip())
+    return {int(re.sub(r"\D", "", match[1])) for match in found if match}
 
 
 def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:
