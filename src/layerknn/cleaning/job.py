@@ -60,9 +60,10 @@ def clean(
                 surface_only,
             )
         described = table.described(others) if others else None
-        frame = table.table(table.described(samples), found, names, described)
-        counts = _counts(found, others)
-        html = page.render(reader, samples, others, frame, found, counts)
+        has = table.problems(found)
+        frame = table.table(table.described(samples), found, has, names, described)
+        counts = _counts(found, has, others)
+        html = page.render(reader, samples, others, frame, found, has, counts)
     if out != report:
         writing.write([frame], out)
     with replacing(report) as temporary:
@@ -111,8 +112,8 @@ def _labels(samples: Samples) -> tuple[np.ndarray | None, list[str]]:
     return np.array(indices), list(names.values())
 
 
-def _counts(found: findings.Findings, others: Samples | None) -> dict[str, Any]:
-    has, groups = table.problems(found), pd.Series(found.groups)
+def _counts(found: findings.Findings, has: pd.DataFrame, others: Samples | None) -> dict[str, Any]:
+    groups = pd.Series(found.groups)
     repeated = {other for positions in found.leaks.values() for other in positions}
     return {
         "samples": len(has),

@@ -24,10 +24,10 @@ def render(
     others: Samples | None,
     frame: pd.DataFrame,
     found: Findings,
+    has: pd.DataFrame,
     counts: dict[str, Any],
 ) -> str:
-    """`frame` is the table of the findings, and `counts` their summary."""
-    has = table.problems(found)
+    """`frame` is the table of the findings, `has` their `problems`, and `counts` their summary."""
     wrong = frame[has[table.WRONG][frame.index]]
     if len(wrong):
         wrong = wrong.sort_values("suspicion", ascending=False, kind="stable")

@@ -52,10 +52,17 @@ def problems(found: Findings) -> pd.DataFrame:
 
 
 def table(
-    data: pd.DataFrame, found: Findings, names: Sequence[str], others: pd.DataFrame | None
+    data: pd.DataFrame,
+    found: Findings,
+    has: pd.DataFrame,
+    names: Sequence[str],
+    others: pd.DataFrame | None,
 ) -> pd.DataFrame:
-    """`data` with its findings, indexed by position. The rows of a group stand together."""
-    frame, has = data.copy(), problems(found)
+    """`data` with its findings, indexed by position. The rows of a group stand together.
+
+    `has` is what `problems` gives.
+    """
+    frame = data.copy()
     if found.audit is not None:
         for column in ("label", "suggested_label"):
             frame[column] = [names[index] for index in found.audit[column]]
