@@ -15,7 +15,7 @@ from layerknn.errors import ArgumentError, some
 _IMAGES = "jpg jpeg jfif png bmp gif tif tiff webp avif ppm pgm"
 SUFFIXES = {
     "image": tuple(f".{ending}" for ending in _IMAGES.split()),
-    "audio": (".wav", ".flac", ".ogg", ".mp3", ".aiff"),
+    "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
 }
 
 
@@ -141,7 +141,10 @@ def joined(parts: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return tuple(map(joined, zip(*parts, strict=True)))
     if is_frame(first):
-        return sys.modules["pandas"].concat(parts)
+        frame = sys.modules["pandas"].concat(parts)
+        # pandas joins columns with other categories as objects, which boosted trees refuse.
+        own = first.select_dtypes("category")
+        return frame.astype({x: "category" for x in own if frame[x].dtype != "category"})
     if is_sparse(first):
         return sys.modules["scipy.sparse"].vstack(parts).tocsr()
     if any(isinstance(part, list) for part in parts):

@@ -58,7 +58,7 @@ def test_an_archive_that_cannot_be_used_says_why(tmp_path, arrays, message):
 
 
 def test_labels_and_ids_may_be_floats_or_padded(tmp_path):
-    assert read(tmp_path, x=X, y=Y + 1.0, id=np.arange(7.0, 11)).first()[2:4] == ("1", 7)
+    assert read(tmp_path, x=X, y=Y + 1.0, id=np.arange(7.0, 11)).first()[2:4] == ("1.0", "7.0")
     assert list(read(tmp_path, x=X, y=["a", "a ", " b", "b"]).labels) == ["a", "b"]
 
 

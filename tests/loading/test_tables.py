@@ -403,11 +403,9 @@ FRAME = pd.DataFrame({"id": [100, 101, 102], "x": [1.5, 2, 3], "label": [0, 1, 0
 PARQUETS = {
     "nullable": FRAME.convert_dtypes(),
     "categorical": FRAME.astype("category"),
-    "floats": FRAME.astype(float),
-    "decimals": FRAME.map(lambda value: Decimal(f"{value:.4f}")),
+    "decimals": FRAME.assign(x=FRAME["x"].map(lambda value: Decimal(f"{value:.4f}"))),
     "ids as a range": FRAME.drop(columns="id").set_axis(pd.RangeIndex(100, 103, name="id")),
     "named range": FRAME.rename_axis("row"),
-    "named index": FRAME.set_axis(pd.Index([5, 2, 9], name="row")),
     "index that is a column too": FRAME.set_index("id", drop=False),
 }
 
@@ -417,6 +415,11 @@ def test_parquet_as_pandas_saves_it_reads_like_a_clean_one(tmp_path, form):
     PARQUETS[form].to_parquet(tmp_path / "a.parquet")
     expected = [("100", [1.5], "0"), ("101", [2], "1"), ("102", [3], "0")]
     assert read(tmp_path / "a.parquet", "features", mixed=True) == expected
+
+
+def test_parquet_gives_the_ids_and_features_that_runs_of_release_1_were_built_with(tmp_path):
+    FRAME.astype(float).set_axis(pd.Index([5, 2, 9], name="age")).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", "features", mixed=True)[0] == ("100.0", [1.5, 5], "0.0")
 
 
 def test_parquet_columns_keep_names_that_differ_only_in_case(tmp_path):

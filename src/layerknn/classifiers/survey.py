@@ -100,9 +100,5 @@ def _joined(parts: list[Batch]) -> Batch:
         inputs, originals, labels = samples.joined(
             [(part.inputs, dict(part.originals), part.labels) for part in parts]
         )
-        if samples.is_frame(inputs):
-            # pandas joins columns with other categories as objects, which boosted trees refuse.
-            own = parts[0].inputs.select_dtypes("category")
-            inputs = inputs.astype({x: "category" for x in own if inputs[x].dtype != "category"})
         return Batch(inputs, labels, None, originals)
     return parts[0]

@@ -114,8 +114,8 @@ def _rows(archive: zipfile.ZipFile, key: str) -> Iterator[Any]:
 
 
 def _name(value: Any) -> int | str:
-    """An id or a label. In an array of floats, 7.0 is 7 and NaN is a gap."""
-    if value.dtype.kind in "iuf" and float(value.item()).is_integer():
+    """An id or a label. In an array of floats, NaN is a gap."""
+    if value.dtype.kind in "iu":
         return int(value.item())
     return "" if value.dtype.kind == "f" and math.isnan(value.item()) else _text(value)
 

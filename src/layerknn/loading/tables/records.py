@@ -50,7 +50,7 @@ def parquet(path: Path) -> Table:
     """NaN is a missing value, as pandas means it."""
     source = "read_parquet(?, hive_partitioning = false)"
     kinds = [column[1] for column in query(path, f"DESCRIBE FROM {source}")]
-    levels, ranges = _index(path)
+    ranges = _ranges(path)
     names = [*_names(path), *ranges]
     # pandas writes a row index that has no name under such a one.
     header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
@@ -65,8 +65,7 @@ def parquet(path: Path) -> Table:
 
     words = {i for i, kind in enumerate(kinds) if kind.startswith(("VARCHAR", "ENUM"))}
     numbers = fractions | {i for i, kind in enumerate(kinds) if _WHOLE.fullmatch(kind)}
-    index = [i for i, name in enumerate(names) if name in levels or i >= len(kinds)]
-    return Table(path, header, rows, words, numbers, index)
+    return Table(path, header, rows, words, numbers, range(len(kinds), len(names)))
 
 
 def json_lines(path: Path, encoding: str | None) -> Table:
@@ -115,8 +114,8 @@ def _names(path: Path) -> Iterator[str]:
         nested += children or 0
 
 
-def _index(path: Path) -> tuple[list[str], dict[str, range]]:
-    """The columns of pandas' row index, and a named one of even steps, which gets no column."""
+def _ranges(path: Path) -> dict[str, range]:
+    """A named row index of even steps, for which pandas writes a note and no column."""
     notes = dict(query(path, "SELECT key, value FROM parquet_kv_metadata(?)"))
     try:
         levels = json.loads(notes[b"pandas"])["index_columns"]
@@ -126,12 +125,11 @@ def _index(path: Path) -> tuple[list[str], dict[str, range]]:
             if isinstance(x, dict) and x["name"] is not None
         }
     except (KeyError, TypeError, ValueError):
-        return [], {}
+        return {}
     # Other programs keep the note when they drop rows, and `set_index` may keep the column.
     ((count,),) = query(path, "SELECT num_rows FROM parquet_file_metadata(?)")
     stored = set(_names(path))
-    ranges = {name: x for name, x in ranges.items() if len(x) == count and name not in stored}
-    return [x for x in levels if isinstance(x, str)], ranges
+    return {name: x for name, x in ranges.items() if len(x) == count and name not in stored}
 
 
 def _selected(column: str, kind: str) -> str:
@@ -139,6 +137,4 @@ def _selected(column: str, kind: str) -> str:
     if _NOT_PLAIN.search(kind):
         return f"CASE WHEN {column} IS NOT NULL THEN [] END"
     text = f"CAST({column} AS VARCHAR)"
-    if kind.startswith(_FRACTIONS):  # The id or the label 7.0 is 7, as in a workbook.
-        return rf"CASE WHEN NOT isnan({column}) THEN regexp_replace({text}, '\.0+$', '') END"
-    return text
+    return f"CASE WHEN NOT isnan({column}) THEN {text} END" if kind in _FRACTIONS else text
