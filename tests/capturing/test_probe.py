@@ -180,3 +180,13 @@ def test_a_damaged_recipe(model, tmp_path, damage):
     damage(recipe)
     with pytest.raises(lk.Error, match="damaged"):
         Recipe.from_json(recipe)
+
+
+def test_a_sample_without_its_batch_is_told_from_other_wrong_shapes(model, tmp_path):
+    monitor = fitted(model, tmp_path / "run")
+    with pytest.raises(lk.Error, match=r"had ndim 1, and these have 0\. .* x\[None\]"):
+        monitor.assess(X[0, :5])
+    with pytest.raises(lk.Error, match=r"had ndim 1, and these have 2\. It raised"):
+        monitor.assess(X[:4, :, None])
+    with pytest.raises(lk.Error, match=r"first axis\. It raised"):
+        monitor.assess(X[:4, :5])

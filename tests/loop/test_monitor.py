@@ -205,3 +205,21 @@ def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatc
     assert len(set(journal.records()["call"])) > 2
     with pytest.raises(lk.Error, match=r"id 5 is a position.* 6, 206 .*records="):
         monitor.erase(5)
+
+
+def test_the_words_of_the_app_and_the_sheet_mean_no_class(monitor, random):
+    monitor.assess(Inputs.drawn(random, 3).points, record=True, spot_check=1)
+    queue = monitor.queue()
+    with pytest.raises(lk.Error, match=r"queue\.index"):
+        monitor.review(queue, [0, 0, 0])
+    monitor.review(queue.index, ["None of these", "Unknown", "unknown"])
+    assert monitor.reviews()["label"].tolist() == [lk.UNKNOWN] * 3
+
+
+def test_the_refusal_of_ids_shows_a_way_that_works(monitor, random):
+    points = Inputs.drawn(random, 2).points
+    with pytest.raises(lk.Error, match=r'\{"x": inputs, "id": ids\}'):
+        monitor.assess(points, ids=["a", "b"])
+    result = monitor.assess({"x": points, "id": ["a", "b"]}).to_frame()
+    assert result.index.tolist() == ["a", "b"]
+    assert result["prediction"].tolist() == monitor.assess(points).prediction.tolist()

@@ -108,15 +108,19 @@ class ModelError(ArgumentError, RuntimeError):
 
 
 @contextmanager
-def running(inputs: Any) -> Iterator[None]:
-    """Adds to a model's own error what it was given."""
+def running(inputs: Any, axes: int | None = None) -> Iterator[None]:
+    """Adds to a model's own error what it was given. A sample of the build had `axes` axes."""
     try:
         yield
     except Exception as error:
         if isinstance(error, Error | MemoryError) or "OutOfMemory" in type(error).__name__:
             raise
         given = map_inputs(lambda array: f"{array.dtype} {tuple(array.shape[1:])}", inputs)
+        found, hint = getattr(inputs, "ndim", None), ""
+        if axes is not None and found is not None and found != axes + 1:
+            hint = f" A sample of the build had ndim {axes}, and these have {found - 1}."
+            hint += " Give a single sample x as x[None]." * (found == axes)
         raise ModelError(
             f"The model failed on samples of {given}. Give it inputs as in training, with the "
-            f"samples along the first axis. It raised {type(error).__name__}: {error}"
+            f"samples along the first axis.{hint} It raised {type(error).__name__}: {error}"
         ) from error

@@ -19,7 +19,8 @@ Vectors = dict[str, np.ndarray]
 def vectors(model: Model, recipe: Recipe, inputs: Any, more: Sequence[Layer] = ()) -> Vectors:
     """Those of the recipe's layers and output, and of `more` layers."""
     wanted = {layer.name: layer for layer in (*recipe.layers, recipe.output, *more)}
-    with running(inputs), casting(recipe.autocast):
+    axes = len(recipe.probe.noise[0].shape) if recipe.probe else None
+    with running(inputs, axes), casting(recipe.autocast):
         found = [
             model.run(part, list(wanted.values()), padding.guessed_mask(part, recipe.padding))
             for part in _parts(model, recipe, inputs)

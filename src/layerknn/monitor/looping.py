@@ -12,6 +12,7 @@ from layerknn.backends.options import SearchOptions
 from layerknn.detect import Assessment
 from layerknn.detect.judge import Judge
 from layerknn.errors import ArgumentError, Error, Option, some, warn
+from layerknn.loading.tables import loose
 from layerknn.loop import erasing, learning, progress, reviewing, sheets
 from layerknn.loop.journal import Journal, model_key
 from layerknn.loop.recorder import Recorder
@@ -115,6 +116,8 @@ def items(state: State, read: Callable[[Journal], "pd.DataFrame"]) -> "pd.DataFr
 
 def review(state: State, records: Any, labels: Any, reviewer: Any) -> None:
     """A missing label leaves its item open."""
+    if hasattr(records, "columns"):
+        raise ArgumentError("Give the record numbers, as queue.index, and not the whole table.")
     numbers = np.atleast_1d(checks.as_array(records, "the records"))
     if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
         raise ArgumentError(
@@ -132,8 +135,11 @@ def review(state: State, records: Any, labels: Any, reviewer: Any) -> None:
     answered = [place for place, label in enumerate(given) if not _is_blank(label)]
     if not answered:
         return
-    word = sheets.unknown_word(state.journal.class_names)
-    known = [x for x in answered if not (isinstance(given[x], str) and given[x] == word)]
+    # The app and the status say "none of these", and a sheet says "unknown".
+    names = state.journal.class_names
+    words = {"unknown", "none of these"} - set(map(loose, names or ()))
+    words.add(sheets.unknown_word(names))
+    known = [x for x in answered if not (isinstance(given[x], str) and loose(given[x]) in words)]
     indices = np.full(len(given), UNKNOWN)
     if known:
         indices[known] = state.classifier.classes.indices([given[x] for x in known], len(known))

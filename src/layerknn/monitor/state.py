@@ -12,7 +12,7 @@ from layerknn.classifiers import Classifier
 from layerknn.detect import Detector
 from layerknn.detect.detector import judge_of
 from layerknn.detect.judge import Judge
-from layerknn.errors import Error, warn
+from layerknn.errors import ArgumentError, Error, warn
 from layerknn.loop.journal import Journal
 from layerknn.monitor import observing
 from layerknn.monitor.observing import Wanted
@@ -79,6 +79,11 @@ class State:
 
     def options(self, given: SearchOptions) -> SearchOptions:
         """The search mode is the detector's, unless `given` says otherwise."""
+        if "ids" in given:
+            raise ArgumentError(
+                "Only a build takes ids=. Here, give the ids in a dictionary with the inputs: "
+                '{"x": inputs, "id": ids}.'
+            )
         options.check(given)
         return {"approximate": bool(self.detector and self.judge.origin.approximate), **given}
 
