@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import shutil
 import sys
 from types import ModuleType
@@ -89,6 +90,33 @@ def test_from_recording_to_learning_and_erasing(folder, tmp_path, random):
     assert "no input with the id" in layerknn("erase", folder, name, code=1).stderr
 
 
+def test_each_suggested_command_works_as_printed(folder, tmp_path, random):
+    def suggested(result):
+        return shlex.split(result.stdout.splitlines()[-1].partition("run: layerknn ")[2])
+
+    folder, sheet = folder.rename(tmp_path / "my run"), tmp_path / "Ada's queue.csv"
+    data, out = table(tmp_path / "new.csv", Inputs.drawn(random, 600)), tmp_path / "out.csv"
+    elsewhere = ["--journal", str(tmp_path / "other journal.sqlite")]
+    said = layerknn(
+        "assess", folder, data, "--record", "--spot-check", 0.5, "--out", out, *elsewhere
+    )
+    assert suggested(said) == ["review", str(folder), *elsewhere]
+    review = suggested(layerknn("queue", folder, "--out", sheet, *elsewhere))
+    assert f"the queue's {fill_in(sheet, data)} open items" in said.stdout
+    applied = layerknn(*review)
+    assert "The queue is empty." in applied.stdout
+    assert answer(*suggested(applied))["stored"] > 0
+
+
+def test_assess_gives_its_summary_although_the_journal_is_damaged(folder, tmp_path, random):
+    data = table(tmp_path / "new.csv", Inputs.drawn(random, 20))
+    (folder / "journal.sqlite").write_bytes(b"no database" * 100)
+    result = layerknn("assess", folder, data, "--record", "--out", tmp_path / "out.csv")
+    assert "were not recorded" in result.stderr
+    assert "Of 20 predictions" in result.stdout
+    assert "queue" not in result.stdout
+
+
 def test_assess_warns_of_drift_and_keeps_columns(folder, tmp_path, random):
     inputs = Inputs.drawn(random, 200)
     data = table(tmp_path / "new.csv", Inputs(inputs.points * 2, inputs.labels))
@@ -111,7 +139,7 @@ def test_a_reports_answers_are_learnt_once_the_model_has_seen_the_inputs(folder,
     data, decisions = table(tmp_path / "new.csv", Inputs.drawn(random, 9)), tmp_path / "d.csv"
     decisions.write_text('\ufeffid,prediction,confidence,label\r\n"t3","ant","1","unknown"\r\n')
     assert answer("review", folder, decisions)["not_queued"] == 1
-    assert "1 reviewed inputs cannot be learnt from" in layerknn("learn", folder).stderr
+    assert "1 reviewed input cannot be learnt from" in layerknn("learn", folder).stderr
     assert answer("learn", folder, "--data", data)["stored"] == 1
     assert lk.Repository.open(folder).labels[-1] == lk.UNKNOWN
 

@@ -72,7 +72,7 @@ def test_under_a_void_budget_everything_is_queued(run, random):
 def test_reading_makes_no_file(run):
     assert len(run.journal.records()) == len(reviewing.open_items(run.journal)) == 0
     assert Queue(run.journal).take("tab", "Ada") == []
-    with pytest.warns(UserWarning, match="more spot checks, after the 0"):
+    with pytest.warns(UserWarning, match=r"about \d+ more spot checks\."):
         assert not learning.learn(run.folder, run.journal).changed
     assert not run.journal.path.exists()
 

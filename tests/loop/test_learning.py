@@ -48,6 +48,7 @@ def test_after_a_new_class_the_budget_holds_again(run, day, random):
     assert risk(run, later)[0] > 0.08
     truth = day(run, 1_200, 0.5, "new class")
     lesson, run = learn(run, changed_at=min(truth))
+    assert lesson.sentences()[0] == learning.RESTARTED
     spots = run.journal.spot_checks()["number"]
     answered = reviewing.answered_items(run.journal)["label"]
     # A quarter of those since the drift become rows, and only the others calibrate.
@@ -68,7 +69,7 @@ def test_after_a_new_class_the_budget_holds_again(run, day, random):
 
 def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
     day(run, 300, 0.02)
-    with pytest.warns(UserWarning, match=r"about \d+ more spot checks.* rests on the held-out"):
+    with pytest.warns(UserWarning, match=r"stands.* rests on the held-out.* about \d+ more spot"):
         lesson, run = learn(run)
     assert len(run.folder.rows) == 800 + lesson.stored > 800
     # None of them is also fitted on.
@@ -117,14 +118,15 @@ def test_few_spot_checks_a_day_add_up_although_the_old_drift_still_shows(run, da
 @pytest.mark.parametrize("spot_check", [0, 0.02])
 def test_after_a_drift_nothing_is_accepted_until_enough_spot_checks(run, day, random, spot_check):
     truth = day(run, 300, spot_check, "style")
-    with pytest.warns(UserWarning, match=r"waiting for about \d+ more spot checks.*nothing is acc"):
+    why = r"waiting for about \d+ more spot checks.*The inputs have drifted.*nothing is accepted"
+    with pytest.warns(UserWarning, match=why):
         lesson, run = learn(run, min(truth))
     assert lesson.stored > 0 < lesson.missing
     assert not run.assess(Inputs.drawn(random, 50)).accepted.any()
     # People now see every input, so half of them become spot checks.
     day(run, 1_400, 0.02, "style")
     lesson, run = learn(run)
-    assert lesson.missing == 0
+    assert (lesson.missing, lesson.restarted) == (0, False)
     assert risk(run, Inputs.drawn(random, 1_000, "style"))[1] > 0.5
 
 

@@ -10,6 +10,7 @@ from layerknn.backends.cluster import connected
 from layerknn.backends.options import SearchOptions
 from layerknn.errors import Error
 from layerknn.loading.preprocessing import Batches
+from layerknn.loop.wording import command
 from layerknn.monitor import Monitor, from_files
 from layerknn.run import RunFolder
 
@@ -35,7 +36,7 @@ def open_job(
     """`labelled` says whether to read labels. With None, they are read if DATA has them."""
     folder = RunFolder.open(path)
     if fitted and not folder.detector_file:
-        raise Error(f"There is no detector yet. First run: layerknn fit {path} HELDOUT_DATA")
+        raise Error(f"There is no detector yet. First run: {command('fit', path)} HELDOUT_DATA")
     with (
         from_files.opened(folder, data, options, labelled) as (monitor, batches),
         cluster(options["scheduler"]) as client,

@@ -16,8 +16,14 @@ from layerknn.loop.journal import Journal
 from layerknn.loop.progress import Progress
 from layerknn.loop.refitting import Refit, accepts_nothing
 from layerknn.loop.storing import Edit
+from layerknn.loop.wording import counted
 from layerknn.rows import StoredRows
 from layerknn.run import DETECTOR_FILE, RunFolder
+
+RESTARTED = (
+    "The inputs have drifted or the errors have risen, so only labels since then can prove the "
+    "guarantee."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Lesson:
         held_out: How many held-out samples calibrate with them, since they are too few.
         missing: About how many more it takes to prove the guarantees by spot checks alone.
         review_share: The share of inputs that will need a person, under a budget.
+        restarted: Whether a drift or a rise of the errors has put the earlier labels out of date.
     """
 
     changed: bool
@@ -44,24 +51,28 @@ class Lesson:
     held_out: int = 0
     missing: int = 0
     review_share: float | None = None
+    restarted: bool = False
 
     def sentences(self) -> list[str]:
-        waiting = f"waits for about {self.missing:,} more spot checks."
+        waiting = f"waits for {_more(self.missing)}."
         if not self.changed:
             idle = self.held_out or not self.missing
             return ["The run is as it was. " + ("No answer is new." if idle else f"It {waiting}")]
-        said = [f"Stored {self.stored:,} reviewed inputs as rows."]
+        said = [RESTARTED] if self.restarted and not self.missing else []  # Or the warning says it.
+        said.append(f"Stored {counted(self.stored, 'reviewed input')} beside the training data.")
         if self.corrected or self.removed:
-            said.append(f"Relabelled {self.corrected:,} earlier ones and removed {self.removed:,}.")
+            earlier = counted(self.corrected, "earlier one")
+            said.append(f"Relabelled {earlier} and removed {self.removed:,}.")
         if self.fitted_on:
             said.append(f"Fitted the detector on {self.fitted_on:,} labelled inputs.")
         if self.missing and not self.held_out:
             said.append(f"The guarantee {waiting}")
         elif self.review_share is not None:
             more = f" and {self.held_out:,} held-out samples" * bool(self.held_out)
-            more += f", counting {self.unanswered:,} skipped ones as errors" * bool(self.unanswered)
+            if self.unanswered:
+                more += f", with {counted(self.unanswered, 'skipped one')} counted as wrong"
             said.append(
-                f"The budget is proven on {self.spot_checks:,} spot checks{more}. "
+                f"The budget is proven on {counted(self.spot_checks, 'spot check')}{more}. "
                 f"About {self.review_share:.0%} of inputs will need review."
             )
         return said
@@ -110,7 +121,7 @@ def learn(
                 new, fitted = plan.carried_out(StoredRows(change.staged()), search or {})
                 if standing and plan.risky and new.missing and not plan.old.missing:
                     raise _Waits
-                lesson = replace(lesson, fitted_on=fitted)
+                lesson = replace(lesson, fitted_on=fitted, restarted=changed_at is not None)
                 change.attach(DETECTOR_FILE, new.save)
             undoing.prepare(change, folder, identity, edit, old)
             progress.keep(change.metadata, identity)
@@ -125,23 +136,25 @@ def learn(
     return _reported(lesson, new, plan) if new and plan else lesson
 
 
-def warn_if_waiting(judge: Judge, plan: Refit) -> None:
-    have = f"the {len(plan.window.calibrating):,} recent ones"
+def warn_if_waiting(judge: Judge, plan: Refit, restarted: bool = False) -> None:
+    have = len(plan.window.calibrating)
     if judge.missing:
         warn(
-            f"The guarantee is waiting for about {judge.missing:,} more spot checks, after {have}.",
+            f"The guarantee is waiting for {_more(judge.missing, have)}.",
+            f" {RESTARTED}" * restarted,
             _open_ones(plan),
-            " Until then, nothing is accepted." if accepts_nothing(judge) else "",
+            " Until then, nothing is accepted, and at least half of the recorded inputs become "
+            "spot checks."
+            if accepts_nothing(judge)
+            else "",
             " Record and review more inputs, and learn again.",
             stacklevel=6,
         )
     elif plan.stand_ins:
         warn(
-            f"A proof on today's inputs is waiting for about {plan.lacking:,} more spot checks, "
-            f"after {have}.",
+            "The guarantee stands, but it still rests on the held-out data, and holds while inputs "
+            f"are like those. Proving it by spot checks alone takes {_more(plan.lacking, have)}.",
             _open_ones(plan),
-            " Until then the guarantee rests on the held-out data too, and holds while inputs are "
-            "like those.",
             stacklevel=6,
         )
 
@@ -150,16 +163,17 @@ def _wait(plan: Refit, edit: Edit) -> Lesson:
     have, missing = len(plan.window.calibrating), plan.lacking or _passed_over(plan)
     warn(
         "Nothing was learnt yet: new rows would void the present guarantee, and proving it again "
-        f"takes answers to about {missing:,} more spot checks, after the {have:,} recent ones.",
+        f"takes answers to {_more(missing, have)}.",
         _open_ones(plan),
-        f" The present detector stays, and {len(edit.add):,} reviewed inputs wait in the journal.",
+        f" The present detector stays, and the journal keeps {counted(len(edit.add), 'answer')} "
+        "for the next learn.",
         stacklevel=5,
     )
     return Lesson(False, spot_checks=have, unanswered=_passed_over(plan), missing=missing)
 
 
 def _reported(lesson: Lesson, judge: Judge, plan: Refit) -> Lesson:
-    warn_if_waiting(judge, plan)
+    warn_if_waiting(judge, plan, lesson.restarted)
     return replace(
         lesson,
         spot_checks=len(plan.window.calibrating),
@@ -168,6 +182,11 @@ def _reported(lesson: Lesson, judge: Judge, plan: Refit) -> Lesson:
         missing=judge.missing or (plan.lacking if plan.stand_ins else 0),
         review_share=judge.budget.review_share if judge.budget else None,
     )
+
+
+def _more(missing: int, have: int = 0) -> str:
+    after = f", after the {counted(have, 'recent one')}" if have else ""
+    return f"about {counted(missing, 'more spot check')}{after}"
 
 
 def _passed_over(plan: Refit) -> int:
@@ -181,4 +200,4 @@ def _open_ones(plan: Refit) -> str:
             f" Of those, {skipped:,} were skipped or left behind in the queue, and count as errors "
             "until they are answered."
         )
-    return said + (f" Another {waiting:,} are in the queue." if waiting else "")
+    return said + (f" The queue has {waiting:,} to answer." if waiting else "")

@@ -12,6 +12,7 @@ from layerknn.errors import ArgumentError, some
 from layerknn.loop import decisions, sheets
 from layerknn.loop.database import LISTED, listed
 from layerknn.loop.journal import Journal
+from layerknn.loop.wording import counted
 from layerknn.unknown import UNKNOWN
 
 if TYPE_CHECKING:
@@ -29,13 +30,13 @@ class Applied:
     def sentences(self, not_queued: int, blank: int) -> list[str]:
         """For a file, of whose rows so many were about other inputs, and had no label."""
         notes = {
-            "replaced an earlier answer": self.changed,
-            "were about inputs that the queue did not have": not_queued,
-            "more were in the journal already": self.repeated,
-            "rows have no label, and were left out": blank,
+            f"Replaced {counted(self.changed, 'earlier answer')}": self.changed,
+            f"Kept {not_queued:,} about inputs that the queue did not have": not_queued,
+            f"The journal already had {self.repeated:,} more": self.repeated,
+            f"Left out {counted(blank, 'row')} without a label": blank,
         }
-        details = [f"  {count:,} {note}." for note, count in notes.items() if count]
-        return [f"Stored {self.new + self.changed:,} answers.", *details]
+        details = [f"  {note}." for note, count in notes.items() if count]
+        return [f"Stored {counted(self.new + self.changed, 'answer')}.", *details]
 
 
 def open_items(journal: Journal) -> "pd.DataFrame":

@@ -12,6 +12,7 @@ from layerknn.loop.carrying import Unseen
 from layerknn.loop.contents import Sample
 from layerknn.loop.journal import Journal
 from layerknn.loop.matching import gist
+from layerknn.loop.wording import counted
 from layerknn.monitor.observing import Wanted
 from layerknn.monitor.sampling import Holder
 from layerknn.monitor.state import State
@@ -55,9 +56,9 @@ def show(state: State, inputs: Any, search: SearchOptions) -> int:
 def warn_of_unseen(journal: Journal) -> None:
     if unseen := carrying.unseen(journal):
         warn(
-            f"{len(unseen):,} reviewed inputs cannot be learnt from until this model has seen "
-            "them, as they come from an earlier model or from a report. Give them, with the same "
-            "content or ids as then, to ",
+            f"{counted(len(unseen), 'reviewed input')} cannot be learnt from yet. This model has "
+            "not seen the inputs that an earlier model recorded or that were answered in a report. "
+            "Give them, with the same content or ids as then, to ",
             Either("learn(inputs)", "learn with --data"),
             ".",
             stacklevel=3,

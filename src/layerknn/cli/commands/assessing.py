@@ -13,6 +13,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.errors import Error, warn
 from layerknn.loading import writing
+from layerknn.loop.wording import command, counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,8 +104,20 @@ def assess(
         "The most doubtful:\n",
         output.table(tally.worst),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
-        *([f"To answer the queue, run: layerknn review {folder}"] if record else []),
+        *(_next_step(folder, given["journal"]) if record else []),
     )
+
+
+def _next_step(folder: Path, journal: Path | None) -> list[str]:
+    from layerknn.loop.journal import opened
+    from layerknn.loop.queue import Queue
+
+    try:
+        left = Queue(opened(folder, journal)[1]).counts().open
+    except Error:  # Recording has warned of it, and the verdicts are out.
+        return []
+    step = f"To answer the queue's {counted(left, 'open item')}, run: "
+    return [step + command("review", folder, journal=journal) if left else "The queue is empty."]
 
 
 @options.command("report runs/bert new.csv --out report.html")

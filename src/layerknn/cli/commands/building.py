@@ -11,6 +11,7 @@ from layerknn.cli.commands.describing import described, sentences
 from layerknn.cli.messages import note
 from layerknn.errors import Error, some
 from layerknn.loading.settings import refuse_given
+from layerknn.loop.wording import command
 
 NEIGHBOURS = 20
 
@@ -169,7 +170,7 @@ def build(
     if features := folder.feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = described(out)
-    lines = [sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA"]
+    lines = [sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA"]
     if given["unseen"]:
-        lines = [*sentences(facts), f"Next: layerknn assess {out} NEW_DATA"]
+        lines = [*sentences(facts), f"Next: {command('assess', out)} NEW_DATA"]
     output.show(facts, as_json, *lines)

@@ -8,6 +8,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.commands.describing import described, sentences
 from layerknn.loading import writing
+from layerknn.loop.wording import command
 
 SHOWN = 20
 
@@ -93,4 +94,4 @@ def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
     from layerknn.repository import Repository
 
     facts = described(Repository.open(folder).condense(out, fraction=fraction).path)
-    output.show(facts, as_json, sentences(facts)[0], f"Next: layerknn fit {out} HELDOUT_DATA")
+    output.show(facts, as_json, sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA")

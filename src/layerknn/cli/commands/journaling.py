@@ -8,6 +8,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.loading import writing
+from layerknn.loop.wording import counted
 
 
 def _size(text: str) -> int:
@@ -53,7 +54,8 @@ def journal(
         {"path": str(kept.path), **facts, "bytes": used, "limit": most},
         as_json,
         f"{kept.path} takes {output.size(used)} of its {output.size(most)}.",
-        f"It has {records:,} records, {counts.open:,} open items and {counts.answered:,} answers.",
+        f"It has {counted(records, 'record')}, {counted(counts.open, 'open item')} and "
+        f"{counted(counts.answered, 'answer')}.",
         *([f"Wrote the answers to {out}."] if out else []),
     )
 
@@ -76,4 +78,5 @@ def erase(
 
     run, kept = opened(folder, journal)
     gone = erasing.erase(run, kept, erasing.numbers_of(kept, ids, "number" if records else "id"))
-    output.show(asdict(gone), as_json, f"Erased {gone.records:,} records and {gone.rows:,} rows.")
+    said = f"Erased {counted(gone.records, 'record')} and {counted(gone.rows, 'row')}."
+    output.show(asdict(gone), as_json, said)

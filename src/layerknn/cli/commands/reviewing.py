@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from layerknn.cli import options, output
 from layerknn.loading import writing
+from layerknn.loop.wording import command, counted
 
 SHOWN = 10
 _OF_APP = ("port", "host", "allow_host", "no_browser")
@@ -43,10 +44,10 @@ def queue(
         choices = [*(names or map(str, range(run.classes if run.recipe else 0))), word]
         writing.write([sheet], out, choices={"label": choices})
         lines = [
-            f"Wrote {len(sheet):,} of the {len(items):,} open items to {out}.",
+            f"Wrote {len(sheet):,} of the {counted(len(items), 'open item')} to {out}.",
             f'Put each input\'s class in the column "label", or "{word}" if it has none. An empty '
             "cell leaves its item open.",
-            f"Then run: layerknn review {folder} {out}",
+            f"Then run: {command('review', folder, out, journal=journal)}",
         ]
     elif as_json and items.empty:
         output.show([], as_json)
@@ -55,7 +56,7 @@ def queue(
         rows = list(writing.records([sheet.drop(columns=["label", "check"]).head(SHOWN)]))
         short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]
         first = [output.table(short), "\nFor a sheet to fill in, add --out FILE."] if rows else []
-        lines = [f"{len(items):,} items are open.", *first]
+        lines = [f"The queue has {counted(len(items), 'open item')}.", *first]
     else:
         return
     result = {"out": str(out), "items": len(sheet), "open": len(items)}
@@ -112,7 +113,8 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
         {**asdict(applied), "not_queued": new, "unanswered": blank, "open": left},
         given["as_json"],
         *applied.sentences(new, blank),
-        f"{left:,} items are still open. To learn from the answers, run: layerknn learn {folder}",
+        f"The queue still has {counted(left, 'open item')}." if left else "The queue is empty.",
+        f"To learn from the answers, run: {command('learn', folder, journal=journal)}",
     )
 
 
@@ -149,7 +151,8 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
     run, kept = opened(folder, given["journal"])
     if undo:
         edit = undoing.undo(run, kept)
-        said = f"Undid the last learn, and removed its {len(edit.remove):,} rows. The answers stay."
+        rows = counted(len(edit.remove), "row")
+        said = f"Undid the last learn, and removed its {rows}. The answers stay."
         output.show({"removed": len(edit.remove)}, as_json, said)
         return
     if data is not None:
