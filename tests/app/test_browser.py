@@ -239,6 +239,7 @@ def test_the_status_file_is_the_apps_page(context, server, run, reopened, tmp_pa
         expect(page.locator("#load strong")).to_have_text(f"{status.review_share:.1%} of inputs")
         expect(page.locator("#advice li")).to_have_text(list(status.advice))
         expect(page.locator("#budget-result")).to_contain_text("budget of 10%")
+        expect(page.locator("#budget-result")).to_contain_text("This is the budget in force.")
         page.locator("#budget-choice").press("ArrowRight")
         expect(page.locator("#budget-result code")).to_contain_text("--max-risk 0.125")
         texts.append(page.locator("#status-view section").all_text_contents())

@@ -32,12 +32,13 @@ def of(
             if journal
             else "The batch is empty."
         )
-    yield from _alerts(status)
+    yield from _alerts(status, open_)
     groups = status.unfamiliar
     if len(striking := groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]):
         yield (
             f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. If they belong "
-            "to none of the classes, review them as unknown, so that later ones are caught."
+            'to none of the classes, answer them with "none of these" and run learn, so that '
+            "later ones are caught."
         )
     if outdated:
         yield (
@@ -47,11 +48,7 @@ def of(
     if budget is None:
         yield "The detector has no budget. To set one, calibrate it with a maximum risk."
     elif budget.threshold is None:
-        more = f"about {budget.missing:,} more" if budget.missing else "more"
-        yield (
-            "The detector accepts nothing, because its budget is not proved. Answer "
-            f"{more} spot checks and run learn, or calibrate it on more labelled data."
-        )
+        yield _waiting(budget.missing, open_)
     elif status.inputs and not void:
         yield from _unproven(status, 1 - budget.confidence_level, open_)
     if judge.drift is None:
@@ -64,19 +61,41 @@ def of(
         yield "The budget is kept." + (" Keep answering spot checks." if journal else "")
 
 
-def _alerts(status: Status) -> Iterator[str]:
+def _learn(open_: int) -> str:
+    return "Work through the queue and run learn" if open_ else "Run learn"
+
+
+def _waiting(missing: int, open_: int) -> str:
+    """`missing` dates from the making of the detector, so later answers may have made up for it."""
+    said = "The detector accepts nothing, because its budget is not proved."
+    lacked = f"about {counted(missing, 'spot check')}" if missing else "spot checks"
+    said += f" When it was made, it lacked {lacked}."
+    remedy = _learn(open_) if open_ else "Once more are answered, run learn"
+    return (
+        f"{said} {remedy}, which says if any are still missing. Or calibrate the detector on more "
+        "labelled data."
+    )
+
+
+def _alerts(status: Status, open_: int) -> Iterator[str]:
     journal = status.source == "journal"
     if status.budget == BROKEN:
-        remedy = "Work through the queue" if journal else "Record such inputs, review them,"
-        yield f"Do not rely on accepted answers: the budget is broken. {remedy} and run learn."
+        remedy = _learn(open_) if journal else "Record such inputs, review them, and run learn"
+        yield f"Do not rely on accepted answers: the budget is broken. {remedy}."
     elif status.drift and status.budget == KEPT:
         remedy = "Run learn" if journal else "Calibrate on such data"
         yield f"The inputs have drifted, but the budget is kept. {remedy} to end the alarm."
     elif status.drift:
         remedy = "Raise the share of spot checks" if journal else "Record them with spot checks"
+        remedy = f"Only labels can tell. {remedy}, answer those, and run learn."
+        if journal and status.budgets and (open_ or any(x.labels for x in status.budgets)):
+            remedy = (
+                f"{_learn(open_)}. It proves the budget again on the spot checks since the drift, "
+                "or accepts nothing until it can. A higher share of spot checks gets there sooner."
+            )
         yield (
             "The inputs have drifted, so there may be more errors than expected, also among "
-            f"accepted answers. Only labels can tell. {remedy}, answer those, and run learn."
+            f"accepted answers. {remedy}"
         )
 
 
@@ -105,10 +124,14 @@ def _unproven(status: Status, doubt: float, open_: int) -> Iterator[str]:
         )
     needed = [verdicts.labels_needed(x.errors, x.labels, x.limit, doubt) or 0 for x in unproven]
     clear = not (skipped or over or status.drift)
+    # Alone, "unknown" seems to contradict `fit` and `learn`, which call the budget proven.
+    calm = "The budget was proved on the calibration data, and no drift was found."
     if clear and all(needed):
+        overall = all(x.kind == "max_risk" for x in unproven)
         about = counted(int(float(f"{max(needed):.2g}")), "more spot check")
-        yield f"Proving the budget will take about {about} of the answers that it covers."
+        covered = "accepted answers" if overall else "the answers that it covers"
+        yield f"{calm} Confirming it on recorded inputs will take about {about} of {covered}."
     elif clear:
-        yield "The errors are too close to the budget for spot checks to prove it either way."
+        yield f"{calm} The errors are too close to it for spot checks to confirm it."
     if open_:
-        yield f"Work through the queue, which holds {counted(open_, 'spot check')}."
+        yield f"Work through the queue, which has {counted(open_, 'spot check')} among its items."

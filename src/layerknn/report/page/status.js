@@ -19,7 +19,8 @@ function startBudgetChoice({ curve, limit }) {
     slider.ariaValueText = budget;
     if (share === 1) return fill($("budget-result"), "The labelled examples cannot prove a budget of ", h("b", budget), ", so people would review ", h("b", "every input"), ".");
     fill($("budget-result"), "With a budget of ", h("b", budget), ", people would review about ",
-      h("b", `${thousands(Math.round(1000 * share))} of every 1,000 inputs`), ". To adopt it, run ", h("code", `layerknn calibrate RUN LABELLED_DATA --max-risk ${risk}`));
+      h("b", `${thousands(Math.round(1000 * share))} of every 1,000 inputs`),
+      risk === limit ? ". This is the budget in force." : [". To adopt it, run ", h("code", `layerknn calibrate RUN LABELLED_DATA --max-risk ${risk}`)]);
   };
   points.forEach((point, at) => (point.onclick = () => slider.oninput((slider.value = at))));
   slider.oninput();
