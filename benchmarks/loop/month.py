@@ -22,6 +22,8 @@ from layerknn.loop.queue import Queue
 from layerknn.status import reading
 
 CACHE = Path.home() / ".cache" / "layerknn-benchmarks" / "month"
+# The rules of `learn` were chosen on the seeds below this.
+FIRST_SEED = 7
 FIRST_DAY = 1_750_000_000.0
 
 
@@ -100,7 +102,7 @@ def cached(month: Month, seed: int) -> list[Day]:
 
 
 def row(month: Month, runs: int) -> list[str]:
-    lives, turn = [cached(month, seed) for seed in range(1, runs + 1)], month.drift_day - 1
+    lives, turn = [cached(month, FIRST_SEED + run) for run in range(runs)], month.drift_day - 1
     kept = sum(risk(quiet(days)) <= month.max_risk for days in lives)
     return [
         month.drift,
@@ -127,9 +129,9 @@ def main() -> None:
         for drift in arguments.drifts or DRIFTS
         for month in (Month(drift), Month(drift, skipping=0.3), Month(drift, learning=False))
     ]
-    for seed in range(1, runs + 1):  # In this order, an interrupted benchmark has every row.
+    for run in range(runs):  # In this order, an interrupted benchmark has every row.
         for month in months:
-            cached(month, seed)
+            cached(month, FIRST_SEED + run)
     header = [
         "Drift",
         "Reviewers",

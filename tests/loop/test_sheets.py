@@ -141,7 +141,7 @@ def test_a_sheet_that_cannot_be_checked_is_not_overwritten(tmp_path):
     book.save(tmp_path / "a.xlsx")
     for path, cause in [(text, "not utf-8"), (tmp_path / "a.xlsx", "has the sheets")]:
         with pytest.raises(Error, match=f"may have answers.*{cause}"):
-            sheets.protect(path, tmp_path, {1})
+            sheets.protect(path, "layerknn review", {1})
     for content in ("", "a,b\n1,2\n", "record,label\n1,\n2,ant\n"):
         text.write_text(content)
-        sheets.protect(text, tmp_path, {1})
+        sheets.protect(text, "layerknn review", {1})

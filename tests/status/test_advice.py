@@ -21,7 +21,7 @@ def test_an_answered_queue_is_not_asked_for_again(world):
     truth = world.record(world.observe(600, blur=0.5), 1, 0.5)
     assert "Work through the queue and run learn" in world.status().advice[0]
     world.review(truth)
-    assert world.status().advice[0].endswith("the budget is broken. Run learn.")
+    assert "the budget is broken. Run learn. Since the drift" in world.status().advice[0]
 
 
 def test_drift_asks_for_spot_checks_only_while_there_are_none(world):

@@ -73,6 +73,37 @@ def test_learning_restarts_at_a_rise_of_errors_before_the_budget_is_proved_broke
     assert (world.status().budget, changed_at(world)) == ("unknown", 451)
 
 
+def lived(world, errors, skipped=lambda day, wrong: np.zeros_like(wrong)):
+    """Each day, all of 60 inputs are spot checks, and so many accepted answers are wrong."""
+    for day, count in enumerate(errors):
+        seen = world.observe(60)
+        said = world.judge.assess(seen)
+        among = said.accepted if said.accepted.any() else np.ones(60, bool)
+        wrong = among & (among.cumsum() <= count)
+        truth = world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1)
+        left = skipped(day, wrong)
+        world.review(
+            {number: x for (number, x), out in zip(truth.items(), left, strict=True) if not out}
+        )
+
+
+def test_a_rise_of_errors_that_reviewers_half_skip_restarts_learning(world):
+    lived(world, [1] * 8 + [12], lambda day, wrong: wrong & (wrong.cumsum() > 6))
+    assert changed_at(world) == 481
+
+
+def test_a_day_of_skipping_alone_does_not(world):
+    lived(world, [1] * 9, lambda day, wrong: (np.arange(60) > 30) & (day == 8))
+    assert changed_at(world) is None
+
+
+@pytest.mark.parametrize(("later", "expected"), [(5, None), (16, 481)])
+def test_while_nothing_is_accepted_the_models_own_errors_show_a_change(world, later, expected):
+    world.judge = world.judge.waiting(world.judge.asked)
+    lived(world, [5] * 8 + [later])
+    assert changed_at(world) == expected
+
+
 def test_skipped_errors_cannot_prove_the_budget(world):
     seen = with_new_meaning(world.observe(1_500))
     truth = world.record(seen, spot_check=0.3)

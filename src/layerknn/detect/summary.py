@@ -38,7 +38,7 @@ def sentences(judge: "Judge | Outline", names: Names) -> list[str]:
         more = f", and calibrated on {others:,} others" if others else ""
         lines.append(f"It was fitted on {judge.fitted_samples:,} samples{more}.")
     if judge.screen:
-        lines[-1] += " The hardest went to fitting, since this budget cannot accept their like."
+        lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
     if judge.budget:

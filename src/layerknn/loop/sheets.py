@@ -111,8 +111,11 @@ def read(
     return answers, unanswered
 
 
-def protect(path: Path, folder: Path, still_open: set[int]) -> None:
-    """Refuses to overwrite yesterday's sheet if it holds work that nobody has applied yet."""
+def protect(path: Path, apply: str, still_open: set[int]) -> None:
+    """Refuses to overwrite yesterday's sheet if it holds work that nobody has applied yet.
+
+    `apply` is the command that would apply it.
+    """
     try:
         with muted():
             answered = _answered(path) if path.stat().st_size else set()
@@ -124,8 +127,8 @@ def protect(path: Path, folder: Path, still_open: set[int]) -> None:
         ) from error
     if answered & still_open:
         raise Error(
-            f"{path} has answers that are not in the journal yet. First run: layerknn review "
-            f"{folder} {path}. Or choose another file for --out."
+            f"{path} has answers that are not in the journal yet. First run: {apply}. Or "
+            "choose another file for --out."
         )
 
 

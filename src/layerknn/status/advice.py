@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from layerknn.detect.judge import Judge
+from layerknn.loop.wording import counted
 from layerknn.status import verdicts
-from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Status, counted
+from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Status
 
 # A group is worth a word of advice from this many times its expected size.
 STRIKING = 3

@@ -35,7 +35,12 @@ class Claim:
         return verdicts.broken_from(self.at_best.between(start, end), self.limit, self.alarm, first)
 
     def risen_from(self, start: int) -> Onset | None:
-        return verdicts.risen_from(self.at_best.between(start), self.limit)
+        """Skipped spot checks may hide a rise. They count as errors, but cannot make one alone."""
+        if onset := verdicts.risen_from(self.at_best.between(start), self.limit):
+            return onset
+        onset = verdicts.worse_from(self.at_worst.between(start), verdicts.RISEN)
+        over = onset and verdicts.likely_over(self.at_best.between(onset.likely), self.limit)
+        return onset if over else None
 
     def kept(self, start: int, end: int) -> bool:
         return verdicts.kept(self.at_worst.between(start, end), self.limit, self.doubt)
@@ -81,6 +86,13 @@ def claims(asked: Guarantees, facts: Facts) -> list[Claim]:
         at_best, at_worst, known = (trials(*side) for side in sides)
         found.append(Claim(kind, classes, limit, *levels, at_best, at_worst, known))
     return found
+
+
+def of_the_model(facts: Facts) -> Trials:
+    """The answered spot checks, accepted or not, and on which the model itself was wrong."""
+    positions = np.flatnonzero(facts.spot & facts.answered)
+    spot = facts[positions]
+    return Trials(positions, spot.call, 1 / spot.chance, spot.prediction != spot.label)
 
 
 def together(found: Sequence[str]) -> str:

@@ -11,11 +11,14 @@ import numpy as np
 from layerknn.detect.guarantees import Guarantees
 from layerknn.detect.judge import Judge
 from layerknn.errors import Error
+from layerknn.loop import progress
 from layerknn.loop.journal import Journal
 from layerknn.loop.queue import Queue
+from layerknn.loop.refitting import accepts_nothing
+from layerknn.loop.wording import command
 from layerknn.observation import Observation
 from layerknn.run import RunFolder
-from layerknn.status import advice, budgets, drifting, frames, groups, moments, places
+from layerknn.status import advice, budgets, drifting, frames, groups, moments, places, verdicts
 from layerknn.status.drifting import Drift
 from layerknn.status.facts import Facts
 from layerknn.status.groups import EXAMPLES, MOST_INPUTS
@@ -24,6 +27,11 @@ from layerknn.status.result import BudgetStatus, Status
 from layerknn.status.starts import FALSE_ALARM_RATE
 from layerknn.status.watch import DriftWatch
 from layerknn.table import origin_of
+
+NEW_DETECTOR = (
+    "The detector is new and has judged no input yet, so it has found no drift and has no verdict "
+    "on the budget. The other figures are from before it came into use."
+)
 
 
 def of_batch(
@@ -55,14 +63,14 @@ def of_batch(
     previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
     texts = [list(filter(None, map(text_of, filter(None, x)))) for x in previews]
     asked = Guarantees() if void else judge.asked
-    verdicts = [claim.status(claim.of_batch(), names) for claim in budgets.claims(asked, facts)]
-    budget = budgets.together([x.verdict for x in verdicts])
+    each = [claim.status(claim.of_batch(), names) for claim in budgets.claims(asked, facts)]
+    budget = budgets.together([x.verdict for x in each])
     status = _status(
         folder,
         judge,
         facts,
         drift,
-        verdicts,
+        each,
         partial(frames.of_batch, facts, _fitted_on(judge), bool(drift), budget),
         source="batch",
         unfamiliar=groups.frame(found, [one.id for one in strange], texts, names),
@@ -79,10 +87,10 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     first = int(np.append(facts.time >= moment, True).argmax())
     start = history.start_before(end) if since is None else first
     drift = history.present_drift(first)
-    verdicts = []
+    each = []
     for claim, verdict in zip(history.claims, history.present(drift, first), strict=True):
         began = history.moment(verdict.start) if start != verdict.start < end else None
-        verdicts.append(claim.status(verdict.word, names, verdict.start, began))
+        each.append(claim.status(verdict.word, names, verdict.start, began))
     period, size = facts[start:], _fitted_on(judge)
     own = period.detector == history.current
     status = _status(
@@ -90,7 +98,7 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
         judge,
         period,
         drift,
-        verdicts,
+        each,
         partial(frames.by_day, history, first, size),
         source="journal",
         since=history.moment(start) if len(period) else None,
@@ -104,16 +112,18 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     said = list(advice.of(status, judge, history.void, outdated, int(period.waiting.sum())))
     if drift and drift.onset.likely > start:
         lately = facts[drift.onset.likely :].error_rate(size, drifted=True)
-        said.insert(1, f"Since the drift began, the error rate is {lately}.")
+        said[0] += f" Since the drift began, the model's own error rate is {lately}."
     if len(period) and not own.any():
-        said.insert(0, "The detector is new. These figures are from before it came into use.")
+        said.insert(0, NEW_DETECTOR)
     return replace(status, advice=tuple(said))
 
 
 def of_run(folder: RunFolder, journal: Journal, since: Any) -> Status:
     """`of_journal` with the detector that the folder has."""
     if (file := folder.detector_file) is None:
-        raise Error(f"There is no detector yet. First run: layerknn fit {folder.path} HELDOUT_DATA")
+        raise Error(
+            f"There is no detector yet. First run: {command('fit', folder.path)} HELDOUT_DATA"
+        )
     return of_journal(folder, Judge.load(file), journal, since)
 
 
@@ -129,6 +139,11 @@ def changed_at(folder: RunFolder, judge: Judge, journal: Journal) -> int | None:
     onsets = onsets or [
         x for claim in history.claims if (x := claim.risen_from(history.fresh_starts[-1]))
     ]
+    if not onsets and accepts_nothing(judge):
+        # No accepted answer can show a rise now, and spot checks from before it would pass a proof.
+        since = int(history.facts.call.searchsorted(progress.start_of(folder, journal)[0]))
+        trials = budgets.of_the_model(history.facts).between(max(since, history.fresh_starts[-1]))
+        onsets = [x] if (x := verdicts.worse_from(trials, verdicts.RISEN_WHILE_WAITING)) else []
     return int(history.facts.call[max(onset.sure for onset in onsets)]) if onsets else None
 
 
@@ -148,7 +163,7 @@ def _status(
     judge: Judge,
     facts: Facts,
     drift: Drift | None,
-    verdicts: Sequence[BudgetStatus],
+    each: Sequence[BudgetStatus],
     by_day: Callable[[], Any],
     **more: Any,
 ) -> Status:
@@ -162,8 +177,8 @@ def _status(
         drift_layers=where.layers,
         drift_classes=tuple(budgets.name_of(index, names) for index in where.classes),
         drift_signs=where.signs,
-        budget=budgets.together([x.verdict for x in verdicts]),
-        budgets=tuple(verdicts),
+        budget=budgets.together([x.verdict for x in each]),
+        budgets=tuple(each),
         error_rate=facts.error_rate(size, drifted),
         accepted_error_rate=facts.accepted_error_rate(size, drifted),
         review_share=float(1 - facts.accepted.mean()) if len(facts) else math.nan,

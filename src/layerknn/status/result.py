@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from layerknn import checks
+from layerknn.loop.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -212,11 +213,6 @@ class Status:
 
 
 _PAD = " " * 16
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as `1 label` or `1,200 labels`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _quoted(example: object) -> str:

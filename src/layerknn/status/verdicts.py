@@ -20,6 +20,10 @@ BETTER = np.array([0.1, 0.35, 0.55, 0.7, 0.82, 0.92])
 SUSPICIOUS = 0.02
 # Under this, `learn` leaves the earlier spot checks behind. A false restart only costs reviews.
 RISEN = 0.003
+# While nothing is accepted, a restart costs no standing guarantee, so less evidence will do.
+RISEN_WHILE_WAITING = 0.01
+# Errors that are clearly more than before need only have this p-value against the budget.
+LIKELY_OVER = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,21 @@ def risen_from(trials: Trials, limit: float) -> Onset | None:
     grid, positions, _, errors, sizes = _windows(trials)
     chances = _too_many(errors, sizes, limit).clip(1e-300)
     return onset(grid, positions, -np.log(chances)) if chances.min() <= RISEN else None
+
+
+def worse_from(trials: Trials, level: float) -> Onset | None:
+    """Since when the errors have been more frequent than before, by Fisher's exact test."""
+    from scipy import stats
+
+    if not len(trials.errors):
+        return None
+    grid, positions, _, errors, sizes = _windows(trials)
+    chances = stats.hypergeom.sf(errors - 1, sizes[0], errors[0], sizes).clip(1e-300)
+    return onset(grid, positions, -np.log(chances)) if chances.min() <= level else None
+
+
+def likely_over(trials: Trials, limit: float) -> bool:
+    return bool(_too_many(trials.errors.sum(), len(trials.errors), limit) <= LIKELY_OVER)
 
 
 def kept(trials: Trials, limit: float, doubt: float) -> bool:

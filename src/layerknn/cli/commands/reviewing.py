@@ -37,7 +37,7 @@ def queue(
     run, kept = opened(folder, journal)
     items, names = reviewing.open_items(kept), run.class_names
     if out and out.exists():
-        sheets.protect(out, folder, set(items.index))
+        sheets.protect(out, command("review", folder, out, journal=journal), set(items.index))
     sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), names)
     word = sheets.unknown_word(names)
     if out:
