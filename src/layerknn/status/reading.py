@@ -29,8 +29,8 @@ from layerknn.status.watch import DriftWatch
 from layerknn.table import origin_of
 
 NEW_DETECTOR = (
-    "The detector is new and has judged no input yet, so it has found no drift and has no verdict "
-    "on the budget. The other figures are from before it came into use."
+    "The detector is new and has judged no input yet, so it has found no drift. The figures are "
+    "from before it came into use."
 )
 
 
