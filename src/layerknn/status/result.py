@@ -103,7 +103,8 @@ class Status:
             changed, and likewise that a budget that holds is ever called broken.
         drift_since: About when the drift began. None for a batch, or without drift.
         drift_layers: The layers in which it shows, the clearest first.
-        drift_classes: The predicted classes in which it shows, by name if they have names.
+        drift_classes: The predicted classes in which it shows, or else the classes among the
+            inputs' neighbours, by name if they have names.
         drift_signs: What has changed, in sentences.
         budget: `"kept"`, `"broken"` or `"unknown"`. Only labels prove the first two.
         budgets: The verdict on each budget that the detector has.
