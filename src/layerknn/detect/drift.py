@@ -13,6 +13,7 @@ import numpy as np
 
 from layerknn import stored
 from layerknn.detect.assessment import Assessment
+from layerknn.evidence.remoteness import are_copies
 from layerknn.table import NeighborTable
 
 NEAREST = 3
@@ -31,8 +32,6 @@ OF_PREDICTIONS = ("all", "unfamiliar", "less familiar", "doubtful", "very doubtf
 KINDS = (*OF_PREDICTIONS, *(f"{kind}, nearby" for kind in OF_PREDICTIONS[:3]))
 # At most so many classes are taken from so many nearest rows of each of the last two layers.
 NEARBY, _NEARBY_ROWS, NO_CLASS = 8, 20, -1
-# An input is a copy of stored rows within this part of the typical distance.
-_COPY = 1e-3
 _RIDGE = 1e-3
 _LEAST = 1e-30
 
@@ -200,7 +199,7 @@ def _nearby(table: NeighborTable) -> np.ndarray:
 
 def _steady(signs: Signs, typical: np.ndarray) -> Signs:
     """Without the nearby classes of copies of stored rows, among which rounding chooses."""
-    copies = (signs.distances[:, : len(typical)] <= _COPY * typical).all(axis=1)
+    copies = are_copies(signs.distances[:, : len(typical)], typical)
     return replace(signs, nearby=np.where(copies[:, None], NO_CLASS, signs.nearby))
 
 

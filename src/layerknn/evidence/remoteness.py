@@ -38,6 +38,11 @@ def logarithm(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
     return np.log(distances / typical + 0.01)
 
 
+def are_copies(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Which inputs lie on stored rows in every layer, up to rounding, by (n, layers) distances."""
+    return (distances <= 1e-3 * typical).all(axis=1)
+
+
 def largest_logit(seen: Observation) -> np.ndarray:
     """Probabilities fix the logits up to a constant, so for them it takes those whose mean is 0."""
     if (logits := seen.outputs.logits) is not None:
@@ -101,7 +106,7 @@ class Pattern:
         logs = logarithm(table.distances.mean(axis=2, dtype=np.float64), self.typical)
         # A matrix product would round differently from one batch size to the next.
         standard = np.einsum("nl,lm->nm", logs - self.centre, self.whitening)
-        copies = (table.distances[:, :, 0] <= 1e-3 * self.typical).all(axis=1)
+        copies = are_copies(table.distances[:, :, 0], self.typical)
         return np.where(copies, 0, np.sqrt(np.square(standard).sum(axis=1)))
 
     @classmethod

@@ -56,7 +56,8 @@ def record(
     verdicts = _verdicts(result, spot_check, random)
     ids = list(map(contents.plain_id, seen.ids.tolist()))
     signs = Signs.of_result(result)
-    distances, nearby = signs.distances.astype("<f4"), signs.nearby.astype("<i4")
+    distances = [row.tobytes() for row in signs.distances.astype("<f4")]
+    nearby = [row.tobytes() for row in signs.nearby.astype("<i4")]
     queued = np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"])
     observed, samples, shares = [], [], np.empty((0, 1))
     if len(queued):
@@ -65,7 +66,7 @@ def record(
         samples = [sample(row) for row in queued.tolist()] if sample else []
     size = sum(len(blob) for blobs in observed for blob in blobs)
     size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
-    size += verdicts.nbytes + distances.nbytes + nearby.nbytes
+    size += len(seen) * (verdicts.itemsize + len(distances[0]) + len(nearby[0]))
     key = judge.digest
 
     with journal.database.writing(durable=False, patience=patience) as connection:
@@ -79,20 +80,10 @@ def record(
         verdicts["time"] = now = time.time() if now is None else now
         verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now, first)
         blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
+        columns = zip(ids, blobs, distances, nearby, strict=True)
         connection.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (
-                (
-                    first + x,
-                    now,
-                    detector,
-                    ids[x],
-                    blob,
-                    distances[x].tobytes(),
-                    nearby[x].tobytes(),
-                )
-                for x, blob in enumerate(blobs)
-            ),
+            ((number, now, detector, *cells) for number, cells in enumerate(columns, first)),
         )
         suggestions = contents.suggestions(shares, translation) if len(queued) else []
         for place, row in enumerate(queued.tolist()):

@@ -88,11 +88,12 @@ def claims(asked: Guarantees, facts: Facts) -> list[Claim]:
     return found
 
 
-def of_the_model(facts: Facts) -> Trials:
-    """The answered spot checks, accepted or not, and on which the model itself was wrong."""
+def model_worse_from(facts: Facts, start: int) -> Onset | None:
+    """Since when the model itself errs more often on answered spot checks, accepted or not."""
     positions = np.flatnonzero(facts.spot & facts.answered)
     spot = facts[positions]
-    return Trials(positions, spot.call, 1 / spot.chance, spot.prediction != spot.label)
+    trials = Trials(positions, spot.call, 1 / spot.chance, spot.prediction != spot.label)
+    return verdicts.worse_from(trials.between(start), verdicts.RISEN_WHILE_WAITING)
 
 
 def together(found: Sequence[str]) -> str:

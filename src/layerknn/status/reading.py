@@ -18,7 +18,7 @@ from layerknn.loop.refitting import accepts_nothing
 from layerknn.loop.wording import command
 from layerknn.observation import Observation
 from layerknn.run import RunFolder
-from layerknn.status import advice, budgets, drifting, frames, groups, moments, places, verdicts
+from layerknn.status import advice, budgets, drifting, frames, groups, moments, places
 from layerknn.status.drifting import Drift
 from layerknn.status.facts import Facts
 from layerknn.status.groups import EXAMPLES, MOST_INPUTS
@@ -63,14 +63,14 @@ def of_batch(
     previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
     texts = [list(filter(None, map(text_of, filter(None, x)))) for x in previews]
     asked = Guarantees() if void else judge.asked
-    each = [claim.status(claim.of_batch(), names) for claim in budgets.claims(asked, facts)]
-    budget = budgets.together([x.verdict for x in each])
+    verdicts = [claim.status(claim.of_batch(), names) for claim in budgets.claims(asked, facts)]
+    budget = budgets.together([x.verdict for x in verdicts])
     status = _status(
         folder,
         judge,
         facts,
         drift,
-        each,
+        verdicts,
         partial(frames.of_batch, facts, _fitted_on(judge), bool(drift), budget),
         source="batch",
         unfamiliar=groups.frame(found, [one.id for one in strange], texts, names),
@@ -87,10 +87,10 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     first = int(np.append(facts.time >= moment, True).argmax())
     start = history.start_before(end) if since is None else first
     drift = history.present_drift(first)
-    each = []
+    verdicts = []
     for claim, verdict in zip(history.claims, history.present(drift, first), strict=True):
         began = history.moment(verdict.start) if start != verdict.start < end else None
-        each.append(claim.status(verdict.word, names, verdict.start, began))
+        verdicts.append(claim.status(verdict.word, names, verdict.start, began))
     period, size = facts[start:], _fitted_on(judge)
     own = period.detector == history.current
     status = _status(
@@ -98,7 +98,7 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
         judge,
         period,
         drift,
-        each,
+        verdicts,
         partial(frames.by_day, history, first, size),
         source="journal",
         since=history.moment(start) if len(period) else None,
@@ -142,8 +142,8 @@ def changed_at(folder: RunFolder, judge: Judge, journal: Journal) -> int | None:
     if not onsets and accepts_nothing(judge):
         # No accepted answer can show a rise now, and spot checks from before it would pass a proof.
         since = int(history.facts.call.searchsorted(progress.start_of(folder, journal)[0]))
-        trials = budgets.of_the_model(history.facts).between(max(since, history.fresh_starts[-1]))
-        onsets = [x] if (x := verdicts.worse_from(trials, verdicts.RISEN_WHILE_WAITING)) else []
+        onset = budgets.model_worse_from(history.facts, max(since, history.fresh_starts[-1]))
+        onsets = [onset] if onset else []
     return int(history.facts.call[max(onset.sure for onset in onsets)]) if onsets else None
 
 
@@ -163,7 +163,7 @@ def _status(
     judge: Judge,
     facts: Facts,
     drift: Drift | None,
-    each: Sequence[BudgetStatus],
+    verdicts: Sequence[BudgetStatus],
     by_day: Callable[[], Any],
     **more: Any,
 ) -> Status:
@@ -177,8 +177,8 @@ def _status(
         drift_layers=where.layers,
         drift_classes=tuple(budgets.name_of(index, names) for index in where.classes),
         drift_signs=where.signs,
-        budget=budgets.together([x.verdict for x in each]),
-        budgets=tuple(each),
+        budget=budgets.together([x.verdict for x in verdicts]),
+        budgets=tuple(verdicts),
         error_rate=facts.error_rate(size, drifted),
         accepted_error_rate=facts.accepted_error_rate(size, drifted),
         review_share=float(1 - facts.accepted.mean()) if len(facts) else math.nan,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from layerknn.cli import options, output
 from layerknn.errors import Error, some
 from layerknn.loading.settings import Settings
+from layerknn.loop.wording import counted
 
 if TYPE_CHECKING:
     from layerknn.store.manifest import Manifest
@@ -71,8 +72,8 @@ def described(path: Path) -> dict[str, Any]:
 def sentences(facts: dict[str, Any]) -> list[str]:
     """What is stored, in one sentence, and then the state of the detector."""
     lines = [
-        f"{facts['path']} holds {facts['samples']:,} samples in {len(facts['layers'])} "
-        f"layer{'s' * (len(facts['layers']) != 1)} "
+        f"{facts['path']} holds {facts['samples']:,} samples in "
+        f"{counted(len(facts['layers']), 'layer')} "
         f"({output.size(facts['bytes'])}), compared by {facts['metric']} distance."
     ]
     if (detector := facts["detector"]) is None:

@@ -50,8 +50,9 @@ def parquet(path: Path) -> Table:
     """NaN is a missing value, as pandas means it."""
     source = "read_parquet(?, hive_partitioning = false)"
     kinds = [column[1] for column in query(path, f"DESCRIBE FROM {source}")]
-    ranges = _ranges(path)
-    names = [*_names(path), *ranges]
+    stored = list(_names(path))
+    ranges = _ranges(path, stored)
+    names = [*stored, *ranges]
     # pandas writes a row index that has no name under such a one.
     header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
     values = (_selected(f"#{index}", kind) for index, kind in enumerate(kinds, 1))
@@ -114,7 +115,7 @@ def _names(path: Path) -> Iterator[str]:
         nested += children or 0
 
 
-def _ranges(path: Path) -> dict[str, range]:
+def _ranges(path: Path, stored: Collection[str]) -> dict[str, range]:
     """A named row index of even steps, for which pandas writes a note and no column."""
     notes = dict(query(path, "SELECT key, value FROM parquet_kv_metadata(?)"))
     try:
@@ -128,7 +129,6 @@ def _ranges(path: Path) -> dict[str, range]:
         return {}
     # Other programs keep the note when they drop rows, and `set_index` may keep the column.
     ((count,),) = query(path, "SELECT num_rows FROM parquet_file_metadata(?)")
-    stored = set(_names(path))
     return {name: x for name, x in ranges.items() if len(x) == count and name not in stored}
 
 
@@ -136,5 +136,6 @@ def _selected(column: str, kind: str) -> str:
     """The SQL for a column's texts. An empty list stands for any value that has none."""
     if _NOT_PLAIN.search(kind):
         return f"CASE WHEN {column} IS NOT NULL THEN [] END"
-    text = f"CAST({column} AS VARCHAR)"
-    return f"CASE WHEN NOT isnan({column}) THEN {text} END" if kind in _FRACTIONS else text
+    if kind in ("FLOAT", "DOUBLE"):
+        return f"CASE WHEN NOT isnan({column}) THEN CAST({column} AS VARCHAR) END"
+    return f"CAST({column} AS VARCHAR)"
