@@ -9,8 +9,8 @@ import click
 import pytest
 
 import layerknn as lk
-from layerknn.backends.options import SearchOptions
 from layerknn.cli import main
+from layerknn.search.options import SearchOptions
 
 HERE = Path(__file__).parent
 PINNED = (HERE / "data" / "public-api.txt").read_text(encoding="utf-8").splitlines()

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import layerknn as lk
 from layerknn.repository import folder_of
-from layerknn.search import metrics
+from layerknn.search.kernels import metrics
 
 X = np.arange(12.0).reshape(4, 3)
 Y = [0, 1, 2, 1]

@@ -16,9 +16,9 @@ from click.testing import CliRunner
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.loading.settings import Settings
-from layerknn.report.gallery import Gallery
+from layerknn.data.settings import Settings
 from layerknn.repository import folder_of
+from layerknn.web.gallery import Gallery
 
 V1 = Path(__file__).parent / "data" / "run-v1"
 ANSWERS = dict(np.load(V1 / "answers.npz"))

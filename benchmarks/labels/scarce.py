@@ -13,10 +13,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.shared import datasets, markdown, tables
-from layerknn.detect import splitting
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.observation import Observation
+from layerknn.core.observation import Observation
+from layerknn.detector import splitting
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
 
 LABELS = 500
 PLAIN = (150, 250)

@@ -16,10 +16,11 @@ import numpy as np
 
 from benchmarks.loop.world import DRIFTS, Inputs, Run
 from benchmarks.shared import markdown
-from layerknn.detect.guarantees import Guarantees
-from layerknn.loop import learning, reviewing
-from layerknn.loop.queue import Queue
-from layerknn.status import reading
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import reviewing
+from layerknn.journal.queue import Queue
+from layerknn.learning import learn as learning
+from layerknn.status import build
 
 CACHE = Path.home() / ".cache" / "layerknn-benchmarks" / "month"
 # The rules of `learn` were chosen on the seeds below this.
@@ -65,12 +66,12 @@ def live(month: Month, seed: int, path: Path) -> list[Day]:
         rows = rows[~skipped] if month.skipping else rows
         answers = zip(numbers[rows].tolist(), inputs.labels[rows].tolist(), strict=True)
         reviewing.review(run.journal, dict(answers))
-        status = reading.of_journal(run.folder, run.judge, run.journal)
+        status = build.of_journal(run.folder, run.judge, run.journal)
         alarm = status.drift or status.budget == "broken"
         accepted = result.accepted
         days.append(Day(int(accepted.sum()), int(wrong[accepted].sum()), len(queued), bool(alarm)))
         if month.learning:
-            changed = reading.changed_at(run.folder, run.judge, run.journal)
+            changed = build.changed_at(run.folder, run.judge, run.journal)
             with warnings.catch_warnings(action="ignore"):
                 learning.learn(run.folder, run.journal, changed, {"threads": 1})
             run = run.again()

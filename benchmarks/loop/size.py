@@ -19,11 +19,11 @@ import numpy as np
 
 from benchmarks.loop.world import Inputs, Run
 from benchmarks.shared import markdown
-from layerknn.detect.guarantees import Guarantees
-from layerknn.loop import recording, reviewing
-from layerknn.loop.contents import Sample
-from layerknn.loop.queue import Queue
-from layerknn.status import reading
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import recording, reviewing
+from layerknn.journal.payloads import Sample
+from layerknn.journal.queue import Queue
+from layerknn.status import build
 
 DAYS = 100
 SAMPLE = Sample(b"a preview " * 10, "a text of some length " * 5)
@@ -69,7 +69,7 @@ def measure(run: Run, folder: Path) -> list[list[str]]:
     ):
         peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; CREATE TABLE t (x)")
         actions = {
-            "`status`": (lambda: reading.of_journal(run.folder, run.judge, run.journal), 3),
+            "`status`": (lambda: build.of_journal(run.folder, run.judge, run.journal), 3),
             "`queue`": (lambda: reviewing.open_items(run.journal), 3),
             "Peer: SQLite reads every record": (
                 lambda: reader.execute("SELECT * FROM records").fetchall(),

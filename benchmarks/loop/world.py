@@ -6,15 +6,17 @@ from pathlib import Path
 import numpy as np
 
 import layerknn as lk
-from layerknn.detect import Assessment, splitting
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.loop import heldout, recording
-from layerknn.loop.contents import Sample
-from layerknn.loop.journal import Journal
-from layerknn.observation import Observation
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.observation import Observation
+from layerknn.detector import splitting
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
+from layerknn.journal import recording
+from layerknn.journal.journal import Journal
+from layerknn.journal.payloads import Sample
+from layerknn.learning import heldout
 from layerknn.run import RunFolder
-from layerknn.unknown import UNKNOWN
 
 NAMES = ("ant", "bee", "cat", "dog")
 WIDTH = 8

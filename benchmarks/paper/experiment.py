@@ -14,7 +14,7 @@ from benchmarks.paper import protocol
 from benchmarks.paper.protocol import KS, Predictions
 from benchmarks.shared import datasets, memory, training
 from benchmarks.shared.datasets import Data
-from layerknn.progress import progress
+from layerknn.core.progress import progress
 
 LAYERS = ("conv1", "pool1", "conv2", "pool2", "fc", "softmax")
 # 1,000 inputs have up to 200 MB of unpooled activations.

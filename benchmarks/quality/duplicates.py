@@ -17,8 +17,8 @@ from PIL import Image
 import layerknn as lk
 from benchmarks.quality import mistakes
 from benchmarks.shared import captures, markdown, pretrained
-from layerknn.cleaning import findings, surfaces
-from layerknn.cleaning.data import SURFACE, Block
+from layerknn.audit import findings, surfaces
+from layerknn.audit.dataset import SURFACE, Block
 
 ORIGINALS, PLANTED = 3_000, 200
 # The first is Datalab's default.

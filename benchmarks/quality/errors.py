@@ -16,14 +16,14 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.shared import captures, datasets, markdown, tables
-from layerknn import table as neighbour_tables
-from layerknn.detect.guarantees import ANSWERS, Guarantees
-from layerknn.detect.judge import Judge
+from layerknn.core import neighbours
+from layerknn.core.observation import Observation
+from layerknn.detector.guarantees import ANSWERS, Guarantees
+from layerknn.detector.judge import Judge
 from layerknn.evaluate import baselines
 from layerknn.evaluate.baselines import Split, Trial
 from layerknn.evaluate.comparison import DEFAULT_RISK, OURS
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.observation import Observation
 from layerknn.repository import folder_of
 
 FOLDS = 3
@@ -151,7 +151,7 @@ def measured(spec: str, folder: Path | None) -> Result:
         ),
     )
     found = baselines.scores(Trial(seen.table, seen.outputs, seen.truth, folds), from_vectors)
-    plain = replace(seen, table=neighbour_tables.without_evidence(seen.table))
+    plain = replace(seen, table=neighbours.without_evidence(seen.table))
     return Result(
         len(folds[0][0]),
         {name: Score(doubt[scored], seen.wrong[scored]) for name, (doubt, _) in found.items()},

@@ -15,14 +15,14 @@ import numpy as np
 from mapie.risk_control import BinaryClassificationController
 
 from benchmarks.shared import datasets, markdown, tables
-from layerknn.detect.budget import Scores
-from layerknn.detect.calibration import Sample
-from layerknn.detect.conformal import Coverage
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.detect.proof import Proof
-from layerknn.detect.rating import Rating
-from layerknn.observation import Observation
+from layerknn.core.observation import Observation
+from layerknn.detector.budget import Scores
+from layerknn.detector.calibration import Sample
+from layerknn.detector.conformal import Coverage
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
+from layerknn.detector.proof import Proof
+from layerknn.detector.rating import Rating
 
 RISKS = (0.01, 0.02, 0.05)
 COVERAGE = 0.95

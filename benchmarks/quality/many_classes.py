@@ -13,8 +13,8 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import memory
-from layerknn import table as tables
-from layerknn.geometry.slots import SLOTS
+from layerknn.core import neighbours as tables
+from layerknn.search.slots import SLOTS
 
 
 def simulated(

@@ -21,8 +21,8 @@ from playwright.sync_api import Browser, Page, sync_playwright
 import layerknn as lk
 from benchmarks.review.made_up import fitted, images
 from benchmarks.shared import markdown
-from layerknn.loop import recording
-from layerknn.loop.journal import Journal
+from layerknn.journal import recording
+from layerknn.journal.journal import Journal
 from layerknn.monitor.facade import state_of
 from layerknn.monitor.sampling import Holder
 

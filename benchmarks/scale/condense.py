@@ -13,8 +13,8 @@ import numpy as np
 import layerknn as lk
 from benchmarks.scale import data as scale_data
 from benchmarks.shared import captures, datasets, markdown, tables
+from layerknn.core.neighbours import without_evidence
 from layerknn.repository import folder_of
-from layerknn.table import without_evidence
 
 FRACTION = 0.1
 DRAWS = 3

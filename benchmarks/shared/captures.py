@@ -10,7 +10,7 @@ import numpy as np
 import layerknn as lk
 from benchmarks.shared import datasets, pretrained, spoken, training
 from benchmarks.shared.datasets import Data
-from layerknn.files import replacing
+from layerknn.core.files import replacing
 
 PART = "cifar10-part"
 PART_TRAINING, PART_TEST = 2_000, 4_000

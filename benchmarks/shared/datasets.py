@@ -16,8 +16,8 @@ import numpy as np
 import pooch
 from PIL import Image
 
-from layerknn.errors import Error
-from layerknn.files import replacing
+from layerknn.core.errors import Error
+from layerknn.core.files import replacing
 
 CACHE = Path(os.environ.get("LAYERKNN_BENCHMARK_CACHE", pooch.os_cache("layerknn-benchmarks")))
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -10,7 +10,7 @@ import soundfile
 
 from benchmarks.shared import datasets
 from benchmarks.shared.datasets import Data
-from layerknn.errors import Error
+from layerknn.core.errors import Error
 
 SAMPLES = 8_000
 TRAINING_TAKES = 15

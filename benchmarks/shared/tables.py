@@ -16,8 +16,8 @@ import torch
 import layerknn as lk
 from benchmarks.shared import captures, datasets
 from benchmarks.shared.captures import parts as parts
-from layerknn import table as tables
-from layerknn.observation import Observation
+from layerknn.core import neighbours
+from layerknn.core.observation import Observation
 from layerknn.repository import folder_of
 
 K = 50
@@ -99,7 +99,7 @@ def with_encoder(spec: str, folder: Path | None, encoder: str) -> Searched:
     more = captures.cached(f"searched/{encoder}-{data.name}-{data.digest()}-encoder", search)
     test = searched(spec, folder)
     # Each layer is searched and measured by itself, so the tables can be joined afterwards.
-    own = tables.to_arrays(test.table)
+    own = neighbours.to_arrays(test.table)
     joined = {name: np.concatenate([own[name], more[name]], axis=1) for name in own}
     layers = np.array([*test.table.layers, "encoder"])
     return replace(test, table=_table(joined | {"layers": layers}))
@@ -111,7 +111,7 @@ def _data(spec: str, folder: Path | None) -> datasets.Data:
 
 def _arrays(repository: lk.Repository, queries: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     table = repository.search(queries, k=K, evidence=True, threads=torch.get_num_threads())
-    return tables.to_arrays(table) | {"layers": np.array(table.layers)}
+    return neighbours.to_arrays(table) | {"layers": np.array(table.layers)}
 
 
 def _among(
@@ -127,7 +127,7 @@ def _among(
 
 
 def _table(arrays: Mapping[str, np.ndarray]) -> lk.NeighborTable:
-    return tables.from_arrays(arrays, arrays["layers"].tolist(), tables.Origin())
+    return neighbours.from_arrays(arrays, arrays["layers"].tolist(), neighbours.Origin())
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.shared import markdown
 from benchmarks.shift import shifts, tasks
-from layerknn.detect.detector import judge_of
-from layerknn.detect.drift import Signs
+from layerknn.detector.detector import judge_of
+from layerknn.detector.drift import Signs
 
 INPUTS, ORDERS = 1_000, 5
 

@@ -19,12 +19,12 @@ import numpy as np
 import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.shift.tasks import TASKS, Labelled, Task
-from layerknn.detect.detector import judge_of
-from layerknn.detect.drift import DriftReference, Signs
-from layerknn.status import drifting
+from layerknn.core.classes import UNKNOWN
+from layerknn.detector.detector import judge_of
+from layerknn.detector.drift import DriftReference, Signs
+from layerknn.status import drift_test
+from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.history import LATER_LAPS
-from layerknn.status.starts import FALSE_ALARM_RATE
-from layerknn.unknown import UNKNOWN
 
 ORDERS, CALM, CALL, LONGEST = 20, 1_000, 10, 2_000
 LEVEL = FALSE_ALARM_RATE * (1 - LATER_LAPS)
@@ -52,7 +52,7 @@ def delays(
         rows = np.append(order[:calm], later[:LONGEST])
         edges = np.r_[0:calm:100, calm : len(rows) + 1 : CALL]
         checks = np.flatnonzero(edges > calm)
-        alarms = drifting.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
+        alarms = drift_test.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
         found.append(min(edges[checks][[bool(x) for x in alarms]] - calm, default=np.inf))
     return found
 
@@ -115,7 +115,7 @@ def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], li
     batches = {"No shift": task.usual, **task.shifts}
     with TemporaryDirectory() as name:
         monitor = fitted(task, run := Path(name) / "run")
-        reference = drifting.reference_of(judge_of(monitor.detector))
+        reference = drift_test.reference_of(judge_of(monitor.detector))
         theirs = peer(task, batches, python, Path(name)) if python else {}
         results = {shift: monitor.assess(batch.inputs) for shift, batch in batches.items()}
         for shift, result in results.items():

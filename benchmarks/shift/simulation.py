@@ -10,10 +10,10 @@ import numpy as np
 from scipy import special, stats
 
 from benchmarks.shared import markdown
-from layerknn.detect.drift import NO_CLASS, DriftReference, Signs
-from layerknn.status import drifting, rates, verdicts
+from layerknn.detector.drift import NO_CLASS, DriftReference, Signs
+from layerknn.status import drift_test, rates, verdicts
+from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.rates import Outcomes
-from layerknn.status.starts import FALSE_ALARM_RATE
 from layerknn.status.verdicts import Trials
 
 LAYERS, CLASSES, CHECKS = 6, 10, 100
@@ -51,9 +51,9 @@ def false_alarms(
         signs = usual(random, edges[-1], repeated)
         if batchwise:
             calls = (known.count(signs[first : first + call]) for first in edges[:-1])
-            alarms += any(drifting.in_batch(known, counts, call) for counts in calls)
+            alarms += any(drift_test.in_batch(known, counts, call) for counts in calls)
         else:
-            alarms += any(drifting.in_stream(known, signs, edges, range(1, CHECKS + 1)))
+            alarms += any(drift_test.in_stream(known, signs, edges, range(1, CHECKS + 1)))
     return alarms / streams
 
 

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import layerknn as lk
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
 
 STORED_IMAGES = 10_000
 SPEAKER = "theo"

@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_info
 from benchmarks.shared import datasets
 from benchmarks.speed import peers
 from benchmarks.speed.data import MODELS, Setup
-from layerknn.search import instructions
-from layerknn.search.workers import Workers
+from layerknn.search.kernels import instructions
+from layerknn.search.kernels.workers import Workers
 
 USUAL = ("search", "indexing", "starting", "overhead")
 # These take up to ten minutes, most of it to capture their rows.

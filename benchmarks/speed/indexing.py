@@ -3,8 +3,8 @@
 from benchmarks.shared import markdown
 from benchmarks.speed.data import MODELS, Setup, unindexed, values, workload
 from benchmarks.speed.peers import timed
-from layerknn.backends import rehearsal
 from layerknn.repository import folder_of
+from layerknn.search import rehearsal
 
 METRICS = ("braycurtis", "cosine")
 

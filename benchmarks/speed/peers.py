@@ -10,7 +10,7 @@ import numpy as np
 
 import layerknn as lk
 from layerknn.repository import folder_of
-from layerknn.search import metrics
+from layerknn.search.kernels import metrics
 
 T = TypeVar("T")
 _FAISS = {

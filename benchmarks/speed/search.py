@@ -9,8 +9,8 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.speed.data import MODELS, K, Setup, evenly, unindexed, workload
 from benchmarks.speed.peers import Flat, timed
-from layerknn.backends import rehearsal
 from layerknn.repository import folder_of
+from layerknn.search import rehearsal
 
 NAMES = {"braycurtis": "Bray-Curtis (the default)", "cosine": "Cosine", "euclidean": "Euclidean"}
 # A user of faiss would take cosine in place of Bray-Curtis, which it is far slower at.

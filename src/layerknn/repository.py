@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.backends.options import SearchOptions
-from layerknn.errors import ArgumentError
+from layerknn.core import checks
+from layerknn.core.errors import ArgumentError
+from layerknn.core.neighbours import NeighborTable
 from layerknn.rows import StoredRows
 from layerknn.run import RECIPE, RunFolder
+from layerknn.search.options import SearchOptions
 from layerknn.store import snapshot
-from layerknn.table import NeighborTable
 
 
 class Repository:
@@ -121,7 +121,7 @@ class Repository:
 
         The rows keep their ids, labels and previews. A detector has to be fitted again.
         """
-        from layerknn import condensation
+        from layerknn.search import condensation
 
         count = max(1, round(checks.proportion(fraction, "fraction") * len(self)))
         if not len(self):
@@ -190,4 +190,4 @@ def folder_of(repository: Any) -> RunFolder:
             f"Expected a Repository, not {type(repository).__name__}. Pass monitor.repository or "
             "Repository.open(path)."
         )
-    return repository._folder  # noqa: SLF001 (the one way behind the public class)
+    return repository._folder

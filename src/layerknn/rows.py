@@ -9,19 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from layerknn import checks, stopwatch
-from layerknn.backends import options as search_options
-from layerknn.backends.options import SearchOptions
-from layerknn.errors import ArgumentError, Error
-from layerknn.geometry import Geometry, local_fit
-from layerknn.ids import picked
-from layerknn.search import metrics
-from layerknn.store import folder as folders
-from layerknn.store import snapshot
-from layerknn.store.manifest import Manifest
-from layerknn.store.snapshot import Snapshot
-from layerknn.store.transaction import Transaction, transaction
-from layerknn.table import (
+from layerknn.core import checks, stopwatch
+from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.ids import picked
+from layerknn.core.neighbours import (
     Classes,
     Deferred,
     Evidence,
@@ -31,9 +22,19 @@ from layerknn.table import (
     concatenate,
     evidence_of,
 )
+from layerknn.search import local_fit
+from layerknn.search import options as search_options
+from layerknn.search.geometry import Geometry
+from layerknn.search.kernels import metrics
+from layerknn.search.options import SearchOptions
+from layerknn.store import folder as folders
+from layerknn.store import snapshot
+from layerknn.store.manifest import Manifest
+from layerknn.store.snapshot import Snapshot
+from layerknn.store.transaction import Transaction, transaction
 
 if TYPE_CHECKING:
-    from layerknn.backends.engine import Engine
+    from layerknn.search.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class StoredRows:
 
     def engine(self) -> "Engine":
         """The engine of the current state. It is imported late, since numba takes a while."""
-        from layerknn.backends.engine import Engine
+        from layerknn.search.engine import Engine
 
         engine = self._engine
         if engine is None or engine.state is not self.state:
@@ -118,7 +119,7 @@ class StoredRows:
     def search(
         self, vectors: Mapping[str, Any], k: int, options: SearchOptions, evidence: bool = False
     ) -> NeighborTable:
-        """The `k` nearest rows. With `evidence`, also what `layerknn.geometry` measures."""
+        """The `k` nearest rows. With `evidence`, also what `layerknn.search.geometry` measures."""
         return self._search(self.engine(), vectors, k, options, evidence)
 
     def search_deferring(
@@ -165,7 +166,7 @@ class StoredRows:
         evidence: bool,
         own: np.ndarray | None = None,
     ) -> NeighborTable:
-        from layerknn.backends import routing
+        from layerknn.search import routing
 
         search_options.check(options)
         state, extra = engine.state, int(own is not None)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from layerknn import checks
-from layerknn.capturing.recipe import Recipe
-from layerknn.errors import Error
-from layerknn.loading.settings import Settings
+from layerknn.core import checks
+from layerknn.core.errors import Error
+from layerknn.data.settings import Settings
+from layerknn.models.networks.recipe import Recipe
 from layerknn.rows import StoredRows
 from layerknn.store import attachments, folder, manifest
 

@@ -20,7 +20,7 @@ def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digi
     np.testing.assert_array_equal(kept[known.test_labels], small_digits.test_labels[test])
 
 
-@pytest.mark.filterwarnings("error::layerknn.errors.Caution")
+@pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 def test_noise_is_told_from_digits_and_not_accepted(small_digits, tmp_path, monkeypatch):
     monkeypatch.setattr(ood, "RISK", 0.1)
     noise = np.random.default_rng(0).integers(256, size=(100, 1, 12, 12), dtype=np.uint8)

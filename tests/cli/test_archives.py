@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.loading import archives
-from layerknn.loading.settings import Reading, Settings
+from layerknn.data import archives
+from layerknn.data.settings import Reading, Settings
 
 X = np.arange(24.0).reshape(4, 2, 3)
 Y = np.array([0, 1, 1, 0])

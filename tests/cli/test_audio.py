@@ -7,8 +7,8 @@ import soundfile
 import torch
 
 import layerknn as lk
-from layerknn.loading import media
-from layerknn.loading.samples import Sample
+from layerknn.data.records import Sample
+from layerknn.models import placed
 from layerknn.repository import folder_of
 
 SPECTRUM = """
@@ -91,10 +91,10 @@ def test_an_unreadable_file_is_named(tmp_path, content):
     else:
         soundfile.write(path, np.zeros(0 if content == "silent" else 6_010), 10)
     with pytest.raises(lk.Error, match=r"row 2: Cannot read the audio file .*a\.wav"):
-        media.sound(Sample("row 2", path))
+        placed.sound(Sample("row 2", path))
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(lk.Error, match=r"layerknn\[audio\]"):
-        media.sound(Sample("a.wav", tmp_path / "a.wav"))
+        placed.sound(Sample("a.wav", tmp_path / "a.wav"))

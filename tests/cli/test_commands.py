@@ -10,8 +10,8 @@ import pytest
 
 import layerknn as lk
 from layerknn.cli import main, messages
-from layerknn.errors import Either, Option
-from layerknn.loading import writing
+from layerknn.core.errors import Either, Option
+from layerknn.data.tables import writing
 from layerknn.monitor import observing
 from layerknn.repository import folder_of
 

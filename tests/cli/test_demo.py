@@ -5,8 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import layerknn as lk
-from layerknn import demo
-from layerknn.cli import main
+from layerknn.cli import demo_data, main
 
 
 @pytest.mark.parametrize(
@@ -14,7 +13,7 @@ from layerknn.cli import main
     [(True, "conv1 pool1 conv2 pool2 fc output"), (False, "pixels fc1 fc2 fc3")],
 )
 def test_the_demo_finds_errors_and_keeps_its_run(tmp_path, monkeypatch, torch, layers):
-    monkeypatch.setattr(demo, "find_spec", lambda name: torch)
+    monkeypatch.setattr(demo_data, "find_spec", lambda name: torch)
     result = CliRunner().invoke(main, ["demo", "--out", str(tmp_path / "run")])
     assert result.exit_code == 0, result.output
     auroc = dict(re.findall(r"^  (softmax|layerknn) +([\d.]+)$", result.stdout, re.MULTILINE))

@@ -1,7 +1,7 @@
 import pytest
 
 import layerknn as lk
-from layerknn.loading import budgets
+from layerknn.cli import budgets
 
 
 def test_class_budgets_are_fitted_described_kept_and_removed(cli, run, files, digits):

@@ -10,13 +10,14 @@ import torch
 from PIL import Image
 
 import layerknn as lk
-from layerknn.classifiers.media import Depth
-from layerknn.classifiers.texts import Tokenizing, give_padding
-from layerknn.loading import hugging_face, models, writing
-from layerknn.loading.media import picture
-from layerknn.loading.samples import Sample
-from layerknn.loading.settings import Settings
-from layerknn.loading.tables import open_table
+from layerknn.data.media import Depth
+from layerknn.data.records import Sample
+from layerknn.data.settings import Settings
+from layerknn.data.tables import writing
+from layerknn.data.tables.formats import open_table
+from layerknn.models import hugging_face, specs
+from layerknn.models.placed import picture
+from layerknn.models.texts import Tokenizing, give_padding
 from layerknn.repository import folder_of
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
@@ -111,7 +112,7 @@ def test_a_token_classifier_is_refused_by_name(cli, save_text_model, tmp_path):
 
 def test_reserved_positions_shorten_the_longest_text(save_text_model, tmp_path):
     model, _ = save_text_model(tmp_path / "model", "roberta")
-    loaded = models.load(str(tmp_path / "model"), Settings())
+    loaded = specs.load(str(tmp_path / "model"), Settings())
     with pytest.warns(UserWarning, match="cut to 14 tokens"):
         tokens = Tokenizing(loaded.preprocessor, loaded.model, "auto", None)(["film " * 30])
     assert model(torch.tensor(tokens["input_ids"])).logits.shape == (1, 2)

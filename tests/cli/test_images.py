@@ -4,9 +4,9 @@ import pytest
 from PIL import Image
 
 import layerknn as lk
-from layerknn.loading import folders
-from layerknn.loading.media import picture
-from layerknn.loading.samples import Sample
+from layerknn.data import folders
+from layerknn.data.records import Sample
+from layerknn.models.placed import picture
 from layerknn.repository import folder_of
 
 GREYS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10

@@ -1,7 +1,7 @@
 import pytest
 
 import layerknn as lk
-from layerknn.loading import labels
+from layerknn.data import labels
 
 
 def placed(*typed):

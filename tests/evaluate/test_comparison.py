@@ -7,20 +7,14 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
-from layerknn import outputs
-from layerknn.detect.detector import judge_of
-from layerknn.evaluate import (
-    baselines,
-    comparison,
-    evaluate,
-    mahalanobis,
-    mahalanobis_layer,
-    nearest,
-    sources,
-)
+from layerknn.core import outputs
+from layerknn.core.classes import UNKNOWN
+from layerknn.detector.detector import judge_of
+from layerknn.evaluate import baselines, comparison, mahalanobis, nearest, sources
+from layerknn.evaluate.comparison import evaluate
+from layerknn.evaluate.mahalanobis import mahalanobis_layer
 from layerknn.evaluate.metrics import METRICS, Ranking
 from layerknn.repository import folder_of
-from layerknn.unknown import UNKNOWN
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.loop.world import Inputs, Run
-from layerknn.detect.guarantees import Guarantees
-from layerknn.loop import reviewing
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import reviewing
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
-from layerknn.loop import learning, reviewing
-from layerknn.loop.progress import Progress
-from layerknn.loop.storing import stored_labels
+from layerknn.journal import reviewing
+from layerknn.learning import learn
+from layerknn.learning.cursor import Progress
+from layerknn.learning.row_edits import stored_labels
 
 
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee", "ignore:.*of these")
@@ -38,7 +39,7 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert connection.execute("SELECT count(*) FROM decisions").fetchone() == (len(answers),)
 
-    learning.learn(run.folder, run.journal, 1)
+    learn.learn(run.folder, run.journal, 1)
     run = run.again()
     lk.Repository.open(path).verify()
     rows = stored_labels(run.folder, Progress.of(run.folder, run.journal.identity()))

@@ -8,13 +8,14 @@ from hypothesis.extra import numpy as arrays
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.detect import drift
-from layerknn.errors import Error
-from layerknn.loop import database, erasing, growth, learning, packing, recorder, reviewing
-from layerknn.loop.journal import Journal
-from layerknn.loop.queue import Queue
-from layerknn.loop.recorder import Recorder
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Error
+from layerknn.detector import drift
+from layerknn.journal import database, packing, recorder, retention, reviewing
+from layerknn.journal.journal import Journal
+from layerknn.journal.queue import Queue
+from layerknn.journal.recorder import Recorder
+from layerknn.learning import erase, learn
 
 
 @given(arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), arrays.array_shapes()))
@@ -73,7 +74,7 @@ def test_reading_makes_no_file(run):
     assert len(run.journal.records()) == len(reviewing.open_items(run.journal)) == 0
     assert Queue(run.journal).take("tab", "Ada") == []
     with pytest.warns(UserWarning, match=r"about \d+ more spot checks\."):
-        assert not learning.learn(run.folder, run.journal).changed
+        assert not learn.learn(run.folder, run.journal).changed
     assert not run.journal.path.exists()
 
 
@@ -101,7 +102,7 @@ def test_a_locked_journal_warns_with_a_count_and_recovers(run, random, monkeypat
 
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee is waiting")
 def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, random, day):
-    growth.set_limit(run.journal, 10**6)
+    retention.set_limit(run.journal, 10**6)
     truth = day(run, 600, 0.5, answer=False)
     with pytest.warns(UserWarning, match="inputs were not recorded.*limit of 1 MB"):
         lost = add(run, Inputs.drawn(random, 600), calls=3).lost
@@ -109,13 +110,13 @@ def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, 
     queue = reviewing.open_items(run.journal)
     assert len(truth.keys() & set(queue.index)) > 250
     reviewing.review(run.journal, {x: truth.get(x, 0) for x in queue.index})
-    learning.learn(run.folder, run.journal)
+    learn.learn(run.folder, run.journal)
     run = run.again()
     assert add(run, Inputs.drawn(random, 600)).lost == 0
     assert len(run.journal.records()) <= 1_000
     assert len(reviewing.answered_items(run.journal)) == len(queue)
     with run.journal.database.reading() as connection:
-        assert growth.used(connection) < 1.2 * 10**6
+        assert retention.used(connection) < 1.2 * 10**6
 
 
 def test_a_deleted_journal_is_begun_again(run, random):
@@ -184,7 +185,7 @@ def test_erased_inputs_leave_no_copy_in_pages_that_were_split(run, random):
     run.record(inputs, 1, np.array(names))
     for part in np.array_split(random.permutation(600) + 1, 5):
         reviewing.review(run.journal, dict.fromkeys(part.tolist(), UNKNOWN))
-    erasing.erase(run.folder, run.journal, erasing.numbers_of(run.journal, names[::2]))
+    erase.erase(run.folder, run.journal, erase.numbers_of(run.journal, names[::2]))
     content = b"".join(file.read_bytes() for file in run.folder.path.glob("journal*"))
     assert [name for name in names if name.encode() in content] == names[1::2]
 

@@ -6,17 +6,19 @@ import pytest
 
 import layerknn as lk
 from benchmarks.loop.world import Inputs, Run
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.errors import Error
-from layerknn.loop import erasing, heldout, learning, reviewing, undoing
-from layerknn.loop.examples import Examples, together
-from layerknn.loop.progress import Progress
-from layerknn.loop.queue import Queue
-from layerknn.loop.storing import stored_labels
-from layerknn.loop.window import Window
-from layerknn.status import reading
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Error
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
+from layerknn.journal import reviewing
+from layerknn.journal.queue import Queue
+from layerknn.learning import erase, heldout, undo
+from layerknn.learning import learn as learning
+from layerknn.learning.cursor import Progress
+from layerknn.learning.examples import Examples, together
+from layerknn.learning.row_edits import stored_labels
+from layerknn.learning.window import Window
+from layerknn.status import build
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -79,7 +81,7 @@ def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
     assert errors < 0.05 < 0.7 < accepted
     day(run, 2 * lesson.missing, 1)
     # Nothing has changed, so the spot checks of both detectors add up.
-    assert reading.of_journal(run.folder, run.judge, run.journal).inputs == 300 + 2 * lesson.missing
+    assert build.of_journal(run.folder, run.judge, run.journal).inputs == 300 + 2 * lesson.missing
     lesson, run = learn(run)
     assert (lesson.held_out, lesson.missing) == (0, 0)
     assert run.judge.calibrated_samples == lesson.spot_checks
@@ -203,13 +205,13 @@ def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, rando
     assert rows(run)[corrected] == UNKNOWN
     second = rows(run)
 
-    undoing.undo(run.folder, run.journal)
+    undo.undo(run.folder, run.journal)
     run = run.again()
     assert (rows(run), files(run)[1]) == (first, detector)
     np.testing.assert_allclose(run.assess(later).error_probability, before.error_probability)
     assert run.assess(later).accepted.tolist() == before.accepted.tolist()
     with pytest.raises(Error, match="nothing to undo"):
-        undoing.undo(run.folder, run.journal)
+        undo.undo(run.folder, run.journal)
     assert rows(learn(run)[1]) == second
 
 
@@ -219,7 +221,7 @@ def test_a_users_own_change_of_rows_stays_and_is_proved_again(run, day, random):
     gone = min(rows(run))
     lk.Repository.open(run.folder.path).remove([-gone])
     with pytest.raises(Error, match="changed since the last learn"):
-        undoing.undo(run.again().folder, run.journal)
+        undo.undo(run.again().folder, run.journal)
     run = learn(run)[1]
     assert gone not in rows(run)
     assert run.assess(Inputs.drawn(random, 50)).accepted.any()
@@ -302,12 +304,12 @@ def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
 
     assert all(found())
     with pytest.raises(Error, match='no input with the id "nobody"'):
-        erasing.numbers_of(run.journal, ["nobody"])
-    gone = erasing.erase(run.folder, run.journal, erasing.numbers_of(run.journal, names))
-    assert gone == erasing.Erased(records=2, rows=1)
+        erase.numbers_of(run.journal, ["nobody"])
+    gone = erase.erase(run.folder, run.journal, erase.numbers_of(run.journal, names))
+    assert gone == erase.Erased(records=2, rows=1)
     assert not any(found())
     run = run.again()
     assert len(run.journal.records()) == 798
     assert risk(run, Inputs.drawn(random, 300))[1] > 0.5
     with pytest.raises(Error, match="nothing to undo"):
-        undoing.undo(run.folder, run.journal)
+        undo.undo(run.folder, run.journal)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.loop import recorder
+from layerknn.journal import recorder
 from layerknn.monitor import observing
 from layerknn.monitor.facade import state_of
 

@@ -11,7 +11,7 @@ import layerknn as lk
 V1 = Path(__file__).parents[1] / "data" / "run-v1"
 
 
-@pytest.mark.filterwarnings("ignore::layerknn.errors.Caution")
+@pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
 @pytest.mark.parametrize("fit_again", [False, True])
 def test_a_run_of_version_1_takes_up_the_loop(tmp_path, fit_again):
     model, known = runpy.run_path(V1 / "v1_model.py")["make"](), np.load(V1 / "inputs.npz")["x"]

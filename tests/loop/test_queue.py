@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.loop.world import Inputs
-from layerknn.errors import Error
-from layerknn.loop import reviewing
-from layerknn.loop.queue import Counts, Queue
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Error
+from layerknn.journal import reviewing
+from layerknn.journal.queue import Counts, Queue
 
 
 @pytest.fixture

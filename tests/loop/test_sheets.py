@@ -5,11 +5,11 @@ import openpyxl
 import pytest
 
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.errors import Error
-from layerknn.loading import writing
-from layerknn.loop import matching, reviewing, sheets
-from layerknn.loop.reviewing import Applied
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Error
+from layerknn.data.tables import writing
+from layerknn.journal import import_answers, reviewing, sheets
+from layerknn.journal.reviewing import Applied
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is the header|left out the empty)")
 
@@ -22,7 +22,7 @@ def sheet(run, day):
 
 def apply(run, path):
     answers, _ = sheets.read(path, NAMES, len(NAMES))
-    return matching.apply(run.journal, path, answers, "Ada", texts=True)
+    return import_answers.apply(run.journal, path, answers, "Ada", texts=True)
 
 
 def saved(frame, path):

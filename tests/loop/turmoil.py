@@ -16,8 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.loop.world import Inputs, Run
-from layerknn.loop import learning, recording
-from layerknn.loop.queue import Queue
+from layerknn.journal import recording
+from layerknn.journal.queue import Queue
+from layerknn.learning import learn as learning
 
 PATH = Path(sys.argv[1])
 LOG = os.open(PATH.with_name("acknowledged"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)

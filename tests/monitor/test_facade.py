@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import layerknn as lk
-from layerknn.detect.assessment import background_of
-from layerknn.detect.detector import judge_of
+from layerknn.data.previewer import Previewer
+from layerknn.detector.assessment import background_of
+from layerknn.detector.detector import judge_of
 from layerknn.monitor import observing
-from layerknn.report.previewer import Previewer
 from layerknn.repository import folder_of
 
 

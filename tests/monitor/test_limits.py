@@ -7,10 +7,10 @@ import pytest
 import tqdm
 
 import layerknn as lk
-from layerknn import checks
+from layerknn.core import checks
 from layerknn.monitor import observing
 
-pytestmark = pytest.mark.filterwarnings("ignore::layerknn.errors.Caution")
+pytestmark = pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
 
 
 def rows(count):

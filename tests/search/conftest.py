@@ -1,61 +1,77 @@
-import itertools
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
 
-import numpy as np
 import pytest
+from distributed import Client, LocalCluster
 
-import layerknn as lk
-from layerknn.backends import warming
-from layerknn.search import metrics
-
-
-@pytest.fixture(autouse=True)
-def kernels(monkeypatch):
-    """Even the smallest search runs on the kernels, until `kernels(False)`."""
-
-    def choose(wanted):
-        monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: wanted)
-
-    choose(True)
-    return choose
+# What `dask worker` runs, without its HTTP routes. A path under /proc/self/cwd differs by worker.
+WORKER = """
+import asyncio, sys, distributed
+async def main():
+    options = dict(nthreads=1, host="127.0.0.1", dashboard=False, dashboard_address="127.0.0.1:0")
+    async with distributed.Worker(sys.argv[1], **options) as worker:
+        await worker.finished()
+asyncio.run(main())
+"""
 
 
-@pytest.fixture(params=metrics.METRICS)
-def metric(request):
-    return request.param
+@pytest.fixture(scope="package")
+def cluster(tmp_path_factory):
+    """A scheduler on loopback. `cluster.staff()` starts processes until it has two workers."""
+    home, processes = tmp_path_factory.mktemp("workers"), []
+    options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 0}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(**options) as local, Client(local, set_as_default=False) as client:
+
+        def staff():
+            for _ in range(2 - sum(process.poll() is None for process in processes)):
+                command = [sys.executable, "-c", WORKER, local.scheduler_address]
+                environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+                processes.append(subprocess.Popen(command, cwd=home, env=environment))
+            client.wait_for_workers(2, timeout=300)
+            return client
+
+        local.staff = staff
+        try:
+            yield local
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """Makes a repository with one layer, "x", from one or more arrays of rows."""
-    numbers = itertools.count()
-
-    def make(*parts, metric="braycurtis"):
-        repo = lk.Repository.create(tmp_path / str(next(numbers)), metric)
-        for part in parts:
-            repo.add({"x": part}, np.arange(len(part)) % 3)
-        return repo
-
-    return make
+def client(cluster):
+    return cluster.staff()
 
 
 @pytest.fixture
-def assert_exact():
-    def check(repo, rows, queries, k, **options):
-        table = repo.search({"x": queries}, k, **options)
-        rows, queries = np.float32(rows), np.float32(queries)
-        positions, distances = metrics.brute_force(repo.metric, queries, rows, k)
-        assert table.ids[:, 0].tolist() == positions.tolist()
-        assert np.array_equal(table.distances[:, 0], distances)
-        return table
+def killing(client):
+    """In its block, one worker is killed by the `calls`-th call of the function that is named."""
 
-    return check
+    def arm(module, owner, name, calls):
+        import importlib
+        import signal
 
+        kind = getattr(importlib.import_module(module), owner)
+        original, left = getattr(kind, name), [calls]
 
-@pytest.fixture(scope="session")
-def smooth():
-    """Rows and queries like a feature map's: sparse, with neighbouring values alike or opposite."""
-    rng = np.random.default_rng(0)
-    vectors = np.repeat(rng.normal(size=(4540, 8)) @ rng.normal(size=(8, 64)), 4, axis=1)
-    vectors = np.maximum(vectors + 0.2 * rng.normal(size=vectors.shape), 0).astype(np.float32)
-    vectors[:, ::4] *= -1
-    return vectors[:4500], vectors[4500:]
+        def fatal(*arguments, **options):
+            result = original(*arguments, **options)
+            left[0] -= 1
+            if not left[0]:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        setattr(kind, name, fatal)
+
+    @contextmanager
+    def block(*function, calls=1):
+        victim = min(client.nthreads())
+        client.run(arm, *function, calls, workers=[victim])
+        yield
+        assert victim not in client.nthreads()
+
+    return block

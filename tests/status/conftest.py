@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.loop import recording, reviewing
-from layerknn.loop.journal import Journal
-from layerknn.observation import Observation
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.observation import Observation
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
+from layerknn.journal import recording, reviewing
+from layerknn.journal.journal import Journal
 from layerknn.run import RunFolder
-from layerknn.status import reading
-from layerknn.unknown import UNKNOWN
+from layerknn.status import build
 
 NAMES = ["ant", "bee", "fly"]
 WIDTH = 12
@@ -74,8 +74,8 @@ class World:
 
     def status(self, seen=None, since=None):
         if seen is None:
-            return reading.of_journal(self.folder, self.judge, self.journal, since)
-        return reading.of_batch(self.folder, self.judge, [seen], bytes.decode)
+            return build.of_journal(self.folder, self.judge, self.journal, since)
+        return build.of_batch(self.folder, self.judge, [seen], bytes.decode)
 
 
 @pytest.fixture(scope="package")

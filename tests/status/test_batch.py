@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerknn.detect.judge import Judge
-from layerknn.status import groups, reading
+from layerknn.core.classes import UNKNOWN
+from layerknn.detector.judge import Judge
+from layerknn.status import build, groups
 from layerknn.status.watch import DriftWatch
-from layerknn.unknown import UNKNOWN
 
 
 def unlabelled(seen):
@@ -59,10 +59,10 @@ def test_a_new_class_shows_as_one_group_with_examples(world):
 def test_blocks_give_what_one_batch_does_and_only_so_many_are_grouped(world, monkeypatch):
     seen = world.observe(600, new=0.3)
     blocks = [seen[first : first + 100] for first in range(0, 600, 100)]
-    parts = reading.of_batch(world.folder, world.judge, blocks, bytes.decode)
+    parts = build.of_batch(world.folder, world.judge, blocks, bytes.decode)
     assert parts.to_dict() == world.status(seen).to_dict()
-    monkeypatch.setattr(reading, "MOST_INPUTS", 30)
-    found = reading.of_batch(world.folder, world.judge, blocks, bytes.decode).unfamiliar
+    monkeypatch.setattr(build, "MOST_INPUTS", 30)
+    found = build.of_batch(world.folder, world.judge, blocks, bytes.decode).unfamiliar
     assert groups.LEAST_SIZE <= found["size"].sum() <= 30
     assert min(found["ids"][0]) < 200 < 400 < max(found["ids"][0])
 

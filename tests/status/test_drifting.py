@@ -6,9 +6,9 @@ from scipy import stats
 
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import CLASSES, usual
-from layerknn.detect.drift import NO_CLASS, DriftReference
-from layerknn.status import drifting, places
-from layerknn.status.starts import starts
+from layerknn.detector.drift import NO_CLASS, DriftReference
+from layerknn.status import drift_explanation, drift_test
+from layerknn.status.changepoints import starts
 
 
 def stream(seed, size, shifted, reference=500):
@@ -25,7 +25,7 @@ def test_p_values_are_those_of_fishers_test():
     counts = known.count(signs)
     expected = stats.hypergeom.sf(counts - 1, 800, counts + known.counts, 300)
     more = counts / 300 > known.counts / 500
-    assert drifting.p_values(known, counts, 300) == pytest.approx(np.where(more, expected, 1))
+    assert drift_test.p_values(known, counts, 300) == pytest.approx(np.where(more, expected, 1))
 
 
 def test_the_weights_of_all_moments_sum_to_at_most_one():
@@ -47,7 +47,7 @@ def test_one_batch_raises_false_alarms_at_no_more_than_the_stated_rate():
     alarms = 0
     for seed in range(200):
         known, signs = stream(seed, 1_000, slice(0), reference=150)
-        alarms += drifting.in_batch(known, known.count(signs), 1_000) is not None
+        alarms += drift_test.in_batch(known, known.count(signs), 1_000) is not None
     assert alarms <= 4
 
 
@@ -56,7 +56,7 @@ def test_a_shift_is_found_within_100_inputs_after_a_long_calm(call):
     for seed in range(5):
         known, signs = stream(seed, 20_100, slice(20_000, None))
         edges = np.arange(0, 20_101, call)
-        before, after = drifting.in_stream(known, signs, edges, [20_000 // call, len(edges) - 1])
+        before, after = drift_test.in_stream(known, signs, edges, [20_000 // call, len(edges) - 1])
         assert before is None
         assert abs(after.onset.likely - 20_000) <= 40
         assert 20_000 <= after.onset.sure < 20_100
@@ -65,7 +65,7 @@ def test_a_shift_is_found_within_100_inputs_after_a_long_calm(call):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_alarm_lasts_as_long_as_the_shift_and_no_longer(seed):
     known, signs = stream(seed, 12_000, slice(2_000, 8_000))
-    found = drifting.in_stream(known, signs, np.arange(0, 12_001, 200), range(1, 61))
+    found = drift_test.in_stream(known, signs, np.arange(0, 12_001, 200), range(1, 61))
     alarms = [drift is not None for drift in found]
     assert alarms[:40] == [False] * 10 + [True] * 30
     assert not any(alarms[50:])
@@ -73,21 +73,21 @@ def test_the_alarm_lasts_as_long_as_the_shift_and_no_longer(seed):
 
 def test_a_lull_between_bursts_does_not_end_the_alarm():
     known, signs = stream(0, 6_000, np.arange(6_000) // 300 % 2 == 0)
-    assert all(drifting.in_stream(known, signs, np.arange(0, 6_001, 300), range(7, 21)))
+    assert all(drift_test.in_stream(known, signs, np.arange(0, 6_001, 300), range(7, 21)))
 
 
 def test_a_call_may_be_sorted_by_class():
     known, signs = stream(0, 3_000, slice(0))
     signs = signs[signs.prediction.argsort()]
-    assert drifting.in_stream(known, signs, np.array([0, 3_000]), [1]) == [None]
-    assert drifting.in_stream(known, signs, np.array([0, 1_500, 3_000]), [2]) != [None]
+    assert drift_test.in_stream(known, signs, np.array([0, 3_000]), [1]) == [None]
+    assert drift_test.in_stream(known, signs, np.array([0, 1_500, 3_000]), [2]) != [None]
 
 
 def test_distances_that_shrink_are_drift_too():
     known, signs = stream(0, 60, slice(0))
     closer = replace(signs, distances=signs.distances * 0.7)
-    assert drifting.in_batch(known, known.count(signs), 60) is None
-    assert drifting.in_batch(known, known.count(closer), 60) is not None
+    assert drift_test.in_batch(known, known.count(signs), 60) is None
+    assert drift_test.in_batch(known, known.count(closer), 60) is not None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,10 +97,10 @@ def test_a_new_class_that_only_the_neighbours_show_is_found_and_placed(seed):
     for part in before, signs:
         part.nearby[:, 1:] = NO_CLASS
     known, edges = DriftReference.of(before, CLASSES), np.arange(0, 2_001, 100)
-    assert drifting.in_stream(known, signs, edges, [20]) == [None]
+    assert drift_test.in_stream(known, signs, edges, [20]) == [None]
     signs.nearby[1_000::10, 1] = 9
-    (found,) = drifting.in_stream(known, signs, edges, [20])
-    where = places.of(found, known, "abcdef", None)
+    (found,) = drift_test.in_stream(known, signs, edges, [20])
+    where = drift_explanation.of(found, known, "abcdef", None)
     assert where.classes == (9,)
     assert "More inputs than usual lie near the training examples of class 9." in where.signs
 
@@ -109,8 +109,8 @@ def test_inputs_that_are_all_less_familiar_are_not_said_to_lie_near_some_class()
     for seed in range(30):
         known, signs = stream(seed, 500, slice(0))
         signs = replace(signs, ood_p_value=signs.ood_p_value**1.5)
-        found = drifting.in_batch(known, known.count(signs), 500)
-        assert "lie near" not in " ".join(places.of(found, known, "abcdef", None).signs)
+        found = drift_test.in_batch(known, known.count(signs), 500)
+        assert "lie near" not in " ".join(drift_explanation.of(found, known, "abcdef", None).signs)
 
 
 def test_rounding_among_stored_copies_of_a_frequent_input_is_no_drift():
@@ -120,4 +120,4 @@ def test_rounding_among_stored_copies_of_a_frequent_input_is_no_drift():
         signs.distances[::5], signs.nearby[::5, 1:] = 1e-7, NO_CLASS
         signs.nearby[::5, 1] = chosen
     known = DriftReference.of(before, CLASSES)
-    assert drifting.in_batch(known, known.count(after), 1_000) is None
+    assert drift_test.in_batch(known, known.count(after), 1_000) is None

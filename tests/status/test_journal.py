@@ -6,11 +6,12 @@ import pandas as pd
 import pytest
 
 import layerknn as lk
-from layerknn.errors import ArgumentError
-from layerknn.loop import progress
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError
+from layerknn.learning import cursor
 from layerknn.run import RunFolder
-from layerknn.status import history, moments, reading
-from layerknn.unknown import UNKNOWN
+from layerknn.status import build, history
+from layerknn.status import since as moments
 
 
 def with_new_meaning(seen):
@@ -19,7 +20,7 @@ def with_new_meaning(seen):
 
 
 def changed_at(world):
-    return reading.changed_at(world.folder, world.judge, world.journal)
+    return build.changed_at(world.folder, world.judge, world.journal)
 
 
 def test_an_empty_journal_says_how_to_fill_it(world):
@@ -153,7 +154,7 @@ def test_drift_is_dated_and_a_new_detector_starts_afresh(world):
 
 
 def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, monkeypatch):
-    monkeypatch.setattr(progress, "made", lambda *_: True)
+    monkeypatch.setattr(cursor, "made", lambda *_: True)
     for day in range(12):
         world.calibrate(400, max_risk=0.1)
         world.review(world.record(with_new_meaning(world.observe(100)), day, 0.12))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.backends import warming
 from layerknn.repository import folder_of
+from layerknn.search import warming
 from layerknn.store import derived
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.backends import warming
 from layerknn.repository import folder_of
-from layerknn.search.metrics import METRICS
+from layerknn.search import warming
+from layerknn.search.kernels.metrics import METRICS
 from layerknn.store import manifest
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn import files
+from layerknn.core import files
 from layerknn.store import derived, mapping
 
 

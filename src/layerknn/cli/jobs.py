@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from layerknn.backends.cluster import connected
-from layerknn.backends.options import SearchOptions
-from layerknn.errors import Error
-from layerknn.loading.preprocessing import Batches
-from layerknn.loop.wording import command
-from layerknn.monitor import Monitor, from_files
+from layerknn.core.errors import Error
+from layerknn.core.wording import command
+from layerknn.models.preprocessing import Batches
+from layerknn.monitor import from_files
+from layerknn.monitor.facade import Monitor
 from layerknn.run import RunFolder
+from layerknn.search.cluster import connected
+from layerknn.search.options import SearchOptions
 
 
 @dataclass(frozen=True)

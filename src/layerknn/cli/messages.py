@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import click
 
-from layerknn.errors import Either, Error, Message, Option, insist
-from layerknn.loading.settings import flag
+from layerknn.core.errors import Either, Error, Message, Option, insist
+from layerknn.data.settings import flag
 
 _FLAGS = {"client": "scheduler"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from layerknn.cli import output
-from layerknn.loading.settings import MAX_SIDE, USUAL_COLUMNS, flag
+from layerknn.data.settings import MAX_SIDE, USUAL_COLUMNS, flag
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -109,7 +109,7 @@ class Metric(click.Choice):
 
     @property
     def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from layerknn.search.metrics import METRICS
+        from layerknn.search.kernels.metrics import METRICS
 
         return tuple(sorted(METRICS))
 

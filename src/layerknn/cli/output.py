@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from layerknn.cli.messages import printable
-from layerknn.loading import writing
+from layerknn.data.tables import writing
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,19 +10,19 @@ from functools import partial
 import numpy as np
 from scipy import optimize, special
 
-from layerknn.detect import paper
-from layerknn.detect.logit import MOST_VALIDATED
-from layerknn.detect.rating import error_probability
-from layerknn.detect.weighing import EvidenceModel
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import Observation
+from layerknn.core.outputs import Outputs
+from layerknn.core.progress import progress
+from layerknn.detector import paper
+from layerknn.detector.evidence.gaussians import ClassGaussians
+from layerknn.detector.logit import MOST_VALIDATED
+from layerknn.detector.model import EvidenceModel
+from layerknn.detector.rating import error_probability
 from layerknn.evaluate import mahalanobis, nearest
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.evidence.gaussians import ClassGaussians
-from layerknn.observation import Observation
-from layerknn.outputs import Outputs
-from layerknn.progress import progress
 from layerknn.rows import StoredRows
-from layerknn.table import NeighborTable
-from layerknn.unknown import UNKNOWN
 
 FOLDS = 5
 # In plain letters, which every console can print.

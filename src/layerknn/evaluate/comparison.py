@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn import checks, stopwatch
-from layerknn.backends.options import SearchOptions
-from layerknn.detect import leaks
-from layerknn.detect.judge import Judge
-from layerknn.errors import ArgumentError
+from layerknn.core import checks, stopwatch
+from layerknn.core.errors import ArgumentError
+from layerknn.core.observation import Observation, concatenate
+from layerknn.detector import leaks
+from layerknn.detector.judge import Judge
 from layerknn.evaluate import baselines, sources
 from layerknn.evaluate.baselines import Trial
 from layerknn.evaluate.mahalanobis import own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
-from layerknn.observation import Observation, concatenate
 from layerknn.rows import StoredRows
+from layerknn.search.options import SearchOptions
 
 OURS = "layerknn"
 DEFAULT_RISK = 0.02

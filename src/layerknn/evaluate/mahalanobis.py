@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import linalg, sparse
 
-from layerknn.classifiers import storing
-from layerknn.progress import progress
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.progress import progress
+from layerknn.models import storing
 from layerknn.rows import StoredRows
-from layerknn.unknown import UNKNOWN
 
 # A wider layer is hashed down to this many values, since its covariance would not fit in memory.
 MAX_WIDTH = 2_048

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from layerknn.progress import progress
+from layerknn.core.progress import progress
 
 METRICS = (
     "auroc",

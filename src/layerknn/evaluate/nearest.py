@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from layerknn.progress import progress
+from layerknn.core.progress import progress
 from layerknn.rows import StoredRows
 
 DELTA_K = 25

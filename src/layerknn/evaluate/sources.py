@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import table as tables
-from layerknn.detect.logit import MOST_VALIDATED
-from layerknn.detect.weighing import EvidenceModel
+from layerknn.core import neighbours
+from layerknn.core.observation import Observation
+from layerknn.detector.evidence.sources import Source, available
+from layerknn.detector.evidence.views import Views
+from layerknn.detector.logit import MOST_VALIDATED
+from layerknn.detector.model import EvidenceModel
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.evidence import Source, available
-from layerknn.evidence.views import Views
-from layerknn.observation import Observation
 
 
 def contributions(
@@ -51,7 +51,7 @@ def _stages(
     """What joins, the inputs with the layers so far, and the sources so far."""
     yield ["model"], seen, []
     kinds = [kind for kind in available(seen) if kind is not Views]
-    own = replace(seen, table=tables.of_layers(seen.table, layers)) if layers else seen
+    own = replace(seen, table=neighbours.of_layers(seen.table, layers)) if layers else seen
     for count, kind in enumerate(kinds, 1):
         # Where the encoder's are the only layers, there are no neighbours without it.
         yield [kind.name] if layers or count > 1 else ["encoder", kind.name], own, kinds[:count]

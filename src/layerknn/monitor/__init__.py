@@ -1,5 +1,1 @@
-"""One object for the whole job: build, fit and assess."""
-
-from layerknn.monitor.facade import Monitor
-
-__all__ = ["Monitor"]
+"""A run with its model: builds it, fits it, and takes inputs through to verdicts."""

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import checks, samples
-from layerknn.activations import Activations
-from layerknn.backends.cluster import building as remote
-from layerknn.capturing.batches import Batch
-from layerknn.capturing.capturer import check_room
-from layerknn.capturing.data import Data
-from layerknn.classifiers import Classifier, storing
-from layerknn.classifiers.planning import Planning, Wishes
-from layerknn.errors import ArgumentError, Either, Error, Option, warn
+from layerknn.core import checks, samples
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError, Either, Error, Option, warn
+from layerknn.core.progress import progress
+from layerknn.data.batches import Batch
+from layerknn.data.previewer import Previewer
+from layerknn.data.streams import Data
+from layerknn.models import storing
+from layerknn.models.classifier import Classifier
+from layerknn.models.networks.capturer import check_room
+from layerknn.models.planning import Planning, Wishes
+from layerknn.monitor import cluster_build
 from layerknn.monitor.observing import labels_of
-from layerknn.progress import progress
-from layerknn.report.previewer import Previewer
 from layerknn.rows import StoredRows
 from layerknn.run import FEATURE_NAMES, PREVIEWS, RECIPE, RunFolder
 from layerknn.store import folder as folders
@@ -115,7 +116,9 @@ def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
             if plan.client is None:
                 _append(change, classifier, labelled, digest, total and total - done, plan)
             else:
-                remote.append(plan.client, change, classifier, labelled, total and total - done)
+                cluster_build.append(
+                    plan.client, change, classifier, labelled, total and total - done
+                )
             planning.finish()
             change.metadata.pop(DIGEST, None)
             change.finish_build()
@@ -164,10 +167,7 @@ def _resume(
                 "batches in the same order to resume it, or delete the folder to start over."
             )
         changed, batches = "data or batch size", planning.again()
-    warn(
-        f"The unfinished build in {rows.path} had other {changed}, so it starts over.",
-        stacklevel=5,
-    )
+    warn(f"The unfinished build in {rows.path} had other {changed}, so it starts over.")
     change.clear()
     change.metadata.clear()
     return hashlib.sha256(), batches
@@ -175,19 +175,19 @@ def _resume(
 
 def _labelled(
     classifier: Classifier, batches: Iterator[Batch], done: int, previews: bool
-) -> Iterator[remote.Samples]:
+) -> Iterator[cluster_build.Samples]:
     preview = Previewer(classifier.model.native) if previews else None
     for batch in batches:
         labels = labels_of(batch, classifier, done)
         made = preview(classifier.layout.conform(batch)) if preview else [b""] * len(batch)
-        yield remote.Samples(batch, labels, batch.ids, made, done)
+        yield cluster_build.Samples(batch, labels, batch.ids, made, done)
         done += len(batch)
 
 
 def _append(
     change: Transaction,
     classifier: Classifier,
-    batches: Iterator[remote.Samples],
+    batches: Iterator[cluster_build.Samples],
     digest: Any,
     total: int | None,
     plan: Plan,

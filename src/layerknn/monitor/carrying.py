@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from layerknn.backends.options import SearchOptions
-from layerknn.errors import Either, warn
-from layerknn.loop import carrying
-from layerknn.loop.carrying import Unseen
-from layerknn.loop.contents import Sample
-from layerknn.loop.journal import Journal
-from layerknn.loop.matching import gist
-from layerknn.loop.wording import counted
+from layerknn.core.errors import Either, warn
+from layerknn.core.observation import Observation
+from layerknn.core.wording import counted
+from layerknn.data.previewer import Previewer
+from layerknn.journal.import_answers import gist
+from layerknn.journal.journal import Journal
+from layerknn.journal.payloads import Sample
+from layerknn.learning import backfill
+from layerknn.learning.backfill import Unseen
 from layerknn.monitor.observing import Wanted
 from layerknn.monitor.sampling import Holder
 from layerknn.monitor.state import State
-from layerknn.observation import Observation
-from layerknn.report.previewer import Previewer
+from layerknn.search.options import SearchOptions
 
 _NEIGHBOURS = 20
 
@@ -25,7 +25,7 @@ _NEIGHBOURS = 20
 def show(state: State, inputs: Any, search: SearchOptions) -> int:
     """Finds the reviewed inputs among `inputs`, and returns how many of them there were."""
     journal, rows = state.journal, state.folder.rows
-    waiting = _Waiting(carrying.unseen(journal))
+    waiting = _Waiting(backfill.unseen(journal))
 
     holder = Holder(state.previewer or Previewer(state.classifier.model.native))
     wanted = Wanted(
@@ -48,20 +48,19 @@ def show(state: State, inputs: Any, search: SearchOptions) -> int:
             for number in waiting.take(samples[row], name, numbered)
         }
         if places:
-            carrying.renew(journal, places, seen, samples if state.previewer else {})
+            backfill.renew(journal, places, seen, samples if state.previewer else {})
             found += len(places)
     return found
 
 
 def warn_of_unseen(journal: Journal) -> None:
-    if unseen := carrying.unseen(journal):
+    if unseen := backfill.unseen(journal):
         warn(
             f"{counted(len(unseen), 'reviewed input')} cannot be learnt from yet. This model has "
             "not seen the inputs that an earlier model recorded or that were answered in a report. "
             "Give them, with the same content or ids as then, to ",
             Either("learn(inputs)", "learn with --data"),
             ".",
-            stacklevel=3,
         )
 
 

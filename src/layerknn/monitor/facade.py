@@ -7,19 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from layerknn.backends.options import SearchOptions
-from layerknn.capturing.data import BATCH_SIZE, Data
-from layerknn.detect import Assessment, Detector, assessment
-from layerknn.detect.guarantees import ClassBudgets
-from layerknn.loop import growth, reviewing, undoing
-from layerknn.loop.recording import SPOT_CHECK
+from layerknn.core.observation import concatenate
+from layerknn.data.streams import BATCH_SIZE, Data
+from layerknn.detector import assessment
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import Detector
+from layerknn.detector.guarantees import ClassBudgets
+from layerknn.journal import retention, reviewing
+from layerknn.journal.recording import SPOT_CHECK
+from layerknn.learning import undo
 from layerknn.monitor import building, carrying, fitting, labelled, looping, watching
 from layerknn.monitor.state import State
-from layerknn.observation import concatenate
-from layerknn.report import document
 from layerknn.repository import Repository, folder_of
 from layerknn.run import RunFolder
-from layerknn.status import Status
+from layerknn.search.options import SearchOptions
+from layerknn.status.result import Status
+from layerknn.web import document
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -339,7 +342,7 @@ class Monitor:
     def undo_learn(self) -> Self:
         """Brings back the rows and the detector from before the last `learn`. Answers stay."""
         state = self._state
-        undoing.undo(RunFolder.open(state.folder.path), state.journal)
+        undo.undo(RunFolder.open(state.folder.path), state.journal)
         self._state = looping.reopened(state)
         return self
 
@@ -351,7 +354,7 @@ class Monitor:
 
     def limit_journal(self, size: int) -> Self:
         """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
-        growth.set_limit(self._state.journal, size)
+        retention.set_limit(self._state.journal, size)
         return self
 
     def status(
@@ -379,7 +382,7 @@ class Monitor:
         `max_risk` is for the coverage column: by default the detector's budget, or else 2%.
         `attrs["sources"]` of the result tells what each source of evidence adds, and its time.
         """
-        from layerknn.evaluate import observe_and_evaluate
+        from layerknn.evaluate.comparison import observe_and_evaluate
 
         state = self._state
         observe, rows = partial(state.observe_for, test_data, search), state.folder.rows
@@ -417,4 +420,4 @@ class Monitor:
 
 def state_of(monitor: Monitor) -> State:
     """What `monitor` works with."""
-    return monitor._state  # noqa: SLF001 (the one way behind the public class)
+    return monitor._state

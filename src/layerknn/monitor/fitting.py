@@ -5,17 +5,17 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from layerknn import checks
-from layerknn.backends.options import SearchOptions
-from layerknn.detect import leaks, splitting
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.saving import METHODS
-from layerknn.errors import Either, Option, warn
-from layerknn.loop import heldout
+from layerknn.core import checks
+from layerknn.core.errors import Either, Option, warn
+from layerknn.core.observation import Observation, concatenate
+from layerknn.core.outputs import KINDS
+from layerknn.detector import leaks, splitting
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.saving import METHODS
+from layerknn.learning import heldout
 from layerknn.monitor.observing import Wanted
 from layerknn.monitor.state import State
-from layerknn.observation import Observation, concatenate
-from layerknn.outputs import KINDS
+from layerknn.search.options import SearchOptions
 
 
 def fit(
@@ -84,4 +84,4 @@ def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
             lost += [" and ", Option(name, value) if whole else flag]
     if lost:
         remedy = ", and the new one has not. To keep a guarantee, give it to fit again."
-        warn("The previous detector had ", *lost[1:], remedy, stacklevel=4)
+        warn("The previous detector had ", *lost[1:], remedy)

@@ -9,28 +9,30 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from layerknn.capturing import Capturer
-from layerknn.capturing.data import Data, peek
-from layerknn.errors import Error, some, warn
-from layerknn.loading import labels, models, preprocessing, raw
-from layerknn.loading.models import Loaded, Other
-from layerknn.loading.preprocessing import Batches
-from layerknn.loading.samples import Samples
-from layerknn.loading.settings import Reading, Settings, flag
-from layerknn.loading.sources import open_samples, settings_like
-from layerknn.monitor import Monitor, building
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Error, some, warn
+from layerknn.data import labels
+from layerknn.data.records import Samples
+from layerknn.data.settings import Reading, Settings, flag
+from layerknn.data.sources import open_samples, settings_like
+from layerknn.data.streams import Data, peek
+from layerknn.models import preprocessing, raw, specs
+from layerknn.models.networks.capturer import Capturer
+from layerknn.models.preprocessing import Batches
+from layerknn.models.specs import Loaded, Other
+from layerknn.monitor import building
+from layerknn.monitor.facade import Monitor
 from layerknn.monitor.state import State
 from layerknn.run import FEATURE_NAMES, RunFolder
-from layerknn.unknown import UNKNOWN
 
 
 def load(options: Mapping[str, Any]) -> tuple[Loaded | Other, Reading]:
     """The model of a new run, and how to read its data."""
     chosen: Any = {name: value or None for name, value in _picked(Settings, options).items()}
-    paths = {x: models.anchored(options[x]) for x in ("model", "preprocessor") if options[x]}
+    paths = {x: specs.anchored(options[x]) for x in ("model", "preprocessor") if options[x]}
     settings = Settings(**chosen | paths)
     machine = options.get("device"), options.get("threads")
-    loaded = models.load(paths.get("model", ""), settings, *machine)
+    loaded = specs.load(paths.get("model", ""), settings, *machine)
     return loaded, _reading(loaded, settings, options)
 
 
@@ -65,7 +67,7 @@ def training(
             plan,
             class_names=names if isinstance(loaded, Loaded) else plan.class_names,
             metadata=settings.to_metadata() | features,
-            encoder=models.encoder(plan.encoder),
+            encoder=specs.encoder(plan.encoder),
         )
         model = loaded.model if isinstance(loaded, Loaded) and not plan.client else loaded.native
         yield model, replace(batches, indices=indices), plan
@@ -80,9 +82,9 @@ def opened(
     names = ("preprocessor", "feature_columns", "score_columns", *preprocessing.OPTIONS)
     settings = replace(stored, **{x: options[x] for x in names if options[x] is not None})
     spec = options["model"] or _remembered(settings, folder.path)
-    loaded = models.load(spec, settings, options["device"], options["threads"])
+    loaded = specs.load(spec, settings, options["device"], options["threads"])
     model = loaded.model if isinstance(loaded, Loaded) else loaded.native
-    encoder = models.encoder(options["encoder"])
+    encoder = specs.encoder(options["encoder"])
     classifier = building.reopen(folder, model, encoder, device=options["device"])
     monitor = Monitor(State.of(folder, classifier, size, options.get("journal")))
     assert recipe is not None
@@ -173,7 +175,7 @@ def _warn_of_mismatches(stored: Settings, settings: Settings, samples: Samples) 
 def _remembered(settings: Settings, folder: Path) -> str:
     if settings.model is None:
         raise Error(f"{folder} was built in Python, so it names no model. Give it with --model.")
-    if models.is_python(settings.model):
+    if specs.is_python(settings.model):
         raise Error(
             f"The model of {folder} comes from Python code, which a folder never makes layerknn "
             f"import. If you trust that code, add: --model {settings.model}"

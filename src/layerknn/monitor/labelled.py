@@ -11,24 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.activations import Activations
-from layerknn.backends import options
-from layerknn.backends.options import SearchOptions
-from layerknn.capturing.batches import Batch
-from layerknn.capturing.data import Data
-from layerknn.detect import leaks, splitting
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import LEAST_SAMPLES
-from layerknn.errors import ArgumentError, warn
-from layerknn.loop import heldout
+from layerknn.core import checks
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError, warn
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import Observation, joined
+from layerknn.data.batches import Batch
+from layerknn.data.streams import Data
+from layerknn.detector import leaks, splitting
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import LEAST_SAMPLES
+from layerknn.learning import heldout
 from layerknn.monitor import building, fitting
 from layerknn.monitor.state import State
-from layerknn.observation import Observation, joined
 from layerknn.rows import StoredRows
+from layerknn.search import options
+from layerknn.search.options import SearchOptions
 from layerknn.store import folder as folders
 from layerknn.store import manifest
-from layerknn.table import NeighborTable
 
 
 @dataclass
@@ -100,7 +100,6 @@ def _left_out(rows: StoredRows, k: int, search: SearchOptions) -> NeighborTable:
         warn(
             f"{copies:,} of these {len(rows):,} samples have a copy among the others. Unless later "
             "inputs repeat them as often, the figures are too good and guarantees do not hold. "
-            "Give each sample once.",
-            stacklevel=4,
+            "Give each sample once."
         )
     return table

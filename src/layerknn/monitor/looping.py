@@ -7,22 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn import checks, samples
-from layerknn.backends.options import SearchOptions
-from layerknn.detect import Assessment
-from layerknn.detect.judge import Judge
-from layerknn.errors import ArgumentError, Error, Option, some, warn
-from layerknn.loading.tables import loose
-from layerknn.loop import erasing, learning, progress, reviewing, sheets
-from layerknn.loop.journal import Journal, model_key
-from layerknn.loop.recorder import Recorder
-from layerknn.loop.recording import SPOT_CHECK
+from layerknn.core import checks, samples
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError, Error, Option, some, warn
+from layerknn.data.tables.formats import loose
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.judge import Judge
+from layerknn.journal import reviewing, sheets
+from layerknn.journal.journal import Journal, model_key
+from layerknn.journal.recorder import Recorder
+from layerknn.journal.recording import SPOT_CHECK
+from layerknn.learning import cursor
+from layerknn.learning import erase as erasing
+from layerknn.learning import learn as learning
 from layerknn.monitor.sampling import Holder
 from layerknn.monitor.state import State
 from layerknn.run import RunFolder
-from layerknn.status.reading import changed_at
+from layerknn.search.options import SearchOptions
+from layerknn.status.build import changed_at
 from layerknn.store import manifest
-from layerknn.unknown import UNKNOWN
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,12 +85,10 @@ def followed(state: State, recording: bool) -> State:
     try:
         if not ((changed := folder.detector_changed) or torn):
             return state
-        learnt = progress.stamp(manifest.read(folder.path).metadata) != progress.stamp(
-            folder.metadata
-        )
+        learnt = cursor.stamp(manifest.read(folder.path).metadata) != cursor.stamp(folder.metadata)
         return reopened(state) if learnt or (recording and changed) else state
     except (Error, OSError) as error:
-        warn("The run has changed, but the earlier detector stays. ", error, stacklevel=3)
+        warn("The run has changed, but the earlier detector stays. ", error)
         return state
 
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.activations import Activations
-from layerknn.backends.options import SearchOptions
-from layerknn.capturing.batches import Batch
-from layerknn.capturing.data import Data
-from layerknn.classifiers import Classifier
-from layerknn.classifiers.survey import NO_LABELS
-from layerknn.errors import ArgumentError
-from layerknn.observation import Observation
-from layerknn.progress import progress
-from layerknn.report.previewer import Preview
+from layerknn.core import checks
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import Observation
+from layerknn.core.progress import progress
+from layerknn.data.batches import Batch
+from layerknn.data.previewer import Preview
+from layerknn.data.streams import Data
+from layerknn.models.classifier import Classifier
+from layerknn.models.survey import NO_LABELS
 from layerknn.run import RunFolder
-from layerknn.table import NeighborTable
+from layerknn.search.options import SearchOptions
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27

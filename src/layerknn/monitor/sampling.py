@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import checks, samples
-from layerknn.capturing.batches import Batch, arrays_of, is_array
-from layerknn.loop.contents import Sample
-from layerknn.observation import Observation
-from layerknn.report import previews
-from layerknn.report.previewer import Preview, Previewer
+from layerknn.core import checks, samples
+from layerknn.core.observation import Observation
+from layerknn.data import previews
+from layerknn.data.batches import Batch, arrays_of, is_array
+from layerknn.data.previewer import Preview, Previewer
+from layerknn.journal.payloads import Sample
 
 MOST_CHARACTERS = 30_000
 HELD_BYTES = 2**27

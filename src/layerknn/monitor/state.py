@@ -4,22 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from layerknn import checks
-from layerknn.backends import options
-from layerknn.backends.options import SearchOptions
-from layerknn.capturing.data import Data
-from layerknn.classifiers import Classifier
-from layerknn.detect import Detector
-from layerknn.detect.detector import judge_of
-from layerknn.detect.judge import Judge
-from layerknn.errors import ArgumentError, Error, warn
-from layerknn.loop.journal import Journal
+from layerknn.core import checks
+from layerknn.core.errors import ArgumentError, Error, warn
+from layerknn.core.observation import Observation
+from layerknn.data.previewer import Previewer
+from layerknn.data.streams import Data
+from layerknn.detector.detector import Detector, judge_of
+from layerknn.detector.judge import Judge
+from layerknn.journal.journal import Journal
+from layerknn.models.classifier import Classifier
 from layerknn.monitor import observing
 from layerknn.monitor.observing import Wanted
-from layerknn.observation import Observation
-from layerknn.report.previewer import Previewer
 from layerknn.repository import Repository
 from layerknn.run import RunFolder
+from layerknn.search import options
+from layerknn.search.options import SearchOptions
 
 _UNFITTED = "There is no detector yet. Run fit on held-out data first."
 
@@ -61,7 +60,7 @@ class State:
                 detector = Detector.load(file)
             except Error as error:  # Fitting again is the remedy, and needs a monitor.
                 unfitted = str(error)
-                warn(error, stacklevel=4)
+                warn(error)
         changed: Any = {"folder": folder, "repository": Repository(folder), "detector": detector}
         return replace(self, unfitted=unfitted, **changed)
 

@@ -1,1 +1,1 @@
-"""Nearest-neighbour search over arrays of vectors. It knows nothing of files, ids or labels."""
+"""The search of one snapshot of the store: on this machine, on a device or on a cluster."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from layerknn.detect.judge import Judge
-from layerknn.loop.wording import counted
+from layerknn.core.wording import counted
+from layerknn.detector.judge import Judge
 from layerknn.status import verdicts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Status
 

@@ -6,11 +6,11 @@ from datetime import datetime
 
 import numpy as np
 
-from layerknn.detect.guarantees import Guarantees, Names
+from layerknn.detector.guarantees import Guarantees, Names
 from layerknn.status import verdicts
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset
 from layerknn.status.facts import Facts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus
-from layerknn.status.starts import FALSE_ALARM_RATE, Onset
 from layerknn.status.verdicts import Trials
 
 

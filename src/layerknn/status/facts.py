@@ -5,14 +5,14 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.detect.assessment import Assessment, answer_error
-from layerknn.detect.drift import Signs, unfamiliar
-from layerknn.loop.journal import Records
-from layerknn.loop.schema import NO_LABEL
+from layerknn.detector.assessment import Assessment, answer_error
+from layerknn.detector.drift import Signs, unfamiliar
+from layerknn.journal.journal import Records
+from layerknn.journal.schema import NO_LABEL
 from layerknn.status import rates
+from layerknn.status.changepoints import edges_of
 from layerknn.status.rates import Outcomes
 from layerknn.status.result import Estimate
-from layerknn.status.starts import edges_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.detect.guarantees import Names
+from layerknn.detector.guarantees import Names
 from layerknn.status import budgets
-from layerknn.status.drifting import Drift
+from layerknn.status.drift_test import Drift
 from layerknn.status.facts import Facts
 from layerknn.status.history import History
 from layerknn.status.result import Estimate

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.detect.drift import KINDS, UNFAMILIAR, DriftReference
+from layerknn.detector.drift import KINDS, UNFAMILIAR, DriftReference
 from layerknn.run import RunFolder
 from layerknn.status.budgets import name_of
 

@@ -7,18 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
-from layerknn.detect.drift import DriftReference, Signs
-from layerknn.detect.guarantees import Guarantees
-from layerknn.detect.judge import Judge
-from layerknn.loop import progress
-from layerknn.loop.journal import Journal, Judged
+from layerknn.detector.drift import DriftReference, Signs
+from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.judge import Judge
+from layerknn.journal.journal import Journal, Judged
+from layerknn.learning import cursor
 from layerknn.run import RunFolder
-from layerknn.status import budgets, drifting
+from layerknn.status import budgets, drift_test
 from layerknn.status.budgets import Claim
-from layerknn.status.drifting import Drift
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
+from layerknn.status.drift_test import Drift
 from layerknn.status.facts import Facts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN
-from layerknn.status.starts import FALSE_ALARM_RATE, Onset, edges_of, share
 
 # The drift test starts again every so many records, and looks back over two such laps. So it takes
 # no longer for a long journal, and no more than this many inputs of one call are read.
@@ -66,8 +66,8 @@ class History:
         may have answered a drift. A detector that has recorded nothing yet arrives at the end.
         """
         facts, found = self.facts, [0]
-        since, adapted = progress.start_of(self.folder, self.journal)
-        own = progress.made(self.folder, self.judge)
+        since, adapted = cursor.start_of(self.folder, self.journal)
+        own = cursor.made(self.folder, self.judge)
         terms = [self._terms(self.detectors[x]) for x in facts.detector[self.arrivals].tolist()]
         arrivals = self.arrivals.tolist()
         if self.current is None and len(facts):
@@ -104,7 +104,7 @@ class History:
 
     def reference(self, detector: int) -> DriftReference | None:
         if detector == self.current:
-            return drifting.reference_of(self.judge)
+            return drift_test.reference_of(self.judge)
         judged = self.detectors[detector]
         if judged.drift is None or judged.model != self.journal.model:
             return None
@@ -128,7 +128,7 @@ class History:
             checks = edges.searchsorted(rows.searchsorted(np.asarray(ends)[asked]))
             asked, checks = asked[checks > 0], checks[checks > 0]
             level = FALSE_ALARM_RATE * (1 - LATER_LAPS if lap < 0 else LATER_LAPS * share(lap))
-            drifts = drifting.in_stream(reference, signs, edges, checks.tolist(), level)
+            drifts = drift_test.in_stream(reference, signs, edges, checks.tolist(), level)
             for place, drift in zip(asked, drifts, strict=True):
                 if drift:
                     found[place] = replace(drift, onset=Onset(*rows[list(drift.onset)].tolist()))
@@ -142,9 +142,9 @@ class History:
         if drift and drift.onset.likely < first:
             rows = first + np.flatnonzero(self.facts.detector[first:] == self.current)
             rows, signs = self.signs(rows[-LAP:])
-            reference = drifting.reference_of(self.judge)
-            counts = drifting.count(reference, signs)
-            return drift if drifting.in_batch(reference, counts, len(rows), 0.2) else None
+            reference = drift_test.reference_of(self.judge)
+            counts = drift_test.count(reference, signs)
+            return drift if drift_test.in_batch(reference, counts, len(rows), 0.2) else None
         return drift
 
     def signs(self, rows: np.ndarray) -> tuple[np.ndarray, Signs]:

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from layerknn import checks
-from layerknn.loop.wording import counted
+from layerknn.core import checks
+from layerknn.core.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd

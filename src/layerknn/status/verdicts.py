@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from layerknn.status.changepoints import Onset, edges_of, onset, starts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN
-from layerknn.status.starts import Onset, edges_of, onset, starts
 
 # The error rates that are bet on, as their odds over those of the budget.
 WORSE = np.array([1.3, 1.7, 2.5, 4, 8, 20, 100])

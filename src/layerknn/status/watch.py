@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from layerknn.detect.assessment import Assessment
-from layerknn.detect.drift import Signs
-from layerknn.detect.guarantees import Names
-from layerknn.detect.judge import Judge
-from layerknn.status import drifting, places
-from layerknn.status.drifting import Drift
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.drift import Signs
+from layerknn.detector.guarantees import Names
+from layerknn.detector.judge import Judge
+from layerknn.status import drift_explanation, drift_test
+from layerknn.status.drift_test import Drift
 
 
 class DriftWatch:
     """Tests all the inputs that were added, as one batch."""
 
     def __init__(self, judge: Judge, class_names: Names = None) -> None:
-        self.reference = drifting.reference_of(judge)
+        self.reference = drift_test.reference_of(judge)
         self._layers, self._names = judge.layers, class_names
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
 
@@ -23,7 +23,7 @@ class DriftWatch:
         self._size += len(result)
 
     def found(self) -> Drift | None:
-        return drifting.in_batch(self.reference, self._counts, self._size)
+        return drift_test.in_batch(self.reference, self._counts, self._size)
 
     def warning(self) -> str | None:
         """What to tell the user, if the inputs have drifted."""
@@ -33,7 +33,7 @@ class DriftWatch:
             [
                 "These inputs have drifted from the calibration data, so there may be more errors "
                 "than expected, also among accepted answers.",
-                *places.of(found, self.reference, self._layers, self._names).signs[:2],
+                *drift_explanation.of(found, self.reference, self._layers, self._names).signs[:2],
                 "Only labels can tell: see layerknn status.",
             ]
         )

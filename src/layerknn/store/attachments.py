@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from layerknn.files import replacing, sync_folder
+from layerknn.core.files import replacing, sync_folder
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
 

@@ -21,7 +21,7 @@ from typing import IO
 
 import numpy as np
 
-from layerknn.files import PARTIAL, writing_to
+from layerknn.core.files import PARTIAL, writing_to
 from layerknn.store import mapping, paging
 
 FOLDER = "derived"

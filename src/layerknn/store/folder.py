@@ -6,8 +6,8 @@ from pathlib import Path
 
 import filelock
 
-from layerknn.errors import Error, some
-from layerknn.files import PARTIAL, sync_folder, writing_to
+from layerknn.core.errors import Error, some
+from layerknn.core.files import PARTIAL, sync_folder, writing_to
 from layerknn.store import attachments, derived, mapping, shards
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest

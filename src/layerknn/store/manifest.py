@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from layerknn import checks
-from layerknn.errors import Error
-from layerknn.files import replacing
+from layerknn.core import checks
+from layerknn.core.errors import Error
+from layerknn.core.files import replacing
 
 NAME = "manifest.json"
 FORMAT = "layerknn-repository"

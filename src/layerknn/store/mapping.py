@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from layerknn.errors import warn
+from layerknn.core.errors import warn
 
 if os.name == "posix":
     import fcntl

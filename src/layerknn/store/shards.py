@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from layerknn.errors import Error
+from layerknn.core.errors import Error
 from layerknn.store.manifest import ALTERED, File, Shard, damaged
 from layerknn.store.mapping import Mapping, mapped
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from layerknn.errors import ArgumentError, Error, some
+from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
 from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard

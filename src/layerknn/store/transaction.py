@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from layerknn import checks
-from layerknn.errors import ArgumentError, Error, some
-from layerknn.files import sync_folder, writing_to
+from layerknn.core import checks
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.core.files import sync_folder, writing_to
 from layerknn.store import attachments, shards, versions
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.snapshot import Snapshot, latest
-from layerknn.unknown import UNKNOWN
 
 MERGED_BYTES = 2**27
 

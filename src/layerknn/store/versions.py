@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.unknown import UNKNOWN
+from layerknn.core.classes import UNKNOWN
 
 _METADATA = {"capture", "cli", "previews", "feature_names", "data_digest"}
 _RECIPE = {"version", "framework", "pool", "layers", "output", "fingerprint"}

@@ -1,0 +1,20 @@
+from .audit.duplicates import find_duplicates as find_duplicates
+from .audit.labels import audit_labels as audit_labels
+from .core.activations import Activations as Activations
+from .core.classes import UNKNOWN as UNKNOWN
+from .core.errors import Error as Error
+from .core.measures import decision_change as decision_change
+from .core.measures import layer_uncertainty as layer_uncertainty
+from .core.neighbours import NeighborTable as NeighborTable
+from .detector.assessment import Assessment as Assessment
+from .detector.detector import Detector as Detector
+from .models.answers import Answers as Answers
+from .models.label_words import LabelWords as LabelWords
+from .models.networks.capturer import capture as capture
+from .monitor.facade import Monitor as Monitor
+from .repository import Repository as Repository
+from .status.result import Status as Status
+from .web.figures import plot_neighbors as plot_neighbors
+from .web.figures import plot_trace as plot_trace
+
+__version__: str

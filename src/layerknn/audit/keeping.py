@@ -1,0 +1,37 @@
+"""Keeps what was worked out for all rows, until the rows or their labels change."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from layerknn.rows import StoredRows
+from layerknn.search.options import SearchOptions
+from layerknn.store import derived
+
+Arrays = dict[str, np.ndarray]
+
+
+def kept(rows: StoredRows, kind: str, search: SearchOptions, make: Callable[[], Arrays]) -> Arrays:
+    """The result of `make`. That of an exact search also serves for an approximate one."""
+
+    def recipe() -> tuple[derived.Layout, derived.Pieces]:
+        arrays = make()
+        return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
+
+    exact = not search.get("approximate") or _file(rows, kind, exact=True).exists()
+    subject, _, name = _file(rows, kind, exact).name.partition(".")
+    # Copies, so that no mapping holds a file which the next writer deletes.
+    found = derived.load(rows.path, subject, name, recipe, costly=True)
+    return {name: array.copy() for name, array in found.items()}
+
+
+def at_hand(rows: StoredRows, kind: str) -> SearchOptions | None:
+    """The best search mode for which the result is kept, if there is one."""
+    modes = [exact for exact in (True, False) if _file(rows, kind, exact).exists()]
+    return {"approximate": not modes[0]} if modes else None
+
+
+def _file(rows: StoredRows, kind: str, exact: bool) -> Path:
+    key = derived.revision_key(rows.origin.revision)
+    return rows.path / derived.FOLDER / f"{key}.{kind}{'' if exact else '-approximate'}"

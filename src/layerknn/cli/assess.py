@@ -1,0 +1,212 @@
+"""`assess` and `report`: the verdict on new inputs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import nlargest
+from itertools import islice
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from layerknn.cli import options, output
+from layerknn.core.errors import Error, warn
+from layerknn.core.wording import command, counted
+from layerknn.data.tables import writing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from layerknn.detector.assessment import Assessment
+    from layerknn.status.watch import DriftWatch
+
+SHOWN = 10
+
+
+@options.command(
+    "assess runs/bert new.csv --out verdicts.csv --keep text",
+    "assess runs/bert new.csv --out verdicts.csv --record",
+    "assess runs/cnn photos/ --json",
+)
+@options.folder
+@options.data
+@options.out_file(*writing.SUFFIXES)
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="COLUMN",
+    help='Copy this column of DATA into the results, or with "all" every one. Can be repeated.',
+)
+@click.option(
+    "--record", is_flag=True, help="Write to the journal, and queue what a person should review."
+)
+@click.option(
+    "--spot-check",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="With --record, also queue this share of all inputs at random.  [default: 0.02]",
+)
+@options.journal
+@options.running
+def assess(
+    folder: Path,
+    data: Path,
+    out: Path | None,
+    keep: tuple[str, ...],
+    record: bool,
+    spot_check: float | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Tell which of the model's predictions to distrust.
+
+    DATA needs no labels, and may be a flat folder of images. Without --out, a terminal shows the
+    most doubtful predictions, and a pipe gets every row as CSV.
+    """
+    from layerknn.cli.jobs import open_job
+    from layerknn.detector.detector import judge_of
+    from layerknn.status.watch import DriftWatch
+
+    for flag, value in (("--spot-check", spot_check), ("--journal", given["journal"])):
+        if value is not None and not record:
+            raise click.UsageError(f"{flag} needs --record.")
+    if out and out.exists() and out.samefile(data):
+        raise Error(f"The results would overwrite {data}. Choose another file for --out.")
+    tally = _Tally()
+    with open_job(folder, data, given, labelled=False) as job:
+        cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
+        rate = {} if spot_check is None else {"spot_check": spot_check}
+        results = job.monitor.stream(job.data, record=record, **rate, **job.search)
+        assert job.monitor.detector is not None, "The stream has refused a run without one."
+        names = job.monitor.repository.class_names
+        watch = DriftWatch(judge_of(job.monitor.detector), names)
+        frames = map(tally.add, _frames(results, names, watch))
+        free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
+    drift = watch.warning()
+    if drift and (as_json or not free):
+        warn(drift)
+    if not free:
+        return
+    accepted = "" if tally.accepted is None else f", and {tally.accepted:,} are accepted"
+    accepted += f", {tally.corrected:,} of them with a corrected answer" * bool(tally.corrected)
+    output.show(
+        {
+            "out": str(out),
+            "samples": tally.samples,
+            "expected_errors": tally.errors,
+            "accepted": tally.accepted,
+            "drift": drift is not None,
+        },
+        as_json,
+        f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} may be wrong{accepted}.",
+        *([drift] if drift else []),
+        "The most doubtful:\n",
+        output.table(tally.worst),
+        f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
+        *(_next_step(folder, given["journal"]) if record else []),
+    )
+
+
+def _next_step(folder: Path, journal: Path | None) -> list[str]:
+    from layerknn.journal.journal import opened
+    from layerknn.journal.queue import Queue
+
+    try:
+        left = Queue(opened(folder, journal)[1]).counts().open
+    except Error:  # Recording has warned of it, and the verdicts are out.
+        return []
+    step = f"To answer the queue's {counted(left, 'open item')}, run: "
+    return [step + command("review", folder, journal=journal) if left else "The queue is empty."]
+
+
+@options.command("report runs/bert new.csv --out report.html")
+@options.folder
+@options.data
+@options.out_file(".html", ".htm", required=True)
+@click.option("--no-previews", is_flag=True, help="Show no images or texts.")
+@options.running
+def report(
+    folder: Path, data: Path, out: Path, no_previews: bool, as_json: bool, **given: Any
+) -> None:
+    """Write a page of doubtful predictions and their evidence.
+
+    Labels are used if DATA has them.
+    """
+    from layerknn.cli.jobs import open_job
+
+    with open_job(folder, data, given, labelled=None) as job:
+        job.monitor.report(job.data, out, previews=not no_previews, **job.search)
+    output.show({"out": str(out), "samples": job.data.num_samples}, as_json, f"Wrote {out}.")
+
+
+def _frames(
+    results: Iterable["Assessment"], names: Sequence[str] | None, watch: "DriftWatch"
+) -> Iterator["pd.DataFrame"]:
+    """`Assessment.to_frame` block by block, with the ids and the classes' names."""
+    for result in results:
+        watch.add(result)
+        frame = result.to_frame().reset_index(names="id")
+        if names:
+            _name_classes(frame, names)
+        yield frame
+
+
+def _beside(
+    frames: Iterable["pd.DataFrame"], cells: Iterator[dict[str, str]]
+) -> Iterator["pd.DataFrame"]:
+    """The data's own columns go after the id. One that has a result's name gets `input_` first."""
+    for frame in frames:
+        rows, place = list(islice(cells, len(frame))), 1
+        for name in rows[0] if rows else ():
+            if name != "id":
+                free = name
+                while free in frame or (free != name and free in rows[0]):
+                    free = f"input_{free}"
+                frame.insert(place, free, [row[name] for row in rows])
+                place += 1
+        yield frame
+
+
+def _name_classes(frame: "pd.DataFrame", names: Sequence[str]) -> None:
+    def beside(column: str, suffix: str, values: list[Any]) -> None:
+        frame.insert(list(frame).index(column) + 1, column + suffix, values)
+
+    for column in ("prediction", "second_opinion", "answer"):
+        beside(column, "_name", [names[index] for index in frame[column]])
+    if "prediction_set" in frame:
+        beside(
+            "prediction_set", "_names", [[names[i] for i in row] for row in frame["prediction_set"]]
+        )
+
+
+@dataclass
+class _Tally:
+    """Sums up frames as they stream by."""
+
+    samples: int = 0
+    errors: float = 0.0
+    accepted: int | None = None
+    corrected: int = 0
+    worst: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        self.samples += len(frame)
+        self.errors += float(frame["error_probability"].sum())
+        if "accepted" in frame:
+            self.accepted = (self.accepted or 0) + int(frame["accepted"].sum())
+            self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
+        shown = (
+            "id",
+            "prediction",
+            "confidence",
+            "error_probability",
+            "second_opinion",
+            "ood_p_value",
+        )
+        rows = [
+            {name: row.get(f"{name}_name", row[name]) for name in shown}
+            for row in writing.records([frame.nlargest(SHOWN, "error_probability")])
+        ]
+        self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))
+        return frame

@@ -1,0 +1,206 @@
+"""`fit`, `calibrate` and `evaluate`: the commands that take labelled held-out data."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli import budgets, options, output
+from layerknn.cli.info import described, sentences
+from layerknn.data.settings import flag, refuse_given
+from layerknn.data.tables import writing
+
+_CLASS_BUDGETS = ("class_risk", "class_miss")
+_GUARANTEES = ("max_risk", "confidence_level", "coverage", "answer", "coverage_by_class")
+
+_guarantees = options.group(
+    click.option(
+        "--max-risk",
+        type=options.PROPORTION,
+        metavar="R",
+        help="The highest error rate to allow among accepted answers, such as 0.02.",
+    ),
+    click.option(
+        "--answer",
+        type=click.Choice(["model", "corrected"]),
+        help="Accept the model's predictions, or the detector's second opinion.  [default: model]",
+    ),
+    click.option(
+        "--class-risk",
+        multiple=True,
+        metavar="CLASS=R",
+        help="The highest error rate among accepted answers of a class, such as fraud=0.01. Repeat "
+        "it for more classes. With A,B=R they share one budget, and none removes all.",
+    ),
+    click.option(
+        "--class-miss",
+        multiple=True,
+        metavar="CLASS=R",
+        help="Likewise, the highest share of a class's true members that are accepted as another.",
+    ),
+    click.option(
+        "--confidence-level",
+        type=options.PROPORTION,
+        metavar="P",
+        help="The probability that all budgets are kept.  [default: 0.9]",
+    ),
+    click.option(
+        "--coverage",
+        type=options.PROPORTION,
+        metavar="P",
+        help="Give prediction sets that hold the true class this often, such as 0.95.",
+    ),
+    click.option(
+        "--coverage-by-class/--coverage-overall",
+        default=None,
+        help="Whether --coverage holds for each true class.  [default: overall]",
+    ),
+)
+_HEADINGS = {
+    "auroc": "AUROC",
+    "aupr_minus": "AUPR-",
+    "aurc": "AURC",
+    "coverage_at_risk": "coverage",
+    "calibration_error": "ECE",
+}
+
+
+@options.command(
+    "fit runs/bert heldout.csv --max-risk 0.02 --coverage 0.95",
+    "fit runs/bert heldout.csv --max-risk 0.03 --answer corrected --class-miss fraud=0.05",
+)
+@options.folder
+@options.data
+@_guarantees
+@click.option(
+    "-k",
+    "--k",
+    type=click.IntRange(1),
+    default=20,
+    metavar="N",
+    help="Neighbours per layer.  [default: 20]",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["evidence", "paper"]),
+    default="evidence",
+    show_default=True,
+    help="The detector.",
+)
+@click.option(
+    "--output-kind",
+    type=click.Choice(["auto", "logits", "probabilities"]),
+    default="auto",
+    show_default=True,
+    help="What the model returns.",
+)
+@options.running
+def fit(folder: Path, data: Path, k: int, **given: Any) -> None:
+    """Learn the detector from labelled held-out data.
+
+    The model must not have been trained on DATA. 500 samples do well, and a guarantee needs more.
+    """
+    from layerknn.cli.jobs import open_job
+
+    chosen = _asked(folder, given, earlier={}) | {x: given[x] for x in ("method", "output_kind")}
+    with open_job(folder, data, given, labelled=True, fitted=False) as job:
+        job.monitor.fit(job.data, k, **chosen, **job.search)
+    _show_detector(folder, f"Used {job.data.num_samples:,}", given["as_json"])
+
+
+@options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
+@options.folder
+@options.data
+@_guarantees
+@options.running
+def calibrate(folder: Path, data: Path, **given: Any) -> None:
+    """Set the detector's guarantees anew, as after relabel.
+
+    DATA is labelled, and neither the model nor fit has seen it. Options that are left out keep
+    their values.
+    """
+    from layerknn.cli.jobs import open_job
+
+    chosen = _asked(folder, given, earlier=described(folder)["detector"] or {})
+    with open_job(folder, data, given, labelled=True) as job:
+        job.monitor.calibrate(job.data, **chosen, **job.search)
+    _show_detector(folder, f"Calibrated on {job.data.num_samples:,}", given["as_json"])
+
+
+@options.command("evaluate runs/bert test.csv")
+@options.folder
+@options.data
+@click.option(
+    "--max-risk",
+    type=options.PROPORTION,
+    metavar="R",
+    help="The error rate for the coverage column.  [default: as fitted, or else 0.02]",
+)
+@options.running
+def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> None:
+    """Compare the detector with softmax and other baselines.
+
+    DATA is labelled, and neither the model nor fit has seen it.
+    """
+    from layerknn.cli.jobs import open_job
+
+    with open_job(folder, data, given, labelled=True) as job:
+        frame = job.monitor.evaluate(job.data, max_risk=max_risk, **job.search)
+    facts = {**frame.attrs, "scores": list(writing.records([frame.reset_index()]))}
+    scores = [
+        {
+            "score": row["score"],
+            **{heading: row[metric] for metric, heading in _HEADINGS.items()},
+            "AUROC - softmax": f"{row['auroc_diff_low']:+.3f} to {row['auroc_diff_high']:+.3f}",
+        }
+        for row in facts["scores"]
+    ]
+    layers = [
+        {"layer": x["layer"], "AUROC alone": x["auroc_alone"], "gain over softmax": x["auroc_gain"]}
+        for x in facts["layers"]
+    ]
+    sources = [
+        {
+            "evidence": x["source"] if x["auroc_gain"] is None else f"+ {x['source']}",
+            "AUROC": x["auroc"],
+            "gain": x["auroc_gain"],
+            "coverage": x["coverage_at_risk"],
+            "ms per input": x["seconds_per_input"] and 1_000 * x["seconds_per_input"],
+        }
+        for x in facts["sources"]
+    ]
+    output.show(
+        facts,
+        given["as_json"],
+        f"The model gets {facts['errors']:,} of {facts['samples']:,} samples wrong.\n",
+        output.table(scores),
+        f"\nCoverage is the share accepted at {facts['max_risk']:.1%} errors. The last column is a "
+        "95% interval.\nLower is better for AURC and ECE. --json gives more metrics.\n",
+        output.table(layers),
+        *(
+            ["\nEach source of evidence joins those above it.\n", output.table(sources)]
+            if sources
+            else []
+        ),
+    )
+
+
+def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """The guarantees in `given` as Python's arguments. `earlier` are the detector's own."""
+    from layerknn.run import RunFolder
+
+    chosen = {name: given[name] for name in _GUARANTEES if given[name] is not None}
+    for name in _CLASS_BUDGETS:
+        if given[name]:
+            names = RunFolder.open(folder).class_names or ()
+            chosen[name] = budgets.parse(given[name], names, flag(name))
+    if not any(
+        (earlier | chosen).get(x) for x in ("max_risk", "coverage_by_class", *_CLASS_BUDGETS)
+    ):
+        refuse_given(given, ["confidence_level"], "without --max-risk")
+    return chosen
+
+
+def _show_detector(folder: Path, done: str, as_json: bool) -> None:
+    facts = described(folder)
+    output.show(facts, as_json, f"{done} samples.", *sentences(facts)[1:])

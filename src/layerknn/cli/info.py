@@ -1,0 +1,108 @@
+"""`info` and `verify`: what a run folder holds."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerknn.cli import options, output
+from layerknn.core.errors import Error, some
+from layerknn.core.wording import counted
+from layerknn.data.settings import Settings
+
+if TYPE_CHECKING:
+    from layerknn.store.manifest import Manifest
+
+
+@options.command("info runs/bert --json")
+@options.folder
+@options.as_json
+def info(folder: Path, as_json: bool) -> None:
+    """Describe a run: its model, data, layers and detector."""
+    facts = described(folder)
+    settings = {name: value for name, value in facts["settings"].items() if value is not None}
+    lines = [f"  {name.replace('_', ' ')}: {_listed(value)}" for name, value in settings.items()]
+    if facts["class_names"]:
+        lines.append(f"  classes: {_listed(facts['class_names'])}")
+    stored, *detector = sentences(facts)
+    layers = ["", output.table(facts["layers"])] if facts["layers"] else []
+    output.show(facts, as_json, stored, *lines, *layers, "", *detector)
+
+
+@options.command("verify runs/bert")
+@options.folder
+@options.as_json
+def verify(folder: Path, as_json: bool) -> None:
+    """Check every file of a run, and name any that is damaged."""
+    from layerknn.store import snapshot
+
+    try:
+        # Opening would stop at the first damaged file.
+        snapshot.verify(folder.absolute())
+        facts = described(folder)
+    except (Error, OSError) as error:
+        if as_json:
+            output.show(
+                {"path": str(folder.absolute()), "intact": False, "error": str(error)}, True
+            )
+        raise
+    result = {"path": facts["path"], "samples": facts["samples"], "intact": True}
+    output.show(result, as_json, f"{folder} is intact: {facts['samples']:,} samples.")
+
+
+def described(path: Path) -> dict[str, Any]:
+    """A run's facts as plain values."""
+    # Not through `RunFolder`, whose imports would take most of these commands' time.
+    from layerknn.core import checks
+    from layerknn.store import attachments, snapshot
+
+    state = snapshot.finished(checks.absolute(path, "folder"))
+    manifest, detector = state.manifest, attachments.current(state.folder, attachments.DETECTOR)
+    return {
+        "path": str(state.folder),
+        "samples": manifest.rows,
+        "bytes": sum(shard.bytes for shard in manifest.shards),
+        "metric": manifest.metric,
+        "layers": [{"name": name, "width": width} for name, width in manifest.layers.items()],
+        "class_names": manifest.class_names,
+        "settings": asdict(Settings.from_metadata(manifest.metadata, state.folder)),
+        "detector": _detector(detector, manifest) if detector.exists() else None,
+    }
+
+
+def sentences(facts: dict[str, Any]) -> list[str]:
+    """What is stored, in one sentence, and then the state of the detector."""
+    lines = [
+        f"{facts['path']} holds {facts['samples']:,} samples in "
+        f"{counted(len(facts['layers']), 'layer')} "
+        f"({output.size(facts['bytes'])}), compared by {facts['metric']} distance."
+    ]
+    if (detector := facts["detector"]) is None:
+        return [*lines, "There is no detector yet: run layerknn fit."]
+    search = "approximate" if detector["approximate"] else "exact"
+    lines.append(f'The detector is "{detector["method"]}", on {detector["k"]} {search} neighbours.')
+    lines += detector["summary"]
+    if not detector["up_to_date"]:
+        lines.append(
+            "The samples have changed, so any guarantee is void: run layerknn calibrate or fit."
+        )
+    return lines
+
+
+def _detector(path: Path, manifest: "Manifest") -> dict[str, Any]:
+    from layerknn.detector import summary
+    from layerknn.detector.outline import Outline
+
+    detector = Outline.load(path)
+    return {
+        "method": detector.method,
+        "k": detector.k,
+        "output_kind": detector.output_kind,
+        "approximate": detector.approximate,
+        **summary.facts(detector),
+        "summary": summary.sentences(detector, manifest.class_names),
+        "up_to_date": detector.revision == manifest.revision,
+    }
+
+
+def _listed(value: Any) -> str:
+    return some(value, 10) if isinstance(value, list | tuple) else str(value)

@@ -1,0 +1,181 @@
+"""`queue`, `review` and `learn`: from doubtful inputs to a better detector."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from layerknn.cli import options, output
+from layerknn.core.wording import command, counted
+from layerknn.data.tables import writing
+
+SHOWN = 10
+_OF_APP = ("port", "host", "allow_host", "no_browser")
+_OF_FILE = ("reviewer", "encoding", "sheet", "as_json")
+_WITHOUT_DATA = ("folder", "journal", "as_json", "undo", "approximate", "threads", "search_device")
+
+
+@options.command("queue runs/bert --out queue.xlsx", "queue runs/bert --out queue.csv --limit 200")
+@options.folder
+@options.out_file(*writing.SUFFIXES)
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N items.")
+@options.journal
+@options.as_json
+def queue(
+    folder: Path, out: Path | None, limit: int | None, journal: Path | None, as_json: bool
+) -> None:
+    """Write the inputs that wait for review to a sheet.
+
+    Fill in its column "label", and apply it with layerknn review DIR FILE.
+    """
+    from layerknn.journal import reviewing, sheets
+    from layerknn.journal.journal import opened
+
+    run, kept = opened(folder, journal)
+    items, names = reviewing.open_items(kept), run.class_names
+    if out and out.exists():
+        sheets.protect(out, command("review", folder, out, journal=journal), set(items.index))
+    sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), names)
+    word = sheets.unknown_word(names)
+    if out:
+        choices = [*(names or map(str, range(run.classes if run.recipe else 0))), word]
+        writing.write([sheet], out, choices={"label": choices})
+        lines = [
+            f"Wrote {len(sheet):,} of the {counted(len(items), 'open item')} to {out}.",
+            f'Put each input\'s class in the column "label", or "{word}" if it has none. An empty '
+            "cell leaves its item open.",
+            f"Then run: {command('review', folder, out, journal=journal)}",
+        ]
+    elif as_json and items.empty:
+        output.show([], as_json)
+        return
+    elif output.deliver([sheet], None, as_json):
+        rows = list(writing.records([sheet.drop(columns=["label", "check"]).head(SHOWN)]))
+        short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]
+        first = [output.table(short), "\nFor a sheet to fill in, add --out FILE."] if rows else []
+        lines = [f"The queue has {counted(len(items), 'open item')}.", *first]
+    else:
+        return
+    result = {"out": str(out), "items": len(sheet), "open": len(items)}
+    output.show(result, as_json, *(lines if len(items) else ["The queue is empty."]))
+
+
+@options.command("review runs/bert", "review runs/bert queue.xlsx --reviewer Ada")
+@options.folder
+@click.argument(
+    "file", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path)
+)
+@click.option("--reviewer", default="", metavar="NAME", help="Who filled in FILE.")
+@options.file_format
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8077, metavar="N", show_default=True,
+    help="The app's port. With 0 it takes any free one.",
+)  # fmt: skip
+@click.option(
+    "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True,
+    help="Where the app listens. Any other address exposes private data, without encryption.",
+)  # fmt: skip
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="The app's public name behind a proxy."
+)
+@click.option("--no-browser", is_flag=True, help="Only print the app's address.")
+@options.journal
+@options.as_json
+def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) -> None:
+    """Answer the queue in a web app, or apply the answers in FILE.
+
+    FILE is a filled-in sheet from layerknn queue, or the decisions that a report exported. Either
+    all of its answers are stored or none.
+    """
+    if file is None:
+        _refuse(_OF_FILE, "needs FILE")
+        from layerknn.web.app.serving import serve
+
+        say = partial(output.show, None, False)
+        place = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
+        serve(folder, journal, browser=not given["no_browser"], announce=say, **place)
+        return
+    from layerknn.journal import import_answers, sheets
+    from layerknn.journal.journal import opened
+    from layerknn.journal.queue import Queue
+
+    _refuse(_OF_APP, "is for the app, which starts without FILE")
+    run, kept = opened(folder, journal, needed=False)
+    answers, blank = sheets.read(
+        file, run.class_names, run.classes, given["encoding"], given["sheet"]
+    )
+    applied, new = import_answers.apply(kept, file, answers, given["reviewer"], run.keeps_previews)
+    left = Queue(kept).counts().open
+    output.show(
+        {**asdict(applied), "not_queued": new, "unanswered": blank, "open": left},
+        given["as_json"],
+        *applied.sentences(new, blank),
+        f"The queue still has {counted(left, 'open item')}." if left else "The queue is empty.",
+        f"To learn from the answers, run: {command('learn', folder, journal=journal)}",
+    )
+
+
+@options.command(
+    "learn runs/bert",
+    "learn runs/bert --undo",
+    "learn runs/bert2 --journal runs/bert/journal.sqlite --data reviewed.csv",
+)
+@options.folder
+@click.option("--undo", is_flag=True, help="Bring back the run as it was before the last learn.")
+@click.option(
+    "--data",
+    type=options.EXISTING,
+    help="Reviewed inputs that this model has not seen. The options below say how to read them.",
+)
+@options.journal
+@options.running
+def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: Any) -> None:
+    """Store the reviewed inputs, fit again, and calibrate on recent spot checks.
+
+    It needs no model, except with --data. Processes that serve the run follow by themselves.
+    """
+    from layerknn.cli.jobs import open_job
+    from layerknn.journal.journal import opened
+    from layerknn.learning import undo as undoing
+    from layerknn.monitor import carrying, looping
+    from layerknn.monitor.facade import state_of
+
+    if data is None or undo:
+        _refuse(
+            {"data", *given} - {*_WITHOUT_DATA},
+            "does not go with --undo" if undo else "needs --data",
+        )
+    run, kept = opened(folder, given["journal"])
+    if undo:
+        edit = undoing.undo(run, kept)
+        rows = counted(len(edit.remove), "row")
+        said = f"Undid the last learn, and removed its {rows}. The answers stay."
+        output.show({"removed": len(edit.remove)}, as_json, said)
+        return
+    if data is not None:
+        with open_job(folder, data, given, labelled=False, fitted=False) as job:
+            carrying.show(state_of(job.monitor), job.data, job.search)
+    carrying.warn_of_unseen(kept)
+    wanted = {**given, "device": given["search_device"]}
+    search: Any = {
+        x: wanted[x] for x in ("approximate", "threads", "device") if wanted[x] is not None
+    }
+    lesson = looping.learn(folder, kept, search)
+    output.show(
+        asdict(lesson),
+        as_json,
+        *lesson.sentences(),
+        *["To take this back, add --undo."] * lesson.changed,
+    )
+
+
+def _refuse(names: Any, reason: str) -> None:
+    """Refuses any of these options that was given, rather than ignoring it."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
+        if given and option.name in names:
+            raise click.UsageError(f"{option.opts[0]} {reason}.")

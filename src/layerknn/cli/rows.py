@@ -1,0 +1,97 @@
+"""`audit`, `relabel` and `condense`: the commands that work on the stored training data."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli import options, output
+from layerknn.cli.info import described, sentences
+from layerknn.core.wording import command
+from layerknn.data.tables import writing
+
+SHOWN = 20
+
+
+@options.command("audit runs/bert --out suspects.csv")
+@options.folder
+@options.out_file(*writing.SUFFIXES)
+@click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
+@options.device
+@options.as_json
+def audit(
+    folder: Path, out: Path | None, approximate: bool, device: str | None, as_json: bool
+) -> None:
+    """Find training labels that are probably wrong.
+
+    Correct the label column of the file from --out, and give it to relabel. Without --out, a
+    terminal shows the most suspect rows, and a pipe gets every row as CSV.
+    """
+    from layerknn.audit.labels import audit_labels
+    from layerknn.journal.sheets import in_words
+    from layerknn.repository import Repository
+
+    repository = Repository.open(folder)
+    frame = audit_labels(repository, device=device, approximate=approximate)
+    if names := repository.class_names:
+        frame = in_words(frame, names)
+    if output.deliver([frame], out, as_json):
+        flagged = int(frame["flagged"].sum())
+        output.show(
+            {"out": str(out), "samples": len(frame), "flagged": flagged},
+            as_json,
+            f"{flagged:,} of {len(frame):,} labels are flagged. The most suspect:\n",
+            output.table(list(writing.records([frame.head(SHOWN)]))),
+            f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
+        )
+
+
+@options.command("relabel runs/bert corrections.csv")
+@options.folder
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@options.column("label")
+@options.column("id")
+@options.file_format
+@options.as_json
+def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
+    """Correct the labels of stored training samples.
+
+    FILE is a table of ids and labels, such as the report's corrections or audit's file after
+    editing. A label is a class's name or index. Every row is applied, or none.
+    """
+    from layerknn.data import corrections
+    from layerknn.data.settings import Reading
+    from layerknn.repository import Repository
+    from layerknn.run import RunFolder
+
+    run = RunFolder.open(folder)
+    repository, reading = Repository(run), Reading(run.settings, **given)
+    found = corrections.read(file, reading, repository.ids.tolist(), run.class_names, run.classes)
+    changes = {row: label for row, label in found.items() if label != repository.labels[row]}
+    if changes:
+        repository.relabel(repository.ids[list(changes)], list(changes.values()))
+    lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
+    if changes and run.detector_file:
+        lines.append(
+            "Any guarantee of the detector is void until you run layerknn calibrate or fit."
+        )
+    output.show({"rows": len(found), "changed": len(changes)}, as_json, *lines)
+
+
+@options.command("condense runs/bert --fraction 0.1 --out runs/bert-small")
+@options.folder
+@click.option(
+    "--fraction",
+    type=options.PROPORTION,
+    metavar="F",
+    required=True,
+    help="The share of samples to keep, such as 0.1.",
+)
+@options.out_folder
+@options.as_json
+def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
+    """Make a smaller run from the samples that matter most."""
+    from layerknn.repository import Repository
+
+    facts = described(Repository.open(folder).condense(out, fraction=fraction).path)
+    output.show(facts, as_json, sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA")

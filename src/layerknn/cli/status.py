@@ -1,0 +1,61 @@
+"""`status`: drift, error rates and the budget."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli import options, output
+
+# A refusal exits with 1, and a wrong use of the command with 2.
+ALERT = 3
+
+
+@options.command(
+    "status runs/bert", "status runs/bert --since 7d --json", "status runs/bert new.csv"
+)
+@options.folder
+@click.argument("data", type=options.EXISTING, required=False)
+@click.option(
+    "--since",
+    metavar="WHEN",
+    help="Begin at this date or time, or so long ago: 2026-03-01, 7d or 12h.",
+)
+@options.out_file(".html", ".htm")
+@options.journal
+@options.running
+def status(
+    folder: Path,
+    data: Path | None,
+    since: str | None,
+    out: Path | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Tell whether inputs have drifted, and the budget holds.
+
+    Without DATA, this reads the journal that assess --record fills, and loads no model. With DATA,
+    it judges that batch alone, uses its labels if it has any, and stores nothing.
+
+    The exit status is 3 if the inputs have drifted or the budget is broken.
+    """
+    from layerknn.journal.journal import opened
+    from layerknn.status import build
+
+    if data is not None and (since is not None or given["journal"] is not None):
+        raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
+    run, journal = opened(folder, given["journal"])
+    if data is None:
+        found = build.of_run(run, journal, since)
+    else:
+        from layerknn.cli.jobs import open_job
+
+        with open_job(run.path, data, given, labelled=None) as job:
+            found = job.monitor.status(job.data, **job.search)
+    if out is not None:
+        from layerknn.web import status_page
+
+        status_page.write(out, found, run)
+    output.show(found.to_dict(), as_json, str(found), *([f"\nWrote {out}."] if out else []))
+    if found.alert:
+        click.get_current_context().exit(ALERT)

@@ -1,0 +1,1 @@
+"""Errors, checks, atomic files, the classes, and the types that flow through."""

@@ -1,0 +1,253 @@
+"""The limits on input, and the checks that run once, at the edge."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError, Option, closest, some
+
+MAX_K = 10_000
+MAX_LAYERS = 1_024
+MAX_DIMENSIONS = 2**22
+MAX_CLASSES = 1_000_000
+MAX_ID_LENGTH = 1_024
+# Keeps every distance between two vectors of MAX_DIMENSIONS values finite in float32.
+MAX_MAGNITUDE = 1e30
+
+
+def as_array(values: Any, what: str) -> np.ndarray:
+    """Any array, tensor or nested list as a NumPy array, without a copy where possible."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"Cannot read {what} as an array: {error}") from error
+
+
+def whole_number(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int between `least` and `most`."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or int(value) < least or (most is not None and int(value) > most):
+        allowed = f"of {least} or more" if most is None else f"from {least} to {most:,}"
+        raise ArgumentError(f"{name} must be a whole number {allowed}, not {value!r}.")
+    return int(value)
+
+
+def proportion(value: Any, name: str) -> float:
+    """`value` as a float strictly between 0 and 1."""
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ArgumentError(f"{name} must be between 0 and 1, such as 0.1 for 10%, not {value!r}.")
+    return float(value)
+
+
+def choice(value: Any, name: str, allowed: Collection[str]) -> None:
+    """Refuses `value` unless it is one of `allowed`."""
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be one of {some(allowed)}, not {value!r}.")
+
+
+def selection(rows: Any, count: int) -> np.ndarray:
+    """The positions that a position, a slice, positions or a boolean mask picks of `count` rows."""
+    if rows is None:
+        raise ArgumentError(
+            "Rows cannot be selected by None. `accepted` is None until the detector is calibrated "
+            "with max_risk, and again after the repository changes."
+        )
+    # NumPy would take a tensor of one truth value for a position.
+    positions = np.arange(count)[as_array(rows, "the rows") if hasattr(rows, "detach") else rows]
+    if positions.ndim > 1:
+        raise ArgumentError(
+            "Select rows by a position, a slice, or positions or a mask with one axis."
+        )
+    return np.atleast_1d(positions)
+
+
+def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndarray:
+    """`count` class indices as int64, each `UNKNOWN` or below `classes` where that is known."""
+    array = as_array(labels, "the labels")
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise ArgumentError(
+            f"Labels must be one class index per sample, but their shape is {array.shape}. "
+            "For one-hot labels, pass labels.argmax(1)."
+        )
+    if len(array) != count:
+        raise ArgumentError(f"There are {count} samples but {len(array)} labels. Give one each.")
+    if array.dtype == object:
+        array = as_array(array.tolist(), "the labels")
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(
+            f"Labels must be class indices, not values like {some(array[:3].tolist())}. "
+            "Number the classes as the model does, and pass their names as ",
+            Option("class_names"),
+            ".",
+        )
+    limit = MAX_CLASSES if classes is None else classes
+    values = array.astype(np.float64)
+    indices = (values >= 0) & (values < limit) & (values == np.floor(values))
+    wrong = ~indices & (values != UNKNOWN)
+    if wrong.any():
+        raise ArgumentError(
+            f"Labels must be class indices from 0 to {limit - 1}, but they include "
+            f"{some(np.unique(array[wrong]).tolist())} (first at sample {wrong.argmax()}). "
+            "Correct those samples or leave them out. An input that belongs to none of the classes "
+            f"has the label lk.UNKNOWN, which is {UNKNOWN}."
+        )
+    return array.astype(np.int64)
+
+
+def by_name(labels: Any, names: Sequence[str] | None) -> Any:
+    """`labels` with each of `names` replaced by its index. Numbers stay as they are."""
+    if not names or labels is None or as_array(labels, "the labels").dtype.kind not in "OUT":
+        return labels
+    counts = Counter(names)
+    indices = {name: index for index, name in enumerate(names) if counts[name] == 1}
+
+    def index(label: Any) -> Any:
+        if isinstance(label, str) and label not in indices:
+            raise ArgumentError(
+                f'The label "{label[:200]}" does not name one class. The closest names are '
+                f"{closest(label[:200], names)}."
+            )
+        return indices[label] if isinstance(label, str) else label
+
+    return np.frompyfunc(index, 1, 1)(np.array(labels, dtype=object))
+
+
+def class_names(names: Any) -> list[str]:
+    """One name per class index, from a sequence or from a mapping like `id2label`."""
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[index] for index in range(len(names))]
+    if (
+        isinstance(names, str | Mapping | set)
+        or not isinstance(names, Collection)
+        or not len(names)
+    ):
+        raise ArgumentError("class_names must be a list with one name per class, in class order.")
+    return [str(name) for name in names]
+
+
+def absolute(path: Any, kind: str) -> Path:
+    """`path` made absolute, so that a later change of working directory does not matter."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected the path of a {kind}, not {type(path).__name__}.")
+    return Path(path).expanduser().absolute()
+
+
+def row_ids(ids: Any, count: int | None = None) -> np.ndarray:
+    """Unique ids, as an array of int64 or of str."""
+    if isinstance(ids, set | frozenset):
+        ids = list(ids)
+    # NumPy would turn a list of integers and strings into strings without a word.
+    array = np.array(ids, dtype=object) if isinstance(ids, list | tuple) else as_array(ids, "ids")
+    array = np.atleast_1d(array)
+    if array.ndim != 1:
+        raise ArgumentError(f"ids must be a flat sequence, but their shape is {array.shape}.")
+    if count is not None and len(array) != count:
+        raise ArgumentError(f"There are {count} samples but {len(array)} ids. Give one each.")
+    if array.dtype.kind != "i":
+        array = _integers_or_strings(array.tolist())
+    values, counts = np.unique(array, return_counts=True)
+    if (counts > 1).any():
+        raise ArgumentError(f"ids must be unique, but {some(values[counts > 1].tolist())} repeat.")
+    return array.astype(np.int64) if array.dtype.kind == "i" else array
+
+
+def _integers_or_strings(ids: list[Any]) -> np.ndarray:
+    whole = all(isinstance(i, Integral) and not isinstance(i, bool) for i in ids)
+    if whole and all(abs(i) < 2**63 for i in ids):
+        return np.array(ids, dtype=np.int64)
+    if not all(isinstance(i, str) for i in ids):
+        kinds = sorted({type(i).__name__ for i in ids})
+        raise ArgumentError(
+            f"ids must be all 64-bit integers or all strings, but they are {' and '.join(kinds)}. "
+            "Convert them with str()."
+        )
+    for i in ids:
+        if len(i) > MAX_ID_LENGTH or "\0" in i:
+            raise ArgumentError(
+                f"The id {i[:40]!r} has a NUL character or more than {MAX_ID_LENGTH:,} "
+                "characters. Use shorter, printable ids."
+            )
+    return np.array(ids, dtype=str)
+
+
+def layer_arrays(activations: Any) -> dict[str, np.ndarray]:
+    """A mapping of layers as numeric arrays with one entry per sample. Nothing is copied."""
+    if not isinstance(activations, Mapping) or not activations:
+        raise ArgumentError(
+            'Activations must map layer names to arrays, like {"fc": array}, with at least one '
+            f"layer. This is a {type(activations).__name__}."
+        )
+    if len(activations) > MAX_LAYERS:
+        raise ArgumentError(f"{len(activations):,} layers are over the limit of {MAX_LAYERS:,}.")
+    arrays = {}
+    for name, values in activations.items():
+        if not isinstance(name, str):
+            raise ArgumentError(f"Layer names must be strings, not {name!r}.")
+        array = arrays[name] = as_array(values, f'layer "{name}"')
+        if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):
+            raise ArgumentError(f'Layer "{name}" must hold real numbers, not {array.dtype}.')
+        if array.ndim < 2:
+            raise ArgumentError(
+                f'Layer "{name}" has shape {array.shape}, not (samples, values). '
+                "For a single sample, pass array[None]."
+            )
+        if not 0 < width(array) <= MAX_DIMENSIONS:
+            raise ArgumentError(
+                f'Layer "{name}" has {width(array):,} values per sample; a layer may have 1 to '
+                f"{MAX_DIMENSIONS:,}. Pool it or leave it out."
+            )
+    if len({len(array) for array in arrays.values()}) > 1:
+        counts = ", ".join(f'"{name}" has {len(array)}' for name, array in arrays.items())
+        raise ArgumentError(f"Every layer needs the same number of samples, but {counts}.")
+    return arrays
+
+
+def same_layers(arrays: Mapping[str, np.ndarray], widths: Mapping[str, int], what: str) -> None:
+    """Refuses `arrays` unless they have the repository's layers and `widths`, in any order."""
+    if set(arrays) != set(widths):
+        raise ArgumentError(
+            f"The repository has the layers {some(widths, 20)}, and {what} "
+            f"{some(arrays, 20)}. Capture the same layers."
+        )
+    for name, expected in widths.items():
+        if width(arrays[name]) != expected:
+            raise ArgumentError(
+                f'Layer "{name}" has {expected} values per sample in the repository and '
+                f"{width(arrays[name])} in {what}. Use the same model, input size and pooling, "
+                "or build the repository again."
+            )
+
+
+def width(array: np.ndarray) -> int:
+    """The number of values per sample."""
+    return math.prod(array.shape[1:])
+
+
+def vectors(array: np.ndarray, layer: str, first: int = 0) -> np.ndarray:
+    """Finite, C-contiguous float32 rows. `first` is the number of the first sample, for errors."""
+    rows = array
+    if array.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            rows = array.astype(np.float32, order="C")
+    rows = np.ascontiguousarray(rows).reshape(len(array), width(array))
+    if rows.size and not -MAX_MAGNITUDE <= rows.min() <= rows.max() <= MAX_MAGNITUDE:
+        row, column = np.argwhere(~(np.abs(rows) <= MAX_MAGNITUDE))[0]
+        raise ArgumentError(
+            f'Sample {first + row} has the value {array[row].flat[column]} in layer "{layer}". '
+            f"Activations must not be NaN, infinite or beyond ±{MAX_MAGNITUDE:g}: check that "
+            "input and the model's weights."
+        )
+    return rows

@@ -1,0 +1,221 @@
+"""The nearest training rows of some inputs at every layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from layerknn.core import checks
+from layerknn.core.errors import ArgumentError
+from layerknn.core.ids import Spelt, joined
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ARRAYS = ("ids", "labels", "distances")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The search that made a table. A detector's guarantees hold for one origin."""
+
+    metric: str = "braycurtis"
+    revision: str = ""
+    approximate: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """The searched repository's class `names`, and its rows of each class up to its last label."""
+
+    names: tuple[str, ...] | None
+    counts: np.ndarray
+
+
+Evidence = Mapping[str, np.ndarray]
+"""What `layerknn.search.geometry` measured. Every array has the shape (n, layers, ...)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Measures the evidence of a plain search's `rows` afterwards, if a detector asks for it."""
+
+    measure: Callable[["NeighborTable", np.ndarray], Evidence]
+    rows: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process is a plain table."""
+        return type(None), ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NeighborTable:
+    """The paper's Prediction Behavior Analysis Table. `Repository.search` returns one.
+
+    Attributes:
+        layers: The layers' names, in execution order.
+        ids: The neighbours' ids, of shape (n, layers, k), nearest first.
+        labels: Their class indices, or `UNKNOWN`, of the same shape.
+        distances: Their float32 distances, of the same shape.
+    """
+
+    layers: tuple[str, ...]
+    ids: Spelt = Spelt()  # noqa: RUF009 (a descriptor)
+    labels: np.ndarray  # type: ignore[misc]  # `ids` has no default.
+    distances: np.ndarray  # type: ignore[misc]
+    _origin: Origin = field(default=Origin(), kw_only=True)
+    _classes: Classes | None = field(default=None, kw_only=True)
+    _evidence: Evidence | Deferred | None = field(default=None, kw_only=True)
+
+    @property
+    def k(self) -> int:
+        """The number of neighbours per input and layer."""
+        return self.labels.shape[2]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """The table of some inputs: a position, a slice, positions or a boolean mask."""
+        rows = rows if isinstance(rows, slice) else checks.selection(rows, len(self))
+        held = self._evidence
+        if isinstance(held, Deferred):
+            return self._select(rows, _evidence=replace(held, rows=held.rows[rows]))
+        return self._select(rows, _evidence=held and {name: x[rows] for name, x in held.items()})
+
+    def top(self, k: int) -> Self:
+        """The table of the nearest `k` neighbours only."""
+        if checks.whole_number(k, "k") > self.k:
+            raise ArgumentError(f"The table has {self.k} neighbours. Search again with k={k}.")
+        return self._select(np.s_[:, :, :k])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per neighbour: query, layer, rank (0 is the nearest), id, label and distance."""
+        import pandas as pd
+
+        query, layer, rank = np.indices(self.ids.shape).reshape(3, -1)
+        return pd.DataFrame(
+            {
+                "query": query,
+                "layer": pd.Categorical.from_codes(layer, pd.Index(self.layers), ordered=True),
+                "rank": rank,
+                "id": self.ids.ravel(),
+                "label": self.labels.ravel(),
+                "distance": self.distances.ravel(),
+            }
+        )
+
+    def __repr__(self) -> str:
+        return f"NeighborTable({len(self)} inputs, layers={self.layers}, k={self.k})"
+
+    def _select(self, index: Any, **more: Any) -> Self:
+        return replace(self, **{name: vars(self)[name][index] for name in _ARRAYS}, **more)
+
+
+def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
+    """One table from the tables of successive batches of inputs. It has evidence if all have."""
+    parts = [found for table in tables if (found := evidence_of(table))]
+    evidence = None
+    if len(parts) == len(tables):
+        evidence = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return replace(
+        tables[0],
+        _evidence=evidence,
+        ids=joined([vars(table)["ids"] for table in tables]),
+        labels=np.concatenate([table.labels for table in tables]),
+        distances=np.concatenate([table.distances for table in tables]),
+    )
+
+
+def changed(table: NeighborTable, **fields: Any) -> NeighborTable:
+    """`dataclasses.replace` that does not spell out string ids."""
+    return replace(table, ids=vars(table)["ids"], **fields)
+
+
+def ids_at(table: NeighborTable, index: Any) -> np.ndarray:
+    """`table.ids[index]` without spelling out all the other string ids."""
+    return np.asarray(vars(table)["ids"][index])
+
+
+def origin_of(table: NeighborTable) -> Origin:
+    """The search that made `table`."""
+    return table._origin
+
+
+def class_names_of(table: NeighborTable) -> tuple[str, ...] | None:
+    """The class names of the repository that was searched, if it has any."""
+    return None if (classes := _classes_of(table)) is None else classes.names
+
+
+def class_counts_of(table: NeighborTable) -> np.ndarray | None:
+    """That repository's number of rows of each class, or None for a table that no search made."""
+    return None if (classes := _classes_of(table)) is None else classes.counts
+
+
+def _classes_of(table: NeighborTable) -> Classes | None:
+    return table._classes
+
+
+def evidence_of(table: NeighborTable) -> Evidence | None:
+    """What `search(..., evidence=True)` measured, or None for a plain table."""
+    return None if isinstance(held := _held_by(table), Deferred) else held
+
+
+def _held_by(table: NeighborTable) -> Evidence | Deferred | None:
+    return table._evidence
+
+
+def with_evidence(table: NeighborTable) -> NeighborTable:
+    """`table` with its evidence, for a detector that cannot do without."""
+    if evidence_of(table):
+        return table
+    if not isinstance(deferred := _held_by(table), Deferred):
+        raise ArgumentError(
+            "The detector was fitted on a table with further evidence, and this table has only "
+            "the neighbours. Search with evidence=True."
+        )
+    return changed(table, _evidence=deferred.measure(table, deferred.rows))
+
+
+def without_evidence(table: NeighborTable) -> NeighborTable:
+    """The neighbours alone, which take a fraction of the memory."""
+    return changed(table, _evidence=None)
+
+
+def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
+    """The table of some of its layers."""
+    index = np.s_[:, [table.layers.index(layer) for layer in layers]]
+    arrays = {name: vars(table)[name][index] for name in _ARRAYS}
+    evidence = {name: x[index] for name, x in (evidence_of(table) or {}).items()}
+    return replace(table, layers=tuple(layers), **arrays, _evidence=evidence or None)
+
+
+def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
+    """Everything but the layers' names and the origin, as arrays that need no pickle."""
+    evidence = {f"evidence.{name}": x for name, x in (evidence_of(table) or {}).items()}
+    ids = table.ids if table.ids.dtype.kind in "iu" else np.array(table.ids.tolist(), str)
+    return {
+        "ids": ids.reshape(table.ids.shape),
+        "labels": table.labels,
+        "distances": table.distances,
+        **evidence,
+    }
+
+
+def from_arrays(
+    arrays: Mapping[str, np.ndarray], layers: Sequence[str], origin: Origin
+) -> NeighborTable:
+    """The table that `to_arrays` took apart. Other entries of `arrays` are ignored."""
+    evidence = {x.partition(".")[2]: arrays[x] for x in arrays if x.startswith("evidence.")}
+    neighbours = (arrays[name] for name in _ARRAYS)
+    return NeighborTable(tuple(layers), *neighbours, _origin=origin, _evidence=evidence or None)
+
+
+def checked(table: Any) -> NeighborTable:
+    """`table`, if it is one."""
+    if not isinstance(table, NeighborTable):
+        raise ArgumentError(
+            f"Expected a NeighborTable from Repository.search, not {type(table).__name__}."
+        )
+    return table

@@ -1,0 +1,114 @@
+"""Everything that is known about some inputs, joined in one type."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.core import checks, neighbours
+from layerknn.core import outputs as model_outputs
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.outputs import Outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """n inputs. Every field has them along its first axis, and has been checked.
+
+    Attributes:
+        ids: The data's own ids, or else the inputs' positions in it.
+        labels: The true classes, if they are known. An input of no known class has `UNKNOWN`.
+        vectors: The activations of those layers that a later step needs.
+        previews: An object array of each input's preview, if one may be shown.
+        views: The model's raw outputs for changed copies of each input, (n, views, columns).
+    """
+
+    table: NeighborTable
+    outputs: Outputs
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
+    previews: np.ndarray | None = None
+    views: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, table: Any, outputs: Any, kind: str = "auto", labels: Any = None, classes: int = 0
+    ) -> Self:
+        """Checks a table, outputs and labels against one another, and any number of `classes`."""
+        said = model_outputs.read(outputs, len(neighbours.checked(table)), kind)
+        if classes not in (0, said.classes):
+            raise ArgumentError(
+                f"The detector was fitted on {classes} classes, but the outputs have "
+                f"{said.classes}. Pass the outputs of the same model, or fit again."
+            )
+        if (largest := table.labels.max(initial=0)) >= said.classes:
+            raise ArgumentError(
+                f"The repository has the label {largest}, but the outputs have only {said.classes} "
+                "classes. Pass the model's score for every class, and number the labels from 0."
+            )
+        known = None if labels is None else checks.class_labels(labels, len(table), said.classes)
+        return cls(table, said, np.arange(len(table)), known)
+
+    @property
+    def truth(self) -> np.ndarray:
+        """The labels, for a step that cannot do without them."""
+        if self.labels is None:
+            raise ArgumentError("Labels must be one class index per sample, not None.")
+        return self.labels
+
+    @property
+    def wrong(self) -> np.ndarray:
+        """Which of the model's predictions are errors. Any answer to `UNKNOWN` is one."""
+        return self.outputs.prediction != self.truth
+
+    @property
+    def known(self) -> Self:
+        """Those inputs that are not labelled `UNKNOWN`."""
+        if self.labels is None or (known := self.labels != UNKNOWN).all():
+            return self
+        return self[known]
+
+    @cached_property
+    def evidence(self) -> neighbours.Evidence:
+        """What `layerknn.search.geometry` measured, for a step that cannot do without it."""
+        return neighbours.evidence_of(neighbours.with_evidence(self.table)) or {}
+
+    @cached_property
+    def memo(self) -> dict[Any, np.ndarray]:
+        """Holds what several steps would each work out from these inputs."""
+        return {}
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        optional = self.labels, self.previews, self.views
+        labels, previews, views = (None if x is None else x[rows] for x in optional)
+        vectors = {layer: array[rows] for layer, array in self.vectors.items()}
+        table, outputs = self.table[rows], self.outputs[rows]
+        return type(self)(table, outputs, self.ids[rows], labels, vectors, previews, views)
+
+
+def concatenate(parts: Sequence[Observation]) -> Observation:
+    """One observation from those of successive blocks of inputs."""
+    if len(parts) == 1:
+        return parts[0]
+    return Observation(
+        neighbours.concatenate([part.table for part in parts]),
+        model_outputs.concatenate([part.outputs for part in parts]),
+        np.concatenate([part.ids for part in parts]),
+        joined([part.labels for part in parts]),
+        {x: np.concatenate([part.vectors[x] for part in parts]) for x in parts[0].vectors},
+        joined([part.previews for part in parts]),
+        joined([part.views for part in parts]),
+    )
+
+
+def joined(arrays: Sequence[Any]) -> Any:
+    """Successive arrays as one, or None if they are."""
+    return None if arrays[0] is None else np.concatenate(arrays)

@@ -1,0 +1,154 @@
+"""A model's outputs, whether logits or probabilities, in one form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.core import checks
+from layerknn.core.errors import ArgumentError, Option
+
+KINDS = ("logits", "probabilities")
+# Probabilities that were rounded to bfloat16 still count as summing to one.
+_SUM_TOLERANCE = 0.02
+# A probability of exactly 0 is read as one that underflowed float32.
+_LEAST_PROBABILITY = 1e-45
+# Masked classes have logits like −1e9 or −inf. The exponential of this is still above 0 in float64.
+_LEAST_LOG_PROBABILITY = -700.0
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """What a model said about n inputs. Its other forms are worked out when they are first used.
+
+    Attributes:
+        values: The checked outputs, (n, classes) or (n, 1).
+        kind: `"logits"` or `"probabilities"`.
+    """
+
+    values: np.ndarray
+    kind: str
+
+    @property
+    def classes(self) -> int:
+        return max(self.values.shape[1], 2)
+
+    @property
+    def prediction(self) -> np.ndarray:
+        """The class with the largest output, (n,)."""
+        return self._converted[0]
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The probability of that class, (n,)."""
+        return self._converted[1]
+
+    @property
+    def log_probabilities(self) -> np.ndarray:
+        """Finite float64 values of shape (n, classes)."""
+        return self._converted[2]
+
+    @property
+    def logits(self) -> np.ndarray | None:
+        """Finite values of shape (n, classes), or `None` if the model gave probabilities."""
+        return self._converted[3]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.values[rows], self.kind)
+
+    @cached_property
+    def _converted(self) -> tuple[Any, ...]:
+        return (_from_logits if self.kind == "logits" else _from_probabilities)(self.values)
+
+
+def concatenate(parts: Sequence[Outputs]) -> Outputs:
+    """The outputs of successive batches. They are probabilities only if all batches' are."""
+    kind = "logits" if any(part.kind == "logits" for part in parts) else "probabilities"
+    return Outputs(np.concatenate([part.values for part in parts]), kind)
+
+
+def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
+    """Checks `count` rows of outputs. A single column is the score of class 1 of two."""
+    if kind not in ("auto", *KINDS):
+        raise ArgumentError(
+            f'output_kind must be "auto", "logits" or "probabilities", not {kind!r}.'
+        )
+    array = checks.as_array(outputs, "the outputs")
+    if array.ndim == 1:
+        array = array[:, None]
+    if array.ndim != 2 or not array.shape[1] or not np.can_cast(array.dtype, float, "same_kind"):
+        raise ArgumentError(
+            "The outputs must be logits or probabilities of shape (samples, classes), not "
+            f"{array.dtype} of shape {array.shape}. Pass the `outputs` of what capture returns."
+        )
+    if array.shape[1] > checks.MAX_CLASSES:
+        raise ArgumentError(
+            f"The outputs have {array.shape[1]:,} classes, and the limit is "
+            f"{checks.MAX_CLASSES:,}. Pass one score per class."
+        )
+    if len(array) != count:
+        raise ArgumentError(
+            f"The table has {count} samples but the outputs have {len(array)} rows. "
+            "Pass both for the same inputs."
+        )
+    largest = array.max(axis=1).astype(np.float64)
+    if not (usable := np.abs(largest) <= checks.MAX_MAGNITUDE).all():
+        raise ArgumentError(
+            f"Sample {usable.argmin()} has the output {largest[usable.argmin()]}. Outputs must not "
+            "be NaN or infinite: check that input and the model's weights."
+        )
+    if kind == "logits":
+        return Outputs(array, kind)
+    fitting = _could_be_probabilities(array)
+    if fitting.all() or kind == "auto":
+        return Outputs(array, "probabilities" if fitting.all() else "logits")
+    raise ArgumentError(
+        f"Probabilities are expected, but the outputs of sample {fitting.argmin()} are outside 0 "
+        "to 1 or do not sum to 1. Pass probabilities, or fit with ",
+        Option("output_kind", "logits"),
+        ".",
+    )
+
+
+def look_like_probabilities(outputs: Outputs) -> bool:
+    """Whether what was read as logits is, beyond coincidence, probabilities."""
+    logits = outputs.logits
+    return logits is not None and len(logits) >= 8 and bool(_could_be_probabilities(logits).all())
+
+
+def _could_be_probabilities(array: np.ndarray) -> np.ndarray:
+    in_range = (array.min(axis=1) >= 0) & (array.max(axis=1) <= 1 + 1e-6)
+    if array.shape[1] == 1:
+        return in_range
+    miss = np.abs(array.sum(axis=1, dtype=np.float64) - 1)
+    fitting = in_range & (miss <= _SUM_TOLERANCE)
+    # Rounding to two decimals moves each class by up to 0.005.
+    near = in_range & ~fitting & (miss <= min(0.005 * array.shape[1], 0.9))
+    fitting[near] = np.isclose(array[near], array[near].round(2), rtol=0, atol=1e-6).all(axis=1)
+    return fitting
+
+
+def _from_probabilities(array: np.ndarray) -> tuple[Any, ...]:
+    values = array.astype(np.float64)
+    if values.shape[1] == 1:
+        values = np.hstack([1 - values, values])
+    prediction, confidence = values.argmax(axis=1), values.max(axis=1)
+    values /= values.sum(axis=1, keepdims=True)
+    np.log(np.maximum(values, _LEAST_PROBABILITY, out=values), out=values)
+    return prediction, confidence, values, None
+
+
+def _from_logits(array: np.ndarray) -> tuple[Any, ...]:
+    logits = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    if logits.shape[1] == 1:
+        logits = np.hstack([-logits / 2, logits / 2])
+    largest = logits.max(axis=1, keepdims=True)
+    values = np.subtract(logits, largest, dtype=np.float64)
+    if values.min(initial=0) < _LEAST_LOG_PROBABILITY:
+        np.maximum(values, _LEAST_LOG_PROBABILITY, out=values)
+        logits = values + largest
+    totals = np.exp(values).sum(axis=1)
+    values -= np.log(totals)[:, None]
+    return logits.argmax(axis=1), 1 / totals, values, logits

@@ -1,0 +1,1 @@
+"""Arrays, loaders and files as a stream of batches, and the previews of their samples."""

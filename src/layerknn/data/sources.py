@@ -1,0 +1,226 @@
+"""Opens DATA: a folder of images or sounds, an .npz archive or a table."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from layerknn.core.errors import Error, some, warn
+from layerknn.data import archives, features, folders
+from layerknn.data.records import Sample, Samples
+from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, flag, refuse_given
+from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, Table, loose, open_table
+
+MAX_TEXT_LENGTH = 1_000_000
+OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
+_INPUT_OPTIONS = {
+    "text_column": "text",
+    "text_pair_column": "text",
+    "image_column": "image",
+    "audio_column": "audio",
+    "feature_columns": "features",
+}
+# How the name of a pair's second column follows from the first's.
+_SECOND = {"1$": "2", " a$": " b", "^premise$": "hypothesis", "$": " pair"}
+
+
+@contextmanager
+def open_samples(
+    path: Path, reading: Reading, takes: Kind | None, labelled: bool | None
+) -> Iterator[Samples]:
+    """Checks all of DATA, and keeps it open.
+
+    Args:
+        takes: What the model is known to take. Without it, `reading` or a table's columns tell.
+        labelled: Whether to read labels. With None, they are read if every sample has one.
+    """
+    suffix = path.suffix.lower()
+    if reading.answers and suffix not in SUFFIXES and reading.settings.input_kind:
+        raise Error(f'{path} is no table, so it has no column "{reading.answers[0]}".')
+    if path.is_dir() and suffix == ".parquet":
+        raise Error(f"{path} is a folder of Parquet files. Save the table as one file.")
+    if path.is_dir() or suffix in folders.SUFFIXES:
+        refuse_given(vars(reading), OPTIONS, "on image or audio files")
+        yield folders.read(path, labelled, takes or reading.kind())
+    elif suffix == ".npz":
+        refuse_given(vars(reading), ("encoding", "sheet", "text_pair_column"), "on an archive")
+        samples = archives.read(path, reading, labelled)
+        _refuse_other_inputs(reading, samples.kind)
+        yield samples
+    elif suffix in SUFFIXES:
+        kind = takes or reading.kind()
+        needed = _needed(reading, kind, bool(labelled))
+        table = open_table(path, needed, reading.encoding, reading.sheet)
+        yield _from_table(table, reading, kind or _kind(table, reading), labelled)
+    else:
+        raise Error(
+            f"Cannot tell the format of {path}. DATA is a folder of images or sounds, or a file "
+            f"that ends in {some(['.npz', *SUFFIXES], 20)}."
+        )
+
+
+def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
+    others = [option for option, other in _INPUT_OPTIONS.items() if other != kind]
+    refuse_given(vars(reading), others, f"here, where the model gets {kind} data")
+
+
+def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[str]]:
+    """The columns that make a row the header, each with the names that it may have."""
+    if kind in ("text", "image", "audio"):
+        columns = [reading.names(kind)]
+    elif reading.settings.feature_columns:
+        columns = [[name] for name in reading.settings.feature_columns]
+    else:
+        columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
+    return [*columns, reading.names("label")] if labelled else columns
+
+
+def settings_like(samples: Samples, settings: Settings) -> Settings:
+    """`settings` with what it takes to read other data as `samples` were read."""
+    like = replace(
+        settings,
+        input_kind=None if samples.kind == "arrays" else samples.kind,
+        feature_columns=samples.features,
+        category_columns=samples.categories or None,
+    )
+    if samples.first().pair is not None:
+        like = replace(like, text_pair_column=like.text_pair_column or "text_pair")
+    return like
+
+
+def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:
+    def column(role: str, needed: bool) -> int | None:
+        if needed or reading.given(role):
+            return table.column(reading.names(role), f"Name the column with {flag(role)}-column.")
+        return table.find(reading.names(role))
+
+    _refuse_other_inputs(reading, kind)
+    label = column("label", bool(labelled))
+    name = column("id", False)
+    said, scores = _answers(table, reading)
+    numbers, categories = None, reading.settings.category_columns or ()
+    if kind == "features":
+        others = {name, label, said, *(scores.positions if scores else ())}
+        numbers = features.Features.of(table, reading.settings.feature_columns, others)
+        if reading.mixed and not reading.settings.input_kind:
+            categories = numbers.categories()
+    if labelled is None and label is not None:
+        labelled = all(cells[label].strip() for _, cells in table)
+    source = 0 if numbers else column(kind, True) or 0
+    second = None
+    if kind == "text":
+        # A run that was built on single texts stays with them.
+        paired = reading.settings.text_pair_column
+        if paired or reading.given("text_pair") or not reading.settings.input_kind:
+            second = column("text_pair", bool(paired))
+        if second is None:
+            _warn_of_second_text(table, source)
+    folder, empty = table.path.parent, []
+
+    def read() -> Iterator[Sample]:
+        for number, cells in table:
+            value: object = cells[source]
+            answers: list[Any] = []
+            if said is not None:
+                answers = [
+                    cells[said].strip(),
+                    *(scores.record(number, cells, ()) if scores else ()),
+                ]
+                if not answers[0] or any(map(math.isnan, answers[1:])):
+                    raise table.error(number, "the model's answer or score is missing. Fill it in.")
+            if numbers and reading.mixed:
+                value = numbers.record(number, cells, categories)
+            elif numbers:
+                value = numbers.vector(number, cells)
+            elif kind != "text":
+                value = _file(table, number, folder, cells[source], kind)
+            elif (
+                max(len(cells[source]), len(cells[source if second is None else second]))
+                > MAX_TEXT_LENGTH
+            ):
+                raise table.error(
+                    number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
+                )
+            elif not cells[source].strip():
+                empty.append(number)
+            yield Sample(
+                f"{table.path}, row {number}",
+                value,
+                cells[label].strip() if labelled and label is not None else None,
+                None if name is None else cells[name].strip(),
+                None if second is None else cells[second],
+                answers,
+            )
+
+    samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
+    if numbers and table.path.suffix.lower() in WORKBOOKS and (blank := numbers.empty()):
+        warn(
+            f"{table.path}: the column {some(blank)} has no value in any row. If it holds "
+            "formulas, open the file in a spreadsheet, correct any errors, and save it."
+        )
+    if empty:
+        warn(f"{table.path}: the text is empty in row {some(empty)}.")
+    return replace(samples, table=table, categories=categories)
+
+
+def _answers(table: Table, reading: Reading) -> tuple[int | None, features.Features | None]:
+    """The column of the model's answers, and those of its scores. Training data may lack them."""
+    if not reading.answers:
+        return None, None
+    answer, *scores = reading.answers
+    if not reading.settings.input_kind and table.find([answer]) is None:
+        warn(
+            f'{table.path} has no column "{answer}". Later data needs the answers under that name.'
+        )
+        return None, None
+    remedy = "The model's answers and scores have to be in the table."
+    for name in scores:
+        table.column([name], remedy)
+    return table.column([answer], remedy), features.Features.of(
+        table, scores, ()
+    ) if scores else None
+
+
+def _warn_of_second_text(table: Table, first: int) -> None:
+    name = loose(table.header[first])
+    names = {re.sub(end, other, name) for end, other in _SECOND.items()} - {name}
+    if found := [x for x in table.header if loose(x) in {*names, "text pair"}]:
+        warn(
+            f"{table.path}: the column {some(found)} is not used. If the model takes pairs of "
+            "texts, build with --text-pair-column."
+        )
+
+
+def _kind(table: Table, reading: Reading) -> Kind:
+    kinds: tuple[Kind, ...] = ("image", "audio", "text")
+    columns = {kind: table.find(reading.names(kind)) for kind in kinds}
+    if (paths := columns["audio"]) is not None:  # A column "path" may hold either kind of file.
+        _, cells = next(iter(table), (0, table.header))
+        if not cells[paths].strip().lower().endswith(folders.ENDINGS["audio"]):
+            columns["audio"] = None
+        elif paths == columns["image"]:
+            columns["image"] = None
+    present = [kind for kind, column in columns.items() if column is not None]
+    if len(present) > 1:
+        raise Error(
+            f"{table.path} has columns for {' and '.join(present)} inputs, and the model does not "
+            "tell which it takes. Name its input with "
+            f"{' or '.join(f'--{kind}-column' for kind in present[::-1])}."
+        )
+    return present[0] if present else "features"
+
+
+def _file(table: Table, number: int, folder: Path, cell: str, kind: Kind) -> Path:
+    """A relative path starts at the table's folder, or else at the working directory."""
+    # A table that was written on Windows has backslashes.
+    for name in (cell.strip(), cell.strip().replace("\\", "/")):
+        for path in (folder / name, Path(name)):
+            if len(name) < 1024 and path.is_file():
+                return path
+    what = "audio file" if kind == "audio" else "image"
+    raise table.error(
+        number, f'there is no {what} "{cell:.200}". Write its path from {folder.absolute()}.'
+    )

@@ -1,0 +1,252 @@
+"""Reads arrays, data sets, loaders and iterables as a stream of batches."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import PurePath
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError
+from layerknn.data.batches import (
+    LABEL_KEYS,
+    Batch,
+    are_one_hot_labels,
+    as_batch,
+    holds_numbers,
+    is_numbers,
+    numeric,
+)
+
+BATCH_SIZE = 64
+Prepare = Callable[[Iterable[Batch]], Iterator[Batch]]
+
+
+class Data:
+    """The user's data as batches, always in the same order. It holds one batch at a time.
+
+    Attributes:
+        total: The number of samples, if it is known before reading them.
+        repeatable: Whether it can surely be read more than once.
+        prepare: Makes a network's batches from those that were given.
+        whole: All samples as one batch, if that is how they were given.
+    """
+
+    def __init__(self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None) -> None:
+        self._data = data = _in_pandas(data)
+        self.batch_size = checks.whole_number(batch_size, "batch_size")
+        self.whole: Batch | None = None
+        self._collated = False
+        self.prepare: Prepare = partial(map, numeric)
+        self.total: int | None = (
+            None if samples.is_frame(data) else getattr(data, "num_samples", None)
+        )
+        positions = None
+        if _is_torch(data, "DataLoader"):
+            from layerknn.data.loaders import collates_plainly, in_order
+
+            self._collated = collates_plainly(data)
+            self._data, self.total, positions = in_order(data)
+        elif _is_one_batch(data):
+            self.whole = _checked_whole(as_batch(data))
+            self.total = len(self.whole)
+        elif isinstance(data, str | bytes | PurePath) or not (
+            isinstance(data, Iterable) or _is_indexed(data)
+        ):
+            raise ArgumentError(
+                "Data must be an array, an (inputs, labels) pair, a Dataset or an iterable of "
+                f"batches, not {data!r:.60}."
+                + " Put texts or the paths of files in a list, even one."
+                * samples.is_raw(data)
+            )
+        elif _is_indexed(data) and len(data):
+            if self._is_sample(data[0]):
+                self.total = len(data)
+            elif isinstance(data, list | tuple):
+                self.total = sum(len(as_batch(item)) for item in data)
+        self._ids = positions if ids is None else checks.row_ids(ids, self.total)
+        self.repeatable = self.total is not None and not isinstance(data, Iterator)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The batches as a network takes them."""
+        return self.prepare(self.raw())
+
+    def through(self, prepare: Prepare) -> Self:
+        """This data, for a network whose batches `prepare` makes from the raw ones."""
+        prepared = copy(self)
+        prepared.prepare = prepare
+        return prepared
+
+    def of_samples(self, axes: int) -> Self:
+        """This data, with a list of arrays that have so many `axes` read as samples."""
+        data = self._data
+        if not isinstance(data, list | tuple) or {getattr(x, "ndim", 0) for x in data} != {axes}:
+            return self
+        listed = copy(self)
+        listed.whole, listed.total, listed.repeatable = Batch(list(data)), len(data), True
+        return listed
+
+    def raw(self) -> Iterator[Batch]:
+        """The batches with their texts, images, sounds or tables as they were given."""
+        start = 0
+        for batch in self._slices(self.whole) if self.whole is not None else self._items():
+            stop = start + len(batch)
+            if stop > start:
+                yield batch if self._ids is None else replace(batch, ids=self._ids[start:stop])
+            start = stop
+        if self._ids is not None:
+            checks.row_ids(self._ids, start)
+
+    def estimate(self, first: Batch) -> int | None:
+        """The number of samples: `total`, or else what the number of batches suggests."""
+        if self.total is not None or not isinstance(self._data, Sized):
+            return self.total
+        try:
+            count = len(self._data)
+        except TypeError:  # A loader has a length only if its data set has one.
+            return None
+        return count if _is_torch(self._data, "Dataset") else count * len(first)
+
+    def _slices(self, whole: Batch) -> Iterator[Batch]:
+        for start in range(0, len(whole), self.batch_size):
+            yield whole.take(slice(start, start + self.batch_size))
+
+    def _items(self) -> Iterator[Batch]:
+        data = self._data
+        items = map(data.__getitem__, range(len(data))) if _is_indexed(data) else iter(data)
+        single = None
+        for item in items:
+            # The first item decides: a last batch of one looks like a sample.
+            single = self._is_sample(item) if single is None else single
+            if single:
+                item = _collate([item, *islice(items, self.batch_size - 1)])
+            yield as_batch(_in_pandas(item), self._collated)
+
+    def _is_sample(self, item: Any) -> bool:
+        """A labelled sample has one label. Unlabelled, only a data set's items are samples."""
+        data = self._data
+        if _is_torch(data, "DataLoader") or hasattr(data, "num_batches"):
+            return False
+        if samples.is_raw(item) or (isinstance(item, list) and samples.are_raw(item)):
+            return samples.is_raw(item)
+        label = None
+        if isinstance(item, Mapping):
+            label = next((item[key] for key in LABEL_KEYS if key in item), None)
+            if all(np.isscalar(x) or x is None or samples.is_raw(x) for x in item.values()):
+                return True
+        elif isinstance(item, tuple | list) and len(item) == 2:
+            label = item[1]
+        dataset = _is_torch(data, "Dataset") or (
+            _is_indexed(data) and not isinstance(data, list | tuple)
+        )
+        if label is None:
+            return dataset
+        label = checks.as_array(label, "the labels")
+        if dataset and isinstance(item, tuple) and samples.is_one_hot(label[None]):
+            return np.shape(item[0])[:1] != label.shape
+        return label.shape == () or (dataset and label.shape == (1,))
+
+
+def peek(data: Iterable[Batch]) -> tuple[Batch, Iterator[Batch]]:
+    """The first batch, and all the batches with that one included."""
+    batches = iter(data)
+    for first in batches:
+        return first, chain([first], batches)
+    raise ArgumentError("The data holds no samples. If it is a generator, it may be used up.")
+
+
+def _in_pandas(data: Any) -> Any:
+    """A Polars or Arrow table, alone or with labels, as a pandas one."""
+    if type(data) in (tuple, list) and len(data) == 2:
+        return type(data)(map(_in_pandas, data))
+    is_table = hasattr(data, "to_pandas") and hasattr(data, "schema")
+    return data.to_pandas() if is_table else data
+
+
+def _is_torch(data: Any, kind: str) -> bool:
+    module = sys.modules.get("torch.utils.data")
+    return module is not None and isinstance(data, getattr(module, kind))
+
+
+def _is_indexed(data: Any) -> bool:
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    return indexed and not _is_torch(data, "IterableDataset")
+
+
+def _is_one_batch(data: Any) -> bool:
+    """Tells an array, a dictionary or an `(inputs, labels)` pair from a collection of batches."""
+    if isinstance(data, Mapping) or hasattr(data, "ndim") or is_numbers(data):
+        return True
+    if not isinstance(data, tuple | list) or len(data) != 2 or samples.are_raw(data):
+        return isinstance(data, tuple | list) and samples.are_raw(data)
+    inputs, labels = data
+    if isinstance(data, list) and isinstance(labels, tuple) and samples.is_raw(labels[0]):
+        return False  # Two samples with their labels.
+    if hasattr(labels, "ndim"):
+        return not _are_two_batches(inputs, labels)
+    return labels is None or (isinstance(labels, Sequence) and all(map(np.isscalar, labels[:1])))
+
+
+def _are_two_batches(first: Any, second: Any) -> bool:
+    """Whether `second` is more inputs like `first`. Image sizes and text lengths may differ."""
+    if second.ndim < 2 or second.ndim != getattr(first, "ndim", 0):
+        return False
+    if second.ndim > 2 or samples.count(first) != samples.count(second):
+        return True
+    if are_one_hot_labels(first, second):
+        return False
+    first, second = (checks.as_array(part, "the inputs") for part in (first, second))
+    if "f" in (first.dtype.kind, second.dtype.kind):
+        return first.shape == second.shape and first.dtype.kind == second.dtype.kind
+    # Beside token ids, one column is labels, and zeros and ones are a mask.
+    return second.shape[1] > 1 and (second.max(initial=0) > 1 or first.max(initial=0) <= 1)
+
+
+def label_array(labels: Any) -> np.ndarray:
+    """Labels as an array. NumPy alone would turn numbers among names into strings."""
+    array = np.atleast_1d(checks.as_array(labels, "the labels"))
+    return np.array(labels, object) if array.dtype.kind == "U" and np.ndim(labels) else array
+
+
+def _checked_whole(batch: Batch) -> Batch:
+    """Checks the lengths, which slicing would hide."""
+    labels = None if batch.labels is None else label_array(batch.labels)
+    if labels is not None and len(labels) != len(batch):
+        checks.class_labels(labels, len(batch))
+    ids = batch.ids
+    # A table that is only assessed may repeat its ids.
+    if ids is not None and not samples.is_frame(batch.inputs):
+        ids = checks.row_ids(ids, len(batch))
+    return replace(batch, labels=labels, ids=ids)
+
+
+def _collate(items: list[Any]) -> Any:
+    """One batch from samples, with the samples' own structure."""
+    first = items[0]
+    if samples.is_raw(first):
+        return items
+    if isinstance(first, Mapping):
+        keys = dict.fromkeys(key for item in items for key in item)
+        columns = {key: [item.get(key) for item in items] for key in keys}
+        return {
+            key: _collate(column) if holds_numbers(column[0]) or is_numbers(column[0]) else column
+            for key, column in columns.items()
+        }
+    if isinstance(first, tuple) or (isinstance(first, list) and not is_numbers(first)):
+        return tuple(_collate(list(column)) for column in zip(*items, strict=True))
+    if not (hasattr(first, "ndim") or is_numbers(first)):
+        return items
+    tensors = all(samples.is_a(item, "torch.Tensor") for item in items)
+    arrays = items if tensors else [checks.as_array(item, "a sample") for item in items]
+    shapes = {tuple(array.shape) for array in arrays}
+    if len(shapes) > 1:
+        raise ArgumentError(
+            f"Samples of shapes {min(shapes)} and {max(shapes)} cannot share a batch. Resize "
+            "them, or pass a DataLoader whose collate_fn pads them."
+        )
+    return (sys.modules["torch"] if tensors else np).stack(arrays)

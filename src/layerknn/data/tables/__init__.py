@@ -1,0 +1,1 @@
+"""Tables in files: a header and numbered rows, with each cell as it was typed."""

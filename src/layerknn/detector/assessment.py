@@ -1,0 +1,178 @@
+"""What a detector says about some predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from layerknn.core import checks, measures, neighbours
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import joined
+from layerknn.detector import probabilities as shares
+from layerknn.detector.budget import Budget
+from layerknn.detector.conformal import Coverage
+from layerknn.detector.probabilities import Probabilities
+from layerknn.run import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = (
+    "prediction",
+    "confidence",
+    "error_probability",
+    "second_opinion",
+    "ood_score",
+    "ood_p_value",
+    "accepted",
+    "prediction_set",
+    "answer",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """What it takes to show an assessment, besides its own columns.
+
+    Attributes:
+        budget, coverage: The guarantees behind `accepted` and `prediction_set`.
+        folder: The run that has the classes' names and the training examples.
+        previews: An object array of the inputs' previews.
+    """
+
+    classes: int
+    budget: Budget | None
+    coverage: Coverage | None
+    folder: RunFolder | None
+    previews: np.ndarray | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may not have the run folder, so a copy goes without it."""
+        return type(self), (self.classes, self.budget, self.coverage, None, self.previews)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Assessment:
+    """The verdict on n predictions. `Detector.assess` and `Monitor.assess` return one.
+
+    Attributes:
+        ids: The inputs' own ids, or else their positions in the assessed data, (n,).
+        prediction: The model's own class, (n,).
+        confidence: The model's own probability of that class, (n,).
+        error_probability: The calibrated probability that `prediction` is wrong, (n,) float64.
+        second_opinion: The most likely class once the neighbours are weighed in, (n,).
+        ood_score: Higher for inputs that are less like the training data, (n,).
+        ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,).
+        answer: The class that `accepted` vouches for, (n,). It is `prediction`, or
+            `second_opinion` if the detector was calibrated with `answer="corrected"`.
+        accepted: Whether `answer` is within the error budgets, (n,). `None` until the detector is
+            calibrated with one.
+        prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
+            detector is calibrated with `coverage`.
+        table: The neighbours that are the evidence.
+    """
+
+    ids: np.ndarray
+    prediction: np.ndarray
+    confidence: np.ndarray
+    error_probability: np.ndarray
+    second_opinion: np.ndarray
+    ood_score: np.ndarray
+    ood_p_value: np.ndarray
+    answer: np.ndarray
+    accepted: np.ndarray | None
+    prediction_set: np.ndarray | None
+    table: NeighborTable
+    _background: Background
+    _probabilities: Probabilities
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """The detector's calibrated probability of each class, (n, classes).
+
+        What a row lacks of 1 is the probability of `UNKNOWN`. With more than 128 classes, those
+        beyond each input's likeliest 128 share their total evenly.
+        """
+        return self._probabilities.dense()
+
+    @cached_property
+    def decision_change(self) -> np.ndarray:
+        """Whether the neighbours' dominant class differs from the previous layer's, (n, layers)."""
+        return measures.decision_change(self.table)
+
+    @cached_property
+    def layer_uncertainty(self) -> np.ndarray:
+        """The entropy of the neighbours' classes in nats, (n, layers)."""
+        return measures.layer_uncertainty(self.table)
+
+    def __len__(self) -> int:
+        return len(self.prediction)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
+        rows = checks.selection(rows, len(self))
+        selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
+        if (previews := self._background.previews) is not None:
+            selected["_background"] = replace(self._background, previews=previews[rows])
+        selected["_probabilities"] = self._probabilities[rows]
+        return replace(self, ids=self.ids[rows], table=self.table[rows], **selected)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row per input, indexed by `ids`, with a column for each attribute that is not `None`.
+
+        `prediction_set` holds lists of class indices. The paper's measures have a column per layer:
+        `decision_change_LAYER` and `layer_uncertainty_LAYER`.
+        """
+        import pandas as pd
+
+        columns: dict[str, Any] = self._columns()
+        if self.prediction_set is not None:
+            sets = [np.flatnonzero(row).tolist() for row in self.prediction_set]
+            columns["prediction_set"] = pd.Series(sets, dtype=object)
+        for measure in ("decision_change", "layer_uncertainty"):
+            for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
+                columns[f"{measure}_{layer}"] = values
+        columns["answer"] = columns.pop("answer")  # Last, so that 1.0's columns keep their places.
+        return pd.DataFrame(columns).set_axis(pd.Index(self.ids))
+
+    def __repr__(self) -> str:
+        accepted = "" if self.accepted is None else f", {self.accepted.sum()} accepted"
+        errors = self.error_probability.sum()
+        return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
+
+    def _repr_html_(self) -> str:
+        from layerknn.web import notebook
+
+        return notebook.html(self)
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
+
+
+def background_of(result: Assessment) -> Background:
+    """The guarantees and samples behind `result`."""
+    return result._background
+
+
+def answer_error(result: Assessment) -> np.ndarray:
+    """The probability that each `answer` is wrong, (n,)."""
+    corrected = 1 - _compact(result).kept.max(axis=1)
+    return np.where(result.answer == result.prediction, result.error_probability, corrected)
+
+
+def _compact(result: Assessment) -> Probabilities:
+    return result._probabilities
+
+
+def concatenate(parts: Sequence[Assessment]) -> Assessment:
+    """One assessment from those of successive blocks of inputs."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: joined([getattr(x, name) for x in parts]) for name in ("ids", *_COLUMNS)}
+    previews = joined([background_of(part).previews for part in parts])
+    background = replace(background_of(parts[0]), previews=previews)
+    table = neighbours.concatenate([part.table for part in parts])
+    compact = shares.concatenate([_compact(part) for part in parts])
+    return Assessment(**columns, table=table, _background=background, _probabilities=compact)

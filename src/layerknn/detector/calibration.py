@@ -1,0 +1,150 @@
+"""Turns rated calibration data into the rules behind `accepted` and `prediction_set`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from layerknn.core.errors import warn
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import Observation
+from layerknn.detector import curve, shortfalls
+from layerknn.detector.budget import NOTHING, Budget, Scores, parts
+from layerknn.detector.conformal import Coverage
+from layerknn.detector.curve import ReviewCurve
+from layerknn.detector.drift import DriftReference, Signs
+from layerknn.detector.forecast import Forecast, Ladder, samples_needed
+from layerknn.detector.guarantees import UNANSWERED, Guarantees, Names
+from layerknn.detector.ood import Novelty
+from layerknn.detector.proof import Proof
+from layerknn.detector.rating import Rating
+
+_SIZES = np.unique(np.geomspace(1, 10**7, 200).astype(int))
+# The error count that nine samples in ten stay under lies this many deviations above the mean.
+_LIKELY = 1.28
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Labelled inputs, reduced to the few numbers for each that calibration needs.
+
+    Attributes:
+        truth: A class, `UNKNOWN` or `UNANSWERED`.
+        set_scores: Those of the true classes.
+    """
+
+    asked: Guarantees
+    classes: int
+    scores: Scores
+    truth: np.ndarray
+    set_scores: np.ndarray
+    prediction: np.ndarray
+    confidence: np.ndarray
+    error_probability: np.ndarray
+    ood_score: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        blocks: Iterable[tuple[Observation, Rating]],
+        each: Sequence[Guarantees],
+        unanswered: np.ndarray | None = None,
+    ) -> list[Self]:
+        """One for `each` set of guarantees, from a single pass over the inputs."""
+        scores, columns = [], []
+        for seen, rating in blocks:
+            said, truth = seen.outputs, seen.truth
+            own = rating.set_scores()[np.arange(len(seen)), truth.clip(0)]
+            found = said.prediction, said.confidence, rating.error_probability, rating.ood_score
+            columns.append((truth, own, *found))
+            scores.append([rating.scores(asked) for asked in each])
+        truth, *rest = map(np.concatenate, zip(*columns, strict=True))
+        if unanswered is not None:
+            truth = np.where(unanswered, UNANSWERED, truth)
+        joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
+        return [cls(asked, said.classes, x, truth, *rest) for asked, x in joined]
+
+    def budget(self, forecast: Forecast, names: Names) -> tuple[Budget, ReviewCurve]:
+        asked, level = self.asked, 1 - self.asked.confidence_level
+        proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
+        for message in shortfalls.messages(proof.shortfalls, asked, names):
+            warn(*message)
+        budget = proof.budget
+        softmax = curve.softmax_tally(self.confidence, self.prediction != self.truth)
+        if asked.max_risk is not None:
+            share = curve.softmax_review_share(softmax, asked.max_risk, level)
+            budget = replace(budget, softmax_review_share=share)
+        return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, level)
+
+    def coverage(self, names: Names) -> Coverage:
+        assert self.asked.coverage is not None
+        scores, truth, asked = self.set_scores, self.truth, self.asked
+        if asked.coverage_by_class:
+            rule, message = Coverage.of_each_class(scores, truth, asked, self.classes, names)
+        else:
+            rule, message = Coverage.overall(scores, truth, self.asked.coverage)
+        if message:
+            warn(*message)
+        return rule
+
+    def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
+        scores = self.prediction, self.error_probability, ood.p_value(self.ood_score)
+        return DriftReference.of(Signs.of(table, *scores), self.classes)
+
+
+def unproven(
+    asked: Guarantees, classes: int, missing: int
+) -> tuple[Budget | None, Coverage | None]:
+    """Rules that keep `asked` without any data: they accept nothing, and sets hold every class."""
+    own, misses = (NOTHING,) * len(parts(asked.class_risk)), (0.0,) * len(asked.class_miss)
+    budget = Budget(asked, None, own, misses, missing, 1.0) if asked.budgeted else None
+    if asked.coverage is None:
+        return budget, None
+    threshold = (1.0,) * classes if asked.coverage_by_class else 1.0
+    return budget, Coverage(asked.coverage, threshold, missing)
+
+
+def needed(asked: Guarantees, forecast: Forecast, classes: int, least_share: float) -> int:
+    """About how many calibration samples make a proof of `asked` likely, by the forecast.
+
+    A class that the forecast lacks is taken to have `least_share` of the inputs.
+    """
+
+    def share(group: Iterable[int]) -> float:
+        return max(forecast.share_of(list(group)), least_share)
+
+    level, sizes = asked.level, [1.0]
+    for group in asked.class_miss:
+        sizes.append(_likely(samples_needed(group.limit, level)) / share(group.classes))
+    level = Proof.after_misses(asked)
+    for group in parts(asked.class_risk):
+        ladder = forecast.ladder_of(group.classes)
+        sizes.append(_answers_needed(ladder, group.limit, level) / share(group.classes))
+    if asked.max_risk is not None:
+        level = max(level * 0.5 ** len(asked.class_risk), 1e-300)
+        answers = _answers_needed(forecast.ladder, asked.max_risk, level)
+        sizes.append(answers / max(forecast.weights.sum(), least_share))
+    if asked.coverage is not None:
+        sizes.append(asked.coverage / (1 - asked.coverage))
+        if asked.coverage_by_class:
+            rarest = np.bincount(forecast.answers, forecast.weights, classes).min()
+            each = samples_needed(1 - asked.coverage, asked.level / classes)
+            sizes.append(_likely(each) / max(rarest, least_share))
+    return min(math.ceil(max(sizes)), int(_SIZES[-1]))
+
+
+def _likely(count: float) -> float:
+    """The mean at which a random count is likely to reach `count`."""
+    return count + _LIKELY * math.sqrt(count)
+
+
+def _answers_needed(ladder: Ladder, limit: float, level: float) -> int:
+    rungs = np.linspace(0, len(ladder.risks) - 1, 25).astype(int)
+    counts = np.outer(_SIZES, ladder.accepted[rungs]).astype(int)
+    errors = counts * ladder.risks[rungs]
+    errors = np.minimum((errors + _LIKELY * np.sqrt(errors)).round(), counts)
+    enough = (special.bdtr(errors, counts, limit) <= level).any(axis=1)
+    return int(_SIZES[enough.argmax() if enough.any() else -1])

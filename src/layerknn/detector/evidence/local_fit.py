@@ -1,0 +1,38 @@
+"""How much each class's rows contribute when an input is rebuilt from its neighbours."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from layerknn.core.observation import Observation
+from layerknn.detector.evidence.candidates import Candidates
+
+
+@dataclass(frozen=True, eq=False)
+class LocalFit:
+    """Two features per layer: w and ln(1 + 20 w), where w is the summed weight of a class's rows.
+
+    The weights are those of `layerknn.search.local_fit`. A negative w has the logarithm 0.
+    """
+
+    name: ClassVar[str] = "local fit"
+    layers: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.layers
+
+    @classmethod
+    def fit(cls, seen: Observation) -> Self:
+        return cls(len(seen.table.layers))
+
+    def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
+        found = seen.evidence
+        # Far from its neighbours an input can get any weights.
+        weights = candidates.gathered(found["fit_classes"], found["fit_weights"]).clip(-1, 2)
+        return np.concatenate([weights, np.log1p(20 * np.maximum(weights, 0))], axis=2)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
+        return cls(layers)

@@ -1,0 +1,95 @@
+"""What a detector promises and what that costs, in sentences and as plain values."""
+
+from typing import TYPE_CHECKING, Any
+
+from layerknn.detector.budget import NOTHING, Budget, parts
+from layerknn.detector.guarantees import Names, named
+
+if TYPE_CHECKING:
+    from layerknn.detector.judge import Judge
+    from layerknn.detector.outline import Outline
+
+
+def facts(judge: "Judge | Outline") -> dict[str, Any]:
+    """For JSON. A value is None where it does not apply or an old file does not say."""
+    asked, budget = judge.asked, judge.budget
+    groups = {"class_risk": asked.class_risk, "class_miss": asked.class_miss}
+    return {
+        "max_risk": asked.max_risk,
+        "confidence_level": asked.confidence_level if budget or asked.coverage_by_class else None,
+        "threshold": budget and budget.threshold,
+        "coverage": asked.coverage,
+        "answer": asked.answer,
+        **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
+        "coverage_by_class": asked.coverage_by_class,
+        "fitted_samples": judge.fitted_samples or None,
+        "calibrated_samples": judge.calibrated_samples or None,
+        "missing_samples": judge.missing,
+        "review_share": budget and budget.review_share,
+        "softmax_review_share": budget and budget.softmax_review_share,
+    }
+
+
+def sentences(judge: "Judge | Outline", names: Names) -> list[str]:
+    """One for each fact."""
+    lines, asked = [], judge.asked
+    if judge.fitted_samples:
+        others = judge.calibrated_samples
+        more = f", and calibrated on {others:,} others" if others else ""
+        lines.append(f"It was fitted on {judge.fitted_samples:,} samples{more}.")
+    if judge.screen:
+        lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
+    if asked.answer == "corrected":
+        lines.append("It answers with its second opinion, which may differ from the model's.")
+    if judge.budget:
+        lines += _budget(judge.budget, names, judge.cautious)
+    if asked.coverage is not None:
+        among, share = "inputs", _percent(asked.coverage)
+        if asked.coverage_by_class:
+            among = f"the inputs of each class, with {_percent(asked.confidence_level)} confidence"
+        lines.append(f"Prediction sets hold the true class for {share} of {among}.")
+    if judge.missing:
+        lines.append(f"Proving everything takes about {judge.missing:,} more calibration samples.")
+    return lines
+
+
+def _budget(budget: Budget, names: Names, cautious: bool) -> list[str]:
+    asked, confidence = budget.asked, _percent(budget.confidence_level)
+    if budget.threshold is None:
+        what = "its budgets" if asked.max_risk is None else f"a risk of {_percent(asked.max_risk)}"
+        return [f"It accepts nothing: no threshold proved {what}."]
+    lines = []
+    if asked.max_risk is not None:
+        start, which = "", "the accepted answers"
+        if asked.answer == "model" and not (asked.class_risk or asked.class_miss):
+            most = min(budget.threshold, 0.5 if cautious else 1)
+            start, which = f"It accepts error probabilities up to {most:.3g}. ", "those predictions"
+        limit = _percent(asked.max_risk)
+        lines.append(f"{start}At most {limit} of {which} are wrong, with {confidence} confidence.")
+    for group, threshold in zip(parts(asked.class_risk), budget.class_thresholds, strict=True):
+        which, limit = named(group.classes, names), _percent(group.limit)
+        lines.append(
+            f"It accepts no answer of {which}: no threshold proved a risk of {limit}."
+            if threshold == NOTHING
+            else f"At most {limit} of the accepted answers of {which} are wrong."
+        )
+    for group in asked.class_miss:
+        lines.append(
+            f"At most {_percent(group.limit)} of the inputs of {named(group.classes, names)} are "
+            "accepted with a wrong answer."
+        )
+    if asked.class_risk or asked.class_miss:
+        lines.append(f"The budgets hold together with {confidence} confidence.")
+    if budget.review_share is not None:
+        lines.append(f"Expect to review about {budget.review_share:.1%} of inputs.")
+    if budget.softmax_review_share is not None:
+        alone = "overall budget alone" if asked.class_risk or asked.class_miss else "same budget"
+        lines[-1] += (
+            f" By softmax, the model's own confidence, the {alone} would take about "
+            f"{budget.softmax_review_share:.1%}."
+        )
+    return lines
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"

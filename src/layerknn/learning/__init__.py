@@ -1,0 +1,1 @@
+"""Turns reviewers' answers into rows and a new detector, and takes that back."""

@@ -1,0 +1,102 @@
+"""A sample of the held-out data that `fit` saw, on which `learn` fits again without the model."""
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from layerknn.core.errors import Error
+from layerknn.core.files import replacing
+from layerknn.core.observation import Observation
+from layerknn.detector.judge import Judge
+from layerknn.run import RunFolder
+
+FILE = "heldout.npz"
+VERSION = 1
+MOST_SAMPLES = 4_000
+MOST_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The sample, in random order. It is empty for a run that has none.
+
+    Attributes:
+        arrays: `outputs`, any `views`, and either `ids` or `labels` and `layer0`, `layer1`, ...
+        detector: The digest of the detector that was made from it.
+    """
+
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    detector: str = ""
+
+    def __len__(self) -> int:
+        return len(self.arrays.get("outputs", ()))
+
+    def __getitem__(self, rows: slice) -> "HeldOut":
+        return replace(self, arrays={name: array[rows] for name, array in self.arrays.items()})
+
+
+class Keeper:
+    """Draws a random sample of bounded size from blocks of labelled inputs as they stream by."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._kept: dict[str, np.ndarray] = {}
+
+    def tap(self, seen: Observation) -> Observation:
+        """Takes its share of a block with every layer's vectors, and returns it without them."""
+        arrays = {
+            "draws": self._random.random(len(seen)),
+            "labels": seen.truth,
+            **_said(seen.outputs.values, seen.views),
+            **{f"layer{number}": x for number, x in enumerate(seen.vectors.values())},
+        }
+        if self._kept:
+            arrays = {name: np.concatenate([self._kept[name], x]) for name, x in arrays.items()}
+        self._kept = _lowest_draws(arrays)
+        return replace(seen, vectors={})
+
+    def save(self, folder: RunFolder, judge: Judge) -> None:
+        _write(folder, judge, self._kept)
+
+
+def save_stored(
+    folder: RunFolder, judge: Judge, outputs: np.ndarray, views: np.ndarray | None = None
+) -> None:
+    """For rows that the model was not trained on, whose vectors and labels are stored already."""
+    ids = folder.rows.ids
+    names = ids if ids.dtype.kind == "i" else np.array(ids.tolist(), str)
+    draws = np.random.default_rng(0).random(len(ids))
+    _write(folder, judge, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
+
+
+def load(folder: RunFolder) -> HeldOut:
+    path = folder.path / FILE
+    try:
+        with np.load(path) as file:
+            arrays = dict(file)
+        if arrays.pop("version") > VERSION:
+            raise Error(f"{path} comes from a newer layerknn. Upgrade layerknn.")
+        detector = str(arrays.pop("detector", ""))
+    except FileNotFoundError:
+        return HeldOut()
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
+        raise Error(f"{path} is damaged ({error}). Restore it, delete it or fit again.") from error
+    return HeldOut(arrays, detector)
+
+
+def _said(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
+    return {"outputs": outputs} | ({} if views is None else {"views": views})
+
+
+def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    each = sum(array[:1].nbytes for array in arrays.values())
+    rows = np.argsort(arrays["draws"])[: min(MOST_SAMPLES, MOST_BYTES // max(each, 1))]
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def _write(folder: RunFolder, judge: Judge, arrays: Mapping[str, np.ndarray]) -> None:
+    content = {name: array for name, array in arrays.items() if name != "draws"}
+    with replacing(folder.path / FILE) as temporary, temporary.open("wb") as file:
+        np.savez(file, **content, detector=judge.digest, version=VERSION)  # type: ignore[arg-type]

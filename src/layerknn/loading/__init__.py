@@ -1,1 +1,0 @@
-"""Reads users' models, tables, archives and images."""

@@ -1,0 +1,1 @@
+"""Any model, with its encoder and views, as one function from a batch to activations."""

@@ -1,0 +1,71 @@
+"""A model whose answers are already in the data, such as a hosted one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError
+from layerknn.data.batches import Batch
+from layerknn.data.layout import ANSWER
+from layerknn.models.calling import Caller, Layers
+
+
+class Answers(Caller):
+    """Stands for a model whose answers are a column of a data frame or a key of each batch.
+
+    Training data may lack these columns.
+
+    Args:
+        column: Holds each sample's class, or its scores.
+        scores: The column with each answer's probability, or one column for each class in the
+            order of the classes. Of two classes, one column may also hold the probability of
+            either class.
+    """
+
+    framework = "column"
+    learnt = "columns of scores"
+
+    def __init__(self, column: str, scores: str | Sequence[str] | None = None) -> None:
+        super().__init__(None)
+        self.answers = [column, *([scores] if isinstance(scores, str) else scores or ())]
+
+    def __repr__(self) -> str:
+        return f"Answers({self.answers[0]!r}, {list(self.answers[1:])})"
+
+    def can_answer(self, batch: Batch) -> bool:
+        return ANSWER + self.answers[0] in batch.originals
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        answers, *scores = (self._column(batch, name) for name in self.answers)
+        if len(scores) > 1:
+            return {}, np.column_stack(self._numbers(scores))
+        if not scores:
+            return {}, answers
+        pairs = zip(np.asarray(answers, object), *self._numbers(scores), strict=True)
+        return {}, [{"label": answer, "score": score} for answer, score in pairs]
+
+    def stated(self, batch: Batch) -> Any:
+        return self._column(batch, self.answers[0]) if len(self.answers) > 2 else None
+
+    def fingerprint(self) -> str:
+        """The answers cannot be probed. Only the number of their scores is known."""
+        return f"{len(self.answers) - 1} scores"
+
+    def _column(self, batch: Batch, name: str) -> Any:
+        if (values := batch.originals.get(ANSWER + name)) is None:
+            raise ArgumentError(
+                f'The model\'s answers are expected in the column "{name}", which this data lacks. '
+                "Pass a data frame or dictionaries that have it."
+            )
+        values = values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
+        if any(map(samples.is_gap, values)):
+            raise ArgumentError(f'The column "{name}" has an empty cell. Fill it, or drop its row.')
+        return values
+
+    def _numbers(self, columns: list[Any]) -> list[np.ndarray]:
+        try:
+            return [np.asarray(column, float) for column in columns]
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"The model's scores must be numbers ({error}).") from None

@@ -1,0 +1,150 @@
+"""A second, general-purpose model, whose vectors are further layers."""
+
+import os
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError
+from layerknn.data import media
+from layerknn.data.batches import Batch, is_array
+from layerknn.models import pretrained
+from layerknn.models.calling import Layers, calling, evaluating, lent, originals, texts
+
+LAYER = "encoder"
+
+
+def load(encoder: Any, device: Any = None) -> "Encoder":
+    """The encoder for a name, a function, a sentence-transformers model or a fitted transformer."""
+    if isinstance(encoder, Encoder):
+        return encoder
+    if isinstance(encoder, str | os.PathLike):
+        return Named(anchored(os.fspath(encoder)), device)
+    if not (callable(encoder) or hasattr(encoder, "transform")):
+        raise ArgumentError(
+            "encoder must be a Hugging Face or timm name, or a function from a batch of samples to "
+            f"an array, not {encoder!r:.60}."
+        )
+    return Encoder(encoder)
+
+
+def anchored(name: str) -> str:
+    """A folder's absolute path, so that it means the same in any working directory, or the name."""
+    prefix = "timm:" if name.startswith("timm:") else ""
+    path = Path(name.removeprefix(prefix)).expanduser()
+    return prefix + str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112
+
+
+class Encoder:
+    """The user's function. It gets a batch's texts, images or sounds, or else its inputs.
+
+    Attributes:
+        name: What loads it again, if anything does.
+        layer: The name of its layer, or the start of their names.
+        span: The values of black and white, for a pretrained encoder of images that come as arrays.
+    """
+
+    name: str | None = None
+    layer = LAYER
+    span: media.Span | None = None
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, batch: Batch) -> Layers:
+        """float32 vectors (n, d) for one layer or more, whose names start with `encoder`."""
+        given = self.samples(batch)
+        with calling("The encoder", given):
+            result = self._encode(given)
+        parts = result.items() if isinstance(result, Mapping) else [("", result)]
+        return {
+            f"{self.layer}.{key}".rstrip("."): _vectors(vectors, len(batch))
+            for key, vectors in parts
+        }
+
+    def samples(self, batch: Batch) -> Any:
+        """What the encoder sees of `batch`."""
+        found = batch.originals
+        if "text" in found and "text_pair" in found:
+            return list(zip(found["text"], found["text_pair"], strict=True))
+        kinds = [kind for kind in ("text", "image", "audio") if kind in found]
+        if not kinds and isinstance(batch.inputs, dict) and len(batch.inputs) == 1:
+            return next(iter(batch.inputs.values()))
+        return found[kinds[0]] if kinds else batch.inputs
+
+    def survey(self, batch: Batch) -> None:
+        """Learns from some training samples what it has to know about their scale."""
+
+    def _encode(self, given: Any) -> Any:
+        function = self._function
+        if hasattr(function, "encode") and hasattr(function, "similarity"):
+            return function.encode(given, show_progress_bar=False)
+        if not samples.is_a(function, "torch.nn.Module"):
+            return (function if callable(function) else function.transform)(lent(given))
+        torch = import_module("torch")
+        weight = next(function.parameters(), torch.empty(0))
+        if is_array(given):
+            given = torch.as_tensor(samples.copied(given))
+            given = given.to(weight.device, weight.dtype if given.is_floating_point() else None)
+        with evaluating(function):
+            return function(given)
+
+
+class Named(Encoder):
+    """A pretrained model. Its vectors have length 1."""
+
+    def __init__(self, name: str, device: Any) -> None:
+        self.name, self._pretrained = name, pretrained.load(name)
+        if device:
+            self._pretrained.model.to(device)
+
+    def samples(self, batch: Batch) -> tuple[str, Any]:
+        takes, who = self._pretrained.takes, f'The encoder "{self.name}"'
+        kind = next((kind for kind in takes if kind in batch.originals), None)
+        if kind is None and "image" in takes and (array := _images_among(batch)) is not None:
+            return "image", array
+        kind = kind or takes[0]
+        return kind, texts(batch, who) if kind == "text" else originals(batch, kind, who)
+
+    def survey(self, batch: Batch) -> None:
+        kind, given = self.samples(batch)
+        if kind == "image" and is_array(given):
+            self.span = media.span_of(given)
+
+    def _encode(self, given: tuple[str, Any]) -> Any:
+        kind, values = given
+        method = getattr(self._pretrained, kind)
+        with import_module("torch").no_grad():
+            if kind == "image":
+                step, parts = pretrained.IMAGES_AT_ONCE, []
+                for start in range(0, len(values), step):
+                    (part,) = method(media.all_pictures(values[start : start + step], self.span))
+                    parts.append(checks.as_array(part, "the vectors"))
+                layers = [np.concatenate(parts)]
+            else:
+                layers = method(*values) if kind == "text" else method(values)
+        units = [x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30) for x in layers]
+        return dict(zip(["middle", ""][-len(units) :], units, strict=True))
+
+
+def _images_among(batch: Batch) -> Any:
+    inputs = batch.inputs
+    parts = inputs.values() if isinstance(inputs, dict) else inputs
+    parts = parts if isinstance(inputs, dict | tuple) else [inputs]
+    return max(filter(media.are_pictures, parts), key=lambda part: part.ndim, default=None)
+
+
+def _vectors(result: Any, count: int) -> np.ndarray:
+    what = "the encoder's result"
+    array = result.toarray() if samples.is_sparse(result) else checks.as_array(result, what)
+    if array.ndim < 2 or len(array) != count or not array.size or array.dtype.kind not in "biuf":
+        shown = f"{array.dtype} of shape {array.shape}" if array.ndim else f"{result!r:.60}"
+        raise ArgumentError(
+            f"For {count} samples the encoder returned {shown}. It must return numbers of shape "
+            f"({count}, values)."
+        )
+    return np.array(array, np.float32).reshape(count, -1)

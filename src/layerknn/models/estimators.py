@@ -1,0 +1,181 @@
+"""Estimators and pipelines with scikit-learn's interface, so also XGBoost's and LightGBM's."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError
+from layerknn.data.batches import Batch
+from layerknn.models.calling import Caller, Layers, lent
+
+METHODS = ("predict_proba", "decision_function", "predict")
+_SEVERAL = (
+    "This is a multi-label or multi-output model. layerknn needs one class per sample, so make a "
+    "monitor for each of its outputs."
+)
+# These describe the fitting, or are not kept when a model is saved.
+_INCIDENTAL = re.compile(r"time|stop_words|evals?_result|cv_results|^n_iter")
+
+
+def is_estimator(model: Any) -> bool:
+    return not isinstance(model, type) and any(hasattr(model, name) for name in METHODS)
+
+
+class Estimator(Caller):
+    """Takes the probabilities, or else the decision function, or else the classes.
+
+    Attributes:
+        first: The step that gets the samples.
+    """
+
+    framework = "scikit-learn"
+    learnt = "fitted values"
+    tolerance = 1e-5
+
+    def __init__(self, native: Any) -> None:
+        super().__init__(native)
+        steps = list(_steps(native))
+        self.first, last = steps[0], steps[-1]
+        self._is_usual = hasattr(native, "get_params")
+        # A library's step would have noted the names of columns, but one's own need not.
+        is_own = not type(self.first).__module__.startswith("sklearn.")
+        if self._is_usual and (hasattr(self.first, "n_features_in_") or not is_own):
+            self.takes = "records" if type(self.first).__name__ == "DictVectorizer" else "array"
+        if samples.is_a(last, "sklearn.base.RegressorMixin"):
+            raise ArgumentError(f"{type(last).__name__} is a regression model, not a classifier.")
+        if samples.is_a(last, "sklearn.base.ClassifierMixin") and self.classes() is None:
+            raise ArgumentError(f"This {type(last).__name__} is not fitted. Call its fit first.")
+        if getattr(last, "multilabel_", False) or np.ndim(next(iter(self.classes() or [0]))):
+            raise ArgumentError(_SEVERAL)
+        # One-against-one decisions are no scores of classes.
+        pairwise = getattr(_decider(last), "decision_function_shape", None) == "ovo"
+        unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
+        self._method = next(x for x in METHODS if x != unusable and hasattr(native, x))
+        # Support vector machines, tuned thresholds and others may answer against the highest score.
+        self._decides_apart = self._is_usual and self._method != "predict"
+        objective = getattr(last, "objective", None)
+        # With this objective, XGBoost's "probabilities" are 1 − margin and margin.
+        self._gives_margins = objective == "binary:logitraw"
+        # With this one it answers the likeliest class, but as a one-hot row if there are two.
+        self._decides_apart &= objective != "multi:softprob"
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        result = getattr(self.native, self._method)(self._given(batch.inputs))
+        if self._gives_margins:
+            result = np.column_stack([-result[:, 1] / 2, result[:, 1] / 2])
+        elif self._method == "decision_function" and np.ndim(result) == 1:
+            result = np.column_stack([-result / 2, result / 2])
+        elif self._method == "predict_proba" and self._is_usual:
+            result = _as_shares(result)
+        return {}, result
+
+    def stated(self, batch: Batch) -> Any:
+        if not (self._decides_apart and hasattr(self.native, "predict")):
+            return None
+        answers = self.native.predict(self._given(batch.inputs))
+        # Several libraries' multi-label models look like any other until they answer.
+        if np.ndim(answers) == 2 and np.shape(answers)[1] > 1:
+            raise ArgumentError(_SEVERAL)
+        return np.ravel(answers)
+
+    def classes(self) -> Sequence[Any] | None:
+        classes = getattr(self.native, "classes_", None)
+        return None if classes is None else list(classes)
+
+    def columns(self) -> Sequence[str] | None:
+        names = list(getattr(self.native, "feature_names_in_", ()))
+        # Some versions of LightGBM name the columns of an array so.
+        numbered = names == [f"Column_{index}" for index in range(len(names))]
+        made_up = numbered and type(self.first).__module__.startswith("lightgbm")
+        # What a ColumnTransformer drops is no input. It may even be the label.
+        if read := getattr(self.first, "_transformer_to_input_indices", None):
+            kept = (name for name, step, _ in self.first.transformers_ if step != "drop")
+            used = {index for name in kept for index in read[name]}
+            names = [name for index, name in enumerate(names) if index in used]
+        return None if made_up or not names else list(map(str, names))
+
+    def fingerprint(self) -> str:
+        if not self._is_usual:  # Its attributes could be anything.
+            return ""
+        digest = hashlib.sha256()
+        for part in _learnt(self.native, set()):
+            digest.update(part)
+        return digest.hexdigest()
+
+    def _given(self, inputs: Any) -> Any:
+        if self._is_usual and isinstance(inputs, list) and isinstance(inputs[0], str):
+            return import_module("pandas").Series(inputs)  # It serves as a list, and has `.str`.
+        return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else lent(inputs)
+
+
+def _steps(model: Any) -> Iterator[Any]:
+    """The estimators that a batch passes through."""
+    model = getattr(model, "best_estimator_", model)
+    if not isinstance(getattr(model, "steps", None), list):
+        yield model
+        return
+    for _, step in model.steps:
+        yield from _steps(step)
+
+
+def _decider(model: Any) -> Any:
+    """The estimator whose decision function a wrapper passes on as its own."""
+    *_, last = _steps(model)
+    for name in ("final_estimator_", "estimator_"):
+        if (inner := getattr(last, name, None)) is not None:
+            return _decider(inner)
+    return last
+
+
+def _as_shares(result: Any) -> Any:
+    """Scales rows of one-against-all probabilities to a sum of 1. They would pass for logits."""
+    if not isinstance(result, np.ndarray) or result.ndim != 2 or result.shape[1] < 2:
+        return result
+    sums = result.sum(axis=1, keepdims=True)
+    unscaled = (abs(sums - 1) > 1e-3) & (sums > 0)
+    return (
+        result / np.where(unscaled, sums, 1) if 0 <= result.min() <= result.max() <= 1 else result
+    )
+
+
+def _learnt(value: Any, seen: set[int]) -> Iterator[bytes]:
+    """The fitted values in an estimator, in an order that saving and loading it keeps."""
+    if isinstance(value, str | int | float | np.generic):
+        yield samples.spelt(value).encode(errors="replace")
+    elif samples.is_sparse(value):
+        yield from _learnt(value.data, seen)
+    elif isinstance(value, np.ndarray) and value.dtype.names:  # The gaps between fields are noise.
+        yield from _learnt([value[name] for name in value.dtype.names], seen)
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _learnt(sorted(value.items(), key=lambda item: str(item[0])), seen)
+    elif isinstance(value, list | tuple | np.ndarray):
+        for part in value.flat if isinstance(value, np.ndarray) else value:
+            yield from _learnt(part, seen)
+    elif id(value) not in seen and not callable(value):
+        seen.add(id(value))
+        yield from _learnt(_fitted(value), seen)
+
+
+def _fitted(model: Any) -> Any:
+    if hasattr(model, "get_booster"):
+        return model.get_booster().get_dump()
+    if hasattr(model, "booster_"):
+        return model.booster_.model_to_string().partition("end of trees")[0]
+    if hasattr(model, "node_count"):  # A tree.
+        return [model.feature, model.threshold, model.value]
+    fields = getattr(model, "__dict__", {})
+    if not hasattr(model, "get_params"):
+        return [x for x in fields.values() if isinstance(x, np.ndarray) or hasattr(x, "get_params")]
+    kept = ("steps", "transformer_list", "estimator", "threshold", "_predictors", "_fit_X", "_y")
+    return {
+        name: value
+        for name, value in fields.items()
+        if name in kept or (name.endswith("_") and name[0] != "_" and not _INCIDENTAL.search(name))
+    }

@@ -1,0 +1,245 @@
+"""Made-up samples like the training data, on which a run tries its model again later.
+
+They are described in plain values, which hold no row of the data: numbers are drawn from each
+column's spread, texts from common words, and images and sounds are noise.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import require
+from layerknn.data import media
+
+COUNT = 16
+KINDS = ("text", "text_pair", "image", "audio")
+# A word or value has to occur in this many samples before it is used.
+COMMON = 5
+MOST_COLUMNS = 512
+WORDS_PER_TEXT = 12
+ENTRIES = 50
+LONGEST_TEXT = 5_000
+LONGEST_SIDE, LONGEST_SECONDS = 1_024, 30
+_OWN_WORDS = """
+the a my this that is was not no very and but why how when can please help i you it we they good
+bad great terrible love hate new old late wrong free money card account order payment price work
+time day home people film food team game news problem thanks need want lost change stop buy 1 20
+""".split()  # noqa: SIM905
+
+
+def describe(values: Any, labels: np.ndarray, private: bool, verbatim: bool = False) -> Any:
+    """Describes `COUNT` samples like `values`.
+
+    Each follows the samples of one of the `labels`, so that a model's answers differ. If
+    `private`, none of the user's words is used. If `verbatim`, texts and rows are the first real
+    ones, for a model that cannot make sense of others.
+    """
+    random = np.random.RandomState(0)
+    followed = labels[random.randint(len(labels), size=COUNT)]
+    groups = [np.flatnonzero(labels == label) for label in followed]
+    return (_Copier if verbatim else _Maker)(groups, private, random).part(values)
+
+
+class _Maker:
+    def __init__(self, groups: list[np.ndarray], private: bool, random: Any) -> None:
+        self._groups, self._private, self._random = groups, private, random
+
+    def part(self, values: Any) -> Any:
+        if isinstance(values, dict | tuple):
+            named = values if isinstance(values, dict) else dict(enumerate(values))
+            parts = [[key, self.part(value)] for key, value in named.items()]
+            return {"kind": type(values).__name__, "parts": parts}
+        if samples.is_frame(values):
+            columns = [[name, str(x.dtype), self._column(x.tolist())] for name, x in values.items()]
+            return {"kind": "frame", "columns": columns}
+        return self._list(values) if isinstance(values, list) else self._array(values)
+
+    def _list(self, values: list[Any]) -> Any:
+        first, kind = values[0], samples.kind_of(values)
+        if kind in ("image", "audio"):
+            form = {"kind": kind}
+            if isinstance(first, str | os.PathLike):
+                form |= {"suffix": Path(first).suffix, "path": type(first).__name__}
+            if kind == "audio":
+                array, rate = media.sound(first).values()
+                return form | {"shape": [min(len(array), LONGEST_SECONDS * rate)], "rate": rate}
+            sides = [min(side, LONGEST_SIDE) for side in media.picture(first).size]
+            return form | {"shape": sides, "mode": getattr(first, "mode", "RGB")}
+        if isinstance(first, Mapping):
+            keys = dict.fromkeys(key for row in values for key in row)
+            parts = [[key, self._column([row.get(key) for row in values])] for key in keys]
+            return {"kind": "records", "columns": parts}
+        if isinstance(first, tuple):
+            return {"kind": "rows", "columns": [self._column(x) for x in zip(*values, strict=True)]}
+        if hasattr(first, "ndim") and first.ndim:
+            return {"kind": "arrays", "of": self._array(first[None], alone=True)}
+        return {"kind": "list", "values": self._column(values)}
+
+    def _array(self, values: Any, alone: bool = False) -> Any:
+        sparse = samples.is_sparse(values)
+        if sparse and values.shape[1] <= MOST_COLUMNS:
+            array = values.toarray()
+        else:
+            array = values.data if sparse else checks.as_array(values, "the inputs")
+        kind = "sparse" if sparse else "tensor" if hasattr(values, "detach") else "array"
+        form = {"kind": kind, "shape": [*values.shape[1:]], "dtype": array.dtype.name}
+        if array.dtype.kind not in "biuf":
+            form["dtype"] = "object"
+        elif alone or len(values.shape) > 2 or np.prod(form["shape"]) > MOST_COLUMNS:
+            finite = array[np.isfinite(array)].astype(float)
+            mean, spread = (finite.mean(), 2 * finite.std()) if finite.size else (0, 1)
+            low, high = max(mean - spread, finite.min(initial=0)), finite.max(initial=1)
+            return form | {"range": [_rounded(low), _rounded(min(mean + spread, high))]}
+        columns = array.reshape(len(array), -1).T.tolist()
+        return form | {"columns": list(map(self._column, columns))}
+
+    def _column(self, values: Sequence[Any]) -> list[Any]:
+        plain = list(map(_plain, values))
+        counts = Counter(plain)
+        texts = any(isinstance(value, str) for value in counts)
+        common = {x for x, times in counts.items() if times >= COMMON}
+        # Whole sentences that repeat are no categories.
+        withheld = texts and (self._private or any(str(x).count(" ") > 3 for x in common))
+        if sum(counts[x] for x in common) >= 0.8 * len(plain) and not withheld:
+            every = [x for x in plain if x in common]
+            pools = ([plain[i] for i in rows if plain[i] in common] for rows in self._groups)
+            return [self._pick(pool or every) for pool in pools]
+        return self._texts(plain) if texts else self._numbers(plain)
+
+    def _numbers(self, values: list[Any]) -> list[Any]:
+        column = np.ma.masked_invalid(np.array(values, float))
+        if not column.count():
+            return [None] * COUNT
+        centres = [
+            column[rows].mean() if column[rows].count() >= COMMON else column.mean()
+            for rows in self._groups
+        ]
+        drawn = np.array(centres) + self._random.randn(COUNT) * column.std()
+        drawn = abs(drawn) if column.min() >= 0 else drawn
+        if (column % 1 == 0).all():
+            return np.rint(drawn).clip(column.min(), column.max()).astype(np.int64).tolist()
+        return list(map(_rounded, drawn))
+
+    def _texts(self, values: list[Any]) -> list[str]:
+        words = [[] if self._private else str(text or "").split()[:200] for text in values]
+        counts = Counter(word for text in {*map(tuple, words)} for word in set(text))
+        pools = (
+            [word for i in rows[:200] for word in words[i] if counts[word] >= COMMON]
+            for rows in self._groups
+        )
+        return [
+            " ".join(self._pick(pool or _OWN_WORDS) for _ in range(WORDS_PER_TEXT))
+            for pool in pools
+        ]
+
+    def _pick(self, values: Sequence[Any]) -> Any:
+        return values[self._random.randint(len(values))]
+
+
+class _Copier(_Maker):
+    def _column(self, values: Sequence[Any]) -> list[Any]:
+        rows = [_plain(values[index % len(values)]) for index in range(COUNT)]
+        return [row[:LONGEST_TEXT] if isinstance(row, str) else row for row in rows]
+
+
+def _plain(value: Any) -> str | float | None:
+    """What JSON can hold of a value."""
+    value = value.item() if isinstance(value, np.generic) else value
+    finite = isinstance(value, float) and np.isfinite(value)
+    return value if finite or isinstance(value, str | int) else None
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+@contextmanager
+def made(description: Any, wanted: int) -> Iterator[Any]:
+    """At least `wanted` samples of a description. Files among them last as long as the block."""
+    with ExitStack() as stack:
+
+        def paths() -> Iterator[Path]:
+            folder = Path(stack.enter_context(TemporaryDirectory()))
+            yield from (folder / str(number) for number in count())
+
+        names = paths()
+        # The stream of this older generator is the same in every version of NumPy.
+        yield _made(description, wanted, np.random.RandomState(0), names)
+
+
+def _made(form: Any, wanted: int, random: Any, names: Iterator[Path]) -> Any:
+    kind = form["kind"]
+    if kind in ("dict", "tuple"):
+        parts = {key: _made(part, wanted, random, names) for key, part in form["parts"]}
+        return parts if kind == "dict" else tuple(parts.values())
+    if kind == "frame":
+        pandas = import_module("pandas")
+        return pandas.DataFrame({x: pandas.Series(y).astype(to) for x, to, y in form["columns"]})
+    if kind == "records":
+        columns = form["columns"]
+        return [{k: x[i] for k, x in columns if x[i] is not None} for i in range(COUNT)]
+    if kind in ("list", "rows"):
+        return list(form["values"] if kind == "list" else zip(*form["columns"], strict=True))
+    if kind in ("image", "audio"):
+        make = _image if kind == "image" else _sound
+        return [make(form, random, names) for _ in range(wanted)]
+    if kind == "arrays":
+        return list(_array(form["of"], wanted, random))
+    return _array(form, wanted, random)
+
+
+def _array(form: Any, wanted: int, random: Any) -> Any:
+    shape = wanted, *form["shape"]
+    if "columns" in form:
+        array = np.array(form["columns"], object if form["dtype"] == "object" else float).T[:wanted]
+    elif form["kind"] == "sparse":
+        places = np.arange(wanted).repeat(ENTRIES), random.randint(shape[1], size=wanted * ENTRIES)
+        values = random.uniform(*form["range"], wanted * ENTRIES).astype(form["dtype"])
+        return import_module("scipy.sparse").csr_matrix((values, places), shape)
+    else:
+        # Each sample has a level of its own, since a model averages plain noise away.
+        levels = random.rand(wanted).reshape(-1, *[1] * len(form["shape"]))
+        array = np.interp((random.rand(*shape) + levels) / 2, [0, 1], form["range"])
+    array = array.reshape(shape).astype(form["dtype"], order="C")
+    if form["kind"] == "sparse":
+        return import_module("scipy.sparse").csr_matrix(array)
+    return require("torch", "torch").from_numpy(array) if form["kind"] == "tensor" else array
+
+
+def _image(form: Any, random: Any, names: Iterator[Path]) -> Any:
+    coarse = (random.rand(4, 4, 3) + random.rand(3)) * 127
+    image = Image.fromarray(coarse.astype(np.uint8)).resize(form["shape"], Image.Resampling.NEAREST)
+    image = image.convert(form["mode"] if form["mode"] in ("L", "RGBA") else "RGB")
+    if "suffix" not in form:
+        return image
+    # PNG, whatever the suffix: a lossy format would differ between versions of its library.
+    image.save(path := _named(form, next(names)), "PNG")
+    return path
+
+
+def _sound(form: Any, random: Any, names: Iterator[Path]) -> Any:
+    times = np.arange(form["shape"][0]) / form["rate"]
+    tones = np.sin(2 * np.pi * random.uniform(100, 2_000, (3, 1)) * times).sum(axis=0)
+    array = (0.2 * tones + 0.02 * random.randn(len(times))).astype(np.float32)
+    if "suffix" not in form:
+        return {"array": array, "sampling_rate": form["rate"]}
+    kind = "FLAC" if form["suffix"].lower() == ".flac" else "WAV"
+    require("soundfile", "audio").write(
+        path := _named(form, next(names)), array, form["rate"], format=kind
+    )
+    return path
+
+
+def _named(form: Any, name: Path) -> Any:
+    path = name.with_suffix(form["suffix"])
+    return str(path) if form["path"] == "str" else path

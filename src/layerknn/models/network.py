@@ -1,0 +1,63 @@
+"""A neural network whose layers are captured."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks
+from layerknn.core.activations import Activations
+from layerknn.data.batches import Batch, arrays_of, numeric
+from layerknn.models.networks.capturer import Capturer, join
+from layerknn.models.networks.recipe import Recipe
+from layerknn.models.preprocessors import Preparer
+from layerknn.models.probe import Subject
+
+PREPROCESSOR = "preprocessor"
+
+
+@dataclass(frozen=True)
+class Network:
+    """A capturer, behind whatever turns raw samples into its inputs."""
+
+    capturer: Capturer
+    preparer: Preparer
+
+    layered = True
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        """The capturer probes the network itself. Libraries differ a little in how they resize."""
+        subject = Subject(PREPROCESSOR, self._prepared, tolerance=0.03, count=2, ours=True)
+        return () if self.preparer.tool is None else (subject,)
+
+    @property
+    def native(self) -> Any:
+        return self.capturer.model.native
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.capturer.recipe
+
+    def given(self, batch: Batch) -> Batch:
+        """The samples that views change: raw ones if they will be prepared, or else numbers."""
+        return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
+
+    def __call__(self, batch: Batch) -> Activations:
+        return join(self.recipe, [self.capturer(part) for part in self._numbers(batch)])
+
+    def check(self, where: object, count: int | None) -> None:
+        self.capturer.check(where, count)
+
+    def continues(self, stored: Any) -> bool:
+        return self.capturer.continues(stored)
+
+    def _numbers(self, batch: Batch) -> Iterator[Batch]:
+        return (numeric(self.preparer(part)) for part in self.preparer.parts([batch]))
+
+    def _prepared(self, batch: Batch) -> np.ndarray:
+        """Each sample's inputs in one row. The probe's samples are of one size."""
+        parts = (arrays_of(part.inputs) for part in self._numbers(batch))
+        arrays = ([checks.as_array(x, "the inputs") for x in part] for part in parts)
+        return np.vstack([np.hstack([x.reshape(len(x), -1) for x in part]) for part in arrays])

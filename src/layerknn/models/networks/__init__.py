@@ -1,0 +1,1 @@
+"""Captures one vector per sample and layer from a torch, Keras or ONNX network."""

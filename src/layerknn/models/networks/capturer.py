@@ -1,0 +1,261 @@
+"""Runs a model over data by a recipe."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from tqdm import tqdm
+
+from layerknn.core import machine
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError, Option, some, warn
+from layerknn.core.progress import progress
+from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch
+from layerknn.data.streams import BATCH_SIZE, Data, peek
+from layerknn.models.networks import choice, heads, passes, pooling, probe
+from layerknn.models.networks.frameworks import Model, ModelError, adapt
+from layerknn.models.networks.invariance import rounding
+from layerknn.models.networks.planning import Planner
+from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.rounding import ROUNDING
+from layerknn.models.networks.trace import INPUT, OUTPUT
+
+PROBE_TOKENS = 16
+
+
+def capture(
+    model: Any,
+    inputs: Any,
+    layers: Iterable[str] | None = None,
+    pool: str = "auto",
+    *,
+    batch_size: int = BATCH_SIZE,
+    output: str | int | None = None,
+) -> Activations:
+    """The model's activations: float32 (n, d) per layer, and its outputs.
+
+    Args:
+        model: A torch module, a Keras model, or an ONNX model or its path. It is left as it was.
+        inputs: An array or tensor, a dictionary of them, a `Dataset` or an iterable of batches.
+            Labels are ignored.
+        layers: Layer names. The default is the model's main stages.
+        pool: `"auto"` averages feature maps down to a small grid and token sequences under the
+            attention mask. `"flatten"` keeps every value.
+        batch_size: Samples per forward pass, for inputs that are not batches already.
+        output: Which of several outputs holds the class scores: its key, its position, or the
+            layer that gives it. By default it is found by name and shape, with a warning if
+            another would do as well.
+
+    Example:
+        >>> import layerknn as lk, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> activations = lk.capture(model, torch.rand(5, 4), layers=["1"])
+        >>> activations["1"].shape, activations.outputs.shape
+        ((5, 8), (5, 3))
+    """
+    data = Data(inputs, batch_size)
+    first, batches = peek(data)
+    planner = Planner(adapt(model), first.inputs, layers, pool, output)
+    part = planner.candidates[0]
+    planner.warn_of_rivals(part, heads.rivals(planner.trace, planner.candidates), "it also has")
+    capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
+    total = data.estimate(first)
+    if total:
+        check_room(capturer.recipe, total, machine.memory(), "of memory in this machine")
+    with progress("Capturing", total) as bar:
+        return join(capturer.recipe, [acts for _, acts in capturer.stream(batches, bar)])
+
+
+@dataclass(frozen=True)
+class Capturer:
+    """A model with the recipe for capturing it."""
+
+    model: Model
+    recipe: Recipe
+    pace: probe.Pace = field(default_factory=probe.Pace, compare=False, repr=False)
+
+    @classmethod
+    def plan(
+        cls,
+        model: Model,
+        first: Batch,
+        layers: Iterable[str] | None,
+        pool: str,
+        output: str | int | None = None,
+        classes: int | None = None,
+    ) -> Self:
+        """Chooses the output, the layers and their pooling by names and shapes alone.
+
+        `classes` is their number, if it is known.
+        """
+        planner = Planner(model, first.inputs, layers, pool, output, classes)
+        planner.check_kind()
+        return cls(model, planner.recipe(planner.candidates[0]))
+
+    def signed(self) -> Self:
+        """This capturer with the model's present weights in its recipe."""
+        return replace(self, recipe=replace(self.recipe, fingerprint=self.model.fingerprint()))
+
+    def probed(self, inputs: Any, short: bool = True) -> Self:
+        """This capturer with a probe like the batch `inputs`, if the model runs on one."""
+        model, recipe = self.model, self.recipe
+        mask = passes.mask(model, recipe, inputs)
+        lengths = [0] if mask is None else [mask.shape[1]]
+        if short and recipe.pool == "auto" and lengths[0] > PROBE_TOKENS:
+            lengths.insert(0, PROBE_TOKENS)
+        # The run may be opened on any device.
+        least = ROUNDING["int8" if model.quantised() else "accelerator"]
+        for blank in probe.made_up(inputs, mask if mask is None or mask.any() else None, lengths):
+            found = passes.attempt(model, recipe, blank.inputs()) or {}
+            sketches = {name: probe.sketch(vectors) for name, vectors in found.items()}
+            if found and all(np.isfinite(values).all() for values in sketches.values()):
+                made = replace(
+                    blank, sketches=sketches, tolerance=max(least, rounding(model, recipe))
+                )
+                return replace(self, recipe=replace(recipe, probe=made))
+        return self
+
+    def check(self, where: object, samples: int | None = None) -> None:
+        """Refuses another model than the one that the folder `where` was built with.
+
+        `samples` is the size of the call that this is for. Small calls run the probe only when it
+        is due by `Pace`.
+        """
+        model, recipe = self.model, self.recipe
+        if model.framework != recipe.framework:
+            raise ArgumentError(
+                f"{where} was built with a {recipe.framework} model, and this is a "
+                f"{model.framework} model. Pass that one, or build again with this one."
+            )
+        if model.fingerprint() != recipe.fingerprint:
+            raise ArgumentError(
+                f"The model has other weights than {where} was built with. Load the "
+                "same weights in the same precision, or build again with this model."
+            )
+        if recipe.probe and self.pace.due(settings := model.settings(), samples):
+            change = self._change(recipe)
+            self.pace.record(settings, passed=not change)
+            if change:
+                raise ArgumentError(
+                    f"The model does not behave as it did when {where} was built, though its "
+                    f"weights are the same: {change}. Is another adapter active, or none, or has "
+                    "its code or a setting changed? Restore that, or build again with this model."
+                )
+
+    def continues(self, stored: Any) -> bool:
+        """Whether rows that were captured by the `stored` recipe are like this capturer's."""
+        recipe = None if stored is None else Recipe.from_json(stored)
+        if recipe is not None and recipe.autocast is None:  # Release 1.0 began the build.
+            recipe = replace(recipe, autocast={})
+        return recipe is not None and recipe == self.recipe and not self._change(recipe)
+
+    def _change(self, recipe: Recipe) -> str:
+        """How the model's response to the probe differs from the stored one, if it does."""
+        if not recipe.probe:
+            return ""
+        try:
+            inputs = recipe.probe.inputs()
+            # A decoder that has not been told its token for padding takes one text at a time.
+            found = passes.attempt(self.model, recipe, inputs) or passes.vectors(
+                self.model, replace(recipe, singly=recipe.singly or "padded"), inputs
+            )
+        except ModelError as error:
+            return f"on the run's test input it now raises {error.__cause__!r:.200}"
+        except ArgumentError:
+            return "it has other layers"
+        if change := recipe.probe.change(found, self.model.rounding()):
+            return f'on the run\'s test input, "{change[0]}" differs by {change[1]:.0%}'
+        return ""
+
+    def __call__(self, batch: Batch) -> Activations:
+        """Captures one batch."""
+        if batch.left_out:
+            self._warn_if_needed(batch.left_out)
+        found = passes.vectors(self.model, self.recipe, batch.inputs)
+        return Activations({x.name: found[x.name] for x in self.recipe.layers}, found[OUTPUT])
+
+    def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
+        forward = getattr(self.model.native, "forward", None)
+        takes = inspect.signature(forward).parameters if forward else ()
+        if needed := [key for key in keys if key in takes and key not in (*RAW_KEYS, *LABEL_KEYS)]:
+            warn(
+                f"The model has an argument for {some(needed)}, but gets nothing for it: only "
+                "arrays with one row per sample reach it. Make it such an array, or wrap the model "
+                "in a module that passes it."
+            )
+
+    def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
+        """Captures batch after batch, and counts the samples on `bar`."""
+        for batch in batches:
+            yield batch, self(batch)
+            bar.update(len(batch))
+
+
+def join(recipe: Recipe, parts: Sequence[Activations]) -> Activations:
+    """The activations of successive batches as one. There may be none."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def joined(arrays: list[np.ndarray], width: int) -> np.ndarray:
+        return np.concatenate([np.empty((0, width), np.float32), *arrays])
+
+    return Activations(
+        {x.name: joined([p[x.name] for p in parts], x.width) for x in recipe.layers},
+        joined([part.outputs for part in parts], recipe.output.width),
+    )
+
+
+def check_room(recipe: Recipe, samples: int, room: int, where: str, overhead: float = 1) -> None:
+    """Refuses if the vectors of `samples`, times `overhead`, exceed `room` bytes."""
+    size = samples * recipe.bytes_per_sample
+    if size * overhead <= room:
+        return
+    widest = max(recipe.layers, key=lambda layer: layer.width)
+    aids = f" ({_size(size * overhead)} with search aids)" if overhead > 1 else ""
+    remedy = ["Use ", Option("pool", "auto")] if recipe.pool == "flatten" else ["Make room"]
+    raise ArgumentError(
+        f"The activations of {samples:,} samples need {_size(size)}{aids}, and there is "
+        f'{_size(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
+        "values per sample. ",
+        *remedy,
+        ", choose fewer layers with ",
+        Option("layers"),
+        ", or use fewer samples.",
+    )
+
+
+@dataclass(frozen=True)
+class ListedLayer:
+    """A layer that can be captured, and whether `layers=None` chooses it."""
+
+    name: str
+    shape: tuple[int, ...]
+    pooling: str
+    width: int
+    bytes_per_sample: int
+    default: bool
+
+
+def list_layers(
+    model: Any, inputs: Any, pool: str = "auto", output: str | int | None = None
+) -> list[ListedLayer]:
+    """Every layer of `model` in execution order, as it is for the first of `inputs`."""
+    planner = Planner(adapt(model), peek(Data(inputs))[0].inputs, None, pool, output)
+    part = planner.candidates[0]
+    default = {spot.name for spot in planner.spots(part)}
+    layers = [
+        pooling.plan(spot, pool, planner.trace.masked)
+        for spot in choice.usable(planner.trace, part)
+        if spot.name in default or not spot.name.endswith((INPUT, OUTPUT))
+    ]
+    return [
+        ListedLayer(x.name, x.shape, x.method, x.width, 4 * x.width, x.name in default)
+        for x in layers
+    ]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,114 @@
+"""Which tokens of a batch are padding. `xp` is the array library, `numpy` or `torch`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerknn.core import checks
+from layerknn.data.batches import arrays_of, map_inputs
+
+
+class Padding(NamedTuple):
+    """Where the model's inputs have no known mask: the input that has `value` at padding."""
+
+    name: str | None
+    position: int
+    value: int
+
+
+def token_mask(named: dict[str, Any], inverted: str | None = None) -> Any:
+    """Which tokens are real, (n, tokens), if one of the inputs `named` is a mask.
+
+    A mask whose name ends in `inverted` marks the padding instead.
+    """
+    for name, values in named.items():
+        if values.ndim == 2 and (
+            name in ("attention_mask", "mask") or name.endswith("padding_mask")
+        ):
+            return values == 0 if inverted and name.endswith(inverted) else values != 0
+    return None
+
+
+def padded_right(xp: Any, named: dict[str, Any], mask: Any) -> dict[str, Any]:
+    """The inputs with each sample's leading padding moved to its end.
+
+    Hugging Face models count positions from the first column and look for [CLS] there, so padding
+    on the left would change a text's vectors, and its prediction too.
+    """
+    count, length = mask.shape
+    rows = xp.arange(count, device=mask.device)[:, None]
+    columns = (xp.arange(length, device=mask.device) + (mask * 1).argmax(1)[:, None]) % length
+    return {
+        name: values[rows, columns] if values.shape[:2] == mask.shape else values
+        for name, values in named.items()
+    }
+
+
+def guesses(inputs: Any) -> Iterator[Padding]:
+    """The values that end some rows of an input and stand nowhere else, as padding would."""
+    names = list(inputs) if isinstance(inputs, dict) else None
+    for position, array in enumerate(arrays_of(inputs)):
+        values = checks.as_array(array, "the inputs") if array.ndim == 2 else np.empty((0, 0))
+        if values.shape[1] < 2 or not np.array_equal(values, values.astype(np.float64).round()):
+            continue
+        for value in np.unique(values[:, -1]):
+            real = values != value
+            is_tail = real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all()
+            # One rare token may end a row by chance.
+            if is_tail and np.ptp(real.sum(1)) > 0 and not real[:, -2].all():
+                yield Padding(names[position] if names else None, position, int(value))
+
+
+def guessed_mask(inputs: Any, padding: Padding | None) -> np.ndarray | None:
+    """Which tokens are real, by one of those guesses."""
+    if padding is None:
+        return None
+    arrays = arrays_of(inputs)
+    if isinstance(inputs, dict) and padding.name in inputs:
+        array = inputs[padding.name]
+    elif padding.position < len(arrays):
+        array = arrays[padding.position]
+    else:
+        return None
+    return checks.as_array(array, "the inputs") != padding.value if array.ndim == 2 else None
+
+
+def unpadded(inputs: Any, row: int, mask: np.ndarray | None) -> Any:
+    """One sample, without the padding at its ends."""
+    if mask is None or not mask[row].any():
+        return map_inputs(lambda array: array[row : row + 1], inputs)
+    first, last = np.flatnonzero(mask[row])[[0, -1]]
+    return _columns(inputs, row, mask, np.arange(first, last + 1))
+
+
+def resized(inputs: Any, row: int, mask: np.ndarray, length: int) -> Any:
+    """One sample, cut or repeated to `length` real tokens. It keeps its last, which may end it."""
+    real = np.flatnonzero(mask[row])
+    body = np.resize(real[:-1] if len(real) > 1 else real, length - 1)
+    return _columns(inputs, row, mask, np.append(body, real[-1]))
+
+
+def with_zeros(sample: Any, length: int, longer: int) -> Any:
+    """A sample that `resized` gave, filled up with zeros."""
+
+    def filled(array: np.ndarray) -> np.ndarray:
+        axis = _token_axis(array, length)
+        return np.pad(array, [(0, longer - length if x == axis else 0) for x in range(array.ndim)])
+
+    return map_inputs(filled, sample)
+
+
+def _columns(inputs: Any, row: int, mask: np.ndarray, columns: np.ndarray) -> Any:
+    def taken(array: Any) -> np.ndarray:
+        values = checks.as_array(array[row : row + 1], "the inputs")
+        if axis := _token_axis(values, mask.shape[1]):
+            return values.take(columns, axis)
+        is_length = values.ndim == 1 and values.dtype.kind in "iu" and values[0] == mask[row].sum()
+        return np.full_like(values, mask[row, columns].sum()) if is_length else values
+
+    return map_inputs(taken, inputs)
+
+
+def _token_axis(array: np.ndarray, length: int) -> int | None:
+    return next((axis for axis in range(1, array.ndim) if array.shape[axis] == length), None)

@@ -1,0 +1,64 @@
+"""Hugging Face pipelines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.data import media
+from layerknn.data.batches import Batch
+from layerknn.models.calling import Caller, Layers
+from layerknn.models.networks.frameworks import adapt
+from layerknn.models.preprocessors import Preparer
+
+
+class ZeroShot(Caller):
+    """A zero-shot pipeline, which picks among the classes' names."""
+
+    framework = "zero-shot"
+    takes = "raw"
+    tolerance = 0.03
+
+    def __init__(self, pipeline: Any, names: Sequence[str] | None) -> None:
+        super().__init__(pipeline)
+        if not names:
+            raise ArgumentError(
+                "A zero-shot pipeline needs the classes to pick among. Give them with ",
+                Option("class_names"),
+                ".",
+            )
+        self._names, self._weights = list(names), adapt(pipeline.model)
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        inputs = batch.inputs
+        if "audio" in batch.originals:
+            rate = self.native.feature_extractor.sampling_rate
+            inputs = [media.resampled(sound, rate) for sound in inputs]
+        inputs = media.all_pictures(inputs) if "image" in batch.originals else inputs
+        return {}, [self.native(sample, candidate_labels=self._names) for sample in inputs]
+
+    def classes(self) -> Sequence[Any]:
+        return self._names
+
+    def fingerprint(self) -> str:
+        return self._weights.fingerprint()
+
+
+def taken_apart(pipeline: Any, names: Sequence[str] | None) -> Caller | Preparer:
+    """A classification pipeline as its network with a preparer, so that its layers are seen."""
+    task, model = type(pipeline).__name__, pipeline.model
+    if task.startswith("ZeroShot") and task.endswith("ClassificationPipeline"):
+        return ZeroShot(pipeline, names)
+    if task == "AudioClassificationPipeline":
+        return Preparer(model, pipeline.feature_extractor)
+    if task == "ImageClassificationPipeline":
+        return Preparer(model, pipeline.image_processor)
+    if task == "TextClassificationPipeline":
+        limit = getattr(pipeline, "_preprocess_params", {}).get("max_length")
+        return Preparer(model, pipeline.tokenizer, limit)
+    if type(pipeline).__module__.partition(".")[0] != "transformers":
+        return Caller(pipeline)  # A subclass may prepare its samples in its own way.
+    usable = (f"{kind}-classification" for kind in ("text", "image", "audio", "zero-shot"))
+    raise ArgumentError(
+        f'A "{pipeline.task}" pipeline does not give one class per sample. The tasks that do are '
+        f"{some(usable)}. For a language model that picks among words, see lk.LabelWords."
+    )

@@ -1,0 +1,280 @@
+"""Reads what a function, an estimator or a column says about a batch as scores for the classes."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.models.classes import Classes, named
+
+# The probability that stands for a bare answer. A certain one would leave no room for evidence.
+BARE_CONFIDENCE = 0.9
+# Likewise for a probability of exactly 0, as forests and rounded columns give.
+_LEAST = 1e-4
+# What Hugging Face calls a class that has no name.
+_UNNAMED = re.compile(r"LABEL_(\d{1,5})")
+
+
+@dataclass(frozen=True)
+class Said:
+    """What a model said about n samples, in one of three forms.
+
+    Attributes:
+        scores: (n, columns), in the order of the classes.
+        answers: One class for each sample, (n,).
+        keyed: For each sample, the scores of some or all classes by their names.
+    """
+
+    scores: np.ndarray | None = None
+    answers: np.ndarray | None = None
+    keyed: Sequence[Mapping[Any, Any]] | None = None
+
+
+def parse(result: Any, count: int) -> Said:
+    """Tells the form of a model's `result` for `count` samples."""
+    result = getattr(result, "logits", result)
+    if samples.is_frame(result) and all(isinstance(name, str) for name in result):
+        result = result.to_dict("records") if result.shape[1] > 1 else result
+    listed = isinstance(result, list | tuple) and len(result) == count
+    if listed and all(map(_is_keyed, result)):
+        return Said(keyed=list(map(_keyed, result)))
+    try:
+        array = checks.as_array(result, "the model's result")
+    except ArgumentError:
+        raise _misshapen("rows of several lengths", count) from None
+    if array.dtype.kind == "U" and listed:  # Numbers among names stay numbers.
+        array = np.array(result, object)
+    if array.dtype == object and array.size and all(type(x) is float for x in array.flat):
+        array = array.astype(float)
+    squeezed = array.ndim == 1 and len(array) > 1 and array.dtype.kind == "f"
+    if count == 1 and (squeezed or (array.ndim == 0 and array.dtype != object)):
+        array = array[None]  # The function squeezed the batch axis away.
+    if array.ndim not in (1, 2) or len(array) != count or not array.size:
+        what = f"an array of shape {array.shape}" if array.ndim else f"{result!r:.60}"
+        raise _misshapen(what, count)
+    if array.ndim == 1 or array.shape[1] == 1:
+        return Said(answers=array.reshape(count))
+    if array.dtype.kind not in "biuf":
+        raise _misshapen(f"rows like {array[0].tolist()!r:.60}", count)
+    return Said(scores=array)
+
+
+def joined(parts: Sequence[Said]) -> Said:
+    """What a model said about successive batches."""
+    forms = [{name: x for name, x in vars(part).items() if x is not None} for part in parts]
+    try:
+        return Said(**samples.joined(forms))
+    except (KeyError, ValueError):
+        raise ArgumentError(
+            "The model's results have another form or number of scores in each batch. It must "
+            "return scores of shape (samples, classes), or one class per sample."
+        ) from None
+
+
+def discover(said: Said, given: Any, labels: Callable[[], list[Any]]) -> Classes:
+    """The classes of a model that does not list them, from its result, `given` names or `labels`.
+
+    Names are sorted, as scikit-learn, torchvision and Keras number them.
+    """
+    names = None if given is None else checks.class_names(given)
+    if said.scores is not None:
+        count = said.scores.shape[1]
+        known = [] if names else labels()
+        if any(isinstance(label, str) for label in known) and len(known) != count:
+            raise ArgumentError(
+                f"The model returns {count} scores per sample, and the data has {len(known)} "
+                f"labels: {some(known, 8)}. Return one score per class, or list the classes in "
+                "the model's order with ",
+                Option("class_names"),
+                ".",
+            )
+        usable = len(known) == count and not _are_unlabelled(known)
+        return Classes.of(known, None) if usable else Classes(count, named(names, count))
+    if names:
+        return Classes(len(names), names)
+    known = labels()
+    if said.keyed is not None:
+        keys = list(dict.fromkeys(key for row in said.keyed for key in row))
+        numbers = [_UNNAMED.fullmatch(str(key)) for key in keys]
+        if all(numbers) and all(type(label) is int for label in known):
+            last = max(1, *known, *(int(match[1]) for match in numbers if match))
+            return Classes.of([f"LABEL_{index}" for index in range(last + 1)], None)
+        if all(list(row) == keys for row in said.keyed) and len(keys) > 1:
+            return Classes.of(keys, None)
+        if {type(key) for key in keys} == {str}:
+            texts = {label for label in known if isinstance(label, str)}
+            full = all(len(row) == len(keys) > 1 for row in said.keyed)
+            return Classes.of(sorted(keys if full or not texts else texts), None)
+    whole = all(type(label) is int for label in known)
+    if whole and known and known[0] >= 0 and known[-1] < 2 * len(known) + 10:
+        return Classes(max(known[-1] + 1, 2))
+    if _are_unlabelled(known):
+        checks.class_labels(known, len(known))
+    return Classes.of(known, None)
+
+
+def width(said: Said, classes: Classes) -> int:
+    """The number of outputs: one per class, or 1 for the score of the second class of two."""
+    values = said.answers
+    if values is None or values.dtype.kind != "f" or classes.count != 2 or not len(values):
+        return classes.count
+    return (
+        2 if np.isin(values, [x for x in classes.values or () if type(x) is not str]).all() else 1
+    )
+
+
+def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = ()) -> np.ndarray:
+    """Logits or probabilities, float32 (n, columns). `titles` are those of a table's scores."""
+    if said.keyed is not None:
+        array = _from_keyed(said.keyed, classes)
+    elif said.scores is not None:
+        array = said.scores[:, _order(titles, classes)]
+    elif said.answers is not None and columns == 1 and said.answers.dtype.kind in "biuf":
+        array = said.answers[:, None]
+    elif width(said, classes) == 1 and said.answers is not None and _are_shares(said.answers):
+        array = np.column_stack([1 - said.answers, said.answers])  # The build saw no answers.
+    else:
+        array = spread(said.answers, BARE_CONFIDENCE, classes)
+    if array.shape[1] != columns:
+        raise ArgumentError(
+            f"The model returned {array.shape[1]} scores per sample, but it should return "
+            f"{columns}: it has {classes.count} classes. Return one score for each."
+        )
+    return _without_zeros(array.astype(np.float32))
+
+
+def spread(answers: Any, confidence: Any, classes: Classes) -> np.ndarray:
+    """Probabilities that give each answer its `confidence`, and the other classes equal shares."""
+    # However low its score, the answer has to stay the likeliest class.
+    confidence = np.maximum(np.broadcast_to(confidence, len(answers)), 1.001 / classes.count)
+    shares = np.repeat((1 - confidence)[:, None] / (classes.count - 1), classes.count, axis=1)
+    shares[np.arange(len(answers)), indices(answers, classes)] = confidence
+    return shares
+
+
+def favouring(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The scores with each `chosen` class just ahead, where another class was."""
+    array = array.copy()
+    rows = np.flatnonzero(array.argmax(axis=1) != chosen)
+    best, chosen = array[rows].argmax(axis=1), chosen[rows]
+    middle = (array[rows, best] + array[rows, chosen]) / 2
+    shares = array.min(initial=0) >= 0 and np.allclose(array.sum(axis=1), 1, atol=0.02)
+    array[rows, best] = middle
+    top = array[rows].max(axis=1, initial=-np.inf)
+    array[rows, chosen] = top + 1e-4 * np.maximum(abs(top), 1)
+    if shares:
+        array[rows] /= array[rows].sum(axis=1, keepdims=True)
+    return array
+
+
+def indices(answers: np.ndarray, classes: Classes) -> np.ndarray:
+    """The index of each of the model's answers."""
+
+    def refuse(answer: Any) -> None:
+        if isinstance(answer, float) and answer % 1 > 0:
+            raise ArgumentError(
+                f"The model returned one number per sample, such as {answer:.3g}, which is no "
+                f"class. Return a score for each of the {classes.count} classes, or the class."
+            )
+        raise ArgumentError(
+            f"The model answered {answer!r:.200}, which is not one of its classes. "
+            f"{classes.describe(answer)} Map its answers to those, or list all classes with ",
+            Option("class_names"),
+            " when you build.",
+        )
+
+    found = classes.find(answers, refuse)
+    if (wrong := ~np.isin(found, np.arange(classes.count))).any():
+        refuse(answers[wrong].tolist()[0])
+    return found.astype(np.int64)
+
+
+def _order(titles: Sequence[str], classes: Classes) -> Any:
+    """Each class's column, if titles such as `p_spam` name every class once."""
+    names = [f" {samples.plainly(name)} " for name in classes.names or ()]
+
+    def named_in(title: str) -> int:
+        found = (i for i, name in enumerate(names) if name in f" {samples.plainly(title)} ")
+        return max(found, key=lambda index: len(names[index]), default=-1)
+
+    found = list(map(named_in, titles))
+    return np.argsort(found) if sorted(found) == list(range(classes.count)) else slice(None)
+
+
+def _are_shares(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarray:
+    """Classes that a row leaves out share what its probabilities leave over."""
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    index = dict(zip(keys, indices(np.fromiter(keys, object), classes), strict=True))
+    array = np.empty((len(rows), classes.count))
+    for target, row in zip(array, rows, strict=True):
+        try:
+            values = np.array(list(row.values()), float)
+        except (TypeError, ValueError):
+            raise _misshapen(f"{row!r:.80}", len(rows)) from None
+        if len(row) < classes.count and not (values.min() >= 0 and values.sum() <= 1.02):
+            raise ArgumentError(
+                f"The model scored only some classes, as {row!r:.80}, and not with probabilities "
+                "from 0 to 1. Give probabilities, or a score for every class."
+            )
+        if len(row) == 1:
+            # Of two classes, a score under a half can only be that of the other one.
+            values = np.maximum(values, 1 - values) if classes.count == 2 else values
+            target[:] = spread(np.fromiter(row, object), values.clip(max=1), classes)
+        else:
+            rest = max(1 - values.sum(), 0) / max(classes.count - len(row), 1)
+            target[:] = min(rest, 0.999 * values.min())
+            target[[index[key] for key in row]] = values
+            if len(row) < classes.count:
+                target /= target.sum()
+    return array
+
+
+def _without_zeros(array: np.ndarray) -> np.ndarray:
+    if array.shape[1] == 1:
+        return np.where(np.isin(array, (0, 1)), array.clip(_LEAST, 1 - _LEAST), array)
+    if array.all():
+        return array
+    rows = (array.min(axis=1) == 0) & (abs(array.sum(axis=1) - 1) < 0.01)
+    smallest = np.where(array > 0, array, 1).min(axis=1, keepdims=True)
+    floor = np.minimum(smallest, min(_LEAST, 0.005 / array.shape[1]))
+    return np.where(rows[:, None] & (array == 0), floor, array)
+
+
+def _is_keyed(row: Any) -> bool:
+    parts = row if isinstance(row, list) else [row]
+    return bool(parts) and all(isinstance(part, Mapping) and part for part in parts)
+
+
+def _keyed(row: Any) -> Mapping[Any, Any]:
+    """Also reads the results of Hugging Face's pipelines."""
+    if isinstance(row, list):
+        return {key: score for part in row for key, score in _keyed(part).items()}
+    if "label" in row:
+        return {row["label"]: row.get("score", row.get("confidence", BARE_CONFIDENCE))}
+    return dict(zip(row["labels"], row["scores"], strict=True)) if "labels" in row else row
+
+
+def _are_unlabelled(labels: list[Any]) -> bool:
+    """Whether they are indices beside −1 or −100, which often mark samples without a label."""
+    return (
+        0 in labels
+        and len(labels) > 2
+        and labels[0] in (-100, -1, UNKNOWN)
+        and labels != [-1, 0, 1]
+    )
+
+
+def _misshapen(what: str, count: int) -> ArgumentError:
+    return ArgumentError(
+        f"For {count} samples the model returned {what}. It must return scores of shape "
+        f"({count}, classes), or {count} classes."
+    )

@@ -1,0 +1,116 @@
+"""The search of one state of a repository. Numba is imported only when a search needs it."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from layerknn.core import checks, machine
+from layerknn.search import warming
+from layerknn.search.kernels import direct, metrics
+from layerknn.search.kernels.arrays import keeps_denormals
+from layerknn.search.kernels.keys import EMPTY, unpack
+from layerknn.search.kernels.slabs import Slab
+from layerknn.search.scope import EXACT, Scope
+from layerknn.store import derived
+from layerknn.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from layerknn.search.indexed import Indexed
+
+# A shorter search in NumPy gains less from threads than it takes to start them.
+_THREADED_SECONDS = 0.5
+
+
+class Engine:
+    """Searches `state`. It takes over those indexes of an `earlier` engine that still hold."""
+
+    def __init__(self, state: Snapshot, earlier: "Engine | None" = None) -> None:
+        self.state = state
+        self.metric = metrics.checked(state.manifest.metric)
+        self.slabs = [
+            [
+                Slab(
+                    layer,
+                    [state.shards[shard].layers[number] for shard in slab.shards],
+                    int(state.starts[slab.shards.start]),
+                    partial(derived.load, state.folder, f"{slab.key}.layer{number}"),
+                )
+                for number, layer in enumerate(state.manifest.layers)
+            ]
+            for slab in state.spans
+        ]
+        self._names = [(slab.key, int(state.starts[slab.shards.start])) for slab in state.spans]
+        known, names = earlier.loaded.copy() if earlier else {}, set(self._names)
+        self.loaded: dict[tuple[tuple[str, int], int, bool], Any] = {
+            key: index for key, index in known.items() if key[0] in names
+        }
+        self._values = len(state) * sum(state.manifest.layers.values())
+        self.chosen_shares: dict[int, list[float]] = {}
+
+    def whole(self, shares: Sequence[float] | None = None) -> Scope:
+        """Every row, by default searched exactly in every layer."""
+        return Scope(range(len(self.slabs)), shares or [EXACT] * len(self.state.manifest.layers))
+
+    @cached_property
+    def indexed(self) -> "Indexed":
+        from layerknn.search.indexed import Indexed
+
+        return Indexed(self.state, self.slabs, self._names, self.loaded)
+
+    def prepare(self) -> None:
+        """Derives the exact search's indexes, unless the repository is too small to gain by it."""
+        if self._values > warming.TINY_VALUES:
+            self.indexed.prepare(self.whole())
+
+    def queries(self, activations: Any) -> list[np.ndarray]:
+        """The user's activations in the order of the layers, checked but not copied."""
+        arrays: Mapping[str, np.ndarray] = checks.layer_arrays(activations)
+        widths = self.state.manifest.layers
+        checks.same_layers(arrays, widths, "the query")
+        for layer, width in widths.items():
+            step = max(1, 2**18 // width)
+            for start in range(0, len(arrays[layer]), step):
+                checks.vectors(arrays[layer][start : start + step], layer, start)
+        return [arrays[layer] for layer in widths]
+
+    def search(self, queries: Sequence[np.ndarray], k: int, threads: int | None) -> np.ndarray:
+        """The sorted keys of the nearest rows, of shape (n, layers, k), the quickest way."""
+        widths = list(self.state.manifest.layers.values())
+        seconds = direct.seconds(len(self.state), widths, len(queries[0]), k, self.metric)
+        kernels = warming.kernels(self.metric)
+        if not keeps_denormals() or kernels.wanted(self._values, seconds):
+            return self.indexed.search(queries, k, self.whole(), threads, None)
+        self.state.check_sizes()
+        if seconds < _THREADED_SECONDS:
+            keys = direct.search(self.slabs, queries, k, self.metric)
+        else:
+            keys = self._directly_by_layer(queries, k, threads)
+        kernels.compile_meanwhile()
+        return keys
+
+    def _directly_by_layer(
+        self, queries: Sequence[np.ndarray], k: int, threads: int | None
+    ) -> np.ndarray:
+        def search(layer: int) -> np.ndarray:
+            slabs = [[slab[layer]] for slab in self.slabs]
+            return direct.search(slabs, [queries[layer]], k, self.metric)
+
+        with ThreadPoolExecutor(machine.threads(threads), "layerknn") as pool:
+            return np.concatenate(list(pool.map(search, range(len(queries)))), axis=1)
+
+    def search_on(self, device: Any, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
+        """What an exact `search` of the whole gives, from a torch device."""
+        from layerknn.search.kernels import gpu
+
+        self.state.check_sizes()
+        return gpu.search(self.slabs, queries, k, self.metric, gpu.checked(device))
+
+    def unpack(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and distances of a finished search."""
+        for slab, unfilled in zip(self.slabs[0], (keys[:, :, -1] >= EMPTY).T, strict=True):
+            if unfilled.any():
+                raise slab.damaged()
+        return unpack(np.ascontiguousarray(keys))

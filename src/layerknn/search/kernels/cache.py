@@ -1,0 +1,96 @@
+"""Keeps compiled kernels between processes.
+
+Numba's own cache does not do for a container. It ignores a folder that it cannot write, raises on a
+damaged file, and misses changes to the code that a kernel calls. Here each kernel has one file,
+named after all that it depends on and ending in a checksum.
+"""
+
+import hashlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import compiler, serialize
+from numba.core.caching import NullCache
+from numba.misc.appdirs import user_cache_dir
+
+from layerknn.core.errors import Error
+from layerknn.core.files import replacing
+
+_DIGEST_BYTES = 32
+_thread = threading.local()
+unsaved: list[str] = []
+"""The kernels that this process compiled and could not save."""
+
+
+class NotCached(Exception):
+    """A kernel would have to be compiled."""
+
+
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """In this block, and on this thread, a kernel that is not cached raises `NotCached`."""
+    _thread.refusing = True
+    try:
+        yield
+    finally:
+        _thread.refusing = False
+
+
+def folders() -> list[Path]:
+    """Where kernels are looked for. New ones go to the first that can be written."""
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, "layerknn")]
+    return [Path(__file__).with_name("__pycache__"), Path(user_cache_dir("numba"), "layerknn")]
+
+
+class KernelCache(NullCache):
+    """The cache of one function, as numba's dispatcher calls it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        name = self._name(signature, context.codegen())
+        for folder in folders():
+            with suppress(OSError):
+                content = (folder / name).read_bytes()
+                code = content[:-_DIGEST_BYTES]
+                if hashlib.sha256(code).digest() == content[-_DIGEST_BYTES:]:
+                    context.refresh()
+                    rebuild = compiler.CompileResult._rebuild
+                    return rebuild(context, *serialize.loads(code))
+        if getattr(_thread, "refusing", False):
+            raise NotCached(name)
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        code = serialize.dumps(result._reduce())
+        for folder in folders():
+            with suppress(OSError, Error):
+                folder.mkdir(parents=True, exist_ok=True)
+                with replacing(folder / self._name(signature, result.codegen)) as temporary:
+                    temporary.write_bytes(code + hashlib.sha256(code).digest())
+                return
+        unsaved.append(self._function.__name__)
+
+    def _name(self, signature: Any, codegen: Any) -> str:
+        function = self._function
+        facts = (
+            *(function.__module__, function.__qualname__, _sources(inspect.getfile(function))),
+            *(str(signature), codegen.magic_tuple(), numba.__version__, sys.version),
+        )
+        return f"{function.__name__}.{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.nbc"
+
+
+@cache
+def _sources(own: str) -> str:
+    """A digest of a kernel's own file and of this package, whose code it may call."""
+    paths = [Path(own), *sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -1,0 +1,101 @@
+"""Chooses how many cells an approximate search probes, so that it finds enough neighbours."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+from tqdm import tqdm
+
+from layerknn.search.engine import Engine
+from layerknn.search.kernels import cells
+from layerknn.search.kernels.approximate import LEAST_ROWS
+from layerknn.search.kernels.keys import EMPTY
+from layerknn.search.kernels.slabs import Arrays, Layout
+from layerknn.search.scope import EXACT
+from layerknn.store import derived
+
+SAMPLE_ROWS = 1024
+TARGET_RECALL = 0.95
+# Past the last of these, probing is no faster than the exact search.
+SHARES = np.append(np.geomspace(2 / 512, 0.3, 63), EXACT)
+
+Find = Callable[[Sequence[np.ndarray], int, Sequence[float]], np.ndarray]
+"""`find(queries, k, shares)` gives sorted keys, (n, layers, k). Layers of share 0 stay empty."""
+
+
+def depth(k: int) -> int:
+    """The number of neighbours that the shares for `k` are chosen on. Like values share one."""
+    return 21 << ((k - 1) // 21).bit_length()
+
+
+def choose_shares(find: Find, sample: Sequence[np.ndarray], k: int) -> dict[str, np.ndarray]:
+    """Each layer's least `shares` that reach the target, by bisection, and their `recalls`.
+
+    `sample` holds stored rows. Their nearest neighbours are themselves and perhaps their augmented
+    copies, which are too easy to find. So recall is measured on the k that follow the first k.
+    """
+    exact = find(sample, 2 * k, [EXACT] * len(sample))
+    low, high = np.zeros(len(sample), int), np.full(len(sample), len(SHARES) - 1)
+    recalls = np.ones(len(sample))
+    while (low < high).any():
+        middle = (low + high) // 2
+        found = find(sample, 2 * k, np.where(low < high, SHARES[middle], 0).tolist())
+        each = 2 * recall(found, exact) - recall(found, exact[:, :, :k])
+        mean, error = each.mean(axis=0), each.std(axis=0) / np.sqrt(len(each))
+        enough = (low < high) & (mean - error >= TARGET_RECALL)
+        recalls[enough], high[enough] = mean[enough], middle[enough]
+        low = np.where(enough, low, np.minimum(middle + 1, high))
+    return {"shares": SHARES[high], "recalls": recalls}
+
+
+def recall(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """The share of the sorted keys `exact` that are among the keys `found`, (n, layers)."""
+    return (found <= exact[:, :, -1:]).sum(axis=2) / exact.shape[2]
+
+
+def search(engine: Engine, find: Find, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
+    """The keys of `find`. Where a query's cells hold fewer than `k` rows, its exact ones."""
+    keys = find(queries, k, _shares(engine, find, depth(k)))
+    short = keys[:, :, -1] >= EMPTY
+    if short.any():
+        rows = np.flatnonzero(short.any(axis=1))
+        again = np.where(short.any(axis=0), EXACT, 0).tolist()
+        exact = find([layer[rows] for layer in queries], k, again)
+        keys[short] = exact[short[rows]]
+    return keys
+
+
+def _shares(engine: Engine, find: Find, k: int) -> list[float]:
+    """The share of its cells that each layer probes. It is measured once for the stored vectors."""
+    state, layers = engine.state, engine.state.manifest.layers
+    short = all(slab.rows < LEAST_ROWS for slab, *_ in engine.slabs)
+    if short or len(state) < 8 * k or engine.metric not in cells.METRICS:
+        return [EXACT] * len(layers)
+
+    @cache
+    def recipe() -> tuple[Layout, list[Arrays]]:
+        rows = np.random.default_rng(1).choice(len(state), SAMPLE_ROWS, replace=False)
+        sample = [slab.sound(state.vectors(slab.layer, rows)) for slab in engine.slabs[0]]
+        chosen = choose_shares(find, sample, k)
+        tqdm.write(_summary(list(layers), **chosen), file=sys.stderr)
+        return {name: ("f8", (len(layers),)) for name in chosen}, [chosen]
+
+    if k not in engine.chosen_shares:
+        keys = [slab.key for slab in state.spans]
+        subject = f"{keys[-1]}.{hashlib.sha256(''.join(keys).encode()).hexdigest()[:16]}"
+        arrays = derived.load(state.folder, subject, f"{cells.NAME}-k{k}", recipe, costly=True)
+        engine.chosen_shares[k] = arrays["shares"].tolist()
+    return engine.chosen_shares[k]
+
+
+def _summary(layers: list[str], shares: np.ndarray, recalls: np.ndarray) -> str:
+    parts = [
+        f"{layer} {recall:.3f} ({f'{share:.1%} of the cells' if share < EXACT else 'exact'})"
+        for layer, share, recall in zip(layers, shares, recalls, strict=True)
+    ]
+    return (
+        f"Recall of the approximate search against the exact one, on {SAMPLE_ROWS:,} "
+        f"stored rows: {', '.join(parts)}"
+    )

@@ -1,0 +1,199 @@
+"""Whether some event is more frequent among new inputs than in the detector's reference.
+
+Both tests allow for the reference being a finite sample, so more inputs never turn its sampling
+error into an alarm.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import special
+
+from layerknn.detector.drift import KINDS, TAILS, DriftReference, Signs
+from layerknn.detector.judge import Judge
+from layerknn.status import urns
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, onset, starts
+
+# The part of the false alarms that the events of classes may cause.
+CLASS_WEIGHT = 0.3
+# The part of the rest that is kept for the two signs of harm: more doubt, and less familiarity.
+HARM_WEIGHT = 0.5
+# Log likelihood ratios: a rate is like another below the first, and clearly unlike it above the
+# second. They are those of two and four standard errors.
+_ALIKE, _UNLIKE = 2, 8
+# Drift has ended once this share of the inputs since it began are usual ones in a row. A lull
+# between two bursts is shorter.
+CALM_SHARE = 0.2
+_BLOCK = 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """The `size` inputs since `onset` differ from the reference. `counts` are their events."""
+
+    onset: Onset
+    size: int
+    counts: np.ndarray
+
+
+def reference_of(judge: Judge) -> DriftReference:
+    """The detector's own, or for one from release 1 a reference without layers and classes.
+
+    That is made from what it does have: its held-out scores and quantiles of error probabilities.
+    """
+    if judge.drift is not None:
+        return judge.drift
+    # No score is infinite, so that p-value tells how many there are.
+    size, ladder = round(1 / judge.ood.p_value(np.array([np.inf]))[0]) - 1, judge.forecast.ladder
+    ranks = np.arange(1, size + 1)
+    errors = np.interp(ranks / (size + 1), ladder.accepted, ladder.thresholds)
+    p = (ranks + 1) / (size + 1)
+    nothing = np.empty((size, 0), np.float32), np.empty((size, 0), np.int32)
+    signs = Signs(*nothing, np.zeros(size, int), errors, p)
+    reference = DriftReference.of(signs, judge.classes)
+    # Nothing is more frequent than what always occurs.
+    reference.counts[reference.cuts.size :] = size
+    return reference
+
+
+def in_batch(
+    reference: DriftReference, counts: np.ndarray, size: int, level: float = FALSE_ALARM_RATE
+) -> Drift | None:
+    """Fisher's exact test of every event, with Bonferroni's correction. Order does not matter."""
+    found = (p_values(reference, counts, size) <= level * _weights(reference)).any()
+    return Drift(Onset(0, 0), size, counts) if found else None
+
+
+def p_values(reference: DriftReference, counts: np.ndarray, size: int) -> np.ndarray:
+    """Fisher's one-sided p-value of each event, or 1 if it is no more frequent than usual."""
+    usual, found = reference.size, np.ones(len(counts))
+    more = counts * usual > reference.counts * size
+    total = (counts + reference.counts)[more, None]
+    # The terms that are left out lie over six standard deviations below the mean.
+    fewer = reference.counts[more, None] - np.arange(3 * math.isqrt(usual) + 10)
+    ways = _log_choose(usual, fewer) + _log_choose(size, total - fewer)
+    found[more] = np.exp(ways - _log_choose(usual + size, total)).sum(axis=1)
+    return found
+
+
+def in_stream(
+    reference: DriftReference,
+    signs: Signs,
+    edges: np.ndarray,
+    checks: Sequence[int],
+    level: float = FALSE_ALARM_RATE,
+) -> list[Drift | None]:
+    """The finding after each number of calls in `checks`. Call i is `edges[i]:edges[i + 1]`.
+
+    A change is looked for only between calls, since a file is often sorted by class.
+    """
+    grids = [starts(calls) for calls in checks]
+    marks = np.unique(np.concatenate([checks, *(grid for grid, _ in grids)]))
+    between = [count(reference, signs[first:last]) for first, last in pairwise(edges[marks])]
+    totals = np.cumsum([np.zeros_like(reference.counts), *between], axis=0)
+    found: list[Drift | None] = []
+    for calls, (grid, weights) in zip(checks, grids, strict=True):
+        before = totals[marks.searchsorted(grid)]
+        after = totals[marks.searchsorted(calls)] - before
+        sizes = edges[calls] - edges[grid]
+        ratios = _change(reference, before, after, edges[grid], sizes, weights * level)
+        if ratios is None:
+            found.append(None)
+        else:
+            best = ratios.argmax()
+            found.append(Drift(onset(grid, edges[grid], ratios), int(sizes[best]), after[best]))
+    return found
+
+
+def count(reference: DriftReference, signs: Signs) -> np.ndarray:
+    """`reference.count`, in blocks that fit the processor's cache."""
+    blocks = (signs[first : first + _BLOCK] for first in range(0, len(signs), _BLOCK))
+    return sum(map(reference.count, blocks), np.zeros_like(reference.counts))
+
+
+def _change(
+    reference: DriftReference,
+    before: np.ndarray,
+    after: np.ndarray,
+    earlier: np.ndarray,
+    sizes: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray | None:
+    """The best log likelihood ratio of each start, if together they raise the alarm.
+
+    `before` and `after` are (starts, events): the counts among the `earlier` inputs, and among the
+    `sizes` inputs since. The signals' weight is shared between their single events and their
+    shifts, and a shift is filed under the event of lying beyond the median.
+    """
+    sizes, earlier = sizes[:, None], earlier[:, None]
+    urn = reference.counts + before, reference.size + earlier
+    ratios = urns.rises(*urn, after, sizes) + np.log(_weights(reference))
+    tails = reference.parts(ratios)[0]
+    shifts = urns.shifts(reference.parts(urn[0])[0], urn[1], reference.parts(after)[0], sizes)
+    tails[..., 0] = np.logaddexp(tails[..., 0], shifts + np.log(_side_weights(reference)))
+    tails -= np.log(2)
+
+    def alarm() -> bool:
+        return weights @ np.exp(np.minimum(ratios, 100)).sum(axis=1) >= 1
+
+    if not alarm():
+        return None
+    ratios[~_lasting(reference, before, after, earlier, sizes)] = -np.inf
+    return ratios.max(axis=1) if alarm() else None
+
+
+def _lasting(
+    reference: DriftReference,
+    before: np.ndarray,
+    after: np.ndarray,
+    earlier: np.ndarray,
+    sizes: np.ndarray,
+) -> np.ndarray:
+    """Which events have risen above the reference's rate, and have not since fallen back to it.
+
+    So the alarm ends when its cause is removed, and the return to normal is not a second change.
+    """
+    surplus, rates = _surplus(reference, after, sizes), after / sizes
+    calm = surplus.max(axis=1) < _UNLIKE
+    returned = calm & (_surplus(reference, before, earlier).max(axis=1) >= _UNLIKE)
+    # For each start along the columns: its clearest event's rate since each start along the rows.
+    since = rates[:, surplus.argmax(axis=1)]
+    fallen = (since < since.diagonal()) & (sizes * _divergence(since, since.diagonal()) > _UNLIKE)
+    long_enough = (sizes < sizes.T) & (sizes >= CALM_SHARE * sizes.T)
+    ended = (fallen & long_enough & calm[:, None]).any(axis=0)
+    return (surplus > _ALIKE) & ~(returned | ended)[:, None]
+
+
+def _surplus(reference: DriftReference, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The log likelihood ratio of each event being more frequent than in the reference."""
+    usual, rates = reference.counts / reference.size, counts / np.maximum(sizes, 1)
+    pooled = (reference.counts + counts) / (reference.size + sizes)
+    ratios = sizes * _divergence(rates, pooled) + reference.size * _divergence(usual, pooled)
+    return np.where(rates > usual, ratios, 0)
+
+
+def _divergence(rate: np.ndarray, other: np.ndarray) -> np.ndarray:
+    other = other.clip(1e-12, 1 - 1e-12)
+    return special.rel_entr(rate, other) + special.rel_entr(1 - rate, 1 - other)
+
+
+def _weights(reference: DriftReference) -> np.ndarray:
+    """Each event's part of the false alarms."""
+    tails, classes = len(TAILS), len(KINDS) * reference.classes
+    of_tails = np.repeat(_side_weights(reference).ravel() / tails, tails)
+    return np.append(of_tails, np.full(classes, CLASS_WEIGHT / classes))
+
+
+def _side_weights(reference: DriftReference) -> np.ndarray:
+    """The parts of each signal's fall and rise, (signals, 2)."""
+    weights = np.full((len(reference.cuts), 2), (1 - HARM_WEIGHT) / (2 * len(reference.cuts)))
+    weights[[0, 1], [1, 0]] += HARM_WEIGHT / 2
+    return (1 - CLASS_WEIGHT) * weights
+
+
+def _log_choose(n: int, k: np.ndarray) -> np.ndarray:
+    """−∞ outside 0 to n, where the log of the gamma function has its poles."""
+    return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)

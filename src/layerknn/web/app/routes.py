@@ -1,0 +1,215 @@
+"""What the browser can ask for. No route takes a path, and `guard` stands before all of them."""
+
+import secrets
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from pydantic import BaseModel, Field, StringConstraints
+
+from layerknn.core.errors import ArgumentError, Error
+from layerknn.status.build import of_journal
+from layerknn.web import pages, status_page
+from layerknn.web.app import items, training
+from layerknn.web.app.workplace import View, Workplace
+from layerknn.web.content import as_json
+
+# A tab renews its leases every few seconds. Those of one that was closed soon go to others.
+LEASE_SECONDS = 120
+GROUP_SECONDS = 600
+SIMILAR, GROUP, GROUP_RECORDS = 24, 48, 2_000
+POLICY = (
+    "default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src data:; "
+    "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'"
+)
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
+Record = Annotated[int, Field(ge=0, lt=2**53)]
+
+
+class Seat(BaseModel):
+    """`holder` is a browser tab, and `reviewer` the person at it."""
+
+    holder: Name
+    reviewer: Name
+
+
+class Wish(Seat):
+    count: int = Field(ge=0, le=100)
+    have: list[Record] = Field(max_length=100)
+
+
+class Action(Seat):
+    """An answer or a skip under a new `key`, or the undoing of the one that has `key`."""
+
+    kind: Literal["answer", "skip", "undo"]
+    key: Name
+    records: list[Record] = Field(min_length=1, max_length=GROUP)
+    label: int | None = None
+    bulk: bool = False
+
+
+class Gathering(Seat):
+    """The items `like` one, or else those of `records` that are free."""
+
+    like: Record | None = None
+    records: list[Record] = Field([], max_length=GROUP_RECORDS)
+
+
+class Groups(BaseModel):
+    holder: Name
+    groups: list[list[Record]]
+
+
+class Corrections(BaseModel):
+    changes: list[tuple[str, int, int]] = Field(min_length=1)
+    confirmed: Literal[True]
+
+
+def _checked_view(request: Request, x_layerknn_journal: Annotated[str, Header()] = "") -> View:
+    view: View = request.app.state.workplace.view()
+    if x_layerknn_journal != view.identity():
+        raise HTTPException(409, "The app now serves another journal or other classes.")
+    return view
+
+
+def _auditor(request: Request) -> training.Auditor:
+    return request.app.state.auditor
+
+
+Current = Annotated[View, Depends(_checked_view)]
+Auditing = Annotated[training.Auditor, Depends(_auditor)]
+router = APIRouter()
+
+
+def application(workplace: Workplace) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.workplace, app.state.auditor = workplace, training.Auditor()
+    app.include_router(router)
+    for kind in (Error, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refused)
+    return app
+
+
+def warm_up(workplace: Workplace) -> None:
+    """Does what the first request would wait for: the templates, and the scale of the images."""
+    view = workplace.view()
+    pages.render("app.html", "layerknn.web.app", json="", run="", nonce="")
+    for preview in view.gallery.stored(view.folder.rows.ids[:1]):
+        view.gallery.if_readable(preview)
+
+
+def _refused(request: Request, error: Exception) -> Response:
+    """The browser gives up on a status of 400, and tries anything else again."""
+    if isinstance(error, HTTPException):
+        return PlainTextResponse(error.detail, error.status_code)
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return PlainTextResponse(f"The request's {first['loc'][-1]} is wrong: {first['msg']}.", 400)
+    text = str(error).encode(errors="replace")
+    return PlainTextResponse(text, 400 if isinstance(error, ArgumentError) else 503)
+
+
+def _json(content: Any) -> Response:
+    return Response(as_json(content).encode(errors="replace"), media_type="application/json")
+
+
+@router.get("/")
+def page(request: Request) -> Response:
+    view, nonce = request.app.state.workplace.view(), secrets.token_urlsafe()
+    data = view.words | dict.fromkeys(("identity", "repository"), view.identity())
+    run = view.folder.path.resolve().name
+    html = pages.render("app.html", "layerknn.web.app", json=as_json(data), run=run, nonce=nonce)
+    policy = {"content-security-policy": POLICY.format(nonce)}
+    return HTMLResponse(html.encode(errors="replace"), headers=policy)
+
+
+@router.post("/api/next")
+def next_items(wish: Wish, view: Current, auditor: Auditing) -> Response:
+    """Leases items to a tab, and sends those that it does not have yet."""
+    held = view.queue.take(wish.holder, wish.reviewer, wish.count, LEASE_SECONDS)
+    new = view.queue.items(number for number in held if number not in wish.have)
+    cards = [items.card(view, item, auditor.verdicts(view)) for item in new]
+    return _json({"held": held, "items": cards, "counts": asdict(view.queue.counts(wish.reviewer))})
+
+
+@router.post("/api/act")
+def act(action: Action, view: Current) -> Response:
+    """Answers only once the action is on disk. `taken` are the items that it came too late for."""
+    queue = view.queue
+    if action.kind == "undo":
+        # The items of a group go back to everybody.
+        queue.undo(action.key, *(("", 0) if action.bulk else (action.holder, LEASE_SECONDS)))
+    elif action.kind == "skip":
+        queue.skip(action.records[0], action.reviewer, action.key)
+    elif action.label is None:
+        raise ArgumentError("An answer needs a label.")
+    else:
+        label = view.checked_label(action.label)
+        outcome = queue.decide(action.records, label, action.reviewer, action.key, action.bulk)
+        return _json({"answered": len(outcome.answered), "taken": list(outcome.taken.values())})
+    return _json({})
+
+
+@router.post("/api/unskip")
+def unskip(seat: Seat, view: Current) -> Response:
+    view.queue.unskip(seat.reviewer)
+    return _json({})
+
+
+@router.get("/api/layers")
+def layers(record: Record, view: Current, auditor: Auditing) -> Response:
+    if not (found := view.queue.items([record])):
+        raise ArgumentError("This input is no longer in the journal.")
+    return _json(items.trace(view, found[0], auditor.verdicts(view)))
+
+
+@router.post("/api/gather")
+def gather(wanted: Gathering, view: Current) -> Response:
+    """Items to answer together, in place of the tab's last such group. None is a spot check."""
+    queue, holder = view.queue, f"{wanted.holder} group"
+    queue.release(holder)
+    if wanted.like is None:
+        numbers = queue.for_bulk(wanted.records, wanted.holder)
+    else:
+        numbers = [number for number, _ in queue.similar(wanted.like, SIMILAR, wanted.holder)]
+    # Another tab may have taken some meanwhile. Those in this tab's hand stay there.
+    first = numbers[:GROUP]
+    ours = {*queue.hold(first, holder, GROUP_SECONDS), *queue.for_bulk(first, wanted.holder)}
+    group = items.group(view, queue.items((x for x in first if x in ours), evidence=False))
+    return _json(group | {"more": len(numbers) - len(first)})
+
+
+@router.post("/api/open")
+def still_open(wanted: Groups, view: Current) -> Response:
+    """How many of each group's items this tab could answer together."""
+    return _json([len(view.queue.for_bulk(x, wanted.holder)) for x in wanted.groups])
+
+
+@router.get("/api/status")
+def status(view: Current) -> Response:
+    if (judge := view.judge()) is None:
+        raise ArgumentError("This run has no detector yet. Run layerknn fit first.")
+    found = of_journal(view.folder, judge, view.queue.journal)
+    content = status_page.content(found, view.folder, judge, view.gallery)
+    for at, group in enumerate(content["groups"]):
+        group["records"] = list(map(int, found.unfamiliar["records"].iloc[at]))[:GROUP_RECORDS]
+    return _json(content)
+
+
+@router.get("/api/audit")
+def audit(view: Current, auditor: Auditing) -> Response:
+    return _json(auditor.page(view))
+
+
+@router.get("/api/guarantees")
+def guarantees(view: Current) -> Response:
+    return _json(training.guarantees(view))
+
+
+@router.post("/api/relabel")
+def relabel(corrections: Corrections, view: Current) -> Response:
+    return _json({"changed": training.relabel(view, corrections.changes)})

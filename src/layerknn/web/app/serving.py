@@ -1,0 +1,104 @@
+"""Starts the server, and says where it is."""
+
+import ipaddress
+import os
+import re
+import secrets
+import socket
+import threading
+import webbrowser
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from layerknn.core.errors import ArgumentError, Error, Option, require, warn
+
+PORT = 8077
+TOKEN_VARIABLE = "LAYERKNN_REVIEW_TOKEN"
+
+
+def serve(
+    run: Any,
+    journal: Any = None,
+    host: str = "127.0.0.1",
+    port: int = PORT,
+    browser: bool = True,
+    allow_hosts: Iterable[str] = (),
+    announce: Callable[[str], object] = print,
+) -> None:
+    """Serves the review app until the process is interrupted.
+
+    Args:
+        run, journal: The run folder, and the journal if it lies elsewhere.
+        host, port: Where to listen. Port 0 takes any that is free.
+        browser: Whether to open the app in a browser.
+        allow_hosts: Further names under which browsers reach it, such as a proxy's.
+        announce: Gets the lines that tell the user the address.
+    """
+    require("fastapi", "app")
+    uvicorn = require("uvicorn", "app")
+    from layerknn.web.app import guard, routes
+    from layerknn.web.app.workplace import Workplace
+
+    token, names = _token(), list(map(guard.checked_name, allow_hosts))
+    with _listening(host, port) as listener:
+        workplace = Workplace(run, journal)
+        address, port = listener.getsockname()[:2]
+        bound = ipaddress.ip_address(address)
+        if not bound.is_loopback:
+            warn(
+                "With ",
+                Option("host", host),
+                ", other machines can reach the app, and nothing is encrypted: whoever can watch "
+                "the network sees the token and your data, and can then change labels. Unless you "
+                "trust the whole network, leave it out and use an SSH tunnel or a proxy with TLS.",
+            )
+            names += [socket.gethostname().lower()]
+        rules = guard.Rules(token, frozenset([host.lower(), *names]), not bound.is_loopback)
+        # The log of requests would hold the token.
+        config = uvicorn.Config(
+            guard.Guard(routes.application(workplace), rules),
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=5,
+        )
+        local = "localhost" if bound.is_unspecified else address
+        url = f"http://{f'[{local}]' if ':' in local else local}:{port}/?token={token}"
+        routes.warm_up(workplace)
+        announce(workplace.summary())
+        announce("The address holds the key to your data, so give it to reviewers only.")
+        announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
+        if browser:
+            # A browser in the terminal would not return.
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+
+
+def _token() -> str:
+    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{20,200}", token):
+        raise ArgumentError(
+            f"{TOKEN_VARIABLE} must be 20 to 200 random letters, digits, hyphens and underscores. "
+            "Change it, or unset it to get a new token at every start."
+        )
+    return token
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise Error(
+            f"Cannot listen on port {port} of {host}: {error}. If the app is already running "
+            "there, use that one. Otherwise choose another ",
+            Option("port"),
+            ".",
+        ) from error
+    # Connections inherit this. Without it a small answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

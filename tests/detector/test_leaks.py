@@ -1,0 +1,77 @@
+import warnings
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn.detector import leaks
+
+pytestmark = pytest.mark.filterwarnings("error")
+WEIGHTS = np.random.default_rng(0).normal(size=(16, 32))
+
+
+def layers(x, noise=0.0, seed=0):
+    """With `noise`, each value is rounded to about that relative precision."""
+    hidden = np.maximum(x @ WEIGHTS[: x.shape[1]], 0)
+    found = {"hidden": hidden, "logits": hidden[:, :2] - hidden[:, 2:4] + x[:, :2]}
+    random = np.random.default_rng(seed)
+    return {name: y * (1 + noise * random.normal(size=y.shape)) for name, y in found.items()}
+
+
+def stored(path, x, metric="braycurtis"):
+    repository = lk.Repository.create(path, metric)
+    repository.add(layers(x), np.arange(len(x)) % 2)
+    return repository
+
+
+def fitted_on(table, sketch):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        leaks.warn_if_fitted_on(table, sketch)
+    return bool(caught)
+
+
+def test_training_data_gets_a_warning(fitted, simulate):
+    table, logits, labels = simulate(200)
+    table.distances[:4, :, 0] = 0
+    lk.Detector.fit(table, logits, labels)
+    table.distances[:100, :, 0] = 1e-7
+    with pytest.warns(UserWarning, match="100 of these 200 .* training data .* too good"):
+        lk.Detector.fit(table, logits, labels)
+    with pytest.warns(UserWarning, match="training data"):
+        fitted.calibrate(table, logits, labels, coverage=0.9)
+
+
+def test_calibrating_on_the_fitting_data_gets_a_warning(fitted, simulate):
+    table, logits, labels = simulate(1_000, seed=1)
+    with pytest.warns(UserWarning, match="also used to fit"):
+        fitted.calibrate(table[700:], logits[700:], labels[700:], coverage=0.9)
+
+
+@pytest.mark.parametrize(
+    ("width", "metric"), [(4, "braycurtis"), (16, "braycurtis"), (16, "cosine")]
+)
+def test_leaks_show_in_another_precision_and_fresh_data_passes(tmp_path, width, metric):
+    x = np.random.default_rng(1).normal(size=(1_600, width))
+    repository = stored(tmp_path, x[:1_000], metric)
+    fit, fresh = (
+        repository.search(layers(x[rows])) for rows in (np.s_[1_000:1_300], np.s_[1_300:])
+    )
+    sketch = leaks.Sketch.of(fit)
+    assert not leaks.copies(fresh)
+    assert not fitted_on(fresh, sketch)
+    for noise in (0.003, 0.03):  # About bfloat16, and 8-bit integers.
+        assert leaks.copies(repository.search(layers(x[:300], noise))) > 200
+        assert fitted_on(repository.search(layers(x[1_000:1_300], noise)), sketch)
+
+
+@pytest.mark.parametrize("width", [3, 6, 7, 8, 9])
+def test_rows_of_few_discrete_features_may_coincide(tmp_path, width):
+    x = np.random.default_rng(1).integers(1, 4, (3_000, width)).astype(float)
+    repository = stored(tmp_path, x[:2_000])
+    table = repository.search(layers(x[2_000:]))
+    assert not any(leaks.copies(table[rows]) for rows in (np.s_[:], np.s_[:100], np.s_[100:130]))
+    assert not fitted_on(table[500:], leaks.Sketch.of(table[:500]))
+    if width > 6:
+        assert leaks.copies(repository.search(layers(x[:1_000])))
+    if width > 7:
+        assert fitted_on(table[:500], leaks.Sketch.of(table[:500]))

@@ -1,0 +1,155 @@
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn.core import neighbours
+from layerknn.core.classes import UNKNOWN
+from layerknn.detector.detector import judge_of
+from layerknn.repository import folder_of
+from layerknn.search import gaussians, local_fit
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def sample(count, seed=0, classes=3, width=6):
+    random = np.random.default_rng(seed)
+    labels = random.integers(classes, size=count)
+    centres = 2 * np.random.default_rng(9).normal(size=(classes, width))
+    vectors = (5 + centres[labels] + random.normal(size=(count, width))).astype(np.float32)
+    return {"a": vectors, "b": np.tanh(vectors[:, :4] - 5)}, labels
+
+
+def stored(path, activations, labels, ids=None):
+    repository = lk.Repository.create(path)
+    repository.add(activations, labels, ids)
+    return repository
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return stored(tmp_path_factory.mktemp("run"), *sample(200))
+
+
+def by_class(classes, values, count=3):
+    return np.stack([(values * (classes == c)).sum(axis=-1) for c in range(count)], axis=-1)
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def test_the_neighbours_are_those_of_a_plain_search(repository):
+    queries = sample(30, seed=1)[0]
+    plain, rich = (repository.search(queries, 7, evidence=x) for x in (False, True))
+    assert neighbours.evidence_of(plain) is None
+    for name in ("ids", "labels", "distances"):
+        np.testing.assert_array_equal(getattr(plain, name), getattr(rich, name))
+
+
+def test_the_local_fit_follows_its_formula(repository):
+    (stored, labels), queries = sample(200), sample(5, seed=1)[0]
+    table, origin = repository.search(queries, 50, evidence=True), stored["a"].mean(axis=0)
+    found = {name: x[:, 0] for name, x in neighbours.evidence_of(table).items()}
+    for row, near in enumerate(table.ids[:, 0]):
+        offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
+        gram = offsets @ offsets.T
+        ridge = local_fit.RIDGE * gram.diagonal().mean()
+        weights = np.linalg.solve(gram + ridge * np.eye(50), np.ones(50))
+        weights /= weights.sum()
+        totals = by_class(found["fit_classes"][row], found["fit_weights"][row])
+        assert totals == pytest.approx(np.bincount(labels[near], weights, 3), abs=5e-3)
+        assert found["residuals"][row] == pytest.approx(weights @ gram @ weights, 0.05, 1e-5)
+
+
+def test_the_gaussians_follow_their_formula(repository):
+    (stored, labels), queries = sample(200), sample(5, seed=1)[0]
+    rows, points = (unit(x["a"] - stored["a"].mean(axis=0)) for x in (stored, queries))
+    means = np.array([rows[labels == label].mean(axis=0) for label in range(3)])
+    within = np.cov((rows - means[labels]).T, bias=True)
+    within += gaussians.SHRINKAGE * within.diagonal().mean() * np.eye(6)
+    gaps = points[:, None] - means
+    expected = np.einsum("ncd,de,nce->nc", gaps, np.linalg.inv(within), gaps)
+    found = neighbours.evidence_of(repository.search(queries, evidence=True))
+    distances = by_class(found["gaussian_classes"], found["gaussian_distances"])[:, 0]
+    assert distances == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["evidence", "paper"])
+def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repository, method):
+    queries, labels = sample(60, seed=1)
+    table = repository.search(queries, evidence=True)
+    assert judge_of(lk.Detector.fit(table, queries["a"][:, :3], labels, method)).needs_evidence
+
+
+def test_evidence_survives_slicing_joining_and_storing(repository):
+    table = repository.search(sample(30, seed=1)[0], evidence=True)
+    file = io.BytesIO()
+    np.savez(
+        file, **neighbours.to_arrays(neighbours.concatenate([table[:10], table[np.arange(10, 30)]]))
+    )
+    file.seek(0)
+    back = neighbours.from_arrays(np.load(file), table.layers, neighbours.origin_of(table)).top(3)
+    np.testing.assert_equal(neighbours.evidence_of(back), neighbours.evidence_of(table))
+    np.testing.assert_equal(
+        neighbours.evidence_of(pickle.loads(pickle.dumps(table))), neighbours.evidence_of(table)
+    )
+
+
+def test_a_row_left_out_gets_what_a_repository_without_it_would_give(repository, tmp_path):
+    activations, labels = sample(200)
+    rest = stored(tmp_path, {x: y[1:] for x, y in activations.items()}, labels[1:], range(1, 200))
+    first = {x: y[:1] for x, y in activations.items()}
+    expected = rest.search(first, evidence=True)
+    found = folder_of(repository).rows.leave_one_out(20, [0], {}, evidence=True)
+    np.testing.assert_array_equal(found.ids, expected.ids)
+    for name, values in neighbours.evidence_of(expected).items():
+        # The origin and the number of rows still count the row itself.
+        np.testing.assert_allclose(
+            neighbours.evidence_of(found)[name], values, rtol=0.05, atol=0.02
+        )
+
+
+def test_random_labels_cannot_be_told_from_rows_that_are_left_out(tmp_path):
+    random = np.random.default_rng(0)
+    vectors, labels = {"wide": random.normal(size=(200, 300))}, random.integers(2, size=200)
+    repository = stored(tmp_path, vectors, labels)
+    inside = repository.search(vectors, evidence=True)
+    outside = folder_of(repository).rows.leave_one_out(20, np.arange(200), {}, evidence=True)
+    hits = [
+        (neighbours.evidence_of(x)["gaussian_classes"][:, 0, 0] == labels)
+        for x in (inside, outside)
+    ]
+    assert hits[0].mean() > 0.95
+    assert hits[1].mean() < 0.6
+
+
+@pytest.mark.parametrize("rows", [1, 2, 60])
+def test_dead_huge_tiny_and_unknown_rows_give_finite_evidence(tmp_path, rows):
+    noise = np.random.default_rng(0).normal(size=(rows, 5))
+    layers = {"dead": 0 * noise, "huge": 1e29 * noise, "tiny": 1e-30 * noise, "one": noise[:, :1]}
+    repository = stored(tmp_path, layers, np.resize([UNKNOWN, 0, 0, 1], rows))
+    for queries in layers, {x: 1e29 + 0 * y for x, y in layers.items()}:
+        found = neighbours.evidence_of(repository.search(queries, 1, evidence=True))
+        assert all(np.isfinite(values).all() for values in found.values())
+        assert UNKNOWN not in found["gaussian_classes"]
+    assert not len(repository.search({x: y[:0] for x, y in layers.items()}, 1, evidence=True))
+
+
+def test_thinning_keeps_rare_classes_whole(monkeypatch):
+    monkeypatch.setattr(gaussians, "MOST_ROWS", 100)
+    rows = gaussians.sample(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
+    assert (rows.classes.tolist(), rows.counts.tolist()) == ([0, 5, 7], [40, 20, 40])
+
+
+def test_the_gaussians_follow_a_change_of_labels(tmp_path):
+    activations, labels = sample(200, width=300)
+    repository = stored(tmp_path, activations, labels)
+    for shift in range(2):
+        repository.relabel(repository.ids, (labels + shift) % 3)
+        table = lk.Repository.open(tmp_path).search(activations, evidence=True)
+        nearest = neighbours.evidence_of(table)["gaussian_classes"][:, 0, 0]
+        np.testing.assert_array_equal(nearest, repository.labels)
+        assert len(list(tmp_path.glob("derived/*gaussians*"))) == 1

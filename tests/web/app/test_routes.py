@@ -1,0 +1,172 @@
+"""What the server sends and stores."""
+
+import base64
+import io
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+import layerknn as lk
+from layerknn.journal.items import Item
+from layerknn.journal.queue import Queue
+from layerknn.repository import folder_of
+from layerknn.web import status_page
+from layerknn.web.app import originals
+
+
+def spot_checks(queue):
+    return set(queue.journal.spot_checks()["number"].tolist())
+
+
+def test_a_spot_check_looks_like_any_other_item(server, queue):
+    items = server.post("next", count=100, have=[]).json()["items"]
+    assert 0 < len(spot_checks(queue) & {item["record"] for item in items}) < len(items)
+    fields = "check", "choices", "class", "id", "pool", "record", "second", "text", "time"
+    assert {(tuple(sorted(x)), len(x["choices"])) for x in items} == {(fields, 3)}
+
+
+def test_spot_checks_are_neither_offered_nor_answered_in_bulk(server, queue, answers):
+    spots = spot_checks(queue)
+    strange = [item.number for item in queue.items(range(300)) if "strange" in item.id]
+    assert spots & set(strange)
+    for wanted in ({"records": strange}, {"like": strange[0]}):
+        offered = {item["record"] for item in server.post("gather", **wanted).json()["items"]}
+        assert len(offered) > 10
+        assert not offered & spots
+    others = server.post("next", holder="other", count=100, have=[]).json()["held"]
+    assert not offered & set(others)
+    server.post("act", kind="answer", key="k", records=strange, label=1, bulk=True)
+    assert set(answers()) == set(strange) - spots
+
+
+def test_an_answer_counts_once_and_the_first_stands(server, queue, answers):
+    answer = {"kind": "answer", "records": queue.take("tab", "Ada")}
+    for _ in range(2):
+        assert server.post("act", **answer, key="a", label=1).json() == {"answered": 1, "taken": []}
+    late = server.post("act", **answer, key="b", label=2, reviewer="Bo").json()
+    assert late == {"answered": 0, "taken": [["Ada", 1]]}
+    server.post("act", **answer | {"kind": "undo"}, key="a")
+    server.post("act", **answer, key="a", label=1)
+    assert answers() == {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"label": 3}, {"label": -1}, {"label": None}, {"reviewer": " "}, {"records": [2**70]}],
+)
+def test_a_bad_answer_is_refused_in_words(server, queue, answers, change):
+    answer = {"kind": "answer", "key": "k", "label": 0, "records": queue.take("tab", "Ada")}
+    response = server.post("act", **answer | change)
+    assert (response.status_code, response.text[-1], answers()) == (400, ".", {})
+
+
+def test_corrections_need_a_confirmation_and_the_label_that_was_seen(server, run):
+    changes = [["-train0</script>", 1, 0], ["-train1</script>", 2, 1]]
+    assert server.post("relabel", changes=changes).status_code == 400
+    outdated = server.post(
+        "relabel", changes=[changes[0], ["-train1</script>", 0, 1]], confirmed=True
+    )
+    assert "Somebody else has changed" in outdated.text
+    assert lk.Repository.open(run).labels[:2].tolist() == [1, 2]
+    for changed in (2, 0):
+        assert server.post("relabel", changes=changes, confirmed=True).json() == {
+            "changed": changed
+        }
+    assert lk.Repository.open(run).labels[:2].tolist() == [0, 1]
+    assert server.client.get("api/guarantees").json() == []
+
+
+def test_evidence_outlives_removed_training_rows(server, run):
+    (item,) = server.post("next", count=1, have=[]).json()["items"]
+    lk.Repository.open(run).remove([item["pool"][0]["id"]])
+    (item,) = server.post("next", count=1, have=[]).json()["items"]
+    assert [("removed" in x, "text" in x) for x in item["pool"][:2]] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+def test_a_damaged_preview_does_not_hold_up_the_queue(server, queue):
+    with queue.journal.database.writing() as connection:
+        connection.execute("UPDATE samples SET preview = x'00'")
+    (item,) = server.post("next", count=1, have=[]).json()["items"]
+    assert "text" not in item and item["choices"]
+    assert server.client.get("api/status").json()["groups"][0]["examples"][0].keys() == {"id"}
+
+
+def test_an_item_that_another_tab_takes_meanwhile_leaves_the_group(server, queue, monkeypatch):
+    hold = Queue.hold
+
+    def too_late(self, numbers, *rest):
+        hold(self, wanted[:1], "other")
+        return hold(self, numbers, *rest)
+
+    own = server.post("next", count=20, have=[]).json()["held"]
+    wanted = queue.for_bulk(range(300), "tab")[::-1]
+    wanted = [x for x in wanted if x not in own][:2] + [x for x in wanted if x in own][:1]
+    monkeypatch.setattr(Queue, "hold", too_late)
+    found = server.post("gather", records=wanted).json()["items"]
+    assert {x["record"] for x in found} == set(wanted[1:])
+
+
+def test_the_headline_does_not_call_suspect_figures_fine(reopened):
+    status = replace(reopened().status(), drift=False)
+    assert status_page.headline(status).startswith("No sign of trouble")
+    over = replace(status, budgets=(replace(status.budgets[0], errors=2, labels=10),))
+    assert status_page.headline(over).startswith("There may be too many errors")
+
+
+def test_the_page_gives_no_rate_that_too_few_checks_back(reopened, tmp_path):
+    monitor, file = reopened(), tmp_path / "status.html"
+    status = monitor.status()
+
+    def page(high):
+        budget = replace(status.budgets[0], errors=0, labels=0, since=status.since)
+        rate = replace(status.accepted_error_rate, value=0.051, low=0, high=high, labels=3)
+        shown = replace(status, budgets=(budget,), accepted_error_rate=rate)
+        status_page.write(file, shown, folder_of(monitor.repository))
+        return file.read_text(encoding="utf-8")
+
+    assert "About <b>5.1%</b> are wrong" in page(0.2)
+    assert "About <b>5.1%</b>" not in page(0.875)
+    assert "too few checks to say" in page(0.875)
+    assert "No accepted answer has been checked since." in page(0.2)
+
+
+def test_a_budget_that_only_luck_proves_is_not_offered():
+    risks, shares = np.array([0.01, 0.02, 0.03, 0.04, 0.05]), np.array([1, 0.3, 1, 0.2, 0.1])
+    assert status_page.offered(risks, shares, 0.04, 0.04) == [(0.01, 1), (0.03, 1), (0.04, 0.2)]
+    assert (0.02, 0.3) in status_page.offered(risks, shares, 0.02, 0.04)
+
+
+ITEM = Item(1, "id", time.time() + 600, 0, 0, [0], None, b"", None, None)
+
+
+def decoded(address):
+    return io.BytesIO(base64.b64decode(address.partition(",")[2]))
+
+
+def test_a_cut_text_is_shown_whole():
+    item = replace(ITEM, source="a long text")
+    assert originals.with_whole_text({"text": "a lo…"}, item) == {"text": "a long text"}
+    assert originals.with_whole_text({"text": "other…"}, item) == {"text": "other…"}
+
+
+def test_an_unchanged_picture_or_sound_is_shown_from_its_file(tmp_path):
+    Image.new("RGB", (1800, 600), "red").save(picture := tmp_path / "a.png")
+    soundfile.write(sound := tmp_path / "a.flac", np.zeros((80_000, 2)), 16_000)
+    (secret := tmp_path / "b.png").write_text("no picture")
+
+    def shown(kind, path):
+        return originals.with_file({kind: "preview"}, replace(ITEM, source=str(path)))[kind]
+
+    assert Image.open(decoded(shown("image", picture))).size == (900, 300)
+    assert soundfile.info(decoded(shown("audio", sound))).duration == 5
+    os.utime(picture, (ITEM.time + 1, ITEM.time + 1))
+    for path in (picture, secret, tmp_path / "gone.png"):
+        assert shown("image", path) == shown("audio", path) == "preview"
