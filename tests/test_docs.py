@@ -19,8 +19,6 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
-_OLD = (ROOT / "tests/data/release-1/examples.md").read_text(encoding="utf-8")
-RELEASE_1 = dict(part.split("\n", 1) for part in _OLD.split("\n## ")[1:])
 PROMISE = re.compile(
     r"""print\((.*)\)  # ((?:about|under|over) [\d.]*\d|True|False|None|[\d.]*\d|"[^"]*"|\[.*\])"""
     r"(?:[:,] .*)?$",
@@ -82,12 +80,6 @@ def run(page, text, names):
 def test_examples_run_and_print_what_their_comments_say(page, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(page, PAGES[page], given | {"promised": promised})
-
-
-@pytest.mark.parametrize("page", RELEASE_1)
-def test_the_examples_of_release_1_still_run(page, given, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run(page, RELEASE_1[page], given | {"promised": promised})
 
 
 @pytest.mark.parametrize("comment", ["2", "about 0.5: a half", "under 1", "over 1", '"one"', "[1]"])

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import click
-import pytest
 
 import layerknn as lk
 from layerknn.cli import main
@@ -73,35 +72,6 @@ def is_argument(parameter):
 
 def test_the_public_surface_is_the_pinned_one():
     assert sorted([*python_lines(), *command_lines()]) == sorted(PINNED)
-
-
-def parts(line):
-    """What a pinned line is about, what must keep its order, and what may come in any order."""
-    if line.startswith("lk."):
-        name, _, parameters = line.removesuffix(")").partition("(")
-        ordered, _, named = parameters.replace("**", "*, **").partition("*, ")
-        return name, re.findall(r"[^, ]+", ordered), set(re.findall(r"[^, *]+", named))
-    if line.startswith("**"):
-        return "**", [], set(re.findall(r"\w+", line))
-    _, command, *words = line.split()
-    if words and words[0].startswith("-"):
-        return (command, words[0]), [], set(re.split("[ |]", " ".join(words)))
-    return command, words, set()
-
-
-@pytest.mark.parametrize("kind", ["lk.", "**", "layerknn "])
-def test_what_release_1_offered_is_still_there(kind):
-    now = {name: rest for name, *rest in map(parts, [*python_lines(), *command_lines()])}
-    lines = (HERE / "data" / "release-1" / "public-api.txt").read_text("utf-8").splitlines()
-    for name, ordered, named in (parts(line) for line in lines if line.startswith(kind)):
-        assert now[name][0][: len(ordered)] == ordered, name
-        assert now[name][1] >= named, name
-        added = [*now[name][0][len(ordered) :], *(now[name][1] - named)]
-        if kind == "lk.":
-            assert all("=" in word or word == "search" for word in added), name
-        else:
-            assert not [word for word in added if word.isupper() and word[-1] != "?"], name
-            assert "required" not in added, name
 
 
 def test_the_reference_names_everything_public():

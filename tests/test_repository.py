@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search.kernels import metrics
 
 X = np.arange(12.0).reshape(4, 3)
@@ -138,34 +137,34 @@ def test_creating_never_overwrites(repo, tmp_path):
 
 
 def test_the_revision_moves_only_when_the_rows_do(repo):
-    revisions = [folder_of(repo).rows.origin.revision]
+    revisions = [repo._origin.revision]
     for change in (lambda: repo.add(GOOD, Y), lambda: repo.relabel(0, 2), lambda: repo.remove(1)):
         change()
-        revisions.append(folder_of(repo).rows.origin.revision)
+        revisions.append(repo._origin.revision)
     repo.relabel([0], [2])
     repo.remove([])
     repo.add({"conv": X[:0], "fc": X[:0, :2]}, [])
-    with folder_of(repo).rows.transaction() as change:
+    with repo._transaction() as change:
         change.metadata.update(note="kept")
     assert len(set(revisions)) == 4
-    assert folder_of(lk.Repository.open(repo.path)).rows.origin.revision == revisions[-1]
+    assert lk.Repository.open(repo.path)._origin.revision == revisions[-1]
 
 
 def test_many_small_appends_leave_few_shards(tmp_path):
     repo = lk.Repository.create(tmp_path)
     for index in range(100):
         repo.add({"x": [[index, 1]]}, [index])
-    assert len(folder_of(repo).rows.state.shards) <= 7
+    assert len(repo._snapshot.shards) <= 7
     assert repo.ids.tolist() == repo.labels.tolist() == list(range(100))
 
 
 def test_previews_follow_their_rows(tmp_path):
     repo = lk.Repository.create(tmp_path)
     repo.add({"x": X}, Y)
-    with folder_of(repo).rows.transaction() as change:
+    with repo._transaction() as change:
         change.append({"x": X}, Y, previews=[b"four", b"", b"six", b"seven"])
     repo.remove([4])
-    assert folder_of(lk.Repository.open(tmp_path)).rows.previews([7, 0, 5, 6]) == [
+    assert lk.Repository.open(tmp_path)._previews([7, 0, 5, 6]) == [
         b"seven",
         b"",
         b"",

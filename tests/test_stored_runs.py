@@ -17,7 +17,6 @@ from click.testing import CliRunner
 import layerknn as lk
 from layerknn.cli import main
 from layerknn.data.settings import Settings
-from layerknn.repository import folder_of
 from layerknn.web.gallery import Gallery
 
 V1 = Path(__file__).parent / "data" / "run-v1"
@@ -45,7 +44,7 @@ def test_the_repository_is_whole(run):
     assert (repo.metric, repo.class_names) == ("braycurtis", ("ant", "bee", "çigale"))
     np.testing.assert_array_equal(repo.ids, ANSWERS["stored_ids"])
     np.testing.assert_array_equal(repo.labels, ANSWERS["stored_labels"])
-    gallery = Gallery(folder_of(repo).rows, [])
+    gallery = Gallery(repo, [])
     picture = gallery.read(*gallery.stored(["000"]))
     np.testing.assert_allclose(picture.pixels[:, :, 0], 255 * ANSWERS["first_image"][0], atol=1)
 

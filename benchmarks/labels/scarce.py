@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.shared import datasets, markdown, tables
 from layerknn.core.observation import Observation
 from layerknn.detector import splitting
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 
 LABELS = 500
 PLAIN = (150, 250)
@@ -37,8 +37,8 @@ def row(population: Observation, runs: int) -> list[str]:
         others = random.permutation(np.setdiff1d(np.arange(len(population)), drawn))
         seen, new = population[drawn], population[others[:JUDGED]]
         judges = [splitting.fitted(seen, "evidence", asked)]
-        judges += [Judge.fit(seen[:x], "evidence").calibrated(seen[x:], asked) for x in PLAIN]
-        accepted = [judge.assess(new).accepted for judge in judges]
+        judges += [Detector._fit(seen[:x], "evidence").calibrated(seen[x:], asked) for x in PLAIN]
+        accepted = [detector._assess(new).accepted for detector in judges]
         broken = (accepted[0] & new.wrong).sum() > asked.max_risk * accepted[0].sum()
         outcomes.append([broken, *np.mean(accepted, axis=1)])
     broken, *shares = np.mean(outcomes, axis=0)

@@ -66,12 +66,12 @@ def live(month: Month, seed: int, path: Path) -> list[Day]:
         rows = rows[~skipped] if month.skipping else rows
         answers = zip(numbers[rows].tolist(), inputs.labels[rows].tolist(), strict=True)
         reviewing.review(run.journal, dict(answers))
-        status = build.of_journal(run.folder, run.judge, run.journal)
+        status = build.of_journal(run.folder, run.detector, run.journal)
         alarm = status.drift or status.budget == "broken"
         accepted = result.accepted
         days.append(Day(int(accepted.sum()), int(wrong[accepted].sum()), len(queued), bool(alarm)))
         if month.learning:
-            changed = build.changed_at(run.folder, run.judge, run.journal)
+            changed = build.changed_at(run.folder, run.detector, run.journal)
             with warnings.catch_warnings(action="ignore"):
                 learning.learn(run.folder, run.journal, changed, {"threads": 1})
             run = run.again()

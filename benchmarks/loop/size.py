@@ -19,14 +19,14 @@ import numpy as np
 
 from benchmarks.loop.world import Inputs, Run
 from benchmarks.shared import markdown
+from layerknn.data.originals import Original
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording, reviewing
-from layerknn.journal.payloads import Sample
 from layerknn.journal.queue import Queue
 from layerknn.status import build
 
 DAYS = 100
-SAMPLE = Sample(b"a preview " * 10, "a text of some length " * 5)
+SAMPLE = Original(b"a preview " * 10, "a text of some length " * 5)
 
 
 def fill(run: Run, records: int) -> None:
@@ -34,12 +34,12 @@ def fill(run: Run, records: int) -> None:
     random = np.random.default_rng(0)
     inputs = Inputs.drawn(random, records // DAYS)
     seen = run.observed(inputs)
-    result = run.judge.assess(seen)
+    result = run.detector._assess(seen)
     doubt = result.error_probability
     result = replace(result, accepted=doubt < np.quantile(doubt, 0.92))
     for day in range(DAYS):
         clock = {"now": time.time() - 86_400 * (DAYS - day), "random": random}
-        recording.record(run.journal, run.judge, seen, result, 0.02, lambda _: SAMPLE, **clock)
+        recording.record(run.journal, run.detector, seen, result, 0.02, lambda _: SAMPLE, **clock)
     queue = reviewing.open_items(run.journal)
     older = queue["id"][queue.index <= records // 2]
     reviewing.review(run.journal, dict(zip(older.index, inputs.labels[older], strict=True)))
@@ -57,11 +57,11 @@ def timed(action: Callable[[], object], repeats: int) -> tuple[float, float]:
 
 def measure(run: Run, folder: Path) -> list[list[str]]:
     seen = run.observed(Inputs.drawn(np.random.default_rng(1), 1))
-    result, queue = run.judge.assess(seen), Queue(run.journal)
+    result, queue = run.detector._assess(seen), Queue(run.journal)
     accepted, doubtful = (replace(result, accepted=np.array([x])) for x in (True, False))
 
     def record(result: object) -> None:
-        recording.record(run.journal, run.judge, seen, result, 0, lambda _: SAMPLE)
+        recording.record(run.journal, run.detector, seen, result, 0, lambda _: SAMPLE)
 
     with (
         closing(sqlite3.connect(folder / "peer", isolation_level=None)) as peer,
@@ -69,7 +69,7 @@ def measure(run: Run, folder: Path) -> list[list[str]]:
     ):
         peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; CREATE TABLE t (x)")
         actions = {
-            "`status`": (lambda: build.of_journal(run.folder, run.judge, run.journal), 3),
+            "`status`": (lambda: build.of_journal(run.folder, run.detector, run.journal), 3),
             "`queue`": (lambda: reviewing.open_items(run.journal), 3),
             "Peer: SQLite reads every record": (
                 lambda: reader.execute("SELECT * FROM records").fetchall(),

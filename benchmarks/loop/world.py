@@ -8,15 +8,15 @@ import numpy as np
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation
+from layerknn.data.originals import Original
 from layerknn.detector import splitting
 from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
-from layerknn.journal.payloads import Sample
 from layerknn.learning import heldout
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 
 NAMES = ("ant", "bee", "cat", "dog")
 WIDTH = 8
@@ -67,9 +67,9 @@ class Run:
     """A run folder that is filled from arrays, and used as a monitor would use it."""
 
     def __init__(self, path: Path, journal: Path | None = None) -> None:
-        self.folder = RunFolder.open(path)
+        self.folder = Repository.open(path)
         self.journal = Journal.of(self.folder, journal)
-        self.judge = Judge.load(file) if (file := self.folder.detector_file) else None
+        self.detector = Detector.load(file) if (file := self.folder._detector_file) else None
 
     @classmethod
     def built(
@@ -79,11 +79,11 @@ class Run:
         train, held = Inputs.drawn(random, size), Inputs.drawn(random, size)
         repository = lk.Repository.create(path, "euclidean", class_names=NAMES)
         repository.add(train.vectors, train.labels)
-        run, keeper = cls(path), heldout.Keeper()
+        run, keeper = cls(path), heldout.Reservoir()
         seen = keeper.tap(replace(run.observed(held), labels=held.labels))
-        judge = splitting.fitted(seen, "evidence", asked)
-        run.folder.save_detector(judge.save, False)
-        keeper.save(run.folder, judge)
+        detector = splitting.fitted(seen, "evidence", asked)
+        detector.save(path / "detector.json")
+        keeper.save(run.folder, detector)
         return run.again()
 
     def again(self) -> "Run":
@@ -91,11 +91,11 @@ class Run:
         return Run(self.folder.path, self.journal.path)
 
     def observed(self, inputs: Inputs) -> Observation:
-        table = self.folder.rows.search(inputs.vectors, K, {"threads": 1})
+        table = self.folder._search(inputs.vectors, K, {"threads": 1})
         return replace(Observation.of(table, inputs.outputs, "logits"), vectors=inputs.vectors)
 
     def assess(self, inputs: Inputs) -> Assessment:
-        return self.judge.assess(self.observed(inputs))
+        return self.detector._assess(self.observed(inputs))
 
     def record(
         self, inputs: Inputs, spot_check: float, ids: np.ndarray | None = None, **clock: object
@@ -103,12 +103,12 @@ class Run:
         """The verdicts and the record numbers. Each input's text names its id."""
         seen = self.observed(inputs)
         seen = seen if ids is None else replace(seen, ids=ids)
-        result = self.judge.assess(seen)
+        result = self.detector._assess(seen)
 
-        def sample(row: int) -> Sample:
-            return Sample(source=f"text of {seen.ids[row]}")
+        def sample(row: int) -> Original:
+            return Original(source=f"text of {seen.ids[row]}")
 
         numbers = recording.record(
-            self.journal, self.judge, seen, result, spot_check, sample, **clock
+            self.journal, self.detector, seen, result, spot_check, sample, **clock
         )
         return result, numbers

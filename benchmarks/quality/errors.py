@@ -18,13 +18,12 @@ from scipy import stats
 from benchmarks.shared import captures, datasets, markdown, tables
 from layerknn.core import neighbours
 from layerknn.core.observation import Observation
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import ANSWERS, Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.evaluate import baselines
 from layerknn.evaluate.baselines import Split, Trial
 from layerknn.evaluate.comparison import DEFAULT_RISK, OURS
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.repository import folder_of
 
 FOLDS = 3
 FEW = 500
@@ -105,7 +104,7 @@ class Detected:
     def of(cls, seen: Observation, folds: Sequence[Split]) -> Self:
         parts = []
         for known, scored in folds:
-            for block, rating in Judge.fit(seen[known], "evidence").rated(seen[scored]):
+            for block, rating in Detector._fit(seen[known], "evidence").rated(seen[scored]):
                 each = (rating.scores(Guarantees(answer=answer)) for answer in ANSWERS)
                 pairs = [(x.doubt, x.answer != block.truth) for x in each]
                 parts.append([(rating.error_probability, block.wrong), *pairs])
@@ -141,7 +140,7 @@ class Result:
 def measured(spec: str, folder: Path | None) -> Result:
     seen, rows = (
         tables.searched(spec, folder).observed(),
-        folder_of(captures.repository(spec, folder)).rows,
+        captures.repository(spec, folder).rows,
     )
     folds, scored = splits(len(seen)), tables.parts(len(seen))[1]
     from_vectors = captures.cached(

@@ -15,12 +15,13 @@ import numpy as np
 from mapie.risk_control import BinaryClassificationController
 
 from benchmarks.shared import datasets, markdown, tables
+from layerknn.core.classes import Classes
 from layerknn.core.observation import Observation
 from layerknn.detector.budget import Scores
 from layerknn.detector.calibration import Sample
 from layerknn.detector.conformal import Coverage
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.detector.proof import Proof
 from layerknn.detector.rating import Rating
 
@@ -47,9 +48,9 @@ class Population:
     """The scored part of a test set, as a detector that was fitted on `known` sees it."""
 
     def __init__(self, known: Observation, scored: Observation) -> None:
-        self.judge, self.known, self.seen = Judge.fit(known, "evidence"), known, scored
-        self._rated = list(self.judge.rated(scored))
-        self._known = list(self.judge.rated(known))
+        self.detector, self.known, self.seen = Detector._fit(known, "evidence"), known, scored
+        self._rated = list(self.detector._rated(scored))
+        self._known = list(self.detector._rated(known))
 
     def sample(self, asked: Guarantees) -> Sample:
         return Sample.of(self._rated, [asked])[0]
@@ -64,7 +65,7 @@ class Population:
         asked, scores, found = everyone.asked, everyone.scores, []
         for rows in draws:
             drawn = Scores(*(column[rows] for column in vars(scores).values()))
-            forecast = self.judge.forecasts[asked.answer]
+            forecast = self.detector._scorer.forecasts[asked.answer]
             proof = Proof(asked, forecast, drawn, everyone.truth[rows], everyone.classes)
             found.append(proof.budget.accepts(scores))
         return np.array(found)
@@ -100,8 +101,11 @@ class Population:
 
     def rare_row(self) -> list[str]:
         """Runs that break any of `RARE_BUDGETS`, and the share accepted: unasked, then asked."""
-        truth, classes = self.seen.truth, self.judge.classes
-        asked, rare = Guarantees().amended(RARE_BUDGETS, classes, None), truth == RARE_CLASS
+        truth, classes = self.seen.truth, self.detector._scorer.classes.count
+        asked, rare = (
+            Guarantees().amended(Classes(classes, None), **RARE_BUDGETS),
+            truth == RARE_CLASS,
+        )
         weights = np.where(rare, RARE_SHARE / rare.sum(), (1 - RARE_SHARE) / (~rare).sum())
         draws, cells = self.draws(RUNS, RARE_SAMPLES, weights), []
         overall = replace(asked, class_risk=(), class_miss=(), coverage_by_class=False)

@@ -22,7 +22,6 @@ import layerknn as lk
 from benchmarks.shared import captures, datasets, markdown, pretrained, training
 from benchmarks.shared.datasets import Data
 from layerknn.evaluate.metrics import Ranking
-from layerknn.repository import folder_of
 
 MODELS = (
     "cnn:mnist:0",
@@ -140,7 +139,7 @@ def measure(task: Task) -> Result:
 def peers(repository: lk.Repository, queries: lk.Activations) -> Mapping[str, np.ndarray]:
     """The peers' scores at their default settings. All but two read the penultimate layer."""
     layer, labels = repository.layers[-2], torch.tensor(repository.labels)
-    stored = folder_of(repository).rows.vectors(layer, np.arange(len(repository)))
+    stored = repository._vectors(layer, np.arange(len(repository)))
     logits = torch.tensor(queries.outputs).double()
     plain = torch.tensor(stored), torch.tensor(queries[layer])
     unit = tuple(functional.normalize(vectors) for vectors in plain)

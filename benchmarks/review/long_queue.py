@@ -21,10 +21,10 @@ from playwright.sync_api import Browser, Page, sync_playwright
 import layerknn as lk
 from benchmarks.review.made_up import fitted, images
 from benchmarks.shared import markdown
+from layerknn.data.originals import Holder
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
-from layerknn.monitor.facade import state_of
-from layerknn.monitor.sampling import Holder
+from layerknn.monitor.monitor import state_of
 
 DISTINCT = 1_000
 OPENINGS, ANSWERS = 10, 100
@@ -58,12 +58,14 @@ def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
     holder, layers = Holder(state.previewer), list(monitor.repository.layers)
     blocks = state.observe_for(images(DISTINCT, 3)[0], {}, preview=holder, layers=layers)
     seen, sample = holder.parted(next(blocks))
-    result = state.judge.assess(seen)
+    result = state.detector._assess(seen)
     doubtful = np.flatnonzero(result.error_probability > 0.5)
     samples, journal = list(map(sample, doubtful.tolist())), Journal.of(state.folder, path)
     for start in range(0, items, len(doubtful)):
         rows = doubtful[: items - start]
-        recording.record(journal, state.judge, seen[rows], result[rows], 0.02, samples.__getitem__)
+        recording.record(
+            journal, state.detector, seen[rows], result[rows], 0.02, samples.__getitem__
+        )
 
 
 def waited(page: Page, key: str, selector: str) -> float:

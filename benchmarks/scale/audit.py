@@ -13,7 +13,6 @@ import layerknn as lk
 from benchmarks.quality.audit import FLIPPED, flip
 from benchmarks.scale.data import augmented
 from benchmarks.shared import datasets, markdown, training
-from layerknn.repository import folder_of
 
 
 def build(
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     given, rows = parser.parse_args(argv), []
     with tempfile.TemporaryDirectory(dir=datasets.CACHE) as scratch:
         repo, wrong = build(given.rows, given.layers, Path(scratch) / "run", given.data)
-        print(f"{len(repo):,} rows of {folder_of(repo).rows.widths}\n")
+        print(f"{len(repo):,} rows of {repo._widths}\n")
         for approximate in [True, False][: 1 + given.exact_too]:
             times = [time.process_time()]
             frame = lk.audit_labels(repo, approximate=approximate).sort_values("id")

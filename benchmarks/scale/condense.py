@@ -14,7 +14,6 @@ import layerknn as lk
 from benchmarks.scale import data as scale_data
 from benchmarks.shared import captures, datasets, markdown, tables
 from layerknn.core.neighbours import without_evidence
-from layerknn.repository import folder_of
 
 FRACTION = 0.1
 DRAWS = 3
@@ -38,7 +37,7 @@ def compare(spec: str, data: Path | None) -> list[str]:
             kept = np.random.default_rng(seed).permutation(len(repository))[: len(condensed)]
             sample = lk.Repository.create(Path(folder, str(seed)))
             sample.add(
-                {x: folder_of(repository).rows.vectors(x, kept) for x in queries},
+                {x: repository._vectors(x, kept) for x in queries},
                 repository.labels[kept],
             )
             drawn.append(auroc(sample.search(queries)))

@@ -20,7 +20,6 @@ import layerknn as lk
 from benchmarks.scale import data as scale_data
 from benchmarks.scale.data import FOLDER, peak_bytes
 from benchmarks.shared import datasets, markdown
-from layerknn.repository import folder_of
 
 QUERIES = 1_000
 SCORED = 3_000
@@ -64,7 +63,7 @@ def build(rows: int, data: Path | None) -> dict[str, str]:
 def index(rows: int, data: Path | None) -> dict[str, str]:
     shutil.rmtree(FOLDER / str(rows) / "derived", ignore_errors=True)
     repository, start = lk.Repository.open(FOLDER / str(rows)), time.process_time()
-    folder_of(repository).rows.prepare()
+    repository._prepare()
     middle, peak = time.process_time(), peak_bytes()
     repository.search(scale_data.test_set(1)[0], approximate=True)
     return {

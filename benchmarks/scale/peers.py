@@ -18,7 +18,6 @@ import numpy as np
 import layerknn as lk
 from benchmarks.scale import data as scale_data
 from benchmarks.shared import markdown
-from layerknn.repository import folder_of
 
 K = 20
 QUERIES = 1_000
@@ -121,7 +120,7 @@ def main() -> None:
     arguments = parser.parse_args()
     faiss.omp_set_num_threads(1)
     whole, layer = lk.Repository.open(scale_data.FOLDER / arguments.rows), arguments.layer
-    rows = folder_of(whole).rows.vectors(layer, np.arange(len(whole)))
+    rows = whole.rows._vectors(layer, np.arange(len(whole)))
     queries = scale_data.test_set(QUERIES)[0][layer]
     folder = scale_data.FOLDER / f"peers-{arguments.rows}-{layer}"
 

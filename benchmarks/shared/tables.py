@@ -18,7 +18,6 @@ from benchmarks.shared import captures, datasets
 from benchmarks.shared.captures import parts as parts
 from layerknn.core import neighbours
 from layerknn.core.observation import Observation
-from layerknn.repository import folder_of
 
 K = 50
 DEFAULT_METRIC = "braycurtis"
@@ -68,8 +67,8 @@ def searched(spec: str, folder: Path | None, metric: str = DEFAULT_METRIC) -> Se
         repository, queries = captures.repository(spec, folder), captures.of_test_set(spec, folder)
         if metric == repository.metric:
             return _arrays(repository, queries) | {"logits": queries.outputs}
-        rows, every = folder_of(repository).rows, np.arange(len(repository))
-        vectors = {layer: rows.vectors(layer, every) for layer in repository.layers}
+        rows, every = repository, np.arange(len(repository))
+        vectors = {layer: rows._vectors(layer, every) for layer in repository.layers}
         return _among(vectors, repository.labels, queries, metric) | {"logits": queries.outputs}
 
     saved = captures.cached(f"searched/{captures.stem(spec, folder)}-{metric}", search)

@@ -11,8 +11,7 @@ import numpy as np
 
 from benchmarks.shared import markdown
 from benchmarks.shift import shifts, tasks
-from layerknn.detector.detector import judge_of
-from layerknn.detector.drift import Signs
+from layerknn.detector.drift import DriftSignals
 
 INPUTS, ORDERS = 1_000, 5
 
@@ -25,13 +24,13 @@ def main() -> None:
     known, new = mixed[mixed.labels >= 0].inputs[: INPUTS * 9 // 10], INPUTS // 10
     with TemporaryDirectory() as folder:
         monitor = shifts.fitted(task, Path(folder) / "run")
-        reference = judge_of(monitor.detector).drift
-        usual = Signs.of_result(monitor.assess(task.usual.inputs))
+        reference = monitor.detector.drift
+        usual = DriftSignals.of_result(monitor.assess(task.usual.inputs))
         for name, texts in task.newcomers.items():
             if len(texts) >= new:
                 inputs = np.append(texts[:new], known)
                 result, groups = monitor.assess(inputs), monitor.status(inputs).unfamiliar["ids"]
-                found = shifts.delays(reference, usual, Signs.of_result(result), ORDERS)
+                found = shifts.delays(reference, usual, DriftSignals.of_result(result), ORDERS)
                 first = np.array(groups.iloc[0] if len(groups) else [])
                 group = f"{(first < new).sum()} of {len(first)}" if len(first) else "no group"
                 rows.append(

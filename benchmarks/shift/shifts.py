@@ -20,8 +20,7 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.shift.tasks import TASKS, Labelled, Task
 from layerknn.core.classes import UNKNOWN
-from layerknn.detector.detector import judge_of
-from layerknn.detector.drift import DriftReference, Signs
+from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.status import drift_test
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.history import LATER_LAPS
@@ -35,7 +34,10 @@ AFTER = "Status", "Errors, with labels", "Labels", "Wrong among accepted", "To r
 
 
 def delays(
-    reference: DriftReference, usual: Signs, shifted: Signs | None, orders: int = ORDERS
+    reference: DriftReference,
+    usual: DriftSignals,
+    shifted: DriftSignals | None,
+    orders: int = ORDERS,
 ) -> list[float]:
     """For several random orders, the shifted inputs up to the first alarm, or infinity.
 
@@ -44,7 +46,9 @@ def delays(
     random, found = np.random.default_rng(0), []
     both = usual
     if shifted:
-        both = Signs(*map(np.concatenate, zip(astuple(usual), astuple(shifted), strict=True)))
+        both = DriftSignals(
+            *map(np.concatenate, zip(astuple(usual), astuple(shifted), strict=True))
+        )
     for _ in range(orders):
         order = random.permutation(len(usual))
         calm = min(CALM, len(usual) // (1 if shifted else 2)) // 100 * 100
@@ -115,14 +119,16 @@ def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], li
     batches = {"No shift": task.usual, **task.shifts}
     with TemporaryDirectory() as name:
         monitor = fitted(task, run := Path(name) / "run")
-        reference = drift_test.reference_of(judge_of(monitor.detector))
+        reference = drift_test.reference_of(monitor.detector)
         theirs = peer(task, batches, python, Path(name)) if python else {}
         results = {shift: monitor.assess(batch.inputs) for shift, batch in batches.items()}
         for shift, result in results.items():
             labels, shifted = batches[shift].labels, task.shifts.get(shift)
             errors = (result.prediction != labels).mean(), result.error_probability.mean()
             found = delays(
-                reference, Signs.of_result(results["No shift"]), shifted and Signs.of_result(result)
+                reference,
+                DriftSignals.of_result(results["No shift"]),
+                shifted and DriftSignals.of_result(result),
             )
             cells = [f"{x:.1%}" for x in errors] + [f"{theirs[shift]:.1%}" if theirs else ""]
             after = shifted and learnt(task.open(shutil.copytree(run, Path(name) / shift)), shifted)

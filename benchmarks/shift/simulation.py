@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special, stats
 
 from benchmarks.shared import markdown
-from layerknn.detector.drift import NO_CLASS, DriftReference, Signs
+from layerknn.detector.drift import NO_CLASS, DriftReference, DriftSignals
 from layerknn.status import drift_test, rates, verdicts
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.rates import Outcomes
@@ -19,7 +19,7 @@ from layerknn.status.verdicts import Trials
 LAYERS, CLASSES, CHECKS = 6, 10, 100
 
 
-def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> Signs:
+def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> DriftSignals:
     """Signs with correlated layers, heavy tails and unequal classes.
 
     The share `repeated` are copies of one input, which differ only by rounding.
@@ -35,7 +35,7 @@ def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> Sign
     p = np.ceil(special.ndtr(-logs[:, -2] / 1.3) * 500).clip(1) / 500
     others = (prediction[:, None] + np.arange(1, steps.shape[1])) % CLASSES
     nearby = np.column_stack([prediction, np.where(steps[:, 1:] > 1, others, NO_CLASS)])
-    return Signs(distances, nearby, prediction, special.expit(2 * logs[:, -1] - 4), p)
+    return DriftSignals(distances, nearby, prediction, special.expit(2 * logs[:, -1] - 4), p)
 
 
 def false_alarms(

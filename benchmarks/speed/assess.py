@@ -13,7 +13,6 @@ import layerknn as lk
 from benchmarks.shared import datasets, markdown, training
 from benchmarks.speed.data import FOLDER, Setup, cached
 from benchmarks.speed.peers import timed
-from layerknn.repository import folder_of
 
 BATCH = 64
 
@@ -34,7 +33,7 @@ def fitted(setup: Setup) -> lk.Monitor:
         repository = monitor.repository
         # Storing takes less than half the time this way, where the CPU has bfloat16.
         quick = copy.deepcopy(model).to(memory_format=torch.channels_last)
-        with folder_of(repository).rows.transaction() as change:
+        with repository._transaction() as change:
             for pixels in np.array_split(data.train_inputs[8 : setup.stored], setup.stored // 500):
                 images = _resized(pixels)
                 with training.mixed_precision():
@@ -63,7 +62,7 @@ def report(setup: Setup, repeats: int = 5) -> str:
             times.append((bare, timed(partial(monitor.assess, images))[0]))
         forward, whole = 1e3 * np.median(times[1:], axis=0)
         rows.append([count, f"{forward:,.0f} ms", f"{whole:,.0f} ms", f"{whole / forward:.2f}×"])
-    widths = folder_of(monitor.repository).rows.widths
+    widths = monitor.repository._widths
     size = (
         f"{len(monitor.repository):,} rows, {len(widths)} layers, {sum(widths.values()):,} values"
     )

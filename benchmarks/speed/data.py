@@ -12,7 +12,6 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import datasets
-from layerknn.repository import folder_of
 from layerknn.store import manifest, shards
 
 K = 20
@@ -64,7 +63,7 @@ def evenly(layers: Mapping[str, np.ndarray], count: int) -> dict[str, np.ndarray
 
 def values(repository: lk.Repository) -> int:
     """The values of one row."""
-    return sum(folder_of(repository).rows.widths.values())
+    return sum(repository._widths.values())
 
 
 @contextmanager

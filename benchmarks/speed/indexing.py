@@ -3,7 +3,6 @@
 from benchmarks.shared import markdown
 from benchmarks.speed.data import MODELS, Setup, unindexed, values, workload
 from benchmarks.speed.peers import timed
-from layerknn.repository import folder_of
 from layerknn.search import rehearsal
 
 METRICS = ("braycurtis", "cosine")
@@ -16,7 +15,7 @@ def report(setup: Setup) -> str:
         for metric in METRICS:
             rehearsal.rehearse(metric, approximately=False)
             with unindexed(repository, metric) as fresh:
-                seconds = timed(folder_of(fresh).rows.prepare)[0]
+                seconds = timed(fresh.rows._prepare)[0]
             rates.append(f"{len(repository) * values(repository) / seconds / 1e6:.0f}")
         rows.append(
             [MODELS.get(spec, spec), f"{len(repository):,} × {values(repository):,}", *rates]

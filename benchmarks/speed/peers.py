@@ -9,7 +9,6 @@ import faiss
 import numpy as np
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search.kernels import metrics
 
 T = TypeVar("T")
@@ -42,7 +41,7 @@ class Flat:
 
     def __init__(self, repository: lk.Repository, layer: str) -> None:
         self._repository, self._layer, self._metric = repository, layer, repository.metric
-        count, width = len(repository), folder_of(repository).rows.widths[layer]
+        count, width = len(repository), repository._widths[layer]
         self._index = faiss.IndexFlat(width, _FAISS[self._metric])
         # Filled in place: `add` would need the layer in memory twice.
         self._index.codes.resize(count * width * 4)
@@ -50,9 +49,7 @@ class Flat:
         self._rows = faiss.rev_swig_ptr(self._index.get_xb(), count * width).reshape(count, width)
         self._norms = np.empty(count, np.float32)
         for rows in np.array_split(np.arange(count), 1 + count * width // 2**22):
-            self._rows[rows] = vectors = self._scaled(
-                folder_of(repository).rows.vectors(layer, rows)
-            )
+            self._rows[rows] = vectors = self._scaled(repository._vectors(layer, rows))
             self._norms[rows] = np.abs(vectors).sum(axis=1)
 
     def _scaled(self, vectors: np.ndarray) -> np.ndarray:
@@ -72,10 +69,10 @@ class Flat:
     def check(self, queries: np.ndarray, found: np.ndarray) -> None:
         """Stops unless the ids `found` lead the float64 ranking of them and faiss's shortlist."""
         search = self.search_by_l1 if self._metric == "braycurtis" else self.search
-        found = folder_of(self._repository).rows.positions(found)
+        found = self._repository._positions(found)
         for query, ours, theirs in zip(queries, found, search(queries, _SHORTLIST), strict=True):
             rows = np.union1d(ours, theirs)
-            vectors = folder_of(self._repository).rows.vectors(self._layer, rows)
+            vectors = self._repository._vectors(self._layer, rows)
             (best,), _ = metrics.brute_force(self._metric, query[None], vectors, len(ours))
             if not np.array_equal(rows[best], ours):
                 raise SystemExit(f"Not exact in {self._layer}: {ours} in place of {rows[best]}")

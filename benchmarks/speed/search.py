@@ -9,7 +9,6 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.speed.data import MODELS, K, Setup, evenly, unindexed, workload
 from benchmarks.speed.peers import Flat, timed
-from layerknn.repository import folder_of
 from layerknn.search import rehearsal
 
 NAMES = {"braycurtis": "Bray-Curtis (the default)", "cosine": "Cosine", "euclidean": "Euclidean"}
@@ -24,7 +23,7 @@ def _measure(repository: lk.Repository, queries: dict[str, np.ndarray], setup: S
     singles = [{x: few[x][[row]] for x in few} for row in range(len(few[repository.layers[0]]))]
     seconds: dict[str, float] = defaultdict(float)
     rehearsal.rehearse(repository.metric, approximately=False)
-    folder_of(repository).rows.prepare()
+    repository._prepare()
     search = partial(repository.search, k=K, threads=setup.threads)
     seconds["batch"], table = timed(partial(search, queries), setup.repeats)
     seconds["one"] = float(np.median([timed(partial(search, one))[0] for one in singles]))

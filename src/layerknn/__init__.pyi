@@ -11,8 +11,9 @@ from .detector.detector import Detector as Detector
 from .models.answers import Answers as Answers
 from .models.label_words import LabelWords as LabelWords
 from .models.networks.capturer import capture as capture
-from .monitor.facade import Monitor as Monitor
+from .monitor.monitor import Monitor as Monitor
 from .repository import Repository as Repository
+from .run import Run as Run
 from .status.result import Status as Status
 from .web.figures import plot_neighbors as plot_neighbors
 from .web.figures import plot_trace as plot_trace

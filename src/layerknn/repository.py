@@ -1,19 +1,38 @@
-"""The paper's Training Activation Repository: the public face of a run folder's rows."""
+"""The paper's Training Activation Repository. It joins the store and the search."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from layerknn.core import checks
-from layerknn.core.errors import ArgumentError
-from layerknn.core.neighbours import NeighborTable
-from layerknn.rows import StoredRows
-from layerknn.run import RECIPE, RunFolder
+from layerknn.core import checks, stopwatch
+from layerknn.core.classes import Classes, checked_names
+from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.ids import picked
+from layerknn.core.neighbours import NeighborTable, Origin, concatenate
+from layerknn.data.settings import Settings
+from layerknn.models.networks.recipe import Recipe
+from layerknn.search import local_fit
+from layerknn.search import options as search_options
+from layerknn.search.kernels import metrics
 from layerknn.search.options import SearchOptions
-from layerknn.store import snapshot
+from layerknn.store import attachments, snapshot
+from layerknn.store import folder as folders
+from layerknn.store import manifest as manifests
+from layerknn.store.manifest import Manifest
+from layerknn.store.snapshot import Snapshot
+from layerknn.store.transaction import Transaction, transaction
+
+if TYPE_CHECKING:
+    from layerknn.search.engine import Engine
+
+
+# The keys of the manifest's metadata that say how the rows were made.
+RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
 
 
 class Repository:
@@ -30,8 +49,9 @@ class Repository:
         [[['c', 'b']]]
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._rows = folder, folder.rows
+    def __init__(self, state: Snapshot) -> None:
+        self._snapshot = state
+        self._searcher: Engine | None = None
 
     @classmethod
     def create(
@@ -47,45 +67,46 @@ class Repository:
             metric: `braycurtis`, `euclidean`, `manhattan` or `cosine`.
             class_names: One name per class index.
         """
-        return cls(RunFolder(StoredRows.create(path, metric, class_names, finished=True)))
+        return cls._begin(path, metric, class_names, finished=True)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Opens a repository. Its folder may be read-only."""
-        return cls(RunFolder.open(path))
+        return cls(snapshot.finished(checks.absolute(path, "folder")))
 
     @property
     def path(self) -> Path:
         """The folder."""
-        return self._folder.path
+        return self._snapshot.folder
 
     @property
     def metric(self) -> str:
         """The distance that `search` uses."""
-        return self._rows.origin.metric
+        return self._origin.metric
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The layers' names, in execution order. The first `add` sets them."""
-        return tuple(self._rows.widths)
+        return tuple(self._widths)
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """One name per class index, if names were given."""
-        return self._folder.class_names
+        names = self._snapshot.manifest.class_names
+        return None if names is None else tuple(names)
 
     @property
     def ids(self) -> np.ndarray:
         """The rows' ids in training order, read-only."""
-        return self._rows.ids
+        return self._snapshot.ids
 
     @property
     def labels(self) -> np.ndarray:
         """The rows' class indices in training order, read-only."""
-        return self._rows.labels
+        return self._snapshot.labels
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._snapshot)
 
     def __repr__(self) -> str:
         return f"Repository({str(self.path)!r}, {len(self)} rows, layers={self.layers})"
@@ -103,17 +124,17 @@ class Repository:
                 `UNKNOWN` marks a row of no known class.
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
-        with self._rows.transaction(self._folder.classes) as change:
-            change.append(activations, checks.by_name(labels, self.class_names), ids)
+        with self._transaction() as change:
+            change.append(activations, self._classes.by_index.read(labels), ids)
 
     def relabel(self, ids: Any, labels: Any) -> None:
         """Gives the rows `ids` new `labels`, which are as for `add`."""
-        with self._rows.transaction(self._folder.classes) as change:
-            change.relabel(ids, checks.by_name(labels, self.class_names))
+        with self._transaction() as change:
+            change.relabel(ids, self._classes.by_index.read(labels))
 
     def remove(self, ids: Any) -> None:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
-        with self._rows.transaction() as change:
+        with self._transaction() as change:
             change.remove(ids)
 
     def condense(self, new_path: str | os.PathLike[str], fraction: float = 0.1) -> Self:
@@ -126,8 +147,8 @@ class Repository:
         count = max(1, round(checks.proportion(fraction, "fraction") * len(self)))
         if not len(self):
             raise ArgumentError("The repository has no rows to condense. Add some first.")
-        state = self._rows.state
-        with self._rows.successor(new_path) as change:
+        state = self._snapshot
+        with self._successor(new_path) as change:
             condensation.copy(state, condensation.choose(state, count), change)
         return type(self).open(new_path)
 
@@ -168,10 +189,7 @@ class Repository:
         )
         if not isinstance(evidence, bool | np.bool_):
             raise ArgumentError(f"evidence must be True or False, not {evidence!r}.")
-        if not evidence and RECIPE in self._folder.metadata:
-            # A monitor's detector needs the evidence, and has always taken plain tables.
-            return self._rows.search_deferring(activations, k, options)
-        return self._rows.search(activations, k, options, bool(evidence))
+        return self._search(activations, k, options, bool(evidence))
 
     def recall(self, activations: Mapping[str, Any], k: int = 20) -> dict[str, float]:
         """For each layer, the share of these inputs' neighbours that `approximate=True` finds."""
@@ -182,12 +200,196 @@ class Repository:
         shares = (found.distances <= exact.distances[:, :, -1:]).mean(axis=(0, 2))
         return dict(zip(self.layers, shares.tolist(), strict=True))
 
+    @classmethod
+    def _begin(cls, path: Any, metric: str, class_names: Any, finished: bool) -> Self:
+        """No rows, in a new folder. Unless `finished`, those of an unfinished build there."""
+        place = checks.absolute(path, "folder")
+        names = None if class_names is None else checked_names(class_names)
+        folders.create(place, Manifest(metrics.checked(metric), names, finished))
+        return cls(snapshot.latest(place))
 
-def folder_of(repository: Any) -> RunFolder:
-    """The run folder behind `repository`, which has to be one."""
+    @property
+    def _widths(self) -> dict[str, int]:
+        """Each layer's values per row, in execution order."""
+        return self._snapshot.manifest.layers
+
+    @property
+    def _origin(self) -> Origin:
+        """The origin of an exact search."""
+        return Origin(self._snapshot.manifest.metric, self._snapshot.manifest.revision)
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        return self._snapshot.manifest.metadata
+
+    @property
+    def _recipe(self) -> Recipe | None:
+        """How the model is captured. A folder that was filled from arrays has none."""
+        return Recipe.from_json(self._metadata[RECIPE]) if RECIPE in self._metadata else None
+
+    @property
+    def _settings(self) -> Settings:
+        """How the model and the data files are loaded."""
+        return Settings.from_metadata(self._metadata, self.path)
+
+    @property
+    def _keeps_previews(self) -> bool:
+        return bool(self._metadata.get(PREVIEWS))
+
+    @property
+    def _feature_names(self) -> list[str] | None:
+        return self._metadata.get(FEATURE_NAMES)
+
+    @property
+    def _encoded(self) -> list[str]:
+        """The encoder's layers. A model's own may be called `encoder` too."""
+        encoder = self._metadata.get(CLASSIFIER, {}).get("encoder", {})
+        return [layer for layer, _ in encoder.get("widths", ())]
+
+    @cached_property
+    def _classes(self) -> Classes:
+        """They are counted by their names or by the model. Without either, up to the limit."""
+        names, recipe = self.class_names, self._recipe
+        count = len(names) if names else recipe.classes if recipe else checks.MAX_CLASSES
+        return Classes(count, names, self._metadata.get(CLASSIFIER, {}).get("values"))
+
+    @property
+    def _detector_file(self) -> Path | None:
+        """The detector that is committed beside the rows, if there is one."""
+        file = attachments.current(self.path, attachments.DETECTOR)
+        return file if file.exists() else None
+
+    def _check_current(self) -> None:
+        """Refuses to go on from rows that another writer has changed."""
+        if manifests.read(self.path).revision != self._origin.revision:
+            raise Error(
+                f"Another writer has changed the rows in {self.path} meanwhile. Repeat this step."
+            )
+
+    def _positions(self, ids: Any) -> np.ndarray:
+        return self._snapshot.positions(np.asarray(ids))
+
+    def _vectors(self, layer: str, positions: Any) -> np.ndarray:
+        return self._snapshot.vectors(layer, np.asarray(positions, np.int64))
+
+    def _previews(self, ids: Any) -> list[bytes]:
+        return self._snapshot.previews(self._positions(ids))
+
+    def _engine(self) -> "Engine":
+        """The engine of the current state. It is imported late, since numba takes a while."""
+        from layerknn.search.engine import Engine
+
+        engine = self._searcher
+        if engine is None or engine.state is not self._snapshot:
+            engine = self._searcher = Engine(self._snapshot, engine)
+        return engine
+
+    def _search(
+        self, vectors: Mapping[str, Any], k: int, options: SearchOptions, evidence: bool = False
+    ) -> NeighborTable:
+        """`search` with its options in one piece."""
+        return self._table(self._engine(), vectors, k, options, evidence)
+
+    def _leave_one_out(
+        self, k: int, positions: Any, options: SearchOptions, evidence: bool = False
+    ) -> NeighborTable:
+        """What `search` would give for each of these stored rows if it were not stored."""
+        if checks.whole_number(k, "k") >= len(self):
+            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
+        engine, positions = self._engine(), np.asarray(positions, np.int64)
+        step = max(1, 2**26 // sum(self._widths.values()))
+        tables = []
+        for start in range(0, max(len(positions), 1), step):
+            own = positions[start : start + step]
+            vectors = {layer: engine.state.vectors(layer, own) for layer in self._widths}
+            tables.append(self._table(engine, vectors, k, options, evidence, own))
+        return concatenate(tables)
+
+    def _table(
+        self,
+        engine: "Engine",
+        vectors: Mapping[str, Any],
+        k: int,
+        options: SearchOptions,
+        evidence: bool,
+        own: np.ndarray | None = None,
+    ) -> NeighborTable:
+        from layerknn.search import routing
+
+        search_options.check(options)
+        state, extra = engine.state, int(own is not None)
+        k = checks.whole_number(k, "k", most=checks.MAX_K)
+        if k > len(state):
+            raise ArgumentError(
+                f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
+            )
+        queries = engine.queries(vectors)
+        wanted = min((max(k, local_fit.NEIGHBOURS) if evidence else k) + extra, len(state))
+        with stopwatch.spent("neighbours"):
+            positions, distances = engine.unpack(routing.search(engine, queries, wanted, options))
+        if own is not None:
+            # Among identical rows the row itself need not come first, or be there at all.
+            others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
+            positions, distances = (
+                np.take_along_axis(x, others, 2) for x in (positions, distances)
+            )
+        nearest = positions[:, :, :k]
+        return NeighborTable(
+            tuple(state.manifest.layers),
+            picked(state.ids, nearest),
+            state.labels[nearest],
+            np.ascontiguousarray(distances[:, :, :k]),
+            _origin=Origin(
+                engine.metric, state.manifest.revision, bool(options.get("approximate"))
+            ),
+            _classes=self._classes.by_index,
+            _counts=engine.counts,
+            _evidence=engine.geometry.measure(queries, positions, own) if evidence else None,
+        )
+
+    def _prepare(self, client: Any = None) -> None:
+        """Derives and saves what the first search would, so that a read-only copy has it."""
+        if client is None:
+            self._engine().prepare()
+        else:
+            self._search({x: self._vectors(x, [0]) for x in self._widths}, 1, {"client": client})
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        change = None
+        try:
+            with transaction(self._snapshot, self._classes.count) as change:
+                yield change
+        finally:
+            if change is not None:
+                self._snapshot = change.base
+                vars(self).pop("_classes", None)
+                # Lets go of the files that the change replaced.
+                self._searcher = self._searcher and self._engine()
+
+    @contextmanager
+    def _successor(self, path: Any) -> Iterator[Transaction]:
+        """Fills a new folder that has this one's settings. After a failure there is none."""
+        manifest = self._snapshot.manifest
+        new = self._begin(path, manifest.metric, manifest.class_names, finished=False)
+        if len(new):
+            raise Error(f"{new.path} holds an unfinished build. Choose a new or empty folder.")
+        try:
+            with new._transaction() as change:
+                change.succeed(manifest)
+                yield change
+                change.finish_build()
+        except BaseException:
+            folders.discard(new.path)
+            raise
+        new._prepare()
+
+
+def checked(repository: Any) -> Repository:
+    """`repository`, if it is one."""
     if not isinstance(repository, Repository):
         raise ArgumentError(
             f"Expected a Repository, not {type(repository).__name__}. Pass monitor.repository or "
             "Repository.open(path)."
         )
-    return repository._folder
+    return repository

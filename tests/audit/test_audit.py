@@ -7,7 +7,6 @@ from sklearn.metrics import average_precision_score
 
 import layerknn as lk
 from layerknn.audit import labels as audit
-from layerknn.repository import folder_of
 
 
 def clusters(sizes, seed=0):
@@ -104,7 +103,7 @@ def test_the_block_size_does_not_matter(store, monkeypatch):
 
 def test_some_rows_can_be_audited_alone(store):
     layers, truth = clusters([100] * 3)
-    frame = audit.audit_rows(folder_of(store(layers, flipped(truth))).rows, np.arange(95, 125), {})
+    frame = audit.audit_rows(store(layers, flipped(truth)).rows, np.arange(95, 125), {})
     assert sorted(frame["id"]) == list(range(95, 125))
     assert sorted(frame["id"][:3]) == [100, 110, 120]
 
@@ -169,7 +168,7 @@ def test_the_audit_is_kept_until_the_labels_change(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(audit, "_verdicts", lambda *_: pytest.fail("audited again"))
         pd.testing.assert_frame_equal(lk.audit_labels(lk.Repository.open(repo.path)), first)
-        some = audit.audit_rows(folder_of(repo).rows, np.array([10, 11]), {})
+        some = audit.audit_rows(repo, np.array([10, 11]), {})
         assert some["flagged"].tolist() == [True, False]
     repo.relabel(repo.ids, truth)
     assert not lk.audit_labels(repo)["flagged"].any()

@@ -7,7 +7,6 @@ from scipy import stats
 from benchmarks.quality import ood
 from benchmarks.shared import captures
 from layerknn.evaluate import mahalanobis
-from layerknn.repository import folder_of
 
 
 def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digits):
@@ -32,6 +31,6 @@ def test_noise_is_told_from_digits_and_not_accepted(small_digits, tmp_path, monk
     assert cells["Unknown inputs, accepted"] == "0.0%"
     assert float(cells["Known inputs, accepted"][:-1]) > 50
 
-    rows, layer = folder_of(task.repository).rows, task.repository.layers[-2]
+    rows, layer = task.repository, task.repository.layers[-2]
     ours = mahalanobis.distances(rows, layer, task.known[layer]).min(axis=1)
     assert stats.spearmanr(ours, ood.peers(task.repository, task.known)["Mahalanobis"])[0] > 0.99

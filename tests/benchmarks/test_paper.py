@@ -7,7 +7,6 @@ import layerknn as lk
 from benchmarks.paper import experiment, protocol
 from benchmarks.paper.protocol import KS, MEASURES, Predictions
 from benchmarks.shared import memory
-from layerknn.repository import folder_of
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsy
     assert float(ours[1]) > 60
     repo = lk.Repository.open(tmp_path / "run")
     assert len(repo) == 1200
-    assert list(folder_of(repo).rows.widths.values()) == [
+    assert list(repo._widths.values()) == [
         32 * 10 * 10,
         32 * 5 * 5,
         64 * 3 * 3,
@@ -65,4 +64,4 @@ def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsy
         64,
         10,
     ]
-    assert folder_of(repo).rows.vectors("softmax", np.arange(5)).sum(axis=1) == pytest.approx(1)
+    assert repo._vectors("softmax", np.arange(5)).sum(axis=1) == pytest.approx(1)

@@ -9,7 +9,6 @@ import torch
 import layerknn as lk
 from layerknn.data.records import Sample
 from layerknn.models import placed
-from layerknn.repository import folder_of
 
 SPECTRUM = """
 import numpy, torch
@@ -53,13 +52,13 @@ def test_a_hugging_face_model_hears_each_sound_at_its_own_rate(cli, sounds, tmp_
     for part in (model, extractor):
         part.save_pretrained(tmp_path / "model")
     cli("build", tmp_path / "model", sounds, "--out", tmp_path / "run")
-    rows = folder_of(lk.Repository.open(tmp_path / "run")).rows
+    rows = lk.Repository.open(tmp_path / "run").rows
     assert rows.labels.tolist() == [1] * 6 + [0] * 6
     for name, index in (("high/04.wav", 4), ("low/11.FLAC", 11)):
         wave = tone((2_000, 500)[index % 2] + index, 0.1 + index / 100, 16_000)
         with torch.no_grad():
             expected = model(**extractor(wave, sampling_rate=16_000, return_tensors="pt")).logits
-        found = rows.vectors(list(rows.widths)[-1], rows.positions([name]))
+        found = rows._vectors(list(rows._widths)[-1], rows._positions([name]))
         np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)
     assert cli.json("layers", tmp_path / "model")
     paths = [sounds / name for name in rows.ids]

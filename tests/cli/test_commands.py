@@ -12,8 +12,7 @@ import layerknn as lk
 from layerknn.cli import main, messages
 from layerknn.core.errors import Either, Option
 from layerknn.data.tables import writing
-from layerknn.monitor import observing
-from layerknn.repository import folder_of
+from layerknn.monitor import pipeline
 
 
 def table(path):
@@ -39,7 +38,7 @@ assert not {"numpy", "pandas", "duckdb", "PIL", "torch"} & set(sys.modules)
 def test_assess_writes_what_the_library_finds(
     cli, fitted, files, digits, tmp_path, monkeypatch, suffix
 ):
-    monkeypatch.setattr(observing, "BLOCK_ROWS", 50)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 50)
     arguments = ["assess", fitted, files / "test.csv"]
     if suffix == "json":
         found = pd.DataFrame(cli.json(*arguments))
@@ -214,7 +213,7 @@ def test_previews_can_be_left_out(cli, files, tmp_path):
     for name, flags in (("with", []), ("without", ["--no-previews"])):
         cli("build", files / "linear.onnx", files / "train", "--out", tmp_path / name, *flags)
         repository = lk.Repository.open(tmp_path / name)
-        assert all(folder_of(repository).rows.previews(repository.ids)) == (not flags)
+        assert all(repository._previews(repository.ids)) == (not flags)
 
 
 def test_the_search_mode_is_remembered(cli, run, files):
@@ -259,7 +258,7 @@ def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
     ],
 )
 def test_stored_settings_are_checked(cli, run, files, stored, message):
-    with folder_of(lk.Repository.open(run)).rows.transaction() as change:
+    with lk.Repository.open(run)._transaction() as change:
         change.metadata.update(cli=stored)
     assert message in cli.refusal("assess", run, files / "test.csv")
 

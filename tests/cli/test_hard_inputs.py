@@ -18,15 +18,14 @@ from layerknn.data.tables.formats import open_table
 from layerknn.models import hugging_face, specs
 from layerknn.models.placed import picture
 from layerknn.models.texts import Tokenizing, give_padding
-from layerknn.repository import folder_of
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 PAIRS = {"first": ["good film", "bad", "very bad"], "second": ["very good", "film bad", "good"]}
 
 
 def stored_outputs(folder):
-    rows = folder_of(lk.Repository.open(folder)).rows
-    return rows.vectors(list(rows.widths)[-1], range(len(rows)))
+    rows = lk.Repository.open(folder).rows
+    return rows._vectors(list(rows._widths)[-1], range(len(rows)))
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(12, "u2"), (8, "u2"), (8, "i4"), (20, "i4")])

@@ -7,7 +7,6 @@ import layerknn as lk
 from layerknn.data import folders
 from layerknn.data.records import Sample
 from layerknn.models.placed import picture
-from layerknn.repository import folder_of
 
 GREYS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
@@ -76,7 +75,7 @@ def test_images_take_the_layout_that_the_model_declares(
     repository = lk.Repository.open(tmp_path / "run")
     rows = [int(name[-7:-4]) for name in repository.ids]
     np.testing.assert_allclose(
-        folder_of(repository).rows.vectors("hidden", range(45)), digits.inputs[rows], atol=1e-6
+        repository._vectors("hidden", range(45)), digits.inputs[rows], atol=1e-6
     )
     np.testing.assert_array_equal(repository.labels, digits.labels[rows])
 

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 import layerknn as lk
-from layerknn.repository import folder_of
 
 CNN = """
 import pathlib, numpy, torch
@@ -41,9 +40,7 @@ def broken():
 
 def stored_outputs(folder):
     repository = lk.Repository.open(folder)
-    return repository.ids, folder_of(repository).rows.vectors(
-        repository.layers[-1], range(len(repository))
-    )
+    return repository.ids, repository._vectors(repository.layers[-1], range(len(repository)))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 import layerknn as lk
 from benchmarks.shift.simulation import CLASSES, LAYERS, usual
-from layerknn.detector.drift import NEARBY, NO_CLASS, TAILS, DriftReference, Signs
+from layerknn.detector.drift import NEARBY, NO_CLASS, TAILS, DriftReference, DriftSignals
 
 
 def test_each_cut_leaves_its_share_of_new_inputs_beyond_it():
@@ -42,7 +42,7 @@ def test_a_saved_reference_counts_alike():
 @pytest.mark.parametrize("distance", [0, 1e30])
 def test_inputs_that_are_all_alike_make_a_reference(size, layers, distance):
     distances = np.full((size, layers), distance, np.float32)
-    signs = Signs(
+    signs = DriftSignals(
         distances, np.zeros((size, 1), int), np.zeros(size, int), np.zeros(size), np.ones(size)
     )
     content = json.dumps(DriftReference.of(signs, 2).to_json(), allow_nan=False)
@@ -63,6 +63,6 @@ def test_nearby_classes_are_those_of_the_last_two_layers_nearest_first(last_two,
     labels = np.array([[[11] * len(last_two[0]), *last_two]])
     table = lk.NeighborTable(("a", "b", "c"), labels, labels, np.ones(labels.shape, np.float32))
     scores = np.zeros((3, 1))
-    found = Signs.of(table, *scores).nearby
+    found = DriftSignals.of(table, *scores).nearby
     assert found.tolist() == [expected + [NO_CLASS] * (NEARBY - len(expected))]
-    assert Signs.of(table[:0], *scores[:, :0]).nearby.shape == (0, NEARBY)
+    assert DriftSignals.of(table[:0], *scores[:, :0]).nearby.shape == (0, NEARBY)

@@ -8,8 +8,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 import layerknn as lk
 from layerknn.core.observation import Observation
 from layerknn.detector import logit, model
+from layerknn.detector.detector import Detector
 from layerknn.detector.evidence.candidates import MOST, Candidates
-from layerknn.detector.judge import Judge
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -131,8 +131,8 @@ def test_a_view_is_weighed_by_what_it_knows(simulate):
     seen, aurocs = Observation.of(table, logits, labels=labels), []
     for view in (second, second[::-1]):
         viewed = replace(seen, views=view[:, None])
-        judge = Judge.fit(viewed[:600], "evidence")
-        aurocs.append(gain(judge.assess(viewed[600:]), seen.wrong[600:]))
+        detector = Detector._fit(viewed[:600], "evidence")
+        aurocs.append(gain(detector._assess(viewed[600:]), seen.wrong[600:]))
     assert aurocs[0] > 0.05 > 0.005 > abs(aurocs[1])
     with pytest.raises(lk.Error, match="fitted with 1 views"):
-        judge.assess(seen)
+        detector._assess(seen)

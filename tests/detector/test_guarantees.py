@@ -8,8 +8,6 @@ import pytest
 import layerknn as lk
 from layerknn.core.observation import Observation
 from layerknn.detector import splitting
-from layerknn.detector.assessment import answer_error
-from layerknn.detector.detector import judge_of
 from layerknn.detector.guarantees import Guarantees
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -92,7 +90,7 @@ def test_a_class_budget_that_lacks_samples_says_how_many_and_leaves_the_rest(det
         ready = detector.calibrate(*held, class_miss={2: 0.05})
     result = ready.assess(*new)
     assert (result.answer[result.accepted] == 2).all()
-    assert judge_of(ready).missing > 10_000
+    assert ready.missing > 10_000
 
 
 def test_corrected_answers_are_what_the_budget_is_proved_for(detector, draw):
@@ -102,7 +100,7 @@ def test_corrected_answers_are_what_the_budget_is_proved_for(detector, draw):
     assert (plain.answer == plain.prediction).all()
     assert (result.answer == result.probabilities.argmax(1)).all()
     assert (result.error_probability == plain.error_probability).all()
-    assert answer_error(result) == pytest.approx(1 - result.probabilities.max(1))
+    assert result.answer_error_probability == pytest.approx(1 - result.probabilities.max(1))
     assert result.accepted.mean() > plain.accepted.mean() + 0.02
     assert (result.answer != labels)[result.accepted].mean() < 0.05
 
@@ -111,7 +109,7 @@ def test_labels_may_be_the_repositorys_class_names(detector, draw):
     table, logits, labels = draw(300, 2)
     names, labels[0] = [lk.UNKNOWN, *(NAMES[x] for x in labels[1:])], lk.UNKNOWN
     by_index, by_name = (detector.calibrate(table, logits, x, 0.1) for x in (labels, names))
-    assert judge_of(by_name).digest == judge_of(by_index).digest
+    assert by_name.digest == by_index.digest
     with pytest.raises(lk.Error, match=r'"hem" does not name one class.* "ham"'):
         lk.Detector.fit(table, logits, ["hem", *names[1:]])
 
@@ -131,13 +129,13 @@ def test_guarantees_are_remembered_amended_and_saved(fitted, simulate, tmp_path)
     second.save(tmp_path / "detector.json")
     loaded = lk.Detector.load(tmp_path / "detector.json")
     assert loaded.assess(*new).to_frame().equals(second.assess(*new).to_frame())
-    assert judge_of(loaded).digest == judge_of(second).digest != judge_of(first).digest
-    assert judge_of(loaded).asked.arguments() == {
+    assert loaded.digest == second.digest != first.digest
+    assert loaded.asked.arguments() == {
         **{"max_risk": 0.05, "answer": "corrected", "coverage": 0.99, "coverage_by_class": True},
         **{"class_risk": {3: 0.02}, "class_miss": {(0, 1): 0.05}, "confidence_level": 0.8},
     }
-    assert not judge_of(first.calibrate(*held, class_miss={})).asked.class_miss
-    assert judge_of(first.calibrate(*held, coverage=0.9)).budget is judge_of(first).budget
+    assert not first.calibrate(*held, class_miss={}).asked.class_miss
+    assert first.calibrate(*held, coverage=0.9).budget is first.budget
 
 
 @pytest.mark.parametrize(
@@ -152,13 +150,13 @@ def test_guarantees_are_remembered_amended_and_saved(fitted, simulate, tmp_path)
 def test_only_a_new_max_risk_brings_the_default_level_back(fitted, simulate, arguments, level):
     held = simulate(1_000, seed=2)
     detector = fitted.calibrate(*held, 0.1, 0.6).calibrate(*held, **arguments)
-    assert judge_of(detector).budget.confidence_level == level
+    assert detector.budget.confidence_level == level
 
 
 def test_a_new_max_risk_does_not_weaken_the_budgets_of_classes(fitted, simulate):
     held = simulate(1_000, seed=2)
     strict = fitted.calibrate(*held, confidence_level=0.99, class_miss={1: 0.2})
-    assert judge_of(strict.calibrate(*held, 0.1)).budget.confidence_level == 0.99
+    assert strict.calibrate(*held, 0.1).budget.confidence_level == 0.99
 
 
 @pytest.mark.parametrize(
@@ -182,7 +180,7 @@ def test_bad_guarantees_are_refused(detector, draw, arguments, message):
 
 def test_a_detector_can_wait_for_as_many_samples_as_it_says(fitted, simulate):
     asked = Guarantees(max_risk=0.01, coverage=0.9)
-    waiting = judge_of(fitted).waiting(asked)
+    waiting = fitted.waiting(asked)
     result = lk.Detector(waiting).assess(*simulate(20)[:2])
     assert not result.accepted.any()
     assert result.prediction_set.all()
@@ -196,15 +194,18 @@ def test_a_detector_can_wait_for_as_many_samples_as_it_says(fitted, simulate):
 
 
 def test_the_summary_and_the_curve_tell_the_review_load_to_expect(calibrated, fitted, simulate):
-    judge, result = judge_of(calibrated), calibrated.assess(*simulate(4_000)[:2])
-    share, softmax = judge.budget.review_share, judge.budget.softmax_review_share
+    detector, result = calibrated, calibrated.assess(*simulate(4_000)[:2])
+    share, softmax = (
+        detector._policy.budget.review_share,
+        detector._policy.budget.softmax_review_share,
+    )
     assert share == pytest.approx(1 - result.accepted.mean(), abs=0.02)
     assert softmax > share + 0.05
     for text in (calibrated.summary(), repr(calibrated)):
         assert all(x in text for x in ("fitted on 1,000", f"{share:.1%}", f"{softmax:.1%}"))
-    curve = judge.review_curve()
+    curve = detector._review_curve()
     assert curve.review_share[curve.max_risk == 0.02] == pytest.approx(share)
-    for loads in (curve.review_share, judge_of(fitted).review_curve().review_share):
+    for loads in (curve.review_share, fitted.review_curve().review_share):
         assert loads[0] == 1
         assert loads[-1] < 0.12
 
@@ -213,7 +214,7 @@ def test_probabilities_of_many_classes_keep_the_likeliest_exactly(simulate):
     table, logits, labels = simulate(60, classes=300)
     detector = lk.Detector.fit(table, logits, labels)
     result = detector.assess(table, logits)
-    exact = judge_of(detector).model.all_shares(Observation.of(table, logits))[:, :-1]
+    exact = detector.model.all_shares(Observation.of(table, logits))[:, :-1]
     assert result.probabilities.sum(axis=1) == pytest.approx(1)
     assert np.sort(result.probabilities)[:, -127:] == pytest.approx(np.sort(exact)[:, -127:])
     assert (result[5:9].probabilities == result.probabilities[5:9]).all()
@@ -222,8 +223,7 @@ def test_probabilities_of_many_classes_keep_the_likeliest_exactly(simulate):
 def test_a_detector_of_the_first_format_gains_no_rules_by_being_saved(tmp_path):
     lk.Detector.load(V1 / "run" / "detector.json").save(tmp_path / "again.json")
     old, again = (
-        judge_of(lk.Detector.load(x))
-        for x in (V1 / "run" / "detector.json", tmp_path / "again.json")
+        lk.Detector.load(x) for x in (V1 / "run" / "detector.json", tmp_path / "again.json")
     )
     assert not again.cautious
     assert (again.budget, again.coverage, again.digest) == (old.budget, old.coverage, old.digest)
@@ -233,13 +233,13 @@ def test_scarce_labels_teach_with_the_hard_samples_and_prove_with_the_rest(simul
     hard = {"signal": 0.7, "margin": 2.0}
     table, logits, labels = simulate(500, **hard)
     seen, new = Observation.of(table, logits, labels=labels), simulate(2_000, seed=5, **hard)
-    judge = splitting.fitted(seen, "evidence", Guarantees(max_risk=0.04))
-    assert judge.fitted_samples > 130
-    assert judge.fitted_samples + judge.calibrated_samples == 500
-    judge.save(tmp_path / "detector.json")
+    detector = splitting.fitted(seen, "evidence", Guarantees(max_risk=0.04))
+    assert detector._scorer.fitted_samples > 130
+    assert detector._scorer.fitted_samples + detector._policy.calibrated_samples == 500
+    detector.save(tmp_path / "detector.json")
     result = lk.Detector.load(tmp_path / "detector.json").assess(*new[:2])
     assert result.accepted.mean() > 0.4
-    assert not result.accepted[judge.screen.rules_out(Observation.of(*new[:2]))].any()
-    assert judge_of(lk.Detector(judge).calibrate(*new, max_risk=0.1)).screen is None
+    assert not result.accepted[detector._policy.screen.rules_out(Observation.of(*new[:2]))].any()
+    assert lk.Detector(detector).calibrate(*new, max_risk=0.1).screen is None
     assert splitting.fitted(seen, "evidence", Guarantees(max_risk=0.25)).screen is None
     assert [splitting.fitting_size(x) for x in (8, 30, 400, 500, 3_000)] == [8, 10, 100, 150, 1_000]

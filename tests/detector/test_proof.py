@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from layerknn.core.classes import Classes
 from layerknn.detector.binomial import kept_below
 from layerknn.detector.budget import parts
 from layerknn.detector.conformal import Coverage
@@ -26,7 +27,7 @@ def rated(shares):
 
 
 def asking(classes=2, **given):
-    return Guarantees().amended(given, classes, None)
+    return Guarantees().amended(Classes(classes, None), **given)
 
 
 def binary(doubts, asked):

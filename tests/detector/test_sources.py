@@ -10,8 +10,7 @@ import layerknn as lk
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation
-from layerknn.detector.judge import Judge
-from layerknn.repository import folder_of
+from layerknn.detector.detector import Detector
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 WIDTH = 12
@@ -81,8 +80,8 @@ def test_a_saved_detector_answers_alike_and_asks_for_its_evidence(detector, new,
 
 def test_a_monitors_plain_table_is_measured_when_it_is_needed(repository, detector, new):
     activations, logits, _ = sample(1_000, 3)
-    table = folder_of(repository).rows.search_deferring(activations, 30, {})
-    assert neighbours.evidence_of(table) is None
+    table = repository.search_deferring(activations, 30, {})
+    assert table._evidence is None
     found = detector.assess(table.top(20)[5:40:2], logits[5:40:2]).error_probability
     assert found == pytest.approx(detector.assess(*new[:2]).error_probability[5:40:2], rel=1e-4)
     activations["deep"] += 1
@@ -144,8 +143,8 @@ def test_a_view_is_evidence_and_is_then_needed(new):
     views = 4 * np.eye(3)[labels] + 2 * np.random.default_rng(0).normal(size=(1_000, 3))
     plain = Observation.of(neighbours.without_evidence(table), logits, labels=labels)
     viewed = replace(plain, views=views[:, None])
-    without, judge = (Judge.fit(seen[:500], "evidence") for seen in (plain, viewed))
-    poor, rich = without.assess(viewed[500:]), judge.assess(viewed[500:])
+    without, detector = (Detector._fit(seen[:500], "evidence") for seen in (plain, viewed))
+    poor, rich = without.assess(viewed[500:]), detector._assess(viewed[500:])
     assert auroc(rich, labels[500:]) > auroc(poor, labels[500:]) + 0.02
     with pytest.raises(lk.Error, match="1 views"):
-        judge.assess(plain)
+        detector._assess(plain)

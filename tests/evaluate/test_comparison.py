@@ -9,12 +9,10 @@ from sklearn.metrics import roc_auc_score
 import layerknn as lk
 from layerknn.core import outputs
 from layerknn.core.classes import UNKNOWN
-from layerknn.detector.detector import judge_of
 from layerknn.evaluate import baselines, comparison, mahalanobis, nearest, sources
 from layerknn.evaluate.comparison import evaluate
 from layerknn.evaluate.mahalanobis import mahalanobis_layer
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.repository import folder_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -53,13 +51,13 @@ def detector(repository):
 
 
 def observed(detector, repository, seed):
-    seen = judge_of(detector).observe(*searched(repository, 500, seed))
+    seen = detector.observe(*searched(repository, 500, seed))
     return replace(seen, vectors=sample(500, seed)[0])
 
 
 def evaluated(detector, repository, seed, rows=slice(None)):
     seen = observed(detector, repository, seed)[rows]
-    return evaluate(judge_of(detector), seen, folder_of(repository).rows)
+    return evaluate(detector, seen, repository)
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +130,8 @@ def test_mahalanobis_distances_follow_the_formula(repository):
     precision = np.linalg.inv(np.cov((train["clear"] - means[labels]).T, bias=True))
     gaps = queries[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, precision, gaps)
-    assert mahalanobis_layer(folder_of(repository).rows, 3) == "clear"
-    assert mahalanobis.distances(folder_of(repository).rows, "clear", queries) == pytest.approx(
-        expected, rel=1e-4
-    )
+    assert mahalanobis_layer(repository, 3) == "clear"
+    assert mahalanobis.distances(repository, "clear", queries) == pytest.approx(expected, rel=1e-4)
 
 
 def test_mahalanobis_copes_with_wide_and_dead_layers(tmp_path, monkeypatch):
@@ -144,20 +140,16 @@ def test_mahalanobis_copes_with_wide_and_dead_layers(tmp_path, monkeypatch):
     wide = np.random.default_rng(0).normal(size=(200, 100)) + 3 * labels[:, None]
     repository = lk.Repository.create(tmp_path)
     repository.add({"dead": np.zeros((200, 3)), "wide": wide}, labels)
-    assert mahalanobis_layer(folder_of(repository).rows, 2) == "wide"
-    assert (
-        mahalanobis.distances(folder_of(repository).rows, "wide", wide).argmin(axis=1) == labels
-    ).all()
-    assert np.isfinite(
-        mahalanobis.distances(folder_of(repository).rows, "dead", np.ones((1, 3)))
-    ).all()
+    assert mahalanobis_layer(repository, 2) == "wide"
+    assert (mahalanobis.distances(repository, "wide", wide).argmin(axis=1) == labels).all()
+    assert np.isfinite(mahalanobis.distances(repository, "dead", np.ones((1, 3)))).all()
 
 
 def test_mahalanobis_skips_the_logits_when_the_last_class_has_no_rows(tmp_path):
     activations, labels = sample(100, seed=0)
     repository = lk.Repository.create(tmp_path)
     repository.add(activations, labels % 2)
-    assert mahalanobis_layer(folder_of(repository).rows, 3) == "clear"
+    assert mahalanobis_layer(repository, 3) == "clear"
 
 
 def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repository):
@@ -175,7 +167,7 @@ def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repositor
 def test_inputs_of_no_known_class_are_errors_and_teach_no_class(detector, repository):
     seen = observed(detector, repository, seed=2)
     labels = np.where(np.arange(500) < 100, UNKNOWN, seen.labels)
-    frame = evaluate(judge_of(detector), replace(seen, labels=labels), folder_of(repository).rows)
+    frame = evaluate(detector, replace(seen, labels=labels), repository)
     assert frame.attrs["errors"] == 100 + seen.wrong[100:].sum()
     split = [(np.arange(400), np.arange(400, 500))], [(np.arange(100, 400), np.arange(400, 500))]
     trials = (baselines.Trial(seen.table, seen.outputs, labels, rows) for rows in split)
@@ -200,7 +192,7 @@ def test_the_p_norm_score_falls_back_on_softmax():
 
 
 def test_the_trust_score_and_delta_knn_follow_their_formulas(repository):
-    (train, labels), rows = sample(600, seed=0), folder_of(repository).rows
+    (train, labels), rows = sample(600, seed=0), repository
     queries, prediction = sample(6, seed=1)[0]["clear"].astype(np.float32), np.arange(6) % 3
     distances, own = cdist(queries, train["clear"]), labels == prediction[:, None]
     near, other = (distances.min(axis=1, where=x, initial=np.inf) for x in (own, ~own))

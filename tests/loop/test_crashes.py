@@ -9,7 +9,7 @@ import pytest
 import layerknn as lk
 from layerknn.journal import reviewing
 from layerknn.learning import learn
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.row_edits import stored_labels
 
 
@@ -42,7 +42,7 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
     learn.learn(run.folder, run.journal, 1)
     run = run.again()
     lk.Repository.open(path).verify()
-    rows = stored_labels(run.folder, Progress.of(run.folder, run.journal.identity()))
+    rows = stored_labels(run.folder, LearnCursor.of(run.folder, run.journal.identity()))
     expected = answers.drop(run.journal.spot_checks()["number"], errors="ignore").to_dict()
     assert expected.items() <= rows.items() <= answers.to_dict().items()
-    assert len(run.folder.rows) == 800 + len(rows)
+    assert len(run.folder) == 800 + len(rows)

@@ -34,7 +34,10 @@ def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
     assert records["number"].tolist() == numbers.tolist() == list(range(1, 301))
     for name in ("prediction", "answer", "accepted", "error_probability", "ood_p_value"):
         np.testing.assert_allclose(records[name], getattr(result, name), rtol=1e-6)
-    signs, (_, distances, nearby) = drift.Signs.of_result(result), run.journal.surroundings(numbers)
+    signs, (_, distances, nearby) = (
+        drift.DriftSignals.of_result(result),
+        run.journal.surroundings(numbers),
+    )
     np.testing.assert_array_equal(distances, signs.distances)
     np.testing.assert_array_equal(nearby, signs.nearby)
     doubtful = numbers[~result.accepted]
@@ -43,7 +46,7 @@ def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
     found, vectors = run.journal.vectors(numbers)
     assert found.tolist() == doubtful.tolist()
     np.testing.assert_array_equal(vectors["points"], inputs.points[~result.accepted])
-    assert [x.key for x in run.journal.detectors()] == [run.judge.digest]
+    assert [x.key for x in run.journal.detectors()] == [run.detector._digest]
 
 
 def test_spot_checks_ignore_the_verdict_and_the_queue_hides_them(run, random):
@@ -79,9 +82,9 @@ def test_reading_makes_no_file(run):
 
 
 def add(run, inputs, calls=1):
-    seen, taking = run.observed(inputs), Recorder(run.journal, run.judge, 0.5)
+    seen, taking = run.observed(inputs), Recorder(run.journal, run.detector, 0.5)
     for _ in range(calls):
-        taking.add(seen, run.judge.assess(seen), None)
+        taking.add(seen, run.detector._assess(seen), None)
     taking.finish()
     return taking
 

@@ -8,13 +8,13 @@ import layerknn as lk
 from benchmarks.loop.world import Inputs, Run
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.journal import reviewing
 from layerknn.journal.queue import Queue
 from layerknn.learning import erase, heldout, undo
 from layerknn.learning import learn as learning
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.examples import Examples, together
 from layerknn.learning.row_edits import stored_labels
 from layerknn.learning.window import Window
@@ -28,7 +28,7 @@ def learn(run, changed_at=None):
 
 
 def progress(run):
-    return Progress.of(run.folder, run.journal.identity())
+    return LearnCursor.of(run.folder, run.journal.identity())
 
 
 def rows(run):
@@ -59,7 +59,7 @@ def test_after_a_new_class_the_budget_holds_again(run, day, random):
     assert len(aside) + lesson.spot_checks == (spots >= min(truth)).sum()
     assert 2 < lesson.spot_checks / len(aside) < 4
     assert rows(run) == answered.drop(np.setdiff1d(spots, aside)).to_dict()
-    assert len(run.folder.rows) == 800 + len(rows(run))
+    assert len(run.folder) == 800 + len(rows(run))
     assert lesson.fitted_on == 800 + len(answered) - lesson.spot_checks
     errors, accepted = risk(run, later)
     assert errors < 0.05
@@ -73,18 +73,20 @@ def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
     day(run, 300, 0.02)
     with pytest.warns(UserWarning, match=r"stands.* rests on the held-out.* about \d+ more spot"):
         lesson, run = learn(run)
-    assert len(run.folder.rows) == 800 + lesson.stored > 800
+    assert len(run.folder) == 800 + lesson.stored > 800
     # None of them is also fitted on.
     assert lesson.fitted_on + lesson.held_out == 800 + lesson.stored
-    assert run.judge.calibrated_samples == lesson.held_out + lesson.spot_checks
+    assert run.detector._policy.calibrated_samples == lesson.held_out + lesson.spot_checks
     errors, accepted = risk(run, Inputs.drawn(random, 2_000))
     assert errors < 0.05 < 0.7 < accepted
     day(run, 2 * lesson.missing, 1)
     # Nothing has changed, so the spot checks of both detectors add up.
-    assert build.of_journal(run.folder, run.judge, run.journal).inputs == 300 + 2 * lesson.missing
+    assert (
+        build.of_journal(run.folder, run.detector, run.journal).inputs == 300 + 2 * lesson.missing
+    )
     lesson, run = learn(run)
     assert (lesson.held_out, lesson.missing) == (0, 0)
-    assert run.judge.calibrated_samples == lesson.spot_checks
+    assert run.detector._policy.calibrated_samples == lesson.spot_checks
 
 
 @pytest.mark.parametrize("why", ["no held-out data", "calibrated since", "no proof"])
@@ -94,7 +96,9 @@ def test_too_few_spot_checks_leave_a_standing_guarantee_alone(run, day, random, 
     elif why == "calibrated since":
         inputs = Inputs.drawn(random, 600)
         seen = replace(run.observed(inputs), labels=inputs.labels)
-        run.folder.save_detector(run.judge.calibrated(seen, run.judge.asked).save, True)
+        run.folder.save_detector(
+            run.detector._calibrated(seen, run.detector._policy.asked).save, True
+        )
         run = run.again()
     day(run, 300, 0)
     if why == "no proof":
@@ -181,7 +185,7 @@ def test_a_spot_check_does_not_find_its_own_copy(run, random):
     reviewing.review(run.journal, dict(zip(queue.index, inputs.labels[queue["id"]], strict=True)))
     lesson, run = learn(run)
     assert lesson.stored > 10
-    examples = Examples.like(run.judge, run.folder.rows, run.journal, progress(run), {})
+    examples = Examples.like(run.detector, run.folder, run.journal, progress(run), {})
     spots = together(examples.spot_checks(run.journal.spot_checks()))
     assert len(spots) == 600
     assert spots.table.distances[:, 0, 0].min() > 0.01
@@ -230,7 +234,7 @@ def test_a_users_own_change_of_rows_stays_and_is_proved_again(run, day, random):
 def test_a_failure_changes_nothing(run, day, monkeypatch):
     day(run, 800, 0.5)
     before, shards = files(run), sorted((run.folder.path / "shards").iterdir())
-    monkeypatch.setattr(Judge, "save", lambda *_: 1 / 0)
+    monkeypatch.setattr(Detector, "save", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         learn(run)
     assert files(run) == before
@@ -244,7 +248,9 @@ def test_without_held_out_data_a_few_reviews_keep_the_weights(run, day, random):
     day(run, 900, 0.5)
     lesson, learnt = learn(run)
     assert (lesson.fitted_on, lesson.missing) == (0, 0)
-    np.testing.assert_array_equal(learnt.judge.model.weights, run.judge.model.weights)
+    np.testing.assert_array_equal(
+        learnt.detector._scorer.model.weights, run.detector._scorer.model.weights
+    )
     assert risk(learnt, Inputs.drawn(random, 500))[1] > 0.5
 
 
@@ -263,7 +269,7 @@ def test_a_second_journal_gets_ids_of_its_own(run, day):
     other = Run(run.folder.path, run.folder.path.with_name("other.sqlite"))
     day(other, 800, 0.5)
     lesson, other = learn(other)
-    assert len(other.folder.rows) == 800 + len(first) + lesson.stored
+    assert len(other.folder) == 800 + len(first) + lesson.stored
     assert rows(run.again()) == first
 
 
@@ -281,9 +287,9 @@ def test_an_older_copy_of_the_journal_is_refused(run, day, tmp_path):
 
 def test_rows_beside_text_ids_are_named():
     ids = np.array(["a", "review-12", "review-me", "review2-5"])
-    assert Progress(0).row_ids([7], ids).tolist() == ["review-7"]
-    assert Progress(0).numbers(ids).tolist() == [12]
-    assert Progress(1).numbers(ids).tolist() == [5]
+    assert LearnCursor(0).row_ids([7], ids).tolist() == ["review-7"]
+    assert LearnCursor(0).numbers(ids).tolist() == [12]
+    assert LearnCursor(1).numbers(ids).tolist() == [5]
 
 
 def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):

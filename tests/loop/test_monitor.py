@@ -12,8 +12,8 @@ from sklearn.linear_model import LogisticRegression
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.journal import recorder
-from layerknn.monitor import observing
-from layerknn.monitor.facade import state_of
+from layerknn.monitor import pipeline
+from layerknn.monitor.monitor import state_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -197,7 +197,7 @@ def test_what_the_queue_shows_can_be_given_back(tmp_path, random, classes):
 
 def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatch):
     monkeypatch.setattr(recorder, "CALL_SECONDS", 0)
-    monkeypatch.setattr(observing, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 64)
     batches, journal = [Inputs.drawn(random, 100).points] * 2, state_of(monitor).journal
     assert len(list(monitor.stream(np.concatenate(batches), record=True))) > 1
     assert set(journal.records()["call"]) == {1}

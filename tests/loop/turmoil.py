@@ -25,7 +25,7 @@ LOG = os.open(PATH.with_name("acknowledged"), os.O_WRONLY | os.O_APPEND | os.O_C
 random = np.random.default_rng(0)
 run, inputs = Run(PATH), Inputs.drawn(random, 900)
 seen = run.observed(inputs)
-result = run.judge.assess(seen)
+result = run.detector._assess(seen)
 
 
 def say(*words):
@@ -36,7 +36,7 @@ def record(life):
     for turn in itertools.count():
         rows = (life * 37 + turn * 3 + np.arange(3)) % len(seen)
         ids = np.array([f"{life}/{turn}/{row}" for row in rows])
-        recording.record(run.journal, run.judge, replace(seen[rows], ids=ids), result[rows], 0.3)
+        recording.record(run.journal, run.detector, replace(seen[rows], ids=ids), result[rows], 0.3)
         say("recorded", *ids)
         time.sleep(0.03)
 
@@ -93,7 +93,7 @@ try:
         kill(pids[victim])
         if victim == 9:
             now = Run(PATH)
-            assert now.judge.origin.revision == now.folder.rows.origin.revision
+            assert now.detector._scorer.origin.revision == now.folder._origin.revision
         pids[victim] = start(jobs[victim], next(lives))
 finally:
     for pid in pids:

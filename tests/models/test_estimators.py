@@ -35,7 +35,6 @@ from layerknn.data.batches import as_batch
 from layerknn.data.settings import Reading, Settings
 from layerknn.data.sources import open_samples
 from layerknn.models import raw, scores, specs, standardising
-from layerknn.repository import folder_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -55,8 +54,8 @@ def named(monitor, result):
 
 
 def stored(monitor, layer="inputs"):
-    rows = folder_of(monitor.repository).rows
-    return rows.vectors(layer, np.arange(len(rows)))
+    rows = monitor.repository
+    return rows._vectors(layer, np.arange(len(rows)))
 
 
 def test_a_text_pipeline_with_an_encoder(tickets, bag, run):
@@ -84,7 +83,7 @@ def test_a_text_pipeline_with_an_encoder(tickets, bag, run):
         np.testing.assert_array_equal(named(monitor, result), model.predict(texts))
         np.testing.assert_allclose(result.confidence, model.predict_proba(texts).max(1), 1e-6)
     assert len(monitor.assess(texts[:2])) == 2
-    (preview,) = folder_of(monitor.repository).rows.previews([7])
+    (preview,) = monitor.repository._previews([7])
     assert previews.read(preview) == train[0][7]
     with pytest.raises(lk.Error, match="single texts"):
         monitor.assess({"text": texts, "text_pair": texts})
@@ -213,7 +212,7 @@ def test_a_frame_may_hold_its_labels_and_ids(people, run):
     monitor = lk.Monitor.build(model, frame.assign(label=labels, id=range(7, 307)), run)
     assert monitor.repository.ids[:2].tolist() == [7, 8]
     np.testing.assert_array_equal(model.classes_[monitor.repository.labels], labels)
-    (preview,) = folder_of(monitor.repository).rows.previews([7])
+    (preview,) = monitor.repository._previews([7])
     assert f"job: {frame['job'][0]}\nowner: " in previews.read(preview)
 
 

@@ -9,7 +9,6 @@ from layerknn.data import previews
 from layerknn.data.batches import as_batch
 from layerknn.models.answers import Answers
 from layerknn.monitor import building
-from layerknn.repository import folder_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -45,7 +44,7 @@ def fitted(model, data, run, **options):
 
 
 def first_preview(run):
-    return previews.read(folder_of(lk.Repository.open(run)).rows.previews([0])[0])
+    return previews.read(lk.Repository.open(run)._previews([0])[0])
 
 
 RESULTS = {
@@ -177,7 +176,7 @@ def test_a_build_calls_the_model_on_a_sample_only(run):
     monitor = lk.Monitor.build(model, stream, run)
     assert len(seen) == 512 + 2 * 16
     assert 0.4 < np.mean(seen) < 0.6
-    vectors = folder_of(monitor.repository).rows.vectors("inputs", np.arange(5_000))
+    vectors = monitor.repository._vectors("inputs", np.arange(5_000))
     np.testing.assert_allclose([vectors.mean(), vectors.std()], [0, 1], atol=0.05)
 
 
@@ -228,7 +227,7 @@ def test_answers_in_a_column(animals, run, scores):
     model = Answers("said", scores) if scores else "column:said"
     lk.Monitor.build(model, train, run).fit(heldout, method="paper")
     monitor = lk.Monitor.open(run, "column:said")
-    assert folder_of(monitor.repository).rows.widths == {"inputs": 4}
+    assert monitor.repository._widths == {"inputs": 4}
     for form in (test, test.to_dict("list"), test.to_dict("records")):
         result = monitor.assess(form)
         assert NAMES[result.prediction].tolist() == test["said"].tolist()
@@ -332,9 +331,9 @@ def test_a_stream_that_refills_its_arrays_is_stored_rightly(blobs, run):
             inputs[:], labels[:] = (part[start : start + 50] for part in blobs[0])
             yield inputs, labels
 
-    rows = folder_of(lk.Monitor.build(logits, stream(), run, encoder=np.array).repository).rows
+    rows = lk.Monitor.build(logits, stream(), run, encoder=np.array).repository
     np.testing.assert_array_equal(rows.labels, blobs[0][1])
-    np.testing.assert_allclose(rows.vectors("encoder", np.arange(300)), blobs[0][0], 1e-6)
+    np.testing.assert_allclose(rows._vectors("encoder", np.arange(300)), blobs[0][0], 1e-6)
 
 
 def said_of(monitor, **columns):

@@ -13,7 +13,6 @@ import layerknn as lk
 from layerknn.data.batches import as_batch
 from layerknn.models import encoders
 from layerknn.models.label_words import LabelWords
-from layerknn.repository import folder_of
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The model predicts the label"),
@@ -202,7 +201,7 @@ def test_a_named_encoder_sees_true_colours_in_normalised_tensors(folders, run):
         data = array, [0, 1] * 6
         lk.Monitor.build(lambda x: [0] * len(x), data, run / str(index), encoder=folders["image"])
         monitor = lk.Monitor.open(run / str(index), lambda x: [0] * len(x))
-        stored = folder_of(monitor.repository).rows.vectors("encoder", np.arange(12))
+        stored = monitor.repository._vectors("encoder", np.arange(12))
         np.testing.assert_allclose(stored, expected, atol=1e-5)
         np.testing.assert_allclose(captured(monitor, array[:1])["encoder"], expected[:1], atol=1e-5)
     with pytest.raises(lk.Error, match="takes image samples"):

@@ -11,8 +11,7 @@ import layerknn as lk
 from layerknn.core.observation import Observation
 from layerknn.models.networks.expected import Expected
 from layerknn.models.views import mirror
-from layerknn.monitor.observing import Wanted
-from layerknn.repository import folder_of
+from layerknn.monitor.pipeline import ObserveOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model predicts the label")
 
@@ -27,7 +26,7 @@ def cnn():
 
 
 def observed(monitor, data):
-    (seen,) = monitor._state.observe(data, Wanted(3, {}, Observation.of))
+    (seen,) = monitor._state.observe(data, ObserveOptions(3, {}, Observation.of))
     return seen
 
 
@@ -123,11 +122,11 @@ def test_flat_inputs_cannot_be_mirrored(run):
 
 def test_an_encoder_adds_layers_and_has_to_be_given_again(cnn, run):
     plain = lk.Monitor.build(cnn, (IMAGES, LABELS), run / "plain").repository
-    assert "classifier" not in folder_of(plain).metadata
+    assert "classifier" not in plain.metadata
     lk.Monitor.build(cnn, (IMAGES, LABELS), run / "more", encoder=means)
     monitor = lk.Monitor.open(run / "more", cnn, encoder=means)
     assert monitor.repository.layers == (*plain.layers, "encoder")
-    stored = folder_of(monitor.repository).rows.vectors("encoder", np.arange(40))
+    stored = monitor.repository._vectors("encoder", np.arange(40))
     np.testing.assert_allclose(stored, means(IMAGES))
     assert observed(monitor, IMAGES).table.ids[:, -1, 0].tolist() == list(range(40))
     for folder, encoder, message in [
@@ -144,7 +143,7 @@ def test_an_encoder_sees_the_original_text(cnn, bag, run):
     texts = [f"word{index}" for index in range(40)]
     data = {"pixels": IMAGES, "text": texts, "labels": LABELS}
     monitor = lk.Monitor.build(cnn, data, run, encoder=lambda x: {"a": bag(x), "b": -bag(x)})
-    stored = folder_of(monitor.repository).rows.vectors("encoder.b", np.arange(40))
+    stored = monitor.repository._vectors("encoder.b", np.arange(40))
     np.testing.assert_array_equal(stored, -bag(texts))
 
 
@@ -152,8 +151,8 @@ def test_a_layer_of_the_model_may_be_called_encoder(run):
     model = nn.Sequential()
     model.encoder, model.head = nn.Linear(3, 5), nn.Linear(5, 2)
     lk.Monitor.build(model, (means(IMAGES), LABELS), run, ["encoder"], encoder=torch.sin)
-    rows = folder_of(lk.Monitor.open(run, model, encoder=torch.sin).repository).rows
-    assert rows.widths == {"encoder": 5, "encoder#2": 3}
+    rows = lk.Monitor.open(run, model, encoder=torch.sin).repository
+    assert rows._widths == {"encoder": 5, "encoder#2": 3}
 
 
 @pytest.mark.parametrize("form", ["names", "one-hot", "numbers as names"])

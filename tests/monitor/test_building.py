@@ -11,8 +11,7 @@ from torch.utils import data as td
 
 import layerknn as lk
 from layerknn.monitor import building
-from layerknn.repository import folder_of
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def interrupted(model, pair, run):
 def assert_holds(repository, model, pair):
     assert repository.ids.tolist() == list(range(len(pair[1])))
     np.testing.assert_array_equal(repository.labels, pair[1])
-    stored = folder_of(repository).rows.vectors("2", np.arange(len(repository)))
+    stored = repository._vectors("2", np.arange(len(repository)))
     np.testing.assert_allclose(stored, model(pair[0]).detach(), atol=1e-5)
 
 
@@ -98,7 +97,7 @@ def test_another_generator_is_refused_and_loses_nothing(model, splits, run):
     interrupted(model, splits[0], run)
     with pytest.raises(lk.Error, match="began with other data"):
         lk.Monitor.build(model, batches(splits[1]), run)
-    assert len(StoredRows.create(run, "braycurtis", None, finished=False)) == 200
+    assert len(Repository._begin(run, "braycurtis", None, finished=False)) == 200
 
 
 @pytest.mark.parametrize(

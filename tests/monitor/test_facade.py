@@ -8,10 +8,7 @@ import torch
 
 import layerknn as lk
 from layerknn.data.previewer import Previewer
-from layerknn.detector.assessment import background_of
-from layerknn.detector.detector import judge_of
-from layerknn.monitor import observing
-from layerknn.repository import folder_of
+from layerknn.monitor import pipeline
 
 
 @pytest.fixture
@@ -50,7 +47,7 @@ def test_held_out_data_that_is_sorted_by_class(monitor, splits):
 def test_blocks_are_bounded_and_change_nothing(monitor, splits, monkeypatch):
     expected = monitor.fit(splits[1]).evaluate(splits[2])
     assert "softmax" in expected.index
-    monkeypatch.setattr(observing, "BLOCK_ROWS", 100)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 100)
     sizes = [len(block) for block in monitor.stream(splits[2])]
     assert sizes == [128, 72]
     pd.testing.assert_frame_equal(monitor.evaluate(splits[2]), expected)
@@ -58,7 +55,7 @@ def test_blocks_are_bounded_and_change_nothing(monitor, splits, monkeypatch):
 
 def test_the_stream_is_the_assessment_in_blocks(monitor, splits, monkeypatch):
     whole = monitor.fit(splits[1], max_risk=0.2, coverage=0.9).assess(splits[2]).to_frame()
-    monkeypatch.setattr(observing, "BLOCK_ROWS", 60)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 60)
     pd.testing.assert_frame_equal(pd.concat(x.to_frame() for x in monitor.stream(splits[2])), whole)
     pd.testing.assert_frame_equal(monitor.assess(splits[2]).to_frame(), whole)
 
@@ -103,7 +100,7 @@ def test_calibrating_again_renews_the_guarantees(monitor, model, splits):
     monitor.calibrate(splits[2])
     result = lk.Monitor.open(monitor.repository.path, model).assess(splits[2])
     assert result.accepted.any()
-    assert (background_of(result).budget.max_risk, background_of(result).coverage.coverage) == (
+    assert (result._background.budget.max_risk, result._background.coverage.coverage) == (
         0.2,
         0.9,
     )
@@ -134,7 +131,7 @@ def test_fitting_again_keeps_the_search_mode_and_names_lost_guarantees(monitor, 
     monitor.fit(splits[1], max_risk=0.2, coverage=0.9, approximate=True)
     with pytest.warns(UserWarning, match="had max_risk=0.2 and coverage=0.9"):
         monitor.fit(splits[1])
-    assert judge_of(monitor.detector).origin.approximate
+    assert monitor.detector.origin.approximate
 
 
 def test_a_selection_remembers_its_inputs(monitor, splits):
@@ -198,9 +195,9 @@ def test_bad_arguments_are_refused_before_the_data_is_read(monitor, splits, bad)
     ],
 )
 def test_an_unreadable_recipe(monitor, model, change, message):
-    recipe = copy.deepcopy(folder_of(monitor.repository).metadata["capture"])
+    recipe = copy.deepcopy(monitor.repository.metadata["capture"])
     change(recipe)
-    with folder_of(monitor.repository).rows.transaction() as change:
+    with monitor.repository._transaction() as change:
         change.metadata.update(capture=recipe)
     with pytest.raises(lk.Error, match=message):
         lk.Monitor.open(monitor.repository.path, model)

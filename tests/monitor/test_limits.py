@@ -8,7 +8,7 @@ import tqdm
 
 import layerknn as lk
 from layerknn.core import checks
-from layerknn.monitor import observing
+from layerknn.monitor import pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
 
@@ -25,7 +25,7 @@ def scoring(classes):
 
 def test_assess_holds_the_scores_of_one_block_at_a_time(tmp_path, monkeypatch):
     monitor = lk.Monitor.build(scoring(500), rows(100), tmp_path).fit(rows(50), k=3)
-    monkeypatch.setattr(observing, "BLOCK_ROWS", 128)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 128)
     peaks = []
     for count in (256, 256, 2_256):
         tracemalloc.start()

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import layerknn as lk
-from layerknn.repository import folder_of
 
 INPUTS = torch.randn(900, 6, generator=torch.manual_seed(0))
 LABELS = torch.arange(900) % 3
@@ -28,13 +27,13 @@ def assert_same(remote, local):
     for layer in local.layers:
         rows = np.arange(len(local))
         np.testing.assert_allclose(
-            folder_of(remote).rows.vectors(layer, rows),
-            folder_of(local).rows.vectors(layer, rows),
+            remote.rows._vectors(layer, rows),
+            local.rows._vectors(layer, rows),
             1e-4,
         )
-    assert folder_of(remote).rows.previews(local.ids) == folder_of(local).rows.previews(local.ids)
-    assert folder_of(remote).metadata == folder_of(local).metadata
-    (shard,) = folder_of(remote).rows.state.manifest.shards
+    assert remote.rows._previews(local.ids) == local.rows._previews(local.ids)
+    assert remote.metadata == local.metadata
+    (shard,) = remote._snapshot.manifest.shards
     assert len(list((remote.path / "shards").iterdir())) == len(shard.files)
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import condensation
 
 
@@ -19,7 +18,7 @@ def repo(tmp_path):
     repo = lk.Repository.create(tmp_path / "whole", "euclidean", class_names=list("wxyz"))
     layers, labels = sample(1500, 0, noise=0.4)
     labels[77] = 3
-    with folder_of(repo).rows.transaction() as change:
+    with repo._transaction() as change:
         ids = [f"row {i}" for i in range(1500)]
         change.append(layers, labels, ids, [i.encode() for i in ids])
         change.metadata["note"] = {"kept": True}
@@ -31,7 +30,7 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
     monkeypatch.setattr(condensation, "BLOCK_ROWS", block_rows)
     small = repo.condense(tmp_path / "small", fraction=0.1)
     small.verify()
-    positions = folder_of(repo).rows.positions(small.ids)
+    positions = repo._positions(small.ids)
     assert len(small) == 150 and (np.diff(positions) > 0).all()
     assert np.array_equal(small.labels, repo.labels[positions]) and set(small.labels) == {
         0,
@@ -39,21 +38,19 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
         2,
         3,
     }
-    assert np.array_equal(
-        folder_of(small).rows.vectors("b", range(150)), folder_of(repo).rows.vectors("b", positions)
-    )
-    assert folder_of(small).rows.previews(small.ids) == [i.encode() for i in small.ids]
+    assert np.array_equal(small._vectors("b", range(150)), repo._vectors("b", positions))
+    assert small._previews(small.ids) == [i.encode() for i in small.ids]
     for name in ("metric", "layers", "class_names"):
         assert getattr(small, name) == getattr(repo, name)
-    assert folder_of(small).metadata == folder_of(repo).metadata
-    assert folder_of(small).rows.origin != folder_of(repo).rows.origin
+    assert small.metadata == repo.metadata
+    assert small._origin != repo._origin
     assert np.array_equal(repo.condense(tmp_path / "again", 0.1).ids, small.ids)
 
 
 def test_its_neighbours_are_right_more_often_than_a_random_samples(repo, tmp_path):
     queries, labels = sample(500, 1)
     drawn = lk.Repository.create(tmp_path / "drawn", "euclidean")
-    drawn.add({x: folder_of(repo).rows.vectors(x, range(150)) for x in "ab"}, repo.labels[:150])
+    drawn.add({x: repo._vectors(x, range(150)) for x in "ab"}, repo.labels[:150])
     condensed, random = (
         (small.search(queries, 5).labels[:, 0] == labels[:, None]).mean()
         for small in (repo.condense(tmp_path / "small"), drawn)

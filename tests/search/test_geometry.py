@@ -7,8 +7,6 @@ import pytest
 import layerknn as lk
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN
-from layerknn.detector.detector import judge_of
-from layerknn.repository import folder_of
 from layerknn.search import gaussians, local_fit
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -44,7 +42,7 @@ def unit(vectors):
 def test_the_neighbours_are_those_of_a_plain_search(repository):
     queries = sample(30, seed=1)[0]
     plain, rich = (repository.search(queries, 7, evidence=x) for x in (False, True))
-    assert neighbours.evidence_of(plain) is None
+    assert plain._evidence is None
     for name in ("ids", "labels", "distances"):
         np.testing.assert_array_equal(getattr(plain, name), getattr(rich, name))
 
@@ -52,7 +50,7 @@ def test_the_neighbours_are_those_of_a_plain_search(repository):
 def test_the_local_fit_follows_its_formula(repository):
     (stored, labels), queries = sample(200), sample(5, seed=1)[0]
     table, origin = repository.search(queries, 50, evidence=True), stored["a"].mean(axis=0)
-    found = {name: x[:, 0] for name, x in neighbours.evidence_of(table).items()}
+    found = {name: x[:, 0] for name, x in table._evidence.items()}
     for row, near in enumerate(table.ids[:, 0]):
         offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
         gram = offsets @ offsets.T
@@ -72,7 +70,7 @@ def test_the_gaussians_follow_their_formula(repository):
     within += gaussians.SHRINKAGE * within.diagonal().mean() * np.eye(6)
     gaps = points[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, np.linalg.inv(within), gaps)
-    found = neighbours.evidence_of(repository.search(queries, evidence=True))
+    found = repository.search(queries, evidence=True)._evidence
     distances = by_class(found["gaussian_classes"], found["gaussian_distances"])[:, 0]
     assert distances == pytest.approx(expected, rel=0.01)
 
@@ -81,7 +79,7 @@ def test_the_gaussians_follow_their_formula(repository):
 def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repository, method):
     queries, labels = sample(60, seed=1)
     table = repository.search(queries, evidence=True)
-    assert judge_of(lk.Detector.fit(table, queries["a"][:, :3], labels, method)).needs_evidence
+    assert lk.Detector.fit(table, queries["a"][:, :3], labels, method).needs_evidence
 
 
 def test_evidence_survives_slicing_joining_and_storing(repository):
@@ -91,11 +89,9 @@ def test_evidence_survives_slicing_joining_and_storing(repository):
         file, **neighbours.to_arrays(neighbours.concatenate([table[:10], table[np.arange(10, 30)]]))
     )
     file.seek(0)
-    back = neighbours.from_arrays(np.load(file), table.layers, neighbours.origin_of(table)).top(3)
-    np.testing.assert_equal(neighbours.evidence_of(back), neighbours.evidence_of(table))
-    np.testing.assert_equal(
-        neighbours.evidence_of(pickle.loads(pickle.dumps(table))), neighbours.evidence_of(table)
-    )
+    back = neighbours.from_arrays(np.load(file), table.layers, table._origin).top(3)
+    np.testing.assert_equal(back._evidence, table._evidence)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(table))._evidence, table._evidence)
 
 
 def test_a_row_left_out_gets_what_a_repository_without_it_would_give(repository, tmp_path):
@@ -103,13 +99,11 @@ def test_a_row_left_out_gets_what_a_repository_without_it_would_give(repository,
     rest = stored(tmp_path, {x: y[1:] for x, y in activations.items()}, labels[1:], range(1, 200))
     first = {x: y[:1] for x, y in activations.items()}
     expected = rest.search(first, evidence=True)
-    found = folder_of(repository).rows.leave_one_out(20, [0], {}, evidence=True)
+    found = repository._leave_one_out(20, [0], {}, evidence=True)
     np.testing.assert_array_equal(found.ids, expected.ids)
-    for name, values in neighbours.evidence_of(expected).items():
+    for name, values in expected._evidence.items():
         # The origin and the number of rows still count the row itself.
-        np.testing.assert_allclose(
-            neighbours.evidence_of(found)[name], values, rtol=0.05, atol=0.02
-        )
+        np.testing.assert_allclose(found._evidence[name], values, rtol=0.05, atol=0.02)
 
 
 def test_random_labels_cannot_be_told_from_rows_that_are_left_out(tmp_path):
@@ -117,11 +111,8 @@ def test_random_labels_cannot_be_told_from_rows_that_are_left_out(tmp_path):
     vectors, labels = {"wide": random.normal(size=(200, 300))}, random.integers(2, size=200)
     repository = stored(tmp_path, vectors, labels)
     inside = repository.search(vectors, evidence=True)
-    outside = folder_of(repository).rows.leave_one_out(20, np.arange(200), {}, evidence=True)
-    hits = [
-        (neighbours.evidence_of(x)["gaussian_classes"][:, 0, 0] == labels)
-        for x in (inside, outside)
-    ]
+    outside = repository._leave_one_out(20, np.arange(200), {}, evidence=True)
+    hits = [(x._evidence["gaussian_classes"][:, 0, 0] == labels) for x in (inside, outside)]
     assert hits[0].mean() > 0.95
     assert hits[1].mean() < 0.6
 
@@ -132,7 +123,7 @@ def test_dead_huge_tiny_and_unknown_rows_give_finite_evidence(tmp_path, rows):
     layers = {"dead": 0 * noise, "huge": 1e29 * noise, "tiny": 1e-30 * noise, "one": noise[:, :1]}
     repository = stored(tmp_path, layers, np.resize([UNKNOWN, 0, 0, 1], rows))
     for queries in layers, {x: 1e29 + 0 * y for x, y in layers.items()}:
-        found = neighbours.evidence_of(repository.search(queries, 1, evidence=True))
+        found = repository.search(queries, 1, evidence=True)._evidence
         assert all(np.isfinite(values).all() for values in found.values())
         assert UNKNOWN not in found["gaussian_classes"]
     assert not len(repository.search({x: y[:0] for x, y in layers.items()}, 1, evidence=True))
@@ -150,6 +141,6 @@ def test_the_gaussians_follow_a_change_of_labels(tmp_path):
     for shift in range(2):
         repository.relabel(repository.ids, (labels + shift) % 3)
         table = lk.Repository.open(tmp_path).search(activations, evidence=True)
-        nearest = neighbours.evidence_of(table)["gaussian_classes"][:, 0, 0]
+        nearest = table._evidence["gaussian_classes"][:, 0, 0]
         np.testing.assert_array_equal(nearest, repository.labels)
         assert len(list(tmp_path.glob("derived/*gaussians*"))) == 1

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import cluster_search, recall
 from layerknn.search.cluster import connected
 from layerknn.store import snapshot, transaction
@@ -62,7 +61,7 @@ def test_every_worker_takes_a_part_of_one_shard_and_keeps_it_warm(client, tmp_pa
 def test_a_plan_pairs_each_row_with_each_query_once(tmp_path, monkeypatch, slots, share):
     for module in (snapshot, transaction):
         monkeypatch.setattr(module, "SHARD_ROWS", 700)
-    state, seen = folder_of(stored(tmp_path, 2000)).rows.state, np.zeros((2000, 9), int)
+    state, seen = stored(tmp_path, 2000)._snapshot, np.zeros((2000, 9), int)
     plan = list(cluster_search._plan(state, [share], 9, list(range(slots))))
     for _, scope, queries in plan:
         run = state.spans[scope.slabs[0]].shards

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.observation import Observation
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.journal import recording, reviewing
 from layerknn.journal.journal import Journal
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.status import build
 
 NAMES = ["ant", "bee", "fly"]
@@ -40,20 +40,20 @@ def layers(inputs):
 
 @dataclass
 class World:
-    folder: RunFolder
-    judge: Judge = None
+    folder: Repository
+    detector: Detector = None
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
 
     def observe(self, size, bias=0.0, **shift):
         """With `bias`, the model favours the first class."""
         inputs, labels = points(self.random, size, **shift)
-        table = self.folder.rows.search(layers(inputs), 10, {})
+        table = self.folder._search(layers(inputs), 10, {})
         seen = Observation.of(table, inputs @ CENTRES.T + [bias, 0, 0], "logits", labels)
         return replace(seen, vectors=layers(inputs))
 
     def calibrate(self, size=1_000, shift=None, **asked):
-        asked = Guarantees().amended({"max_risk": 0.05, **asked}, 3, NAMES)
-        self.judge = self.judge.calibrated(self.observe(size, **shift or {}), asked)
+        asked = Guarantees().amended(Classes(3, NAMES), **{"max_risk": 0.05, **asked})
+        self.detector = self.detector._calibrated(self.observe(size, **shift or {}), asked)
 
     @property
     def journal(self):
@@ -62,8 +62,8 @@ class World:
     def record(self, seen, day=0, spot_check=0.0):
         """Returns the true label of each record."""
         moment = {"now": MONDAY + 86_400 * day, "random": self.random}
-        result = self.judge.assess(seen)
-        numbers = recording.record(self.journal, self.judge, seen, result, spot_check, **moment)
+        result = self.detector._assess(seen)
+        numbers = recording.record(self.journal, self.detector, seen, result, spot_check, **moment)
         return dict(zip(numbers.tolist(), seen.labels.tolist(), strict=True))
 
     def review(self, truth, keep=lambda records: True):
@@ -74,8 +74,8 @@ class World:
 
     def status(self, seen=None, since=None):
         if seen is None:
-            return build.of_journal(self.folder, self.judge, self.journal, since)
-        return build.of_batch(self.folder, self.judge, [seen], bytes.decode)
+            return build.of_journal(self.folder, self.detector, self.journal, since)
+        return build.of_batch(self.folder, self.detector, [seen], bytes.decode)
 
 
 @pytest.fixture(scope="package")
@@ -83,10 +83,10 @@ def fitted(tmp_path_factory):
     path = tmp_path_factory.mktemp("status") / "run"
     inputs, labels = points(np.random.default_rng(0), 900)
     lk.Repository.create(path, "euclidean", class_names=NAMES).add(layers(inputs), labels)
-    world = World(RunFolder.open(path))
-    world.judge = Judge.fit(world.observe(600), "evidence")
+    world = World(Repository.open(path))
+    world.detector = Detector._fit(world.observe(600), "evidence")
     world.calibrate()
-    world.folder.save_detector(world.judge.save, amending=False)
+    world.folder.save_detector(world.detector.save, amending=False)
     return world
 
 
@@ -94,4 +94,4 @@ def fitted(tmp_path_factory):
 def world(fitted, tmp_path):
     """A copy of the run, with an empty journal."""
     path = shutil.copytree(fitted.folder.path, tmp_path / "run")
-    return World(RunFolder.open(path), fitted.judge, np.random.default_rng(2))
+    return World(Repository.open(path), fitted.detector, np.random.default_rng(2))

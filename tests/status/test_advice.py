@@ -34,7 +34,7 @@ def test_drift_asks_for_spot_checks_only_while_there_are_none(world):
 def test_a_waiting_detector_does_not_ask_for_answers_that_were_given(world):
     with pytest.warns(UserWarning, match="nothing is accepted"):
         world.calibrate(max_risk=0.0001)
-    assert f"it was made, it lacked about {world.judge.budget.missing:,} " in advice(world)
+    assert f"it was made, it lacked about {world.judge._policy.budget.missing:,} " in advice(world)
     truth = world.record(world.observe(200), spot_check=0.5)
     assert "Work through the queue and run learn" in advice(world)
     world.review(truth)

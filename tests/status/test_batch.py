@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from layerknn.core.classes import UNKNOWN
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.status import build, groups
 from layerknn.status.watch import DriftWatch
 
@@ -17,7 +17,7 @@ def unlabelled(seen):
 def test_only_labels_prove_the_budget(world):
     seen = world.observe(3_000)
     result, guessed, known = (
-        world.judge.assess(seen),
+        world.detector._assess(seen),
         world.status(unlabelled(seen)),
         world.status(seen),
     )
@@ -59,10 +59,10 @@ def test_a_new_class_shows_as_one_group_with_examples(world):
 def test_blocks_give_what_one_batch_does_and_only_so_many_are_grouped(world, monkeypatch):
     seen = world.observe(600, new=0.3)
     blocks = [seen[first : first + 100] for first in range(0, 600, 100)]
-    parts = build.of_batch(world.folder, world.judge, blocks, bytes.decode)
+    parts = build.of_batch(world.folder, world.detector, blocks, bytes.decode)
     assert parts.to_dict() == world.status(seen).to_dict()
     monkeypatch.setattr(build, "MOST_INPUTS", 30)
-    found = build.of_batch(world.folder, world.judge, blocks, bytes.decode).unfamiliar
+    found = build.of_batch(world.folder, world.detector, blocks, bytes.decode).unfamiliar
     assert groups.LEAST_SIZE <= found["size"].sum() <= 30
     assert min(found["ids"][0]) < 200 < 400 < max(found["ids"][0])
 
@@ -75,10 +75,10 @@ def test_any_answer_to_an_unknown_input_is_an_error(world):
 
 
 def test_corrected_answers_are_what_the_budget_is_about(world):
-    world.judge = Judge.fit(world.observe(400, bias=5), "evidence")
+    world.detector = Detector._fit(world.observe(400, bias=5), "evidence")
     world.calibrate(400, {"bias": 5}, answer="corrected", max_risk=0.2)
     seen = world.observe(400, bias=5)
-    result = world.judge.assess(seen)
+    result = world.detector._assess(seen)
     assert (result.answer != result.prediction)[result.accepted].any()
     status = world.status(replace(seen, labels=result.answer))
     assert status.accepted_error_rate.value == 0
@@ -97,7 +97,7 @@ def test_a_class_budget_can_break_while_the_overall_one_is_kept(world, kind, nam
 
 
 def test_a_detector_without_a_reference_says_so_and_uses_its_scores(world):
-    world.judge = replace(world.judge, drift=None)
+    world.detector = replace(world.detector, drift=None)
     calm, blurred = (world.status(unlabelled(world.observe(500, blur=x))) for x in (0, 0.5))
     assert (calm.drift, blurred.drift, blurred.drift_layers) == (False, True, ())
     assert "no drift reference" in " ".join(calm.advice)
@@ -113,8 +113,8 @@ def test_an_empty_batch_has_no_rates(world):
 
 
 def test_the_watch_warns_only_of_drift(world):
-    watch = DriftWatch(world.judge)
-    watch.add(world.judge.assess(world.observe(200)))
+    watch = DriftWatch(world.detector)
+    watch.add(world.detector._assess(world.observe(200)))
     assert watch.warning() is None
-    watch.add(world.judge.assess(world.observe(400, blur=0.5)))
+    watch.add(world.detector._assess(world.observe(400, blur=0.5)))
     assert "have drifted" in watch.warning()

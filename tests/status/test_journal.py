@@ -9,7 +9,7 @@ import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
 from layerknn.learning import cursor
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.status import build, history
 from layerknn.status import since as moments
 
@@ -20,7 +20,7 @@ def with_new_meaning(seen):
 
 
 def changed_at(world):
-    return build.changed_at(world.folder, world.judge, world.journal)
+    return build.changed_at(world.folder, world.detector, world.journal)
 
 
 def test_an_empty_journal_says_how_to_fill_it(world):
@@ -67,7 +67,7 @@ def test_a_change_of_meaning_is_caught_by_spot_checks_alone(world):
 def test_learning_restarts_at_a_rise_of_errors_before_the_budget_is_proved_broken(world):
     for day in range(10):
         seen = world.observe(50)
-        said = world.judge.assess(seen)
+        said = world.detector._assess(seen)
         wrong = said.accepted & (said.accepted.cumsum() <= (8 if day == 9 else 1))
         assert changed_at(world) is None
         world.review(world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1))
@@ -78,7 +78,7 @@ def lived(world, errors, skipped=lambda day, wrong: np.zeros_like(wrong)):
     """Each day, all of 60 inputs are spot checks, and so many accepted answers are wrong."""
     for day, count in enumerate(errors):
         seen = world.observe(60)
-        said = world.judge.assess(seen)
+        said = world.detector._assess(seen)
         among = said.accepted if said.accepted.any() else np.ones(60, bool)
         wrong = among & (among.cumsum() <= count)
         truth = world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1)
@@ -100,7 +100,7 @@ def test_a_day_of_skipping_alone_does_not(world):
 
 @pytest.mark.parametrize(("later", "expected"), [(5, None), (16, 481)])
 def test_while_nothing_is_accepted_the_models_own_errors_show_a_change(world, later, expected):
-    world.judge = world.judge.waiting(world.judge.asked)
+    world.detector = world.detector._waiting(world.detector._policy.asked)
     lived(world, [5] * 8 + [later])
     assert changed_at(world) == expected
 
@@ -110,7 +110,7 @@ def test_skipped_errors_cannot_prove_the_budget(world):
     truth = world.record(seen, spot_check=0.3)
     world.review(truth, keep=lambda records: ~seen.wrong)
     status = world.status()
-    wrong = seen.wrong[world.judge.assess(seen).accepted].mean()
+    wrong = seen.wrong[world.detector._assess(seen).accepted].mean()
     assert (status.budget, status.budgets[0].errors) == ("unknown", 0)
     assert status.accepted_error_rate.low < wrong < status.accepted_error_rate.high
     assert "passed over" in " ".join(status.advice)
@@ -178,11 +178,11 @@ def test_labels_from_before_the_users_own_calibration_do_not_prove_the_budget(wo
 
 
 def test_a_process_with_an_older_detector_is_pointed_out_and_raises_no_drift(world):
-    old = world.judge
+    old = world.detector
     world.record(world.observe(50))
     world.calibrate()
     world.record(world.observe(100))
-    replace(world, judge=old).record(world.observe(200, blur=0.5))
+    replace(world, detector=old).record(world.observe(200, blur=0.5))
     status = world.status()
     assert not status.drift
     assert "older detector has judged 200 inputs" in status.advice[0]
@@ -221,7 +221,7 @@ def test_changed_rows_void_the_verdict(world):
     world.calibrate(max_risk=0.12)
     world.review(world.record(world.observe(2_000), 0, 0.4))
     lk.Repository.open(world.folder.path).remove([0])
-    world.folder = RunFolder.open(world.folder.path)
+    world.folder = Repository.open(world.folder.path)
     status = world.status()
     assert status.budget == "unknown"
     assert "void" in status.advice[0]

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import warming
 from layerknn.store import derived
 
@@ -43,9 +42,7 @@ def content():
     def read(path):
         repo = lk.Repository.open(path)
         repo.verify()
-        vectors = {
-            x: folder_of(repo).rows.vectors(x, np.arange(len(repo))).tolist() for x in repo.layers
-        }
+        vectors = {x: repo._vectors(x, np.arange(len(repo))).tolist() for x in repo.layers}
         return repo.ids.tolist(), repo.labels.tolist(), vectors
 
     return read
@@ -56,9 +53,7 @@ def leftovers():
     """The files in a folder that its manifest does not list."""
 
     def find(path):
-        listed = {
-            file.name for file in folder_of(lk.Repository.open(path)).rows.state.manifest.files
-        }
+        listed = {file.name for file in lk.Repository.open(path)._snapshot.manifest.files}
         names = {p.name for p in path.rglob("*") if p.is_file()}
         return names - listed - {"manifest.json", "write.lock"}
 

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.store import attachments
 
 CHANGES = {
@@ -110,7 +109,7 @@ def test_an_attached_file_changes_with_the_rows(
     repo, rows, leftovers, tmp_path, interrupt, next_comes
 ):
     def change(victim):
-        with folder_of(victim).rows.transaction() as change:
+        with victim.rows._transaction() as change:
             change.append(*rows(2, seed=2))
             count = str(len(change.staged()))
             change.attach("count.json", lambda path: path.write_text(count))
@@ -139,7 +138,7 @@ def test_a_killed_upgrade_of_a_first_release_run_leaves_one_that_answers(tmp_pat
 
     def upgrade(path):
         """What `learn` commits: a row of no class, and a detector in the new format."""
-        with folder_of(lk.Repository.open(path)).rows.transaction() as change:
+        with lk.Repository.open(path)._transaction() as change:
             change.append({x: found[x][:1] + 1 for x in found}, [lk.UNKNOWN], ["new"])
             change.attach(attachments.DETECTOR, lambda target: shutil.copy(fitted, target))
 

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import warming
 from layerknn.search.kernels.metrics import METRICS
 from layerknn.store import manifest
@@ -96,7 +95,7 @@ def test_derived_data_is_made_again(repo, rows, damage, indexing):
 
 
 def test_derived_data_survives_small_changes_and_goes_with_its_rows(repo, rows, indexing):
-    folder_of(repo).rows.prepare()
+    repo._prepare()
     saved = set(repo.path.glob("derived/*"))
     repo.add(*rows(1))
     repo.relabel([0], [9])

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.store import folder, transaction
 
 FORK = multiprocessing.get_context("fork")
@@ -30,9 +29,7 @@ def test_writers_take_turns_and_readers_see_whole_commits(tmp_path):
         reader.verify()
         assert len(reader) % 3 == 0
         if len(reader):
-            assert np.array_equal(
-                folder_of(reader).rows.vectors("x", reader.ids)[:, 0], reader.labels
-            )
+            assert np.array_equal(reader.rows._vectors("x", reader.ids)[:, 0], reader.labels)
     final = lk.Repository.open(tmp_path)
     assert final.ids.tolist() == list(range(90))
     assert np.bincount(final.labels).tolist() == [0, 45, 45]
@@ -40,7 +37,7 @@ def test_writers_take_turns_and_readers_see_whole_commits(tmp_path):
 
 def test_a_writer_that_waits_too_long_is_refused(repo, rows, monkeypatch):
     monkeypatch.setattr(folder, "PATIENCE_SECONDS", 0.05)
-    with folder_of(repo).rows.transaction(), pytest.raises(lk.Error, match="Another writer"):
+    with repo._transaction(), pytest.raises(lk.Error, match="Another writer"):
         lk.Repository.open(repo.path).add(*rows(1))
 
 
@@ -73,7 +70,7 @@ def test_more_shards_than_the_usual_limit_of_open_files(tmp_path, monkeypatch):
     def read():
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard))
-        assert len(folder_of(lk.Repository.open(tmp_path)).rows.state.shards) == 150
+        assert len(lk.Repository.open(tmp_path)._snapshot.shards) == 150
 
     reader = FORK.Process(target=read)
     reader.start()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.store import manifest, versions
 
 LAYER = {"name": "fc", "shape": [3], "width": 3, "method": "flatten", "batch_axis": 0, "grid": []}
@@ -54,7 +53,7 @@ def test_other_negative_labels_are_refused(repo, label):
 def test_metadata_that_the_first_release_does_not_know(repo, addition):
     metadata = copy.deepcopy(FIRST)
     for expected in (1, 2):
-        with folder_of(repo).rows.transaction() as change:
+        with repo._transaction() as change:
             change.metadata.update(metadata)
         assert version(repo) == expected
         ADDITIONS[addition](metadata)
@@ -66,7 +65,7 @@ def test_what_the_first_release_wrote_stays_at_version_1():
 
 
 def test_staged_rows_show_only_after_the_commit_and_can_be_taken_back(repo, rows, content):
-    stored, before = folder_of(repo).rows, content(repo.path)
+    stored, before = repo, content(repo.path)
     revision = stored.origin.revision
     with stored.transaction() as change:
         change.append(*rows(20, seed=5))
@@ -80,7 +79,7 @@ def test_staged_rows_show_only_after_the_commit_and_can_be_taken_back(repo, rows
 
 
 def test_changes_of_every_kind_in_one_transaction(repo, rows):
-    with folder_of(repo).rows.transaction() as change:
+    with repo._transaction() as change:
         change.relabel([1], [7])
         change.remove([0, 29])
         change.append(*rows(1), ids=[0])

@@ -12,8 +12,7 @@ from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.progress import progress
-from layerknn.repository import Repository, folder_of
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository, checked
 from layerknn.search.options import SearchOptions
 
 BLOCK = 2_000
@@ -51,7 +50,7 @@ def find_duplicates(
         >>> lk.find_duplicates(repo)["id"].tolist()
         [3, 70]
     """
-    rows, search = folder_of(repo).rows, SearchOptions(device=device, approximate=approximate)
+    rows, search = checked(repo), SearchOptions(device=device, approximate=approximate)
     if len(rows) < 2:
         raise ArgumentError(f"Finding duplicates takes two rows, but there are {len(rows)}.")
     if activations is None:
@@ -64,21 +63,21 @@ def find_duplicates(
     return pd.DataFrame(columns | {"distance": distances})
 
 
-def sample_of(rows: StoredRows) -> np.ndarray:
+def sample_of(rows: Repository) -> np.ndarray:
     """The positions of the rows that show what is usual."""
     return np.random.default_rng(0).permutation(len(rows))[:SAMPLE]
 
 
-def positions_in(rows: StoredRows, table: NeighborTable) -> np.ndarray:
+def positions_in(rows: Repository, table: NeighborTable) -> np.ndarray:
     """Where the table's neighbours are stored, (n, layers, k)."""
-    return rows.positions(table.ids.ravel()).reshape(table.labels.shape)
+    return rows._positions(table.ids.ravel()).reshape(table.labels.shape)
 
 
-def _among_rows(rows: StoredRows, search: SearchOptions) -> keeping.Arrays:
+def _among_rows(rows: Repository, search: SearchOptions) -> keeping.Arrays:
     k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
     yardstick = _yardstick(rows, k, search)
     for block in _blocks(len(rows)):
-        table = rows.leave_one_out(k, block, search)
+        table = rows._leave_one_out(k, block, search)
         pairs = yardstick.pairs(positions_in(rows, table), table.distances)
         parts.append((block[pairs.inputs], pairs.rows, pairs.distances))
     first, second, distances = map(np.concatenate, zip(*parts, strict=True))
@@ -92,14 +91,14 @@ def _among_rows(rows: StoredRows, search: SearchOptions) -> keeping.Arrays:
 
 
 def _of_inputs(
-    rows: StoredRows, vectors: Mapping[str, np.ndarray], search: SearchOptions
+    rows: Repository, vectors: Mapping[str, np.ndarray], search: SearchOptions
 ) -> keeping.Arrays:
     k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
     yardstick = _yardstick(rows, k, search)
     for block in _blocks(len(next(iter(vectors.values())))):
         wanted, most = min(copies.NEIGHBOURS, len(rows)), min(len(rows), checks.MAX_K)
         while True:
-            table = rows.search({layer: x[block] for layer, x in vectors.items()}, wanted, search)
+            table = rows._search({layer: x[block] for layer, x in vectors.items()}, wanted, search)
             pairs = yardstick.pairs(positions_in(rows, table), table.distances)
             # An input whose neighbours are mostly copies may have more.
             counts = np.bincount(pairs.inputs, minlength=len(block))
@@ -113,9 +112,9 @@ def _of_inputs(
     return dict(zip(("groups", "positions", "distances"), columns, strict=True))
 
 
-def _yardstick(rows: StoredRows, k: int, search: SearchOptions) -> Yardstick:
-    usual = rows.leave_one_out(k, sample_of(rows), search)
-    return Yardstick.of(usual.distances, rows.origin.metric)
+def _yardstick(rows: Repository, k: int, search: SearchOptions) -> Yardstick:
+    usual = rows._leave_one_out(k, sample_of(rows), search)
+    return Yardstick.of(usual.distances, rows._origin.metric)
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ from layerknn.audit import copies
 from layerknn.audit.dataset import SURFACE, Block
 from layerknn.audit.duplicates import find_duplicates
 from layerknn.audit.labels import audit_rows
-from layerknn.repository import Repository, folder_of
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 
 NO_GROUP = -1
@@ -67,7 +67,7 @@ def find(
     audit = None
     if labels is not None and len(labels) > 1:
         search = SearchOptions(approximate=approximate)
-        audit = audit_rows(folder_of(labelled).rows, np.arange(len(labels)), search, groups)
+        audit = audit_rows(labelled, np.arange(len(labels)), search, groups)
         audit = audit.sort_values("id", ignore_index=True)
 
     repeated, start = defaultdict(set), 0

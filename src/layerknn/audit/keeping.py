@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store import derived
 
 Arrays = dict[str, np.ndarray]
 
 
-def kept(rows: StoredRows, kind: str, search: SearchOptions, make: Callable[[], Arrays]) -> Arrays:
+def kept(rows: Repository, kind: str, search: SearchOptions, make: Callable[[], Arrays]) -> Arrays:
     """The result of `make`. That of an exact search also serves for an approximate one."""
 
     def recipe() -> tuple[derived.Layout, derived.Pieces]:
@@ -26,12 +26,12 @@ def kept(rows: StoredRows, kind: str, search: SearchOptions, make: Callable[[], 
     return {name: array.copy() for name, array in found.items()}
 
 
-def at_hand(rows: StoredRows, kind: str) -> SearchOptions | None:
+def at_hand(rows: Repository, kind: str) -> SearchOptions | None:
     """The best search mode for which the result is kept, if there is one."""
     modes = [exact for exact in (True, False) if _file(rows, kind, exact).exists()]
     return {"approximate": not modes[0]} if modes else None
 
 
-def _file(rows: StoredRows, kind: str, exact: bool) -> Path:
-    key = derived.revision_key(rows.origin.revision)
+def _file(rows: Repository, kind: str, exact: bool) -> Path:
+    key = derived.revision_key(rows._origin.revision)
     return rows.path / derived.FOLDER / f"{key}.{kind}{'' if exact else '-approximate'}"

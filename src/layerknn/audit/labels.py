@@ -13,8 +13,7 @@ from layerknn.audit.duplicates import positions_in, sample_of
 from layerknn.audit.shapes import LEAST_ROWS, Shapes, likeliest
 from layerknn.core.errors import ArgumentError
 from layerknn.core.progress import progress
-from layerknn.repository import Repository, folder_of
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository, checked
 from layerknn.search.options import SearchOptions
 
 # Added to every share, so that a rival with a sliver of the support cannot condemn a label.
@@ -56,7 +55,7 @@ def audit_labels(
         >>> lk.audit_labels(repo).loc[0, ["id", "label", "suggested_label"]].astype(int).tolist()
         [0, 7, 0]
     """
-    rows = folder_of(repo).rows
+    rows = checked(repo)
     if len(repo) < 2:
         raise ArgumentError(
             f"An audit compares rows, but the repository has {len(repo)}. Add more."
@@ -65,7 +64,7 @@ def audit_labels(
 
 
 def audit_rows(
-    rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None = None
+    rows: Repository, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None = None
 ) -> pd.DataFrame:
     """`audit_labels` for the rows at `positions`. The other rows vote with their full weight.
 
@@ -84,22 +83,22 @@ def audit_rows(
 
 
 def _verdicts(
-    rows: StoredRows, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
+    rows: Repository, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
 ) -> keeping.Arrays:
     classes, labels, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
     # Large blocks take memory, and pay only where each search reads many rows.
     step = min(_BLOCK, max(500, len(rows) // 20))
     blocks = np.array_split(positions, -(-len(positions) // step))
     k, sample = min(votes.NEIGHBOURS, len(rows) - 1), sample_of(rows)
-    table = rows.leave_one_out(k, sample, search)
+    table = rows._leave_one_out(k, sample, search)
     say, yardstick = (
         votes.skills(table, rows.labels[sample]),
-        Yardstick.of(table.distances, rows.origin.metric),
+        Yardstick.of(table.distances, rows._origin.metric),
     )
     graphs, links = [], []
     with progress("Auditing", len(positions), "rows") as bar:
         for block in blocks:
-            table = rows.leave_one_out(k, block, search)
+            table = rows._leave_one_out(k, block, search)
             near = positions_in(rows, table)
             if groups is None:
                 pairs = yardstick.pairs(

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 from scipy.special import softmax
 
 from layerknn.core.classes import UNKNOWN
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.search import gaussians, slots
 from layerknn.search.gaussians import Gaussians
 
@@ -34,7 +34,7 @@ class Shapes:
     """
 
     def __init__(
-        self, rows: StoredRows, classes: np.ndarray, say: np.ndarray, groups: np.ndarray
+        self, rows: Repository, classes: np.ndarray, say: np.ndarray, groups: np.ndarray
     ) -> None:
         self._rows, self._classes, self._say = rows, classes, say / say.sum()
         labels = np.searchsorted(classes, rows.labels)
@@ -43,14 +43,14 @@ class Shapes:
         self._stand_ins = firsts[inverse]
         self.shapeless = (np.bincount(labels[firsts]) < LEAST_ROWS) | (classes == UNKNOWN)
         if len(firsts) == len(rows):
-            fitted = gaussians.of_every_layer(rows.state)
+            fitted = gaussians.of_every_layer(rows._snapshot)
         else:
             counted = self._stand_ins == np.arange(len(rows))
             chosen = gaussians.sample(np.where(counted, rows.labels, UNKNOWN))
             fitted = [
-                Gaussians(chosen, **gaussians.fit(rows.state, x, chosen)) for x in rows.widths
+                Gaussians(chosen, **gaussians.fit(rows._snapshot, x, chosen)) for x in rows._widths
             ]
-        self._layers = dict(zip(rows.widths, fitted, strict=True))
+        self._layers = dict(zip(rows._widths, fitted, strict=True))
         sample = np.sort(np.random.default_rng(0).permutation(firsts)[:SAMPLE])
         self._temperatures = [self._temperature(layer, sample) for layer in self._layers]
 
@@ -70,7 +70,7 @@ class Shapes:
     def _scores(self, layer: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count = -(-len(positions) * len(self._classes) // _BLOCK_VALUES)
         parts = [
-            self._layers[layer].measure(self._rows.vectors(layer, block), block)
+            self._layers[layer].measure(self._rows._vectors(layer, block), block)
             for block in np.array_split(positions, count)
         ]
         classes = np.concatenate([part["gaussian_classes"] for part in parts])

@@ -65,7 +65,6 @@ def assess(
     most doubtful predictions, and a pipe gets every row as CSV.
     """
     from layerknn.cli.jobs import open_job
-    from layerknn.detector.detector import judge_of
     from layerknn.status.watch import DriftWatch
 
     for flag, value in (("--spot-check", spot_check), ("--journal", given["journal"])):
@@ -80,7 +79,7 @@ def assess(
         results = job.monitor.stream(job.data, record=record, **rate, **job.search)
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
-        watch = DriftWatch(judge_of(job.monitor.detector), names)
+        watch = DriftWatch(job.monitor.detector, names)
         frames = map(tally.add, _frames(results, names, watch))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
     drift = watch.warning()

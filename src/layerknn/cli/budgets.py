@@ -3,28 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import Error
 
 
-def parse(texts: Sequence[str], names: Sequence[str], option: str) -> dict[Any, float]:
-    """From tuples of class names or indices to their limit. The word "none" gives no budget."""
-
-    def one(word: str) -> str | int:
-        word = word.strip()
-        alike = [name for name in names if name.strip().casefold() == word.casefold()]
-        if word not in names and len(alike) == 1:
-            return alike[0]
-        return int(word) if word.isdecimal() and word not in names else word
-
+def parse(texts: Sequence[str], classes: Classes, option: str) -> dict[Any, float]:
+    """From tuples of labels to their limit. The word "none" gives no budget."""
     if [text.lower() for text in texts] == ["none"]:
         return {}
     budgets: dict[Any, float] = {}
     for text in texts:
-        classes, _, limit = text.rpartition("=")
+        named, _, limit = text.rpartition("=")
         # A name may itself hold a comma.
-        key = tuple(map(one, [classes] if one(classes) in names else classes.split(",")))
+        key = (named,) if classes.parse(named) is not None else tuple(named.split(","))
+        stray = any("=" in word and classes.parse(word) is None for word in key)
         try:
-            if not classes or key in budgets or "=" in "".join({*map(str, key)} - {*names}):
+            if not named or key in budgets or stray:
                 raise ValueError
             budgets[key] = float(limit)
         except ValueError:

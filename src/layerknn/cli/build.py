@@ -10,7 +10,7 @@ from layerknn.cli import options, output
 from layerknn.cli.info import described, sentences
 from layerknn.cli.messages import note
 from layerknn.core.errors import Error, some
-from layerknn.core.wording import command
+from layerknn.core.wording import command, in_bytes
 from layerknn.data.settings import refuse_given
 
 NEIGHBOURS = 20
@@ -58,7 +58,7 @@ def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **gi
         for layer in listed
     ]
     chosen = [layer.bytes_per_sample for layer in listed if layer.default]
-    total = f"\nThe {len(chosen)} default layers take {output.size(sum(chosen))} per sample."
+    total = f"\nThe {len(chosen)} default layers take {in_bytes(sum(chosen))} per sample."
     output.show(list(map(asdict, listed)), as_json, output.table(rows), total)
 
 
@@ -156,18 +156,18 @@ def build(
     with cluster(given["scheduler"]) as client:
         stored = layers, pool, metric, given["class_names"], not given["no_previews"], client
         more = {name: given[name] for name in ("encoder", "views", "device")}
-        plan = building.Plan(*stored, output=given["scores"], **more)
+        plan = building.BuildOptions(*stored, output=given["scores"], **more)
         with from_files.training(data, plan, given) as (model, batches, plan):
             if given["unseen"]:
-                folder = labelled.from_labelled(
-                    *(model, Data(batches), out, plan, batches.size, NEIGHBOURS),
+                folder, _ = labelled.from_labelled(
+                    *(model, Data(batches), out, plan, NEIGHBOURS),
                     {"threads": given["threads"]},
                     max_risk=given["max_risk"] or 0.05,
                     answer=given["answer"] or "corrected",
-                ).folder
+                )
             else:
                 folder, _ = building.build(model, Data(batches), out, plan)
-    if features := folder.feature_names:
+    if features := folder._feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = described(out)
     lines = [sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA"]

@@ -20,8 +20,7 @@ from sklearn.preprocessing import FunctionTransformer
 from layerknn.core.classes import UNKNOWN
 from layerknn.detector.assessment import Assessment
 from layerknn.journal import recording
-from layerknn.monitor.facade import Monitor, state_of
-from layerknn.monitor.sampling import Holder
+from layerknn.monitor.monitor import Monitor
 
 TRAINING, HELD_OUT = 800, 500
 EPOCHS = 20
@@ -86,17 +85,25 @@ def doubtful(result: Assessment, truth: np.ndarray) -> pd.DataFrame:
 
 def fill_journal(monitor: Monitor, new: Digits) -> None:
     """Records a batch for each of the past days, and answers all items but the last day's."""
-    state, random = state_of(monitor), np.random.default_rng(0)
-    assert state.previewer is not None
-    days = _days(*new, random)
-    holder, layers, first = Holder(state.previewer), list(monitor.repository.layers), 0
+    pipeline, random = monitor._pipeline(monitor._state), np.random.default_rng(0)
+    detector, previewer = pipeline.state.fitted, pipeline.previewer
+    assert previewer is not None
+    days, first = _days(*new, random), 0
+    wanted = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
     for ago, (inputs, truth) in zip(range(len(days))[::-1], days, strict=True):
         batch = {"inputs": inputs, "id": np.arange(first, first := first + len(inputs))}
-        (block,) = state.observe_for(batch, {}, preview=holder, layers=layers)
-        seen, sample = holder.parted(block)
+        (block,) = pipeline.observe(batch, wanted)
         # `assess(record=True)` does the same, but cannot date its records back.
+        result = detector._assess(block.seen)
+        verdicts = recording.draw(detector, result, SPOT_CHECK, random)
+        originals = block.originals(previewer, recording.queued(verdicts))
         numbers = recording.record(
-            *(state.journal, state.judge, seen, state.judge.assess(seen), SPOT_CHECK, sample),
+            pipeline.state.journal,
+            detector,
+            block.seen,
+            result,
+            verdicts,
+            originals,
             now=time.time() - ago * 86_400,
             random=random,
         )

@@ -7,7 +7,8 @@ import click
 
 from layerknn.cli import budgets, options, output
 from layerknn.cli.info import described, sentences
-from layerknn.data.settings import flag, refuse_given
+from layerknn.core.wording import flag
+from layerknn.data.settings import refuse_given
 from layerknn.data.tables import writing
 
 _CLASS_BUDGETS = ("class_risk", "class_miss")
@@ -187,13 +188,13 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
 
 def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
     """The guarantees in `given` as Python's arguments. `earlier` are the detector's own."""
-    from layerknn.run import RunFolder
+    from layerknn.repository import Repository
 
     chosen = {name: given[name] for name in _GUARANTEES if given[name] is not None}
     for name in _CLASS_BUDGETS:
         if given[name]:
-            names = RunFolder.open(folder).class_names or ()
-            chosen[name] = budgets.parse(given[name], names, flag(name))
+            classes = Repository.open(folder)._classes
+            chosen[name] = budgets.parse(given[name], classes, flag(name))
     if not any(
         (earlier | chosen).get(x) for x in ("max_risk", "coverage_by_class", *_CLASS_BUDGETS)
     ):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerknn.cli import options, output
 from layerknn.core.errors import Error, some
-from layerknn.core.wording import counted
+from layerknn.core.wording import counted, in_bytes
 from layerknn.data.settings import Settings
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def verify(folder: Path, as_json: bool) -> None:
 
 def described(path: Path) -> dict[str, Any]:
     """A run's facts as plain values."""
-    # Not through `RunFolder`, whose imports would take most of these commands' time.
+    # Not through `Repository`, whose imports would take most of these commands' time.
     from layerknn.core import checks
     from layerknn.store import attachments, snapshot
 
@@ -74,7 +74,7 @@ def sentences(facts: dict[str, Any]) -> list[str]:
     lines = [
         f"{facts['path']} holds {facts['samples']:,} samples in "
         f"{counted(len(facts['layers']), 'layer')} "
-        f"({output.size(facts['bytes'])}), compared by {facts['metric']} distance."
+        f"({in_bytes(facts['bytes'])}), compared by {facts['metric']} distance."
     ]
     if (detector := facts["detector"]) is None:
         return [*lines, "There is no detector yet: run layerknn fit."]
@@ -90,17 +90,17 @@ def sentences(facts: dict[str, Any]) -> list[str]:
 
 def _detector(path: Path, manifest: "Manifest") -> dict[str, Any]:
     from layerknn.detector import summary
-    from layerknn.detector.outline import Outline
+    from layerknn.detector.detector import Detector
 
-    detector = Outline.load(path)
+    detector = Detector.load(path)
     return {
         "method": detector.method,
         "k": detector.k,
         "output_kind": detector.output_kind,
-        "approximate": detector.approximate,
-        **summary.facts(detector),
-        "summary": summary.sentences(detector, manifest.class_names),
-        "up_to_date": detector.revision == manifest.revision,
+        "approximate": detector._scorer.origin.approximate,
+        **summary.facts(detector._scorer, detector._policy),
+        "summary": summary.sentences(detector._scorer, detector._policy),
+        "up_to_date": detector._scorer.origin.revision == manifest.revision,
     }
 
 

@@ -10,8 +10,8 @@ from layerknn.core.errors import Error
 from layerknn.core.wording import command
 from layerknn.models.preprocessing import Batches
 from layerknn.monitor import from_files
-from layerknn.monitor.facade import Monitor
-from layerknn.run import RunFolder
+from layerknn.monitor.monitor import Monitor
+from layerknn.repository import Repository
 from layerknn.search.cluster import connected
 from layerknn.search.options import SearchOptions
 
@@ -35,8 +35,8 @@ def open_job(
     path: Path, data: Path, options: Mapping[str, Any], labelled: bool | None, fitted: bool = True
 ) -> Iterator[Job]:
     """`labelled` says whether to read labels. With None, they are read if DATA has them."""
-    folder = RunFolder.open(path)
-    if fitted and not folder.detector_file:
+    folder = Repository.open(path)
+    if fitted and not folder._detector_file:
         raise Error(f"There is no detector yet. First run: {command('fit', path)} HELDOUT_DATA")
     with (
         from_files.opened(folder, data, options, labelled) as (monitor, batches),

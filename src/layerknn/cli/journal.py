@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from layerknn.cli import options, output
-from layerknn.core.wording import counted
+from layerknn.core.wording import counted, in_bytes
 from layerknn.data.tables import writing
 
 
@@ -44,7 +44,7 @@ def journal(
         frame["time"] = frame["time"].dt.strftime("%Y-%m-%dT%H:%M:%SZ")
         # Ids that repeat were positions in a file, and a table with those is refused as data.
         frame = frame if frame["id"].is_unique else frame.drop(columns="id")
-        writing.write([sheets.in_words(frame, run.class_names)], out)
+        writing.write([sheets.in_words(frame, run._classes)], out)
     counts = Queue(kept).counts()
     with kept.database.reading() as connection:
         records = connection.execute("SELECT count(*) FROM records").fetchone()[0]
@@ -53,7 +53,7 @@ def journal(
     output.show(
         {"path": str(kept.path), **facts, "bytes": used, "limit": most},
         as_json,
-        f"{kept.path} takes {output.size(used)} of its {output.size(most)}.",
+        f"{kept.path} takes {in_bytes(used)} of its {in_bytes(most)}.",
         f"It has {counted(records, 'record')}, {counted(counts.open, 'open item')} and "
         f"{counted(counts.answered, 'answer')}.",
         *([f"Wrote the answers to {out}."] if out else []),

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import click
 
 from layerknn.core.errors import Either, Error, Message, Option, insist
-from layerknn.data.settings import flag
+from layerknn.core.wording import flag
 
 _FLAGS = {"client": "scheduler"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from layerknn.cli import output
-from layerknn.data.settings import MAX_SIDE, USUAL_COLUMNS, flag
+from layerknn.core.wording import flag
+from layerknn.data.settings import MAX_SIDE, USUAL_COLUMNS
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)

@@ -29,12 +29,6 @@ def reserved() -> Iterator[None]:
         yield
 
 
-def size(count: float) -> str:
-    """A number of bytes, such as `3.2 MB`."""
-    power = min(int(math.log(max(count, 1), 1000)), 4)
-    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"
-
-
 def show(result: Any, as_json: bool, *lines: str) -> None:
     """Prints `result` as JSON, or else `lines`."""
     text = json.dumps(writing.finite(result), indent=2) if as_json else printable("\n".join(lines))

@@ -41,15 +41,16 @@ def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
 
 def _index(path: Path) -> None:
     """Searches for one stored row as the detector would, which saves all that a search derives."""
-    from layerknn.detector.outline import Outline
-    from layerknn.run import RunFolder
+    from layerknn.run import Run
 
-    folder = RunFolder.open(path)
-    rows, detector = folder.rows, folder.detector_file and Outline.load(folder.detector_file)
-    if not os.access(folder.path, os.W_OK):
+    run = Run.open(path)
+    rows, detector = run.repository, run.detector
+    if not os.access(rows.path, os.W_OK):
         raise Error(f"Cannot write {path}. Prepare it before you make it read-only.")
     if len(rows):
-        rows.prepare()
-        vectors = {layer: rows.vectors(layer, [0]) for layer in rows.widths}
-        k, approximate = (detector.k, detector.approximate) if detector else (1, False)
-        rows.search(vectors, min(k, len(rows)), {"approximate": approximate}, evidence=True)
+        rows._prepare()
+        vectors = {layer: rows._vectors(layer, [0]) for layer in rows._widths}
+        k, approximate = (
+            (detector.k, detector._scorer.origin.approximate) if detector else (1, False)
+        )
+        rows._search(vectors, min(k, len(rows)), {"approximate": approximate}, evidence=True)

@@ -31,6 +31,7 @@ def queue(
 
     Fill in its column "label", and apply it with layerknn review DIR FILE.
     """
+    from layerknn.core.classes import UNKNOWN
     from layerknn.journal import reviewing, sheets
     from layerknn.journal.journal import opened
 
@@ -38,10 +39,10 @@ def queue(
     items, names = reviewing.open_items(kept), run.class_names
     if out and out.exists():
         sheets.protect(out, command("review", folder, out, journal=journal), set(items.index))
-    sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), names)
-    word = sheets.unknown_word(names)
+    sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), run._classes)
+    word = str(run._classes.spelling(UNKNOWN))
     if out:
-        choices = [*(names or map(str, range(run.classes if run.recipe else 0))), word]
+        choices = [*(names or map(str, range(run._classes.count if run._recipe else 0))), word]
         writing.write([sheet], out, choices={"label": choices})
         lines = [
             f"Wrote {len(sheet):,} of the {counted(len(items), 'open item')} to {out}.",
@@ -104,10 +105,8 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
 
     _refuse(_OF_APP, "is for the app, which starts without FILE")
     run, kept = opened(folder, journal, needed=False)
-    answers, blank = sheets.read(
-        file, run.class_names, run.classes, given["encoding"], given["sheet"]
-    )
-    applied, new = import_answers.apply(kept, file, answers, given["reviewer"], run.keeps_previews)
+    answers, blank = sheets.read(file, run._classes, given["encoding"], given["sheet"])
+    applied, new = import_answers.apply(kept, file, answers, given["reviewer"], run._keeps_previews)
     left = Queue(kept).counts().open
     output.show(
         {**asdict(applied), "not_queued": new, "unanswered": blank, "open": left},
@@ -140,8 +139,8 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
     from layerknn.cli.jobs import open_job
     from layerknn.journal.journal import opened
     from layerknn.learning import undo as undoing
-    from layerknn.monitor import carrying, looping
-    from layerknn.monitor.facade import state_of
+    from layerknn.monitor import unseen
+    from layerknn.run import Run
 
     if data is None or undo:
         _refuse(
@@ -157,13 +156,13 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
         return
     if data is not None:
         with open_job(folder, data, given, labelled=False, fitted=False) as job:
-            carrying.show(state_of(job.monitor), job.data, job.search)
-    carrying.warn_of_unseen(kept)
+            unseen.show(job.monitor._pipeline(job.monitor._state), job.data, job.search)
     wanted = {**given, "device": given["search_device"]}
     search: Any = {
         x: wanted[x] for x in ("approximate", "threads", "device") if wanted[x] is not None
     }
-    lesson = looping.learn(folder, kept, search)
+    lesson = Run.open(folder, journal=given["journal"]).learn(**search).last_learn
+    assert lesson is not None
     output.show(
         asdict(lesson),
         as_json,

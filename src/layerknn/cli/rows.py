@@ -33,8 +33,8 @@ def audit(
 
     repository = Repository.open(folder)
     frame = audit_labels(repository, device=device, approximate=approximate)
-    if names := repository.class_names:
-        frame = in_words(frame, names)
+    if repository.class_names:
+        frame = in_words(frame, repository._classes)
     if output.deliver([frame], out, as_json):
         flagged = int(frame["flagged"].sum())
         output.show(
@@ -62,16 +62,15 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     from layerknn.data import corrections
     from layerknn.data.settings import Reading
     from layerknn.repository import Repository
-    from layerknn.run import RunFolder
 
-    run = RunFolder.open(folder)
-    repository, reading = Repository(run), Reading(run.settings, **given)
-    found = corrections.read(file, reading, repository.ids.tolist(), run.class_names, run.classes)
+    run = repository = Repository.open(folder)
+    reading = Reading(run._settings, **given)
+    found = corrections.read(file, reading, repository.ids.tolist(), run._classes)
     changes = {row: label for row, label in found.items() if label != repository.labels[row]}
     if changes:
         repository.relabel(repository.ids[list(changes)], list(changes.values()))
     lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
-    if changes and run.detector_file:
+    if changes and run._detector_file:
         lines.append(
             "Any guarantee of the detector is void until you run layerknn calibrate or fit."
         )

@@ -40,13 +40,13 @@ def status(
     The exit status is 3 if the inputs have drifted or the budget is broken.
     """
     from layerknn.journal.journal import opened
-    from layerknn.status import build
+    from layerknn.run import Run
 
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
     run, journal = opened(folder, given["journal"])
     if data is None:
-        found = build.of_run(run, journal, since)
+        found = Run.open(folder, journal=journal.path).status(since=since)
     else:
         from layerknn.cli.jobs import open_job
 

@@ -2,16 +2,14 @@
 
 import math
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN
-from layerknn.core.errors import ArgumentError, Option, closest, some
+from layerknn.core.errors import ArgumentError, some
 
 MAX_K = 10_000
 MAX_LAYERS = 1_024
@@ -70,72 +68,6 @@ def selection(rows: Any, count: int) -> np.ndarray:
             "Select rows by a position, a slice, or positions or a mask with one axis."
         )
     return np.atleast_1d(positions)
-
-
-def class_labels(labels: Any, count: int, classes: int | None = None) -> np.ndarray:
-    """`count` class indices as int64, each `UNKNOWN` or below `classes` where that is known."""
-    array = as_array(labels, "the labels")
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    if array.ndim != 1:
-        raise ArgumentError(
-            f"Labels must be one class index per sample, but their shape is {array.shape}. "
-            "For one-hot labels, pass labels.argmax(1)."
-        )
-    if len(array) != count:
-        raise ArgumentError(f"There are {count} samples but {len(array)} labels. Give one each.")
-    if array.dtype == object:
-        array = as_array(array.tolist(), "the labels")
-    if array.dtype.kind not in "biuf":
-        raise ArgumentError(
-            f"Labels must be class indices, not values like {some(array[:3].tolist())}. "
-            "Number the classes as the model does, and pass their names as ",
-            Option("class_names"),
-            ".",
-        )
-    limit = MAX_CLASSES if classes is None else classes
-    values = array.astype(np.float64)
-    indices = (values >= 0) & (values < limit) & (values == np.floor(values))
-    wrong = ~indices & (values != UNKNOWN)
-    if wrong.any():
-        raise ArgumentError(
-            f"Labels must be class indices from 0 to {limit - 1}, but they include "
-            f"{some(np.unique(array[wrong]).tolist())} (first at sample {wrong.argmax()}). "
-            "Correct those samples or leave them out. An input that belongs to none of the classes "
-            f"has the label lk.UNKNOWN, which is {UNKNOWN}."
-        )
-    return array.astype(np.int64)
-
-
-def by_name(labels: Any, names: Sequence[str] | None) -> Any:
-    """`labels` with each of `names` replaced by its index. Numbers stay as they are."""
-    if not names or labels is None or as_array(labels, "the labels").dtype.kind not in "OUT":
-        return labels
-    counts = Counter(names)
-    indices = {name: index for index, name in enumerate(names) if counts[name] == 1}
-
-    def index(label: Any) -> Any:
-        if isinstance(label, str) and label not in indices:
-            raise ArgumentError(
-                f'The label "{label[:200]}" does not name one class. The closest names are '
-                f"{closest(label[:200], names)}."
-            )
-        return indices[label] if isinstance(label, str) else label
-
-    return np.frompyfunc(index, 1, 1)(np.array(labels, dtype=object))
-
-
-def class_names(names: Any) -> list[str]:
-    """One name per class index, from a sequence or from a mapping like `id2label`."""
-    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
-        names = [names[index] for index in range(len(names))]
-    if (
-        isinstance(names, str | Mapping | set)
-        or not isinstance(names, Collection)
-        or not len(names)
-    ):
-        raise ArgumentError("class_names must be a list with one name per class, in class order.")
-    return [str(name) for name in names]
 
 
 def absolute(path: Any, kind: str) -> Path:

@@ -1,4 +1,279 @@
-"""The label of an input that belongs to none of the model's classes."""
+"""A run's classes: the one reader of labels, and the one place that names a class."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError, Option, closest, some
+from layerknn.core.wording import loose
 
 # Not −1 or −100, which often mean "unlabelled".
 UNKNOWN = -2
+"""The label of an input that belongs to none of the model's classes."""
+
+# LABEL_3 is what Hugging Face calls a class that has no name, and 3.0 what pandas makes of 3.
+_WHOLE = re.compile(r"(?:LABEL_)?([+-]?\d{1,18})(?:[.,]0)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The classes in the order of the model's scores.
+
+    Attributes:
+        names: What people call them.
+        values: What the model calls them, such as an estimator's `classes_`, unless those are the
+            indices. If any is a number or a numeral, a number stands for that one and is no index.
+    """
+
+    count: int
+    names: Sequence[str] | None = None
+    values: Sequence[str | float] | None = None
+
+    @classmethod
+    def named(cls, count: int, given: Any) -> Self:
+        """So many classes, under the user's names if any are `given`."""
+        names = None if given is None else checked_names(given)
+        if names and len(names) != count:
+            raise ArgumentError(
+                f"The model has {count} classes, but ",
+                Option("class_names"),
+                f" has {len(names)} names. Give one per class, in the model's order.",
+            )
+        return cls(count, names)
+
+    @classmethod
+    def of(cls, values: Sequence[Any], given: Any) -> Self:
+        """The classes that a model calls `values`, under the user's names if any are `given`."""
+        own = [x.item() if isinstance(x, np.generic) else x for x in values]
+        if len(own) < 2:
+            raise ArgumentError(f"A classifier needs two classes or more, not only {some(own)}.")
+        spelt, plain = list(map(samples.spelt, own)), own == list(range(len(own)))
+        names = cls.named(len(own), given).names
+        if names and set(names) == set(spelt) and names != spelt and not plain:
+            raise ArgumentError(
+                f"The model's classes are in the order {some(spelt)}, but ",
+                Option("class_names"),
+                f" has {some(names)}. Leave the names out.",
+            )
+        if plain:
+            return cls(len(own), names or (spelt if isinstance(own[0], bool) else None))
+        return cls(len(own), names or spelt, own if all(map(_is_number, own)) else spelt)
+
+    @cached_property
+    def by_index(self) -> Self:
+        """These classes for arrays of indices, in which a number is never the model's value."""
+        return replace(self, values=None) if self._by_value else self
+
+    def parse(self, label: Any) -> int | None:
+        """The index that `label` stands for, or `UNKNOWN`. None if it names no one class.
+
+        A text is a name or a value, exactly or but for case, spacing and a number's spelling. Where
+        no class is called by a number, digits are an index. What is left may be a word for unknown.
+        """
+        if samples.is_gap(label) or not np.isscalar(label):
+            return None
+        if _is_number(label):
+            return self._of_number(label)
+        text = samples.spelt(label)
+        for key in (text, key_of(text)):
+            if key in self._called:
+                return self._called[key]
+        if (number := whole(text)) is not None and not self._numerals:
+            return self._of_number(number)
+        return UNKNOWN if is_unknown(text) else None
+
+    def index(self, label: Any) -> int:
+        """As `parse`, but refuses a label that names no one class."""
+        if (index := self.parse(label)) is None:
+            raise ArgumentError(
+                f"The label {self.problem(label)} Correct it, or label an input that belongs to "
+                f'none of the classes "{self.spelling(UNKNOWN)}".'
+            )
+        return index
+
+    def indices(self, labels: Any, count: int) -> np.ndarray:
+        """The class index, or `UNKNOWN`, of `count` names, values, indices or one-hot rows."""
+        return checked_indices(self.read(labels), count, self.count)
+
+    def read(self, labels: Any) -> np.ndarray:
+        """As `indices`, for a caller that goes on to check their number and range."""
+        if labels is None:
+            raise ArgumentError("Labels must be one class per sample, not None.")
+        array = without_one_hot(label_array(labels), self.count)
+        array = array[:, 0] if array.shape[1:] == (1,) else array
+        if array.ndim == 1 and (self._by_value or array.dtype.kind not in "biuf"):
+            found: dict[Any, int] = {}
+            for label in (listed := array.tolist()):
+                if not np.isscalar(label) or label not in found:
+                    found[label] = self.index(label)
+            array = np.array([found[label] for label in listed], np.int64)
+        return array
+
+    def problem(self, label: Any) -> str:
+        """Why `label` cannot be read, and which classes there are: the rest of a sentence."""
+        label = label.item() if isinstance(label, np.generic) else label
+        shown = f'"{label:.200}"' if isinstance(label, str) else f"{label!r:.200}"
+        if isinstance(label, str) and key_of(label) in self._called:
+            return f"{shown} fits several classes, so give its index."
+        known = [*(self.names or ()), *map(samples.spelt, self.values or ())]
+        listed = self.values if self._by_value else self.names
+        if isinstance(label, str) and known and self.count > 8:
+            hint = f"The closest are {closest(label[:200], dict.fromkeys(known))}."
+        elif listed:
+            hint = f"They are {some(listed, 8)}."
+        else:
+            hint = f"They have no names, and their indices run from 0 to {self.count - 1}."
+        return f"{shown} is not one of the model's classes. {hint}"
+
+    def name(self, index: int) -> str | int:
+        """A class's name, or its index if it has none."""
+        return self.names[index] if self.names and 0 <= index < len(self.names) else int(index)
+
+    def title(self, index: int) -> str:
+        """A text for people that no other class has. `index` may be `UNKNOWN`."""
+        if index == UNKNOWN:
+            return "none of these"
+        name = self.name(index)
+        return f"{name} ({index})" if self._uses[name] > 1 else str(name)
+
+    def spelling(self, index: int) -> str | int:
+        """What a file holds for a class or `UNKNOWN`, so that `parse` reads it back."""
+        if index == UNKNOWN:
+            words = ("unknown", "(none of these)")
+            return next((word for word in words if self.parse(word) == UNKNOWN), UNKNOWN)
+        if self._uses[name := self.name(index)] < 2:
+            return name
+        return samples.spelt(self.values[index]) if self.values else int(index)
+
+    def number(self, index: int) -> float:
+        """The number that `parse` reads as this class: its index, or the model's own number."""
+        if index == UNKNOWN or not self.values or isinstance(value := self.values[index], str):
+            return int(index)
+        return value
+
+    def phrase(self, indices: Collection[int]) -> str:
+        """`class "fraud"` or `classes 3, 5`, for a message."""
+        return f"{'class' if len(indices) == 1 else 'classes'} {some(map(self.name, indices))}"
+
+    def _of_number(self, number: Any) -> int | None:
+        if self._by_value:
+            found = self._valued.get(number, self._valued.get(samples.spelt(number)))
+        else:
+            found = int(number) if 0 <= number < self.count and number == int(number) else None
+        return UNKNOWN if found is None and number == UNKNOWN else found
+
+    @cached_property
+    def _by_value(self) -> bool:
+        return any(not isinstance(x, str) or re.fullmatch(r"-?\d+", x) for x in self.values or ())
+
+    @cached_property
+    def _numerals(self) -> bool:
+        return any(isinstance(key, int) for key in self._called)
+
+    @cached_property
+    def _valued(self) -> dict[Any, int]:
+        return {value: index for index, value in enumerate(self.values or ())}
+
+    @cached_property
+    def _uses(self) -> Counter[str | int]:
+        return Counter(self.names or ())
+
+    @cached_property
+    def _called(self) -> dict[str | int, int | None]:
+        """Exact spellings win over loose ones, and names over values. A shared one gives None."""
+        found: dict[str | int, int | None] = {}
+        values = list(map(samples.spelt, self.values or ()))
+        for spell in (key_of, str):
+            for names in (values, self.names or ()):
+                own: dict[str | int, int | None] = {}
+                for index, name in enumerate(map(spell, names)):
+                    own[name] = None if name in own else index
+                found |= own
+        return found
+
+
+def key_of(label: str) -> str | int:
+    """Equal for two spellings of one label."""
+    number = whole(label)
+    return loose(label) if number is None else number
+
+
+def whole(label: str) -> int | None:
+    """The whole number that `label` spells, if it spells one."""
+    return int(match[1]) if (match := _WHOLE.fullmatch(label.strip())) else None
+
+
+def is_unknown(label: str) -> bool:
+    """Whether `label` is a word for `UNKNOWN`, unless a class is called so."""
+    return key_of(label.strip().strip("()")) in (UNKNOWN, "unknown", "none of these")
+
+
+def label_array(labels: Any) -> np.ndarray:
+    """Labels as an array. NumPy alone would turn numbers among names into strings."""
+    array = np.atleast_1d(checks.as_array(labels, "the labels"))
+    return np.array(labels, object) if array.dtype.kind == "U" and np.ndim(labels) else array
+
+
+def without_one_hot(labels: np.ndarray, classes: int | None = None) -> np.ndarray:
+    """Indices in place of one-hot rows. Any other labels stay as they are."""
+    plain = samples.is_one_hot(labels) and np.isin(labels, (0, 1)).all()
+    return labels.argmax(axis=1) if plain and classes in (None, labels.shape[1]) else labels
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_)
+
+
+def checked_indices(labels: Any, count: int, classes: int | None = None) -> np.ndarray:
+    """`count` class indices as int64, each `UNKNOWN` or below `classes` where that is known."""
+    array = checks.as_array(labels, "the labels")
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        raise ArgumentError(
+            f"Labels must be one class index per sample, but their shape is {array.shape}. "
+            "For one-hot labels, pass labels.argmax(1)."
+        )
+    if len(array) != count:
+        raise ArgumentError(f"There are {count} samples but {len(array)} labels. Give one each.")
+    if array.dtype == object:
+        array = checks.as_array(array.tolist(), "the labels")
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(
+            f"Labels must be class indices, not values like {some(array[:3].tolist())}. "
+            "Number the classes as the model does, and pass their names as ",
+            Option("class_names"),
+            ".",
+        )
+    limit = checks.MAX_CLASSES if classes is None else classes
+    values = array.astype(np.float64)
+    indices = (values >= 0) & (values < limit) & (values == np.floor(values))
+    wrong = ~indices & (values != UNKNOWN)
+    if wrong.any():
+        raise ArgumentError(
+            f"Labels must be class indices from 0 to {limit - 1}, but they include "
+            f"{some(np.unique(array[wrong]).tolist())} (first at sample {wrong.argmax()}). "
+            "Correct those samples or leave them out. An input that belongs to none of the classes "
+            f"has the label lk.UNKNOWN, which is {UNKNOWN}."
+        )
+    return array.astype(np.int64)
+
+
+def checked_names(names: Any) -> list[str]:
+    """One name per class index, from a sequence or from a mapping like `id2label`."""
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[index] for index in range(len(names))]
+    if (
+        isinstance(names, str | Mapping | set)
+        or not isinstance(names, Collection)
+        or not len(names)
+    ):
+        raise ArgumentError("class_names must be a list with one name per class, in class order.")
+    return [str(name) for name in names]

@@ -1,12 +1,13 @@
 """The nearest training rows of some inputs at every layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from layerknn.core import checks
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.core.ids import Spelt, joined
 
@@ -25,28 +26,8 @@ class Origin:
     approximate: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Classes:
-    """The searched repository's class `names`, and its rows of each class up to its last label."""
-
-    names: tuple[str, ...] | None
-    counts: np.ndarray
-
-
 Evidence = Mapping[str, np.ndarray]
-"""What `layerknn.search.geometry` measured. Every array has the shape (n, layers, ...)."""
-
-
-@dataclass(frozen=True, eq=False)
-class Deferred:
-    """Measures the evidence of a plain search's `rows` afterwards, if a detector asks for it."""
-
-    measure: Callable[["NeighborTable", np.ndarray], Evidence]
-    rows: np.ndarray
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy in another process is a plain table."""
-        return type(None), ()
+"""What `search.geometry` measured. Every array has the shape (n, layers, ...)."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,8 +46,10 @@ class NeighborTable:
     labels: np.ndarray  # type: ignore[misc]  # `ids` has no default.
     distances: np.ndarray  # type: ignore[misc]
     _origin: Origin = field(default=Origin(), kw_only=True)
-    _classes: Classes | None = field(default=None, kw_only=True)
-    _evidence: Evidence | Deferred | None = field(default=None, kw_only=True)
+    _classes: Classes = field(default=Classes(checks.MAX_CLASSES), kw_only=True)
+    # The repository's rows of each class, up to its last label.
+    _counts: np.ndarray | None = field(default=None, kw_only=True)
+    _evidence: Evidence | None = field(default=None, kw_only=True)
 
     @property
     def k(self) -> int:
@@ -80,8 +63,6 @@ class NeighborTable:
         """The table of some inputs: a position, a slice, positions or a boolean mask."""
         rows = rows if isinstance(rows, slice) else checks.selection(rows, len(self))
         held = self._evidence
-        if isinstance(held, Deferred):
-            return self._select(rows, _evidence=replace(held, rows=held.rows[rows]))
         return self._select(rows, _evidence=held and {name: x[rows] for name, x in held.items()})
 
     def top(self, k: int) -> Self:
@@ -115,7 +96,7 @@ class NeighborTable:
 
 def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
     """One table from the tables of successive batches of inputs. It has evidence if all have."""
-    parts = [found for table in tables if (found := evidence_of(table))]
+    parts = [found for table in tables if (found := table._evidence)]
     evidence = None
     if len(parts) == len(tables):
         evidence = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -138,44 +119,14 @@ def ids_at(table: NeighborTable, index: Any) -> np.ndarray:
     return np.asarray(vars(table)["ids"][index])
 
 
-def origin_of(table: NeighborTable) -> Origin:
-    """The search that made `table`."""
-    return table._origin
-
-
-def class_names_of(table: NeighborTable) -> tuple[str, ...] | None:
-    """The class names of the repository that was searched, if it has any."""
-    return None if (classes := _classes_of(table)) is None else classes.names
-
-
-def class_counts_of(table: NeighborTable) -> np.ndarray | None:
-    """That repository's number of rows of each class, or None for a table that no search made."""
-    return None if (classes := _classes_of(table)) is None else classes.counts
-
-
-def _classes_of(table: NeighborTable) -> Classes | None:
-    return table._classes
-
-
-def evidence_of(table: NeighborTable) -> Evidence | None:
-    """What `search(..., evidence=True)` measured, or None for a plain table."""
-    return None if isinstance(held := _held_by(table), Deferred) else held
-
-
-def _held_by(table: NeighborTable) -> Evidence | Deferred | None:
-    return table._evidence
-
-
-def with_evidence(table: NeighborTable) -> NeighborTable:
-    """`table` with its evidence, for a detector that cannot do without."""
-    if evidence_of(table):
-        return table
-    if not isinstance(deferred := _held_by(table), Deferred):
+def required_evidence(table: NeighborTable) -> Evidence:
+    """What `search(..., evidence=True)` measured, for a detector that cannot do without."""
+    if not table._evidence:
         raise ArgumentError(
             "The detector was fitted on a table with further evidence, and this table has only "
             "the neighbours. Search with evidence=True."
         )
-    return changed(table, _evidence=deferred.measure(table, deferred.rows))
+    return table._evidence
 
 
 def without_evidence(table: NeighborTable) -> NeighborTable:
@@ -187,13 +138,13 @@ def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
     """The table of some of its layers."""
     index = np.s_[:, [table.layers.index(layer) for layer in layers]]
     arrays = {name: vars(table)[name][index] for name in _ARRAYS}
-    evidence = {name: x[index] for name, x in (evidence_of(table) or {}).items()}
+    evidence = {name: x[index] for name, x in (table._evidence or {}).items()}
     return replace(table, layers=tuple(layers), **arrays, _evidence=evidence or None)
 
 
 def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
     """Everything but the layers' names and the origin, as arrays that need no pickle."""
-    evidence = {f"evidence.{name}": x for name, x in (evidence_of(table) or {}).items()}
+    evidence = {f"evidence.{name}": x for name, x in (table._evidence or {}).items()}
     ids = table.ids if table.ids.dtype.kind in "iu" else np.array(table.ids.tolist(), str)
     return {
         "ids": ids.reshape(table.ids.shape),

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, neighbours
+from layerknn.core import neighbours
 from layerknn.core import outputs as model_outputs
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, checked_indices
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.outputs import Outputs
@@ -51,7 +51,7 @@ class Observation:
                 f"The repository has the label {largest}, but the outputs have only {said.classes} "
                 "classes. Pass the model's score for every class, and number the labels from 0."
             )
-        known = None if labels is None else checks.class_labels(labels, len(table), said.classes)
+        known = None if labels is None else checked_indices(labels, len(table), said.classes)
         return cls(table, said, np.arange(len(table)), known)
 
     @property
@@ -73,10 +73,10 @@ class Observation:
             return self
         return self[known]
 
-    @cached_property
+    @property
     def evidence(self) -> neighbours.Evidence:
         """What `layerknn.search.geometry` measured, for a step that cannot do without it."""
-        return neighbours.evidence_of(neighbours.with_evidence(self.table)) or {}
+        return neighbours.required_evidence(self.table)
 
     @cached_property
     def memo(self) -> dict[Any, np.ndarray]:

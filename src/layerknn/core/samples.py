@@ -174,11 +174,6 @@ def spelt(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def plainly(name: str) -> str:
-    """A class's name without its letter case, and with spaces for its underscores."""
-    return " ".join(name.casefold().replace("_", " ").split())
-
-
 def as_bytes(values: Any) -> Iterator[bytes]:
     """The content of any samples, for a digest. A file counts by its path."""
     if isinstance(values, Mapping | list | tuple):

@@ -1,7 +1,10 @@
-"""What the messages about the queue and the journal share."""
+"""How messages spell counts, sizes, options and commands, and how typed names are compared."""
 
+import math
 import os
+import re
 import shlex
+import unicodedata
 from pathlib import Path
 
 
@@ -18,3 +21,20 @@ def command(*words: str | Path, journal: Path | None = None) -> str:
 
         return list2cmdline(parts)
     return shlex.join(parts)
+
+
+def loose(name: str) -> str:
+    """`name` without the differences that people overlook: letter case, spaces and underscores."""
+    folded = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded)
+
+
+def flag(name: str) -> str:
+    """The option for an argument's name: `--max-risk` for `max_risk`."""
+    return f"--{name.replace('_', '-')}"
+
+
+def in_bytes(count: float) -> str:
+    """A number of bytes, such as `3.2 MB`."""
+    power = min(int(math.log(max(count, 1), 1000)), 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"

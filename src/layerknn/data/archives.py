@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from layerknn.core.errors import Error, some, warn
+from layerknn.core.wording import loose
 from layerknn.data.records import Sample, Samples
 from layerknn.data.settings import Reading
-from layerknn.data.tables.formats import loose
 
 CHUNK_BYTES = 2**22
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import some
 from layerknn.data import labels
 from layerknn.data.settings import Reading
@@ -15,8 +16,7 @@ def read(
     path: Path,
     reading: Reading,
     stored_ids: Sequence[Any],
-    names: Sequence[str] | None,
-    classes: int,
+    classes: Classes,
 ) -> dict[int, int]:
     """The class index for each position in `stored_ids` that the table names."""
     # The files that layerknn writes have the usual names, whatever the training data's were.
@@ -30,7 +30,7 @@ def read(
         if not label.strip():
             raise table.error(number, "the label is empty. Fill it in, or delete the row.")
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
-    indices = labels.indices(places, names, classes, mixed=True)
+    indices = labels.placed(places, classes)
     found: dict[int, int] = {}
     for number, name, label in rows:
         spellings = (restored(name), name, restored(name.strip()))

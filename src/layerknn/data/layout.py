@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import samples
+from layerknn.core.classes import label_array
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch, batch_of, is_array, is_bare
-from layerknn.data.streams import label_array
 
 ANSWER = "column:"
 

@@ -180,3 +180,8 @@ def _small(image: Image.Image, most: int) -> Image.Image:
 def _packed(kind: str, payload: bytes, **header: Any) -> bytes:
     version = VERSION if kind == "audio" else 1
     return json.dumps({"version": version, "kind": kind, **header}).encode() + b"\n" + payload
+
+
+def is_text(preview: bytes) -> bool:
+    """Whether `preview` holds a text. Nothing is decoded to find out."""
+    return json.loads(preview.partition(b"\n")[0]).get("kind") == "text"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from layerknn.core.errors import Error
+from layerknn.core.wording import flag
 
 Kind = Literal["text", "image", "audio", "features", "arrays"]
 KEY = "cli"
@@ -20,8 +21,6 @@ USUAL_COLUMNS = {
     "image": ("image", "image_path", "path", "file", "filename", "file_name"),
     "audio": ("audio", "audio_path", "path", "file", "filename", "file_name"),
 }
-# Settings that use none of these are stored as version 1, which release 1.0 reads.
-_SINCE_2 = ("text_pair_column", "audio_column", "bit_depth", "score_columns", "category_columns")
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,7 @@ class Settings:
 
     def to_metadata(self) -> dict[str, Any]:
         """The entry for the repository's metadata."""
-        fields = {x: y for x, y in asdict(self).items() if y is not None or x not in _SINCE_2}
-        old = fields.keys().isdisjoint(_SINCE_2) and self.input_kind != "audio"
-        return {KEY: {"version": 1 if old else VERSION, **fields}}
+        return {KEY: {"version": VERSION, **asdict(self)}}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], folder: Path) -> Self:
@@ -114,11 +111,6 @@ class Reading:
         named: list[Kind | None] = [kind for kind in kinds if self.given(kind)]
         named += ["features"] if self.feature_columns else [self.settings.input_kind]
         return named[0]
-
-
-def flag(name: str) -> str:
-    """The option for an argument's name: `--max-risk` for `max_risk`."""
-    return f"--{name.replace('_', '-')}"
 
 
 def refuse_given(options: Mapping[str, Any], names: Iterable[str], where: str) -> None:

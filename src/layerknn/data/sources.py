@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.core.errors import Error, some, warn
+from layerknn.core.wording import flag, loose
 from layerknn.data import archives, features, folders
 from layerknn.data.records import Sample, Samples
-from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, flag, refuse_given
-from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, Table, loose, open_table
+from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
+from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, Table, open_table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")

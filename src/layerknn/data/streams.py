@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks, samples
+from layerknn.core.classes import checked_indices, label_array
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import (
     LABEL_KEYS,
@@ -207,17 +208,11 @@ def _are_two_batches(first: Any, second: Any) -> bool:
     return second.shape[1] > 1 and (second.max(initial=0) > 1 or first.max(initial=0) <= 1)
 
 
-def label_array(labels: Any) -> np.ndarray:
-    """Labels as an array. NumPy alone would turn numbers among names into strings."""
-    array = np.atleast_1d(checks.as_array(labels, "the labels"))
-    return np.array(labels, object) if array.dtype.kind == "U" and np.ndim(labels) else array
-
-
 def _checked_whole(batch: Batch) -> Batch:
     """Checks the lengths, which slicing would hide."""
     labels = None if batch.labels is None else label_array(batch.labels)
     if labels is not None and len(labels) != len(batch):
-        checks.class_labels(labels, len(batch))
+        checked_indices(labels, len(batch))
     ids = batch.ids
     # A table that is only assessed may repeat its ids.
     if ids is not None and not samples.is_frame(batch.inputs):

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from layerknn.core.errors import warn
-from layerknn.core.neighbours import class_counts_of
 from layerknn.core.observation import Observation
 from layerknn.detector.guarantees import Names, named
 
@@ -15,7 +14,7 @@ _FALSE_ALARMS = 0.01
 def absent(seen: Observation) -> tuple[int, ...]:
     """The classes that have stored rows but no label here, unless chance explains that."""
     classes, truth, neighbours = seen.outputs.classes, seen.truth, seen.table.labels
-    if (stored := class_counts_of(seen.table)) is None:
+    if (stored := seen.table._counts) is None:
         stored = np.bincount(neighbours[neighbours >= 0])
     known = truth[truth >= 0]
     lacking = np.setdiff1d(np.flatnonzero(stored), known)

@@ -1,6 +1,6 @@
 """What a detector says about some predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn.core import checks, measures, neighbours
+from layerknn.core.classes import Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import joined
 from layerknn.detector import probabilities as shares
 from layerknn.detector.budget import Budget
 from layerknn.detector.conformal import Coverage
 from layerknn.detector.probabilities import Probabilities
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,19 +39,21 @@ class Background:
 
     Attributes:
         budget, coverage: The guarantees behind `accepted` and `prediction_set`.
-        folder: The run that has the classes' names and the training examples.
         previews: An object array of the inputs' previews.
+        repository: Has the training examples, if a monitor made the assessment.
+        display: That monitor's display of an assessment in a notebook.
     """
 
-    classes: int
+    classes: Classes
     budget: Budget | None
     coverage: Coverage | None
-    folder: RunFolder | None
     previews: np.ndarray | None
+    repository: Repository | None = None
+    display: Callable[["Assessment"], str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may not have the run folder, so a copy goes without it."""
-        return type(self), (self.classes, self.budget, self.coverage, None, self.previews)
+        return type(self), (self.classes, self.budget, self.coverage, self.previews)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -98,6 +101,20 @@ class Assessment:
         return self._probabilities.dense()
 
     @cached_property
+    def answer_error_probability(self) -> np.ndarray:
+        """The probability that `answer` is wrong, (n,)."""
+        corrected = 1 - self._probabilities.kept.max(axis=1)
+        return np.where(self.answer == self.prediction, self.error_probability, corrected)
+
+    @property
+    def needs_review(self) -> np.ndarray:
+        """Whether a person should see the input, (n,). It does not reveal spot checks.
+
+        Without a budget, these are the answers that are more likely wrong than right.
+        """
+        return self.answer_error_probability >= 0.5 if self.accepted is None else ~self.accepted
+
+    @cached_property
     def decision_change(self) -> np.ndarray:
         """Whether the neighbours' dominant class differs from the previous layer's, (n, layers)."""
         return measures.decision_change(self.table)
@@ -134,7 +151,6 @@ class Assessment:
         for measure in ("decision_change", "layer_uncertainty"):
             for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
                 columns[f"{measure}_{layer}"] = values
-        columns["answer"] = columns.pop("answer")  # Last, so that 1.0's columns keep their places.
         return pd.DataFrame(columns).set_axis(pd.Index(self.ids))
 
     def __repr__(self) -> str:
@@ -143,27 +159,12 @@ class Assessment:
         return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
 
     def _repr_html_(self) -> str:
-        from layerknn.web import notebook
-
-        return notebook.html(self)
+        if display := self._background.display:
+            return display(self)
+        return f"<p>{self!r}</p>{self.to_frame().to_html(max_rows=20)}"
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
-
-
-def background_of(result: Assessment) -> Background:
-    """The guarantees and samples behind `result`."""
-    return result._background
-
-
-def answer_error(result: Assessment) -> np.ndarray:
-    """The probability that each `answer` is wrong, (n,)."""
-    corrected = 1 - _compact(result).kept.max(axis=1)
-    return np.where(result.answer == result.prediction, result.error_probability, corrected)
-
-
-def _compact(result: Assessment) -> Probabilities:
-    return result._probabilities
 
 
 def concatenate(parts: Sequence[Assessment]) -> Assessment:
@@ -171,8 +172,8 @@ def concatenate(parts: Sequence[Assessment]) -> Assessment:
     if len(parts) == 1:
         return parts[0]
     columns = {name: joined([getattr(x, name) for x in parts]) for name in ("ids", *_COLUMNS)}
-    previews = joined([background_of(part).previews for part in parts])
-    background = replace(background_of(parts[0]), previews=previews)
+    previews = joined([part._background.previews for part in parts])
+    background = replace(parts[0]._background, previews=previews)
     table = neighbours.concatenate([part.table for part in parts])
-    compact = shares.concatenate([_compact(part) for part in parts])
+    compact = shares.concatenate([part._probabilities for part in parts])
     return Assessment(**columns, table=table, _background=background, _probabilities=compact)

@@ -15,7 +15,7 @@ from layerknn.detector import curve, shortfalls
 from layerknn.detector.budget import NOTHING, Budget, Scores, parts
 from layerknn.detector.conformal import Coverage
 from layerknn.detector.curve import ReviewCurve
-from layerknn.detector.drift import DriftReference, Signs
+from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.detector.forecast import Forecast, Ladder, samples_needed
 from layerknn.detector.guarantees import UNANSWERED, Guarantees, Names
 from layerknn.detector.ood import Novelty
@@ -92,7 +92,7 @@ class Sample:
 
     def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
         scores = self.prediction, self.error_probability, ood.p_value(self.ood_score)
-        return DriftReference.of(Signs.of(table, *scores), self.classes)
+        return DriftReference.of(DriftSignals.of(table, *scores), self.classes)
 
 
 def unproven(

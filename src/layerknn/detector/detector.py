@@ -1,22 +1,33 @@
-"""The public detector, which takes tables and arrays."""
+"""The detector: a scorer, and a policy with its proofs."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
-from layerknn.core import checks
-from layerknn.core.neighbours import NeighborTable, checked, class_names_of, origin_of
+import numpy as np
+
+from layerknn.core import checks, neighbours
+from layerknn.core.errors import ArgumentError, Either, warn
+from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
-from layerknn.detector import summary
-from layerknn.detector.assessment import Assessment
+from layerknn.detector import absence, assessment, calibration, file, leaks, saving, summary
+from layerknn.detector.assessment import Assessment, Background
+from layerknn.detector.curve import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
-from layerknn.detector.judge import Judge
+from layerknn.detector.policy import Policy
+from layerknn.detector.probabilities import Probabilities
+from layerknn.detector.rating import Rating
+from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, Scorer
+from layerknn.detector.screen import Screen
 
-# Release 1.0's signature shows 0.9. This very object, and no other 0.9, means "left out".
-_LEFT_OUT = float("0.9")
+_NO_VERDICTS = Either(
+    "`accepted` and `prediction_set` are None", "assess gives no verdicts or sets"
+)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Detector:
     """Tells which predictions to distrust. Make one with `Detector.fit` or `Detector.load`.
 
@@ -37,28 +48,28 @@ class Detector:
         True
     """
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    _scorer: Scorer
+    _policy: Policy
 
     @property
     def method(self) -> str:
         """`"evidence"` or `"paper"`."""
-        return self._judge.method
+        return self._scorer.method
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The layers that it was fitted on."""
-        return self._judge.layers
+        return self._scorer.layers
 
     @property
     def k(self) -> int:
         """The number of neighbours that it needs."""
-        return self._judge.k
+        return self._scorer.k
 
     @property
     def output_kind(self) -> str:
         """`"logits"` or `"probabilities"`."""
-        return self._judge.output_kind
+        return self._scorer.output_kind
 
     @classmethod
     def fit(
@@ -82,8 +93,8 @@ class Detector:
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
         """
-        labels = checks.by_name(labels, class_names_of(checked(table)))
-        return cls(Judge.fit(Observation.of(table, outputs, output_kind, labels), method))
+        labels = checked(table)._classes.read(labels)
+        return cls._fit(Observation.of(table, outputs, output_kind, labels), method)
 
     def calibrate(
         self,
@@ -91,7 +102,7 @@ class Detector:
         outputs: Any,
         labels: Any,
         max_risk: float | None = None,
-        confidence_level: float = _LEFT_OUT,
+        confidence_level: float | None = None,
         coverage: float | None = None,
         *,
         answer: str | None = None,
@@ -105,9 +116,9 @@ class Detector:
         are drawn independently from one distribution. Where the data does not prove one, this
         warns, says how many more samples it needs, and accepts nothing that could break it.
 
-        An argument that this call leaves out is kept from an earlier call, unless the repository
-        or the search mode has changed since. After such a change, this data also becomes the
-        reference of `ood_p_value`.
+        An argument that this call leaves out is kept from an earlier call, and all guarantees are
+        proved again together. If the repository or the search mode has changed, this data also
+        becomes the reference of `ood_p_value`.
 
         Args:
             table: The neighbours of n held-out inputs.
@@ -115,8 +126,7 @@ class Detector:
             labels: Their true classes, or `UNKNOWN`, to which any answer is an error.
             max_risk: The highest error rate to allow among `accepted` answers.
             confidence_level: The probability, over the calibration data, that all budgets and any
-                coverage by class hold together. Unlike the other arguments, it goes back to 0.9
-                when a new `max_risk` is given, unless guarantees of classes rest on it.
+                coverage by class hold together. It is 0.9 at first.
             coverage: The probability that `prediction_set` holds the true class.
             answer: What `accepted` vouches for: `"model"` for `prediction`, as at first, or
                 `"corrected"` for `second_opinion`.
@@ -126,25 +136,23 @@ class Detector:
                 accepted with a wrong answer.
             coverage_by_class: Whether `coverage` holds for each true class.
         """
-        labels = checks.by_name(labels, class_names_of(checked(table)) or self._judge.class_names)
-        seen = self._judge.observe(table, outputs, labels)
-        earlier = self._judge.asked
-        of_classes = earlier.class_risk or earlier.class_miss or earlier.coverage_by_class
-        keeps_level = confidence_level is _LEFT_OUT and (max_risk is None or of_classes)
-        given = {
-            "max_risk": max_risk,
-            "confidence_level": None if keeps_level else confidence_level,
-            "coverage": coverage,
-            "answer": answer,
-            "class_risk": class_risk,
-            "class_miss": class_miss,
-            "coverage_by_class": coverage_by_class,
-        }
-        return type(self)(_amended(self._judge, seen, given))
+        own = self._scorer.classes
+        classes = replace(own, names=checked(table)._classes.names or own.names)
+        asked = self._policy.asked.amended(
+            classes,
+            max_risk=max_risk,
+            confidence_level=confidence_level,
+            coverage=coverage,
+            answer=answer,
+            class_risk=class_risk,
+            class_miss=class_miss,
+            coverage_by_class=coverage_by_class,
+        )
+        return self._calibrated(self._scorer.observe(table, outputs, classes.read(labels)), asked)
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
-        return self._judge.assess(self._judge.observe(table, outputs))
+        return self._assess(self._scorer.observe(table, outputs))
 
     def summary(self) -> str:
         """Says how many samples it learnt from, what it guarantees, and how much review to expect.
@@ -152,21 +160,21 @@ class Detector:
         The share to review is that of the calibration data, beside the one that the model's own
         confidence would need.
         """
-        return "\n".join(summary.sentences(self._judge, self._judge.class_names))
+        return "\n".join(summary.sentences(self._scorer, self._policy))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file. After a crash or a full disk, the old file is still there."""
-        self._judge.save(checks.absolute(path, "file"))
+        file.write(checks.absolute(path, "file"), saving.to_json(self._scorer, self._policy))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote. A damaged file, or one from a newer version, is an error."""
-        return cls(Judge.load(checks.absolute(path, "file")))
+        return cls(*file.read(checks.absolute(path, "file"), saving.from_json))
 
     def __repr__(self) -> str:
-        judge, budget = self._judge, self._judge.budget
-        facts = [f"{name}={value!r}" for name, value in judge.asked.arguments().items()]
-        counts = {"fitted": judge.fitted_samples, "calibrated": judge.calibrated_samples}
+        policy, budget = self._policy, self._policy.budget
+        facts = [f"{name}={value!r}" for name, value in policy.asked.arguments().items()]
+        counts = {"fitted": self._scorer.fitted_samples, "calibrated": policy.calibrated_samples}
         facts += [f"{step} on {count:,}" for step, count in counts.items() if count]
         if budget and budget.review_share is not None:
             facts.append(f"{budget.review_share:.1%} to review")
@@ -175,28 +183,132 @@ class Detector:
         more = "".join(f", {fact}" for fact in facts)
         return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
 
+    @classmethod
+    def _fit(
+        cls, seen: Observation, method: str, usual: np.ndarray | None = None, vetted: bool = False
+    ) -> Self:
+        """Fits a detector that has no guarantees yet.
 
-def _amended(judge: Judge, seen: Observation, given: Mapping[str, Any]) -> Judge:
-    """Calibrated for a user's arguments, keeping what they leave out and is still valid.
+        Args:
+            usual: Marks the inputs that were drawn at random, if others were picked as hard.
+            vetted: Whether the caller has already warned of data that is not held out.
+        """
+        checks.choice(method, "method", METHODS)
+        if len(seen) < LEAST_SAMPLES:
+            raise ArgumentError(
+                f"Fitting needs at least {LEAST_SAMPLES} held-out samples, and does well from "
+                f"about 500. There are {len(seen)}."
+            )
+        random = seen if usual is None or usual.sum() < LEAST_SAMPLES else seen[usual]
+        if not vetted:
+            leaks.warn_if_training_data(seen.table)
+            absence.warn_of(absence.absent(seen), len(seen), seen.table._classes.names, False)
+        scorer, drift = Scorer.fit(seen, random, method)
+        return cls(scorer, Policy(drift=drift))
 
-    Overall coverage stands alone. All other guarantees hold together, and so are proved together.
-    """
-    same = origin_of(seen.table) == judge.origin
-    earlier = judge.asked if same else Guarantees(answer=judge.asked.answer)
-    asked = earlier.amended(given, judge.classes, class_names_of(seen.table) or judge.class_names)
-    named = {name for name, value in given.items() if value is not None} - {"confidence_level"}
-    if not named:
-        Guarantees().require_any()
-    if earlier.budgeted and not asked.coverage_by_class and named == {"coverage"}:
-        new = judge.calibrated(seen, Guarantees(coverage=asked.coverage))
-        return replace(new, asked=replace(earlier, coverage=asked.coverage), budget=judge.budget)
-    same_sets = not earlier.coverage_by_class and not named & {"coverage", "coverage_by_class"}
-    if earlier.coverage is not None and asked.budgeted and same_sets:
-        new = judge.calibrated(seen, replace(asked, coverage=None))
-        return replace(new, asked=asked, coverage=judge.coverage)
-    return judge.calibrated(seen, asked)
+    def _calibrated(
+        self,
+        seen: Observation,
+        asked: Guarantees,
+        unanswered: np.ndarray | None = None,
+        vetted: bool = False,
+        screen: Screen | None = None,
+    ) -> Self:
+        """Adds rules that keep `asked`, and warns of those that `seen` does not prove.
 
+        Args:
+            unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
+            vetted: As for `_fit`.
+            screen: Rules out those of `seen` that it was fitted on, and all inputs like them.
+        """
+        asked.require_any()
+        if not len(seen):
+            raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
+        if not vetted:
+            leaks.warn_if_training_data(seen.table)
+            leaks.warn_if_fitted_on(seen.table, self._scorer.fitted_on)
+        scorer, policy = self._scorer, self._policy
+        if asked.budgeted:
+            policy = replace(policy, screen=screen)
+        if seen.table._origin != scorer.origin:
+            scorer, policy = scorer.moved_to(seen), replace(policy, curve=None)
+        return type(self)(scorer, policy.proved(scorer, seen, asked, unanswered))
 
-def judge_of(detector: Detector) -> Judge:
-    """What `detector` has learnt."""
-    return detector._judge
+    def _waiting(self, asked: Guarantees) -> Self:
+        """Remembers `asked`, and keeps it without data by accepting nothing."""
+        budget, sets = calibration.unproven(asked, self._scorer.classes.count, self._needed(asked))
+        return self._with(asked=asked, budget=budget, coverage=sets, calibrated_samples=0)
+
+    def _needed(self, asked: Guarantees) -> int:
+        """About how many calibration samples make a proof likely, by the fitting data alone."""
+        scorer = self._scorer
+        least = 0.5 / (scorer.fitted_samples or 1_000)
+        return calibration.needed(
+            asked, scorer.forecasts[asked.answer], scorer.classes.count, least
+        )
+
+    def _review_curve(self) -> ReviewCurve:
+        """The curve of the calibration data, or else as forecast from the fitting data."""
+        asked, samples = self._policy.asked, max(self._scorer.fitted_samples, 1_000)
+        forecast, level = self._scorer.forecasts[asked.answer], 1 - asked.confidence_level
+        return self._policy.curve or ReviewCurve.expected(forecast, samples, level)
+
+    @property
+    def _needs_evidence(self) -> bool:
+        """Whether its tables must be searched with `evidence=True`."""
+        scorer, screen = self._scorer, self._policy.screen
+        screened = screen is not None and screen.model.needs_evidence
+        return scorer.model.needs_evidence or scorer.ood.measured or screened
+
+    @cached_property
+    def _digest(self) -> str:
+        """Names this detector in a journal, also after it was saved and loaded."""
+        return file.checksum(file.plain(saving.to_json(self._scorer, self._policy)))
+
+    def _rated(self, seen: Observation) -> Iterator[tuple[Observation, Rating]]:
+        return self._scorer.rated(seen, self._policy.screen)
+
+    def _with(self, **fields: Any) -> Self:
+        """This detector with other fields in its scorer or its policy."""
+        rules = {name: fields.pop(name) for name in vars(self._policy) if name in fields}
+        return type(self)(replace(self._scorer, **fields), replace(self._policy, **rules))
+
+    def _is_void(self, origin: Origin) -> bool:
+        """Whether the rows at `origin` are others than those on which it was proved."""
+        return origin.revision != self._scorer.origin.revision
+
+    def _assess(self, seen: Observation) -> Assessment:
+        """Judges observed inputs. Guarantees give no verdict on tables of another origin."""
+        scorer, policy = self._scorer, self._policy
+        budget, sets = policy.budget, policy.coverage
+        if (origin := seen.table._origin) != scorer.origin:
+            self._warn_of_change(origin)
+            budget, sets = None, None
+        parts = []
+        for block, rating in self._rated(seen):
+            said, scores = block.outputs, rating.scores(policy.asked)
+            part = Assessment(
+                ids=block.ids,
+                prediction=said.prediction,
+                confidence=said.confidence,
+                error_probability=rating.error_probability,
+                second_opinion=rating.second_opinion,
+                ood_score=rating.ood_score,
+                ood_p_value=scorer.ood.p_value(rating.ood_score),
+                answer=scores.answer,
+                accepted=None if budget is None else budget.accepts(scores),
+                prediction_set=None if sets is None else sets.sets(rating.set_scores()),
+                table=neighbours.without_evidence(block.table),
+                _background=Background(scorer.classes, budget, sets, block.previews),
+                _probabilities=Probabilities.of(rating.shares[:, :-1], said.prediction),
+            )
+            parts.append(part)
+        return assessment.concatenate(parts)
+
+    def _warn_of_change(self, origin: Origin) -> None:
+        changed = "repository" if self._is_void(origin) else "search mode (exact or approximate)"
+        effect: list[object] = ["error probabilities and p-values may be off. Fit"]
+        if self._policy.budget or self._policy.coverage:
+            effect = ["guarantees are void: ", _NO_VERDICTS, ". Calibrate or fit"]
+        cause = f"The {changed} has changed since the detector was fitted or calibrated, so its "
+        warn(cause, *effect, " it again.")

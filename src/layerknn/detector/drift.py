@@ -42,7 +42,7 @@ def unfamiliar(ood_p_value: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Signs:
+class DriftSignals:
     """What drift is read from, for n inputs.
 
     Attributes:
@@ -96,7 +96,7 @@ class DriftReference:
     counts: np.ndarray
 
     @classmethod
-    def of(cls, signs: Signs, classes: int) -> Self:
+    def of(cls, signs: DriftSignals, classes: int) -> Self:
         """From one or more random usual inputs, searched and scored as later ones will be."""
         size, layers = signs.distances.shape
         typical = np.maximum(signs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
@@ -131,7 +131,7 @@ class DriftReference:
     def classes(self) -> int:
         return (len(self.counts) - self.cuts.size) // len(KINDS)
 
-    def signals(self, signs: Signs) -> np.ndarray:
+    def signals(self, signs: DriftSignals) -> np.ndarray:
         """(signals, n) float32: error probability, p-value, each layer, trends, and pattern.
 
         The pattern is the squared Mahalanobis distance of the layers' log distances. A single layer
@@ -157,7 +157,7 @@ class DriftReference:
         tails = events[..., :size].reshape(*rest, *self.cuts.shape)
         return tails, events[..., size:].reshape(*rest, len(KINDS), -1)
 
-    def count(self, signs: Signs) -> np.ndarray:
+    def count(self, signs: DriftSignals) -> np.ndarray:
         """How often each event occurs among these inputs, in the order of `counts`."""
         ordered = np.sort(self.signals(signs), axis=1)
         return _counts(ordered, self.cuts, _steady(signs, self.typical), self.classes)
@@ -197,7 +197,7 @@ def _nearby(table: NeighborTable) -> np.ndarray:
     return found
 
 
-def _steady(signs: Signs, typical: np.ndarray) -> Signs:
+def _steady(signs: DriftSignals, typical: np.ndarray) -> DriftSignals:
     """Without the nearby classes of copies of stored rows, among which rounding chooses."""
     copies = are_copies(signs.distances[:, : len(typical)], typical)
     return replace(signs, nearby=np.where(copies[:, None], NO_CLASS, signs.nearby))
@@ -207,7 +207,7 @@ def _signal_count(layers: int) -> int:
     return 2 + layers + (min(layers, TRENDS) + 1 if layers > 1 else 0)
 
 
-def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: Signs, classes: int) -> np.ndarray:
+def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: DriftSignals, classes: int) -> np.ndarray:
     """`ordered` holds each signal's values in ascending order."""
     tails = [
         side

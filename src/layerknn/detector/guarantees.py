@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 from layerknn.core import checks
-from layerknn.core.errors import ArgumentError, Either, Option, closest, some
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.wording import flag
 from layerknn.detector import file
 
 ANSWERS = ("model", "corrected")
@@ -52,13 +53,13 @@ class Guarantees:
         count = len(self.class_risk) + len(self.class_miss) + (self.max_risk is not None)
         return (1 - self.confidence_level) / max(count + self.coverage_by_class, 1)
 
-    def amended(self, given: Mapping[str, Any], classes: int, names: Names) -> Self:
+    def amended(self, classes: Classes, **given: Any) -> Self:
         """With a user's arguments in place of the fields. One that is None changes nothing."""
         changes = {name: value for name, value in given.items() if value is not None}
         for name in changes.keys() & {"max_risk", "confidence_level", "coverage"}:
             changes[name] = checks.proportion(changes[name], name)
         for name in changes.keys() & {"class_risk", "class_miss"}:
-            changes[name] = _class_budgets(changes[name], name, classes, names)
+            changes[name] = _class_budgets(changes[name], name, classes)
         new = replace(self, **changes)
         checks.choice(new.answer, "answer", ANSWERS)
         if new.coverage_by_class not in (True, False):
@@ -101,7 +102,7 @@ class Guarantees:
         for name in ("class_risk", "class_miss"):
             given[name] = {tuple(group): limit for group, limit in given[name]}
         file.require(given.keys() == vars(cls()).keys(), "its guarantees are incomplete")
-        return cls().amended(given, classes, None)
+        return cls().amended(Classes(classes), **given)
 
 
 def named(classes: Sequence[int], names: Names) -> str:
@@ -110,8 +111,8 @@ def named(classes: Sequence[int], names: Names) -> str:
     return f"class {shown}" if len(classes) == 1 else f"classes {shown}"
 
 
-def _class_budgets(given: Any, name: str, classes: int, names: Names) -> tuple[ClassBudget, ...]:
-    argument = Either(name, f"--{name.replace('_', '-')}")
+def _class_budgets(given: Any, name: str, classes: Classes) -> tuple[ClassBudget, ...]:
+    argument = Either(name, flag(name))
     if not isinstance(given, Mapping):
         raise ArgumentError(f"{name} must map classes to limits, like {{0: 0.05}}, not {given!r}.")
     if len(given) > MAX_CLASS_BUDGETS:
@@ -121,23 +122,16 @@ def _class_budgets(given: Any, name: str, classes: int, names: Names) -> tuple[C
     limits: dict[tuple[int, ...], float] = {}
     for key, limit in given.items():
         members = key if isinstance(key, tuple | frozenset) and key else [key]
-        group = tuple(sorted({_index(member, argument, classes, names) for member in members}))
+        group = tuple(sorted({_index(member, argument, classes) for member in members}))
         if group in limits:
-            raise ArgumentError(argument, f" names {named(group, names)} twice. Give one limit.")
-        limits[group] = checks.proportion(limit, f"{name} of {named(group, names)}")
+            raise ArgumentError(argument, f" names {classes.phrase(group)} twice. Give one limit.")
+        limits[group] = checks.proportion(limit, f"{name} of {classes.phrase(group)}")
     return tuple(ClassBudget(*entry) for entry in sorted(limits.items()))
 
 
-def _index(key: Any, argument: Either, classes: int, names: Names) -> int:
-    if isinstance(key, Integral) and 0 <= int(key) < classes:
-        return int(key)
-    if isinstance(key, str) and names:
-        found = [index for index, name in enumerate(names[:classes]) if name == key]
-        if len(found) == 1:
-            return found[0]
-        hint = "Several classes have that name" if found else f"Closest: {closest(key, names)}"
-    else:
-        hint = "These classes have no names" if isinstance(key, str) else "There is no such class"
-    raise ArgumentError(
-        argument, f" names {some([key])}. {hint}. The indices run from 0 to {classes - 1}."
-    )
+def _index(key: Any, argument: Either, classes: Classes) -> int:
+    if (index := classes.parse(key)) is None:
+        raise ArgumentError(argument, f": {classes.problem(key)}")
+    if index == UNKNOWN:
+        raise ArgumentError(argument, f" names {some([key])}, which stands for no class.")
+    return index

@@ -13,7 +13,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import warn
-from layerknn.core.neighbours import NeighborTable, origin_of
+from layerknn.core.neighbours import NeighborTable
 from layerknn.detector import file
 
 SKETCH = 256
@@ -43,7 +43,7 @@ def copies(table: NeighborTable) -> int:
         return exact
     nearest = distances[:, :, :_SURROUNDING].astype(np.float64).clip(0)
     # A cosine distance is half the square of a length.
-    lengths = np.sqrt(nearest) if origin_of(table).metric == "cosine" else nearest
+    lengths = np.sqrt(nearest) if table._origin.metric == "cosine" else nearest
     return max(exact, _rounded(lengths, natural))
 
 

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core.neighbours import evidence_of
 from layerknn.core.observation import Observation
 from layerknn.detector import file
 from layerknn.detector.evidence import remoteness
@@ -61,7 +60,7 @@ class Novelty:
         """Learns what is usual from held-out inputs of known classes. It needs no unusual ones."""
         seen = known_part(seen)
         typical = np.maximum(remoteness.class_distances(seen).mean(axis=0), LEAST_DISTANCE)
-        pattern, measured = Pattern.fit(seen.table), bool(evidence_of(seen.table))
+        pattern, measured = Pattern.fit(seen.table), bool(seen.table._evidence)
         features = _features(seen, typical, pattern, measured)
         kinds = slice(None if measured else 1)
         weights, knowing = np.zeros((features.shape[1], len(TERMS))), _knowing(seen)

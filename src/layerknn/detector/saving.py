@@ -1,10 +1,10 @@
-"""A judge's fields as the content of a detector's file, in format 2, and back from 1 or 2."""
+"""A detector as the content of a detector's file, in format 2, and back from 1 or 2."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from layerknn.core import checks, outputs
+from layerknn.core.classes import Classes, checked_names
 from layerknn.core.neighbours import Origin
 from layerknn.detector import file
 from layerknn.detector.budget import Budget
@@ -14,32 +14,30 @@ from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ANSWERS, Guarantees
 from layerknn.detector.leaks import Sketch
-from layerknn.detector.model import EvidenceModel
 from layerknn.detector.ood import Novelty
-from layerknn.detector.outline import first_asked
-from layerknn.detector.paper import PaperModel
+from layerknn.detector.policy import Policy
+from layerknn.detector.scorer import METHODS, Scorer
 from layerknn.detector.screen import Screen
 
-METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
-    "evidence": EvidenceModel,
-    "paper": PaperModel,
-}
 _COUNTS = ("fitted_samples", "calibrated_samples")
-_PLAIN = ("method", "layers", "k", "output_kind", "classes", "class_names", "cautious")
+_PLAIN = ("method", "layers", "k", "output_kind", "cautious")
 
 
-def to_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
+    fields = vars(scorer) | vars(policy)
     records = {name: fields[name] for name in ("origin", "fitted_on", "asked", "coverage")}
     parts = {name: fields[name] for name in ("budget", "screen", "curve", "model", "ood", "drift")}
     return {
         **{name: fields[name] for name in (*_PLAIN, *_COUNTS)},
+        "classes": scorer.classes.count,
+        "class_names": scorer.classes.names,
         **{name: None if x is None else asdict(x) for name, x in records.items()},
         **{name: None if x is None else x.to_json() for name, x in parts.items()},
         "forecasts": {answer: asdict(x) for answer, x in fields["forecasts"].items()},
     }
 
 
-def from_json(content: dict[str, Any]) -> dict[str, Any]:
+def from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
     """Raises what `stored.read` reports as damage."""
     if "forecast" in content:
         content = _upgraded(content)
@@ -54,13 +52,12 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
     asked = Guarantees.from_json(content["asked"], classes)
     budget, sets, curve, drift = (content[x] for x in ("budget", "coverage", "curve", "drift"))
     file.require((budget is not None) == asked.budgeted, "its budget is not the one asked for")
-    return {
+    fields: dict[str, Any] = {
         **{name: content[name] for name in ("method", "output_kind", "cautious")},
         **{name: checks.whole_number(content[name], name, 0, 2**53) for name in _COUNTS},
         "layers": layers,
         "k": checks.whole_number(content["k"], "k", 1, checks.MAX_K),
-        "classes": classes,
-        "class_names": None if known is None else tuple(checks.class_names(known)),
+        "classes": Classes(classes, None if known is None else tuple(checked_names(known))),
         "origin": origin,
         "model": METHODS[content["method"]].from_json(content["model"], len(layers), classes),
         "ood": Novelty.from_json(content["ood"], len(layers)),
@@ -73,6 +70,8 @@ def from_json(content: dict[str, Any]) -> dict[str, Any]:
         "curve": None if curve is None else ReviewCurve.from_json(curve),
         "drift": None if drift is None else DriftReference.from_json(drift, len(layers), classes),
     }
+    rules = {name: fields.pop(name) for name in vars(Policy())}
+    return Scorer(**fields), Policy(**rules)
 
 
 def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
@@ -85,3 +84,13 @@ def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
         "asked": first_asked(content),
         **dict.fromkeys(("class_names", "screen", "curve", "drift")),
     }
+
+
+def first_asked(content: dict[str, Any]) -> dict[str, Any]:
+    """The entry `asked` for a file of format 1, which has none."""
+    asked = asdict(Guarantees())
+    if content["budget"] is not None:
+        asked |= {name: content["budget"][name] for name in ("max_risk", "confidence_level")}
+    if content["coverage"] is not None:
+        asked["coverage"] = content["coverage"]["coverage"]
+    return asked

@@ -5,17 +5,15 @@ mostly from hard inputs, which a tight budget never accepts, so where labels are
 those too.
 """
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import special
 
-from layerknn.core.neighbours import class_names_of
 from layerknn.core.observation import Observation
 from layerknn.detector import absence
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import LEAST_SAMPLES, Judge
 from layerknn.detector.model import EvidenceModel
+from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.detector.screen import MOST_DOUBT, Screen
 
 # Three times the fewest samples that can prove a budget of 2%.
@@ -24,14 +22,15 @@ _WANTED = 350
 _SCARCE = range(300, 2_001)
 
 
-def fitted(seen: Observation, method: str, asked: Guarantees) -> Judge:
+def fitted(seen: Observation, method: str, asked: Guarantees) -> Detector:
     """Fitted on one part of `seen` and calibrated on the other, or on all if nothing is `asked`.
 
     The caller warns of data that is not held out.
     """
     if not asked:
-        absence.warn_of(absence.absent(seen), len(seen), class_names_of(seen.table), sets=False)
-        return replace(Judge.fit(seen, method, vetted=True), asked=asked)
+        absence.warn_of(absence.absent(seen), len(seen), seen.table._classes.names, sets=False)
+        detector = Detector._fit(seen, method, vetted=True)
+        return detector._with(asked=asked)
     order, count = np.random.default_rng(0).permutation(len(seen)), fitting_size(len(seen))
     screen, hard = None, np.empty(0, int)
     # Sets and miss rates are about every input, so their proofs can spare none.
@@ -41,11 +40,11 @@ def fitted(seen: Observation, method: str, asked: Guarantees) -> Judge:
         if screen := _screen(seen[order[:fewer]], asked, len(seen) - count):
             count, hard = fewer, order[fewer:][screen.rules_out(seen[order[fewer:]])]
     rows = np.append(order[:count], hard)
-    judge = Judge.fit(seen[rows], method, usual=np.arange(len(rows)) < count, vetted=True)
+    detector = Detector._fit(seen[rows], method, usual=np.arange(len(rows)) < count, vetted=True)
     # The p-values take no part in a verdict, so they may compare with all the data.
-    judge = replace(judge, ood=judge.ood.referred_to(seen))
-    judge = judge.calibrated(seen[np.sort(order[count:])], asked, vetted=True, screen=screen)
-    return replace(judge, calibrated_samples=len(seen) - len(rows))
+    detector = detector._with(ood=detector._scorer.ood.referred_to(seen))
+    detector = detector._calibrated(seen[np.sort(order[count:])], asked, vetted=True, screen=screen)
+    return detector._with(calibrated_samples=len(seen) - len(rows))
 
 
 def fitting_size(count: int) -> int:

@@ -1,18 +1,16 @@
 """What a detector promises and what that costs, in sentences and as plain values."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layerknn.detector.budget import NOTHING, Budget, parts
 from layerknn.detector.guarantees import Names, named
-
-if TYPE_CHECKING:
-    from layerknn.detector.judge import Judge
-    from layerknn.detector.outline import Outline
+from layerknn.detector.policy import Policy
+from layerknn.detector.scorer import Scorer
 
 
-def facts(judge: "Judge | Outline") -> dict[str, Any]:
+def facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
     """For JSON. A value is None where it does not apply or an old file does not say."""
-    asked, budget = judge.asked, judge.budget
+    asked, budget = policy.asked, policy.budget
     groups = {"class_risk": asked.class_risk, "class_miss": asked.class_miss}
     return {
         "max_risk": asked.max_risk,
@@ -22,34 +20,34 @@ def facts(judge: "Judge | Outline") -> dict[str, Any]:
         "answer": asked.answer,
         **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
         "coverage_by_class": asked.coverage_by_class,
-        "fitted_samples": judge.fitted_samples or None,
-        "calibrated_samples": judge.calibrated_samples or None,
-        "missing_samples": judge.missing,
+        "fitted_samples": scorer.fitted_samples or None,
+        "calibrated_samples": policy.calibrated_samples or None,
+        "missing_samples": policy.missing,
         "review_share": budget and budget.review_share,
         "softmax_review_share": budget and budget.softmax_review_share,
     }
 
 
-def sentences(judge: "Judge | Outline", names: Names) -> list[str]:
+def sentences(scorer: Scorer, policy: Policy) -> list[str]:
     """One for each fact."""
-    lines, asked = [], judge.asked
-    if judge.fitted_samples:
-        others = judge.calibrated_samples
+    lines, asked = [], policy.asked
+    if scorer.fitted_samples:
+        others = policy.calibrated_samples
         more = f", and calibrated on {others:,} others" if others else ""
-        lines.append(f"It was fitted on {judge.fitted_samples:,} samples{more}.")
-    if judge.screen:
+        lines.append(f"It was fitted on {scorer.fitted_samples:,} samples{more}.")
+    if policy.screen:
         lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
-    if judge.budget:
-        lines += _budget(judge.budget, names, judge.cautious)
+    if policy.budget:
+        lines += _budget(policy.budget, scorer.classes.names, scorer.cautious)
     if asked.coverage is not None:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
             among = f"the inputs of each class, with {_percent(asked.confidence_level)} confidence"
         lines.append(f"Prediction sets hold the true class for {share} of {among}.")
-    if judge.missing:
-        lines.append(f"Proving everything takes about {judge.missing:,} more calibration samples.")
+    if policy.missing:
+        lines.append(f"Proving everything takes about {policy.missing:,} more calibration samples.")
     return lines
 
 

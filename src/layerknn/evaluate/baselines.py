@@ -22,7 +22,7 @@ from layerknn.detector.model import EvidenceModel
 from layerknn.detector.rating import error_probability
 from layerknn.evaluate import mahalanobis, nearest
 from layerknn.evaluate.metrics import METRICS, Ranking
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 
 FOLDS = 5
 # In plain letters, which every console can print.
@@ -175,13 +175,13 @@ def regression(trial: Trial, features: np.ndarray) -> np.ndarray:
     return trial.crossed(score)
 
 
-def wanted_layers(rows: StoredRows, classes: int) -> list[str]:
+def wanted_layers(rows: Repository, classes: int) -> list[str]:
     """Those whose vectors `from_vectors` reads."""
     layers = mahalanobis.mahalanobis_layer(rows, classes), mahalanobis.output_layer(rows, classes)
     return [layer for layer in layers if layer is not None]
 
 
-def from_vectors(rows: StoredRows, seen: Observation) -> dict[str, np.ndarray]:
+def from_vectors(rows: Repository, seen: Observation) -> dict[str, np.ndarray]:
     """The doubts that compare the last layer before the output with the stored rows'."""
     classes, prediction = seen.outputs.classes, seen.outputs.prediction
     layer, output = (

@@ -10,12 +10,12 @@ from layerknn.core import checks, stopwatch
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
 from layerknn.detector import leaks
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.evaluate import baselines, sources
 from layerknn.evaluate.baselines import Trial
 from layerknn.evaluate.mahalanobis import own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 
 OURS = "layerknn"
@@ -24,9 +24,9 @@ RESAMPLES = 500
 
 
 def observe_and_evaluate(
-    judge: Judge,
+    detector: Detector,
     observe: Callable[..., Iterable[Observation]],
-    rows: StoredRows,
+    rows: Repository,
     search: SearchOptions,
     max_risk: float | None,
 ) -> pd.DataFrame:
@@ -34,19 +34,19 @@ def observe_and_evaluate(
     if max_risk is not None:
         checks.proportion(max_risk, "max_risk")
     # What only a first search does is no cost of an input.
-    rows.search(
-        {x: rows.vectors(x, np.arange(len(rows))[:1]) for x in rows.widths}, 1, search, True
+    rows._search(
+        {x: rows._vectors(x, np.arange(len(rows))[:1]) for x in rows._widths}, 1, search, True
     )
-    layers = baselines.wanted_layers(rows, judge.classes)
+    layers = baselines.wanted_layers(rows, detector._scorer.classes.count)
     with stopwatch.recording() as seconds:
         seen = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
-    return evaluate(judge, seen, rows, max_risk, seconds)
+    return evaluate(detector, seen, rows, max_risk, seconds)
 
 
 def evaluate(
-    judge: Judge,
+    detector: Detector,
     seen: Observation,
-    rows: StoredRows,
+    rows: Repository,
     max_risk: float | None = None,
     seconds: Mapping[str, float] | None = None,
 ) -> pd.DataFrame:
@@ -67,16 +67,16 @@ def evaluate(
         `sources`, which `sources.contributions` does.
     """
     if max_risk is None:
-        max_risk = judge.asked.max_risk or DEFAULT_RISK
+        max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
-    ours, table, wrong = judge.assess(seen).error_probability, seen.table, seen.wrong
+    ours, table, wrong = detector._assess(seen).error_probability, seen.table, seen.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
             f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
         )
     leaks.warn_if_training_data(table)
-    leaks.warn_if_fitted_on(table, judge.fitted_on)
+    leaks.warn_if_fitted_on(table, detector._scorer.fitted_on)
 
     trial = Trial(table, seen.outputs, seen.truth, baselines.cross_validation(wrong))
     scores = baselines.scores(trial, baselines.from_vectors(rows, seen)) | {OURS: (ours, True)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from layerknn.core.progress import progress
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 
 DELTA_K = 25
 # They compare every input with every row, so a larger repository is sampled.
@@ -15,7 +15,7 @@ _BLOCK = 2**22
 _LEAST_SQUARE = 1e-12
 
 
-def trust(rows: StoredRows, layer: str, queries: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+def trust(rows: Repository, layer: str, queries: np.ndarray, prediction: np.ndarray) -> np.ndarray:
     """The distance to the predicted class over that to any other (Jiang and others, 2018).
 
     This is the reciprocal of their trust score, so it rises with doubt.
@@ -23,7 +23,7 @@ def trust(rows: StoredRows, layer: str, queries: np.ndarray, prediction: np.ndar
     positions = _sample(rows, layer)
     positions = positions[np.argsort(rows.labels[positions], kind="stable")]
     classes, starts = np.unique(rows.labels[positions], return_index=True)
-    points = rows.vectors(layer, positions)
+    points = rows._vectors(layer, positions)
     origin = points.mean(axis=0, dtype=np.float64).astype(np.float32)
     points -= origin
     unit = np.abs(points).max() or 1
@@ -37,21 +37,21 @@ def trust(rows: StoredRows, layer: str, queries: np.ndarray, prediction: np.ndar
     return ratios
 
 
-def delta_knn(rows: StoredRows, layer: str, output: str, queries: np.ndarray) -> np.ndarray:
+def delta_knn(rows: Repository, layer: str, output: str, queries: np.ndarray) -> np.ndarray:
     """How much nearer the rows that the model gets wrong are than the others (Heng and Soh, 2025).
 
     It is the difference of the mean log squared distances of unit vectors to the nearest 25 of
     each kind, and 0 if one kind is missing. The layer `output` holds the model's scores.
     """
     positions = _sample(rows, layer)
-    blocks = np.array_split(positions, 1 + len(positions) * rows.widths[output] // _BLOCK)
-    said = np.concatenate([predicted(rows.vectors(output, block)) for block in blocks])
+    blocks = np.array_split(positions, 1 + len(positions) * rows._widths[output] // _BLOCK)
+    said = np.concatenate([predicted(rows._vectors(output, block)) for block in blocks])
     right = said == rows.labels[positions]
     doubt = np.zeros(len(queries))
     if right.all() or not right.any():
         return doubt
     for sign, chosen in (1, right), (-1, ~right):
-        points, k = _unit(rows.vectors(layer, positions[chosen])), min(DELTA_K, chosen.sum())
+        points, k = _unit(rows._vectors(layer, positions[chosen])), min(DELTA_K, chosen.sum())
         for block, squares in _squared_distances(_unit(queries), points):
             squares.partition(k - 1, axis=1)
             doubt[block] += sign * np.log(squares[:, :k].clip(_LEAST_SQUARE)).mean(axis=1)
@@ -65,8 +65,8 @@ def predicted(scores: np.ndarray) -> np.ndarray:
     return scores[:, 0] > (0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0)
 
 
-def _sample(rows: StoredRows, layer: str) -> np.ndarray:
-    most = min(MOST_ROWS, max(100, _MOST_VALUES // rows.widths[layer]))
+def _sample(rows: Repository, layer: str) -> np.ndarray:
+    most = min(MOST_ROWS, max(100, _MOST_VALUES // rows._widths[layer]))
     return np.sort(np.random.default_rng(0).permutation(len(rows))[:most])
 
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import some
+from layerknn.data.originals import Original
 from layerknn.data.tables.table import row_error
 from layerknn.journal import database, payloads, reviewing, schema, sheets
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.numbering import Translation
-from layerknn.journal.payloads import Sample
 from layerknn.journal.reviewing import Applied
 from layerknn.journal.sheets import Answer
 
@@ -111,7 +111,7 @@ def _by_id(
         ).rowcount:
             added += 1
             if texts and answer.text:
-                payloads.keep_sample(connection, number, Sample(source=answer.text))
+                payloads.keep_sample(connection, number, Original(source=answer.text))
     return numbers, added
 
 

@@ -18,7 +18,7 @@ from layerknn.journal import numbering, packing
 from layerknn.journal.database import LISTED, Database, listed, setting
 from layerknn.journal.numbering import Translation
 from layerknn.journal.schema import NO_LABEL
-from layerknn.run import RECIPE, RunFolder
+from layerknn.repository import RECIPE, Repository
 
 FILE = "journal.sqlite"
 # The entries of the manifest's metadata that hold the model's digest, or its answers to a probe.
@@ -26,7 +26,7 @@ _OF_THE_MODEL = (RECIPE, "probe", "classifier")
 
 
 @dataclass(frozen=True)
-class Judged:
+class DetectorRecord:
     """A detector that has judged inputs.
 
     Attributes:
@@ -93,10 +93,14 @@ class Journal:
         self.database = Database(path)
 
     @classmethod
-    def of(cls, folder: RunFolder, path: str | os.PathLike[str] | None = None) -> Self:
+    def of(cls, folder: Repository, path: str | os.PathLike[str] | None = None) -> Self:
         """The journal in the run folder, or at `path`: a file, or a folder that holds it."""
         place = folder.path if path is None else checks.absolute(path, "journal")
         return cls(place / FILE if place.is_dir() else place, folder.class_names, model_key(folder))
+
+    def is_like(self, other: "Journal") -> bool:
+        """Whether both read one file for the same model and classes."""
+        return all(getattr(self, x) == getattr(other, x) for x in ("path", "model", "class_names"))
 
     def translation(self, connection: sqlite3.Connection, writing: bool = False) -> Translation:
         return numbering.translation(connection, self.class_names, writing)
@@ -109,12 +113,12 @@ class Journal:
         with self.database.reading() as connection:
             return setting(connection, "identity")
 
-    def detectors(self) -> list[Judged]:
+    def detectors(self) -> list[DetectorRecord]:
         """In the order in which they first recorded."""
         with self.database.reading() as connection:
             rows = connection.execute("SELECT * FROM detectors ORDER BY number").fetchall()
         return [
-            Judged(
+            DetectorRecord(
                 number, key, time, model, tuple(json.loads(layers)), risk, level, json.loads(usual)
             )
             for number, key, time, model, layers, risk, level, usual, _ in rows
@@ -202,18 +206,18 @@ class Journal:
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
 
 
-def opened(folder: Path, path: Path | None, needed: bool = True) -> tuple[RunFolder, Journal]:
+def opened(folder: Path, path: Path | None, needed: bool = True) -> tuple[Repository, Journal]:
     """A run and its journal. If that is `needed`, a misspelt `path` does not pass for empty."""
-    run = RunFolder.open(folder)
+    run = Repository.open(folder)
     journal = Journal.of(run, path)
     if needed and path and not journal.path.exists():
         raise Error(f"There is no journal {journal.path}. Check the path.")
     return run, journal
 
 
-def model_key(folder: RunFolder) -> str:
+def model_key(folder: Repository) -> str:
     """Equal for runs whose vectors and outputs of one input are the same."""
-    described = [[*folder.rows.widths.items()], *map(folder.metadata.get, _OF_THE_MODEL)]
+    described = [[*folder._widths.items()], *map(folder._metadata.get, _OF_THE_MODEL)]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 

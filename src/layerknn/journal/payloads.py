@@ -2,36 +2,18 @@
 
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from layerknn.core.observation import Observation
+from layerknn.data.originals import Original
 from layerknn.journal import packing
 from layerknn.journal.numbering import Translation
 
 SUGGESTIONS = 5
 SKETCH = 128
 TABLES = ("samples", "observations")
-
-
-@dataclass(frozen=True)
-class Sample:
-    """An input itself.
-
-    Attributes:
-        preview: As `report.previews` makes it, large enough to review.
-        thumbnail: The preview for its row, if that is a smaller one.
-        source: Its whole text, or the path of its file.
-        digest: Recognises it when it is given again, for another model to see.
-    """
-
-    preview: bytes = b""
-    source: str | None = None
-    digest: bytes | None = None
-    is_file: bool = False
-    thumbnail: bytes | None = None
 
 
 def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
@@ -57,7 +39,7 @@ def observed(seen: Observation, rows: list[int]) -> list[tuple[bytes, bytes, byt
     ]
 
 
-def keep_sample(connection: sqlite3.Connection, number: int, sample: Sample) -> None:
+def keep_sample(connection: sqlite3.Connection, number: int, sample: Original) -> None:
     source = sample.source and storable(sample.source)
     row = number, sample.is_file, sample.digest, source, sample.thumbnail, sample.preview
     connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -1,18 +1,21 @@
 """Records the blocks of one call, and turns every failure into a warning that counts the loss."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from layerknn.core.errors import Error, warn
 from layerknn.core.observation import Observation
+from layerknn.data.originals import Original
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal import recording
 from layerknn.journal.database import Locked
 from layerknn.journal.journal import Journal
-from layerknn.journal.payloads import Sample
 
 PATIENCE_SECONDS = 3.0
 # Once the journal was found locked, predictions hardly wait for it until it is free again.
@@ -40,47 +43,57 @@ _TROUBLES: "WeakKeyDictionary[Journal, _Trouble]" = WeakKeyDictionary()
 class Recorder:
     """Attributes `recorded` and `lost` count the inputs of this call.
 
-    Set `endless` if the inputs may be a live feed, and not a file that is perhaps sorted.
+    It is a context, at whose end it warns of what was lost. `endless` says that the inputs may be
+    a live feed, and not a file that is perhaps sorted.
     """
 
-    def __init__(self, journal: Journal, judge: Judge, spot_check: float) -> None:
+    def __init__(self, journal: Journal, detector: Detector, endless: bool = False) -> None:
         self.recorded = self.lost = self._told = 0
-        self._journal, self._judge, self._spot_check = journal, judge, spot_check
+        self._journal, self._detector, self._endless = journal, detector, endless
         self._trouble = _TROUBLES.setdefault(journal, _Trouble())
         self._call: int | None = None
         self._cause: object = ""
         self._began = self._call_began = time.monotonic()
-        self.endless = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
 
     def add(
-        self, seen: Observation, result: Assessment, sample: Callable[[int], Sample] | None
+        self,
+        seen: Observation,
+        result: Assessment,
+        verdicts: np.ndarray,
+        originals: Sequence[Original],
     ) -> None:
-        trouble = self._trouble
-        if self.endless and time.monotonic() - self._call_began > CALL_SECONDS:
+        """Records one block, within an `attempt`."""
+        if self._endless and time.monotonic() - self._call_began > CALL_SECONDS:
             self._call, self._call_began = None, time.monotonic()
+        patience = SHORT_PATIENCE_SECONDS if self._trouble.locked else PATIENCE_SECONDS
+        block = seen, result, verdicts, originals
+        numbers = recording.record(
+            self._journal, self._detector, *block, call=self._call, patience=patience
+        )
+        self.recorded += len(numbers)
+        self._call = self._call or (int(numbers[0]) if len(numbers) else None)
+        self._trouble.locked = False
+
+    @contextmanager
+    def attempt(self, count: int) -> Iterator[None]:
+        """Counts so many inputs as lost if the block raises."""
+        trouble = self._trouble
         try:
-            numbers = recording.record(
-                self._journal,
-                self._judge,
-                seen,
-                result,
-                self._spot_check,
-                sample,
-                call=self._call,
-                patience=SHORT_PATIENCE_SECONDS if trouble.locked else PATIENCE_SECONDS,
-            )
+            yield
         except Exception as error:  # Whatever it is, the prediction has to get through.
             self._cause = error if isinstance(error, Error) else f"{error!r}."
-            self.lost += len(seen)
-            trouble.lost += len(seen)
+            self.lost += count
+            trouble.lost += count
             trouble.locked = isinstance(error, Locked)
             # A stream may never finish.
             if time.monotonic() - max(self._began, trouble.warned) > WARNING_SECONDS:
                 self.finish()
-        else:
-            self.recorded += len(numbers)
-            self._call = self._call or (int(numbers[0]) if len(numbers) else None)
-            trouble.locked = False
 
     def finish(self) -> None:
         """Warns of what was lost."""

@@ -3,31 +3,57 @@
 import json
 import sqlite3
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.assessment import Assessment, answer_error
-from layerknn.detector.drift import Signs
-from layerknn.detector.judge import Judge
+from layerknn.data.originals import Original
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import Detector
+from layerknn.detector.drift import DriftSignals
 from layerknn.journal import database, payloads, retention, schema
 from layerknn.journal.journal import Journal
-from layerknn.journal.payloads import Sample
 
 SPOT_CHECK = 0.02
 # While nothing is accepted, people see every input anyway, so further spot checks cost nothing.
 WAITING_SPOT_CHECK = 0.5
 
 
-def record(
-    journal: Journal,
-    judge: Judge,
-    seen: Observation,
+def draw(
+    detector: Detector,
     result: Assessment,
     spot_check: float = SPOT_CHECK,
-    sample: Callable[[int], Sample] | None = None,
+    random: np.random.Generator | None = None,
+) -> np.ndarray:
+    """The verdicts on these inputs as the journal keeps them, with the spot checks drawn."""
+    verdicts = np.zeros(len(result), schema.VERDICT)
+    copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
+    for name in (*copied, "ood_score", "answer"):
+        verdicts[name] = getattr(result, name)
+    verdicts["answer_error"] = result.answer_error_probability
+    # A budget that a change of the rows has voided vouches for nothing.
+    budget = detector._policy.budget
+    waiting = budget is not None and (result.accepted is None or budget.threshold is None)
+    verdicts["accepted"] = False if waiting else ~result.needs_review
+    rate = max(spot_check, WAITING_SPOT_CHECK) if spot_check and waiting else spot_check
+    verdicts["spot_rate"] = rate
+    verdicts["spot_check"] = (random or np.random.default_rng()).random(len(result)) < rate
+    return verdicts
+
+
+def queued(verdicts: np.ndarray) -> list[int]:
+    """The positions of those inputs that go to a person."""
+    return np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"]).tolist()
+
+
+def record(
+    journal: Journal,
+    detector: Detector,
+    seen: Observation,
+    result: Assessment,
+    verdicts: np.ndarray,
+    samples: Sequence[Original] = (),
     *,
     call: int | None = None,
     patience: float = database.PATIENCE_SECONDS,
@@ -38,36 +64,27 @@ def record(
 
     Args:
         seen: Has the vectors of every layer.
-        sample: Gives the input at a position. It is asked only for those that are queued.
+        verdicts: As `draw` gives them.
+        samples: The inputs that are `queued`, if the journal keeps them.
         call: For a later block of one call, the number of the call's first record.
         patience: The seconds to wait for another writer.
         now, random: A clock and a generator, for simulations.
     """
     if not len(seen):
         return np.empty(0, np.int64)
-    # A budget that a change of the rows has voided vouches for nothing.
-    if judge.budget and result.accepted is None:
-        result, waiting = replace(result, accepted=np.zeros(len(result), bool)), True
-    else:
-        waiting = judge.budget is not None and judge.budget.threshold is None
-    if spot_check and waiting:
-        spot_check = max(spot_check, WAITING_SPOT_CHECK)
-    random = random or np.random.default_rng()
-    verdicts = _verdicts(result, spot_check, random)
+    random, verdicts = random or np.random.default_rng(), verdicts.copy()
     ids = list(map(payloads.plain_id, seen.ids.tolist()))
-    signs = Signs.of_result(result)
+    signs = DriftSignals.of_result(result)
     distances = [row.tobytes() for row in signs.distances.astype("<f4")]
     nearby = [row.tobytes() for row in signs.nearby.astype("<i4")]
-    queued = np.flatnonzero(verdicts["spot_check"] | ~verdicts["accepted"])
-    observed, samples, shares = [], [], np.empty((0, 1))
-    if len(queued):
-        observed = payloads.observed(seen, queued.tolist())
-        shares = (result if len(queued) == len(seen) else result[queued]).probabilities
-        samples = [sample(row) for row in queued.tolist()] if sample else []
+    rows, observed, shares = queued(verdicts), [], np.empty((0, 1))
+    if rows:
+        observed = payloads.observed(seen, rows)
+        shares = (result if len(rows) == len(seen) else result[rows]).probabilities
     size = sum(len(blob) for blobs in observed for blob in blobs)
     size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
     size += len(seen) * (verdicts.itemsize + len(distances[0]) + len(nearby[0]))
-    key = judge.digest
+    key = detector._digest
 
     with journal.database.writing(durable=False, patience=patience) as connection:
         translation = journal.translation(connection, writing=True)
@@ -78,15 +95,15 @@ def record(
         verdicts["number"] = numbers = np.arange(first, first + len(seen))
         verdicts["call"] = call = call or first
         verdicts["time"] = now = time.time() if now is None else now
-        verdicts["detector"] = detector = _enrolled(connection, journal, judge, key, now, first)
+        verdicts["detector"] = enrolled = _enrolled(connection, journal, detector, key, now, first)
         blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
         columns = zip(ids, blobs, distances, nearby, strict=True)
         connection.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)",
-            ((number, now, detector, *cells) for number, cells in enumerate(columns, first)),
+            ((number, now, enrolled, *cells) for number, cells in enumerate(columns, first)),
         )
-        suggestions = payloads.suggestions(shares, translation) if len(queued) else []
-        for place, row in enumerate(queued.tolist()):
+        suggestions = payloads.suggestions(shares, translation) if rows else []
+        for place, row in enumerate(rows):
             spot, turn = bool(verdicts["spot_check"][row]), call + random.random()
             connection.execute(
                 "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn) "
@@ -99,29 +116,21 @@ def record(
     return numbers
 
 
-def _verdicts(result: Assessment, spot_check: float, random: np.random.Generator) -> np.ndarray:
-    verdicts = np.zeros(len(result), schema.VERDICT)
-    copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
-    for name in (*copied, "ood_score", "answer"):
-        verdicts[name] = getattr(result, name)
-    verdicts["answer_error"] = answer_error(result)
-    likely = verdicts["answer_error"] < 0.5
-    verdicts["accepted"] = likely if result.accepted is None else result.accepted
-    verdicts["spot_rate"] = spot_check
-    verdicts["spot_check"] = random.random(len(result)) < spot_check
-    return verdicts
-
-
 def _enrolled(
-    connection: sqlite3.Connection, journal: Journal, judge: Judge, key: str, now: float, first: int
+    connection: sqlite3.Connection,
+    journal: Journal,
+    detector: Detector,
+    key: str,
+    now: float,
+    first: int,
 ) -> int:
     """The detector's number, which it gets when it first records."""
     if known := connection.execute("SELECT number FROM detectors WHERE key = ?", [key]).fetchone():
         return known[0]
-    budget = judge.budget
+    budget = detector._policy.budget
     levels = (budget.max_risk, budget.confidence_level) if budget else (None, None)
-    usual = json.dumps(judge.drift and judge.drift.to_json())
-    row = key, now, journal.model, json.dumps(judge.layers), *levels, usual, first
+    usual = json.dumps(detector._policy.drift and detector._policy.drift.to_json())
+    row = key, now, journal.model, json.dumps(detector.layers), *levels, usual, first
     added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
     assert added.lastrowid is not None
     return added.lastrowid

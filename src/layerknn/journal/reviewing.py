@@ -2,13 +2,13 @@
 
 import sqlite3
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, some
 from layerknn.core.wording import counted
 from layerknn.journal import decisions, sheets
@@ -49,21 +49,14 @@ def answered_items(journal: Journal) -> "pd.DataFrame":
     return _frame(journal, answered=True)
 
 
-def for_people(
-    frame: "pd.DataFrame", names: Sequence[str] | None, values: Sequence[Any] | None
-) -> "pd.DataFrame":
-    """Puts a column of names beside each column of classes, if the classes have names.
-
-    If the model has numbers of its own for them, those `values` replace the indices, since that is
-    how `Monitor.review` reads a number.
-    """
-    if names:
-        words = np.array([*names, sheets.unknown_word(names)], object)
-        for column in (x for x in (*sheets.SUGGESTED, "label") if x in frame):
-            places = np.where(frame[column] < 0, len(names), frame[column])
-            frame.insert(list(frame).index(column) + 1, f"{column}_name", words[places])
-            if values and not isinstance(values[0], str):
-                frame[column] = np.array([*values, UNKNOWN])[places]
+def for_people(frame: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+    """Gives classes the numbers that `Run.review` reads, and any names in a column beside them."""
+    for column in (x for x in (*sheets.SUGGESTED, "label") if x in frame and classes.names):
+        indices = frame[column].tolist()
+        names = [classes.spelling(x) if x == UNKNOWN else classes.name(x) for x in indices]
+        frame.insert(list(frame).index(column) + 1, f"{column}_name", np.array(names, object))
+        if classes.values:
+            frame[column] = np.array(list(map(classes.number, indices)), None if indices else int)
     return frame
 
 

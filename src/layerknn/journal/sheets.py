@@ -2,24 +2,21 @@
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Error, muted
 from layerknn.data import labels
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, Table, loose, open_table
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, Table, open_table
 from layerknn.data.tables.writing import unguarded
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SUGGESTED = ("prediction", "second_opinion", "alternative")
-_NONE_OF_THESE = "(none of these)"
 # Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
 _LETTERS = "bcdfghjkmnpqrstv"
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
@@ -40,37 +37,28 @@ class Answer:
     text: str
 
 
-def unknown_word(names: Sequence[str] | None) -> str:
-    """How a file spells `UNKNOWN`."""
-    return _NONE_OF_THESE if "unknown" in map(loose, names or ()) else "unknown"
-
-
 def check_code(identity: str, record: int) -> str:
     """Ties a row to its journal, since every journal counts its records from 1."""
     digest = hashlib.blake2s(f"{identity} {record}".encode(), digest_size=6).digest()
     return "".join(_LETTERS[byte % 16] for byte in digest)
 
 
-def sheet(queue: "pd.DataFrame", identity: str, names: Sequence[str] | None) -> "pd.DataFrame":
+def sheet(queue: "pd.DataFrame", identity: str, classes: Classes) -> "pd.DataFrame":
     """The table to hand out: classes by name, and an empty column `label`."""
     frame = queue.drop(columns="time").reset_index()
     codes = [check_code(identity, record) for record in frame["record"].tolist()]
-    return in_words(frame, names).assign(label="", check=codes)
+    return in_words(frame, classes).assign(label="", check=codes)
 
 
-def in_words(frame: "pd.DataFrame", names: Sequence[str] | None) -> "pd.DataFrame":
+def in_words(frame: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
     """With every class spelt as `read` takes it: by its name, or its index if that is shared."""
-    counts = Counter(names or ())
-    words = {index: name for index, name in enumerate(names or ()) if counts[name] == 1}
-    words[UNKNOWN] = unknown_word(names)
     columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
-    return frame.assign(**{x: [words.get(y, y) for y in frame[x].tolist()] for x in columns})
+    return frame.assign(**{x: list(map(classes.spelling, frame[x].tolist())) for x in columns})
 
 
 def read(
     path: Path,
-    names: Sequence[str] | None,
-    classes: int,
+    classes: Classes,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> tuple[list[Answer], int]:
@@ -91,10 +79,10 @@ def read(
             unanswered += 1
     if not rows:
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
-    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, names, classes)
+    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
     by_record = columns["record"] is not None
     said = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
-    predicted = _indices({x: place for x, place in said.items() if x.strip()}, names, classes)
+    predicted = _indices({x: place for x, place in said.items() if x.strip()}, classes)
     answers = [
         Answer(
             row=number,
@@ -142,15 +130,12 @@ def _answered(path: Path) -> set[int]:
     return {int(re.sub(r"\D", "", match[1])) for match in found if match}
 
 
-def _indices(places: dict[str, str], names: Sequence[str] | None, classes: int) -> dict[str, int]:
-    try:
-        return labels.indices(places, names, classes, mixed=True)
-    except Error as error:
-        problem = str(error).partition(" Correct ")[0]
-        raise Error(
-            f'{problem} Correct it, write "{unknown_word(names)}" for an input of no known class, '
-            "or leave the cell empty. No answer was stored."
-        ) from None
+def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
+    remedy = (
+        f'Correct it, write "{classes.spelling(UNKNOWN)}" for an input of no known class, or leave '
+        "the cell empty. No answer was stored."
+    )
+    return labels.placed(places, classes, remedy)
 
 
 def _record(table: Table, row: int, cell: str) -> int:

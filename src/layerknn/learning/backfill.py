@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from layerknn.core.observation import Observation
+from layerknn.data.originals import Original
 from layerknn.journal import database, payloads
 from layerknn.journal.journal import Journal
-from layerknn.journal.payloads import Sample
 from layerknn.learning.examples import are_stored
 
 # Marks an input that the model has seen, and that is among its training data already.
@@ -49,7 +49,7 @@ def unseen(journal: Journal) -> list[Unseen]:
 
 
 def renew(
-    journal: Journal, rows: Mapping[int, int], seen: Observation, samples: Mapping[int, Sample]
+    journal: Journal, rows: Mapping[int, int], seen: Observation, samples: Mapping[int, Original]
 ) -> None:
     """Keeps this model's view of some items, and has the next `learn` read their answers.
 

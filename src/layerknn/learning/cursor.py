@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core.errors import Error
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal import decisions
 from layerknn.journal.journal import Journal
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 
 KEY = "learning"
 _SPAN = 10**12
 
 
 @dataclass(frozen=True)
-class Progress:
+class LearnCursor:
     """One run's place in one journal.
 
     Attributes:
@@ -39,12 +39,12 @@ class Progress:
     start: int = 0
 
     @classmethod
-    def of(cls, folder: RunFolder, identity: str) -> Self:
-        journals = folder.metadata.get(KEY, {}).get("journals", {})
+    def of(cls, folder: Repository, identity: str) -> Self:
+        journals = folder._metadata.get(KEY, {}).get("journals", {})
         if identity in journals:
             return cls(**journals[identity])
         slot, taken = 0, {entry["slot"] for entry in journals.values()}
-        while slot in taken or cls(slot).owns(folder.rows.ids).any():
+        while slot in taken or cls(slot).owns(folder.ids).any():
             slot += 1
         return cls(slot, outdated=any(entry["outdated"] for entry in journals.values()))
 
@@ -87,16 +87,16 @@ class Progress:
         return f"review{self.slot + 1 if self.slot else ''}-"
 
 
-def start_of(folder: RunFolder, journal: Journal) -> tuple[int, bool]:
+def start_of(folder: Repository, journal: Journal) -> tuple[int, bool]:
     """The `since` and `outdated` of the last `learn` from this journal."""
-    journals = folder.metadata.get(KEY, {}).get("journals", {})
+    journals = folder._metadata.get(KEY, {}).get("journals", {})
     found = journals.get(journal.identity(create=False))
     return (found["since"], found["outdated"]) if found else (0, False)
 
 
-def made(folder: RunFolder, judge: Judge) -> bool:
+def made(folder: Repository, detector: Detector) -> bool:
     """Whether `judge` comes from `learn`, and not from the user's own fit or calibration."""
-    return folder.metadata.get(KEY, {}).get("detector") == judge.digest
+    return folder._metadata.get(KEY, {}).get("detector") == detector._digest
 
 
 def stamp(metadata: dict[str, Any]) -> int:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, some, warn
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal import payloads
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import VERDICT
 from layerknn.learning import cursor, learn
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.refit import Refit
 from layerknn.learning.row_edits import Edit, stored_labels
-from layerknn.rows import StoredRows
-from layerknn.run import DETECTOR_FILE, RunFolder
+from layerknn.repository import Repository
+from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
 
 _TABLES = ("records", "items", *payloads.TABLES, "leases", "decisions", "skipped")
@@ -52,13 +52,13 @@ def numbers_of(journal: Journal, wanted: Iterable[int | str], column: str = "id"
     return sorted(row[0] for row in found)
 
 
-def erase(folder: RunFolder, journal: Journal, numbers: list[int]) -> Erased:
+def erase(folder: Repository, journal: Journal, numbers: list[int]) -> Erased:
     """The rows go first, so that after a crash the journal still says what is left to erase."""
     identity = journal.identity()
     # Under the writers' lock, no `learn` can store these inputs between the two steps.
-    with folder.rows.transaction(folder.classes) as change:
-        folder.check_current(amending=True)
-        progress = Progress.of(folder, identity)
+    with folder._transaction() as change:
+        folder._check_current()
+        progress = LearnCursor.of(folder, identity)
         edit = Edit(remove=sorted(stored_labels(folder, progress).keys() & set(numbers)))
         if edit:
             edit.apply(change, folder, journal, progress)
@@ -69,7 +69,7 @@ def erase(folder: RunFolder, journal: Journal, numbers: list[int]) -> Erased:
                 query = f"DELETE FROM {table} WHERE number IN {LISTED}"
                 connection.execute(query, [listed(numbers)])
     if edit:
-        folder.rows.prepare()
+        folder._prepare()
     if not journal.database.scrub():
         warn(
             f"Another process is reading the journal, so {journal.path}-wal may hold a copy of the "
@@ -79,17 +79,17 @@ def erase(folder: RunFolder, journal: Journal, numbers: list[int]) -> Erased:
 
 
 def _keep_guarantees(
-    change: Transaction, folder: RunFolder, journal: Journal, progress: Progress
+    change: Transaction, folder: Repository, journal: Journal, progress: LearnCursor
 ) -> None:
     """Fits and calibrates again in the same commit, since any change of the rows voids them."""
     digest = None
-    if file := folder.detector_file:
-        plan = Refit.planned(folder, journal, Judge.load(file), progress, None)
-        new, _ = plan.carried_out(StoredRows(change.staged()), {})
+    if file := folder._detector_file:
+        plan = Refit.planned(folder, journal, Detector.load(file), progress, None)
+        new, _ = plan.carried_out(Repository(change.staged()), {})
         learn.warn_if_waiting(new, plan)
-        change.attach(DETECTOR_FILE, new.save)
+        change.attach(attachments.DETECTOR, new.save)
         plan.progress.keep(change.metadata, journal.identity())
-        digest = new.digest
+        digest = new._digest
     cursor.advance(change.metadata, detector=digest, undo=False)
 
 

@@ -12,12 +12,12 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal, Records, stacked
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.heldout import HeldOut
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 
 _BLOCK_BYTES = 2**26
@@ -32,9 +32,9 @@ class Examples:
         evidence: Whether the tables carry the further evidence.
     """
 
-    rows: StoredRows
+    rows: Repository
     journal: Journal
-    progress: Progress
+    progress: LearnCursor
     k: int
     output_kind: str
     evidence: bool
@@ -43,16 +43,16 @@ class Examples:
     @classmethod
     def like(
         cls,
-        judge: Judge,
-        rows: StoredRows,
+        detector: Detector,
+        rows: Repository,
         journal: Journal,
-        progress: Progress,
+        progress: LearnCursor,
         search: SearchOptions,
     ) -> Self:
         """Searches as `judge` was calibrated, unless `search` says otherwise."""
-        search = {"approximate": judge.origin.approximate, **search}
-        evidence = judge.model.needs_evidence
-        return cls(rows, journal, progress, judge.k, judge.output_kind, evidence, search)
+        search = {"approximate": detector._scorer.origin.approximate, **search}
+        evidence = detector._scorer.model.needs_evidence
+        return cls(rows, journal, progress, detector.k, detector.output_kind, evidence, search)
 
     def held_out(self, kept: HeldOut) -> list[Observation]:
         if not kept:
@@ -62,8 +62,8 @@ class Examples:
             present = np.isin(said["ids"], self.rows.ids)
             said = {name: array[present] for name, array in said.items()}
             return [self._left_out(said["ids"], said)] if present.any() else []
-        vectors = {layer: said[f"layer{place}"] for place, layer in enumerate(self.rows.widths)}
-        table = self.rows.search(vectors, self.k, self.search, self.evidence)
+        vectors = {layer: said[f"layer{place}"] for place, layer in enumerate(self.rows._widths)}
+        table = self.rows._search(vectors, self.k, self.search, self.evidence)
         return self._apart_from_copies(self._joined(table, said, said["labels"]))
 
     def learnt(self, most: int, without: np.ndarray) -> list[Observation]:
@@ -86,7 +86,7 @@ class Examples:
                 ).fetchall()
             if found:
                 numbers, outputs, vectors = zip(*found, strict=True)
-                table = self.rows.search(stacked(vectors), self.k, self.search, self.evidence)
+                table = self.rows._search(stacked(vectors), self.k, self.search, self.evidence)
                 seen = self._joined(table, stacked(outputs), np.array([labels[x] for x in numbers]))
                 parts += self._apart_from_copies(replace(seen, ids=np.array(numbers)))
         return parts
@@ -97,8 +97,8 @@ class Examples:
         twice = are_stored(seen.table) & self.progress.owns(nearest)
         if not twice.any():
             return [seen]
-        positions = self.rows.positions(nearest[twice])
-        table = self.rows.leave_one_out(self.k, positions, self.search, self.evidence)
+        positions = self.rows._positions(nearest[twice])
+        table = self.rows._leave_one_out(self.k, positions, self.search, self.evidence)
         return [replace(seen[twice], table=table)] + ([] if twice.all() else [seen[~twice]])
 
     def _outputs(self, numbers: Iterable[int]) -> tuple[list[int], dict[str, np.ndarray]]:
@@ -111,8 +111,8 @@ class Examples:
         return [row[0] for row in found], stacked(row[1] for row in found)
 
     def _left_out(self, ids: np.ndarray, said: Mapping[str, np.ndarray]) -> Observation:
-        positions = self.rows.positions(ids)
-        table = self.rows.leave_one_out(self.k, positions, self.search, self.evidence)
+        positions = self.rows._positions(ids)
+        table = self.rows._leave_one_out(self.k, positions, self.search, self.evidence)
         return self._joined(table, said, self.rows.labels[positions])
 
     def _joined(
@@ -126,9 +126,9 @@ def together(parts: Sequence[Observation]) -> Observation | None:
     return observation.concatenate(parts) if parts else None
 
 
-def blocks(numbers: Iterable[int], rows: StoredRows) -> Iterator[list[int]]:
+def blocks(numbers: Iterable[int], rows: Repository) -> Iterator[list[int]]:
     """So few at a time that their vectors fit in memory."""
-    size = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (4 * sum(rows.widths.values()))))
+    size = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (4 * sum(rows._widths.values()))))
     left = iter(numbers)
     while block := list(islice(left, size)):
         yield block

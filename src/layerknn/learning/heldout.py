@@ -9,8 +9,8 @@ import numpy as np
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
 from layerknn.core.observation import Observation
-from layerknn.detector.judge import Judge
-from layerknn.run import RunFolder
+from layerknn.detector.detector import Detector
+from layerknn.repository import Repository
 
 FILE = "heldout.npz"
 VERSION = 1
@@ -37,7 +37,7 @@ class HeldOut:
         return replace(self, arrays={name: array[rows] for name, array in self.arrays.items()})
 
 
-class Keeper:
+class Reservoir:
     """Draws a random sample of bounded size from blocks of labelled inputs as they stream by."""
 
     def __init__(self) -> None:
@@ -57,21 +57,21 @@ class Keeper:
         self._kept = _lowest_draws(arrays)
         return replace(seen, vectors={})
 
-    def save(self, folder: RunFolder, judge: Judge) -> None:
-        _write(folder, judge, self._kept)
+    def save(self, folder: Repository, detector: Detector) -> None:
+        _write(folder, detector, self._kept)
 
 
 def save_stored(
-    folder: RunFolder, judge: Judge, outputs: np.ndarray, views: np.ndarray | None = None
+    folder: Repository, detector: Detector, outputs: np.ndarray, views: np.ndarray | None = None
 ) -> None:
     """For rows that the model was not trained on, whose vectors and labels are stored already."""
-    ids = folder.rows.ids
+    ids = folder.ids
     names = ids if ids.dtype.kind == "i" else np.array(ids.tolist(), str)
     draws = np.random.default_rng(0).random(len(ids))
-    _write(folder, judge, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
+    _write(folder, detector, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
 
 
-def load(folder: RunFolder) -> HeldOut:
+def load(folder: Repository) -> HeldOut:
     path = folder.path / FILE
     try:
         with np.load(path) as file:
@@ -96,7 +96,7 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array[rows] for name, array in arrays.items()}
 
 
-def _write(folder: RunFolder, judge: Judge, arrays: Mapping[str, np.ndarray]) -> None:
+def _write(folder: Repository, detector: Detector, arrays: Mapping[str, np.ndarray]) -> None:
     content = {name: array for name, array in arrays.items() if name != "draws"}
     with replacing(folder.path / FILE) as temporary, temporary.open("wb") as file:
-        np.savez(file, **content, detector=judge.digest, version=VERSION)  # type: ignore[arg-type]
+        np.savez(file, **content, detector=detector._digest, version=VERSION)  # type: ignore[arg-type]

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 
 from layerknn.core.errors import Error, warn
 from layerknn.core.wording import counted
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal import database
 from layerknn.journal.journal import Journal
 from layerknn.learning import cursor, undo
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.refit import Refit, accepts_nothing
 from layerknn.learning.row_edits import Edit
-from layerknn.rows import StoredRows
-from layerknn.run import DETECTOR_FILE, RunFolder
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
+from layerknn.status import build
+from layerknn.store import attachments
 
 RESTARTED = (
     "The inputs have drifted or the errors have risen, so only labels since then can prove the "
@@ -27,7 +28,7 @@ RESTARTED = (
 
 
 @dataclass(frozen=True)
-class Lesson:
+class LearnResult:
     """What `learn` did.
 
     Attributes:
@@ -82,70 +83,63 @@ class _Waits(Exception):
     """Abandons the transaction, since new rows would cost a standing guarantee."""
 
 
-def learn(
-    folder: RunFolder,
-    journal: Journal,
-    changed_at: int | None = None,
-    search: SearchOptions | None = None,
-) -> Lesson:
-    """Changes the rows and the detector in one commit, or not at all. Warns if it has to wait.
-
-    Args:
-        folder: Freshly opened. Open it again afterwards.
-        changed_at: The first record after a drift or a broken budget, if `status` shows one.
-    """
+def learn(folder: Repository, journal: Journal, search: SearchOptions | None = None) -> LearnResult:
+    """Changes the rows and the detector in one commit, or not at all. Warns if it has to wait."""
     identity, plan, new = journal.identity(create=False), None, None
     try:
-        with folder.rows.transaction(folder.classes) as change:
-            folder.check_current(amending=True)
-            old = Judge.load(file) if (file := folder.detector_file) else None
-            before = Progress.of(folder, identity)
+        with folder._transaction() as change:
+            folder._check_current()
+            old = Detector.load(file) if (file := folder._detector_file) else None
+            before = LearnCursor.of(folder, identity)
             edit, last = Edit.due(folder, journal, before)
             progress, standing = replace(before, change=last, action=before.checked(journal)), False
+            changed_at = build.changed_at(folder, old, journal) if old else None
             if old:
                 plan = Refit.planned(folder, journal, old, progress, changed_at)
-                stands = changed_at is None and old.origin.revision == folder.rows.origin.revision
+                stands = (
+                    changed_at is None and old._scorer.origin.revision == folder._origin.revision
+                )
                 progress, standing = plan.progress, stands and not accepts_nothing(old)
                 if standing and plan.lacking and not plan.stand_ins:
                     raise _Waits
                 if stands and last == before.change:
-                    return _reported(Lesson(False), old, plan)
+                    return _reported(LearnResult(False), old, plan)
                 if progress.outdated:
                     # Only spot checks show the new inputs that the detector accepts by mistake.
                     edit = edit.with_spot_checks(plan.window.usual, folder, journal, progress)
             elif not edit:
-                return Lesson(False)
-            lesson = Lesson(True, len(edit.add), len(edit.relabel), len(edit.remove))
+                return LearnResult(False)
+            lesson = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove))
             edit.apply(change, folder, journal, progress)
             if plan:
-                new, fitted = plan.carried_out(StoredRows(change.staged()), search or {})
-                if standing and plan.risky and new.missing and not plan.old.missing:
+                new, fitted = plan.carried_out(Repository(change.staged()), search or {})
+                if standing and plan.risky and new._policy.missing and not plan.old._policy.missing:
                     raise _Waits
                 lesson = replace(lesson, fitted_on=fitted, restarted=changed_at is not None)
-                change.attach(DETECTOR_FILE, new.save)
+                change.attach(attachments.DETECTOR, new.save)
             undo.prepare(change, folder, identity, edit, old)
             progress.keep(change.metadata, identity)
-            cursor.advance(change.metadata, detector=new and new.digest)
+            cursor.advance(change.metadata, detector=new and new._digest)
     except _Waits:
         assert plan
         return _wait(plan, edit)
-    folder.rows.prepare()
+    folder._prepare()
     # This only lets a full journal free some space, and the next `learn` says it again.
     with suppress(Error), journal.database.writing(durable=False) as connection:
         database.put(connection, "learnt", last)
     return _reported(lesson, new, plan) if new and plan else lesson
 
 
-def warn_if_waiting(judge: Judge, plan: Refit, restarted: bool = False) -> None:
+def warn_if_waiting(detector: Detector, plan: Refit, restarted: bool = False) -> None:
     have = len(plan.window.calibrating)
-    if judge.missing:
+    if detector._policy.missing:
         warn(
-            f"The guarantee is waiting for {_more(judge.missing, have)}.",
+            f"The guarantee is waiting for {_more(detector._policy.missing, have)}.",
             f" {RESTARTED}" * restarted,
             _open_ones(plan),
             " Until then, nothing is accepted, and at least half of the recorded inputs become "
             "spot checks."
-            if accepts_nothing(judge)
+            if accepts_nothing(detector)
             else "",
             " Record and review more inputs, and learn again.",
         )
@@ -157,7 +151,7 @@ def warn_if_waiting(judge: Judge, plan: Refit, restarted: bool = False) -> None:
         )
 
 
-def _wait(plan: Refit, edit: Edit) -> Lesson:
+def _wait(plan: Refit, edit: Edit) -> LearnResult:
     have, missing = len(plan.window.calibrating), plan.lacking or _passed_over(plan)
     warn(
         "Nothing was learnt yet: new rows would void the present guarantee, and proving it again "
@@ -166,18 +160,18 @@ def _wait(plan: Refit, edit: Edit) -> Lesson:
         f" The present detector stays, and the journal keeps {counted(len(edit.add), 'answer')} "
         "for the next learn.",
     )
-    return Lesson(False, spot_checks=have, unanswered=_passed_over(plan), missing=missing)
+    return LearnResult(False, spot_checks=have, unanswered=_passed_over(plan), missing=missing)
 
 
-def _reported(lesson: Lesson, judge: Judge, plan: Refit) -> Lesson:
-    warn_if_waiting(judge, plan, lesson.restarted)
+def _reported(lesson: LearnResult, detector: Detector, plan: Refit) -> LearnResult:
+    warn_if_waiting(detector, plan, lesson.restarted)
     return replace(
         lesson,
         spot_checks=len(plan.window.calibrating),
         unanswered=_passed_over(plan),
-        held_out=0 if judge.missing else plan.stand_ins,
-        missing=judge.missing or (plan.lacking if plan.stand_ins else 0),
-        review_share=judge.budget.review_share if judge.budget else None,
+        held_out=0 if detector._policy.missing else plan.stand_ins,
+        missing=detector._policy.missing or (plan.lacking if plan.stand_ins else 0),
+        review_share=detector._policy.budget.review_share if detector._policy.budget else None,
     )
 
 

@@ -11,9 +11,9 @@ from layerknn.journal import database
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal, Records, stacked
 from layerknn.journal.schema import NO_LABEL
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.examples import blocks
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.store.transaction import Transaction
 
 
@@ -29,7 +29,7 @@ class Edit:
         return bool(self.add or self.relabel or self.remove)
 
     @classmethod
-    def due(cls, folder: RunFolder, journal: Journal, progress: Progress) -> tuple[Self, int]:
+    def due(cls, folder: Repository, journal: Journal, progress: LearnCursor) -> tuple[Self, int]:
         """What the answers since `progress` ask for, and the journal's last change among them.
 
         Rows whose answers have not changed are left alone, so a user's own corrections stay.
@@ -54,7 +54,7 @@ class Edit:
         return edit, last
 
     def with_spot_checks(
-        self, spots: Records, folder: RunFolder, journal: Journal, progress: Progress
+        self, spots: Records, folder: Repository, journal: Journal, progress: LearnCursor
     ) -> Self:
         """Also adds those of the answered `spots` that have vectors and are not rows yet."""
         labels = dict(zip(spots["number"].tolist(), spots.labels.tolist(), strict=True))
@@ -70,14 +70,14 @@ class Edit:
         return type(self)(added, relabelled, list(self.add))
 
     def apply(
-        self, change: Transaction, folder: RunFolder, journal: Journal, progress: Progress
+        self, change: Transaction, folder: Repository, journal: Journal, progress: LearnCursor
     ) -> None:
-        ids = folder.rows.ids
+        ids = folder.ids
         if self.relabel:
             change.relabel(progress.row_ids(self.relabel, ids), list(self.relabel.values()))
         if self.remove:
             change.remove(progress.row_ids(self.remove, ids))
-        for block in blocks(self.add, folder.rows):
+        for block in blocks(self.add, folder):
             with journal.database.reading() as connection:
                 found = connection.execute(
                     "SELECT number, vectors, coalesce(thumbnail, preview) "
@@ -88,14 +88,14 @@ class Edit:
             if len(found) < len(block):
                 raise Error(f"Some reviewed inputs have left {journal.path}, so nothing was done.")
             numbers, vectors, previews = zip(*found, strict=True)
-            shown = [preview or b"" for preview in previews] if folder.keeps_previews else None
+            shown = [preview or b"" for preview in previews] if folder._keeps_previews else None
             labels = np.array([self.add[number] for number in numbers])
             change.append(stacked(vectors), labels, progress.row_ids(numbers, ids), shown)
 
 
-def stored_labels(folder: RunFolder, progress: Progress) -> dict[int, int]:
+def stored_labels(folder: Repository, progress: LearnCursor) -> dict[int, int]:
     """The label of each record that is a row."""
-    rows = folder.rows
+    rows = folder
     numbers = progress.numbers(rows.ids).tolist()
-    labels = rows.labels[rows.positions(progress.row_ids(numbers, rows.ids))] if numbers else ()
+    labels = rows.labels[rows._positions(progress.row_ids(numbers, rows.ids))] if numbers else ()
     return dict(zip(numbers, map(int, labels), strict=True))

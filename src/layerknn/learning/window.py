@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from layerknn.journal.journal import Journal, Records
-from layerknn.learning.cursor import Progress
+from layerknn.learning.cursor import LearnCursor
 
 MOST_CALIBRATING = 3_000
 MOST_FITTED = 2_000
@@ -33,7 +33,7 @@ class Window:
     waiting: int
 
     @classmethod
-    def of(cls, journal: Journal, progress: Progress, share_out: bool, needed: int = 0) -> Self:
+    def of(cls, journal: Journal, progress: LearnCursor, share_out: bool, needed: int = 0) -> Self:
         """`share_out` sets a quarter aside to learn from, for want of others like today's."""
         spots = journal.spot_checks()
         numbers = spots["number"]

@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from layerknn.core import stopwatch
 from layerknn.core.activations import Activations
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, some
 from layerknn.data.batches import Batch
 from layerknn.data.layout import Layout
 from layerknn.models import made_up
 from layerknn.models.calling import Layers
-from layerknn.models.classes import Classes
 from layerknn.models.encoders import Encoder
 from layerknn.models.network import Network
 from layerknn.models.networks import capturer

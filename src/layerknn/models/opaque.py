@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.activations import Activations
+from layerknn.core.classes import Classes, label_array
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.data.batches import Batch
-from layerknn.data.streams import label_array
 from layerknn.models import made_up, scores, standardising
 from layerknn.models.calling import Caller, Layers, calling
-from layerknn.models.classes import Classes
 from layerknn.models.networks.pooling import Layer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.probe import Pace, Subject

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from layerknn.core import checks
+from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
 from layerknn.data.streams import Data, peek
 from layerknn.models import encoders, kinds, trial, views
 from layerknn.models.calling import Caller, lent
-from layerknn.models.classes import Classes, named
 from layerknn.models.classifier import Classifier
 from layerknn.models.network import Network
 from layerknn.models.networks import pooling
@@ -54,7 +54,7 @@ class Planning:
         self.total = data.estimate(first)
         self._data, self._wishes = data, wishes
         self._vetting: Vetting | None = None
-        names = None if wishes.class_names is None else checks.class_names(wishes.class_names)
+        names = None if wishes.class_names is None else checked_names(wishes.class_names)
         sample: Batch | None
         found = kinds.recognise(model, names)
         if isinstance(found, Caller):
@@ -97,7 +97,7 @@ class Planning:
         capturer = self._vetting.capturer
         count, own = capturer.recipe.classes, model.class_names()
         own = own if own and len(own) == count else None
-        classes = Classes(count, named(wishes.class_names, count) or own)
+        classes = Classes(count, Classes.named(count, wishes.class_names).names or own)
         return Classifier(Network(capturer, preparer), classes, layout)
 
     def _opaque(self, caller: Caller, first: Batch) -> tuple[Classifier, Batch]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes, checked_indices, checked_names
 from layerknn.core.errors import ArgumentError, Option, some
-from layerknn.models.classes import Classes, named
+from layerknn.core.wording import loose
 
 # The probability that stands for a bare answer. A certain one would leave no room for evidence.
 BARE_CONFIDENCE = 0.9
@@ -81,7 +81,7 @@ def discover(said: Said, given: Any, labels: Callable[[], list[Any]]) -> Classes
 
     Names are sorted, as scikit-learn, torchvision and Keras number them.
     """
-    names = None if given is None else checks.class_names(given)
+    names = None if given is None else checked_names(given)
     if said.scores is not None:
         count = said.scores.shape[1]
         known = [] if names else labels()
@@ -94,7 +94,7 @@ def discover(said: Said, given: Any, labels: Callable[[], list[Any]]) -> Classes
                 ".",
             )
         usable = len(known) == count and not _are_unlabelled(known)
-        return Classes.of(known, None) if usable else Classes(count, named(names, count))
+        return Classes.of(known, None) if usable else Classes.named(count, names)
     if names:
         return Classes(len(names), names)
     known = labels()
@@ -114,7 +114,7 @@ def discover(said: Said, given: Any, labels: Callable[[], list[Any]]) -> Classes
     if whole and known and known[0] >= 0 and known[-1] < 2 * len(known) + 10:
         return Classes(max(known[-1] + 1, 2))
     if _are_unlabelled(known):
-        checks.class_labels(known, len(known))
+        checked_indices(known, len(known))
     return Classes.of(known, None)
 
 
@@ -182,24 +182,25 @@ def indices(answers: np.ndarray, classes: Classes) -> np.ndarray:
                 f"class. Return a score for each of the {classes.count} classes, or the class."
             )
         raise ArgumentError(
-            f"The model answered {answer!r:.200}, which is not one of its classes. "
-            f"{classes.describe(answer)} Map its answers to those, or list all classes with ",
+            f"The model's answer {classes.problem(answer)} Map its answers to those, or list all "
+            "classes with ",
             Option("class_names"),
             " when you build.",
         )
 
-    found = classes.find(answers, refuse)
-    if (wrong := ~np.isin(found, np.arange(classes.count))).any():
-        refuse(answers[wrong].tolist()[0])
-    return found.astype(np.int64)
+    found = list(map(classes.parse, answers.tolist()))
+    for answer, index in zip(answers.tolist(), found, strict=True):
+        if index in (None, UNKNOWN):
+            refuse(answer)
+    return np.array(found, np.int64)
 
 
 def _order(titles: Sequence[str], classes: Classes) -> Any:
     """Each class's column, if titles such as `p_spam` name every class once."""
-    names = [f" {samples.plainly(name)} " for name in classes.names or ()]
+    names = [f" {loose(name)} " for name in classes.names or ()]
 
     def named_in(title: str) -> int:
-        found = (i for i, name in enumerate(names) if name in f" {samples.plainly(title)} ")
+        found = (i for i, name in enumerate(names) if name in f" {loose(title)} ")
         return max(found, key=lambda index: len(names[index]), default=-1)
 
     found = list(map(named_in, titles))

@@ -13,12 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import Error, insist, require
 from layerknn.data.settings import Kind, Settings, refuse_given
 from layerknn.models import hugging_face, kinds, texts
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
-from layerknn.models.classes import Classes
 from layerknn.models.estimators import Estimator
 from layerknn.models.hub import loading
 from layerknn.models.networks.frameworks import Model, adapt, is_network

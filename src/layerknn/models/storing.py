@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, Option
 from layerknn.data.layout import Layout
 from layerknn.models import encoders, kinds, views
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
-from layerknn.models.classes import Classes
 from layerknn.models.classifier import Classifier
 from layerknn.models.network import PREPROCESSOR, Network
 from layerknn.models.networks.capturer import Capturer
@@ -21,7 +21,6 @@ from layerknn.models.planning import device_of, load_views
 from layerknn.models.probe import Probe
 from layerknn.models.standardising import Standardiser
 
-KEY = "classifier"
 VERSION = 1
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import samples
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, label_array, without_one_hot
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch
-from layerknn.data.streams import Data, label_array
-from layerknn.models.classes import without_one_hot
+from layerknn.data.streams import Data
 
 ROWS, GLIMPSE = 4_096, 256
 LIGHT_BYTES = 2**14

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core import outputs as model_outputs
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes, label_array
 from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.data.batches import Batch
-from layerknn.data.streams import label_array
 from layerknn.models import agreement, scores, standardising
 from layerknn.models.calling import Caller, calling
-from layerknn.models.classes import Classes
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.networks.trace import OUTPUT
 from layerknn.models.opaque import Opaque, ask, flat

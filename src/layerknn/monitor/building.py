@@ -22,9 +22,8 @@ from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
 from layerknn.models.planning import Planning, Wishes
 from layerknn.monitor import cluster_build
-from layerknn.monitor.observing import labels_of
-from layerknn.rows import StoredRows
-from layerknn.run import FEATURE_NAMES, PREVIEWS, RECIPE, RunFolder
+from layerknn.monitor.pipeline import labels_of
+from layerknn.repository import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Repository
 from layerknn.store import folder as folders
 from layerknn.store.transaction import Transaction
 
@@ -37,7 +36,7 @@ LONGEST_CHECKPOINT_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildOptions:
     """The arguments of `Monitor.build` that say what to store, and any further `metadata`.
 
     Attributes:
@@ -62,22 +61,22 @@ class Plan:
     device: Any = None
 
 
-def build(model: Any, data: Data, path: Any, plan: Plan) -> tuple[RunFolder, Classifier]:
+def build(model: Any, data: Data, path: Any, plan: BuildOptions) -> tuple[Repository, Classifier]:
     """A finished run folder in `path`, and what captures further inputs for it."""
     if plan.each and plan.client:
         raise ArgumentError("This build needs every output here. Leave out ", Option("client"), ".")
     planning = Planning(model, data, Wishes(*(getattr(plan, x.name) for x in fields(Wishes))))
-    rows = StoredRows.create(path, plan.metric, planning.classifier.classes.names, finished=False)
+    rows = Repository._begin(path, plan.metric, planning.classifier.classes.names, finished=False)
     _fill(rows, planning, data, plan)
-    rows.prepare(plan.client)
-    return RunFolder(rows), planning.classifier
+    rows._prepare(plan.client)
+    return rows, planning.classifier
 
 
 def reopen(
-    folder: RunFolder, model: Any, encoder: Any = None, views: Any = None, device: Any = None
+    folder: Repository, model: Any, encoder: Any = None, views: Any = None, device: Any = None
 ) -> Classifier:
     """The classifier that `folder` was built with. Another model, encoder or view is refused."""
-    if (recipe := folder.recipe) is None:
+    if (recipe := folder._recipe) is None:
         raise Error(
             f"{folder.path} was filled from arrays, so it does not say how to capture a model. ",
             Either(
@@ -85,11 +84,11 @@ def reopen(
                 "Make a run with layerknn build.",
             ),
         )
-    stored = folder.metadata.get(storing.KEY), folder.class_names, folder.feature_names
+    stored = folder._metadata.get(CLASSIFIER), folder.class_names, folder._feature_names
     return storing.restore(model, recipe, *stored, folder.path, encoder, views, device)
 
 
-def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
+def _fill(rows: Repository, planning: Planning, data: Data, plan: BuildOptions) -> None:
     """Finishes the unfinished `rows`.
 
     After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
@@ -100,7 +99,7 @@ def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
-        with rows.transaction() as change:
+        with rows._transaction() as change:
             started_here = not len(rows)
             if plan.each and len(rows):
                 change.clear()
@@ -128,11 +127,11 @@ def _fill(rows: StoredRows, planning: Planning, data: Data, plan: Plan) -> None:
         raise
 
 
-def _metadata(classifier: Classifier, plan: Plan) -> dict[str, Any]:
+def _metadata(classifier: Classifier, plan: BuildOptions) -> dict[str, Any]:
     layout = classifier.layout
     own = {
         FEATURE_NAMES: None if layout.form == "plain" else layout.columns,
-        storing.KEY: storing.to_json(classifier),
+        CLASSIFIER: storing.to_json(classifier),
         RECIPE: classifier.model.recipe.to_json(),
     }
     given = {**plan.metadata, PREVIEWS: bool(plan.previews)}
@@ -140,7 +139,7 @@ def _metadata(classifier: Classifier, plan: Plan) -> dict[str, Any]:
 
 
 def _resume(
-    rows: StoredRows, change: Transaction, planning: Planning, data: Data, metadata: dict[str, Any]
+    rows: Repository, change: Transaction, planning: Planning, data: Data, metadata: dict[str, Any]
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
     classifier, batches, before = planning.classifier, planning.batches, change.metadata
@@ -151,7 +150,7 @@ def _resume(
     if (
         all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
         and classifier.model.continues(before.get(RECIPE))
-        and storing.continues(classifier, before.get(storing.KEY), metadata.get(storing.KEY))
+        and storing.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
     ):
         seen = 0
         with progress("Resuming", stored) as bar:
@@ -190,7 +189,7 @@ def _append(
     batches: Iterator[cluster_build.Samples],
     digest: Any,
     total: int | None,
-    plan: Plan,
+    plan: BuildOptions,
 ) -> None:
     start = checkpointed = time.monotonic()
     with progress("Building", total) as bar:

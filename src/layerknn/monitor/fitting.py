@@ -1,78 +1,33 @@
-"""Fits and calibrates a run's detector on labelled data."""
+"""Fits a run's detector on held-out data."""
 
-from collections.abc import Mapping
-from functools import partial
-from numbers import Real
+from dataclasses import replace
 from typing import Any
 
-from layerknn.core import checks
 from layerknn.core.errors import Either, Option, warn
-from layerknn.core.observation import Observation, concatenate
-from layerknn.core.outputs import KINDS
+from layerknn.core.observation import concatenate
 from layerknn.detector import leaks, splitting
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.saving import METHODS
 from layerknn.learning import heldout
-from layerknn.monitor.observing import Wanted
-from layerknn.monitor.state import State
-from layerknn.search.options import SearchOptions
+from layerknn.monitor.pipeline import ObserveOptions, Pipeline
 
 
 def fit(
-    state: State,
-    data: Any,
-    k: int,
-    method: str,
-    output_kind: str,
-    search: SearchOptions,
-    **guarantees: Any,
-) -> State:
-    """`guarantees` are the arguments of `Detector.calibrate`."""
-    checks.choice(method, "method", METHODS)
-    checks.choice(output_kind, "output_kind", ["auto", *KINDS])
-    folder, asked = state.folder, guarantees_of(state, Guarantees(), guarantees)
-    folder.check_current(amending=False)
-    search = state.options(search)
+    pipeline: Pipeline, data: Any, asked: Guarantees, method: str, wanted: ObserveOptions
+) -> tuple[Detector, heldout.Reservoir]:
+    """A new detector, and a sample of `data` on which `learn` can fit again."""
+    state, reservoir = pipeline.state, heldout.Reservoir()
     # A search for nothing refuses a bad k or option before the slow work.
-    folder.rows.search(state.classifier.join([]), k, search)
-    read, layers = partial(Observation.of, kind=output_kind), list(folder.rows.widths)
-    wanted = Wanted(k, search, read, labels=True, layers=layers, evidence=method == "evidence")
-    keeper = heldout.Keeper()
-    seen = concatenate([keeper.tap(block) for block in state.observe(data, wanted)])
+    state.repository._search(pipeline.classifier.join([]), wanted.k, wanted.search)
+    wanted = replace(
+        wanted, labels=True, layers=state.repository.layers, evidence=method == "evidence"
+    )
+    seen = concatenate([reservoir.tap(block.seen) for block in pipeline.observe(data, wanted)])
     leaks.warn_if_training_data(seen.table)
-    judge = splitting.fitted(seen, method, asked)
+    detector = splitting.fitted(seen, method, asked)
     if state.detector:
-        _warn_of_lost_guarantees(state.judge.asked, asked)
-    state = state.keeping(judge, amending=False)
-    keeper.save(folder, judge)
-    return state
-
-
-def calibrate(state: State, data: Any, search: SearchOptions, **guarantees: Any) -> State:
-    """Proves the detector's guarantees again, with `guarantees` in place of the earlier ones."""
-    asked = guarantees_of(state, state.judge.asked, guarantees)
-    asked.require_any()
-    state.folder.check_current(amending=True)
-    seen = concatenate(list(state.observe_for(data, search, labels=True)))
-    return state.keeping(state.judge.calibrated(seen, asked), amending=True)
-
-
-def guarantees_of(state: State, earlier: Guarantees, given: Mapping[str, Any]) -> Guarantees:
-    """`earlier` with a user's arguments, in which a number means the class that it does as a label.
-
-    That is not the index if a model calls its classes by numbers of its own, such as −1 and 1.
-    """
-    classes, given = state.classifier.classes, dict(given)
-
-    def index(key: Any) -> Any:
-        if isinstance(key, tuple | frozenset):
-            return tuple(map(index, key))
-        return int(classes.indices([key], 1)[0]) if isinstance(key, Real) else key
-
-    for name in ("class_risk", "class_miss"):
-        if classes.values and isinstance(given.get(name), Mapping):
-            given[name] = {index(key): limit for key, limit in given[name].items()}
-    return earlier.amended(given, state.folder.classes, state.folder.class_names)
+        _warn_of_lost_guarantees(state.detector._policy.asked, asked)
+    return detector, reservoir
 
 
 def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:

@@ -9,11 +9,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Error, some, warn
+from layerknn.core.wording import flag
 from layerknn.data import labels
 from layerknn.data.records import Samples
-from layerknn.data.settings import Reading, Settings, flag
+from layerknn.data.settings import Reading, Settings
 from layerknn.data.sources import open_samples, settings_like
 from layerknn.data.streams import Data, peek
 from layerknn.models import preprocessing, raw, specs
@@ -21,9 +22,8 @@ from layerknn.models.networks.capturer import Capturer
 from layerknn.models.preprocessing import Batches
 from layerknn.models.specs import Loaded, Other
 from layerknn.monitor import building
-from layerknn.monitor.facade import Monitor
-from layerknn.monitor.state import State
-from layerknn.run import FEATURE_NAMES, RunFolder
+from layerknn.monitor.monitor import Monitor
+from layerknn.repository import FEATURE_NAMES, Repository
 
 
 def load(options: Mapping[str, Any]) -> tuple[Loaded | Other, Reading]:
@@ -46,8 +46,8 @@ def first_batches(
 
 @contextmanager
 def training(
-    data: Path, plan: building.Plan, options: Mapping[str, Any]
-) -> Iterator[tuple[Any, Batches, building.Plan]]:
+    data: Path, plan: building.BuildOptions, options: Mapping[str, Any]
+) -> Iterator[tuple[Any, Batches, building.BuildOptions]]:
     """What a build takes: the model, the labelled data, and a plan that says how to load more."""
     loaded, reading = load(options)
     with open_samples(data, reading, loaded.takes, labelled=True) as samples:
@@ -57,7 +57,7 @@ def training(
         labels.warn_if_reordered(names or (), loaded.class_names or ())
         if isinstance(loaded, Loaded):
             classes, names = _classes_of_network(loaded, batches, plan)
-            indices: Mapping[str, Any] = labels.indices(samples.labels, names, classes)
+            indices: Mapping[str, Any] = labels.indices(samples.labels, Classes(classes, names))
         elif names:
             indices = _by_name(samples, names, loaded)
         else:
@@ -75,10 +75,10 @@ def training(
 
 @contextmanager
 def opened(
-    folder: RunFolder, data: Path, options: Mapping[str, Any], labelled: bool | None
+    folder: Repository, data: Path, options: Mapping[str, Any], labelled: bool | None
 ) -> Iterator[tuple[Monitor, Batches]]:
     """`labelled` says whether to read labels. With None, they are read if the data has them."""
-    stored, recipe, size = folder.settings, folder.recipe, options["batch_size"]
+    stored, recipe, size = folder._settings, folder._recipe, options["batch_size"]
     names = ("preprocessor", "feature_columns", "score_columns", *preprocessing.OPTIONS)
     settings = replace(stored, **{x: options[x] for x in names if options[x] is not None})
     spec = options["model"] or _remembered(settings, folder.path)
@@ -86,7 +86,7 @@ def opened(
     model = loaded.model if isinstance(loaded, Loaded) else loaded.native
     encoder = specs.encoder(options["encoder"])
     classifier = building.reopen(folder, model, encoder, device=options["device"])
-    monitor = Monitor(State.of(folder, classifier, size, options.get("journal")))
+    monitor = Monitor(folder.path, options.get("journal"), classifier, size)
     assert recipe is not None
     with open_samples(data, _reading(loaded, settings, options), loaded.takes, labelled) as samples:
         indices: Mapping[str, Any] | None = None
@@ -96,7 +96,7 @@ def opened(
             if isinstance(loaded, Other) and folder.class_names:
                 indices = _by_name(samples, folder.class_names, loaded)
             else:
-                indices = labels.indices(samples.labels, folder.class_names, folder.classes)
+                indices = labels.indices(samples.labels, folder._classes)
         except Error as error:
             if labelled:
                 raise
@@ -136,7 +136,7 @@ def _batches(
 
 
 def _classes_of_network(
-    loaded: Loaded, batches: Batches, plan: building.Plan
+    loaded: Loaded, batches: Batches, plan: building.BuildOptions
 ) -> tuple[int, Sequence[str] | None]:
     """Their number and their names. The names or the labels help to find the right output."""
     names, typed = plan.class_names or loaded.class_names or (), batches.samples.labels
@@ -153,7 +153,7 @@ def _by_name(samples: Samples, names: Sequence[str], other: Other) -> dict[str, 
     own = other.class_names or ()
     # The data may call the classes as the model does, under other names for people.
     spelt = own if len(own) == len(names) and set(samples.labels) <= set(own) else names
-    found = labels.indices(samples.labels, spelt, len(names))
+    found = labels.indices(samples.labels, Classes(len(names), spelt))
     return {label: x if x == UNKNOWN else names[x] for label, x in found.items()}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.activations import Activations
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, joined
@@ -20,15 +21,15 @@ from layerknn.data.batches import Batch
 from layerknn.data.streams import Data
 from layerknn.detector import leaks, splitting
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import LEAST_SAMPLES
+from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.learning import heldout
-from layerknn.monitor import building, fitting
-from layerknn.monitor.state import State
-from layerknn.rows import StoredRows
+from layerknn.models.classifier import Classifier
+from layerknn.monitor import building
+from layerknn.repository import Repository
 from layerknn.search import options
 from layerknn.search.options import SearchOptions
+from layerknn.store import attachments, manifest
 from layerknn.store import folder as folders
-from layerknn.store import manifest
 
 
 @dataclass
@@ -44,7 +45,7 @@ class _Said:
         if not self.outputs:  # The names are known now, and most of the slow work lies ahead.
             names = manifest.read(checks.absolute(self.path, "folder")).class_names
             early = {name: _by_name(value) for name, value in self.guarantees.items()}
-            Guarantees().amended(early, max(activations.outputs[0].size, 2), names)
+            Guarantees().amended(Classes(max(activations.outputs[0].size, 2), names), **early)
         self.outputs.append(activations.outputs)
         self.views.append(activations.views)
 
@@ -53,33 +54,30 @@ def from_labelled(
     model: Any,
     data: Data,
     path: Any,
-    plan: building.Plan,
-    batch_size: int,
+    plan: building.BuildOptions,
     k: int,
     search: SearchOptions,
     **guarantees: Any,
-) -> State:
+) -> tuple[Repository, Classifier]:
     """`guarantees` are the arguments of `Detector.calibrate`. A failure leaves no finished run."""
     k = checks.whole_number(k, "k", most=checks.MAX_K)
     options.check(search)
     said = _Said(path, guarantees)
-    state = State.of(
-        *building.build(model, data, path, replace(plan, each=said, unseen=True)), batch_size
-    )
-    folder, outputs, views = state.folder, np.concatenate(said.outputs), joined(said.views)
+    folder, classifier = building.build(model, data, path, replace(plan, each=said, unseen=True))
+    outputs, views = np.concatenate(said.outputs), joined(said.views)
     try:
-        asked = fitting.guarantees_of(state, Guarantees(), guarantees)
-        table = _left_out(folder.rows, k, search)
-        seen = replace(Observation.of(table, outputs, labels=folder.rows.labels), views=views)
-        judge = splitting.fitted(seen, "evidence", asked)
+        asked = Guarantees().amended(classifier.classes, **guarantees)
+        table = _left_out(folder, k, search)
+        seen = replace(Observation.of(table, outputs, labels=folder.labels), views=views)
+        detector = splitting.fitted(seen, "evidence", asked)
     except BaseException:
         # Without the outputs the run could not be fitted later, and it would block a second try.
         manifest.write(folder.path, replace(manifest.read(folder.path), finished=False))
         folders.discard(folder.path)
         raise
-    state = state.keeping(judge, amending=False)
-    heldout.save_stored(folder, judge, outputs, views)
-    return state
+    detector.save(folder.path / attachments.DETECTOR)
+    heldout.save_stored(folder, detector, outputs, views)
+    return folder, classifier
 
 
 def _by_name(value: Any) -> Any:
@@ -89,13 +87,13 @@ def _by_name(value: Any) -> Any:
     return {key: limit for key, limit in value.items() if isinstance(key, str)}
 
 
-def _left_out(rows: StoredRows, k: int, search: SearchOptions) -> NeighborTable:
+def _left_out(rows: Repository, k: int, search: SearchOptions) -> NeighborTable:
     if len(rows) < 2 * LEAST_SAMPLES:
         raise ArgumentError(
             f"This needs at least {2 * LEAST_SAMPLES} labelled samples, and does well from about "
             f"500. There are {len(rows)}."
         )
-    table = rows.leave_one_out(min(k, len(rows) - 1), np.arange(len(rows)), search, evidence=True)
+    table = rows._leave_one_out(min(k, len(rows) - 1), np.arange(len(rows)), search, evidence=True)
     if copies := leaks.copies(table):
         warn(
             f"{copies:,} of these {len(rows):,} samples have a copy among the others. Unless later "

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerknn.core import checks, machine
 from layerknn.search import warming
+from layerknn.search.geometry import Geometry
 from layerknn.search.kernels import direct, metrics
 from layerknn.search.kernels.arrays import keeps_denormals
 from layerknn.search.kernels.keys import EMPTY, unpack
@@ -53,6 +54,15 @@ class Engine:
     def whole(self, shares: Sequence[float] | None = None) -> Scope:
         """Every row, by default searched exactly in every layer."""
         return Scope(range(len(self.slabs)), shares or [EXACT] * len(self.state.manifest.layers))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The rows of each class, up to the last label."""
+        return np.bincount(self.state.labels[self.state.labels >= 0])
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.state)
 
     @cached_property
     def indexed(self) -> "Indexed":

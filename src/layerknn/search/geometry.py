@@ -1,6 +1,6 @@
 """How inputs lie among the stored rows, beyond their distances to the nearest ones.
 
-These are the arrays that `search(..., evidence=True)` adds to a table. `layerknn.detector.evidence.sources` makes
+These are the arrays that `search(..., evidence=True)` adds to a table. `detector.evidence` makes
 features of them.
 """
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from layerknn.core.wording import counted
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.status import verdicts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Status
 
@@ -12,7 +12,7 @@ STRIKING = 3
 
 
 def of(
-    status: Status, judge: Judge, void: bool, outdated: int = 0, open_: int = 0
+    status: Status, detector: Detector, void: bool, outdated: int = 0, open_: int = 0
 ) -> Iterator[str]:
     """The most urgent first.
 
@@ -21,7 +21,7 @@ def of(
         outdated: How many inputs an older detector has judged since the current one began.
         open_: How many spot checks wait for their turn.
     """
-    journal, budget = status.source == "journal", judge.budget
+    journal, budget = status.source == "journal", detector._policy.budget
     if void:
         yield (
             "The stored rows or the search mode have changed since the detector was calibrated. So "
@@ -52,7 +52,7 @@ def of(
         yield _waiting(budget.missing, open_)
     elif status.inputs and not void:
         yield from _unproven(status, 1 - budget.confidence_level, open_)
-    if judge.drift is None:
+    if detector._policy.drift is None:
         yield (
             "This detector has no drift reference, as those of release 1 have not. So drift is "
             "read only from its scores, which misses more and cannot name layers or classes. "

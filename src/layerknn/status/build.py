@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.errors import Error
-from layerknn.core.neighbours import origin_of
 from layerknn.core.observation import Observation
-from layerknn.core.wording import command
+from layerknn.data.previews import is_text, read
+from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.learning import cursor
 from layerknn.learning.refit import accepts_nothing
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.status import advice, budgets, drift_explanation, drift_test, frames, groups
 from layerknn.status import since as moments
 from layerknn.status.changepoints import FALSE_ALARM_RATE
@@ -36,16 +34,15 @@ NEW_DETECTOR = (
 
 
 def of_batch(
-    folder: RunFolder,
-    judge: Judge,
+    folder: Repository,
+    detector: Detector,
     blocks: Iterable[Observation],
-    text_of: Callable[[bytes], str | None],
 ) -> Status:
-    """`blocks` have the vectors of `groups.layers_of`. `text_of` reads a preview's text."""
-    watch, parts, void = DriftWatch(judge), [], False
+    """`blocks` have the vectors of `groups.layers_of`."""
+    watch, parts, void = DriftWatch(detector), [], False
     random, strange = np.random.default_rng(0), list[_Strange]()
     for seen in blocks:
-        result, void = judge.assess(seen), origin_of(seen.table) != judge.origin
+        result, void = detector._assess(seen), seen.table._origin != detector._scorer.origin
         watch.add(result)
         parts.append(Facts.of_batch(result, seen.labels))
         rows = np.flatnonzero(parts[-1].unfamiliar)
@@ -62,28 +59,30 @@ def of_batch(
     predicted = np.array([one.prediction for one in strange], int)
     found = groups.find(folder, vectors, predicted, among, watch.reference, bool(drift))
     previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
-    texts = [list(filter(None, map(text_of, filter(None, x)))) for x in previews]
-    asked = Guarantees() if void else judge.asked
+    texts = [[str(read(one)) for one in x if one and is_text(one)] for x in previews]
+    asked = Guarantees() if void else detector._policy.asked
     verdicts = [claim.status(claim.of_batch(), names) for claim in budgets.claims(asked, facts)]
     budget = budgets.together([x.verdict for x in verdicts])
     status = _status(
         folder,
-        judge,
+        detector,
         facts,
         drift,
         verdicts,
-        partial(frames.of_batch, facts, _fitted_on(judge), bool(drift), budget),
+        partial(frames.of_batch, facts, _fitted_on(detector), bool(drift), budget),
         source="batch",
         unfamiliar=groups.frame(found, [one.id for one in strange], texts, names),
         previews=tuple(map(tuple, previews)),
     )
-    return replace(status, advice=tuple(advice.of(status, judge, void)))
+    return replace(status, advice=tuple(advice.of(status, detector, void)))
 
 
-def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = None) -> Status:
+def of_journal(
+    folder: Repository, detector: Detector, journal: Journal, since: Any = None
+) -> Status:
     """It needs no model. Without `since`, the period begins at the last fresh start."""
     moment = -math.inf if since is None else moments.seconds(since)
-    history, names = History(folder, judge, journal), folder.class_names
+    history, names = History(folder, detector, journal), folder.class_names
     facts, end = history.facts, len(history.facts)
     first = int(np.append(facts.time >= moment, True).argmax())
     start = history.start_before(end) if since is None else first
@@ -92,11 +91,11 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     for claim, verdict in zip(history.claims, history.present(drift, first), strict=True):
         began = history.moment(verdict.start) if start != verdict.start < end else None
         verdicts.append(claim.status(verdict.word, names, verdict.start, began))
-    period, size = facts[start:], _fitted_on(judge)
+    period, size = facts[start:], _fitted_on(detector)
     own = period.detector == history.current
     status = _status(
         folder,
-        judge,
+        detector,
         period,
         drift,
         verdicts,
@@ -110,7 +109,7 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
         **_unfamiliar(history, max(start, drift.onset.likely if drift else 0), bool(drift)),
     )
     outdated = int((period.detector[own.argmax() :] < history.current).sum()) if own.any() else 0
-    said = list(advice.of(status, judge, history.void, outdated, int(period.waiting.sum())))
+    said = list(advice.of(status, detector, history.void, outdated, int(period.waiting.sum())))
     if drift and drift.onset.likely > start:
         lately = facts[drift.onset.likely :].error_rate(size, drifted=True)
         said[0] += f" Since the drift began, the model's own error rate is {lately}."
@@ -119,28 +118,19 @@ def of_journal(folder: RunFolder, judge: Judge, journal: Journal, since: Any = N
     return replace(status, advice=tuple(said))
 
 
-def of_run(folder: RunFolder, journal: Journal, since: Any) -> Status:
-    """`of_journal` with the detector that the folder has."""
-    if (file := folder.detector_file) is None:
-        raise Error(
-            f"There is no detector yet. First run: {command('fit', folder.path)} HELDOUT_DATA"
-        )
-    return of_journal(folder, Judge.load(file), journal, since)
-
-
-def changed_at(folder: RunFolder, judge: Judge, journal: Journal) -> int | None:
+def changed_at(folder: Repository, detector: Detector, journal: Journal) -> int | None:
     """After drift or a rise of the errors, the first record that surely belongs to the new state.
 
     It does not wait for a budget to be proved broken. A daily `learn` would otherwise mix old spot
     checks with new ones, and stay a little over the budget for weeks without any alert.
     """
-    history = History(folder, judge, journal)
+    history = History(folder, detector, journal)
     drift = history.present_drift()
     onsets = [x.onset for x in [drift, *history.present(drift)] if x and x.onset]
     onsets = onsets or [
         x for claim in history.claims if (x := claim.risen_from(history.fresh_starts[-1]))
     ]
-    if not onsets and accepts_nothing(judge):
+    if not onsets and accepts_nothing(detector):
         # No accepted answer can show a rise now, and spot checks from before it would pass a proof.
         since = int(history.facts.call.searchsorted(cursor.start_of(folder, journal)[0]))
         onset = budgets.model_worse_from(history.facts, max(since, history.fresh_starts[-1]))
@@ -160,16 +150,19 @@ class _Strange:
 
 
 def _status(
-    folder: RunFolder,
-    judge: Judge,
+    folder: Repository,
+    detector: Detector,
     facts: Facts,
     drift: Drift | None,
     verdicts: Sequence[BudgetStatus],
     by_day: Callable[[], Any],
     **more: Any,
 ) -> Status:
-    reference, names, drifted = drift_test.reference_of(judge), folder.class_names, bool(drift)
-    where, size = drift_explanation.of(drift, reference, judge.layers, names), _fitted_on(judge)
+    reference, names, drifted = drift_test.reference_of(detector), folder.class_names, bool(drift)
+    where, size = (
+        drift_explanation.of(drift, reference, detector.layers, names),
+        _fitted_on(detector),
+    )
     by_class = partial(frames.by_class, facts, size, drifted, where.classes, names)
     return Status(
         inputs=len(facts),
@@ -188,8 +181,8 @@ def _status(
     )
 
 
-def _fitted_on(judge: Judge) -> int:
-    return judge.fitted_samples or drift_test.reference_of(judge).size
+def _fitted_on(detector: Detector) -> int:
+    return detector._scorer.fitted_samples or drift_test.reference_of(detector).size
 
 
 def _unfamiliar(history: History, start: int, drifted: bool) -> dict[str, Any]:
@@ -202,7 +195,7 @@ def _unfamiliar(history: History, start: int, drifted: bool) -> dict[str, Any]:
     rows = rows[facts.number[rows].argsort()]
     predicted = facts.prediction[rows[np.isin(facts.number[rows], numbers)]]
     vectors = {x: groups.narrowed(vectors[x]) for x in groups.layers_of(folder) if len(numbers)}
-    reference = drift_test.reference_of(history.judge)
+    reference = drift_test.reference_of(history.detector)
     found = groups.find(folder, vectors, predicted, among, reference, drifted)
     records = [numbers[group.members].tolist() for group in found]
     items = [Queue(journal).items(x[:EXAMPLES], evidence=False) for x in records]

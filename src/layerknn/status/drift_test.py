@@ -12,8 +12,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from layerknn.detector.drift import KINDS, TAILS, DriftReference, Signs
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
+from layerknn.detector.drift import KINDS, TAILS, DriftReference, DriftSignals
 from layerknn.status import urns
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, onset, starts
 
@@ -39,21 +39,24 @@ class Drift:
     counts: np.ndarray
 
 
-def reference_of(judge: Judge) -> DriftReference:
+def reference_of(detector: Detector) -> DriftReference:
     """The detector's own, or for one from release 1 a reference without layers and classes.
 
     That is made from what it does have: its held-out scores and quantiles of error probabilities.
     """
-    if judge.drift is not None:
-        return judge.drift
+    if detector._policy.drift is not None:
+        return detector._policy.drift
     # No score is infinite, so that p-value tells how many there are.
-    size, ladder = round(1 / judge.ood.p_value(np.array([np.inf]))[0]) - 1, judge.forecast.ladder
+    size, ladder = (
+        round(1 / detector._scorer.ood.p_value(np.array([np.inf]))[0]) - 1,
+        detector._scorer.forecasts[detector._policy.asked.answer].ladder,
+    )
     ranks = np.arange(1, size + 1)
     errors = np.interp(ranks / (size + 1), ladder.accepted, ladder.thresholds)
     p = (ranks + 1) / (size + 1)
     nothing = np.empty((size, 0), np.float32), np.empty((size, 0), np.int32)
-    signs = Signs(*nothing, np.zeros(size, int), errors, p)
-    reference = DriftReference.of(signs, judge.classes)
+    signs = DriftSignals(*nothing, np.zeros(size, int), errors, p)
+    reference = DriftReference.of(signs, detector._scorer.classes.count)
     # Nothing is more frequent than what always occurs.
     reference.counts[reference.cuts.size :] = size
     return reference
@@ -81,7 +84,7 @@ def p_values(reference: DriftReference, counts: np.ndarray, size: int) -> np.nda
 
 def in_stream(
     reference: DriftReference,
-    signs: Signs,
+    signs: DriftSignals,
     edges: np.ndarray,
     checks: Sequence[int],
     level: float = FALSE_ALARM_RATE,
@@ -108,7 +111,7 @@ def in_stream(
     return found
 
 
-def count(reference: DriftReference, signs: Signs) -> np.ndarray:
+def count(reference: DriftReference, signs: DriftSignals) -> np.ndarray:
     """`reference.count`, in blocks that fit the processor's cache."""
     blocks = (signs[first : first + _BLOCK] for first in range(0, len(signs), _BLOCK))
     return sum(map(reference.count, blocks), np.zeros_like(reference.counts))

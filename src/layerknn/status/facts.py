@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.detector.assessment import Assessment, answer_error
-from layerknn.detector.drift import Signs, unfamiliar
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.drift import DriftSignals, unfamiliar
 from layerknn.journal.journal import Records
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status import rates
@@ -64,7 +64,7 @@ class Facts:
     @classmethod
     def of_batch(cls, result: Assessment, labels: np.ndarray | None) -> Self:
         """A batch's own labels count as spot checks of all its inputs."""
-        size, risk, labelled = len(result), answer_error(result), labels is not None
+        size, risk, labelled = len(result), result.answer_error_probability, labels is not None
         nothing = np.zeros(size, int)
         return cls(
             number=nothing,
@@ -101,8 +101,10 @@ class Facts:
     def unfamiliar(self) -> np.ndarray:
         return unfamiliar(self.ood_p_value)
 
-    def signs(self, distances: np.ndarray, nearby: np.ndarray) -> Signs:
-        return Signs(distances, nearby, self.prediction, self.error_probability, self.ood_p_value)
+    def signs(self, distances: np.ndarray, nearby: np.ndarray) -> DriftSignals:
+        return DriftSignals(
+            distances, nearby, self.prediction, self.error_probability, self.ood_p_value
+        )
 
     def error_rate(self, fitted_on: float, drifted: bool) -> Estimate:
         """That of the model's own predictions. `fitted_on` is as for `rates.estimate`."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.detector.drift import KINDS, UNFAMILIAR, DriftReference
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.status.budgets import name_of
 
 if TYPE_CHECKING:
@@ -33,13 +33,13 @@ class Group:
     expected: float
 
 
-def layers_of(folder: RunFolder) -> list[str]:
+def layers_of(folder: Repository) -> list[str]:
     """Those in which inputs are compared: an encoder's, or the last before the model's output."""
-    widths = folder.rows.widths
-    if encoded := [layer for layer in widths if layer.startswith("encoder")]:
+    widths = folder._widths
+    if encoded := folder._encoded:
         return encoded
     layers = list(widths)
-    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, folder.classes)
+    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, folder._classes.count)
     return layers[: len(layers) - ends_in_output][-2:]
 
 
@@ -52,7 +52,7 @@ def narrowed(vectors: np.ndarray) -> np.ndarray:
 
 
 def find(
-    folder: RunFolder,
+    folder: Repository,
     vectors: Mapping[str, np.ndarray],
     prediction: np.ndarray,
     among: float,
@@ -68,9 +68,9 @@ def find(
         return []
     from scipy.cluster import hierarchy
 
-    rows = folder.rows
+    rows = folder
     sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:SAMPLE])
-    stored = {layer: narrowed(rows.vectors(layer, sample)) for layer in vectors}
+    stored = {layer: narrowed(rows._vectors(layer, sample)) for layer in vectors}
     centres = {layer: values.mean(axis=0) for layer, values in stored.items()}
     apart = _distances(vectors, centres)
     tree = hierarchy.linkage(apart[np.triu_indices(len(apart), 1)], "average")

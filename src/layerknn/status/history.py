@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from layerknn.detector.drift import DriftReference, Signs
+from layerknn.detector.detector import Detector
+from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.judge import Judge
-from layerknn.journal.journal import Journal, Judged
+from layerknn.journal.journal import DetectorRecord, Journal
 from layerknn.learning import cursor
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.status import budgets, drift_test
 from layerknn.status.budgets import Claim
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
@@ -39,15 +39,15 @@ class Verdict:
 class History:
     """Positions are those in `facts`, and an `end` is the position after the last one meant."""
 
-    def __init__(self, folder: RunFolder, judge: Judge, journal: Journal) -> None:
-        self.folder, self.judge, self.journal = folder, judge, journal
+    def __init__(self, folder: Repository, detector: Detector, journal: Journal) -> None:
+        self.folder, self.detector, self.journal = folder, detector, journal
         self.facts = Facts.of_records(journal.records())
         # These are read second, so that every record's detector is among them.
         self.detectors = {judged.number: judged for judged in journal.detectors()}
-        key = judge.digest
+        key = detector._digest
         self.current = next((x.number for x in self.detectors.values() if x.key == key), None)
-        self.asked = judge.asked
-        self.void = judge.origin.revision != folder.rows.origin.revision
+        self.asked = detector._policy.asked
+        self.void = detector._scorer.origin.revision != folder._origin.revision
         self.claims = budgets.claims(self.asked, self.facts)
 
     @cached_property
@@ -67,7 +67,7 @@ class History:
         """
         facts, found = self.facts, [0]
         since, adapted = cursor.start_of(self.folder, self.journal)
-        own = cursor.made(self.folder, self.judge)
+        own = cursor.made(self.folder, self.detector)
         terms = [self._terms(self.detectors[x]) for x in facts.detector[self.arrivals].tolist()]
         arrivals = self.arrivals.tolist()
         if self.current is None and len(facts):
@@ -104,11 +104,13 @@ class History:
 
     def reference(self, detector: int) -> DriftReference | None:
         if detector == self.current:
-            return drift_test.reference_of(self.judge)
+            return drift_test.reference_of(self.detector)
         judged = self.detectors[detector]
         if judged.drift is None or judged.model != self.journal.model:
             return None
-        return DriftReference.from_json(judged.drift, len(judged.layers), self.judge.classes)
+        return DriftReference.from_json(
+            judged.drift, len(judged.layers), self.detector._scorer.classes.count
+        )
 
     def drift(self, detector: int, ends: Sequence[int]) -> list[Drift | None]:
         """What the test of this detector's records found at each of `ends`, which end calls."""
@@ -142,12 +144,12 @@ class History:
         if drift and drift.onset.likely < first:
             rows = first + np.flatnonzero(self.facts.detector[first:] == self.current)
             rows, signs = self.signs(rows[-LAP:])
-            reference = drift_test.reference_of(self.judge)
+            reference = drift_test.reference_of(self.detector)
             counts = drift_test.count(reference, signs)
             return drift if drift_test.in_batch(reference, counts, len(rows), 0.2) else None
         return drift
 
-    def signs(self, rows: np.ndarray) -> tuple[np.ndarray, Signs]:
+    def signs(self, rows: np.ndarray) -> tuple[np.ndarray, DriftSignals]:
         """Those of one detector's `rows` that are read, and their signs."""
         sizes = np.diff(edges_of(self.facts.call[rows]))
         rows = rows[np.random.default_rng(0).random(len(rows)) * np.repeat(sizes, sizes) < LAP]
@@ -182,5 +184,5 @@ class History:
         return int(self.facts.detector[self.arrivals[self.arrivals.searchsorted(end) - 1]])
 
     @staticmethod
-    def _terms(judged: Judged) -> tuple[str, float | None]:
+    def _terms(judged: DetectorRecord) -> tuple[str, float | None]:
         return judged.model, judged.max_risk

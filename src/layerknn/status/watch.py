@@ -3,9 +3,9 @@
 import numpy as np
 
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.drift import Signs
+from layerknn.detector.detector import Detector
+from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Names
-from layerknn.detector.judge import Judge
 from layerknn.status import drift_explanation, drift_test
 from layerknn.status.drift_test import Drift
 
@@ -13,13 +13,13 @@ from layerknn.status.drift_test import Drift
 class DriftWatch:
     """Tests all the inputs that were added, as one batch."""
 
-    def __init__(self, judge: Judge, class_names: Names = None) -> None:
-        self.reference = drift_test.reference_of(judge)
-        self._layers, self._names = judge.layers, class_names
+    def __init__(self, detector: Detector, class_names: Names = None) -> None:
+        self.reference = drift_test.reference_of(detector)
+        self._layers, self._names = detector.layers, class_names
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
 
     def add(self, result: Assessment) -> None:
-        self._counts += self.reference.count(Signs.of_result(result))
+        self._counts += self.reference.count(DriftSignals.of_result(result))
         self._size += len(result)
 
     def found(self) -> Drift | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.core import checks
+from layerknn.core.classes import checked_names
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
 
@@ -133,7 +134,7 @@ def _parse(content: dict[str, Any]) -> Manifest:
     names = content["class_names"]
     manifest = Manifest(
         metric=_typed(content, "metric", str),
-        class_names=None if names is None else checks.class_names(names),
+        class_names=None if names is None else checked_names(names),
         finished=_typed(content, "finished", bool),
         layers=layers,
         shards=[_parse_shard(shard, len(layers)) for shard in _typed(content, "shards", list)],

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, checked_indices
 from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.files import sync_folder, writing_to
 from layerknn.store import attachments, shards, versions
@@ -194,7 +194,7 @@ class Transaction:
         labels = np.atleast_1d(checks.as_array(labels, "the labels"))
         unknown = labels == UNKNOWN
         known = np.where(unknown, 0, labels) if np.any(unknown) else labels
-        known = checks.class_labels(known, count, len(names) if names else self._classes)
+        known = checked_indices(known, count, len(names) if names else self._classes)
         return np.where(np.ravel(unknown), UNKNOWN, known)
 
     def _claim_ids(self, given: Any, count: int) -> np.ndarray:

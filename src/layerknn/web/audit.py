@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from layerknn.audit.labels import audit_rows
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.web.cards import Pool
 
@@ -26,13 +26,13 @@ class Audit:
         verdicts: A row for each audited training row, as `audit_labels` gives.
     """
 
-    def __init__(self, rows: StoredRows, first: np.ndarray, search: SearchOptions) -> None:
+    def __init__(self, rows: Repository, first: np.ndarray, search: SearchOptions) -> None:
         self.verdicts = bounded_audit(rows, first, search)
         flagged = int(self.verdicts["flagged"].sum())
         self.counts = {"rows": len(rows), "audited": len(self.verdicts), "flagged": flagged}
         self._suspects = most_suspect(self.verdicts)
-        positions = rows.positions(self._suspects["id"].tolist() or rows.ids[:0])
-        self._table = rows.leave_one_out(min(K, len(rows) - 1), positions, search)
+        positions = rows._positions(self._suspects["id"].tolist() or rows.ids[:0])
+        self._table = rows._leave_one_out(min(K, len(rows) - 1), positions, search)
 
     def suspects(self, pool: Pool) -> list[dict[str, Any]]:
         """The most suspect rows, each with its neighbours in the layer that is most against it."""
@@ -54,12 +54,12 @@ class Audit:
         return found
 
 
-def bounded_audit(rows: StoredRows, first: np.ndarray, search: SearchOptions) -> pd.DataFrame:
+def bounded_audit(rows: Repository, first: np.ndarray, search: SearchOptions) -> pd.DataFrame:
     """Audits every row or, if there are too many, the ids `first` and then a random sample."""
     count = len(rows)
-    work = count * sum(max(width, LEAST_WIDTH) for width in rows.widths.values())
+    work = count * sum(max(width, LEAST_WIDTH) for width in rows._widths.values())
     allowed = min(max(MOST_WORK // work, LEAST_ROWS), MOST_ROWS)
-    wanted = np.append(rows.positions(first), np.random.default_rng(0).permutation(count))
+    wanted = np.append(rows._positions(first), np.random.default_rng(0).permutation(count))
     return audit_rows(rows, np.sort(pd.unique(wanted)[:allowed]), search)
 
 

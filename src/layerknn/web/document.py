@@ -10,9 +10,8 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
 from layerknn.core.files import replacing, writing_to
 from layerknn.core.observation import Observation
-from layerknn.detector.judge import Judge
-from layerknn.journal.sheets import unknown_word
-from layerknn.run import RunFolder
+from layerknn.detector.detector import Detector
+from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.web import cards, overview, pages, story
 from layerknn.web.audit import Audit
@@ -36,22 +35,22 @@ def destination(path: Any) -> Path:
 
 
 def write(
-    path: Path, folder: RunFolder, judge: Judge, seen: Observation, search: SearchOptions
+    path: Path, folder: Repository, detector: Detector, seen: Observation, search: SearchOptions
 ) -> None:
     """Reports on n inputs. Without their previews, the training rows' are left out as well."""
     if not len(seen):
         raise ArgumentError("There is nothing to report: the data holds no samples.")
-    result = judge.assess(seen)
-    words = vocabulary(folder, judge.classes)
+    result = detector._assess(seen)
+    words = vocabulary(folder, detector._scorer.classes.count)
     audit = None
-    if len(folder.rows) > 1:
+    if len(folder) > 1:
         shown = result.table.ids[by_need(result, AUDITED_FIRST), :, : cards.COLUMNS]
-        audit = Audit(folder.rows, pd.unique(shown.ravel()), search)
+        audit = Audit(folder, pd.unique(shown.ravel()), search)
     gallery = None
     if seen.previews is not None:
-        gallery = Gallery(folder.rows, seen.previews, folder.feature_names)
+        gallery = Gallery(folder, seen.previews, folder._feature_names)
     content = Content(result, words["classes"], seen.labels, gallery, audit, LIMITS)
-    data = content.data() | words | {"repository": folder.rows.origin.revision}
+    data = content.data() | words | {"repository": folder._origin.revision}
     summary = overview.summary(result, seen.outputs, seen.labels, words["classes"])
     save(path, render(data, folder, summary))
 
@@ -61,29 +60,29 @@ def save(path: Path, page: str) -> None:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
-def class_count(folder: RunFolder, judge: Judge | None) -> int:
+def class_count(folder: Repository, detector: Detector | None) -> int:
     """If neither names nor a model say how many classes there are, the stored labels do."""
-    if judge and not folder.class_names:
-        return judge.classes
-    if folder.class_names or folder.recipe:
-        return folder.classes
-    return int(folder.rows.labels.max(initial=0)) + 1
+    if detector and not folder.class_names:
+        return detector._scorer.classes.count
+    if folder.class_names or folder._recipe:
+        return folder._classes.count
+    return int(folder.labels.max(initial=0)) + 1
 
 
-def vocabulary(folder: RunFolder, count: int) -> dict[str, Any]:
+def vocabulary(folder: Repository, count: int) -> dict[str, Any]:
     """What a page calls each of `count` classes, and how the command line reads them."""
     names = folder.class_names or ()
     classes = story.class_labels(names, count)
     return {
         "classes": classes,
         # A class is spelt by its name, unless two classes share that.
-        "spellings": [x if x in names[at : at + 1] else str(at) for at, x in enumerate(classes)],
+        "spellings": [str(folder._classes.spelling(index)) for index in range(count)],
         "unknown": UNKNOWN,
-        "unknownSpelling": unknown_word(names),
+        "unknownSpelling": str(folder._classes.spelling(UNKNOWN)),
     }
 
 
-def render(data: dict[str, Any], folder: RunFolder, summary: dict[str, Any] | None = None) -> str:
+def render(data: dict[str, Any], folder: Repository, summary: dict[str, Any] | None = None) -> str:
     """The page for `data`. Without a `summary` it is the queue alone, for a notebook."""
     return pages.render(
         "report.html",
@@ -91,6 +90,6 @@ def render(data: dict[str, Any], folder: RunFolder, summary: dict[str, Any] | No
         json=as_json(data),
         summary=summary,
         run=folder.path.resolve().name,
-        metric=folder.rows.origin.metric,
-        training_rows=len(folder.rows),
+        metric=folder._origin.metric,
+        training_rows=len(folder),
     )

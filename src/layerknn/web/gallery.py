@@ -14,7 +14,7 @@ from layerknn.core.errors import ArgumentError, Error
 from layerknn.data import previews
 from layerknn.data.previewer import Preview
 from layerknn.data.previews import Clip, Picture, Sample
-from layerknn.rows import StoredRows
+from layerknn.repository import Repository
 from layerknn.web import colours
 
 # The normalisation is worked out from this many previews.
@@ -36,7 +36,7 @@ class Gallery:
         feature_names: What the values of a row of numbers are called.
     """
 
-    rows: StoredRows | None
+    rows: Repository | None
     inputs: Sequence[Preview] | np.ndarray = ()
     feature_names: Sequence[str] | None = None
     _members: dict[int, list[Any]] = field(default_factory=dict, init=False)
@@ -54,7 +54,7 @@ class Gallery:
         if self.rows is None or not len(ids):
             return [b""] * len(ids)
         try:
-            return self.rows.previews(ids)
+            return self.rows._previews(ids)
         except ArgumentError:
             return [b""] if len(ids) == 1 else [self.stored([key])[0] for key in ids]
 

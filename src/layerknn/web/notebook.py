@@ -1,10 +1,12 @@
 """How an `Assessment` shows itself in a notebook."""
 
+from dataclasses import replace
 from html import escape
 
 import numpy as np
 
-from layerknn.detector.assessment import Assessment, background_of
+from layerknn.detector.assessment import Assessment
+from layerknn.repository import Repository
 from layerknn.web import document, story
 from layerknn.web.content import Content, Limits
 from layerknn.web.gallery import Gallery
@@ -13,22 +15,26 @@ from layerknn.web.gallery import Gallery
 LIMITS = Limits(listed=20, size=700_000)
 
 
+def attached(result: Assessment, repository: Repository) -> Assessment:
+    """`result`, able to show the training examples in `repository`."""
+    background = replace(result._background, repository=repository, display=html)
+    return replace(result, _background=background)
+
+
 def exhibits(result: Assessment) -> tuple[list[str], Gallery]:
     """A text for each class, and the samples. Previews are empty where none were made."""
-    background = background_of(result)
-    folder, previews = background.folder, background.previews
-    classes = story.class_labels(folder.class_names if folder else None, background.classes)
+    background = result._background
+    folder, previews = background.repository, background.previews
+    classes = story.class_labels(folder.class_names if folder else None, background.classes.count)
     inputs = np.full(len(result), b"", object) if previews is None else previews
-    rows, names = (folder.rows, folder.feature_names) if folder else (None, None)
+    rows, names = (folder, folder._feature_names) if folder else (None, None)
     return classes, Gallery(rows, inputs, names)
 
 
 def html(result: Assessment) -> str:
     """A line of text, which survives where scripts do not, above the report's review queue."""
-    line, folder = repr(result), background_of(result).folder
-    if folder is None:
-        return f"<p>{line}</p>{result.to_frame().to_html(max_rows=20)}"
-    if not len(result):
+    line, folder = repr(result), result._background.repository
+    if folder is None or not len(result):
         return f"<p>{line}</p>"
     classes, gallery = exhibits(result)
     if len(result) == 1:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core.outputs import Outputs
-from layerknn.detector.assessment import Assessment, background_of
+from layerknn.detector.assessment import Assessment
 from layerknn.detector.budget import Budget
 from layerknn.evaluate import baselines
 from layerknn.evaluate.comparison import layer_signal
@@ -54,7 +54,7 @@ def summary(
     result: Assessment, said: Outputs, labels: np.ndarray | None, classes: Sequence[str]
 ) -> dict[str, Any]:
     """Counts for any data, and for labelled data the errors and how well they were foreseen."""
-    review, budget = to_review(result), background_of(result).budget
+    review, budget = to_review(result), result._background.budget
 
     def group(rows: np.ndarray, answers: np.ndarray = result.prediction) -> dict[str, Any]:
         return {
@@ -73,7 +73,7 @@ def summary(
         "budget": budget,
         "promises": promises(budget, classes),
         "corrected": bool(budget and budget.asked.answer == "corrected"),
-        "coverage": background_of(result).coverage,
+        "coverage": result._background.coverage,
         "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
         "classes": [
             {"index": index, "review": int(review[rows].sum()), **group(rows)}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.detector.judge import Judge
-from layerknn.run import RunFolder
+from layerknn.detector.detector import Detector
+from layerknn.repository import Repository
 from layerknn.status.result import BROKEN, KEPT, Status
 from layerknn.web import document, pages, story
 from layerknn.web.content import as_json
@@ -22,11 +22,11 @@ GROUPS = 20
 LEAST_AXIS = 0.04
 
 
-def write(path: Path, status: Status, folder: RunFolder) -> None:
+def write(path: Path, status: Status, folder: Repository) -> None:
     """Writes one HTML file that needs nothing else."""
-    judge = Judge.load(folder.detector_file) if folder.detector_file else None
-    words = document.vocabulary(folder, document.class_count(folder, judge))
-    found = content(status, folder, judge, Gallery(folder.rows, (), folder.feature_names))
+    detector = Detector.load(folder._detector_file) if folder._detector_file else None
+    words = document.vocabulary(folder, document.class_count(folder, detector))
+    found = content(status, folder, detector, Gallery(folder, (), folder._feature_names))
     html = found.pop("html")
     run = folder.path.resolve().name
     document.save(
@@ -35,17 +35,19 @@ def write(path: Path, status: Status, folder: RunFolder) -> None:
 
 
 def content(
-    status: Status, folder: RunFolder, judge: Judge | None, gallery: Gallery
+    status: Status, folder: Repository, detector: Detector | None, gallery: Gallery
 ) -> dict[str, Any]:
     """The page's `html`, and what its script needs."""
-    classes = story.class_labels(folder.class_names, judge.classes if judge else 0)
+    classes = story.class_labels(
+        folder.class_names, detector._scorer.classes.count if detector else 0
+    )
     limit = next((x.limit for x in status.budgets if x.kind == "max_risk"), None)
-    curve = _curve(judge) if judge else []
+    curve = _curve(detector) if detector else []
     recorded = status.source == "journal"
     html = pages.render(
         "status_body.html",
         status=status,
-        headline=headline(status, _stoppage(folder, judge)),
+        headline=headline(status, _stoppage(folder, detector)),
         now=datetime.now().astimezone(),
         limit=limit,
         curve=curve,
@@ -60,13 +62,13 @@ def content(
     }
 
 
-def _stoppage(folder: RunFolder, judge: Judge | None) -> str:
+def _stoppage(folder: Repository, detector: Detector | None) -> str:
     """Why a detector with a budget accepts nothing at the moment, if that is so."""
-    if judge is None or judge.budget is None:
+    if detector is None or detector._policy.budget is None:
         return ""
-    if judge.origin.revision != folder.rows.origin.revision:
+    if detector._scorer.origin.revision != folder._origin.revision:
         return "Nothing is accepted, because the training rows have changed"
-    if judge.budget.threshold is None:
+    if detector._policy.budget.threshold is None:
         return "Nothing is accepted until more labels prove the error budget"
     return ""
 
@@ -104,10 +106,10 @@ def groups(status: Status, classes: Sequence[str], gallery: Gallery) -> list[dic
     return found
 
 
-def _curve(judge: Judge) -> list[tuple[float, float]]:
+def _curve(detector: Detector) -> list[tuple[float, float]]:
     """The share of inputs to review under each budget, up to the first that needs the least."""
-    curve = judge.review_curve()
-    in_force = (judge.budget and judge.budget.max_risk) or 0
+    curve = detector._review_curve()
+    in_force = (detector._policy.budget and detector._policy.budget.max_risk) or 0
     end = max(curve.max_risk[curve.review_share.argmin()], 1.5 * in_force, LEAST_AXIS)
     return offered(curve.max_risk, curve.review_share, in_force, end)
 

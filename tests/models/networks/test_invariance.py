@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 import layerknn as lk
 from layerknn.models.networks import lengths
-from layerknn.repository import folder_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 LENGTHS = [30, 9, 14, 21]
@@ -73,7 +72,7 @@ def test_the_mended_pooling_is_kept_with_an_onnx_run(sequence_model, exported, t
     path = exported(model, batch)
     layer = next(x.name for x in lk.capturing.list_layers(path, batch) if x.name.startswith("/mix"))
     lk.Monitor.build(path, {**batch, "labels": model(**batch).argmax(1)}, tmp_path / "run", [layer])
-    [stored] = folder_of(lk.Monitor.open(tmp_path / "run", path).repository).recipe.layers
+    [stored] = lk.Monitor.open(tmp_path / "run", path).repository.recipe.layers
     assert (stored.stride, stored.offset) == (3, -2)
 
 

@@ -10,7 +10,6 @@ import transformers
 from torch import nn
 
 import layerknn as lk
-from layerknn.repository import folder_of
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_labels": 3}
 
@@ -62,8 +61,8 @@ def test_image_classifiers(name, end_to_end):
     inputs = {"pixel_values": images} if "hugging" in name else images
     repository = end_to_end(model, inputs, getattr(outputs, "logits", outputs))
     assert list(repository.layers) == layers.split()
-    assert max(folder_of(repository).rows.widths.values()) <= 2048
-    stored = folder_of(repository).rows.vectors(repository.layers[-2], np.arange(12))
+    assert max(repository._widths.values()) <= 2048
+    stored = repository._vectors(repository.layers[-2], np.arange(12))
     np.testing.assert_allclose(stored, penultimate[:12], atol=1e-4)
 
 

@@ -77,7 +77,7 @@ def test_the_scores_are_found_behind_another_output(name, framework, net, data, 
     model = model if framework == "torch" else exported(model, data[0][:2])
     repository = lk.Monitor.build(model, stream(data), tmp_path / "run").repository
     assert len(repository.layers) == 3
-    stored = lk.repository.folder_of(repository).rows.vectors
+    stored = lk.repository.repository._vectors
     for layer, width in zip(repository.layers, (8, 7, 3), strict=True):
         expected = nn.functional.pad(data[0], (0, 2))[:, :width]
         np.testing.assert_allclose(stored(layer, np.arange(900)), expected, atol=1e-5)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import recall
 from layerknn.search.kernels import cells, metrics
 from layerknn.store import derived
@@ -57,7 +56,7 @@ HARD = {
 @pytest.mark.parametrize("kind", HARD)
 def test_it_is_exact_within_the_cells_that_it_probes(stored, blobs, metric, kind):
     rows, queries = HARD[kind](blobs[0][:4200]), HARD[kind](blobs[1][:9])
-    engine = folder_of(stored(rows, metric=metric)).rows.engine()
+    engine = stored(rows, metric=metric)._engine()
     keys = engine.indexed.search([queries], 5, engine.whole([0.2]), 1, 2**30)
     positions, distances = engine.unpack(keys)
     (index,) = engine.loaded.values()
@@ -92,7 +91,7 @@ def test_a_layer_without_clusters_is_searched_exactly(tmp_path, blobs):
 def test_cells_with_too_few_rows_never_give_a_padding_id(stored, blobs, assert_exact):
     rows, queries = blobs
     repo = stored(rows)
-    folder_of(repo).rows.engine().chosen_shares[recall.depth(700)] = [0.001]
+    repo._engine().chosen_shares[recall.depth(700)] = [0.001]
     assert_exact(repo, rows, queries[:3], 700, approximate=True)
     assert_exact(repo, rows, queries[:3], len(rows), approximate=True)
 

@@ -7,7 +7,6 @@ from hypothesis.extra.numpy import arrays
 from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
-from layerknn.repository import folder_of
 from layerknn.search import engine
 from layerknn.search.kernels import cpu, direct, gpu, metrics, planning, projection
 from layerknn.search.kernels.points import Points
@@ -116,7 +115,7 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
-    (index,) = folder_of(repo).rows.engine().loaded.values()
+    (index,) = repo._engine().loaded.values()
     assert len(index.levels) == levels or not levels
     assert index.levels[0].group.min() < 0
     assert index.levels[0].width(8) <= rows.shape[1] / 3
@@ -146,7 +145,7 @@ def test_few_components_are_chosen_where_they_suffice(stored, assert_exact, smoo
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries[:9], 50 * queries[:2], -queries[:2], rows[:2]]), 20)
-    (index,) = folder_of(repo).rows.engine().loaded.values()
+    (index,) = repo._engine().loaded.values()
     assert 0 < len(index.basis) <= rows.shape[1] / 2
 
 
@@ -164,7 +163,7 @@ def test_later_slabs_take_over_the_groups(stored, assert_exact, smooth, monkeypa
     rows = np.vstack([smooth[0], 3 - 2 * smooth[0][:3000]])
     repo = stored(rows)
     assert_exact(repo, rows, np.vstack([smooth[1][:4], 3 - 2 * smooth[1][:4]]), 20)
-    first, second = (x.levels[0] for x in folder_of(repo).rows.engine().loaded.values())
+    first, second = (x.levels[0] for x in repo._engine().loaded.values())
     assert np.array_equal(first.group, second.group) and first.step != second.step
 
 
@@ -177,8 +176,8 @@ def test_threads_shards_and_memory_do_not_change_the_table(stored, metric, devic
     monkeypatch.setattr(direct, "_VALUES", 500)
     monkeypatch.setattr(gpu, "TILE_VALUES", 3_000)
     repo = stored(rows[:600], rows[600:850], rows[850:890], rows[890:], metric=metric)
-    assert len(folder_of(repo).rows.state.shards) == 4
-    assert len(folder_of(repo).rows.state.spans) > 1
+    assert len(repo._snapshot.shards) == 4
+    assert len(repo._snapshot.spans) > 1
     table = repo.search({"x": queries[:70]}, 9, threads=2, device=device)
     assert np.array_equal(table.ids, expected.ids)
     assert np.array_equal(table.distances, expected.distances)
@@ -201,7 +200,7 @@ def test_layers_on_threads_of_their_own_give_the_same_table(tmp_path, kernels, m
 def test_more_rows_than_one_shard_holds(stored, assert_exact):
     rows = np.random.default_rng(3).random((70_000, 4))
     repo = stored(rows)
-    assert len(folder_of(repo).rows.state.spans) == 2
+    assert len(repo._snapshot.spans) == 2
     assert_exact(repo, rows, rows[[0, 65_535, 65_536, 69_999]], 20)
 
 
@@ -220,7 +219,7 @@ def test_row_order_decides_among_identical_rows(stored, metric, device):
 
 
 def test_leave_one_out_drops_the_row_itself(stored):
-    table = folder_of(stored(np.ones((9, 2)))).rows.leave_one_out(3, [0, 2, 8], {})
+    table = stored(np.ones((9, 2)))._leave_one_out(3, [0, 2, 8], {})
     assert table.ids[:, 0].tolist() == [[1, 2, 3], [0, 1, 3], [0, 1, 2]]
 
 

@@ -11,7 +11,7 @@ import uvicorn
 import layerknn as lk
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.web.app import guard, routes
 from layerknn.web.app.workplace import Workplace
 from tests.web.report.conftest import (  # noqa: F401
@@ -45,7 +45,7 @@ def run(recorded, tmp_path):
 
 @pytest.fixture
 def queue(run):
-    return Queue(Journal.of(RunFolder.open(run)))
+    return Queue(Journal.of(Repository.open(run)))
 
 
 @pytest.fixture

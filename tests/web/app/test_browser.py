@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal.journal import Journal
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 
 expect.set_options(timeout=30_000)
 UNLABELLED = """[...document.querySelectorAll("button, input, a, select, audio")]
@@ -142,7 +142,7 @@ def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(
     assert answers() == {}
     copy = shutil.copytree(run, tmp_path / "copy")
     assert "Stored 1 answer" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
-    with Journal.of(RunFolder.open(copy)).database.writing() as connection:
+    with Journal.of(Repository.open(copy)).database.writing() as connection:
         connection.execute("UPDATE settings SET value = 'other' WHERE name = 'identity'")
     assert "another journal" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
     on_screen(sign_in(context, server.address, name=None), queue)

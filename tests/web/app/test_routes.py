@@ -14,7 +14,6 @@ from PIL import Image
 import layerknn as lk
 from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
-from layerknn.repository import folder_of
 from layerknn.web import status_page
 from layerknn.web.app import originals
 
@@ -129,7 +128,7 @@ def test_the_page_gives_no_rate_that_too_few_checks_back(reopened, tmp_path):
         budget = replace(status.budgets[0], errors=0, labels=0, since=status.since)
         rate = replace(status.accepted_error_rate, value=0.051, low=0, high=high, labels=3)
         shown = replace(status, budgets=(budget,), accepted_error_rate=rate)
-        status_page.write(file, shown, folder_of(monitor.repository))
+        status_page.write(file, shown, monitor.repository)
         return file.read_text(encoding="utf-8")
 
     assert "About <b>5.1%</b> are wrong" in page(0.2)

@@ -8,7 +8,6 @@ import torch
 
 import layerknn as lk
 from layerknn.monitor import building
-from layerknn.repository import folder_of
 from layerknn.web import audit, cards, document
 from layerknn.web.content import as_json
 
@@ -114,7 +113,7 @@ def test_a_build_resumed_without_previews_keeps_none(model, tmp_path, monkeypatc
         lk.Monitor.build(model, interrupted(), tmp_path)
     with pytest.warns(UserWarning, match="previews"):
         repository = lk.Monitor.build(model, batches, tmp_path, previews=False).repository
-    assert folder_of(repository).rows.previews(repository.ids) == [b""] * 20
+    assert repository._previews(repository.ids) == [b""] * 20
 
 
 def test_large_ids_are_not_rounded(monitor, content, tmp_path):

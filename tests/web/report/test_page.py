@@ -14,7 +14,6 @@ import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from layerknn.repository import folder_of
 
 
 @pytest.fixture(scope="module")
@@ -277,7 +276,7 @@ def test_downloaded_decisions_are_applied_by_the_command_line(visit, build, test
     assert done.exit_code == 0, done.output
     rows = np.argsort(-result.error_probability, kind="stable")[[0, 1, 3, 4]]
     answered = before.drop(monitor.queue().index)
-    items = Queue(Journal.of(folder_of(monitor.repository))).items(answered.index)
+    items = Queue(Journal.of(monitor.repository)).items(answered.index)
     labels = [result.prediction[rows[0]], result.second_opinion[rows[1]], lk.UNKNOWN, 2]
     assert {x.id: x.label for x in items} == dict(zip(result.ids[rows], labels, strict=True))
 

@@ -14,7 +14,6 @@ import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
 from layerknn.data.previewer import Previewer
-from layerknn.repository import folder_of
 from layerknn.web.gallery import Gallery
 
 PHOTOS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
@@ -64,12 +63,10 @@ def test_previews_leave_the_batch_as_it_was():
 def test_a_dark_input_is_shown_on_the_scale_of_the_training_data(tmp_path):
     prepare, preview = normalised(0.4, 0.1), Previewer(None)
     repository = lk.Repository.create(tmp_path)
-    with folder_of(repository).rows.transaction() as change:
+    with repository._transaction() as change:
         change.append({"x": np.ones((60, 1))}, [0] * 60, None, preview(as_batch(prepare(PHOTOS))))
     dark = preview(as_batch(prepare(MURKY[:1])))
-    np.testing.assert_array_equal(
-        Gallery(folder_of(repository).rows, dark).read(dark[0]).pixels, MURKY[0]
-    )
+    np.testing.assert_array_equal(Gallery(repository, dark).read(dark[0]).pixels, MURKY[0])
 
 
 def test_a_large_image_is_stored_small_in_its_shape_and_colours():

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from layerknn.core.errors import Error, some
+from layerknn.core.wording import loose
 from layerknn.data.settings import refuse_given
 from layerknn.data.tables import delimited, typed, workbooks
-from layerknn.data.tables.table import Number, Table, loose
+from layerknn.data.tables.table import Number, Table
 
 __all__ = ["DELIMITED", "SUFFIXES", "WORKBOOKS", "Number", "Table", "loose", "open_table"]
 

@@ -1,12 +1,11 @@
 """What all formats share: a header, numbered rows, and the names that people give columns."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from layerknn.core.errors import Error, some, warn
+from layerknn.core.wording import loose
 
 MOST_TITLE_ROWS = 100
 
@@ -18,12 +17,6 @@ Row = tuple[int, Sequence[str]]
 
 class Number(str):
     """A cell that the file stores as a number. Its point is a decimal point in any language."""
-
-
-def loose(name: str) -> str:
-    """`name` without the differences that people overlook: letter case, spaces and underscores."""
-    folded = unicodedata.normalize("NFKC", name).casefold().strip()
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded)
 
 
 @dataclass(frozen=True)

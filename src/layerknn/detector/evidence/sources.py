@@ -4,7 +4,6 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from layerknn.core.neighbours import evidence_of
 from layerknn.core.observation import Observation
 from layerknn.detector.evidence.candidates import Candidates
 from layerknn.detector.evidence.gaussians import ClassGaussians
@@ -40,6 +39,6 @@ SOURCES: tuple[type[Source], ...] = (Neighbours, *MEASURED, Views)
 
 def available(seen: Observation) -> list[type[Source]]:
     """The sources that these inputs have."""
-    measured = MEASURED if evidence_of(seen.table) else ()
+    measured = MEASURED if seen.table._evidence else ()
     views = () if seen.views is None or not seen.views.shape[1] else (Views,)
     return [Neighbours, *measured, *views]

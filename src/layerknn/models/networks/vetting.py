@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks
+from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, warn
-from layerknn.core.samples import plainly
 from layerknn.data.batches import Batch, arrays_of
 from layerknn.data.streams import Data
 from layerknn.models import agreement
@@ -39,7 +39,7 @@ class Vetting:
 
     def __init__(self, planner: Planner, names: Sequence[str] | None, unseen: bool) -> None:
         self._planner, self._unseen = planner, unseen
-        self._indices = {plainly(name): index for index, name in enumerate(names or ())}
+        self._classes = Classes(checks.MAX_CLASSES, names)
         self._part = planner.candidates[0]
         self._sample = Sample()
 
@@ -62,7 +62,7 @@ class Vetting:
         """
         first = next(batches)
         batches = chain([first], batches)
-        names = model.class_names() if class_names is None else checks.class_names(class_names)
+        names = model.class_names() if class_names is None else checked_names(class_names)
         planner = Planner(model, first.inputs, layers, pool, output, len(names) if names else None)
         vetting = cls(planner, names, unseen)
         return vetting, vetting.begin(data, first, batches)
@@ -232,8 +232,5 @@ class Vetting:
         if labels.shape != (len(batch),):
             return np.full(len(batch), -1)
         if labels.dtype.kind not in "biuf":
-            named = [
-                self._indices.get(plainly(x)) if isinstance(x, str) else x for x in labels.tolist()
-            ]
-            labels = np.array([x if isinstance(x, int) else -1 for x in named])
+            labels = np.array([-1 if x is None else x for x in map(self._classes.parse, labels)])
         return np.where((labels >= 0) & (labels < checks.MAX_CLASSES), labels, -1).astype(np.int64)

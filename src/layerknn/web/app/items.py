@@ -63,12 +63,12 @@ def group(view: View, members: list[Item]) -> dict[str, Any]:
 
 def shown_rows(view: View, pool: cards.Pool) -> list[dict[str, Any]]:
     """The pool's rows with their samples and labels, as the repository has them now."""
-    rows = view.folder.rows
+    rows = view.folder
     for key, entry, preview in zip(
         pool.ids, pool.entries, view.gallery.stored(pool.ids), strict=True
     ):
         try:
-            entry["label"] = int(rows.labels[rows.positions([key])[0]])
+            entry["label"] = int(rows.labels[rows._positions([key])[0]])
         except ArgumentError:
             entry["removed"] = True
         entry |= view.gallery.if_readable(preview)

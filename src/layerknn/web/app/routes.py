@@ -98,7 +98,7 @@ def warm_up(workplace: Workplace) -> None:
     """Does what the first request would wait for: the templates, and the scale of the images."""
     view = workplace.view()
     pages.render("app.html", "layerknn.web.app", json="", run="", nonce="")
-    for preview in view.gallery.stored(view.folder.rows.ids[:1]):
+    for preview in view.gallery.stored(view.folder.ids[:1]):
         view.gallery.if_readable(preview)
 
 
@@ -191,10 +191,10 @@ def still_open(wanted: Groups, view: Current) -> Response:
 
 @router.get("/api/status")
 def status(view: Current) -> Response:
-    if (judge := view.judge()) is None:
+    if (detector := view.detector()) is None:
         raise ArgumentError("This run has no detector yet. Run layerknn fit first.")
-    found = of_journal(view.folder, judge, view.queue.journal)
-    content = status_page.content(found, view.folder, judge, view.gallery)
+    found = of_journal(view.folder, detector, view.queue.journal)
+    content = status_page.content(found, view.folder, detector, view.gallery)
     for at, group in enumerate(content["groups"]):
         group["records"] = list(map(int, found.unfamiliar["records"].iloc[at]))[:GROUP_RECORDS]
     return _json(content)

@@ -9,7 +9,6 @@ import pandas as pd
 
 from layerknn.core.errors import ArgumentError, some
 from layerknn.repository import Repository
-from layerknn.run import RunFolder
 from layerknn.web import cards, overview, story
 from layerknn.web.app import items
 from layerknn.web.app.workplace import View
@@ -25,8 +24,8 @@ class Auditor:
 
     def page(self, view: View) -> dict[str, Any] | None:
         """What the audit's view shows, or None while it is being worked out."""
-        rows = view.folder.rows
-        layers = list(map(story.layer_label, rows.widths))
+        rows = view.folder
+        layers = list(map(story.layer_label, rows._widths))
         if len(rows) < 2:
             return {"audit": None, "suspects": [], "rows": [], "layers": layers}
         with self._lock:
@@ -54,19 +53,19 @@ class Auditor:
 
 def _audit(view: View, future: Future[Audit]) -> None:
     try:
-        future.set_result(Audit(view.folder.rows, view.folder.rows.ids[:0], {}))
+        future.set_result(Audit(view.folder, view.folder.ids[:0], {}))
     except Exception as error:  # The request that asks for the result reports it.
         future.set_exception(error)
 
 
 def guarantees(view: View) -> list[str]:
     """The promises that a change of training labels would void, in words."""
-    judge = view.judge()
-    if judge is None or judge.origin.revision != view.folder.rows.origin.revision:
+    detector = view.detector()
+    if detector is None or detector._scorer.origin.revision != view.folder._origin.revision:
         return []
-    found = overview.promises(judge.budget, view.classes)
-    if judge.coverage:
-        share = f"{100 * judge.coverage.coverage:g}%"
+    found = overview.promises(detector._policy.budget, view.classes)
+    if detector._policy.coverage:
+        share = f"{100 * detector._policy.coverage.coverage:g}%"
         found.append(f"prediction sets hold the true class {share} of the time")
     return found
 
@@ -77,13 +76,13 @@ def relabel(view: View, changes: Sequence[tuple[str, int, int]]) -> int:
     One that has been applied already is passed over, so the request can be sent again.
     """
     # A folder of its own, since other threads are reading the view's.
-    repository = Repository(folder := RunFolder.open(view.folder.path))
+    repository = Repository.open(view.folder.path)
     names = [name for name, _, _ in changes]
     try:
         ids = list(map(int, names)) if repository.ids.dtype.kind in "iu" else names
     except ValueError as error:
         raise ArgumentError(f"These are not all ids of training rows: {some(names)}.") from error
-    now = repository.labels[folder.rows.positions(ids)].tolist()
+    now = repository.labels[repository._positions(ids)].tolist()
     wanted, outdated = {}, []
     for key, current, (name, was, label) in zip(ids, now, changes, strict=True):
         if current != view.checked_label(label):

@@ -8,10 +8,10 @@ from typing import Any
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
-from layerknn.detector.judge import Judge
+from layerknn.detector.detector import Detector
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from layerknn.run import RunFolder
+from layerknn.repository import Repository
 from layerknn.store import manifest
 from layerknn.web import document
 from layerknn.web.gallery import Gallery
@@ -21,7 +21,7 @@ from layerknn.web.gallery import Gallery
 class View:
     """One state of the run folder. `words` is a page's vocabulary of classes."""
 
-    folder: RunFolder
+    folder: Repository
     queue: Queue
     gallery: Gallery
     words: dict[str, Any]
@@ -30,7 +30,7 @@ class View:
     def classes(self) -> list[str]:
         return self.words["classes"]
 
-    def judge(self) -> Judge | None:
+    def detector(self) -> Detector | None:
         """The detector as it is now."""
         return _judge(self.folder)
 
@@ -55,7 +55,7 @@ class Workplace:
     def view(self) -> View:
         with self._lock:
             folder = self._view.folder
-            if manifest.read(folder.path).revision != folder.rows.origin.revision:
+            if manifest.read(folder.path).revision != folder._origin.revision:
                 self._view = self._open(folder.path)
             return self._view
 
@@ -71,12 +71,12 @@ class Workplace:
         )
 
     def _open(self, run: Any) -> View:
-        folder = RunFolder.open(run)
-        judge = None if folder.class_names else _judge(folder)
-        words = document.vocabulary(folder, document.class_count(folder, judge))
+        folder = Repository.open(run)
+        detector = None if folder.class_names else _judge(folder)
+        words = document.vocabulary(folder, document.class_count(folder, detector))
         queue = Queue(Journal.of(folder, self._journal))
-        return View(folder, queue, Gallery(folder.rows, (), folder.feature_names), words)
+        return View(folder, queue, Gallery(folder, (), folder._feature_names), words)
 
 
-def _judge(folder: RunFolder) -> Judge | None:
-    return Judge.load(folder.detector_file) if folder.detector_file else None
+def _judge(folder: Repository) -> Detector | None:
+    return Detector.load(folder._detector_file) if folder._detector_file else None

@@ -1,34 +1,37 @@
-"""The `Monitor`: a model, its repository and its detector, kept in one run folder."""
+"""The `Monitor`: a run with its model."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from layerknn.core import checks
+from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.observation import concatenate
+from layerknn.core.outputs import KINDS
 from layerknn.data.streams import BATCH_SIZE, Data
 from layerknn.detector import assessment
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.detector import Detector
-from layerknn.detector.guarantees import ClassBudgets
-from layerknn.journal import retention, reviewing
+from layerknn.detector.guarantees import ClassBudgets, Guarantees
+from layerknn.detector.scorer import METHODS
 from layerknn.journal.recording import SPOT_CHECK
-from layerknn.learning import undo
-from layerknn.monitor import building, carrying, fitting, labelled, looping, watching
-from layerknn.monitor.state import State
-from layerknn.repository import Repository, folder_of
-from layerknn.run import RunFolder
+from layerknn.models.classifier import Classifier
+from layerknn.monitor import building, fitting, labelled, unseen
+from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check
+from layerknn.run import Run, RunState
+from layerknn.search import options
 from layerknn.search.options import SearchOptions
+from layerknn.status import groups
+from layerknn.status.build import of_batch
 from layerknn.status.result import Status
-from layerknn.web import document
+from layerknn.web import document, notebook
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Monitor:
+class Monitor(Run):
     """Tells which predictions of a model to distrust. Make one with `build` or `open`.
 
     Data is an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of batches:
@@ -49,26 +52,16 @@ class Monitor:
         True True
     """
 
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    @property
-    def repository(self) -> Repository:
-        """The training data's activations."""
-        return self._state.repository
-
-    @repository.setter
-    def repository(self, repository: Repository) -> None:
-        self._state = replace(self._state, repository=repository, folder=folder_of(repository))
-
-    @property
-    def detector(self) -> Detector | None:
-        """What `fit` made, or None before that."""
-        return self._state.detector
-
-    @detector.setter
-    def detector(self, detector: Detector | None) -> None:
-        self._state = replace(self._state, detector=detector)
+    def __init__(
+        self,
+        path: Any,
+        journal: Any = None,
+        classifier: Classifier | None = None,
+        batch_size: int = BATCH_SIZE,
+    ) -> None:
+        super().__init__(path, journal)
+        self._classifier = classifier
+        self._batch_size = checks.whole_number(batch_size, "batch_size")
 
     @classmethod
     def build(
@@ -117,9 +110,9 @@ class Monitor:
             output: As for `capture`.
         """
         more = {"encoder": encoder, "views": views, "output": output}
-        plan = building.Plan(layers, pool, metric, class_names, previews, client, **more)
-        built = building.build(model, Data(train_data, batch_size, ids), path, plan)
-        return cls(State.of(*built, batch_size))
+        plan = building.BuildOptions(layers, pool, metric, class_names, previews, client, **more)
+        rows, classifier = building.build(model, Data(train_data, batch_size, ids), path, plan)
+        return cls(rows.path, None, classifier, batch_size)
 
     @classmethod
     def from_labelled(
@@ -155,9 +148,14 @@ class Monitor:
         are those of `build` and `fit`.
         """
         more = {"encoder": encoder, "views": views, "output": output}
-        plan = building.Plan(layers, pool, metric, class_names, previews, None, **more)
-        state = labelled.from_labelled(
-            *(model, Data(labelled_data, batch_size, ids), path, plan, batch_size, k, search),
+        plan = building.BuildOptions(layers, pool, metric, class_names, previews, None, **more)
+        rows, classifier = labelled.from_labelled(
+            model,
+            Data(labelled_data, batch_size, ids),
+            path,
+            plan,
+            k,
+            search,
             max_risk=max_risk,
             confidence_level=confidence_level,
             coverage=coverage,
@@ -166,13 +164,13 @@ class Monitor:
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        return cls(state)
+        return cls(rows.path, None, classifier, batch_size)
 
     @classmethod
     def open(
         cls,
         path: str | os.PathLike[str],
-        model: Any,
+        model: Any = None,
         *,
         batch_size: int = BATCH_SIZE,
         encoder: Any = None,
@@ -184,9 +182,11 @@ class Monitor:
         The folder remembers the names of its `encoder` and `views`. Give functions again.
         `journal` is the file of recorded inputs, by default journal.sqlite in the folder.
         """
-        folder = RunFolder.open(path)
-        classifier = building.reopen(folder, model, encoder, views)
-        return cls(State.of(folder, classifier, batch_size, journal))
+        monitor = cls(path, journal, None, batch_size)
+        if model is not None:
+            repository = monitor._state.repository
+            monitor._classifier = building.reopen(repository, model, encoder, views)
+        return monitor
 
     def fit(
         self,
@@ -210,8 +210,11 @@ class Monitor:
         `detector.summary()` then tells the split and the share of inputs to review. The arguments
         are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
         """
-        self._state = fitting.fit(
-            *(self._state, heldout_data, k, method, output_kind, search),
+        checks.choice(method, "method", METHODS)
+        checks.choice(output_kind, "output_kind", ["auto", *KINDS])
+        pipeline = self._pipeline(state := self._latest())
+        asked = Guarantees().amended(
+            pipeline.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
             coverage=coverage,
@@ -220,6 +223,10 @@ class Monitor:
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
+        wanted = ObserveOptions(k, state.options(search), output_kind)
+        detector, reservoir = fitting.fit(pipeline, heldout_data, asked, method, wanted)
+        self._keep(detector, state, amending=False)
+        reservoir.save(state.repository, detector)
         return self
 
     def calibrate(
@@ -240,8 +247,9 @@ class Monitor:
         Arguments that are left out stay as they were, and `{}` removes the budgets of classes.
         Returns the monitor.
         """
-        self._state = fitting.calibrate(
-            *(self._state, heldout_data, search),
+        pipeline = self._pipeline(state := self._latest())
+        asked = state.fitted._policy.asked.amended(
+            pipeline.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
             coverage=coverage,
@@ -250,6 +258,9 @@ class Monitor:
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
+        asked.require_any()
+        seen = concatenate(list(pipeline.observe_for(heldout_data, search, labels=True)))
+        self._keep(state.fitted._calibrated(seen, asked), state, amending=True)
         return self
 
     def assess(
@@ -262,16 +273,16 @@ class Monitor:
     ) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it.
 
-        If another process has run `learn` on the folder, this takes up the result first.
+        If another process has changed the folder, this takes up the result first.
 
         Args:
             record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
                 review. If that fails, a warning counts what was not recorded.
             spot_check: The share of all inputs that is also queued, at random.
         """
-        state = self._followed(record)
-        recorder = looping.recorder(state, record, spot_check)
-        return assessment.concatenate(list(looping.assessed(state, inputs, search, True, recorder)))
+        return assessment.concatenate(
+            list(self._assessed(inputs, record, spot_check, True, search))
+        )
 
     def stream(
         self,
@@ -285,77 +296,23 @@ class Monitor:
 
         The assessments keep no copy of the inputs, so their figures show only training examples.
         """
-        state = self._followed(record)
-        recorder = looping.recorder(state, record, spot_check)
-        return looping.assessed(state, inputs, search, False, recorder)
-
-    def queue(self) -> "pd.DataFrame":
-        """The recorded inputs that wait for review, indexed by record number.
-
-        The columns are `id`, `time`, any `text` or `path`, and three suggested classes:
-        `prediction`, `second_opinion` and `alternative`. Nothing shows which are spot checks.
-        Classes are spelt as `review` reads them: as indices, or as the model's own numbers.
-        """
-        return looping.items(self._state, reviewing.open_items)
-
-    def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
-        """Stores the true classes of queued inputs, all or none. Returns the monitor.
-
-        Args:
-            records: Record numbers from the index of `queue`. An earlier answer is replaced.
-            labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
-
-        Example:
-            This goes on from the class's example, in which an id is a position among the inputs.
-
-            >>> queue = monitor.queue()
-            >>> len(monitor.review(queue.index, y[2::3][queue["id"]]).queue())
-            0
-        """
-        looping.review(self._state, records, labels, reviewer)
-        return self
-
-    def reviews(self) -> "pd.DataFrame":
-        """The answered inputs with their `label`, such as to train the next model on."""
-        return looping.items(self._state, reviewing.answered_items)
+        return self._assessed(inputs, record, spot_check, False, search)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
         """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
 
         It is all or nothing. With too few spot checks, a warning says how many are missing.
         Held-out samples stand in for them, unless `status` shows drift or a broken budget: then
-        nothing is accepted until a later `learn` has enough. Returns the monitor.
+        nothing is accepted until a later `learn` has enough. `last_learn` then tells what it
+        did. Returns the monitor.
 
         Args:
             inputs: Reviewed inputs that this model has not seen, since an earlier model recorded
                 them or their answers came from a report. They are matched by content or by id.
         """
-        state = self._state = looping.reopened(self._state)
-        state.options(search)
         if inputs is not None:
-            carrying.show(state, inputs, search)
-        carrying.warn_of_unseen(state.journal)
-        looping.learn(state.folder.path, state.journal, search)
-        self._state = looping.reopened(state)
-        return self
-
-    def undo_learn(self) -> Self:
-        """Brings back the rows and the detector from before the last `learn`. Answers stay."""
-        state = self._state
-        undo.undo(RunFolder.open(state.folder.path), state.journal)
-        self._state = looping.reopened(state)
-        return self
-
-    def erase(self, ids: Any = None, *, records: Any = None) -> Self:
-        """Deletes recorded inputs for good, by id or record number, also from the learnt rows."""
-        looping.erase(self._state, ids, records)
-        self._state = looping.reopened(self._state)
-        return self
-
-    def limit_journal(self, size: int) -> Self:
-        """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
-        retention.set_limit(self._state.journal, size)
-        return self
+            unseen.show(self._pipeline(self._latest()), inputs, search)
+        return super().learn(**search)
 
     def status(
         self, inputs: Any = None, *, since: Any = None, **search: Unpack[SearchOptions]
@@ -372,7 +329,16 @@ class Monitor:
             >>> monitor.status(16 - x[:100]).drift  # Inverted digits
             True
         """
-        return watching.status(self._followed(), inputs, since, search)
+        if inputs is None:
+            options.check(search)
+            return super().status(since=since)
+        if since is not None:
+            raise ArgumentError("since selects from the journal, so give either it or inputs.")
+        pipeline = self._pipeline(state := self._current())
+        preview = pipeline.previewer and pipeline.previewer.postponing()
+        layers = groups.layers_of(state.repository)
+        blocks = pipeline.observe_for(inputs, search, labels=None, layers=layers, preview=preview)
+        return of_batch(state.repository, state.fitted, blocks)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -384,9 +350,9 @@ class Monitor:
         """
         from layerknn.evaluate.comparison import observe_and_evaluate
 
-        state = self._state
-        observe, rows = partial(state.observe_for, test_data, search), state.folder.rows
-        return observe_and_evaluate(state.judge, observe, rows, state.options(search), max_risk)
+        pipeline = self._pipeline(state := self._current())
+        observe, chosen = partial(pipeline.observe_for, test_data, search), state.options(search)
+        return observe_and_evaluate(state.fitted, observe, state.repository, chosen, max_risk)
 
     def report(
         self,
@@ -401,23 +367,26 @@ class Monitor:
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
         """
-        state = self._state
-        judge, target = state.judge, document.destination(path)
-        preview = state.previewer.for_report if state.previewer and previews else None
-        blocks = state.observe_for(inputs, search, labels=None, preview=preview)
-        document.write(target, state.folder, judge, concatenate(list(blocks)), search)
+        pipeline = self._pipeline(state := self._current())
+        detector, target = state.fitted, document.destination(path)
+        preview = pipeline.previewer.for_report if pipeline.previewer and previews else None
+        blocks = pipeline.observe_for(inputs, search, labels=None, preview=preview)
+        document.write(target, state.repository, detector, concatenate(list(blocks)), search)
         return target
 
-    def __repr__(self) -> str:
-        return f"Monitor({self.repository!r}, {self.detector or 'not fitted'})"
+    def _assessed(
+        self, inputs: Any, record: Any, spot_check: Any, shown: bool, search: SearchOptions
+    ) -> Iterator[Assessment]:
+        share, state = checked_spot_check(record, spot_check), self._current()
+        results = self._pipeline(state).assess(inputs, search, shown, share)
+        return (notebook.attached(result, state.repository) for result in results)
 
-    def _followed(self, recording: bool = False) -> State:
-        state = self._state
-        if (latest := looping.followed(state, recording)) is not state:
-            self._state = latest
-        return latest
+    def _pipeline(self, state: RunState) -> Pipeline:
+        if self._classifier is None:
+            raise Error("This needs the model. Give it to Monitor.open.")
+        return Pipeline(state, self._classifier, self._batch_size)
 
-
-def state_of(monitor: Monitor) -> State:
-    """What `monitor` works with."""
-    return monitor._state
+    def _check_successor(self, old: RunState, new: RunState) -> None:
+        super()._check_successor(old, new)
+        if self._classifier and old.journal.model != new.journal.model:
+            raise Error(f"{old.repository.path} now holds the run of another model. Open it again.")

@@ -1,0 +1,228 @@
+"""The way of inputs through a run: capture, search, judge, and record, block by block.
+
+A block is small enough for memory, and large enough to search fast.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import accumulate
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.observation import Observation
+from layerknn.core.progress import progress
+from layerknn.data.batches import Batch
+from layerknn.data.originals import Original, original_of
+from layerknn.data.previewer import Preview, Previewer
+from layerknn.data.streams import Data
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.scorer import Scorer
+from layerknn.journal import recording
+from layerknn.journal.recorder import Recorder
+from layerknn.models.classifier import Classifier
+from layerknn.models.survey import NO_LABELS
+from layerknn.repository import Repository
+from layerknn.run import RunState
+from layerknn.search.options import SearchOptions
+
+BLOCK_ROWS = 4_096
+BLOCK_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class ObserveOptions:
+    """What to observe.
+
+    Attributes:
+        reader: The scorer whose kind of table and outputs these must be, or else the outputs' kind.
+        labels: Whether to read labels. With None, the first batch decides.
+        preview: Makes a batch's previews.
+        layers: Those whose vectors are kept.
+        evidence: Whether the table carries the further evidence.
+        inputs: Whether each block keeps its inputs.
+    """
+
+    k: int
+    search: SearchOptions
+    reader: Scorer | str
+    labels: bool | None = False
+    preview: Callable[[Batch], Sequence[Preview]] | None = None
+    layers: Collection[str] = ()
+    evidence: bool = False
+    inputs: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some observed inputs, with the batches that they came in if those were asked for."""
+
+    seen: Observation
+    batches: Sequence[Batch] = ()
+
+    def originals(self, previewer: Previewer, rows: Sequence[int]) -> list[Original]:
+        """The inputs at `rows`, as a reviewer needs them."""
+        starts = [0, *accumulate(map(len, self.batches))]
+        places = ((bisect_right(starts, row) - 1, row) for row in rows)
+        return [original_of(previewer, self.batches[at], row - starts[at]) for at, row in places]
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """One state of a run, joined with its model."""
+
+    state: RunState
+    classifier: Classifier
+    batch_size: int
+
+    @cached_property
+    def previewer(self) -> Previewer | None:
+        """None for a run that keeps no previews."""
+        keeps = self.state.repository._keeps_previews
+        return Previewer(self.classifier.model.native) if keeps else None
+
+    def assess(
+        self, data: Any, search: SearchOptions, shown: bool, spot_check: float | None
+    ) -> Iterator[Assessment]:
+        """Judges block after block. It records them if there is a share to `spot_check`.
+
+        With `shown`, the results keep the inputs' previews.
+        """
+        detector, previewer = self.state.fitted, self.previewer
+        preview = previewer.postponing() if previewer and shown else None
+        if spot_check is None:
+            return map(detector._assess, self.observe_for(data, search, preview=preview))
+        layers = self.state.repository.layers
+        wanted = self.options_for(search, preview=preview, layers=layers, inputs=bool(previewer))
+        recorder = Recorder(self.state.journal, detector, endless=isinstance(data, Iterator))
+        return self._recorded(self.observe(data, wanted), recorder, spot_check)
+
+    def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
+        """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
+        detector = self.state.fitted
+        more.setdefault("evidence", detector._needs_evidence)
+        return ObserveOptions(detector.k, self.state.options(search), detector._scorer, **more)
+
+    def observe_for(self, data: Any, search: SearchOptions, **more: Any) -> Iterator[Observation]:
+        """The observations of `data` with those options."""
+        return (block.seen for block in self.observe(data, self.options_for(search, **more)))
+
+    def observe(self, data: Any, wanted: ObserveOptions) -> Iterator[Block]:
+        """Captures and searches `data`. There is at least one block, even for no data."""
+        stream, axes = Data(data, self.batch_size), self.classifier.layout.axes
+        stream = stream.of_samples(axes) if axes else stream
+        return _blocks(self.state.repository, self.classifier, stream, wanted)
+
+    def _recorded(
+        self, blocks: Iterator[Block], recorder: Recorder, spot_check: float
+    ) -> Iterator[Assessment]:
+        detector, previewer = self.state.fitted, self.previewer
+        with recorder:
+            for block in blocks:
+                result = detector._assess(block.seen)
+                with recorder.attempt(len(result)):
+                    verdicts = recording.draw(detector, result, spot_check)
+                    queued = recording.queued(verdicts)
+                    originals = block.originals(previewer, queued) if previewer else []
+                    recorder.add(block.seen, result, verdicts, originals)
+                yield result
+
+
+def checked_spot_check(record: Any, spot_check: Any) -> float | None:
+    """The share of spot checks that these arguments of `assess` ask for, or None not to record."""
+    if record not in (True, False):
+        raise ArgumentError(f"record must be True or False, not {record!r:.60}.")
+    if isinstance(spot_check, bool) or not (
+        isinstance(spot_check, Real) and 0 <= float(spot_check) <= 1
+    ):
+        raise ArgumentError(
+            f"spot_check must be a share from 0 to 1, such as 0.02 for 2%, not {spot_check!r:.60}."
+        )
+    if not record and spot_check != recording.SPOT_CHECK:
+        raise ArgumentError(Option("spot_check", float(spot_check)), " needs record=True.")
+    return float(spot_check) if record else None
+
+
+def _blocks(
+    repository: Repository, classifier: Classifier, data: Data, wanted: ObserveOptions
+) -> Iterator[Block]:
+    layout, reader = classifier.layout, wanted.reader
+    read = reader.observe if isinstance(reader, Scorer) else partial(Observation.of, kind=reader)
+    classifier.check(repository.path, data.total or 0)
+    labelled = wanted.labels
+    if labelled is not False and data.whole is not None and data.whole.labels is not None:
+        labels_of(data.whole, classifier, 0)
+    most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // classifier.recipe.bytes_per_sample))
+    parts: list[Activations] = []
+    labels: list[np.ndarray] = []
+    ids: list[np.ndarray] = []
+    previews: list[Any] = []
+    batches: list[Batch] = []
+
+    def block() -> Block:
+        activations = classifier.join(parts)
+        table = repository._search(activations, wanted.k, wanted.search, wanted.evidence)
+        found = replace(
+            read(table, activations.outputs),
+            ids=_joined(ids),
+            labels=_joined(labels) if labelled else None,
+            vectors={layer: activations[layer] for layer in wanted.layers},
+            previews=np.fromiter(previews, object) if wanted.preview else None,
+            views=activations.views,
+        )
+        whole = Block(found, tuple(batches))
+        for pending in (parts, labels, ids, previews, batches):
+            pending.clear()
+        return whole
+
+    seen = given = held = 0
+    with progress("Searching", data.total, hidden=data.total == 1) as bar:
+        for batch, activations in classifier.stream(map(layout.conform, data.raw()), bar):
+            if bar.total is None and not seen:
+                bar.total = data.estimate(batch)
+            parts.append(activations)
+            for layer, vectors in activations.items():
+                checks.vectors(vectors, layer, seen)
+            if wanted.preview:
+                previews += wanted.preview(batch)
+            if wanted.inputs:  # A stream may fill the same arrays again.
+                inputs, originals = samples.copied((batch.inputs, batch.originals))
+                batches.append(Batch(inputs, originals=originals))
+                held += samples.size((inputs, originals))
+            if labelled is None:
+                labelled = batch.labels is not None
+            if labelled:
+                labels.append(labels_of(batch, classifier, seen))
+            own = np.arange(seen, seen + len(batch)) if batch.ids is None else batch.ids
+            ids.append(np.atleast_1d(checks.as_array(own, "the ids")))
+            if len(ids[-1]) != len(batch):
+                checks.row_ids(own, len(batch))
+            seen += len(batch)
+            if seen - given >= most or held >= BLOCK_BYTES:
+                given, held = seen, 0
+                yield block()
+                classifier.check(repository.path, 0)
+        if parts or not seen:
+            yield block()
+
+
+def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
+    """The batch's class indices. `first` is the position of its first sample, for errors."""
+    if batch.labels is None:
+        raise ArgumentError(NO_LABELS)
+    try:
+        return classifier.classes.indices(batch.labels, len(batch))
+    except ArgumentError as error:
+        if not first:
+            raise
+        raise ArgumentError(f"In the batch that starts at sample {first}: ", error) from None
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays else np.empty(0, np.int64)
