@@ -104,7 +104,7 @@ class Detected:
     def of(cls, seen: Observation, folds: Sequence[Split]) -> Self:
         parts = []
         for known, scored in folds:
-            for block, rating in Detector._fit(seen[known], "evidence").rated(seen[scored]):
+            for block, rating in Detector._fit(seen[known], "evidence")._rated(seen[scored]):
                 each = (rating.scores(Guarantees(answer=answer)) for answer in ANSWERS)
                 pairs = [(x.doubt, x.answer != block.truth) for x in each]
                 parts.append([(rating.error_probability, block.wrong), *pairs])
@@ -138,15 +138,12 @@ class Result:
 
 
 def measured(spec: str, folder: Path | None) -> Result:
-    seen, rows = (
-        tables.searched(spec, folder).observed(),
-        captures.repository(spec, folder).rows,
-    )
+    seen, repository = tables.searched(spec, folder).observed(), captures.repository(spec, folder)
     folds, scored = splits(len(seen)), tables.parts(len(seen))[1]
     from_vectors = captures.cached(
         f"searched/{captures.stem(spec, folder)}-rivals",
         lambda: baselines.from_vectors(
-            rows, replace(seen, vectors=captures.of_test_set(spec, folder))
+            repository, replace(seen, vectors=captures.of_test_set(spec, folder))
         ),
     )
     found = baselines.scores(Trial(seen.table, seen.outputs, seen.truth, folds), from_vectors)

@@ -17,13 +17,11 @@ from mapie.risk_control import BinaryClassificationController
 from benchmarks.shared import datasets, markdown, tables
 from layerknn.core.classes import Classes
 from layerknn.core.observation import Observation
-from layerknn.detector.budget import Scores
+from layerknn.detector.budget import Rating, Scores
 from layerknn.detector.calibration import Sample
-from layerknn.detector.conformal import Coverage
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.proof import Proof
-from layerknn.detector.rating import Rating
+from layerknn.detector.proof import Coverage, Proof
 
 RISKS = (0.01, 0.02, 0.05)
 COVERAGE = 0.95
@@ -120,7 +118,7 @@ class Population:
                 broken |= errors @ (weights * among) > limit * (of @ (weights * among))
             for run, rows in enumerate(draws):
                 drawn = replace(everyone, truth=truth[rows], set_scores=everyone.set_scores[rows])
-                limits = np.broadcast_to(drawn.coverage(None).threshold, classes)
+                limits = np.broadcast_to(drawn.coverage(Classes(classes)).threshold, classes)
                 covered = np.bincount(truth, everyone.set_scores <= limits[truth])
                 broken[run] |= (covered < asked.coverage * np.bincount(truth)).any()
             cells += [broken.mean(), (accepted @ weights).mean()]

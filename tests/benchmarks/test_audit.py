@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from benchmarks.quality import audit
 
@@ -10,6 +11,7 @@ def test_exactly_the_share_asked_for_is_flipped():
     assert set(noisy[labels == 0]) == {0, 1, 2, 3}
 
 
+@pytest.mark.slow
 def test_every_method_finds_flips_far_more_often_than_chance(small_digits, monkeypatch, capsys):
     monkeypatch.setattr(audit, "FOLDS", 2)
     audit.main(["--seeds", "0"])

@@ -9,6 +9,7 @@ def printed_rows(capsys):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_simulations_run_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
     for name, value in {"RISKS": (0.05,), "RUNS": 30, "PEER_RUNS": 2}.items():
         monkeypatch.setattr(guarantees, name, value)
@@ -25,6 +26,7 @@ def test_the_simulations_run_on_a_small_model(small_digits, tmp_path, monkeypatc
     assert printed_rows(capsys)[2][2].endswith("of 1")
 
 
+@pytest.mark.slow
 def test_rows_that_are_one_anothers_neighbours_keep_their_budget(monkeypatch):
     monkeypatch.setattr(unseen, "JUDGED", 500)
     world = unseen.WORLDS["60 clusters"]

@@ -6,7 +6,7 @@ from scipy import stats
 
 from benchmarks.quality import ood
 from benchmarks.shared import captures
-from layerknn.evaluate import mahalanobis
+from layerknn.evaluate import baselines
 
 
 def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digits):
@@ -20,6 +20,7 @@ def test_left_out_classes_reach_neither_training_nor_the_known_inputs(small_digi
 
 
 @pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
+@pytest.mark.slow
 def test_noise_is_told_from_digits_and_not_accepted(small_digits, tmp_path, monkeypatch):
     monkeypatch.setattr(ood, "RISK", 0.1)
     noise = np.random.default_rng(0).integers(256, size=(100, 1, 12, 12), dtype=np.uint8)
@@ -32,5 +33,5 @@ def test_noise_is_told_from_digits_and_not_accepted(small_digits, tmp_path, monk
     assert float(cells["Known inputs, accepted"][:-1]) > 50
 
     rows, layer = task.repository, task.repository.layers[-2]
-    ours = mahalanobis.distances(rows, layer, task.known[layer]).min(axis=1)
+    ours = baselines.mahalanobis_distances(rows, layer, task.known[layer]).min(axis=1)
     assert stats.spearmanr(ours, ood.peers(task.repository, task.known)["Mahalanobis"])[0] > 0.99

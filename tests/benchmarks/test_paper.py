@@ -47,6 +47,7 @@ def test_the_memory_figure_counts_arrays_but_not_mapped_files(tmp_path):
     assert memory.anonymous_bytes() - before > copy.nbytes / 2
 
 
+@pytest.mark.slow
 def test_the_whole_experiment_runs_on_small_digits(small_digits, tmp_path, capsys):
     experiment.main(["mnist", "--splits", "2", "--out", str(tmp_path / "run")])
 

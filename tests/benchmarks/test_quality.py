@@ -30,6 +30,7 @@ def test_review_load_is_that_of_the_best_threshold_short_of_what_is_never_accept
     assert quality.Score(never, wrong).load(0.5) == pytest.approx(10)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_a_small_model(small_digits, tmp_path, monkeypatch, capsys):
     additions = {"cnn:mnist": [("mnist", "view")]}
     for name, value in {"RESAMPLES": 20, "DRAWS": 1, "FOLDS": 2, "ADDITIONS": additions}.items():

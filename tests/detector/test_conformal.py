@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.detector.conformal import Coverage
+from layerknn.detector.proof import Coverage
 
 
 def overall(scores, coverage, unknown=0):

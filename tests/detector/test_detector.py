@@ -208,7 +208,7 @@ def test_a_changed_search_voids_the_guarantees_until_calibrated_again(
     with warnings.catch_warnings(action="error"):
         result = calibrated.calibrate(moved, logits, labels, max_risk=0.05).assess(moved, logits)
     assert result.accepted.any()
-    assert result.prediction_set is None
+    assert result.prediction_set[np.arange(500), labels].mean() >= 0.95
 
 
 def test_calibrating_after_a_change_renews_the_p_values(calibrated, simulate):

@@ -32,7 +32,7 @@ def test_a_saved_reference_counts_alike():
     loaded = DriftReference.from_json(content, LAYERS, CLASSES)
     assert (loaded.count(signs) == reference.count(signs)).all()
     assert loaded.to_json() == content
-    with pytest.raises(ValueError, match="out of range"):
+    with pytest.raises(ValueError, match="counted more often"):
         DriftReference.from_json({**content, "size": 3}, LAYERS, CLASSES)
 
 

@@ -7,9 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import layerknn as lk
 from layerknn.core.observation import Observation
-from layerknn.detector import logit, model
+from layerknn.detector import model
 from layerknn.detector.detector import Detector
-from layerknn.detector.evidence.candidates import MOST, Candidates
+from layerknn.detector.evidence import MOST, Candidates
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -100,10 +100,14 @@ def test_options_hold_the_models_and_the_neighbours_favourites():
 def test_newtons_method_finds_the_same_optimum_as_scipy():
     random = np.random.default_rng(0)
     features = random.normal(size=(80, 4, 3)).astype(np.float32)
-    choices = logit.Choices(random.normal(size=(80, 4)), features, random.integers(5, size=(80, 4)))
+    choices = model.Choices(random.normal(size=(80, 4)), features, random.integers(5, size=(80, 4)))
     chosen, penalties = (features[:, :, 0] + random.gumbel(size=(80, 4))).argmax(1), np.ones(8)
-    expected = optimize.minimize(lambda p: choices.losses(p, chosen).sum() + p @ p / 2, np.zeros(8))
-    assert logit.fit(choices, chosen, penalties) == pytest.approx(expected.x, abs=1e-3)
+
+    def objective(p):
+        return p @ p / 2 - choices.log_shares(p)[np.arange(80), chosen].sum()
+
+    expected = optimize.minimize(objective, np.zeros(8))
+    assert model.fit_logit(choices, chosen, penalties) == pytest.approx(expected.x, abs=1e-3)
 
 
 def test_further_evidence_helps_where_rows_are_few_and_is_ignored_where_it_is_noise(tmp_path):

@@ -90,7 +90,7 @@ def test_a_class_budget_that_lacks_samples_says_how_many_and_leaves_the_rest(det
         ready = detector.calibrate(*held, class_miss={2: 0.05})
     result = ready.assess(*new)
     assert (result.answer[result.accepted] == 2).all()
-    assert ready.missing > 10_000
+    assert ready._policy.missing > 10_000
 
 
 def test_corrected_answers_are_what_the_budget_is_proved_for(detector, draw):
@@ -109,8 +109,8 @@ def test_labels_may_be_the_repositorys_class_names(detector, draw):
     table, logits, labels = draw(300, 2)
     names, labels[0] = [lk.UNKNOWN, *(NAMES[x] for x in labels[1:])], lk.UNKNOWN
     by_index, by_name = (detector.calibrate(table, logits, x, 0.1) for x in (labels, names))
-    assert by_name.digest == by_index.digest
-    with pytest.raises(lk.Error, match=r'"hem" does not name one class.* "ham"'):
+    assert by_name._digest == by_index._digest
+    with pytest.raises(lk.Error, match=r'"hem" is not one of the model.* "ham"'):
         lk.Detector.fit(table, logits, ["hem", *names[1:]])
 
 
@@ -129,42 +129,40 @@ def test_guarantees_are_remembered_amended_and_saved(fitted, simulate, tmp_path)
     second.save(tmp_path / "detector.json")
     loaded = lk.Detector.load(tmp_path / "detector.json")
     assert loaded.assess(*new).to_frame().equals(second.assess(*new).to_frame())
-    assert loaded.digest == second.digest != first.digest
-    assert loaded.asked.arguments() == {
+    assert loaded._digest == second._digest != first._digest
+    assert loaded._policy.asked.arguments() == {
         **{"max_risk": 0.05, "answer": "corrected", "coverage": 0.99, "coverage_by_class": True},
         **{"class_risk": {3: 0.02}, "class_miss": {(0, 1): 0.05}, "confidence_level": 0.8},
     }
-    assert not first.calibrate(*held, class_miss={}).asked.class_miss
-    assert first.calibrate(*held, coverage=0.9).budget is first.budget
+    assert not first.calibrate(*held, class_miss={})._policy.asked.class_miss
 
 
 @pytest.mark.parametrize(
-    ("arguments", "level"),
+    "change",
     [
-        ({"max_risk": 0.1}, 0.9),
-        ({"coverage": 0.9}, 0.6),
-        ({"class_risk": {3: 0.1}}, 0.6),
-        ({"class_risk": {3: 0.1}, "confidence_level": 0.9}, 0.9),
+        {},
+        {"max_risk": 0.1},
+        {"coverage": 0.9},
+        {"class_risk": {3: 0.1}},
+        {"confidence_level": 0.8},
     ],
 )
-def test_only_a_new_max_risk_brings_the_default_level_back(fitted, simulate, arguments, level):
-    held = simulate(1_000, seed=2)
-    detector = fitted.calibrate(*held, 0.1, 0.6).calibrate(*held, **arguments)
-    assert detector.budget.confidence_level == level
-
-
-def test_a_new_max_risk_does_not_weaken_the_budgets_of_classes(fitted, simulate):
-    held = simulate(1_000, seed=2)
-    strict = fitted.calibrate(*held, confidence_level=0.99, class_miss={1: 0.2})
-    assert strict.calibrate(*held, 0.1).budget.confidence_level == 0.99
+def test_calibrating_again_keeps_what_is_left_out_and_proves_all_on_the_new_data(
+    fitted, simulate, change
+):
+    first = {"max_risk": 0.05, "confidence_level": 0.99, "coverage": 0.95}
+    old, new = simulate(1_000, seed=2), simulate(1_500, seed=3)
+    again = fitted.calibrate(*old, **first).calibrate(*new, **change)
+    assert again._policy.asked.arguments() == first | change
+    assert again._digest == fitted.calibrate(*new, **first | change)._digest
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"class_risk": {"frod": 0.1}}, 'names "frod". Closest: "fraud"'),
-        ({"class_miss": {3: 0.1}}, "no such class. The indices run from 0 to 2"),
-        ({"class_miss": {(): 0.1}}, "no such class"),
+        ({"class_risk": {"frod": 0.1}}, '"frod" is not one of the model.* "fraud"'),
+        ({"class_miss": {3: 0.1}}, 'class_miss: 3 is not one of the model.* "ham"'),
+        ({"class_miss": {(): 0.1}}, "is not one of the model"),
         ({"class_miss": {2: 0.1, "fraud": 0.2}}, 'class "fraud" twice'),
         ({"class_risk": {"spam": 5}}, 'class_risk of class "spam" must be between 0 and 1'),
         ({"class_risk": 0.1}, "must map classes to limits"),
@@ -180,16 +178,16 @@ def test_bad_guarantees_are_refused(detector, draw, arguments, message):
 
 def test_a_detector_can_wait_for_as_many_samples_as_it_says(fitted, simulate):
     asked = Guarantees(max_risk=0.01, coverage=0.9)
-    waiting = fitted.waiting(asked)
-    result = lk.Detector(waiting).assess(*simulate(20)[:2])
+    waiting = fitted._waiting(asked)
+    result = waiting.assess(*simulate(20)[:2])
     assert not result.accepted.any()
     assert result.prediction_set.all()
-    assert 230 <= waiting.missing < 1_500
+    assert 230 <= waiting._policy.missing < 1_500
     proven = []
     for seed in range(10, 20):
         with warnings.catch_warnings(action="ignore"):
-            seen = waiting.observe(*simulate(waiting.missing, seed))
-            proven.append(waiting.calibrated(seen, asked).missing == 0)
+            seen = waiting._observed(*simulate(waiting._policy.missing, seed))
+            proven.append(waiting._calibrated(seen, asked)._policy.missing == 0)
     assert sum(proven) >= 6
 
 
@@ -205,7 +203,7 @@ def test_the_summary_and_the_curve_tell_the_review_load_to_expect(calibrated, fi
         assert all(x in text for x in ("fitted on 1,000", f"{share:.1%}", f"{softmax:.1%}"))
     curve = detector._review_curve()
     assert curve.review_share[curve.max_risk == 0.02] == pytest.approx(share)
-    for loads in (curve.review_share, fitted.review_curve().review_share):
+    for loads in (curve.review_share, fitted._review_curve().review_share):
         assert loads[0] == 1
         assert loads[-1] < 0.12
 
@@ -214,7 +212,7 @@ def test_probabilities_of_many_classes_keep_the_likeliest_exactly(simulate):
     table, logits, labels = simulate(60, classes=300)
     detector = lk.Detector.fit(table, logits, labels)
     result = detector.assess(table, logits)
-    exact = detector.model.all_shares(Observation.of(table, logits))[:, :-1]
+    exact = detector._scorer.model.all_shares(Observation.of(table, logits))[:, :-1]
     assert result.probabilities.sum(axis=1) == pytest.approx(1)
     assert np.sort(result.probabilities)[:, -127:] == pytest.approx(np.sort(exact)[:, -127:])
     assert (result[5:9].probabilities == result.probabilities[5:9]).all()
@@ -225,8 +223,9 @@ def test_a_detector_of_the_first_format_gains_no_rules_by_being_saved(tmp_path):
     old, again = (
         lk.Detector.load(x) for x in (V1 / "run" / "detector.json", tmp_path / "again.json")
     )
-    assert not again.cautious
-    assert (again.budget, again.coverage, again.digest) == (old.budget, old.coverage, old.digest)
+    assert not again._scorer.cautious
+    assert vars(again._policy) == vars(old._policy)
+    assert again._digest == old._digest
 
 
 def test_scarce_labels_teach_with_the_hard_samples_and_prove_with_the_rest(simulate, tmp_path):
@@ -240,6 +239,6 @@ def test_scarce_labels_teach_with_the_hard_samples_and_prove_with_the_rest(simul
     result = lk.Detector.load(tmp_path / "detector.json").assess(*new[:2])
     assert result.accepted.mean() > 0.4
     assert not result.accepted[detector._policy.screen.rules_out(Observation.of(*new[:2]))].any()
-    assert lk.Detector(detector).calibrate(*new, max_risk=0.1).screen is None
-    assert splitting.fitted(seen, "evidence", Guarantees(max_risk=0.25)).screen is None
+    assert detector.calibrate(*new, max_risk=0.1)._policy.screen is None
+    assert splitting.fitted(seen, "evidence", Guarantees(max_risk=0.25))._policy.screen is None
     assert [splitting.fitting_size(x) for x in (8, 30, 400, 500, 3_000)] == [8, 10, 100, 150, 1_000]

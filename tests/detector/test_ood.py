@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
 from layerknn.core.observation import Observation
-from layerknn.detector import file
+from layerknn.detector import schema
 from layerknn.detector.ood import DOUBT, FAR, NEAR, Novelty
 
 
@@ -16,7 +16,8 @@ def fit(table, logits, *_):
 
 
 def score(model, table, logits, *_):
-    return model.score(Observation.of(table, logits, "logits"))
+    observation = Observation.of(table, logits, "logits")
+    return model.score(observation, model.signals(observation))
 
 
 def stretched(table, factors):
@@ -104,7 +105,7 @@ def test_dead_layers_and_constant_outputs_give_finite_scores(simulate, k):
 
 def test_a_stored_model_gives_the_same_p_values(simulate):
     model, new = fit(*simulate(50)), simulate(50, seed=1)
-    loaded = Novelty.from_json(file.plain(model.to_json()), layers=3)
+    loaded = schema.read(schema.plain(model), Novelty, layers=3, classes=4)
     assert score(loaded, *new).tolist() == score(model, *new).tolist()
     assert loaded.p_value(score(model, *new)).tolist() == model.p_value(score(model, *new)).tolist()
 
@@ -114,8 +115,8 @@ def test_a_stored_model_gives_the_same_p_values(simulate):
     [{"typical": [1, 0, 1]}, {"typical": [1, 1]}, {"reference": []}, {"reference": [2, 1]}],
 )
 def test_a_damaged_model_is_refused(simulate, damage):
-    with pytest.raises(ValueError, match=r"range|expected|order"):
-        Novelty.from_json(fit(*simulate(50)).to_json() | damage, layers=3)
+    with pytest.raises(ValueError, match=r"range|shape|some held-out|order"):
+        schema.read(schema.plain(fit(*simulate(50))) | damage, Novelty, layers=3, classes=4)
 
 
 def test_an_output_layer_that_agrees_with_itself_does_not_drown_the_others(simulate):
@@ -130,7 +131,9 @@ def test_about_one_usual_input_in_a_hundred_is_far_even_with_heavy_tails(simulat
     table, logits, _ = simulate(8_000)
     factors = np.exp(0.2 * np.random.default_rng(0).standard_t(3, (8_000, 1, 1)), dtype=np.float32)
     seen = Observation.of(replace(table, distances=table.distances * factors), logits, "logits")
-    assert Novelty.fit(seen[:4_000]).far(seen[4_000:]).mean() == pytest.approx(0.01, abs=0.005)
+    model = Novelty.fit(seen[:4_000])
+    far = model.remoteness(model.signals(seen[4_000:])) > model.limit
+    assert far.mean() == pytest.approx(0.01, abs=0.005)
 
 
 def test_an_input_between_two_classes_raises_doubt_whatever_its_logits(tmp_path):

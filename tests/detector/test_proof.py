@@ -5,13 +5,10 @@ import pytest
 from scipy import special, stats
 
 from layerknn.core.classes import Classes
-from layerknn.detector.binomial import kept_below
-from layerknn.detector.budget import parts
-from layerknn.detector.conformal import Coverage
-from layerknn.detector.forecast import Forecast, samples_needed
+from layerknn.detector.budget import Rating, parts
+from layerknn.detector.forecast import Forecast, kept_below, samples_needed
 from layerknn.detector.guarantees import UNANSWERED, Guarantees
-from layerknn.detector.proof import Proof
-from layerknn.detector.rating import Rating
+from layerknn.detector.proof import Coverage, Proof
 
 GRID = np.linspace(0, 1, 2_001)[1:]
 DOUBTS = GRID**3 / 2
@@ -74,7 +71,7 @@ TRUE_RATES = {
 @pytest.mark.parametrize("case", TRUE_RATES)
 def test_the_overall_budget_is_broken_no_more_often_than_allowed(case, monkeypatch):
     monkeypatch.setattr("layerknn.detector.proof._ROUND_RISKS", [])  # Suggestions take time.
-    monkeypatch.setattr("layerknn.detector.binomial.Tally.lacking", lambda *_: None)
+    monkeypatch.setattr("layerknn.detector.forecast.Tally.lacking", lambda *_: None)
     rates, random, asked = TRUE_RATES[case], np.random.default_rng(0), asking(max_risk=0.05)
     everyone = binary(DOUBTS, asked)
     forecast, broken, shares = Forecast.of(everyone), 0, []
@@ -150,6 +147,7 @@ def test_an_overall_budget_alone_breaks_those_of_the_rare_class(population):
     ],
     ids=["risk", "miss", "all", "groups", "shared miss"],
 )
+@pytest.mark.slow
 def test_class_budgets_hold_together_and_still_accept_much(population, given, least):
     rates, shares = population.simulate(asking(3, **given), runs=100)
     assert (rates > 1).any(axis=1).sum() <= stats.binom.ppf(0.99, 100, 0.1)
@@ -162,7 +160,7 @@ def test_every_class_is_covered_at_once_where_overall_coverage_fails_the_rare_on
     asked, broken = asking(3, coverage=0.95, coverage_by_class=True), 0
     for _ in range(100):
         rows = random.integers(len(truth), size=10_000)
-        rule, _ = Coverage.of_each_class(scores[rows], truth[rows], asked, 3, None)
+        rule, _ = Coverage.of_each_class(scores[rows], truth[rows], asked, Classes(3))
         covered = scores <= np.array(rule.threshold)[truth]
         broken += (np.bincount(truth, covered) < 0.95 * np.bincount(truth)).any()
     assert 0 < broken <= stats.binom.ppf(0.99, 100, 0.1)

@@ -78,15 +78,13 @@ def test_a_saved_detector_answers_alike_and_asks_for_its_evidence(detector, new,
         loaded.assess(neighbours.without_evidence(new[0]), new[1])
 
 
-def test_a_monitors_plain_table_is_measured_when_it_is_needed(repository, detector, new):
-    activations, logits, _ = sample(1_000, 3)
-    table = repository.search_deferring(activations, 30, {})
-    assert table._evidence is None
-    found = detector.assess(table.top(20)[5:40:2], logits[5:40:2]).error_probability
-    assert found == pytest.approx(detector.assess(*new[:2]).error_probability[5:40:2], rel=1e-4)
-    activations["deep"] += 1
-    with pytest.raises(lk.Error, match="overwritten"):
-        detector.assess(table.top(20), logits)
+@pytest.mark.filterwarnings("error")
+def test_a_plain_table_is_refused_before_any_warning_about_its_data(repository, detector):
+    fitted_on = searched(repository, 500, 1, evidence=False)
+    with pytest.raises(lk.Error, match="Search with evidence=True"):
+        detector.calibrate(*fitted_on, max_risk=0.1)
+    with pytest.raises(lk.Error, match="Search with evidence=True"):
+        detector.assess(fitted_on[0][:0], fitted_on[1][:0])
 
 
 def test_far_inputs_are_doubted_and_not_accepted(repository, detector, new):
@@ -144,7 +142,7 @@ def test_a_view_is_evidence_and_is_then_needed(new):
     plain = Observation.of(neighbours.without_evidence(table), logits, labels=labels)
     viewed = replace(plain, views=views[:, None])
     without, detector = (Detector._fit(seen[:500], "evidence") for seen in (plain, viewed))
-    poor, rich = without.assess(viewed[500:]), detector._assess(viewed[500:])
+    poor, rich = without._assess(viewed[500:]), detector._assess(viewed[500:])
     assert auroc(rich, labels[500:]) > auroc(poor, labels[500:]) + 0.02
     with pytest.raises(lk.Error, match="1 views"):
         detector._assess(plain)

@@ -1,6 +1,9 @@
 import errno
 import json
 import os
+import subprocess
+import sys
+import zipfile
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -13,6 +16,10 @@ from hypothesis import strategies as st
 
 import layerknn as lk
 from layerknn.detector import file
+
+DATA = Path(__file__).parents[1] / "data"
+# As the second release computed them. Journals know their detectors by these.
+DIGESTS = json.loads(Path(__file__).with_name("digests.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -69,28 +76,87 @@ def places(value, above=()):
         yield from places(value[key], (*above, key))
 
 
+def changed(content, place, value):
+    """A file with another value at `place`, or none if that is `...`, and a checksum to match."""
+    document = json.loads(content)
+    header = {key: document.pop(key) for key in HEADER}
+    parent = reduce(getitem, place[:-1], document)
+    if value is ...:
+        del parent[place[-1]]
+    else:
+        parent[place[-1]] = value
+    return json.dumps(header | document | {"sha256": file.checksum(document)})
+
+
+HEADER = ("format", "version", "sha256")
 ODD_VALUES = [None, True, -1, 0, 0.5, 1e308, 10**400, np.nan, "", "x", [], [1], [[1], 2], {}]
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(data=st.data())
 @pytest.mark.filterwarnings("ignore:The (repository|search mode)")
 def test_wrong_values_under_a_right_checksum_are_refused_or_usable(saved, path, data):
     content, inputs, _ = saved
-    document = json.loads(content)
-    header = {key: document.pop(key) for key in ("format", "version", "sha256")}
-    *parents, key = data.draw(st.sampled_from(list(places(document))))
-    parent = reduce(getitem, parents, document)
-    parent[key] = data.draw(st.sampled_from([..., *ODD_VALUES]))
-    if parent[key] is ...:
-        del parent[key]
-    path.write_text(json.dumps(header | document | {"sha256": file.checksum(document)}))
+    entries = [x for x in places(json.loads(content)) if x[0] not in HEADER]
+    place, value = (data.draw(st.sampled_from(x)) for x in (entries, [..., *ODD_VALUES]))
+    path.write_text(changed(content, place, value))
     try:
         result = lk.Detector.load(path).assess(*inputs)
     except lk.Error:
         return
     assert ((result.error_probability >= 0) & (result.error_probability <= 1)).all()
     assert np.isfinite(result.ood_score).all()
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (("k",), "5", r"Expected `int`, got `str` - at `\$.k`"),
+        (("asked", "max_risk"), ..., "asked.max_risk` is missing"),
+        (("asked", "class_risk"), [[[7], 0.1]], "7 is not one of the model's classes"),
+        (("budget",), None, "budget is not the one asked for"),
+        (("budget", "class_thresholds"), [], "thresholds are not those of its budgets"),
+        (("coverage", "threshold"), 0.5, "coverage is not the one asked for"),
+        (("coverage", "absent"), [3], "unknown class"),
+        (("model", "biases"), [0, 0], r"model.biases` has the shape \(2,\), not \(4,\)"),
+        (("model", "sources", "tarot"), {}, "sources.tarot` is unknown"),
+        (("model", "sources", "Gaussians", "layers"), 2, "Gaussians.layers` is not 3"),
+        (("model", "caution", "skills"), [0, 0, 0], "a layer that counts"),
+        (("ood", "offsets", 0), np.nan, "ood.offsets` has a number out of range"),
+        (("forecasts", "model", "doubts", 0), 1, "doubts` is out of order"),
+        (("forecasts", "model"), ..., "a forecast is missing"),
+        (("fitted_on", "layer"), 3, "unknown layer"),
+    ],
+)
+def test_a_wrong_value_is_named(path, place, value, message):
+    path.write_text(changed((DATA / "run-v2/run/detector.json").read_text(), place, value))
+    with pytest.raises(lk.Error, match=f"is damaged.*{message}.*Restore it or fit again"):
+        lk.Detector.load(path)
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_stored_detector_keeps_its_digest_also_when_it_is_saved_again(path, name):
+    archive, zipped, member = name.partition(".zip/")
+    stored = zipfile.Path(DATA / f"{archive}.zip", member) if zipped else DATA / name
+    path.write_bytes(stored.read_bytes())
+    detector = lk.Detector.load(path)
+    detector.save(path)
+    assert detector._digest == lk.Detector.load(path)._digest == DIGESTS[name]
+
+
+def test_describing_a_stored_detector_loads_no_large_library():
+    script = (
+        "import sys, layerknn as lk\n"
+        "for path in sys.argv[1:]: assert lk.Detector.load(path).summary()\n"
+        "print(*sys.modules)"
+    )
+    paths = [DATA / run / "run" / "detector.json" for run in ("run-v1", "run-v2")]
+    loaded = subprocess.check_output([sys.executable, "-c", script, *paths], text=True).split()
+    # SciPy's top level is an empty shell, which loads each of its parts on first use.
+    large = {"scipy.special", "scipy.linalg", "scipy.sparse", "sklearn", "pandas", "numba"}
+    assert "layerknn.detector.file" in loaded
+    assert not large.intersection(loaded)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 import layerknn as lk
 from layerknn.core import outputs
 from layerknn.core.classes import UNKNOWN
-from layerknn.evaluate import baselines, comparison, mahalanobis, nearest, sources
+from layerknn.evaluate import baselines, comparison
+from layerknn.evaluate.baselines import mahalanobis_layer
 from layerknn.evaluate.comparison import evaluate
-from layerknn.evaluate.mahalanobis import mahalanobis_layer
 from layerknn.evaluate.metrics import METRICS, Ranking
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -51,7 +51,7 @@ def detector(repository):
 
 
 def observed(detector, repository, seed):
-    seen = detector.observe(*searched(repository, 500, seed))
+    seen = detector._observed(*searched(repository, 500, seed))
     return replace(seen, vectors=sample(500, seed)[0])
 
 
@@ -93,6 +93,7 @@ def test_the_layer_with_the_signal_is_found(frame):
     assert noise["auroc_alone"] == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_data_without_errors_or_used_for_fitting_is_pointed_out(detector, repository):
     _, logits, labels = searched(repository, 500, seed=2)
     with pytest.raises(lk.Error, match="makes 0 errors"):
@@ -131,18 +132,22 @@ def test_mahalanobis_distances_follow_the_formula(repository):
     gaps = queries[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, precision, gaps)
     assert mahalanobis_layer(repository, 3) == "clear"
-    assert mahalanobis.distances(repository, "clear", queries) == pytest.approx(expected, rel=1e-4)
+    assert baselines.mahalanobis_distances(repository, "clear", queries) == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_mahalanobis_copes_with_wide_and_dead_layers(tmp_path, monkeypatch):
-    monkeypatch.setattr(mahalanobis, "MAX_WIDTH", 16)
+    monkeypatch.setattr(baselines, "MAX_WIDTH", 16)
     labels = np.arange(200) % 2
     wide = np.random.default_rng(0).normal(size=(200, 100)) + 3 * labels[:, None]
     repository = lk.Repository.create(tmp_path)
     repository.add({"dead": np.zeros((200, 3)), "wide": wide}, labels)
     assert mahalanobis_layer(repository, 2) == "wide"
-    assert (mahalanobis.distances(repository, "wide", wide).argmin(axis=1) == labels).all()
-    assert np.isfinite(mahalanobis.distances(repository, "dead", np.ones((1, 3)))).all()
+    assert (
+        baselines.mahalanobis_distances(repository, "wide", wide).argmin(axis=1) == labels
+    ).all()
+    assert np.isfinite(baselines.mahalanobis_distances(repository, "dead", np.ones((1, 3)))).all()
 
 
 def test_mahalanobis_skips_the_logits_when_the_last_class_has_no_rows(tmp_path):
@@ -156,7 +161,9 @@ def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repositor
     seen = observed(detector, repository, seed=2)
     useless = np.random.default_rng(0).normal(size=(500, 1, 3))
     seconds = {"model": 5.0, "encoder": 1.0, "views": 2.0}
-    found = sources.contributions(replace(seen, views=useless), ["noise", "output"], 0.05, seconds)
+    found = comparison.contributions(
+        replace(seen, views=useless), ["noise", "output"], 0.05, seconds
+    )
     gains = {record["source"]: record["auroc_gain"] for record in found}
     assert list(gains) == ["model", "neighbours", "local fit", "Gaussians", "encoder", "views"]
     assert gains.pop("model") is None
@@ -164,6 +171,7 @@ def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repositor
     assert [x["seconds_per_input"] for x in found] == [0.01, None, None, None, 0.002, 0.004]
 
 
+@pytest.mark.slow
 def test_inputs_of_no_known_class_are_errors_and_teach_no_class(detector, repository):
     seen = observed(detector, repository, seed=2)
     labels = np.where(np.arange(500) < 100, UNKNOWN, seen.labels)
@@ -196,11 +204,11 @@ def test_the_trust_score_and_delta_knn_follow_their_formulas(repository):
     queries, prediction = sample(6, seed=1)[0]["clear"].astype(np.float32), np.arange(6) % 3
     distances, own = cdist(queries, train["clear"]), labels == prediction[:, None]
     near, other = (distances.min(axis=1, where=x, initial=np.inf) for x in (own, ~own))
-    assert nearest.trust(rows, "clear", queries, prediction) == pytest.approx(near / other, 1e-3)
+    assert baselines.trust(rows, "clear", queries, prediction) == pytest.approx(near / other, 1e-3)
     logs, right = (
         np.log(2 * cdist(queries, train["clear"], "cosine")),
         train["output"].argmax(1) == labels,
     )
     to_right, to_wrong = (np.sort(logs[:, x])[:, :25].mean(axis=1) for x in (right, ~right))
-    found = nearest.delta_knn(rows, "clear", "output", queries)
+    found = baselines.delta_knn(rows, "clear", "output", queries)
     assert found == pytest.approx(to_right - to_wrong, abs=1e-3)

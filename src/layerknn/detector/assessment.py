@@ -11,14 +11,13 @@ from layerknn.core import checks, measures, neighbours
 from layerknn.core.classes import Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import joined
-from layerknn.detector import probabilities as shares
 from layerknn.detector.budget import Budget
-from layerknn.detector.conformal import Coverage
-from layerknn.detector.probabilities import Probabilities
-from layerknn.repository import Repository
+from layerknn.detector.proof import Coverage
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from layerknn.repository import Repository
 
 _COLUMNS = (
     "prediction",
@@ -31,6 +30,56 @@ _COLUMNS = (
     "prediction_set",
     "answer",
 )
+MOST_KEPT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities:
+    """The shares of the `MOST_KEPT` likeliest classes, and the mean share of all others.
+
+    So the memory does not grow with the number of classes.
+
+    Attributes:
+        kept: (n, m).
+        columns: The class of each, (n, m), or None if all classes are kept.
+        rest: The share of each other class, (n,).
+    """
+
+    classes: int
+    kept: np.ndarray
+    columns: np.ndarray | None
+    rest: np.ndarray
+
+    @classmethod
+    def of(cls, shares: np.ndarray, prediction: np.ndarray) -> Self:
+        """Keeps the likeliest classes, and always the model's `prediction`."""
+        count, classes = shares.shape
+        if classes <= MOST_KEPT:
+            return cls(classes, shares, None, np.zeros(count))
+        rows, merit = np.arange(count), shares.copy()
+        merit[rows, prediction] = np.inf
+        columns = np.argpartition(merit, -MOST_KEPT)[:, -MOST_KEPT:].astype(np.int32)
+        merit[rows[:, None], columns] = 0
+        rest = merit.sum(axis=1) / (classes - MOST_KEPT)
+        return cls(classes, shares[rows[:, None], columns], columns, rest)
+
+    def __getitem__(self, rows: Any) -> Self:
+        columns = None if self.columns is None else self.columns[rows]
+        return replace(self, kept=self.kept[rows], columns=columns, rest=self.rest[rows])
+
+    def dense(self) -> np.ndarray:
+        """Spells out every class, (n, classes)."""
+        if self.columns is None:
+            return self.kept
+        shares = np.repeat(self.rest[:, None], self.classes, axis=1)
+        np.put_along_axis(shares, self.columns, self.kept, axis=1)
+        return shares
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Joins those of successive blocks of inputs."""
+        names = "kept", "columns", "rest"
+        return replace(parts[0], **{x: joined([getattr(part, x) for part in parts]) for x in names})
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +97,7 @@ class Background:
     budget: Budget | None
     coverage: Coverage | None
     previews: np.ndarray | None
-    repository: Repository | None = None
+    repository: "Repository | None" = None
     display: Callable[["Assessment"], str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,5 +224,5 @@ def concatenate(parts: Sequence[Assessment]) -> Assessment:
     previews = joined([part._background.previews for part in parts])
     background = replace(parts[0]._background, previews=previews)
     table = neighbours.concatenate([part.table for part in parts])
-    compact = shares.concatenate([part._probabilities for part in parts])
+    compact = Probabilities.joined([part._probabilities for part in parts])
     return Assessment(**columns, table=table, _background=background, _probabilities=compact)

@@ -1,17 +1,19 @@
-"""The rule by which answers are accepted."""
+"""The rule by which answers are accepted, and the scores that it reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from functools import cached_property
+from typing import Annotated, Self
 
 import numpy as np
+from msgspec import Meta
 
-from layerknn.core import checks
-from layerknn.detector import file
 from layerknn.detector.guarantees import ClassBudget, Guarantees
+from layerknn.detector.schema import Count, Share
 
 # A threshold that no probability is under.
 NOTHING = -1.0
+_Threshold = Annotated[float, Meta(ge=NOTHING, le=2)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +52,12 @@ class Budget:
     """
 
     asked: Guarantees
-    threshold: float | None
-    class_thresholds: tuple[float, ...] = ()
-    miss_thresholds: tuple[float, ...] = ()
-    missing: int = 0
-    review_share: float | None = None
-    softmax_review_share: float | None = None
+    threshold: Share | None
+    class_thresholds: tuple[_Threshold, ...] = ()
+    miss_thresholds: tuple[_Threshold, ...] = ()
+    missing: Count = 0
+    review_share: Share | None = None
+    softmax_review_share: Share | None = None
 
     @property
     def max_risk(self) -> float | None:
@@ -74,29 +76,6 @@ class Budget:
         within = (scores.doubt <= most) & (scores.misses < self.miss_thresholds).all(axis=1)
         return within & ~scores.screened
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "asked"}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], asked: Guarantees) -> Self:
-        """Format 1 has only the threshold."""
-
-        def share(value: Any) -> float | None:
-            return None if value is None else float(file.numbers(value, least=0, most=1))
-
-        def thresholds(name: str, count: int) -> tuple[float, ...]:
-            return tuple(file.numbers(content.get(name, []), count, least=-1, most=2).tolist())
-
-        return cls(
-            asked,
-            share(content["threshold"]),
-            thresholds("class_thresholds", len(parts(asked.class_risk))),
-            thresholds("miss_thresholds", len(asked.class_miss)),
-            checks.whole_number(content.get("missing", 0), "missing", 0),
-            share(content.get("review_share")),
-            share(content.get("softmax_review_share")),
-        )
-
 
 def parts(budgets: Sequence[ClassBudget]) -> list[ClassBudget]:
     """Budgets for disjoint classes that imply `budgets`, whose classes may overlap.
@@ -114,3 +93,62 @@ def parts(budgets: Sequence[ClassBudget]) -> list[ClassBudget]:
         ClassBudget(tuple(classes), min(budgets[number].limit for number in numbers))
         for numbers, classes in groups.items()
     ]
+
+
+@dataclass(frozen=True, eq=False)
+class Rating:
+    """The detector's view of n inputs.
+
+    Attributes:
+        shares: Each class's probability, and last that of `UNKNOWN`, (n, classes + 1).
+        prediction: The model's own class.
+        far: Which inputs are far from all training data. It is None for a detector of format 1,
+            which also lacks the other two rules: that an answer more likely wrong than right is
+            never accepted, and that a set is never empty.
+        screened: Which inputs a `Screen` rules out, if there is one.
+    """
+
+    shares: np.ndarray
+    prediction: np.ndarray
+    ood_score: np.ndarray
+    far: np.ndarray | None
+    screened: np.ndarray | None = None
+
+    @cached_property
+    def second_opinion(self) -> np.ndarray:
+        return self.shares[:, :-1].argmax(axis=1)
+
+    @cached_property
+    def error_probability(self) -> np.ndarray:
+        return self._error_of(self.prediction)
+
+    def scores(self, asked: Guarantees) -> Scores:
+        answer, doubt = self.prediction, self.error_probability
+        if asked.answer == "corrected":
+            answer, doubt = self.second_opinion, self._error_of(self.second_opinion)
+        if self.far is not None:
+            doubt = np.where(self.far | (doubt > 0.5), np.inf, doubt)
+        misses = np.empty((len(answer), len(asked.class_miss)))
+        for number, group in enumerate(asked.class_miss):
+            others = np.array(group.classes) != answer[:, None]
+            mass = self.shares[:, group.classes].sum(axis=1, where=others)
+            misses[:, number] = np.where(others.any(axis=1), mass, NOTHING)
+        screened = np.zeros(len(answer), bool) if self.screened is None else self.screened
+        return Scores(answer, doubt, misses, screened)
+
+    def set_scores(self) -> np.ndarray:
+        """How far each class is from being in a set, from 0 to 1, (n, classes)."""
+        scores = 1 - self.shares[:, :-1]
+        if self.far is not None:
+            scores[np.arange(len(scores)), self.second_opinion] = 0
+        return scores
+
+    def _error_of(self, answer: np.ndarray) -> np.ndarray:
+        known = error_probability(self.shares[:, :-1], answer)
+        return np.minimum(known + self.shares[:, -1], 1.0)
+
+
+def error_probability(shares: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+    """1 − the prediction's share, summed from the other classes so that tiny values survive."""
+    others = np.arange(shares.shape[1]) != prediction[:, None]
+    return np.minimum(shares.sum(axis=1, where=others), 1.0)

@@ -6,21 +6,25 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import special
+import scipy
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.detector import curve, shortfalls
-from layerknn.detector.budget import NOTHING, Budget, Scores, parts
-from layerknn.detector.conformal import Coverage
-from layerknn.detector.curve import ReviewCurve
+from layerknn.detector.budget import NOTHING, Budget, Rating, Scores, parts
 from layerknn.detector.drift import DriftReference, DriftSignals
-from layerknn.detector.forecast import Forecast, Ladder, samples_needed
-from layerknn.detector.guarantees import UNANSWERED, Guarantees, Names
+from layerknn.detector.forecast import (
+    Forecast,
+    Ladder,
+    ReviewCurve,
+    samples_needed,
+    softmax_review_share,
+    softmax_tally,
+)
+from layerknn.detector.guarantees import UNANSWERED, Guarantees
 from layerknn.detector.ood import Novelty
-from layerknn.detector.proof import Proof
-from layerknn.detector.rating import Rating
+from layerknn.detector.proof import Coverage, Proof, shortfall_warnings
 
 _SIZES = np.unique(np.geomspace(1, 10**7, 200).astype(int))
 # The error count that nine samples in ten stay under lies this many deviations above the mean.
@@ -53,37 +57,44 @@ class Sample:
         each: Sequence[Guarantees],
         unanswered: np.ndarray | None = None,
     ) -> list[Self]:
-        """One for `each` set of guarantees, from a single pass over the inputs."""
+        """Makes one for `each` set of guarantees, from a single pass over the inputs."""
         scores, columns = [], []
-        for seen, rating in blocks:
-            said, truth = seen.outputs, seen.truth
-            own = rating.set_scores()[np.arange(len(seen)), truth.clip(0)]
-            found = said.prediction, said.confidence, rating.error_probability, rating.ood_score
+        for observation, rating in blocks:
+            outputs, truth = observation.outputs, observation.truth
+            own = rating.set_scores()[np.arange(len(observation)), truth.clip(0)]
+            found = (
+                outputs.prediction,
+                outputs.confidence,
+                rating.error_probability,
+                rating.ood_score,
+            )
             columns.append((truth, own, *found))
             scores.append([rating.scores(asked) for asked in each])
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
         if unanswered is not None:
             truth = np.where(unanswered, UNANSWERED, truth)
         joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
-        return [cls(asked, said.classes, x, truth, *rest) for asked, x in joined]
+        return [cls(asked, outputs.classes, x, truth, *rest) for asked, x in joined]
 
-    def budget(self, forecast: Forecast, names: Names) -> tuple[Budget, ReviewCurve]:
-        asked, level = self.asked, 1 - self.asked.confidence_level
+    def budget(self, forecast: Forecast, classes: Classes) -> tuple[Budget, ReviewCurve]:
+        """Proves the budgets, and warns of those that these inputs do not prove."""
+        asked, alpha = self.asked, 1 - self.asked.confidence_level
         proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
-        for message in shortfalls.messages(proof.shortfalls, asked, names):
+        for message in shortfall_warnings(proof.shortfalls, asked, classes):
             warn(*message)
         budget = proof.budget
-        softmax = curve.softmax_tally(self.confidence, self.prediction != self.truth)
+        softmax = softmax_tally(self.confidence, self.prediction != self.truth)
         if asked.max_risk is not None:
-            share = curve.softmax_review_share(softmax, asked.max_risk, level)
+            share = softmax_review_share(softmax, asked.max_risk, alpha)
             budget = replace(budget, softmax_review_share=share)
-        return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, level)
+        return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, alpha)
 
-    def coverage(self, names: Names) -> Coverage:
+    def coverage(self, classes: Classes) -> Coverage:
+        """Finds the thresholds of the sets, and warns where there are too few inputs."""
         assert self.asked.coverage is not None
         scores, truth, asked = self.set_scores, self.truth, self.asked
         if asked.coverage_by_class:
-            rule, message = Coverage.of_each_class(scores, truth, asked, self.classes, names)
+            rule, message = Coverage.of_each_class(scores, truth, asked, classes)
         else:
             rule, message = Coverage.overall(scores, truth, self.asked.coverage)
         if message:
@@ -116,22 +127,22 @@ def needed(asked: Guarantees, forecast: Forecast, classes: int, least_share: flo
     def share(group: Iterable[int]) -> float:
         return max(forecast.share_of(list(group)), least_share)
 
-    level, sizes = asked.level, [1.0]
+    alpha, sizes = asked.alpha, [1.0]
     for group in asked.class_miss:
-        sizes.append(_likely(samples_needed(group.limit, level)) / share(group.classes))
-    level = Proof.after_misses(asked)
+        sizes.append(_likely(samples_needed(group.limit, alpha)) / share(group.classes))
+    alpha = Proof.after_misses(asked)
     for group in parts(asked.class_risk):
         ladder = forecast.ladder_of(group.classes)
-        sizes.append(_answers_needed(ladder, group.limit, level) / share(group.classes))
+        sizes.append(_answers_needed(ladder, group.limit, alpha) / share(group.classes))
     if asked.max_risk is not None:
-        level = max(level * 0.5 ** len(asked.class_risk), 1e-300)
-        answers = _answers_needed(forecast.ladder, asked.max_risk, level)
+        alpha = max(alpha * 0.5 ** len(asked.class_risk), 1e-300)
+        answers = _answers_needed(forecast.ladder, asked.max_risk, alpha)
         sizes.append(answers / max(forecast.weights.sum(), least_share))
     if asked.coverage is not None:
         sizes.append(asked.coverage / (1 - asked.coverage))
         if asked.coverage_by_class:
             rarest = np.bincount(forecast.answers, forecast.weights, classes).min()
-            each = samples_needed(1 - asked.coverage, asked.level / classes)
+            each = samples_needed(1 - asked.coverage, asked.alpha / classes)
             sizes.append(_likely(each) / max(rarest, least_share))
     return min(math.ceil(max(sizes)), int(_SIZES[-1]))
 
@@ -141,10 +152,10 @@ def _likely(count: float) -> float:
     return count + _LIKELY * math.sqrt(count)
 
 
-def _answers_needed(ladder: Ladder, limit: float, level: float) -> int:
+def _answers_needed(ladder: Ladder, limit: float, alpha: float) -> int:
     rungs = np.linspace(0, len(ladder.risks) - 1, 25).astype(int)
     counts = np.outer(_SIZES, ladder.accepted[rungs]).astype(int)
     errors = counts * ladder.risks[rungs]
     errors = np.minimum((errors + _LIKELY * np.sqrt(errors)).round(), counts)
-    enough = (special.bdtr(errors, counts, limit) <= level).any(axis=1)
+    enough = (scipy.special.bdtr(errors, counts, limit) <= alpha).any(axis=1)
     return int(_SIZES[enough.argmax() if enough.any() else -1])

@@ -12,15 +12,13 @@ from layerknn.core import checks, neighbours
 from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
-from layerknn.detector import absence, assessment, calibration, file, leaks, saving, summary
-from layerknn.detector.assessment import Assessment, Background
-from layerknn.detector.curve import ReviewCurve
+from layerknn.detector import assessment, calibration, file, leaks, summary
+from layerknn.detector.assessment import Assessment, Background, Probabilities
+from layerknn.detector.budget import Rating
+from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.policy import Policy
-from layerknn.detector.probabilities import Probabilities
-from layerknn.detector.rating import Rating
-from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, Scorer
-from layerknn.detector.screen import Screen
+from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, Scorer, Screen
 
 _NO_VERDICTS = Either(
     "`accepted` and `prediction_set` are None", "assess gives no verdicts or sets"
@@ -136,8 +134,7 @@ class Detector:
                 accepted with a wrong answer.
             coverage_by_class: Whether `coverage` holds for each true class.
         """
-        own = self._scorer.classes
-        classes = replace(own, names=checked(table)._classes.names or own.names)
+        classes = self._scorer.classes_of(table)
         asked = self._policy.asked.amended(
             classes,
             max_risk=max_risk,
@@ -148,11 +145,11 @@ class Detector:
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        return self._calibrated(self._scorer.observe(table, outputs, classes.read(labels)), asked)
+        return self._calibrated(self._observed(table, outputs, classes.read(labels)), asked)
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
-        return self._assess(self._scorer.observe(table, outputs))
+        return self._assess(self._observed(table, outputs))
 
     def summary(self) -> str:
         """Says how many samples it learnt from, what it guarantees, and how much review to expect.
@@ -164,12 +161,12 @@ class Detector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file. After a crash or a full disk, the old file is still there."""
-        file.write(checks.absolute(path, "file"), saving.to_json(self._scorer, self._policy))
+        file.write(checks.absolute(path, "file"), self._scorer, self._policy)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads what `save` wrote. A damaged file, or one from a newer version, is an error."""
-        return cls(*file.read(checks.absolute(path, "file"), saving.from_json))
+        return cls(*file.read(checks.absolute(path, "file")))
 
     def __repr__(self) -> str:
         policy, budget = self._policy, self._policy.budget
@@ -185,7 +182,11 @@ class Detector:
 
     @classmethod
     def _fit(
-        cls, seen: Observation, method: str, usual: np.ndarray | None = None, vetted: bool = False
+        cls,
+        observation: Observation,
+        method: str,
+        usual: np.ndarray | None = None,
+        vetted: bool = False,
     ) -> Self:
         """Fits a detector that has no guarantees yet.
 
@@ -194,45 +195,50 @@ class Detector:
             vetted: Whether the caller has already warned of data that is not held out.
         """
         checks.choice(method, "method", METHODS)
-        if len(seen) < LEAST_SAMPLES:
+        if len(observation) < LEAST_SAMPLES:
             raise ArgumentError(
                 f"Fitting needs at least {LEAST_SAMPLES} held-out samples, and does well from "
-                f"about 500. There are {len(seen)}."
+                f"about 500. There are {len(observation)}."
             )
-        random = seen if usual is None or usual.sum() < LEAST_SAMPLES else seen[usual]
+        random = observation if usual is None or usual.sum() < LEAST_SAMPLES else observation[usual]
         if not vetted:
-            leaks.warn_if_training_data(seen.table)
-            absence.warn_of(absence.absent(seen), len(seen), seen.table._classes.names, False)
-        scorer, drift = Scorer.fit(seen, random, method)
+            leaks.warn_if_training_data(observation.table)
+            leaks.warn_if_classes_absent(observation, observation.table._classes)
+        scorer, drift = Scorer.fit(observation, random, method)
         return cls(scorer, Policy(drift=drift))
+
+    def _observed(self, table: NeighborTable, outputs: Any, labels: Any = None) -> Observation:
+        """Checks a user's arguments, and refuses a table without evidence before any work."""
+        observation = self._scorer.observe(table, outputs, labels)
+        if self._needs_evidence:
+            neighbours.required_evidence(table)
+        return observation
 
     def _calibrated(
         self,
-        seen: Observation,
+        observation: Observation,
         asked: Guarantees,
         unanswered: np.ndarray | None = None,
         vetted: bool = False,
         screen: Screen | None = None,
     ) -> Self:
-        """Adds rules that keep `asked`, and warns of those that `seen` does not prove.
+        """Adds rules that keep `asked`, and warns of those that the data does not prove.
 
         Args:
             unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
             vetted: As for `_fit`.
-            screen: Rules out those of `seen` that it was fitted on, and all inputs like them.
+            screen: Rules out those of the inputs that it was fitted on, and all like them.
         """
         asked.require_any()
-        if not len(seen):
+        if not len(observation):
             raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
         if not vetted:
-            leaks.warn_if_training_data(seen.table)
-            leaks.warn_if_fitted_on(seen.table, self._scorer.fitted_on)
-        scorer, policy = self._scorer, self._policy
-        if asked.budgeted:
-            policy = replace(policy, screen=screen)
-        if seen.table._origin != scorer.origin:
-            scorer, policy = scorer.moved_to(seen), replace(policy, curve=None)
-        return type(self)(scorer, policy.proved(scorer, seen, asked, unanswered))
+            leaks.warn_if_training_data(observation.table)
+            leaks.warn_if_fitted_on(observation.table, self._scorer.fitted_on)
+        scorer, policy = self._scorer, replace(self._policy, screen=screen)
+        if observation.table._origin != scorer.origin:
+            scorer, policy = scorer.moved_to(observation), replace(policy, curve=None)
+        return type(self)(scorer, policy.proved(scorer, observation, asked, unanswered))
 
     def _waiting(self, asked: Guarantees) -> Self:
         """Remembers `asked`, and keeps it without data by accepting nothing."""
@@ -250,8 +256,8 @@ class Detector:
     def _review_curve(self) -> ReviewCurve:
         """The curve of the calibration data, or else as forecast from the fitting data."""
         asked, samples = self._policy.asked, max(self._scorer.fitted_samples, 1_000)
-        forecast, level = self._scorer.forecasts[asked.answer], 1 - asked.confidence_level
-        return self._policy.curve or ReviewCurve.expected(forecast, samples, level)
+        forecast, alpha = self._scorer.forecasts[asked.answer], 1 - asked.confidence_level
+        return self._policy.curve or ReviewCurve.expected(forecast, samples, alpha)
 
     @property
     def _needs_evidence(self) -> bool:
@@ -263,13 +269,13 @@ class Detector:
     @cached_property
     def _digest(self) -> str:
         """Names this detector in a journal, also after it was saved and loaded."""
-        return file.checksum(file.plain(saving.to_json(self._scorer, self._policy)))
+        return file.checksum(file.to_json(self._scorer, self._policy))
 
-    def _rated(self, seen: Observation) -> Iterator[tuple[Observation, Rating]]:
-        return self._scorer.rated(seen, self._policy.screen)
+    def _rated(self, observation: Observation) -> Iterator[tuple[Observation, Rating]]:
+        return self._scorer.rated(observation, self._policy.screen)
 
     def _with(self, **fields: Any) -> Self:
-        """This detector with other fields in its scorer or its policy."""
+        """Copies the detector with other fields in its scorer or its policy."""
         rules = {name: fields.pop(name) for name in vars(self._policy) if name in fields}
         return type(self)(replace(self._scorer, **fields), replace(self._policy, **rules))
 
@@ -277,20 +283,20 @@ class Detector:
         """Whether the rows at `origin` are others than those on which it was proved."""
         return origin.revision != self._scorer.origin.revision
 
-    def _assess(self, seen: Observation) -> Assessment:
+    def _assess(self, observation: Observation) -> Assessment:
         """Judges observed inputs. Guarantees give no verdict on tables of another origin."""
         scorer, policy = self._scorer, self._policy
         budget, sets = policy.budget, policy.coverage
-        if (origin := seen.table._origin) != scorer.origin:
+        if (origin := observation.table._origin) != scorer.origin:
             self._warn_of_change(origin)
             budget, sets = None, None
         parts = []
-        for block, rating in self._rated(seen):
-            said, scores = block.outputs, rating.scores(policy.asked)
+        for block, rating in self._rated(observation):
+            outputs, scores = block.outputs, rating.scores(policy.asked)
             part = Assessment(
                 ids=block.ids,
-                prediction=said.prediction,
-                confidence=said.confidence,
+                prediction=outputs.prediction,
+                confidence=outputs.confidence,
                 error_probability=rating.error_probability,
                 second_opinion=rating.second_opinion,
                 ood_score=rating.ood_score,
@@ -300,7 +306,7 @@ class Detector:
                 prediction_set=None if sets is None else sets.sets(rating.set_scores()),
                 table=neighbours.without_evidence(block.table),
                 _background=Background(scorer.classes, budget, sets, block.previews),
-                _probabilities=Probabilities.of(rating.shares[:, :-1], said.prediction),
+                _probabilities=Probabilities.of(rating.shares[:, :-1], outputs.prediction),
             )
             parts.append(part)
         return assessment.concatenate(parts)

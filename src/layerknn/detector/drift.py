@@ -7,14 +7,16 @@ that has become more frequent.
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from msgspec import Meta
 
 from layerknn.core.neighbours import NeighborTable
-from layerknn.detector import file
+from layerknn.detector import schema
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.evidence.remoteness import are_copies
+from layerknn.detector.ood import are_copies
+from layerknn.detector.schema import Array
 
 NEAREST = 3
 # The shares of the reference that lie beyond the cuts, on either side of each signal.
@@ -58,10 +60,14 @@ class DriftSignals:
 
     @classmethod
     def of(
-        cls, table: NeighborTable, prediction: np.ndarray, doubt: np.ndarray, p_value: np.ndarray
+        cls,
+        table: NeighborTable,
+        prediction: np.ndarray,
+        error_probability: np.ndarray,
+        p_value: np.ndarray,
     ) -> Self:
         distances = table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
-        return cls(distances, _nearby(table), prediction, doubt, p_value)
+        return cls(distances, _nearby(table), prediction, error_probability, p_value)
 
     @classmethod
     def of_result(cls, result: Assessment) -> Self:
@@ -87,26 +93,30 @@ class DriftReference:
             class in each of `KINDS`.
     """
 
-    size: int
-    typical: np.ndarray
-    centre: np.ndarray
-    spread: np.ndarray
-    whitening: np.ndarray
-    cuts: np.ndarray
-    counts: np.ndarray
+    size: Annotated[int, Meta(ge=1, le=2**40)]
+    typical: Annotated[np.ndarray, Array("layers", least=_LEAST)]
+    centre: Annotated[np.ndarray, Array("layers")]
+    spread: Annotated[np.ndarray, Array("layers", least=_LEAST)]
+    whitening: Annotated[np.ndarray, Array("layers", "layers")]
+    cuts: Annotated[np.ndarray, Array("signals", 2, len(TAILS), dtype=np.float32)]
+    counts: Annotated[np.ndarray, Array("events", least=0, most=2**40, dtype=np.int64)]
+
+    def __post_init__(self) -> None:
+        if (self.counts > self.size).any():
+            raise ValueError("An event is counted more often than there are inputs")
 
     @classmethod
-    def of(cls, signs: DriftSignals, classes: int) -> Self:
-        """From one or more random usual inputs, searched and scored as later ones will be."""
-        size, layers = signs.distances.shape
-        typical = np.maximum(signs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
-        logs = np.log(signs.distances / typical + 0.01)
+    def of(cls, inputs: DriftSignals, classes: int) -> Self:
+        """Describes one or more random usual inputs, searched and scored as later ones will be."""
+        size, layers = inputs.distances.shape
+        typical = np.maximum(inputs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
+        logs = np.log(inputs.distances / typical + 0.01)
         centre, spread = logs.mean(axis=0), np.maximum(logs.std(axis=0), _RIDGE)
         standard = (logs - centre) / spread
         covariance = standard.T @ standard / size + _RIDGE * np.eye(layers)
         whitening = np.linalg.inv(np.linalg.cholesky(covariance))
         model = cls(size, typical, centre, spread, whitening, np.empty(0), np.empty(0))
-        signals = model.signals(signs)
+        signals = model.signals(inputs)
         if layers > 1:
             # Each input has pulled the covariance towards itself, which a later one has not. This
             # is its squared distance from the others alone (Sherman and Morrison).
@@ -120,7 +130,7 @@ class DriftReference:
         cuts += np.array([[-1], [1]]) * margin
         if layers > 1:
             cuts[-1, 0] = 0  # A pattern cannot be too usual.
-        counts = _counts(ordered, cuts, _steady(signs, typical), classes)
+        counts = _counts(ordered, cuts, _steady(inputs, typical), classes)
         return replace(model, cuts=cuts, counts=counts)
 
     @property
@@ -131,16 +141,16 @@ class DriftReference:
     def classes(self) -> int:
         return (len(self.counts) - self.cuts.size) // len(KINDS)
 
-    def signals(self, signs: DriftSignals) -> np.ndarray:
+    def signals(self, inputs: DriftSignals) -> np.ndarray:
         """(signals, n) float32: error probability, p-value, each layer, trends, and pattern.
 
         The pattern is the squared Mahalanobis distance of the layers' log distances. A single layer
         has neither trends nor a pattern.
         """
         layers = self.layers
-        found = np.empty((_signal_count(layers), len(signs)), np.float32)
-        found[0], found[1] = signs.error_probability, signs.ood_p_value
-        found[2 : 2 + layers] = signs.distances.T[:layers]
+        found = np.empty((_signal_count(layers), len(inputs)), np.float32)
+        found[0], found[1] = inputs.error_probability, inputs.ood_p_value
+        found[2 : 2 + layers] = inputs.distances.T[:layers]
         if layers > 1:
             typical, centre, spread = (
                 x.astype(np.float32)[:, None] for x in (self.typical, self.centre, self.spread)
@@ -157,30 +167,23 @@ class DriftReference:
         tails = events[..., :size].reshape(*rest, *self.cuts.shape)
         return tails, events[..., size:].reshape(*rest, len(KINDS), -1)
 
-    def count(self, signs: DriftSignals) -> np.ndarray:
+    def count(self, inputs: DriftSignals) -> np.ndarray:
         """How often each event occurs among these inputs, in the order of `counts`."""
-        ordered = np.sort(self.signals(signs), axis=1)
-        return _counts(ordered, self.cuts, _steady(signs, self.typical), self.classes)
+        ordered = np.sort(self.signals(inputs), axis=1)
+        return _counts(ordered, self.cuts, _steady(inputs, self.typical), self.classes)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: np.asarray(values).tolist() for name, values in vars(self).items()}
+        """Plain values, for the journal."""
+        return schema.plain(self)
 
     @classmethod
     def from_json(cls, content: dict[str, Any], layers: int, classes: int) -> Self:
-        """Raises what `stored.read` reports as damage."""
-        size = int(file.numbers(content["size"], least=1, most=2**40))
-        cuts = file.numbers(content["cuts"], _signal_count(layers), 2, len(TAILS))
-        events = cuts.size + len(KINDS) * classes
-        counts = file.numbers(content["counts"], events, least=0, most=size)
-        return cls(
-            size,
-            file.numbers(content["typical"], layers, least=_LEAST),
-            file.numbers(content["centre"], layers),
-            file.numbers(content["spread"], layers, least=_LEAST),
-            file.numbers(content["whitening"], layers, layers),
-            cuts.astype(np.float32),
-            counts.astype(np.int64),
-        )
+        """Reads what `to_json` gave. Anything else raises a ValueError."""
+        return schema.read(content, cls, layers=layers, classes=classes)
+
+    def _sizes(self, layers: int, classes: int) -> dict[str, int]:
+        signals = _signal_count(layers)
+        return {"signals": signals, "events": signals * 2 * len(TAILS) + len(KINDS) * classes}
 
 
 def _nearby(table: NeighborTable) -> np.ndarray:
@@ -197,24 +200,26 @@ def _nearby(table: NeighborTable) -> np.ndarray:
     return found
 
 
-def _steady(signs: DriftSignals, typical: np.ndarray) -> DriftSignals:
+def _steady(inputs: DriftSignals, typical: np.ndarray) -> DriftSignals:
     """Without the nearby classes of copies of stored rows, among which rounding chooses."""
-    copies = are_copies(signs.distances[:, : len(typical)], typical)
-    return replace(signs, nearby=np.where(copies[:, None], NO_CLASS, signs.nearby))
+    copies = are_copies(inputs.distances[:, : len(typical)], typical)
+    return replace(inputs, nearby=np.where(copies[:, None], NO_CLASS, inputs.nearby))
 
 
 def _signal_count(layers: int) -> int:
     return 2 + layers + (min(layers, TRENDS) + 1 if layers > 1 else 0)
 
 
-def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: DriftSignals, classes: int) -> np.ndarray:
+def _counts(
+    ordered: np.ndarray, cuts: np.ndarray, inputs: DriftSignals, classes: int
+) -> np.ndarray:
     """`ordered` holds each signal's values in ascending order."""
     tails = [
         side
         for values, (low, high) in zip(ordered, cuts, strict=True)
         for side in (values.searchsorted(low), len(values) - values.searchsorted(high, "right"))
     ]
-    doubt, p = signs.error_probability, signs.ood_p_value
+    doubt, p = inputs.error_probability, inputs.ood_p_value
     kinds = (
         np.s_[:],
         unfamiliar(p),
@@ -222,7 +227,7 @@ def _counts(ordered: np.ndarray, cuts: np.ndarray, signs: DriftSignals, classes:
         doubt > cuts[0, 1, 1],
         doubt > cuts[0, 1, 2],
     )
-    by_class = [np.bincount(signs.prediction[rows], minlength=classes) for rows in kinds]
-    nearby = (signs.nearby[rows].ravel() for rows in kinds[:3])
+    by_class = [np.bincount(inputs.prediction[rows], minlength=classes) for rows in kinds]
+    nearby = (inputs.nearby[rows].ravel() for rows in kinds[:3])
     by_class += [np.bincount(x[x != NO_CLASS], minlength=classes) for x in nearby]
     return np.concatenate(tails + by_class)

@@ -1,62 +1,72 @@
-"""The detector's file: JSON with a format version and a checksum."""
+"""The detector's file: a scorer and a policy as JSON, with a format version and a checksum.
+
+A journal knows a detector by the `checksum` of its `to_json`. So what that gives for a stored
+detector must never change, not even from 0 to 0.0.
+"""
 
 import hashlib
 import json
-from collections.abc import Callable
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, get_type_hints
 
 import numpy as np
+from msgspec import Meta
 
-from layerknn.core import files
+from layerknn.core import checks, files, outputs
+from layerknn.core.classes import Classes
 from layerknn.core.errors import Error
+from layerknn.detector import schema
+from layerknn.detector.budget import parts
+from layerknn.detector.forecast import ReviewCurve
+from layerknn.detector.guarantees import ANSWERS, Guarantees
+from layerknn.detector.ood import TERMS_WITHOUT_PATTERN
+from layerknn.detector.policy import Policy
+from layerknn.detector.scorer import METHODS, Scorer
 
 FORMAT = "layerknn detector"
 VERSION = 2
 MAX_BYTES = 2**28
-
-T = TypeVar("T")
-
-
-def plain(content: dict[str, Any]) -> dict[str, Any]:
-    """`content` as it will be read again. Arrays become lists."""
-    return json.loads(json.dumps(content, default=lambda x: x.tolist(), allow_nan=False))
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
+@dataclass
+class _Outline:
+    """The entries that the types and shapes of the others depend on."""
+
+    method: str
+    layers: tuple[str, ...]
+    classes: Annotated[int, Meta(ge=2, le=checks.MAX_CLASSES)]
+    class_names: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+
+
+def write(path: Path, scorer: Scorer, policy: Policy) -> None:
     """Replaces `path` atomically."""
-    content = plain(content)
+    content = to_json(scorer, policy)
     document = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), **content}
     with files.replacing(path) as temporary:
         temporary.write_text(json.dumps(document) + "\n", encoding="ascii")
 
 
-def read(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
-    """What `parse` makes of the file's content. Whatever it cannot use is reported as damage."""
+def read(path: Path) -> tuple[Scorer, Policy]:
+    """Reads a file of any format up to `VERSION`. Whatever it cannot use is reported as damage."""
     try:
         with path.open("rb") as file:
-            require(path.stat().st_size <= MAX_BYTES, "it is too large")
+            _require(path.stat().st_size <= MAX_BYTES, "it is too large")
             content = json.load(file)
-        require(content.pop("format") == FORMAT, "it has another format")
+        _require(content.pop("format") == FORMAT, "it has another format")
         version = content.pop("version")
         if version > VERSION:
             raise Error(
                 f"{path} has detector format {version}, and this layerknn reads up to {VERSION}. "
                 "Upgrade layerknn."
             )
-        require(version in range(1, VERSION + 1), "its version is unknown")
-        require(content.pop("sha256") == checksum(content), "its checksum does not match")
-        return parse(content)
+        _require(version in range(1, VERSION + 1), "its version is unknown")
+        _require(content.pop("sha256") == checksum(content), "its checksum does not match")
+        return _from_json(upgrade(content) if version == 1 else content)
     except OSError as error:
         raise Error(f"Cannot read the detector {path}: {error.strerror}.") from error
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _DAMAGE as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise Error(
             f"{path} is damaged or is not a detector ({cause}). Restore it or fit again."
@@ -64,18 +74,107 @@ def read(path: Path, parse: Callable[[dict[str, Any]], T]) -> T:
 
 
 def checksum(content: dict[str, Any]) -> str:
-    """Of the values alone, so that indenting the file or changing its line ends does no harm."""
+    """Hashes the values alone, so that indenting the file or changing line ends does no harm."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def require(condition: object, otherwise: str) -> None:
+def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
+    """The fields of both, side by side."""
+    entries = vars(scorer) | vars(policy)
+    entries |= {"classes": scorer.classes.count, "class_names": scorer.classes.names}
+    if budget := policy.budget:
+        entries["budget"] = {name: x for name, x in vars(budget).items() if name != "asked"}
+    if curve := policy.curve:
+        # JSON has no NaN.
+        entries["curve"] = {name: np.nan_to_num(x, nan=-1) for name, x in vars(curve).items()}
+    return schema.plain(entries)
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """Restates a file of format 1 in format 2, so that the detector answers as it always did."""
+    outline: _Outline = schema.converted(content, _Outline)
+    new: dict[str, Any] = content | dict.fromkeys(("class_names", "screen", "curve", "drift"))
+    new |= {"cautious": False, "fitted_samples": 0, "calibrated_samples": 0}
+    new["asked"] = schema.plain(Guarantees())
+    if (budget := content["budget"]) is not None:
+        new["asked"] |= {name: budget[name] for name in ("max_risk", "confidence_level")}
+        new["budget"] = {
+            "threshold": budget["threshold"],
+            "class_thresholds": [],
+            "miss_thresholds": [],
+            "missing": 0,
+            "review_share": None,
+            "softmax_review_share": None,
+        }
+    if (coverage := content["coverage"]) is not None:
+        new["asked"]["coverage"] = coverage["coverage"]
+        new["coverage"] = coverage | {"missing": 0, "absent": []}
+    if outline.method == "evidence":
+        new["model"] = model = content["model"] | {"caution": None}
+        model["sources"] = {"neighbours": {"units": model.pop("units")}}
+    new["ood"] = content["ood"] | {"pattern": None, "measured": False}
+    new["ood"] |= {"terms": TERMS_WITHOUT_PATTERN, "limit": 1e99}
+    new["fitted_on"] = {
+        "exact": {"hashes": content["fitted_on"], "repeats": 0.0},
+        "rough": {"hashes": [], "repeats": 0.0},
+        "layer": 0,
+    }
+    ladder = new.pop("forecast")
+    accepted = schema.converted(ladder["accepted"], list[schema.Share])
+    forecast = {
+        # It has no answers, so all classes count alike.
+        "answers": np.arange(len(accepted)) % outline.classes,
+        "doubts": ladder["thresholds"],
+        "weights": np.diff(accepted, prepend=0).clip(1e-12),
+    }
+    return new | {"forecasts": dict.fromkeys(ANSWERS, forecast)}
+
+
+def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
+    outline: _Outline = schema.converted(content, _Outline)
+    checks.choice(outline.method, "method", METHODS)
+    if content["budget"] is not None:
+        content["budget"]["asked"] = content["asked"]
+    types: dict[str, Any] = {}
+    for part in (Scorer, Policy, _Outline):
+        types |= get_type_hints(part, include_extras=True)
+    kind = make_dataclass("Content", (types | {"model": METHODS[outline.method]}).items())
+    found: Any = schema.read(content, kind, layers=len(outline.layers), classes=outline.classes)
+    entries = vars(found)
+    entries["classes"] = Classes(outline.classes, entries.pop("class_names"))
+    policy = Policy(**{name: entries.pop(name) for name in vars(Policy())})
+    if policy.curve:
+        columns = (np.where(x < 0, np.nan, x) for x in vars(policy.curve).values())
+        policy = replace(policy, curve=ReviewCurve(*columns))
+    scorer = Scorer(**entries)
+    _check_agreement(scorer, policy)
+    return scorer, policy
+
+
+def _check_agreement(scorer: Scorer, policy: Policy) -> None:
+    """Refuses entries that are each of the right type, but do not go together."""
+    asked, layers, classes = policy.asked, len(scorer.layers), scorer.classes.count
+    checks.choice(scorer.output_kind, "output_kind", outputs.KINDS)
+    checked = Guarantees().amended(Classes(classes), **asked.arguments())
+    _require(checked == asked, "its guarantees are out of order")
+    _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")
+    known = all((x.answers <= classes).all() for x in scorer.forecasts.values())
+    _require(known, "a forecast has an unknown class")
+    _require(scorer.fitted_on.layer < layers, "its sketch is of an unknown layer")
+    _require((policy.budget is not None) == asked.budgeted, "its budget is not the one asked for")
+    if budget := policy.budget:
+        counts = len(budget.class_thresholds), len(budget.miss_thresholds)
+        wanted = len(parts(asked.class_risk)), len(asked.class_miss)
+        _require(counts == wanted, "its thresholds are not those of its budgets")
+    if sets := policy.coverage:
+        shape = (classes,) if asked.coverage_by_class else ()
+        same = sets.coverage == asked.coverage and np.shape(sets.threshold) == shape
+        _require(same, "its coverage is not the one asked for")
+        _require(max(sets.absent, default=0) < classes, "its sets have an unknown class")
+    if policy.screen:
+        checks.choice(policy.screen.answer, "answer", ANSWERS)
+
+
+def _require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise ValueError(otherwise)
-
-
-def numbers(values: Any, *shape: int, least: float = -1e100, most: float = 1e100) -> np.ndarray:
-    """`values` as a float64 array of that shape, within those bounds."""
-    array = np.asarray(values)
-    require(array.dtype.kind in "if" and array.shape == shape, f"expected {shape} numbers")
-    require(((array >= least) & (array <= most)).all(), "a number is out of range")
-    return array.astype(np.float64)

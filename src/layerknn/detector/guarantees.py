@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
+
+from msgspec import Meta
 
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.wording import flag
-from layerknn.detector import file
 
 ANSWERS = ("model", "corrected")
 MAX_CLASS_BUDGETS = 1_000
@@ -23,7 +24,7 @@ ClassBudgets = Mapping[Any, float]
 class ClassBudget(NamedTuple):
     """One limit for some classes taken together."""
 
-    classes: tuple[int, ...]
+    classes: Annotated[tuple[int, ...], Meta(min_length=1)]
     limit: float
 
 
@@ -48,13 +49,13 @@ class Guarantees:
         return self.max_risk is not None or bool(self.class_risk or self.class_miss)
 
     @property
-    def level(self) -> float:
+    def alpha(self) -> float:
         """The chance of a false proof that each guarantee may take, so that all hold together."""
         count = len(self.class_risk) + len(self.class_miss) + (self.max_risk is not None)
         return (1 - self.confidence_level) / max(count + self.coverage_by_class, 1)
 
     def amended(self, classes: Classes, **given: Any) -> Self:
-        """With a user's arguments in place of the fields. One that is None changes nothing."""
+        """Puts a user's arguments in place of the fields. One that is None changes nothing."""
         changes = {name: value for name, value in given.items() if value is not None}
         for name in changes.keys() & {"max_risk", "confidence_level", "coverage"}:
             changes[name] = checks.proportion(changes[name], name)
@@ -89,26 +90,12 @@ class Guarantees:
             )
 
     def arguments(self) -> dict[str, Any]:
-        """Those that differ from the defaults, as a user would give them."""
+        """The fields that differ from the defaults, as a user would give them."""
         usual = vars(type(self)())
         found = {name: value for name, value in vars(self).items() if value != usual[name]}
         for name in found.keys() & {"class_risk", "class_miss"}:
             found[name] = {x if len(x) > 1 else x[0]: limit for x, limit in found[name]}
         return found
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], classes: int) -> Self:
-        given = dict(content)
-        for name in ("class_risk", "class_miss"):
-            given[name] = {tuple(group): limit for group, limit in given[name]}
-        file.require(given.keys() == vars(cls()).keys(), "its guarantees are incomplete")
-        return cls().amended(Classes(classes), **given)
-
-
-def named(classes: Sequence[int], names: Names) -> str:
-    """`class "fraud"` or `classes 3, 5`, for a message."""
-    shown = some([names[index] if names and index < len(names) else index for index in classes])
-    return f"class {shown}" if len(classes) == 1 else f"classes {shown}"
 
 
 def _class_budgets(given: Any, name: str, classes: Classes) -> tuple[ClassBudget, ...]:

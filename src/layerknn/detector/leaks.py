@@ -1,4 +1,4 @@
-"""Warnings for held-out data that was not really held out.
+"""Warnings for held-out data that was not really held out, or not drawn at random.
 
 Independent samples coincide too, if they have few discrete features. So each check asks whether
 there are more copies than the data's own repeats explain.
@@ -7,14 +7,16 @@ there are more copies than the data's own repeats explain.
 import math
 import zlib
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from msgspec import Meta
 
-from layerknn.core import checks
+from layerknn.core.classes import Classes
 from layerknn.core.errors import warn
 from layerknn.core.neighbours import NeighborTable
-from layerknn.detector import file
+from layerknn.core.observation import Observation
+from layerknn.detector.schema import Count, Share
 
 SKETCH = 256
 # Real data sets hold a few duplicates, which do no harm.
@@ -23,6 +25,7 @@ _TOLERATED = 0.1
 _NEARER = ((0.1, _TOLERATED), (0.3, 0.2), (0.5, 0.35))
 _SURROUNDING = 4
 _SURVEYED = 500
+_FALSE_ALARMS = 0.01
 
 
 def copies(table: NeighborTable) -> int:
@@ -99,8 +102,8 @@ class Hashes:
             inputs will match by chance.
     """
 
-    hashes: tuple[int, ...]
-    repeats: float = 0.0
+    hashes: tuple[Annotated[int, Meta(ge=0, le=2**32)], ...]
+    repeats: Share
 
     @classmethod
     def of(cls, hashes: np.ndarray) -> Self:
@@ -110,17 +113,11 @@ class Hashes:
     def recognised(self, hashes: np.ndarray) -> float:
         """The share of `hashes` that is among these, or 0 if that is small or mere chance."""
         comparable = hashes[hashes <= self.hashes[-1]] if len(self.hashes) == SKETCH else hashes
-        seen, count = np.isin(comparable, self.hashes).sum(), len(comparable)
+        matches, count = np.isin(comparable, self.hashes).sum(), len(comparable)
         # Both shares are estimates, and inputs that repeat one another count as fewer.
         noise = 4 * math.sqrt(self.repeats * (1 / max(count, 1) + 2 / max(len(self.hashes), 1)))
         most = (self.repeats + max(noise, _TOLERATED)) * count
-        return float(seen / count) if seen > max(2, most) else 0
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        hashes = file.numbers(content["hashes"], len(content["hashes"]), least=0, most=2**32)
-        repeats = file.numbers(content["repeats"], least=0, most=1)
-        return cls(tuple(map(int, hashes)), float(repeats))
+        return float(matches / count) if matches > max(2, most) else 0
 
 
 @dataclass(frozen=True)
@@ -134,7 +131,7 @@ class Sketch:
 
     exact: Hashes
     rough: Hashes
-    layer: int
+    layer: Count
 
     @classmethod
     def of(cls, table: NeighborTable) -> Self:
@@ -142,13 +139,6 @@ class Sketch:
         # Rounding errors grow with depth, so the earliest of the layers that tell inputs apart.
         layer = min(layers, key=lambda x: round(Hashes.of(_rough(few, x)).repeats, 1))
         return cls(Hashes.of(_exact(table)), Hashes.of(_rough(table, layer)), layer)
-
-    @classmethod
-    def from_json(cls, content: Any, layers: int) -> Self:
-        if isinstance(content, list):  # Format 1
-            return cls(Hashes.from_json({"hashes": content, "repeats": 0}), Hashes(()), 0)
-        exact, rough = (Hashes.from_json(content[name]) for name in ("exact", "rough"))
-        return cls(exact, rough, checks.whole_number(content["layer"], "layer", 0, layers - 1))
 
 
 def warn_if_fitted_on(table: NeighborTable, fitted: Sketch) -> None:
@@ -161,17 +151,53 @@ def warn_if_fitted_on(table: NeighborTable, fitted: Sketch) -> None:
 
 
 def _exact(table: NeighborTable) -> np.ndarray:
-    """Of the nearest row in the first and the last layer, and its distance to ten bits."""
+    """Hashes the nearest row in the first and the last layer, and its distance to ten bits."""
     ids = table.ids[:, [0, -1], 0].tolist()
     coarse = (table.distances[:, [0, -1], 0].astype(np.float32).view(np.uint32) >> 13).tolist()
     return _hashes([[*names, *bits] for names, bits in zip(ids, coarse, strict=True)])
 
 
 def _rough(table: NeighborTable, layer: int) -> np.ndarray:
-    """Of the nearest few rows, in any order."""
+    """Hashes the nearest few rows, in any order."""
     return _hashes([sorted(names) for names in table.ids[:, layer, :_SURROUNDING].tolist()])
 
 
 def _hashes(rows: list[list[Any]]) -> np.ndarray:
     texts = (" ".join(map(str, row)) for row in rows)
     return np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], dtype=np.int64)
+
+
+def absent_classes(observation: Observation) -> tuple[int, ...]:
+    """The classes that have stored rows but no label here, unless chance explains that.
+
+    The first rows of a sorted file have such gaps.
+    """
+    classes, truth, neighbours = (
+        observation.outputs.classes,
+        observation.truth,
+        observation.table.labels,
+    )
+    if (stored := observation.table._counts) is None:
+        stored = np.bincount(neighbours[neighbours >= 0])
+    known = truth[truth >= 0]
+    lacking = np.setdiff1d(np.flatnonzero(stored), known)
+    if not len(lacking) or not len(known):
+        return ()
+    # Any set of as many classes could have been the absent one.
+    sets = math.lgamma(classes + 1) - sum(
+        math.lgamma(x + 1) for x in (len(lacking), classes - len(lacking))
+    )
+    present = max(1 - stored[lacking].sum() / stored.sum(), 1e-300)
+    unlikely = sets + len(known) * math.log(present) < math.log(_FALSE_ALARMS)
+    return tuple(lacking.tolist()) if unlikely else ()
+
+
+def warn_if_classes_absent(observation: Observation, classes: Classes, sets: bool = False) -> None:
+    """Names the `absent_classes`. `sets` says whether prediction sets make up for them."""
+    if absent := absent_classes(observation):
+        warn(
+            f"None of these {len(observation):,} samples is of {classes.phrase(absent)}, though "
+            "the repository has such rows. Error probabilities and budgets do not hold for later "
+            f"inputs that are{', and such a class is in every prediction set' * sets}. Draw "
+            "held-out data at random from all inputs."
+        )

@@ -2,27 +2,36 @@
 
 A class's score is the model's log-probability, plus a weighted sum of the sources' features, plus a
 bias for the class. The weights are shared by all classes, so every held-out input teaches them,
-right or wrong.
+right or wrong. This is a conditional logit with a ridge penalty, fitted by Newton's method.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation
 from layerknn.core.progress import progress
-from layerknn.detector import file, logit
-from layerknn.detector.evidence import remoteness
-from layerknn.detector.evidence.candidates import MOST, Candidates
+from layerknn.detector.evidence import MOST, Candidates, Source
+from layerknn.detector.evidence.gaussians import ClassGaussians
+from layerknn.detector.evidence.local_fit import LocalFit
 from layerknn.detector.evidence.neighbours import Neighbours
-from layerknn.detector.evidence.outsiders import known_part, unknown_share, unknown_vote
-from layerknn.detector.evidence.sources import MEASURED, SOURCES, Source, available
-from layerknn.detector.ood import TERMS, Novelty
+from layerknn.detector.evidence.views import Views
+from layerknn.detector.ood import (
+    TERMS,
+    Novelty,
+    known_part,
+    layer_skills,
+    unknown_share,
+    unknown_vote,
+)
+from layerknn.detector.schema import Array
 
+_MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians)
+SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views)
 # Beyond this many classes, the rarest share one bias: Newton's method is cubic in their number.
 MOST_BIASES = 1_024
 # Beyond the limit of usual inputs, each standard deviation moves the shares this far to even ones.
@@ -30,10 +39,62 @@ LEVELLING = 0.25
 MOST_LEVELLING = 0.9
 _LEAST_VOTE = 0.02
 _BLOCK = 2**20
+FOLDS = 5
+# The first leaves the temperature alone free.
+_STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
+_USUAL_MARGIN = 5  # Between a model's leading logits.
+MOST_VALIDATED = 10_000  # More inputs than this would hardly change the best strength.
+_CACHED = 2**19  # Feature values that are worked on at once, to stay in the cache.
+_TOLERANCE = 0.01  # In nats, summed over all inputs.
 
 
 @dataclass(frozen=True, eq=False)
-class Caution:
+class Choices:
+    """The options of n inputs, each of which chooses one of m.
+
+    Option j has the score `offset[j] + features[j] · weights + biases[group of j]`, and the softmax
+    of the scores gives the options' probabilities.
+
+    Attributes:
+        offsets: The scores when every parameter is 0, (n, m).
+        features: float32 of shape (n, m, f).
+        groups: Which bias each option has, (n, m).
+    """
+
+    offsets: np.ndarray
+    features: np.ndarray
+    groups: np.ndarray
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.offsets[rows], self.features[rows], self.groups[rows])
+
+    def log_shares(self, parameters: np.ndarray) -> np.ndarray:
+        """Scores the options, (n, m), by the f weights followed by the biases."""
+        weights, biases = parameters[: self.features.shape[2]], parameters[self.features.shape[2] :]
+        scores = self.offsets + np.einsum("nmf,f->nm", self.features, weights) + biases[self.groups]
+        scores -= scores.max(axis=1, keepdims=True)
+        return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+
+
+class Sources(dict[str, Source]):
+    """A model's sources of evidence by name, in the order of `SOURCES`."""
+
+    kinds: ClassVar = {kind.name: kind for kind in SOURCES}
+
+    @property
+    def width(self) -> int:
+        return sum(source.width for source in self.values())
+
+
+def available_sources(observation: Observation) -> list[type[Source]]:
+    """The sources that these inputs have."""
+    measured = _MEASURED if observation.table._evidence else ()
+    views = () if observation.views is None or not observation.views.shape[1] else (Views,)
+    return [Neighbours, *measured, *views]
+
+
+@dataclass(frozen=True, eq=False)
+class NoveltyCorrection:
     """Corrects the classes' shares for inputs that the weights were not learnt from.
 
     Attributes:
@@ -42,56 +103,46 @@ class Caution:
     """
 
     novelty: Novelty
-    skills: np.ndarray
-    weights: np.ndarray | None
+    skills: Annotated[np.ndarray, Array("layers", least=0, most=1)]
+    weights: Annotated[np.ndarray | None, Array(len(TERMS) + 4)]
+
+    def __post_init__(self) -> None:
+        if not self.skills.any():
+            raise ValueError("Expected a layer that counts")
 
     @classmethod
-    def fit(cls, seen: Observation, doubt: np.ndarray) -> Self:
-        """`doubt` is 1 less each input's largest share."""
-        novelty = replace(Novelty.fit(seen), reference=np.zeros(1))
-        caution = cls(novelty, remoteness.skills(seen.known), None)
-        if not (unknown := seen.truth == UNKNOWN).any():
+    def fit(cls, observation: Observation, doubt: np.ndarray) -> Self:
+        """Learns from held-out inputs. `doubt` is 1 less each input's largest share."""
+        novelty = replace(Novelty.fit(observation), reference=np.zeros(1))
+        caution = cls(novelty, layer_skills(observation.known), None)
+        if not (unknown := observation.truth == UNKNOWN).any():
             return caution
-        choices = caution._choices(seen, doubt)
+        choices = caution._choices(observation, novelty.signals(observation), doubt)
         penalties = np.append(np.ones(choices.features.shape[2]), [0.1, 0.1])
-        return replace(caution, weights=logit.fit(choices, unknown.astype(int), penalties))
+        return replace(caution, weights=fit_logit(choices, unknown.astype(int), penalties))
 
-    def corrected(self, seen: Observation, shares: np.ndarray) -> np.ndarray:
+    def corrected(self, observation: Observation, shares: np.ndarray) -> np.ndarray:
         """The shares, (n, classes), and then that of `UNKNOWN`."""
+        signals = self.novelty.signals(observation)
         if self.weights is None:
-            unknown = unknown_share(unknown_vote(seen.table, self.skills))
+            unknown = unknown_share(unknown_vote(observation.table, self.skills))
         else:
-            choices = self._choices(seen, 1 - shares.max(axis=1))
+            choices = self._choices(observation, signals, 1 - shares.max(axis=1))
             unknown = np.exp(choices.log_shares(self.weights)[:, 1])
-        excess = np.maximum(self.novelty.remoteness(seen) - self.novelty.limit, 0)
-        level = -MOST_LEVELLING * np.expm1(-LEVELLING * excess)[:, None]
-        return _with_unknown((1 - level) * shares + level / shares.shape[1], unknown)
+        excess = np.maximum(self.novelty.remoteness(signals) - self.novelty.limit, 0)
+        even = -MOST_LEVELLING * np.expm1(-LEVELLING * excess)[:, None]
+        return _with_unknown((1 - even) * shares + even / shares.shape[1], unknown)
 
-    def _choices(self, seen: Observation, doubt: np.ndarray) -> logit.Choices:
-        """Between a known class and none. Without weights, the vote alone decides."""
-        vote = np.maximum(unknown_vote(seen.table, self.skills), _LEAST_VOTE)
-        signals = self.novelty.signals(seen)
+    def _choices(self, observation: Observation, signals: np.ndarray, doubt: np.ndarray) -> Choices:
+        """The choice between a known class and none. Without weights, the vote alone decides."""
+        vote = np.maximum(unknown_vote(observation.table, self.skills), _LEAST_VOTE)
         columns = [vote, np.log(doubt + 0.01) + 2, signals.clip(-2, 10)]
         features = np.column_stack(columns).astype(np.float32)
-        offsets = special.logit(unknown_share(vote))
-        return logit.Choices(
+        offsets = scipy.special.logit(unknown_share(vote))
+        return Choices(
             np.stack([np.zeros_like(offsets), offsets], axis=1),
             np.stack([np.zeros_like(features), features], axis=1),
-            np.tile([0, 1], (len(seen), 1)),
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "novelty": self.novelty.to_json()}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        weights = content["weights"]
-        skills = file.numbers(content["skills"], layers, least=0, most=1)
-        file.require(skills.any(), "no layer counts")
-        return cls(
-            Novelty.from_json(content["novelty"], layers),
-            skills,
-            None if weights is None else file.numbers(weights, len(TERMS) + 4),
+            np.tile([0, 1], (len(observation), 1)),
         )
 
 
@@ -105,98 +156,82 @@ class EvidenceModel:
         caution: Format 1 has none.
     """
 
-    sources: Sequence[Source]
-    weights: np.ndarray
-    biases: np.ndarray
-    caution: Caution | None = None
+    sources: Sources
+    weights: Annotated[np.ndarray, Array("features")]
+    biases: Annotated[np.ndarray, Array("biases")]
+    caution: NoveltyCorrection | None = None
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
+    def fit(cls, observation: Observation) -> Self:
         """Maximises the likelihood of the true classes, under a cross-validated ridge penalty."""
-        model = cls.fit_classes(known_part(seen), available(seen))[0]
-        doubt = np.zeros(len(seen))
-        if (seen.truth == UNKNOWN).any():
-            for rows, _, shares in model.by_block(seen):
+        model = cls.fit_classes(known_part(observation), available_sources(observation))[0]
+        doubt = np.zeros(len(observation))
+        if (observation.truth == UNKNOWN).any():
+            for rows, _, shares in model.by_block(observation):
                 doubt[rows] = 1 - shares.max(axis=1)
-        return replace(model, caution=Caution.fit(seen, doubt))
+        return replace(model, caution=NoveltyCorrection.fit(observation, doubt))
 
     @classmethod
     def fit_classes(
-        cls, seen: Observation, kinds: Sequence[type[Source]]
+        cls, observation: Observation, kinds: Sequence[type[Source]]
     ) -> tuple[Self, np.ndarray]:
         """The model of some sources for inputs of known classes, without caution.
 
         It also gives the error probabilities that cross-validation found, or NaN.
         """
-        sources, labels = [kind.fit(seen) for kind in kinds], seen.truth
+        sources, labels = (
+            Sources({kind.name: kind.fit(observation) for kind in kinds}),
+            observation.truth,
+        )
         parts, chosen, predicted = [], [], []
-        with progress("Weighing", len(seen)) as bar:
-            for _, block, candidates, choices in _blocks(seen, sources):
+        with progress("Weighing", len(observation)) as bar:
+            for _, block, candidates, choices in _blocks(observation, sources):
                 parts.append(choices)
                 chosen.append(candidates.places(block.truth))
                 predicted.append(candidates.places(block.outputs.prediction))
                 bar.update(len(block))
-        choices = logit.concatenate(parts)
+        choices = _joined(parts)
         del parts
 
-        counts = np.append(np.bincount(labels, minlength=seen.outputs.classes), len(labels))
+        counts = np.append(np.bincount(labels, minlength=observation.outputs.classes), len(labels))
         bias_of = np.argsort(-counts, kind="stable").argsort().clip(max=MOST_BIASES - 1)
         choices = replace(choices, groups=bias_of[choices.groups])
-        found = logit.cross_validated(choices, np.concatenate(chosen), bias_of.max() + 1)
+        found = cross_validated(choices, np.concatenate(chosen), bias_of.max() + 1)
         others = np.arange(choices.groups.shape[1]) != np.concatenate(predicted)[:, None]
         doubt = np.exp(found.held_out).sum(axis=1, where=others)
         return cls(sources, found.weights, found.biases[bias_of]), doubt
 
-    def admitting(self, seen: Observation) -> Self:
-        """The same, but it takes these held-out inputs' distances for usual ones."""
+    def admitting(self, observation: Observation) -> Self:
+        """Takes these held-out inputs' distances for usual ones."""
         if self.caution is None:
             return self
-        novelty = self.caution.novelty.admitting(seen)
+        novelty = self.caution.novelty.admitting(observation)
         return replace(self, caution=replace(self.caution, novelty=novelty))
 
     @property
     def needs_evidence(self) -> bool:
         """Whether it takes only tables that were searched with `evidence=True`."""
-        return any(isinstance(source, MEASURED) for source in self.sources)
+        return any(isinstance(source, _MEASURED) for source in self.sources.values())
 
-    def all_shares(self, seen: Observation) -> np.ndarray:
+    def all_shares(self, observation: Observation) -> np.ndarray:
         """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1."""
-        found = np.empty((len(seen), seen.outputs.classes + 1))
-        for rows, block, shares in self.by_block(seen):
+        found = np.empty((len(observation), observation.outputs.classes + 1))
+        for rows, block, shares in self.by_block(observation):
             if self.caution is None:
                 found[rows] = _with_unknown(shares, unknown_share(unknown_vote(block.table)))
             else:
                 found[rows] = self.caution.corrected(block, shares)
         return found
 
-    def by_block(self, seen: Observation) -> Iterator[tuple[slice, Observation, np.ndarray]]:
+    def by_block(self, observation: Observation) -> Iterator[tuple[slice, Observation, np.ndarray]]:
         """The shares before any caution, (n, classes), for a few rows at a time."""
         parameters = np.append(self.weights, self.biases)
-        for rows, block, candidates, choices in _blocks(seen, self.sources):
+        for rows, block, candidates, choices in _blocks(observation, self.sources):
             log_shares = choices.log_shares(parameters)
             yield rows, block, candidates.class_shares(log_shares, block.outputs.log_probabilities)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "sources": {source.name: vars(source) for source in self.sources},
-            "weights": self.weights,
-            "biases": self.biases,
-            "caution": self.caution and self.caution.to_json(),
-        }
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int, classes: int) -> Self:
-        if "sources" not in content:  # Format 1.
-            content = content | {"sources": {Neighbours.name: content}, "caution": None}
-        saved, caution = content["sources"], content["caution"]
-        sources = [x.from_json(saved[x.name], layers) for x in SOURCES if x.name in saved]
-        file.require(len(sources) == len(saved), "a source of evidence is unknown")
-        return cls(
-            sources,
-            file.numbers(content["weights"], 1 + sum(source.width for source in sources)),
-            file.numbers(content["biases"], classes + 1),
-            None if caution is None else Caution.from_json(caution, layers),
-        )
+    def _sizes(self, layers: int, classes: int) -> dict[str, int]:
+        return {"features": 1 + self.sources.width, "biases": classes + 1}
 
 
 def _with_unknown(shares: np.ndarray, unknown: np.ndarray) -> np.ndarray:
@@ -204,18 +239,145 @@ def _with_unknown(shares: np.ndarray, unknown: np.ndarray) -> np.ndarray:
 
 
 def _blocks(
-    seen: Observation, sources: Sequence[Source]
-) -> Iterator[tuple[slice, Observation, Candidates, logit.Choices]]:
+    observation: Observation, sources: Sources
+) -> Iterator[tuple[slice, Observation, Candidates, Choices]]:
     """The candidates and their features, for a few rows at a time so that memory stays small."""
-    neighbours, width = len(seen.table.layers) * seen.table.k, sum(x.width for x in sources)
-    step = max(1, _BLOCK // max(seen.outputs.classes, neighbours, width * MOST))
-    for first in range(0, len(seen), step):
+    neighbours, width = len(observation.table.layers) * observation.table.k, sources.width
+    step = max(1, _BLOCK // max(observation.outputs.classes, neighbours, width * MOST))
+    for first in range(0, len(observation), step):
         rows = slice(first, first + step)
-        block = seen if len(seen) <= step else seen[rows]
+        block = observation if len(observation) <= step else observation[rows]
         candidates = Candidates.choose(block.table.labels, block.outputs.log_probabilities)
         offsets = candidates.log_probabilities
-        columns = [offsets[:, :, None], *(x.features(block, candidates) for x in sources)]
+        columns = [offsets[:, :, None], *(x.features(block, candidates) for x in sources.values())]
         features = np.concatenate(columns, 2, dtype=np.float32)
         # A stray neighbour among the other classes is no evidence for all of them.
         features[:, MOST:, 1:] = 0
-        yield rows, block, candidates, logit.Choices(offsets, features, candidates.classes)
+        yield rows, block, candidates, Choices(offsets, features, candidates.classes)
+
+
+def _joined(parts: Sequence[Choices]) -> Choices:
+    """The choices of successive batches of inputs, as one."""
+    return Choices(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Choices)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """The parameters, and each input's log shares by the fold that left it out, (n, m).
+
+    The log shares are NaN for inputs that cross-validation did not use.
+    """
+
+    weights: np.ndarray
+    biases: np.ndarray
+    held_out: np.ndarray
+
+
+def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> _Fit:
+    """The weights and the `biases` biases, under the penalty with the least held-out log loss.
+
+    The first feature must be the offset itself, so that its weight is a temperature. That one is
+    hardly penalised. The others are shrunk to 0 unless they do better on held-out inputs.
+    """
+    scales = np.append(_spreads(choices), np.ones(biases))
+
+    def penalties(strength: float) -> np.ndarray:
+        # Logits that lie close together, such as cosines, need a large weight to be calibrated.
+        temperature = min(1, scales[0] / _USUAL_MARGIN) ** 2
+        return np.append(temperature, strength * scales[1:] ** 2)
+
+    # Shuffled, since data is often sorted by class.
+    sample = np.random.default_rng(0).permutation(len(chosen))[:MOST_VALIDATED]
+    folds = [sample[number::FOLDS] for number in range(FOLDS)]
+    fits = [np.zeros(len(scales))] * FOLDS
+    trials = []
+    with progress("Fitting", FOLDS * len(_STRENGTHS) + 1, "fits") as bar:
+        for strength in _STRENGTHS:
+            held_out = np.full(choices.offsets.shape, np.nan)
+            for number, rows in enumerate(folds):
+                known = np.setdiff1d(sample, rows)
+                # From the same fold's last fit, Newton's method needs two or three steps.
+                fits[number] = fit_logit(
+                    choices[known], chosen[known], penalties(strength), fits[number]
+                )
+                held_out[rows] = choices[rows].log_shares(fits[number])
+                bar.update()
+            losses = -held_out[sample, chosen[sample]]
+            trials.append((losses, strength, np.mean(fits, axis=0), held_out))
+            if len(trials) > 2 and losses.sum() > trials[-2][0].sum():
+                break
+        losses, strength, start, held_out = min(trials, key=lambda trial: trial[0].sum())
+        gains = trials[0][0] - losses
+        if gains.mean() <= gains.std() / np.sqrt(len(gains)):  # Within one standard error.
+            _, strength, start, held_out = trials[0]
+        bar.total = FOLDS * len(trials) + 1
+        parameters = fit_logit(choices, chosen, penalties(strength), start)
+        bar.update()
+    return _Fit(parameters[:-biases], parameters[-biases:], held_out)
+
+
+def _spreads(choices: Choices) -> np.ndarray:
+    """Each feature's root mean square difference between the best option and the next two."""
+    leading = np.argsort(-choices.offsets, axis=1)[:, :3, None]
+    features = np.take_along_axis(choices.features, leading, axis=1)
+    spreads = np.sqrt(np.square(features[:, 1:] - features[:, :1], dtype=float).mean(axis=(0, 1)))
+    return np.where(spreads > 0, spreads, 1.0)
+
+
+def fit_logit(
+    choices: Choices, chosen: np.ndarray, penalties: np.ndarray, start: np.ndarray | None = None
+) -> np.ndarray:
+    """Finds the parameters θ that minimise the summed log loss plus ½ Σ penalty · θ²."""
+    parameters = np.zeros(len(penalties)) if start is None else start
+    rows = np.arange(len(chosen))
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        log_shares = choices.log_shares(point)
+        return penalties @ point**2 / 2 - log_shares[rows, chosen].sum(), log_shares
+
+    value, log_shares = objective(parameters)
+    for _ in range(50):
+        gradient, hessian = _derivatives(choices, chosen, np.exp(log_shares), len(penalties))
+        gradient += penalties * parameters
+        # The relative term keeps the matrix positive definite despite float32 rounding.
+        hessian[np.diag_indices_from(hessian)] += penalties + 1e-5 * hessian.diagonal()
+        step = scipy.linalg.lu_solve(scipy.linalg.lu_factor(hessian), gradient)
+        expected_gain = gradient @ step / 2
+        for length in 0.5 ** np.arange(30):
+            trial, log_shares = objective(parameters - length * step)
+            if trial <= value - length * expected_gain / 5:
+                break
+        else:
+            break
+        parameters, value = parameters - length * step, trial
+        if expected_gain < _TOLERANCE:
+            break
+    return parameters
+
+
+def _derivatives(
+    choices: Choices, chosen: np.ndarray, shares: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient and Hessian of the summed log loss."""
+    n, m, f = choices.features.shape
+    gradient, hessian = np.zeros(size), np.zeros((size, size))
+    step = max(1, _CACHED // (m * f))
+    for first in range(0, n, step):
+        block = slice(first, first + step)
+        p, features = shares[block].astype(np.float32), choices.features[block]
+        centred = features - p[:, None] @ features
+        gradient[:f] -= centred[np.arange(len(p)), chosen[block]].sum(axis=0, dtype=np.float64)
+        # Most options have next to no share, and so add nothing to the curvature.
+        live = p > 1e-7
+        root = np.sqrt(p[live])
+        scaled = centred[live] * root[:, None]
+        hessian[:f, :f] += scaled.T @ scaled
+        entries = (root, choices.groups[block][live], np.arange(len(root) + 1))
+        hessian[f:, :f] += scipy.sparse.csc_array(entries, shape=(size - f, len(root))) @ scaled
+    hessian[:f, f:] = hessian[f:, :f].T
+    entries = (shares.ravel(), choices.groups.ravel(), np.arange(n + 1) * m)
+    by_group = scipy.sparse.csr_array(entries, shape=(n, size - f))
+    totals = by_group.sum(axis=0)
+    gradient[f:] = totals - np.bincount(choices.groups[np.arange(n), chosen], minlength=size - f)
+    hessian[f:, f:] = np.diag(totals) - (by_group.T @ by_group).toarray()
+    return gradient, hessian

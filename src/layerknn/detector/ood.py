@@ -1,21 +1,24 @@
-"""How unlike the training data an input is."""
+"""How unlike the training data an input is, and how likely it is to be of no known class."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Annotated, Self
 
 import numpy as np
+from msgspec import Meta
 
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError
+from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.detector import file
-from layerknn.detector.evidence import remoteness
-from layerknn.detector.evidence.outsiders import known_part, unknown_vote
-from layerknn.detector.evidence.remoteness import LEAST_DISTANCE, LEAST_SPREAD, Pattern
+from layerknn.detector.schema import Array
 
+LEAST_DISTANCE = 1e-30
+LEAST_SPREAD = 1e-3
 FAR, NEAR, DOUBT, PATTERN = range(4)
 # For each signal x, the a, b and c of its term a · softplus(b·x − c). Format 1 has no pattern.
 TERMS = ((4, 2, 4), (2, 2, 2), (1, 1, 0), (1, 2, 4))
-_TERMS_OF_FORMAT_1 = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0))
-# What the class distance, and then each value of `remoteness.measured`, counts in three signals.
+TERMS_WITHOUT_PATTERN = ((1, 2, 2), (1, 1, 0), (1.5, 1, 0))
+# What the class distance, and then each value of `_measured`, counts in three signals.
 IN_FAR, IN_NEAR, IN_DOUBT = (1, 3, 1, 0, 0), (3, 0, 2, 0, 0), (0, 0, 0, 1, 1)
 # The last of these is a share, which need not vary at all where the classes lie well apart.
 _LEAST_SPREADS = (*[LEAST_SPREAD] * 4, 0.1)
@@ -23,6 +26,47 @@ _LEAST_SPREADS = (*[LEAST_SPREAD] * 4, 0.1)
 LEAST_LIMIT, LIMIT_QUANTILE = 2.5, 0.99
 # How long each signal's tail is among usual inputs. The longest would otherwise set that limit.
 _TAILS = np.array([1, 1.25, 1, 1.75])
+NEAREST = 3
+# Makes the layers whose neighbours agree best with the model stand out from the others.
+SKILL_POWER = 4
+_LEAST_SHRINKAGE = 0.02
+LEAST_KNOWN = 5
+_MOST_VOTE = 0.99
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """A Gaussian of the layers' log mean distances, which go up and down together in usual inputs.
+
+    It notices distances that are too small, and a layer that disagrees with the others.
+
+    Attributes:
+        typical: Each layer's usual mean distance, (layers,).
+        centre, whitening: Standardise the logarithms, (layers,) and (layers, layers).
+    """
+
+    typical: Annotated[np.ndarray, Array("layers", least=LEAST_DISTANCE)]
+    centre: Annotated[np.ndarray, Array("layers")]
+    whitening: Annotated[np.ndarray, Array("layers", "layers")]
+
+    @classmethod
+    def fit(cls, table: NeighborTable) -> Self:
+        means = table.distances.mean(axis=2, dtype=np.float64)
+        typical = np.maximum(np.median(means, axis=0), LEAST_DISTANCE)
+        logs = _log_ratio(means, typical)
+        centre, spreads = logs.mean(axis=0), np.maximum(logs.std(axis=0), LEAST_SPREAD)
+        standard = (logs - centre) / spreads
+        variances, axes = np.linalg.eigh(standard.T @ standard / len(logs))
+        shrinkage = _LEAST_SHRINKAGE + 2 * len(typical) / len(logs)
+        return cls(typical, centre, axes / np.sqrt(variances + shrinkage) / spreads[:, None])
+
+    def distances(self, table: NeighborTable) -> np.ndarray:
+        """Each input's Mahalanobis distance, or 0 for a copy of a stored row."""
+        logs = _log_ratio(table.distances.mean(axis=2, dtype=np.float64), self.typical)
+        # A matrix product would round differently from one batch size to the next.
+        standard = np.einsum("nl,lm->nm", logs - self.centre, self.whitening)
+        copies = are_copies(table.distances[:, :, 0], self.typical)
+        return np.where(copies, 0, np.sqrt(np.square(standard).sum(axis=1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,24 +90,28 @@ class Novelty:
         reference: The held-out scores in ascending order.
     """
 
-    typical: np.ndarray
+    typical: Annotated[np.ndarray, Array("layers", least=LEAST_DISTANCE)]
     pattern: Pattern | None
     measured: bool
-    weights: np.ndarray
-    offsets: np.ndarray
-    terms: np.ndarray
-    limit: float
-    reference: np.ndarray
+    weights: Annotated[np.ndarray, Array("features", "signals", least=0)]
+    offsets: Annotated[np.ndarray, Array("signals")]
+    terms: Annotated[np.ndarray, Array("signals", 3, least=0)]
+    limit: Annotated[float, Meta(ge=0, le=1e100)]
+    reference: Annotated[np.ndarray, Array("samples", least=0, ascending=True)]
+
+    def __post_init__(self) -> None:
+        if not self.reference.size:
+            raise ValueError("Expected some held-out scores")
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
+    def fit(cls, observation: Observation) -> Self:
         """Learns what is usual from held-out inputs of known classes. It needs no unusual ones."""
-        seen = known_part(seen)
-        typical = np.maximum(remoteness.class_distances(seen).mean(axis=0), LEAST_DISTANCE)
-        pattern, measured = Pattern.fit(seen.table), bool(seen.table._evidence)
-        features = _features(seen, typical, pattern, measured)
+        observation = known_part(observation)
+        typical = np.maximum(_class_distances(observation).mean(axis=0), LEAST_DISTANCE)
+        pattern, measured = Pattern.fit(observation.table), bool(observation.table._evidence)
+        features = _features(observation, typical, pattern, measured)
         kinds = slice(None if measured else 1)
-        weights, knowing = np.zeros((features.shape[1], len(TERMS))), _knowing(seen)
+        weights, knowing = np.zeros((features.shape[1], len(TERMS))), _knowing(observation)
         weights[:-2, FAR] = np.repeat(IN_FAR[kinds], len(typical))
         weights[:-2, NEAR] = np.outer(IN_NEAR[kinds], knowing).ravel()
         weights[:-2, DOUBT] = np.outer(IN_DOUBT[kinds], knowing / knowing.sum()).ravel()
@@ -74,108 +122,170 @@ class Novelty:
         weights /= np.maximum((features @ weights).std(axis=0), 1)
         offsets, terms = features.mean(axis=0) @ weights, np.array(TERMS, float)
         # Few inputs describe the pattern of many layers poorly, and fit it too well themselves.
-        terms[PATTERN, 0] *= len(seen) / (len(seen) + 20 * len(typical))
+        terms[PATTERN, 0] *= len(observation) / (len(observation) + 20 * len(typical))
         model = cls(typical, pattern, measured, weights, offsets, terms, LEAST_LIMIT, np.zeros(1))
-        return model.referred_to(seen).admitting(seen)
+        return model.referred_to(observation).admitting(observation)
 
-    def admitting(self, seen: Observation) -> Self:
-        """The same, with a limit so wide that hardly any of these held-out inputs is far.
+    def admitting(self, observation: Observation) -> Self:
+        """Widens the limit so that hardly any of these held-out inputs is far.
 
         The limit is an order statistic, so the inputs within it remain independent draws from what
         it lets through, and can still prove a budget.
         """
-        if not len(known := seen.known):
+        if not len(known := observation.known):
             return self
-        limit = np.quantile(self.remoteness(known), LIMIT_QUANTILE, method="higher")
+        limit = np.quantile(self.remoteness(self.signals(known)), LIMIT_QUANTILE, method="higher")
         return replace(self, limit=max(float(limit), self.limit))
 
-    def referred_to(self, seen: Observation) -> Self:
-        """The same score, with p-values that compare with these held-out inputs."""
-        known = seen.known
-        return replace(self, reference=np.sort(self.score(known))) if len(known) else self
+    def referred_to(self, observation: Observation) -> Self:
+        """Makes the p-values compare with these held-out inputs. The limit stays as it is."""
+        known = observation.known
+        return (
+            replace(self, reference=np.sort(self.score(known, self.signals(known))))
+            if len(known)
+            else self
+        )
 
-    def signals(self, seen: Observation) -> np.ndarray:
-        """(n, signals), in the order of `TERMS`."""
-        if (name := self._name) not in seen.memo:
-            features = _features(seen, self.typical, self.pattern, self.measured)
-            # A matrix product would round differently from one batch size to the next.
-            seen.memo[name] = (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
-        return seen.memo[name].copy()
+    def signals(self, observation: Observation) -> np.ndarray:
+        """Measures the inputs, (n, signals) in the order of `TERMS`."""
+        features = _features(observation, self.typical, self.pattern, self.measured)
+        # A matrix product would round differently from one batch size to the next.
+        return (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
 
-    @property
-    def _name(self) -> bytes:
-        """All that the signals depend on. A detector has two models, which mostly agree in it."""
-        pattern = vars(self.pattern).values() if self.pattern else ()
-        return b"".join(x.tobytes() for x in (self.typical, self.weights, self.offsets, *pattern))
-
-    def score(self, seen: Observation) -> np.ndarray:
+    def score(self, observation: Observation, signals: np.ndarray) -> np.ndarray:
         """One positive float64 per input; higher is less like the training data."""
         a, b, c = self.terms.T
-        score = (a * np.logaddexp(0, b * self.signals(seen) - c)).sum(axis=1)
+        score = (a * np.logaddexp(0, b * signals - c)).sum(axis=1)
         # Rows labelled UNKNOWN shorten the distances of inputs that are like them.
-        return score - 4 * np.log1p(-unknown_vote(seen.table))
+        return score - 4 * np.log1p(-unknown_vote(observation.table))
 
     def p_value(self, scores: np.ndarray) -> np.ndarray:
         """(1 + held-out scores at least as high) / (their count + 1)."""
         count = len(self.reference)
         return (1 + count - np.searchsorted(self.reference, scores)) / (count + 1)
 
-    def remoteness(self, seen: Observation) -> np.ndarray:
+    def remoteness(self, signals: np.ndarray) -> np.ndarray:
         """The signals that come from distances, as one, (n,)."""
-        signals = self.signals(seen) / _TAILS[: len(self.terms)]
-        signals[:, DOUBT] = -np.inf
-        return signals.max(axis=1)
+        scaled = signals / _TAILS[: len(self.terms)]
+        scaled[:, DOUBT] = -np.inf
+        return scaled.max(axis=1)
 
-    def far(self, seen: Observation) -> np.ndarray:
-        """Which inputs are far from all training data. `referred_to` does not move the limit."""
-        return self.remoteness(seen) > self.limit
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "pattern": self.pattern and vars(self.pattern)}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        """Raises what `stored.read` reports as damage."""
-        if "terms" not in content:
-            first = {"pattern": None, "measured": False, "terms": _TERMS_OF_FORMAT_1, "limit": 1e99}
-            content = content | first
-        pattern, measured = content["pattern"], content["measured"]
-        file.require(isinstance(measured, bool), "its evidence is unknown")
-        reference = file.numbers(content["reference"], len(content["reference"]), least=0)
-        file.require(len(reference) and (np.diff(reference) >= 0).all(), "scores are out of order")
-        signals = len(_TERMS_OF_FORMAT_1 if pattern is None else TERMS)
-        features = layers * (len(IN_FAR) if measured else 1) + signals - DOUBT
-        return cls(
-            file.numbers(content["typical"], layers, least=LEAST_DISTANCE),
-            None if pattern is None else Pattern.from_json(pattern, layers),
-            measured,
-            file.numbers(content["weights"], features, signals, least=0),
-            file.numbers(content["offsets"], signals),
-            file.numbers(content["terms"], signals, 3, least=0),
-            float(file.numbers(content["limit"], least=0)),
-            reference,
-        )
+    def _sizes(self, layers: int, classes: int) -> dict[str, int]:
+        signals = len(TERMS if self.pattern else TERMS_WITHOUT_PATTERN)
+        by_layer = len(IN_FAR) if self.measured else 1
+        return {"signals": signals, "features": layers * by_layer + signals - DOUBT}
 
 
-def _knowing(seen: Observation) -> np.ndarray:
+def _knowing(observation: Observation) -> np.ndarray:
     """What each layer counts by its skill, up to 1, (layers,).
 
     The neighbours of the model's output agree with the model however poor it is. So of three or
     more layers, the best counts no more than the second.
     """
-    skills = np.sqrt(remoteness.skills(seen))
+    skills = np.sqrt(layer_skills(observation))
     return np.minimum(skills / np.sort(skills)[-2 if len(skills) > 2 else -1], 1)
 
 
 def _features(
-    seen: Observation, typical: np.ndarray, pattern: Pattern | None, measured: bool
+    observation: Observation, typical: np.ndarray, pattern: Pattern | None, measured: bool
 ) -> np.ndarray:
     """The values of each layer, then the negated largest logit, and last that of the pattern."""
     return np.column_stack(
         [
-            remoteness.logarithm(remoteness.class_distances(seen), typical),
-            *([remoteness.measured(seen)] if measured else []),
-            -remoteness.largest_logit(seen),
-            *([pattern.distances(seen.table)] if pattern else []),
+            _log_ratio(_class_distances(observation), typical),
+            *([_measured(observation)] if measured else []),
+            -_largest_logit(observation),
+            *([pattern.distances(observation.table)] if pattern else []),
         ]
     )
+
+
+def layer_skills(observation: Observation) -> np.ndarray:
+    """How well each layer knows the classes, from 0 to 1 for the best, (layers,)."""
+    agreement = _agrees(observation).mean(axis=(0, 2)) + 1e-6
+    return (agreement / agreement.max()) ** SKILL_POWER
+
+
+def _class_distances(observation: Observation) -> np.ndarray:
+    """The mean distance of the predicted class's nearest rows, (n, layers).
+
+    Where the table holds too few of them, the k-th distance stands in for the rest.
+    """
+    distances = observation.table.distances
+    capped = np.where(_agrees(observation), distances, distances[:, :, -1:])
+    return np.sort(capped, axis=2)[:, :, :NEAREST].mean(axis=2, dtype=np.float64)
+
+
+def _log_ratio(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """The floor keeps copies of training rows from swamping the spread."""
+    return np.log(distances / typical + 0.01)
+
+
+def are_copies(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """Which inputs lie on stored rows in every layer, up to rounding, by (n, layers) distances."""
+    return (distances <= 1e-3 * typical).all(axis=1)
+
+
+def _largest_logit(observation: Observation) -> np.ndarray:
+    """Probabilities fix the logits up to a constant, so for them it takes those whose mean is 0."""
+    if (logits := observation.outputs.logits) is not None:
+        return logits.max(axis=1)
+    logs = observation.outputs.log_probabilities
+    return logs.max(axis=1) - logs.mean(axis=1)
+
+
+def _measured(observation: Observation) -> np.ndarray:
+    """Four values per layer from a table's further evidence, (n, 4 · layers). Higher is stranger.
+
+    They are the logarithm of the local fit's residual; the Mahalanobis distance to the nearest
+    class, less the one to all rows together, and less the one to the next class; and the weight of
+    other classes than the predicted one in the local fit.
+    """
+    found = observation.evidence
+    nearest, following = found["gaussian_distances"][:, :, :2].astype(np.float64).transpose(2, 0, 1)
+    predicted = found["fit_classes"] == observation.outputs.prediction[:, None, None]
+    return np.hstack(
+        [
+            np.log(found["residuals"].astype(np.float64) + 1e-4),
+            nearest - found["background"],
+            np.minimum(nearest - following, 0),
+            1 - found["fit_weights"].sum(axis=2, where=predicted, dtype=np.float64),
+        ]
+    )
+
+
+def _agrees(observation: Observation) -> np.ndarray:
+    return (
+        observation.table.labels
+        == observation.outputs.log_probabilities.argmax(axis=1)[:, None, None]
+    )
+
+
+def known_part(observation: Observation) -> Observation:
+    """The inputs of the model's classes, of which there must be a few."""
+    if len(known := observation.known) < min(LEAST_KNOWN, len(observation)):
+        raise ArgumentError(
+            f"{len(observation) - len(known)} of these {len(observation)} samples are labelled "
+            "UNKNOWN. Add samples of the model's own classes."
+        )
+    return known
+
+
+def unknown_vote(table: NeighborTable, skills: np.ndarray | None = None) -> np.ndarray:
+    """The share of the neighbours that are labelled UNKNOWN, from 0 to 0.99, (n,).
+
+    A neighbour counts with the square of how much nearer it is than the k-th, and a layer with its
+    entry of `skills`.
+    """
+    if not (unknown := table.labels == UNKNOWN).any():
+        return np.zeros(len(table))
+    gaps = np.square(table.distances[:, :, -1:] - table.distances, dtype=np.float64)
+    gaps += ~gaps.any(axis=2, keepdims=True)  # Where all are equally far, all count alike.
+    shares = (gaps * unknown).sum(axis=2) / gaps.sum(axis=2)
+    return _MOST_VOTE * np.average(shares, axis=1, weights=skills)
+
+
+def unknown_share(vote: np.ndarray) -> np.ndarray:
+    """The probability of UNKNOWN by the vote alone: 1% at a twentieth, and a half at a third."""
+    odds = np.square(2 * vote / (1 - vote))
+    return odds / (1 + odds)

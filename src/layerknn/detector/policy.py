@@ -6,15 +6,14 @@ from typing import Self
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector import absence
 from layerknn.detector.budget import Budget
 from layerknn.detector.calibration import Sample
-from layerknn.detector.conformal import Coverage
-from layerknn.detector.curve import ReviewCurve
 from layerknn.detector.drift import DriftReference
+from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.scorer import Scorer
-from layerknn.detector.screen import Screen
+from layerknn.detector.leaks import absent_classes, warn_if_classes_absent
+from layerknn.detector.proof import Coverage
+from layerknn.detector.scorer import SampleCount, Scorer, Screen
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,7 +33,7 @@ class Policy:
     coverage: Coverage | None = None
     curve: ReviewCurve | None = None
     drift: DriftReference | None = None
-    calibrated_samples: int = 0
+    calibrated_samples: SampleCount = 0
 
     @property
     def missing(self) -> int:
@@ -42,23 +41,27 @@ class Policy:
         return max((rule.missing for rule in (self.budget, self.coverage) if rule), default=0)
 
     def proved(
-        self, scorer: Scorer, seen: Observation, asked: Guarantees, unanswered: np.ndarray | None
+        self,
+        scorer: Scorer,
+        observation: Observation,
+        asked: Guarantees,
+        unanswered: np.ndarray | None,
     ) -> Self:
-        """With rules that keep `asked`. It warns of those that `seen` does not prove."""
-        absent, names = absence.absent(seen), seen.table._classes.names or scorer.classes.names
-        absence.warn_of(absent, len(seen), names, sets=asked.coverage is not None)
-        [sample] = Sample.of(scorer.rated(seen, self.screen), [asked], unanswered)
+        """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
+        classes = scorer.classes_of(observation.table)
+        warn_if_classes_absent(observation, classes, sets=asked.coverage is not None)
+        [sample] = Sample.of(scorer.rated(observation, self.screen), [asked], unanswered)
         budget, curve, sets = None, self.curve, None
         if asked.budgeted:
-            budget, curve = sample.budget(scorer.forecasts[asked.answer], names)
+            budget, curve = sample.budget(scorer.forecasts[asked.answer], classes)
         if asked.coverage is not None:
-            sets = replace(sample.coverage(names), absent=absent)
+            sets = replace(sample.coverage(classes), absent=absent_classes(observation))
         return replace(
             self,
             asked=asked,
             budget=budget,
             coverage=sets,
             curve=curve,
-            drift=sample.drift(seen.table, scorer.ood),
-            calibrated_samples=len(seen),
+            drift=sample.drift(observation.table, scorer.ood),
+            calibrated_samples=len(observation),
         )

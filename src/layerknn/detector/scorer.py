@@ -1,32 +1,132 @@
 """The part of a detector that is fitted: from an observation to each class's probability."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from layerknn.core import outputs
-from layerknn.core.classes import Classes
-from layerknn.core.errors import ArgumentError, some, warn
-from layerknn.core.neighbours import Origin, checked
+import numpy as np
+import scipy
+from msgspec import Meta
+
+from layerknn.core import checks, measures, outputs
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError, Option, some, warn
+from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import Outputs
+from layerknn.detector.budget import Rating
 from layerknn.detector.calibration import Sample
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ANSWERS, Guarantees
 from layerknn.detector.leaks import Sketch
 from layerknn.detector.model import EvidenceModel
-from layerknn.detector.ood import Novelty
-from layerknn.detector.paper import PaperModel
-from layerknn.detector.rating import Rating
-from layerknn.detector.screen import Screen
+from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
+from layerknn.detector.schema import Array
 
 LEAST_SAMPLES = 10
+# Shares that are worked on at once.
+_BLOCK = 2**21
+SampleCount = Annotated[int, Meta(ge=0, le=2**53)]
+MOST_DOUBT = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class PaperModel:
+    """The paper's SM+DC+LU regression."""
+
+    weights: Annotated[np.ndarray, Array("features")]
+    intercept: Annotated[float, Meta(ge=-1e100, le=1e100)]
+
+    @classmethod
+    def fit(cls, observation: Observation) -> Self:
+        wrong = observation.wrong
+        if wrong.all() or not wrong.any():
+            raise ArgumentError(
+                Option("method", "paper"),
+                " learns from both right and wrong predictions, but the model makes "
+                f"{wrong.sum()} errors on these {len(wrong)} samples. Fit on more held-out data, "
+                "or use ",
+                Option("method", "evidence"),
+                ".",
+            )
+        return cls(*paper_regression(paper_features(observation.table, observation.outputs), wrong))
+
+    @property
+    def needs_evidence(self) -> bool:
+        return False
+
+    def all_shares(self, observation: Observation) -> np.ndarray:
+        """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1.
+
+        The paper only says whether the prediction is wrong. That probability is divided among the
+        other classes in proportion to the model's probability plus their share of the neighbours.
+        """
+        table, outputs = observation.table, observation.outputs
+        log_odds = paper_features(table, outputs) @ self.weights + self.intercept
+        rows = np.arange(len(table))
+        shares = np.exp(outputs.log_probabilities)
+        voting = table.labels != UNKNOWN
+        np.add.at(
+            shares, (voting.nonzero()[0], table.labels[voting]), 1 / (len(table.layers) * table.k)
+        )
+        shares[rows, outputs.prediction] = 0
+        shares /= shares.sum(axis=1, keepdims=True)
+        shares *= scipy.special.expit(log_odds)[:, None]
+        shares[rows, outputs.prediction] = scipy.special.expit(-log_odds)
+        unknown = unknown_share(unknown_vote(table))
+        return np.column_stack([shares * (1 - unknown[:, None]), unknown])
+
+    def _sizes(self, layers: int, classes: int) -> dict[str, int]:
+        return {"features": 1 + 2 * layers}
+
+
+def paper_features(table: NeighborTable, outputs: Outputs) -> np.ndarray:
+    """The confidence, then DC and LU for each layer: (n, 1 + 2 · layers)."""
+    return np.column_stack(
+        [outputs.confidence, measures.decision_change(table), measures.layer_uncertainty(table)]
+    )
+
+
+def paper_regression(inputs: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, float]:
+    """The weights and intercept that give the log odds of an error.
+
+    Errors are not weighted up, so the probabilities stay calibrated.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, wrong)
+    return fitted.coef_[0], float(fitted.intercept_[0])
+
+
 METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
     "evidence": EvidenceModel,
     "paper": PaperModel,
 }
-# Shares that are worked on at once.
-_BLOCK = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Screen:
+    """A first, rough model that rules out the hardest inputs, so that their labels can teach.
+
+    Those are the inputs whose `answer` it gives an error probability over `MOST_DOUBT`.
+
+    A proof only looks at inputs that could be accepted. Given those that the screen rules out, the
+    others are still independent draws from what it lets through, so a model that was fitted on the
+    former can be proved on the latter without any loss of exactness.
+    """
+
+    model: EvidenceModel
+    answer: str
+
+    def doubt(self, observation: Observation) -> np.ndarray:
+        rating = Rating(
+            self.model.all_shares(observation), observation.outputs.prediction, np.empty(0), None
+        )
+        return rating.scores(Guarantees(answer=self.answer)).doubt
+
+    def rules_out(self, observation: Observation) -> np.ndarray:
+        return self.doubt(observation) > MOST_DOUBT
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,32 +142,34 @@ class Scorer:
 
     method: str
     layers: tuple[str, ...]
-    k: int
+    k: Annotated[int, Meta(ge=1, le=checks.MAX_K)]
     output_kind: str
     classes: Classes
     origin: Origin
     model: EvidenceModel | PaperModel
     ood: Novelty
     cautious: bool = True
-    forecasts: Mapping[str, Forecast]
+    forecasts: dict[str, Forecast]
     fitted_on: Sketch
-    fitted_samples: int
+    fitted_samples: SampleCount
 
     @classmethod
-    def fit(cls, seen: Observation, usual: Observation, method: str) -> tuple[Self, DriftReference]:
-        """Learns from `seen`, and tells what `usual`, its part that is random, looks like."""
+    def fit(
+        cls, observation: Observation, usual: Observation, method: str
+    ) -> tuple[Self, DriftReference]:
+        """Learns from `observation`, and describes `usual`, its random part, for drift tests."""
         scorer = cls(
             method=method,
-            layers=tuple(seen.table.layers),
-            k=seen.table.k,
-            output_kind=seen.outputs.kind,
-            classes=Classes(seen.outputs.classes, seen.table._classes.names),
-            origin=seen.table._origin,
-            model=METHODS[method].fit(seen),
+            layers=tuple(observation.table.layers),
+            k=observation.table.k,
+            output_kind=observation.outputs.kind,
+            classes=Classes(observation.outputs.classes, observation.table._classes.names),
+            origin=observation.table._origin,
+            model=METHODS[method].fit(observation),
             ood=Novelty.fit(usual),
             forecasts={},
-            fitted_on=Sketch.of(seen.table),
-            fitted_samples=len(seen),
+            fitted_on=Sketch.of(observation.table),
+            fitted_samples=len(observation),
         )
         samples = Sample.of(scorer.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
         forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
@@ -90,32 +192,37 @@ class Scorer:
                 f"The detector was fitted with k={self.k}, but the table has k={table.k}. "
                 f"Search with k={self.k}, or fit again."
             )
-        seen = Observation.of(table, scores, self.output_kind, labels, self.classes.count)
-        if outputs.look_like_probabilities(seen.outputs):
+        observation = Observation.of(table, scores, self.output_kind, labels, self.classes.count)
+        if outputs.look_like_probabilities(observation.outputs):
             warn(
                 "The detector was fitted on logits, but these outputs look like probabilities. "
                 "Pass the same kind of output as for fitting."
             )
-        return seen
+        return observation
 
-    def moved_to(self, seen: Observation) -> Self:
-        """This scorer for the origin of `seen`.
+    def classes_of(self, table: Any) -> Classes:
+        """Its classes, under the names that the repository of `table` now has for them."""
+        return replace(self.classes, names=checked(table)._classes.names or self.classes.names)
+
+    def moved_to(self, observation: Observation) -> Self:
+        """Adapts the scorer to the origin of `observation`.
 
         With fewer rows every input lies farther away, which does not make it a stranger.
         """
-        ood, model = self.ood.referred_to(seen).admitting(seen), self.model
+        ood, model = self.ood.referred_to(observation).admitting(observation), self.model
         if isinstance(model, EvidenceModel):
-            model = model.admitting(seen)
-        return replace(self, origin=seen.table._origin, model=model, ood=ood)
+            model = model.admitting(observation)
+        return replace(self, origin=observation.table._origin, model=model, ood=ood)
 
     def rated(
-        self, seen: Observation, screen: Screen | None = None
+        self, observation: Observation, screen: Screen | None = None
     ) -> Iterator[tuple[Observation, Rating]]:
-        """Rates `seen` in one block or more, each small enough for arrays over all classes."""
+        """Rates the inputs in one block or more, each small enough for arrays over all classes."""
         step = max(1, _BLOCK // self.classes.count)
-        for first in range(0, max(len(seen), 1), step):
-            block = seen if len(seen) <= step else seen[first : first + step]
-            shares, score = self.model.all_shares(block), self.ood.score(block)
-            far = self.ood.far(block) if self.cautious else None
+        for first in range(0, max(len(observation), 1), step):
+            block = observation if len(observation) <= step else observation[first : first + step]
+            shares, signals = self.model.all_shares(block), self.ood.signals(block)
+            score = self.ood.score(block, signals)
+            far = self.ood.remoteness(signals) > self.ood.limit if self.cautious else None
             screened = screen.rules_out(block) if screen else None
             yield block, Rating(shares, block.outputs.prediction, score, far, screened)

@@ -1,20 +1,14 @@
-"""Divides held-out data between fitting and calibration.
-
-A proof gains more from a further sample than a fit does, so calibration gets most. A fit learns
-mostly from hard inputs, which a tight budget never accepts, so where labels are scarce it gets
-those too.
-"""
+"""Divides held-out data between fitting and calibration."""
 
 import numpy as np
-from scipy import special
+import scipy
 
 from layerknn.core.observation import Observation
-from layerknn.detector import absence
+from layerknn.detector import leaks
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.model import EvidenceModel
-from layerknn.detector.scorer import LEAST_SAMPLES
-from layerknn.detector.screen import MOST_DOUBT, Screen
+from layerknn.detector.scorer import LEAST_SAMPLES, MOST_DOUBT, Screen
 
 # Three times the fewest samples that can prove a budget of 2%.
 _WANTED = 350
@@ -22,29 +16,38 @@ _WANTED = 350
 _SCARCE = range(300, 2_001)
 
 
-def fitted(seen: Observation, method: str, asked: Guarantees) -> Detector:
-    """Fitted on one part of `seen` and calibrated on the other, or on all if nothing is `asked`.
+def fitted(observation: Observation, method: str, asked: Guarantees) -> Detector:
+    """Fits a detector on one part of the data and calibrates it on the other.
 
-    The caller warns of data that is not held out.
+    A proof gains more from a further sample than a fit does, so calibration gets most. A fit learns
+    mostly from hard inputs, which a tight budget never accepts, so where labels are scarce it gets
+    those too. Without guarantees it gets all. The caller warns of data that is not held out.
     """
     if not asked:
-        absence.warn_of(absence.absent(seen), len(seen), seen.table._classes.names, sets=False)
-        detector = Detector._fit(seen, method, vetted=True)
+        leaks.warn_if_classes_absent(observation, observation.table._classes)
+        detector = Detector._fit(observation, method, vetted=True)
         return detector._with(asked=asked)
-    order, count = np.random.default_rng(0).permutation(len(seen)), fitting_size(len(seen))
+    order, count = (
+        np.random.default_rng(0).permutation(len(observation)),
+        fitting_size(len(observation)),
+    )
     screen, hard = None, np.empty(0, int)
     # Sets and miss rates are about every input, so their proofs can spare none.
     alone = not (asked.class_risk or asked.class_miss or asked.coverage)
-    if method == "evidence" and alone and len(seen) in _SCARCE:
-        fewer = min(count, max(100, len(seen) // 5))
-        if screen := _screen(seen[order[:fewer]], asked, len(seen) - count):
-            count, hard = fewer, order[fewer:][screen.rules_out(seen[order[fewer:]])]
+    if method == "evidence" and alone and len(observation) in _SCARCE:
+        fewer = min(count, max(100, len(observation) // 5))
+        if screen := _screen(observation[order[:fewer]], asked, len(observation) - count):
+            count, hard = fewer, order[fewer:][screen.rules_out(observation[order[fewer:]])]
     rows = np.append(order[:count], hard)
-    detector = Detector._fit(seen[rows], method, usual=np.arange(len(rows)) < count, vetted=True)
+    detector = Detector._fit(
+        observation[rows], method, usual=np.arange(len(rows)) < count, vetted=True
+    )
     # The p-values take no part in a verdict, so they may compare with all the data.
-    detector = detector._with(ood=detector._scorer.ood.referred_to(seen))
-    detector = detector._calibrated(seen[np.sort(order[count:])], asked, vetted=True, screen=screen)
-    return detector._with(calibrated_samples=len(seen) - len(rows))
+    detector = detector._with(ood=detector._scorer.ood.referred_to(observation))
+    detector = detector._calibrated(
+        observation[np.sort(order[count:])], asked, vetted=True, screen=screen
+    )
+    return detector._with(calibrated_samples=len(observation) - len(rows))
 
 
 def fitting_size(count: int) -> int:
@@ -54,11 +57,11 @@ def fitting_size(count: int) -> int:
 
 
 def _screen(first: Observation, asked: Guarantees, samples: int) -> Screen | None:
-    """One that was fitted on `first`, unless `samples` are likely to prove more than it allows."""
+    """Fits a screen on `first`, unless `samples` are likely to prove more than it allows."""
     screen = Screen(EvidenceModel.fit(first), asked.answer)
     doubt = screen.doubt(first)
     passing = doubt[doubt <= MOST_DOUBT]
     count = round(samples * len(passing) / len(first))
     # With errors to spare, the lowest budget that a warning suggests gets the same split again.
     errors = min(round(samples * passing.sum() / len(first)) + 2, count)
-    return screen if special.bdtr(errors, count, asked.max_risk) > asked.level else None
+    return screen if scipy.special.bdtr(errors, count, asked.max_risk) > asked.alpha else None

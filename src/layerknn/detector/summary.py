@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from layerknn.core.classes import Classes
 from layerknn.detector.budget import NOTHING, Budget, parts
-from layerknn.detector.guarantees import Names, named
 from layerknn.detector.policy import Policy
 from layerknn.detector.scorer import Scorer
 
 
 def facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
-    """For JSON. A value is None where it does not apply or an old file does not say."""
+    """Describes a detector for JSON. A value is None where it does not apply or is not known."""
     asked, budget = policy.asked, policy.budget
     groups = {"class_risk": asked.class_risk, "class_miss": asked.class_miss}
     return {
@@ -29,7 +29,7 @@ def facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
 
 
 def sentences(scorer: Scorer, policy: Policy) -> list[str]:
-    """One for each fact."""
+    """Describes a detector for people, a line for each fact."""
     lines, asked = [], policy.asked
     if scorer.fitted_samples:
         others = policy.calibrated_samples
@@ -40,7 +40,7 @@ def sentences(scorer: Scorer, policy: Policy) -> list[str]:
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
     if policy.budget:
-        lines += _budget(policy.budget, scorer.classes.names, scorer.cautious)
+        lines += _budget_sentences(policy.budget, scorer.classes, scorer.cautious)
     if asked.coverage is not None:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
@@ -51,7 +51,7 @@ def sentences(scorer: Scorer, policy: Policy) -> list[str]:
     return lines
 
 
-def _budget(budget: Budget, names: Names, cautious: bool) -> list[str]:
+def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[str]:
     asked, confidence = budget.asked, _percent(budget.confidence_level)
     if budget.threshold is None:
         what = "its budgets" if asked.max_risk is None else f"a risk of {_percent(asked.max_risk)}"
@@ -65,7 +65,7 @@ def _budget(budget: Budget, names: Names, cautious: bool) -> list[str]:
         limit = _percent(asked.max_risk)
         lines.append(f"{start}At most {limit} of {which} are wrong, with {confidence} confidence.")
     for group, threshold in zip(parts(asked.class_risk), budget.class_thresholds, strict=True):
-        which, limit = named(group.classes, names), _percent(group.limit)
+        which, limit = classes.phrase(group.classes), _percent(group.limit)
         lines.append(
             f"It accepts no answer of {which}: no threshold proved a risk of {limit}."
             if threshold == NOTHING
@@ -73,7 +73,7 @@ def _budget(budget: Budget, names: Names, cautious: bool) -> list[str]:
         )
     for group in asked.class_miss:
         lines.append(
-            f"At most {_percent(group.limit)} of the inputs of {named(group.classes, names)} are "
+            f"At most {_percent(group.limit)} of the inputs of {classes.phrase(group.classes)} are "
             "accepted with a wrong answer."
         )
     if asked.class_risk or asked.class_miss:

@@ -3,24 +3,22 @@
 A baseline that learns does so on other rows than those that it scores.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy import optimize, special
+from scipy import linalg, optimize, sparse, special
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
 from layerknn.core.progress import progress
-from layerknn.detector import paper
+from layerknn.detector.budget import error_probability
 from layerknn.detector.evidence.gaussians import ClassGaussians
-from layerknn.detector.logit import MOST_VALIDATED
-from layerknn.detector.model import EvidenceModel
-from layerknn.detector.rating import error_probability
-from layerknn.evaluate import mahalanobis, nearest
+from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
+from layerknn.detector.scorer import paper_features, paper_regression
 from layerknn.evaluate.metrics import METRICS, Ranking
 from layerknn.repository import Repository
 
@@ -28,6 +26,15 @@ FOLDS = 5
 # In plain letters, which every console can print.
 DELTA = "Delta-KNN + RLog"
 Split = tuple[np.ndarray, np.ndarray]
+# A wider layer is hashed down to this many values, since its covariance would not fit in memory.
+MAX_WIDTH = 2_048
+_FITTED_AT_ONCE = 2**23
+DELTA_K = 25
+# The rivals that search compare every input with every row, so a larger repository is sampled.
+MOST_ROWS = 100_000
+_MOST_VALUES = 2**26
+_BLOCK = 2**22
+_LEAST_SQUARE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +116,15 @@ def _best_of(trial: Trial, candidates: Sequence[np.ndarray]) -> np.ndarray:
 
 def gaussian_probes(trial: Trial) -> np.ndarray:
     """The detector's own weighing of each layer's class Gaussians, without any neighbour."""
-    seen = Observation(trial.table, trial.outputs, np.arange(len(trial.labels)), trial.labels)
+    observation = Observation(
+        trial.table, trial.outputs, np.arange(len(trial.labels)), trial.labels
+    )
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
         if len(rows := np.random.default_rng(0).permutation(trial.of_classes(known))) < FOLDS:
             return softmax(trial)[scored]
-        model = EvidenceModel.fit_classes(seen[rows[:MOST_VALIDATED]], [ClassGaussians])[0]
-        parts = model.by_block(seen[scored])
+        model = EvidenceModel.fit_classes(observation[rows[:MOST_VALIDATED]], [ClassGaussians])[0]
+        parts = model.by_block(observation[scored])
         return np.concatenate([error_probability(y, x.outputs.prediction) for _, x, y in parts])
 
     return trial.crossed(score)
@@ -169,47 +178,47 @@ def regression(trial: Trial, features: np.ndarray) -> np.ndarray:
     """The probability of an error by the paper's logistic regression on `features`, (n, f)."""
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        weights, intercept = paper.regression(features[known], trial.wrong[known])
+        weights, intercept = paper_regression(features[known], trial.wrong[known])
         return special.expit(features[scored] @ weights + intercept)
 
     return trial.crossed(score)
 
 
-def wanted_layers(rows: Repository, classes: int) -> list[str]:
-    """Those whose vectors `from_vectors` reads."""
-    layers = mahalanobis.mahalanobis_layer(rows, classes), mahalanobis.output_layer(rows, classes)
+def wanted_layers(repository: Repository, classes: int) -> list[str]:
+    """The layers whose vectors `from_vectors` reads."""
+    layers = mahalanobis_layer(repository, classes), output_layer(repository, classes)
     return [layer for layer in layers if layer is not None]
 
 
-def from_vectors(rows: Repository, seen: Observation) -> dict[str, np.ndarray]:
+def from_vectors(repository: Repository, observation: Observation) -> dict[str, np.ndarray]:
     """The doubts that compare the last layer before the output with the stored rows'."""
-    classes, prediction = seen.outputs.classes, seen.outputs.prediction
+    classes, prediction = observation.outputs.classes, observation.outputs.prediction
     layer, output = (
-        mahalanobis.mahalanobis_layer(rows, classes),
-        mahalanobis.output_layer(rows, classes),
+        mahalanobis_layer(repository, classes),
+        output_layer(repository, classes),
     )
-    queries = seen.vectors[layer]
-    number = seen.table.layers.index(layer)
-    normalised = seen.evidence["gaussian_distances"][:, number, 0]
+    queries = observation.vectors[layer]
+    number = observation.table.layers.index(layer)
+    normalised = observation.evidence["gaussian_distances"][:, number, 0]
     found = {
-        "Mahalanobis": mahalanobis.distances(rows, layer, queries).min(axis=1),
+        "Mahalanobis": mahalanobis_distances(repository, layer, queries).min(axis=1),
         "normalised Mahalanobis": normalised,
-        "relative Mahalanobis": normalised - seen.evidence["background"][:, number],
-        "trust score": nearest.trust(rows, layer, queries, prediction),
+        "relative Mahalanobis": normalised - observation.evidence["background"][:, number],
+        "trust score": trust(repository, layer, queries, prediction),
     }
     # A layer of the right width need not be the output.
     if (
         output
-        and output in seen.vectors
-        and (nearest.predicted(seen.vectors[output]) == prediction).mean() > 0.99
+        and output in observation.vectors
+        and (predicted(observation.vectors[output]) == prediction).mean() > 0.99
     ):
-        found[DELTA] = nearest.delta_knn(rows, layer, output, queries)
+        found[DELTA] = delta_knn(repository, layer, output, queries)
     return found
 
 
 def scores(trial: Trial, measured: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, bool]]:
     """Every baseline's doubt, and whether that is a probability. `measured` is `from_vectors`'s."""
-    features, layers = paper.features(trial.table, trial.outputs), len(trial.table.layers)
+    features, layers = paper_features(trial.table, trial.outputs), len(trial.table.layers)
     scorers: dict[str, tuple[Callable[[Trial], np.ndarray], bool]] = {
         "softmax": (softmax, True),
         "logit margin": (logit_margin, False),
@@ -234,3 +243,134 @@ def scores(trial: Trial, measured: Mapping[str, np.ndarray]) -> dict[str, tuple[
 
 def _measured(name: str, doubt: np.ndarray, trial: Trial) -> np.ndarray:
     return delta_knn_with_margin(trial, doubt) if name == DELTA else doubt
+
+
+def own_layers(repository: Repository) -> list[str]:
+    """The layers of the model, and not of an encoder."""
+    return [layer for layer in repository.layers if layer not in repository._encoded]
+
+
+def output_layer(repository: Repository, classes: int) -> str | None:
+    """The stored layer that, by its place and width, holds the model's outputs."""
+    layers = own_layers(repository)
+    return (
+        layers[-1] if len(layers) > 1 and repository._widths[layers[-1]] in (1, classes) else None
+    )
+
+
+def mahalanobis_layer(repository: Repository, classes: int) -> str:
+    """The model's last stored layer before its output, or else the encoder's last."""
+    layers = own_layers(repository) or list(repository._widths)
+    return layers[-2] if output_layer(repository, classes) else layers[-1]
+
+
+def mahalanobis_distances(repository: Repository, layer: str, queries: np.ndarray) -> np.ndarray:
+    """(x − μ)ᵀ Σ⁻¹ (x − μ) from each query to each stored class's mean, (n, stored classes)."""
+    width = repository._widths[layer]
+    narrow = min(width, MAX_WIDTH)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], width)
+    hashing = sparse.csr_array((signs, (np.arange(width), np.arange(width) % narrow)))
+
+    known = np.flatnonzero(repository.labels != UNKNOWN)
+    if not len(known):
+        return np.zeros((len(queries), 1))
+    _, classes, counts = np.unique(
+        repository.labels[known], return_inverse=True, return_counts=True
+    )
+    means, scatter = np.zeros((len(counts), narrow)), np.zeros((narrow, narrow))
+    # Sums about a stored row lose no digits on values such as 1000 ± 0.1.
+    anchor = repository._vectors(layer, np.arange(1))
+    step = max(1, _FITTED_AT_ONCE // width)
+    with progress("Fitting Mahalanobis", len(known), "rows") as bar:
+        for first in range(0, len(known), step):
+            block = (repository._vectors(layer, known[first : first + step]) - anchor) @ hashing
+            np.add.at(means, classes[first : first + step], block)
+            scatter += block.T @ block
+            bar.update(len(block))
+    means /= counts[:, None]
+    covariance = (scatter - means.T * counts @ means) / len(classes)
+
+    variances, axes = linalg.eigh(covariance)
+    # Dead units have no variance, and must not turn a tiny activation into an infinite distance.
+    whitening = axes / np.sqrt(variances.clip(0) + 1e-6 * variances.mean().clip(1e-30))
+    points, means = (queries - anchor) @ hashing @ whitening, means @ whitening
+    return (points**2).sum(axis=1)[:, None] - 2 * points @ means.T + (means**2).sum(axis=1)
+
+
+def trust(
+    repository: Repository, layer: str, queries: np.ndarray, prediction: np.ndarray
+) -> np.ndarray:
+    """The distance to the predicted class over that to any other (Jiang and others, 2018).
+
+    This is the reciprocal of their trust score, so it rises with doubt.
+    """
+    positions = _sample(repository, layer)
+    positions = positions[np.argsort(repository.labels[positions], kind="stable")]
+    classes, starts = np.unique(repository.labels[positions], return_index=True)
+    points = repository._vectors(layer, positions)
+    origin = points.mean(axis=0, dtype=np.float64).astype(np.float32)
+    points -= origin
+    unit = np.abs(points).max() or 1
+    ratios = np.empty(len(queries))
+    near = ((queries - origin) / unit).clip(-1e12, 1e12)
+    for block, squares in _squared_distances(near, points / unit):
+        nearest = np.minimum.reduceat(squares, starts, axis=1).clip(_LEAST_SQUARE)
+        own = classes == prediction[block, None]
+        predicted, other = (nearest.min(axis=1, where=x, initial=1e30) for x in (own, ~own))
+        ratios[block] = np.sqrt(predicted, dtype=np.float64) / np.sqrt(other)
+    return ratios
+
+
+def delta_knn(repository: Repository, layer: str, output: str, queries: np.ndarray) -> np.ndarray:
+    """How much nearer the rows that the model gets wrong are than the others (Heng and Soh, 2025).
+
+    It is the difference of the mean log squared distances of unit vectors to the nearest 25 of
+    each kind, and 0 if one kind is missing. The layer `output` holds the model's scores.
+    """
+    positions = _sample(repository, layer)
+    blocks = np.array_split(positions, 1 + len(positions) * repository._widths[output] // _BLOCK)
+    answers = np.concatenate([predicted(repository._vectors(output, block)) for block in blocks])
+    right = answers == repository.labels[positions]
+    doubt = np.zeros(len(queries))
+    if right.all() or not right.any():
+        return doubt
+    for sign, chosen in (1, right), (-1, ~right):
+        points, k = _unit(repository._vectors(layer, positions[chosen])), min(DELTA_K, chosen.sum())
+        for block, squares in _squared_distances(_unit(queries), points):
+            squares.partition(k - 1, axis=1)
+            doubt[block] += sign * np.log(squares[:, :k].clip(_LEAST_SQUARE)).mean(axis=1)
+    return doubt
+
+
+def predicted(scores: np.ndarray) -> np.ndarray:
+    """The class that a layer of logits or probabilities stands for."""
+    if scores.shape[1] > 1:
+        return scores.argmax(axis=1)
+    return scores[:, 0] > (0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0)
+
+
+def _sample(repository: Repository, layer: str) -> np.ndarray:
+    most = min(MOST_ROWS, max(100, _MOST_VALUES // repository._widths[layer]))
+    return np.sort(np.random.default_rng(0).permutation(len(repository))[:most])
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(np.einsum("nw,nw->n", vectors, vectors, dtype=np.float64))
+    return vectors / lengths.clip(1e-35).astype(np.float32)[:, None]
+
+
+def _squared_distances(
+    queries: np.ndarray, points: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    def extended(vectors: np.ndarray, order: int, factor: int) -> np.ndarray:
+        ends = [np.square(vectors).sum(axis=1), np.ones(len(vectors))][::order]
+        return np.column_stack([factor * vectors, *ends]).astype(np.float32)
+
+    # |q − p|² = (−2q, |q|², 1) · (p, 1, |p|²), which is one matrix product.
+    left, right = extended(queries, 1, -2), extended(points, -1, 1)
+    step = max(1, _BLOCK // len(points))
+    with progress("Searching for the rivals", len(queries)) as bar:
+        for start in range(0, len(queries), step):
+            block = slice(start, start + step)
+            yield block, left[block] @ right.T
+            bar.update(len(left[block]))

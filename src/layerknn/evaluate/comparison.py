@@ -1,19 +1,22 @@
-"""One table of the detector beside every baseline."""
+"""One table of the detector beside every baseline, and what each layer and source adds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from layerknn.core import checks, stopwatch
+from layerknn.core import checks, neighbours, stopwatch
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
 from layerknn.detector import leaks
 from layerknn.detector.detector import Detector
-from layerknn.evaluate import baselines, sources
-from layerknn.evaluate.baselines import Trial
-from layerknn.evaluate.mahalanobis import own_layers
+from layerknn.detector.evidence import Source
+from layerknn.detector.evidence.views import Views
+from layerknn.detector.model import MOST_VALIDATED, EvidenceModel, available_sources
+from layerknn.evaluate import baselines
+from layerknn.evaluate.baselines import Trial, own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
@@ -26,7 +29,7 @@ RESAMPLES = 500
 def observe_and_evaluate(
     detector: Detector,
     observe: Callable[..., Iterable[Observation]],
-    rows: Repository,
+    repository: Repository,
     search: SearchOptions,
     max_risk: float | None,
 ) -> pd.DataFrame:
@@ -34,19 +37,22 @@ def observe_and_evaluate(
     if max_risk is not None:
         checks.proportion(max_risk, "max_risk")
     # What only a first search does is no cost of an input.
-    rows._search(
-        {x: rows._vectors(x, np.arange(len(rows))[:1]) for x in rows._widths}, 1, search, True
+    repository._search(
+        {x: repository._vectors(x, np.arange(len(repository))[:1]) for x in repository._widths},
+        1,
+        search,
+        True,
     )
-    layers = baselines.wanted_layers(rows, detector._scorer.classes.count)
+    layers = baselines.wanted_layers(repository, detector._scorer.classes.count)
     with stopwatch.recording() as seconds:
-        seen = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
-    return evaluate(detector, seen, rows, max_risk, seconds)
+        observation = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
+    return evaluate(detector, observation, repository, max_risk, seconds)
 
 
 def evaluate(
     detector: Detector,
-    seen: Observation,
-    rows: Repository,
+    observation: Observation,
+    repository: Repository,
     max_risk: float | None = None,
     seconds: Mapping[str, float] | None = None,
 ) -> pd.DataFrame:
@@ -55,8 +61,8 @@ def evaluate(
     Baselines that learn are cross-fitted on this data, in five folds.
 
     Args:
-        seen: The inputs, with further evidence and their vectors at `baselines.wanted_layers`.
-        rows: Those that were searched.
+        observation: The inputs, with further evidence and their vectors at `wanted_layers`.
+        repository: The one that was searched.
         max_risk: The risk for `coverage_at_risk`. By default the detector's budget, or else 2%.
         seconds: What each source of evidence took for these inputs.
 
@@ -64,12 +70,16 @@ def evaluate(
         A row per score. Each of `METRICS` has a column, and the columns `METRIC_diff_low` and
         `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax.
         `attrs` has `samples`, `errors`, `max_risk`, `layers`, which `layer_signal` describes, and
-        `sources`, which `sources.contributions` does.
+        `sources`, which `contributions` does.
     """
     if max_risk is None:
         max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
-    ours, table, wrong = detector._assess(seen).error_probability, seen.table, seen.wrong
+    ours, table, wrong = (
+        detector._assess(observation).error_probability,
+        observation.table,
+        observation.wrong,
+    )
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
@@ -78,8 +88,10 @@ def evaluate(
     leaks.warn_if_training_data(table)
     leaks.warn_if_fitted_on(table, detector._scorer.fitted_on)
 
-    trial = Trial(table, seen.outputs, seen.truth, baselines.cross_validation(wrong))
-    scores = baselines.scores(trial, baselines.from_vectors(rows, seen)) | {OURS: (ours, True)}
+    trial = Trial(table, observation.outputs, observation.truth, baselines.cross_validation(wrong))
+    scores = baselines.scores(trial, baselines.from_vectors(repository, observation)) | {
+        OURS: (ours, True)
+    }
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(
         {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
@@ -90,7 +102,7 @@ def evaluate(
         "errors": int(wrong.sum()),
         "max_risk": max_risk,
         "layers": layer_signal(trial),
-        "sources": sources.contributions(seen, own_layers(rows), max_risk, seconds or {}),
+        "sources": contributions(observation, own_layers(repository), max_risk, seconds or {}),
     }
     return frame
 
@@ -131,3 +143,53 @@ def layer_signal(trial: Trial) -> list[dict[str, Any]]:
         }
         for layer, share in zip(trial.table.layers, support.T, strict=True)
     ]
+
+
+def contributions(
+    observation: Observation, layers: Sequence[str], max_risk: float, seconds: Mapping[str, float]
+) -> list[dict[str, Any]]:
+    """A record for the model alone, and one for each source that joins it in turn.
+
+    Each is of a detector that is cross-validated on the inputs of known classes. A record has the
+    `source`, `auroc`, `auroc_gain` over the record before, `coverage_at_risk`, and the
+    `seconds_per_input` that the source took, where `seconds` has its total. `layers` are the
+    model's own; the others are an encoder's.
+    """
+    known = observation.known
+    sample = known[np.sort(np.random.default_rng(0).permutation(len(known))[:MOST_VALIDATED])]
+    if min(sample.wrong.sum(), (~sample.wrong).sum()) < 2:
+        return []
+    records: list[dict[str, Any]] = []
+    for names, part, kinds in _stages(sample, layers):
+        doubt = EvidenceModel.fit_classes(part, kinds)[1]
+        found = dict(zip(METRICS, Ranking(doubt, sample.wrong).metrics(max_risk), strict=True))
+        timed = [seconds[name] for name in names if name in seconds]
+        record = {
+            "source": names[0],
+            "auroc": float(found["auroc"]),
+            "auroc_gain": float(found["auroc"] - records[-1]["auroc"]) if records else None,
+            "coverage_at_risk": float(found["coverage_at_risk"]),
+            "seconds_per_input": sum(timed) / len(observation) if timed else None,
+        }
+        records.append(record)
+    return records
+
+
+def _stages(
+    observation: Observation, layers: Sequence[str]
+) -> Iterator[tuple[list[str], Observation, list[type[Source]]]]:
+    """What joins, the inputs with the layers so far, and the sources so far."""
+    yield ["model"], observation, []
+    kinds = [kind for kind in available_sources(observation) if kind is not Views]
+    own = (
+        replace(observation, table=neighbours.of_layers(observation.table, layers))
+        if layers
+        else observation
+    )
+    for count, kind in enumerate(kinds, 1):
+        # Where the encoder's are the only layers, there are no neighbours without it.
+        yield [kind.name] if layers or count > 1 else ["encoder", kind.name], own, kinds[:count]
+    if 0 < len(layers) < len(observation.table.layers):
+        yield ["encoder"], observation, kinds
+    if Views in available_sources(observation):
+        yield [Views.name], observation, available_sources(observation)

@@ -1,12 +1,12 @@
 """How likely each class is under the Gaussians that were fitted to each layer."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence.candidates import Candidates
+from layerknn.detector.evidence import Candidates
 
 # Real layers are not Gaussian, so their posteriors are too sure.
 TEMPERATURE = 2
@@ -25,17 +25,15 @@ class ClassGaussians:
         return self.layers
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
-        return cls(len(seen.table.layers))
+    def fit(cls, observation: Observation) -> Self:
+        return cls(len(observation.table.layers))
 
-    def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
-        classes, distances = (seen.evidence[f"gaussian_{x}"] for x in ("classes", "distances"))
+    def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
+        classes, distances = (
+            observation.evidence[f"gaussian_{x}"] for x in ("classes", "distances")
+        )
         logs = np.where(
             classes < 0, -2 * FLOOR, (distances[:, :, :1] - distances) / 2 / TEMPERATURE
         )
         logs -= np.log(np.exp(logs).sum(axis=2, keepdims=True))
         return candidates.gathered(classes, np.maximum(logs + FLOOR, 0))
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        return cls(layers)

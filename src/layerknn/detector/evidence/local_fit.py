@@ -1,12 +1,12 @@
 """How much each class's rows contribute when an input is rebuilt from its neighbours."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence.candidates import Candidates
+from layerknn.detector.evidence import Candidates
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +24,11 @@ class LocalFit:
         return 2 * self.layers
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
-        return cls(len(seen.table.layers))
+    def fit(cls, observation: Observation) -> Self:
+        return cls(len(observation.table.layers))
 
-    def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
-        found = seen.evidence
+    def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
+        found = observation.evidence
         # Far from its neighbours an input can get any weights.
         weights = candidates.gathered(found["fit_classes"], found["fit_weights"]).clip(-1, 2)
         return np.concatenate([weights, np.log1p(20 * np.maximum(weights, 0))], axis=2)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        return cls(layers)

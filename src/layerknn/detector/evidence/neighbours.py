@@ -1,13 +1,13 @@
 """How closely each class's training rows surround an input, at each layer."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector import file
-from layerknn.detector.evidence.candidates import Candidates
+from layerknn.detector.evidence import Candidates
+from layerknn.detector.schema import Array
 
 # In units. Without a bound, one layer would overrule everything for an input of unusual scale.
 _WIDEST_GAP = 30
@@ -26,21 +26,21 @@ class Neighbours:
     """
 
     name: ClassVar[str] = "neighbours"
-    units: np.ndarray
+    units: Annotated[np.ndarray, Array("layers", least=1e-100)]
 
     @property
     def width(self) -> int:
         return 4 * len(self.units)
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
-        distances = seen.table.distances
+    def fit(cls, observation: Observation) -> Self:
+        distances = observation.table.distances
         gaps = distances[:, :, -1] - distances.mean(axis=2, dtype=np.float64)
         # A median, which one far-off input cannot move. In a dead layer every gap is 0.
         return cls(np.array([np.median(x[x > 0]) if (x > 0).any() else 1.0 for x in gaps.T]))
 
-    def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
-        table, (n, m), layers = seen.table, candidates.classes.shape, len(self.units)
+    def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
+        table, (n, m), layers = observation.table, candidates.classes.shape, len(self.units)
         rows = np.arange(n)[:, None, None]
         candidate, m = candidates.places(table.labels), m + 1
         cells = ((rows * m + candidate) * layers + np.arange(layers)[:, None]).ravel()
@@ -53,7 +53,3 @@ class Neighbours:
         best, mean, count = (x.reshape(n, m, layers)[:, :-1] for x in (nearest, total, votes))
         per_layer = np.log1p(best / 4), mean, np.log1p(50 * mean), np.log1p(2 * count)
         return np.concatenate(per_layer, axis=2, dtype=np.float32)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        return cls(file.numbers(content["units"], layers, least=1e-100))

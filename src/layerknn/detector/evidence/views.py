@@ -1,14 +1,15 @@
 """What the model says about changed copies of an input that keep its class."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
+from msgspec import Meta
 
-from layerknn.core import checks, outputs
+from layerknn.core import outputs
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence.candidates import Candidates
+from layerknn.detector.evidence import Candidates
 
 FLOOR = 15
 
@@ -21,28 +22,28 @@ class Views:
     """
 
     name: ClassVar[str] = "views"
-    count: int
+    count: Annotated[int, Meta(ge=1)]
 
     @property
     def width(self) -> int:
         return self.count + 1
 
     @classmethod
-    def fit(cls, seen: Observation) -> Self:
-        return cls(0 if seen.views is None else seen.views.shape[1])
+    def fit(cls, observation: Observation) -> Self:
+        return cls(0 if observation.views is None else observation.views.shape[1])
 
-    def features(self, seen: Observation, candidates: Candidates) -> np.ndarray:
-        if seen.views is None or seen.views.shape[1] != self.count:
+    def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
+        if observation.views is None or observation.views.shape[1] != self.count:
             raise ArgumentError(
                 f"The detector was fitted with {self.count} views of each input, and these inputs "
-                f"have {self.fit(seen).count}. Use the monitor that was built with those views."
+                f"have {self.fit(observation).count}. Use the monitor that was built with those "
+                "views."
             )
-        classes = candidates.classes.clip(max=seen.outputs.classes - 1)
-        said = (outputs.read(x, len(seen), seen.outputs.kind) for x in seen.views.swapaxes(0, 1))
-        logs = [np.take_along_axis(x.log_probabilities, classes, axis=1) for x in said]
+        classes = candidates.classes.clip(max=observation.outputs.classes - 1)
+        viewed = (
+            outputs.read(x, len(observation), observation.outputs.kind)
+            for x in observation.views.swapaxes(0, 1)
+        )
+        logs = [np.take_along_axis(x.log_probabilities, classes, axis=1) for x in viewed]
         mean = np.logaddexp.reduce([candidates.log_probabilities, *logs]) - np.log(self.width)
         return (np.stack([*logs, mean], axis=2) + FLOOR).clip(0)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any], layers: int) -> Self:
-        return cls(checks.whole_number(content["count"], "the number of views"))
