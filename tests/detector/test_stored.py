@@ -163,11 +163,12 @@ def test_describing_a_stored_detector_loads_no_large_library():
     ("text", "message"),
     [
         ('{"format": "layerknn detector", "version": 3}', "format 3.* Upgrade layerknn"),
+        ('{"format": "layerknn detector", "version": "2"}', "its version is unknown"),
         ('{"version": 1}', "not a detector"),
         ("[]", "not a detector"),
         ("[" * 100_000, "not a detector"),
     ],
-    ids=["newer", "other", "list", "deep"],
+    ids=["newer", "quoted", "other", "list", "deep"],
 )
 def test_other_files_are_refused(path, text, message):
     path.write_text(text)

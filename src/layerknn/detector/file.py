@@ -56,7 +56,7 @@ def read(path: Path) -> tuple[Scorer, Policy]:
             content = json.load(file)
         _require(content.pop("format") == FORMAT, "it has another format")
         version = content.pop("version")
-        if version > VERSION:
+        if isinstance(version, int) and version > VERSION:
             raise Error(
                 f"{path} has detector format {version}, and this layerknn reads up to {VERSION}. "
                 "Upgrade layerknn."
