@@ -1,11 +1,14 @@
 import csv
 import io
 import json
+import time
 import tracemalloc
 from decimal import Decimal
 
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +16,8 @@ from hypothesis import strategies as st
 import layerknn as lk
 from layerknn.data.settings import Reading, Settings
 from layerknn.data.sources import open_samples
-from layerknn.data.tables.duck import database
+from layerknn.data.tables import writing
+from layerknn.data.tables.formats import open_table
 
 ROWS = [("007", "NA", "a"), ("1.10", 'Où, "vraiment";\nici', "b"), ("2024-01-02", "# null", "a")]
 CLEAN = 'id,text,label\n007,NA,a\n1.10,"Où, ""vraiment"";\nici",b\n2024-01-02,# null,a\n'
@@ -257,9 +261,8 @@ def test_empty_rows_of_a_spreadsheet_are_left_out_with_a_word(tmp_path):
 def test_nan_is_no_text_and_only_used_columns_have_to_be_plain(tmp_path):
     lines = write(tmp_path, '{"text": NaN, "tags": ["a"], "note": "\\ud83d"}', "a.jsonl")
     parquet = tmp_path / "a.parquet"
-    columns = "'nan'::DOUBLE AS text, ['a'] AS tags, {'a': 1} AS point, 'a'::BLOB AS raw"
-    with database() as connection:
-        connection.sql(f"SELECT {columns}").write_parquet(str(parquet))
+    columns = {"text": [float("nan")], "tags": [["a"]], "point": [{"a": 1}], "raw": [b"a"]}
+    pq.write_table(pa.table(columns), parquet)
     for path in (lines, parquet):
         with pytest.warns(UserWarning, match="text is empty in row 1"):
             assert read(path, labelled=False) == [(None, "", None)]
@@ -322,11 +325,6 @@ def test_texts_beside_file_names_need_the_run_or_an_option_to_choose(tmp_path):
         read(path, None, False)
 
 
-def test_duckdb_cannot_fetch_extensions():
-    sql = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
-    assert database().execute(sql).fetchall() == [("false",), ("false",)]
-
-
 def test_a_word_among_numbers_is_pointed_out(tmp_path):
     path = write(tmp_path, "job,income,label\nnurse,1,a\n7,#DIV/0!,b\nclerk,2.5,a\n")
     with pytest.warns(UserWarning, match='row 3: "#DIV/0!" is no number.*"income"') as caught:
@@ -337,8 +335,8 @@ def test_a_word_among_numbers_is_pointed_out(tmp_path):
 @pytest.mark.parametrize("line", ["a,b " * 50, '"' + "a\n" * 100])
 def test_too_long_a_row_is_refused_without_reading_it_whole(tmp_path, monkeypatch, line):
     path = write(tmp_path, "text,label\nshort,a\n" + line + line[1:] * 20_000)
-    for module in ("lines", "delimited"):
-        monkeypatch.setattr(f"layerknn.data.tables.formats.{module}.MAX_ROW_LENGTH", 1_000)
+    for module in ("table", "spreadsheets"):
+        monkeypatch.setattr(f"layerknn.data.tables.{module}.MAX_ROW_LENGTH", 1_000)
     tracemalloc.start()
     with pytest.raises(lk.Error, match="row 3: it is over the limit"):
         read(path)
@@ -437,3 +435,66 @@ def test_a_folder_of_parquet_files_is_called_so(tmp_path):
     FRAME.to_parquet(tmp_path / "a.parquet", partition_cols=["label"])
     with pytest.raises(lk.Error, match="a folder of Parquet files"):
         read(tmp_path / "a.parquet")
+
+
+SPELLINGS = {
+    "float32": (pa.array([0.1, 1, 1e-5, float("nan")], "f4"), ["0.1", "1.0", "1e-05", ""]),
+    "float64": (pa.array([1e15, 1e16, -0.0]), ["1000000000000000.0", "1e+16", "-0.0"]),
+    "uint64": (pa.array([2**64 - 1, None], pa.uint64()), ["18446744073709551615", ""]),
+    "decimal": (pa.array([0, Decimal("1.1")], pa.decimal128(9, 7)), ["0.0000000", "1.1000000"]),
+    "fraction": (pa.array([Decimal("-0.1")], pa.decimal128(2, 2)), ["-.10"]),
+    "bool": (pa.array([True, None]), ["true", ""]),
+    "date": (pa.array([19_000, None], pa.date32()), ["2022-01-08", ""]),
+    "time": (pa.array([1_500], pa.time32("ms")), ["00:00:01.5"]),
+    "timestamp": (pa.array([-1], pa.timestamp("ns")), ["1969-12-31 23:59:59.999999999"]),
+    "duration": (pa.array([90], pa.duration("s")), ["90"]),
+    "dictionary": (pa.array(["007", None]).dictionary_encode(), ["007", ""]),
+    "null": (pa.array([None]), [""]),
+    "no list": (pa.array([None], pa.list_(pa.int8())), [""]),
+}
+
+
+def parquet_cells(folder, column):
+    pq.write_table(pa.table({"x": column}), folder / "a[1]*.parquet")
+    return [cells[0] for _, cells in open_table(folder / "a[1]*.parquet", [])]
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_parquet_cells_are_spelt_as_stored_runs_have_them(tmp_path, kind):
+    column, expected = SPELLINGS[kind]
+    assert parquet_cells(tmp_path, column) == expected
+
+
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="The zone cannot be set.")
+@pytest.mark.parametrize(
+    ("zone", "clock"), [("UTC0", "00:00:01+00"), ("IST-5:30", "05:30:01+05:30")]
+)
+def test_a_parquet_time_with_a_zone_has_its_offset(tmp_path, monkeypatch, zone, clock):
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            column = pa.array([1], pa.timestamp("s", "Europe/Paris"))
+            assert parquet_cells(tmp_path, column) == [f"1970-01-01 {clock}"]
+    finally:
+        time.tzset()
+
+
+@pytest.mark.parametrize("value", [[1], b"a", {"a": 1}])
+def test_a_parquet_cell_without_a_text_is_refused(tmp_path, value):
+    with pytest.raises(lk.Error, match='row 2: "x" holds a list, an object or bytes'):
+        parquet_cells(tmp_path, pa.array([None, value]))
+
+
+def test_parquet_is_written_frame_by_frame_in_the_types_of_the_first(tmp_path):
+    frames = [
+        pd.DataFrame({"id": [1], "p": [float("inf")], "note": [None], "prediction_set": [[]]}),
+        pd.DataFrame({"id": [2], "p": [0.5], "note": ["é"], "prediction_set": [[3, 4]]}),
+    ]
+    writing.write(iter(frames), tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {
+        "id": [1, 2],
+        "p": [None, 0.5],
+        "note": [None, "é"],
+        "prediction_set": [[], [3, 4]],
+    }

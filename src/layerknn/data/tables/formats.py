@@ -1,13 +1,28 @@
-"""Reads a table file as a header and a stream of rows, with each cell as it was typed."""
+"""Opens a table file of any format, as a header and a stream of rows of texts.
 
-from collections.abc import Iterable
+Programs write JSON Lines and Parquet, which are read here, so every record is a row, even one of
+nulls. The files that people type are read in `spreadsheets`.
+"""
+
+import json
+import math
+import re
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from layerknn.core.errors import Error, some
 from layerknn.core.wording import loose
 from layerknn.data.settings import refuse_given
-from layerknn.data.tables import delimited, typed, workbooks
-from layerknn.data.tables.table import Number, Table
+from layerknn.data.tables import spreadsheets
+from layerknn.data.tables.table import Number, Row, Table, lines_of, row_error
 
 __all__ = ["DELIMITED", "SUFFIXES", "WORKBOOKS", "Number", "Table", "loose", "open_table"]
 
@@ -15,6 +30,8 @@ DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (*DELIMITED, *WORKBOOKS, *JSON_LINES, ".parquet")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BATCH_ROWS = 256
 
 
 def open_table(
@@ -31,9 +48,189 @@ def open_table(
     unused += ["encoding"] * (suffix not in DELIMITED + JSON_LINES)
     refuse_given({"sheet": sheet, "encoding": encoding}, unused, f"on a {suffix} file")
     if suffix in DELIMITED:
-        return delimited.read(path, columns, encoding)
+        return spreadsheets.delimited(path, columns, encoding)
     if suffix in WORKBOOKS:
-        return workbooks.read(path, columns, sheet)
+        return spreadsheets.workbook(path, columns, sheet)
     if suffix in JSON_LINES:
-        return typed.json_lines(path, encoding)
-    return typed.parquet(path)
+        return _json_lines(path, encoding)
+    return _parquet(path)
+
+
+@dataclass(frozen=True)
+class _Cells(Sequence[str]):
+    """A record's values as texts. Each is checked as it is read, so unused columns may hold any."""
+
+    path: Path
+    number: int
+    header: Sequence[str]
+    values: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, position: Any) -> Any:
+        value = self.values[position]
+        text = "" if value is None else str(value)
+        if isinstance(value, list | dict):
+            problem = "a list, an object or bytes. Write one text or number there."
+        elif not text.isascii() and _SURROGATE.search(text):
+            problem = "half of a surrogate pair, which is no character. Complete it or delete it."
+        elif isinstance(value, Number):
+            return value
+        else:
+            return text
+        raise row_error(self.path, self.number, f'"{self.header[position]}" holds {problem}')
+
+
+def _json_lines(path: Path, encoding: str | None) -> Table:
+    """Streams a JSON Lines file. A blank line is no record. NaN is a missing value."""
+    decoder = json.JSONDecoder(
+        parse_int=str,
+        parse_float=Number,
+        parse_constant=lambda name: None if name == "NaN" else name,
+    )
+
+    def records() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(lines_of(path, encoding), 1):
+            if not line.strip():
+                continue
+            try:
+                record = decoder.decode(line.strip())
+                yield number, {key.strip(): value for key, value in record.items()}
+            except (json.JSONDecodeError, AttributeError, RecursionError) as error:
+                raise Error(
+                    f"{path}, row {number}: it is not a JSON object "
+                    f"({getattr(error, 'msg', 'another kind of value')}). Write one whole object "
+                    'on each line, like {"text": "...", "label": "..."}.'
+                ) from error
+
+    keys = list(dict.fromkeys(key for _, record in records() for key in record))
+    if not keys:
+        raise Error(f"{path} is empty. It needs a JSON object for each sample.")
+    header = [_SURROGATE.sub("\ufffd", key) for key in keys]
+
+    def rows() -> Iterator[Row]:
+        for number, record in records():
+            yield number, _Cells(path, number, header, [record.get(key) for key in keys])
+
+    return Table(path, header, rows)
+
+
+def _parquet(path: Path) -> Table:
+    """Streams a Parquet file. NaN is a missing value, as pandas means it."""
+    with _parquet_file(path) as file:
+        schema, ranges = file.schema_arrow, _ranges(file)
+        declared = {column.path: column.logical_type.type for column in file.schema}
+        kinds = [_plain(pa.array([], x.type), declared.get(x.name)).type for x in schema]
+    names = [*schema.names, *ranges]
+    # pandas writes a row index that has no name under such a one.
+    header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
+
+    def records() -> Iterator[tuple[Any, ...]]:
+        with _parquet_file(path) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+                columns = zip(batch.columns, map(declared.get, schema.names), strict=True)
+                yield from zip(*(_values(*column) for column in columns), strict=True)
+
+    def rows() -> Iterator[Row]:
+        for number, record in enumerate(records(), 1):
+            record += tuple(steps[number - 1] for steps in ranges.values())
+            yield number, _Cells(path, number, header, record)
+
+    is_number = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    numbers = {i for i, kind in enumerate(kinds) if any(test(kind) for test in is_number)}
+    texts = {i for i, kind in enumerate(kinds) if kind == pa.large_string()}
+    words = {i for i in texts if declared.get(names[i]) != "JSON"}
+    return Table(path, header, rows, words, numbers, range(len(kinds), len(names)))
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
+    """The open file. Any failure to read it refuses it."""
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with path.open("rb") as stream:
+            # Spark's timestamps would overflow as nanoseconds.
+            yield ParquetFile(
+                stream, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
+            )
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise Error(f"Cannot read {path} ({cause}). Check it, or save it again.") from error
+
+
+def _ranges(file: Any) -> dict[str, range]:
+    """A named row index of even steps, for which pandas writes a note and no column."""
+    try:
+        ranges = {
+            str(x["name"]): range(x["start"], x["stop"], x["step"])
+            for x in file.schema_arrow.pandas_metadata["index_columns"]
+            if isinstance(x, dict) and x["name"] is not None
+        }
+    except (KeyError, TypeError, ValueError):
+        return {}
+    # Other programs keep the note when they drop rows, and `set_index` may keep the column.
+    count, stored = file.metadata.num_rows, file.schema_arrow.names
+    return {name: x for name, x in ranges.items() if len(x) == count and name not in stored}
+
+
+def _plain(column: Any, declared: str | None) -> Any:
+    """A column in the type that the file `declared`, without what Arrow's notes add to that."""
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if declared in ("STRING", "ENUM", "JSON"):
+        return column.cast(pa.large_string())
+    return column.cast(pa.int64()) if pa.types.is_duration(column.type) else column
+
+
+def _values(column: Any, declared: str | None) -> list[Any]:
+    """A column's values for `_Cells`. Runs have stored these spellings as ids and categories."""
+    column = _plain(column, declared)
+    kind = column.type
+    if declared == "UUID":
+        return [x and uuid.UUID(bytes=x) for x in column.to_pylist()]
+    if pa.types.is_decimal(kind):
+        return [None if x is None else _decimal(x, kind) for x in column.to_pylist()]
+    if pa.types.is_floating(kind):
+        if kind != pa.float64():
+            # Through its shortest text, or 0.1 would become 0.10000000149011612.
+            column = column.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+        return [None if x is None or math.isnan(x) else Number(x) for x in column.to_pylist()]
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        return _times(column)
+    if pa.types.is_date(kind):
+        return [None if np.isnat(x) else x for x in column.cast(pa.date32()).to_numpy(False)]
+    if pa.types.is_primitive(kind) or kind == pa.large_string():
+        return column.cast(pa.large_string()).to_pylist()
+    # An empty list stands for any value that has no text.
+    return [[] if valid else None for valid in column.is_valid().to_pylist()]
+
+
+def _decimal(value: Any, kind: Any) -> Number:
+    """A decimal with the digits of its type, which may have none before the point."""
+    if kind.precision > 38:
+        return Number(float(value))
+    return Number(f"{value:f}".replace("0.", ".") if kind.precision == kind.scale else f"{value:f}")
+
+
+def _times(column: Any) -> list[str | None]:
+    """Times without trailing zeros. Those with a zone are in this machine's, with its offset."""
+    kind = column.type
+    ticks = column.view(pa.int64() if kind.bit_width == 64 else pa.int32()).to_pylist()
+    digits = 3 * ("s", "ms", "us", "ns").index(kind.unit)
+
+    def text(tick: int) -> str:
+        seconds, fraction = divmod(tick, 10**digits)
+        offset, zone = 0, ""
+        if getattr(kind, "tz", None):
+            local = time.localtime(seconds)
+            offset, zone = local.tm_gmtoff, time.strftime("%z", local)
+            zone = f"{zone[:3]}:{zone[3:]}".removesuffix(":00")
+        day, _, clock = str(np.datetime64(seconds + offset, "s")).partition("T")
+        clock += f".{fraction:0{digits}}".rstrip("0").rstrip(".")
+        return f"{day} {clock}{zone}" if pa.types.is_timestamp(kind) else clock
+
+    return [None if tick is None else text(tick) for tick in ticks]

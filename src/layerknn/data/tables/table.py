@@ -1,5 +1,6 @@
-"""What all formats share: a header, numbered rows, and the names that people give columns."""
+"""What all formats share: a header, numbered rows, the names of columns, and a file's lines."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ MOST_TITLE_ROWS = 100
 Needed = Sequence[set[str]]
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, Sequence[str]]
+MAX_ROW_LENGTH = 2**24
 
 
 class Number(str):
@@ -100,3 +102,23 @@ def without_empty(path: Path, rows: Iterable[Row], keep_cells: bool = False) -> 
             empty.append(number)
     if empty:
         warn(f"{path}: left out the empty row {some(empty)}.")
+
+
+def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
+    """The decoded lines, with every line end as a line feed."""
+    with path.open("rb") as binary:
+        codec = encoding or json.detect_encoding(binary.read(4))
+    number = 0
+    try:
+        with path.open(encoding=codec, errors="surrogateescape") as file:
+            while line := file.readline(MAX_ROW_LENGTH + 1):
+                number += 1
+                if len(line) > MAX_ROW_LENGTH:
+                    raise Error(f"{path}, row {number}: it is over the limit of 16 MB. Shorten it.")
+                line.encode()  # Refuses the escapes here, where the line is known.
+                yield line.removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise Error(
+            f"{path}, row {number or 1}: this is not {codec} text. Save the file as UTF-8, or name "
+            "its encoding, such as --encoding cp1252."
+        ) from error

@@ -20,8 +20,6 @@ SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_PARQUET_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE"}
-_PARQUET_LISTS = {"prediction_set": "BIGINT[]", "prediction_set_names": "VARCHAR[]"}
 
 
 def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None = None) -> None:
@@ -30,8 +28,19 @@ def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None 
     `choices` makes it a sheet for people to fill in. It gives some columns' possible values, which
     a workbook offers in a list. A CSV file then has the mark by which Excel knows UTF-8.
     """
+    suffix = path.suffix.lower()
     with replacing(path) as partial:
-        _write(frames, partial, path.suffix.lower(), choices)
+        if suffix == ".parquet":
+            _parquet(iter(frames), partial)
+        elif suffix == ".xlsx":
+            _workbook(frames, partial, choices or {})
+        elif suffix == ".jsonl":
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(f"{json.dumps(finite(record))}\n" for record in records(frames))
+        else:
+            encoding = "utf-8" if choices is None else "utf-8-sig"
+            with partial.open("w", encoding=encoding, newline="") as file:
+                delimited(frames, file, "\t" if suffix == ".tsv" else ",")
 
 
 def guarded(text: str) -> str:
@@ -49,23 +58,6 @@ def records(frames: Iterable["pd.DataFrame"]) -> Iterator[dict[str, Any]]:
     for frame in frames:
         for values in zip(*(frame[name].tolist() for name in frame), strict=True):
             yield dict(zip(frame.columns, values, strict=True))
-
-
-def _write(
-    frames: Iterable["pd.DataFrame"], path: Path, suffix: str, choices: Choices | None = None
-) -> None:
-    if suffix == ".parquet":
-        _parquet(iter(frames), path)
-        return
-    if suffix == ".xlsx":
-        _workbook(frames, path, choices or {})
-        return
-    marked = choices is not None and suffix != ".jsonl"
-    with path.open("w", encoding="utf-8-sig" if marked else "utf-8", newline="") as file:
-        if suffix == ".jsonl":
-            file.writelines(f"{json.dumps(finite(record))}\n" for record in records(frames))
-        else:
-            delimited(frames, file, "\t" if suffix == ".tsv" else ",")
 
 
 def delimited(frames: Iterable["pd.DataFrame"], file: IO[str], separator: str) -> None:
@@ -127,27 +119,30 @@ def _sheet_text(text: str) -> str:
 
 
 def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
-    """DuckDB converts a file of JSON lines, so the rows are never all in memory."""
-    import tempfile
+    """Writes a row group for each frame. The first one settles the columns' types."""
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetWriter
 
-    import duckdb
-
-    from layerknn.data.tables.duck import database, literal
-
+    by_kind = {"b": pa.bool_(), "i": pa.int64(), "f": pa.float64()}
+    lists = {"prediction_set": pa.list_(pa.int64()), "prediction_set_names": pa.list_(pa.string())}
     first = next(frames)
-    types = {
-        str(name): _PARQUET_LISTS.get(str(name)) or _PARQUET_TYPES.get(dtype.kind, "VARCHAR")
+    schema = pa.schema(
+        (str(name), lists.get(str(name), by_kind.get(dtype.kind, pa.string())))
         for name, dtype in first.dtypes.items()
-    }
-    with tempfile.TemporaryDirectory() as folder, database() as connection:
-        lines = Path(folder) / "rows"
-        _write(chain([first], frames), lines, ".jsonl")
-        rows = "FROM read_json($lines, format = 'newline_delimited', columns = $types)"
-        arguments = {"lines": literal(lines), "types": types, "path": str(path.absolute())}
-        try:
-            connection.execute(f"COPY ({rows}) TO $path (FORMAT parquet)", arguments)
-        except duckdb.Error as error:
-            raise Error(f"Cannot write the Parquet file: {error}") from error
+    )
+
+    def column(values: list[Any], kind: Any) -> Any:
+        if kind == pa.string():
+            values = [x if isinstance(x, str | None) else json.dumps(x) for x in values]
+        return pa.array(values, kind)
+
+    try:
+        with path.open("wb") as file, ParquetWriter(file, schema) as writer:
+            for frame in chain([first], frames):
+                values = (finite(frame[name].tolist()) for name in first)
+                writer.write_table(pa.table(list(map(column, values, schema.types)), schema=schema))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise Error(f"Cannot write the Parquet file: {error}") from error
 
 
 def _cell(value: Any) -> Any:
