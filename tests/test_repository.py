@@ -89,7 +89,7 @@ WITH_NAN = np.where(X[:, :2] == 7, np.nan, 1)
         ("add", (GOOD, Y[:3]), "4 samples but 3 labels"),
         ("add", (GOOD, [0, 1, -100, 3]), "from 0 to 2, but they include -100, 3"),
         ("add", (GOOD, [0, 1, 0.5, 1]), "0.5"),
-        ("add", (GOOD, list("abda")), '"d" does not name one class'),
+        ("add", (GOOD, list("abda")), '"d" is not one of the'),
         ("add", (GOOD, np.eye(4)), "one-hot"),
         ("add", (GOOD, Y, [7, 8, 9, 3]), "3 repeat"),
         ("add", (GOOD, Y, [7, 8, 9, 9]), "9 repeat"),
@@ -117,7 +117,7 @@ def test_bad_input_is_refused_and_changes_nothing(repo, method, arguments, messa
 def test_rows_that_do_not_fit_on_the_disk_are_refused_unread(tmp_path, monkeypatch):
     usage = namedtuple("Usage", "free")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage(10**9))
-    with pytest.raises(lk.Error, match=r"needs 160\.00 GB"):
+    with pytest.raises(lk.Error, match=r"needs 160\.0 GB"):
         lk.Repository.create(tmp_path).add({"x": np.broadcast_to(0, (40_000, 10**6))}, [0] * 40_000)
 
 

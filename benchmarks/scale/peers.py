@@ -120,7 +120,7 @@ def main() -> None:
     arguments = parser.parse_args()
     faiss.omp_set_num_threads(1)
     whole, layer = lk.Repository.open(scale_data.FOLDER / arguments.rows), arguments.layer
-    rows = whole.rows._vectors(layer, np.arange(len(whole)))
+    rows = whole._vectors(layer, np.arange(len(whole)))
     queries = scale_data.test_set(QUERIES)[0][layer]
     folder = scale_data.FOLDER / f"peers-{arguments.rows}-{layer}"
 

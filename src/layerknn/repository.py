@@ -3,36 +3,28 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, stopwatch
+from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Error
-from layerknn.core.ids import picked
-from layerknn.core.neighbours import NeighborTable, Origin, concatenate
+from layerknn.core.neighbours import NeighborTable, Origin
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe
-from layerknn.search import local_fit
-from layerknn.search import options as search_options
+from layerknn.search import lookup
+from layerknn.search.engine import Engine
 from layerknn.search.kernels import metrics
 from layerknn.search.options import SearchOptions
 from layerknn.store import attachments, snapshot
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store.manifest import Manifest
+from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, Manifest
+from layerknn.store.manifest import RECIPE as RECIPE
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
-
-if TYPE_CHECKING:
-    from layerknn.search.engine import Engine
-
-
-# The keys of the manifest's metadata that say how the rows were made.
-RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
 
 
 class Repository:
@@ -51,7 +43,7 @@ class Repository:
 
     def __init__(self, state: Snapshot) -> None:
         self._snapshot = state
-        self._searcher: Engine | None = None
+        self._last_engine: Engine | None = None
 
     @classmethod
     def create(
@@ -147,10 +139,10 @@ class Repository:
         count = max(1, round(checks.proportion(fraction, "fraction") * len(self)))
         if not len(self):
             raise ArgumentError("The repository has no rows to condense. Add some first.")
-        state = self._snapshot
-        with self._successor(new_path) as change:
-            condensation.copy(state, condensation.choose(state, count), change)
-        return type(self).open(new_path)
+        condensation.condense(self._snapshot, checks.absolute(new_path, "folder"), count)
+        condensed = type(self).open(new_path)
+        condensed._prepare()
+        return condensed
 
     def verify(self) -> None:
         """Reads every committed file, and raises an `Error` that names any that are damaged."""
@@ -224,8 +216,7 @@ class Repository:
 
     @property
     def _recipe(self) -> Recipe | None:
-        """How the model is captured. A folder that was filled from arrays has none."""
-        return Recipe.from_json(self._metadata[RECIPE]) if RECIPE in self._metadata else None
+        return self._snapshot.recipe
 
     @property
     def _settings(self) -> Settings:
@@ -246,12 +237,9 @@ class Repository:
         encoder = self._metadata.get(CLASSIFIER, {}).get("encoder", {})
         return [layer for layer, _ in encoder.get("widths", ())]
 
-    @cached_property
+    @property
     def _classes(self) -> Classes:
-        """They are counted by their names or by the model. Without either, up to the limit."""
-        names, recipe = self.class_names, self._recipe
-        count = len(names) if names else recipe.classes if recipe else checks.MAX_CLASSES
-        return Classes(count, names, self._metadata.get(CLASSIFIER, {}).get("values"))
+        return self._snapshot.classes
 
     @property
     def _detector_file(self) -> Path | None:
@@ -275,77 +263,25 @@ class Repository:
     def _previews(self, ids: Any) -> list[bytes]:
         return self._snapshot.previews(self._positions(ids))
 
-    def _engine(self) -> "Engine":
-        """The engine of the current state. It is imported late, since numba takes a while."""
-        from layerknn.search.engine import Engine
-
-        engine = self._searcher
-        if engine is None or engine.state is not self._snapshot:
-            engine = self._searcher = Engine(self._snapshot, engine)
+    def _engine(self) -> Engine:
+        """The engine of the current state. Another thread may replace both meanwhile."""
+        state, engine = self._snapshot, self._last_engine
+        if engine is None or engine.state is not state:
+            engine = self._last_engine = Engine(state, engine)
         return engine
 
     def _search(
         self, vectors: Mapping[str, Any], k: int, options: SearchOptions, evidence: bool = False
     ) -> NeighborTable:
         """`search` with its options in one piece."""
-        return self._table(self._engine(), vectors, k, options, evidence)
+        return lookup.table(self._engine(), vectors, k, options, evidence)
 
     def _leave_one_out(
         self, k: int, positions: Any, options: SearchOptions, evidence: bool = False
     ) -> NeighborTable:
         """What `search` would give for each of these stored rows if it were not stored."""
-        if checks.whole_number(k, "k") >= len(self):
-            raise ArgumentError(f"k is {k}, but each row has {len(self) - 1} others. Lower k.")
-        engine, positions = self._engine(), np.asarray(positions, np.int64)
-        step = max(1, 2**26 // sum(self._widths.values()))
-        tables = []
-        for start in range(0, max(len(positions), 1), step):
-            own = positions[start : start + step]
-            vectors = {layer: engine.state.vectors(layer, own) for layer in self._widths}
-            tables.append(self._table(engine, vectors, k, options, evidence, own))
-        return concatenate(tables)
-
-    def _table(
-        self,
-        engine: "Engine",
-        vectors: Mapping[str, Any],
-        k: int,
-        options: SearchOptions,
-        evidence: bool,
-        own: np.ndarray | None = None,
-    ) -> NeighborTable:
-        from layerknn.search import routing
-
-        search_options.check(options)
-        state, extra = engine.state, int(own is not None)
-        k = checks.whole_number(k, "k", most=checks.MAX_K)
-        if k > len(state):
-            raise ArgumentError(
-                f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
-            )
-        queries = engine.queries(vectors)
-        wanted = min((max(k, local_fit.NEIGHBOURS) if evidence else k) + extra, len(state))
-        with stopwatch.spent("neighbours"):
-            positions, distances = engine.unpack(routing.search(engine, queries, wanted, options))
-        if own is not None:
-            # Among identical rows the row itself need not come first, or be there at all.
-            others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
-            positions, distances = (
-                np.take_along_axis(x, others, 2) for x in (positions, distances)
-            )
-        nearest = positions[:, :, :k]
-        return NeighborTable(
-            tuple(state.manifest.layers),
-            picked(state.ids, nearest),
-            state.labels[nearest],
-            np.ascontiguousarray(distances[:, :, :k]),
-            _origin=Origin(
-                engine.metric, state.manifest.revision, bool(options.get("approximate"))
-            ),
-            _classes=self._classes.by_index,
-            _counts=engine.counts,
-            _evidence=engine.geometry.measure(queries, positions, own) if evidence else None,
-        )
+        positions = np.asarray(positions, np.int64)
+        return lookup.leave_one_out(self._engine(), positions, k, options, evidence)
 
     def _prepare(self, client: Any = None) -> None:
         """Derives and saves what the first search would, so that a read-only copy has it."""
@@ -358,31 +294,13 @@ class Repository:
     def _transaction(self) -> Iterator[Transaction]:
         change = None
         try:
-            with transaction(self._snapshot, self._classes.count) as change:
+            with transaction(self._snapshot) as change:
                 yield change
         finally:
             if change is not None:
                 self._snapshot = change.base
-                vars(self).pop("_classes", None)
                 # Lets go of the files that the change replaced.
-                self._searcher = self._searcher and self._engine()
-
-    @contextmanager
-    def _successor(self, path: Any) -> Iterator[Transaction]:
-        """Fills a new folder that has this one's settings. After a failure there is none."""
-        manifest = self._snapshot.manifest
-        new = self._begin(path, manifest.metric, manifest.class_names, finished=False)
-        if len(new):
-            raise Error(f"{new.path} holds an unfinished build. Choose a new or empty folder.")
-        try:
-            with new._transaction() as change:
-                change.succeed(manifest)
-                yield change
-                change.finish_build()
-        except BaseException:
-            folders.discard(new.path)
-            raise
-        new._prepare()
+                self._last_engine = self._last_engine and self._engine()
 
 
 def checked(repository: Any) -> Repository:

@@ -103,7 +103,7 @@ def test_the_block_size_does_not_matter(store, monkeypatch):
 
 def test_some_rows_can_be_audited_alone(store):
     layers, truth = clusters([100] * 3)
-    frame = audit.audit_rows(store(layers, flipped(truth)).rows, np.arange(95, 125), {})
+    frame = audit.audit_rows(store(layers, flipped(truth)), np.arange(95, 125), {})
     assert sorted(frame["id"]) == list(range(95, 125))
     assert sorted(frame["id"][:3]) == [100, 110, 120]
 

@@ -27,16 +27,17 @@ def assert_same(remote, local):
     for layer in local.layers:
         rows = np.arange(len(local))
         np.testing.assert_allclose(
-            remote.rows._vectors(layer, rows),
-            local.rows._vectors(layer, rows),
+            remote._vectors(layer, rows),
+            local._vectors(layer, rows),
             1e-4,
         )
-    assert remote.rows._previews(local.ids) == local.rows._previews(local.ids)
-    assert remote.metadata == local.metadata
+    assert remote._previews(local.ids) == local._previews(local.ids)
+    assert remote._metadata == local._metadata
     (shard,) = remote._snapshot.manifest.shards
     assert len(list((remote.path / "shards").iterdir())) == len(shard.files)
 
 
+@pytest.mark.slow
 def test_a_build_equals_the_local_one_and_is_usable(client, model, tmp_path):
     ids = [f"row {i}" for i in range(900)]
     remote = lk.Monitor.build(model, (INPUTS, LABELS), tmp_path / "a", ids=ids, client=client)
@@ -77,6 +78,7 @@ def test_a_worker_killed_between_writing_and_reporting_leaves_each_row_once(
     assert_same(remote, lk.Monitor.build(model, (INPUTS, LABELS), tmp_path / "b"))
 
 
+@pytest.mark.slow
 def test_an_encoder_of_texts_runs_on_the_workers(client, tmp_path):
     def counts(texts):
         return np.array([[text.count(digit) for digit in "012"] for text in texts], float)

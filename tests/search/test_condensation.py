@@ -26,6 +26,7 @@ def repo(tmp_path):
 
 
 @pytest.mark.parametrize("block_rows", [400, 2**16])
+@pytest.mark.slow
 def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkeypatch, block_rows):
     monkeypatch.setattr(condensation, "BLOCK_ROWS", block_rows)
     small = repo.condense(tmp_path / "small", fraction=0.1)
@@ -42,7 +43,7 @@ def test_it_keeps_real_rows_with_all_that_belongs_to_them(repo, tmp_path, monkey
     assert small._previews(small.ids) == [i.encode() for i in small.ids]
     for name in ("metric", "layers", "class_names"):
         assert getattr(small, name) == getattr(repo, name)
-    assert small.metadata == repo.metadata
+    assert small._metadata == repo._metadata
     assert small._origin != repo._origin
     assert np.array_equal(repo.condense(tmp_path / "again", 0.1).ids, small.ids)
 

@@ -24,6 +24,7 @@ def resident_bytes(folder):
 
 
 @pytest.mark.parametrize("metric", ["braycurtis", "euclidean"])
+@pytest.mark.slow
 def test_a_larger_repository_streams_through_the_budget_once(tmp_path, monkeypatch, metric):
     rng = np.random.default_rng(0)
     wide = (rng.normal(size=(70_400, 4)) @ rng.normal(size=(4, 256))).astype(np.float32)

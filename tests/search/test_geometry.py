@@ -7,7 +7,7 @@ import pytest
 import layerknn as lk
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN
-from layerknn.search import gaussians, local_fit
+from layerknn.search import geometry
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -54,7 +54,7 @@ def test_the_local_fit_follows_its_formula(repository):
     for row, near in enumerate(table.ids[:, 0]):
         offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
         gram = offsets @ offsets.T
-        ridge = local_fit.RIDGE * gram.diagonal().mean()
+        ridge = geometry.RIDGE * gram.diagonal().mean()
         weights = np.linalg.solve(gram + ridge * np.eye(50), np.ones(50))
         weights /= weights.sum()
         totals = by_class(found["fit_classes"][row], found["fit_weights"][row])
@@ -67,7 +67,7 @@ def test_the_gaussians_follow_their_formula(repository):
     rows, points = (unit(x["a"] - stored["a"].mean(axis=0)) for x in (stored, queries))
     means = np.array([rows[labels == label].mean(axis=0) for label in range(3)])
     within = np.cov((rows - means[labels]).T, bias=True)
-    within += gaussians.SHRINKAGE * within.diagonal().mean() * np.eye(6)
+    within += geometry.SHRINKAGE * within.diagonal().mean() * np.eye(6)
     gaps = points[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, np.linalg.inv(within), gaps)
     found = repository.search(queries, evidence=True)._evidence
@@ -79,7 +79,10 @@ def test_the_gaussians_follow_their_formula(repository):
 def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repository, method):
     queries, labels = sample(60, seed=1)
     table = repository.search(queries, evidence=True)
-    assert lk.Detector.fit(table, queries["a"][:, :3], labels, method).needs_evidence
+    outputs = queries["a"][:, :3]
+    detector = lk.Detector.fit(table, outputs, labels, method)
+    with pytest.raises(lk.Error, match="evidence=True"):
+        detector.assess(repository.search(queries), outputs)
 
 
 def test_evidence_survives_slicing_joining_and_storing(repository):
@@ -130,8 +133,8 @@ def test_dead_huge_tiny_and_unknown_rows_give_finite_evidence(tmp_path, rows):
 
 
 def test_thinning_keeps_rare_classes_whole(monkeypatch):
-    monkeypatch.setattr(gaussians, "MOST_ROWS", 100)
-    rows = gaussians.sample(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
+    monkeypatch.setattr(geometry, "MOST_ROWS", 100)
+    rows = geometry.fitting_rows(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
     assert (rows.classes.tolist(), rows.counts.tolist()) == ([0, 5, 7], [40, 20, 40])
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.search import cluster_search, recall
-from layerknn.search.cluster import connected
+from layerknn.search import lookup
+from layerknn.search.cluster import _plan, connected
 from layerknn.store import snapshot, transaction
 
 
@@ -32,9 +32,10 @@ def assert_same(a, b):
 
 @pytest.mark.parametrize("approximate", [False, True])
 @pytest.mark.parametrize("metric", ["braycurtis", "cosine"])
+@pytest.mark.slow
 def test_the_table_equals_the_local_one(client, tmp_path, monkeypatch, metric, approximate):
-    monkeypatch.setattr(cluster_search, "BLOCK_BYTES", 100_000 if approximate else 10_000)
-    monkeypatch.setattr(recall, "SAMPLE_ROWS", 64)
+    monkeypatch.setattr("layerknn.search.cluster.BLOCK_BYTES", 100_000 if approximate else 10_000)
+    monkeypatch.setattr(lookup, "SAMPLE_ROWS", 64)
     remote, local = (stored(tmp_path / name, metric=metric) for name in "ab")
     for repo in (remote, local):
         repo.add(QUERIES, np.zeros(50))
@@ -45,7 +46,7 @@ def test_the_table_equals_the_local_one(client, tmp_path, monkeypatch, metric, a
 
 def test_every_worker_takes_a_part_of_one_shard_and_keeps_it_warm(client, tmp_path):
     def engine():
-        from layerknn.search.cluster_search import _warm
+        from layerknn.search.cluster import _warm
 
         return id(_warm[tmp_path][1])
 
@@ -62,7 +63,7 @@ def test_a_plan_pairs_each_row_with_each_query_once(tmp_path, monkeypatch, slots
     for module in (snapshot, transaction):
         monkeypatch.setattr(module, "SHARD_ROWS", 700)
     state, seen = stored(tmp_path, 2000)._snapshot, np.zeros((2000, 9), int)
-    plan = list(cluster_search._plan(state, [share], 9, list(range(slots))))
+    plan = list(_plan(state, [share], 9, list(range(slots))))
     for _, scope, queries in plan:
         run = state.spans[scope.slabs[0]].shards
         seen[state.starts[run.start] : state.starts[run.stop]][

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.search import warming
+from layerknn.search import engine
 from layerknn.store import derived
 
 
 @pytest.fixture
 def indexing(monkeypatch):
     """Even a tiny repository is searched through indexes, which are saved."""
-    monkeypatch.setattr(warming, "TINY_VALUES", 0)
-    monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: True)
+    monkeypatch.setattr(engine, "TINY_VALUES", 0)
+    monkeypatch.setattr(engine.Kernels, "wanted", lambda *_: True)
     monkeypatch.setattr(derived, "_SMALL_BYTES", 0)
 
 

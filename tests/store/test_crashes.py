@@ -85,6 +85,7 @@ def kill_at(step, change):
 @pytest.mark.filterwarnings("ignore:.*could not be deleted")
 @pytest.mark.parametrize("interrupt", [fail_at, kill_at])
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.slow
 def test_old_state_or_new(repo, rows, content, leftovers, tmp_path, name, interrupt):
     def copy(number):
         return lk.Repository.open(shutil.copytree(repo.path, tmp_path / str(number)))
@@ -105,11 +106,12 @@ def test_old_state_or_new(repo, rows, content, leftovers, tmp_path, name, interr
 
 @pytest.mark.parametrize("interrupt", [fail_at, kill_at])
 @pytest.mark.parametrize("next_comes", ["reader", "writer"])
+@pytest.mark.slow
 def test_an_attached_file_changes_with_the_rows(
     repo, rows, leftovers, tmp_path, interrupt, next_comes
 ):
     def change(victim):
-        with victim.rows._transaction() as change:
+        with victim._transaction() as change:
             change.append(*rows(2, seed=2))
             count = str(len(change.staged()))
             change.attach("count.json", lambda path: path.write_text(count))
@@ -131,6 +133,7 @@ def test_an_attached_file_changes_with_the_rows(
 
 
 @pytest.mark.filterwarnings("ignore:The previous detector had")
+@pytest.mark.slow
 def test_a_killed_upgrade_of_a_first_release_run_leaves_one_that_answers(tmp_path):
     first = Path(__file__).parents[1] / "data" / "run-v1"
     model, inputs = runpy.run_path(f"{first}/v1_model.py")["make"](), np.load(first / "inputs.npz")

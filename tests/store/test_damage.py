@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.search import warming
+from layerknn.search import engine
 from layerknn.search.kernels.metrics import METRICS
 from layerknn.store import manifest
 
@@ -69,8 +69,9 @@ def test_vectors_truncated_while_open(repo, rows):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.slow
 def test_vectors_overwritten_with_nan(tmp_path, rows, metric, kernels, monkeypatch):
-    monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: kernels)
+    monkeypatch.setattr(engine.Kernels, "wanted", lambda *_: kernels)
     repo = lk.Repository.create(tmp_path, metric)
     repo.add(*rows(30))
     repo.search(rows(1)[0])
@@ -145,6 +146,7 @@ def places(node):
 
 @settings(max_examples=300)
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_manifest_is_read_or_refused(repo, rows, data):
     path = repo.path / manifest.NAME
     original = path.read_bytes()

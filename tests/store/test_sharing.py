@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import resource
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def test_writers_take_turns_and_readers_see_whole_commits(tmp_path):
         reader.verify()
         assert len(reader) % 3 == 0
         if len(reader):
-            assert np.array_equal(reader.rows._vectors("x", reader.ids)[:, 0], reader.labels)
+            assert np.array_equal(reader._vectors("x", reader.ids)[:, 0], reader.labels)
     final = lk.Repository.open(tmp_path)
     assert final.ids.tolist() == list(range(90))
     assert np.bincount(final.labels).tolist() == [0, 45, 45]
@@ -76,3 +77,27 @@ def test_more_shards_than_the_usual_limit_of_open_files(tmp_path, monkeypatch):
     reader.start()
     reader.join()
     assert reader.exitcode == 0
+
+
+def test_threads_search_whole_states_while_another_changes_the_same_object(repo, rows):
+    queries = rows(3, seed=9)[0]
+    repo.relabel(repo.ids, np.zeros(30, int))
+
+    def change():
+        for label in range(1, 20):
+            repo.relabel(repo.ids, np.full(30, label))
+
+    with ThreadPoolExecutor(1) as pool:
+        changing = pool.submit(change)
+        while not changing.done():
+            table = repo.search(queries, 30, evidence=True)
+            assert (table.labels == table._counts.argmax()).all()
+        changing.result()
+    assert (repo.search(queries, 30).labels == 19).all()
+
+
+def test_what_follows_from_the_rows_is_worked_out_once_for_each_state(repo, rows):
+    first, second = (repo.search(rows(1)[0], 3) for _ in range(2))
+    assert first._counts is second._counts and first._classes is second._classes
+    repo.add(*rows(1))
+    assert repo.search(rows(1)[0], 3)._counts.sum() == 31

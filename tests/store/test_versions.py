@@ -1,46 +1,37 @@
-"""A folder has format version 2 only while it holds what release 1.0 would misread."""
+"""Every change writes the current format version, and what earlier releases wrote stays valid."""
 
-import copy
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.store import manifest, versions
+from layerknn.models.networks.recipe import Recipe
+from layerknn.store import attachments, manifest
 
-LAYER = {"name": "fc", "shape": [3], "width": 3, "method": "flatten", "batch_axis": 0, "grid": []}
-FIRST = {
-    "capture": {"version": 1, "framework": "torch", "layers": [LAYER], "output": dict(LAYER)},
-    "cli": {"version": 1, "input_kind": "text"},
-}
-ADDITIONS = {
-    "a new entry": lambda m: m.update(encoder="minilm"),
-    "a new field of the recipe": lambda m: m["capture"].update(views=["mirror"]),
-    "a newer recipe": lambda m: m["capture"].update(version=2),
-    "another kind of model": lambda m: m["capture"].update(framework="sklearn"),
-    "a new pooling": lambda m: m["capture"]["layers"][0].update(method="first"),
-    "a new field of the output": lambda m: m["capture"]["output"].update(key="logits"),
-    "a new setting": lambda m: m["cli"].update(sample_rate=8000),
-    "a new kind of input": lambda m: m["cli"].update(input_kind="audio"),
-}
+DATA = Path(__file__).parents[1] / "data"
+STORED = sorted(path.parent for path in DATA.rglob(manifest.NAME))
 
 
-def version(repo):
-    return json.loads((repo.path / "manifest.json").read_text())["version"]
+def entries(folder):
+    return json.loads((folder / manifest.NAME).read_text())
 
 
-def test_unknown_labels_are_stored_and_raise_the_version_while_they_last(repo, rows):
+@pytest.fixture
+def first(tmp_path):
+    """A copy of a folder of version 1."""
+    return shutil.copytree(DATA / "run-v1" / "run", tmp_path / "first")
+
+
+def test_unknown_labels_are_stored(repo, rows):
     layers, _ = rows(2, seed=5)
-    assert version(repo) == 1
+    assert entries(repo.path)["version"] == 2
     repo.add(layers, [lk.UNKNOWN, 1])
-    assert version(repo) == 2
     assert lk.Repository.open(repo.path).search(layers, 1).labels[:, 0, 0].tolist() == [-2, 1]
     repo.relabel([30, 0], [0, lk.UNKNOWN])
-    assert (version(repo), repo.labels[0]) == (2, lk.UNKNOWN)
-    repo.remove([0])
-    assert version(repo) == 1
+    assert repo.labels[0] == lk.UNKNOWN
 
 
 @pytest.mark.parametrize("label", [-1, -3, -100])
@@ -49,30 +40,40 @@ def test_other_negative_labels_are_refused(repo, label):
         repo.relabel([0, 1], [lk.UNKNOWN, label])
 
 
-@pytest.mark.parametrize("addition", ADDITIONS)
-def test_metadata_that_the_first_release_does_not_know(repo, addition):
-    metadata = copy.deepcopy(FIRST)
-    for expected in (1, 2):
-        with repo._transaction() as change:
-            change.metadata.update(metadata)
-        assert version(repo) == expected
-        ADDITIONS[addition](metadata)
+def test_a_folder_of_version_1_is_whole_after_its_first_change(first, content):
+    before, (ids, labels, vectors) = entries(first), content(first)
+    repo = lk.Repository.open(first)
+    repo.relabel(ids[:1], labels[:1])
+    assert entries(first) == before and before["version"] == 1
+    repo.relabel(ids[:1], [lk.UNKNOWN])
+    assert content(first) == (ids, [lk.UNKNOWN, *labels[1:]], vectors)
+    changed = {key for key, value in entries(first).items() if value != before[key]}
+    assert changed == {"version", "shards", "revision", "checksum"}
 
 
-def test_what_the_first_release_wrote_stays_at_version_1():
-    stored = manifest.read(Path(__file__).parents[1] / "data" / "run-v1" / "run")
-    assert versions.needed(stored.metadata, []) == stored.version == 1
+def test_a_file_that_a_killed_writer_left_pending_under_version_1_counts(first):
+    (first / f"detector.json.{entries(first)['checksum'][:32]}.pending").write_text("new")
+    assert attachments.current(first, attachments.DETECTOR).read_text() == "new"
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda path: str(path.relative_to(DATA)))
+def test_a_stored_manifest_and_recipe_are_written_back_as_they_were(folder, tmp_path):
+    stored = manifest.read(folder)
+    manifest.write(tmp_path, stored)
+    assert entries(tmp_path) == entries(folder)
+    if (recipe := stored.metadata.get("capture")) is not None:
+        written = Recipe.from_json(recipe).to_json() | {"version": recipe["version"]}
+        assert json.dumps(written, sort_keys=True) == json.dumps(recipe, sort_keys=True)
 
 
 def test_staged_rows_show_only_after_the_commit_and_can_be_taken_back(repo, rows, content):
-    stored, before = repo, content(repo.path)
-    revision = stored.origin.revision
-    with stored.transaction() as change:
+    before, revision = content(repo.path), manifest.read(repo.path).revision
+    with repo._transaction() as change:
         change.append(*rows(20, seed=5))
         staged = change.staged()
         assert (len(staged), content(repo.path)) == (50, before)
     assert manifest.read(repo.path) == staged.manifest
-    with stored.transaction() as change:
+    with repo._transaction() as change:
         change.remove(np.arange(30, 50))
         change.restore(revision)
     assert (content(repo.path), manifest.read(repo.path).revision) == (before, revision)

@@ -22,7 +22,7 @@ LEAST_REACH, MOST_REACH = 0.25, 1.5
 
 
 @dataclass(frozen=True)
-class Pairs:
+class Copies:
     """Inputs that are copies of rows.
 
     Attributes:
@@ -68,7 +68,7 @@ class Yardstick:
         ratio = (CHANCE / NEIGHBOURS) ** (1 / max(dimensions.max(), 1))
         return cls(reach, dimensions / dimensions.sum(), min(max(ratio, 1e-4), MOST_RATIO), power)
 
-    def pairs(self, neighbours: np.ndarray, distances: np.ndarray) -> Pairs:
+    def pairs(self, neighbours: np.ndarray, distances: np.ndarray) -> Copies:
         """Among some inputs' `neighbours`, which are positions of shape (n, layers, k)."""
         lengths = distances.clip(0) ** self.power
         reach = lengths[:, :, -1].clip(LEAST_REACH * self.reach, MOST_REACH * self.reach)[..., None]
@@ -81,7 +81,7 @@ class Yardstick:
         close = 1 - np.bincount(inverse, gains, len(unique)) <= self.ratio
         weights = np.broadcast_to(self.weights[:, None], distances.shape).ravel()
         means = np.bincount(inverse, weights * distances.ravel()) / np.bincount(inverse, weights)
-        return Pairs(unique[close] // size, unique[close] % size, means[close])
+        return Copies(unique[close] // size, unique[close] % size, means[close])
 
 
 def groups(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.audit import copies, keeping
+from layerknn.audit import cache, copies
 from layerknn.audit.copies import Yardstick
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
@@ -50,56 +50,62 @@ def find_duplicates(
         >>> lk.find_duplicates(repo)["id"].tolist()
         [3, 70]
     """
-    rows, search = checked(repo), SearchOptions(device=device, approximate=approximate)
-    if len(rows) < 2:
-        raise ArgumentError(f"Finding duplicates takes two rows, but there are {len(rows)}.")
+    repository, search = checked(repo), SearchOptions(device=device, approximate=approximate)
+    if len(repository) < 2:
+        raise ArgumentError(f"Finding duplicates takes two rows, but there are {len(repository)}.")
     if activations is None:
-        found = keeping.kept(rows, _KIND, search, lambda: _among_rows(rows, search))
+        found = cache.kept(repository, _KIND, search, lambda: _among_rows(repository, search))
     else:
-        found = _of_inputs(rows, checks.layer_arrays(activations), search)
+        found = _of_inputs(repository, checks.layer_arrays(activations), search)
     order = np.lexsort((found["positions"], found["groups"]))
     groups, positions, distances = (found[x][order] for x in ("groups", "positions", "distances"))
-    columns = {"group": groups, "id": rows.ids[positions], "label": rows.labels[positions]}
+    columns = {
+        "group": groups,
+        "id": repository.ids[positions],
+        "label": repository.labels[positions],
+    }
     return pd.DataFrame(columns | {"distance": distances})
 
 
-def sample_of(rows: Repository) -> np.ndarray:
+def sample_of(repository: Repository) -> np.ndarray:
     """The positions of the rows that show what is usual."""
-    return np.random.default_rng(0).permutation(len(rows))[:SAMPLE]
+    return np.random.default_rng(0).permutation(len(repository))[:SAMPLE]
 
 
-def positions_in(rows: Repository, table: NeighborTable) -> np.ndarray:
+def positions_in(repository: Repository, table: NeighborTable) -> np.ndarray:
     """Where the table's neighbours are stored, (n, layers, k)."""
-    return rows._positions(table.ids.ravel()).reshape(table.labels.shape)
+    return repository._positions(table.ids.ravel()).reshape(table.labels.shape)
 
 
-def _among_rows(rows: Repository, search: SearchOptions) -> keeping.Arrays:
-    k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
-    yardstick = _yardstick(rows, k, search)
-    for block in _blocks(len(rows)):
-        table = rows._leave_one_out(k, block, search)
-        pairs = yardstick.pairs(positions_in(rows, table), table.distances)
+def _among_rows(repository: Repository, search: SearchOptions) -> cache.Arrays:
+    k, parts = min(copies.NEIGHBOURS, len(repository) - 1), []
+    yardstick = _yardstick(repository, k, search)
+    for block in _blocks(len(repository)):
+        table = repository._leave_one_out(k, block, search)
+        pairs = yardstick.pairs(positions_in(repository, table), table.distances)
         parts.append((block[pairs.inputs], pairs.rows, pairs.distances))
     first, second, distances = map(np.concatenate, zip(*parts, strict=True))
-    nearest = np.full(len(rows), np.inf)
+    nearest = np.full(len(repository), np.inf)
     np.minimum.at(nearest, np.append(first, second), np.tile(distances, 2))
     positions = np.flatnonzero(np.isfinite(nearest))
-    groups = copies.groups(len(rows), first, second)[positions]
+    groups = copies.groups(len(repository), first, second)[positions]
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     ranks = np.argsort(-sizes, kind="stable").argsort()
     return {"groups": ranks[groups], "positions": positions, "distances": nearest[positions]}
 
 
 def _of_inputs(
-    rows: Repository, vectors: Mapping[str, np.ndarray], search: SearchOptions
-) -> keeping.Arrays:
-    k, parts = min(copies.NEIGHBOURS, len(rows) - 1), []
-    yardstick = _yardstick(rows, k, search)
+    repository: Repository, vectors: Mapping[str, np.ndarray], search: SearchOptions
+) -> cache.Arrays:
+    k, parts = min(copies.NEIGHBOURS, len(repository) - 1), []
+    yardstick = _yardstick(repository, k, search)
     for block in _blocks(len(next(iter(vectors.values())))):
-        wanted, most = min(copies.NEIGHBOURS, len(rows)), min(len(rows), checks.MAX_K)
+        wanted, most = min(copies.NEIGHBOURS, len(repository)), min(len(repository), checks.MAX_K)
         while True:
-            table = rows._search({layer: x[block] for layer, x in vectors.items()}, wanted, search)
-            pairs = yardstick.pairs(positions_in(rows, table), table.distances)
+            table = repository._search(
+                {layer: x[block] for layer, x in vectors.items()}, wanted, search
+            )
+            pairs = yardstick.pairs(positions_in(repository, table), table.distances)
             # An input whose neighbours are mostly copies may have more.
             counts = np.bincount(pairs.inputs, minlength=len(block))
             again = (2 * counts > wanted) & (wanted < most)
@@ -112,9 +118,9 @@ def _of_inputs(
     return dict(zip(("groups", "positions", "distances"), columns, strict=True))
 
 
-def _yardstick(rows: Repository, k: int, search: SearchOptions) -> Yardstick:
-    usual = rows._leave_one_out(k, sample_of(rows), search)
-    return Yardstick.of(usual.distances, rows._origin.metric)
+def _yardstick(repository: Repository, k: int, search: SearchOptions) -> Yardstick:
+    usual = repository._leave_one_out(k, sample_of(repository), search)
+    return Yardstick.of(usual.distances, repository._origin.metric)
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:

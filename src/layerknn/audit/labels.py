@@ -7,10 +7,10 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from layerknn.audit import copies, keeping, votes
+from layerknn.audit import cache, copies, opinions
 from layerknn.audit.copies import Yardstick
 from layerknn.audit.duplicates import positions_in, sample_of
-from layerknn.audit.shapes import LEAST_ROWS, Shapes, likeliest
+from layerknn.audit.opinions import LEAST_ROWS, Shapes, likeliest
 from layerknn.core.errors import ArgumentError
 from layerknn.core.progress import progress
 from layerknn.repository import Repository, checked
@@ -55,51 +55,60 @@ def audit_labels(
         >>> lk.audit_labels(repo).loc[0, ["id", "label", "suggested_label"]].astype(int).tolist()
         [0, 7, 0]
     """
-    rows = checked(repo)
+    repository = checked(repo)
     if len(repo) < 2:
         raise ArgumentError(
             f"An audit compares rows, but the repository has {len(repo)}. Add more."
         )
-    return audit_rows(rows, np.arange(len(rows)), {"device": device, "approximate": approximate})
+    return audit_rows(
+        repository, np.arange(len(repository)), {"device": device, "approximate": approximate}
+    )
 
 
 def audit_rows(
-    rows: Repository, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None = None
+    repository: Repository,
+    positions: np.ndarray,
+    search: SearchOptions,
+    groups: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """`audit_labels` for the rows at `positions`. The other rows vote with their full weight.
 
     Copies share a number in `groups`. Without it they are found among the neighbours.
     """
-    whole = len(positions) == len(rows)
-    mode = search if whole else keeping.at_hand(rows, _KIND)
+    whole = len(positions) == len(repository)
+    mode = search if whole else cache.at_hand(repository, _KIND)
     if mode is None or groups is not None:
-        found = _verdicts(rows, positions, search, groups)
+        found = _verdicts(repository, positions, search, groups)
     else:
-        everything = partial(_verdicts, rows, np.arange(len(rows)), search, None)
-        found = {x: y[positions] for x, y in keeping.kept(rows, _KIND, mode, everything).items()}
-    frame = pd.DataFrame({"id": rows.ids[positions], "label": rows.labels[positions], **found})
+        everything = partial(_verdicts, repository, np.arange(len(repository)), search, None)
+        found = {
+            x: y[positions] for x, y in cache.kept(repository, _KIND, mode, everything).items()
+        }
+    frame = pd.DataFrame(
+        {"id": repository.ids[positions], "label": repository.labels[positions], **found}
+    )
     frame["flagged"] = frame["suspicion"] > FLAG_ABOVE
     return frame.sort_values("suspicion", ascending=False, kind="stable", ignore_index=True)
 
 
 def _verdicts(
-    rows: Repository, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
-) -> keeping.Arrays:
-    classes, labels, sizes = np.unique(rows.labels, return_inverse=True, return_counts=True)
+    repository: Repository, positions: np.ndarray, search: SearchOptions, groups: np.ndarray | None
+) -> cache.Arrays:
+    classes, labels, sizes = np.unique(repository.labels, return_inverse=True, return_counts=True)
     # Large blocks take memory, and pay only where each search reads many rows.
-    step = min(_BLOCK, max(500, len(rows) // 20))
+    step = min(_BLOCK, max(500, len(repository) // 20))
     blocks = np.array_split(positions, -(-len(positions) // step))
-    k, sample = min(votes.NEIGHBOURS, len(rows) - 1), sample_of(rows)
-    table = rows._leave_one_out(k, sample, search)
+    k, sample = min(opinions.NEIGHBOURS, len(repository) - 1), sample_of(repository)
+    table = repository._leave_one_out(k, sample, search)
     say, yardstick = (
-        votes.skills(table, rows.labels[sample]),
-        Yardstick.of(table.distances, rows._origin.metric),
+        opinions.skills(table, repository.labels[sample]),
+        Yardstick.of(table.distances, repository._origin.metric),
     )
     graphs, links = [], []
     with progress("Auditing", len(positions), "rows") as bar:
         for block in blocks:
-            table = rows._leave_one_out(k, block, search)
-            near = positions_in(rows, table)
+            table = repository._leave_one_out(k, block, search)
+            near = positions_in(repository, table)
             if groups is None:
                 pairs = yardstick.pairs(
                     *(x[..., : copies.NEIGHBOURS] for x in (near, table.distances))
@@ -109,17 +118,17 @@ def _verdicts(
                 counted = (first != second) | (sizes[first] >= LEAST_ROWS)
                 inputs, partners = pairs.inputs[counted], pairs.rows[counted]
                 links.append((block[inputs], partners))
-                keys = np.arange(len(block))[:, None, None] * len(rows) + near
-                copied = np.isin(keys, inputs * len(rows) + partners)
+                keys = np.arange(len(block))[:, None, None] * len(repository) + near
+                copied = np.isin(keys, inputs * len(repository) + partners)
             else:
                 copied = groups[near] == groups[block, None, None]
-            graphs.append(votes.graph(near, table.distances, say, copied, len(rows)))
+            graphs.append(opinions.graph(near, table.distances, say, copied, len(repository)))
             bar.update(len(block))
     if groups is None:
-        groups = copies.groups(len(rows), *map(np.concatenate, zip(*links, strict=True)))
+        groups = copies.groups(len(repository), *map(np.concatenate, zip(*links, strict=True)))
 
-    shapes = Shapes(rows, classes, say, groups)
-    voted = votes.count(graphs, blocks, labels, groups)
+    shapes = Shapes(repository, classes, say, groups)
+    voted = opinions.count(graphs, blocks, labels, groups)
     parts = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
     candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
     shapeless = shapes.shapeless[candidates]

@@ -1,11 +1,18 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine, and changes to its state that threads share."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
+_lock = threading.Lock()
+_users: Counter[Hashable] = Counter()
+_entered: dict[Hashable, ExitStack] = {}
 
 
 def memory() -> int:
@@ -39,3 +46,32 @@ def _limits() -> Iterator[int]:
             # A group without a limit says "max".
             with suppress(OSError, ValueError):
                 yield int(path.read_text())
+
+
+@contextmanager
+def shared(key: Hashable, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """The first thread to come with `key` enters `context`, and the last to leave exits it."""
+    with _lock:
+        if key not in _entered:
+            stack = ExitStack()
+            stack.enter_context(context())
+            _entered[key] = stack
+        _users[key] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                del _users[key]
+                _entered.pop(key).close()
+
+
+def _renew_lock() -> None:
+    """A thread that held the lock during a fork is not in the child to release it."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -9,12 +9,13 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError
-from layerknn.core.ids import Spelt, joined
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ARRAYS = ("ids", "labels", "distances")
+Evidence = Mapping[str, np.ndarray]
+"""What `search.geometry` measured. Every array has the shape (n, layers, ...)."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,57 @@ class Origin:
     approximate: bool = False
 
 
-Evidence = Mapping[str, np.ndarray]
-"""What `search.geometry` measured. Every array has the shape (n, layers, ...)."""
+@dataclass(frozen=True, eq=False)
+class Picked:
+    """Stands for the string ids `stored[positions]` until somebody reads them.
+
+    In an array of strings every entry is as wide as the longest, at four bytes a character.
+    `stored` is the repository's own array, not a copy.
+    """
+
+    stored: np.ndarray
+    positions: np.ndarray
+
+    def __getitem__(self, index: Any) -> "Picked":
+        return Picked(self.stored, self.positions[index])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        used, places = self._distinct()
+        return np.asarray(used[places], dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Picked, self._distinct()
+
+    def _distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids that occur, no wider than they need be, and each entry's place among them."""
+        used, places = np.unique(self.positions, return_inverse=True)
+        return np.array(self.stored[used].tolist(), str), places.reshape(self.positions.shape)
+
+
+def picked(stored: np.ndarray, positions: np.ndarray) -> Any:
+    """The ids at `positions`, for a `Spelt` field."""
+    return Picked(stored, positions.copy()) if stored.dtype.kind == "U" else stored[positions]
+
+
+def _joined_ids(parts: Sequence[Any]) -> Any:
+    """Ids that `picked` gave, one after the other."""
+    if all(isinstance(part, Picked) and part.stored is parts[0].stored for part in parts):
+        return Picked(parts[0].stored, np.concatenate([part.positions for part in parts]))
+    return np.concatenate([np.asarray(part) for part in parts])
+
+
+class Spelt:
+    """The field `ids` of a dataclass. It may be given a `Picked`, and always reads as an array."""
+
+    def __get__(self, owner: Any, _kind: type | None = None) -> np.ndarray:
+        if owner is None:
+            raise AttributeError("ids")  # Tells `dataclass` that there is no default.
+        if isinstance(ids := vars(owner)["ids"], Picked):
+            ids = vars(owner)["ids"] = np.asarray(ids)
+        return ids
+
+    def __set__(self, owner: Any, ids: Any) -> None:
+        vars(owner)["ids"] = ids
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +92,7 @@ class NeighborTable:
     """
 
     layers: tuple[str, ...]
-    ids: Spelt = Spelt()  # noqa: RUF009 (a descriptor)
+    ids: Spelt = Spelt()
     labels: np.ndarray  # type: ignore[misc]  # `ids` has no default.
     distances: np.ndarray  # type: ignore[misc]
     _origin: Origin = field(default=Origin(), kw_only=True)
@@ -103,7 +153,7 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
     return replace(
         tables[0],
         _evidence=evidence,
-        ids=joined([vars(table)["ids"] for table in tables]),
+        ids=_joined_ids([vars(table)["ids"] for table in tables]),
         labels=np.concatenate([table.labels for table in tables]),
         distances=np.concatenate([table.distances for table in tables]),
     )

@@ -40,19 +40,19 @@ class Observation:
         cls, table: Any, outputs: Any, kind: str = "auto", labels: Any = None, classes: int = 0
     ) -> Self:
         """Checks a table, outputs and labels against one another, and any number of `classes`."""
-        said = model_outputs.read(outputs, len(neighbours.checked(table)), kind)
-        if classes not in (0, said.classes):
+        read = model_outputs.read(outputs, len(neighbours.checked(table)), kind)
+        if classes not in (0, read.classes):
             raise ArgumentError(
                 f"The detector was fitted on {classes} classes, but the outputs have "
-                f"{said.classes}. Pass the outputs of the same model, or fit again."
+                f"{read.classes}. Pass the outputs of the same model, or fit again."
             )
-        if (largest := table.labels.max(initial=0)) >= said.classes:
+        if (largest := table.labels.max(initial=0)) >= read.classes:
             raise ArgumentError(
-                f"The repository has the label {largest}, but the outputs have only {said.classes} "
+                f"The repository has the label {largest}, but the outputs have only {read.classes} "
                 "classes. Pass the model's score for every class, and number the labels from 0."
             )
-        known = None if labels is None else checked_indices(labels, len(table), said.classes)
-        return cls(table, said, np.arange(len(table)), known)
+        known = None if labels is None else checked_indices(labels, len(table), read.classes)
+        return cls(table, read, np.arange(len(table)), known)
 
     @property
     def truth(self) -> np.ndarray:

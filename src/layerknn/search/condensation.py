@@ -9,16 +9,21 @@ chosen or not. It stands in for the model's outputs, which the detector has anyw
 goes to rows that tell what the outputs do not.
 """
 
+from pathlib import Path
+
 import numpy as np
 
+from layerknn.core.errors import Error
 from layerknn.core.progress import progress
 from layerknn.search.kernels import cpu, nearest
 from layerknn.search.kernels.compiled import kernel
 from layerknn.search.kernels.slabs import Slab
 from layerknn.search.kernels.workers import Workers
 from layerknn.store import derived
-from layerknn.store.snapshot import Snapshot
-from layerknn.store.transaction import Transaction
+from layerknn.store import folder as folders
+from layerknn.store.manifest import Manifest
+from layerknn.store.snapshot import Snapshot, latest
+from layerknn.store.transaction import Transaction, transaction
 
 BLOCK_ROWS = 2**16
 """More rows than this are dealt into blocks that are condensed apart, so the cost stays linear."""
@@ -29,6 +34,22 @@ _RANDOM_SHARE = 0.1
 _ROUNDS = 20
 _PRIOR = 0.5
 _WEIGHT = 0.5
+
+
+def condense(state: Snapshot, folder: Path, count: int) -> None:
+    """Fills a new folder with `count` rows and the same settings. After a failure there is none."""
+    manifest = state.manifest
+    folders.create(folder, Manifest(manifest.metric, manifest.class_names, finished=False))
+    if len(empty := latest(folder)):
+        raise Error(f"{folder} holds an unfinished build. Choose a new or empty folder.")
+    try:
+        with transaction(empty) as change:
+            change.succeed(manifest)
+            _copy(state, choose(state, count), change)
+            change.finish_build()
+    except BaseException:
+        folders.discard(folder)
+        raise
 
 
 def choose(state: Snapshot, count: int) -> np.ndarray:
@@ -124,7 +145,7 @@ def _gains(
     return gains
 
 
-def copy(state: Snapshot, positions: np.ndarray, change: Transaction) -> None:
+def _copy(state: Snapshot, positions: np.ndarray, change: Transaction) -> None:
     """Appends the rows at the sorted `positions`."""
     indices, rows = state.locate(positions)
     state.check_sizes()

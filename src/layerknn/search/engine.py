@@ -1,20 +1,32 @@
-"""The search of one state of a repository. Numba is imported only when a search needs it."""
+"""The search of one state of a repository, with the kernels or without.
 
+Numba is imported only when a search needs it. Loading the kernels takes a moment, and compiling
+them some seconds. So a tiny repository is searched in NumPy until that has cost as much as loading
+would. Where the kernels are not compiled yet, any short search is, while another process compiles
+them. A thread would hold up the answers.
+"""
+
+import atexit
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layerknn.core import checks, machine
-from layerknn.search import warming
 from layerknn.search.geometry import Geometry
 from layerknn.search.kernels import direct, metrics
 from layerknn.search.kernels.arrays import keeps_denormals
 from layerknn.search.kernels.keys import EMPTY, unpack
 from layerknn.search.kernels.slabs import Slab
-from layerknn.search.scope import EXACT, Scope
+from layerknn.search.options import EXACT, Scope
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
 
@@ -23,6 +35,9 @@ if TYPE_CHECKING:
 
 # A shorter search in NumPy gains less from threads than it takes to start them.
 _THREADED_SECONDS = 0.5
+TINY_VALUES = 2**18
+_LOADING_SECONDS = 0.5
+_COMPILING_SECONDS = 4.0
 
 
 class Engine:
@@ -56,11 +71,6 @@ class Engine:
         return Scope(range(len(self.slabs)), shares or [EXACT] * len(self.state.manifest.layers))
 
     @cached_property
-    def counts(self) -> np.ndarray:
-        """The rows of each class, up to the last label."""
-        return np.bincount(self.state.labels[self.state.labels >= 0])
-
-    @cached_property
     def geometry(self) -> Geometry:
         return Geometry(self.state)
 
@@ -72,7 +82,7 @@ class Engine:
 
     def prepare(self) -> None:
         """Derives the exact search's indexes, unless the repository is too small to gain by it."""
-        if self._values > warming.TINY_VALUES:
+        if self._values > TINY_VALUES:
             self.indexed.prepare(self.whole())
 
     def queries(self, activations: Any) -> list[np.ndarray]:
@@ -90,7 +100,7 @@ class Engine:
         """The sorted keys of the nearest rows, of shape (n, layers, k), the quickest way."""
         widths = list(self.state.manifest.layers.values())
         seconds = direct.seconds(len(self.state), widths, len(queries[0]), k, self.metric)
-        kernels = warming.kernels(self.metric)
+        kernels = _kernels_of(self.metric)
         if not keeps_denormals() or kernels.wanted(self._values, seconds):
             return self.indexed.search(queries, k, self.whole(), threads, None)
         self.state.check_sizes()
@@ -124,3 +134,82 @@ class Engine:
             if unfilled.any():
                 raise slab.damaged()
         return unpack(np.ascontiguousarray(keys))
+
+
+class Kernels:
+    """The state of one metric's kernels in this process."""
+
+    def __init__(self, metric: str) -> None:
+        self._metric = metric
+        self._in_use = self._missing = False
+        self._spent = 0.0
+        self._compiler: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def wanted(self, values: int, seconds: float) -> bool:
+        """Whether to use them on `values` stored values, for what takes NumPy `seconds`."""
+        with self._lock:
+            self._spent += seconds
+            if self._in_use or (values <= TINY_VALUES and self._spent < _LOADING_SECONDS):
+                return self._in_use
+            if seconds < _COMPILING_SECONDS and self._still_missing():
+                return False
+            if self._compiler is not None:
+                self._compiler.wait()
+            self._in_use = True
+            return True
+
+    def compile_meanwhile(self) -> None:
+        """Starts the other process, if the kernels were found missing. It ends with this one."""
+        with self._lock:
+            if not self._missing or self._compiler is not None:
+                return
+            self._in_use = True
+            # If no process can be started, the next search compiles them here.
+            if not _is_python(sys.executable):
+                return
+            with suppress(OSError):
+                self._compiler = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "layerknn.search.rehearsal", self._metric],
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+                self._in_use = False
+
+    def stop(self) -> None:
+        if self._compiler is not None:
+            self._compiler.kill()
+            self._compiler.wait()
+
+    def _still_missing(self) -> bool:
+        if self._compiler is not None:
+            return self._compiler.poll() is None
+        from layerknn.search import rehearsal
+
+        self._missing = self._missing or not rehearsal.cached(self._metric)
+        return self._missing
+
+
+def _is_python(executable: str | None) -> bool:
+    """False in a frozen application or a server that embeds Python: it would be started again."""
+    return Path(executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
+
+
+_kernels: dict[str, Kernels] = {}
+
+
+def _kernels_of(metric: str) -> Kernels:
+    return _kernels.get(metric) or _kernels.setdefault(metric, Kernels(metric))
+
+
+@atexit.register
+def _stop() -> None:
+    for state in list(_kernels.values()):
+        state.stop()
+
+
+if os.name == "posix":
+    # The compiling process is the parent's.
+    os.register_at_fork(after_in_child=_kernels.clear)

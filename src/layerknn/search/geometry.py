@@ -1,20 +1,38 @@
 """How inputs lie among the stored rows, beyond their distances to the nearest ones.
 
-These are the arrays that `search(..., evidence=True)` adds to a table. `detector.evidence` makes
-features of them.
+These are the arrays that `search(..., evidence=True)` adds to a table, and `detector.evidence`
+makes features of them. The local fit rebuilds an input from its neighbours, which tells how they
+lie to one another and to it. The Gaussians are one for each class, with one covariance, and one of
+all rows. For those, vectors are centred on the rows' mean and scaled to unit length first.
 """
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from layerknn.core import checks, stopwatch
+from layerknn.core.classes import UNKNOWN
 from layerknn.core.progress import progress
-from layerknn.search import gaussians, local_fit
+from layerknn.search.slots import SLOTS, best_classes
+from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
 
 _BLOCK_ROWS = 512
 _BLOCK_VALUES = 2**23
+LOCAL_FIT_NEIGHBOURS = 50
+RIDGE = 0.05
+_LOCAL_FIT_VALUES = 2**20
+# A wider layer is hashed down to this many values: each input costs their square.
+MAX_WIDTH = 1_024
+# More rows would hardly move the estimates. Large classes are thinned out to stay near this.
+MOST_ROWS = 50_000
+SHRINKAGE = 0.1
+_MOST_MEANS = 2**24
+_FITTING_VALUES = 2**22
+_KIND = "gaussians1"
 
 
 class Geometry:
@@ -22,7 +40,7 @@ class Geometry:
 
     def __init__(self, state: Snapshot) -> None:
         self.state = state
-        self._gaussians = gaussians.of_every_layer(state)
+        self._gaussians = gaussians_by_layer(state)
 
     def measure(
         self, queries: Sequence[np.ndarray], neighbours: np.ndarray, own: np.ndarray | None = None
@@ -45,7 +63,7 @@ class Geometry:
                 ]
                 with stopwatch.spent("local fit"):
                     origins = [fitted.origin for fitted in self._gaussians]
-                    parts = local_fit.measure(self.state, origins, vectors, neighbours[rows])
+                    parts = local_fit(self.state, origins, vectors, neighbours[rows])
                 with stopwatch.spent("Gaussians"):
                     left_out = None if own is None else own[rows]
                     each = [
@@ -61,3 +79,218 @@ class Geometry:
                     found[name][rows] = part
                 bar.update(len(vectors[0]))
         return found
+
+
+def local_fit(
+    state: Snapshot,
+    origins: Sequence[np.ndarray],
+    vectors: Sequence[np.ndarray],
+    neighbours: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """Each class's weight in each layer's fit, and what the fit leaves unexplained."""
+    neighbours = neighbours[:, :, :LOCAL_FIT_NEIGHBOURS]
+    n, layers, k = neighbours.shape
+    labels = state.labels[neighbours]
+    totals, first = np.empty(labels.shape), np.empty(labels.shape, bool)
+    residuals = np.empty((n, layers), np.float32)
+    step = max(1, _LOCAL_FIT_VALUES // (k * max(4 * k * layers, *map(len, origins))))
+    for start in range(0, n, step):
+        rows, count = slice(start, start + step), min(step, n - start)
+        cos = np.empty((count, layers, k + 1, k + 1))
+        for number, (layer, origin) in enumerate(zip(state.manifest.layers, origins, strict=True)):
+            near = state.vectors(layer, neighbours[rows, number].ravel())
+            points = np.empty((count, k + 1, len(origin)), np.float32)
+            np.subtract(vectors[number][rows], origin, out=points[:, 0])
+            np.subtract(near.reshape(count, k, -1), origin, out=points[:, 1:])
+            cos[:, number] = cosines(points)
+        weights, unexplained = _rebuild(cos.reshape(-1, k + 1, k + 1))
+        same = labels[rows, :, :, None] == labels[rows, :, None]
+        totals[rows] = (same * weights.reshape(count, layers, 1, k)).sum(axis=3)
+        first[rows] = same.argmax(axis=3) == np.arange(k)
+        residuals[rows] = unexplained.reshape(count, layers)
+    flat = (x.reshape(-1, k) for x in (np.where(first, totals, -np.inf), labels, totals))
+    classes, shares = (x.reshape(n, layers, SLOTS) for x in best_classes(*flat))
+    return {"fit_classes": classes, "fit_weights": shares, "residuals": residuals}
+
+
+def cosines(points: np.ndarray) -> np.ndarray:
+    """Between all of each input's float32 points, (n, m, m). A zero vector's are 0."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        products = (points @ points.transpose(0, 2, 1)).astype(np.float64)
+    squares = np.einsum("nii->ni", products)
+    for row in np.flatnonzero(~((squares > 1e-30) & (squares < 1e36)).all(axis=1)):
+        exact = points[row].astype(np.float64)  # Squares that float32 cannot hold.
+        products[row] = exact @ exact.T
+    lengths = np.sqrt(np.where(squares > 0, squares, 1))
+    return products / lengths[:, :, None] / lengths[:, None]
+
+
+def _rebuild(cos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    gram = cos[:, 1:, 1:] - cos[:, :1, 1:] - cos[:, 1:, :1] + cos[:, :1, :1]
+    k = gram.shape[1]
+    ridge = RIDGE * np.einsum("nii->n", gram) / k + 1e-5
+    weights = np.linalg.solve(gram + ridge[:, None, None] * np.eye(k), np.ones(k))
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights, np.einsum("ni,nij,nj->n", weights, gram, weights).clip(0)
+
+
+@dataclass(frozen=True, eq=False)
+class FittingRows:
+    """The rows that the Gaussians are fitted on. None of them is labelled `UNKNOWN`.
+
+    Attributes:
+        positions: In ascending order.
+        members: Each one's index in `classes`.
+        classes, counts: The labels that occur, and how often.
+    """
+
+    positions: np.ndarray
+    members: np.ndarray
+    classes: np.ndarray
+    counts: np.ndarray
+
+
+def fitting_rows(labels: np.ndarray) -> FittingRows:
+    """Every row of a known class, or as many of each large class as `MOST_ROWS` allows."""
+    known = np.flatnonzero(labels != UNKNOWN)
+    if len(known) > MOST_ROWS:
+        known = np.random.default_rng(0).permutation(known)
+        known = known[np.argsort(labels[known], kind="stable")]
+        ranks = np.arange(len(known)) - np.searchsorted(labels[known], labels[known])
+        known = np.sort(known[ranks < max(8, np.partition(ranks, MOST_ROWS)[MOST_ROWS])])
+    classes, members, counts = np.unique(labels[known], return_inverse=True, return_counts=True)
+    return FittingRows(known, members, classes, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussians:
+    """The Gaussians of one layer, on axes along which both covariances are diagonal.
+
+    Attributes:
+        origin: The rows' mean, (width,).
+        centre: The mean of their unit vectors.
+        whitening: Makes the covariance within classes the identity.
+        means: Each class's whitened mean.
+        variances: Those of all rows together along the whitened axes.
+    """
+
+    rows: FittingRows
+    origin: np.ndarray
+    centre: np.ndarray
+    whitening: np.ndarray
+    means: np.ndarray
+    variances: np.ndarray
+
+    def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Squared Mahalanobis distances to the nearest classes, and to all rows together.
+
+        A stored row, whose position is in `own`, gets those of Gaussians fitted without it.
+        """
+        points = (_unit(vectors, self.origin, len(self.centre)) - self.centre) @ self.whitening
+        squares = np.square(points)
+        distances = squares.sum(axis=1)[:, None] - 2 * points @ self.means.T
+        distances += np.einsum("cw,cw->c", self.means, self.means)
+        background = (squares / self.variances).sum(axis=1)
+        if own is not None:
+            inside = np.isin(own, self.rows.positions)
+            members = self.rows.members[np.searchsorted(self.rows.positions, own[inside])]
+            distances[inside], background[inside] = self._left_out(
+                points[inside], members, distances[inside], background[inside]
+            )
+        classes, nearest = best_classes(-distances, self.rows.classes, distances.clip(0))
+        return {
+            "gaussian_classes": classes,
+            "gaussian_distances": nearest,
+            "background": background.astype(np.float32),
+        }
+
+    def _left_out(
+        self, points: np.ndarray, members: np.ndarray, distances: np.ndarray, background: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Takes each row out of its class's mean and, by Sherman-Morrison, of the covariances."""
+        total, sizes = len(self.rows.positions), self.rows.counts[members]
+        own = np.arange(len(points)), members
+        growth = sizes / np.maximum(sizes - 1, 1)
+        offsets = points - self.means[members]
+        products = (offsets * points).sum(axis=1)[:, None] - offsets @ self.means.T
+        gain = growth / np.maximum(total - growth * distances[own], 1e-9)
+        distances = distances + gain[:, None] * np.square(products)
+        distances[own] = np.where(sizes > 1, growth**2 * distances[own], np.inf)
+        grown = total / max(total - 1, 1)
+        return distances, grown**2 * background / np.maximum(1 - grown * background / total, 1e-9)
+
+
+def gaussians_by_layer(state: Snapshot) -> list[Gaussians]:
+    """Each layer's Gaussians, which are kept with the folder's derived data until rows change."""
+    rows, layers = fitting_rows(state.labels), state.manifest.layers
+    key = derived.revision_key(state.manifest.revision)
+    found = []
+    with progress("Fitting Gaussians", len(layers), "layers") as bar:
+        for number, layer in enumerate(layers):
+            recipe = partial(_recipe, state, layer, rows)
+            arrays = derived.load(state.folder, f"{key}.layer{number}", _KIND, recipe)
+            # Copies, so that no mapping holds a file which the next writer deletes.
+            found.append(Gaussians(rows, **{name: x.copy() for name, x in arrays.items()}))
+            bar.update()
+    return found
+
+
+def _recipe(
+    state: Snapshot, layer: str, rows: FittingRows
+) -> tuple[derived.Layout, derived.Pieces]:
+    arrays = fit_gaussians(state, layer, rows)
+    return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
+
+
+def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, np.ndarray]:
+    """The arrays of one layer's `Gaussians`."""
+    from scipy import linalg, sparse
+
+    width, count, classes = state.manifest.layers[layer], len(rows.positions), len(rows.classes)
+    narrow = min(width, MAX_WIDTH, max(16, _MOST_MEANS // max(classes, 1)))
+    step = max(1, _FITTING_VALUES // width)
+    blocks = [slice(start, start + step) for start in range(0, count, step)]
+    total = np.zeros(width)
+    for block in blocks:
+        total += state.vectors(layer, rows.positions[block]).sum(axis=0, dtype=np.float64)
+    origin = (total / max(count, 1)).astype(np.float32)
+
+    sums, scatter = np.zeros((classes, narrow)), np.zeros((narrow, narrow))
+    for block in blocks:
+        points = _unit(state.vectors(layer, rows.positions[block]), origin, narrow)
+        entries = np.ones(len(points)), rows.members[block], np.arange(len(points) + 1)
+        sums += sparse.csc_array(entries, shape=(classes, len(points))) @ points
+        scatter += points.T @ points
+    count = max(count, 1)
+    centre = sums.sum(axis=0) / count
+    means = sums / rows.counts[:, None] - centre
+    between = means.T * rows.counts @ means / count
+    within = scatter / count - np.outer(centre, centre) - between
+    # The constant serves dead layers, and classes whose rows are all alike.
+    within[np.diag_indices(narrow)] += (SHRINKAGE * np.trace(within) + 1e-4) / narrow
+    spread, whitening = linalg.eigh(between, within)
+    return {
+        "origin": origin,
+        "centre": centre,
+        "whitening": whitening,
+        "means": means @ whitening,
+        "variances": 1 + spread.clip(0),
+    }
+
+
+def _unit(vectors: np.ndarray, origin: np.ndarray, narrow: int) -> np.ndarray:
+    """The float64 directions from `origin`, hashed down to `narrow` values."""
+    points = np.subtract(vectors, origin, dtype=np.float64)
+    if narrow < (width := len(origin)):
+        points *= _signs(width)
+        for start in range(narrow, width, narrow):
+            points[:, : min(narrow, width - start)] += points[:, start : start + narrow]
+        points = points[:, :narrow]
+    lengths = np.sqrt(np.einsum("nw,nw->n", points, points))
+    return points / np.where(lengths > 0, lengths, 1)[:, None]
+
+
+@cache
+def _signs(width: int) -> np.ndarray:
+    """Random signs that, unlike a generator's, are the same in every version of NumPy."""
+    return np.frombuffer(hashlib.shake_128(b"signs").digest(width), np.int8) >> 7 | 1

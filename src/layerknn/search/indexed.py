@@ -18,8 +18,8 @@ from layerknn.search.kernels.cells import Cells
 from layerknn.search.kernels.keys import EMPTY
 from layerknn.search.kernels.slabs import Slab
 from layerknn.search.kernels.workers import Inline, Workers
-from layerknn.search.scope import EXACT, Scope
-from layerknn.store import derived, paging
+from layerknn.search.options import EXACT, Scope
+from layerknn.store import derived, mapping
 from layerknn.store.snapshot import Snapshot
 
 # A stored value has four bytes, and its codes add up to about two.
@@ -136,12 +136,12 @@ class Indexed:
                     # Codes rule out all but about twice the rows that enter a heap.
                     share_read = 2 * neighbours / seen * max(1, 1024 / slab.width)
                     sparse = self.metric in cpu.INDEXES and share_read * _SEEK_PAGES < 1
-                    paging.read_ahead(slab.parts, not sparse)
+                    mapping.read_ahead(slab.parts, not sparse)
                     for start in rows[::step]:
                         window = slice(start, min(start + step, rows.stop))
                         yield replace(scope.only(number, layer), rows=window)
                         self._release(number, layer)
-                    paging.read_ahead(slab.parts, True)
+                    mapping.read_ahead(slab.parts, True)
                 bar.update(len(rows))
 
     def _probed(self, scope: Scope, slab: int, layer: int) -> bool:
@@ -184,7 +184,7 @@ class Indexed:
         return self.slabs[slab][layer].rows * self.slabs[slab][layer].width
 
     def _release(self, slab: int, layer: int) -> None:
-        paging.release(self.slabs[slab][layer].parts)
+        mapping.release(self.slabs[slab][layer].parts)
         for probed in (False, True):
             if index := self.loaded.get((self._names[slab], layer, probed)):
-                paging.release(index.arrays.values())
+                mapping.release(index.arrays.values())

@@ -1,7 +1,8 @@
-"""The options of a search."""
+"""What a search is asked for: the user's options, and the rows and layers that it covers."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, some
 
 LEAST_MEMORY = 2**24
+EXACT = 1.0
 
 
 class SearchOptions(TypedDict, total=False):
@@ -45,3 +47,23 @@ def check(options: Mapping[str, Any]) -> None:
 def on_device(options: Mapping[str, Any]) -> bool:
     """The name "cpu" means our kernels; `torch.device("cpu")` runs the GPU's code on the CPU."""
     return options.get("device") not in (None, "cpu")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a search covers: some `slabs` by number, the same `rows` of each, and the layers.
+
+    `shares` has each layer's share of cells to probe: `EXACT`, or 0 to leave the layer out.
+    """
+
+    slabs: Sequence[int]
+    shares: Sequence[float]
+    rows: slice | None = None
+
+    def only(self, slab: int, layer: int) -> Self:
+        shares = [share * (number == layer) for number, share in enumerate(self.shares)]
+        return replace(self, slabs=[slab], shares=shares)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """The slab and layer of everything that is searched."""
+        return ((slab, layer) for slab in self.slabs for layer, x in enumerate(self.shares) if x)

@@ -22,7 +22,7 @@ from typing import IO
 import numpy as np
 
 from layerknn.core.files import PARTIAL, writing_to
-from layerknn.store import mapping, paging
+from layerknn.store import mapping
 
 FOLDER = "derived"
 _FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.[\w.-]+")
@@ -166,7 +166,7 @@ def _digest(name: str, content: mmap.mmap, end: int) -> bytes:
     for start in range(0, end, _RESIDENT_BYTES):
         words = np.ndarray(min(end - start, _RESIDENT_BYTES) // 8, np.uint64, content, start)
         digest.update(np.add.reduceat(words, np.arange(0, len(words), 512)).tobytes())
-        paging.release([words])
+        mapping.release([words])
     return digest.digest()
 
 

@@ -5,7 +5,10 @@ import json
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from layerknn.core import checks
 from layerknn.core.classes import checked_names
@@ -15,10 +18,11 @@ from layerknn.core.files import replacing
 NAME = "manifest.json"
 FORMAT = "layerknn-repository"
 VERSION = 2
-"""The newest version that is read. `versions.needed` says which one is written."""
 SHARD_ROWS = 2**16
 SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z0-9_]+\.npy")
 ALTERED = "its content does not match its checksum"
+# The keys of the metadata that say how the rows were made.
+RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class File:
 class Shard:
     """Consecutive rows. `files` has `ids`, `labels`, `layer0`, ... and perhaps the previews."""
 
-    rows: int
+    rows: Annotated[int, Meta(ge=1, le=SHARD_ROWS)]
     files: dict[str, File]
 
     @property
@@ -44,7 +48,11 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
-    """One committed state. `layers` maps names to widths, in execution order."""
+    """One committed state. `layers` maps names to widths, in execution order.
+
+    Version 1 is a part of version 2, and is read alike. A manifest keeps the `version` that it was
+    read with until it is changed, because pending files are named after its `digest`.
+    """
 
     metric: str
     class_names: list[str] | None = None
@@ -54,7 +62,7 @@ class Manifest:
     next_id: int = 0
     revision: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
-    version: int = 1
+    version: int = VERSION
 
     @property
     def rows(self) -> int:
@@ -63,6 +71,25 @@ class Manifest:
     @property
     def files(self) -> list[File]:
         return [file for shard in self.shards for file in shard.files.values()]
+
+
+class _StoredLayer(msgspec.Struct):
+    name: str
+    width: Annotated[int, Meta(ge=1, le=checks.MAX_DIMENSIONS)]
+
+
+class _StoredManifest(msgspec.Struct):
+    """The file's form, in which no entry may be left out."""
+
+    metric: str
+    class_names: list[str] | None
+    finished: bool
+    layers: list[_StoredLayer]
+    shards: list[Shard]
+    next_id: Annotated[int, Meta(ge=0)]
+    revision: str
+    metadata: dict[str, Any]
+    version: Annotated[int, Meta(ge=1)]
 
 
 def damaged(path: Path, cause: str) -> Error:
@@ -105,9 +132,7 @@ def read(folder: Path) -> Manifest:
         )
     try:
         return _parse(content)
-    except KeyError as error:
-        raise damaged(path, f"the entry {error} is missing") from error
-    except (AttributeError, TypeError, ValueError) as error:
+    except (msgspec.ValidationError, ValueError) as error:
         raise damaged(path, str(error).rstrip(".")) from error
 
 
@@ -124,45 +149,22 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def _parse(content: dict[str, Any]) -> Manifest:
-    checksum = content.pop("checksum")
-    layers = {
-        _typed(layer, "name", str): checks.whole_number(
-            layer["width"], "width", most=checks.MAX_DIMENSIONS
-        )
-        for layer in _typed(content, "layers", list)
-    }
-    names = content["class_names"]
-    manifest = Manifest(
-        metric=_typed(content, "metric", str),
-        class_names=None if names is None else checked_names(names),
-        finished=_typed(content, "finished", bool),
-        layers=layers,
-        shards=[_parse_shard(shard, len(layers)) for shard in _typed(content, "shards", list)],
-        next_id=checks.whole_number(content["next_id"], "next_id", least=0),
-        revision=_typed(content, "revision", str),
-        metadata=_typed(content, "metadata", dict),
-        version=checks.whole_number(content["version"], "version"),
-    )
-    if checksum != _checksum(content):
+    if content.pop("checksum", None) != _checksum(content):
         raise ValueError(ALTERED)
-    return manifest
+    stored = msgspec.convert(content, _StoredManifest)
+    if stored.class_names is not None:
+        checked_names(stored.class_names)
+    layers = {layer.name: layer.width for layer in stored.layers}
+    for shard in stored.shards:
+        _check_files(shard.files, len(layers))
+    entries: dict[str, Any] = {**msgspec.structs.asdict(stored), "layers": layers}
+    return Manifest(**entries)
 
 
-def _parse_shard(entry: dict[str, Any], layers: int) -> Shard:
-    files = {
-        role: File(_typed(f, "name", str), _typed(f, "bytes", int), _typed(f, "sha256", str))
-        for role, f in entry["files"].items()
-    }
+def _check_files(files: dict[str, File], layers: int) -> None:
     for file in files.values():
         if not SHARD_FILE.fullmatch(file.name):
             raise ValueError(f"it points at {file.name!r}, outside the repository's own files")
     needed = {"ids", "labels", *(f"layer{index}" for index in range(layers))}
     if not layers or set(files) not in (needed, needed | {"previews", "preview_ends"}):
         raise ValueError(f"a shard lists {sorted(files)} in place of {sorted(needed)}")
-    return Shard(checks.whole_number(entry["rows"], "rows", most=SHARD_ROWS), files)
-
-
-def _typed(entry: dict[str, Any], key: str, kind: type) -> Any:
-    if type(entry[key]) is not kind:
-        raise TypeError(f'"{key}" is not of type {kind.__name__}')
-    return entry[key]

@@ -1,4 +1,4 @@
-"""Maps files, and deletes each only when nobody maps it.
+"""Maps files, advises the system on their pages, and deletes each only when nobody maps it.
 
 Windows refuses to delete a mapped file. A network file system deletes it, and a reader on another
 machine then dies on its next read. So a reader holds a shared lock while its mapping lives,
@@ -8,11 +8,13 @@ and a file that is in use is left for the last mapping here, or else for a later
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
+
+import numpy as np
 
 from layerknn.core.errors import warn
 
@@ -83,3 +85,21 @@ def _claim(path: Path, stack: ExitStack) -> None:
         raise
     except OSError:
         pass
+
+
+def release(arrays: Iterable[np.ndarray]) -> None:
+    """Takes the arrays' files out of this process's resident memory. They stay readable."""
+    _advise(arrays, "MADV_DONTNEED")
+
+
+def read_ahead(arrays: Iterable[np.ndarray], wanted: bool) -> None:
+    """Says whether reading one page of the arrays' files should bring in those around it."""
+    _advise(arrays, "MADV_NORMAL" if wanted else "MADV_RANDOM")
+
+
+def _advise(arrays: Iterable[np.ndarray], advice: str) -> None:
+    """Windows takes no advice, and pages the files out by itself."""
+    if hasattr(mmap, advice):
+        bases: list[object] = [array.base for array in arrays]
+        for mapping in {base for base in bases if isinstance(base, mmap.mmap)}:
+            mapping.madvise(getattr(mmap, advice))

@@ -10,10 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from layerknn.core import checks
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.models.networks.recipe import Recipe
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
-from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
+from layerknn.store.manifest import CLASSIFIER, RECIPE, SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard
 
 T = TypeVar("T")
@@ -75,6 +78,25 @@ class Snapshot:
     @cached_property
     def labels(self) -> np.ndarray:
         return _joined([shard.labels for shard in self.shards])
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The rows of each class, up to the last label."""
+        return np.bincount(self.labels[self.labels >= 0])
+
+    @cached_property
+    def recipe(self) -> Recipe | None:
+        """How the model is captured. A folder that was filled from arrays has none."""
+        metadata = self.manifest.metadata
+        return Recipe.from_json(metadata[RECIPE]) if RECIPE in metadata else None
+
+    @cached_property
+    def classes(self) -> Classes:
+        """The classes, counted by their names or by the model. Without either, up to the limit."""
+        names, recipe = self.manifest.class_names, self.recipe
+        count = len(names) if names else recipe.classes if recipe else checks.MAX_CLASSES
+        values = self.manifest.metadata.get(CLASSIFIER, {}).get("values")
+        return Classes(count, None if names is None else tuple(names), values)
 
     @cached_property
     def _id_order(self) -> np.ndarray:

@@ -16,7 +16,8 @@ from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, checked_indices
 from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.files import sync_folder, writing_to
-from layerknn.store import attachments, shards, versions
+from layerknn.core.wording import in_bytes
+from layerknn.store import attachments, shards
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
@@ -27,18 +28,15 @@ MERGED_BYTES = 2**27
 
 
 @contextmanager
-def transaction(seen: Snapshot, classes: int | None = None) -> Iterator["Transaction"]:
-    """Changes the latest state under the lock, and commits if the block succeeds.
-
-    `classes` bounds the labels of a repository that has no class names.
-    """
-    folder, building = seen.folder, not seen.manifest.finished
+def transaction(opened: Snapshot) -> Iterator["Transaction"]:
+    """Changes the latest state under the lock, and commits if the block succeeds."""
+    folder, building = opened.folder, not opened.manifest.finished
     with folders.locked(folder, wait=not building):
-        base = latest(folder, seen)
-        if building and base.manifest != seen.manifest:
+        base = latest(folder, opened)
+        if building and base.manifest != opened.manifest:
             raise Error(f"Another process has built in {folder} meanwhile. Run the build again.")
         folders.sweep(folder, base.manifest)
-        change = Transaction(base, classes)
+        change = Transaction(base)
         try:
             yield change
             change.checkpoint()
@@ -52,10 +50,10 @@ def transaction(seen: Snapshot, classes: int | None = None) -> Iterator["Transac
 class Transaction:
     """Collects changes to `base`, the last committed state."""
 
-    def __init__(self, base: Snapshot, classes: int | None) -> None:
+    def __init__(self, base: Snapshot) -> None:
         self.base = base
         self.erasing = False
-        self._classes = classes
+        self._class_count = base.classes.count
         self.metadata = copy.deepcopy(base.manifest.metadata)
         self._folder = base.folder
         self._next = base.manifest
@@ -183,18 +181,15 @@ class Transaction:
         metadata = json.loads(json.dumps(self.metadata))
         self._next = replace(self._next, shards=list(self._shards), metadata=metadata)
         if self._next != self._staged.manifest:
-            mapped = Snapshot(self._folder, self._next, self._staged)
-            version = versions.needed(metadata, (shard.labels for shard in mapped.shards))
-            self._next = replace(self._next, version=version)
-            self._staged = Snapshot(self._folder, self._next, mapped)
+            self._next = replace(self._next, version=manifests.VERSION)
+            self._staged = Snapshot(self._folder, self._next, self._staged)
         return self._staged
 
     def _checked_labels(self, labels: Any, count: int) -> np.ndarray:
-        names = self._next.class_names
         labels = np.atleast_1d(checks.as_array(labels, "the labels"))
         unknown = labels == UNKNOWN
         known = np.where(unknown, 0, labels) if np.any(unknown) else labels
-        known = checked_indices(known, count, len(names) if names else self._classes)
+        known = checked_indices(known, count, self._class_count)
         return np.where(np.ravel(unknown), UNKNOWN, known)
 
     def _claim_ids(self, given: Any, count: int) -> np.ndarray:
@@ -222,8 +217,8 @@ class Transaction:
         free = shutil.disk_usage(self._folder).free
         if needed > free:
             raise Error(
-                f"This needs {needed / 1e9:,.2f} GB in {self._folder}, where {free / 1e9:,.2f} GB "
-                "are free. Free some space, or store fewer or smaller layers."
+                f"This needs {in_bytes(needed)} in {self._folder}, where {in_bytes(free)} are "
+                "free. Free some space, or store fewer or smaller layers."
             )
 
     def _write(self, pieces: Iterable[Rows]) -> None:

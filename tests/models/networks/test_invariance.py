@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import layerknn as lk
-from layerknn.models.networks import lengths
+from layerknn.models.networks import padding
+from layerknn.models.networks.capturer import list_layers
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 LENGTHS = [30, 9, 14, 21]
@@ -70,9 +71,9 @@ def test_a_mask_of_another_length_than_the_layer(name, first_is_padded, sequence
 def test_the_mended_pooling_is_kept_with_an_onnx_run(sequence_model, exported, tmp_path):
     model, batch = sequence_model(CHANGES["frames"]), {"x": TOKENS, "mask": MASK}
     path = exported(model, batch)
-    layer = next(x.name for x in lk.capturing.list_layers(path, batch) if x.name.startswith("/mix"))
+    layer = next(x.name for x in list_layers(path, batch) if x.name.startswith("/mix"))
     lk.Monitor.build(path, {**batch, "labels": model(**batch).argmax(1)}, tmp_path / "run", [layer])
-    [stored] = lk.Monitor.open(tmp_path / "run", path).repository.recipe.layers
+    [stored] = lk.Monitor.open(tmp_path / "run", path).repository._recipe.layers
     assert (stored.stride, stored.offset) == (3, -2)
 
 
@@ -84,7 +85,7 @@ def test_the_frames_of_any_convolutions_are_learnt(convolutions):
             length = (length - kernel) // stride + 1
         return {"layer": length} if length > 0 else None
 
-    stride, offset = lengths.learn(count, ["layer"], 16_000)["layer"]
+    stride, offset = padding.learn_lengths(count, ["layer"], 16_000)["layer"]
     for length in range(2_000, 40_000, 97):
         assert (length + offset) // stride == count(length)["layer"]
 

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import layerknn as lk
+from layerknn.models.networks.capturer import Capturer
+from layerknn.models.networks.frameworks import adapt
 from layerknn.models.networks.probe import Pace
 from layerknn.models.networks.recipe import Recipe
 
@@ -127,7 +129,7 @@ def test_the_probe_holds_none_of_the_data(text_model, texts, tmp_path):
     for name, data in (("ours", texts), ("other", other)):
         data = {**data, "labels": model(**data).logits.argmax(1)}
         monitor = lk.Monitor.build(model, data, tmp_path / name, previews=False)
-        probes.append(monitor.repository.recipe.probe)
+        probes.append(monitor.repository._recipe.probe)
     assert probes[0] is not None
     assert probes[0] == probes[1]
 
@@ -140,7 +142,7 @@ def test_made_up_categories_stay_within_each_columns(module, tmp_path):
     seen, layers = [], {"wide": nn.Embedding(90, 4), "narrow": nn.Embedding(3, 4)}
     model = module(forward, **layers, head=nn.Linear(4, 3))
     rows = torch.stack([torch.arange(400) % 90, torch.arange(400) % 3, 50 * X[:, 0]], 1)
-    assert fitted(model, tmp_path / "run", rows).repository.recipe.probe
+    assert fitted(model, tmp_path / "run", rows).repository._recipe.probe
     assert torch.stack(seen)[:, 1].max() == 2
 
 
@@ -155,8 +157,8 @@ def test_a_model_that_takes_no_made_up_input(module, tmp_path):
 
 
 def test_a_build_is_not_resumed_with_a_switched_model(model, tmp_path):
-    stored = fitted(model, tmp_path / "run").repository.recipe
-    capturer = lk.capturing.Capturer(lk.capturing.frameworks.adapt(model), stored)
+    stored = fitted(model, tmp_path / "run").repository._recipe
+    capturer = Capturer(adapt(model), stored)
     assert capturer.continues(json.loads(json.dumps(stored.to_json())))
     model.options["scale"] = 2.0
     assert not capturer.continues(stored.to_json())
@@ -171,11 +173,16 @@ def test_a_build_is_not_resumed_with_a_switched_model(model, tmp_path):
         lambda recipe: recipe["probe"]["sketches"].update(other=[[1], [1]]),
         lambda recipe: recipe["layers"][0].update(stride=-1),
         lambda recipe: recipe.update(autocast={"cpu": "load"}),
+        lambda recipe: recipe.update(singly="always"),
+        lambda recipe: recipe.update(version="2"),
+        lambda recipe: recipe.pop("output"),
+        lambda recipe: recipe["layers"][0].update(scale=2),
+        lambda recipe: recipe["layers"][0].update(method="count"),
     ],
 )
 def test_a_damaged_recipe(model, tmp_path, damage):
     monitor = lk.Monitor.build(model, (X, model(X).argmax(1)), tmp_path / "run")
-    recipe = copy.deepcopy(monitor.repository.metadata["capture"])
+    recipe = copy.deepcopy(monitor.repository._metadata["capture"])
     damage(recipe)
     with pytest.raises(lk.Error, match="damaged"):
         Recipe.from_json(recipe)

@@ -9,7 +9,7 @@ from torch import nn
 import layerknn as lk
 from layerknn.models.agreement import warn_if_failing
 from layerknn.models.networks import vetting
-from layerknn.models.networks.sampling import MOST_ROWS, Sample
+from layerknn.models.networks.sampling import MOST_ROWS, LabelledSample
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -77,7 +77,7 @@ def test_the_scores_are_found_behind_another_output(name, framework, net, data, 
     model = model if framework == "torch" else exported(model, data[0][:2])
     repository = lk.Monitor.build(model, stream(data), tmp_path / "run").repository
     assert len(repository.layers) == 3
-    stored = lk.repository.repository._vectors
+    stored = repository._vectors
     for layer, width in zip(repository.layers, (8, 7, 3), strict=True):
         expected = nn.functional.pad(data[0], (0, 2))[:, :width]
         np.testing.assert_allclose(stored(layer, np.arange(900)), expected, atol=1e-5)
@@ -170,7 +170,7 @@ def test_unseen_data_may_be_harder():
 
 
 def test_the_sample_is_bounded_and_even():
-    sample = Sample()
+    sample = LabelledSample()
     for start in range(0, 20_000, 500):
         rows = np.arange(start, start + 500)
         sample.add({"x": rows[:, None]}, rows // 2_000 - 1)

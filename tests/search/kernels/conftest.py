@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.search import warming
+from layerknn.search import engine
 from layerknn.search.kernels import metrics
 
 
@@ -13,7 +13,7 @@ def kernels(monkeypatch):
     """Even the smallest search runs on the kernels, until `kernels(False)`."""
 
     def choose(wanted):
-        monkeypatch.setattr(warming.Kernels, "wanted", lambda *_: wanted)
+        monkeypatch.setattr(engine.Kernels, "wanted", lambda *_: wanted)
 
     choose(True)
     return choose

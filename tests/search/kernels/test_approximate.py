@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.search import recall
+from layerknn.search import lookup
 from layerknn.search.kernels import cells, metrics
 from layerknn.store import derived
 
@@ -91,7 +91,7 @@ def test_a_layer_without_clusters_is_searched_exactly(tmp_path, blobs):
 def test_cells_with_too_few_rows_never_give_a_padding_id(stored, blobs, assert_exact):
     rows, queries = blobs
     repo = stored(rows)
-    repo._engine().chosen_shares[recall.depth(700)] = [0.001]
+    repo._engine().chosen_shares[lookup.depth(700)] = [0.001]
     assert_exact(repo, rows, queries[:3], 700, approximate=True)
     assert_exact(repo, rows, queries[:3], len(rows), approximate=True)
 
@@ -107,7 +107,7 @@ def test_the_index_is_saved_and_survives_appends(stored, blobs, monkeypatch):
     first = repo.search({"x": queries}, approximate=True)
     forbid_indexing(monkeypatch)
     with monkeypatch.context() as patch:
-        patch.setattr(recall, "choose_shares", None)
+        patch.setattr(lookup, "choose_shares", None)
         assert_same(lk.Repository.open(repo.path).search({"x": queries}, approximate=True), first)
     repo.add({"x": queries}, np.zeros(len(queries)))
     table = lk.Repository.open(repo.path).search({"x": queries}, approximate=True)

@@ -184,6 +184,7 @@ def test_the_cpu_name_selects_the_set(monkeypatch, cpu, isa):
     assert instructions.selected.__wrapped__() is isa
 
 
+@pytest.mark.slow
 def test_a_whole_search_runs_on_a_generic_cpu(stored, smooth):
     rows, queries = smooth
     repo = stored(rows)

@@ -10,12 +10,12 @@ import numba
 import numpy as np
 import pytest
 
-from layerknn.search import rehearsal, warming
+from layerknn.search import engine, rehearsal
 from layerknn.search.kernels import cache
 from layerknn.search.kernels.compiled import kernel
 
-LARGE = warming.TINY_VALUES + 1
-WANTED = warming.Kernels.wanted
+LARGE = engine.TINY_VALUES + 1
+WANTED = engine.Kernels.wanted
 
 
 def double(x):
@@ -69,8 +69,8 @@ def test_a_change_to_the_code_that_kernels_call_is_noticed(folder, monkeypatch):
 def first_search(repo, script="", **environment):
     """What a new process prints after one search."""
     start = (
-        "import sys, layerknn as lk; from layerknn.backends import warming\n"
-        "repo = lk.Repository.open(sys.argv[1]); state = warming.kernels(repo.metric)\n"
+        "import sys, layerknn as lk; from layerknn.search import engine\n"
+        "repo = lk.Repository.open(sys.argv[1]); state = engine._kernels_of(repo.metric)\n"
         "print(repo.search({'x': [[7] * 8]}, 1).ids.item())\n"
     )
     command = [sys.executable, "-c", start + script, repo.path]
@@ -97,14 +97,15 @@ def test_without_kernels_the_answer_comes_first_and_the_compiler_ends_with_the_p
 
 
 @pytest.mark.parametrize("metric", ["braycurtis", "cosine"])
+@pytest.mark.slow
 def test_what_the_other_process_compiles_is_all_that_a_search_needs(stored, smooth, metric):
-    state = warming.Kernels(metric)
+    state = engine.Kernels(metric)
     state._missing = True
     state.compile_meanwhile()
     assert state._compiler.wait() == 0
     script = (
-        "import sys, numpy as np, layerknn as lk; from layerknn.search import cache\n"
-        "from layerknn.backends.warming import kernels\n"
+        "import sys, numpy as np, layerknn as lk; from layerknn.search.kernels import cache\n"
+        "from layerknn.search.engine import _kernels_of as kernels\n"
         "cache.KernelCache.save_overload = None; repo = lk.Repository.open(sys.argv[1])\n"
         "repo.search({'x': np.ones((9, 256))}); print(kernels(repo.metric)._in_use)"
     )
@@ -125,9 +126,9 @@ class Compiler:
 @pytest.fixture
 def state(monkeypatch):
     """A process with no cached kernels, whose compiler is `state.other`."""
-    monkeypatch.setattr(warming.Kernels, "wanted", WANTED)
+    monkeypatch.setattr(engine.Kernels, "wanted", WANTED)
     monkeypatch.setattr(rehearsal, "cached", lambda _: False)
-    state = warming.Kernels("cosine")
+    state = engine.Kernels("cosine")
     state.other = Compiler()
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: state.other)
     return state

@@ -12,14 +12,15 @@ from layerknn.core import machine
 from layerknn.core.activations import Activations
 from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.core.progress import progress
+from layerknn.core.wording import in_bytes
 from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch
 from layerknn.data.streams import BATCH_SIZE, Data, peek
-from layerknn.models.networks import choice, heads, passes, pooling, probe
+from layerknn.models.networks import choice, heads, pooling, probe
 from layerknn.models.networks.frameworks import Model, ModelError, adapt
 from layerknn.models.networks.invariance import rounding
 from layerknn.models.networks.planning import Planner
+from layerknn.models.networks.pooling import ROUNDING
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.networks.rounding import ROUNDING
 from layerknn.models.networks.trace import INPUT, OUTPUT
 
 PROBE_TOKENS = 16
@@ -102,14 +103,14 @@ class Capturer:
     def probed(self, inputs: Any, short: bool = True) -> Self:
         """This capturer with a probe like the batch `inputs`, if the model runs on one."""
         model, recipe = self.model, self.recipe
-        mask = passes.mask(model, recipe, inputs)
+        mask = recipe.mask(model, inputs)
         lengths = [0] if mask is None else [mask.shape[1]]
         if short and recipe.pool == "auto" and lengths[0] > PROBE_TOKENS:
             lengths.insert(0, PROBE_TOKENS)
         # The run may be opened on any device.
         least = ROUNDING["int8" if model.quantised() else "accelerator"]
         for blank in probe.made_up(inputs, mask if mask is None or mask.any() else None, lengths):
-            found = passes.attempt(model, recipe, blank.inputs()) or {}
+            found = recipe.attempt(model, blank.inputs()) or {}
             sketches = {name: probe.sketch(vectors) for name, vectors in found.items()}
             if found and all(np.isfinite(values).all() for values in sketches.values()):
                 made = replace(
@@ -148,8 +149,6 @@ class Capturer:
     def continues(self, stored: Any) -> bool:
         """Whether rows that were captured by the `stored` recipe are like this capturer's."""
         recipe = None if stored is None else Recipe.from_json(stored)
-        if recipe is not None and recipe.autocast is None:  # Release 1.0 began the build.
-            recipe = replace(recipe, autocast={})
         return recipe is not None and recipe == self.recipe and not self._change(recipe)
 
     def _change(self, recipe: Recipe) -> str:
@@ -159,9 +158,9 @@ class Capturer:
         try:
             inputs = recipe.probe.inputs()
             # A decoder that has not been told its token for padding takes one text at a time.
-            found = passes.attempt(self.model, recipe, inputs) or passes.vectors(
-                self.model, replace(recipe, singly=recipe.singly or "padded"), inputs
-            )
+            found = recipe.attempt(self.model, inputs) or replace(
+                recipe, singly=recipe.singly or "padded"
+            ).vectors(self.model, inputs)
         except ModelError as error:
             return f"on the run's test input it now raises {error.__cause__!r:.200}"
         except ArgumentError:
@@ -174,7 +173,7 @@ class Capturer:
         """Captures one batch."""
         if batch.left_out:
             self._warn_if_needed(batch.left_out)
-        found = passes.vectors(self.model, self.recipe, batch.inputs)
+        found = self.recipe.vectors(self.model, batch.inputs)
         return Activations({x.name: found[x.name] for x in self.recipe.layers}, found[OUTPUT])
 
     def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
@@ -214,11 +213,11 @@ def check_room(recipe: Recipe, samples: int, room: int, where: str, overhead: fl
     if size * overhead <= room:
         return
     widest = max(recipe.layers, key=lambda layer: layer.width)
-    aids = f" ({_size(size * overhead)} with search aids)" if overhead > 1 else ""
+    aids = f" ({in_bytes(size * overhead)} with search aids)" if overhead > 1 else ""
     remedy = ["Use ", Option("pool", "auto")] if recipe.pool == "flatten" else ["Make room"]
     raise ArgumentError(
-        f"The activations of {samples:,} samples need {_size(size)}{aids}, and there is "
-        f'{_size(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
+        f"The activations of {samples:,} samples need {in_bytes(size)}{aids}, and there is "
+        f'{in_bytes(room)} {where}. The widest layer is "{widest.name}", with {widest.width:,} '
         "values per sample. ",
         *remedy,
         ", choose fewer layers with ",
@@ -255,7 +254,3 @@ def list_layers(
         ListedLayer(x.name, x.shape, x.method, x.width, 4 * x.width, x.name in default)
         for x in layers
     ]
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

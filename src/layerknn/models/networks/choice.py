@@ -8,8 +8,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, closest
-from layerknn.models.networks.flow import INPUTS
-from layerknn.models.networks.trace import INPUT, OUTPUT, Call, Spot, Trace
+from layerknn.models.networks.trace import INPUT, INPUTS, OUTPUT, Call, Spot, Trace
 
 MOST_STAGES = 12
 # Position embeddings are the same for every sample.
@@ -75,19 +74,19 @@ def main_stages(trace: Trace, part: str, frames: bool = True) -> list[Spot]:
 
 def lacks_penultimate(spots: Sequence[Spot]) -> bool:
     """Whether more than a head lies between the last of these main stages and the output."""
-    return spots[-1].name == OUTPUT and spots[-1].origin.weights_since(spots[-2].origin) > 1
+    return spots[-1].name == OUTPUT and spots[-1].lineage.weights_since(spots[-2].lineage) > 1
 
 
 def _stands_for(spot: Spot, output: Spot) -> bool:
     same_size = spot.size == output.size and spot.frames == 1
-    return spot.last_token or (same_size and not output.origin.weights_since(spot.origin))
+    return spot.last_token or (same_size and not output.lineage.weights_since(spot.lineage))
 
 
 def _is_penultimate(before: Spot | None, given: Spot) -> bool:
     """Whether what the head is `given` differs from the stage before, as two towers' sum does."""
     if before is None:
-        return given.origin.steps > INPUTS.steps
-    return _reduces(before, given) or given.origin.weights_since(before.origin) > 0
+        return given.lineage.steps > INPUTS.steps
+    return _reduces(before, given) or given.lineage.weights_since(before.lineage) > 0
 
 
 def _reduces(before: Spot, after: Spot) -> bool:

@@ -12,8 +12,7 @@ from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.samples import is_a
 from layerknn.data.batches import map_inputs
 from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.pooling import Layer
-from layerknn.models.networks.rounding import ROUNDING
+from layerknn.models.networks.pooling import ROUNDING, Layer
 from layerknn.models.networks.trace import Trace
 
 # Each adapter, and the types of model that it takes. The first that fits is used: on its torch back

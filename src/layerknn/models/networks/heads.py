@@ -1,14 +1,25 @@
-"""Finds the class scores among a model's outputs."""
+"""Finds the class scores among a model's outputs, and refuses a model that has none.
+
+Those are the kinds of model that do not give one class per sample, and the refusal names the kind.
+"""
 
 import re
 from collections.abc import Collection
+from typing import Any
 
+import numpy as np
+
+from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.models.networks.trace import Spot, Trace
 
 MOST_CANDIDATES = 16
 _SCORES = re.compile(r"logit|score|prob|pred|class", re.IGNORECASE)
 _OTHERS = re.compile(r"aux|hidden|emb|feat|pool|latent|proj|recon|loss", re.IGNORECASE)
+_NEEDED = "layerknn needs a classifier that gives each sample exactly one class."
+_TASKS = {"regression": "regression", "multi_label_classification": "multi-label"}
+# The share of samples with several likely classes that shows a multi-label head.
+_SEVERAL = 0.2
 
 
 def named(trace: Trace, output: str | int) -> str:
@@ -48,13 +59,13 @@ def ranked(trace: Trace, inputs: Collection[tuple[int, ...]], classes: int | Non
         return (
             name != "logits",
             classes not in (None, max(spot.size, 2)),
-            bool(_OTHERS.search(name)) and len({s.origin.weighted for s in spots.values()}) > 1,
+            bool(_OTHERS.search(name)) and len({s.lineage.weighted for s in spots.values()}) > 1,
             not _SCORES.search(name),
             _feeds_a_head(
                 spot, [s for s in spots.values() if s.is_vector and s.shape not in inputs]
             ),
             spot.shape in inputs,
-            spot.origin.ending == "activation",
+            spot.lineage.ending == "activation",
             # An auxiliary head has the main one's shape, and branches off earlier.
             any(spots[x].shape == spot.shape and depth(spots[x]) > depth(spot) for x in vectors),
         )
@@ -68,7 +79,7 @@ def rivals(trace: Trace, names: list[str]) -> list[str]:
     if names[0] == "logits":
         return []
     # The probabilities beside the logits say the same.
-    return [x for x in names[1:] if trace.outputs[x].origin.weighted != best.origin.weighted]
+    return [x for x in names[1:] if trace.outputs[x].lineage.weighted != best.lineage.weighted]
 
 
 def plausible(trace: Trace, best: str, other: str) -> bool:
@@ -78,7 +89,7 @@ def plausible(trace: Trace, best: str, other: str) -> bool:
         bool(_OTHERS.search(other)) > bool(_OTHERS.search(best))
         or bool(_SCORES.search(other)) < bool(_SCORES.search(best))
         or _feeds_a_head(theirs, [ours])
-        or theirs.origin.ending == "activation" != ours.origin.ending
+        or theirs.lineage.ending == "activation" != ours.lineage.ending
         or (theirs.shape == ours.shape and depth(theirs) < depth(ours))
     )
 
@@ -86,12 +97,12 @@ def plausible(trace: Trace, best: str, other: str) -> bool:
 def looks_like_features(name: str, spot: Spot) -> bool:
     """Whether an output's name or last operation is that of a hidden layer."""
     by_name = _OTHERS.search(name) and not _SCORES.search(name)
-    return bool(by_name) or spot.origin.ending == "activation"
+    return bool(by_name) or spot.lineage.ending == "activation"
 
 
 def depth(spot: Spot) -> int:
     """The number of multiplications by weights before it."""
-    return spot.origin.weighted.bit_count()
+    return spot.lineage.weighted.bit_count()
 
 
 def listed(trace: Trace, names: Collection[str]) -> str:
@@ -109,9 +120,78 @@ def _usable(trace: Trace) -> list[str]:
 
 def _feeds_a_head(spot: Spot, others: Collection[Spot]) -> bool:
     return any(
-        spot.origin.leads_to(x.origin) and x.origin.weights_since(spot.origin) for x in others
+        spot.lineage.leads_to(x.lineage) and x.lineage.weights_since(spot.lineage) for x in others
     )
 
 
 def _same(one: Spot, other: Spot) -> bool:
-    return (one.origin.steps, one.full_shape) == (other.origin.steps, other.full_shape)
+    return (one.lineage.steps, one.full_shape) == (other.lineage.steps, other.full_shape)
+
+
+def check_model(task: str | None, scores: Spot, is_features: bool) -> None:
+    """Goes by what the model declares, and by the shape of its `scores`."""
+    if task in _TASKS:
+        raise ArgumentError(
+            f'This is a {_TASKS[task]} model: its config has problem_type="{task}". {_NEEDED} '
+            'If it is one, set problem_type to "single_label_classification".'
+        )
+    if scores.is_vector and scores.size > checks.MAX_CLASSES:
+        raise ArgumentError(
+            f"The model has {scores.size:,} classes, and the limit is {checks.MAX_CLASSES:,}."
+        )
+    if scores.is_vector:
+        return
+    kinds = ["a token classifier or a segmentation model", "a model with no classification head"]
+    likely, other = reversed(kinds) if is_features else kinds
+    raise ArgumentError(
+        f"The model returns an array of shape {scores.shape} per sample, not one score per class. "
+        f"It looks like {likely}, or else {other}. {_NEEDED} Pass one, with its head."
+    )
+
+
+def check_labels(labels: Any, width: int) -> None:
+    """Goes by a batch's labels, for a model with `width` outputs. Other faults are not ours."""
+    if labels is None:
+        return
+    array = checks.as_array(labels, "the labels")
+    if array.dtype.kind not in "biuf" or not array.size or array.ndim not in (1, 2):
+        return
+    rows = array.reshape(len(array), -1).astype(np.float64)
+    totals = rows.sum(1)
+    if rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (totals > 1).any():
+        raise ArgumentError(
+            f"The labels are multi-label: a sample has {totals.max():.0f} classes. {_NEEDED} "
+            "Build one run for each label, with a model that returns only that label's score."
+        )
+    is_shares = rows.shape[1] > 1 and rows.min() >= 0 and np.allclose(totals, 1, atol=0.02)
+    if not is_shares and np.mean(np.nan_to_num(rows, posinf=0, neginf=0) % 1 > 0) > 0.5:
+        raise ArgumentError(
+            f"The labels are quantities such as {rows.flat[0]:g}, as in regression, and not class "
+            f"indices. {_NEEDED}"
+        )
+    if width == rows.shape[1] == 1 and rows.max() > 1:
+        raise ArgumentError(
+            "The model has a single output, so labels must be class indices from 0 to 1, but they "
+            f"include {rows.max():g}. It may be a regression model. {_NEEDED}"
+        )
+
+
+def check_scores(scores: Spot, values: np.ndarray) -> None:
+    """Goes by the `values` of the scores for some samples."""
+    independent = values.min() >= 0 and values.max() <= 1 and scores.lineage.ending == "sigmoid"
+    share = np.mean((values > 0.5).sum(1) > 1)
+    if independent and share > _SEVERAL:
+        raise ArgumentError(
+            "This is a multi-label model: it ends in a sigmoid for each class, and rates several "
+            f"classes above 0.5 for {share:.0%} of the samples. {_NEEDED} If it is one, have it "
+            "return its logits."
+        )
+
+
+def headless(width: int, labels: np.ndarray, share: float) -> ArgumentError:
+    """The refusal of outputs that are made like features, and do not classify the data."""
+    return ArgumentError(
+        f"The model seems to have no classification head: it returns {width} features per sample "
+        f"where the labels go up to {labels.max()}, and their largest is at the label for only "
+        f"{share:.0%} of the samples. Pass the classifier with its head."
+    )

@@ -8,11 +8,10 @@ import numpy as np
 
 from layerknn.core.errors import Option, some, warn
 from layerknn.data.batches import arrays_of, map_inputs
-from layerknn.models.networks import lengths, padding, passes
+from layerknn.models.networks import padding
 from layerknn.models.networks.frameworks import Model
-from layerknn.models.networks.pooling import COUNT, FRAME_ORDERS, Layer
-from layerknn.models.networks.recipe import Recipe
-from layerknn.models.networks.rounding import ROUNDING, gap
+from layerknn.models.networks.pooling import COUNT, FRAME_ORDERS, ROUNDING, Layer, gap
+from layerknn.models.networks.recipe import Recipe, Vectors
 from layerknn.models.networks.trace import OUTPUT
 
 BATCH_ROWS = 8
@@ -42,7 +41,7 @@ class Invariance:
         """
         if not any(layer.tokens for layer in masked.layers):
             return
-        if passes.mask(self.model, self.recipe, self.inputs) is not None:
+        if self.recipe.mask(self.model, self.inputs) is not None:
             return
         for guess in padding.guesses(self.inputs):
             recipe = replace(masked, padding=guess)
@@ -82,7 +81,7 @@ class Invariance:
             return False
         if may_run_singly:
             pair = self._padded_pair() if self.model.quantised() else None
-            cuts = pair and passes.attempt(self.model, self.recipe, pair[1])
+            cuts = pair and self.recipe.attempt(self.model, pair[1])
             self.recipe = replace(self.recipe, singly="unpadded" if cuts else "padded")
             return True
         warn(
@@ -151,17 +150,15 @@ class Invariance:
         recipe = replace(self.recipe, layers=counting, singly=None)
 
         def count(length: int) -> dict[str, int] | None:
-            found = passes.attempt(
-                self.model, recipe, padding.resized(self.inputs, row, real, length)
-            )
+            found = recipe.attempt(self.model, padding.resized(self.inputs, row, real, length))
             return None if found is None else {name: int(found[name][0, 0]) for name in names}
 
-        rules = lengths.learn(count, names, max(real.shape[1], _LEAST_RANGE))
+        rules = padding.learn_lengths(count, names, max(real.shape[1], _LEAST_RANGE))
         self._change({name: {"stride": x[0], "offset": x[1]} for name, x in rules.items()})
 
     def _mask(self) -> np.ndarray | None:
         """The mask, if pooling uses it and every sample has a real token."""
-        real = passes.mask(self.model, self.recipe, self.inputs)
+        real = self.recipe.mask(self.model, self.inputs)
         usable = real is not None and self.recipe.pool == "auto" and real.any(1).all()
         return real if usable else None
 
@@ -176,7 +173,7 @@ class Invariance:
             return None
         short = padding.resized(self.inputs, 0, real, length)
         padded = padding.with_zeros(short, length, real.shape[1])
-        own = passes.mask(self.model, self.recipe, padded)
+        own = self.recipe.mask(self.model, padded)
         return (padded, short) if own is not None and own.sum() == length else None
 
     def _pair(self, real: np.ndarray, row: int) -> tuple[Any, Any]:
@@ -185,12 +182,12 @@ class Invariance:
     def _batch_dependent(self, on_error: Collection[str] = ()) -> list[str]:
         """The layers in which the first or last of some samples differs in smaller company."""
         rows = np.linspace(0, self._count - 1, min(self._count, BATCH_ROWS)).astype(np.int64)
-        together = passes.attempt(self.model, self.recipe, self._rows(rows))
+        together = self.recipe.attempt(self.model, self._rows(rows))
         if together is None:
             return list(on_error)
         # Some models cannot run on one sample.
         for groups in ([[0], [-1]], [[0, 0]]):
-            apart = [passes.attempt(self.model, self.recipe, self._rows(rows[x])) for x in groups]
+            apart = [self.recipe.attempt(self.model, self._rows(rows[x])) for x in groups]
             if None not in apart:
                 picked = [row for group in groups for row in group]
                 return self._beyond_rounding(
@@ -201,11 +198,11 @@ class Invariance:
 
     def _differing(self, recipe: Recipe, one: Any, other: Any) -> list[str] | None:
         """The layers that differ for two inputs, or None if the model rejects either."""
-        theirs = passes.attempt(self.model, recipe, other)
-        ours = theirs and passes.attempt(self.model, recipe, one)
+        theirs = recipe.attempt(self.model, other)
+        ours = theirs and recipe.attempt(self.model, one)
         return self._beyond_rounding(ours, theirs) if ours and theirs else None
 
-    def _beyond_rounding(self, ours: passes.Vectors, theirs: passes.Vectors) -> list[str]:
+    def _beyond_rounding(self, ours: Vectors, theirs: Vectors) -> list[str]:
         return [name for name in ours if gap(ours[name], theirs[name]) > self._tolerance]
 
     def _rows(self, rows: np.ndarray) -> Any:

@@ -13,21 +13,22 @@ import keras
 import numpy as np
 
 from layerknn.core import checks
+from layerknn.core.machine import shared
 from layerknn.data.batches import arrays_of, by_name, map_inputs, without_originals
 from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.flow import Flow, Origin
 from layerknn.models.networks.frameworks import Model
-from layerknn.models.networks.graph import Node, main_path
 from layerknn.models.networks.padding import token_mask
-from layerknn.models.networks.pooling import Layer, pooled
-from layerknn.models.networks.rounding import ROUNDING
-from layerknn.models.networks.shared import shared
+from layerknn.models.networks.pooling import ROUNDING, Layer, pooled
 from layerknn.models.networks.trace import (
     INPUT,
     OUTPUT,
     Call,
+    Flow,
+    Lineage,
+    Node,
     Spot,
     Trace,
+    main_path,
     parts,
     role_of,
     with_batch_axes,
@@ -54,7 +55,7 @@ class KerasModel(Model):
 
     def trace(self, inputs: Any) -> Trace:
         def once(copies: Any) -> Trace:
-            tracer = _Tracer(self._given_mask(copies) is not None)
+            tracer = _KerasTracer(self._given_mask(copies) is not None)
             result = self._call(copies, tracer.see)
             return tracer.finish(result, list(_layers(self.native)))
 
@@ -156,7 +157,7 @@ class KerasModel(Model):
             _observer.reset(token)
 
 
-class _Tracer:
+class _KerasTracer:
     """Builds the graph of calls from which tensor objects go in and out of the layers."""
 
     def __init__(self, masked: bool) -> None:
@@ -167,7 +168,7 @@ class _Tracer:
         self.flow = Flow()
         self.unread: list[int] = []
         # An object's id is unique only while it lives, so the tensor is kept too.
-        self.origins: dict[int, tuple[Origin, Any]] = {}
+        self.lineages: dict[int, tuple[Lineage, Any]] = {}
 
     def see(self, name: str, layer: Any, given: Any, output: Any) -> None:
         self.masked |= _makes_mask(layer)
@@ -180,26 +181,26 @@ class _Tracer:
         if is_model:
             self.spots[name] = self._spot(name, tensor)
             return
-        origin = self.flow.through(kind, [self._origin(x) for x in inputs])
+        lineage = self.flow.through(kind, [self._lineage(x) for x in inputs])
         activation = getattr(getattr(layer, "activation", None), "__name__", "linear")
         if activation != "linear":
-            origin = self.flow.through(activation, [origin])
-        self.origins.update({id(x): (origin, x) for x in _tensors(output)})
+            lineage = self.flow.through(activation, [lineage])
+        self.lineages.update({id(x): (lineage, x) for x in _tensors(output)})
         spot = self.spots[name] = self._spot(name, tensor)
         role = role_of(kind, (len(weight.shape) for weight in layer.weights))
         outputs: dict[Any, Spot] = {id(tensor): spot} if spot.full_shape else {}
         hidden = before if len(reads) > len(inputs) else None
-        self.nodes.append(Node(role, reads, outputs, origin, given=hidden))
+        self.nodes.append(Node(role, reads, outputs, lineage, given=hidden))
         self.unread += outputs
 
     def finish(self, result: Any, names: Sequence[str]) -> Trace:
         tensors = parts(result, keras.ops.is_tensor)
-        self.nodes.append(Node("relay", self._reads(list(tensors.values())), {}, Origin()))
+        self.nodes.append(Node("relay", self._reads(list(tensors.values())), {}, Lineage()))
         outputs = {part: self._spot(OUTPUT, _main_tensor(x)) for part, x in tensors.items()}
         start = next((node.inputs[0] for node in self.nodes if node.inputs), None)
 
         def path(part: str) -> list[Call]:
-            return main_path(self.nodes, start, id(tensors[part]), outputs[part].origin)
+            return main_path(self.nodes, start, id(tensors[part]), outputs[part].lineage)
 
         idle = [name for name in names if name not in self.spots]
         return Trace(self.spots, outputs, path, idle, self.masked)
@@ -208,19 +209,19 @@ class _Tracer:
         """Their keys. What a function has made stands for the outputs that no layer has read."""
         keys = [id(tensor) for tensor in tensors]
         self.unread = [key for key in self.unread if key not in keys]
-        if all(key in self.origins for key in keys):
+        if all(key in self.lineages for key in keys):
             return keys
         keys, self.unread = keys + self.unread, []
         return keys
 
-    def _origin(self, tensor: Any) -> Origin:
+    def _lineage(self, tensor: Any) -> Lineage:
         """Functions between the layers are out of sight."""
-        return self.origins.setdefault(id(tensor), (self.flow.unknown(), tensor))[0]
+        return self.lineages.setdefault(id(tensor), (self.flow.unknown(), tensor))[0]
 
     def _spot(self, name: str, tensor: Any) -> Spot:
         if tensor is None:
             return Spot(name, ())
-        return Spot(name, tuple(tensor.shape), self.channels_first, self._origin(tensor))
+        return Spot(name, tuple(tensor.shape), self.channels_first, self._lineage(tensor))
 
 
 def _layers(model: Any, prefix: str = "") -> dict[str, Any]:

@@ -6,12 +6,11 @@ from typing import Any
 
 from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.data.batches import arrays_of
-from layerknn.models.networks import choice, heads, pooling, tasks
+from layerknn.models.networks import choice, heads, pooling
 from layerknn.models.networks.frameworks import Model, running
 from layerknn.models.networks.invariance import Invariance
-from layerknn.models.networks.pooling import Layer
+from layerknn.models.networks.pooling import Layer, autocast
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.networks.rounding import autocast
 from layerknn.models.networks.trace import OUTPUT, Spot
 
 
@@ -45,7 +44,7 @@ class Planner:
     def check_kind(self) -> None:
         """Refuses a model that, by what it declares or by its shapes, is no classifier."""
         best = self.trace.outputs[part := self.candidates[0]]
-        tasks.check_model(self.model.task(), best, heads.looks_like_features(part, best))
+        heads.check_model(self.model.task(), best, heads.looks_like_features(part, best))
 
     def spots(self, part: str, frames: bool = True) -> list[Spot]:
         """The layers to capture if the output `part` has the scores."""

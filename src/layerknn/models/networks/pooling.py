@@ -1,23 +1,32 @@
-"""Reduces a layer's tensor to one vector per sample, on the device where it is.
+"""Reduces a layer's tensor to one vector per sample, and says how far rounding may move that.
 
-`xp` is the array library, `numpy` or `torch`: only what both spell alike is used.
+Pooling runs on the device where the tensor is. `xp` is the array library, `numpy` or `torch`: only
+what both spell alike is used.
 """
 
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
 from layerknn.models.networks.trace import Spot
 
 POOLS = ("auto", "flatten")
-METHODS = ("flatten", "grid", "mean", "last")
 FRAME_ORDERS = ("by sample", "by frame")
 # Not a method to store: it gives the length of a sequence in place of a vector.
 COUNT = "count"
 GRID_SIDE = 4
 GRID_VALUES = 2_048
+# The largest `gap` that each precision explains. Accelerators round float32 to ten bits in places,
+# and processors differ in how they add up products of 8-bit integers.
+ROUNDING = {"float32": 3e-4, "accelerator": 0.01, "float16": 0.02, "bfloat16": 0.1, "int8": 0.25}
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,18 @@ class Layer:
         """The length of a sequence that is pooled under the mask, when the layer was chosen."""
         pools_tokens = self.method in ("mean", "last") and not self.frames
         return self.shape[self.channels_first] if pools_tokens else None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its values fit one another, as those of a stored layer must."""
+        rank = len(self.shape)
+        ranks = {"flatten": rank, "grid": len(self.grid) + 1, "mean": 2, "last": 2}
+        return (
+            min(*self.shape, *self.grid, self.width, self.stride + 1) > 0
+            and 0 <= self.batch_axis <= rank == ranks.get(self.method)
+            and max(self.grid, default=1) <= GRID_SIDE
+            and self.frames in (None, *FRAME_ORDERS)
+        )
 
 
 def plan(spot: Spot, pool: str, masked: bool) -> Layer:
@@ -166,3 +187,39 @@ def reduce_tokens(xp: Any, tokens: Any, mask: Any, last: bool) -> Any:
         mask = mask & (mask.cumsum(1) == mask.sum(1)[:, None])
     # `where`, unlike a product, also silences NaN at the padding.
     return xp.where(mask[:, :, None], tokens, 0).sum(1) / mask.sum(1).clip(1)[:, None]
+
+
+def gap(expected: np.ndarray, found: np.ndarray) -> float:
+    """‖found − expected‖ / ‖expected‖ over the finite values of `expected`, which is (n, d)."""
+    finite = np.isfinite(expected)
+    ours, theirs = expected[finite].astype(np.float64), found[finite]
+    # One or two scores can be near zero by chance, and are rounded like any others.
+    least = 0.1 * np.sqrt(ours.size) if expected.shape[1] <= 2 else 0
+    distance = np.linalg.norm(theirs - ours) / max(np.linalg.norm(ours), least, 1e-30)
+    return float(distance) if np.isfinite(distance) else np.inf
+
+
+def autocast() -> dict[str, str]:
+    """The precision that a `torch.autocast` around this call sets, for each kind of device."""
+    torch = sys.modules.get("torch")
+    return {
+        device: str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        for device in _DEVICES
+        if torch is not None and torch.is_autocast_enabled(device)
+    }
+
+
+@contextmanager
+def casting(wanted: Mapping[str, str] | None) -> Iterator[None]:
+    """Puts what `autocast` once gave in place of the caller's. None leaves the caller's."""
+    torch, present = sys.modules.get("torch"), autocast()
+    if torch is None or wanted is None or wanted == present:
+        yield
+        return
+    with ExitStack() as stack:
+        for device in _DEVICES:
+            name = wanted.get(device)
+            if name != present.get(device) and getattr(torch, device).is_available():
+                dtype = name and getattr(torch, name)
+                stack.enter_context(torch.autocast(device, dtype, enabled=bool(name)))
+        yield

@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks
 from layerknn.data.batches import arrays_of
-from layerknn.models.networks.rounding import gap
+from layerknn.models.networks.pooling import gap
 
 SAMPLES = 2
 SKETCH_VALUES = 16
@@ -30,7 +30,7 @@ class Noise:
         last: The token that ends every sequence, if there is one.
     """
 
-    name: str | None
+    name: str | int | None
     shape: tuple[int, ...]
     dtype: str
     low: float
@@ -73,18 +73,14 @@ class Probe:
                 return name, found
         return None
 
-    @classmethod
-    def from_json(cls, fields: Any, layers: Mapping[str, int]) -> Self:
-        """Reads what `asdict` gave, for layers of these widths."""
-        noise = tuple(Noise(**{**x, "shape": tuple(x["shape"])}) for x in fields["noise"])
-        probe = cls(**{**fields, "noise": noise, "tolerance": float(fields["tolerance"])})
+    def fits(self, widths: Mapping[str, int]) -> bool:
+        """Whether a stored probe can be drawn, and has sketches of layers of these widths."""
         sketched = all(
-            np.array(values, np.float64).shape == (SAMPLES, min(layers[name], SKETCH_VALUES))
-            for name, values in dict(probe.sketches).items()
+            np.shape(values) == (SAMPLES, min(widths.get(name, -1), SKETCH_VALUES))
+            for name, values in self.sketches.items()
         )
-        if not (probe.form in FORMS and noise and sketched and all(map(_is_sound, noise))):
-            raise ValueError("invalid probe")
-        return probe
+        drawable = self.form in FORMS and bool(self.noise) and all(map(_is_sound, self.noise))
+        return sketched and drawable
 
 
 def sketch(vectors: np.ndarray) -> list[list[float]]:
@@ -153,9 +149,8 @@ def _toward_zero(value: Any) -> float:
 
 
 def _is_sound(noise: Noise) -> bool:
-    sized = all(isinstance(size, int) and size >= 0 for size in noise.shape)
     return (
-        sized
+        min(noise.shape, default=0) >= 0
         and prod(noise.shape) <= MOST_VALUES
         and np.dtype(noise.dtype).kind in "biuf"
         and bool(np.isfinite([noise.low, noise.high, noise.last or 0]).all())

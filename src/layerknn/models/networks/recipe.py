@@ -1,16 +1,23 @@
 """What a repository remembers of its capture, so that queries are captured the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from layerknn.core.errors import Error
-from layerknn.models.networks.padding import Padding
-from layerknn.models.networks.pooling import FRAME_ORDERS, GRID_SIDE, METHODS, Layer
+import msgspec
+import numpy as np
+
+from layerknn.core.errors import ArgumentError, Error, Option, some
+from layerknn.data.batches import arrays_of
+from layerknn.models.networks.frameworks import Model, running
+from layerknn.models.networks.padding import Padding, guessed_mask, unpadded
+from layerknn.models.networks.pooling import Layer, casting
 from layerknn.models.networks.probe import Probe
 
 VERSION = 2
-_SINGLY = (None, "padded", "unpadded")
+_PRECISIONS = {"float16", "bfloat16", "float32"}
+
+Vectors = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -18,8 +25,8 @@ class Recipe:
     """The layers and their pooling, the model's output, and a digest of its weights.
 
     Attributes:
-        autocast: The precision of any `torch.autocast` at the build, by kind of device. Version 1
-            has None, and leaves that to the caller.
+        autocast: The precision of any `torch.autocast` at the build, by kind of device. None
+            leaves that to the caller. It is all that version 1, which had no such key, needs.
         padding: What marks padding, for a model that takes no known mask.
         singly: `padded` or `unpadded`, if each sample is to have a forward pass of its own.
     """
@@ -31,7 +38,7 @@ class Recipe:
     fingerprint: str = ""
     autocast: Mapping[str, str] | None = None
     padding: Padding | None = None
-    singly: str | None = None
+    singly: Literal["padded", "unpadded"] | None = None
     probe: Probe | None = field(default=None, compare=False)
 
     @property
@@ -44,6 +51,46 @@ class Recipe:
         """The size of one sample's float32 vectors."""
         return 4 * sum(layer.width for layer in self.layers)
 
+    def vectors(self, model: Model, inputs: Any, more: Sequence[Layer] = ()) -> Vectors:
+        """Runs `model` on one batch, for the vectors of the layers, the output and `more`."""
+        wanted = {layer.name: layer for layer in (*self.layers, self.output, *more)}
+        axes = len(self.probe.noise[0].shape) if self.probe else None
+        with running(inputs, axes), casting(self.autocast):
+            found = [
+                model.run(part, list(wanted.values()), guessed_mask(part, self.padding))
+                for part in self._parts(model, inputs)
+            ]
+        if missing := [name for name in wanted if any(name not in part for part in found)]:
+            raise ArgumentError(
+                f"The model did not run {some(missing)} for these inputs. Choose layers that "
+                "every input passes through, with ",
+                Option("layers"),
+                ".",
+            )
+        if len(found) == 1:
+            return found[0]
+        return {name: np.concatenate([part[name] for part in found]) for name in wanted}
+
+    def attempt(self, model: Model, inputs: Any) -> Vectors | None:
+        """`vectors`, for inputs of our own making, which the model is free to reject."""
+        try:
+            return self.vectors(model, inputs)
+        except ArgumentError:
+            return None
+
+    def mask(self, model: Model, inputs: Any) -> np.ndarray | None:
+        """Which tokens are real, (n, tokens), if that is known."""
+        guessed = guessed_mask(inputs, self.padding)
+        with running(inputs):
+            return model.mask(inputs) if guessed is None else guessed
+
+    def _parts(self, model: Model, inputs: Any) -> list[Any]:
+        if not self.singly:
+            return [inputs]
+        real = self.mask(model, inputs) if self.singly == "unpadded" else None
+        rows = range(len(arrays_of(inputs)[0]))
+        return [unpadded(inputs, row, real) for row in rows]
+
     def to_json(self) -> dict[str, Any]:
         """The recipe as plain values."""
         plain = _without_defaults(self) | {"fingerprint": self.fingerprint}
@@ -54,51 +101,46 @@ class Recipe:
     def from_json(cls, stored: Any) -> Self:
         """Reads what `to_json` gave."""
         try:
-            given = dict(stored)
-            version = given.pop("version")
-            if version not in range(1, VERSION + 1):
+            if (version := msgspec.convert(stored, _Versioned).version) > VERSION:
                 raise Error(
                     f"The capture recipe has format version {version}, and this layerknn reads "
                     f"up to version {VERSION}. Upgrade layerknn."
                 )
-            layers, output = tuple(map(_layer, given.pop("layers"))), _layer(given.pop("output"))
-            if "probe" in given:
-                widths = {layer.name: layer.width for layer in (*layers, output)}
-                given["probe"] = Probe.from_json(given["probe"], widths)
-            if "padding" in given:
-                name, position, value = given["padding"]
-                given["padding"] = Padding(name and str(name), abs(int(position)), int(value))
-            precisions = set(dict(given.get("autocast", {})).values())
-            if (
-                precisions - {"float16", "bfloat16", "float32"}
-                or given.get("singly") not in _SINGLY
-            ):
-                raise ValueError("invalid way of running")
-            return cls(layers=layers, output=output, **given)
-        except (KeyError, TypeError, ValueError) as error:
+            recipe = msgspec.convert(stored, cls)
+            _refuse_unknown(stored, {"version": version, **asdict(recipe)})
+            recipe._check()
+        except (msgspec.ValidationError, TypeError, ValueError) as error:
             raise Error(
-                f"The capture recipe is damaged ({error!r}). Build the repository again."
+                f"The capture recipe is damaged ({error}). Build the repository again."
             ) from error
+        return recipe
+
+    def _check(self) -> None:
+        """Raises `ValueError` for values that have the right types and still cannot be."""
+        layers = (*self.layers, self.output)
+        if unsound := [layer.name for layer in layers if not layer.is_sound]:
+            raise ValueError(f"invalid layer {some(unsound)}")
+        if self.probe and not self.probe.fits({layer.name: layer.width for layer in layers}):
+            raise ValueError("invalid probe")
+        if self.autocast and not _PRECISIONS.issuperset(self.autocast.values()):
+            raise ValueError("invalid precision")
+
+
+class _Versioned(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def _refuse_unknown(stored: Any, known: Any) -> None:
+    """msgspec skips the keys that a dataclass lacks, and one of them might change the vectors."""
+    if isinstance(stored, dict):
+        if unknown := stored.keys() - known.keys():
+            raise ValueError(f"unknown entry {some(unknown)}")
+        stored, known = list(stored.values()), [known[key] for key in stored]
+    if isinstance(stored, list | tuple):
+        for pair in zip(stored, known, strict=True):
+            _refuse_unknown(*pair)
 
 
 def _without_defaults(item: Any) -> dict[str, Any]:
     plain = asdict(item)
     return {x.name: plain[x.name] for x in fields(item) if plain[x.name] != x.default}
-
-
-def _layer(given: Any) -> Layer:
-    layer = Layer(**{**given, "shape": tuple(given["shape"]), "grid": tuple(given["grid"])})
-    numbers = (*layer.shape, *layer.grid, layer.width, layer.batch_axis + 1, layer.stride + 1)
-    axes = {"flatten": len(layer.shape), "grid": len(layer.grid) + 1, "mean": 2, "last": 2}
-    if not (
-        isinstance(layer.name, str)
-        and all(isinstance(number, int) and number > 0 for number in numbers)
-        and layer.method in METHODS
-        and layer.batch_axis <= len(layer.shape) == axes[layer.method]
-        and max(layer.grid, default=1) <= GRID_SIDE
-        and isinstance(layer.part, str | None)
-        and layer.frames in (None, *FRAME_ORDERS)
-        and isinstance(layer.offset + layer.appended, int)
-    ):
-        raise ValueError(f"invalid layer {layer.name!r}")
-    return layer

@@ -27,7 +27,7 @@ class _Piece:
         return _Piece(map_inputs(copied, self.inputs), self.labels[rows], self.keys[rows])
 
 
-class Sample:
+class LabelledSample:
     """A uniform random sample of bounded size: the rows whose seeded random key is smallest."""
 
     def __init__(self) -> None:

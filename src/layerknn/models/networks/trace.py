@@ -1,17 +1,113 @@
-"""What a framework tells about a model: the calls of one forward pass, and their tensors."""
+"""What a framework tells about one forward pass: its calls, their tensors and their lineage."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from math import prod
 from typing import Any, Literal
 
 from layerknn.data.batches import repeat_first
-from layerknn.models.networks.flow import Origin
 
 INPUT = ":input"
 OUTPUT = ":output"
 PROBE_SIZES = (5, 2)
+# What a tensor's values last went through. Scores end in one of the first three.
+Ending = Literal["weights", "softmax", "sigmoid", "activation"]
+_ENDINGS: dict[Ending, str] = {
+    "softmax": "softmax",
+    "sigmoid": "^sigmoid",
+    "weights": "linear|dense|matmul|gemm|^(add|b)?mm$|einsum|conv(?!ert)|cdist|cosine",
+    "activation": "elu|silu|swish|mish|tanh|norm|lstm|gru|rnn|embedding|attention",
+}
+_QUANTISING = re.compile(r"^qlinear|quantizelinear")
+# A step computes new features or pools them. A finish, such as an activation or a normalisation,
+# completes the step before it. A relay, such as dropout or a reshape, passes values on.
+Role = Literal["step", "finish", "relay"]
+_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU|^Embedding(Bag)?$")
+_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose|Quantize$")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where a tensor comes from.
+
+    Attributes:
+        steps: A bit for each operation before it that does more than move or add values. The
+            lowest stands for the model's inputs.
+        weighted: Those of them that multiply by weights.
+        channels: The axis of its channels, if an operation gave that away.
+    """
+
+    steps: int = 0
+    weighted: int = 0
+    ending: Ending | None = None
+    channels: int | None = None
+
+    @property
+    def follows_inputs(self) -> bool:
+        return bool(self.steps & 1)
+
+    def leads_to(self, other: "Lineage") -> bool:
+        """Whether `other` is computed from all that this one is."""
+        return not self.steps & ~other.steps
+
+    def weights_since(self, earlier: "Lineage") -> int:
+        """How many multiplications by weights this one has had, and `earlier` has not."""
+        return (self.weighted & ~earlier.weighted).bit_count()
+
+    def channels_first(self, shape: Sequence[int]) -> bool | None:
+        """The layout of a tensor whose shape fits both, if it is known."""
+        if len(shape) < 3 or shape[1] != shape[-1] or self.channels not in (1, len(shape) - 1):
+            return None
+        return self.channels == 1
+
+
+INPUTS = Lineage(steps=1)
+
+
+class Flow:
+    """Numbers the operations of one pass, and follows each tensor by the operations' names."""
+
+    def __init__(self) -> None:
+        self._steps, self._weighted = 1, 0
+
+    def unknown(self) -> Lineage:
+        """For a tensor that was made out of sight, and so may come from anything before it."""
+        return Lineage(self._steps, self._weighted)
+
+    def through(self, operation: str, given: Sequence[Lineage]) -> Lineage:
+        """The lineage of an operation's results, without their channels."""
+        name = _plain(operation)
+        steps = weighted = 0
+        for lineage in given:
+            steps, weighted = steps | lineage.steps, weighted | lineage.weighted
+        ending = next((kind for kind, names in _ENDINGS.items() if re.search(names, name)), None)
+        if ending or "pool" in name:
+            bit = 1 << self._steps.bit_length()
+            steps, weighted = steps | bit, weighted | bit * (ending == "weights")
+            self._steps, self._weighted = self._steps | bit, self._weighted | weighted
+        latest = max(given, key=lambda lineage: lineage.steps, default=Lineage())
+        return Lineage(steps, weighted, ending or latest.ending)
+
+
+def channels_after(
+    operation: str, shape: Sequence[int], given: Sequence[tuple[Lineage, Sequence[int]]]
+) -> int | None:
+    """The channel axis of a result of `shape`, for an operation that does not reorder axes."""
+    name = _plain(operation)
+    if re.search("conv(?!ert)", name):
+        return 1
+    if re.search("linear|embedding", name):
+        return len(shape) - 1
+    for lineage, before in given:
+        axis = lineage.channels
+        if axis is not None and len(before) == len(shape) > 2 and before[axis] == shape[axis]:
+            return axis
+    return len(shape) - 1 if re.search("layer_?norm|rms_?norm", name) else None
+
+
+def _plain(operation: str) -> str:
+    return _QUANTISING.sub("", operation.lower())
 
 
 @dataclass
@@ -30,7 +126,7 @@ class Spot:
     name: str
     full_shape: tuple[int, ...]
     channels_first: bool = False
-    origin: Origin = field(default_factory=Origin)
+    lineage: Lineage = field(default_factory=Lineage)
     last_token: bool = False
     batch_axis: int | None = None
     frames: int = 1
@@ -49,13 +145,6 @@ class Spot:
     def is_vector(self) -> bool:
         """Whether at most one axis is longer than 1."""
         return self.size == max(self.shape, default=1)
-
-
-# A step computes new features or pools them. A finish, such as an activation or a normalisation,
-# completes the step before it. A relay, such as dropout or a reshape, passes values on.
-Role = Literal["step", "finish", "relay"]
-_STEP = re.compile(r"Pool|Linear|Conv|LSTM|GRU|^Embedding(Bag)?$")
-_RELAY = re.compile(r"Drop|Identity|[fF]latten|Permute|Reshape|View|Rearrange|Transpose|Quantize$")
 
 
 def role_of(kind: str, ranks: Iterable[int]) -> Role:
@@ -166,3 +255,53 @@ def with_batch_axes(run: Callable[[Any], Trace], inputs: Any) -> Trace:
 
 def _axes(spot: Spot, length: int) -> Iterator[int]:
     return (axis for axis, size in enumerate(spot.full_shape) if size == length)
+
+
+@dataclass(frozen=True)
+class Node:
+    """An operation of a model that is a flat graph, with no tree of modules to go by.
+
+    Attributes:
+        inputs: The keys of the tensors that it reads.
+        outputs: Its float results by key.
+        carried: The keys of its results that hold features but cannot be layers, such as the
+            integers inside a quantised layer.
+        given: Its first input, if that is no node's output but has a name to capture it by.
+    """
+
+    role: Role
+    inputs: Sequence[Hashable]
+    outputs: Mapping[Hashable, Spot]
+    lineage: Lineage
+    carried: Sequence[Hashable] = ()
+    given: Spot | None = None
+
+
+def main_path(nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Lineage) -> list[Call]:
+    """The tensors that everything passes through from the input `start` to the output `end`.
+
+    The nodes between two of them, such as a residual block, count as one call. Masks and position
+    tables go around every block, so only features count: tensors that come from `start` or from a
+    step with a batch axis. Other heads, which do not lead to the `scores`, are left out.
+    """
+    stop = max((i + 1 for i, node in enumerate(nodes) if end in node.outputs), default=None)
+    nodes = [node for node in nodes[:stop] if node.lineage.leads_to(scores)]
+    last_use = {key: index for index, node in enumerate(nodes) for key in node.inputs}
+    last_use[end] = len(nodes)
+    live = {start}
+    calls = []
+    roles: set[Role] = set()
+    for index, node in enumerate(nodes):
+        per_sample = {key: s for key, s in node.outputs.items() if s.batch_axis is not None}
+        begins = node.role == "step" and (per_sample or node.carried)
+        if live.isdisjoint(node.inputs) and not begins:
+            continue
+        given = None if roles else node.given
+        roles.add(node.role)
+        made = {*node.outputs, *node.carried}
+        live = {key for key in live | made if last_use.get(key, index) > index}
+        if len(live) == 1 and live <= set(per_sample):
+            role: Role = "step" if "step" in roles else "finish" if "finish" in roles else "relay"
+            calls.append(Call(per_sample[next(iter(live))], role, given))
+            roles.clear()
+    return calls

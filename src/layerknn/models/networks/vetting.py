@@ -13,12 +13,12 @@ from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.data.batches import Batch, arrays_of
 from layerknn.data.streams import Data
 from layerknn.models import agreement
-from layerknn.models.networks import heads, passes, tasks
+from layerknn.models.networks import heads
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.frameworks import Model
 from layerknn.models.networks.planning import Planner
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.networks.sampling import MOST_BYTES, Sample
+from layerknn.models.networks.sampling import MOST_BYTES, LabelledSample
 from layerknn.models.networks.trace import OUTPUT
 
 # Reading ahead stops once it has this many rows, and no class has more than this share of them.
@@ -41,7 +41,7 @@ class Vetting:
         self._planner, self._unseen = planner, unseen
         self._classes = Classes(checks.MAX_CLASSES, names)
         self._part = planner.candidates[0]
-        self._sample = Sample()
+        self._sample = LabelledSample()
 
     @classmethod
     def start(
@@ -74,19 +74,19 @@ class Vetting:
         is_features = heads.looks_like_features(self._part, best)
         planner.check_kind()
         rivals = heads.rivals(planner.trace, planner.candidates)
-        if rivals or is_features or (best.origin.ending == "sigmoid" and best.size > 1):
+        if rivals or is_features or (best.lineage.ending == "sigmoid" and best.size > 1):
             batches = self._read_ahead(data, batches)
             self._choose([self._part, *rivals])
         labels = (first if data.whole is None else data.whole).labels
-        tasks.check_labels(labels, planner.trace.outputs[self._part].size)
+        heads.check_labels(labels, planner.trace.outputs[self._part].size)
         self._settle(first)
         return batches
 
     def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The same batches, of which a sample is kept for `finish`."""
-        self._sample = Sample()
+        self._sample = LabelledSample()
         for batch in batches:
-            tasks.check_labels(batch.labels, self.capturer.recipe.output.width)
+            heads.check_labels(batch.labels, self.capturer.recipe.output.width)
             self._sample.add(batch.inputs, self._labels(batch))
             yield batch
 
@@ -95,10 +95,10 @@ class Vetting:
         planner, recipe, part = self._planner, self.capturer.recipe, self._part
         others = [name for name in planner.outputs if name != part]
         labels, values = self._scores(recipe, others)
-        self._sample = Sample()
+        self._sample = LabelledSample()
         if not len(labels):
             return
-        tasks.check_scores(planner.trace.outputs[part], values[part])
+        heads.check_scores(planner.trace.outputs[part], values[part])
         said = {name: agreement.predictions_of(array) for name, array in values.items()}
         merit = {name: agreement.balanced(labels, said[name]) for name in said}
         best = max(merit, key=merit.__getitem__)
@@ -139,7 +139,7 @@ class Vetting:
             if not data.repeatable:
                 held.append(batch)
                 size += sum(array.nbytes for array in arrays_of(batch.inputs))
-            tasks.check_labels(batch.labels, width=2)
+            heads.check_labels(batch.labels, width=2)
             labels = self._labels(batch)
             self._sample.add(batch.inputs, labels)
             counts.update(labels.tolist())
@@ -169,7 +169,7 @@ class Vetting:
         rivals = [name for name in good[1:] if (said[name] != said[good[0]]).any()]
         planner.warn_of_rivals(good[0], rivals, "the labels fit as well to")
         if seen > 1:
-            tasks.check_scores(planner.trace.outputs[self._part], values[self._part])
+            heads.check_scores(planner.trace.outputs[self._part], values[self._part])
             self._refuse_if_headless(labels, values[self._part])
 
     def _settle(self, first: Batch) -> None:
@@ -203,7 +203,7 @@ class Vetting:
         least = agreement.least_agreement(recipe.classes, self._unseen)
         labels, found, right, rows = [], [], 0, 0
         for inputs, known in self._sample.batches():
-            vectors = passes.vectors(self._planner.model, recipe, inputs, list(more.values()))
+            vectors = recipe.vectors(self._planner.model, inputs, list(more.values()))
             labels.append(known)
             found.append({name: vectors[layer] for name, layer in names.items()})
             right += np.sum(agreement.predictions_of(vectors[OUTPUT]) == known)
@@ -222,7 +222,7 @@ class Vetting:
         least = agreement.least_agreement(classes, self._unseen and width < 2 * classes)
         share = np.mean(values.argmax(1) == labels)
         if heads.looks_like_features(self._part, spot) and width > classes and share < least:
-            raise tasks.headless(width, labels, share)
+            raise heads.headless(width, labels, share)
 
     def _labels(self, batch: Batch) -> np.ndarray:
         """Class indices, and −1 for whatever is none. The build itself refuses bad labels."""

@@ -18,7 +18,7 @@ from typing import Any
 import numba
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
-from numba.misc.appdirs import user_cache_dir
+from platformdirs import user_cache_dir
 
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing

@@ -12,26 +12,28 @@ from layerknn.store import derived
 Arrays = dict[str, np.ndarray]
 
 
-def kept(rows: Repository, kind: str, search: SearchOptions, make: Callable[[], Arrays]) -> Arrays:
+def kept(
+    repository: Repository, kind: str, search: SearchOptions, make: Callable[[], Arrays]
+) -> Arrays:
     """The result of `make`. That of an exact search also serves for an approximate one."""
 
     def recipe() -> tuple[derived.Layout, derived.Pieces]:
         arrays = make()
         return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
 
-    exact = not search.get("approximate") or _file(rows, kind, exact=True).exists()
-    subject, _, name = _file(rows, kind, exact).name.partition(".")
+    exact = not search.get("approximate") or _file(repository, kind, exact=True).exists()
+    subject, _, name = _file(repository, kind, exact).name.partition(".")
     # Copies, so that no mapping holds a file which the next writer deletes.
-    found = derived.load(rows.path, subject, name, recipe, costly=True)
+    found = derived.load(repository.path, subject, name, recipe, costly=True)
     return {name: array.copy() for name, array in found.items()}
 
 
-def at_hand(rows: Repository, kind: str) -> SearchOptions | None:
+def at_hand(repository: Repository, kind: str) -> SearchOptions | None:
     """The best search mode for which the result is kept, if there is one."""
-    modes = [exact for exact in (True, False) if _file(rows, kind, exact).exists()]
+    modes = [exact for exact in (True, False) if _file(repository, kind, exact).exists()]
     return {"approximate": not modes[0]} if modes else None
 
 
-def _file(rows: Repository, kind: str, exact: bool) -> Path:
-    key = derived.revision_key(rows._origin.revision)
-    return rows.path / derived.FOLDER / f"{key}.{kind}{'' if exact else '-approximate'}"
+def _file(repository: Repository, kind: str, exact: bool) -> Path:
+    key = derived.revision_key(repository._origin.revision)
+    return repository.path / derived.FOLDER / f"{key}.{kind}{'' if exact else '-approximate'}"

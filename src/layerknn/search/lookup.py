@@ -1,28 +1,108 @@
-"""Chooses how many cells an approximate search probes, so that it finds enough neighbours."""
+"""Turns queries into a table of their neighbours, wherever the options send the search.
+
+That is the CPU, a device or a cluster. An approximate search first measures how many cells it has
+to probe to find enough of the neighbours.
+"""
 
 import hashlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from layerknn.core import checks, stopwatch
+from layerknn.core.errors import ArgumentError
+from layerknn.core.neighbours import NeighborTable, Origin, concatenate, picked
+from layerknn.search import cluster
 from layerknn.search.engine import Engine
-from layerknn.search.kernels import cells
-from layerknn.search.kernels.approximate import LEAST_ROWS
+from layerknn.search.geometry import LOCAL_FIT_NEIGHBOURS
 from layerknn.search.kernels.keys import EMPTY
 from layerknn.search.kernels.slabs import Arrays, Layout
-from layerknn.search.scope import EXACT
+from layerknn.search.options import EXACT, SearchOptions, check, on_device
 from layerknn.store import derived
 
 SAMPLE_ROWS = 1024
 TARGET_RECALL = 0.95
 # Past the last of these, probing is no faster than the exact search.
 SHARES = np.append(np.geomspace(2 / 512, 0.3, 63), EXACT)
-
 Find = Callable[[Sequence[np.ndarray], int, Sequence[float]], np.ndarray]
 """`find(queries, k, shares)` gives sorted keys, (n, layers, k). Layers of share 0 stay empty."""
+
+
+def table(
+    engine: Engine,
+    vectors: Mapping[str, Any],
+    k: int,
+    options: SearchOptions,
+    evidence: bool,
+    own: np.ndarray | None = None,
+) -> NeighborTable:
+    """The `k` nearest rows of each input. A stored row, at `own`, is not its own neighbour."""
+    check(options)
+    state, extra = engine.state, int(own is not None)
+    k = checks.whole_number(k, "k", most=checks.MAX_K)
+    if k > len(state):
+        raise ArgumentError(
+            f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
+        )
+    queries = engine.queries(vectors)
+    wanted = min((max(k, LOCAL_FIT_NEIGHBOURS) if evidence else k) + extra, len(state))
+    with stopwatch.spent("neighbours"):
+        positions, distances = engine.unpack(_keys(engine, queries, wanted, options))
+    if own is not None:
+        # Among identical rows the row itself need not come first, or be there at all.
+        others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
+        positions, distances = (np.take_along_axis(x, others, 2) for x in (positions, distances))
+    nearest = positions[:, :, :k]
+    return NeighborTable(
+        tuple(state.manifest.layers),
+        picked(state.ids, nearest),
+        state.labels[nearest],
+        np.ascontiguousarray(distances[:, :, :k]),
+        _origin=Origin(engine.metric, state.manifest.revision, bool(options.get("approximate"))),
+        _classes=state.classes.by_index,
+        _counts=state.counts,
+        _evidence=engine.geometry.measure(queries, positions, own) if evidence else None,
+    )
+
+
+def leave_one_out(
+    engine: Engine, positions: np.ndarray, k: int, options: SearchOptions, evidence: bool
+) -> NeighborTable:
+    """The table that each of these stored rows would get if it were not stored."""
+    state, widths = engine.state, engine.state.manifest.layers
+    if checks.whole_number(k, "k") >= len(state):
+        raise ArgumentError(f"k is {k}, but each row has {len(state) - 1} others. Lower k.")
+    step = max(1, 2**26 // sum(widths.values()))
+    tables = []
+    for start in range(0, max(len(positions), 1), step):
+        own = positions[start : start + step]
+        vectors = {layer: state.vectors(layer, own) for layer in widths}
+        tables.append(table(engine, vectors, k, options, evidence, own))
+    return concatenate(tables)
+
+
+def _keys(
+    engine: Engine, queries: Sequence[np.ndarray], k: int, options: SearchOptions
+) -> np.ndarray:
+    """The sorted keys of the neighbours, of shape (n, layers, k)."""
+    if on_device(options):
+        return engine.search_on(options["device"], queries, k)
+    client, threads, memory = options.get("client"), options.get("threads"), options.get("memory")
+
+    def find(queries: Sequence[np.ndarray], k: int, shares: Sequence[float]) -> np.ndarray:
+        if client is not None:
+            return cluster.search(client, engine.state, queries, k, shares, threads, memory)
+        return engine.indexed.search(queries, k, engine.whole(shares), threads, memory)
+
+    if options.get("approximate") and len(queries[0]):
+        return _approximately(engine, find, queries, k)
+    if client is None and memory is None:
+        return engine.search(queries, k, threads)
+    return find(queries, k, [EXACT] * len(queries))
 
 
 def depth(k: int) -> int:
@@ -55,7 +135,7 @@ def recall(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
     return (found <= exact[:, :, -1:]).sum(axis=2) / exact.shape[2]
 
 
-def search(engine: Engine, find: Find, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
+def _approximately(engine: Engine, find: Find, queries: Sequence[np.ndarray], k: int) -> np.ndarray:
     """The keys of `find`. Where a query's cells hold fewer than `k` rows, its exact ones."""
     keys = find(queries, k, _shares(engine, find, depth(k)))
     short = keys[:, :, -1] >= EMPTY
@@ -69,6 +149,9 @@ def search(engine: Engine, find: Find, queries: Sequence[np.ndarray], k: int) ->
 
 def _shares(engine: Engine, find: Find, k: int) -> list[float]:
     """The share of its cells that each layer probes. It is measured once for the stored vectors."""
+    from layerknn.search.kernels import cells
+    from layerknn.search.kernels.approximate import LEAST_ROWS
+
     state, layers = engine.state, engine.state.manifest.layers
     short = all(slab.rows < LEAST_ROWS for slab, *_ in engine.slabs)
     if short or len(state) < 8 * k or engine.metric not in cells.METRICS:
