@@ -14,13 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.loop.world import DRIFTS, Inputs, Run
+from benchmarks.loop.world import DRIFTS, Inputs, World
 from benchmarks.shared import markdown
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import reviewing
 from layerknn.journal.queue import Queue
-from layerknn.learning import learn as learning
-from layerknn.status import build
 
 CACHE = Path.home() / ".cache" / "layerknn-benchmarks" / "month"
 # The rules of `learn` were chosen on the seeds below this.
@@ -54,7 +51,7 @@ class Day:
 
 def live(month: Month, seed: int, path: Path) -> list[Day]:
     random = np.random.default_rng([seed, DRIFTS.index(month.drift), month.skipping > 0])
-    run, days = Run.built(path, random, Guarantees(month.max_risk)), []
+    run, days = World.built(path, random, Guarantees(month.max_risk)), []
     for day in range(1, month.days + 1):
         inputs = Inputs.drawn(random, month.inputs, month.drift if day >= month.drift_day else None)
         clock = {"now": FIRST_DAY + 86_400 * day, "random": random}
@@ -64,17 +61,13 @@ def live(month: Month, seed: int, path: Path) -> list[Day]:
         rows = np.array(queued, int) - numbers[0]
         skipped = random.random(len(rows)) < np.where(wrong[rows], month.skipping, 0.01)
         rows = rows[~skipped] if month.skipping else rows
-        answers = zip(numbers[rows].tolist(), inputs.labels[rows].tolist(), strict=True)
-        reviewing.review(run.journal, dict(answers))
-        status = build.of_journal(run.folder, run.detector, run.journal)
+        status = run.review(numbers[rows], inputs.labels[rows]).status()
         alarm = status.drift or status.budget == "broken"
         accepted = result.accepted
         days.append(Day(int(accepted.sum()), int(wrong[accepted].sum()), len(queued), bool(alarm)))
         if month.learning:
-            changed = build.changed_at(run.folder, run.detector, run.journal)
             with warnings.catch_warnings(action="ignore"):
-                learning.learn(run.folder, run.journal, changed, {"threads": 1})
-            run = run.again()
+                run.learn(threads=1)
     return days
 
 

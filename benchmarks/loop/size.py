@@ -14,22 +14,31 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.loop.world import Inputs, Run
+from benchmarks.loop.world import Inputs, World
 from benchmarks.shared import markdown
+from layerknn.core.observation import Observation
 from layerknn.data.originals import Original
+from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import recording, reviewing
+from layerknn.journal import recording
 from layerknn.journal.queue import Queue
-from layerknn.status import build
 
 DAYS = 100
 SAMPLE = Original(b"a preview " * 10, "a text of some length " * 5)
 
 
-def fill(run: Run, records: int) -> None:
+def record(run: World, seen: Observation, result: Assessment, rate: float, **clock: Any) -> None:
+    state = run._state
+    verdicts = recording.draw(state.detector, result, rate, clock.get("random"))
+    samples = [SAMPLE] * len(recording.queued(verdicts))
+    recording.record(state.journal, state.detector, seen, result, verdicts, samples, **clock)
+
+
+def fill(run: World, records: int) -> None:
     """Every day has the same inputs, which changes no cost."""
     random = np.random.default_rng(0)
     inputs = Inputs.drawn(random, records // DAYS)
@@ -39,10 +48,10 @@ def fill(run: Run, records: int) -> None:
     result = replace(result, accepted=doubt < np.quantile(doubt, 0.92))
     for day in range(DAYS):
         clock = {"now": time.time() - 86_400 * (DAYS - day), "random": random}
-        recording.record(run.journal, run.detector, seen, result, 0.02, lambda _: SAMPLE, **clock)
-    queue = reviewing.open_items(run.journal)
+        record(run, seen, result, 0.02, **clock)
+    queue = run.queue()
     older = queue["id"][queue.index <= records // 2]
-    reviewing.review(run.journal, dict(zip(older.index, inputs.labels[older], strict=True)))
+    run.review(older.index, inputs.labels[older])
 
 
 def timed(action: Callable[[], object], repeats: int) -> tuple[float, float]:
@@ -55,13 +64,10 @@ def timed(action: Callable[[], object], repeats: int) -> tuple[float, float]:
     return statistics.median(seconds), (time.process_time() - start) / repeats
 
 
-def measure(run: Run, folder: Path) -> list[list[str]]:
+def measure(run: World, folder: Path) -> list[list[str]]:
     seen = run.observed(Inputs.drawn(np.random.default_rng(1), 1))
     result, queue = run.detector._assess(seen), Queue(run.journal)
     accepted, doubtful = (replace(result, accepted=np.array([x])) for x in (True, False))
-
-    def record(result: object) -> None:
-        recording.record(run.journal, run.detector, seen, result, 0, lambda _: SAMPLE)
 
     with (
         closing(sqlite3.connect(folder / "peer", isolation_level=None)) as peer,
@@ -69,16 +75,16 @@ def measure(run: Run, folder: Path) -> list[list[str]]:
     ):
         peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; CREATE TABLE t (x)")
         actions = {
-            "`status`": (lambda: build.of_journal(run.folder, run.detector, run.journal), 3),
-            "`queue`": (lambda: reviewing.open_items(run.journal), 3),
+            "`status`": (run.status, 3),
+            "`queue`": (run.queue, 3),
             "Peer: SQLite reads every record": (
                 lambda: reader.execute("SELECT * FROM records").fetchall(),
                 1,
             ),
             "The app's next item": (lambda: queue.items(queue.take("tab", "Ada")), 100),
             "The app's counts": (lambda: queue.counts("Ada"), 20),
-            "Recording one accepted input": (lambda: record(accepted), 1_000),
-            "Recording one queued input": (lambda: record(doubtful), 1_000),
+            "Recording one accepted input": (lambda: record(run, seen, accepted, 0), 1_000),
+            "Recording one queued input": (lambda: record(run, seen, doubtful, 0), 1_000),
             "Peer: SQLite inserts one row": (
                 lambda: peer.execute("INSERT INTO t VALUES (randomblob(100))"),
                 1_000,
@@ -95,7 +101,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=1_000_000)
     records = parser.parse_args().records
     with tempfile.TemporaryDirectory() as name:
-        run = Run.built(Path(name) / "run", np.random.default_rng(0), Guarantees(0.05))
+        run = World.built(Path(name) / "run", np.random.default_rng(0), Guarantees(0.05))
         fill(run, records)
         size, counts = run.journal.path.stat().st_size, Queue(run.journal).counts()
         print(f"{records:,} records, {counts.open:,} open items, {size / 1e6:,.0f} MB\n")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,10 @@ from layerknn.core.observation import Observation
 from layerknn.data.originals import Original
 from layerknn.detector import splitting
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
-from layerknn.repository import Repository
 
 NAMES = ("ant", "bee", "cat", "dog")
 WIDTH = 8
@@ -63,52 +62,50 @@ class Inputs:
         return {"points": self.points, "scores": self.outputs}
 
 
-class Run:
-    """A run folder that is filled from arrays, and used as a monitor would use it."""
-
-    def __init__(self, path: Path, journal: Path | None = None) -> None:
-        self.folder = Repository.open(path)
-        self.journal = Journal.of(self.folder, journal)
-        self.detector = Detector.load(file) if (file := self.folder._detector_file) else None
+class World(lk.Run):
+    """A run that is given vectors and outputs as arrays, where a monitor has a model."""
 
     @classmethod
     def built(
         cls, path: Path, random: np.random.Generator, asked: Guarantees, size: int = 1_000
-    ) -> "Run":
+    ) -> "World":
         """With `size` training inputs, and as many held out."""
         train, held = Inputs.drawn(random, size), Inputs.drawn(random, size)
-        repository = lk.Repository.create(path, "euclidean", class_names=NAMES)
-        repository.add(train.vectors, train.labels)
-        run, keeper = cls(path), heldout.Reservoir()
-        seen = keeper.tap(replace(run.observed(held), labels=held.labels))
-        detector = splitting.fitted(seen, "evidence", asked)
+        lk.Repository.create(path, "euclidean", class_names=NAMES).add(train.vectors, train.labels)
+        run, reservoir = cls(path), heldout.Reservoir()
+        observation = reservoir.tap(replace(run.observed(held), labels=held.labels))
+        detector = splitting.fitted(observation, "evidence", asked)
         detector.save(path / "detector.json")
-        keeper.save(run.folder, detector)
-        return run.again()
+        reservoir.save(run.repository, detector)
+        return run
 
-    def again(self) -> "Run":
-        """As the folder is now."""
-        return Run(self.folder.path, self.journal.path)
+    @property
+    def journal(self) -> Journal:
+        return self._current().journal
 
     def observed(self, inputs: Inputs) -> Observation:
-        table = self.folder._search(inputs.vectors, K, {"threads": 1})
+        table = self.repository._search(inputs.vectors, K, {"threads": 1})
         return replace(Observation.of(table, inputs.outputs, "logits"), vectors=inputs.vectors)
 
     def assess(self, inputs: Inputs) -> Assessment:
         return self.detector._assess(self.observed(inputs))
 
     def record(
-        self, inputs: Inputs, spot_check: float, ids: np.ndarray | None = None, **clock: object
+        self, inputs: Inputs, spot_check: float, ids: np.ndarray | None = None, **clock: Any
     ) -> tuple[Assessment, np.ndarray]:
-        """The verdicts and the record numbers. Each input's text names its id."""
-        seen = self.observed(inputs)
-        seen = seen if ids is None else replace(seen, ids=ids)
-        result = self.detector._assess(seen)
+        """The verdicts and the record numbers."""
+        observation = self.observed(inputs)
+        observation = observation if ids is None else replace(observation, ids=ids)
+        result = self.detector._assess(observation)
+        return result, recorded(self, observation, result, spot_check, **clock)
 
-        def sample(row: int) -> Original:
-            return Original(source=f"text of {seen.ids[row]}")
 
-        numbers = recording.record(
-            self.journal, self.detector, seen, result, spot_check, sample, **clock
-        )
-        return result, numbers
+def recorded(
+    run: lk.Run, observation: Observation, result: Assessment, spot_check: float, **clock: Any
+) -> np.ndarray:
+    """Records as `assess` would, with any `now` and `random`. A text names its input's id."""
+    state = run._current()
+    verdicts = recording.draw(state.detector, result, spot_check, clock.get("random"))
+    texts = [Original(source=f"text of {observation.ids[x]}") for x in recording.queued(verdicts)]
+    block = observation, result, verdicts, texts
+    return recording.record(state.journal, state.detector, *block, **clock)

@@ -21,10 +21,8 @@ from playwright.sync_api import Browser, Page, sync_playwright
 import layerknn as lk
 from benchmarks.review.made_up import fitted, images
 from benchmarks.shared import markdown
-from layerknn.data.originals import Holder
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
-from layerknn.monitor.monitor import state_of
 
 DISTINCT = 1_000
 OPENINGS, ANSWERS = 10, 100
@@ -54,18 +52,16 @@ ANSWER = """async () => {
 
 def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
     """Records only doubtful inputs, so that each becomes an item."""
-    state = state_of(monitor)
-    holder, layers = Holder(state.previewer), list(monitor.repository.layers)
-    blocks = state.observe_for(images(DISTINCT, 3)[0], {}, preview=holder, layers=layers)
-    seen, sample = holder.parted(next(blocks))
-    result = state.detector._assess(seen)
+    pipeline, detector = monitor._pipeline(monitor._state), monitor.detector
+    wanted = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
+    block = next(pipeline.observe(images(DISTINCT, 3)[0], wanted))
+    result, journal = detector._assess(block.seen), Journal.of(monitor.repository, path)
     doubtful = np.flatnonzero(result.error_probability > 0.5)
-    samples, journal = list(map(sample, doubtful.tolist())), Journal.of(state.folder, path)
+    originals = block.originals(pipeline.previewer, doubtful.tolist())
     for start in range(0, items, len(doubtful)):
         rows = doubtful[: items - start]
-        recording.record(
-            journal, state.detector, seen[rows], result[rows], 0.02, samples.__getitem__
-        )
+        verdicts = recording.draw(detector, result[rows])
+        recording.record(journal, detector, block.seen[rows], result[rows], verdicts, originals)
 
 
 def waited(page: Page, key: str, selector: str) -> float:

@@ -21,7 +21,7 @@ from benchmarks.shared import markdown
 from benchmarks.shift.tasks import TASKS, Labelled, Task
 from layerknn.core.classes import UNKNOWN
 from layerknn.detector.drift import DriftReference, DriftSignals
-from layerknn.status import drift_test
+from layerknn.status import drift
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.history import LATER_LAPS
 
@@ -56,7 +56,7 @@ def delays(
         rows = np.append(order[:calm], later[:LONGEST])
         edges = np.r_[0:calm:100, calm : len(rows) + 1 : CALL]
         checks = np.flatnonzero(edges > calm)
-        alarms = drift_test.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
+        alarms = drift.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
         found.append(min(edges[checks][[bool(x) for x in alarms]] - calm, default=np.inf))
     return found
 
@@ -119,7 +119,7 @@ def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], li
     batches = {"No shift": task.usual, **task.shifts}
     with TemporaryDirectory() as name:
         monitor = fitted(task, run := Path(name) / "run")
-        reference = drift_test.reference_of(monitor.detector)
+        reference = drift.reference_of(monitor.detector)
         theirs = peer(task, batches, python, Path(name)) if python else {}
         results = {shift: monitor.assess(batch.inputs) for shift, batch in batches.items()}
         for shift, result in results.items():

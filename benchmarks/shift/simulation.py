@@ -11,10 +11,10 @@ from scipy import special, stats
 
 from benchmarks.shared import markdown
 from layerknn.detector.drift import NO_CLASS, DriftReference, DriftSignals
-from layerknn.status import drift_test, rates, verdicts
+from layerknn.status import budgets, drift, rates
+from layerknn.status.budgets import Trials
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.rates import Outcomes
-from layerknn.status.verdicts import Trials
 
 LAYERS, CLASSES, CHECKS = 6, 10, 100
 
@@ -51,9 +51,9 @@ def false_alarms(
         signs = usual(random, edges[-1], repeated)
         if batchwise:
             calls = (known.count(signs[first : first + call]) for first in edges[:-1])
-            alarms += any(drift_test.in_batch(known, counts, call) for counts in calls)
+            alarms += any(drift.in_batch(known, counts, call) for counts in calls)
         else:
-            alarms += any(drift_test.in_stream(known, signs, edges, range(1, CHECKS + 1)))
+            alarms += any(drift.in_stream(known, signs, edges, range(1, CHECKS + 1)))
     return alarms / streams
 
 
@@ -64,8 +64,8 @@ def false_verdicts(streams: int, limit: float = 0.05, daily: int = 20) -> tuple[
         order = np.arange(size)
         trials = Trials(order, order // daily, np.ones(size), random.random(size) < limit)
         checks = [trials.between(0, end) for end in range(daily, size + 1, daily)]
-        broken += any(verdicts.broken_from(x, limit, FALSE_ALARM_RATE) for x in checks)
-        kept += any(verdicts.kept(x, limit, 0.1) for x in checks)
+        broken += any(budgets.broken_from(x, limit, FALSE_ALARM_RATE) for x in checks)
+        kept += any(budgets.kept(x, limit, 0.1) for x in checks)
     return broken / streams, kept / streams
 
 

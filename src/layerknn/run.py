@@ -1,32 +1,40 @@
 """A run: a folder of rows, its detector and its journal, with all that needs no model."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from layerknn.core import checks, samples
+from layerknn.core import checks
 from layerknn.core.classes import Classes
-from layerknn.core.errors import ArgumentError, Either, Error, some, warn
-from layerknn.core.wording import command, counted
+from layerknn.core.errors import ArgumentError, Either, Error, muted, warn
+from layerknn.core.wording import command
+from layerknn.data import corrections
+from layerknn.data.settings import Reading
+from layerknn.detector import summary
 from layerknn.detector.detector import Detector
-from layerknn.journal import retention, reviewing
-from layerknn.journal.journal import Journal
-from layerknn.learning import backfill, erase, learn, undo
+from layerknn.journal import items, sheets
+from layerknn.journal.journal import FILE, Journal
+from layerknn.journal.queue import Applied, Queue
+from layerknn.learning import learn, undo
+from layerknn.learning.cursor import period_of
 from layerknn.learning.learn import LearnResult
+from layerknn.learning.undo import Removed
 from layerknn.repository import Repository
 from layerknn.search import options
 from layerknn.search.options import SearchOptions
 from layerknn.status import build
 from layerknn.status.result import Status
-from layerknn.store import attachments, folder, manifest
+from layerknn.store import attachments, folder, manifest, snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ATTEMPTS = 5
+FilePath = str | os.PathLike[str]
 _Stamp = tuple[int, ...] | None
 
 
@@ -75,6 +83,27 @@ class RunState:
             raise Error(*([self.damage] if self.damage else missing))
         return self.detector
 
+    @cached_property
+    def classes(self) -> Classes:
+        """The classes. If neither names nor a model count them, the detector or the labels do."""
+        repository, classes = self.repository, self.repository._classes
+        if repository.class_names or repository._recipe:
+            return classes
+        if self.detector:
+            return replace(classes, count=self.detector._scorer.classes.count)
+        return replace(classes, count=int(repository.labels.max(initial=0)) + 1)
+
+    @property
+    def void(self) -> bool:
+        """Whether the rows have changed since the detector was proved."""
+        return self.detector is not None and self.detector._is_void(self.repository._origin)
+
+    def status(self, since: Any = None) -> Status:
+        """The status of the journal at one moment."""
+        parts = self.repository, self.fitted, self.journal
+        with self.journal.snapshot():
+            return build.of_journal(*parts, period_of(*parts), since)
+
     def options(self, given: SearchOptions) -> SearchOptions:
         """The options of a search. Its mode is the detector's, unless `given` says otherwise."""
         if "ids" in given:
@@ -94,18 +123,18 @@ class Run:
 
     Attributes:
         last_learn: What the latest `learn` of this object did, or None before that.
+        last_removal: The `records` and `rows` that its latest `erase` or `undo_learn` removed.
     """
 
     def __init__(self, path: Any, journal: Any = None) -> None:
         self.last_learn: LearnResult | None = None
+        self.last_removal: Removed | None = None
         self._state = RunState.read(checks.absolute(path, "folder"), journal)
         if self._state.damage:
             warn(self._state.damage)
 
     @classmethod
-    def open(
-        cls, path: str | os.PathLike[str], *, journal: str | os.PathLike[str] | None = None
-    ) -> Self:
+    def open(cls, path: FilePath, *, journal: FilePath | None = None) -> Self:
         """Opens a run folder. `journal` is by default journal.sqlite in that folder."""
         return cls(path, journal)
 
@@ -122,8 +151,7 @@ class Run:
     @property
     def void(self) -> bool:
         """Whether the rows have changed since the detector was proved, which voids that."""
-        state = self._current()
-        return state.detector is not None and state.detector._is_void(state.repository._origin)
+        return self._current().void
 
     def refresh(self) -> Self:
         """Takes up the folder's latest rows and detector, or says why it cannot."""
@@ -138,7 +166,7 @@ class Run:
         Classes are spelt as `review` reads them: as indices, or as the model's own numbers.
         """
         state = self._current()
-        return reviewing.for_people(reviewing.open_items(state.journal), state.repository._classes)
+        return items.for_people(Queue(state.journal).frame(), state.repository._classes)
 
     def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
         """Stores the true classes of queued inputs, all or none. Returns the run.
@@ -148,15 +176,57 @@ class Run:
             labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
         """
         state = self._current()
-        if answers := _answers(records, labels, state.repository._classes):
-            reviewing.review(state.journal, answers, str(reviewer))
+        if answers := sheets.by_record(records, labels, state.repository._classes):
+            Queue(state.journal).review(answers, str(reviewer))
         return self
+
+    def sheet(self, path: FilePath | None = None, limit: int | None = None) -> "pd.DataFrame":
+        """The first `limit` items of the queue with an empty `label`, for people to fill in.
+
+        It is written to `path`, unless that file has answers that have not been applied yet.
+        """
+        state = self._current()
+        journal = state.journal
+        most = None if limit is None else checks.whole_number(limit, "limit")
+        with journal.snapshot():
+            queue, identity = Queue(journal).frame(), journal.identity(create=False)
+        table = sheets.sheet(queue.iloc[:most], identity, state.classes)
+        if path is not None:
+            if (file := checks.absolute(path, "file")).exists():
+                run = state.repository.path
+                elsewhere = None if journal.path == run / FILE else journal.path
+                apply = command("review", run, file, journal=elsewhere)
+                sheets.protect(file, Either("review_file", apply), set(queue.index))
+            sheets.write(table, file, state.classes)
+        return table
+
+    def review_file(
+        self,
+        path: FilePath,
+        *,
+        reviewer: str = "",
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> Applied:
+        """Stores the answers in a filled-in `sheet` or in a report's export, all or none."""
+        state, file = self._current(), _existing(path)
+        answers, blank = sheets.read(file, state.repository._classes, encoding, sheet)
+        texts = state.repository._keeps_previews
+        applied = Queue(state.journal).review_rows(file, answers, str(reviewer), texts)
+        return replace(applied, unanswered=blank)
 
     def reviews(self) -> "pd.DataFrame":
         """The answered inputs with their `label`, such as to train the next model on."""
         state = self._current()
-        answered = reviewing.answered_items(state.journal)
-        return reviewing.for_people(answered, state.repository._classes)
+        answered = Queue(state.journal).frame(answered=True)
+        return items.for_people(answered, state.repository._classes)
+
+    def write_reviews(self, path: FilePath) -> Self:
+        """Writes the answered inputs as a table that `layerknn build` can read."""
+        state = self._current()
+        table = sheets.training_table(Queue(state.journal).frame(answered=True), state.classes)
+        sheets.write(table, checks.absolute(path, "file"))
+        return self
 
     def learn(self, **search: Unpack[SearchOptions]) -> Self:
         """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
@@ -168,21 +238,13 @@ class Run:
         """
         state = self._latest()
         state.options(search)
-        if unseen := backfill.unseen(state.journal):
-            warn(
-                f"{counted(len(unseen), 'reviewed input')} cannot be learnt from yet. This model "
-                "has not seen the inputs that an earlier model recorded or that were answered in "
-                "a report. Give them, with the same content or ids as then, to ",
-                Either("learn(inputs)", "learn with --data"),
-                ".",
-            )
         self.last_learn = learn.learn(_writable(state), state.journal, search)
         return self.refresh()
 
     def undo_learn(self) -> Self:
         """Brings back the rows and the detector from before the last `learn`. Answers stay."""
         state = self._latest()
-        undo.undo(_writable(state), state.journal)
+        self.last_removal = undo.undo(_writable(state), state.journal)
         return self.refresh()
 
     def erase(self, ids: Any = None, *, records: Any = None) -> Self:
@@ -190,15 +252,95 @@ class Run:
         if (ids is None) == (records is None):
             raise ArgumentError("Give the inputs' ids, or else records= with their record numbers.")
         given = np.atleast_1d(checks.as_array(records if ids is None else ids, "the ids")).tolist()
+        self.last_removal = Removed(0, 0)
         if given:
             state = self._latest()
-            numbers = erase.numbers_of(state.journal, given, "number" if ids is None else "id")
-            erase.erase(_writable(state), state.journal, numbers)
+            numbers = state.journal.find(given, by_id=ids is not None)
+            self.last_removal = undo.erase(_writable(state), state.journal, numbers)
         return self.refresh()
 
     def limit_journal(self, size: int) -> Self:
         """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
-        retention.set_limit(self._state.journal, size)
+        self._state.journal.set_limit(size)
+        return self
+
+    def journal_info(self) -> dict[str, Any]:
+        """The journal's `path`, `records`, `open` and `answered` items, `bytes` and `limit`."""
+        journal = self._current().journal
+        with journal.snapshot():
+            counts, size = Queue(journal).counts(), journal.size()
+        return {"path": str(journal.path), **size, "open": counts.open, "answered": counts.answered}
+
+    def relabel_file(
+        self,
+        path: FilePath,
+        *,
+        id_column: str | None = None,
+        label_column: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> dict[str, int]:
+        """Corrects stored labels from a table of ids and labels, all or none.
+
+        Returns how many `rows` the table names, and how many of their labels have `changed`.
+        """
+        repository = _writable(self._latest())
+        given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
+        reading = Reading(repository._settings, encoding=encoding, sheet=sheet, **given)
+        ids = repository.ids
+        found = corrections.read(_existing(path), reading, ids.tolist(), repository._classes)
+        changes = {row: label for row, label in found.items() if label != repository.labels[row]}
+        if changes:
+            repository.relabel(ids[list(changes)], list(changes.values()))
+        return {"rows": len(found), "changed": len(changes)}
+
+    def info(self) -> dict[str, Any]:
+        """The run's rows, layers, settings and detector, as `layerknn info --json` prints them."""
+        state = self._latest()
+        repository, detector, facts = state.repository, state.detector, None
+        if state.damage:
+            raise state.damage
+        if detector:
+            facts = {
+                "method": detector.method,
+                "k": detector.k,
+                "output_kind": detector.output_kind,
+                "approximate": detector._scorer.origin.approximate,
+                **summary.facts(detector._scorer, detector._policy),
+                "summary": summary.sentences(detector._scorer, detector._policy),
+                "up_to_date": not state.void,
+            }
+        return {
+            "path": str(repository.path),
+            "samples": len(repository),
+            "bytes": sum(shard.bytes for shard in repository._snapshot.manifest.shards),
+            "metric": repository.metric,
+            "layers": [{"name": x, "width": width} for x, width in repository._widths.items()],
+            "class_names": repository._snapshot.manifest.class_names,
+            "settings": asdict(repository._settings),
+            "detector": facts,
+        }
+
+    @staticmethod
+    def verify(path: FilePath) -> dict[str, Any]:
+        """Checks the rows and the detector in a folder, and returns its `info`.
+
+        It takes a path, since opening a run would stop at the first damaged file.
+        """
+        snapshot.verify(checks.absolute(path, "folder"))
+        with muted():
+            return Run(path).info()
+
+    def prepare(self) -> Self:
+        """Saves all that a first search derives, so that a read-only copy answers at once."""
+        state = self._latest()
+        repository, k = state.repository, state.detector.k if state.detector else 1
+        if not os.access(repository.path, os.W_OK):
+            raise Error(f"Cannot write {repository.path}. Prepare it before you make it read-only.")
+        if len(repository):
+            repository._prepare()
+            vectors = {layer: repository._vectors(layer, [0]) for layer in repository.layers}
+            repository._search(vectors, min(k, len(repository)), state.options({}), evidence=True)
         return self
 
     def status(self, *, since: Any = None) -> Status:
@@ -208,8 +350,7 @@ class Run:
             since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
                 span such as `"7d"`. By default, where a new detector last answered a change.
         """
-        state = self._current()
-        return build.of_journal(state.repository, state.fitted, state.journal, since)
+        return self._current().status(since)
 
     def __repr__(self) -> str:
         state = self._state
@@ -233,8 +374,15 @@ class Run:
             return self._state
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
+        """Refuses to lose the detector, since the earlier state is whole and still proved."""
         if old.detector and new.damage:
             raise new.damage
+        # Another model or other classes make another run, which may well have no detector yet.
+        if old.detector and not new.detector and old.journal.is_like(new.journal):
+            raise Error(
+                f"The detector in {old.repository.path} is gone. Restore it, or open the run "
+                "again and fit it."
+            )
 
     def _keep(self, detector: Detector, state: RunState, amending: bool) -> None:
         """Saves a detector that was made from `state`, and perhaps by `amending` its detector."""
@@ -265,32 +413,7 @@ def _writable(state: RunState) -> Repository:
     return Repository(state.repository._snapshot)
 
 
-def _answers(records: Any, labels: Any, classes: Classes) -> dict[int, int]:
-    """The class index for each record that has a label."""
-    if hasattr(records, "columns"):
-        raise ArgumentError("Give the record numbers, as queue.index, and not the whole table.")
-    numbers = np.atleast_1d(checks.as_array(records, "the records"))
-    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
-        raise ArgumentError(
-            f"Records must be numbers from the queue's index, not {some(numbers[:3].tolist())}."
-        )
-    # A column of a queue that was sorted differently still says which record each label is for.
-    if hasattr(labels, "loc") and sorted(map(str, labels.index)) == sorted(map(str, numbers)):
-        labels = labels.loc[numbers] if labels.index.is_unique else labels
-    given = labels if isinstance(labels, list | tuple) else checks.as_array(labels, "the labels")
-    given = list(given if isinstance(given, list | tuple) else np.atleast_1d(given).tolist())
-    if len(given) != len(numbers):
-        raise ArgumentError(
-            f"There are {len(numbers)} records but {len(given)} labels. Give one each."
-        )
-    answers: dict[int, int] = {}
-    answered = [place for place, label in enumerate(given) if not _is_blank(label)]
-    indices = classes.indices([given[place] for place in answered], len(answered))
-    for number, label in zip(numbers[answered].tolist(), indices.tolist(), strict=True):
-        if answers.setdefault(number, label) != label:
-            raise ArgumentError(f"Record {number} has two different labels. No answer was stored.")
-    return answers
-
-
-def _is_blank(label: Any) -> bool:
-    return samples.is_gap(label) or (isinstance(label, str) and not label.strip())
+def _existing(path: FilePath) -> Path:
+    if not Path(path).is_file():
+        raise ArgumentError(f"There is no file {path}. Check the path.")
+    return Path(path)

@@ -1,20 +1,18 @@
 """A run over three clusters of points, which needs no model and no framework."""
 
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
 import pytest
 
 import layerknn as lk
+from benchmarks.loop.world import recorded
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.observation import Observation
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import recording, reviewing
-from layerknn.journal.journal import Journal
-from layerknn.repository import Repository
 from layerknn.status import build
 
 NAMES = ["ant", "bee", "fly"]
@@ -38,44 +36,48 @@ def layers(inputs):
     return {"early": inputs, "late": np.tanh(inputs @ MIXING).astype(np.float32)}
 
 
-@dataclass
-class World:
-    folder: Repository
-    detector: Detector = None
-    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
+class Clusters(lk.Run):
+    """A run that makes up its own inputs."""
+
+    def __init__(self, path, seed=2):
+        super().__init__(path)
+        self.random = np.random.default_rng(seed)
+
+    def use(self, detector):
+        detector.save(self.repository.path / "detector.json")
 
     def observe(self, size, bias=0.0, **shift):
         """With `bias`, the model favours the first class."""
         inputs, labels = points(self.random, size, **shift)
-        table = self.folder._search(layers(inputs), 10, {})
+        table = self.repository._search(layers(inputs), 10, {})
         seen = Observation.of(table, inputs @ CENTRES.T + [bias, 0, 0], "logits", labels)
         return replace(seen, vectors=layers(inputs))
 
     def calibrate(self, size=1_000, shift=None, **asked):
         asked = Guarantees().amended(Classes(3, NAMES), **{"max_risk": 0.05, **asked})
-        self.detector = self.detector._calibrated(self.observe(size, **shift or {}), asked)
+        self.use(self.detector._calibrated(self.observe(size, **shift or {}), asked))
 
     @property
     def journal(self):
-        return Journal.of(self.folder)
+        return self._current().journal
 
     def record(self, seen, day=0, spot_check=0.0):
         """Returns the true label of each record."""
         moment = {"now": MONDAY + 86_400 * day, "random": self.random}
         result = self.detector._assess(seen)
-        numbers = recording.record(self.journal, self.detector, seen, result, spot_check, **moment)
+        numbers = recorded(self, seen, result, spot_check, **moment)
         return dict(zip(numbers.tolist(), seen.labels.tolist(), strict=True))
 
-    def review(self, truth, keep=lambda records: True):
+    def answer(self, truth, keep=lambda records: True):
         records = self.journal.records()
         queued = (records["spot_check"] | ~records["accepted"]) & ~records.answered & keep(records)
         numbers = [x for x in records["number"][queued].tolist() if x in truth]
-        reviewing.review(self.journal, {number: truth[number] for number in numbers})
+        self.review(numbers, [truth[number] for number in numbers])
 
     def status(self, seen=None, since=None):
         if seen is None:
-            return build.of_journal(self.folder, self.detector, self.journal, since)
-        return build.of_batch(self.folder, self.detector, [seen], bytes.decode)
+            return super().status(since=since)
+        return build.of_batch(self.repository, self.detector, [seen])
 
 
 @pytest.fixture(scope="package")
@@ -83,15 +85,13 @@ def fitted(tmp_path_factory):
     path = tmp_path_factory.mktemp("status") / "run"
     inputs, labels = points(np.random.default_rng(0), 900)
     lk.Repository.create(path, "euclidean", class_names=NAMES).add(layers(inputs), labels)
-    world = World(Repository.open(path))
-    world.detector = Detector._fit(world.observe(600), "evidence")
+    world = Clusters(path, seed=1)
+    world.use(Detector._fit(world.observe(600), "evidence"))
     world.calibrate()
-    world.folder.save_detector(world.detector.save, amending=False)
-    return world
+    return path
 
 
 @pytest.fixture
 def world(fitted, tmp_path):
     """A copy of the run, with an empty journal."""
-    path = shutil.copytree(fitted.folder.path, tmp_path / "run")
-    return World(Repository.open(path), fitted.detector, np.random.default_rng(2))
+    return Clusters(shutil.copytree(fitted, tmp_path / "run"))

@@ -17,10 +17,10 @@ def test_an_unknown_verdict_does_not_deny_the_calibration(world):
 
 
 def test_an_answered_queue_is_not_asked_for_again(world):
-    world.review(world.record(world.observe(300), 0, 0.5))
+    world.answer(world.record(world.observe(300), 0, 0.5))
     truth = world.record(world.observe(600, blur=0.5), 1, 0.5)
     assert "Work through the queue and run learn" in world.status().advice[0]
-    world.review(truth)
+    world.answer(truth)
     assert "the budget is broken. Run learn. Since the drift" in world.status().advice[0]
 
 
@@ -34,9 +34,11 @@ def test_drift_asks_for_spot_checks_only_while_there_are_none(world):
 def test_a_waiting_detector_does_not_ask_for_answers_that_were_given(world):
     with pytest.warns(UserWarning, match="nothing is accepted"):
         world.calibrate(max_risk=0.0001)
-    assert f"it was made, it lacked about {world.judge._policy.budget.missing:,} " in advice(world)
+    assert f"it was made, it lacked about {world.detector._policy.budget.missing:,} " in advice(
+        world
+    )
     truth = world.record(world.observe(200), spot_check=0.5)
     assert "Work through the queue and run learn" in advice(world)
-    world.review(truth)
+    world.answer(truth)
     assert "Work through the queue" not in advice(world)
     assert "run learn, which says if any are still missing" in advice(world)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from layerknn.core.classes import UNKNOWN
+from layerknn.data.previews import of_text
 from layerknn.detector.detector import Detector
 from layerknn.status import build, groups
 from layerknn.status.watch import DriftWatch
@@ -43,7 +44,7 @@ def test_a_shift_that_breaks_the_budget_shows_in_100_inputs(world):
 
 def test_a_new_class_shows_as_one_group_with_examples(world):
     seen = world.observe(1_000, new=0.1)
-    previews = np.array([f"text {x}".encode() for x in seen.ids], object)
+    previews = np.array([of_text(f"text {x}") for x in seen.ids], object)
     status = world.status(replace(unlabelled(seen), previews=previews))
     group = status.unfamiliar.iloc[0]
     assert status.drift
@@ -59,10 +60,10 @@ def test_a_new_class_shows_as_one_group_with_examples(world):
 def test_blocks_give_what_one_batch_does_and_only_so_many_are_grouped(world, monkeypatch):
     seen = world.observe(600, new=0.3)
     blocks = [seen[first : first + 100] for first in range(0, 600, 100)]
-    parts = build.of_batch(world.folder, world.detector, blocks, bytes.decode)
+    parts = build.of_batch(world.repository, world.detector, blocks)
     assert parts.to_dict() == world.status(seen).to_dict()
     monkeypatch.setattr(build, "MOST_INPUTS", 30)
-    found = build.of_batch(world.folder, world.detector, blocks, bytes.decode).unfamiliar
+    found = build.of_batch(world.repository, world.detector, blocks).unfamiliar
     assert groups.LEAST_SIZE <= found["size"].sum() <= 30
     assert min(found["ids"][0]) < 200 < 400 < max(found["ids"][0])
 
@@ -75,7 +76,7 @@ def test_any_answer_to_an_unknown_input_is_an_error(world):
 
 
 def test_corrected_answers_are_what_the_budget_is_about(world):
-    world.detector = Detector._fit(world.observe(400, bias=5), "evidence")
+    world.use(Detector._fit(world.observe(400, bias=5), "evidence"))
     world.calibrate(400, {"bias": 5}, answer="corrected", max_risk=0.2)
     seen = world.observe(400, bias=5)
     result = world.detector._assess(seen)
@@ -97,7 +98,7 @@ def test_a_class_budget_can_break_while_the_overall_one_is_kept(world, kind, nam
 
 
 def test_a_detector_without_a_reference_says_so_and_uses_its_scores(world):
-    world.detector = replace(world.detector, drift=None)
+    world.use(world.detector._with(drift=None))
     calm, blurred = (world.status(unlabelled(world.observe(500, blur=x))) for x in (0, 0.5))
     assert (calm.drift, blurred.drift, blurred.drift_layers) == (False, True, ())
     assert "no drift reference" in " ".join(calm.advice)

@@ -6,8 +6,9 @@ from scipy import stats
 
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import CLASSES, usual
+from layerknn.core.classes import Classes
 from layerknn.detector.drift import NO_CLASS, DriftReference
-from layerknn.status import drift_explanation, drift_test
+from layerknn.status import drift as drift_test
 from layerknn.status.changepoints import starts
 
 
@@ -39,6 +40,7 @@ def test_the_weights_of_all_moments_sum_to_at_most_one():
 
 
 @pytest.mark.parametrize(("reference", "call", "repeated"), [(100, 200, 0), (500, 10, 0.3)])
+@pytest.mark.slow
 def test_false_alarms_do_not_pile_up(reference, call, repeated):
     assert simulation.false_alarms(20, reference, call, repeated) <= 0.05
 
@@ -100,7 +102,7 @@ def test_a_new_class_that_only_the_neighbours_show_is_found_and_placed(seed):
     assert drift_test.in_stream(known, signs, edges, [20]) == [None]
     signs.nearby[1_000::10, 1] = 9
     (found,) = drift_test.in_stream(known, signs, edges, [20])
-    where = drift_explanation.of(found, known, "abcdef", None)
+    where = drift_test.explained(found, known, "abcdef", Classes(known.classes))
     assert where.classes == (9,)
     assert "More inputs than usual lie near the training examples of class 9." in where.signs
 
@@ -110,7 +112,9 @@ def test_inputs_that_are_all_less_familiar_are_not_said_to_lie_near_some_class()
         known, signs = stream(seed, 500, slice(0))
         signs = replace(signs, ood_p_value=signs.ood_p_value**1.5)
         found = drift_test.in_batch(known, known.count(signs), 500)
-        assert "lie near" not in " ".join(drift_explanation.of(found, known, "abcdef", None).signs)
+        assert "lie near" not in " ".join(
+            drift_test.explained(found, known, "abcdef", Classes(known.classes)).signs
+        )
 
 
 def test_rounding_among_stored_copies_of_a_frequent_input_is_no_drift():

@@ -8,10 +8,8 @@ import pytest
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
-from layerknn.learning import cursor
-from layerknn.repository import Repository
-from layerknn.status import build, history
-from layerknn.status import since as moments
+from layerknn.learning import cursor, window
+from layerknn.status import history
 
 
 def with_new_meaning(seen):
@@ -20,7 +18,8 @@ def with_new_meaning(seen):
 
 
 def changed_at(world):
-    return build.changed_at(world.folder, world.detector, world.journal)
+    parts = world.repository, world.detector, world.journal
+    return window.changed_at(history.History(*parts, cursor.period_of(*parts)))
 
 
 def test_an_empty_journal_says_how_to_fill_it(world):
@@ -39,7 +38,7 @@ def test_spot_checks_prove_the_budget_once_they_are_answered(world):
     before = world.status()
     assert (before.budget, before.error_rate.labelled) == ("unknown", False)
     assert before.unanswered == before.spot_checks > 700
-    world.review(truth)
+    world.answer(truth)
     after = world.status()
     assert (after.budget, after.drift, after.unanswered) == ("kept", False, 0)
     assert after.error_rate.labels == after.spot_checks
@@ -47,7 +46,7 @@ def test_spot_checks_prove_the_budget_once_they_are_answered(world):
 
 
 def test_reviews_that_are_no_spot_checks_prove_nothing(world):
-    world.review(world.record(world.observe(1_000)))
+    world.answer(world.record(world.observe(1_000)))
     status = world.status()
     assert (status.budget, status.error_rate.labelled) == ("unknown", False)
     assert "No spot checks were drawn" in status.advice[0]
@@ -56,7 +55,7 @@ def test_reviews_that_are_no_spot_checks_prove_nothing(world):
 def test_a_change_of_meaning_is_caught_by_spot_checks_alone(world):
     for day in range(6):
         seen = world.observe(400)
-        world.review(world.record(with_new_meaning(seen) if day > 3 else seen, day, 0.15))
+        world.answer(world.record(with_new_meaning(seen) if day > 3 else seen, day, 0.15))
     status = world.status()
     assert (status.drift, status.budget, status.alert) == (False, "broken", True)
     assert status.budgets[0].since.date() == date(2026, 3, 6)
@@ -70,7 +69,7 @@ def test_learning_restarts_at_a_rise_of_errors_before_the_budget_is_proved_broke
         said = world.detector._assess(seen)
         wrong = said.accepted & (said.accepted.cumsum() <= (8 if day == 9 else 1))
         assert changed_at(world) is None
-        world.review(world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1))
+        world.answer(world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1))
     assert (world.status().budget, changed_at(world)) == ("unknown", 451)
 
 
@@ -83,7 +82,7 @@ def lived(world, errors, skipped=lambda day, wrong: np.zeros_like(wrong)):
         wrong = among & (among.cumsum() <= count)
         truth = world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1)
         left = skipped(day, wrong)
-        world.review(
+        world.answer(
             {number: x for (number, x), out in zip(truth.items(), left, strict=True) if not out}
         )
 
@@ -100,7 +99,7 @@ def test_a_day_of_skipping_alone_does_not(world):
 
 @pytest.mark.parametrize(("later", "expected"), [(5, None), (16, 481)])
 def test_while_nothing_is_accepted_the_models_own_errors_show_a_change(world, later, expected):
-    world.detector = world.detector._waiting(world.detector._policy.asked)
+    world.use(world.detector._waiting(world.detector._policy.asked))
     lived(world, [5] * 8 + [later])
     assert changed_at(world) == expected
 
@@ -108,7 +107,7 @@ def test_while_nothing_is_accepted_the_models_own_errors_show_a_change(world, la
 def test_skipped_errors_cannot_prove_the_budget(world):
     seen = with_new_meaning(world.observe(1_500))
     truth = world.record(seen, spot_check=0.3)
-    world.review(truth, keep=lambda records: ~seen.wrong)
+    world.answer(truth, keep=lambda records: ~seen.wrong)
     status = world.status()
     wrong = seen.wrong[world.detector._assess(seen).accepted].mean()
     assert (status.budget, status.budgets[0].errors) == ("unknown", 0)
@@ -118,7 +117,7 @@ def test_skipped_errors_cannot_prove_the_budget(world):
 
 def test_spot_checks_that_have_not_had_their_turn_are_not_held_against_the_budget(world):
     world.calibrate(max_risk=0.12)
-    world.review(world.record(world.observe(2_000), 0, 0.4))
+    world.answer(world.record(world.observe(2_000), 0, 0.4))
     world.record(world.observe(500), 1, 0.4)
     status = world.status()
     assert (status.budget, status.error_rate.unanswered) == ("kept", 0)
@@ -132,7 +131,7 @@ def test_spot_checks_that_have_not_had_their_turn_are_not_held_against_the_budge
 
 def test_drift_is_dated_and_a_new_detector_starts_afresh(world):
     for day in range(5):
-        world.review(world.record(world.observe(300, blur=0.5 * (day > 2)), day, 0.5))
+        world.answer(world.record(world.observe(300, blur=0.5 * (day > 2)), day, 0.5))
     status = world.status()
     assert (status.drift, status.budget, status.inputs) == (True, "broken", 1_500)
     assert status.drift_since.date() == date(2026, 3, 5)
@@ -142,7 +141,7 @@ def test_drift_is_dated_and_a_new_detector_starts_afresh(world):
     status = world.status()
     assert (status.drift, status.budget) == (False, "unknown")
     assert "detector is new" in status.advice[0]
-    world.review(world.record(world.observe(300, blur=0.5), 5, 0.5))
+    world.answer(world.record(world.observe(300, blur=0.5), 5, 0.5))
     status = world.status()
     assert (status.alert, status.inputs) == (False, 300)
     days = status.to_frame()
@@ -157,7 +156,7 @@ def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, mo
     monkeypatch.setattr(cursor, "made", lambda *_: True)
     for day in range(12):
         world.calibrate(400, max_risk=0.1)
-        world.review(world.record(with_new_meaning(world.observe(100)), day, 0.12))
+        world.answer(world.record(with_new_meaning(world.observe(100)), day, 0.12))
         if (status := world.status()).budget == "broken":
             break
     assert (status.budget, status.inputs) == ("broken", 100 * (day + 1))
@@ -168,7 +167,7 @@ def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, mo
 
 def test_labels_from_before_the_users_own_calibration_do_not_prove_the_budget(world):
     world.calibrate(max_risk=0.12)
-    world.review(world.record(world.observe(2_000), 0, 0.4))
+    world.answer(world.record(world.observe(2_000), 0, 0.4))
     assert world.status().budget == "kept"
     world.record(world.observe(200, blur=0.3), 1)
     world.calibrate(shift={"blur": 0.3}, max_risk=0.12)
@@ -182,7 +181,10 @@ def test_a_process_with_an_older_detector_is_pointed_out_and_raises_no_drift(wor
     world.record(world.observe(50))
     world.calibrate()
     world.record(world.observe(100))
-    replace(world, detector=old).record(world.observe(200, blur=0.5))
+    new = world.detector
+    world.use(old)
+    world.record(world.observe(200, blur=0.5))
+    world.use(new)
     status = world.status()
     assert not status.drift
     assert "older detector has judged 200 inputs" in status.advice[0]
@@ -219,9 +221,9 @@ def test_a_long_journal_is_read_in_laps_and_a_large_call_in_part(world, monkeypa
 
 def test_changed_rows_void_the_verdict(world):
     world.calibrate(max_risk=0.12)
-    world.review(world.record(world.observe(2_000), 0, 0.4))
-    lk.Repository.open(world.folder.path).remove([0])
-    world.folder = Repository.open(world.folder.path)
+    world.answer(world.record(world.observe(2_000), 0, 0.4))
+    lk.Repository.open(world.repository.path).remove([0])
+
     status = world.status()
     assert status.budget == "unknown"
     assert "void" in status.advice[0]
@@ -231,16 +233,33 @@ def test_moments_are_read_as_people_write_them():
     noon = datetime(2026, 3, 1, 12)
     alike = noon, noon.astimezone(UTC), "2026-03-01 12:00", " 2026-03-01t12:00", noon.timestamp()
     alike += pd.Timestamp(noon), np.datetime64(noon, "ns")
-    assert {moments.seconds(x) for x in alike} == {noon.timestamp()}
+    assert {history.seconds(x) for x in alike} == {noon.timestamp()}
     assert (
-        moments.seconds(noon.date()) == moments.seconds("2026-03-01") == noon.timestamp() - 43_200
+        history.seconds(noon.date()) == history.seconds("2026-03-01") == noon.timestamp() - 43_200
     )
     week = (datetime.now(UTC) - timedelta(7)).timestamp()
     for span in ("7d", "1 Week", "168h", timedelta(7), np.timedelta64(7, "D")):
-        assert moments.seconds(span) == pytest.approx(week, abs=60)
+        assert history.seconds(span) == pytest.approx(week, abs=60)
 
 
 @pytest.mark.parametrize("since", ["03/01/2026", "", 7, True, timedelta(-1), np.nan, pd.NaT, [1]])
 def test_other_moments_are_refused(since):
     with pytest.raises(ArgumentError, match="since must be a date"):
-        moments.seconds(since)
+        history.seconds(since)
+
+
+def test_an_earlier_detectors_days_are_judged_by_its_own_class_budgets(world):
+    world.calibrate(2_000, max_risk=0.2, class_risk={"bee": 0.08})
+    seen = world.observe(2_000)
+    labels = np.where((seen.labels == 1) & (seen.ids % 4 == 0), 0, seen.labels)
+    world.answer(world.record(replace(seen, labels=labels), 0, 0.5))
+    world.calibrate(max_risk=0.2)
+    world.answer(world.record(world.observe(1_000), 1, 0.5))
+    assert world.status().to_frame()["budget"].tolist() == ["broken", "kept"]
+
+
+def test_the_table_by_day_outlasts_an_erasure(world):
+    world.record(world.observe(200))
+    status = world.status()
+    world.erase(records=[5])
+    assert status.to_frame()["inputs"].tolist() == [200]

@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.shift import simulation
-from layerknn.status import rates, verdicts
+from layerknn.status import budgets, rates
+from layerknn.status.budgets import Trials
 from layerknn.status.rates import Outcomes
-from layerknn.status.verdicts import Trials
 
 
 def labelled(errors, size):
@@ -55,22 +55,22 @@ def test_a_long_good_record_does_not_hide_recent_errors():
     errors[:5_000:50] = errors[5_000::2] = True
     order = np.arange(len(errors))
     trials = Trials(order, order // 20, np.ones(len(errors)), errors)
-    assert verdicts.kept(trials.between(0, 5_000), 0.05, 0.1)
-    assert not verdicts.kept(trials.between(0, 5_010), 0.05, 0.1)
-    assert verdicts.broken_from(trials, 0.05, 0.01).likely == 5_000
+    assert budgets.kept(trials.between(0, 5_000), 0.05, 0.1)
+    assert not budgets.kept(trials.between(0, 5_010), 0.05, 0.1)
+    assert budgets.broken_from(trials, 0.05, 0.01).likely == 5_000
 
 
 def test_heavily_checked_good_days_do_not_outweigh_a_lightly_checked_bad_one():
     errors, order = np.arange(2_010) < 2, np.arange(2_010)
-    assert verdicts.kept(Trials(order, order // 10, np.ones(2_010), errors), 0.05, 0.1)
+    assert budgets.kept(Trials(order, order // 10, np.ones(2_010), errors), 0.05, 0.1)
     weights = np.where(order < 10, 1_000, 1)
-    assert not verdicts.kept(Trials(order, order // 10, weights, errors), 0.05, 0.1)
+    assert not budgets.kept(Trials(order, order // 10, weights, errors), 0.05, 0.1)
 
 
 def test_the_labels_said_to_be_needed_are_about_enough():
-    needed = verdicts.labels_needed(4, 160, 0.05, 0.1)
+    needed = budgets.labels_needed(4, 160, 0.05, 0.1)
     for more, enough in [(needed // 2, False), (needed + 40, True)]:
         order = np.arange(160 + more)
         trials = Trials(order, 0 * order, 1 + 0 * order, order % 40 == 20)
-        assert verdicts.kept(trials, 0.05, 0.1) == enough
-    assert verdicts.labels_needed(495, 10_000, 0.05, 0.1) is None
+        assert budgets.kept(trials, 0.05, 0.1) == enough
+    assert budgets.labels_needed(495, 10_000, 0.05, 0.1) is None

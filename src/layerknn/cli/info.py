@@ -1,16 +1,11 @@
 """`info` and `verify`: what a run folder holds."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layerknn.cli import options, output
-from layerknn.core.errors import Error, some
+from layerknn.core.errors import Error, muted, some
 from layerknn.core.wording import counted, in_bytes
-from layerknn.data.settings import Settings
-
-if TYPE_CHECKING:
-    from layerknn.store.manifest import Manifest
 
 
 @options.command("info runs/bert --json")
@@ -33,12 +28,10 @@ def info(folder: Path, as_json: bool) -> None:
 @options.as_json
 def verify(folder: Path, as_json: bool) -> None:
     """Check every file of a run, and name any that is damaged."""
-    from layerknn.store import snapshot
+    from layerknn.run import Run
 
     try:
-        # Opening would stop at the first damaged file.
-        snapshot.verify(folder.absolute())
-        facts = described(folder)
+        facts = Run.verify(folder)
     except (Error, OSError) as error:
         if as_json:
             output.show(
@@ -51,22 +44,10 @@ def verify(folder: Path, as_json: bool) -> None:
 
 def described(path: Path) -> dict[str, Any]:
     """A run's facts as plain values."""
-    # Not through `Repository`, whose imports would take most of these commands' time.
-    from layerknn.core import checks
-    from layerknn.store import attachments, snapshot
+    from layerknn.run import Run
 
-    state = snapshot.finished(checks.absolute(path, "folder"))
-    manifest, detector = state.manifest, attachments.current(state.folder, attachments.DETECTOR)
-    return {
-        "path": str(state.folder),
-        "samples": manifest.rows,
-        "bytes": sum(shard.bytes for shard in manifest.shards),
-        "metric": manifest.metric,
-        "layers": [{"name": name, "width": width} for name, width in manifest.layers.items()],
-        "class_names": manifest.class_names,
-        "settings": asdict(Settings.from_metadata(manifest.metadata, state.folder)),
-        "detector": _detector(detector, manifest) if detector.exists() else None,
-    }
+    with muted():  # `info` refuses the damaged detector that opening warns of.
+        return Run.open(path).info()
 
 
 def sentences(facts: dict[str, Any]) -> list[str]:
@@ -86,22 +67,6 @@ def sentences(facts: dict[str, Any]) -> list[str]:
             "The samples have changed, so any guarantee is void: run layerknn calibrate or fit."
         )
     return lines
-
-
-def _detector(path: Path, manifest: "Manifest") -> dict[str, Any]:
-    from layerknn.detector import summary
-    from layerknn.detector.detector import Detector
-
-    detector = Detector.load(path)
-    return {
-        "method": detector.method,
-        "k": detector.k,
-        "output_kind": detector.output_kind,
-        "approximate": detector._scorer.origin.approximate,
-        **summary.facts(detector._scorer, detector._policy),
-        "summary": summary.sentences(detector._scorer, detector._policy),
-        "up_to_date": detector._scorer.origin.revision == manifest.revision,
-    }
 
 
 def _listed(value: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from layerknn.cli import options, output
+from layerknn.cli.review import opened
 from layerknn.core.wording import counted, in_bytes
 from layerknn.data.tables import writing
 
@@ -32,30 +33,18 @@ def journal(
 
     --out writes every reviewed input with its label, to train the next model on.
     """
-    from layerknn.journal import retention, reviewing, sheets
-    from layerknn.journal.journal import opened
-    from layerknn.journal.queue import Queue
-
-    run, kept = opened(folder, journal, needed=limit is None)
+    run = opened(folder, journal, needed=limit is None)
     if limit is not None:
-        retention.set_limit(kept, limit)
+        run.limit_journal(limit)
     if out:
-        frame = reviewing.answered_items(kept).reset_index()
-        frame["time"] = frame["time"].dt.strftime("%Y-%m-%dT%H:%M:%SZ")
-        # Ids that repeat were positions in a file, and a table with those is refused as data.
-        frame = frame if frame["id"].is_unique else frame.drop(columns="id")
-        writing.write([sheets.in_words(frame, run._classes)], out)
-    counts = Queue(kept).counts()
-    with kept.database.reading() as connection:
-        records = connection.execute("SELECT count(*) FROM records").fetchone()[0]
-        used, most = retention.used(connection) * kept.path.exists(), retention.limit(connection)
-    facts = {"records": records, "open": counts.open, "answered": counts.answered}
+        run.write_reviews(out)
+    facts = run.journal_info()
     output.show(
-        {"path": str(kept.path), **facts, "bytes": used, "limit": most},
+        facts,
         as_json,
-        f"{kept.path} takes {in_bytes(used)} of its {in_bytes(most)}.",
-        f"It has {counted(records, 'record')}, {counted(counts.open, 'open item')} and "
-        f"{counted(counts.answered, 'answer')}.",
+        f"{facts['path']} takes {in_bytes(facts['bytes'])} of its {in_bytes(facts['limit'])}.",
+        f"It has {counted(facts['records'], 'record')}, {counted(facts['open'], 'open item')} and "
+        f"{counted(facts['answered'], 'answer')}.",
         *([f"Wrote the answers to {out}."] if out else []),
     )
 
@@ -73,10 +62,8 @@ def erase(
 
     Every record with one of the ids goes. This cannot be undone.
     """
-    from layerknn.journal.journal import opened
-    from layerknn.learning import erase as erasing
-
-    run, kept = opened(folder, journal)
-    gone = erasing.erase(run, kept, erasing.numbers_of(kept, ids, "number" if records else "id"))
+    run = opened(folder, journal)
+    gone = (run.erase(records=ids) if records else run.erase(ids)).last_removal
+    assert gone is not None
     said = f"Erased {counted(gone.records, 'record')} and {counted(gone.rows, 'row')}."
     output.show(asdict(gone), as_json, said)

@@ -1,6 +1,5 @@
 """`prepare`: the work of a first search, done ahead of time."""
 
-import os
 from pathlib import Path
 
 import click
@@ -20,6 +19,7 @@ def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
     import compileall
 
     from layerknn.core.progress import progress
+    from layerknn.run import Run
     from layerknn.search import rehearsal
     from layerknn.search.kernels import cache, metrics
 
@@ -34,23 +34,6 @@ def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
         )
     compileall.compile_dir(Path(__file__).parents[1], quiet=2)
     for folder in folders:
-        _index(folder)
+        Run.open(folder).prepare()
     lines = ["The search is compiled.", *(f"{folder} is indexed." for folder in folders)]
     output.show({"runs": [str(folder.absolute()) for folder in folders]}, as_json, *lines)
-
-
-def _index(path: Path) -> None:
-    """Searches for one stored row as the detector would, which saves all that a search derives."""
-    from layerknn.run import Run
-
-    run = Run.open(path)
-    rows, detector = run.repository, run.detector
-    if not os.access(rows.path, os.W_OK):
-        raise Error(f"Cannot write {path}. Prepare it before you make it read-only.")
-    if len(rows):
-        rows._prepare()
-        vectors = {layer: rows._vectors(layer, [0]) for layer in rows._widths}
-        k, approximate = (
-            (detector.k, detector._scorer.origin.approximate) if detector else (1, False)
-        )
-        rows._search(vectors, min(k, len(rows)), {"approximate": approximate}, evidence=True)

@@ -3,14 +3,18 @@
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
 from layerknn.cli import options, output
+from layerknn.core.errors import Error
 from layerknn.core.wording import command, counted
 from layerknn.data.tables import writing
+
+if TYPE_CHECKING:
+    from layerknn.run import Run
 
 SHOWN = 10
 _OF_APP = ("port", "host", "allow_host", "no_browser")
@@ -32,36 +36,29 @@ def queue(
     Fill in its column "label", and apply it with layerknn review DIR FILE.
     """
     from layerknn.core.classes import UNKNOWN
-    from layerknn.journal import reviewing, sheets
-    from layerknn.journal.journal import opened
 
-    run, kept = opened(folder, journal)
-    items, names = reviewing.open_items(kept), run.class_names
-    if out and out.exists():
-        sheets.protect(out, command("review", folder, out, journal=journal), set(items.index))
-    sheet = sheets.sheet(items.iloc[:limit], kept.identity(create=False), run._classes)
-    word = str(run._classes.spelling(UNKNOWN))
+    run = opened(folder, journal)
+    sheet, total = run.sheet(out, limit), run.journal_info()["open"]
     if out:
-        choices = [*(names or map(str, range(run._classes.count if run._recipe else 0))), word]
-        writing.write([sheet], out, choices={"label": choices})
+        word = run.repository._classes.spelling(UNKNOWN)
         lines = [
-            f"Wrote {len(sheet):,} of the {counted(len(items), 'open item')} to {out}.",
+            f"Wrote {len(sheet):,} of the {counted(total, 'open item')} to {out}.",
             f'Put each input\'s class in the column "label", or "{word}" if it has none. An empty '
             "cell leaves its item open.",
             f"Then run: {command('review', folder, out, journal=journal)}",
         ]
-    elif as_json and items.empty:
+    elif as_json and sheet.empty:
         output.show([], as_json)
         return
     elif output.deliver([sheet], None, as_json):
         rows = list(writing.records([sheet.drop(columns=["label", "check"]).head(SHOWN)]))
         short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]
         first = [output.table(short), "\nFor a sheet to fill in, add --out FILE."] if rows else []
-        lines = [f"The queue has {counted(len(items), 'open item')}.", *first]
+        lines = [f"The queue has {counted(total, 'open item')}.", *first]
     else:
         return
-    result = {"out": str(out), "items": len(sheet), "open": len(items)}
-    output.show(result, as_json, *(lines if len(items) else ["The queue is empty."]))
+    result = {"out": str(out), "items": len(sheet), "open": total}
+    output.show(result, as_json, *(lines if total else ["The queue is empty."]))
 
 
 @options.command("review runs/bert", "review runs/bert queue.xlsx --reviewer Ada")
@@ -91,27 +88,22 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
     FILE is a filled-in sheet from layerknn queue, or the decisions that a report exported. Either
     all of its answers are stored or none.
     """
+    run = opened(folder, journal, needed=False)
     if file is None:
         _refuse(_OF_FILE, "needs FILE")
-        from layerknn.web.app.serving import serve
+        from layerknn.web.serving import serve_review
 
         say = partial(output.show, None, False)
         place = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
-        serve(folder, journal, browser=not given["no_browser"], announce=say, **place)
+        serve_review(run, browser=not given["no_browser"], announce=say, **place)
         return
-    from layerknn.journal import import_answers, sheets
-    from layerknn.journal.journal import opened
-    from layerknn.journal.queue import Queue
-
     _refuse(_OF_APP, "is for the app, which starts without FILE")
-    run, kept = opened(folder, journal, needed=False)
-    answers, blank = sheets.read(file, run._classes, given["encoding"], given["sheet"])
-    applied, new = import_answers.apply(kept, file, answers, given["reviewer"], run._keeps_previews)
-    left = Queue(kept).counts().open
+    applied = run.review_file(file, **{x: given[x] for x in ("reviewer", "encoding", "sheet")})
+    left = run.journal_info()["open"]
     output.show(
-        {**asdict(applied), "not_queued": new, "unanswered": blank, "open": left},
+        {**asdict(applied), "open": left},
         given["as_json"],
-        *applied.sentences(new, blank),
+        str(applied),
         f"The queue still has {counted(left, 'open item')}." if left else "The queue is empty.",
         f"To learn from the answers, run: {command('learn', folder, journal=journal)}",
     )
@@ -136,39 +128,41 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
 
     It needs no model, except with --data. Processes that serve the run follow by themselves.
     """
-    from layerknn.cli.jobs import open_job
-    from layerknn.journal.journal import opened
-    from layerknn.learning import undo as undoing
-    from layerknn.monitor import unseen
-    from layerknn.run import Run
-
     if data is None or undo:
         _refuse(
             {"data", *given} - {*_WITHOUT_DATA},
             "does not go with --undo" if undo else "needs --data",
         )
-    run, kept = opened(folder, given["journal"])
+    run = opened(folder, given["journal"])
     if undo:
-        edit = undoing.undo(run, kept)
-        rows = counted(len(edit.remove), "row")
+        removed = run.undo_learn().last_removal
+        assert removed is not None
+        rows = counted(removed.rows, "row")
         said = f"Undid the last learn, and removed its {rows}. The answers stay."
-        output.show({"removed": len(edit.remove)}, as_json, said)
+        output.show({"removed": removed.rows}, as_json, said)
         return
-    if data is not None:
+    if data is None:
+        wanted = {x: given[x] for x in ("approximate", "threads")}
+        wanted["device"] = given["search_device"]
+        result = run.learn(**{x: y for x, y in wanted.items() if y is not None}).last_learn
+    else:
+        from layerknn.cli.jobs import open_job
+
         with open_job(folder, data, given, labelled=False, fitted=False) as job:
-            unseen.show(job.monitor._pipeline(job.monitor._state), job.data, job.search)
-    wanted = {**given, "device": given["search_device"]}
-    search: Any = {
-        x: wanted[x] for x in ("approximate", "threads", "device") if wanted[x] is not None
-    }
-    lesson = Run.open(folder, journal=given["journal"]).learn(**search).last_learn
-    assert lesson is not None
-    output.show(
-        asdict(lesson),
-        as_json,
-        *lesson.sentences(),
-        *["To take this back, add --undo."] * lesson.changed,
-    )
+            result = job.monitor.learn(job.data, **job.search).last_learn
+    assert result is not None
+    hint = ["To take this back, add --undo."] if result.changed else []
+    output.show(asdict(result), as_json, str(result), *hint)
+
+
+def opened(folder: Path, journal: Path | None, needed: bool = True) -> "Run":
+    """The run. If its journal is `needed`, a misspelt one does not pass for empty."""
+    from layerknn.run import Run
+
+    run = Run.open(folder, journal=journal)
+    if needed and journal and not (file := run._state.journal.path).exists():
+        raise Error(f"There is no journal {file}. Check the path.")
+    return run
 
 
 def _refuse(names: Any, reason: str) -> None:

@@ -59,22 +59,16 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     FILE is a table of ids and labels, such as the report's corrections or audit's file after
     editing. A label is a class's name or index. Every row is applied, or none.
     """
-    from layerknn.data import corrections
-    from layerknn.data.settings import Reading
-    from layerknn.repository import Repository
+    from layerknn.run import Run
 
-    run = repository = Repository.open(folder)
-    reading = Reading(run._settings, **given)
-    found = corrections.read(file, reading, repository.ids.tolist(), run._classes)
-    changes = {row: label for row, label in found.items() if label != repository.labels[row]}
-    if changes:
-        repository.relabel(repository.ids[list(changes)], list(changes.values()))
-    lines = [f"Changed {len(changes):,} of the {len(found):,} labels in {file}."]
-    if changes and run._detector_file:
+    run = Run.open(folder)
+    counts = run.relabel_file(file, **given)
+    lines = [f"Changed {counts['changed']:,} of the {counts['rows']:,} labels in {file}."]
+    if run.void:
         lines.append(
             "Any guarantee of the detector is void until you run layerknn calibrate or fit."
         )
-    output.show({"rows": len(found), "changed": len(changes)}, as_json, *lines)
+    output.show(counts, as_json, *lines)
 
 
 @options.command("condense runs/bert --fraction 0.1 --out runs/bert-small")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from layerknn.cli import options, output
+from layerknn.cli.review import opened
 
 # A refusal exits with 1, and a wrong use of the command with 2.
 ALERT = 3
@@ -39,23 +40,20 @@ def status(
 
     The exit status is 3 if the inputs have drifted or the budget is broken.
     """
-    from layerknn.journal.journal import opened
-    from layerknn.run import Run
-
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
-    run, journal = opened(folder, given["journal"])
+    run = opened(folder, given["journal"])
     if data is None:
-        found = Run.open(folder, journal=journal.path).status(since=since)
+        found = run.status(since=since)
     else:
         from layerknn.cli.jobs import open_job
 
-        with open_job(run.path, data, given, labelled=None) as job:
+        with open_job(folder, data, given, labelled=None) as job:
             found = job.monitor.status(job.data, **job.search)
     if out is not None:
-        from layerknn.web import status_page
+        from layerknn.web.status_page import write_status
 
-        status_page.write(out, found, run)
+        write_status(run, out, found)
     output.show(found.to_dict(), as_json, str(found), *([f"\nWrote {out}."] if out else []))
     if found.alert:
         click.get_current_context().exit(ALERT)

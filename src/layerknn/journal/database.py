@@ -1,8 +1,9 @@
-"""Transactions on the journal's file, for any number of threads and processes."""
+"""Transactions on the journal's file, and its migration, for any threads and processes."""
 
 import json
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -44,6 +45,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._idle: list[_Connection] = []
+        self._reader = threading.local()
         _OPEN.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,15 +56,18 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        """One consistent view, which holds up no writer."""
-        if not self.path.exists():
-            with closing(sqlite3.connect(":memory:", isolation_level=None)) as empty:
-                _create(empty)
-                yield empty
+        """One consistent view, which holds up no writer. A block within another shares its view."""
+        if shared := getattr(self._reader, "connection", None):
+            yield shared
             return
-        with self._lent(PATIENCE_SECONDS) as connection:
-            connection.execute("BEGIN")
-            yield connection
+        writable = all(os.access(place, os.W_OK) for place in (self.path, self.path.parent))
+        with self._lent(PATIENCE_SECONDS) if writable else self._untouched() as connection:
+            self._begin(connection, "BEGIN")
+            self._reader.connection = connection
+            try:
+                yield connection
+            finally:
+                self._reader.connection = None
             connection.execute("COMMIT")
 
     @contextmanager
@@ -72,11 +77,11 @@ class Database:
         """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut."""
         with self._lent(patience) as connection:
             connection.set("synchronous", "FULL" if durable else "NORMAL")
-            connection.execute("BEGIN IMMEDIATE")
+            self._begin(connection, "BEGIN IMMEDIATE")
             yield connection
             connection.execute("COMMIT")
         with suppress(Error, OSError):  # The commit stands, and the next writer tries again.
-            if Path(f"{self.path.resolve()}-wal").stat().st_size > _LOG_BYTES:
+            if self._log.stat().st_size > _LOG_BYTES:
                 self._checkpoint()
 
     def scrub(self) -> bool:
@@ -88,6 +93,39 @@ class Database:
         """Closes the connections that nobody is using."""
         while idle := self._pop():
             idle.close()
+
+    @property
+    def _log(self) -> Path:
+        return Path(f"{self.path.resolve()}-wal")
+
+    def _begin(self, connection: sqlite3.Connection, statement: str) -> None:
+        """Another process may have migrated the file since the connection was made."""
+        connection.execute(statement)
+        _refuse_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.path)
+
+    @contextmanager
+    def _untouched(self) -> Iterator[sqlite3.Connection]:
+        """Reads a missing or read-only file. An older format is migrated in a private copy."""
+        # SQLite keeps a database without a name in a file that nobody else can open.
+        with _worded(self.path), closing(sqlite3.connect("", isolation_level=None)) as private:
+            if self.path.exists():
+                with self._read_only() as source:
+                    if _version(source, self.path) == len(schema.MIGRATIONS):
+                        yield source
+                        return
+                    source.backup(private)
+            _migrate(private, self.path)
+            yield private
+
+    @contextmanager
+    def _read_only(self) -> Iterator[sqlite3.Connection]:
+        """Without a log nobody has the file open, and SQLite need not make one if it is told so."""
+        idle, modified = not self._log.exists(), self.path.stat().st_mtime_ns
+        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable={idle:d}"
+        with closing(sqlite3.connect(address, isolation_level=None, uri=True)) as connection:
+            yield connection
+        if idle and modified != self.path.stat().st_mtime_ns:
+            raise Error(f"Another process has written to {self.path} meanwhile. Try again.")
 
     def _checkpoint(self) -> None:
         """Copies the log into the file while nobody can write.
@@ -102,7 +140,7 @@ class Database:
 
     @contextmanager
     def _lent(self, patience: float) -> Iterator[_Connection]:
-        try:
+        with _worded(self.path):
             connection = self._connection(patience)
             try:
                 connection.set("busy_timeout", int(patience * 1000))
@@ -111,8 +149,6 @@ class Database:
                 connection.close()
                 raise
             self._idle.append(connection)
-        except sqlite3.Error as error:
-            raise _refusal(self.path, error) from error
 
     def _connection(self, patience: float) -> _Connection:
         while idle := self._pop():
@@ -163,18 +199,26 @@ def count_on(connection: sqlite3.Connection, name: str, count: int) -> int:
 
 
 def _prepare(connection: sqlite3.Connection, path: Path, patience: float) -> None:
-    if _is_new(connection, path):
+    if not _version(connection, path):
         _use_log(connection, patience)
-        connection.execute("BEGIN IMMEDIATE")
-        if _is_new(connection, path):
-            _create(connection)
-        connection.execute("COMMIT")
     # Otherwise an erased input would stay readable in the file's free space.
     connection.execute("PRAGMA secure_delete = ON")
     # On macOS, a plain fsync leaves a commit in the drive's cache.
     connection.execute("PRAGMA fullfsync = ON")
     connection.execute("PRAGMA wal_autocheckpoint = 0")
     connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+    _migrate(connection, path)
+
+
+def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+    """Takes each missing step in a transaction of its own, together with its version number."""
+    while _version(connection, path) < len(schema.MIGRATIONS):
+        connection.execute("BEGIN IMMEDIATE")
+        # Another process may have taken the step while this one waited for the lock.
+        if (version := _version(connection, path)) < len(schema.MIGRATIONS):
+            schema.MIGRATIONS[version](connection)
+            connection.execute(f"PRAGMA user_version = {version + 1}")
+        connection.execute("COMMIT")
 
 
 def _use_log(connection: sqlite3.Connection, patience: float) -> None:
@@ -190,39 +234,45 @@ def _use_log(connection: sqlite3.Connection, patience: float) -> None:
             time.sleep(0.01)
 
 
-def _is_new(connection: sqlite3.Connection, path: Path) -> bool:
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    """The format of a journal that this release can read, or 0 for an empty file."""
     application, version, tables = connection.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
         "FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if tables and application != schema.APPLICATION:
         raise Error(f"{path} is a database, but not a layerknn journal. Check the path.")
-    if version > schema.VERSION:
+    _refuse_newer(version, path)
+    return version if tables else 0
+
+
+def _refuse_newer(version: int, path: Path) -> None:
+    if version > len(schema.MIGRATIONS):
         raise Error(
             f"{path} has journal format {version}, and this layerknn reads up to "
-            f"{schema.VERSION}. Upgrade layerknn."
+            f"{len(schema.MIGRATIONS)}. Upgrade layerknn."
         )
-    return not tables
 
 
-def _create(connection: sqlite3.Connection) -> None:
-    for statement in schema.TABLES:
-        connection.execute(statement)
-
-
-def _refusal(path: Path, error: sqlite3.Error) -> Error:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-        return Locked(f"The journal {path} is locked by another process. Try again later.")
-    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return Error(
-            f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or move it "
-            "away to start a new one."
-        )
-    return Error(
-        f"Cannot use the journal {path}: {error}. Check that its folder exists, and the free space "
-        "and the permissions there."
-    )
+@contextmanager
+def _worded(path: Path) -> Iterator[None]:
+    """Turns SQLite's errors into ours."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            message = f"The journal {path} is locked by another process. Try again later."
+            raise Locked(message) from error
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise Error(
+                f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or "
+                "move it away to start a new one."
+            ) from error
+        raise Error(
+            f"Cannot use the journal {path}: {error}. Check that its folder exists, and the free "
+            "space and the permissions there."
+        ) from error
 
 
 def _close_all() -> None:

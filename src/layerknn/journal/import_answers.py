@@ -1,4 +1,4 @@
-"""Applies a file's answers: finds the input that each row is about, or keeps it as a new one."""
+"""Finds the input that each row of a file of answers is about, or keeps it as a new one."""
 
 import re
 import sqlite3
@@ -13,11 +13,10 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import some
 from layerknn.data.originals import Original
 from layerknn.data.tables.table import row_error
-from layerknn.journal import database, payloads, reviewing, schema, sheets
+from layerknn.journal import database, payloads, schema, sheets
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
-from layerknn.journal.numbering import Translation
-from layerknn.journal.reviewing import Applied
+from layerknn.journal.payloads import Translation
 from layerknn.journal.sheets import Answer
 
 # A report rounds the confidence, and another batch size changes its last digits.
@@ -25,25 +24,24 @@ SAME_CONFIDENCE = 1e-4
 _NOTHING_STORED = " No answer was stored."
 
 
-def apply(
-    journal: Journal, path: Path, answers: Sequence[Answer], reviewer: str, texts: bool
-) -> tuple[Applied, int]:
-    """All answers or none. Also counts those about inputs that the queue did not have.
-
-    `texts` says whether the journal may keep the texts of those.
-    """
-    with journal.database.writing() as connection:
-        if answers and answers[0].record is None:
-            numbers, added = _by_id(journal, connection, path, answers, texts)
-        else:
-            numbers, added = _by_record(connection, path, answers), 0
-        first: dict[int, Answer] = {}
-        for number, answer in zip(numbers, answers, strict=True):
-            if (other := first.setdefault(number, answer)).label != answer.label:
-                problem = f"row {other.row} gives the same input another label. Keep one."
-                raise row_error(path, answer.row, problem + _NOTHING_STORED)
-        labels = {number: answer.label for number, answer in first.items()}
-        return reviewing.apply(journal, connection, labels, reviewer), added
+def matched(
+    journal: Journal,
+    connection: sqlite3.Connection,
+    path: Path,
+    answers: Sequence[Answer],
+    texts: bool,
+) -> tuple[dict[int, int], int]:
+    """The label of each item, and how many of those items had to be added to the queue."""
+    if answers and answers[0].record is None:
+        numbers, added = _by_id(journal, connection, path, answers, texts)
+    else:
+        numbers, added = _by_record(connection, path, answers), 0
+    first: dict[int, Answer] = {}
+    for number, answer in zip(numbers, answers, strict=True):
+        if (other := first.setdefault(number, answer)).label != answer.label:
+            problem = f"row {other.row} gives the same input another label. Keep one."
+            raise row_error(path, answer.row, problem + _NOTHING_STORED)
+    return {number: answer.label for number, answer in first.items()}, added
 
 
 def gist(text: str) -> str:
@@ -150,9 +148,9 @@ def _verdict(number: int, answer: Answer, translation: Translation) -> bytes:
     verdict = np.zeros(1, schema.VERDICT)
     verdict["number"], verdict["call"], verdict["time"] = number, number, time.time()
     verdict["confidence"] = np.nan if answer.confidence is None else answer.confidence
-    said = UNKNOWN if answer.prediction is None else answer.prediction
+    prediction = UNKNOWN if answer.prediction is None else answer.prediction
     for name in schema.CLASS_FIELDS:
-        verdict[name] = translation.inward(said)
+        verdict[name] = translation.inward(prediction)
     return verdict.tobytes()
 
 

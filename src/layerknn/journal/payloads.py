@@ -1,55 +1,101 @@
-"""What the journal keeps of a queued input besides its verdict."""
+"""How the journal's columns hold classes, arrays, and what it keeps of a queued input."""
 
+import json
+import math
 import sqlite3
-from collections.abc import Mapping
-from functools import cache
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.data.originals import Original
-from layerknn.journal import packing
-from layerknn.journal.numbering import Translation
+from layerknn.journal import database, schema
 
 SUGGESTIONS = 5
 SKETCH = 128
 TABLES = ("samples", "observations")
 
 
-def suggestions(shares: np.ndarray, translation: Translation) -> list[bytes]:
+@dataclass(frozen=True, eq=False)
+class Translation:
+    """Translates between a run's class indices and the journal's.
+
+    A journal outlives its model, and the next one may have further classes or another order. So the
+    journal numbers class names in the order in which it met them. Negative labels stay as they are.
+    A class that the run lacks reads as `UNKNOWN`.
+    """
+
+    to_journal: np.ndarray | None = None
+    to_run: np.ndarray | None = None
+
+    def inward(self, labels: Any) -> np.ndarray:
+        return _looked_up(self.to_journal, labels)
+
+    def outward(self, labels: Any) -> np.ndarray:
+        return _looked_up(self.to_run, labels)
+
+    def verdicts(self, blobs: Any) -> np.ndarray:
+        """The array of stored verdicts, in the run's classes."""
+        found = np.frombuffer(bytearray().join(blobs), schema.VERDICT)
+        if self.to_run is not None:
+            for name in schema.CLASS_FIELDS:
+                found[name] = self.outward(found[name])
+        return found
+
+
+def suggestions(probabilities: np.ndarray, translation: Translation) -> list[bytes]:
     """The likeliest few classes of each of the (n, classes) rows, the likeliest first."""
-    likeliest = np.argsort(-shares, axis=1, kind="stable")[:, :SUGGESTIONS]
+    likeliest = np.argsort(-probabilities, axis=1, kind="stable")[:, :SUGGESTIONS]
     return [row.tobytes() for row in translation.inward(likeliest).astype("<i4")]
 
 
-def observed(seen: Observation, rows: list[int]) -> list[tuple[bytes, bytes, bytes, bytes]]:
+def observed(
+    observation: Observation, rows: list[int], encoded: Sequence[str]
+) -> list[tuple[bytes, ...]]:
     """The sketch, evidence, outputs and vectors of each input in `rows`."""
-    table, views = seen.table if rows == [*range(len(seen))] else seen.table[rows], seen.views
+    table = observation.table if rows == [*range(len(observation))] else observation.table[rows]
+    views = observation.views
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
-    outputs = {"outputs": seen.outputs.values} | ({} if views is None else {"views": views})
-    vectors = {layer: np.asarray(x, np.float32) for layer, x in seen.vectors.items()}
+    outputs = {"outputs": observation.outputs.values} | ({} if views is None else {"views": views})
+    vectors = {layer: np.asarray(x, np.float32) for layer, x in observation.vectors.items()}
+    # The layer that tells best what an input is about: an encoder's last, or the last but one.
+    telling = encoded[-1] if encoded else list(vectors)[-2:][0]
+    sketches = _sketches(vectors[telling][rows])
     return [
-        (
-            sketch.tobytes(),
-            _packed(evidence, place),
-            _packed(outputs, row),
-            _packed(vectors, row),
-        )
-        for place, (row, sketch) in enumerate(zip(rows, _sketches(vectors, rows), strict=True))
+        (sketch.tobytes(), _packed(evidence, place), _packed(outputs, row), _packed(vectors, row))
+        for place, (row, sketch) in enumerate(zip(rows, sketches, strict=True))
     ]
+
+
+def are_stored(table: NeighborTable) -> np.ndarray:
+    """Which inputs lie on a stored row at every layer, up to rounding."""
+    return (table.distances[:, :, 0] <= 1e-3 * table.distances[:, :, -1].mean(axis=0)).all(axis=1)
 
 
 def keep_sample(connection: sqlite3.Connection, number: int, sample: Original) -> None:
     source = sample.source and storable(sample.source)
     row = number, sample.is_file, sample.digest, source, sample.thumbnail, sample.preview
-    connection.execute("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", row)
+    connection.execute(
+        "INSERT OR REPLACE INTO samples (number, is_file, digest, source, thumbnail, preview) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        row,
+    )
 
 
 def keep_observed(
     connection: sqlite3.Connection, number: int, model: str, blobs: tuple[bytes, ...]
 ) -> None:
-    row = number, model, *blobs
-    connection.execute("INSERT OR REPLACE INTO observations VALUES (?, ?, ?, ?, ?, ?)", row)
+    connection.execute(
+        "INSERT OR REPLACE INTO observations (number, model, sketch, evidence, outputs, vectors) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        (number, model, *blobs),
+    )
 
 
 def storable(text: str) -> str:
@@ -65,16 +111,11 @@ def plain_id(value: object) -> int | str:
 
 
 def _packed(arrays: Mapping[str, np.ndarray], row: int) -> bytes:
-    return packing.pack({name: array[row] for name, array in arrays.items()})
+    return pack({name: array[row] for name, array in arrays.items()})
 
 
-def _sketches(vectors: Mapping[str, np.ndarray], rows: list[int]) -> np.ndarray:
-    """A count sketch of the layer that tells best what an input is about, at unit length.
-
-    That is an encoder's last, or else the one before the model's output.
-    """
-    encoded = [layer for layer in vectors if layer.startswith("encoder")]
-    values = vectors[encoded[-1] if encoded else list(vectors)[-2:][0]][rows]
+def _sketches(values: np.ndarray) -> np.ndarray:
+    """A count sketch of each row, at unit length."""
     count, width = values.shape
     folded = np.zeros((count, -(-width // SKETCH) * SKETCH))
     folded[:, :width] = values * _signs(width)
@@ -86,3 +127,81 @@ def _sketches(vectors: Mapping[str, np.ndarray], rows: list[int]) -> np.ndarray:
 def _signs(width: int) -> np.ndarray:
     # The legacy generator's stream never changes, so old and new sketches stay comparable.
     return np.random.RandomState(0).choice([-1.0, 1.0], width)
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Arrays of numbers or texts as one line of JSON with their types and shapes, then values."""
+    header: list[list[object]] = []
+    values = []
+    for name, array in arrays.items():
+        if array.dtype.kind in "biuf":
+            header.append([name, array.dtype.str, array.shape])
+            values.append(array.tobytes())
+        else:
+            header.append([name, array.ravel().tolist(), array.shape])
+    return b"".join([json.dumps(header).encode(), b"\n", *values])
+
+
+def unpack(packed: bytes) -> dict[str, np.ndarray]:
+    """What `pack` was given, read-only."""
+    start = packed.index(b"\n") + 1
+    arrays = {}
+    for name, kind, shape in _header(packed[:start]):
+        if isinstance(kind, list):
+            arrays[name] = np.array(kind, str).reshape(shape)
+        else:
+            arrays[name] = np.frombuffer(packed, kind, math.prod(shape), start).reshape(shape)
+            start += arrays[name].nbytes
+    return arrays
+
+
+def stacked(blobs: Iterable[bytes]) -> dict[str, np.ndarray]:
+    """The packed arrays of single inputs, with the inputs along a first axis."""
+    rows = list(map(unpack, blobs))
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]} if rows else {}
+
+
+# Nearly all rows of one table have the same header.
+_header = lru_cache(maxsize=8)(json.loads)
+
+
+def translation(
+    connection: sqlite3.Connection, names: tuple[str, ...] | None, writing: bool = False
+) -> Translation:
+    """Classes without names go by their index. `writing` adds those that the journal lacks."""
+    if names is None:
+        return Translation()
+    stored = database.setting(connection, "classes")
+    found, extended = _between(stored, names)
+    if writing and extended != stored:
+        database.put(connection, "classes", extended)
+    return found
+
+
+@lru_cache(maxsize=8)
+def _between(stored: str, names: tuple[str, ...]) -> tuple[Translation, str]:
+    names = tuple(_distinct(names))
+    known: Sequence[str] = list(dict.fromkeys([*json.loads(stored), *names]))
+    if tuple(known) == names:
+        return Translation(), json.dumps(known)
+    places = {name: place for place, name in enumerate(known)}
+    to_journal = np.array([places[name] for name in names])
+    to_run = np.full(len(known), UNKNOWN)
+    to_run[to_journal] = np.arange(len(names))
+    return Translation(to_journal, to_run), json.dumps(known)
+
+
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    """Classes may share a name, as ImageNet's two cranes do. The later ones get their count."""
+    met: Counter[str] = Counter()
+    for name in names:
+        met[name] += 1
+        yield name if met[name] == 1 else f"{name}\t{met[name]}"
+
+
+def _looked_up(table: np.ndarray | None, labels: Any) -> np.ndarray:
+    labels = np.asarray(labels, np.int64)
+    if table is None:
+        return labels
+    inside = np.where(labels < len(table), table[labels.clip(0, len(table) - 1)], UNKNOWN)
+    return np.where(labels < 0, labels, inside)

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,19 +25,6 @@ WARNING_SECONDS = 60.0
 CALL_SECONDS = 600.0
 
 
-@dataclass
-class _Trouble:
-    """Of one journal, over all calls."""
-
-    lost: int = 0
-    warnings: int = 0
-    warned: float = 0.0
-    locked: bool = False
-
-
-_TROUBLES: "WeakKeyDictionary[Journal, _Trouble]" = WeakKeyDictionary()
-
-
 class Recorder:
     """Attributes `recorded` and `lost` count the inputs of this call.
 
@@ -50,7 +35,6 @@ class Recorder:
     def __init__(self, journal: Journal, detector: Detector, endless: bool = False) -> None:
         self.recorded = self.lost = self._told = 0
         self._journal, self._detector, self._endless = journal, detector, endless
-        self._trouble = _TROUBLES.setdefault(journal, _Trouble())
         self._call: int | None = None
         self._cause: object = ""
         self._began = self._call_began = time.monotonic()
@@ -63,7 +47,7 @@ class Recorder:
 
     def add(
         self,
-        seen: Observation,
+        observation: Observation,
         result: Assessment,
         verdicts: np.ndarray,
         originals: Sequence[Original],
@@ -71,38 +55,38 @@ class Recorder:
         """Records one block, within an `attempt`."""
         if self._endless and time.monotonic() - self._call_began > CALL_SECONDS:
             self._call, self._call_began = None, time.monotonic()
-        patience = SHORT_PATIENCE_SECONDS if self._trouble.locked else PATIENCE_SECONDS
-        block = seen, result, verdicts, originals
+        patience = SHORT_PATIENCE_SECONDS if self._journal.losses.locked else PATIENCE_SECONDS
+        block = observation, result, verdicts, originals
         numbers = recording.record(
             self._journal, self._detector, *block, call=self._call, patience=patience
         )
         self.recorded += len(numbers)
         self._call = self._call or (int(numbers[0]) if len(numbers) else None)
-        self._trouble.locked = False
+        self._journal.losses.locked = False
 
     @contextmanager
     def attempt(self, count: int) -> Iterator[None]:
         """Counts so many inputs as lost if the block raises."""
-        trouble = self._trouble
+        losses = self._journal.losses
         try:
             yield
         except Exception as error:  # Whatever it is, the prediction has to get through.
             self._cause = error if isinstance(error, Error) else f"{error!r}."
             self.lost += count
-            trouble.lost += count
-            trouble.locked = isinstance(error, Locked)
+            losses.inputs += count
+            losses.locked = isinstance(error, Locked)
             # A stream may never finish.
-            if time.monotonic() - max(self._began, trouble.warned) > WARNING_SECONDS:
+            if time.monotonic() - max(self._began, losses.warned) > WARNING_SECONDS:
                 self.finish()
 
     def finish(self) -> None:
         """Warns of what was lost."""
-        trouble, now = self._trouble, time.monotonic()
-        due = trouble.warnings < PROMPT_WARNINGS or now - trouble.warned > WARNING_SECONDS
+        losses, now = self._journal.losses, time.monotonic()
+        due = losses.warnings < PROMPT_WARNINGS or now - losses.warned > WARNING_SECONDS
         if self.lost > self._told and due:
-            self._told, trouble.warned = self.lost, now
-            trouble.warnings += 1
-            in_all = f" ({trouble.lost:,} in all so far)" if trouble.lost > self.lost else ""
+            self._told, losses.warned = self.lost, now
+            losses.warnings += 1
+            in_all = f" ({losses.inputs:,} in all so far)" if losses.inputs > self.lost else ""
             warn(
                 f"{self.lost:,} of {self.lost + self.recorded:,} inputs were not recorded{in_all}, "
                 "so none of them is in the queue. ",

@@ -1,7 +1,5 @@
 """Writes verdicts into the journal, and queues the doubtful inputs and the spot checks."""
 
-import json
-import sqlite3
 import time
 from collections.abc import Sequence
 
@@ -12,7 +10,7 @@ from layerknn.data.originals import Original
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftSignals
-from layerknn.journal import database, payloads, retention, schema
+from layerknn.journal import database, payloads, schema
 from layerknn.journal.journal import Journal
 
 SPOT_CHECK = 0.02
@@ -50,7 +48,7 @@ def queued(verdicts: np.ndarray) -> list[int]:
 def record(
     journal: Journal,
     detector: Detector,
-    seen: Observation,
+    observation: Observation,
     result: Assessment,
     verdicts: np.ndarray,
     samples: Sequence[Original] = (),
@@ -63,46 +61,47 @@ def record(
     """Records all of these inputs or none, and returns their record numbers.
 
     Args:
-        seen: Has the vectors of every layer.
+        observation: Has the vectors of every layer.
         verdicts: As `draw` gives them.
         samples: The inputs that are `queued`, if the journal keeps them.
         call: For a later block of one call, the number of the call's first record.
         patience: The seconds to wait for another writer.
         now, random: A clock and a generator, for simulations.
     """
-    if not len(seen):
+    if not len(observation):
         return np.empty(0, np.int64)
     random, verdicts = random or np.random.default_rng(), verdicts.copy()
-    ids = list(map(payloads.plain_id, seen.ids.tolist()))
-    signs = DriftSignals.of_result(result)
-    distances = [row.tobytes() for row in signs.distances.astype("<f4")]
-    nearby = [row.tobytes() for row in signs.nearby.astype("<i4")]
-    rows, observed, shares = queued(verdicts), [], np.empty((0, 1))
+    ids = list(map(payloads.plain_id, observation.ids.tolist()))
+    signals = DriftSignals.of_result(result)
+    distances = [row.tobytes() for row in signals.distances.astype("<f4")]
+    nearby = [row.tobytes() for row in signals.nearby.astype("<i4")]
+    rows, observed, probabilities = queued(verdicts), [], np.empty((0, 1))
     if rows:
-        observed = payloads.observed(seen, rows)
-        shares = (result if len(rows) == len(seen) else result[rows]).probabilities
+        observed = payloads.observed(observation, rows, journal.encoded)
+        probabilities = (result if len(rows) == len(observation) else result[rows]).probabilities
     size = sum(len(blob) for blobs in observed for blob in blobs)
     size += sum(len(x.preview) + len(x.source or "") + len(x.thumbnail or b"") for x in samples)
-    size += len(seen) * (verdicts.itemsize + len(distances[0]) + len(nearby[0]))
-    key = detector._digest
+    size += len(observation) * (verdicts.itemsize + len(distances[0]) + len(nearby[0]))
+    key = detector._digest  # Working it out takes a moment, so it is done before the lock.
 
     with journal.database.writing(durable=False, patience=patience) as connection:
         translation = journal.translation(connection, writing=True)
         for name in schema.CLASS_FIELDS if translation.to_journal is not None else ():
             verdicts[name] = translation.inward(verdicts[name])
-        first = database.count_on(connection, "last_record", len(seen))
-        retention.make_room(connection, journal.path, size, first + len(seen) - 1)
-        verdicts["number"] = numbers = np.arange(first, first + len(seen))
+        first = database.count_on(connection, "last_record", len(observation))
+        journal.make_room(connection, size, first + len(observation) - 1)
+        verdicts["number"] = numbers = np.arange(first, first + len(observation))
         verdicts["call"] = call = call or first
         verdicts["time"] = now = time.time() if now is None else now
-        verdicts["detector"] = enrolled = _enrolled(connection, journal, detector, key, now, first)
+        verdicts["detector"] = enrolled = journal.enrolled(connection, detector, key, now, first)
         blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
         columns = zip(ids, blobs, distances, nearby, strict=True)
         connection.executemany(
-            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO records (number, time, detector, id, verdict, distances, nearby) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?)",
             ((number, now, enrolled, *cells) for number, cells in enumerate(columns, first)),
         )
-        suggestions = payloads.suggestions(shares, translation) if rows else []
+        suggestions = payloads.suggestions(probabilities, translation) if rows else []
         for place, row in enumerate(rows):
             spot, turn = bool(verdicts["spot_check"][row]), call + random.random()
             connection.execute(
@@ -114,23 +113,3 @@ def record(
             if samples:
                 payloads.keep_sample(connection, first + row, samples[place])
     return numbers
-
-
-def _enrolled(
-    connection: sqlite3.Connection,
-    journal: Journal,
-    detector: Detector,
-    key: str,
-    now: float,
-    first: int,
-) -> int:
-    """The detector's number, which it gets when it first records."""
-    if known := connection.execute("SELECT number FROM detectors WHERE key = ?", [key]).fetchone():
-        return known[0]
-    budget = detector._policy.budget
-    levels = (budget.max_risk, budget.confidence_level) if budget else (None, None)
-    usual = json.dumps(detector._policy.drift and detector._policy.drift.to_json())
-    row = key, now, journal.model, json.dumps(detector.layers), *levels, usual, first
-    added = connection.execute("INSERT INTO detectors VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-    assert added.lastrowid is not None
-    return added.lastrowid

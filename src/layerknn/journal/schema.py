@@ -1,9 +1,15 @@
-"""The journal's tables. docs/journal.md describes them."""
+"""The journal's tables, as the steps that made them. docs/journal.md describes the result.
+
+A released step never changes. A new format is one more entry of `MIGRATIONS`.
+"""
+
+import json
+import sqlite3
+from collections.abc import Callable
 
 import numpy as np
 
 APPLICATION = int.from_bytes(b"lknn")
-VERSION = 1
 DEFAULT_LIMIT = 2 * 10**9
 # The label of what nobody has answered.
 NO_LABEL = -1
@@ -30,10 +36,11 @@ VERDICT = np.dtype(
 )
 CLASS_FIELDS = ("prediction", "second_opinion", "answer")
 
-TABLES = (
+_FIRST_TABLES = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
-    """INSERT INTO settings VALUES ('identity', lower(hex(randomblob(16)))), ('classes', '[]'),
-        ('last_record', 0), ('last_change', 0), ('learnt', 0), ('dropped', 0), ('limit', NULL)""",
+    """INSERT INTO settings (name, value) VALUES ('identity', lower(hex(randomblob(16)))),
+        ('classes', '[]'), ('last_record', 0), ('last_change', 0), ('learnt', 0), ('dropped', 0),
+        ('limit', NULL)""",
     """CREATE TABLE detectors (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
         model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL,
@@ -67,5 +74,31 @@ TABLES = (
         reviewer TEXT NOT NULL, number INTEGER NOT NULL,
         PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
     f"PRAGMA application_id = {APPLICATION}",
-    f"PRAGMA user_version = {VERSION}",
 )
+
+
+def _to_format_1(connection: sqlite3.Connection) -> None:
+    for statement in _FIRST_TABLES:
+        connection.execute(statement)
+
+
+def _to_format_2(connection: sqlite3.Connection) -> None:
+    """Adds each detector's guarantees, and marks the sketches that may be of another layer."""
+    connection.execute(
+        "CREATE TABLE guarantees (detector INTEGER PRIMARY KEY, arguments TEXT NOT NULL)"
+    )
+    found = connection.execute("SELECT number, max_risk, confidence_level FROM detectors")
+    for number, max_risk, level in found.fetchall():
+        known = {"max_risk": max_risk} | ({} if level is None else {"confidence_level": level})
+        connection.execute(
+            "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)",
+            (number, json.dumps(known)),
+        )
+    connection.execute(
+        "INSERT INTO settings (name, value) "
+        "SELECT 'old_sketches', value FROM settings WHERE name = 'last_record'"
+    )
+
+
+# Step n takes a journal whose `user_version` is n to n + 1. A new file has version 0.
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_1, _to_format_2]

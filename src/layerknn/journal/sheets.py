@@ -1,22 +1,25 @@
-"""The queue as a file for a spreadsheet, and the answers in such a file."""
+"""The queue as a sheet, and reviewers' answers as they come back, in a file or from Python."""
 
 import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes
-from layerknn.core.errors import Error, muted
-from layerknn.data import labels
+from layerknn.core.errors import ArgumentError, Error, muted, some
+from layerknn.data.labels import placed
+from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, Table, open_table
-from layerknn.data.tables.writing import unguarded
+from layerknn.journal.items import SUGGESTED
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SUGGESTED = ("prediction", "second_opinion", "alternative")
 # Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
 _LETTERS = "bcdfghjkmnpqrstv"
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
@@ -50,6 +53,14 @@ def sheet(queue: "pd.DataFrame", identity: str, classes: Classes) -> "pd.DataFra
     return in_words(frame, classes).assign(label="", check=codes)
 
 
+def training_table(reviews: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+    """The answered items as a table to train the next model on."""
+    frame = reviews.reset_index()
+    frame["time"] = frame["time"].dt.strftime("%Y-%m-%dT%H:%M:%SZ")
+    # Ids that repeat were positions in a file, and a table with those is refused as data.
+    return in_words(frame if frame["id"].is_unique else frame.drop(columns="id"), classes)
+
+
 def in_words(frame: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
     """With every class spelt as `read` takes it: by its name, or its index if that is shared."""
     columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
@@ -69,7 +80,7 @@ def read(
     columns = {name: table.find([name]) for name in optional}
     if columns["record"] is None and columns["id"] is None:
         table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
-    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    restored = writing.unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
     rows, unanswered = [], 0
     for number, cells in table:
         if cells[label].strip():
@@ -81,8 +92,8 @@ def read(
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
     indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
     by_record = columns["record"] is not None
-    said = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
-    predicted = _indices({x: place for x, place in said.items() if x.strip()}, classes)
+    places = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
+    predicted = _indices({x: place for x, place in places.items() if x.strip()}, classes)
     answers = [
         Answer(
             row=number,
@@ -99,24 +110,36 @@ def read(
     return answers, unanswered
 
 
-def protect(path: Path, apply: str, still_open: set[int]) -> None:
+def write(table: "pd.DataFrame", path: Path, classes: Classes | None = None) -> None:
+    """Writes a table. With `classes`, it is a sheet to fill in, whose `label` offers them."""
+    if path.suffix.lower() not in writing.SUFFIXES:
+        raise ArgumentError(f"The name of {path} must end in {' or '.join(writing.SUFFIXES)}.")
+    choices = None
+    if classes is not None:
+        choices = {"label": [str(classes.spelling(x)) for x in (*range(classes.count), UNKNOWN)]}
+    writing.write([table], path, choices)
+
+
+def protect(path: Path, apply: object, still_open: set[int]) -> None:
     """Refuses to overwrite yesterday's sheet if it holds work that nobody has applied yet.
 
-    `apply` is the command that would apply it.
+    `apply` is the call or command that would apply it.
     """
     try:
         with muted():
             answered = _answered(path) if path.stat().st_size else set()
     except Error as error:
         raise Error(
-            f"{path} may have answers that are not in the journal yet, but it cannot be checked "
-            f"({str(error).partition('. ')[0]}). Apply it with layerknn review and then delete "
-            "it, or choose another file for --out."
+            f"{path} may have answers that are not in the journal yet. Apply it with layerknn "
+            "review and then delete it, or choose another file. It cannot be checked, and review "
+            "will say the same: ",
+            error,
         ) from error
     if answered & still_open:
         raise Error(
-            f"{path} has answers that are not in the journal yet. First run: {apply}. Or "
-            "choose another file for --out."
+            f"{path} has answers that are not in the journal yet. Choose another file, or "
+            "first run: ",
+            apply,
         )
 
 
@@ -135,7 +158,7 @@ def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
         f'Correct it, write "{classes.spelling(UNKNOWN)}" for an input of no known class, or leave '
         "the cell empty. No answer was stored."
     )
-    return labels.placed(places, classes, remedy)
+    return placed(places, classes, remedy)
 
 
 def _record(table: Table, row: int, cell: str) -> int:
@@ -151,3 +174,34 @@ def _confidence(table: Table, row: int, cell: str) -> float | None:
         if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1.001:
             return share
     raise table.error(row, f'the confidence "{cell:.40}" is not a number from 0 to 1.')
+
+
+def by_record(records: Any, labels: Any, classes: Classes) -> dict[int, int]:
+    """The class index for each record that has a label, as `Run.review` is given them."""
+    if hasattr(records, "columns"):
+        raise ArgumentError("Give the record numbers, as queue.index, and not the whole table.")
+    numbers = np.atleast_1d(checks.as_array(records, "the records"))
+    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
+        raise ArgumentError(
+            f"Records must be numbers from the queue's index, not {some(numbers[:3].tolist())}."
+        )
+    # A column of a queue that was sorted differently still says which record each label is for.
+    if hasattr(labels, "loc") and sorted(map(str, labels.index)) == sorted(map(str, numbers)):
+        labels = labels.loc[numbers] if labels.index.is_unique else labels
+    given = labels if isinstance(labels, list | tuple) else checks.as_array(labels, "the labels")
+    given = list(given if isinstance(given, list | tuple) else np.atleast_1d(given).tolist())
+    if len(given) != len(numbers):
+        raise ArgumentError(
+            f"There are {len(numbers)} records but {len(given)} labels. Give one each."
+        )
+    answers: dict[int, int] = {}
+    answered = [place for place, label in enumerate(given) if not _is_blank(label)]
+    indices = classes.indices([given[place] for place in answered], len(answered))
+    for number, label in zip(numbers[answered].tolist(), indices.tolist(), strict=True):
+        if answers.setdefault(number, label) != label:
+            raise ArgumentError(f"Record {number} has two different labels. No answer was stored.")
+    return answers
+
+
+def _is_blank(label: Any) -> bool:
+    return samples.is_gap(label) or (isinstance(label, str) and not label.strip())

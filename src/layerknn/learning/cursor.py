@@ -1,19 +1,28 @@
-"""How far a run has learnt from a journal. It is kept in the manifest, so it commits with rows."""
+"""How far a run has learnt from a journal, and the edits of its rows that take it further.
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+The cursor is kept in the manifest, so it commits together with the rows.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
-from layerknn.journal import decisions
-from layerknn.journal.journal import Journal
+from layerknn.journal.journal import Journal, Records
+from layerknn.journal.queue import Queue
+from layerknn.journal.schema import NO_LABEL
 from layerknn.repository import Repository
+from layerknn.status.history import Period
+from layerknn.store.transaction import Transaction
 
 KEY = "learning"
 _SPAN = 10**12
+_BLOCK_BYTES = 2**26
+_BLOCK_ROWS = 4_096
 
 
 @dataclass(frozen=True)
@@ -39,25 +48,24 @@ class LearnCursor:
     start: int = 0
 
     @classmethod
-    def of(cls, folder: Repository, identity: str) -> Self:
-        journals = folder._metadata.get(KEY, {}).get("journals", {})
+    def of(cls, repository: Repository, identity: str) -> Self:
+        journals = repository._metadata.get(KEY, {}).get("journals", {})
         if identity in journals:
             return cls(**journals[identity])
         slot, taken = 0, {entry["slot"] for entry in journals.values()}
-        while slot in taken or cls(slot).owns(folder.ids).any():
+        while slot in taken or cls(slot).owns(repository.ids).any():
             slot += 1
         return cls(slot, outdated=any(entry["outdated"] for entry in journals.values()))
 
     def checked(self, journal: Journal) -> str:
         """Refuses a journal whose record numbers may now mean other inputs. Gives its last key."""
-        with journal.database.reading() as connection:
-            if self.action and decisions.serial_of(connection, self.action) is None:
-                raise Error(
-                    f"{journal.path} is an older copy than the one that this run has learnt from. "
-                    "Restore the run folder from the same backup, or begin a new journal."
-                )
-            query = "SELECT key FROM actions ORDER BY serial DESC LIMIT 1"
-            return (connection.execute(query).fetchone() or [""])[0]
+        queue = Queue(journal)
+        if self.action and not queue.has_action(self.action):
+            raise Error(
+                f"{journal.path} is an older copy than the one that this run has learnt from. "
+                "Restore the run folder from the same backup, or begin a new journal."
+            )
+        return queue.last_action()
 
     def keep(self, metadata: dict[str, Any], identity: str) -> None:
         metadata.setdefault(KEY, {}).setdefault("journals", {})[identity] = asdict(self)
@@ -87,24 +95,96 @@ class LearnCursor:
         return f"review{self.slot + 1 if self.slot else ''}-"
 
 
-def start_of(folder: Repository, journal: Journal) -> tuple[int, bool]:
-    """The `since` and `outdated` of the last `learn` from this journal."""
-    journals = folder._metadata.get(KEY, {}).get("journals", {})
-    found = journals.get(journal.identity(create=False))
-    return (found["since"], found["outdated"]) if found else (0, False)
+def period_of(repository: Repository, detector: Detector, journal: Journal) -> Period:
+    """The present period, by which both `status` and `learn` go."""
+    journals = repository._metadata.get(KEY, {}).get("journals", {})
+    last = LearnCursor(**journals.get(journal.identity(create=False), {"slot": 0}))
+    # The user's own fit or calibration may have answered a drift that no longer shows.
+    first = last.since if made(repository, detector) else journal.first_record(detector._digest)
+    return Period(first, last.since, last.outdated)
 
 
-def made(folder: Repository, detector: Detector) -> bool:
-    """Whether `judge` comes from `learn`, and not from the user's own fit or calibration."""
-    return folder._metadata.get(KEY, {}).get("detector") == detector._digest
-
-
-def stamp(metadata: dict[str, Any]) -> int:
-    """Goes up with every `learn`, undo and erasure that changes the run."""
-    return metadata.get(KEY, {}).get("count", 0)
+def made(repository: Repository, detector: Detector) -> bool:
+    """Whether `detector` comes from `learn`, and not from the user's own fit or calibration."""
+    return repository._metadata.get(KEY, {}).get("detector") == detector._digest
 
 
 def advance(metadata: dict[str, Any], **entries: Any) -> None:
-    """Counts a change, so that serving processes follow it."""
+    """Counts a change, so that the manifest differs even if the rows do not."""
     state = metadata.setdefault(KEY, {})
     state.update(entries, count=state.get("count", 0) + 1)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Changes of rows, by record number. The dictionaries hold the labels to give."""
+
+    add: dict[int, int] = field(default_factory=dict)
+    relabel: dict[int, int] = field(default_factory=dict)
+    remove: list[int] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.add or self.relabel or self.remove)
+
+    @classmethod
+    def due(cls, repository: Repository, journal: Journal, cursor: LearnCursor) -> tuple[Self, int]:
+        """What the answers since `progress` ask for, and the journal's last change among them.
+
+        Rows whose answers have not changed are left alone, so a user's own corrections stay.
+        """
+        changed, last = Queue(journal).changes(cursor.change)
+        edit, stored = cls(), stored_labels(repository, cursor)
+        for number, label, storable in changed:
+            if number not in stored:
+                if label != NO_LABEL and storable:
+                    edit.add[number] = label
+            elif label == NO_LABEL:
+                edit.remove.append(number)
+            elif label != stored[number]:
+                edit.relabel[number] = label
+        return edit, last
+
+    def with_spot_checks(
+        self, spots: Records, repository: Repository, journal: Journal, cursor: LearnCursor
+    ) -> Self:
+        """Also adds those of the answered `spots` that have vectors and are not rows yet."""
+        labels = dict(zip(spots["number"].tolist(), spots.labels.tolist(), strict=True))
+        new = journal.observed(labels.keys() - stored_labels(repository, cursor).keys())
+        return replace(self, add=self.add | {number: labels[number] for number in new})
+
+    def inverse(self, before: Mapping[int, int]) -> Self:
+        """What takes this edit back, given the `stored_labels` before it."""
+        added, relabelled = ({x: before[x] for x in part} for part in (self.remove, self.relabel))
+        return type(self)(added, relabelled, list(self.add))
+
+    def apply(
+        self, change: Transaction, repository: Repository, journal: Journal, cursor: LearnCursor
+    ) -> None:
+        ids = repository.ids
+        if self.relabel:
+            change.relabel(cursor.row_ids(self.relabel, ids), list(self.relabel.values()))
+        if self.remove:
+            change.remove(cursor.row_ids(self.remove, ids))
+        for block in blocks(self.add, repository):
+            found, vectors = journal.vectors(block)
+            if len(found) < len(block):
+                raise Error(f"Some reviewed inputs have left {journal.path}, so nothing was done.")
+            previews = journal.thumbnails(block) if repository._keeps_previews else None
+            labels = np.array([self.add[number] for number in found.tolist()])
+            change.append(vectors, labels, cursor.row_ids(found.tolist(), ids), previews)
+
+
+def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, int]:
+    """The label of each record that is a row."""
+    if not (numbers := cursor.numbers(repository.ids).tolist()):
+        return {}
+    labels = repository.labels[repository._positions(cursor.row_ids(numbers, repository.ids))]
+    return dict(zip(numbers, labels.tolist(), strict=True))
+
+
+def blocks(numbers: Iterable[int], repository: Repository) -> Iterator[list[int]]:
+    """The numbers, so few at a time that their vectors fit in memory."""
+    size = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (4 * sum(repository._widths.values()))))
+    left = iter(numbers)
+    while block := list(islice(left, size)):
+        yield block

@@ -44,35 +44,39 @@ class Reservoir:
         self._random = np.random.default_rng(0)
         self._kept: dict[str, np.ndarray] = {}
 
-    def tap(self, seen: Observation) -> Observation:
+    def tap(self, observation: Observation) -> Observation:
         """Takes its share of a block with every layer's vectors, and returns it without them."""
         arrays = {
-            "draws": self._random.random(len(seen)),
-            "labels": seen.truth,
-            **_said(seen.outputs.values, seen.views),
-            **{f"layer{number}": x for number, x in enumerate(seen.vectors.values())},
+            "draws": self._random.random(len(observation)),
+            "labels": observation.truth,
+            **_output_arrays(observation.outputs.values, observation.views),
+            **{f"layer{number}": x for number, x in enumerate(observation.vectors.values())},
         }
         if self._kept:
             arrays = {name: np.concatenate([self._kept[name], x]) for name, x in arrays.items()}
         self._kept = _lowest_draws(arrays)
-        return replace(seen, vectors={})
+        return replace(observation, vectors={})
 
-    def save(self, folder: Repository, detector: Detector) -> None:
-        _write(folder, detector, self._kept)
+    def save(self, repository: Repository, detector: Detector) -> None:
+        _write(repository, detector, self._kept)
 
 
 def save_stored(
-    folder: Repository, detector: Detector, outputs: np.ndarray, views: np.ndarray | None = None
+    repository: Repository, detector: Detector, outputs: np.ndarray, views: np.ndarray | None = None
 ) -> None:
     """For rows that the model was not trained on, whose vectors and labels are stored already."""
-    ids = folder.ids
+    ids = repository.ids
     names = ids if ids.dtype.kind == "i" else np.array(ids.tolist(), str)
     draws = np.random.default_rng(0).random(len(ids))
-    _write(folder, detector, _lowest_draws({"draws": draws, "ids": names, **_said(outputs, views)}))
+    _write(
+        repository,
+        detector,
+        _lowest_draws({"draws": draws, "ids": names, **_output_arrays(outputs, views)}),
+    )
 
 
-def load(folder: Repository) -> HeldOut:
-    path = folder.path / FILE
+def load(repository: Repository) -> HeldOut:
+    path = repository.path / FILE
     try:
         with np.load(path) as file:
             arrays = dict(file)
@@ -86,7 +90,7 @@ def load(folder: Repository) -> HeldOut:
     return HeldOut(arrays, detector)
 
 
-def _said(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
+def _output_arrays(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
     return {"outputs": outputs} | ({} if views is None else {"views": views})
 
 
@@ -96,7 +100,7 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array[rows] for name, array in arrays.items()}
 
 
-def _write(folder: Repository, detector: Detector, arrays: Mapping[str, np.ndarray]) -> None:
+def _write(repository: Repository, detector: Detector, arrays: Mapping[str, np.ndarray]) -> None:
     content = {name: array for name, array in arrays.items() if name != "draws"}
-    with replacing(folder.path / FILE) as temporary, temporary.open("wb") as file:
+    with replacing(repository.path / FILE) as temporary, temporary.open("wb") as file:
         np.savez(file, **content, detector=detector._digest, version=VERSION)  # type: ignore[arg-type]

@@ -4,32 +4,26 @@ Once enough spot checks are answered, their outcome stands, good or bad. Otherwi
 would try until it was lucky, and then keep that detector.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from layerknn.core.errors import Error, warn
+from layerknn.core.errors import Either, warn
 from layerknn.core.wording import counted
 from layerknn.detector.detector import Detector
-from layerknn.journal import database
 from layerknn.journal.journal import Journal
-from layerknn.learning import cursor, undo
-from layerknn.learning.cursor import LearnCursor
-from layerknn.learning.refit import Refit, accepts_nothing
-from layerknn.learning.row_edits import Edit
+from layerknn.journal.queue import Queue
+from layerknn.learning import undo
+from layerknn.learning.cursor import Edit, LearnCursor, advance, period_of
+from layerknn.learning.refit import RESTARTED, Refit, more_spot_checks
+from layerknn.learning.window import accepts_nothing, changed_at
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
-from layerknn.status import build
+from layerknn.status.history import History
 from layerknn.store import attachments
-
-RESTARTED = (
-    "The inputs have drifted or the errors have risen, so only labels since then can prove the "
-    "guarantee."
-)
 
 
 @dataclass(frozen=True)
 class LearnResult:
-    """What `learn` did.
+    """What `learn` did. `print` gives it in sentences.
 
     Attributes:
         changed: Whether the run has changed at all.
@@ -54,141 +48,121 @@ class LearnResult:
     review_share: float | None = None
     restarted: bool = False
 
-    def sentences(self) -> list[str]:
-        waiting = f"waits for {_more(self.missing)}."
+    def __str__(self) -> str:
+        return "\n".join(self._sentences())
+
+    def _sentences(self) -> list[str]:
+        waiting = f"waits for {more_spot_checks(self.missing)}."
         if not self.changed:
             idle = self.held_out or not self.missing
             return ["The run is as it was. " + ("No answer is new." if idle else f"It {waiting}")]
-        said = [RESTARTED] if self.restarted and not self.missing else []  # Or the warning says it.
-        said.append(f"Stored {counted(self.stored, 'reviewed input')} beside the training data.")
+        sentences = (
+            [RESTARTED] if self.restarted and not self.missing else []
+        )  # Or the warning says it.
+        sentences.append(
+            f"Stored {counted(self.stored, 'reviewed input')} beside the training data."
+        )
         if self.corrected or self.removed:
             earlier = counted(self.corrected, "earlier one")
-            said.append(f"Relabelled {earlier} and removed {self.removed:,}.")
+            sentences.append(f"Relabelled {earlier} and removed {self.removed:,}.")
         if self.fitted_on:
-            said.append(f"Fitted the detector on {self.fitted_on:,} labelled inputs.")
+            sentences.append(f"Fitted the detector on {self.fitted_on:,} labelled inputs.")
         if self.missing and not self.held_out:
-            said.append(f"The guarantee {waiting}")
+            sentences.append(f"The guarantee {waiting}")
         elif self.review_share is not None:
             more = f" and {self.held_out:,} held-out samples" * bool(self.held_out)
             if self.unanswered:
                 more += f", with {counted(self.unanswered, 'skipped one')} counted as wrong"
-            said.append(
+            sentences.append(
                 f"The budget is proven on {counted(self.spot_checks, 'spot check')}{more}. "
                 f"About {self.review_share:.0%} of inputs will need review."
             )
-        return said
+        return sentences
 
 
 class _Waits(Exception):
     """Abandons the transaction, since new rows would cost a standing guarantee."""
 
 
-def learn(folder: Repository, journal: Journal, search: SearchOptions | None = None) -> LearnResult:
+def learn(
+    repository: Repository, journal: Journal, search: SearchOptions | None = None
+) -> LearnResult:
     """Changes the rows and the detector in one commit, or not at all. Warns if it has to wait."""
-    identity, plan, new = journal.identity(create=False), None, None
+    plan, new, change_began = None, None, None
     try:
-        with folder._transaction() as change:
-            folder._check_current()
-            old = Detector.load(file) if (file := folder._detector_file) else None
-            before = LearnCursor.of(folder, identity)
-            edit, last = Edit.due(folder, journal, before)
-            progress, standing = replace(before, change=last, action=before.checked(journal)), False
-            changed_at = build.changed_at(folder, old, journal) if old else None
+        with repository._transaction() as change, journal.snapshot():
+            repository._check_current()
+            _warn_of_unseen(journal)
+            identity = journal.identity(create=False)
+            # It is read under the lock, since another process may just have calibrated.
+            old = Detector.load(file) if (file := repository._detector_file) else None
+            before = LearnCursor.of(repository, identity)
+            edit, last = Edit.due(repository, journal, before)
+            cursor, standing = replace(before, change=last, action=before.checked(journal)), False
             if old:
-                plan = Refit.planned(folder, journal, old, progress, changed_at)
-                stands = (
-                    changed_at is None and old._scorer.origin.revision == folder._origin.revision
-                )
-                progress, standing = plan.progress, stands and not accepts_nothing(old)
+                period = period_of(repository, old, journal)
+                change_began = changed_at(History(repository, old, journal, period))
+                plan = Refit.planned(repository, journal, old, cursor, period, change_began)
+                stands = change_began is None and not old._is_void(repository._origin)
+                cursor, standing = plan.cursor, stands and not accepts_nothing(old)
                 if standing and plan.lacking and not plan.stand_ins:
                     raise _Waits
                 if stands and last == before.change:
                     return _reported(LearnResult(False), old, plan)
-                if progress.outdated:
+                if cursor.outdated:
                     # Only spot checks show the new inputs that the detector accepts by mistake.
-                    edit = edit.with_spot_checks(plan.window.usual, folder, journal, progress)
+                    edit = edit.with_spot_checks(plan.window.usual, repository, journal, cursor)
             elif not edit:
                 return LearnResult(False)
-            lesson = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove))
-            edit.apply(change, folder, journal, progress)
+            result = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove))
+            edit.apply(change, repository, journal, cursor)
             if plan:
                 new, fitted = plan.carried_out(Repository(change.staged()), search or {})
                 if standing and plan.risky and new._policy.missing and not plan.old._policy.missing:
                     raise _Waits
-                lesson = replace(lesson, fitted_on=fitted, restarted=changed_at is not None)
+                result = replace(result, fitted_on=fitted, restarted=change_began is not None)
                 change.attach(attachments.DETECTOR, new.save)
-            undo.prepare(change, folder, identity, edit, old)
-            progress.keep(change.metadata, identity)
-            cursor.advance(change.metadata, detector=new and new._digest)
+            undo.prepare(change, repository, identity, edit, old)
+            cursor.keep(change.metadata, identity)
+            advance(change.metadata, detector=new and new._digest)
     except _Waits:
         assert plan
         return _wait(plan, edit)
-    folder._prepare()
-    # This only lets a full journal free some space, and the next `learn` says it again.
-    with suppress(Error), journal.database.writing(durable=False) as connection:
-        database.put(connection, "learnt", last)
-    return _reported(lesson, new, plan) if new and plan else lesson
+    repository._prepare()
+    journal.mark_learnt(last)
+    return _reported(result, new, plan) if new and plan else result
 
 
-def warn_if_waiting(detector: Detector, plan: Refit, restarted: bool = False) -> None:
-    have = len(plan.window.calibrating)
-    if detector._policy.missing:
+def _warn_of_unseen(journal: Journal) -> None:
+    if unseen := Queue(journal).unseen():
         warn(
-            f"The guarantee is waiting for {_more(detector._policy.missing, have)}.",
-            f" {RESTARTED}" * restarted,
-            _open_ones(plan),
-            " Until then, nothing is accepted, and at least half of the recorded inputs become "
-            "spot checks."
-            if accepts_nothing(detector)
-            else "",
-            " Record and review more inputs, and learn again.",
-        )
-    elif plan.stand_ins:
-        warn(
-            "The guarantee stands, but it still rests on the held-out data, and holds while inputs "
-            f"are like those. Proving it by spot checks alone takes {_more(plan.lacking, have)}.",
-            _open_ones(plan),
+            f"{counted(len(unseen), 'reviewed input')} cannot be learnt from yet. This model "
+            "has not seen the inputs that an earlier model recorded or that were answered in "
+            "a report. Give them, with the same content or ids as then, to ",
+            Either("learn(inputs)", "learn with --data"),
+            ".",
         )
 
 
 def _wait(plan: Refit, edit: Edit) -> LearnResult:
-    have, missing = len(plan.window.calibrating), plan.lacking or _passed_over(plan)
+    have, missing = len(plan.window.calibrating), plan.lacking or plan.passed_over
     warn(
         "Nothing was learnt yet: new rows would void the present guarantee, and proving it again "
-        f"takes answers to {_more(missing, have)}.",
-        _open_ones(plan),
+        f"takes answers to {more_spot_checks(missing, have)}.",
+        plan.open_ones(),
         f" The present detector stays, and the journal keeps {counted(len(edit.add), 'answer')} "
         "for the next learn.",
     )
-    return LearnResult(False, spot_checks=have, unanswered=_passed_over(plan), missing=missing)
+    return LearnResult(False, spot_checks=have, unanswered=plan.passed_over, missing=missing)
 
 
-def _reported(lesson: LearnResult, detector: Detector, plan: Refit) -> LearnResult:
-    warn_if_waiting(detector, plan, lesson.restarted)
+def _reported(result: LearnResult, detector: Detector, plan: Refit) -> LearnResult:
+    plan.warn_if_waiting(detector, result.restarted)
     return replace(
-        lesson,
+        result,
         spot_checks=len(plan.window.calibrating),
-        unanswered=_passed_over(plan),
+        unanswered=plan.passed_over,
         held_out=0 if detector._policy.missing else plan.stand_ins,
         missing=detector._policy.missing or (plan.lacking if plan.stand_ins else 0),
         review_share=detector._policy.budget.review_share if detector._policy.budget else None,
     )
-
-
-def _more(missing: int, have: int = 0) -> str:
-    after = f", after the {counted(have, 'recent one')}" if have else ""
-    return f"about {counted(missing, 'more spot check')}{after}"
-
-
-def _passed_over(plan: Refit) -> int:
-    return int(plan.window.calibrating.passed_over.sum())
-
-
-def _open_ones(plan: Refit) -> str:
-    skipped, waiting, said = _passed_over(plan), plan.window.waiting, ""
-    if skipped:
-        said += (
-            f" Of those, {skipped:,} were skipped or left behind in the queue, and count as errors "
-            "until they are answered."
-        )
-    return said + (f" The queue has {waiting:,} to answer." if waiting else "")

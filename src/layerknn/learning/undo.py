@@ -1,17 +1,17 @@
-"""Takes back the last `learn`. What that needs is written in the same commit as the new rows."""
+"""Takes back what was learnt: the last `learn`, or every trace of some inputs.
+
+What an undo needs is written in the same commit as the new rows.
+"""
 
 import json
 import shutil
-from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
-from layerknn.journal import database
 from layerknn.journal.journal import Journal
-from layerknn.learning import cursor
-from layerknn.learning.cursor import KEY, LearnCursor
-from layerknn.learning.row_edits import Edit, stored_labels
+from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, period_of, stored_labels
+from layerknn.learning.refit import Refit
 from layerknn.repository import Repository
 from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
@@ -19,62 +19,109 @@ from layerknn.store.transaction import Transaction
 EDIT_FILE, DETECTOR_COPY = "undo.json", "undo-detector.json"
 
 
+@dataclass(frozen=True)
+class Removed:
+    """How many records went from the journal, and how many rows from the repository."""
+
+    records: int
+    rows: int
+
+
 def prepare(
-    change: Transaction, folder: Repository, identity: str, edit: Edit, old: Detector | None
+    change: Transaction, repository: Repository, identity: str, edit: Edit, old: Detector | None
 ) -> None:
-    """Call it once `edit` has been applied, and before the metadata says so."""
-    progress = LearnCursor.of(folder, identity)
-    back = edit.inverse(stored_labels(folder, progress) if edit.remove or edit.relabel else {})
+    """Writes what an undo needs, once `edit` is applied and before the metadata says so."""
+    cursor = LearnCursor.of(repository, identity)
+    back = edit.inverse(stored_labels(repository, cursor) if edit.remove or edit.relabel else {})
     content = {
         "journal": identity,
-        "before": folder._origin.revision,
+        "before": repository._origin.revision,
         "after": change.staged().manifest.revision,
-        "detector": folder._metadata.get(KEY, {}).get("detector"),
-        "progress": asdict(progress),
+        "detector": repository._metadata.get(KEY, {}).get("detector"),
+        "progress": asdict(cursor),
         "add": list(back.add.items()),
         "relabel": list(back.relabel.items()),
         "remove": back.remove,
     }
     change.attach(EDIT_FILE, lambda path: path.write_text(json.dumps(content)))
-    if old and (file := folder._detector_file):
+    if old and (file := repository._detector_file):
         # A copy of the file stays readable by whichever release wrote it.
         change.attach(DETECTOR_COPY, lambda path: shutil.copyfile(file, path))
     change.metadata.setdefault(KEY, {})["undo"] = True
 
 
-def undo(folder: Repository, journal: Journal) -> Edit:
+def undo(repository: Repository, journal: Journal) -> Removed:
     """Brings back the rows and the detector from before the last `learn`. Answers stay."""
-    with folder._transaction() as change:
-        folder._check_current()
-        state = folder._metadata.get(KEY, {})
+    with repository._transaction() as change, journal.snapshot():
+        repository._check_current()
+        state = repository._metadata.get(KEY, {})
         if not state.get("undo"):
             raise Error(
                 "There is nothing to undo. Only the last learn can be, and not after an erasure."
             )
-        path = attachments.current(folder.path, EDIT_FILE)
+        path = attachments.current(repository.path, EDIT_FILE)
         try:
             content = json.loads(path.read_bytes())
-            progress = LearnCursor(**content["progress"])
+            cursor = LearnCursor(**content["progress"])
             edit = Edit(dict(content["add"]), dict(content["relabel"]), content["remove"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"Cannot undo, since {path} is missing or damaged ({error}).") from error
-        digest = Detector.load(file)._digest if (file := folder._detector_file) else None
-        if (content["after"], state["detector"]) != (folder._origin.revision, digest):
+        digest = Detector.load(file)._digest if (file := repository._detector_file) else None
+        if (content["after"], state["detector"]) != (repository._origin.revision, digest):
             raise Error(
                 "The rows or the detector have changed since the last learn, so it cannot be "
                 "undone. Correct the answers with review, and learn again."
             )
         if content["journal"] != journal.identity(create=False):
             raise Error(f"The last learn read another journal than {journal.path}. Give that one.")
-        edit.apply(change, folder, journal, progress)
+        edit.apply(change, repository, journal, cursor)
         change.restore(content["before"])
         if digest:
-            copy = attachments.current(folder.path, DETECTOR_COPY)
+            copy = attachments.current(repository.path, DETECTOR_COPY)
             Detector.load(copy)
             change.attach(attachments.DETECTOR, lambda path: shutil.copyfile(copy, path))
-        progress.keep(change.metadata, content["journal"])
-        cursor.advance(change.metadata, detector=content["detector"], undo=False)
-    folder._prepare()
-    with suppress(Error), journal.database.writing(durable=False) as connection:
-        database.put(connection, "learnt", progress.change)
-    return edit
+        cursor.keep(change.metadata, content["journal"])
+        advance(change.metadata, detector=content["detector"], undo=False)
+    repository._prepare()
+    journal.mark_learnt(cursor.change)
+    return Removed(0, len(edit.remove))
+
+
+def erase(repository: Repository, journal: Journal, numbers: list[int]) -> Removed:
+    """Removes these records from the journal, and from the rows that `learn` made.
+
+    The rows go first, so that after a crash the journal still says what is left to erase.
+    """
+    identity = journal.identity()
+    # Under the writers' lock, no `learn` can store these inputs between the two steps.
+    with repository._transaction() as change:
+        repository._check_current()
+        cursor = LearnCursor.of(repository, identity)
+        edit = Edit(remove=sorted(stored_labels(repository, cursor).keys() & set(numbers)))
+        if edit:
+            with journal.snapshot():
+                edit.apply(change, repository, journal, cursor)
+                _keep_guarantees(change, repository, journal, cursor)
+            change.checkpoint()
+        journal.erase(numbers)
+    if edit:
+        repository._prepare()
+    return Removed(len(numbers), len(edit.remove))
+
+
+def _keep_guarantees(
+    change: Transaction, repository: Repository, journal: Journal, cursor: LearnCursor
+) -> None:
+    """Fits and calibrates again in the same commit, since any change of the rows voids them."""
+    digest = None
+    if file := repository._detector_file:
+        old = Detector.load(file)
+        plan = Refit.planned(
+            repository, journal, old, cursor, period_of(repository, old, journal), None
+        )
+        new, _ = plan.carried_out(Repository(change.staged()), {})
+        plan.warn_if_waiting(new)
+        change.attach(attachments.DETECTOR, new.save)
+        plan.cursor.keep(change.metadata, journal.identity())
+        digest = new._digest
+    advance(change.metadata, detector=digest, undo=False)

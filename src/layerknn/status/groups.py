@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from layerknn.core.classes import Classes
 from layerknn.detector.drift import KINDS, UNFAMILIAR, DriftReference
 from layerknn.repository import Repository
-from layerknn.status.budgets import name_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,13 +33,13 @@ class Group:
     expected: float
 
 
-def layers_of(folder: Repository) -> list[str]:
+def layers_of(repository: Repository) -> list[str]:
     """Those in which inputs are compared: an encoder's, or the last before the model's output."""
-    widths = folder._widths
-    if encoded := folder._encoded:
+    widths = repository._widths
+    if encoded := repository._encoded:
         return encoded
     layers = list(widths)
-    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, folder._classes.count)
+    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, repository._classes.count)
     return layers[: len(layers) - ends_in_output][-2:]
 
 
@@ -52,7 +52,7 @@ def narrowed(vectors: np.ndarray) -> np.ndarray:
 
 
 def find(
-    folder: Repository,
+    repository: Repository,
     vectors: Mapping[str, np.ndarray],
     prediction: np.ndarray,
     among: float,
@@ -68,13 +68,12 @@ def find(
         return []
     from scipy.cluster import hierarchy
 
-    rows = folder
-    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:SAMPLE])
-    stored = {layer: narrowed(rows._vectors(layer, sample)) for layer in vectors}
+    sample = np.sort(np.random.default_rng(0).permutation(len(repository))[:SAMPLE])
+    stored = {layer: narrowed(repository._vectors(layer, sample)) for layer in vectors}
     centres = {layer: values.mean(axis=0) for layer, values in stored.items()}
     apart = _distances(vectors, centres)
     tree = hierarchy.linkage(apart[np.triu_indices(len(apart), 1)], "average")
-    limit = _limit(_distances(stored, centres), rows.labels[sample])
+    limit = _limit(_distances(stored, centres), repository.labels[sample])
     clusters, usual = hierarchy.fcluster(tree, limit, "distance"), _usual(reference)
     sizes, found = np.bincount(clusters), []
     # A group that holds half of a class's unfamiliar inputs would also hold half of its usual ones.
@@ -93,7 +92,7 @@ def frame(
     groups: Sequence[Group],
     ids: Sequence[Any],
     texts: Sequence[Sequence[str]],
-    names: Sequence[str] | None,
+    classes: Classes,
 ) -> "pd.DataFrame":
     """`Status.unfamiliar`. `ids` are those of the unfamiliar inputs, and `texts` each group's."""
     import pandas as pd
@@ -102,7 +101,7 @@ def frame(
     columns = {
         "size": np.array([len(x) for x in members], int),
         "expected": np.array([round(group.expected, 1) for group in groups], float),
-        "prediction": pd.Series([name_of(x.prediction, names) for x in groups], dtype=object),
+        "prediction": pd.Series([classes.name(x.prediction) for x in groups], dtype=object),
         "examples": pd.Series([x[:EXAMPLES] for x in members], dtype=object),
         "texts": pd.Series([list(x) for x in texts], dtype=object),
         "ids": pd.Series(members, dtype=object),

@@ -1,4 +1,4 @@
-"""What `Monitor.status` returns."""
+"""What `Run.status` returns."""
 
 import math
 import textwrap

@@ -1,21 +1,22 @@
 """A drift test for inputs that stream by, in constant memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from layerknn.core.classes import Classes
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftSignals
-from layerknn.detector.guarantees import Names
-from layerknn.status import drift_explanation, drift_test
-from layerknn.status.drift_test import Drift
+from layerknn.status.drift import Drift, explained, in_batch, reference_of
 
 
 class DriftWatch:
     """Tests all the inputs that were added, as one batch."""
 
-    def __init__(self, detector: Detector, class_names: Names = None) -> None:
-        self.reference = drift_test.reference_of(detector)
-        self._layers, self._names = detector.layers, class_names
+    def __init__(self, detector: Detector, class_names: Sequence[str] | None = None) -> None:
+        self.reference = reference_of(detector)
+        self._layers, self._classes = detector.layers, Classes(self.reference.classes, class_names)
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
 
     def add(self, result: Assessment) -> None:
@@ -23,7 +24,7 @@ class DriftWatch:
         self._size += len(result)
 
     def found(self) -> Drift | None:
-        return drift_test.in_batch(self.reference, self._counts, self._size)
+        return in_batch(self.reference, self._counts, self._size)
 
     def warning(self) -> str | None:
         """What to tell the user, if the inputs have drifted."""
@@ -33,7 +34,7 @@ class DriftWatch:
             [
                 "These inputs have drifted from the calibration data, so there may be more errors "
                 "than expected, also among accepted answers.",
-                *drift_explanation.of(found, self.reference, self._layers, self._names).signs[:2],
+                *explained(found, self.reference, self._layers, self._classes).signs[:2],
                 "Only labels can tell: see layerknn status.",
             ]
         )

@@ -1,15 +1,20 @@
-"""One prediction's evidence as the page's script takes it, in the report and in the app alike."""
+"""The evidence on a prediction or a training label, as a page's script takes it and in words."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from layerknn.audit.labels import audit_rows
 from layerknn.core import measures
+from layerknn.core.classes import Classes
+from layerknn.core.measures import dominant_class
 from layerknn.core.neighbours import NeighborTable
-from layerknn.web import story
+from layerknn.repository import Repository
+from layerknn.search.options import SearchOptions
 from layerknn.web.gallery import Gallery
 
 COLUMNS = 10
@@ -98,9 +103,7 @@ def choices(
     return found
 
 
-def trace(
-    table: NeighborTable, prediction: int, classes: Sequence[str], pool: Pool
-) -> dict[str, Any]:
+def trace(table: NeighborTable, prediction: int, classes: Classes, pool: Pool) -> dict[str, Any]:
     """The layer-by-layer view of a one-row table, and the same in words."""
     changed, uncertainty = measures.decision_change(table), measures.layer_uncertainty(table)
     layers = [
@@ -115,11 +118,134 @@ def trace(
     shown = (pool.entries[x] for x in {number for layer in layers for number in layer["rows"]})
     flagged = [x["flagged"] for x in shown if x["label"] == prediction and "flagged" in x]
     return {
-        "sentence": story.sentence(table, prediction, classes),
-        "diagnosis": story.diagnosis(np.array(flagged), story.name_of(classes, prediction)),
+        "sentence": sentence(table, prediction, classes),
+        "diagnosis": diagnosis(np.array(flagged), classes.title(prediction)),
         "layers": layers,
     }
 
 
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
+
+
+# With this share of suspect labels behind an answer, the labels are the first thing to check.
+SUSPECT_SHARE = 0.2
+# A class with a smaller share of the neighbours is not what an input looks like.
+LEAST_LEAD = 0.2
+
+
+def layer_label(name: str) -> str:
+    """A layer's name, so that it cannot be taken for a class or a count."""
+    return f"layer {name}" if name[:1].isdigit() else name
+
+
+def sentence(table: NeighborTable, prediction: int, classes: Classes) -> str:
+    """How the vote moves through the layers of a one-row table, and how it ends."""
+    final = "final " if len(table.layers) > 1 else ""
+    leaders = [
+        _called(classes.title(x)) if (labels == x).mean() >= LEAST_LEAD else "no one class"
+        for x, labels in zip(dominant_class(table)[0], table.labels[0], strict=True)
+    ]
+    steps = zip(leaders, map(layer_label, table.layers), strict=True)
+    runs = [(name, [x for _, x in run]) for name, run in groupby(steps, key=lambda pair: pair[0])]
+    last, last_layers = runs[-1]
+    if len(runs) == 1:
+        course = f"Looks like {last}{' at every layer' if final else ''}"
+    elif len(runs) <= 3:
+        earlier = "".join(f"like {name} until {layers[-1]}, then " for name, layers in runs[:-1])
+        course = f"Looks {earlier}like {last}"
+    else:
+        course = (
+            f"Looks like {runs[0][0]} at first, changes {len(runs) - 1} times, and looks like "
+            f"{last} from {last_layers[0]} on"
+        )
+    against = int((table.labels[0, -1] != prediction).sum())
+    if not against:
+        ending = (
+            f"the {final}neighbour agrees"
+            if table.k == 1
+            else f"all {table.k} {final}neighbours agree"
+        )
+    else:
+        verb = "disagrees" if against == 1 else "disagree"
+        ending = f"{against} of {table.k} {final}neighbours {verb}"
+    return f"{course}; {ending} with the model."
+
+
+def diagnosis(flagged: np.ndarray, name: str) -> str:
+    """Whom to blame for an error. `flagged` is of the audited neighbours labelled `name`."""
+    if not len(flagged):
+        return ""
+    found = (
+        f"Suspect labels among the neighbours labelled “{name}”: {flagged.sum()} of {len(flagged)}"
+    )
+    if flagged.mean() >= SUSPECT_SHARE:
+        return f"{found}. If this answer is wrong, check those training labels first."
+    return f"{found}. If this answer is wrong, suspect the model more than its training labels."
+
+
+def _called(name: str) -> str:
+    if len(name) == 1 and name.isdigit():
+        return f"{'an' if name == '8' else 'a'} {name}"
+    return f"“{name}”"
+
+
+# Auditing a row compares it with every other. This bounds the values compared in all.
+MOST_WORK = 10**13
+LEAST_ROWS, MOST_ROWS = 1_000, 100_000
+# In a narrower layer, keeping the nearest rows costs more than the distances do.
+LEAST_WIDTH = 64
+SUSPECTS = 100
+K = 20
+
+
+class PageAudit:
+    """The part of the label audit that a page has time for, with its suspects' evidence.
+
+    It needs two rows. Of a large repository it takes the ids `first`, and a sample.
+
+    Attributes:
+        verdicts: A row for each audited training row, as `audit_labels` gives.
+    """
+
+    def __init__(self, repository: Repository, first: np.ndarray, search: SearchOptions) -> None:
+        self.verdicts = bounded_audit(repository, first, search)
+        flagged = int(self.verdicts["flagged"].sum())
+        self.counts = {"rows": len(repository), "audited": len(self.verdicts), "flagged": flagged}
+        self._suspects = most_suspect(self.verdicts)
+        positions = repository._positions(self._suspects["id"].tolist() or repository.ids[:0])
+        self._table = repository._leave_one_out(min(K, len(repository) - 1), positions, search)
+
+    def suspects(self, pool: Pool) -> list[dict[str, Any]]:
+        """The most suspect rows, each with its neighbours in the layer that is most against it."""
+        found = []
+        for place, suspect in enumerate(self._suspects.to_dict("records")):
+            table = self._table[place]
+            support = (table.labels[0] == suspect["suggested_label"]).sum(axis=1)
+            layer = len(support) - 1 - int(support[::-1].argmax())
+            found.append(
+                {
+                    "row": pool.number(suspect["id"], suspect["label"]),
+                    "layer": layer,
+                    "for": support.tolist(),
+                    "against": (table.labels[0] == suspect["label"]).sum(axis=1).tolist(),
+                    "k": table.k,
+                    **pool.nearest(table, layer),
+                }
+            )
+        return found
+
+
+def bounded_audit(repository: Repository, first: np.ndarray, search: SearchOptions) -> pd.DataFrame:
+    """Audits every row or, if there are too many, the ids `first` and then a random sample."""
+    count = len(repository)
+    work = count * sum(max(width, LEAST_WIDTH) for width in repository._widths.values())
+    allowed = min(max(MOST_WORK // work, LEAST_ROWS), MOST_ROWS)
+    wanted = np.append(repository._positions(first), np.random.default_rng(0).permutation(count))
+    return audit_rows(repository, np.sort(pd.unique(wanted)[:allowed]), search)
+
+
+def most_suspect(audit: pd.DataFrame) -> pd.DataFrame:
+    """The rows to show: flagged ones first, and none whose neighbours suggest its own label."""
+    contested = audit[audit["label"] != audit["suggested_label"]]
+    return contested.sort_values("flagged", ascending=False, kind="stable").head(SUSPECTS)

@@ -1,4 +1,4 @@
-"""What a report's script gets: the queue, and as much evidence as the file has room for."""
+"""What a report shows: its overview, its queue, and as much evidence as it has room for."""
 
 import hashlib
 import json
@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from layerknn.core.classes import Classes
+from layerknn.core.outputs import Outputs
 from layerknn.detector.assessment import Assessment
-from layerknn.web import cards, overview, story
-from layerknn.web.audit import Audit
+from layerknn.detector.budget import Budget
+from layerknn.evaluate import baselines
+from layerknn.evaluate.comparison import layer_signal
+from layerknn.evaluate.metrics import Ranking
+from layerknn.models.scores import BARE_CONFIDENCE
+from layerknn.web import cards
+from layerknn.web.cards import PageAudit
 from layerknn.web.gallery import Gallery
+from layerknn.web.pages import as_json
 
 # The samples of the inputs to review go in first, until they fill this share of the file.
 INPUTS_SHARE = 0.4
@@ -29,21 +37,15 @@ class Limits(NamedTuple):
     size: int
 
 
-def as_json(content: Any) -> str:
-    """JSON that can stand in a script element, with every text but `<` left searchable."""
-    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    return text.replace("<", "\\u003c")
-
-
 def by_need(result: Assessment, most: int) -> np.ndarray:
     """The positions of the predictions to list, in the order in which they get evidence.
 
     Those to review come first, the most doubtful at the top. The strangest inputs are mixed in,
     since a model can be sure about them.
     """
-    order = np.lexsort((-result.error_probability, ~overview.to_review(result)))[:most]
+    order = np.lexsort((-result.error_probability, ~result.needs_review))[:most]
     strange = np.argsort(-result.ood_score, kind="stable")[: min(most // 6, 50)]
-    strange = strange[overview.unlike(result)[strange]]
+    strange = strange[is_unlike(result)[strange]]
     turns = np.append(np.arange(len(order)), 6 * np.arange(1, len(strange) + 1))
     return pd.unique(np.append(order, strange)[np.argsort(turns, kind="stable")])
 
@@ -53,7 +55,6 @@ class Content:
 
     Args:
         result: The predictions.
-        classes: A text for each class.
         labels: Their true classes, if known.
         gallery: The samples, if any are to be shown.
     """
@@ -61,15 +62,15 @@ class Content:
     def __init__(
         self,
         result: Assessment,
-        classes: Sequence[str],
+        classes: Classes,
         labels: np.ndarray | None,
         gallery: Gallery | None,
-        audit: Audit | None,
+        audit: PageAudit | None,
         limits: Limits,
     ) -> None:
         self._result, self._classes, self._gallery, self._audit = result, classes, gallery, audit
         wanted = by_need(result, limits.listed)
-        keys = wanted, -result.error_probability[wanted], ~overview.to_review(result)[wanted]
+        keys = wanted, -result.error_probability[wanted], ~result.needs_review[wanted]
         self._queue = _queue(result, wanted[np.lexsort(keys)], labels)
         self._pool = cards.Pool(audit.verdicts if audit else None)
         self._suspects = audit.suspects(self._pool) if audit else []
@@ -84,11 +85,11 @@ class Content:
         """Everything gathered, as plain JSON values."""
         return {
             "identity": _identity(self._result),
-            "layers": list(map(story.layer_label, self._result.table.layers)),
+            "layers": list(map(cards.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
             "total": len(self._result),
             "budgeted": self._result.accepted is not None,
-            "scored": overview.is_scored(self._result),
+            "scored": is_scored(self._result),
             "detailed": len(self._detailed),
             "leftOut": self._left_out,
             "audit": self._audit and self._audit.counts,
@@ -176,7 +177,7 @@ class Content:
 def _queue(
     result: Assessment, listed: np.ndarray, labels: np.ndarray | None
 ) -> dict[int, dict[str, Any]]:
-    review, unlike = overview.to_review(result), overview.unlike(result)
+    review, unlike = result.needs_review, is_unlike(result)
     corrected = ~review & (result.answer != result.prediction) & (result.accepted is not None)
     return {
         index: {
@@ -199,9 +200,99 @@ def _queue(
 
 def _identity(result: Assessment) -> str:
     """The same for two reports on the same inputs, so that a browser keeps their answers."""
-    said = result.ids.tolist(), result.prediction.tolist(), result.confidence.round(4).tolist()
-    return hashlib.sha256(json.dumps(said).encode()).hexdigest()[:20]
+    inputs = result.ids.tolist(), result.prediction.tolist(), result.confidence.round(4).tolist()
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 
 def _size(content: Any) -> int:
     return len(as_json(content).encode(errors="replace"))
+
+
+# Of inputs that are like the held-out data, this share is called unlike it by chance.
+UNLIKE_P = 0.01
+CURVE_POINTS = 100
+CLASSES_LISTED = 10
+
+
+def is_unlike(result: Assessment) -> np.ndarray:
+    """Which inputs are unlike the training data, (n,)."""
+    return result.ood_p_value <= UNLIKE_P
+
+
+def is_scored(result: Assessment) -> bool:
+    """False for a model that gives only a class, whose confidence is a placeholder."""
+    return not np.allclose(result.confidence, BARE_CONFIDENCE, 0, 1e-6)
+
+
+def promises(budget: Budget | None, classes: Classes) -> list[str]:
+    """What the budget promises, in a manager's words. One that accepts nothing promises nothing."""
+    if budget is None or budget.threshold is None:
+        return []
+
+    def named(group: Sequence[int]) -> str:
+        return " or ".join(f"“{classes.title(index)}”" for index in group)
+
+    asked = budget.asked
+    limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
+    limits += [(x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk]
+    limits += [(x, f"all {named(y)} are accepted as something else") for y, x in asked.class_miss]
+    return [f"at most {100 * limit:g}% of {what}" for limit, what in limits]
+
+
+def summary(
+    result: Assessment, outputs: Outputs, labels: np.ndarray | None, classes: Classes
+) -> dict[str, Any]:
+    """Counts for any data, and for labelled data the errors and how well they were foreseen."""
+    review, budget = result.needs_review, result._background.budget
+
+    def group(rows: np.ndarray, answers: np.ndarray = result.prediction) -> dict[str, Any]:
+        return {
+            "count": int(rows.sum()),
+            "expected": float(result.error_probability[rows].sum()),
+            "wrong": None if labels is None else int((answers != labels)[rows].sum()),
+        }
+
+    expected = pd.Series(result.error_probability).groupby(result.prediction).sum()
+    return {
+        "all": group(np.ones(len(result), bool)),
+        "passed": group(~review, result.answer if budget else result.prediction),
+        "review": group(review),
+        "unlike": group(is_unlike(result)),
+        "unlike_p": UNLIKE_P,
+        "budget": budget,
+        "promises": promises(budget, classes),
+        "corrected": bool(budget and budget.asked.answer == "corrected"),
+        "coverage": result._background.coverage,
+        "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
+        "classes": [
+            {"index": index, "review": int(review[rows].sum()), **group(rows)}
+            for index in expected.nlargest(CLASSES_LISTED).index
+            for rows in [result.prediction == index]
+        ],
+        "quality": None if labels is None else _quality(result, outputs, labels),
+    }
+
+
+def _quality(result: Assessment, outputs: Outputs, labels: np.ndarray) -> dict[str, Any] | None:
+    wrong = result.prediction != labels
+    if min(wrong.sum(), (~wrong).sum()) < 2:
+        return None
+    trial = baselines.Trial(result.table, outputs, labels, baselines.cross_validation(wrong))
+    scores = {"softmax": baselines.softmax(trial), "layerknn": result.error_probability}
+    if not is_scored(result):
+        del scores["softmax"]
+    return {
+        "scores": {name: _curves(Ranking(score, wrong)) for name, score in scores.items()},
+        "layers": layer_signal(trial),
+        "second_opinion": float((result.second_opinion == labels).mean()),
+    }
+
+
+def _curves(ranking: Ranking) -> dict[str, Any]:
+    coverage, risk = ranking.risk_coverage()
+    kept = np.unique(np.searchsorted(coverage, np.arange(1, CURVE_POINTS + 1) / CURVE_POINTS))
+    return {
+        "auroc": ranking.auroc(),
+        "risk": np.column_stack([coverage, risk])[kept].tolist(),
+        "reliability": np.column_stack(ranking.reliability()).tolist(),
+    }

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core import checks
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, require
 from layerknn.data.previews import Clip, Picture, Sample
 from layerknn.detector.assessment import Assessment
 from layerknn.web.gallery import Gallery
 from layerknn.web.notebook import exhibits
-from layerknn.web.story import name_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +38,7 @@ def plot_neighbors(prediction: Assessment, k: int = 5) -> "Figure":
     for cell in cells[1:, 0]:
         cell.remove()
     answer = prediction.prediction[0]
-    caption = f"model: {classes[answer]}\nP(error) {prediction.error_probability[0]:.2f}"
+    caption = f"model: {classes.title(answer)}\nP(error) {prediction.error_probability[0]:.2f}"
     _draw(cells[0, 0], given, caption, "black")
     cells[0, 0].set_title("Input", fontsize=8)
     for at, layer in enumerate(table.layers):
@@ -46,7 +46,7 @@ def plot_neighbors(prediction: Assessment, k: int = 5) -> "Figure":
         ids, labels, distances = table.ids[0, at], table.labels[0, at], table.distances[0, at]
         for rank, preview in enumerate(gallery.stored(ids)):
             label = labels[rank]
-            caption = f"{name_of(classes, label)}\n#{str(ids[rank])[-18:]}  {distances[rank]:.3g}"
+            caption = f"{classes.title(label)}\n#{str(ids[rank])[-18:]}  {distances[rank]:.3g}"
             colour = COLOURS[roles.index(label)] if label in roles else OTHER
             _draw(cells[at, rank + 1], gallery.read(preview), caption, colour)
     return figure
@@ -71,7 +71,7 @@ def plot_trace(prediction: Assessment) -> "Figure":
     above.bar(places, 1 - filled, bottom=filled, color=OTHER, **style)
     changes = places[prediction.decision_change[0]]
     marks = above.plot(changes, np.full(len(changes), 1.05), "kv")
-    names = [f"{classes[roles[0]]} (model)", *(name_of(classes, x) for x in roles[1:]), "other"]
+    names = [f"{classes.title(roles[0])} (model)", *(classes.title(x) for x in roles[1:]), "other"]
     legend = figure.legend(
         [*above.containers, *marks], [*names, "decision change"], loc="outside right upper"
     )
@@ -86,8 +86,8 @@ def plot_trace(prediction: Assessment) -> "Figure":
     return figure
 
 
-def _setting(one: Assessment) -> tuple[list[str], list[int], Gallery]:
-    """The classes' texts, the classes that get a colour, and the samples."""
+def _setting(one: Assessment) -> tuple[Classes, list[int], Gallery]:
+    """The classes, those that get a colour, and the samples."""
     if not isinstance(one, Assessment) or len(one) != 1:
         raise ArgumentError(
             f"A figure shows one prediction, not {one!r:.60}. Pass one row of an assessment, such "

@@ -41,7 +41,6 @@ def render(
     theirs = _cards(reader, others, [x for y in leaks.values() for x in y]) if others else {}
     return pages.render(
         "clean.html",
-        "layerknn.web",
         name=data.path.name,
         against=others and others.path.name,
         counts=counts,

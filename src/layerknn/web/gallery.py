@@ -1,12 +1,12 @@
-"""The samples that a page or a figure can show: the inputs and the training rows."""
+"""The samples that a page or a figure can show, with the normalisation of images undone."""
 
 import base64
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from layerknn.data import previews
 from layerknn.data.previewer import Preview
 from layerknn.data.previews import Clip, Picture, Sample
 from layerknn.repository import Repository
-from layerknn.web import colours
 
 # The normalisation is worked out from this many previews.
 SURVEYED = 1_000
@@ -27,34 +26,63 @@ _FIELD = re.compile(r"([^:]{1,60}): ?(.{0,200})")
 
 
 @dataclass(frozen=True, eq=False)
+class Scale:
+    """The input values of no and of full intensity, for each channel or for all."""
+
+    black: Any
+    white: Any
+    bgr: bool = False
+
+    @classmethod
+    def normalised(cls, mean: Any, deviation: Any, bgr: bool = False) -> Self:
+        """The scale of (intensity − mean) / deviation, for intensities from 0 to 1."""
+        return cls(-np.divide(mean, deviation), np.subtract(1, mean) / deviation, bgr)
+
+    def levels(self, values: np.ndarray) -> np.ndarray:
+        """Input values as 8-bit levels, neither rounded nor clipped."""
+        return 255 * (values - self.black) / np.maximum(self.white - self.black, 1e-30)
+
+
+_SIGNED = Scale(-1, 1)
+_COLOUR = (
+    # ImageNet
+    Scale.normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    # CLIP
+    Scale.normalised([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]),
+    # Caffe
+    Scale.normalised(np.array([103.939, 116.779, 123.68]) / 255, 1 / 255, bgr=True),
+)
+
+
+@dataclass(frozen=True, eq=False)
 class Gallery:
     """Reads previews, with images in their true colours.
 
     Attributes:
-        rows: Holds the training rows' previews. None shows none of them.
+        repository: Holds the training rows' previews. None shows none of them.
         inputs: The previews of the assessed inputs.
         feature_names: What the values of a row of numbers are called.
     """
 
-    rows: Repository | None
+    repository: Repository | None
     inputs: Sequence[Preview] | np.ndarray = ()
     feature_names: Sequence[str] | None = None
     _members: dict[int, list[Any]] = field(default_factory=dict, init=False)
 
     def members(self, label: int) -> list[Any]:
         """The ids of a few training rows that show what a class is."""
-        if self.rows is not None and label not in self._members:
-            found = np.flatnonzero(self.rows.labels == label)
+        if self.repository is not None and label not in self._members:
+            found = np.flatnonzero(self.repository.labels == label)
             spread = found[:: len(found) // MEMBERS or 1][:MEMBERS]
-            self._members[label] = self.rows.ids[spread].tolist()
+            self._members[label] = self.repository.ids[spread].tolist()
         return self._members.get(label, [])
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
-        if self.rows is None or not len(ids):
+        if self.repository is None or not len(ids):
             return [b""] * len(ids)
         try:
-            return self.rows._previews(ids)
+            return self.repository._previews(ids)
         except ArgumentError:
             return [b""] if len(ids) == 1 else [self.stored([key])[0] for key in ids]
 
@@ -63,8 +91,8 @@ class Gallery:
         sample = previews.read(bytes(preview))
         if not isinstance(sample, Picture) or sample.span is None:
             return sample
-        known = self._scales if sample.pixels.shape[2] in self._scales else colours.scales([sample])
-        return Picture(colours.true_colours(sample, known), None)
+        known = self._scales if sample.pixels.shape[2] in self._scales else scales([sample])
+        return Picture(true_colours(sample, known), None)
 
     def for_page(self, preview: Preview) -> dict[str, Any]:
         """A preview as JSON: `image` or `audio` is a data address, `fields` are pairs of texts."""
@@ -104,11 +132,11 @@ class Gallery:
             return {}
 
     @cached_property
-    def _scales(self) -> dict[int, colours.Scale]:
+    def _scales(self) -> dict[int, Scale]:
         """The training rows decide, so that an unusually dark input stays dark."""
         inputs = map(bytes, _spread(self.inputs))
-        training = () if self.rows is None else self.stored(_spread(self.rows.ids))
-        of_inputs, of_training = (colours.scales(map(previews.read, x)) for x in (inputs, training))
+        training = () if self.repository is None else self.stored(_spread(self.repository.ids))
+        of_inputs, of_training = (scales(map(previews.read, x)) for x in (inputs, training))
         return of_inputs | of_training
 
 
@@ -119,3 +147,39 @@ def address(kind: str, content: bytes) -> str:
 
 def _spread(values: Any) -> Any:
     return values[:: 1 + len(values) // SURVEYED]
+
+
+def scales(samples: Iterable[Any]) -> dict[int, Scale]:
+    """The scale of the pictures among `samples`, by their number of channels."""
+    spans: dict[int, list[np.ndarray]] = {}
+    for sample in samples:
+        if isinstance(sample, Picture) and sample.span is not None:
+            spans.setdefault(sample.span.shape[1], []).append(sample.span)
+    return {channels: _scale(np.array(found)) for channels, found in spans.items()}
+
+
+def true_colours(picture: Picture, known: dict[int, Scale]) -> np.ndarray:
+    """The picture as it looked before it was normalised: uint8 (height, width, channels)."""
+    if picture.span is None:
+        return picture.pixels
+    scale = known[picture.pixels.shape[2]]
+    low, high = scale.levels(picture.span)
+    pixels = np.rint(low + picture.pixels * ((high - low) / 255)).clip(0, 255).astype(np.uint8)
+    return pixels[:, :, ::-1] if scale.bgr else pixels
+
+
+def _scale(spans: np.ndarray) -> Scale:
+    """`spans` holds each image's least and greatest value per channel: (n, 2, channels)."""
+    # Only the normalisation that was used turns those values back into whole 8-bit levels.
+    for scale in (*_COLOUR, _SIGNED) if spans.shape[2] == 3 else (_SIGNED,):
+        levels = scale.levels(spans)
+        if np.mean(np.abs(levels - levels.round().clip(0, 255)) < 0.02) > 0.9:
+            return scale
+    black, white = np.quantile(spans[:, 0], 0.02, axis=0), np.quantile(spans[:, 1], 0.98, axis=0)
+    least, most = black.min(), white.max()
+    if least >= -0.2 and most <= 1.2:  # Resizing overshoots a little.
+        return Scale(0, 1)
+    if least >= 0:
+        return Scale(0, 255 if 32 < most <= 255 else most)
+    # In a set of photographs, every channel reaches both of its ends somewhere.
+    return Scale(black, white)

@@ -1,18 +1,42 @@
-"""Fills the templates in `page`, which the report, the status page and the app share."""
+"""What the report, the status page and the app share: the templates in `page`, and their data."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 
-from layerknn.web import story
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.files import replacing
+from layerknn.web import cards
 
 
-def render(template: str, package: str = "layerknn.web", **values: Any) -> str:
-    """A template of `package`, whose own `page` folder is searched before the shared one."""
-    return _templates(package).get_template(template).render(**values)
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)
+
+
+def save(path: Path, page: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def as_json(content: Any) -> str:
+    """JSON that can stand in a script element, with every text but `<` left searchable."""
+    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return text.replace("<", "\\u003c")
+
+
+def vocabulary(classes: Classes) -> dict[str, Any]:
+    """What a page calls each class, and how the command line reads them."""
+    return {
+        "classes": list(map(classes.title, range(classes.count))),
+        "spellings": [str(classes.spelling(index)) for index in range(classes.count)],
+        "unknown": UNKNOWN,
+        "unknownSpelling": str(classes.spelling(UNKNOWN)),
+    }
 
 
 def _percent(share: float, digits: int = 1) -> str:
@@ -33,11 +57,9 @@ def _round_top(values: Sequence[float]) -> float:
 
 
 @cache
-def _templates(package: str) -> jinja2.Environment:
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(
-            [jinja2.PackageLoader(x, "page") for x in (package, __package__)]
-        ),
+        loader=jinja2.PackageLoader("layerknn.web", "page"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -49,6 +71,6 @@ def _templates(package: str) -> jinja2.Environment:
         thousands="{:,.0f}".format,
         moment=lambda time: f"{time.day} {time:%b %Y, %H:%M}",
         round_top=_round_top,
-        layer_label=story.layer_label,
+        layer_label=cards.layer_label,
     )
     return templates

@@ -1,6 +1,5 @@
 """The status page for a manager, in a file of its own or in the app."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
-from layerknn.repository import Repository
+from layerknn.run import FilePath, Run, RunState
 from layerknn.status.result import BROKEN, KEPT, Status
-from layerknn.web import document, pages, story
-from layerknn.web.content import as_json
+from layerknn.web import document, pages
 from layerknn.web.gallery import Gallery
 
 DAYS = 60
@@ -22,32 +21,32 @@ GROUPS = 20
 LEAST_AXIS = 0.04
 
 
-def write(path: Path, status: Status, folder: Repository) -> None:
-    """Writes one HTML file that needs nothing else."""
-    detector = Detector.load(folder._detector_file) if folder._detector_file else None
-    words = document.vocabulary(folder, document.class_count(folder, detector))
-    found = content(status, folder, detector, Gallery(folder, (), folder._feature_names))
-    html = found.pop("html")
-    run = folder.path.resolve().name
-    document.save(
-        path, pages.render("status.html", html=html, json=as_json(words | found), run=run)
-    )
+def write_status(run: Run, path: FilePath, status: Status | None = None) -> Path:
+    """Writes a run's status as one HTML file that needs nothing else, and returns its path.
+
+    Args:
+        status: One that the run gave, such as for a batch. By default, that of its journal now.
+    """
+    target, state = document.destination(path), run._current()
+    repository = state.repository
+    gallery = Gallery(repository, (), repository._feature_names)
+    found = content(status or state.status(), state, gallery)
+    html, name = found.pop("html"), repository.path.resolve().name
+    data = pages.as_json(pages.vocabulary(state.classes) | found)
+    pages.save(target, pages.render("status.html", html=html, json=data, run=name))
+    return target
 
 
-def content(
-    status: Status, folder: Repository, detector: Detector | None, gallery: Gallery
-) -> dict[str, Any]:
+def content(status: Status, state: RunState, gallery: Gallery) -> dict[str, Any]:
     """The page's `html`, and what its script needs."""
-    classes = story.class_labels(
-        folder.class_names, detector._scorer.classes.count if detector else 0
-    )
+    detector, classes = state.detector, state.classes
     limit = next((x.limit for x in status.budgets if x.kind == "max_risk"), None)
     curve = _curve(detector) if detector else []
     recorded = status.source == "journal"
     html = pages.render(
         "status_body.html",
         status=status,
-        headline=headline(status, _stoppage(folder, detector)),
+        headline=headline(status, _stoppage(state)),
         now=datetime.now().astimezone(),
         limit=limit,
         curve=curve,
@@ -62,13 +61,13 @@ def content(
     }
 
 
-def _stoppage(folder: Repository, detector: Detector | None) -> str:
+def _stoppage(state: RunState) -> str:
     """Why a detector with a budget accepts nothing at the moment, if that is so."""
-    if detector is None or detector._policy.budget is None:
+    if state.detector is None or (budget := state.detector._policy.budget) is None:
         return ""
-    if detector._scorer.origin.revision != folder._origin.revision:
+    if state.void:
         return "Nothing is accepted, because the training rows have changed"
-    if detector._policy.budget.threshold is None:
+    if budget.threshold is None:
         return "Nothing is accepted until more labels prove the error budget"
     return ""
 
@@ -93,7 +92,7 @@ def headline(status: Status, stoppage: str = "") -> str:
     return "No sign of trouble, but too few labels to prove the budget"
 
 
-def groups(status: Status, classes: Sequence[str], gallery: Gallery) -> list[dict[str, Any]]:
+def groups(status: Status, classes: Classes, gallery: Gallery) -> list[dict[str, Any]]:
     """The largest groups of unfamiliar inputs, with their examples."""
     found = []
     for at, group in enumerate(status.unfamiliar.head(GROUPS).to_dict("records")):
@@ -142,7 +141,7 @@ def _days(frame: pd.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def _classes(frame: pd.DataFrame, classes: Sequence[str]) -> list[dict[str, Any]]:
+def _classes(frame: pd.DataFrame, classes: Classes) -> list[dict[str, Any]]:
     load = frame["inputs"] * frame["review_share"]
     ordered = frame.assign(load=load).sort_values(["drift", "load"], ascending=False).head(CLASSES)
     named = zip(ordered.index, _rows(ordered), strict=True)
@@ -154,5 +153,5 @@ def _rows(frame: pd.DataFrame) -> list[dict[Any, Any]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def _name(classes: Sequence[str], label: Any) -> str:
-    return label if isinstance(label, str) else story.name_of(classes, int(label))
+def _name(classes: Classes, label: Any) -> str:
+    return label if isinstance(label, str) else classes.title(int(label))

@@ -12,8 +12,7 @@ import layerknn as lk
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
-from layerknn.web.app import guard, routes
-from layerknn.web.app.workplace import Workplace
+from layerknn.web import guard, routes
 from tests.web.report.conftest import (  # noqa: F401
     browser,
     build,
@@ -79,13 +78,13 @@ class Server:
 @pytest.fixture
 def server(run):
     """The app on a free port of this machine, in a thread."""
-    workplace, listener = Workplace(run), socket.create_server(("127.0.0.1", 0))
-    app = guard.Guard(routes.application(workplace), guard.Rules(TOKEN, frozenset(["proxy.test"])))
+    served, listener = routes.application(lk.Run.open(run)), socket.create_server(("127.0.0.1", 0))
+    app = guard.Guard(served, guard.Rules(TOKEN, frozenset(["proxy.test"])))
     running = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     thread = threading.Thread(target=running.run, args=[[listener]])
     thread.start()
     base = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-    headers = {"X-Layerknn-Token": TOKEN, "X-Layerknn-Journal": workplace.view().identity()}
+    headers = {"X-Layerknn-Token": TOKEN, "X-Layerknn-Journal": routes.current(served).identity()}
     with httpx.Client(base_url=base, headers=headers, trust_env=False, timeout=60) as client:
         yield Server(f"{base}?token={TOKEN}", client)
     running.should_exit = True

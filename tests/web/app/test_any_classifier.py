@@ -145,7 +145,7 @@ def test_a_full_report_keeps_the_sounds_to_review_and_a_figure_draws_them(
 ):
     monitor, files = made
     monkeypatch.setattr(document, "LIMITS", document.Limits(listed=100, size=700_000))
-    monkeypatch.setattr("layerknn.web.overview.to_review", lambda x: np.arange(len(x)) < 4)
+    monkeypatch.setattr(lk.Assessment, "needs_review", property(lambda x: np.arange(len(x)) < 4))
     data = content(monitor.report(files, tmp_path / "report.html"))
     assert data["leftOut"]
     assert ["audio" in x for x in data["queue"] if "review" in x] == [True] * 4

@@ -8,8 +8,8 @@ import pytest
 import uvicorn
 
 import layerknn as lk
-from layerknn.web.app import guard, routes, serving
-from layerknn.web.app.serving import serve
+from layerknn.web import guard, routes, serving
+from layerknn.web.serving import serve_review
 
 ANSWER = {"kind": "answer", "key": "k", "label": 0, "holder": "tab", "reviewer": "Ada"}
 
@@ -68,12 +68,14 @@ def test_no_file_is_served_and_no_answer_may_be_kept(server, run):
 
 @pytest.fixture
 def started(run, monkeypatch):
-    """Does all of `serve` but the serving. Returns the address that it announced."""
+    """Does all of `serve_review` but the serving. Returns the address that it announced."""
     monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: None)
 
     def started(**options):
         lines = []
-        serve(run, **{"port": 0, "browser": False, "announce": lines.append, **options})
+        serve_review(
+            lk.Run.open(run), **{"port": 0, "browser": False, "announce": lines.append, **options}
+        )
         return lines[-1].split()[-1]
 
     return started

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import shutil
 import time
 from dataclasses import replace
 
@@ -14,8 +15,7 @@ from PIL import Image
 import layerknn as lk
 from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
-from layerknn.web import status_page
-from layerknn.web.app import originals
+from layerknn.web import app_content, status_page
 
 
 def spot_checks(queue):
@@ -90,6 +90,14 @@ def test_evidence_outlives_removed_training_rows(server, run):
     ]
 
 
+def test_the_app_follows_a_folder_that_now_holds_another_run(server, run):
+    shutil.rmtree(run)
+    repository = lk.Repository.create(run, class_names=["new", "classes"])
+    repository.add({"layer": np.eye(2, dtype=np.float32)}, [0, 1])
+    assert server.post("next", count=1, have=[]).status_code == 409
+    assert '"classes":["new","classes"]' in server.client.get(server.address).text
+
+
 def test_a_damaged_preview_does_not_hold_up_the_queue(server, queue):
     with queue.journal.database.writing() as connection:
         connection.execute("UPDATE samples SET preview = x'00'")
@@ -128,7 +136,7 @@ def test_the_page_gives_no_rate_that_too_few_checks_back(reopened, tmp_path):
         budget = replace(status.budgets[0], errors=0, labels=0, since=status.since)
         rate = replace(status.accepted_error_rate, value=0.051, low=0, high=high, labels=3)
         shown = replace(status, budgets=(budget,), accepted_error_rate=rate)
-        status_page.write(file, shown, monitor.repository)
+        status_page.write_status(monitor, file, shown)
         return file.read_text(encoding="utf-8")
 
     assert "About <b>5.1%</b> are wrong" in page(0.2)
@@ -152,8 +160,8 @@ def decoded(address):
 
 def test_a_cut_text_is_shown_whole():
     item = replace(ITEM, source="a long text")
-    assert originals.with_whole_text({"text": "a lo…"}, item) == {"text": "a long text"}
-    assert originals.with_whole_text({"text": "other…"}, item) == {"text": "other…"}
+    assert app_content.with_whole_text({"text": "a lo…"}, item) == {"text": "a long text"}
+    assert app_content.with_whole_text({"text": "other…"}, item) == {"text": "other…"}
 
 
 def test_an_unchanged_picture_or_sound_is_shown_from_its_file(tmp_path):
@@ -162,7 +170,7 @@ def test_an_unchanged_picture_or_sound_is_shown_from_its_file(tmp_path):
     (secret := tmp_path / "b.png").write_text("no picture")
 
     def shown(kind, path):
-        return originals.with_file({kind: "preview"}, replace(ITEM, source=str(path)))[kind]
+        return app_content.with_file({kind: "preview"}, replace(ITEM, source=str(path)))[kind]
 
     assert Image.open(decoded(shown("image", picture))).size == (900, 300)
     assert soundfile.info(decoded(shown("audio", sound))).duration == 5

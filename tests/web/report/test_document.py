@@ -8,8 +8,8 @@ import torch
 
 import layerknn as lk
 from layerknn.monitor import building
-from layerknn.web import audit, cards, document
-from layerknn.web.content import as_json
+from layerknn.web import cards, document
+from layerknn.web.pages import as_json
 
 
 def test_texts_can_be_searched_in_the_file(report):
@@ -32,8 +32,8 @@ def test_the_suspects_are_the_audits_with_their_neighbours(report, monitor, cont
 
 
 def test_a_large_repository_is_audited_in_part(monitor, test_data, content, tmp_path, monkeypatch):
-    monkeypatch.setattr(audit, "MOST_WORK", 1)
-    monkeypatch.setattr(audit, "LEAST_ROWS", 100)
+    monkeypatch.setattr(cards, "MOST_WORK", 1)
+    monkeypatch.setattr(cards, "LEAST_ROWS", 100)
     path = monitor.report(test_data["inputs"][:2], tmp_path / "report.html")
     data = content(path)
     assert (data["audit"]["audited"], data["audit"]["rows"]) == (100, 300)

@@ -4,10 +4,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from layerknn.report import plot_neighbors, plot_trace
 from torch import nn
 
 import layerknn as lk
+from layerknn import plot_neighbors, plot_trace
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,9 @@ def test_the_grid_shows_the_input_and_its_nearest_images(tmp_path):
 
 def test_figures_work_from_plain_arrays_and_want_one_row(monitor, model, test_data):
     activations = lk.capture(model, test_data["inputs"][:2])
-    result = monitor.detector.assess(monitor.repository.search(activations), activations.outputs)
+    result = monitor.detector.assess(
+        monitor.repository.search(activations, evidence=True), activations.outputs
+    )
     assert result.table.ids[1, 0, 0] in plot_neighbors(result[1], k=1).axes[1].get_xlabel()
     with pytest.raises(lk.Error, match=r"result\[0\]"):
         plot_trace(result)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.core.classes import UNKNOWN
-from layerknn.web import story
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.web import cards, pages
 
 
 @pytest.mark.parametrize(
@@ -35,24 +35,28 @@ def test_the_sentence_follows_the_vote(votes, prediction, expected):
     labels = np.array([[list(map(int, layer)) for layer in votes.split()]])
     layers = tuple(f"l{at}" for at in range(labels.shape[1]))
     table = lk.NeighborTable(layers, labels, labels, np.zeros(labels.shape))
-    found = story.sentence(table, prediction, story.class_labels(["cat"], 10))
+    found = cards.sentence(table, prediction, Classes(10, ["cat"]))
     assert found == f"Looks like {expected} with the model."
 
 
 def test_the_diagnosis_blames_labels_only_when_many_are_suspect():
-    assert "2 of 4. If this answer is wrong, check those" in story.diagnosis(np.arange(4) < 2, "a")
-    assert "1 of 9. If this answer is wrong, suspect the model" in story.diagnosis(
+    assert "2 of 4. If this answer is wrong, check those" in cards.diagnosis(np.arange(4) < 2, "a")
+    assert "1 of 9. If this answer is wrong, suspect the model" in cards.diagnosis(
         np.arange(9) < 1, "a"
     )
-    assert story.diagnosis(np.array([]), "a") == ""
+    assert cards.diagnosis(np.array([]), "a") == ""
 
 
 def test_classes_that_share_a_name_are_told_apart():
-    assert story.class_labels(["crane", "owl", "crane"], 3) == ["crane (0)", "owl", "crane (2)"]
+    assert pages.vocabulary(Classes(3, ["crane", "owl", "crane"]))["classes"] == [
+        "crane (0)",
+        "owl",
+        "crane (2)",
+    ]
 
 
 def test_numbered_layers_and_unknown_neighbours_are_named_in_words():
     labels = np.array([[[1], [1], [UNKNOWN]]])
     table = lk.NeighborTable(("1", "3", "5"), labels, labels, np.zeros(labels.shape))
-    found = story.sentence(table, 1, ["cat", "dog", "owl"])
+    found = cards.sentence(table, 1, Classes(3, ["cat", "dog", "owl"]))
     assert found.startswith("Looks like “dog” until layer 3, then like “none of these”;")

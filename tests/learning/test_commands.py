@@ -2,8 +2,6 @@ import csv
 import json
 import shlex
 import shutil
-import sys
-from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -13,6 +11,7 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.cli import main
+from layerknn.web import serving
 
 FEATURES = list("abcdefgh")
 
@@ -59,6 +58,7 @@ def fill_in(sheet, data):
     return len(frame)
 
 
+@pytest.mark.slow
 def test_from_recording_to_learning_and_erasing(folder, tmp_path, random):
     data, sheet = table(tmp_path / "new.csv", Inputs.drawn(random, 800)), tmp_path / "queue.csv"
     out = tmp_path / "out.csv"
@@ -145,13 +145,14 @@ def test_a_reports_answers_are_learnt_once_the_model_has_seen_the_inputs(folder,
 
 
 def test_review_without_a_file_starts_the_app(folder, monkeypatch):
-    app, calls = ModuleType("app"), []
-    app.serve = lambda *arguments, announce, **options: calls.append((*arguments, options))
-    monkeypatch.setitem(sys.modules, "layerknn.app", app)
+    calls = []
+    monkeypatch.setattr(
+        serving, "serve_review", lambda run, announce, **more: calls.append((run, more))
+    )
     layerknn("review", folder, "--port", 0, "--no-browser")
-    assert calls == [
-        (folder, None, {"browser": False, "host": "127.0.0.1", "port": 0, "allow_hosts": ()})
-    ]
+    ((run, options),) = calls
+    assert run.repository.path == folder
+    assert options == {"browser": False, "host": "127.0.0.1", "port": 0, "allow_hosts": ()}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import layerknn as lk
 V1 = Path(__file__).parents[1] / "data" / "run-v1"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
 @pytest.mark.parametrize("fit_again", [False, True])
 def test_a_run_of_version_1_takes_up_the_loop(tmp_path, fit_again):

@@ -1,6 +1,9 @@
+import pytest
+
 from benchmarks.loop.month import Month, live, load, quiet, risk
 
 
+@pytest.mark.slow
 def test_daily_learning_brings_the_budget_back_although_reviewers_skip(tmp_path):
     setting = {"skipping": 0.3, "days": 10, "drift_day": 4, "spot_check": 0.2, "max_risk": 0.06}
     month = Month("new class", **setting)

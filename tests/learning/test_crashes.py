@@ -7,22 +7,20 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
-from layerknn.journal import reviewing
 from layerknn.learning import learn
-from layerknn.learning.cursor import LearnCursor
-from layerknn.learning.row_edits import stored_labels
+from layerknn.learning.cursor import LearnCursor, stored_labels
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee", "ignore:.*of these")
-def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
-    here, path = Path(__file__).parent, run.folder.path
+def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run, monkeypatch):
+    here, path = Path(__file__).parent, run.repository.path
     paths = os.pathsep.join([str(here.parents[1]), *sys.path])
     environment = {**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
     subprocess.run([sys.executable, here / "turmoil.py", path], env=environment, check=True)
     lines = [line.split() for line in path.with_name("acknowledged").read_text().splitlines()]
     assert not [" ".join(line) for line in lines if line[0] == "failed"]
 
-    run = run.again()
     records = run.journal.records()
     ids = Counter(run.journal.ids(records["number"]).values())
     assert set(ids.values()) == {1}
@@ -31,7 +29,7 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
     queued = records["number"][records["spot_check"] | ~records["accepted"]]
     assert run.journal.vectors(records["number"])[0].tolist() == queued.tolist()
 
-    answers = reviewing.answered_items(run.journal)["label"]
+    answers = run.reviews()["label"]
     decided = [tuple(map(int, line[1:])) for line in lines if line[0] == "decided"]
     assert len(decided) == len(dict(decided)) >= 100
     assert dict(decided).items() <= answers.to_dict().items()
@@ -39,10 +37,10 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert connection.execute("SELECT count(*) FROM decisions").fetchone() == (len(answers),)
 
-    learn.learn(run.folder, run.journal, 1)
-    run = run.again()
+    monkeypatch.setattr(learn, "changed_at", lambda history: 1)
+    run.learn()
     lk.Repository.open(path).verify()
-    rows = stored_labels(run.folder, LearnCursor.of(run.folder, run.journal.identity()))
+    rows = stored_labels(run.repository, LearnCursor.of(run.repository, run.journal.identity()))
     expected = answers.drop(run.journal.spot_checks()["number"], errors="ignore").to_dict()
     assert expected.items() <= rows.items() <= answers.to_dict().items()
-    assert len(run.folder) == 800 + len(rows)
+    assert len(run.repository) == 800 + len(rows)

@@ -2,7 +2,7 @@ import shutil
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.journal import recorder
 from layerknn.monitor import pipeline
-from layerknn.monitor.monitor import state_of
+from layerknn.web.status_page import write_status
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -93,7 +93,7 @@ def test_a_prediction_survives_a_locked_or_impossible_journal(monitor, random, m
 def test_review_takes_names_and_gaps_and_stores_all_or_nothing(monitor, random):
     monitor.assess(Inputs.drawn(random, 6).points, record=True, spot_check=1)
     for records, labels, message in [
-        ([1, 2], ["ant", "cow"], "'cow' is not one of"),
+        ([1, 2], ["ant", "cow"], '"cow" is not one of'),
         ([1, 2], [0, -1], "from 0 to 3"),
         ([1, 0], [0, 0], "never had the records 0"),
         ([1, 1], [0, 1], "two different labels"),
@@ -198,7 +198,7 @@ def test_what_the_queue_shows_can_be_given_back(tmp_path, random, classes):
 def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatch):
     monkeypatch.setattr(recorder, "CALL_SECONDS", 0)
     monkeypatch.setattr(pipeline, "BLOCK_ROWS", 64)
-    batches, journal = [Inputs.drawn(random, 100).points] * 2, state_of(monitor).journal
+    batches, journal = [Inputs.drawn(random, 100).points] * 2, monitor._state.journal
     assert len(list(monitor.stream(np.concatenate(batches), record=True))) > 1
     assert set(journal.records()["call"]) == {1}
     list(monitor.stream(iter(batches), record=True))
@@ -223,3 +223,49 @@ def test_the_refusal_of_ids_shows_a_way_that_works(monitor, random):
     result = monitor.assess({"x": points, "id": ["a", "b"]}).to_frame()
     assert result.index.tolist() == ["a", "b"]
     assert result["prediction"].tolist() == monitor.assess(points).prediction.tolist()
+
+
+@pytest.mark.parametrize("change", ["calibrate", "relabel"])
+def test_recording_changes_no_verdict_after_anothers_change(monitor, random, change):
+    points, held = Inputs.drawn(random, 200).points, Inputs.drawn(random, 1_500)
+    servers = [lk.Monitor.open(monitor.repository.path, model) for _ in range(2)]
+    before = servers[0].assess(points)
+    if change == "calibrate":
+        monitor.calibrate((held.points, held.labels), max_risk=0.03)
+    else:
+        monitor.repository.relabel([0], [(monitor.repository.labels[0] + 1) % 4])
+    with pytest.warns(UserWarning, match="void") if change == "relabel" else nullcontext():
+        plain, recorded = servers[0].assess(points), servers[1].assess(points, record=True)
+    pd.testing.assert_frame_equal(plain.to_frame(), recorded.to_frame())
+    assert not plain.to_frame().equals(before.to_frame())
+    assert servers[0].void == (change == "relabel")
+
+
+def test_a_server_keeps_its_detector_while_the_file_is_gone(monitor, random):
+    points, file = Inputs.drawn(random, 50).points, monitor.repository.path / "detector.json"
+    before = monitor.assess(points).to_frame()
+    aside = file.rename(file.with_name("aside"))
+    with pytest.warns(UserWarning, match="earlier detector stays.*is gone"):
+        pd.testing.assert_frame_equal(monitor.assess(points).to_frame(), before)
+    with pytest.raises(lk.Error, match="is gone"):
+        monitor.learn()
+    aside.rename(file)
+    pd.testing.assert_frame_equal(monitor.assess(points).to_frame(), before)
+
+
+@pytest.mark.parametrize("kind", [lk.Run, lk.Monitor])
+def test_the_loop_needs_no_model(monitor, random, tmp_path, kind):
+    inputs = Inputs.drawn(random, 700)
+    monitor.assess(inputs.points, record=True, spot_check=0.5)
+    run = kind.open(monitor.repository.path)
+    queue = run.queue()
+    assert run.review(queue.index, inputs.labels[queue["id"]]).status().error_rate.labelled
+    stored = run.learn().last_learn.stored
+    assert f"Stored {stored} reviewed input" in str(run.last_learn)
+    assert run.info()["samples"] == kind.verify(run.repository.path)["samples"] == 500 + stored
+    assert run.erase(records=queue.index[0]).last_removal.records == 1
+    assert run.prepare().status().inputs == 699
+    assert "error budget" in write_status(run, tmp_path / "status.html").read_text("utf-8")
+    (file := tmp_path / "labels.csv").write_text("id,label\n0,unknown\n")
+    assert run.relabel_file(file) == {"rows": 1, "changed": 1}
+    assert run.void and not run.info()["detector"]["up_to_date"]

@@ -3,22 +3,22 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.loop.world import Inputs, Run
+from benchmarks.loop.world import Inputs, World
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import reviewing
+from layerknn.journal.queue import Queue
 
 
 @pytest.fixture(scope="session")
 def fitted(tmp_path_factory):
     """A run with a budget of 5% and no journal. Tests change copies of it."""
-    path = tmp_path_factory.mktemp("loop") / "run"
-    Run.built(path, np.random.default_rng(0), Guarantees(0.05), size=800)
+    path = tmp_path_factory.mktemp("world") / "run"
+    World.built(path, np.random.default_rng(0), Guarantees(0.05), size=800)
     return path
 
 
 @pytest.fixture
 def run(fitted, tmp_path):
-    return Run(shutil.copytree(fitted, tmp_path / "run"))
+    return World(shutil.copytree(fitted, tmp_path / "run"))
 
 
 @pytest.fixture
@@ -35,8 +35,8 @@ def day(random):
         _, numbers = run.record(inputs, spot_check, random=random)
         truth = dict(zip(numbers.tolist(), inputs.labels.tolist(), strict=True))
         if answer:
-            queued = reviewing.open_items(run.journal).index
-            reviewing.review(run.journal, {x: truth[x] for x in queued if x in truth})
+            queued = run.queue().index
+            Queue(run.journal).review({x: truth[x] for x in queued if x in truth})
         return truth
 
     return live

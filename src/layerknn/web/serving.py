@@ -9,17 +9,18 @@ import threading
 import webbrowser
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
 from layerknn.core.errors import ArgumentError, Error, Option, require, warn
+from layerknn.journal.queue import Queue
+from layerknn.run import Run
 
 PORT = 8077
 TOKEN_VARIABLE = "LAYERKNN_REVIEW_TOKEN"
 
 
-def serve(
-    run: Any,
-    journal: Any = None,
+def serve_review(
+    run: Run,
+    *,
     host: str = "127.0.0.1",
     port: int = PORT,
     browser: bool = True,
@@ -29,7 +30,7 @@ def serve(
     """Serves the review app until the process is interrupted.
 
     Args:
-        run, journal: The run folder, and the journal if it lies elsewhere.
+        run: A `Run` or a `Monitor`. The app follows its folder, and needs no model.
         host, port: Where to listen. Port 0 takes any that is free.
         browser: Whether to open the app in a browser.
         allow_hosts: Further names under which browsers reach it, such as a proxy's.
@@ -37,12 +38,11 @@ def serve(
     """
     require("fastapi", "app")
     uvicorn = require("uvicorn", "app")
-    from layerknn.web.app import guard, routes
-    from layerknn.web.app.workplace import Workplace
+    from layerknn.web import guard, routes
 
     token, names = _token(), list(map(guard.checked_name, allow_hosts))
     with _listening(host, port) as listener:
-        workplace = Workplace(run, journal)
+        application = routes.application(run)
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         if not bound.is_loopback:
@@ -57,7 +57,7 @@ def serve(
         rules = guard.Rules(token, frozenset([host.lower(), *names]), not bound.is_loopback)
         # The log of requests would hold the token.
         config = uvicorn.Config(
-            guard.Guard(routes.application(workplace), rules),
+            guard.Guard(application, rules),
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -67,8 +67,8 @@ def serve(
         )
         local = "localhost" if bound.is_unspecified else address
         url = f"http://{f'[{local}]' if ':' in local else local}:{port}/?token={token}"
-        routes.warm_up(workplace)
-        announce(workplace.summary())
+        routes.warm_up(app := routes.current(application))
+        announce(_summary(app.queue))
         announce("The address holds the key to your data, so give it to reviewers only.")
         announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
         if browser:
@@ -76,6 +76,13 @@ def serve(
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+def _summary(queue: Queue) -> str:
+    counts, path = queue.counts(), queue.journal.path
+    if counts.open or counts.answered:
+        return f"Open items in {path}: {counts.open:,}."
+    return f"Nothing is queued in {path} yet. Items appear when inputs are assessed with --record."
 
 
 def _token() -> str:

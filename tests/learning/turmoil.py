@@ -15,17 +15,20 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.loop.world import Inputs, Run
-from layerknn.journal import recording
+from benchmarks.loop.world import Inputs, World, recorded
 from layerknn.journal.queue import Queue
 from layerknn.learning import learn as learning
 
 PATH = Path(sys.argv[1])
 LOG = os.open(PATH.with_name("acknowledged"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 random = np.random.default_rng(0)
-run, inputs = Run(PATH), Inputs.drawn(random, 900)
+run, inputs = World(PATH), Inputs.drawn(random, 900)
 seen = run.observed(inputs)
 result = run.detector._assess(seen)
+
+
+# As after a drift, `learn` then commits however few spot checks there are.
+learning.changed_at = lambda history: 1
 
 
 def say(*words):
@@ -36,7 +39,7 @@ def record(life):
     for turn in itertools.count():
         rows = (life * 37 + turn * 3 + np.arange(3)) % len(seen)
         ids = np.array([f"{life}/{turn}/{row}" for row in rows])
-        recording.record(run.journal, run.detector, replace(seen[rows], ids=ids), result[rows], 0.3)
+        recorded(run, replace(seen[rows], ids=ids), result[rows], 0.3)
         say("recorded", *ids)
         time.sleep(0.03)
 
@@ -55,7 +58,7 @@ def review(_):
 def learn(_):
     while True:
         with warnings.catch_warnings(action="ignore"):
-            if learning.learn(Run(PATH).folder, run.journal, 1, {"threads": 1}).changed:
+            if run.learn(threads=1).last_learn.changed:
                 say("learnt")
 
 
@@ -92,8 +95,7 @@ try:
             due = time.monotonic() + random.uniform(0.1, 0.3) * 2**killed
         kill(pids[victim])
         if victim == 9:
-            now = Run(PATH)
-            assert now.detector._scorer.origin.revision == now.folder._origin.revision
+            assert not World(PATH).void
         pids[victim] = start(jobs[victim], next(lives))
 finally:
     for pid in pids:

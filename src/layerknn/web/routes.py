@@ -10,11 +10,9 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from pydantic import BaseModel, Field, StringConstraints
 
 from layerknn.core.errors import ArgumentError, Error
-from layerknn.status.build import of_journal
-from layerknn.web import pages, status_page
-from layerknn.web.app import items, training
-from layerknn.web.app.workplace import View, Workplace
-from layerknn.web.content import as_json
+from layerknn.run import Run
+from layerknn.web import app_content, pages, status_page
+from layerknn.web.app_content import AppState
 
 # A tab renews its leases every few seconds. Those of one that was closed soon go to others.
 LEASE_SECONDS = 120
@@ -69,37 +67,45 @@ class Corrections(BaseModel):
     confirmed: Literal[True]
 
 
-def _checked_view(request: Request, x_layerknn_journal: Annotated[str, Header()] = "") -> View:
-    view: View = request.app.state.workplace.view()
-    if x_layerknn_journal != view.identity():
+def current(server: FastAPI) -> AppState:
+    """The run as it is now. Its samples are surveyed again only when it has changed."""
+    state, last = server.state.run._current(), server.state.last
+    if last.state is not state:
+        server.state.last = last = AppState(state)
+    return last
+
+
+def _checked_state(request: Request, x_layerknn_journal: Annotated[str, Header()] = "") -> AppState:
+    app = current(request.app)
+    if x_layerknn_journal != app.identity():
         raise HTTPException(409, "The app now serves another journal or other classes.")
-    return view
-
-
-def _auditor(request: Request) -> training.Auditor:
-    return request.app.state.auditor
-
-
-Current = Annotated[View, Depends(_checked_view)]
-Auditing = Annotated[training.Auditor, Depends(_auditor)]
-router = APIRouter()
-
-
-def application(workplace: Workplace) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.state.workplace, app.state.auditor = workplace, training.Auditor()
-    app.include_router(router)
-    for kind in (Error, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refused)
     return app
 
 
-def warm_up(workplace: Workplace) -> None:
+def _auditor(request: Request) -> app_content.Auditor:
+    return request.app.state.auditor
+
+
+Current = Annotated[AppState, Depends(_checked_state)]
+Auditing = Annotated[app_content.Auditor, Depends(_auditor)]
+router = APIRouter()
+
+
+def application(run: Run) -> FastAPI:
+    server = FastAPI(openapi_url=None)
+    server.state.run, server.state.last = run, AppState(run._current())
+    server.state.auditor = app_content.Auditor()
+    server.include_router(router)
+    for kind in (Error, HTTPException, RequestValidationError):
+        server.add_exception_handler(kind, _refused)
+    return server
+
+
+def warm_up(app: AppState) -> None:
     """Does what the first request would wait for: the templates, and the scale of the images."""
-    view = workplace.view()
-    pages.render("app.html", "layerknn.web.app", json="", run="", nonce="")
-    for preview in view.gallery.stored(view.folder.ids[:1]):
-        view.gallery.if_readable(preview)
+    pages.render("app.html", json="", run="", nonce="")
+    for preview in app.gallery.stored(app.repository.ids[:1]):
+        app.gallery.if_readable(preview)
 
 
 def _refused(request: Request, error: Exception) -> Response:
@@ -114,32 +120,33 @@ def _refused(request: Request, error: Exception) -> Response:
 
 
 def _json(content: Any) -> Response:
-    return Response(as_json(content).encode(errors="replace"), media_type="application/json")
+    return Response(pages.as_json(content).encode(errors="replace"), media_type="application/json")
 
 
 @router.get("/")
 def page(request: Request) -> Response:
-    view, nonce = request.app.state.workplace.view(), secrets.token_urlsafe()
-    data = view.words | dict.fromkeys(("identity", "repository"), view.identity())
-    run = view.folder.path.resolve().name
-    html = pages.render("app.html", "layerknn.web.app", json=as_json(data), run=run, nonce=nonce)
+    app, nonce = current(request.app), secrets.token_urlsafe()
+    data = pages.vocabulary(app.classes)
+    data |= dict.fromkeys(("identity", "repository"), app.identity())
+    run = app.repository.path.resolve().name
+    html = pages.render("app.html", json=pages.as_json(data), run=run, nonce=nonce)
     policy = {"content-security-policy": POLICY.format(nonce)}
     return HTMLResponse(html.encode(errors="replace"), headers=policy)
 
 
 @router.post("/api/next")
-def next_items(wish: Wish, view: Current, auditor: Auditing) -> Response:
+def next_items(wish: Wish, app: Current, auditor: Auditing) -> Response:
     """Leases items to a tab, and sends those that it does not have yet."""
-    held = view.queue.take(wish.holder, wish.reviewer, wish.count, LEASE_SECONDS)
-    new = view.queue.items(number for number in held if number not in wish.have)
-    cards = [items.card(view, item, auditor.verdicts(view)) for item in new]
-    return _json({"held": held, "items": cards, "counts": asdict(view.queue.counts(wish.reviewer))})
+    held = app.queue.take(wish.holder, wish.reviewer, wish.count, LEASE_SECONDS)
+    new = app.queue.items(number for number in held if number not in wish.have)
+    cards = [app_content.card(app, item, auditor.verdicts(app)) for item in new]
+    return _json({"held": held, "items": cards, "counts": asdict(app.queue.counts(wish.reviewer))})
 
 
 @router.post("/api/act")
-def act(action: Action, view: Current) -> Response:
+def act(action: Action, app: Current) -> Response:
     """Answers only once the action is on disk. `taken` are the items that it came too late for."""
-    queue = view.queue
+    queue = app.queue
     if action.kind == "undo":
         # The items of a group go back to everybody.
         queue.undo(action.key, *(("", 0) if action.bulk else (action.holder, LEASE_SECONDS)))
@@ -148,29 +155,29 @@ def act(action: Action, view: Current) -> Response:
     elif action.label is None:
         raise ArgumentError("An answer needs a label.")
     else:
-        label = view.checked_label(action.label)
-        outcome = queue.decide(action.records, label, action.reviewer, action.key, action.bulk)
-        return _json({"answered": len(outcome.answered), "taken": list(outcome.taken.values())})
+        label = app.checked_label(action.label)
+        decision = queue.decide(action.records, label, action.reviewer, action.key, action.bulk)
+        return _json({"answered": len(decision.answered), "taken": list(decision.taken.values())})
     return _json({})
 
 
 @router.post("/api/unskip")
-def unskip(seat: Seat, view: Current) -> Response:
-    view.queue.unskip(seat.reviewer)
+def unskip(seat: Seat, app: Current) -> Response:
+    app.queue.unskip(seat.reviewer)
     return _json({})
 
 
 @router.get("/api/layers")
-def layers(record: Record, view: Current, auditor: Auditing) -> Response:
-    if not (found := view.queue.items([record])):
+def layers(record: Record, app: Current, auditor: Auditing) -> Response:
+    if not (found := app.queue.items([record])):
         raise ArgumentError("This input is no longer in the journal.")
-    return _json(items.trace(view, found[0], auditor.verdicts(view)))
+    return _json(app_content.trace(app, found[0], auditor.verdicts(app)))
 
 
 @router.post("/api/gather")
-def gather(wanted: Gathering, view: Current) -> Response:
+def gather(wanted: Gathering, app: Current) -> Response:
     """Items to answer together, in place of the tab's last such group. None is a spot check."""
-    queue, holder = view.queue, f"{wanted.holder} group"
+    queue, holder = app.queue, f"{wanted.holder} group"
     queue.release(holder)
     if wanted.like is None:
         numbers = queue.for_bulk(wanted.records, wanted.holder)
@@ -179,37 +186,37 @@ def gather(wanted: Gathering, view: Current) -> Response:
     # Another tab may have taken some meanwhile. Those in this tab's hand stay there.
     first = numbers[:GROUP]
     ours = {*queue.hold(first, holder, GROUP_SECONDS), *queue.for_bulk(first, wanted.holder)}
-    group = items.group(view, queue.items((x for x in first if x in ours), evidence=False))
+    group = app_content.group(app, queue.items((x for x in first if x in ours), evidence=False))
     return _json(group | {"more": len(numbers) - len(first)})
 
 
 @router.post("/api/open")
-def still_open(wanted: Groups, view: Current) -> Response:
+def still_open(wanted: Groups, app: Current) -> Response:
     """How many of each group's items this tab could answer together."""
-    return _json([len(view.queue.for_bulk(x, wanted.holder)) for x in wanted.groups])
+    return _json([len(app.queue.for_bulk(x, wanted.holder)) for x in wanted.groups])
 
 
 @router.get("/api/status")
-def status(view: Current) -> Response:
-    if (detector := view.detector()) is None:
+def status(app: Current) -> Response:
+    if app.state.detector is None:
         raise ArgumentError("This run has no detector yet. Run layerknn fit first.")
-    found = of_journal(view.folder, detector, view.queue.journal)
-    content = status_page.content(found, view.folder, detector, view.gallery)
+    found = app.state.status()
+    content = status_page.content(found, app.state, app.gallery)
     for at, group in enumerate(content["groups"]):
         group["records"] = list(map(int, found.unfamiliar["records"].iloc[at]))[:GROUP_RECORDS]
     return _json(content)
 
 
 @router.get("/api/audit")
-def audit(view: Current, auditor: Auditing) -> Response:
-    return _json(auditor.page(view))
+def audit(app: Current, auditor: Auditing) -> Response:
+    return _json(auditor.page(app))
 
 
 @router.get("/api/guarantees")
-def guarantees(view: Current) -> Response:
-    return _json(training.guarantees(view))
+def guarantees(app: Current) -> Response:
+    return _json(app_content.guarantees(app))
 
 
 @router.post("/api/relabel")
-def relabel(corrections: Corrections, view: Current) -> Response:
-    return _json({"changed": training.relabel(view, corrections.changes)})
+def relabel(corrections: Corrections, app: Current) -> Response:
+    return _json({"changed": app_content.relabel(app, corrections.changes)})

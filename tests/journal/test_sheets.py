@@ -2,14 +2,15 @@ import csv
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Error
 from layerknn.data.tables import writing
-from layerknn.journal import import_answers, reviewing, sheets
-from layerknn.journal.reviewing import Applied
+from layerknn.journal import sheets
+from layerknn.journal.queue import Applied
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is the header|left out the empty)")
 
@@ -17,12 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(is the header|left out the em
 @pytest.fixture
 def sheet(run, day):
     day(run, 6, 1, answer=False)
-    return sheets.sheet(reviewing.open_items(run.journal), run.journal.identity(), NAMES)
+    return run.sheet()
 
 
 def apply(run, path):
-    answers, _ = sheets.read(path, NAMES, len(NAMES))
-    return import_answers.apply(run.journal, path, answers, "Ada", texts=True)
+    return run.review_file(path, reviewer="Ada")
 
 
 def saved(frame, path):
@@ -31,7 +31,7 @@ def saved(frame, path):
 
 
 def answers(run):
-    return reviewing.answered_items(run.journal)["label"].to_dict()
+    return run.reviews()["label"].to_dict()
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
@@ -40,10 +40,10 @@ def test_a_sheet_comes_back_and_blank_rows_stay_open(run, sheet, tmp_path, suffi
     assert (sheet["alternative"] != sheet["prediction"]).all()
     sheet["label"] = ["bee", " CAT ", "", "Unknown", "3", " "]
     path = saved(sheet, tmp_path / f"queue{suffix}")
-    assert apply(run, path) == (Applied(new=4), 0)
+    assert apply(run, path) == Applied(new=4, unanswered=2)
     assert answers(run) == dict(zip(sheet["record"][[0, 1, 3, 4]], [1, 2, UNKNOWN, 3], strict=True))
-    assert apply(run, path) == (Applied(repeated=4), 0)
-    assert len(reviewing.open_items(run.journal)) == 2
+    assert apply(run, path) == Applied(repeated=4, unanswered=2)
+    assert len(run.queue()) == 2
 
 
 def test_a_sheet_may_be_saved_as_spreadsheets_do(run, sheet, tmp_path):
@@ -64,14 +64,14 @@ def test_a_sheet_may_be_saved_as_spreadsheets_do(run, sheet, tmp_path):
 @pytest.mark.parametrize("cell", ["1234", "1,234", "1.234", "1 234", "1234.0", "1.234,00"])
 def test_record_numbers_survive_number_formats(tmp_path, cell):
     (path := tmp_path / "queue.csv").write_text(f'record,label\n"{cell}",ant\n')
-    assert sheets.read(path, NAMES, 4)[0][0].record == 1234
+    assert sheets.read(path, Classes(4, NAMES))[0][0].record == 1234
 
 
 @pytest.mark.parametrize(
     ("column", "cell", "message"),
     [
-        ("label", "cats", 'row 5: the model has no class "cats".*"cat".*write "unknown"'),
-        ("label", "-1", 'row 5: the model has no class "-1"'),
+        ("label", "cats", 'row 5: the label "cats" is not one of.*"cat".*write "unknown"'),
+        ("label", "-1", 'row 5: the label "-1" is not one of'),
         ("record", "", 'row 5: "" is not a record number'),
         ("record", "99", "row 5: this is not the queue's record 99"),
         ("check", "bcdfgh", "row 5: .*from another journal"),
@@ -95,15 +95,15 @@ def test_without_its_check_column_a_sheet_is_checked_by_id(run, sheet, tmp_path)
     sheet = sheet.drop(columns="check").assign(label="ant")
     with pytest.raises(Error, match="row 2: this is not the queue's record"):
         apply(run, saved(sheet.assign(id=sheet["id"] + 1), tmp_path / "queue.csv"))
-    assert apply(run, saved(sheet, tmp_path / "queue.csv"))[0].new == 6
+    assert apply(run, saved(sheet, tmp_path / "queue.csv")).new == 6
 
 
 def test_a_class_called_unknown_is_that_class(tmp_path):
-    names = ("known", "Unknown")
+    classes = Classes(2, ("known", "Unknown"))
     (path := tmp_path / "a.csv").write_text(
-        f"record,label\n1,unknown\n2,{sheets.unknown_word(names)}"
+        f"record,label\n1,unknown\n2,{classes.spelling(UNKNOWN)}"
     )
-    assert [answer.label for answer in sheets.read(path, names, 2)[0]] == [1, UNKNOWN]
+    assert [answer.label for answer in sheets.read(path, classes)[0]] == [1, UNKNOWN]
 
 
 def test_a_reports_decisions_find_their_inputs(run, random, tmp_path):
@@ -122,9 +122,9 @@ def test_a_reports_decisions_find_their_inputs(run, random, tmp_path):
     (path := tmp_path / "decisions.csv").write_text(
         "\n".join(["id,prediction,confidence,label", *rows])
     )
-    assert apply(run, path) == (Applied(new=3), 2)
+    assert apply(run, path) == Applied(new=3, not_queued=2)
     assert answers(run) == {doubtful + 1: 3, accepted + 1: 3, 121: 3}
-    assert apply(run, path) == (Applied(repeated=3), 0)
+    assert apply(run, path) == Applied(repeated=3)
     assert len(run.journal.records()) == 120
     assert len(run.journal.spot_checks()) == 0
     path.write_text("id,label\n5,dog\n")
@@ -145,3 +145,20 @@ def test_a_sheet_that_cannot_be_checked_is_not_overwritten(tmp_path):
     for content in ("", "a,b\n1,2\n", "record,label\n1,\n2,ant\n"):
         text.write_text(content)
         sheets.protect(text, "layerknn review", {1})
+
+
+def test_python_writes_the_sheet_and_the_reviews_and_loses_no_answer(run, sheet, tmp_path):
+    path = tmp_path / "queue.csv"
+    assert len(run.sheet(path, limit=4)) == len(pd.read_csv(path)) == 4
+    pd.read_csv(path).assign(label="bee").to_csv(path, index=False)
+    with pytest.raises(Error, match=r"not in the journal yet.*review_file"):
+        run.sheet(path)
+    assert str(run.review_file(str(path))) == "Stored 4 answers."
+    assert len(run.sheet(path)) == 2
+    run.write_reviews(path)
+    assert pd.read_csv(path)["label"].tolist() == ["bee"] * 4
+    assert run.journal_info().items() >= {"records": 6, "open": 2, "answered": 4}.items()
+    with pytest.raises(Error, match=r"must end in \.csv"):
+        run.write_reviews(run.repository.path / "manifest.json")
+    with pytest.raises(Error, match="no file"):
+        run.review_file(tmp_path / "misspelt.csv")

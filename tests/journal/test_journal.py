@@ -1,5 +1,9 @@
+import re
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,21 +11,22 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import layerknn as lk
-from benchmarks.loop.world import NAMES, Inputs
+from benchmarks.loop.world import NAMES, Inputs, World
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.detector import drift
-from layerknn.journal import database, packing, recorder, retention, reviewing
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import database, payloads, recorder, recording
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.journal.recorder import Recorder
-from layerknn.learning import erase, learn
+from layerknn.status import groups
 
 
 @given(arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), arrays.array_shapes()))
 def test_packed_arrays_come_back(array):
     texts = np.array([["a\nb", 'é"']])
-    found = packing.unpack(packing.pack({"t": texts, "x\n": array, "y": array}))
+    found = payloads.unpack(payloads.pack({"t": texts, "x\n": array, "y": array}))
     assert found["t"].tolist() == texts.tolist()
     assert found["y"].dtype == array.dtype
     np.testing.assert_array_equal(found["y"], array)
@@ -42,7 +47,7 @@ def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
     np.testing.assert_array_equal(nearby, signs.nearby)
     doubtful = numbers[~result.accepted]
     assert 0 < len(doubtful) < 150
-    assert sorted(reviewing.open_items(run.journal).index) == doubtful.tolist()
+    assert sorted(run.queue().index) == doubtful.tolist()
     found, vectors = run.journal.vectors(numbers)
     assert found.tolist() == doubtful.tolist()
     np.testing.assert_array_equal(vectors["points"], inputs.points[~result.accepted])
@@ -58,34 +63,43 @@ def test_spot_checks_ignore_the_verdict_and_the_queue_hides_them(run, random):
     spot = run.journal.records()["spot_check"]
     assert spot[result.accepted].mean() == pytest.approx(0.2, abs=0.03)
     assert spot[~result.accepted].mean() == pytest.approx(0.2, abs=0.06)
-    queue = reviewing.open_items(run.journal)
+    queue = run.queue()
     assert set(queue.index) == set(numbers[spot | ~result.accepted])
-    assert list(queue) == ["id", "time", "text", "prediction", "second_opinion", "alternative"]
+    assert list(Queue(run.journal).frame()) == [
+        "id",
+        "time",
+        "text",
+        "prediction",
+        "second_opinion",
+        "alternative",
+    ]
     # The inputs came sorted by doubt, and the queue still does not put the accepted ones first.
     accepted = result.accepted[queue.index - 1]
     assert np.flatnonzero(accepted).mean() / len(queue) == pytest.approx(0.5, abs=0.05)
 
 
 def test_under_a_void_budget_everything_is_queued(run, random):
-    lk.Repository.open(run.folder.path).remove([0])
+    lk.Repository.open(run.repository.path).remove([0])
     with pytest.warns(UserWarning, match="void"):
-        run.again().record(Inputs.drawn(random, 30), 0)
-    assert len(reviewing.open_items(run.journal)) == 30
+        run.record(Inputs.drawn(random, 30), 0)
+    assert len(run.queue()) == 30
 
 
 def test_reading_makes_no_file(run):
-    assert len(run.journal.records()) == len(reviewing.open_items(run.journal)) == 0
+    assert len(run.journal.records()) == len(run.queue()) == 0
     assert Queue(run.journal).take("tab", "Ada") == []
     with pytest.warns(UserWarning, match=r"about \d+ more spot checks\."):
-        assert not learn.learn(run.folder, run.journal).changed
+        assert not run.learn().last_learn.changed
     assert not run.journal.path.exists()
 
 
 def add(run, inputs, calls=1):
-    seen, taking = run.observed(inputs), Recorder(run.journal, run.detector, 0.5)
-    for _ in range(calls):
-        taking.add(seen, run.detector._assess(seen), None)
-    taking.finish()
+    seen, taking = run.observed(inputs), Recorder(run.journal, run.detector)
+    result = run.detector._assess(seen)
+    with taking:
+        for _ in range(calls):
+            with taking.attempt(len(result)):
+                taking.add(seen, result, recording.draw(run.detector, result, 0.5), [])
     return taking
 
 
@@ -105,35 +119,33 @@ def test_a_locked_journal_warns_with_a_count_and_recovers(run, random, monkeypat
 
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee is waiting")
 def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, random, day):
-    retention.set_limit(run.journal, 10**6)
+    run.limit_journal(10**6)
     truth = day(run, 600, 0.5, answer=False)
     with pytest.warns(UserWarning, match="inputs were not recorded.*limit of 1 MB"):
         lost = add(run, Inputs.drawn(random, 600), calls=3).lost
     assert lost in (600, 1_200, 1_800)
-    queue = reviewing.open_items(run.journal)
+    queue = run.queue()
     assert len(truth.keys() & set(queue.index)) > 250
-    reviewing.review(run.journal, {x: truth.get(x, 0) for x in queue.index})
-    learn.learn(run.folder, run.journal)
-    run = run.again()
+    Queue(run.journal).review({x: truth.get(x, 0) for x in queue.index})
+    run.learn()
     assert add(run, Inputs.drawn(random, 600)).lost == 0
     assert len(run.journal.records()) <= 1_000
-    assert len(reviewing.answered_items(run.journal)) == len(queue)
-    with run.journal.database.reading() as connection:
-        assert retention.used(connection) < 1.2 * 10**6
+    assert len(run.reviews()) == len(queue)
+    assert run.journal_info()["bytes"] < 1.2 * 10**6
 
 
 def test_a_deleted_journal_is_begun_again(run, random):
     run.record(Inputs.drawn(random, 5), 0)
-    for file in run.folder.path.glob("journal.sqlite*"):
+    for file in run.repository.path.glob("journal.sqlite*"):
         file.unlink()
     run.record(Inputs.drawn(random, 3), 0)
-    assert len(run.again().journal.records()) == 3
+    assert len(run.journal.records()) == 3
 
 
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("PRAGMA user_version = 2", "journal format 2.*Upgrade"),
+        ("PRAGMA user_version = 99", "journal format 99.*Upgrade"),
         ("PRAGMA application_id = 5", "not a layerknn journal"),
         (None, "damaged or is not a journal"),
     ],
@@ -170,7 +182,7 @@ def test_another_model_reads_classes_by_name(run, day):
     assert other.records().labels.tolist() == expected[mine.labels].tolist()
     assert other.records()["prediction"].tolist() == expected[mine["prediction"]].tolist()
     assert Queue(other).items([1])[0].table is None
-    reviewing.review(other, {1: names.index("eel"), 2: names.index("bee")})
+    Queue(other).review({1: names.index("eel"), 2: names.index("bee")})
     assert other.records().labels[:2].tolist() == [0, 3]
     assert run.journal.records().labels[:2].tolist() == [lk.UNKNOWN, NAMES.index("bee")]
 
@@ -187,9 +199,9 @@ def test_erased_inputs_leave_no_copy_in_pages_that_were_split(run, random):
     inputs, names = Inputs.drawn(random, 600), [f"person{x}." for x in range(600)]
     run.record(inputs, 1, np.array(names))
     for part in np.array_split(random.permutation(600) + 1, 5):
-        reviewing.review(run.journal, dict.fromkeys(part.tolist(), UNKNOWN))
-    erase.erase(run.folder, run.journal, erase.numbers_of(run.journal, names[::2]))
-    content = b"".join(file.read_bytes() for file in run.folder.path.glob("journal*"))
+        Queue(run.journal).review(dict.fromkeys(part.tolist(), UNKNOWN))
+    run.erase(names[::2])
+    content = b"".join(file.read_bytes() for file in run.repository.path.glob("journal*"))
     assert [name for name in names if name.encode() in content] == names[1::2]
 
 
@@ -205,3 +217,49 @@ def test_a_durable_commit_flushes_the_drive_on_any_system(tmp_path):
     with database.Database(tmp_path / "journal.sqlite").writing() as connection:
         assert connection.execute("PRAGMA synchronous").fetchone() == (2,)
         assert connection.execute("PRAGMA fullfsync").fetchone() == (1,)
+
+
+def test_only_the_journal_speaks_sql():
+    package = Path(lk.__file__).parent
+    # The tables of users' files are read and written with DuckDB, which has SQL of its own.
+    others = {*package.rglob("*.py")} - {*package.glob("journal/*"), *package.glob("data/tables/*")}
+    sql = re.compile(r"sqlite3|\.database\b|\b(SELECT|INSERT|UPDATE|DELETE FROM|PRAGMA) ")
+    assert len(others) > 50
+    assert not [file for file in others if sql.search(file.read_text("utf-8"))]
+    unnamed = re.compile(r"SELECT \*|INTO \w+ VALUES")
+    assert not [x for x in package.glob("journal/*.py") if unnamed.search(x.read_text("utf-8"))]
+
+
+def test_a_snapshot_does_not_see_later_writes(run, day):
+    day(run, 10, 1, answer=False)
+    with run.journal.snapshot():
+        day(World(run.repository.path), 5, 1)
+        assert (len(run.journal.records()), len(run.queue()), len(run.reviews())) == (10, 10, 0)
+    assert (len(run.journal.records()), len(run.reviews())) == (15, 5)
+
+
+def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
+    inputs = Inputs.drawn(random, 600)
+    budgets = {"class_risk": {("ant", "bee"): 0.2}, "class_miss": {"dog": 0.3}, "coverage": 0.9}
+    asked = Guarantees(0.1).amended(run.repository._classes, **budgets)
+    detector = run.detector._calibrated(replace(run.observed(inputs), labels=inputs.labels), asked)
+    detector.save(run.repository.path / "detector.json")
+    run.record(Inputs.drawn(random, 3), 0)
+    assert Guarantees(**run.journal.detectors()[0].guarantees) == asked
+    (record,) = Journal(run.journal.path, ("dog", "bee"), "another model").detectors()
+    assert (record.guarantees["class_risk"], record.guarantees["class_miss"]) == (
+        (),
+        (((0,), 0.3),),
+    )
+
+
+@pytest.mark.parametrize(("encoded", "telling"), [([], "neck"), (["encoder"], "encoder")])
+def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, encoded, telling):
+    vectors = {layer: random.normal(size=(1, 8)) for layer in ("encoder", "neck", "head")}
+    seen = replace(run.observed(Inputs.drawn(random, 1)), vectors=vectors)
+    sketch = np.frombuffer(payloads.observed(seen, [0], encoded)[0][0], "<f2")
+    unit = vectors[telling][0] / np.linalg.norm(vectors[telling])
+    np.testing.assert_allclose(abs(sketch), abs(unit), atol=1e-3)
+    widths = dict.fromkeys(vectors, 8) | {"head": 4}
+    repository = SimpleNamespace(_widths=widths, _encoded=encoded, _classes=run.repository._classes)
+    assert groups.layers_of(repository) == (encoded or ["encoder", "neck"])

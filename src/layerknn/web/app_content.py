@@ -1,0 +1,237 @@
+"""What the review app shows: queued inputs, their evidence, and the label audit.
+
+An input carries no verdict and no probability, and as many choices as any other, so that a reviewer
+cannot tell a spot check from a doubtful input.
+
+The path of an input's file comes from the journal, never from a request. The file is decoded and
+encoded anew, so only a picture or a sound can leave the machine this way.
+"""
+
+import hashlib
+import io
+import json
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from PIL import Image, ImageOps
+
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import ArgumentError, Error, require, some
+from layerknn.journal import sheets
+from layerknn.journal.items import Item
+from layerknn.journal.queue import Queue
+from layerknn.repository import Repository
+from layerknn.run import RunState
+from layerknn.web import cards, content
+from layerknn.web.cards import PageAudit
+from layerknn.web.gallery import TINY_SIDE, Gallery, address
+
+
+class AppState:
+    """One state of a run, with its queue and the samples that the app shows."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state, self.repository, self.classes = state, state.repository, state.classes
+        self.queue = Queue(state.journal)
+        self.gallery = Gallery(self.repository, (), self.repository._feature_names)
+
+    def identity(self) -> str:
+        """Differs where a record number or a class index would mean something else."""
+        titles = list(map(self.classes.title, range(self.classes.count)))
+        both = json.dumps([self.state.journal.identity(), titles])
+        return hashlib.sha256(both.encode()).hexdigest()[:20]
+
+    def checked_label(self, label: int) -> int:
+        if label != UNKNOWN and not 0 <= label < self.classes.count:
+            raise ArgumentError(f"There is no class {label}. Load the page again.")
+        return label
+
+
+def plain(app: AppState, item: Item) -> dict[str, Any]:
+    """The input and the answers, as a group lists them."""
+    return {
+        "record": item.number,
+        "check": sheets.check_code(app.queue.journal.identity(), item.number),
+        "id": str(item.id),
+        "class": item.prediction,
+        "second": item.second_opinion,
+        **with_whole_text(app.gallery.if_readable(item.preview), item),
+    }
+
+
+def card(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
+    """Also the classes to choose from, with their most telling training rows."""
+    offered = cards.short_list([item.prediction, item.second_opinion], item.suggestions)
+    pool = cards.Pool(audit)
+    choices = [{"class": label} for label in offered]
+    if item.table is not None:
+        choices = cards.choices(item.table, offered, pool, app.gallery)
+    shown = with_file(plain(app, item), item)
+    return shown | {"time": item.time, "choices": choices, "pool": shown_rows(app, pool)}
+
+
+def trace(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
+    """The layer-by-layer view."""
+    if item.table is None:
+        raise ArgumentError("An earlier model recorded this input, so it has no neighbours here.")
+    pool = cards.Pool(audit)
+    found = cards.trace(item.table, item.prediction, app.classes, pool)
+    names = list(map(cards.layer_label, item.table.layers))
+    return found | {"names": names, "k": item.table.k, "pool": shown_rows(app, pool)}
+
+
+def group(app: AppState, members: list[Item]) -> dict[str, Any]:
+    """Inputs to answer together, and the classes that are likeliest for them."""
+    votes: Counter[int] = Counter()
+    for member in members:
+        votes.update({x: cards.LEAST_CHOICES - at for at, x in enumerate(member.suggestions)})
+    return {
+        "items": [plain(app, member) for member in members],
+        "labels": [label for label, _ in votes.most_common(cards.LEAST_CHOICES)],
+    }
+
+
+def shown_rows(app: AppState, pool: cards.Pool) -> list[dict[str, Any]]:
+    """The pool's rows with their samples and labels, as the repository has them now."""
+    repository = app.repository
+    for key, entry, preview in zip(
+        pool.ids, pool.entries, app.gallery.stored(pool.ids), strict=True
+    ):
+        try:
+            entry["label"] = int(repository.labels[repository._positions([key])[0]])
+        except ArgumentError:
+            entry["removed"] = True
+        entry |= app.gallery.if_readable(preview)
+    return pool.entries
+
+
+SIDE = 900
+SECONDS = 60
+
+
+def with_whole_text(shown: dict[str, Any], item: Item) -> dict[str, Any]:
+    """A preview that ends in an ellipsis was cut."""
+    cut = shown.get("text", "")
+    if not cut.endswith("…") or not item.source or not item.source.startswith(cut[:-1]):
+        return shown
+    return shown | {"text": item.source}
+
+
+def with_file(shown: dict[str, Any], item: Item) -> dict[str, Any]:
+    """The preview stands if the file is gone, unreadable, or newer than the record."""
+    if not item.source or not ("image" in shown or "audio" in shown):
+        return shown
+    path = Path(item.source)
+    with suppress(OSError, ValueError, RuntimeError, Error, Image.DecompressionBombError):
+        if path.is_absolute() and path.is_file() and path.stat().st_mtime <= item.time:
+            return shown | (_picture(path) if "image" in shown else _sound(path))
+    return shown
+
+
+def _picture(path: Path) -> dict[str, Any]:
+    with Image.open(path) as image:
+        # Eight bits would clip deeper images, whose previews are scaled instead.
+        if image.mode.startswith(("I", "F")) or max(image.size) <= TINY_SIDE:
+            return {}
+        image.thumbnail((SIDE, SIDE))
+        file = io.BytesIO()
+        ImageOps.exif_transpose(image).convert("RGB").save(file, "JPEG", quality=92, subsampling=0)
+    return {"image": address("image/jpeg", file.getvalue())}
+
+
+def _sound(path: Path) -> dict[str, Any]:
+    soundfile, file = require("soundfile", "audio"), io.BytesIO()
+    with soundfile.SoundFile(path) as sound:
+        samples = sound.read(SECONDS * sound.samplerate, always_2d=True)
+        soundfile.write(file, samples.mean(axis=1), sound.samplerate, "PCM_16", format="WAV")
+        kept = round(len(samples) / sound.samplerate, 1)
+    return {"audio": address("audio/wav", file.getvalue()), "kept": kept}
+
+
+class Auditor:
+    """Audits the newest rows in the background, once somebody asks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._job: tuple[Repository, Future[PageAudit]] | None = None
+
+    def page(self, app: AppState) -> dict[str, Any] | None:
+        """What the audit's view shows, or None while it is being worked out."""
+        repository = app.repository
+        layers = list(map(cards.layer_label, repository.layers))
+        if len(repository) < 2:
+            return {"audit": None, "suspects": [], "rows": [], "layers": layers}
+        with self._lock:
+            if self._job is None or (self._job[0] is not repository and self._job[1].done()):
+                self._job = repository, Future()
+                threading.Thread(target=_audit, args=self._job, daemon=True).start()
+            audited, future = self._job
+            if audited is not repository or not future.done():
+                return None
+            if future.exception():
+                self._job = None
+        audit = future.result()
+        pool = cards.Pool(audit.verdicts)
+        suspects = audit.suspects(pool)
+        shown = shown_rows(app, pool)
+        return {"audit": audit.counts, "suspects": suspects, "rows": shown, "layers": layers}
+
+    def verdicts(self, app: AppState) -> pd.DataFrame | None:
+        """The audit of these rows, if it is at hand."""
+        job = self._job
+        if job is None or job[0] is not app.repository or not job[1].done():
+            return None
+        return None if job[1].exception() else job[1].result().verdicts
+
+
+def _audit(repository: Repository, future: Future[PageAudit]) -> None:
+    try:
+        future.set_result(PageAudit(repository, repository.ids[:0], {}))
+    except Exception as error:  # The request that asks for the result reports it.
+        future.set_exception(error)
+
+
+def guarantees(app: AppState) -> list[str]:
+    """The promises that a change of training labels would void, in words."""
+    detector = app.state.detector
+    if detector is None or app.state.void:
+        return []
+    found = content.promises(detector._policy.budget, app.classes)
+    if detector._policy.coverage:
+        share = f"{100 * detector._policy.coverage.coverage:g}%"
+        found.append(f"prediction sets hold the true class {share} of the time")
+    return found
+
+
+def relabel(app: AppState, changes: Sequence[tuple[str, int, int]]) -> int:
+    """Applies (id, old label, new label) to the repository, all or none. Returns how many changed.
+
+    One that has been applied already is passed over, so the request can be sent again.
+    """
+    # A repository of its own, since other threads are reading the app's.
+    repository = Repository.open(app.repository.path)
+    names = [name for name, _, _ in changes]
+    try:
+        ids = list(map(int, names)) if repository.ids.dtype.kind in "iu" else names
+    except ValueError as error:
+        raise ArgumentError(f"These are not all ids of training rows: {some(names)}.") from error
+    now = repository.labels[repository._positions(ids)].tolist()
+    wanted, outdated = {}, []
+    for key, current, (name, was, label) in zip(ids, now, changes, strict=True):
+        if current != app.checked_label(label):
+            wanted[key] = label
+            outdated += [name] * (current != was)
+    if outdated:
+        raise ArgumentError(
+            f"Somebody else has changed the label of {some(outdated)}, so nothing was applied. "
+            "Drop those corrections, and try again."
+        )
+    if wanted:
+        repository.relabel(list(wanted), list(wanted.values()))
+    return len(wanted)

@@ -1,0 +1,1 @@
+from tests.journal.conftest import day, fitted, random, run  # noqa: F401
