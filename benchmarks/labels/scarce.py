@@ -36,9 +36,11 @@ def row(population: Observation, runs: int) -> list[str]:
         drawn = random.integers(len(population), size=LABELS)
         others = random.permutation(np.setdiff1d(np.arange(len(population)), drawn))
         seen, new = population[drawn], population[others[:JUDGED]]
-        judges = [splitting.fitted(seen, "evidence", asked)]
-        judges += [Detector._fit(seen[:x], "evidence").calibrated(seen[x:], asked) for x in PLAIN]
-        accepted = [detector._assess(new).accepted for detector in judges]
+        detectors = [splitting.fitted(seen, "evidence", asked)]
+        detectors += [
+            Detector._fit(seen[:x], "evidence")._calibrated(seen[x:], asked) for x in PLAIN
+        ]
+        accepted = [detector._assess(new).accepted for detector in detectors]
         broken = (accepted[0] & new.wrong).sum() > asked.max_risk * accepted[0].sum()
         outcomes.append([broken, *np.mean(accepted, axis=1)])
     broken, *shares = np.mean(outcomes, axis=0)

@@ -17,7 +17,7 @@ from PIL import Image
 import layerknn as lk
 from benchmarks.quality import mistakes
 from benchmarks.shared import captures, markdown, pretrained
-from layerknn.audit import findings, surfaces
+from layerknn.audit import dataset, findings
 from layerknn.audit.dataset import SURFACE, Block
 
 ORIGINALS, PLANTED = 3_000, 200
@@ -96,7 +96,7 @@ def texts(name: str, source: Sequence[str], part: str) -> Planted:
 
 def by_clean(planted: Planted) -> list[np.ndarray]:
     """The groups that `layerknn clean` finds with this encoder."""
-    layers = {SURFACE: surfaces.of({planted.kind: planted.samples}), "encoder": planted.pooled}
+    layers = {SURFACE: dataset.of({planted.kind: planted.samples}), "encoder": planted.pooled}
     block = Block(layers, [bytes(str(n), "ascii") for n in range(len(planted.samples))])
     with tempfile.TemporaryDirectory() as scratch:
         surface_only = planted.kind == "text"

@@ -67,8 +67,8 @@ def searched(spec: str, folder: Path | None, metric: str = DEFAULT_METRIC) -> Se
         repository, queries = captures.repository(spec, folder), captures.of_test_set(spec, folder)
         if metric == repository.metric:
             return _arrays(repository, queries) | {"logits": queries.outputs}
-        rows, every = repository, np.arange(len(repository))
-        vectors = {layer: rows._vectors(layer, every) for layer in repository.layers}
+        every = np.arange(len(repository))
+        vectors = {layer: repository._vectors(layer, every) for layer in repository.layers}
         return _among(vectors, repository.labels, queries, metric) | {"logits": queries.outputs}
 
     saved = captures.cached(f"searched/{captures.stem(spec, folder)}-{metric}", search)

@@ -15,7 +15,7 @@ def report(setup: Setup) -> str:
         for metric in METRICS:
             rehearsal.rehearse(metric, approximately=False)
             with unindexed(repository, metric) as fresh:
-                seconds = timed(fresh.rows._prepare)[0]
+                seconds = timed(fresh._prepare)[0]
             rates.append(f"{len(repository) * values(repository) / seconds / 1e6:.0f}")
         rows.append(
             [MODELS.get(spec, spec), f"{len(repository):,} × {values(repository):,}", *rates]

@@ -6,11 +6,15 @@ from .core.errors import Error as Error
 from .core.measures import decision_change as decision_change
 from .core.measures import layer_uncertainty as layer_uncertainty
 from .core.neighbours import NeighborTable as NeighborTable
+from .data.files import Files as Files
 from .detector.assessment import Assessment as Assessment
 from .detector.detector import Detector as Detector
 from .models.answers import Answers as Answers
 from .models.label_words import LabelWords as LabelWords
 from .models.networks.capturer import capture as capture
+from .models.options import ModelOptions as ModelOptions
+from .monitor.clean import CleanResult as CleanResult
+from .monitor.clean import clean as clean
 from .monitor.monitor import Monitor as Monitor
 from .repository import Repository as Repository
 from .run import Run as Run

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.data import archives
+from layerknn.data import records
+from layerknn.data.files import FileBatches, Intake
 from layerknn.data.settings import Reading, Settings
 
 X = np.arange(24.0).reshape(4, 2, 3)
@@ -13,13 +14,13 @@ Y = np.array([0, 1, 1, 0])
 
 def read(tmp_path, save=np.savez, options=None, **arrays):
     save(tmp_path / "a.npz", **arrays)
-    return archives.read(tmp_path / "a.npz", Reading(Settings(), **options or {}), True)
+    return records.read_archive(tmp_path / "a.npz", Reading(Settings(), **options or {}), True)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("inputs", [X, np.asfortranarray(X), X.astype(">f4")])
 def test_rows_come_back_whatever_the_memory_layout(tmp_path, monkeypatch, save, inputs):
-    monkeypatch.setattr(archives, "CHUNK_BYTES", 150)
+    monkeypatch.setattr(records, "CHUNK_BYTES", 150)
     samples = list(read(tmp_path, save, X=inputs, y=Y[:, None], ids=[0, 5, 6, 7]).read())
     np.testing.assert_array_equal([sample.value["X"] for sample in samples], X)
     assert all(sample.value["X"].dtype.isnative for sample in samples)
@@ -71,13 +72,13 @@ def test_a_cut_archive_is_refused(tmp_path):
     path = read(tmp_path, x=X, y=Y).path
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(lk.Error, match=r"Cannot read .*a\.npz"):
-        archives.read(path, Reading(Settings()), True)
+        records.read_archive(path, Reading(Settings()), True)
 
 
 def test_a_large_archive_streams(tmp_path):
     samples = read(tmp_path, x=np.zeros((1000, 10_000)), y=np.zeros(1000))
     tracemalloc.start()
-    count = sum(map(len, samples.chunks(10)))
+    count = sum(map(len, FileBatches(samples, Settings(), Intake(), 10)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 1000

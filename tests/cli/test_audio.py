@@ -7,8 +7,6 @@ import soundfile
 import torch
 
 import layerknn as lk
-from layerknn.data.records import Sample
-from layerknn.models import placed
 
 SPECTRUM = """
 import numpy, torch
@@ -52,7 +50,7 @@ def test_a_hugging_face_model_hears_each_sound_at_its_own_rate(cli, sounds, tmp_
     for part in (model, extractor):
         part.save_pretrained(tmp_path / "model")
     cli("build", tmp_path / "model", sounds, "--out", tmp_path / "run")
-    rows = lk.Repository.open(tmp_path / "run").rows
+    rows = lk.Repository.open(tmp_path / "run")
     assert rows.labels.tolist() == [1] * 6 + [0] * 6
     for name, index in (("high/04.wav", 4), ("low/11.FLAC", 11)):
         wave = tone((2_000, 500)[index % 2] + index, 0.1 + index / 100, 16_000)
@@ -83,17 +81,21 @@ def test_a_table_of_paths_gives_what_the_folder_gives(cli, sounds, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b"RIFF1234WAVEjunk", "silent", "long"])
+@pytest.mark.filterwarnings("ignore:The labels of")
 def test_an_unreadable_file_is_named(tmp_path, content):
     path = tmp_path / "a.wav"
     if isinstance(content, bytes):
         path.write_bytes(content)
     else:
         soundfile.write(path, np.zeros(0 if content == "silent" else 6_010), 10)
+    (tmp_path / "a.csv").write_text("audio\na.wav\n")
     with pytest.raises(lk.Error, match=r"row 2: Cannot read the audio file .*a\.wav"):
-        placed.sound(Sample("row 2", path))
+        lk.clean(tmp_path / "a.csv")
 
 
+@pytest.mark.filterwarnings("ignore:The labels of")
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
+    (tmp_path / "a.wav").touch()
     with pytest.raises(lk.Error, match=r"layerknn\[audio\]"):
-        placed.sound(Sample("a.wav", tmp_path / "a.wav"))
+        lk.clean(tmp_path / "a.wav")

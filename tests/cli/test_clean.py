@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import layerknn as lk
+
 TOPICS = {
     "fruit": ["apple", "banana", "cherry", "mango", "melon", "peach", "lemon", "grape", "plum"],
     "tools": ["hammer", "wrench", "chisel", "pliers", "drill", "spanner", "clamp", "file", "saw"],
@@ -122,3 +124,14 @@ def test_data_of_another_kind_is_refused(cli, folder, files):
     arguments = ["train.csv", "--against", files / "test", "--out", "found.csv"]
     assert "text" in cli.refusal("clean", *arguments)
     assert not (folder / "found.csv").exists()
+
+
+def test_python_finds_what_the_command_does(cli, folder):
+    options = ["--encoder", "topics.py:encode", "--against", "test.csv", "--out", "found.csv"]
+    counts = cli.json("clean", "train.csv", *options)
+    pd.read_csv("train.csv").rename(columns={"text": "note"}).to_csv("notes.csv", index=False)
+    data, before = lk.Files("notes.csv", text_column="note"), set(folder.iterdir())
+    result = lk.clean(data, encoder="topics.py:encode", against="test.csv")
+    assert result.counts.items() <= counts.items()
+    assert result.table["id"].tolist() == pd.read_csv("found.csv")["id"].tolist()
+    assert (result.report, set(folder.iterdir())) == (None, before)

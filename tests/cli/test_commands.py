@@ -5,6 +5,7 @@ import sys
 
 import click
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
@@ -97,8 +98,10 @@ def test_a_wrong_class_order_is_noticed(cli, files, tmp_path):
         in cli(*arguments, "three,eight,nine", "--out", tmp_path / "a").stderr
     )
     assert "Warning" not in cli(*arguments, "eight,nine,three", "--out", tmp_path / "b").stderr
-    assert "--class-names has 2" in cli.refusal(*arguments, "eight,nine", "--out", tmp_path / "c")
-    assert 'closest names are "Tree"' in cli.refusal(
+    assert "--class-names has 2 names" in cli.refusal(
+        *arguments, "eight,nine", "--out", tmp_path / "c"
+    )
+    assert '"three" is not one of' in cli.refusal(
         *arguments, "eight,nine,Tree", "--out", tmp_path / "c"
     )
     assert not (tmp_path / "c").exists()
@@ -165,7 +168,7 @@ def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     ("row", "message"),
     [
         ("1,nine", 'no id "1"'),
-        ("001,nein", 'closest names are "nine"'),
+        ("001,nein", '"nein" is not one of'),
         ("001, ", "the label is empty"),
         ("000,eight", "another label"),
     ],
@@ -239,8 +242,10 @@ def test_a_cluster_gives_the_same_verdicts(cli, fitted, files, tmp_path):
     assert list(lk.Repository.open(tmp_path).ids) == list(lk.Repository.open(fitted).ids)
 
 
-def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
-    lk.Monitor.build(files / "linear.onnx", (digits.inputs[:50], digits.labels[:50]), tmp_path)
+def test_a_run_of_a_loaded_model_needs_its_model(cli, files, digits, tmp_path):
+    lk.Monitor.build(
+        onnx.load(files / "linear.onnx"), (digits.inputs[:50], digits.labels[:50]), tmp_path
+    )
     assert "--model" in cli.refusal("fit", tmp_path, files / "heldout.npz")
     cli("fit", tmp_path, files / "heldout.npz", "--model", files / "linear.onnx")
 
@@ -248,12 +253,13 @@ def test_a_run_from_python_needs_its_model(cli, files, digits, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"version": 3}, "newer"),
+        ({"version": 4}, "newer"),
         ({"version": 1, "model": 5}, "damaged"),
         ({"version": 1, "std": [0]}, "damaged"),
         ({"version": 1, "image_size": [10**9, 1]}, "damaged"),
         ({"version": 1, "colour": "red"}, "damaged"),
         ({"version": 1, "input_kind": "sound"}, "damaged"),
+        ({"version": 1, "mean": [0, 1]}, "damaged"),
         ([], "damaged"),
     ],
 )

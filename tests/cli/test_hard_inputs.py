@@ -10,28 +10,26 @@ import torch
 from PIL import Image
 
 import layerknn as lk
-from layerknn.data.media import Depth
-from layerknn.data.records import Sample
+from layerknn.data.media import Depth, picture
 from layerknn.data.settings import Settings
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import open_table
-from layerknn.models import hugging_face, specs
-from layerknn.models.placed import picture
-from layerknn.models.texts import Tokenizing, give_padding
+from layerknn.models import hub
+from layerknn.models.texts import give_padding
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 PAIRS = {"first": ["good film", "bad", "very bad"], "second": ["very good", "film bad", "good"]}
 
 
 def stored_outputs(folder):
-    rows = lk.Repository.open(folder).rows
+    rows = lk.Repository.open(folder)
     return rows._vectors(list(rows._widths)[-1], range(len(rows)))
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(12, "u2"), (8, "u2"), (8, "i4"), (20, "i4")])
 def test_an_image_that_contradicts_its_stated_depth_gets_a_warning(tmp_path, bits, kind):
     Image.fromarray((RAMP * (2**bits - 1)).astype(kind)).save(tmp_path / "a.tif")
-    sample, usual, stated = Sample("a", tmp_path / "a.tif"), Depth(), Depth(bits)
+    sample, usual, stated = tmp_path / "a.tif", Depth(), Depth(bits)
     picture(sample, usual)
     with pytest.warns(UserWarning, match=f"{bits} bits"):
         usual.check()
@@ -56,7 +54,7 @@ def test_a_format_that_pillow_lacks_does_not_hide_later_ones(tmp_path, monkeypat
     Image.init()
     monkeypatch.delitem(Image.OPEN, "AVIF")
     Image.new("L", (2, 2), 7).save(tmp_path / "a.pgm")
-    assert (np.asarray(picture(Sample("a", tmp_path / "a.pgm"))) == 7).all()
+    assert (np.asarray(picture(tmp_path / "a.pgm")) == 7).all()
 
 
 @pytest.mark.parametrize(
@@ -110,11 +108,12 @@ def test_a_token_classifier_is_refused_by_name(cli, save_text_model, tmp_path):
 
 
 def test_reserved_positions_shorten_the_longest_text(save_text_model, tmp_path):
-    model, _ = save_text_model(tmp_path / "model", "roberta")
-    loaded = specs.load(str(tmp_path / "model"), Settings())
+    save_text_model(tmp_path / "model", "roberta")
     with pytest.warns(UserWarning, match="cut to 14 tokens"):
-        tokens = Tokenizing(loaded.preprocessor, loaded.model, "auto", None)(["film " * 30])
-    assert model(torch.tensor(tokens["input_ids"])).logits.shape == (1, 2)
+        monitor = lk.Monitor.build(
+            tmp_path / "model", (["film " * 30, "bad"], [0, 1]), tmp_path / "a"
+        )
+    assert len(monitor.repository) == 2
 
 
 def test_the_padding_id_goes_where_a_model_of_two_parts_reads_it(save_text_model, tmp_path):
@@ -135,7 +134,7 @@ def test_a_linked_onnx_file_keeps_its_name_and_its_tokenizer(cli, files, tmp_pat
     built = cli.json("build", link, files / "train.csv", "--out", tmp_path / "run")
     assert built["settings"]["model"] == str(link)
     (tmp_path / "snapshot" / "tokenizer_config.json").touch()
-    assert hugging_face.beside(str(link), link) == str(tmp_path / "snapshot")
+    assert hub.preprocessor_beside(link, str(link)) == str(tmp_path / "snapshot")
 
 
 def test_a_timm_model_loads_under_its_hugging_face_name(cli, files, digits, tmp_path):
@@ -161,12 +160,9 @@ def test_the_model_and_the_search_have_a_device_each(cli, run, files):
     assert "mps" in cli.refusal("assess", run, files / "test.csv", "--search-device", "mps")
 
 
-def test_settings_stay_readable_by_release_1_unless_they_need_more(tmp_path):
-    assert Settings(max_length=9).to_metadata()["cli"]["version"] == 1
-    assert "bit_depth" not in Settings().to_metadata()["cli"]
-    for settings in (Settings(bit_depth=12), Settings(input_kind="audio")):
+def test_settings_read_back_as_they_were_stored(tmp_path):
+    for settings in (Settings(), Settings(bit_depth=12, input_kind="audio", mean=[0.5])):
         stored = json.loads(json.dumps(settings.to_metadata()))
-        assert stored["cli"]["version"] == 2
         assert Settings.from_metadata(stored, tmp_path) == settings
 
 

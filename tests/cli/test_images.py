@@ -4,15 +4,14 @@ import pytest
 from PIL import Image
 
 import layerknn as lk
-from layerknn.data import folders
-from layerknn.data.records import Sample
-from layerknn.models.placed import picture
+from layerknn.data import records
+from layerknn.data.media import picture
 
 GREYS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
 
 def pixels(path):
-    return np.asarray(picture(Sample(str(path), path)))
+    return np.asarray(picture(path))
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "I;16", "CMYK"])
@@ -55,15 +54,15 @@ def test_a_folder_gives_its_images_and_names_what_else_it_holds(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "dog/loop").symlink_to(tmp_path)
     with pytest.warns(UserWarning, match='left out "cat/notes.txt",'):
-        found = [(sample.id, sample.label) for sample in folders.read(tmp_path, True).read()]
+        found = [(sample.id, sample.label) for sample in records.read_folder(tmp_path, True).read()]
     assert found == [("cat/a.JPG", "cat"), ("dog/2024/b.png", "dog")]
 
 
 def test_an_image_outside_the_class_folders_has_no_label(tmp_path):
     (tmp_path / "a.png").touch()
-    assert folders.read(tmp_path, None).first().label is None
+    assert records.read_folder(tmp_path, None).first().label is None
     with pytest.raises(lk.Error, match=r"a\.png.* no class folder"):
-        folders.read(tmp_path, True)
+        records.read_folder(tmp_path, True)
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 8, 8), (8, 8, 3), (8, 8), (64,), "bytes"])

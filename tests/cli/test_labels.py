@@ -1,6 +1,7 @@
 import pytest
 
 import layerknn as lk
+from layerknn.core.classes import Classes
 from layerknn.data import labels
 
 
@@ -8,8 +9,8 @@ def placed(*typed):
     return {label: f"a.csv, row {row}" for row, label in enumerate(typed, 2)}
 
 
-def indices(typed, names, **options):
-    return list(labels.indices(placed(*typed), names, len(names or "abc"), **options).values())
+def indices(typed, names):
+    return list(labels.indices(placed(*typed), Classes(len(names or "abc"), names)).values())
 
 
 @pytest.mark.parametrize(
@@ -30,19 +31,19 @@ def test_labels_find_their_classes(typed, names, expected):
 def test_indices_for_named_classes_are_announced():
     with pytest.warns(UserWarning, match="0 = no, 1 = yes"):
         assert indices(["1", "0"], ["no", "yes"]) == [1, 0]
-    assert indices(["1", "no"], ["no", "yes"], mixed=True) == [1, 0]
+    assert [*labels.placed(placed("1", "no"), Classes(2, ["no", "yes"])).values()] == [1, 0]
 
 
 @pytest.mark.parametrize(
     ("typed", "names", "message"),
     [
-        (["cat", "dgo"], ["ant", "cat", "dog"], 'no class "dgo". The closest names are "dog"'),
-        (["cat", "1"], ["ant", "cat", "dog"], 'no class "1"'),
-        (["1", "0"], ["1", "2", "3"], 'no class "0"'),
-        (["B", "A"], ["A-", "B"], 'no class "A"'),
-        (["owl", "crane"], ["crane", "owl", "crane"], "fits the classes 0, 2"),
-        (["1", "3"], None, "not a class index from 0 to 2.*--class-names"),
-        (["1", "cat"], None, "not a class index"),
+        (["cat", "dgo"], ["ant", "cat", "dog"], '"dgo" is not one of.*"dog"'),
+        (["cat", "1"], ["ant", "cat", "dog"], '"1" is a number among names'),
+        (["1", "0"], ["1", "2", "3"], '"0" is not one of'),
+        (["B", "A"], ["A-", "B"], '"A" is not one of'),
+        (["owl", "crane"], ["crane", "owl", "crane"], "fits several classes"),
+        (["1", "3"], None, "from 0 to 2.*--class-names"),
+        (["1", "cat"], None, "have no names"),
     ],
 )
 def test_a_label_is_never_renumbered(typed, names, message):

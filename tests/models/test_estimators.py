@@ -32,9 +32,7 @@ from sklearn.tree import DecisionTreeClassifier
 import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
-from layerknn.data.settings import Reading, Settings
-from layerknn.data.sources import open_samples
-from layerknn.models import raw, scores, specs, standardising
+from layerknn.models import scores, standardising
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -288,6 +286,7 @@ def test_what_is_no_classifier_is_refused(blobs, run):
         lk.Monitor.build(model, blobs[0], run, class_names=["c", "b", "a"])
 
 
+@pytest.mark.slow
 def test_the_core_install_runs_an_estimator(run):
     script = f"""
 import sys
@@ -336,7 +335,7 @@ def test_steps_of_ones_own_get_frames_and_series(blobs, tickets, bag, tmp_path):
     ]:
         model = make_pipeline(*steps, LogisticRegression()).fit(*data)
         monitor = lk.Monitor.build(model, data, tmp_path / name, encoder=encoder)
-        found = monitor._state.classifier(as_batch(data)).outputs
+        found = monitor._classifier(as_batch(data)).outputs
         np.testing.assert_allclose(found, model.predict_proba(data[0]), atol=1e-6)
 
 
@@ -396,16 +395,15 @@ def test_columns_called_f1_and_so_on_are_matched_by_name(blobs, run):
 
 
 @pytest.mark.parametrize("make", [xgboost, lightgbm, lambda: GridSearchCV(lightgbm(), {}, cv=2)])
+@pytest.mark.slow
 def test_batches_of_a_file_may_lack_some_categories_or_all(people, run, tmp_path, make):
     frame, labels = people[0][0][["age in years", "job"]], (people[0][1] == "yes") * 1
     order = np.argsort(frame["job"].cat.codes.to_numpy(), kind="stable")
     frame, labels = frame.iloc[order], labels[order]
     frame.assign(label=labels).to_csv(tmp_path / "a.csv", index=False)
-    model, settings = make().fit(frame, labels), Settings()
-    with open_samples(tmp_path / "a.csv", Reading(settings, mixed=True), None, False) as found:
-        batches = list(map(raw.encoder(specs._other(model), settings, found), found.chunks(5)))
-    assert batches[0]["job"].isna().all()
-    train = list(zip(batches, labels.reshape(-1, 5), strict=True))
-    monitor = lk.Monitor.build(model, train, run).fit((people[1][0], (people[1][1] == "yes") * 1))
+    model, train = make().fit(frame, labels), lk.Files(tmp_path / "a.csv")
+    assert frame["job"][:5].isna().all()
+    monitor = lk.Monitor.build(model, train, run, batch_size=5)
+    monitor.fit((people[1][0], (people[1][1] == "yes") * 1))
     expected = model.predict_proba(frame).max(1)
-    np.testing.assert_allclose(monitor.assess(batches).confidence, expected, 1e-5)
+    np.testing.assert_allclose(monitor.assess(train).confidence, expected, 1e-5)

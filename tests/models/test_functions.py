@@ -97,9 +97,9 @@ def test_one_score_for_two_classes(blobs, run):
         (lambda x: [[1, 2], *logits(x)[1:].tolist()], "several lengths"),
         (lambda x: x, "4 scores per sample, and the data has 3 labels"),
         (lambda x: shares(x).max(1), "one number per sample"),
-        (lambda x: ["dog", *names(x)[1:]], "answered 'dog', which is not one of its classes"),
-        (lambda x: [None, *names(x)[1:]], "answered None"),
-        (lambda x: logits(x).argmax(1) + 1, "answered 3"),
+        (lambda x: ["dog", *names(x)[1:]], "answer .dog. is not one of the model's classes"),
+        (lambda x: [None, *names(x)[1:]], "answer None"),
+        (lambda x: logits(x).argmax(1) + 1, "answer 3"),
         (lambda x: logits(x) * np.nan, "NaN"),
         (lambda x: x["key"], "The model failed .* IndexError"),
     ],
@@ -338,7 +338,7 @@ def test_a_stream_that_refills_its_arrays_is_stored_rightly(blobs, run):
 
 def said_of(monitor, **columns):
     frame = pd.DataFrame(columns).assign(x=0.5)
-    return monitor._state.classifier(as_batch(frame)).outputs
+    return monitor._classifier(as_batch(frame)).outputs
 
 
 @pytest.mark.parametrize("given", [None, ["1", "2", "3", "other"]])
@@ -348,7 +348,7 @@ def test_a_number_is_the_class_of_that_name_and_no_index(run, given):
     lk.Monitor.build("column:said", table, run, class_names=given)
     monitor = lk.Monitor.open(run, "column:said")
     assert said_of(monitor, said=[1, 2, 3]).argmax(1).tolist() == [0, 1, 2]
-    with pytest.raises(lk.Error, match="answered 0, which is not one of its classes"):
+    with pytest.raises(lk.Error, match="answer 0 is not one of the model's classes"):
         said_of(monitor, said=[0])
 
 

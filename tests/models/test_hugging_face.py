@@ -74,7 +74,7 @@ def folders(tmp_path_factory):
 
 
 def captured(monitor, data):
-    return monitor._state.classifier(as_batch(data))
+    return monitor._classifier(as_batch(data))
 
 
 def second_share(monitor, data):

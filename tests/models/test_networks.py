@@ -8,7 +8,6 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import layerknn as lk
-from layerknn.core.observation import Observation
 from layerknn.models.networks.expected import Expected
 from layerknn.models.views import mirror
 from layerknn.monitor.pipeline import ObserveOptions
@@ -26,8 +25,9 @@ def cnn():
 
 
 def observed(monitor, data):
-    (seen,) = monitor._state.observe(data, ObserveOptions(3, {}, Observation.of))
-    return seen
+    pipeline = monitor._pipeline(monitor._state)
+    (block,) = pipeline.observe(data, ObserveOptions(3, {}, "auto"))
+    return block.observation
 
 
 def darken(images):
@@ -122,7 +122,7 @@ def test_flat_inputs_cannot_be_mirrored(run):
 
 def test_an_encoder_adds_layers_and_has_to_be_given_again(cnn, run):
     plain = lk.Monitor.build(cnn, (IMAGES, LABELS), run / "plain").repository
-    assert "classifier" not in plain.metadata
+    assert "classifier" not in plain._metadata
     lk.Monitor.build(cnn, (IMAGES, LABELS), run / "more", encoder=means)
     monitor = lk.Monitor.open(run / "more", cnn, encoder=means)
     assert monitor.repository.layers == (*plain.layers, "encoder")
@@ -163,7 +163,7 @@ def test_labels_of_a_network(cnn, run, form):
     )
     monitor = lk.Monitor.build(cnn, (IMAGES, labels), run, class_names=names)
     assert monitor.repository.labels.tolist() == LABELS.tolist()
-    with pytest.raises(lk.Error, match="'maybe' is not one of the model's classes"):
+    with pytest.raises(lk.Error, match='"maybe" is not one of the model'):
         monitor.fit((IMAGES, ["maybe"] * 40))
 
 

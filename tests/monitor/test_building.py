@@ -190,7 +190,7 @@ def test_what_cannot_fit_is_refused_after_the_first_batch(run):
             return torch.zeros(1, 224, 224), 0
 
     model, images = nn.Sequential(nn.Conv2d(1, 64, 1), nn.AdaptiveAvgPool2d(1)), Images()
-    message = r'need 642,252\.8 GB.*"0".*pool="auto"'
+    message = r'need 642\.3 TB.*"0".*pool="auto"'
     with pytest.raises(lk.Error, match=message):
         lk.Monitor.build(model, images, run, ["0"], "flatten")
     with pytest.raises(lk.Error, match=message):

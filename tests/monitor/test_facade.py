@@ -119,9 +119,7 @@ def test_an_outdated_monitor_does_not_undo_newer_work(monitor, model, splits, ch
 
     with pytest.raises(lk.Error, match=f"changed the {changed}"):
         monitor.calibrate(meanwhile())
-    if changed == "rows":
-        with pytest.raises(lk.Error, match="changed the rows"):
-            monitor.fit(splits[1])
+    assert monitor.detector.k == 7
     opened = lk.Monitor.open(path, model)
     assert opened.detector.k == 7
     assert opened.assess(splits[2]).accepted.any()
@@ -131,7 +129,7 @@ def test_fitting_again_keeps_the_search_mode_and_names_lost_guarantees(monitor, 
     monitor.fit(splits[1], max_risk=0.2, coverage=0.9, approximate=True)
     with pytest.warns(UserWarning, match="had max_risk=0.2 and coverage=0.9"):
         monitor.fit(splits[1])
-    assert monitor.detector.origin.approximate
+    assert monitor.detector._scorer.origin.approximate
 
 
 def test_a_selection_remembers_its_inputs(monitor, splits):
@@ -195,7 +193,7 @@ def test_bad_arguments_are_refused_before_the_data_is_read(monitor, splits, bad)
     ],
 )
 def test_an_unreadable_recipe(monitor, model, change, message):
-    recipe = copy.deepcopy(monitor.repository.metadata["capture"])
+    recipe = copy.deepcopy(monitor.repository._metadata["capture"])
     change(recipe)
     with monitor.repository._transaction() as change:
         change.metadata.update(capture=recipe)

@@ -19,6 +19,7 @@ def model(inputs):
     return np.asarray(inputs)[:, :3] @ MEANS[:, :3].T
 
 
+@pytest.mark.slow
 def test_one_call_stores_every_row_and_beats_a_split_by_hand(tmp_path):
     (x, y), (new, truth) = data(1_000, 1), data(3_000, 2)
     monitor = lk.Monitor.from_labelled(model, (x, y), tmp_path / "run", class_names=NAMES)
@@ -55,7 +56,7 @@ def test_repeated_samples_get_a_warning(tmp_path, times):
     [
         (15, {}, "at least 20 labelled samples"),
         (100, {"max_risk": 5}, "between 0 and 1"),
-        (100, {"class_miss": {"frod": 0.1}}, 'Closest: "fraud"'),
+        (100, {"class_miss": {"frod": 0.1}}, '"frod" is not one of.*"fraud"'),
     ],
 )
 def test_a_refusal_leaves_no_folder(tmp_path, count, arguments, message):

@@ -1,27 +1,37 @@
-"""A data set as cleaning sees it: each sample's vectors, and a digest of its content."""
+"""A data set as cleaning sees it: each sample's vectors, and a digest of its content.
+
+An encoder is trained to give two ways of saying one thing the same vector, and a typo moves that
+vector about as far. The surface, which is the letters, the pixels or the spectrum, tells the two
+apart: a copy keeps it, and a paraphrase does not.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from PIL import Image
+from scipy.signal import spectrogram
+from sklearn.feature_extraction.text import HashingVectorizer
 
-from layerknn.audit import surfaces
 from layerknn.core.progress import progress
 from layerknn.core.samples import as_bytes
-from layerknn.data.batches import batch_of
+from layerknn.data import media
+from layerknn.data.batches import Batch
+from layerknn.data.files import FileBatches
 from layerknn.data.records import Sample, Samples
-from layerknn.data.settings import Settings
-from layerknn.models import raw
 from layerknn.models.encoders import Encoder
-from layerknn.models.specs import Other
 from layerknn.models.standardising import Standardiser
 
 SURFACE = "surface"
-SURVEYED_ROWS, SURVEYED_MEDIA = 4_096, 64
+SURVEYED_ROWS, SURVEYED_ARRAYS = 4_096, 64
 BLOCK = 8_192
+TRIGRAM_VALUES = 512
+THUMBNAIL = (8, 8)
+SPECTRUM = (16, 16)
+RATE = 8_000
 
 
 @dataclass(frozen=True)
@@ -35,47 +45,78 @@ class Block:
 class Reader:
     """Turns samples into layers: their surface, and any encoder's vectors.
 
-    The scales of numbers are those of `samples`, also for other data.
+    The scales of numbers are those of `data`, also for other samples.
     """
 
-    def __init__(
-        self, samples: Samples, settings: Settings, encoder: Encoder | None, batch_size: int
-    ) -> None:
-        self._settings, self._encoder, self._size = settings, encoder, batch_size
-        numeric = samples.kind in ("features", "arrays")
-        most = SURVEYED_ROWS if samples.kind == "features" else SURVEYED_MEDIA
-        spread = list(islice(samples.read(), 0, None, -(-samples.count // most)))
-        surveyed = self.batch(samples, spread)
-        self._surface = Standardiser.fit(surveyed) if numeric else surfaces.of
-        if encoder is not None:
-            encoder.survey(batch_of(surveyed))
+    def __init__(self, data: FileBatches, encoder: Encoder | None) -> None:
+        self._data, self._encoder, samples = data, encoder, data.samples
+        self._standardiser = None
+        if samples.kind in ("features", "arrays"):
+            most = SURVEYED_ROWS if samples.kind == "features" else SURVEYED_ARRAYS
+            surveyed = data.batch(list(islice(samples.read(), 0, None, -(-samples.count // most))))
+            self._standardiser = Standardiser.fit(surveyed.inputs)
+            if encoder is not None:
+                encoder.survey(surveyed)
 
-    def batch(self, samples: Samples, chunk: Sequence[Sample]) -> Any:
-        """Some of `samples`, with their files opened."""
-        return raw.encoder(Other(None), self._settings, samples)(chunk)
+    def batch(self, samples: Samples, few: Sequence[Sample]) -> Batch:
+        """A `few` of `samples`, with their files opened."""
+        data = replace(self._data, samples=samples)
+        return data.batch([sample for chunk in data.chunks(few) for sample in chunk])
 
     def blocks(self, samples: Samples, encoded: bool = True) -> Iterator[Block]:
         """All of `samples`, a few thousand at a time. Unless `encoded`, only their surface."""
+        data = replace(self._data, samples=samples)
         with progress("Encoding", samples.count) as bar:
-            chunks, step = samples.chunks(self._size), max(1, BLOCK // self._size)
-            while parts := [self._block(samples, x, encoded, bar) for x in islice(chunks, step)]:
+            chunks, step = data.chunks(samples.read()), max(1, BLOCK // data.batch_size)
+            while parts := [self._block(data, x, encoded, bar) for x in islice(chunks, step)]:
                 layers = {x: np.concatenate([y.layers[x] for y in parts]) for x in parts[0].layers}
                 yield Block(layers, [digest for part in parts for digest in part.digests])
 
-    def _block(self, samples: Samples, chunk: Sequence[Sample], encoded: bool, bar: Any) -> Block:
-        batch = self.batch(samples, chunk)
-        layers = {SURFACE: self._surface(batch)}
+    def _block(self, data: FileBatches, chunk: Sequence[Sample], encoded: bool, bar: Any) -> Block:
+        batch = data.batch(chunk)
+        layers = {SURFACE: (self._standardiser or _surface)(batch.inputs)}
         if self._encoder is not None and encoded:
-            layers |= self._encoder(batch_of(batch))
-        # A file counts by what it shows or plays, whatever its name and format.
-        contents: Any = [(sample.value, sample.pair) for sample in chunk]
-        if samples.kind == "image":
-            contents = [(image.size, image) for image in batch["image"]]
-        elif samples.kind == "audio":
-            contents = batch["audio"]
+            layers |= self._encoder(batch)
         bar.update(len(chunk))
+        # A file counts by what it shows or plays, whatever its name and format.
+        contents = (
+            (x.value, x.value.size if data.samples.kind == "image" else x.pair) for x in chunk
+        )
         return Block(layers, list(map(_digest, contents)))
 
 
 def _digest(content: Any) -> bytes:
     return hashlib.sha256(b"\0".join(as_bytes(content))).digest()
+
+
+def _surface(batch: Mapping[str, Any]) -> np.ndarray:
+    """A float32 vector for each of the batch's texts, images or sounds."""
+    if "image" in batch:
+        return _unit(np.stack([_thumbnail(image) for image in batch["image"]]))
+    if "audio" in batch:
+        return _unit(np.stack([_spectrum(sound) for sound in batch["audio"]]))
+    return np.hstack([_trigrams(batch[key]) for key in ("text", "text_pair") if key in batch])
+
+
+def _trigrams(texts: Sequence[str]) -> np.ndarray:
+    hashing = HashingVectorizer(analyzer="char", ngram_range=(3, 3), n_features=TRIGRAM_VALUES)
+    return hashing.transform(f" {text} " for text in texts).toarray().astype(np.float32)
+
+
+def _thumbnail(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image.resize(THUMBNAIL, Image.Resampling.BILINEAR), np.float32).ravel()
+    # The brightness is kept beside the pattern, or all plain images would be one.
+    return np.append(pixels - pixels.mean(), [pixels.mean(), 255 - pixels.mean()])
+
+
+def _spectrum(sound: Any) -> np.ndarray:
+    wave = np.pad(media.resampled(sound, RATE), 128)
+    power = spectrogram(wave / max(abs(wave).max(), 1e-9), nperseg=256, noverlap=128)[2]
+    levels = Image.fromarray(np.log(power + 1e-3).astype(np.float32))
+    small = np.asarray(levels.resize(SPECTRUM, Image.Resampling.BILINEAR)).ravel()
+    return small - small.mean()
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return (vectors / lengths.clip(1e-30)).astype(np.float32)

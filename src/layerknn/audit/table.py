@@ -19,8 +19,8 @@ def described(samples: Samples) -> pd.DataFrame:
     rows = []
     for position, sample in enumerate(samples.read()):
         row: dict[str, Any] = {"id": position if sample.id is None else sample.id}
-        if samples.table is not None:
-            row["row"] = int(sample.place.rpartition(" ")[2])
+        if sample.row is not None:
+            row["row"] = sample.row
         if samples.kind == "text":
             row["text"] = sample.value
             row |= {} if sample.pair is None else {"text_pair": sample.pair}

@@ -12,7 +12,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.core.errors import Error, warn
-from layerknn.core.wording import command, counted
+from layerknn.core.wording import command, counted, flag
 from layerknn.data.tables import writing
 
 if TYPE_CHECKING:
@@ -55,7 +55,6 @@ def assess(
     out: Path | None,
     keep: tuple[str, ...],
     record: bool,
-    spot_check: float | None,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -67,15 +66,15 @@ def assess(
     from layerknn.cli.jobs import open_job
     from layerknn.status.watch import DriftWatch
 
-    for flag, value in (("--spot-check", spot_check), ("--journal", given["journal"])):
-        if value is not None and not record:
-            raise click.UsageError(f"{flag} needs --record.")
+    for name in options.chosen(given, "spot_check", "journal"):
+        if not record:
+            raise click.UsageError(f"{flag(name)} needs --record.")
     if out and out.exists() and out.samefile(data):
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
     tally = _Tally()
     with open_job(folder, data, given, labelled=False) as job:
         cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
-        rate = {} if spot_check is None else {"spot_check": spot_check}
+        rate = options.chosen(given, "spot_check")
         results = job.monitor.stream(job.data, record=record, **rate, **job.search)
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names

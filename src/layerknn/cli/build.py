@@ -9,11 +9,11 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.info import described, sentences
 from layerknn.cli.messages import note
-from layerknn.core.errors import Error, some
+from layerknn.core.errors import some
 from layerknn.core.wording import command, in_bytes
-from layerknn.data.settings import refuse_given
+from layerknn.data.settings import FileOptions, refuse_given
 
-NEIGHBOURS = 20
+_OF_A_BUILD = "layers", "pool", "metric", "class_names", "batch_size", "encoder", "views", "output"
 
 
 @options.command("layers timm:resnet18", "layers models:load_cnn train/ --pool flatten")
@@ -24,28 +24,21 @@ NEIGHBOURS = 20
 @options.preprocessing
 @options.reading
 @options.as_json
-def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **given: Any) -> None:
+def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     """List a model's layers, and which of them build stores.
 
     Shapes are those for the first sample of DATA, or else for a made-up one.
     """
-    from layerknn.data.sources import OPTIONS, open_samples
-    from layerknn.models.listing import layers_without_data
-    from layerknn.models.networks.capturer import list_layers
-    from layerknn.models.specs import Other
-    from layerknn.monitor import from_files
+    from layerknn.cli import jobs
+    from layerknn.models import listing
 
-    loaded, reading = from_files.load(given)
-    if isinstance(loaded, Other):
-        raise Error("Only a neural network has layers to list. Build this model with --encoder.")
     if data is None:
-        refuse_given(given, OPTIONS, "without DATA")
-        listed, shape = layers_without_data(loaded, reading.settings, pool, scores)
+        refuse_given(given, FileOptions.__annotations__, "without DATA")
+    files = jobs.files(data, given) if data else None
+    choices = options.chosen(given, "pool", "output")
+    listed, shape = listing.layers(model, files, jobs.model_options(given), **choices)
+    if data is None:
         note(f"Shapes are for a made-up input of shape {shape}. Add DATA for a real one.")
-    else:
-        with open_samples(data, reading, loaded.takes, labelled=False) as samples:
-            batches, _ = from_files.first_batches(loaded, reading.settings, samples, 1, pool)
-            listed = list_layers(loaded.model, batches, pool, scores)
     rows = [
         {
             "layer": layer.name,
@@ -82,9 +75,7 @@ def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **gi
 @click.option(
     "--metric",
     type=options.Metric(),
-    default="braycurtis",
-    show_default=True,
-    help="The distance between activations, such as cosine or euclidean.",
+    help="The distance between activations, such as cosine or euclidean.  [default: braycurtis]",
 )
 @click.option(
     "--class-names",
@@ -127,13 +118,7 @@ def layers(data: Path | None, pool: str, scores: str | None, as_json: bool, **gi
 @options.machine
 @options.as_json
 def build(
-    data: Path,
-    out: Path,
-    layers: list[str] | None,
-    pool: str,
-    metric: str,
-    as_json: bool,
-    **given: Any,
+    model: str, data: Path, out: Path, unseen: bool, no_previews: bool, as_json: bool, **given: Any
 ) -> None:
     """Store a model's activations for its training data.
 
@@ -145,32 +130,24 @@ def build(
 
     If a build is interrupted, the same command resumes it.
     """
-    from layerknn.cli.jobs import cluster
-    from layerknn.data.streams import Data
-    from layerknn.monitor import building, from_files, labelled
+    from layerknn.cli import jobs
+    from layerknn.monitor.monitor import Monitor
 
-    if given["unseen"]:
+    files = jobs.files(data, given)
+    choices = options.chosen(given, *_OF_A_BUILD)
+    choices |= {"previews": not no_previews, "model_options": jobs.model_options(given)}
+    if unseen:
         refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
+        choices |= options.chosen(given, "max_risk", "answer", "threads")
+        monitor = Monitor.from_labelled(model, files, out, **choices)
     else:
         refuse_given(given, ["max_risk", "answer"], "without --unseen (give it to fit)")
-    with cluster(given["scheduler"]) as client:
-        stored = layers, pool, metric, given["class_names"], not given["no_previews"], client
-        more = {name: given[name] for name in ("encoder", "views", "device")}
-        plan = building.BuildOptions(*stored, output=given["scores"], **more)
-        with from_files.training(data, plan, given) as (model, batches, plan):
-            if given["unseen"]:
-                folder, _ = labelled.from_labelled(
-                    *(model, Data(batches), out, plan, NEIGHBOURS),
-                    {"threads": given["threads"]},
-                    max_risk=given["max_risk"] or 0.05,
-                    answer=given["answer"] or "corrected",
-                )
-            else:
-                folder, _ = building.build(model, Data(batches), out, plan)
-    if features := folder._feature_names:
+        with jobs.cluster(given["scheduler"]) as client:
+            monitor = Monitor.build(model, files, out, client=client, **choices)
+    if features := monitor.repository._feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = described(out)
     lines = [sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA"]
-    if given["unseen"]:
+    if unseen:
         lines = [*sentences(facts), f"Next: {command('assess', out)} NEW_DATA"]
     output.show(facts, as_json, *lines)

@@ -34,15 +34,18 @@ from layerknn.data.tables import writing
 @click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
 @click.option("--device", metavar="DEVICE", help="The device for the encoder, such as cuda.")
 @options.as_json
-def clean(data: Path, against: Path | None, out: Path, as_json: bool, **given: Any) -> None:
+def clean(data: Path, out: Path, as_json: bool, **given: Any) -> None:
     """Find wrong labels, duplicates and leaks in data, without a model.
 
     DATA is as for build. The table in --out has every sample, those with a problem first. A report
     that shows them is written beside it, under the same name with .html.
     """
-    from layerknn.monitor import clean as job
+    from layerknn.cli import jobs
+    from layerknn.monitor.clean import clean as find
 
-    found = job.clean(data, against, out, given)
+    choices = options.chosen(given, "encoder", "against", "approximate", "batch_size", "device")
+    result = find(jobs.files(data, given), out, **choices)
+    found = result.counts
     lines = {
         "Samples": found["samples"],
         "Likely wrong labels": found["flagged"],
@@ -54,5 +57,6 @@ def clean(data: Path, against: Path | None, out: Path, as_json: bool, **given: A
         "Test samples that they repeat": found["repeated_in_other"],
     }
     counts = (f"{name}: {count:,}" for name, count in lines.items() if count is not None)
-    files = " and ".join(dict.fromkeys([found["out"], found["report"]]))
-    output.show(found, as_json, *counts, f"Wrote {files}.")
+    files = {"out": str(out), "report": str(result.report)}
+    written = " and ".join(dict.fromkeys(files.values()))
+    output.show(found | files, as_json, *counts, f"Wrote {written}.")

@@ -89,18 +89,18 @@ def fill_journal(monitor: Monitor, new: Digits) -> None:
     detector, previewer = pipeline.state.fitted, pipeline.previewer
     assert previewer is not None
     days, first = _days(*new, random), 0
-    wanted = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
+    options = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
     for ago, (inputs, truth) in zip(range(len(days))[::-1], days, strict=True):
         batch = {"inputs": inputs, "id": np.arange(first, first := first + len(inputs))}
-        (block,) = pipeline.observe(batch, wanted)
+        (block,) = pipeline.observe(batch, options)
         # `assess(record=True)` does the same, but cannot date its records back.
-        result = detector._assess(block.seen)
+        result = detector._assess(block.observation)
         verdicts = recording.draw(detector, result, SPOT_CHECK, random)
         originals = block.originals(previewer, recording.queued(verdicts))
         numbers = recording.record(
             pipeline.state.journal,
             detector,
-            block.seen,
+            block.observation,
             result,
             verdicts,
             originals,

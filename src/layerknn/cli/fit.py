@@ -1,15 +1,20 @@
 """`fit`, `calibrate` and `evaluate`: the commands that take labelled held-out data."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from layerknn.cli import budgets, options, output
+from layerknn.cli import options, output
 from layerknn.cli.info import described, sentences
+from layerknn.core.errors import Error
 from layerknn.core.wording import flag
 from layerknn.data.settings import refuse_given
 from layerknn.data.tables import writing
+
+if TYPE_CHECKING:
+    from layerknn.core.classes import Classes
 
 _CLASS_BUDGETS = ("class_risk", "class_miss")
 _GUARANTEES = ("max_risk", "confidence_level", "coverage", "answer", "coverage_by_class")
@@ -77,35 +82,31 @@ _HEADINGS = {
     "-k",
     "--k",
     type=click.IntRange(1),
-    default=20,
     metavar="N",
     help="Neighbours per layer.  [default: 20]",
 )
 @click.option(
     "--method",
     type=click.Choice(["evidence", "paper"]),
-    default="evidence",
-    show_default=True,
-    help="The detector.",
+    help="The detector.  [default: evidence]",
 )
 @click.option(
     "--output-kind",
     type=click.Choice(["auto", "logits", "probabilities"]),
-    default="auto",
-    show_default=True,
-    help="What the model returns.",
+    help="What the model returns.  [default: auto]",
 )
 @options.running
-def fit(folder: Path, data: Path, k: int, **given: Any) -> None:
+def fit(folder: Path, data: Path, **given: Any) -> None:
     """Learn the detector from labelled held-out data.
 
     The model must not have been trained on DATA. 500 samples do well, and a guarantee needs more.
     """
     from layerknn.cli.jobs import open_job
 
-    chosen = _asked(folder, given, earlier={}) | {x: given[x] for x in ("method", "output_kind")}
+    chosen = _chosen_guarantees(folder, given, earlier={})
+    chosen |= options.chosen(given, "k", "method", "output_kind")
     with open_job(folder, data, given, labelled=True, fitted=False) as job:
-        job.monitor.fit(job.data, k, **chosen, **job.search)
+        job.monitor.fit(job.data, **chosen, **job.search)
     _show_detector(folder, f"Used {job.data.num_samples:,}", given["as_json"])
 
 
@@ -122,7 +123,7 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     """
     from layerknn.cli.jobs import open_job
 
-    chosen = _asked(folder, given, earlier=described(folder)["detector"] or {})
+    chosen = _chosen_guarantees(folder, given, earlier=described(folder)["detector"] or {})
     with open_job(folder, data, given, labelled=True) as job:
         job.monitor.calibrate(job.data, **chosen, **job.search)
     _show_detector(folder, f"Calibrated on {job.data.num_samples:,}", given["as_json"])
@@ -186,15 +187,17 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
     )
 
 
-def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+def _chosen_guarantees(
+    folder: Path, given: dict[str, Any], earlier: dict[str, Any]
+) -> dict[str, Any]:
     """The guarantees in `given` as Python's arguments. `earlier` are the detector's own."""
     from layerknn.repository import Repository
 
-    chosen = {name: given[name] for name in _GUARANTEES if given[name] is not None}
+    chosen = options.chosen(given, *_GUARANTEES)
     for name in _CLASS_BUDGETS:
         if given[name]:
             classes = Repository.open(folder)._classes
-            chosen[name] = budgets.parse(given[name], classes, flag(name))
+            chosen[name] = class_budgets(given[name], classes, flag(name))
     if not any(
         (earlier | chosen).get(x) for x in ("max_risk", "coverage_by_class", *_CLASS_BUDGETS)
     ):
@@ -205,3 +208,27 @@ def _asked(folder: Path, given: dict[str, Any], earlier: dict[str, Any]) -> dict
 def _show_detector(folder: Path, done: str, as_json: bool) -> None:
     facts = described(folder)
     output.show(facts, as_json, f"{done} samples.", *sentences(facts)[1:])
+
+
+def class_budgets(texts: Sequence[str], classes: "Classes", option: str) -> dict[Any, float]:
+    """Reads `fraud=0.01`, or `A,B=0.05` for a shared budget, as tuples of labels with their limit.
+
+    The word "none" gives no budget.
+    """
+    if [text.lower() for text in texts] == ["none"]:
+        return {}
+    budgets: dict[Any, float] = {}
+    for text in texts:
+        named, _, limit = text.rpartition("=")
+        # A name may itself hold a comma.
+        key = (named,) if classes.parse(named) is not None else tuple(named.split(","))
+        stray = any("=" in word and classes.parse(word) is None for word in key)
+        try:
+            if not named or key in budgets or stray:
+                raise ValueError
+            budgets[key] = float(limit)
+        except ValueError:
+            raise Error(
+                f'{option} takes CLASS=R, such as fraud=0.01, once for each class, not "{text}".'
+            ) from None
+    return budgets

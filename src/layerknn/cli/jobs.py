@@ -1,28 +1,36 @@
-"""Opens what a command works with: the run folder, its model, DATA and the cluster."""
+"""Turns a command's options into the library's arguments, and opens what it works with."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from layerknn.core.errors import Error
-from layerknn.core.wording import command
-from layerknn.models.preprocessing import Batches
-from layerknn.monitor import from_files
+from layerknn.cli.options import chosen
+from layerknn.data.files import FileBatches, Files
+from layerknn.models.options import ModelOptions
 from layerknn.monitor.monitor import Monitor
-from layerknn.repository import Repository
 from layerknn.search.cluster import connected
 from layerknn.search.options import SearchOptions
 
 
 @dataclass(frozen=True)
 class Job:
-    """A monitor, the data for it, and the keyword arguments of its searches."""
+    """A monitor, the checked data for it, and the keyword arguments of its searches."""
 
     monitor: Monitor
-    data: Batches
+    data: FileBatches
     search: SearchOptions
+
+
+def files(path: Path, given: Mapping[str, Any]) -> Files:
+    """DATA, with those of the `given` options that say how to read it."""
+    return Files(path, **chosen(given, *(field.name for field in fields(Files))))
+
+
+def model_options(given: Mapping[str, Any]) -> ModelOptions:
+    """Those of the `given` options that concern the model."""
+    return ModelOptions(**chosen(given, *(field.name for field in fields(ModelOptions))))
 
 
 def cluster(address: str | None) -> Any:
@@ -32,18 +40,14 @@ def cluster(address: str | None) -> Any:
 
 @contextmanager
 def open_job(
-    path: Path, data: Path, options: Mapping[str, Any], labelled: bool | None, fitted: bool = True
+    path: Path, data: Path, given: Mapping[str, Any], labelled: bool | None, fitted: bool = True
 ) -> Iterator[Job]:
     """`labelled` says whether to read labels. With None, they are read if DATA has them."""
-    folder = Repository.open(path)
-    if fitted and not folder._detector_file:
-        raise Error(f"There is no detector yet. First run: {command('fit', path)} HELDOUT_DATA")
-    with (
-        from_files.opened(folder, data, options, labelled) as (monitor, batches),
-        cluster(options["scheduler"]) as client,
-    ):
-        given = {**options, "client": client, "device": options["search_device"]}
-        search: Any = {
-            x: given[x] for x in SearchOptions.__annotations__ if given.get(x) is not None
-        }
-        yield Job(monitor, batches, search)
+    again = chosen(given, "model", "encoder", "journal", "batch_size")
+    monitor = Monitor.open(path, model_options=model_options(given), **again)
+    pipeline = (monitor._fitted_pipeline if fitted else monitor._pipeline)(monitor._state)
+    # A monitor would read the files itself, but commands also tell their count or copy columns.
+    batches = pipeline.read(files(data, given), labelled)
+    with cluster(given["scheduler"]) as client:
+        search = {**given, "client": client, "device": given["search_device"]}
+        yield Job(monitor, batches, SearchOptions(**chosen(search, *SearchOptions.__annotations__)))

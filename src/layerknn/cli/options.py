@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,11 @@ def command(*examples: str) -> Decorator:
     """A command whose help ends with `examples`."""
     lines = "".join(f"\n  layerknn {example}" for example in examples)
     return click.command(cls=_Command, epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")
+
+
+def chosen(given: Mapping[str, Any], *names: str) -> Any:
+    """Those of the options `names` that have a value. The library has the others' defaults."""
+    return {name: given[name] for name in names if given.get(name) not in (None, "")}
 
 
 def out_file(*suffixes: str, required: bool = False) -> Decorator:
@@ -139,20 +144,16 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for 
 pool = click.option(
     "--pool",
     type=click.Choice(["auto", "flatten"]),
-    default="auto",
-    show_default=True,
-    help="Average feature maps and token sequences, or keep every value.",
+    help="Average feature maps and token sequences, or keep every value.  [default: auto]",
 )
 output_name = click.option(
     "--output",
-    "scores",
     metavar="NAME",
     help="Which of the model's outputs holds the scores: its name, or its position from 0.",
 )
 batch_size = click.option(
     "--batch-size",
     type=click.IntRange(1),
-    default=64,
     metavar="N",
     help="Samples per forward pass.  [default: 64]",
 )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.errors import ArgumentError, Option, closest, some
+from layerknn.core.errors import ArgumentError, Either, Option, closest, some
 from layerknn.core.wording import loose
 
 # Not −1 or −100, which often mean "unlabelled".
@@ -20,6 +20,7 @@ UNKNOWN = -2
 
 # LABEL_3 is what Hugging Face calls a class that has no name, and 3.0 what pandas makes of 3.
 _WHOLE = re.compile(r"(?:LABEL_)?([+-]?\d{1,18})(?:[.,]0)?", re.IGNORECASE)
+_CLASS_NAMES = Either("class_names", "--class-names")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Classes:
         if names and len(names) != count:
             raise ArgumentError(
                 f"The model has {count} classes, but ",
-                Option("class_names"),
+                _CLASS_NAMES,
                 f" has {len(names)} names. Give one per class, in the model's order.",
             )
         return cls(count, names)
@@ -59,7 +60,7 @@ class Classes:
         if names and set(names) == set(spelt) and names != spelt and not plain:
             raise ArgumentError(
                 f"The model's classes are in the order {some(spelt)}, but ",
-                Option("class_names"),
+                _CLASS_NAMES,
                 f" has {some(names)}. Leave the names out.",
             )
         if plain:
@@ -82,9 +83,11 @@ class Classes:
         if _is_number(label):
             return self._of_number(label)
         text = samples.spelt(label)
-        for key in (text, key_of(text)):
-            if key in self._called:
-                return self._called[key]
+        for spelt in (text, text.strip()):
+            if spelt in self._exactly:
+                return self._exactly[spelt]
+        if (key := key_of(text)) in self._loosely:
+            return self._loosely[key]
         if (number := whole(text)) is not None and not self._numerals:
             return self._of_number(number)
         return UNKNOWN if is_unknown(text) else None
@@ -120,7 +123,7 @@ class Classes:
         """Why `label` cannot be read, and which classes there are: the rest of a sentence."""
         label = label.item() if isinstance(label, np.generic) else label
         shown = f'"{label:.200}"' if isinstance(label, str) else f"{label!r:.200}"
-        if isinstance(label, str) and key_of(label) in self._called:
+        if isinstance(label, str) and key_of(label) in self._loosely:
             return f"{shown} fits several classes, so give its index."
         known = [*(self.names or ()), *map(samples.spelt, self.values or ())]
         listed = self.values if self._by_value else self.names
@@ -152,11 +155,19 @@ class Classes:
             return name
         return samples.spelt(self.values[index]) if self.values else int(index)
 
-    def number(self, index: int) -> float:
-        """The number that `parse` reads as this class: its index, or the model's own number."""
-        if index == UNKNOWN or not self.values or isinstance(value := self.values[index], str):
+    def number(self, index: int) -> float | str:
+        """The number that `parse` reads as this class: its index, or the model's own number.
+
+        Where other classes are called by numerals, one without any keeps its spelling.
+        """
+        if index == UNKNOWN or not (self.values and self._by_value):
             return int(index)
-        return value
+        if not isinstance(value := self.values[index], str):
+            return value
+        number = whole(value)
+        return (
+            number if number is not None and self.parse(number) == index else self.spelling(index)
+        )
 
     def phrase(self, indices: Collection[int]) -> str:
         """`class "fraud"` or `classes 3, 5`, for a message."""
@@ -175,7 +186,7 @@ class Classes:
 
     @cached_property
     def _numerals(self) -> bool:
-        return any(isinstance(key, int) for key in self._called)
+        return any(isinstance(key, int) for key in self._loosely)
 
     @cached_property
     def _valued(self) -> dict[Any, int]:
@@ -186,16 +197,21 @@ class Classes:
         return Counter(self.names or ())
 
     @cached_property
-    def _called(self) -> dict[str | int, int | None]:
-        """Exact spellings win over loose ones, and names over values. A shared one gives None."""
+    def _exactly(self) -> dict[str | int, int | None]:
+        return self._called(str)
+
+    @cached_property
+    def _loosely(self) -> dict[str | int, int | None]:
+        return self._called(key_of)
+
+    def _called(self, spell: Callable[[str], str | int]) -> dict[str | int, int | None]:
+        """Each spelling's class. Names win over values, and a shared spelling gives None."""
         found: dict[str | int, int | None] = {}
-        values = list(map(samples.spelt, self.values or ()))
-        for spell in (key_of, str):
-            for names in (values, self.names or ()):
-                own: dict[str | int, int | None] = {}
-                for index, name in enumerate(map(spell, names)):
-                    own[name] = None if name in own else index
-                found |= own
+        for names in (map(samples.spelt, self.values or ()), self.names or ()):
+            own: dict[str | int, int | None] = {}
+            for index, name in enumerate(map(spell, names)):
+                own[name] = None if name in own else index
+            found |= own
         return found
 
 

@@ -1,6 +1,7 @@
 """One batch of samples, whatever form the user gave it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Any, Self
@@ -32,6 +33,7 @@ class Batch:
         left_out: The keys of a dictionary that are not among the inputs, labels or ids, or the
             columns of a data frame that gave the labels and ids.
         source: The batch as the user gave it, if this one was prepared from it for a network.
+        places: Where each sample is in its file, for messages.
     """
 
     inputs: Any
@@ -40,6 +42,7 @@ class Batch:
     originals: Mapping[str, Any] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
     source: "Batch | None" = None
+    places: Sequence[str] = ()
 
     def __len__(self) -> int:
         return samples.count(self.inputs)
@@ -51,7 +54,21 @@ class Batch:
             for part in (self.labels, self.ids)
         )
         inputs, originals = (samples.take(x, rows) for x in (self.inputs, dict(self.originals)))
-        return replace(self, inputs=inputs, labels=labels, ids=ids, originals=originals)
+        places = self.places and samples.take(list(self.places), rows)
+        return replace(
+            self, inputs=inputs, labels=labels, ids=ids, originals=originals, places=places
+        )
+
+
+@contextmanager
+def at(place: str | None) -> Iterator[None]:
+    """Puts a sample's `place` in its file, if it has one, before a refusal that lacks it."""
+    try:
+        yield
+    except ArgumentError as error:
+        if place is None or place in str(error):
+            raise
+        raise type(error)(f"{place}: ", error) from error
 
 
 def as_batch(item: Any, collated: bool = False) -> Batch:
@@ -74,6 +91,8 @@ def as_batch(item: Any, collated: bool = False) -> Batch:
 
 def batch_of(inputs: Any, labels: Any = None, collated: bool = False) -> Batch:
     """The batch of these inputs, with any originals that are among them."""
+    if isinstance(inputs, Batch):
+        return inputs
     if isinstance(inputs, Mapping):
         return _from_mapping(inputs if labels is None else {**inputs, "labels": labels}, collated)
     if samples.is_frame(inputs):

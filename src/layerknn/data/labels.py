@@ -60,12 +60,18 @@ def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
         warn(
             f"The labels are numbers, so they are read as class indices ({_order(classes.names)})."
         )
-    for label in (x for x in others if loose(x) == "unknown"):
-        warn(
-            f'{labels[label]}: the label "{label}" is read as "none of the classes", so that any '
-            "answer to it is an error. If it means no label, delete such rows."
-        )
+    warn_of_unknown(labels, classes)
     return found
+
+
+def warn_of_unknown(labels: Mapping[str, str], classes: Classes) -> None:
+    """People also write "unknown" where they have no label. `labels` maps each to its place."""
+    for label, place in labels.items():
+        if loose(label) == "unknown" and classes.parse(label) == UNKNOWN:
+            warn(
+                f'{place}: the label "{label}" is read as "none of the classes", so that any '
+                "answer to it is an error. If it means no label, delete such rows."
+            )
 
 
 def placed(labels: Mapping[str, str], classes: Classes, remedy: str = _REMEDY) -> dict[str, int]:

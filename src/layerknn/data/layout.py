@@ -22,16 +22,16 @@ class Layout:
     Attributes:
         form: `any` leaves all but data frames alone, as a network needs. `plain` is one array or
             list, which a table holds in the only one of `columns`. The others are tables.
-        columns: Their names, in the model's order.
+        columns: Their names, in the model's order. A dictionary's may be numbers.
         pairs: Whether each text comes with a second one.
         answers: Columns that hold the model's answers. They move to the batch's originals.
         axes: Those of one sample, if samples come as a list of arrays, which is how batches do too.
     """
 
     form: str = "any"
-    columns: Sequence[str] | None = None
+    columns: Sequence[Any] | None = None
     pairs: bool = False
-    answers: Sequence[str] = ()
+    answers: Sequence[Any] = ()
     axes: int | None = None
 
     @classmethod

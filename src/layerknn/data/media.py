@@ -90,11 +90,13 @@ def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
         raise _unreadable("image", sample, getattr(error, "strerror", None) or error) from error
 
 
-def all_pictures(images: Any, span: Span | None = None) -> list[Image.Image]:
-    """`picture` of each of a list, or `pictures` of an array."""
+def all_pictures(
+    images: Any, span: Span | None = None, bits: int | None = None
+) -> list[Image.Image]:
+    """`picture` of each of a list, whose files use so many `bits`, or `pictures` of an array."""
     if hasattr(images, "ndim"):
         return pictures(images, span)
-    depth = Depth()
+    depth = Depth(bits)
     opened = [picture(image, depth) for image in images]
     depth.check()
     return opened

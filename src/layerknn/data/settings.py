@@ -1,17 +1,20 @@
-"""What a run folder remembers for the command line: its model, columns and preprocessing."""
+"""What a run folder remembers of its model and its data files, and the options that read those."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from layerknn.core.errors import Error
+import msgspec
+from msgspec import Meta
+
+from layerknn.core.errors import ArgumentError, Either, Error
 from layerknn.core.wording import flag
 
 Kind = Literal["text", "image", "audio", "features", "arrays"]
 KEY = "cli"
-VERSION = 2
+VERSION = 3
 MAX_SIDE = 4_096
 USUAL_COLUMNS = {
     "text": ("text",),
@@ -22,35 +25,63 @@ USUAL_COLUMNS = {
     "audio": ("audio", "audio_path", "path", "file", "filename", "file_name"),
 }
 
+_Name = Annotated[str, Meta(min_length=1)]
+_Names = Annotated[list[_Name], Meta(min_length=1)]
+_Count = Annotated[int, Meta(gt=0)]
+_Side = Annotated[int, Meta(gt=0, le=MAX_SIDE)]
+_Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `layerknn build`, under their names. None leaves one to the model or data.
+    """The options of a build, under their names. None leaves one to the model or the data.
 
     Attributes:
-        input_kind: What the training data held. None for arrays, which need no preprocessing.
+        model: Its spec, if it was given by one.
+        input_kind: What the training files held. None for arrays, and for data in memory.
         category_columns: Those of the features that held words in the training data.
+        function_form: How a preprocessor that is the user's own function was called.
     """
 
-    model: str | None = None
-    input_kind: Kind | None = None
-    preprocessor: str | None = None
-    max_length: int | None = None
-    image_size: Sequence[int] | None = None
-    channels: int | None = None
-    pixel_max: float | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    text_column: str | None = None
-    label_column: str | None = None
-    id_column: str | None = None
-    image_column: str | None = None
-    feature_columns: Sequence[str] | None = None
-    text_pair_column: str | None = None
-    audio_column: str | None = None
-    bit_depth: int | None = None
-    score_columns: Sequence[str] | None = None
-    category_columns: Sequence[str] | None = None
+    model: _Name | None = None
+    input_kind: Literal["text", "image", "audio", "features"] | None = None
+    preprocessor: _Name | None = None
+    max_length: _Count | None = None
+    image_size: Annotated[list[_Side], Meta(min_length=2, max_length=2)] | None = None
+    channels: Literal[1, 3] | None = None
+    pixel_max: _Count | _Positive | None = None
+    mean: list[_Finite] | None = None
+    std: list[_Positive] | None = None
+    text_column: _Name | None = None
+    label_column: _Name | None = None
+    id_column: _Name | None = None
+    image_column: _Name | None = None
+    feature_columns: _Names | None = None
+    text_pair_column: _Name | None = None
+    audio_column: _Name | None = None
+    bit_depth: Annotated[int, Meta(gt=0, le=32)] | None = None
+    score_columns: _Names | None = None
+    category_columns: _Names | None = None
+    function_form: Literal["batch", "plain"] | None = None
+
+    def __post_init__(self) -> None:
+        if any(
+            values is not None and len(values) not in (1, 3) for values in (self.mean, self.std)
+        ):
+            raise ValueError("mean and std take one number, or one for each of three channels")
+
+    def amended(self, options: object) -> Self:
+        """With those attributes of a user's `options` that are settings and are not None."""
+        changes = {
+            name: value.tolist() if hasattr(value, "tolist") else value
+            for name, value in vars(options).items()
+            if name in vars(self) and value is not None
+        }
+        try:
+            return msgspec.convert(vars(self) | changes, type(self))
+        except msgspec.ValidationError as error:
+            raise ArgumentError(f"An option has a wrong value: {error}. Correct it.") from error
 
     def to_metadata(self) -> dict[str, Any]:
         """The entry for the repository's metadata."""
@@ -58,23 +89,43 @@ class Settings:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], folder: Path) -> Self:
-        """Reads what `to_metadata` gave. A run that was built in Python has no settings."""
+        """Reads what `to_metadata` gave, in this release or an earlier one."""
         stored = metadata.get(KEY, {"version": VERSION})
-        fields = dict(stored) if isinstance(stored, dict) else {}
-        version = fields.pop("version", None)
-        if isinstance(version, int) and version > VERSION:
-            raise Error(f"{folder} was built by a newer layerknn. Upgrade layerknn.")
-        if version not in (1, VERSION) or not all(
-            name in cls.__dataclass_fields__ and (value is None or _VALID.get(name, _text)(value))
-            for name, value in fields.items()
-        ):
-            raise Error(f"The settings in the manifest of {folder} are damaged. Build it again.")
-        return cls(**fields)
+        try:
+            if msgspec.convert(stored, _Versioned).version > VERSION:
+                raise Error(f"{folder} was built by a newer layerknn. Upgrade layerknn.")
+            if unknown := stored.keys() - {"version", *cls.__dataclass_fields__}:
+                raise msgspec.ValidationError(f"there is no setting {min(unknown)}")
+            return msgspec.convert(stored, cls)
+        except msgspec.ValidationError as error:
+            raise Error(
+                f"The settings in the manifest of {folder} are damaged ({error}). Build it again."
+            ) from error
+
+
+class _Versioned(msgspec.Struct):
+    version: _Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    """How to read a data file. `Files` describes the options."""
+
+    text_column: str | None = None
+    text_pair_column: str | None = None
+    image_column: str | None = None
+    audio_column: str | None = None
+    label_column: str | None = None
+    id_column: str | None = None
+    feature_columns: Sequence[str] | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    bit_depth: int | None = None
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read one command's DATA: its options, then the run's settings, then the usual.
+class Reading(FileOptions):
+    """How to read one data file: by its options, then by the run's settings, then as is usual.
 
     Attributes:
         answers: The columns with the model's answer and its scores.
@@ -82,20 +133,11 @@ class Reading:
     """
 
     settings: Settings
-    text_column: str | None = None
-    label_column: str | None = None
-    id_column: str | None = None
-    image_column: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    feature_columns: Sequence[str] | None = None
-    text_pair_column: str | None = None
-    audio_column: str | None = None
     answers: Sequence[str] = ()
     mixed: bool = False
 
     def given(self, role: str) -> str | None:
-        """The column that this command's options name for a role of `USUAL_COLUMNS`."""
+        """The column that the options name for a role of `USUAL_COLUMNS`."""
         return getattr(self, f"{role}_column")
 
     def names(self, role: str) -> list[str]:
@@ -117,39 +159,5 @@ def refuse_given(options: Mapping[str, Any], names: Iterable[str], where: str) -
     """An option that would have no effect is a misunderstanding, which should not pass."""
     for name in names:
         if options.get(name) is not None:
-            raise Error(f"{flag(name)} has no effect {where}. Leave the option out.")
-
-
-def _text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
-
-
-def _count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and -math.inf < value < math.inf
-
-
-def _each(valid: Callable[[Any], bool], *lengths: int) -> Callable[[Any], bool]:
-    return lambda values: (
-        isinstance(values, list)
-        and (len(values) in lengths if lengths else bool(values))
-        and all(map(valid, values))
-    )
-
-
-_VALID: dict[str, Callable[[Any], bool]] = {
-    "input_kind": lambda value: value in ("text", "image", "audio", "features"),
-    "bit_depth": lambda value: _count(value) and value <= 32,
-    "max_length": _count,
-    "image_size": _each(lambda side: _count(side) and side <= MAX_SIDE, 2),
-    "channels": lambda value: _count(value) and value in (1, 3),
-    "pixel_max": _number,
-    "mean": _each(_number, 1, 3),
-    "std": _each(lambda value: _number(value) and value > 0, 1, 3),
-    "feature_columns": _each(_text),
-    "score_columns": _each(_text),
-    "category_columns": _each(_text),
-}
+            option = Either(name, flag(name))
+            raise ArgumentError(option, f" has no effect {where}. Leave the option out.")

@@ -26,6 +26,8 @@ from layerknn.data.batches import (
 
 BATCH_SIZE = 64
 Prepare = Callable[[Iterable[Batch]], Iterator[Batch]]
+# One pass of these may shuffle, repeat or miss samples.
+_DRAWING = ("RandomSampler", "SubsetRandomSampler", "DistributedSampler", "WeightedRandomSampler")
 
 
 class Data:
@@ -49,10 +51,8 @@ class Data:
         )
         positions = None
         if _is_torch(data, "DataLoader"):
-            from layerknn.data.loaders import collates_plainly, in_order
-
-            self._collated = collates_plainly(data)
-            self._data, self.total, positions = in_order(data)
+            self._collated = data.collate_fn is _torch().default_collate
+            self._data, self.total, positions = _in_order(data)
         elif _is_one_batch(data):
             self.whole = _checked_whole(as_batch(data))
             self.total = len(self.whole)
@@ -62,8 +62,8 @@ class Data:
             raise ArgumentError(
                 "Data must be an array, an (inputs, labels) pair, a Dataset or an iterable of "
                 f"batches, not {data!r:.60}."
-                + " Put texts or the paths of files in a list, even one."
-                * samples.is_raw(data)
+                + " Put texts or the paths of images in a list, even one, and a data file in "
+                "lk.Files." * samples.is_raw(data)
             )
         elif _is_indexed(data) and len(data):
             if self._is_sample(data[0]):
@@ -245,3 +245,96 @@ def _collate(items: list[Any]) -> Any:
             "them, or pass a DataLoader whose collate_fn pads them."
         )
     return (sys.modules["torch"] if tensors else np).stack(arrays)
+
+
+def _torch() -> Any:
+    """torch's tools for data, which whoever has a loader has imported."""
+    return sys.modules["torch.utils.data"]
+
+
+def _in_order(loader: Any) -> tuple[Any, int | None, np.ndarray | None]:
+    """A torch loader that neither shuffles nor drops, and the number of its samples if known.
+
+    The third result is for a loader that covers part of its data set: its samples' indices there.
+    """
+    dataset, size = loader.dataset, loader.batch_size
+    if loader.persistent_workers:  # They share one iterator, which a look ahead would reset.
+        loader = copy(loader)
+        vars(loader).update(persistent_workers=False, _iterator=None)
+    if _is_torch(dataset, "IterableDataset"):
+        return _like(loader, batch_size=size) if loader.drop_last else loader, None, None
+    if loader.batch_sampler is None and _is_torch(loader.sampler, "BatchSampler"):
+        # The data set takes a list of indices.
+        indices = _indices(loader.sampler.sampler)
+        lists = _torch().BatchSampler(indices.tolist(), loader.sampler.batch_size, False)
+        return _like(loader, batch_size=None, sampler=lists), len(indices), _part(indices, dataset)
+    if loader.batch_sampler is None:  # The data set's items are batches.
+        if not any(_is_torch(loader.sampler, kind) for kind in _DRAWING):
+            return loader, None, None
+        return _ordered(loader, None, _indices(loader.sampler)), None, None
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if _is_torch(sampler, "SequentialSampler") and size and not loader.drop_last:
+        keeps_order = getattr(loader, "in_order", True)
+        return loader if keeps_order else _like(loader, batch_size=size), len(sampler), None
+    indices = _indices(chain.from_iterable(loader.batch_sampler) if sampler is None else sampler)
+    size = size or max(map(len, loader.batch_sampler), default=1)
+    return _ordered(loader, size, indices), len(indices), _part(indices, dataset)
+
+
+def _indices(sampler: Any) -> np.ndarray:
+    """Every index that `sampler` can give, in increasing order unless the user listed them."""
+    if _is_torch(sampler, "WeightedRandomSampler"):
+        return np.flatnonzero(sampler.weights.numpy())
+    if _is_torch(sampler, "DistributedSampler"):
+        return np.arange(len(sampler.dataset))
+    if _is_torch(sampler, "RandomSampler"):
+        return np.arange(len(sampler.data_source))
+    if isinstance(sampler, list | tuple | range | np.ndarray):
+        return np.asarray(sampler)
+    return np.unique([int(index) for index in sampler])
+
+
+def _part(indices: np.ndarray, dataset: Any) -> np.ndarray | None:
+    return None if np.array_equal(indices, np.arange(len(dataset))) else indices
+
+
+class _Order(list[int]):
+    """A sampler that notes whether it has been read."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[int]:
+        self.was_read = True
+        return super().__iter__()
+
+
+def _ordered(loader: Any, size: int | None, indices: np.ndarray) -> Any:
+    """A loader like this one that gives the samples at `indices`."""
+    order = _Order(indices.tolist())
+    ordered = _like(loader, batch_size=size, sampler=order)
+    if type(loader) is not _torch().DataLoader and order:
+        next(iter(ordered), None)
+        if not order.was_read:
+            raise ArgumentError(
+                f"This {type(loader).__name__} shuffles or drops samples in a way of its own, so "
+                "its results could not be matched to them. Turn off shuffle and drop_last."
+            )
+    return ordered
+
+
+def _like(loader: Any, **batching: Any) -> Any:
+    kept = (
+        "collate_fn num_workers worker_init_fn multiprocessing_context prefetch_factor pin_memory"
+    )
+    settings = {name: getattr(loader, name) for name in kept.split()}
+    plain = _torch().DataLoader(loader.dataset, **settings, **batching)
+    if type(loader) is _torch().DataLoader:
+        return plain
+    # A subclass may change its batches, so it keeps its own code and attributes. torch forbids
+    # setting a sampler in the ordinary way.
+    subclassed = copy(loader)
+    vars(subclassed).update(vars(plain))
+    for name, inner in vars(loader).items():  # It may leave the reading to another loader.
+        if _is_torch(inner, "DataLoader") and inner.dataset is loader.dataset:
+            vars(subclassed)[name] = _like(inner, **batching)
+    return subclassed

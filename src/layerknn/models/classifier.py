@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from layerknn.core import stopwatch
 from layerknn.core.activations import Activations
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, some
-from layerknn.data.batches import Batch
+from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
+from layerknn.data.settings import Settings
 from layerknn.models import made_up
 from layerknn.models.calling import Layers
 from layerknn.models.encoders import Encoder
@@ -21,6 +23,7 @@ from layerknn.models.network import Network
 from layerknn.models.networks import capturer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque, flat
+from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe, Subject
 from layerknn.models.views import View
 
@@ -31,6 +34,9 @@ class Classifier:
 
     Attributes:
         encoded: The width of each of the encoder's layers.
+        settings: How its model is loaded and its data files are read.
+        ahead: Prepares the samples before all else, in a network's run from the command line of
+            release 2.0 or earlier. The model then has no preprocessor of its own.
     """
 
     model: Network | Opaque
@@ -40,6 +46,8 @@ class Classifier:
     encoded: Mapping[str, int] = field(default_factory=dict)
     views: Sequence[View] = ()
     probe: Probe = field(default_factory=lambda: Probe(None, {}))
+    settings: Settings = field(default_factory=Settings)
+    ahead: Preparer | None = None
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -70,9 +78,17 @@ class Classifier:
         """The batch in the form that the model, the encoder and the views get."""
         return self.model.given(self.layout.conform(batch))
 
+    def without_preprocessor(self) -> Self:
+        """This classifier, for samples that are a network's inputs already."""
+        if not isinstance(model := self.model, Network):
+            return self
+        bare = replace(model, preparer=model.preparer.with_tool(None))
+        return replace(self, model=bare, ahead=None)
+
     def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
-        """Captures batch after batch, and counts the samples on `bar`."""
-        for batch in batches:
+        """Gives each batch in the layout, with its activations. It counts the samples on `bar`."""
+        conformed = map(self.layout.conform, batches)
+        for batch in _prepared_ahead(self.ahead, conformed) if self.ahead else conformed:
             yield batch, self(batch)
             bar.update(len(batch))
 
@@ -122,3 +138,25 @@ class Classifier:
 
 def _changed(view: View, batch: Batch) -> Any:
     return view(batch).inputs
+
+
+def _prepared_ahead(preparer: Preparer, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches as the command line gave them to a network up to release 2.0.
+
+    Its stored runs have detectors and journals in which views changed the prepared arrays, digests
+    are of those, and the encoder saw images of at most 1,024 pixels a side.
+    """
+
+    def shrunk(image: Any) -> Any:
+        if isinstance(image, Image.Image) and max(image.size) > 1_024:
+            (image := image.copy()).thumbnail((1_024, 1_024))
+        return image
+
+    for batch in preparer.parts(batches):
+        if preparer.applies(batch):
+            batch = numeric(preparer(preparer.raw(batch)))
+            if isinstance(images := batch.originals.get("image"), list):
+                batch = replace(
+                    batch, originals={**batch.originals, "image": [*map(shrunk, images)]}
+                )
+        yield batch

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError
 from layerknn.data import media
 from layerknn.data.batches import Batch, is_array
-from layerknn.models import pretrained
+from layerknn.models import hub, pretrained
 from layerknn.models.calling import Layers, calling, evaluating, lent, originals, texts
 
 LAYER = "encoder"
@@ -23,20 +22,13 @@ def load(encoder: Any, device: Any = None) -> "Encoder":
     if isinstance(encoder, Encoder):
         return encoder
     if isinstance(encoder, str | os.PathLike):
-        return Named(anchored(os.fspath(encoder)), device)
+        return Named(hub.anchored(os.fspath(encoder)), device)
     if not (callable(encoder) or hasattr(encoder, "transform")):
         raise ArgumentError(
             "encoder must be a Hugging Face or timm name, or a function from a batch of samples to "
             f"an array, not {encoder!r:.60}."
         )
     return Encoder(encoder)
-
-
-def anchored(name: str) -> str:
-    """A folder's absolute path, so that it means the same in any working directory, or the name."""
-    prefix = "timm:" if name.startswith("timm:") else ""
-    path = Path(name.removeprefix(prefix)).expanduser()
-    return prefix + str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112
 
 
 class Encoder:

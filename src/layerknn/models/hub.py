@@ -1,6 +1,7 @@
-"""Loads models from the Hugging Face hub or a folder, never with their own code."""
+"""Loads models, adapters and preprocessors of Hugging Face's, never with their own code."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,22 @@ import numpy as np
 
 from layerknn.core.errors import Either, Error, require, some
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PREPROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json")
+
+
+def anchored(name: str) -> str:
+    """`name` with any path made absolute, so that it means the same in any working directory."""
+    prefix = "timm:" if name.startswith("timm:") else ""
+    path = Path(name.removeprefix(prefix)).expanduser()
+    if not (name and os.path.exists(path)):  # noqa: PTH110 (a long name makes pathlib raise)
+        return name
+    # A link is not followed: its target may have another ending, and other files beside it.
+    return prefix + str(path.parent.resolve() / path.name)
+
 
 @contextmanager
-def loading(what: str, remedy: str = "Check the name.") -> Iterator[None]:
+def loading(what: str, remedy: object = "Check the name.") -> Iterator[None]:
     """Libraries and users' functions raise anything, and none of it is a fault of ours."""
     try:
         yield
@@ -26,26 +40,106 @@ def loading(what: str, remedy: str = "Check the name.") -> Iterator[None]:
                 f"Cannot load {what} ({said}). If you trust that code, load the model ",
                 Either("yourself.", "in a function: module:function."),
             ) from error
-        raise Error(f"Cannot load {what} ({said}). {remedy}") from error
+        raise Error(f"Cannot load {what} ({said}). ", remedy) from error
 
 
-def load(kind: str, name: str, what: str, **options: Any) -> Any:
-    """What the class `kind` of transformers loads from `name`."""
-    require("torch", "transformers")
-    transformers = require("transformers", "transformers")
+def load(kind: str, name: str, what: str) -> Any:
+    """What the class `kind` of transformers loads from `name`. A model is in float32."""
     with loading(f'the {what} "{name}"'):
-        source = getattr(transformers, kind)
         if "Model" not in kind:
-            return source.from_pretrained(name, trust_remote_code=False, **options)
-        with _quiet(transformers.logging):
-            model, report = source.from_pretrained(
-                name, trust_remote_code=False, dtype="float32", output_loading_info=True
-            )
+            return _pretrained(kind, name)
+        model, missing = _model(kind, name, dtype="float32")
     # These are not used, and many checkpoints lack them.
     unused = ("pooler.", "masked_spec_embed", "mask_token")
-    if missing := sorted(x for x in report["missing_keys"] if not any(y in x for y in unused)):
-        raise Error(f'The {what} "{name}" has no weights for {some(missing, 3)}. Choose another.')
+    if needed := sorted(x for x in missing if not any(y in x for y in unused)):
+        raise Error(f'The {what} "{name}" has no weights for {some(needed, 3)}. Choose another.')
     return model
+
+
+def classifier(name: str) -> Any:
+    """The trained classifier in a folder or on the hub, or the one that an adapter there makes."""
+    require("torch", "transformers")
+    if not file_of(name, "config.json") and file_of(name, "adapter_config.json"):
+        return _adapted(name)
+    model, missing = _with_head(name)
+    _refuse_untrained(name, missing)
+    return model
+
+
+def preprocessor_beside(model: Any, spec: str | None) -> str | None:
+    """Where a Hugging Face model, or an ONNX export of one, has its preprocessor."""
+    if isinstance(model, Path):
+        # The hub keeps exports in a folder of their own.
+        folders = model.absolute().parents[: 2 if model.absolute().parent.name == "onnx" else 1]
+        files = (folder / file for folder in folders for file in _PREPROCESSOR_FILES)
+        return next((str(file.parent) for file in files if file.exists()), None)
+    is_adapter = hasattr(model, "peft_config")
+    if spec and is_adapter and any(file_of(spec, file) for file in _PREPROCESSOR_FILES):
+        return spec
+    return getattr(model, "name_or_path", None) or None
+
+
+def preprocessor(name: str, kind: str | None) -> Any:
+    """The tokenizer, image processor or feature extractor in `name`, for samples of `kind`."""
+    remedy = Either("See ModelOptions.preprocessor.", "See --preprocessor.")
+    with loading(f'a tokenizer or image processor from "{name}"', remedy):
+        files = [] if kind == "text" else [file_of(name, file) for file in _PROCESSOR_FILES]
+        if kind == "audio" or any(x and "sampling_rate" in x.read_text("utf-8") for x in files):
+            return _pretrained("AutoFeatureExtractor", name)
+        if kind == "image" or any(files):
+            return _pretrained("AutoImageProcessor", name)
+    return tokenizer(name)
+
+
+def _pretrained(kind: str, name: str, **options: Any) -> Any:
+    transformers = require("transformers", "transformers")
+    with _quiet(transformers.logging):
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+
+
+def _model(kind: str, name: str, **options: Any) -> tuple[Any, set[str]]:
+    """A model, and the names of the weights that `name` lacks."""
+    require("torch", "transformers")
+    model, report = _pretrained(kind, name, output_loading_info=True, **options)
+    return model, set(report["missing_keys"])
+
+
+def _with_head(name: str, **options: Any) -> tuple[Any, set[str]]:
+    """As `_model`, with the classification head that suits the configuration."""
+    transformers, config = require("transformers", "transformers"), _pretrained("AutoConfig", name)
+    saved_as = " ".join(config.architectures or ())
+    if "ForTokenClassification" in saved_as:
+        raise Error(f'"{name}" is a token classifier. layerknn takes one class per input.')
+    of_images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    head = "Sequence"
+    if of_images and "SequenceClassification" not in saved_as:
+        head = "Image"
+    elif not of_images and type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING:
+        head = "Audio"  # Its head may be called a sequence classifier too.
+    return _model(f"AutoModelFor{head}Classification", name, **options)
+
+
+def _adapted(name: str) -> Any:
+    """An adapter holds its own head, but does not say how many classes that has."""
+    peft = require("peft", "peft")
+    base = settings(name, "adapter_config.json")["base_model_name_or_path"]
+    saved = peft.load_peft_weights(name, device="cpu")
+    saved = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
+    model, missing = _with_head(base)
+    own = model.state_dict()
+    if sizes := {len(x) for key, x in saved.items() if key in own and own[key].shape != x.shape}:
+        model, missing = _with_head(base, num_labels=min(sizes), ignore_mismatched_sizes=True)
+    _refuse_untrained(f"{name}, an adapter of {base},", missing - set(saved))
+    return peft.PeftModel.from_pretrained(model, name).eval()
+
+
+def _refuse_untrained(name: str, missing: set[str]) -> None:
+    if missing:
+        raise Error(
+            f"{name} is not a trained classifier: it has no weights for "
+            f"{some(sorted(missing), 3)}, which would be random. Fine-tune it, and give the folder "
+            "from save_pretrained."
+        )
 
 
 @contextmanager

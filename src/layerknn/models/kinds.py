@@ -5,9 +5,7 @@ from typing import Any
 
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError
-from layerknn.data.layout import ANSWER
 from layerknn.models import pipelines
-from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
 from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import is_network
@@ -22,8 +20,6 @@ def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
     """
     if isinstance(model, Caller):
         return model
-    if isinstance(model, str) and model.startswith(ANSWER):
-        return Answers(model.removeprefix(ANSWER))
     if isinstance(model, tuple) and len(model) == 2:
         return _pair(*model)
     if samples.is_a(model, "transformers.pipelines.base.Pipeline"):

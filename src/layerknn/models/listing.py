@@ -1,4 +1,4 @@
-"""Lists a model's layers when there is no data to run it on."""
+"""Lists a network's layers, for real data or for a made-up sample."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,57 +6,74 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layerknn.core.errors import Error
-from layerknn.data.records import Sample
+from layerknn.core.errors import Error, Option
+from layerknn.data.batches import arrays_of, batch_of, numeric
+from layerknn.data.files import Files
 from layerknn.data.settings import Settings, refuse_given
+from layerknn.models import intake, specs
 from layerknn.models.networks.capturer import ListedLayer, list_layers
 from layerknn.models.networks.frameworks import ModelError
-from layerknn.models.preprocessing import encoder, refuse_unused
-from layerknn.models.specs import Loaded
+from layerknn.models.options import ModelOptions
+from layerknn.models.preprocessors import Preparer
 
 USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 16, 8)
 TOKENS = 16
-_PLACE = "the made-up sample"
 
 
-def layers_without_data(
-    loaded: Loaded, settings: Settings, pool: str, output: str | None
+def layers(
+    model: Any,
+    files: Files | None,
+    options: ModelOptions,
+    pool: str = "auto",
+    output: str | None = None,
 ) -> tuple[list[ListedLayer], tuple[int, ...]]:
-    """The layers for the first made-up input that the model runs on, and that input's shape."""
-    given = vars(settings)
-    refuse_given(given, ("bit_depth", "pixel_max", "mean", "std"), "without DATA")
-    refuse_unused(loaded, given, loaded.takes or "image")
+    """The layers for the first sample of `files`, or for a made-up one, and that input's shape."""
+    preparer, settings = specs.load(model, Settings(), options)
+    if not isinstance(preparer, Preparer):
+        raise Error(
+            "Only a neural network has layers to list. Build this model with ",
+            Option("encoder"),
+            ".",
+        )
+    if files is not None:
+        preparer, batches = intake.for_network(preparer, settings, files, pool, 1, labelled=False)
+        return _listed(preparer, numeric(preparer(next(iter(batches)))).inputs, output)
+    refuse_given(vars(options), ("pixel_max", "mean", "std"), "without DATA")
+    preparer.serve(settings, pool)
+    preparer.find_tool()
+    preparer.refuse_unused(preparer.kind or "image")
     cause = None
-    for inputs in _guesses(loaded, settings, pool):
+    for inputs in _guesses(preparer):
         try:
-            layers = list_layers(loaded.model, inputs, pool, output)
+            return _listed(preparer, inputs, output)
         except ModelError as error:
             cause = error
-            continue
-        shapes = [array.shape[1:] for array in inputs.values() if isinstance(array, np.ndarray)]
-        return layers, shapes[0]
     raise Error(
         "Cannot tell what input this model takes. Add some: layerknn layers MODEL DATA"
     ) from cause
 
 
-def _guesses(loaded: Loaded, settings: Settings, pool: str) -> Iterator[dict[str, Any]]:
-    if loaded.takes == "text":
-        sample = Sample(_PLACE, "A short text.")
-        yield encoder(loaded, settings, "text", sample, pool)[0]([sample])
-    elif loaded.takes == "audio":
-        sample = Sample(_PLACE, {"array": np.sin(np.arange(16_000.0)), "sampling_rate": 16_000})
-        yield encoder(loaded, settings, "audio", sample, pool)[0]([sample])
-    elif loaded.takes or settings.image_size:
-        sample = Sample(_PLACE, Image.new("RGB", (224, 224), "red"))
-        yield encoder(loaded, settings, "image", sample, pool)[0]([sample])
-    else:
-        expected = loaded.model.expected()
-        kind = np.int32 if expected.whole_numbers else np.float32
-        for side in USUAL_SIDES if expected.shapes else ():
-            yield {
-                name: np.ones(
-                    (1, *(n or (side if len(shape) > 1 else TOKENS) for n in shape)), kind
-                )
-                for name, shape in expected.shapes.items()
-            }
+def _listed(
+    preparer: Preparer, inputs: Any, output: str | None
+) -> tuple[list[ListedLayer], tuple[int, ...]]:
+    listed = list_layers(preparer.adapted, (inputs, None), preparer.pool, output)
+    return listed, tuple(arrays_of(inputs)[0].shape[1:])
+
+
+def _guesses(preparer: Preparer) -> Iterator[Any]:
+    made_up = {
+        "text": "A short text.",
+        "image": Image.new("RGB", (224, 224), "red"),
+        "audio": {"array": np.sin(np.arange(16_000.0)), "sampling_rate": 16_000},
+    }
+    kind = preparer.kind if preparer.maker else None
+    if kind or preparer.settings.image_size:
+        yield numeric(preparer(batch_of([made_up[kind or "image"]]))).inputs
+        return
+    expected = preparer.adapted.expected()
+    dtype = np.int32 if expected.whole_numbers else np.float32
+    for side in USUAL_SIDES if expected.shapes else ():
+        yield {
+            name: np.ones((1, *(n or (side if len(shape) > 1 else TOKENS) for n in shape)), dtype)
+            for name, shape in expected.shapes.items()
+        }

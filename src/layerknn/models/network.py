@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks
 from layerknn.core.activations import Activations
-from layerknn.data.batches import Batch, arrays_of, numeric
+from layerknn.data.batches import Batch, numeric
 from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.preprocessors import Preparer
+from layerknn.models.preprocessors import Preparer, flattened
 from layerknn.models.probe import Subject
 
 PREPROCESSOR = "preprocessor"
@@ -28,9 +27,10 @@ class Network:
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
-        """The capturer probes the network itself. Libraries differ a little in how they resize."""
+        """The capturer probes the network itself, and the run remembers the image options."""
+        # Libraries differ a little in how they resize.
         subject = Subject(PREPROCESSOR, self._prepared, tolerance=0.03, count=2, ours=True)
-        return () if self.preparer.tool is None else (subject,)
+        return () if self.preparer.maker in (None, "options") else (subject,)
 
     @property
     def native(self) -> Any:
@@ -58,6 +58,4 @@ class Network:
 
     def _prepared(self, batch: Batch) -> np.ndarray:
         """Each sample's inputs in one row. The probe's samples are of one size."""
-        parts = (arrays_of(part.inputs) for part in self._numbers(batch))
-        arrays = ([checks.as_array(x, "the inputs") for x in part] for part in parts)
-        return np.vstack([np.hstack([x.reshape(len(x), -1) for x in part]) for part in arrays])
+        return np.vstack(list(map(flattened, self._numbers(batch))))

@@ -1,69 +1,53 @@
 """Settles, from a model and its training data, how the classifier of a new run is made."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from layerknn.core import checks
-from layerknn.core.classes import Classes, checked_names
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch, numeric
+from layerknn.data.files import Files
 from layerknn.data.layout import Layout
+from layerknn.data.settings import Settings
 from layerknn.data.streams import Data, peek
-from layerknn.models import encoders, kinds, trial, views
+from layerknn.models import encoders, intake, specs, trial, views
 from layerknn.models.calling import Caller, lent
 from layerknn.models.classifier import Classifier
 from layerknn.models.network import Network
 from layerknn.models.networks import pooling
-from layerknn.models.networks.frameworks import adapt
 from layerknn.models.networks.vetting import Vetting
+from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.survey import Survey
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """The arguments of `Monitor.build` that concern the classifier.
-
-    Attributes:
-        previews: Whether the run may keep words from the data.
-        unseen: Whether the model was trained on other data than this.
-        device: For a pretrained encoder. By default, that of a torch model.
-    """
-
-    layers: Iterable[str] | None = None
-    pool: str = "auto"
-    class_names: Any = None
-    previews: bool = True
-    encoder: Any = None
-    views: Any = None
-    output: str | int | None = None
-    unseen: bool = False
-    device: Any = None
-
-
 class Planning:
     """Makes the `classifier`. Store `batches`, or those of `again`, and then call `finish`."""
 
-    def __init__(self, model: Any, data: Data, wishes: Wishes) -> None:
-        checks.choice(wishes.pool, "pool", pooling.POOLS)
-        changes = views.listed(wishes.views)
+    def __init__(self, model: Any, given: Any, options: BuildOptions) -> None:
+        checks.choice(options.pool, "pool", pooling.POOLS)
+        checks.whole_number(options.batch_size, "batch_size")
+        changes = views.listed(options.views)
+        found, settings = specs.load(model, Settings(), options.model, options.class_names)
+        if isinstance(given, Files):
+            found, given, options = intake.for_build(found, settings, given, options)
+            settings = given.settings
+        self.data = data = Data(given, options.batch_size, options.ids)
         first, self.batches = peek(map(_held, data.raw()) if data.whole is None else data.raw())
-        self.total = data.estimate(first)
-        self._data, self._wishes = data, wishes
+        self.total, self.options = data.estimate(first), options
         self._vetting: Vetting | None = None
-        names = None if wishes.class_names is None else checked_names(wishes.class_names)
         sample: Batch | None
-        found = kinds.recognise(model, names)
         if isinstance(found, Caller):
-            classifier, sample = self._opaque(found, first)
+            classifier, sample = self._opaque(found, first, settings)
         else:
-            classifier, sample = self._network(found, first), None
+            classifier, sample = self._network(found, first, settings), None
         if data.whole is not None and data.whole.labels is not None:
             classifier.classes.indices(data.whole.labels, len(data.whole))
-        if sample is None and (wishes.encoder is not None or changes or classifier.subjects):
+        if sample is None and (options.encoder is not None or changes or classifier.subjects):
             survey = Survey(data, first, self.batches)
             sample, self.batches = survey.sample(classifier.given, thorough=False), survey.batches
         self.classifier = self._completed(classifier, sample, changes) if sample else classifier
@@ -71,59 +55,62 @@ class Planning:
     def again(self) -> Iterator[Batch]:
         """The batches from the start."""
         if self._vetting is None:
-            return self._data.raw()
-        return _sources(self._vetting.watch(self._numbers(self._data.raw())))
+            return self.data.raw()
+        return _sources(self._vetting.watch(self._numbers(self.data.raw())))
 
     def finish(self) -> None:
         """Ends the checks that needed all the data."""
         if self._vetting is not None:
             self._vetting.finish()
 
-    def _network(self, preparer: Preparer, first: Batch) -> Classifier:
-        wishes, layout, model = self._wishes, Layout.of_network(first), adapt(preparer.model)
-        preparer = preparer.serving(model, wishes.pool)
+    def _network(self, preparer: Preparer, first: Batch, settings: Settings) -> Classifier:
+        options, layout, model = self.options, Layout.of_network(first), preparer.adapted
+        preparer.serve(settings, options.pool)
+        preparer.settle(layout.conform(first), building=True)
+        preparer.refuse_unused(preparer.kind or "numeric")
         self._numbers = partial(_numbers, layout, preparer)
         self._vetting, rest = Vetting.start(
             model,
-            self._data.through(self._numbers),
+            self.data.through(self._numbers),
             self._numbers(self.batches),
-            layers=wishes.layers,
-            pool=wishes.pool,
-            output=wishes.output,
-            class_names=wishes.class_names,
-            unseen=wishes.unseen,
+            layers=options.layers,
+            pool=options.pool,
+            output=options.output,
+            class_names=options.class_names,
+            unseen=options.unseen,
         )
         self.batches = _sources(self._vetting.watch(rest))
         capturer = self._vetting.capturer
-        count, own = capturer.recipe.classes, model.class_names()
+        count, own = capturer.recipe.classes, preparer.class_names()
         own = own if own and len(own) == count else None
-        classes = Classes(count, Classes.named(count, wishes.class_names).names or own)
-        return Classifier(Network(capturer, preparer), classes, layout)
+        classes = Classes(count, Classes.named(count, options.class_names).names or own)
+        return Classifier(Network(capturer, preparer), classes, layout, settings=preparer.settings)
 
-    def _opaque(self, caller: Caller, first: Batch) -> tuple[Classifier, Batch]:
-        wishes = self._wishes
+    def _opaque(self, caller: Caller, first: Batch, settings: Settings) -> tuple[Classifier, Batch]:
+        options = self.options
         for name in ("output", *([] if caller.layered else ["layers"])):
-            if getattr(wishes, name) is not None:
+            if getattr(options, name) is not None:
                 raise ArgumentError(
                     Option(name),
                     f" is for neural networks, and this is a {caller.framework} model.",
                 )
-        if caller.answers and views.listed(wishes.views):
+        if caller.answers and views.listed(options.views):
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
         # Beside a column of answers, only the encoder reads the samples.
-        takes = "raw" if caller.answers and wishes.encoder is not None else caller.takes
+        takes = "raw" if caller.answers and options.encoder is not None else caller.takes
         layout = Layout.of(first, takes, caller.columns(), caller.answers)
-        survey = Survey(self._data, first, self.batches)
+        survey = Survey(self.data, first, self.batches)
         sample = survey.sample(layout.conform, thorough=True)
-        model = trial.run(caller, sample, survey.labels, self._data.batch_size, wishes)
+        model = trial.run(caller, sample, survey.labels, options)
         self.batches = survey.batches
-        return Classifier(model, model.classes, layout), sample
+        return Classifier(model, model.classes, layout, settings=settings), sample
 
     def _completed(self, classifier: Classifier, sample: Batch, changes: list[Any]) -> Classifier:
         """Adds the encoder, the views and the probe, and tries each before the slow work."""
-        wishes, few = self._wishes, sample.take(slice(2))
-        if wishes.encoder is not None:
-            encoder = encoders.load(wishes.encoder, wishes.device or device_of(classifier.model))
+        options, few = self.options, sample.take(slice(2))
+        if options.encoder is not None:
+            device = options.model.device or device_of(classifier.model)
+            encoder = encoders.load(specs.encoder(options.encoder), device)
             encoder.survey(sample)
             widths = {name: vectors.shape[1] for name, vectors in encoder(few).items()}
             # A network's own layers may be called so too.
@@ -135,7 +122,7 @@ class Planning:
         for view in classifier.views:
             classifier.model(view(few))
         labels = classifier.classes.indices(sample.labels, len(sample))
-        probe = Probe.record(classifier.subjects, sample, labels, not wishes.previews)
+        probe = Probe.record(classifier.subjects, sample, labels, not options.previews)
         return replace(classifier, probe=probe)
 
 

@@ -1,35 +1,36 @@
-"""Loads MODEL. Only `module:function` imports anyone's code, and remote code is always off."""
+"""Loads the model that a spec names. Only `module:function` imports anyone's code."""
 
 import inspect
 import os
 import re
 import runpy
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import warnings
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from importlib import import_module
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from layerknn.core.classes import Classes
-from layerknn.core.errors import Error, insist, require
-from layerknn.data.settings import Kind, Settings, refuse_given
-from layerknn.models import hugging_face, kinds, texts
+from layerknn.core.classes import checked_names
+from layerknn.core.errors import ArgumentError, Either, Error, Notice, insist, require
+from layerknn.data.layout import ANSWER
+from layerknn.data.settings import Settings, refuse_given
+from layerknn.models import hub, kinds
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
-from layerknn.models.estimators import Estimator
-from layerknn.models.hub import loading
-from layerknn.models.networks.frameworks import Model, adapt, is_network
-from layerknn.models.preprocessors import kind_prepared, kind_taken
-from layerknn.models.sentence import is_sentence_model
+from layerknn.models.networks.frameworks import adapt
+from layerknn.models.options import PREPROCESSING, ModelOptions
+from layerknn.models.preprocessors import Preparer
 
-FORMS = (
-    "a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, module:function or "
-    "column:NAME"
+_FORMS = (
+    "A model is named by a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, "
+    "module:function or column:NAME."
 )
-COLUMN = "column:"
+_GIVE_IT = Either("Give it to Monitor.open.", "Give it with --model.")
 _PYTHON = re.compile(r"(?!timm:)(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHTS_ONLY = (
@@ -45,118 +46,90 @@ _WEIGHTS_ONLY = (
 )
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """A neural network with what it brings.
+def load(
+    model: Any, settings: Settings, options: ModelOptions, class_names: Any = None
+) -> tuple[Caller | Preparer, Settings]:
+    """What calls or prepares for a model or its spec, and `settings` as `options` amend them."""
+    options = _as_stored(options)
+    settings = settings.amended(options)
+    spec = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    if spec and spec.startswith(ANSWER) and not _is_python(spec):
+        model = Answers(spec.removeprefix(ANSWER), settings.score_columns)
+    else:
+        refuse_given(vars(options), ["score_columns"], "unless the model is column:NAME")
+        if spec is not None:
+            with hub.loading(f'the model "{spec}"', _FORMS):
+                model = _model(spec)
+    found = kinds.recognise(model, None if class_names is None else checked_names(class_names))
+    if isinstance(found, Answers):
+        spec = f"{ANSWER}{found.answers[0]}"
+        settings = replace(settings, score_columns=list(map(str, found.answers[1:])) or None)
+    settings = replace(settings, model=spec and hub.anchored(spec))
+    if isinstance(found, Caller):
+        where = "with this model, which takes its samples as they are"
+        refuse_given(vars(options), ["preprocessor", *PREPROCESSING], where)
+        return found, settings
+    adapted = found.adapted
+    with hub.loading(f'the model onto the device "{options.device}"', "Check the device."):
+        adapted.place(options.device, options.threads)
+    found.options = options
+    if settings.preprocessor:
+        found.tool, found.source = None, settings.preprocessor
+    elif found.tool is None:
+        named = None if spec is None or _is_python(spec) else spec
+        found.source = hub.preprocessor_beside(found.model, named)
+    return found, settings
 
-    Attributes:
-        native: The framework's own object, or an ONNX file's path.
-        preprocessor: Hugging Face's for texts, images or sounds, the user's function, or None.
-        takes: Whether it takes texts, images or sounds, if that is known.
-    """
 
-    native: Any
-    model: Model
-    preprocessor: Any = None
-    takes: Kind | None = None
-    class_names: Sequence[str] | None = None
-
-
-@dataclass(frozen=True)
-class Other:
-    """Any other classifier. It takes the samples as they are.
-
-    Attributes:
-        native: What `Monitor` takes as the model.
-        columns: Those of a table that it asks for by name.
-        answers: The columns that hold its answer, and then its scores.
-        categorical: Whether it needs pandas' own type for categories.
-    """
-
-    native: Any
-    takes: Kind | None = None
-    class_names: Sequence[str] | None = None
-    columns: Sequence[str] | None = None
-    answers: Sequence[str] = ()
-    categorical: bool = False
+def remembered(settings: Settings, folder: Path) -> str:
+    """The spec of the model that a run names, if that can be loaded without running its code."""
+    if settings.model is None:
+        raise Error(f"This needs the model, and {folder} was built without its name. ", _GIVE_IT)
+    if _is_python(settings.model):
+        raise Error(
+            f"The model of {folder} comes from Python code, which a folder never makes layerknn "
+            "import. If you trust that code, ",
+            Either(f'give "{settings.model}" to Monitor.open.', f"add: --model {settings.model}"),
+        )
+    return settings.model
 
 
-def is_python(spec: str) -> bool:
+def encoder(given: Any) -> Any:
+    """The encoder that a user has `given`, with `module:function` imported."""
+    if not isinstance(given, str) or not (match := _PYTHON.fullmatch(given)):
+        return given
+    with hub.loading(f'the encoder "{given}"'):
+        found = _from_python(match["module"], match["name"])
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _as_stored(options: ModelOptions) -> ModelOptions:
+    """With lists in place of single values, and with the preprocessor's absolute path."""
+    if not isinstance(options, ModelOptions):
+        raise ArgumentError(f"model_options must be an lk.ModelOptions, not {options!r:.60}.")
+    changes: dict[str, Any] = {}
+    for name, times in {"image_size": 2, "mean": 1, "std": 1, "score_columns": 1}.items():
+        if isinstance(value := getattr(options, name), Real | str):
+            changes[name] = [value] * times
+    if isinstance(options.preprocessor, str | os.PathLike):
+        changes["preprocessor"] = hub.anchored(os.fspath(options.preprocessor))
+    return replace(options, **changes)
+
+
+def _is_python(spec: str) -> bool:
     """Whether loading `spec` would import code."""
-    is_column = spec.startswith(COLUMN) and not Path("column.py").exists()
+    is_column = spec.startswith(ANSWER) and not Path("column.py").exists()
     return bool(_PYTHON.fullmatch(spec)) and not is_column
 
 
-def anchored(spec: str) -> str:
-    """`spec` with its path made absolute, so that it means the same in any working directory."""
-    prefix = "timm:" if spec.startswith("timm:") else ""
-    path = Path(spec.removeprefix(prefix)).expanduser()
-    # A link is not followed: its target may have another ending, and other files beside it.
-    return prefix + str(path.parent.resolve() / path.name) if os.path.exists(path) else spec  # noqa: PTH110
-
-
-def load(
-    spec: str, settings: Settings, device: str | None = None, threads: int | None = None
-) -> Loaded | Other:
-    """The model that `spec` names, with the preprocessor or the scores that `settings` name."""
-    preprocessor = settings.preprocessor
-    if spec.startswith(COLUMN) and not is_python(spec):
-        answers = Answers(spec.removeprefix(COLUMN), settings.score_columns)
-        return Other(answers, answers=answers.answers)
-    refuse_given(vars(settings), ["score_columns"], "unless MODEL is column:NAME")
-    with loading(f'the model "{spec}"', f"MODEL is {FORMS}."):
-        native, own = _model(spec)
-        if not is_network(native) or is_sentence_model(native):
-            return _other(native if own is None else (native, own))
-        loaded = Loaded(native, adapt(native), own)
-        with loading(f'the model onto the device "{device}"', "Check --device."):
-            loaded.model.place(device, threads)
-    loaded = replace(loaded, class_names=loaded.model.class_names() or _imagenet_names(native))
-    if preprocessor is None and own is None:
-        preprocessor = hugging_face.beside(spec, native)
-    if preprocessor:
-        with loading(
-            f'a tokenizer or image processor from "{preprocessor}"', "See --preprocessor."
-        ):
-            own = hugging_face.preprocessor(preprocessor, native)
-    takes: Any = kind_prepared(own) or ("image" if hasattr(native, "pretrained_cfg") else None)
-    if takes == "text":
-        texts.give_padding(own, native)
-    return replace(loaded, preprocessor=own, takes=takes)
-
-
-def encoder(spec: str | None) -> Any:
-    """What `Monitor` takes as the encoder: the name itself, or the function that it names."""
-    if spec is None or not (match := _PYTHON.fullmatch(spec)):
-        return spec
-    with loading(f'the encoder "{spec}"', "See --encoder."):
-        return _from_python(match["module"], match["name"])[0]
-
-
-def _other(native: Any) -> Other:
-    found = kinds.recognise(native, None)
-    if not isinstance(found, Caller):  # A pipeline around a network.
-        takes: Any = kind_taken(found.model)
-        return Other(native, takes, adapt(found.model).class_names())
-    classes, columns = found.classes(), found.columns()
-    names = None if classes is None else Classes.of(classes, None).names
-    first = found.first if isinstance(found, Estimator) else native
-    is_xgboost = hasattr(first, "get_booster") and getattr(first, "enable_categorical", False)
-    # Earlier versions take a category's place in each batch for its place in training.
-    if is_xgboost and not hasattr(first.get_booster(), "get_categories"):
-        raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
-    categorical = is_xgboost or hasattr(first, "booster_")
-    return Other(native, "features" if columns else None, names, columns, (), categorical)
-
-
-def _model(spec: str) -> tuple[Any, Any]:
-    path = Path(spec)
+def _model(spec: str) -> Any:
+    path = Path(spec).expanduser()
     if match := _PYTHON.fullmatch(spec):
         return _from_python(match["module"], match["name"])
     if spec.startswith("timm:"):
         name = spec.removeprefix("timm:")
         name = f"local-dir:{name}" if Path(name).is_dir() else name
-        return require("timm", "timm").create_model(name, pretrained=True), None
+        return require("timm", "timm").create_model(name, pretrained=True)
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix in _WEIGHTS_ONLY:
         raise Error(
@@ -164,34 +137,38 @@ def _model(spec: str) -> tuple[Any, Any]:
             "a function that returns the model, and give it as module:function."
         )
     if not path.exists() and (suffix in (".onnx", ".keras") or not _HUB_NAME.fullmatch(spec)):
-        raise Error(f"There is no model at {spec}. If a run's model has moved, use --model.")
+        raise Error(f"There is no model at {spec}. Has a run's model moved? ", _GIVE_IT)
     if suffix == ".onnx":
-        return path, None
+        return path
     if suffix == ".keras":
         # Keras assumes TensorFlow unless it is told otherwise.
         if not find_spec("tensorflow"):
             os.environ.setdefault("KERAS_BACKEND", "torch" if find_spec("torch") else "jax")
         keras = require("keras", "keras")
-        return keras.saving.load_model(path, compile=False, safe_mode=True), None
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
     if path.is_file():
-        raise Error(f"Cannot tell what kind of model {spec} is. MODEL is {FORMS}.")
-    return hugging_face.classifier(spec), None
+        with suppress(Error):  # An ONNX file may have any name.
+            adapt(path)
+            return path
+        raise Error(f"Cannot tell what kind of model {spec} is. {_FORMS}")
+    return hub.classifier(hub.anchored(spec))
 
 
-def _from_python(module: str, name: str) -> tuple[Any, Any]:
+def _from_python(module: str, name: str) -> Any:
     """`name` is a model, or a function that returns one or a (model, preprocessor) pair."""
     is_file = module.endswith(".py")
     folder = str(Path(module).absolute().parent if is_file else Path.cwd())
     if folder not in sys.path:
         sys.path.insert(0, folder)
+    insisting = ("always", None, Notice, None, 0) in warnings.filters
     first, *rest = name.split(".")
     found = runpy.run_path(module)[first] if is_file else getattr(import_module(module), first)
     found = reduce(getattr, rest, found)
     if isinstance(found, type) or _is_loader(found):
         found = found()
-    insist()  # Many scripts begin by turning all warnings off.
-    model, preprocessor = found if isinstance(found, tuple) else (found, None)
-    return model, preprocessor
+    if insisting:  # Many scripts begin by turning all warnings off.
+        insist()
+    return found[0] if isinstance(found, tuple) and found[1:] == (None,) else found
 
 
 def _is_loader(found: Any) -> bool:
@@ -203,11 +180,3 @@ def _is_loader(found: Any) -> bool:
     except TypeError:
         return False
     return not hasattr(found, "model")  # A pipeline takes any arguments.
-
-
-def _imagenet_names(native: Any) -> list[str] | None:
-    """timm's ImageNet models leave out their classes' names, which are ImageNet's folder names."""
-    tag = getattr(native, "pretrained_cfg", {}).get("tag") or ""
-    if tag.endswith("in1k") and native.num_classes == 1000:
-        return import_module("timm.data").ImageNetInfo().label_names()
-    return None

@@ -37,7 +37,7 @@ class Standardiser:
     deviations: Sequence[float]
     gaps: Sequence[int]
     categories: Mapping[str, Sequence[str]]
-    keys: Sequence[str] | None = None
+    keys: Sequence[Any] | None = None
 
     @classmethod
     def fit(cls, inputs: Any) -> Self:

@@ -2,26 +2,82 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, Option
+from layerknn.data import settings as stored_settings
 from layerknn.data.layout import Layout
-from layerknn.models import encoders, kinds, views
+from layerknn.data.settings import Settings
+from layerknn.models import encoders, intake, specs, views
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier
 from layerknn.models.network import PREPROCESSOR, Network
 from layerknn.models.networks.capturer import Capturer
-from layerknn.models.networks.frameworks import adapt
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque
+from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.planning import device_of, load_views
+from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.standardising import Standardiser
 
 VERSION = 1
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a user gives again on opening a run. Without a `model`, the run's own is loaded."""
+
+    model: Any = None
+    encoder: Any = None
+    views: Any = None
+    options: ModelOptions = field(default_factory=ModelOptions)
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """What a run folder says about its classifier.
+
+    Attributes:
+        classifier: What `to_json` gave.
+        metadata: All of the manifest's, which has the settings.
+        columns: The names of the features.
+    """
+
+    folder: Path
+    recipe: Recipe
+    classifier: Mapping[str, Any] | None
+    metadata: Mapping[str, Any]
+    class_names: Sequence[str] | None
+    columns: Sequence[str] | None
+
+
+class _StoredEncoder(msgspec.Struct):
+    name: str | None
+    span: list[list[float]] | None
+    layer: str
+    widths: list[tuple[str, int]]
+
+
+class _StoredProbe(msgspec.Struct):
+    description: Any
+    results: dict[str, list[list[float]]]
+
+
+class _Stored(msgspec.Struct):
+    layout: Layout
+    probe: _StoredProbe
+    values: list[str | bool | int | float] | None = None
+    inputs: Standardiser | None = None
+    bare: bool = False
+    encoder: _StoredEncoder | None = None
+    views: list[str | None] = []
 
 
 def to_json(classifier: Classifier) -> dict[str, Any] | None:
@@ -51,47 +107,72 @@ def continues(classifier: Classifier, stored: Any, mine: Any) -> bool:
     return classifier.probe.agrees_with(Probe(**stored["probe"]), classifier.subjects)
 
 
-def restore(
-    model: Any,
-    recipe: Recipe,
-    stored: Mapping[str, Any] | None,
-    names: Sequence[str] | None,
-    columns: Sequence[str] | None,
-    where: object,
-    encoder: Any = None,
-    changes: Any = None,
-    device: Any = None,
-) -> Classifier:
-    """The classifier of the folder `where`, which has class `names` and feature `columns`."""
-    content = dict(stored or {"version": VERSION})
-    if content.get("version") != VERSION:
-        raise Error(f"{where} was built by a newer layerknn. Upgrade layerknn.")
-    try:
-        classes = Classes(recipe.classes, names, content.get("values"))
-        layout = Layout(**content["layout"]) if stored else Layout("any", columns)
-        standardiser = Standardiser(**content["inputs"]) if content.get("inputs") else None
-        probe = Probe(**content["probe"]) if stored else Probe(None, {})
-        widths = dict(content["encoder"]["widths"]) if "encoder" in content else {}
-    except (KeyError, TypeError, ValueError) as error:
-        raise Error(f"The manifest of {where} is damaged ({error!r}). Build it again.") from error
-    found = kinds.recognise(model, names)
+def restore(run: Remembered, given: Given) -> Classifier:
+    """The classifier that `run` was built with. Another model, encoder or view is refused."""
+    where, recipe, stored = run.folder, run.recipe, _read(run)
+    built_with = Settings.from_metadata(run.metadata, where)
+    model = specs.remembered(built_with, where) if given.model is None else given.model
+    found, settings = specs.load(model, built_with, given.options, run.class_names)
+    classes, layout = Classes(recipe.classes, run.class_names, stored.values), stored.layout
+    probe, ahead = Probe(stored.probe.description, stored.probe.results), None
     core: Network | Opaque
     if isinstance(found, Caller):
         found, layout = _with_columns(found, layout)
         _check_kind(found.framework, recipe, where)
-        core = Opaque(found, classes, recipe, standardiser, bool(content.get("bare")))
+        core = Opaque(found, classes, recipe, stored.inputs, stored.bare)
     else:
-        adapted = adapt(found.model)
-        _check_kind(adapted.framework, recipe, where)
-        core = Network(Capturer(adapted, recipe), found.serving(adapted, recipe.pool))
-        if probe.covers(PREPROCESSOR):
-            with suppress(Error):  # The caller may prepare the samples from now on.
-                core.preparer.find_tool()
-    seen = load_views(_views(content.get("views", []), changes, where), core)
-    second = _encoder(content.get("encoder"), encoder, device or device_of(core), where)
-    classifier = Classifier(core, classes, layout, second, widths, seen, probe)
+        _check_kind(found.adapted.framework, recipe, where)
+        if _was_prepared_ahead(run, probe):
+            settings = replace(settings, function_form="plain")
+            ahead = found
+        found.serve(settings, recipe.pool)
+        _resume_preparing(found, built_with, probe, bool(ahead))
+        core = Network(Capturer(found.adapted, recipe), found.with_tool(None) if ahead else found)
+    changes = load_views(_views(stored.views, given.views, where), core)
+    device = given.options.device or device_of(core)
+    encoder = _encoder(stored.encoder, given.encoder, device, where)
+    widths = dict(stored.encoder.widths) if stored.encoder else {}
+    classifier = Classifier(core, classes, layout, encoder, widths, changes, probe, settings, ahead)
     classifier.check(where)
     return classifier
+
+
+def _read(run: Remembered) -> _Stored:
+    if run.classifier is None:
+        return _Stored(Layout("any", run.columns), _StoredProbe(None, {}))
+    if run.classifier.get("version") != VERSION:
+        raise Error(f"{run.folder} was built by a newer layerknn. Upgrade layerknn.")
+    try:
+        return msgspec.convert(run.classifier, _Stored)
+    except msgspec.ValidationError as error:
+        raise Error(
+            f"The manifest of {run.folder} is damaged ({error}). Build it again."
+        ) from error
+
+
+def _was_prepared_ahead(run: Remembered, probe: Probe) -> bool:
+    """Whether the command line of release 2.0 or earlier prepared this network's samples.
+
+    Only it wrote settings of version 1 or 2. It left a pipeline's samples to the probed
+    preprocessor, as Python did.
+    """
+    version = run.metadata.get(stored_settings.KEY, {}).get("version")
+    return version in (1, 2) and not probe.covers(PREPROCESSOR)
+
+
+def _resume_preparing(preparer: Preparer, built_with: Settings, probe: Probe, ahead: bool) -> None:
+    """Holds the preparer to the run's preprocessing, unless the user has asked for another."""
+    settings = preparer.settings
+    for name in PREPROCESSING:
+        if getattr(settings, name) != getattr(built_with, name):
+            probe.results.pop(PREPROCESSOR, None)
+            kind = "image" if name in IMAGE_OPTIONS else "text"
+            if built_with.input_kind == kind or getattr(built_with, name):
+                intake.warn_of_change(name)
+    preparer.guesses = not (probe.covers(PREPROCESSOR) or built_with.input_kind == "image")
+    if ahead or probe.covers(PREPROCESSOR):
+        with suppress(Error):  # The caller may prepare the samples from now on.
+            preparer.find_tool()
 
 
 def _with_columns(caller: Caller, layout: Layout) -> tuple[Caller, Layout]:
@@ -111,7 +192,9 @@ def _check_kind(framework: str, recipe: Recipe, where: object) -> None:
         )
 
 
-def _encoder(stored: Any, given: Any, device: Any, where: object) -> encoders.Encoder | None:
+def _encoder(
+    stored: _StoredEncoder | None, given: Any, device: Any, where: object
+) -> encoders.Encoder | None:
     if stored is None:
         if given is not None:
             raise ArgumentError(
@@ -120,13 +203,13 @@ def _encoder(stored: Any, given: Any, device: Any, where: object) -> encoders.En
                 ", or build again with it.",
             )
         return None
-    if given is None and stored["name"] is None:
+    if given is None and stored.name is None:
         raise ArgumentError(
             f"{where} was built with a function as its encoder, which a folder cannot keep. ",
             Either("Give it again with encoder=.", "Give it with --encoder module:function."),
         )
-    encoder = encoders.load(stored["name"] if given is None else given, device)
-    encoder.span, encoder.layer = stored["span"], stored["layer"]
+    encoder = encoders.load(stored.name if given is None else specs.encoder(given), device)
+    encoder.span, encoder.layer = stored.span, stored.layer
     return encoder
 
 

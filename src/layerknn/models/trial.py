@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from layerknn.models.calling import Caller, calling
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.networks.trace import OUTPUT
 from layerknn.models.opaque import Opaque, ask, flat
+from layerknn.models.options import BuildOptions
 from layerknn.models.scores import Said
 from layerknn.models.standardising import Standardiser
-
-if TYPE_CHECKING:
-    from layerknn.models.planning import Wishes
 
 TRIED = 512
 # A model with layers of its own is slow, and will see every sample anyway.
@@ -30,9 +28,10 @@ CLEARLY = 0.25
 
 
 def run(
-    caller: Caller, sample: Batch, labels: Callable[[], list[Any]], size: int, wishes: "Wishes"
+    caller: Caller, sample: Batch, labels: Callable[[], list[Any]], options: BuildOptions
 ) -> Opaque:
-    """The model with its classes and layers. `sample` is in random order, and `size` a batch's."""
+    """The model with its classes and layers. `sample` is in random order."""
+    size = options.batch_size
     count = min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
     batches = [sample.take(np.arange(i, min(i + size, count))) for i in range(0, count, size)]
     results = [ask(caller, batch) for batch in batches] if caller.can_answer(sample) else []
@@ -41,19 +40,19 @@ def run(
             caller.stated(batches[0])  # Only this shows some models to be multi-label.
     said = scores.joined([said for _, said in results]) if results else Said(answers=np.empty(0))
     if (own := caller.classes()) is None:
-        classes = scores.discover(said, wishes.class_names, labels)
+        classes = scores.discover(said, options.class_names, labels)
         if caller.answers and not classes.values:  # In a table, the answer 1 is the class "1".
             classes = replace(classes, values=classes.names)
     else:
-        classes = Classes.of(own, wishes.class_names)
+        classes = Classes.of(own, options.class_names)
     width = scores.width(said, classes) if own is None else classes.count
     widths = {name: x.shape[1] for name, x in results[0][0].items()} if caller.layered else {}
     standardiser = None
-    if not widths and wishes.encoder is None:
+    if not widths and options.encoder is None:
         standardiser = Standardiser.fit(sample.inputs)
         widths = {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}
-    layers, (output,) = flat(_chosen(widths, wishes.layers)), flat({OUTPUT: width})
-    recipe = Recipe(caller.framework, wishes.pool, layers, output, caller.fingerprint())
+    layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
+    recipe = Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
     bare = said.answers is not None and width > 1
     model = Opaque(caller, classes, recipe, standardiser, bare)
     if results:
@@ -63,7 +62,7 @@ def run(
         if caller.answers and (stated := caller.stated(tried)) is not None:
             _check_order(predictions, scores.indices(label_array(stated), classes), classes)
         guessed = own is None and said.scores is not None
-        _check(predictions, classes.indices(tried.labels, count), classes, guessed, wishes.unseen)
+        _check(predictions, classes.indices(tried.labels, count), classes, guessed, options.unseen)
     return model
 
 

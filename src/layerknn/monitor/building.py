@@ -2,29 +2,36 @@
 
 import hashlib
 import json
+import pickle
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.activations import Activations
 from layerknn.core.errors import ArgumentError, Either, Error, Option, warn
+from layerknn.core.files import sync_folder, writing_to
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
 from layerknn.data.previewer import Previewer
-from layerknn.data.streams import Data
+from layerknn.data.settings import Settings
 from layerknn.models import storing
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
-from layerknn.models.planning import Planning, Wishes
-from layerknn.monitor import cluster_build
+from layerknn.models.planning import Planning
 from layerknn.monitor.pipeline import labels_of
 from layerknn.repository import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Repository
+from layerknn.search import cluster
 from layerknn.store import folder as folders
+from layerknn.store import shards
+from layerknn.store.manifest import SHARD_ROWS, Shard
+from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.transaction import Transaction
 
 DIGEST = "data_digest"
@@ -35,138 +42,143 @@ CHECKPOINT_SECONDS = 5.0
 LONGEST_CHECKPOINT_SECONDS = 600.0
 
 
-@dataclass(frozen=True)
-class BuildOptions:
-    """The arguments of `Monitor.build` that say what to store, and any further `metadata`.
+Each = Callable[[Activations], None]
+T = TypeVar("T")
+PARTITION_BYTES = 2**26
+"""The most inputs and activations in one task."""
+MERGED_BYTES = 2**30
 
-    Attributes:
-        each: Is called with every batch in stored order, its activations and its class indices.
-            Such a build starts over where another would resume.
-        unseen: Whether the model was trained on other data than this.
-        device: For a pretrained encoder. By default, that of a torch model.
+
+class LabelledBatch(NamedTuple):
+    """A batch on its way into the store. `first` is the position of its first sample."""
+
+    batch: Batch
+    labels: np.ndarray
+    ids: Any
+    previews: Sequence[bytes]
+    first: int
+
+
+def build(planning: Planning, path: Any, each: Each | None = None) -> Repository:
+    """A finished run folder in `path`.
+
+    `each` is called with every batch's activations in stored order. Such a build starts over where
+    another would resume.
     """
-
-    layers: Iterable[str] | None
-    pool: str
-    metric: str
-    class_names: Any
-    previews: bool
-    client: Any
-    metadata: dict[str, Any] = field(default_factory=dict)
-    encoder: Any = None
-    views: Any = None
-    each: Callable[[Batch, Activations, np.ndarray], None] | None = None
-    output: str | int | None = None
-    unseen: bool = False
-    device: Any = None
+    options, names = planning.options, planning.classifier.classes.names
+    repository = Repository._begin(path, options.metric, names, finished=False)
+    _fill(repository, planning, each)
+    repository._prepare(options.client)
+    return repository
 
 
-def build(model: Any, data: Data, path: Any, plan: BuildOptions) -> tuple[Repository, Classifier]:
-    """A finished run folder in `path`, and what captures further inputs for it."""
-    if plan.each and plan.client:
-        raise ArgumentError("This build needs every output here. Leave out ", Option("client"), ".")
-    planning = Planning(model, data, Wishes(*(getattr(plan, x.name) for x in fields(Wishes))))
-    rows = Repository._begin(path, plan.metric, planning.classifier.classes.names, finished=False)
-    _fill(rows, planning, data, plan)
-    rows._prepare(plan.client)
-    return rows, planning.classifier
-
-
-def reopen(
-    folder: Repository, model: Any, encoder: Any = None, views: Any = None, device: Any = None
-) -> Classifier:
-    """The classifier that `folder` was built with. Another model, encoder or view is refused."""
-    if (recipe := folder._recipe) is None:
+def reopen(repository: Repository, given: storing.Given) -> Classifier:
+    """The classifier that a run was built with. Another model, encoder or view is refused."""
+    if (recipe := repository._recipe) is None:
         raise Error(
-            f"{folder.path} was filled from arrays, so it does not say how to capture a model. ",
+            f"{repository.path} was filled from arrays, so it does not say how to capture a "
+            "model. ",
             Either(
                 "Use lk.Repository.open, or make it with lk.Monitor.build.",
                 "Make a run with layerknn build.",
             ),
         )
-    stored = folder._metadata.get(CLASSIFIER), folder.class_names, folder._feature_names
-    return storing.restore(model, recipe, *stored, folder.path, encoder, views, device)
+    remembered = storing.Remembered(
+        repository.path,
+        recipe,
+        repository._metadata.get(CLASSIFIER),
+        repository._metadata,
+        repository.class_names,
+        repository._feature_names,
+    )
+    return storing.restore(remembered, given)
 
 
-def _fill(rows: Repository, planning: Planning, data: Data, plan: BuildOptions) -> None:
-    """Finishes the unfinished `rows`.
+def _fill(repository: Repository, planning: Planning, each: Each | None) -> None:
+    """Finishes the unfinished `repository`.
 
     After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
     left behind.
     """
-    classifier, total = planning.classifier, planning.total
-    metadata = _metadata(classifier, plan)
+    classifier, total, options = planning.classifier, planning.total, planning.options
+    metadata = _metadata(classifier, options.previews)
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
-        with rows._transaction() as change:
-            started_here = not len(rows)
-            if plan.each and len(rows):
+        with repository._transaction() as change:
+            started_here = not len(repository)
+            if each and len(repository):
                 change.clear()
                 change.metadata.clear()
-            digest, batches = _resume(rows, change, planning, data, metadata)
-            done = len(rows) if change.metadata else 0
+            digest, batches = _resume(repository, change, planning, metadata)
+            done = len(repository) if change.metadata else 0
             if total:
-                free = shutil.disk_usage(rows.path).free
+                free = shutil.disk_usage(repository.path).free
                 free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
-                check_room(classifier.recipe, total, free, f"free in {rows.path}", DISK_OVERHEAD)
+                check_room(
+                    classifier.recipe, total, free, f"free in {repository.path}", DISK_OVERHEAD
+                )
             change.metadata.update(metadata)
-            labelled = _labelled(classifier, batches, done, plan.previews)
-            if plan.client is None:
-                _append(change, classifier, labelled, digest, total and total - done, plan)
+            labelled = _labelled(classifier, batches, done, options.previews)
+            if options.client is None:
+                _append(change, classifier, labelled, digest, total and total - done, each)
             else:
-                cluster_build.append(
-                    plan.client, change, classifier, labelled, total and total - done
+                _append_on_cluster(
+                    options.client, change, classifier, labelled, total and total - done
                 )
             planning.finish()
             change.metadata.pop(DIGEST, None)
             change.finish_build()
     except BaseException:
-        if started_here and not len(rows):
-            folders.discard(rows.path)
+        if started_here and not len(repository):
+            folders.discard(repository.path)
         raise
 
 
-def _metadata(classifier: Classifier, plan: BuildOptions) -> dict[str, Any]:
-    layout = classifier.layout
-    own = {
-        FEATURE_NAMES: None if layout.form == "plain" else layout.columns,
+def _metadata(classifier: Classifier, previews: bool) -> dict[str, Any]:
+    layout, settings = classifier.layout, classifier.settings
+    entries = {
+        FEATURE_NAMES: settings.feature_columns if layout.form == "plain" else layout.columns,
         CLASSIFIER: storing.to_json(classifier),
         RECIPE: classifier.model.recipe.to_json(),
+        **({} if settings == Settings() else settings.to_metadata()),
     }
-    given = {**plan.metadata, PREVIEWS: bool(plan.previews)}
-    return json.loads(json.dumps({**given, **{key: x for key, x in own.items() if x}}))
+    present = {key: entry for key, entry in entries.items() if entry}
+    return json.loads(json.dumps({**present, PREVIEWS: bool(previews)}))
 
 
 def _resume(
-    rows: Repository, change: Transaction, planning: Planning, data: Data, metadata: dict[str, Any]
+    repository: Repository, change: Transaction, planning: Planning, metadata: dict[str, Any]
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
     classifier, batches, before = planning.classifier, planning.batches, change.metadata
-    digest, stored = hashlib.sha256(), len(rows)
+    digest, stored = hashlib.sha256(), len(repository)
     if not stored or not before:
         return digest, batches
-    changed = "model, layers, pooling or previews"
+    changed = "model, preprocessing, layers, pooling or previews"
+    # The model may have moved, and is known by its recipe.
+    settings = replace(repository._settings, model=classifier.settings.model)
     if (
         all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
+        and settings == classifier.settings
         and classifier.model.continues(before.get(RECIPE))
         and storing.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
     ):
-        seen = 0
+        count = 0
         with progress("Resuming", stored) as bar:
-            while seen < stored and (batch := next(batches, None)) is not None:
-                _digest(digest, batch, labels_of(batch, classifier, seen))
-                seen += len(batch)
+            while count < stored and (batch := next(batches, None)) is not None:
+                _digest(digest, batch, labels_of(batch, classifier, count))
+                count += len(batch)
                 bar.update(len(batch))
         if digest.hexdigest() == before.get(DIGEST):
             return digest, batches
-        if not data.repeatable:
+        if not planning.data.repeatable:
             raise Error(
-                f"The unfinished build in {rows.path} began with other data. Pass the same "
+                f"The unfinished build in {repository.path} began with other data. Pass the same "
                 "batches in the same order to resume it, or delete the folder to start over."
             )
         changed, batches = "data or batch size", planning.again()
-    warn(f"The unfinished build in {rows.path} had other {changed}, so it starts over.")
+    warn(f"The unfinished build in {repository.path} had other {changed}, so it starts over.")
     change.clear()
     change.metadata.clear()
     return hashlib.sha256(), batches
@@ -174,31 +186,31 @@ def _resume(
 
 def _labelled(
     classifier: Classifier, batches: Iterator[Batch], done: int, previews: bool
-) -> Iterator[cluster_build.Samples]:
+) -> Iterator[LabelledBatch]:
     preview = Previewer(classifier.model.native) if previews else None
     for batch in batches:
         labels = labels_of(batch, classifier, done)
         made = preview(classifier.layout.conform(batch)) if preview else [b""] * len(batch)
-        yield cluster_build.Samples(batch, labels, batch.ids, made, done)
+        yield LabelledBatch(batch, labels, batch.ids, made, done)
         done += len(batch)
 
 
 def _append(
     change: Transaction,
     classifier: Classifier,
-    batches: Iterator[cluster_build.Samples],
+    batches: Iterator[LabelledBatch],
     digest: Any,
     total: int | None,
-    plan: BuildOptions,
+    each: Each | None,
 ) -> None:
     start = checkpointed = time.monotonic()
     with progress("Building", total) as bar:
         for batch, labels, ids, previews, _ in batches:
             _digest(digest, batch, labels)
-            if plan.each:
+            if each:
                 activations = classifier(batch)
                 change.append(activations, labels, ids, previews)
-                plan.each(batch, activations, labels)
+                each(activations)
             else:
                 change.append(classifier.layers(batch), labels, ids, previews)
             change.metadata[DIGEST] = digest.hexdigest()
@@ -214,3 +226,123 @@ def _digest(digest: Any, batch: Batch, labels: np.ndarray) -> None:
     ids = [] if batch.ids is None else [checks.row_ids(batch.ids, len(batch))]
     for part in samples.as_bytes((batch.inputs, labels, *ids)):
         digest.update(part)
+
+
+def _append_on_cluster(
+    client: Any,
+    change: Transaction,
+    classifier: Classifier,
+    batches: Iterable[LabelledBatch],
+    total: int | None,
+) -> None:
+    """Adds the activations of `batches`, about `total` samples, to `change` in their order.
+
+    This process reads the data, and workers capture it and write the shards. Every attempt at a
+    task writes files with new names, and only those that a finished attempt reports enter the
+    manifest. So a task that runs twice leaves no row twice.
+    """
+    slots, folder = len(cluster.worker_threads(client)), change.base.folder
+    widths = {layer.name: layer.width for layer in classifier.recipe.layers}
+
+    def reserved(batch: LabelledBatch) -> LabelledBatch:
+        labels, ids = change.reserve(widths, batch.labels, batch.ids)
+        given = classifier.layout.conform(batch.batch)
+        # A slice of a tensor would travel with all of its storage.
+        inputs, originals = samples.copied((given.inputs, given.originals))
+        return batch._replace(batch=Batch(inputs, originals=originals), labels=labels, ids=ids)
+
+    def size(batch: LabelledBatch) -> tuple[int, int]:
+        rows, inputs = len(batch.labels), samples.size((batch.batch.inputs, batch.batch.originals))
+        return rows, inputs + rows * classifier.recipe.bytes_per_sample
+
+    most = min(SHARD_ROWS, total // (2 * slots)) if total else SHARD_ROWS // 16
+    with cluster.submitting(client) as submit:
+        shared = submit(pickle.loads, _pickled(classifier))
+        pending: deque[Any] = deque()
+        written: list[Shard] = []
+        with progress("Building", total) as bar:
+
+            def collect(left: int) -> None:
+                while len(pending) > left:
+                    for shard in pending.popleft().result():
+                        written.append(shard)
+                        bar.update(shard.rows)
+
+            for partition in _grouped(map(reserved, batches), size, most, PARTITION_BYTES):
+                pending.append(submit(_capture, folder, shared, partition))
+                collect(2 * slots)
+            collect(0)
+        groups = _grouped(written, lambda s: (s.rows, s.bytes), SHARD_ROWS, MERGED_BYTES)
+        for future in [submit(_merge, folder, [*widths.values()], group) for group in groups]:
+            for shard in future.result():
+                change.adopt(shard)
+
+
+def _pickled(classifier: Classifier) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(classifier)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"The model cannot be sent to the workers: {error}. Build without ",
+            Option("client"),
+            ".",
+        ) from error
+
+
+def _grouped(
+    items: Iterable[T], size: Callable[[T], tuple[int, int]], rows: int, bytes_: int
+) -> Iterator[list[T]]:
+    """Consecutive items, at least one and at most `rows` and `bytes_` at a time."""
+    group: list[T] = []
+    total = np.zeros(2, np.int64)
+    for item in items:
+        if group and (total + size(item) > (rows, bytes_)).any():
+            yield group
+            group, total[:] = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group
+
+
+def _capture(folder: Path, classifier: Classifier, partition: list[LabelledBatch]) -> list[Shard]:
+    if cluster.visible_manifest(folder).finished:
+        raise Error(f"A worker sees another repository in {folder}. Use storage that all share.")
+
+    def rows(batch: LabelledBatch) -> Rows:
+        activations = classifier.layers(batch.batch)
+        layers = [checks.vectors(x, name, batch.first) for name, x in activations.items()]
+        return Rows(layers, batch.labels, batch.ids, batch.previews)
+
+    return _write(folder, [x.width for x in classifier.recipe.layers], map(rows, partition))
+
+
+def _merge(folder: Path, widths: list[int], group: list[Shard]) -> list[Shard]:
+    """Joins small shards. Tasks have to be small, but a search wants few files."""
+    if len(group) == 1:
+        return group
+    cluster.visible_manifest(folder)
+
+    def pieces() -> Iterator[Rows]:
+        for shard in group:
+            mapped = MappedShard(folder, shard, widths)
+            mapped.verify()
+            yield from mapped.pieces(np.arange(shard.rows))
+
+    return _write(folder, widths, pieces())
+
+
+def _write(folder: Path, widths: list[int], pieces: Iterable[Rows]) -> list[Shard]:
+    with writing_to(folder):
+        writers = [ShardWriter(folder, widths)]
+        for rows in pieces:
+            for start in range(0, len(rows.labels), SHARD_ROWS):
+                part = rows[start : start + SHARD_ROWS]
+                if writers[-1].rows + len(part.labels) > SHARD_ROWS:
+                    writers.append(ShardWriter(folder, widths))
+                writers[-1].append(part)
+        closed = [writer.close() for writer in writers]
+        sync_folder(folder / shards.FOLDER)
+    return closed

@@ -1,9 +1,8 @@
 """Cleans one file or folder, from reading it to writing the table and the report."""
 
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,88 +12,122 @@ import pandas as pd
 from layerknn.audit import findings, table
 from layerknn.audit.dataset import Reader
 from layerknn.core import checks
-from layerknn.core.errors import Error, warn
+from layerknn.core.errors import ArgumentError, Either, Error, Option, some, warn
 from layerknn.core.files import replacing
 from layerknn.data import labels
+from layerknn.data.files import FileBatches, Files, Intake
 from layerknn.data.records import Samples
-from layerknn.data.settings import Reading, Settings
-from layerknn.data.sources import open_samples, settings_like
+from layerknn.data.settings import Settings
+from layerknn.data.sources import settings_like
+from layerknn.data.streams import BATCH_SIZE
 from layerknn.data.tables import writing
 from layerknn.models import encoders, specs
 from layerknn.web import findings as page
 
 _SURFACES = {"text": "letters", "image": "pixels", "audio": "spectra"}
+_PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class CleanResult:
+    """What `clean` found.
+
+    Attributes:
+        table: A row for each sample, those with a problem first, indexed by position in the data.
+        counts: How many samples have each problem. None for one that was not looked for.
+        report: The page that shows the samples, if one was written.
+    """
+
+    table: pd.DataFrame
+    counts: dict[str, int | None]
+    report: Path | None
 
 
 def clean(
-    data: Path, against: Path | None, out: Path, options: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Writes a table and a report under the name `out`, and returns their paths and some counts.
+    data: Files | _PathLike,
+    out: _PathLike | None = None,
+    *,
+    encoder: Any = None,
+    against: Files | _PathLike | None = None,
+    approximate: bool = False,
+    batch_size: int = BATCH_SIZE,
+    device: Any = None,
+) -> CleanResult:
+    """Finds wrong labels, duplicates and leaks in data files, without a model.
 
-    `options` holds fields of `Reading`, `bit_depth`, `encoder`, `device`, `batch_size` and
-    `approximate`. Of an `out` that ends in .html, there is only the report.
+    Args:
+        data: A file or folder, or `Files` to say how it is read.
+        out: Where to write the table. A report is written beside it, under the same name with
+            .html. Of a name that ends in .html, there is only the report.
+        encoder: What compares samples, as for `Monitor.build`. A table of features needs none.
+        against: A test set. The samples that it repeats are leaks.
+        approximate: Whether to search faster but not exactly.
+        device: For a named encoder.
     """
-    report = out if out.suffix.lower() == ".html" else out.with_suffix(".html")
-    if out.exists() and any(out.samefile(given) for given in (data, against) if given):
-        raise Error(f"{out} is the data itself. Choose another name for --out.")
-    with _opened(data, against, options) as (samples, others, settings):
-        indices, names = _labels(samples)
-        encoder = None
-        if options["encoder"]:
-            encoder = encoders.load(specs.encoder(options["encoder"]), options["device"])
-        elif samples.kind in _SURFACES and names:
-            warn(
-                f"Without --encoder, samples are compared by their {_SURFACES[samples.kind]} "
-                "alone. That finds duplicates, but it tells wrong labels poorly."
-            )
-        reader = Reader(samples, settings, encoder, options["batch_size"])
-        surface_only = samples.kind == "text"
-        # Beside the output, since the system's temporary folder may be in memory.
-        with tempfile.TemporaryDirectory(
-            prefix=".layerknn-", dir=out.parent, ignore_cleanup_errors=True
-        ) as scratch:
-            found = findings.find(
-                reader.blocks(samples, encoded=bool(names) or not surface_only),
-                indices,
-                reader.blocks(others, encoded=not surface_only) if others else (),
-                Path(scratch),
-                options["approximate"],
-                surface_only,
-            )
-        described = table.described(others) if others else None
-        has = table.problems(found)
-        frame = table.table(table.described(samples), found, has, names, described)
-        counts = _counts(found, has, others)
-        html = page.render(reader, samples, others, frame, found, has, counts)
-    if out != report:
-        writing.write([frame], out)
+    files = data if isinstance(data, Files) else Files(data)
+    test = against if isinstance(against, Files | None) else Files(against)
+    target = None if out is None else _destination(out, [files, *filter(None, [test])])
+    # Both are read through first, so that a broken row is refused before the slow work.
+    size = checks.whole_number(batch_size, "batch_size")
+    batches = files._read(Settings(), Intake(), None, size)
+    samples, others = batches.samples, _read_like(test, batches, files) if test else None
+    indices, names = _labels(samples)
+    if encoder is not None:
+        encoder = encoders.load(specs.encoder(encoder), device)
+    elif samples.kind in _SURFACES and names:
+        warn(
+            "Without ",
+            Either("an encoder", "--encoder"),
+            f", samples are compared by their {_SURFACES[samples.kind]} alone. That finds "
+            "duplicates, but it tells wrong labels poorly.",
+        )
+    reader, surface_only = Reader(batches, encoder), samples.kind == "text"
+    # Beside the output, since the system's temporary folder may be in memory.
+    with tempfile.TemporaryDirectory(
+        prefix=".layerknn-", dir=target and target.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        found = findings.find(
+            reader.blocks(samples, encoded=bool(names) or not surface_only),
+            indices,
+            reader.blocks(others, encoded=not surface_only) if others else (),
+            Path(scratch),
+            approximate,
+            surface_only,
+        )
+    has, described = table.problems(found), table.described(others) if others else None
+    frame = table.table(table.described(samples), found, has, names, described)
+    counts = _counts(found, has, others)
+    if target is None:
+        return CleanResult(frame, counts, None)
+    html = page.render(reader, samples, others, frame, found, has, counts)
+    report = target if target.suffix.lower() == ".html" else target.with_suffix(".html")
+    if target != report:
+        writing.write([frame], target)
     with replacing(report) as temporary:
         temporary.write_text(html, "utf-8", errors="replace")
-    return counts | {"out": str(out), "report": str(report)}
+    return CleanResult(frame, counts, report)
 
 
-@contextmanager
-def _opened(
-    data: Path, against: Path | None, options: Mapping[str, Any]
-) -> Iterator[tuple[Samples, Samples | None, Settings]]:
-    """Both are read through first, so that a broken row is refused before the slow work."""
+def _destination(out: _PathLike, inputs: list[Files]) -> Path:
+    path, endings = Path(out).expanduser(), (*writing.SUFFIXES, ".html")
+    if path.suffix.lower() not in endings or not path.parent.is_dir():
+        raise ArgumentError(f"{path} must be in an existing folder, and end in {some(endings, 9)}.")
+    given = (Path(files.path).expanduser() for files in inputs)
+    if path.exists() and any(x.exists() and path.samefile(x) for x in given):
+        raise Error(f"{path} is the data itself. Choose another name for ", Option("out"), ".")
+    return path
 
-    def picked(kind: type) -> dict[str, Any]:
-        return {x.name: options[x.name] for x in fields(kind) if x.name in options}
 
-    settings, others = Settings(**picked(Settings)), None
-    with ExitStack() as stack:
-        reading = Reading(settings, **picked(Reading), mixed=True)
-        samples = stack.enter_context(open_samples(data, reading, None, None))
-        if against is not None:
-            like = settings_like(samples, settings)
-            reading = Reading(like, mixed=True)
-            if against.suffix.lower() == data.suffix.lower():
-                reading = replace(reading, encoding=options["encoding"])
-            others = stack.enter_context(open_samples(against, reading, like.input_kind, False))
-            if others.kind != samples.kind:
-                raise Error(f"{data} is {samples.kind} data, but {against} is {others.kind} data.")
-        yield samples, others, settings
+def _read_like(test: Files, batches: FileBatches, files: Files) -> Samples:
+    """The test set, with the columns of the data and, in the same format, its encoding."""
+    if Path(test.path).suffix.lower() == Path(files.path).suffix.lower():
+        test = replace(test, encoding=test.encoding or files.encoding)
+    samples = batches.samples
+    like = settings_like(samples, batches.settings)
+    others = test._read(like, Intake(), False, batches.batch_size).samples
+    if others.kind != samples.kind:
+        raise Error(f"{files.path} is {samples.kind} data, but {test.path} is {others.kind} data.")
+    return others
 
 
 def _labels(samples: Samples) -> tuple[np.ndarray | None, list[str]]:
@@ -102,7 +135,8 @@ def _labels(samples: Samples) -> tuple[np.ndarray | None, list[str]]:
     if not samples.labels:
         warn(
             f"The labels of {samples.path} are not checked, since not every sample has one. If "
-            "they are in a column with another name, see --label-column."
+            "they are in a column with another name, see ",
+            Either("label_column.", "--label-column."),
         )
         return None, []
     classes = labels.as_they_are(samples.labels)

@@ -1,33 +1,92 @@
-"""Fits a run's detector on held-out data."""
+"""Fits a run's detector: on held-out data, or on the very data that the run is built from."""
 
 from dataclasses import replace
 from typing import Any
 
-from layerknn.core.errors import Either, Option, warn
-from layerknn.core.observation import concatenate
+import numpy as np
+
+from layerknn.core.activations import Activations
+from layerknn.core.errors import ArgumentError, Either, Option, warn
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import Observation, concatenate, joined
+from layerknn.core.wording import flag
 from layerknn.detector import leaks, splitting
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.learning import heldout
+from layerknn.models.planning import Planning
+from layerknn.monitor import building
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline
+from layerknn.repository import Repository
+from layerknn.search.options import SearchOptions
+from layerknn.store import attachments, manifest
+from layerknn.store import folder as folders
 
 
 def fit(
-    pipeline: Pipeline, data: Any, asked: Guarantees, method: str, wanted: ObserveOptions
+    pipeline: Pipeline, data: Any, guarantees: Guarantees, method: str, options: ObserveOptions
 ) -> tuple[Detector, heldout.Reservoir]:
     """A new detector, and a sample of `data` on which `learn` can fit again."""
     state, reservoir = pipeline.state, heldout.Reservoir()
     # A search for nothing refuses a bad k or option before the slow work.
-    state.repository._search(pipeline.classifier.join([]), wanted.k, wanted.search)
-    wanted = replace(
-        wanted, labels=True, layers=state.repository.layers, evidence=method == "evidence"
+    state.repository._search(pipeline.classifier.join([]), options.k, options.search)
+    options = replace(
+        options, labels=True, layers=state.repository.layers, evidence=method == "evidence"
     )
-    seen = concatenate([reservoir.tap(block.seen) for block in pipeline.observe(data, wanted)])
-    leaks.warn_if_training_data(seen.table)
-    detector = splitting.fitted(seen, method, asked)
+    blocks = pipeline.observe(data, options)
+    observation = concatenate([reservoir.tap(block.observation) for block in blocks])
+    leaks.warn_if_training_data(observation.table)
+    detector = splitting.fitted(observation, method, guarantees)
     if state.detector:
-        _warn_of_lost_guarantees(state.detector._policy.asked, asked)
+        _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
     return detector, reservoir
+
+
+def build_and_fit(
+    planning: Planning, path: Any, guarantees: Guarantees, k: int, search: SearchOptions
+) -> Repository:
+    """Builds a run and fits its detector on the same data. A failure leaves no finished run.
+
+    Each row is searched among all the others, so it meets the repository as a later input will.
+    Its own label takes no part in its own score, which is what a budget needs. Rows are one
+    another's neighbours, though, so their scores are exchangeable rather than independent.
+    """
+    parts: list[tuple[np.ndarray, np.ndarray | None]] = []
+
+    def keep(activations: Activations) -> None:
+        parts.append((activations.outputs, activations.views))
+
+    repository = building.build(planning, path, keep)
+    outputs, views = np.concatenate([x for x, _ in parts]), joined([x for _, x in parts])
+    try:
+        table = _left_out(repository, k, search)
+        observation = replace(Observation.of(table, outputs, labels=repository.labels), views=views)
+        detector = splitting.fitted(observation, "evidence", guarantees)
+    except BaseException:
+        # Without the outputs the run could not be fitted later, and it would block a second try.
+        manifest.write(repository.path, replace(manifest.read(repository.path), finished=False))
+        folders.discard(repository.path)
+        raise
+    detector.save(repository.path / attachments.DETECTOR)
+    heldout.save_stored(repository, detector, outputs, views)
+    return repository
+
+
+def _left_out(repository: Repository, k: int, search: SearchOptions) -> NeighborTable:
+    if (count := len(repository)) < 2 * LEAST_SAMPLES:
+        raise ArgumentError(
+            f"This needs at least {2 * LEAST_SAMPLES} labelled samples, and does well from about "
+            f"500. There are {count}."
+        )
+    table = repository._leave_one_out(min(k, count - 1), np.arange(count), search, evidence=True)
+    if copies := leaks.copies(table):
+        warn(
+            f"{copies:,} of these {count:,} samples have a copy among the others. Unless later "
+            "inputs repeat them as often, the figures are too good and guarantees do not hold. "
+            "Give each sample once."
+        )
+    return table
 
 
 def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
@@ -35,8 +94,7 @@ def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
     for name, value in old.arguments().items():
         if name not in {*new.arguments(), "confidence_level"}:
             whole = isinstance(value, float | str)
-            flag = Either(name, f"--{name.replace('_', '-')}")
-            lost += [" and ", Option(name, value) if whole else flag]
+            lost += [" and ", Option(name, value) if whole else Either(name, flag(name))]
     if lost:
         remedy = ", and the new one has not. To keep a guarantee, give it to fit again."
         warn("The previous detector had ", *lost[1:], remedy)

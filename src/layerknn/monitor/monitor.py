@@ -1,6 +1,7 @@
 """The `Monitor`: a run with its model."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,17 @@ from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.observation import concatenate
 from layerknn.core.outputs import KINDS
-from layerknn.data.streams import BATCH_SIZE, Data
+from layerknn.data.streams import BATCH_SIZE
 from layerknn.detector import assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
 from layerknn.journal.recording import SPOT_CHECK
 from layerknn.models.classifier import Classifier
-from layerknn.monitor import building, fitting, labelled, unseen
+from layerknn.models.options import BuildOptions, ModelOptions
+from layerknn.models.planning import Planning
+from layerknn.models.storing import Given
+from layerknn.monitor import building, fitting, unseen
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check
 from layerknn.run import Run, RunState
 from layerknn.search import options
@@ -30,13 +34,17 @@ from layerknn.web import document, notebook
 if TYPE_CHECKING:
     import pandas as pd
 
+# Reentrant, since the code that makes a model may itself use a monitor.
+_LOADING = threading.RLock()
+
 
 class Monitor(Run):
     """Tells which predictions of a model to distrust. Make one with `build` or `open`.
 
-    Data is an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of batches:
-    such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that search take
-    `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search` does.
+    Data is `Files`, an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of
+    batches: such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that
+    search take `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search`
+    does.
 
     Example:
         >>> import layerknn as lk
@@ -58,9 +66,10 @@ class Monitor(Run):
         journal: Any = None,
         classifier: Classifier | None = None,
         batch_size: int = BATCH_SIZE,
+        given: Given | None = None,
     ) -> None:
         super().__init__(path, journal)
-        self._classifier = classifier
+        self._classifier, self._given = classifier, given or Given()
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
     @classmethod
@@ -81,6 +90,7 @@ class Monitor(Run):
         encoder: Any = None,
         views: Any = None,
         output: str | int | None = None,
+        model_options: ModelOptions | None = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
 
@@ -90,7 +100,8 @@ class Monitor(Run):
             model: A torch, Keras or ONNX model, a fitted scikit-learn estimator, a Hugging Face
                 pipeline, a sentence-transformers model with a head, a `LabelWords`, `"column:NAME"`
                 for answers that are in the data, or a function from a batch of samples to scores
-                or classes.
+                or classes. It may also be a spec, which the run remembers: a Hugging Face name or
+                folder, `"timm:NAME"`, an .onnx or .keras file, or `"module:function"`.
             layers: As for `capture`.
             pool: As for `capture`.
             metric: As for `Repository.create`.
@@ -108,11 +119,24 @@ class Monitor(Run):
             views: Changes of the input that keep its class: `"mirror"`, or functions from a batch
                 of inputs to another. The model's outputs for each are evidence.
             output: As for `capture`.
+            model_options: How to load the model and prepare its samples. The run remembers them.
         """
-        more = {"encoder": encoder, "views": views, "output": output}
-        plan = building.BuildOptions(layers, pool, metric, class_names, previews, client, **more)
-        rows, classifier = building.build(model, Data(train_data, batch_size, ids), path, plan)
-        return cls(rows.path, None, classifier, batch_size)
+        chosen = BuildOptions(
+            layers=layers,
+            pool=pool,
+            metric=metric,
+            class_names=class_names,
+            ids=ids,
+            batch_size=batch_size,
+            previews=previews,
+            encoder=encoder,
+            views=views,
+            output=output,
+            model=model_options or ModelOptions(),
+            client=client,
+        )
+        planning = Planning(model, train_data, chosen)
+        return cls(building.build(planning, path).path, None, planning.classifier, batch_size)
 
     @classmethod
     def from_labelled(
@@ -139,6 +163,7 @@ class Monitor(Run):
         previews: bool = True,
         views: Any = None,
         output: str | int | None = None,
+        model_options: ModelOptions | None = None,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Builds and fits in one call, on labelled data that the model was not trained on.
@@ -147,15 +172,25 @@ class Monitor(Run):
         neighbour, and also serves to fit or calibrate, left out of its own search. The arguments
         are those of `build` and `fit`.
         """
-        more = {"encoder": encoder, "views": views, "output": output}
-        plan = building.BuildOptions(layers, pool, metric, class_names, previews, None, **more)
-        rows, classifier = labelled.from_labelled(
-            model,
-            Data(labelled_data, batch_size, ids),
-            path,
-            plan,
-            k,
-            search,
+        k = checks.whole_number(k, "k", most=checks.MAX_K)
+        options.check(search)
+        chosen = BuildOptions(
+            layers=layers,
+            pool=pool,
+            metric=metric,
+            class_names=class_names,
+            ids=ids,
+            batch_size=batch_size,
+            previews=previews,
+            encoder=encoder,
+            views=views,
+            output=output,
+            model=model_options or ModelOptions(),
+            unseen=True,
+        )
+        planning = Planning(model, labelled_data, chosen)
+        guarantees = Guarantees().amended(
+            planning.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
             coverage=coverage,
@@ -164,7 +199,8 @@ class Monitor(Run):
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        return cls(rows.path, None, classifier, batch_size)
+        repository = fitting.build_and_fit(planning, path, guarantees, k, search)
+        return cls(repository.path, None, planning.classifier, batch_size)
 
     @classmethod
     def open(
@@ -176,16 +212,21 @@ class Monitor(Run):
         encoder: Any = None,
         views: Any = None,
         journal: str | os.PathLike[str] | None = None,
+        model_options: ModelOptions | None = None,
     ) -> Self:
-        """Opens a run folder with the model that it was built with.
+        """Opens a run folder with the model that it was built with, or with that model's spec.
 
-        The folder remembers the names of its `encoder` and `views`. Give functions again.
-        `journal` is the file of recorded inputs, by default journal.sqlite in the folder.
+        Without `model`, nothing is loaded until a call needs the model. That loads the one that
+        the run names, unless it is `module:function`: a folder never makes layerknn import code.
+
+        The folder remembers the names of its `encoder` and `views`, and its `model_options`. Give
+        functions again. `journal` is the file of recorded inputs, by default journal.sqlite in the
+        folder.
         """
-        monitor = cls(path, journal, None, batch_size)
+        given = Given(model, encoder, views, model_options or ModelOptions())
+        monitor = cls(path, journal, None, batch_size, given)
         if model is not None:
-            repository = monitor._state.repository
-            monitor._classifier = building.reopen(repository, model, encoder, views)
+            monitor._pipeline(monitor._state)
         return monitor
 
     def fit(
@@ -213,7 +254,7 @@ class Monitor(Run):
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
         pipeline = self._pipeline(state := self._latest())
-        asked = Guarantees().amended(
+        guarantees = Guarantees().amended(
             pipeline.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
@@ -223,8 +264,8 @@ class Monitor(Run):
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        wanted = ObserveOptions(k, state.options(search), output_kind)
-        detector, reservoir = fitting.fit(pipeline, heldout_data, asked, method, wanted)
+        observed = ObserveOptions(k, state.options(search), output_kind)
+        detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
         reservoir.save(state.repository, detector)
         return self
@@ -247,8 +288,8 @@ class Monitor(Run):
         Arguments that are left out stay as they were, and `{}` removes the budgets of classes.
         Returns the monitor.
         """
-        pipeline = self._pipeline(state := self._latest())
-        asked = state.fitted._policy.asked.amended(
+        pipeline = self._fitted_pipeline(state := self._latest())
+        guarantees = state.fitted._policy.asked.amended(
             pipeline.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
@@ -258,9 +299,9 @@ class Monitor(Run):
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        asked.require_any()
-        seen = concatenate(list(pipeline.observe_for(heldout_data, search, labels=True)))
-        self._keep(state.fitted._calibrated(seen, asked), state, amending=True)
+        guarantees.require_any()
+        observation = concatenate(list(pipeline.observe_for(heldout_data, search, labels=True)))
+        self._keep(state.fitted._calibrated(observation, guarantees), state, amending=True)
         return self
 
     def assess(
@@ -334,7 +375,7 @@ class Monitor(Run):
             return super().status(since=since)
         if since is not None:
             raise ArgumentError("since selects from the journal, so give either it or inputs.")
-        pipeline = self._pipeline(state := self._current())
+        pipeline = self._fitted_pipeline(state := self._current())
         preview = pipeline.previewer and pipeline.previewer.postponing()
         layers = groups.layers_of(state.repository)
         blocks = pipeline.observe_for(inputs, search, labels=None, layers=layers, preview=preview)
@@ -350,7 +391,7 @@ class Monitor(Run):
         """
         from layerknn.evaluate.comparison import observe_and_evaluate
 
-        pipeline = self._pipeline(state := self._current())
+        pipeline = self._fitted_pipeline(state := self._current())
         observe, chosen = partial(pipeline.observe_for, test_data, search), state.options(search)
         return observe_and_evaluate(state.fitted, observe, state.repository, chosen, max_risk)
 
@@ -367,7 +408,7 @@ class Monitor(Run):
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
         """
-        pipeline = self._pipeline(state := self._current())
+        pipeline = self._fitted_pipeline(state := self._current())
         detector, target = state.fitted, document.destination(path)
         preview = pipeline.previewer.for_report if pipeline.previewer and previews else None
         blocks = pipeline.observe_for(inputs, search, labels=None, preview=preview)
@@ -378,12 +419,20 @@ class Monitor(Run):
         self, inputs: Any, record: Any, spot_check: Any, shown: bool, search: SearchOptions
     ) -> Iterator[Assessment]:
         share, state = checked_spot_check(record, spot_check), self._current()
-        results = self._pipeline(state).assess(inputs, search, shown, share)
+        results = self._fitted_pipeline(state).assess(inputs, search, shown, share)
         return (notebook.attached(result, state.repository) for result in results)
 
+    def _fitted_pipeline(self, state: RunState) -> Pipeline:
+        """As `_pipeline`, but a run without a detector is refused before the model is loaded."""
+        _ = state.fitted
+        return self._pipeline(state)
+
     def _pipeline(self, state: RunState) -> Pipeline:
+        """`state` with the model, which the first call that needs it loads."""
         if self._classifier is None:
-            raise Error("This needs the model. Give it to Monitor.open.")
+            with _LOADING:
+                if self._classifier is None:
+                    self._classifier = building.reopen(state.repository, self._given)
         return Pipeline(state, self._classifier, self._batch_size)
 
     def _check_successor(self, old: RunState, new: RunState) -> None:

@@ -15,10 +15,13 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.activations import Activations
+from layerknn.core.classes import UNKNOWN, label_array
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.core.observation import Observation
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
+from layerknn.data.files import FileBatches, Files
+from layerknn.data.labels import warn_of_unknown
 from layerknn.data.originals import Original, original_of
 from layerknn.data.previewer import Preview, Previewer
 from layerknn.data.streams import Data
@@ -26,6 +29,7 @@ from layerknn.detector.assessment import Assessment
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording
 from layerknn.journal.recorder import Recorder
+from layerknn.models import intake
 from layerknn.models.classifier import Classifier
 from layerknn.models.survey import NO_LABELS
 from layerknn.repository import Repository
@@ -60,10 +64,10 @@ class ObserveOptions:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Observed:
     """Some observed inputs, with the batches that they came in if those were asked for."""
 
-    seen: Observation
+    observation: Observation
     batches: Sequence[Batch] = ()
 
     def originals(self, previewer: Previewer, rows: Sequence[int]) -> list[Original]:
@@ -99,9 +103,9 @@ class Pipeline:
         if spot_check is None:
             return map(detector._assess, self.observe_for(data, search, preview=preview))
         layers = self.state.repository.layers
-        wanted = self.options_for(search, preview=preview, layers=layers, inputs=bool(previewer))
+        options = self.options_for(search, preview=preview, layers=layers, inputs=bool(previewer))
         recorder = Recorder(self.state.journal, detector, endless=isinstance(data, Iterator))
-        return self._recorded(self.observe(data, wanted), recorder, spot_check)
+        return self._recorded(self.observe(data, options), recorder, spot_check)
 
     def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
         """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
@@ -111,26 +115,35 @@ class Pipeline:
 
     def observe_for(self, data: Any, search: SearchOptions, **more: Any) -> Iterator[Observation]:
         """The observations of `data` with those options."""
-        return (block.seen for block in self.observe(data, self.options_for(search, **more)))
+        return (block.observation for block in self.observe(data, self.options_for(search, **more)))
 
-    def observe(self, data: Any, wanted: ObserveOptions) -> Iterator[Block]:
+    def observe(self, data: Any, options: ObserveOptions) -> Iterator[Observed]:
         """Captures and searches `data`. There is at least one block, even for no data."""
-        stream, axes = Data(data, self.batch_size), self.classifier.layout.axes
+        classifier = self.classifier
+        if isinstance(data, Files):
+            data = self.read(data, options.labels)
+        if isinstance(data, FileBatches) and data.samples.kind == "arrays":
+            classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
+        stream, axes = Data(data, self.batch_size), classifier.layout.axes
         stream = stream.of_samples(axes) if axes else stream
-        return _blocks(self.state.repository, self.classifier, stream, wanted)
+        return _blocks(self.state.repository, classifier, stream, options)
+
+    def read(self, files: Files, labelled: bool | None) -> FileBatches:
+        """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
+        return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
     def _recorded(
-        self, blocks: Iterator[Block], recorder: Recorder, spot_check: float
+        self, blocks: Iterator[Observed], recorder: Recorder, spot_check: float
     ) -> Iterator[Assessment]:
         detector, previewer = self.state.fitted, self.previewer
         with recorder:
             for block in blocks:
-                result = detector._assess(block.seen)
+                result = detector._assess(block.observation)
                 with recorder.attempt(len(result)):
                     verdicts = recording.draw(detector, result, spot_check)
                     queued = recording.queued(verdicts)
                     originals = block.originals(previewer, queued) if previewer else []
-                    recorder.add(block.seen, result, verdicts, originals)
+                    recorder.add(block.observation, result, verdicts, originals)
                 yield result
 
 
@@ -150,12 +163,12 @@ def checked_spot_check(record: Any, spot_check: Any) -> float | None:
 
 
 def _blocks(
-    repository: Repository, classifier: Classifier, data: Data, wanted: ObserveOptions
-) -> Iterator[Block]:
-    layout, reader = classifier.layout, wanted.reader
+    repository: Repository, classifier: Classifier, data: Data, options: ObserveOptions
+) -> Iterator[Observed]:
+    reader = options.reader
     read = reader.observe if isinstance(reader, Scorer) else partial(Observation.of, kind=reader)
     classifier.check(repository.path, data.total or 0)
-    labelled = wanted.labels
+    labelled = options.labels
     if labelled is not False and data.whole is not None and data.whole.labels is not None:
         labels_of(data.whole, classifier, 0)
     most = min(BLOCK_ROWS, max(1, BLOCK_BYTES // classifier.recipe.bytes_per_sample))
@@ -165,50 +178,50 @@ def _blocks(
     previews: list[Any] = []
     batches: list[Batch] = []
 
-    def block() -> Block:
+    def block() -> Observed:
         activations = classifier.join(parts)
-        table = repository._search(activations, wanted.k, wanted.search, wanted.evidence)
+        table = repository._search(activations, options.k, options.search, options.evidence)
         found = replace(
             read(table, activations.outputs),
             ids=_joined(ids),
             labels=_joined(labels) if labelled else None,
-            vectors={layer: activations[layer] for layer in wanted.layers},
-            previews=np.fromiter(previews, object) if wanted.preview else None,
+            vectors={layer: activations[layer] for layer in options.layers},
+            previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
         )
-        whole = Block(found, tuple(batches))
+        whole = Observed(found, tuple(batches))
         for pending in (parts, labels, ids, previews, batches):
             pending.clear()
         return whole
 
-    seen = given = held = 0
+    count = given = held = 0
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
-        for batch, activations in classifier.stream(map(layout.conform, data.raw()), bar):
-            if bar.total is None and not seen:
+        for batch, activations in classifier.stream(data.raw(), bar):
+            if bar.total is None and not count:
                 bar.total = data.estimate(batch)
             parts.append(activations)
             for layer, vectors in activations.items():
-                checks.vectors(vectors, layer, seen)
-            if wanted.preview:
-                previews += wanted.preview(batch)
-            if wanted.inputs:  # A stream may fill the same arrays again.
+                checks.vectors(vectors, layer, count)
+            if options.preview:
+                previews += options.preview(batch)
+            if options.inputs:  # A stream may fill the same arrays again.
                 inputs, originals = samples.copied((batch.inputs, batch.originals))
                 batches.append(Batch(inputs, originals=originals))
                 held += samples.size((inputs, originals))
             if labelled is None:
                 labelled = batch.labels is not None
             if labelled:
-                labels.append(labels_of(batch, classifier, seen))
-            own = np.arange(seen, seen + len(batch)) if batch.ids is None else batch.ids
+                labels.append(labels_of(batch, classifier, count))
+            own = np.arange(count, count + len(batch)) if batch.ids is None else batch.ids
             ids.append(np.atleast_1d(checks.as_array(own, "the ids")))
             if len(ids[-1]) != len(batch):
                 checks.row_ids(own, len(batch))
-            seen += len(batch)
-            if seen - given >= most or held >= BLOCK_BYTES:
-                given, held = seen, 0
+            count += len(batch)
+            if count - given >= most or held >= BLOCK_BYTES:
+                given, held = count, 0
                 yield block()
                 classifier.check(repository.path, 0)
-        if parts or not seen:
+        if parts or not count:
             yield block()
 
 
@@ -217,11 +230,17 @@ def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
     if batch.labels is None:
         raise ArgumentError(NO_LABELS)
     try:
-        return classifier.classes.indices(batch.labels, len(batch))
+        indices = classifier.classes.indices(batch.labels, len(batch))
     except ArgumentError as error:
         if not first:
             raise
         raise ArgumentError(f"In the batch that starts at sample {first}: ", error) from None
+    if (indices == UNKNOWN).any():
+        typed = label_array(batch.labels)[indices == UNKNOWN].ravel().tolist()
+        warn_of_unknown(
+            {x: "In this data" for x in typed if isinstance(x, str)}, classifier.classes
+        )
+    return indices
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

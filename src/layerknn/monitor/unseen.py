@@ -18,13 +18,15 @@ _NEIGHBOURS = 20
 def show(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
     """Finds the reviewed inputs among `inputs`, and keeps this model's view of them."""
     state = pipeline.state
-    waiting, rows = _Waiting(backfill.unseen(state.journal)), state.repository
+    waiting, repository = _Waiting(backfill.unseen(state.journal)), state.repository
     previewer = pipeline.previewer or Previewer(pipeline.classifier.model.native)
-    k = state.detector.k if state.detector else min(_NEIGHBOURS, len(rows))
-    wanted = ObserveOptions(k, state.options(search), "logits", layers=rows.layers, inputs=True)
+    k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
+    options = ObserveOptions(
+        k, state.options(search), "logits", layers=repository.layers, inputs=True
+    )
     first, numbered = 0, True
-    for block in pipeline.observe(inputs, wanted):
-        ids = block.seen.ids.tolist()
+    for block in pipeline.observe(inputs, options):
+        ids = block.observation.ids.tolist()
         numbered &= ids == list(range(first, first + len(ids)))
         first += len(ids)
         originals = dict(enumerate(block.originals(previewer, range(len(ids)))))
@@ -35,7 +37,7 @@ def show(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
         }
         if places:
             kept = originals if pipeline.previewer else {}
-            backfill.renew(state.journal, places, block.seen, kept)
+            backfill.renew(state.journal, places, block.observation, kept)
 
 
 class _Waiting:

@@ -1,0 +1,194 @@
+"""Data files as the batches of raw samples that a Python program would give."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.core.samples import size
+from layerknn.data import labels, media
+from layerknn.data.batches import LABEL_KEYS, Batch, at, batch_of
+from layerknn.data.records import Sample, Samples
+from layerknn.data.settings import FileOptions, Kind, Reading, Settings, refuse_given
+from layerknn.data.sources import read_samples
+
+# A batch ends early once its decoded images or sounds take this much, as two large photos do.
+DECODED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What a model takes from data files.
+
+    Attributes:
+        kind: That of its samples, if it tells.
+        columns: The features that it asks for by name.
+        answers: The columns that hold its answer, and then its scores.
+        mixed: Whether features may be words, or missing.
+        categorical: Whether it needs pandas' own type for categories.
+    """
+
+    kind: Kind | None = None
+    columns: Sequence[str] | None = None
+    answers: Sequence[str] = ()
+    mixed: bool = True
+    categorical: bool = False
+
+
+@dataclass(frozen=True)
+class Files(FileOptions):
+    """Data on disk, for any method of `Monitor`. It is checked whole, and then streams.
+
+    A run remembers the columns and the bit depth that it was built with, so later files need only
+    the options that differ.
+
+    Attributes:
+        path: A folder of images or sounds, an .npz archive, or a table in CSV, TSV, Excel, JSON
+            Lines or Parquet.
+        text_column: By default `text`. The other columns' usual names are `text_pair`, `image`,
+            `audio`, `label` and `id`.
+        feature_columns: In the model's order. By default, all but the labels and ids.
+        encoding: That of a text file. By default Unicode.
+        sheet: That of a workbook.
+        bit_depth: How many bits are used in image files that have more than 8. By default 16.
+    """
+
+    path: str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise ArgumentError(f"Files takes the path of a file or folder, not {self.path!r:.60}.")
+
+    def _read(
+        self, settings: Settings, intake: Intake, labelled: bool | None, batch_size: int
+    ) -> "FileBatches":
+        """Checks all samples. With `labelled` None, labels are read if every sample has one."""
+        settings, path = settings.amended(self), Path(self.path).expanduser()
+        given = {field.name: getattr(self, field.name) for field in fields(FileOptions)}
+        if self.feature_columns is not None:
+            given["feature_columns"] = settings.feature_columns
+        if intake.columns and not settings.feature_columns:
+            settings = replace(settings, feature_columns=list(intake.columns))
+        reading = Reading(settings, intake.answers, intake.mixed, **given)
+        samples = read_samples(path, reading, intake.kind, labelled)
+        if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
+            raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
+        if samples.kind != "image":
+            refuse_given(given, ["bit_depth"], f"on {samples.kind} data")
+        taken = {*LABEL_KEYS, "id"} & {*(samples.features or ()), *intake.answers}
+        if taken and intake.mixed:
+            raise Error(f"{path}: the model's column {some(taken)} needs another name.")
+        return FileBatches(samples, settings, intake, batch_size)
+
+
+@dataclass(frozen=True)
+class FileBatches:
+    """Checked samples as a stream of batches, which can be read again.
+
+    Attributes:
+        settings: Those that they were read by.
+        meanings: The class for each label as it is typed, if the labels are used.
+    """
+
+    samples: Samples
+    settings: Settings
+    intake: Intake
+    batch_size: int
+    meanings: Mapping[str, str | int] | None = None
+
+    @property
+    def num_samples(self) -> int:
+        return self.samples.count
+
+    def labelled_by(self, classes: Classes) -> Self:
+        """These batches with their labels. One that names none of the `classes` is refused."""
+        found = labels.indices(self.samples.labels, classes)
+        # To some models a number is one of their own classes and no index, so a name is safer.
+        meanings = {x: y if y == UNKNOWN else classes.spelling(y) for x, y in found.items()}
+        return replace(self, meanings=meanings)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.batch, self.chunks(self.samples.read()))
+
+    def chunks(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+        """A batch's worth of `samples` at a time, with their images and sounds decoded."""
+        depth, held = media.Depth(self.settings.bit_depth), 0
+        chunk: list[Sample] = []
+        for sample in samples:
+            chunk.append(self._decoded(sample, depth))
+            held += size(chunk[-1].value)
+            is_media = self.samples.kind in ("image", "audio")
+            if len(chunk) == self.batch_size or (is_media and held >= DECODED_BYTES):
+                depth.check()
+                yield chunk
+                chunk, held = [], 0
+        if chunk:
+            depth.check()
+            yield chunk
+
+    def batch(self, chunk: Sequence[Sample]) -> Batch:
+        """One of `chunks` as a dictionary of lists or arrays, or as a data frame of features."""
+        inputs = self._inputs(chunk)
+        if chunk[0].answers:
+            answers, *scores = zip(*(sample.answers for sample in chunk), strict=True)
+            inputs[self.intake.answers[0]] = [self._answers[cell] for cell in answers]
+            for name, column in zip(self.intake.answers[1:], scores, strict=True):
+                inputs[name] = np.array(column)
+        classes = None
+        if self.meanings:
+            found = [self.meanings[str(sample.label)] for sample in chunk]
+            classes = np.array(found, object if str in map(type, found) else None)
+        ids = None if chunk[0].id is None else [sample.id for sample in chunk]
+        return replace(batch_of(inputs), labels=classes, ids=ids, places=[x.place for x in chunk])
+
+    def _decoded(self, sample: Sample, depth: media.Depth) -> Sample:
+        if (kind := self.samples.kind) not in ("image", "audio"):
+            return sample
+        with at(sample.place):
+            path = sample.value
+            value = media.picture(path, depth) if kind == "image" else media.sound(path)
+        return sample._replace(value=value, file=path)
+
+    def _inputs(self, chunk: Sequence[Sample]) -> Any:
+        kind, values = self.samples.kind, [sample.value for sample in chunk]
+        if kind == "features":
+            return self._frame(values)
+        if kind == "arrays":
+            return {key: np.stack([row[key] for row in values]) for key in values[0]}
+        if kind != "text":
+            paths = [os.fsencode(x.file or "").decode(errors="replace") for x in chunk]
+            return {kind: values, "path": paths}
+        pairs = {} if chunk[0].pair is None else {"text_pair": [sample.pair for sample in chunk]}
+        return {"text": values, **pairs}
+
+    def _frame(self, rows: list[Any]) -> Any:
+        import pandas as pd
+
+        names, categories = list(self.samples.features or ()), self.samples.categories
+        if not self.intake.mixed:
+            return pd.DataFrame(np.stack(rows), columns=names, copy=False)
+        words = "category" if self.intake.categorical else object
+        frame = pd.DataFrame(rows, columns=names, dtype=object)
+        frame = frame.astype({name: words if name in categories else float for name in names})
+        for name in categories if self.intake.categorical else ():
+            if frame[name].isna().all():  # XGBoost fails on a column without any category.
+                frame[name] = pd.Categorical(frame[name], [""])
+        return frame
+
+    @cached_property
+    def _answers(self) -> Mapping[str, Any]:
+        """What each cell of the column of answers stands for: a class, or else a score."""
+        cells = dict.fromkeys(sample.answers[0] for sample in self.samples.read())
+        classes = labels.as_they_are(cells)
+        if not any(isinstance(answer, str) for answer in classes.values()):
+            return classes
+        try:
+            return {cell: float(cell.replace(",", ".")) for cell in cells}
+        except ValueError:
+            return classes

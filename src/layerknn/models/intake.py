@@ -1,0 +1,126 @@
+"""Reads data files as a model takes them, with their labels as its classes."""
+
+from dataclasses import replace
+from typing import Any
+
+from layerknn.core.classes import Classes, checked_names
+from layerknn.core.errors import Either, Error, some, warn
+from layerknn.core.wording import flag
+from layerknn.data import labels
+from layerknn.data.batches import numeric
+from layerknn.data.files import FileBatches, Files, Intake
+from layerknn.data.settings import Settings
+from layerknn.data.sources import settings_like
+from layerknn.models.calling import Caller
+from layerknn.models.classifier import Classifier
+from layerknn.models.estimators import Estimator
+from layerknn.models.network import Network
+from layerknn.models.networks.capturer import Capturer
+from layerknn.models.options import BuildOptions
+from layerknn.models.preprocessors import Preparer
+
+
+def for_build(
+    model: Caller | Preparer, settings: Settings, files: Files, options: BuildOptions
+) -> tuple[Caller | Preparer, FileBatches, BuildOptions]:
+    """The model, the labelled batches with a new run's settings, and options that name classes."""
+    given = None if options.class_names is None else checked_names(options.class_names)
+    if isinstance(model, Preparer):
+        model, batches = for_network(model, settings, files, options.pool, options.batch_size, True)
+        classes = _classes_of_network(model, batches, given, options)
+        return model, batches.labelled_by(classes), replace(options, class_names=classes.names)
+    batches = files._read(settings, _intake(model), True, options.batch_size)
+    batches = replace(batches, settings=settings_like(batches.samples, batches.settings))
+    if (own := model.classes()) is not None:
+        return model, batches.labelled_by(Classes.of(own, given)), options
+    if given:
+        return model, batches.labelled_by(Classes(len(given), given)), options
+    return model, replace(batches, meanings=labels.as_they_are(batches.samples.labels)), options
+
+
+def for_network(
+    preparer: Preparer, settings: Settings, files: Files, pool: str, size: int, labelled: bool
+) -> tuple[Preparer, FileBatches]:
+    """Batches for a network that has no run yet, and its preparer as their first has settled it."""
+    preparer.serve(settings, pool)
+    batches = files._read(settings, _intake(preparer), labelled, size)
+    preparer.refuse_unused(batches.samples.kind)
+    settings = settings_like(batches.samples, batches.settings)
+    if preparer.maker == "user" and preparer.kind is None:
+        settings = replace(settings, function_form="plain")
+    preparer.serve(settings, pool)
+    if batches.samples.kind == "arrays":  # An archive holds a network's inputs as they are.
+        preparer = preparer.with_tool(None)
+    preparer.settle(next(iter(batches)), building=True)
+    return preparer, replace(batches, settings=preparer.settings)
+
+
+def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: int) -> FileBatches:
+    """Batches by a run's settings. With `labelled` None, labels are used where they fit."""
+    settings, names = classifier.settings, classifier.layout.columns
+    core = classifier.model
+    model = classifier.ahead or (core.preparer if isinstance(core, Network) else core.caller)
+    batches = files._read(settings, _intake(model), labelled, size)
+    samples = batches.samples
+    if isinstance(model, Preparer):
+        model.refuse_unused(samples.kind)
+        # The file's names for the features may be others than the run's, in the same order.
+        if files.feature_columns is not None and len(names or ()) == len(samples.features or ()):
+            batches = replace(batches, samples=replace(samples, features=names))
+    if samples.features and not (batches.settings.feature_columns or names):
+        warn(
+            f"The run has no names for its features, so the columns of {samples.path} are taken "
+            f"by position: {some(samples.features, 8)}. For another order, see ",
+            Either("feature_columns.", "--feature-columns."),
+        )
+    if settings.input_kind == "image" and batches.settings.bit_depth != settings.bit_depth:
+        warn_of_change("bit_depth")
+    try:
+        if labelled is None and labels.are_placeholders(samples.labels, classifier.classes.names):
+            raise Error('Every label is "unknown".')
+        return batches.labelled_by(classifier.classes)
+    except Error as error:
+        if labelled:
+            raise
+        warn("The labels are not used. ", error)
+        return batches
+
+
+def warn_of_change(option: str) -> None:
+    """Says that an option differs from the one that the run was built with."""
+    warn(
+        "The run was built without this ",
+        Either(option, flag(option)),
+        ", so these samples may be prepared unlike its training data.",
+    )
+
+
+def _intake(model: Caller | Preparer) -> Intake:
+    if isinstance(model, Preparer):
+        model.find_tool()
+        # The user's function does not tell what it takes, but the training data did.
+        kind = (model.kind or model.settings.input_kind) if model.maker == "user" else None
+        return Intake("image" if model.maker == "timm" else kind, mixed=False)
+    columns = model.columns()
+    first: Any = model.first if isinstance(model, Estimator) else None
+    is_xgboost = hasattr(first, "get_booster") and getattr(first, "enable_categorical", False)
+    # Earlier versions take a category's place in each batch for its place in training.
+    if is_xgboost and not hasattr(first.get_booster(), "get_categories"):
+        raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
+    categorical = is_xgboost or hasattr(first, "booster_")
+    return Intake("features" if columns else None, columns, model.answers, True, categorical)
+
+
+def _classes_of_network(
+    preparer: Preparer, batches: FileBatches, given: list[str] | None, options: BuildOptions
+) -> Classes:
+    """The names or the labels help to find the right output, which gives the classes' number."""
+    own, typed = preparer.class_names() or [], batches.samples.labels
+    names = given or own
+    labels.warn_if_reordered(names, own)
+    first = numeric(preparer(next(iter(replace(batches, batch_size=1)))))
+    choices = options.layers, options.pool, options.output, len(names) or len(typed)
+    count = Capturer.plan(preparer.adapted, first, *choices).recipe.classes
+    if given or len(names) == count:
+        return Classes.named(count, names)
+    return Classes(count, labels.names_from(typed, count))

@@ -1,0 +1,57 @@
+"""What a user may say about a model, and about the build of its run."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+IMAGE_OPTIONS = ("image_size", "pixel_max", "mean", "std")
+PREPROCESSING = ("max_length", *IMAGE_OPTIONS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How a model is loaded, and how raw samples are prepared for it.
+
+    A run remembers all but `device` and `threads`. An option that would have no effect is refused.
+
+    Attributes:
+        preprocessor: A Hugging Face name or folder that prepares the texts, images or sounds.
+        max_length: The number of tokens to cut texts to.
+        image_size: The side, or the height and the width, to resize images to.
+        pixel_max: The value of a white pixel, such as 1 or 255, before `mean` and `std`.
+        mean: What to subtract from pixels: one number, or one for each channel.
+        std: What to divide them by then.
+        score_columns: With `"column:NAME"`, the columns of scores, as for `Answers`.
+        device: The torch device to move the model and a named encoder to.
+        threads: The number of threads for torch.
+    """
+
+    preprocessor: str | os.PathLike[str] | None = None
+    max_length: int | None = None
+    image_size: int | Sequence[int] | None = None
+    pixel_max: float | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    score_columns: str | Sequence[str] | None = None
+    device: Any = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    """The arguments of `Monitor.build`. `unseen` says that the model was trained on other data."""
+
+    layers: Iterable[str] | None
+    pool: str
+    metric: str
+    class_names: Any
+    ids: Any
+    batch_size: int
+    previews: bool
+    encoder: Any
+    views: Any
+    output: str | int | None
+    model: ModelOptions = field(default_factory=ModelOptions)
+    client: Any = None
+    unseen: bool = False
