@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import layerknn as lk
-from layerknn.cli import main, messages
+from layerknn.cli import main, output
 from layerknn.core.errors import Either, Option
 from layerknn.data.tables import writing
 from layerknn.monitor import pipeline
@@ -26,7 +26,7 @@ import sys
 from layerknn.cli import main
 for command in ([], *([name] for name in main.commands)):
     main([*command, "--help"], standalone_mode=False)
-assert not {"numpy", "pandas", "duckdb", "PIL", "torch"} & set(sys.modules)
+assert not {"numpy", "pandas", "pyarrow", "PIL", "torch"} & set(sys.modules)
 """
     shown = subprocess.run(
         [sys.executable, "-c", script], check=True, capture_output=True, text=True
@@ -360,6 +360,6 @@ def test_a_file_of_names_that_cannot_be_read_says_why(cli, files, tmp_path):
     ],
 )
 def test_the_librarys_advice_names_options(advice, shown):
-    with pytest.raises(click.ClickException) as refusal, messages.for_people():
+    with pytest.raises(click.ClickException) as refusal, output.for_people():
         raise lk.Error(*advice)
     assert refusal.value.message == shown

@@ -4,20 +4,8 @@ from typing import Any
 
 import click
 
-from layerknn.cli import (
-    assess,
-    build,
-    clean,
-    demo,
-    fit,
-    info,
-    journal,
-    prepare,
-    review,
-    rows,
-    status,
-)
-from layerknn.cli.messages import for_people
+from layerknn.cli import assess, build, demo, fit, info, journal, prepare, review, rows, status
+from layerknn.cli.output import for_people
 
 _EXAMPLE = """\b
 Example:
@@ -58,7 +46,7 @@ class _Commands(click.Group):
         review.learn,
         journal.journal,
         journal.erase,
-        clean.clean,
+        build.clean,
         rows.audit,
         rows.relabel,
         rows.condense,

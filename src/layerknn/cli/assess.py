@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from layerknn.detector.assessment import Assessment
+    from layerknn.run import Run
     from layerknn.status.watch import DriftWatch
 
 SHOWN = 10
@@ -102,16 +103,13 @@ def assess(
         "The most doubtful:\n",
         output.table(tally.worst),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
-        *(_next_step(folder, given["journal"]) if record else []),
+        *(_next_step(job.monitor, folder, given["journal"]) if record else []),
     )
 
 
-def _next_step(folder: Path, journal: Path | None) -> list[str]:
-    from layerknn.journal.journal import opened
-    from layerknn.journal.queue import Queue
-
+def _next_step(run: "Run", folder: Path, journal: Path | None) -> list[str]:
     try:
-        left = Queue(opened(folder, journal)[1]).counts().open
+        left = run.journal_info()["open"]
     except Error:  # Recording has warned of it, and the verdicts are out.
         return []
     step = f"To answer the queue's {counted(left, 'open item')}, run: "

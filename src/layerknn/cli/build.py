@@ -1,4 +1,4 @@
-"""`layers` and `build`: from a model and its training data to a run folder."""
+"""`clean`, `layers` and `build`: from training data and its model to a run folder."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.info import described, sentences
-from layerknn.cli.messages import note
+from layerknn.cli.info import sentences
+from layerknn.cli.output import note
 from layerknn.core.errors import some
 from layerknn.core.wording import command, in_bytes
 from layerknn.data.settings import FileOptions, refuse_given
+from layerknn.data.tables import writing
 
 _OF_A_BUILD = "layers", "pool", "metric", "class_names", "batch_size", "encoder", "views", "output"
 
@@ -146,8 +147,61 @@ def build(
             monitor = Monitor.build(model, files, out, client=client, **choices)
     if features := monitor.repository._feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
-    facts = described(out)
+    facts = monitor.info()
     lines = [sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA"]
     if unseen:
         lines = [*sentences(facts), f"Next: {command('assess', out)} NEW_DATA"]
     output.show(facts, as_json, *lines)
+
+
+@options.command(
+    "clean train.csv --encoder sentence-transformers/all-MiniLM-L6-v2 --out findings.csv",
+    "clean train/ --encoder facebook/dinov2-small --against test/ --out findings.xlsx",
+)
+@options.data
+@click.option(
+    "--encoder",
+    metavar="NAME",
+    help="The model that compares samples: a Hugging Face name or folder, timm:NAME or "
+    "module:function. A table of features needs none.",
+)
+@click.option(
+    "--against",
+    type=options.EXISTING,
+    metavar="DATA",
+    help="A test set. The samples that it repeats are leaks.",
+)
+@options.out_file(*writing.SUFFIXES, ".html", required=True)
+@options.feature_columns
+@options.bit_depth
+@options.reading
+@options.batch_size
+@click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
+@click.option("--device", metavar="DEVICE", help="The device for the encoder, such as cuda.")
+@options.as_json
+def clean(data: Path, out: Path, as_json: bool, **given: Any) -> None:
+    """Find wrong labels, duplicates and leaks in data, without a model.
+
+    DATA is as for build. The table in --out has every sample, those with a problem first. A report
+    that shows them is written beside it, under the same name with .html.
+    """
+    from layerknn.cli import jobs
+    from layerknn.monitor.clean import clean as find
+
+    choices = options.chosen(given, "encoder", "against", "approximate", "batch_size", "device")
+    result = find(jobs.files(data, given), out, **choices)
+    found = result.counts
+    lines = {
+        "Samples": found["samples"],
+        "Likely wrong labels": found["flagged"],
+        "Exact duplicates": found["exact_duplicates"],
+        "Near duplicates": found["near_duplicates"],
+        "Groups of duplicates": found["duplicate_groups"],
+        "Groups with conflicting labels": found["conflicting_groups"] or None,
+        "Samples that leak": found["leaks"],
+        "Test samples that they repeat": found["repeated_in_other"],
+    }
+    counts = (f"{name}: {count:,}" for name, count in lines.items() if count is not None)
+    files = {"out": str(out), "report": str(result.report)}
+    written = " and ".join(dict.fromkeys(files.values()))
+    output.show(found | files, as_json, *counts, f"Wrote {written}.")

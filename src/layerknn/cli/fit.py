@@ -107,7 +107,7 @@ def fit(folder: Path, data: Path, **given: Any) -> None:
     chosen |= options.chosen(given, "k", "method", "output_kind")
     with open_job(folder, data, given, labelled=True, fitted=False) as job:
         job.monitor.fit(job.data, **chosen, **job.search)
-    _show_detector(folder, f"Used {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job.monitor.info(), f"Used {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
@@ -126,7 +126,7 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     chosen = _chosen_guarantees(folder, given, earlier=described(folder)["detector"] or {})
     with open_job(folder, data, given, labelled=True) as job:
         job.monitor.calibrate(job.data, **chosen, **job.search)
-    _show_detector(folder, f"Calibrated on {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job.monitor.info(), f"Calibrated on {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("evaluate runs/bert test.csv")
@@ -205,8 +205,7 @@ def _chosen_guarantees(
     return chosen
 
 
-def _show_detector(folder: Path, done: str, as_json: bool) -> None:
-    facts = described(folder)
+def _show_detector(facts: dict[str, Any], done: str, as_json: bool) -> None:
     output.show(facts, as_json, f"{done} samples.", *sentences(facts)[1:])
 
 

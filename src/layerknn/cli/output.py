@@ -1,8 +1,11 @@
-"""Writes results: as tables for people, as JSON for scripts, and to files."""
+"""What a command says: results for people, scripts and files, and messages on standard error."""
 
+import io
 import json
 import math
+import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -10,7 +13,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from layerknn.cli.messages import printable
+from layerknn.core.errors import Either, Error, Message, Option, insist
+from layerknn.core.wording import flag
 from layerknn.data.tables import writing
 
 if TYPE_CHECKING:
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 Record = Mapping[str, Any]
 
 _STDOUT = "layerknn.stdout"
+_FLAGS = {"client": "scheduler"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
@@ -80,3 +86,45 @@ def _shown(value: Any) -> str:
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.3f}"
     return " ".join(str(value).split())
+
+
+def note(message: str) -> None:
+    """Says what is happening."""
+    click.echo(printable(message), err=True)
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a terminal would obey."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def worded(part: object) -> str:
+    """A message, or a part of one, with flags in place of Python's arguments."""
+    if isinstance(part, Message):
+        return "".join(map(worded, part.parts))
+    if isinstance(part, Option):
+        return f"{flag(_FLAGS.get(part.name, part.name))} {part.shown}".rstrip()
+    return part.command_line if isinstance(part, Either) else str(part)
+
+
+@contextmanager
+def for_people() -> Iterator[None]:
+    """Shows each warning once, and a refusal as its message, without a traceback."""
+    shown = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if (text := worded(message)) not in shown:
+            shown.add(text)
+            note(f"Warning: {text}")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        insist()
+        try:
+            yield
+        except BrokenPipeError:  # click ends quietly, as `| head` expects.
+            raise
+        except (Error, OSError) as error:
+            raise click.ClickException(printable(worded(error))) from error

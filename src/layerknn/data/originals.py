@@ -43,13 +43,13 @@ def original_of(previewer: Previewer, batch: Batch, row: int) -> Original:
     text, path = _strings(one, "text", "text_pair"), _strings(one, "path", "image", "audio")
     if path and not text:
         whole = os.path.abspath(path[0])  # noqa: PTH100 (a link keeps the name that people know)
-        return made(whole, _of_text(whole), is_file=True)
+        return made(whole, _text_digest(whole), is_file=True)
     # Token ids and the rows of a table are previewed as text.
     if not text and large and previews.is_text(large):
         text = [str(previews.read(large))]
     if text:
-        return made("\n\n".join(text)[:MOST_CHARACTERS], _of_text(" ".join([*text, *path])))
-    return made(digest=_of_numbers(one))
+        return made("\n\n".join(text)[:MOST_CHARACTERS], _text_digest(" ".join([*text, *path])))
+    return made(digest=_number_digest(one))
 
 
 def _strings(one: Batch, *keys: str) -> list[str]:
@@ -57,11 +57,11 @@ def _strings(one: Batch, *keys: str) -> list[str]:
     return [os.fspath(value) for value in values if isinstance(value, str | os.PathLike)]
 
 
-def _of_text(text: str) -> bytes:
+def _text_digest(text: str) -> bytes:
     return _digest(" ".join(text.split()).encode(errors="replace"))
 
 
-def _of_numbers(one: Batch) -> bytes | None:
+def _number_digest(one: Batch) -> bytes | None:
     """None unless the inputs are all arrays."""
     parts = [samples.numbers_of(x) if samples.is_frame(x) else x for x in arrays_of(one.inputs)]
     if not all(is_array(part) and not samples.is_sparse(part) for part in parts):

@@ -92,7 +92,8 @@ class Settings:
         """Reads what `to_metadata` gave, in this release or an earlier one."""
         stored = metadata.get(KEY, {"version": VERSION})
         try:
-            if msgspec.convert(stored, _Versioned).version > VERSION:
+            stored = msgspec.convert(stored, dict[str, Any])
+            if msgspec.convert(stored.get("version"), _Count) > VERSION:
                 raise Error(f"{folder} was built by a newer layerknn. Upgrade layerknn.")
             if unknown := stored.keys() - {"version", *cls.__dataclass_fields__}:
                 raise msgspec.ValidationError(f"there is no setting {min(unknown)}")
@@ -101,10 +102,6 @@ class Settings:
             raise Error(
                 f"The settings in the manifest of {folder} are damaged ({error}). Build it again."
             ) from error
-
-
-class _Versioned(msgspec.Struct):
-    version: _Count
 
 
 @dataclass(frozen=True, kw_only=True)

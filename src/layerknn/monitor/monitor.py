@@ -21,8 +21,8 @@ from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
 from layerknn.models.planning import Planning
 from layerknn.models.storing import Given
-from layerknn.monitor import building, fitting, unseen
-from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check
+from layerknn.monitor import building, fitting
+from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
 from layerknn.run import Run, RunState
 from layerknn.search import options
 from layerknn.search.options import SearchOptions
@@ -352,7 +352,7 @@ class Monitor(Run):
                 them or their answers came from a report. They are matched by content or by id.
         """
         if inputs is not None:
-            unseen.show(self._pipeline(self._latest()), inputs, search)
+            show_unseen(self._pipeline(self._latest()), inputs, search)
         return super().learn(**search)
 
     def status(

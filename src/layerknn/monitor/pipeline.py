@@ -4,6 +4,7 @@ A block is small enough for memory, and large enough to search fast.
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,6 +29,8 @@ from layerknn.data.streams import Data
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording
+from layerknn.journal.import_answers import gist
+from layerknn.journal.queue import Queue, Unseen
 from layerknn.journal.recorder import Recorder
 from layerknn.models import intake
 from layerknn.models.classifier import Classifier
@@ -38,6 +41,8 @@ from layerknn.search.options import SearchOptions
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27
+# For a run that has no detector to say how many.
+_NEIGHBOURS = 20
 
 
 @dataclass(frozen=True)
@@ -245,3 +250,54 @@ def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(arrays) if arrays else np.empty(0, np.int64)
+
+
+def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
+    """Shows this run's model the reviewed inputs of an earlier model, or of an offline report.
+
+    It finds them among `inputs`, and keeps this model's view of them.
+    """
+    state = pipeline.state
+    waiting, repository = _Waiting(Queue(state.journal).unseen()), state.repository
+    previewer = pipeline.previewer or Previewer(pipeline.classifier.model.native)
+    k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
+    options = ObserveOptions(
+        k, state.options(search), "logits", layers=repository.layers, inputs=True
+    )
+    first, numbered = 0, True
+    for block in pipeline.observe(inputs, options):
+        ids = block.observation.ids.tolist()
+        numbered &= ids == list(range(first, first + len(ids)))
+        first += len(ids)
+        originals = dict(enumerate(block.originals(previewer, range(len(ids)))))
+        places = {
+            number: row
+            for row, name in enumerate(ids)
+            for number in waiting.take(originals[row], name, numbered)
+        }
+        if places:
+            kept = originals if pipeline.previewer else {}
+            Queue(state.journal).renew(places, block.observation, kept)
+
+
+class _Waiting:
+    """Recognises an input by its content, or else by an id that only one item has."""
+
+    def __init__(self, items: Sequence[Unseen]) -> None:
+        self._left = {item.number for item in items}
+        self._by_digest: dict[bytes | None, list[int]] = defaultdict(list)
+        self._by_id = {str(item.id): item for item in items if item.only}
+        for item in items:
+            self._by_digest[item.digest].append(item.number)
+
+    def take(self, sample: Original, name: object, numbered: bool) -> list[int]:
+        """`numbered` says that `name` is only the input's position, which proves nothing."""
+        numbers = self._by_digest.get(sample.digest, []) if sample.digest else []
+        if not numbers and (item := self._by_id.get(str(name))):
+            if item.text and sample.source and not sample.is_file:
+                numbers = [item.number] * (gist(item.text) == gist(sample.source))
+            elif not numbered:
+                numbers = [item.number]
+        numbers = [number for number in numbers if number in self._left]
+        self._left.difference_update(numbers)
+        return numbers
