@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint browser
+.PHONY: demo test test-fast lint browser
 
 demo: $(VENV)/demo.installed
 	$(BIN)/layerknn demo
@@ -11,6 +11,10 @@ demo: $(VENV)/demo.installed
 # Two processes of one thread each: most tests are too small to gain from threads.
 test: $(VENV)/dev.installed browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 10
+
+# Neither a framework nor a browser is installed or run.
+test-fast: $(VENV)/fast.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --fast -m "not slow" -q
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -33,7 +37,11 @@ $(VENV)/demo.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[app]"
 	touch $@
 
-$(VENV)/dev.installed: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python
+$(VENV)/fast.installed: pyproject.toml constraints.txt requirements-test.txt | $(BIN)/python
+	$(INSTALL) --requirement requirements-test.txt
+	touch $@
+
+$(VENV)/dev.installed: pyproject.toml constraints.txt requirements-dev.txt requirements-test.txt | $(BIN)/python
 	@echo "Installing the development tools into $(VENV). This takes a few minutes."
 	$(INSTALL) --requirement requirements-dev.txt
 	touch $@

@@ -1,8 +1,16 @@
 import os
+import sys
+from importlib.abc import MetaPathFinder
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+HEAVY = {
+    *("torch", "torchvision", "transformers", "timm", "peft", "sentence_transformers", "keras"),
+    *("jax", "onnx", "onnxruntime", "xgboost", "lightgbm", "distributed", "playwright"),
+    *("cleanlab", "faiss", "mapie", "pytorch_ood"),
+}
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
@@ -26,3 +34,20 @@ def seeded_spot_checks(monkeypatch):
         "default_rng",
         lambda seed=None: make(seeds.spawn(1)[0] if seed is None else seed),
     )
+
+
+class WithoutFrameworks(MetaPathFinder):
+    """Skips whatever test or test file reaches for a framework or the browser."""
+
+    def find_spec(self, name, path=None, target=None):
+        if name in HEAVY:
+            pytest.skip(f"needs {name}", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip tests that need a framework")
+
+
+def pytest_configure(config):
+    if config.getoption("--fast"):
+        sys.meta_path.insert(0, WithoutFrameworks())

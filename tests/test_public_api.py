@@ -1,4 +1,4 @@
-"""Pins what programs may rely on. A line of data/public-api.txt may be extended, but never cut."""
+"""Pins what programs may rely on. Whoever changes data/public-api.txt also tells the changelog."""
 
 import dataclasses
 import inspect

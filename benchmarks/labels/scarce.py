@@ -14,8 +14,7 @@ import numpy as np
 
 from benchmarks.shared import datasets, markdown, tables
 from layerknn.core.observation import Observation
-from layerknn.detector import splitting
-from layerknn.detector.detector import Detector
+from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 
 LABELS = 500
@@ -36,7 +35,7 @@ def row(population: Observation, runs: int) -> list[str]:
         drawn = random.integers(len(population), size=LABELS)
         others = random.permutation(np.setdiff1d(np.arange(len(population)), drawn))
         seen, new = population[drawn], population[others[:JUDGED]]
-        detectors = [splitting.fitted(seen, "evidence", asked)]
+        detectors = [fit_and_calibrate(seen, "evidence", asked)]
         detectors += [
             Detector._fit(seen[:x], "evidence")._calibrated(seen[x:], asked) for x in PLAIN
         ]

@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks.loop.world import Inputs, World
 from benchmarks.shared import markdown
 from layerknn.core.observation import Observation
-from layerknn.data.originals import Original
+from layerknn.data.previews import Original
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording

@@ -9,9 +9,9 @@ import numpy as np
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation
-from layerknn.data.originals import Original
-from layerknn.detector import splitting
+from layerknn.data.previews import Original
 from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
@@ -74,7 +74,7 @@ class World(lk.Run):
         lk.Repository.create(path, "euclidean", class_names=NAMES).add(train.vectors, train.labels)
         run, reservoir = cls(path), heldout.Reservoir()
         observation = reservoir.tap(replace(run.observed(held), labels=held.labels))
-        detector = splitting.fitted(observation, "evidence", asked)
+        detector = fit_and_calibrate(observation, "evidence", asked)
         detector.save(path / "detector.json")
         reservoir.save(run.repository, detector)
         return run

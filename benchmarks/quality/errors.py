@@ -21,7 +21,7 @@ from layerknn.core.observation import Observation
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import ANSWERS, Guarantees
 from layerknn.evaluate import baselines
-from layerknn.evaluate.baselines import Split, Trial
+from layerknn.evaluate.baselines import LabelledPredictions, Split
 from layerknn.evaluate.comparison import DEFAULT_RISK, OURS
 from layerknn.evaluate.metrics import METRICS, Ranking
 
@@ -146,7 +146,9 @@ def measured(spec: str, folder: Path | None) -> Result:
             repository, replace(seen, vectors=captures.of_test_set(spec, folder))
         ),
     )
-    found = baselines.scores(Trial(seen.table, seen.outputs, seen.truth, folds), from_vectors)
+    found = baselines.scores(
+        LabelledPredictions(seen.table, seen.outputs, seen.truth, folds), from_vectors
+    )
     plain = replace(seen, table=neighbours.without_evidence(seen.table))
     return Result(
         len(folds[0][0]),
@@ -168,7 +170,7 @@ def _added(spec: str, folder: Path | None, data: str, name: str) -> Addition:
     )
     seen = test.observed()
     scored = seen[tables.parts(len(seen))[1]]
-    doubt = baselines.softmax(Trial(scored.table, scored.outputs, scored.truth, ()))
+    doubt = baselines.softmax(LabelledPredictions(scored.table, scored.outputs, scored.truth, ()))
     title = name if data == own else f"{name}, on {data}"
     return Addition(title, Score(doubt, scored.wrong), Detected.of(seen, splits(len(seen))))
 

@@ -17,10 +17,9 @@ from mapie.risk_control import BinaryClassificationController
 from benchmarks.shared import datasets, markdown, tables
 from layerknn.core.classes import Classes
 from layerknn.core.observation import Observation
-from layerknn.detector.budget import Rating, Scores
-from layerknn.detector.calibration import Sample
+from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.detector import Detector
-from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.guarantees import Guarantees, Rating, Scores
 from layerknn.detector.proof import Coverage, Proof
 
 RISKS = (0.01, 0.02, 0.05)
@@ -50,15 +49,15 @@ class Population:
         self._rated = list(self.detector._rated(scored))
         self._known = list(self.detector._rated(known))
 
-    def sample(self, asked: Guarantees) -> Sample:
-        return Sample.of(self._rated, [asked])[0]
+    def sample(self, asked: Guarantees) -> CalibrationData:
+        return CalibrationData.of(self._rated, [asked])[0]
 
     def draws(
         self, runs: int, size: int = SAMPLES, weights: np.ndarray | None = None
     ) -> np.ndarray:
         return np.random.default_rng(0).choice(len(self.seen), (runs, size), p=weights)
 
-    def accepted(self, everyone: Sample, draws: np.ndarray) -> np.ndarray:
+    def accepted(self, everyone: CalibrationData, draws: np.ndarray) -> np.ndarray:
         """Which of the population each run's proof accepts, (runs, n)."""
         asked, scores, found = everyone.asked, everyone.scores, []
         for rows in draws:
@@ -75,7 +74,10 @@ class Population:
             accepted = self.accepted(everyone, self.draws(RUNS))
             wrong = everyone.scores.answer != everyone.truth
             cells += [((accepted & wrong).sum(1) > risk * accepted.sum(1)).mean(), accepted.mean()]
-        [learning], everyone = Sample.of(self._known, [Guarantees()]), self.sample(Guarantees())
+        [learning], everyone = (
+            CalibrationData.of(self._known, [Guarantees()]),
+            self.sample(Guarantees()),
+        )
         for trust in (lambda x: 1 - x.error_probability, lambda x: x.confidence):
             pair = trust(learning), trust(everyone)
             cells.append(max(self._mapie(*pair, risk, procedure) for procedure in PROCEDURES))

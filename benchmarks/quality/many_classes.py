@@ -14,7 +14,7 @@ import numpy as np
 import layerknn as lk
 from benchmarks.shared import memory
 from layerknn.core import neighbours as tables
-from layerknn.search.slots import SLOTS
+from layerknn.search.geometry import SLOTS
 
 
 def simulated(

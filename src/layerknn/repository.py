@@ -22,7 +22,6 @@ from layerknn.store import attachments, snapshot
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, Manifest
-from layerknn.store.manifest import RECIPE as RECIPE
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
 

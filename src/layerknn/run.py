@@ -12,10 +12,10 @@ from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, muted, warn
 from layerknn.core.wording import command
-from layerknn.data import corrections
+from layerknn.data import labels as corrections
 from layerknn.data.settings import Reading
-from layerknn.detector import summary
 from layerknn.detector.detector import Detector
+from layerknn.detector.policy import summary_facts, summary_sentences
 from layerknn.journal import items, sheets
 from layerknn.journal.journal import FILE, Journal
 from layerknn.journal.queue import Applied, Queue
@@ -288,7 +288,9 @@ class Run:
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
         reading = Reading(repository._settings, encoding=encoding, sheet=sheet, **given)
         ids = repository.ids
-        found = corrections.read(_existing(path), reading, ids.tolist(), repository._classes)
+        found = corrections.read_corrections(
+            _existing(path), reading, ids.tolist(), repository._classes
+        )
         changes = {row: label for row, label in found.items() if label != repository.labels[row]}
         if changes:
             repository.relabel(ids[list(changes)], list(changes.values()))
@@ -306,8 +308,8 @@ class Run:
                 "k": detector.k,
                 "output_kind": detector.output_kind,
                 "approximate": detector._scorer.origin.approximate,
-                **summary.facts(detector._scorer, detector._policy),
-                "summary": summary.sentences(detector._scorer, detector._policy),
+                **summary_facts(detector._scorer, detector._policy),
+                "summary": summary_sentences(detector._scorer, detector._policy),
                 "up_to_date": not state.void,
             }
         return {

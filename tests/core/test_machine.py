@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from layerknn.core import machine
+from layerknn.core import process
 
 UNLIMITED = str(2**63 - 4096)
 
@@ -22,6 +22,6 @@ def test_memory_is_the_least_limit_that_applies(tmp_path, monkeypatch, own, limi
     for name, text in ({**limits, "own": own} if own else limits).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
-    assert machine.memory() == (expected or psutil.virtual_memory().total)
+    monkeypatch.setattr(process, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(process, "_GROUPS", tmp_path)
+    assert process.memory() == (expected or psutil.virtual_memory().total)

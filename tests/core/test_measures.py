@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.stats import entropy
 
 import layerknn as lk
-from layerknn.core.measures import dominant_class
+from layerknn.core.neighbours import dominant_class
 
 
 def table_of(labels):

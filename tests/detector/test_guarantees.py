@@ -7,7 +7,7 @@ import pytest
 
 import layerknn as lk
 from layerknn.core.observation import Observation
-from layerknn.detector import splitting
+from layerknn.detector.detector import fit_and_calibrate, fitting_size
 from layerknn.detector.guarantees import Guarantees
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -232,7 +232,7 @@ def test_scarce_labels_teach_with_the_hard_samples_and_prove_with_the_rest(simul
     hard = {"signal": 0.7, "margin": 2.0}
     table, logits, labels = simulate(500, **hard)
     seen, new = Observation.of(table, logits, labels=labels), simulate(2_000, seed=5, **hard)
-    detector = splitting.fitted(seen, "evidence", Guarantees(max_risk=0.04))
+    detector = fit_and_calibrate(seen, "evidence", Guarantees(max_risk=0.04))
     assert detector._scorer.fitted_samples > 130
     assert detector._scorer.fitted_samples + detector._policy.calibrated_samples == 500
     detector.save(tmp_path / "detector.json")
@@ -240,5 +240,5 @@ def test_scarce_labels_teach_with_the_hard_samples_and_prove_with_the_rest(simul
     assert result.accepted.mean() > 0.4
     assert not result.accepted[detector._policy.screen.rules_out(Observation.of(*new[:2]))].any()
     assert detector.calibrate(*new, max_risk=0.1)._policy.screen is None
-    assert splitting.fitted(seen, "evidence", Guarantees(max_risk=0.25))._policy.screen is None
-    assert [splitting.fitting_size(x) for x in (8, 30, 400, 500, 3_000)] == [8, 10, 100, 150, 1_000]
+    assert fit_and_calibrate(seen, "evidence", Guarantees(max_risk=0.25))._policy.screen is None
+    assert [fitting_size(x) for x in (8, 30, 400, 500, 3_000)] == [8, 10, 100, 150, 1_000]

@@ -5,9 +5,8 @@ import pytest
 from scipy import special, stats
 
 from layerknn.core.classes import Classes
-from layerknn.detector.budget import Rating, parts
 from layerknn.detector.forecast import Forecast, kept_below, samples_needed
-from layerknn.detector.guarantees import UNANSWERED, Guarantees
+from layerknn.detector.guarantees import UNANSWERED, Guarantees, Rating, parts
 from layerknn.detector.proof import Coverage, Proof
 
 GRID = np.linspace(0, 1, 2_001)[1:]

@@ -105,7 +105,7 @@ def test_data_without_errors_or_used_for_fitting_is_pointed_out(detector, reposi
 def trial_of(table, logits, labels):
     said = outputs.read(logits, len(labels))
     splits = baselines.cross_validation(said.prediction != labels)
-    return baselines.Trial(table, said, labels, splits)
+    return baselines.LabelledPredictions(table, said, labels, splits)
 
 
 def test_a_baseline_never_scores_rows_that_it_learnt_from(repository):
@@ -178,7 +178,9 @@ def test_inputs_of_no_known_class_are_errors_and_teach_no_class(detector, reposi
     frame = evaluate(detector, replace(seen, labels=labels), repository)
     assert frame.attrs["errors"] == 100 + seen.wrong[100:].sum()
     split = [(np.arange(400), np.arange(400, 500))], [(np.arange(100, 400), np.arange(400, 500))]
-    trials = (baselines.Trial(seen.table, seen.outputs, labels, rows) for rows in split)
+    trials = (
+        baselines.LabelledPredictions(seen.table, seen.outputs, labels, rows) for rows in split
+    )
     np.testing.assert_array_equal(*(baselines.rescaled_logits(x, biased=True) for x in trials))
 
 

@@ -16,10 +16,10 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.detector import drift
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import database, payloads, recorder, recording
+from layerknn.journal import database, payloads, recording
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from layerknn.journal.recorder import Recorder
+from layerknn.journal.recording import Recorder
 from layerknn.status import groups
 
 
@@ -104,7 +104,7 @@ def add(run, inputs, calls=1):
 
 
 def test_a_locked_journal_warns_with_a_count_and_recovers(run, random, monkeypatch):
-    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(recording, "PATIENCE_SECONDS", 0.05)
     inputs = Inputs.drawn(random, 7)
     add(run, inputs)
     with closing(sqlite3.connect(run.journal.path, isolation_level=None)) as other:

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.journal import recorder
+from layerknn.journal import recording
 from layerknn.monitor import pipeline
 from layerknn.web.status_page import write_status
 
@@ -78,7 +78,7 @@ def test_bad_arguments_are_refused(monitor, arguments, message):
 
 
 def test_a_prediction_survives_a_locked_or_impossible_journal(monitor, random, monkeypatch):
-    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(recording, "PATIENCE_SECONDS", 0.01)
     points, path = Inputs.drawn(random, 9).points, monitor.repository.path
     monitor.assess(points, record=True)
     with closing(sqlite3.connect(path / "journal.sqlite", isolation_level=None)) as other:
@@ -196,7 +196,7 @@ def test_what_the_queue_shows_can_be_given_back(tmp_path, random, classes):
 
 
 def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatch):
-    monkeypatch.setattr(recorder, "CALL_SECONDS", 0)
+    monkeypatch.setattr(recording, "CALL_SECONDS", 0)
     monkeypatch.setattr(pipeline, "BLOCK_ROWS", 64)
     batches, journal = [Inputs.drawn(random, 100).points] * 2, monitor._state.journal
     assert len(list(monitor.stream(np.concatenate(batches), record=True))) > 1

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import layerknn as lk
-from layerknn.models.networks.expected import Expected
+from layerknn.models.networks.frameworks import Expected
 from layerknn.models.views import mirror
 from layerknn.monitor.pipeline import ObserveOptions
 

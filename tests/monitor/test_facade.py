@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import layerknn as lk
-from layerknn.data.previewer import Previewer
+from layerknn.data.previews import Previewer
 from layerknn.monitor import pipeline
 
 

@@ -8,7 +8,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.data.previews import of_text
 from layerknn.detector.detector import Detector
 from layerknn.status import build, groups
-from layerknn.status.watch import DriftWatch
+from layerknn.status.drift import DriftWatch
 
 
 def unlabelled(seen):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from layerknn.audit import copies
+from layerknn.audit import duplicates
 from layerknn.audit.dataset import SURFACE, Block
 from layerknn.audit.duplicates import find_duplicates
 from layerknn.audit.labels import audit_rows
@@ -63,7 +63,7 @@ def find(
     if len(distinct) > 1:
         near = find_duplicates(distinct, approximate=approximate)
         leaders[near["id"]] = near.groupby("group")["id"].transform("first")
-    groups = copies.groups(len(originals), np.arange(len(originals)), leaders)
+    groups = duplicates.linked_groups(len(originals), np.arange(len(originals)), leaders)
     audit = None
     if labels is not None and len(labels) > 1:
         search = SearchOptions(approximate=approximate)

@@ -7,9 +7,8 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from layerknn.audit import cache, copies, opinions
-from layerknn.audit.copies import Yardstick
-from layerknn.audit.duplicates import positions_in, sample_of
+from layerknn.audit import cache, duplicates, opinions
+from layerknn.audit.duplicates import Yardstick, positions_in, sample_of
 from layerknn.audit.opinions import LEAST_ROWS, Shapes, likeliest
 from layerknn.core.errors import ArgumentError
 from layerknn.core.progress import progress
@@ -111,7 +110,7 @@ def _verdicts(
             near = positions_in(repository, table)
             if groups is None:
                 pairs = yardstick.pairs(
-                    *(x[..., : copies.NEIGHBOURS] for x in (near, table.distances))
+                    *(x[..., : duplicates.NEIGHBOURS] for x in (near, table.distances))
                 )
                 # The rows of a tiny class look like copies, and have only one another to vouch.
                 first, second = labels[block[pairs.inputs]], labels[pairs.rows]
@@ -125,7 +124,9 @@ def _verdicts(
             graphs.append(opinions.graph(near, table.distances, say, copied, len(repository)))
             bar.update(len(block))
     if groups is None:
-        groups = copies.groups(len(repository), *map(np.concatenate, zip(*links, strict=True)))
+        groups = duplicates.linked_groups(
+            len(repository), *map(np.concatenate, zip(*links, strict=True))
+        )
 
     shapes = Shapes(repository, classes, say, groups)
     voted = opinions.count(graphs, blocks, labels, groups)

@@ -13,8 +13,13 @@ from scipy.special import softmax
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.repository import Repository
-from layerknn.search.geometry import Gaussians, fit_gaussians, fitting_rows, gaussians_by_layer
-from layerknn.search.slots import NO_CLASS
+from layerknn.search.geometry import (
+    NO_CLASS,
+    Gaussians,
+    fit_gaussians,
+    fitting_rows,
+    gaussians_by_layer,
+)
 
 NEIGHBOURS = 50
 # Of a row's neighbours in all layers, only the heaviest vote. This holds memory to 2 kB a row.

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from layerknn.cli import assess, build, demo, fit, info, journal, prepare, review, rows, status
+from layerknn.cli import assess, build, demo, fit, info, review, rows, status
 from layerknn.cli.output import for_people
 
 _EXAMPLE = """\b
@@ -44,15 +44,15 @@ class _Commands(click.Group):
         review.queue,
         review.review,
         review.learn,
-        journal.journal,
-        journal.erase,
+        review.journal,
+        review.erase,
         build.clean,
         rows.audit,
         rows.relabel,
         rows.condense,
         info.info,
         info.verify,
-        prepare.prepare,
+        info.prepare,
     ],
 )
 @click.version_option(package_name="layerknn")

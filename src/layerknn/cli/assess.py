@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from layerknn.detector.assessment import Assessment
     from layerknn.run import Run
-    from layerknn.status.watch import DriftWatch
+    from layerknn.status.drift import DriftWatch
 
 SHOWN = 10
 
@@ -65,7 +65,7 @@ def assess(
     most doubtful predictions, and a pipe gets every row as CSV.
     """
     from layerknn.cli.jobs import open_job
-    from layerknn.status.watch import DriftWatch
+    from layerknn.status.drift import DriftWatch
 
     for name in options.chosen(given, "spot_check", "journal"):
         if not record:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -77,11 +76,6 @@ class Observation:
     def evidence(self) -> neighbours.Evidence:
         """What `layerknn.search.geometry` measured, for a step that cannot do without it."""
         return neighbours.required_evidence(self.table)
-
-    @cached_property
-    def memo(self) -> dict[Any, np.ndarray]:
-        """Holds what several steps would each work out from these inputs."""
-        return {}
 
     def __len__(self) -> int:
         return len(self.table)

@@ -1,12 +1,17 @@
-"""Progress bars for long work."""
+"""Progress bars for long work, and a stopwatch for the time that each source of evidence takes."""
 
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self, cast
 
 from tqdm import tqdm
 
 LOG_SECONDS = 30.0
+_SECONDS: ContextVar[dict[str, float] | None] = ContextVar("seconds", default=None)
 
 
 def progress(
@@ -58,3 +63,23 @@ class _Log:
         if self._line and sys.stderr and (text.endswith("\n") or time.monotonic() >= self._due):
             print(self._line, file=sys.stderr, flush=True)
             self._line, self._due = "", time.monotonic() + LOG_SECONDS
+
+
+@contextmanager
+def recording() -> Iterator[dict[str, float]]:
+    """The wall-clock seconds that this thread has `spent` on each source inside the block."""
+    seconds: dict[str, float] = defaultdict(float)
+    token = _SECONDS.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _SECONDS.reset(token)
+
+
+@contextmanager
+def spent(source: str) -> Iterator[None]:
+    """Counts the block's time towards `source`."""
+    start = time.perf_counter()
+    yield
+    if (seconds := _SECONDS.get()) is not None:
+        seconds[source] += time.perf_counter() - start

@@ -18,7 +18,7 @@ from layerknn.core.checks import MAX_ID_LENGTH
 from layerknn.core.errors import Error, some, warn
 from layerknn.core.wording import loose
 from layerknn.data.settings import Kind, Reading
-from layerknn.data.tables.formats import Table
+from layerknn.data.tables.table import Table
 
 ENDINGS: dict[Kind, tuple[str, ...]] = {x: kinds.SUFFIXES[x] for x in ("image", "audio")}
 MEDIA_SUFFIXES = (*ENDINGS["image"], *ENDINGS["audio"])

@@ -16,7 +16,8 @@ from layerknn.core.wording import flag, loose
 from layerknn.data import records
 from layerknn.data.records import Sample, Samples
 from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
-from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, Number, Table, open_table
+from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, open_table
+from layerknn.data.tables.table import Number, Table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, measures, neighbours
+from layerknn.core import checks, neighbours
 from layerknn.core.classes import Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import joined
-from layerknn.detector.budget import Budget
+from layerknn.detector.guarantees import Budget
 from layerknn.detector.proof import Coverage
 
 if TYPE_CHECKING:
@@ -166,12 +166,12 @@ class Assessment:
     @cached_property
     def decision_change(self) -> np.ndarray:
         """Whether the neighbours' dominant class differs from the previous layer's, (n, layers)."""
-        return measures.decision_change(self.table)
+        return neighbours.decision_change(self.table)
 
     @cached_property
     def layer_uncertainty(self) -> np.ndarray:
         """The entropy of the neighbours' classes in nats, (n, layers)."""
-        return measures.layer_uncertainty(self.table)
+        return neighbours.layer_uncertainty(self.table)
 
     def __len__(self) -> int:
         return len(self.prediction)

@@ -12,7 +12,6 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.detector.budget import NOTHING, Budget, Rating, Scores, parts
 from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.detector.forecast import (
     Forecast,
@@ -22,7 +21,15 @@ from layerknn.detector.forecast import (
     softmax_review_share,
     softmax_tally,
 )
-from layerknn.detector.guarantees import UNANSWERED, Guarantees
+from layerknn.detector.guarantees import (
+    NOTHING,
+    UNANSWERED,
+    Budget,
+    Guarantees,
+    Rating,
+    Scores,
+    parts,
+)
 from layerknn.detector.ood import Novelty
 from layerknn.detector.proof import Coverage, Proof, shortfall_warnings
 
@@ -32,7 +39,7 @@ _LIKELY = 1.28
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class CalibrationData:
     """Labelled inputs, reduced to the few numbers for each that calibration needs.
 
     Attributes:

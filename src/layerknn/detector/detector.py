@@ -7,18 +7,19 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import scipy
 
 from layerknn.core import checks, neighbours
 from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
-from layerknn.detector import assessment, calibration, file, leaks, summary
+from layerknn.detector import assessment, calibration, file, leaks
 from layerknn.detector.assessment import Assessment, Background, Probabilities
-from layerknn.detector.budget import Rating
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import ClassBudgets, Guarantees
-from layerknn.detector.policy import Policy
-from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, Scorer, Screen
+from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
+from layerknn.detector.model import EvidenceModel
+from layerknn.detector.policy import Policy, summary_sentences
+from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, MOST_DOUBT, Scorer, Screen
 
 _NO_VERDICTS = Either(
     "`accepted` and `prediction_set` are None", "assess gives no verdicts or sets"
@@ -157,7 +158,7 @@ class Detector:
         The share to review is that of the calibration data, beside the one that the model's own
         confidence would need.
         """
-        return "\n".join(summary.sentences(self._scorer, self._policy))
+        return "\n".join(summary_sentences(self._scorer, self._policy))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file. After a crash or a full disk, the old file is still there."""
@@ -318,3 +319,60 @@ class Detector:
             effect = ["guarantees are void: ", _NO_VERDICTS, ". Calibrate or fit"]
         cause = f"The {changed} has changed since the detector was fitted or calibrated, so its "
         warn(cause, *effect, " it again.")
+
+
+def fitting_size(count: int) -> int:
+    """A third of `count` samples, or a quarter where the proof would otherwise go short."""
+    size = max(min(count - _WANTED, count // 3), -(-count // 4))
+    return min(max(size, LEAST_SAMPLES), count)
+
+
+def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) -> Detector:
+    """Fits a detector on one part of the data and calibrates it on the other.
+
+    A proof gains more from a further sample than a fit does, so calibration gets most. A fit learns
+    mostly from hard inputs, which a tight budget never accepts, so where labels are scarce it gets
+    those too. Without guarantees it gets all. The caller warns of data that is not held out.
+    """
+    if not asked:
+        leaks.warn_if_classes_absent(observation, observation.table._classes)
+        detector = Detector._fit(observation, method, vetted=True)
+        return detector._with(asked=asked)
+    order, count = (
+        np.random.default_rng(0).permutation(len(observation)),
+        fitting_size(len(observation)),
+    )
+    screen, hard = None, np.empty(0, int)
+    # Sets and miss rates are about every input, so their proofs can spare none.
+    alone = not (asked.class_risk or asked.class_miss or asked.coverage)
+    if method == "evidence" and alone and len(observation) in _SCARCE:
+        fewer = min(count, max(100, len(observation) // 5))
+        if screen := _screen(observation[order[:fewer]], asked, len(observation) - count):
+            count, hard = fewer, order[fewer:][screen.rules_out(observation[order[fewer:]])]
+    rows = np.append(order[:count], hard)
+    detector = Detector._fit(
+        observation[rows], method, usual=np.arange(len(rows)) < count, vetted=True
+    )
+    # The p-values take no part in a verdict, so they may compare with all the data.
+    detector = detector._with(ood=detector._scorer.ood.referred_to(observation))
+    detector = detector._calibrated(
+        observation[np.sort(order[count:])], asked, vetted=True, screen=screen
+    )
+    return detector._with(calibrated_samples=len(observation) - len(rows))
+
+
+# Three times the fewest samples that can prove a budget of 2%.
+_WANTED = 350
+# The numbers of labels for which a screen is worth a second model at every assessment.
+_SCARCE = range(300, 2_001)
+
+
+def _screen(first: Observation, asked: Guarantees, samples: int) -> Screen | None:
+    """Fits a screen on `first`, unless `samples` are likely to prove more than it allows."""
+    screen = Screen(EvidenceModel.fit(first), asked.answer)
+    doubt = screen.doubt(first)
+    passing = doubt[doubt <= MOST_DOUBT]
+    count = round(samples * len(passing) / len(first))
+    # With errors to spare, the lowest budget that a warning suggests gets the same split again.
+    errors = min(round(samples * passing.sum() / len(first)) + 2, count)
+    return screen if scipy.special.bdtr(errors, count, asked.max_risk) > asked.alpha else None

@@ -17,9 +17,8 @@ from layerknn.core import checks, files, outputs
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error
 from layerknn.detector import schema
-from layerknn.detector.budget import parts
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import ANSWERS, Guarantees
+from layerknn.detector.guarantees import ANSWERS, Guarantees, parts
 from layerknn.detector.ood import TERMS_WITHOUT_PATTERN
 from layerknn.detector.policy import Policy
 from layerknn.detector.scorer import METHODS, Scorer

@@ -15,7 +15,7 @@ import numpy as np
 import scipy
 
 from layerknn.core import checks
-from layerknn.detector.budget import Scores
+from layerknn.detector.guarantees import Scores
 from layerknn.detector.schema import Array
 
 STEPS = 500

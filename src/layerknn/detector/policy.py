@@ -1,16 +1,16 @@
 """The part of a detector that is calibrated: the rules that keep its guarantees."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from layerknn.core.classes import Classes
 from layerknn.core.observation import Observation
-from layerknn.detector.budget import Budget
-from layerknn.detector.calibration import Sample
+from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, parts
 from layerknn.detector.leaks import absent_classes, warn_if_classes_absent
 from layerknn.detector.proof import Coverage
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
@@ -50,7 +50,7 @@ class Policy:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
         classes = scorer.classes_of(observation.table)
         warn_if_classes_absent(observation, classes, sets=asked.coverage is not None)
-        [sample] = Sample.of(scorer.rated(observation, self.screen), [asked], unanswered)
+        [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked], unanswered)
         budget, curve, sets = None, self.curve, None
         if asked.budgeted:
             budget, curve = sample.budget(scorer.forecasts[asked.answer], classes)
@@ -65,3 +65,88 @@ class Policy:
             drift=sample.drift(observation.table, scorer.ood),
             calibrated_samples=len(observation),
         )
+
+
+def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
+    """Describes a detector for JSON. A value is None where it does not apply or is not known."""
+    asked, budget = policy.asked, policy.budget
+    groups = {"class_risk": asked.class_risk, "class_miss": asked.class_miss}
+    return {
+        "max_risk": asked.max_risk,
+        "confidence_level": asked.confidence_level if budget or asked.coverage_by_class else None,
+        "threshold": budget and budget.threshold,
+        "coverage": asked.coverage,
+        "answer": asked.answer,
+        **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
+        "coverage_by_class": asked.coverage_by_class,
+        "fitted_samples": scorer.fitted_samples or None,
+        "calibrated_samples": policy.calibrated_samples or None,
+        "missing_samples": policy.missing,
+        "review_share": budget and budget.review_share,
+        "softmax_review_share": budget and budget.softmax_review_share,
+    }
+
+
+def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
+    """Describes a detector for people, a line for each fact."""
+    lines, asked = [], policy.asked
+    if scorer.fitted_samples:
+        others = policy.calibrated_samples
+        more = f", and calibrated on {others:,} others" if others else ""
+        lines.append(f"It was fitted on {scorer.fitted_samples:,} samples{more}.")
+    if policy.screen:
+        lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
+    if asked.answer == "corrected":
+        lines.append("It answers with its second opinion, which may differ from the model's.")
+    if policy.budget:
+        lines += _budget_sentences(policy.budget, scorer.classes, scorer.cautious)
+    if asked.coverage is not None:
+        among, share = "inputs", _percent(asked.coverage)
+        if asked.coverage_by_class:
+            among = f"the inputs of each class, with {_percent(asked.confidence_level)} confidence"
+        lines.append(f"Prediction sets hold the true class for {share} of {among}.")
+    if policy.missing:
+        lines.append(f"Proving everything takes about {policy.missing:,} more calibration samples.")
+    return lines
+
+
+def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[str]:
+    asked, confidence = budget.asked, _percent(budget.confidence_level)
+    if budget.threshold is None:
+        what = "its budgets" if asked.max_risk is None else f"a risk of {_percent(asked.max_risk)}"
+        return [f"It accepts nothing: no threshold proved {what}."]
+    lines = []
+    if asked.max_risk is not None:
+        start, which = "", "the accepted answers"
+        if asked.answer == "model" and not (asked.class_risk or asked.class_miss):
+            most = min(budget.threshold, 0.5 if cautious else 1)
+            start, which = f"It accepts error probabilities up to {most:.3g}. ", "those predictions"
+        limit = _percent(asked.max_risk)
+        lines.append(f"{start}At most {limit} of {which} are wrong, with {confidence} confidence.")
+    for group, threshold in zip(parts(asked.class_risk), budget.class_thresholds, strict=True):
+        which, limit = classes.phrase(group.classes), _percent(group.limit)
+        lines.append(
+            f"It accepts no answer of {which}: no threshold proved a risk of {limit}."
+            if threshold == NOTHING
+            else f"At most {limit} of the accepted answers of {which} are wrong."
+        )
+    for group in asked.class_miss:
+        lines.append(
+            f"At most {_percent(group.limit)} of the inputs of {classes.phrase(group.classes)} are "
+            "accepted with a wrong answer."
+        )
+    if asked.class_risk or asked.class_miss:
+        lines.append(f"The budgets hold together with {confidence} confidence.")
+    if budget.review_share is not None:
+        lines.append(f"Expect to review about {budget.review_share:.1%} of inputs.")
+    if budget.softmax_review_share is not None:
+        alone = "overall budget alone" if asked.class_risk or asked.class_miss else "same budget"
+        lines[-1] += (
+            f" By softmax, the model's own confidence, the {alone} would take about "
+            f"{budget.softmax_review_share:.1%}."
+        )
+    return lines
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"

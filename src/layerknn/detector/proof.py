@@ -25,9 +25,16 @@ from msgspec import Meta
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Either, Option
 from layerknn.core.wording import flag
-from layerknn.detector.budget import NOTHING, Budget, Scores, parts
 from layerknn.detector.forecast import Forecast, Tally, kept_below, samples_needed
-from layerknn.detector.guarantees import UNANSWERED, ClassBudget, Guarantees
+from layerknn.detector.guarantees import (
+    NOTHING,
+    UNANSWERED,
+    Budget,
+    ClassBudget,
+    Guarantees,
+    Scores,
+    parts,
+)
 from layerknn.detector.schema import Count, Share
 
 _ANYTHING = 2.0

@@ -8,17 +8,16 @@ import numpy as np
 import scipy
 from msgspec import Meta
 
-from layerknn.core import checks, measures, outputs
+from layerknn.core import checks, neighbours, outputs
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
-from layerknn.detector.budget import Rating
-from layerknn.detector.calibration import Sample
+from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import Forecast
-from layerknn.detector.guarantees import ANSWERS, Guarantees
+from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
 from layerknn.detector.leaks import Sketch
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
@@ -84,7 +83,7 @@ class PaperModel:
 def paper_features(table: NeighborTable, outputs: Outputs) -> np.ndarray:
     """The confidence, then DC and LU for each layer: (n, 1 + 2 · layers)."""
     return np.column_stack(
-        [outputs.confidence, measures.decision_change(table), measures.layer_uncertainty(table)]
+        [outputs.confidence, neighbours.decision_change(table), neighbours.layer_uncertainty(table)]
     )
 
 
@@ -171,7 +170,7 @@ class Scorer:
             fitted_on=Sketch.of(observation.table),
             fitted_samples=len(observation),
         )
-        samples = Sample.of(scorer.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
+        samples = CalibrationData.of(scorer.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
         forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
         return replace(scorer, forecasts=forecasts), samples[0].drift(usual.table, scorer.ood)
 

@@ -15,8 +15,8 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
 from layerknn.core.progress import progress
-from layerknn.detector.budget import error_probability
 from layerknn.detector.evidence.gaussians import ClassGaussians
+from layerknn.detector.guarantees import error_probability
 from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
 from layerknn.detector.scorer import paper_features, paper_regression
 from layerknn.evaluate.metrics import METRICS, Ranking
@@ -38,7 +38,7 @@ _LEAST_SQUARE = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class LabelledPredictions:
     """Labelled predictions, and `splits`: pairs of rows to learn from and rows to score."""
 
     table: NeighborTable
@@ -70,7 +70,7 @@ def cross_validation(wrong: np.ndarray) -> list[Split]:
     return [(np.setdiff1d(order, rows), rows) for rows in scored]
 
 
-def softmax(trial: Trial) -> np.ndarray:
+def softmax(trial: LabelledPredictions) -> np.ndarray:
     """1 − the model's confidence."""
     doubt = error_probability(np.exp(trial.outputs.log_probabilities), trial.outputs.prediction)
     # Equal confidences must tie, in whatever order their other classes were summed.
@@ -78,13 +78,13 @@ def softmax(trial: Trial) -> np.ndarray:
     return np.ldexp(digits.round(10), exponent)
 
 
-def logit_margin(trial: Trial) -> np.ndarray:
+def logit_margin(trial: LabelledPredictions) -> np.ndarray:
     """The second largest logit less the largest."""
     second, first = np.partition(trial.outputs.log_probabilities, -2, axis=1)[:, -2:].T
     return second - first
 
 
-def p_norm_max_logit(trial: Trial) -> np.ndarray:
+def p_norm_max_logit(trial: LabelledPredictions) -> np.ndarray:
     """−max z / ‖z‖ₚ of the centred logits z, or softmax if better (Cattelan and Silva, 2024).
 
     As there, p is the best of 0 to 8 by AURC, and 0 means no division.
@@ -96,13 +96,13 @@ def p_norm_max_logit(trial: Trial) -> np.ndarray:
     return _best_of(trial, [softmax(trial), *(-centred.max(axis=1) / norm for norm in norms)])
 
 
-def delta_knn_with_margin(trial: Trial, delta: np.ndarray) -> np.ndarray:
+def delta_knn_with_margin(trial: LabelledPredictions, delta: np.ndarray) -> np.ndarray:
     """Δ-KNN plus the logit margin, in the best of ten proportions (Heng and Soh, 2025)."""
     delta, margin = (x / (x.std() or 1) for x in (delta, logit_margin(trial)))
     return _best_of(trial, [margin, *(delta + 2.0**power * margin for power in range(4, -5, -1))])
 
 
-def _best_of(trial: Trial, candidates: Sequence[np.ndarray]) -> np.ndarray:
+def _best_of(trial: LabelledPredictions, candidates: Sequence[np.ndarray]) -> np.ndarray:
     """The doubt with the lowest AURC on the rows to learn from, and of equals the first."""
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ def _best_of(trial: Trial, candidates: Sequence[np.ndarray]) -> np.ndarray:
     return trial.crossed(score)
 
 
-def gaussian_probes(trial: Trial) -> np.ndarray:
+def gaussian_probes(trial: LabelledPredictions) -> np.ndarray:
     """The detector's own weighing of each layer's class Gaussians, without any neighbour."""
     observation = Observation(
         trial.table, trial.outputs, np.arange(len(trial.labels)), trial.labels
@@ -130,7 +130,7 @@ def gaussian_probes(trial: Trial) -> np.ndarray:
     return trial.crossed(score)
 
 
-def rescaled_logits(trial: Trial, biased: bool) -> np.ndarray:
+def rescaled_logits(trial: LabelledPredictions, biased: bool) -> np.ndarray:
     """Temperature scaling, with a bias for each class if `biased`, fitted by log loss."""
     logits, classes = trial.outputs.log_probabilities, trial.outputs.classes
 
@@ -157,7 +157,7 @@ def rescaled_logits(trial: Trial, biased: bool) -> np.ndarray:
     return trial.crossed(score)
 
 
-def credibility(trial: Trial) -> np.ndarray:
+def credibility(trial: LabelledPredictions) -> np.ndarray:
     """1 − Deep k-NN's p-value for the predicted class (Papernot and McDaniel, 2018).
 
     A class's nonconformity is the number of neighbours, at all layers, that have another label.
@@ -174,7 +174,7 @@ def credibility(trial: Trial) -> np.ndarray:
     return trial.crossed(score)
 
 
-def regression(trial: Trial, features: np.ndarray) -> np.ndarray:
+def regression(trial: LabelledPredictions, features: np.ndarray) -> np.ndarray:
     """The probability of an error by the paper's logistic regression on `features`, (n, f)."""
 
     def score(known: np.ndarray, scored: np.ndarray) -> np.ndarray:
@@ -216,10 +216,12 @@ def from_vectors(repository: Repository, observation: Observation) -> dict[str, 
     return found
 
 
-def scores(trial: Trial, measured: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, bool]]:
+def scores(
+    trial: LabelledPredictions, measured: Mapping[str, np.ndarray]
+) -> dict[str, tuple[np.ndarray, bool]]:
     """Every baseline's doubt, and whether that is a probability. `measured` is `from_vectors`'s."""
     features, layers = paper_features(trial.table, trial.outputs), len(trial.table.layers)
-    scorers: dict[str, tuple[Callable[[Trial], np.ndarray], bool]] = {
+    scorers: dict[str, tuple[Callable[[LabelledPredictions], np.ndarray], bool]] = {
         "softmax": (softmax, True),
         "logit margin": (logit_margin, False),
         "p-norm max-logit": (p_norm_max_logit, False),
@@ -241,7 +243,7 @@ def scores(trial: Trial, measured: Mapping[str, np.ndarray]) -> dict[str, tuple[
     return found
 
 
-def _measured(name: str, doubt: np.ndarray, trial: Trial) -> np.ndarray:
+def _measured(name: str, doubt: np.ndarray, trial: LabelledPredictions) -> np.ndarray:
     return delta_knn_with_margin(trial, doubt) if name == DELTA else doubt
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.core import checks, neighbours, stopwatch
+from layerknn.core import checks, neighbours, progress
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
 from layerknn.detector import leaks
@@ -16,7 +16,7 @@ from layerknn.detector.evidence import Source
 from layerknn.detector.evidence.views import Views
 from layerknn.detector.model import MOST_VALIDATED, EvidenceModel, available_sources
 from layerknn.evaluate import baselines
-from layerknn.evaluate.baselines import Trial, own_layers
+from layerknn.evaluate.baselines import LabelledPredictions, own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
@@ -44,7 +44,7 @@ def observe_and_evaluate(
         True,
     )
     layers = baselines.wanted_layers(repository, detector._scorer.classes.count)
-    with stopwatch.recording() as seconds:
+    with progress.recording() as seconds:
         observation = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
     return evaluate(detector, observation, repository, max_risk, seconds)
 
@@ -88,7 +88,9 @@ def evaluate(
     leaks.warn_if_training_data(table)
     leaks.warn_if_fitted_on(table, detector._scorer.fitted_on)
 
-    trial = Trial(table, observation.outputs, observation.truth, baselines.cross_validation(wrong))
+    trial = LabelledPredictions(
+        table, observation.outputs, observation.truth, baselines.cross_validation(wrong)
+    )
     scores = baselines.scores(trial, baselines.from_vectors(repository, observation)) | {
         OURS: (ours, True)
     }
@@ -119,7 +121,7 @@ def compared(
     return pd.DataFrame(rows, pd.Index(list(values), name="score"), [*METRICS, *bounds])
 
 
-def layer_signal(trial: Trial) -> list[dict[str, Any]]:
+def layer_signal(trial: LabelledPredictions) -> list[dict[str, Any]]:
     """What each `layer` knows about errors, from how many of its neighbours share the prediction.
 
     `auroc_alone` is of that count alone, with nearer neighbours counting more. `auroc_gain` is what

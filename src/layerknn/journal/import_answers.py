@@ -11,7 +11,7 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import some
-from layerknn.data.originals import Original
+from layerknn.data.previews import Original
 from layerknn.data.tables.table import row_error
 from layerknn.journal import database, payloads, schema, sheets
 from layerknn.journal.database import LISTED, listed

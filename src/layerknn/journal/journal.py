@@ -27,7 +27,8 @@ from layerknn.journal import database, payloads, schema
 from layerknn.journal.database import LISTED, Database, listed, setting
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
-from layerknn.repository import RECIPE, Repository
+from layerknn.repository import Repository
+from layerknn.store.manifest import RECIPE
 
 FILE = "journal.sqlite"
 # The entries of the manifest's metadata that hold the model's digest, or its answers to a probe.
@@ -343,12 +344,6 @@ class Journal:
             "(SELECT max(turn) FROM items WHERE spot_check AND label IS NOT NULL))"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
-
-
-def opened(folder: Path, path: Path | None) -> tuple[Repository, Journal]:
-    """A run's repository and its journal."""
-    repository = Repository.open(folder)
-    return repository, Journal.of(repository, path)
 
 
 def model_key(repository: Repository) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.data.originals import Original
+from layerknn.data.previews import Original
 from layerknn.journal import database, schema
 
 SUGGESTIONS = 5

@@ -17,7 +17,7 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
-from layerknn.data.originals import Original
+from layerknn.data.previews import Original
 from layerknn.journal import database, import_answers, items, payloads
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.items import Item

@@ -14,7 +14,8 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Error, muted, some
 from layerknn.data.labels import placed
 from layerknn.data.tables import writing
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, Table, open_table
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
+from layerknn.data.tables.table import Table
 from layerknn.journal.items import SUGGESTED
 
 if TYPE_CHECKING:

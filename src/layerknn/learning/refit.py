@@ -12,9 +12,9 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate
 from layerknn.core.outputs import Outputs
 from layerknn.core.wording import counted
-from layerknn.detector import leaks, splitting
-from layerknn.detector.calibration import Sample
-from layerknn.detector.detector import Detector
+from layerknn.detector import leaks
+from layerknn.detector.calibration import CalibrationData
+from layerknn.detector.detector import Detector, fitting_size
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal.journal import Journal, Records
 from layerknn.journal.payloads import are_stored
@@ -167,7 +167,7 @@ class Refit:
         window = Window.of(journal, now, now.outdated or not kept, needed)
         have, stand_ins = int(window.calibrating.answered.sum()), 0
         if have < needed and not now.outdated:
-            stand_ins = max(len(kept) - splitting.fitting_size(len(kept)) - have, 0)
+            stand_ins = max(len(kept) - fitting_size(len(kept)) - have, 0)
         start = int(window.calibrating["call"].min()) if len(window.calibrating) else now.start
         now = replace(now, start=start, compared=len(window.calibrating) + len(window.usual))
         return cls(old, journal, now, window, kept, max(needed - have, 0), stand_ins)
@@ -268,7 +268,7 @@ class Refit:
             detector = detector._waiting(asked)
         if not random or len(random) < LEAST_REFERENCE:
             return detector
-        (sample,) = Sample.of(detector._rated(random), [Guarantees()])
+        (sample,) = CalibrationData.of(detector._rated(random), [Guarantees()])
         return detector._with(drift=sample.drift(random.table, detector._scorer.ood))
 
 

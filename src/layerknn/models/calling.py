@@ -10,9 +10,9 @@ import numpy as np
 
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.process import shared
 from layerknn.data.batches import Batch
 from layerknn.models.networks.frameworks import ModelError
-from layerknn.models.networks.shared import shared
 
 MOST_DEPTHS = 6
 Layers = dict[str, np.ndarray]

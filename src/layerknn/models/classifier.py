@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from layerknn.core import stopwatch
-from layerknn.core.activations import Activations
+from layerknn.core import progress
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, some
+from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
@@ -59,10 +59,10 @@ class Classifier:
         batch = self.given(batch)
         views = None
         if self.views:
-            with stopwatch.spent("views"):
+            with progress.spent("views"):
                 views = np.stack([self.model(view(batch)).outputs for view in self.views], axis=1)
         encoded = self._encode(batch)
-        with stopwatch.spent("model"):
+        with progress.spent("model"):
             own = self.model(batch)
         return Activations({**own, **encoded}, own.outputs, views)
 
@@ -125,7 +125,7 @@ class Classifier:
     def _encode(self, batch: Batch) -> Layers:
         if self.encoder is None:
             return {}
-        with stopwatch.spent("encoder"):
+        with progress.spent("encoder"):
             layers = self.encoder(batch)
         if (widths := {name: x.shape[1] for name, x in layers.items()}) != self.encoded:
             raise ArgumentError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.activations import Activations
+from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch, numeric
 from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.activations import Activations
 from layerknn.core.classes import Classes, label_array
 from layerknn.core.errors import ArgumentError, some, warn
+from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
 from layerknn.models import made_up, scores, standardising
 from layerknn.models.calling import Caller, Layers, calling

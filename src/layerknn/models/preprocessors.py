@@ -19,8 +19,7 @@ from layerknn.data.batches import Batch, arrays_of, at, batch_of, is_array, is_b
 from layerknn.data.settings import MAX_SIDE, Kind, Settings, refuse_given
 from layerknn.models import hub, pretrained
 from layerknn.models.calling import calling, originals, texts
-from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.frameworks import Model, adapt
+from layerknn.models.networks.frameworks import Expected, Model, adapt
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.texts import Tokenizing, fixed_length, give_padding, most_tokens
 

@@ -11,7 +11,7 @@ from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, some
 from layerknn.data.batches import Batch, batch_of, is_array
 from layerknn.models.calling import calling
-from layerknn.models.networks.expected import Expected
+from layerknn.models.networks.frameworks import Expected
 
 MOST_CHANNELS = 4
 

@@ -14,23 +14,23 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.activations import Activations
 from layerknn.core.errors import ArgumentError, Either, Error, Option, warn
 from layerknn.core.files import sync_folder, writing_to
+from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
-from layerknn.data.previewer import Previewer
+from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.models import storing
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
 from layerknn.models.planning import Planning
 from layerknn.monitor.pipeline import labels_of
-from layerknn.repository import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Repository
+from layerknn.repository import Repository
 from layerknn.search import cluster
 from layerknn.store import folder as folders
 from layerknn.store import shards
-from layerknn.store.manifest import SHARD_ROWS, Shard
+from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, SHARD_ROWS, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.transaction import Transaction
 

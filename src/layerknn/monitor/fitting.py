@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.activations import Activations
 from layerknn.core.errors import ArgumentError, Either, Option, warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate, joined
+from layerknn.core.outputs import Activations
 from layerknn.core.wording import flag
-from layerknn.detector import leaks, splitting
-from layerknn.detector.detector import Detector
+from layerknn.detector import leaks
+from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.learning import heldout
@@ -37,7 +37,7 @@ def fit(
     blocks = pipeline.observe(data, options)
     observation = concatenate([reservoir.tap(block.observation) for block in blocks])
     leaks.warn_if_training_data(observation.table)
-    detector = splitting.fitted(observation, method, guarantees)
+    detector = fit_and_calibrate(observation, method, guarantees)
     if state.detector:
         _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
     return detector, reservoir
@@ -62,7 +62,7 @@ def build_and_fit(
     try:
         table = _left_out(repository, k, search)
         observation = replace(Observation.of(table, outputs, labels=repository.labels), views=views)
-        detector = splitting.fitted(observation, "evidence", guarantees)
+        detector = fit_and_calibrate(observation, "evidence", guarantees)
     except BaseException:
         # Without the outputs the run could not be fitted later, and it would block a second try.
         manifest.write(repository.path, replace(manifest.read(repository.path), finished=False))

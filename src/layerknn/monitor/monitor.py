@@ -29,7 +29,7 @@ from layerknn.search.options import SearchOptions
 from layerknn.status import groups
 from layerknn.status.build import of_batch
 from layerknn.status.result import Status
-from layerknn.web import document, notebook
+from layerknn.web import document
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -420,7 +420,7 @@ class Monitor(Run):
     ) -> Iterator[Assessment]:
         share, state = checked_spot_check(record, spot_check), self._current()
         results = self._fitted_pipeline(state).assess(inputs, search, shown, share)
-        return (notebook.attached(result, state.repository) for result in results)
+        return (document.attached(result, state.repository) for result in results)
 
     def _fitted_pipeline(self, state: RunState) -> Pipeline:
         """As `_pipeline`, but a run without a detector is refused before the model is loaded."""

@@ -15,23 +15,22 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.activations import Activations
 from layerknn.core.classes import UNKNOWN, label_array
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files
 from layerknn.data.labels import warn_of_unknown
-from layerknn.data.originals import Original, original_of
-from layerknn.data.previewer import Preview, Previewer
+from layerknn.data.previews import Original, Preview, Previewer, original_of
 from layerknn.data.streams import Data
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording
 from layerknn.journal.import_answers import gist
 from layerknn.journal.queue import Queue, Unseen
-from layerknn.journal.recorder import Recorder
+from layerknn.journal.recording import Recorder
 from layerknn.models import intake
 from layerknn.models.classifier import Classifier
 from layerknn.models.survey import NO_LABELS

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import machine
+from layerknn.core import process
 from layerknn.core.errors import ArgumentError, Error, require
 from layerknn.core.progress import progress
 from layerknn.search import cluster
@@ -189,7 +189,7 @@ def _search_part(request: _Request, scope: Scope, part: slice) -> tuple[slice, n
 
     # Dask counts mapped pages as a worker's own, and stops one that has too many.
     worker = distributed.get_worker()
-    memory = request.memory or (worker.memory_manager.memory_limit or machine.memory()) // 2
+    memory = request.memory or (worker.memory_manager.memory_limit or process.memory()) // 2
     queries = [layer[part] for layer in request.queries]
     engine = _engine(request)
     return part, engine.indexed.search(

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.core import checks, machine
+from layerknn.core import checks, process
 from layerknn.search.geometry import Geometry
 from layerknn.search.kernels import direct, metrics
 from layerknn.search.kernels.arrays import keeps_denormals
@@ -118,7 +118,7 @@ class Engine:
             slabs = [[slab[layer]] for slab in self.slabs]
             return direct.search(slabs, [queries[layer]], k, self.metric)
 
-        with ThreadPoolExecutor(machine.threads(threads), "layerknn") as pool:
+        with ThreadPoolExecutor(process.threads(threads), "layerknn") as pool:
             return np.concatenate(list(pool.map(search, range(len(queries)))), axis=1)
 
     def search_on(self, device: Any, queries: Sequence[np.ndarray], k: int) -> np.ndarray:

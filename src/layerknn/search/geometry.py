@@ -13,10 +13,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from layerknn.core import checks, stopwatch
+from layerknn.core import checks
+from layerknn.core import progress as stopwatch
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.progress import progress
-from layerknn.search.slots import SLOTS, best_classes
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
 
@@ -33,6 +33,8 @@ SHRINKAGE = 0.1
 _MOST_MEANS = 2**24
 _FITTING_VALUES = 2**22
 _KIND = "gaussians1"
+SLOTS = 16
+NO_CLASS = -1
 
 
 class Geometry:
@@ -294,3 +296,23 @@ def _unit(vectors: np.ndarray, origin: np.ndarray, narrow: int) -> np.ndarray:
 def _signs(width: int) -> np.ndarray:
     """Random signs that, unlike a generator's, are the same in every version of NumPy."""
     return np.frombuffer(hashlib.shake_128(b"signs").digest(width), np.int8) >> 7 | 1
+
+
+def best_classes(
+    merit: np.ndarray, classes: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The classes and values with the highest `merit` in each row, (n, SLOTS, ...), best first.
+
+    `merit` is (n, m), and −inf where there is nothing to keep. A slot that is left over has the
+    class `NO_CLASS` and the value 0.
+    """
+    n, m = merit.shape
+    rows, kept = np.arange(n)[:, None], min(m, SLOTS)
+    order = np.argpartition(-merit, kept - 1, axis=1)[:, :kept] if m else np.empty((n, 0), int)
+    order = order[rows, np.argsort(-merit[rows, order], axis=1, kind="stable")]
+    slots = np.full((n, SLOTS), NO_CLASS, np.int32)
+    contents = np.zeros((n, SLOTS, *values.shape[2:]), np.float32)
+    used = np.isfinite(merit[rows, order])
+    slots[:, :kept][used] = np.broadcast_to(classes, merit.shape)[rows, order][used]
+    contents[:, :kept][used] = values[rows, order][used]
+    return slots, contents

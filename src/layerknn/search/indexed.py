@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import machine
+from layerknn.core import process
 from layerknn.core.progress import progress
 from layerknn.search.kernels import approximate, cpu
 from layerknn.search.kernels.arrays import TILE, keeps_denormals
@@ -28,7 +28,7 @@ _BYTES_PER_VALUE = 6
 _SEEK_PAGES = 16
 # Comparing this many values takes about as long as starting threads.
 _BRIEF = 4 * 10**8
-_machine_memory = cache(machine.memory)
+_machine_memory = cache(process.memory)
 
 
 class Indexed:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from layerknn.core import checks, stopwatch
+from layerknn.core import checks, progress
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable, Origin, concatenate, picked
 from layerknn.search import cluster
@@ -50,7 +50,7 @@ def table(
         )
     queries = engine.queries(vectors)
     wanted = min((max(k, LOCAL_FIT_NEIGHBOURS) if evidence else k) + extra, len(state))
-    with stopwatch.spent("neighbours"):
+    with progress.spent("neighbours"):
         positions, distances = engine.unpack(_keys(engine, queries, wanted, options))
     if own is not None:
         # Among identical rows the row itself need not come first, or be there at all.

@@ -19,12 +19,11 @@ from layerknn.repository import Repository
 from layerknn.status import budgets, groups
 from layerknn.status import drift as drift_test
 from layerknn.status.changepoints import FALSE_ALARM_RATE
-from layerknn.status.drift import Drift
+from layerknn.status.drift import Drift, DriftWatch
 from layerknn.status.groups import EXAMPLES, MOST_INPUTS
 from layerknn.status.history import History, Period, by_class, by_day, seconds, single_day
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus, Status
-from layerknn.status.watch import DriftWatch
 
 NEW_DETECTOR = (
     "The detector is new and has judged no input yet, so it has found no drift. The figures are "

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from layerknn.audit.labels import audit_rows
-from layerknn.core import measures
+from layerknn.core import neighbours
 from layerknn.core.classes import Classes
-from layerknn.core.measures import dominant_class
-from layerknn.core.neighbours import NeighborTable
+from layerknn.core.neighbours import NeighborTable, dominant_class
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.web.gallery import Gallery
@@ -105,7 +104,7 @@ def choices(
 
 def trace(table: NeighborTable, prediction: int, classes: Classes, pool: Pool) -> dict[str, Any]:
     """The layer-by-layer view of a one-row table, and the same in words."""
-    changed, uncertainty = measures.decision_change(table), measures.layer_uncertainty(table)
+    changed, uncertainty = neighbours.decision_change(table), neighbours.layer_uncertainty(table)
     layers = [
         {
             "shares": Counter(labels).most_common(CLASSES_PER_LAYER),

@@ -11,7 +11,7 @@ import pandas as pd
 from layerknn.core.classes import Classes
 from layerknn.core.outputs import Outputs
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.budget import Budget
+from layerknn.detector.guarantees import Budget
 from layerknn.evaluate import baselines
 from layerknn.evaluate.comparison import layer_signal
 from layerknn.evaluate.metrics import Ranking
@@ -277,7 +277,9 @@ def _quality(result: Assessment, outputs: Outputs, labels: np.ndarray) -> dict[s
     wrong = result.prediction != labels
     if min(wrong.sum(), (~wrong).sum()) < 2:
         return None
-    trial = baselines.Trial(result.table, outputs, labels, baselines.cross_validation(wrong))
+    trial = baselines.LabelledPredictions(
+        result.table, outputs, labels, baselines.cross_validation(wrong)
+    )
     scores = {"softmax": baselines.softmax(trial), "layerknn": result.error_probability}
     if not is_scored(result):
         del scores["softmax"]

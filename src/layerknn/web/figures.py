@@ -8,10 +8,10 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, require
-from layerknn.data.previews import Clip, Picture, Sample
+from layerknn.data.previews import Clip, Picture, Shown
 from layerknn.detector.assessment import Assessment
+from layerknn.web.document import exhibits
 from layerknn.web.gallery import Gallery
-from layerknn.web.notebook import exhibits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,7 +106,7 @@ def _figure(width: float, height: float) -> "Figure":
     )
 
 
-def _draw(axes: Any, sample: Sample | None, caption: str, colour: str) -> None:
+def _draw(axes: Any, sample: Shown | None, caption: str, colour: str) -> None:
     if isinstance(sample, Picture):
         axes.imshow(np.broadcast_to(sample.pixels, (*sample.pixels.shape[:2], 3)))
     elif isinstance(sample, Clip):

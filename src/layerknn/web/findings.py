@@ -10,7 +10,7 @@ from layerknn.audit import table
 from layerknn.audit.dataset import Reader
 from layerknn.audit.findings import NO_GROUP, Findings
 from layerknn.data.batches import batch_of
-from layerknn.data.previewer import Previewer
+from layerknn.data.previews import Previewer
 from layerknn.data.records import Samples
 from layerknn.web import pages
 from layerknn.web.gallery import Gallery

@@ -12,8 +12,7 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.data import previews
-from layerknn.data.previewer import Preview
-from layerknn.data.previews import Clip, Picture, Sample
+from layerknn.data.previews import Clip, Picture, Preview, Shown
 from layerknn.repository import Repository
 
 # The normalisation is worked out from this many previews.
@@ -86,7 +85,7 @@ class Gallery:
         except ArgumentError:
             return [b""] if len(ids) == 1 else [self.stored([key])[0] for key in ids]
 
-    def read(self, preview: Preview) -> Sample | None:
+    def read(self, preview: Preview) -> Shown | None:
         """What a preview shows."""
         sample = previews.read(bytes(preview))
         if not isinstance(sample, Picture) or sample.span is None:

@@ -13,7 +13,7 @@ from PIL import Image
 import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
-from layerknn.data.previewer import Previewer
+from layerknn.data.previews import Previewer
 from layerknn.web.gallery import Gallery
 
 PHOTOS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)

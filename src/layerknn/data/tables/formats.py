@@ -24,8 +24,6 @@ from layerknn.data.settings import refuse_given
 from layerknn.data.tables import spreadsheets
 from layerknn.data.tables.table import Number, Row, Table, lines_of, row_error
 
-__all__ = ["DELIMITED", "SUFFIXES", "WORKBOOKS", "Number", "Table", "loose", "open_table"]
-
 DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson")

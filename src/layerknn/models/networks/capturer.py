@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from layerknn.core import machine
-from layerknn.core.activations import Activations
+from layerknn.core import process
 from layerknn.core.errors import ArgumentError, Option, some, warn
+from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.core.wording import in_bytes
 from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch
@@ -65,7 +65,7 @@ def capture(
     capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
     total = data.estimate(first)
     if total:
-        check_room(capturer.recipe, total, machine.memory(), "of memory in this machine")
+        check_room(capturer.recipe, total, process.memory(), "of memory in this machine")
     with progress("Capturing", total) as bar:
         return join(capturer.recipe, [acts for _, acts in capturer.stream(batches, bar)])
 

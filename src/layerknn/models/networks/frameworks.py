@@ -1,8 +1,9 @@
 """What a framework has to provide, and which one a model belongs to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.samples import is_a
 from layerknn.data.batches import map_inputs
-from layerknn.models.networks.expected import Expected
 from layerknn.models.networks.pooling import ROUNDING, Layer
 from layerknn.models.networks.trace import Trace
 
@@ -27,6 +27,32 @@ FRAMEWORKS = {
     ),
     "torch_model:TorchModel": ("torch.nn.Module",),
 }
+
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Shapes are one sample's, with None for a free length.
+
+    Attributes:
+        shapes: Each input's, as declared or as the first layer suggests.
+        declared: Whether the model states them.
+        whole_numbers: Whether it can be given integers of those shapes.
+        image: An image's shape, if the input is one.
+        channels_first: The framework's habit, where that shape does not tell.
+        pixel_max: The value of a white pixel.
+        takes_bytes: Whether an input has the type uint8.
+    """
+
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    declared: bool = False
+    whole_numbers: bool = True
+    image: Shape = (None, None, None)
+    channels_first: bool = True
+    pixel_max: int = 1
+    takes_bytes: bool = False
 
 
 class Model(ABC):

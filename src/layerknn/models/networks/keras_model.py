@@ -13,10 +13,9 @@ import keras
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.machine import shared
+from layerknn.core.process import shared
 from layerknn.data.batches import arrays_of, by_name, map_inputs, without_originals
-from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.frameworks import Model
+from layerknn.models.networks.frameworks import Expected, Model
 from layerknn.models.networks.padding import token_mask
 from layerknn.models.networks.pooling import ROUNDING, Layer, pooled
 from layerknn.models.networks.trace import (

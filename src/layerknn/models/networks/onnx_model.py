@@ -13,8 +13,7 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError, require
 from layerknn.data.batches import by_name, repeat_first
-from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.frameworks import Model
+from layerknn.models.networks.frameworks import Expected, Model
 from layerknn.models.networks.padding import padded_right, token_mask
 from layerknn.models.networks.pooling import ROUNDING, Layer, pooled, reduce_tokens
 from layerknn.models.networks.trace import (

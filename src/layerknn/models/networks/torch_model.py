@@ -15,8 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import arrays_of
-from layerknn.models.networks.expected import Expected
-from layerknn.models.networks.frameworks import Model
+from layerknn.models.networks.frameworks import Expected, Model
 from layerknn.models.networks.pooling import ROUNDING, Layer, pooled, reduce_tokens
 from layerknn.models.networks.torch_pass import (
     arguments,

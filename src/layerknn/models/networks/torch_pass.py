@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from layerknn.core.errors import some, warn
-from layerknn.core.machine import shared
+from layerknn.core.process import shared
 from layerknn.data.batches import LABEL_KEYS, arrays_of, map_inputs, without_originals
 from layerknn.models.networks.padding import padded_right, token_mask
 from layerknn.models.networks.trace import INPUT, parts

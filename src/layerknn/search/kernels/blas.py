@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from threadpoolctl import ThreadpoolController
 
-from layerknn.core.machine import shared
+from layerknn.core.process import shared
 
 _BLAS = ThreadpoolController().select(user_api="blas")
 

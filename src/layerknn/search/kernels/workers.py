@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from layerknn.core import machine
+from layerknn.core import process
 from layerknn.search.kernels import simd
 from layerknn.search.kernels.arrays import aligned
 from layerknn.search.kernels.compiled import kernel
@@ -31,7 +31,7 @@ class Workers:
     """
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = machine.threads(threads)
+        self.threads = process.threads(threads)
         self.stop = np.zeros(1, np.bool_)
         self._pool = ThreadPoolExecutor(self.threads, "layerknn", _start_thread)
         self._local = threading.local()
