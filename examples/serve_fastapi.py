@@ -33,7 +33,7 @@ def create_app(monitor: lk.Monitor, record: bool = False) -> FastAPI:
             raise HTTPException(422, str(error)) from error
         answers = result.to_frame().filter(regex="^(?!decision_change|layer_uncertainty)")
         # Without a valid budget, such as after a change of the rows, nothing is vouched for.
-        answers["needs_review"] = True if result.accepted is None else ~result.accepted
+        answers["needs_review"] = ~result.accepted
         answers["nearest_ids"] = result.table.ids[:, -1, :NEIGHBOURS].tolist()
         return [{str(k): v for k, v in row.items()} for row in answers.to_dict("records")]
 

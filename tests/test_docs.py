@@ -17,7 +17,7 @@ import layerknn as lk
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 PROMISE = re.compile(
     r"""print\((.*)\)  # ((?:about|under|over) [\d.]*\d|True|False|None|[\d.]*\d|"[^"]*"|\[.*\])"""

@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 PINNED = (HERE / "data" / "public-api.txt").read_text(encoding="utf-8").splitlines()
 OPERATORS = ("__len__", "__getitem__", "__iter__")
 ONLY_CONSTRUCTED = ("Answers", "LabelWords")
-SET_BY_CONSTRUCTOR = {"Activations": ["outputs"]}
+BUILT_IN = {*dir(Exception), "get", "items", "keys", "values"}
+SET_BY_CONSTRUCTOR = {"Activations": ["outputs"], "Run": ["last_learn", "last_removal"]}
 
 
 def signature(function):
@@ -24,13 +25,18 @@ def signature(function):
         for name, parameter in inspect.signature(function).parameters.items()
         if name != "self" and not name.startswith("_")
     ]
-    return str(inspect.Signature(parameters))
+    return str(inspect.Signature(parameters)).replace(repr(print), "print")
 
 
 def members(kind):
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    names = {*vars(kind), *(f.name for f in fields), *SET_BY_CONSTRUCTOR.get(kind.__name__, ())}
-    return sorted(name for name in names if name in OPERATORS or not name.startswith("_"))
+    names = {*dir(kind), *(f.name for f in fields), *SET_BY_CONSTRUCTOR.get(kind.__name__, ())}
+    return sorted(
+        name
+        for name in names
+        if name in OPERATORS or not name.startswith("_")
+        if name not in BUILT_IN
+    )
 
 
 def python_lines():

@@ -148,7 +148,7 @@ def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     assert not cli.json("info", run)["detector"]["up_to_date"]
     stale = cli("assess", run, files / "test.csv")
     assert "void" in stale.stderr
-    assert "accepted" not in stale.stdout
+    assert not any(row["accepted"] for row in cli.json("assess", run, files / "test.csv"))
 
     cli("audit", run, "--out", fixes)
     suspects = table(fixes)
@@ -161,7 +161,7 @@ def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
 
     detector = cli.json("calibrate", run, files / "test.csv")["detector"]
     assert (detector["up_to_date"], detector["max_risk"]) == (True, 0.1)
-    assert "accepted" in cli("assess", run, files / "test.csv").stdout
+    assert any(row["accepted"] for row in cli.json("assess", run, files / "test.csv"))
 
 
 @pytest.mark.parametrize(
@@ -222,11 +222,9 @@ def test_previews_can_be_left_out(cli, files, tmp_path):
 def test_the_search_mode_is_remembered(cli, run, files):
     fitted = cli.json("fit", run, files / "heldout.csv", "--max-risk", 0.1, "--approximate")
     assert fitted["detector"]["approximate"]
-    assert "accepted" in cli.json("assess", run, files / "test.csv")[0]
-    assert (
-        "accepted"
-        not in json.loads(cli("assess", run, files / "test.csv", "--exact", "--json").stdout)[0]
-    )
+    assert any(row["accepted"] for row in cli.json("assess", run, files / "test.csv"))
+    exact = json.loads(cli("assess", run, files / "test.csv", "--exact", "--json").stdout)
+    assert not any(row["accepted"] for row in exact)
 
 
 def test_a_cluster_gives_the_same_verdicts(cli, fitted, files, tmp_path):

@@ -22,7 +22,10 @@ def test_the_frame_has_a_column_for_each_attribute(result):
 
 
 def test_the_frame_leaves_out_what_is_not_calibrated(fitted, simulate):
-    assert not {"accepted", "prediction_set"} & set(fitted.assess(*simulate(3)[:2]).to_frame())
+    frame = fitted.assess(*simulate(200)[:2]).to_frame()
+    assert "prediction_set" not in frame
+    assert not frame["accepted"].any()
+    assert 0 < frame["needs_review"].sum() == (frame["error_probability"] >= 0.5).sum() < 200
 
 
 @pytest.mark.parametrize("rows", [3, -1, slice(2, 9), [5, 1, 1], np.arange(20) % 3 == 0])

@@ -22,7 +22,7 @@ def test_an_assessment_keeps_the_models_answer_and_adds_its_own(simulate, method
     errors = (result.prediction != labels).mean()
     assert result.error_probability.mean() == pytest.approx(errors, abs=0.03)
     assert (result.second_opinion != labels).mean() < errors
-    assert result.accepted is None
+    assert not result.accepted.any()
     assert result.prediction_set is None
     assert (result.decision_change == lk.decision_change(table)).all()
     assert (result.layer_uncertainty == lk.layer_uncertainty(table)).all()
@@ -42,7 +42,7 @@ def test_calibration_adds_decisions_and_leaves_the_scores(fitted, calibrated, si
     before, after = fitted.assess(table, logits), calibrated.assess(table, logits)
     assert (before.error_probability == after.error_probability).all()
     assert (before.ood_p_value == after.ood_p_value).all()
-    assert before.accepted is None
+    assert not before.accepted.any()
     assert after.accepted.mean() > 0.85
     assert (after.prediction != labels)[after.accepted].mean() == pytest.approx(0.015, abs=0.01)
     assert after.prediction_set[np.arange(4_000), labels].mean() > 0.95
@@ -203,7 +203,9 @@ def test_a_changed_search_voids_the_guarantees_until_calibrated_again(
     moved = replace(table, _origin=origin)
     with pytest.warns(UserWarning, match=message):
         result = calibrated.assess(moved, logits)
-    assert (result.accepted, result.prediction_set) == (None, None)
+    assert result.prediction_set is None
+    assert not len(result.answer[result.accepted])
+    assert result.needs_review.all()
     assert (result.error_probability == calibrated.assess(table, logits).error_probability).all()
     with warnings.catch_warnings(action="error"):
         result = calibrated.calibrate(moved, logits, labels, max_risk=0.05).assess(moved, logits)

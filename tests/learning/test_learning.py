@@ -262,7 +262,7 @@ def test_a_run_without_a_guarantee_learns_without_spot_checks(tmp_path, day, ran
     day(run, 600, 0, "style")
     lesson = learn(run)
     assert lesson.stored > 0
-    assert run.assess(Inputs.drawn(random, 5)).accepted is None
+    assert not run.assess(Inputs.drawn(random, 5)).accepted.any()
 
 
 def test_a_second_journal_gets_ids_of_its_own(run, day):

@@ -119,7 +119,7 @@ def test_a_server_follows_learning_undoing_and_erasing(monitor, random):
     with ThreadPoolExecutor(1) as pool:
         learning = pool.submit(monitor.learn)
         while not learning.done():
-            assert server.assess(later).accepted is not None
+            assert server.assess(later)._background.budget is not None
             time.sleep(0.03)
         assert learning.result() is monitor
     pd.testing.assert_frame_equal(server.assess(later).to_frame(), monitor.assess(later).to_frame())

@@ -96,7 +96,7 @@ def test_calibrating_again_renews_the_guarantees(monitor, model, splits):
     monitor.fit(splits[1], max_risk=0.2, coverage=0.9)
     monitor.repository.remove([0, 1])
     with pytest.warns(UserWarning, match="void"):
-        assert monitor.assess(splits[2]).accepted is None
+        assert not monitor.assess(splits[2]).accepted.any()
     monitor.calibrate(splits[2])
     result = lk.Monitor.open(monitor.repository.path, model).assess(splits[2])
     assert result.accepted.any()

@@ -87,7 +87,7 @@ def assess(
         warn(drift)
     if not free:
         return
-    accepted = "" if tally.accepted is None else f", and {tally.accepted:,} are accepted"
+    accepted = f", and {tally.accepted:,} are accepted"
     accepted += f", {tally.corrected:,} of them with a corrected answer" * bool(tally.corrected)
     output.show(
         {
@@ -182,16 +182,15 @@ class _Tally:
 
     samples: int = 0
     errors: float = 0.0
-    accepted: int | None = None
+    accepted: int = 0
     corrected: int = 0
     worst: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         self.samples += len(frame)
         self.errors += float(frame["error_probability"].sum())
-        if "accepted" in frame:
-            self.accepted = (self.accepted or 0) + int(frame["accepted"].sum())
-            self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
+        self.accepted += int(frame["accepted"].sum())
+        self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
         shown = (
             "id",
             "prediction",

@@ -58,8 +58,7 @@ def selection(rows: Any, count: int) -> np.ndarray:
     """The positions that a position, a slice, positions or a boolean mask picks of `count` rows."""
     if rows is None:
         raise ArgumentError(
-            "Rows cannot be selected by None. `accepted` is None until the detector is calibrated "
-            "with max_risk, and again after the repository changes."
+            "Rows cannot be selected by None. Give a position, a slice, positions or a mask."
         )
     # NumPy would take a tensor of one truth value for a position.
     positions = np.arange(count)[as_array(rows, "the rows") if hasattr(rows, "detach") else rows]

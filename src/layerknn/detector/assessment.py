@@ -87,6 +87,7 @@ class Background:
     """What it takes to show an assessment, besides its own columns.
 
     Attributes:
+        budgeted: Whether the detector has a budget, even one that is void.
         budget, coverage: The guarantees behind `accepted` and `prediction_set`.
         previews: An object array of the inputs' previews.
         repository: Has the training examples, if a monitor made the assessment.
@@ -94,6 +95,7 @@ class Background:
     """
 
     classes: Classes
+    budgeted: bool
     budget: Budget | None
     coverage: Coverage | None
     previews: np.ndarray | None
@@ -102,7 +104,7 @@ class Background:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may not have the run folder, so a copy goes without it."""
-        return type(self), (self.classes, self.budget, self.coverage, self.previews)
+        return type(self), (self.classes, self.budgeted, self.budget, self.coverage, self.previews)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -119,8 +121,8 @@ class Assessment:
         ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,).
         answer: The class that `accepted` vouches for, (n,). It is `prediction`, or
             `second_opinion` if the detector was calibrated with `answer="corrected"`.
-        accepted: Whether `answer` is within the error budgets, (n,). `None` until the detector is
-            calibrated with one.
+        accepted: Whether `answer` is within the error budgets, (n,). All are false while no
+            budget is in force.
         prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
             detector is calibrated with `coverage`.
         table: The neighbours that are the evidence.
@@ -134,7 +136,7 @@ class Assessment:
     ood_score: np.ndarray
     ood_p_value: np.ndarray
     answer: np.ndarray
-    accepted: np.ndarray | None
+    accepted: np.ndarray
     prediction_set: np.ndarray | None
     table: NeighborTable
     _background: Background
@@ -159,9 +161,9 @@ class Assessment:
     def needs_review(self) -> np.ndarray:
         """Whether a person should see the input, (n,). It does not reveal spot checks.
 
-        Without a budget, these are the answers that are more likely wrong than right.
+        While a budget is void, all do. Without any, those do that are more likely wrong than right.
         """
-        return self.answer_error_probability >= 0.5 if self.accepted is None else ~self.accepted
+        return ~self.accepted if self._background.budgeted else self.answer_error_probability >= 0.5
 
     @cached_property
     def decision_change(self) -> np.ndarray:
@@ -197,13 +199,15 @@ class Assessment:
         if self.prediction_set is not None:
             sets = [np.flatnonzero(row).tolist() for row in self.prediction_set]
             columns["prediction_set"] = pd.Series(sets, dtype=object)
+        for name in ("answer_error_probability", "needs_review"):
+            columns[name] = getattr(self, name)
         for measure in ("decision_change", "layer_uncertainty"):
             for layer, values in zip(self.table.layers, getattr(self, measure).T, strict=True):
                 columns[f"{measure}_{layer}"] = values
         return pd.DataFrame(columns).set_axis(pd.Index(self.ids))
 
     def __repr__(self) -> str:
-        accepted = "" if self.accepted is None else f", {self.accepted.sum()} accepted"
+        accepted = f", {self.accepted.sum()} accepted" if self._background.budgeted else ""
         errors = self.error_probability.sum()
         return f"Assessment({len(self)} inputs, {errors:.1f} errors expected{accepted})"
 

@@ -22,7 +22,7 @@ from layerknn.detector.policy import Policy, summary_sentences
 from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, MOST_DOUBT, Scorer, Screen
 
 _NO_VERDICTS = Either(
-    "`accepted` and `prediction_set` are None", "assess gives no verdicts or sets"
+    "nothing is accepted, and `prediction_set` is None", "assess accepts nothing, and gives no sets"
 )
 
 
@@ -303,10 +303,12 @@ class Detector:
                 ood_score=rating.ood_score,
                 ood_p_value=scorer.ood.p_value(rating.ood_score),
                 answer=scores.answer,
-                accepted=None if budget is None else budget.accepts(scores),
+                accepted=budget.accepts(scores) if budget else np.zeros(len(block), bool),
                 prediction_set=None if sets is None else sets.sets(rating.set_scores()),
                 table=neighbours.without_evidence(block.table),
-                _background=Background(scorer.classes, budget, sets, block.previews),
+                _background=Background(
+                    scorer.classes, policy.asked.budgeted, budget, sets, block.previews
+                ),
                 _probabilities=Probabilities.of(rating.shares[:, :-1], outputs.prediction),
             )
             parts.append(part)

@@ -12,7 +12,7 @@ from layerknn.data.previews import Original
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftSignals
-from layerknn.journal import database, payloads, recording, schema
+from layerknn.journal import database, payloads, schema
 from layerknn.journal.database import Locked
 from layerknn.journal.journal import Journal
 
@@ -33,10 +33,9 @@ def draw(
     for name in (*copied, "ood_score", "answer"):
         verdicts[name] = getattr(result, name)
     verdicts["answer_error"] = result.answer_error_probability
-    # A budget that a change of the rows has voided vouches for nothing.
-    budget = detector._policy.budget
-    waiting = budget is not None and (result.accepted is None or budget.threshold is None)
-    verdicts["accepted"] = False if waiting else ~result.needs_review
+    verdicts["accepted"] = ~result.needs_review
+    budget = result._background.budget
+    waiting = detector._policy.asked.budgeted and (budget is None or budget.threshold is None)
     rate = max(spot_check, WAITING_SPOT_CHECK) if spot_check and waiting else spot_check
     verdicts["spot_rate"] = rate
     verdicts["spot_check"] = (random or np.random.default_rng()).random(len(result)) < rate
@@ -160,9 +159,7 @@ class Recorder:
             self._call, self._call_began = None, time.monotonic()
         patience = SHORT_PATIENCE_SECONDS if self._journal.losses.locked else PATIENCE_SECONDS
         block = observation, result, verdicts, originals
-        numbers = recording.record(
-            self._journal, self._detector, *block, call=self._call, patience=patience
-        )
+        numbers = record(self._journal, self._detector, *block, call=self._call, patience=patience)
         self.recorded += len(numbers)
         self._call = self._call or (int(numbers[0]) if len(numbers) else None)
         self._journal.losses.locked = False

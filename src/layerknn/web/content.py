@@ -88,7 +88,7 @@ class Content:
             "layers": list(map(cards.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
             "total": len(self._result),
-            "budgeted": self._result.accepted is not None,
+            "budgeted": self._result._background.budgeted,
             "scored": is_scored(self._result),
             "detailed": len(self._detailed),
             "leftOut": self._left_out,
@@ -178,7 +178,7 @@ def _queue(
     result: Assessment, listed: np.ndarray, labels: np.ndarray | None
 ) -> dict[int, dict[str, Any]]:
     review, unlike = result.needs_review, is_unlike(result)
-    corrected = ~review & (result.answer != result.prediction) & (result.accepted is not None)
+    corrected = result.accepted & (result.answer != result.prediction)
     return {
         index: {
             "id": str(result.ids[index]),
