@@ -7,7 +7,6 @@ from typing import Any
 from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
 from layerknn.core.errors import Error, some, warn
 from layerknn.core.wording import loose
-from layerknn.data import labels
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
@@ -132,7 +131,7 @@ def read_corrections(
         if not label.strip():
             raise table.error(number, "the label is empty. Fill it in, or delete the row.")
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
-    indices = labels.placed(places, classes)
+    indices = placed(places, classes)
     found: dict[int, int] = {}
     for number, name, label in rows:
         spellings = (restored(name), name, restored(name.strip()))

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import Error
-from layerknn.data import media, previews
+from layerknn.data import media
 from layerknn.data.batches import Batch, arrays_of, is_array, is_bare
 
 # Only sounds need version 2, so release 1.0 reads the other previews as before.
@@ -228,11 +228,11 @@ class Previewer:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def __call__(self, batch: Batch, size: Size = previews.SMALL) -> list[bytes]:
+    def __call__(self, batch: Batch, size: Size = SMALL) -> list[bytes]:
         found, inputs = batch.originals, batch.inputs
         if "text" in found and "text_pair" in found:
             pairs = zip(found["text"], found["text_pair"], strict=True)
-            return [previews.of_text(*map(str, pair), size=size) for pair in pairs]
+            return [of_text(*map(str, pair), size=size) for pair in pairs]
         for key, make in _ORIGINALS.items():
             if is_array(found.get(key)):
                 return _of_array(found[key], size)
@@ -249,7 +249,7 @@ class Previewer:
 
     def for_report(self, batch: Batch) -> list[bytes]:
         """Large enough for a person to answer the input."""
-        return self(batch, previews.MEDIUM)
+        return self(batch, MEDIUM)
 
     def _of_arrays(self, inputs: Any, size: Size) -> list[bytes]:
         named = inputs if isinstance(inputs, dict) else {}
@@ -265,12 +265,12 @@ class Previewer:
             if self._tokenizer is not None and tokens.max(initial=0) < len(self._tokenizer):
                 texts = self._tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
                 # WordPiece decodes "don't" as "don ' t".
-                return [previews.of_text(text.replace(" ' ", "'"), size=size) for text in texts]
+                return [of_text(text.replace(" ' ", "'"), size=size) for text in texts]
             if "attention_mask" in named:
                 masks = checks.as_array(named["attention_mask"], "the inputs") != 0
                 if masks.shape == tokens.shape:
                     pairs = zip(tokens, masks, strict=True)
-                    return [previews.of_numbers(row[None, mask])[0] for row, mask in pairs]
+                    return [of_numbers(row[None, mask])[0] for row, mask in pairs]
         return _of_array(main, size)
 
     def postponing(self, room: int = POSTPONED_BYTES) -> Callable[[Batch], Sequence[Preview]]:
@@ -312,10 +312,10 @@ def _of_sample(sample: Any, size: Size) -> bytes:
     if isinstance(sample, Mapping) and not samples.is_sound(sample):
         return _of_row(sample.items(), size)
     if isinstance(sample, tuple | list) and samples.are_raw(sample):
-        return previews.of_text(*map(str, sample), size=size)
+        return of_text(*map(str, sample), size=size)
     if hasattr(sample, "ndim") and sample.ndim:
         return _of_array(sample[None], size)[0]
-    return previews.of_text(str(sample), size=size)
+    return of_text(str(sample), size=size)
 
 
 def _of_row(cells: Iterable[tuple[Any, Any]], size: Size) -> bytes:
@@ -324,59 +324,59 @@ def _of_row(cells: Iterable[tuple[Any, Any]], size: Size) -> bytes:
             return "(missing)"
         return f"{value:.7g}" if isinstance(value, float | np.floating) else str(value)
 
-    return previews.of_text("\n".join(f"{name}: {shown(x)}" for name, x in cells), size=size)
+    return of_text("\n".join(f"{name}: {shown(x)}" for name, x in cells), size=size)
 
 
 def _of_table(frame: Any, size: Size) -> list[bytes]:
     """Plain numbers stay numbers, which a report names by the run's columns."""
     if all(kind.kind in "biuf" for kind in frame.dtypes) and not frame.isna().any(axis=None):
-        return previews.of_numbers(samples.numbers_of(frame))
-    cells = frame.iloc[:, : previews.VALUES].to_numpy(object)
+        return of_numbers(samples.numbers_of(frame))
+    cells = frame.iloc[:, :VALUES].to_numpy(object)
     return [_of_row(zip(frame, row, strict=False), size) for row in cells]
 
 
 def _of_text(text: Any, size: Size) -> bytes:
-    return previews.of_text(text, size=size) if isinstance(text, str) else b""
+    return of_text(text, size=size) if isinstance(text, str) else b""
 
 
 def _of_audio(original: Any, size: Size) -> bytes:
     with suppress(Error):
         array, rate = media.sound(original).values()
         start = {"array": array[: size.seconds * rate], "sampling_rate": rate}
-        return previews.of_sound(media.resampled(start, size.rate), len(array) / rate, size)
+        return of_sound(media.resampled(start, size.rate), len(array) / rate, size)
     return b""
 
 
 def _of_image(original: Any, size: Size) -> bytes:
     if isinstance(original, Image.Image):
-        return previews.of_image(original, size)
+        return of_image(original, size)
     if is_array(original):
         return _of_array(original[None], size)[0]
     if isinstance(original, str | os.PathLike):
         with suppress(OSError, Image.DecompressionBombError), Image.open(original) as image:
             image.draft(None, (size.side, size.side))
-            return previews.of_image(ImageOps.exif_transpose(image), size)
+            return of_image(ImageOps.exif_transpose(image), size)
     return b""
 
 
 def _of_array(array: Any, size: Size) -> list[bytes]:
     """Images with channels first, last or absent. Anything else is a row of numbers."""
     if samples.is_sparse(array):
-        return previews.of_numbers(array[:, : previews.VALUES].toarray())
+        return of_numbers(array[:, :VALUES].toarray())
     if not is_array(array):
         return [_of_row(enumerate(row), size) for row in array.reshape(len(array), -1)]
     shape = tuple(array.shape[1:])
     if len(shape) == 2 and min(shape) >= LEAST_SIDE:
         return _of_array(array[:, None], size)
     if len(shape) != 3:
-        return previews.of_numbers(checks.as_array(array, "the inputs").reshape(len(array), -1))
+        return of_numbers(checks.as_array(array, "the inputs").reshape(len(array), -1))
     # Skipping pixels before the copy keeps large images cheap, also on an accelerator.
     step = max(1, max(shape) // (size.side * 3 // 2))
     if shape[2] < shape[0]:
         images = checks.as_array(array[:, ::step, ::step], "the inputs").transpose(0, 3, 1, 2)
     else:
         images = checks.as_array(array[:, :, ::step, ::step], "the inputs")
-    return previews.of_tensors(images[:, : 3 if images.shape[1] in (3, 4) else 1], size)
+    return of_tensors(images[:, : 3 if images.shape[1] in (3, 4) else 1], size)
 
 
 _ORIGINALS = {"text": _of_text, "image": _of_image, "audio": _of_audio}
@@ -408,15 +408,15 @@ class Original:
 def original_of(previewer: Previewer, batch: Batch, row: int) -> Original:
     """One input's previews, its text or path, and its digest."""
     one = batch if len(batch) == 1 else batch.take(slice(row, row + 1))
-    (large,), (small,) = previewer(one, previews.LARGE), previewer(one)
+    (large,), (small,) = previewer(one, LARGE), previewer(one)
     made = partial(Original, large, thumbnail=None if small == large else small)
     text, path = _strings(one, "text", "text_pair"), _strings(one, "path", "image", "audio")
     if path and not text:
         whole = os.path.abspath(path[0])  # noqa: PTH100 (a link keeps the name that people know)
         return made(whole, _text_digest(whole), is_file=True)
     # Token ids and the rows of a table are previewed as text.
-    if not text and large and previews.is_text(large):
-        text = [str(previews.read(large))]
+    if not text and large and is_text(large):
+        text = [str(read(large))]
     if text:
         return made("\n\n".join(text)[:MOST_CHARACTERS], _text_digest(" ".join([*text, *path])))
     return made(digest=_number_digest(one))

@@ -17,7 +17,6 @@ import numpy as np
 from layerknn.core import process
 from layerknn.core.errors import ArgumentError, Error, require
 from layerknn.core.progress import progress
-from layerknn.search import cluster
 from layerknn.search.engine import Engine
 from layerknn.search.kernels.arrays import TILE
 from layerknn.search.kernels.keys import EMPTY
@@ -131,7 +130,7 @@ def search(
     memory: int | None,
 ) -> np.ndarray:
     """What `Indexed.search` gives for the whole of `state`."""
-    slots, count = cluster.worker_threads(client), len(queries[0])
+    slots, count = worker_threads(client), len(queries[0])
     import distributed
 
     files = hashlib.sha256("".join(file.name for file in state.manifest.files).encode()).hexdigest()
@@ -139,10 +138,10 @@ def search(
     keys = np.full((count, len(queries), k), EMPTY)
     row_bytes = max(4 * sum(state.manifest.layers.values()), 8 * len(queries) * k)
     step = max(1, BLOCK_BYTES // row_bytes)
-    with cluster.submitting(client) as submit, progress("Searching", count, "inputs") as bar:
+    with submitting(client) as submit, progress("Searching", count, "inputs") as bar:
         for start in range(0, count, step):
             block = [np.ascontiguousarray(x[start : start + step], np.float32) for x in queries]
-            shared = submit(cluster.same, replace(request, queries=block))
+            shared = submit(same, replace(request, queries=block))
             # The same rows go to the same worker every time, which has them in memory.
             pending = distributed.as_completed(
                 [
@@ -206,7 +205,7 @@ def _engine(request: _Request) -> Engine:
             try:
                 state = Snapshot(folder, request.manifest, engine.state if engine else None)
             except Error as error:
-                if cluster.visible_manifest(folder) == request.manifest:
+                if visible_manifest(folder) == request.manifest:
                     raise
                 raise Error(
                     f"The repository in {folder} has changed since it was opened, or a worker sees "
