@@ -38,7 +38,10 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     try:
         with writing_to(path):
-            _clean_up(path)
+            # If one of these writers is still alive, its write is refused.
+            for leftover in unfinished(path.parent, glob.escape(path.name)):
+                with suppress(OSError):
+                    leftover.unlink()
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -49,11 +52,9 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
 
 
-def _clean_up(path: Path) -> None:
-    """Deletes what killed writers of `path` left. If one is still alive, its write is refused."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}{PARTIAL}"):
-        with suppress(OSError):
-            leftover.unlink()
+def unfinished(folder: Path, pattern: str = "*") -> list[Path]:
+    """What killed writers left in `folder` while `replacing` files whose names match `pattern`."""
+    return list(folder.glob(f".{pattern}.{'[0-9a-f]' * 32}{PARTIAL}"))
 
 
 def _replace(temporary: Path, path: Path) -> None:

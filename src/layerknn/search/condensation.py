@@ -151,8 +151,6 @@ def _copy(state: Snapshot, positions: np.ndarray, change: Transaction) -> None:
     state.check_sizes()
     with progress("Copying", len(positions), "rows") as bar:
         for index in np.unique(indices):
-            # A copy gets a new checksum, which would hide damage to the original for good.
-            state.shards[index].verify()
             for piece in state.shards[index].pieces(rows[indices == index]):
                 layers = dict(zip(state.manifest.layers, piece.layers, strict=True))
                 change.append(layers, piece.labels, piece.ids, piece.previews)

@@ -7,7 +7,7 @@ from pathlib import Path
 import filelock
 
 from layerknn.core.errors import Error, some
-from layerknn.core.files import PARTIAL, sync_folder, writing_to
+from layerknn.core.files import sync_folder, unfinished, writing_to
 from layerknn.store import attachments, derived, mapping, shards
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest
@@ -47,7 +47,7 @@ def create(folder: Path, manifest: Manifest) -> None:
 
 def _resumable(folder: Path, wanted: Manifest) -> bool:
     """True for the same unfinished build, false for an empty folder, and otherwise an error."""
-    names = sorted(p.name for p in folder.iterdir() if p.name != LOCK and not _is_partial(p))
+    names = sorted(p.name for p in set(folder.iterdir()) - {folder / LOCK, *unfinished(folder)})
     if manifests.NAME in names:
         found = manifests.read(folder)
         if found.finished or wanted.finished:
@@ -63,10 +63,6 @@ def _resumable(folder: Path, wanted: Manifest) -> bool:
     return False
 
 
-def _is_partial(path: Path) -> bool:
-    return path.match(f".*.{'[0-9a-f]' * 32}{PARTIAL}")
-
-
 def sweep(folder: Path, manifest: Manifest, erasing: bool = False) -> None:
     """Deletes those of our files that `manifest` does not need.
 
@@ -75,7 +71,7 @@ def sweep(folder: Path, manifest: Manifest, erasing: bool = False) -> None:
     listed = {file.name for file in manifest.files}
     keys = {span.key for span in spans(manifest.shards)} | {derived.revision_key(manifest.revision)}
     leftovers = [
-        *(path for path in folder.glob(".*.json.*") if _is_partial(path)),
+        *unfinished(folder, "*.json*"),
         *derived.stale(folder, keys),
         *(
             path

@@ -128,6 +128,8 @@ class MappedShard:
 
     def pieces(self, rows: np.ndarray) -> Iterator[Rows]:
         """Copies of `rows`, a few at a time."""
+        # A copy gets a new checksum, which would hide damage to the original for good.
+        self.verify()
         step = max(1, PIECE_BYTES * self.shard.rows // self.shard.bytes)
         for start in range(0, len(rows), step):
             piece = rows[start : start + step]

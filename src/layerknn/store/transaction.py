@@ -131,7 +131,8 @@ class Transaction:
         self._shards, self.erasing = [], True
         for index, mapped in enumerate(state.shards):
             if index in indices:
-                self._write(self._copy(mapped, without=rows[indices == index]))
+                kept = np.delete(np.arange(mapped.shard.rows), rows[indices == index])
+                self._write(mapped.pieces(kept))
                 self._revise(mapped.shard)
                 self._close_shard()
             else:
@@ -248,11 +249,6 @@ class Transaction:
         revision = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
         self._next = replace(self._next, revision=revision)
 
-    def _copy(self, mapped: MappedShard, without: Any = ()) -> Iterator[Rows]:
-        # A copy gets a new checksum, which would hide damage to the original for good.
-        mapped.verify()
-        return mapped.pieces(np.setdiff1d(np.arange(mapped.shard.rows), without))
-
     def _merge_small_shards(self) -> None:
         """Merges the last shards while they are of like size, so their count stays logarithmic."""
         count = rows = size = 0
@@ -265,6 +261,6 @@ class Transaction:
             writer = self._new_writer()
             for shard in self._shards[-count:]:
                 mapped = MappedShard(self._folder, shard, list(self._next.layers.values()))
-                for piece in self._copy(mapped):
+                for piece in mapped.pieces(np.arange(shard.rows)):
                     writer.append(piece)
             self._shards[-count:] = [writer.close()]
