@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 HEAVY = {
     *("torch", "torchvision", "transformers", "timm", "peft", "sentence_transformers", "keras"),
     *("jax", "onnx", "onnxruntime", "xgboost", "lightgbm", "distributed", "playwright"),
-    *("cleanlab", "faiss", "mapie", "pytorch_ood"),
+    *("cleanlab", "faiss", "mapie", "pooch", "pytorch_ood"),
 }
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
