@@ -1,27 +1,33 @@
 """Keeps private data private: no request reaches the app before it has passed here.
 
-The token travels in the page's address and in a header, never in a cookie. A browser therefore
-adds it to no request that another site makes, and shows it to no other server on this machine.
+A browser trades the token in the printed address for two secrets, and needs both to get any data.
+One is a cookie, which no script can read, but which the browser also shows to servers on this
+host's other ports. The other is the page's key, which the browser stores for this origin alone, and
+which no other site can put into a request. The key is handed over for a ticket that works once, so
+that no address but the printed one is worth recording.
 """
 
+import hmac
 import ipaddress
 import re
 import secrets
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, MutableHeaders, QueryParams
-from starlette.responses import PlainTextResponse
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerknn.core.errors import ArgumentError, Option
 
 TOKEN_HEADER = "x-layerknn-token"
 MOST_BYTES = 2**20
+COOKIE_SECONDS = 365 * 24 * 3600
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 HEADERS = {
     "cache-control": "no-store",
     "cross-origin-resource-policy": "same-origin",
-    "referrer-policy": "same-origin",
+    "referrer-policy": "no-referrer",
     "x-content-type-options": "nosniff",
     "x-frame-options": "DENY",
 }
@@ -40,20 +46,22 @@ class Rules:
     names: frozenset[str] = frozenset()
     exposed: bool = False
 
+    def secret(self, purpose: str) -> str:
+        """The `cookie` or the `key`. Neither gives away the token, and both last as long as it."""
+        return hmac.new(self.token.encode(), purpose.encode(), "sha256").hexdigest()
+
     def refusal(self, scope: Scope) -> tuple[int, str] | None:
         """The status and the message for a request that must not pass."""
-        headers = Headers(scope=scope)
+        request = HTTPConnection(scope)
+        headers = request.headers
         if not self._is_ours(headers.get("host", "")):
             return (
                 403,
                 "The app does not answer to this host name. Start it with --allow-host NAME.",
             )
-        given = headers.get(TOKEN_HEADER, "")
-        if scope["path"] == "/":
-            given = QueryParams(scope["query_string"]).get("token", "")
-        if not secrets.compare_digest(given.encode(errors="replace"), self.token.encode()):
+        if not self._is_admitted(request):
             return 401, (
-                "This address lacks the app's token, or has an old one. Open the whole address "
+                "This browser lacks the app's token, or has an old one. Open the whole address "
                 "that `layerknn review` printed when it last started."
             )
         if scope["method"] != "GET" and self._is_cross_site(headers):
@@ -64,6 +72,15 @@ class Rules:
         if int(length) > MOST_BYTES:
             return 413, f"A request may have at most {MOST_BYTES:,} bytes."
         return None
+
+    def _is_admitted(self, request: HTTPConnection) -> bool:
+        if _signs_in(request):
+            return _same(request.query_params["token"], self.token)
+        given = request.headers.get(TOKEN_HEADER, "")
+        has_cookie = _same(request.cookies.get(_cookie_name(request), ""), self.secret("cookie"))
+        # The page itself holds no data.
+        has_key = request.scope["path"] == "/" or _same(given, self.secret("key"))
+        return (has_cookie and has_key) or _same(given, self.token)
 
     def _is_ours(self, authority: str) -> bool:
         name = _name(authority)
@@ -90,6 +107,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, rules: Rules) -> None:
         self._app, self._rules = app, rules
+        self._tickets: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -97,10 +115,32 @@ class Guard:
                 MutableHeaders(scope=message).update(HEADERS)
             await send(message)
 
-        app = self._app
+        app, request = self._app, HTTPConnection(scope)
         if refusal := self._rules.refusal(scope):
             app = PlainTextResponse(refusal[1], refusal[0])
+        elif _signs_in(request):
+            app = self._welcome(request)
+        elif (ticket := request.query_params.get("ticket", "")) in self._tickets:
+            self._tickets.remove(ticket)
+            request.state.key = self._rules.secret("key")
         await app(scope, receive, send_guarded)
+
+    def _welcome(self, request: HTTPConnection) -> Response:
+        """Sets the cookie, and sends the browser on to the page, where it gets the key."""
+        self._tickets.add(ticket := secrets.token_urlsafe(16))
+        response = RedirectResponse(f"./?ticket={ticket}", 303)
+        response.set_cookie(
+            _cookie_name(request),
+            self._rules.secret("cookie"),
+            max_age=COOKIE_SECONDS,
+            # The browser then takes the page's own path, which only it knows behind a proxy.
+            path=None,
+            secure=request.scope["scheme"] == "https",
+            httponly=True,
+            # A strict one would be held back after a link from a chat, or from the opening file.
+            samesite="lax",
+        )
+        return response
 
 
 def checked_name(given: str) -> str:
@@ -110,6 +150,20 @@ def checked_name(given: str) -> str:
     raise ArgumentError(
         Option("allow_host", given), " is not one host's name, such as review.example.com."
     )
+
+
+def _signs_in(request: HTTPConnection) -> bool:
+    return request.scope["path"] == "/" and "token" in request.query_params
+
+
+def _same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def _cookie_name(request: HTTPConnection) -> str:
+    """Ports share cookies, so two apps need two names, also behind tunnels or a proxy."""
+    ports = re.findall(r":(\d+)$", request.headers["host"]) or request.scope["server"][1:]
+    return f"layerknn-{ports[0]}"
 
 
 def _name(authority: str) -> str:

@@ -103,7 +103,7 @@ def application(run: Run) -> FastAPI:
 
 def warm_up(app: AppState) -> None:
     """Does what the first request would wait for: the templates, and the scale of the images."""
-    pages.render("app.html", json="", run="", nonce="")
+    pages.render("app.html", key=None, nonce="")
     for preview in app.gallery.stored(app.repository.ids[:1]):
         app.gallery.if_readable(preview)
 
@@ -125,13 +125,18 @@ def _json(content: Any) -> Response:
 
 @router.get("/")
 def page(request: Request) -> Response:
-    app, nonce = current(request.app), secrets.token_urlsafe()
-    data = pages.vocabulary(app.classes)
-    data |= dict.fromkeys(("identity", "repository"), app.identity())
-    run = app.repository.path.resolve().name
-    html = pages.render("app.html", json=pages.as_json(data), run=run, nonce=nonce)
-    policy = {"content-security-policy": POLICY.format(nonce)}
-    return HTMLResponse(html.encode(errors="replace"), headers=policy)
+    """It says nothing about the run, because the cookie alone is enough to get it."""
+    nonce = secrets.token_urlsafe()
+    html = pages.render("app.html", key=getattr(request.state, "key", None), nonce=nonce)
+    return HTMLResponse(html, headers={"content-security-policy": POLICY.format(nonce)})
+
+
+@router.get("/api/run")
+def run_data(request: Request) -> Response:
+    """The `data` of the page's scripts."""
+    app = current(request.app)
+    data = pages.vocabulary(app.classes) | {"run": app.repository.path.resolve().name}
+    return _json(data | dict.fromkeys(("identity", "repository"), app.identity()))
 
 
 @router.post("/api/next")

@@ -1,21 +1,26 @@
 """Starts the server, and says where it is."""
 
+import html
 import ipaddress
 import os
 import re
 import secrets
 import socket
+import tempfile
 import threading
 import webbrowser
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from layerknn.core.errors import ArgumentError, Error, Option, require, warn
+from layerknn.core.files import replacing
 from layerknn.journal.queue import Queue
 from layerknn.run import Run
 
 PORT = 8077
 TOKEN_VARIABLE = "LAYERKNN_REVIEW_TOKEN"
+_FORWARD = '<meta http-equiv="refresh" content="0; url={0}"><a href="{0}">Open the review app</a>'
 
 
 def serve_review(
@@ -71,11 +76,19 @@ def serve_review(
         announce(_summary(app.queue))
         announce("The address holds the key to your data, so give it to reviewers only.")
         announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
-        if browser:
-            # A browser in the terminal would not return.
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-        with suppress(KeyboardInterrupt):
+        with _in_browser(url) if browser else nullcontext(), suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+@contextmanager
+def _in_browser(url: str) -> Iterator[None]:
+    """Opens `url` through a private file, since every user can read a program's arguments."""
+    with tempfile.TemporaryDirectory(prefix="layerknn-", ignore_cleanup_errors=True) as folder:
+        with replacing(path := Path(folder, "review.html")) as temporary:
+            temporary.write_text(_FORWARD.format(html.escape(url)), encoding="utf-8")
+        # A browser in the terminal would not return.
+        threading.Thread(target=webbrowser.open, args=[path.as_uri()], daemon=True).start()
+        yield
 
 
 def _summary(queue: Queue) -> str:

@@ -1,5 +1,6 @@
 """A reviewer's whole job in Chromium."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -51,9 +52,9 @@ def launch(run):
     """Starts `layerknn review` as a user does. Returns the process and the address it prints."""
     with ExitStack() as stack:
 
-        def launch(port=0):
+        def launch(port=0, browser=False):
             command = [sys.executable, "-c", "from layerknn.cli import main; main()", "review", run]
-            options = ["--port", str(port), "--no-browser"]
+            options = ["--port", str(port), *([] if browser else ["--no-browser"])]
             process = subprocess.Popen(command + options, stdout=subprocess.PIPE, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -116,6 +117,51 @@ def test_a_reviewers_whole_job(context, launch, queue, answers, reopened):
     expected[press(page, queue, "n").number] = lk.UNKNOWN
     saved(page)
     assert answers() == expected
+
+
+def test_the_token_is_in_no_argument_and_no_later_request(
+    context, launch, queue, tmp_path, monkeypatch
+):
+    program, noted = tmp_path / "browser", tmp_path / "arguments"
+    os.mkfifo(noted)
+    program.write_text(f'#!/bin/sh\necho "$@" > {noted}\n')
+    program.chmod(0o700)
+    monkeypatch.setenv("BROWSER", str(program))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("LAYERKNN_REVIEW_TOKEN", token := "x" * 20)
+    process, address = launch(browser=True)
+    opened, sent = noted.read_text().strip(), []
+    file = next(tmp_path.glob("layerknn-*/*"))
+    assert opened == file.as_uri() and not file.stat().st_mode & 0o077
+
+    context.on("request", lambda request: sent.append(request))
+    page = sign_in(context, opened)
+    press(page, queue, "n")
+    saved(page)
+    assert page.url == address.partition("?")[0] and page.evaluate("document.cookie") == ""
+    assert [x.url for x in sent if token in f"{x.url} {x.headers}"] == [address]
+    assert [x.url for x in sent if x.header_value("referer")] == []
+
+    # With a fixed token, the tab needs no help after a restart.
+    process.kill()
+    process.wait()
+    press(page, queue, "n")
+    launch(port=address.split(":")[2].split("/")[0])
+    saved(page)
+    page.reload()
+    expect(page.locator("#counts")).to_contain_text("2 answered by you")
+
+
+def test_two_apps_on_one_host_keep_their_reviewers(context, server, launch, queue):
+    page = sign_in(context, server.address)
+    on_screen(sign_in(context, launch()[1]), queue)
+    page.reload()
+    press(page, queue, "n")
+    saved(page)
+
+    page.evaluate("localStorage.clear()")
+    page.reload()
+    expect(page.locator("body")).to_contain_text("Open the whole address")
 
 
 def test_an_answer_whose_acknowledgement_is_lost_counts_once(context, server, queue, answers):

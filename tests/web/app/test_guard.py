@@ -1,9 +1,11 @@
 """Who may reach the app, tried on a server that the test starts itself."""
 
+import re
 import socket
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import httpx
 import pytest
 import uvicorn
 
@@ -15,7 +17,7 @@ ANSWER = {"kind": "answer", "key": "k", "label": 0, "holder": "tab", "reviewer":
 
 
 def test_every_route_needs_the_token(server):
-    assert server.client.get(server.address).status_code == 200
+    assert server.client.get("/").status_code == 200
     assert len(routes.router.routes) > 5
     for route in routes.router.routes:
         for token in ("", "wrong"):
@@ -50,8 +52,8 @@ def test_only_the_apps_own_page_may_write(server, queue, answers, headers, statu
 
 
 def test_large_or_unmeasured_requests_are_refused(server):
-    stated = {"type": "http", "method": "POST", "path": "/api/act"}
-    headers = {"host": "localhost", "x-layerknn-token": "t", "content-length": str(2**20 + 1)}
+    stated = {"type": "http", "method": "POST", "path": "/api/act", "query_string": b""}
+    headers = {"host": "localhost:1", "x-layerknn-token": "t", "content-length": str(2**20 + 1)}
     stated["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
     assert guard.Rules("t").refusal(stated)[0] == 413
     assert server.client.post("api/act", content=iter([b"{}"])).status_code == 411
@@ -60,10 +62,33 @@ def test_large_or_unmeasured_requests_are_refused(server):
 def test_no_file_is_served_and_no_answer_may_be_kept(server, run):
     for path in ("manifest.json", "api/%2e%2e/journal.sqlite", f"{run}/manifest.json", "docs"):
         assert server.client.get(path).status_code == 404
-    headers = server.client.get(server.address).headers
+    headers = server.client.get("/").headers
     assert headers["cache-control"] == "no-store"
     assert "default-src 'none'; script-src 'nonce-" in headers["content-security-policy"]
-    assert "set-cookie" not in headers
+    assert headers["referrer-policy"] == "no-referrer"
+
+
+def test_the_token_is_traded_for_a_cookie_and_a_key_that_work_only_together(server):
+    base, token = server.address.split("?token=")
+    with httpx.Client(base_url=base, trust_env=False) as client:
+        traded = client.get(server.address)
+        cookie, page = traded.headers["set-cookie"], traded.next_request.url
+        assert traded.status_code == 303 and "HttpOnly" in cookie and "SameSite=lax" in cookie
+        assert token not in f"{cookie} {page}"
+        key = re.search(r'givenKey = "(\w+)"', client.get(page).text)[1]
+        headers = {"X-Layerknn-Token": key}
+        assert "pájaro" in client.get("api/run", headers=headers).text
+
+        # A server on another port gets the cookie, and a log the used ticket.
+        replayed = client.get(page).text
+        assert key not in replayed and "pájaro" not in replayed
+        for given in ("", *client.cookies.values()):
+            assert client.get("api/run", headers={"X-Layerknn-Token": given}).status_code == 401
+        client.cookies.clear()
+        assert client.get("api/run", headers=headers).status_code == 401
+        assert client.get(page).status_code == 401
+        proxied = client.get(server.address, headers={"X-Forwarded-Proto": "https"})
+        assert "Secure" in proxied.headers["set-cookie"]
 
 
 @pytest.fixture

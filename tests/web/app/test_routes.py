@@ -95,7 +95,7 @@ def test_the_app_follows_a_folder_that_now_holds_another_run(server, run):
     repository = lk.Repository.create(run, class_names=["new", "classes"])
     repository.add({"layer": np.eye(2, dtype=np.float32)}, [0, 1])
     assert server.post("next", count=1, have=[]).status_code == 409
-    assert '"classes":["new","classes"]' in server.client.get(server.address).text
+    assert '"classes":["new","classes"]' in server.client.get("api/run").text
 
 
 def test_a_damaged_preview_does_not_hold_up_the_queue(server, queue):

@@ -97,6 +97,8 @@ async function confirmCorrections(list) {
   }
 }
 
+$("run").textContent = data.run;
+document.title = `${data.run} · ${document.title}`;
 startCorrections((list) => h("div.buttons",
   h("button.primary", { onclick: () => confirmCorrections(list) }, "Apply to the repository…"),
   h("button", { onclick: downloadCorrections }, "Download as a file")));

@@ -1,13 +1,7 @@
 // Talks to the server. An action waits in the browser's storage until the server has it on disk.
 
-const PATIENCE_MS = 40_000;
 const RETRY_MS = 1_500;
 const newKey = () => [...crypto.getRandomValues(new Uint32Array(4))].map((part) => part.toString(36)).join("-");
-
-// A restarted server has a new token. The tab that is opened with it hands it to the others.
-const tokens = new Shelf(`token ${data.identity}`, () => sync());
-tokens.set("newest", new URLSearchParams(location.search).get("token"));
-tokens.volatile = false;
 
 /** Actions that the server has not acknowledged. Any tab may send them, and twice does no harm. */
 const outbox = new Shelf(`outbox ${data.identity}`, () => (working ? drawWork() : drawState()));
@@ -16,21 +10,7 @@ const waiting = () => [...outbox].sort(([, a], [, b]) => a.order - b.order);
 /** Why the server cannot be used at the moment, if it cannot. */
 let trouble;
 
-async function ask(route, body) {
-  const token = tokens.get("newest");
-  const headers = { "Content-Type": "application/json", "X-Layerknn-Token": token, "X-Layerknn-Journal": data.identity };
-  const request = { headers, signal: AbortSignal.timeout(PATIENCE_MS), ...(body && { method: "POST", body: JSON.stringify(body) }) };
-  const response = await fetch(`api/${route}`, request).catch(() => {
-    throw new Error("The server does not answer.");
-  });
-  if (!response.ok) {
-    const plain = response.headers.get("Content-Type")?.startsWith("text/plain");
-    const message = plain ? await response.text() : `The server does not answer (${response.status}).`;
-    throw Object.assign(new Error(message), { status: response.status });
-  }
-  if (!location.search.endsWith(token)) history.replaceState(null, "", `?token=${token}${location.hash}`);
-  return response.json();
-}
+const ask = async (route, body) => (await request(route, body, data.identity)).json();
 
 function send(action) {
   const order = Math.max(Date.now(), ...waiting().map(([, earlier]) => earlier.order + 1));
