@@ -300,6 +300,8 @@ class Repository:
                 self._snapshot = change.base
                 # Lets go of the files that the change replaced.
                 self._last_engine = self._last_engine and self._engine()
+        if change.erasing:
+            folders.finish_erasing(self.path)
 
 
 def checked(repository: Any) -> Repository:

@@ -69,10 +69,13 @@ def test_windows_deletes_what_this_process_had_mapped(
 
 def test_windows_says_when_removed_rows_stay_on_disk(windows, repo, leftovers):
     windows.update(path.name for path in repo.path.glob("shards/*.layer0.npy"))
-    with pytest.warns(UserWarning, match="could not be deleted"):
-        repo.remove([0])
+    for ids in ([0], []):
+        with pytest.raises(lk.Error, match="cannot be deleted"):
+            repo.remove(ids)
+    repo.relabel([1], [9])
+    assert len(repo) == 29
     windows.clear()
-    repo.relabel([], [])
+    repo.remove([])
     assert not leftovers(repo.path)
 
 

@@ -52,11 +52,11 @@ class Engine:
                     layer,
                     [state.shards[shard].layers[number] for shard in slab.shards],
                     int(state.starts[slab.shards.start]),
-                    partial(derived.load, state.folder, f"{slab.key}.layer{number}"),
+                    partial(derived.load, state.folder, f"{slab.key}.layer{number}", sources=files),
                 )
                 for number, layer in enumerate(state.manifest.layers)
             ]
-            for slab in state.spans
+            for slab, files in zip(state.spans, map(state.files, state.spans), strict=True)
         ]
         self._names = [(slab.key, int(state.starts[slab.shards.start])) for slab in state.spans]
         known, names = earlier.loaded.copy() if earlier else {}, set(self._names)

@@ -230,7 +230,8 @@ def gaussians_by_layer(state: Snapshot) -> list[Gaussians]:
     with progress("Fitting Gaussians", len(layers), "layers") as bar:
         for number, layer in enumerate(layers):
             recipe = partial(_recipe, state, layer, rows)
-            arrays = derived.load(state.folder, f"{key}.layer{number}", _KIND, recipe)
+            subject = f"{key}.layer{number}"
+            arrays = derived.load(state.folder, subject, _KIND, recipe, sources=state.files())
             # Copies, so that no mapping holds a file which the next writer deletes.
             found.append(Gaussians(rows, **{name: x.copy() for name, x in arrays.items()}))
             bar.update()

@@ -19,7 +19,8 @@ _PENDING = re.compile(r"(?P<name>.+)\.(?P<digest>[0-9a-f]{32})\.pending")
 
 def stage(folder: Path, name: str, write: Callable[[Path], object], manifest: Manifest) -> None:
     """Has `write` make the file that replaces `name` once `manifest` is committed."""
-    with replacing(folder / f"{name}.{manifests.digest(manifest)}.pending") as temporary:
+    pending = folder / f"{name}.{manifests.digest(manifest)}.pending"
+    with replacing(pending, like=folder / name) as temporary:
         write(temporary)
 
 

@@ -14,14 +14,14 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from layerknn.core.files import PARTIAL, writing_to
+from layerknn.core.files import PARTIAL, create, create_folder, writing_to
 from layerknn.store import mapping
 
 FOLDER = "derived"
@@ -41,13 +41,19 @@ Recipe = Callable[[], tuple[Layout, Pieces]]
 
 
 def load(
-    folder: Path, subject: str, kind: str, recipe: Recipe, costly: bool = False
+    folder: Path,
+    subject: str,
+    kind: str,
+    recipe: Recipe,
+    costly: bool = False,
+    sources: Sequence[Path] = (),
 ) -> dict[str, np.ndarray]:
     """Read-only arrays, from their file or else from `recipe`.
 
     `subject` starts with the key of the span or revision that they describe. Where the folder
     cannot be written, a nameless temporary file holds them for as long as they are in use. Small
-    arrays are not saved unless they are `costly`.
+    arrays are not saved unless they are `costly`. Nor are any whose `sources` are gone, since a
+    reader of an earlier state would otherwise put removed rows back into the folder.
     """
     name = f"{subject}.{kind}"
     path = folder / FOLDER / name
@@ -60,8 +66,12 @@ def load(
     unused = [(layout, pieces)]
     try:
         with suppress(OSError):
-            path.parent.mkdir(exist_ok=True)
-            with partial.open("w+b") as file:
+            create_folder(path.parent, folder)
+            create(partial, folder)
+            # A writer deletes the sources first, so it finds any file that gets past this line.
+            for source in sources:
+                source.stat()
+            with partial.open("r+b") as file:
                 _on_disk(name, file, *unused.pop()).close()
             _publish(partial, path)
     finally:

@@ -13,9 +13,9 @@ from msgspec import Meta
 from layerknn.core import checks
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import Error
-from layerknn.core.files import replacing
+from layerknn.core.files import MANIFEST, replacing
 
-NAME = "manifest.json"
+NAME = MANIFEST
 FORMAT = "layerknn-repository"
 VERSION = 2
 SHARD_ROWS = 2**16

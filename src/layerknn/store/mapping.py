@@ -16,8 +16,6 @@ from typing import IO
 
 import numpy as np
 
-from layerknn.core.errors import warn
-
 if os.name == "posix":
     import fcntl
 
@@ -55,23 +53,24 @@ def mapped(file: IO[bytes], path: Path | None = None) -> Mapping:
     return mapping
 
 
-def delete(path: Path, erasing: bool = False) -> None:
-    """Deletes `path`, now or when this process lets go of it. `erasing` rows waits for no lock."""
+def delete(path: Path, erasing: bool = False) -> str | None:
+    """Deletes `path`, now or when this process lets go of it, or else returns what stands against.
+
+    `erasing` rows waits for no lock.
+    """
     try:
         with ExitStack() as stack:
             if os.name == "posix" and not erasing:
                 _claim(path, stack)
             path.unlink(missing_ok=True)
-    except OSError:
+    except OSError as error:
         live = (reference() for reference in _live.valuerefs())
         own = [m for m in live if m is not None and m.path == path and not m.closed]
         for mapping in own:
             mapping.afterwards = partial(delete, path, erasing)
-        if erasing and not own:
-            warn(
-                f"Files in {path.parent} that hold removed rows could not be deleted, perhaps "
-                "because another program has them open. The next change to the folder deletes them."
-            )
+        if not own:
+            return str(error)
+    return None
 
 
 def _claim(path: Path, stack: ExitStack) -> None:

@@ -15,10 +15,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from layerknn.core.errors import Error
+from layerknn.core.files import SHARDS, create, create_folder
 from layerknn.store.manifest import ALTERED, File, Shard, damaged
 from layerknn.store.mapping import Mapping, mapped
 
-FOLDER = "shards"
+FOLDER = SHARDS
 PIECE_BYTES = 2**26
 
 
@@ -42,7 +43,7 @@ class ShardWriter:
     def __init__(self, folder: Path, widths: Sequence[int]) -> None:
         self.rows = 0
         self._folder = folder / FOLDER
-        self._folder.mkdir(exist_ok=True)
+        create_folder(self._folder, folder)
         self._widths = widths
         self._labels: list[np.ndarray] = []
         self._ids: list[np.ndarray] = []
@@ -81,6 +82,7 @@ class ShardWriter:
         return self._folder / f"{self._stem}.{role}.npy"
 
     def _extend(self, role: str, array: np.ndarray) -> None:
+        create(self._path(role), self._folder.parent)
         with self._path(role).open("ab") as file:
             if not file.tell():
                 # NumPy pads the header so that the first axis can grow without moving the data.

@@ -117,6 +117,12 @@ class Snapshot:
             )
         return found
 
+    def files(self, span: Span | None = None) -> list[Path]:
+        """One file of vectors for each shard, or for each of `span`."""
+        numbers = span.shards if span else range(len(self.shards))
+        names = (self.manifest.shards[number].files["layer0"].name for number in numbers)
+        return [self.folder / shards.FOLDER / name for name in names]
+
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard of each position, and its row there."""
         index = np.searchsorted(self.starts, positions, side="right") - 1

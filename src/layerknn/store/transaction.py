@@ -15,7 +15,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, checked_indices
 from layerknn.core.errors import ArgumentError, Error, some
-from layerknn.core.files import sync_folder, writing_to
+from layerknn.core.files import create, sync_folder, writing_to
 from layerknn.core.wording import in_bytes
 from layerknn.store import attachments, shards
 from layerknn.store import folder as folders
@@ -42,7 +42,7 @@ def transaction(opened: Snapshot) -> Iterator["Transaction"]:
             change.checkpoint()
         finally:
             with suppress(Error):
-                folders.sweep(folder, manifests.read(folder), change.erasing)
+                folders.sweep(folder, manifests.read(folder))
             with suppress(Error, OSError):
                 attachments.settle(folder)
 
@@ -128,6 +128,8 @@ class Transaction:
         indices, rows = state.locate(positions)
         self._ids = [np.delete(state.ids, positions)] if len(positions) < len(state) else []
         self._check_space(sum(self._shards[index].bytes for index in np.unique(indices)))
+        with writing_to(self._folder):
+            create(self._folder / folders.ERASING, self._folder)
         self._shards, self.erasing = [], True
         for index, mapped in enumerate(state.shards):
             if index in indices:

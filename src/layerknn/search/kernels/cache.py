@@ -75,7 +75,9 @@ class KernelCache(NullCache):
         for folder in folders():
             with suppress(OSError, Error):
                 folder.mkdir(parents=True, exist_ok=True)
-                with replacing(folder / self._name(signature, result.codegen)) as temporary:
+                path = folder / self._name(signature, result.codegen)
+                # Kernels hold no data, so whoever can read the source may load them.
+                with replacing(path, like=Path(__file__)) as temporary:
                     temporary.write_bytes(code + hashlib.sha256(code).digest())
                 return
         unsaved.append(self._function.__name__)
