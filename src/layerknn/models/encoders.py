@@ -19,8 +19,6 @@ LAYER = "encoder"
 
 def load(encoder: Any, device: Any = None) -> "Encoder":
     """The encoder for a name, a function, a sentence-transformers model or a fitted transformer."""
-    if isinstance(encoder, Encoder):
-        return encoder
     if isinstance(encoder, str | os.PathLike):
         return Named(hub.anchored(os.fspath(encoder)), device)
     if not (callable(encoder) or hasattr(encoder, "transform")):

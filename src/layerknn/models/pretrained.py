@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +19,8 @@ IMAGES_AT_ONCE = 16
 LONGEST_SECONDS = 30
 
 
-class Pretrained(Protocol):
-    """`takes` holds `text`, `image` or `audio`. Each has a method of that name."""
-
-    takes: Sequence[str]
-    model: Any
-
-
-def load(name: str) -> Pretrained:
-    """The encoder `name`: `timm:NAME`, or a name or folder of Hugging Face's or timm's."""
+def load(name: str) -> Any:
+    """The encoder `name`. It has a method for each kind of sample that it `takes`."""
     if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
         return Timm(name)
     with hub.loading(f'the encoder "{name}"'):
@@ -135,7 +128,9 @@ class Hub:
         inputs = self._tokenizer.pad(rows, return_tensors="pt", verbose=False, **padding)
         inputs = inputs.to(self.model.device)
         if self._two_towers:
-            return checks.as_array(_tower(self.model.get_text_features(**inputs)), "the vectors")
+            return checks.as_array(
+                self.model.get_text_features(**inputs).pooler_output, "the vectors"
+            )
         states, mask = self.model(**inputs).last_hidden_state, inputs["attention_mask"]
         if self._pooling == "mean":
             vectors = (states * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
@@ -146,7 +141,7 @@ class Hub:
     def image(self, images: list[Any]) -> list[Any]:
         inputs = self._processor(images, return_tensors="pt").to(self.model.device)
         if self._two_towers:
-            return [_tower(self.model.get_image_features(**inputs))]
+            return [self.model.get_image_features(**inputs).pooler_output]
         result = self.model(**inputs)
         pooled, states = result.get("pooler_output"), result.last_hidden_state
         # ViT's pooler is a layer that its checkpoints lack, so it would be random.
@@ -171,10 +166,6 @@ class Hub:
             state[0, : max(1, round(share * state.shape[1]))].mean(0).cpu().numpy()
             for state in self.model(**inputs, output_hidden_states=True).hidden_states
         ]
-
-
-def _tower(result: Any) -> Any:
-    return getattr(result, "pooler_output", result)
 
 
 def _pooling(config: dict[str, Any]) -> str:

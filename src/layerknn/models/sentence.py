@@ -72,8 +72,7 @@ class Headed(Caller):
         """The vectors that enter the last module that changes their number, and the scores."""
         model = self.native
         prompt = model.prompts.get(model.default_prompt_name) or ""
-        prepare = getattr(model, "preprocess", None) or model.tokenize
-        features = prepare([prompt + text for text in inputs])
+        features = model.preprocess([prompt + text for text in inputs])
         features = {k: x.to(model.device) if hasattr(x, "to") else x for k, x in features.items()}
         stages = []
         with evaluating(model):
