@@ -10,6 +10,7 @@ from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import Batch
 from layerknn.data.layout import ANSWER
 from layerknn.models.calling import Caller, Layers
+from layerknn.models.scores import refuse
 
 
 class Answers(Caller):
@@ -61,6 +62,8 @@ class Answers(Caller):
             )
         values = values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
         if any(map(samples.is_gap, values)):
+            if name == self.answers[0]:
+                refuse(None)
             raise ArgumentError(f'The column "{name}" has an empty cell. Fill it, or drop its row.')
         return values
 

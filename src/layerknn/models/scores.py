@@ -1,9 +1,10 @@
 """Reads what a function, an estimator or a column says about a batch as scores for the classes."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,6 +19,11 @@ BARE_CONFIDENCE = 0.9
 _LEAST = 1e-4
 # What Hugging Face calls a class that has no name.
 _UNNAMED = re.compile(r"LABEL_(\d{1,5})")
+_TAG = re.compile(r"</?[a-z][\w-]*>", re.IGNORECASE)
+_MARKS = "\"'`*_~()[]{}<>|:;!?„“”‚‘’«»‹›「」『』【】¡¿ \t\r\n"
+# Headings and bullets. A sign or a point before a digit, and the ends of "A-" and "C#", are kept.
+_LEAD = re.compile(r"^(?:#+|[-+•]\s)")
+_ACCENTS = re.compile(r"[\u0300-\u036f]")
 
 
 @dataclass(frozen=True)
@@ -174,25 +180,52 @@ def favouring(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def indices(answers: np.ndarray, classes: Classes) -> np.ndarray:
     """The index of each of the model's answers."""
-
-    def refuse(answer: Any) -> None:
-        if isinstance(answer, float) and answer % 1 > 0:
-            raise ArgumentError(
-                f"The model returned one number per sample, such as {answer:.3g}, which is no "
-                f"class. Return a score for each of the {classes.count} classes, or the class."
-            )
-        raise ArgumentError(
-            f"The model's answer {classes.problem(answer)} Map its answers to those, or list all "
-            "classes with ",
-            Option("class_names"),
-            " when you build.",
-        )
-
-    found = list(map(classes.parse, answers.tolist()))
-    for answer, index in zip(answers.tolist(), found, strict=True):
-        if index in (None, UNKNOWN):
-            refuse(answer)
+    found = [index_of(answer, classes) for answer in answers.tolist()]
+    if None in found:
+        refuse(answers.tolist()[found.index(None)], classes)
     return np.array(found, np.int64)
+
+
+def index_of(answer: Any, classes: Classes) -> int | None:
+    """The one class that an answer names, through punctuation, markup and accents, or None."""
+    index = classes.parse(answer)
+    if index is None and isinstance(answer, str):
+        index = classes.parse(_plain(answer))
+    if index is None and isinstance(answer, str) and (key := _unaccented(answer)):
+        names = (*enumerate(classes.names or ()), *enumerate(classes.values or ()))
+        fitting = {index for index, name in names if _unaccented(str(name)) == key}
+        index = fitting.pop() if len(fitting) == 1 else None
+    return None if index == UNKNOWN else index
+
+
+def refuse(answer: Any, classes: Classes | None = None) -> NoReturn:
+    """Refuses an answer that names no class. Without `classes`, it is an empty cell."""
+    if classes is None:
+        raise ArgumentError(
+            "The column of the model's answers has an empty cell. Fill it, or drop its row."
+        )
+    if isinstance(answer, float) and answer % 1 > 0:
+        raise ArgumentError(
+            f"The model returned one number per sample, such as {answer:.3g}, which is no "
+            f"class. Return a score for each of the {classes.count} classes, or the class."
+        )
+    raise ArgumentError(
+        f"The model's answer {classes.problem(answer)} Map its answers to those, or list all "
+        "classes with ",
+        Option("class_names"),
+        " when you build.",
+    )
+
+
+def _plain(text: str) -> str:
+    """`text` without invisible characters, and without the markup and punctuation around it."""
+    text = unicodedata.normalize("NFKC", _TAG.sub("", text))
+    text = "".join(x for x in text if unicodedata.category(x) != "Cf")
+    return _LEAD.sub("", text.lstrip(_MARKS)).lstrip(_MARKS).rstrip(_MARKS + ".,。、।")
+
+
+def _unaccented(text: str) -> str:
+    return _ACCENTS.sub("", unicodedata.normalize("NFD", loose(_plain(text))))
 
 
 def _order(titles: Sequence[str], classes: Classes) -> Any:
@@ -218,23 +251,27 @@ def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarr
     array = np.empty((len(rows), classes.count))
     for target, row in zip(array, rows, strict=True):
         try:
-            values = np.array(list(row.values()), float)
+            given = np.array(list(row.values()), float)
         except (TypeError, ValueError):
             raise _misshapen(f"{row!r:.80}", len(rows)) from None
-        if len(row) < classes.count and not (values.min() >= 0 and values.sum() <= 1.02):
+        # Several spellings of one class add up.
+        scored, places = np.unique([index[key] for key in row], return_inverse=True)
+        add, nothing = (np.add, 0.0) if _are_shares(given) else (np.logaddexp, -np.inf)
+        add.at(values := np.full(len(scored), nothing), places, given)
+        if len(scored) < classes.count and not (values.min() >= 0 and values.sum() <= 1.02):
             raise ArgumentError(
                 f"The model scored only some classes, as {row!r:.80}, and not with probabilities "
                 "from 0 to 1. Give probabilities, or a score for every class."
             )
-        if len(row) == 1:
+        if len(scored) == 1:
             # Of two classes, a score under a half can only be that of the other one.
             values = np.maximum(values, 1 - values) if classes.count == 2 else values
-            target[:] = spread(np.fromiter(row, object), values.clip(max=1), classes)
+            target[:] = spread(np.fromiter(row, object)[:1], values.clip(max=1), classes)
         else:
-            rest = max(1 - values.sum(), 0) / max(classes.count - len(row), 1)
+            rest = max(1 - values.sum(), 0) / max(classes.count - len(scored), 1)
             target[:] = min(rest, 0.999 * values.min())
-            target[[index[key] for key in row]] = values
-            if len(row) < classes.count:
+            target[scored] = values
+            if len(scored) < classes.count:
                 target /= target.sum()
     return array
 
