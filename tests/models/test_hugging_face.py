@@ -179,9 +179,12 @@ def test_label_words_score_as_the_model_does_one_prompt_at_a_time(run, words):
             found["hidden.2"][row], result.hidden_states[2][0, -1].detach(), atol=1e-4
         )
         for column, word in enumerate(words):
-            ending = tokens.encode(word + " [SEP]" * (word == "very"), add_special_tokens=False)
+            ending = tokens.encode(word, add_special_tokens=False)
             scores = model(torch.tensor([prompt + ending])).logits[0].log_softmax(1)
             expected = sum(scores[len(prompt) - 1 + i, x].item() for i, x in enumerate(ending))
+            if word == "very":  # Anything may follow but the rest of the longer words.
+                onward = tokens.convert_tokens_to_ids(["late", "lost"])
+                expected += (1 - scores[-1, onward].exp().sum()).log().item()
             assert found.outputs[row, column] == pytest.approx(expected, abs=1e-3)
     with pytest.warns(UserWarning, match="texts are cut"):
         captured(monitor, ["very " * 100])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,22 +12,28 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError
 from layerknn.data import media
 from layerknn.data.batches import Batch, is_array
-from layerknn.models import hub, pretrained
+from layerknn.models import hub, pieces, pretrained
 from layerknn.models.calling import Layers, calling, evaluating, lent, originals, texts
+from layerknn.models.pieces import TokenLimit
+from layerknn.models.sentence import is_sentence_model
 
 LAYER = "encoder"
 
 
-def load(encoder: Any, device: Any = None) -> "Encoder":
-    """The encoder for a name, a function, a sentence-transformers model or a fitted transformer."""
+def load(encoder: Any, device: Any = None, whole: bool = True) -> "Encoder":
+    """The encoder for a name, a function, a sentence-transformers model or a fitted transformer.
+
+    Unless `whole`, it gives the vectors of release 2.0: those of the start of a long text or sound,
+    without the further modules and prompts of a named sentence-transformers model.
+    """
     if isinstance(encoder, str | os.PathLike):
-        return Named(hub.anchored(os.fspath(encoder)), device)
+        return Named(hub.anchored(os.fspath(encoder)), device, whole)
     if not (callable(encoder) or hasattr(encoder, "transform")):
         raise ArgumentError(
             "encoder must be a Hugging Face or timm name, or a function from a batch of samples to "
             f"an array, not {encoder!r:.60}."
         )
-    return Encoder(encoder)
+    return Encoder(encoder, whole)
 
 
 class Encoder:
@@ -42,8 +49,10 @@ class Encoder:
     layer = LAYER
     span: media.Span | None = None
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, whole: bool) -> None:
         self._function = function
+        reads_pieces = whole and is_sentence_model(function)
+        self._limit = TokenLimit.of_sentence_model(function) if reads_pieces else None
 
     def __call__(self, batch: Batch) -> Layers:
         """float32 vectors (n, d) for one layer or more, whose names start with `encoder`."""
@@ -72,7 +81,12 @@ class Encoder:
     def _encode(self, given: Any) -> Any:
         function = self._function
         if hasattr(function, "encode") and hasattr(function, "similarity"):
-            return function.encode(given, show_progress_bar=False)
+            encode = partial(function.encode, show_progress_bar=False)
+            if not (self._limit and isinstance(given[0], str | tuple)):
+                return encode(given)
+            single = isinstance(given[0], str)
+            parts = self._limit.pieces([given] if single else list(zip(*given, strict=True)))
+            return pieces.encoded(parts, lambda x: [encode([y[0] for y in x] if single else x)])[0]
         if not samples.is_a(function, "torch.nn.Module"):
             return (function if callable(function) else function.transform)(lent(given))
         torch = import_module("torch")
@@ -87,8 +101,8 @@ class Encoder:
 class Named(Encoder):
     """A pretrained model. Its vectors have length 1."""
 
-    def __init__(self, name: str, device: Any) -> None:
-        self.name, self._pretrained = name, pretrained.load(name)
+    def __init__(self, name: str, device: Any, whole: bool) -> None:
+        self.name, self._pretrained, self._whole = name, pretrained.load(name, whole), whole
         if device:
             self._pretrained.model.to(device)
 
@@ -115,10 +129,25 @@ class Named(Encoder):
                     (part,) = method(media.all_pictures(values[start : start + step], self.span))
                     parts.append(checks.as_array(part, "the vectors"))
                 layers = [np.concatenate(parts)]
+            elif kind == "text":
+                layers = self._of_texts(values)
             else:
-                layers = method(*values) if kind == "text" else method(values)
+                layers = (
+                    pieces.encoded(pieces.of_sounds(values), method)
+                    if self._whole
+                    else method(values)
+                )
         units = [x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30) for x in layers]
         return dict(zip(["middle", ""][-len(units) :], units, strict=True))
+
+    def _of_texts(self, columns: list[list[str]]) -> list[Any]:
+        model = self._pretrained
+        if self._whole and model.limit:
+            parts = model.limit.pieces(columns)
+            return pieces.encoded(parts, lambda x: model.text(*map(list, zip(*x, strict=True))))
+        if isinstance(model, pretrained.Sentences):
+            columns = [list(map(" ".join, zip(*columns, strict=True)))]
+        return model.text(*columns)
 
 
 def _images_among(batch: Batch) -> Any:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks, samples
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import Batch
+from layerknn.models import scores
 from layerknn.models.calling import Caller, Layers, lent
 
 METHODS = ("predict_proba", "decision_function", "predict")
@@ -57,7 +59,7 @@ class Estimator(Caller):
         unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
         self._method = next(x for x in METHODS if x != unusable and hasattr(native, x))
         # Support vector machines, tuned thresholds and others may answer against the highest score.
-        self._decides_apart = self._is_usual and self._method != "predict"
+        self._decides_apart = self._method != "predict" and hasattr(native, "predict")
         objective = getattr(last, "objective", None)
         # With this objective, XGBoost's "probabilities" are 1 − margin and margin.
         self._gives_margins = objective == "binary:logitraw"
@@ -75,13 +77,27 @@ class Estimator(Caller):
         return {}, result
 
     def stated(self, batch: Batch) -> Any:
-        if not (self._decides_apart and hasattr(self.native, "predict")):
+        if not self._decides_apart:
             return None
         answers = self.native.predict(self._given(batch.inputs))
+        answers = answers if isinstance(answers, list) else checks.as_array(answers, "the answers")
+        several = np.ndim(answers) == 2 and np.shape(answers)[1] > 1
         # Several libraries' multi-label models look like any other until they answer.
-        if np.ndim(answers) == 2 and np.shape(answers)[1] > 1:
+        if several and self._is_usual:
             raise ArgumentError(_SEVERAL)
-        return np.ravel(answers)
+        answers = np.ravel(answers)
+        # Outside scikit-learn's conventions, `predict` may give scores, as Keras's does.
+        are_scores = several or (answers.dtype.kind == "f" and (answers % 1).any())
+        return None if are_scores and not self._is_usual else answers
+
+    def decided(self, batch: Batch) -> Any:
+        """Its scores with its own answers ahead, for a model of which it is the last part."""
+        result, answers, own = self(batch)[1], self.stated(batch), self.classes()
+        if answers is None:
+            return result
+        result = checks.as_array(result, "the scores")
+        classes = Classes(result.shape[1]) if own is None else Classes.of(own, None)
+        return scores.favouring(result, scores.indices(answers, classes))
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.native, "classes_", None)
@@ -110,7 +126,9 @@ class Estimator(Caller):
     def _given(self, inputs: Any) -> Any:
         if self._is_usual and isinstance(inputs, list) and isinstance(inputs[0], str):
             return import_module("pandas").Series(inputs)  # It serves as a list, and has `.str`.
-        return checks.as_array(inputs, "the inputs") if hasattr(inputs, "detach") else lent(inputs)
+        if hasattr(inputs, "detach") and not samples.is_a(self.native, "torch.nn.Module"):
+            return checks.as_array(inputs, "the inputs")
+        return lent(inputs)
 
 
 def _steps(model: Any) -> Iterator[Any]:
@@ -165,7 +183,8 @@ def _learnt(value: Any, seen: set[int]) -> Iterator[bytes]:
 
 def _fitted(model: Any) -> Any:
     if hasattr(model, "get_booster"):
-        return model.get_booster().get_dump()
+        # A wrapper keeps the unfitted estimator of which it has fitted copies.
+        return model.get_booster().get_dump() if model.__sklearn_is_fitted__() else []
     if hasattr(model, "booster_"):
         return model.booster_.model_to_string().partition("end of trees")[0]
     if hasattr(model, "node_count"):  # A tree.

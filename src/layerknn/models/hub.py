@@ -43,12 +43,18 @@ def loading(what: str, remedy: object = "Check the name.") -> Iterator[None]:
         raise Error(f"Cannot load {what} ({said}). ", remedy) from error
 
 
-def load(kind: str, name: str, what: str) -> Any:
+def load(kind: str, name: str, what: str, revision: str | None = None) -> Any:
     """What the class `kind` of transformers loads from `name`. A model is in float32."""
     with loading(f'the {what} "{name}"'):
         if "Model" not in kind:
-            return _pretrained(kind, name)
-        model, missing = _model(kind, name, dtype="float32")
+            return _pretrained(kind, name, revision=revision)
+        base, revision = _base_of(name)
+        # By itself, transformers would put an adapter on the main branch of its base.
+        model, missing = _model(
+            kind, base if revision else name, dtype="float32", revision=revision
+        )
+        if revision:
+            model.load_adapter(name)
     # These are not used, and many checkpoints lack them.
     unused = ("pooler.", "masked_spec_embed", "mask_token")
     if needed := sorted(x for x in missing if not any(y in x for y in unused)):
@@ -59,8 +65,9 @@ def load(kind: str, name: str, what: str) -> Any:
 def classifier(name: str) -> Any:
     """The trained classifier in a folder or on the hub, or the one that an adapter there makes."""
     require("torch", "transformers")
-    if not file_of(name, "config.json") and file_of(name, "adapter_config.json"):
-        return _adapted(name)
+    base, revision = _base_of(name)
+    if base and (revision or not file_of(name, "config.json")):
+        return _adapted(name, base, revision)
     model, missing = _with_head(name)
     _refuse_untrained(name, missing)
     return model
@@ -79,21 +86,27 @@ def preprocessor_beside(model: Any, spec: str | None) -> str | None:
     return getattr(model, "name_or_path", None) or None
 
 
-def preprocessor(name: str, kind: str | None) -> Any:
+def revision_of(model: Any, name: str) -> str | None:
+    """The revision of `name` that `model` needs, if it is an adapter of that base."""
+    adapters = getattr(model, "peft_config", {}).values()
+    return next((x.revision for x in adapters if x.base_model_name_or_path == name), None)
+
+
+def preprocessor(name: str, kind: str | None, revision: str | None = None) -> Any:
     """The tokenizer, image processor or feature extractor in `name`, for samples of `kind`."""
     remedy = Either("See ModelOptions.preprocessor.", "See --preprocessor.")
     with loading(f'a tokenizer or image processor from "{name}"', remedy):
-        files = [] if kind == "text" else [file_of(name, file) for file in _PROCESSOR_FILES]
+        files = [] if kind == "text" else [file_of(name, x, revision) for x in _PROCESSOR_FILES]
         if kind == "audio" or any(x and "sampling_rate" in x.read_text("utf-8") for x in files):
-            return _pretrained("AutoFeatureExtractor", name)
+            return _pretrained("AutoFeatureExtractor", name, revision=revision)
         if kind == "image" or any(files):
-            return _pretrained("AutoImageProcessor", name)
-    return tokenizer(name)
+            return _pretrained("AutoImageProcessor", name, revision=revision)
+    return tokenizer(name, revision)
 
 
 def _pretrained(kind: str, name: str, **options: Any) -> Any:
     transformers = require("transformers", "transformers")
-    with _quiet(transformers.logging):
+    with quiet():
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
@@ -106,7 +119,8 @@ def _model(kind: str, name: str, **options: Any) -> tuple[Any, set[str]]:
 
 def _with_head(name: str, **options: Any) -> tuple[Any, set[str]]:
     """As `_model`, with the classification head that suits the configuration."""
-    transformers, config = require("transformers", "transformers"), _pretrained("AutoConfig", name)
+    transformers = require("transformers", "transformers")
+    config = _pretrained("AutoConfig", name, revision=options.get("revision"))
     saved_as = " ".join(config.architectures or ())
     if "ForTokenClassification" in saved_as:
         raise Error(f'"{name}" is a token classifier. layerknn takes one class per input.')
@@ -119,16 +133,30 @@ def _with_head(name: str, **options: Any) -> tuple[Any, set[str]]:
     return _model(f"AutoModelFor{head}Classification", name, **options)
 
 
-def _adapted(name: str) -> Any:
+def _base_of(name: str) -> tuple[Any, str | None]:
+    """The name and the revision of an adapter's base model. Any other model has neither."""
+    adapter = settings(name, "adapter_config.json") or {}
+    return adapter.get("base_model_name_or_path"), adapter.get("revision")
+
+
+def _adapted(name: str, base: str, revision: str | None) -> Any:
     """An adapter holds its own head, but does not say how many classes that has."""
     peft = require("peft", "peft")
-    base = settings(name, "adapter_config.json")["base_model_name_or_path"]
     saved = peft.load_peft_weights(name, device="cpu")
     saved = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
-    model, missing = _with_head(base)
+    words = len(tokenizer(name)) if file_of(name, "tokenizer_config.json") else 0
+
+    def loaded(**options: Any) -> tuple[Any, set[str]]:
+        model, missing = _with_head(base, revision=revision, **options)
+        # As in PEFT's own loader, the base makes room for tokens that the adapter has added.
+        if words and words > len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(words, mean_resizing=False)
+        return model, missing
+
+    model, missing = loaded()
     own = model.state_dict()
     if sizes := {len(x) for key, x in saved.items() if key in own and own[key].shape != x.shape}:
-        model, missing = _with_head(base, num_labels=min(sizes), ignore_mismatched_sizes=True)
+        model, missing = loaded(num_labels=min(sizes), ignore_mismatched_sizes=True)
     _refuse_untrained(f"{name}, an adapter of {base},", missing - set(saved))
     return peft.PeftModel.from_pretrained(model, name).eval()
 
@@ -143,7 +171,9 @@ def _refuse_untrained(name: str, missing: set[str]) -> None:
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Keeps transformers from printing reports and progress bars."""
+    logging = require("transformers", "transformers").logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -155,9 +185,9 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def tokenizer(name: str) -> Any:
+def tokenizer(name: str, revision: str | None = None) -> Any:
     """The tokenizer in `name`."""
-    found = load("AutoTokenizer", name, "tokenizer of")
+    found = load("AutoTokenizer", name, "tokenizer of", revision)
     # Without its files, a tokenizer loads all the same, and knows no word.
     if len(found) <= len(found.all_special_tokens):
         raise Error(f'"{name}" has no tokenizer. Save the tokenizer beside the model.')
@@ -170,10 +200,12 @@ def settings(name: str, file: str) -> Any:
     return json.loads(path.read_bytes()) if path else None
 
 
-def file_of(name: str, file: str) -> Path | None:
+def file_of(name: str, file: str, revision: str | None = None) -> Path | None:
     """A file beside the model, if it has one of that name."""
     utils = require("transformers", "transformers").utils
-    path = utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    path = utils.cached_file(
+        name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+    )
     return Path(path) if path else None
 
 

@@ -10,7 +10,7 @@ from layerknn.models.calling import Caller
 from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import is_network
 from layerknn.models.preprocessors import Preparer, Transform
-from layerknn.models.sentence import Headed, is_sentence_model
+from layerknn.models.sentence import Headed, cross_encoder, is_sentence_model
 
 
 def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
@@ -27,9 +27,10 @@ def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
     if is_sentence_model(model):
         return Headed(model)
     if is_sentence_model(getattr(model, "model_body", None)):  # SetFit
-        return Headed(model.model_body, model.model_head, model.normalize_embeddings)
+        labels = getattr(model, "labels", None)
+        return Headed(model.model_body, model.model_head, model.normalize_embeddings, labels)
     if samples.is_a(model, "sentence_transformers.CrossEncoder"):
-        return Preparer(model.model, model.tokenizer, model.max_length)
+        return cross_encoder(model)
     if is_network(model):
         return Preparer(model)
     if is_estimator(model):

@@ -1,6 +1,7 @@
 """Hugging Face pipelines."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from layerknn.core.errors import ArgumentError, Option, some
@@ -43,22 +44,38 @@ class ZeroShot(Caller):
         return self._weights.fingerprint()
 
 
+class Subclassed(Caller):
+    """A pipeline of the user's, which may prepare its samples and decide in its own way."""
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        found = batch.originals
+        if "text_pair" not in found:
+            return super().__call__(batch)
+        pairs = zip(found["text"], found["text_pair"], strict=True)
+        return {}, self.native([{"text": text, "text_pair": pair} for text, pair in pairs])
+
+
 def taken_apart(pipeline: Any, names: Sequence[str] | None) -> Caller | Preparer:
     """A classification pipeline as its network with a preparer, so that its layers are seen."""
     task, model = type(pipeline).__name__, pipeline.model
     if task.startswith("ZeroShot") and task.endswith("ClassificationPipeline"):
         return ZeroShot(pipeline, names)
+    if type(pipeline).__module__.partition(".")[0] != "transformers":
+        return Subclassed(pipeline)
     if task == "AudioClassificationPipeline":
         return Preparer(model, pipeline.feature_extractor)
     if task == "ImageClassificationPipeline":
         return Preparer(model, pipeline.image_processor)
     if task == "TextClassificationPipeline":
-        limit = getattr(pipeline, "_preprocess_params", {}).get("max_length")
-        return Preparer(model, pipeline.tokenizer, limit)
-    if type(pipeline).__module__.partition(".")[0] != "transformers":
-        return Caller(pipeline)  # A subclass may prepare its samples in its own way.
+        return Preparer(model, pipeline.tokenizer, partial(_tokens, pipeline))
     usable = (f"{kind}-classification" for kind in ("text", "image", "audio", "zero-shot"))
     raise ArgumentError(
         f'A "{pipeline.task}" pipeline does not give one class per sample. The tasks that do are '
         f"{some(usable)}. For a language model that picks among words, see lk.LabelWords."
     )
+
+
+def _tokens(pipeline: Any, text: str, pair: str | None, **options: Any) -> Any:
+    """What the pipeline gives its network, with the tokenizer's options that it was made with."""
+    sample = text if pair is None else {"text": text, "text_pair": pair}
+    return pipeline.preprocess(sample, **pipeline._preprocess_params | options)

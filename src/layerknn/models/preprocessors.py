@@ -21,7 +21,7 @@ from layerknn.models import hub, pretrained
 from layerknn.models.calling import calling, originals, texts
 from layerknn.models.networks.frameworks import Expected, Model, adapt
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.texts import Tokenizing, fixed_length, give_padding, most_tokens
+from layerknn.models.texts import OwnTokens, Tokenizing, fixed_length, give_padding, most_tokens
 
 KINDS: dict[str, Kind] = {
     "input_ids": "text",
@@ -85,7 +85,7 @@ class Preparer:
     Attributes:
         tool: A tokenizer, an image processor, a feature extractor, a `Transform`, or the user's
             function. Without one, the model's own is loaded or made when raw samples first come.
-        most_tokens: A limit that came with the model, and so needs no warning.
+        own_tokens: How the model's library uses that tokenizer, as for `Tokenizing`.
         source: The Hugging Face name or folder that has the tool.
         options: What the user has given this time.
         settings: The run's, amended by those, and by what the first raw samples have settled.
@@ -94,7 +94,7 @@ class Preparer:
 
     model: Any
     tool: Any = None
-    most_tokens: int | None = None
+    own_tokens: OwnTokens | None = None
     source: str | None = None
     options: ModelOptions = field(default_factory=ModelOptions)
     settings: Settings = field(default_factory=Settings)
@@ -149,7 +149,9 @@ class Preparer:
     def find_tool(self) -> None:
         """Loads the model's own, if it has one and there is no other."""
         if self.tool is None and self.source:
-            tool = hub.preprocessor(self.source, self.kind)
+            tool = hub.preprocessor(
+                self.source, self.kind, hub.revision_of(self.model, self.source)
+            )
             if hasattr(tool, "tokenize"):
                 give_padding(tool, self.model)
             self.tool = tool
@@ -249,8 +251,7 @@ class Preparer:
             raise Error(f"The model takes exactly {fixed} tokens. Leave out ", _MAX_LENGTH, ".")
         if chosen and chosen > (most := fixed or most_tokens(self.tool, self.model, chosen)):
             raise Error(f"The model takes at most {most} tokens. Lower ", _MAX_LENGTH, ".")
-        announces = bool(chosen or not self.most_tokens)
-        return Tokenizing(self.tool, self.adapted, self.pool, chosen or self.most_tokens, announces)
+        return Tokenizing(self.tool, self.adapted, self.pool, chosen, self.own_tokens)
 
     @property
     def _has_function(self) -> bool:

@@ -11,26 +11,60 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.errors import Error, require
 from layerknn.data import media
-from layerknn.models import hub, texts
+from layerknn.models import hub, pieces, texts
+from layerknn.models.pieces import TokenLimit
 
 TOKENS_AT_ONCE = 2_048
 IMAGES_AT_ONCE = 16
-# Attention grows with the square of a sound's length.
-LONGEST_SECONDS = 30
+# The kinds of pooling that `Hub` has, by the names of earlier and later sentence-transformers.
+_MODES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+    "pooling_mode_mean_tokens": "mean",
+    **{mode: mode for mode in ("cls", "lasttoken", "mean")},
+}
+_PLAIN_READING = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
 
 
-def load(name: str) -> Any:
-    """The encoder `name`. It has a method for each kind of sample that it `takes`."""
+def load(name: str, by_library: bool = True) -> Any:
+    """The encoder `name`. It has a method for each kind of sample that it `takes`.
+
+    Unless `by_library`, a transformer is pooled here even if sentence-transformers has saved it.
+    """
     if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
         return Timm(name)
     with hub.loading(f'the encoder "{name}"'):
         require("torch", "transformers")
-        config = hub.settings(name, "config.json")
-        if config is None and hub.settings(name, "modules.json"):
+        config, modules = hub.settings(name, "config.json"), hub.settings(name, "modules.json")
+        if modules and (config is None or (by_library and _needs_library(name, modules))):
             return Sentences(name)
     if config is None:
         raise Error(f'The encoder "{name}" has no config.json. Check the name.')
     return Timm(name) if "pretrained_cfg" in config and "model_type" not in config else Hub(name)
+
+
+def _needs_library(name: str, modules: list[dict[str, str]]) -> bool:
+    """Whether sentence-transformers is at hand, or `Hub` would give other vectors than it does."""
+    if find_spec("sentence_transformers"):
+        return True
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    pooling, reading, whole = (
+        hub.settings(name, f"{file}.json") or {}
+        for file in ("1_Pooling/config", "sentence_bert_config", "config_sentence_transformers")
+    )
+    modes = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    stated = {key: value for key, value in reading.items() if value and key != "max_seq_length"}
+    return not (
+        kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+        and [_MODES.get(x) for x in modes or [str(pooling.get("pooling_mode"))]]
+        == [_pooling(pooling)]
+        and all(_PLAIN_READING.get(key) == value for key, value in stated.items())
+        and not (whole.get("default_prompt_name") or whole.get("truncate_dim"))
+    )
 
 
 def _is_bare_timm_name(name: str) -> bool:
@@ -72,20 +106,33 @@ class Timm:
 
 
 class Sentences:
-    """A sentence-transformers model that is no transformer, such as one of static vectors."""
-
-    takes: Sequence[str] = ("text",)
+    """A sentence-transformers model, which that library runs."""
 
     def __init__(self, name: str) -> None:
         library = require("sentence_transformers", "sentence-transformers")
-        self.model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False)
+        with hub.quiet():
+            self.model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False)
+        self.model.float()
+        self.takes = [kind for kind in ("text", "image", "audio") if self.model.supports(kind)]
+        self.limit = TokenLimit.of_sentence_model(self.model)
 
     def text(self, *columns: list[str]) -> list[Any]:
-        return [self.model.encode(list(map(" ".join, zip(*columns, strict=True))))]
+        inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+        return [self.model.encode(inputs, show_progress_bar=False)]
+
+    def image(self, images: list[Any]) -> list[Any]:
+        return [self.model.encode(images, show_progress_bar=False)]
+
+    def audio(self, sounds: list[Any]) -> list[Any]:
+        processor = self.model.processor
+        rate = getattr(processor, "feature_extractor", processor).sampling_rate
+        waves = [{"array": media.resampled(x, rate), "sampling_rate": rate} for x in sounds]
+        # Padding would change what the model hears.
+        return [self.model.encode(waves, batch_size=1, show_progress_bar=False)]
 
 
 class Hub:
-    """A transformers model without its head. It pools texts as sentence-transformers would."""
+    """A transformers model without its head. Texts get the mean over their tokens, or one token."""
 
     def __init__(self, name: str) -> None:
         self.model = model = hub.load("AutoModel", name, "encoder")
@@ -103,6 +150,7 @@ class Hub:
                 self._tokenizer.pad_token = self._tokenizer.eos_token
             stated = (hub.settings(name, "sentence_bert_config.json") or {}).get("max_seq_length")
             self._most = texts.most_tokens(self._tokenizer, model, stated or texts.USUAL_TOKENS)
+            self.limit = TokenLimit(self._tokenizer, self._most)
             self._pooling = _pooling(hub.settings(name, "1_Pooling/config.json") or {})
         if "image" in self.takes:
             self._processor = hub.load("AutoImageProcessor", name, "image processor of")
@@ -157,7 +205,7 @@ class Hub:
     def _heard(self, sound: Any) -> list[np.ndarray]:
         """Each hidden state's mean over one sound. Padding would change what the model hears."""
         rate, torch = self._extractor.sampling_rate, require("torch", "transformers")
-        wave = media.resampled(sound, rate)[: LONGEST_SECONDS * rate]
+        wave = media.resampled(sound, rate)[: pieces.SECONDS_AT_ONCE * rate]
         found = media.features(self._extractor, {"array": wave, "sampling_rate": rate})
         inputs = {name: torch.as_tensor(x, device=self.model.device) for name, x in found.items()}
         # Whisper pads every sound to `n_samples`, and the silence would drown a short one.
@@ -169,8 +217,5 @@ class Hub:
 
 
 def _pooling(config: dict[str, Any]) -> str:
-    older = {"pooling_mode_cls_token": "cls", "pooling_mode_lasttoken": "lasttoken"}
-    mode = next(
-        (mode for key, mode in older.items() if config.get(key)), config.get("pooling_mode")
-    )
-    return mode if mode in ("cls", "lasttoken") else "mean"
+    named = next((key for key in _MODES if config.get(key)), str(config.get("pooling_mode")))
+    return _MODES.get(named, "mean")

@@ -74,7 +74,7 @@ def load(
         adapted.place(options.device, options.threads)
     found.options = options
     if settings.preprocessor:
-        found.tool, found.source = None, settings.preprocessor
+        found.tool, found.own_tokens, found.source = None, None, settings.preprocessor
     elif found.tool is None:
         named = None if spec is None or _is_python(spec) else spec
         found.source = hub.preprocessor_beside(found.model, named)

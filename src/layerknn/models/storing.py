@@ -13,7 +13,7 @@ from layerknn.core.errors import ArgumentError, Either, Error, Option
 from layerknn.data import settings as stored_settings
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
-from layerknn.models import encoders, intake, specs, views
+from layerknn.models import encoders, intake, release_2, specs, views
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier
@@ -27,7 +27,8 @@ from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.standardising import Standardiser
 
-VERSION = 1
+# Version 1 is that of release 2.0, which called some models and encoders in its own way.
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class _StoredProbe(msgspec.Struct):
 class _Stored(msgspec.Struct):
     layout: Layout
     probe: _StoredProbe
+    version: int = VERSION
     values: list[str | bool | int | float] | None = None
     inputs: Standardiser | None = None
     bare: bool = False
@@ -113,6 +115,8 @@ def restore(run: Remembered, given: Given) -> Classifier:
     built_with = Settings.from_metadata(run.metadata, where)
     model = specs.remembered(built_with, where) if given.model is None else given.model
     found, settings = specs.load(model, built_with, given.options, run.class_names)
+    if stored.version == 1:
+        found = release_2.resumed(found, recipe, where)
     classes, layout = Classes(recipe.classes, run.class_names, stored.values), stored.layout
     probe, ahead = Probe(stored.probe.description, stored.probe.results), None
     core: Network | Opaque
@@ -130,7 +134,7 @@ def restore(run: Remembered, given: Given) -> Classifier:
         core = Network(Capturer(found.adapted, recipe), found.with_tool(None) if ahead else found)
     changes = load_views(_views(stored.views, given.views, where), core)
     device = given.options.device or device_of(core)
-    encoder = _encoder(stored.encoder, given.encoder, device, where)
+    encoder = _encoder(stored.encoder, given.encoder, device, where, stored.version > 1)
     widths = dict(stored.encoder.widths) if stored.encoder else {}
     classifier = Classifier(core, classes, layout, encoder, widths, changes, probe, settings, ahead)
     classifier.check(where)
@@ -140,7 +144,7 @@ def restore(run: Remembered, given: Given) -> Classifier:
 def _read(run: Remembered) -> _Stored:
     if run.classifier is None:
         return _Stored(Layout("any", run.columns), _StoredProbe(None, {}))
-    if run.classifier.get("version") != VERSION:
+    if run.classifier.get("version") not in (1, VERSION):
         raise Error(f"{run.folder} was built by a newer layerknn. Upgrade layerknn.")
     try:
         return msgspec.convert(run.classifier, _Stored)
@@ -193,7 +197,7 @@ def _check_kind(framework: str, recipe: Recipe, where: object) -> None:
 
 
 def _encoder(
-    stored: _StoredEncoder | None, given: Any, device: Any, where: object
+    stored: _StoredEncoder | None, given: Any, device: Any, where: object, whole: bool
 ) -> encoders.Encoder | None:
     if stored is None:
         if given is not None:
@@ -208,7 +212,7 @@ def _encoder(
             f"{where} was built with a function as its encoder, which a folder cannot keep. ",
             Either("Give it again with encoder=.", "Give it with --encoder module:function."),
         )
-    encoder = encoders.load(stored.name if given is None else specs.encoder(given), device)
+    encoder = encoders.load(stored.name if given is None else specs.encoder(given), device, whole)
     encoder.span, encoder.layer = stored.span, stored.layer
     return encoder
 
