@@ -23,7 +23,6 @@ from layerknn.core.errors import Error
 from layerknn.data import media
 from layerknn.data.batches import Batch, arrays_of, is_array, is_bare
 
-# Only sounds need version 2, so release 1.0 reads the other previews as before.
 VERSION = 2
 SIDE = 64
 CHARACTERS = 500
@@ -187,8 +186,7 @@ def _small(image: Image.Image, most: int) -> Image.Image:
 
 
 def _packed(kind: str, payload: bytes, **header: Any) -> bytes:
-    version = VERSION if kind == "audio" else 1
-    return json.dumps({"version": version, "kind": kind, **header}).encode() + b"\n" + payload
+    return json.dumps({"version": VERSION, "kind": kind, **header}).encode() + b"\n" + payload
 
 
 def is_text(preview: bytes) -> bool:

@@ -383,7 +383,7 @@ def _serial_of(connection: sqlite3.Connection, key: str) -> int | None:
 
 def _numbers_of(connection: sqlite3.Connection, action: int) -> list[int]:
     query = "SELECT number FROM decisions WHERE action = ? ORDER BY number"
-    return [row[0] for row in connection.execute(query, [action])]
+    return _numbers(connection, query, (action,))
 
 
 def _store(

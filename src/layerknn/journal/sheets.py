@@ -144,14 +144,13 @@ def protect(path: Path, apply: object, still_open: set[int]) -> None:
         )
 
 
-def _answered(path: Path) -> set[int]:
+def _answered(path: Path) -> set[int | None]:
     """The records that have a label. Another kind of table has none."""
     table = open_table(path, [["record"], ["label"]])
     record, label = table.find(["record"]), table.find(["label"])
     if record is None or label is None:
         return set()
-    found = (_RECORD.fullmatch(cells[record].strip()) for _, cells in table if cells[label].strip())
-    return {int(re.sub(r"\D", "", match[1])) for match in found if match}
+    return {_number(cells[record]) for _, cells in table if cells[label].strip()}
 
 
 def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
@@ -163,9 +162,14 @@ def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
 
 
 def _record(table: Table, row: int, cell: str) -> int:
-    if not (match := _RECORD.fullmatch(cell.strip())):
+    if (number := _number(cell)) is None:
         raise table.error(row, f'"{cell:.40}" is not a record number. Restore it from the queue.')
-    return int(re.sub(r"\D", "", match[1]))
+    return number
+
+
+def _number(cell: str) -> int | None:
+    match = _RECORD.fullmatch(cell.strip())
+    return int(re.sub(r"\D", "", match[1])) if match else None
 
 
 def _confidence(table: Table, row: int, cell: str) -> float | None:

@@ -56,9 +56,8 @@ class LearnResult:
         if not self.changed:
             idle = self.held_out or not self.missing
             return ["The run is as it was. " + ("No answer is new." if idle else f"It {waiting}")]
-        sentences = (
-            [RESTARTED] if self.restarted and not self.missing else []
-        )  # Or the warning says it.
+        # While spot checks are missing, the warning says it.
+        sentences = [RESTARTED] if self.restarted and not self.missing else []
         sentences.append(
             f"Stored {counted(self.stored, 'reviewed input')} beside the training data."
         )
