@@ -1,5 +1,6 @@
 """A made-up classifier and its inputs, as arrays: cheap enough to live through many months."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation
-from layerknn.data.previews import Original
+from layerknn.data.batches import Batch
+from layerknn.data.previews import Original, content_digests
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
@@ -97,15 +99,21 @@ class World(lk.Run):
         observation = self.observed(inputs)
         observation = observation if ids is None else replace(observation, ids=ids)
         result = self.detector._assess(observation)
-        return result, recorded(self, observation, result, spot_check, **clock)
+        contents = () if ids is None else content_digests(Batch(inputs.points))
+        return result, recorded(self, observation, result, spot_check, contents, **clock)
 
 
 def recorded(
-    run: lk.Run, observation: Observation, result: Assessment, spot_check: float, **clock: Any
+    run: lk.Run,
+    observation: Observation,
+    result: Assessment,
+    spot_check: float,
+    contents: Sequence[bytes] = (),
+    **clock: Any,
 ) -> np.ndarray:
     """Records as `assess` would, with any `now` and `random`. A text names its input's id."""
     state = run._current()
     verdicts = recording.draw(state.detector, result, spot_check, clock.get("random"))
     texts = [Original(source=f"text of {observation.ids[x]}") for x in recording.queued(verdicts)]
-    block = observation, result, verdicts, texts
+    block = observation, result, verdicts, texts, contents
     return recording.record(state.journal, state.detector, *block, **clock)

@@ -18,8 +18,9 @@ from layerknn.detector.detector import Detector
 from layerknn.detector.policy import summary_facts, summary_sentences
 from layerknn.journal import items, sheets
 from layerknn.journal.journal import FILE, Journal
+from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
-from layerknn.learning import learn, undo
+from layerknn.learning import erasure, learn, undo
 from layerknn.learning.cursor import period_of
 from layerknn.learning.learn import LearnResult
 from layerknn.learning.undo import Removed
@@ -161,12 +162,13 @@ class Run:
     def queue(self) -> "pd.DataFrame":
         """The recorded inputs that wait for review, indexed by record number.
 
-        The columns are `id`, `time`, any `text` or `path`, and three suggested classes:
-        `prediction`, `second_opinion` and `alternative`. Nothing shows which are spot checks.
+        The columns are `id`, `time`, the input (`text`, `path` or a table's own columns), and three
+        suggested classes: `prediction`, `second_opinion` and `alternative`. Nothing shows which are
+        spot checks.
         Classes are spelt as `review` reads them: as indices, or as the model's own numbers.
         """
         state = self._current()
-        return items.for_people(Queue(state.journal).frame(), state.repository._classes)
+        return items.for_people(Queue(state.journal).listing(), state.repository._classes)
 
     def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
         """Stores the true classes of queued inputs, all or none. Returns the run.
@@ -189,14 +191,14 @@ class Run:
         journal = state.journal
         most = None if limit is None else checks.whole_number(limit, "limit")
         with journal.snapshot():
-            queue, identity = Queue(journal).frame(), journal.identity(create=False)
-        table = sheets.sheet(queue.iloc[:most], identity, state.classes)
+            queue, identity = Queue(journal).listing(), journal.identity(create=False)
+        table = sheets.sheet(queue, most, identity, state.classes)
         if path is not None:
             if (file := checks.absolute(path, "file")).exists():
                 run = state.repository.path
                 elsewhere = None if journal.path == run / FILE else journal.path
                 apply = command("review", run, file, journal=elsewhere)
-                sheets.protect(file, Either("review_file", apply), set(queue.index))
+                sheets.protect(file, Either("review_file", apply), set(queue.own.index))
             sheets.write(table, file, state.classes)
         return table
 
@@ -216,15 +218,15 @@ class Run:
         return replace(applied, unanswered=blank)
 
     def reviews(self) -> "pd.DataFrame":
-        """The answered inputs with their `label`, such as to train the next model on."""
+        """The answered inputs with their `label`, its `reviewer` and when it was `answered`."""
         state = self._current()
-        answered = Queue(state.journal).frame(answered=True)
+        answered = Queue(state.journal).listing(answered=True)
         return items.for_people(answered, state.repository._classes)
 
     def write_reviews(self, path: FilePath) -> Self:
         """Writes the answered inputs as a table that `layerknn build` can read."""
         state = self._current()
-        table = sheets.training_table(Queue(state.journal).frame(answered=True), state.classes)
+        table = sheets.training_table(Queue(state.journal).listing(answered=True), state.classes)
         sheets.write(table, checks.absolute(path, "file"))
         return self
 
@@ -248,15 +250,20 @@ class Run:
         return self.refresh()
 
     def erase(self, ids: Any = None, *, records: Any = None) -> Self:
-        """Deletes recorded inputs for good, by id or record number, also from the learnt rows."""
+        """Deletes inputs for good from the journal and the rows, by their own ids or by record.
+
+        If it is cut short, the same call finishes it.
+        """
         if (ids is None) == (records is None):
             raise ArgumentError("Give the inputs' ids, or else records= with their record numbers.")
         given = np.atleast_1d(checks.as_array(records if ids is None else ids, "the ids")).tolist()
         self.last_removal = Removed(0, 0)
         if given:
             state = self._latest()
-            numbers = state.journal.find(given, by_id=ids is not None)
-            self.last_removal = undo.erase(_writable(state), state.journal, numbers)
+            names = list(map(plain_id, given))
+            self.last_removal = erasure.erase(
+                _writable(state), state.journal, names, records is None
+            )
         return self.refresh()
 
     def limit_journal(self, size: int) -> Self:

@@ -1,8 +1,10 @@
+import os
 import re
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from threading import Timer
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,10 +18,10 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.detector import drift
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import database, payloads, recording
+from layerknn.journal import database, payloads
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from layerknn.journal.recording import Recorder
+from layerknn.learning import cursor
 from layerknn.status import groups
 
 
@@ -93,45 +95,53 @@ def test_reading_makes_no_file(run):
     assert not run.journal.path.exists()
 
 
-def add(run, inputs, calls=1):
-    seen, taking = run.observed(inputs), Recorder(run.journal, run.detector)
-    result = run.detector._assess(seen)
-    with taking:
-        for _ in range(calls):
-            with taking.attempt(len(result)):
-                taking.add(seen, result, recording.draw(run.detector, result, 0.5), [])
-    return taking
-
-
-def test_a_locked_journal_warns_with_a_count_and_recovers(run, random, monkeypatch):
-    monkeypatch.setattr(recording, "PATIENCE_SECONDS", 0.05)
+def test_a_locked_journal_is_waited_for_and_then_refuses(run, random, monkeypatch):
     inputs = Inputs.drawn(random, 7)
-    add(run, inputs)
-    with closing(sqlite3.connect(run.journal.path, isolation_level=None)) as other:
+    run.record(inputs, 1)
+    other = sqlite3.connect(run.journal.path, isolation_level=None, check_same_thread=False)
+    with closing(other):
         other.execute("BEGIN EXCLUSIVE")
-        with pytest.warns(UserWarning, match="^14 of 14 inputs were not recorded, .* is locked"):
-            add(run, inputs, calls=2)
-        with pytest.warns(UserWarning, match=r"^7 of 7 inputs were not recorded \(21 in all"):
-            add(run, inputs)
-    assert add(run, inputs).recorded == 7
-    assert len(run.journal.records()) == 14
+        with monkeypatch.context() as patch, pytest.raises(Error, match="is locked"):
+            patch.setattr(database, "PATIENCE_SECONDS", 0.05)
+            run.record(inputs, 1)
+        Timer(0.2, other.rollback).start()
+        assert run.record(inputs, 1)[1].tolist() == list(range(8, 15))
+    assert len(run.queue()) == 14
 
 
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee is waiting")
 def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, random, day):
     run.limit_journal(10**6)
     truth = day(run, 600, 0.5, answer=False)
-    with pytest.warns(UserWarning, match="inputs were not recorded.*limit of 1 MB"):
-        lost = add(run, Inputs.drawn(random, 600), calls=3).lost
-    assert lost in (600, 1_200, 1_800)
+    with pytest.raises(Error, match="limit of 1 MB"):
+        for _ in range(3):
+            before = run.journal_info()
+            run.record(Inputs.drawn(random, 600), 0.5)
+    assert run.journal_info() == before
     queue = run.queue()
     assert len(truth.keys() & set(queue.index)) > 250
     Queue(run.journal).review({x: truth.get(x, 0) for x in queue.index})
     run.learn()
-    assert add(run, Inputs.drawn(random, 600)).lost == 0
+    run.record(Inputs.drawn(random, 600), 0.5)
     assert len(run.journal.records()) <= 1_000
-    assert len(run.reviews()) == len(queue)
-    assert run.journal_info()["bytes"] < 1.2 * 10**6
+    assert run.journal_info()["bytes"] <= 10**6
+    # Vectors have made room, but the answers still say what they are about.
+    assert run.reviews()["text"].to_dict() == queue["text"].to_dict()
+    dropped = set(queue.index) - set(run.journal.observed(queue.index))
+    dropped -= set(run.journal.spot_checks()["number"].tolist())
+    assert dropped and not cursor.unseen(run.repository, run.journal)
+    run.undo_learn()
+    assert {x.number for x in cursor.unseen(run.repository, run.journal)} == dropped
+
+
+def test_only_the_owner_can_read_a_new_journal(run, day):
+    mask = os.umask(0o022)
+    try:
+        day(run, 5, 1)
+    finally:
+        os.umask(mask)
+    files = list(run.repository.path.glob("journal.sqlite*"))
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 3
 
 
 def test_a_deleted_journal_is_begun_again(run, random):
@@ -152,7 +162,7 @@ def test_a_deleted_journal_is_begun_again(run, random):
 )
 def test_a_foreign_file_is_refused_and_left_alone(run, random, statement, message):
     inputs, path = Inputs.drawn(random, 3), run.journal.path
-    add(run, inputs)
+    run.record(inputs, 0.5)
     run.journal.database.close()
     if statement:
         with closing(sqlite3.connect(path)) as connection:
@@ -162,8 +172,8 @@ def test_a_foreign_file_is_refused_and_left_alone(run, random, statement, messag
     before = path.read_bytes()
     with pytest.raises(Error, match=message):
         run.journal.records()
-    with pytest.warns(UserWarning, match=f"3 of 3 inputs were not recorded.*{message}"):
-        add(run, inputs)
+    with pytest.raises(Error, match=message):
+        run.record(inputs, 0.5)
     assert path.read_bytes() == before
 
 

@@ -115,7 +115,7 @@ def test_a_read_only_journal_is_read_and_left_alone(old, migrated):
 def test_sketches_of_format_1_are_compared_only_with_each_other(run, day):
     day(run, 400, 0, answer=False)
     with run.journal.database.writing() as connection:
-        connection.execute("UPDATE settings SET value = 200 WHERE name = 'old_sketches'")
+        connection.execute("UPDATE settings SET value = 200 WHERE name = 'last_of_format_1'")
     items = sorted(run.queue().index)
     for number in (items[0], items[-1]):
         alike = {x for x, _ in Queue(run.journal).similar(number, 400)}

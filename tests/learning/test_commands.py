@@ -108,13 +108,28 @@ def test_each_suggested_command_works_as_printed(folder, tmp_path, random):
     assert answer(*suggested(applied))["stored"] > 0
 
 
-def test_assess_gives_its_summary_although_the_journal_is_damaged(folder, tmp_path, random):
-    data = table(tmp_path / "new.csv", Inputs.drawn(random, 20))
+def test_assess_gives_record_numbers_or_fails(folder, tmp_path, random):
+    data, out = table(tmp_path / "new.csv", Inputs.drawn(random, 20)), tmp_path / "out.csv"
     (folder / "journal.sqlite").write_bytes(b"no database" * 100)
-    result = layerknn("assess", folder, data, "--record", "--out", tmp_path / "out.csv")
-    assert "were not recorded" in result.stderr
-    assert "Of 20 predictions" in result.stdout
-    assert "queue" not in result.stdout
+    result = layerknn("assess", folder, data, "--record", "--out", out, code=1)
+    assert "No input was recorded" in result.stderr
+    assert not out.exists()
+    (folder / "journal.sqlite").unlink()
+    for _ in range(2):
+        layerknn("assess", folder, data, "--record", "--out", out)
+        assert pd.read_csv(out)["record"].tolist() == [*range(1, 21)]
+
+
+def test_the_export_of_a_table_has_its_columns_and_the_models_answers(folder, tmp_path, random):
+    data, out = table(tmp_path / "new.csv", Inputs.drawn(random, 20)), tmp_path / "out.csv"
+    layerknn("assess", folder, data, "--record", "--spot-check", 1, "--out", out)
+    layerknn("queue", folder, "--out", sheet := tmp_path / "queue.csv")
+    fill_in(sheet, data)
+    layerknn("review", folder, sheet, "--reviewer", "Ada")
+    layerknn("journal", folder, "--out", out)
+    given, exported = pd.read_csv(data), pd.read_csv(out)
+    pd.testing.assert_frame_equal(exported[list(given)], given)
+    assert set(exported["reviewer"]) == {"Ada"}
 
 
 def test_assess_warns_of_drift_and_keeps_columns(folder, tmp_path, random):

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
-from layerknn.journal import recording
+from layerknn.journal import database, recording
 from layerknn.monitor import pipeline
 from layerknn.web.status_page import write_status
 
@@ -54,7 +54,11 @@ def test_recording_changes_no_verdict(monitor, random):
     points = Inputs.drawn(random, 200).points
     plain = monitor.assess(points)
     assert not list(monitor.repository.path.glob("journal*"))
-    pd.testing.assert_frame_equal(monitor.assess(points, record=True).to_frame(), plain.to_frame())
+    recorded = monitor.assess(points, record=True)
+    pd.testing.assert_frame_equal(recorded.to_frame().drop(columns="record"), plain.to_frame())
+    assert plain.records is None
+    assert recorded.records.tolist() == recorded.to_frame()["record"].tolist() == [*range(1, 201)]
+    assert recorded[[7, 3]].records.tolist() == [8, 4]
     assert sum(map(len, monitor.stream(points, record=True, spot_check=1))) == 200
     assert monitor.assess(points[:0], record=True).prediction.size == 0
     queue = monitor.queue()
@@ -77,17 +81,22 @@ def test_bad_arguments_are_refused(monitor, arguments, message):
         monitor.assess(np.zeros((1, 8), np.float32), **arguments)
 
 
-def test_a_prediction_survives_a_locked_or_impossible_journal(monitor, random, monkeypatch):
-    monkeypatch.setattr(recording, "PATIENCE_SECONDS", 0.01)
-    points, path = Inputs.drawn(random, 9).points, monitor.repository.path
-    monitor.assess(points, record=True)
+def test_no_verdict_is_given_that_the_journal_cannot_take(monitor, random, monkeypatch):
+    monkeypatch.setattr(database, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(pipeline, "BLOCK_ROWS", 64)
+    path, points = monitor.repository.path, Inputs.drawn(random, 600).points
+    data = {"x": points, "id": np.arange(600)}
+    blocks = monitor.stream(data, record=True, spot_check=1)
+    done = len(next(blocks))
     with closing(sqlite3.connect(path / "journal.sqlite", isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
-        with pytest.warns(UserWarning, match="9 of 9 inputs were not recorded"):
-            assert len(monitor.assess(points, record=True)) == 9
+        with pytest.raises(lk.Error, match=f"Only the first {done} inputs were recorded.*locked"):
+            next(blocks)
+    again = monitor.assess(data, record=True, spot_check=1)
+    assert again.records.tolist() == sorted(monitor.queue().index) == [*range(1, 601)]
     lost = lk.Monitor.open(path, model, journal=path / "no" / "such.sqlite")
-    with pytest.warns(UserWarning, match="not recorded.*its folder exists"):
-        assert len(lost.assess(points, record=True)) == 9
+    with pytest.raises(lk.Error, match=r"No input was recorded.*its folder exists"):
+        lost.assess(points, record=True)
 
 
 def test_review_takes_names_and_gaps_and_stores_all_or_nothing(monitor, random):
@@ -236,7 +245,7 @@ def test_recording_changes_no_verdict_after_anothers_change(monitor, random, cha
         monitor.repository.relabel([0], [(monitor.repository.labels[0] + 1) % 4])
     with pytest.warns(UserWarning, match="void") if change == "relabel" else nullcontext():
         plain, recorded = servers[0].assess(points), servers[1].assess(points, record=True)
-    pd.testing.assert_frame_equal(plain.to_frame(), recorded.to_frame())
+    pd.testing.assert_frame_equal(plain.to_frame(), recorded.to_frame().drop(columns="record"))
     assert not plain.to_frame().equals(before.to_frame())
     assert servers[0].void == (change == "relabel")
 

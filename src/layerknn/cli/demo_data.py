@@ -19,7 +19,6 @@ from sklearn.preprocessing import FunctionTransformer
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.detector.assessment import Assessment
-from layerknn.journal import recording
 from layerknn.monitor.monitor import Monitor
 
 TRAINING, HELD_OUT = 800, 500
@@ -86,27 +85,13 @@ def doubtful(result: Assessment, truth: np.ndarray) -> pd.DataFrame:
 def fill_journal(monitor: Monitor, new: Digits) -> None:
     """Records a batch for each of the past days, and answers all items but the last day's."""
     pipeline, random = monitor._pipeline(monitor._state), np.random.default_rng(0)
-    detector, previewer = pipeline.state.fitted, pipeline.previewer
-    assert previewer is not None
     days, first = _days(*new, random), 0
-    options = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
     for ago, (inputs, truth) in zip(range(len(days))[::-1], days, strict=True):
         batch = {"inputs": inputs, "id": np.arange(first, first := first + len(inputs))}
-        (block,) = pipeline.observe(batch, options)
+        (block,) = pipeline.observe(batch, pipeline.options_to_record({}))
         # `assess(record=True)` does the same, but cannot date its records back.
-        result = detector._assess(block.observation)
-        verdicts = recording.draw(detector, result, SPOT_CHECK, random)
-        originals = block.originals(previewer, recording.queued(verdicts))
-        numbers = recording.record(
-            pipeline.state.journal,
-            detector,
-            block.observation,
-            result,
-            verdicts,
-            originals,
-            now=time.time() - ago * 86_400,
-            random=random,
-        )
+        result, then = pipeline.state.fitted._assess(block.observation), time.time() - ago * 86_400
+        numbers = pipeline.record(block, result, SPOT_CHECK, now=then, random=random)
         if ago:
             queued = np.isin(numbers, monitor.queue().index)
             monitor.review(numbers[queued], truth[queued])

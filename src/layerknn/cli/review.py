@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from layerknn.run import Run
 
 SHOWN = 10
+_INPUT_COLUMNS = 4
 _OF_APP = ("port", "host", "allow_host", "no_browser")
 _OF_FILE = ("reviewer", "encoding", "sheet", "as_json")
 _WITHOUT_DATA = ("folder", "journal", "as_json", "undo", "approximate", "threads", "search_device")
@@ -52,7 +53,9 @@ def queue(
         output.show([], as_json)
         return
     elif output.deliver([sheet], None, as_json):
-        rows = list(writing.records([sheet.drop(columns=["label", "check"]).head(SHOWN)]))
+        shown = sheet.drop(columns=["time", "label", "check"]).head(SHOWN)
+        # Of a wide table, only the first few columns fit between the id and the classes.
+        rows = list(writing.records([shown.drop(columns=shown.columns[2 + _INPUT_COLUMNS : -3])]))
         short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]
         first = [output.table(short), "\nFor a sheet to fill in, add --out FILE."] if rows else []
         lines = [f"The queue has {counted(total, 'open item')}.", *first]
@@ -221,9 +224,9 @@ def journal(
 def erase(
     folder: Path, ids: tuple[str, ...], records: bool, journal: Path | None, as_json: bool
 ) -> None:
-    """Delete recorded inputs for good, also where learn has stored them as rows.
+    """Delete recorded inputs for good, also where they have become rows.
 
-    Every record with one of the ids goes. This cannot be undone.
+    Every record with one of the ids goes. This cannot be undone. If it is cut short, run it again.
     """
     run = opened(folder, journal)
     gone = (run.erase(records=ids) if records else run.erase(ids)).last_removal

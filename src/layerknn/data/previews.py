@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from PIL import Image, ImageOps
 from layerknn.core import checks, samples
 from layerknn.core.errors import Error
 from layerknn.data import media
-from layerknn.data.batches import Batch, arrays_of, is_array, is_bare
+from layerknn.data.batches import RAW_KEYS, Batch, arrays_of, is_array, is_bare
+from layerknn.data.layout import ANSWER
 
 VERSION = 2
 SIDE = 64
@@ -121,10 +123,11 @@ def of_tensors(images: np.ndarray, size: Size = SMALL) -> list[bytes]:
 
 
 def of_image(image: Image.Image, size: Size = SMALL) -> bytes:
-    """An image in its own colours."""
+    """An image in its own colours, with anything transparent on white."""
     if image.mode.startswith(("I", "F")):  # Converting these to 8 bits would clip them.
         return of_tensors(np.asarray(image)[None, None], size)[0]
-    plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
+    is_plain = image.mode in ("L", "RGB") and not image.has_transparency_data
+    plain = image if is_plain else media.picture(image)
     return _of_pixels(np.atleast_3d(np.asarray(_small(plain, size.side))), size)
 
 
@@ -351,7 +354,7 @@ def _of_image(original: Any, size: Size) -> bytes:
     if is_array(original):
         return _of_array(original[None], size)[0]
     if isinstance(original, str | os.PathLike):
-        with suppress(OSError, Image.DecompressionBombError), Image.open(original) as image:
+        with suppress(OSError, Error, Image.DecompressionBombError), Image.open(original) as image:
             image.draft(None, (size.side, size.side))
             return of_image(ImageOps.exif_transpose(image), size)
     return b""
@@ -371,7 +374,10 @@ def _of_array(array: Any, size: Size) -> list[bytes]:
     # Skipping pixels before the copy keeps large images cheap, also on an accelerator.
     step = max(1, max(shape) // (size.side * 3 // 2))
     if shape[2] < shape[0]:
-        images = checks.as_array(array[:, ::step, ::step], "the inputs").transpose(0, 3, 1, 2)
+        images = checks.as_array(array[:, ::step, ::step], "the inputs")
+        if images.dtype == np.uint8 and shape[2] == 4:  # As Pillow gives a file with transparency.
+            return [of_image(Image.fromarray(image), size) for image in images]
+        images = images.transpose(0, 3, 1, 2)
     else:
         images = checks.as_array(array[:, :, ::step, ::step], "the inputs")
     return of_tensors(images[:, : 3 if images.shape[1] in (3, 4) else 1], size)
@@ -380,7 +386,8 @@ def _of_array(array: Any, size: Size) -> list[bytes]:
 _ORIGINALS = {"text": _of_text, "image": _of_image, "audio": _of_audio}
 
 
-MOST_CHARACTERS = 30_000
+# A wider array without names is an embedding or an image, which nobody reads in a table.
+MOST_UNNAMED = 1_000
 # Of a large input, so many evenly spread values tell it from others.
 _DIGESTED = 4_096
 
@@ -394,6 +401,7 @@ class Original:
         thumbnail: The preview for its row, if that is a smaller one.
         source: Its whole text, or the path of its file.
         digest: Recognises it when it is given again, for another model to see.
+        cells: Its values by column, as JSON holds them, unless `source` is all of it.
     """
 
     preview: bytes = b""
@@ -401,13 +409,17 @@ class Original:
     digest: bytes | None = None
     is_file: bool = False
     thumbnail: bytes | None = None
+    cells: Mapping[str, Any] | None = None
 
 
-def original_of(previewer: Previewer, batch: Batch, row: int) -> Original:
-    """One input's previews, its text or path, and its digest."""
+def original_of(
+    previewer: Previewer, batch: Batch, row: int, features: Sequence[str] = ()
+) -> Original:
+    """One input of a batch. `features` name the columns of an array."""
     one = batch if len(batch) == 1 else batch.take(slice(row, row + 1))
     (large,), (small,) = previewer(one, LARGE), previewer(one)
-    made = partial(Original, large, thumbnail=None if small == large else small)
+    cells = _cells(batch.source.take(slice(row, row + 1)) if batch.source else one, features)
+    made = partial(Original, large, thumbnail=None if small == large else small, cells=cells)
     text, path = _strings(one, "text", "text_pair"), _strings(one, "path", "image", "audio")
     if path and not text:
         whole = os.path.abspath(path[0])  # noqa: PTH100 (a link keeps the name that people know)
@@ -416,8 +428,90 @@ def original_of(previewer: Previewer, batch: Batch, row: int) -> Original:
     if not text and large and is_text(large):
         text = [str(read(large))]
     if text:
-        return made("\n\n".join(text)[:MOST_CHARACTERS], _text_digest(" ".join([*text, *path])))
+        return made("\n\n".join(text), _text_digest(" ".join([*text, *path])))
     return made(digest=_number_digest(one))
+
+
+def named_cells(values: np.ndarray, features: Sequence[str]) -> dict[str, Any]:
+    """One row of an array, under the names of the `features` or else x0, x1 and so on."""
+    if len(features) != len(values):
+        features = [f"x{x}" for x in range(len(values))] if len(values) <= MOST_UNNAMED else ()
+    return dict(zip(features, map(_plain, values), strict=False))
+
+
+def content_digests(batch: Batch) -> list[bytes]:
+    """A digest of all that the model is given of each input. A file counts by its bytes."""
+    parts = [*arrays_of(batch.inputs), *_answers(batch).values()]
+    files = (batch.originals.get(key, ()) for key in ("image", "audio"))
+    parts += [list(map(_file_digest, x)) for x in files if isinstance(x, list)]
+    digests = [hashlib.sha256() for _ in range(len(batch))]
+    for part in parts:
+        for digest, content in zip(digests, _row_bytes(part), strict=True):
+            digest.update(b"%d " % len(content) + content)
+    return [digest.digest()[:16] for digest in digests]
+
+
+def _row_bytes(part: Any) -> Iterable[bytes]:
+    if samples.is_frame(part):
+        # Whether 3 is an integer depends on the gaps in the other rows.
+        return (ascii([*map(samples.spelt, row)]).encode() for row in part.to_numpy(object))
+    if is_array(part) and not samples.is_sparse(part):
+        return (row.tobytes() for row in checks.as_array(part, "the inputs"))
+    return (b"\0".join(samples.as_bytes(row)) for row in part)
+
+
+def _file_digest(sample: Any) -> bytes:
+    if isinstance(sample, str | os.PathLike):
+        with suppress(OSError), Path(sample).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    return b""
+
+
+def _answers(batch: Batch) -> dict[str, Any]:
+    """The columns in which the data has the model's answers."""
+    found = batch.originals.items()
+    return {key.removeprefix(ANSWER): x for key, x in found if key.startswith(ANSWER)}
+
+
+def _cells(one: Batch, features: Sequence[str]) -> dict[str, Any] | None:
+    inputs, cells = one.inputs, {}
+    if isinstance(inputs, dict | tuple) and len(arrays := arrays_of(inputs)) == 1:
+        inputs = arrays[0] if getattr(arrays[0], "ndim", 0) == 2 else inputs
+    if samples.is_frame(inputs):
+        cells = dict(zip(inputs, inputs.to_numpy(object)[0], strict=True))
+    elif isinstance(inputs, dict) and is_bare(one):
+        cells = {name: column[0] for name, column in inputs.items()}
+    elif isinstance(inputs, list) and isinstance(inputs[0], Mapping):
+        cells = {} if samples.is_sound(inputs[0]) else dict(inputs[0])
+    elif getattr(inputs, "ndim", 0) == 2 and not samples.is_sparse(inputs):
+        cells = named_cells(checks.as_array(inputs, "the inputs")[0], features)
+    raw = {key: one.originals[key][0] for key in (*RAW_KEYS, "path") if key in one.originals}
+    if set(raw) & set(RAW_KEYS) and not (samples.is_frame(inputs) or is_bare(one)):
+        cells = {}  # Those numbers are what was made of a text, an image or a sound.
+    cells |= {name: column[0] for name, column in _answers(one).items()}
+    cells = {str(x): y for x, y in cells.items() if x != "id" and _fits_a_cell(y)}
+    if not cells.keys() - raw.keys() and "text_pair" not in raw:
+        return None
+    if not samples.is_frame(inputs):  # A frame has its texts under the model's own names.
+        cells = {key: raw[key] for key in ("text", "text_pair") if key in raw} | cells
+    return {name: _plain(value) for name, value in cells.items()}
+
+
+def _fits_a_cell(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) or not samples.is_raw(value)
+
+
+def _plain(value: Any) -> Any:
+    """`value` as JSON holds it."""
+    if isinstance(value, np.float32 | np.float16):
+        value = float(str(value))  # So that 0.1 does not become 0.10000000149.
+    elif isinstance(value, np.number | np.bool_) or hasattr(value, "detach"):
+        value = value.tolist()
+    if samples.is_gap(value):
+        return None
+    if isinstance(value, int | float):
+        return value
+    return str(value).encode(errors="replace").decode()
 
 
 def _strings(one: Batch, *keys: str) -> list[str]:

@@ -29,6 +29,7 @@ _COLUMNS = (
     "accepted",
     "prediction_set",
     "answer",
+    "records",
 )
 MOST_KEPT = 128
 
@@ -126,6 +127,7 @@ class Assessment:
         prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
             detector is calibrated with `coverage`.
         table: The neighbours that are the evidence.
+        records: The inputs' record numbers in the journal, (n,). `None` without `record=True`.
     """
 
     ids: np.ndarray
@@ -139,6 +141,7 @@ class Assessment:
     accepted: np.ndarray
     prediction_set: np.ndarray | None
     table: NeighborTable
+    records: np.ndarray | None = None
     _background: Background
     _probabilities: Probabilities
 
@@ -190,12 +193,15 @@ class Assessment:
     def to_frame(self) -> "pd.DataFrame":
         """One row per input, indexed by `ids`, with a column for each attribute that is not `None`.
 
-        `prediction_set` holds lists of class indices. The paper's measures have a column per layer:
-        `decision_change_LAYER` and `layer_uncertainty_LAYER`.
+        `prediction_set` holds lists of class indices, and `records` is the column `record`, as in
+        the queue. The paper's measures have a column per layer: `decision_change_LAYER` and
+        `layer_uncertainty_LAYER`.
         """
         import pandas as pd
 
         columns: dict[str, Any] = self._columns()
+        if self.records is not None:
+            columns["record"] = columns.pop("records")
         if self.prediction_set is not None:
             sets = [np.flatnonzero(row).tolist() for row in self.prediction_set]
             columns["prediction_set"] = pd.Series(sets, dtype=object)

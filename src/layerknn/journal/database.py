@@ -19,17 +19,18 @@ PATIENCE_SECONDS = 30.0
 LISTED = "(SELECT value FROM json_each(?))"
 _LOG_BYTES = 2**22
 _OPEN: "WeakSet[Database]" = WeakSet()
-
-
-class Locked(Error):
-    """Another process kept the journal to itself for too long."""
+# Closing a file releases all of this process's locks on it, so no thread connects meanwhile.
+_CREATING = threading.Lock()
 
 
 class _Connection(sqlite3.Connection):
     """Knows its file and its settings, so that a short transaction need not repeat those."""
 
-    def __init__(self, path: Path, patience: float) -> None:
-        super().__init__(path, patience, isolation_level=None, check_same_thread=False)
+    def __init__(self, path: Path) -> None:
+        # SQLite gives -wal and -shm the permissions of the file, and words any failure below.
+        with _CREATING, suppress(OSError):
+            path.resolve().touch(0o600, exist_ok=False)
+        super().__init__(path, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
         self.inode: int | None = None
         self._pragmas: dict[str, object] = {}
 
@@ -71,11 +72,9 @@ class Database:
             connection.execute("COMMIT")
 
     @contextmanager
-    def writing(
-        self, durable: bool = True, patience: float = PATIENCE_SECONDS
-    ) -> Iterator[sqlite3.Connection]:
+    def writing(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
         """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut."""
-        with self._lent(patience) as connection:
+        with self._lent(PATIENCE_SECONDS) as connection:
             connection.set("synchronous", "FULL" if durable else "NORMAL")
             self._begin(connection, "BEGIN IMMEDIATE")
             yield connection
@@ -85,8 +84,13 @@ class Database:
                 self._checkpoint()
 
     def scrub(self) -> bool:
-        """Empties the write-ahead log, which holds copies of what was deleted. False if busy."""
+        """Writes the file anew and empties its log. False if a reader keeps the log in use.
+
+        Overwriting deleted rows is not enough, since SQLite leaves old copies where it moves rows.
+        """
         with self._lent(PATIENCE_SECONDS) as connection:
+            connection.set("synchronous", "FULL")
+            connection.execute("VACUUM")
             return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def close(self) -> None:
@@ -141,7 +145,7 @@ class Database:
     @contextmanager
     def _lent(self, patience: float) -> Iterator[_Connection]:
         with _worded(self.path):
-            connection = self._connection(patience)
+            connection = self._connection()
             try:
                 connection.set("busy_timeout", int(patience * 1000))
                 yield connection
@@ -150,15 +154,15 @@ class Database:
                 raise
             self._idle.append(connection)
 
-    def _connection(self, patience: float) -> _Connection:
+    def _connection(self) -> _Connection:
         while idle := self._pop():
             # Writes to a file that was deleted or replaced would succeed, and be lost.
             if idle.inode == self._inode():
                 return idle
             idle.close()
-        connection = _Connection(self.path, patience)
+        connection = _Connection(self.path)
         try:
-            _prepare(connection, self.path, patience)
+            _prepare(connection, self.path)
         except BaseException:
             connection.close()
             raise
@@ -198,10 +202,10 @@ def count_on(connection: sqlite3.Connection, name: str, count: int) -> int:
     return last + 1
 
 
-def _prepare(connection: sqlite3.Connection, path: Path, patience: float) -> None:
+def _prepare(connection: sqlite3.Connection, path: Path) -> None:
     if not _version(connection, path):
-        _use_log(connection, patience)
-    # Otherwise an erased input would stay readable in the file's free space.
+        _use_log(connection)
+    # Otherwise what made room for newer records would stay readable in the file's free space.
     connection.execute("PRAGMA secure_delete = ON")
     # On macOS, a plain fsync leaves a commit in the drive's cache.
     connection.execute("PRAGMA fullfsync = ON")
@@ -221,9 +225,9 @@ def _migrate(connection: sqlite3.Connection, path: Path) -> None:
         connection.execute("COMMIT")
 
 
-def _use_log(connection: sqlite3.Connection, patience: float) -> None:
+def _use_log(connection: sqlite3.Connection) -> None:
     """SQLite does not wait for this lock itself when two processes want it at once."""
-    end = time.monotonic() + patience
+    end = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")
@@ -263,7 +267,7 @@ def _worded(path: Path) -> Iterator[None]:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
             message = f"The journal {path} is locked by another process. Try again later."
-            raise Locked(message) from error
+            raise Error(message) from error
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise Error(
                 f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or "
@@ -283,3 +287,8 @@ def _close_all() -> None:
 if hasattr(os, "register_at_fork"):
     # A child that inherits a connection believes that it holds the parent's locks.
     os.register_at_fork(before=_close_all)
+    os.register_at_fork(
+        before=_CREATING.acquire,
+        after_in_parent=_CREATING.release,
+        after_in_child=_CREATING.release,
+    )

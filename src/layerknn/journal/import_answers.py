@@ -1,5 +1,6 @@
 """Finds the input that each row of a file of answers is about, or keeps it as a new one."""
 
+import math
 import re
 import sqlite3
 import time
@@ -11,16 +12,22 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import some
+from layerknn.data import previews
 from layerknn.data.previews import Original
 from layerknn.data.tables.table import row_error
-from layerknn.journal import database, payloads, schema, sheets
+from layerknn.journal import database, identities, payloads, schema, sheets
 from layerknn.journal.database import LISTED, listed
+from layerknn.journal.identities import Identity
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import Translation
 from layerknn.journal.sheets import Answer
 
 # A report rounds the confidence, and another batch size changes its last digits.
 SAME_CONFIDENCE = 1e-4
+# Scores in between prove nothing, since half precision moves them that much.
+SAME_SCORE, OTHER_SCORE = 1e-4, 1e-2
+# So many records before and after one show whether the model often gives its confidence.
+_AROUND = 500
 _NOTHING_STORED = " No answer was stored."
 
 
@@ -78,55 +85,116 @@ def _by_id(
     answers: Sequence[Answer],
     texts: bool,
 ) -> tuple[list[int], int]:
-    """Ids may be mere positions in a file, so the model's answer has to agree too."""
-    translation = journal.translation(connection, writing=True)
-    spellings = {x for answer in answers for x in (answer.id, _key(answer.id))}
-    wanted = [*spellings, *(str(x) for x in spellings)]
-    known: dict[int | str, dict[int, tuple[int | str, bytes]]] = defaultdict(dict)
-    for table in ("records", "items"):
-        query = f"SELECT number, id, verdict FROM {table} WHERE id IN {LISTED}"
-        for number, name, verdict in connection.execute(query, [listed(wanted)]):
-            known[_key(name)][number] = name, verdict
-    numbers, added = [], 0
+    matcher, added, numbers = _Matcher(journal, connection, path), 0, []
+    known: dict[int | str, list[Identity]] = defaultdict(list)
+    for found in identities.by_id(connection, {x for y in answers for x in (y.id, _key(y.id))}):
+        known[_key(found.id)].append(found)
     for answer in answers:
         if not answer.id.strip():
             raise row_error(path, answer.row, "the id is empty." + _NOTHING_STORED)
         candidates = known[_key(answer.id)]
-        exact = {x: found for x, found in candidates.items() if str(found[0]) == answer.id}
-        fitting = [x for x, y in (exact or candidates).items() if _fits(answer, y[1], translation)]
-        fitting = [x for x in fitting if _same_text(connection, x, answer.text) is not False]
-        if len(fitting) > 1:
-            fitting = _one_of(connection, path, answer, fitting)
-        if not fitting:
-            fitting = [database.count_on(connection, "last_record", 1)]
+        exact = [x for x in candidates if str(x.id) == answer.id]
+        if not (chosen := matcher.choice(answer, exact or candidates)):
+            number = database.count_on(connection, "last_record", 1)
             name = _key(answer.id) if str(_key(answer.id)) == answer.id else answer.id
-            candidates[fitting[0]] = name, _verdict(fitting[0], answer, translation)
-        numbers.append(number := fitting[0])
+            verdict = _verdict(number, answer, matcher.translation)
+            candidates.append(chosen := Identity(number, name, verdict, own=True))
+        numbers.append(chosen.number)
         if connection.execute(
             "INSERT OR IGNORE INTO items (number, id, verdict, suggestions, spot_check, turn) "
             "VALUES (?, ?, ?, x'', 0, ?)",
-            (number, *candidates[number], number),
+            (chosen.number, chosen.id, chosen.verdict, chosen.number),
         ).rowcount:
             added += 1
             if texts and answer.text:
-                payloads.keep_sample(connection, number, Original(source=answer.text))
+                sample = Original(previews.of_text(answer.text), answer.text)
+                payloads.keep_sample(connection, chosen.number, sample)
     return numbers, added
 
 
-def _one_of(
-    connection: sqlite3.Connection, path: Path, answer: Answer, numbers: list[int]
-) -> list[int]:
-    """A file that was recorded twice has the same input twice, and the latest will do."""
-    # Many different inputs share a confidence of 1, or of 0.5 from a model that has none.
-    if answer.confidence is not None and 0.5 != answer.confidence < 1 - 10 * SAME_CONFIDENCE:
-        return [max(numbers)]
-    if same := [x for x in numbers if _same_text(connection, x, answer.text)]:
-        return [max(same)]
-    problem = (
-        f'the id "{answer.id:.100}" fits the records {some(sorted(numbers))}. Give inputs ids of '
-        "their own, or answer this one in the queue and delete the row."
-    )
-    raise row_error(path, answer.row, problem + _NOTHING_STORED)
+class _Matcher:
+    """Tells which record a report's row is about.
+
+    An id may be a position or may repeat, so a row also has the model's answer, perhaps its text,
+    and a `check`: the start of its detector's digest, a slash, and its `ood_score`.
+    """
+
+    def __init__(self, journal: Journal, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection, self._path = connection, path
+        self.translation = journal.translation(connection, writing=True)
+        self._detectors = dict(connection.execute("SELECT number, key FROM detectors"))
+
+    def choice(self, answer: Answer, candidates: Sequence[Identity]) -> Identity | None:
+        """None if the journal lacks the input. Of one that it has twice, the latest will do."""
+        if not (fitting := [x for x in candidates if self._fits(answer, x)]):
+            return None
+        if len(fitting) == 1 and fitting[0].own:
+            return fitting[0]
+        if same := [x for x in fitting if _same_text(self._connection, x.number, answer.text)]:
+            return same[-1]
+        if same := [x for x in fitting if _gap(answer, x) <= SAME_SCORE]:
+            return min(reversed(same), key=lambda x: _gap(answer, x))
+        confidences = [float(_stored(x)["confidence"]) for x in fitting]
+        if np.ptp(confidences) < SAME_CONFIDENCE / 100 and self._is_rare(answer, fitting):
+            return fitting[-1]
+        if repeated := [x for x in fitting if self._was_imported(answer, x)]:
+            return repeated[-1]
+        problem = (
+            f'the id "{answer.id:.100}" fits the records {some(x.number for x in fitting)}, and '
+            "nothing shows that this row is about one of them. Record the inputs, make the report "
+            "again and download its decisions, or answer this one in the queue and delete the row."
+        )
+        raise row_error(self._path, answer.row, problem + _NOTHING_STORED)
+
+    def _fits(self, answer: Answer, candidate: Identity) -> bool:
+        """Whether nothing shows that they are different inputs."""
+        verdict = self.translation.verdicts([candidate.verdict])[0]
+        gap = 0 if answer.confidence is None else abs(answer.confidence - verdict["confidence"])
+        if answer.prediction not in (None, verdict["prediction"]) or gap > SAME_CONFIDENCE:
+            return False
+        if (same := _same_text(self._connection, candidate.number, answer.text)) is not None:
+            return same
+        # Another detector gives the same input another score. An imported row has no detector.
+        key = self._detectors.get(verdict["detector"])
+        comparable = key.startswith(answer.check.partition("/")[0]) if key else not candidate.own
+        return not (comparable and _gap(answer, candidate) > OTHER_SCORE)
+
+    def _is_rare(self, answer: Answer, fitting: Sequence[Identity]) -> bool:
+        """Whether the confidence tells this input from others. Many models have only a few."""
+        if answer.confidence is None or answer.confidence > 1 - 10 * SAME_CONFIDENCE:
+            return False
+        number, own = fitting[-1].number, _stored(fitting[-1])["confidence"]
+        rows = self._connection.execute(
+            "SELECT verdict FROM records WHERE number BETWEEN ? AND ? AND id != ?",
+            (number - _AROUND, number + _AROUND, fitting[-1].id),
+        )
+        others = self.translation.verdicts(row[0] for row in rows)["confidence"]
+        return len(others) > 0 and own not in others
+
+    def _was_imported(self, answer: Answer, candidate: Identity) -> bool:
+        """Whether an earlier file has added this very answer, so that taking it changes nothing."""
+        query = "SELECT 1 FROM items WHERE number = ? AND label = ?"
+        key = candidate.number, int(self.translation.inward(answer.label))
+        is_added = not _stored(candidate)["detector"]
+        return is_added and self._connection.execute(query, key).fetchone() is not None
+
+
+def _stored(candidate: Identity) -> np.void:
+    return np.frombuffer(candidate.verdict, schema.VERDICT)[0]
+
+
+def _score(answer: Answer) -> float:
+    """The `ood_score` in the row's `check`, or NaN."""
+    try:
+        return float(answer.check.partition("/")[2])
+    except ValueError:
+        return math.nan
+
+
+def _gap(answer: Answer, candidate: Identity) -> float:
+    """The relative difference of their `ood_score`, or NaN."""
+    score = float(_stored(candidate)["ood_score"])
+    return abs(_score(answer) - score) / max(abs(score), 1)
 
 
 def _same_text(connection: sqlite3.Connection, number: int, text: str) -> bool | None:
@@ -137,17 +205,12 @@ def _same_text(connection: sqlite3.Connection, number: int, text: str) -> bool |
     return gist(text) == gist(kept[0])
 
 
-def _fits(answer: Answer, blob: bytes, translation: Translation) -> bool:
-    verdict = translation.verdicts([blob])[0]
-    gap = 0 if answer.confidence is None else abs(answer.confidence - verdict["confidence"])
-    return answer.prediction in (None, verdict["prediction"]) and not gap > SAME_CONFIDENCE
-
-
 def _verdict(number: int, answer: Answer, translation: Translation) -> bytes:
     """Of an input that was never recorded. It has no detector, and counts in no statistic."""
     verdict = np.zeros(1, schema.VERDICT)
     verdict["number"], verdict["call"], verdict["time"] = number, number, time.time()
     verdict["confidence"] = np.nan if answer.confidence is None else answer.confidence
+    verdict["ood_score"] = _score(answer)
     prediction = UNKNOWN if answer.prediction is None else answer.prediction
     for name in schema.CLASS_FIELDS:
         verdict[name] = translation.inward(prediction)

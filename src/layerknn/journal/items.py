@@ -2,15 +2,16 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
-from layerknn.journal import payloads
+from layerknn.data import previews
+from layerknn.journal import identities, payloads
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SUGGESTED = ("prediction", "second_opinion", "alternative")
+_ROW_PREVIEW_BYTES = 4 * previews.VALUES + 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,48 +80,114 @@ def read(
     return [found[number] for number in numbers if number in found]
 
 
-def frame(journal: Journal, connection: sqlite3.Connection, answered: bool) -> "pd.DataFrame":
-    """The table of `Queue.frame`. No column shows a verdict."""
+@dataclass(frozen=True)
+class Listing:
+    """Items by record number: the journal's `own` columns, and the columns of their `inputs`.
+
+    The two are kept apart, since an input's column may have any name.
+
+    Attributes:
+        named: For answered items, whether all ids may be the inputs' own.
+    """
+
+    own: "pd.DataFrame"
+    inputs: "pd.DataFrame"
+    named: bool
+
+    def frame(self) -> "pd.DataFrame":
+        """One table. An input's column that is called like one of ours gets `input_` first."""
+        import pandas as pd
+
+        inputs = without_names(self.inputs, {"record", *self.own}, "input_")
+        return pd.concat([self.own.iloc[:, :2], inputs, self.own.iloc[:, 2:]], axis=1)
+
+
+def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) -> Listing:
+    """What `Queue.listing` gives. No column shows a verdict."""
     import pandas as pd
 
     rows = connection.execute(
-        "SELECT id, verdict, suggestions, label, skips, turn, "
-        "CASE WHEN NOT is_file THEN source END, CASE WHEN is_file THEN source END "
-        "FROM items NOT INDEXED LEFT JOIN samples USING (number) "
+        "SELECT id, verdict, suggestions, label, skips, turn, is_file, source, cells, "
+        # Of a row of numbers, format 1 has kept only the preview.
+        f"CASE WHEN coalesce(cells, source) IS NULL AND length(preview) < {_ROW_PREVIEW_BYTES} "
+        "THEN preview END "
+        "FROM items NOT INDEXED LEFT JOIN samples USING (number) LEFT JOIN cells USING (number) "
         f"WHERE label IS {'NOT' if answered else ''} NULL ORDER BY number"
     ).fetchall()
     translation = journal.translation(connection)
-    ids, blobs, suggested, labels, skips, turns, *sources = ([x[i] for x in rows] for i in range(8))
+    ids, blobs, suggested, labels, skips, turns = ([x[i] for x in rows] for i in range(6))
     verdicts = translation.verdicts(blobs)
     columns: dict[str, Any] = {
         "id": ids,
-        "time": pd.to_datetime((verdicts["time"] * 1e6).astype(np.int64), unit="us", utc=True),
-        **{
-            name: [source or "" for source in values]
-            for name, values in zip(("text", "path"), sources, strict=True)
-            if any(values)
-        },
+        "time": _times(verdicts["time"]),
         "prediction": verdicts["prediction"].astype(np.int64),
         "second_opinion": verdicts["second_opinion"].astype(np.int64),
     }
     index = pd.Index(verdicts["number"], name="record")
+    inputs = pd.DataFrame([_input(journal, *row[6:]) for row in rows], index)
+    inputs = inputs.fillna({name: "" for name in ("text", "path") if name in inputs})
     if answered:
-        return pd.DataFrame({**columns, "label": translation.outward(labels)}, index)
+        reviewers, times = _answerers(connection, index.tolist())
+        columns |= {"label": translation.outward(labels), "reviewer": reviewers}
+        columns["answered"] = _times(np.array(times))
+        named = all(x.own is not False for x in identities.by_number(connection, index))
+        return Listing(pd.DataFrame(columns, index), inputs, named)
     padded = b"".join([row[:12].ljust(12, b"\xff") for row in suggested])
     likeliest = translation.outward(np.frombuffer(padded, "<i4").reshape(-1, 3))
     columns["alternative"] = _alternative(likeliest, columns["prediction"], verdicts)
-    return pd.DataFrame(columns, index).iloc[np.lexsort((turns, skips))]
+    order = np.lexsort((turns, skips))
+    return Listing(pd.DataFrame(columns, index).iloc[order], inputs.iloc[order], False)
 
 
-def for_people(table: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+def for_people(found: Listing, classes: Classes) -> "pd.DataFrame":
     """Gives classes the numbers that `Run.review` reads, and any names in a column beside them."""
+    table = found.own.copy()
     for column in (x for x in (*SUGGESTED, "label") if x in table and classes.names):
         indices = table[column].tolist()
         names = [classes.spelling(x) if x == UNKNOWN else classes.name(x) for x in indices]
         table.insert(list(table).index(column) + 1, f"{column}_name", np.array(names, object))
         if classes.values:
             table[column] = np.array(list(map(classes.number, indices)), None if indices else int)
-    return table
+    return replace(found, own=table).frame()
+
+
+def without_names(table: "pd.DataFrame", taken: Collection[str], prefix: str) -> "pd.DataFrame":
+    """`table` with `prefix` before each column whose name is `taken`, until it is free."""
+
+    def free(name: str) -> str:
+        return free(prefix + name) if name in taken or name in table else name
+
+    return table.rename(columns={name: free(name) for name in table if name in taken})
+
+
+def _input(
+    journal: Journal, is_file: bool, source: str | None, cells: str | None, preview: bytes | None
+) -> dict[str, Any]:
+    if source and is_file:
+        return {"path": source, **json.loads(cells or "{}")}
+    if cells or source:
+        return json.loads(cells) if cells else {"text": source}
+    values = previews.read(preview or b"")
+    if not isinstance(values, np.ndarray):
+        return {}
+    is_whole = len(values) < previews.VALUES or len(values) == len(journal.features)
+    return previews.named_cells(values, journal.features) if is_whole else {}
+
+
+def _answerers(connection: sqlite3.Connection, numbers: list[int]) -> tuple[list[str], list[float]]:
+    """Who gave the answer that stands for each of these items, and when."""
+    rows = connection.execute(
+        "SELECT number, reviewer, time FROM decisions JOIN actions ON serial = action "
+        "WHERE label IS NOT NULL AND NOT undone ORDER BY action"
+    )
+    latest = {row[0]: row for row in rows}
+    return [latest[x][1] for x in numbers], [latest[x][2] for x in numbers]
+
+
+def _times(seconds: np.ndarray) -> Any:
+    import pandas as pd
+
+    return pd.to_datetime((seconds * 1e6).astype(np.int64), unit="us", utc=True)
 
 
 def _alternative(likeliest: np.ndarray, prediction: np.ndarray, verdicts: np.ndarray) -> np.ndarray:

@@ -1,15 +1,14 @@
 """The journal of one run: its records, its detectors and its size.
 
-To stay under its size limit, a journal drops the oldest records, and the samples and vectors of
-reviews that `learn` has read. It never drops an open item or a reviewer's answer: when those fill
-it, it refuses new records.
+To stay under its size limit, a journal drops the oldest records, and the vectors and large previews
+of reviews that `learn` has read. It never drops an open item, an answer, or the text or cells that
+an answer is about: when those fill it, it refuses new records.
 """
 
 import hashlib
 import json
 import os
 import sqlite3
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.errors import ArgumentError, Either, Error, some, warn
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.errors import Either, Error, some
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import ClassBudget
 from layerknn.journal import database, payloads, schema
@@ -92,22 +92,12 @@ class Records:
         return Records(self.verdicts[key], self.labels[key], self.passed_over[key])
 
 
-@dataclass
-class Losses:
-    """The inputs that this process has failed to record, and its warnings about them."""
-
-    inputs: int = 0
-    warnings: int = 0
-    warned: float = 0.0
-    locked: bool = False
-
-
 class Journal:
     """One SQLite file. Threads may share this object, and processes the file.
 
     Classes come and go as the indices of `class_names`. `model` is the `model_key` of the run:
     evidence and vectors that another model left are not handed out. `encoded` are the layers of
-    the run's encoder.
+    the run's encoder, and `features` the names of its columns.
     """
 
     def __init__(
@@ -116,17 +106,19 @@ class Journal:
         class_names: Sequence[str] | None = None,
         model: str = "",
         encoded: Sequence[str] = (),
+        features: Sequence[str] = (),
     ) -> None:
-        self.path, self.model, self.encoded = path, model, encoded
+        self.path, self.model, self.encoded, self.features = path, model, encoded, features
         self.class_names = None if class_names is None else tuple(class_names)
-        self.database, self.losses = Database(path), Losses()
+        self.database = Database(path)
 
     @classmethod
     def of(cls, repository: Repository, path: str | os.PathLike[str] | None = None) -> Self:
         """The journal in the run folder, or at `path`: a file, or a folder that holds it."""
         place = repository.path if path is None else checks.absolute(path, "journal")
         file = place / FILE if place.is_dir() else place
-        return cls(file, repository.class_names, model_key(repository), repository._encoded)
+        names, features = repository.class_names, repository._feature_names or ()
+        return cls(file, names, model_key(repository), repository._encoded, features)
 
     def is_like(self, other: "Journal") -> bool:
         """Whether both read one file for the same model and classes."""
@@ -228,7 +220,7 @@ class Journal:
         return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), column(2, "<i4")
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
-        """The inputs' own ids, by record number."""
+        """The inputs' ids or positions, by record number."""
         with self.database.reading() as connection:
             query = " UNION ".join(
                 f"SELECT number, id FROM {x} WHERE number IN {LISTED}" for x in ("records", "items")
@@ -251,37 +243,25 @@ class Journal:
         """The small previews of those of `numbers` that are `observed`. Any may be empty."""
         return [row[1] for row in self._observations(numbers, "coalesce(thumbnail, preview, x'')")]
 
-    def find(self, wanted: Iterable[int | str], by_id: bool) -> list[int]:
-        """The records to erase, by their ids or numbers. An integer is the same as its digits."""
-        given, column = list(wanted), "id" if by_id else "number"
-        spellings = [*map(str, given), *(x for x in map(_whole, given) if x is not None)]
-        query = " UNION ".join(
-            f"SELECT number, {column}, verdict FROM {table} WHERE {column} IN {LISTED}"
-            for table in ("records", "items")
-        )
+    def check_answers(self) -> None:
+        """Refuses answers in a class that this run lacks, since they would read as `UNKNOWN`."""
         with self.database.reading() as connection:
-            found = connection.execute(query, [listed(spellings)] * 2).fetchall()
-        present = {str(row[1]) for row in found}
-        if absent := [name for name in given if str(name) not in present]:
-            what = "input with the id" if by_id else "record"
-            lack = f"The journal has no {what} {some(absent)}."
-            if not found:
-                raise ArgumentError(lack, " Nothing was erased.")
-            warn(lack)
-        if by_id:
-            _refuse_positions(found)
-        return sorted(row[0] for row in found)
-
-    def erase(self, numbers: list[int]) -> None:
-        """Deletes all that belongs to these records, and overwrites it in the file."""
-        with self.database.writing() as connection:
-            for table in ("records", "items", *payloads.TABLES, "leases", "decisions", "skipped"):
-                query = f"DELETE FROM {table} WHERE number IN {LISTED}"
-                connection.execute(query, [listed(numbers)])
-        if not self.database.scrub():
-            warn(
-                f"Another process is reading the journal, so {self.path}-wal may hold a copy of "
-                "the erased inputs until all processes have closed it."
+            to_run = self.translation(connection).to_run
+            if to_run is None or not len(lacking := np.flatnonzero(to_run == UNKNOWN)):
+                return
+            query = f"SELECT number, label FROM items WHERE label IN {LISTED} ORDER BY number"
+            found = dict(connection.execute(query, [listed(lacking)]))
+            names = json.loads(setting(connection, "classes"))
+        if found:
+            raise Error(
+                f"This run has no class {some(names[x] for x in sorted({*found.values()}))}, which "
+                f"is the answer to the records {some(found)} in {self.path}. If the class was "
+                "renamed or dropped, export the answers with the run that has it (",
+                Either("write_reviews", "layerknn journal RUN --out FILE"),
+                '), change those labels to the new name or to "unknown", and give this run the '
+                "file (",
+                Either("review_file", "layerknn review RUN FILE"),
+                ").",
             )
 
     def size(self) -> dict[str, int]:
@@ -303,12 +283,17 @@ class Journal:
         with suppress(Error), self.database.writing(durable=False) as connection:
             database.put(connection, "learnt", change)
 
-    def make_room(self, connection: sqlite3.Connection, size: int, newest: int) -> None:
-        """Frees about `size` bytes for the records up to the number `newest`, or refuses them."""
+    def make_room(self, connection: sqlite3.Connection, newest: int) -> None:
+        """Gets back under the limit after the record `newest`, or refuses the transaction."""
         most = _limit(connection)
         if (oldest := newest - most // BYTES_PER_RECORD) > 0:
+            connection.execute(
+                "DELETE FROM named WHERE number IN (SELECT number FROM records "
+                "LEFT JOIN items USING (number) WHERE number <= ? AND turn IS NULL)",
+                [oldest],
+            )
             connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
-        while _used(connection) + size > most:
+        while _used(connection) > most:
             if not _drop_learnt(connection):
                 raise Error(
                     f"The journal {self.path} has reached its limit of {most / 1e6:,.0f} MB. "
@@ -365,31 +350,6 @@ def _renumbered(arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]
     return found
 
 
-def _refuse_positions(found: list[tuple[int, int | str, bytes]]) -> None:
-    """Inputs without ids go by their position, which means another input in every call."""
-    places = Counter(
-        name
-        for number, name, verdict in found
-        if name == number - int(np.frombuffer(verdict, schema.VERDICT)["call"][0])
-    )
-    if repeated := [name for name, count in places.items() if count > 1]:
-        raise ArgumentError(
-            f"The id {repeated[0]} is a position, which the records "
-            f"{some(sorted(row[0] for row in found if row[1] == repeated[0]))} have in different "
-            "batches. Nothing was erased. Choose among them with ",
-            Either("records=", "--records"),
-            ".",
-        )
-
-
-def _whole(name: int | str) -> int | None:
-    try:
-        number = int(name)
-    except ValueError:
-        return None
-    return number if str(number) == str(name) and -(2**63) <= number < 2**63 else None
-
-
 def _limit(connection: sqlite3.Connection) -> int:
     return setting(connection, "limit") or schema.DEFAULT_LIMIT
 
@@ -412,7 +372,11 @@ def _drop_learnt(connection: sqlite3.Connection) -> bool:
     ).fetchall()
     if found:
         numbers = listed(row[0] for row in found)
-        for table in payloads.TABLES:
-            connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [numbers])
+        connection.execute(f"DELETE FROM observations WHERE number IN {LISTED}", [numbers])
+        connection.execute(
+            "UPDATE samples SET preview = thumbnail, thumbnail = NULL "
+            f"WHERE number IN {LISTED} AND thumbnail IS NOT NULL",
+            [numbers],
+        )
         database.put(connection, "dropped", found[-1][1])
     return bool(found)

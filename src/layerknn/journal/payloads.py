@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, key_of
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
@@ -19,7 +19,8 @@ from layerknn.journal import database, schema
 
 SUGGESTIONS = 5
 SKETCH = 128
-TABLES = ("samples", "observations")
+# Marks an input that the model has seen, and that is among its training data already.
+TRAINED = "+trained"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Translation:
 
     A journal outlives its model, and the next one may have further classes or another order. So the
     journal numbers class names in the order in which it met them. Negative labels stay as they are.
-    A class that the run lacks reads as `UNKNOWN`.
+    A class that the run lacks reads as `UNKNOWN`, so see `Journal.check_answers` for answers.
     """
 
     to_journal: np.ndarray | None = None
@@ -86,6 +87,9 @@ def keep_sample(connection: sqlite3.Connection, number: int, sample: Original) -
         "VALUES (?, ?, ?, ?, ?, ?)",
         row,
     )
+    if sample.cells:
+        query = "INSERT OR REPLACE INTO cells (number, cells) VALUES (?, ?)"
+        connection.execute(query, (number, json.dumps(sample.cells)))
 
 
 def keep_observed(
@@ -180,15 +184,19 @@ def translation(
 
 @lru_cache(maxsize=8)
 def _between(stored: str, names: tuple[str, ...]) -> tuple[Translation, str]:
-    names = tuple(_distinct(names))
-    known: Sequence[str] = list(dict.fromkeys([*json.loads(stored), *names]))
-    if tuple(known) == names:
+    """A name that the run spells otherwise, but for case and spacing, is the same class."""
+    own, known = list(_distinct(names)), json.loads(stored)
+    exactly = {name: index for index, name in enumerate(own)}
+    uses = Counter(map(key_of, own))
+    loosely = {key: index for index, name in enumerate(own) if uses[key := key_of(name)] == 1}
+    to_run = [exactly.get(name, loosely.get(key_of(name), UNKNOWN)) for name in known]
+    new = sorted(set(range(len(own))).difference(to_run))
+    known, to_run = [*known, *(own[index] for index in new)], to_run + new
+    if to_run == list(range(len(own))):
         return Translation(), json.dumps(known)
-    places = {name: place for place, name in enumerate(known)}
-    to_journal = np.array([places[name] for name in names])
-    to_run = np.full(len(known), UNKNOWN)
-    to_run[to_journal] = np.arange(len(names))
-    return Translation(to_journal, to_run), json.dumps(known)
+    places = {index: place for place, index in reversed(list(enumerate(to_run)))}
+    to_journal = np.array([places[index] for index in range(len(own))])
+    return Translation(to_journal, np.array(to_run)), json.dumps(known)
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:

@@ -18,9 +18,9 @@ from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
 from layerknn.data.previews import Original
-from layerknn.journal import database, import_answers, items, payloads
+from layerknn.journal import database, identities, import_answers, items, payloads
 from layerknn.journal.database import LISTED, listed
-from layerknn.journal.items import Item
+from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
 from layerknn.journal.sheets import Answer
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 LEASE_SECONDS = 300.0
 # `similar` looks this many open items ahead of an item, and as many behind.
 CANDIDATES = 1_000
-# Marks an input that the model has seen, and that is among its training data already.
-_TRAINED = "+trained"
 _FREE = "number NOT IN (SELECT number FROM leases WHERE holder != ? AND until > ?)"
 
 
@@ -83,11 +81,17 @@ class Applied:
 
 @dataclass(frozen=True)
 class Unseen:
-    """A reviewed input that this model has not seen. `only` says that no other item has its id."""
+    """A reviewed input of which the journal has no vectors of this model.
+
+    Attributes:
+        only: Whether no other item has its id.
+        positional: Whether that id is known to be a mere position.
+    """
 
     number: int
     id: int | str
     only: bool
+    positional: bool
     digest: bytes | None
     text: str | None
 
@@ -140,10 +144,16 @@ class Queue:
         with self._database.reading() as connection:
             return items.read(self.journal, connection, numbers, evidence)
 
-    def frame(self, answered: bool = False) -> "pd.DataFrame":
+    def listing(self, answered: bool = False) -> Listing:
         """The open items in their order, or the answered ones by age, with their `label`."""
         with self._database.reading() as connection:
-            return items.frame(self.journal, connection, answered)
+            if answered:
+                self.journal.check_answers()
+            return items.listing(self.journal, connection, answered)
+
+    def frame(self, answered: bool = False) -> "pd.DataFrame":
+        """The `listing` as one table."""
+        return self.listing(answered).frame()
 
     def review(self, labels: Mapping[int, int], reviewer: str = "") -> Applied:
         """Gives all these items their checked labels, or none. An earlier answer is replaced."""
@@ -249,7 +259,7 @@ class Queue:
                     (number, holder, time.time(), CANDIDATES),
                 )
             # Format 1 may have sketched another layer, so its items are compared apart.
-            old = database.setting(connection, "old_sketches")
+            old = database.setting(connection, "last_of_format_1")
             near = [x for x in near if (x <= old) == (number <= old)]
             query = (
                 f"SELECT number, sketch FROM observations WHERE number IN {LISTED} AND model = ?"
@@ -289,30 +299,32 @@ class Queue:
             query = "SELECT key FROM actions ORDER BY serial DESC LIMIT 1"
             return (connection.execute(query).fetchone() or [""])[0]
 
-    def unseen(self) -> list[Unseen]:
-        """The reviewed inputs of an earlier model or of a report, oldest first.
+    def unseen(self, stored: Iterable[int]) -> list[Unseen]:
+        """The reviewed inputs of an earlier model or of a report, or whose vectors made room.
 
-        Not among them are those whose vectors were dropped to save space.
+        Those that are `stored` as rows need no vectors any more, nor do this model's spot checks.
         """
         journal = self.journal
         with self._database.reading() as connection:
             found = connection.execute(
-                "SELECT number, id, verdict, model, digest, CASE WHEN NOT is_file THEN source END "
+                "SELECT number, verdict, spot_check AND model IS NULL, digest, "
+                "CASE WHEN NOT is_file THEN source END "
                 "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
-                "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) ORDER BY number",
-                (journal.model, journal.model + _TRAINED),
+                "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
+                f"AND number NOT IN {LISTED} ORDER BY number",
+                (journal.model, journal.model + payloads.TRAINED, listed(stored)),
             ).fetchall()
             if not found:
                 return []
             query = "SELECT id FROM items GROUP BY id HAVING count(*) > 1"
             shared = {row[0] for row in connection.execute(query)}
-            judges = journal.translation(connection).verdicts(x[2] for x in found)["detector"]
+            known = identities.by_number(connection, (row[0] for row in found))
+            judges = journal.translation(connection).verdicts(x[1] for x in found)["detector"]
             own = {x.number for x in journal.detectors() if x.model == journal.model}
-            dropped = database.setting(connection, "dropped")
         return [
-            Unseen(number, name, name not in shared, digest, text)
-            for (number, name, _, model, digest, text), judge in zip(found, judges, strict=True)
-            if not (dropped and model is None and judge in own)
+            Unseen(x.number, x.id, x.id not in shared, x.own is False, digest, text)
+            for x, (_, _, spot, digest, text), judge in zip(known, found, judges, strict=True)
+            if not (spot and judge in own)
         ]
 
     def renew(
@@ -329,7 +341,7 @@ class Queue:
             for (number, row), observed in zip(rows.items(), blobs, strict=True):
                 query = "UPDATE items SET changed = ? WHERE number = ?"
                 if connection.execute(query, (change, number)).rowcount:
-                    model = self.journal.model + _TRAINED * trained[row]
+                    model = self.journal.model + payloads.TRAINED * trained[row]
                     payloads.keep_observed(connection, number, model, observed)
                     if originals:
                         payloads.keep_sample(connection, number, originals[row])

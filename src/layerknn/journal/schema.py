@@ -75,6 +75,15 @@ _FIRST_TABLES = (
         PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
     f"PRAGMA application_id = {APPLICATION}",
 )
+_SECOND_TABLES = (
+    "CREATE TABLE guarantees (detector INTEGER PRIMARY KEY, arguments TEXT NOT NULL)",
+    "CREATE TABLE named (number INTEGER PRIMARY KEY, id TEXT NOT NULL, content BLOB NOT NULL)",
+    "CREATE INDEX named_by_id ON named (id, content)",
+    "CREATE TABLE cells (number INTEGER PRIMARY KEY, cells TEXT NOT NULL)",
+    """INSERT INTO settings (name, value)
+        SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
+    "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
+)
 
 
 def _to_format_1(connection: sqlite3.Connection) -> None:
@@ -83,10 +92,8 @@ def _to_format_1(connection: sqlite3.Connection) -> None:
 
 
 def _to_format_2(connection: sqlite3.Connection) -> None:
-    """Adds each detector's guarantees, and marks the sketches that may be of another layer."""
-    connection.execute(
-        "CREATE TABLE guarantees (detector INTEGER PRIMARY KEY, arguments TEXT NOT NULL)"
-    )
+    for statement in _SECOND_TABLES:
+        connection.execute(statement)
     found = connection.execute("SELECT number, max_risk, confidence_level FROM detectors")
     for number, max_risk, level in found.fetchall():
         known = {"max_risk": max_risk} | ({} if level is None else {"confidence_level": level})
@@ -94,10 +101,6 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
             "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)",
             (number, json.dumps(known)),
         )
-    connection.execute(
-        "INSERT INTO settings (name, value) "
-        "SELECT 'old_sketches', value FROM settings WHERE name = 'last_record'"
-    )
 
 
 # Step n takes a journal whose `user_version` is n to n + 1. A new file has version 0.

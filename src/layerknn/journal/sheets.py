@@ -3,7 +3,7 @@
 import hashlib
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +16,13 @@ from layerknn.data.labels import placed
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.table import Table
-from layerknn.journal.items import SUGGESTED
+from layerknn.journal.items import SUGGESTED, Listing, without_names
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# A workbook's cell holds little more, and no reviewer reads as much.
+MOST_CHARACTERS = 30_000
 # Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
 _LETTERS = "bcdfghjkmnpqrstv"
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
@@ -29,7 +31,7 @@ _RECORD = re.compile(r"(\d{1,3}(?:[,.\s'’]\d{3}){1,5}|\d{1,18})(?:[.,]00?)?")
 
 @dataclass(frozen=True)
 class Answer:
-    """One answered row. A queue's has `record` and `check`, and a report's has the other fields."""
+    """One answered row. A queue's has `record` and `check`. A report's has no `record`."""
 
     row: int
     label: int
@@ -47,19 +49,31 @@ def check_code(identity: str, record: int) -> str:
     return "".join(_LETTERS[byte % 16] for byte in digest)
 
 
-def sheet(queue: "pd.DataFrame", identity: str, classes: Classes) -> "pd.DataFrame":
-    """The table to hand out: classes by name, and an empty column `label`."""
-    frame = queue.drop(columns="time").reset_index()
-    codes = [check_code(identity, record) for record in frame["record"].tolist()]
-    return in_words(frame, classes).assign(label="", check=codes)
+def sheet(queue: Listing, most: int | None, identity: str, classes: Classes) -> "pd.DataFrame":
+    """The first `most` items to hand out: classes by name, and an empty column `label`."""
+    own, inputs = _spelt(queue.own.iloc[:most], classes), queue.inputs.iloc[:most]
+    own = own.assign(label="", check=[check_code(identity, x) for x in own.index.tolist()])
+    if any(isinstance(x, str) and len(x) > MOST_CHARACTERS for x in inputs.to_numpy(object).flat):
+        inputs = inputs.map(_shortened)
+    return replace(queue, own=own, inputs=inputs).frame().reset_index()
 
 
-def training_table(reviews: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
-    """The answered items as a table to train the next model on."""
-    frame = reviews.reset_index()
-    frame["time"] = frame["time"].dt.strftime("%Y-%m-%dT%H:%M:%SZ")
-    # Ids that repeat were positions in a file, and a table with those is refused as data.
-    return in_words(frame if frame["id"].is_unique else frame.drop(columns="id"), classes)
+def training_table(reviews: Listing, classes: Classes) -> "pd.DataFrame":
+    """The answered items as a table to train the next model on, which knows inputs by name."""
+    own = without_names(_spelt(reviews.own, classes), {*reviews.inputs} - {"label"}, "review_")
+    table = replace(reviews, own=own).frame().reset_index()
+    # A position would pass for an id, and a table whose ids repeat is refused as data.
+    return table if reviews.named and table["id"].is_unique else table.drop(columns="id")
+
+
+def _spelt(own: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+    times = {x: own[x].dt.strftime("%Y-%m-%dT%H:%M:%SZ") for x in ("time", "answered") if x in own}
+    return in_words(own.assign(**times), classes)
+
+
+def _shortened(cell: Any) -> Any:
+    is_long = isinstance(cell, str) and len(cell) > MOST_CHARACTERS
+    return f"{cell[:MOST_CHARACTERS]}…" if is_long else cell
 
 
 def in_words(frame: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":

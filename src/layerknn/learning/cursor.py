@@ -12,8 +12,9 @@ import numpy as np
 
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
+from layerknn.journal import erasure
 from layerknn.journal.journal import Journal, Records
-from layerknn.journal.queue import Queue
+from layerknn.journal.queue import Queue, Unseen
 from layerknn.journal.schema import NO_LABEL
 from layerknn.repository import Repository
 from layerknn.status.history import Period
@@ -128,12 +129,14 @@ class Edit:
 
     @classmethod
     def due(cls, repository: Repository, journal: Journal, cursor: LearnCursor) -> tuple[Self, int]:
-        """What the answers since `progress` ask for, and the journal's last change among them.
+        """What the answers since `cursor` ask for, and the journal's last change among them.
 
-        Rows whose answers have not changed are left alone, so a user's own corrections stay.
+        Rows whose answers have not changed are left alone, so a user's own corrections stay. Those
+        go whose inputs were erased through another run.
         """
         changed, last = Queue(journal).changes(cursor.change)
-        edit, stored = cls(), stored_labels(repository, cursor)
+        stored = stored_labels(repository, cursor)
+        edit = cls(remove=erasure.erased(journal, stored))
         for number, label, storable in changed:
             if number not in stored:
                 if label != NO_LABEL and storable:
@@ -180,6 +183,12 @@ def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, int]
         return {}
     labels = repository.labels[repository._positions(cursor.row_ids(numbers, repository.ids))]
     return dict(zip(numbers, labels.tolist(), strict=True))
+
+
+def unseen(repository: Repository, journal: Journal) -> list[Unseen]:
+    """The reviewed inputs that cannot become rows until the model is shown them."""
+    cursor = LearnCursor.of(repository, journal.identity(create=False))
+    return Queue(journal).unseen(cursor.numbers(repository.ids).tolist())
 
 
 def blocks(numbers: Iterable[int], repository: Repository) -> Iterator[list[int]]:

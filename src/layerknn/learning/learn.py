@@ -10,9 +10,8 @@ from layerknn.core.errors import Either, warn
 from layerknn.core.wording import counted
 from layerknn.detector.detector import Detector
 from layerknn.journal.journal import Journal
-from layerknn.journal.queue import Queue
 from layerknn.learning import undo
-from layerknn.learning.cursor import Edit, LearnCursor, advance, period_of
+from layerknn.learning.cursor import Edit, LearnCursor, advance, period_of, unseen
 from layerknn.learning.refit import RESTARTED, Refit, more_spot_checks
 from layerknn.learning.window import accepts_nothing, changed_at
 from layerknn.repository import Repository
@@ -91,7 +90,8 @@ def learn(
     try:
         with repository._transaction() as change, journal.snapshot():
             repository._check_current()
-            _warn_of_unseen(journal)
+            journal.check_answers()
+            _warn_of_unseen(repository, journal)
             identity = journal.identity(create=False)
             # It is read under the lock, since another process may just have calibrated.
             old = Detector.load(file) if (file := repository._detector_file) else None
@@ -132,12 +132,13 @@ def learn(
     return _reported(result, new, plan) if new and plan else result
 
 
-def _warn_of_unseen(journal: Journal) -> None:
-    if unseen := Queue(journal).unseen():
+def _warn_of_unseen(repository: Repository, journal: Journal) -> None:
+    if left := unseen(repository, journal):
         warn(
-            f"{counted(len(unseen), 'reviewed input')} cannot be learnt from yet. This model "
-            "has not seen the inputs that an earlier model recorded or that were answered in "
-            "a report. Give them, with the same content or ids as then, to ",
+            f"{counted(len(left), 'reviewed input')} cannot be learnt from yet. The journal lacks "
+            "this model's vectors of inputs that an earlier model recorded, that were answered in "
+            "a report, or that had to make room. Give them, with the same content or ids as then, "
+            "to ",
             Either("learn(inputs)", "learn with --data"),
             ".",
         )

@@ -1,4 +1,4 @@
-"""Takes back what was learnt: the last `learn`, or every trace of some inputs.
+"""Takes back the last `learn`.
 
 What an undo needs is written in the same commit as the new rows.
 """
@@ -10,8 +10,7 @@ from dataclasses import asdict, dataclass
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
 from layerknn.journal.journal import Journal
-from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, period_of, stored_labels
-from layerknn.learning.refit import Refit
+from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, stored_labels
 from layerknn.repository import Repository
 from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
@@ -85,43 +84,3 @@ def undo(repository: Repository, journal: Journal) -> Removed:
     repository._prepare()
     journal.mark_learnt(cursor.change)
     return Removed(0, len(edit.remove))
-
-
-def erase(repository: Repository, journal: Journal, numbers: list[int]) -> Removed:
-    """Removes these records from the journal, and from the rows that `learn` made.
-
-    The rows go first, so that after a crash the journal still says what is left to erase.
-    """
-    identity = journal.identity()
-    # Under the writers' lock, no `learn` can store these inputs between the two steps.
-    with repository._transaction() as change:
-        repository._check_current()
-        cursor = LearnCursor.of(repository, identity)
-        edit = Edit(remove=sorted(stored_labels(repository, cursor).keys() & set(numbers)))
-        if edit:
-            with journal.snapshot():
-                edit.apply(change, repository, journal, cursor)
-                _keep_guarantees(change, repository, journal, cursor)
-            change.checkpoint()
-        journal.erase(numbers)
-    if edit:
-        repository._prepare()
-    return Removed(len(numbers), len(edit.remove))
-
-
-def _keep_guarantees(
-    change: Transaction, repository: Repository, journal: Journal, cursor: LearnCursor
-) -> None:
-    """Fits and calibrates again in the same commit, since any change of the rows voids them."""
-    digest = None
-    if file := repository._detector_file:
-        old = Detector.load(file)
-        plan = Refit.planned(
-            repository, journal, old, cursor, period_of(repository, old, journal), None
-        )
-        new, _ = plan.carried_out(Repository(change.staged()), {})
-        plan.warn_if_waiting(new)
-        change.attach(attachments.DETECTOR, new.save)
-        plan.cursor.keep(change.metadata, journal.identity())
-        digest = new._digest
-    advance(change.metadata, detector=digest, undo=False)

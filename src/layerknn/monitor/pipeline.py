@@ -16,21 +16,21 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, label_array
-from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.errors import ArgumentError, Error, Option
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files
 from layerknn.data.labels import warn_of_unknown
-from layerknn.data.previews import Original, Preview, Previewer, original_of
+from layerknn.data.previews import Original, Preview, Previewer, content_digests, original_of
 from layerknn.data.streams import Data
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording
 from layerknn.journal.import_answers import gist
 from layerknn.journal.queue import Queue, Unseen
-from layerknn.journal.recording import Recorder
+from layerknn.learning.cursor import unseen
 from layerknn.models import intake
 from layerknn.models.classifier import Classifier
 from layerknn.models.survey import NO_LABELS
@@ -55,6 +55,7 @@ class ObserveOptions:
         layers: Those whose vectors are kept.
         evidence: Whether the table carries the further evidence.
         inputs: Whether each block keeps its inputs.
+        contents: Whether each block has digests of those inputs that have ids of their own.
     """
 
     k: int
@@ -65,20 +66,24 @@ class ObserveOptions:
     layers: Collection[str] = ()
     evidence: bool = False
     inputs: bool = False
+    contents: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """Some observed inputs, with the batches that they came in if those were asked for."""
+    """Some observed inputs, with their batches and `contents` if those were asked for."""
 
     observation: Observation
     batches: Sequence[Batch] = ()
+    contents: Sequence[bytes | None] = ()
 
-    def originals(self, previewer: Previewer, rows: Sequence[int]) -> list[Original]:
-        """The inputs at `rows`, as a reviewer needs them."""
+    def originals(
+        self, previewer: Previewer, rows: Sequence[int], features: Sequence[str]
+    ) -> list[Original]:
+        """The inputs at `rows`, as a reviewer needs them. `features` name an array's columns."""
         starts = [0, *accumulate(map(len, self.batches))]
         places = ((bisect_right(starts, row) - 1, row) for row in rows)
-        return [original_of(previewer, self.batches[at], row - starts[at]) for at, row in places]
+        return [original_of(previewer, self.batches[x], y - starts[x], features) for x, y in places]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +111,24 @@ class Pipeline:
         preview = previewer.postponing() if previewer and shown else None
         if spot_check is None:
             return map(detector._assess, self.observe_for(data, search, preview=preview))
-        layers = self.state.repository.layers
-        options = self.options_for(search, preview=preview, layers=layers, inputs=bool(previewer))
-        recorder = Recorder(self.state.journal, detector, endless=isinstance(data, Iterator))
-        return self._recorded(self.observe(data, options), recorder, spot_check)
+        blocks = self.observe(data, self.options_to_record(search, preview))
+        return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
+
+    def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
+        """What `record` needs observed."""
+        layers, kept = self.state.repository.layers, bool(self.previewer)
+        return self.options_for(search, preview=preview, layers=layers, inputs=kept, contents=True)
+
+    def record(
+        self, block: Observed, result: Assessment, spot_check: float, **how: Any
+    ) -> np.ndarray:
+        """Writes a judged block to the journal. `how` are the keywords of `recording.record`."""
+        detector, journal, previewer = self.state.fitted, self.state.journal, self.previewer
+        verdicts = recording.draw(detector, result, spot_check, how.get("random"))
+        queued = recording.queued(verdicts)
+        kept = block.originals(previewer, queued, journal.features) if previewer else []
+        parts = block.observation, result, verdicts, kept, block.contents
+        return recording.record(journal, detector, *parts, **how)
 
     def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
         """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
@@ -137,18 +156,19 @@ class Pipeline:
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
     def _recorded(
-        self, blocks: Iterator[Observed], recorder: Recorder, spot_check: float
+        self, blocks: Iterator[Observed], spot_check: float, call: recording.Call
     ) -> Iterator[Assessment]:
-        detector, previewer = self.state.fitted, self.previewer
-        with recorder:
-            for block in blocks:
-                result = detector._assess(block.observation)
-                with recorder.attempt(len(result)):
-                    verdicts = recording.draw(detector, result, spot_check)
-                    queued = recording.queued(verdicts)
-                    originals = block.originals(previewer, queued) if previewer else []
-                    recorder.add(block.observation, result, verdicts, originals)
-                yield result
+        """No verdict is given out before it is in the journal."""
+        count = 0
+        for block in blocks:
+            result = self.state.fitted._assess(block.observation)
+            try:
+                numbers = self.record(block, result, spot_check, call=call)
+            except Error as error:
+                which = f"Only the first {count:,} inputs were" if count else "No input was"
+                raise Error(f"{which} recorded. ", error) from error
+            count += len(result)
+            yield replace(result, records=numbers)
 
 
 def checked_spot_check(record: Any, spot_check: Any) -> float | None:
@@ -181,6 +201,7 @@ def _blocks(
     ids: list[np.ndarray] = []
     previews: list[Any] = []
     batches: list[Batch] = []
+    contents: list[bytes | None] = []
 
     def block() -> Observed:
         activations = classifier.join(parts)
@@ -193,14 +214,17 @@ def _blocks(
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
         )
-        whole = Observed(found, tuple(batches))
-        for pending in (parts, labels, ids, previews, batches):
+        whole = Observed(found, tuple(batches), tuple(contents))
+        for pending in (parts, labels, ids, previews, batches, contents):
             pending.clear()
         return whole
 
     count = given = held = 0
+    raw = data.raw()
+    if classifier.ahead:  # Its batches come back prepared for the network.
+        raw = (replace(x, source=x) for x in map(classifier.layout.conform, raw))
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
-        for batch, activations in classifier.stream(data.raw(), bar):
+        for batch, activations in classifier.stream(raw, bar):
             if bar.total is None and not count:
                 bar.total = data.estimate(batch)
             parts.append(activations)
@@ -208,10 +232,16 @@ def _blocks(
                 checks.vectors(vectors, layer, count)
             if options.preview:
                 previews += options.preview(batch)
-            if options.inputs:  # A stream may fill the same arrays again.
-                inputs, originals = samples.copied((batch.inputs, batch.originals))
-                batches.append(Batch(inputs, originals=originals))
-                held += samples.size((inputs, originals))
+            # A batch of sounds is prepared one by one.
+            source = batch.source if batch.source and len(batch.source) == len(batch) else batch
+            if options.inputs:
+                is_table = source is not batch and samples.is_frame(source.inputs)
+                batches.append(_copied(batch, _copied(source) if is_table else None))
+                held += samples.size((batch.inputs, batch.originals))
+            if options.contents:
+                # The ids that `data` itself gives are positions in a data set.
+                named = batch.ids is not None and data._ids is None
+                contents += content_digests(source) if named else [None] * len(batch)
             if labelled is None:
                 labelled = batch.labels is not None
             if labelled:
@@ -227,6 +257,12 @@ def _blocks(
                 classifier.check(repository.path, 0)
         if parts or not count:
             yield block()
+
+
+def _copied(batch: Batch, source: Batch | None = None) -> Batch:
+    """A stream may fill the same arrays again."""
+    inputs, originals = samples.copied((batch.inputs, batch.originals))
+    return Batch(inputs, originals=originals, source=source)
 
 
 def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
@@ -257,22 +293,20 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
     It finds them among `inputs`, and keeps this model's view of them.
     """
     state = pipeline.state
-    waiting, repository = _Waiting(Queue(state.journal).unseen()), state.repository
+    waiting, repository = _Waiting(unseen(state.repository, state.journal)), state.repository
     previewer = pipeline.previewer or Previewer(pipeline.classifier.model.native)
     k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
     options = ObserveOptions(
-        k, state.options(search), "logits", layers=repository.layers, inputs=True
+        k, state.options(search), "logits", layers=repository.layers, inputs=True, contents=True
     )
-    first, numbered = 0, True
     for block in pipeline.observe(inputs, options):
         ids = block.observation.ids.tolist()
-        numbered &= ids == list(range(first, first + len(ids)))
-        first += len(ids)
-        originals = dict(enumerate(block.originals(previewer, range(len(ids)))))
+        found = block.originals(previewer, range(len(ids)), state.journal.features)
+        originals = dict(enumerate(found))
         places = {
             number: row
             for row, name in enumerate(ids)
-            for number in waiting.take(originals[row], name, numbered)
+            for number in waiting.take(originals[row], name, block.contents[row] is not None)
         }
         if places:
             kept = originals if pipeline.previewer else {}
@@ -280,7 +314,7 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
 
 
 class _Waiting:
-    """Recognises an input by its content, or else by an id that only one item has."""
+    """Recognises an input by its content, or else by an id of its own that only one item has."""
 
     def __init__(self, items: Sequence[Unseen]) -> None:
         self._left = {item.number for item in items}
@@ -289,13 +323,13 @@ class _Waiting:
         for item in items:
             self._by_digest[item.digest].append(item.number)
 
-    def take(self, sample: Original, name: object, numbered: bool) -> list[int]:
-        """`numbered` says that `name` is only the input's position, which proves nothing."""
+    def take(self, sample: Original, name: object, named: bool) -> list[int]:
+        """Unless it is `named`, `name` is only the input's position, which proves nothing."""
         numbers = self._by_digest.get(sample.digest, []) if sample.digest else []
         if not numbers and (item := self._by_id.get(str(name))):
             if item.text and sample.source and not sample.is_file:
                 numbers = [item.number] * (gist(item.text) == gist(sample.source))
-            elif not numbered:
+            elif named and not item.positional:
                 numbers = [item.number]
         numbers = [number for number in numbers if number in self._left]
         self._left.difference_update(numbers)

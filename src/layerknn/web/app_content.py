@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from PIL import Image, ImageOps
+from PIL import Image
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error, require, some
+from layerknn.data import media
 from layerknn.journal import sheets
 from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
@@ -141,7 +142,7 @@ def _picture(path: Path) -> dict[str, Any]:
             return {}
         image.thumbnail((SIDE, SIDE))
         file = io.BytesIO()
-        ImageOps.exif_transpose(image).convert("RGB").save(file, "JPEG", quality=92, subsampling=0)
+        media.picture(image).save(file, "JPEG", quality=92, subsampling=0)
     return {"image": address("image/jpeg", file.getvalue())}
 
 

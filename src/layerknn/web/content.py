@@ -187,7 +187,7 @@ def _queue(
             "softmax": round(float(result.confidence[index]), 6),
             "error": cards.rounded(result.error_probability[index]),
             "second": int(result.second_opinion[index]),
-            "ood": cards.rounded(result.ood_score[index]),
+            "ood": float(f"{result.ood_score[index]:.6g}"),
             "p": cards.rounded(result.ood_p_value[index]),
             **({"corrected": 1} if corrected[index] else {}),
             **({"review": 1} if review[index] else {}),

@@ -59,6 +59,7 @@ def write(
         gallery = Gallery(repository, observation.previews, repository._feature_names)
     content = Content(result, classes, observation.labels, gallery, audit, LIMITS)
     data = content.data() | pages.vocabulary(classes) | {"repository": repository._origin.revision}
+    data["detector"] = detector._digest[:8]
     overview = summary(result, observation.outputs, observation.labels, classes)
     pages.save(path, render(data, repository, overview))
 

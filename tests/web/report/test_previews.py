@@ -116,7 +116,7 @@ def test_token_ids_are_read_with_the_models_own_tokenizer(tmp_path, with_tokeniz
 
 
 def test_the_stored_format_stays_readable():
-    assert previews.of_text("hé") == b'{"version": 1, "kind": "text"}\nh\xc3\xa9'
+    assert previews.of_text("hé") == b'{"version": 2, "kind": "text"}\nh\xc3\xa9'
     assert previews.read(b'{"version": 1, "kind": "numbers"}\n\0\0\xc0?').tolist() == [1.5]
     picture = previews.read(
         b'{"version": 1, "kind": "pixels", "shape": [1, 2, 1], "span": [[-1], [3]]}\n\0\xff'

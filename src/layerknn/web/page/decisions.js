@@ -80,8 +80,8 @@ function downloadDecisions() {
   const answered = data.queue.filter((entry) => decisionOn(entry) !== undefined).sort((a, b) => a.index - b.index);
   // A text that was cut would pass for the input itself.
   const whole = ({ text = "" }) => (text.endsWith("…") ? "" : text);
-  const header = ["id", "prediction", "confidence", "label", ...(answered.some(whole) ? ["text"] : [])];
-  const row = (entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry)), whole(entry)];
+  const header = ["id", "prediction", "confidence", "label", "check", ...(answered.some(whole) ? ["text"] : [])];
+  const row = (entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry)), `${data.detector}/${entry.ood}`, whole(entry)];
   downloadTable("decisions.csv", header, answered.map((entry) => row(entry).slice(0, header.length)));
 }
 

@@ -1,0 +1,96 @@
+"""Which records an id stands for.
+
+An input without an id of its own shows its position as its id. That means another input in every
+call, so such an input is known by its record number alone.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerknn.core.classes import whole
+from layerknn.journal import schema
+from layerknn.journal.database import LISTED, listed, setting
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A record or an item, and its id.
+
+    Attributes:
+        own: Whether the id is the input's own. None if it may be a position: format 1 and the
+            answers from a report do not say.
+    """
+
+    number: int
+    id: int | str
+    verdict: bytes
+    own: bool | None
+
+
+def by_id(connection: sqlite3.Connection, ids: Iterable[int | str]) -> list[Identity]:
+    """Those that show one of these ids, oldest first. An integer is the same as its digits."""
+    texts = list(map(str, ids))
+    return _found(connection, "id", [*texts, *(x for x in map(as_number, texts) if x is not None)])
+
+
+def by_number(connection: sqlite3.Connection, numbers: Iterable[int]) -> list[Identity]:
+    """Those of `numbers` that exist, oldest first."""
+    return _found(connection, "number", numbers)
+
+
+def as_number(name: int | str) -> int | None:
+    """The integer that is spelt exactly so, if there is one."""
+    number = name if isinstance(name, int) else int(name) if name.isdecimal() else whole(name)
+    fits = number is not None and str(number) == str(name) and abs(number) < 2**63
+    return number if fits else None
+
+
+def numbered(
+    connection: sqlite3.Connection,
+    ids: Sequence[int | str],
+    contents: Sequence[bytes | None],
+    first: int,
+) -> list[int]:
+    """Each input's record number: that of its first record, or else the next from `first` on.
+
+    `contents` has a digest for each input with an id of its own.
+    """
+    numbers = []
+    for name, content in zip(ids, contents, strict=True):
+        query, key = "SELECT number FROM named WHERE id = ? AND content = ?", (str(name), content)
+        if content and (earlier := connection.execute(query, key).fetchone()):
+            numbers.append(earlier[0])
+            continue
+        if content:
+            query = "INSERT INTO named (number, id, content) VALUES (?, ?, ?)"
+            connection.execute(query, (first, *key))
+        numbers.append(first)
+        first += 1
+    return numbers
+
+
+def _found(
+    connection: sqlite3.Connection, column: str, values: Iterable[int | str]
+) -> list[Identity]:
+    query = " UNION ".join(
+        f"SELECT number, t.id, verdict, content IS NOT NULL FROM {table} AS t "
+        f"LEFT JOIN named USING (number) WHERE t.{column} IN {LISTED}"
+        for table in ("records", "items")
+    )
+    rows = connection.execute(f"{query} ORDER BY 1", [listed(values)] * 2).fetchall()
+    last_old = setting(connection, "last_of_format_1")
+
+    def own(number: int, name: int | str, blob: bytes, named: bool) -> bool | None:
+        if named or isinstance(name, str):
+            return True
+        verdict = np.frombuffer(blob, schema.VERDICT)[0]
+        if not verdict["detector"]:
+            return None
+        if number > last_old:
+            return False
+        return None if name == number - verdict["call"] else True
+
+    return [Identity(*row[:3], own(*row)) for row in rows]

@@ -1,0 +1,240 @@
+"""Erases inputs from a journal and from every copy of them in a run.
+
+The copies go first, so that after a crash the journal still says what is left to erase.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerknn.core.errors import ArgumentError, Either, some, warn
+from layerknn.core.files import replacing
+from layerknn.detector.detector import Detector
+from layerknn.journal import erasure, identities
+from layerknn.journal.erasure import Trace
+from layerknn.journal.journal import Journal
+from layerknn.learning import heldout
+from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks, period_of
+from layerknn.learning.refit import Refit
+from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
+from layerknn.repository import Repository
+from layerknn.store import attachments, manifest
+from layerknn.store.transaction import Transaction
+
+# Another batch size changes the last digits of a vector.
+_SAME_VECTOR = 1e-3
+
+
+def erase(
+    repository: Repository, journal: Journal, given: Sequence[int | str], by_id: bool
+) -> Removed:
+    """Erases the inputs with these ids or record numbers, or finishes an earlier attempt.
+
+    Ids are also looked up in the run's own journal. If `journal` lies in another run, the rows that
+    this has learnt from the inputs go as well.
+    """
+    own = Journal.of(repository)
+    has_two = own.path.exists() and own.path.resolve() != journal.path.resolve()
+    journals = [journal, own] if by_id and has_two else [journal]
+    if by_id:
+        found = [erasure.traces(x, erasure.numbers_of(x, given)) for x in journals]
+    else:
+        numbers = [x for x in map(identities.as_number, given) if x is not None]
+        # The user has chosen these records, whatever else has their ids.
+        found = [[replace(x, id=None) for x in erasure.traces(journal, numbers)]]
+    met = {x.id if by_id else str(x.number) for traces in found for x in traces}
+    resumed = any(map(erasure.unfinished, journals))
+    absent = [] if resumed else [x for x in given if str(x) not in met]
+    lack = f"The journal has no {'input with the id' if by_id else 'record'} {some(absent)}."
+    if by_id and (trained := _names(absent) & _names(repository.ids.tolist())):
+        raise ArgumentError(
+            f"{lack} The training data has {some(sorted(trained))}. Nothing was erased. If you "
+            "mean those rows, use repository.remove."
+        )
+    rows = sum(_from_run(repository, x, y, journal) for x, y in zip(journals, found, strict=True))
+    if (home := _home(journal, repository)) is not None:
+        shared = Journal.of(home, journal.path)
+        rows += _from_run(home, shared, [], shared)
+    for one in journals:
+        erasure.finish(one)
+    if absent and not (met or rows):
+        raise ArgumentError(lack, " Nothing was erased.")
+    if absent and met:
+        warn(lack)
+    return Removed(sum(map(len, found)), rows)
+
+
+def _from_run(
+    repository: Repository, journal: Journal, traces: list[Trace], proving: Journal
+) -> int:
+    """Removes the inputs' rows, which it counts, and then their records.
+
+    The spot checks in `proving` renew the guarantees.
+    """
+    # Under the writers' lock, no `learn` can store these inputs between the two steps.
+    with repository._transaction() as change:
+        repository._check_current()
+        change.erasing = True  # So that files which an earlier attempt left go as well.
+        with journal.snapshot():
+            cursor = LearnCursor.of(repository, journal.identity(create=False))
+            copies = _copies(repository, cursor, traces)
+            rows = _learnt(repository, journal, cursor, traces) + copies
+            _from_held_out(repository, traces, copies)
+            if rows:
+                change.remove(np.array(rows))
+                _keep_guarantees(change, repository, proving)
+        change.checkpoint()
+        if not change.metadata.get(KEY, {}).get("undo"):
+            for name in (EDIT_FILE, DETECTOR_COPY):
+                (repository.path / name).unlink(missing_ok=True)
+        if traces:
+            names = _names([*copies, *(x.id for x in traces)]) - _names(change.base.ids.tolist())
+            erasure.delete(journal, [x.number for x in traces], names)
+    if rows:
+        repository._prepare()
+    return len(rows)
+
+
+def _home(journal: Journal, repository: Repository) -> Repository | None:
+    """The other run in whose folder the journal lies."""
+    folder = journal.path.resolve().parent
+    is_other = folder != repository.path.resolve() and (folder / manifest.NAME).exists()
+    return Repository.open(folder) if is_other else None
+
+
+def _learnt(
+    repository: Repository, journal: Journal, cursor: LearnCursor, traces: list[Trace]
+) -> list[Any]:
+    """The rows that `learn` made of these records, or of any that were erased before."""
+    stored = cursor.numbers(repository.ids).tolist()
+    numbers = {*erasure.erased(journal, stored), *({x.number for x in traces} & {*stored})}
+    if numbers:
+        cursor.checked(journal)
+    return cursor.row_ids(sorted(numbers), repository.ids).tolist()
+
+
+def _copies(repository: Repository, cursor: LearnCursor, traces: list[Trace]) -> list[Any]:
+    """The other rows that hold these inputs: training data, or rows from another journal.
+
+    A row is one if it has an input's id and content, or if it alone has the content of a reviewed
+    input. Content that several training rows share, such as "Thanks!", belongs to none of them.
+    """
+    ids = repository.ids[~cursor.owns(repository.ids)]
+    by_name = {str(x): x for x in ids.tolist()}
+    traces = [x for x in traces if x.answered or x.id in by_name]
+    alike, learnt = _alike(repository, ids, traces), _of_other_journals(repository, ids)
+    found = set()
+    for trace in traces:
+        same, row = alike.get(trace.number, set()), by_name.get(trace.id or "")
+        if row in same:
+            found.add(row)
+        elif row is not None and _may_be(trace, row, compared=trace.number in alike):
+            raise ArgumentError(
+                f"The training data also has a row with the id {some([row])}, and its content does "
+                "not show that it is the same input. Nothing was erased. If it is, first remove it "
+                f"with repository.remove. If not, erase the record {trace.number} with ",
+                Either("records=", "--records"),
+                ".",
+            )
+        if trace.answered:
+            trained = same - learnt
+            found |= (same & learnt) | (trained if len(trained) == 1 else set())
+    return sorted(found)
+
+
+def _may_be(trace: Trace, row: Any, compared: bool) -> bool:
+    """Whether a row with the input's id may hold it, although their content is not the same.
+
+    Two files often count their ids from the same start, and an integer may be a row's position.
+    But a text may have been edited before a later model was trained on it.
+    """
+    is_unchecked_review = trace.answered and not compared
+    return is_unchecked_review or (trace.earlier and bool(_names([row])))
+
+
+def _alike(repository: Repository, ids: np.ndarray, traces: list[Trace]) -> dict[int, set[Any]]:
+    """Those of the rows `ids` that have each record's preview, or else its vectors.
+
+    A record of which the journal has neither is left out.
+    """
+    shown, measured = defaultdict(list), {}
+    found: dict[int, set[Any]] = {}
+    for trace in traces:
+        if repository._keeps_previews and (payload := _payload(trace.preview)):
+            shown[payload].append(found.setdefault(trace.number, set()))
+        elif trace.vectors:
+            measured[trace.number], found[trace.number] = trace.vectors, set()
+    for block in blocks(ids.tolist(), repository) if found else ():
+        for row, preview in zip(block, repository._previews(block), strict=True) if shown else ():
+            for rows in shown.get(_payload(preview), ()):
+                rows.add(row)
+        positions = repository._positions(block)
+        stored = {x: repository._vectors(x, positions) for x in repository.layers if measured}
+        for number, vectors in measured.items():
+            found[number].update(block[x] for x in np.flatnonzero(_equal(stored, vectors)))
+    return found
+
+
+def _of_other_journals(repository: Repository, ids: np.ndarray) -> set[Any]:
+    journals = repository._metadata.get(KEY, {}).get("journals", {}).values()
+    return {x for entry in journals for x in ids[LearnCursor(**entry).owns(ids)].tolist()}
+
+
+def _from_held_out(repository: Repository, traces: list[Trace], rows: list[Any]) -> None:
+    """Takes the inputs out of the sample that `fit` has kept, which has ids of rows or vectors."""
+    if not traces or not (kept := heldout.load(repository)):
+        return
+    gone = np.zeros(len(kept), bool)
+    if "ids" in kept.arrays:
+        gone |= np.isin(kept.arrays["ids"], rows)
+    else:
+        stored = {x: kept.arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
+        for same in (_equal(stored, x.vectors) for x in traces if x.vectors):
+            gone |= same & (same.sum() == 1)
+    if gone.any():
+        _rewrite(repository.path / heldout.FILE, ~gone)
+
+
+def _rewrite(path: Path, keep: np.ndarray) -> None:
+    with np.load(path) as stored:
+        arrays = {x: y[keep] if y.shape[:1] == keep.shape else y for x, y in stored.items()}
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def _keep_guarantees(change: Transaction, repository: Repository, journal: Journal) -> None:
+    """Fits and calibrates again in the same commit, since any change of the rows voids them."""
+    digest = None
+    if file := repository._detector_file:
+        old = Detector.load(file)
+        cursor = LearnCursor.of(repository, journal.identity(create=False))
+        plan = Refit.planned(
+            repository, journal, old, cursor, period_of(repository, old, journal), None
+        )
+        new, _ = plan.carried_out(Repository(change.staged()), {})
+        plan.warn_if_waiting(new)
+        change.attach(attachments.DETECTOR, new.save)
+        if journal.path.exists():
+            plan.cursor.keep(change.metadata, journal.identity())
+        digest = new._digest
+    advance(change.metadata, detector=digest, undo=False)
+
+
+def _equal(stored: dict[str, np.ndarray], one: dict[str, np.ndarray]) -> np.ndarray:
+    """Which of the `stored` inputs have the vectors of this `one` at every layer."""
+    close = [abs(stored[x] - y).max(axis=1) <= _SAME_VECTOR * abs(y).max() for x, y in one.items()]
+    return np.all(close, axis=0)
+
+
+def _payload(preview: bytes) -> bytes:
+    """Without the header, whose version may differ."""
+    return preview.partition(b"\n")[2]
+
+
+def _names(ids: Iterable[Any]) -> set[str]:
+    """Those of `ids` that cannot be positions."""
+    return {x for x in ids if isinstance(x, str) and identities.as_number(x) is None}
