@@ -93,4 +93,4 @@ def _found(
             return False
         return None if name == number - verdict["call"] else True
 
-    return [Identity(*row[:3], own(*row)) for row in rows]
+    return [Identity(row[0], row[1], row[2], own(*row)) for row in rows]

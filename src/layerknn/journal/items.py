@@ -157,7 +157,7 @@ def without_names(table: "pd.DataFrame", taken: Collection[str], prefix: str) ->
     def free(name: str) -> str:
         return free(prefix + name) if name in taken or name in table else name
 
-    return table.rename(columns={name: free(name) for name in table if name in taken})
+    return table.rename(columns={name: free(str(name)) for name in table if name in taken})
 
 
 def _input(
