@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from layerknn.core import files
 from layerknn.core.errors import Error
 from layerknn.journal import schema
 
@@ -29,7 +30,7 @@ class _Connection(sqlite3.Connection):
     def __init__(self, path: Path) -> None:
         # SQLite gives -wal and -shm the permissions of the file, and words any failure below.
         with _CREATING, suppress(OSError):
-            path.resolve().touch(0o600, exist_ok=False)
+            files.create(path.resolve())
         super().__init__(path, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
         self.inode: int | None = None
         self._pragmas: dict[str, object] = {}

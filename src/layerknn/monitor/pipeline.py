@@ -5,7 +5,7 @@ A block is small enough for memory, and large enough to search fast.
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -140,7 +140,7 @@ class Pipeline:
         """The observations of `data` with those options."""
         return (block.observation for block in self.observe(data, self.options_for(search, **more)))
 
-    def observe(self, data: Any, options: ObserveOptions) -> Iterator[Observed]:
+    def observe(self, data: Any, options: ObserveOptions) -> Generator[Observed, None, None]:
         """Captures and searches `data`. There is at least one block, even for no data."""
         classifier = self.classifier
         if isinstance(data, Files):
@@ -156,7 +156,7 @@ class Pipeline:
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
     def _recorded(
-        self, blocks: Iterator[Observed], spot_check: float, call: recording.Call
+        self, blocks: Generator[Observed, None, None], spot_check: float, call: recording.Call
     ) -> Iterator[Assessment]:
         """No verdict is given out before it is in the journal."""
         count = 0
@@ -165,6 +165,7 @@ class Pipeline:
             try:
                 numbers = self.record(block, result, spot_check, call=call)
             except Error as error:
+                blocks.close()  # Or its progress bar would follow the error.
                 which = f"Only the first {count:,} inputs were" if count else "No input was"
                 raise Error(f"{which} recorded. ", error) from error
             count += len(result)
@@ -188,7 +189,7 @@ def checked_spot_check(record: Any, spot_check: Any) -> float | None:
 
 def _blocks(
     repository: Repository, classifier: Classifier, data: Data, options: ObserveOptions
-) -> Iterator[Observed]:
+) -> Generator[Observed, None, None]:
     reader = options.reader
     read = reader.observe if isinstance(reader, Scorer) else partial(Observation.of, kind=reader)
     classifier.check(repository.path, data.total or 0)
