@@ -24,7 +24,7 @@ from layerknn.models.networks import capturer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque, flat
 from layerknn.models.preprocessors import Preparer
-from layerknn.models.probe import Probe, Subject
+from layerknn.models.probe import Pace, Probe, Subject
 from layerknn.models.views import View
 
 
@@ -48,6 +48,7 @@ class Classifier:
     probe: Probe = field(default_factory=lambda: Probe(None, {}))
     settings: Settings = field(default_factory=Settings)
     ahead: Preparer | None = None
+    _pace: Pace = field(default_factory=Pace)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -94,12 +95,7 @@ class Classifier:
 
     def join(self, parts: Sequence[Activations]) -> Activations:
         """The activations of successive batches as one. There may be none."""
-        joined = capturer.join(self.recipe, parts)
-        none = np.empty((0, len(self.views), self.recipe.output.width), np.float32)
-        views = [part.views for part in parts if part.views is not None]
-        return Activations(
-            joined, joined.outputs, np.concatenate([none, *views]) if self.views else None
-        )
+        return capturer.join(self.recipe, parts, len(self.views))
 
     def check(self, where: object, count: int | None = None) -> None:
         """Refuses another model, encoder or view than the folder `where` was built with.
@@ -107,7 +103,20 @@ class Classifier:
         `count` is the number of samples that are about to be captured, or 0 if that is not known.
         With a count, slow checks run only now and then.
         """
-        self.model.check(where, count)
+        model = self.model
+
+        def compare_weights() -> None:
+            if model.fingerprint() != model.recipe.fingerprint:
+                learnt = "weights" if isinstance(model, Network) else model.caller.learnt
+                raise ArgumentError(
+                    f"The model has other {learnt} than {where} was built with. Pass that one, in "
+                    "the same precision, or build again with this one."
+                )
+
+        # Only a large estimator takes a while to read.
+        self._pace.run(compare_weights, count if self.recipe.framework == "scikit-learn" else None)
+        if isinstance(model, Network):
+            model.capturer.check(where, count)
         self.probe.check(self.subjects, where, count)
 
     @cached_property

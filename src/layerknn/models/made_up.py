@@ -8,8 +8,10 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
+from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,7 +23,8 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import require
 from layerknn.data import media
 
-COUNT = 16
+COUNT, NOISE_SAMPLES = 16, 2
+MOST_VALUES = 2**27
 KINDS = ("text", "text_pair", "image", "audio")
 # A word or value has to occur in this many samples before it is used.
 COMMON = 5
@@ -243,3 +246,78 @@ def _sound(form: Any, random: Any, names: Iterator[Path]) -> Any:
 def _named(form: Any, name: Path) -> Any:
     path = name.with_suffix(form["suffix"])
     return str(path) if form["path"] == "str" else path
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One input of a network: seeded uniform noise from `low` to `high`, with none of the data.
+
+    Attributes:
+        whole: Whether it consists of whole numbers.
+        last: The token that ends every sequence, if there is one.
+    """
+
+    name: str | int | None
+    shape: tuple[int, ...]
+    dtype: str
+    low: float
+    high: float
+    whole: bool
+    last: int | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it can be drawn, as a stored one must be."""
+        return (
+            min(self.shape, default=0) >= 0
+            and prod(self.shape) <= MOST_VALUES
+            and np.dtype(self.dtype).kind in "biuf"
+            and bool(np.isfinite([self.low, self.high, self.last or 0]).all())
+        )
+
+    def draw(self, random: np.random.RandomState) -> np.ndarray:
+        values = random.uniform(self.low, self.high + self.whole, (NOISE_SAMPLES, *self.shape))
+        values = np.floor(values).clip(max=self.high) if self.whole else values
+        if self.last is not None:
+            values[:, -1] = self.last
+        return values.astype(self.dtype)
+
+
+def noise_like(name: Any, array: np.ndarray, mask: Any, length: int, constant: bool) -> Noise:
+    """Noise like a batch's `array`, whose sequences under `mask` get this `length`.
+
+    The range lies within the data's, because an index beyond it can disable a GPU.
+    """
+    shape, last = list(array.shape[1:]), None
+    values = np.nan_to_num(array[:64].astype(np.float32), posinf=0, neginf=0)
+    whole_columns = (values == values.round()).reshape(-1, (shape or [1])[-1]).all(0)
+    whole = bool(whole_columns.all())
+    is_sequence = mask is not None and mask.shape[1] in shape
+    if is_sequence:
+        shape[shape.index(mask.shape[1])] = length
+    if is_sequence and array.shape == mask.shape and whole:
+        real = array[mask]
+        low, high = _toward_zero(real.min()), _toward_zero(real.max())
+        # Special tokens tend to have the lowest numbers.
+        low = max(low, high // 2) if high > 1 else low
+        ends = array[np.arange(len(array)), mask.shape[1] - 1 - mask[:, ::-1].argmax(1)]
+        if len(np.unique(array, axis=0)) > 1 and (ends == ends[0]).all():
+            last = int(ends[0])
+    elif mask is not None and array.ndim == 1 and np.array_equal(array, mask.sum(1)):
+        low = high = length
+    elif array.dtype != np.uint8 and (whole or (array.ndim == 2 and whole_columns.any())):
+        # Each column may number categories of its own.
+        low = float(values.min() >= 1)
+        high = max(_toward_zero(values.reshape(-1, len(whole_columns)).max(0).min()), 1)
+    else:
+        low, high = map(_toward_zero, np.percentile(values, [2, 98]))
+        low, high = (low, high) if low < high else (min(low, 0), max(high, 1))
+    low = high if constant else low
+    return Noise(name, tuple(shape), array.dtype.name, float(low), float(high), whole, last)
+
+
+def _toward_zero(value: Any) -> float:
+    """The next power of two, so that no more than a magnitude is kept."""
+    return (
+        float(np.sign(float(value)) * 2.0 ** np.floor(np.log2(abs(float(value))))) if value else 0
+    )

@@ -23,8 +23,6 @@ class Network:
     capturer: Capturer
     preparer: Preparer
 
-    layered = True
-
     @property
     def subjects(self) -> tuple[Subject, ...]:
         """The capturer probes the network itself, and the run remembers the image options."""
@@ -47,8 +45,8 @@ class Network:
     def __call__(self, batch: Batch) -> Activations:
         return join(self.recipe, [self.capturer(part) for part in self._numbers(batch)])
 
-    def check(self, where: object, count: int | None) -> None:
-        self.capturer.check(where, count)
+    def fingerprint(self) -> str:
+        return self.capturer.model.fingerprint()
 
     def continues(self, stored: Any) -> bool:
         return self.capturer.continues(stored)

@@ -1,20 +1,20 @@
 """A model that is called and not traced. Its layers are those it gives, or else its inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from layerknn.core.classes import Classes, label_array
-from layerknn.core.errors import ArgumentError, some, warn
+from layerknn.core.errors import some, warn
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
 from layerknn.models import made_up, scores, standardising
 from layerknn.models.calling import Caller, Layers, calling
 from layerknn.models.networks.pooling import Layer
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.probe import Pace, Subject
+from layerknn.models.probe import Subject
 from layerknn.models.scores import Said
 from layerknn.models.standardising import Standardiser
 
@@ -31,7 +31,6 @@ class Opaque:
     recipe: Recipe
     standardiser: Standardiser | None
     bare: bool
-    _pace: Pace = field(default_factory=Pace)
 
     @property
     def native(self) -> Any:
@@ -75,15 +74,8 @@ class Opaque:
         """The layer that needs no call of the model, if there is one."""
         return {standardising.LAYER: self.standardiser(batch.inputs)} if self.standardiser else {}
 
-    def check(self, where: object, count: int | None) -> None:
-        """Compares what the model has learnt. A large estimator takes a while to read."""
-        if count is None or self.caller.framework != "scikit-learn" or self._pace.due(count >= 64):
-            with self._pace.timing():
-                if self.caller.fingerprint() != self.recipe.fingerprint:
-                    raise ArgumentError(
-                        f"The model has other {self.caller.learnt} than {where} was built with. "
-                        "Pass that one, or build again with this one."
-                    )
+    def fingerprint(self) -> str:
+        return self.caller.fingerprint()
 
     def continues(self, stored: Any) -> bool:
         return stored is not None and Recipe.from_json(stored) == self.recipe

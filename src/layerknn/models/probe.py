@@ -1,23 +1,31 @@
-"""Notices that a model, an encoder or a view has changed, by trying it on made-up samples."""
+"""Notices that a model, an encoder or a view has changed, by trying it on made-up samples.
+
+A digest of the weights cannot see an adapter that is switched, or code that has changed. A run
+stores a network's `Response` in its recipe, and one `Probe` of everything else.
+"""
 
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error, warn
-from layerknn.data.batches import Batch
+from layerknn.data.batches import Batch, arrays_of
 from layerknn.models import made_up
+from layerknn.models.networks.pooling import gap, gaps
 
-SKETCHED = 8
+SKETCHED, LAYER_SKETCHED = 8, 16
 # A check that computes for under the first, and takes under the second, runs in every call.
 ALWAYS_CPU_SECONDS, LOCAL_SECONDS = 0.01, 0.25
 TIME_SHARE = 0.01
+LARGE_CALL = 32
 
 
 @dataclass(frozen=True)
@@ -41,24 +49,98 @@ class Subject:
 
 
 class Pace:
-    """Lets a quick check run every time, and a slow one for a small share of the time."""
+    """Says when a check is due under an open monitor. Threads may share it.
 
-    def __init__(self) -> None:
+    That is in a call that is large beside the check, unless it calls a service, and in any case
+    for a small share of the time. A quick check runs in every call. That of a `network` never
+    calls a service, and waits even if it is quick, since its settings show most changes.
+    """
+
+    def __init__(self, network: bool = False) -> None:
+        self._network = network
         self._seconds, self._cpu_seconds, self._last = np.inf, np.inf, -np.inf
+        self._settings: Any = None
 
-    def due(self, large: bool = False) -> bool:
-        """In a `large` call, any check is small beside the work, unless it calls a service."""
-        quick = self._seconds < LOCAL_SECONDS and (large or self._cpu_seconds < ALWAYS_CPU_SECONDS)
-        return quick or (time.monotonic() - self._last) * TIME_SHARE >= self._seconds
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has another clock, and other modules in its settings."""
+        return type(self), (self._network,)
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        """A check that fails is due again at once."""
+    def run(self, check: Callable[[], None], count: int | None, settings: Any = None) -> None:
+        """Runs `check` if it is due for a call with `count` samples. None is always due.
+
+        So is a check that has failed, or whose `settings` have changed.
+        """
+        if not (count is None or settings != self._settings or self._is_due(count)):
+            return
         start, cpu, self._last = time.monotonic(), time.thread_time(), -np.inf
-        yield
-        self._last = time.monotonic()
+        check()
+        self._last, self._settings = time.monotonic(), settings
         self._seconds = min(self._seconds, self._last - start)
         self._cpu_seconds = min(self._cpu_seconds, time.thread_time() - cpu)
+
+    def _is_due(self, count: int) -> bool:
+        is_local = self._network or self._seconds < LOCAL_SECONDS
+        is_quick = not self._network and self._cpu_seconds < ALWAYS_CPU_SECONDS
+        if is_local and (is_quick or count >= LARGE_CALL):
+            return True
+        return (time.monotonic() - self._last) * TIME_SHARE >= self._seconds
+
+
+@dataclass(frozen=True)
+class Response:
+    """A network's inputs of noise, a sketch of each layer, and the gap that is rounding."""
+
+    form: Literal["array", "tuple", "dict"]
+    noise: tuple[made_up.Noise, ...]
+    sketches: Mapping[str, list[list[float]]]
+    tolerance: float
+
+    @classmethod
+    def blanks(cls, inputs: Any, mask: np.ndarray | None, lengths: list[int]) -> Iterator[Self]:
+        """Noise in the form of the batch `inputs`, as yet without sketches, the best first.
+
+        `mask` marks its real tokens, and sequences get each of `lengths` in turn.
+        """
+        form: Any = next((x.__name__ for x in (dict, tuple) if isinstance(inputs, x)), "array")
+        arrays = [checks.as_array(array, "the inputs") for array in arrays_of(inputs)]
+        names = list(inputs) if form == "dict" else [None] * len(arrays)
+        for constant, length in product((False, True), lengths):
+            noise = tuple(
+                made_up.noise_like(name, array, mask, length, constant)
+                for name, array in zip(names, arrays, strict=True)
+            )
+            if all(x.is_sound for x in noise):
+                yield cls(form, noise, {}, 0)
+
+    def inputs(self) -> Any:
+        # Unlike a Generator's, this stream stays the same in every version of NumPy.
+        random = np.random.RandomState(0)
+        arrays = [noise.draw(random) for noise in self.noise]
+        if self.form == "dict":
+            return {noise.name: array for noise, array in zip(self.noise, arrays, strict=True)}
+        return tuple(arrays) if self.form == "tuple" else arrays[0]
+
+    def of(self, vectors: Mapping[str, np.ndarray], tolerance: float) -> Self | None:
+        """This noise with the `vectors` that it gave, if they are finite."""
+        sketches = {name: _layer_sketch(rows) for name, rows in vectors.items()}
+        is_finite = all(np.isfinite(rows).all() for rows in sketches.values())
+        return replace(self, sketches=sketches, tolerance=tolerance) if is_finite else None
+
+    def change(self, vectors: Mapping[str, np.ndarray], rounding: float) -> str:
+        """The first layer whose `vectors` are not the stored ones, and by how much, if any."""
+        for name, stored in self.sketches.items():
+            found = gap(np.array(stored), np.array(_layer_sketch(vectors[name])))
+            if found > max(self.tolerance, rounding):
+                return f'"{name}" differs by {found:.0%}'
+        return ""
+
+    def fits(self, widths: Mapping[str, int]) -> bool:
+        """Whether a stored one can be drawn, and has sketches of layers of these widths."""
+        sketched = all(
+            np.shape(rows) == (made_up.NOISE_SAMPLES, min(widths.get(name, -1), LAYER_SKETCHED))
+            for name, rows in self.sketches.items()
+        )
+        return sketched and bool(self.noise) and all(x.is_sound for x in self.noise)
 
 
 class Probe:
@@ -93,11 +175,9 @@ class Probe:
 
     def check(self, subjects: Sequence[Subject], where: object, count: int | None) -> None:
         """Refuses a changed subject. `count` is the number of samples to come; None on opening."""
-        for subject in (x for x in subjects if self.covers(x.name)):
-            pace, large = self._paces[subject.name], (count or 0) >= 4 * made_up.COUNT
-            if count is None or (not subject.ours and pace.due(large)):
-                with pace.timing():
-                    self._compare(subject, where)
+        for subject in subjects:
+            if self.covers(subject.name) and (count is None or not subject.ours):
+                self._paces[subject.name].run(partial(self._compare, subject, where), count)
 
     def covers(self, name: str) -> bool:
         """Whether it has results for the subject `name`."""
@@ -161,8 +241,17 @@ def _differing(stored: np.ndarray, found: np.ndarray, tolerance: float) -> int:
     """The number of samples whose results differ."""
     if stored.shape != found.shape:
         return len(stored)
-    size = np.median(np.linalg.norm(stored, axis=1)) or np.abs(stored).max()
-    return int((np.linalg.norm(stored - found, axis=1) > tolerance * size).sum())
+    return int((gaps(stored, found) > tolerance).sum())
+
+
+def _layer_sketch(vectors: np.ndarray) -> list[list[float]]:
+    """A few signed sums of each row's values. Distances stay about what they were."""
+    # A masked class has a score of −inf or −1e9, which would hide all the others.
+    rows = np.where(vectors < -1e8, 0, vectors).astype(np.float64)
+    if rows.shape[1] > LAYER_SKETCHED:
+        rows *= np.random.RandomState(0).randint(2, size=rows.shape[1]) * 2 - 1
+        rows = np.stack([rows[:, i::LAYER_SKETCHED].sum(1) for i in range(LAYER_SKETCHED)], 1)
+    return [[float(f"{value:.6g}") for value in row] for row in rows]
 
 
 def _numbers(result: Any, count: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -12,8 +13,8 @@ from torch import nn
 import layerknn as lk
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.frameworks import adapt
-from layerknn.models.networks.probe import Pace
 from layerknn.models.networks.recipe import Recipe
+from layerknn.models.probe import LARGE_CALL, Pace
 
 X = torch.randn(400, 6, generator=torch.manual_seed(0))
 
@@ -70,7 +71,7 @@ def test_a_change_that_no_setting_shows(model, tmp_path):
     monitor = fitted(model, tmp_path / "run")
     with model.body.register_forward_hook(lambda module, x, output: -output):
         with pytest.raises(lk.Error, match='"body" differs'):
-            monitor.assess(X[: Pace.SAMPLES])
+            monitor.assess(X[:LARGE_CALL])
         with pytest.raises(lk.Error, match='"body" differs'):
             monitor.assess(X[:1])
 
@@ -88,15 +89,30 @@ def test_unsaved_tensors_are_noticed_on_the_next_call(model, tmp_path, change):
         monitor.assess(X[:1])
 
 
-def test_small_calls_run_the_probe_now_and_then(monkeypatch):
-    pace, due = Pace(), []
-    for call in range(250):
-        if pace.due("same", 1):
-            due.append(call)
-            pace.record("same", passed=True)
-    assert due == [0, 100, 200]
-    monkeypatch.setattr(Pace, "SECONDS", -1)
-    assert pace.due("same", 1)
+@pytest.mark.parametrize(
+    ("network", "seconds", "computing", "count", "expected"),
+    [
+        (True, 2**-10, True, 1, range(0, 250, 99)),
+        (True, 1, True, LARGE_CALL, range(250)),
+        (False, 2**-10, True, 1, range(250)),
+        (False, 2**-4, True, 1, range(0, 250, 99)),
+        (False, 2**-4, True, LARGE_CALL, range(250)),
+        (False, 1, False, LARGE_CALL, range(0, 250, 99)),
+    ],
+)
+def test_the_pace_of_a_check(monkeypatch, network, seconds, computing, count, expected):
+    now, ran, pace = [0.0], [], Pace(network)
+    clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: now[0] * computing)
+    monkeypatch.setattr("layerknn.models.probe.time", clock)
+
+    def check():
+        ran.append(call)
+        now[0] += seconds
+
+    for call in range(250):  # noqa: B007
+        pace.run(check, count)
+        now[0] += 1.015 * seconds
+    assert ran == list(expected)
 
 
 def test_another_devices_rounding_passes(model, tmp_path):

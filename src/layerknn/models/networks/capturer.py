@@ -1,12 +1,11 @@
 """Runs a model over data by a recipe."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-from tqdm import tqdm
 
 from layerknn.core import process
 from layerknn.core.errors import ArgumentError, Option, some, warn
@@ -15,13 +14,14 @@ from layerknn.core.progress import progress
 from layerknn.core.wording import in_bytes
 from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch
 from layerknn.data.streams import BATCH_SIZE, Data, peek
-from layerknn.models.networks import choice, heads, pooling, probe
+from layerknn.models.networks import choice, heads, pooling
 from layerknn.models.networks.frameworks import Model, ModelError, adapt
 from layerknn.models.networks.invariance import rounding
 from layerknn.models.networks.planning import Planner
 from layerknn.models.networks.pooling import ROUNDING
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.networks.trace import INPUT, OUTPUT
+from layerknn.models.probe import Pace, Response
 
 PROBE_TOKENS = 16
 
@@ -66,8 +66,12 @@ def capture(
     total = data.estimate(first)
     if total:
         check_room(capturer.recipe, total, process.memory(), "of memory in this machine")
+    parts = []
     with progress("Capturing", total) as bar:
-        return join(capturer.recipe, [acts for _, acts in capturer.stream(batches, bar)])
+        for batch in batches:
+            parts.append(capturer(batch))
+            bar.update(len(batch))
+    return join(capturer.recipe, parts)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Capturer:
 
     model: Model
     recipe: Recipe
-    pace: probe.Pace = field(default_factory=probe.Pace, compare=False, repr=False)
+    pace: Pace = field(default_factory=lambda: Pace(network=True), compare=False, repr=False)
 
     @classmethod
     def plan(
@@ -96,10 +100,6 @@ class Capturer:
         planner.check_kind()
         return cls(model, planner.recipe(planner.candidates[0]))
 
-    def signed(self) -> Self:
-        """This capturer with the model's present weights in its recipe."""
-        return replace(self, recipe=replace(self.recipe, fingerprint=self.model.fingerprint()))
-
     def probed(self, inputs: Any, short: bool = True) -> Self:
         """This capturer with a probe like the batch `inputs`, if the model runs on one."""
         model, recipe = self.model, self.recipe
@@ -109,42 +109,25 @@ class Capturer:
             lengths.insert(0, PROBE_TOKENS)
         # The run may be opened on any device.
         least = ROUNDING["int8" if model.quantised() else "accelerator"]
-        for blank in probe.made_up(inputs, mask if mask is None or mask.any() else None, lengths):
-            found = recipe.attempt(model, blank.inputs()) or {}
-            sketches = {name: probe.sketch(vectors) for name, vectors in found.items()}
-            if found and all(np.isfinite(values).all() for values in sketches.values()):
-                made = replace(
-                    blank, sketches=sketches, tolerance=max(least, rounding(model, recipe))
-                )
-                return replace(self, recipe=replace(recipe, probe=made))
+        for blank in Response.blanks(inputs, mask if mask is None or mask.any() else None, lengths):
+            found = recipe.attempt(model, blank.inputs())
+            if found and (probe := blank.of(found, max(least, rounding(model, recipe)))):
+                return replace(self, recipe=replace(recipe, probe=probe))
         return self
 
-    def check(self, where: object, samples: int | None = None) -> None:
-        """Refuses another model than the one that the folder `where` was built with.
+    def check(self, where: object, count: int | None) -> None:
+        """Refuses a model that behaves otherwise than when the folder `where` was built."""
 
-        `samples` is the size of the call that this is for. Small calls run the probe only when it
-        is due by `Pace`.
-        """
-        model, recipe = self.model, self.recipe
-        if model.framework != recipe.framework:
-            raise ArgumentError(
-                f"{where} was built with a {recipe.framework} model, and this is a "
-                f"{model.framework} model. Pass that one, or build again with this one."
-            )
-        if model.fingerprint() != recipe.fingerprint:
-            raise ArgumentError(
-                f"The model has other weights than {where} was built with. Load the "
-                "same weights in the same precision, or build again with this model."
-            )
-        if recipe.probe and self.pace.due(settings := model.settings(), samples):
-            change = self._change(recipe)
-            self.pace.record(settings, passed=not change)
-            if change:
+        def compare() -> None:
+            if change := self._change(self.recipe):
                 raise ArgumentError(
                     f"The model does not behave as it did when {where} was built, though its "
                     f"weights are the same: {change}. Is another adapter active, or none, or has "
                     "its code or a setting changed? Restore that, or build again with this model."
                 )
+
+        if self.recipe.probe:
+            self.pace.run(compare, count, self.model.settings())
 
     def continues(self, stored: Any) -> bool:
         """Whether rows that were captured by the `stored` recipe are like this capturer's."""
@@ -165,9 +148,8 @@ class Capturer:
             return f"on the run's test input it now raises {error.__cause__!r:.200}"
         except ArgumentError:
             return "it has other layers"
-        if change := recipe.probe.change(found, self.model.rounding()):
-            return f'on the run\'s test input, "{change[0]}" differs by {change[1]:.0%}'
-        return ""
+        change = recipe.probe.change(found, self.model.rounding())
+        return change and f"on the run's test input, {change}"
 
     def __call__(self, batch: Batch) -> Activations:
         """Captures one batch."""
@@ -186,24 +168,19 @@ class Capturer:
                 "in a module that passes it."
             )
 
-    def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
-        """Captures batch after batch, and counts the samples on `bar`."""
-        for batch in batches:
-            yield batch, self(batch)
-            bar.update(len(batch))
 
-
-def join(recipe: Recipe, parts: Sequence[Activations]) -> Activations:
-    """The activations of successive batches as one. There may be none."""
+def join(recipe: Recipe, parts: Sequence[Activations], views: int = 0) -> Activations:
+    """The activations of successive batches, with so many views, as one. There may be none."""
     if len(parts) == 1:
         return parts[0]
 
-    def joined(arrays: list[np.ndarray], width: int) -> np.ndarray:
-        return np.concatenate([np.empty((0, width), np.float32), *arrays])
+    def joined(arrays: list[Any], *shape: int) -> np.ndarray:
+        return np.concatenate([np.empty((0, *shape), np.float32), *arrays])
 
     return Activations(
         {x.name: joined([p[x.name] for p in parts], x.width) for x in recipe.layers},
         joined([part.outputs for part in parts], recipe.output.width),
+        joined([part.views for part in parts], views, recipe.output.width) if views else None,
     )
 
 

@@ -189,14 +189,19 @@ def reduce_tokens(xp: Any, tokens: Any, mask: Any, last: bool) -> Any:
     return xp.where(mask[:, :, None], tokens, 0).sum(1) / mask.sum(1).clip(1)[:, None]
 
 
+def gaps(expected: np.ndarray, found: np.ndarray, least: float = 0) -> np.ndarray:
+    """Each row's distance, as a share of the usual length of the `expected` rows or of `least`."""
+    length = np.median(np.linalg.norm(expected, axis=1)) or np.abs(expected).max(initial=1e-30)
+    distances = np.linalg.norm(found - expected, axis=1) / max(length, least)
+    return np.where(np.isfinite(distances), distances, np.inf)
+
+
 def gap(expected: np.ndarray, found: np.ndarray) -> float:
-    """‖found − expected‖ / ‖expected‖ over the finite values of `expected`, which is (n, d)."""
+    """`gaps`, with all finite values of `expected`, which is (n, d), as one row."""
     finite = np.isfinite(expected)
-    ours, theirs = expected[finite].astype(np.float64), found[finite]
     # One or two scores can be near zero by chance, and are rounded like any others.
-    least = 0.1 * np.sqrt(ours.size) if expected.shape[1] <= 2 else 0
-    distance = np.linalg.norm(theirs - ours) / max(np.linalg.norm(ours), least, 1e-30)
-    return float(distance) if np.isfinite(distance) else np.inf
+    least = 0.1 * np.sqrt(finite.sum()) if expected.shape[1] <= 2 else 0
+    return float(gaps(expected[finite][None].astype(np.float64), found[finite][None], least)[0])
 
 
 def autocast() -> dict[str, str]:

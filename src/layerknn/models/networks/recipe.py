@@ -12,7 +12,7 @@ from layerknn.data.batches import arrays_of
 from layerknn.models.networks.frameworks import Model, running
 from layerknn.models.networks.padding import Padding, guessed_mask, unpadded
 from layerknn.models.networks.pooling import Layer, casting
-from layerknn.models.networks.probe import Probe
+from layerknn.models.probe import Response
 
 VERSION = 2
 _PRECISIONS = {"float16", "bfloat16", "float32"}
@@ -39,7 +39,7 @@ class Recipe:
     autocast: Mapping[str, str] | None = None
     padding: Padding | None = None
     singly: Literal["padded", "unpadded"] | None = None
-    probe: Probe | None = field(default=None, compare=False)
+    probe: Response | None = field(default=None, compare=False)
 
     @property
     def classes(self) -> int:

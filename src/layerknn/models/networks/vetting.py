@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
 
@@ -181,7 +182,7 @@ class Vetting:
             inputs = probed.probe.inputs() if probed.probe else inputs
         # Any other model may be meant to see a batch, so there the user decides.
         recipe, repeatable = planner.checked(part, inputs, model.quantised() or len(first) == 1)
-        self.capturer = Capturer(model, recipe).signed()
+        self.capturer = Capturer(model, replace(recipe, fingerprint=model.fingerprint()))
         if repeatable:
             self.capturer = self.capturer.probed(first.inputs)
             if not self.capturer.recipe.probe:
