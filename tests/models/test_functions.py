@@ -114,8 +114,11 @@ def test_a_guessed_order_of_classes_is_checked(animals, run):
     def model(inputs):
         return logits(inputs)[:, [2, 0, 1]]
 
-    with pytest.warns(UserWarning, match='in the order "cat", "ant", "bee"'):
-        lk.Monitor.build(model, animals[0], run / "a")
+    inputs, labels = (part[animals[0][1].argsort()] for part in animals[0])
+    long = ((inputs[i : i + 1].repeat(50, 0), labels[i : i + 1].repeat(50)) for i in range(300))
+    for data in (animals[0], long):
+        with pytest.raises(lk.Error, match='in the order "cat", "ant", "bee"'):
+            lk.Monitor.build(model, data, run / "a")
     monitor = lk.Monitor.build(model, animals[0], run / "b", class_names=["cat", "ant", "bee"])
     assert monitor.repository.labels[animals[0][1] == "cat"].max() == 0
 
@@ -140,7 +143,7 @@ def test_the_probe_holds_no_text_of_the_user(tickets, bag, run, kept):
         return bag(texts)[:, :3] / 100 + scores
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layerknn.models.agreement.warn_if_failing", lambda *_: None)
+        patch.setattr("layerknn.models.agreement.check", lambda *_: None)
         lk.Monitor.build(model, tickets[0], run, encoder=bag, previews=kept)
     manifest = (run / "manifest.json").read_text()
     assert "secret" not in manifest
@@ -257,6 +260,8 @@ def test_the_answer_counts_where_the_scores_differ(animals, run):
     monitor = fitted(Answers("said", columns), [train, heldout], run)
     with pytest.warns(UserWarning, match="not the class with the highest score"):
         assert set(monitor.assess(test.assign(said="bee")).prediction) == {1}
+    with pytest.raises(lk.Error, match="columns of scores are in the order"):
+        monitor.assess(test.assign(p_ant=test["p_bee"], p_bee=test["p_ant"]))
 
 
 def brightness(samples):

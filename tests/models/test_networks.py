@@ -187,9 +187,9 @@ def test_an_argument_that_would_be_dropped_is_named(run):
             return super().forward(x) * scale
 
     model = Scaled(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2))
-    with pytest.warns(UserWarning, match='argument for "scale"'):
+    with pytest.raises(lk.Error, match='argument for "scale"'):
         lk.Monitor.build(model, {"x": means(IMAGES), "scale": -1, "labels": LABELS}, run)
-    with pytest.warns(UserWarning, match='argument for "scale"'):
+    with pytest.raises(lk.Error, match='argument for "scale"'):
         lk.capture(model, {"x": means(IMAGES), "scale": -1})
 
 
@@ -198,5 +198,5 @@ def test_a_number_per_sample_under_a_misspelt_key_is_named():
         def forward(self, x, site=None):
             return super().forward(x) + (0 if site is None else site[:, None])
 
-    with pytest.warns(UserWarning, match='no argument for "Sites", and gets nothing for "site"'):
+    with pytest.raises(lk.Error, match='no argument for "Sites", and gets nothing for "site"'):
         lk.capture(Shifted(nn.Linear(3, 2)), {"x": means(IMAGES), "Sites": LABELS, "index": LABELS})

@@ -1,8 +1,30 @@
-"""Whether a model's predictions agree with the labels of the data that it is built on."""
+"""Whether a model's predictions agree with the labels of the data that it is built on.
+
+A model may be weak and its labels noisy. What is refused is a pattern that neither explains: the
+labels fit another output, another order of the classes, or other classes altogether.
+"""
+
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from math import lgamma, log
 
 import numpy as np
 
-from layerknn.core.errors import Either, warn
+from layerknn.core.classes import Classes
+from layerknn.core.errors import ArgumentError, Either, Option, some, warn
+from layerknn.models.networks import heads
+from layerknn.models.networks.capturer import Planner
+
+FEW_ROWS, ENOUGH_ROWS = 32, 256
+# By this much in balanced accuracy must an output beat one that is likelier by its name and shape.
+MARGIN = 0.1
+# By this much must another order raise the balanced accuracy of the classes that it moves.
+CLEARLY = 0.25
+# About so rarely may chance make another order look right.
+FALSE_ALARMS = 1e-3
+
+Scores = Mapping[str, np.ndarray]
+"""The values of some of a model's outputs. The first is the one taken for its class scores."""
 
 
 def least_agreement(classes: int, unseen: bool) -> float:
@@ -26,36 +48,136 @@ def balanced(labels: np.ndarray, predictions: np.ndarray) -> float:
     return float(np.average(np.bincount(classes, labels == predictions) / counts, weights=weights))
 
 
-def warn_if_failing(
-    labels: np.ndarray, predictions: np.ndarray, classes: int, unseen: bool, *found: object
-) -> None:
-    """A wrong class order or preprocessing shows as a model that fails on its own data.
+def gather(results: Iterable[tuple[np.ndarray, Scores]], unseen: bool) -> tuple[np.ndarray, Scores]:
+    """Joins the labels and scores of rows that have a class, until the model is clearly right."""
+    labels, scores = np.empty(0, np.int64), dict[str, np.ndarray]()
+    for more, found in results:
+        labels = np.append(labels, more[known := more >= 0])
+        scores = {x: np.concatenate([scores.get(x, y[:0]), y[known]]) for x, y in found.items()}
+        own, rows = next(iter(scores.values())), len(labels)
+        classes = max(own.shape[1], 2)
+        if rows >= (ENOUGH_ROWS if len(scores) > 1 else min(ENOUGH_ROWS, FEW_ROWS + 8 * classes)):
+            right = predictions_of(own) == labels
+            # That is two standard errors at least, and no class is mostly missed.
+            if right.mean() - rows**-0.5 > least_agreement(classes, unseen) and (
+                np.all(2 * np.bincount(labels, right) + 2 >= np.bincount(labels))
+            ):
+                break
+    return labels, scores
 
-    `found` are further parts of the message.
-    """
-    if len(labels) and (share := np.mean(labels == predictions)) < least_agreement(classes, unseen):
+
+def choose_output(
+    planner: Planner, results: Iterable[tuple[np.ndarray, Scores]], unseen: bool
+) -> str:
+    """The output that classifies the sample. Where none does, names and shapes decide."""
+    labels, scores = gather(results, unseen)
+    if not len(labels):
+        return planner.candidates[0]
+    classes = {name: max(values.shape[1], 2) for name, values in scores.items()}
+    good = [name for name in scores if classes[name] > labels.max()] or list(scores)
+    said = {name: predictions_of(scores[name]) for name in good}
+    merit = {name: balanced(labels, said[name]) for name in good}
+    seen = len(np.unique(labels))
+    if max(merit.values()) >= least_agreement(max(seen, 2), unseen=True):
+        good = [name for name in good if merit[name] >= max(merit.values()) - MARGIN]
+    best, *others = [name for name in good if classes[name] == labels.max() + 1] or good
+    rivals = [name for name in others if (said[name] != said[best]).any()]
+    planner.refuse_rivals(best, rivals, "the labels fit as well to")
+    if seen > 1:
+        check_output(planner, labels, {best: scores[best]}, unseen)
+    return best
+
+
+def check_output(planner: Planner, labels: np.ndarray, scores: Scores, unseen: bool) -> None:
+    """Refuses a network whose class scores are another output than the first, or none."""
+    part, values = next(iter(scores.items()))
+    spot, said = planner.trace.outputs[part], {x: predictions_of(y) for x, y in scores.items()}
+    heads.check_scores(spot, values)
+    merit = {name: balanced(labels, said[name]) for name in said}
+    share, best = np.mean(said[part] == labels), max(merit, key=merit.__getitem__)
+    width, classes = values.shape[1], max(labels.max() + 1, 2)
+    least = max(least_agreement(max(scores[best].shape[1], 2), unseen), merit[part] + 2 * MARGIN)
+    # The user may have reasons to name a weak head, but not one that knows nothing.
+    is_ours = len(planner.candidates) > 1 or merit[part] < least_agreement(classes, unseen=True)
+    if is_ours and merit[best] >= least and len(labels) >= FEW_ROWS:
+        raise ArgumentError(
+            f"The model's output {heads.listed(planner.trace, [part])} was taken for its class "
+            f"scores, but predicts only {share:.0%} of the labels. Its output "
+            f"{heads.listed(planner.trace, [best])} predicts {np.mean(said[best] == labels):.0%}. "
+            "If that one holds the class scores, build with ",
+            Option("output", best),
+            ".",
+        )
+    # A weak classifier on unseen data must not be taken for a model without a head.
+    least = least_agreement(classes, unseen and width < 2 * classes)
+    if heads.looks_like_features(part, spot) and width > classes and share < least:
+        raise heads.headless(width, labels, share)
+
+
+def check(labels: np.ndarray, predictions: np.ndarray, classes: Classes, unseen: bool) -> None:
+    """Refuses predictions that are numbered otherwise than the labels, and warns of poor ones."""
+    if order := better_order(labels, predictions, classes):
+        raise ArgumentError(
+            "The model's classes are not in the order of the labels: its predictions agree far "
+            f"better with them in the order {some(order, 12)}. If that is the model's order, give "
+            "it with ",
+            Option("class_names"),
+            " and label the samples by name. Or else renumber the labels, or reorder the scores.",
+        )
+    beyond = np.mean(predictions > labels.max())
+    if beyond > 0.9 and len(labels) >= FEW_ROWS and classes.count >= 2 * (labels.max() + 1) > 2:
+        raise ArgumentError(
+            f"The model has {classes.count} outputs, and the labels go up to {labels.max()}. For "
+            f"{beyond:.0%} of the samples it predicts a class beyond them, so it seems to have no "
+            "classification head, or one for other classes. Pass the classifier for these labels."
+        )
+    if (share := np.mean(labels == predictions)) < least_agreement(classes.count, unseen):
         warn(
             f"The model predicts the label of only {share:.0%} of "
             f"{'this' if unseen else 'its training'} data. Check the order of the classes",
             Either("", " (--class-names)"),
             " and the preprocessing.",
-            _other_order(labels, predictions),
-            *found,
         )
 
 
-def _other_order(labels: np.ndarray, predictions: np.ndarray) -> str:
-    """A hint, if each label goes with a prediction of its own."""
-    usual = {int(x): int(np.bincount(predictions[labels == x]).argmax()) for x in np.unique(labels)}
-    share = np.mean(predictions == [usual[label] for label in labels.tolist()])
-    if (
-        share < 0.8
-        or len(labels) < 5 * len(usual)
-        or not 1 < len(usual) == len(set(usual.values()))
-    ):
-        return ""
-    label = next(label for label in usual if usual[label] != label)
-    return (
-        f" With the classes renumbered, {share:.0%} would be right: for the label {label}, the "
-        f"model says {usual[label]}."
-    )
+def better_order(labels: np.ndarray, predictions: np.ndarray, classes: Classes) -> list[str | int]:
+    """The classes in the order in which the scores seem to be, if that is clearly another.
+
+    Each cycle of the best order is judged by itself too, so two swapped classes show among many.
+    """
+    if len(np.unique(labels[labels != predictions])) < 2:
+        return []
+    present = np.union1d(labels, predictions)
+    counts = np.zeros((len(present), len(present)))
+    np.add.at(counts, (present.searchsorted(labels), present.searchsorted(predictions)), 1)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    # Where all is equal, a class keeps its place.
+    ties = 1e-9 * np.eye(len(present))
+    _, partner = import_module("scipy.optimize").linear_sum_assignment(shares + ties, maximize=True)
+    graph = np.eye(len(present), dtype=bool)[partner]
+    _, cycle = import_module("scipy.sparse.csgraph").connected_components(graph)
+    moved = np.flatnonzero(partner != np.arange(len(present)))
+    groups = [moved, *(np.flatnonzero(cycle == x) for x in np.unique(cycle[moved]))]
+    order = np.arange(classes.count)
+    for group in groups:
+        if len(group) and _is_clear(counts, group, partner[group]):
+            order[present[partner[group]]] = present[group]
+    return [] if (order == np.arange(classes.count)).all() else list(map(classes.name, order))
+
+
+def _is_clear(counts: np.ndarray, group: np.ndarray, partners: np.ndarray) -> bool:
+    """Whether the labels in `group` go with the predictions `partners`, and not with their own.
+
+    A model that cannot tell them apart, or always says the same, has one spread of predictions for
+    them all. The evidence against that is a log-likelihood ratio, which has to pay for the number
+    of orders that could have been chosen and for the shares that were fitted.
+    """
+    away, home, sizes = counts[group, partners], counts[group, group], counts[group].sum(1)
+    if np.mean(((away - home) / sizes.clip(1))[sizes > 0]) < CLEARLY:
+        return False
+    spread, both = counts[group].sum(0), away + home
+    expected = both * spread[partners] / (spread[partners] + spread[group]).clip(1)
+    entropy = import_module("scipy.special").rel_entr
+    evidence = (entropy(away, expected) + entropy(home, both - expected))[away > expected].sum()
+    orders = lgamma(len(counts) + 1) - lgamma(len(counts) - len(group) + 1)
+    return bool(evidence > orders + len(group) / 2 - log(FALSE_ALARMS))

@@ -1,6 +1,7 @@
 """Lists a network's layers, for real data or for a made-up sample."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,29 @@ from layerknn.core.errors import Error, Option
 from layerknn.data.batches import arrays_of, batch_of, numeric
 from layerknn.data.files import Files
 from layerknn.data.settings import Settings, refuse_given
+from layerknn.data.streams import Data, peek
 from layerknn.models import intake, specs
-from layerknn.models.networks.capturer import ListedLayer, list_layers
-from layerknn.models.networks.frameworks import ModelError
+from layerknn.models.networks import choice, pooling
+from layerknn.models.networks.capturer import Planner
+from layerknn.models.networks.frameworks import ModelError, adapt
+from layerknn.models.networks.trace import INPUT, OUTPUT
 from layerknn.models.options import ModelOptions
 from layerknn.models.preprocessors import Preparer
 
 USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 16, 8)
 TOKENS = 16
+
+
+@dataclass(frozen=True)
+class ListedLayer:
+    """A layer that can be captured, and whether `layers=None` chooses it."""
+
+    name: str
+    shape: tuple[int, ...]
+    pooling: str
+    width: int
+    bytes_per_sample: int
+    default: bool
 
 
 def layers(
@@ -77,3 +93,21 @@ def _guesses(preparer: Preparer) -> Iterator[Any]:
             name: np.ones((1, *(n or (side if len(shape) > 1 else TOKENS) for n in shape)), dtype)
             for name, shape in expected.shapes.items()
         }
+
+
+def list_layers(
+    model: Any, inputs: Any, pool: str = "auto", output: str | int | None = None
+) -> list[ListedLayer]:
+    """Every layer of `model` in execution order, as it is for the first of `inputs`."""
+    planner = Planner(adapt(model), peek(Data(inputs))[0].inputs, None, pool, output)
+    part = planner.candidates[0]
+    default = {spot.name for spot in planner.spots(part)}
+    layers = [
+        pooling.plan(spot, pool, planner.trace.masked)
+        for spot in choice.usable(planner.trace, part)
+        if spot.name in default or not spot.name.endswith((INPUT, OUTPUT))
+    ]
+    return [
+        ListedLayer(x.name, x.shape, x.method, x.width, 4 * x.width, x.name in default)
+        for x in layers
+    ]

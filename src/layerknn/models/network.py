@@ -43,7 +43,7 @@ class Network:
         return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
 
     def __call__(self, batch: Batch) -> Activations:
-        return join(self.recipe, [self.capturer(part) for part in self._numbers(batch)])
+        return join(self.recipe, [self.capturer(part) for part in numbers(self.preparer, batch)])
 
     def fingerprint(self) -> str:
         return self.capturer.model.fingerprint()
@@ -51,9 +51,11 @@ class Network:
     def continues(self, stored: Any) -> bool:
         return self.capturer.continues(stored)
 
-    def _numbers(self, batch: Batch) -> Iterator[Batch]:
-        return (numeric(self.preparer(part)) for part in self.preparer.parts([batch]))
-
     def _prepared(self, batch: Batch) -> np.ndarray:
         """Each sample's inputs in one row. The probe's samples are of one size."""
-        return np.vstack(list(map(flattened, self._numbers(batch))))
+        return np.vstack(list(map(flattened, numbers(self.preparer, batch))))
+
+
+def numbers(preparer: Preparer, batch: Batch) -> Iterator[Batch]:
+    """The batch as a network's inputs, in one part or several."""
+    return (numeric(preparer(part)) for part in preparer.parts([batch]))

@@ -1,25 +1,31 @@
 """A model that is called and not traced. Its layers are those it gives, or else its inputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from layerknn.core import outputs as model_outputs
 from layerknn.core.classes import Classes, label_array
-from layerknn.core.errors import some, warn
+from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
-from layerknn.models import made_up, scores, standardising
+from layerknn.models import agreement, made_up, scores, standardising
 from layerknn.models.calling import Caller, Layers, calling
 from layerknn.models.networks.pooling import Layer
 from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.trace import OUTPUT
+from layerknn.models.options import BuildOptions
 from layerknn.models.probe import Subject
 from layerknn.models.scores import Said
 from layerknn.models.standardising import Standardiser
 
 # A hosted language model does not always repeat itself.
 STRAY_ANSWERS = 2
+TRIED = 512
+# A model with layers of its own is slow, and will see every sample anyway.
+TRIED_IF_LAYERED = 48
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,45 @@ class Opaque:
     recipe: Recipe
     standardiser: Standardiser | None
     bare: bool
+
+    @classmethod
+    def tried(
+        cls, caller: Caller, sample: Batch, labels: Callable[[], list[Any]], options: BuildOptions
+    ) -> tuple[Self, np.ndarray]:
+        """The model with its classes and layers, and its outputs for the first rows of `sample`."""
+        size = options.batch_size
+        count = min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
+        batches = [sample.take(np.arange(i, min(i + size, count))) for i in range(0, count, size)]
+        results = [ask(caller, batch) for batch in batches] if caller.can_answer(sample) else []
+        if results:
+            with calling("The model", batches[0].inputs):
+                caller.stated(batches[0])  # Only this shows some models to be multi-label.
+        said = (
+            scores.joined([said for _, said in results]) if results else Said(answers=np.empty(0))
+        )
+        if (own := caller.classes()) is None:
+            classes = scores.discover(said, options.class_names, labels)
+            if caller.answers and not classes.values:  # In a table, the answer 1 is the class "1".
+                classes = replace(classes, values=classes.names)
+        else:
+            classes = Classes.of(own, options.class_names)
+        width = scores.width(said, classes) if own is None else classes.count
+        widths = {name: x.shape[1] for name, x in results[0][0].items()} if caller.layered else {}
+        standardiser = None
+        if not widths and options.encoder is None:
+            standardiser = Standardiser.fit(sample.inputs)
+            widths = {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}
+        layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
+        recipe = Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
+        bare = said.answers is not None and width > 1
+        model = cls(caller, classes, recipe, standardiser, bare)
+        if not results:
+            return model, np.empty((0, width))
+        outputs = scores.outputs(said, classes, width, caller.answers[1:])
+        predictions = model_outputs.read(outputs, count).prediction
+        if caller.answers and (stated := caller.stated(sample.take(slice(count)))) is not None:
+            _check_columns(scores.indices(label_array(stated), classes), predictions, classes)
+        return model, outputs
 
     @property
     def native(self) -> Any:
@@ -62,6 +107,7 @@ class Opaque:
         if stated is not None:
             answers = scores.indices(label_array(stated), self.classes)
             if titles and np.mean(outputs.argmax(axis=1) != answers) > 0.5:
+                _check_columns(answers, outputs.argmax(axis=1), self.classes)
                 warn(
                     "Most of the model's answers here are not the class with the highest score. "
                     f"Check that the columns {some(titles)} are in the order of the classes."
@@ -94,3 +140,20 @@ def ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:
 def flat(widths: Mapping[str, int]) -> tuple[Layer, ...]:
     """Layers that are vectors already."""
     return tuple(Layer(name, (d,), d, "flatten", 0, False, ()) for name, d in widths.items())
+
+
+def _chosen(widths: dict[str, int], layers: Any) -> dict[str, int]:
+    wanted = [layers] if isinstance(layers, str) else list(widths if layers is None else layers)
+    if unknown := [name for name in wanted if name not in widths]:
+        raise ArgumentError(f"The model has no layer {some(unknown)}. It has {some(widths, 8)}.")
+    if widths and not wanted:
+        raise ArgumentError(f"layers must name one or more of {some(widths, 8)}.")
+    return {name: width for name, width in widths.items() if name in wanted}
+
+
+def _check_columns(answers: np.ndarray, highest: np.ndarray, classes: Classes) -> None:
+    if order := agreement.better_order(answers, highest, classes):
+        raise ArgumentError(
+            f"By the answers, the columns of scores are in the order {some(order, 12)}, which is "
+            "not that of the classes. Reorder them."
+        )

@@ -1,28 +1,35 @@
 """Settles, from a model and its training data, how the classifier of a new run is made."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+import numpy as np
+
 from layerknn.core import checks
-from layerknn.core.classes import Classes
+from layerknn.core.classes import Classes, checked_names, without_one_hot
 from layerknn.core.errors import ArgumentError, Option
-from layerknn.data.batches import Batch, numeric
+from layerknn.data.batches import Batch
 from layerknn.data.files import Files
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
-from layerknn.data.streams import Data, peek
-from layerknn.models import encoders, intake, specs, trial, views
-from layerknn.models.calling import Caller, lent
+from layerknn.data.streams import Data
+from layerknn.models import agreement, encoders, intake, specs, views
+from layerknn.models.agreement import Scores
+from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier
-from layerknn.models.network import Network
-from layerknn.models.networks import pooling
-from layerknn.models.networks.vetting import Vetting
+from layerknn.models.network import Network, numbers
+from layerknn.models.networks import heads, pooling
+from layerknn.models.networks.capturer import Capturer, Planner
+from layerknn.models.networks.trace import OUTPUT
+from layerknn.models.opaque import TRIED, Opaque
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
-from layerknn.models.survey import Survey
+from layerknn.models.survey import GLIMPSE, ROWS, Survey
+
+# A network is checked against the labels of so many samples at most.
+CHECKED_ROWS = 1_024
 
 
 class Planning:
@@ -37,57 +44,101 @@ class Planning:
             found, given, options = intake.for_build(found, settings, given, options)
             settings = given.settings
         self.data = data = Data(given, options.batch_size, options.ids)
-        first, self.batches = peek(map(_held, data.raw()) if data.whole is None else data.raw())
-        self.total, self.options = data.estimate(first), options
-        self._vetting: Vetting | None = None
-        sample: Batch | None
+        self._survey = survey = Survey(data)
+        self.total, self.options = data.estimate(survey.first), options
+        self._is_checked = False
         if isinstance(found, Caller):
-            classifier, sample = self._opaque(found, first, settings)
+            self.classifier = self._opaque(found, settings)
         else:
-            classifier, sample = self._network(found, first, settings), None
-        if data.whole is not None and data.whole.labels is not None:
-            classifier.classes.indices(data.whole.labels, len(data.whole))
-        if sample is None and (options.encoder is not None or changes or classifier.subjects):
-            survey = Survey(data, first, self.batches)
-            sample, self.batches = survey.sample(classifier.given, thorough=False), survey.batches
-        self.classifier = self._completed(classifier, sample, changes) if sample else classifier
+            self.classifier = self._network(found, settings)
+        if data.whole is not None:
+            self.classifier.classes.indices(data.whole.labels, len(data.whole))
+        if survey.complete:
+            self.finish()
+        if options.encoder is not None or changes or self.classifier.subjects:
+            self.classifier = self._completed(self.classifier, changes)
+        self.batches = self._checked(survey.watched())
 
     def again(self) -> Iterator[Batch]:
         """The batches from the start."""
-        if self._vetting is None:
-            return self.data.raw()
-        return _sources(self._vetting.watch(self._numbers(self.data.raw())))
+        return self._checked(self._survey.watched(again=True))
 
     def finish(self) -> None:
-        """Ends the checks that needed all the data."""
-        if self._vetting is not None:
-            self._vetting.finish()
+        """Checks the model against the labels, once the survey has seen all the data."""
+        if self._is_checked:
+            return
+        classifier, unseen = self.classifier, self.options.unseen
+        model, conform = classifier.model, classifier.layout.conform
+        if isinstance(model, Network):
+            others = [name for name in self._planner.outputs if name != self._part]
+            results = self._scores(model, classifier.layout, classifier.classes, others)
+        else:
+            results = (
+                (_indices(batch, model.classes), {OUTPUT: model(batch).outputs})
+                for batch in self._survey.in_batches(conform, TRIED)
+                if model.caller.can_answer(batch)
+            )
+        labels, scores = agreement.gather(results, unseen)
+        if isinstance(model, Network) and len(labels):
+            agreement.check_output(self._planner, labels, scores, unseen)
+        self._check(labels, scores, classifier.classes)
 
-    def _network(self, preparer: Preparer, first: Batch, settings: Settings) -> Classifier:
-        options, layout, model = self.options, Layout.of_network(first), preparer.adapted
+    def _check(self, labels: np.ndarray, scores: Scores, classes: Classes) -> None:
+        if len(labels):
+            predictions = agreement.predictions_of(next(iter(scores.values())))
+            agreement.check(labels, predictions, classes, self.options.unseen)
+        self._is_checked = True
+
+    def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The batches in the parts that the model takes. A network's labels show its task."""
+        model = self.classifier.model
+        for batch in model.preparer.parts(batches) if isinstance(model, Network) else batches:
+            if isinstance(model, Network):
+                heads.check_labels(batch.labels, model.recipe.output.width)
+            yield batch
+
+    def _network(self, preparer: Preparer, settings: Settings) -> Classifier:
+        options, model, first = self.options, preparer.adapted, self._survey.first
+        layout = Layout.of_network(first)
         preparer.serve(settings, options.pool)
         preparer.settle(layout.conform(first), building=True)
         preparer.refuse_unused(preparer.kind or "numeric")
-        self._numbers = partial(_numbers, layout, preparer)
-        self._vetting, rest = Vetting.start(
-            model,
-            self.data.through(self._numbers),
-            self._numbers(self.batches),
-            layers=options.layers,
-            pool=options.pool,
-            output=options.output,
-            class_names=options.class_names,
-            unseen=options.unseen,
-        )
-        self.batches = _sources(self._vetting.watch(rest))
-        capturer = self._vetting.capturer
+        given = options.class_names
+        names = model.class_names() if given is None else checked_names(given)
+        inputs = next(numbers(preparer, layout.conform(first))).inputs
+        choices = options.layers, options.pool, options.output, len(names) if names else None
+        self._planner = planner = Planner(model, inputs, *choices)
+        planner.check_kind()
+        self._part = part = planner.candidates[0]
+        labels, spot = (self.data.whole or first).labels, planner.trace.outputs[part]
+        rivals = heads.rivals(planner.trace, planner.candidates)
+        is_sigmoid = spot.lineage.ending == "sigmoid" and spot.size > 1
+        if rivals or is_sigmoid or heads.looks_like_features(part, spot):
+            heads.check_labels(labels, width=2)
+            self._survey.look_for_classes()
+            trial = Network(Capturer(model, planner.recipe(part, frames=False)), preparer)
+            results = self._scores(trial, layout, Classes(checks.MAX_CLASSES, names), rivals)
+            self._part = agreement.choose_output(planner, results, options.unseen)
+        heads.check_labels(labels, planner.trace.outputs[self._part].size)
+        capturer = planner.capturer(self._part)
         count, own = capturer.recipe.classes, preparer.class_names()
         own = own if own and len(own) == count else None
-        classes = Classes(count, Classes.named(count, options.class_names).names or own)
+        classes = Classes(count, Classes.named(count, given).names or own)
         return Classifier(Network(capturer, preparer), classes, layout, settings=preparer.settings)
 
-    def _opaque(self, caller: Caller, first: Batch, settings: Settings) -> tuple[Classifier, Batch]:
-        options = self.options
+    def _scores(
+        self, network: Network, layout: Layout, classes: Classes, others: list[str]
+    ) -> Iterator[tuple[np.ndarray, Scores]]:
+        """The survey's labels, with the values of the chosen output and of the `others`."""
+        more = {name: self._planner.other_output(name) for name in others}
+        names = {self._part: OUTPUT} | {name: layer.name for name, layer in more.items()}
+        for batch in self._survey.in_batches(layout.conform, CHECKED_ROWS):
+            for part in numbers(network.preparer, batch):
+                found = network.recipe.vectors(self._planner.model, part.inputs, [*more.values()])
+                yield _indices(part, classes), {name: found[x] for name, x in names.items()}
+
+    def _opaque(self, caller: Caller, settings: Settings) -> Classifier:
+        options, survey = self.options, self._survey
         for name in ("output", *([] if caller.layered else ["layers"])):
             if getattr(options, name) is not None:
                 raise ArgumentError(
@@ -98,15 +149,22 @@ class Planning:
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
         # Beside a column of answers, only the encoder reads the samples.
         takes = "raw" if caller.answers and options.encoder is not None else caller.takes
-        layout = Layout.of(first, takes, caller.columns(), caller.answers)
-        survey = Survey(self.data, first, self.batches)
-        sample = survey.sample(layout.conform, thorough=True)
-        model = trial.run(caller, sample, survey.labels, options)
-        self.batches = survey.batches
-        return Classifier(model, model.classes, layout, settings=settings), sample
+        layout = Layout.of(survey.first, takes, caller.columns(), caller.answers)
+        survey.look_ahead(thorough=True)
+        sample = survey.sample(layout.conform)
+        model, outputs = Opaque.tried(caller, sample, survey.labels, options)
+        labels = model.classes.indices(sample.labels, len(sample))[: len(outputs)]
+        # Calls may be dear, so these serve for the check too if they are enough.
+        if survey.complete and len(outputs) == min(len(sample), TRIED):
+            known = labels >= 0
+            self._check(labels[known], {OUTPUT: outputs[known]}, model.classes)
+        return Classifier(model, model.classes, layout, settings=settings)
 
-    def _completed(self, classifier: Classifier, sample: Batch, changes: list[Any]) -> Classifier:
+    def _completed(self, classifier: Classifier, changes: list[Any]) -> Classifier:
         """Adds the encoder, the views and the probe, and tries each before the slow work."""
+        self._survey.look_ahead()
+        rows = GLIMPSE if isinstance(classifier.model, Network) else ROWS
+        sample = self._survey.sample(classifier.given, rows)
         options, few = self.options, sample.take(slice(2))
         if options.encoder is not None:
             device = options.model.device or device_of(classifier.model)
@@ -137,18 +195,9 @@ def device_of(model: Any) -> Any:
     return next((weight.device for weight in weights if weight.device.type != "meta"), None)
 
 
-def _held(batch: Batch) -> Batch:
-    """The checks read ahead, and a stream may fill the same arrays again."""
-    inputs, labels, ids, originals = map(
-        lent, (batch.inputs, batch.labels, batch.ids, dict(batch.originals))
-    )
-    return replace(batch, inputs=inputs, labels=labels, ids=ids, originals=originals)
-
-
-def _numbers(layout: Layout, preparer: Preparer, batches: Iterable[Batch]) -> Iterator[Batch]:
-    for batch in preparer.parts(batches):
-        yield replace(numeric(preparer(layout.conform(batch))), source=batch)
-
-
-def _sources(watched: Iterable[Batch]) -> Iterator[Batch]:
-    return (batch.source or batch for batch in watched)
+def _indices(batch: Batch, classes: Classes) -> np.ndarray:
+    """The class of each sample, or −1 for all. The build itself refuses bad labels, by place."""
+    try:
+        return classes.indices(without_one_hot(batch.labels), len(batch))
+    except ArgumentError:
+        return np.full(len(batch), -1)

@@ -1,7 +1,7 @@
-"""A look at the training data before a build: a sample of it, and its labels."""
+"""The one sample of the training data by which a build plans and checks, and its labels."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from numbers import Real
@@ -13,11 +13,15 @@ from layerknn.core import samples
 from layerknn.core.classes import UNKNOWN, label_array, without_one_hot
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch
-from layerknn.data.streams import Data
+from layerknn.data.streams import Data, peek
+from layerknn.models.calling import lent
 
-ROWS, GLIMPSE = 4_096, 256
+ROWS, GLIMPSE, FEW = 4_096, 256, 32
+# Data is mixed if no class has more than this share of it.
+MOST_OF_ONE_CLASS = 0.75
+FURTHEST_ROW = 100_000
 LIGHT_BYTES = 2**14
-BYTES = 2**26
+BYTES = 2**27
 NO_LABELS = (
     "The data has no labels. Give an (inputs, labels) pair, batches of such pairs, or "
     'dictionaries with a "labels" key.'
@@ -25,57 +29,143 @@ NO_LABELS = (
 
 
 class Survey:
-    """Reads ahead in `batches`, which is `data` being read. Go on with its own `batches`."""
+    """A uniform random sample of the data that it has seen: the rows with the smallest random keys.
 
-    def __init__(self, data: Data, first: Batch, batches: Iterator[Batch]) -> None:
-        self._data, self._first = data, first
-        self.batches = self._rest = batches
+    It sees data by reading ahead, or else as `watched` passes on the batches. Data may be sorted by
+    class, so only a sample that is `complete` shows how good a model is.
 
-    def sample(self, given: Callable[[Batch], Batch], thorough: bool) -> Batch:
-        """Some samples in random order. If `thorough`, a stream of light ones is read through."""
-        first, data, random = self._first, self._data, np.random.default_rng(0)
-        size = samples.size((first.inputs, first.originals)) / len(first)
-        rows = max(1, min(ROWS if thorough else GLIMPSE, int(BYTES / max(size, 1))))
+    Attributes:
+        batches: All the data from its start, whatever has been read ahead.
+        complete: Whether it has seen all the data.
+    """
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self.first, self.batches = peek(self._read())
+        size = samples.size((self.first.inputs, self.first.originals)) / len(self.first)
+        self._is_light = size < LIGHT_BYTES and not {"image", "audio"} & set(self.first.originals)
+        self._few = min(len(self.first), FEW)
+        self._rows = max(self._few, min(ROWS, int(BYTES / max(size, 1))))
+        self._clear()
+        self.complete = False
         if data.whole is not None:
-            return given(labelled(data.whole).take(random.permutation(len(data.whole))[:rows]))
-        is_light = size < LIGHT_BYTES and not {"image", "audio"} & set(first.originals)
-        if thorough and is_light and data.repeatable and data.total:
-            share = rows / data.total
-            picked = ((x, np.flatnonzero(random.random(len(x)) < share)) for x in data.raw())
-            parts = [labelled(batch).take(some) for batch, some in picked if len(some)]
-        else:
-            parts = self._leading(rows)
-        joined = _joined([given(labelled(part)) for part in parts or [first]])
-        return joined.take(random.permutation(len(joined))[:rows])
+            self._look([data.whole])
+
+    def look_ahead(self, thorough: bool = False) -> None:
+        """Samples the first rows. If `thorough`, light ones are read through where that can be."""
+        if thorough and self._is_light and self._data.repeatable:
+            self._look(self._data.raw())
+        elif not self._pieces:
+            rows = min(self._rows, ROWS if thorough else GLIMPSE)
+            self._look(self._leading(), lambda counts: counts.total() >= rows)
+
+    def look_for_classes(self) -> None:
+        """Samples the data until it has shown several classes."""
+
+        def is_enough(counts: Counter[Any]) -> bool:
+            rows = counts.total()
+            is_mixed = rows >= GLIMPSE and max(counts.values()) <= MOST_OF_ONE_CLASS * rows
+            return is_mixed or rows >= FURTHEST_ROW
+
+        self._look(self._data.raw() if self._data.repeatable else self._leading(), is_enough)
+
+    def watched(self, again: bool = False) -> Iterator[Batch]:
+        """`batches`, or the data read `again`. The sample is complete after the last."""
+        batches = self._read() if again else self.batches
+        if not self.complete:
+            self._clear()
+        for batch in batches:
+            if not self.complete:
+                self._add(batch)
+            yield batch
+
+    def sample(self, given: Callable[[Batch], Batch], rows: int = ROWS) -> Batch:
+        """At most so many `rows` in random order. Of several shapes, they have the most common."""
+        return max(_joined(map(given, self._between(0, rows))), key=len)
+
+    def in_batches(self, given: Callable[[Batch], Batch], rows: int) -> Iterator[Batch]:
+        """At most so many `rows` in random order, a few at a time."""
+        for start in range(0, rows, FEW):
+            for batch in _joined(map(given, self._between(start, min(start + FEW, rows)))):
+                for row in range(0, len(batch), self._few):
+                    yield batch.take(slice(row, row + self._few))
 
     def labels(self) -> list[Any]:
         """The different labels of all the data in sorted order, without `UNKNOWN`."""
         data = self._data
         batches: Iterable[Batch] = data.raw() if data.whole is None else [data.whole]
         if not data.repeatable:
-            batches = self._leading(16 * ROWS)
-            if next(self._rest, None) is not None:
-                raise ArgumentError(
-                    "The model does not list its classes, and the data is too long a stream to "
-                    "find them in its labels. Give them with ",
-                    Option("class_names"),
-                    ".",
-                )
-        found = set()
+            batches = self._leading()
+        found, rows = set(), 0
         for batch in batches:
             found |= set(without_one_hot(labelled(batch).labels).ravel().tolist())
+            if (rows := rows + len(batch)) > 16 * ROWS and not data.repeatable:
+                self._is_cut = True
+                break
+        if self._is_cut and not data.repeatable:
+            raise ArgumentError(
+                "The model does not list its classes, and the data is too long a stream to find "
+                "them in its labels. Give them with ",
+                Option("class_names"),
+                ".",
+            )
         found = {_plain(x) for x in found if not samples.is_gap(x)} - {UNKNOWN, str(UNKNOWN)}
         return sorted(found, key=lambda label: (isinstance(label, str), label))
 
-    def _leading(self, rows: int) -> list[Batch]:
-        kept, count, size, self._rest = [], 0, 0, self.batches
-        for batch in self._rest:
+    def _read(self) -> Iterator[Batch]:
+        return self._data.raw() if self._data.whole is not None else map(_held, self._data.raw())
+
+    def _leading(self) -> Iterator[Batch]:
+        """As many of `batches` as can be held. They stay in `batches`."""
+        kept: list[Batch] = []
+        rest, size, self._is_cut = self.batches, 0, False
+        self.batches = chain(kept, rest)
+        for batch in rest:
             kept.append(batch)
-            count, size = count + len(batch), size + samples.size(batch.inputs)
-            if count >= rows or size >= 4 * BYTES:
-                break
-        self.batches = chain(kept, self._rest)
-        return kept
+            yield batch
+            if (size := size + samples.size(batch.inputs)) > 2 * BYTES:
+                self._is_cut = True
+                return
+
+    def _look(
+        self, batches: Iterable[Batch], is_enough: Callable[[Counter[Any]], bool] | None = None
+    ) -> None:
+        """Samples `batches` anew, until the counts of their labels are enough."""
+        if self.complete:
+            return
+        self._clear()
+        counts: Counter[Any] = Counter()
+        for batch in batches:
+            self._add(batch)
+            if is_enough:
+                labels = without_one_hot(labelled(batch).labels).reshape(len(batch), -1)
+                counts.update(labels[:, 0].astype(str))
+                if is_enough(counts):
+                    return
+        self.complete = not self._is_cut
+
+    def _clear(self) -> None:
+        self._random, self._limit, self._is_cut = np.random.default_rng(0), 1.0, False
+        self._count = 0
+        # In a piece, each row has its key for an id.
+        self._pieces: list[Batch] = []
+
+    def _add(self, batch: Batch) -> None:
+        keys = self._random.random(len(batch))
+        rows = np.argsort(keys)[: min(self._rows, np.sum(keys < self._limit))]
+        if len(rows):
+            self._pieces.append(replace(labelled(batch), ids=keys).take(rows))
+            self._count += len(rows)
+        if self._count > 1.25 * self._rows:
+            self._pieces, self._count = self._between(0, self._rows), self._rows
+            self._limit = max(piece.ids.max() for piece in self._pieces)
+
+    def _between(self, start: int, stop: int) -> list[Batch]:
+        """The pieces, cut to the rows that have these places in the order of the keys."""
+        keys = np.sort(np.concatenate([piece.ids for piece in self._pieces]))[start:stop]
+        low, high = keys.min(initial=1), keys.max(initial=0)
+        found = ((x, np.flatnonzero((low <= x.ids) & (x.ids <= high))) for x in self._pieces)
+        return [piece.take(rows) for piece, rows in found if len(rows)]
 
 
 def labelled(batch: Batch) -> Batch:
@@ -93,11 +183,29 @@ def _plain(label: Any) -> Any:
     return int(float(label)) if whole and not isinstance(label, int) else label
 
 
-def _joined(parts: list[Batch]) -> Batch:
-    """Batches whose arrays have other lengths, as padded texts do, leave only the first."""
-    with suppress(ValueError, KeyError):
-        inputs, originals, labels = samples.joined(
-            [(part.inputs, dict(part.originals), part.labels) for part in parts]
-        )
-        return Batch(inputs, labels, None, originals)
-    return parts[0]
+def _held(batch: Batch) -> Batch:
+    """A stream may fill the same arrays again while it is read ahead."""
+    inputs, labels, ids, originals = map(
+        lent, (batch.inputs, batch.labels, batch.ids, dict(batch.originals))
+    )
+    return replace(batch, inputs=inputs, labels=labels, ids=ids, originals=originals)
+
+
+def _joined(pieces: Iterable[Batch]) -> Iterator[Batch]:
+    """One batch for each shape that the samples have, as padded texts have several."""
+
+    def shapes(values: Any) -> Any:
+        return samples.each(lambda part: getattr(part, "shape", ())[1:], values)
+
+    alike: dict[str, list[Batch]] = {}
+    for piece in map(labelled, pieces):
+        parts = piece.inputs, dict(piece.originals), piece.labels
+        alike.setdefault(repr([*map(shapes, parts)]), []).append(piece)
+    for joined, *others in alike.values():
+        if others:
+            group = joined, *others
+            inputs, originals, labels, keys, places = samples.joined(
+                [(x.inputs, dict(x.originals), x.labels, x.ids, list(x.places)) for x in group]
+            )
+            joined = Batch(inputs, labels, keys, originals, joined.left_out, places=places)
+        yield replace(joined, ids=None).take(np.argsort(joined.ids))

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import layerknn as lk
+from layerknn.models.listing import list_layers
 from layerknn.models.networks import padding
-from layerknn.models.networks.capturer import list_layers
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 LENGTHS = [30, 9, 14, 21]
@@ -114,31 +114,47 @@ def test_a_token_that_counts_is_no_padding(module):
     np.testing.assert_allclose(lk.capture(model, TOKENS)["embed"], expected, atol=1e-5)
 
 
-def test_what_cannot_be_mended_is_named(sequence_model, module):
+def test_padding_that_pooling_cannot_leave_out_is_cut_off(sequence_model):
+    model = sequence_model(lambda x: x.repeat_interleave(2, 1))
+    found = lk.capture(model, {"x": TOKENS, "mask": MASK}, ["embed", "mix"])["mix"]
+    alone = model.mix(model.embed(TOKENS[1, :9])).mean(0).detach()
+    np.testing.assert_allclose(found[1], alone, atol=1e-5)
+
+
+def test_outputs_that_depend_on_padding_are_named(module):
     batch = {"x": TOKENS, "mask": MASK}
-    with pytest.warns(UserWarning, match='values in "mix" change when it is padded'):
-        lk.capture(sequence_model(lambda x: x.repeat_interleave(2, 1)), batch, ["embed", "mix"])
     layers = {"embed": nn.Embedding(20, 4), "head": nn.Linear(4, 3)}
     with pytest.warns(UserWarning, match="own outputs change when a sample is padded"):
         lk.capture(module(lambda m, x, mask: m.head(m.embed(x).mean(1)), **layers), batch)
 
 
-@pytest.mark.parametrize(
-    ("middle", "message"),
-    [
-        (nn.BatchNorm1d(8, track_running_stats=False), "depend on the other samples"),
-        (nn.Softmax(0), "depend on the other samples"),
-        (lambda x: F.dropout(x, training=True), "other values .* each time"),
-    ],
-)
-def test_vectors_that_are_not_the_samples_own(middle, message, module, tmp_path):
-    model = module(
-        lambda m, x: m.head(middle(m.body(x))), body=nn.Linear(4, 8), head=nn.Linear(8, 3)
-    )
+@pytest.fixture
+def around(module):
+    def make(middle):
+        layers = {"body": nn.Linear(4, 8), "head": nn.Linear(8, 3)}
+        return module(lambda m, x: m.head(middle(m.body(x))), **layers)
+
+    return make
+
+
+@pytest.mark.parametrize("middle", [nn.BatchNorm1d(8, track_running_stats=False), nn.Softmax(0)])
+def test_predictions_that_depend_on_the_batch_are_refused(middle, around, tmp_path):
     data = torch.randn(20, 4), np.arange(20) % 3
+    with pytest.raises(lk.Error, match=r"depend on the other samples.*batch_size=1"):
+        lk.Monitor.build(around(middle), data, tmp_path / "run")
+
+
+def test_a_slight_dependence_on_the_batch_is_mended(around):
+    model, x = around(lambda x: x + x.mean(0) / 50), torch.randn(20, 4)
+    alone = torch.cat([model(row) for row in x.split(1)]).detach()
+    np.testing.assert_allclose(lk.capture(model, x).outputs, alone, atol=1e-6)
+
+
+def test_random_vectors_are_named(around, tmp_path):
+    model, data = around(lambda x: F.dropout(x, training=True)), (torch.randn(20, 4), [0, 1] * 10)
     with pytest.warns(UserWarning) as seen:
         lk.Monitor.build(model, data, tmp_path / "run")
-    assert re.search(message, str(seen[0].message))
+    assert re.search("other values .* each time", str(seen[0].message))
     lk.Monitor.open(tmp_path / "run", model)
 
 

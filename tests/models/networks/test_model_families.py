@@ -209,5 +209,5 @@ def test_offloaded_weights(texts, text_model, tmp_path, end_to_end):
 )
 def test_a_misnamed_key_that_the_model_would_swallow(key, meant, texts, text_model):
     tokens, ones = texts["input_ids"] + 1, texts["input_ids"] * 0 + 1
-    with pytest.warns(UserWarning, match=f'no argument for "{key}".*nothing for "{meant}"'):
+    with pytest.raises(lk.Error, match=f'no argument for "{key}".*nothing for "{meant}"'):
         lk.capture(text_model("bert", vocab_size=51), {"input_ids": tokens, key: ones})

@@ -31,8 +31,9 @@ def assert_near(acts, expected, tolerance=0.1):
 
 
 def test_dynamic_quantisation_in_torch(cnn):
-    with pytest.warns(UserWarning, match="depend on the other samples in its batch"):
-        acts = lk.capture(torch_quantization.quantize_dynamic(cnn, {nn.Linear}), IMAGES)
+    model = torch_quantization.quantize_dynamic(cnn, {nn.Linear})
+    acts = lk.capture(model, IMAGES)
+    np.testing.assert_array_equal(acts.outputs[:1], model(IMAGES[:1]).detach())
     assert_near(acts, lk.capture(cnn, IMAGES))
 
 

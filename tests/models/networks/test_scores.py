@@ -7,9 +7,9 @@ import transformers
 from torch import nn
 
 import layerknn as lk
-from layerknn.models.agreement import warn_if_failing
-from layerknn.models.networks import vetting
-from layerknn.models.networks.sampling import MOST_ROWS, LabelledSample
+from layerknn.core.classes import Classes
+from layerknn.data.streams import Data
+from layerknn.models import agreement, survey
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -108,22 +108,22 @@ def test_the_user_names_the_output(net, data, pack, output):
     np.testing.assert_allclose(acts.outputs, data[0][:, :3], atol=1e-6)
 
 
-def test_without_labels_a_doubt_is_told(net, data):
+def test_without_labels_a_doubt_is_refused(net, data):
     model = net(OTHERS["projection"][0], extra=linear(7, 32))
-    with pytest.warns(UserWarning, match=r'"0" of shape \(32,\) is taken.*output="1"'):
+    with pytest.raises(lk.Error, match=r'"0" of shape \(32,\) may be.*output="1"'):
         lk.capture(model, data[0])
     with pytest.raises(lk.Error, match=r'output="5". It returns "0" of shape \(32,\), "1" of'):
         lk.capture(model, data[0], output=5)
 
 
-def test_a_wrong_name_is_followed_but_told(net, data, tmp_path):
+def test_a_named_output_that_knows_nothing_is_refused(net, data, tmp_path):
     model = net(OTHERS["projection"][0], extra=linear(7, 32))
-    with pytest.warns(UserWarning, match=r'only \d+% of its training.*predicts 100%.*output="1"'):
+    with pytest.raises(lk.Error, match=r'only \d+% of the labels.*predicts 100%.*output="1"'):
         lk.Monitor.build(model, data, tmp_path / "run", output=0)
 
 
 def test_a_choice_that_the_rest_of_the_data_refutes(net, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(vetting, "FURTHEST_ROW", 100)
+    monkeypatch.setattr(survey, "FURTHEST_ROW", 100)
     model = net(lambda m, early, late: m.extra(late) * 0 - torch.arange(3), extra=linear(7, 3))
     with pytest.raises(lk.Error, match=r'was taken for its class scores.*output="1"'):
         lk.Monitor.build(model, stream(data), tmp_path / "run")
@@ -131,9 +131,9 @@ def test_a_choice_that_the_rest_of_the_data_refutes(net, data, tmp_path, monkeyp
 
 
 def test_sorted_data_that_is_too_large_to_hold(net, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(vetting, "MOST_BYTES", 2_000)
+    monkeypatch.setattr(survey, "BYTES", 2_000)
     model = net(lambda m, early, late: m.extra(late) * 0 - torch.arange(3), extra=linear(7, 3))
-    monitor = lk.Monitor.build(model, data, tmp_path / "run")
+    monitor = lk.Monitor.build(model, list(stream(data)), tmp_path / "run")
     np.testing.assert_array_equal(monitor.repository.labels, data[1])
     assert_reads_the_head(monitor, data)
 
@@ -141,19 +141,35 @@ def test_sorted_data_that_is_too_large_to_hold(net, data, tmp_path, monkeypatch)
 def test_two_outputs_that_both_classify(net, data, tmp_path):
     model = net(lambda m, early, late: m.extra(late), extra=linear(7, 3, True))
     model.extra.bias.data[0] = 0.02
-    with pytest.warns(UserWarning, match='labels fit as well to "1"'):
+    with pytest.raises(lk.Error, match='labels fit as well to "1"'):
         lk.Monitor.build(model, data, tmp_path / "run")
+    assert_reads_the_head(lk.Monitor.build(model, data, tmp_path / "run", output=1), data)
+
+
+def test_a_weak_head_may_be_named(net, data, tmp_path):
+    model = net(lambda m, early, late: m.extra(late), extra=linear(7, 3, True))
+    model.extra.bias.data[0] = 0.4
+    repository = lk.Monitor.build(model, data, tmp_path / "run", output=0).repository
+    assert repository.layers[-1] == "extra"
 
 
 def test_a_model_that_is_right_only_at_the_start(net, data, tmp_path):
     model = net(lambda *_: None, lambda scores, _: scores[:, [0, 2, 1]])
-    with pytest.warns(UserWarning, match=r"only 3\d% of its training.*label 1, the model says 2"):
+    with pytest.raises(lk.Error, match="in the order 0, 2, 1"):
         lk.Monitor.build(model, stream(data), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_head_for_other_classes_is_refused(data, tmp_path):
+    model = mlp(linear(8, 100))
+    model[-1].bias.data[:3] = -9
+    with pytest.raises(lk.Error, match="100 outputs, and the labels go up to 2"):
+        lk.Monitor.build(model, data, tmp_path / "run")
 
 
 def test_labels_that_are_names_are_checked_too(data, tmp_path):
     model, names = nn.Sequential(linear(6, 6, True), linear(6, 3, True)), np.array(["A", "B", "C"])
-    with pytest.warns(UserWarning, match="only 0% of its training data"):
+    with pytest.raises(lk.Error, match='in the order "a", "b", "c"'):
         lk.Monitor.build(
             model, (data[0], names[data[1]]), tmp_path / "run", class_names=list("bca")
         )
@@ -162,24 +178,81 @@ def test_labels_that_are_names_are_checked_too(data, tmp_path):
 def test_unseen_data_may_be_harder():
     labels = np.arange(100) % 10
     predictions = np.where(np.arange(100) < 40, labels, 0)
-    warn_if_failing(labels, predictions, 10, unseen=True)
+    agreement.check(labels, predictions, Classes(10), unseen=True)
     with pytest.warns(UserWarning, match="only 46% of its training data"):
-        warn_if_failing(labels, predictions, 10, unseen=False)
+        agreement.check(labels, predictions, Classes(10), unseen=False)
     with pytest.warns(UserWarning, match="only 10% of this data"):
-        warn_if_failing(labels, labels * 0, 10, unseen=True)
+        agreement.check(labels, labels * 0, Classes(10), unseen=True)
+
+
+def predicted(random, shares, confusion, count):
+    labels = random.choice(len(shares), count, p=np.divide(shares, np.sum(shares)))
+    bounds = np.cumsum(confusion / np.sum(confusion, 1, keepdims=True), 1)[labels]
+    return labels, (random.random((count, 1)) > bounds).sum(1)
+
+
+def two_alike(classes):
+    confusion = np.eye(classes)
+    confusion[:2, :2] = 1
+    return confusion
+
+
+HONEST = {
+    "chance": ([1, 1], np.ones((2, 2))),
+    "chance among many": ([1] * 30, np.ones((30, 30))),
+    "noisy labels": ([1] * 3, np.eye(3) + 2),
+    "two classes that it cannot tell apart": ([1] * 10, two_alike(10)),
+    "always the rare class": ([95, 5], np.array([[1, 30], [1, 30]])),
+    "mostly a class that the data lacks": ([1, 1, 0], np.array([[2, 1, 7], [1, 2, 7], [1, 1, 1]])),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_a_weak_model_is_not_taken_for_a_misnumbered_one(name):
+    random, classes = np.random.default_rng(0), Classes(len(HONEST[name][0]))
+    for count in [12, 40, 150, 600] * 50:
+        assert not agreement.better_order(*predicted(random, *HONEST[name], count), classes)
+
+
+@pytest.mark.parametrize(
+    ("shares", "right", "order", "count"),
+    [
+        ([1, 1], 0.95, [1, 0], 48),
+        ([98, 2], 0.995, [1, 0], 512),
+        ([1] * 3, 0.6, [1, 2, 0], 512),
+        ([1] * 10, 0.9, [0, 1, 2, 7, 4, 5, 6, 3, 8, 9], 256),
+        ([1] * 12, 0.5, [0, 1, 10, 11, 2, 3, 4, 5, 6, 7, 8, 9], 512),
+        ([1] * 100, 0.8, [*range(1, 100), 0], 1_024),
+    ],
+)
+def test_another_order_is_found(shares, right, order, count):
+    random, size = np.random.default_rng(0), len(shares)
+    confusion = np.where(np.eye(size), right, (1 - right) / (size - 1))[:, order]
+    for _ in range(10):
+        labels, predictions = predicted(random, shares, confusion, count)
+        assert agreement.better_order(labels, predictions, Classes(size)) == order
+
+
+def test_two_swapped_classes_among_ten_are_refused(tmp_path):
+    labels = torch.arange(600) % 10
+    x = nn.functional.one_hot(labels)[:, [1, 0, *range(2, 10)]] + torch.rand(600, 10) / 2
+    model = nn.Sequential(linear(10, 10, True), linear(10, 10, True))
+    with pytest.raises(lk.Error, match="in the order 1, 0, 2, 3"):
+        lk.Monitor.build(model, (x, labels), tmp_path / "run")
 
 
 def test_the_sample_is_bounded_and_even():
-    sample = LabelledSample()
-    for start in range(0, 20_000, 500):
-        rows = np.arange(start, start + 500)
-        sample.add({"x": rows[:, None]}, rows // 2_000 - 1)
-    inputs, labels = zip(*sample.batches(), strict=True)
-    np.testing.assert_array_equal(inputs[0]["x"][:, 0] // 2_000 - 1, labels[0])
-    counts = np.bincount(np.concatenate(labels))
-    assert MOST_ROWS / 2 < counts.sum() == len(sample) <= MOST_ROWS
-    assert counts.min() > counts.max() / 2
-    assert len(set(labels[0])) > 5
+    rows = np.arange(20_000).reshape(-1, 500)
+    found = survey.Survey(Data({"x": x[:, None], "labels": x // 2_000} for x in rows))
+    found.look_ahead()
+    assert not found.complete
+    assert sum(map(len, found.watched())) == 20_000
+    sample, few = found.sample(lambda x: x), next(found.in_batches(lambda x: x, 100))
+    np.testing.assert_array_equal(sample.inputs["x"][:, 0] // 2_000, sample.labels)
+    counts = np.bincount(sample.labels)
+    assert counts.sum() == survey.ROWS
+    assert counts.min() > 0.8 * counts.max()
+    assert len(set(few.labels)) > 5
 
 
 def mlp(*last):

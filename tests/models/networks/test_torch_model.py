@@ -348,7 +348,9 @@ def test_a_mask_under_another_name_is_not_dropped_silently():
             return self.head(x if mask is None else x * mask)
 
     x, mask = torch.ones(3, 4), torch.eye(3, 4)
-    with pytest.warns(UserWarning, match='no argument for "attention_mask".*nothing for "mask"'):
+    with pytest.raises(lk.Error, match=r'no argument for "attention_mask".*nothing for "mask"'):
         lk.capture(Masked(), {"x": x, "attention_mask": mask})
     lk.capture(Masked(), {"x": x, "mask": mask, "token_type_ids": mask})
+    with pytest.warns(UserWarning, match='no argument for "boxes"'):
+        lk.capture(Masked(), {"x": x, "boxes": mask})
     lk.capture(Masked(), {"x": x, "weight": torch.ones(3)})

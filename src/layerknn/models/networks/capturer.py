@@ -1,26 +1,25 @@
-"""Runs a model over data by a recipe."""
+"""Makes a network's recipe from a traced pass, and runs the network over data by it."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import process
+from layerknn.core import checks, process
 from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.core.wording import in_bytes
-from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch
+from layerknn.data.batches import ID_KEYS, LABEL_KEYS, RAW_KEYS, Batch, arrays_of
 from layerknn.data.streams import BATCH_SIZE, Data, peek
 from layerknn.models.networks import choice, heads, pooling
-from layerknn.models.networks.frameworks import Model, ModelError, adapt
-from layerknn.models.networks.invariance import rounding
-from layerknn.models.networks.planning import Planner
-from layerknn.models.networks.pooling import ROUNDING
+from layerknn.models.networks.frameworks import Model, ModelError, adapt, running
+from layerknn.models.networks.invariance import Invariance, rounding
+from layerknn.models.networks.pooling import ROUNDING, Layer, autocast
 from layerknn.models.networks.recipe import Recipe
-from layerknn.models.networks.trace import INPUT, OUTPUT
+from layerknn.models.networks.trace import OUTPUT, Spot
 from layerknn.models.probe import Pace, Response
 
 PROBE_TOKENS = 16
@@ -46,7 +45,7 @@ def capture(
             attention mask. `"flatten"` keeps every value.
         batch_size: Samples per forward pass, for inputs that are not batches already.
         output: Which of several outputs holds the class scores: its key, its position, or the
-            layer that gives it. By default it is found by name and shape, with a warning if
+            layer that gives it. By default it is found by name and shape, and it has to be given if
             another would do as well.
 
     Example:
@@ -61,8 +60,8 @@ def capture(
     first, batches = peek(data)
     planner = Planner(adapt(model), first.inputs, layers, pool, output)
     part = planner.candidates[0]
-    planner.warn_of_rivals(part, heads.rivals(planner.trace, planner.candidates), "it also has")
-    capturer = Capturer(planner.model, planner.checked(part, first.inputs, may_run_singly=False)[0])
+    planner.refuse_rivals(part, heads.rivals(planner.trace, planner.candidates), "it also has")
+    capturer = Capturer(planner.model, planner.checked(part, first.inputs)[0])
     total = data.estimate(first)
     if total:
         check_room(capturer.recipe, total, process.memory(), "of memory in this machine")
@@ -72,6 +71,133 @@ def capture(
             parts.append(capturer(batch))
             bar.update(len(batch))
     return join(capturer.recipe, parts)
+
+
+class Planner:
+    """One traced pass of `model` on `inputs`, and the recipes that follow from it.
+
+    Attributes:
+        outputs: Those that may be the scores, the likeliest first.
+        candidates: The same, or else the one that the user named.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Any,
+        layers: Iterable[str] | None,
+        pool: str,
+        output: str | int | None = None,
+        classes: int | None = None,
+    ) -> None:
+        checks.choice(pool, "pool", pooling.POOLS)
+        self.model, self.inputs, self.pool = model, inputs, pool
+        self.layers = list(layers) if isinstance(layers, Iterator) else layers
+        with running(inputs):
+            self.trace = model.trace(inputs)
+        shapes = [tuple(array.shape[1:]) for array in arrays_of(inputs)]
+        self.outputs = heads.ranked(self.trace, shapes, classes)
+        self.candidates = self.outputs if output is None else [heads.named(self.trace, output)]
+
+    def check_kind(self) -> None:
+        """Refuses a model that, by what it declares or by its shapes, is no classifier."""
+        best = self.trace.outputs[part := self.candidates[0]]
+        heads.check_model(self.model.task(), best, heads.looks_like_features(part, best))
+
+    def spots(self, part: str, frames: bool = True) -> list[Spot]:
+        """The layers to capture if the output `part` has the scores."""
+        if self.layers is None:
+            return choice.main_stages(self.trace, part, frames)
+        return choice.named_layers(self.trace, part, self.layers)
+
+    def recipe(self, part: str, frames: bool = True, masked: bool = False) -> Recipe:
+        """The recipe as the shapes suggest it."""
+        masked |= self.trace.masked
+        # A model's only output, or its logits, are found however they are packed.
+        several = sum(bool(spot.full_shape) for spot in self.trace.outputs.values()) > 1
+        name = part if several and part != "logits" else None
+
+        def planned(spot: Spot, pool: str) -> Layer:
+            layer = pooling.plan(spot, pool, masked)
+            return replace(layer, part=name) if spot.name == OUTPUT else layer
+
+        layers = tuple(planned(spot, self.pool) for spot in self.spots(part, frames))
+        output = planned(self.trace.outputs[part], "auto")
+        return Recipe(self.model.framework, self.pool, layers, output, autocast=autocast())
+
+    def other_output(self, part: str) -> Layer:
+        """A layer that gives the output `part` beside a recipe's own."""
+        layer = pooling.plan(self.trace.outputs[part], "auto", self.trace.masked)
+        return replace(layer, name=f"{OUTPUT}.{part}", part=part)
+
+    def checked(self, part: str, inputs: Any, singly: bool = False) -> tuple[Recipe, bool]:
+        """The recipe after the checks of `Invariance`, and whether its vectors are repeatable."""
+        for frames in (True, False):
+            invariance = Invariance(self.model, self.recipe(part, frames), inputs)
+            invariance.guess_padding(self.recipe(part, frames, masked=True))
+            if invariance.mend_frames() or self.layers is not None:
+                break
+        invariance.fit_lengths()
+        if invariance.check_batch(singly):
+            invariance.check_padding()
+        return invariance.recipe, invariance.repeatable
+
+    def capturer(self, part: str) -> "Capturer":
+        """The checked recipe of a run, with the digest of the weights and the probe."""
+        model, inputs = self.model, self.inputs
+        singly = len(arrays_of(inputs)[0]) == 1
+        # It takes two samples to see whether one affects the other.
+        if singly and (probe := self._response(self.recipe(part), short=False)):
+            inputs = probe.inputs()
+        recipe, repeatable = self.checked(part, inputs, singly)
+        probe = self._response(recipe) if repeatable else None
+        if repeatable and not probe:
+            warn(
+                "The model does not run on made-up inputs, so the run will know it by its "
+                "weights alone, and cannot notice a switch such as that of an adapter."
+            )
+        self._warn_of_few_layers(part)
+        return Capturer(model, replace(recipe, fingerprint=model.fingerprint(), probe=probe))
+
+    def _response(self, recipe: Recipe, short: bool = True) -> Response | None:
+        """The response to noise like the inputs, if the model runs on any."""
+        model, inputs = self.model, self.inputs
+        mask = recipe.mask(model, inputs)
+        lengths = [0] if mask is None else [mask.shape[1]]
+        if short and recipe.pool == "auto" and lengths[0] > PROBE_TOKENS:
+            lengths.insert(0, PROBE_TOKENS)
+        # The run may be opened on any device.
+        least = ROUNDING["int8" if model.quantised() else "accelerator"]
+        for blank in Response.blanks(inputs, mask if mask is None or mask.any() else None, lengths):
+            found = recipe.attempt(model, blank.inputs())
+            if found and (probe := blank.of(found, max(least, rounding(model, recipe)))):
+                return probe
+        return None
+
+    def _warn_of_few_layers(self, part: str) -> None:
+        """Says if the default layers lack all hidden ones, or the one that the head reads."""
+        spots = self.spots(part)
+        if self.layers is not None or (len(spots) > 1 and not choice.lacks_penultimate(spots)):
+            return
+        problem = "No hidden layer was found, so neighbours are those of the model's output alone"
+        if len(spots) > 1:
+            problem = f'The layer that the head reads was not found: the last is "{spots[-2].name}"'
+        warn(
+            f"{problem}. Only what a module or layer is given or returns can be captured. Write "
+            "the model's steps as such, or choose among those that there are with ",
+            Option("layers"),
+            ".",
+        )
+
+    def refuse_rivals(self, part: str, rivals: Iterable[str], why: str) -> None:
+        """Refuses to take `part` for the scores if one of `rivals` is as plausible."""
+        if others := [name for name in rivals if heads.plausible(self.trace, part, name)]:
+            raise ArgumentError(
+                f"The model's output {heads.listed(self.trace, [part])} may be its class scores, "
+                f"but {why} {heads.listed(self.trace, others)}. Name the right one, as in ",
+                Option("output", others[0]),
+                ".",
+            )
 
 
 @dataclass(frozen=True)
@@ -99,21 +225,6 @@ class Capturer:
         planner = Planner(model, first.inputs, layers, pool, output, classes)
         planner.check_kind()
         return cls(model, planner.recipe(planner.candidates[0]))
-
-    def probed(self, inputs: Any, short: bool = True) -> Self:
-        """This capturer with a probe like the batch `inputs`, if the model runs on one."""
-        model, recipe = self.model, self.recipe
-        mask = recipe.mask(model, inputs)
-        lengths = [0] if mask is None else [mask.shape[1]]
-        if short and recipe.pool == "auto" and lengths[0] > PROBE_TOKENS:
-            lengths.insert(0, PROBE_TOKENS)
-        # The run may be opened on any device.
-        least = ROUNDING["int8" if model.quantised() else "accelerator"]
-        for blank in Response.blanks(inputs, mask if mask is None or mask.any() else None, lengths):
-            found = recipe.attempt(model, blank.inputs())
-            if found and (probe := blank.of(found, max(least, rounding(model, recipe)))):
-                return replace(self, recipe=replace(recipe, probe=probe))
-        return self
 
     def check(self, where: object, count: int | None) -> None:
         """Refuses a model that behaves otherwise than when the folder `where` was built."""
@@ -154,18 +265,19 @@ class Capturer:
     def __call__(self, batch: Batch) -> Activations:
         """Captures one batch."""
         if batch.left_out:
-            self._warn_if_needed(batch.left_out)
+            self._refuse_if_needed(batch.left_out)
         found = self.recipe.vectors(self.model, batch.inputs)
         return Activations({x.name: found[x.name] for x in self.recipe.layers}, found[OUTPUT])
 
-    def _warn_if_needed(self, keys: tuple[str, ...]) -> None:
+    def _refuse_if_needed(self, keys: tuple[str, ...]) -> None:
         forward = getattr(self.model.native, "forward", None)
         takes = inspect.signature(forward).parameters if forward else ()
-        if needed := [key for key in keys if key in takes and key not in (*RAW_KEYS, *LABEL_KEYS)]:
-            warn(
-                f"The model has an argument for {some(needed)}, but gets nothing for it: only "
-                "arrays with one row per sample reach it. Make it such an array, or wrap the model "
-                "in a module that passes it."
+        ours = (*RAW_KEYS, *LABEL_KEYS, *ID_KEYS)
+        if needed := [key for key in keys if key in takes and key not in ours]:
+            raise ArgumentError(
+                f"The model has an argument for {some(needed)}, but would get nothing for it: only "
+                "arrays with one row per sample reach it. Make it such an array, wrap the model in "
+                "a module that passes it, or remove it from the batch."
             )
 
 
@@ -201,33 +313,3 @@ def check_room(recipe: Recipe, samples: int, room: int, where: str, overhead: fl
         Option("layers"),
         ", or use fewer samples.",
     )
-
-
-@dataclass(frozen=True)
-class ListedLayer:
-    """A layer that can be captured, and whether `layers=None` chooses it."""
-
-    name: str
-    shape: tuple[int, ...]
-    pooling: str
-    width: int
-    bytes_per_sample: int
-    default: bool
-
-
-def list_layers(
-    model: Any, inputs: Any, pool: str = "auto", output: str | int | None = None
-) -> list[ListedLayer]:
-    """Every layer of `model` in execution order, as it is for the first of `inputs`."""
-    planner = Planner(adapt(model), peek(Data(inputs))[0].inputs, None, pool, output)
-    part = planner.candidates[0]
-    default = {spot.name for spot in planner.spots(part)}
-    layers = [
-        pooling.plan(spot, pool, planner.trace.masked)
-        for spot in choice.usable(planner.trace, part)
-        if spot.name in default or not spot.name.endswith((INPUT, OUTPUT))
-    ]
-    return [
-        ListedLayer(x.name, x.shape, x.method, x.width, 4 * x.width, x.name in default)
-        for x in layers
-    ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.errors import Option, some, warn
+from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.data.batches import arrays_of, map_inputs
 from layerknn.models.networks import padding
 from layerknn.models.networks.frameworks import Model
@@ -17,6 +17,8 @@ from layerknn.models.networks.trace import OUTPUT
 BATCH_ROWS = 8
 # Longer inputs than the user's are tried only up to this length.
 _LEAST_RANGE = 32
+# Scores that move by this `gap` are those of the same model, as in a lower precision.
+_SLIGHT = ROUNDING["bfloat16"]
 
 
 class Invariance:
@@ -63,10 +65,10 @@ class Invariance:
             return not wrong or OUTPUT in differing
         return True
 
-    def check_batch(self, may_run_singly: bool) -> bool:
-        """Whether a sample's vectors are its own, whatever is beside it. Warns if they are not.
+    def check_batch(self, singly: bool) -> bool:
+        """Whether a sample's vectors are its own, if need be by a pass of its own for each.
 
-        With `may_run_singly`, the recipe gives each sample a pass of its own instead.
+        A model that then predicts otherwise is refused, unless the user gave it samples `singly`.
         """
         if self._count < 2 or not (names := self._batch_dependent()):
             return True
@@ -79,19 +81,19 @@ class Invariance:
             )
             self.repeatable = False
             return False
-        if may_run_singly:
-            pair = self._padded_pair() if self.model.quantised() else None
-            cuts = pair and self.recipe.attempt(self.model, pair[1])
-            self.recipe = replace(self.recipe, singly="unpadded" if cuts else "padded")
-            return True
-        warn(
-            f"A sample's values in {some(names)} depend on the other samples in its batch, as "
-            "after dynamic quantisation or normalisation by the batch's statistics. Its neighbours "
-            "and its prediction may too. To avoid that, give it one sample at a time: ",
-            Option("batch_size", 1),
-            ".",
-        )
-        return False
+        quantised = self.model.quantised()
+        if not (singly or quantised or self._predicts_alone(rows)):
+            raise ArgumentError(
+                f"A sample's values in {some(names)} depend on the other samples in its batch, as "
+                "after normalisation by the batch's statistics, and so does its prediction. Make "
+                "the model treat each sample by itself, or give it one at a time with ",
+                Option("batch_size", 1),
+                ".",
+            )
+        pair = self._padded_pair() if quantised else None
+        cuts = pair and self.recipe.attempt(self.model, pair[1])
+        self.recipe = replace(self.recipe, singly="unpadded" if cuts else "padded")
+        return True
 
     def fit_lengths(self) -> None:
         """Relates the mask to the layers whose sequences have another length."""
@@ -102,7 +104,7 @@ class Invariance:
             )
 
     def check_padding(self) -> None:
-        """Keeps padding out of the vectors, or warns of the layers where that fails."""
+        """Keeps padding out of the vectors: by the pooling, or else by cutting it off."""
         if not (pair := self._padded_pair()):
             return
         names = self._differing(self.recipe, *pair)
@@ -131,12 +133,13 @@ class Invariance:
                 "as in training, or have the model mask its padding."
             )
         elif names:
-            warn(
-                f"A sample's values in {some(names)} change when it is padded. Pad all data to one "
-                "length, or choose other layers with ",
-                Option("layers"),
-                ".",
-            )
+            self.recipe = replace(self.recipe, singly="unpadded")
+
+    def _predicts_alone(self, rows: Any) -> bool:
+        """Whether each of `rows` gets about the same scores alone as among the others."""
+        together = self.recipe.attempt(self.model, rows)
+        alone = replace(self.recipe, singly="padded").attempt(self.model, rows)
+        return bool(together and alone and gap(together[OUTPUT], alone[OUTPUT]) <= _SLIGHT)
 
     def _learn(self, names: list[str]) -> None:
         real, names = self._mask(), [name for name in names if name not in self._learnt]

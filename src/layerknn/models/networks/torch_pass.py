@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from layerknn.core.errors import some, warn
+from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.process import shared
 from layerknn.data.batches import LABEL_KEYS, arrays_of, map_inputs, without_originals
 from layerknn.models.networks.padding import padded_right, token_mask
@@ -138,10 +138,10 @@ def arguments(model: nn.Module, modules: Collection[nn.Module], inputs: Any) -> 
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         asked = {key: value for key, value in inputs.items() if key in parameters}
         if takes_any and (asked or len(inputs) > 1):
-            _warn_of_misnamed(inputs, parameters, takes_any=True)
+            _check_names(model, inputs, parameters, takes_any)
             return Arguments([], inputs, mask)
         if asked:
-            _warn_of_misnamed(inputs, parameters)
+            _check_names(model, inputs, parameters, takes_any)
             return Arguments([], asked, mask)
         if len(inputs) > 1 or "batch" in parameters:
             return Arguments([inputs], {}, mask)
@@ -166,29 +166,39 @@ def _tensors(
     return inputs, dict(zip(parameters, arrays_of(inputs), strict=False))
 
 
-def _warn_of_misnamed(
+def _check_names(
+    model: nn.Module,
     inputs: dict[str, torch.Tensor],
     parameters: Mapping[str, inspect.Parameter],
-    takes_any: bool = False,
+    takes_any: bool,
 ) -> None:
-    """An array that is left out may be meant for an optional argument that stays empty."""
+    """Refuses to leave out an array that sounds like an optional argument which stays empty."""
     empty = [x for x, p in parameters.items() if p.default is None and x not in inputs]
     empty = [name for name in empty if name not in LABEL_KEYS]
+    left_out = [key for key in inputs if key not in parameters]
+    served = {word for key in inputs if key in parameters for word in _words(key)}
+
+    def meant(key: str) -> list[str]:
+        if words := _words(key):
+            return [name for name in empty if words & _words(name) - served]
+        return [] if takes_any else get_close_matches(key.lower(), empty, 1, 0.75)
+
+    # Hugging Face's models take any key, and ignore it. Another that takes any may use it.
+    if takes_any and not hasattr(model, "config"):
+        return
+    if misnamed := [key for key in left_out if meant(key)]:
+        raise ArgumentError(_unmatched(misnamed, meant(misnamed[0])))
     # One number per sample is usually bookkeeping, such as an index or a weight.
-    left_out = [
-        key
-        for key, value in inputs.items()
-        if key not in parameters
-        and (value.ndim > 1 or key in _LENGTHS or get_close_matches(key.lower(), empty, 1, 0.75))
-    ]
-    if takes_any:  # It may use any key, so only one that sounds like an argument is in doubt.
-        pairs = [(key, name) for key in left_out for name in empty if _words(key) & _words(name)]
-        left_out, empty = (list(dict.fromkeys(pair[i] for pair in pairs)) for i in (0, 1))
-    if left_out and empty:
-        warn(
-            f"The model's forward has no argument for {some(left_out)}, and gets nothing for "
-            f"{some(empty)}. Rename the batch's keys if the model needs them, or else remove them."
-        )
+    left_out = [key for key in left_out if inputs[key].ndim > 1 or key in _LENGTHS]
+    if left_out and empty and not takes_any:
+        warn(_unmatched(left_out, empty))
+
+
+def _unmatched(keys: list[str], arguments: list[str]) -> str:
+    return (
+        f"The model's forward has no argument for {some(keys)}, and gets nothing for "
+        f"{some(arguments)}. Rename the batch's keys if the model needs them, or else remove them."
+    )
 
 
 def _words(name: str) -> set[str]:
