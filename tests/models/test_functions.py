@@ -1,12 +1,18 @@
+import hashlib
+
 import numpy as np
 import pandas as pd
 import pytest
 import soundfile
 from PIL import Image
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
+from layerknn.models import probe
 from layerknn.models.answers import Answers
 from layerknn.monitor import building
 
@@ -136,35 +142,90 @@ def test_a_changed_function_is_noticed(animals, run, model, kept):
         lk.Monitor.open(run, lambda x: model(x + shift))
 
 
-@pytest.mark.parametrize("kept", [True, False])
-def test_the_probe_holds_no_text_of_the_user(tickets, bag, run, kept):
+def test_the_probe_holds_no_text_of_the_user(tickets, bag, run):
     def model(texts):
-        scores = [[text.count(x) for x in ("fee", "code", "late")] for text in texts]
-        return bag(texts)[:, :3] / 100 + scores
+        return bag(texts) @ centres.T
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layerknn.models.agreement.check", lambda *_: None)
-        lk.Monitor.build(model, tickets[0], run, encoder=bag, previews=kept)
+    texts, labels = [f"{text} Zebulon" for text in tickets[0][0]], np.array(tickets[0][1])
+    centres = np.array([bag(texts)[labels == x].mean(0) for x in sorted(set(labels))])
+    lk.Monitor.build(model, (texts, labels), run, encoder=bag)
     manifest = (run / "manifest.json").read_text()
     assert "secret" not in manifest
-    assert ("courier" in manifest) == kept
+    assert "Zebulon" not in manifest
     with pytest.raises(lk.Error, match="gives other results"):
         lk.Monitor.open(run, lambda texts: model(texts)[:, ::-1], encoder=bag)
 
 
-@pytest.mark.parametrize("kept", [True, False])
-def test_a_function_that_fails_on_made_up_samples_gets_real_ones(tickets, bag, run, kept):
+def keywords(*words):
+    def model(texts):
+        return [[sum(map(text.split().count, x.split())) - 0.5 for x in words] for text in texts]
+
+    return model
+
+
+def tf_idf(texts, labels):
+    pipeline = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(texts, labels)
+    return lambda texts: pipeline.predict_proba(texts)
+
+
+@pytest.mark.parametrize("kind", ["a keyword", "retraining", "answers"])
+def test_a_changed_model_of_words_is_noticed(tickets, bag, run, kind):
+    def answers(model):
+        return lambda texts: np.argmax(model(texts), 1)
+
+    words = "invoice refund fee price", "password locked reset code", "parcel late track address"
+    model, changed = {
+        "a keyword": lambda: (keywords(*words), keywords(words[0] + " charge", *words[1:])),
+        "retraining": lambda: (tf_idf(*tickets[0]), tf_idf(*tickets[1])),
+        "answers": lambda: map(answers, (keywords(*words), keywords(*words[::-1]))),
+    }[kind]()
+    lk.Monitor.build(model, tickets[0], run, encoder=bag)
+    lk.Monitor.open(run, model, encoder=bag)
+    with pytest.raises(lk.Error, match="gives other results"):
+        lk.Monitor.open(run, changed, encoder=bag)
+
+
+def test_a_function_that_fails_on_made_up_samples_gets_no_real_ones(tickets, bag, run):
     known = dict(zip(*tickets[0], strict=True))
 
     def model(texts):
         return [known[text] for text in texts]
 
-    lk.Monitor.build(model, tickets[0], run, encoder=bag, previews=kept)
+    with pytest.warns(UserWarning, match="cannot notice when it changes"):
+        lk.Monitor.build(model, tickets[0], run, encoder=bag)
     assert len(lk.Monitor.open(run, model, encoder=bag).repository) == 300
-    assert ("secret" in (run / "manifest.json").read_text()) == kept
-    if kept:
-        with pytest.raises(lk.Error, match="gives other results"):
-            lk.Monitor.open(run, lambda texts: ["login"] * len(texts), encoder=bag)
+    assert "secret" not in (run / "manifest.json").read_text()
+
+
+def test_rare_values_of_a_table_stay_out_of_the_manifest(animals, run):
+    def model(frame):
+        return logits(frame[["x0", "x1", "x2"]]) + frame[["town"]].eq("Leeds").to_numpy()
+
+    towns = ["Leeds"] * 150 + ["York"] * 130 + ["Zennor"] * 12 + ["Ugley"] * 8
+    frame = table(animals[0]).drop(columns="said").assign(town=towns, debt=np.arange(300) % 290)
+    frame.loc[0, "debt"] = -987_654
+    repository = lk.Monitor.build(model, frame, run).repository
+    manifest = (run / "manifest.json").read_text()
+    for secret in ("Zennor", "Ugley", "987654"):
+        assert secret not in manifest
+        assert hashlib.sha256(secret.encode()).hexdigest()[:12] not in manifest
+    flags = repository._vectors("inputs", np.arange(300))[:, 5:]
+    assert len(np.unique(flags, axis=0)) == 4
+    with pytest.raises(lk.Error, match="gives other results"):
+        lk.Monitor.open(run, lambda x: model(x.replace("York", "Leeds")))
+
+
+def test_an_older_probe_can_be_emptied(tickets, bag, run):
+    model = tf_idf(*tickets[0])
+    stored = lk.Monitor.build(model, tickets[0], run, encoder=bag).repository._metadata
+    stored = stored["classifier"]["probe"]
+    assert probe.without_samples(stored) == stored
+    texts = {"kind": "list", "values": tickets[0][0][:16]}
+    older = stored | {"description": {"kind": "tuple", "parts": [[0, texts]]}}
+    emptied = probe.without_samples(older)
+    assert "secret" not in str(emptied)
+    assert probe.Probe(**emptied).covers("model")
+    probe.Probe(**emptied).check([probe.Subject("model", pytest.fail)], run, None)
 
 
 def test_a_build_calls_the_model_on_a_sample_only(run):

@@ -1,14 +1,17 @@
 """Made-up samples like the training data, on which a run tries its model again later.
 
-They are described in plain values, which hold no row of the data: numbers are drawn from each
-column's spread, texts from common words, and images and sounds are noise.
+They are described in plain values, and these outlive the removal of any row. So they hold nothing
+of one sample: numbers are drawn from each column's spread, categories are among the common ones,
+texts consist of our own words and the classes' names, and images and sounds are noise.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from decimal import ROUND_DOWN, Context
 from importlib import import_module
 from itertools import count
 from math import prod
@@ -26,36 +29,63 @@ from layerknn.data import media
 COUNT, NOISE_SAMPLES = 16, 2
 MOST_VALUES = 2**27
 KINDS = ("text", "text_pair", "image", "audio")
-# A word or value has to occur in this many samples before it is used.
-COMMON = 5
+# So many samples have to share a value before a run keeps it, or a digest of it.
+COMMON = 20
 MOST_COLUMNS = 512
-WORDS_PER_TEXT = 12
 ENTRIES = 50
-LONGEST_TEXT = 5_000
 LONGEST_SIDE, LONGEST_SECONDS = 1_024, 30
+# A model of words notices only those that it knows, so these span many subjects and languages.
 _OWN_WORDS = """
-the a my this that is was not no very and but why how when can please help i you it we they good
-bad great terrible love hate new old late wrong free money card account order payment price work
-time day home people film food team game news problem thanks need want lost change stop buy 1 20
+the a an my our your this that is was are be have has had do did not no yes very too and or but if
+why how when what where who can cannot will would should please help i you it we they he she of to
+in on at for with from about after before again still never always more less only all some thanks
+good bad great terrible awful excellent poor best worst love hate like happy angry sad sorry nice
+boring funny amazing disappointed recommend worth waste easy hard fast slow cheap expensive new old
+wrong right broken damaged missing lost stolen late early urgent free important quality problem
+money card account order payment pay paid price fee charge charged bill billing invoice refund cost
+credit debit bank loan transfer balance cash tax insurance claim contract subscription cancel plan
+discount offer sale buy sell bought purchase return exchange receipt customer service support staff
+complaint request question issue delivery deliver shipping ship parcel package address track arrived
+delay courier store shop product item size stock warranty repair replace install update upgrade
+login log password reset locked access email phone message call code number name user security app
+error bug crash fail failed screen page website link click download data file server network device
+computer software internet battery work working stop change open close send sent need want get know
+time day week month year today tomorrow date hour home house room hotel flight travel ticket booking
+car train city country world people family child friend school job team company business market
+news report government law court police election president war game sport match player win won prize
+film movie book story music song show food restaurant water weather health doctor patient pain
+hospital treatment study research science energy spam scam fraud winner 0 1 2 10 100 2020 $5 50% ! ?
+der die und nicht ich ist bitte rechnung le la et pas je est merci commande el que por una gracias
+pedido il che non grazie não obrigado het een niet och inte nie jest ve bir не и это في من 的 不 は
 """.split()  # noqa: SIM905
 
 
-def describe(values: Any, labels: np.ndarray, private: bool, verbatim: bool = False) -> Any:
-    """Describes `COUNT` samples like `values`.
+def describe(values: Any, labels: np.ndarray, names: Sequence[str], private: bool) -> Any:
+    """Describes `COUNT` samples like `values`, whose classes have these `names`.
 
     Each follows the samples of one of the `labels`, so that a model's answers differ. If
-    `private`, none of the user's words is used. If `verbatim`, texts and rows are the first real
-    ones, for a model that cannot make sense of others.
+    `private`, not even common categories are used.
     """
     random = np.random.RandomState(0)
     followed = labels[random.randint(len(labels), size=COUNT)]
     groups = [np.flatnonzero(labels == label) for label in followed]
-    return (_Copier if verbatim else _Maker)(groups, private, random).part(values)
+    return _Maker(groups, names, private, random).part(values) | {"common": COMMON}
+
+
+def may_hold_samples(form: Any) -> bool:
+    """Whether a description is from release 2.0 or earlier, which copied words and whole rows."""
+    if form is None or "common" in form:
+        return False
+    parts = (part for _, part in form.get("parts", ()))
+    return "columns" in form or "values" in form or any(map(may_hold_samples, parts))
 
 
 class _Maker:
-    def __init__(self, groups: list[np.ndarray], private: bool, random: Any) -> None:
+    def __init__(
+        self, groups: list[np.ndarray], names: Sequence[str], private: bool, random: Any
+    ) -> None:
         self._groups, self._private, self._random = groups, private, random
+        self._names = re.findall(r"[^\W_]+", " ".join(names).lower())[: len(_OWN_WORDS)]
 
     def part(self, values: Any) -> Any:
         if isinstance(values, dict | tuple):
@@ -102,7 +132,7 @@ class _Maker:
             finite = array[np.isfinite(array)].astype(float)
             mean, spread = (finite.mean(), 2 * finite.std()) if finite.size else (0, 1)
             low, high = max(mean - spread, finite.min(initial=0)), finite.max(initial=1)
-            return form | {"range": [_rounded(low), _rounded(min(mean + spread, high))]}
+            return form | {"range": [_rounded(low, 2), _rounded(min(mean + spread, high), 2)]}
         columns = array.reshape(len(array), -1).T.tolist()
         return form | {"columns": list(map(self._column, columns))}
 
@@ -113,11 +143,11 @@ class _Maker:
         common = {x for x, times in counts.items() if times >= COMMON}
         # Whole sentences that repeat are no categories.
         withheld = texts and (self._private or any(str(x).count(" ") > 3 for x in common))
-        if sum(counts[x] for x in common) >= 0.8 * len(plain) and not withheld:
+        if sum(counts[x] for x in common) >= len(plain) / 2 and not withheld:
             every = [x for x in plain if x in common]
             pools = ([plain[i] for i in rows if plain[i] in common] for rows in self._groups)
             return [self._pick(pool or every) for pool in pools]
-        return self._texts(plain) if texts else self._numbers(plain)
+        return self._texts() if texts else self._numbers(plain)
 
     def _numbers(self, values: list[Any]) -> list[Any]:
         column = np.ma.masked_invalid(np.array(values, float))
@@ -130,29 +160,18 @@ class _Maker:
         drawn = np.array(centres) + self._random.randn(COUNT) * column.std()
         drawn = abs(drawn) if column.min() >= 0 else drawn
         if (column % 1 == 0).all():
-            return np.rint(drawn).clip(column.min(), column.max()).astype(np.int64).tolist()
+            # They may be indices. To clip them would give away the least and the greatest.
+            within = (column.min() <= drawn) & (drawn <= column.max())
+            return np.rint(np.where(within, drawn, centres)).astype(np.int64).tolist()
         return list(map(_rounded, drawn))
 
-    def _texts(self, values: list[Any]) -> list[str]:
-        words = [[] if self._private else str(text or "").split()[:200] for text in values]
-        counts = Counter(word for text in {*map(tuple, words)} for word in set(text))
-        pools = (
-            [word for i in rows[:200] for word in words[i] if counts[word] >= COMMON]
-            for rows in self._groups
-        )
-        return [
-            " ".join(self._pick(pool or _OWN_WORDS) for _ in range(WORDS_PER_TEXT))
-            for pool in pools
-        ]
+    def _texts(self) -> list[str]:
+        """Between them, they have every word once."""
+        words = self._random.permutation([*_OWN_WORDS, *self._names])
+        return [" ".join(part) for part in np.array_split(words, COUNT)]
 
     def _pick(self, values: Sequence[Any]) -> Any:
         return values[self._random.randint(len(values))]
-
-
-class _Copier(_Maker):
-    def _column(self, values: Sequence[Any]) -> list[Any]:
-        rows = [_plain(values[index % len(values)]) for index in range(COUNT)]
-        return [row[:LONGEST_TEXT] if isinstance(row, str) else row for row in rows]
 
 
 def _plain(value: Any) -> str | float | None:
@@ -162,8 +181,9 @@ def _plain(value: Any) -> str | float | None:
     return value if finite or isinstance(value, str | int) else None
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.5g}")
+def _rounded(value: float, digits: int = 5) -> float:
+    """Toward zero, so that a bound stays within the data's range."""
+    return float(Context(digits, ROUND_DOWN).create_decimal(str(float(value))))
 
 
 @contextmanager

@@ -63,7 +63,7 @@ class Opaque:
         widths = {name: x.shape[1] for name, x in results[0][0].items()} if caller.layered else {}
         standardiser = None
         if not widths and options.encoder is None:
-            standardiser = Standardiser.fit(sample.inputs)
+            standardiser = Standardiser.fit(sample.inputs, made_up.COMMON)
             widths = {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}
         layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
         recipe = Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())

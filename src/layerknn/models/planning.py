@@ -8,7 +8,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names, without_one_hot
-from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.data.batches import Batch
 from layerknn.data.files import Files
 from layerknn.data.layout import Layout
@@ -180,7 +180,13 @@ class Planning:
         for view in classifier.views:
             classifier.model(view(few))
         labels = classifier.classes.indices(sample.labels, len(sample))
-        probe = Probe.record(classifier.subjects, sample, labels, not options.previews)
+        names = classifier.classes.names or ()
+        probe = Probe.record(classifier.subjects, sample, labels, names, not options.previews)
+        if classifier.recipe.framework == "function" and not probe.tells_of("model"):
+            warn(
+                "The model fails on made-up samples, or its results for them are random or all the "
+                "same, so the run cannot notice when it changes. Build again whenever it does."
+            )
         return replace(classifier, probe=probe)
 
 

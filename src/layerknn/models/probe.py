@@ -153,35 +153,34 @@ class Probe:
 
     @classmethod
     def record(
-        cls, subjects: Sequence[Subject], survey: Batch, labels: np.ndarray, private: bool
+        cls,
+        subjects: Sequence[Subject],
+        sample: Batch,
+        labels: np.ndarray,
+        names: Sequence[str],
+        private: bool,
     ) -> Self:
-        """Leaves out a subject that fails, or that does not repeat itself.
-
-        Unless `private`, real samples are tried where made-up ones tell too little.
-        """
-        shown = {key: x for key, x in survey.originals.items() if key in made_up.KINDS}
-        best, merit = cls(None, {}), 0
-        for verbatim in [False] if private else [False, True]:
-            if merit == 2 * len(subjects):
-                break
-            with suppress(Exception):  # Samples may be of any kind.
-                description = made_up.describe((survey.inputs, shown), labels, private, verbatim)
-                results = _repeatable(subjects, description)
-                # Results that are all the same would hide most changes.
-                own = sum(1 + bool(np.ptp(rows, axis=0).any()) for rows in results.values())
-                if own > merit:
-                    best, merit = cls(description, results), own
-        return best
+        """Leaves out a subject that fails, or that does not repeat itself."""
+        shown = {key: x for key, x in sample.originals.items() if key in made_up.KINDS}
+        with suppress(Exception):  # Samples may be of any kind.
+            description = made_up.describe((sample.inputs, shown), labels, names, private)
+            if results := _repeatable(subjects, description):
+                return cls(description, results)
+        return cls(None, {})
 
     def check(self, subjects: Sequence[Subject], where: object, count: int | None) -> None:
         """Refuses a changed subject. `count` is the number of samples to come; None on opening."""
-        for subject in subjects:
+        for subject in subjects if self._description else ():
             if self.covers(subject.name) and (count is None or not subject.ours):
                 self._paces[subject.name].run(partial(self._compare, subject, where), count)
 
     def covers(self, name: str) -> bool:
         """Whether it has results for the subject `name`."""
         return name in self.results
+
+    def tells_of(self, name: str) -> bool:
+        """Whether the subject's results differ from sample to sample. Else most changes hide."""
+        return self.covers(name) and bool(np.ptp(self.results[name], axis=0).any())
 
     def to_json(self) -> dict[str, Any]:
         results = {
@@ -216,6 +215,16 @@ class Probe:
             if changed > subject.lenience:
                 raise ArgumentError(said + remedy)
             warn(said + "If it has changed, build again.")
+
+
+def without_samples(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A stored probe, emptied if it may hold anything of a training sample. It then checks nothing.
+
+    The names of its subjects stay, since they say how the run prepares its samples.
+    """
+    if not made_up.may_hold_samples(stored["description"]):
+        return stored
+    return {"description": None, "results": {name: [] for name in stored["results"]}}
 
 
 def _repeatable(subjects: Sequence[Subject], description: Any) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ MOST_CATEGORIES = 64
 # Wider arrays get one scale for all their values, and wider sparse ones are folded to this width.
 MOST_SCALES = 4_096
 _FARTHEST = 1e4
+_FOLDS = "0123456789abcdef"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Standardiser:
         means: One for each numeric column, or one for all.
         gaps: The numeric columns that have a flag for missing values.
         categories: From the position of a column of categories to digests of its common ones.
+            Where it has rare ones too, each of `_FOLDS` flags the others whose digests begin so.
         keys: The columns' names, for records, which may leave some out.
     """
 
@@ -40,15 +42,18 @@ class Standardiser:
     keys: Sequence[Any] | None = None
 
     @classmethod
-    def fit(cls, inputs: Any) -> Self:
-        """Learns the scales from a sample of the training data."""
+    def fit(cls, inputs: Any, least: int = 2) -> Self:
+        """Learns the scales from a sample of the training data.
+
+        A guess can be checked against a digest, so it keeps none that under `least` samples share.
+        """
         if samples.is_sparse(inputs):
             return cls([0.0], [1.0], [], {})
         keys = None
         if isinstance(inputs, list) and isinstance(inputs[0], Mapping):
             keys = list(dict.fromkeys(key for record in inputs for key in record))
         parts = _parts(inputs, keys)
-        categories = {str(i): _common(x) for i, x in enumerate(parts) if not _is_numeric(x)}
+        categories = {str(i): _common(x, least) for i, x in enumerate(parts) if not _is_numeric(x)}
         numbers = np.ma.masked_invalid(_numbers(parts, categories))
         if not numbers.size and not any(categories.values()):
             raise _no_numbers()
@@ -74,7 +79,8 @@ class Standardiser:
         scaled = np.nan_to_num((numbers - self.means) / self.deviations).clip(-_FARTHEST, _FARTHEST)
         flags = [np.isnan(numbers[:, self.gaps])]
         for position, common in self.categories.items():
-            found = np.array(_digests(parts[int(position)]))
+            known = set(common)
+            found = np.array([x if x in known else x[0] for x in _digests(parts[int(position)])])
             flags.append(found[:, None] == np.array(common, str))
         # Two rows then differ by 2 in a category, about as much as a rare number does.
         return np.hstack([scaled, *flags], dtype=np.float32)
@@ -137,11 +143,15 @@ def _digests(column: Any) -> list[str]:
     return [found[name] for name in names]
 
 
-def _common(column: Any) -> list[str]:
+def _common(column: Any, least: int) -> list[str]:
     counts = Counter(_digests(column)).most_common(MOST_CATEGORIES)
-    common = {digest: count for digest, count in counts if count > 1}
+    repeated = {digest: count for digest, count in counts if count > 1}
     # Free texts and ids are no categories, though a few repeat.
-    return list(common) if sum(common.values()) >= len(column) / 5 else []
+    if sum(repeated.values()) < len(column) / 5:
+        return []
+    gap = _digests([None])[0]
+    common = [digest for digest, count in repeated.items() if count >= least or digest == gap]
+    return common if len(common) == len(repeated) else [*common, *_FOLDS]
 
 
 def _folded(matrix: Any) -> np.ndarray:
