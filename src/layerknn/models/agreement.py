@@ -112,6 +112,13 @@ def check_output(planner: Planner, labels: np.ndarray, scores: Scores, unseen: b
     least = least_agreement(classes, unseen and width < 2 * classes)
     if heads.looks_like_features(part, spot) and width > classes and share < least:
         raise heads.headless(width, labels, share)
+    beyond = np.mean(said[part] >= classes)
+    if beyond > 0.9 and width >= 2 * classes and len(labels) >= FEW_ROWS and np.ptp(labels):
+        raise ArgumentError(
+            f"The model has {width} outputs, and the labels go up to {labels.max()}. For "
+            f"{beyond:.0%} of the samples it predicts a class beyond them, so it seems to have no "
+            "classification head, or one for other classes. Pass the classifier for these labels."
+        )
 
 
 def check(labels: np.ndarray, predictions: np.ndarray, classes: Classes, unseen: bool) -> None:
@@ -123,13 +130,6 @@ def check(labels: np.ndarray, predictions: np.ndarray, classes: Classes, unseen:
             "it with ",
             Option("class_names"),
             " and label the samples by name. Or else renumber the labels, or reorder the scores.",
-        )
-    beyond = np.mean(predictions > labels.max())
-    if beyond > 0.9 and len(labels) >= FEW_ROWS and classes.count >= 2 * (labels.max() + 1) > 2:
-        raise ArgumentError(
-            f"The model has {classes.count} outputs, and the labels go up to {labels.max()}. For "
-            f"{beyond:.0%} of the samples it predicts a class beyond them, so it seems to have no "
-            "classification head, or one for other classes. Pass the classifier for these labels."
         )
     if (share := np.mean(labels == predictions)) < least_agreement(classes.count, unseen):
         warn(
@@ -162,7 +162,7 @@ def better_order(labels: np.ndarray, predictions: np.ndarray, classes: Classes) 
     for group in groups:
         if len(group) and _is_clear(counts, group, partner[group]):
             order[present[partner[group]]] = present[group]
-    return [] if (order == np.arange(classes.count)).all() else list(map(classes.name, order))
+    return [classes.name(int(x)) for x in order] if (np.diff(order) < 0).any() else []
 
 
 def _is_clear(counts: np.ndarray, group: np.ndarray, partners: np.ndarray) -> bool:

@@ -26,6 +26,8 @@ SKETCHED, LAYER_SKETCHED = 8, 16
 ALWAYS_CPU_SECONDS, LOCAL_SECONDS = 0.01, 0.25
 TIME_SHARE = 0.01
 LARGE_CALL = 32
+# The longest that a network goes unchecked.
+MOST_CALLS, MOST_SECONDS = 100, 60.0
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,15 @@ class Pace:
     """Says when a check is due under an open monitor. Threads may share it.
 
     That is in a call that is large beside the check, unless it calls a service, and in any case
-    for a small share of the time. A quick check runs in every call. That of a `network` never
-    calls a service, and waits even if it is quick, since its settings show most changes.
+    now and then. A quick check runs in every call, except that of a `network`, whose settings show
+    most changes.
     """
 
     def __init__(self, network: bool = False) -> None:
         self._network = network
         self._seconds, self._cpu_seconds, self._last = np.inf, np.inf, -np.inf
         self._settings: Any = None
+        self._calls = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has another clock, and other modules in its settings."""
@@ -70,20 +73,21 @@ class Pace:
 
         So is a check that has failed, or whose `settings` have changed.
         """
+        self._calls += 1
         if not (count is None or settings != self._settings or self._is_due(count)):
             return
         start, cpu, self._last = time.monotonic(), time.thread_time(), -np.inf
         check()
-        self._last, self._settings = time.monotonic(), settings
+        self._last, self._settings, self._calls = time.monotonic(), settings, 0
         self._seconds = min(self._seconds, self._last - start)
         self._cpu_seconds = min(self._cpu_seconds, time.thread_time() - cpu)
 
     def _is_due(self, count: int) -> bool:
-        is_local = self._network or self._seconds < LOCAL_SECONDS
-        is_quick = not self._network and self._cpu_seconds < ALWAYS_CPU_SECONDS
-        if is_local and (is_quick or count >= LARGE_CALL):
-            return True
-        return (time.monotonic() - self._last) * TIME_SHARE >= self._seconds
+        waited, is_large = time.monotonic() - self._last, count >= LARGE_CALL
+        if self._network:
+            return is_large or self._calls >= MOST_CALLS or waited > MOST_SECONDS
+        is_cheap = is_large or self._cpu_seconds < ALWAYS_CPU_SECONDS
+        return (is_cheap and self._seconds < LOCAL_SECONDS) or waited * TIME_SHARE >= self._seconds
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ MOST_CATEGORIES = 64
 # Wider arrays get one scale for all their values, and wider sparse ones are folded to this width.
 MOST_SCALES = 4_096
 _FARTHEST = 1e4
-_FOLDS = "0123456789abcdef"
+_SHORT = 2
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Standardiser:
         means: One for each numeric column, or one for all.
         gaps: The numeric columns that have a flag for missing values.
         categories: From the position of a column of categories to digests of its common ones.
-            Where it has rare ones too, each of `_FOLDS` flags the others whose digests begin so.
+            A rare one's is cut so short that one in 256 of all possible values has it.
         keys: The columns' names, for records, which may leave some out.
     """
 
@@ -45,7 +45,7 @@ class Standardiser:
     def fit(cls, inputs: Any, least: int = 2) -> Self:
         """Learns the scales from a sample of the training data.
 
-        A guess can be checked against a digest, so it keeps none that under `least` samples share.
+        A digest confirms a guess, so a category needs `least` samples to get a whole one.
         """
         if samples.is_sparse(inputs):
             return cls([0.0], [1.0], [], {})
@@ -79,8 +79,8 @@ class Standardiser:
         scaled = np.nan_to_num((numbers - self.means) / self.deviations).clip(-_FARTHEST, _FARTHEST)
         flags = [np.isnan(numbers[:, self.gaps])]
         for position, common in self.categories.items():
-            known = set(common)
-            found = np.array([x if x in known else x[0] for x in _digests(parts[int(position)])])
+            known, digests = set(common), _digests(parts[int(position)])
+            found = np.array([x if x in known else x[:_SHORT] for x in digests])
             flags.append(found[:, None] == np.array(common, str))
         # Two rows then differ by 2 in a category, about as much as a rare number does.
         return np.hstack([scaled, *flags], dtype=np.float32)
@@ -149,9 +149,7 @@ def _common(column: Any, least: int) -> list[str]:
     # Free texts and ids are no categories, though a few repeat.
     if sum(repeated.values()) < len(column) / 5:
         return []
-    gap = _digests([None])[0]
-    common = [digest for digest, count in repeated.items() if count >= least or digest == gap]
-    return common if len(common) == len(repeated) else [*common, *_FOLDS]
+    return list(dict.fromkeys(x if n >= least else x[:_SHORT] for x, n in repeated.items()))
 
 
 def _folded(matrix: Any) -> np.ndarray:

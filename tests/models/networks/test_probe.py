@@ -92,7 +92,8 @@ def test_unsaved_tensors_are_noticed_on_the_next_call(model, tmp_path, change):
 @pytest.mark.parametrize(
     ("network", "seconds", "computing", "count", "expected"),
     [
-        (True, 2**-10, True, 1, range(0, 250, 99)),
+        (True, 2**-10, True, 1, range(0, 250, 100)),
+        (True, 2, True, 1, range(0, 250, 30)),
         (True, 1, True, LARGE_CALL, range(250)),
         (False, 2**-10, True, 1, range(250)),
         (False, 2**-4, True, 1, range(0, 250, 99)),
