@@ -8,14 +8,14 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, closest
-from layerknn.models.networks.trace import INPUT, INPUTS, OUTPUT, Call, Spot, Trace
+from layerknn.models.networks.trace import INPUT, INPUTS, OUTPUT, LayerCall, Spot, TracedPass
 
 MOST_STAGES = 12
 # Position embeddings are the same for every sample.
 _POSITIONS = re.compile(r"(wpe|rotary\w*|embed_positions|pos(ition)?_emb\w*)$")
 
 
-def named_layers(trace: Trace, part: str, names: str | Iterable[str]) -> list[Spot]:
+def named_layers(trace: TracedPass, part: str, names: str | Iterable[str]) -> list[Spot]:
     """The layers called `names`, in execution order. The output `part` has the scores."""
     spots = {**trace.spots, OUTPUT: trace.outputs[part]}
     wanted = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
@@ -41,13 +41,13 @@ def named_layers(trace: Trace, part: str, names: str | Iterable[str]) -> list[Sp
     return [spot for name, spot in spots.items() if name in wanted]
 
 
-def usable(trace: Trace, part: str) -> list[Spot]:
+def usable(trace: TracedPass, part: str) -> list[Spot]:
     """Every tensor that has one entry per sample, in execution order."""
     spots = (*trace.spots.values(), trace.outputs[part])
     return [spot for spot in spots if spot.batch_axis is not None]
 
 
-def main_stages(trace: Trace, part: str, frames: bool = True) -> list[Spot]:
+def main_stages(trace: TracedPass, part: str, frames: bool = True) -> list[Spot]:
     """About a dozen stages at most, ending with the penultimate layer and the output `part`.
 
     `frames` says whether tensors with frames folded into the batch count.
@@ -94,7 +94,7 @@ def _reduces(before: Spot, after: Spot) -> bool:
     return pools or (after.is_vector and after.size != before.size)
 
 
-def _prune(calls: Iterable[Call], frames: bool, masked: bool) -> Iterator[Call]:
+def _prune(calls: Iterable[LayerCall], frames: bool, masked: bool) -> Iterator[LayerCall]:
     """The calls that say something about each sample."""
     for call in calls:
         spot = call.output
@@ -112,11 +112,11 @@ def _prune(calls: Iterable[Call], frames: bool, masked: bool) -> Iterator[Call]:
             yield replace(call, children=children)
 
 
-def _steps(call: Call) -> int:
+def _steps(call: LayerCall) -> int:
     return sum(map(_steps, call.children)) or int(call.role == "step")
 
 
-def _split(calls: Sequence[Call], total: int, last: bool) -> Iterator[Call]:
+def _split(calls: Sequence[LayerCall], total: int, last: bool) -> Iterator[LayerCall]:
     """Opens the head, whatever holds most of the `total` steps, and a small model's groups."""
     head = max((i for i, call in enumerate(calls) if _steps(call)), default=None) if last else None
     for i, call in enumerate(calls):
@@ -126,7 +126,7 @@ def _split(calls: Sequence[Call], total: int, last: bool) -> Iterator[Call]:
             yield call
 
 
-def _opens(call: Call, total: int, is_head: bool) -> bool:
+def _opens(call: LayerCall, total: int, is_head: bool) -> bool:
     steps, children = _steps(call), call.children
     # Residual blocks keep their input's shape, and embeddings have no float input.
     given = call.input.shape if call.input else ()
@@ -141,13 +141,13 @@ def _opens(call: Call, total: int, is_head: bool) -> bool:
     return flattens or (steps > 1 and (steps > total / 2 or total <= MOST_STAGES))
 
 
-def _is_numbered(call: Call) -> bool:
+def _is_numbered(call: LayerCall) -> bool:
     return call.output.name.rpartition(".")[2].isdigit()
 
 
-def _merge(calls: Iterable[Call]) -> list[Call]:
+def _merge(calls: Iterable[LayerCall]) -> list[LayerCall]:
     """Takes each step after its activation and normalisation, and skips mere relays."""
-    stages: list[Call] = []
+    stages: list[LayerCall] = []
     for call in calls:
         previous = stages[-1] if stages else None
         if _steps(call):

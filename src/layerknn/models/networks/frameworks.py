@@ -13,7 +13,7 @@ from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.samples import is_a
 from layerknn.data.batches import map_inputs
 from layerknn.models.networks.pooling import ROUNDING, Layer
-from layerknn.models.networks.trace import Trace
+from layerknn.models.networks.trace import TracedPass
 
 # Each adapter, and the types of model that it takes. The first that fits is used: on its torch back
 # end, a Keras model is a torch module too.
@@ -62,7 +62,7 @@ class Model(ABC):
     native: Any
 
     @abstractmethod
-    def trace(self, inputs: Any) -> Trace:
+    def trace(self, inputs: Any) -> TracedPass:
         """Describes a forward pass on inputs like these."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Option, some
-from layerknn.models.networks.trace import Spot, Trace
+from layerknn.models.networks.trace import Spot, TracedPass
 
 MOST_CANDIDATES = 16
 _SCORES = re.compile(r"logit|score|prob|pred|class", re.IGNORECASE)
@@ -22,7 +22,7 @@ _TASKS = {"regression": "regression", "multi_label_classification": "multi-label
 _SEVERAL = 0.2
 
 
-def named(trace: Trace, output: str | int) -> str:
+def named(trace: TracedPass, output: str | int) -> str:
     """The output that the user means by a key, a position or the name of the layer giving it."""
     names, wanted = list(trace.outputs), str(output)
     heads = list(dict.fromkeys(name.partition(".")[0] for name in names))
@@ -40,7 +40,9 @@ def named(trace: Trace, output: str | int) -> str:
     return wanted
 
 
-def ranked(trace: Trace, inputs: Collection[tuple[int, ...]], classes: int | None) -> list[str]:
+def ranked(
+    trace: TracedPass, inputs: Collection[tuple[int, ...]], classes: int | None
+) -> list[str]:
     """The outputs that could be the scores, the likeliest first, by their names and shapes.
 
     `inputs` are the shapes of one sample's inputs. If no output is a vector, it is the first.
@@ -73,7 +75,7 @@ def ranked(trace: Trace, inputs: Collection[tuple[int, ...]], classes: int | Non
     return sorted(vectors, key=doubts)[:MOST_CANDIDATES] or usable[:1]
 
 
-def rivals(trace: Trace, names: list[str]) -> list[str]:
+def rivals(trace: TracedPass, names: list[str]) -> list[str]:
     """Those of the `ranked` outputs that only labels can tell from the first."""
     best = trace.outputs[names[0]]
     if names[0] == "logits":
@@ -82,7 +84,7 @@ def rivals(trace: Trace, names: list[str]) -> list[str]:
     return [x for x in names[1:] if trace.outputs[x].lineage.weighted != best.lineage.weighted]
 
 
-def plausible(trace: Trace, best: str, other: str) -> bool:
+def plausible(trace: TracedPass, best: str, other: str) -> bool:
     """Whether nothing but its place speaks against the output `other`, and for `best`."""
     ours, theirs = trace.outputs[best], trace.outputs[other]
     return not (
@@ -105,7 +107,7 @@ def depth(spot: Spot) -> int:
     return spot.lineage.weighted.bit_count()
 
 
-def listed(trace: Trace, names: Collection[str]) -> str:
+def listed(trace: TracedPass, names: Collection[str]) -> str:
     """Some outputs with one sample's shapes, for a message."""
     if list(names) == [""]:
         return "a single tensor"
@@ -114,7 +116,7 @@ def listed(trace: Trace, names: Collection[str]) -> str:
     return ", ".join(shown[:8]) or "none"
 
 
-def _usable(trace: Trace) -> list[str]:
+def _usable(trace: TracedPass) -> list[str]:
     return [name for name, spot in trace.outputs.items() if spot.batch_axis is not None]
 
 

@@ -21,12 +21,12 @@ from layerknn.models.networks.pooling import ROUNDING, Layer, pooled
 from layerknn.models.networks.trace import (
     INPUT,
     OUTPUT,
-    Call,
     Flow,
+    LayerCall,
     Lineage,
     Node,
     Spot,
-    Trace,
+    TracedPass,
     main_path,
     parts,
     role_of,
@@ -52,8 +52,8 @@ class KerasModel(Model):
             inputs = {x.name: x for x in getattr(model, "inputs", None) or ()}
         self._shapes = {name: tuple(x.shape[1:]) for name, x in inputs.items()}
 
-    def trace(self, inputs: Any) -> Trace:
-        def once(copies: Any) -> Trace:
+    def trace(self, inputs: Any) -> TracedPass:
+        def once(copies: Any) -> TracedPass:
             tracer = _KerasTracer(self._given_mask(copies) is not None)
             result = self._call(copies, tracer.see)
             return tracer.finish(result, list(_layers(self.native)))
@@ -192,17 +192,17 @@ class _KerasTracer:
         self.nodes.append(Node(role, reads, outputs, lineage, given=hidden))
         self.unread += outputs
 
-    def finish(self, result: Any, names: Sequence[str]) -> Trace:
+    def finish(self, result: Any, names: Sequence[str]) -> TracedPass:
         tensors = parts(result, keras.ops.is_tensor)
         self.nodes.append(Node("relay", self._reads(list(tensors.values())), {}, Lineage()))
         outputs = {part: self._spot(OUTPUT, _main_tensor(x)) for part, x in tensors.items()}
         start = next((node.inputs[0] for node in self.nodes if node.inputs), None)
 
-        def path(part: str) -> list[Call]:
+        def path(part: str) -> list[LayerCall]:
             return main_path(self.nodes, start, id(tensors[part]), outputs[part].lineage)
 
         idle = [name for name in names if name not in self.spots]
-        return Trace(self.spots, outputs, path, idle, self.masked)
+        return TracedPass(self.spots, outputs, path, idle, self.masked)
 
     def _reads(self, tensors: list[Any]) -> list[int]:
         """Their keys. What a function has made stands for the outputs that no layer has read."""

@@ -20,14 +20,14 @@ from layerknn.models.networks.trace import (
     INPUTS,
     OUTPUT,
     PROBE_SIZES,
-    Call,
     Channels,
     Flow,
+    LayerCall,
     Lineage,
     Node,
     Role,
     Spot,
-    Trace,
+    TracedPass,
     channels_after,
     main_path,
 )
@@ -69,7 +69,7 @@ class OnnxModel(Model):
         """Another process makes its own sessions."""
         return type(self), (self.native,)
 
-    def trace(self, inputs: Any) -> Trace:
+    def trace(self, inputs: Any) -> TracedPass:
         count = self._fixed_batch or PROBE_SIZES[0]
         feed = self._feed(repeat_first(inputs, count))
         graph = self.native.graph
@@ -223,7 +223,7 @@ def _stored_tensors(message: Any) -> Iterator[Any]:
                 yield from _stored_tensors(item)
 
 
-def _trace(graph: Any, values: dict[str, Any], inputs: Sequence[str], count: int) -> Trace:
+def _trace(graph: Any, values: dict[str, Any], inputs: Sequence[str], count: int) -> TracedPass:
     """`values` come from `count` copies of one sample."""
     tables = {weight.name for weight in graph.initializer if len(weight.dims) == 2}
     lineages = dict.fromkeys(inputs, INPUTS)
@@ -261,14 +261,14 @@ def _trace(graph: Any, values: dict[str, Any], inputs: Sequence[str], count: int
     start = next((name for name in inputs if _is_float(values[name])), "mask")
     mask = token_mask({name: values[name] for name in inputs})
 
-    def path(part: str) -> list[Call]:
+    def path(part: str) -> list[LayerCall]:
         calls = main_path(nodes, None if "mask" in start else start, part, results[part].lineage)
         return _with_last_tokens(calls, values, values[part], mask)
 
     # Only the sequences that may be a head's are needed later.
     widths = {spot.full_shape[-1:] for spot in results.values()}
     values = {name: x for name, x in values.items() if name in results or _shape(x)[-1:] in widths}
-    return Trace(spots, results, path, masked=mask is not None)
+    return TracedPass(spots, results, path, masked=mask is not None)
 
 
 def scales(graph: Any) -> dict[str, tuple[float, float]]:
@@ -294,7 +294,9 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
-def _with_last_tokens(calls: list[Call], values: Any, scores: np.ndarray, mask: Any) -> list[Call]:
+def _with_last_tokens(
+    calls: list[LayerCall], values: Any, scores: np.ndarray, mask: Any
+) -> list[LayerCall]:
     """A decoder's head scores every token, and the model keeps the last."""
     for index in reversed(range(1, len(calls))):
         tokens = values.get(calls[index].output.name)

@@ -32,12 +32,12 @@ from layerknn.models.networks.trace import (
     INPUT,
     INPUTS,
     OUTPUT,
-    Call,
     Channels,
     Flow,
+    LayerCall,
     Lineage,
     Spot,
-    Trace,
+    TracedPass,
     channels_after,
     role_of,
     with_batch_axes,
@@ -67,7 +67,7 @@ class TorchModel(Model):
                 "hooks. Pass the torch.nn.Module that it was made from, or export that to ONNX."
             )
 
-    def trace(self, inputs: Any) -> Trace:
+    def trace(self, inputs: Any) -> TracedPass:
         return with_batch_axes(partial(_trace_once, self.native), inputs)
 
     def run(self, inputs: Any, layers: Sequence[Layer], mask: Any = None) -> dict[str, np.ndarray]:
@@ -306,7 +306,7 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _trace_once(model: nn.Module, inputs: Any) -> Trace:
+def _trace_once(model: nn.Module, inputs: Any) -> TracedPass:
     """The calls and tensors of a pass on `inputs`, as yet without their batch axes."""
     modules = named_modules(model)
     given = arguments(model, modules.values(), inputs)
@@ -321,12 +321,12 @@ def _trace_once(model: nn.Module, inputs: Any) -> Trace:
             "modules. Call them as `layer(x)`, or export the model to ONNX."
         )
 
-    def path(part: str) -> list[Call]:
+    def path(part: str) -> list[LayerCall]:
         scores = outputs[part].lineage
         return list(_leading_to(calls, scores)) if scores.follows_inputs else calls
 
     idle = [name for name in modules if name and name not in tracer.spots]
-    return Trace(tracer.spots, outputs, path, idle, given.mask is not None)
+    return TracedPass(tracer.spots, outputs, path, idle, given.mask is not None)
 
 
 class _TorchTracer:
@@ -335,9 +335,9 @@ class _TorchTracer:
     def __init__(self, modules: dict[str, nn.Module], mask: Any, following: Following) -> None:
         self.modules, self.mask, self.following = modules, mask, following
         self.spots: dict[str, Spot] = {}
-        self.open = [Call(Spot("", ()), "relay")]
+        self.open = [LayerCall(Spot("", ()), "relay")]
         self.channels = Channels()
-        self.last_tokens: list[tuple[Call, torch.Tensor]] = []
+        self.last_tokens: list[tuple[LayerCall, torch.Tensor]] = []
 
     def see(self, name: str, value: Any) -> None:
         module = self.modules[module_of(name)]
@@ -351,7 +351,7 @@ class _TorchTracer:
         if name.endswith(INPUT):
             sequential = isinstance(module, nn.Sequential)
             role = role_of(kind, (weight.ndim for weight in module.parameters()))
-            self.open.append(Call(spot, role, spot, sequential=sequential))
+            self.open.append(LayerCall(spot, role, spot, sequential=sequential))
             return
         call = self.open.pop()
         call.output = spot
@@ -393,7 +393,7 @@ def _is_leaf(module: nn.Module) -> bool:
     return all(name == "_packed_params" for name, _ in module.named_children())
 
 
-def _is_adapted(call: Call) -> bool:
+def _is_adapted(call: LayerCall) -> bool:
     """Whether a call is one layer with corrections that are computed beside it, as by LoRA."""
     steps = [child for child in call.children if child.role == "step"]
     if len(steps) < 2 or steps[0].children or not (call.input and steps[0].input):
@@ -407,7 +407,7 @@ def _is_adapted(call: Call) -> bool:
     )
 
 
-def _leading_to(calls: Iterable[Call], scores: Lineage) -> Iterator[Call]:
+def _leading_to(calls: Iterable[LayerCall], scores: Lineage) -> Iterator[LayerCall]:
     """The calls between the inputs and the scores: no other head, and no table of positions."""
     for call in calls:
         children, lineage = list(_leading_to(call.children, scores)), call.output.lineage

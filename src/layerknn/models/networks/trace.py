@@ -178,18 +178,18 @@ class Channels:
 
 
 @dataclass
-class Call:
+class LayerCall:
     """One call of a layer. `role` counts only where it has no `children`."""
 
     output: Spot
     role: Role
     input: Spot | None = None
-    children: list["Call"] = field(default_factory=list)
+    children: list["LayerCall"] = field(default_factory=list)
     sequential: bool = False
 
 
 @dataclass
-class Trace:
+class TracedPass:
     """One forward pass.
 
     Attributes:
@@ -203,7 +203,7 @@ class Trace:
 
     spots: dict[str, Spot]
     outputs: dict[str, Spot]
-    path: Callable[[str], list[Call]]
+    path: Callable[[str], list[LayerCall]]
     idle: Sequence[str] = ()
     masked: bool = False
 
@@ -227,7 +227,7 @@ def parts(result: Any, is_tensor: Callable[[Any], bool], name: str = "") -> dict
     return found
 
 
-def with_batch_axes(run: Callable[[Any], Trace], inputs: Any) -> Trace:
+def with_batch_axes(run: Callable[[Any], TracedPass], inputs: Any) -> TracedPass:
     """Traces a few copies of one sample, and finds each tensor's batch axis.
 
     That is the axis whose length follows the number of copies. A second pass settles any doubt.
@@ -277,7 +277,9 @@ class Node:
     given: Spot | None = None
 
 
-def main_path(nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Lineage) -> list[Call]:
+def main_path(
+    nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Lineage
+) -> list[LayerCall]:
     """The tensors that everything passes through from the input `start` to the output `end`.
 
     The nodes between two of them, such as a residual block, count as one call. Masks and position
@@ -302,6 +304,6 @@ def main_path(nodes: Sequence[Node], start: Hashable, end: Hashable, scores: Lin
         live = {key for key in live | made if last_use.get(key, index) > index}
         if len(live) == 1 and live <= set(per_sample):
             role: Role = "step" if "step" in roles else "finish" if "finish" in roles else "relay"
-            calls.append(Call(per_sample[next(iter(live))], role, given))
+            calls.append(LayerCall(per_sample[next(iter(live))], role, given))
             roles.clear()
     return calls
