@@ -93,7 +93,10 @@ class Detector:
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
         """
         labels = checked(table)._classes.read(labels)
-        return cls._fit(Observation.of(table, outputs, output_kind, labels), method)
+        observation = Observation.of(table, outputs, output_kind, labels)
+        leaks.warn_if_training_data(table)
+        leaks.warn_if_classes_absent(observation, table._classes)
+        return cls._fit(observation, method)
 
     def calibrate(
         self,
@@ -146,7 +149,7 @@ class Detector:
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        return self._calibrated(self._observed(table, outputs, classes.read(labels)), asked)
+        return self._recalibrated(self._observed(table, outputs, classes.read(labels)), asked)
 
     def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
         """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
@@ -182,18 +185,10 @@ class Detector:
         return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
 
     @classmethod
-    def _fit(
-        cls,
-        observation: Observation,
-        method: str,
-        usual: np.ndarray | None = None,
-        vetted: bool = False,
-    ) -> Self:
+    def _fit(cls, observation: Observation, method: str, usual: np.ndarray | None = None) -> Self:
         """Fits a detector that has no guarantees yet.
 
-        Args:
-            usual: Marks the inputs that were drawn at random, if others were picked as hard.
-            vetted: Whether the caller has already warned of data that is not held out.
+        `usual` marks the inputs that were drawn at random, if others were picked as hard.
         """
         checks.choice(method, "method", METHODS)
         if len(observation) < LEAST_SAMPLES:
@@ -202,9 +197,6 @@ class Detector:
                 f"about 500. There are {len(observation)}."
             )
         random = observation if usual is None or usual.sum() < LEAST_SAMPLES else observation[usual]
-        if not vetted:
-            leaks.warn_if_training_data(observation.table)
-            leaks.warn_if_classes_absent(observation, observation.table._classes)
         scorer, drift = Scorer.fit(observation, random, method)
         return cls(scorer, Policy(drift=drift))
 
@@ -215,27 +207,27 @@ class Detector:
             neighbours.required_evidence(table)
         return observation
 
+    def _recalibrated(self, observation: Observation, asked: Guarantees) -> Self:
+        leaks.warn_if_training_data(observation.table)
+        leaks.warn_if_fitted_on(observation.table, self._scorer.fitted_on)
+        return self._calibrated(observation, asked)
+
     def _calibrated(
         self,
         observation: Observation,
         asked: Guarantees,
         unanswered: np.ndarray | None = None,
-        vetted: bool = False,
         screen: Screen | None = None,
     ) -> Self:
         """Adds rules that keep `asked`, and warns of those that the data does not prove.
 
         Args:
             unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
-            vetted: As for `_fit`.
             screen: Rules out those of the inputs that it was fitted on, and all like them.
         """
         asked.require_any()
         if not len(observation):
             raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
-        if not vetted:
-            leaks.warn_if_training_data(observation.table)
-            leaks.warn_if_fitted_on(observation.table, self._scorer.fitted_on)
         scorer, policy = self._scorer, replace(self._policy, screen=screen)
         if observation.table._origin != scorer.origin:
             scorer, policy = scorer.moved_to(observation), replace(policy, curve=None)
@@ -338,12 +330,9 @@ def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) 
     """
     if not asked:
         leaks.warn_if_classes_absent(observation, observation.table._classes)
-        detector = Detector._fit(observation, method, vetted=True)
-        return detector._with(asked=asked)
-    order, count = (
-        np.random.default_rng(0).permutation(len(observation)),
-        fitting_size(len(observation)),
-    )
+        return Detector._fit(observation, method)._with(asked=asked)
+    order = np.random.default_rng(0).permutation(len(observation))
+    count = fitting_size(len(observation))
     screen, hard = None, np.empty(0, int)
     # Sets and miss rates are about every input, so their proofs can spare none.
     alone = not (asked.class_risk or asked.class_miss or asked.coverage)
@@ -352,14 +341,10 @@ def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) 
         if screen := _screen(observation[order[:fewer]], asked, len(observation) - count):
             count, hard = fewer, order[fewer:][screen.rules_out(observation[order[fewer:]])]
     rows = np.append(order[:count], hard)
-    detector = Detector._fit(
-        observation[rows], method, usual=np.arange(len(rows)) < count, vetted=True
-    )
+    detector = Detector._fit(observation[rows], method, usual=np.arange(len(rows)) < count)
     # The p-values take no part in a verdict, so they may compare with all the data.
     detector = detector._with(ood=detector._scorer.ood.referred_to(observation))
-    detector = detector._calibrated(
-        observation[np.sort(order[count:])], asked, vetted=True, screen=screen
-    )
+    detector = detector._calibrated(observation[np.sort(order[count:])], asked, screen=screen)
     return detector._with(calibrated_samples=len(observation) - len(rows))
 
 

@@ -172,11 +172,8 @@ def absent_classes(observation: Observation) -> tuple[int, ...]:
 
     The first rows of a sorted file have such gaps.
     """
-    classes, truth, neighbours = (
-        observation.outputs.classes,
-        observation.truth,
-        observation.table.labels,
-    )
+    classes, truth = observation.outputs.classes, observation.truth
+    neighbours = observation.table.labels
     if (stored := observation.table._counts) is None:
         stored = np.bincount(neighbours[neighbours >= 0])
     known = truth[truth >= 0]

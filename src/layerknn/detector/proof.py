@@ -315,10 +315,6 @@ class Coverage:
     missing: Annotated[int, Meta(ge=0, le=10**18)] = 0
     absent: tuple[Count, ...] = ()
 
-    @property
-    def by_class(self) -> bool:
-        return isinstance(self.threshold, tuple)
-
     @classmethod
     def overall(
         cls, scores: np.ndarray, truth: np.ndarray, coverage: float

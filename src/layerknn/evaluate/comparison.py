@@ -75,11 +75,8 @@ def evaluate(
     if max_risk is None:
         max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
-    ours, table, wrong = (
-        detector._assess(observation).error_probability,
-        observation.table,
-        observation.wrong,
-    )
+    ours = detector._assess(observation).error_probability
+    table, wrong = observation.table, observation.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "

@@ -200,9 +200,7 @@ class Refit:
             held_out or (len(observation) >= LEAST_TO_REFIT and count >= LEAST_USUAL)
         ):
             fitted = len(observation)
-            detector = Detector._fit(
-                observation, detector.method, np.arange(fitted) < count, vetted=True
-            )
+            detector = Detector._fit(observation, detector.method, np.arange(fitted) < count)
         # A large reference finds small drift, and one day's spot checks hardly move it.
         return self._calibrated(detector, examples, recent if outdated else usual), fitted
 
@@ -257,7 +255,7 @@ class Refit:
             leaks.warn_if_training_data(proving.table)
             passed_over = np.isin(proving.ids, spots["number"][spots.passed_over])
             with muted():
-                detector = detector._calibrated(proving, asked, passed_over, vetted=True)
+                detector = detector._calibrated(proving, asked, passed_over)
             if detector._policy.budget and accepts_nothing(detector):
                 # The estimate is for this detector, and the next will have learnt from more.
                 missing = min(

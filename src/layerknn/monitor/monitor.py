@@ -301,7 +301,7 @@ class Monitor(Run):
         )
         guarantees.require_any()
         observation = concatenate(list(pipeline.observe_for(heldout_data, search, labels=True)))
-        self._keep(state.fitted._calibrated(observation, guarantees), state, amending=True)
+        self._keep(state.fitted._recalibrated(observation, guarantees), state, amending=True)
         return self
 
     def assess(
