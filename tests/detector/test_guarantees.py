@@ -77,6 +77,8 @@ def test_held_out_data_that_lacks_a_class_gets_a_warning_and_keeps_its_coverage(
     with pytest.warns(UserWarning, match='class "spam".* in every prediction set'):
         ready = detector.calibrate(*draw(500, 2, (0.9, 0, 0.1)), coverage=0.9)
     assert ready.assess(*draw(50, 3)[:2]).prediction_set[:, 1].all()
+    with pytest.raises(lk.Error, match=r'class "spam".* A budget would not hold'):
+        detector.calibrate(*draw(500, 2, (0.9, 0, 0.1)), max_risk=0.1)
 
 
 def test_a_class_budget_that_lacks_samples_says_how_many_and_leaves_the_rest(detector, draw):

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 
@@ -25,25 +23,23 @@ def stored(path, x, metric="braycurtis"):
 
 
 def fitted_on(table, sketch):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        leaks.warn_if_fitted_on(table, sketch)
-    return bool(caught)
+    return bool(sketch.recognised(table))
 
 
-def test_training_data_gets_a_warning(fitted, simulate):
+def test_training_data_is_left_out(fitted, simulate):
     table, logits, labels = simulate(200)
     table.distances[:4, :, 0] = 0
     lk.Detector.fit(table, logits, labels)
-    table.distances[:100, :, 0] = 1e-7
-    with pytest.warns(UserWarning, match="100 of these 200 .* training data .* too good"):
-        lk.Detector.fit(table, logits, labels)
+    table.distances[:100, :, 0], table.labels[:100, :, 0] = 1e-7, labels[:100, None]
+    with pytest.warns(UserWarning, match="200 samples, 100 .* training data.* left out"):
+        assert "fitted on 100 " in lk.Detector.fit(table, logits, labels).summary()
     with pytest.warns(UserWarning, match="training data"):
         fitted.calibrate(table, logits, labels, coverage=0.9)
 
 
-def test_calibrating_on_the_fitting_data_gets_a_warning(fitted, simulate):
+def test_calibrating_on_the_fitting_data_is_refused(fitted, simulate):
     table, logits, labels = simulate(1_000, seed=1)
-    with pytest.warns(UserWarning, match="also used to fit"):
+    with pytest.raises(lk.Error, match="also used to fit"):
         fitted.calibrate(table[700:], logits[700:], labels[700:], coverage=0.9)
 
 
@@ -57,10 +53,10 @@ def test_leaks_show_in_another_precision_and_fresh_data_passes(tmp_path, width, 
         repository.search(layers(x[rows])) for rows in (np.s_[1_000:1_300], np.s_[1_300:])
     )
     sketch = leaks.Sketch.of(fit)
-    assert not leaks.copies(fresh)
+    assert not leaks.copies(fresh).any()
     assert not fitted_on(fresh, sketch)
     for noise in (0.003, 0.03):  # About bfloat16, and 8-bit integers.
-        assert leaks.copies(repository.search(layers(x[:300], noise))) > 200
+        assert leaks.copies(repository.search(layers(x[:300], noise))).sum() > 200
         assert fitted_on(repository.search(layers(x[1_000:1_300], noise)), sketch)
 
 
@@ -69,9 +65,11 @@ def test_rows_of_few_discrete_features_may_coincide(tmp_path, width):
     x = np.random.default_rng(1).integers(1, 4, (3_000, width)).astype(float)
     repository = stored(tmp_path, x[:2_000])
     table = repository.search(layers(x[2_000:]))
-    assert not any(leaks.copies(table[rows]) for rows in (np.s_[:], np.s_[:100], np.s_[100:130]))
+    assert not any(
+        leaks.copies(table[rows]).any() for rows in (np.s_[:], np.s_[:100], np.s_[100:130])
+    )
     assert not fitted_on(table[500:], leaks.Sketch.of(table[:500]))
     if width > 6:
-        assert leaks.copies(repository.search(layers(x[:1_000])))
+        assert leaks.copies(repository.search(layers(x[:1_000]))).any()
     if width > 7:
         assert fitted_on(table[:500], leaks.Sketch.of(table[:500]))

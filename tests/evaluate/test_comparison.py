@@ -98,7 +98,7 @@ def test_data_without_errors_or_used_for_fitting_is_pointed_out(detector, reposi
     _, logits, labels = searched(repository, 500, seed=2)
     with pytest.raises(lk.Error, match="makes 0 errors"):
         evaluated(detector, repository, seed=2, rows=logits.argmax(1) == labels)
-    with pytest.warns(UserWarning, match="also used to fit"):
+    with pytest.raises(lk.Error, match="also used to fit"):
         evaluated(detector, repository, seed=1, rows=slice(60))
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import NearestCentroid
 
 import layerknn as lk
@@ -44,11 +45,79 @@ def test_a_row_does_not_vouch_for_itself(tmp_path):
     assert not monitor.assess(data(200, 2)[0]).accepted.any()
 
 
-@pytest.mark.parametrize("times", [2, 5])
-def test_repeated_samples_get_a_warning(tmp_path, times):
+@pytest.mark.filterwarnings("ignore:No threshold")
+@pytest.mark.parametrize("times", [2, 30, [1, 1, 4] * 50])
+def test_duplicates_count_once(tmp_path, times):
     x, y = data(150, 1)
-    with pytest.warns(UserWarning, match="have a copy among the others"):
-        lk.Monitor.from_labelled(model, (x.repeat(times, 0), y.repeat(times)), tmp_path / "run")
+    with pytest.warns(UserWarning, match="are duplicates of others.* 150 remain"):
+        monitor = lk.Monitor.from_labelled(
+            model, (x.repeat(times, 0), y.repeat(times)), tmp_path / "run"
+        )
+    np.testing.assert_array_equal(monitor.repository.labels, y)
+    assert "fitted on 38 samples, and calibrated on 112" in monitor.detector.summary()
+
+
+@pytest.mark.filterwarnings("ignore:The model predicts")
+def test_inputs_that_come_often_all_stay(tmp_path):
+    x, y = data(2_000, 1)
+    rows = np.random.default_rng(0).zipf(1.2, 600) % 2_000
+    monitor = lk.Monitor.from_labelled(model, (x[rows], y[rows]), tmp_path / "run")
+    assert len(monitor.repository) == 600
+
+
+def test_data_that_the_model_knows_by_heart_is_refused_unless_vouched_for(tmp_path):
+    x, y = data(900, 1)
+    x += np.random.default_rng(2).normal(size=x.shape)
+    forest = RandomForestClassifier(20, random_state=0).fit(x[:450], y[:450])
+    with pytest.raises(lk.Error, match=r"seems to have been trained on them.*really_unseen=True"):
+        lk.Monitor.from_labelled(forest, (x[:450], y[:450]), tmp_path / "run")
+    vouched = lk.Monitor.from_labelled(
+        forest, (x[:450], y[:450]), tmp_path / "run", really_unseen=True
+    )
+    assert vouched.assess(x).accepted.any()
+    assert lk.Monitor.from_labelled(
+        forest, (x[450:], y[450:]), tmp_path / "new", max_risk=0.2
+    ).detector
+
+
+def test_a_flawless_model_of_an_easy_task_is_not_refused(tmp_path):
+    x, y = data(300, 1)
+    x += 20 * np.eye(3, 8)[y]
+    monitor = lk.Monitor.from_labelled(lambda x: x[:, :3], (x, y), tmp_path / "run")
+    assert monitor.assess(x + 0.5).accepted.any()
+
+
+def test_stored_samples_do_not_flatter_a_status_or_a_report(tmp_path):
+    (x, y), (new, truth) = data(400, 1), data(300, 2)
+    monitor = lk.Monitor.from_labelled(model, (x, y), tmp_path / "run", max_risk=0.2)
+    with pytest.warns(UserWarning, match="400 are in the repository.* 300 remain"):
+        mixed = monitor.status((np.vstack([x, new]), np.append(y, truth)))
+    assert mixed.accepted_error_rate == monitor.status((new, truth)).accepted_error_rate
+    with pytest.warns(UserWarning, match="The labels were not used"):
+        assert not monitor.status((x, y)).error_rate.labelled
+    with pytest.warns(UserWarning, match="The labels were not used"):
+        assert "By their labels" not in monitor.report((x, y), tmp_path / "a.html").read_text()
+    with pytest.raises(lk.Error, match="training data"):
+        monitor.evaluate((x, y))
+
+
+def test_a_model_without_confidences_is_not_compared_with_softmax(tmp_path):
+    monitor = lk.Monitor.from_labelled(
+        lambda x: model(x).argmax(1), data(400, 1), tmp_path / "run", max_risk=0.2
+    )
+    assert "Expect to review" in monitor.detector.summary()
+    assert "softmax" not in monitor.detector.summary() + repr(monitor.detector)
+    assert monitor.info()["detector"]["softmax_review_share"] is None
+    frame = monitor.evaluate(data(150, 2))
+    assert "softmax" not in frame.index
+    assert frame.attrs["against"] == frame.index[0] == "answer alone"
+
+
+def test_several_tags_are_refused_without_the_advice_to_drop_some(tmp_path):
+    x = data(100, 1)[0]
+    with pytest.raises(lk.Error, match="multi-label") as refusal:
+        lk.Monitor.from_labelled(model, (x, (x[:, :3] > 0) * 1), tmp_path / "run")
+    assert "argmax" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

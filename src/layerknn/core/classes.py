@@ -252,10 +252,16 @@ def checked_indices(labels: Any, count: int, classes: int | None = None) -> np.n
     array = checks.as_array(labels, "the labels")
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    if array.ndim != 1:
+    if array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) > 1).any():
         raise ArgumentError(
-            f"Labels must be one class index per sample, but their shape is {array.shape}. "
-            "For one-hot labels, pass labels.argmax(1)."
+            f"Sample {(array.sum(axis=1) > 1).argmax()} has several tags. layerknn needs one class "
+            "per sample, and cannot judge a multi-label model as a whole. Make a run for each tag, "
+            "with that tag's score as the model and its column as the labels."
+        )
+    if array.ndim != 1:
+        advice = " For one-hot labels, pass labels.argmax(1)." * samples.is_one_hot(array)
+        raise ArgumentError(
+            f"Labels must be one class index per sample, but their shape is {array.shape}.{advice}"
         )
     if len(array) != count:
         raise ArgumentError(f"There are {count} samples but {len(array)} labels. Give one each.")

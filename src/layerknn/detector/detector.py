@@ -13,7 +13,7 @@ from layerknn.core import checks, neighbours
 from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
-from layerknn.detector import assessment, calibration, file, leaks
+from layerknn.detector import admission, assessment, calibration, file
 from layerknn.detector.assessment import Assessment, Background, Probabilities
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
@@ -94,9 +94,7 @@ class Detector:
         """
         labels = checked(table)._classes.read(labels)
         observation = Observation.of(table, outputs, output_kind, labels)
-        leaks.warn_if_training_data(table)
-        leaks.warn_if_classes_absent(observation, table._classes)
-        return cls._fit(observation, method)
+        return cls._fit(observation[admission.for_proof(observation, Guarantees())], method)
 
     def calibrate(
         self,
@@ -117,6 +115,7 @@ class Detector:
         The guarantees assume that this data is separate from `fit`'s, and that it and later inputs
         are drawn independently from one distribution. Where the data does not prove one, this
         warns, says how many more samples it needs, and accepts nothing that could break it.
+        Training rows and duplicates are left out, and data that cannot give a guarantee is refused.
 
         An argument that this call leaves out is kept from an earlier call, and all guarantees are
         proved again together. If the repository or the search mode has changed, this data also
@@ -179,8 +178,8 @@ class Detector:
         facts += [f"{step} on {count:,}" for step, count in counts.items() if count]
         if budget and budget.review_share is not None:
             facts.append(f"{budget.review_share:.1%} to review")
-        if budget and budget.softmax_review_share is not None:
-            facts[-1] += f" (softmax: {budget.softmax_review_share:.1%})"
+        if policy.softmax_review_share is not None:
+            facts[-1] += f" (softmax: {policy.softmax_review_share:.1%})"
         more = "".join(f", {fact}" for fact in facts)
         return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
 
@@ -208,9 +207,10 @@ class Detector:
         return observation
 
     def _recalibrated(self, observation: Observation, asked: Guarantees) -> Self:
-        leaks.warn_if_training_data(observation.table)
-        leaks.warn_if_fitted_on(observation.table, self._scorer.fitted_on)
-        return self._calibrated(observation, asked)
+        """As `_calibrated`, for a user's data, which may not be held out."""
+        asked.require_any()
+        counted = admission.for_proof(observation, asked, self._scorer.fitted_on)
+        return self._calibrated(observation[counted], asked)
 
     def _calibrated(
         self,
@@ -326,10 +326,9 @@ def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) 
 
     A proof gains more from a further sample than a fit does, so calibration gets most. A fit learns
     mostly from hard inputs, which a tight budget never accepts, so where labels are scarce it gets
-    those too. Without guarantees it gets all. The caller warns of data that is not held out.
+    those too. Without guarantees it gets all. The caller has admitted the samples.
     """
     if not asked:
-        leaks.warn_if_classes_absent(observation, observation.table._classes)
         return Detector._fit(observation, method)._with(asked=asked)
     order = np.random.default_rng(0).permutation(len(observation))
     count = fitting_size(len(observation))

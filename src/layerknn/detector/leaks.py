@@ -1,4 +1,4 @@
-"""Warnings for held-out data that was not really held out, or not drawn at random.
+"""Recognises held-out data that was not really held out, or not drawn at random.
 
 Independent samples coincide too, if they have few discrete features. So each check asks whether
 there are more copies than the data's own repeats explain.
@@ -12,51 +12,50 @@ from typing import Annotated, Any, Self
 import numpy as np
 from msgspec import Meta
 
-from layerknn.core.classes import Classes
-from layerknn.core.errors import warn
-from layerknn.core.neighbours import NeighborTable
+from layerknn.core.neighbours import NeighborTable, ids_at
 from layerknn.core.observation import Observation
 from layerknn.detector.schema import Count, Share
 
 SKETCH = 256
 # Real data sets hold a few duplicates, which do no harm.
+_FEW = 0.02
+# The share of matches that a test which is less sure of each lets pass.
 _TOLERATED = 0.1
 # How much nearer than the second the nearest row may be, and how many such inputs are tolerated.
 _NEARER = ((0.1, _TOLERATED), (0.3, 0.2), (0.5, 0.35))
 _SURROUNDING = 4
 _SURVEYED = 500
-_FALSE_ALARMS = 0.01
+_FALSE_ALARMS = 0.001
 
 
-def copies(table: NeighborTable) -> int:
-    """How many inputs are stored rows, up to rounding. It is 0 if they are few or mere chance."""
-    if not len(table):
-        return 0
+def twins(table: NeighborTable) -> np.ndarray:
+    """Which of each input's neighbours lie on it at every layer, up to rounding, (n, k)."""
+    typical = np.median(table.distances[:, :, -1], axis=0)
+    return (table.distances <= 1e-3 * typical[:, None]).all(axis=1)
+
+
+def copies(table: NeighborTable) -> np.ndarray:
+    """Like `twins`, also in another precision. It marks none if they are few or mere chance."""
     distances, count = table.distances, len(table)
     # Rows that repeat lie equally far, and chance gives about twice that share of inputs a copy.
     gaps = np.diff(distances[:_SURVEYED, :, 1:])
     natural = 3 * count * (gaps == 0).sum(axis=(0, 2)) / max(gaps[:, 0].size, 1)
     natural += 3 * np.sqrt(natural)
-    typical = np.median(distances[:, :, -1], axis=0)
-    each = (distances <= 1e-3 * typical[:, None]).all(axis=1).sum(axis=1)
+    found = twins(table)
+    each = found.sum(axis=1)
     exact = int((each > 0).sum())
-    if exact <= _TOLERATED * count or (exact <= natural.min() and _by_chance(each, table)):
-        exact = 0
+    if exact <= _FEW * count or (exact <= natural.min() and _by_chance(each, table)):
+        found[:] = False
     if table.k < _SURROUNDING:
-        return exact
+        return found
     nearest = distances[:, :, :_SURROUNDING].astype(np.float64).clip(0)
     # A cosine distance is half the square of a length.
     lengths = np.sqrt(nearest) if table._origin.metric == "cosine" else nearest
-    return max(exact, _rounded(lengths, natural))
-
-
-def warn_if_training_data(table: NeighborTable) -> None:
-    if count := copies(table):
-        warn(
-            f"{count} of these {len(table)} samples are in the repository, so they look like "
-            "training data and the figures would be too good. Use held-out data that the model "
-            "was not trained on."
-        )
+    rounded = _rounded(lengths, natural) & (each == 0)
+    if rounded.mean() > _TOLERATED:
+        # Some rounded copies go unnoticed, and where most inputs are such, so may all the rest be.
+        found[:, 0] |= rounded.mean() > 0.5 or rounded
+    return found
 
 
 def _by_chance(each: np.ndarray, table: NeighborTable) -> bool:
@@ -66,30 +65,33 @@ def _by_chance(each: np.ndarray, table: NeighborTable) -> bool:
     j · f(j)² ≤ (j + 1) · f(j − 1) · f(j + 1). An input that was stored has one copy too many.
     """
     # Inputs that are copies of one another count as one in the noise.
-    alike = (each > 0).sum() / len(np.unique(table.ids[each > 0, 0, 0]))
-    found = np.bincount(each, minlength=table.k + 2)
+    nearest, found = ids_at(table, np.s_[:, 0, 0]), np.bincount(each, minlength=table.k + 2)
+    rows = np.array([len(np.unique(nearest[each == j])) for j in range(len(found))])
+    alike = np.maximum.accumulate(np.append(1, found[1:] / rows[1:].clip(1)))
+    alike[0] = alike[1]
     # The root of a count has a standard deviation of one half.
-    root, noise = np.sqrt(found), math.sqrt(alike) / 2
+    root, noise = np.sqrt(found), np.sqrt(alike) / 2
     least, most = (root - 2 * noise).clip(0) ** 2, (root + 3 * noise) ** 2
     j = np.arange(1, max(table.k, 2))
     excess = least[j] - np.sqrt((j + 1) / j * most[j - 1] * most[j + 1])
-    return bool(excess.max() <= _TOLERATED * len(each) / 2)
+    return bool(excess.max() <= _FEW * len(each))
 
 
-def _rounded(nearest: np.ndarray, natural: np.ndarray) -> int:
-    """How many inputs have one row far nearer than the others, as a copy in other precision has.
+def _rounded(nearest: np.ndarray, natural: np.ndarray) -> np.ndarray:
+    """Which inputs have one row far nearer than the others, as a copy in other precision has.
 
     Among scattered points of any dimension, the first distance over the second is distributed as
     the cube of the third over the fourth. The excess counts, in the layer that shows it best.
     """
     first, second, third, fourth = np.moveaxis(nearest, 2, 0)
-    found = 0
+    found = np.zeros(len(first), bool)
     for ratio, tolerated in _NEARER:
-        close = (first < ratio * second).sum(axis=0)
+        near = first < ratio * second
+        close = near.sum(axis=0)
         usual = (third < ratio ** (1 / 3) * fourth).sum(axis=0)
         noise = np.maximum(tolerated * len(first), 4 * np.sqrt(close + usual))
         clear = close > usual + natural + noise
-        found = max(found, int(close[clear].max(initial=0)))
+        found |= (near & clear)[:, (close * clear).argmax()]
     return found
 
 
@@ -115,7 +117,8 @@ class Hashes:
         comparable = hashes[hashes <= self.hashes[-1]] if len(self.hashes) == SKETCH else hashes
         matches, count = np.isin(comparable, self.hashes).sum(), len(comparable)
         # Both shares are estimates, and inputs that repeat one another count as fewer.
-        noise = 4 * math.sqrt(self.repeats * (1 / max(count, 1) + 2 / max(len(self.hashes), 1)))
+        few = 2 / max(len(self.hashes), 1)
+        noise = 4 * math.sqrt(max(self.repeats, few) * (1 / max(count, 1) + few))
         most = (self.repeats + max(noise, _TOLERATED)) * count
         return float(matches / count) if matches > max(2, most) else 0
 
@@ -140,26 +143,23 @@ class Sketch:
         layer = min(layers, key=lambda x: round(Hashes.of(_rough(few, x)).repeats, 1))
         return cls(Hashes.of(_exact(table)), Hashes.of(_rough(table, layer)), layer)
 
-
-def warn_if_fitted_on(table: NeighborTable, fitted: Sketch) -> None:
-    share = fitted.exact.recognised(_exact(table))
-    if share := share or fitted.rough.recognised(_rough(table, fitted.layer)):
-        warn(
-            f"About {share:.0%} of these samples were also used to fit the detector, so the "
-            "figures would be too good and guarantees would not hold. Use separate data."
-        )
+    def recognised(self, table: NeighborTable) -> float:
+        """The share of these inputs that was fitted on, or 0 if that is small or mere chance."""
+        share = self.exact.recognised(_exact(table))
+        return share or self.rough.recognised(_rough(table, self.layer))
 
 
 def _exact(table: NeighborTable) -> np.ndarray:
     """Hashes the nearest row in the first and the last layer, and its distance to ten bits."""
-    ids = table.ids[:, [0, -1], 0].tolist()
+    ids = ids_at(table, np.s_[:, [0, -1], 0]).tolist()
     coarse = (table.distances[:, [0, -1], 0].astype(np.float32).view(np.uint32) >> 13).tolist()
     return _hashes([[*names, *bits] for names, bits in zip(ids, coarse, strict=True)])
 
 
 def _rough(table: NeighborTable, layer: int) -> np.ndarray:
     """Hashes the nearest few rows, in any order."""
-    return _hashes([sorted(names) for names in table.ids[:, layer, :_SURROUNDING].tolist()])
+    ids = ids_at(table, np.s_[:, layer, :_SURROUNDING])
+    return _hashes([sorted(names) for names in ids.tolist()])
 
 
 def _hashes(rows: list[list[Any]]) -> np.ndarray:
@@ -178,6 +178,9 @@ def absent_classes(observation: Observation) -> tuple[int, ...]:
         stored = np.bincount(neighbours[neighbours >= 0])
     known = truth[truth >= 0]
     lacking = np.setdiff1d(np.flatnonzero(stored), known)
+    if np.isin(np.bincount(known), (1, 2)).sum() >= 3:
+        # Traffic with several rare classes has rarer ones too, however many rows those have.
+        lacking = lacking[stored[lacking] >= _TOLERATED * stored.sum()]
     if not len(lacking) or not len(known):
         return ()
     # Any set of as many classes could have been the absent one.
@@ -187,14 +190,3 @@ def absent_classes(observation: Observation) -> tuple[int, ...]:
     present = max(1 - stored[lacking].sum() / stored.sum(), 1e-300)
     unlikely = sets + len(known) * math.log(present) < math.log(_FALSE_ALARMS)
     return tuple(lacking.tolist()) if unlikely else ()
-
-
-def warn_if_classes_absent(observation: Observation, classes: Classes, sets: bool = False) -> None:
-    """Names the `absent_classes`. `sets` says whether prediction sets make up for them."""
-    if absent := absent_classes(observation):
-        warn(
-            f"None of these {len(observation):,} samples is of {classes.phrase(absent)}, though "
-            "the repository has such rows. Error probabilities and budgets do not hold for later "
-            f"inputs that are{', and such a class is in every prediction set' * sets}. Draw "
-            "held-out data at random from all inputs."
-        )

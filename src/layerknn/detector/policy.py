@@ -11,7 +11,7 @@ from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, parts
-from layerknn.detector.leaks import absent_classes, warn_if_classes_absent
+from layerknn.detector.leaks import absent_classes
 from layerknn.detector.proof import Coverage
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
 
@@ -40,6 +40,15 @@ class Policy:
         """About how many more calibration samples would prove every guarantee; 0 if all are."""
         return max((rule.missing for rule in (self.budget, self.coverage) if rule), default=0)
 
+    @property
+    def softmax_review_share(self) -> float | None:
+        """The share to review by the model's own confidence, if that tells inputs apart.
+
+        A model that gives only a class has one placeholder, which accepts all or none at any risk.
+        """
+        flat = self.curve and np.isin(self.curve.softmax_review_share, (0, 1)).all()
+        return self.budget.softmax_review_share if self.budget and not flat else None
+
     def proved(
         self,
         scorer: Scorer,
@@ -49,7 +58,6 @@ class Policy:
     ) -> Self:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
         classes = scorer.classes_of(observation.table)
-        warn_if_classes_absent(observation, classes, sets=asked.coverage is not None)
         [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked], unanswered)
         budget, curve, sets = None, self.curve, None
         if asked.budgeted:
@@ -83,7 +91,7 @@ def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
         "calibrated_samples": policy.calibrated_samples or None,
         "missing_samples": policy.missing,
         "review_share": budget and budget.review_share,
-        "softmax_review_share": budget and budget.softmax_review_share,
+        "softmax_review_share": policy.softmax_review_share,
     }
 
 
@@ -100,6 +108,14 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         lines.append("It answers with its second opinion, which may differ from the model's.")
     if policy.budget:
         lines += _budget_sentences(policy.budget, scorer.classes, scorer.cautious)
+        if policy.budget.threshold is not None and policy.softmax_review_share is not None:
+            alone = (
+                "overall budget alone" if asked.class_risk or asked.class_miss else "same budget"
+            )
+            lines[-1] += (
+                f" By softmax, the model's own confidence, the {alone} would take about "
+                f"{policy.softmax_review_share:.1%}."
+            )
     if asked.coverage is not None:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
@@ -139,12 +155,6 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
         lines.append(f"The budgets hold together with {confidence} confidence.")
     if budget.review_share is not None:
         lines.append(f"Expect to review about {budget.review_share:.1%} of inputs.")
-    if budget.softmax_review_share is not None:
-        alone = "overall budget alone" if asked.class_risk or asked.class_miss else "same budget"
-        lines[-1] += (
-            f" By softmax, the model's own confidence, the {alone} would take about "
-            f"{budget.softmax_review_share:.1%}."
-        )
     return lines
 
 

@@ -25,6 +25,15 @@ from layerknn.repository import Repository
 FOLDS = 5
 # In plain letters, which every console can print.
 DELTA = "Delta-KNN + RLog"
+# These say nothing about a model that gives only a class.
+OF_CONFIDENCE = (
+    "softmax",
+    "logit margin",
+    "p-norm max-logit",
+    "temperature scaling",
+    "logits + class bias",
+    "SM+DC+LU",
+)
 Split = tuple[np.ndarray, np.ndarray]
 # A wider layer is hashed down to this many values, since its covariance would not fit in memory.
 MAX_WIDTH = 2_048

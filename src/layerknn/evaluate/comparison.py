@@ -10,7 +10,7 @@ import pandas as pd
 from layerknn.core import checks, neighbours, progress
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
-from layerknn.detector import leaks
+from layerknn.detector.admission import Admission
 from layerknn.detector.detector import Detector
 from layerknn.detector.evidence import Source
 from layerknn.detector.evidence.views import Views
@@ -22,6 +22,7 @@ from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 
 OURS = "layerknn"
+ANSWER_ALONE = "answer alone"
 DEFAULT_RISK = 0.02
 RESAMPLES = 500
 
@@ -68,13 +69,20 @@ def evaluate(
 
     Returns:
         A row per score. Each of `METRICS` has a column, and the columns `METRIC_diff_low` and
-        `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax.
+        `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax,
+        or from the answer alone for a model without confidences. `attrs["against"]` says which.
         `attrs` has `samples`, `errors`, `max_risk`, `layers`, which `layer_signal` describes, and
         `sources`, which `contributions` does.
     """
     if max_risk is None:
         max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
+    admission = Admission.of(observation, detector._scorer.fitted_on)
+    admission.require()
+    seconds = {
+        name: x * admission.fresh.mean() for name, x in (seconds or {}).items() if len(observation)
+    }
+    observation = observation[admission.fresh]
     ours = detector._assess(observation).error_probability
     table, wrong = observation.table, observation.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
@@ -82,8 +90,6 @@ def evaluate(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
             f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
         )
-    leaks.warn_if_training_data(table)
-    leaks.warn_if_fitted_on(table, detector._scorer.fitted_on)
 
     trial = LabelledPredictions(
         table, observation.outputs, observation.truth, baselines.cross_validation(wrong)
@@ -91,17 +97,26 @@ def evaluate(
     scores = baselines.scores(trial, baselines.from_vectors(repository, observation)) | {
         OURS: (ours, True)
     }
+    against = "softmax"
+    if np.ptp(observation.outputs.confidence) < 1e-6:
+        # The model gives only a class. All that is known beforehand is how often each is right.
+        against = ANSWER_ALONE
+        scores = {against: scores["logits + class bias"]} | {
+            name: score for name, score in scores.items() if name not in baselines.OF_CONFIDENCE
+        }
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(
         {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
         bootstrap(rankings, len(wrong), max_risk, RESAMPLES),
+        against,
     )
     frame.attrs = {
         "samples": len(wrong),
         "errors": int(wrong.sum()),
         "max_risk": max_risk,
+        "against": against,
         "layers": layer_signal(trial),
-        "sources": contributions(observation, own_layers(repository), max_risk, seconds or {}),
+        "sources": contributions(observation, own_layers(repository), max_risk, seconds),
     }
     return frame
 

@@ -43,19 +43,26 @@ class Reservoir:
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
         self._kept: dict[str, np.ndarray] = {}
+        self._seen = 0
 
     def tap(self, observation: Observation) -> Observation:
         """Takes its share of a block with every layer's vectors, and returns it without them."""
         arrays = {
             "draws": self._random.random(len(observation)),
+            "positions": self._seen + np.arange(len(observation)),
             "labels": observation.truth,
             **_output_arrays(observation.outputs.values, observation.views),
             **{f"layer{number}": x for number, x in enumerate(observation.vectors.values())},
         }
         if self._kept:
             arrays = {name: np.concatenate([self._kept[name], x]) for name, x in arrays.items()}
-        self._kept = _lowest_draws(arrays)
+        self._kept, self._seen = _lowest_draws(arrays), self._seen + len(observation)
         return replace(observation, vectors={})
+
+    def restrict(self, counted: np.ndarray) -> None:
+        """Keeps only those that `counted` marks, among all the inputs that streamed by."""
+        rows = counted[self._kept["positions"]]
+        self._kept = {name: array[rows] for name, array in self._kept.items()}
 
     def save(self, repository: Repository, detector: Detector) -> None:
         _write(repository, detector, self._kept)
@@ -101,6 +108,6 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _write(repository: Repository, detector: Detector, arrays: Mapping[str, np.ndarray]) -> None:
-    content = {name: array for name, array in arrays.items() if name != "draws"}
+    content = {name: array for name, array in arrays.items() if name not in ("draws", "positions")}
     with replacing(repository.path / FILE) as temporary, temporary.open("wb") as file:
         np.savez(file, **content, detector=detector._digest, version=VERSION)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate
 from layerknn.core.outputs import Outputs
 from layerknn.core.wording import counted
-from layerknn.detector import leaks
+from layerknn.detector.admission import Admission
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.detector import Detector, fitting_size
 from layerknn.detector.guarantees import Guarantees
@@ -252,7 +252,8 @@ class Refit:
         if random and len(random) >= LEAST_USUAL:
             detector = detector._with(ood=detector._scorer.ood.referred_to(random))
         if proving and asked:
-            leaks.warn_if_training_data(proving.table)
+            proving = _admitted(proving)
+        if proving and asked:
             passed_over = np.isin(proving.ids, spots["number"][spots.passed_over])
             with muted():
                 detector = detector._calibrated(proving, asked, passed_over)
@@ -268,6 +269,16 @@ class Refit:
             return detector
         (sample,) = CalibrationData.of(detector._rated(random), [Guarantees()])
         return detector._with(drift=sample.drift(random.table, detector._scorer.ood))
+
+
+def _admitted(proving: Observation) -> Observation | None:
+    """Training data or one batch may have been recorded again. `learn` then waits for more."""
+    admission = Admission.of(proving)
+    if obstacle := admission.obstacle:
+        warn(f"The spot checks cannot prove the guarantee. {obstacle}")
+        return None
+    admission.require()
+    return proving[admission.counted]
 
 
 def more_spot_checks(missing: int, have: int = 0) -> str:

@@ -10,7 +10,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
 from layerknn.core.wording import flag
-from layerknn.detector import leaks
+from layerknn.detector import admission, repeats
 from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
@@ -36,15 +36,21 @@ def fit(
     )
     blocks = pipeline.observe(data, options)
     observation = concatenate([reservoir.tap(block.observation) for block in blocks])
-    leaks.warn_if_training_data(observation.table)
-    detector = fit_and_calibrate(observation, method, guarantees)
+    counted = admission.for_proof(observation, guarantees)
+    reservoir.restrict(counted)
+    detector = fit_and_calibrate(observation[counted], method, guarantees)
     if state.detector:
         _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
     return detector, reservoir
 
 
 def build_and_fit(
-    planning: Planning, path: Any, guarantees: Guarantees, k: int, search: SearchOptions
+    planning: Planning,
+    path: Any,
+    guarantees: Guarantees,
+    k: int,
+    search: SearchOptions,
+    really_unseen: bool,
 ) -> Repository:
     """Builds a run and fits its detector on the same data. A failure leaves no finished run.
 
@@ -53,15 +59,22 @@ def build_and_fit(
     another's neighbours, though, so their scores are exchangeable rather than independent.
     """
     parts: list[tuple[np.ndarray, np.ndarray | None]] = []
+    projections: list[np.ndarray] = []
 
     def keep(activations: Activations) -> None:
         parts.append((activations.outputs, activations.views))
+        layers = list(activations.values())
+        projections.append(np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])]))
 
     repository = building.build(planning, path, keep)
     outputs, views = np.concatenate([x for x, _ in parts]), joined([x for _, x in parts])
     try:
+        once = _remove_duplicates(repository, repeats.inputs_by(np.concatenate(projections)))
+        outputs, views = outputs[once], None if views is None else views[once]
         table = _left_out(repository, k, search)
         observation = replace(Observation.of(table, outputs, labels=repository.labels), views=views)
+        if guarantees and not really_unseen:
+            admission.refuse_if_memorised(observation)
         detector = fit_and_calibrate(observation, "evidence", guarantees)
     except BaseException:
         # Without the outputs the run could not be fitted later, and it would block a second try.
@@ -73,20 +86,26 @@ def build_and_fit(
     return repository
 
 
+def _remove_duplicates(repository: Repository, inputs: np.ndarray) -> np.ndarray:
+    """Marks the rows that stay. A duplicate would vouch for its twin, as no later input can."""
+    surplus = repeats.surplus(inputs, repository.labels)
+    if surplus.any():
+        warn(
+            f"Of these {len(surplus):,} samples, {surplus.sum():,} are duplicates of others. They "
+            f"were left out, and {(~surplus).sum():,} remain."
+        )
+        repository.remove(repository.ids[surplus])
+        repository._prepare()
+    return ~surplus
+
+
 def _left_out(repository: Repository, k: int, search: SearchOptions) -> NeighborTable:
     if (count := len(repository)) < 2 * LEAST_SAMPLES:
         raise ArgumentError(
             f"This needs at least {2 * LEAST_SAMPLES} labelled samples, and does well from about "
-            f"500. There are {count}."
+            f"500. There are {count}, with duplicates counted once."
         )
-    table = repository._leave_one_out(min(k, count - 1), np.arange(count), search, evidence=True)
-    if copies := leaks.copies(table):
-        warn(
-            f"{copies:,} of these {count:,} samples have a copy among the others. Unless later "
-            "inputs repeat them as often, the figures are too good and guarantees do not hold. "
-            "Give each sample once."
-        )
-    return table
+    return repository._leave_one_out(min(k, count - 1), np.arange(count), search, evidence=True)
 
 
 def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:

@@ -12,7 +12,7 @@ from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.observation import concatenate
 from layerknn.core.outputs import KINDS
 from layerknn.data.streams import BATCH_SIZE
-from layerknn.detector import assessment
+from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
@@ -153,6 +153,7 @@ class Monitor(Run):
         class_risk: ClassBudgets | None = None,
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool = False,
+        really_unseen: bool = False,
         k: int = 20,
         layers: Iterable[str] | None = None,
         pool: str = "auto",
@@ -170,7 +171,8 @@ class Monitor(Run):
 
         It is for a model whose training data is not at hand. Every sample is stored as a
         neighbour, and also serves to fit or calibrate, left out of its own search. The arguments
-        are those of `build` and `fit`.
+        are those of `build` and `fit`. Data that the model seems to know by heart is refused,
+        unless `really_unseen` says that it was not trained on it.
         """
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)
@@ -199,7 +201,7 @@ class Monitor(Run):
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
         )
-        repository = fitting.build_and_fit(planning, path, guarantees, k, search)
+        repository = fitting.build_and_fit(planning, path, guarantees, k, search, really_unseen)
         return cls(repository.path, None, planning.classifier, batch_size)
 
     @classmethod
@@ -379,7 +381,8 @@ class Monitor(Run):
         preview = pipeline.previewer and pipeline.previewer.postponing()
         layers = groups.layers_of(state.repository)
         blocks = pipeline.observe_for(inputs, search, labels=None, layers=layers, preview=preview)
-        return of_batch(state.repository, state.fitted, blocks)
+        admitted = admission.for_status(blocks, state.fitted._scorer.fitted_on)
+        return of_batch(state.repository, state.fitted, admitted)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -412,7 +415,8 @@ class Monitor(Run):
         detector, target = state.fitted, document.destination(path)
         preview = pipeline.previewer.for_report if pipeline.previewer and previews else None
         blocks = pipeline.observe_for(inputs, search, labels=None, preview=preview)
-        document.write(target, state.repository, detector, concatenate(list(blocks)), search)
+        observation = admission.for_report(concatenate(list(blocks)), detector._scorer.fitted_on)
+        document.write(target, state.repository, detector, observation, search)
         return target
 
     def _assessed(
