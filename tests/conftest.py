@@ -53,3 +53,12 @@ def pytest_configure(config):
         sys.meta_path.insert(0, WithoutFrameworks())
         # It imports its framework in a process of its own, which the finder does not reach.
         config.option.ignore_glob = [*(config.option.ignore_glob or ()), "*/test_jax_arrays.py"]
+
+
+@pytest.fixture
+def one_data_set(monkeypatch):
+    """Lets a test of how files and models are read use its training data for every step."""
+    from layerknn.detector import leaks
+
+    monkeypatch.setattr(leaks, "copies", lambda table: leaks.twins(table) & False)
+    monkeypatch.setattr(leaks.Sketch, "recognised", lambda *_: 0)

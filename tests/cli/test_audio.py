@@ -36,6 +36,7 @@ def sounds(tmp_path):
     return tmp_path / "sounds"
 
 
+@pytest.mark.usefixtures("one_data_set")
 def test_a_hugging_face_model_hears_each_sound_at_its_own_rate(cli, sounds, tmp_path):
     import transformers
 
@@ -64,6 +65,7 @@ def test_a_hugging_face_model_hears_each_sound_at_its_own_rate(cli, sounds, tmp_
     assert monitor.assess(paths).table.distances[:, :, 0].max() < 1e-4
 
 
+@pytest.mark.usefixtures("one_data_set")
 def test_a_table_of_paths_gives_what_the_folder_gives(cli, sounds, tmp_path):
     (tmp_path / "m.py").write_text(SPECTRUM)
     model, run = f"{tmp_path / 'm.py'}:make", tmp_path / "run"

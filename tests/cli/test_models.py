@@ -115,6 +115,7 @@ def reviews(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.usefixtures("one_data_set")
 def test_a_text_model_brings_its_tokenizer_and_names(
     cli, reviews, save_text_model, tmp_path, monkeypatch, kind
 ):
@@ -155,6 +156,7 @@ def test_what_a_model_prints_stays_out_of_the_results(cli, files, module):
     assert {"loading", "running"} <= set(piped.stderr.split())
 
 
+@pytest.mark.usefixtures("one_data_set")
 def test_flattened_texts_have_one_length_within_the_models_limit(
     cli, reviews, save_text_model, tmp_path
 ):
@@ -186,6 +188,7 @@ def test_a_model_without_its_head_tokenizer_or_code_is_refused(cli, save_text_mo
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("one_data_set")
 def test_an_exported_text_model_finds_the_tokenizer_beside_it(
     cli, reviews, save_text_model, tmp_path
 ):

@@ -90,6 +90,7 @@ def test_a_folder_never_imports_code_and_says_what_it_needs(run, tmp_path, monke
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("one_data_set")
 def test_every_method_takes_files_by_the_runs_columns(run, tmp_path):
     TABLE.rename(columns={"label": "kind"}).to_csv(tmp_path / "a.csv", index=False)
     lk.Monitor.from_labelled("column:said", lk.Files(tmp_path / "a.csv", label_column="kind"), run)
@@ -136,8 +137,10 @@ def test_a_function_is_called_in_the_form_that_it_was_written_for(run, function,
     model = ready(inputs.shape[1:], nn.Conv2d(inputs.shape[1], 2, 1))
     built = lk.Monitor.build((model, function), PICTURES, run)
     np.testing.assert_allclose(outputs(built), model(inputs).detach(), atol=1e-5)
-    with pytest.warns(UserWarning, match="training data"):
-        monitor = lk.Monitor.open(run, (model, function)).fit(PICTURES, 3)
+    monitor = lk.Monitor.open(run, (model, function))
+    with pytest.raises(lk.Error, match="training data"):
+        monitor.fit(PICTURES, 3)
+    monitor.fit(([image.rotate(90) for image in IMAGES], PICTURES[1]), 3)
     assert monitor.assess(IMAGES[:1]).table.distances[0, :, 0].max() < 1e-4
 
 

@@ -80,5 +80,5 @@ def test_a_monitor_gives_a_text_the_same_vectors_in_any_batch(
     lk.Monitor.build(model, data, tmp_path / "run")
     monitor = lk.Monitor.open(tmp_path / "run", model, batch_size=5)
     assert monitor.repository.search(expected, 1).distances.max() < 1e-6
-    with pytest.warns(UserWarning, match="look like training data"):
+    with pytest.raises(lk.Error, match="look like training data"):
         monitor.fit(data, k=3)

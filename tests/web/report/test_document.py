@@ -47,7 +47,7 @@ def test_a_run_without_suspects_or_errors_has_a_report(model, content, tmp_path,
     clean = 3 * torch.eye(3, 4)[labels] + torch.rand(30, 4, generator=torch.manual_seed(0)), labels
     monitor = lk.Monitor.build(model, (clean[0][:rows], labels[:rows]), tmp_path / "run")
     later = clean[0] + 0.5, labels
-    path = monitor.fit(later, k=1).report(later, tmp_path / "report.html")
+    path = monitor.fit((clean[0] + 0.25, labels), k=1).report(later, tmp_path / "report.html")
     assert content(path)["suspects"] == []
     assert "at least 2 wrong" in path.read_text("utf-8")
 
