@@ -48,7 +48,7 @@ class Admission:
         stored, recurring = np.zeros((2, len(table)), bool)
         if not len(table):
             return cls(observation, stored, stored, 0, recurring)
-        inputs, known = repeats.inputs_of(observation), leaks.twins(table).any(axis=1)
+        inputs, known = repeats.inputs_of(observation), leaks.twins(table)[:, 0]
         repeated = repeats.surplus(inputs, truth, ~known, _natural_repeats(observation, known))
         rows = np.flatnonzero(~repeated)
         once = table[rows]
