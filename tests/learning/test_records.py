@@ -1,9 +1,12 @@
 """Nothing recorded is lost, doubled or put on another input, and nothing erased remains."""
 
+import base64
+import io
 import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,6 +21,7 @@ import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
 from layerknn.journal import database, erasure
+from layerknn.web import app_content
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The guarantee", "ignore:No threshold", "ignore:The model predicts"
@@ -255,6 +259,14 @@ def test_a_drawing_on_a_transparent_background_is_shown_on_white(tmp_path, form)
     batch = as_batch({"image": forms.get(form, np.asarray(image)[None])})
     pixels = previews.read(previews.Previewer(None)(batch)[0]).pixels
     assert (pixels[0, 0].min(), pixels[5, 5].max()) == (255, 0)
+
+
+def test_the_app_shows_a_transparent_file_on_white(tmp_path):
+    Image.new("RGBA", (200, 200)).save(file := tmp_path / "drawing.png")
+    item = SimpleNamespace(source=str(file), time=file.stat().st_mtime)
+    address = app_content.with_file({"image": "preview"}, item)["image"]
+    shown = Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2])))
+    assert shown.getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_after_thousands_of_changes_no_byte_of_an_erased_input_remains(monitor, random):

@@ -419,6 +419,8 @@ def original_of(
     one = batch if len(batch) == 1 else batch.take(slice(row, row + 1))
     (large,), (small,) = previewer(one, LARGE), previewer(one)
     cells = _cells(batch.source.take(slice(row, row + 1)) if batch.source else one, features)
+    if cells and not one.originals and large and is_text(large) and not is_bare(one):
+        cells = None  # Token ids, which say less than their text.
     made = partial(Original, large, thumbnail=None if small == large else small, cells=cells)
     text, path = _strings(one, "text", "text_pair"), _strings(one, "path", "image", "audio")
     if path and not text:
@@ -436,7 +438,10 @@ def named_cells(values: np.ndarray, features: Sequence[str]) -> dict[str, Any]:
     """One row of an array, under the names of the `features` or else x0, x1 and so on."""
     if len(features) != len(values):
         features = [f"x{x}" for x in range(len(values))] if len(values) <= MOST_UNNAMED else ()
-    return dict(zip(features, map(_plain, values), strict=False))
+    if values.dtype.kind == "f" and values.itemsize < 8:
+        values = values.astype(str).astype(float)  # So that 0.1 does not become 0.10000000149.
+    is_plain = values.dtype.kind in "biuf" and np.isfinite(values).all()
+    return dict(zip(features, values.tolist() if is_plain else map(_plain, values), strict=False))
 
 
 def content_digests(batch: Batch) -> list[bytes]:
@@ -503,9 +508,7 @@ def _fits_a_cell(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     """`value` as JSON holds it."""
-    if isinstance(value, np.float32 | np.float16):
-        value = float(str(value))  # So that 0.1 does not become 0.10000000149.
-    elif isinstance(value, np.number | np.bool_) or hasattr(value, "detach"):
+    if isinstance(value, np.number | np.bool_) or hasattr(value, "detach"):
         value = value.tolist()
     if samples.is_gap(value):
         return None
