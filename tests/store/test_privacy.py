@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from layerknn.core import files
+from layerknn.journal.journal import Journal
 from layerknn.search.kernels import cache
 from layerknn.search.kernels.compiled import kernel
 from layerknn.store import folder
@@ -39,6 +40,8 @@ def change(repo, rows):
         transaction.remove(repo.ids[:1])
         transaction.attach("undo.json", lambda path: path.write_text("{}"))
     repo.search(rows(1)[0])
+    Journal.of(repo).identity()
+    assert (repo.path / "journal.sqlite").exists()
     with files.replacing(repo.path / "heldout.npz") as temporary:
         temporary.write_bytes(b"vectors")
 

@@ -39,10 +39,10 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def create(path: Path, run: Path | None = None) -> None:
-    """Makes an empty file unless there is one. `run` is the folder of the run that it is for."""
+    """Makes an empty file unless there is one. It is for `run`, or for the run that it lies in."""
     with suppress(FileExistsError):
         path.touch(_private(path.parent) & 0o666, exist_ok=False)
-        if run:
+        if run := run or _run_of(path):
             _copy_access(run / MANIFEST, path, 0o600)
 
 
@@ -52,6 +52,10 @@ def create_folder(path: Path, run: Path | None = None) -> None:
         path.mkdir(_private(path.parent), exist_ok=True)
         if run:
             _copy_access(run / MANIFEST, path, 0o700)
+
+
+def _run_of(path: Path) -> Path | None:
+    return path.parent if (path.parent / SHARDS).is_dir() else None
 
 
 def _private(folder: Path) -> int:
@@ -98,13 +102,13 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[Path]:
             for leftover in unfinished(path.parent, glob.escape(path.name)):
                 with suppress(OSError):
                     leftover.unlink()
-            create(temporary)
+            temporary.touch(_private(path.parent) & 0o666, exist_ok=False)
             yield temporary
             with temporary.open("r+b") as file:
                 if (like := like or path).exists():
                     _copy_access(like, temporary)
-                elif (path.parent / SHARDS).is_dir():
-                    _copy_access(path.parent / MANIFEST, temporary)
+                elif run := _run_of(path):
+                    _copy_access(run / MANIFEST, temporary)
                 os.fsync(file.fileno())
             _replace(temporary, path)
             sync_folder(path.parent)
