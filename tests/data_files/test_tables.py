@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import layerknn as lk
 from layerknn.data.settings import Reading, Settings
-from layerknn.data.sources import open_samples
+from layerknn.data.sources import read_samples
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import open_table
 
@@ -24,8 +24,8 @@ CLEAN = 'id,text,label\n007,NA,a\n1.10,"Où, ""vraiment"";\nici",b\n2024-01-02,#
 
 
 def read(path, takes="text", labelled=True, remembered=None, **options):
-    with open_samples(path, Reading(remembered or Settings(), **options), takes, labelled) as found:
-        return [(sample.id, sample.value, sample.label) for sample in found.read()]
+    found = read_samples(path, Reading(remembered or Settings(), **options), takes, labelled)
+    return [(sample.id, sample.value, sample.label) for sample in found.read()]
 
 
 def write(folder, content, name="data.csv"):

@@ -24,8 +24,6 @@ from layerknn.search.options import SearchOptions
 BLOCK = 2_000
 SAMPLE = 500
 _KIND = "duplicates1"
-
-
 NEIGHBOURS = 20
 # A copy is at most this share of the way to the farthest of those neighbours.
 MOST_RATIO = 0.6

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from layerknn.status.drift import DriftWatch
 
 SHOWN = 10
+_COLUMNS = "id", "prediction", "confidence", "error_probability", "second_opinion", "ood_p_value"
 
 
 @options.command(
@@ -191,16 +192,8 @@ class _Tally:
         self.errors += float(frame["error_probability"].sum())
         self.accepted += int(frame["accepted"].sum())
         self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
-        shown = (
-            "id",
-            "prediction",
-            "confidence",
-            "error_probability",
-            "second_opinion",
-            "ood_p_value",
-        )
         rows = [
-            {name: row.get(f"{name}_name", row[name]) for name in shown}
+            {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS}
             for row in writing.records([frame.nlargest(SHOWN, "error_probability")])
         ]
         self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))

@@ -123,7 +123,7 @@ def numeric(batch: Batch) -> Batch:
     """The batch with its inputs as a network takes them: nothing but arrays of numbers."""
     inputs = batch.inputs
     if not isinstance(inputs, dict):
-        return replace(batch, inputs=map_inputs(_numeric, inputs))
+        return replace(batch, inputs=samples.each(_numeric, inputs))
     arrays = {
         key: _numeric(value)
         for key, value in inputs.items()
@@ -327,7 +327,7 @@ def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 def repeat_first(inputs: Any, count: int) -> Any:
     """Inputs that hold the first sample `count` times."""
-    return map_inputs(lambda array: array[np.zeros(count, np.int64)], inputs)
+    return samples.each(lambda array: array[np.zeros(count, np.int64)], inputs)
 
 
 def without_originals(inputs: dict[str, Any], asked: Collection[str]) -> dict[str, Any]:

@@ -117,9 +117,8 @@ class Layout:
         return replace(batch, inputs=frame, labels=None, left_out=())
 
     def _paired(self, batch: Batch) -> Batch:
-        if not self.pairs or "text_pair" in batch.originals or "text" not in batch.originals:
-            return batch
-        if not is_bare(batch):
+        single = "text" in batch.originals and "text_pair" not in batch.originals
+        if not (self.pairs and single and is_bare(batch)):
             return batch
         # Bare pairs look like texts with their labels.
         listed = isinstance(batch.inputs, list) and batch.labels is not None

@@ -4,7 +4,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -173,14 +172,6 @@ def read_samples(
         f"Cannot tell the format of {path}. Data is a folder of images or sounds, or a file that "
         f"ends in {some(['.npz', *SUFFIXES], 20)}."
     )
-
-
-@contextmanager
-def open_samples(
-    path: Path, reading: Reading, takes: Kind | None, labelled: bool | None
-) -> Iterator[Samples]:
-    """What `read_samples` gives, as a context."""
-    yield read_samples(path, reading, takes, labelled)
 
 
 def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:

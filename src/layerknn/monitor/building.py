@@ -41,7 +41,6 @@ DISK_OVERHEAD = 1.25
 CHECKPOINT_SECONDS = 5.0
 LONGEST_CHECKPOINT_SECONDS = 600.0
 
-
 Each = Callable[[Activations], None]
 T = TypeVar("T")
 PARTITION_BYTES = 2**26

@@ -114,7 +114,7 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
             while line := file.readline(MAX_ROW_LENGTH + 1):
                 number += 1
                 if len(line) > MAX_ROW_LENGTH:
-                    raise Error(f"{path}, row {number}: it is over the limit of 16 MB. Shorten it.")
+                    raise row_error(path, number, "it is over the limit of 16 MB. Shorten it.")
                 line.encode()  # Refuses the escapes here, where the line is known.
                 yield line.removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
