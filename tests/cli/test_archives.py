@@ -41,13 +41,13 @@ def test_it_holds_texts_or_several_inputs(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": X, "target": Y}, '"target".*--label-column'),
+        ({"x": X, "target": Y}, '"target".*label_column='),
         ({"x": X, "y": Y[:3]}, r"one row per sample.*\(3,\)"),
         ({"x": X, "y": np.eye(2)[Y]}, "one-hot"),
         ({"x": X, "y": Y.astype(object)}, "pickled"),
         ({"x": X.astype(object), "y": Y}, "pickled"),
         ({"y": Y}, "no inputs"),
-        ({"texts": Y.astype(str), "y": Y}, 'no inputs.*"texts".*--text-column'),
+        ({"texts": Y.astype(str), "y": Y}, 'no inputs.*"texts".*text_column='),
         ({"x": X, "y": [0, np.nan, 1, 0]}, "sample 1: the label is empty"),
         ({"x": X, "y": Y, "id": [0, np.nan, 1, 2]}, "sample 1: the id is empty"),
         ({"format": "csr", "shape": [4, 4], "data": Y}, "sparse matrix"),

@@ -135,3 +135,14 @@ def test_python_finds_what_the_command_does(cli, folder):
     assert result.counts.items() <= counts.items()
     assert result.table["id"].tolist() == pd.read_csv("found.csv")["id"].tolist()
     assert (result.report, set(folder.iterdir())) == (None, before)
+
+
+def test_long_texts_are_duplicates_only_if_their_content_is(tmp_path):
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("aeioubdklmnst"), n)) for n in random.integers(2, 8, 900)]
+    texts = [" ".join(random.choice(words, n)) for n in [25] * 80 + [150, 300, 600, 2_000] * 3]
+    texts += [texts[0] + " ba", texts[-1].replace(words[0], "typo") + " The end."]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.warns(UserWarning, match="labels .* are not checked"):
+        found = lk.clean(tmp_path / "a.csv").table
+    assert sorted(found["id"][found["problem"] != ""]) == [0, 91, 92, 93]

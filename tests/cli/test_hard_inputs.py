@@ -194,7 +194,7 @@ def test_texts_stay_texts_in_a_workbook(tmp_path):
     writing.write([frame], tmp_path / "a.xlsx")
     header, *rows = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_rows()
     assert [cell.value for cell in header] == list(frame)
-    assert [(row[0].value.strip(), row[0].data_type) for row in rows] == [(x, "s") for x in typed]
+    assert [(row[0].value, row[0].data_type) for row in rows] == [(x, "s") for x in typed]
     assert [cell.value for cell in rows[0][1:]] == [str(10**17 + 1), None, "[1]"]
 
 

@@ -42,7 +42,7 @@ def test_indices_for_named_classes_are_announced():
         (["1", "0"], ["1", "2", "3"], '"0" is not one of'),
         (["B", "A"], ["A-", "B"], '"A" is not one of'),
         (["owl", "crane"], ["crane", "owl", "crane"], "fits several classes"),
-        (["1", "3"], None, "from 0 to 2.*--class-names"),
+        (["1", "3"], None, "from 0 to 2.*class_names"),
         (["1", "cat"], None, "have no names"),
     ],
 )
@@ -55,5 +55,5 @@ def test_a_model_without_names_gets_them_only_from_a_full_set_of_labels():
     assert labels.names_from(placed("10", "2"), 11) is None
     with pytest.warns(UserWarning, match="0 = Dog, 1 = cat"):
         assert labels.names_from(placed("cat", "Dog"), 2) == ["Dog", "cat"]
-    with pytest.raises(lk.Error, match=r"3 classes without names.* 2 labels.*--class-names"):
+    with pytest.raises(lk.Error, match=r"3 classes without names.* 2 labels.*class_names"):
         labels.names_from(placed("cat", "dog"), 3)

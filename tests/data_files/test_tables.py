@@ -77,7 +77,7 @@ def test_rows_above_the_header_are_left_out_with_a_word(tmp_path, title, separat
     st.lists(st.text(" a,;|\t\"'\n#\\", max_size=8), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
 )
-@pytest.mark.filterwarnings("ignore:.*text is empty", "ignore:.*quotes join lines")
+@pytest.mark.filterwarnings("ignore:.*text is empty")
 def test_any_texts_come_back_as_they_were_written(tmp_path, texts, separator):
     rows = [(str(index), text, "a") for index, text in enumerate(texts)]
     assert read(write(tmp_path, delimited(rows, separator))) == rows
@@ -154,9 +154,9 @@ def test_a_row_that_breaks_far_down_is_refused_too(tmp_path):
         ("a.csv", "", "is empty"),
         ("a.csv", 'text,"label\na,b\n', "row 1: .*not closed"),
         ("a.csv", "text,label\n", "holds no samples"),
-        ("a.csv", "text,category\na,b\n", 'no column "label".*"category".*--label-column'),
+        ("a.csv", "text,category\na,b\n", 'no column "label".*"category".*label_column='),
         ("a.csv", "text,label,label\na,b,c\n", '2 columns "label"'),
-        ("a.csv", CLEAN.encode("cp1252"), "row 3: this is not utf-8.*--encoding"),
+        ("a.csv", CLEAN.encode("cp1252"), "row 3: this is not utf-8.*encoding="),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "row 2: it is not a JSON object"),
         ("a.jsonl", json.dumps([{"text": "a"}]), "row 1: it is not a JSON object"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', 'row 1: "text" holds a list'),
@@ -187,7 +187,7 @@ def test_of_several_sheets_of_data_one_has_to_be_chosen(tmp_path):
         book.save(tmp_path / f"{name}.xlsx")
     with pytest.warns(UserWarning, match='only the sheet "train"'):
         assert read(tmp_path / "train.xlsx") == [(None, "train", "a")]
-    with pytest.raises(lk.Error, match="--sheet"):
+    with pytest.raises(lk.Error, match="sheet="):
         read(tmp_path / "test.xlsx")
     assert read(tmp_path / "test.xlsx", sheet="test") == [(None, "test", "a")]
 
@@ -275,14 +275,15 @@ def test_nan_is_no_text_and_only_used_columns_have_to_be_plain(tmp_path):
     ("name", "content"),
     [
         ("a.tsv", 'text\tlabel\nfine\ta\n"so, he\ta\nlost\tb\n\nsaid"\tb\n'),
+        ("a.csv", 'id,text\nt1,fine\nt2,"so he\nt3,a nail of 2"\n'),
         ("a.txt", 'text\nfine\n"so he\nsaid"\n'),
         ("a.csv", 'id,text,label\n1,fine,a\n2,"so he,a\n3,said",b\n'),
         ("a.csv", 'text,label\nfine,a\n"so he,a\nlost,c\nsaid",b\nlast,c\n'),
         ("a.csv", 'label,text\na,fine\nb,"so he\na,said"\n'),
     ],
 )
-def test_rows_that_stray_quotes_join_are_named(tmp_path, name, content):
-    with pytest.warns(UserWarning, match="row 3: double quotes join lines"):
+def test_rows_that_stray_quotes_join_are_refused(tmp_path, name, content):
+    with pytest.raises(lk.Error, match="row 3: double quotes join lines"):
         read(write(tmp_path, content, name), labelled=False)
 
 
@@ -294,6 +295,7 @@ def test_rows_that_stray_quotes_join_are_named(tmp_path, name, content):
         ("text\nfirst\nid, label, text, file\n", ["first", "id, label, text, file"]),
         ('text,kind\n"image, path, id",label\nlast,a\n', ["image, path, id", "last"]),
         ('text,kind\n"Hello,\nit broke",a\n', ["Hello,\nit broke"]),
+        ('id,text\nt1,"Hello\nthanks, Ann"\n', ["Hello\nthanks, Ann"]),
         ('text\n"Hello\nit broke"\n', ["Hello\nit broke"]),
     ],
 )
@@ -321,7 +323,7 @@ def test_texts_beside_file_names_need_the_run_or_an_option_to_choose(tmp_path):
     path = write(tmp_path, "file,text\nmail.eml,hi\n")
     assert read(path, None, False, Settings(input_kind="text")) == [(None, "hi", None)]
     assert read(path, None, False, text_column="text") == [(None, "hi", None)]
-    with pytest.raises(lk.Error, match="--text-column or --image-column"):
+    with pytest.raises(lk.Error, match="text_column= or image_column="):
         read(path, None, False)
 
 
@@ -369,10 +371,10 @@ def test_stored_numbers_are_independent_of_the_decimal_mark_of_texts(tmp_path):
     rows = [["x", "y"], [1.234, "0,5"], [2.5, "1,250"]]
     assert features(workbook(tmp_path, rows)) == [[1.234, 0.5], [2.5, 1.25]]
     assert features(workbook(tmp_path, rows[:2])) == [[1.234, 0.5]]
-    assert features(write(tmp_path, '{"x": 1.234, "y": "0,5"}', "a.jsonl")) == [[1.234, 0.5]]
+    assert features(write(tmp_path, '{"x": 1.234, "y": "0,5"}', "a.jsonl")) == [[1.234, "0,5"]]
     pd.DataFrame(rows[1:2], columns=rows[0]).to_parquet(tmp_path / "a.parquet")
     assert features(tmp_path / "a.parquet") == [[1.234, "0,5"]]
-    with pytest.warns(UserWarning, match='row 2: "1,250" is no number'):
+    with pytest.raises(lk.Error, match='row 2: "1,250" in column "y" may be a fraction'):
         features(workbook(tmp_path, rows[::2]))
 
 
@@ -466,16 +468,14 @@ def test_parquet_cells_are_spelt_as_stored_runs_have_them(tmp_path, kind):
 
 
 @pytest.mark.skipif(not hasattr(time, "tzset"), reason="The zone cannot be set.")
-@pytest.mark.parametrize(
-    ("zone", "clock"), [("UTC0", "00:00:01+00"), ("IST-5:30", "05:30:01+05:30")]
-)
-def test_a_parquet_time_with_a_zone_has_its_offset(tmp_path, monkeypatch, zone, clock):
+@pytest.mark.parametrize("zone", ["UTC0", "IST-5:30"])
+def test_a_parquet_time_is_spelt_in_its_own_zone(tmp_path, monkeypatch, zone):
     try:
         with monkeypatch.context() as patch:
             patch.setenv("TZ", zone)
             time.tzset()
             column = pa.array([1], pa.timestamp("s", "Europe/Paris"))
-            assert parquet_cells(tmp_path, column) == [f"1970-01-01 {clock}"]
+            assert parquet_cells(tmp_path, column) == ["1970-01-01 01:00:01+01"]
     finally:
         time.tzset()
 
@@ -498,3 +498,87 @@ def test_parquet_is_written_frame_by_frame_in_the_types_of_the_first(tmp_path):
         "note": [None, "é"],
         "prediction_set": [[], [3, 4]],
     }
+
+
+@pytest.mark.parametrize("content", ["0.5,1.5\n2,3\n", "4;7\n2;3\n", "EU,-1.5\nAS,3\n"])
+def test_a_table_without_a_header_is_refused(tmp_path, content):
+    with pytest.raises(lk.Error, match=r"row 1: .*no header"):
+        features(write(tmp_path, content))
+
+
+@pytest.mark.parametrize("header", ["0,1", "size,2024", ",0,1", "400,410,label"])
+def test_names_may_be_numbers(tmp_path, header):
+    row = {",0,1": "0,2,3", "400,410,label": "2,3,a"}.get(header, "2,3")
+    assert numbers(tmp_path, f"{header}\n{row}\n") == [[2, 3]]
+
+
+@pytest.mark.parametrize("title", ["Parcels", "Parcels, March", "Parcels;;", "2024\n"])
+def test_a_title_above_an_unlabelled_table_is_left_out(tmp_path, title):
+    with pytest.warns(UserWarning, match="is the header"):
+        assert numbers(tmp_path, f"{title}\nx;y;z\n0,5;2;3\n1;2;3\n") == [[0.5, 2, 3], [1, 2, 3]]
+    with pytest.warns(UserWarning, match="row 2 is the header"):
+        assert features(workbook(tmp_path, [[title], ["x", "y"], [1, 2]])) == [[1, 2]]
+
+
+def test_a_stray_cell_far_from_the_table_is_refused_but_a_far_format_is_not(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path, [["x", "y"], [1, 2]]))
+    book.active["P1048576"].number_format = "0.00"
+    book.save(path)
+    assert features(path) == [[1, 2]]
+    book.active["P1048576"] = "x"
+    book.save(path)
+    with pytest.raises(lk.Error, match="row 1,048,576 and column P, with only 5"):
+        features(path)
+
+
+def test_a_folder_of_tables_is_one_table(tmp_path):
+    write(tmp_path, "code,x,label\n12,1,a\n", "01.csv")
+    write(tmp_path, "label;x;code\nb;2,5;07\n", "02.csv")
+    found = read(tmp_path, None, mixed=True)
+    assert found == [(None, ["12", 1.0], "a"), (None, ["07", 2.5], "b")]
+    write(tmp_path, "code,x,label\n12,1,a\n12,1,\n", "03.csv")
+    with pytest.raises(lk.Error, match=r"03\.csv, row 3: the label is empty"):
+        read(tmp_path, None, mixed=True)
+
+
+PIECES = [*"'=@-+ \t\r\n\",a1é\x01\x00😀", "\r\n", "<r>", "_x0041_ ", "NA"]
+
+
+@pytest.mark.parametrize("suffix", writing.SUFFIXES)
+@settings(max_examples=20, derandomize=True)
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), max_size=12))
+@pytest.mark.filterwarnings("ignore:.*text is empty")
+def test_what_we_write_reads_back_as_data(tmp_path, suffix, texts):
+    texts = [*texts, "<r>a\n&</r>", "long " * 6_000]
+    frame = pd.DataFrame({"record": range(len(texts)), "prediction": 0, "text": texts})
+    writing.write([frame.assign(label="=a")], path := tmp_path / f"a{suffix}")
+    assert read(path) == [(None, text, "=a") for text in texts]
+    assert path.read_bytes().startswith(b"\xef\xbb\xbf") == (suffix in (".csv", ".tsv"))
+
+
+def test_other_peoples_apostrophes_are_text(tmp_path):
+    assert read(write(tmp_path, "text,label\n'@ann',a\n")) == [(None, "'@ann'", "a")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.xlsx", "a" * 32_768), ("a.xlsx", "_x0041_x0042_"), ("a.csv", "\ud83d")],
+    ids=["long", "codes", "surrogate"],
+)
+def test_a_text_that_a_format_cannot_hold_is_refused(tmp_path, name, text):
+    with pytest.raises(lk.Error, match=r"Write a \.(csv|jsonl) file instead"):
+        writing.write([pd.DataFrame({"text": [text]}, dtype=object)], tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_workbook_on_a_full_disk_is_refused_like_any_file(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("zipfile.ZipFile.write", full)
+    with pytest.raises(lk.Error, match=r"Cannot write .*No space left"):
+        writing.write([pd.DataFrame({"id": [1]})], tmp_path / "a.xlsx")
+
+
+def test_digits_in_cells_of_text_are_numbers_only_among_numbers(tmp_path):
+    assert features(workbook(tmp_path, [["x", "y"], ["7", "7"], ["8", 8]])) == [["7", 7], ["8", 8]]

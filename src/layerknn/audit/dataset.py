@@ -6,6 +6,7 @@ apart: a copy keeps it, and a paraphrase does not.
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -28,7 +29,11 @@ from layerknn.models.standardising import Standardiser
 SURFACE = "surface"
 SURVEYED_ROWS, SURVEYED_ARRAYS = 4_096, 64
 BLOCK = 8_192
-TRIGRAM_VALUES = 512
+TEXT_VALUES = 512
+# Up to this many characters, a text is known by its letters alone.
+SHORT_TEXT = 400
+# In scripts without spaces, each character counts as a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u2e80-\ud7ff]|\w{1,16}")
 THUMBNAIL = (8, 8)
 SPECTRUM = (16, 16)
 RATE = 8_000
@@ -95,12 +100,29 @@ def _surface(batch: Mapping[str, Any]) -> np.ndarray:
         return _unit(np.stack([_thumbnail(image) for image in batch["image"]]))
     if "audio" in batch:
         return _unit(np.stack([_spectrum(sound) for sound in batch["audio"]]))
-    return np.hstack([_trigrams(batch[key]) for key in ("text", "text_pair") if key in batch])
+    return np.hstack([_wording(batch[key]) for key in ("text", "text_pair") if key in batch])
 
 
-def _trigrams(texts: Sequence[str]) -> np.ndarray:
-    hashing = HashingVectorizer(analyzer="char", ngram_range=(3, 3), n_features=TRIGRAM_VALUES)
-    return hashing.transform(f" {text} " for text in texts).toarray().astype(np.float32)
+def _wording(texts: Sequence[str]) -> np.ndarray:
+    """Runs of three letters and, the longer a text is, the runs of three words that it has.
+
+    The letters of any long text approach those of its language, but its phrases stay its own.
+    """
+    letters = HashingVectorizer(analyzer="char", ngram_range=(3, 3), n_features=TEXT_VALUES)
+    vectors = letters.transform(f" {text} " for text in texts).toarray()
+    phrases = HashingVectorizer(analyzer=_phrases, n_features=TEXT_VALUES)
+    for vector, text in zip(vectors, texts, strict=True):
+        if len(text) > SHORT_TEXT:
+            share = SHORT_TEXT / len(text)
+            own = phrases.transform([text]).toarray()[0]
+            vector[:] = share**0.5 * vector + (1 - share) ** 0.5 * own
+    return vectors.astype(np.float32)
+
+
+def _phrases(text: str) -> set[str]:
+    """Each counts once, or a repeated line would outweigh the rest."""
+    words = _WORD.findall(text.lower())
+    return {" ".join(words[start : start + 3]) for start in range(len(words))}
 
 
 def _thumbnail(image: Image.Image) -> np.ndarray:

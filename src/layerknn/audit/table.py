@@ -19,6 +19,8 @@ def described(samples: Samples) -> pd.DataFrame:
     rows = []
     for position, sample in enumerate(samples.read()):
         row: dict[str, Any] = {"id": position if sample.id is None else sample.id}
+        if len(samples.tables) > 1:
+            row["file"] = sample.place.rpartition(", row ")[0]
         if sample.row is not None:
             row["row"] = sample.row
         if samples.kind == "text":

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.classes import UNKNOWN, Classes, whole
 from layerknn.core.errors import ArgumentError, Error, some
-from layerknn.core.samples import size
+from layerknn.core.samples import is_gap, size
 from layerknn.data import labels, media
 from layerknn.data.batches import LABEL_KEYS, Batch, at, batch_of
 from layerknn.data.records import Sample, Samples
+from layerknn.data.schema import Schema, column_of, is_text, lacks_gaps, plain
 from layerknn.data.settings import FileOptions, Kind, Reading, Settings, refuse_given
 from layerknn.data.sources import read_samples
 
@@ -32,6 +34,9 @@ class Intake:
         answers: The columns that hold its answer, and then its scores.
         mixed: Whether features may be words, or missing.
         categorical: Whether it needs pandas' own type for categories.
+        by_value: Whether it may get that type. A function could use a category's code, which
+            depends on the other categories in a batch.
+        schema: What it says of its features' types, or what its run does.
     """
 
     kind: Kind | None = None
@@ -39,6 +44,8 @@ class Intake:
     answers: Sequence[str] = ()
     mixed: bool = True
     categorical: bool = False
+    by_value: bool = False
+    schema: Schema = field(default_factory=Schema)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Files(FileOptions):
 
     Attributes:
         path: A folder of images or sounds, an .npz archive, or a table in CSV, TSV, Excel, JSON
-            Lines or Parquet.
+            Lines or Parquet. A folder of tables is read as one.
         text_column: By default `text`. The other columns' usual names are `text_pair`, `image`,
             `audio`, `label` and `id`.
         feature_columns: In the model's order. By default, all but the labels and ids.
@@ -76,7 +83,7 @@ class Files(FileOptions):
         if intake.columns and not settings.feature_columns:
             settings = replace(settings, feature_columns=list(intake.columns))
         reading = Reading(settings, intake.answers, intake.mixed, **given)
-        samples = read_samples(path, reading, intake.kind, labelled)
+        samples = read_samples(path, reading, intake.kind, labelled, intake.schema)
         if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
             raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
         if samples.kind != "image":
@@ -120,7 +127,15 @@ class FileBatches:
         """A batch's worth of `samples` at a time, with their images and sounds decoded."""
         depth, held = media.Depth(self.settings.bit_depth), 0
         chunk: list[Sample] = []
+        types = self.samples.schema.types.values() if self.intake.mixed else ()
+        watched, before = [i for i, kind in enumerate(types) if lacks_gaps(kind)], None
         for sample in samples:
+            # One row's gap must not turn the integers of the other rows into floats.
+            gaps = [is_gap(sample.value[i]) for i in watched]
+            if chunk and gaps != before:
+                yield chunk
+                chunk = []
+            before = gaps
             chunk.append(self._decoded(sample, depth))
             held += size(chunk[-1].value)
             is_media = self.samples.kind in ("image", "audio")
@@ -168,25 +183,22 @@ class FileBatches:
         return {"text": values, **pairs}
 
     def _frame(self, rows: list[Any]) -> Any:
-        import pandas as pd
-
-        names, categories = list(self.samples.features or ()), self.samples.categories
+        names, types = list(self.samples.features or ()), list(self.samples.schema.types.values())
         if not self.intake.mixed:
             return pd.DataFrame(np.stack(rows), columns=names, copy=False)
-        words = "category" if self.intake.categorical else object
-        frame = pd.DataFrame(rows, columns=names, dtype=object)
-        frame = frame.astype({name: words if name in categories else float for name in names})
-        for name in categories if self.intake.categorical else ():
-            if frame[name].isna().all():  # XGBoost fails on a column without any category.
-                frame[name] = pd.Categorical(frame[name], [""])
-        return frame
+        if self.intake.categorical:
+            types = [f"category[{x}]" if is_text(x) and plain(x) == x else x for x in types]
+        elif not self.intake.by_value:
+            types = [plain(x) if x.startswith("category") else x for x in types]
+        columns = map(column_of, zip(*rows, strict=True), types)
+        return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
     @cached_property
     def _answers(self) -> Mapping[str, Any]:
         """What each cell of the column of answers stands for: a class, or else a score."""
         cells = dict.fromkeys(sample.answers[0] for sample in self.samples.read())
         classes = labels.as_they_are(cells)
-        if not any(isinstance(answer, str) for answer in classes.values()):
+        if all(isinstance(x, int) or whole(x) is not None for x in classes.values()):
             return classes
         try:
             return {cell: float(cell.replace(",", ".")) for cell in cells}

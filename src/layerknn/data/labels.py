@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
-from layerknn.core.errors import Error, some, warn
+from layerknn.core.errors import Either, Error, Message, Option, some, warn
 from layerknn.core.wording import loose
+from layerknn.data.schema import is_padded
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
+from layerknn.data.tables.table import Text
 from layerknn.data.tables.writing import unguarded
 
-_REMEDY = "Correct the label, or build with --class-names."
+_CLASS_NAMES = Either("class_names", "--class-names")
+_REMEDY = Message("Correct the label, or build with ", _CLASS_NAMES, ".")
 
 
 def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
@@ -21,20 +24,25 @@ def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
     when every class occurs.
     """
     known = [label for label in labels if not is_unknown(label)]
-    if all(whole(label) is not None for label in known):
+    numbers = list(map(whole, known))
+    are_names = _are_codes(known) and len(known) == classes and set(numbers) != set(range(classes))
+    if None not in numbers and not are_names:
         return None
-    names = sorted(labels if len(labels) == classes else known)
+    names = sorted(map(str, labels if len(labels) == classes else known))
     if len(names) != classes:
         raise Error(
             f"The model has {classes} classes without names, and the data has {len(names)} labels: "
             f"{some(names, 12)}. Correct the labels, or list the model's classes in its order "
-            "with --class-names."
-            + " Or has the model no classification head?"
-            * (classes >= 2 * len(names))
+            "with ",
+            _CLASS_NAMES,
+            ".",
+            " Or has the model no classification head?" * (classes >= 2 * len(names)),
         )
     warn(
         f"The model does not name its classes, so they are taken to be the labels in sorted order "
-        f"({_order(names)}). If it was trained with another order, use --class-names."
+        f"({_order(names)}). If it was trained with another order, use ",
+        _CLASS_NAMES,
+        ".",
     )
     return names
 
@@ -45,8 +53,9 @@ def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
     pairs = zip(map(key_of, given), map(key_of, own), strict=False)
     if any(new != old and new in known for new, old in pairs):
         warn(
-            f"--class-names has the model's own names in another order ({_order(given)}). The "
-            f"model says {_order(own)}. Leave the option out unless the model is wrong."
+            _CLASS_NAMES,
+            f" has the model's own names in another order ({_order(given)}). The "
+            f"model says {_order(own)}. Leave the option out unless the model is wrong.",
         )
 
 
@@ -72,19 +81,19 @@ def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
 def warn_of_unknown(labels: Mapping[str, str], classes: Classes) -> None:
     """People also write "unknown" where they have no label. `labels` maps each to its place."""
     for label, place in labels.items():
-        if loose(label) == "unknown" and classes.parse(label) == UNKNOWN:
+        if loose(label) == "unknown" and classes.parse(str(label)) == UNKNOWN:
             warn(
                 f'{place}: the label "{label}" is read as "none of the classes", so that any '
                 "answer to it is an error. If it means no label, delete such rows."
             )
 
 
-def placed(labels: Mapping[str, str], classes: Classes, remedy: str = _REMEDY) -> dict[str, int]:
+def placed(labels: Mapping[str, str], classes: Classes, remedy: object = _REMEDY) -> dict[str, int]:
     """The class index of each of `labels`. A refusal names the label's place and the `remedy`."""
     found = {}
     for label, place in labels.items():
-        if (index := classes.parse(label)) is None:
-            raise Error(f"{place}: the label {classes.problem(label)} {remedy}")
+        if (index := classes.parse(str(label))) is None:
+            raise Error(f"{place}: the label {classes.problem(label)} ", remedy)
         found[label] = index
     return found
 
@@ -98,9 +107,16 @@ def as_they_are(labels: Iterable[str]) -> dict[str, int | str]:
     spellings: dict[str, str] = {}
     for label in labels:
         is_none = is_unknown(label) and loose(label) != "unknown"
-        found[label] = UNKNOWN if is_none else spellings.setdefault(loose(label), label)
+        found[label] = UNKNOWN if is_none else spellings.setdefault(loose(label), str(label))
+    if _are_codes(x for x in found if found[x] != UNKNOWN):
+        return found
     numbers = {label: x if isinstance(x, int) else whole(x) for label, x in found.items()}
     return found if None in numbers.values() else {x: n or 0 for x, n in numbers.items()}
+
+
+def _are_codes(labels: Iterable[str]) -> bool:
+    """Whether labels are texts even if they are digits: the file says so, or a leading zero."""
+    return any(isinstance(label, Text) or is_padded(label) for label in labels)
 
 
 def are_placeholders(labels: Iterable[str], names: Sequence[str] | None) -> bool:
@@ -125,7 +141,9 @@ def read_corrections(
     positions = {str(name): position for position, name in enumerate(stored_ids)}
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
     table = open_table(path, wanted.values(), reading.encoding, reading.sheet)
-    ids, given = (table.column(wanted[role], f"See --{role}-column.") for role in wanted)
+    ids, given = (
+        table.column(wanted[role], "See ", Option(f"{role}_column"), ".") for role in wanted
+    )
     rows = [(number, cells[ids], cells[given]) for number, cells in table]
     for number, _, label in rows:
         if not label.strip():

@@ -108,6 +108,14 @@ class Layout:
             return replace(batch, inputs={name: _values(frame[name]) for name in frame})
         return replace(batch, inputs=_array(frame) if self.form == "array" else frame)
 
+    def table(self, batch: Batch) -> Any:
+        """The model's columns as a data frame. None if the batch is no table of single values."""
+        inputs = self._with_label_column(batch).inputs
+        blocks = isinstance(inputs, dict) and any(
+            getattr(x, "ndim", 1) > 1 for x in inputs.values()
+        )
+        return None if blocks or _table(inputs) is None else self.frame(inputs)
+
     def _with_label_column(self, batch: Batch) -> Batch:
         """In a bare data frame, a feature that is called `label` was taken for the labels."""
         taken = [x for x in batch.left_out if x in LABEL_KEYS and x in (self.columns or ())]

@@ -80,7 +80,7 @@ def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
             image = depth.narrowed(np.asarray(image))
         elif has_16_bits:  # Of a colour, Pillow keeps the upper byte.
             if depth.bits not in (None, USUAL_DEPTH):
-                raise ValueError("--bit-depth takes greyscale images; save colours in 8 bits")
+                raise ValueError("a bit depth is for greyscale images; save colours in 8 bits")
             depth.highest = max(depth.highest, 256 * int(np.asarray(image)[..., :3].max()) + 255)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")

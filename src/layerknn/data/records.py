@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -15,8 +15,9 @@ from numpy.lib import format as npy
 
 from layerknn.core import samples as kinds
 from layerknn.core.checks import MAX_ID_LENGTH
-from layerknn.core.errors import Error, some, warn
+from layerknn.core.errors import Error, Option, some, warn
 from layerknn.core.wording import loose
+from layerknn.data.schema import Schema
 from layerknn.data.settings import Kind, Reading
 from layerknn.data.tables.table import Table
 
@@ -58,8 +59,8 @@ class Samples:
     Attributes:
         labels: Each distinct label, with the place where it first occurs.
         features: The names of a table's numeric columns, in the model's order.
-        table: The table whose rows they are.
-        categories: Those of the features that are words.
+        tables: Those whose rows they are, one for each file.
+        schema: That by which the features are read.
     """
 
     path: Path
@@ -68,8 +69,8 @@ class Samples:
     labels: Mapping[str, str]
     features: Sequence[str] | None
     read: Callable[[], Iterable[Sample]]
-    table: Table | None = None
-    categories: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    schema: Schema = field(default_factory=Schema)
 
     @classmethod
     def scan(
@@ -93,12 +94,16 @@ class Samples:
             if isinstance(name, str) and (len(name) > MAX_ID_LENGTH or "\0" in name):
                 raise Error(
                     f"{place}: the id has a NUL character, or over {MAX_ID_LENGTH:,} characters. "
-                    "Shorten it, or name another column with --id-column."
+                    "Shorten it, or name another column with ",
+                    Option("id_column"),
+                    ".",
                 )
             if name is not None and name in ids:
                 raise Error(
                     f'{place}: an earlier sample has the id "{name}" too. Make the ids unique, or '
-                    "name another column with --id-column."
+                    "name another column with ",
+                    Option("id_column"),
+                    ".",
                 )
             ids.add(name)
         if not count:
@@ -111,11 +116,16 @@ class Samples:
 
     def columns(self, names: Sequence[str] | None) -> Iterator[dict[str, str]]:
         """Each sample's cells as typed, in the columns `names` or else in all that have a name."""
-        if (table := self.table) is None:
+        if not self.tables:
             raise Error(f"{self.path} is no table, so it has no columns to keep.")
-        names = names or [name for name in table.header if name]
-        positions = [table.column([name], "Check its spelling.") for name in names]
-        return ({table.header[i]: cells[i] for i in positions} for _, cells in table)
+        first, remedy = self.tables[0], "Check its spelling."
+        names = [first.header[first.column([x], remedy)] for x in names or first.header if x]
+        found = [(table, {x: table.column([x], remedy) for x in names}) for table in self.tables]
+        return (
+            {name: str(cells[position]) for name, position in positions.items()}
+            for table, positions in found
+            for _, cells in table
+        )
 
 
 def read_folder(root: Path, labelled: bool | None, kind: Kind | None = None) -> Samples:
@@ -123,14 +133,15 @@ def read_folder(root: Path, labelled: bool | None, kind: Kind | None = None) -> 
 
     They are of `kind` if the folder has any, and otherwise of the kind that it has most of.
     """
-    files = list(_files(root, "", ())) if root.is_dir() else [root.name]
+    files = list(files_in(root)) if root.is_dir() else [root.name]
     folder = root if root.is_dir() else root.parent
     found = {x: [name for name in files if name.lower().endswith(ENDINGS[x])] for x in ENDINGS}
     if kind is None or not found.get(kind):
         kind = max(found, key=lambda x: len(found[x]))
     if not (names := found[kind]):
         raise Error(
-            f"{root} holds no images or audio files. Their names end in {some(MEDIA_SUFFIXES, 20)}."
+            f"{root} holds no tables, and no images or audio files, whose names end in "
+            f"{some(MEDIA_SUFFIXES, 20)}."
         )
     if others := [name for name in files if not name.lower().endswith(ENDINGS[kind])]:
         warn(f"{root}: left out {some(others)}, not named as {_CALLED[kind]}.")
@@ -152,15 +163,15 @@ def read_folder(root: Path, labelled: bool | None, kind: Kind | None = None) -> 
     return Samples.scan(root, kind, samples)
 
 
-def _files(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+def files_in(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Follows links, except to a folder that it is already in."""
     if (real := folder.resolve()) in above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
+        if entry.name.startswith((".", "~$")) or entry.name.lower() in _SYSTEM_FILES:
             continue
         if entry.is_dir():
-            yield from _files(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+            yield from files_in(Path(entry), f"{prefix}{entry.name}/", (*above, real))
         else:
             yield prefix + entry.name
 
@@ -185,7 +196,9 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
         if found is None and (needed or reading.given(role)):
             raise Error(
                 f'{path} has no array "{wanted[0]}". It has {some(arrays, 12)}. Name the array '
-                f"with --{role}-column."
+                "with ",
+                Option(f"{role}_column"),
+                ".",
             )
         return found
 
@@ -205,7 +218,9 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
         raise Error(
             f"{path} holds no inputs: none of {some(arrays, 12) or 'its arrays'} is an array of "
             'numbers besides the labels and ids, or is called "text". Save them with '
-            "np.savez(path, x=inputs, y=labels), or see --text-column."
+            "np.savez(path, x=inputs, y=labels), or see ",
+            Option("text_column"),
+            ".",
         )
     if label and (twins := [key for key in inputs if loose(key) in ("y", "label", "labels")]):
         warn(f'{path}: the labels are "{label}", so {some(twins)} is one of the model\'s inputs.')

@@ -31,6 +31,11 @@ _Count = Annotated[int, Meta(gt=0)]
 _Side = Annotated[int, Meta(gt=0, le=MAX_SIDE)]
 _Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+_PLAIN = (
+    r"(text|digits\[\d+\]|date|bool|boolean|[Ii]nt64|[Ff]loat(32|64)"
+    r"|(datetime|timedelta)64\[[mun]?s(, [^\]]+)?\])"
+)
+_Type = Annotated[str, Meta(pattern=rf"^({_PLAIN}|(category|object)\[{_PLAIN}\])$")]
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Settings:
     Attributes:
         model: Its spec, if it was given by one.
         input_kind: What the training files held. None for arrays, and for data in memory.
-        category_columns: Those of the features that held words in the training data.
+        category_columns: The features that held words, in a run of release 2.0.
+        column_types, category_words, decimal_mark, separator: The table's `Schema`.
         function_form: How a preprocessor that is the user's own function was called.
     """
 
@@ -64,6 +70,10 @@ class Settings:
     score_columns: _Names | None = None
     category_columns: _Names | None = None
     function_form: Literal["batch", "plain"] | None = None
+    column_types: dict[str, _Type] | None = None
+    category_words: dict[str, list[str]] | None = None
+    decimal_mark: Literal[".", ","] | None = None
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         if any(

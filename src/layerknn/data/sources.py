@@ -1,22 +1,22 @@
-"""Reads a data file's samples: which reader it needs, and a table's rows and features."""
+"""Reads a data file's samples: which reader it needs, and a table's rows."""
 
 import math
 import re
-import unicodedata
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from layerknn.core.errors import Error, some, warn
-from layerknn.core.wording import flag, loose
+from layerknn.core.errors import Error, Option, some, warn
+from layerknn.core.wording import loose
 from layerknn.data import records
+from layerknn.data.features import Features, settled
 from layerknn.data.records import Sample, Samples
+from layerknn.data.schema import Schema
 from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
-from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, open_table
-from layerknn.data.tables.table import Number, Table
+from layerknn.data.tables import writing
+from layerknn.data.tables.formats import DELIMITED, SUFFIXES, WORKBOOKS, open_table
+from layerknn.data.tables.table import Table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")
@@ -27,151 +27,73 @@ _INPUT_OPTIONS = {
     "audio_column": "audio",
     "feature_columns": "features",
 }
+_OPTIONAL = ("id", "answer", "second")
 # How the name of a pair's second column follows from the first's.
 _SECOND = {"1$": "2", " a$": " b", "^premise$": "hypothesis", "$": " pair"}
-# A point or a comma that cannot be one between thousands.
-_DECIMAL = {
-    mark: re.compile(rf"[{mark}](?!\d{{3}}\b)\d|(?:(?<![\d.,])0|\d{{4}})[{mark}]\d")
-    for mark in ".,"
-}
-# Neither a word with a number in it, nor a date.
-_NUMERAL = re.compile(r"(?!\d+([.,])\d\d?\1)[+−-]?[\d.,'\s]+(?:[eE][+−-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
-_TRUTH = {"true": 1.0, "false": 0.0}
-# The usual spellings of a missing value, which pandas knows too.
-_GAPS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"}
-_LARGEST = float(np.finfo(np.float32).max)
-
-
-@dataclass(frozen=True)
-class Features:
-    """The columns at `positions`. `mark` is the decimal mark of their texts, if one proves it."""
-
-    table: Table
-    names: Sequence[str]
-    positions: Sequence[int]
-    mark: str | None
-
-    @classmethod
-    def of(cls, table: Table, names: Sequence[str] | None, others: Collection[int | None]) -> Self:
-        """Finds `names` in any order. The default is every named column but `others`."""
-        others = {*others, *table.index}
-        names = names or [x for i, x in enumerate(table.header) if x and i not in others]
-        if not names:
-            raise Error(f"{table.path} has no column of texts, image paths or numbers.")
-        remedy = "The model needs all of its features."
-        positions = [table.column([name], remedy) for name in names]
-        return cls(table, names, positions, _mark(table, positions))
-
-    def vector(self, number: int, cells: Sequence[str]) -> np.ndarray:
-        """One row's features, float32."""
-        values = [self._number(cells[position]) for position in self.positions]
-        for name, position, value in zip(self.names, self.positions, values, strict=True):
-            if not abs(value) <= _LARGEST:
-                raise self.table.error(
-                    number,
-                    f'"{cells[position]:.60}" in column "{name}" is not a plain number. Write it '
-                    "like 1234.5, with no unit or thousands separator. If the column is no "
-                    "feature, build with --feature-columns, --id-column or --text-column.",
-                )
-        return np.array(values, np.float32)
-
-    def categories(self) -> list[str]:
-        """The columns that hold anything but numbers and gaps."""
-        # How many more numbers than words each column has.
-        lead = {x: 0 for x in self.positions if x not in self.table.words}
-        words: dict[int, tuple[int, str]] = {}
-        for number, cells in self.table:
-            for position in (x for x in lead if cells[x].strip() not in _GAPS):
-                if is_word := math.isnan(self._number(cells[position])):
-                    words.setdefault(position, (number, cells[position]))
-                # 1,234 is meant as a number, even where nothing tells which.
-                lead[position] += -1 if is_word and not _GROUPED.fullmatch(cells[position]) else 1
-        for position, (number, cell) in words.items():
-            if lead[position] > 0:
-                warn(
-                    f'{self.table.path}, row {number}: "{cell:.60}" is no number, so the model '
-                    f'gets all of the column "{self.table.header[position]}" as words. If it '
-                    "holds numbers, correct or clear such cells."
-                )
-        found = {*words, *self.table.words}
-        return [x for i, x in zip(self.positions, self.names, strict=True) if i in found]
-
-    def empty(self) -> list[str]:
-        """The columns that hold nothing in any row."""
-        left = dict(zip(self.positions, self.names, strict=True))
-        for _, cells in self.table:
-            if not (left := {i: name for i, name in left.items() if not cells[i].strip()}):
-                break
-        return list(left.values())
-
-    def record(self, number: int, cells: Sequence[str], categories: Collection[str]) -> list[Any]:
-        """One row's features as float64 or as typed, with NaN for a gap."""
-        values: list[Any] = []
-        for name, position in zip(self.names, self.positions, strict=True):
-            cell = cells[position]
-            # A file that declares its strings has nulls too, so "NA" or "None" is a category.
-            declared = cell.strip() and position in self.table.words and name in categories
-            if cell.strip() in _GAPS and not declared:
-                values.append(math.nan)
-            elif name in categories:
-                values.append(cell)
-            elif math.isnan(value := self._number(cell)):
-                raise self.table.error(
-                    number, f'"{cell:.60}" in column "{name}" is not a number. Correct or clear it.'
-                )
-            else:
-                values.append(value)
-        return values
-
-    def _number(self, cell: str) -> float:
-        if self.mark != "," or isinstance(cell, Number):
-            try:
-                return float(cell)
-            except ValueError:
-                pass
-        cell = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
-        if self.mark and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != self.mark:
-            cell = cell.replace(grouped[1], "")
-        try:
-            return float(cell.replace(self.mark or ".", "."))
-        except ValueError:
-            return _TRUTH.get(cell.lower(), math.nan)
 
 
 def read_samples(
-    path: Path, reading: Reading, takes: Kind | None, labelled: bool | None
+    path: Path,
+    reading: Reading,
+    takes: Kind | None,
+    labelled: bool | None,
+    known: Schema | None = None,
 ) -> Samples:
-    """Checks all of a folder of images or sounds, an .npz archive or a table.
+    """Checks all of a folder of images or sounds, an .npz archive, or one or more tables.
 
     Args:
         takes: What the model is known to take. Without it, `reading` or a table's columns tell.
         labelled: Whether to read labels. With None, they are read if every sample has one.
+        known: What the model or the run says of the features.
     """
     suffix = path.suffix.lower()
     if not path.exists():
         raise Error(f"There is no file or folder {path}. Check the path.")
-    if reading.answers and suffix not in SUFFIXES and reading.settings.input_kind:
+    kind = takes or reading.kind()
+    if files := _table_files(path, kind):
+        needed = _needed(reading, kind, bool(labelled))
+        tables = [_opened(file, needed, reading) for file in files]
+        kind = kind or _kind(tables[0], reading)
+        return _from_tables(path, tables, reading, kind, labelled, known or Schema())
+    if reading.answers and reading.settings.input_kind:
         raise Error(f'{path} is no table, so it has no column "{reading.answers[0]}".')
-    if path.is_dir() and suffix == ".parquet":
-        raise Error(f"{path} is a folder of Parquet files. Save the table as one file.")
     if path.is_dir() or suffix in records.MEDIA_SUFFIXES:
         refuse_given(vars(reading), OPTIONS, "on image or audio files")
-        return records.read_folder(path, labelled, takes or reading.kind())
+        return records.read_folder(path, labelled, kind)
     if suffix == ".npz":
         refuse_given(vars(reading), ("encoding", "sheet", "text_pair_column"), "on an archive")
         samples = records.read_archive(path, reading, labelled)
         _refuse_other_inputs(reading, samples.kind)
         return samples
-    if suffix in SUFFIXES:
-        kind = takes or reading.kind()
-        needed = _needed(reading, kind, bool(labelled))
-        table = open_table(path, needed, reading.encoding, reading.sheet)
-        return _from_table(table, reading, kind or _kind(table, reading), labelled)
     raise Error(
         f"Cannot tell the format of {path}. Data is a folder of images or sounds, or a file that "
         f"ends in {some(['.npz', *SUFFIXES], 20)}."
     )
+
+
+def _table_files(path: Path, kind: Kind | None) -> list[Path]:
+    """The file, or those of a folder in the order of their paths. A .txt there may be one text."""
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in SUFFIXES else []
+    names = list(records.files_in(path))
+    tables = [x for x in names if Path(x).suffix.lower() in set(SUFFIXES) - {".txt"}]
+    others = sorted(x for x in {*names} - {*tables} if not Path(x).name.startswith("_"))
+    has_media = any(name.lower().endswith(records.MEDIA_SUFFIXES) for name in others)
+    if not tables or (has_media and kind not in ("text", "features")):
+        return []
+    if any("=" in str(Path(name).parent) for name in tables):
+        raise Error(
+            f"{path} is a folder of Parquet files or other tables that keeps a column in the names "
+            "of its folders. Save the table as one file."
+        )
+    if others:
+        warn(f"{path}: left out {some(others)}, not named as tables.")
+    return [path / name for name in tables]
+
+
+def _opened(path: Path, needed: list[list[str]], reading: Reading) -> Table:
+    table = open_table(path, needed, reading.encoding, reading.sheet)
+    return writing.restored(table) if path.suffix.lower() in DELIMITED + WORKBOOKS else table
 
 
 def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
@@ -193,36 +115,42 @@ def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[st
 def settings_like(samples: Samples, settings: Settings) -> Settings:
     """`settings` with what it takes to read other data as `samples` were read."""
     like = replace(
-        settings,
+        samples.schema.into(settings),
         input_kind=None if samples.kind == "arrays" else samples.kind,
         feature_columns=list(samples.features or ()) or None,
-        category_columns=list(samples.categories) or None,
     )
     if samples.first().pair is not None:
         like = replace(like, text_pair_column=like.text_pair_column or "text_pair")
     return like
 
 
-def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | None) -> Samples:
+class _Places(NamedTuple):
+    """Where one table has each part of a sample. Without `features`, the input is at `source`."""
+
+    table: Table
+    label: int | None
+    id: int | None
+    answer: int | None
+    scores: Features | None
+    features: Features | None
+    source: int
+    second: int | None
+
+
+def _columns(table: Table, reading: Reading, kind: Kind, labelled: bool) -> _Places:
     def column(role: str, needed: bool) -> int | None:
         if needed or reading.given(role):
-            return table.column(reading.names(role), f"Name the column with {flag(role)}-column.")
+            remedy = "Name the column with ", Option(f"{role}_column"), "."
+            return table.column(reading.names(role), *remedy)
         return table.find(reading.names(role))
 
-    _refuse_other_inputs(reading, kind)
-    label = column("label", bool(labelled))
-    name = column("id", False)
+    label, name = column("label", labelled), column("id", False)
     answer, scores = _answers(table, reading)
-    numbers, categories = None, reading.settings.category_columns or ()
+    features = second = None
     if kind == "features":
         others = {name, label, answer, *(scores.positions if scores else ())}
-        numbers = Features.of(table, reading.settings.feature_columns, others)
-        if reading.mixed and not reading.settings.input_kind:
-            categories = numbers.categories()
-    if labelled is None and label is not None:
-        labelled = all(cells[label].strip() for _, cells in table)
-    source = 0 if numbers else column(kind, True) or 0
-    second = None
+        features = Features.of(table, reading.settings.feature_columns, others)
+    source = 0 if features else column(kind, True) or 0
     if kind == "text":
         # A run that was built on single texts stays with them.
         paired = reading.settings.text_pair_column
@@ -230,53 +158,81 @@ def _from_table(table: Table, reading: Reading, kind: Kind, labelled: bool | Non
             second = column("text_pair", bool(paired))
         if second is None:
             _warn_of_second_text(table, source)
-    folder, empty = table.path.parent, []
+    return _Places(table, label, name, answer, scores, features, source, second)
+
+
+def _from_tables(
+    path: Path,
+    tables: Sequence[Table],
+    reading: Reading,
+    kind: Kind,
+    labelled: bool | None,
+    known: Schema,
+) -> Samples:
+    _refuse_other_inputs(reading, kind)
+    first = _columns(tables[0], reading, kind, bool(labelled))
+    names = list(first.features.names) if first.features else None
+    alike = replace(reading, settings=replace(reading.settings, feature_columns=names))
+    parts = [first, *(_columns(table, alike, kind, bool(labelled)) for table in tables[1:])]
+    for part in parts:
+        if any((getattr(part, x) is None) != (getattr(first, x) is None) for x in _OPTIONAL):
+            raise Error(f"{part.table.path} has other columns than {tables[0].path}. Align them.")
+    if labelled is None:
+        labelled = all(
+            x.label is not None and all(cells[x.label].strip() for _, cells in x.table)
+            for x in parts
+        )
+    if features := [part.features for part in parts if part.features]:
+        known = settled(features, known, reading.mixed)
+        parts = [
+            part._replace(features=replace(own, schema=known))
+            for part, own in zip(parts, features, strict=True)
+        ]
 
     def read() -> Iterator[Sample]:
-        for number, cells in table:
-            value: object = cells[source]
-            answers: list[Any] = []
-            if answer is not None:
-                answers = [
-                    cells[answer].strip(),
-                    *(scores.record(number, cells, ()) if scores else ()),
-                ]
-                if not answers[0] or any(map(math.isnan, answers[1:])):
-                    raise table.error(number, "the model's answer or score is missing. Fill it in.")
-            if numbers and reading.mixed:
-                value = numbers.record(number, cells, categories)
-            elif numbers:
-                value = numbers.vector(number, cells)
-            elif kind != "text":
-                value = _file(table, number, folder, cells[source], kind)
-            elif (
-                max(len(cells[source]), len(cells[source if second is None else second]))
-                > MAX_TEXT_LENGTH
-            ):
-                raise table.error(
-                    number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
-                )
-            elif not cells[source].strip():
-                empty.append(number)
-            yield Sample(
-                f"{table.path}, row {number}",
-                value,
-                cells[label].strip() if labelled and label is not None else None,
-                None if name is None else cells[name].strip(),
-                None if second is None else cells[second],
-                answers,
-                number,
-            )
+        for part in parts:
+            yield from _rows(part, kind, bool(labelled), reading.mixed)
 
-    samples = Samples.scan(table.path, kind, read, numbers.names if numbers else None)
-    if numbers and table.path.suffix.lower() in WORKBOOKS and (blank := numbers.empty()):
-        warn(
-            f"{table.path}: the column {some(blank)} has no value in any row. If it holds "
-            "formulas, open the file in a spreadsheet, correct any errors, and save it."
+    samples = Samples.scan(path, kind, read, names)
+    for own in features:
+        if own.table.path.suffix.lower() in WORKBOOKS and (blank := own.empty()):
+            warn(
+                f"{own.table.path}: the column {some(blank)} has no value in any row. If it holds "
+                "formulas, open the file in a spreadsheet, correct any errors, and save it."
+            )
+    return replace(samples, tables=tables, schema=known if features else Schema())
+
+
+def _rows(columns: _Places, kind: Kind, labelled: bool, mixed: bool) -> Iterator[Sample]:
+    table, label, name, answer, scores, features, source, second = columns
+    empty = []
+    for number, cells in table:
+        value: object
+        answers: list[Any] = []
+        pair = None if second is None else str(cells[second])
+        if answer is not None:
+            answers = [cells[answer].strip(), *(scores.record(number, cells) if scores else ())]
+            if not answers[0] or any(map(math.isnan, answers[1:])):
+                raise table.error(number, "the model's answer or score is missing. Fill it in.")
+        if features:
+            value = (features.record if mixed else features.vector)(number, cells)
+        elif kind != "text":
+            value = _file(table, number, table.path.parent, str(cells[source]), kind)
+        elif max(len(value := str(cells[source])), len(pair or "")) > MAX_TEXT_LENGTH:
+            raise table.error(number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it.")
+        elif not cells[source].strip():
+            empty.append(number)
+        yield Sample(
+            f"{table.path}, row {number}",
+            value,
+            cells[label].strip() if labelled and label is not None else None,
+            None if name is None else str(cells[name].strip()),
+            pair,
+            answers,
+            number,
         )
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
-    return replace(samples, table=table, categories=categories)
 
 
 def _answers(table: Table, reading: Reading) -> tuple[int | None, Features | None]:
@@ -301,7 +257,9 @@ def _warn_of_second_text(table: Table, first: int) -> None:
     if found := [x for x in table.header if loose(x) in {*names, "text pair"}]:
         warn(
             f"{table.path}: the column {some(found)} is not used. If the model takes pairs of "
-            "texts, build with --text-pair-column."
+            "texts, build with ",
+            Option("text_pair_column"),
+            ".",
         )
 
 
@@ -318,8 +276,9 @@ def _kind(table: Table, reading: Reading) -> Kind:
     if len(present) > 1:
         raise Error(
             f"{table.path} has columns for {' and '.join(present)} inputs, and the model does not "
-            "tell which it takes. Name its input with "
-            f"{' or '.join(f'--{kind}-column' for kind in present[::-1])}."
+            "tell which it takes. Name its input with ",
+            *[part for kind in present[::-1] for part in (" or ", Option(f"{kind}_column"))][1:],
+            ".",
         )
     return present[0] if present else "features"
 
@@ -335,17 +294,3 @@ def _file(table: Table, number: int, folder: Path, cell: str, kind: Kind) -> Pat
     raise table.error(
         number, f'there is no {what} "{cell:.200}". Write its path from {folder.absolute()}.'
     )
-
-
-def _mark(table: Table, positions: Sequence[int]) -> str | None:
-    """The decimal mark that the numbers in text prove. Those stored as numbers prove nothing."""
-    mark, written = None, [x for x in positions if x not in table.numbers]
-    for _, cells in table if written else ():
-        texts = (cells[position] for position in written)
-        marked = (x.strip() for x in texts if ("." in x or "," in x) and not isinstance(x, Number))
-        numbers = "\t".join(filter(_NUMERAL.fullmatch, marked))
-        if _DECIMAL["."].search(numbers):
-            return "."
-        if mark is None and _DECIMAL[","].search(numbers):
-            mark = ","
-    return mark

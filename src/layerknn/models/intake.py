@@ -7,10 +7,13 @@ from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import Either, Error, some, warn
 from layerknn.core.wording import flag
 from layerknn.data import labels
-from layerknn.data.batches import numeric
+from layerknn.data.batches import Batch, numeric
 from layerknn.data.files import FileBatches, Files, Intake
+from layerknn.data.layout import Layout
+from layerknn.data.schema import Schema
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like
+from layerknn.models import column_types
 from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier
 from layerknn.models.estimators import Estimator
@@ -29,13 +32,28 @@ def for_build(
         model, batches = for_network(model, settings, files, options.pool, options.batch_size, True)
         classes = _classes_of_network(model, batches, given, options)
         return model, batches.labelled_by(classes), replace(options, class_names=classes.names)
-    batches = files._read(settings, _intake(model), True, options.batch_size)
+    intake = _intake(model)
+    if isinstance(model, Estimator) and intake.columns:
+        intake = replace(intake, schema=column_types.declared(model.native, intake.columns))
+    batches = files._read(settings, intake, True, options.batch_size)
     batches = replace(batches, settings=settings_like(batches.samples, batches.settings))
     if (own := model.classes()) is not None:
         return model, batches.labelled_by(Classes.of(own, given)), options
     if given:
         return model, batches.labelled_by(Classes(len(given), given)), options
     return model, replace(batches, meanings=labels.as_they_are(batches.samples.labels)), options
+
+
+def with_schema(settings: Settings, layout: Layout, given: Batch, sample: Batch) -> Settings:
+    """A new run's settings, with the types of a table in memory. A file's are settled already.
+
+    The first batch, as it was `given`, may be all of the data, or less of it than the `sample`.
+    """
+    if settings.input_kind or layout.form == "plain" or not layout.columns:
+        return settings
+    tables = [x for x in map(layout.table, (given, sample)) if x is not None]
+    table = max(tables, key=len, default=None)
+    return settings if table is None else Schema.of(table.items()).into(settings)
 
 
 def for_network(
@@ -60,7 +78,10 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
     settings, names = classifier.settings, classifier.layout.columns
     core = classifier.model
     model = classifier.ahead or (core.preparer if isinstance(core, Network) else core.caller)
-    batches = files._read(settings, _intake(model), labelled, size)
+    # A probe describes the inputs, and then the originals.
+    described = classifier.probe.to_json()["description"]
+    schema = Schema.stored(settings, described and described["parts"][0][1])
+    batches = files._read(settings, replace(_intake(model), schema=schema), labelled, size)
     samples = batches.samples
     if isinstance(model, Preparer):
         model.refuse_unused(samples.kind)
@@ -108,7 +129,8 @@ def _intake(model: Caller | Preparer) -> Intake:
     if is_xgboost and not hasattr(first.get_booster(), "get_categories"):
         raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
     categorical = is_xgboost or hasattr(first, "booster_")
-    return Intake("features" if columns else None, columns, model.answers, True, categorical)
+    kind = "features" if columns else None
+    return Intake(kind, columns, model.answers, True, categorical, isinstance(model, Estimator))
 
 
 def _classes_of_network(

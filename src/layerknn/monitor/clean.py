@@ -124,7 +124,7 @@ def _read_like(test: Files, batches: FileBatches, files: Files) -> Samples:
         test = replace(test, encoding=test.encoding or files.encoding)
     samples = batches.samples
     like = settings_like(samples, batches.settings)
-    others = test._read(like, Intake(), False, batches.batch_size).samples
+    others = test._read(like, Intake(schema=samples.schema), False, batches.batch_size).samples
     if others.kind != samples.kind:
         raise Error(f"{files.path} is {samples.kind} data, but {test.path} is {others.kind} data.")
     return others
@@ -140,7 +140,7 @@ def _labels(samples: Samples) -> tuple[np.ndarray | None, list[str]]:
         )
         return None, []
     classes = labels.as_they_are(samples.labels)
-    names = {found: label for label, found in reversed(classes.items())}
+    names = {found: str(label) for label, found in reversed(classes.items())}
     if len(names) > checks.MAX_CLASSES:
         raise Error(f"{samples.path} has over {checks.MAX_CLASSES:,} different labels.")
     index = {found: number for number, found in enumerate(names)}

@@ -7,11 +7,11 @@ nulls. The files that people type are read in `spreadsheets`.
 import json
 import math
 import re
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from layerknn.core.errors import Error, some
 from layerknn.core.wording import loose
 from layerknn.data.settings import refuse_given
 from layerknn.data.tables import spreadsheets
-from layerknn.data.tables.table import Number, Row, Table, lines_of, row_error
+from layerknn.data.tables.table import Number, Row, Table, Text, lines_of, row_error
 
 DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -54,6 +54,10 @@ def open_table(
     return _parquet(path)
 
 
+class _Spelt(str):
+    """The spelling of a value that the file does not store as a text."""
+
+
 @dataclass(frozen=True)
 class _Cells(Sequence[str]):
     """A record's values as texts. Each is checked as it is read, so unused columns may hold any."""
@@ -76,16 +80,16 @@ class _Cells(Sequence[str]):
         elif isinstance(value, Number):
             return value
         else:
-            return text
+            return Text(value) if type(value) is str else text
         raise row_error(self.path, self.number, f'"{self.header[position]}" holds {problem}')
 
 
 def _json_lines(path: Path, encoding: str | None) -> Table:
     """Streams a JSON Lines file. A blank line is no record. NaN is a missing value."""
     decoder = json.JSONDecoder(
-        parse_int=str,
+        parse_int=_Spelt,
         parse_float=Number,
-        parse_constant=lambda name: None if name == "NaN" else name,
+        parse_constant=lambda name: None if name == "NaN" else Number(name),
     )
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
@@ -119,7 +123,6 @@ def _parquet(path: Path) -> Table:
     with _parquet_file(path) as file:
         schema, ranges = file.schema_arrow, _ranges(file)
         declared = {column.path: column.logical_type.type for column in file.schema}
-        kinds = [_plain(pa.array([], x.type), declared.get(x.name)).type for x in schema]
     names = [*schema.names, *ranges]
     # pandas writes a row index that has no name under such a one.
     header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
@@ -135,11 +138,31 @@ def _parquet(path: Path) -> Table:
             record += tuple(steps[number - 1] for steps in ranges.values())
             yield number, _Cells(path, number, header, record)
 
-    is_number = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-    numbers = {i for i, kind in enumerate(kinds) if any(test(kind) for test in is_number)}
-    texts = {i for i, kind in enumerate(kinds) if kind == pa.large_string()}
-    words = {i for i in texts if declared.get(names[i]) != "JSON"}
-    return Table(path, header, rows, words, numbers, range(len(kinds), len(names)))
+    notes = (schema.pandas_metadata or {}).get("columns", ())
+    noted = {note.get("field_name"): note.get("numpy_type") for note in notes}
+    kinds = (_type(x.type, declared.get(x.name), noted.get(x.name)) for x in schema)
+    types = {position: kind for position, kind in enumerate(kinds) if kind}
+    return Table(path, header, rows, types, range(len(schema), len(names)))
+
+
+def _type(kind: Any, declared: str | None, noted: str | None) -> str | None:
+    """A column's type as a `Schema` names it. pandas has `noted` whether it allows for gaps."""
+    if pa.types.is_dictionary(kind):
+        inner = _type(kind.value_type, declared, None)
+        return inner and f"category[{inner}]"
+    if declared in ("STRING", "ENUM"):
+        return "text"
+    if pa.types.is_timestamp(kind):
+        return f"datetime64[{kind.unit}{f', {kind.tz}' if kind.tz else ''}]"
+    if pa.types.is_duration(kind):
+        return f"timedelta64[{kind.unit}]"
+    if pa.types.is_integer(kind):
+        return "Int64" if str(noted).startswith(("Int", "UInt")) else "int64"
+    if pa.types.is_boolean(kind):
+        return "boolean" if noted == "boolean" else "bool"
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "float32" if kind == pa.float32() else "float64"
+    return "date" if pa.types.is_date(kind) else None
 
 
 @contextmanager
@@ -201,8 +224,10 @@ def _values(column: Any, declared: str | None) -> list[Any]:
         return _times(column)
     if pa.types.is_date(kind):
         return [None if np.isnat(x) else x for x in column.cast(pa.date32()).to_numpy(False)]
+    if kind == pa.large_string() and declared != "JSON":
+        return column.to_pylist()
     if pa.types.is_primitive(kind) or kind == pa.large_string():
-        return column.cast(pa.large_string()).to_pylist()
+        return [x and _Spelt(x) for x in column.cast(pa.large_string()).to_pylist()]
     # An empty list stands for any value that has no text.
     return [[] if valid else None for valid in column.is_valid().to_pylist()]
 
@@ -215,20 +240,22 @@ def _decimal(value: Any, kind: Any) -> Number:
 
 
 def _times(column: Any) -> list[str | None]:
-    """Times without trailing zeros. Those with a zone are in this machine's, with its offset."""
+    """Times without trailing zeros. Those with a zone are in that one, with its offset."""
     kind = column.type
     ticks = column.view(pa.int64() if kind.bit_width == 64 else pa.int32()).to_pylist()
     digits = 3 * ("s", "ms", "us", "ns").index(kind.unit)
+    zone = getattr(kind, "tz", None) and pa.scalar(0, pa.timestamp("s", kind.tz)).as_py().tzinfo
 
     def text(tick: int) -> str:
         seconds, fraction = divmod(tick, 10**digits)
-        offset, zone = 0, ""
-        if getattr(kind, "tz", None):
-            local = time.localtime(seconds)
-            offset, zone = local.tm_gmtoff, time.strftime("%z", local)
-            zone = f"{zone[:3]}:{zone[3:]}".removesuffix(":00")
+        offset, shift = 0, ""
+        if zone:
+            # A time that stands for "never" may be past the years that Python has.
+            local = datetime.fromtimestamp(min(max(seconds, -(10**10)), 10**11), zone)
+            offset, shift = int((local.utcoffset() or timedelta()).total_seconds()), f"{local:%z}"
+            shift = f"{shift[:3]}:{shift[3:5]}".removesuffix(":00")
         day, _, clock = str(np.datetime64(seconds + offset, "s")).partition("T")
         clock += f".{fraction:0{digits}}".rstrip("0").rstrip(".")
-        return f"{day} {clock}{zone}" if pa.types.is_timestamp(kind) else clock
+        return _Spelt(f"{day} {clock}{shift}" if pa.types.is_timestamp(kind) else clock)
 
     return [None if tick is None else text(tick) for tick in ticks]

@@ -1,11 +1,13 @@
 """What all formats share: a header, numbered rows, the names of columns, and a file's lines."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from layerknn.core.errors import Error, some, warn
+from layerknn.core.errors import Error, Option, some, warn
 from layerknn.core.wording import loose
 
 MOST_TITLE_ROWS = 100
@@ -15,10 +17,19 @@ Needed = Sequence[set[str]]
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, Sequence[str]]
 MAX_ROW_LENGTH = 2**24
+# Neither a word with a number in it, nor a date.
+NUMERAL = re.compile(r"(?!\d+([.,])\d\d?\1)[+−-]?[.,]?\d[\d.,'\s]*(?:[eE][+−-]?\d+)?")
 
 
 class Number(str):
     """A cell that the file stores as a number. Its point is a decimal point in any language."""
+
+
+class Text(str):
+    """A cell that the file stores as a text, whatever it looks like."""
+
+    def strip(self, chars: str | None = None) -> "Text":
+        return Text(super().strip(chars))
 
 
 @dataclass(frozen=True)
@@ -26,17 +37,17 @@ class Table:
     """Iterates its rows. It can be read any number of times.
 
     Attributes:
-        words: The positions of columns that the file declares to hold strings, even of digits.
-        numbers: The positions of those that it declares to hold numbers.
+        types: The type that the file declares for the column at each position, as in a `Schema`.
         index: The positions of columns that name the rows, and so are no features.
+        separator: That of a text file.
     """
 
     path: Path
     header: Sequence[str]
     _rows: Callable[[], Iterable[Row]]
-    words: Collection[int] = ()
-    numbers: Collection[int] = ()
+    types: Mapping[int, str] = field(default_factory=dict)
     index: Collection[int] = ()
+    separator: str | None = None
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self._rows())
@@ -53,23 +64,24 @@ class Table:
                 return found[0]
         return None
 
-    def column(self, names: Sequence[str], remedy: str) -> int:
+    def column(self, names: Sequence[str], *remedy: object) -> int:
         """As `find`, for a column that has to be there."""
         if (found := self.find(names)) is None:
             raise Error(
                 f'{self.path} has no column "{names[0]}". Its header has '
-                f"{some(self.header, 12) or 'nothing'}. {remedy}"
+                f"{some(self.header, 12) or 'nothing'}. ",
+                *remedy,
             )
         return found
 
-    def error(self, row: int, problem: str) -> Error:
+    def error(self, row: int, *problem: object) -> Error:
         """The refusal of one row."""
-        return row_error(self.path, row, problem)
+        return row_error(self.path, row, *problem)
 
 
-def row_error(path: Path, row: int, problem: str) -> Error:
+def row_error(path: Path, row: int, *problem: object) -> Error:
     """The refusal of one row of a file."""
-    return Error(f"{path}, row {row}: {problem}")
+    return Error(f"{path}, row {row}: ", *problem)
 
 
 def matches(cells: Iterable[str], needed: Needed) -> int:
@@ -78,15 +90,50 @@ def matches(cells: Iterable[str], needed: Needed) -> int:
     return sum(not found.isdisjoint(names) for names in needed)
 
 
+def likely_header(top: Sequence[Sequence[str]], needed: Needed) -> int | None:
+    """The first row with the most needed columns, so no later one displaces a complete header.
+
+    Where no row has any, it is the first that is no title. A title leaves most columns unnamed.
+    """
+    filled = {i: {j for j, x in enumerate(cells) if x.strip()} for i, cells in enumerate(top)}
+    filled = {i: columns for i, columns in filled.items() if columns}
+    best = max(filled, key=lambda i: matches(top[i], needed), default=None)
+    if best is None or matches(top[best], needed):
+        return best
+    counts = Counter(column for columns in filled.values() for column in columns)
+    used = sorted(column for column, count in counts.items() if 2 * count >= len(filled))
+    for i, columns in filled.items():
+        # pandas leaves the first column, its index, unnamed.
+        if 2 * len(columns.intersection(used)) > len(used) or columns == set(used[1:]):
+            return best if _is_data(top[i]) else i
+    return best
+
+
 def header_position(path: Path, top: Sequence[Sequence[str]], needed: Needed) -> int:
-    """The first row with the most needed columns, so no later one displaces a complete header."""
-    filled = [i for i, cells in enumerate(top) if any(map(str.strip, cells))]
-    if not filled:
+    """As `likely_header`, for a table that has to have one."""
+    if (best := likely_header(top, needed)) is None:
         raise Error(f"{path} is empty. It needs a header, and a row for each sample.")
-    best = max(filled, key=lambda i: matches(top[i], needed))
-    if best > filled[0]:
+    if not matches(top[best], needed) and _is_data(top[best]):
+        raise row_error(
+            path,
+            best + 1,
+            "it holds numbers, so the file seems to have no header. Add a row with the columns' "
+            "names. If these are their names, list them with ",
+            Option("feature_columns"),
+            ".",
+        )
+    if any(cell.strip() for cells in top[:best] for cell in cells):
         warn(f"{path}: row {best + 1} is the header. Rows above it are left out.")
     return best
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    """Names may be years beside words, or the positions that pandas writes."""
+    names = [cell.strip() for cell in cells if cell.strip()]
+    numbers = list(filter(NUMERAL.fullmatch, names))
+    if names == list(map(str, range(len(names)))):
+        return False
+    return numbers == names or not all(map(str.isdecimal, numbers))
 
 
 def without_empty(path: Path, rows: Iterable[Row], keep_cells: bool = False) -> Iterator[Row]:
@@ -105,12 +152,17 @@ def without_empty(path: Path, rows: Iterable[Row], keep_cells: bool = False) -> 
 
 
 def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
-    """The decoded lines, with every line end as a line feed."""
+    """The decoded lines, with every line end as a line feed.
+
+    Where the first line ends in a bare line feed, a carriage return is part of a text, and stays.
+    """
     with path.open("rb") as binary:
         codec = encoding or json.detect_encoding(binary.read(4))
     number = 0
     try:
-        with path.open(encoding=codec, errors="surrogateescape") as file:
+        with path.open(encoding=codec, errors="surrogateescape", newline="") as file:
+            newline = None if "\r" in file.readline(MAX_ROW_LENGTH) else ""
+        with path.open(encoding=codec, errors="surrogateescape", newline=newline) as file:
             while line := file.readline(MAX_ROW_LENGTH + 1):
                 number += 1
                 if len(line) > MAX_ROW_LENGTH:
@@ -120,5 +172,7 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
     except (UnicodeError, LookupError) as error:
         raise Error(
             f"{path}, row {number or 1}: this is not {codec} text. Save the file as UTF-8, or name "
-            "its encoding, such as --encoding cp1252."
+            "its encoding, such as ",
+            Option("encoding", "cp1252"),
+            ".",
         ) from error

@@ -1,16 +1,20 @@
 """Writes tables that a spreadsheet or a program can read back."""
 
-import csv
+import io
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from traceback import clear_frames
 from typing import IO, TYPE_CHECKING, Any
 
-from layerknn.core.errors import Error, warn
+from layerknn.core.errors import Error
 from layerknn.core.files import replacing
+from layerknn.data.tables.table import Row, Table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,13 +24,19 @@ SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+# The columns by which reviews, verdicts and findings are known as files of layerknn.
+_OWN = ({"record", "prediction"}, {"prediction", "error_probability"}, {"duplicate_group"})
+# XlsxWriter writes control characters as codes like _x000D_, and escapes such codes in a text. It
+# gets that wrong where two share an underscore, and in a text that looks like its own markup.
+_CODE = r"(_x[0-9a-fA-F]{4}_|[\x00-\x08\x0b-\x1f\ufffe\uffff])"
+_MISWRITTEN = re.compile(rf"_x[0-9a-fA-F]{{4}}{_CODE}|\A<r>(?=.*</r>\Z).*{_CODE}", re.DOTALL)
 
 
 def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None = None) -> None:
     """Streams the rows of `frames` to a file, in the format that its name says.
 
     `choices` makes it a sheet for people to fill in. It gives some columns' possible values, which
-    a workbook offers in a list. A CSV file then has the mark by which Excel knows UTF-8.
+    a workbook offers in a list.
     """
     suffix = path.suffix.lower()
     with replacing(path) as partial:
@@ -38,8 +48,8 @@ def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None 
             with partial.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(f"{json.dumps(finite(record))}\n" for record in records(frames))
         else:
-            encoding = "utf-8" if choices is None else "utf-8-sig"
-            with partial.open("w", encoding=encoding, newline="") as file:
+            # With the mark by which Excel knows UTF-8.
+            with partial.open("w", encoding="utf-8-sig", newline="") as file:
                 delimited(frames, file, "\t" if suffix == ".tsv" else ",")
 
 
@@ -53,6 +63,17 @@ def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
 
 
+def restored(table: Table) -> Table:
+    """A table that layerknn wrote, without the guards. Anyone else's apostrophes are text."""
+    if not any(names <= set(table.header) for names in _OWN):
+        return table
+
+    def rows() -> Iterator[Row]:
+        return ((number, list(map(unguarded, cells))) for number, cells in table)
+
+    return replace(table, header=list(map(unguarded, table.header)), _rows=rows)
+
+
 def records(frames: Iterable["pd.DataFrame"]) -> Iterator[dict[str, Any]]:
     """The rows of `frames`, as plain Python values."""
     for frame in frames:
@@ -61,8 +82,9 @@ def records(frames: Iterable["pd.DataFrame"]) -> Iterator[dict[str, Any]]:
 
 
 def delimited(frames: Iterable["pd.DataFrame"], file: IO[str], separator: str) -> None:
-    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-    writer.writerows(map(_cell, row) for row in _rows(frames))
+    """Before Python 3.13, the csv module would leave a carriage return without quotes."""
+    for row in _rows(frames):
+        file.write((separator.join(_cell(value, separator) for value in row) or '""') + "\n")
 
 
 def _rows(frames: Iterable["pd.DataFrame"]) -> Iterator[Iterable[Any]]:
@@ -70,52 +92,82 @@ def _rows(frames: Iterable["pd.DataFrame"]) -> Iterator[Iterable[Any]]:
     for index, frame in enumerate(frames):
         if not index:
             yield map(str, frame.columns)
-        yield from (record.values() for record in records([frame]))
+        yield from (map(_whole, record.values()) for record in records([frame]))
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise Error(
+            f"The text {value!r:.60} has half of a surrogate pair, which is no character. Write a "
+            ".jsonl file instead."
+        )
+    return value
 
 
 def _workbook(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices) -> None:
-    """Texts are written as texts, so none becomes a formula or a link, and 007 stays 007."""
     import xlsxwriter
 
-    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
-        sheet, rows = book.add_worksheet(), _rows(frames)
-        bold, as_typed = book.add_format({"bold": True}), book.add_format({"num_format": "@"})
-        sheet.freeze_panes(1, 0)
-        for column, name in enumerate(next(rows, ())):
-            width = 60 if name.startswith(("text", "path")) else len(name) + 10
-            sheet.set_column(column, column, width, as_typed if name in choices else None)
-            sheet.write_string(0, column, _sheet_text(name), bold)
-            if choices.get(name):
-                _offer(book.add_worksheet(), choices[name], sheet, column)
-        for number, row in enumerate(rows, 1):
-            if number == SHEET_ROWS:
-                raise Error(f"A workbook holds {SHEET_ROWS:,} rows. Write a .csv file instead.")
-            for column, value in enumerate(map(finite, row)):
-                # A spreadsheet keeps 15 digits of a number.
-                if isinstance(value, list) or (isinstance(value, int) and abs(value) >= 10**15):
-                    value = json.dumps(value, ensure_ascii=False)
-                if not isinstance(value, str):
-                    sheet.write(number, column, value)
-                elif value:
-                    sheet.write_string(number, column, _sheet_text(value))
+    # After a failure, XlsxWriter leaves its archive open, and files with the rows behind.
+    packed = io.BytesIO()
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        book = xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": scratch})
+        _fill(book, _rows(frames), choices)
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            # This closes the archive now. Collected after `packed`, it would print a traceback.
+            clear_frames(error.args[0].__traceback__)
+            raise error.args[0] from None
+    path.write_bytes(packed.getvalue())
+
+
+def _fill(book: Any, rows: Iterator[Iterable[Any]], choices: Choices) -> None:
+    sheet = book.add_worksheet()
+    bold, as_typed = book.add_format({"bold": True}), book.add_format({"num_format": "@"})
+    sheet.freeze_panes(1, 0)
+    for column, name in enumerate(next(rows, ())):
+        width = 60 if name.startswith(("text", "path")) else len(name) + 10
+        sheet.set_column(column, column, width, as_typed if name in choices else None)
+        _write_text(sheet, 0, column, name, bold)
+        if choices.get(name):
+            _offer(book.add_worksheet(), choices[name], sheet, column)
+    for number, row in enumerate(rows, 1):
+        if number == SHEET_ROWS:
+            raise Error(f"A workbook holds {SHEET_ROWS:,} rows. Write a .csv file instead.")
+        for column, value in enumerate(map(finite, row)):
+            # A spreadsheet keeps 15 digits of a number.
+            if isinstance(value, list) or (isinstance(value, int) and abs(value) >= 10**15):
+                value = json.dumps(value, ensure_ascii=False)
+            if not isinstance(value, str):
+                sheet.write(number, column, value)
+            elif value:
+                _write_text(sheet, number, column, value)
 
 
 def _offer(hidden: Any, values: Sequence[str], sheet: Any, column: int) -> None:
     """Gives a column a list to choose from. Only a short list could do without a sheet."""
     hidden.hide()
     for number, value in enumerate(values):
-        hidden.write_string(number, 0, _sheet_text(value))
+        _write_text(hidden, number, 0, value)
     source = f"={hidden.name}!$A$1:$A${len(values)}"
     rule = {"validate": "list", "source": source, "error_type": "warning"}
     sheet.data_validation(1, column, SHEET_ROWS - 1, column, rule)
 
 
-def _sheet_text(text: str) -> str:
-    if len(text) > CELL_LENGTH:
-        warn(f"A workbook's cell holds {CELL_LENGTH:,} characters, so some texts are cut.")
-    text = (text if unguarded(text) == text else guarded(text))[:CELL_LENGTH]
-    # XlsxWriter would copy a text of this form into the file as markup.
-    return f" {text}"[:CELL_LENGTH] if text.startswith("<r>") and text.endswith("</r>") else text
+def _write_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> None:
+    """As a text, so that none becomes a formula or a link, and 007 stays 007."""
+    text = text if unguarded(text) == text else guarded(text)
+    if len(text.encode("utf-16-le")) > 2 * CELL_LENGTH or _MISWRITTEN.search(text):
+        raise Error(
+            f"A workbook cannot hold the text {text!r:.60} of row {row + 1}: a cell has at most "
+            f"{CELL_LENGTH:,} characters, and not every code like _x0041_. Write a .csv file "
+            "instead."
+        )
+    if text.startswith("<r>") and text.endswith("</r>"):
+        # XlsxWriter would copy a text of this form into the file as markup.
+        sheet.write_rich_string(row, column, "<", text[1:-1], ">", *style)
+    else:
+        sheet.write_string(row, column, text, *style)
 
 
 def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
@@ -145,11 +197,13 @@ def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
         raise Error(f"Cannot write the Parquet file: {error}") from error
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, separator: str) -> str:
     if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
-    # Before Python 3.13, the writer does not quote a carriage return unless it ends lines.
-    return guarded(value.replace("\r", "\n")) if isinstance(value, str) else value
+        text = json.dumps(value, ensure_ascii=False)
+    else:
+        text = guarded(value) if isinstance(value, str) else "" if value is None else str(value)
+    is_plain = not any(mark in text for mark in (separator, '"', "\n", "\r", "\ufeff"))
+    return text if is_plain else '"' + text.replace('"', '""') + '"'
 
 
 def finite(value: Any) -> Any:
