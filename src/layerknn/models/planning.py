@@ -158,6 +158,7 @@ class Planning:
         if survey.complete and len(outputs) == min(len(sample), TRIED):
             known = labels >= 0
             self._check(labels[known], {OUTPUT: outputs[known]}, model.classes)
+        settings = intake.with_schema(settings, layout, self.data.whole or survey.first, sample)
         return Classifier(model, model.classes, layout, settings=settings)
 
     def _completed(self, classifier: Classifier, changes: list[Any]) -> Classifier:

@@ -12,6 +12,7 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Option
+from layerknn.data.schema import are_times
 
 LAYER = "inputs"
 MOST_CATEGORIES = 64
@@ -25,7 +26,8 @@ _SHORT = 2
 class Standardiser:
     """Numbers become (value − mean) / deviation, and a missing one 0 with a flag beside it.
 
-    Each common category of a column gets a flag. A sparse matrix keeps its values.
+    Each common category of a column gets a flag. A sparse matrix keeps its values. Dates and times
+    are left out, as columns without a common category, or time alone would make every input new.
 
     Attributes:
         means: One for each numeric column, or one for all.
@@ -54,6 +56,9 @@ class Standardiser:
             keys = list(dict.fromkeys(key for record in inputs for key in record))
         parts = _parts(inputs, keys)
         categories = {str(i): _common(x, least) for i, x in enumerate(parts) if not _is_numeric(x)}
+        times = [i for i, x in enumerate(parts) if hasattr(x, "iloc") and are_times(x)]
+        if len(times) < len(parts):
+            categories |= {str(i): [] for i in times}
         numbers = np.ma.masked_invalid(_numbers(parts, categories))
         if not numbers.size and not any(categories.values()):
             raise _no_numbers()
