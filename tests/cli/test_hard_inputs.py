@@ -27,11 +27,12 @@ def stored_outputs(folder):
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(12, "u2"), (8, "u2"), (8, "i4"), (20, "i4")])
-def test_an_image_that_contradicts_its_stated_depth_gets_a_warning(tmp_path, bits, kind):
+def test_an_image_that_contradicts_its_stated_depth_is_pointed_out(tmp_path, bits, kind):
     Image.fromarray((RAMP * (2**bits - 1)).astype(kind)).save(tmp_path / "a.tif")
     sample, usual, stated = tmp_path / "a.tif", Depth(), Depth(bits)
     picture(sample, usual)
-    with pytest.warns(UserWarning, match=f"{bits} bits"):
+    expect, kind = (pytest.raises, lk.Error) if bits > 16 else (pytest.warns, UserWarning)
+    with expect(kind, match=f"{bits} bits"):
         usual.check()
     np.testing.assert_allclose(np.asarray(picture(sample, stated))[..., 0], RAMP * 255, atol=1)
 

@@ -238,3 +238,15 @@ def test_a_run_of_release_2_has_the_types_that_it_was_read_by():
     assert Schema.stored(old).types == {"a": "float64", "b": "text"}
     probed = json.loads('{"kind": "frame", "columns": [["a", "object", ["NA", "02"]]]}')
     assert Schema.stored(Settings(), probed) == Schema({"a": "text"}, {"a": ["NA"]})
+
+
+def test_a_run_on_arrays_reads_every_column_as_floats(tmp_path):
+    def model(rows):
+        assert rows.dtype == float
+        return rows
+
+    rows = np.random.default_rng(0).normal(size=(160, 2))
+    monitor = lk.Monitor.build(model, (rows[:80], rows[:80].argmax(1)), tmp_path / "run")
+    monitor.fit((rows[80:], rows[80:].argmax(1)), k=3)
+    (tmp_path / "a.csv").write_text("a,b\n09,1\n02,3\n")
+    assert monitor.assess(lk.Files(tmp_path / "a.csv")).prediction.tolist() == [0, 1]

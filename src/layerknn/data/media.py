@@ -48,14 +48,14 @@ class Depth:
         return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 
     def check(self) -> None:
-        """Warns if the images would be cut off, or nearly black."""
+        """Refuses images that would be cut off, and warns of those that are nearly black."""
         bits, used = self.bits or USUAL_DEPTH, self.highest.bit_length()
         stated = f"Images are read as {bits}-bit, with values from 0 to {2**bits - 1:,}"
         if self.lowest < 0:
-            warn(f"{stated}, but some have negative values, which become black.")
+            raise ArgumentError(f"{stated}, but some are negative. Convert them to 8 bits first.")
         if used > bits:
-            warn(f"{stated}, but some use {used} bits, and turn white. ", _OTHER_DEPTH)
-        elif 0 < used <= bits - 2:
+            raise ArgumentError(f"{stated}, but some use {used} bits. ", _OTHER_DEPTH)
+        if 0 < used <= bits - 2:
             warn(f"{stated}, but these use only {used} bits, and are dark. ", _OTHER_DEPTH)
 
 

@@ -43,6 +43,7 @@ class Schema:
         types: The type of each column.
         words: For a column of texts, those of `GAPS` that are values in it.
         mark: The decimal mark that the training file proved, and `separator` is that file's.
+        numeric: Whether all columns are floats, whatever their names, as in a run on arrays.
         derived: Whether it stands for release 2.0, which took JSON's "NA" for a gap too.
     """
 
@@ -50,6 +51,7 @@ class Schema:
     words: Mapping[str, Sequence[str]] = field(default_factory=dict)
     mark: Literal[".", ","] | None = None
     separator: str | None = None
+    numeric: bool = False
     derived: bool = False
 
     @classmethod
@@ -73,7 +75,7 @@ class Schema:
         """That of a run. Release 2.0 stored none, so it follows from what its runs do have.
 
         Those of the command line list their columns of words, and all others are floats. Those of
-        Python describe a data frame on which the model is `probed`.
+        Python describe the data frame or array on which the model is `probed`.
         """
         if settings.column_types is not None:
             schema = cls(settings.column_types, settings.category_words or {})
@@ -86,7 +88,7 @@ class Schema:
             types = {x: re.sub(r"digits\[\d+\]", "text", y) for x, y in schema.types.items()}
             schema = replace(schema, types=types)
         else:
-            schema = cls()
+            schema = cls(numeric=(probed or {}).get("dtype", "object") != "object")
         return replace(schema, mark=settings.decimal_mark, separator=settings.separator)
 
     def into(self, settings: Settings) -> Settings:
@@ -101,6 +103,8 @@ class Schema:
 
     def named(self, names: Sequence[str]) -> Self:
         """For columns under these `names`. As many columns that are all new count by position."""
+        if self.numeric:
+            return replace(self, types=dict.fromkeys(names, "float64"))
         similar = {loose(name): name for name in self.types}
         own = {x: x if x in self.types else similar.get(loose(x), "") for x in names}
         if len(names) == len(self.types) and not any(own.values()):
