@@ -93,10 +93,8 @@ def test_an_archive_gives_the_same_run_as_a_table(cli, fitted, files, tmp_path):
 
 def test_a_wrong_class_order_is_noticed(cli, files, tmp_path):
     arguments = ["build", files / "linear.onnx", files / "train.csv", "--class-names"]
-    assert (
-        "predicts the label of only"
-        in cli(*arguments, "three,eight,nine", "--out", tmp_path / "a").stderr
-    )
+    refusal = cli.refusal(*arguments, "three,eight,nine", "--out", tmp_path / "a")
+    assert 'in the order "eight", "nine", "three"' in refusal
     assert "Warning" not in cli(*arguments, "eight,nine,three", "--out", tmp_path / "b").stderr
     assert "--class-names has 2 names" in cli.refusal(
         *arguments, "eight,nine", "--out", tmp_path / "c"

@@ -102,6 +102,12 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     help="The model was not trained on DATA. Store it, and also fit the detector on it.",
 )
 @click.option(
+    "--really-unseen",
+    is_flag=True,
+    default=None,
+    help="With --unseen, go on though the model seems to know DATA by heart.",
+)
+@click.option(
     "--max-risk",
     type=options.PROPORTION,
     metavar="R",
@@ -139,9 +145,10 @@ def build(
     choices |= {"previews": not no_previews, "model_options": jobs.model_options(given)}
     if unseen:
         refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
-        choices |= options.chosen(given, "max_risk", "answer", "threads")
+        choices |= options.chosen(given, "max_risk", "answer", "really_unseen", "threads")
         monitor = Monitor.from_labelled(model, files, out, **choices)
     else:
+        refuse_given(given, ["really_unseen"], "without --unseen")
         refuse_given(given, ["max_risk", "answer"], "without --unseen (give it to fit)")
         with jobs.cluster(given["scheduler"]) as client:
             monitor = Monitor.build(model, files, out, client=client, **choices)

@@ -107,7 +107,7 @@ def fit(folder: Path, data: Path, **given: Any) -> None:
     chosen |= options.chosen(given, "k", "method", "output_kind")
     with open_job(folder, data, given, labelled=True, fitted=False) as job:
         job.monitor.fit(job.data, **chosen, **job.search)
-    _show_detector(job.monitor.info(), f"Used {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job.monitor.info(), f"Read {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
@@ -126,7 +126,7 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     chosen = _chosen_guarantees(folder, given, earlier=described(folder)["detector"] or {})
     with open_job(folder, data, given, labelled=True) as job:
         job.monitor.calibrate(job.data, **chosen, **job.search)
-    _show_detector(job.monitor.info(), f"Calibrated on {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job.monitor.info(), f"Read {job.data.num_samples:,}", given["as_json"])
 
 
 @options.command("evaluate runs/bert test.csv")
@@ -149,16 +149,17 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
     with open_job(folder, data, given, labelled=True) as job:
         frame = job.monitor.evaluate(job.data, max_risk=max_risk, **job.search)
     facts = {**frame.attrs, "scores": list(writing.records([frame.reset_index()]))}
+    difference, gain = f"AUROC - {facts['against']}", f"gain over {facts['against']}"
     scores = [
         {
             "score": row["score"],
             **{heading: row[metric] for metric, heading in _HEADINGS.items()},
-            "AUROC - softmax": f"{row['auroc_diff_low']:+.3f} to {row['auroc_diff_high']:+.3f}",
+            difference: f"{row['auroc_diff_low']:+.3f} to {row['auroc_diff_high']:+.3f}",
         }
         for row in facts["scores"]
     ]
     layers = [
-        {"layer": x["layer"], "AUROC alone": x["auroc_alone"], "gain over softmax": x["auroc_gain"]}
+        {"layer": x["layer"], "AUROC alone": x["auroc_alone"], gain: x["auroc_gain"]}
         for x in facts["layers"]
     ]
     sources = [

@@ -233,7 +233,7 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
         if math.prod(shapes[key][1:]) != 1:
             raise Error(
                 f'{path}: "{key}" needs one value per sample, but its shape is {shapes[key]}. '
-                "For one-hot labels, save labels.argmax(1)."
+                "For one-hot labels, save labels.argmax(1). Multi-label data needs a run per tag."
             )
 
     def samples() -> Iterator[Sample]:

@@ -1,10 +1,9 @@
 """Reads arrays, data sets, loaders and iterables as a stream of batches."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any, Self
@@ -25,7 +24,6 @@ from layerknn.data.batches import (
 )
 
 BATCH_SIZE = 64
-Prepare = Callable[[Iterable[Batch]], Iterator[Batch]]
 # One pass of these may shuffle, repeat or miss samples.
 _DRAWING = ("RandomSampler", "SubsetRandomSampler", "DistributedSampler", "WeightedRandomSampler")
 
@@ -36,7 +34,6 @@ class Data:
     Attributes:
         total: The number of samples, if it is known before reading them.
         repeatable: Whether it can surely be read more than once.
-        prepare: Makes a network's batches from those that were given.
         whole: All samples as one batch, if that is how they were given.
     """
 
@@ -45,7 +42,6 @@ class Data:
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False
-        self.prepare: Prepare = partial(map, numeric)
         self.total: int | None = (
             None if samples.is_frame(data) else getattr(data, "num_samples", None)
         )
@@ -75,13 +71,7 @@ class Data:
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches as a network takes them."""
-        return self.prepare(self.raw())
-
-    def through(self, prepare: Prepare) -> Self:
-        """This data, for a network whose batches `prepare` makes from the raw ones."""
-        prepared = copy(self)
-        prepared.prepare = prepare
-        return prepared
+        return map(numeric, self.raw())
 
     def of_samples(self, axes: int) -> Self:
         """This data, with a list of arrays that have so many `axes` read as samples."""
