@@ -250,3 +250,19 @@ def test_a_run_on_arrays_reads_every_column_as_floats(tmp_path):
     monitor.fit((rows[80:], rows[80:].argmax(1)), k=3)
     (tmp_path / "a.csv").write_text("a,b\n09,1\n02,3\n")
     assert monitor.assess(lk.Files(tmp_path / "a.csv")).prediction.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_build_on_reviews_has_the_inputs_features_alone(tmp_path, suffix):
+    def table(count, seed):
+        frame = typed(count, seed)[["postal", "count", "weight", "label"]]
+        return frame.rename(columns={"count": "time"}).dropna()
+
+    monitor = lk.Monitor.build(Listener(), table(80, 0), tmp_path / "old").fit(table(60, 1), k=3)
+    new = table(40, 2)
+    monitor.assess(new.drop(columns="label"), record=True, spot_check=1)
+    monitor.review(sorted(monitor.queue().index), new["label"].tolist())
+    monitor.write_reviews(tmp_path / f"a{suffix}")
+    built = lk.Monitor.build(Listener(), lk.Files(tmp_path / f"a{suffix}"), tmp_path / "new")
+    types = {"postal": "digits[5]", "time": "int64", "weight": "float64"}
+    assert built.info()["settings"]["column_types"] == types

@@ -15,7 +15,7 @@ from layerknn.data.records import Sample, Samples
 from layerknn.data.schema import Schema
 from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
 from layerknn.data.tables import writing
-from layerknn.data.tables.formats import DELIMITED, SUFFIXES, WORKBOOKS, open_table
+from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, open_table
 from layerknn.data.tables.table import Table
 
 MAX_TEXT_LENGTH = 1_000_000
@@ -52,7 +52,8 @@ def read_samples(
     kind = takes or reading.kind()
     if files := _table_files(path, kind):
         needed = _needed(reading, kind, bool(labelled))
-        tables = [_opened(file, needed, reading) for file in files]
+        opened = (open_table(file, needed, reading.encoding, reading.sheet) for file in files)
+        tables = list(map(writing.restored, opened))
         kind = kind or _kind(tables[0], reading)
         return _from_tables(path, tables, reading, kind, labelled, known or Schema())
     if reading.answers and reading.settings.input_kind:
@@ -89,11 +90,6 @@ def _table_files(path: Path, kind: Kind | None) -> list[Path]:
     if others:
         warn(f"{path}: left out {some(others)}, not named as tables.")
     return [path / name for name in tables]
-
-
-def _opened(path: Path, needed: list[list[str]], reading: Reading) -> Table:
-    table = open_table(path, needed, reading.encoding, reading.sheet)
-    return writing.restored(table) if path.suffix.lower() in DELIMITED + WORKBOOKS else table
 
 
 def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:

@@ -26,6 +26,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 # The columns by which reviews, verdicts and findings are known as files of layerknn.
 _OWN = ({"record", "prediction"}, {"prediction", "error_probability"}, {"duplicate_group"})
+_OF_A_REVIEW = ("record", "time", "prediction", "second_opinion", "reviewer", "answered")
 # XlsxWriter writes control characters as codes like _x000D_, and escapes such codes in a text. It
 # gets that wrong where two share an underscore, and in a text that looks like its own markup.
 _CODE = r"(_x[0-9a-fA-F]{4}_|[\x00-\x08\x0b-\x1f\ufffe\uffff])"
@@ -64,14 +65,23 @@ def unguarded(text: str) -> str:
 
 
 def restored(table: Table) -> Table:
-    """A table that layerknn wrote, without the guards. Anyone else's apostrophes are text."""
-    if not any(names <= set(table.header) for names in _OWN):
+    """A table that layerknn wrote, as data. In anyone else's, an apostrophe is text.
+
+    What a table of reviews says about its inputs is none of their features.
+    """
+    header = list(table.header)
+    # Where an input has a column of the same name, the review's has a prefix.
+    about = [f"review_{x}" if f"review_{x}" in header else x for x in _OF_A_REVIEW]
+    if set(about) <= set(header):
+        table = replace(table, index=[*table.index, *map(header.index, about)])
+    is_own = any(names <= set(header) for names in _OWN)
+    if not is_own or table.path.suffix.lower() in (".jsonl", ".ndjson", ".parquet"):
         return table
 
     def rows() -> Iterator[Row]:
         return ((number, list(map(unguarded, cells))) for number, cells in table)
 
-    return replace(table, header=list(map(unguarded, table.header)), _rows=rows)
+    return replace(table, header=list(map(unguarded, header)), _rows=rows)
 
 
 def records(frames: Iterable["pd.DataFrame"]) -> Iterator[dict[str, Any]]:
