@@ -51,8 +51,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--fast"):
         sys.meta_path.insert(0, WithoutFrameworks())
-        # It imports its framework in a process of its own, which the finder does not reach.
-        config.option.ignore_glob = [*(config.option.ignore_glob or ()), "*/test_jax_arrays.py"]
 
 
 @pytest.fixture

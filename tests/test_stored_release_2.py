@@ -3,8 +3,12 @@
 These need no framework. Never write the files in data/release-2 again: make new code read them.
 """
 
+import json
 from functools import partial
 
+import pytest
+
+import layerknn as lk
 from tests import stored_release_2 as stored
 from tests.stored_release_2 import CLASSES, Case
 
@@ -57,3 +61,24 @@ CASES = [
 
 class TestStoredRuns(stored.checks(CASES)):
     pass
+
+
+def test_removing_a_row_takes_the_probes_words_along_and_keeps_the_journal(tmp_path):
+    case = next(x for x in CASES if x.name == "python-text-function")
+    run = case.unpacked(tmp_path)
+    manifest = run / "manifest.json"
+    description = json.loads(manifest.read_bytes())["metadata"]["classifier"]["probe"][
+        "description"
+    ]
+    text = description["parts"][0][1]["values"][0]
+    monitor = case.way.open(run)
+    waiting, before = monitor.queue(), len(monitor.repository)
+
+    with pytest.warns(UserWarning, match="no longer notices a changed function"):
+        monitor.repository.remove(monitor.repository.ids[:1])
+
+    assert text not in manifest.read_text("utf-8")
+    monitor = case.way.open(run).review(waiting.index, waiting["second_opinion"])
+    with pytest.warns(UserWarning, match="spot checks"):
+        assert monitor.learn().last_learn.stored > 0
+    assert len(lk.Repository.open(run)) >= before

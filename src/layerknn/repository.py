@@ -1,5 +1,7 @@
 """The paper's Training Activation Repository. It joins the store and the search."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names
-from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import NeighborTable, Origin
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe
@@ -21,9 +23,11 @@ from layerknn.search.options import SearchOptions
 from layerknn.store import attachments, snapshot
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, Manifest
+from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Manifest
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
+
+_MODEL_KEY = "model_key"
 
 
 class Repository:
@@ -127,6 +131,7 @@ class Repository:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
         with self._transaction() as change:
             change.remove(ids)
+            self._forget_samples(change)
 
     def condense(self, new_path: str | os.PathLike[str], fraction: float = 0.1) -> Self:
         """Writes a repository of a `fraction` of the rows in a new or empty folder, and opens it.
@@ -245,6 +250,26 @@ class Repository:
         """The detector that is committed beside the rows, if there is one."""
         file = attachments.current(self.path, attachments.DETECTOR)
         return file if file.exists() else None
+
+    @property
+    def _model_key(self) -> str:
+        """Equal for runs whose vectors and outputs of one input are the same."""
+        of_the_model = map(self._metadata.get, (RECIPE, "probe", CLASSIFIER))
+        described = json.dumps([[*self._widths.items()], *of_the_model], sort_keys=True)
+        return self._metadata.get(_MODEL_KEY) or hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def _forget_samples(self, change: Transaction) -> None:
+        """Clears a probe of release 2.0, which may hold words of the rows that `change` removes."""
+        from layerknn.models.probe import without_samples
+
+        stored = self._metadata.get(CLASSIFIER)
+        if stored and (probe := without_samples(stored["probe"])) != stored["probe"]:
+            change.metadata[_MODEL_KEY] = self._model_key  # The journal goes on knowing the model.
+            change.metadata[CLASSIFIER] = {**stored, "probe": probe}
+            warn(
+                f"{self.path} checked its model on words or rows of the training data. They are "
+                "deleted too, so it no longer notices a changed function. Build it again for that."
+            )
 
     def _check_current(self) -> None:
         """Refuses to go on from rows that another writer has changed."""

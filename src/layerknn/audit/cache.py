@@ -24,7 +24,8 @@ def kept(
     exact = not search.get("approximate") or _file(repository, kind, exact=True).exists()
     subject, _, name = _file(repository, kind, exact).name.partition(".")
     # Copies, so that no mapping holds a file which the next writer deletes.
-    found = derived.load(repository.path, subject, name, recipe, costly=True)
+    sources = repository._snapshot.files()
+    found = derived.load(repository.path, subject, name, recipe, costly=True, sources=sources)
     return {name: array.copy() for name, array in found.items()}
 
 

@@ -5,7 +5,6 @@ of reviews that `learn` has read. It never drops an open item, an answer, or the
 an answer is about: when those fill it, it refuses new records.
 """
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -28,11 +27,8 @@ from layerknn.journal.database import LISTED, Database, listed, setting
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
 from layerknn.repository import Repository
-from layerknn.store.manifest import RECIPE
 
 FILE = "journal.sqlite"
-# The entries of the manifest's metadata that hold the model's digest, or its answers to a probe.
-_OF_THE_MODEL = (RECIPE, "probe", "classifier")
 # A record takes 100 to 200 bytes, so most of the limit is left for the queue.
 BYTES_PER_RECORD = 1_000
 LEAST_LIMIT = 10**6
@@ -47,7 +43,7 @@ class DetectorRecord:
     Attributes:
         number: What the records' `detector` refers to.
         key: Its digest.
-        model: The `model_key` of its run.
+        model: The `_model_key` of its run.
         guarantees: The fields of its `Guarantees`. Format 1 kept only the first two. A budget
             for a class that this run lacks is left out.
         drift: Its `DriftReference` as JSON values, if it has one.
@@ -95,7 +91,7 @@ class Records:
 class Journal:
     """One SQLite file. Threads may share this object, and processes the file.
 
-    Classes come and go as the indices of `class_names`. `model` is the `model_key` of the run:
+    Classes come and go as the indices of `class_names`. `model` is the `_model_key` of the run:
     evidence and vectors that another model left are not handed out. `encoded` are the layers of
     the run's encoder, and `features` the names of its columns.
     """
@@ -118,7 +114,7 @@ class Journal:
         place = repository.path if path is None else checks.absolute(path, "journal")
         file = place / FILE if place.is_dir() else place
         names, features = repository.class_names, repository._feature_names or ()
-        return cls(file, names, model_key(repository), repository._encoded, features)
+        return cls(file, names, repository._model_key, repository._encoded, features)
 
     def is_like(self, other: "Journal") -> bool:
         """Whether both read one file for the same model and classes."""
@@ -329,12 +325,6 @@ class Journal:
             "(SELECT max(turn) FROM items WHERE spot_check AND label IS NOT NULL))"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
-
-
-def model_key(repository: Repository) -> str:
-    """Equal for runs whose vectors and outputs of one input are the same."""
-    described = [[*repository._widths.items()], *map(repository._metadata.get, _OF_THE_MODEL)]
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _numbered_arrays(rows: list[tuple[int, bytes]]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

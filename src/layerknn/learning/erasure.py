@@ -87,6 +87,8 @@ def _from_run(
             if rows:
                 change.remove(np.array(rows))
                 _keep_guarantees(change, repository, proving)
+            if copies:
+                repository._forget_samples(change)
         change.checkpoint()
         if not change.metadata.get(KEY, {}).get("undo"):
             for name in (EDIT_FILE, DETECTOR_COPY):

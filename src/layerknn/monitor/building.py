@@ -326,9 +326,7 @@ def _merge(folder: Path, widths: list[int], group: list[Shard]) -> list[Shard]:
 
     def pieces() -> Iterator[Rows]:
         for shard in group:
-            mapped = MappedShard(folder, shard, widths)
-            mapped.verify()
-            yield from mapped.pieces(np.arange(shard.rows))
+            yield from MappedShard(folder, shard, widths).pieces(np.arange(shard.rows))
 
     return _write(folder, widths, pieces())
 
