@@ -14,6 +14,7 @@ from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import NeighborTable, Origin
+from layerknn.data.settings import KEY as SETTINGS
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe
 from layerknn.search import lookup
@@ -260,12 +261,16 @@ class Repository:
 
     def _forget_samples(self, change: Transaction) -> None:
         """Clears a probe of release 2.0, which may hold words of the rows that `change` removes."""
+        from layerknn.data.schema import Schema
         from layerknn.models.probe import without_samples
 
         stored = self._metadata.get(CLASSIFIER)
         if stored and (probe := without_samples(stored["probe"])) != stored["probe"]:
             change.metadata[_MODEL_KEY] = self._model_key  # The journal goes on knowing the model.
             change.metadata[CLASSIFIER] = {**stored, "probe": probe}
+            if SETTINGS not in change.metadata:  # Only the probe knew the types of the columns.
+                schema = Schema.stored(Settings(), stored["probe"]["description"]["parts"][0][1])
+                change.metadata.update(schema.into(Settings()).to_metadata())
             warn(
                 f"{self.path} checked its model on words or rows of the training data. They are "
                 "deleted too, so it no longer notices a changed function. Build it again for that."

@@ -256,7 +256,7 @@ def test_a_run_on_arrays_reads_every_column_as_floats(tmp_path):
 def test_a_build_on_reviews_has_the_inputs_features_alone(tmp_path, suffix):
     def table(count, seed):
         frame = typed(count, seed)[["postal", "count", "weight", "label"]]
-        return frame.rename(columns={"count": "time"}).dropna()
+        return frame.rename(columns={"count": "time"})
 
     monitor = lk.Monitor.build(Listener(), table(80, 0), tmp_path / "old").fit(table(60, 1), k=3)
     new = table(40, 2)

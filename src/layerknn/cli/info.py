@@ -72,6 +72,8 @@ def sentences(facts: dict[str, Any]) -> list[str]:
 
 
 def _listed(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}: {entry}" for key, entry in value.items()]
     return some(value, 10) if isinstance(value, list | tuple) else str(value)
 
 

@@ -21,8 +21,9 @@ from layerknn.detector.scorer import LEAST_SAMPLES
 
 # What is left of nearly all training data is more likely to be its unrecognised part than new.
 _LEAST_SHARE = 0.1
-# By how many standard deviations the stored samples' errors may exceed the others'.
-_HARDER = 2.5
+# The stored samples are the harder ones if chance gives them so many errors this seldom. An error
+# or two among them may be inputs that equal a row by accident.
+_HARDER, _LEAST_ERRORS = 0.006, 3
 _REMEDY = "Use labelled data that neither the model nor the detector has learnt from."
 
 
@@ -116,10 +117,12 @@ class Admission:
     @property
     def _took_the_hard_ones(self) -> bool:
         """As after `learn`, which stores the inputs that went to review."""
+        from scipy.stats import hypergeom
+
         wrong = self.observation.wrong
-        stored, fresh, rate = wrong[self.stored], wrong[self.fresh], wrong[~self.repeated].mean()
-        noise = math.sqrt(rate * (1 - rate) * (1 / len(stored) + 1 / len(fresh)))
-        return bool(stored.mean() - fresh.mean() > _HARDER * noise)
+        stored, both = wrong[self.stored], wrong[~self.repeated]
+        chance = hypergeom.sf(stored.sum() - 1, len(both), both.sum(), len(stored))
+        return bool(stored.sum() >= _LEAST_ERRORS and chance < _HARDER)
 
 
 def _natural_repeats(observation: Observation, known: np.ndarray) -> float:
