@@ -84,8 +84,13 @@ def assess(
         frames = map(tally.add, _frames(results, names, watch))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
     drift = watch.warning()
-    if drift and (as_json or not free):
-        warn(drift)
+    unjudged = tally.unjudged and (
+        f"{counted(tally.unjudged, 'input')} could not be judged, and must go to a person. The "
+        'column "problem" says why.'
+    )
+    notes = [note for note in (unjudged, drift) if note]
+    for note in notes if as_json or not free else ():
+        warn(note)
     if not free:
         return
     accepted = f", and {tally.accepted:,} are accepted"
@@ -96,13 +101,13 @@ def assess(
             "samples": tally.samples,
             "expected_errors": tally.errors,
             "accepted": tally.accepted,
+            "unjudged": tally.unjudged,
             "drift": drift is not None,
         },
         as_json,
         f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} may be wrong{accepted}.",
-        *([drift] if drift else []),
-        "The most doubtful:\n",
-        output.table(tally.worst),
+        *notes,
+        *(["The most doubtful:\n", output.table(tally.worst)] if tally.worst else []),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
         *(_next_step(job.monitor, folder, given["journal"]) if record else []),
     )
@@ -170,7 +175,7 @@ def _name_classes(frame: "pd.DataFrame", names: Sequence[str]) -> None:
         frame.insert(list(frame).index(column) + 1, column + suffix, values)
 
     for column in ("prediction", "second_opinion", "answer"):
-        beside(column, "_name", [names[index] for index in frame[column]])
+        beside(column, "_name", [names[index] if index >= 0 else "" for index in frame[column]])
     if "prediction_set" in frame:
         beside(
             "prediction_set", "_names", [[names[i] for i in row] for row in frame["prediction_set"]]
@@ -185,6 +190,7 @@ class _Tally:
     errors: float = 0.0
     accepted: int = 0
     corrected: int = 0
+    unjudged: int = 0
     worst: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, frame: "pd.DataFrame") -> "pd.DataFrame":
@@ -192,9 +198,11 @@ class _Tally:
         self.errors += float(frame["error_probability"].sum())
         self.accepted += int(frame["accepted"].sum())
         self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
+        self.unjudged += int((frame["problem"] != "").sum())
+        judged = frame[frame["problem"] == ""]
         rows = [
             {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS}
-            for row in writing.records([frame.nlargest(SHOWN, "error_probability")])
+            for row in writing.records([judged.nlargest(SHOWN, "error_probability")])
         ]
         self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))
         return frame

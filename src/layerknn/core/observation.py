@@ -88,6 +88,16 @@ class Observation:
         return type(self)(table, outputs, self.ids[rows], labels, vectors, previews, views)
 
 
+@dataclass(frozen=True, eq=False)
+class Unjudged:
+    """An input that cannot be observed. `position` counts the observed ones too."""
+
+    position: int
+    id: Any
+    problem: str
+    preview: Any = b""
+
+
 def concatenate(parts: Sequence[Observation]) -> Observation:
     """One observation from those of successive blocks of inputs."""
     if len(parts) == 1:

@@ -168,6 +168,8 @@ class Activations(Mapping[str, np.ndarray]):
         self._layers = dict(layers)
         self.outputs = outputs
         self.views = views
+        # The rows whose outputs are NaN since the model named no class, each with what it said.
+        self._unanswered: dict[int, str] = {}
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return self._layers[layer]

@@ -17,6 +17,13 @@ SUFFIXES = {
     "image": tuple(f".{ending}" for ending in _IMAGES.split()),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
 }
+# A problem names its kind, and after a colon the details, which may quote the input.
+UNREADABLE = "The input cannot be read"
+MISSING = "The input is missing."
+
+
+class SampleError(ArgumentError):
+    """A refusal that is about one sample alone, so that the others of its batch can go on."""
 
 
 def is_a(value: Any, kind: str) -> bool:

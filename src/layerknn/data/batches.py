@@ -34,6 +34,7 @@ class Batch:
             columns of a data frame that gave the labels and ids.
         source: The batch as the user gave it, if this one was prepared from it for a network.
         places: Where each sample is in its file, for messages.
+        problem: Why these samples cannot be read. They are then only for a person to see.
     """
 
     inputs: Any
@@ -43,6 +44,7 @@ class Batch:
     left_out: tuple[str, ...] = ()
     source: "Batch | None" = None
     places: Sequence[str] = ()
+    problem: str = ""
 
     def __len__(self) -> int:
         return samples.count(self.inputs)
@@ -55,9 +57,10 @@ class Batch:
         )
         inputs, originals = (samples.take(x, rows) for x in (self.inputs, dict(self.originals)))
         places = self.places and samples.take(list(self.places), rows)
-        return replace(
-            self, inputs=inputs, labels=labels, ids=ids, originals=originals, places=places
-        )
+        whole = self.source is not None and len(self.source) == len(self)
+        source = self.source.take(rows) if self.source and whole else None
+        taken = replace(self, inputs=inputs, labels=labels, ids=ids, originals=originals)
+        return replace(taken, places=places, source=source)
 
 
 @contextmanager

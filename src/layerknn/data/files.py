@@ -1,5 +1,6 @@
 """Data files as the batches of raw samples that a Python program would give."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -10,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from layerknn.core.classes import UNKNOWN, Classes, whole
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Error, some
-from layerknn.core.samples import is_gap, size
+from layerknn.core.samples import UNREADABLE, SampleError, is_gap, size
 from layerknn.data import labels, media
 from layerknn.data.batches import LABEL_KEYS, Batch, at, batch_of
 from layerknn.data.records import Sample, Samples
@@ -101,6 +102,7 @@ class FileBatches:
     Attributes:
         settings: Those that they were read by.
         meanings: The class for each label as it is typed, if the labels are used.
+        tolerant: Whether a sample that cannot be read is a batch with a problem, and no refusal.
     """
 
     samples: Samples
@@ -108,6 +110,7 @@ class FileBatches:
     intake: Intake
     batch_size: int
     meanings: Mapping[str, str | int] | None = None
+    tolerant: bool = False
 
     @property
     def num_samples(self) -> int:
@@ -129,14 +132,21 @@ class FileBatches:
         chunk: list[Sample] = []
         types = self.samples.schema.types.values() if self.intake.mixed else ()
         watched, before = [i for i, kind in enumerate(types) if lacks_gaps(kind)], None
-        for sample in samples:
+        for sample in (self._decoded(x, depth) for x in samples):
+            if sample.problem:
+                if not self.tolerant:
+                    raise sample.problem
+                depth.check()
+                yield from filter(None, (chunk, [sample]))
+                chunk, held = [], 0
+                continue
             # One row's gap must not turn the integers of the other rows into floats.
             gaps = [is_gap(sample.value[i]) for i in watched]
             if chunk and gaps != before:
                 yield chunk
                 chunk = []
             before = gaps
-            chunk.append(self._decoded(sample, depth))
+            chunk.append(sample)
             held += size(chunk[-1].value)
             is_media = self.samples.kind in ("image", "audio")
             if len(chunk) == self.batch_size or (is_media and held >= DECODED_BYTES):
@@ -149,6 +159,8 @@ class FileBatches:
 
     def batch(self, chunk: Sequence[Sample]) -> Batch:
         """One of `chunks` as a dictionary of lists or arrays, or as a data frame of features."""
+        if chunk[0].problem:
+            return self._unread(chunk[0])
         inputs = self._inputs(chunk)
         if chunk[0].answers:
             answers, *scores = zip(*(sample.answers for sample in chunk), strict=True)
@@ -163,12 +175,26 @@ class FileBatches:
         return replace(batch_of(inputs), labels=classes, ids=ids, places=[x.place for x in chunk])
 
     def _decoded(self, sample: Sample, depth: media.Depth) -> Sample:
-        if (kind := self.samples.kind) not in ("image", "audio"):
+        if (kind := self.samples.kind) not in ("image", "audio") or sample.problem:
             return sample
-        with at(sample.place):
-            path = sample.value
-            value = media.picture(path, depth) if kind == "image" else media.sound(path)
+        try:
+            with at(sample.place):
+                path = sample.value
+                value = media.picture(path, depth) if kind == "image" else media.sound(path)
+        except SampleError as error:
+            return sample._replace(problem=error)
         return sample._replace(value=value, file=path)
+
+    def _unread(self, sample: Sample) -> Batch:
+        if self.samples.kind == "features":
+            batch = Batch(pd.DataFrame([sample.value], columns=list(self.samples.features or ())))
+        elif self.samples.kind == "text":
+            batch = batch_of(self._inputs([sample]))
+        else:
+            path = [os.fsencode(sample.value).decode(errors="replace")]
+            batch = Batch(path, originals={"path": path})
+        ids = None if sample.id is None else [sample.id]
+        return replace(batch, ids=ids, problem=f"{UNREADABLE}: {sample.problem}")
 
     def _inputs(self, chunk: Sequence[Sample]) -> Any:
         kind, values = self.samples.kind, [sample.value for sample in chunk]
@@ -197,10 +223,16 @@ class FileBatches:
     def _answers(self) -> Mapping[str, Any]:
         """What each cell of the column of answers stands for: a class, or else a score."""
         cells = dict.fromkeys(sample.answers[0] for sample in self.samples.read())
-        classes = labels.as_they_are(cells)
-        if all(isinstance(x, int) or whole(x) is not None for x in classes.values()):
-            return classes
-        try:
-            return {cell: float(cell.replace(",", ".")) for cell in cells}
-        except ValueError:
-            return classes
+        numbers = {cell: _number(cell) for cell in cells}
+        # A cell that is no number must not turn the scores of the others into names.
+        fractions = sum(x % 1 > 0 for x in numbers.values())
+        if fractions and fractions >= sum(map(math.isnan, numbers.values())):
+            return numbers
+        return {**labels.as_they_are(filter(None, cells)), "": None}
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Either, require, warn
+from layerknn.core.samples import SampleError
 
 Span = Sequence[Sequence[float]]
 USUAL_DEPTH = 16
@@ -153,7 +154,7 @@ def sound(sample: Any) -> dict[str, Any]:
             f'A sound is a path or {{"array": ..., "sampling_rate": ...}}, not {sample!r:.60}.'
         )
     if array.ndim not in (1, 2) or not array.size or rate < 1 or not np.isfinite(array).all():
-        raise ArgumentError(f"The audio of shape {array.shape} is empty or holds no valid sound.")
+        raise SampleError(f"The audio of shape {array.shape} is empty or holds no valid sound.")
     if array.dtype.kind in "iu":
         if array.itemsize > 2 and 0 < max(-int(array.min()), int(array.max())) <= 2**15:
             warn(
@@ -213,6 +214,6 @@ def _read(path: Any) -> tuple[np.ndarray, int]:
     return channels.mean(axis=1), rate
 
 
-def _unreadable(what: str, sample: Any, cause: object) -> ArgumentError:
+def _unreadable(what: str, sample: Any, cause: object) -> SampleError:
     said = f"Cannot read the {what} {sample!s:.1000} ({str(cause).rstrip('.')})"
-    return ArgumentError(f"{said}. Replace it or remove it.")
+    return SampleError(f"{said}. Replace it or remove it.")

@@ -40,6 +40,7 @@ class Sample(NamedTuple):
         answers: The model's answer as typed, and then its scores, if they are in the table.
         row: Its number, if it is a table's row.
         file: The path of an image or a sound, once `value` is its content.
+        problem: Why it cannot be read. Its `value` is then what its cells say.
     """
 
     place: str
@@ -50,6 +51,7 @@ class Sample(NamedTuple):
     answers: Sequence[Any] = ()
     row: int | None = None
     file: Path | None = None
+    problem: Error | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Reads a data file's samples: which reader it needs, and a table's rows."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -173,6 +172,7 @@ def _from_tables(
     for part in parts:
         if any((getattr(part, x) is None) != (getattr(first, x) is None) for x in _OPTIONAL):
             raise Error(f"{part.table.path} has other columns than {tables[0].path}. Align them.")
+    strict = bool(labelled)
     if labelled is None:
         labelled = all(
             x.label is not None and all(cells[x.label].strip() for _, cells in x.table)
@@ -187,7 +187,7 @@ def _from_tables(
 
     def read() -> Iterator[Sample]:
         for part in parts:
-            yield from _rows(part, kind, bool(labelled), reading.mixed)
+            yield from _rows(part, kind, bool(labelled), reading.mixed, strict)
 
     samples = Samples.scan(path, kind, read, names)
     for own in features:
@@ -199,25 +199,36 @@ def _from_tables(
     return replace(samples, tables=tables, schema=known if features else Schema())
 
 
-def _rows(columns: _Places, kind: Kind, labelled: bool, mixed: bool) -> Iterator[Sample]:
+def _rows(
+    columns: _Places, kind: Kind, labelled: bool, mixed: bool, strict: bool
+) -> Iterator[Sample]:
+    """Unless it is `strict`, a row that cannot be read is a sample with a problem."""
     table, label, name, answer, scores, features, source, second = columns
     empty = []
     for number, cells in table:
         value: object
-        answers: list[Any] = []
-        pair = None if second is None else str(cells[second])
-        if answer is not None:
-            answers = [cells[answer].strip(), *(scores.record(number, cells) if scores else ())]
-            if not answers[0] or any(map(math.isnan, answers[1:])):
-                raise table.error(number, "the model's answer or score is missing. Fill it in.")
-        if features:
-            value = (features.record if mixed else features.vector)(number, cells)
-        elif kind != "text":
-            value = _file(table, number, table.path.parent, str(cells[source]), kind)
-        elif max(len(value := str(cells[source])), len(pair or "")) > MAX_TEXT_LENGTH:
-            raise table.error(number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it.")
-        elif not cells[source].strip():
-            empty.append(number)
+        answers: list[Any] = [] if answer is None else [cells[answer].strip()]
+        pair, problem = None if second is None else str(cells[second]), None
+        try:
+            answers += scores.record(number, cells) if scores else ()
+            if features:
+                value = (features.record if mixed else features.vector)(number, cells)
+            elif kind != "text":
+                value = _file(table, number, table.path.parent, str(cells[source]), kind)
+            elif max(len(value := str(cells[source])), len(pair or "")) > MAX_TEXT_LENGTH:
+                raise table.error(
+                    number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
+                )
+            elif not cells[source].strip():
+                empty.append(number)
+        except Error as error:
+            if strict:
+                raise
+            typed = [str(cells[x]) for x in (features.positions if features else [source])]
+            value = (
+                typed if features else typed[0] if kind == "text" else table.path.parent / typed[0]
+            )
+            problem = error
         yield Sample(
             f"{table.path}, row {number}",
             value,
@@ -226,6 +237,7 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, mixed: bool) -> Iterator
             pair,
             answers,
             number,
+            problem=problem,
         )
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn.core import checks, neighbours
-from layerknn.core.classes import Classes
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
-from layerknn.core.observation import joined
+from layerknn.core.observation import Unjudged, joined
 from layerknn.detector.guarantees import Budget
 from layerknn.detector.proof import Coverage
 
@@ -30,6 +30,7 @@ _COLUMNS = (
     "prediction_set",
     "answer",
     "records",
+    "problem",
 )
 MOST_KEPT = 128
 
@@ -128,6 +129,9 @@ class Assessment:
             detector is calibrated with `coverage`.
         table: The neighbours that are the evidence.
         records: The inputs' record numbers in the journal, (n,). `None` without `record=True`.
+        problem: Why an input could not be judged, or else an empty text, (n,). Such an input is
+            never accepted. Its classes are `UNKNOWN`, its error probability is 1, its set is full,
+            its other figures are NaN, and its row of `table` holds no neighbours.
     """
 
     ids: np.ndarray
@@ -142,6 +146,7 @@ class Assessment:
     prediction_set: np.ndarray | None
     table: NeighborTable
     records: np.ndarray | None = None
+    problem: np.ndarray
     _background: Background
     _probabilities: Probabilities
 
@@ -222,8 +227,52 @@ class Assessment:
             return display(self)
         return f"<p>{self!r}</p>{self.to_frame().to_html(max_rows=20)}"
 
+    @property
+    def _judged(self) -> Self:
+        """Those inputs that have no problem."""
+        return self[self.problem == ""] if (self.problem != "").any() else self
+
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
+
+
+def with_unjudged(result: Assessment, others: Sequence[Unjudged]) -> Assessment:
+    """`result` with the inputs that could not be judged, each in its place."""
+    if not others:
+        return result
+    # So many judged inputs come before each.
+    places = [x.position - earlier for earlier, x in enumerate(others)]
+
+    def filled(array: Any, value: Any) -> Any:
+        return None if array is None else np.insert(array, places, value, axis=0)
+
+    values: dict[str, Any] = dict.fromkeys(("prediction", "second_opinion", "answer"), UNKNOWN) | {
+        "error_probability": 1,
+        "accepted": False,
+        "prediction_set": True,
+        "problem": [x.problem for x in others],
+    }
+    columns = {name: filled(x, values.get(name, np.nan)) for name, x in result._columns().items()}
+    own = np.array([x.id for x in others])
+    ids = filled(
+        result.ids.astype(np.result_type(result.ids, own)) if len(result) else own[:0], own
+    )
+    table, compact = result.table, result._probabilities
+    nothing = "" if table.ids.dtype.kind == "U" else -1
+    table = replace(
+        table,
+        ids=filled(table.ids, nothing),
+        labels=filled(table.labels, UNKNOWN),
+        distances=filled(table.distances, np.nan),
+    )
+    compact = replace(
+        compact, **{x: filled(getattr(compact, x), 0) for x in ("kept", "columns", "rest")}
+    )
+    previews = filled(result._background.previews, np.fromiter((x.preview for x in others), object))
+    background = replace(result._background, previews=previews)
+    return replace(
+        result, ids=ids, table=table, _background=background, _probabilities=compact, **columns
+    )
 
 
 def concatenate(parts: Sequence[Assessment]) -> Assessment:

@@ -297,6 +297,7 @@ class Detector:
                 answer=scores.answer,
                 accepted=budget.accepts(scores) if budget else np.zeros(len(block), bool),
                 prediction_set=None if sets is None else sets.sets(rating.set_scores()),
+                problem=np.full(len(block), "", object),
                 table=neighbours.without_evidence(block.table),
                 _background=Background(
                     scorer.classes, policy.asked.budgeted, budget, sets, block.previews

@@ -33,7 +33,9 @@ class Item:
         suggestions: The likeliest classes in order, equally many for every input.
         label: The answer that stands, if there is one.
         source: The whole text, or the path of the file.
-        table: The neighbours, as a table of one input. None if another model recorded it.
+        table: The neighbours, as a table of one input. None if another model recorded it, or if it
+            has a `problem`.
+        problem: Why it could not be judged, or else nothing.
     """
 
     number: int
@@ -46,6 +48,7 @@ class Item:
     preview: bytes
     source: str | None
     table: NeighborTable | None
+    problem: str = ""
 
 
 def read(
@@ -54,7 +57,7 @@ def read(
     """Those of `numbers` that are items, in that order."""
     numbers = list(numbers)
     rows = connection.execute(
-        "SELECT number, id, verdict, suggestions, label, preview, source "
+        "SELECT number, id, verdict, suggestions, label, preview, source, problem "
         f"FROM items LEFT JOIN samples USING (number) WHERE number IN {LISTED}",
         [listed(numbers)],
     ).fetchall()
@@ -63,7 +66,8 @@ def read(
     verdicts = translation.verdicts(row[2] for row in rows)
     shown = verdicts[["time", "prediction", "second_opinion"]].tolist()
     found = {}
-    for (number, name, _, packed, label, preview, source), verdict in zip(rows, shown, strict=True):
+    for row, verdict in zip(rows, shown, strict=True):
+        number, name, _, packed, label, preview, source, problem = row
         classes = translation.outward(np.frombuffer(packed, "<i4")).tolist()
         found[number] = Item(
             number=number,
@@ -76,6 +80,7 @@ def read(
             preview=preview or b"",
             source=source,
             table=tables.get(number),
+            problem=problem,
         )
     return [found[number] for number in numbers if number in found]
 
@@ -107,7 +112,7 @@ def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) ->
     import pandas as pd
 
     rows = connection.execute(
-        "SELECT id, verdict, suggestions, label, skips, turn, is_file, source, cells, "
+        "SELECT id, verdict, suggestions, label, skips, turn, problem, is_file, source, cells, "
         # Of a row of numbers, format 1 has kept only the preview.
         f"CASE WHEN coalesce(cells, source) IS NULL AND length(preview) < {_ROW_PREVIEW_BYTES} "
         "THEN preview END "
@@ -123,8 +128,10 @@ def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) ->
         "prediction": verdicts["prediction"].astype(np.int64),
         "second_opinion": verdicts["second_opinion"].astype(np.int64),
     }
+    if any(problems := [row[6] for row in rows]):
+        columns["problem"] = problems
     index = pd.Index(verdicts["number"], name="record")
-    inputs = pd.DataFrame([_input(journal, *row[6:]) for row in rows], index)
+    inputs = pd.DataFrame([_input(journal, *row[7:]) for row in rows], index)
     inputs = inputs.fillna({name: "" for name in ("text", "path") if name in inputs})
     if answered:
         reviewers, times = _answerers(connection, index.tolist())
@@ -135,6 +142,7 @@ def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) ->
     padded = b"".join([row[:12].ljust(12, b"\xff") for row in suggested])
     likeliest = translation.outward(np.frombuffer(padded, "<i4").reshape(-1, 3))
     columns["alternative"] = _alternative(likeliest, columns["prediction"], verdicts)
+    columns["alternative"][np.array(problems, bool)] = UNKNOWN
     order = np.lexsort((turns, skips))
     return Listing(pd.DataFrame(columns, index).iloc[order], inputs.iloc[order], False)
 

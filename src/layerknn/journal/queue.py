@@ -303,6 +303,7 @@ class Queue:
         """The reviewed inputs of an earlier model or of a report, or whose vectors made room.
 
         Those that are `stored` as rows need no vectors any more, nor do this model's spot checks.
+        Those that could not be judged would only fail again.
         """
         journal = self.journal
         with self._database.reading() as connection:
@@ -311,7 +312,7 @@ class Queue:
                 "CASE WHEN NOT is_file THEN source END "
                 "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
                 "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
-                f"AND number NOT IN {LISTED} ORDER BY number",
+                f"AND problem = '' AND number NOT IN {LISTED} ORDER BY number",
                 (journal.model, journal.model + payloads.TRAINED, listed(stored)),
             ).fetchall()
             if not found:

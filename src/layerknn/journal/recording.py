@@ -42,6 +42,8 @@ def draw(
     rate = max(spot_check, WAITING_SPOT_CHECK) if spot_check and waiting else spot_check
     verdicts["spot_rate"] = rate
     verdicts["spot_check"] = (random or np.random.default_rng()).random(len(result)) < rate
+    # No detector could ever accept such an input, so it has nothing to check.
+    verdicts["spot_check"] &= result.problem == ""
     return verdicts
 
 
@@ -89,22 +91,27 @@ def record(
     queued only if it now needs review and is no item yet.
 
     Args:
-        observation: Has the vectors of every layer.
+        observation: Has the vectors of every layer, for those inputs that have no problem.
         verdicts: As `draw` gives them.
         samples: The inputs that are `queued`, if the journal keeps them.
         contents: A digest of each input that has an id of its own.
         now, random: A clock and a generator, for simulations.
     """
-    if not (count := len(observation)):
+    if not (count := len(result)):
         return np.empty(0, np.int64)
     verdicts = verdicts.copy()
-    ids = list(map(payloads.plain_id, observation.ids.tolist()))
+    ids = list(map(payloads.plain_id, result.ids.tolist()))
     signals = DriftSignals.of_result(result)
     distances = [row.tobytes() for row in signals.distances.astype("<f4")]
     nearby = [row.tobytes() for row in signals.nearby.astype("<i4")]
-    rows, observed, probabilities = queued(verdicts), [], np.empty((0, 1))
+    rows, observed, probabilities = queued(verdicts), {}, np.empty((0, 1))
+    judged = result.problem == ""
+    if seen := [row for row in rows if judged[row]]:
+        places = (judged.cumsum() - 1)[seen].tolist()
+        observed = dict(
+            zip(seen, payloads.observed(observation, places, journal.encoded), strict=True)
+        )
     if rows:
-        observed = payloads.observed(observation, rows, journal.encoded)
         probabilities = (result if len(rows) == count else result[rows]).probabilities
     key = detector._digest  # Working it out takes a moment, so it is done before the lock.
 
@@ -140,12 +147,15 @@ def record(
                 continue
             turn = int(verdict["call"]) + (random or SystemRandom()).random()
             spot = bool(verdict["spot_check"])
+            # The details may quote an input, which this journal is perhaps not to keep.
+            problem = result.problem[row] if samples else result.problem[row].partition(":")[0]
             connection.execute(
-                "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn) "
-                "VALUES (?, ?, ?, ?, ?, ?)",
-                (number, ids[row], verdict.tobytes(), suggestions[place], spot, turn),
+                "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, problem) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (number, ids[row], verdict.tobytes(), suggestions[place], spot, turn, problem),
             )
-            payloads.keep_observed(connection, number, journal.model, observed[place])
+            if row in observed:
+                payloads.keep_observed(connection, number, journal.model, observed[row])
             if samples:
                 payloads.keep_sample(connection, number, samples[place])
         if new:

@@ -83,6 +83,7 @@ _SECOND_TABLES = (
     """INSERT INTO settings (name, value)
         SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
     "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
+    "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
 )
 
 

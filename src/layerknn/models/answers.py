@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks, samples
+from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import Batch
 from layerknn.data.layout import ANSWER
 from layerknn.models.calling import Caller, Layers
-from layerknn.models.scores import refuse
 
 
 class Answers(Caller):
@@ -60,15 +59,10 @@ class Answers(Caller):
                 f'The model\'s answers are expected in the column "{name}", which this data lacks. '
                 "Pass a data frame or dictionaries that have it."
             )
-        values = values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
-        if any(map(samples.is_gap, values)):
-            if name == self.answers[0]:
-                refuse(None)
-            raise ArgumentError(f'The column "{name}" has an empty cell. Fill it, or drop its row.')
-        return values
+        return values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
 
     def _numbers(self, columns: list[Any]) -> list[np.ndarray]:
-        try:
-            return [np.asarray(column, float) for column in columns]
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(f"The model's scores must be numbers ({error}).") from None
+        """What is no number becomes NaN, for which its input is set aside."""
+        import pandas as pd
+
+        return [np.asarray(pd.to_numeric(pd.Series(x), errors="coerce"), float) for x in columns]

@@ -11,6 +11,7 @@ import numpy as np
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.process import shared
+from layerknn.core.samples import SampleError
 from layerknn.data.batches import Batch
 from layerknn.models.networks.frameworks import ModelError
 
@@ -116,7 +117,7 @@ def originals(batch: Batch, kind: str, who: str) -> Any:
     if kind not in batch.originals:
         text = str(next(iter(batch.originals.get("text", ())), ""))
         if text.lower().endswith(samples.SUFFIXES.get(kind, ())) and not Path(text).is_file():
-            raise ArgumentError(f"There is no file {text:.1000}. Check the working directory.")
+            raise SampleError(f"There is no file {text:.1000}. Check the working directory.")
         raise ArgumentError(
             f"{who} takes {kind} samples, and this batch has none. Pass a list of them, or add "
             f'them to each batch under the key "{kind}".'
@@ -130,5 +131,5 @@ def texts(batch: Batch, who: str) -> list[list[str]]:
     columns = [list(x) for x in (first, batch.originals.get("text_pair")) if x is not None]
     for text in (text for column in columns for text in column):
         if not isinstance(text, str):
-            raise ArgumentError(f'{who} takes texts, but one is {text!r:.60}. Write "" for none.')
+            raise SampleError(f'{who} takes texts, but one is {text!r:.60}. Write "" for none.')
     return columns

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from layerknn.core import progress
 from layerknn.core.classes import Classes
@@ -65,7 +64,9 @@ class Classifier:
         encoded = self._encode(batch)
         with progress.spent("model"):
             own = self.model(batch)
-        return Activations({**own, **encoded}, own.outputs, views)
+        found = Activations({**own, **encoded}, own.outputs, views)
+        found._unanswered = own._unanswered
+        return found
 
     def layers(self, batch: Batch) -> Layers:
         """The layers alone. A model that gives none of its own is not called."""
@@ -86,12 +87,11 @@ class Classifier:
         bare = replace(model, preparer=model.preparer.with_tool(None))
         return replace(self, model=bare, ahead=None)
 
-    def stream(self, batches: Iterable[Batch], bar: tqdm) -> Iterator[tuple[Batch, Activations]]:
-        """Gives each batch in the layout, with its activations. It counts the samples on `bar`."""
-        conformed = map(self.layout.conform, batches)
-        for batch in _prepared_ahead(self.ahead, conformed) if self.ahead else conformed:
-            yield batch, self(batch)
-            bar.update(len(batch))
+    def captured(self, batch: Batch) -> list[tuple[Batch, Activations]]:
+        """A batch that is in the layout with its activations, in parts if it is prepared ahead."""
+        if self.ahead is None:
+            return [(batch, self(batch))]
+        return [(x, self(x)) for x in _prepared_ahead(self.ahead, [replace(batch, source=batch)])]
 
     def join(self, parts: Sequence[Activations]) -> Activations:
         """The activations of successive batches as one. There may be none."""

@@ -1,13 +1,14 @@
 """A model that is called and not traced. Its layers are those it gives, or else its inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from layerknn.core import outputs as model_outputs
-from layerknn.core.classes import Classes, label_array
+from layerknn.core.classes import UNKNOWN, Classes, label_array
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
@@ -23,6 +24,8 @@ from layerknn.models.standardising import Standardiser
 
 # A hosted language model does not always repeat itself.
 STRAY_ANSWERS = 2
+# A larger share of answers that name no class is a fault of the model, or of the classes' names.
+MOST_UNANSWERED = 0.1
 TRIED = 512
 # A model with layers of its own is slow, and will see every sample anyway.
 TRIED_IF_LAYERED = 48
@@ -71,10 +74,17 @@ class Opaque:
         model = cls(caller, classes, recipe, standardiser, bare)
         if not results:
             return model, np.empty((0, width))
-        outputs = scores.outputs(said, classes, width, caller.answers[1:])
+        stated = caller.stated(sample.take(slice(count))) if caller.answers else None
+        outputs, answers, unanswered = model._read(said, stated, count)
+        if len(unanswered) > max(MOST_UNANSWERED * count, STRAY_ANSWERS):
+            # So many are no slips, and a strict reading names the cause.
+            scores.outputs(said, classes, width, caller.answers[1:])
+            raise ArgumentError(next(iter(unanswered.values())))
+        # The checks that follow need no more than a fair guess for those few.
+        outputs[list(unanswered)] = 1 / classes.count
         predictions = model_outputs.read(outputs, count).prediction
-        if caller.answers and (stated := caller.stated(sample.take(slice(count)))) is not None:
-            _check_columns(scores.indices(label_array(stated), classes), predictions, classes)
+        if answers is not None:
+            _check_columns(answers[answers >= 0], predictions[answers >= 0], classes)
         return model, outputs
 
     @property
@@ -101,20 +111,22 @@ class Opaque:
     def __call__(self, batch: Batch) -> Activations:
         own, said = ask(self.caller, batch)
         titles = self.caller.answers[1:]
-        outputs = scores.outputs(said, self.classes, self.recipe.output.width, titles)
         with calling("The model", batch.inputs):
             stated = self.caller.stated(batch)
-        if stated is not None:
-            answers = scores.indices(label_array(stated), self.classes)
-            if titles and np.mean(outputs.argmax(axis=1) != answers) > 0.5:
-                _check_columns(answers, outputs.argmax(axis=1), self.classes)
+        outputs, answers, unanswered = self._read(said, stated, len(batch))
+        if answers is not None and (rows := ~np.isnan(outputs).any(axis=1)).any():
+            answers, highest = answers[rows], outputs[rows].argmax(axis=1)
+            if titles and np.mean(highest != answers) > 0.5:
+                _check_columns(answers, highest, self.classes)
                 warn(
                     "Most of the model's answers here are not the class with the highest score. "
                     f"Check that the columns {some(titles)} are in the order of the classes."
                 )
-            outputs = scores.favouring(outputs, answers)
+            outputs[rows] = scores.favouring(outputs[rows], answers)
         kept = {x.name: own[x.name] for x in self.recipe.layers if x.name in own}
-        return Activations(kept | self.inputs(batch), outputs)
+        found = Activations(kept | self.inputs(batch), outputs)
+        found._unanswered = unanswered
+        return found
 
     def inputs(self, batch: Batch) -> Layers:
         """The layer that needs no call of the model, if there is one."""
@@ -126,8 +138,44 @@ class Opaque:
     def continues(self, stored: Any) -> bool:
         return stored is not None and Recipe.from_json(stored) == self.recipe
 
+    def _read(
+        self, said: Said, stated: Any, count: int
+    ) -> tuple[np.ndarray, np.ndarray | None, dict[int, str]]:
+        """The outputs, the `stated` classes, and the problems, at whose rows the outputs are NaN."""
+        classes, width, titles = self.classes, self.recipe.output.width, self.caller.answers[1:]
+        stated = None if stated is None else label_array(stated)
+        with suppress(ArgumentError):  # Nearly every batch is answered whole.
+            outputs = scores.outputs(said, classes, width, titles)
+            if not np.isnan(outputs).any():
+                return outputs, None if stated is None else scores.indices(stated, classes), {}
+        problems = scores.unanswered(said, classes, width)
+        problems |= scores.unanswered(Said(answers=stated), classes, classes.count)
+        outputs, answers = np.full((count, width), np.nan, np.float32), np.full(count, UNKNOWN)
+        if len(rows := np.setdiff1d(np.arange(count), list(problems))):
+            outputs[rows] = scores.outputs(scores.answered(said, rows), classes, width, titles)
+        if stated is None:
+            return outputs, None, problems
+        answers[rows] = scores.indices(stated[rows], classes)
+        return outputs, answers, problems
+
     def _outputs(self, batch: Batch) -> np.ndarray:
         return self(batch).outputs
+
+
+def leave_out(problems: Sequence[str], count: int) -> None:
+    """Tells that these of `count` held-out samples got no answer, or refuses if they are many.
+
+    Such inputs are never accepted, so a guarantee about the others holds without them.
+    """
+    if not problems:
+        return
+    said = f"For {len(problems):,} of these {count:,} samples, the model's answer names no class."
+    if len(problems) > max(MOST_UNANSWERED * count, STRAY_ANSWERS):
+        remedy = "Map its answers to the classes, or list all classes when you build."
+        raise ArgumentError(
+            f"{said} That is too many to leave out. {remedy} The first: {problems[0]}"
+        )
+    warn(f"{said} They were left out, and such inputs will go to review.")
 
 
 def ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:

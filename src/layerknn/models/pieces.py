@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core.errors import ArgumentError
+from layerknn.core.samples import SampleError
 from layerknn.data import media
 from layerknn.models.texts import TOKENIZING, most_tokens
 
@@ -112,8 +112,8 @@ def _halves(text: str) -> tuple[str, str]:
     return text[:at], text[at:]
 
 
-def _too_long(kind: str, size: int, most: int, unit: str) -> ArgumentError:
-    return ArgumentError(
+def _too_long(kind: str, size: int, most: int, unit: str) -> SampleError:
+    return SampleError(
         f"A {kind} has {size:,} {unit}, and an encoder reads at most {most:,}. Shorten it, or give "
         "a function of your own as the encoder."
     )

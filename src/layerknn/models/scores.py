@@ -15,6 +15,7 @@ from layerknn.core.wording import loose
 
 # The probability that stands for a bare answer. A certain one would leave no room for evidence.
 BARE_CONFIDENCE = 0.9
+NO_ANSWER = "The model named no class"
 # Likewise for a probability of exactly 0, as forests and rounded columns give.
 _LEAST = 1e-4
 # What Hugging Face calls a class that has no name.
@@ -47,15 +48,19 @@ def parse(result: Any, count: int) -> Said:
     if samples.is_frame(result) and all(isinstance(name, str) for name in result):
         result = result.to_dict("records") if result.shape[1] > 1 else result
     listed = isinstance(result, list | tuple) and len(result) == count
-    if listed and all(map(_is_keyed, result)):
-        return Said(keyed=list(map(_keyed, result)))
+    present = [row for row in result if not _is_empty(row)] if listed else []
+    if present and all(map(_is_keyed, present)):
+        return Said(keyed=[{} if _is_empty(row) else _keyed(row) for row in result])
+    if listed and len(present) < count:
+        gap = np.full(np.shape(present[0]), np.nan) if present and np.ndim(present[0]) else None
+        result = [gap if _is_empty(row) else row for row in result]
     try:
         array = checks.as_array(result, "the model's result")
     except ArgumentError:
         raise _misshapen("rows of several lengths", count) from None
     if array.dtype.kind == "U" and listed:  # Numbers among names stay numbers.
         array = np.array(result, object)
-    if array.dtype == object and array.size and all(type(x) is float for x in array.flat):
+    if array.dtype == object and {*map(type, array.flat)} - {type(None)} == {float}:
         array = array.astype(float)
     squeezed = array.ndim == 1 and len(array) > 1 and array.dtype.kind == "f"
     if count == 1 and (squeezed or (array.ndim == 0 and array.dtype != object)):
@@ -129,9 +134,38 @@ def width(said: Said, classes: Classes) -> int:
     values = said.answers
     if values is None or values.dtype.kind != "f" or classes.count != 2 or not len(values):
         return classes.count
+    values = values[~np.isnan(values)]
     return (
         2 if np.isin(values, [x for x in classes.values or () if type(x) is not str]).all() else 1
     )
+
+
+def unanswered(said: Said, classes: Classes, columns: int) -> dict[int, str]:
+    """The problem of each row that names no class."""
+    if said.keyed is not None:
+        keys = {key for row in said.keyed for key in row}
+        strays = {key for key in keys if index_of(key, classes) is None}
+        answers = {
+            place: next((key for key in row if key in strays), None)
+            for place, row in enumerate(said.keyed)
+            if not row or strays.intersection(row)
+        }
+    elif said.answers is None:
+        answers = {}
+    elif said.answers.dtype.kind == "f" and 1 in (columns, width(said, classes)):
+        answers = dict.fromkeys(np.flatnonzero(np.isnan(said.answers)).tolist())
+    else:
+        found = enumerate(said.answers.tolist())
+        answers = {place: x for place, x in found if index_of(x, classes) is None}
+    return {
+        place: f"{NO_ANSWER}." if _is_empty(x) else f"{NO_ANSWER}: {classes.problem(x)}"
+        for place, x in answers.items()
+    }
+
+
+def answered(said: Said, rows: np.ndarray) -> Said:
+    """What was said about the samples at `rows`."""
+    return Said(**samples.take({name: x for name, x in vars(said).items() if x is not None}, rows))
 
 
 def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = ()) -> np.ndarray:
@@ -198,12 +232,8 @@ def index_of(answer: Any, classes: Classes) -> int | None:
     return None if index == UNKNOWN else index
 
 
-def refuse(answer: Any, classes: Classes | None = None) -> NoReturn:
-    """Refuses an answer that names no class. Without `classes`, it is an empty cell."""
-    if classes is None:
-        raise ArgumentError(
-            "The column of the model's answers has an empty cell. Fill it, or drop its row."
-        )
+def refuse(answer: Any, classes: Classes) -> NoReturn:
+    """Refuses an answer that names no class."""
     if isinstance(answer, float) and answer % 1 > 0:
         raise ArgumentError(
             f"The model returned one number per sample, such as {answer:.3g}, which is no "
@@ -246,6 +276,8 @@ def _are_shares(values: np.ndarray) -> bool:
 
 def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarray:
     """Classes that a row leaves out share what its probabilities leave over."""
+    if not all(rows):
+        refuse(None, classes)
     keys = list(dict.fromkeys(key for row in rows for key in row))
     index = dict(zip(keys, indices(np.fromiter(keys, object), classes), strict=True))
     array = np.empty((len(rows), classes.count))
@@ -257,6 +289,9 @@ def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarr
         # Several spellings of one class add up.
         scored, places = np.unique([index[key] for key in row], return_inverse=True)
         add, nothing = (np.add, 0.0) if _are_shares(given) else (np.logaddexp, -np.inf)
+        if np.isnan(given).any():
+            target[:] = np.nan
+            continue
         add.at(values := np.full(len(scored), nothing), places, given)
         if len(scored) < classes.count and not (values.min() >= 0 and values.sum() <= 1.02):
             raise ArgumentError(
@@ -285,6 +320,11 @@ def _without_zeros(array: np.ndarray) -> np.ndarray:
     smallest = np.where(array > 0, array, 1).min(axis=1, keepdims=True)
     floor = np.minimum(smallest, min(_LEAST, 0.005 / array.shape[1]))
     return np.where(rows[:, None] & (array == 0), floor, array)
+
+
+def _is_empty(answer: Any) -> bool:
+    is_blank = isinstance(answer, str) and not answer.strip()
+    return is_blank or samples.is_gap(answer) or (isinstance(answer, list | dict) and not answer)
 
 
 def _is_keyed(row: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Error
-from layerknn.core.observation import concatenate
+from layerknn.core.observation import Unjudged, concatenate
 from layerknn.core.outputs import KINDS
 from layerknn.data.streams import BATCH_SIZE
 from layerknn.detector import admission, assessment
@@ -316,11 +316,12 @@ class Monitor(Run):
     ) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it.
 
-        If another process has changed the folder, this takes up the result first.
+        If another process has changed the folder, this takes up the result first. An input that
+        cannot be judged needs review, and has its reason in `problem`.
 
         Args:
             record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
-                review. If that fails, a warning counts what was not recorded.
+                review. If that fails, the error counts what was recorded.
             spot_check: The share of all inputs that is also queued, at random.
         """
         return assessment.concatenate(
@@ -380,9 +381,12 @@ class Monitor(Run):
         pipeline = self._fitted_pipeline(state := self._current())
         preview = pipeline.previewer and pipeline.previewer.postponing()
         layers = groups.layers_of(state.repository)
-        blocks = pipeline.observe_for(inputs, search, labels=None, layers=layers, preview=preview)
+        unjudged: list[Unjudged] = []
+        blocks = pipeline.observe_some(
+            inputs, search, unjudged, labels=None, layers=layers, preview=preview
+        )
         admitted = admission.for_status(blocks, state.fitted._scorer.fitted_on)
-        return of_batch(state.repository, state.fitted, admitted)
+        return of_batch(state.repository, state.fitted, admitted, unjudged)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
@@ -414,9 +418,10 @@ class Monitor(Run):
         pipeline = self._fitted_pipeline(state := self._current())
         detector, target = state.fitted, document.destination(path)
         preview = pipeline.previewer.for_report if pipeline.previewer and previews else None
-        blocks = pipeline.observe_for(inputs, search, labels=None, preview=preview)
+        unjudged: list[Unjudged] = []
+        blocks = pipeline.observe_some(inputs, search, unjudged, labels=None, preview=preview)
         observation = admission.for_report(concatenate(list(blocks)), detector._scorer.fitted_on)
-        document.write(target, state.repository, detector, observation, search)
+        document.write(target, state.repository, detector, observation, search, unjudged)
         return target
 
     def _assessed(

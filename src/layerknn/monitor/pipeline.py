@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from numbers import Real
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, label_array
 from layerknn.core.errors import ArgumentError, Error, Option
-from layerknn.core.observation import Observation
+from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
@@ -25,14 +25,18 @@ from layerknn.data.files import FileBatches, Files
 from layerknn.data.labels import warn_of_unknown
 from layerknn.data.previews import Original, Preview, Previewer, content_digests, original_of
 from layerknn.data.streams import Data
-from layerknn.detector.assessment import Assessment
+from layerknn.detector.assessment import Assessment, with_unjudged
+from layerknn.detector.detector import Detector
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording
 from layerknn.journal.import_answers import gist
+from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Queue, Unseen
 from layerknn.learning.cursor import unseen
 from layerknn.models import intake
+from layerknn.models.attempts import Attempts
 from layerknn.models.classifier import Classifier
+from layerknn.models.opaque import leave_out
 from layerknn.models.survey import NO_LABELS
 from layerknn.repository import Repository
 from layerknn.run import RunState
@@ -40,8 +44,11 @@ from layerknn.search.options import SearchOptions
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27
+# If a call begins with so many inputs and none can be judged, the fault is the call's.
+MANY_UNJUDGED = 8
 # For a run that has no detector to say how many.
 _NEIGHBOURS = 20
+_PROBLEM_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class ObserveOptions:
         evidence: Whether the table carries the further evidence.
         inputs: Whether each block keeps its inputs.
         contents: Whether each block has digests of those inputs that have ids of their own.
+        tolerant: Whether inputs that cannot be judged are set aside. Otherwise they are refused,
+            except that a few to which the model gave no answer are left out.
     """
 
     k: int
@@ -67,15 +76,24 @@ class ObserveOptions:
     evidence: bool = False
     inputs: bool = False
     contents: bool = False
+    tolerant: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """Some observed inputs, with their batches and `contents` if those were asked for."""
+    """Some observed inputs, with their batches and `contents` if those were asked for.
+
+    `batches` and `contents` also cover the `unjudged` inputs, which `observation` lacks.
+    """
 
     observation: Observation
     batches: Sequence[Batch] = ()
     contents: Sequence[bytes | None] = ()
+    unjudged: Sequence[Unjudged] = ()
+
+    def assessed(self, detector: Detector) -> Assessment:
+        """The verdict on all of these inputs."""
+        return with_unjudged(detector._assess(self.observation), self.unjudged)
 
     def originals(
         self, previewer: Previewer, rows: Sequence[int], features: Sequence[str]
@@ -110,14 +128,17 @@ class Pipeline:
         detector, previewer = self.state.fitted, self.previewer
         preview = previewer.postponing() if previewer and shown else None
         if spot_check is None:
-            return map(detector._assess, self.observe_for(data, search, preview=preview))
+            options = self.options_for(search, preview=preview, tolerant=True)
+            return (block.assessed(detector) for block in self.observe(data, options))
         blocks = self.observe(data, self.options_to_record(search, preview))
         return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
 
     def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
         """What `record` needs observed."""
         layers, kept = self.state.repository.layers, bool(self.previewer)
-        return self.options_for(search, preview=preview, layers=layers, inputs=kept, contents=True)
+        return self.options_for(
+            search, preview=preview, layers=layers, inputs=kept, contents=True, tolerant=True
+        )
 
     def record(
         self, block: Observed, result: Assessment, spot_check: float, **how: Any
@@ -140,11 +161,25 @@ class Pipeline:
         """The observations of `data` with those options."""
         return (block.observation for block in self.observe(data, self.options_for(search, **more)))
 
+    def observe_some(
+        self, data: Any, search: SearchOptions, unjudged: list[Unjudged], **more: Any
+    ) -> Iterator[Observation]:
+        """As `observe_for`, but adds the inputs that cannot be judged to `unjudged`."""
+        count = 0
+        for block in self.observe(data, self.options_for(search, tolerant=True, **more)):
+            unjudged += [replace(x, position=count + x.position) for x in block.unjudged]
+            count += len(block.observation) + len(block.unjudged)
+            yield block.observation
+
     def observe(self, data: Any, options: ObserveOptions) -> Generator[Observed, None, None]:
         """Captures and searches `data`. There is at least one block, even for no data."""
         classifier = self.classifier
         if isinstance(data, Files):
             data = self.read(data, options.labels)
+        if isinstance(data, FileBatches):
+            data = replace(data, tolerant=options.tolerant)
+        elif options.tolerant and isinstance(data, list) and data and all(x is None for x in data):
+            data = [Batch(data, problem=samples.MISSING)]  # Gaps alone are no form of data.
         if isinstance(data, FileBatches) and data.samples.kind == "arrays":
             classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
         stream, axes = Data(data, self.batch_size), classifier.layout.axes
@@ -161,7 +196,7 @@ class Pipeline:
         """No verdict is given out before it is in the journal."""
         count = 0
         for block in blocks:
-            result = self.state.fitted._assess(block.observation)
+            result = block.assessed(self.state.fitted)
             try:
                 numbers = self.record(block, result, spot_check, call=call)
             except Error as error:
@@ -203,36 +238,59 @@ def _blocks(
     previews: list[Any] = []
     batches: list[Batch] = []
     contents: list[bytes | None] = []
+    unjudged: list[Unjudged] = []
 
     def block() -> Observed:
+        if not parts and count == len(unjudged) >= MANY_UNJUDGED:
+            raise ArgumentError(
+                f"None of these {count:,} inputs can be judged. The first: {unjudged[0].problem}"
+            )
         activations = classifier.join(parts)
         table = repository._search(activations, options.k, options.search, options.evidence)
         found = replace(
             read(table, activations.outputs),
-            ids=_joined(ids),
+            # Without any judged input, the ids must still be of the others' type.
+            ids=_joined(ids or [np.array([x.id for x in unjudged] or [0])[:0]]),
             labels=_joined(labels) if labelled else None,
             vectors={layer: activations[layer] for layer in options.layers},
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
         )
-        whole = Observed(found, tuple(batches), tuple(contents))
-        for pending in (parts, labels, ids, previews, batches, contents):
+        whole = Observed(found, tuple(batches), tuple(contents), tuple(unjudged))
+        for pending in (parts, labels, ids, previews, batches, contents, unjudged):
             pending.clear()
         return whole
 
     count = given = held = 0
-    raw = data.raw()
-    if classifier.ahead:  # Its batches come back prepared for the network.
-        raw = (replace(x, source=x) for x in map(classifier.layout.conform, raw))
+    unanswered: list[str] = []
+    attempts = chain.from_iterable(map(Attempts(classifier, options.tolerant), data.raw()))
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
-        for batch, activations in classifier.stream(raw, bar):
+        for batch, found in attempts:
             if bar.total is None and not count:
                 bar.total = data.estimate(batch)
-            parts.append(activations)
-            for layer, vectors in activations.items():
-                checks.vectors(vectors, layer, count)
-            if options.preview:
-                previews += options.preview(batch)
+            bar.update(len(batch))
+            first, count = count, count + len(batch)
+            own = np.arange(first, count) if batch.ids is None else batch.ids
+            names = np.atleast_1d(checks.as_array(own, "the ids"))
+            if len(names) != len(batch):
+                checks.row_ids(own, len(batch))
+            shown = options.preview(batch) if options.preview else [b""] * len(batch)
+            if not isinstance(found, str):
+                parts.append(found)
+                ids.append(names)
+                previews += shown
+                for layer, vectors in () if options.tolerant else found.items():
+                    checks.vectors(vectors, layer, first)
+                if labelled is None:
+                    labelled = batch.labels is not None
+                if labelled:
+                    labels.append(labels_of(batch, classifier, first))
+            elif options.tolerant:
+                problem = " ".join(storable(found).split())[:_PROBLEM_CHARACTERS]
+                rows = zip(range(first - given, count - given), names, shown, strict=True)
+                unjudged += [Unjudged(row, name, problem, x) for row, name, x in rows]
+            else:
+                unanswered += [found] * len(batch)
             # A batch of sounds is prepared one by one.
             source = batch.source if batch.source and len(batch.source) == len(batch) else batch
             if options.inputs:
@@ -243,20 +301,12 @@ def _blocks(
                 # The ids that `data` itself gives are positions in a data set.
                 named = batch.ids is not None and data._ids is None
                 contents += content_digests(source) if named else [None] * len(batch)
-            if labelled is None:
-                labelled = batch.labels is not None
-            if labelled:
-                labels.append(labels_of(batch, classifier, count))
-            own = np.arange(count, count + len(batch)) if batch.ids is None else batch.ids
-            ids.append(np.atleast_1d(checks.as_array(own, "the ids")))
-            if len(ids[-1]) != len(batch):
-                checks.row_ids(own, len(batch))
-            count += len(batch)
             if count - given >= most or held >= BLOCK_BYTES:
                 given, held = count, 0
                 yield block()
                 classifier.check(repository.path, 0)
-        if parts or not count:
+        leave_out(unanswered, count)
+        if count > given or not count:
             yield block()
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.observation import Observation
+from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.wording import counted
 from layerknn.data.previews import is_text, read
+from layerknn.detector.assessment import with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal.journal import Journal
@@ -31,8 +32,16 @@ NEW_DETECTOR = (
 )
 
 
-def of_batch(repository: Repository, detector: Detector, blocks: Iterable[Observation]) -> Status:
-    """The status of one batch, whose `blocks` have the vectors of `groups.layers_of`."""
+def of_batch(
+    repository: Repository,
+    detector: Detector,
+    blocks: Iterable[Observation],
+    unjudged: Sequence[Unjudged] = (),
+) -> Status:
+    """The status of one batch, whose `blocks` have the vectors of `groups.layers_of`.
+
+    `unjudged` is read once all blocks have been.
+    """
     watch, parts, void = DriftWatch(detector), [], False
     random, strange = np.random.default_rng(0), list[_Strange]()
     for observation in blocks:
@@ -52,6 +61,9 @@ def of_batch(repository: Repository, detector: Detector, blocks: Iterable[Observ
             strange.append(_Strange(random.random(), name, result.prediction[row], own, preview))
         strange = sorted(strange, key=lambda x: x.lot)[:MOST_INPUTS]
 
+    # Only their number counts, so they may go last.
+    others = [replace(x, position=place) for place, x in enumerate(unjudged)]
+    parts.append(Verdicts.of_batch(with_unjudged(result[:0], others), None))
     verdicts, drift, classes = Verdicts.joined(parts), watch.found(), repository._classes
     among = len(verdicts) * len(strange) / max(verdicts.unfamiliar.sum(), 1)
     vectors = {
@@ -77,7 +89,7 @@ def of_batch(repository: Repository, detector: Detector, blocks: Iterable[Observ
         unfamiliar=groups.frame(found, [one.id for one in strange], texts, classes),
         previews=tuple(map(tuple, previews)),
     )
-    return replace(status, advice=tuple(advice(status, detector, void)))
+    return replace(status, advice=(*advice(status, detector, void), *_unjudged(verdicts)))
 
 
 def of_journal(
@@ -118,7 +130,7 @@ def of_journal(
         sentences[0] += f" Since the drift began, the model's own error rate is {lately}."
     if len(shown) and not own.any():
         sentences.insert(0, NEW_DETECTOR)
-    return replace(status, advice=tuple(sentences))
+    return replace(status, advice=(*sentences, *_unjudged(shown)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +178,14 @@ def _status(
         },
         **more,
     )
+
+
+def _unjudged(verdicts: Verdicts) -> Iterator[str]:
+    if count := int((~verdicts.judged).sum()):
+        yield (
+            f"{counted(count, 'input')} could not be judged. Such inputs count as needing review, "
+            'and take no part in drift or error rates. The column "problem" says why.'
+        )
 
 
 def _fitted_on(detector: Detector) -> int:

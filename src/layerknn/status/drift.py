@@ -347,6 +347,7 @@ class DriftWatch:
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
 
     def add(self, result: Assessment) -> None:
+        result = result._judged
         self._counts += self.reference.count(DriftSignals.of_result(result))
         self._size += len(result)
 

@@ -142,7 +142,7 @@ class History:
     def drift(self, detector: int, ends: Sequence[int]) -> list[Drift | None]:
         """What the test of this detector's records found at each of `ends`, which end calls."""
         reference, verdicts = self.reference(detector), self.verdicts
-        own = np.flatnonzero(verdicts.detector == detector)
+        own = np.flatnonzero((verdicts.detector == detector) & verdicts.judged)
         calls, counts = verdicts.call[own], own.searchsorted(ends)
         found: list[Drift | None] = [None] * len(ends)
         if reference is None or not len(own):
@@ -178,6 +178,7 @@ class History:
 
     def signs(self, rows: np.ndarray) -> tuple[np.ndarray, DriftSignals]:
         """Those of one detector's `rows` that are read, and their signs."""
+        rows = rows[self.verdicts.judged[rows]]
         sizes = np.diff(edges_of(self.verdicts.call[rows]))
         rows = rows[np.random.default_rng(0).random(len(rows)) * np.repeat(sizes, sizes) < LAP]
         numbers, distances, nearby = self.journal.surroundings(self.verdicts.number[rows].tolist())

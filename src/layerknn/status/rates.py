@@ -242,6 +242,11 @@ class Verdicts:
         return self.label != NO_LABEL
 
     @property
+    def judged(self) -> np.ndarray:
+        """False for an input that had a problem."""
+        return ~np.isnan(self.ood_p_value)
+
+    @property
     def unfamiliar(self) -> np.ndarray:
         return unfamiliar(self.ood_p_value)
 
@@ -252,6 +257,8 @@ class Verdicts:
 
     def error_rate(self, fitted_on: float, drifted: bool) -> Estimate:
         """That of the model's own predictions. `fitted_on` is as for `estimate`."""
+        if not (judged := self.judged).all():
+            return self[judged].error_rate(fitted_on, drifted)
         outcomes = self._outcomes(self.prediction, self.error_probability)
         overall = estimate(outcomes, fitted_on, drifted)
         return with_reviews(overall, outcomes, self.accepted, drifted)

@@ -62,13 +62,15 @@ def plain(app: AppState, item: Item) -> dict[str, Any]:
         "id": str(item.id),
         "class": item.prediction,
         "second": item.second_opinion,
+        **({"problem": item.problem} if item.problem else {}),
         **with_whole_text(app.gallery.if_readable(item.preview), item),
     }
 
 
 def card(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
     """Also the classes to choose from, with their most telling training rows."""
-    offered = cards.short_list([item.prediction, item.second_opinion], item.suggestions)
+    answers = [] if item.problem else [item.prediction, item.second_opinion]
+    offered = cards.short_list(answers, item.suggestions)
     pool = cards.Pool(audit)
     choices = [{"class": label} for label in offered]
     if item.table is not None:
@@ -80,7 +82,12 @@ def card(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any
 def trace(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
     """The layer-by-layer view."""
     if item.table is None:
-        raise ArgumentError("An earlier model recorded this input, so it has no neighbours here.")
+        cause = (
+            "This input could not be judged"
+            if item.problem
+            else "An earlier model recorded this input"
+        )
+        raise ArgumentError(f"{cause}, so it has no neighbours here.")
     pool = cards.Pool(audit)
     found = cards.trace(item.table, item.prediction, app.classes, pool)
     names = list(map(cards.layer_label, item.table.layers))

@@ -116,11 +116,19 @@ class Content:
         for index in waiting:
             self._show_input(index)
             if self._room > 0 and not self._left_out:
-                self._show_rows(x for layer in self._detail(index)["layers"] for x in layer["rows"])
+                self._show_rows(
+                    x for layer in self._detail(index).get("layers", ()) for x in layer["rows"]
+                )
 
     def _detail(self, index: int) -> dict[str, Any]:
         """Gives a prediction its evidence, its sample and those of its most telling rows."""
         one, entry, known = self._result[index], self._queue[index], len(self._pool.entries)
+        if one.problem[0]:
+            entry["choices"] = [
+                {"class": x} for x in range(self._classes.count)[: cards.LEAST_CHOICES]
+            ]
+            self._show_input(index)
+            return entry
         order = np.argsort(-one.probabilities[0], kind="stable")
         members = order[:0] if one.prediction_set is None else order[one.prediction_set[0][order]]
         likeliest = order[: cards.MOST_CHOICES].tolist()
@@ -178,21 +186,26 @@ def _queue(
     result: Assessment, listed: np.ndarray, labels: np.ndarray | None
 ) -> dict[int, dict[str, Any]]:
     review, unlike = result.needs_review, is_unlike(result)
+    # JSON has no NaN.
+    confidence, ood, p_value = map(
+        np.nan_to_num, (result.confidence, result.ood_score, result.ood_p_value)
+    )
     corrected = result.accepted & (result.answer != result.prediction)
     return {
         index: {
             "id": str(result.ids[index]),
             "index": index,
             "class": int(result.prediction[index]),
-            "softmax": round(float(result.confidence[index]), 6),
+            "softmax": round(float(confidence[index]), 6),
             "error": cards.rounded(result.error_probability[index]),
             "second": int(result.second_opinion[index]),
-            "ood": float(f"{result.ood_score[index]:.6g}"),
-            "p": cards.rounded(result.ood_p_value[index]),
+            "ood": float(f"{ood[index]:.6g}"),
+            "p": cards.rounded(p_value[index]),
             **({"corrected": 1} if corrected[index] else {}),
             **({"review": 1} if review[index] else {}),
             **({"unlike": 1} if unlike[index] else {}),
-            **({} if labels is None else {"truth": int(labels[index])}),
+            **({"problem": result.problem[index]} if result.problem[index] else {}),
+            **({} if labels is None or result.problem[index] else {"truth": int(labels[index])}),
         }
         for index in listed.tolist()
     }
@@ -221,7 +234,7 @@ def is_unlike(result: Assessment) -> np.ndarray:
 
 def is_scored(result: Assessment) -> bool:
     """False for a model that gives only a class, whose confidence is a placeholder."""
-    return not np.allclose(result.confidence, BARE_CONFIDENCE, 0, 1e-6)
+    return not np.allclose(result._judged.confidence, BARE_CONFIDENCE, 0, 1e-6)
 
 
 def promises(budget: Budget | None, classes: Classes) -> list[str]:

@@ -1,5 +1,6 @@
 """A report as one self-contained HTML page, in a file or in a notebook."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -9,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core import checks
-from layerknn.core.classes import Classes
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.core.files import writing_to
-from layerknn.core.observation import Observation
-from layerknn.detector.assessment import Assessment
+from layerknn.core.observation import Observation, Unjudged
+from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
@@ -44,9 +45,10 @@ def write(
     detector: Detector,
     observation: Observation,
     search: SearchOptions,
+    unjudged: Sequence[Unjudged] = (),
 ) -> None:
     """Reports on n inputs. Without their previews, the training rows' are left out as well."""
-    if not len(observation):
+    if not len(observation) and not unjudged:
         raise ArgumentError("There is nothing to report: the data holds no samples.")
     result = detector._assess(observation)
     classes = replace(repository._classes, count=detector._scorer.classes.count)
@@ -55,12 +57,17 @@ def write(
         shown = result.table.ids[by_need(result, AUDITED_FIRST), :, : cards.COLUMNS]
         audit = PageAudit(repository, pd.unique(shown.ravel()), search)
     gallery = None
-    if observation.previews is not None:
-        gallery = Gallery(repository, observation.previews, repository._feature_names)
-    content = Content(result, classes, observation.labels, gallery, audit, LIMITS)
+    whole, labels = with_unjudged(result, unjudged), observation.labels
+    if (previews := whole._background.previews) is not None:
+        gallery = Gallery(repository, previews, repository._feature_names)
+    if labels is not None:
+        labels = np.full(len(whole), UNKNOWN)
+        labels[whole.problem == ""] = observation.labels
+    content = Content(whole, classes, labels, gallery, audit, LIMITS)
     data = content.data() | pages.vocabulary(classes) | {"repository": repository._origin.revision}
     data["detector"] = detector._digest[:8]
     overview = summary(result, observation.outputs, observation.labels, classes)
+    overview["unjudged"] = len(unjudged)
     pages.save(path, render(data, repository, overview))
 
 
@@ -106,7 +113,9 @@ def html(result: Assessment) -> str:
     if repository is None or not len(result):
         return f"<p>{line}</p>"
     classes, gallery = exhibits(result)
-    if len(result) == 1:
+    if len(result) == 1 and result.problem[0]:
+        line = result.problem[0]
+    elif len(result) == 1:
         line = (
             f"The model says “{classes.title(result.prediction[0])}”, with an error "
             f"probability of {result.error_probability[0]:.1%}. "

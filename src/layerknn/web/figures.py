@@ -93,6 +93,8 @@ def _setting(one: Assessment) -> tuple[Classes, list[int], Gallery]:
             f"A figure shows one prediction, not {one!r:.60}. Pass one row of an assessment, such "
             "as result[0]."
         )
+    if one.problem[0]:
+        raise ArgumentError(f"This input has no neighbours to show. {one.problem[0]}")
     found, counts = np.unique(one.table.labels, return_counts=True)
     ranked = [*one.prediction, *one.second_opinion, *found[np.argsort(-counts, kind="stable")]]
     roles = list(dict.fromkeys(ranked))[: len(COLOURS)]

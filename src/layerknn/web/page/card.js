@@ -53,6 +53,8 @@ function choiceList(entry, desk) {
     others.length && h("div.buttons.others", shown.length && h("span.quiet", "Less likely:"), others.map((choice) => choiceButton(entry, choice.class, desk))));
 }
 
+const problemNote = (entry) => h("p.note.problem", h("b", "This input could not be judged. "), entry.problem);
+
 function theInput(entry) {
   if (!hasSample(entry)) return h("p.subject.quiet", "This page has no copy of the input. Look it up by its id.");
   const whole = wholeSample(entry);
@@ -86,6 +88,7 @@ function drawCard(target, desk, heading, further) {
   player.pause();
   fill(target,
     h("div.heading", heading),
+    entry.problem && problemNote(entry),
     h(entry.text?.length > LONG_TEXT ? "div.work.long" : "div.work", theInput(entry), choiceList(entry, desk)),
     further,
     h("section.layers", { ariaLabel: "Layer by layer", hidden: true }),
@@ -116,8 +119,8 @@ function playInput() {
 function cardKeys(desk) {
   const labels = () => choicesOf(desk.current()).map((choice) => choice.class);
   const onItem = [
-    { keys: ["Enter"], text: "Confirm the model's answer", run: () => desk.decide(desk.current().class) },
-    { keys: ["a"], text: "Take the second opinion", run: () => desk.decide(desk.current().second) },
+    { keys: ["Enter"], text: "Confirm the model's answer", run: () => !desk.current().problem && desk.decide(desk.current().class) },
+    { keys: ["a"], text: "Take the second opinion", run: () => !desk.current().problem && desk.decide(desk.current().second) },
     ...classKeys(labels, () => `The class of input #${desk.current().id}`, desk.decide),
     { keys: ["s"], text: "Skip: leave it unanswered", run: desk.skip },
     ...(desk.similar ? [{ keys: ["g"], text: "See and answer similar items together", run: desk.similar }] : []),

@@ -45,13 +45,14 @@ const reportDesk = {
     goTo(step.index);
   },
   trace(entry) {
-    if (!entry.layers) throw new Error(NO_ROOM);
+    if (!entry.layers) throw new Error(entry.problem ?? NO_ROOM);
     return entry;
   },
 };
 const NO_ROOM = "This file had no room for the evidence of this prediction. Make a report on fewer inputs, or use the review app, which has it for all.";
 
 function figures(entry) {
+  if (entry.problem) return false;
   const roles = rolesOf(entry);
   const figure = (name, ...value) => h("div", h("dt", name), h("dd", ...value));
   const few = entry.set?.map((label) => chip(label, roles));
@@ -69,11 +70,11 @@ function drawPrediction(entry) {
   const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", "Chance that the model is wrong ", h("strong", percent(entry.error)))];
   if (embedded) {
     return fill($("detail"), h("div.summary", wholeSample(entry), h("div.heading", title, figures(entry))),
-      entry.layers ? layerView(entry, entry) : h("p.note", NO_ROOM));
+      entry.layers ? layerView(entry, entry) : h("p.note", entry.problem ?? NO_ROOM));
   }
   const answered = live(h("p.answered", { role: "status" }), () => decisionOn(entry) !== undefined &&
     ["✓ You answered ", chip(decisionOn(entry), rolesOf(entry)), " ", h("button", { onclick: () => answerWith(undefined) }, "Remove the answer")]);
-  drawCard($("detail"), reportDesk, [title, answered], [figures(entry), !entry.layers && h("p.quiet", NO_ROOM)]);
+  drawCard($("detail"), reportDesk, [title, answered], [figures(entry), !entry.layers && !entry.problem && h("p.quiet", NO_ROOM)]);
 }
 
 function downloadDecisions() {

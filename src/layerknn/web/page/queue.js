@@ -46,7 +46,7 @@ function item(entry, onclick) {
   const second = entry.second !== entry.class && h("span.quiet", " → ", breakable(nameOf(entry.second)));
   return h("button.item", { onclick },
     sample(entry),
-    h("span.answer", h("b", breakable(nameOf(entry.class))), second),
+    h("span.answer", h("b", entry.problem ? "not judged" : breakable(nameOf(entry.class))), second),
     h("span.id", marks, `#${entry.id}${truth}`),
     h("span.doubt", { title: "Chance that the model is wrong" }, percent(entry.error), meter(entry.error)),
     live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", breakable(nameOf(decisionOn(entry)))]));
