@@ -141,7 +141,7 @@ def test_it_is_queued_answered_and_erased(called, tmp_path):
         assert "60 inputs could not be judged" in status.advice[-1]
         assert status.to_frame("class")["inputs"].sum() == 300
         assert status.to_frame("day")["inputs"].sum() == 300
-    called.write_queue(tmp_path / "sheet.csv")
+    called.sheet(tmp_path / "sheet.csv")
     assert pd.read_csv(tmp_path / "sheet.csv")["problem"].notna().sum() == 60
     called.review(queue.index, labels[queue["id"]])
     called.write_reviews(tmp_path / "reviews.csv")

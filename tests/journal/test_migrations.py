@@ -64,7 +64,10 @@ def test_a_stored_journal_keeps_all_that_it_had_and_gains_its_guarantees(old):
     known = {"max_risk": asked.max_risk, "confidence_level": asked.confidence_level}
     assert [x.guarantees for x in run._state.journal.detectors()][-1] == known
     assert (version, contents(old)[0]) == (1, LATEST)
-    assert before < contents(old)[1]
+    # The items have gained a column, which is empty.
+    gained = ", problem TEXT NOT NULL DEFAULT ''"
+    after = {x.replace(gained, "") for x in contents(old)[1]}
+    assert before < {x.replace(",'');", ");") if '"items"' in x else x for x in after}
     # Its budgets for classes were not kept, which must not pass for a change of terms.
     assert asked.class_risk or asked.class_miss
     assert run.status().inputs == run.journal_info()["records"]

@@ -141,7 +141,7 @@ class Opaque:
     def _read(
         self, said: Said, stated: Any, count: int
     ) -> tuple[np.ndarray, np.ndarray | None, dict[int, str]]:
-        """The outputs, the `stated` classes, and the problems, at whose rows the outputs are NaN."""
+        """The outputs, the `stated` classes, and each row's problem, whose outputs are NaN."""
         classes, width, titles = self.classes, self.recipe.output.width, self.caller.answers[1:]
         stated = None if stated is None else label_array(stated)
         with suppress(ArgumentError):  # Nearly every batch is answered whole.
