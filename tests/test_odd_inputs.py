@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from layerknn.cli import main
@@ -232,3 +233,36 @@ def test_held_out_data_may_have_a_few_answers_that_name_no_class(hosted):
     data.loc[:99, "said"] = "no idea"
     with pytest.raises(lk.Error, match="too many"):
         hosted.fit(data, max_risk=0.15)
+
+
+@pytest.mark.parametrize("kind", ["column", "estimator"])
+def test_a_word_among_the_numbers_of_a_data_frame(hosted, tmp_path, kind):
+    monitor, columns = hosted, list("abcd")
+    if kind == "estimator":
+        train, heldout = (table(200, seed).drop(columns="said") for seed in (0, 1))
+        model = LogisticRegression().fit(train[columns], train["label"])
+        monitor = lk.Monitor.build(model, train, tmp_path / "other").fit(heldout)
+    data = table(20, 2)
+    clean = monitor.assess(data)
+    data = data.astype({"b": object})
+    data.loc[4, "b"] = "12 kg"
+    check(monitor.assess(data, record=True), clean, [4])
+    assert monitor.assess(data[4:5]).problem[0]
+
+
+@pytest.mark.parametrize("form", [str, lambda x: {"label": x, "score": 0.8}])
+def test_a_function_that_names_no_class_is_not_asked_again(tmp_path, form):
+    calls = []
+
+    def model(rows):
+        calls.append(len(rows))
+        odd = {77: form("no idea"), 88: None}
+        return [odd.get(row[0], form(NAMES[row[:3].argmax()])) for row in rows]
+
+    monitor = lk.Monitor.build(model, arrays(200, 0), tmp_path / "run", class_names=NAMES)
+    rows, _ = arrays(20, 2)
+    clean = monitor.fit(arrays(200, 1)).assess(rows)
+    rows[[2, 3], 0], calls[:] = (77, 88), []
+    check(monitor.assess(rows), clean, [2, 3])
+    assert calls[-1] == 20
+    assert monitor.assess(rows[3:4]).problem[0] == "The model named no class."

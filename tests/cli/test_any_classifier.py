@@ -119,8 +119,8 @@ def test_the_answers_may_be_a_column(assessed, cli, folder, tmp_path, scores):
     test.drop(columns="said").to_csv(tmp_path / "a.csv")
     assert 'no column "said"' in cli.refusal(*later)
     test.assign(said=["", *test.said[1:]]).to_csv(tmp_path / "a.csv")
-    assert "row 2: the model's answer" in cli.refusal(*later)
-    test.assign(said="eggs").to_csv(tmp_path / "a.csv")
+    assert [x["problem"] for x in cli.json(*later)[:2]] == ["The model named no class.", ""]
+    pd.concat([test, test]).drop(columns="id").assign(said="eggs").to_csv(tmp_path / "a.csv")
     assert "eggs" in cli.refusal(*later)
 
 

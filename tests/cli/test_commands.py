@@ -59,6 +59,7 @@ def test_assess_writes_what_the_library_finds(
     expected = monitor.assess(digits.inputs[digits.parts["test"]]).to_frame()
     for column in ("prediction_set", "prediction_set_names"):
         found[column] = [json.loads(x) if isinstance(x, str) else list(x) for x in found[column]]
+    found["problem"] = ["" if pd.isna(x) else x for x in found["problem"]]
     pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=1e-9)
     assert list(found.id) == list(table(files / "test.csv").id)
     assert list(found.prediction_name) == [digits.names[i] for i in digits.prediction[400:]]

@@ -95,6 +95,5 @@ def test_the_run_remembers_size_and_scaling_for_folders_and_tables(cli, files, d
     assert "built without this --std" in cli("assess", run, tmp_path / "new", "--std", 9).stderr
     assert "greyscale" in cli.refusal("assess", run, tmp_path / "new", "--mean", "1,2,3")
     (tmp_path / "new.csv").write_text("image\nnew/grey.PNG\nnew/gone.png\n")
-    assert 'row 3: there is no image "new/gone.png"' in cli.refusal(
-        "assess", run, tmp_path / "new.csv"
-    )
+    _, gone = cli.json("assess", run, tmp_path / "new.csv")
+    assert 'row 3: there is no image "new/gone.png"' in gone["problem"]

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -128,10 +129,10 @@ def test_a_build_from_any_format_settles_the_same_types(tmp_path, suffix):
         ("weight", "5 kg", "not a number"),
     ],
 )
-def test_a_cell_of_another_type_is_refused_with_its_place(listening, tmp_path, column, cell, cause):
+def test_a_cell_of_another_type_is_named_with_its_place(listening, tmp_path, column, cell, cause):
     new = save(typed(1).assign(weight=1).assign(**{column: cell}), tmp_path / "a.csv")
-    with pytest.raises(lk.Error, match=f'row 2: "{cell}" in column "{column}" .*{cause}'):
-        listening[1].assess(new)
+    (problem,) = listening[1].assess(new).problem
+    assert re.search(f'row 2: "{cell}" in column "{column}" .*{cause}', problem)
 
 
 def test_one_gap_leaves_the_other_rows_their_integers(listening, tmp_path):
@@ -165,8 +166,7 @@ def test_the_run_remembers_the_decimal_mark(tmp_path):
         (tmp_path / "b.csv").write_text(content)
         assert model.got(monitor, lk.Files(tmp_path / "b.csv"), 1)["weight"].item() == expected
     (tmp_path / "b.csv").write_text("weight,x\n2.345,1\n")
-    with pytest.raises(lk.Error, match="may be a fraction"):
-        monitor.assess(lk.Files(tmp_path / "b.csv"))
+    assert "may be a fraction" in monitor.assess(lk.Files(tmp_path / "b.csv")).problem[0]
 
 
 def pipeline(*before):

@@ -103,8 +103,11 @@ def test_one_score_for_two_classes(blobs, run):
         (lambda x: [[1, 2], *logits(x)[1:].tolist()], "several lengths"),
         (lambda x: x, "4 scores per sample, and the data has 3 labels"),
         (lambda x: shares(x).max(1), "one number per sample"),
-        (lambda x: ["dog", *names(x)[1:]], "answer .dog. is not one of the model's classes"),
-        (lambda x: [None, *names(x)[1:]], "answer None"),
+        (
+            lambda x: ["dog"] * 20 + [*names(x)[20:]],
+            "answer .dog. is not one of the model's classes",
+        ),
+        (lambda x: [None] * 20 + [*names(x)[20:]], "answer None"),
         (lambda x: logits(x).argmax(1) + 1, "answer 3"),
         (lambda x: logits(x) * np.nan, "NaN"),
         (lambda x: x["key"], "The model failed .* IndexError"),
@@ -299,8 +302,8 @@ def test_answers_in_a_column(animals, run, scores):
         np.testing.assert_allclose(result.confidence, confidence, 2e-3)
     with pytest.raises(lk.Error, match='column "said", which this data lacks'):
         monitor.assess(test.drop(columns="said"))
-    with pytest.raises(lk.Error, match="empty cell"):
-        monitor.assess(test.assign(said=[None, *test["said"][1:]]))
+    problems = monitor.assess(test.assign(said=[None, *test["said"][1:]])).problem
+    assert problems[:2].tolist() == ["The model named no class.", ""]
 
 
 def test_training_texts_need_no_answers(tickets, bag, run):
@@ -414,8 +417,7 @@ def test_a_number_is_the_class_of_that_name_and_no_index(run, given):
     lk.Monitor.build("column:said", table, run, class_names=given)
     monitor = lk.Monitor.open(run, "column:said")
     assert said_of(monitor, said=[1, 2, 3]).argmax(1).tolist() == [0, 1, 2]
-    with pytest.raises(lk.Error, match="answer 0 is not one of the model's classes"):
-        said_of(monitor, said=[0])
+    assert np.isnan(said_of(monitor, said=[0])).all()
 
 
 def test_columns_of_scores_that_the_training_data_lacks(tmp_path):

@@ -26,6 +26,10 @@ class SampleError(ArgumentError):
     """A refusal that is about one sample alone, so that the others of its batch can go on."""
 
 
+class UnfitValueError(ArgumentError):
+    """A batch holds values that are no numbers. That may be one sample's fault, or a column's."""
+
+
 def is_a(value: Any, kind: str) -> bool:
     """Whether `value` is of the class `kind`, such as `"torch.Tensor"`. Nothing is imported."""
     module, _, name = kind.rpartition(".")
@@ -122,7 +126,7 @@ def numbers_of(frame: Any) -> np.ndarray:
         return array
     frame = frame.infer_objects()
     if others := [name for name, kind in frame.dtypes.items() if kind.kind not in "biuf"]:
-        raise ArgumentError(
+        raise UnfitValueError(
             f"The model takes numbers, but the columns {some(others)} hold other values. Encode "
             "them as in training, and tokenise texts."
         )

@@ -292,7 +292,7 @@ def _numeric(values: Any) -> Any:
         array = values if hasattr(values, "detach") else checks.as_array(values, "the inputs")
         if is_array(array):
             return array
-    raise ArgumentError(
+    raise samples.UnfitValueError(
         "Inputs must be numbers with one row per sample, as the model takes them, not "
         f"{values!r:.60}. " + _REMEDY
     )

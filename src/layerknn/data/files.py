@@ -83,7 +83,9 @@ class Files(FileOptions):
             given["feature_columns"] = settings.feature_columns
         if intake.columns and not settings.feature_columns:
             settings = replace(settings, feature_columns=list(intake.columns))
-        reading = Reading(settings, intake.answers, intake.mixed, **given)
+        reading = Reading(
+            settings, intake.answers, intake.mixed, isinstance(self, InputFiles), **given
+        )
         samples = read_samples(path, reading, intake.kind, labelled, intake.schema)
         if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
             raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
@@ -93,6 +95,10 @@ class Files(FileOptions):
         if taken and intake.mixed:
             raise Error(f"{path}: the model's column {some(taken)} needs another name.")
         return FileBatches(samples, settings, intake, batch_size)
+
+
+class InputFiles(Files):
+    """Files of inputs to judge, which are not refused for a row that cannot be read."""
 
 
 @dataclass(frozen=True)

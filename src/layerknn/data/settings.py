@@ -137,11 +137,13 @@ class Reading(FileOptions):
     Attributes:
         answers: The columns with the model's answer and its scores.
         mixed: Whether features may be words, or missing.
+        tolerant: Whether a row that cannot be read is a sample with a problem, and no refusal.
     """
 
     settings: Settings
     answers: Sequence[str] = ()
     mixed: bool = False
+    tolerant: bool = False
 
     def given(self, role: str) -> str | None:
         """The column that the options name for a role of `USUAL_COLUMNS`."""

@@ -172,7 +172,6 @@ def _from_tables(
     for part in parts:
         if any((getattr(part, x) is None) != (getattr(first, x) is None) for x in _OPTIONAL):
             raise Error(f"{part.table.path} has other columns than {tables[0].path}. Align them.")
-    strict = bool(labelled)
     if labelled is None:
         labelled = all(
             x.label is not None and all(cells[x.label].strip() for _, cells in x.table)
@@ -187,7 +186,7 @@ def _from_tables(
 
     def read() -> Iterator[Sample]:
         for part in parts:
-            yield from _rows(part, kind, bool(labelled), reading.mixed, strict)
+            yield from _rows(part, kind, bool(labelled), reading)
 
     samples = Samples.scan(path, kind, read, names)
     for own in features:
@@ -199,10 +198,7 @@ def _from_tables(
     return replace(samples, tables=tables, schema=known if features else Schema())
 
 
-def _rows(
-    columns: _Places, kind: Kind, labelled: bool, mixed: bool, strict: bool
-) -> Iterator[Sample]:
-    """Unless it is `strict`, a row that cannot be read is a sample with a problem."""
+def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Iterator[Sample]:
     table, label, name, answer, scores, features, source, second = columns
     empty = []
     for number, cells in table:
@@ -212,7 +208,7 @@ def _rows(
         try:
             answers += scores.record(number, cells) if scores else ()
             if features:
-                value = (features.record if mixed else features.vector)(number, cells)
+                value = (features.record if reading.mixed else features.vector)(number, cells)
             elif kind != "text":
                 value = _file(table, number, table.path.parent, str(cells[source]), kind)
             elif max(len(value := str(cells[source])), len(pair or "")) > MAX_TEXT_LENGTH:
@@ -222,7 +218,7 @@ def _rows(
             elif not cells[source].strip():
                 empty.append(number)
         except Error as error:
-            if strict:
+            if not reading.tolerant:
                 raise
             typed = [str(cells[x]) for x in (features.positions if features else [source])]
             value = (

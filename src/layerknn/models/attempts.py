@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks, samples
+from layerknn.core.errors import Error
 from layerknn.core.outputs import Activations
-from layerknn.core.samples import SampleError
+from layerknn.core.samples import SampleError, UnfitValueError
 from layerknn.data.batches import RAW_KEYS, Batch, is_bare
 from layerknn.models import made_up
 from layerknn.models.classifier import Classifier
@@ -37,10 +39,14 @@ class Attempts:
         if batch.problem:
             yield batch, batch.problem
             return
-        batch = self.classifier.layout.conform(batch)
-        odd = self._odd_samples(batch) if self.tolerant else {}
+        conform = self.classifier.layout.conform
+        numbers, odd = self._in_numbers(batch) if self.tolerant else (batch, {})
+        whole = conform(numbers)
+        odd |= self._odd_samples(whole) if self.tolerant else {}
         for rows, problem in _runs(odd, len(batch)):
-            some = batch.take(rows) if odd else batch
+            # A person is to see the cells as they came.
+            some = conform(batch) if problem and numbers is not batch else whole
+            some = some.take(rows) if odd else some
             for part, found in [(some, problem)] if problem else self._isolated(some):
                 yield from [(part, found)] if isinstance(found, str) else self._sifted(part, found)
 
@@ -54,7 +60,7 @@ class Attempts:
                 parts += self.classifier.captured(some)
                 self._worked, worked = some, True
             except Exception as error:
-                if not self.tolerant or _is_out_of_memory(error):
+                if not self.tolerant or _is_about_the_call(error):
                     raise
                 if half := len(some) // 2:
                     waiting += some.take(slice(half, None)), some.take(slice(half))
@@ -99,6 +105,21 @@ class Attempts:
             layers = {name: x[rows] for name, x in found.items()}
             yield batch.take(rows), problem or Activations(layers, found.outputs[rows], views)
 
+    def _in_numbers(self, batch: Batch) -> tuple[Batch, dict[int, str]]:
+        """One word among a data frame's numbers makes objects of them all. This undoes that."""
+        types, frame = self.classifier.settings.column_types, batch.inputs
+        if not types or not samples.is_frame(frame) or not frame.columns.is_unique:
+            return batch, {}
+        odd = {}
+        for name in frame.columns[[x.kind == "O" for x in frame.dtypes]]:
+            if types.get(name, "").lower().startswith(("int", "float")):
+                numbers = import_module("pandas").to_numeric(frame[name], errors="coerce")
+                for row in np.flatnonzero(numbers.isna() & frame[name].notna()).tolist():
+                    cell = f'"{frame[name].iloc[row]!s:.60}" in column "{name}"'
+                    odd[row] = f"{samples.UNREADABLE}: {cell} is not a number."
+                frame = frame.assign(**{name: numbers})
+        return (replace(batch, inputs=frame) if odd else batch), odd
+
     def _odd_samples(self, batch: Batch) -> dict[int, str]:
         """In a table, a gap is a value like any other, so only bare samples are looked at."""
         layout = self.classifier.layout
@@ -127,7 +148,7 @@ def _oddity(sample: Any, is_text: bool) -> str:
 
 
 def _not_finite(found: Activations) -> dict[int, str]:
-    problems = {}
+    problems: dict[int, str] = {}
     # A masked class has an output of −inf, so only the largest counts.
     arrays = {"the model's outputs": found.outputs.max(axis=-1)}
     arrays |= {} if found.views is None else {"a view's outputs": found.views.max(axis=-1)}
@@ -151,6 +172,13 @@ def _form(batch: Batch) -> Any:
         lambda x: tuple(x.shape[1:]) if hasattr(x, "shape") else None, batch.inputs
     )
     return shapes, {*batch.originals} & {*RAW_KEYS}
+
+
+def _is_about_the_call(error: Exception) -> bool:
+    """Our own refusals are, unless their type says otherwise. So is a warning that is raised."""
+    if isinstance(error, ModelError | SampleError | UnfitValueError):
+        return _is_out_of_memory(error)
+    return isinstance(error, Error | Warning) or _is_out_of_memory(error)
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

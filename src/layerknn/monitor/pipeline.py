@@ -21,7 +21,7 @@ from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
 from layerknn.data.batches import Batch
-from layerknn.data.files import FileBatches, Files
+from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.labels import warn_of_unknown
 from layerknn.data.previews import Original, Preview, Previewer, content_digests, original_of
 from layerknn.data.streams import Data
@@ -188,6 +188,7 @@ class Pipeline:
 
     def read(self, files: Files, labelled: bool | None) -> FileBatches:
         """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
+        files = files if labelled else InputFiles(**vars(files))
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
     def _recorded(
