@@ -404,6 +404,13 @@ class Run:
             self._state = RunState.read(path, state.journal.path, state)
 
 
+def checked_run(run: Any) -> Run:
+    """`run`, if it is one."""
+    if not isinstance(run, Run):
+        raise ArgumentError(f"Expected a Run or a Monitor, not {type(run).__name__}.")
+    return run
+
+
 def _stamps(path: Path) -> tuple[_Stamp, _Stamp]:
     """These differ after every commit, which puts new files in place."""
 

@@ -118,8 +118,31 @@ def test_nothing_of_natural_traffic_is_left_out(tmp_path, skew):
     found = [
         Admission.of(world.observed(world.draw(x)), world.detector._scorer.fitted_on) for x in sizes
     ]
-    assert not any(x.obstacle for x in found)
+    assert not any(x.obstacle(x.fresh) for x in found)
     assert np.mean([x.counted.all() for x in found]) >= 0.95
+
+
+def test_recurring_errors_on_training_data_without_its_repeats_are_no_obstacle(tmp_path):
+    random = np.random.default_rng(0)
+    cells = random.normal(size=(150, 4))
+    chance = np.where(np.arange(150) < 40, 0.02, 0.35)  # The frequent inputs are the easy ones.
+    weights = np.where(np.arange(150) < 40, 8, 1) / 430
+
+    def draw(count):
+        rows = random.choice(150, count, p=weights)
+        return cells[rows], (cells[rows, 0] > 0) ^ (random.random(count) < chance[rows])
+
+    def scores(inputs):
+        return np.outer(np.sign(inputs[:, 0]), [-1.0, 1.0])
+
+    rows = np.unique(np.column_stack(draw(4_000)), axis=0)
+    monitor = lk.Monitor.build(scores, (rows[:, :4], rows[:, 4].astype(int)), tmp_path / "run")
+    with pytest.warns(UserWarning, match="removed the training data's repeats"):
+        monitor.fit(draw(2_000), max_risk=0.2)
+    inputs, labels = draw(5_000)
+    result = monitor.assess(inputs)
+    assert result.accepted.mean() > 0.5
+    assert (result.answer != labels)[result.accepted].mean() < 0.2
 
 
 def test_a_file_that_was_given_twice_keeps_its_own_repeats():

@@ -80,9 +80,8 @@ class Admission:
         """
         return self.fresh | (self.stored & self._recurring & self.observation.wrong)
 
-    @property
-    def obstacle(self) -> str | None:
-        """Why the samples that are left cannot stand for later inputs, if they cannot."""
+    def obstacle(self, kept: np.ndarray) -> str | None:
+        """Why the samples `kept`, `fresh` or `counted`, cannot stand for later inputs, if so."""
         if self.fitted:
             # A fit may have taken the hardest samples, and keeps no list of them.
             return (
@@ -94,16 +93,22 @@ class Admission:
             return None
         if left < max(LEAST_SAMPLES, _LEAST_SHARE * (left + stored)):
             return f"{self._causes} That leaves {left:,}, which is too few."
-        if stored and self._took_the_hard_ones:
+        if stored and self._are_harder(self.stored & ~kept):
             return f"{self._causes} The stored ones are the hardest, so the rest would flatter."
         return None
 
-    def require(self) -> None:
+    def require(self, kept: np.ndarray) -> None:
         """Refuses data that has an `obstacle`, and otherwise tells what is left out."""
-        if obstacle := self.obstacle:
-            raise ArgumentError(f"{obstacle} {_REMEDY}")
+        if obstacle := self.obstacle(kept):
+            raise ArgumentError(f"{obstacle} {_REMEDY}{self._hint}")
         if not self.fresh.all():
-            warn(f"{self._causes} They were left out, and {self.fresh.sum():,} remain.")
+            warn(f"{self._causes} They were left out, and {self.fresh.sum():,} remain.{self._hint}")
+
+    @property
+    def _hint(self) -> str:
+        """Training data without its repeats makes inputs that recur look like a leak."""
+        recur = self._recurring[self.stored].sum() > self.stored.sum() / 4
+        return " If you removed the training data's repeats, build with them." if recur else ""
 
     @property
     def _causes(self) -> str:
@@ -114,13 +119,12 @@ class Admission:
         found = ", and ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
         return f"Of these {len(self.observation):,} samples, {found}."
 
-    @property
-    def _took_the_hard_ones(self) -> bool:
-        """As after `learn`, which stores the inputs that went to review."""
+    def _are_harder(self, dropped: np.ndarray) -> bool:
+        """Whether those samples err more than the rest, as do the ones that `learn` stores."""
         from scipy.stats import hypergeom
 
         wrong = self.observation.wrong
-        stored, both = wrong[self.stored], wrong[~self.repeated]
+        stored, both = wrong[dropped], wrong[~self.repeated]
         chance = hypergeom.sf(stored.sum() - 1, len(both), both.sum(), len(stored))
         return bool(stored.sum() >= _LEAST_ERRORS and chance < _HARDER)
 
@@ -141,13 +145,13 @@ def for_proof(
 ) -> np.ndarray:
     """Marks the samples to fit or calibrate on. Data that cannot give `asked` is refused."""
     admission = Admission.of(observation, fitted_on)
-    admission.require()
+    admission.require(admission.counted)
     if absent := leaks.absent_classes(observation[admission.counted]):
         lack = (
             f"None of these {len(observation):,} samples is of "
             f"{observation.table._classes.phrase(absent)}, though the repository has such rows."
         )
-        remedy = "Draw held-out data at random from all inputs."
+        remedy = "Draw held-out data at random from all inputs, and enough to have a rare class."
         if asked.budgeted:
             raise ArgumentError(
                 f"{lack} A budget would not hold for later inputs that are. {remedy} If a class "
@@ -166,10 +170,10 @@ def for_status(blocks: Iterator[Observation], fitted_on: Sketch) -> Iterator[Obs
         yield from blocks
         return
     admission = Admission.of(whole := concatenate([first, *blocks]), fitted_on)
-    if obstacle := admission.obstacle:
+    if obstacle := admission.obstacle(admission.fresh):
         yield _unlabelled(whole, obstacle)
     else:
-        admission.require()
+        admission.require(admission.fresh)
         yield whole[admission.fresh]
 
 
@@ -179,7 +183,7 @@ def for_report(observation: Observation, fitted_on: Sketch) -> Observation:
         return observation
     admission = Admission.of(observation, fitted_on)
     if admission.fitted or admission.stored.sum() > _LEAST_SHARE * (~admission.repeated).sum():
-        return _unlabelled(observation, admission.obstacle or admission._causes)
+        return _unlabelled(observation, admission.obstacle(admission.fresh) or admission._causes)
     return observation
 
 

@@ -78,7 +78,7 @@ def evaluate(
         max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
     max_risk = checks.proportion(max_risk, "max_risk")
     admission = Admission.of(observation, detector._scorer.fitted_on)
-    admission.require()
+    admission.require(admission.fresh)
     seconds = {
         name: x * admission.fresh.mean() for name, x in (seconds or {}).items() if len(observation)
     }

@@ -274,10 +274,10 @@ class Refit:
 def _admitted(proving: Observation) -> Observation | None:
     """Training data or one batch may have been recorded again. `learn` then waits for more."""
     admission = Admission.of(proving)
-    if obstacle := admission.obstacle:
+    if obstacle := admission.obstacle(admission.counted):
         warn(f"The spot checks cannot prove the guarantee. {obstacle}")
         return None
-    admission.require()
+    admission.require(admission.counted)
     return proving[admission.counted]
 
 

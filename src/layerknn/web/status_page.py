@@ -9,7 +9,7 @@ import pandas as pd
 
 from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
-from layerknn.run import FilePath, Run, RunState
+from layerknn.run import FilePath, Run, RunState, checked_run
 from layerknn.status.result import BROKEN, KEPT, Status
 from layerknn.web import document, pages
 from layerknn.web.gallery import Gallery
@@ -27,7 +27,7 @@ def write_status(run: Run, path: FilePath, status: Status | None = None) -> Path
     Args:
         status: One that the run gave, such as for a batch. By default, that of its journal now.
     """
-    target, state = document.destination(path), run._current()
+    target, state = document.destination(path), checked_run(run)._current()
     repository = state.repository
     gallery = Gallery(repository, (), repository._feature_names)
     found = content(status or state.status(), state, gallery)
