@@ -186,6 +186,10 @@ def test_odd_and_missing_texts(tmp_path):
     check(monitor.assess(given, record=True), clean, [0, 1, 2, 3, 4])
     for text in odd:
         assert monitor.assess([text], record=True).problem[0].startswith("The input ")
+    pd.DataFrame({"id": [1, 2], "text": [given[9], ""]}).to_csv(tmp_path / "a.csv", index=False)
+    first, second = monitor.assess(lk.Files(tmp_path / "a.csv")).problem
+    assert not first
+    assert second.endswith("row 3: its text is empty.")
 
 
 def test_images_that_are_missing_or_broken(tmp_path):
@@ -206,6 +210,7 @@ def test_images_that_are_missing_or_broken(tmp_path):
     (tmp_path / "85.png").write_text("no image")
     check(monitor.assess(new, record=True), clean, [0, 5])
     assert {paths[80], paths[85]} <= set(monitor.queue()["path"])
+    assert "there is no file" in monitor.assess(paths[80:81]).problem[0]
     with pytest.raises(lk.Error, match="row 2"):
         monitor.fit(new)
 

@@ -62,13 +62,19 @@ def test_concurrent_requests_get_their_own_answers(client, monitor, model):
         [[1.0, 2.0]],
         [[1.0] * 4, [1.0]],
         [["a"] * 4],
-        [[1.0, None, 1, 1]],
-        [[1e39] * 4],
         [[0.5] * 4] * 257,
     ],
 )
 def test_bad_inputs_are_the_clients_error(client, inputs):
     assert client.post("/assess", json={"inputs": inputs}).status_code == 422
+
+
+@pytest.mark.parametrize("odd", [[1.0, None, 1, 1], [1e39] * 4])
+def test_an_input_that_cannot_be_judged_needs_review(client, odd):
+    usual, row = client.post("/assess", json={"inputs": [[0.5] * 4, odd]}).json()
+    assert not usual["problem"]
+    assert row["needs_review"]
+    assert "NaN or infinite" in row["problem"]
 
 
 def test_without_a_valid_budget_everything_needs_review(monitor, model, tmp_path):

@@ -216,6 +216,8 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
                     number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
                 )
             elif not cells[source].strip():
+                if reading.tolerant and not (pair or "").strip():
+                    raise table.error(number, "its text is empty.")
                 empty.append(number)
         except Error as error:
             if not reading.tolerant:

@@ -1,10 +1,12 @@
 """A call's attempts at its batches, which set aside the inputs that cannot be judged."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import groupby
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -123,25 +125,29 @@ class Attempts:
     def _odd_samples(self, batch: Batch) -> dict[int, str]:
         """In a table, a gap is a value like any other, so only bare samples are looked at."""
         layout = self.classifier.layout
-        columns: list[Any] = []
+        columns: dict[str, Any] = {}
         if layout.form in ("plain", "any") and not samples.is_frame(batch.inputs):
-            columns = [x for key, x in batch.originals.items() if key in RAW_KEYS]
-        if not columns and layout.form == "plain" and set(layout.columns or ()) & set(RAW_KEYS):
-            columns = [batch.inputs]  # Gaps alone do not show what kind of sample they stand for.
-        is_text = "text" in (*batch.originals, *(layout.columns or ()))
+            columns = {key: x for key, x in batch.originals.items() if key in RAW_KEYS}
+        if layout.form == "plain" and not layout.pairs:
+            # A gap, or the name of a file that does not exist, does not show its kind.
+            columns = {x: batch.inputs for x in layout.columns or () if x in RAW_KEYS} or columns
         return {
             row: problem
-            for column in (columns if columns and is_bare(batch) else ())
+            for kind, column in (columns.items() if columns and is_bare(batch) else ())
             for row, sample in enumerate(column)
-            if (problem := _oddity(sample, is_text))
+            if (problem := _oddity(sample, kind))
         }
 
 
-def _oddity(sample: Any, is_text: bool) -> str:
+def _oddity(sample: Any, kind: str) -> str:
     if samples.is_gap(sample):
         return samples.MISSING
+    if kind in samples.SUFFIXES:
+        is_path = isinstance(sample, str | PurePath) and "://" not in str(sample)
+        is_lost = is_path and not os.path.isfile(sample)  # noqa: PTH113 (it never raises)
+        return f"{samples.UNREADABLE}: there is no file {sample}." if is_lost else ""
     text = sample.decode(errors="surrogateescape") if isinstance(sample, bytes) else sample
-    if not is_text or not isinstance(text, str) or (text.isascii() and "\0" not in text):
+    if not isinstance(text, str) or (text.isascii() and "\0" not in text):
         return ""
     found = _BROKEN.search(text)
     return f"{samples.UNREADABLE}: it has the broken character {found[0]!r}." if found else ""
