@@ -271,3 +271,12 @@ def test_a_function_that_names_no_class_is_not_asked_again(tmp_path, form):
     check(monitor.assess(rows), clean, [2, 3])
     assert calls[-1] == 20
     assert monitor.assess(rows[3:4]).problem[0] == "The model named no class."
+
+
+def test_from_labelled_leaves_out_a_few_answers_that_name_no_class(tmp_path):
+    data = table(600, 3)
+    data.loc[[0, 300, 599], "said"] = "no idea", "", "no idea"
+    data.to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.warns(UserWarning, match="For 3 of these 600"):
+        monitor = lk.Monitor.from_labelled("column:said", lk.Files(path), tmp_path / "run")
+    assert len(monitor.repository) == 597

@@ -75,7 +75,7 @@ def test_the_kind_of_output_is_settled_at_fit(fitted, simulate):
     table, logits, labels = simulate(200)
     probabilities = special.softmax(logits, axis=1)
     assert fitted.assess(table[0], [[0.1, 0.2, 0.3, 0.4]]).confidence < 0.3
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(lk.Error, match="look like probabilities"):
         fitted.assess(table, probabilities)
     detector = lk.Detector.fit(table, probabilities, labels)
     from_logits = lk.Detector.fit(table, logits, labels).assess(table, logits).error_probability

@@ -177,8 +177,10 @@ def test_columns_are_matched_by_name(run):
         np.testing.assert_allclose(observed(monitor, data).outputs.values, expected, atol=1e-6)
     with pytest.raises(lk.Error, match='"b", which these samples lack'):
         observed(monitor, frame.rename(columns={"b": "d"}))
-    with pytest.warns(UserWarning, match="taken by position"):
+    with pytest.raises(lk.Error, match="which these samples lack"):
         observed(monitor, frame.set_axis(["x", "y", "z"], axis=1))
+    numbered = observed(monitor, pd.DataFrame(frame.to_numpy()))
+    np.testing.assert_allclose(numbered.outputs.values, expected, atol=1e-6)
 
 
 def test_an_argument_that_would_be_dropped_is_named(run):

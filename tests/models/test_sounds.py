@@ -23,7 +23,7 @@ def test_compressed_sounds_are_read_whole(tmp_path, suffix, subtype):
     assert (len(array) / rate, array.std()) == pytest.approx((4, tone().std()), rel=0.03)
 
 
-def test_an_mp3_that_is_longer_than_its_header_says_is_named(tmp_path):
+def test_an_mp3_that_is_longer_than_its_header_says_is_refused(tmp_path):
     soundfile.write(path := tmp_path / "a.mp3", tone(16_000), 16_000)
     content = path.read_bytes()
     path.write_bytes(content + b"TAG" + bytes(125))
@@ -31,7 +31,7 @@ def test_an_mp3_that_is_longer_than_its_header_says_is_named(tmp_path):
     without_header = content[content.index(content[:2], 4) :]
     for changed in (content + content, without_header):
         path.write_bytes(changed)
-        with pytest.warns(UserWarning, match=r"Only the first .* s of .*a\.mp3"):
+        with pytest.raises(lk.Error, match=r"a\.mp3.* goes on after the .* s"):
             media.sound(path)
 
 

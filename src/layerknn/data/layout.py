@@ -177,8 +177,13 @@ class Layout:
         own = {str(name): name for name in frame}
         if len(own) < frame.shape[1]:
             raise ArgumentError(f"Some columns share a name: {some(frame)}. Rename them.")
-        if len(own) == len(columns) and not {_key(x) for x in own} & set(map(_key, columns)):
-            warn(f"The columns {some(own)} are taken by position for the model's {some(columns)}.")
+        # Columns that are only numbered, here or for the model, have nothing but their places.
+        places = list(map(str, range(len(columns))))
+        if (
+            len(own) == len(columns)
+            and places in (list(own), list(map(str, columns)))
+            and not (set(own) & set(map(str, columns)))
+        ):
             return frame.set_axis(columns, axis=1)
         return frame[[own[name] for name in self._found(own)]]
 

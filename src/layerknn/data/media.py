@@ -202,9 +202,9 @@ def _read(path: Any) -> tuple[np.ndarray, int]:
             # The library stops at an MP3 file's stated length, or at a guess from its first frame.
             unread = os.fstat(binary.fileno()).st_size - binary.tell()
             if file.format == "MP3" and unread > _TAG_BYTES:
-                warn(
-                    f"Only the first {len(channels) / rate:.1f} s of {path} are read, since its "
-                    "header gives a wrong length or none. If it is longer, convert it to WAV."
+                raise ValueError(
+                    f"it goes on after the {len(channels) / rate:.1f} s that can be read, since "
+                    "its header gives a wrong length or none; convert it to WAV"
                 )
         if not len(channels) or not np.isfinite(channels).all():
             raise ValueError("it holds no sound, or values that are no numbers")

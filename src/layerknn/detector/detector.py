@@ -13,6 +13,7 @@ from layerknn.core import checks, neighbours
 from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import look_like_probabilities
 from layerknn.detector import admission, assessment, calibration, file
 from layerknn.detector.assessment import Assessment, Background, Probabilities
 from layerknn.detector.forecast import ReviewCurve
@@ -202,6 +203,11 @@ class Detector:
     def _observed(self, table: NeighborTable, outputs: Any, labels: Any = None) -> Observation:
         """Checks a user's arguments, and refuses a table without evidence before any work."""
         observation = self._scorer.observe(table, outputs, labels)
+        if look_like_probabilities(observation.outputs):
+            raise ArgumentError(
+                "The detector was fitted on logits, but these outputs look like probabilities. "
+                "Pass the same kind of output as for fitting, or fit it on probabilities."
+            )
         if self._needs_evidence:
             neighbours.required_evidence(table)
         return observation

@@ -8,9 +8,9 @@ import numpy as np
 import scipy
 from msgspec import Meta
 
-from layerknn.core import checks, neighbours, outputs
+from layerknn.core import checks, neighbours
 from layerknn.core.classes import UNKNOWN, Classes
-from layerknn.core.errors import ArgumentError, Option, some, warn
+from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
@@ -191,13 +191,7 @@ class Scorer:
                 f"The detector was fitted with k={self.k}, but the table has k={table.k}. "
                 f"Search with k={self.k}, or fit again."
             )
-        observation = Observation.of(table, scores, self.output_kind, labels, self.classes.count)
-        if outputs.look_like_probabilities(observation.outputs):
-            warn(
-                "The detector was fitted on logits, but these outputs look like probabilities. "
-                "Pass the same kind of output as for fitting."
-            )
-        return observation
+        return Observation.of(table, scores, self.output_kind, labels, self.classes.count)
 
     def classes_of(self, table: Any) -> Classes:
         """Its classes, under the names that the repository of `table` now has for them."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import Either, Error, some, warn
-from layerknn.core.wording import flag
+from layerknn.core.wording import flag, loose
 from layerknn.data import labels
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.files import FileBatches, Files, Intake
@@ -85,8 +85,10 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
     samples = batches.samples
     if isinstance(model, Preparer):
         model.refuse_unused(samples.kind)
-        # The file's names for the features may be others than the run's, in the same order.
-        if files.feature_columns is not None and len(names or ()) == len(samples.features or ()):
+    # The features that the user lists may have other names than the run's, in the same order.
+    if files.feature_columns is not None and len(names or ()) == len(samples.features or ()):
+        renamed = set(map(loose, names or ())).isdisjoint(map(loose, samples.features or ()))
+        if renamed or isinstance(model, Preparer):
             batches = replace(batches, samples=replace(samples, features=names))
     if samples.features and not (batches.settings.feature_columns or names):
         warn(

@@ -15,6 +15,7 @@ from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.learning import heldout
+from layerknn.models.opaque import leave_out
 from layerknn.models.planning import Planning
 from layerknn.monitor import building
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline
@@ -60,16 +61,24 @@ def build_and_fit(
     """
     parts: list[tuple[np.ndarray, np.ndarray | None]] = []
     projections: list[np.ndarray] = []
+    problems: list[str] = []
 
     def keep(activations: Activations) -> None:
         parts.append((activations.outputs, activations.views))
+        problems.extend(activations._unanswered.get(x, "") for x in range(len(activations.outputs)))
         layers = list(activations.values())
         projections.append(np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])]))
 
     repository = building.build(planning, path, keep)
     outputs, views = np.concatenate([x for x, _ in parts]), joined([x for _, x in parts])
     try:
-        once = _remove_duplicates(repository, repeats.inputs_by(np.concatenate(projections)))
+        leave_out(list(filter(None, problems)), len(problems))
+        once = np.array(problems, object) == ""
+        if not once.all():
+            repository.remove(repository.ids[~once])
+            repository._prepare()
+        inputs = repeats.inputs_by(np.concatenate(projections)[once])
+        once[np.flatnonzero(once)] = _remove_duplicates(repository, inputs)
         outputs, views = outputs[once], None if views is None else views[once]
         table = _left_out(repository, k, search)
         observation = replace(Observation.of(table, outputs, labels=repository.labels), views=views)
