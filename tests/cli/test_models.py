@@ -142,7 +142,10 @@ def test_a_run_remembers_that_a_function_takes_texts(cli, files, reviews, module
     cli("fit", "run", "train.csv", "--model", model, "-k", 5)
     pd.DataFrame({"file": "mail.eml", "text": frame.review}).to_csv("new.csv", index=False)
     found = cli.json("assess", "run", "new.csv", "--model", model)
-    assert found == cli.json("assess", "run", "train.csv", "--model", model)
+    expected = cli.json("assess", "run", "train.csv", "--model", model)
+    for row in expected:  # One text is empty, and its problem names the file.
+        row["problem"] = row["problem"].replace("train.csv", "new.csv")
+    assert found == expected
     assert "takes text data" in cli.refusal("assess", "run", files / "test", "--model", model)
 
 

@@ -39,7 +39,7 @@ def record(life):
     for turn in itertools.count():
         rows = (life * 37 + turn * 3 + np.arange(3)) % len(seen)
         ids = np.array([f"{life}/{turn}/{row}" for row in rows])
-        recorded(run, replace(seen[rows], ids=ids), result[rows], 0.3)
+        recorded(run, replace(seen[rows], ids=ids), replace(result[rows], ids=ids), 0.3)
         say("recorded", *ids)
         time.sleep(0.03)
 

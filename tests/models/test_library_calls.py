@@ -1,6 +1,7 @@
 """Encoders, adapters and language models are called as by their libraries, also in older runs."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -190,6 +191,7 @@ def reopened(monkeypatch, run):
     def reopen(model, data=DATA, **options):
         with monkeypatch.context() as patch:
             patch.setattr(storing, "VERSION", 1)
+            patch.setattr(encoders, "load", partial(encoders.load, whole=False))
             lk.Monitor.build(model, data, run, **options)
         return lk.Monitor.open(run, model, **options)
 
