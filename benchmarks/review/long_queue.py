@@ -31,7 +31,7 @@ FIRST_ITEM = """window.firstItem = new Promise((done) => new MutationObserver(()
   document.querySelector(".choose") &&
   requestAnimationFrame(() => setTimeout(() => done(performance.now())))
 ).observe(document, {childList: true, subtree: true}))"""
-FIRST_ARRIVED = "performance.getEntriesByType('resource')[1].responseEnd"
+FIRST_ARRIVED = "performance.getEntriesByType('resource')[0].responseEnd"
 # Presses Enter. Gives the milliseconds until the next item is drawn, and until the answer is saved
 # and the item that replaces it in the tab's hand has arrived.
 ANSWER = """async () => {

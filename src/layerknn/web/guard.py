@@ -50,7 +50,7 @@ class Rules:
         """The `cookie` or the `key`. Neither gives away the token, and both last as long as it."""
         return hmac.new(self.token.encode(), purpose.encode(), "sha256").hexdigest()
 
-    def refusal(self, scope: Scope) -> tuple[int, str] | None:
+    def refusal(self, scope: Scope, has_ticket: bool = False) -> tuple[int, str] | None:
         """The status and the message for a request that must not pass."""
         request = HTTPConnection(scope)
         headers = request.headers
@@ -59,7 +59,7 @@ class Rules:
                 403,
                 "The app does not answer to this host name. Start it with --allow-host NAME.",
             )
-        if not self._is_admitted(request):
+        if not (has_ticket or self._is_admitted(request)):
             return 401, (
                 "This browser lacks the app's token, or has an old one. Open the whole address "
                 "that `layerknn review` printed when it last started."
@@ -116,11 +116,12 @@ class Guard:
             await send(message)
 
         app, request = self._app, HTTPConnection(scope)
-        if refusal := self._rules.refusal(scope):
+        ticket = request.query_params.get("ticket", "") if scope["path"] == "/" else ""
+        if refusal := self._rules.refusal(scope, ticket in self._tickets):
             app = PlainTextResponse(refusal[1], refusal[0])
         elif _signs_in(request):
             app = self._welcome(request)
-        elif (ticket := request.query_params.get("ticket", "")) in self._tickets:
+        elif ticket in self._tickets:
             self._tickets.remove(ticket)
             request.state.key = self._rules.secret("key")
         await app(scope, receive, send_guarded)

@@ -103,7 +103,7 @@ def application(run: Run) -> FastAPI:
 
 def warm_up(app: AppState) -> None:
     """Does what the first request would wait for: the templates, and the scale of the images."""
-    pages.render("app.html", key=None, nonce="")
+    pages.render("app.html", key=None, given=None, nonce="")
     for preview in app.gallery.stored(app.repository.ids[:1]):
         app.gallery.if_readable(preview)
 
@@ -125,18 +125,23 @@ def _json(content: Any) -> Response:
 
 @router.get("/")
 def page(request: Request) -> Response:
-    """It says nothing about the run, because the cookie alone is enough to get it."""
+    """Only a ticket brings the key and the data along, since the cookie alone gets the page."""
     nonce = secrets.token_urlsafe()
-    html = pages.render("app.html", key=getattr(request.state, "key", None), nonce=nonce)
+    key = getattr(request.state, "key", None)
+    html = pages.render("app.html", key=key, given=key and _run_data(request), nonce=nonce)
     return HTMLResponse(html, headers={"content-security-policy": POLICY.format(nonce)})
 
 
 @router.get("/api/run")
 def run_data(request: Request) -> Response:
+    return _json(_run_data(request))
+
+
+def _run_data(request: Request) -> dict[str, Any]:
     """The `data` of the page's scripts."""
     app = current(request.app)
     data = pages.vocabulary(app.classes) | {"run": app.repository.path.resolve().name}
-    return _json(data | dict.fromkeys(("identity", "repository"), app.identity()))
+    return data | dict.fromkeys(("identity", "repository"), app.identity())
 
 
 @router.post("/api/next")

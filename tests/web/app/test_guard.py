@@ -75,13 +75,15 @@ def test_the_token_is_traded_for_a_cookie_and_a_key_that_work_only_together(serv
         cookie, page = traded.headers["set-cookie"], traded.next_request.url
         assert traded.status_code == 303 and "HttpOnly" in cookie and "SameSite=lax" in cookie
         assert token not in f"{cookie} {page}"
-        key = re.search(r'givenKey = "(\w+)"', client.get(page).text)[1]
+        entered = client.get(page).text
+        key = re.search(r'givenKey = "(\w+)"', entered)[1]
+        assert "p\\u00e1jaro" in entered
         headers = {"X-Layerknn-Token": key}
         assert "pájaro" in client.get("api/run", headers=headers).text
 
         # A server on another port gets the cookie, and a log the used ticket.
         replayed = client.get(page).text
-        assert key not in replayed and "pájaro" not in replayed
+        assert key not in replayed and "jaro" not in replayed
         for given in ("", *client.cookies.values()):
             assert client.get("api/run", headers={"X-Layerknn-Token": given}).status_code == 401
         client.cookies.clear()

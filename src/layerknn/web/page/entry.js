@@ -1,4 +1,4 @@
-// Lets the page in: it keeps the key that goes with the cookie, and fetches the `data` about the run.
+// Lets the page in: it keeps the key that goes with the cookie, and gets the `data` about the run.
 
 const PATIENCE_MS = 40_000;
 const KEY_NAME = `layerknn key ${location.pathname}`;
@@ -34,7 +34,7 @@ async function request(route, body, journal = "") {
 }
 
 try {
-  const textContent = await (await request("run")).text();
+  const textContent = givenData ? JSON.stringify(givenData) : await (await request("run")).text();
   document.body.append(Object.assign(document.createElement("script"), { id: "data", type: "application/json", textContent }));
 } catch (error) {
   document.body.textContent = error.message;
