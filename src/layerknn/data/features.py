@@ -192,7 +192,7 @@ def _time(kind: str, cell: str) -> Any:
         if re.fullmatch(r"\d{12,13}", cell):  # The milliseconds that pandas writes to JSON.
             time = pd.Timestamp(int(cell), unit="ms", tz=zone)
         elif TIME.fullmatch(cell.strip()):
-            time = pd.Timestamp(cell.strip())
+            time = pd.Timestamp(str(cell).strip())
         else:
             raise _Unfit("is not a date like 2025-01-31 or 2025-01-31 14:30:00. Write it so.")
         if time.tzinfo and not zone:
