@@ -82,7 +82,7 @@ class Features:
         as a text, which it stays unless others in its column are stored as numbers.
         """
         if timed := TIME.fullmatch(cell):
-            offset = timed[1] and pd.Timestamp(cell).tzinfo
+            offset = timed[1] and pd.Timestamp(str(cell)).tzinfo
             return types.time_type("us", offset)
         if types.is_padded(cell):
             return "code"
@@ -211,7 +211,7 @@ def _duration(declared: str, cell: str) -> Any:
         return pd.to_timedelta(np.array([int(cell)], declared))[0]
     try:
         if not NUMERAL.fullmatch(cell):
-            return pd.Timedelta(cell)
+            return pd.Timedelta(str(cell))
     except ValueError:
         pass
     raise _Unfit("is not a duration like 1 days 02:30:00. Write it so.")
