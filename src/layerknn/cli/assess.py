@@ -116,7 +116,7 @@ def assess(
 def _next_step(run: "Run", folder: Path, journal: Path | None) -> list[str]:
     try:
         left = run.journal_info()["open"]
-    except Error:  # Recording has warned of it, and the verdicts are out.
+    except Error:  # The verdicts are out, so a missing hint is no reason to fail.
         return []
     step = f"To answer the queue's {counted(left, 'open item')}, run: "
     return [step + command("review", folder, journal=journal) if left else "The queue is empty."]
