@@ -296,7 +296,7 @@ class Run:
         reading = Reading(repository._settings, encoding=encoding, sheet=sheet, **given)
         ids = repository.ids
         found = corrections.read_corrections(
-            _existing(path), reading, ids.tolist(), repository._classes
+            _existing(path), reading, ids.tolist(), repository.labels.tolist(), repository._classes
         )
         changes = {row: label for row, label in found.items() if label != repository.labels[row]}
         if changes:

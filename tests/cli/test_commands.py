@@ -139,6 +139,16 @@ def test_rows_of_no_class_keep_their_label_through_audit_and_relabel(cli, run, t
     assert cli.json("relabel", run, tmp_path / "audit.csv")["changed"] == 0
 
 
+def test_an_older_audit_does_not_undo_a_later_correction(cli, run, tmp_path):
+    cli("audit", run, "--out", sheet := tmp_path / "audit.csv")
+    repository = lk.Repository.open(run)
+    repository.relabel(["000"], [label := (repository.labels[0] + 1) % 3])
+    assert "would undo a correction" in cli.refusal("relabel", run, sheet)
+    assert lk.Repository.open(run).labels[0] == label
+    table(sheet).drop(columns="audited_label").to_csv(sheet, index=False)
+    assert cli.json("relabel", run, sheet)["changed"] == 1
+
+
 def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     fixes = tmp_path / "fixes.csv"
     fixes.write_text("id,label\n000,nine\n001,2\n")

@@ -28,6 +28,7 @@ def audit(
     terminal shows the most suspect rows, and a pipe gets every row as CSV.
     """
     from layerknn.audit.labels import audit_labels
+    from layerknn.data.labels import AUDITED
     from layerknn.journal.sheets import in_words
     from layerknn.repository import Repository
 
@@ -35,7 +36,7 @@ def audit(
     frame = audit_labels(repository, device=device, approximate=approximate)
     if repository.class_names:
         frame = in_words(frame, repository._classes)
-    if output.deliver([frame], out, as_json):
+    if output.deliver([frame.assign(**{AUDITED: frame["label"]})], out, as_json):
         flagged = int(frame["flagged"].sum())
         output.show(
             {"out": str(out), "samples": len(frame), "flagged": flagged},

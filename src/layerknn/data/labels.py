@@ -14,6 +14,8 @@ from layerknn.data.tables.table import Text
 from layerknn.data.tables.writing import unguarded
 
 _CLASS_NAMES = Either("class_names", "--class-names")
+# In the audit's table, a copy of the labels as they were, which nobody edits.
+AUDITED = "audited_label"
 _REMEDY = Message("Correct the label, or build with ", _CLASS_NAMES, ".")
 
 
@@ -133,6 +135,7 @@ def read_corrections(
     path: Path,
     reading: Reading,
     stored_ids: Sequence[Any],
+    stored_labels: Sequence[int],
     classes: Classes,
 ) -> dict[int, int]:
     """The class index for each position in `stored_ids` that the table names."""
@@ -145,12 +148,15 @@ def read_corrections(
         table.column(wanted[role], "See ", Option(f"{role}_column"), ".") for role in wanted
     )
     rows = [(number, cells[ids], cells[given]) for number, cells in table]
+    audited = table.find([AUDITED])
+    was = {} if audited is None else {x: restored(cells[audited].strip()) for x, cells in table}
     for number, _, label in rows:
         if not label.strip():
             raise table.error(number, "the label is empty. Fill it in, or delete the row.")
     places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
     indices = placed(places, classes)
     found: dict[int, int] = {}
+    undoing = []
     for number, name, label in rows:
         spellings = (restored(name), name, restored(name.strip()))
         position = next((positions[x] for x in spellings if x in positions), None)
@@ -163,4 +169,11 @@ def read_corrections(
         index = indices[restored(label.strip())]
         if found.setdefault(position, index) != index:
             raise table.error(number, f'an earlier row gives "{name}" another label. Keep one.')
+        if number in was and classes.parse(was[number]) == index != stored_labels[position]:
+            undoing.append(number)
+    if undoing:
+        raise Error(
+            f"{path}: row {some(undoing, 20)} would undo a correction that was made since the "
+            f'audit. Delete such rows, or to undo them, delete the column "{AUDITED}".'
+        )
     return found
