@@ -200,9 +200,9 @@ def test_formulas_stay_text_and_come_back_unchanged(cli, tmp_path, suffix):
     if suffix == ".csv":
         cells = table(out).to_numpy().ravel()
         assert {cell for cell in cells if cell.lstrip()[0] in "=+-@"} == {"-5"}
+    assert cli.json("relabel", tmp_path / "run", out) == {"rows": 12, "changed": 0}
     repository.relabel(ids, [1, 0] * 6)
-    assert cli.json("relabel", tmp_path / "run", out)["changed"] == 12
-    assert lk.Repository.open(tmp_path / "run").labels.tolist() == [0, 1] * 6
+    assert "would undo a correction" in cli.refusal("relabel", tmp_path / "run", out)
 
 
 def test_a_condensed_run_is_a_run(cli, fitted, files, tmp_path):
