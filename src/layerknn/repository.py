@@ -269,7 +269,7 @@ class Repository:
             change.metadata[_MODEL_KEY] = self._model_key  # The journal goes on knowing the model.
             change.metadata[CLASSIFIER] = {**stored, "probe": probe}
             if SETTINGS not in change.metadata:  # Only the probe knew the types of the columns.
-                schema = Schema.stored(Settings(), stored["probe"]["description"]["parts"][0][1])
+                schema = Schema.stored(Settings(), stored["probe"]["description"])
                 change.metadata.update(schema.into(Settings()).to_metadata())
             warn(
                 f"{self.path} checked its model on words or rows of the training data. They are "

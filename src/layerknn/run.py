@@ -12,7 +12,7 @@ from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, muted, warn
 from layerknn.core.wording import command
-from layerknn.data import labels as corrections
+from layerknn.data.labels import read_corrections
 from layerknn.data.settings import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.policy import summary_facts, summary_sentences
@@ -295,7 +295,7 @@ class Run:
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
         reading = Reading(repository._settings, encoding=encoding, sheet=sheet, **given)
         ids = repository.ids
-        found = corrections.read_corrections(
+        found = read_corrections(
             _existing(path), reading, ids.tolist(), repository.labels.tolist(), repository._classes
         )
         changes = {row: label for row, label in found.items() if label != repository.labels[row]}

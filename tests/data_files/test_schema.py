@@ -237,7 +237,8 @@ def test_a_run_of_release_2_has_the_types_that_it_was_read_by():
     old = Settings.from_metadata({"cli": {"version": 2, **stored}}, Path())
     assert Schema.stored(old).types == {"a": "float64", "b": "text"}
     probed = json.loads('{"kind": "frame", "columns": [["a", "object", ["NA", "02"]]]}')
-    assert Schema.stored(Settings(), probed) == Schema({"a": "text"}, {"a": ["NA"]})
+    description = {"kind": "tuple", "parts": [[0, probed]]}
+    assert Schema.stored(Settings(), description) == Schema({"a": "text"}, {"a": ["NA"]})
 
 
 def test_a_run_on_arrays_reads_every_column_as_floats(tmp_path):

@@ -1,6 +1,6 @@
 """One batch of samples, whatever form the user gave it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Number
@@ -321,11 +321,6 @@ def arrays_of(inputs: Any) -> list[Any]:
     if isinstance(inputs, dict):
         return list(inputs.values())
     return list(inputs) if isinstance(inputs, tuple) else [inputs]
-
-
-def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
-    """`inputs` with `function` applied to each of its arrays."""
-    return samples.each(function, inputs)
 
 
 def repeat_first(inputs: Any, count: int) -> Any:

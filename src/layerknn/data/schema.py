@@ -71,12 +71,14 @@ class Schema:
         return cls(types, words)
 
     @classmethod
-    def stored(cls, settings: Settings, probed: Any = None) -> Self:
+    def stored(cls, settings: Settings, description: Any = None) -> Self:
         """That of a run. Release 2.0 stored none, so it follows from what its runs do have.
 
         Those of the command line list their columns of words, and all others are floats. Those of
-        Python describe the data frame or array on which the model is `probed`.
+        Python have their probe's `description` of a data frame or an array.
         """
+        # A probe describes the inputs, and then the originals.
+        probed = description and description["parts"][0][1]
         if settings.column_types is not None:
             schema = cls(settings.column_types, settings.category_words or {})
         elif settings.input_kind == "features":

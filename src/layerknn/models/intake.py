@@ -78,9 +78,7 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
     settings, names = classifier.settings, classifier.layout.columns
     core = classifier.model
     model = classifier.ahead or (core.preparer if isinstance(core, Network) else core.caller)
-    # A probe describes the inputs, and then the originals.
-    described = classifier.probe.to_json()["description"]
-    schema = Schema.stored(settings, described and described["parts"][0][1])
+    schema = Schema.stored(settings, classifier.probe.to_json()["description"])
     batches = files._read(settings, replace(_intake(model), schema=schema), labelled, size)
     samples = batches.samples
     if isinstance(model, Preparer):

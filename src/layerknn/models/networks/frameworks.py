@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.samples import is_a
-from layerknn.data.batches import map_inputs
 from layerknn.models.networks.pooling import ROUNDING, Layer
 from layerknn.models.networks.trace import TracedPass
 
@@ -140,7 +140,7 @@ def running(inputs: Any, axes: int | None = None) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Error | MemoryError) or "OutOfMemory" in type(error).__name__:
             raise
-        given = map_inputs(lambda array: f"{array.dtype} {tuple(array.shape[1:])}", inputs)
+        given = samples.each(lambda array: f"{array.dtype} {tuple(array.shape[1:])}", inputs)
         found, hint = getattr(inputs, "ndim", None), ""
         if axes is not None and found is not None and found != axes + 1:
             hint = f" A sample of the build had ndim {axes}, and these have {found - 1}."

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Option, some, warn
-from layerknn.data.batches import arrays_of, map_inputs
+from layerknn.data.batches import arrays_of
 from layerknn.models.networks import padding
 from layerknn.models.networks.frameworks import Model
 from layerknn.models.networks.pooling import COUNT, FRAME_ORDERS, ROUNDING, Layer, gap
@@ -209,7 +210,7 @@ class Invariance:
         return [name for name in ours if gap(ours[name], theirs[name]) > self._tolerance]
 
     def _rows(self, rows: np.ndarray) -> Any:
-        return map_inputs(lambda array: array[rows], self.inputs)
+        return samples.each(lambda array: array[rows], self.inputs)
 
     def _change(self, changes: Mapping[str, Mapping[str, Any]]) -> None:
         def changed(layer: Layer) -> Layer:

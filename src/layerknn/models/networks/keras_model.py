@@ -12,9 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from layerknn.core import checks
+from layerknn.core import checks, samples
 from layerknn.core.process import shared
-from layerknn.data.batches import arrays_of, by_name, map_inputs, without_originals
+from layerknn.data.batches import arrays_of, by_name, without_originals
 from layerknn.models.networks.frameworks import Expected, Model
 from layerknn.models.networks.padding import token_mask
 from layerknn.models.networks.pooling import ROUNDING, Layer, pooled
@@ -121,7 +121,7 @@ class KerasModel(Model):
         if self._shapes:
             return by_name(inputs, list(self._shapes))
         inputs = without_originals(inputs, ()) if isinstance(inputs, dict) else inputs
-        return map_inputs(lambda array: checks.as_array(array, "the inputs"), inputs)
+        return samples.each(lambda array: checks.as_array(array, "the inputs"), inputs)
 
     def _given_mask(self, inputs: Any) -> Any:
         named = self._named(inputs)

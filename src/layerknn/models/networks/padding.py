@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from layerknn.core import checks
-from layerknn.data.batches import arrays_of, map_inputs
+from layerknn.core import checks, samples
+from layerknn.data.batches import arrays_of
 
 MOST_PASSES = 20
 MOST_STRIDE = 4_096
@@ -86,7 +86,7 @@ def guessed_mask(inputs: Any, padding: Padding | None) -> np.ndarray | None:
 def unpadded(inputs: Any, row: int, mask: np.ndarray | None) -> Any:
     """One sample, without the padding at its ends."""
     if mask is None or not mask[row].any():
-        return map_inputs(lambda array: array[row : row + 1], inputs)
+        return samples.each(lambda array: array[row : row + 1], inputs)
     first, last = np.flatnonzero(mask[row])[[0, -1]]
     return _columns(inputs, row, mask, np.arange(first, last + 1))
 
@@ -105,7 +105,7 @@ def with_zeros(sample: Any, length: int, longer: int) -> Any:
         axis = _token_axis(array, length)
         return np.pad(array, [(0, longer - length if x == axis else 0) for x in range(array.ndim)])
 
-    return map_inputs(filled, sample)
+    return samples.each(filled, sample)
 
 
 def _columns(inputs: Any, row: int, mask: np.ndarray, columns: np.ndarray) -> Any:
@@ -116,7 +116,7 @@ def _columns(inputs: Any, row: int, mask: np.ndarray, columns: np.ndarray) -> An
         is_length = values.ndim == 1 and values.dtype.kind in "iu" and values[0] == mask[row].sum()
         return np.full_like(values, mask[row, columns].sum()) if is_length else values
 
-    return map_inputs(taken, inputs)
+    return samples.each(taken, inputs)
 
 
 def _token_axis(array: np.ndarray, length: int) -> int | None:

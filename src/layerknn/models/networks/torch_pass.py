@@ -18,9 +18,10 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
+from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.process import shared
-from layerknn.data.batches import LABEL_KEYS, arrays_of, map_inputs, without_originals
+from layerknn.data.batches import LABEL_KEYS, arrays_of, without_originals
 from layerknn.models.networks.padding import padded_right, token_mask
 from layerknn.models.networks.trace import INPUT, parts
 
@@ -160,7 +161,7 @@ def _tensors(
     weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
     if isinstance(inputs, dict):
         inputs = without_originals(inputs, parameters)
-    inputs = map_inputs(lambda array: _tensor(array, weight), inputs)
+    inputs = samples.each(lambda array: _tensor(array, weight), inputs)
     if isinstance(inputs, dict):
         return inputs, inputs
     return inputs, dict(zip(parameters, arrays_of(inputs), strict=False))
