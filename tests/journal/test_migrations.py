@@ -44,6 +44,13 @@ def contents(path):
         return connection.execute("PRAGMA user_version").fetchone()[0], set(connection.iterdump())
 
 
+def tables(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.row_factory = sqlite3.Row
+        names = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        return {x: list(map(dict, connection.execute(f"SELECT * FROM {x}"))) for (x,) in names}
+
+
 @contextmanager
 def as_nobody():
     """Permissions do not bind root."""
@@ -58,16 +65,18 @@ def as_nobody():
 
 
 def test_a_stored_journal_keeps_all_that_it_had_and_gains_its_guarantees(old):
-    version, before = contents(old)
+    version, before = contents(old)[0], tables(old)
     run = lk.Run.open(old.parent)
     asked = run.detector._policy.asked
     known = {"max_risk": asked.max_risk, "confidence_level": asked.confidence_level}
     assert [x.guarantees for x in run._state.journal.detectors()][-1] == known
     assert (version, contents(old)[0]) == (1, LATEST)
-    # The items have gained a column, which is empty.
-    gained = ", problem TEXT NOT NULL DEFAULT ''"
-    after = {x.replace(gained, "") for x in contents(old)[1]}
-    assert before < {x.replace(",'');", ");") if '"items"' in x else x for x in after}
+    after = tables(old)
+    for table, rows in before.items():
+        for row in rows:
+            # The verdicts have gained three fields, which are 0.
+            grown = {"verdict": row["verdict"] + bytes(12)} if "verdict" in row else {}
+            assert any((row | grown).items() <= x.items() for x in after[table]), table
     # Its budgets for classes were not kept, which must not pass for a change of terms.
     assert asked.class_risk or asked.class_miss
     assert run.status().inputs == run.journal_info()["records"]

@@ -32,6 +32,10 @@ VERDICT = np.dtype(
         ("spot_rate", "<f4"),
         ("accepted", "?"),
         ("spot_check", "?"),
+        # Format 1 ends here, and its verdicts get zeros.
+        ("risk", "<f4"),
+        ("surplus", "<f4"),
+        ("segment", "<i4"),
     ]
 )
 CLASS_FIELDS = ("prediction", "second_opinion", "answer")
@@ -84,6 +88,12 @@ _SECOND_TABLES = (
         SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
     "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
+    "UPDATE records SET verdict = CAST(verdict || zeroblob(12) AS BLOB)",
+    "UPDATE items SET verdict = CAST(verdict || zeroblob(12) AS BLOB)",
+    # The segment 0 is that of inputs without one, and has no row.
+    "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
+    "CREATE INDEX records_by_time ON records (time)",
+    "INSERT INTO settings (name, value) VALUES ('least_chance', 1.0)",
 )
 
 
