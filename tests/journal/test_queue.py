@@ -43,11 +43,10 @@ def test_a_lease_keeps_its_place_until_it_runs_out(queue):
     assert queue.take("fourth", "Di", 3) == first
 
 
-def test_a_decision_may_be_sent_twice_and_overwrites_nobody(queue):
+def test_a_decision_may_be_sent_twice_and_undone_twice(queue):
     (number,) = queue.take("tab", "Ada")
     outcome = queue.decide([number], UNKNOWN, "Ada", "key")
     assert queue.decide([number], UNKNOWN, "Ada", "key") == outcome
-    assert queue.decide([number], 2, "Bo", "late").taken == {number: ("Ada", UNKNOWN)}
     assert queue.counts("Ada").answered_by_me == 1
     assert queue.counts("Bo").answered_by_me == 0
     assert queue.undo("key", "tab") == queue.undo("key", "tab") == [number]

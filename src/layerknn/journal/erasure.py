@@ -21,6 +21,10 @@ _TABLES = (
     "leases",
     "decisions",
     "skipped",
+    "answers",
+    "seconds",
+    "informed",
+    "proposals",
 )
 
 

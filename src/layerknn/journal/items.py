@@ -108,7 +108,7 @@ class Listing:
 
 
 def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) -> Listing:
-    """What `Queue.listing` gives. No column shows a verdict."""
+    """What `Queue.listing` gives. No column shows a verdict, and a disputed item is in neither."""
     import pandas as pd
 
     rows = connection.execute(
@@ -117,7 +117,7 @@ def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) ->
         f"CASE WHEN coalesce(cells, source) IS NULL AND length(preview) < {_ROW_PREVIEW_BYTES} "
         "THEN preview END "
         "FROM items NOT INDEXED LEFT JOIN samples USING (number) LEFT JOIN cells USING (number) "
-        f"WHERE label IS {'NOT' if answered else ''} NULL ORDER BY number"
+        f"WHERE label IS {'NOT' if answered else ''} NULL AND disputed = 0 ORDER BY number"
     ).fetchall()
     translation = journal.translation(connection)
     ids, blobs, suggested, labels, skips, turns = ([x[i] for x in rows] for i in range(6))
@@ -183,11 +183,8 @@ def _input(
 
 
 def _answerers(connection: sqlite3.Connection, numbers: list[int]) -> tuple[list[str], list[float]]:
-    """Who gave the answer that stands for each of these items, and when."""
-    rows = connection.execute(
-        "SELECT number, reviewer, time FROM decisions JOIN actions ON serial = action "
-        "WHERE label IS NOT NULL AND NOT undone ORDER BY action"
-    )
+    """Who gave the newest answer to each of these items, and when."""
+    rows = connection.execute("SELECT number, reviewer, time FROM answers ORDER BY action")
     latest = {row[0]: row for row in rows}
     return [latest[x][1] for x in numbers], [latest[x][2] for x in numbers]
 

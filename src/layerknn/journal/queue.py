@@ -1,8 +1,4 @@
-"""The queue as a team works through it: who has which item, and what they decided.
-
-What reviewers do is a log of actions. Each has a key, so that sending it twice does no harm, and an
-item's label is that of the newest action that has not been undone.
-"""
+"""The queue as a team works through it: who has which item, and what they decided."""
 
 import sqlite3
 import time
@@ -18,7 +14,7 @@ from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
 from layerknn.data.previews import Original
-from layerknn.journal import database, identities, import_answers, items, payloads
+from layerknn.journal import actions, database, identities, import_answers, items, leases, payloads
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
@@ -31,15 +27,14 @@ if TYPE_CHECKING:
 LEASE_SECONDS = 300.0
 # `similar` looks this many open items ahead of an item, and as many behind.
 CANDIDATES = 1_000
-_FREE = "number NOT IN (SELECT number FROM leases WHERE holder != ? AND until > ?)"
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The items that a decision answered, and who gave which answer to those it came late for."""
+    """The items that a decision answered, and who had been first with those it came `late` for."""
 
     answered: list[int]
-    taken: dict[int, tuple[str, int]]
+    late: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -102,42 +97,33 @@ class Queue:
     So the order says nothing about a verdict, and half a sorted file is still a fair sample.
     A `holder` is one seat, such as a browser tab, and a `reviewer` is a person's name. A decision
     is on disk when its method returns, and a `key` that was used before changes nothing.
+    `second_share` of the items that `decide` answers are handed out again, to somebody else.
     """
 
-    def __init__(self, journal: Journal) -> None:
-        self.journal, self._database = journal, journal.database
+    def __init__(self, journal: Journal, second_share: float = 0.0) -> None:
+        self.journal, self._database, self.second_share = journal, journal.database, second_share
 
     def take(
-        self, holder: str, reviewer: str, count: int = 1, seconds: float = LEASE_SECONDS
+        self,
+        holder: str,
+        reviewer: str,
+        count: int = 1,
+        seconds: float = LEASE_SECONDS,
+        having: Sequence[int] = (),
     ) -> list[int]:
-        """Leases up to `count` open items, first those that `holder` has, and frees its others."""
+        """Leases up to `count` items, first those that `holder` has, and frees its others.
+
+        It gets back those that it is `having` on its screen, unless they have gone to others.
+        """
         if not self.journal.path.exists():
             return []
         with self._database.writing(durable=False) as connection:
-            now = time.time()
-            connection.execute("DELETE FROM leases WHERE until <= ? AND holder != ?", (now, holder))
-            numbers = _numbers(
-                connection,
-                "SELECT number FROM leases CROSS JOIN items USING (number) "
-                "WHERE holder = ? AND label IS NULL ORDER BY skips, turn LIMIT ?",
-                (holder, count),
-            )
-            numbers += _numbers(
-                connection,
-                "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL "
-                "AND number NOT IN (SELECT number FROM leases) AND NOT (skips AND EXISTS "
-                "(SELECT 1 FROM skipped WHERE reviewer = ? AND skipped.number = items.number)) "
-                "ORDER BY skips, turn LIMIT ?",
-                (reviewer, count - len(numbers)),
-            )
-            connection.execute("DELETE FROM leases WHERE holder = ?", [holder])
-            _lease(connection, numbers, holder, seconds)
-        return numbers
+            return leases.hand(connection, holder, reviewer, count, seconds, having)
 
     def release(self, holder: str) -> None:
         if self.journal.path.exists():
             with self._database.writing(durable=False) as connection:
-                connection.execute("DELETE FROM leases WHERE holder = ?", [holder])
+                leases.release(connection, holder)
 
     def items(self, numbers: Iterable[int], evidence: bool = True) -> list[Item]:
         """Open or answered ones, in the order given. Numbers that are no item are left out."""
@@ -169,34 +155,79 @@ class Queue:
             return replace(self._review(connection, labels, reviewer), not_queued=added)
 
     def decide(
-        self, numbers: Iterable[int], label: int, reviewer: str, key: str, bulk: bool = False
+        self,
+        numbers: Iterable[int],
+        label: int,
+        reviewer: str,
+        key: str,
+        bulk: bool = False,
+        proposal: str = "",
     ) -> Decision:
-        """Answers those of the items that are open. In `bulk`, spot checks stay open.
+        """Answers items that were handed out. Where somebody was first, it is a second answer.
 
-        Several numbers at once always count as bulk. The caller checks `label`.
+        In `bulk`, as several numbers at once always are, spot checks are left out. `proposal` names
+        a class that the run lacks. The caller checks `label`.
         """
         numbers = list(dict.fromkeys(numbers))
         with self._database.writing() as connection:
-            translation = self.journal.translation(connection, writing=True)
-            if (action := _serial_of(connection, key)) is None:
-                answered = _open(connection, numbers, bulk or len(numbers) > 1)
-                labels = dict.fromkeys(answered, int(translation.inward(label)))
-                _store(connection, key, reviewer, labels)
-            else:
-                answered = _numbers_of(connection, action)
-            taken = {
-                number: (found[0], int(translation.outward(found[1])))
-                for number in set(numbers) - set(answered)
-                if (found := _standing(connection, number))
-            }
-        return Decision(answered, taken)
+            if (action := actions.serial_of(connection, key)) is None:
+                translation = self.journal.translation(connection, writing=True)
+                query = f"SELECT number, spot_check, label FROM items WHERE number IN {LISTED}"
+                rows = connection.execute(query, [listed(numbers)]).fetchall()
+                kept = {x: y for x, spot, y in rows if not (spot and (bulk or len(numbers) > 1))}
+                query = f"SELECT 1 FROM informed WHERE number IN {LISTED} AND reviewer = ?"
+                knows = connection.execute(query, (listed(kept), reviewer)).fetchone()
+                kind = actions.INFORMED if knows else actions.BLIND
+                labels = dict.fromkeys(kept, int(translation.inward(label)))
+                action = actions.store(connection, translation, key, reviewer, kind, labels)
+                first = [number for number, earlier in kept.items() if earlier is None]
+                leases.draw_seconds(connection, first, self.second_share)
+                _propose(connection, action, proposal)
+            return Decision(actions.numbers_of(connection, action), _late(connection, action))
+
+    def change(
+        self,
+        numbers: Iterable[int],
+        label: int,
+        reviewer: str,
+        key: str,
+        ruling: bool = False,
+        proposal: str = "",
+    ) -> Decision:
+        """Answers items anew, in sight of their answers. A `ruling` replaces all of those.
+
+        Otherwise it replaces only the reviewer's own, and disputes another's. Among several items,
+        a spot check is left out if it is open, or if the change would make its served answer right.
+        """
+        numbers = list(dict.fromkeys(numbers))
+        with self._database.writing() as connection:
+            if (action := actions.serial_of(connection, key)) is None:
+                translation = self.journal.translation(connection, writing=True)
+                rows = connection.execute(
+                    "SELECT number, spot_check, label, verdict FROM items "
+                    f"WHERE number IN {LISTED}",
+                    [listed(numbers)],
+                ).fetchall()
+                served = translation.verdicts(row[3] for row in rows)["answer"]
+                labels = {
+                    number: int(translation.inward(label))
+                    for (number, spot, was, _), answer in zip(rows, served, strict=True)
+                    if not (spot and len(numbers) > 1 and (was is None or answer == label))
+                }
+                kind = actions.RULING if ruling else actions.INFORMED
+                action = actions.store(connection, translation, key, reviewer, kind, labels)
+                _propose(connection, action, proposal)
+            return Decision(actions.numbers_of(connection, action), {})
 
     def skip(self, number: int, reviewer: str, key: str) -> None:
         """Leaves the item to the other reviewers."""
         with self._database.writing() as connection:
-            if _serial_of(connection, key) is None:
-                labels = dict.fromkeys(_open(connection, [number], bulk=False))
-                _store(connection, key, reviewer, labels)
+            if actions.serial_of(connection, key) is None:
+                query = "SELECT number FROM items WHERE number = ?"
+                labels = dict.fromkeys(row[0] for row in connection.execute(query, [number]))
+                kind = actions.BLIND if leases.among(connection, labels) else actions.PASS
+                translation = self.journal.translation(connection)
+                actions.store(connection, translation, key, reviewer, kind, labels)
 
     def unskip(self, reviewer: str) -> None:
         """Lets `take` hand this reviewer the items that they skipped."""
@@ -204,43 +235,58 @@ class Queue:
             connection.execute("DELETE FROM skipped WHERE reviewer = ?", [reviewer])
 
     def undo(self, key: str, holder: str, seconds: float = LEASE_SECONDS) -> list[int]:
-        """Withdraws a decision or a skip, and leases to `holder` the items that it returns.
+        """Withdraws an action, and leases to `holder` those of its items that are open again.
 
         If `learn` has stored them as rows, the next `learn` takes those out again.
         """
         with self._database.writing() as connection:
-            if (action := _serial_of(connection, key)) is None:
+            if (action := actions.serial_of(connection, key)) is None:
                 raise ArgumentError("The journal has no such decision, so there is none to undo.")
-            _withdraw(connection, action)
-            numbers = _numbers_of(connection, action)
-            _lease(connection, _open(connection, numbers, False, holder), holder, seconds)
+            actions.withdraw(connection, self.journal.translation(connection), action)
+            numbers = actions.numbers_of(connection, action)
+            leases.lease(
+                connection, leases.among(connection, numbers, False, holder), holder, seconds
+            )
         return numbers
+
+    def author(self, key: str) -> str | None:
+        """Whose action this is, if the journal has it."""
+        with self._database.reading() as connection:
+            query = "SELECT reviewer FROM actions WHERE key = ?"
+            return (connection.execute(query, [key]).fetchone() or [None])[0]
 
     def counts(self, reviewer: str = "") -> Counts:
         with self._database.reading() as connection:
             total, still_open, mine, skipped = connection.execute(
                 "SELECT (SELECT count(*) FROM items), "
                 "(SELECT count(*) FROM items INDEXED BY open_items WHERE label IS NULL), "
-                "(SELECT count(*) FROM actions CROSS JOIN decisions ON serial = action "
-                " WHERE reviewer = :me AND NOT undone AND label IS NOT NULL), "
+                "(SELECT count(*) FROM answers WHERE reviewer = :me), "
                 "(SELECT count(*) FROM skipped CROSS JOIN items USING (number) "
                 " WHERE reviewer = :me AND label IS NULL)",
                 {"me": reviewer},
             ).fetchone()
         return Counts(still_open, total - still_open, mine, skipped)
 
-    def for_bulk(self, numbers: Iterable[int], holder: str = "") -> list[int]:
-        """Those of `numbers` that are open, no spot check and with nobody else, in order."""
+    def seconds_for(self, reviewer: str) -> int:
+        """How many items await a second answer that this reviewer could give."""
         with self._database.reading() as connection:
-            return _open(connection, numbers, True, holder)
+            return leases.seconds_for(connection, reviewer)
+
+    def for_bulk(self, numbers: Iterable[int], holder: str | None = "") -> list[int]:
+        """Those of `numbers` that are open, no spot check and with nobody else, in order.
+
+        With None for the `holder`, it does not matter who has them.
+        """
+        with self._database.reading() as connection:
+            return leases.among(connection, numbers, True, holder)
 
     def hold(
         self, numbers: Iterable[int], holder: str, seconds: float = LEASE_SECONDS
     ) -> list[int]:
         """As `for_bulk`, and leases them to `holder`."""
         with self._database.writing(durable=False) as connection:
-            free = _open(connection, numbers, True, holder)
-            _lease(connection, free, holder, seconds)
+            free = leases.among(connection, numbers, True, holder)
+            leases.lease(connection, free, holder, seconds)
         return free
 
     def similar(self, number: int, count: int, holder: str = "") -> list[tuple[int, float]]:
@@ -251,13 +297,13 @@ class Queue:
         with self._database.reading() as connection:
             near = [number]
             for side, order in ((">", "ASC"), ("<", "DESC")):
-                near += _numbers(
-                    connection,
+                rows = connection.execute(
                     "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL AND "
                     f"skips = 0 AND turn {side} (SELECT turn FROM items WHERE number = ?) "
-                    f"AND NOT spot_check AND {_FREE} ORDER BY turn {order} LIMIT ?",
+                    f"AND NOT spot_check AND {leases.FREE} ORDER BY turn {order} LIMIT ?",
                     (number, holder, time.time(), CANDIDATES),
                 )
+                near += [row[0] for row in rows]
             # Format 1 may have sketched another layer, so its items are compared apart.
             old = database.setting(connection, "last_of_format_1")
             near = [x for x in near if (x <= old) == (number <= old)]
@@ -277,11 +323,13 @@ class Queue:
         """The items whose answer has changed after the change `since`, and the last change.
 
         Each has its number, its label or `NO_LABEL`, and whether it may become a row: it has this
-        model's vectors, and is no spot check.
+        model's vectors, and is no spot check. A disputed item has no label here, so that nothing
+        is learnt from it.
         """
         with self._database.reading() as connection:
             rows = connection.execute(
-                f"SELECT number, coalesce(label, {NO_LABEL}), model IS ? AND NOT spot_check "
+                f"SELECT number, coalesce(CASE WHEN disputed = 0 THEN label END, {NO_LABEL}), "
+                "model IS ? AND NOT spot_check "
                 "FROM items LEFT JOIN observations USING (number) WHERE changed > ?",
                 (self.journal.model, since),
             ).fetchall()
@@ -290,8 +338,14 @@ class Queue:
         return sorted((x[0], y, bool(x[2])) for x, y in zip(rows, labels, strict=True)), last
 
     def has_action(self, key: str) -> bool:
+        return self.author(key) is not None
+
+    def progress(self) -> tuple[int, int]:
+        """The last record and the last change. They differ after anything that the status reads."""
         with self._database.reading() as connection:
-            return _serial_of(connection, key) is not None
+            return database.setting(connection, "last_record"), database.setting(
+                connection, "last_change"
+            )
 
     def last_action(self) -> str:
         """The key of the newest action, or nothing."""
@@ -350,8 +404,12 @@ class Queue:
     def _review(
         self, connection: sqlite3.Connection, labels: Mapping[int, int], reviewer: str
     ) -> Applied:
-        query = f"SELECT number, label FROM items WHERE number IN {LISTED}"
-        standing = dict(connection.execute(query, [listed(labels)]))
+        rows = connection.execute(
+            f"SELECT number, CASE WHEN disputed = 0 THEN label ELSE {NO_LABEL} END FROM items "
+            f"WHERE number IN {LISTED}",
+            [listed(labels)],
+        )
+        standing = dict(rows)
         if absent := [number for number in labels if number not in standing]:
             raise ArgumentError(
                 f"The queue has never had the records {some(absent)}, or they were erased. Give "
@@ -361,93 +419,27 @@ class Queue:
         given = translation.inward(list(labels.values())).tolist()
         news = {x: label for x, label in zip(labels, given, strict=True) if standing[x] != label}
         if news:
-            _store(connection, uuid.uuid4().hex, reviewer, news)
+            actions.store(connection, translation, uuid.uuid4().hex, reviewer, actions.RULING, news)
         changed = sum(standing[number] is not None for number in news)
         return Applied(len(news) - changed, changed, len(labels) - len(news))
 
 
-def _numbers(connection: sqlite3.Connection, query: str, values: tuple[object, ...]) -> list[int]:
-    return [row[0] for row in connection.execute(query, values)]
+def _propose(connection: sqlite3.Connection, action: int, name: str) -> None:
+    if name:
+        connection.execute(
+            "INSERT INTO proposals (number, action, name) "
+            "SELECT number, action, ? FROM decisions WHERE action = ?",
+            (name, action),
+        )
 
 
-def _open(
-    connection: sqlite3.Connection, numbers: Iterable[int], bulk: bool, holder: str | None = None
-) -> list[int]:
-    """With a `holder`, only those that nobody else has."""
-    query = f"SELECT number FROM items NOT INDEXED WHERE number IN {LISTED} AND label IS NULL"
-    query += " AND NOT spot_check" if bulk else ""
-    values: tuple[object, ...] = (listed(numbers),)
-    if holder is not None:
-        query, values = f"{query} AND {_FREE}", (*values, holder, time.time())
-    return _numbers(connection, f"{query} ORDER BY number", values)
-
-
-def _lease(connection: sqlite3.Connection, numbers: list[int], holder: str, seconds: float) -> None:
-    until = time.time() + seconds
-    rows = ((number, holder, until) for number in numbers)
-    query = "INSERT OR REPLACE INTO leases (number, holder, until) VALUES (?, ?, ?)"
-    connection.executemany(query, rows)
-
-
-def _serial_of(connection: sqlite3.Connection, key: str) -> int | None:
-    found = connection.execute("SELECT serial FROM actions WHERE key = ?", [key]).fetchone()
-    return found and found[0]
-
-
-def _numbers_of(connection: sqlite3.Connection, action: int) -> list[int]:
-    query = "SELECT number FROM decisions WHERE action = ? ORDER BY number"
-    return _numbers(connection, query, (action,))
-
-
-def _store(
-    connection: sqlite3.Connection, key: str, reviewer: str, labels: Mapping[int, int | None]
-) -> None:
-    """Stores one action. It gives items labels in the journal's classes, or None to skip them."""
-    action = connection.execute(
-        "INSERT INTO actions (key, reviewer, time) VALUES (?, ?, ?)", (key, reviewer, time.time())
-    ).lastrowid
-    connection.executemany(
-        "INSERT INTO decisions (number, action, label) VALUES (?, ?, ?)",
-        ((x, action, y) for x, y in labels.items()),
-    )
-    change = database.count_on(connection, "last_change", 1)
-    for number, label in labels.items():
-        if label is None:
-            connection.execute("UPDATE items SET skips = skips + 1 WHERE number = ?", [number])
-            query = "INSERT OR IGNORE INTO skipped (reviewer, number) VALUES (?, ?)"
-            connection.execute(query, (reviewer, number))
-        else:
-            query = "UPDATE items SET label = ?, changed = ? WHERE number = ?"
-            connection.execute(query, (label, change, number))
-    connection.execute(f"DELETE FROM leases WHERE number IN {LISTED}", [listed(labels)])
-
-
-def _withdraw(connection: sqlite3.Connection, action: int) -> None:
-    """Each of the action's items gets the newest answer that is left, or is open again."""
-    query = "UPDATE actions SET undone = 1 WHERE serial = ? AND NOT undone"
-    if not connection.execute(query, [action]).rowcount:
-        return
-    change = database.count_on(connection, "last_change", 1)
+def _late(connection: sqlite3.Connection, action: int) -> dict[int, str]:
+    """Who had answered the action's items before, unless it was the second answer asked for."""
     rows = connection.execute(
-        "SELECT number, label, reviewer FROM decisions JOIN actions ON serial = action "
-        "WHERE action = ?",
+        "SELECT own.number, other.reviewer FROM answers AS own "
+        "CROSS JOIN answers AS other ON other.number = own.number AND other.action < own.action "
+        "WHERE own.action = ? AND NOT EXISTS (SELECT 1 FROM seconds "
+        "WHERE seconds.number = own.number AND seconds.reviewer = own.reviewer)",
         [action],
     )
-    for number, label, reviewer in rows.fetchall():
-        if label is None:
-            connection.execute("UPDATE items SET skips = skips - 1 WHERE number = ?", [number])
-            query = "DELETE FROM skipped WHERE reviewer = ? AND number = ?"
-            connection.execute(query, (reviewer, number))
-        else:
-            earlier = _standing(connection, number)
-            query = "UPDATE items SET label = ?, changed = ? WHERE number = ?"
-            connection.execute(query, (earlier and earlier[1], change, number))
-
-
-def _standing(connection: sqlite3.Connection, number: int) -> tuple[str, int] | None:
-    """Who gave the item's answer, and what it is."""
-    return connection.execute(
-        "SELECT reviewer, label FROM decisions JOIN actions ON serial = action "
-        "WHERE number = ? AND label IS NOT NULL AND NOT undone ORDER BY action DESC LIMIT 1",
-        [number],
-    ).fetchone()
+    return dict(rows)

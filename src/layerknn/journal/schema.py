@@ -4,7 +4,9 @@ A released step never changes. A new format is one more entry of `MIGRATIONS`.
 """
 
 import json
+import re
 import sqlite3
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +15,8 @@ APPLICATION = int.from_bytes(b"lknn")
 DEFAULT_LIMIT = 2 * 10**9
 # The label of what nobody has answered.
 NO_LABEL = -1
+# A search of the answers reads all of `answers.words`, so a long text is found only by its start.
+SEARCHED_CHARACTERS = 2_000
 
 # One blob a record, since Python reads a million blobs several times as fast as a dozen columns.
 VERDICT = np.dtype(
@@ -95,6 +99,46 @@ _SECOND_TABLES = (
     "CREATE INDEX records_by_time ON records (time)",
     "INSERT INTO settings (name, value) VALUES ('least_chance', 1.0)",
 )
+# What a team needs. `answers` has each person's newest answer to an item, and follows from the log.
+_TEAM_TABLES = (
+    "ALTER TABLE actions ADD COLUMN kind TEXT NOT NULL DEFAULT 'ruling'",
+    "ALTER TABLE items ADD COLUMN disputed INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX disputed_items ON items (changed) WHERE disputed = 1",
+    """CREATE TABLE answers (
+        action INTEGER NOT NULL, number INTEGER NOT NULL, reviewer TEXT NOT NULL,
+        time REAL NOT NULL, label INTEGER NOT NULL, words TEXT NOT NULL,
+        PRIMARY KEY (action, number)) WITHOUT ROWID""",
+    "CREATE UNIQUE INDEX answers_by_item ON answers (number, reviewer)",
+    "CREATE INDEX answers_by_reviewer ON answers (reviewer, action, number)",
+    """CREATE TABLE seconds (
+        number INTEGER PRIMARY KEY, until REAL NOT NULL, wanted INTEGER NOT NULL DEFAULT 1,
+        holder TEXT NOT NULL DEFAULT '', reviewer TEXT, held REAL NOT NULL DEFAULT 0)""",
+    "CREATE INDEX wanted_seconds ON seconds (until) WHERE wanted = 1",
+    """CREATE TABLE informed (
+        reviewer TEXT NOT NULL, number INTEGER NOT NULL,
+        PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
+    """CREATE TABLE proposals (
+        number INTEGER NOT NULL, action INTEGER NOT NULL, name TEXT NOT NULL,
+        PRIMARY KEY (number, action)) WITHOUT ROWID""",
+    "CREATE TABLE guidance (class INTEGER PRIMARY KEY, line TEXT NOT NULL)",
+    "INSERT INTO settings (name, value) VALUES ('last_guidance', 0)",
+    """CREATE TABLE links (
+        name TEXT PRIMARY KEY, role TEXT NOT NULL, made REAL NOT NULL, revoked REAL,
+        cookie_hash TEXT UNIQUE NOT NULL, key_hash TEXT NOT NULL)""",
+)
+
+
+def folded(text: str) -> str:
+    """A text as a search compares it: without case, accents and underscores."""
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+    return plain.casefold().replace("_", " ")
+
+
+def searchable(name: int | str, source: str | None, cells: str | None) -> str:
+    """The `words` of an answer about the input with this id, text or path, and cells."""
+    parts = [name, source or "", *json.loads(cells or "{}").values()]
+    text = " ".join(map(str, parts))[:SEARCHED_CHARACTERS]
+    return folded(text.encode(errors="replace").decode().replace("\0", " "))
 
 
 def _to_format_1(connection: sqlite3.Connection) -> None:
@@ -103,8 +147,18 @@ def _to_format_1(connection: sqlite3.Connection) -> None:
 
 
 def _to_format_2(connection: sqlite3.Connection) -> None:
-    for statement in _SECOND_TABLES:
+    for statement in (*_SECOND_TABLES, *_TEAM_TABLES):
         connection.execute(statement)
+    given = connection.execute(
+        "SELECT action, number, reviewer, time, decisions.label, id, source FROM decisions "
+        "JOIN actions ON serial = action JOIN items USING (number) LEFT JOIN samples "
+        "USING (number) WHERE decisions.label IS NOT NULL AND NOT undone ORDER BY action"
+    )
+    connection.executemany(
+        "INSERT INTO answers (action, number, reviewer, time, label, words) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        {x[1:3]: (*x[:5], searchable(x[5], x[6], None)) for x in given}.values(),
+    )
     found = connection.execute("SELECT number, max_risk, confidence_level FROM detectors")
     for number, max_risk, level in found.fetchall():
         known = {"max_risk": max_risk} | ({} if level is None else {"confidence_level": level})

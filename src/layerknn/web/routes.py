@@ -155,7 +155,7 @@ def next_items(wish: Wish, app: Current, auditor: Auditing) -> Response:
 
 @router.post("/api/act")
 def act(action: Action, app: Current) -> Response:
-    """Answers only once the action is on disk. `taken` are the items that it came too late for."""
+    """Answers only once the action is on disk. `late` names those who answered first."""
     queue = app.queue
     if action.kind == "undo":
         # The items of a group go back to everybody.
@@ -167,7 +167,7 @@ def act(action: Action, app: Current) -> Response:
     else:
         label = app.checked_label(action.label)
         decision = queue.decide(action.records, label, action.reviewer, action.key, action.bulk)
-        return _json({"answered": len(decision.answered), "taken": list(decision.taken.values())})
+        return _json({"answered": len(decision.answered), "late": list(decision.late.values())})
     return _json({})
 
 

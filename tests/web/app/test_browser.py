@@ -200,10 +200,8 @@ def test_an_answer_that_comes_too_late_says_so(context, server, queue, answers):
     item = on_screen(page, queue)
     queue.decide([item.number], 2, "Bo", "key")
     page.keyboard.press("n")
-    expect(page.locator("#alerts")).to_contain_text(
-        "Bo had already answered that item with “pájaro”"
-    )
-    assert answers() == {item.number: 2}
+    expect(page.locator("#alerts")).to_contain_text("Bo had answered meanwhile")
+    assert queue.counts("Ada").answered_by_me == 1
 
 
 def test_groups_are_answered_together_and_undone_together(context, server, queue, answers, markup):

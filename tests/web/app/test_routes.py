@@ -43,15 +43,15 @@ def test_spot_checks_are_neither_offered_nor_answered_in_bulk(server, queue, ans
     assert set(answers()) == set(strange) - spots
 
 
-def test_an_answer_counts_once_and_the_first_stands(server, queue, answers):
+def test_an_answer_counts_once_and_a_late_one_is_kept(server, queue, answers):
     answer = {"kind": "answer", "records": queue.take("tab", "Ada")}
     for _ in range(2):
-        assert server.post("act", **answer, key="a", label=1).json() == {"answered": 1, "taken": []}
+        assert server.post("act", **answer, key="a", label=1).json() == {"answered": 1, "late": []}
     late = server.post("act", **answer, key="b", label=2, reviewer="Bo").json()
-    assert late == {"answered": 0, "taken": [["Ada", 1]]}
+    assert late == {"answered": 1, "late": ["Ada"]}
     server.post("act", **answer | {"kind": "undo"}, key="a")
     server.post("act", **answer, key="a", label=1)
-    assert answers() == {}
+    assert list(answers().values()) == [2]
 
 
 @pytest.mark.parametrize(

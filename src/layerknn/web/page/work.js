@@ -72,13 +72,10 @@ function undo() {
   drawWork();
 }
 
-function acknowledged(action, { answered, taken }) {
-  if (action.holder !== holder || action.kind !== "answer" || answered === action.records.length) return;
-  const [name, label] = taken[0] ?? [];
-  if (!answered) remember({ steps: tab.steps.filter(({ key }) => key !== action.key) });
-  if (action.bulk) notify(`Your answer counts for ${answered} of the ${action.records.length} items. The others were no longer open.`);
-  else if (taken.length) notify(`${name || "Somebody"} had already answered that item with “${nameOf(label)}”, and that answer stands.`);
-  else notify("That item is no longer in the journal, so your answer was not needed.");
+function acknowledged(action, { answered, late }) {
+  if (action.holder !== holder || action.kind !== "answer") return;
+  if (late.length) notify(`${late[0] || "Somebody"} had answered meanwhile. Yours is kept as a second answer.`);
+  else if (answered < action.records.length) notify("An item is no longer in the journal, so your answer was not needed.");
 }
 
 const settled = () => desk.current() && Date.now() - startled > STARTLE_MS;
