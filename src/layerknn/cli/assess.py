@@ -1,6 +1,6 @@
 """`assess` and `report`: the verdict on new inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import islice
@@ -16,19 +16,31 @@ from layerknn.core.wording import command, counted, flag
 from layerknn.data.tables import writing
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
 
+    from layerknn.cli.jobs import Job
+    from layerknn.data.tags import Tags
     from layerknn.detector.assessment import Assessment
     from layerknn.run import Run
     from layerknn.status.drift import DriftWatch
 
 SHOWN = 10
-_COLUMNS = "id", "prediction", "confidence", "error_probability", "second_opinion", "ood_p_value"
+_COLUMNS = (
+    "id",
+    "segment",
+    "prediction",
+    "confidence",
+    "error_probability",
+    "second_opinion",
+    "ood_p_value",
+)
 
 
 @options.command(
     "assess runs/bert new.csv --out verdicts.csv --keep text",
     "assess runs/bert new.csv --out verdicts.csv --record",
+    "assess runs/bert new.csv --record --segment customer --time created",
     "assess runs/cnn photos/ --json",
 )
 @options.folder
@@ -49,6 +61,18 @@ _COLUMNS = "id", "prediction", "confidence", "error_probability", "second_opinio
     metavar="P",
     help="With --record, also queue this share of all inputs at random.  [default: 0.02]",
 )
+@click.option(
+    "--segment",
+    metavar="COLUMN",
+    help="The column that says what each input belongs to, such as a customer.  "
+    "[default: the one that the run was fitted by]",
+)
+@click.option("--segment-name", metavar="NAME", help="One segment for all of DATA.")
+@click.option(
+    "--time",
+    metavar="COLUMN|TIME",
+    help="With --record, when the inputs arose: a column, or one time for all.  [default: now]",
+)
 @options.journal
 @options.running
 def assess(
@@ -68,20 +92,25 @@ def assess(
     from layerknn.cli.jobs import open_job
     from layerknn.status.drift import DriftWatch
 
-    for name in options.chosen(given, "spot_check", "journal"):
+    for name in options.chosen(given, "spot_check", "journal", "time"):
         if not record:
             raise click.UsageError(f"{flag(name)} needs --record.")
+    if given["segment"] and given["segment_name"]:
+        raise click.UsageError("Give either --segment or --segment-name.")
     if out and out.exists() and out.samefile(data):
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
     tally = _Tally()
     with open_job(folder, data, given, labelled=False) as job:
         cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
         rate = options.chosen(given, "spot_check")
-        results = job.monitor.stream(job.data, record=record, **rate, **job.search)
+        tags = _tags(job, given)
+        results = job.monitor.stream(
+            job.data, record=record, **rate, segment=tags.segments, time=tags.times, **job.search
+        )
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
         watch = DriftWatch(job.monitor.detector, names)
-        frames = map(tally.add, _frames(results, names, watch))
+        frames = map(tally.add, _frames(results, names, watch, tags.segments))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
     drift = watch.warning()
     unjudged = tally.unjudged and (
@@ -111,6 +140,15 @@ def assess(
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
         *(_next_step(job.monitor, folder, given["journal"]) if record else []),
     )
+
+
+def _tags(job: "Job", given: Mapping[str, Any]) -> "Tags":
+    """A flag says whether it takes a column, so that a mistyped one never becomes a segment."""
+    from layerknn.data.tags import Column, Tagging
+
+    files, name = job.data.samples, given["segment_name"]
+    segment = Column(given["segment"]) if given["segment"] else name and [name] * files.count
+    return Tagging(segment or None, given["time"] or None).of_files(files)
 
 
 def _next_step(run: "Run", folder: Path, journal: Path | None) -> list[str]:
@@ -143,12 +181,18 @@ def report(
 
 
 def _frames(
-    results: Iterable["Assessment"], names: Sequence[str] | None, watch: "DriftWatch"
+    results: Iterable["Assessment"],
+    names: Sequence[str] | None,
+    watch: "DriftWatch",
+    segments: "np.ndarray",
 ) -> Iterator["pd.DataFrame"]:
-    """`Assessment.to_frame` block by block, with the ids and the classes' names."""
+    """`Assessment.to_frame` block by block, with the ids, any segments and the classes' names."""
+    segmented, start = any(segments), 0
     for result in results:
         watch.add(result)
         frame = result.to_frame().reset_index(names="id")
+        if segmented:
+            frame.insert(1, "segment", segments[start : (start := start + len(frame))])
         if names:
             _name_classes(frame, names)
         yield frame
@@ -201,7 +245,7 @@ class _Tally:
         self.unjudged += int((frame["problem"] != "").sum())
         judged = frame[frame["problem"] == ""]
         rows = [
-            {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS}
+            {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS if name in row}
             for row in writing.records([judged.nlargest(SHOWN, "error_probability")])
         ]
         self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -83,9 +83,8 @@ class Files(FileOptions):
             given["feature_columns"] = settings.feature_columns
         if intake.columns and not settings.feature_columns:
             settings = replace(settings, feature_columns=list(intake.columns))
-        reading = Reading(
-            settings, intake.answers, intake.mixed, isinstance(self, InputFiles), **given
-        )
+        how = self if isinstance(self, InputFiles) else InputFiles(path)
+        reading = Reading(settings, intake.answers, intake.mixed, how.tolerant, how.aside, **given)
         samples = read_samples(path, reading, intake.kind, labelled, intake.schema)
         if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
             raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
@@ -97,8 +96,17 @@ class Files(FileOptions):
         return FileBatches(samples, settings, intake, batch_size)
 
 
+@dataclass(frozen=True)
 class InputFiles(Files):
-    """Files of inputs to judge, which are not refused for a row that cannot be read."""
+    """Files as one call reads them.
+
+    Attributes:
+        tolerant: Whether they are inputs to judge, which are not refused for an unreadable row.
+        aside: The `loose` names of columns that are no features, unless they are listed as such.
+    """
+
+    tolerant: bool = False
+    aside: Collection[str] = ()
 
 
 @dataclass(frozen=True)

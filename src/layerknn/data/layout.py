@@ -49,7 +49,7 @@ class Layout:
 
         It may have `asked` for certain columns.
         """
-        pairs, table = "text_pair" in first.originals, _table(first.inputs)
+        pairs, table = "text_pair" in first.originals, table_of(first.inputs)
         if asked:
             return cls("frame", list(asked), pairs)
         if table is None:
@@ -84,7 +84,7 @@ class Layout:
     def conform(self, batch: Batch) -> Batch:
         """The batch in this layout. One that is so already stays the same."""
         batch = self._with_label_column(self._paired(batch))
-        table = _table(batch.inputs)
+        table = table_of(batch.inputs)
         if self.form == "any":
             is_frame = samples.is_frame(batch.inputs)
             return replace(batch, inputs=self.frame(batch.inputs)) if is_frame else batch
@@ -114,7 +114,7 @@ class Layout:
         blocks = isinstance(inputs, dict) and any(
             getattr(x, "ndim", 1) > 1 for x in inputs.values()
         )
-        return None if blocks or _table(inputs) is None else self.frame(inputs)
+        return None if blocks or table_of(inputs) is None else self.frame(inputs)
 
     def _with_label_column(self, batch: Batch) -> Batch:
         """In a bare data frame, a feature that is called `label` was taken for the labels."""
@@ -154,7 +154,7 @@ class Layout:
 
     def frame(self, inputs: Any) -> Any:
         pandas, columns = import_module("pandas"), list(self.columns or ())
-        if _table(inputs) is None:
+        if table_of(inputs) is None:
             rows = inputs if isinstance(inputs, list) else _dense(inputs)
             frame = pandas.DataFrame(rows).infer_objects()
             if frame.shape[1] != len(columns):
@@ -208,7 +208,7 @@ def _key(name: str) -> str:
     return str(name).replace(" ", "_")
 
 
-def _table(inputs: Any) -> Mapping[str, Any] | None:
+def table_of(inputs: Any) -> Mapping[str, Any] | None:
     """The columns of a data frame, a dictionary or a list of records. Those of a frame are lazy."""
     if samples.is_frame(inputs):
         return _Columns(inputs)

@@ -6,7 +6,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -63,6 +64,7 @@ class Samples:
         features: The names of a table's numeric columns, in the model's order.
         tables: Those whose rows they are, one for each file.
         schema: That by which the features are read.
+        arrays: The names of those in an archive.
     """
 
     path: Path
@@ -73,6 +75,7 @@ class Samples:
     read: Callable[[], Iterable[Sample]]
     tables: Sequence[Table] = ()
     schema: Schema = field(default_factory=Schema)
+    arrays: Sequence[str] = ()
 
     @classmethod
     def scan(
@@ -115,6 +118,27 @@ class Samples:
     def first(self) -> Sample:
         """The first sample."""
         return next(iter(self.read()))
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Those of all columns or arrays, whether or not they are read."""
+        return [x for x in self.tables[0].header if x] if self.tables else self.arrays
+
+    def column(self, name: str) -> tuple[list[Any], Callable[[int], str]]:
+        """Each sample's value under one of the `names`, and what tells a sample's place."""
+        values: list[Any]
+        if self.tables:
+            values = [row[name] for row in self.columns([name])]
+        else:
+            with _opened(self.path) as archive:
+                values = [np.asarray(row).squeeze()[()] for row in _rows(archive, name)]
+            if len(values) != self.count:
+                raise Error(f'{self.path}: "{name}" needs one value per sample.')
+
+        def place(position: int) -> str:
+            return f'{next(islice(self.read(), position, None)).place}, column "{name}"'
+
+        return values, place
 
     def columns(self, names: Sequence[str] | None) -> Iterator[dict[str, str]]:
         """Each sample's cells as typed, in the columns `names` or else in all that have a name."""
@@ -208,6 +232,7 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
     name, text = find("id", False, "ids"), find("text", False)
     labelled = labelled is not False
     rest = [key for key in arrays if key not in (label, name, text)]
+    rest = [key for key in rest if loose(key) not in reading.aside]
     inputs = [key for key in rest if arrays[key][0] and arrays[key][2].kind in "biuf"]
     others = None if inputs else text, label if labelled else None, name
     used = [*inputs, *filter(None, others)]
@@ -250,7 +275,7 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
                     name and _name(row[name]),
                 )
 
-    return Samples.scan(path, "arrays" if inputs else "text", samples)
+    return replace(Samples.scan(path, "arrays" if inputs else "text", samples), arrays=list(arrays))
 
 
 @contextmanager

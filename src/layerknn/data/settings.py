@@ -1,7 +1,7 @@
 """What a run folder remembers of its model and its data files, and the options that read those."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -138,12 +138,14 @@ class Reading(FileOptions):
         answers: The columns with the model's answer and its scores.
         mixed: Whether features may be words, or missing.
         tolerant: Whether a row that cannot be read is a sample with a problem, and no refusal.
+        aside: The `loose` names of columns that are no features, unless they are listed as such.
     """
 
     settings: Settings
     answers: Sequence[str] = ()
     mixed: bool = False
     tolerant: bool = False
+    aside: Collection[str] = ()
 
     def given(self, role: str) -> str | None:
         """The column that the options name for a role of `USUAL_COLUMNS`."""

@@ -144,6 +144,7 @@ def _columns(table: Table, reading: Reading, kind: Kind, labelled: bool) -> _Pla
     features = second = None
     if kind == "features":
         others = {name, label, answer, *(scores.positions if scores else ())}
+        others |= {i for i, x in enumerate(table.header) if loose(x) in reading.aside}
         features = Features.of(table, reading.settings.feature_columns, others)
     source = 0 if features else column(kind, True) or 0
     if kind == "text":

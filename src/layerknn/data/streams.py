@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import replace
+from datetime import date
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any, Self
@@ -32,13 +33,14 @@ class Data:
     """The user's data as batches, always in the same order. It holds one batch at a time.
 
     Attributes:
+        given: The data itself.
         total: The number of samples, if it is known before reading them.
         repeatable: Whether it can surely be read more than once.
         whole: All samples as one batch, if that is how they were given.
     """
 
     def __init__(self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None) -> None:
-        self._data = data = _in_pandas(data)
+        self.given = self._data = data = _in_pandas(data)
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False
@@ -128,7 +130,7 @@ class Data:
         label = None
         if isinstance(item, Mapping):
             label = next((item[key] for key in LABEL_KEYS if key in item), None)
-            if all(np.isscalar(x) or x is None or samples.is_raw(x) for x in item.values()):
+            if all(map(_is_single, item.values())):
                 return True
         elif isinstance(item, tuple | list) and len(item) == 2:
             label = item[1]
@@ -157,6 +159,11 @@ def _in_pandas(data: Any) -> Any:
         return type(data)(map(_in_pandas, data))
     is_table = hasattr(data, "to_pandas") and hasattr(data, "schema")
     return data.to_pandas() if is_table else data
+
+
+def _is_single(value: Any) -> bool:
+    is_plain = np.isscalar(value) or isinstance(value, date)
+    return is_plain or samples.is_gap(value) or samples.is_raw(value)
 
 
 def _is_torch(data: Any, kind: str) -> bool:

@@ -1,5 +1,6 @@
 """Records verdicts, and queues the doubtful inputs and the spot checks."""
 
+import hashlib
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ import numpy as np
 
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
+from layerknn.data.tags import Tags
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftSignals
-from layerknn.journal import database, identities, payloads, schema
+from layerknn.journal import database, identities, payloads, schema, segments
 from layerknn.journal.journal import Journal
 
 SPOT_CHECK = 0.02
@@ -81,25 +83,32 @@ def record(
     samples: Sequence[Original] = (),
     contents: Sequence[bytes | None] = (),
     *,
+    tags: Tags | None = None,
     call: Call | None = None,
     now: float | None = None,
     random: np.random.Generator | None = None,
 ) -> np.ndarray:
     """Records all of these inputs or none, and returns their record numbers.
 
-    An input whose id and content the journal has keeps its first record and its first draw. It is
-    queued only if it now needs review and is no item yet.
+    An input whose id, content and segment the journal has keeps its first record and its first
+    draw. It is queued only if it now needs review and is no item yet.
 
     Args:
         observation: Has the vectors of every layer, for those inputs that have no problem.
         verdicts: As `draw` gives them.
         samples: The inputs that are `queued`, if the journal keeps them.
         contents: A digest of each input that has an id of its own.
+        tags: The inputs' segments and times. By default they have no segment, and arose now.
         now, random: A clock and a generator, for simulations.
     """
     if not (count := len(result)):
         return np.empty(0, np.int64)
-    verdicts = verdicts.copy()
+    verdicts, tags = verdicts.copy(), tags or Tags.none(count)
+    # Two customers may each have a ticket with the same number and the same words.
+    contents = [
+        x and hashlib.sha256(x + name.encode()).digest()[: len(x)] if name else x
+        for x, name in zip(contents or [None] * count, tags.segments, strict=True)
+    ]
     ids = list(map(payloads.plain_id, result.ids.tolist()))
     signals = DriftSignals.of_result(result)
     distances = [row.tobytes() for row in signals.distances.astype("<f4")]
@@ -121,20 +130,23 @@ def record(
         for name in schema.CLASS_FIELDS if translation.to_journal is not None else ():
             verdicts[name] = translation.inward(verdicts[name])
         first = database.setting(connection, "last_record") + 1
-        numbers = identities.numbered(connection, ids, contents or [None] * count, first)
+        numbers = identities.numbered(connection, ids, contents, first)
         # Of inputs that repeat within the block, the first counts.
         new = {x: row for row, x in reversed(list(enumerate(numbers))) if x >= first}
         if new:
             database.put(connection, "last_record", max(new))
             verdicts["number"], verdicts["call"] = numbers, (call or Call()).number(first)
-            verdicts["time"] = now = time.time() if now is None else now
+            now = time.time() if now is None else now
+            verdicts["time"] = np.where(np.isnan(tags.times), now, tags.times)
+            verdicts["segment"] = segments.enrolled(connection, tags.segments)
             verdicts["detector"] = judge = journal.enrolled(connection, detector, key, now, first)
             blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
+            times = verdicts["time"].tolist()
             connection.executemany(
                 "INSERT INTO records (number, time, detector, id, verdict, distances, nearby) "
                 "VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (
-                    (number, now, judge, ids[row], blobs[row], distances[row], nearby[row])
+                    (number, times[row], judge, ids[row], blobs[row], distances[row], nearby[row])
                     for number, row in sorted(new.items())
                 ),
             )

@@ -12,6 +12,7 @@ from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.observation import Unjudged, concatenate
 from layerknn.core.outputs import KINDS
 from layerknn.data.streams import BATCH_SIZE
+from layerknn.data.tags import Tagging
 from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
@@ -312,6 +313,8 @@ class Monitor(Run):
         *,
         record: bool = False,
         spot_check: float = SPOT_CHECK,
+        segment: Any = None,
+        time: Any = None,
         **search: Unpack[SearchOptions],
     ) -> Assessment:
         """Judges the model's predictions for `inputs`. Labels are ignored. Threads may share it.
@@ -323,10 +326,14 @@ class Monitor(Run):
             record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
                 review. If that fails, the error counts what was recorded.
             spot_check: The share of all inputs that is also queued, at random.
+            segment: What the inputs belong to, such as a customer: one value, one for each input,
+                or the name of a column. A text names a column if the inputs have such a one. That
+                column is no feature, unless the model was trained on it.
+            time: When the inputs arose, in the same three ways. By default, now. A time without a
+                zone is in this machine's.
         """
-        return assessment.concatenate(
-            list(self._assessed(inputs, record, spot_check, True, search))
-        )
+        results = self._assessed(inputs, record, spot_check, True, Tagging(segment, time), search)
+        return assessment.concatenate(list(results))
 
     def stream(
         self,
@@ -334,13 +341,15 @@ class Monitor(Run):
         *,
         record: bool = False,
         spot_check: float = SPOT_CHECK,
+        segment: Any = None,
+        time: Any = None,
         **search: Unpack[SearchOptions],
     ) -> Iterator[Assessment]:
         """What `assess` gives, for a few thousand inputs at a time, so that memory stays bounded.
 
         The assessments keep no copy of the inputs, so their figures show only training examples.
         """
-        return self._assessed(inputs, record, spot_check, False, search)
+        return self._assessed(inputs, record, spot_check, False, Tagging(segment, time), search)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
         """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
@@ -425,10 +434,16 @@ class Monitor(Run):
         return target
 
     def _assessed(
-        self, inputs: Any, record: Any, spot_check: Any, shown: bool, search: SearchOptions
+        self,
+        inputs: Any,
+        record: Any,
+        spot_check: Any,
+        shown: bool,
+        tagging: Tagging,
+        search: SearchOptions,
     ) -> Iterator[Assessment]:
         share, state = checked_spot_check(record, spot_check), self._current()
-        results = self._fitted_pipeline(state).assess(inputs, search, shown, share)
+        results = self._fitted_pipeline(state).assess(inputs, search, shown, share, tagging)
         return (document.attached(result, state.repository) for result in results)
 
     def _fitted_pipeline(self, state: RunState) -> Pipeline:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
@@ -25,10 +25,11 @@ from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.labels import warn_of_unknown
 from layerknn.data.previews import Original, Preview, Previewer, content_digests, original_of
 from layerknn.data.streams import Data
+from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.detector.scorer import Scorer
-from layerknn.journal import recording
+from layerknn.journal import recording, segments
 from layerknn.journal.import_answers import gist
 from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Queue, Unseen
@@ -63,6 +64,7 @@ class ObserveOptions:
         evidence: Whether the table carries the further evidence.
         inputs: Whether each block keeps its inputs.
         contents: Whether each block has digests of those inputs that have ids of their own.
+        tagging: Where the inputs' segments and times are.
         tolerant: Whether inputs that cannot be judged are set aside. Otherwise they are refused,
             except that a few to which the model gave no answer are left out.
     """
@@ -77,16 +79,18 @@ class ObserveOptions:
     inputs: bool = False
     contents: bool = False
     tolerant: bool = False
+    tagging: Tagging = UNTAGGED
 
 
 @dataclass(frozen=True, eq=False)
 class Observed:
     """Some observed inputs, with their batches and `contents` if those were asked for.
 
-    `batches` and `contents` also cover the `unjudged` inputs, which `observation` lacks.
+    `tags`, `batches` and `contents` also cover the `unjudged` inputs, which `observation` lacks.
     """
 
     observation: Observation
+    tags: Tags
     batches: Sequence[Batch] = ()
     contents: Sequence[bytes | None] = ()
     unjudged: Sequence[Unjudged] = ()
@@ -119,7 +123,12 @@ class Pipeline:
         return Previewer(self.classifier.model.native) if keeps else None
 
     def assess(
-        self, data: Any, search: SearchOptions, shown: bool, spot_check: float | None
+        self,
+        data: Any,
+        search: SearchOptions,
+        shown: bool,
+        spot_check: float | None,
+        tagging: Tagging = UNTAGGED,
     ) -> Iterator[Assessment]:
         """Judges block after block. It records them if there is a share to `spot_check`.
 
@@ -128,9 +137,13 @@ class Pipeline:
         detector, previewer = self.state.fitted, self.previewer
         preview = previewer.postponing() if previewer and shown else None
         if spot_check is None:
-            options = self.options_for(search, preview=preview, tolerant=True)
+            options = self.options_for(search, preview=preview, tolerant=True, tagging=tagging)
             return (block.assessed(detector) for block in self.observe(data, options))
-        blocks = self.observe(data, self.options_to_record(search, preview))
+        options = replace(self.options_to_record(search, preview), tagging=tagging)
+        classifier, tagged = self._tagged(data, options)
+        if tagged.known is not None:
+            segments.check_room(self.state.journal, tagged.known.segments)
+        blocks = _blocks(self.state.repository, classifier, tagged, options)
         return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
 
     def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
@@ -149,7 +162,7 @@ class Pipeline:
         queued = recording.queued(verdicts)
         kept = block.originals(previewer, queued, journal.features) if previewer else []
         parts = block.observation, result, verdicts, kept, block.contents
-        return recording.record(journal, detector, *parts, **how)
+        return recording.record(journal, detector, *parts, tags=block.tags, **how)
 
     def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
         """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
@@ -173,9 +186,27 @@ class Pipeline:
 
     def observe(self, data: Any, options: ObserveOptions) -> Generator[Observed, None, None]:
         """Captures and searches `data`. There is at least one block, even for no data."""
+        return _blocks(self.state.repository, *self._tagged(data, options), options)
+
+    def read(self, files: Files, labelled: bool | None, tagging: Tagging = UNTAGGED) -> FileBatches:
+        """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
+        how: dict[str, Any] = {"tolerant": not labelled, "aside": tagging.aside(self._features)}
+        files = InputFiles(**vars(files) | how)
+        return intake.for_run(self.classifier, files, labelled, self.batch_size)
+
+    @property
+    def _features(self) -> list[str]:
+        """The names of the columns and arrays that the model was trained on."""
+        layout, probe = self.classifier.layout, self.classifier.model.recipe.probe
+        arrays = [str(x.name) for x in (probe.noise if probe else ()) if x.name]
+        listed = self.classifier.settings.feature_columns or ()
+        return [*(layout.columns or ()), *layout.answers, *listed, *arrays]
+
+    def _tagged(self, data: Any, options: ObserveOptions) -> tuple[Classifier, Tagged]:
+        """`data`, checked as far as it can be beforehand, and the classifier that takes it."""
         classifier = self.classifier
         if isinstance(data, Files):
-            data = self.read(data, options.labels)
+            data = self.read(data, options.labels, options.tagging)
         if isinstance(data, FileBatches):
             data = replace(data, tolerant=options.tolerant)
         elif options.tolerant and isinstance(data, list) and data and all(x is None for x in data):
@@ -184,28 +215,32 @@ class Pipeline:
             classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
         stream, axes = Data(data, self.batch_size), classifier.layout.axes
         stream = stream.of_samples(axes) if axes else stream
-        return _blocks(self.state.repository, classifier, stream, options)
-
-    def read(self, files: Files, labelled: bool | None) -> FileBatches:
-        """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
-        files = files if labelled else InputFiles(**vars(files))
-        return intake.for_run(self.classifier, files, labelled, self.batch_size)
+        return classifier, Tagged(stream, options.tagging, self._features)
 
     def _recorded(
         self, blocks: Generator[Observed, None, None], spot_check: float, call: recording.Call
     ) -> Iterator[Assessment]:
         """No verdict is given out before it is in the journal."""
         count = 0
-        for block in blocks:
-            result = block.assessed(self.state.fitted)
-            try:
-                numbers = self.record(block, result, spot_check, call=call)
-            except Error as error:
-                blocks.close()  # Or its progress bar would follow the error.
-                which = f"Only the first {count:,} inputs were" if count else "No input was"
-                raise Error(f"{which} recorded. ", error) from error
-            count += len(result)
-            yield replace(result, records=numbers)
+
+        def counting(kind: type[Error], error: Error) -> Error:
+            blocks.close()  # Or its progress bar would follow the error.
+            which = f"Only the first {count:,} inputs were" if count else "No input was"
+            return kind(f"{which} recorded. ", error)
+
+        try:
+            for block in blocks:
+                result = block.assessed(self.state.fitted)
+                try:
+                    numbers = self.record(block, result, spot_check, call=call)
+                except Error as error:
+                    raise counting(Error, error) from error
+                count += len(result)
+                yield replace(result, records=numbers)
+        except ArgumentError as error:  # A stream shows a fault only when it gets there.
+            if not count:
+                raise
+            raise counting(ArgumentError, error) from error
 
 
 def checked_spot_check(record: Any, spot_check: Any) -> float | None:
@@ -224,9 +259,9 @@ def checked_spot_check(record: Any, spot_check: Any) -> float | None:
 
 
 def _blocks(
-    repository: Repository, classifier: Classifier, data: Data, options: ObserveOptions
+    repository: Repository, classifier: Classifier, tagged: Tagged, options: ObserveOptions
 ) -> Generator[Observed, None, None]:
-    reader = options.reader
+    reader, data = options.reader, tagged.data
     read = reader.observe if isinstance(reader, Scorer) else partial(Observation.of, kind=reader)
     classifier.check(repository.path, data.total or 0)
     labelled = options.labels
@@ -240,6 +275,7 @@ def _blocks(
     batches: list[Batch] = []
     contents: list[bytes | None] = []
     unjudged: list[Unjudged] = []
+    tags: list[Tags] = []
 
     def block() -> Observed:
         if not parts and count == len(unjudged) >= MANY_UNJUDGED:
@@ -257,16 +293,15 @@ def _blocks(
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
         )
-        whole = Observed(found, tuple(batches), tuple(contents), tuple(unjudged))
-        for pending in (parts, labels, ids, previews, batches, contents, unjudged):
+        whole = Observed(found, Tags.joined(tags), tuple(batches), tuple(contents), tuple(unjudged))
+        for pending in (parts, labels, ids, previews, batches, contents, unjudged, tags):
             pending.clear()
         return whole
 
     count = given = held = 0
     unanswered: list[str] = []
-    attempts = chain.from_iterable(map(Attempts(classifier, options.tolerant), data.raw()))
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
-        for batch, found in attempts:
+        for batch, found, own_tags in _attempted(Attempts(classifier, options.tolerant), tagged):
             if bar.total is None and not count:
                 bar.total = data.estimate(batch)
             bar.update(len(batch))
@@ -292,6 +327,8 @@ def _blocks(
                 unjudged += [Unjudged(row, name, problem, x) for row, name, x in rows]
             else:
                 unanswered += [found] * len(batch)
+            if options.tolerant or not isinstance(found, str):
+                tags.append(own_tags)
             # A batch of sounds is prepared one by one.
             source = batch.source if batch.source and len(batch.source) == len(batch) else batch
             if options.inputs:
@@ -309,6 +346,16 @@ def _blocks(
         leave_out(unanswered, count)
         if count > given or not count:
             yield block()
+
+
+def _attempted(
+    attempts: Attempts, tagged: Tagged
+) -> Iterator[tuple[Batch, Activations | str, Tags]]:
+    """The parts in which the model takes each batch, each with its own tags."""
+    for batch, tags in tagged:
+        start = 0
+        for part, found in attempts(batch):
+            yield part, found, tags[start : (start := start + len(part))]
 
 
 def _copied(batch: Batch, source: Batch | None = None) -> Batch:

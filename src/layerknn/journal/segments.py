@@ -1,0 +1,55 @@
+"""The names of a journal's segments. A verdict holds a segment's number, or `NONE`."""
+
+import sqlite3
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from layerknn.core.errors import Error
+from layerknn.data.tags import MAX_SEGMENTS
+from layerknn.journal.database import LISTED, listed
+from layerknn.journal.journal import Journal
+
+NONE = 0
+
+
+def names(connection: sqlite3.Connection) -> dict[int, str]:
+    """Every segment's name by its number. That of `NONE` is empty."""
+    return {NONE: "", **dict(connection.execute("SELECT number, name FROM segments"))}
+
+
+def numbers(connection: sqlite3.Connection, wanted: Iterable[str]) -> dict[str, int]:
+    """The numbers of those of the `wanted` names that the journal has, and of the empty one."""
+    query = f"SELECT name, number FROM segments WHERE name IN {LISTED}"
+    return {"": NONE, **dict(connection.execute(query, [listed(set(wanted))]))}
+
+
+def check_room(journal: Journal, wanted: Collection[str]) -> None:
+    """Refuses names that would take the journal past `MAX_SEGMENTS`, before any is recorded."""
+    if any(wanted):
+        with journal.database.reading() as connection:
+            _check_count(_last(connection) + len({*wanted} - {*numbers(connection, wanted)}))
+
+
+def enrolled(connection: sqlite3.Connection, segments: Collection[str]) -> np.ndarray:
+    """The number of each of these inputs' segments, which a new one gets here."""
+    distinct = dict.fromkeys(segments)
+    known = numbers(connection, distinct)
+    if new := [name for name in distinct if name not in known]:
+        rows = list(enumerate(new, _last(connection) + 1))
+        _check_count(rows[-1][0])
+        connection.executemany("INSERT INTO segments (number, name) VALUES (?, ?)", rows)
+        known |= {name: number for number, name in rows}
+    return np.array([known[name] for name in segments], np.int32)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_SEGMENTS:
+        raise Error(
+            f"The journal would then have {count:,} segments, and the limit is {MAX_SEGMENTS:,}. "
+            "Give the small ones one name, or start another journal."
+        )
+
+
+def _last(connection: sqlite3.Connection) -> int:
+    return connection.execute("SELECT coalesce(max(number), 0) FROM segments").fetchone()[0]
