@@ -165,10 +165,11 @@ def test_each_source_is_credited_with_what_it_adds_and_costs(detector, repositor
         replace(seen, views=useless), ["noise", "output"], 0.05, seconds
     )
     gains = {record["source"]: record["auroc_gain"] for record in found}
-    assert list(gains) == ["model", "neighbours", "local fit", "Gaussians", "encoder", "views"]
+    measured = ["neighbours", "local fit", "Gaussians", "kernel ridge"]
+    assert list(gains) == ["model", *measured, "encoder", "views"]
     assert gains.pop("model") is None
     assert gains.pop("encoder") > 0.1 > 0.02 > max(map(abs, gains.values()))
-    assert [x["seconds_per_input"] for x in found] == [0.01, None, None, None, 0.002, 0.004]
+    assert [x["seconds_per_input"] for x in found] == [0.01, None, None, None, None, 0.002, 0.004]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import layerknn as lk
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN
-from layerknn.search import geometry
+from layerknn.search import geometry, ridge
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -54,8 +54,8 @@ def test_the_local_fit_follows_its_formula(repository):
     for row, near in enumerate(table.ids[:, 0]):
         offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
         gram = offsets @ offsets.T
-        ridge = geometry.RIDGE * gram.diagonal().mean()
-        weights = np.linalg.solve(gram + ridge * np.eye(50), np.ones(50))
+        penalty = geometry.RIDGE * gram.diagonal().mean()
+        weights = np.linalg.solve(gram + penalty * np.eye(50), np.ones(50))
         weights /= weights.sum()
         totals = by_class(found["fit_classes"][row], found["fit_weights"][row])
         assert totals == pytest.approx(np.bincount(labels[near], weights, 3), abs=5e-3)
@@ -73,6 +73,47 @@ def test_the_gaussians_follow_their_formula(repository):
     found = repository.search(queries, evidence=True)._evidence
     distances = by_class(found["gaussian_classes"], found["gaussian_distances"])[:, 0]
     assert distances == pytest.approx(expected, rel=0.01)
+
+
+def test_the_kernel_ridge_is_scikit_learns(repository):
+    from sklearn.kernel_ridge import KernelRidge
+
+    (stored, labels), queries = sample(200), sample(5, seed=1)[0]
+    rows, points = (unit(x["a"] - stored["a"].mean(axis=0)) for x in (stored, queries))
+    fitted = KernelRidge(ridge.PENALTY, kernel="rbf", gamma=ridge.SHARPNESS / 2)
+    found = repository.search(queries, evidence=True)._evidence
+    scores = by_class(found["ridge_classes"], found["ridge_scores"])[:, 0]
+    assert scores == pytest.approx(fitted.fit(rows, np.eye(3)[labels]).predict(points), abs=0.02)
+
+
+@pytest.mark.parametrize("part_rows", [200, 70])
+def test_a_rows_own_label_takes_no_part_in_its_ridge_scores(monkeypatch, part_rows):
+    monkeypatch.setattr(ridge, "PART_ROWS", part_rows)
+    vectors, labels = sample(200)
+    directions, scores = unit(vectors["a"] - 5), []
+    for label in range(3):
+        labels[7] = label
+        fitted = ridge.fit(directions, labels, 3)
+        scores.append(fitted.scores(directions[[7]]) - fitted.own_shares(np.array([7])))
+    assert np.ptp(scores, axis=0).max() < 1e-3 < 0.5 < np.max(scores)
+
+
+def test_the_kernel_ridge_answers_with_a_class_of_one_row_beyond_its_cap(tmp_path, monkeypatch):
+    monkeypatch.setattr(ridge, "MOST_ROWS", 100)
+    activations, labels = sample(400, classes=4, width=30)
+    first, *others = np.flatnonzero(labels == 3)
+    kept = np.append(np.flatnonzero(labels != 3), first)
+    repository = stored(tmp_path, {"a": activations["a"][kept]}, labels[kept])
+    found = repository.search({"a": activations["a"][others]}, evidence=True)._evidence
+    assert (found["ridge_classes"][:, 0, 0] == 3).all()
+    assert len(repository._engine().geometry._ridges[0].fit.points) <= 100
+
+
+def test_only_the_last_layers_get_a_kernel_ridge(tmp_path):
+    activations, labels = sample(60)
+    layers = dict.fromkeys("vwxyz", activations["a"])
+    found = stored(tmp_path, layers, labels).search(layers, evidence=True)._evidence
+    assert (found["ridge_classes"][0, :, 0] >= 0).tolist() == [False, False, True, True, True]
 
 
 @pytest.mark.parametrize("method", ["evidence", "paper"])
@@ -115,9 +156,10 @@ def test_random_labels_cannot_be_told_from_rows_that_are_left_out(tmp_path):
     repository = stored(tmp_path, vectors, labels)
     inside = repository.search(vectors, evidence=True)
     outside = repository._leave_one_out(20, np.arange(200), {}, evidence=True)
-    hits = [(x._evidence["gaussian_classes"][:, 0, 0] == labels) for x in (inside, outside)]
-    assert hits[0].mean() > 0.95
-    assert hits[1].mean() < 0.6
+    for name in ("gaussian_classes", "ridge_classes"):
+        hits = [(x._evidence[name][:, 0, 0] == labels) for x in (inside, outside)]
+        assert hits[0].mean() > 0.95
+        assert hits[1].mean() < 0.6
 
 
 @pytest.mark.parametrize("rows", [1, 2, 60])

@@ -19,6 +19,7 @@ from layerknn.detector.evidence import MOST, Candidates, Source
 from layerknn.detector.evidence.gaussians import ClassGaussians
 from layerknn.detector.evidence.local_fit import LocalFit
 from layerknn.detector.evidence.neighbours import Neighbours
+from layerknn.detector.evidence.ridge import RidgeScores
 from layerknn.detector.evidence.views import Views
 from layerknn.detector.ood import (
     TERMS,
@@ -30,7 +31,7 @@ from layerknn.detector.ood import (
 )
 from layerknn.detector.schema import Array
 
-_MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians)
+_MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians, RidgeScores)
 SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views)
 # Beyond this many classes, the rarest share one bias: Newton's method is cubic in their number.
 MOST_BIASES = 1_024
@@ -88,7 +89,8 @@ class Sources(dict[str, Source]):
 
 def available_sources(observation: Observation) -> list[type[Source]]:
     """The sources that these inputs have."""
-    measured = _MEASURED if observation.table._evidence else ()
+    found = observation.table._evidence or {}
+    measured = [x for x in _MEASURED if found and (x is not RidgeScores or "ridge_scores" in found)]
     views = () if observation.views is None or not observation.views.shape[1] else (Views,)
     return [Neighbours, *measured, *views]
 

@@ -3,13 +3,14 @@
 These are the arrays that `search(..., evidence=True)` adds to a table, and `detector.evidence`
 makes features of them. The local fit rebuilds an input from its neighbours, which tells how they
 lie to one another and to it. The Gaussians are one for each class, with one covariance, and one of
-all rows. For those, vectors are centred on the rows' mean and scaled to unit length first.
+all rows. The kernel ridge is a classifier that is trained on the rows. For all three, vectors are
+centred on the rows' mean and scaled to unit length first.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from layerknn.core import checks
 from layerknn.core import progress as stopwatch
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.progress import progress
+from layerknn.search import ridge
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
 
@@ -32,7 +34,8 @@ MOST_ROWS = 50_000
 SHRINKAGE = 0.1
 _MOST_MEANS = 2**24
 _FITTING_VALUES = 2**22
-_KIND = "gaussians1"
+# So many of the last layers get a kernel ridge. Earlier ones know too little to be worth its cost.
+RIDGE_LAYERS = 3
 SLOTS = 16
 NO_CLASS = -1
 
@@ -44,15 +47,24 @@ class Geometry:
         self.state = state
         self._gaussians = gaussians_by_layer(state)
 
+    @cached_property
+    def _ridges(self) -> list["LayerRidge"]:
+        return ridges_by_layer(self.state, self._gaussians)
+
     def measure(
-        self, queries: Sequence[np.ndarray], neighbours: np.ndarray, own: np.ndarray | None = None
+        self,
+        queries: Sequence[np.ndarray],
+        neighbours: np.ndarray,
+        own: np.ndarray | None = None,
+        with_ridge: bool = True,
     ) -> dict[str, np.ndarray]:
         """Arrays of shape (n, layers, ...).
 
         Args:
             queries: Each layer's checked activations.
             neighbours: The positions of the nearest rows, (n, layers, k).
-            own: If the inputs are stored rows, their positions. Each is left out of its Gaussians.
+            own: If the inputs are stored rows, their positions. Each is left out of the fits.
+            with_ridge: False saves the kernel ridge, for a detector that does not read it.
         """
         count, widths = len(neighbours), self.state.manifest.layers
         step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // sum(widths.values())))
@@ -73,6 +85,9 @@ class Geometry:
                         for x, v in zip(self._gaussians, vectors, strict=True)
                     ]
                 parts |= {name: np.stack([x[name] for x in each], axis=1) for name in each[0]}
+                if with_ridge:
+                    with stopwatch.spent("kernel ridge"):
+                        parts |= self._ridge_scores(vectors, left_out)
                 if count <= step:
                     return parts
                 for name, part in parts.items():
@@ -81,6 +96,16 @@ class Geometry:
                     found[name][rows] = part
                 bar.update(len(vectors[0]))
         return found
+
+    def _ridge_scores(
+        self, vectors: Sequence[np.ndarray], own: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """A layer without a kernel ridge has no class in any slot."""
+        shape = len(vectors[0]), len(vectors), SLOTS
+        classes, scores = np.full(shape, NO_CLASS, np.int32), np.zeros(shape, np.float32)
+        for layer, fitted in enumerate(self._ridges, -len(self._ridges)):
+            classes[:, layer], scores[:, layer] = fitted.measure(vectors[layer], own)
+        return {"ridge_classes": classes, "ridge_scores": scores}
 
 
 def local_fit(
@@ -130,15 +155,15 @@ def cosines(points: np.ndarray) -> np.ndarray:
 def _rebuild(cos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     gram = cos[:, 1:, 1:] - cos[:, :1, 1:] - cos[:, 1:, :1] + cos[:, :1, :1]
     k = gram.shape[1]
-    ridge = RIDGE * np.einsum("nii->n", gram) / k + 1e-5
-    weights = np.linalg.solve(gram + ridge[:, None, None] * np.eye(k), np.ones(k))
+    penalty = RIDGE * np.einsum("nii->n", gram) / k + 1e-5
+    weights = np.linalg.solve(gram + penalty[:, None, None] * np.eye(k), np.ones(k))
     weights /= weights.sum(axis=1, keepdims=True)
     return weights, np.einsum("ni,nij,nj->n", weights, gram, weights).clip(0)
 
 
 @dataclass(frozen=True, eq=False)
 class FittingRows:
-    """The rows that the Gaussians are fitted on. None of them is labelled `UNKNOWN`.
+    """The rows that Gaussians or a kernel ridge are fitted on. None of them is labelled `UNKNOWN`.
 
     Attributes:
         positions: In ascending order.
@@ -152,14 +177,14 @@ class FittingRows:
     counts: np.ndarray
 
 
-def fitting_rows(labels: np.ndarray) -> FittingRows:
-    """Every row of a known class, or as many of each large class as `MOST_ROWS` allows."""
-    known = np.flatnonzero(labels != UNKNOWN)
-    if len(known) > MOST_ROWS:
+def fitting_rows(labels: np.ndarray, most: int | None = None) -> FittingRows:
+    """Every row of a known class, or as many of each large class as `most` allows, or else 8."""
+    known, most = np.flatnonzero(labels != UNKNOWN), most or MOST_ROWS
+    if len(known) > most:
         known = np.random.default_rng(0).permutation(known)
         known = known[np.argsort(labels[known], kind="stable")]
         ranks = np.arange(len(known)) - np.searchsorted(labels[known], labels[known])
-        known = np.sort(known[ranks < max(8, np.partition(ranks, MOST_ROWS)[MOST_ROWS])])
+        known = np.sort(known[ranks < max(8, np.partition(ranks, most)[most])])
     classes, members, counts = np.unique(labels[known], return_inverse=True, return_counts=True)
     return FittingRows(known, members, classes, counts)
 
@@ -225,24 +250,30 @@ class Gaussians:
 def gaussians_by_layer(state: Snapshot) -> list[Gaussians]:
     """Each layer's Gaussians, which are kept with the folder's derived data until rows change."""
     rows, layers = fitting_rows(state.labels), state.manifest.layers
-    key = derived.revision_key(state.manifest.revision)
     found = []
     with progress("Fitting Gaussians", len(layers), "layers") as bar:
         for number, layer in enumerate(layers):
-            recipe = partial(_recipe, state, layer, rows)
-            subject = f"{key}.layer{number}"
-            arrays = derived.load(state.folder, subject, _KIND, recipe, sources=state.files())
-            # Copies, so that no mapping holds a file which the next writer deletes.
-            found.append(Gaussians(rows, **{name: x.copy() for name, x in arrays.items()}))
+            arrays = _derived(
+                state, number, "gaussians1", partial(fit_gaussians, state, layer, rows)
+            )
+            found.append(Gaussians(rows, **arrays))
             bar.update()
     return found
 
 
-def _recipe(
-    state: Snapshot, layer: str, rows: FittingRows
-) -> tuple[derived.Layout, derived.Pieces]:
-    arrays = fit_gaussians(state, layer, rows)
-    return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
+def _derived(
+    state: Snapshot, layer: int, kind: str, fit: Callable[[], dict[str, np.ndarray]]
+) -> dict[str, np.ndarray]:
+    """The arrays of `fit`, from the folder's derived data if they are there."""
+
+    def recipe() -> tuple[derived.Layout, derived.Pieces]:
+        arrays = fit()
+        return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
+
+    subject = f"{derived.revision_key(state.manifest.revision)}.layer{layer}"
+    arrays = derived.load(state.folder, subject, kind, recipe, sources=state.files())
+    # Copies, so that no mapping holds a file which the next writer deletes.
+    return {name: x.copy() for name, x in arrays.items()}
 
 
 def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, np.ndarray]:
@@ -279,6 +310,45 @@ def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, n
         "means": means @ whitening,
         "variances": 1 + spread.clip(0),
     }
+
+
+@dataclass(frozen=True, eq=False)
+class LayerRidge:
+    """The kernel ridge of one layer, with the rows that it was fitted on and their `origin`."""
+
+    rows: FittingRows
+    origin: np.ndarray
+    fit: ridge.KernelRidge
+
+    def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        """The best classes and their scores. A stored row, at `own`, is left out of the fit."""
+        scores = self.fit.scores(_unit(vectors, self.origin, self.fit.points.shape[1]))
+        if own is not None:
+            inside = np.isin(own, self.rows.positions)
+            scores[inside] -= self.fit.own_shares(np.searchsorted(self.rows.positions, own[inside]))
+        return best_classes(scores, self.rows.classes, scores)
+
+
+def ridges_by_layer(state: Snapshot, gaussians: Sequence[Gaussians]) -> list[LayerRidge]:
+    """The kernel ridges of the last layers, which are kept as the Gaussians are."""
+    rows, layers = fitting_rows(state.labels, ridge.MOST_ROWS), list(state.manifest.layers)
+    if len(rows.positions) > ridge.MOST_ROWS:
+        return []  # There are too many classes to give each a few rows.
+
+    def fit(layer: str, origin: np.ndarray) -> dict[str, np.ndarray]:
+        narrow, step = min(len(origin), MAX_WIDTH), max(1, _FITTING_VALUES // len(origin))
+        directions = np.empty((len(rows.positions), narrow))
+        for start in range(0, len(directions), step):
+            vectors = state.vectors(layer, rows.positions[start : start + step])
+            directions[start : start + step] = _unit(vectors, origin, narrow)
+        return vars(ridge.fit(directions, rows.members, len(rows.classes)))
+
+    found = []
+    for number in range(len(layers))[-RIDGE_LAYERS:]:
+        origin = gaussians[number].origin
+        arrays = _derived(state, number, "ridge1", partial(fit, layers[number], origin))
+        found.append(LayerRidge(rows, origin, ridge.KernelRidge(**arrays)))
+    return found
 
 
 def _unit(vectors: np.ndarray, origin: np.ndarray, narrow: int) -> np.ndarray:
