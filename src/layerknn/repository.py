@@ -24,7 +24,7 @@ from layerknn.search.options import SearchOptions
 from layerknn.store import attachments, snapshot
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Manifest
+from layerknn.store.manifest import CLASSES, CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, Manifest
 from layerknn.store.snapshot import Snapshot
 from layerknn.store.transaction import Transaction, transaction
 
@@ -87,7 +87,7 @@ class Repository:
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        """One name per class index, if names were given."""
+        """One name per class index, if names were given or the classes were changed since."""
         names = self._snapshot.manifest.class_names
         return None if names is None else tuple(names)
 
@@ -277,11 +277,17 @@ class Repository:
             )
 
     def _check_current(self) -> None:
-        """Refuses to go on from rows that another writer has changed."""
-        if manifests.read(self.path).revision != self._origin.revision:
-            raise Error(
-                f"Another writer has changed the rows in {self.path} meanwhile. Repeat this step."
-            )
+        """Refuses to go on from rows or classes that another writer has changed."""
+        now = manifests.read(self.path)
+        if now.metadata.get(CLASSES) != self._metadata.get(CLASSES):
+            raise self._overtaken("classes")
+        if now.revision != self._origin.revision:
+            raise self._overtaken("rows")
+
+    def _overtaken(self, what: str) -> Error:
+        return Error(
+            f"Another writer has changed the {what} in {self.path} meanwhile. Repeat this step."
+        )
 
     def _positions(self, ids: Any) -> np.ndarray:
         return self._snapshot.positions(np.asarray(ids))
@@ -324,6 +330,9 @@ class Repository:
         change = None
         try:
             with transaction(self._snapshot) as change:
+                # The caller's labels would mean other classes.
+                if change.base.classes.renames != self._classes.renames:
+                    raise self._overtaken("classes")
                 yield change
         finally:
             if change is not None:

@@ -1,6 +1,7 @@
 """A run: a folder of rows, its detector and its journal, with all that needs no model."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from layerknn.journal import items, sheets
 from layerknn.journal.journal import FILE, Journal
 from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
-from layerknn.learning import erasure, learn, undo
+from layerknn.learning import class_changes, erasure, learn, undo
 from layerknn.learning.cursor import period_of
 from layerknn.learning.learn import LearnResult
 from layerknn.learning.undo import Removed
@@ -192,7 +193,8 @@ class Run:
         most = None if limit is None else checks.whole_number(limit, "limit")
         with journal.snapshot():
             queue, identity = Queue(journal).listing(), journal.identity(create=False)
-        table = sheets.sheet(queue, most, identity, state.classes)
+            edition = len(journal.all_renames())
+        table = sheets.sheet(queue, most, identity, state.classes, edition)
         if path is not None:
             if (file := checks.absolute(path, "file")).exists():
                 run = state.repository.path
@@ -212,7 +214,8 @@ class Run:
     ) -> Applied:
         """Stores the answers in a filled-in `sheet` or in a report's export, all or none."""
         state, file = self._current(), _existing(path)
-        answers, blank = sheets.read(file, state.repository._classes, encoding, sheet)
+        renames = state.journal.all_renames()
+        answers, blank = sheets.read(file, state.repository._classes, encoding, sheet, renames)
         texts = state.repository._keeps_previews
         applied = Queue(state.journal).review_rows(file, answers, str(reviewer), texts)
         return replace(applied, unanswered=blank)
@@ -247,6 +250,29 @@ class Run:
         """Brings back the rows and the detector from before the last `learn`. Answers stay."""
         state = self._latest()
         self.last_removal = undo.undo(_writable(state), state.journal)
+        return self.refresh()
+
+    def add_classes(self, names: Sequence[str | int]) -> Self:
+        """Appends classes that the model does not have, all or none. Returns the run.
+
+        Reviewers can answer with them at once, and `learn` stores those answers. No verdict changes
+        until then.
+        """
+        class_changes.add(_writable(self._latest()), names)
+        return self.refresh()
+
+    def rename_classes(self, names: Mapping[Any, str | int]) -> Self:
+        """Renames classes in the rows, the detector and the journal, all or none. Returns the run.
+
+        Classes that then share a name become one, and later ones move up to close the gap. A merge
+        cannot be undone. If the call is cut short, the same call finishes it.
+
+        Args:
+            names: From each class to its new name. All apply at once, so two classes may swap. A
+                key may also be a class that only the journal has, from an earlier model.
+        """
+        state = self._latest()
+        class_changes.rename(_writable(state), state.journal, names)
         return self.refresh()
 
     def erase(self, ids: Any = None, *, records: Any = None) -> Self:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -24,18 +24,52 @@ _CLASS_NAMES = Either("class_names", "--class-names")
 
 
 @dataclass(frozen=True)
+class Rename:
+    """One call of `rename_classes`, as a run and its journals remember it.
+
+    Attributes:
+        key: Tells it from any other.
+        model: The model key of the run that made it.
+        before: The `distinct` names of the run's classes, and then of any that only a journal had.
+        after: What each of those is called afterwards.
+    """
+
+    key: str
+    model: str
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+    def applied(self, label: str, by_index: bool) -> str:
+        """The new name of the class that `label` stood for, or else `label`."""
+        known = self._classes
+        readable = by_index or key_of(label) in known._loosely
+        index = known.parse(label) if readable else None
+        return label if index is None or index == UNKNOWN else self.after[index]
+
+    @cached_property
+    def _classes(self) -> "Classes":
+        return Classes(len(self.before), self.before)
+
+
+@dataclass(frozen=True)
 class Classes:
-    """The classes in the order of the model's scores.
+    """The classes of a model in the order of its scores, or those of a run, which begin as these.
 
     Attributes:
         names: What people call them.
         values: What the model calls them, such as an estimator's `classes_`, unless those are the
             indices. If any is a number or a numeral, a number stands for that one and is no index.
+        columns: The index of each of the model's classes, once a run's classes have changed.
+        former: The index for each name or value that a rename has put out of use.
+        renames: The run's renames, oldest first.
     """
 
     count: int
     names: Sequence[str] | None = None
     values: Sequence[str | float] | None = None
+    columns: tuple[int, ...] | None = None
+    former: Mapping[str, int] = field(default_factory=dict)
+    renames: tuple[Rename, ...] = ()
 
     @classmethod
     def named(cls, count: int, given: Any) -> Self:
@@ -72,11 +106,23 @@ class Classes:
         """These classes for arrays of indices, in which a number is never the model's value."""
         return replace(self, values=None) if self._by_value else self
 
+    @cached_property
+    def today(self) -> Self:
+        """These classes, for a label that must not be a former name."""
+        return replace(self, former={}) if self.former else self
+
+    def also_called(self, run: "Classes") -> Self:
+        """A model's classes, which then also go by the names that a `run` has for them."""
+        own = {index: place for place, index in reversed(list(enumerate(run.columns or ())))}
+        names = {**run.former, **{name: index for index, name in enumerate(run.names or ())}}
+        return replace(self, former={x: own[index] for x, index in names.items() if index in own})
+
     def parse(self, label: Any) -> int | None:
         """The index that `label` stands for, or `UNKNOWN`. None if it names no one class.
 
         A text is a name or a value, exactly or but for case, spacing and a number's spelling. Where
-        no class is called by a number, digits are an index. What is left may be a word for unknown.
+        no class is called by a number, digits are an index. What is left may be a former name, or a
+        word for unknown.
         """
         if samples.is_gap(label) or not np.isscalar(label):
             return None
@@ -90,6 +136,8 @@ class Classes:
             return self._loosely[key]
         if (number := whole(text)) is not None and not self._numerals:
             return self._of_number(number)
+        if key in self._formerly:
+            return self._formerly[key]
         return UNKNOWN if is_unknown(text) else None
 
     def index(self, label: Any) -> int:
@@ -125,6 +173,8 @@ class Classes:
         shown = f'"{label:.200}"' if isinstance(label, str) else f"{label!r:.200}"
         if isinstance(label, str) and key_of(label) in self._loosely:
             return f"{shown} fits several classes, so give its index."
+        if (now := self._formerly.get(key_of(str(label)))) is not None:
+            return f"{shown} is no longer a class. It is now {some([self.spelling(now)])}."
         known = [*(self.names or ()), *map(samples.spelt, self.values or ())]
         listed = self.values if self._by_value else self.names
         if isinstance(label, str) and known and self.count > 8:
@@ -133,7 +183,8 @@ class Classes:
             hint = f"They are {some(listed, 8)}."
         else:
             hint = f"They have no names, and their indices run from 0 to {self.count - 1}."
-        return f"{shown} is not one of the model's classes. {hint}"
+        whose = "the run's" if self.columns else "the model's"
+        return f"{shown} is not one of {whose} classes. {hint}"
 
     def name(self, index: int) -> str | int:
         """A class's name, or its index if it has none."""
@@ -176,6 +227,7 @@ class Classes:
     def _of_number(self, number: Any) -> int | None:
         if self._by_value:
             found = self._valued.get(number, self._valued.get(samples.spelt(number)))
+            found = self._formerly.get(key_of(samples.spelt(number))) if found is None else found
         else:
             found = int(number) if 0 <= number < self.count and number == int(number) else None
         return UNKNOWN if found is None and number == UNKNOWN else found
@@ -191,6 +243,10 @@ class Classes:
     @cached_property
     def _valued(self) -> dict[Any, int]:
         return {value: index for index, value in enumerate(self.values or ())}
+
+    @cached_property
+    def _formerly(self) -> dict[str | int, int]:
+        return {key_of(name): index for name, index in self.former.items()}
 
     @cached_property
     def _uses(self) -> Counter[str | int]:
@@ -213,6 +269,21 @@ class Classes:
                 own[name] = None if name in own else index
             found |= own
         return found
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Classes may share a name, as ImageNet's two cranes do. The later ones get their count."""
+    met: Counter[str] = Counter()
+    found = []
+    for name in names:
+        met[name] += 1
+        found.append(name if met[name] == 1 else f"{name}\t{met[name]}")
+    return found
+
+
+def renumbered(labels: np.ndarray, places: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Each label's entry of `places`. Negative labels, such as `UNKNOWN`, stay as they are."""
+    return np.where(labels < 0, labels, np.asarray(places, labels.dtype)[labels.clip(0)])
 
 
 def key_of(label: str) -> str | int:

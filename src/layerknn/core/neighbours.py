@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import Classes
+from layerknn.core.classes import Classes, renumbered
 from layerknn.core.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -162,6 +162,16 @@ def concatenate(tables: Sequence[NeighborTable]) -> NeighborTable:
 def changed(table: NeighborTable, **fields: Any) -> NeighborTable:
     """`dataclasses.replace` that does not spell out string ids."""
     return replace(table, ids=vars(table)["ids"], **fields)
+
+
+def relabelled(table: NeighborTable, places: np.ndarray) -> NeighborTable:
+    """The table with each class at its entry of `places`, also in the evidence's `..._classes`."""
+    evidence = {
+        name: renumbered(x, places) if name.endswith("_classes") else x
+        for name, x in (table._evidence or {}).items()
+    }
+    labels = renumbered(table.labels, places)
+    return changed(table, labels=labels, _counts=None, _evidence=evidence or None)
 
 
 def ids_at(table: NeighborTable, index: Any) -> np.ndarray:

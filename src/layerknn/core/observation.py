@@ -1,14 +1,14 @@
 """Everything that is known about some inputs, joined in one type."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from layerknn.core import neighbours
 from layerknn.core import outputs as model_outputs
-from layerknn.core.classes import UNKNOWN, checked_indices
+from layerknn.core.classes import UNKNOWN, checked_indices, renumbered
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.outputs import Outputs
@@ -38,8 +38,12 @@ class Observation:
     def of(
         cls, table: Any, outputs: Any, kind: str = "auto", labels: Any = None, classes: int = 0
     ) -> Self:
-        """Checks a table, outputs and labels against one another, and any number of `classes`."""
+        """Checks a table, outputs and labels against one another, and any number of `classes`.
+
+        The outputs are as the model gave them, and are read in the classes of the table's run.
+        """
         read = model_outputs.read(outputs, len(neighbours.checked(table)), kind)
+        read = read.in_classes(table._classes)
         if classes not in (0, read.classes):
             raise ArgumentError(
                 f"The detector was fitted on {classes} classes, but the outputs have "
@@ -76,6 +80,20 @@ class Observation:
     def evidence(self) -> neighbours.Evidence:
         """What `layerknn.search.geometry` measured, for a step that cannot do without it."""
         return neighbours.required_evidence(self.table)
+
+    def without(self, classes: Sequence[int]) -> Self:
+        """These inputs without some classes that the model lacks, whose labels become `UNKNOWN`."""
+        if not classes:
+            return self
+        kept = np.delete(np.arange(self.outputs.classes), classes)
+        places = np.full(self.outputs.classes, UNKNOWN)
+        places[kept] = np.arange(len(kept))
+        return replace(
+            self,
+            table=neighbours.relabelled(self.table, places),
+            outputs=self.outputs.without(classes),
+            labels=None if self.labels is None else renumbered(self.labels, places),
+        )
 
     def __len__(self) -> int:
         return len(self.table)

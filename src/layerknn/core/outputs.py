@@ -1,13 +1,14 @@
 """What a model computed: its activations, and its logits or probabilities in one form."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from layerknn.core import checks
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Option
 
 KINDS = ("logits", "probabilities")
@@ -17,6 +18,8 @@ _SUM_TOLERANCE = 0.02
 _LEAST_PROBABILITY = 1e-45
 # Masked classes have logits like −1e9 or −inf. The exponential of this is still above 0 in float64.
 _LEAST_LOG_PROBABILITY = -700.0
+# What a class gets that the model lacks. Evidence can overrule it, as it could not a zero.
+_LACKING = float(np.log(1e-4))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,16 +27,48 @@ class Outputs:
     """What a model said about n inputs. Its other forms are worked out when they are first used.
 
     Attributes:
-        values: The checked outputs, (n, classes) or (n, 1).
+        values: The checked outputs as the model gave them, (n, its classes) or (n, 1).
         kind: `"logits"` or `"probabilities"`.
+        columns: The run's class for each of the model's, unless they are the same. All other forms
+            are in the run's classes.
+        added: How many of those the model lacks.
     """
 
     values: np.ndarray
     kind: str
+    columns: tuple[int, ...] | None = None
+    added: int = 0
+
+    @cached_property
+    def classes(self) -> int:
+        return len(set(self.columns)) + self.added if self.columns else max(self.values.shape[1], 2)
 
     @property
-    def classes(self) -> int:
-        return max(self.values.shape[1], 2)
+    def lacking(self) -> np.ndarray:
+        """Which classes the model has no score for, (classes,). None of them is a `prediction`."""
+        return ~np.isin(np.arange(self.classes), self.columns or range(self.classes))
+
+    @property
+    def own(self) -> Self:
+        """These outputs in the model's own classes."""
+        return replace(self, columns=None, added=0) if self.columns else self
+
+    def in_classes(self, classes: Classes) -> Self:
+        """These outputs, read in the classes of a run."""
+        if classes.columns is None:
+            return self
+        if (own := max(self.values.shape[1], 2)) != len(classes.columns):
+            raise ArgumentError(
+                f"The run's model has {len(classes.columns)} classes, but the outputs have {own}. "
+                "Pass them as the model gives them, also after classes were added or merged."
+            )
+        return self._with(classes.columns, classes.count)
+
+    def without(self, classes: Sequence[int]) -> Self:
+        """These outputs as if some `lacking` classes had never been added."""
+        columns = np.array(self.columns or range(self.classes))
+        columns -= np.searchsorted(classes, columns)
+        return self._with(tuple(columns.tolist()), self.classes - len(classes))
 
     @property
     def prediction(self) -> np.ndarray:
@@ -56,17 +91,23 @@ class Outputs:
         return self._converted[3]
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(self.values[rows], self.kind)
+        return replace(self, values=self.values[rows])
+
+    def _with(self, columns: tuple[int, ...], count: int) -> Self:
+        if columns == tuple(range(count)):
+            return replace(self, columns=None, added=0)
+        return replace(self, columns=columns, added=count - len(set(columns)))
 
     @cached_property
     def _converted(self) -> tuple[Any, ...]:
-        return (_from_logits if self.kind == "logits" else _from_probabilities)(self.values)
+        own = (_from_logits if self.kind == "logits" else _from_probabilities)(self.values)
+        return _in_classes(np.array(self.columns), self.classes, *own) if self.columns else own
 
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:
     """The outputs of successive batches. They are probabilities only if all batches' are."""
     kind = "logits" if any(part.kind == "logits" for part in parts) else "probabilities"
-    return Outputs(np.concatenate([part.values for part in parts]), kind)
+    return replace(parts[0], values=np.concatenate([part.values for part in parts]), kind=kind)
 
 
 def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
@@ -114,7 +155,7 @@ def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
 
 def look_like_probabilities(outputs: Outputs) -> bool:
     """Whether what was read as logits is, beyond coincidence, probabilities."""
-    logits = outputs.logits
+    logits = outputs.own.logits
     return logits is not None and len(logits) >= 8 and bool(_could_be_probabilities(logits).all())
 
 
@@ -152,6 +193,32 @@ def _from_logits(array: np.ndarray) -> tuple[Any, ...]:
     totals = np.exp(values).sum(axis=1)
     values -= np.log(totals)[:, None]
     return logits.argmax(axis=1), 1 / totals, values, logits
+
+
+def _in_classes(
+    columns: np.ndarray,
+    count: int,
+    prediction: np.ndarray,
+    confidence: np.ndarray,
+    logs: np.ndarray,
+    logits: np.ndarray | None,
+) -> tuple[Any, ...]:
+    """The model's forms in `count` classes. Those that share a class add up their probabilities.
+
+    What an added class gets is not taken from the others, so that adding changes no confidence.
+    """
+    rows, best = np.arange(len(logs)), logs.max(axis=1)
+    found = np.repeat(np.minimum(_LACKING, best - 1)[:, None], count, axis=1)
+    found[:, columns] = logs
+    prediction = columns[prediction]
+    if len(merged := np.flatnonzero(np.bincount(columns) > 1)):
+        for index in merged:
+            found[:, index] = np.logaddexp.reduce(logs[:, columns == index], axis=1).clip(max=0)
+        prediction = np.where(found.max(axis=1) > best, found.argmax(axis=1), prediction)
+        confidence = np.minimum(confidence * np.exp(found[rows, prediction] - best), 1)
+    if logits is not None:
+        logits = found + (logits.max(axis=1) - best)[:, None]
+    return prediction, confidence, found, logits
 
 
 class Activations(Mapping[str, np.ndarray]):

@@ -64,7 +64,9 @@ def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
 def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
     """The class index of each of a data file's `labels`, which maps them to their places."""
     found = placed(labels, classes)
-    named = set(map(key_of, [*(classes.names or ()), *map(str, classes.values or ())]))
+    named = set(
+        map(key_of, [*(classes.names or ()), *map(str, classes.values or ()), *classes.former])
+    )
     others = [label for label in labels if key_of(label) not in named]
     if classes.names and (numbers := [x for x in others if found[x] != UNKNOWN]):
         # One number among names is more likely a slip than an index.

@@ -81,6 +81,8 @@ def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
     """The fields of both, side by side."""
     entries = vars(scorer) | vars(policy)
     entries |= {"classes": scorer.classes.count, "class_names": scorer.classes.names}
+    if not scorer.unrated:
+        del entries["unrated"]
     if budget := policy.budget:
         entries["budget"] = {name: x for name, x in vars(budget).items() if name != "asked"}
     if curve := policy.curve:
@@ -132,6 +134,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
     outline: _Outline = schema.converted(content, _Outline)
     checks.choice(outline.method, "method", METHODS)
+    content.setdefault("unrated", [])
     if content["budget"] is not None:
         content["budget"]["asked"] = content["asked"]
     types: dict[str, Any] = {}
@@ -159,6 +162,9 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")
     known = all((x.answers <= classes).all() for x in scorer.forecasts.values())
     _require(known, "a forecast has an unknown class")
+    unrated = list(scorer.unrated)
+    in_order = unrated == sorted(set(unrated)) and max(unrated, default=0) < classes
+    _require(in_order and len(unrated) < classes - 1, "its added classes are out of order")
     _require(scorer.fitted_on.layer < layers, "its sketch is of an unknown layer")
     _require((policy.budget is not None) == asked.budgeted, "its budget is not the one asked for")
     if budget := policy.budget:

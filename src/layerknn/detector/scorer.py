@@ -21,7 +21,7 @@ from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
 from layerknn.detector.leaks import Sketch
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
-from layerknn.detector.schema import Array
+from layerknn.detector.schema import Array, Count
 
 LEAST_SAMPLES = 10
 # Shares that are worked on at once.
@@ -134,6 +134,8 @@ class Scorer:
 
     Attributes:
         classes: Their names are those of the repository that it was fitted on.
+        unrated: The classes that were added since then. It gives them no share, and takes their
+            rows for `UNKNOWN` ones, so adding a class changes no score.
         cautious: Whether it has the three rules of `Rating`, which format 1 lacks.
         forecasts: One for each of `ANSWERS`.
         fitted_samples: 0 where the file does not say.
@@ -144,6 +146,7 @@ class Scorer:
     k: Annotated[int, Meta(ge=1, le=checks.MAX_K)]
     output_kind: str
     classes: Classes
+    unrated: tuple[Count, ...] = ()
     origin: Origin
     model: EvidenceModel | PaperModel
     ood: Novelty
@@ -195,13 +198,15 @@ class Scorer:
 
     def classes_of(self, table: Any) -> Classes:
         """Its classes, under the names that the repository of `table` now has for them."""
-        return replace(self.classes, names=checked(table)._classes.names or self.classes.names)
+        now = checked(table)._classes
+        return replace(self.classes, names=now.names or self.classes.names, former=now.former)
 
     def moved_to(self, observation: Observation) -> Self:
         """Adapts the scorer to the origin of `observation`.
 
         With fewer rows every input lies farther away, which does not make it a stranger.
         """
+        observation = observation.without(self.unrated)
         ood, model = self.ood.referred_to(observation).admitting(observation), self.model
         if isinstance(model, EvidenceModel):
             model = model.admitting(observation)
@@ -212,10 +217,18 @@ class Scorer:
     ) -> Iterator[tuple[Observation, Rating]]:
         """Rates the inputs in one block or more, each small enough for arrays over all classes."""
         step = max(1, _BLOCK // self.classes.count)
+        model, rated = self.model, np.delete(np.arange(self.classes.count + 1), self.unrated)
+        if self.unrated and isinstance(model, EvidenceModel):
+            model = replace(model, biases=model.biases[rated])
+        if self.unrated and screen:
+            screen = replace(screen, model=replace(screen.model, biases=screen.model.biases[rated]))
         for first in range(0, max(len(observation), 1), step):
             block = observation if len(observation) <= step else observation[first : first + step]
-            shares, signals = self.model.all_shares(block), self.ood.signals(block)
-            score = self.ood.score(block, signals)
+            seen = block.without(self.unrated)
+            shares, signals = model.all_shares(seen), self.ood.signals(seen)
+            score = self.ood.score(seen, signals)
             far = self.ood.remoteness(signals) > self.ood.limit if self.cautious else None
-            screened = screen.rules_out(block) if screen else None
+            screened = screen.rules_out(seen) if screen else None
+            if self.unrated:
+                shares = np.insert(shares, np.searchsorted(rated, self.unrated), 0, axis=1)
             yield block, Rating(shares, block.outputs.prediction, score, far, screened)

@@ -18,11 +18,13 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes, Rename, renumbered
 from layerknn.core.errors import Either, Error, some
+from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
+from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
-from layerknn.journal import database, payloads, schema
+from layerknn.journal import database, numbering, payloads, schema
 from layerknn.journal.database import LISTED, Database, listed, setting
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
@@ -34,6 +36,8 @@ BYTES_PER_RECORD = 1_000
 LEAST_LIMIT = 10**6
 _DROPPED_AT_ONCE = 64
 _CLASS_BUDGETS = frozenset(["class_risk", "class_miss"])
+# Beside a detector's guarantees, the numbers of its classes, unless those are its model's.
+_NUMBERS = "classes"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class DetectorRecord:
         model: The `_model_key` of its run.
         guarantees: The fields of its `Guarantees`. Format 1 kept only the first two. A budget
             for a class that this run lacks is left out.
-        drift: Its `DriftReference` as JSON values, if it has one.
+        drift: Its `DriftReference` as JSON values, if it has one. That of this run's model counts
+            today's classes.
     """
 
     number: int
@@ -93,7 +98,8 @@ class Journal:
 
     Classes come and go as the indices of `class_names`. `model` is the `_model_key` of the run:
     evidence and vectors that another model left are not handed out. `encoded` are the layers of
-    the run's encoder, and `features` the names of its columns.
+    the run's encoder, and `features` the names of its columns. `classes` are the run's, and tell
+    how they have changed.
     """
 
     def __init__(
@@ -103,9 +109,12 @@ class Journal:
         model: str = "",
         encoded: Sequence[str] = (),
         features: Sequence[str] = (),
+        classes: Classes | None = None,
     ) -> None:
         self.path, self.model, self.encoded, self.features = path, model, encoded, features
         self.class_names = None if class_names is None else tuple(class_names)
+        count = len(self.class_names or ()) or checks.MAX_CLASSES
+        self.classes = classes or Classes(count, self.class_names)
         self.database = Database(path)
 
     @classmethod
@@ -114,18 +123,44 @@ class Journal:
         place = repository.path if path is None else checks.absolute(path, "journal")
         file = place / FILE if place.is_dir() else place
         names, features = repository.class_names, repository._feature_names or ()
-        return cls(file, names, repository._model_key, repository._encoded, features)
+        model, encoded = repository._model_key, repository._encoded
+        return cls(file, names, model, encoded, features, repository._classes)
 
     def is_like(self, other: "Journal") -> bool:
         """Whether both read one file for the same model and classes."""
-        return all(getattr(self, x) == getattr(other, x) for x in ("path", "model", "class_names"))
+        return all(getattr(self, x) == getattr(other, x) for x in ("path", "model", "classes"))
 
     def snapshot(self) -> AbstractContextManager[object]:
         """A context in which all that this thread reads, also of the queue, is of one moment."""
         return self.database.reading()
 
     def translation(self, connection: sqlite3.Connection, writing: bool = False) -> Translation:
-        return payloads.translation(connection, self.class_names, writing)
+        """`writing` first gives the journal any of the run's classes and renames that it lacks."""
+        found = self._numbering(connection)
+        if writing:
+            found.keep(connection)
+        return found.translation
+
+    def names(self) -> tuple[str, ...]:
+        """The names of all classes that the journal has met, also those that this run lacks."""
+        with self.database.reading() as connection:
+            return self._numbering(connection).names
+
+    def all_renames(self) -> tuple[Rename, ...]:
+        """The renames of this run and of any other that wrote here, oldest first."""
+        with self.database.reading() as connection:
+            return self._numbering(connection).renames
+
+    def lacks_renames(self) -> bool:
+        """Whether the file still has names that this run has replaced."""
+        with self.database.reading() as connection:
+            return self._numbering(connection).behind and bool(setting(connection, "last_record"))
+
+    def take_up_renames(self) -> None:
+        """Writes the run's renames into the file, so that a run that is built later reads it."""
+        if self.lacks_renames():
+            with self.database.writing() as connection:
+                self.translation(connection, writing=True)
 
     def identity(self, create: bool = True) -> str:
         """A random name that no other journal has. Without a file, it lasts only with `create`."""
@@ -142,7 +177,7 @@ class Journal:
                 "SELECT number, key, model, layers, coalesce(arguments, '{}'), drift "
                 "FROM detectors LEFT JOIN guarantees ON detector = number ORDER BY number"
             ).fetchall()
-            outward = self.translation(connection).outward
+            outward, places = self.translation(connection).outward, self.places(connection)
         return [
             DetectorRecord(
                 number,
@@ -150,10 +185,28 @@ class Journal:
                 model,
                 tuple(json.loads(layers)),
                 _renumbered(json.loads(guarantees), outward),
-                json.loads(drift),
+                _drift(drift, layers, places.get(number), self.classes.count),
             )
             for number, key, model, layers, guarantees, drift in rows
         ]
+
+    def places(self, connection: sqlite3.Connection) -> dict[int, np.ndarray]:
+        """For each detector of this model that had other classes, today's index of each of them.
+
+        The neighbours' classes in its records are numbered as it numbered them.
+        """
+        rows = connection.execute(
+            "SELECT number, coalesce(arguments, '{}') FROM detectors "
+            "LEFT JOIN guarantees ON detector = number WHERE model = ?",
+            [self.model],
+        )
+        outward, found = self.translation(connection).outward, {}
+        for number, arguments in rows.fetchall():
+            numbers = json.loads(arguments).get(_NUMBERS)
+            places = self.classes.columns if numbers is None else tuple(outward(numbers).tolist())
+            if places and places != tuple(range(self.classes.count)):
+                found[number] = np.array(places)
+        return found
 
     def enrolled(
         self, connection: sqlite3.Connection, detector: Detector, key: str, now: float, first: int
@@ -170,7 +223,10 @@ class Journal:
             (key, now, self.model, layers, drift, first),
         ).lastrowid
         assert number is not None
-        arguments = _renumbered(vars(policy.asked), self.translation(connection).inward)
+        inward = self.translation(connection).inward
+        arguments = _renumbered(vars(policy.asked), inward)
+        if self.classes.columns:
+            arguments[_NUMBERS] = inward(np.arange(self.classes.count)).tolist()
         query = "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)"
         connection.execute(query, (number, json.dumps(arguments)))
         return number
@@ -198,22 +254,23 @@ class Journal:
             return self._labelled(connection, verdicts, "spot_check")
 
     def surroundings(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Those of one detector's records that exist, in order, and two of their drift signals.
-
-        The classes in `nearby` are numbered as that detector numbered them.
-        """
+        """Those of one detector's records that exist, in order, and two of their drift signals."""
         with self.database.reading() as connection:
             rows = connection.execute(
-                f"SELECT number, distances, nearby FROM records WHERE number IN {LISTED} "
+                f"SELECT number, distances, nearby, detector FROM records WHERE number IN {LISTED} "
                 "ORDER BY number",
                 [listed(numbers)],
             ).fetchall()
+            places = self.places(connection).get(rows[0][3]) if rows else None
 
         def column(place: int, kind: str) -> np.ndarray:
             values = np.frombuffer(b"".join([row[place] for row in rows]), kind)
             return values.reshape(len(rows), len(values) // max(len(rows), 1))
 
-        return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), column(2, "<i4")
+        nearby = column(2, "<i4")
+        if places is not None:
+            nearby = renumbered(nearby, places.clip(NO_CLASS))
+        return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), nearby
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
         """The inputs' ids or positions, by record number."""
@@ -247,17 +304,16 @@ class Journal:
                 return
             query = f"SELECT number, label FROM items WHERE label IN {LISTED} ORDER BY number"
             found = dict(connection.execute(query, [listed(lacking)]))
-            names = json.loads(setting(connection, "classes"))
+            names = self._numbering(connection).names
         if found:
             raise Error(
                 f"This run has no class {some(names[x] for x in sorted({*found.values()}))}, which "
-                f"is the answer to the records {some(found)} in {self.path}. If the class was "
-                "renamed or dropped, export the answers with the run that has it (",
-                Either("write_reviews", "layerknn journal RUN --out FILE"),
-                '), change those labels to the new name or to "unknown", and give this run the '
-                "file (",
-                Either("review_file", "layerknn review RUN FILE"),
-                ").",
+                f"is the answer to the records {some(found)} in {self.path}. If this run "
+                "calls it otherwise, say so with ",
+                Either("rename_classes({old: new})", "layerknn rename-classes RUN OLD NEW"),
+                ". If its model lacks the class, add it with ",
+                Either("add_classes", "layerknn add-classes RUN NAME"),
+                '. If it was dropped, answer those records again, such as with "unknown".',
             )
 
     def size(self) -> dict[str, int]:
@@ -298,6 +354,9 @@ class Journal:
                     ".",
                 )
 
+    def _numbering(self, connection: sqlite3.Connection) -> numbering.Numbering:
+        return numbering.read(connection, self.classes, self.model)
+
     def _observations(self, numbers: Iterable[int], column: str) -> list[tuple[int, Any]]:
         with self.database.reading() as connection:
             return connection.execute(
@@ -333,11 +392,18 @@ def _numbered_arrays(rows: list[tuple[int, bytes]]) -> tuple[np.ndarray, dict[st
 
 def _renumbered(arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]) -> dict[str, Any]:
     """The fields of some `Guarantees`, with their classes in another numbering."""
-    found = dict(arguments)
+    found = {name: x for name, x in arguments.items() if name != _NUMBERS}
     for name in found.keys() & _CLASS_BUDGETS:
-        budgets = (ClassBudget(tuple(sorted(renumber(x).tolist())), y) for x, y in found[name])
-        found[name] = tuple(sorted(x for x in budgets if min(x.classes) >= 0))
+        budgets = (ClassBudget(tuple(np.unique(renumber(x)).tolist()), y) for x, y in found[name])
+        found[name] = class_changes.strictest(x for x in budgets if min(x.classes) >= 0)
     return found
+
+
+def _drift(stored: str, layers: str, places: np.ndarray | None, count: int) -> Any:
+    if (content := json.loads(stored)) is None or places is None:
+        return content
+    reference = DriftReference.from_json(content, len(json.loads(layers)), len(places))
+    return class_changes.drift_reference(reference, places, count).to_json()
 
 
 def _limit(connection: sqlite3.Connection) -> int:

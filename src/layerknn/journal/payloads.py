@@ -3,19 +3,18 @@
 import json
 import math
 import sqlite3
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN, key_of
+from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
-from layerknn.journal import database, schema
+from layerknn.journal import schema
 
 SUGGESTIONS = 5
 SKETCH = 128
@@ -167,44 +166,6 @@ def stacked(blobs: Iterable[bytes]) -> dict[str, np.ndarray]:
 
 # Nearly all rows of one table have the same header.
 _header = lru_cache(maxsize=8)(json.loads)
-
-
-def translation(
-    connection: sqlite3.Connection, names: tuple[str, ...] | None, writing: bool = False
-) -> Translation:
-    """Classes without names go by their index. `writing` adds those that the journal lacks."""
-    if names is None:
-        return Translation()
-    stored = database.setting(connection, "classes")
-    found, extended = _between(stored, names)
-    if writing and extended != stored:
-        database.put(connection, "classes", extended)
-    return found
-
-
-@lru_cache(maxsize=8)
-def _between(stored: str, names: tuple[str, ...]) -> tuple[Translation, str]:
-    """A name that the run spells otherwise, but for case and spacing, is the same class."""
-    own, known = list(_distinct(names)), json.loads(stored)
-    exactly = {name: index for index, name in enumerate(own)}
-    uses = Counter(map(key_of, own))
-    loosely = {key: index for index, name in enumerate(own) if uses[key := key_of(name)] == 1}
-    to_run = [exactly.get(name, loosely.get(key_of(name), UNKNOWN)) for name in known]
-    new = sorted(set(range(len(own))).difference(to_run))
-    known, to_run = [*known, *(own[index] for index in new)], to_run + new
-    if to_run == list(range(len(own))):
-        return Translation(), json.dumps(known)
-    places = {index: place for place, index in reversed(list(enumerate(to_run)))}
-    to_journal = np.array([places[index] for index in range(len(own))])
-    return Translation(to_journal, np.array(to_run)), json.dumps(known)
-
-
-def _distinct(names: Sequence[str]) -> Iterator[str]:
-    """Classes may share a name, as ImageNet's two cranes do. The later ones get their count."""
-    met: Counter[str] = Counter()
-    for name in names:
-        met[name] += 1
-        yield name if met[name] == 1 else f"{name}\t{met[name]}"
 
 
 def _looked_up(table: np.ndarray | None, labels: Any) -> np.ndarray:

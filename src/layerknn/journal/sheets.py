@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
 from layerknn.core.errors import ArgumentError, Error, muted, some
 from layerknn.data.labels import placed
 from layerknn.data.tables import writing
@@ -49,10 +50,17 @@ def check_code(identity: str, record: int) -> str:
     return "".join(_LETTERS[byte % 16] for byte in digest)
 
 
-def sheet(queue: Listing, most: int | None, identity: str, classes: Classes) -> "pd.DataFrame":
-    """The first `most` items to hand out: classes by name, and an empty column `label`."""
+def sheet(
+    queue: Listing, most: int | None, identity: str, classes: Classes, edition: int = 0
+) -> "pd.DataFrame":
+    """The first `most` items to hand out: classes by name, and an empty column `label`.
+
+    `edition` counts the journal's renames. Each row's check ends with it, so that the row's label
+    can be read by the names of that time.
+    """
+    mark = f"_{edition}" if edition else ""
     own, inputs = _spelt(queue.own.iloc[:most], classes), queue.inputs.iloc[:most]
-    own = own.assign(label="", check=[check_code(identity, x) for x in own.index.tolist()])
+    own = own.assign(label="", check=[check_code(identity, x) + mark for x in own.index.tolist()])
     if any(isinstance(x, str) and len(x) > MOST_CHARACTERS for x in inputs.to_numpy(object).flat):
         inputs = inputs.map(_shortened)
     return replace(queue, own=own, inputs=inputs).frame().reset_index()
@@ -87,8 +95,12 @@ def read(
     classes: Classes,
     encoding: str | None = None,
     sheet: str | None = None,
+    renames: Sequence[Rename] = (),
 ) -> tuple[list[Answer], int]:
-    """The rows that have a label, and the number of those that have none."""
+    """The rows that have a label, and the number of those that have none.
+
+    `renames` are the journal's. A row that was handed out before some of them follows those.
+    """
     table = open_table(path, [["record", "id"], ["label"]], encoding, sheet)
     label = table.column(["label"], "The answers go in that column.")
     optional = ("record", "check", "id", "prediction", "confidence", "text")
@@ -105,8 +117,13 @@ def read(
             unanswered += 1
     if not rows:
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
-    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
     by_record = columns["record"] is not None
+    for place, (number, typed, found) in enumerate(rows if by_record else ()):
+        code, _, edition = found["check"].strip().partition("_")
+        if code and (not edition or edition.isdecimal()):
+            today = _renamed(typed, renames[int(edition or 0) :], classes)
+            rows[place] = number, today, found | {"check": code}
+    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
     places = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
     predicted = _indices({x: place for x, place in places.items() if x.strip()}, classes)
     answers = [
@@ -167,6 +184,17 @@ def _answered(path: Path) -> set[int | None]:
     return {_number(cells[record]) for _, cells in table if cells[label].strip()}
 
 
+def _renamed(typed: str, renames: Sequence[Rename], classes: Classes) -> str:
+    """Today's spelling of what `typed` meant before `renames`, or else `typed` itself."""
+    name = typed
+    for rename in renames:
+        name = rename.applied(name, by_index=not classes._by_value)
+    if name == typed and not any(typed in rename.before for rename in renames):
+        return typed
+    names = distinct(classes.names or ())
+    return str(classes.spelling(names.index(name))) if name in names else typed
+
+
 def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
     remedy = (
         f'Correct it, write "{classes.spelling(UNKNOWN)}" for an input of no known class, or leave '
@@ -215,6 +243,9 @@ def by_record(records: Any, labels: Any, classes: Classes) -> dict[int, int]:
         )
     answers: dict[int, int] = {}
     answered = [place for place, label in enumerate(given) if not _is_blank(label)]
+    for label in (given[place] for place in answered if classes.former):
+        if classes.today.parse(label) != classes.parse(label):
+            raise ArgumentError(f"The label {classes.problem(label)} No answer was stored.")
     indices = classes.indices([given[place] for place in answered], len(answered))
     for number, label in zip(numbers[answered].tolist(), indices.tolist(), strict=True):
         if answers.setdefault(number, label) != label:

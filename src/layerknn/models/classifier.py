@@ -32,6 +32,7 @@ class Classifier:
     """Turns batches, as the user gave them, into the activations that a run stores and searches.
 
     Attributes:
+        classes: Those that labels are read as. A model that names its answers has its own.
         encoded: The width of each of the encoder's layers.
         settings: How its model is loaded and its data files are read.
         ahead: Prepares the samples before all else, in a network's run from the command line of
@@ -79,6 +80,15 @@ class Classifier:
     def given(self, batch: Batch) -> Batch:
         """The batch in the form that the model, the encoder and the views get."""
         return self.model.given(self.layout.conform(batch))
+
+    def in_classes(self, classes: Classes) -> Self:
+        """This classifier, reading labels as a run's `classes`. Its outputs stay as they are."""
+        if classes.columns is None or classes == self.classes:
+            return self
+        model = self.model
+        if isinstance(model, Opaque):
+            model = replace(model, classes=model.classes.also_called(classes))
+        return replace(self, model=model, classes=classes)
 
     def without_preprocessor(self) -> Self:
         """This classifier, for samples that are a network's inputs already."""

@@ -23,6 +23,8 @@ SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z0-9_]+\.npy")
 ALTERED = "its content does not match its checksum"
 # The keys of the metadata that say how the rows were made.
 RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
+# That of the run's classes, once they are no longer the model's.
+CLASSES = "classes"
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 import numpy as np
 
 from layerknn.core import checks
@@ -16,7 +17,7 @@ from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.models.networks.recipe import Recipe
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
-from layerknn.store.manifest import CLASSIFIER, RECIPE, SHARD_ROWS, Manifest, Shard
+from layerknn.store.manifest import CLASSES, CLASSIFIER, RECIPE, SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard
 
 T = TypeVar("T")
@@ -92,9 +93,20 @@ class Snapshot:
 
     @cached_property
     def classes(self) -> Classes:
-        """The classes, counted by their names or by the model. Without either, up to the limit."""
+        """Today's classes, which are the model's until they are changed."""
+        if (changed := self.manifest.metadata.get(CLASSES)) is None:
+            return self.model_classes
+        names = self.manifest.class_names or ()
+        found = msgspec.convert(changed | {"count": len(names), "values": None}, Classes)
+        return replace(found, names=tuple(names), values=changed["values"])
+
+    @cached_property
+    def model_classes(self) -> Classes:
+        """Counted by their names or by the model. Without either, they go up to the limit."""
         names, recipe = self.manifest.class_names, self.recipe
         count = len(names) if names else recipe.classes if recipe else checks.MAX_CLASSES
+        if changed := self.manifest.metadata.get(CLASSES):
+            names, count = changed["model_names"], len(changed["columns"])
         values = self.manifest.metadata.get(CLASSIFIER, {}).get("values")
         return Classes(count, None if names is None else tuple(names), values)
 

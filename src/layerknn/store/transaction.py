@@ -6,21 +6,22 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import UNKNOWN, checked_indices
+from layerknn.core.class_changes import ClassChange
+from layerknn.core.classes import UNKNOWN, checked_indices, renumbered
 from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.files import create, sync_folder, writing_to
 from layerknn.core.wording import in_bytes
 from layerknn.store import attachments, shards
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store.manifest import SHARD_ROWS, Manifest, Shard
+from layerknn.store.manifest import CLASSES, SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.snapshot import Snapshot, latest
 
@@ -120,6 +121,19 @@ class Transaction:
                 file = ShardWriter(self._folder, []).save("labels", updated)
             self._shards[index] = replace(shard, files={**shard.files, "labels": file})
             self._revise(self._shards[index])
+
+    def change_classes(self, change: ClassChange) -> None:
+        """Gives the run other classes, and its rows their indices among those."""
+        state, classes = self.staged(), change.classes
+        entry = {name: x for name, x in asdict(classes).items() if name not in ("count", "names")}
+        self.metadata[CLASSES] = entry | {"model_names": state.model_classes.names}
+        self._next = replace(self._next, class_names=list(classes.names or ()))
+        self._class_count = classes.count
+        if change.merges:
+            # Also where no row has such a label, since earlier tables and proofs no longer fit.
+            self._move_revision([str(change.places)])
+            if len(state):
+                self.relabel(state.ids, renumbered(state.labels, change.places))
 
     def remove(self, ids: Any) -> None:
         """Writes the shards of some rows again without them, keeping the changes so far."""
@@ -247,7 +261,10 @@ class Transaction:
 
     def _revise(self, shard: Shard) -> None:
         """Moves the revision on by content, so that the same changes give the same revision."""
-        parts = [self._next.revision, *sorted(file.sha256 for file in shard.files.values())]
+        self._move_revision(sorted(file.sha256 for file in shard.files.values()))
+
+    def _move_revision(self, content: list[str]) -> None:
+        parts = [self._next.revision, *content]
         revision = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
         self._next = replace(self._next, revision=revision)
 

@@ -1,6 +1,6 @@
 """What the model says about changed copies of an input that keep its class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
@@ -40,8 +40,9 @@ class Views:
                 "views."
             )
         classes = candidates.classes.clip(max=observation.outputs.classes - 1)
+        own = observation.outputs
         viewed = (
-            outputs.read(x, len(observation), observation.outputs.kind)
+            replace(own, values=outputs.read(x, len(observation), own.kind).values)
             for x in observation.views.swapaxes(0, 1)
         )
         logs = [np.take_along_axis(x.log_probabilities, classes, axis=1) for x in viewed]

@@ -1,0 +1,134 @@
+"""Which class each of a journal's class numbers stands for, through all renames.
+
+A number never changes, so a rename writes no record again. It changes the number's name, and after
+a merge several numbers share one. The journal also keeps its renames, each with the names that it
+had before. A reader applies those of its run's renames that the journal lacks, and the next writer
+stores the result.
+"""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from layerknn.core import checks
+from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, key_of
+from layerknn.journal.payloads import Translation
+
+_NAMES, _RENAMES = "classes", "renames"
+_Steps = list[tuple[Rename, list[str]]]
+"""Each rename, with the name that each number had before it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """A journal's class numbers, as one run sees them.
+
+    Attributes:
+        names: Each number's name.
+        renames: The journal's, and then those of the run that it lacks.
+        behind: Whether it lacks any.
+        changes: The settings that a writer has to store, with their values.
+    """
+
+    translation: Translation
+    names: tuple[str, ...] = ()
+    renames: tuple[Rename, ...] = ()
+    behind: bool = False
+    changes: tuple[tuple[str, str], ...] = ()
+
+    def keep(self, connection: sqlite3.Connection) -> None:
+        for change in self.changes:
+            connection.execute(
+                "INSERT INTO settings (name, value) VALUES (?, ?) "
+                "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+                change,
+            )
+
+
+def read(connection: sqlite3.Connection, classes: Classes, model: str) -> Numbering:
+    """The numbering for a run with these classes and this model key."""
+    query = "SELECT name, value FROM settings WHERE name IN (?, ?)"
+    stored = dict(connection.execute(query, (_NAMES, _RENAMES)).fetchall())
+    known, history, names = stored[_NAMES], stored.get(_RENAMES, "[]"), classes.names
+    if names is None:
+        # They go by their index, which a run like this one may have made their name since.
+        if classes.count == checks.MAX_CLASSES or not _began_as_numbers(known, history):
+            return Numbering(Translation())
+        names = list(map(str, range(classes.count)))
+    return _between(known, history, tuple(names), classes.renames, model)
+
+
+@lru_cache(maxsize=8)
+def _began_as_numbers(stored: str, history: str) -> bool:
+    steps = msgspec.json.decode(history, type=_Steps)
+    return (steps[0][1] if steps else json.loads(stored))[:2] == ["0", "1"]
+
+
+@lru_cache(maxsize=8)
+def _between(
+    stored: str, history: str, names: tuple[str, ...], renames: tuple[Rename, ...], model: str
+) -> Numbering:
+    known, steps, own = (
+        json.loads(stored),
+        msgspec.json.decode(history, type=_Steps),
+        distinct(names),
+    )
+    taken = {rename.key for rename, _ in steps}
+    pending = [rename for rename in renames if rename.key not in taken]
+    for rename in pending:
+        places, new = _matched(known, steps, rename.before)
+        steps.append((rename, known := known + new))
+        known = [x if y == UNKNOWN else rename.after[y] for x, y in zip(known, places, strict=True)]
+    earlier = [] if pending else _before_unseen(steps, own, renames, model)
+    to_run, new = _matched(earlier + known[len(earlier) :], steps, own)
+    changes = {_NAMES: json.dumps(known + new)} if new or pending else {}
+    if pending:
+        changes[_RENAMES] = msgspec.json.encode(steps).decode()
+    translation = Translation()
+    if to_run != list(range(len(own))):
+        numbers = {index: number for number, index in reversed(list(enumerate(to_run)))}
+        translation = Translation(np.array([numbers[x] for x in range(len(own))]), np.array(to_run))
+    every = tuple(rename for rename, _ in steps)
+    return Numbering(translation, (*known, *new), every, bool(pending), tuple(changes.items()))
+
+
+def _before_unseen(
+    steps: _Steps, own: Sequence[str], renames: Sequence[Rename], model: str
+) -> list[str]:
+    """The names from before a rename of these very classes that the run has not taken up, if any.
+
+    A process may be in the middle of a call when another renames, and a swap would mislead it.
+    """
+    for rename, names in steps:
+        if rename.model == model and rename not in renames:
+            before, after = (
+                all(x == y for x, y in zip(own, side, strict=False))
+                for side in (rename.before, rename.after)
+            )
+            if before and not after:
+                return names
+    return []
+
+
+def _matched(known: list[str], steps: _Steps, own: Sequence[str]) -> tuple[list[int], list[str]]:
+    """Each number's index in `own`, and the names in `own` that get the next numbers.
+
+    A name that is spelt otherwise, but for case and spacing, is the same class. A number whose name
+    is not in `own` goes by its former ones, which a retrained model may still use.
+    """
+    exactly = {name: index for index, name in enumerate(own)}
+    uses = Counter(map(key_of, own))
+    loosely = {key: index for index, name in enumerate(own) if uses[key := key_of(name)] == 1}
+    places = [UNKNOWN] * len(known)
+    for names in (known, *(names for _, names in reversed(steps))):
+        for number, name in enumerate(names):
+            if places[number] == UNKNOWN:
+                places[number] = exactly.get(name, loosely.get(key_of(name), UNKNOWN))
+    new = sorted(set(range(len(own))).difference(places))
+    return places + new, [own[index] for index in new]
