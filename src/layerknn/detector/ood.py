@@ -228,9 +228,10 @@ def are_copies(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
 
 def _largest_logit(observation: Observation) -> np.ndarray:
     """Probabilities fix the logits up to a constant, so for them it takes those whose mean is 0."""
-    if (logits := observation.outputs.logits) is not None:
+    own = observation.outputs.own  # Merging classes makes no input more familiar.
+    if (logits := own.logits) is not None:
         return logits.max(axis=1)
-    logs = observation.outputs.log_probabilities
+    logs = own.log_probabilities
     return logs.max(axis=1) - logs.mean(axis=1)
 
 

@@ -75,7 +75,7 @@ def read(
             time=verdict[0],
             prediction=verdict[1],
             second_opinion=verdict[2],
-            suggestions=[x for x in classes if x >= 0],
+            suggestions=[x for x in dict.fromkeys(classes) if x >= 0],
             label=None if label is None else int(translation.outward(label)),
             preview=preview or b"",
             source=source,
@@ -212,12 +212,16 @@ def _tables(
     if layers is None:
         return {}
     rows = connection.execute(
-        f"SELECT number, evidence FROM observations WHERE number IN {LISTED} AND model = ?",
+        "SELECT number, evidence, verdict FROM observations JOIN items USING (number) "
+        f"WHERE number IN {LISTED} AND model = ?",
         [listed(numbers), journal.model],
     )
     names, tables = tuple(json.loads(layers[0])), {}
-    for number, packed in rows:
+    places = journal.places(connection)
+    for number, packed, verdict in rows:
         found = payloads.unpack(packed)
+        judge = int(payloads.Translation().verdicts([verdict])["detector"][0])
+        found["labels"] = payloads.Translation(None, places.get(judge)).outward(found["labels"])
         arrays = (found[name][None] for name in ("ids", "labels", "distances"))
         tables[number] = NeighborTable(names, *arrays)
     return tables

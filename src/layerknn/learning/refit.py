@@ -123,7 +123,7 @@ class Examples:
     def _joined(
         self, table: NeighborTable, arrays: Mapping[str, np.ndarray], labels: np.ndarray
     ) -> Observation:
-        outputs = Outputs(arrays["outputs"], self.output_kind)
+        outputs = Outputs(arrays["outputs"], self.output_kind).in_classes(table._classes)
         return Observation(table, outputs, np.arange(len(table)), labels, views=arrays.get("views"))
 
 

@@ -87,7 +87,7 @@ def reopen(repository: Repository, given: storing.Given) -> Classifier:
         recipe,
         repository._metadata.get(CLASSIFIER),
         repository._metadata,
-        repository.class_names,
+        repository._snapshot.model_classes.names,
         repository._feature_names,
     )
     return storing.restore(remembered, given)

@@ -457,7 +457,8 @@ class Monitor(Run):
             with _LOADING:
                 if self._classifier is None:
                     self._classifier = building.reopen(state.repository, self._given)
-        return Pipeline(state, self._classifier, self._batch_size)
+        self._classifier = classifier = self._classifier.in_classes(state.repository._classes)
+        return Pipeline(state, classifier, self._batch_size)
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
         super()._check_successor(old, new)
