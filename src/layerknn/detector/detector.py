@@ -242,7 +242,10 @@ class Detector:
     def _waiting(self, asked: Guarantees) -> Self:
         """Remembers `asked`, and keeps it without data by accepting nothing."""
         budget, sets = calibration.unproven(asked, self._scorer.classes.count, self._needed(asked))
-        return self._with(asked=asked, budget=budget, coverage=sets, calibrated_samples=0)
+        unsegmented = {"segment_budgets": {}, "small_segments": ()}
+        return self._with(
+            asked=asked, budget=budget, coverage=sets, calibrated_samples=0, **unsegmented
+        )
 
     def _needed(self, asked: Guarantees) -> int:
         """About how many calibration samples make a proof likely, by the fitting data alone."""

@@ -32,7 +32,12 @@ class ClassBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class Guarantees:
-    """The arguments of `Detector.calibrate`, with classes as indices."""
+    """The arguments of `Detector.calibrate`, with classes as indices.
+
+    Attributes:
+        by_segment: Whether the budgets hold within each segment.
+        segment_column: The column that the segments were read from, if they were.
+    """
 
     max_risk: float | None = None
     confidence_level: float = 0.9
@@ -41,6 +46,8 @@ class Guarantees:
     class_miss: tuple[ClassBudget, ...] = ()
     coverage: float | None = None
     coverage_by_class: bool = False
+    by_segment: bool = False
+    segment_column: str | None = None
 
     def __bool__(self) -> bool:
         return self.budgeted or self.coverage is not None
@@ -77,7 +84,15 @@ class Guarantees:
                 Option("coverage", 0.95),
                 ".",
             )
-        return replace(new, coverage_by_class=bool(new.coverage_by_class))
+        if new.by_segment and not new.budgeted:
+            raise ArgumentError(
+                Either("segment", "--segment"),
+                " holds the budgets for each segment, so it needs one, such as ",
+                Option("max_risk", 0.05),
+                ".",
+            )
+        column = new.segment_column if new.by_segment else None
+        return replace(new, coverage_by_class=bool(new.coverage_by_class), segment_column=column)
 
     def require_any(self) -> None:
         if not self:
@@ -147,6 +162,9 @@ class Scores:
     doubt: np.ndarray
     misses: np.ndarray
     screened: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, f.name)[rows] for f in fields(self)))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

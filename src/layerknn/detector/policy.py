@@ -10,10 +10,11 @@ from layerknn.core.observation import Observation
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, parts
+from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, Scores, parts
 from layerknn.detector.leaks import absent_classes
 from layerknn.detector.proof import Coverage
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
+from layerknn.detector.segments import REST, rows_by_segment
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,6 +23,11 @@ class Policy:
 
     Attributes:
         asked: The guarantees that it was calibrated for.
+        budget: The rule of all inputs together. Where there are `segment_budgets`, those decide,
+            and its `missing` and `review_share` sum them up.
+        segment_budgets: The rule of each large segment, and under `REST` that of all other
+            inputs, if the calibration data had any.
+        small_segments: Those in the calibration data that have no rule of their own.
         screen: Rules out the hardest inputs, whose labels went to fitting.
         drift: What the latest labelled data looked like.
         calibrated_samples: 0 where there were none, or the file does not say.
@@ -29,11 +35,40 @@ class Policy:
 
     asked: Guarantees = field(default_factory=Guarantees)
     budget: Budget | None = None
+    segment_budgets: dict[str, Budget] = field(default_factory=dict)
+    small_segments: tuple[str, ...] = ()
     screen: Screen | None = None
     coverage: Coverage | None = None
     curve: ReviewCurve | None = None
     drift: DriftReference | None = None
     calibrated_samples: SampleCount = 0
+
+    def __post_init__(self) -> None:
+        asked = self.asked
+        wanted = True, asked, len(parts(asked.class_risk)), len(asked.class_miss)
+        for x in self.segment_budgets.values():
+            if (
+                asked.by_segment,
+                x.asked,
+                len(x.class_thresholds),
+                len(x.miss_thresholds),
+            ) != wanted:
+                raise ValueError("a segment's budget is not the one asked for")
+
+    def budget_for(self, segment: str) -> Budget | None:
+        """The rule for the inputs of a segment. Those without one have an empty name."""
+        own = self.segment_budgets
+        return own.get(segment, own.get(REST, self.budget))
+
+    def accepts(self, scores: Scores, segments: np.ndarray) -> np.ndarray:
+        """Whether each answer is within the rule of its segment."""
+        accepted = np.zeros(len(segments), bool)
+        if self.budget and not self.segment_budgets:
+            return self.budget.accepts(scores)
+        for name, rows in rows_by_segment(segments).items():
+            if budget := self.budget_for(name):
+                accepted[rows] = budget.accepts(scores[rows])
+        return accepted
 
     @property
     def missing(self) -> int:

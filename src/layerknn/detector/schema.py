@@ -16,6 +16,14 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 T = TypeVar("T")
+# Fields that older files lack, with the JSON that stands for. A detector's digest must not change,
+# so they are written only if they hold something else.
+ADDED: dict[str, Any] = {
+    "by_segment": False,
+    "segment_column": None,
+    "segment_budgets": {},
+    "small_segments": [],
+}
 
 
 class Array:
@@ -57,11 +65,15 @@ def plain(value: Any) -> Any:
     def encoded(part: Any) -> Any:
         return _entries(part) if is_dataclass(part) else part.tolist()
 
-    return json.loads(json.dumps(value, default=encoded, allow_nan=False))
+    def shortened(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in entries.items() if key not in ADDED or x != ADDED[key]}
+
+    return json.loads(json.dumps(value, default=encoded, allow_nan=False), object_hook=shortened)
 
 
 def read(content: Any, kind: type[T], **sizes: int) -> T:
     """The `kind` that `plain` made `content` of. Anything else raises a ValueError or TypeError."""
+    content = {x: y for x, y in ADDED.items() if x in get_type_hints(kind)} | content
     return _checked(converted(content, kind), content, sizes, "$")
 
 
@@ -88,9 +100,11 @@ def _checked(value: Any, content: Any, sizes: Mapping[str, int], place: str) -> 
         return value
     entries = value if isinstance(value, dict) else _entries(value)
     # A field's default is for new objects, and must not stand in for a lost entry.
-    if odd := min(entries.keys() ^ content.keys(), default=None):
+    if odd := min((entries.keys() ^ content.keys()) - (entries.keys() & ADDED), default=None):
         raise ValueError(f"`{place}.{odd}` is {'missing' if odd in entries else 'unknown'}")
-    found = {key: _checked(x, content[key], sizes, f"{place}.{key}") for key, x in entries.items()}
+    found = {
+        key: _checked(x, content.get(key), sizes, f"{place}.{key}") for key, x in entries.items()
+    }
     if isinstance(value, dict):
         return type(value)(found)
     for name in found.keys() & sizes.keys():
