@@ -288,3 +288,26 @@ def test_the_command_takes_columns_and_never_a_mistyped_one(tmp_path):
     refusal = assess("--record", "--time", "created").stderr
     assert 'new.csv, row 21, column "created"' in refusal
     assert len(recorded(monitor).times) == 40
+
+
+def test_the_queue_and_the_reviews_show_segments(monitor):
+    x = table(3, 2)[0].to_numpy()
+    monitor.assess(x, record=True, spot_check=1)
+    assert "segment" not in monitor.queue()
+    monitor.assess(x, record=True, spot_check=1, segment=["acme", None, 7])
+    assert monitor.queue()["segment"].sort_index().tolist() == [""] * 3 + ["acme", "", "7"]
+    monitor.review([4], [0])
+    assert monitor.reviews()["segment"].tolist() == ["acme"]
+
+
+def test_the_command_takes_no_tag_for_a_feature_of_a_run_on_arrays(monitor, tmp_path):
+    data, journal = saved(tagged(), tmp_path / "new.csv").path, monitor._state.journal.path
+    flags = ["--segment", "customer", "--time", "created", "--model", f"{__name__}:load"]
+    arguments = ["assess", monitor.repository.path, data, "--record", "--journal", journal, *flags]
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+    assert recorded(monitor).segments[:4] == ["", "acme", "NA", "7"]
+
+
+def load():
+    return strict

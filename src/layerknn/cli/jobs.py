@@ -8,6 +8,7 @@ from typing import Any
 
 from layerknn.cli.options import chosen
 from layerknn.data.files import FileBatches, Files
+from layerknn.data.tags import Tagging
 from layerknn.models.options import ModelOptions
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.cluster import connected
@@ -47,7 +48,8 @@ def open_job(
     monitor = Monitor.open(path, model_options=model_options(given), **again)
     pipeline = (monitor._fitted_pipeline if fitted else monitor._pipeline)(monitor._state)
     # A monitor would read the files itself, but commands also tell their count or copy columns.
-    batches = pipeline.read(files(data, given), labelled)
+    tagging = Tagging(given.get("segment"), given.get("time"))
+    batches = pipeline.read(files(data, given), labelled, tagging)
     with cluster(given["scheduler"]) as client:
         search = {**given, "client": client, "device": given["search_device"]}
         yield Job(monitor, batches, SearchOptions(**chosen(search, *SearchOptions.__annotations__)))

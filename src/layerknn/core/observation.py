@@ -24,6 +24,7 @@ class Observation:
         vectors: The activations of those layers that a later step needs.
         previews: An object array of each input's preview, if one may be shown.
         views: The model's raw outputs for changed copies of each input, (n, views, columns).
+        segments: An object array of each input's segment, which is empty for one that has none.
     """
 
     table: NeighborTable
@@ -33,6 +34,7 @@ class Observation:
     vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     previews: np.ndarray | None = None
     views: np.ndarray | None = None
+    segments: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -63,6 +65,11 @@ class Observation:
         if self.labels is None:
             raise ArgumentError("Labels must be one class index per sample, not None.")
         return self.labels
+
+    @property
+    def segment_names(self) -> np.ndarray:
+        """The segments, also where nobody has given any."""
+        return np.full(len(self), "", object) if self.segments is None else self.segments
 
     @property
     def wrong(self) -> np.ndarray:
@@ -99,11 +106,11 @@ class Observation:
         return len(self.table)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        optional = self.labels, self.previews, self.views
-        labels, previews, views = (None if x is None else x[rows] for x in optional)
+        optional = self.labels, self.previews, self.views, self.segments
+        labels, *others = (None if x is None else x[rows] for x in optional)
         vectors = {layer: array[rows] for layer, array in self.vectors.items()}
         table, outputs = self.table[rows], self.outputs[rows]
-        return type(self)(table, outputs, self.ids[rows], labels, vectors, previews, views)
+        return type(self)(table, outputs, self.ids[rows], labels, vectors, *others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +135,7 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
         {x: np.concatenate([part.vectors[x] for part in parts]) for x in parts[0].vectors},
         joined([part.previews for part in parts]),
         joined([part.views for part in parts]),
+        joined([part.segment_names for part in parts]),
     )
 
 

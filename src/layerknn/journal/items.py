@@ -11,7 +11,7 @@ import numpy as np
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.data import previews
-from layerknn.journal import identities, payloads
+from layerknn.journal import identities, payloads, segments
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
 
@@ -128,6 +128,9 @@ def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) ->
         "prediction": verdicts["prediction"].astype(np.int64),
         "second_opinion": verdicts["second_opinion"].astype(np.int64),
     }
+    if verdicts["segment"].any():
+        names = segments.names(connection)
+        columns["segment"] = [names[x] for x in verdicts["segment"].tolist()]
     if any(problems := [row[6] for row in rows]):
         columns["problem"] = problems
     index = pd.Index(verdicts["number"], name="record")

@@ -190,9 +190,17 @@ class Pipeline:
 
     def read(self, files: Files, labelled: bool | None, tagging: Tagging = UNTAGGED) -> FileBatches:
         """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
-        how: dict[str, Any] = {"tolerant": not labelled, "aside": tagging.aside(self._features)}
+        how: dict[str, Any] = {
+            "tolerant": not labelled,
+            "aside": self.completed(tagging).aside(self._features),
+        }
         files = InputFiles(**vars(files) | how)
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
+
+    def completed(self, tagging: Tagging) -> Tagging:
+        """`tagging` with the column of segments that the run remembers."""
+        detector = self.state.detector
+        return replace(tagging, usual=detector._policy.asked.segment_column if detector else None)
 
     @property
     def _features(self) -> list[str]:
@@ -215,7 +223,7 @@ class Pipeline:
             classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
         stream, axes = Data(data, self.batch_size), classifier.layout.axes
         stream = stream.of_samples(axes) if axes else stream
-        return classifier, Tagged(stream, options.tagging, self._features)
+        return classifier, Tagged(stream, self.completed(options.tagging), self._features)
 
     def _recorded(
         self, blocks: Generator[Observed, None, None], spot_check: float, call: recording.Call
@@ -284,6 +292,7 @@ def _blocks(
             )
         activations = classifier.join(parts)
         table = repository._search(activations, options.k, options.search, options.evidence)
+        all_tags = Tags.joined(tags)
         found = replace(
             read(table, activations.outputs),
             # Without any judged input, the ids must still be of the others' type.
@@ -292,8 +301,9 @@ def _blocks(
             vectors={layer: activations[layer] for layer in options.layers},
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
+            segments=np.delete(all_tags.segments, [x.position for x in unjudged]),
         )
-        whole = Observed(found, Tags.joined(tags), tuple(batches), tuple(contents), tuple(unjudged))
+        whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged))
         for pending in (parts, labels, ids, previews, batches, contents, unjudged, tags):
             pending.clear()
         return whole
