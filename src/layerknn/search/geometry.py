@@ -102,10 +102,11 @@ class Geometry:
     ) -> dict[str, np.ndarray]:
         """A layer without a kernel ridge has no class in any slot."""
         shape = len(vectors[0]), len(vectors), SLOTS
-        classes, scores = np.full(shape, NO_CLASS, np.int32), np.zeros(shape, np.float32)
+        classes, values = np.full(shape, NO_CLASS, np.int32), np.zeros((*shape, 2), np.float32)
         for layer, fitted in enumerate(self._ridges, -len(self._ridges)):
-            classes[:, layer], scores[:, layer] = fitted.measure(vectors[layer], own)
-        return {"ridge_classes": classes, "ridge_scores": scores}
+            classes[:, layer], values[:, layer] = fitted.measure(vectors[layer], own)
+        scores, rarities = np.moveaxis(values, -1, 0)
+        return {"ridge_classes": classes, "ridge_scores": scores, "ridge_rarities": rarities}
 
 
 def local_fit(
@@ -321,12 +322,20 @@ class LayerRidge:
     fit: ridge.KernelRidge
 
     def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """The best classes and their scores. A stored row, at `own`, is left out of the fit."""
+        """The best classes, each with its score and rarity. A stored row, at `own`, is left out.
+
+        The rarity is the rows of the average class over those of this one, both with 1 added.
+        """
         scores = self.fit.scores(_unit(vectors, self.origin, self.fit.points.shape[1]))
+        counts = np.tile(self.rows.counts, (len(vectors), 1))
         if own is not None:
             inside = np.isin(own, self.rows.positions)
-            scores[inside] -= self.fit.own_shares(np.searchsorted(self.rows.positions, own[inside]))
-        return best_classes(scores, self.rows.classes, scores)
+            places = np.searchsorted(self.rows.positions, own[inside])
+            scores[inside] -= self.fit.own_shares(places)
+            counts[inside, self.rows.members[places]] -= 1
+        average = len(self.rows.positions) / max(len(self.rows.classes), 1)
+        values = np.stack([scores, (average + 1) / (counts + 1)], axis=2)
+        return best_classes(scores, self.rows.classes, values)
 
 
 def ridges_by_layer(state: Snapshot, gaussians: Sequence[Gaussians]) -> list[LayerRidge]:
