@@ -7,6 +7,7 @@ that has become more frequent.
 """
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -152,14 +153,22 @@ class DriftReference:
         found[0], found[1] = inputs.error_probability, inputs.ood_p_value
         found[2 : 2 + layers] = inputs.distances.T[:layers]
         if layers > 1:
-            typical, centre, spread = (
-                x.astype(np.float32)[:, None] for x in (self.typical, self.centre, self.spread)
-            )
+            typical, centre, spread, trends, whitening = self._in_float32
             standard = (np.log(found[2 : 2 + layers] / typical + 0.01) - centre) / spread
-            angles = np.outer(np.arange(min(layers, TRENDS)), np.arange(layers) + 0.5)
-            found[2 + layers : -1] = np.cos(np.pi * angles / layers, dtype=np.float32) @ standard
-            found[-1] = np.square(self.whitening.astype(np.float32) @ standard).sum(axis=0)
+            found[2 + layers : -1] = trends @ standard
+            found[-1] = np.square(whitening @ standard).sum(axis=0)
         return found
+
+    @cached_property
+    def _in_float32(self) -> tuple[np.ndarray, ...]:
+        """The constants of `signals`, which cost more to prepare than one input does to measure."""
+        layers = self.layers
+        angles = np.outer(np.arange(min(layers, TRENDS)), np.arange(layers) + 0.5)
+        return (
+            *(x.astype(np.float32)[:, None] for x in (self.typical, self.centre, self.spread)),
+            np.cos(np.pi * angles / layers, dtype=np.float32),
+            self.whitening.astype(np.float32),
+        )
 
     def parts(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Views of values along a last axis of events: (signals, 2, tails) and (kinds, classes)."""
