@@ -1,6 +1,6 @@
 """The benchmark models' repositories and test activations, each captured once and cached."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -9,8 +9,7 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import datasets, pretrained, spoken, training
-from benchmarks.shared.datasets import Data
-from layerknn.core.files import replacing
+from benchmarks.shared.datasets import Data, cached
 
 PART = "cifar10-part"
 PART_TRAINING, PART_TEST = 2_000, 4_000
@@ -43,18 +42,6 @@ def data(name: str, folder: Path | None) -> Data:
         test_inputs=whole.test_inputs[test],
         test_labels=whole.test_labels[test],
     )
-
-
-def cached(name: str, compute: Callable[[], Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The arrays of the cache's file `name`, which `compute` gives if there is none."""
-    path = datasets.CACHE / f"{name}.npz"
-    if not path.exists():
-        arrays = compute()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-    with np.load(path) as saved:
-        return dict(saved)
 
 
 def stem(spec: str, folder: Path | None) -> str:

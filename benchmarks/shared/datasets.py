@@ -8,9 +8,10 @@ import io
 import os
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import pooch
@@ -110,13 +111,25 @@ def load(name: str, folder: Path | None = None) -> Data:
         if name == "banking77":
             return _questions(name, source)
         if name == "cifar10" and source.is_file():
-            return _cached(name, source, lambda: _colour_set(name, source))
+            return _decoded(name, source)
         return _colour_set(name, source) if name == "cifar10" else _idx_set(name, source)
     except (OSError, EOFError, KeyError, ValueError, tarfile.TarError, zlib.error) as error:
         raise Error(
             f"Cannot read {name} from {source}: {error}. Point --data at an intact copy, or leave "
             "it out to download one."
         ) from error
+
+
+def cached(name: str, compute: Callable[[], Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The arrays of the cache's file `name`, which `compute` gives if there is none."""
+    path = CACHE / f"{name}.npz"
+    if not path.exists():
+        arrays = compute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+    with np.load(path) as saved:
+        return dict(saved)
 
 
 def _download(name: str) -> Path:
@@ -141,18 +154,11 @@ def _locate(name: str, folder: Path) -> Path:
     return folder
 
 
-def _cached(name: str, archive: Path, read: Callable[[], Data]) -> Data:
+def _decoded(name: str, archive: Path) -> Data:
     """Keeps an archive's arrays, as decoding 60,000 images takes longer than some benchmarks."""
-    path = CACHE / "decoded" / f"{pooch.file_hash(archive)[:16]}.npz"
-    if not path.exists():
-        arrays = vars(read())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, **arrays)
-    with np.load(path) as stored:
-        return Data(
-            **{**stored, "name": name, "class_names": tuple(stored["class_names"].tolist())}
-        )
+    file = f"decoded/{pooch.file_hash(archive)[:16]}"
+    stored: dict[str, Any] = cached(file, lambda: vars(_colour_set(name, archive)))
+    return Data(**stored | {"name": name, "class_names": tuple(stored["class_names"].tolist())})
 
 
 def _idx(path: Path) -> np.ndarray:

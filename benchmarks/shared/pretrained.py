@@ -53,17 +53,20 @@ def _frozen(name: str) -> Frozen:
     return Frozen(AutoModel.from_pretrained(MODELS[name]), lambda x: x.pooler_output, 384).eval()
 
 
-def _enlarged(pixels: np.ndarray) -> Iterator[torch.Tensor]:
+def _enlarged(pixels: np.ndarray, side: int) -> Iterator[torch.Tensor]:
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     for (images,) in training.batches(pixels, size=_BATCH):
-        yield functional.interpolate((images - mean) / spread, SIDE, mode="bicubic")
+        yield functional.interpolate((images - mean) / spread, side, mode="bicubic")
 
 
-def layers(name: str, inputs: np.ndarray) -> dict[str, np.ndarray]:
-    """The default layers of the classifier, up to the pooled vector that its head reads."""
+def layers(name: str, inputs: np.ndarray, side: int = SIDE) -> dict[str, np.ndarray]:
+    """The default layers of the classifier, up to the pooled vector that its head reads.
+
+    Images are enlarged to `side` pixels.
+    """
     model = _frozen(name)
     if name in IMAGE_MODELS:
-        found = lk.capture(model, _enlarged(inputs))
+        found = lk.capture(model, _enlarged(inputs, side))
     else:
         found = training.captured(model, inputs)
     *kept, _ = found
