@@ -39,8 +39,9 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
     )
     policy = replace(
         policy,
-        asked=guarantees(policy.asked, places),
+        asked=_guarantees(policy.asked, places),
         budget=policy.budget and _budget(policy.budget, places),
+        segment_budgets={x: _budget(y, places) for x, y in policy.segment_budgets.items()},
         screen=screen,
         coverage=policy.coverage and _coverage(policy.coverage, places, count),
         drift=policy.drift and drift_reference(policy.drift, places, count),
@@ -48,7 +49,7 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
     return Detector(scorer, policy)
 
 
-def guarantees(asked: Guarantees, places: np.ndarray) -> Guarantees:
+def _guarantees(asked: Guarantees, places: np.ndarray) -> Guarantees:
     """`asked` with each class at its index in `places`."""
     risk, miss = (
         strictest(ClassBudget(_moved(x.classes, places), x.limit) for x in budgets)
@@ -92,7 +93,7 @@ def _model(
 
 
 def _budget(budget: Budget, places: np.ndarray) -> Budget:
-    old, new = budget.asked, guarantees(budget.asked, places)
+    old, new = budget.asked, _guarantees(budget.asked, places)
     most = np.full(len(places), 1.0 if budget.threshold is None else budget.threshold)
     for part, threshold in zip(parts(old.class_risk), budget.class_thresholds, strict=True):
         most[list(part.classes)] = threshold

@@ -31,7 +31,7 @@ class Numbering:
 
     Attributes:
         names: Each number's name.
-        renames: The journal's, and then those of the run that it lacks.
+        renames: Those that lead to the run's names, whichever run made them.
         behind: Whether it lacks any.
         changes: The settings that a writer has to store, with their values.
     """
@@ -85,7 +85,8 @@ def _between(
         places, new = _matched(known, steps, rename.before)
         steps.append((rename, known := known + new))
         known = [x if y == UNKNOWN else rename.after[y] for x, y in zip(known, places, strict=True)]
-    earlier = [] if pending else _before_unseen(steps, own, renames, model)
+    seen = len(steps) if pending else _seen(steps, own, renames, model)
+    earlier = steps[seen][1] if seen < len(steps) else []
     to_run, new = _matched(earlier + known[len(earlier) :], steps, own)
     changes = {_NAMES: json.dumps(known + new)} if new or pending else {}
     if pending:
@@ -94,26 +95,25 @@ def _between(
     if to_run != list(range(len(own))):
         numbers = {index: number for number, index in reversed(list(enumerate(to_run)))}
         translation = Translation(np.array([numbers[x] for x in range(len(own))]), np.array(to_run))
-    every = tuple(rename for rename, _ in steps)
+    every = tuple(rename for rename, _ in steps[:seen])
     return Numbering(translation, (*known, *new), every, bool(pending), tuple(changes.items()))
 
 
-def _before_unseen(
-    steps: _Steps, own: Sequence[str], renames: Sequence[Rename], model: str
-) -> list[str]:
-    """The names from before a rename of these very classes that the run has not taken up, if any.
+def _seen(steps: _Steps, own: Sequence[str], renames: Sequence[Rename], model: str) -> int:
+    """How many `steps` come before the first that renamed these very classes without this run.
 
-    A process may be in the middle of a call when another renames, and a swap would mislead it.
+    A process may be in the middle of a call when another renames, or work on a copy of the run. It
+    goes on by the names from before, since a swap would mislead it.
     """
-    for rename, names in steps:
-        if rename.model == model and rename not in renames:
-            before, after = (
-                all(x == y for x, y in zip(own, side, strict=False))
-                for side in (rename.before, rename.after)
-            )
-            if before and not after:
-                return names
-    return []
+
+    def begin_alike(names: Sequence[str]) -> bool:
+        return all(x == y for x, y in zip(own, names, strict=False))
+
+    for place, (rename, _) in enumerate(steps):
+        unseen = rename.model == model and rename not in renames
+        if unseen and begin_alike(rename.before) and not begin_alike(rename.after):
+            return place
+    return len(steps)
 
 
 def _matched(known: list[str], steps: _Steps, own: Sequence[str]) -> tuple[list[int], list[str]]:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_CHARACTERS = 30_000
 # Without vowels and digits, a spreadsheet takes no code for a number, a date or a word.
 _LETTERS = "bcdfghjkmnpqrstv"
+_CHECK = re.compile(r"([A-Za-z]+)(?:_(\d{1,9}))?")
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
 _RECORD = re.compile(r"(\d{1,3}(?:[,.\s'’]\d{3}){1,5}|\d{1,18})(?:[.,]00?)?")
 
@@ -119,10 +120,9 @@ def read(
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
     by_record = columns["record"] is not None
     for place, (number, typed, found) in enumerate(rows if by_record else ()):
-        code, _, edition = found["check"].strip().partition("_")
-        if code and (not edition or edition.isdecimal()):
-            today = _renamed(typed, renames[int(edition or 0) :], classes)
-            rows[place] = number, today, found | {"check": code}
+        if check := _CHECK.fullmatch(found["check"].strip()):
+            today = _renamed(typed, renames[int(check[2] or 0) :], classes)
+            rows[place] = number, today, found | {"check": check[1]}
     indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
     places = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
     predicted = _indices({x: place for x, place in places.items() if x.strip()}, classes)
@@ -189,10 +189,9 @@ def _renamed(typed: str, renames: Sequence[Rename], classes: Classes) -> str:
     name = typed
     for rename in renames:
         name = rename.applied(name, by_index=not classes._by_value)
-    if name == typed and not any(typed in rename.before for rename in renames):
-        return typed
-    names = distinct(classes.names or ())
-    return str(classes.spelling(names.index(name))) if name in names else typed
+    if name != typed and name in (names := distinct(classes.names or ())):
+        return str(classes.spelling(names.index(name)))
+    return typed if classes.parse(name) is None else name
 
 
 def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
