@@ -148,7 +148,8 @@ def _tags(job: "Job", given: Mapping[str, Any]) -> "Tags":
 
     files, name = job.data.samples, given["segment_name"]
     segment = Column(given["segment"]) if given["segment"] else name and [name] * files.count
-    return Tagging(segment or None, given["time"] or None).of_files(files)
+    tagging = Tagging(segment or None, given["time"] or None)
+    return job.monitor._pipeline(job.monitor._state).completed(tagging).of_files(files)
 
 
 def _next_step(run: "Run", folder: Path, journal: Path | None) -> list[str]:

@@ -45,6 +45,12 @@ _guarantees = options.group(
         help="Likewise, the highest share of a class's true members that are accepted as another.",
     ),
     click.option(
+        "--segment",
+        metavar="COLUMN",
+        help="Hold the budgets for each value of this column, such as each customer. With none, "
+        "one budget is for all again.",
+    ),
+    click.option(
         "--confidence-level",
         type=options.PROPORTION,
         metavar="P",
@@ -73,6 +79,7 @@ _HEADINGS = {
 
 @options.command(
     "fit runs/bert heldout.csv --max-risk 0.02 --coverage 0.95",
+    "fit runs/bert heldout.csv --max-risk 0.05 --segment customer",
     "fit runs/bert heldout.csv --max-risk 0.03 --answer corrected --class-miss fraud=0.05",
 )
 @options.folder
@@ -195,6 +202,8 @@ def _chosen_guarantees(
     from layerknn.repository import Repository
 
     chosen = options.chosen(given, *_GUARANTEES)
+    if segment := given["segment"]:
+        chosen["segment"] = segment.lower() != "none" and segment
     for name in _CLASS_BUDGETS:
         if given[name]:
             classes = Repository.open(folder)._classes

@@ -178,7 +178,7 @@ def _is_indexed(data: Any) -> bool:
 
 def _is_one_batch(data: Any) -> bool:
     """Tells an array, a dictionary or an `(inputs, labels)` pair from a collection of batches."""
-    if isinstance(data, Mapping) or hasattr(data, "ndim") or is_numbers(data):
+    if isinstance(data, Mapping | Batch) or hasattr(data, "ndim") or is_numbers(data):
         return True
     if not isinstance(data, tuple | list) or len(data) != 2 or samples.are_raw(data):
         return isinstance(data, tuple | list) and samples.are_raw(data)

@@ -96,6 +96,10 @@ class Tagging:
         columns = _InputColumns(files.names, files.column)
         return _Reader(self, files.count).read(columns, 0, files.count)
 
+    def of_count(self, count: int) -> Tags:
+        """The tags of so many inputs that have no columns."""
+        return _Reader(self, count).read(_InputColumns.of(Batch([]), 0), 0, count)
+
 
 UNTAGGED = Tagging()
 
@@ -138,7 +142,7 @@ class _Reader:
         self._arrays = {
             role: _read(role, _listed(given), lambda row: f"Input {row}")
             for role, given in self._given.items()
-            if _is_array(given)
+            if is_several(given)
         }
         self._is_column: dict[str, bool] = {}
         if total is not None:
@@ -192,7 +196,7 @@ class _Reader:
                 Either("segment", "--segment"),
                 f': the inputs have no column "{text:.60}". They have '
                 f"{some(columns.names, 12) or 'none'}. If it is their segment, give ",
-                Either("a list with it for each input", "it with --segment-name"),
+                Either("a list with it for each input", "it to assess as --segment-name"),
                 ".",
             )
         return None
@@ -236,6 +240,25 @@ class Tagged:
         return self._reader.read(columns, first, len(batch))
 
 
+class Untagged:
+    """A stream's batches without their tags, which it keeps. It is read as its data would be."""
+
+    def __init__(self, tagged: Tagged) -> None:
+        self._tagged = tagged
+        self._seen: dict[int, Tags] = {}
+        self.num_samples = tagged.data.total if tagged.data.repeatable else None
+
+    def __iter__(self) -> Iterator[Batch]:
+        for number, (batch, tags) in enumerate(self._tagged):
+            self._seen[number] = tags
+            yield batch
+
+    @property
+    def tags(self) -> Tags:
+        """Those of all batches that have been read."""
+        return Tags.joined(list(self._seen.values()))
+
+
 def without(batch: Batch, aside: Collection[str]) -> Batch:
     """The batch without the columns whose `loose` names are `aside`."""
     inputs, table = batch.inputs, (table_of(batch.inputs) if aside else None) or {}
@@ -257,7 +280,7 @@ def segment_names(values: Any, place: Place = lambda row: f"Input {row}") -> np.
     distinct: dict[str, str] = {"": ""}
     for row, value in enumerate(values):
         value = value.value if isinstance(value, Enum) else value
-        if _is_array(value):
+        if is_several(value):
             raise ArgumentError(f"{place(row)}: a segment is one name, not {value!r:.60}.")
         text = "" if samples.is_gap(value) else samples.spelt(value)
         if text not in distinct:
@@ -286,7 +309,8 @@ def _read(role: str, values: Sequence[Any], place: Place) -> np.ndarray:
     return (segment_names if role == "segment" else times.seconds)(values, place)
 
 
-def _is_array(given: Any) -> bool:
+def is_several(given: Any) -> bool:
+    """Whether `given` is an array or the like, and not one value."""
     several = isinstance(given, Sized | Iterator) and not isinstance(given, str | bytes)
     return several and getattr(given, "ndim", 1) > 0
 

@@ -110,6 +110,7 @@ class Detector:
         class_risk: ClassBudgets | None = None,
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool | None = None,
+        segment: Any = None,
     ) -> Self:
         """Returns a detector with the same scores that also makes decisions.
 
@@ -137,6 +138,8 @@ class Detector:
             class_miss: Likewise, to the highest share of the class's true members that are
                 accepted with a wrong answer.
             coverage_by_class: Whether `coverage` holds for each true class.
+            segment: Each input's segment, (n,), within which the budgets are to hold. Segments
+                that are too small or new share one budget. False ends that.
         """
         classes = self._scorer.classes_of(table)
         asked = self._policy.asked.amended(
@@ -148,12 +151,17 @@ class Detector:
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            by_segment=None if segment is None else segment is not False,
         )
-        return self._recalibrated(self._observed(table, outputs, classes.read(labels)), asked)
+        observation = self._observed(table, outputs, classes.read(labels))
+        return self._recalibrated(_in_segments(observation, segment), asked)
 
-    def assess(self, table: NeighborTable, outputs: Any) -> Assessment:
-        """Judges the predictions in `outputs`, given the neighbours of the same inputs."""
-        return self._assess(self._observed(table, outputs))
+    def assess(self, table: NeighborTable, outputs: Any, *, segment: Any = None) -> Assessment:
+        """Judges the predictions in `outputs`, given the neighbours of the same inputs.
+
+        `segment` is that of all of these inputs, or of each.
+        """
+        return self._assess(_in_segments(self._observed(table, outputs), segment))
 
     def summary(self) -> str:
         """Says how many samples it learnt from, what it guarantees, and how much review to expect.
@@ -215,6 +223,7 @@ class Detector:
     def _recalibrated(self, observation: Observation, asked: Guarantees) -> Self:
         """As `_calibrated`, for a user's data, which may not be held out."""
         asked.require_any()
+        asked.require_segments(observation.segment_names)
         counted = admission.for_proof(observation, asked, self._scorer.fitted_on)
         return self._calibrated(observation[counted], asked)
 
@@ -295,6 +304,7 @@ class Detector:
         parts = []
         for block, rating in self._rated(observation):
             outputs, scores = block.outputs, rating.scores(policy.asked)
+            accepted = policy.accepts(scores, block.segment_names) & (budget is not None)
             part = Assessment(
                 ids=block.ids,
                 prediction=outputs.prediction,
@@ -304,7 +314,7 @@ class Detector:
                 ood_score=rating.ood_score,
                 ood_p_value=scorer.ood.p_value(rating.ood_score),
                 answer=scores.answer,
-                accepted=budget.accepts(scores) if budget else np.zeros(len(block), bool),
+                accepted=accepted,
                 prediction_set=None if sets is None else sets.sets(rating.set_scores()),
                 problem=np.full(len(block), "", object),
                 table=neighbours.without_evidence(block.table),
@@ -325,6 +335,14 @@ class Detector:
         warn(cause, *effect, " it again.")
 
 
+def _in_segments(observation: Observation, segment: Any) -> Observation:
+    if segment is None:
+        return observation
+    from layerknn.data.tags import Tagging  # It loads pandas.
+
+    return replace(observation, segments=Tagging(segment).of_count(len(observation)).segments)
+
+
 def fitting_size(count: int) -> int:
     """A third of `count` samples, or a quarter where the proof would otherwise go short."""
     size = max(min(count - _WANTED, count // 3), -(-count // 4))
@@ -340,11 +358,13 @@ def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) 
     """
     if not asked:
         return Detector._fit(observation, method)._with(asked=asked)
+    asked.require_segments(observation.segment_names)
     order = np.random.default_rng(0).permutation(len(observation))
     count = fitting_size(len(observation))
     screen, hard = None, np.empty(0, int)
-    # Sets and miss rates are about every input, so their proofs can spare none.
-    alone = not (asked.class_risk or asked.class_miss or asked.coverage)
+    # Sets and miss rates are about every input, so their proofs can spare none. Nor can a segment,
+    # all of whose inputs may be hard.
+    alone = not (asked.class_risk or asked.class_miss or asked.coverage or asked.by_segment)
     if method == "evidence" and alone and len(observation) in _SCARCE:
         fewer = min(count, max(100, len(observation) // 5))
         if screen := _screen(observation[order[:fewer]], asked, len(observation) - count):

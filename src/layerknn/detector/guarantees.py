@@ -106,6 +106,19 @@ class Guarantees:
                 ".",
             )
 
+    def require_segments(self, segments: np.ndarray) -> None:
+        """Refuses labelled data that would silently leave all segments with one budget."""
+        if self.by_segment and len(segments) and not any(segments):
+            column = f' in a column "{self.segment_column}"' if self.segment_column else ""
+            raise ArgumentError(
+                f"The budgets are to hold for each segment, but no sample has one{column}. Give "
+                "the segments with ",
+                Option("segment"),
+                ", or hold one budget for all with ",
+                Either("segment=False", "--segment none"),
+                ".",
+            )
+
     def arguments(self) -> dict[str, Any]:
         """The fields that differ from the defaults, as a user would give them."""
         usual = vars(type(self)())

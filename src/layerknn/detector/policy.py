@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core.classes import Classes
+from layerknn.core.errors import muted
 from layerknn.core.observation import Observation
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
@@ -14,7 +15,9 @@ from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, Scores, pa
 from layerknn.detector.leaks import absent_classes
 from layerknn.detector.proof import Coverage
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
-from layerknn.detector.segments import REST, rows_by_segment
+from layerknn.detector.segments import REST, Grouping, phrase, rows_by_segment
+
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,9 +65,9 @@ class Policy:
 
     def accepts(self, scores: Scores, segments: np.ndarray) -> np.ndarray:
         """Whether each answer is within the rule of its segment."""
-        accepted = np.zeros(len(segments), bool)
         if self.budget and not self.segment_budgets:
             return self.budget.accepts(scores)
+        accepted = np.zeros(len(segments), bool)
         for name, rows in rows_by_segment(segments).items():
             if budget := self.budget_for(name):
                 accepted[rows] = budget.accepts(scores[rows])
@@ -94,15 +97,26 @@ class Policy:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
         classes = scorer.classes_of(observation.table)
         [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked], unanswered)
-        budget, curve, sets = None, self.curve, None
-        if asked.budgeted:
-            budget, curve = sample.budget(scorer.forecasts[asked.answer], classes)
+        budget, curve, sets, forecast = None, self.curve, None, scorer.forecasts[asked.answer]
+        own: dict[str, Budget] = {}
+        small: tuple[str, ...] = ()
+        if asked.by_segment:
+            grouping = Grouping.of(observation.segment_names, asked, forecast, classes.count)
+            own, small = grouping.budgets(sample, forecast), grouping.small
+        if own:
+            with muted():  # The segments have said what they lack.
+                pooled, curve = sample.budget(forecast, classes)
+            budget = grouping.overall(pooled, own)
+        elif asked.budgeted:
+            budget, curve = sample.budget(forecast, classes)
         if asked.coverage is not None:
             sets = replace(sample.coverage(classes), absent=absent_classes(observation))
         return replace(
             self,
             asked=asked,
             budget=budget,
+            segment_budgets=own,
+            small_segments=small,
             coverage=sets,
             curve=curve,
             drift=sample.drift(observation.table, scorer.ood),
@@ -122,12 +136,28 @@ def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
         "answer": asked.answer,
         **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
         "coverage_by_class": asked.coverage_by_class,
+        **({"segments": _segment_facts(policy)} if asked.by_segment else {}),
         "fitted_samples": scorer.fitted_samples or None,
         "calibrated_samples": policy.calibrated_samples or None,
         "missing_samples": policy.missing,
         "review_share": budget and budget.review_share,
         "softmax_review_share": policy.softmax_review_share,
     }
+
+
+def _segment_facts(policy: Policy) -> dict[str, Any]:
+    """`shared` is the rule of small and new segments. It is None if no data has proven one."""
+    rules = {
+        name: {
+            "threshold": x.threshold,
+            "review_share": x.review_share,
+            "missing_samples": x.missing,
+        }
+        for name, x in policy.segment_budgets.items()
+    }
+    shared = rules.pop(REST, None)
+    small = list(policy.small_segments)
+    return {"column": policy.asked.segment_column, "own": rules, "small": small, "shared": shared}
 
 
 def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
@@ -141,7 +171,9 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
-    if policy.budget:
+    if policy.budget and policy.segment_budgets:
+        lines += _segment_sentences(policy, policy.budget, scorer.classes)
+    elif policy.budget:
         lines += _budget_sentences(policy.budget, scorer.classes, scorer.cautious)
         if policy.budget.threshold is not None and policy.softmax_review_share is not None:
             alone = (
@@ -151,6 +183,11 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
                 f" By softmax, the model's own confidence, the {alone} would take about "
                 f"{policy.softmax_review_share:.1%}."
             )
+    if asked.by_segment and not policy.segment_budgets and policy.calibrated_samples:
+        names = f": {phrase(policy.small_segments, _MOST_NAMED)}" if policy.small_segments else ""
+        lines.append(
+            f"No segment is large enough for a budget of its own, so all share one{names}."
+        )
     if asked.coverage is not None:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
@@ -191,6 +228,41 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
     if budget.review_share is not None:
         lines.append(f"Expect to review about {budget.review_share:.1%} of inputs.")
     return lines
+
+
+def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> list[str]:
+    asked, rules = policy.asked, policy.segment_budgets
+    claims = [] if asked.max_risk is None else [(asked.max_risk, "accepted answers are wrong")]
+    for group in asked.class_risk:
+        which = classes.phrase(group.classes)
+        claims.append((group.limit, f"accepted answers of {which} are wrong"))
+    for group in asked.class_miss:
+        which = classes.phrase(group.classes)
+        claims.append((group.limit, f"inputs of {which} are accepted with a wrong answer"))
+    lines = [f"In each segment, at most {_percent(x)} of the {what}." for x, what in claims]
+    lines.append(
+        f"That holds for all segments together, and so overall, with "
+        f"{_percent(asked.confidence_level)} confidence."
+    )
+    own = sorted(rules.keys() - {REST}, key=lambda x: (-(rules[x].review_share or 0), x))
+    shares = [f'"{name}" {rules[name].review_share:.1%}' for name in own[:_MOST_NAMED]]
+    shares += [f"and {len(own) - len(shares):,} more"] * (len(own) > len(shares))
+    lines.append(f"The segments with a budget of their own need review for: {', '.join(shares)}.")
+    others = "New segments and inputs without one"
+    if REST in rules:
+        small = f" with {phrase(policy.small_segments, _MOST_NAMED)}, which have too few samples"
+        lines.append(
+            f"{others} share one budget{small * bool(policy.small_segments)}. Together, they "
+            f"need review for {rules[REST].review_share:.1%}."
+        )
+    elif overall.threshold is None:
+        lines.append(f"{others} all need review: no threshold was proved for all data together.")
+    else:
+        lines.append(
+            f"{others} get the threshold of all data together, which is not proven for them, "
+            "since the calibration data had none."
+        )
+    return [*lines, f"Expect to review about {overall.review_share:.1%} of inputs."]
 
 
 def _percent(share: float) -> str:

@@ -80,8 +80,6 @@ class Grouping:
 
     def overall(self, pooled: Budget, budgets: dict[str, Budget]) -> Budget:
         """The rule of all data together, with the figures of the `budgets` that replace it."""
-        if not budgets:
-            return pooled
         counts = np.array([len(self.rows[name]) for name in budgets])
         shares = np.array([x.review_share for x in budgets.values()], float)
         missing = np.array([x.missing for x in budgets.values()]) * counts.sum() / counts

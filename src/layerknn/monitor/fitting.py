@@ -1,5 +1,6 @@
 """Fits a run's detector: on held-out data, or on the very data that the run is built from."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,25 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
 from layerknn.core.wording import flag
+from layerknn.data.files import Files, InputFiles
+from layerknn.data.streams import Data
+from layerknn.data.tags import (
+    UNTAGGED,
+    Column,
+    Tagged,
+    Tagging,
+    Tags,
+    Untagged,
+    is_several,
+    without,
+)
 from layerknn.detector import admission, repeats
 from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.learning import heldout
 from layerknn.models.opaque import leave_out
+from layerknn.models.options import BuildOptions
 from layerknn.models.planning import Planning
 from layerknn.monitor import building
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline
@@ -23,6 +37,45 @@ from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store import attachments, manifest
 from layerknn.store import folder as folders
+
+
+def segmenting(segment: Any) -> tuple[Tagging, dict[str, Any]]:
+    """Where labelled data has its segments, and what that changes in the `Guarantees`.
+
+    One segment for all of the data would be no use, so a text has to name a column.
+    """
+    if segment is None or segment is False:
+        return UNTAGGED, {"by_segment": segment}
+    if isinstance(segment, str):
+        return Tagging(Column(segment)), {"by_segment": True, "segment_column": str(segment)}
+    if not is_several(segment):
+        raise ArgumentError(
+            f"segment must be a column's name or a value for each sample, not {segment!r:.60}."
+        )
+    return Tagging(segment), {"by_segment": True}
+
+
+def planned(
+    model: Any, data: Any, options: BuildOptions, tagging: Tagging
+) -> tuple[Planning, Callable[[], Tags | None]]:
+    """The plan of a run whose features lack the column of segments, and what gives the tags.
+
+    Those of a stream are known only once it has been stored.
+    """
+    if tagging is UNTAGGED:
+        return Planning(model, data, options), lambda: None
+    features = getattr(model, "feature_names_in_", ())
+    if isinstance(data, Files):
+        aside = tagging.aside(features)
+        planning = Planning(model, InputFiles(**vars(data), aside=aside), options)
+        tags = tagging.of_files(planning.data.given.samples)
+        return planning, lambda: tags
+    tagged = Tagged(Data(data, options.batch_size), tagging, features)
+    if (whole := tagged.data.whole) is not None:
+        whole = without(whole, tagging.aside(features))
+        return Planning(model, whole, options), lambda: tagged.known
+    stream = Untagged(tagged)
+    return Planning(model, stream, options), lambda: stream.tags
 
 
 def fit(
@@ -47,6 +100,7 @@ def fit(
 
 def build_and_fit(
     planning: Planning,
+    tags: Callable[[], Tags | None],
     path: Any,
     guarantees: Guarantees,
     k: int,
@@ -81,7 +135,9 @@ def build_and_fit(
         once[np.flatnonzero(once)] = _remove_duplicates(repository, inputs)
         outputs, views = outputs[once], None if views is None else views[once]
         table = _left_out(repository, k, search)
-        observation = replace(Observation.of(table, outputs, labels=repository.labels), views=views)
+        observation = Observation.of(table, outputs, labels=repository.labels)
+        segments = found.segments[once] if (found := tags()) else None
+        observation = replace(observation, views=views, segments=segments)
         if guarantees and not really_unseen:
             admission.refuse_if_memorised(observation)
         detector = fit_and_calibrate(observation, "evidence", guarantees)
@@ -120,7 +176,9 @@ def _left_out(repository: Repository, k: int, search: SearchOptions) -> Neighbor
 def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
     lost: list[object] = []
     for name, value in old.arguments().items():
-        if name not in {*new.arguments(), "confidence_level"}:
+        if name == "by_segment" and not new.by_segment:
+            lost += [" and ", Option("segment", old.segment_column)]
+        elif name not in {*new.arguments(), "confidence_level", "segment_column"}:
             whole = isinstance(value, float | str)
             lost += [" and ", Option(name, value) if whole else Either(name, flag(name))]
     if lost:

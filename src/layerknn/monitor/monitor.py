@@ -154,6 +154,7 @@ class Monitor(Run):
         class_risk: ClassBudgets | None = None,
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool = False,
+        segment: Any = None,
         really_unseen: bool = False,
         k: int = 20,
         layers: Iterable[str] | None = None,
@@ -191,7 +192,8 @@ class Monitor(Run):
             model=model_options or ModelOptions(),
             unseen=True,
         )
-        planning = Planning(model, labelled_data, chosen)
+        tagging, by_segment = fitting.segmenting(segment)
+        planning, tags = fitting.planned(model, labelled_data, chosen, tagging)
         guarantees = Guarantees().amended(
             planning.classifier.classes,
             max_risk=max_risk,
@@ -201,8 +203,11 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            **by_segment,
         )
-        repository = fitting.build_and_fit(planning, path, guarantees, k, search, really_unseen)
+        repository = fitting.build_and_fit(
+            planning, tags, path, guarantees, k, search, really_unseen
+        )
         return cls(repository.path, None, planning.classifier, batch_size)
 
     @classmethod
@@ -246,6 +251,7 @@ class Monitor(Run):
         class_risk: ClassBudgets | None = None,
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool = False,
+        segment: Any = None,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Learns the detector from labelled data that the model was not trained on, and saves it.
@@ -253,9 +259,12 @@ class Monitor(Run):
         With a budget or `coverage`, a seeded random part of the data is kept for calibration.
         `detector.summary()` then tells the split and the share of inputs to review. The arguments
         are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
+
+        `segment` may also name a column, which the run then remembers for `assess`.
         """
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
+        tagging, by_segment = fitting.segmenting(segment)
         pipeline = self._pipeline(state := self._latest())
         guarantees = Guarantees().amended(
             pipeline.classifier.classes,
@@ -266,8 +275,9 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            **by_segment,
         )
-        observed = ObserveOptions(k, state.options(search), output_kind)
+        observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
         detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
         reservoir.save(state.repository, detector)
@@ -284,13 +294,15 @@ class Monitor(Run):
         class_risk: ClassBudgets | None = None,
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool | None = None,
+        segment: Any = None,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Sets the guarantees anew on labelled data that `fit` has not seen, and saves them.
 
         Arguments that are left out stay as they were, and `{}` removes the budgets of classes.
-        Returns the monitor.
+        `segment=False` removes those of segments. Returns the monitor.
         """
+        tagging, by_segment = fitting.segmenting(segment)
         pipeline = self._fitted_pipeline(state := self._latest())
         guarantees = state.fitted._policy.asked.amended(
             pipeline.classifier.classes,
@@ -301,9 +313,11 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            **by_segment,
         )
         guarantees.require_any()
-        observation = concatenate(list(pipeline.observe_for(heldout_data, search, labels=True)))
+        blocks = pipeline.observe_for(heldout_data, search, labels=True, tagging=tagging)
+        observation = concatenate(list(blocks))
         self._keep(state.fitted._recalibrated(observation, guarantees), state, amending=True)
         return self
 
@@ -328,7 +342,8 @@ class Monitor(Run):
             spot_check: The share of all inputs that is also queued, at random.
             segment: What the inputs belong to, such as a customer: one value, one for each input,
                 or the name of a column. A text names a column if the inputs have such a one. That
-                column is no feature, unless the model was trained on it.
+                column is no feature, unless the model was trained on it. By default it is the one
+                that the run was fitted by, if the inputs have it.
             time: When the inputs arose, in the same three ways. By default, now. A time without a
                 zone is in this machine's.
         """
