@@ -104,7 +104,15 @@ def test_a_fifth_that_overlaps_the_usual_inputs_is_found_in_proportion():
     found = surplus(reference_of(random, 800, 1), recent, 1000)
     assert 0.1 < found.mean() < 0.35
     assert found[:200].mean() > 3 * found[200:].mean()
-    assert not found[recent.ood_p_value > 0.8].any()
+    assert found[recent.ood_p_value > 0.8].mean() < 0.002
+
+
+def test_a_surplus_that_is_predicted_as_one_class_spares_the_others():
+    random = np.random.default_rng(11)
+    new, usual = drawn(random, 200, 1, 2.5, np.eye(CLASSES)[4]), drawn(random, 800, 1)
+    found = surplus(reference_of(random, 800, 1), joined(new, usual), 1000)
+    assert found[:200].mean() > 0.85
+    assert found[200:][usual.prediction != 4].mean() < 0.04
 
 
 def test_a_batch_that_is_all_new_is_all_surplus():

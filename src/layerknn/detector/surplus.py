@@ -31,11 +31,10 @@ BETWEEN_CLASSES = 0.4
 SLACK = 0.02
 # The least distance of a surplus from the usual inputs, in standard deviations. A smaller shift of
 # all inputs is read as such a shift of some.
-SEPARATION = 1.0
-# Every usual input has a small probability, and together those would use up the budget. So the
-# probabilities are stretched to begin at this part of the surplus's share of the inputs.
-FLOOR = 0.7
-_RIDGE, _STEPS, _FARTHEST, _TINY = 0.1, 20, 6, 1e-30
+SEPARATION = 1.75
+# The surplus is taken to be predicted as usual inputs are, with the weight of so many per class.
+CLASS_PRIOR = 2
+_RIDGE, _STEPS, _FARTHEST, _TINY = 0.02, 20, 6, 1e-30
 # The rows of `DriftReference.signals`, and the other two axes of its cuts.
 _DOUBT, _P_VALUE, _FIRST_LAYER = range(3)
 _LOW, _HIGH = range(2)
@@ -63,13 +62,14 @@ def surplus(reference: DriftReference, recent: DriftSignals, count: int) -> np.n
         # since the reference may have had such repeats too.
         rows = len(recent) - span + _distinct(reference, signals[:, -span:])
         means = np.minimum(means, rarities[:, rows].mean(axis=1))
-        mix = _class_change(reference, recent.prediction[rows])
+        mix = _class_change(_predicted(reference, recent), recent.prediction[rows])
         if (excess := sides.excess(means, len(rows), mix, len(spans)).max()) > clearest:
             clearest, showing = excess, rows[~close[rows]]
     if showing is None:
         return np.zeros(count)
     scores = _scores(reference, signals, rarities)
-    return _probabilities(scores[:, showing], scores[:, -count:]) * ~close[-count:]
+    found = _probabilities(scores, recent.prediction, showing, _predicted(reference, recent))
+    return (found * ~close)[-count:]
 
 
 class SurplusWindow:
@@ -210,12 +210,19 @@ def _distinct(reference: DriftReference, signals: np.ndarray) -> np.ndarray:
     return np.unique(mixed, return_index=True)[1]
 
 
-def _class_change(reference: DriftReference, prediction: np.ndarray) -> float:
+def _predicted(reference: DriftReference, recent: DriftSignals) -> np.ndarray:
+    """How often the reference has each class as its prediction, those added since included."""
+    counts = reference.parts(reference.counts)[1][0]
+    added = max(recent.prediction.max() + 1 - len(counts), 0)
+    # A reference of release 1 counts every class for every input.
+    return np.append(counts * reference.size / counts.sum(), np.zeros(added))
+
+
+def _class_change(predicted: np.ndarray, prediction: np.ndarray) -> float:
     """The sum of the squared changes of the classes' shares, less what chance brings."""
-    before = reference.parts(reference.counts)[1][0]
-    now = np.bincount(prediction, minlength=len(before)) / len(prediction)
-    usual = np.pad(before / max(before.sum(), 1), (0, len(now) - len(before)))
-    chance = (1 - usual @ usual) * (1 / len(prediction) + 1 / reference.size)
+    usual = predicted / predicted.sum()
+    now = np.bincount(prediction, minlength=len(usual)) / len(prediction)
+    chance = (1 - usual @ usual) * (1 / len(prediction) + 1 / predicted.sum())
     return max(float(np.square(now - usual).sum() - chance), 0)
 
 
@@ -234,24 +241,34 @@ def _scores(reference: DriftReference, signals: np.ndarray, rarities: np.ndarray
     return np.clip(found, -_FARTHEST, _FARTHEST)
 
 
-def _probabilities(scores: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """Fits a mixture to `scores`, (signals, n), and gives the surplus's probability for `asked`.
+def _probabilities(
+    scores: np.ndarray, prediction: np.ndarray, rows: np.ndarray, predicted: np.ndarray
+) -> np.ndarray:
+    """Fits a mixture to `rows`, and gives every input its probability of being of the surplus.
 
-    Usual inputs have the mean 0, so the mean of all points towards the surplus. Against the
+    Usual inputs have the mean score 0, so the mean of all points towards the surplus. Against the
     covariance of all, that is Fisher's discriminant between the two, although no input is known
-    to be of either. Along it, expectation maximisation fits two Gaussians of the same width.
+    to be of either. Along it, expectation maximisation fits two Gaussians of the same width, each
+    with its own shares of the predicted classes.
     """
-    width, count = scores.shape
-    ridge = (_RIDGE + 2 * width / count) * np.eye(width)
-    direction = np.linalg.solve(np.cov(scores, bias=True) + ridge, scores.mean(axis=1))
-    along = direction @ scores
+    fitted, classes = scores[:, rows], prediction[rows]
+    ridge = (_RIDGE + 2 * len(scores) / len(rows)) * np.eye(len(scores))
+    direction = np.linalg.solve(np.cov(fitted, bias=True) + ridge, fitted.mean(axis=1))
+    along, totals = direction @ fitted, np.bincount(classes, minlength=len(predicted))
     belongs = (along > along.mean()).astype(float)
     for _ in range(_STEPS):
-        share = (belongs.sum() + 0.5) / (count + 1)
+        share = (belongs.sum() + 0.5) / (len(rows) + 1)
         centre = belongs @ along / max(belongs.sum(), _TINY)
         variance = np.mean(belongs * (along - centre) ** 2 + (1 - belongs) * along**2) + _TINY
         centre = max(centre, SEPARATION * np.sqrt(variance))
+        new = np.bincount(classes, belongs, len(predicted))
+        usual = predicted + totals - new + 1
+        new += CLASS_PRIOR * usual / usual.mean()
+        by_class = np.log(new / new.sum() * usual.sum() / usual)
         slope, offset = centre / variance, special.logit(share) - centre**2 / (2 * variance)
-        belongs = special.expit(slope * along + offset)
-    floor = FLOOR * share
-    return np.maximum(special.expit(slope * (direction @ asked) + offset) - floor, 0) / (1 - floor)
+        belongs = special.expit(slope * along + offset + by_class[classes])
+    found = special.expit(slope * (direction @ scores) + offset + by_class[prediction])
+    # Beside a large surplus every usual input has some probability, and together those would use up
+    # the budget. So the scale begins at a floor: 0.02 for a fifth of the inputs, and 0.25 for half.
+    floor = min(2 * share**3, 0.5)
+    return np.maximum(found - floor, 0) / (1 - floor)
