@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from layerknn.core.classes import Classes
 from layerknn.core.outputs import Outputs
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
+from tests import stored_release_2
+from tests.test_stored_release_2 import CASES as RELEASED
 
 NAMES = ("ant", "bee", "cat", "dog")
 CENTRES = 2.6 * np.eye(20)
@@ -227,6 +230,125 @@ def test_a_retrained_model_may_spell_a_class_differently(monitor, tmp_path, aske
     assert answers(monitor) == [*NAMES] * 5
 
 
+@pytest.mark.parametrize("form", ["names", "best score", "all scores"])
+def test_a_function_may_go_on_to_name_the_new_classes(form, tmp_path):
+    def model(x, names=NAMES):
+        x = np.asarray(x)
+        scores = np.exp(x[:, : len(names)])
+        scores[:, 4:] = 1e6 * (x[:, 4:5] > 8)
+        scores /= scores.sum(axis=1, keepdims=True)
+        rows = [dict(zip(names, row, strict=True)) for row in scores.tolist()]
+        best = [max(row, key=row.get) for row in rows]
+        pairs = [{"label": name, "score": row[name]} for name, row in zip(best, rows, strict=True)]
+        return {"names": best, "best score": pairs, "all scores": rows}[form]
+
+    x, strangers = drawn(100, 3)[0], drawn(20, 3)[0] + 5 * CENTRES[4].astype(np.float32)
+    monitor = fitted(tmp_path / "run", model, spell=named)
+    before = monitor.assess(x)
+    monitor.add_classes(["elk"]).rename_classes({"ant": "emmet"})
+    names = monitor.repository.class_names
+    monitor = lk.Monitor.open(tmp_path / "run", lambda x: model(x, names))
+    result = monitor.assess(np.vstack([x, strangers]), record=True)
+    assert_alike(before, result[:100])
+    assert not result.accepted[100:].any()
+    assert len(monitor._state.journal.observed(result.records[100:].tolist())) == 20
+
+
+def test_all_that_reads_a_run_goes_by_its_new_classes(monitor, tmp_path):
+    monitor.add_classes(["elk", "fox"]).rename_classes({"ant": "cat"}).review([30], ["elk"])
+    x, y = drawn(400, 4)
+    data = x, ["fox", *named(y[1:])]
+    assert monitor.evaluate(data).attrs["errors"] < 50
+    assert "fox" in monitor.report(data, tmp_path / "report.html").read_text("utf-8")
+    assert not monitor.status(data).drift
+    assert set(lk.audit_labels(monitor.repository)["label"]) == {0, 1, 2}
+    monitor.write_reviews(tmp_path / "reviews.csv")
+    assert "elk" in (tmp_path / "reviews.csv").read_text("utf-8")
+    small = monitor.repository.condense(tmp_path / "small", 0.5)
+    result = lk.Monitor.open(small.path, logits()).fit(data, k=5).assess(x)
+    assert (result.prediction == np.array([1, 0, 1, 2])[y]).mean() > 0.85
+    assert lk.Run.verify(monitor.repository.path)["class_names"] == [*NAMES[1:], "elk", "fox"]
+
+
+def test_learn_fits_on_the_held_out_labels_as_a_merge_left_them(monitor):
+    monitor.rename_classes({"ant": "dog"})
+    (x, y), places = drawn(600, 6), np.array([2, 0, 1, 2])
+    monitor.review(monitor.assess(x, record=True, spot_check=1).records, places[y]).learn()
+    x, y = drawn(300, 7)
+    result = monitor.assess(x)
+    assert result.accepted.mean() > 0.8
+    assert abs(result.error_probability.mean() - (result.prediction != places[y]).mean()) < 0.05
+
+
+def test_a_repository_of_arrays_is_counted_by_its_detector(tmp_path):
+    (x, y), (held, truth) = drawn(200, 0), drawn(200, 1)
+    repository = lk.Repository.create(tmp_path / "run")
+    repository.add({"x": x[y < 3]}, y[y < 3])
+    with pytest.raises(lk.Error, match="how many classes"):
+        lk.Run.open(repository.path).add_classes(["elk"])
+    detector = lk.Detector.fit(repository.search({"x": held}), logits()(held), truth)
+    detector.save(repository.path / "detector.json")
+    run = lk.Run.open(repository.path).add_classes(["elk"])
+    table = run.repository.search({"x": held})
+    assert run.detector.assess(table, logits()(held)).probabilities.shape == (200, 5)
+    with pytest.raises(lk.Error, match="as the model gives them"):
+        run.detector.assess(table, logits(5)(held))
+
+
+def test_classes_that_share_a_name_are_renamed_by_index(tmp_path):
+    monitor = fitted(tmp_path / "run", names=["crane", "bee", "crane", "dog"])
+    monitor.review(monitor.assess(drawn(4, 2)[0], record=True, spot_check=1).records, range(4))
+    with pytest.raises(lk.Error, match="fits several classes"):
+        monitor.rename_classes({"crane": "bird"})
+    assert answers(monitor.rename_classes({"dog": 2})) == ["crane", "bee", "crane", "crane"]
+    assert answers(monitor.rename_classes({0: "bird"})) == ["bird", "bee", "crane", "crane"]
+
+
+@pytest.mark.parametrize("case", [RELEASED[0], RELEASED[3]], ids=lambda case: case.name)
+def test_a_run_of_release_2_takes_every_change(case, tmp_path):
+    path, inputs = case.unpacked(tmp_path), stored_release_2.Inputs(tmp_path)
+    run, sheet = lk.Run.open(path), tmp_path / "sheet.csv"
+    first, second, third = run.repository.class_names
+    reviewed, waiting = answers(run), run.sheet()
+    waiting.assign(label=first).to_csv(sheet, index=False)
+
+    run.add_classes(["elm"]).rename_classes({first: second, second: first})
+    found = case.way.assess(path, inputs, "test")
+    for name in ("accepted", "error_probability", "confidence"):
+        stored_release_2.assert_same(found[name], case.expected["answers"][name], name)
+    run.rename_classes({second: third})
+    assert answers(run) == [{first: third, second: first}.get(x, x) for x in reviewed]
+    run.review_file(sheet)
+    assert set(run.reviews().loc[waiting["record"], "label_name"]) == {third}
+    case.way.assess(path, inputs, "later", spot_check=1)
+    assert run.status().inputs
+    assert not run.learn().void
+
+
+def test_each_segment_keeps_its_rule(tmp_path):
+    monitor = fitted(tmp_path / "run", class_risk={"dog": 0.15})
+    asked = replace(monitor.detector._policy.asked, by_segment=True)
+    rule = replace(monitor.detector._policy.budget, asked=asked)
+    before = {"a": rule, "b": replace(rule, class_thresholds=(0.125,))}
+    detector = monitor.detector._with(asked=asked, budget=rule, segment_budgets=before)
+    detector.save(tmp_path / "run" / "detector.json")
+    after = monitor.rename_classes({"ant": "bee"}).detector._policy.segment_budgets
+    assert before.keys() == after.keys() == {"a", "b"}
+    assert after["b"].asked.class_risk == (((2,), 0.15),)
+    assert after["b"].class_thresholds == (0.125,)
+
+
+def test_a_copy_of_the_run_goes_on_by_its_own_names(monitor, tmp_path):
+    path = monitor.repository.path
+    copy = lk.Run.open(shutil.copytree(path, tmp_path / "copy"), journal=path / "journal.sqlite")
+    monitor.rename_classes({"ant": "bee", "bee": "ant"})
+    copy.sheet().assign(label="ant").to_csv(tmp_path / "sheet.csv", index=False)
+    copy.review_file(tmp_path / "sheet.csv")
+    assert answers(copy) == [*NAMES] * 5 + ["ant"] * 20
+    assert set(answers(monitor.review([21], ["bee"]))[20:]) == {"bee"}
+    assert answers(copy.rename_classes({"ant": "bee", "bee": "ant"})) == answers(monitor)
+
+
 def test_a_name_that_is_used_again_is_another_class(monitor):
     monitor.rename_classes({"ant": "bee"}).add_classes(["ant"]).review([21], ["ant"])
     assert answers(monitor) == ["bee", "bee", "cat", "dog"] * 5 + ["ant"]
@@ -247,11 +369,16 @@ def test_a_numbered_class_keeps_its_number_when_a_merge_moves_it(tmp_path):
     records = monitor.assess(drawn(3, 2)[0], record=True, spot_check=1).records
     monitor.review(records[:1], [1]).rename_classes({1: 0}).add_classes([7])
     monitor.review(records[1:], [2, 7])
+    x, y = drawn(600, 4)
+    result = monitor.calibrate((x, y)).assess(x)
+    assert (result.answer == (y - 1).clip(0))[result.accepted].mean() > 0.9
     assert monitor.repository.class_names == ("0", "2", "3", "7")
     assert monitor.reviews().sort_index()["label"].tolist() == [0, 2, 7]
     rebuilt = lk.Monitor.build(logits(8), drawn(80, 0, 8), tmp_path / "next").repository.path
     rebuilt = lk.Run.open(rebuilt, journal=tmp_path / "run" / "journal.sqlite")
     assert rebuilt.reviews().sort_index()["label"].tolist() == [0, 2, 7]
+    monitor.add_classes(["elk"]).review(records[2:], ["elk"])
+    assert monitor.reviews().sort_index()["label"].tolist() == [0, 2, "elk"]
 
 
 def test_a_merge_keeps_the_stricter_budget_and_the_larger_sets(tmp_path):

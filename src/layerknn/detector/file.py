@@ -81,8 +81,6 @@ def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
     """The fields of both, side by side."""
     entries = vars(scorer) | vars(policy)
     entries |= {"classes": scorer.classes.count, "class_names": scorer.classes.names}
-    if not scorer.unrated:
-        del entries["unrated"]
     if budget := policy.budget:
         entries["budget"] = {name: x for name, x in vars(budget).items() if name != "asked"}
     if curve := policy.curve:
@@ -134,7 +132,6 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
     outline: _Outline = schema.converted(content, _Outline)
     checks.choice(outline.method, "method", METHODS)
-    content.setdefault("unrated", [])
     if content["budget"] is not None:
         content["budget"]["asked"] = content["asked"]
     types: dict[str, Any] = {}

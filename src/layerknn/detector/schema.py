@@ -23,6 +23,7 @@ ADDED: dict[str, Any] = {
     "segment_column": None,
     "segment_budgets": {},
     "small_segments": [],
+    "unrated": [],
 }
 
 

@@ -201,7 +201,7 @@ def wanted_layers(repository: Repository, classes: int) -> list[str]:
 
 def from_vectors(repository: Repository, observation: Observation) -> dict[str, np.ndarray]:
     """The doubts that compare the last layer before the output with the stored rows'."""
-    classes, prediction = observation.outputs.classes, observation.outputs.prediction
+    classes, prediction = observation.outputs.own.classes, observation.outputs.prediction
     layer, output = mahalanobis_layer(repository, classes), output_layer(repository, classes)
     queries = observation.vectors[layer]
     number = observation.table.layers.index(layer)

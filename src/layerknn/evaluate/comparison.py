@@ -44,7 +44,9 @@ def observe_and_evaluate(
         search,
         True,
     )
-    layers = baselines.wanted_layers(repository, detector._scorer.classes.count)
+    layers = baselines.wanted_layers(
+        repository, len(repository._classes.columns or ()) or detector._scorer.classes.count
+    )
     with progress.recording() as seconds:
         observation = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
     return evaluate(detector, observation, repository, max_risk, seconds)

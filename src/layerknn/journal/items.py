@@ -158,7 +158,10 @@ def for_people(found: Listing, classes: Classes) -> "pd.DataFrame":
         names = [classes.spelling(x) if x == UNKNOWN else classes.name(x) for x in indices]
         table.insert(list(table).index(column) + 1, f"{column}_name", np.array(names, object))
         if classes.values:
-            table[column] = np.array(list(map(classes.number, indices)), None if indices else int)
+            numbers = list(map(classes.number, indices))
+            # NumPy would make texts of the numbers beside a class that has only a name.
+            mixed = any(isinstance(x, str) for x in numbers)
+            table[column] = np.array(numbers, object if mixed else None if numbers else int)
     return replace(found, own=table).frame()
 
 

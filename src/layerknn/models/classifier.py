@@ -87,7 +87,7 @@ class Classifier:
             return self
         model = self.model
         if isinstance(model, Opaque):
-            model = replace(model, classes=model.classes.also_called(classes))
+            model = replace(model, classes=model.classes.also_called(classes), of_run=classes)
         return replace(self, model=model, classes=classes)
 
     def without_preprocessor(self) -> Self:

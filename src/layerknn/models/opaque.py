@@ -33,13 +33,17 @@ TRIED_IF_LAYERED = 48
 
 @dataclass(frozen=True)
 class Opaque:
-    """`bare` says that the model gives classes without scores."""
+    """`bare` says that the model gives classes without scores.
+
+    `of_run` are the classes of its run, if they have changed. The model may name those too.
+    """
 
     caller: Caller
     classes: Classes
     recipe: Recipe
     standardiser: Standardiser | None
     bare: bool
+    of_run: Classes | None = None
 
     @classmethod
     def tried(
@@ -110,6 +114,8 @@ class Opaque:
 
     def __call__(self, batch: Batch) -> Activations:
         own, said = ask(self.caller, batch)
+        if self.of_run:
+            said = scores.without_added(said, self.classes, self.of_run)
         titles = self.caller.answers[1:]
         with calling("The model", batch.inputs):
             stated = self.caller.stated(batch)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -161,6 +162,28 @@ def unanswered(said: Said, classes: Classes, columns: int) -> dict[int, str]:
         place: f"{NO_ANSWER}." if _is_empty(x) else f"{NO_ANSWER}: {classes.problem(x)}"
         for place, x in answers.items()
     }
+
+
+def without_added(said: Said, classes: Classes, run: Classes) -> Said:
+    """What was said, with the share of any class that only the `run` has dealt out to all others.
+
+    The model has no column for such a class, so the neighbours have to speak for it.
+    """
+    answers = () if said.answers is None else said.answers.tolist()
+    keys = {key for row in said.keyed for key in row} if said.keyed else set(answers)
+    added = {x for x in keys if index_of(x, classes) is None and index_of(x, run) is not None}
+    if not added:
+        return said
+
+    def dealt(row: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        if not (own := {key: x for key, x in row.items() if key not in added}) and row:
+            return dict.fromkeys(map(classes.spelling, range(classes.count)), 1 / classes.count)
+        if not all(isinstance(x, Real) and 0 <= float(x) <= 1 for x in row.values()):
+            return own
+        each = sum(row[key] for key in added.intersection(row)) / classes.count
+        return {key: x + each for key, x in own.items()}
+
+    return Said(keyed=list(map(dealt, said.keyed or [{x: BARE_CONFIDENCE} for x in answers])))
 
 
 def answered(said: Said, rows: np.ndarray) -> Said:

@@ -48,7 +48,9 @@ class Remembered:
     Attributes:
         classifier: What `to_json` gave.
         metadata: All of the manifest's, which has the settings.
+        class_names: The model's.
         columns: The names of the features.
+        classes: The run's, which may have changed since.
     """
 
     folder: Path
@@ -57,6 +59,7 @@ class Remembered:
     metadata: Mapping[str, Any]
     class_names: Sequence[str] | None
     columns: Sequence[str] | None
+    classes: Classes
 
 
 class _StoredEncoder(msgspec.Struct):
@@ -137,6 +140,7 @@ def restore(run: Remembered, given: Given) -> Classifier:
     encoder = _encoder(stored.encoder, given.encoder, device, where, stored.version > 1)
     widths = dict(stored.encoder.widths) if stored.encoder else {}
     classifier = Classifier(core, classes, layout, encoder, widths, changes, probe, settings, ahead)
+    classifier = classifier.in_classes(run.classes)
     classifier.check(where)
     return classifier
 

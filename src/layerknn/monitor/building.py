@@ -89,6 +89,7 @@ def reopen(repository: Repository, given: storing.Given) -> Classifier:
         repository._metadata,
         repository._snapshot.model_classes.names,
         repository._feature_names,
+        repository._classes,
     )
     return storing.restore(remembered, given)
 
