@@ -18,6 +18,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
+from layerknn.status.course import Steered
 
 NAMES = ("ant", "bee", "cat", "dog")
 WIDTH = 8
@@ -78,7 +79,7 @@ class World(lk.Run):
         observation = reservoir.tap(replace(run.observed(held), labels=held.labels))
         detector = fit_and_calibrate(observation, "evidence", asked)
         detector.save(path / "detector.json")
-        reservoir.save(run.repository, detector)
+        reservoir.save(run.repository)
         return run
 
     @property
@@ -90,30 +91,41 @@ class World(lk.Run):
         return replace(Observation.of(table, inputs.outputs, "logits"), vectors=inputs.vectors)
 
     def assess(self, inputs: Inputs) -> Assessment:
-        return self.detector._assess(self.observed(inputs))
+        return self._judged(self.observed(inputs))[0]
 
     def record(
-        self, inputs: Inputs, spot_check: float, ids: np.ndarray | None = None, **clock: Any
+        self, inputs: Inputs, spot_check: float | str, ids: np.ndarray | None = None, **clock: Any
     ) -> tuple[Assessment, np.ndarray]:
         """The verdicts and the record numbers."""
         observation = self.observed(inputs)
         observation = observation if ids is None else replace(observation, ids=ids)
-        result = self.detector._assess(observation)
+        result, steered = self._judged(observation)
         contents = () if ids is None else content_digests(Batch(inputs.points))
-        return result, recorded(self, observation, result, spot_check, contents, **clock)
+        chance = steered.chance if spot_check == "auto" else spot_check
+        return result, recorded(self, observation, result, chance, contents, steered, **clock)
+
+    def _judged(self, observation: Observation) -> tuple[Assessment, Steered]:
+        state = self._current()
+        result = state.detector._assess(observation)
+        steered = state.steering.steered(result, observation.segment_names)
+        return replace(result, accepted=steered.accepted), steered
 
 
 def recorded(
     run: lk.Run,
     observation: Observation,
     result: Assessment,
-    spot_check: float,
+    spot_check: float | np.ndarray,
     contents: Sequence[bytes] = (),
+    steered: Steered | None = None,
     **clock: Any,
 ) -> np.ndarray:
     """Records as `assess` would, with any `now` and `random`. A text names its input's id."""
     state = run._current()
-    verdicts = recording.draw(state.detector, result, spot_check, clock.get("random"))
+    fields = steered.fields if steered else {}
+    verdicts = recording.draw(result, spot_check, clock.get("random"), **fields)
     texts = [Original(source=f"text of {observation.ids[x]}") for x in recording.queued(verdicts)]
     block = observation, result, verdicts, texts, contents
-    return recording.record(state.journal, state.detector, *block, **clock)
+    numbers = recording.record(state.journal, state.detector, *block, **clock)
+    state.steering.recorded(numbers)
+    return numbers

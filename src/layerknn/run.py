@@ -30,6 +30,7 @@ from layerknn.search import options
 from layerknn.search.options import SearchOptions
 from layerknn.status import build
 from layerknn.status.result import Status
+from layerknn.status.steering import Steering
 from layerknn.store import attachments, folder, manifest, snapshot
 
 if TYPE_CHECKING:
@@ -94,6 +95,11 @@ class RunState:
         if self.detector:
             return replace(classes, count=self.detector._scorer.classes.count)
         return replace(classes, count=int(repository.labels.max(initial=0)) + 1)
+
+    @cached_property
+    def steering(self) -> Steering:
+        """What holds the detector to its budgets."""
+        return Steering(self.journal, self.fitted)
 
     @property
     def void(self) -> bool:
@@ -234,16 +240,14 @@ class Run:
         return self
 
     def learn(self, **search: Unpack[SearchOptions]) -> Self:
-        """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
+        """Makes a row and a lesson of every answer, and of the held-out data that `fit` kept.
 
-        It is all or nothing. With too few spot checks, a warning says how many are missing.
-        Held-out samples stand in for them, unless `status` shows drift or a broken budget: then
-        nothing is accepted until a later `learn` has enough. `last_learn` then tells what it
-        did. Returns the run.
+        It is all or nothing. The new thresholds are estimates, and the account holds them to the
+        budgets, so go on recording and reviewing. `last_learn` then tells what it did. Returns the
+        run.
         """
         state = self._latest()
-        state.options(search)
-        self.last_learn = learn.learn(_writable(state), state.journal, search)
+        self.last_learn = learn.learn(_writable(state), state.journal, state.options(search))
         return self.refresh()
 
     def undo_learn(self) -> Self:

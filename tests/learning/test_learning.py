@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from layerknn.learning.window import Window
 
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
@@ -16,7 +17,6 @@ from layerknn.journal.queue import Queue
 from layerknn.learning import heldout, undo
 from layerknn.learning.cursor import LearnCursor, stored_labels
 from layerknn.learning.refit import RESTARTED, Examples, together
-from layerknn.learning.window import Window
 
 pytestmark = pytest.mark.filterwarnings("error")
 

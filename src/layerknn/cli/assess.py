@@ -57,9 +57,10 @@ _COLUMNS = (
 )
 @click.option(
     "--spot-check",
-    type=click.FloatRange(0, 1),
+    type=lambda text: text if text == "auto" else click.FloatRange(0, 1)(text),
     metavar="P",
-    help="With --record, also queue this share of all inputs at random.  [default: 0.02]",
+    help="With --record, also queue this share of all inputs at random. With auto, a few while "
+    "all is calm, and more after a surprise.  [default: auto]",
 )
 @click.option(
     "--segment",

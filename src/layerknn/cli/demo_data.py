@@ -90,8 +90,8 @@ def fill_journal(monitor: Monitor, new: Digits) -> None:
         batch = {"inputs": inputs, "id": np.arange(first, first := first + len(inputs))}
         (block,) = pipeline.observe(batch, pipeline.options_to_record({}))
         # `assess(record=True)` does the same, but cannot date its records back.
-        result, then = pipeline.state.fitted._assess(block.observation), time.time() - ago * 86_400
-        numbers = pipeline.record(block, result, SPOT_CHECK, now=then, random=random)
+        judged, then = pipeline.judged(block), time.time() - ago * 86_400
+        numbers = pipeline.record(block, *judged, SPOT_CHECK, now=then, random=random)
         if ago:
             queued = np.isin(numbers, monitor.queue().index)
             monitor.review(numbers[queued], truth[queued])

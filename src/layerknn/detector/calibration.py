@@ -22,8 +22,6 @@ from layerknn.detector.forecast import (
     softmax_tally,
 )
 from layerknn.detector.guarantees import (
-    NOTHING,
-    UNANSWERED,
     Budget,
     Guarantees,
     Rating,
@@ -43,7 +41,7 @@ class CalibrationData:
     """Labelled inputs, reduced to the few numbers for each that calibration needs.
 
     Attributes:
-        truth: A class, `UNKNOWN` or `UNANSWERED`.
+        truth: A class or `UNKNOWN`.
         set_scores: Those of the true classes.
     """
 
@@ -62,7 +60,6 @@ class CalibrationData:
         cls,
         blocks: Iterable[tuple[Observation, Rating]],
         each: Sequence[Guarantees],
-        unanswered: np.ndarray | None = None,
     ) -> list[Self]:
         """Makes one for `each` set of guarantees, from a single pass over the inputs."""
         scores, columns = [], []
@@ -78,8 +75,6 @@ class CalibrationData:
             columns.append((truth, own, *found))
             scores.append([rating.scores(asked) for asked in each])
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
-        if unanswered is not None:
-            truth = np.where(unanswered, UNANSWERED, truth)
         joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
         return [cls(asked, outputs.classes, x, truth, *rest) for asked, x in joined]
 
@@ -111,18 +106,6 @@ class CalibrationData:
     def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
         scores = self.prediction, self.error_probability, ood.p_value(self.ood_score)
         return DriftReference.of(DriftSignals.of(table, *scores), self.classes)
-
-
-def unproven(
-    asked: Guarantees, classes: int, missing: int
-) -> tuple[Budget | None, Coverage | None]:
-    """Rules that keep `asked` without any data: they accept nothing, and sets hold every class."""
-    own, misses = (NOTHING,) * len(parts(asked.class_risk)), (0.0,) * len(asked.class_miss)
-    budget = Budget(asked, None, own, misses, missing, 1.0) if asked.budgeted else None
-    if asked.coverage is None:
-        return budget, None
-    threshold = (1.0,) * classes if asked.coverage_by_class else 1.0
-    return budget, Coverage(asked.coverage, threshold, missing)
 
 
 def needed(asked: Guarantees, forecast: Forecast, classes: int, least_share: float) -> int:

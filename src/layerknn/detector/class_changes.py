@@ -14,6 +14,7 @@ from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.guarantees import Budget, ClassBudget, Guarantees, parts
+from layerknn.detector.meanings import Meaning
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.proof import Coverage
 
@@ -33,6 +34,12 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
         scorer,
         classes=Classes(count, change.classes.names),
         unrated=tuple(unrated),
+        # Those of merged classes are left for the next `learn` to find again.
+        meanings=tuple(
+            Meaning(int(places[old]), int(places[new]), share)
+            for old, new, share in scorer.meanings
+            if (places == places[old]).sum() == 1
+        ),
         origin=replace(scorer.origin, revision=revision),
         model=model,
         forecasts={x: replace(y, answers=answers[y.answers]) for x, y in scorer.forecasts.items()},

@@ -14,7 +14,7 @@ from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import look_like_probabilities
-from layerknn.detector import admission, assessment, calibration, file
+from layerknn.detector import admission, assessment, file
 from layerknn.detector.assessment import Assessment, Background, Probabilities
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
@@ -231,13 +231,11 @@ class Detector:
         self,
         observation: Observation,
         asked: Guarantees,
-        unanswered: np.ndarray | None = None,
         screen: Screen | None = None,
     ) -> Self:
         """Adds rules that keep `asked`, and warns of those that the data does not prove.
 
         Args:
-            unanswered: Marks the inputs that nobody labelled. They count as whatever is worst.
             screen: Rules out those of the inputs that it was fitted on, and all like them.
         """
         asked.require_any()
@@ -246,23 +244,7 @@ class Detector:
         scorer, policy = self._scorer, replace(self._policy, screen=screen)
         if observation.table._origin != scorer.origin:
             scorer, policy = scorer.moved_to(observation), replace(policy, curve=None)
-        return type(self)(scorer, policy.proved(scorer, observation, asked, unanswered))
-
-    def _waiting(self, asked: Guarantees) -> Self:
-        """Remembers `asked`, and keeps it without data by accepting nothing."""
-        budget, sets = calibration.unproven(asked, self._scorer.classes.count, self._needed(asked))
-        unsegmented = {"segment_budgets": {}, "small_segments": ()}
-        return self._with(
-            asked=asked, budget=budget, coverage=sets, calibrated_samples=0, **unsegmented
-        )
-
-    def _needed(self, asked: Guarantees) -> int:
-        """About how many calibration samples make a proof likely, by the fitting data alone."""
-        scorer = self._scorer
-        least = 0.5 / (scorer.fitted_samples or 1_000)
-        return calibration.needed(
-            asked, scorer.forecasts[asked.answer], scorer.classes.count, least
-        )
+        return type(self)(scorer, policy.proved(scorer, observation, asked))
 
     def _review_curve(self) -> ReviewCurve:
         """The curve of the calibration data, or else as forecast from the fitting data."""

@@ -162,6 +162,8 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     unrated = list(scorer.unrated)
     in_order = unrated == sorted(set(unrated)) and max(unrated, default=0) < classes
     _require(in_order and len(unrated) < classes - 1, "its added classes are out of order")
+    changed = [x for meaning in scorer.meanings for x in meaning[:2]]
+    _require(max(changed, default=0) < classes, "a change of meaning has an unknown class")
     _require(scorer.fitted_on.layer < layers, "its sketch is of an unknown layer")
     _require((policy.budget is not None) == asked.budgeted, "its budget is not the one asked for")
     if budget := policy.budget:

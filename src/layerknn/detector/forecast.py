@@ -170,24 +170,17 @@ class Tally:
         return least if have < needed else None
 
 
-def kept_below(
-    scores: np.ndarray, possible: np.ndarray, limit: float, alpha: float
-) -> float | None:
+def kept_below(scores: np.ndarray, limit: float, alpha: float) -> float | None:
     """The highest score that at most the share `limit` of the distribution of `scores` lies below.
 
     The claim is false with probability at most `alpha`. It is None if there are too few scores.
-    Those in `possible` may or may not be of that distribution, and count only where they do harm.
     """
-    merged = np.concatenate([scores, possible])
-    order = np.argsort(merged, kind="stable")
-    extra = order >= len(scores)
-    counts = len(scores) + extra.cumsum() - extra
 
     def fails(rank: int) -> bool:
-        return bool(scipy.special.bdtr(min(rank, counts[rank]), counts[rank], limit) > alpha)
+        return bool(scipy.special.bdtr(rank, len(scores), limit) > alpha)
 
-    allowed = bisect_left(range(len(merged)), True, key=fails)
-    return float(merged[order[allowed - 1]]) if allowed else None
+    allowed = bisect_left(range(len(scores)), True, key=fails)
+    return float(np.sort(scores)[allowed - 1]) if allowed else None
 
 
 @dataclass(frozen=True, eq=False)

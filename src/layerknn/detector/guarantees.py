@@ -16,8 +16,6 @@ from layerknn.detector.schema import Count, Share
 
 ANSWERS = ("model", "corrected")
 MAX_CLASS_BUDGETS = 1_000
-# In a proof, the label of a sample that was drawn but that nobody labelled.
-UNANSWERED = -1
 
 # How a user names classes: by index or name, alone or as a tuple whose members share the budget.
 ClassBudgets = Mapping[Any, float]
@@ -56,6 +54,11 @@ class Guarantees:
     def budgeted(self) -> bool:
         """Whether there is any budget, and so a verdict on each input."""
         return self.max_risk is not None or bool(self.class_risk or self.class_miss)
+
+    @property
+    def tightest(self) -> float:
+        """The lowest limit of any budget, or 1."""
+        return min([self.max_risk or 1.0, *(x.limit for x in self.class_risk + self.class_miss)])
 
     @property
     def alpha(self) -> float:

@@ -17,6 +17,7 @@ from layerknn.core.observation import Observation
 from layerknn.core.progress import progress
 from layerknn.detector.evidence import MOST, Candidates, Source
 from layerknn.detector.evidence.gaussians import ClassGaussians
+from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.evidence.local_fit import LocalFit
 from layerknn.detector.evidence.neighbours import Neighbours
 from layerknn.detector.evidence.ridge import RidgeScores
@@ -32,7 +33,7 @@ from layerknn.detector.ood import (
 from layerknn.detector.schema import Array
 
 _MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians, RidgeScores)
-SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views)
+SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views, Hedge)
 # Beyond this many classes, the rarest share one bias: Newton's method is cubic in their number.
 MOST_BIASES = 1_024
 # Beyond the limit of usual inputs, each standard deviation moves the shares this far to even ones.
@@ -43,6 +44,8 @@ _BLOCK = 2**20
 FOLDS = 5
 # The first leaves the temperature alone free.
 _STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
+_LEARNING_STRENGTH = 1
+_BIAS_STRENGTH = 3
 _USUAL_MARGIN = 5  # Between a model's leading logits.
 MOST_VALIDATED = 10_000  # More inputs than this would hardly change the best strength.
 _CACHED = 2**19  # Feature values that are worked on at once, to stay in the cache.
@@ -113,15 +116,17 @@ class NoveltyCorrection:
             raise ValueError("Expected a layer that counts")
 
     @classmethod
-    def fit(cls, observation: Observation, doubt: np.ndarray) -> Self:
-        """Learns from held-out inputs. `doubt` is 1 less each input's largest share."""
-        novelty = replace(Novelty.fit(observation), reference=np.zeros(1))
-        caution = cls(novelty, layer_skills(observation.known), None)
-        if not (unknown := observation.truth == UNKNOWN).any():
-            return caution
-        choices = caution._choices(observation, novelty.signals(observation), doubt)
+    def fit(cls, usual: Observation) -> Self:
+        """Learns from a random sample of inputs what is usual."""
+        novelty = replace(Novelty.fit(usual), reference=np.zeros(1))
+        return cls(novelty, layer_skills(usual.known), None)
+
+    def taught(self, observation: Observation, doubt: np.ndarray) -> Self:
+        """Learns which inputs are `UNKNOWN`. `doubt` is 1 less each input's largest share."""
+        choices = self._choices(observation, self.novelty.signals(observation), doubt)
         penalties = np.append(np.ones(choices.features.shape[2]), [0.1, 0.1])
-        return replace(caution, weights=fit_logit(choices, unknown.astype(int), penalties))
+        unknown = (observation.truth == UNKNOWN).astype(int)
+        return replace(self, weights=fit_logit(choices, unknown, penalties))
 
     def corrected(self, observation: Observation, shares: np.ndarray) -> np.ndarray:
         """The shares, (n, classes), and then that of `UNKNOWN`."""
@@ -167,11 +172,15 @@ class EvidenceModel:
     def fit(cls, observation: Observation) -> Self:
         """Maximises the likelihood of the true classes, under a cross-validated ridge penalty."""
         model = cls.fit_classes(known_part(observation), available_sources(observation))[0]
-        doubt = np.zeros(len(observation))
-        if (observation.truth == UNKNOWN).any():
-            for rows, _, shares in model.by_block(observation):
-                doubt[rows] = 1 - shares.max(axis=1)
-        return replace(model, caution=NoveltyCorrection.fit(observation, doubt))
+        return model.with_caution(observation, observation)
+
+    def with_caution(self, observation: Observation, usual: Observation | None) -> Self:
+        """Learns of `UNKNOWN` from `observation`, and from any `usual` inputs how far they lie."""
+        caution = self.caution if usual is None else NoveltyCorrection.fit(usual)
+        if caution and (observation.truth == UNKNOWN).any():
+            doubt = np.concatenate([1 - x.max(axis=1) for *_, x in self.by_block(observation)])
+            caution = caution.taught(observation, doubt)
+        return replace(self, caution=caution)
 
     @classmethod
     def fit_classes(
@@ -181,10 +190,7 @@ class EvidenceModel:
 
         It also gives the error probabilities that cross-validation found, or NaN.
         """
-        sources, labels = (
-            Sources({kind.name: kind.fit(observation) for kind in kinds}),
-            observation.truth,
-        )
+        sources = Sources({kind.name: kind.fit(observation) for kind in kinds})
         parts, chosen, predicted = [], [], []
         with progress("Weighing", len(observation)) as bar:
             for _, block, candidates, choices in _blocks(observation, sources):
@@ -195,8 +201,7 @@ class EvidenceModel:
         choices = _joined(parts)
         del parts
 
-        counts = np.append(np.bincount(labels, minlength=observation.outputs.classes), len(labels))
-        bias_of = np.argsort(-counts, kind="stable").argsort().clip(max=MOST_BIASES - 1)
+        bias_of = _bias_groups(observation)
         choices = replace(choices, groups=bias_of[choices.groups])
         found = cross_validated(choices, np.concatenate(chosen), bias_of.max() + 1)
         others = np.arange(choices.groups.shape[1]) != np.concatenate(predicted)[:, None]
@@ -275,6 +280,37 @@ class _Fit:
     held_out: np.ndarray
 
 
+def weighed(
+    model: EvidenceModel, observation: Observation, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weights and biases that suit these inputs, each of which counts as `weights` says.
+
+    The penalty is fixed and the search starts from `model`, so this is much quicker than a `fit`.
+    """
+    found = [(x, y.places(z.truth)) for _, z, y, x in _blocks(observation, model.sources)]
+    choices, chosen = _joined([x for x, _ in found]), np.concatenate([x for _, x in found])
+    bias_of = _bias_groups(observation)
+    choices, start = replace(choices, groups=bias_of[choices.groups]), np.zeros(bias_of.max() + 1)
+    start[bias_of] = model.biases
+    penalties = _penalties(np.append(_spreads(choices), np.ones(len(start))), _LEARNING_STRENGTH)
+    penalties[-len(start) :] = _BIAS_STRENGTH
+    parameters = fit_logit(choices, chosen, penalties, np.append(model.weights, start), weights)
+    return parameters[: -len(start)], parameters[-len(start) :][bias_of]
+
+
+def _bias_groups(observation: Observation) -> np.ndarray:
+    """Which bias each class has, and last "any other class"."""
+    counts = np.bincount(observation.truth, minlength=observation.outputs.classes)
+    order = np.argsort(-np.append(counts, len(observation)), kind="stable")
+    return order.argsort().clip(max=MOST_BIASES - 1)
+
+
+def _penalties(scales: np.ndarray, strength: float) -> np.ndarray:
+    # Logits that lie close together, such as cosines, need a large weight to be calibrated.
+    temperature = min(1, scales[0] / _USUAL_MARGIN) ** 2
+    return np.append(temperature, strength * scales[1:] ** 2)
+
+
 def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> _Fit:
     """The weights and the `biases` biases, under the penalty with the least held-out log loss.
 
@@ -282,11 +318,6 @@ def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> _Fit:
     hardly penalised. The others are shrunk to 0 unless they do better on held-out inputs.
     """
     scales = np.append(_spreads(choices), np.ones(biases))
-
-    def penalties(strength: float) -> np.ndarray:
-        # Logits that lie close together, such as cosines, need a large weight to be calibrated.
-        temperature = min(1, scales[0] / _USUAL_MARGIN) ** 2
-        return np.append(temperature, strength * scales[1:] ** 2)
 
     # Shuffled, since data is often sorted by class.
     sample = np.random.default_rng(0).permutation(len(chosen))[:MOST_VALIDATED]
@@ -300,7 +331,7 @@ def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> _Fit:
                 known = np.setdiff1d(sample, rows)
                 # From the same fold's last fit, Newton's method needs two or three steps.
                 fits[number] = fit_logit(
-                    choices[known], chosen[known], penalties(strength), fits[number]
+                    choices[known], chosen[known], _penalties(scales, strength), fits[number]
                 )
                 held_out[rows] = choices[rows].log_shares(fits[number])
                 bar.update()
@@ -313,7 +344,7 @@ def cross_validated(choices: Choices, chosen: np.ndarray, biases: int) -> _Fit:
         if gains.mean() <= gains.std() / np.sqrt(len(gains)):  # Within one standard error.
             _, strength, start, held_out = trials[0]
         bar.total = FOLDS * len(trials) + 1
-        parameters = fit_logit(choices, chosen, penalties(strength), start)
+        parameters = fit_logit(choices, chosen, _penalties(scales, strength), start)
         bar.update()
     return _Fit(parameters[:-biases], parameters[-biases:], held_out)
 
@@ -327,19 +358,26 @@ def _spreads(choices: Choices) -> np.ndarray:
 
 
 def fit_logit(
-    choices: Choices, chosen: np.ndarray, penalties: np.ndarray, start: np.ndarray | None = None
+    choices: Choices,
+    chosen: np.ndarray,
+    penalties: np.ndarray,
+    start: np.ndarray | None = None,
+    counts: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Finds the parameters θ that minimise the summed log loss plus ½ Σ penalty · θ²."""
+    """Finds the parameters θ that minimise the summed log loss plus ½ Σ penalty · θ².
+
+    Each input counts once, or as often as `counts` says.
+    """
     parameters = np.zeros(len(penalties)) if start is None else start
-    rows = np.arange(len(chosen))
+    rows, times = np.arange(len(chosen)), np.ones(len(chosen)) if counts is None else counts
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         log_shares = choices.log_shares(point)
-        return penalties @ point**2 / 2 - log_shares[rows, chosen].sum(), log_shares
+        return penalties @ point**2 / 2 - times @ log_shares[rows, chosen], log_shares
 
     value, log_shares = objective(parameters)
     for _ in range(50):
-        gradient, hessian = _derivatives(choices, chosen, np.exp(log_shares), len(penalties))
+        gradient, hessian = _derivatives(choices, chosen, np.exp(log_shares), times, len(penalties))
         gradient += penalties * parameters
         # The relative term keeps the matrix positive definite despite float32 rounding.
         hessian[np.diag_indices_from(hessian)] += penalties + 1e-5 * hessian.diagonal()
@@ -358,7 +396,7 @@ def fit_logit(
 
 
 def _derivatives(
-    choices: Choices, chosen: np.ndarray, shares: np.ndarray, size: int
+    choices: Choices, chosen: np.ndarray, shares: np.ndarray, times: np.ndarray, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and Hessian of the summed log loss."""
     n, m, f = choices.features.shape
@@ -368,10 +406,10 @@ def _derivatives(
         block = slice(first, first + step)
         p, features = shares[block].astype(np.float32), choices.features[block]
         centred = features - p[:, None] @ features
-        gradient[:f] -= centred[np.arange(len(p)), chosen[block]].sum(axis=0, dtype=np.float64)
+        gradient[:f] -= times[block] @ centred[np.arange(len(p)), chosen[block]]
         # Most options have next to no share, and so add nothing to the curvature.
         live = p > 1e-7
-        root = np.sqrt(p[live])
+        root = np.sqrt((p * times[block, None].astype(np.float32))[live])
         scaled = centred[live] * root[:, None]
         hessian[:f, :f] += scaled.T @ scaled
         entries = (root, choices.groups[block][live], np.arange(len(root) + 1))
@@ -379,7 +417,7 @@ def _derivatives(
     hessian[:f, f:] = hessian[f:, :f].T
     entries = (shares.ravel(), choices.groups.ravel(), np.arange(n + 1) * m)
     by_group = scipy.sparse.csr_array(entries, shape=(n, size - f))
-    totals = by_group.sum(axis=0)
-    gradient[f:] = totals - np.bincount(choices.groups[np.arange(n), chosen], minlength=size - f)
-    hessian[f:, f:] = np.diag(totals) - (by_group.T @ by_group).toarray()
+    totals = times @ by_group
+    gradient[f:] = totals - np.bincount(choices.groups[np.arange(n), chosen], times, size - f)
+    hessian[f:, f:] = np.diag(totals) - (by_group.T @ (by_group * times[:, None])).toarray()
     return gradient, hessian

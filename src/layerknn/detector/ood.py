@@ -244,7 +244,7 @@ def _measured(observation: Observation) -> np.ndarray:
     """
     found = observation.evidence
     nearest, following = found["gaussian_distances"][:, :, :2].astype(np.float64).transpose(2, 0, 1)
-    predicted = found["fit_classes"] == observation.outputs.prediction[:, None, None]
+    predicted = _are_expected(observation, found["fit_classes"])
     return np.hstack(
         [
             np.log(found["residuals"].astype(np.float64) + 1e-4),
@@ -256,10 +256,14 @@ def _measured(observation: Observation) -> np.ndarray:
 
 
 def _agrees(observation: Observation) -> np.ndarray:
-    return (
-        observation.table.labels
-        == observation.outputs.log_probabilities.argmax(axis=1)[:, None, None]
-    )
+    return _are_expected(observation, observation.table.labels)
+
+
+def _are_expected(observation: Observation, classes: np.ndarray) -> np.ndarray:
+    """Which of the (n, layers, ...) classes are the model's, or one that it cannot name."""
+    outputs = observation.outputs
+    expected = classes == outputs.log_probabilities.argmax(axis=1)[:, None, None]
+    return expected | (outputs.lacking[classes] & (classes >= 0)) if outputs.added else expected
 
 
 def known_part(observation: Observation) -> Observation:

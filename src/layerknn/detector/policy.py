@@ -34,6 +34,7 @@ class Policy:
         screen: Rules out the hardest inputs, whose labels went to fitting.
         drift: What the latest labelled data looked like.
         calibrated_samples: 0 where there were none, or the file does not say.
+        estimated: Whether its rules come from `learn`, and so rest on the account, not on a proof.
     """
 
     asked: Guarantees = field(default_factory=Guarantees)
@@ -45,6 +46,7 @@ class Policy:
     curve: ReviewCurve | None = None
     drift: DriftReference | None = None
     calibrated_samples: SampleCount = 0
+    estimated: bool = False
 
     def __post_init__(self) -> None:
         asked = self.asked
@@ -92,11 +94,10 @@ class Policy:
         scorer: Scorer,
         observation: Observation,
         asked: Guarantees,
-        unanswered: np.ndarray | None,
     ) -> Self:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
         classes = scorer.classes_of(observation.table)
-        [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked], unanswered)
+        [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked])
         budget, curve, sets, forecast = None, self.curve, None, scorer.forecasts[asked.answer]
         own: dict[str, Budget] = {}
         small: tuple[str, ...] = ()
@@ -121,6 +122,7 @@ class Policy:
             curve=curve,
             drift=sample.drift(observation.table, scorer.ood),
             calibrated_samples=len(observation),
+            estimated=False,
         )
 
 
@@ -137,6 +139,7 @@ def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
         **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
         "coverage_by_class": asked.coverage_by_class,
         **({"segments": _segment_facts(policy)} if asked.by_segment else {}),
+        "estimated": policy.estimated,
         "fitted_samples": scorer.fitted_samples or None,
         "calibrated_samples": policy.calibrated_samples or None,
         "missing_samples": policy.missing,
@@ -171,7 +174,12 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
     if asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
-    if policy.budget and policy.segment_budgets:
+    for old, new, _ in scorer.meanings:
+        was, now = (scorer.classes.phrase([x]) for x in (old, new))
+        lines.append(f"It has learnt that what looks like {was} now counts as {now}.")
+    if policy.budget and policy.estimated:
+        lines += _estimate_sentences(policy.budget, scorer.classes)
+    elif policy.budget and policy.segment_budgets:
         lines += _segment_sentences(policy, policy.budget, scorer.classes)
     elif policy.budget:
         lines += _budget_sentences(policy.budget, scorer.classes, scorer.cautious)
@@ -192,6 +200,8 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         among, share = "inputs", _percent(asked.coverage)
         if asked.coverage_by_class:
             among = f"the inputs of each class, with {_percent(asked.confidence_level)} confidence"
+        if policy.estimated:
+            among, share = among.partition(",")[0], f"an estimated {share}"
         lines.append(f"Prediction sets hold the true class for {share} of {among}.")
     if policy.missing:
         lines.append(f"Proving everything takes about {policy.missing:,} more calibration samples.")
@@ -230,8 +240,7 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
     return lines
 
 
-def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> list[str]:
-    asked, rules = policy.asked, policy.segment_budgets
+def _claims(asked: Guarantees, classes: Classes) -> list[str]:
     claims = [] if asked.max_risk is None else [(asked.max_risk, "accepted answers are wrong")]
     for group in asked.class_risk:
         which = classes.phrase(group.classes)
@@ -239,7 +248,24 @@ def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> lis
     for group in asked.class_miss:
         which = classes.phrase(group.classes)
         claims.append((group.limit, f"inputs of {which} are accepted with a wrong answer"))
-    lines = [f"In each segment, at most {_percent(x)} of the {what}." for x, what in claims]
+    return [f"at most {_percent(limit)} of the {what}" for limit, what in claims]
+
+
+def _estimate_sentences(budget: Budget, classes: Classes) -> list[str]:
+    where = " in each segment" * budget.asked.by_segment
+    lines = [f"It aims to keep this{where}: {x}." for x in _claims(budget.asked, classes)]
+    lines.append(
+        "Its thresholds are estimates from learn, not proofs. The account holds them to that, as "
+        "long as inputs are recorded and their spot checks are answered."
+    )
+    if budget.review_share is not None:
+        lines.append(f"Expect to review about {budget.review_share:.1%} of the usual inputs.")
+    return lines
+
+
+def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> list[str]:
+    asked, rules = policy.asked, policy.segment_budgets
+    lines = [f"In each segment, {claim}." for claim in _claims(asked, classes)]
     lines.append(
         f"That holds for all segments together, and so overall, with "
         f"{_percent(asked.confidence_level)} confidence."

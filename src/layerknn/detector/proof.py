@@ -28,7 +28,6 @@ from layerknn.core.wording import flag
 from layerknn.detector.forecast import Forecast, Tally, kept_below, samples_needed
 from layerknn.detector.guarantees import (
     NOTHING,
-    UNANSWERED,
     Budget,
     ClassBudget,
     Guarantees,
@@ -151,7 +150,6 @@ class Proof:
         truth: np.ndarray,
         classes: int,
     ) -> None:
-        """An input whose `truth` is `UNANSWERED` is taken for whatever is worst for each budget."""
         self._asked, self._forecast, self._scores = asked, forecast, scores
         self._truth, self._wrong = truth, scores.answer != truth
         self.shortfalls: list[Shortfall] = []
@@ -183,9 +181,8 @@ class Proof:
         group, alpha = self._asked.class_miss[number], self._asked.alpha
         exposed = self._wrong & np.isfinite(self._scores.doubt)
         misses = np.where(exposed, self._scores.misses[:, number], _ANYTHING)
-        possible = misses[(self._truth == UNANSWERED) & (misses != NOTHING)]
         misses = misses[np.isin(self._truth, group.classes)]
-        if (threshold := kept_below(misses, possible, group.limit, alpha)) is not None:
+        if (threshold := kept_below(misses, group.limit, alpha)) is not None:
             return threshold
         more = samples_needed(group.limit, alpha) - len(misses)
         self.shortfalls.append(Shortfall("class_miss", group, len(self._truth), len(misses), more))
@@ -321,12 +318,12 @@ class Coverage:
     ) -> tuple[Self, list[object]]:
         """Takes the ⌈(n + 1) · coverage⌉-th smallest of the true classes' n scores.
 
-        No set holds an input of no known class, so that counts as uncovered. An unanswered one has
-        the worst score. The second result is a warning, unless it is empty.
+        No set holds an input of no known class, so that counts as uncovered. The second result is
+        a warning, unless it is empty.
         """
         # In floating point 100 × 0.55 is above 55, and its ceiling would be one rank too high.
-        exact, unanswered = Fraction(str(coverage)), truth == UNANSWERED
-        known = np.sort(np.where(unanswered, 1, scores)[truth != UNKNOWN])
+        exact = Fraction(str(coverage))
+        known = np.sort(scores[truth != UNKNOWN])
         rank, warning = math.ceil((len(scores) + 1) * exact), []
         if len(known) < rank <= len(scores):
             warning = [
@@ -336,16 +333,8 @@ class Coverage:
                 " holds only among inputs of the known classes. ",
             ]
             rank = math.ceil((len(known) + 1) * exact)
-        if rank <= len(known) - unanswered.sum():
-            return cls(coverage, float(known[rank - 1])), warning
         if rank <= len(known):
-            more = math.ceil(unanswered.sum() / (1 - exact)) + math.ceil(exact / (1 - exact))
-            return cls(coverage, 1.0, max(more - len(known), 1)), [
-                *warning,
-                f"{unanswered.sum():,} of the {len(scores):,} calibration samples have no label, "
-                f"which is too many for a coverage of {coverage:g}. Every prediction set holds all "
-                "classes until they are answered.",
-            ]
+            return cls(coverage, float(known[rank - 1])), warning
         needed = math.ceil(exact / (1 - exact))
         return cls(coverage, 1.0, max(needed - len(known), 1)), [
             *warning,
@@ -364,9 +353,9 @@ class Coverage:
         limit, alpha = 1 - asked.coverage, -math.expm1(math.log1p(-asked.alpha) / classes.count)
         counts = np.bincount(truth[truth >= 0], minlength=classes.count)
         lacking = samples_needed(limit, alpha) - counts
-        thresholds, possible = np.ones(classes.count), np.full((truth == UNANSWERED).sum(), -1.0)
+        thresholds = np.ones(classes.count)
         for index in np.flatnonzero(lacking <= 0):
-            found = kept_below(-scores[truth == index], possible, limit, alpha)
+            found = kept_below(-scores[truth == index], limit, alpha)
             thresholds[index] = 1 if found is None else abs(found)
         short = np.flatnonzero(lacking > 0)
         missing = (lacking[short] * len(truth) / counts[short].clip(1)).max(initial=0)

@@ -24,6 +24,8 @@ ADDED: dict[str, Any] = {
     "segment_budgets": {},
     "small_segments": [],
     "unrated": [],
+    "meanings": [],
+    "estimated": False,
 }
 
 

@@ -19,6 +19,7 @@ from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
 from layerknn.detector.leaks import Sketch
+from layerknn.detector.meanings import Meaning, applied
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
 from layerknn.detector.schema import Array, Count
@@ -38,7 +39,7 @@ class PaperModel:
     intercept: Annotated[float, Meta(ge=-1e100, le=1e100)]
 
     @classmethod
-    def fit(cls, observation: Observation) -> Self:
+    def fit(cls, observation: Observation, weights: np.ndarray | None = None) -> Self:
         wrong = observation.wrong
         if wrong.all() or not wrong.any():
             raise ArgumentError(
@@ -49,7 +50,8 @@ class PaperModel:
                 Option("method", "evidence"),
                 ".",
             )
-        return cls(*paper_regression(paper_features(observation.table, observation.outputs), wrong))
+        features = paper_features(observation.table, observation.outputs)
+        return cls(*paper_regression(features, wrong, weights))
 
     @property
     def needs_evidence(self) -> bool:
@@ -87,14 +89,16 @@ def paper_features(table: NeighborTable, outputs: Outputs) -> np.ndarray:
     )
 
 
-def paper_regression(inputs: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, float]:
+def paper_regression(
+    inputs: np.ndarray, wrong: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, float]:
     """The weights and intercept that give the log odds of an error.
 
     Errors are not weighted up, so the probabilities stay calibrated.
     """
     from sklearn.linear_model import LogisticRegression
 
-    fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, wrong)
+    fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, wrong, weights)
     return fitted.coef_[0], float(fitted.intercept_[0])
 
 
@@ -136,6 +140,7 @@ class Scorer:
         classes: Their names are those of the repository that it was fitted on.
         unrated: The classes that were added since then. It gives them no share, and takes their
             rows for `UNKNOWN` ones, so adding a class changes no score.
+        meanings: The changes of meaning that `learn` has found.
         cautious: Whether it has the three rules of `Rating`, which format 1 lacks.
         forecasts: One for each of `ANSWERS`.
         fitted_samples: 0 where the file does not say.
@@ -147,6 +152,7 @@ class Scorer:
     output_kind: str
     classes: Classes
     unrated: tuple[Count, ...] = ()
+    meanings: tuple[Meaning, ...] = ()
     origin: Origin
     model: EvidenceModel | PaperModel
     ood: Novelty
@@ -173,9 +179,13 @@ class Scorer:
             fitted_on=Sketch.of(observation.table),
             fitted_samples=len(observation),
         )
-        samples = CalibrationData.of(scorer.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
+        return scorer.described(usual)
+
+    def described(self, usual: Observation) -> tuple[Self, DriftReference]:
+        """With the forecasts that this random sample gives, and as a reference for drift."""
+        samples = CalibrationData.of(self.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
         forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
-        return replace(scorer, forecasts=forecasts), samples[0].drift(usual.table, scorer.ood)
+        return replace(self, forecasts=forecasts), samples[0].drift(usual.table, self.ood)
 
     def observe(self, table: Any, scores: Any, labels: Any = None) -> Observation:
         """Checks that the table and the outputs are of the kind that was fitted on."""
@@ -231,4 +241,9 @@ class Scorer:
             screened = screen.rules_out(seen) if screen else None
             if self.unrated:
                 shares = np.insert(shares, np.searchsorted(rated, self.unrated), 0, axis=1)
-            yield block, Rating(shares, block.outputs.prediction, score, far, screened)
+            yield (
+                block,
+                Rating(
+                    applied(self.meanings, shares), block.outputs.prediction, score, far, screened
+                ),
+            )

@@ -184,7 +184,7 @@ class Journal:
                 key,
                 model,
                 tuple(json.loads(layers)),
-                _renumbered(json.loads(guarantees), outward),
+                in_numbering(json.loads(guarantees), outward),
                 _drift(drift, layers, places.get(number), self.classes.count),
             )
             for number, key, model, layers, guarantees, drift in rows
@@ -224,7 +224,7 @@ class Journal:
         ).lastrowid
         assert number is not None
         inward = self.translation(connection).inward
-        arguments = _renumbered(vars(policy.asked), inward)
+        arguments = in_numbering(vars(policy.asked), inward)
         if self.classes.columns:
             arguments[_NUMBERS] = inward(np.arange(self.classes.count)).tolist()
         query = "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)"
@@ -390,7 +390,9 @@ def _numbered_arrays(rows: list[tuple[int, bytes]]) -> tuple[np.ndarray, dict[st
     return np.array([row[0] for row in rows], np.int64), payloads.stacked(row[1] for row in rows)
 
 
-def _renumbered(arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]) -> dict[str, Any]:
+def in_numbering(
+    arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]
+) -> dict[str, Any]:
     """The fields of some `Guarantees`, with their classes in another numbering."""
     found = {name: x for name, x in arguments.items() if name != _NUMBERS}
     for name in found.keys() & _CLASS_BUDGETS:

@@ -4,7 +4,7 @@ import json
 import math
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -20,6 +20,7 @@ SUGGESTIONS = 5
 SKETCH = 128
 # Marks an input that the model has seen, and that is among its training data already.
 TRAINED = "+trained"
+_NEIGHBOURS, _CLASSES = "neighbour_classes", "_classes"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +57,16 @@ def suggestions(probabilities: np.ndarray, translation: Translation) -> list[byt
 
 
 def observed(
-    observation: Observation, rows: list[int], encoded: Sequence[str]
+    observation: Observation, rows: list[int], encoded: Sequence[str], translation: Translation
 ) -> list[tuple[bytes, ...]]:
     """The sketch, evidence, outputs and vectors of each input in `rows`."""
     table = observation.table if rows == [*range(len(observation))] else observation.table[rows]
     views = observation.views
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
+    # What `learn` needs of the moment of serving, in classes that outlast the run's own numbers.
+    for name, array in {_NEIGHBOURS: table.labels, **(table._evidence or {})}.items():
+        of_classes = name.endswith(_CLASSES)
+        evidence[name] = translation.inward(array).astype(np.int32) if of_classes else array
     outputs = {"outputs": observation.outputs.values} | ({} if views is None else {"views": views})
     vectors = {layer: np.asarray(x, np.float32) for layer, x in observation.vectors.items()}
     # The layer that tells best what an input is about: an encoder's last, or the last but one.
@@ -71,6 +76,29 @@ def observed(
         (sketch.tobytes(), _packed(evidence, place), _packed(outputs, row), _packed(vectors, row))
         for place, (row, sketch) in enumerate(zip(rows, sketches, strict=True))
     ]
+
+
+def served(
+    blobs: Mapping[int, bytes], like: NeighborTable, translation: Translation
+) -> tuple[list[int], NeighborTable]:
+    """The records whose stored evidence has all that `like` has, and their table as it was served.
+
+    Its `ids` mean nothing.
+    """
+    shapes = {_NEIGHBOURS: like.labels, "distances": like.distances, **(like._evidence or {})}
+    found = {
+        number: arrays
+        for number, arrays in zip(blobs, map(unpack, blobs.values()), strict=True)
+        if all(x in arrays and arrays[x].shape == y.shape[1:] for x, y in shapes.items())
+    }
+    if not found:
+        return [], like
+    joined = {name: np.stack([row[name] for row in found.values()]) for name in shapes}
+    joined |= {x: translation.outward(y) for x, y in joined.items() if x.endswith(_CLASSES)}
+    labels, distances = joined.pop(_NEIGHBOURS), joined.pop("distances")
+    ids = np.zeros(labels.shape, int)
+    table = replace(like, ids=ids, labels=labels, distances=distances, _evidence=joined or None)
+    return list(found), table
 
 
 def are_stored(table: NeighborTable) -> np.ndarray:

@@ -323,13 +323,13 @@ class Queue:
         """The items whose answer has changed after the change `since`, and the last change.
 
         Each has its number, its label or `NO_LABEL`, and whether it may become a row: it has this
-        model's vectors, and is no spot check. A disputed item has no label here, so that nothing
+        model's vectors. A disputed item has no label here, so that nothing
         is learnt from it.
         """
         with self._database.reading() as connection:
             rows = connection.execute(
                 f"SELECT number, coalesce(CASE WHEN disputed = 0 THEN label END, {NO_LABEL}), "
-                "model IS ? AND NOT spot_check "
+                "model IS ? "
                 "FROM items LEFT JOIN observations USING (number) WHERE changed > ?",
                 (self.journal.model, since),
             ).fetchall()
@@ -389,9 +389,10 @@ class Queue:
 
         `rows` gives each item's position in `observation`, and `originals` the input there.
         """
-        blobs = payloads.observed(observation, list(rows.values()), self.journal.encoded)
         trained = payloads.are_stored(observation.table).tolist()
         with self._database.writing() as connection:
+            translation, encoded = self.journal.translation(connection, True), self.journal.encoded
+            blobs = payloads.observed(observation, list(rows.values()), encoded, translation)
             change = database.count_on(connection, "last_change", 1)
             for (number, row), observed in zip(rows.items(), blobs, strict=True):
                 query = "UPDATE items SET changed = ? WHERE number = ?"

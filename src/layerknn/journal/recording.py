@@ -19,31 +19,30 @@ from layerknn.detector.drift import DriftSignals
 from layerknn.journal import database, identities, payloads, schema, segments
 from layerknn.journal.journal import Journal
 
-SPOT_CHECK = 0.02
-# While nothing is accepted, people see every input anyway, so further spot checks cost nothing.
-WAITING_SPOT_CHECK = 0.5
 # `status` dates a change, and the queue goes, call by call. So an endless stream is many calls.
 CALL_SECONDS = 600.0
 
 
 def draw(
-    detector: Detector,
     result: Assessment,
-    spot_check: float = SPOT_CHECK,
+    chance: np.ndarray | float,
     random: np.random.Generator | None = None,
+    **steered: np.ndarray,
 ) -> np.ndarray:
-    """The verdicts on these inputs as the journal keeps them, with the spot checks drawn."""
+    """The verdicts on these inputs as the journal keeps them, with the spot checks drawn.
+
+    `steered` are the fields that say how the account stood.
+    """
     verdicts = np.zeros(len(result), schema.VERDICT)
     copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
     for name in (*copied, "ood_score", "answer"):
         verdicts[name] = getattr(result, name)
     verdicts["answer_error"] = result.answer_error_probability
     verdicts["accepted"] = ~result.needs_review
-    budget = result._background.budget
-    waiting = detector._policy.asked.budgeted and (budget is None or budget.threshold is None)
-    rate = max(spot_check, WAITING_SPOT_CHECK) if spot_check and waiting else spot_check
-    verdicts["spot_rate"] = rate
-    verdicts["spot_check"] = (random or np.random.default_rng()).random(len(result)) < rate
+    for name, values in {"risk": verdicts["answer_error"], **steered, "spot_rate": chance}.items():
+        verdicts[name] = values
+    draws = (random or np.random.default_rng()).random(len(result))
+    verdicts["spot_check"] = draws < verdicts["spot_rate"]
     # No detector could ever accept such an input, so it has nothing to check.
     verdicts["spot_check"] &= result.problem == ""
     return verdicts
@@ -113,13 +112,9 @@ def record(
     signals = DriftSignals.of_result(result)
     distances = [row.tobytes() for row in signals.distances.astype("<f4")]
     nearby = [row.tobytes() for row in signals.nearby.astype("<i4")]
-    rows, observed, probabilities = queued(verdicts), {}, np.empty((0, 1))
-    judged = result.problem == ""
-    if seen := [row for row in rows if judged[row]]:
-        places = (judged.cumsum() - 1)[seen].tolist()
-        observed = dict(
-            zip(seen, payloads.observed(observation, places, journal.encoded), strict=True)
-        )
+    rows, probabilities, judged = queued(verdicts), np.empty((0, 1)), result.problem == ""
+    seen = [row for row in rows if judged[row]]
+    least_chance = float(verdicts["spot_rate"].min(initial=1, where=verdicts["spot_rate"] > 0))
     if rows:
         probabilities = (result if len(rows) == count else result[rows]).probabilities
     key = detector._digest  # Working it out takes a moment, so it is done before the lock.
@@ -135,6 +130,10 @@ def record(
         new = {x: row for row, x in reversed(list(enumerate(numbers))) if x >= first}
         if new:
             database.put(connection, "last_record", max(new))
+            connection.execute(
+                "UPDATE settings SET value = ? WHERE name = 'least_chance' AND value > ?",
+                (least_chance, least_chance),
+            )
             verdicts["number"], verdicts["call"] = numbers, (call or Call()).number(first)
             now = time.time() if now is None else now
             verdicts["time"] = np.where(np.isnan(tags.times), now, tags.times)
@@ -150,6 +149,11 @@ def record(
                     for number, row in sorted(new.items())
                 ),
             )
+        places = (judged.cumsum() - 1)[seen].tolist()
+        packed = (
+            payloads.observed(observation, places, journal.encoded, translation) if seen else []
+        )
+        observed = dict(zip(seen, packed, strict=True))
         suggestions = payloads.suggestions(probabilities, translation) if rows else []
         for place, row in enumerate(rows):
             number = numbers[row]

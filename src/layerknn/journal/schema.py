@@ -40,8 +40,11 @@ VERDICT = np.dtype(
         ("risk", "<f4"),
         ("surplus", "<f4"),
         ("segment", "<i4"),
+        ("stance", "i1"),
     ]
 )
+# The values of `stance`: how the account stood when the input was judged.
+USUAL, INDEBTED, PAUSED = range(3)
 CLASS_FIELDS = ("prediction", "second_opinion", "answer")
 
 _FIRST_TABLES = (
@@ -92,8 +95,8 @@ _SECOND_TABLES = (
         SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
     "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
-    "UPDATE records SET verdict = CAST(verdict || zeroblob(12) AS BLOB)",
-    "UPDATE items SET verdict = CAST(verdict || zeroblob(12) AS BLOB)",
+    "UPDATE records SET verdict = CAST(verdict || zeroblob(13) AS BLOB)",
+    "UPDATE items SET verdict = CAST(verdict || zeroblob(13) AS BLOB)",
     # The segment 0 is that of inputs without one, and has no row.
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",

@@ -63,8 +63,7 @@ def _commit(repository: Repository, planned: Callable[[Classes], ClassChange]) -
             arrays = dict(kept.arrays)
             if "labels" in arrays:
                 arrays["labels"] = renumbered(arrays["labels"], change.places)
-            digest = new._digest if old and kept.detector == old._digest else kept.detector
-            transaction.attach(heldout.FILE, partial(_save, arrays | {"detector": digest}))
+            transaction.attach(heldout.FILE, partial(_save, arrays))
     if change.merges and len(repository):
         repository._prepare()
 

@@ -4,7 +4,7 @@ The cursor is kept in the manifest, so it commits together with the rows.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields
 from itertools import islice
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import numpy as np
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
 from layerknn.journal import erasure
-from layerknn.journal.journal import Journal, Records
+from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue, Unseen
 from layerknn.journal.schema import NO_LABEL
 from layerknn.repository import Repository
@@ -34,29 +34,28 @@ class LearnCursor:
         slot: Tells this journal's rows from the training data's, and from another journal's.
         change: The journal's last change of an answer that has been learnt.
         action: The key of the last action by then, which an older copy of the journal lacks.
-        since: The first record after the last drift, `fit` or `calibrate`.
-        outdated: Whether the held-out data is from before that.
-        compared: How many spot checks since then the detector's reference for drift is made of.
-        start: The first call whose spot checks may calibrate. Older ones may have been fitted on.
+        since: The first record after the last `fit` or `calibrate` that `learn` has met.
     """
 
     slot: int
     change: int = 0
     action: str = ""
     since: int = 0
-    outdated: bool = False
-    compared: int = 0
-    start: int = 0
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> Self:
+        """Release 2 stored further fields, which nothing needs."""
+        return cls(**{x.name: entry[x.name] for x in fields(cls)})
 
     @classmethod
     def of(cls, repository: Repository, identity: str) -> Self:
         journals = repository._metadata.get(KEY, {}).get("journals", {})
         if identity in journals:
-            return cls(**journals[identity])
+            return cls.read(journals[identity])
         slot, taken = 0, {entry["slot"] for entry in journals.values()}
         while slot in taken or cls(slot).owns(repository.ids).any():
             slot += 1
-        return cls(slot, outdated=any(entry["outdated"] for entry in journals.values()))
+        return cls(slot)
 
     def checked(self, journal: Journal) -> str:
         """Refuses a journal whose record numbers may now mean other inputs. Gives its last key."""
@@ -98,11 +97,10 @@ class LearnCursor:
 
 def period_of(repository: Repository, detector: Detector, journal: Journal) -> Period:
     """The present period, by which both `status` and `learn` go."""
-    journals = repository._metadata.get(KEY, {}).get("journals", {})
-    last = LearnCursor(**journals.get(journal.identity(create=False), {"slot": 0}))
+    last = LearnCursor.of(repository, journal.identity(create=False))
     # The user's own fit or calibration may have answered a drift that no longer shows.
     first = last.since if made(repository, detector) else journal.first_record(detector._digest)
-    return Period(first, last.since, last.outdated)
+    return Period(first, last.since)
 
 
 def made(repository: Repository, detector: Detector) -> bool:
@@ -124,8 +122,8 @@ class Edit:
     relabel: dict[int, int] = field(default_factory=dict)
     remove: list[int] = field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return bool(self.add or self.relabel or self.remove)
+    def __len__(self) -> int:
+        return len(self.add) + len(self.relabel) + len(self.remove)
 
     @classmethod
     def due(cls, repository: Repository, journal: Journal, cursor: LearnCursor) -> tuple[Self, int]:
@@ -146,14 +144,6 @@ class Edit:
             elif label != stored[number]:
                 edit.relabel[number] = label
         return edit, last
-
-    def with_spot_checks(
-        self, spots: Records, repository: Repository, journal: Journal, cursor: LearnCursor
-    ) -> Self:
-        """Also adds those of the answered `spots` that have vectors and are not rows yet."""
-        labels = dict(zip(spots["number"].tolist(), spots.labels.tolist(), strict=True))
-        new = journal.observed(labels.keys() - stored_labels(repository, cursor).keys())
-        return replace(self, add=self.add | {number: labels[number] for number in new})
 
     def inverse(self, before: Mapping[int, int]) -> Self:
         """What takes this edit back, given the `stored_labels` before it."""

@@ -18,8 +18,7 @@ from layerknn.journal import erasure, identities
 from layerknn.journal.erasure import Trace
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
-from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks, period_of
-from layerknn.learning.refit import Refit
+from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks, made
 from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
 from layerknn.repository import Repository
 from layerknn.store import attachments, manifest
@@ -55,10 +54,9 @@ def erase(
             f"{lack} The training data has {some(sorted(trained))}. Nothing was erased. If you "
             "mean those rows, use repository.remove."
         )
-    rows = sum(_from_run(repository, x, y, journal) for x, y in zip(journals, found, strict=True))
+    rows = sum(_from_run(repository, x, y) for x, y in zip(journals, found, strict=True))
     if (home := _home(journal, repository)) is not None:
-        shared = Journal.of(home, journal.path)
-        rows += _from_run(home, shared, [], shared)
+        rows += _from_run(home, Journal.of(home, journal.path), [])
     for one in journals:
         erasure.finish(one)
     if absent and not (met or rows):
@@ -68,13 +66,8 @@ def erase(
     return Removed(sum(map(len, found)), rows)
 
 
-def _from_run(
-    repository: Repository, journal: Journal, traces: list[Trace], proving: Journal
-) -> int:
-    """Removes the inputs' rows, which it counts, and then their records.
-
-    The spot checks in `proving` renew the guarantees.
-    """
+def _from_run(repository: Repository, journal: Journal, traces: list[Trace]) -> int:
+    """Removes the inputs' rows, which it counts, and then their records."""
     # Under the writers' lock, no `learn` can store these inputs between the two steps.
     with repository._transaction() as change:
         repository._check_current()
@@ -86,7 +79,7 @@ def _from_run(
             _from_held_out(repository, traces, copies)
             if rows:
                 change.remove(np.array(rows))
-                _keep_guarantees(change, repository, proving)
+                _keep_guarantees(change, repository)
             if copies:
                 repository._forget_samples(change)
         change.checkpoint()
@@ -183,17 +176,15 @@ def _alike(repository: Repository, ids: np.ndarray, traces: list[Trace]) -> dict
 
 def _of_other_journals(repository: Repository, ids: np.ndarray) -> set[Any]:
     journals = repository._metadata.get(KEY, {}).get("journals", {}).values()
-    return {x for entry in journals for x in ids[LearnCursor(**entry).owns(ids)].tolist()}
+    return {x for entry in journals for x in ids[LearnCursor.read(entry).owns(ids)].tolist()}
 
 
 def _from_held_out(repository: Repository, traces: list[Trace], rows: list[Any]) -> None:
     """Takes the inputs out of the sample that `fit` has kept, which has ids of rows or vectors."""
     if not traces or not (kept := heldout.load(repository)):
         return
-    gone = np.zeros(len(kept), bool)
-    if "ids" in kept.arrays:
-        gone |= np.isin(kept.arrays["ids"], rows)
-    else:
+    gone = np.isin(kept.ids, rows)
+    if "ids" not in kept.arrays:
         stored = {x: kept.arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
         for same in (_equal(stored, x.vectors) for x in traces if x.vectors):
             gone |= same & (same.sum() == 1)
@@ -208,22 +199,18 @@ def _rewrite(path: Path, keep: np.ndarray) -> None:
         np.savez(file, **arrays)
 
 
-def _keep_guarantees(change: Transaction, repository: Repository, journal: Journal) -> None:
-    """Fits and calibrates again in the same commit, since any change of the rows voids them."""
-    digest = None
-    if file := repository._detector_file:
-        old = Detector.load(file)
-        cursor = LearnCursor.of(repository, journal.identity(create=False))
-        plan = Refit.planned(
-            repository, journal, old, cursor, period_of(repository, old, journal), None
-        )
-        new, _ = plan.carried_out(Repository(change.staged()), {})
-        plan.warn_if_waiting(new)
+def _keep_guarantees(change: Transaction, repository: Repository) -> None:
+    """A change of the rows would void the detector. As after `learn`, the account holds it."""
+    entries = {}
+    if (file := repository._detector_file) and not (old := Detector.load(file))._is_void(
+        repository._origin
+    ):
+        origin = replace(old._scorer.origin, revision=change.staged().manifest.revision)
+        new = old._with(origin=origin, estimated=True)
         change.attach(attachments.DETECTOR, new.save)
-        if journal.path.exists():
-            plan.cursor.keep(change.metadata, journal.identity())
-        digest = new._digest
-    advance(change.metadata, detector=digest, undo=False)
+        if made(repository, old):
+            entries["detector"] = new._digest
+    advance(change.metadata, **entries, undo=False)
 
 
 def _equal(stored: dict[str, np.ndarray], one: dict[str, np.ndarray]) -> np.ndarray:

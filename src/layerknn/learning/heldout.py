@@ -1,21 +1,32 @@
-"""A sample of the held-out data that `fit` saw, on which `learn` fits again without the model."""
+"""A sample of the held-out data that `fit` saw, of which `learn` makes rows and lessons."""
 
+import hashlib
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
+from layerknn.core import neighbours
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
+from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.detector.detector import Detector
+from layerknn.journal.payloads import are_stored
 from layerknn.repository import Repository
+from layerknn.search.options import SearchOptions
+from layerknn.store.transaction import Transaction
 
 FILE = "heldout.npz"
 VERSION = 1
 MOST_SAMPLES = 4_000
 MOST_BYTES = 2**27
+# The ids of its rows begin with the first, or lie between the second and its double.
+PREFIX, FIRST_ID = "heldout-", -(10**15)
+# NumPy drops the zero bytes that end a string.
+_END = b"."
 
 
 @dataclass(frozen=True)
@@ -23,18 +34,74 @@ class HeldOut:
     """The sample, in random order. It is empty for a run that has none.
 
     Attributes:
-        arrays: `outputs`, any `views`, and either `ids` or `labels` and `layer0`, `layer1`, ...
-        detector: The digest of the detector that was made from it.
+        arrays: `outputs`, any `views`, and either the `ids` of its rows, or else `labels`,
+            `layer0`, `layer1`, ..., perhaps `previews`, and any `rows` that `learn` made before.
+        like: An id of the repository, for the kind of those of new rows.
     """
 
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
-    detector: str = ""
+    like: int | str = 0
 
     def __len__(self) -> int:
         return len(self.arrays.get("outputs", ()))
 
-    def __getitem__(self, rows: slice) -> "HeldOut":
-        return replace(self, arrays={name: array[rows] for name, array in self.arrays.items()})
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """Those that its rows have, or will have. They follow from the content."""
+        if "ids" in self.arrays or not self:
+            return self.arrays.get("ids", np.array([self.like])[:0])
+        met: Counter[bytes] = Counter()
+        found: list[int | str] = []
+        for vector in self.arrays["layer0"]:
+            met[content := vector.tobytes()] += 1
+            digest = hashlib.sha256(content + str(met[content]).encode()).hexdigest()[:12]
+            found.append(
+                PREFIX + digest if isinstance(self.like, str) else FIRST_ID - int(digest, 16)
+            )
+        if "rows" in self.arrays:
+            return np.where(are_held_out(self.arrays["rows"]), self.arrays["rows"], found)
+        return np.array(found)
+
+    @property
+    def key(self) -> str:
+        """Tells this sample from that of another `fit`."""
+        return hashlib.sha256(self.ids.tobytes()).hexdigest()[:16]
+
+    def store(self, change: Transaction, repository: Repository) -> np.ndarray:
+        """Adds those samples that are no rows yet, and returns their ids."""
+        if "labels" not in self.arrays:
+            return self.ids[:0]
+        new = np.setdiff1d(self.ids, repository.ids[are_held_out(repository.ids)])
+        rows = np.flatnonzero(np.isin(self.ids, new))
+        arrays = {name: array[rows] for name, array in self.arrays.items()}
+        vectors = {x: arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
+        previews = [x.removesuffix(_END) for x in arrays.get("previews", np.empty(0)).tolist()]
+        change.append(vectors, arrays["labels"], self.ids[rows], previews)
+        return self.ids[rows]
+
+
+def are_held_out(ids: np.ndarray) -> np.ndarray:
+    """Which rows `learn` has made of held-out data."""
+    if ids.dtype.kind == "i":
+        return (ids <= FIRST_ID) & (ids > 2 * FIRST_ID)
+    return np.strings.startswith(ids, PREFIX)
+
+
+def apart(
+    repository: Repository, table: NeighborTable, search: SearchOptions
+) -> tuple[NeighborTable, np.ndarray]:
+    """Held-out data that is given again must not find its own rows. Also gives each one's id.
+
+    Other inputs have the id of a training row there.
+    """
+    nearest = table.ids[:, 0, 0]
+    again = are_held_out(nearest) & are_stored(table) if len(table) else np.zeros(0, bool)
+    if again.any():
+        positions = np.array([repository._positions([x])[0] for x in nearest[again].tolist()])
+        others = repository._leave_one_out(table.k, positions, search, bool(table._evidence))
+        order = np.where(again, len(table) + again.cumsum() - 1, np.arange(len(table)))
+        table = neighbours.concatenate([table, others])[order]
+    return table, np.where(again, nearest, repository.ids[0])
 
 
 class Reservoir:
@@ -45,8 +112,11 @@ class Reservoir:
         self._kept: dict[str, np.ndarray] = {}
         self._seen = 0
 
-    def tap(self, observation: Observation) -> Observation:
-        """Takes its share of a block with every layer's vectors, and returns it without them."""
+    def tap(self, observation: Observation, rows: np.ndarray | None = None) -> Observation:
+        """Takes its share of a block with every layer's vectors, and returns it without them.
+
+        `rows` are the ids that `apart` gave.
+        """
         arrays = {
             "draws": self._random.random(len(observation)),
             "positions": self._seen + np.arange(len(observation)),
@@ -54,22 +124,26 @@ class Reservoir:
             **_output_arrays(observation.outputs.values, observation.views),
             **{f"layer{number}": x for number, x in enumerate(observation.vectors.values())},
         }
+        if observation.previews is not None:
+            arrays["previews"] = np.array([x + _END for x in observation.previews], bytes)
+        if rows is not None:
+            arrays["rows"] = rows
         if self._kept:
             arrays = {name: np.concatenate([self._kept[name], x]) for name, x in arrays.items()}
         self._kept, self._seen = _lowest_draws(arrays), self._seen + len(observation)
-        return replace(observation, vectors={})
+        return replace(observation, vectors={}, previews=None)
 
     def restrict(self, counted: np.ndarray) -> None:
         """Keeps only those that `counted` marks, among all the inputs that streamed by."""
         rows = counted[self._kept["positions"]]
         self._kept = {name: array[rows] for name, array in self._kept.items()}
 
-    def save(self, repository: Repository, detector: Detector) -> None:
-        _write(repository, detector, self._kept)
+    def save(self, repository: Repository) -> None:
+        _write(repository, self._kept)
 
 
 def save_stored(
-    repository: Repository, detector: Detector, outputs: np.ndarray, views: np.ndarray | None = None
+    repository: Repository, outputs: np.ndarray, views: np.ndarray | None = None
 ) -> None:
     """For rows that the model was not trained on, whose vectors and labels are stored already."""
     ids = repository.ids
@@ -77,7 +151,6 @@ def save_stored(
     draws = np.random.default_rng(0).random(len(ids))
     _write(
         repository,
-        detector,
         _lowest_draws({"draws": draws, "ids": names, **_output_arrays(outputs, views)}),
     )
 
@@ -89,12 +162,12 @@ def load(repository: Repository) -> HeldOut:
             arrays = dict(file)
         if arrays.pop("version") > VERSION:
             raise Error(f"{path} comes from a newer layerknn. Upgrade layerknn.")
-        detector = str(arrays.pop("detector", ""))
+        arrays.pop("detector", None)  # Release 2 named one.
     except FileNotFoundError:
         return HeldOut()
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise Error(f"{path} is damaged ({error}). Restore it, delete it or fit again.") from error
-    return HeldOut(arrays, detector)
+    return HeldOut(arrays, repository.ids[0].item() if len(repository) else 0)
 
 
 def _output_arrays(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -107,7 +180,7 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array[rows] for name, array in arrays.items()}
 
 
-def _write(repository: Repository, detector: Detector, arrays: Mapping[str, np.ndarray]) -> None:
+def _write(repository: Repository, arrays: Mapping[str, np.ndarray]) -> None:
     content = {name: array for name, array in arrays.items() if name not in ("draws", "positions")}
     with replacing(repository.path / FILE) as temporary, temporary.open("wb") as file:
-        np.savez(file, **content, detector=detector._digest, version=VERSION)  # type: ignore[arg-type]
+        np.savez(file, **content, version=VERSION)  # type: ignore[arg-type]

@@ -7,6 +7,8 @@ import json
 import shutil
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
 from layerknn.journal.journal import Journal
@@ -16,6 +18,7 @@ from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
 
 EDIT_FILE, DETECTOR_COPY = "undo.json", "undo-detector.json"
+_ENTRIES = "detector", "heldout", "measured"
 
 
 @dataclass(frozen=True)
@@ -27,23 +30,27 @@ class Removed:
 
 
 def prepare(
-    change: Transaction, repository: Repository, identity: str, edit: Edit, old: Detector | None
+    change: Transaction, repository: Repository, identity: str, edit: Edit, held_out: np.ndarray
 ) -> None:
-    """Writes what an undo needs, once `edit` is applied and before the metadata says so."""
+    """Writes what an undo needs, once `edit` is applied and before the metadata says so.
+
+    `held_out` are the ids of the rows that the same commit makes of held-out data.
+    """
     cursor = LearnCursor.of(repository, identity)
     back = edit.inverse(stored_labels(repository, cursor) if edit.remove or edit.relabel else {})
     content = {
         "journal": identity,
         "before": repository._origin.revision,
         "after": change.staged().manifest.revision,
-        "detector": repository._metadata.get(KEY, {}).get("detector"),
+        **{name: repository._metadata.get(KEY, {}).get(name) for name in _ENTRIES},
+        "held_out": held_out.tolist(),
         "progress": asdict(cursor),
         "add": list(back.add.items()),
         "relabel": list(back.relabel.items()),
         "remove": back.remove,
     }
     change.attach(EDIT_FILE, lambda path: path.write_text(json.dumps(content)))
-    if old and (file := repository._detector_file):
+    if file := repository._detector_file:
         # A copy of the file stays readable by whichever release wrote it.
         change.attach(DETECTOR_COPY, lambda path: shutil.copyfile(file, path))
     change.metadata.setdefault(KEY, {})["undo"] = True
@@ -61,12 +68,12 @@ def undo(repository: Repository, journal: Journal) -> Removed:
         path = attachments.current(repository.path, EDIT_FILE)
         try:
             content = json.loads(path.read_bytes())
-            cursor = LearnCursor(**content["progress"])
+            cursor = LearnCursor.read(content["progress"])
             edit = Edit(dict(content["add"]), dict(content["relabel"]), content["remove"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"Cannot undo, since {path} is missing or damaged ({error}).") from error
         digest = Detector.load(file)._digest if (file := repository._detector_file) else None
-        if (content["after"], state["detector"]) != (repository._origin.revision, digest):
+        if (content["after"], state.get("detector")) != (repository._origin.revision, digest):
             raise Error(
                 "The rows or the detector have changed since the last learn, so it cannot be "
                 "undone. Correct the answers with review, and learn again."
@@ -74,13 +81,15 @@ def undo(repository: Repository, journal: Journal) -> Removed:
         if content["journal"] != journal.identity(create=False):
             raise Error(f"The last learn read another journal than {journal.path}. Give that one.")
         edit.apply(change, repository, journal, cursor)
+        if held_out := content.get("held_out", []):
+            change.remove(held_out)
         change.restore(content["before"])
         if digest:
             copy = attachments.current(repository.path, DETECTOR_COPY)
             Detector.load(copy)
             change.attach(attachments.DETECTOR, lambda path: shutil.copyfile(copy, path))
         cursor.keep(change.metadata, content["journal"])
-        advance(change.metadata, detector=content["detector"], undo=False)
+        advance(change.metadata, **{x: content.get(x) for x in _ENTRIES}, undo=False)
     repository._prepare()
     journal.mark_learnt(cursor.change)
-    return Removed(0, len(edit.remove))
+    return Removed(0, len(edit.remove) + len(held_out))

@@ -86,10 +86,14 @@ def fit(
     # A search for nothing refuses a bad k or option before the slow work.
     state.repository._search(pipeline.classifier.join([]), options.k, options.search)
     options = replace(
-        options, labels=True, layers=state.repository.layers, evidence=method == "evidence"
+        options,
+        labels=True,
+        layers=state.repository.layers,
+        evidence=method == "evidence",
+        preview=pipeline.previewer,
     )
     blocks = pipeline.observe(data, options)
-    observation = concatenate([reservoir.tap(block.observation) for block in blocks])
+    observation = concatenate([reservoir.tap(block.observation, block.rows) for block in blocks])
     counted = admission.for_proof(observation, guarantees)
     reservoir.restrict(counted)
     detector = fit_and_calibrate(observation[counted], method, guarantees)
@@ -147,7 +151,7 @@ def build_and_fit(
         folders.discard(repository.path)
         raise
     detector.save(repository.path / attachments.DETECTOR)
-    heldout.save_stored(repository, detector, outputs, views)
+    heldout.save_stored(repository, outputs, views)
     return repository
 
 

@@ -17,7 +17,6 @@ from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
-from layerknn.journal.recording import SPOT_CHECK
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
 from layerknn.models.planning import Planning
@@ -29,6 +28,7 @@ from layerknn.search import options
 from layerknn.search.options import SearchOptions
 from layerknn.status import groups
 from layerknn.status.build import of_batch
+from layerknn.status.course import AUTO
 from layerknn.status.result import Status
 from layerknn.web import document
 
@@ -280,7 +280,7 @@ class Monitor(Run):
         observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
         detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
-        reservoir.save(state.repository, detector)
+        reservoir.save(state.repository)
         return self
 
     def calibrate(
@@ -316,7 +316,10 @@ class Monitor(Run):
             **by_segment,
         )
         guarantees.require_any()
-        blocks = pipeline.observe_for(heldout_data, search, labels=True, tagging=tagging)
+        # What `learn` has fitted on can prove nothing, so such inputs are to show as rows.
+        blocks = pipeline.observe_for(
+            heldout_data, search, labels=True, tagging=tagging, apart=False
+        )
         observation = concatenate(list(blocks))
         self._keep(state.fitted._recalibrated(observation, guarantees), state, amending=True)
         return self
@@ -326,7 +329,7 @@ class Monitor(Run):
         inputs: Any,
         *,
         record: bool = False,
-        spot_check: float = SPOT_CHECK,
+        spot_check: float | str = AUTO,
         segment: Any = None,
         time: Any = None,
         **search: Unpack[SearchOptions],
@@ -339,7 +342,8 @@ class Monitor(Run):
         Args:
             record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
                 review. If that fails, the error counts what was recorded.
-            spot_check: The share of all inputs that is also queued, at random.
+            spot_check: The share of all inputs that is also queued, at random. `"auto"` draws a
+                few while all is calm, and more after a surprise.
             segment: What the inputs belong to, such as a customer: one value, one for each input,
                 or the name of a column. A text names a column if the inputs have such a one. That
                 column is no feature, unless the model was trained on it. By default it is the one
@@ -355,7 +359,7 @@ class Monitor(Run):
         inputs: Any,
         *,
         record: bool = False,
-        spot_check: float = SPOT_CHECK,
+        spot_check: float | str = AUTO,
         segment: Any = None,
         time: Any = None,
         **search: Unpack[SearchOptions],
@@ -367,12 +371,11 @@ class Monitor(Run):
         return self._assessed(inputs, record, spot_check, False, Tagging(segment, time), search)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
-        """Stores reviewed inputs as rows, fits again, and calibrates on recent spot checks.
+        """Makes a row and a lesson of every answer, and of the held-out data that `fit` kept.
 
-        It is all or nothing. With too few spot checks, a warning says how many are missing.
-        Held-out samples stand in for them, unless `status` shows drift or a broken budget: then
-        nothing is accepted until a later `learn` has enough. `last_learn` then tells what it
-        did. Returns the monitor.
+        It is all or nothing. The new thresholds are estimates, and the account holds them to the
+        budgets, so go on recording and reviewing. `last_learn` then tells what it did. Returns the
+        monitor.
 
         Args:
             inputs: Reviewed inputs that this model has not seen, since an earlier model recorded

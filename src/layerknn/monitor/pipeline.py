@@ -27,12 +27,12 @@ from layerknn.data.previews import Original, Preview, Previewer, content_digests
 from layerknn.data.streams import Data
 from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags
 from layerknn.detector.assessment import Assessment, with_unjudged
-from layerknn.detector.detector import Detector
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording, segments
 from layerknn.journal.import_answers import gist
 from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Queue, Unseen
+from layerknn.learning import heldout
 from layerknn.learning.cursor import unseen
 from layerknn.models import intake
 from layerknn.models.attempts import Attempts
@@ -42,6 +42,7 @@ from layerknn.models.survey import NO_LABELS
 from layerknn.repository import Repository
 from layerknn.run import RunState
 from layerknn.search.options import SearchOptions
+from layerknn.status.course import AUTO, Steered
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27
@@ -65,6 +66,7 @@ class ObserveOptions:
         inputs: Whether each block keeps its inputs.
         contents: Whether each block has digests of those inputs that have ids of their own.
         tagging: Where the inputs' segments and times are.
+        apart: Whether held-out data that `learn` has made rows of is left out of its own search.
         tolerant: Whether inputs that cannot be judged are set aside. Otherwise they are refused,
             except that a few to which the model gave no answer are left out.
     """
@@ -79,6 +81,7 @@ class ObserveOptions:
     inputs: bool = False
     contents: bool = False
     tolerant: bool = False
+    apart: bool = True
     tagging: Tagging = UNTAGGED
 
 
@@ -87,6 +90,7 @@ class Observed:
     """Some observed inputs, with their batches and `contents` if those were asked for.
 
     `tags`, `batches` and `contents` also cover the `unjudged` inputs, which `observation` lacks.
+    Labelled inputs have the `rows` that `heldout.apart` gives.
     """
 
     observation: Observation
@@ -94,10 +98,7 @@ class Observed:
     batches: Sequence[Batch] = ()
     contents: Sequence[bytes | None] = ()
     unjudged: Sequence[Unjudged] = ()
-
-    def assessed(self, detector: Detector) -> Assessment:
-        """The verdict on all of these inputs."""
-        return with_unjudged(detector._assess(self.observation), self.unjudged)
+    rows: np.ndarray | None = None
 
     def originals(
         self, previewer: Previewer, rows: Sequence[int], features: Sequence[str]
@@ -127,18 +128,18 @@ class Pipeline:
         data: Any,
         search: SearchOptions,
         shown: bool,
-        spot_check: float | None,
+        spot_check: float | str | None,
         tagging: Tagging = UNTAGGED,
     ) -> Iterator[Assessment]:
         """Judges block after block. It records them if there is a share to `spot_check`.
 
         With `shown`, the results keep the inputs' previews.
         """
-        detector, previewer = self.state.fitted, self.previewer
+        previewer = self.previewer
         preview = previewer.postponing() if previewer and shown else None
         if spot_check is None:
             options = self.options_for(search, preview=preview, tolerant=True, tagging=tagging)
-            return (block.assessed(detector) for block in self.observe(data, options))
+            return (self.judged(block)[0] for block in self.observe(data, options))
         options = replace(self.options_to_record(search, preview), tagging=tagging)
         classifier, tagged = self._tagged(data, options)
         if tagged.known is not None:
@@ -153,16 +154,32 @@ class Pipeline:
             search, preview=preview, layers=layers, inputs=kept, contents=True, tolerant=True
         )
 
+    def judged(self, block: Observed) -> tuple[Assessment, Steered]:
+        """The detector's verdict on all of these inputs, less what the account holds back."""
+        result = with_unjudged(self.state.fitted._assess(block.observation), block.unjudged)
+        steered = self.state.steering.steered(result, block.tags.segments)
+        if (steered.accepted != result.accepted).any():
+            result = replace(result, accepted=steered.accepted)
+        return result, steered
+
     def record(
-        self, block: Observed, result: Assessment, spot_check: float, **how: Any
+        self,
+        block: Observed,
+        result: Assessment,
+        steered: Steered,
+        spot_check: float | str,
+        **how: Any,
     ) -> np.ndarray:
         """Writes a judged block to the journal. `how` are the keywords of `recording.record`."""
         detector, journal, previewer = self.state.fitted, self.state.journal, self.previewer
-        verdicts = recording.draw(detector, result, spot_check, how.get("random"))
+        chance = steered.chance if isinstance(spot_check, str) else spot_check
+        verdicts = recording.draw(result, chance, how.get("random"), **steered.fields)
         queued = recording.queued(verdicts)
         kept = block.originals(previewer, queued, journal.features) if previewer else []
         parts = block.observation, result, verdicts, kept, block.contents
-        return recording.record(journal, detector, *parts, tags=block.tags, **how)
+        numbers = recording.record(journal, detector, *parts, tags=block.tags, **how)
+        self.state.steering.recorded(numbers)
+        return numbers
 
     def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
         """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
@@ -226,7 +243,7 @@ class Pipeline:
         return classifier, Tagged(stream, self.completed(options.tagging), self._features)
 
     def _recorded(
-        self, blocks: Generator[Observed, None, None], spot_check: float, call: recording.Call
+        self, blocks: Generator[Observed, None, None], spot_check: float | str, call: recording.Call
     ) -> Iterator[Assessment]:
         """No verdict is given out before it is in the journal."""
         count = 0
@@ -238,9 +255,9 @@ class Pipeline:
 
         try:
             for block in blocks:
-                result = block.assessed(self.state.fitted)
+                result, steered = self.judged(block)
                 try:
-                    numbers = self.record(block, result, spot_check, call=call)
+                    numbers = self.record(block, result, steered, spot_check, call=call)
                 except Error as error:
                     raise counting(Error, error) from error
                 count += len(result)
@@ -251,19 +268,22 @@ class Pipeline:
             raise counting(ArgumentError, error) from error
 
 
-def checked_spot_check(record: Any, spot_check: Any) -> float | None:
+def checked_spot_check(record: Any, spot_check: Any) -> float | str | None:
     """The share of spot checks that these arguments of `assess` ask for, or None not to record."""
     if record not in (True, False):
         raise ArgumentError(f"record must be True or False, not {record!r:.60}.")
+    if isinstance(spot_check, str) and spot_check == AUTO:
+        return AUTO if record else None
     if isinstance(spot_check, bool) or not (
         isinstance(spot_check, Real) and 0 <= float(spot_check) <= 1
     ):
         raise ArgumentError(
-            f"spot_check must be a share from 0 to 1, such as 0.02 for 2%, not {spot_check!r:.60}."
+            'spot_check must be "auto" or a share from 0 to 1, such as 0.02 for 2%, not '
+            f"{spot_check!r:.60}."
         )
-    if not record and spot_check != recording.SPOT_CHECK:
+    if not record:
         raise ArgumentError(Option("spot_check", float(spot_check)), " needs record=True.")
-    return float(spot_check) if record else None
+    return float(spot_check)
 
 
 def _blocks(
@@ -293,6 +313,9 @@ def _blocks(
         activations = classifier.join(parts)
         table = repository._search(activations, options.k, options.search, options.evidence)
         all_tags = Tags.joined(tags)
+        rows = None
+        if labelled and options.apart:
+            table, rows = heldout.apart(repository, table, options.search)
         found = replace(
             read(table, activations.outputs),
             # Without any judged input, the ids must still be of the others' type.
@@ -303,7 +326,7 @@ def _blocks(
             views=activations.views,
             segments=np.delete(all_tags.segments, [x.position for x in unjudged]),
         )
-        whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged))
+        whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged), rows)
         for pending in (parts, labels, ids, previews, batches, contents, unjudged, tags):
             pending.clear()
         return whole
@@ -406,7 +429,13 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
     previewer = pipeline.previewer or Previewer(pipeline.classifier.model.native)
     k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
     options = ObserveOptions(
-        k, state.options(search), "logits", layers=repository.layers, inputs=True, contents=True
+        k,
+        state.options(search),
+        "logits",
+        layers=repository.layers,
+        inputs=True,
+        contents=True,
+        evidence=bool(state.detector and state.detector._needs_evidence),
     )
     for block in pipeline.observe(inputs, options):
         ids = block.observation.ids.tolist()

@@ -5,7 +5,7 @@ the moment that manifest is in place, and whoever comes next gives it its proper
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,19 +17,24 @@ DETECTOR = "detector.json"
 _PENDING = re.compile(r"(?P<name>.+)\.(?P<digest>[0-9a-f]{32})\.pending")
 
 
-def stage(folder: Path, name: str, write: Callable[[Path], object], manifest: Manifest) -> None:
-    """Has `write` make the file that replaces `name` once `manifest` is committed."""
-    pending = folder / f"{name}.{manifests.digest(manifest)}.pending"
-    with replacing(pending, like=folder / name) as temporary:
-        write(temporary)
+def stage(
+    folder: Path, writers: Mapping[str, Callable[[Path], object]], manifest: Manifest
+) -> None:
+    """Has each writer make the file that replaces its name once `manifest` is committed."""
+    digest = manifests.digest(manifest)
+    for name, write in writers.items():
+        with replacing(folder / f"{name}.{digest}.pending", like=folder / name) as temporary:
+            write(temporary)
 
 
 def settle(folder: Path) -> None:
     """Renames the staged files that were committed, and deletes the rest. Needs the lock."""
-    for path, match in _pending(folder):
+    pending = _pending(folder)
+    committed = manifests.digest(manifests.read(folder)) if pending else None
+    for path, match in pending:
         # A reader may have renamed it meanwhile.
         with suppress(FileNotFoundError):
-            if match["digest"] == manifests.digest(manifests.read(folder)):
+            if match["digest"] == committed:
                 path.replace(folder / match["name"])
             else:
                 path.unlink()

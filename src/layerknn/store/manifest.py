@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -139,7 +139,9 @@ def read(folder: Path) -> Manifest:
 
 
 def _content(manifest: Manifest) -> dict[str, Any]:
-    content = {"format": FORMAT, "version": manifest.version, **asdict(manifest)}
+    # The metadata can hold a model's made-up samples, which are slow to copy.
+    entries = asdict(replace(manifest, metadata={})) | {"metadata": manifest.metadata}
+    content = {"format": FORMAT, "version": manifest.version, **entries}
     # A list keeps the layers' order through tools that sort keys.
     content["layers"] = [{"name": name, "width": d} for name, d in manifest.layers.items()]
     return content

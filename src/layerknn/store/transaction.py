@@ -179,8 +179,9 @@ class Transaction:
     def checkpoint(self) -> None:
         """Commits the changes so far: syncs the new files, then replaces the manifest."""
         state = self.staged()
-        while self._attached:
-            attachments.stage(self._folder, *self._attached.popitem(), state.manifest)
+        if attached := self._attached:
+            self._attached = {}
+            attachments.stage(self._folder, attached, state.manifest)
         if state.manifest != self.base.manifest:
             manifests.write(self._folder, state.manifest)
             self.base = state

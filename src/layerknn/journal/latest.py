@@ -1,0 +1,126 @@
+"""The latest records and answers of a journal, which `assess` steers by and `learn` fits on."""
+
+import json
+import os
+import time
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from layerknn.core.neighbours import NeighborTable
+from layerknn.detector.drift import DriftSignals
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import payloads
+from layerknn.journal.database import LISTED, listed, setting
+from layerknn.journal.journal import Journal, Records, in_numbering
+
+
+def position(journal: Journal) -> tuple[Any, int]:
+    """A mark that changes with any answer or skip, and the number of the last record."""
+    if not journal.path.exists():
+        return None, 0
+    with journal.database.reading() as connection:
+        found = dict(
+            connection.execute(
+                "SELECT name, value FROM settings "
+                "WHERE name IN ('identity', 'last_change', 'last_record')"
+            )
+        )
+    return (found["identity"], found["last_change"]), found["last_record"]
+
+
+def frozen_at(journal: Journal) -> tuple[int, ...] | None:
+    """The state of a read-only file that nobody has open. Such a file is slow to read."""
+    path = journal.path
+    if os.access(path, os.W_OK) or not path.exists() or path.with_name(f"{path.name}-wal").exists():
+        return None
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
+def terms(journal: Journal) -> dict[int, Guarantees]:
+    """The guarantees of each detector, by its number."""
+    with journal.database.reading() as connection:
+        rows = connection.execute("SELECT detector, arguments FROM guarantees").fetchall()
+        outward = journal.translation(connection).outward
+    read = {x: Guarantees(**in_numbering(json.loads(x), outward)) for x in {row[1] for row in rows}}
+    return {number: read[arguments] for number, arguments in rows}
+
+
+def spot_checks(journal: Journal) -> Records:
+    """The spot checks that the account knows, which are those since format 1.
+
+    One that a reviewer is looking at has not been passed over, unless it was skipped.
+    """
+    with journal.database.reading() as connection:
+        checks = journal.spot_checks()
+        held = connection.execute(
+            "SELECT number FROM leases JOIN items USING (number) WHERE until > ? AND skips = 0",
+            [time.time()],
+        )
+        waiting = np.isin(checks["number"], [row[0] for row in held])
+        own = checks["number"] > setting(connection, "last_of_format_1")
+    return Records(checks.verdicts, checks.labels, checks.passed_over & ~waiting)[own]
+
+
+def least_chance(journal: Journal) -> float:
+    """The smallest chance of a spot check that any input has had, apart from none at all."""
+    with journal.database.reading() as connection:
+        return float(setting(connection, "least_chance"))
+
+
+def answers(journal: Journal, most: int, disputed: bool = True) -> Records:
+    """The answers about the newest inputs that this model has judged, oldest first."""
+    with journal.database.reading() as connection:
+        rows = connection.execute(
+            "SELECT verdict, label FROM items WHERE label IS NOT NULL AND disputed <= ? "
+            "ORDER BY number DESC LIMIT ?",
+            (int(disputed), most),
+        ).fetchall()[::-1]
+        translation = journal.translation(connection)
+        own = connection.execute("SELECT number FROM detectors WHERE model = ?", [journal.model])
+        verdicts = translation.verdicts(row[0] for row in rows)
+        labels = translation.outward([row[1] for row in rows])
+        judged = np.isin(verdicts["detector"], [row[0] for row in own]) & (verdicts["answer"] >= 0)
+    return Records(verdicts, labels, np.zeros(len(rows), bool))[judged]
+
+
+def served(
+    journal: Journal, numbers: Collection[int], like: NeighborTable
+) -> tuple[list[int], NeighborTable]:
+    """As `payloads.served`, for those of these records that this model has observed."""
+    with journal.database.reading() as connection:
+        blobs = connection.execute(
+            f"SELECT number, evidence FROM observations WHERE number IN {LISTED} AND model = ? "
+            "ORDER BY number",
+            [listed(numbers), journal.model],
+        )
+        return payloads.served(dict(blobs), like, journal.translation(connection))
+
+
+def verdicts(journal: Journal, last: int, most: int) -> np.ndarray:
+    """Those of the newest records up to the number `last`, newest first."""
+    with journal.database.reading() as connection:
+        query = "SELECT verdict FROM records WHERE number <= ? ORDER BY number DESC LIMIT ?"
+        rows = connection.execute(query, (last, most))
+        return journal.translation(connection).verdicts(chain.from_iterable(rows))
+
+
+def signals(journal: Journal, key: str, first: int, last: int) -> DriftSignals | None:
+    """Of the records from `first` to `last` that the detector with the digest `key` has judged."""
+    with journal.database.reading() as connection:
+        rows = connection.execute(
+            "SELECT verdict, distances, nearby FROM records WHERE number BETWEEN ? AND ? "
+            "AND detector = (SELECT number FROM detectors WHERE key = ?) ORDER BY number",
+            (first, last, key),
+        ).fetchall()
+        found = journal.translation(connection).verdicts(row[0] for row in rows)
+    if not (judged := found["answer"] >= 0).any():
+        return None
+    distances, nearby = (
+        np.frombuffer(b"".join([row[place] for row in rows]), kind).reshape(len(rows), -1)
+        for place, kind in ((1, "<f4"), (2, "<i4"))
+    )
+    scores = (found[name] for name in ("prediction", "answer_error", "ood_p_value"))
+    return DriftSignals(distances, nearby, *scores)[judged]

@@ -1,0 +1,222 @@
+"""The course that the answers so far set for `assess`: its thresholds and its spot checks.
+
+It is a function of the journal alone, so every process that reads the same answers steers alike.
+It only ever accepts less than the detector would.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import Detector
+from layerknn.detector.estimates import AIM, laxest
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import latest, segments
+from layerknn.journal.journal import Journal, Records
+from layerknn.journal.schema import USUAL
+from layerknn.status import outlook
+from layerknn.status.account import Account, Clause, clauses
+from layerknn.status.debt import HALVING_DEBT, Debt
+from layerknn.status.outlook import Outlook
+
+AUTO = "auto"
+# The thresholds suit so many records before the newest answer.
+RECORDS = 2_000
+# With fewer of them to go by, each answer has to be within the aim by itself.
+_LEAST_RECORDS = 50
+# The calm share of spot checks falls from the first to the second, once there are so many.
+CALM, LEAST_CALM, _MANY_CHECKS = 0.03, 0.01, 1_000
+# The most that "auto" draws, and what it draws at least while an account is deep in debt.
+_PER_CHANGE, _MOST_UNEASE, _UNSEEN = 4, 3, 10
+MOST_CHANCE, _INDEBTED_CHANCE = 0.5, 0.2
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What one account allows.
+
+    Attributes:
+        threshold: The highest risk to accept, or for `class_miss` the highest chance of a miss.
+    """
+
+    clause: Clause
+    debt: Debt
+    threshold: float
+
+
+@dataclass(frozen=True, eq=False)
+class Steered:
+    """The verdicts on n inputs under a course, with what the journal keeps of it.
+
+    Attributes:
+        chance: That of a spot check under `spot_check="auto"`.
+    """
+
+    accepted: np.ndarray
+    risk: np.ndarray
+    surplus: np.ndarray
+    stance: np.ndarray
+    chance: np.ndarray
+
+    @property
+    def fields(self) -> dict[str, np.ndarray]:
+        """Those that a verdict in the journal has too."""
+        return {"risk": self.risk, "surplus": self.surplus, "stance": self.stance}
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    """That of one detector. Without a journal, it is the detector's own.
+
+    Attributes:
+        recent: The verdicts of the records that the thresholds suit.
+        reached: The number of the newest record that has an answer.
+        numbers: Those of the segments, by name, if each is held to the budgets.
+    """
+
+    detector: Detector
+    outlook: Outlook = field(default_factory=Outlook)
+    checks: Records | None = None
+    terms: Mapping[int, Guarantees] = field(default_factory=dict)
+    recent: np.ndarray | None = None
+    reached: int = 0
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    _rules: dict[int | None, list[Rule]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, journal: Journal, detector: Detector) -> Self:
+        asked = detector._policy.asked
+        if not asked.budgeted:
+            return cls(detector)
+        with journal.database.reading() as connection:
+            answers, checks = latest.answers(journal, outlook.ANSWERS), latest.spot_checks(journal)
+            reached = int(answers["number"].max(initial=0))
+            reached = int(checks["number"][checks.passed_over].max(initial=reached))
+            if not reached:
+                return cls(detector)
+            recent, terms = latest.verdicts(journal, reached, RECORDS), latest.terms(journal)
+            names = segments.names(connection) if asked.by_segment else {}
+        seen = Outlook.of(answers, asked.tightest, asked.by_segment)
+        numbers = {name: number for number, name in names.items()}
+        return cls(detector, seen, checks, terms, recent[recent["answer"] >= 0], reached, numbers)
+
+    def rules(self, segment: str | None = None) -> list[Rule]:
+        """One for each budget, over all inputs or within a segment. None before any answer."""
+        if self.checks is None or (segment is not None and segment not in self.numbers):
+            return []
+        number = None if segment is None else self.numbers[segment]
+        if number not in self._rules:
+            asked = self.detector._policy.asked
+            self._rules[number] = [self._rule(clause, number) for clause in clauses(asked)]
+        return self._rules[number]
+
+    def steered(self, result: Assessment, surplus: np.ndarray, names: np.ndarray) -> Steered:
+        """Holds back those of the detector's accepted answers that an account cannot afford."""
+        doubt, answer = result.answer_error_probability, result.answer
+        numbers = np.array([self.numbers.get(x, -1) for x in names]) if self.numbers else 0
+        known = self.outlook.risks(doubt, answer, numbers)
+        strange = self.outlook.harm * surplus
+        risk, accepted = known + strange * (1 - known), result.accepted.copy()
+        if (doubtful := strange > self._limit).any():
+            # The thresholds suit earlier inputs, so only this call's can make up for a surplus.
+            accepted &= ~doubtful | (risk <= laxest(risk[accepted], self._limit))
+        stance, debt = np.full(len(result), USUAL, np.int8), np.zeros(len(result))
+        scopes: list[tuple[str | None, np.ndarray]] = [(None, np.ones(len(result), bool))]
+        scopes += [(name, names == name) for name in set(names) if name in self.numbers]
+        for name, inside in scopes:
+            for rule in self.rules(name):
+                rows, score = inside, risk
+                if rule.clause.kind == "class_risk":
+                    rows = inside & np.isin(answer, rule.clause.classes)
+                elif rule.clause.kind == "class_miss":
+                    score, rows = _misses(result, rule.clause, risk - doubt), inside
+                    rows = inside & (score >= 0)
+                accepted[rows] &= score[rows] <= rule.threshold
+                stance[rows] = np.maximum(stance[rows], rule.debt.stance)
+                debt[rows] = np.maximum(debt[rows], rule.debt.errors)
+        unease = (
+            _PER_CHANGE * self.outlook.unease + debt / (2 * HALVING_DEBT) + (surplus.mean() > 0.03)
+        )
+        chance = self._calm * (1 + np.minimum(unease, _MOST_UNEASE)) + 2 * (known - doubt)
+        chance = np.where(stance == USUAL, chance, np.maximum(chance, _INDEBTED_CHANCE))
+        return Steered(accepted, risk, surplus, stance, np.minimum(chance, MOST_CHANCE))
+
+    @cached_property
+    def _limit(self) -> float:
+        return self.detector._policy.asked.tightest
+
+    @cached_property
+    def _calm(self) -> float:
+        """A long account needs a smaller share, and an estimate from few labels a larger one."""
+        count = max(len(self.checks) if self.checks else 0, _MANY_CHECKS)
+        share = max(CALM * (_MANY_CHECKS / count) ** 0.5, LEAST_CALM)
+        if self.detector._policy.estimated:
+            share = max(share, 0.5 / (self._limit * max(self.detector._scorer.fitted_samples, 1)))
+        return share
+
+    @cached_property
+    def _risks(self) -> np.ndarray:
+        """Of the `recent` records as they would be rated now, or infinity for those held back."""
+        assert self.recent is not None
+        recent, budget = self.recent, self.detector._policy.budget
+        doubt = recent["answer_error"].astype(float)
+        risks = self.outlook.risks(doubt, recent["answer"], recent["segment"])
+        most = min(budget.threshold or 0, 0.5) if budget else 0
+        held = (doubt > most) | (self.outlook.harm * recent["surplus"] > self._limit)
+        return np.where(held, np.inf, risks)
+
+    def _rule(self, clause: Clause, segment: int | None) -> Rule:
+        assert self.checks is not None
+        assert self.recent is not None
+        checks, risks, budget = self.checks, self._risks, self.detector._policy.budget
+        rows = np.isfinite(risks)
+        if segment is not None:
+            checks = checks[checks["segment"] == segment]
+            rows &= self.recent["segment"] == segment
+        debt = Debt.of(Account.of(clause, checks, self.terms), self.reached)
+        # A change that has just come to light has caused errors that no spot check has counted.
+        tightness = replace(debt, errors=debt.errors + _UNSEEN * self.outlook.unease).tightness
+        if not debt.share or budget is None:
+            return Rule(clause, debt, -1.0)
+        if clause.kind == "class_miss":
+            place = [x.classes for x in budget.asked.class_miss].index(clause.classes)
+            own = min(budget.miss_thresholds[place], 1) * debt.share * tightness**2
+            return Rule(clause, debt, own if tightness < 1 or self.outlook.classes else 1.0)
+        if clause.kind == "class_risk":
+            rows &= np.isin(self.recent["answer"], clause.classes)
+        usual = AIM * clause.limit
+        if not self.detector._policy.estimated and rows.any():
+            # Its threshold is proved, so it stands also if its doubts are too gloomy.
+            usual = max(
+                usual, min(self._foreseen(clause), self.recent["answer_error"][rows].mean())
+            )
+        aim = usual * tightness
+        if rows.sum() < _LEAST_RECORDS:
+            return Rule(clause, debt, 1.0 if debt.errors <= 0 and not self._changed else aim)
+        threshold = laxest(risks[rows], aim)
+        if debt.share < 1:
+            threshold = min(threshold, float(np.quantile(risks[rows], debt.share)))
+        return Rule(clause, debt, threshold)
+
+    @property
+    def _changed(self) -> bool:
+        return self.outlook.floor > self._limit / 2
+
+    def _foreseen(self, clause: Clause) -> float:
+        """The mean doubt of the accepted answers when the detector was made."""
+        policy = self.detector._policy
+        forecast = self.detector._scorer.forecasts[policy.asked.answer]
+        ladder = forecast.ladder_of(clause.classes) if clause.classes else forecast.ladder
+        most = policy.budget.threshold or 0 if policy.budget else 0
+        return float(ladder.risks[ladder.thresholds <= most].max(initial=0))
+
+
+def _misses(result: Assessment, clause: Clause, further: np.ndarray) -> np.ndarray:
+    """The chance that each answer misses one of the classes, or −1 where it cannot."""
+    others = np.array(clause.classes) != result.answer[:, None]
+    mass = result.probabilities[:, clause.classes].sum(axis=1, where=others)
+    return np.where(others.any(axis=1), mass + further, -1)

@@ -1,0 +1,86 @@
+"""Steers `assess` by the journal's answers and by the latest inputs, whether it records or not."""
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layerknn.core.errors import Error, warn
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import Detector
+from layerknn.detector.drift import DriftSignals
+from layerknn.detector.surplus import WINDOW, SurplusWindow
+from layerknn.journal import latest
+from layerknn.journal.journal import Journal
+from layerknn.status.course import Course, Steered
+
+
+class Steering:
+    """Follows one journal for one detector. Threads may share it.
+
+    While no answer is new, a call costs one small query.
+    """
+
+    def __init__(self, journal: Journal, detector: Detector) -> None:
+        self._journal, self._detector = journal, detector
+        self._course, self._lock = Course(detector), threading.Lock()
+        self._mark: Any = None
+        self._frozen: Any = None
+        # The latest inputs, recorded or not, and the last record that has been looked at for them.
+        self._window = SurplusWindow(drift) if (drift := detector._policy.drift) else None
+        self._last = np.empty(0), np.empty(0)
+        self._seen = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._journal, self._detector)
+
+    @property
+    def course(self) -> Course:
+        """As the journal is now."""
+        with self._lock:
+            self._follow()
+            return self._course
+
+    def steered(self, result: Assessment, segments: np.ndarray) -> Steered:
+        """The verdicts on the inputs of `result`, which then count among the latest."""
+        shares = np.zeros(len(result))
+        with self._lock:
+            if self._detector._policy.budget:
+                self._follow()
+                if len(judged := result._judged):
+                    # It is the answer's doubt that tells a new input from one that was learnt.
+                    doubt = judged.answer_error_probability
+                    own = replace(DriftSignals.of_result(judged), error_probability=doubt)
+                    shares[result.problem == ""] = self._surplus(own)
+            course = self._course
+        return course.steered(result, shares, segments)
+
+    def recorded(self, numbers: np.ndarray) -> None:
+        """These records are of inputs that it has met."""
+        with self._lock:
+            self._seen = int(numbers.max(initial=self._seen))
+
+    def _follow(self) -> None:
+        journal, frozen = self._journal, latest.frozen_at(self._journal)
+        if frozen and frozen == self._frozen:
+            return
+        try:
+            mark, last = latest.position(journal)
+            if mark != self._mark:
+                self._course, self._mark = Course.of(journal, self._detector), mark
+            if last > self._seen:
+                first = max(self._seen, last - WINDOW) + 1
+                if others := latest.signals(journal, self._detector._digest, first, last):
+                    self._surplus(others)
+            self._seen, self._frozen = last, frozen
+        except Error as error:
+            warn("The account cannot be read, so the last thresholds stand. ", error)
+
+    def _surplus(self, inputs: DriftSignals) -> np.ndarray:
+        """Adds inputs to the latest ones. A call that is repeated counts once."""
+        if self._window is None:
+            return np.zeros(len(inputs))
+        if not np.array_equal(inputs.distances, self._last[0]):
+            self._last = inputs.distances, self._window.add(inputs)
+        return self._last[1]
