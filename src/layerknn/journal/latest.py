@@ -51,17 +51,24 @@ def terms(journal: Journal) -> dict[int, Guarantees]:
 def spot_checks(journal: Journal) -> Records:
     """The spot checks that the account knows, which are those since format 1.
 
-    One that a reviewer is looking at has not been passed over, unless it was skipped.
+    Unless it was skipped, one has not been passed over while a reviewer is looking at it, or while
+    the newest call with answers is half done, as by a sheet that was sorted.
     """
     with journal.database.reading() as connection:
         checks = journal.spot_checks()
-        held = connection.execute(
-            "SELECT number FROM leases JOIN items USING (number) WHERE until > ? AND skips = 0",
-            [time.time()],
-        )
-        waiting = np.isin(checks["number"], [row[0] for row in held])
-        own = checks["number"] > setting(connection, "last_of_format_1")
-    return Records(checks.verdicts, checks.labels, checks.passed_over & ~waiting)[own]
+        checks = checks[checks["number"] > setting(connection, "last_of_format_1")]
+        if not checks.passed_over.any():
+            return checks
+        rows = connection.execute(
+            "SELECT number, coalesce(until, 0) > ? FROM items LEFT JOIN leases USING (number) "
+            f"WHERE number IN {LISTED} AND skips = 0",
+            (time.time(), listed(checks["number"][checks.passed_over])),
+        ).fetchall()
+    waiting = np.isin(checks["number"], [number for number, held in rows if held])
+    newest = checks["call"] == checks["call"][checks.answered].max(initial=-1)
+    if checks.answered[newest].sum() < 2 * checks.passed_over[newest].sum():
+        waiting |= newest & np.isin(checks["number"], [number for number, _ in rows])
+    return Records(checks.verdicts, checks.labels, checks.passed_over & ~waiting)
 
 
 def least_chance(journal: Journal) -> float:
