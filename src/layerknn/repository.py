@@ -13,7 +13,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Error, warn
-from layerknn.core.neighbours import NeighborTable, Origin
+from layerknn.core.neighbours import Measuring, NeighborTable, Origin
 from layerknn.data.settings import KEY as SETTINGS
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe
@@ -306,13 +306,17 @@ class Repository:
         return engine
 
     def _search(
-        self, vectors: Mapping[str, Any], k: int, options: SearchOptions, evidence: bool = False
+        self,
+        vectors: Mapping[str, Any],
+        k: int,
+        options: SearchOptions,
+        evidence: Measuring = False,
     ) -> NeighborTable:
         """`search` with its options in one piece."""
         return lookup.table(self._engine(), vectors, k, options, evidence)
 
     def _leave_one_out(
-        self, k: int, positions: Any, options: SearchOptions, evidence: bool = False
+        self, k: int, positions: Any, options: SearchOptions, evidence: Measuring = False
     ) -> NeighborTable:
         """What `search` would give for each of these stored rows if it were not stored."""
         positions = np.asarray(positions, np.int64)

@@ -105,6 +105,25 @@ def test_a_pipeline_scores_as_it_does_alone_and_shows_its_layers(folders, run, k
         lk.Monitor.open(run, pipeline)
 
 
+@pytest.mark.parametrize("kind", ["text", "image", "audio"])
+def test_a_named_encoder_alone_classifies_and_reopens_by_itself(folders, run, kind):
+    random = np.random.default_rng(0)
+    labels = np.arange(50) % 2
+    samples = {
+        "text": lambda y: " ".join([*[WORDS[y]] * 30, *random.choice(WORDS, 3)]),
+        "image": lambda y: Image.fromarray(
+            random.integers(50, size=(16, 16, 3), dtype="u1") + 200 * y
+        ),
+        "audio": lambda y: {
+            "array": np.sin(np.arange(2_000) / (1 + 5 * y + random.random()), dtype="f4"),
+            "sampling_rate": 16_000,
+        },
+    }
+    given = [samples[kind](int(y)) for y in labels]
+    lk.Monitor.from_labelled(None, (given[:40], labels[:40]), run, folders[kind], None)
+    assert (lk.Monitor.open(run).assess(given[40:]).prediction == labels[40:]).mean() >= 0.9
+
+
 def test_pairs_are_tokenised_together(folders, run):
     model = tf.AutoModelForSequenceClassification.from_pretrained(folders["text"])
     data = {"text": TEXTS, "text_pair": TEXTS[::-1], "label": LABELS}

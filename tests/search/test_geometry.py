@@ -109,6 +109,19 @@ def test_the_kernel_ridge_answers_with_a_class_of_one_row_beyond_its_cap(tmp_pat
     assert len(repository._engine().geometry._ridges[0].fit.points) <= 100
 
 
+def test_a_detector_without_the_kernel_ridge_does_not_pay_for_it(tmp_path):
+    repository, (queries, labels) = stored(tmp_path, *sample(200)), sample(60, seed=1)
+    outputs = np.random.default_rng(0).normal(size=(60, 3))
+    table = repository._search(queries, 20, {}, neighbours.WITHOUT_RIDGE)
+    assert "_ridges" not in vars(repository._engine().geometry)
+    earlier = lk.Detector.fit(table, outputs, labels)
+    assert earlier._needs_evidence == neighbours.WITHOUT_RIDGE
+    full = repository.search(queries, evidence=True)
+    assert lk.Detector.fit(full, outputs, labels)._needs_evidence is True
+    answers = [earlier.assess(x, outputs).probabilities for x in (table, full)]
+    np.testing.assert_array_equal(*answers)
+
+
 def test_only_the_last_layers_get_a_kernel_ridge(tmp_path):
     activations, labels = sample(60)
     layers = dict.fromkeys("vwxyz", activations["a"])

@@ -61,6 +61,7 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     "build cnn.onnx train/ --mean 0.5 --std 0.25 --out runs/cnn",
     "build models:load_mlp train.npz --out runs/mlp",
     "build column:answer labelled.csv --encoder intfloat/e5-small-v2 --unseen --out runs/llm",
+    "build none labelled.csv --encoder intfloat/e5-small-v2 --out runs/tickets",
 )
 @click.argument("model")
 @options.data
@@ -131,6 +132,8 @@ def build(
 
     MODEL is a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function
     for any classifier. With column:NAME, the model's answers are in that column of the tables.
+    With none, there is no model: the labels and the encoder's vectors, or a table's features, are
+    the classifier, and --unseen is implied.
 
     DATA is a folder of class folders, an .npz, or a CSV, TSV, Excel, JSON Lines or Parquet table
     of texts, paths of images or sounds, or features.
@@ -138,11 +141,14 @@ def build(
     If a build is interrupted, the same command resumes it.
     """
     from layerknn.cli import jobs
+    from layerknn.core.outputs import NO_MODEL
     from layerknn.monitor.monitor import Monitor
 
     files = jobs.files(data, given)
     choices = options.chosen(given, *_OF_A_BUILD)
     choices |= {"previews": not no_previews, "model_options": jobs.model_options(given)}
+    # Without a model nothing was trained on DATA. On a cluster, only a plain build is possible.
+    unseen = unseen or (model.lower() == NO_MODEL and given["scheduler"] is None)
     if unseen:
         refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
         choices |= options.chosen(given, "max_risk", "answer", "really_unseen", "threads")

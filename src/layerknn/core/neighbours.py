@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
 import numpy as np
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _ARRAYS = ("ids", "labels", "distances")
 Evidence = Mapping[str, np.ndarray]
 """What `search.geometry` measured. Every array has the shape (n, layers, ...)."""
+WITHOUT_RIDGE: Final = "without ridge"
+Measuring = bool | Literal["without ridge"]
+"""Whether a search measures that. `WITHOUT_RIDGE` spares a detector what it would not read."""
 
 
 @dataclass(frozen=True)
@@ -239,6 +242,36 @@ def votes(labels: np.ndarray) -> np.ndarray:
     keys = rows + np.arange(len(rows))[:, None] * (rows.max(initial=0) + 1)
     _, group, sizes = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
     return sizes[group].reshape(labels.shape)
+
+
+def logits(table: NeighborTable) -> np.ndarray:
+    """Logits from the rows alone, (n, classes), which a run without a model starts from.
+
+    They are 8 s + ½ ln(1 + 20 v), where s is a class's raised score from the kernel ridge and v its
+    share of the neighbours' votes, both as means over the layers. So they need no fitted weight.
+    """
+    if (count := table._classes.count) == checks.MAX_CLASSES:
+        raise ArgumentError(
+            "Outputs without columns do not tell how many classes there are. Give the repository "
+            "class_names."
+        )
+
+    def mean_by_class(classes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        totals, named = np.zeros((len(table), count)), classes >= 0
+        np.add.at(totals, (named.nonzero()[0], classes[named]), values[named])
+        return totals / named.any(axis=2).sum(axis=1, keepdims=True).clip(1)
+
+    gaps = closeness(table)
+    found = np.log1p(20 * mean_by_class(table.labels, gaps / gaps.sum(axis=2, keepdims=True))) / 2
+    if "ridge_classes" in (measured := table._evidence or {}):
+        found += 8 * mean_by_class(measured["ridge_classes"], measured["ridge_raised"])
+    return found
+
+
+def closeness(table: NeighborTable) -> np.ndarray:
+    """The square of how much nearer each neighbour is than the k-th, (n, layers, k)."""
+    gaps = np.square(table.distances[:, :, -1:] - table.distances, dtype=np.float64)
+    return gaps + ~gaps.any(axis=2, keepdims=True)  # Where all are equally far, all count alike.
 
 
 def dominant_class(table: NeighborTable) -> np.ndarray:

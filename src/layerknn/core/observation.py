@@ -11,7 +11,7 @@ from layerknn.core import outputs as model_outputs
 from layerknn.core.classes import UNKNOWN, checked_indices, renumbered
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
-from layerknn.core.outputs import Outputs
+from layerknn.core.outputs import NO_MODEL, Outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,11 @@ class Observation:
     views: np.ndarray | None = None
     segments: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        if self.outputs.kind == NO_MODEL and self.outputs.stand_in is None:
+            stand_in = Outputs(neighbours.logits(self.table), "logits")
+            object.__setattr__(self, "outputs", replace(self.outputs, stand_in=stand_in))
+
     @classmethod
     def of(
         cls, table: Any, outputs: Any, kind: str = "auto", labels: Any = None, classes: int = 0
@@ -45,7 +50,8 @@ class Observation:
         The outputs are as the model gave them, and are read in the classes of the table's run.
         """
         read = model_outputs.read(outputs, len(neighbours.checked(table)), kind)
-        read = read.in_classes(table._classes)
+        found = cls(table, read.in_classes(table._classes), np.arange(len(table)))
+        read = found.outputs
         if classes not in (0, read.classes):
             raise ArgumentError(
                 f"The detector was fitted on {classes} classes, but the outputs have "
@@ -57,7 +63,7 @@ class Observation:
                 "classes. Pass the model's score for every class, and number the labels from 0."
             )
         known = None if labels is None else checked_indices(labels, len(table), read.classes)
-        return cls(table, read, np.arange(len(table)), known)
+        return replace(found, labels=known)
 
     @property
     def truth(self) -> np.ndarray:
@@ -101,6 +107,13 @@ class Observation:
             outputs=self.outputs.without(classes),
             labels=None if self.labels is None else renumbered(self.labels, places),
         )
+
+    def answered_by(self, shares: np.ndarray) -> Self:
+        """Without a model, the classes' `shares` become the outputs. A model's stay as they are."""
+        if self.outputs.kind != NO_MODEL:
+            return self
+        stand_in = Outputs(shares, "probabilities")
+        return replace(self, outputs=replace(self.outputs, stand_in=stand_in))
 
     def __len__(self) -> int:
         return len(self.table)

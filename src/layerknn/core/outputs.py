@@ -12,6 +12,8 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Option
 
 KINDS = ("logits", "probabilities")
+# The kind of the outputs in a run without a model, which have no columns.
+NO_MODEL = "none"
 # Probabilities that were rounded to bfloat16 still count as summing to one.
 _SUM_TOLERANCE = 0.02
 # A probability of exactly 0 is read as one that underflowed float32.
@@ -28,19 +30,23 @@ class Outputs:
 
     Attributes:
         values: The checked outputs as the model gave them, (n, its classes) or (n, 1).
-        kind: `"logits"` or `"probabilities"`.
+        kind: `"logits"`, `"probabilities"` or `NO_MODEL`.
         columns: The run's class for each of the model's, unless they are the same. All other forms
             are in the run's classes.
         added: How many of those the model lacks.
+        stand_in: Gives all other forms where there is no model. An `Observation` sets it.
     """
 
     values: np.ndarray
     kind: str
     columns: tuple[int, ...] | None = None
     added: int = 0
+    stand_in: "Outputs | None" = None
 
     @cached_property
     def classes(self) -> int:
+        if self.stand_in:
+            return self.stand_in.classes
         return len(set(self.columns)) + self.added if self.columns else max(self.values.shape[1], 2)
 
     @property
@@ -55,7 +61,7 @@ class Outputs:
 
     def in_classes(self, classes: Classes) -> Self:
         """These outputs, read in the classes of a run."""
-        if classes.columns is None:
+        if classes.columns is None or self.kind == NO_MODEL:
             return self
         if (own := max(self.values.shape[1], 2)) != len(classes.columns):
             raise ArgumentError(
@@ -66,6 +72,8 @@ class Outputs:
 
     def without(self, classes: Sequence[int]) -> Self:
         """These outputs as if some `lacking` classes had never been added."""
+        if inner := self.stand_in:
+            return replace(self, stand_in=Outputs(np.delete(inner.values, classes, 1), inner.kind))
         columns = np.array(self.columns or range(self.classes))
         columns -= np.searchsorted(classes, columns)
         return self._with(tuple(columns.tolist()), self.classes - len(classes))
@@ -91,7 +99,9 @@ class Outputs:
         return self._converted[3]
 
     def __getitem__(self, rows: Any) -> Self:
-        return replace(self, values=self.values[rows])
+        return replace(
+            self, values=self.values[rows], stand_in=self.stand_in and self.stand_in[rows]
+        )
 
     def _with(self, columns: tuple[int, ...], count: int) -> Self:
         if columns == tuple(range(count)):
@@ -100,23 +110,34 @@ class Outputs:
 
     @cached_property
     def _converted(self) -> tuple[Any, ...]:
+        if self.stand_in:
+            return self.stand_in._converted
         own = (_from_logits if self.kind == "logits" else _from_probabilities)(self.values)
         return _in_classes(np.array(self.columns), self.classes, *own) if self.columns else own
 
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:
     """The outputs of successive batches. They are probabilities only if all batches' are."""
-    kind = "logits" if any(part.kind == "logits" for part in parts) else "probabilities"
-    return replace(parts[0], values=np.concatenate([part.values for part in parts]), kind=kind)
+    kind = "logits" if any(part.kind == "logits" for part in parts) else parts[0].kind
+    values = np.concatenate([part.values for part in parts])
+    stand_in = parts[0].stand_in and concatenate([part.stand_in or part for part in parts])
+    return replace(parts[0], values=values, kind=kind, stand_in=stand_in)
 
 
 def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
     """Checks `count` rows of outputs. A single column is the score of class 1 of two."""
-    if kind not in ("auto", *KINDS):
+    if kind not in ("auto", NO_MODEL, *KINDS):
         raise ArgumentError(
             f'output_kind must be "auto", "logits" or "probabilities", not {kind!r}.'
         )
     array = checks.as_array(outputs, "the outputs")
+    if array.shape == (count, 0):
+        return Outputs(array, NO_MODEL)
+    if kind == NO_MODEL:
+        raise ArgumentError(
+            f"The detector was fitted without a model, so the outputs must have the shape "
+            f"({count}, 0), not {array.shape}."
+        )
     if array.ndim == 1:
         array = array[:, None]
     if array.ndim != 2 or not array.shape[1] or not np.can_cast(array.dtype, float, "same_kind"):

@@ -14,6 +14,7 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, Either, warn
 from layerknn.core.neighbours import dominant_class
 from layerknn.core.observation import Observation, concatenate
+from layerknn.core.outputs import NO_MODEL
 from layerknn.detector import leaks, repeats
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.leaks import Sketch
@@ -197,6 +198,8 @@ def refuse_if_memorised(observation: Observation) -> None:
 
     One layer may hold the model's own answers, so the layer whose neighbours do best is no witness.
     """
+    if observation.outputs.kind == NO_MODEL:
+        return
     count, errors = len(observation), int(observation.wrong.sum())
     missed = np.sort((dominant_class(observation.table) != observation.truth[:, None]).sum(axis=0))
     hard = max(0.1 * count, 10 * (errors + 1))

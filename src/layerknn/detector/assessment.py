@@ -92,6 +92,7 @@ class Background:
         budgeted: Whether the detector has a budget, even one that is void.
         budget, coverage: The guarantees behind `accepted` and `prediction_set`.
         previews: An object array of the inputs' previews.
+        output_kind: The detector's.
         repository: Has the training examples, if a monitor made the assessment.
         display: That monitor's display of an assessment in a notebook.
     """
@@ -101,17 +102,22 @@ class Background:
     budget: Budget | None
     coverage: Coverage | None
     previews: np.ndarray | None
+    output_kind: str = "logits"
     repository: "Repository | None" = None
     display: Callable[["Assessment"], str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may not have the run folder, so a copy goes without it."""
-        return type(self), (self.classes, self.budgeted, self.budget, self.coverage, self.previews)
+        rules = self.budgeted, self.budget, self.coverage
+        return type(self), (self.classes, *rules, self.previews, self.output_kind)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Assessment:
     """The verdict on n predictions. `Detector.assess` and `Monitor.assess` return one.
+
+    In a run without a model, the detector is the classifier: `prediction`, `second_opinion` and
+    `answer` are all its likeliest class, and `confidence` is that class's probability.
 
     Attributes:
         ids: The inputs' own ids, or else their positions in the assessed data, (n,).

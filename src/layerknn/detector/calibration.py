@@ -12,6 +12,7 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import NO_MODEL
 from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.detector.forecast import (
     Forecast,
@@ -43,6 +44,7 @@ class CalibrationData:
     Attributes:
         truth: A class or `UNKNOWN`.
         set_scores: Those of the true classes.
+        confidence: The model's own, or NaN where there is no model.
     """
 
     asked: Guarantees
@@ -68,7 +70,7 @@ class CalibrationData:
             own = rating.set_scores()[np.arange(len(observation)), truth.clip(0)]
             found = (
                 outputs.prediction,
-                outputs.confidence,
+                np.where(outputs.kind == NO_MODEL, np.nan, outputs.confidence),
                 rating.error_probability,
                 rating.ood_score,
             )
@@ -85,8 +87,10 @@ class CalibrationData:
         for message in shortfall_warnings(proof.shortfalls, asked, classes):
             warn(*message)
         budget = proof.budget
-        softmax = softmax_tally(self.confidence, self.prediction != self.truth)
-        if asked.max_risk is not None:
+        softmax = None
+        if not np.isnan(self.confidence).any():
+            softmax = softmax_tally(self.confidence, self.prediction != self.truth)
+        if softmax and asked.max_risk is not None:
             share = softmax_review_share(softmax, asked.max_risk, alpha)
             budget = replace(budget, softmax_review_share=share)
         return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, alpha)

@@ -68,7 +68,7 @@ class Detector:
 
     @property
     def output_kind(self) -> str:
-        """`"logits"` or `"probabilities"`."""
+        """`"logits"` or `"probabilities"`, or `"none"` if there is no model."""
         return self._scorer.output_kind
 
     @classmethod
@@ -253,11 +253,12 @@ class Detector:
         return self._policy.curve or ReviewCurve.expected(forecast, samples, alpha)
 
     @property
-    def _needs_evidence(self) -> bool:
-        """Whether its tables must be searched with `evidence=True`."""
+    def _needs_evidence(self) -> neighbours.Measuring:
+        """What a search has to measure for it, beyond the neighbours."""
         scorer, screen = self._scorer, self._policy.screen
         screened = screen is not None and screen.model.needs_evidence
-        return scorer.model.needs_evidence or scorer.ood.measured or screened
+        measured = scorer.model.needs_evidence or screened
+        return measured or (scorer.ood.measured and neighbours.WITHOUT_RIDGE)
 
     @cached_property
     def _digest(self) -> str:
@@ -301,7 +302,12 @@ class Detector:
                 problem=np.full(len(block), "", object),
                 table=neighbours.without_evidence(block.table),
                 _background=Background(
-                    scorer.classes, policy.asked.budgeted, budget, sets, block.previews
+                    scorer.classes,
+                    policy.asked.budgeted,
+                    budget,
+                    sets,
+                    block.previews,
+                    outputs.kind,
                 ),
                 _probabilities=Probabilities.of(rating.shares[:, :-1], outputs.prediction),
             )

@@ -153,7 +153,7 @@ def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
 def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     """Refuses entries that are each of the right type, but do not go together."""
     asked, layers, classes = policy.asked, len(scorer.layers), scorer.classes.count
-    checks.choice(scorer.output_kind, "output_kind", outputs.KINDS)
+    checks.choice(scorer.output_kind, "output_kind", [*outputs.KINDS, outputs.NO_MODEL])
     checked = Guarantees().amended(Classes(classes), **asked.arguments())
     _require(checked == asked, "its guarantees are out of order")
     _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")

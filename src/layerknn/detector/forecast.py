@@ -201,11 +201,16 @@ class ReviewCurve:
 
     @classmethod
     def measured(
-        cls, forecast: Forecast, scores: Scores, truth: np.ndarray, softmax: Tally, alpha: float
+        cls,
+        forecast: Forecast,
+        scores: Scores,
+        truth: np.ndarray,
+        softmax: Tally | None,
+        alpha: float,
     ) -> Self:
         """The curve that calibration data gives."""
         tally = Tally.of(forecast.ladder.thresholds, scores.doubt, scores.answer != truth)
-        rival = [softmax_review_share(softmax, risk, alpha) for risk in RISKS]
+        rival = [softmax_review_share(softmax, x, alpha) if softmax else np.nan for x in RISKS]
         return cls(RISKS, *_outcomes(forecast, tally, len(truth), alpha), np.array(rival))
 
     @classmethod

@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 
 from layerknn.core.classes import UNKNOWN
+from layerknn.core.neighbours import WITHOUT_RIDGE, Measuring
 from layerknn.core.observation import Observation
 from layerknn.core.progress import progress
 from layerknn.detector.evidence import MOST, Candidates, Source
@@ -216,9 +217,10 @@ class EvidenceModel:
         return replace(self, caution=replace(self.caution, novelty=novelty))
 
     @property
-    def needs_evidence(self) -> bool:
-        """Whether it takes only tables that were searched with `evidence=True`."""
-        return any(isinstance(source, _MEASURED) for source in self.sources.values())
+    def needs_evidence(self) -> Measuring:
+        """What a search has to measure for it, beyond the neighbours."""
+        measured = any(isinstance(source, _MEASURED) for source in self.sources.values())
+        return RidgeScores.name in self.sources or (measured and WITHOUT_RIDGE)
 
     def all_shares(self, observation: Observation) -> np.ndarray:
         """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1."""

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
-from layerknn.core.neighbours import NeighborTable
+from layerknn.core.neighbours import NeighborTable, closeness
 from layerknn.core.observation import Observation
 from layerknn.detector.schema import Array
 
@@ -284,8 +284,7 @@ def unknown_vote(table: NeighborTable, skills: np.ndarray | None = None) -> np.n
     """
     if not (unknown := table.labels == UNKNOWN).any():
         return np.zeros(len(table))
-    gaps = np.square(table.distances[:, :, -1:] - table.distances, dtype=np.float64)
-    gaps += ~gaps.any(axis=2, keepdims=True)  # Where all are equally far, all count alike.
+    gaps = closeness(table)
     shares = (gaps * unknown).sum(axis=2) / gaps.sum(axis=2)
     return _MOST_VOTE * np.average(shares, axis=1, weights=skills)
 

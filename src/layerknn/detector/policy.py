@@ -8,6 +8,7 @@ import numpy as np
 from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import NO_MODEL
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import ReviewCurve
@@ -172,7 +173,9 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         lines.append(f"It was fitted on {scorer.fitted_samples:,} samples{more}.")
     if policy.screen:
         lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
-    if asked.answer == "corrected":
+    if scorer.output_kind == NO_MODEL:
+        lines.append("There is no model: it answers with the class that the rows make likeliest.")
+    elif asked.answer == "corrected":
         lines.append("It answers with its second opinion, which may differ from the model's.")
     for old, new, _ in scorer.meanings:
         was, now = (scorer.classes.phrase([x]) for x in (old, new))

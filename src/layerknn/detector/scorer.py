@@ -123,9 +123,9 @@ class Screen:
     answer: str
 
     def doubt(self, observation: Observation) -> np.ndarray:
-        rating = Rating(
-            self.model.all_shares(observation), observation.outputs.prediction, np.empty(0), None
-        )
+        shares = self.model.all_shares(observation)
+        prediction = observation.answered_by(shares[:, :-1]).outputs.prediction
+        rating = Rating(shares, prediction, np.empty(0), None)
         return rating.scores(Guarantees(answer=self.answer)).doubt
 
     def rules_out(self, observation: Observation) -> np.ndarray:
@@ -204,7 +204,12 @@ class Scorer:
                 f"The detector was fitted with k={self.k}, but the table has k={table.k}. "
                 f"Search with k={self.k}, or fit again."
             )
-        return Observation.of(table, scores, self.output_kind, labels, self.classes.count)
+        found = Observation.of(table, scores, self.output_kind, labels, self.classes.count)
+        if found.outputs.kind != self.output_kind:
+            raise ArgumentError(
+                "The outputs have no columns. Pass the model's score for each class."
+            )
+        return found
 
     def classes_of(self, table: Any) -> Classes:
         """Its classes, under the names that the repository of `table` now has for them."""
@@ -241,9 +246,6 @@ class Scorer:
             screened = screen.rules_out(seen) if screen else None
             if self.unrated:
                 shares = np.insert(shares, np.searchsorted(rated, self.unrated), 0, axis=1)
-            yield (
-                block,
-                Rating(
-                    applied(self.meanings, shares), block.outputs.prediction, score, far, screened
-                ),
-            )
+            shares = applied(self.meanings, shares)
+            block = block.answered_by(shares[:, :-1])
+            yield block, Rating(shares, block.outputs.prediction, score, far, screened)

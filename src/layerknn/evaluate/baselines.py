@@ -13,13 +13,14 @@ from scipy import linalg, optimize, sparse, special
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.core.outputs import Outputs
+from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.core.progress import progress
 from layerknn.detector.evidence.gaussians import ClassGaussians
 from layerknn.detector.guarantees import error_probability
 from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
 from layerknn.detector.scorer import paper_features, paper_regression
 from layerknn.evaluate.metrics import METRICS, Ranking
+from layerknn.models.scores import favouring
 from layerknn.repository import Repository
 
 FOLDS = 5
@@ -69,6 +70,17 @@ class LabelledPredictions:
         for known, scored in self.splits:
             doubt[scored] = score(known, scored)
         return doubt
+
+
+def rival_outputs(outputs: Outputs, prediction: np.ndarray) -> Outputs:
+    """The outputs that the baselines read, for the detector's `prediction`.
+
+    All scores must judge the same predictions. Without a model those are the detector's own, so
+    they are put just ahead in the logits of the rows.
+    """
+    if outputs.kind != NO_MODEL:
+        return outputs
+    return Outputs(favouring(outputs.log_probabilities, prediction), "logits")
 
 
 def cross_validation(wrong: np.ndarray) -> list[Split]:

@@ -10,6 +10,7 @@ import pandas as pd
 from layerknn.core import checks, neighbours, progress
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
+from layerknn.core.outputs import NO_MODEL
 from layerknn.detector.admission import Admission
 from layerknn.detector.detector import Detector
 from layerknn.detector.evidence import Source
@@ -23,6 +24,7 @@ from layerknn.search.options import SearchOptions
 
 OURS = "layerknn"
 ANSWER_ALONE = "answer alone"
+ROWS_ALONE = "ridge + votes"
 DEFAULT_RISK = 0.02
 RESAMPLES = 500
 
@@ -72,7 +74,8 @@ def evaluate(
     Returns:
         A row per score. Each of `METRICS` has a column, and the columns `METRIC_diff_low` and
         `METRIC_diff_high` hold a paired 95% bootstrap interval of the difference from softmax,
-        or from the answer alone for a model without confidences. `attrs["against"]` says which.
+        from the answer alone for a model without confidences, or from the unfitted logits of the
+        rows where there is no model. `attrs["against"]` says which.
         `attrs` has `samples`, `errors`, `max_risk`, `layers`, which `layer_signal` describes, and
         `sources`, which `contributions` does.
     """
@@ -85,7 +88,9 @@ def evaluate(
         name: x * admission.fresh.mean() for name, x in (seconds or {}).items() if len(observation)
     }
     observation = observation[admission.fresh]
-    ours = detector._assess(observation).error_probability
+    result, has_model = detector._assess(observation), observation.outputs.kind != NO_MODEL
+    outputs = baselines.rival_outputs(observation.outputs, result.prediction)
+    observation = replace(observation, outputs=outputs)
     table, wrong = observation.table, observation.wrong
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
@@ -97,13 +102,16 @@ def evaluate(
         table, observation.outputs, observation.truth, baselines.cross_validation(wrong)
     )
     scores = baselines.scores(trial, baselines.from_vectors(repository, observation)) | {
-        OURS: (ours, True)
+        OURS: (result.error_probability, True)
     }
-    against = "softmax"
-    if np.ptp(observation.outputs.confidence) < 1e-6:
+    against = source = "softmax"
+    if not has_model:
+        against, source = ROWS_ALONE, "temperature scaling"
+    elif np.ptp(observation.outputs.confidence) < 1e-6:
         # The model gives only a class. All that is known beforehand is how often each is right.
-        against = ANSWER_ALONE
-        scores = {against: scores["logits + class bias"]} | {
+        against, source = ANSWER_ALONE, "logits + class bias"
+    if against != source:
+        scores = {against: scores[source]} | {
             name: score for name, score in scores.items() if name not in baselines.OF_CONFIDENCE
         }
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
@@ -118,7 +126,7 @@ def evaluate(
         "max_risk": max_risk,
         "against": against,
         "layers": layer_signal(trial),
-        "sources": contributions(observation, own_layers(repository), max_risk, seconds),
+        "sources": contributions(observation, own_layers(repository), max_risk, seconds, has_model),
     }
     return frame
 
@@ -162,21 +170,25 @@ def layer_signal(trial: LabelledPredictions) -> list[dict[str, Any]]:
 
 
 def contributions(
-    observation: Observation, layers: Sequence[str], max_risk: float, seconds: Mapping[str, float]
+    observation: Observation,
+    layers: Sequence[str],
+    max_risk: float,
+    seconds: Mapping[str, float],
+    has_model: bool = True,
 ) -> list[dict[str, Any]]:
     """A record for the model alone, and one for each source that joins it in turn.
 
     Each is of a detector that is cross-validated on the inputs of known classes. A record has the
     `source`, `auroc`, `auroc_gain` over the record before, `coverage_at_risk`, and the
     `seconds_per_input` that the source took, where `seconds` has its total. `layers` are the
-    model's own; the others are an encoder's.
+    model's own; the others are an encoder's. Without a model, the rows' logits come first.
     """
     known = observation.known
     sample = known[np.sort(np.random.default_rng(0).permutation(len(known))[:MOST_VALIDATED])]
     if min(sample.wrong.sum(), (~sample.wrong).sum()) < 2:
         return []
     records: list[dict[str, Any]] = []
-    for names, part, kinds in _stages(sample, layers):
+    for names, part, kinds in _stages(sample, layers, has_model):
         doubt = EvidenceModel.fit_classes(part, kinds)[1]
         found = dict(zip(METRICS, Ranking(doubt, sample.wrong).metrics(max_risk), strict=True))
         timed = [seconds[name] for name in names if name in seconds]
@@ -192,10 +204,10 @@ def contributions(
 
 
 def _stages(
-    observation: Observation, layers: Sequence[str]
+    observation: Observation, layers: Sequence[str], has_model: bool
 ) -> Iterator[tuple[list[str], Observation, list[type[Source]]]]:
     """What joins, the inputs with the layers so far, and the sources so far."""
-    yield ["model"], observation, []
+    yield ["model"] if has_model else [ROWS_ALONE, "encoder"], observation, []
     kinds = [kind for kind in available_sources(observation) if kind is not Views]
     own = (
         replace(observation, table=neighbours.of_layers(observation.table, layers))
@@ -204,7 +216,8 @@ def _stages(
     )
     for count, kind in enumerate(kinds, 1):
         # Where the encoder's are the only layers, there are no neighbours without it.
-        yield [kind.name] if layers or count > 1 else ["encoder", kind.name], own, kinds[:count]
+        encoded = has_model and not layers and count == 1
+        yield [*["encoder"] * encoded, kind.name], own, kinds[:count]
     if 0 < len(layers) < len(observation.table.layers):
         yield ["encoder"], observation, kinds
     if Views in available_sources(observation):

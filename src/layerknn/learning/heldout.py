@@ -12,7 +12,7 @@ import numpy as np
 from layerknn.core import neighbours
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
-from layerknn.core.neighbours import NeighborTable
+from layerknn.core.neighbours import Measuring, NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.journal.payloads import are_stored
 from layerknn.repository import Repository
@@ -88,7 +88,7 @@ def are_held_out(ids: np.ndarray) -> np.ndarray:
 
 
 def apart(
-    repository: Repository, table: NeighborTable, search: SearchOptions
+    repository: Repository, table: NeighborTable, search: SearchOptions, evidence: Measuring
 ) -> tuple[NeighborTable, np.ndarray]:
     """Held-out data that is given again must not find its own rows. Also gives each one's id.
 
@@ -98,7 +98,7 @@ def apart(
     again = are_held_out(nearest) & are_stored(table) if len(table) else np.zeros(0, bool)
     if again.any():
         positions = np.array([repository._positions([x])[0] for x in nearest[again].tolist()])
-        others = repository._leave_one_out(table.k, positions, search, bool(table._evidence))
+        others = repository._leave_one_out(table.k, positions, search, evidence)
         order = np.where(again, len(table) + again.cumsum() - 1, np.arange(len(table)))
         table = neighbours.concatenate([table, others])[order]
     return table, np.where(again, nearest, repository.ids[0])

@@ -156,7 +156,7 @@ def _oddity(sample: Any, kind: str) -> str:
 def _not_finite(found: Activations) -> dict[int, str]:
     problems: dict[int, str] = {}
     # A masked class has an output of −inf, so only the largest counts.
-    arrays = {"the model's outputs": found.outputs.max(axis=-1)}
+    arrays = {"the model's outputs": found.outputs.max(axis=-1)} if found.outputs.size else {}
     arrays |= {} if found.views is None else {"a view's outputs": found.views.max(axis=-1)}
     for name, array in ({f'layer "{x}"': y for x, y in found.items()} | arrays).items():
         if not -checks.MAX_MAGNITUDE <= array.min() <= array.max() <= checks.MAX_MAGNITUDE:

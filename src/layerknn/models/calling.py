@@ -24,6 +24,7 @@ class Caller:
 
     Attributes:
         framework: What kind of model it is, in messages and in the run folder.
+        absent: Whether it only marks that there is no model.
         layered: Whether it gives layers of its own.
         takes: The form of table that it needs, as in `Layout.of`, or None for the user's form.
         answers: The columns in which a batch brings the model's result.
@@ -32,6 +33,7 @@ class Caller:
     """
 
     framework = "function"
+    absent = False
     layered = False
     takes: str | None = None
     answers: Sequence[str] = ()

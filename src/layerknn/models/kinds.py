@@ -6,6 +6,7 @@ from typing import Any
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError
 from layerknn.models import pipelines
+from layerknn.models.absent import Absent
 from layerknn.models.calling import Caller
 from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import is_network
@@ -18,6 +19,8 @@ def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
 
     `names` are the classes' names.
     """
+    if model is None:
+        return Absent()
     if isinstance(model, Caller):
         return model
     if isinstance(model, tuple) and len(model) == 2:
@@ -39,7 +42,7 @@ def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
         return Caller(model)
     raise ArgumentError(
         "The model must be a torch.nn.Module, a Keras or ONNX model, a fitted estimator, a Hugging "
-        f"Face pipeline, or a function from a batch of samples to scores, not {model!r:.60}."
+        f"Face pipeline, a function from a batch of samples to scores, or None, not {model!r:.60}."
     )
 
 

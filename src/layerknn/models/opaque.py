@@ -74,7 +74,7 @@ class Opaque:
             widths = {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}
         layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
         recipe = Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
-        bare = said.answers is not None and width > 1
+        bare = said.answers is not None and width > 1 and not caller.absent
         model = cls(caller, classes, recipe, standardiser, bare)
         if not results:
             return model, np.empty((0, width))
@@ -102,7 +102,7 @@ class Opaque:
     @property
     def subjects(self) -> tuple[Subject, ...]:
         caller = self.caller
-        if caller.answers:
+        if caller.answers or caller.absent:
             return ()
         # A digest of their weights guards the larger models, for which a probe is slow.
         count = 2 if caller.layered or caller.framework == "zero-shot" else made_up.COUNT
@@ -113,6 +113,8 @@ class Opaque:
         return batch
 
     def __call__(self, batch: Batch) -> Activations:
+        if self.caller.absent:
+            return Activations(self.inputs(batch), np.empty((len(batch), 0), np.float32))
         own, said = ask(self.caller, batch)
         if self.of_run:
             said = scores.without_added(said, self.classes, self.of_run)

@@ -9,6 +9,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names, without_one_hot
 from layerknn.core.errors import ArgumentError, Option, warn
+from layerknn.core.outputs import NO_MODEL
 from layerknn.data.batches import Batch
 from layerknn.data.files import Files
 from layerknn.data.layout import Layout
@@ -143,12 +144,17 @@ class Planning:
             if getattr(options, name) is not None:
                 raise ArgumentError(
                     Option(name),
-                    f" is for neural networks, and this is a {caller.framework} model.",
+                    f" is for neural networks, and this is {described(caller.framework)}.",
                 )
+        if caller.absent and views.listed(options.views):
+            raise ArgumentError(
+                "Views need a model, and there is none. Leave out ", Option("views"), "."
+            )
         if caller.answers and views.listed(options.views):
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
-        # Beside a column of answers, only the encoder reads the samples.
-        takes = "raw" if caller.answers and options.encoder is not None else caller.takes
+        # Beside a column of answers, or without a model, only the encoder reads the samples.
+        unread = caller.answers or caller.absent
+        takes = "raw" if unread and options.encoder is not None else caller.takes
         layout = Layout.of(survey.first, takes, caller.columns(), caller.answers)
         survey.look_ahead(thorough=True)
         sample = survey.sample(layout.conform)
@@ -189,6 +195,11 @@ class Planning:
                 "same, so the run cannot notice when it changes. Build again whenever it does."
             )
         return replace(classifier, probe=probe)
+
+
+def described(framework: str) -> str:
+    """A kind of model, for a message."""
+    return "no model" if framework == NO_MODEL else f"a {framework} model"
 
 
 def load_views(changes: list[Any], model: Any) -> list[views.View]:

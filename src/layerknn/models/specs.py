@@ -17,6 +17,7 @@ from typing import Any
 
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Either, Error, Notice, insist, require
+from layerknn.core.outputs import NO_MODEL
 from layerknn.data.layout import ANSWER
 from layerknn.data.settings import Settings, refuse_given
 from layerknn.models import hub, kinds
@@ -28,7 +29,7 @@ from layerknn.models.preprocessors import Preparer
 
 _FORMS = (
     "A model is named by a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, "
-    "module:function or column:NAME."
+    "module:function, column:NAME or none."
 )
 _GIVE_IT = Either("Give it to Monitor.open.", "Give it with --model.")
 _PYTHON = re.compile(r"(?!timm:)(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
@@ -57,16 +58,19 @@ def load(
         model = Answers(spec.removeprefix(ANSWER), settings.score_columns)
     else:
         refuse_given(vars(options), ["score_columns"], "unless the model is column:NAME")
-        if spec is not None:
+        if model is None or (spec or "").lower() == NO_MODEL:
+            model, spec = None, None
+        elif spec is not None:
             with hub.loading(f'the model "{spec}"', _FORMS):
                 model = _model(spec)
     found = kinds.recognise(model, None if class_names is None else checked_names(class_names))
     if isinstance(found, Answers):
         spec = f"{ANSWER}{found.answers[0]}"
         settings = replace(settings, score_columns=list(map(str, found.answers[1:])) or None)
-    settings = replace(settings, model=spec and hub.anchored(spec))
+    settings = replace(settings, model=NO_MODEL if model is None else spec and hub.anchored(spec))
     if isinstance(found, Caller):
         where = "with this model, which takes its samples as they are"
+        where = "without a model" if found.absent else where
         refuse_given(vars(options), ["preprocessor", *PREPROCESSING], where)
         return found, settings
     adapted = found.adapted

@@ -170,7 +170,7 @@ def _folded(matrix: Any) -> np.ndarray:
 
 def _no_numbers() -> ArgumentError:
     return ArgumentError(
-        "This model shows no layers of its own, and its inputs are not rows of numbers, so there "
+        "No model shows layers of its own here, and the inputs are not rows of numbers, so there "
         "is nothing to compare samples by. Add an encoder, such as ",
         Option("encoder", "sentence-transformers/all-MiniLM-L6-v2"),
         " for texts or ",

@@ -10,6 +10,7 @@ import msgspec
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, Option
+from layerknn.core.outputs import NO_MODEL
 from layerknn.data import settings as stored_settings
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
@@ -22,7 +23,7 @@ from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.planning import device_of, load_views
+from layerknn.models.planning import described, device_of, load_views
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.standardising import Standardiser
@@ -93,8 +94,8 @@ def to_json(classifier: Classifier) -> dict[str, Any] | None:
         standardiser = model.standardiser and asdict(model.standardiser)
         content |= {"values": model.classes.values, "inputs": standardiser, "bare": model.bare}
     if encoder:
-        described = {"name": encoder.name, "span": encoder.span, "layer": encoder.layer}
-        content["encoder"] = described | {"widths": list(classifier.encoded.items())}
+        named = {"name": encoder.name, "span": encoder.span, "layer": encoder.layer}
+        content["encoder"] = named | {"widths": list(classifier.encoded.items())}
     if classifier.views:
         content["views"] = [view.name for view in classifier.views]
     if not (content or classifier.layout.pairs or classifier.subjects):
@@ -194,9 +195,10 @@ def _with_columns(caller: Caller, layout: Layout) -> tuple[Caller, Layout]:
 
 def _check_kind(framework: str, recipe: Recipe, where: object) -> None:
     if framework != recipe.framework:
+        remedy = "Leave it out" if recipe.framework == NO_MODEL else "Pass that one"
         raise ArgumentError(
-            f"{where} was built with a {recipe.framework} model, and this is a {framework} model. "
-            "Pass that one, or build again with this one."
+            f"{where} was built with {described(recipe.framework)}, and this is "
+            f"{described(framework)}. {remedy}, or build again with this one."
         )
 
 

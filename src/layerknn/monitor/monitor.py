@@ -102,7 +102,8 @@ class Monitor(Run):
                 pipeline, a sentence-transformers model with a head, a `LabelWords`, `"column:NAME"`
                 for answers that are in the data, or a function from a batch of samples to scores
                 or classes. It may also be a spec, which the run remembers: a Hugging Face name or
-                folder, `"timm:NAME"`, an .onnx or .keras file, or `"module:function"`.
+                folder, `"timm:NAME"`, an .onnx or .keras file, or `"module:function"`. With
+                None there is no model: the rows and their labels are the classifier.
             layers: As for `capture`.
             pool: As for `capture`.
             metric: As for `Repository.create`.
@@ -171,10 +172,10 @@ class Monitor(Run):
     ) -> Self:
         """Builds and fits in one call, on labelled data that the model was not trained on.
 
-        It is for a model whose training data is not at hand. Every sample is stored as a
-        neighbour, and also serves to fit or calibrate, left out of its own search. The arguments
-        are those of `build` and `fit`. Data that the model seems to know by heart is refused,
-        unless `really_unseen` says that it was not trained on it.
+        It is for a model whose training data is not at hand, and for None as the model. Every
+        sample is stored as a neighbour, and also serves to fit or calibrate, left out of its own
+        search. The arguments are those of `build` and `fit`. Data that the model seems to know by
+        heart is refused, unless `really_unseen` says that it was not trained on it.
         """
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)

@@ -17,6 +17,7 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, label_array
 from layerknn.core.errors import ArgumentError, Error, Option
+from layerknn.core.neighbours import Measuring
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
 from layerknn.core.progress import progress
@@ -77,7 +78,7 @@ class ObserveOptions:
     labels: bool | None = False
     preview: Callable[[Batch], Sequence[Preview]] | None = None
     layers: Collection[str] = ()
-    evidence: bool = False
+    evidence: Measuring = False
     inputs: bool = False
     contents: bool = False
     tolerant: bool = False
@@ -315,7 +316,7 @@ def _blocks(
         all_tags = Tags.joined(tags)
         rows = None
         if labelled and options.apart:
-            table, rows = heldout.apart(repository, table, options.search)
+            table, rows = heldout.apart(repository, table, options.search, options.evidence)
         found = replace(
             read(table, activations.outputs),
             # Without any judged input, the ids must still be of the others' type.
@@ -435,7 +436,7 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
         layers=repository.layers,
         inputs=True,
         contents=True,
-        evidence=bool(state.detector and state.detector._needs_evidence),
+        evidence=state.detector._needs_evidence if state.detector else False,
     )
     for block in pipeline.observe(inputs, options):
         ids = block.observation.ids.tolist()

@@ -36,6 +36,8 @@ _MOST_MEANS = 2**24
 _FITTING_VALUES = 2**22
 # So many of the last layers get a kernel ridge. Earlier ones know too little to be worth its cost.
 RIDGE_LAYERS = 3
+# Held-out inputs hardly teach how much to raise the scores of rarer classes than this.
+MOST_RARITY = 4
 SLOTS = 16
 NO_CLASS = -1
 
@@ -105,8 +107,8 @@ class Geometry:
         classes, values = np.full(shape, NO_CLASS, np.int32), np.zeros((*shape, 2), np.float32)
         for layer, fitted in enumerate(self._ridges, -len(self._ridges)):
             classes[:, layer], values[:, layer] = fitted.measure(vectors[layer], own)
-        scores, rarities = np.moveaxis(values, -1, 0)
-        return {"ridge_classes": classes, "ridge_scores": scores, "ridge_rarities": rarities}
+        scores, raised = np.moveaxis(values, -1, 0)
+        return {"ridge_classes": classes, "ridge_scores": scores, "ridge_raised": raised}
 
 
 def local_fit(
@@ -322,9 +324,9 @@ class LayerRidge:
     fit: ridge.KernelRidge
 
     def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """The best classes, each with its score and rarity. A stored row, at `own`, is left out.
+        """The best classes, each with two scores. A stored row, at `own`, is left out.
 
-        The rarity is the rows of the average class over those of this one, both with 1 added.
+        A ridge shrinks the scores of a class with few rows most, and the second score undoes that.
         """
         scores = self.fit.scores(_unit(vectors, self.origin, self.fit.points.shape[1]))
         counts = np.tile(self.rows.counts, (len(vectors), 1))
@@ -334,8 +336,8 @@ class LayerRidge:
             scores[inside] -= self.fit.own_shares(places)
             counts[inside, self.rows.members[places]] -= 1
         average = len(self.rows.positions) / max(len(self.rows.classes), 1)
-        values = np.stack([scores, (average + 1) / (counts + 1)], axis=2)
-        return best_classes(scores, self.rows.classes, values)
+        raised = scores * np.sqrt(np.minimum((average + 1) / (counts + 1), MOST_RARITY))
+        return best_classes(scores, self.rows.classes, np.stack([scores, raised], axis=2))
 
 
 def ridges_by_layer(state: Snapshot, gaussians: Sequence[Gaussians]) -> list[LayerRidge]:

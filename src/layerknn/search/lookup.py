@@ -15,7 +15,14 @@ from tqdm import tqdm
 
 from layerknn.core import checks, progress
 from layerknn.core.errors import ArgumentError
-from layerknn.core.neighbours import NeighborTable, Origin, concatenate, picked
+from layerknn.core.neighbours import (
+    WITHOUT_RIDGE,
+    Measuring,
+    NeighborTable,
+    Origin,
+    concatenate,
+    picked,
+)
 from layerknn.search import cluster
 from layerknn.search.engine import Engine
 from layerknn.search.geometry import LOCAL_FIT_NEIGHBOURS
@@ -37,7 +44,7 @@ def table(
     vectors: Mapping[str, Any],
     k: int,
     options: SearchOptions,
-    evidence: bool,
+    evidence: Measuring,
     own: np.ndarray | None = None,
 ) -> NeighborTable:
     """The `k` nearest rows of each input. A stored row, at `own`, is not its own neighbour."""
@@ -56,7 +63,7 @@ def table(
         # Among identical rows the row itself need not come first, or be there at all.
         others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
         positions, distances = (np.take_along_axis(x, others, 2) for x in (positions, distances))
-    nearest = positions[:, :, :k]
+    nearest, with_ridge = positions[:, :, :k], evidence != WITHOUT_RIDGE
     return NeighborTable(
         tuple(state.manifest.layers),
         picked(state.ids, nearest),
@@ -65,12 +72,14 @@ def table(
         _origin=Origin(engine.metric, state.manifest.revision, bool(options.get("approximate"))),
         _classes=state.classes.by_index,
         _counts=state.counts,
-        _evidence=engine.geometry.measure(queries, positions, own) if evidence else None,
+        _evidence=engine.geometry.measure(queries, positions, own, with_ridge)
+        if evidence
+        else None,
     )
 
 
 def leave_one_out(
-    engine: Engine, positions: np.ndarray, k: int, options: SearchOptions, evidence: bool
+    engine: Engine, positions: np.ndarray, k: int, options: SearchOptions, evidence: Measuring
 ) -> NeighborTable:
     """The table that each of these stored rows would get if it were not stored."""
     state, widths = engine.state, engine.state.manifest.layers

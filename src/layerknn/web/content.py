@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core.classes import Classes
-from layerknn.core.outputs import Outputs
+from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Budget
 from layerknn.evaluate import baselines
@@ -233,7 +233,9 @@ def is_unlike(result: Assessment) -> np.ndarray:
 
 
 def is_scored(result: Assessment) -> bool:
-    """False for a model that gives only a class, whose confidence is a placeholder."""
+    """False without a model, and for one that gives only a class and so has no confidence."""
+    if result._background.output_kind == NO_MODEL:
+        return False
     return not np.allclose(result._judged.confidence, BARE_CONFIDENCE, 0, 1e-6)
 
 
@@ -291,7 +293,10 @@ def _quality(result: Assessment, outputs: Outputs, labels: np.ndarray) -> dict[s
     if min(wrong.sum(), (~wrong).sum()) < 2:
         return None
     trial = baselines.LabelledPredictions(
-        result.table, outputs, labels, baselines.cross_validation(wrong)
+        result.table,
+        baselines.rival_outputs(outputs, result.prediction),
+        labels,
+        baselines.cross_validation(wrong),
     )
     scores = {"softmax": baselines.softmax(trial), "layerknn": result.error_probability}
     if not is_scored(result):

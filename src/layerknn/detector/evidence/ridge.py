@@ -8,16 +8,10 @@ import numpy as np
 from layerknn.core.observation import Observation
 from layerknn.detector.evidence import Candidates
 
-# Held-out inputs hardly teach the weight for rarer classes than this.
-MOST_RARITY = 4
-
 
 @dataclass(frozen=True, eq=False)
 class RidgeScores:
-    """Two features per layer: the class's score s from `layerknn.search.ridge`, and s · √rarity.
-
-    A ridge shrinks the scores of a class with few rows most, and the second feature undoes that.
-    """
+    """Two features per layer: the scores of `layerknn.search.geometry.LayerRidge`, or else 0."""
 
     name: ClassVar[str] = "kernel ridge"
     layers: int
@@ -31,8 +25,6 @@ class RidgeScores:
         return cls(len(observation.table.layers))
 
     def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
-        classes, scores, rarities = (
-            observation.evidence[f"ridge_{x}"] for x in ("classes", "scores", "rarities")
-        )
-        raised = scores * np.sqrt(np.minimum(rarities, MOST_RARITY))
-        return np.concatenate([candidates.gathered(classes, x) for x in (scores, raised)], axis=2)
+        found = observation.evidence
+        both = found["ridge_scores"], found["ridge_raised"]
+        return np.concatenate([candidates.gathered(found["ridge_classes"], x) for x in both], 2)

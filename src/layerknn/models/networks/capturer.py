@@ -9,7 +9,7 @@ import numpy as np
 
 from layerknn.core import checks, process
 from layerknn.core.errors import ArgumentError, Option, some, warn
-from layerknn.core.outputs import Activations
+from layerknn.core.outputs import NO_MODEL, Activations
 from layerknn.core.progress import progress
 from layerknn.core.wording import in_bytes
 from layerknn.data.batches import ID_KEYS, LABEL_KEYS, RAW_KEYS, Batch, arrays_of
@@ -289,9 +289,10 @@ def join(recipe: Recipe, parts: Sequence[Activations], views: int = 0) -> Activa
     def joined(arrays: list[Any], *shape: int) -> np.ndarray:
         return np.concatenate([np.empty((0, *shape), np.float32), *arrays])
 
+    columns = 0 if recipe.framework == NO_MODEL else recipe.output.width
     return Activations(
         {x.name: joined([p[x.name] for p in parts], x.width) for x in recipe.layers},
-        joined([part.outputs for part in parts], recipe.output.width),
+        joined([part.outputs for part in parts], columns),
         joined([part.views for part in parts], views, recipe.output.width) if views else None,
     )
 
