@@ -80,7 +80,13 @@ def main() -> None:
         ]
         for (column, way), x in frame.groupby(["column", "way"], sort=False).mean().iterrows()
     ]
-    header = "Column, and its large segments", "Budget", "Broken", "Worst error rate", "To review"
+    header = (
+        "Column, and its large segments",
+        "Budget",
+        "Broken",
+        "Mean error rate of the worst",
+        "To review",
+    )
     print(f"The population has {len(everyone):,} people.\n\n{markdown.table(header, lines)}")
 
 

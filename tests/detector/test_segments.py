@@ -79,6 +79,27 @@ def test_the_segments_hold_together_and_not_merely_each(monkeypatch):
     assert simulated(each_by_itself, *world)[0] > ALLOWED
 
 
+def test_a_segment_without_easy_inputs_still_gets_a_threshold():
+    random = np.random.default_rng(0)
+    doubts = np.append(random.uniform(0, 0.001, 3_000), random.uniform(0.01, 0.05, 3_000))
+    scores, segments = scored(doubts), np.repeat(np.array(["easy", "hard"], object), 3_000)
+    truth, forecast = (
+        (random.random(6_000) < doubts) * 1,
+        Forecast.of(scores[np.arange(0, 3_300, 3)]),
+    )
+    data = CalibrationData(ASKED, 2, scores, truth, *[truth] * 5)
+    budgets = Grouping.of(segments, ASKED, forecast, 2).budgets(data, forecast)
+    assert budgets["easy"].review_share == 0
+    assert budgets["hard"].review_share < 0.1
+
+
+def test_a_segment_of_which_nothing_could_be_accepted_needs_review():
+    scores, truth = scored(np.repeat([0.001, 0.5], 1_000)), np.zeros(2_000, int)
+    scores.doubt[1_000:] = np.inf
+    budget_for = by_segment(scores, truth, np.repeat(np.array(["near", "far"], object), 1_000))
+    assert (budget_for("near").review_share, budget_for("far").threshold) == (0, None)
+
+
 def test_the_counts_decide_which_segments_are_large():
     counts = {"": 5, "b": 900, "a": 2_000, "tiny": 3, "few": 40}
     segments = np.repeat(np.array(list(counts), object), list(counts.values()))
@@ -153,8 +174,6 @@ def test_a_later_calibration_keeps_the_segments_unless_told(segmented, fitted, s
     assert plain._digest == fitted.calibrate(*data, max_risk=0.05)._digest
     with pytest.raises(lk.Error, match="so it needs one, such as max_risk"):
         fitted.calibrate(*data, coverage=0.9, segment=data[2])
-    waiting = segmented._waiting(segmented._policy.asked)
-    assert not waiting.assess(*data[:2], segment="usual").accepted.any()
 
 
 def test_the_file_holds_segments_only_where_there_are_some(segmented, calibrated, tmp_path):

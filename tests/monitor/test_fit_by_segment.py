@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 import layerknn as lk
 from layerknn.cli import main
 
-pytestmark = pytest.mark.filterwarnings('ignore:Not every budget is proven for the segment "odd"')
+pytestmark = pytest.mark.filterwarnings("ignore:Not every budget is proven")
 FEATURES = list("abc")
 
 

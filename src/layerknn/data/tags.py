@@ -300,7 +300,7 @@ def segment_names(values: Any, place: Place = lambda row: f"Input {row}") -> np.
 
 
 def _name(text: str) -> str:
-    name = " ".join(unicodedata.normalize("NFC", text).split())
+    name = " ".join(unicodedata.normalize("NFKC", text).split())
     whole = _WHOLE.fullmatch(name)
     return whole[1] if whole else "" if name in _NO_NAMES else name
 

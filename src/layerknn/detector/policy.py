@@ -279,7 +279,7 @@ def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> lis
     lines.append(f"The segments with a budget of their own need review for: {', '.join(shares)}.")
     others = "New segments and inputs without one"
     if REST in rules:
-        small = f" with {phrase(policy.small_segments, _MOST_NAMED)}, which have too few samples"
+        small = f" with {phrase(policy.small_segments, _MOST_NAMED)}, for lack of samples"
         lines.append(
             f"{others} share one budget{small * bool(policy.small_segments)}. Together, they "
             f"need review for {rules[REST].review_share:.1%}."

@@ -4,6 +4,10 @@ Each group is proved on its own samples, with an equal part of 1 − `confidence
 together. The error rate of all inputs is a weighted mean of the groups', so it is within the budget
 too. The groups follow from their counts and the forecast alone. Given those counts, a group's
 samples are still independent draws from it, which is all that its proof needs.
+
+A proof starts at the threshold that a forecast finds safest. That of all inputs may be one under
+which a segment has no input at all, so a few of each group's samples make its own forecast instead.
+Their labels are not used, and they take no part in the proof.
 """
 
 from bisect import bisect_left
@@ -22,6 +26,8 @@ from layerknn.detector.proof import Proof
 
 # The key of the budget that small segments, new ones and inputs without a segment share.
 REST = ""
+# One in so many of a group's samples go to its forecast, up to a number that is plenty.
+_FORECASTING, _MOST_FORECASTING = 8, 1_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +52,8 @@ class Grouping:
 
         def needed(large: int) -> int:
             each = _for_one_of(asked, min(large + 1, len(members)))
-            return calibration.needed(each, forecast, classes, 0.5 / len(segments))
+            proving = calibration.needed(each, forecast, classes, 0.5 / len(segments))
+            return proving + min(proving // (_FORECASTING - 1), _MOST_FORECASTING)
 
         def is_small(place: int) -> bool:
             return len(members[names[place]]) < needed(place + 1)
@@ -66,8 +73,12 @@ class Grouping:
             )
             return {}
         each, budgets = _for_one_of(data.asked, len(self.rows)), {}
-        for name, rows in self.rows.items():
-            proof = Proof(each, forecast, data.scores[rows], data.truth[rows], data.classes)
+        random = np.random.default_rng(0)
+        for name, members in self.rows.items():
+            count = min(len(members) // _FORECASTING, _MOST_FORECASTING)
+            first, rows = np.split(random.permutation(members), [count])
+            own = Forecast.of(data.scores[first]) if count else forecast
+            proof = Proof(each, own, data.scores[rows], data.truth[rows], data.classes)
             budgets[name] = replace(proof.budget, asked=data.asked)
         if short := [name for name, budget in budgets.items() if budget.missing]:
             warn(
