@@ -1,143 +1,150 @@
-"""Thirty days with a drift on day 10, in which the queue is reviewed and learnt from every day.
+"""Months with a change, under layerknn, its release 2.0, and logistic regression with MAPIE.
 
-python -m benchmarks.loop.month [--runs 4] [DRIFT ...]
+python -m benchmarks.loop.month --data DATA [--release-2 SRC] [--months ...] [--loops ...]
 
-Each run is cached in ~/.cache/layerknn-benchmarks/month; delete that folder to measure again.
+Every run is cached in ~/.cache/layerknn-benchmarks/months/LOOP, so several processes can share the
+work, and one that was interrupted goes on. The defaults were chosen on seeds below 100.
 """
 
 import argparse
 import json
-import tempfile
-import warnings
-from dataclasses import asdict, dataclass
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from benchmarks.loop.world import DRIFTS, Inputs, World
-from benchmarks.shared import markdown
-from layerknn.detector.guarantees import Guarantees
-from layerknn.journal.queue import Queue
+from benchmarks.loop import retraining, service
+from benchmarks.loop.changes import MONTHS
+from benchmarks.loop.stream import Day, Stream
+from benchmarks.shared import datasets, markdown
+from layerknn.core.files import replacing
 
-CACHE = Path.home() / ".cache" / "layerknn-benchmarks" / "month"
-# The rules of `learn` were chosen on the seeds below this.
-FIRST_SEED = 7
-FIRST_DAY = 1_750_000_000.0
-
-
-@dataclass(frozen=True)
-class Month:
-    """The setting. Reviewers leave `skipping` of the model's errors open, and 1% of the rest."""
-
-    drift: str
-    skipping: float = 0.0
-    learning: bool = True
-    days: int = 30
-    drift_day: int = 10
-    inputs: int = 400
-    spot_check: float = 0.1
-    max_risk: float = 0.05
-
-
-@dataclass(frozen=True)
-class Day:
-    """`alarm` says that `status` showed drift or a broken budget on that evening."""
-
-    accepted: int
-    errors: int
-    reviews: int
-    alarm: bool
+SEEDS = range(100, 110)
+LOOPS = {
+    "layerknn": "layerknn",
+    "no-learn": "layerknn, no learn",
+    "release-2": "Release 2.0",
+    "mapie": "Logistic regression, MAPIE",
+}
+HEADER = (
+    "Month",
+    "Loop",
+    "Budget",
+    "Runs that keep it",
+    "Wrong",
+    "Wrong in the worst three days",
+    "Load",
+    "Load in the last five days",
+    "Days that accept nothing",
+)
 
 
-def live(month: Month, seed: int, path: Path) -> list[Day]:
-    random = np.random.default_rng([seed, DRIFTS.index(month.drift), month.skipping > 0])
-    run, days = World.built(path, random, Guarantees(month.max_risk)), []
-    for day in range(1, month.days + 1):
-        inputs = Inputs.drawn(random, month.inputs, month.drift if day >= month.drift_day else None)
-        clock = {"now": FIRST_DAY + 86_400 * day, "random": random}
-        result, numbers = run.record(inputs, month.spot_check, **clock)
-        wrong = result.answer != inputs.labels
-        queued = [item.number for item in Queue(run.journal).items(numbers, evidence=False)]
-        rows = np.array(queued, int) - numbers[0]
-        skipped = random.random(len(rows)) < np.where(wrong[rows], month.skipping, 0.01)
-        rows = rows[~skipped] if month.skipping else rows
-        status = run.review(numbers[rows], inputs.labels[rows]).status()
-        alarm = status.drift or status.budget == "broken"
-        accepted = result.accepted
-        days.append(Day(int(accepted.sum()), int(wrong[accepted].sum()), len(queued), bool(alarm)))
-        if month.learning:
-            with warnings.catch_warnings(action="ignore"):
-                run.learn(threads=1)
-    return days
+def figures(days: Sequence[Day]) -> np.ndarray:
+    """The last five columns of `HEADER` for one run, with shares in percent.
+
+    Three days that accept under an eighth of their inputs count as if they had accepted that many,
+    or else one error among a handful would be the worst of the month.
+    """
+    inputs, accepted, wrong, seen = np.array(days).T
+    of_three = (np.convolve(x, np.ones(3), "valid") for x in (wrong, accepted, inputs / 8))
+    errors, *bases = of_three
+    shares = (
+        wrong.sum() / max(accepted.sum(), 1),
+        (errors / np.maximum(*bases)).max(),
+        seen.sum() / inputs.sum(),
+        seen[-5:].sum() / inputs[-5:].sum(),
+    )
+    return np.append(100 * np.array(shares), (accepted == 0).sum())
 
 
-def risk(days: list[Day]) -> float:
-    """The share of errors among all that was accepted on these days."""
-    return sum(day.errors for day in days) / max(sum(day.accepted for day in days), 1)
+def row(runs: Sequence[Sequence[Day]], max_risk: float) -> list[str]:
+    """The budget, how many runs kept it over the whole month, and the means of their figures."""
+    kept = sum(
+        sum(day.wrong for day in days) <= max_risk * sum(day.accepted for day in days)
+        for days in runs
+    )
+    means = np.mean([figures(days) for days in runs], axis=0)
+    return [f"{max_risk:.0%}", f"{kept} of {len(runs)}", *(f"{mean:.1f}" for mean in means)]
 
 
-def quiet(days: list[Day]) -> list[Day]:
-    return [day for day in days if not day.alarm]
+def in_release(source: Path, stream: Stream) -> list[Day]:
+    """`service.live` in a process that imports layerknn from the folder `source`."""
+    paths = os.pathsep.join(map(str, [source.resolve(), Path(__file__).resolve().parents[2]]))
+    printed = subprocess.run(
+        [sys.executable, "-m", service.__name__],
+        input=pickle.dumps(stream),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
+        check=True,
+    )
+    return [Day(*day) for day in json.loads(printed.stdout)]
 
 
-def load(days: list[Day], month: Month) -> float:
-    """The share of inputs that people saw, spot checks included."""
-    return sum(day.reviews for day in days) / (len(days) * month.inputs)
+def _live(loop: str, stream: Stream, seed: int, release_2: Path) -> list[Day]:
+    if loop == "release-2":
+        return in_release(release_2, stream)
+    with threadpool_limits(1):
+        if loop == "mapie":
+            return retraining.live(stream, seed)
+        return service.live(stream, learning=loop == "layerknn")
 
 
-def cached(month: Month, seed: int) -> list[Day]:
-    file = CACHE / ("-".join(map(str, [*asdict(month).values(), seed])) + ".json")
-    if not file.exists():
-        with tempfile.TemporaryDirectory() as folder:
-            days = live(month, seed, Path(folder) / "run")
-        CACHE.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps([asdict(day) for day in days]))
-    return [Day(**day) for day in json.loads(file.read_text())]
+def _file(month: str, loop: str, seed: int) -> Path:
+    return datasets.CACHE / "months" / loop / f"{month}-{seed}.json"
 
 
-def row(month: Month, runs: int) -> list[str]:
-    lives, turn = [cached(month, FIRST_SEED + run) for run in range(runs)], month.drift_day - 1
-    kept = sum(risk(quiet(days)) <= month.max_risk for days in lives)
-    return [
-        month.drift,
-        ("skip hard items" if month.skipping else "answer all")
-        + ", no learn" * (not month.learning),
-        f"{kept} of {runs}",
-        f"{np.mean([risk(quiet(days)) for days in lives]):.1%}",
-        f"{np.mean([risk(days[-10:]) for days in lives]):.1%}",
-        f"{np.mean([len(days) - len(quiet(days)) for days in lives]):.1f}",
-        f"{np.mean([sum(not day.accepted for day in days) for days in lives]):.1f}",
-        f"{np.mean([load(days[:turn], month) for days in lives]):.0%}",
-        f"{np.mean([load(days[-5:], month) for days in lives]):.0%}",
-    ]
+def _read(file: Path) -> tuple[list[Day], float]:
+    stored = json.loads(file.read_text())
+    return [Day(*day) for day in stored["days"]], stored["max_risk"]
 
 
-def main() -> None:
+def _arguments(given: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("drifts", nargs="*", metavar="DRIFT", help=", ".join(DRIFTS))
-    parser.add_argument("--runs", type=int, default=4)
-    arguments = parser.parse_args()
-    runs = arguments.runs
-    months = [
-        month
-        for drift in arguments.drifts or DRIFTS
-        for month in (Month(drift), Month(drift, skipping=0.3), Month(drift, learning=False))
-    ]
-    for run in range(runs):  # In this order, an interrupted benchmark has every row.
-        for month in months:
-            cached(month, FIRST_SEED + run)
-    header = [
-        "Drift",
-        "Reviewers",
-        "Runs that kept the budget",
-        "Errors on days without an alarm",
-        "Errors in the last 10 days",
-        "Days with an alarm",
-        "Days on which nothing is accepted",
-        "Load before",
-        "Load in the last 5 days",
-    ]
-    print(markdown.table(header, [row(month, runs) for month in months]))
+    parser.add_argument("--data", type=Path, required=True, help="a folder of data sets")
+    parser.add_argument("--months", nargs="+", choices=MONTHS, default=list(MONTHS))
+    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--release-2", type=Path, metavar="SRC", help="that release's src folder")
+    parser.add_argument("--days", action="store_true", help="print the days of each run")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--again", action="store_true", help="replace the cached runs")
+    how.add_argument("--cached", action="store_true", help="show the cached runs, and make none")
+    arguments = parser.parse_args(given)
+    # Python would pass over a wrong folder, and the installed release would run in its name.
+    if arguments.release_2 and not (arguments.release_2 / "layerknn" / "__init__.py").is_file():
+        parser.error(f"{arguments.release_2} has no package layerknn. Give the release's src.")
+    return arguments
+
+
+def main(given: Sequence[str] | None = None) -> None:
+    arguments = _arguments(given)
+    # In this order, an interrupted benchmark has every row.
+    for seed, month, loop in product(arguments.seeds, arguments.months, arguments.loops):
+        file, possible = _file(month, loop, seed), loop != "release-2" or arguments.release_2
+        if possible and not arguments.cached and (arguments.again or not file.exists()):
+            stream = MONTHS[month][1](arguments.data, seed)
+            days = _live(loop, stream, seed, arguments.release_2)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(file) as temporary:
+                temporary.write_text(json.dumps({"max_risk": stream.max_risk, "days": days}))
+            print(month, loop, seed, figures(days).round(1), file=sys.stderr, flush=True)
+        if arguments.days and file.exists():
+            lines = [(number, *day) for number, day in enumerate(_read(file)[0], 1)]
+            header = ["Day", *map(str.capitalize, Day._fields)]
+            print(f"{month}, {loop}, seed {seed}\n\n{markdown.table(header, lines)}\n")
+    rows = []
+    for month, loop in product(arguments.months, arguments.loops):
+        files = (_file(month, loop, seed) for seed in arguments.seeds)
+        if found := [_read(file) for file in files if file.exists()]:
+            runs, budgets = zip(*found, strict=True)
+            rows.append([MONTHS[month][0], LOOPS[loop], *row(runs, budgets[0])])
+    print(markdown.table(HEADER, rows))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def _mean_token(found: Any, attention_mask: torch.Tensor, **_: Any) -> torch.Ten
     return (found.last_hidden_state * weights[:, :, None]).sum(dim=1)
 
 
-def _frozen(name: str) -> Frozen:
+def frozen(name: str) -> Frozen:
+    """One of `MODELS`, in evaluation mode."""
     if name == "resnet18":
         import timm
 
@@ -53,7 +54,8 @@ def _frozen(name: str) -> Frozen:
     return Frozen(AutoModel.from_pretrained(MODELS[name]), lambda x: x.pooler_output, 384).eval()
 
 
-def _enlarged(pixels: np.ndarray, side: int) -> Iterator[torch.Tensor]:
+def enlarged(pixels: np.ndarray, side: int) -> Iterator[torch.Tensor]:
+    """uint8 images as the batches that the image models take."""
     mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     for (images,) in training.batches(pixels, size=_BATCH):
         yield functional.interpolate((images - mean) / spread, side, mode="bicubic")
@@ -64,9 +66,9 @@ def layers(name: str, inputs: np.ndarray, side: int = SIDE) -> dict[str, np.ndar
 
     Images are enlarged to `side` pixels.
     """
-    model = _frozen(name)
+    model = frozen(name)
     if name in IMAGE_MODELS:
-        found = lk.capture(model, _enlarged(inputs, side))
+        found = lk.capture(model, enlarged(inputs, side))
     else:
         found = training.captured(model, inputs)
     *kept, _ = found
