@@ -111,3 +111,17 @@ def test_the_commands(tmp_path):
     facts = json.loads(run("calibrate", folder, more, "--json"))["detector"]["segments"]
     assert (facts["column"], facts["own"]["odd"]["threshold"]) == ("customer", None)
     assert "segment" not in run("calibrate", folder, more, "--segment", "none")
+
+
+def test_build_takes_segments_and_their_budgets_follow_a_merge_of_classes(tmp_path):
+    data, folder, new = tmp_path / "data.csv", tmp_path / "run", table(200, 2)
+    table(1_200, 1).to_csv(data, index=False)
+    flags = "--unseen", "--max-risk", "0.1", "--segment", "customer", "--out", str(folder)
+    assert CliRunner().invoke(main, ["build", "column:said", str(data), *flags]).exit_code == 0
+    monitor = lk.Monitor.open(folder)
+    assert "customer" not in monitor.repository._feature_names
+    assert_held(monitor.assess(new).accepted, new)
+    monitor.calibrate(table(2_000, 3), class_risk={2: 0.15})
+    monitor.rename_classes({1: 0})
+    assert monitor.detector._policy.budget_for("usual").asked.class_risk == (((1,), 0.15),)
+    assert_held(monitor.assess(new).accepted, new)

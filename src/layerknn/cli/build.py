@@ -115,6 +115,11 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     help="With --unseen, the highest error rate among accepted answers.  [default: 0.05]",
 )
 @click.option(
+    "--segment",
+    metavar="COLUMN",
+    help="With --unseen, hold the budget for each value of this column, which is no feature.",
+)
+@click.option(
     "--answer",
     type=click.Choice(["model", "corrected"]),
     help="With --unseen, whose answers are accepted.  [default: corrected]",
@@ -151,11 +156,13 @@ def build(
     unseen = unseen or (model.lower() == NO_MODEL and given["scheduler"] is None)
     if unseen:
         refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
-        choices |= options.chosen(given, "max_risk", "answer", "really_unseen", "threads")
+        choices |= options.chosen(
+            given, "max_risk", "answer", "segment", "really_unseen", "threads"
+        )
         monitor = Monitor.from_labelled(model, files, out, **choices)
     else:
         refuse_given(given, ["really_unseen"], "without --unseen")
-        refuse_given(given, ["max_risk", "answer"], "without --unseen (give it to fit)")
+        refuse_given(given, ["max_risk", "answer", "segment"], "without --unseen (give it to fit)")
         with jobs.cluster(given["scheduler"]) as client:
             monitor = Monitor.build(model, files, out, client=client, **choices)
     if features := monitor.repository._feature_names:
