@@ -45,6 +45,8 @@ VERDICT = np.dtype(
 )
 # The values of `stance`: how the account stood when the input was judged.
 USUAL, INDEBTED, PAUSED = range(3)
+# The values of `items.late`: whether a label came by itself, and then whether its input was queued.
+IN_TURN, CLOSED_LATE, NEVER_QUEUED = range(3)
 CLASS_FIELDS = ("prediction", "second_opinion", "answer")
 
 _FIRST_TABLES = (
@@ -101,6 +103,8 @@ _SECOND_TABLES = (
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",
     "INSERT INTO settings (name, value) VALUES ('least_chance', 1.0)",
+    "ALTER TABLE items ADD COLUMN late INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX late_items ON items (number) WHERE late > 0",
 )
 # What a team needs. `answers` has each person's newest answer to an item, and follows from the log.
 _TEAM_TABLES = (
