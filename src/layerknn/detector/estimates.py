@@ -19,7 +19,7 @@ from layerknn.detector.scorer import Scorer
 from layerknn.detector.segments import REST, rows_by_segment
 
 # The part of a budget that is aimed at. The rest is for chance, and for changes not yet noticed.
-AIM = 0.76
+AIM = 0.8
 _RECENT = 300
 # A segment gets thresholds of its own from a sample in which its budget allows so many errors.
 _ERRORS_TO_TELL = 3
