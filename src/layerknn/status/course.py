@@ -121,9 +121,11 @@ class Course:
         known = self.outlook.risks(doubt, answer, numbers)
         strange = self.outlook.harm * surplus
         risk, accepted = known + strange * (1 - known), result.accepted.copy()
-        if (doubtful := strange > self._limit).any():
+        if (doubtful := strange > self._limit / 2).any():
             # The thresholds suit earlier inputs, so only this call's can make up for a surplus.
-            accepted &= ~doubtful | (risk <= laxest(risk[accepted], self._limit))
+            # The larger that is, the more of it passes for usual.
+            aim = AIM * self._limit * (1 - strange.mean())
+            accepted &= ~doubtful | (risk <= laxest(risk[accepted], aim))
         stance, debt = np.full(len(result), USUAL, np.int8), np.zeros(len(result))
         scopes: list[tuple[str | None, np.ndarray]] = [(None, np.ones(len(result), bool))]
         scopes += [(name, names == name) for name in set(names) if name in self.numbers]
@@ -139,7 +141,7 @@ class Course:
                 stance[rows] = np.maximum(stance[rows], rule.debt.stance)
                 debt[rows] = np.maximum(debt[rows], rule.debt.errors)
         unease = (
-            _PER_CHANGE * self.outlook.unease + debt / (2 * HALVING_DEBT) + (surplus.mean() > 0.03)
+            _PER_CHANGE * self.outlook.unease + debt / HALVING_DEBT + (surplus.mean() > 0.03)
         )
         chance = self._calm * (1 + np.minimum(unease, _MOST_UNEASE)) + 2 * (known - doubt)
         chance = np.where(stance == USUAL, chance, np.maximum(chance, _INDEBTED_CHANCE))

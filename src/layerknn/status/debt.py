@@ -15,8 +15,8 @@ from layerknn.journal.schema import INDEBTED, PAUSED, USUAL
 from layerknn.status.account import Account
 
 # In errors.
-MOST_CREDIT = 15
-HALVING_DEBT = 60
+MOST_CREDIT = 20
+HALVING_DEBT = 100
 LEAST_TIGHTNESS = 0.3
 # The part of a spot check's surprise that counts at once. The outlook takes care of the rest.
 _TRUST = 0.5

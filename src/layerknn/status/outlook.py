@@ -21,8 +21,8 @@ _HALF_LIFE = 200
 # The values that are considered, each with its share of belief before any answer.
 _FACTORS = {1: 0.7, 1.5: 0.2, 2.5: 0.08, 5: 0.02}
 _FLOORS_IN_LIMITS = {0: 0.94, 0.3: 0.03, 0.6: 0.015, 1.2: 0.008, 2.5: 0.004, 6: 0.002, 15: 0.001}
-_HARMS = {0: 0.1, 0.15: 0.05, 0.4: 0.15, 0.7: 0.2, 0.95: 0.5}
-FIRST_HARM = 0.7
+_HARMS = {0: 0.02, 0.15: 0.02, 0.4: 0.04, 0.7: 0.12, 0.99: 0.8}
+FIRST_HARM = 0.9
 # A surplus has ended after so many answers without one.
 _CALM = 150
 # The share of a changed group's answers that goes wrong, if a part has changed and if all has.
@@ -78,7 +78,7 @@ class Outlook:
         # What is known of a surplus fades only as more is learnt about it.
         later = np.cumsum(surplus[::-1] > 0)[::-1]
         # An error that was as good as ruled out may be the first sign of a change.
-        surprises = wrong * np.exp((right * known - 1) / limit)
+        surprises = wrong * np.exp(2 * (right * known - 1) / limit)
         unease += float(surprises @ 0.5 ** (ages / _SURPRISE_HALF_LIFE))
         weights = 0.5 ** (np.where(surplus > 0, 4 * later, ages) / _HALF_LIFE)
         corrections = _corrections(wrong, doubt, surplus, known, weights, limit)
