@@ -40,10 +40,10 @@ VERDICT = np.dtype(
         ("risk", "<f4"),
         ("surplus", "<f4"),
         ("segment", "<i4"),
-        ("stance", "i1"),
+        ("stance", "<u4"),
     ]
 )
-# The values of `stance`: how the account stood when the input was judged.
+# How an account stood when the input was judged. `stance` has two bits for each account.
 USUAL, INDEBTED, PAUSED = range(3)
 # The values of `items.late`: whether a label came by itself, and then whether its input was queued.
 IN_TURN, CLOSED_LATE, NEVER_QUEUED = range(3)
@@ -97,8 +97,8 @@ _SECOND_TABLES = (
         SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
     "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
-    "UPDATE records SET verdict = CAST(verdict || zeroblob(13) AS BLOB)",
-    "UPDATE items SET verdict = CAST(verdict || zeroblob(13) AS BLOB)",
+    "UPDATE records SET verdict = CAST(verdict || zeroblob(16) AS BLOB)",
+    "UPDATE items SET verdict = CAST(verdict || zeroblob(16) AS BLOB)",
     # The segment 0 is that of inputs without one, and has no row.
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",

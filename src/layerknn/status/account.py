@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy
 
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal.journal import Records
@@ -122,6 +121,6 @@ def _bound(
     # The mixture is convex and rising in the sum, so Newton's method approaches it from above.
     total = (-logs / stakes).min()
     for _ in range(20):
-        exponents = logs + stakes * total
-        total -= scipy.special.logsumexp(exponents) / (scipy.special.softmax(exponents) @ stakes)
+        parts = np.exp(logs + stakes * total)  # Each is at most 1, and their sum at least 1.
+        total -= np.log(parts.sum()) * parts.sum() / (parts @ stakes)
     return float(total)

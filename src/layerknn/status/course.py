@@ -126,7 +126,8 @@ class Course:
             # The larger that is, the more of it passes for usual.
             aim = AIM * self._limit * (1 - strange.mean())
             accepted &= ~doubtful | (risk <= laxest(risk[accepted], aim))
-        stance, debt = np.full(len(result), USUAL, np.int8), np.zeros(len(result))
+        stance, debt = np.zeros(len(result), np.uint32), np.zeros(len(result))
+        indebted = np.zeros(len(result), bool)
         scopes: list[tuple[str | None, np.ndarray]] = [(None, np.ones(len(result), bool))]
         scopes += [(name, names == name) for name in set(names) if name in self.numbers]
         for name, inside in scopes:
@@ -138,13 +139,14 @@ class Course:
                     score, rows = _misses(result, rule.clause, risk - doubt), inside
                     rows = inside & (score >= 0)
                 accepted[rows] &= score[rows] <= rule.threshold
-                stance[rows] = np.maximum(stance[rows], rule.debt.stance)
+                stance[inside] |= rule.debt.stance << self._bit(rule.clause, name is not None)
+                indebted[rows] |= rule.debt.stance != USUAL
                 debt[rows] = np.maximum(debt[rows], rule.debt.errors)
         unease = (
             _PER_CHANGE * self.outlook.unease + debt / HALVING_DEBT + (surplus.mean() > 0.03)
         )
         chance = self._calm * (1 + np.minimum(unease, _MOST_UNEASE)) + 2 * (known - doubt)
-        chance = np.where(stance == USUAL, chance, np.maximum(chance, _INDEBTED_CHANCE))
+        chance = np.where(indebted, np.maximum(chance, _INDEBTED_CHANCE), chance)
         return Steered(accepted, risk, surplus, stance, np.minimum(chance, MOST_CHANCE))
 
     @cached_property
@@ -179,7 +181,8 @@ class Course:
         if segment is not None:
             checks = checks[checks["segment"] == segment]
             rows &= self.recent["segment"] == segment
-        debt = Debt.of(Account.of(clause, checks, self.terms), self.reached)
+        bit = self._bit(clause, segment is not None)
+        debt = Debt.of(Account.of(clause, checks, self.terms), self.reached, bit)
         # A change that has just come to light has caused errors that no spot check has counted.
         tightness = replace(debt, errors=debt.errors + _UNSEEN * self.outlook.unease).tightness
         if not debt.share or budget is None:
@@ -203,6 +206,10 @@ class Course:
         if debt.share < 1:
             threshold = min(threshold, float(np.quantile(risks[rows], debt.share)))
         return Rule(clause, debt, threshold)
+
+    def _bit(self, clause: Clause, of_segment: bool) -> int:
+        """Where an account keeps its stance, so that it takes no other's pause for its own."""
+        return (4 * clauses(self.detector._policy.asked).index(clause) + 2 * of_segment) % 32
 
     @property
     def _changed(self) -> bool:

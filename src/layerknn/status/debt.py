@@ -44,8 +44,8 @@ class Debt:
     pause_left: int = 0
 
     @classmethod
-    def of(cls, account: Account, reached: int) -> Self:
-        """`reached` is the number of the newest record that has an answer."""
+    def of(cls, account: Account, reached: int, bit: int = 0) -> Self:
+        """`reached` is the newest record with an answer, and `bit` the account's in `stance`."""
         account = account[account.checks.answered | account.checks.passed_over]
         checks, excess = account.checks, account.excess()
         if not len(checks):
@@ -58,7 +58,7 @@ class Debt:
         errors, level = _balance(expected, MOST_CREDIT)[-1], _balance(found, MOST_CREDIT)
         # The checks since the account was last free of debt.
         spell = np.flatnonzero(level <= 0).max(initial=-1) + 1
-        found, stances = found[spell:], checks["stance"][spell:]
+        found, stances = found[spell:], checks["stance"][spell:] >> bit & 3
         if not _beyond(level[-1], found, _DEEP):
             return cls(errors)
         errors, paused = max(errors, level[-1]), stances == PAUSED
