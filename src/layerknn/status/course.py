@@ -15,7 +15,7 @@ from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.estimates import AIM, laxest
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import latest, segments
+from layerknn.journal import latest
 from layerknn.journal.journal import Journal, Records
 from layerknn.journal.schema import USUAL
 from layerknn.status import outlook
@@ -92,14 +92,14 @@ class Course:
         asked = detector._policy.asked
         if not asked.budgeted:
             return cls(detector)
-        with journal.database.reading() as connection:
+        with journal.snapshot():
             answers, checks = latest.answers(journal, outlook.ANSWERS), latest.spot_checks(journal)
             reached = int(answers["number"].max(initial=0))
             reached = int(checks["number"][checks.passed_over].max(initial=reached))
             if not reached:
                 return cls(detector)
             recent, terms = latest.verdicts(journal, reached, RECORDS), latest.terms(journal)
-            names = segments.names(connection) if asked.by_segment else {}
+            names = latest.segment_names(journal) if asked.by_segment else {}
         seen = Outlook.of(answers, asked.tightest, asked.by_segment)
         numbers = {name: number for number, name in names.items()}
         return cls(detector, seen, checks, terms, recent[recent["answer"] >= 0], reached, numbers)
@@ -143,7 +143,7 @@ class Course:
                 indebted[rows] |= rule.debt.stance != USUAL
                 debt[rows] = np.maximum(debt[rows], rule.debt.errors)
         unease = (
-            _PER_CHANGE * self.outlook.unease + debt / HALVING_DEBT + (surplus.mean() > 0.03)
+            _PER_CHANGE * self.outlook.unease + debt / HALVING_DEBT + (surplus.sum() > 0.03 * len(surplus))
         )
         chance = self._calm * (1 + np.minimum(unease, _MOST_UNEASE)) + 2 * (known - doubt)
         chance = np.where(indebted, np.maximum(chance, _INDEBTED_CHANCE), chance)
