@@ -61,6 +61,8 @@ class Transaction:
         self._shards = list(base.manifest.shards)
         self._writer: ShardWriter | None = None
         self._ids = [base.ids] if len(base) else []
+        # So many of those arrays are known to share no id.
+        self._checked_parts = len(self._ids)
         self._unchecked_ids = False
         self._appended = 0
         self._staged = base
@@ -141,6 +143,7 @@ class Transaction:
         positions = state.positions(checks.row_ids(ids))
         indices, rows = state.locate(positions)
         self._ids = [np.delete(state.ids, positions)] if len(positions) < len(state) else []
+        self._checked_parts = len(self._ids)
         self._check_space(sum(self._shards[index].bytes for index in np.unique(indices)))
         with writing_to(self._folder):
             create(self._folder / folders.ERASING, self._folder)
@@ -157,7 +160,7 @@ class Transaction:
     def clear(self) -> None:
         """Starts an unfinished build over."""
         self._next = replace(self._next, layers={}, next_id=0, revision="")
-        self._shards, self._ids, self._writer = [], [], None
+        self._shards, self._ids, self._writer, self._checked_parts = [], [], None, 0
 
     def succeed(self, original: Manifest) -> None:
         """Takes over another repository's metadata, and counts ids on from where it stopped."""
@@ -227,9 +230,14 @@ class Transaction:
         return ids
 
     def _check_unique_ids(self) -> None:
+        """Sorts only the new ids, so that a small append to many rows stays quick."""
         if self._unchecked_ids:
-            checks.row_ids(np.concatenate(self._ids))
-            self._unchecked_ids = False
+            new = np.sort(np.concatenate(self._ids[self._checked_parts :]))
+            near = (x[(x >= new[0]) & (x <= new[-1])] for x in self._ids[: self._checked_parts])
+            taken = [x[new[np.searchsorted(new, x)] == x] for x in near]
+            if any(map(len, taken)) or (new[1:] == new[:-1]).any():
+                checks.row_ids(np.concatenate([*taken, new]))
+        self._checked_parts, self._unchecked_ids = len(self._ids), False
 
     def _check_space(self, needed: int) -> None:
         free = shutil.disk_usage(self._folder).free
