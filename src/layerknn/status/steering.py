@@ -1,6 +1,7 @@
 """Steers `assess` by the journal's answers and by the latest inputs, whether it records or not."""
 
 import threading
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,9 @@ from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.status.course import Course, Steered
 
+# A journal that took so long to fail is left alone for so many times as long.
+_NOTICEABLE_SECONDS, _RESPITE = 0.5, 20
+
 
 class Steering:
     """Follows one journal for one detector. Threads may share it.
@@ -27,6 +31,7 @@ class Steering:
         self._course, self._lock = Course(detector), threading.Lock()
         self._mark: Any = None
         self._frozen: Any = None
+        self._next_try = 0.0
         # The latest inputs, recorded or not, and the last record that has been looked at for them.
         self._window = SurplusWindow(drift) if (drift := detector._policy.drift) else None
         self._last = np.empty(0), np.empty(0)
@@ -62,10 +67,12 @@ class Steering:
             self._seen = int(numbers.max(initial=self._seen))
 
     def _follow(self) -> None:
-        journal, frozen = self._journal, latest.frozen_at(self._journal)
-        if frozen and frozen == self._frozen:
+        journal, began = self._journal, time.monotonic()
+        if began < self._next_try:
             return
         try:
+            if (frozen := latest.frozen_at(journal)) and frozen == self._frozen:
+                return
             mark, last = latest.position(journal)
             if mark != self._mark:
                 self._course, self._mark = Course.of(journal, self._detector), mark
@@ -74,7 +81,10 @@ class Steering:
                 if others := latest.signals(journal, self._detector._digest, first, last):
                     self._surplus(others)
             self._seen, self._frozen = last, frozen
-        except Error as error:
+        except (Error, OSError) as error:
+            # A lock is waited for, and that must not happen in every call.
+            if (lost := time.monotonic() - began) > _NOTICEABLE_SECONDS:
+                self._next_try = began + _RESPITE * lost
             warn("The account cannot be read, so the last thresholds stand. ", error)
 
     def _surplus(self, inputs: DriftSignals) -> np.ndarray:
