@@ -12,9 +12,12 @@ import numpy as np
 from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import payloads
+from layerknn.journal import payloads, segments
 from layerknn.journal.database import LISTED, listed, setting
 from layerknn.journal.journal import Journal, Records, in_numbering
+
+# The fractions of its multiples spread evenly, and are the same in every process.
+_MIXER = 2**0.5
 
 
 def position(journal: Journal) -> tuple[Any, int]:
@@ -71,6 +74,12 @@ def spot_checks(journal: Journal) -> Records:
     return Records(checks.verdicts, checks.labels, checks.passed_over & ~waiting)
 
 
+def segment_names(journal: Journal) -> dict[int, str]:
+    """Every segment's name, by its number."""
+    with journal.database.reading() as connection:
+        return segments.names(connection)
+
+
 def least_chance(journal: Journal) -> float:
     """The smallest chance of a spot check that any input has had, apart from none at all."""
     with journal.database.reading() as connection:
@@ -78,19 +87,23 @@ def least_chance(journal: Journal) -> float:
 
 
 def answers(journal: Journal, most: int, disputed: bool = True) -> Records:
-    """The answers about the newest inputs that this model has judged, oldest first."""
+    """The answers about the newest inputs that this model has judged since format 1.
+
+    The oldest call comes first. Its own order is mixed, since it may be a file sorted by class.
+    """
     with journal.database.reading() as connection:
         rows = connection.execute(
             "SELECT verdict, label FROM items WHERE label IS NOT NULL AND disputed <= ? "
-            "ORDER BY number DESC LIMIT ?",
-            (int(disputed), most),
-        ).fetchall()[::-1]
+            "AND number > ? ORDER BY number DESC LIMIT ?",
+            (int(disputed), setting(connection, "last_of_format_1"), most),
+        ).fetchall()
         translation = journal.translation(connection)
         own = connection.execute("SELECT number FROM detectors WHERE model = ?", [journal.model])
         verdicts = translation.verdicts(row[0] for row in rows)
         labels = translation.outward([row[1] for row in rows])
         judged = np.isin(verdicts["detector"], [row[0] for row in own]) & (verdicts["answer"] >= 0)
-    return Records(verdicts, labels, np.zeros(len(rows), bool))[judged]
+    order = np.lexsort((verdicts["number"] * _MIXER % 1, verdicts["call"]))
+    return Records(verdicts, labels, np.zeros(len(rows), bool))[order[judged[order]]]
 
 
 def served(

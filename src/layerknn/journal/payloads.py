@@ -15,6 +15,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
 from layerknn.journal import schema
+from layerknn.search.geometry import NO_CLASS
 
 SUGGESTIONS = 5
 SKETCH = 128
@@ -96,9 +97,29 @@ def served(
     joined = {name: np.stack([row[name] for row in found.values()]) for name in shapes}
     joined |= {x: translation.outward(y) for x, y in joined.items() if x.endswith(_CLASSES)}
     labels, distances = joined.pop(_NEIGHBOURS), joined.pop("distances")
+    _join_merged(joined)
     ids = np.zeros(labels.shape, int)
     table = replace(like, ids=ids, labels=labels, distances=distances, _evidence=joined or None)
     return list(found), table
+
+
+def _join_merged(evidence: dict[str, np.ndarray]) -> None:
+    """Classes that were merged since have several slots, of which the first is the best.
+
+    Their weights and scores add up there, and their distance is that of the nearest.
+    """
+    for name in [x for x in evidence if x.endswith(_CLASSES)]:
+        classes, kind = evidence[name], name.removesuffix(_CLASSES)
+        same = classes[..., :, None] == classes[..., None, :]
+        further = (same.argmax(axis=-1) < np.arange(classes.shape[-1])) & (classes >= 0)
+        if not further.any():
+            continue
+        for other in [x for x in evidence if x.startswith(f"{kind}_") and x != name]:
+            values = evidence[other]
+            if not other.endswith("_distances"):
+                values = (same @ values[..., None])[..., 0]
+            evidence[other] = np.where(further, 0, values)
+        evidence[name] = np.where(further, NO_CLASS, classes)
 
 
 def are_stored(table: NeighborTable) -> np.ndarray:

@@ -7,10 +7,7 @@ applies the renames that it lacks, so only a run that is built later depends on 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.class_changes import ClassChange, repeats
@@ -63,7 +60,7 @@ def _commit(repository: Repository, planned: Callable[[Classes], ClassChange]) -
             arrays = dict(kept.arrays)
             if "labels" in arrays:
                 arrays["labels"] = renumbered(arrays["labels"], change.places)
-            transaction.attach(heldout.FILE, partial(_save, arrays))
+            heldout.attach(transaction, arrays)
     if change.merges and len(repository):
         repository._prepare()
 
@@ -78,8 +75,3 @@ def _counted(repository: Repository, detector: Detector | None) -> Classes:
             "there first, or create it with class_names."
         )
     return replace(classes, count=detector._scorer.classes.count)
-
-
-def _save(arrays: dict[str, Any], path: Path) -> None:
-    with path.open("wb") as file:
-        np.savez(file, **arrays, version=heldout.VERSION)

@@ -35,16 +35,19 @@ class LearnCursor:
         change: The journal's last change of an answer that has been learnt.
         action: The key of the last action by then, which an older copy of the journal lacks.
         since: The first record after the last `fit` or `calibrate` that `learn` has met.
+        with_checks: Whether the spot checks up to `change` became rows. Release 2 left them out.
     """
 
     slot: int
     change: int = 0
     action: str = ""
     since: int = 0
+    with_checks: bool = False
 
     @classmethod
     def read(cls, entry: Mapping[str, Any]) -> Self:
         """Release 2 stored further fields, which nothing needs."""
+        entry = {"with_checks": False, **entry}
         return cls(**{x.name: entry[x.name] for x in fields(cls)})
 
     @classmethod
@@ -84,11 +87,16 @@ class LearnCursor:
 
     def numbers(self, ids: np.ndarray) -> np.ndarray:
         """The records of those of `ids` that are of that form."""
-        own = ids[self.owns(ids)]
+        return self.located(ids)[0]
+
+    def located(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `numbers`, and their positions in `ids`."""
+        rows = np.flatnonzero(self.owns(ids))
         if ids.dtype.kind == "i":
-            return -own - self.slot * _SPAN
-        tails = (name.removeprefix(self._prefix) for name in own.tolist())
-        return np.array([int(tail) for tail in tails if tail.isdecimal()], np.int64)
+            return -ids[rows] - self.slot * _SPAN, rows
+        tails = [name.removeprefix(self._prefix) for name in ids[rows].tolist()]
+        numbers = np.array([int(tail) for tail in tails if tail.isdecimal()], np.int64)
+        return numbers, rows[[tail.isdecimal() for tail in tails]]
 
     @property
     def _prefix(self) -> str:
@@ -134,6 +142,11 @@ class Edit:
         """
         changed, last = Queue(journal).changes(cursor.change)
         stored = stored_labels(repository, cursor)
+        if cursor.change and not cursor.with_checks:
+            left_out = set(journal.spot_checks()["number"].tolist()) - stored.keys()
+            changed = sorted(
+                {*changed, *(x for x in Queue(journal).changes(0)[0] if x[0] in left_out)}
+            )
         edit = cls(remove=erasure.erased(journal, stored))
         for number, label, storable in changed:
             if number not in stored:
@@ -169,10 +182,8 @@ class Edit:
 
 def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, int]:
     """The label of each record that is a row."""
-    if not (numbers := cursor.numbers(repository.ids).tolist()):
-        return {}
-    labels = repository.labels[repository._positions(cursor.row_ids(numbers, repository.ids))]
-    return dict(zip(numbers, labels.tolist(), strict=True))
+    numbers, rows = cursor.located(repository.ids)
+    return dict(zip(numbers.tolist(), repository.labels[rows].tolist(), strict=True))
 
 
 def unseen(repository: Repository, journal: Journal) -> list[Unseen]:

@@ -5,7 +5,8 @@ import zipfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from layerknn.core.observation import Observation
 from layerknn.journal.payloads import are_stored
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
+from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
 
 FILE = "heldout.npz"
@@ -27,6 +29,7 @@ MOST_BYTES = 2**27
 PREFIX, FIRST_ID = "heldout-", -(10**15)
 # NumPy drops the zero bytes that end a string.
 _END = b"."
+_OF_ROWS = "labels", "layer", "previews", "rows"
 
 
 @dataclass(frozen=True)
@@ -62,13 +65,11 @@ class HeldOut:
             return np.where(are_held_out(self.arrays["rows"]), self.arrays["rows"], found)
         return np.array(found)
 
-    @property
-    def key(self) -> str:
-        """Tells this sample from that of another `fit`."""
-        return hashlib.sha256(self.ids.tobytes()).hexdigest()[:16]
-
     def store(self, change: Transaction, repository: Repository) -> np.ndarray:
-        """Adds those samples that are no rows yet, and returns their ids."""
+        """Adds those samples that are no rows yet, and returns their ids.
+
+        The file then only names the rows, so removing one of those leaves no copy of it.
+        """
         if "labels" not in self.arrays:
             return self.ids[:0]
         new = np.setdiff1d(self.ids, repository.ids[are_held_out(repository.ids)])
@@ -77,7 +78,22 @@ class HeldOut:
         vectors = {x: arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
         previews = [x.removesuffix(_END) for x in arrays.get("previews", np.empty(0)).tolist()]
         change.append(vectors, arrays["labels"], self.ids[rows], previews)
+        rest = {x: y for x, y in self.arrays.items() if not x.startswith(_OF_ROWS)}
+        attach(change, rest | {"ids": self.ids})
         return self.ids[rows]
+
+    def restore(self, change: Transaction, repository: Repository) -> None:
+        """Takes the content of its rows back into the file, since `change` removes them."""
+        if "ids" not in self.arrays:
+            return
+        positions = repository._positions(self.ids)
+        arrays = {x: y for x, y in self.arrays.items() if x != "ids"}
+        arrays |= {"rows": self.ids, "labels": repository.labels[positions]}
+        for place, layer in enumerate(repository.layers):
+            arrays[f"layer{place}"] = repository._vectors(layer, positions)
+        if repository._keeps_previews:
+            arrays["previews"] = np.array([x + _END for x in repository._previews(self.ids)], bytes)
+        attach(change, arrays)
 
 
 def are_held_out(ids: np.ndarray) -> np.ndarray:
@@ -156,7 +172,7 @@ def save_stored(
 
 
 def load(repository: Repository) -> HeldOut:
-    path = repository.path / FILE
+    path = attachments.current(repository.path, FILE)
     try:
         with np.load(path) as file:
             arrays = dict(file)
@@ -168,6 +184,11 @@ def load(repository: Repository) -> HeldOut:
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise Error(f"{path} is damaged ({error}). Restore it, delete it or fit again.") from error
     return HeldOut(arrays, repository.ids[0].item() if len(repository) else 0)
+
+
+def attach(change: Transaction, arrays: Mapping[str, np.ndarray]) -> None:
+    """Replaces the file in the commit of `change`."""
+    change.attach(FILE, partial(_save, arrays))
 
 
 def _output_arrays(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -182,5 +203,10 @@ def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _write(repository: Repository, arrays: Mapping[str, np.ndarray]) -> None:
     content = {name: array for name, array in arrays.items() if name not in ("draws", "positions")}
-    with replacing(repository.path / FILE) as temporary, temporary.open("wb") as file:
-        np.savez(file, **content, version=VERSION)  # type: ignore[arg-type]
+    with replacing(repository.path / FILE) as temporary:
+        _save(content, temporary)
+
+
+def _save(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    with path.open("wb") as file:
+        np.savez(file, **arrays, version=VERSION)  # type: ignore[arg-type]

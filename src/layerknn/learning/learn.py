@@ -1,10 +1,12 @@
 """Makes a row and a lesson of every answer, and of the held-out data, in one commit."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from layerknn.core.errors import Either, warn
 from layerknn.core.wording import counted
 from layerknn.detector.detector import Detector
+from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout, undo
 from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, unseen
@@ -54,23 +56,24 @@ class LearnResult:
 
 def learn(repository: Repository, journal: Journal, search: SearchOptions) -> LearnResult:
     """Changes the rows and the detector in one commit, or not at all."""
-    with repository._transaction() as change, journal.snapshot():
+    with repository._transaction() as change, ExitStack() as reading:
         repository._check_current()
+        # It is read under the lock, since another process may just have calibrated.
+        old = Detector.load(file) if (file := repository._detector_file) else None
+        void = old is not None and old._is_void(repository._origin)
+        if void:  # The commit names its journal, which has no lasting name without a file.
+            journal.identity()
+        reading.enter_context(journal.snapshot())
         journal.check_answers()
         _warn_of_unseen(repository, journal)
         identity, state = journal.identity(create=False), change.metadata.get(KEY, {})
-        # It is read under the lock, since another process may just have calibrated.
-        old = Detector.load(file) if (file := repository._detector_file) else None
         before = LearnCursor.of(repository, identity)
         edit, last = Edit.due(repository, journal, before)
-        cursor = replace(before, change=last, action=before.checked(journal))
-        void = old is not None and old._is_void(repository._origin)
+        cursor = replace(before, change=last, action=before.checked(journal), with_checks=True)
         if not (edit or void):
             return LearnResult(False)
         kept, entries = heldout.load(repository), {}
-        added = kept.ids[:0]
-        if old and kept and state.get("heldout") != kept.key:
-            added, entries["heldout"] = kept.store(change, repository), kept.key
+        added = kept.store(change, repository) if old else kept.ids[:0]
         edit.apply(change, repository, journal, cursor)
         result = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove), len(added))
         if old:
@@ -82,7 +85,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
             plan = Refit(old, staged, journal, cursor, search)
             new, count = plan.carried_out(kept if again else None, len(edit))
             change.attach(attachments.DETECTOR, new.save)
-            budget = new._policy.budget
+            if budget := new._policy.budget:
+                _warn_of_no_checks(journal)
             result = replace(result, fitted_on=count, review_share=budget and budget.review_share)
             entries |= {"detector": new._digest, "measured": measured}
             if state.get("detector") != old._digest:
@@ -93,6 +97,16 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
     repository._prepare()
     journal.mark_learnt(last)
     return result
+
+
+def _warn_of_no_checks(journal: Journal) -> None:
+    if not latest.verdicts(journal, latest.position(journal)[1], 1)["spot_rate"].any():
+        warn(
+            "The new thresholds are estimates, and no spot checks are being drawn to hold them to "
+            "the budget. Record inputs with ",
+            Either('spot_check="auto"', "--spot-check auto"),
+            ", or calibrate on new labelled data.",
+        )
 
 
 def _warn_of_unseen(repository: Repository, journal: Journal) -> None:

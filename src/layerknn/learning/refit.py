@@ -15,7 +15,7 @@ from layerknn.detector import estimates, lessons
 from layerknn.detector.detector import Detector
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.scorer import LEAST_SAMPLES
-from layerknn.journal import latest, segments
+from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.heldout import HeldOut
@@ -66,14 +66,13 @@ class Refit:
         if not numbers:
             return None
         answers = answers[np.isin(answers["number"], numbers)]
-        observation = replace(
-            self._observed(table, self.journal.outputs(numbers)[1]), labels=answers.labels
-        )
+        observation = self._observed(table, self.journal.outputs(numbers)[1])
+        observation = observation[np.searchsorted(numbers, answers["number"])]
         chances = np.where(answers["accepted"], answers["spot_rate"], 1).astype(float)
-        with self.journal.database.reading() as connection:
-            names = segments.names(connection)
+        names = latest.segment_names(self.journal)
         own = np.array([names[x] for x in answers["segment"].tolist()], object)
-        return Lessons(replace(observation, segments=own), chances, np.arange(len(answers))[::-1])
+        observation = replace(observation, labels=answers.labels, segments=own)
+        return Lessons(observation, chances, np.arange(len(answers))[::-1])
 
     def _usual(self, kept: HeldOut) -> tuple[Observation | None, int]:
         """A random sample of inputs, each left out of its own search, and how many are held out.
@@ -87,11 +86,11 @@ class Refit:
         # A surplus of unfamiliar inputs is one no longer, as far as it has been learnt.
         answers = latest.answers(self.journal, lessons.MOST, disputed=False)
         met = np.intersect1d(answers["number"][answers["surplus"] > 0.5], stored)
-        numbers = np.union1d(numbers, met[-min(len(numbers) + len(kept), MOST_USUAL) // 2 :])
+        room = min(len(numbers) + len(kept), MOST_USUAL) // 2
+        numbers = np.union1d(numbers, met[::-1][:room])
         numbers, checked = self.journal.outputs(numbers.tolist())
-        held = np.flatnonzero(np.isin(kept.ids, repository.ids))[
-            : max(MOST_USUAL - len(numbers), 0)
-        ]
+        held = np.flatnonzero(np.isin(kept.ids, repository.ids))
+        held = held[: max(MOST_USUAL - len(numbers), 0)]
         ids = [*kept.ids[held].tolist(), *self.cursor.row_ids(numbers, repository.ids).tolist()]
         if len(ids) < (LEAST_SAMPLES if len(held) else LEAST_USUAL):
             return None, 0

@@ -12,13 +12,14 @@ import numpy as np
 from layerknn.core.errors import Error
 from layerknn.detector.detector import Detector
 from layerknn.journal.journal import Journal
+from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, stored_labels
 from layerknn.repository import Repository
 from layerknn.store import attachments
 from layerknn.store.transaction import Transaction
 
 EDIT_FILE, DETECTOR_COPY = "undo.json", "undo-detector.json"
-_ENTRIES = "detector", "heldout", "measured"
+_ENTRIES = "detector", "measured"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def undo(repository: Repository, journal: Journal) -> Removed:
             raise Error(f"The last learn read another journal than {journal.path}. Give that one.")
         edit.apply(change, repository, journal, cursor)
         if held_out := content.get("held_out", []):
+            heldout.load(repository).restore(change, repository)
             change.remove(held_out)
         change.restore(content["before"])
         if digest:
