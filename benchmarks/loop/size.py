@@ -33,7 +33,7 @@ SAMPLE = Original(b"a preview " * 10, "a text of some length " * 5)
 
 def record(run: World, seen: Observation, result: Assessment, rate: float, **clock: Any) -> None:
     state = run._state
-    verdicts = recording.draw(state.detector, result, rate, clock.get("random"))
+    verdicts = recording.draw(result, rate, clock.get("random"))
     samples = [SAMPLE] * len(recording.queued(verdicts))
     recording.record(state.journal, state.detector, seen, result, verdicts, samples, **clock)
 

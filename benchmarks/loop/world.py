@@ -27,9 +27,14 @@ DRIFTS = ("style", "new class", "meaning")
 _CENTRES = 2.7 * np.eye(len(NAMES), WIDTH)
 
 
+def model(points: np.ndarray) -> np.ndarray:
+    """The logits of the best classifier before any drift."""
+    return (np.asarray(points) @ _CENTRES.T).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """Points around one centre for each class. The model is the best one before any drift."""
+    """Points around one centre for each class."""
 
     points: np.ndarray
     labels: np.ndarray
@@ -58,7 +63,7 @@ class Inputs:
 
     @property
     def outputs(self) -> np.ndarray:
-        return (self.points @ _CENTRES.T).astype(np.float32)
+        return model(self.points)
 
     @property
     def vectors(self) -> dict[str, np.ndarray]:
