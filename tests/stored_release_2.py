@@ -23,6 +23,7 @@ from PIL import Image
 
 import layerknn as lk
 from layerknn.cli import main
+from layerknn.detector.surplus import SurplusWindow
 
 DATA = Path(__file__).parent / "data" / "release-2"
 MADE_IN = "/srv/example"
@@ -434,6 +435,11 @@ def checks(cases):
         def run(self, case, tmp_path):
             return case.unpacked(tmp_path)
 
+        @pytest.fixture(autouse=True)
+        def without_surplus(self, monkeypatch):
+            """The stored verdicts are the detector's own, and some of the inputs are strangers."""
+            monkeypatch.setattr(SurplusWindow, "add", lambda _, inputs: np.zeros(len(inputs)))
+
         @each(cases)
         def test_it_is_intact_with_the_same_rows_queue_reviews_and_status(self, case, run):
             assert_same(cli("verify", run), {"intact": True})
@@ -496,10 +502,26 @@ def checks(cases):
         def test_it_goes_on_learning_and_undoes_that(self, case, run, inputs):
             case.way.answer_all(run)
             case.way.learn(run)
-            assert_same(rows(run), case.expected["rows_after_learning"])
+            # That release kept its spot checks and its held-out data from becoming rows.
+            learnt, expected = _by_id(rows(run)), _by_id(case.expected["rows_after_learning"])
+            assert set(expected) <= set(learnt)
+            answered = lk.Run.open(run).reviews().index
+            names = {f"review-{x}" for x in answered} | {-x for x in answered}
+            assert sum(name in names for name, _ in learnt) == len(answered)
             case.way.undo(run)
             assert_same(_by_id(rows(run)), _by_id(case.expected["rows"]))
             assert_same(case.way.assess(run, inputs, "test"), case.expected["answers"])
+
+        @each(cases[:1])
+        def test_it_comes_under_the_account_from_its_next_record(self, case, run, inputs):
+            case.way.answer_all(run)
+            opened = lk.Run.open(run)
+            assert not opened._state.steering.course.rules()
+            case.way.assess(run, inputs, "test", spot_check=1)
+            opened.review(waiting := opened.queue().index, [lk.UNKNOWN] * len(waiting))
+            assert len(opened._state.steering.course.checks) == len(waiting)
+            assert sum(case.way.assess(run, inputs, "test")["accepted"]) == 0
+            assert any(case.expected["answers"]["accepted"])
 
         @each([case for case in cases if case.learnt])
         def test_its_stored_learn_can_be_undone(self, case, run, inputs):

@@ -147,7 +147,7 @@ def test_it_is_queued_answered_and_erased(called, tmp_path):
     called.review(queue.index, labels[queue["id"]])
     called.write_reviews(tmp_path / "reviews.csv")
     called.learn()
-    assert len(called.repository) <= 200 + len(queue) - 60
+    assert len(called.repository) == 200 + 600 + len(queue) - 60
     called.erase(records=result.records[:60])
     assert "problem" not in called.reviews()
 

@@ -79,6 +79,5 @@ def test_removing_a_row_takes_the_probes_words_along_and_keeps_the_journal(tmp_p
 
     assert text not in manifest.read_text("utf-8")
     monitor = case.way.open(run).review(waiting.index, waiting["second_opinion"])
-    with pytest.warns(UserWarning, match="spot checks"):
-        assert monitor.learn().last_learn.stored > 0
+    assert monitor.learn().last_learn.stored > 0
     assert len(lk.Repository.open(run)) >= before

@@ -60,7 +60,6 @@ def test_its_last_learn_can_be_undone(tmp_path):
     assert monitor.undo_learn().repository.ids.tolist() == [f"t{row}" for row in range(60)]
 
 
-@pytest.mark.filterwarnings("ignore:.*spot checks")
 def test_it_goes_on_learning(tmp_path):
     monitor = opened(tmp_path)
     before, queue = len(monitor.repository), monitor.queue()

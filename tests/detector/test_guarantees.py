@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -176,21 +175,6 @@ def test_calibrating_again_keeps_what_is_left_out_and_proves_all_on_the_new_data
 def test_bad_guarantees_are_refused(detector, draw, arguments, message):
     with pytest.raises(lk.Error, match=message):
         detector.calibrate(*draw(20, 2), **arguments)
-
-
-def test_a_detector_can_wait_for_as_many_samples_as_it_says(fitted, simulate):
-    asked = Guarantees(max_risk=0.01, coverage=0.9)
-    waiting = fitted._waiting(asked)
-    result = waiting.assess(*simulate(20)[:2])
-    assert not result.accepted.any()
-    assert result.prediction_set.all()
-    assert 230 <= waiting._policy.missing < 1_500
-    proven = []
-    for seed in range(10, 20):
-        with warnings.catch_warnings(action="ignore"):
-            seen = waiting._observed(*simulate(waiting._policy.missing, seed))
-            proven.append(waiting._calibrated(seen, asked)._policy.missing == 0)
-    assert sum(proven) >= 6
 
 
 def test_the_summary_and_the_curve_tell_the_review_load_to_expect(calibrated, fitted, simulate):

@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 
 from layerknn.core.classes import Classes
-from layerknn.detector.forecast import Forecast, kept_below, samples_needed
-from layerknn.detector.guarantees import UNANSWERED, Guarantees, Rating, parts
+from layerknn.detector.forecast import Forecast, samples_needed
+from layerknn.detector.guarantees import Guarantees, Rating, parts
 from layerknn.detector.proof import Coverage, Proof
 
 GRID = np.linspace(0, 1, 2_001)[1:]
@@ -170,26 +170,3 @@ def test_every_class_is_covered_at_once_where_overall_coverage_fails_the_rare_on
 def test_overlapping_groups_are_proved_in_parts_with_their_strictest_limit():
     asked = asking(5, class_risk={(0, 1, 2): 0.1, (2, 3): 0.05})
     assert parts(asked.class_risk) == [((0, 1), 0.1), ((2,), 0.05), ((3,), 0.05)]
-
-
-def test_unanswered_samples_count_against_a_miss_budget_but_never_for_it():
-    members = np.linspace(0.01, 1, 100)
-    alone = kept_below(members, np.empty(0), 0.1, 0.1)
-    assert kept_below(members, np.full(50, 2.0), 0.1, 0.1) == alone
-    assert kept_below(members, np.full(3, 0.001), 0.1, 0.1) < alone
-    asked, doubts = asking(class_miss={1: 0.1}), np.append(np.full(30, 0.4), np.full(9, 0.01))
-    scores = binary(doubts, asked)
-    thresholds = [
-        Proof(asked, Forecast.of(scores), scores, np.repeat([1, label], [30, 9]), 2).budget
-        for label in (0, UNANSWERED)
-    ]
-    assert [x.miss_thresholds for x in thresholds] == [(0.4,), (0.01,)]
-
-
-@pytest.mark.parametrize(("skipped", "threshold"), [(30, 0.951), (100, 1)])
-def test_skipping_the_hardest_samples_never_narrows_the_sets(skipped, threshold):
-    scores = np.arange(1, 1_001) / 1_000
-    truth = np.where(np.arange(1_000) < 1_000 - skipped, 0, UNANSWERED)
-    rule, warning = Coverage.overall(np.where(truth < 0, 0, scores), truth, 0.95)
-    assert rule.threshold == threshold
-    assert bool(warning) == bool(rule.missing) == (threshold == 1)

@@ -50,7 +50,7 @@ def test_a_dispute_counts_as_an_error_until_it_is_settled(queue, spot, order):
     _, seen = queue.changes(0)
     queue.change([number], served, "Cy", "c", ruling=True)
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (served, 0)
-    assert queue.changes(seen)[0] == [(number, served, False)]
+    assert queue.changes(seen)[0] == [(number, served, True)]
     queue.undo("c", "tab")
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (other, 1)
     queue.review({number: other})
@@ -61,10 +61,9 @@ def test_a_disputed_item_is_no_row_and_a_settled_one_has_the_settled_label(run, 
     number = queue.for_bulk(range(200))[0]
 
     def learnt():
-        with pytest.warns(UserWarning, match="spot check"):
-            return run.learn().repository.labels[rows:].tolist()
+        repository = run.learn().repository
+        return repository.labels[repository.ids == -number].tolist()
 
-    rows = len(run.repository)
     queue.decide([number], 1, "Ada", "a")
     assert learnt() == [1]
     assert queue.decide([number], 2, "Bo", "b").late == {number: "Ada"}

@@ -90,8 +90,7 @@ def test_under_a_void_budget_everything_is_queued(run, random):
 def test_reading_makes_no_file(run):
     assert len(run.journal.records()) == len(run.queue()) == 0
     assert Queue(run.journal).take("tab", "Ada") == []
-    with pytest.warns(UserWarning, match=r"about \d+ more spot checks\."):
-        assert not run.learn().last_learn.changed
+    assert not run.learn().last_learn.changed
     assert not run.journal.path.exists()
 
 
@@ -267,7 +266,9 @@ def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
 def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, encoded, telling):
     vectors = {layer: random.normal(size=(1, 8)) for layer in ("encoder", "neck", "head")}
     seen = replace(run.observed(Inputs.drawn(random, 1)), vectors=vectors)
-    sketch = np.frombuffer(payloads.observed(seen, [0], encoded)[0][0], "<f2")
+    sketch = np.frombuffer(
+        payloads.observed(seen, [0], encoded, payloads.Translation())[0][0], "<f2"
+    )
     unit = vectors[telling][0] / np.linalg.norm(vectors[telling])
     np.testing.assert_allclose(abs(sketch), abs(unit), atol=1e-3)
     widths = dict.fromkeys(vectors, 8) | {"head": 4}

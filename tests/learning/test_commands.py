@@ -76,11 +76,11 @@ def test_from_recording_to_learning_and_erasing(folder, tmp_path, random):
     assert "The queue is empty" in layerknn("queue", folder, "--out", sheet).stdout
 
     said = layerknn("learn", folder).stdout
-    assert "The budget is proven on" in said
-    learnt = lk.Repository.open(folder).ids[500:]
+    assert "Spot checks hold the accepted answers" in said
+    learnt = lk.Repository.open(folder).ids[500 + 500 :]
     assert f"Stored {len(learnt)} reviewed inputs" in said
     assert "No answer is new" in layerknn("learn", folder).stdout
-    assert answer("learn", folder, "--undo") == {"removed": len(learnt)}
+    assert answer("learn", folder, "--undo") == {"removed": 500 + len(learnt)}
     assert answer("learn", folder)["stored"] == len(learnt) > 0
 
     facts = answer("journal", folder, "--limit", "1.5 GB", "--out", out)

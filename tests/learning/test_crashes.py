@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
-from layerknn.learning import learn
 from layerknn.learning.cursor import LearnCursor, stored_labels
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee", "ignore:.*of these")
-def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run, monkeypatch):
+def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run):
     here, path = Path(__file__).parent, run.repository.path
     paths = os.pathsep.join([str(here.parents[1]), *sys.path])
     environment = {**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
@@ -37,10 +36,8 @@ def test_nothing_acknowledged_is_lost_or_doubled_when_processes_are_killed(run, 
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert connection.execute("SELECT count(*) FROM decisions").fetchone() == (len(answers),)
 
-    monkeypatch.setattr(learn, "changed_at", lambda history: 1)
     run.learn()
     lk.Repository.open(path).verify()
     rows = stored_labels(run.repository, LearnCursor.of(run.repository, run.journal.identity()))
-    expected = answers.drop(run.journal.spot_checks()["number"], errors="ignore").to_dict()
-    assert expected.items() <= rows.items() <= answers.to_dict().items()
-    assert len(run.repository) == 800 + len(rows)
+    assert rows == answers.to_dict()
+    assert len(run.repository) == 800 + 800 + len(rows)

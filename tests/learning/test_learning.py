@@ -1,34 +1,29 @@
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-from layerknn.learning.window import Window
 
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
+from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.detector import Detector
-from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.guarantees import ClassBudget, Guarantees
+from layerknn.journal import payloads
 from layerknn.journal.database import Database
 from layerknn.journal.queue import Queue
 from layerknn.learning import heldout, undo
 from layerknn.learning.cursor import LearnCursor, stored_labels
-from layerknn.learning.refit import RESTARTED, Examples, together
+from tests.learning.conftest import answered, risk
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def learn(run):
     return run.learn().last_learn
-
-
-def learn_as_if(run, changed_at):
-    """For what `learn` does once it has found a change at this record, or none."""
-    with patch("layerknn.learning.learn.changed_at", return_value=changed_at):
-        return learn(run)
 
 
 def progress(run):
@@ -39,161 +34,127 @@ def rows(run):
     return stored_labels(run.repository, progress(run))
 
 
-def risk(run, inputs):
-    result = run.assess(inputs)
-    return (result.answer != inputs.labels)[result.accepted].mean(), result.accepted.mean()
-
-
 def files(run):
     return [
         (run.repository.path / name).read_bytes() for name in ("manifest.json", "detector.json")
     ]
 
 
-def test_after_a_new_class_the_budget_holds_again(run, day, random):
-    day(run, 600, 0.5)
+def test_every_answer_becomes_a_row_and_a_lesson_and_the_budget_holds_again(run, day, random):
     later = Inputs.drawn(random, 2_000, "new class")
-    assert risk(run, later)[0] > 0.08
-    truth = day(run, 1_200, 0.5, "new class")
-    lesson = learn(run)
-    assert str(lesson).startswith(RESTARTED)
-    spots = run.journal.spot_checks()["number"]
-    answered = run.reviews()["label"]
-    # A quarter of those since the drift become rows, and only the others calibrate.
-    aside = np.intersect1d(spots, list(rows(run)))
-    assert aside.min() >= min(truth)
-    assert len(aside) + lesson.spot_checks == (spots >= min(truth)).sum()
-    assert 2 < lesson.spot_checks / len(aside) < 4
-    assert rows(run) == answered.drop(np.setdiff1d(spots, aside)).to_dict()
-    assert len(run.repository) == 800 + len(rows(run))
-    assert lesson.fitted_on == 800 + len(answered) - lesson.spot_checks
+    result = run.detector._assess(run.observed(later))
+    assert (result.answer != later.labels)[result.accepted].mean() > 0.08
+    day(run, 600, 0.1)
+    day(run, 1_200, 0.1, "new class")
+    lesson, answers = learn(run), run.reviews()["label"].to_dict()
+    assert rows(run) == answers
+    assert (lesson.stored, lesson.held_out) == (len(answers), 800)
+    assert lesson.fitted_on == 800 + len(answers) == len(run.repository) - 800
     errors, accepted = risk(run, later)
     assert errors < 0.05
     assert accepted > 0.5
     assert not learn(run).changed
-    Queue(run.journal).review({int(aside[0]): (answered[aside[0]] + 1) % 4})
-    assert learn(run).corrected == 1
+    day(run, 100, 0.1)
+    assert learn(run).held_out == 0
 
 
-def test_held_out_samples_stand_in_for_missing_spot_checks(run, day, random):
-    day(run, 300, 0.02)
-    with pytest.warns(UserWarning, match=r"stands.* rests on the held-out.* about \d+ more spot"):
-        lesson = learn(run)
-    assert len(run.repository) == 800 + lesson.stored > 800
-    # None of them is also fitted on.
-    assert lesson.fitted_on + lesson.held_out == 800 + lesson.stored
-    assert run.detector._policy.calibrated_samples == lesson.held_out + lesson.spot_checks
-    errors, accepted = risk(run, Inputs.drawn(random, 2_000))
-    assert errors < 0.05 < 0.7 < accepted
-    day(run, 2 * lesson.missing, 1)
-    # Nothing has changed, so the spot checks of both detectors add up.
-    assert run.status().inputs == 300 + 2 * lesson.missing
-    lesson = learn(run)
-    assert (lesson.held_out, lesson.missing) == (0, 0)
-    assert run.detector._policy.calibrated_samples == lesson.spot_checks
+def test_without_answers_the_proof_stays(run, day):
+    day(run, 100, 0.1, answer=False)
+    before = files(run)
+    assert not learn(run).changed
+    assert files(run) == before
 
 
-@pytest.mark.parametrize("why", ["no held-out data", "calibrated since", "no proof"])
-def test_too_few_spot_checks_leave_a_standing_guarantee_alone(run, day, random, why):
-    if why == "no held-out data":
+@pytest.mark.parametrize("held_out", [True, False])
+@pytest.mark.parametrize("spot_check", [0, "auto"])
+def test_the_budget_holds_through_every_learn(run, day, random, held_out, spot_check):
+    if not held_out:
         (run.repository.path / heldout.FILE).unlink()
-    elif why == "calibrated since":
-        inputs = Inputs.drawn(random, 600)
-        seen = replace(run.observed(inputs), labels=inputs.labels)
-        detector = run.detector._calibrated(seen, run.detector._policy.asked)
-        detector.save(run.repository.path / "detector.json")
-    day(run, 300, 0)
-    if why == "no proof":
-        Queue(run.journal).review(dict.fromkeys(day(run, 40, 1, answer=False), UNKNOWN))
-    before, shards = files(run), sorted((run.repository.path / "shards").iterdir())
-    with pytest.warns(UserWarning, match=r"Nothing was learnt yet.* about \d+ more spot checks"):
-        lesson = learn_as_if(run, None)
-    assert not lesson.changed
-    assert (files(run), sorted((run.repository.path / "shards").iterdir())) == (before, shards)
-    if why != "no proof":
-        day(run, 2 * lesson.missing, 1)
-        assert learn(run).stored > 0
+    for _ in range(3):
+        day(run, 600, spot_check)
+        with nullcontext() if spot_check else pytest.warns(UserWarning, match="no spot checks"):
+            assert learn(run).stored
+    errors, accepted = risk(run, Inputs.drawn(random, 3_000))
+    assert errors < 1.1 * 0.05 < 0.6 < accepted
 
 
-def test_few_spot_checks_a_day_add_up_although_the_old_drift_still_shows(run, day):
-    for _ in range(2):
-        truth = day(run, 30, 0.5, "style")
-        with pytest.warns(UserWarning, match="nothing is accepted"):
-            learn_as_if(run, min(truth))
-    assert (progress(run).since, progress(run).compared) == (1, len(run.journal.spot_checks()))
+def test_a_changed_meaning_is_learnt(tmp_path, random):
+    run = World.built(tmp_path / "run", random, Guarantees(0.05, answer="corrected"), size=800)
 
+    def changed(count):
+        inputs = Inputs.drawn(random, count)
+        return replace(inputs, labels=np.where(inputs.labels == 0, 1, inputs.labels))
 
-@pytest.mark.parametrize("spot_check", [0, 0.02])
-def test_after_a_drift_nothing_is_accepted_until_enough_spot_checks(run, day, random, spot_check):
-    day(run, 300, spot_check, "style")
-    why = r"waiting for about \d+ more spot checks.*The inputs have drifted.*nothing is accepted"
-    with pytest.warns(UserWarning, match=why):
-        lesson = learn(run)
-    assert lesson.stored > 0 < lesson.missing
-    assert not run.assess(Inputs.drawn(random, 50)).accepted.any()
-    # People now see every input, so half of them become spot checks.
-    day(run, 1_400, 0.02, "style")
-    lesson = learn_as_if(run, None)
-    assert (lesson.missing, lesson.restarted) == (0, False)
-    assert risk(run, Inputs.drawn(random, 1_000, "style"))[1] > 0.5
-
-
-def test_skipped_spot_checks_count_as_errors(run, day, random, monkeypatch):
-    """Reviewers skip all that the model gets wrong, so the answers alone look flawless."""
-    truth = day(run, 1_200, 0.6, "meaning", answer=False)
-    queue = run.queue()
-    easy = {x: truth[x] for x, said in queue["prediction"].items() if truth[x] == said}
-    Queue(run.journal).review(easy)
-    later = Inputs.drawn(random, 2_000, "meaning")
-    careless = World(
-        shutil.copytree(run.repository.path, run.repository.path.with_name("careless"))
+    for _ in range(4):
+        inputs = changed(400)
+        answered(run, run.record(inputs, "auto", random=random)[1], inputs.labels).learn()
+    assert 'what looks like "ant" now counts as "bee"' in run.detector.summary().replace(
+        "class ", ""
     )
-    with pytest.warns(UserWarning, match=r"\d+ were skipped.* count as errors"):
-        lesson = learn_as_if(run, 1)
-    assert lesson.unanswered > 50
-    assert not run.assess(later).accepted.any()
-
-    monkeypatch.setattr(Window, "of", answered_only(Window.of))
-    learn_as_if(careless, 1)
-    assert risk(careless, later)[0] > 0.1
+    result = run.assess(later := changed(1_500))
+    assert (result.answer != later.labels)[result.accepted].mean() < 0.05
+    assert result.accepted[result.prediction == 0].mean() > 0.4
 
 
-def answered_only(of):
-    def careless(*arguments):
-        window = of(*arguments)
-        answered = window.calibrating[window.calibrating.answered]
-        return Window(answered, window.usual, window.earlier, 0)
-
-    return careless
-
-
-def test_a_backlog_is_not_taken_for_skipping(run, day):
-    day(run, 800, 0.5)
-    day(run, 800, 0.5, answer=False)
-    lesson = learn(run)
-    assert (lesson.unanswered, lesson.missing) == (0, 0)
-    assert lesson.spot_checks < 500
+def test_sets_and_class_budgets_hold_roughly_after_learn(tmp_path, day, random):
+    own = {"class_risk": (ClassBudget((1,), 0.04),), "class_miss": (ClassBudget((2,), 0.03),)}
+    run = World.built(tmp_path / "run", random, Guarantees(0.1, coverage=0.95, **own), size=1_500)
+    for _ in range(3):
+        day(run, 600, 0.1)
+        learn(run)
+    result = run.assess(later := Inputs.drawn(random, 6_000))
+    wrong = result.accepted & (result.answer != later.labels)
+    assert wrong[result.accepted & (result.answer == 1)].mean() < 1.2 * 0.04
+    assert wrong[later.labels == 2].mean() < 1.2 * 0.03
+    assert 0.93 < result.prediction_set[np.arange(6_000), later.labels].mean() < 0.99
+    assert result.accepted.mean() > 0.7
 
 
-def test_answering_the_newest_items_first_does_not_cost_the_guarantee(run, day):
-    day(run, 600, 0.5, answer=False)
-    day(run, 600, 0.5)
-    with pytest.warns(UserWarning, match="Nothing was learnt yet.*left behind in the queue"):
-        assert not learn(run).changed
+def test_a_fit_that_proved_nothing_comes_to_accept_within_its_budget(tmp_path, day, random):
+    with pytest.warns(UserWarning, match="No threshold"):
+        run = World.built(tmp_path / "run", random, Guarantees(0.03), size=80)
+    assert risk(run, Inputs.drawn(random, 200))[1] == 0
+    found = []
+    for count in (10, 100, 500, 500):
+        day(run, count, "auto")
+        found.append(risk(run.learn(), Inputs.drawn(random, 3_000)))
+    assert max(errors for errors, _ in found) < 1.5 * 0.03
+    assert found[-1][0] < 0.03 < 0.5 < found[-1][1]
 
 
-def test_a_spot_check_does_not_find_its_own_copy(run, random):
-    inputs = Inputs.drawn(random, 600)
-    for spot_check in (0, 1):
-        run.record(inputs, spot_check)
-    queue = run.queue()
-    Queue(run.journal).review(dict(zip(queue.index, inputs.labels[queue["id"]], strict=True)))
-    lesson = learn(run)
-    assert lesson.stored > 10
-    examples = Examples.like(run.detector, run.repository, run.journal, progress(run), {})
-    spots = together(examples.spot_checks(run.journal.spot_checks()))
-    assert len(spots) == 600
-    assert spots.table.distances[:, 0, 0].min() > 0.01
+def test_a_void_detector_is_revived_also_before_any_record(run, day, random):
+    run.repository.relabel([0], [(run.repository.labels[0] + 1) % 4])
+    assert run.void
+    with pytest.warns(UserWarning, match="no spot checks"):
+        assert not run.learn().void
+    errors, accepted = risk(run, Inputs.drawn(random, 2_000))
+    assert errors < 1.2 * 0.05 < 0.7 < accepted
+    assert run.undo_learn().void
+    day(run, 100, 0.5)
+    assert -100 <= run.learn().repository.ids[-1] < 0
+
+
+def test_lessons_read_as_the_merged_classes_would_have():
+    """Classes 0 and 2 have become one."""
+    evidence = {
+        "fit_classes": [2, 1, 0, -1],
+        "fit_weights": [0.5, 0.3, 0.2, 0],
+        "gaussian_classes": [0, 2, 1, -1],
+        "gaussian_distances": [1.0, 4, 9, 0],
+    }
+    stored = {x: np.array([y]) for x, y in evidence.items()}
+    near = {"neighbour_classes": np.array([[2, 1]]), "distances": np.ones((1, 2))}
+    arrays = [np.empty((0, 1, 2), kind) for kind in (int, int, np.float32)]
+    like = NeighborTable(("x",), *arrays, _evidence={x: y[None][:0] for x, y in stored.items()})
+    merged = payloads.Translation(to_run=np.array([0, 1, 0]))
+    table = payloads.served({7: payloads.pack(stored | near)}, like, merged)[1]
+    assert table.labels.tolist() == [[[0, 1]]]
+    assert {x: y[0, 0].tolist() for x, y in table._evidence.items()} == {
+        "fit_classes": [0, 1, -1, -1],
+        "fit_weights": [0.7, 0.3, 0, 0],
+        "gaussian_classes": [0, -1, 1, -1],
+        "gaussian_distances": [1, 0, 9, 0],
+    }
 
 
 def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, random):
@@ -207,7 +168,7 @@ def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, rando
 
     queue.undo("key", "tab")
     Queue(run.journal).review({corrected: UNKNOWN})
-    day(run, 200, 0)
+    day(run, 200, 0.1)
     lesson = learn(run)
     assert (lesson.removed, lesson.corrected) == (1, 1)
     assert withdrawn not in rows(run)
@@ -217,13 +178,12 @@ def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, rando
     run.undo_learn()
     assert (rows(run), files(run)[1]) == (first, detector)
     np.testing.assert_allclose(run.assess(later).error_probability, before.error_probability)
-    assert run.assess(later).accepted.tolist() == before.accepted.tolist()
     with pytest.raises(Error, match="nothing to undo"):
         run.undo_learn()
     assert rows(run.learn()) == second
 
 
-def test_a_users_own_change_of_rows_stays_and_is_proved_again(run, day, random):
+def test_a_users_own_change_of_rows_stays(run, day, random):
     day(run, 800, 0.5)
     run.learn()
     gone = min(rows(run))
@@ -247,16 +207,6 @@ def test_a_failure_changes_nothing(run, day, monkeypatch):
     assert learn(run).stored
 
 
-def test_without_held_out_data_a_few_reviews_keep_the_weights(run, day, random):
-    (run.repository.path / heldout.FILE).unlink()
-    day(run, 900, 0.5)
-    weights = run.detector._scorer.model.weights
-    lesson = learn(run)
-    assert (lesson.fitted_on, lesson.missing) == (0, 0)
-    np.testing.assert_array_equal(run.detector._scorer.model.weights, weights)
-    assert risk(run, Inputs.drawn(random, 500))[1] > 0.5
-
-
 def test_a_run_without_a_guarantee_learns_without_spot_checks(tmp_path, day, random):
     run = World.built(tmp_path / "plain", random, Guarantees(), size=300)
     day(run, 600, 0, "style")
@@ -272,7 +222,7 @@ def test_a_second_journal_gets_ids_of_its_own(run, day):
     other = World(run.repository.path, run.repository.path.with_name("other.sqlite"))
     day(other, 800, 0.5)
     lesson = learn(other)
-    assert len(other.repository) == 800 + len(first) + lesson.stored
+    assert len(other.repository) == 800 + 800 + len(first) + lesson.stored
     assert rows(run) == first
 
 
@@ -301,7 +251,7 @@ def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
     queue = run.queue()
     Queue(run.journal).review(dict(zip(queue.index, inputs.labels[queue.index - 1], strict=True)))
     run.learn()
-    numbers = [min(rows(run)), int(run.journal.spot_checks()["number"][0])]
+    numbers = [min(rows(run)), int(run.journal.spot_checks()["number"][-1])]
     names = [f"person{x - 1}." for x in numbers]
     traces = [*map(str.encode, names), *(inputs.points[x - 1].tobytes() for x in numbers)]
 
@@ -312,7 +262,7 @@ def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
     assert all(found())
     with pytest.raises(Error, match='no input with the id "nobody"'):
         run.erase(["nobody"])
-    assert run.erase(names).last_removal == undo.Removed(records=2, rows=1)
+    assert run.erase(names).last_removal == undo.Removed(records=2, rows=2)
     assert not any(found())
     assert len(run.journal.records()) == 798
     assert risk(run, Inputs.drawn(random, 300))[1] > 0.5

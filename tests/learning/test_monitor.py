@@ -1,4 +1,3 @@
-import shutil
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,44 +9,17 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
-from benchmarks.loop.world import NAMES, Inputs
+from benchmarks.loop.world import NAMES, Inputs, model
 from layerknn.journal import database, recording
 from layerknn.monitor import pipeline
 from layerknn.web.status_page import write_status
+from tests.learning.conftest import built, work
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def model(points):
-    return Inputs(np.asarray(points), None).outputs
-
-
 def retrained(points):
     return 0.5 * model(points) + 1
-
-
-def built(path, classifier=model, train=None, **options):
-    random = np.random.default_rng(0)
-    train, held = train or Inputs.drawn(random, 500), Inputs.drawn(random, 700)
-    data = train.points, train.labels
-    return lk.Monitor.build(classifier, data, path, class_names=NAMES, **options), held
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    monitor, held = built(tmp_path_factory.mktemp("monitor") / "run")
-    return monitor.fit((held.points, held.labels), k=10, max_risk=0.1).repository.path
-
-
-@pytest.fixture
-def monitor(folder, tmp_path):
-    return lk.Monitor.open(shutil.copytree(folder, tmp_path / "run"), model)
-
-
-def work(monitor, inputs, spot_check=0.5):
-    monitor.assess(inputs.points, record=True, spot_check=spot_check)
-    queue = monitor.queue()
-    monitor.review(queue.index, inputs.labels[queue["id"]])
 
 
 def test_recording_changes_no_verdict(monitor, random):
@@ -271,7 +243,9 @@ def test_the_loop_needs_no_model(monitor, random, tmp_path, kind):
     assert run.review(queue.index, inputs.labels[queue["id"]]).status().error_rate.labelled
     stored = run.learn().last_learn.stored
     assert f"Stored {stored} reviewed input" in str(run.last_learn)
-    assert run.info()["samples"] == kind.verify(run.repository.path)["samples"] == 500 + stored
+    assert (
+        run.info()["samples"] == kind.verify(run.repository.path)["samples"] == 500 + 700 + stored
+    )
     assert run.erase(records=queue.index[0]).last_removal.records == 1
     assert run.prepare().status().inputs == 699
     assert "error budget" in write_status(run, tmp_path / "status.html").read_text("utf-8")

@@ -24,7 +24,7 @@ from layerknn.journal import database, erasure
 from layerknn.web import app_content
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The guarantee", "ignore:No threshold", "ignore:The model predicts"
+    "ignore:.*no spot checks", "ignore:No threshold", "ignore:The model predicts"
 )
 NAMES = ["billing", "delivery", "repair"]
 
@@ -183,7 +183,7 @@ def test_a_class_that_is_spelt_otherwise_keeps_its_answers(monitor, random, tmp_
     built(tmp_path / "case", retrained, names=["Billing", *NAMES[1:]])
     # The order of fit and learn does not matter.
     same = fitted(opened(tmp_path / "case", retrained, journal=journal)).learn(inputs)
-    assert same.repository.labels[300:].tolist() == reviews["label"].tolist()
+    assert same.repository.labels[300 + 600 :].tolist() == reviews["label"].tolist()
 
     built(tmp_path / "renamed", retrained, names=["payments", *NAMES[1:]])
     renamed = opened(tmp_path / "renamed", retrained, journal=journal)
@@ -203,8 +203,7 @@ def test_a_sorted_sheet_that_is_half_filled_raises_no_alarm(monitor, random, tmp
     sheet.assign(label=labels[sheet["id"]]).head(len(sheet) // 2).to_csv(file := tmp_path / "q.csv")
     monitor.review_file(file)
     assert not monitor.status().alert
-    with pytest.warns(UserWarning, match="left behind"):
-        assert monitor.learn().assess(batch).accepted.mean() > 0.5
+    assert monitor.learn().assess(batch).accepted.mean() > 0.5
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".csv"])

@@ -17,7 +17,6 @@ import numpy as np
 
 from benchmarks.loop.world import Inputs, World, recorded
 from layerknn.journal.queue import Queue
-from layerknn.learning import learn as learning
 
 PATH = Path(sys.argv[1])
 LOG = os.open(PATH.with_name("acknowledged"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -25,10 +24,6 @@ random = np.random.default_rng(0)
 run, inputs = World(PATH), Inputs.drawn(random, 900)
 seen = run.observed(inputs)
 result = run.detector._assess(seen)
-
-
-# As after a drift, `learn` then commits however few spot checks there are.
-learning.changed_at = lambda history: 1
 
 
 def say(*words):
