@@ -130,7 +130,8 @@ def test_a_void_detector_is_revived_also_before_any_record(run, day, random):
     errors, accepted = risk(run, Inputs.drawn(random, 2_000))
     assert errors < 1.2 * 0.05 < 0.7 < accepted
     assert run.undo_learn().void
-    day(run, 100, 0.5)
+    with pytest.warns(UserWarning, match="void"):
+        day(run, 100, 0.5)
     assert -100 <= run.learn().repository.ids[-1] < 0
 
 

@@ -15,6 +15,8 @@ from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store import attachments
 
+_RECENT = 1_000
+
 
 @dataclass(frozen=True)
 class LearnResult:
@@ -100,7 +102,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
 
 
 def _warn_of_no_checks(journal: Journal) -> None:
-    if not latest.verdicts(journal, latest.position(journal)[1], 1)["spot_rate"].any():
+    recent = latest.verdicts(journal, latest.position(journal)[1], _RECENT)
+    if not recent["spot_rate"].any():
         warn(
             "The new thresholds are estimates, and no spot checks are being drawn to hold them to "
             "the budget. Record inputs with ",
