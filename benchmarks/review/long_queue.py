@@ -2,8 +2,9 @@
 
 python -m benchmarks.review.long_queue --out DIR [--items 1000 100000]
 
-A longer queue repeats the same made-up inputs. The run and the journals stay in DIR, so a second
-call only measures.
+Each journal has that many open items, and as many answers of three reviewers, each about a made-up
+text of 30 words. A longer queue repeats the same made-up images. The run and the journals stay in
+DIR, so a second call only measures.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +21,38 @@ import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
 import layerknn as lk
-from benchmarks.review.made_up import fitted, images
+from benchmarks.review.made_up import CLASSES, fitted, images
 from benchmarks.shared import markdown
-from layerknn.journal import recording
+from layerknn.journal import actions, leases, recording
 from layerknn.journal.journal import Journal
+from layerknn.web.serving import SECOND_ANSWERS
 
 DISTINCT = 1_000
 OPENINGS, ANSWERS = 10, 100
+WORDS, VOCABULARY = 30, 5_000
+REVIEWERS = ("Test", "Ada", "Bo")
+# A word that no answer has makes the search read them all.
+SEARCHES = ("nowhere", "w17", "w17 w4000", "#999", "nothing at all")
+# The page takes no key for a moment after it has shown an item.
+READY = """async () => {
+  while (document.body.dataset.keys !== "ready") await new Promise((done) => setTimeout(done, 20));
+}"""
+# Types into the history's search. Gives the milliseconds until the result is drawn.
+SEARCH = """async (text) => {
+  const arrived = new Promise((done) => {
+    const watch = new PerformanceObserver((list) => list.getEntries().forEach((request) => {
+      if (request.name.endsWith("/history")) done(), watch.disconnect();
+    }));
+    watch.observe({type: "resource"});
+  });
+  const [start, search] = [performance.now(), document.getElementById("history-search")];
+  search.value = text;
+  search.dispatchEvent(new Event("input", {bubbles: true}));
+  await arrived;
+  for (const _ of [1, 2])
+    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  return performance.now() - start;
+}"""
 # Resolves with the milliseconds since the page was asked for, once an item is on the screen.
 FIRST_ITEM = """window.firstItem = new Promise((done) => new MutationObserver(() =>
   document.querySelector(".choose") &&
@@ -51,21 +78,42 @@ ANSWER = """async () => {
 
 
 def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
-    """Records only doubtful inputs, so that each becomes an item."""
+    """Records only doubtful inputs, so that each becomes an item, and answers the first half."""
     pipeline, detector = monitor._pipeline(monitor._state), monitor.detector
     wanted = pipeline.options_for({}, layers=monitor.repository.layers, inputs=True)
     block = next(pipeline.observe(images(DISTINCT, 3)[0], wanted))
-    result, journal = detector._assess(block.seen), Journal.of(monitor.repository, path)
+    result, journal = detector._assess(block.observation), Journal.of(monitor.repository, path)
+    journal.set_limit(10**10)
     doubtful = np.flatnonzero(result.error_probability > 0.5)
-    originals = block.originals(pipeline.previewer, doubtful.tolist())
-    for start in range(0, items, len(doubtful)):
-        rows = doubtful[: items - start]
+    originals = block.originals(pipeline.previewer, doubtful.tolist(), ())
+    random = np.random.default_rng(0)
+    for start in range(0, 2 * items, len(doubtful)):
+        rows = doubtful[: 2 * items - start]
         verdicts = recording.draw(detector, result[rows])
-        recording.record(journal, detector, block.seen[rows], result[rows], verdicts, originals)
+        texts = random.integers(VOCABULARY, size=(len(rows), WORDS)).tolist()
+        samples = [
+            replace(x, source=" ".join(f"w{word}" for word in text))
+            for x, text in zip(originals, texts, strict=False)
+        ]
+        recording.record(
+            journal, detector, block.observation[rows], result[rows], verdicts, samples
+        )
+    with journal.database.writing() as connection:
+        translation = journal.translation(connection, writing=True)
+        for number in range(1, items + 1):
+            name, labels = REVIEWERS[number % len(REVIEWERS)], {number: number % CLASSES}
+            actions.store(connection, translation, str(number), name, actions.BLIND, labels)
+        leases.draw_seconds(connection, range(1, items + 1), SECOND_ANSWERS)
+
+
+def answered(page: Page) -> list[float]:
+    page.evaluate(READY)
+    return page.evaluate(ANSWER)
 
 
 def waited(page: Page, key: str, selector: str) -> float:
     """The milliseconds from a key to the dialog that it opens."""
+    page.evaluate(READY)
     start = time.perf_counter()
     page.keyboard.press(key)
     page.wait_for_function("(x) => document.querySelector(x)", arg=selector)
@@ -93,13 +141,19 @@ def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
                 page.goto(address)
                 openings.append(page.evaluate("firstItem"))
                 fetched.append(page.evaluate(FIRST_ARRIVED))
-            shown, arrived = zip(*(page.evaluate(ANSWER) for _ in range(ANSWERS)), strict=True)
+            shown, arrived = zip(*(answered(page) for _ in range(ANSWERS)), strict=True)
             process = psutil.Process(server.pid)
             memory = process.memory_info().rss
             similar = [waited(page, "g", ".member") for _ in range(OPENINGS)]
+            page.evaluate("location.hash = 'history'")
+            page.wait_for_selector(".case")
+            with page.expect_response("**/api/history") as everybody:
+                page.select_option("#history-by", label="Anybody")
+            everybody.value.finished()
+            searched = [page.evaluate(SEARCH, text) for text in SEARCHES * 4]
             start = time.perf_counter()
             page.evaluate("location.hash = 'status'")
-            page.wait_for_selector("#load")
+            page.wait_for_selector("#status-view section")
             status = (
                 f"{time.perf_counter() - start:.1f} s, {process.memory_info().rss / 1e6:.0f} MB"
             )
@@ -108,7 +162,7 @@ def measure(browser: Browser, run: Path, journal: Path) -> list[str]:
             server.terminate()
     times = [
         f"{statistics.median(x):.0f} ({max(x):.0f})"
-        for x in (fetched, openings, shown, arrived, similar)
+        for x in (fetched, openings, shown, arrived, similar, searched)
     ]
     return [*times, f"{memory / 1e6:.0f}", status]
 
@@ -119,7 +173,7 @@ def main() -> None:
     parser.add_argument("--items", type=int, nargs="+", default=[1_000, 100_000])
     arguments = parser.parse_args()
     run, rows = arguments.out / "run", []
-    journals = {items: arguments.out / f"{items}.sqlite" for items in arguments.items}
+    journals = {items: arguments.out / f"{items}-of-each.sqlite" for items in arguments.items}
     for items, path in journals.items():
         if not path.exists():
             fill(fitted(run), path, items)
@@ -132,10 +186,11 @@ def main() -> None:
     columns += [
         "Saved, and a new item fetched",
         "Similar items shown",
+        "History searched",
         "Server's memory, MB",
         "Status page",
     ]
-    print(markdown.table(["Open items", *columns], rows))
+    print(markdown.table(["Open items, and answers", *columns], rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Second answers, disputes, and the search of past answers."""
 
+import json
 import shutil
 import time
 from pathlib import Path
@@ -55,6 +56,34 @@ def test_a_dispute_counts_as_an_error_until_it_is_settled(queue, spot, order):
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (other, 1)
     queue.review({number: other})
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (other, 0)
+
+
+@pytest.mark.parametrize("accepted", [True, False])
+def test_a_dispute_never_helps_the_budget_for_a_classs_misses(run, day, accepted):
+    day(run, 200, 1, answer=False)
+    queue = Queue(run.journal)
+    spots = queue.journal.spot_checks()
+    for order, verdict in zip((1, -1), spots.verdicts[spots["accepted"] == accepted], strict=False):
+        number, (watched, other) = int(verdict["number"]), (verdict["answer"] + [1, 2]) % 4
+        with queue.journal.database.writing() as connection:
+            arguments = json.dumps({"class_miss": [[[int(watched)], 0.1]]})
+            connection.execute("UPDATE guarantees SET arguments = ?", [arguments])
+        for name, label in (("Ada", watched), ("Bo", other))[::order]:
+            queue.decide([number], label, name, f"{name} {number}")
+        assert label_of(queue, number) == (watched if accepted else other)
+    assert answers.disputed(queue.journal) == 2
+
+
+def test_a_merge_of_its_classes_ends_a_dispute(run, queue, spot):
+    number, served, other = spot
+    queue.decide([number], served, "Ada", "a")
+    queue.decide([number], other, "Bo", "b")
+    names = [str(run._state.classes.name(x)) for x in (served, other)]
+    merged = Queue(run.rename_classes({names[0]: names[1]})._state.journal)
+    answers.reconsider(merged.journal)
+    label = run._state.classes.index(names[1])
+    assert (label_of(merged, number), answers.disputed(merged.journal)) == (label, 0)
+    assert len(found(merged, label=label)) == 2
 
 
 def test_a_disputed_item_is_no_row_and_a_settled_one_has_the_settled_label(run, queue):

@@ -1,4 +1,4 @@
-"""`queue`, `review`, `learn`, `journal` and `erase`: the commands that work on the journal."""
+"""`queue`, `review`, `link`, `learn`, `journal` and `erase`: the commands on the journal."""
 
 import re
 from dataclasses import asdict
@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from layerknn.cli import options, output
-from layerknn.core.errors import Error
+from layerknn.core.errors import Error, require
 from layerknn.core.wording import command, counted, in_bytes
 from layerknn.data.tables import writing
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SHOWN = 10
 _INPUT_COLUMNS = 4
-_OF_APP = ("port", "host", "allow_host", "no_browser")
+_OF_APP = ("port", "host", "allow_host", "no_browser", "second_answers", "name_header", "lead")
 _OF_FILE = ("reviewer", "encoding", "sheet", "as_json")
 _WITHOUT_DATA = ("folder", "journal", "as_json", "undo", "approximate", "threads", "search_device")
 
@@ -83,6 +83,14 @@ def queue(
 @click.option(
     "--allow-host", multiple=True, metavar="NAME", help="The app's public name behind a proxy."
 )
+@click.option(
+    "--second-answers", type=click.FloatRange(0, 1), default=0.05, metavar="SHARE",
+    show_default=True, help="The share of items that a second reviewer answers too, blind.",
+)  # fmt: skip
+@click.option(
+    "--name-header", metavar="HEADER", help="Where a single-sign-on proxy names each person."
+)
+@click.option("--lead", multiple=True, metavar="NAME", help="A lead among the proxy's names.")
 @click.option("--no-browser", is_flag=True, help="Only print the app's address.")
 @options.journal
 @options.as_json
@@ -90,7 +98,7 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
     """Answer the queue in a web app, or apply the answers in FILE.
 
     FILE is a filled-in sheet from layerknn queue, or the decisions that a report exported. Either
-    all of its answers are stored or none.
+    all of its answers are stored or none. It may also hold the steps that the app could not send.
     """
     run = opened(folder, journal, needed=False)
     if file is None:
@@ -99,10 +107,19 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
 
         say = partial(output.show, None, False)
         place = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
-        serve_review(run, browser=not given["no_browser"], announce=say, **place)
+        team = {x: given[x] for x in ("second_answers", "name_header")} | {"leads": given["lead"]}
+        serve_review(run, browser=not given["no_browser"], announce=say, **place, **team)
         return
     _refuse(_OF_APP, "is for the app, which starts without FILE")
-    applied = run.review_file(file, **{x: given[x] for x in ("reviewer", "encoding", "sheet")})
+    applied: Any
+    if _has_steps(file):
+        _refuse(_OF_FILE[:-1], "does not go with a file from the app, which names its reviewers")
+        require("pydantic", "app")
+        from layerknn.web import steps
+
+        applied = steps.replay(run, file)
+    else:
+        applied = run.review_file(file, **{x: given[x] for x in _OF_FILE[:-1]})
     left = run.journal_info()["open"]
     output.show(
         {**asdict(applied), "open": left},
@@ -111,6 +128,57 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
         f"The queue still has {counted(left, 'open item')}." if left else "The queue is empty.",
         f"To learn from the answers, run: {command('learn', folder, journal=journal)}",
     )
+
+
+def _has_steps(file: Path) -> bool:
+    """Whether it is what the app saves when it cannot reach its server."""
+    with file.open("rb") as stream:
+        return file.suffix.lower() == ".json" and b'"layerknn_steps"' in stream.read(200)
+
+
+@options.command(
+    "link runs/bert Ada --address https://review.example.com",
+    "link runs/bert",
+    "link runs/bert Ada --revoke",
+)
+@options.folder
+@click.argument("name", required=False)
+@click.option("--lead", is_flag=True, help="Also lets them settle, change classes and learn.")
+@click.option(
+    "--address", default="http://127.0.0.1:8077", metavar="URL", show_default=True,
+    help="Where their browser reaches the app.",
+)  # fmt: skip
+@click.option("--revoke", is_flag=True, help="Lock NAME out. Their answers stay.")
+@options.journal
+@options.as_json
+def link(folder: Path, name: str | None, journal: Path | None, as_json: bool, **given: Any) -> None:
+    """Make or revoke a reviewer's personal link to the app, or list them.
+
+    A link is shown only once. A new one for the same NAME ends the old one.
+    """
+    from layerknn.web import links
+
+    run = opened(folder, journal)
+    if name is None:
+        _refuse(given, "needs NAME")
+        rows = [
+            asdict(x)
+            | {
+                "made": x.made.isoformat(timespec="seconds"),
+                "revoked": x.revoked and x.revoked.isoformat(timespec="seconds"),
+            }
+            for x in links.list_links(run)
+        ]
+        none = f"Nobody has a link yet. Run: {command('link', folder, 'NAME', journal=journal)}"
+        output.show(rows, as_json, output.table(rows) if rows else none)
+    elif given["revoke"]:
+        _refuse(("lead", "address"), "does not go with --revoke")
+        links.revoke_link(run, name)
+        output.show({"revoked": name}, as_json, f"Revoked the link of {name}.")
+    else:
+        made = links.make_link(run, name, lead=given["lead"], address=given["address"])
+        said = f"Give this link to {name} alone. It is not stored, so it cannot be shown again."
+        output.show({"link": made}, as_json, said, made)
 
 
 @options.command(

@@ -2,12 +2,13 @@
 
 Each action has a key, so that sending it twice does no harm, and none is ever overwritten. An item
 has one standing answer for each person, and a ruling takes the place of all before it. If those
-answers differ, the item is disputed. Its label is then one that differs from the served answer, so
-that a dispute never counts in favour of the budget.
+answers differ, the item is disputed. Its label is then the one of them that is worst for the
+budgets, which for an accepted input is always one that differs from the served answer.
 
 `recount` alone writes what follows from the log. Labels are in the journal's classes here.
 """
 
+import json
 import sqlite3
 import time
 from collections import defaultdict
@@ -122,7 +123,7 @@ def recount(
     items, answers, seconds = [], [], []
     for number, verdict, was, was_disputed, changed, *texts in rows:
         log, words = logs[number], schema.searchable(*texts)
-        label, disputed = _outcome(standing(log), verdict, translation)
+        label, disputed = _outcome(connection, standing(log), verdict, translation)
         skips = sum(x.label is None and x.kind != PASS for x in log)
         changed = changed if (label, disputed) == (was, was_disputed) else change
         items.append((label, int(disputed), changed, skips, number))
@@ -141,12 +142,20 @@ def recount(
 
 
 def _outcome(
-    answers: Sequence[Entry], verdict: bytes, translation: Translation
+    connection: sqlite3.Connection,
+    answers: Sequence[Entry],
+    packed: bytes,
+    translation: Translation,
 ) -> tuple[int | None, bool]:
     """The label that counts, and whether it is disputed."""
     labels = [x.label for x in answers]
     if len(set(labels)) < 2:
         return (labels[0] if labels else None), False
-    served = translation.outward(np.frombuffer(verdict, schema.VERDICT)["answer"][0])
-    classes = translation.outward(labels)
-    return labels[int(np.argmax(classes != served))], len(set(classes.tolist())) > 1
+    verdict, classes = translation.verdicts([packed])[0], translation.outward(labels)
+    query = "SELECT arguments FROM guarantees WHERE detector = ?"
+    (arguments,) = connection.execute(query, [int(verdict["detector"])]).fetchone() or ["{}"]
+    watched = [x for budget, _ in json.loads(arguments).get("class_miss", ()) for x in budget]
+    wrong, missed = classes != verdict["answer"], np.isin(classes, translation.outward(watched))
+    # A budget for a class's misses is helped by each of its inputs that went to a person.
+    harm = 2 * wrong + missed if verdict["accepted"] else 2 * ~missed + wrong
+    return labels[int(harm.argmax())], len(set(classes.tolist())) > 1

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN
 from layerknn.journal import actions, schema
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
@@ -16,7 +15,7 @@ from layerknn.journal.payloads import Translation
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenAnswer:
     """One person's newest answer to an item. It `stands` unless a later ruling replaced it."""
 
     reviewer: str
@@ -32,7 +31,7 @@ class Case:
     number: int
     label: int
     disputed: bool
-    answers: tuple[Given, ...]
+    answers: tuple[GivenAnswer, ...]
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class Search:
         text: Words that the input's id, text, path or cells all hold, whatever the case or accents.
         since, until: In seconds since 1970.
         after: The `place` of the last answer on the page before.
+        numbers: The only items to look at.
     """
 
     text: str = ""
@@ -51,6 +51,7 @@ class Search:
     since: float | None = None
     until: float | None = None
     after: tuple[int, int] | None = None
+    numbers: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -126,11 +127,12 @@ def disputed(journal: Journal) -> int:
         return connection.execute("SELECT count(*) FROM items WHERE disputed = 1").fetchone()[0]
 
 
-def without_class(journal: Journal, numbers: Iterable[int]) -> list[int]:
-    """Those of `numbers` whose answer is "none of these", beyond dispute."""
-    with journal.database.reading() as connection:
-        query = f"SELECT number FROM items WHERE number IN {LISTED} AND label = ? AND disputed = 0"
-        return [row[0] for row in connection.execute(query, (listed(numbers), UNKNOWN))]
+def reconsider(journal: Journal) -> None:
+    """Ends the disputes between classes that have been merged."""
+    if disputed(journal):
+        with journal.database.writing() as connection:
+            rows = connection.execute("SELECT number FROM items WHERE disputed = 1").fetchall()
+            actions.recount(connection, journal.translation(connection), (x for (x,) in rows))
 
 
 def pairs(journal: Journal, most: int) -> list[Pair]:
@@ -168,12 +170,15 @@ def _terms(wanted: Search, translation: Translation) -> list[tuple[str, Sequence
     terms: list[tuple[str, Sequence[Any]]] = [
         (term, [value])
         for term, value in [
-            ("reviewer = ?", wanted.reviewer),
+            # Through its index, a rare word of a busy reviewer takes longer than reading all.
+            ("reviewer || '' = ?", wanted.reviewer),
             ("time >= ?", wanted.since),
             ("time < ?", wanted.until),
         ]
         if value is not None
     ]
+    if wanted.numbers is not None:
+        terms.append((f"number IN {LISTED}", [listed(wanted.numbers)]))
     if wanted.after:
         terms.append(("(action, number) < (?, ?)", wanted.after))
     if (label := wanted.label) is not None:
@@ -195,7 +200,7 @@ def _cases(
     for number, label, in_dispute in connection.execute(query, [listed(logs)]):
         standing = actions.standing(logs[number])
         given = tuple(
-            Given(x.reviewer, int(translation.outward(x.label)), x.time, x in standing)
+            GivenAnswer(x.reviewer, int(translation.outward(x.label)), x.time, x in standing)
             for x in actions.latest(logs[number])
         )
         cases[number] = Case(number, int(translation.outward(label)), bool(in_dispute), given)

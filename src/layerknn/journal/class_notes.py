@@ -18,8 +18,19 @@ class Proposal:
     reviewers: list[str]
 
 
+def numbers(journal: Journal, count: int) -> tuple[list[int], list[int]]:
+    """The journal's number for each of the run's classes, and the class of each of its numbers.
+
+    Unlike an index, a number keeps its meaning through renames and merges.
+    """
+    with journal.database.writing(durable=False) as connection:
+        translation = journal.translation(connection, writing=True)
+    indices = range(count) if translation.to_run is None else translation.to_run.tolist()
+    return translation.inward(range(count)).tolist(), list(indices)
+
+
 def guidance(journal: Journal) -> dict[int, str]:
-    """The line of each class that has one. Of classes that were merged, the target's wins."""
+    """The line of each class that has one. A merged one has that of its first part."""
     with journal.database.reading() as connection:
         translation = journal.translation(connection)
         rows = connection.execute("SELECT class, line FROM guidance").fetchall()

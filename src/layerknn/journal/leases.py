@@ -40,7 +40,7 @@ def hand(
     own = _numbers(
         connection,
         "SELECT number FROM leases CROSS JOIN items USING (number) "
-        "WHERE holder = :holder AND label IS NULL ORDER BY skips, turn LIMIT :count",
+        "WHERE holder = :holder AND label IS NULL ORDER BY skips, turn",
         given,
     )
     new = _numbers(
@@ -55,7 +55,8 @@ def hand(
     kept = _numbers(connection, query.format("holder = :holder"), given)
     drawn = _numbers(connection, query.format("holder != :holder AND held <= :now"), given)
     early = 0 if kept else 1
-    numbers = [*own, *kept, *drawn[:early], *new, *drawn[early:]][:count]
+    numbers = [*own, *kept, *drawn[:early], *new, *drawn[early:]]
+    numbers = sorted(numbers, key=lambda number: number not in having)[:count]
     release(connection, holder)
     lease(connection, [x for x in (*own, *new) if x in numbers], holder, seconds)
     connection.executemany(

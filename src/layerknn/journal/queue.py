@@ -323,8 +323,7 @@ class Queue:
         """The items whose answer has changed after the change `since`, and the last change.
 
         Each has its number, its label or `NO_LABEL`, and whether it may become a row: it has this
-        model's vectors. A disputed item has no label here, so that nothing
-        is learnt from it.
+        model's vectors. A disputed item has no label here, so that nothing is learnt from it.
         """
         with self._database.reading() as connection:
             rows = connection.execute(

@@ -7,16 +7,16 @@ The path of an input's file comes from the journal, never from a request. The fi
 encoded anew, so only a picture or a sound can leave the machine this way.
 """
 
-import hashlib
 import io
-import json
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 from PIL import Image
@@ -24,7 +24,8 @@ from PIL import Image
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error, require, some
 from layerknn.data import media
-from layerknn.journal import sheets
+from layerknn.journal import class_notes
+from layerknn.journal.answers import Case
 from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
@@ -33,20 +34,32 @@ from layerknn.web import cards, content
 from layerknn.web.cards import PageAudit
 from layerknn.web.gallery import TINY_SIDE, Gallery, address
 
+Result = TypeVar("Result")
+
 
 class AppState:
     """One state of a run, with its queue and the samples that the app shows."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, second_share: float = 0.0) -> None:
         self.state, self.repository, self.classes = state, state.repository, state.classes
-        self.queue = Queue(state.journal)
+        self.queue = Queue(state.journal, second_share)
         self.gallery = Gallery(self.repository, (), self.repository._feature_names)
+        self.titles = list(map(self.classes.title, range(self.classes.count)))
+        # The journal's number for each class, and the class of each of its numbers.
+        self.numbers, self.indices = class_notes.numbers(state.journal, self.classes.count)
 
+    @property
     def identity(self) -> str:
-        """Differs where a record number or a class index would mean something else."""
-        titles = list(map(self.classes.title, range(self.classes.count)))
-        both = json.dumps([self.state.journal.identity(), titles])
-        return hashlib.sha256(both.encode()).hexdigest()[:20]
+        """Differs where a record number would mean another input."""
+        return self.state.journal.identity()
+
+    def label_of(self, number: int) -> int:
+        """The class that the journal has under this number, or `UNKNOWN` for that."""
+        if number == UNKNOWN:
+            return number
+        if not 0 <= number < len(self.indices) or self.indices[number] == UNKNOWN:
+            raise ArgumentError("The run does not have the class of this answer.")
+        return self.indices[number]
 
     def checked_label(self, label: int) -> int:
         if label != UNKNOWN and not 0 <= label < self.classes.count:
@@ -58,7 +71,6 @@ def plain(app: AppState, item: Item) -> dict[str, Any]:
     """The input and the answers, as a group lists them."""
     return {
         "record": item.number,
-        "check": sheets.check_code(app.queue.journal.identity(), item.number),
         "id": str(item.id),
         "class": item.prediction,
         "second": item.second_opinion,
@@ -67,10 +79,18 @@ def plain(app: AppState, item: Item) -> dict[str, Any]:
     }
 
 
-def card(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
-    """Also the classes to choose from, with their most telling training rows."""
+def cases(app: AppState, found: Sequence[Case]) -> list[dict[str, Any]]:
+    """Answered inputs, each once, with what each person answered."""
+    by_number = {case.number: asdict(case) for case in found}
+    return [plain(app, x) | by_number[x.number] for x in app.queue.items(by_number, evidence=False)]
+
+
+def card(
+    app: AppState, item: Item, audit: pd.DataFrame | None, given: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Also the classes to choose from, with their most telling training rows. `given` lead."""
     answers = [] if item.problem else [item.prediction, item.second_opinion]
-    offered = cards.short_list(answers, item.suggestions)
+    offered = cards.short_list([*given, *answers], item.suggestions)
     pool = cards.Pool(audit)
     choices = [{"class": label} for label in offered]
     if item.table is not None:
@@ -177,8 +197,8 @@ class Auditor:
             return {"audit": None, "suspects": [], "rows": [], "layers": layers}
         with self._lock:
             if self._job is None or (self._job[0] is not repository and self._job[1].done()):
-                self._job = repository, Future()
-                threading.Thread(target=_audit, args=self._job, daemon=True).start()
+                work = partial(PageAudit, repository, repository.ids[:0], {})
+                self._job = repository, in_background(work)
             audited, future = self._job
             if audited is not repository or not future.done():
                 return None
@@ -198,11 +218,18 @@ class Auditor:
         return None if job[1].exception() else job[1].result().verdicts
 
 
-def _audit(repository: Repository, future: Future[PageAudit]) -> None:
-    try:
-        future.set_result(PageAudit(repository, repository.ids[:0], {}))
-    except Exception as error:  # The request that asks for the result reports it.
-        future.set_exception(error)
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Starts `work` in a thread that, unlike an executor's, lets the server end."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # The request that asks for the result reports it.
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def guarantees(app: AppState) -> list[str]:
@@ -220,7 +247,7 @@ def guarantees(app: AppState) -> list[str]:
 def relabel(app: AppState, changes: Sequence[tuple[str, int, int]]) -> int:
     """Applies (id, old label, new label) to the repository, all or none. Returns how many changed.
 
-    One that has been applied already is passed over, so the request can be sent again.
+    One that has been applied already counts too, so the request can be sent again.
     """
     # A repository of its own, since other threads are reading the app's.
     repository = Repository.open(app.repository.path)
@@ -242,4 +269,4 @@ def relabel(app: AppState, changes: Sequence[tuple[str, int, int]]) -> int:
         )
     if wanted:
         repository.relabel(list(wanted), list(wanted.values()))
-    return len(wanted)
+    return sum(was != label for _, was, label in changes)

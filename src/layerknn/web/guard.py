@@ -1,24 +1,28 @@
 """Keeps private data private: no request reaches the app before it has passed here.
 
-A browser trades the token in the printed address for two secrets, and needs both to get any data.
-One is a cookie, which no script can read, but which the browser also shows to servers on this
-host's other ports. The other is the page's key, which the browser stores for this origin alone, and
-which no other site can put into a request. The key is handed over for a ticket that works once, so
-that no address but the printed one is worth recording.
+A token is the app's own, which makes its holder a lead, or that of a personal link. A browser
+trades it for two secrets, and needs both to get any data. One is a cookie, which no script can
+read, but which the browser also shows to servers on this host's other ports. The other is the
+page's key, which the browser stores for this origin alone, and which no other site can put into a
+request. The key is handed over for a ticket that works once, so that no address but the link is
+worth recording.
 """
 
-import hmac
 import ipaddress
 import re
 import secrets
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers, MutableHeaders, QueryParams
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.errors import ArgumentError, Error, Option
+from layerknn.journal.journal import Journal
+from layerknn.journal.links import LEAD
+from layerknn.web.links import LONGEST_NAME, Credentials
 
 TOKEN_HEADER = "x-layerknn-token"
 MOST_BYTES = 2**20
@@ -32,37 +36,59 @@ HEADERS = {
     "x-frame-options": "DENY",
 }
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
+Refusal = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """Who sends a request. Without a `name`, they say themselves who they are."""
+
+    name: str | None
+    lead: bool
 
 
 @dataclass(frozen=True)
 class Rules:
-    """`names` are the hosts that a request may name besides this machine's loopback.
+    """Who may reach the app, and under which host names.
 
-    A server that is `exposed` also answers to any IP address. Only a name can be made to point at
-    it by a hostile site.
+    Attributes:
+        names: The hosts that a request may name besides this machine's loopback.
+        exposed: Whether it also answers to any IP address. Only a name can be made to point at it
+            by a hostile site.
+        name_header: The header in which a proxy names the person that it has signed in. It counts
+            only beside the `token`, since anybody who reaches the port could send it.
+        leads: Those of the proxy's people who are leads.
     """
 
     token: str
     names: frozenset[str] = frozenset()
     exposed: bool = False
+    name_header: str | None = None
+    leads: frozenset[str] = frozenset()
 
-    def secret(self, purpose: str) -> str:
-        """The `cookie` or the `key`. Neither gives away the token, and both last as long as it."""
-        return hmac.new(self.token.encode(), purpose.encode(), "sha256").hexdigest()
+    def visitor(
+        self, offered: list[Credentials], headers: Headers, journal: Journal
+    ) -> Visitor | Refusal:
+        """Whom the first known one of these credentials stands for."""
+        for credentials in offered:
+            if credentials.match(Credentials.of(self.token)):
+                return self._proxied(headers) if self.name_header else Visitor(None, True)
+            if link := credentials.link(journal):
+                if link.revoked:
+                    return 401, "Your link to the app has been revoked. Ask a lead for a new one."
+                return Visitor(link.name, link.role == LEAD)
+        return 401, (
+            "This browser lacks a token for the app, or has an old one. Open your personal link, "
+            "or the whole address that `layerknn review` printed when it last started."
+        )
 
-    def refusal(self, scope: Scope, has_ticket: bool = False) -> tuple[int, str] | None:
-        """The status and the message for a request that must not pass."""
-        request = HTTPConnection(scope)
-        headers = request.headers
+    def refusal(self, scope: Scope) -> Refusal | None:
+        """The status and the message for a request that must not pass, whoever sends it."""
+        headers = Headers(scope=scope)
         if not self._is_ours(headers.get("host", "")):
             return (
                 403,
                 "The app does not answer to this host name. Start it with --allow-host NAME.",
-            )
-        if not (has_ticket or self._is_admitted(request)):
-            return 401, (
-                "This browser lacks the app's token, or has an old one. Open the whole address "
-                "that `layerknn review` printed when it last started."
             )
         if scope["method"] != "GET" and self._is_cross_site(headers):
             return 403, "The app takes no changes from other sites."
@@ -73,14 +99,15 @@ class Rules:
             return 413, f"A request may have at most {MOST_BYTES:,} bytes."
         return None
 
-    def _is_admitted(self, request: HTTPConnection) -> bool:
-        if _signs_in(request):
-            return _same(request.query_params["token"], self.token)
-        given = request.headers.get(TOKEN_HEADER, "")
-        has_cookie = _same(request.cookies.get(_cookie_name(request), ""), self.secret("cookie"))
-        # The page itself holds no data.
-        has_key = request.scope["path"] == "/" or _same(given, self.secret("key"))
-        return (has_cookie and has_key) or _same(given, self.token)
+    def _proxied(self, headers: Headers) -> Visitor | Refusal:
+        # A proxy that appends to the header, rather than setting it, lets a client name itself.
+        given = headers.getlist(str(self.name_header))
+        name = (
+            given[0].encode("latin-1").decode(errors="replace").strip() if len(given) == 1 else ""
+        )
+        if not 0 < len(name) <= LONGEST_NAME:
+            return 401, f"The proxy did not say in one header {self.name_header} who you are."
+        return Visitor(name, name.casefold() in map(str.casefold, self.leads))
 
     def _is_ours(self, authority: str) -> bool:
         name = _name(authority)
@@ -105,9 +132,9 @@ class Rules:
 class Guard:
     """Applies `rules` before `app`, and keeps browsers from storing or passing on any answer."""
 
-    def __init__(self, app: ASGIApp, rules: Rules) -> None:
-        self._app, self._rules = app, rules
-        self._tickets: set[str] = set()
+    def __init__(self, app: ASGIApp, rules: Rules, journal: Journal) -> None:
+        self._app, self._rules, self._journal = app, rules, journal
+        self._tickets: dict[str, Credentials] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -115,24 +142,40 @@ class Guard:
                 MutableHeaders(scope=message).update(HEADERS)
             await send(message)
 
-        app, request = self._app, HTTPConnection(scope)
-        ticket = request.query_params.get("ticket", "") if scope["path"] == "/" else ""
-        if refusal := self._rules.refusal(scope, ticket in self._tickets):
-            app = PlainTextResponse(refusal[1], refusal[0])
-        elif _signs_in(request):
-            app = self._welcome(request)
-        elif ticket in self._tickets:
-            self._tickets.remove(ticket)
-            request.state.key = self._rules.secret("key")
+        app = await run_in_threadpool(self._next, HTTPConnection(scope))
         await app(scope, receive, send_guarded)
 
-    def _welcome(self, request: HTTPConnection) -> Response:
+    def _next(self, request: HTTPConnection) -> ASGIApp:
+        """What answers the request. If that is the app, the request's state has its `visitor`."""
+        if refusal := self._rules.refusal(request.scope):
+            return PlainTextResponse(refusal[1], refusal[0])
+        is_page = request.scope["path"].removeprefix(request.scope.get("root_path", "")) == "/"
+        query = request.query_params if is_page else QueryParams()
+        if "token" in query:
+            offered = [Credentials.of(query["token"])]
+        elif redeemed := self._tickets.pop(query.get("ticket", ""), None):
+            offered, request.state.key = [redeemed], redeemed.key
+        else:
+            given = request.headers.get(TOKEN_HEADER, "")
+            cookie = request.cookies.get(_cookie_name(request), "")
+            # The page itself holds no data.
+            offered = [Credentials(cookie, None if is_page else given), Credentials.of(given)]
+        try:
+            found = self._rules.visitor(offered, request.headers, self._journal)
+        except Error:  # Its words name a path, and nobody is signed in yet.
+            found = 503, "The app cannot read its journal at the moment."
+        if not isinstance(found, Visitor):
+            return PlainTextResponse(found[1], found[0])
+        request.state.visitor = found
+        return self._welcome(request, offered[0]) if "token" in query else self._app
+
+    def _welcome(self, request: HTTPConnection, credentials: Credentials) -> Response:
         """Sets the cookie, and sends the browser on to the page, where it gets the key."""
-        self._tickets.add(ticket := secrets.token_urlsafe(16))
+        self._tickets[ticket := secrets.token_urlsafe(16)] = credentials
         response = RedirectResponse(f"./?ticket={ticket}", 303)
         response.set_cookie(
             _cookie_name(request),
-            self._rules.secret("cookie"),
+            credentials.cookie,
             max_age=COOKIE_SECONDS,
             # The browser then takes the page's own path, which only it knows behind a proxy.
             path=None,
@@ -151,14 +194,6 @@ def checked_name(given: str) -> str:
     raise ArgumentError(
         Option("allow_host", given), " is not one host's name, such as review.example.com."
     )
-
-
-def _signs_in(request: HTTPConnection) -> bool:
-    return request.scope["path"] == "/" and "token" in request.query_params
-
-
-def _same(given: str, secret: str) -> bool:
-    return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
 def _cookie_name(request: HTTPConnection) -> str:

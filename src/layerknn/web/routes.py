@@ -1,38 +1,31 @@
-"""What the browser can ask for. No route takes a path, and `guard` stands before all of them."""
+"""What any reviewer can ask for. No route takes a path, and `guard` stands before all of them."""
 
 import secrets
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, PlainTextResponse, Response
-from pydantic import BaseModel, Field, StringConstraints
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import HTMLResponse, Response
+from pydantic import BaseModel, Field
 
-from layerknn.core.errors import ArgumentError, Error
-from layerknn.run import Run
-from layerknn.web import app_content, pages, status_page
+from layerknn.core.errors import ArgumentError
+from layerknn.journal import answers, class_notes
+from layerknn.journal.items import Item
+from layerknn.web import app_content, pages, status_page, steps
 from layerknn.web.app_content import AppState
+from layerknn.web.guard import Visitor
+from layerknn.web.service import Current, Serving, Visiting, as_response, version
+from layerknn.web.steps import LEASE_SECONDS, MOST_RECORDS, Label, Name, Record, Seat, Step
 
-# A tab renews its leases every few seconds. Those of one that was closed soon go to others.
-LEASE_SECONDS = 120
 GROUP_SECONDS = 600
-SIMILAR, GROUP, GROUP_RECORDS = 24, 48, 2_000
+SIMILAR, GROUP, PAGE = 24, 48, 30
+ONLY_A_LEAD = "Only a lead can do that."
 POLICY = (
     "default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src data:; "
     "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'"
 )
-
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
-Record = Annotated[int, Field(ge=0, lt=2**53)]
-
-
-class Seat(BaseModel):
-    """`holder` is a browser tab, and `reviewer` the person at it."""
-
-    holder: Name
-    reviewer: Name
+Moment = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Wish(Seat):
@@ -40,21 +33,11 @@ class Wish(Seat):
     have: list[Record] = Field(max_length=100)
 
 
-class Action(Seat):
-    """An answer or a skip under a new `key`, or the undoing of the one that has `key`."""
-
-    kind: Literal["answer", "skip", "undo"]
-    key: Name
-    records: list[Record] = Field(min_length=1, max_length=GROUP)
-    label: int | None = None
-    bulk: bool = False
-
-
 class Gathering(Seat):
     """The items `like` one, or else those of `records` that are free."""
 
     like: Record | None = None
-    records: list[Record] = Field([], max_length=GROUP_RECORDS)
+    records: list[Record] = Field([], max_length=MOST_RECORDS)
 
 
 class Groups(BaseModel):
@@ -62,132 +45,121 @@ class Groups(BaseModel):
     groups: list[list[Record]]
 
 
-class Corrections(BaseModel):
-    changes: list[tuple[str, int, int]] = Field(min_length=1)
-    confirmed: Literal[True]
+class Query(Seat):
+    """A search of the answers that were given `by` somebody, or by anybody."""
+
+    text: str = Field("", max_length=200)
+    label: Label | None = None
+    by: str | None = None
+    since: Moment | None = None
+    until: Moment | None = None
+    after: tuple[Record, Record] | None = None
+    records: list[Record] | None = Field(None, max_length=MOST_RECORDS)
 
 
-def current(server: FastAPI) -> AppState:
-    """The run as it is now. Its samples are surveyed again only when it has changed."""
-    state, last = server.state.run._current(), server.state.last
-    if last.state is not state:
-        server.state.last = last = AppState(state)
-    return last
+class Closeup(BaseModel):
+    """An item, whose card is also to offer these classes."""
+
+    record: Record
+    labels: list[Label] = Field(max_length=9)
 
 
-def _checked_state(request: Request, x_layerknn_journal: Annotated[str, Header()] = "") -> AppState:
-    app = current(request.app)
-    if x_layerknn_journal != app.identity():
-        raise HTTPException(409, "The app now serves another journal or other classes.")
-    return app
-
-
-def _auditor(request: Request) -> app_content.Auditor:
-    return request.app.state.auditor
-
-
-Current = Annotated[AppState, Depends(_checked_state)]
-Auditing = Annotated[app_content.Auditor, Depends(_auditor)]
 router = APIRouter()
 
 
-def application(run: Run) -> FastAPI:
-    server = FastAPI(openapi_url=None)
-    server.state.run, server.state.last = run, AppState(run._current())
-    server.state.auditor = app_content.Auditor()
-    server.include_router(router)
-    for kind in (Error, HTTPException, RequestValidationError):
-        server.add_exception_handler(kind, _refused)
-    return server
-
-
-def warm_up(app: AppState) -> None:
-    """Does what the first request would wait for: the templates, and the scale of the images."""
-    pages.render("app.html", key=None, given=None, nonce="")
-    for preview in app.gallery.stored(app.repository.ids[:1]):
-        app.gallery.if_readable(preview)
-
-
-def _refused(request: Request, error: Exception) -> Response:
-    """The browser gives up on a status of 400, and tries anything else again."""
-    if isinstance(error, HTTPException):
-        return PlainTextResponse(error.detail, error.status_code)
-    if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        return PlainTextResponse(f"The request's {first['loc'][-1]} is wrong: {first['msg']}.", 400)
-    text = str(error).encode(errors="replace")
-    return PlainTextResponse(text, 400 if isinstance(error, ArgumentError) else 503)
-
-
-def _json(content: Any) -> Response:
-    return Response(pages.as_json(content).encode(errors="replace"), media_type="application/json")
-
-
 @router.get("/")
-def page(request: Request) -> Response:
+def page(request: Request, service: Serving, visitor: Visiting) -> Response:
     """Only a ticket brings the key and the data along, since the cookie alone gets the page."""
-    nonce = secrets.token_urlsafe()
-    key = getattr(request.state, "key", None)
-    html = pages.render("app.html", key=key, given=key and _run_data(request), nonce=nonce)
+    nonce, key = secrets.token_urlsafe(), getattr(request.state, "key", None)
+    given = key and _run_data(service.current(), visitor)
+    html = pages.render("app.html", key=key, given=given, nonce=nonce)
     return HTMLResponse(html, headers={"content-security-policy": POLICY.format(nonce)})
 
 
 @router.get("/api/run")
-def run_data(request: Request) -> Response:
-    return _json(_run_data(request))
+def run_data(service: Serving, visitor: Visiting) -> Response:
+    return as_response(_run_data(service.current(), visitor))
 
 
-def _run_data(request: Request) -> dict[str, Any]:
-    """The `data` of the page's scripts."""
-    app = current(request.app)
-    data = pages.vocabulary(app.classes) | {"run": app.repository.path.resolve().name}
-    return data | dict.fromkeys(("identity", "repository"), app.identity())
+@router.get("/api/news")
+def news(app: Current, service: Serving) -> Response:
+    """What the page asks for every few seconds. `stamp` differs whenever the status may."""
+    journal = app.queue.journal
+    with journal.snapshot():
+        proposals = [
+            {"name": x.name, "count": len(x.numbers), "reviewers": x.reviewers}
+            for x in class_notes.proposals(journal)
+        ]
+        found = {"disputes": answers.disputed(journal), "proposals": proposals}
+        stamp = str([app.state.stamps, app.queue.progress()])
+    return as_response(found | {"stamp": stamp, "learning": service.learning()})
 
 
 @router.post("/api/next")
-def next_items(wish: Wish, app: Current, auditor: Auditing) -> Response:
+def next_items(wish: Wish, app: Current, service: Serving, visitor: Visiting) -> Response:
     """Leases items to a tab, and sends those that it does not have yet."""
-    held = app.queue.take(wish.holder, wish.reviewer, wish.count, LEASE_SECONDS)
-    new = app.queue.items(number for number in held if number not in wish.have)
-    cards = [app_content.card(app, item, auditor.verdicts(app)) for item in new]
-    return _json({"held": held, "items": cards, "counts": asdict(app.queue.counts(wish.reviewer))})
+    queue, name, audit = app.queue, named(wish, visitor), service.auditor.verdicts(app)
+    held = queue.take(wish.holder, name, wish.count, LEASE_SECONDS, wish.have[: wish.count])
+    new = queue.items(number for number in held if number not in wish.have)
+    counts = asdict(queue.counts(name))
+    # Counted apart, they would tell a reviewer which items have an answer already.
+    counts["open"] += queue.seconds_for(name)
+    cards = [app_content.card(app, item, audit) for item in new]
+    return as_response({"held": held, "items": cards, "counts": counts})
 
 
 @router.post("/api/act")
-def act(action: Action, app: Current) -> Response:
-    """Answers only once the action is on disk. `late` names those who answered first."""
-    queue = app.queue
-    if action.kind == "undo":
-        # The items of a group go back to everybody.
-        queue.undo(action.key, *(("", 0) if action.bulk else (action.holder, LEASE_SECONDS)))
-    elif action.kind == "skip":
-        queue.skip(action.records[0], action.reviewer, action.key)
-    elif action.label is None:
-        raise ArgumentError("An answer needs a label.")
-    else:
-        label = app.checked_label(action.label)
-        decision = queue.decide(action.records, label, action.reviewer, action.key, action.bulk)
-        return _json({"answered": len(decision.answered), "late": list(decision.late.values())})
-    return _json({})
+def act(step: Step, app: Current, visitor: Visiting) -> Response:
+    """Answers only once the step is on disk. `late` names those who answered an item first."""
+    named(step, visitor)
+    if step.kind == "ruling" and not visitor.lead:
+        raise HTTPException(403, ONLY_A_LEAD)
+    decision = steps.perform(app, step)
+    return as_response({"answered": len(decision.answered), "late": [*decision.late.values()]})
 
 
 @router.post("/api/unskip")
-def unskip(seat: Seat, app: Current) -> Response:
-    app.queue.unskip(seat.reviewer)
-    return _json({})
+def unskip(seat: Seat, app: Current, visitor: Visiting) -> Response:
+    app.queue.unskip(named(seat, visitor))
+    return as_response({})
+
+
+@router.post("/api/card")
+def card(wanted: Closeup, app: Current, service: Serving) -> Response:
+    labels = list(map(app.checked_label, wanted.labels))
+    item, audit = _item(app, wanted.record), service.auditor.verdicts(app)
+    return as_response(app_content.card(app, item, audit, labels))
 
 
 @router.get("/api/layers")
-def layers(record: Record, app: Current, auditor: Auditing) -> Response:
-    if not (found := app.queue.items([record])):
-        raise ArgumentError("This input is no longer in the journal.")
-    return _json(app_content.trace(app, found[0], auditor.verdicts(app)))
+def layers(record: Record, app: Current, service: Serving) -> Response:
+    return as_response(app_content.trace(app, _item(app, record), service.auditor.verdicts(app)))
+
+
+@router.post("/api/history")
+def history(query: Query, app: Current, visitor: Visiting) -> Response:
+    """A page of answered items, the newest first, and the place `after` which the next begins."""
+    journal, label = app.queue.journal, query.label
+    wanted = answers.Search(
+        query.text,
+        label if label is None else app.checked_label(label),
+        query.by,
+        query.since,
+        query.until,
+        query.after,
+        query.records,
+    )
+    count = PAGE if query.records is None else 2 * MOST_RECORDS
+    found = answers.search(journal, wanted, named(query, visitor), count)
+    after = found[-1].place if len(found) == count else None
+    cases = app_content.cases(app, [x.case for x in found])
+    return as_response({"cases": cases, "after": after, "reviewers": answers.reviewers(journal)})
 
 
 @router.post("/api/gather")
 def gather(wanted: Gathering, app: Current) -> Response:
     """Items to answer together, in place of the tab's last such group. None is a spot check."""
-    queue, holder = app.queue, f"{wanted.holder} group"
+    queue, holder = app.queue, _group_of(wanted.holder)
     queue.release(holder)
     if wanted.like is None:
         numbers = queue.for_bulk(wanted.records, wanted.holder)
@@ -197,13 +169,17 @@ def gather(wanted: Gathering, app: Current) -> Response:
     first = numbers[:GROUP]
     ours = {*queue.hold(first, holder, GROUP_SECONDS), *queue.for_bulk(first, wanted.holder)}
     group = app_content.group(app, queue.items((x for x in first if x in ours), evidence=False))
-    return _json(group | {"more": len(numbers) - len(first)})
+    return as_response(group | {"more": len(numbers) - len(first)})
 
 
 @router.post("/api/open")
 def still_open(wanted: Groups, app: Current) -> Response:
-    """How many of each group's items this tab could answer together."""
-    return _json([len(app.queue.for_bulk(x, wanted.holder)) for x in wanted.groups])
+    """How many of each group are `open` to be answered together, and `free` for this tab."""
+    queue, holders, counts = app.queue, (wanted.holder, _group_of(wanted.holder)), []
+    for group in wanted.groups:
+        free = {x for holder in holders for x in queue.for_bulk(group, holder)}
+        counts.append({"open": len(queue.for_bulk(group, None)), "free": len(free)})
+    return as_response(counts)
 
 
 @router.get("/api/status")
@@ -213,20 +189,43 @@ def status(app: Current) -> Response:
     found = app.state.status()
     content = status_page.content(found, app.state, app.gallery)
     for at, group in enumerate(content["groups"]):
-        group["records"] = list(map(int, found.unfamiliar["records"].iloc[at]))[:GROUP_RECORDS]
-    return _json(content)
+        group["records"] = list(map(int, found.unfamiliar["records"].iloc[at]))[:MOST_RECORDS]
+    return as_response(content)
 
 
-@router.get("/api/audit")
-def audit(app: Current, auditor: Auditing) -> Response:
-    return _json(auditor.page(app))
+def named(seat: Seat, visitor: Visitor) -> str:
+    """The seat's reviewer. Somebody with a name of their own works under no other.
+
+    The page then finds out who has signed in, and keeps the steps of the person before.
+    """
+    if visitor.name not in (None, seat.reviewer):
+        raise HTTPException(
+            412, f"This browser is signed in as {visitor.name}, not {seat.reviewer}."
+        )
+    return seat.reviewer
 
 
-@router.get("/api/guarantees")
-def guarantees(app: Current) -> Response:
-    return _json(app_content.guarantees(app))
+def _run_data(app: AppState, visitor: Visitor) -> dict[str, Any]:
+    """The `data` of the page's scripts."""
+    # Read first, so that a change in between makes the page ask again.
+    own = {"version": version(app, visitor), "name": visitor.name, "lead": visitor.lead}
+    return {
+        **pages.vocabulary(app.classes),
+        **own,
+        **dict.fromkeys(("identity", "repository"), app.identity),
+        "run": app.repository.path.resolve().name,
+        "numbers": app.numbers,
+        "indices": app.indices,
+        "guidance": class_notes.guidance(app.queue.journal),
+    }
 
 
-@router.post("/api/relabel")
-def relabel(corrections: Corrections, app: Current) -> Response:
-    return _json({"changed": app_content.relabel(app, corrections.changes)})
+def _item(app: AppState, record: int) -> Item:
+    if not (found := app.queue.items([record])):
+        raise ArgumentError("This input is no longer in the journal.")
+    return found[0]
+
+
+def _group_of(holder: str) -> str:
+    """Who holds a tab's group, which is leased apart from its hand."""
+    return f"{holder} group"

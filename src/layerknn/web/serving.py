@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from layerknn.core.errors import ArgumentError, Error, Option, require, warn
+from layerknn.core.errors import ArgumentError, Either, Error, Option, require, warn
 from layerknn.core.files import replacing
 from layerknn.journal.queue import Queue
-from layerknn.run import Run
+from layerknn.run import Run, checked_run
+from layerknn.web.links import PORT
 
-PORT = 8077
+SECOND_ANSWERS = 0.05
 TOKEN_VARIABLE = "LAYERKNN_REVIEW_TOKEN"
 _FORWARD = '<meta http-equiv="refresh" content="0; url={0}"><a href="{0}">Open the review app</a>'
 
@@ -30,6 +31,9 @@ def serve_review(
     port: int = PORT,
     browser: bool = True,
     allow_hosts: Iterable[str] = (),
+    second_answers: float = SECOND_ANSWERS,
+    name_header: str | None = None,
+    leads: Iterable[str] = (),
     announce: Callable[[str], object] = print,
 ) -> None:
     """Serves the review app until the process is interrupted.
@@ -39,15 +43,23 @@ def serve_review(
         host, port: Where to listen. Port 0 takes any that is free.
         browser: Whether to open the app in a browser.
         allow_hosts: Further names under which browsers reach it, such as a proxy's.
+        second_answers: The share of items that a second reviewer answers too, without knowing it.
+        name_header: The header in which a single-sign-on proxy names each person. The proxy must
+            also send the token of `LAYERKNN_REVIEW_TOKEN` in the header X-Layerknn-Token.
+        leads: Those of the proxy's names that are leads.
         announce: Gets the lines that tell the user the address.
     """
     require("fastapi", "app")
     uvicorn = require("uvicorn", "app")
-    from layerknn.web import guard, routes
+    from layerknn.web import app, guard
 
     token, names = _token(), list(map(guard.checked_name, allow_hosts))
+    chosen = _checked_leads(name_header, leads)
+    if isinstance(second_answers, bool) or not (
+        isinstance(second_answers, int | float) and 0 <= second_answers <= 1
+    ):
+        raise ArgumentError(Option("second_answers", second_answers), " is no share from 0 to 1.")
     with _listening(host, port) as listener:
-        application = routes.application(run)
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         if not bound.is_loopback:
@@ -59,10 +71,11 @@ def serve_review(
                 "trust the whole network, leave it out and use an SSH tunnel or a proxy with TLS.",
             )
             names += [socket.gethostname().lower()]
-        rules = guard.Rules(token, frozenset([host.lower(), *names]), not bound.is_loopback)
+        hosts = frozenset([host.lower(), *names])
+        rules = guard.Rules(token, hosts, not bound.is_loopback, name_header, chosen)
         # The log of requests would hold the token.
         config = uvicorn.Config(
-            guard.Guard(application, rules),
+            app.application(checked_run(run), rules, second_answers),
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -71,12 +84,18 @@ def serve_review(
             timeout_graceful_shutdown=5,
         )
         local = "localhost" if bound.is_unspecified else address
-        url = f"http://{f'[{local}]' if ':' in local else local}:{port}/?token={token}"
-        routes.warm_up(app := routes.current(application))
-        announce(_summary(app.queue))
-        announce("The address holds the key to your data, so give it to reviewers only.")
-        announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
-        with _in_browser(url) if browser else nullcontext(), suppress(KeyboardInterrupt):
+        place = f"http://{f'[{local}]' if ':' in local else local}:{port}/"
+        url = f"{place}?token={token}"
+        announce(_summary(Queue(run._state.journal)))
+        if name_header:
+            announce(f"Point the proxy at this address, and stop the app with Ctrl-C:\n{place}")
+        else:
+            announce(
+                "Whoever has this address is a lead. Give reviewers their own with layerknn link."
+            )
+            announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
+        opened = _in_browser(url) if browser and not name_header else nullcontext()
+        with opened, suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 
 
@@ -106,6 +125,29 @@ def _token() -> str:
             "Change it, or unset it to get a new token at every start."
         )
     return token
+
+
+def _checked_leads(name_header: str | None, leads: Iterable[str]) -> frozenset[str]:
+    names = frozenset([leads] if isinstance(leads, str) else leads)
+    if name_header is None:
+        if names:
+            raise ArgumentError(
+                Either("leads", "--lead"),
+                " is for names from a proxy, so it needs ",
+                Option("name_header"),
+                ". Otherwise give each lead a personal link.",
+            )
+    elif not re.fullmatch(r"[A-Za-z0-9-]+", name_header):
+        raise ArgumentError(
+            Option("name_header", name_header), " is no name like X-Forwarded-User."
+        )
+    elif not os.environ.get(TOKEN_VARIABLE):
+        raise ArgumentError(
+            Option("name_header"),
+            f" needs a secret that only the proxy knows. Set {TOKEN_VARIABLE}, and have the proxy "
+            "send it in the header X-Layerknn-Token.",
+        )
+    return names
 
 
 def _listening(host: str, port: int) -> socket.socket:

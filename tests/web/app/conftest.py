@@ -1,18 +1,18 @@
 import shutil
 import socket
 import threading
-from dataclasses import dataclass
 
 import httpx
 import pytest
 import torch
 import uvicorn
+from playwright.sync_api import expect
 
 import layerknn as lk
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
-from layerknn.web import guard, routes
+from layerknn.web import app, guard, links
 from tests.web.report.conftest import (  # noqa: F401
     browser,
     build,
@@ -20,10 +20,41 @@ from tests.web.report.conftest import (  # noqa: F401
     content,
     markup,
     model,
+    strike,
     texts,
 )
 
 TOKEN = "a-token-for-the-tests-only"
+UNLABELLED = """[...document.querySelectorAll("button, input, a, select, audio")]
+  .filter((x) => x.checkVisibility())
+  .filter((x) => !(x.innerText || x.ariaLabel || x.title || x.labels?.length))"""
+expect.set_options(timeout=30_000)
+
+
+def sign_in(context, address, name="Ada"):
+    page = context.new_page()
+    page.goto(address)
+    if name:
+        expect(page.locator("form input")).to_be_focused()
+        page.keyboard.type(f"{name}\n")
+    return page
+
+
+def on_screen(page, queue):
+    """The item that the page shows."""
+    heading = page.locator(".heading h2").text_content()
+    return next(x for x in queue.items(range(300), evidence=False) if heading == f"Input #{x.id}")
+
+
+def press(page, queue, *bursts):
+    """Acts on the item on the screen, and returns it."""
+    item = on_screen(page, queue)
+    strike(page, *bursts)
+    return item
+
+
+def saved(page):
+    expect(page.locator("#last")).to_contain_text("✓ Saved")
 
 
 @pytest.fixture(scope="session")
@@ -64,40 +95,73 @@ def reopened(run, model):  # noqa: F811
     return lambda: lk.Monitor.open(run, model)
 
 
-@dataclass
 class Server:
-    address: str
-    client: httpx.Client
+    """The app on a free port of this machine, in a thread. `client` has the app's own token."""
 
-    def post(self, route, holder="tab", reviewer="Ada", **body):
-        return self.client.post(
-            f"api/{route}", json={"holder": holder, "reviewer": reviewer, **body}
-        )
+    def __init__(self, run):
+        self.run, self.port = lk.Run.open(run), 0
+        self.start()
+        self.base = f"http://127.0.0.1:{self.port}/"
+        self.address = f"{self.base}?token={TOKEN}"
+        identity = self.run._state.journal.identity()
+        headers = {"X-Layerknn-Token": TOKEN, "X-Layerknn-Journal": identity}
+        self.client = httpx.Client(base_url=self.base, headers=headers, trust_env=False, timeout=60)
+
+    def start(self, second_share=0, wrap=lambda served: served, **rules):
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self.port = listener.getsockname()[1]
+        rules = guard.Rules(TOKEN, frozenset(["proxy.test"]), **rules)
+        served = wrap(app.application(self.run, rules, second_share))
+        config = uvicorn.Config(served, log_config=None, lifespan="off", ws="none")
+        self._running = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._running.run, args=[[listener]])
+        self._thread.start()
+
+    def stop(self):
+        self._running.should_exit = True
+        self._thread.join()
+
+    def restart(self, **options):
+        self.stop()
+        self.start(**options)
+
+    def link(self, name, lead=False):
+        return links.make_link(self.run, name, lead=lead, address=self.base)
+
+    def post(self, route, holder="tab", reviewer="Ada", link=None, **body):
+        headers = link and {"X-Layerknn-Token": link.partition("token=")[2]}
+        body = {"holder": holder, "reviewer": reviewer, **body}
+        return self.client.post(f"api/{route}", json=body, headers=headers)
 
 
 @pytest.fixture
 def server(run):
-    """The app on a free port of this machine, in a thread."""
-    served, listener = routes.application(lk.Run.open(run)), socket.create_server(("127.0.0.1", 0))
-    app = guard.Guard(served, guard.Rules(TOKEN, frozenset(["proxy.test"])))
-    running = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-    thread = threading.Thread(target=running.run, args=[[listener]])
-    thread.start()
-    base = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-    headers = {"X-Layerknn-Token": TOKEN, "X-Layerknn-Journal": routes.current(served).identity()}
-    with httpx.Client(base_url=base, headers=headers, trust_env=False, timeout=60) as client:
-        yield Server(f"{base}?token={TOKEN}", client)
-    running.should_exit = True
-    thread.join()
+    server = Server(run)
+    with server.client:
+        yield server
+    server.stop()
 
 
 @pytest.fixture
-def context(browser):  # noqa: F811
-    """The test fails if a script throws, or a page asks for anything from another machine."""
-    context = browser.new_context(viewport={"width": 1280, "height": 720})
-    complaints, allowed = [], ("http://127.0.0.1:", "data:", "blob:", "file:")
-    context.on("weberror", lambda error: complaints.append(error.error))
-    context.on("request", lambda sent: sent.url.startswith(allowed) or complaints.append(sent.url))
-    yield context
-    context.close()
+def contexts(browser):  # noqa: F811
+    """Makes browsers that share nothing, one for each person.
+
+    The test fails if a script throws, or a page asks for anything from another machine.
+    """
+    made, complaints, allowed = [], [], ("http://127.0.0.1:", "data:", "blob:", "file:")
+
+    def new(width=1280):
+        made.append(context := browser.new_context(viewport={"width": width, "height": 720}))
+        context.on("weberror", lambda error: complaints.append(error.error))
+        context.on("request", lambda x: x.url.startswith(allowed) or complaints.append(x.url))
+        return context
+
+    yield new
+    for context in made:
+        context.close()
     assert not complaints
+
+
+@pytest.fixture
+def context(contexts):
+    return contexts()

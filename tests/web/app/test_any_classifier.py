@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 
 import layerknn as lk
 from layerknn.web import document
-from tests.web.app.test_browser import UNLABELLED, saved, sign_in
+from tests.web.app.conftest import UNLABELLED, saved, sign_in, strike
 
 RATE = 8_000
 FILLER = " and so on" * 120
@@ -84,11 +84,11 @@ def pages(made, context, server, tmp_path):
         for address, name in ((f"{report.as_uri()}#review", None), (server.address, "Ada")):
             page = sign_in(context, address, name)
             page.wait_for_selector(".choose")
-            page.keyboard.press("e")
+            strike(page, "e")
             expect(page.locator(".sentence")).not_to_contain_text("layer")
             assert page.evaluate(UNLABELLED) == []
             yield page
-            page.keyboard.press("n")
+            strike(page, "n")
         saved(page)
         page.click("nav a[href='#status']")
         expect(page.locator("#load")).to_be_visible()
@@ -135,7 +135,7 @@ def test_sounds_play_one_at_a_time(pages):
         page.wait_for_function("() => document.querySelector('.subject audio').currentTime > 0")
         page.locator(".play").first.click()
         expect(page.locator(".subject audio")).to_have_js_property("paused", True)
-        page.keyboard.press("s")
+        strike(page, "s")
         expect(page.locator(".subject audio")).to_have_js_property("paused", False)
 
 

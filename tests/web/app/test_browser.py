@@ -12,39 +12,10 @@ from playwright.sync_api import expect
 
 import layerknn as lk
 from layerknn.cli import main
+from layerknn.journal.answers import disputes
 from layerknn.journal.journal import Journal
 from layerknn.repository import Repository
-
-expect.set_options(timeout=30_000)
-UNLABELLED = """[...document.querySelectorAll("button, input, a, select, audio")]
-  .filter((x) => x.checkVisibility())
-  .filter((x) => !(x.innerText || x.ariaLabel || x.title || x.labels?.length))"""
-
-
-def sign_in(context, address, name="Ada"):
-    page = context.new_page()
-    page.goto(address)
-    if name:
-        expect(page.locator("form input")).to_be_focused()
-        page.keyboard.type(f"{name}\n")
-    return page
-
-
-def on_screen(page, queue):
-    """The item that the page shows."""
-    heading = page.locator(".heading h2").text_content()
-    return next(x for x in queue.items(range(300), evidence=False) if heading == f"Input #{x.id}")
-
-
-def press(page, queue, keys):
-    """Acts on the item on the screen, and returns it."""
-    item = on_screen(page, queue)
-    page.keyboard.type(keys)
-    return item
-
-
-def saved(page):
-    expect(page.locator("#last")).to_contain_text("✓ Saved")
+from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in, strike
 
 
 @pytest.fixture
@@ -87,7 +58,7 @@ def test_a_reviewers_whole_job(context, launch, queue, answers, reopened):
     expected[slip.number] = 1
 
     second = sign_in(context, address, name=None)
-    for _ in range(4):
+    for _ in range(2):
         for tab, keys, label in ((page, "ctabby\n", 0), (second, "n", lk.UNKNOWN)):
             number = press(tab, queue, keys).number
             assert number not in (*expected, skipped.number)
@@ -110,9 +81,9 @@ def test_a_reviewers_whole_job(context, launch, queue, answers, reopened):
     expect(page.locator("#alerts")).to_be_empty()
     assert answers() == expected
 
-    spots = set(queue.journal.spot_checks()["number"].tolist())
-    assert len(reopened().learn().repository) == 300 + len(expected.keys() - spots)
-    page.keyboard.press("e")
+    # The training rows, the held-out samples and the answers.
+    assert len(reopened().learn().repository) == 300 + 600 + len(expected)
+    strike(page, "e")
     expect(page.locator(".sentence")).to_contain_text("Looks like")
     expected[press(page, queue, "n").number] = lk.UNKNOWN
     saved(page)
@@ -161,7 +132,7 @@ def test_two_apps_on_one_host_keep_their_reviewers(context, server, launch, queu
 
     page.evaluate("localStorage.clear()")
     page.reload()
-    expect(page.locator("body")).to_contain_text("Open the whole address")
+    expect(page.locator("body")).to_contain_text("Open your personal link")
 
 
 def test_an_answer_whose_acknowledgement_is_lost_counts_once(context, server, queue, answers):
@@ -173,21 +144,29 @@ def test_an_answer_whose_acknowledgement_is_lost_counts_once(context, server, qu
     assert (answers(), queue.counts("Ada").answered_by_me) == ({item.number: lk.UNKNOWN}, 1)
 
 
-def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(
+def test_unsent_steps_outlast_the_tab_and_their_file_keeps_undos_and_names(
     context, server, queue, answers, run, tmp_path
 ):
     page = sign_in(context, server.address)
+    withdrawn = press(page, queue, "n")
+    saved(page)
     page.route("**/api/act", lambda route: route.abort())
+    press(page, queue, "u")
+    assert press(page, queue, "s").number == withdrawn.number
     item = press(page, queue, "cpaja\n")
-    press(page, queue, "nu")
     with page.expect_download() as download:
         page.get_by_text("Download them").click()
-    download.value.save_as(file := tmp_path / "decisions.csv")
+    download.value.save_as(file := tmp_path / "unsent.json")
     page.close()
-    assert f'"{item.number}","pájaro",' in file.read_text("utf-8-sig")
-    assert answers() == {}
+    assert answers() == {withdrawn.number: lk.UNKNOWN}
+
     copy = shutil.copytree(run, tmp_path / "copy")
-    assert "Stored 1 answer" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
+    for _ in range(2):
+        assert "has 3 steps" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
+    reviews = lk.Run.open(copy).reviews()
+    assert reviews[["label", "reviewer"]].to_dict("index") == {
+        item.number: {"label": 2, "reviewer": "Ada"}
+    }
     with Journal.of(Repository.open(copy)).database.writing() as connection:
         connection.execute("UPDATE settings SET value = 'other' WHERE name = 'identity'")
     assert "another journal" in CliRunner().invoke(main, ["review", str(copy), str(file)]).output
@@ -195,37 +174,141 @@ def test_unsent_answers_outlast_the_tab_and_can_be_downloaded(
     assert answers() == {item.number: 2}
 
 
-def test_an_answer_that_comes_too_late_says_so(context, server, queue, answers):
-    page = sign_in(context, server.address)
+def test_answers_given_during_a_restart_that_outlasts_the_leases_count(contexts, server, queue):
+    ada = sign_in(contexts(), server.link("Ada"), name=None)
+    on_screen(ada, queue)
+    server.stop()
+    ada.route("**/api/**", lambda route: route.abort())
+    held = [press(ada, queue, keys).number for keys in ("n", "n", "cdog\n")]
+    with queue.journal.database.writing() as connection:
+        connection.execute("UPDATE leases SET until = until - 3600")
+    server.start()
+
+    bo = sign_in(contexts(), server.link("Bo"), name=None)
+    assert [press(bo, queue, keys).number for keys in ("n", "cpaja\n")] == held[:2]
+    assert on_screen(bo, queue).number == held[2]
+    saved(bo)
+    ada.unroute("**/api/**")
+    saved(ada)
+    expect(ada.locator("#alerts")).to_contain_text("Bo had answered that item meanwhile")
+    # The item that Ada has now answered stays on Bo's screen, and his answer is kept too.
+    assert press(bo, queue, "cdog\n").number == held[2]
+    saved(bo)
+    assert [queue.counts(name).answered_by_me for name in ("Ada", "Bo")] == [3, 3]
+    assert [x.number for x in disputes(queue.journal, 9)] == [held[1]]
+
+
+def test_typing_on_a_slow_link_never_runs_as_keys(context, server, queue, answers):
+    page, slow = sign_in(context, server.address), []
+    on_screen(page, queue)
+    page.route("**/api/next", lambda route: slow.append(route))
+    expected = {press(page, queue, "cdog\n").number: 1}
+    expected |= {press(page, queue, "n").number: lk.UNKNOWN for _ in range(2)}
+    expect(page.locator("#detail h2")).to_have_text("Fetching the next item…")
+
+    # The search is asked for before the item is there, which arrives in the middle of the word.
+    strike(page, "cun")
+    slow[0].continue_()
+    page.unroute("**/api/next")
     item = on_screen(page, queue)
-    queue.decide([item.number], 2, "Bo", "key")
-    page.keyboard.press("n")
-    expect(page.locator("#alerts")).to_contain_text("Bo had answered meanwhile")
-    assert queue.counts("Ada").answered_by_me == 1
+    strike(page, "able\n")
+    page.keyboard.press("Escape")
+    # A word is typed where no search is open.
+    strike(page, "bananas\n")
+    expect(page.locator(".ignored")).to_be_visible()
+
+    # The search stays open on its item, although a colleague answers that and the page hears of it.
+    strike(page, "c")
+    queue.decide([item.number], 0, "Bo", "key")
+    with page.expect_response("**/api/next"):
+        page.evaluate("Date.now = ((now) => () => now() + 3_600_000)(Date.now)")
+        page.keyboard.type("u")
+    strike(page, "nable\n")
+    expect(page.locator(".picker input")).to_have_value("unable")
+    assert on_screen(page, queue).number == item.number
+    saved(page)
+    assert answers() == expected | {item.number: 0}
 
 
-def test_groups_are_answered_together_and_undone_together(context, server, queue, answers, markup):
+def test_a_second_enter_confirms_nothing_unseen(context, server, queue, answers):
+    page = sign_in(context, server.address, name="Ada\n")
+    on_screen(page, queue)
+    page.keyboard.press("Enter")
+    expected = {press(page, queue, "cdog\n\n").number: 1}
+    item = press(page, queue, "\n\n")
+    saved(page)
+    assert answers() == expected | {item.number: item.prediction}
+
+
+def test_offline_on_a_phone_every_class_can_be_reached(contexts, server, queue):
+    page = sign_in(contexts(390), server.address)
+    page.route("**/api/act", lambda route: route.abort())
+    press(page, queue, "n")
+    expect(page.locator("#alerts")).to_contain_text("Not yet saved")
+    page.evaluate("scrollTo(0, 1e6)")
+    banner = page.locator("#alerts").bounding_box()
+    for button in page.locator(".choose, .examples .neighbour:visible").all():
+        box = button.bounding_box()
+        assert box["y"] + box["height"] <= banner["y"]
+
+
+def test_a_step_that_the_server_refuses_stays_in_the_browser(context, server, queue, answers):
+    page = sign_in(context, server.address)
+    page.route("**/api/act", lambda route: route.fulfill(status=400, body="No."), times=1)
+    item = press(page, queue, "n")
+    expect(page.locator("#alerts")).to_contain_text("refused 1 action")
+    page.reload()
+    page.get_by_text("Try again").click()
+    saved(page)
+    assert answers() == {item.number: lk.UNKNOWN}
+
+
+def test_similar_items_are_answered_together_with_the_keys_of_the_queue(
+    context, server, queue, answers
+):
     page = sign_in(context, server.address)
     item = press(page, queue, "g")
     expect(page.locator(".member input").first).to_be_focused()
-    page.keyboard.type("n")
+    strike(page, "n")
     expect(page.locator("dialog")).to_contain_text("Nothing is ticked")
-    page.keyboard.type(" jj n")
+    strike(page, " jj tt")
+    page.mouse.click(2, 2)
+    expect(page.locator(".member :checked")).to_have_count(2)
+    strike(page, "\n")
     saved(page)
-    assert len(answers()) == 2
-    assert press(page, queue, "u").number == item.number
+    assert list(answers().values()) == [item.prediction] * 2
+    assert press(page, queue, "ug").number == item.number
+    expect(page.locator(".member input").first).to_be_focused()
+    strike(page, " a")
+    saved(page)
+    assert list(answers().values()) == [item.second_opinion]
 
-    page.click("nav a[href='#groups']")
+
+def test_a_group_is_to_do_until_it_is_answered_and_has_an_undo_button(
+    contexts, server, queue, answers, markup
+):
+    page = sign_in(contexts(), f"{server.link('Ada')}#groups", name=None)
     button = page.locator(".group-action button").first
     count = int(button.text_content().split()[1])
     button.click()
     expect(page.locator(".member").first).to_contain_text(markup)
-    assert page.locator(".member").count() == count
-    page.keyboard.type("a" + "n")
-    expect(page.locator(".last-step")).to_have_text(f"{count} items: none of these✓ Saved")
+    page.reload()
+    expect(button).to_have_text(f"Answer {count} together")
+    colleague = sign_in(contexts(), f"{server.link('Bo')}#groups", name=None)
+    expect(colleague.locator(".group-action").first).to_contain_text(f"{count} still to do")
+    colleague.close()
+
+    button.click()
+    page.locator("dialog").get_by_text("Tick all").click()
+    page.locator("dialog").get_by_text("None of these").click()
+    last = page.locator("#groups-view .last-step")
+    expect(last).to_contain_text(f"{count} items: none of these✓ Saved")
     expect(page.locator(".group-action").first).to_contain_text("None is left")
     assert list(answers().values()) == [lk.UNKNOWN] * count
     assert all("strange" in x.id for x in queue.items(answers()))
+    last.get_by_role("button", name="Undo").click()
+    expect(button).to_have_text(f"Answer {count} together")
+    assert answers() == {}
 
 
 def test_the_end_of_the_queue_offers_what_was_skipped(context, server, queue):
@@ -244,11 +327,14 @@ def test_corrections_are_applied_after_saying_what_they_void(context, server, ru
     page = sign_in(context, f"{server.address}#audit", name=None)
     expect(page.locator("#audit-scope")).to_contain_text("Each of the 300 training rows")
     page.locator(".suspect-row h3", has_text="#-train1<").click()
-    page.keyboard.press("a")
+    strike(page, "a")
     page.click("#corrections")
     page.get_by_text("Apply to the repository").click()
     expect(page.locator(".voided")).to_have_text("at most 10% of the accepted answers are wrong")
     assert lk.Repository.open(run).labels[:3].tolist() == [1, 2, 0]
+    page.route("**/api/relabel", lambda route: (route.fetch(), route.abort()), times=1)
+    page.get_by_text("Change 1 label").click()
+    expect(page.locator(".confirm")).to_contain_text("does not answer")
     page.get_by_text("Change 1 label").click()
     expect(page.locator("#alerts")).to_contain_text("Changed 1 training label")
     assert lk.Repository.open(run).labels[:3].tolist() == [1, 1, 0]

@@ -25,8 +25,53 @@ def spot_checks(queue):
 def test_a_spot_check_looks_like_any_other_item(server, queue):
     items = server.post("next", count=100, have=[]).json()["items"]
     assert 0 < len(spot_checks(queue) & {item["record"] for item in items}) < len(items)
-    fields = "check", "choices", "class", "id", "pool", "record", "second", "text", "time"
+    fields = "choices", "class", "id", "pool", "record", "second", "text", "time"
     assert {(tuple(sorted(x)), len(x["choices"])) for x in items} == {(fields, 3)}
+
+
+def test_an_item_that_awaits_a_second_answer_looks_like_any_other(server, queue):
+    server.restart(second_share=1)
+    first = server.post("next", count=3, have=[]).json()
+    answer = {"kind": "answer", "records": first["held"][:1]}
+    server.post("act", **answer, key="a", label=1)
+    second = server.post("next", "other", "Bo", count=3, have=[]).json()
+    assert (second["items"][0], second["counts"]["open"]) == (
+        first["items"][0],
+        first["counts"]["open"],
+    )
+    assert server.post("history", "other", "Bo").json()["cases"] == []
+    assert server.post("act", "other", "Bo", **answer, key="b", label=2).json()["late"] == []
+
+
+def test_a_waiting_answer_keeps_its_class_through_a_rename_and_a_merge(server, queue, run):
+    before, names = server.client.get("api/run").json(), server.run.repository.class_names
+    records = queue.take("tab", "Ada", 3)
+    server.run.add_classes(["fish"]).rename_classes({names[0]: names[1], "pájaro": "bird"})
+    for label, record in enumerate(records):
+        server.post(
+            "act", kind="answer", key=str(label), records=[record], label=before["numbers"][label]
+        )
+    assert server.run.reviews()["label_name"][records].tolist() == [names[1], names[1], "bird"]
+    outdated = {"X-Layerknn-Version": before["version"]}
+    assert server.client.get("api/status", headers=outdated).status_code == 412
+
+
+def test_a_class_is_added_once_and_its_guidance_follows_it(server):
+    def now():
+        data = server.client.get("api/run").json()
+        return {
+            name: data["guidance"].get(str(at)) for at, name in enumerate(data["classes"][2:], 2)
+        }
+
+    for name in ("Fish", "fish "):
+        assert server.post("classes/add", name=name, guidance="Swims").json() == {"number": 3}
+    assert "merge them" in server.post("classes/edit", label=2, name="FISH", guidance="").text
+    server.post("classes/edit", label=2, name="bird", guidance="Flies")
+    assert now() == {"bird": "Flies", "Fish": "Swims"}
+    assert server.post("classes/merge", label=2, into=3).status_code == 400
+    assert server.post("classes/merge", label=2, into=lk.UNKNOWN, confirmed=True).status_code == 400
+    server.post("classes/merge", label=2, into=3, confirmed=True)
+    assert now() == {"Fish": "Swims"}
 
 
 def test_spot_checks_are_neither_offered_nor_answered_in_bulk(server, queue, answers):
@@ -72,10 +117,8 @@ def test_corrections_need_a_confirmation_and_the_label_that_was_seen(server, run
     )
     assert "Somebody else has changed" in outdated.text
     assert lk.Repository.open(run).labels[:2].tolist() == [1, 2]
-    for changed in (2, 0):
-        assert server.post("relabel", changes=changes, confirmed=True).json() == {
-            "changed": changed
-        }
+    for _ in range(2):
+        assert server.post("relabel", changes=changes, confirmed=True).json() == {"changed": 2}
     assert lk.Repository.open(run).labels[:2].tolist() == [0, 1]
     assert server.client.get("api/guarantees").json() == []
 

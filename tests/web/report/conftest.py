@@ -12,6 +12,16 @@ import layerknn as lk
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- & {{ 7*7 }}'
 CLASSES = ['=cat, "tabby"', f"dog {MARKUP}", "pájaro"]
 FLIPPED = [0, 1, 2]
+READY = """async () => {
+  while (document.body.dataset.keys !== "ready") await new Promise((go) => setTimeout(go, 25));
+}"""
+
+
+def strike(page, *bursts):
+    """Types each burst of keys as a person does: after a look at what is on the screen."""
+    for keys in bursts:
+        page.evaluate(READY)
+        page.keyboard.type(keys)
 
 
 def clusters(count, seed, noise):

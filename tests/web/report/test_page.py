@@ -14,6 +14,7 @@ import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
+from tests.web.report.conftest import strike
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +183,7 @@ def test_images_with_two_or_a_thousand_classes(visit, tmp_path, outputs, classes
     page.keyboard.press("z")
     assert page.locator("dialog img").bounding_box()["width"] > 500
     page.keyboard.press("Escape")
-    page.keyboard.type(f"c{classes - 1}\n" + "k")
+    strike(page, f"c{classes - 1}\n", "k")
     expect(page.locator(".answered .chip")).to_have_text(str(classes - 1))
 
 
@@ -195,7 +196,7 @@ def test_the_audit_keeps_its_place_and_its_keys_after_clicks(visit, report):
     page.locator(".corrector").first.get_by_text("Another label").click()
     page.get_by_role("option", name="none of these").click()
     expect(marks.first).to_contain_text("none of these")
-    page.keyboard.press("u")
+    strike(page, "u")
     expect(marks.first).to_be_empty()
     page.keyboard.press("a")
     suggested = page.locator(".suspect-row .summary .chip").nth(1).text_content()
@@ -206,10 +207,10 @@ def test_two_tabs_keep_each_others_work(visit, report):
     first, second = visit(report, "audit"), visit(report, "audit")
     first.keyboard.type("ja")
     second.keyboard.type("jja")
-    for page, keys in ((first, "n"), (second, "jjn")):
+    for page, keys in ((first, ""), (second, "jj")):
         page.click("nav a[href='#review']")
         expect(page.locator("#detail")).to_be_visible()
-        page.keyboard.type(keys)
+        strike(page, keys, "n")
     first.reload()
     for page in (first, second):
         expect(page.locator("header .count")).to_have_text(["2", "2"])
@@ -257,8 +258,19 @@ def test_a_double_click_or_a_held_key_answers_one_item(visit, report):
     page = visit(report, "review")
     page.locator(".choose").first.dblclick()
     for _ in range(4):
+        strike(page, "")
         page.keyboard.down("Enter")
     expect(page.locator("#decisions .count")).to_have_text("2")
+
+
+def test_the_count_of_what_is_not_answered_goes_down(visit, report, result):
+    page, count = visit(report, "review"), int((~result.accepted).sum())
+    page.select_option("#verdict", "open")
+    expect(page.locator("#count")).to_have_text(f"{count} of 400")
+    strike(page, "n", "n", "\n", "cdog\n\n")
+    expect(page.locator("#count")).to_have_text(f"{count - 4} of 400")
+    strike(page, "u")
+    expect(page.locator("#count")).to_have_text(f"{count - 3} of 400")
 
 
 def test_downloaded_decisions_are_applied_by_the_command_line(visit, build, test_data, tmp_path):
@@ -266,7 +278,7 @@ def test_downloaded_decisions_are_applied_by_the_command_line(visit, build, test
     result = monitor.assess(test_data, record=True, spot_check=0)
     page = visit(monitor.report(test_data, tmp_path / "report.html"), "review")
     # Confirm, second opinion, skip, none of these, a slip and its undoing, and a typed class.
-    page.keyboard.type("\n" + "a" + "s" + "n" + "2u" + "cPAJA\n")
+    strike(page, "\n", "a", "s", "n", "2u", "cPAJA\n")
     page.reload()
     with page.expect_download() as download:
         page.click("#decisions")

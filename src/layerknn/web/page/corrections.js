@@ -1,11 +1,13 @@
 // Changes to the labels of training rows. They wait in the browser until they are applied.
 
-/** From a row's id to {label, was}. */
+/** From a row's id to {label, was}, each as `numberOf` gives it. */
 const corrections = new Shelf(`correction ${data.repository}`, refreshAll);
+
+const pendingCorrections = () => [...corrections].map(([id, { label, was }]) => ({ id, label: labelOf(label), was: labelOf(was) }));
 
 function correct(row, label) {
   if (label === row.label) corrections.delete(row.id);
-  else corrections.set(row.id, { label, was: row.label });
+  else corrections.set(row.id, { label: numberOf(label), was: numberOf(row.label) });
   refreshAll();
 }
 
@@ -14,7 +16,7 @@ const pickCorrection = (row) => pickClass(`New label for training row #${row.id}
 
 /** Says what a row's label is about to become, if anything. */
 function pendingMark(row) {
-  return live(h("span.pending"), () => corrections.has(row.id) && ["✎ to become ", breakable(nameOf(corrections.get(row.id).label))]);
+  return live(h("span.pending"), () => corrections.has(row.id) && ["✎ to become ", breakable(nameOf(labelOf(corrections.get(row.id).label)))]);
 }
 
 /** The controls that give a training row another label. None moves when it is used. */
@@ -40,7 +42,7 @@ function correctionKeys(current) {
 }
 
 function downloadCorrections() {
-  downloadTable("corrections.csv", ["id", "label"], [...corrections].map(([id, { label }]) => [id, spelling(label)]));
+  downloadTable("corrections.csv", ["id", "label"], pendingCorrections().map(({ id, label }) => [id, spelling(label)]));
 }
 
 /** Makes the header's button list the pending changes, above `ending(dialog)`, which applies them. */
@@ -50,13 +52,13 @@ function startCorrections(ending) {
     return ["Training corrections ", h("b.count", thousands(corrections.size))];
   });
   $("corrections").onclick = () => {
-    const change = ([id, { label, was }]) =>
+    const change = ({ id, label, was }) =>
       h("li", h("span", h("b", `#${id}`), " ", chip(was), " → ", chip(label, [label])),
         h("button", { onclick: () => correct({ id, label }, label), ariaLabel: `Drop the correction of ${id}` }, "Drop"));
     const body = h("div.stack");
     const box = dialog("Pending changes to training labels", "changes", body);
     live(body, () => corrections.size
-      ? [h("ul.pending-list", [...corrections].map(change)), ending(box)]
+      ? [h("ul.pending-list", pendingCorrections().map(change)), ending(box)]
       : h("p", "None is left."));
   };
 }

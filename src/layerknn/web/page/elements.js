@@ -8,6 +8,8 @@ function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   element.className = classes.join(" ");
+  // Otherwise any button in a form would submit it.
+  if (tag === "button") element.type = "button";
   if (children[0]?.constructor === Object) Object.assign(element, children.shift());
   return fill(element, children);
 }
@@ -47,6 +49,12 @@ const breakable = (name) => name.split(/(?<=[_./])/).map((part) => [part, h("wbr
 const UNKNOWN = data.unknown;
 const nameOf = (label) => (label === UNKNOWN ? "none of these" : (data.classes[label] ?? String(label)));
 
+/** What is stored for a class, and back. In the app that is the journal's number, which outlasts a merge. */
+const numberOf = (label) => data.numbers?.[label] ?? label;
+const labelOf = (number) => data.indices?.[number] ?? number;
+
+const guidance = (label) => data.guidance?.[label] && h("small.guidance", { dir: "auto" }, data.guidance[label]);
+
 /** A class on the colour of its role. `roles` lists the classes that have a colour. */
 function chip(label, roles = []) {
   return h(`span.chip.role${roles.indexOf(label)}`, breakable(nameOf(label)));
@@ -58,11 +66,16 @@ function action(key, text, run, selector = "button") {
   return h(selector, { onclick, ariaKeyShortcuts: key }, key && h("kbd", { ariaHidden: "true" }, key), text);
 }
 
-/** Opens a modal dialog. It may be given `keys`, as a view has. */
+/** Opens a modal dialog. It may be given `keys`, as a view has, and `hasWork()`, which a click beside it would lose. */
 function dialog(title, kind, ...children) {
   const box = h(`dialog.${kind}`, { ariaLabel: title },
     h("div", h("div.top", h("h2", title), action("Esc", "Close", () => box.close())), children));
-  box.onpointerdown = (event) => event.target === box && box.close();
+  box.onpointerdown = (event) => event.target === box && !box.hasWork?.() && box.close();
+  /** Closes it with its result. The key that did that may come twice. */
+  box.finish = () => {
+    box.close();
+    hush();
+  };
   box.onclose = () => box.remove();
   document.body.append(box);
   box.showModal();

@@ -14,9 +14,9 @@ try {
 addEventListener("storage", ({ key, newValue }) => key === KEY_NAME && (pageKey = newValue ?? pageKey));
 history.replaceState(null, "", location.pathname + location.hash);
 
-async function request(route, body, journal = "") {
+async function request(route, body, journal = "", version = "") {
   const response = await fetch(`api/${route}`, {
-    headers: { "Content-Type": "application/json", "X-Layerknn-Token": pageKey, "X-Layerknn-Journal": journal },
+    headers: { "Content-Type": "application/json", "X-Layerknn-Token": pageKey, "X-Layerknn-Journal": journal, "X-Layerknn-Version": version },
     signal: AbortSignal.timeout(PATIENCE_MS),
     // No referrer. Under the page's own policy, a browser may also hide the origin, which the server checks.
     referrer: "",

@@ -4,12 +4,12 @@
 const LETTERS = "ABCD";
 
 // What stands for a class where its name has no room. Digits stand for themselves.
-const lettered = data.classes.some((name) => name.length > 1);
+const lettered = () => data.classes.some((name) => name.length > 1);
 
 /** The classes that get a colour: the model's answer, then its rivals. */
 function rolesOf(entry) {
   const offered = entry.choices?.map((choice) => choice.class) ?? [];
-  return [...new Set([entry.class, entry.second, ...offered])].slice(0, LETTERS.length);
+  return [...new Set([entry.class, entry.second, ...offered])].filter((label) => label !== undefined).slice(0, LETTERS.length);
 }
 
 function auditVerdict(row) {
@@ -21,7 +21,7 @@ function auditVerdict(row) {
 
 /** A training row beside `subject`, the input or row that it is a neighbour of. */
 function lookCloser(row, roles, subject, where) {
-  const corrects = data.repository && !row.removed;
+  const corrects = data.repository && data.lead !== false && !row.removed;
   const box = dialog(`Training row #${row.id}`, "closer",
     h("div.pair",
       h("figure", h("figcaption", "Labelled ", chip(row.label, roles)), wholeSample(row, subject)),
@@ -79,7 +79,7 @@ function bar(layer, parts, roles) {
   const title = layer.shares.map(([label, count]) => `${count} × ${nameOf(label)}`).join("\n");
   const pieces = parts.filter((part) => part.count).map(({ role, count, start, end }) => {
     const name = role < 0 ? "other" : nameOf(roles[role]);
-    const short = role < 0 ? "" : lettered || name.length > 1 ? LETTERS[role] : name;
+    const short = role < 0 ? "" : lettered() || name.length > 1 ? LETTERS[role] : name;
     const texts = [`${name} ×${count}`, `${short} ×${count}`, short];
     return h(`span.role${role}`, { style: `width: ${100 * (end - start)}%` }, texts.find((text) => text.length <= 22 * (end - start)));
   });
@@ -111,7 +111,7 @@ function layerView(entry, given) {
     h("div.reminder", data.repository && sample(entry), h("p.sentence", trace.sentence)),
     trace.diagnosis && h("p.diagnosis", trace.diagnosis),
     h("p.key",
-      roles.map((label, role) => (lettered || label === UNKNOWN) && h("span", h(`span.chip.role${role}`, LETTERS[role]), " ", breakable(nameOf(label)))),
+      roles.map((label, role) => (lettered() || label === UNKNOWN) && h("span", h(`span.chip.role${role}`, LETTERS[role]), " ", breakable(nameOf(label)))),
       data.classes.length > roles.length && h("span", h("span.chip.role-1", "\u2002"), " other"),
       trace.layers.some((layer) => layer.changed) && h("span", h("span.change", "⇄ change"), " another class takes the lead"),
       h("span.quiet", "Uncertainty is 0 where all neighbours have one class."),

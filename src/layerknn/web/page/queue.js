@@ -100,9 +100,13 @@ function filter(index) {
     .filter((entry) => words.every((word) => searchText(entry).includes(word)))
     .sort((a, b) => named(b) - named(a) || key(a) - key(b));
   const among = data.queue.length < data.total ? ` listed, out of ${thousands(data.total)}` : "";
-  const detailed = listed.filter((entry) => entry.layers).length;
-  const scope = detailed < listed.length ? `; ${thousands(detailed)} with evidence` : "";
-  $("count").textContent = `${thousands(listed.length)} of ${thousands(data.queue.length)}${among}${scope}`;
+  // An answer leaves its input in the list, so that nothing moves, but it may no longer pass.
+  live($("count"), () => {
+    const passing = listed.filter(passes);
+    const detailed = passing.filter((entry) => entry.layers).length;
+    const scope = detailed < passing.length ? `; ${thousands(detailed)} with evidence` : "";
+    return `${thousands(passing.length)} of ${thousands(data.queue.length)}${among}${scope}`;
+  });
   $("queue").replaceChildren();
   select(listed.findIndex((entry) => entry.index === index));
 }

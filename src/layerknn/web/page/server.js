@@ -1,86 +1,156 @@
-// Talks to the server. An action waits in the browser's storage until the server has it on disk.
+// Talks to the server. A step waits in the browser's storage until the server has it on disk.
 
 const RETRY_MS = 1_500;
-const newKey = () => [...crypto.getRandomValues(new Uint32Array(4))].map((part) => part.toString(36)).join("-");
+const NEWS_MS = 3_000;
+const OUTDATED = 412;
 
-/** Actions that the server has not acknowledged. Any tab may send them, and twice does no harm. */
-const outbox = new Shelf(`outbox ${data.identity}`, () => (working ? drawWork() : drawState()));
-const waiting = () => [...outbox].sort(([, a], [, b]) => a.order - b.order);
+/** Classes are indices in a request and in its reply, so neither may outlive a merge of classes. */
+async function ask(route, body) {
+  const [{ moves }, { version }] = [state, data];
+  try {
+    const found = await (await request(route, body, data.identity, version)).json();
+    if (moves === state.moves) return found;
+  } catch (error) {
+    if (error.status !== OUTDATED) throw error;
+    await takeUpClasses();
+    if (version === data.version) throw error;
+    if (moves === state.moves) return ask(route, body);
+  }
+  throw Object.assign(new Error("The classes have changed meanwhile. Close this, and try again."), { status: OUTDATED });
+}
 
-/** Why the server cannot be used at the moment, if it cannot. */
-let trouble;
+/** Fetches the classes and the role as they are now. False if that has to wait for a dialog to close. */
+async function takeUpClasses() {
+  const fresh = await (await request("run")).json();
+  const moved = data.numbers.some((number, label) => fresh.indices[number] !== label);
+  if (fresh.identity !== data.identity || (moved && topDialog())) return false;
+  const reopen = moved || fresh.lead !== data.lead;
+  Object.assign(data, fresh);
+  if (moved) {
+    const hand = state.hand.map(({ record }) => ({ record }));
+    Object.assign(state, { moves: state.moves + 1, hand, behind: new Map(), history: undefined, disputes: undefined, classRows: undefined });
+  }
+  update({ reviewer: data.name ?? state.reviewer });
+  refreshAll();
+  if (reopen) show(view);
+  return true;
+}
 
-const ask = async (route, body) => (await request(route, body, data.identity)).json();
+const inOrder = (shelf) => [...shelf].sort(([, a], [, b]) => a.order - b.order);
+/** Another person's steps wait in this browser until they sign in again. */
+const sendable = () => inOrder(state.outbox).filter(([, step]) => !data.name || step.reviewer === data.name);
 
-function send(action) {
-  const order = Math.max(Date.now(), ...waiting().map(([, earlier]) => earlier.order + 1));
-  outbox.set(`${action.kind} ${action.key}`, { ...action, order });
+function send(step) {
+  const order = Math.max(Date.now(), ...[...state.outbox.values()].map((earlier) => earlier.order + 1));
+  state.outbox.set(`${step.kind} ${step.key}`, { ...step, order });
   sync();
 }
 
 /** In order, so that an undo never overtakes what it undoes. */
 async function emptyOutbox() {
-  while (outbox.size) {
-    const [name, action] = waiting()[0];
+  while (sendable().length) {
+    const [name, step] = sendable()[0];
     try {
-      acknowledged(action, await ask("act", action));
+      acknowledged(step, await (await request("act", step, data.identity)).json());
     } catch (error) {
-      if (error.status !== 400) throw error;
-      notify(`The server refused an action, so it was not saved. ${error.message}`);
+      if (![400, 403].includes(error.status)) throw error;
+      state.refused.set(name, { ...step, reason: error.message });
     }
-    outbox.delete(name);
-    drawState();
+    for (const record of step.records) state.outdated.add(record);
+    state.outbox.delete(name);
+    update();
+    if (step.proposal || view !== "review") fetchNews();
   }
 }
 
-let [syncing, syncAgain, retry] = [false, false, undefined];
+/** Makes a function that runs `work` one at a time, and once more if it was called meanwhile. */
+function inTurn(work) {
+  let [running, again] = [false, false];
+  return async () => {
+    again = true;
+    if (running) return;
+    running = true;
+    try {
+      while (again) {
+        again = false;
+        await work();
+      }
+    } finally {
+      running = false;
+    }
+  };
+}
 
-/** Sends what waits, then fetches items. Only one such round runs at a time. */
-async function sync() {
-  syncAgain = true;
-  if (syncing) return;
-  syncing = true;
-  clearTimeout(retry);
+/** Sends what waits, then fetches items and what the view needs. */
+const sync = inTurn(async () => {
+  clearTimeout(sync.retry);
   try {
-    while (syncAgain) {
-      syncAgain = false;
-      await emptyOutbox();
-      await refill();
-      if (view === "groups" && !document.querySelector("dialog[open]")) await countGroups();
-      trouble = undefined;
-    }
+    await emptyOutbox();
+    await refill();
+    await views[view].refresh?.();
+    update({ trouble: undefined });
   } catch (error) {
-    trouble = error;
-    retry = setTimeout(sync, RETRY_MS);
+    update({ trouble: error.status === OUTDATED ? undefined : error });
+    sync.retry = setTimeout(sync, RETRY_MS);
   }
-  syncing = false;
-  drawState();
+});
+
+/** Finds out cheaply whether anybody else has changed anything. `sync` reports a lost connection. */
+const fetchNews = inTurn(async () => {
+  const news = await ask("news").catch(() => state.news);
+  const changed = news.stamp !== state.news.stamp;
+  const ended = state.learning && (news.learning?.number !== state.learning || news.learning.result);
+  update({ news, ...(ended && { learning: undefined, notice: news.learning?.result ?? "The server was restarted while it was learning." }) });
+  if (view === "status") followStatus();
+  else if (changed && (view !== "review" || !state.hand.length)) sync();
+});
+
+async function startLearning() {
+  try {
+    const learning = await ask("learn", {});
+    update({ learning: learning.number, news: { ...state.news, learning }, notice: undefined });
+  } catch (error) {
+    notify(error.message);
+  }
 }
 
-/** For a server that will not come back at this address. */
-function downloadUnsaved() {
-  const answers = [...outbox.values()].filter(({ kind, key }) => kind === "answer" && !outbox.has(`undo ${key}`));
-  const rows = answers.flatMap(({ records, checks, label }) => records.map((record, at) => [record, spelling(label), checks[at]]));
-  downloadTable("decisions.csv", ["record", "label", "check"], rows);
+/** For a server that will not take them from here. The file has every step as it would be sent. */
+function downloadSteps(shelf) {
+  const steps = inOrder(shelf).map(([, step]) => step);
+  download("unsent-answers.json", "application/json", JSON.stringify({ layerknn_steps: steps, journal: data.identity }, null, 1));
+  notify("To store them, give the file to: layerknn review RUN unsent-answers.json");
 }
 
-let notice;
-
-function notify(text) {
-  notice = text;
-  drawAlerts();
+function emptyRefused(again) {
+  for (const [name, step] of inOrder(state.refused)) {
+    if (again) state.outbox.set(name, step);
+    state.refused.delete(name);
+  }
+  update();
+  sync();
 }
 
 function drawAlerts() {
+  const { outbox, refused, trouble, notice, learning } = state;
   const where = outbox.volatile ? "in this page, so keep it open" : "in this browser";
-  const kept = outbox.size
-    ? `Not yet saved: ${counted(outbox.size, "action")}, kept ${where}, and sent as soon as the server is back.`
-    : "All your answers are saved.";
-  const text = trouble && `${trouble.message} ${kept}`;
-  // Drawing the same again would take the focus from its button, and have it read out again.
-  if ($("alerts").shown === `${text} ${notice}`) return;
-  $("alerts").shown = `${text} ${notice}`;
-  fill($("alerts"),
-    text && h("p.alert.trouble", h("span", text), outbox.size && h("button", { onclick: downloadUnsaved }, "Download them")),
-    notice && h("p.alert", h("span", notice), h("button", { onclick: () => notify() }, "Dismiss")));
+  const kept = outbox.size ? `Not yet saved: ${counted(outbox.size, "action")}, kept ${where} until the server is back.` : "All your answers are saved.";
+  const others = outbox.size - sendable().length;
+  const waiting = trouble ? `${trouble.message} ${kept}` : others && `This browser keeps ${counted(others, "action")} of another reviewer until they sign in here again.`;
+  const turnedDown = refused.size && `The server refused ${counted(refused.size, "action")}, which this browser keeps. ${inOrder(refused)[0][1].reason}`;
+  const button = (text, onclick) => h("button", { onclick }, text);
+  const line = (kind, text, ...buttons) => text && h(`div.alert${kind}`, h("p", text), h("div.buttons", buttons));
+  redraw($("alerts"), [waiting, turnedDown, notice, learning], () => [
+    line(".trouble", waiting, outbox.size && button("Download them", () => downloadSteps(outbox))),
+    line(".trouble", turnedDown, button("Try again", () => emptyRefused(true)), button("Download them", () => downloadSteps(refused)), button("Discard", () => emptyRefused(false))),
+    line("", learning && "Learning from the answers. You can go on working meanwhile."),
+    line("", notice, button("Dismiss", () => notify())),
+  ]);
+}
+
+function startServer() {
+  // The views leave this much room at their end, so that all of them can be scrolled clear of the alerts.
+  new ResizeObserver(() => document.documentElement.style.setProperty("--alerts", `${$("alerts").offsetHeight}px`)).observe($("alerts"));
+  addEventListener("beforeunload", (event) => state.outbox.size && state.trouble && event.preventDefault());
+  setInterval(() => document.hidden || fetchNews(), NEWS_MS);
+  sync().then(fetchNews);
 }

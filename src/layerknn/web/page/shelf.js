@@ -61,7 +61,11 @@ function cell(value) {
 function downloadTable(name, header, rows) {
   const lines = [header.join(","), ...rows.map((row) => row.map(cell).join(","))].map((line) => `${line}\r\n`);
   // Without the byte order mark, Excel misreads UTF-8.
-  h("a", { href: URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" })), download: name }).click();
+  download(name, "text/csv", "\ufeff", ...lines);
+}
+
+function download(name, type, ...parts) {
+  h("a", { href: URL.createObjectURL(new Blob(parts, { type })), download: name }).click();
 }
 
 /** A class as the command line reads it. */
