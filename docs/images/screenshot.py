@@ -47,6 +47,7 @@ def app(page: Page, run: Path) -> None:
             page.fill("form input", "Reviewer")
             page.keyboard.press("Enter")
             while page.wait_for_selector(".choose") and not page.evaluate(TELLING):
+                page.wait_for_selector("body[data-keys=ready]")
                 page.keyboard.press("a")
             page.wait_for_selector("#last .warning", state="detached")
             save(page, "app.png")

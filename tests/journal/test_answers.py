@@ -80,7 +80,6 @@ def test_a_merge_of_its_classes_ends_a_dispute(run, queue, spot):
     queue.decide([number], other, "Bo", "b")
     names = [str(run._state.classes.name(x)) for x in (served, other)]
     merged = Queue(run.rename_classes({names[0]: names[1]})._state.journal)
-    answers.reconsider(merged.journal)
     label = run._state.classes.index(names[1])
     assert (label_of(merged, number), answers.disputed(merged.journal)) == (label, 0)
     assert len(found(merged, label=label)) == 2

@@ -43,6 +43,7 @@ class _Commands(click.Group):
         status.status,
         review.queue,
         review.review,
+        review.link,
         review.learn,
         classes.add_classes,
         classes.rename_classes,

@@ -15,6 +15,7 @@ from layerknn.core.classes import Classes, renumbered
 from layerknn.core.errors import Error
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
+from layerknn.journal import answers
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
 from layerknn.repository import Repository
@@ -32,7 +33,9 @@ def rename(repository: Repository, journal: Journal, asked: Any) -> None:
         recorded, model = journal.names(), repository._model_key
         _commit(repository, lambda classes: ClassChange.renaming(classes, asked, recorded, model))
     try:
-        Journal.of(repository, journal.path).take_up_renames()
+        renamed = Journal.of(repository, journal.path)
+        answers.reconsider(renamed)
+        renamed.take_up_renames()
     except Error as error:
         raise Error(
             "The classes are renamed in the run, but not yet in its journal. Repeat this step to "

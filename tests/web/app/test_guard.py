@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from itertools import product
 from types import SimpleNamespace
 
-import click
 import httpx
 import pytest
 import uvicorn
@@ -17,7 +16,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import layerknn as lk
-from layerknn.cli import review
+from layerknn.cli import main
 from layerknn.web import guard, lead_routes, links, routes, serving
 from layerknn.web.serving import serve_review
 
@@ -84,7 +83,7 @@ def test_a_reviewer_works_under_their_own_name_and_rules_on_nothing(server, queu
 
 def test_links_are_made_listed_and_revoked_and_only_their_hashes_are_stored(server, run):
     def link(*words):
-        return CliRunner().invoke(click.Group(commands=[review.link]), ["link", str(run), *words])
+        return CliRunner().invoke(main, ["link", str(run), *words])
 
     def role(address):
         with httpx.Client(base_url=server.base, trust_env=False, follow_redirects=True) as client:
