@@ -18,6 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 
 import layerknn as lk
+from benchmarks.loop import changes
 from benchmarks.quality.errors import Score
 from benchmarks.shared import datasets, markdown, styles
 from layerknn.detector.forecast import STEPS, Tally
@@ -43,16 +44,7 @@ class Outcome(NamedTuple):
 
 def questions(folder: Path | None) -> Labelled:
     """Banking77, as MiniLM's vectors."""
-
-    def encode() -> dict[str, np.ndarray]:
-        from sentence_transformers import SentenceTransformer
-
-        data = datasets.load("banking77", folder)
-        texts = [*data.test_inputs.tolist(), *data.train_inputs.tolist()]
-        vectors = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(texts)
-        return {"x": np.asarray(vectors), "y": np.append(data.test_labels, data.train_labels)}
-
-    found = datasets.cached("vectors/banking77", encode)
+    found = changes._questions(folder)
     return found["x"], found["y"]
 
 
@@ -155,16 +147,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
             ratios = own[:, 0] / rival[:, 0]
             means.append(own[:, 0].mean() / rival[:, 0].mean())
             best, proven = ([f"{x[:, place].mean():.1f}" for x in (rival, own)] for place in (0, 1))
-            broken = " and ".join(f"{x[:, 2].sum():.0f}" for x in (rival, own))
-            ratio = [f"{means[-1]:.2f}", f"{(ratios > 1).sum()}, at most {ratios.max():.2f}"]
-            rows.append([name, f"{labels:,}", *best, *ratio, *proven, broken])
+            broken = [f"{x[:, 2].sum():.0f}" for x in (rival, own)]
+            ratio = [f"{means[-1]:.2f}", f"{(ratios > 1).sum()}", f"{ratios.max():.2f}"]
+            rows.append([name, f"{labels:,}", *best, *ratio, *proven, *broken])
     best = [
         "Best threshold: regression",
         "layerknn",
         "Ratio",
-        "Seeds that lost, and the worst ratio",
+        "Seeds that layerknn lost",
+        "Worst ratio",
     ]
-    proven = ["Proven threshold: regression", "layerknn", "Seeds over budget"]
+    proven = [
+        "Proven threshold: regression",
+        "layerknn",
+        "Seeds over budget: regression",
+        "layerknn",
+    ]
     print(markdown.table(["Data", "Labels", *best, *proven], rows))
     print(f"\nThe mean of the ratios is {np.mean(means):.3f}.")
 
