@@ -82,11 +82,12 @@ def test_classes_may_have_one_row_or_none(run):
 
 
 def test_flawless_labels_are_not_taken_for_a_models_training_data(run):
-    y = np.arange(400) % 2
-    noise = np.random.default_rng(0).normal(size=(400, 6))
+    y = np.arange(600) % 2
+    noise = np.random.default_rng(0).normal(size=(600, 6))
     layers = lambda x: {"noise": x[:, 1:], "clear": x[:, :2]}  # noqa: E731
     x = noise + 30 * y[:, None] * np.eye(6)[0]
-    assert lk.Monitor.from_labelled(None, (x, y), run, layers).assess(x + 0.1).accepted.mean() > 0.9
+    monitor = lk.Monitor.from_labelled(None, (x[:400], y[:400]), run, layers)
+    assert monitor.assess(x[400:]).accepted.mean() > 0.9
 
 
 def test_what_needs_a_model_is_refused_by_name(blobs, tickets, run):
