@@ -50,7 +50,8 @@ def test_nothing_is_compared_with_a_softmax(tickets, bag, run, tmp_path):
     assert frame.attrs["errors"] == (named(monitor, result.prediction) != new[1]).sum()
     assert "model" not in [x["source"] for x in frame.attrs["sources"]]
     page = monitor.report(new, tmp_path / "report.html").read_text()
-    assert '"scored":false' in page and "model&#39;s confidence</td>" not in page
+    assert '"scored":false' in page and "s confidence" not in page.partition("<script")[0]
+    assert "The answer is right on" in page
 
 
 def test_it_records_learns_and_takes_a_new_class(run):

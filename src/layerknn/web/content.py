@@ -304,6 +304,7 @@ def _quality(result: Assessment, outputs: Outputs, labels: np.ndarray) -> dict[s
     return {
         "scores": {name: _curves(Ranking(score, wrong)) for name, score in scores.items()},
         "layers": layer_signal(trial),
+        "has_model": outputs.kind != NO_MODEL,
         "second_opinion": float((result.second_opinion == labels).mean()),
     }
 
