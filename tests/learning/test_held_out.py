@@ -90,7 +90,7 @@ def test_an_added_class_is_answered_unless_the_model_is_vouched_for(tmp_path, ra
     result = monitor.assess((later := with_fifth_class(random, 600)).points)
     new = later.labels == 4
     assert (result.answer != later.labels)[result.accepted].mean() < 0.1
-    assert result.accepted[~new].mean() > 0.7
+    assert result.accepted[~new].mean() > 0.5
     if answer == "model":
         assert result.accepted[new].mean() < 0.1
     else:

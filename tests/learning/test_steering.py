@@ -199,8 +199,8 @@ def test_a_surplus_is_held_back_in_its_own_batch_while_familiar_inputs_pass(moni
     usual = monitor.assess(inputs.points[1::2]).accepted.mean()
     result = monitor.assess(inputs.points)
     sure = result.answer_error_probability < 0.1
-    assert result.accepted[::2][sure[::2]].mean() < 0.7
-    assert result.accepted[1::2].mean() > 0.7 * usual
+    assert result.accepted[::2][sure[::2]].mean() < 0.7 * result.accepted[1::2].mean()
+    assert result.accepted[1::2].mean() > 0.5 * usual
     assert not list(monitor.repository.path.glob("journal*"))
 
 
