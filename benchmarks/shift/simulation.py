@@ -4,6 +4,7 @@ python -m benchmarks.shift.simulation [--streams 1000]
 """
 
 import argparse
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,18 @@ from scipy import special, stats
 
 from benchmarks.shared import markdown
 from layerknn.detector.drift import NO_CLASS, DriftReference, DriftSignals
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import schema
+from layerknn.journal.journal import Records
 from layerknn.status import budgets, drift, rates
-from layerknn.status.budgets import Trials
+from layerknn.status.account import Clause
+from layerknn.status.budgets import Evidence, Ledger
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.rates import Outcomes
 
 LAYERS, CLASSES, CHECKS = 6, 10, 100
+LIMIT = 0.05
+ASKED = Guarantees(LIMIT)
 
 
 def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> DriftSignals:
@@ -38,6 +45,14 @@ def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> Drif
     return DriftSignals(distances, nearby, prediction, special.expit(2 * logs[:, -1] - 4), p)
 
 
+def in_stream(
+    reference: DriftReference, signs: DriftSignals, edges: np.ndarray, checks: Iterable[int]
+) -> list[drift.Drift | None]:
+    """The finding under one reference, after each number of calls in `checks`."""
+    stream = drift.Stream([reference], [False], np.zeros(len(signs), int), signs, edges)
+    return [stream.drift(calls) for calls in checks]
+
+
 def false_alarms(
     streams: int, reference: int, call: int, repeated: float = 0, batchwise: bool = False
 ) -> float:
@@ -53,20 +68,58 @@ def false_alarms(
             calls = (known.count(signs[first : first + call]) for first in edges[:-1])
             alarms += any(drift.in_batch(known, counts, call) for counts in calls)
         else:
-            alarms += any(drift.in_stream(known, signs, edges, range(1, CHECKS + 1)))
+            alarms += any(in_stream(known, signs, edges, range(1, CHECKS + 1)))
     return alarms / streams
 
 
-def false_verdicts(streams: int, limit: float = 0.05, daily: int = 20) -> tuple[float, float]:
-    """How often an error rate exactly at the budget is ever called broken, and ever kept."""
+def evidence(
+    random: np.random.Generator,
+    risk: np.ndarray,
+    chance: np.ndarray | float,
+    call: int,
+    segments: int = 1,
+) -> Evidence:
+    """Accepted answers under `ASKED` that are wrong by their `risk`, in calls of one size.
+
+    All their spot checks are answered.
+    """
+    size, verdicts = len(risk), np.zeros(len(risk), schema.VERDICT)
+    verdicts["number"], verdicts["call"] = np.arange(size) + 1, np.arange(size) // call * call + 1
+    verdicts["detector"], verdicts["accepted"], verdicts["spot_rate"] = 1, True, chance
+    verdicts["spot_check"] = random.random(size) < chance
+    verdicts["segment"] = random.integers(segments, size=size) + 1
+    labels = np.where(verdicts["spot_check"], random.random(size) < risk, schema.NO_LABEL)
+    records = Records(verdicts, labels, np.zeros(size, bool))
+    checks = records[records["spot_check"]]
+    return Evidence(records, np.arange(size), verdicts["call"], checks, checks, {1: ASKED}, 0)
+
+
+def ledger(found: Evidence) -> Ledger:
+    """With the chance of a false alarm that `status` gives the overall budget."""
+    return Ledger(Clause("max_risk", (), LIMIT), found, FALSE_ALARM_RATE / 2)
+
+
+def false_verdicts(streams: int, daily: int = 500) -> tuple[float, float]:
+    """How often an error rate just at the budget is ever called broken, and ever wrongly kept.
+
+    A fifth of the inputs have all the errors, and five times the others' chance of a spot check.
+    """
     random, size, broken, kept = np.random.default_rng(0), CHECKS * daily, 0, 0
     for _ in range(streams):
-        order = np.arange(size)
-        trials = Trials(order, order // daily, np.ones(size), random.random(size) < limit)
-        checks = [trials.between(0, end) for end in range(daily, size + 1, daily)]
-        broken += any(budgets.broken_from(x, limit, FALSE_ALARM_RATE) for x in checks)
-        kept += any(budgets.kept(x, limit, 0.1) for x in checks)
+        doubtful = random.random(size) < 0.2
+        wrong = random.random(size) < doubtful * 5 * LIMIT
+        found = ledger(evidence(random, wrong, np.where(doubtful, 0.1, 0.02), daily))
+        broken += bool(found.breaks)
+        ends = (end for end in range(daily, size + 1, daily) if wrong[:end].mean() > LIMIT)
+        kept += any(budgets.is_kept(found.promise(ASKED.alpha, 0, end)) for end in ends)
     return broken / streams, kept / streams
+
+
+def false_segment_alerts(streams: int, segments: int, size: int = 40_000) -> float:
+    """How often any segment is called broken at the end, when all are just at the budget."""
+    random = np.random.default_rng(0)
+    journals = (evidence(random, np.full(size, LIMIT), 0.5, 400, segments) for _ in range(streams))
+    return sum(any(budgets.broken_segments(ASKED, x)) for x in journals) / streams
 
 
 @dataclass(frozen=True)
@@ -136,8 +189,14 @@ def main() -> None:
     header = "Calibration inputs", "Inputs a check", "Repeated", "Status", "A test of each batch"
     print(markdown.table(header, rows), end="\n\n")
     print(
-        "Ever called broken: {:.1%}. Ever called kept: {:.1%}.\n".format(*false_verdicts(streams))
+        "Ever called broken: {:.1%}. Ever wrongly called kept: {:.1%}.\n".format(
+            *false_verdicts(streams)
+        )
     )
+    for count in (1, 200):
+        print(
+            f"A false alert among {count} segments: {false_segment_alerts(streams, count):.1%}.\n"
+        )
     rows = [
         [name, *(f"{x:.1%}" for x in intervals(case, streams).values())]
         for name, case in CASES.items()

@@ -17,12 +17,12 @@ from layerknn.data.labels import read_corrections
 from layerknn.data.settings import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.policy import summary_facts, summary_sentences
-from layerknn.journal import items, sheets
+from layerknn.journal import items, outcomes, sheets
 from layerknn.journal.journal import FILE, Journal
 from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
 from layerknn.learning import class_changes, erasure, learn, undo
-from layerknn.learning.cursor import period_of
+from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.learn import LearnResult
 from layerknn.learning.undo import Removed
 from layerknn.repository import Repository
@@ -106,11 +106,12 @@ class RunState:
         """Whether the rows have changed since the detector was proved."""
         return self.detector is not None and self.detector._is_void(self.repository._origin)
 
-    def status(self, since: Any = None) -> Status:
+    def status(self, since: Any = None, segment: Any = None) -> Status:
         """The status of the journal at one moment."""
-        parts = self.repository, self.fitted, self.journal
-        with self.journal.snapshot():
-            return build.of_journal(*parts, period_of(*parts), since)
+        repository, journal, detector = self.repository, self.journal, self.fitted
+        with journal.snapshot():
+            learnt = LearnCursor.of(repository, journal.identity(create=False)).change
+            return build.of_journal(repository, detector, journal, learnt, since, segment)
 
     def options(self, given: SearchOptions) -> SearchOptions:
         """The options of a search. Its mode is the detector's, unless `given` says otherwise."""
@@ -225,6 +226,43 @@ class Run:
         texts = state.repository._keeps_previews
         applied = Queue(state.journal).review_rows(file, answers, str(reviewer), texts)
         return replace(applied, unanswered=blank)
+
+    def outcomes(
+        self, ids: Any = None, labels: Any = None, *, records: Any = None, segment: Any = None
+    ) -> Self:
+        """Stores true labels that arrived by themselves, all or none, and closes their items.
+
+        They may be about any recorded inputs, such as the complaints alone. So their errors count
+        as errors found, but they prove a budget kept only as far as they cover the inputs.
+        Returns the run.
+
+        Args:
+            ids: The inputs' own ids. A position, or an id that several records have, is refused.
+            labels: A class for each, or `UNKNOWN`. None or NaN is left out. An earlier answer is
+                replaced.
+            records: The record numbers from `assess`, in place of `ids`.
+            segment: That of all inputs or of each, where segments use the same ids.
+        """
+        state, rows = self._current(), outcomes.given(ids, labels, records, segment)
+        outcomes.store(state.journal, rows, state.repository._classes)
+        return self
+
+    def outcomes_file(
+        self,
+        path: FilePath,
+        *,
+        id_column: str | None = None,
+        label_column: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> Applied:
+        """As `outcomes`, for a table with labels, with ids or `record`, and perhaps `segment`."""
+        state = self._current()
+        given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
+        reading = Reading(state.repository._settings, encoding=encoding, sheet=sheet, **given)
+        column = state.detector._policy.asked.segment_column if state.detector else None
+        rows = outcomes.read(_existing(path), reading, column)
+        return outcomes.store(state.journal, rows, state.repository._classes)
 
     def reviews(self) -> "pd.DataFrame":
         """The answered inputs with their `label`, its `reviewer` and when it was `answered`."""
@@ -382,14 +420,15 @@ class Run:
             repository._search(vectors, min(k, len(repository)), state.options({}), evidence=True)
         return self
 
-    def status(self, *, since: Any = None) -> Status:
+    def status(self, *, since: Any = None, segment: Any = None) -> Status:
         """Tells whether the recorded inputs have drifted, how many are wrong, and what to do.
 
         Args:
-            since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
-                span such as `"7d"`. By default, where a new detector last answered a change.
+            since: Leaves out the inputs that arose before a `datetime`, a date such as
+                `"2026-03-01"`, or a span such as `"7d"`.
+            segment: Leaves out the inputs of all other segments.
         """
-        return self._current().status(since)
+        return self._current().status(since, segment)
 
     def __repr__(self) -> str:
         state = self._state

@@ -74,10 +74,10 @@ class Clusters(lk.Run):
         numbers = [x for x in records["number"][queued].tolist() if x in truth]
         self.review(numbers, [truth[number] for number in numbers])
 
-    def status(self, seen=None, since=None):
+    def status(self, seen=None, **chosen):
         if seen is None:
-            return super().status(since=since)
-        return build.of_batch(self.repository, self.detector, [seen])
+            return super().status(**chosen)
+        return build.of_batch(self.repository, self.detector, self.journal, [seen])
 
 
 @pytest.fixture(scope="package")

@@ -1,44 +1,49 @@
-"""The advice follows the work that has been done."""
+"""The headline and the next step follow the work that has been done."""
 
 import pytest
 
-
-def advice(world):
-    return " ".join(world.status().advice)
+from layerknn.core.wording import command
 
 
-def test_an_unknown_verdict_does_not_deny_the_calibration(world):
+def test_a_calm_run_is_neither_alarming_nor_called_proved(world):
     world.calibrate(max_risk=0.12)
-    world.record(world.observe(300), spot_check=0.1)
+    truth = world.record(world.observe(300), spot_check=0.1)
     status = world.status()
-    assert status.budget == "unknown"
-    assert status.advice[0].startswith("The budget was proved on the calibration data")
-    assert f"has {status.unanswered} spot checks among its items" in status.advice[1]
-
-
-def test_an_answered_queue_is_not_asked_for_again(world):
-    world.answer(world.record(world.observe(300), 0, 0.5))
-    truth = world.record(world.observe(600, blur=0.5), 1, 0.5)
-    assert "Work through the queue and run learn" in world.status().advice[0]
+    assert (status.budget, status.tone, status.alert) == ("unknown", "neutral", False)
+    assert "no accepted answer has been checked" in status.headline
+    assert "proved on the calibration data" in status.advice[-1]
     world.answer(truth)
-    assert "the budget is broken. Run learn. Since the drift" in world.status().advice[0]
+    assert world.status().headline.startswith("No sign of trouble")
 
 
-def test_drift_asks_for_spot_checks_only_while_there_are_none(world):
+def test_the_next_step_counts_all_open_items_and_then_asks_for_learn(world):
+    truth = world.record(world.observe(600, blur=0.5), 1, 0.1)
+    step, waiting = world.status().next_step, len(world.queue())
+    assert waiting > world.status().unanswered
+    assert (step.action, step.command) == ("review", command("review", world.repository.path))
+    assert f"the {waiting} open items" in step.text
+    world.answer(truth)
+    status = world.status()
+    assert status.next_step.text.startswith(f"Run learn now, which has {waiting} new answers")
+    assert status.advice[0].endswith(status.next_step.command)
+    assert f"\n  {command('learn', world.repository.path)}\n" in str(status) + "\n"
+    assert world.learn().status().next_step.action is None
+
+
+def test_spot_checks_are_asked_for_only_while_there_are_none(world):
     world.record(world.observe(300, blur=0.5), 0, 0)
-    assert "Raise the share of spot checks" in advice(world)
+    assert "No spot checks were drawn" in " ".join(world.status().advice)
     world.record(world.observe(300, blur=0.5), 1, 0.5)
-    assert "Raise the share of spot checks" not in advice(world)
+    assert "No spot checks were drawn" not in " ".join(world.status().advice)
 
 
-def test_a_waiting_detector_does_not_ask_for_answers_that_were_given(world):
+def test_the_alert_stands_while_nothing_is_accepted(world):
     with pytest.warns(UserWarning, match="nothing is accepted"):
         world.calibrate(max_risk=0.0001)
-    assert f"it was made, it lacked about {world.detector._policy.budget.missing:,} " in advice(
-        world
-    )
     truth = world.record(world.observe(200), spot_check=0.5)
-    assert "Work through the queue and run learn" in advice(world)
+    status = world.status()
+    assert (status.alert, status.drift, status.headline) == (True, False, "Nothing is accepted")
+    assert f"about {world.detector._policy.missing:,} more labels" in status.now.reasons[0]
+    assert status.next_step.action == "review"
     world.answer(truth)
-    assert "Work through the queue" not in advice(world)
-    assert "run learn, which says if any are still missing" in advice(world)
+    assert world.status().next_step.action == "learn"

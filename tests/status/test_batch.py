@@ -60,10 +60,14 @@ def test_a_new_class_shows_as_one_group_with_examples(world):
 def test_blocks_give_what_one_batch_does_and_only_so_many_are_grouped(world, monkeypatch):
     seen = world.observe(600, new=0.3)
     blocks = [seen[first : first + 100] for first in range(0, 600, 100)]
-    parts = build.of_batch(world.repository, world.detector, blocks)
-    assert parts.to_dict() == world.status(seen).to_dict()
+    parts = build.of_batch(world.repository, world.detector, world.journal, blocks)
+    # As in `assess`, a surplus is held back block by block.
+    parts, whole = parts.to_dict(), world.status(seen).to_dict()
+    for name in ("inputs", "drift_signs", "error_rate", "unfamiliar"):
+        assert parts[name] == whole[name]
+    assert parts["review_share"] == pytest.approx(whole["review_share"], abs=0.03)
     monkeypatch.setattr(build, "MOST_INPUTS", 30)
-    found = build.of_batch(world.repository, world.detector, blocks).unfamiliar
+    found = build.of_batch(world.repository, world.detector, world.journal, blocks).unfamiliar
     assert groups.LEAST_SIZE <= found["size"].sum() <= 30
     assert min(found["ids"][0]) < 200 < 400 < max(found["ids"][0])
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.shift import simulation
-from benchmarks.shift.simulation import CLASSES, usual
+from benchmarks.shift.simulation import CLASSES, in_stream, usual
 from layerknn.core.classes import Classes
 from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.status import drift as drift_test
@@ -58,7 +58,7 @@ def test_a_shift_is_found_within_100_inputs_after_a_long_calm(call):
     for seed in range(5):
         known, signs = stream(seed, 20_100, slice(20_000, None))
         edges = np.arange(0, 20_101, call)
-        before, after = drift_test.in_stream(known, signs, edges, [20_000 // call, len(edges) - 1])
+        before, after = in_stream(known, signs, edges, [20_000 // call, len(edges) - 1])
         assert before is None
         assert abs(after.onset.likely - 20_000) <= 40
         assert 20_000 <= after.onset.sure < 20_100
@@ -67,7 +67,7 @@ def test_a_shift_is_found_within_100_inputs_after_a_long_calm(call):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_alarm_lasts_as_long_as_the_shift_and_no_longer(seed):
     known, signs = stream(seed, 12_000, slice(2_000, 8_000))
-    found = drift_test.in_stream(known, signs, np.arange(0, 12_001, 200), range(1, 61))
+    found = in_stream(known, signs, np.arange(0, 12_001, 200), range(1, 61))
     alarms = [drift is not None for drift in found]
     assert alarms[:40] == [False] * 10 + [True] * 30
     assert not any(alarms[50:])
@@ -75,14 +75,14 @@ def test_the_alarm_lasts_as_long_as_the_shift_and_no_longer(seed):
 
 def test_a_lull_between_bursts_does_not_end_the_alarm():
     known, signs = stream(0, 6_000, np.arange(6_000) // 300 % 2 == 0)
-    assert all(drift_test.in_stream(known, signs, np.arange(0, 6_001, 300), range(7, 21)))
+    assert all(in_stream(known, signs, np.arange(0, 6_001, 300), range(7, 21)))
 
 
 def test_a_call_may_be_sorted_by_class():
     known, signs = stream(0, 3_000, slice(0))
     signs = signs[signs.prediction.argsort()]
-    assert drift_test.in_stream(known, signs, np.array([0, 3_000]), [1]) == [None]
-    assert drift_test.in_stream(known, signs, np.array([0, 1_500, 3_000]), [2]) != [None]
+    assert in_stream(known, signs, np.array([0, 3_000]), [1]) == [None]
+    assert in_stream(known, signs, np.array([0, 1_500, 3_000]), [2]) != [None]
 
 
 def test_distances_that_shrink_are_drift_too():
@@ -99,10 +99,10 @@ def test_a_new_class_that_only_the_neighbours_show_is_found_and_placed(seed):
     for part in before, signs:
         part.nearby[:, 1:] = NO_CLASS
     known, edges = DriftReference.of(before, CLASSES), np.arange(0, 2_001, 100)
-    assert drift_test.in_stream(known, signs, edges, [20]) == [None]
+    assert in_stream(known, signs, edges, [20]) == [None]
     signs.nearby[1_000::10, 1] = 9
-    (found,) = drift_test.in_stream(known, signs, edges, [20])
-    where = drift_test.explained(found, known, "abcdef", Classes(known.classes))
+    (found,) = in_stream(known, signs, edges, [20])
+    where = drift_test.explained(found, "abcdef", Classes(known.classes))
     assert where.classes == (9,)
     assert "More inputs than usual lie near the training examples of class 9." in where.signs
 
@@ -113,7 +113,7 @@ def test_inputs_that_are_all_less_familiar_are_not_said_to_lie_near_some_class()
         signs = replace(signs, ood_p_value=signs.ood_p_value**1.5)
         found = drift_test.in_batch(known, known.count(signs), 500)
         assert "lie near" not in " ".join(
-            drift_test.explained(found, known, "abcdef", Classes(known.classes)).signs
+            drift_test.explained(found, "abcdef", Classes(known.classes)).signs
         )
 
 

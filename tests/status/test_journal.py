@@ -8,7 +8,6 @@ import pytest
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
-from layerknn.learning import cursor, window
 from layerknn.status import history
 
 
@@ -17,17 +16,11 @@ def with_new_meaning(seen):
     return replace(seen, labels=np.where(seen.labels == 0, 1, seen.labels))
 
 
-def changed_at(world):
-    parts = world.repository, world.detector, world.journal
-    return window.changed_at(history.History(*parts, cursor.period_of(*parts)))
-
-
 def test_an_empty_journal_says_how_to_fill_it(world):
     status = world.status()
     assert (status.inputs, status.drift, status.budget) == (0, False, "unknown")
     assert "record" in status.advice[0]
     assert status.to_frame().empty
-    assert changed_at(world) is None
     assert not world.journal.path.exists()
 
 
@@ -49,7 +42,7 @@ def test_reviews_that_are_no_spot_checks_prove_nothing(world):
     world.answer(world.record(world.observe(1_000)))
     status = world.status()
     assert (status.budget, status.error_rate.labelled) == ("unknown", False)
-    assert "No spot checks were drawn" in status.advice[0]
+    assert "No spot checks were drawn" in " ".join(status.advice)
 
 
 def test_a_change_of_meaning_is_caught_by_spot_checks_alone(world):
@@ -60,48 +53,6 @@ def test_a_change_of_meaning_is_caught_by_spot_checks_alone(world):
     assert (status.drift, status.budget, status.alert) == (False, "broken", True)
     assert status.budgets[0].since.date() == date(2026, 3, 6)
     assert "broken" not in status.to_frame()["budget"][:4].tolist()
-    assert changed_at(world) == 1_601
-
-
-def test_learning_restarts_at_a_rise_of_errors_before_the_budget_is_proved_broken(world):
-    for day in range(10):
-        seen = world.observe(50)
-        said = world.detector._assess(seen)
-        wrong = said.accepted & (said.accepted.cumsum() <= (8 if day == 9 else 1))
-        assert changed_at(world) is None
-        world.answer(world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1))
-    assert (world.status().budget, changed_at(world)) == ("unknown", 451)
-
-
-def lived(world, errors, skipped=lambda day, wrong: np.zeros_like(wrong)):
-    """Each day, all of 60 inputs are spot checks, and so many accepted answers are wrong."""
-    for day, count in enumerate(errors):
-        seen = world.observe(60)
-        said = world.detector._assess(seen)
-        among = said.accepted if said.accepted.any() else np.ones(60, bool)
-        wrong = among & (among.cumsum() <= count)
-        truth = world.record(replace(seen, labels=(said.answer + wrong) % 3), day, 1)
-        left = skipped(day, wrong)
-        world.answer(
-            {number: x for (number, x), out in zip(truth.items(), left, strict=True) if not out}
-        )
-
-
-def test_a_rise_of_errors_that_reviewers_half_skip_restarts_learning(world):
-    lived(world, [1] * 8 + [12], lambda day, wrong: wrong & (wrong.cumsum() > 6))
-    assert changed_at(world) == 481
-
-
-def test_a_day_of_skipping_alone_does_not(world):
-    lived(world, [1] * 9, lambda day, wrong: (np.arange(60) > 30) & (day == 8))
-    assert changed_at(world) is None
-
-
-@pytest.mark.parametrize(("later", "expected"), [(5, None), (16, 481)])
-def test_while_nothing_is_accepted_the_models_own_errors_show_a_change(world, later, expected):
-    world.use(world.detector._waiting(world.detector._policy.asked))
-    lived(world, [5] * 8 + [later])
-    assert changed_at(world) == expected
 
 
 def test_skipped_errors_cannot_prove_the_budget(world):
@@ -129,31 +80,28 @@ def test_spot_checks_that_have_not_had_their_turn_are_not_held_against_the_budge
     assert status.error_rate.high > 0.4
 
 
-def test_drift_is_dated_and_a_new_detector_starts_afresh(world):
+def test_drift_is_dated_and_stands_until_a_new_detector_has_shown_it_over(world):
     for day in range(5):
         world.answer(world.record(world.observe(300, blur=0.5 * (day > 2)), day, 0.5))
     status = world.status()
     assert (status.drift, status.budget, status.inputs) == (True, "broken", 1_500)
     assert status.drift_since.date() == date(2026, 3, 5)
-    assert changed_at(world) == 901
 
     world.calibrate(shift={"blur": 0.5}, max_risk=0.25)
     status = world.status()
-    assert (status.drift, status.budget) == (False, "unknown")
-    assert "detector is new" in status.advice[0]
-    world.answer(world.record(world.observe(300, blur=0.5), 5, 0.5))
+    assert (status.drift, status.drift_tested, status.budget) == (True, False, "broken")
+    world.answer(world.record(world.observe(600, blur=0.5), 5, 0.5))
     status = world.status()
-    assert (status.alert, status.inputs) == (False, 300)
+    assert (status.alert, status.inputs) == (False, 2_100)
+    assert status.past == ("The budget was broken from about 2026-03-05 to 2026-03-07.",)
     days = status.to_frame()
     assert days.index.tolist() == pd.date_range("2026-03-02", periods=6).tolist()
     assert days["drift"].tolist() == [False, False, False, True, True, False]
     assert days["budget"].iloc[4] == "broken"
     assert days["new_detector"].tolist() == [False] * 5 + [True]
-    assert world.status(since="2026-03-01").inputs == 1_800
 
 
-def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, monkeypatch):
-    monkeypatch.setattr(cursor, "made", lambda *_: True)
+def test_evidence_adds_up_over_daily_detectors_and_none_clears_a_break(world):
     for day in range(12):
         world.calibrate(400, max_risk=0.1)
         world.answer(world.record(with_new_meaning(world.observe(100)), day, 0.12))
@@ -162,21 +110,10 @@ def test_evidence_adds_up_over_daily_detectors_until_the_budget_breaks(world, mo
     assert (status.budget, status.inputs) == ("broken", 100 * (day + 1))
     assert day > 0
     world.calibrate(400, max_risk=0.1)
-    assert world.status().budget == "unknown"
+    assert world.status().budget == "broken"
 
 
-def test_labels_from_before_the_users_own_calibration_do_not_prove_the_budget(world):
-    world.calibrate(max_risk=0.12)
-    world.answer(world.record(world.observe(2_000), 0, 0.4))
-    assert world.status().budget == "kept"
-    world.record(world.observe(200, blur=0.3), 1)
-    world.calibrate(shift={"blur": 0.3}, max_risk=0.12)
-    assert world.status().budget == "unknown"
-    world.record(world.observe(50, blur=0.3), 2, 0.1)
-    assert (world.status().budget, world.status().inputs) == ("unknown", 50)
-
-
-def test_a_process_with_an_older_detector_is_pointed_out_and_raises_no_drift(world):
+def test_a_process_with_an_older_detector_is_pointed_out_and_its_inputs_are_tested(world):
     old = world.detector
     world.record(world.observe(50))
     world.calibrate()
@@ -186,8 +123,8 @@ def test_a_process_with_an_older_detector_is_pointed_out_and_raises_no_drift(wor
     world.record(world.observe(200, blur=0.5))
     world.use(new)
     status = world.status()
-    assert not status.drift
-    assert "older detector has judged 200 inputs" in status.advice[0]
+    assert status.drift
+    assert "older detector has judged 200 inputs" in status.advice[-1]
 
 
 def test_since_selects_the_period(world):
@@ -226,7 +163,8 @@ def test_changed_rows_void_the_verdict(world):
 
     status = world.status()
     assert status.budget == "unknown"
-    assert "void" in status.advice[0]
+    assert (status.alert, status.now.accepted_share, status.next_step.action) == (True, 0, "learn")
+    assert "void" in status.now.reasons[0]
 
 
 def test_moments_are_read_as_people_write_them():

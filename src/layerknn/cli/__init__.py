@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from layerknn.cli import assess, build, classes, demo, fit, info, review, rows, status
+from layerknn.cli import assess, build, classes, demo, fit, info, outcomes, review, rows, status
 from layerknn.cli.output import for_people
 
 _EXAMPLE = """\b
@@ -44,6 +44,7 @@ class _Commands(click.Group):
         review.queue,
         review.review,
         review.link,
+        outcomes.outcomes,
         review.learn,
         classes.add_classes,
         classes.rename_classes,

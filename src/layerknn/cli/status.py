@@ -13,7 +13,10 @@ ALERT = 3
 
 
 @options.command(
-    "status runs/bert", "status runs/bert --since 7d --json", "status runs/bert new.csv"
+    "status runs/bert",
+    "status runs/bert --since 7d --json",
+    "status runs/bert --segment acme",
+    "status runs/bert new.csv",
 )
 @options.folder
 @click.argument("data", type=options.EXISTING, required=False)
@@ -22,6 +25,11 @@ ALERT = 3
     metavar="WHEN",
     help="Begin at this date or time, or so long ago: 2026-03-01, 7d or 12h.",
 )
+@click.option(
+    "--segment",
+    metavar="NAME",
+    help="Only this segment of the journal. With DATA, the column that has its segments.",
+)
 @options.out_file(".html", ".htm")
 @options.journal
 @options.running
@@ -29,6 +37,7 @@ def status(
     folder: Path,
     data: Path | None,
     since: str | None,
+    segment: str | None,
     out: Path | None,
     as_json: bool,
     **given: Any,
@@ -38,18 +47,21 @@ def status(
     Without DATA, this reads the journal that assess --record fills, and loads no model. With DATA,
     it judges that batch alone, uses its labels if it has any, and stores nothing.
 
-    The exit status is 3 if the inputs have drifted or the budget is broken.
+    The exit status is 3 if the inputs have drifted, a budget is broken, or far less than usual is
+    accepted.
     """
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
     run = opened(folder, given["journal"])
     if data is None:
-        found = run.status(since=since)
+        found = run.status(since=since, segment=segment)
     else:
         from layerknn.cli.jobs import open_job
+        from layerknn.data.tags import Column
 
-        with open_job(folder, data, given, labelled=None) as job:
-            found = job.monitor.status(job.data, **job.search)
+        column = Column(segment) if segment else None
+        with open_job(folder, data, given | {"segment": column}, labelled=None) as job:
+            found = job.monitor.status(job.data, segment=column, **job.search)
     if out is not None:
         from layerknn.web.status_page import write_status
 

@@ -4,6 +4,7 @@ An input without an id of its own shows its position as its id. That means anoth
 call, so such an input is known by its record number alone.
 """
 
+import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class Identity:
     verdict: bytes
     own: bool | None
 
+    @property
+    def stored(self) -> np.void:
+        """Its verdict, in the journal's classes."""
+        return np.frombuffer(self.verdict, schema.VERDICT)[0]
+
 
 def by_id(connection: sqlite3.Connection, ids: Iterable[int | str]) -> list[Identity]:
     """Those that show one of these ids, oldest first. An integer is the same as its digits."""
@@ -46,6 +52,12 @@ def as_number(name: int | str) -> int | None:
     number = name if isinstance(name, int) else int(name) if name.isdecimal() else whole(name)
     fits = number is not None and str(number) == str(name) and abs(number) < 2**63
     return number if fits else None
+
+
+def bare(name: int | str) -> int | str:
+    """An id without what a spreadsheet does to a number, such as 007 to 7 or 7 to 7.0."""
+    match = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0)?", text := str(name).strip())
+    return int(match[1]) if match else text
 
 
 def numbered(

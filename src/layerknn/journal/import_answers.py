@@ -17,7 +17,7 @@ from layerknn.data.previews import Original
 from layerknn.data.tables.table import row_error
 from layerknn.journal import database, identities, payloads, schema, sheets
 from layerknn.journal.database import LISTED, listed
-from layerknn.journal.identities import Identity
+from layerknn.journal.identities import Identity, bare
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import Translation
 from layerknn.journal.sheets import Answer
@@ -51,6 +51,18 @@ def matched(
     return {number: answer.label for number, answer in first.items()}, added
 
 
+def as_late(connection: sqlite3.Connection, found: Identity) -> bool:
+    """Marks an input whose label does not come in the queue's order. True if it was no item yet."""
+    query = "UPDATE items SET late = ? WHERE number = ? AND label IS NULL AND late = ?"
+    connection.execute(query, (schema.CLOSED_LATE, found.number, schema.IN_TURN))
+    added = connection.execute(
+        "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, late) "
+        "VALUES (?, ?, ?, x'', 0, ?, ?) ON CONFLICT DO NOTHING",
+        (found.number, found.id, found.verdict, found.number, schema.NEVER_QUEUED),
+    )
+    return bool(added.rowcount)
+
+
 def gist(text: str) -> str:
     """The first letters and digits, which survive a report's cut and a spreadsheet."""
     return re.sub(r"\W", "", text[:400])[:100]
@@ -65,7 +77,7 @@ def _by_record(connection: sqlite3.Connection, path: Path, answers: Sequence[Ans
         if answer.check:
             belongs = answer.check == sheets.check_code(identity, number)
         else:
-            belongs = not answer.id or _key(answer.id) == _key(ids.get(number, answer.id))
+            belongs = not answer.id or bare(answer.id) == bare(ids.get(number, answer.id))
         if not belongs:
             problem = (
                 f"this is not the queue's record {number}. The sheet is from another journal, or "
@@ -87,24 +99,20 @@ def _by_id(
 ) -> tuple[list[int], int]:
     matcher, added, numbers = _Matcher(journal, connection, path), 0, []
     known: dict[int | str, list[Identity]] = defaultdict(list)
-    for found in identities.by_id(connection, {x for y in answers for x in (y.id, _key(y.id))}):
-        known[_key(found.id)].append(found)
+    for found in identities.by_id(connection, {x for y in answers for x in (y.id, bare(y.id))}):
+        known[bare(found.id)].append(found)
     for answer in answers:
         if not answer.id.strip():
             raise row_error(path, answer.row, "the id is empty." + _NOTHING_STORED)
-        candidates = known[_key(answer.id)]
+        candidates = known[bare(answer.id)]
         exact = [x for x in candidates if str(x.id) == answer.id]
         if not (chosen := matcher.choice(answer, exact or candidates)):
             number = database.count_on(connection, "last_record", 1)
-            name = _key(answer.id) if str(_key(answer.id)) == answer.id else answer.id
+            name = bare(answer.id) if str(bare(answer.id)) == answer.id else answer.id
             verdict = _verdict(number, answer, matcher.translation)
             candidates.append(chosen := Identity(number, name, verdict, own=True))
         numbers.append(chosen.number)
-        if connection.execute(
-            "INSERT OR IGNORE INTO items (number, id, verdict, suggestions, spot_check, turn) "
-            "VALUES (?, ?, ?, x'', 0, ?)",
-            (chosen.number, chosen.id, chosen.verdict, chosen.number),
-        ).rowcount:
+        if as_late(connection, chosen):
             added += 1
             if texts and answer.text:
                 sample = Original(previews.of_text(answer.text), answer.text)
@@ -134,7 +142,7 @@ class _Matcher:
             return same[-1]
         if same := [x for x in fitting if _gap(answer, x) <= SAME_SCORE]:
             return min(reversed(same), key=lambda x: _gap(answer, x))
-        confidences = [float(_stored(x)["confidence"]) for x in fitting]
+        confidences = [float(x.stored["confidence"]) for x in fitting]
         if np.ptp(confidences) < SAME_CONFIDENCE / 100 and self._is_rare(answer, fitting):
             return fitting[-1]
         if repeated := [x for x in fitting if self._was_imported(answer, x)]:
@@ -163,7 +171,7 @@ class _Matcher:
         """Whether the confidence tells this input from others. Many models have only a few."""
         if answer.confidence is None or answer.confidence > 1 - 10 * SAME_CONFIDENCE:
             return False
-        number, own = fitting[-1].number, _stored(fitting[-1])["confidence"]
+        number, own = fitting[-1].number, fitting[-1].stored["confidence"]
         rows = self._connection.execute(
             "SELECT verdict FROM records WHERE number BETWEEN ? AND ? AND id != ?",
             (number - _AROUND, number + _AROUND, fitting[-1].id),
@@ -175,12 +183,8 @@ class _Matcher:
         """Whether an earlier file has added this very answer, so that taking it changes nothing."""
         query = "SELECT 1 FROM items WHERE number = ? AND label = ?"
         key = candidate.number, int(self.translation.inward(answer.label))
-        is_added = not _stored(candidate)["detector"]
+        is_added = not candidate.stored["detector"]
         return is_added and self._connection.execute(query, key).fetchone() is not None
-
-
-def _stored(candidate: Identity) -> np.void:
-    return np.frombuffer(candidate.verdict, schema.VERDICT)[0]
 
 
 def _score(answer: Answer) -> float:
@@ -193,7 +197,7 @@ def _score(answer: Answer) -> float:
 
 def _gap(answer: Answer, candidate: Identity) -> float:
     """The relative difference of their `ood_score`, or NaN."""
-    score = float(_stored(candidate)["ood_score"])
+    score = float(candidate.stored["ood_score"])
     return abs(_score(answer) - score) / max(abs(score), 1)
 
 
@@ -215,9 +219,3 @@ def _verdict(number: int, answer: Answer, translation: Translation) -> bytes:
     for name in schema.CLASS_FIELDS:
         verdict[name] = translation.inward(prediction)
     return verdict.tobytes()
-
-
-def _key(name: int | str) -> int | str:
-    """An id without what a spreadsheet does to a number, such as 007 to 7 or 7 to 7.0."""
-    match = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0)?", text := str(name).strip())
-    return int(match[1]) if match else text

@@ -38,6 +38,13 @@ _DROPPED_AT_ONCE = 64
 _CLASS_BUDGETS = frozenset(["class_risk", "class_miss"])
 # Beside a detector's guarantees, the numbers of its classes, unless those are its model's.
 _NUMBERS = "classes"
+# Also beside them, whether the detector comes from `learn`.
+_LEARNT = "learnt"
+# How far the reviewers have come in the queue, as far as spot checks show it.
+_REACHED = (
+    "(SELECT turn FROM items INDEXED BY spot_checks WHERE spot_check AND label IS NOT NULL "
+    "AND late = 0 ORDER BY turn DESC LIMIT 1)"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class DetectorRecord:
             for a class that this run lacks is left out.
         drift: Its `DriftReference` as JSON values, if it has one. That of this run's model counts
             today's classes.
+        learnt: Whether it comes from `learn`. Format 1 does not say.
     """
 
     number: int
@@ -60,6 +68,7 @@ class DetectorRecord:
     layers: tuple[str, ...]
     guarantees: dict[str, Any]
     drift: dict[str, Any] | None
+    learnt: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +80,10 @@ class Records:
             `time` is in seconds since 1970, `answer_error` is the probability that `answer` is
             wrong, and `spot_rate` is the chance that the input had of becoming a spot check.
             Without a budget, `accepted` means more likely right than wrong.
-        labels: The reviewers' answers, or `NO_LABEL`.
-        passed_over: The spot checks without an answer that were skipped, or come before an answered
-            one in the queue. They may be the hard ones. Other open ones have not had their turn.
+        labels: The reviewers' answers and the late labels, or `NO_LABEL`.
+        passed_over: The spot checks without an answer that were skipped, or come before one in the
+            queue that a reviewer answered. They may be the hard ones. Other open ones have not had
+            their turn.
     """
 
     verdicts: np.ndarray
@@ -170,12 +180,15 @@ class Journal:
         with self.database.reading() as connection:
             return setting(connection, "identity")
 
-    def detectors(self) -> list[DetectorRecord]:
-        """The detectors, in the order in which they first recorded."""
+    def detectors(self, numbers: Iterable[int] | None = None) -> list[DetectorRecord]:
+        """All detectors or those with these `numbers`, in the order of their first records."""
+        chosen = [] if numbers is None else [listed(numbers)]
         with self.database.reading() as connection:
             rows = connection.execute(
                 "SELECT number, key, model, layers, coalesce(arguments, '{}'), drift "
-                "FROM detectors LEFT JOIN guarantees ON detector = number ORDER BY number"
+                "FROM detectors LEFT JOIN guarantees ON detector = number "
+                f"{f'WHERE number IN {LISTED}' if chosen else ''} ORDER BY number",
+                chosen,
             ).fetchall()
             outward, places = self.translation(connection).outward, self.places(connection)
         return [
@@ -186,6 +199,7 @@ class Journal:
                 tuple(json.loads(layers)),
                 in_numbering(json.loads(guarantees), outward),
                 _drift(drift, layers, places.get(number), self.classes.count),
+                _LEARNT in json.loads(guarantees),
             )
             for number, key, model, layers, guarantees, drift in rows
         ]
@@ -227,9 +241,22 @@ class Journal:
         arguments = in_numbering(vars(policy.asked), inward)
         if self.classes.columns:
             arguments[_NUMBERS] = inward(np.arange(self.classes.count)).tolist()
+        if policy.estimated:
+            arguments[_LEARNT] = True
         query = "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)"
         connection.execute(query, (number, json.dumps(arguments)))
         return number
+
+    def last_of_format_1(self) -> int:
+        """The number of the last record that an earlier release has written, or 0."""
+        with self.database.reading() as connection:
+            return setting(connection, "last_of_format_1")
+
+    def number_of(self, key: str) -> int | None:
+        """That of the detector with this digest, if it has recorded anything."""
+        with self.database.reading() as connection:
+            query = "SELECT number FROM detectors WHERE key = ?"
+            return (connection.execute(query, [key]).fetchone() or [None])[0]
 
     def first_record(self, key: str) -> int:
         """The number that the detector's first record had, or else that the next one will get."""
@@ -239,37 +266,68 @@ class Journal:
             ).fetchone()
             return found[0] if found else setting(connection, "last_record") + 1
 
-    def records(self) -> Records:
-        """All records, oldest first."""
+    def records(self, since: float | None = None) -> Records:
+        """All records, or those whose inputs arose `since` a time, in the order of recording."""
         with self.database.reading() as connection:
-            rows = connection.execute("SELECT verdict FROM records ORDER BY number")
+            if since is None:
+                rows = connection.execute("SELECT verdict FROM records ORDER BY number")
+            else:
+                rows = connection.execute("SELECT verdict FROM records WHERE time >= ?", [since])
             verdicts = self.translation(connection).verdicts(chain.from_iterable(rows))
-            return self._labelled(connection, verdicts)
+            if since is not None:  # Asked for this order, SQLite would pass over the index.
+                verdicts = verdicts[verdicts["number"].argsort(kind="stable")]
+            first = int(verdicts["number"][0]) if len(verdicts) else 0
+            return self._labelled(connection, verdicts, f"number >= {first}")
 
     def spot_checks(self) -> Records:
-        """All spot checks, also those whose records have made room for newer ones."""
+        """All spot checks, also those whose records have made room for newer ones.
+
+        They are a fair sample, so a late label is left out until its spot check's turn has come.
+        """
         with self.database.reading() as connection:
-            rows = connection.execute("SELECT verdict FROM items WHERE spot_check ORDER BY number")
+            rows = connection.execute(
+                "SELECT verdict FROM items WHERE number IN "
+                "(SELECT number FROM items INDEXED BY spot_checks WHERE spot_check) ORDER BY number"
+            )
             verdicts = self.translation(connection).verdicts(chain.from_iterable(rows))
-            return self._labelled(connection, verdicts, "spot_check")
+            checks = self._labelled(connection, verdicts, "spot_check")
+            if (waiting := ~checks.answered & ~checks.passed_over).any():
+                early = connection.execute(
+                    f"SELECT number FROM items WHERE spot_check AND late > 0 AND turn >= ? AND "
+                    f"turn > coalesce({_REACHED}, 0)",
+                    [int(verdicts["call"][waiting].min())],
+                )
+                checks.labels[np.isin(verdicts["number"], [row[0] for row in early])] = NO_LABEL
+        return checks
+
+    def work(self, learnt: int) -> tuple[int, int]:
+        """The open items, and the answers after the change `learnt` that could become rows."""
+        with self.database.reading() as connection:
+            return connection.execute(
+                "SELECT (SELECT count(*) FROM items INDEXED BY open_items WHERE label IS NULL), "
+                "(SELECT count(*) FROM items CROSS JOIN observations USING (number) "
+                "WHERE changed > ? AND label IS NOT NULL AND disputed = 0 AND model = ?)",
+                (learnt, self.model),
+            ).fetchone()
 
     def surroundings(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Those of one detector's records that exist, in order, and two of their drift signals."""
+        """Those of one model's records that exist, in order, and two of their drift signals."""
         with self.database.reading() as connection:
             rows = connection.execute(
                 f"SELECT number, distances, nearby, detector FROM records WHERE number IN {LISTED} "
                 "ORDER BY number",
                 [listed(numbers)],
             ).fetchall()
-            places = self.places(connection).get(rows[0][3]) if rows else None
+            places = self.places(connection)
 
         def column(place: int, kind: str) -> np.ndarray:
             values = np.frombuffer(b"".join([row[place] for row in rows]), kind)
             return values.reshape(len(rows), len(values) // max(len(rows), 1))
 
-        nearby = column(2, "<i4")
-        if places is not None:
-            nearby = renumbered(nearby, places.clip(NO_CLASS))
+        nearby, judges = column(2, "<i4").copy(), np.array([row[3] for row in rows])
+        for judge in places.keys() & set(judges.tolist()):
+            own = judges == judge
+            nearby[own] = renumbered(nearby[own], places[judge].clip(NO_CLASS))
         return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), nearby
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
@@ -366,7 +424,7 @@ class Journal:
             ).fetchall()
 
     def _labelled(
-        self, connection: sqlite3.Connection, verdicts: np.ndarray, among: str = "1"
+        self, connection: sqlite3.Connection, verdicts: np.ndarray, among: str
     ) -> Records:
         numbers = np.ascontiguousarray(verdicts["number"])
         labels = np.full(len(numbers), NO_LABEL)
@@ -380,8 +438,7 @@ class Journal:
             labels[places[present]] = self.translation(connection).outward(given[present])
         passed_over = connection.execute(
             "SELECT number FROM items INDEXED BY spot_checks WHERE spot_check AND label IS NULL "
-            "AND (skips OR turn < "
-            "(SELECT max(turn) FROM items WHERE spot_check AND label IS NOT NULL))"
+            f"AND (skips OR turn < {_REACHED})"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
 
@@ -394,7 +451,7 @@ def in_numbering(
     arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]
 ) -> dict[str, Any]:
     """The fields of some `Guarantees`, with their classes in another numbering."""
-    found = {name: x for name, x in arguments.items() if name != _NUMBERS}
+    found = {name: x for name, x in arguments.items() if name not in (_NUMBERS, _LEARNT)}
     for name in found.keys() & _CLASS_BUDGETS:
         budgets = (ClassBudget(tuple(np.unique(renumber(x)).tolist()), y) for x, y in found[name])
         found[name] = class_changes.strictest(x for x in budgets if min(x.classes) >= 0)

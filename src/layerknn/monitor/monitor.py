@@ -387,15 +387,22 @@ class Monitor(Run):
         return super().learn(**search)
 
     def status(
-        self, inputs: Any = None, *, since: Any = None, **search: Unpack[SearchOptions]
+        self,
+        inputs: Any = None,
+        *,
+        since: Any = None,
+        segment: Any = None,
+        **search: Unpack[SearchOptions],
     ) -> Status:
         """Tells whether the inputs have drifted, how many errors there are, and what to do.
 
         Args:
-            inputs: One batch, whose labels are used if it has any. Nothing is stored. Without it,
-                the status is that of the inputs in the journal.
-            since: Where to begin in the journal: a `datetime`, a date such as `"2026-03-01"`, or a
-                span such as `"7d"`. By default, where a new detector last answered a change.
+            inputs: One batch, which is judged as `assess` would judge it now. Its labels are used
+                if it has any, and nothing is stored. Without it, the status is the journal's.
+            since: Leaves out the journal's inputs that arose before a `datetime`, a date such as
+                `"2026-03-01"`, or a span such as `"7d"`.
+            segment: Leaves out the journal's inputs of all other segments. With `inputs`, it gives
+                their segments as for `assess`.
 
         Example:
             >>> monitor.status(16 - x[:100]).drift  # Inverted digits
@@ -403,18 +410,17 @@ class Monitor(Run):
         """
         if inputs is None:
             options.check(search)
-            return super().status(since=since)
+            return super().status(since=since, segment=segment)
         if since is not None:
             raise ArgumentError("since selects from the journal, so give either it or inputs.")
         pipeline = self._fitted_pipeline(state := self._current())
         preview = pipeline.previewer and pipeline.previewer.postponing()
         layers = groups.layers_of(state.repository)
         unjudged: list[Unjudged] = []
-        blocks = pipeline.observe_some(
-            inputs, search, unjudged, labels=None, layers=layers, preview=preview
-        )
+        kept = {"layers": layers, "preview": preview, "tagging": Tagging(segment)}
+        blocks = pipeline.observe_some(inputs, search, unjudged, labels=None, **kept)
         admitted = admission.for_status(blocks, state.fitted._scorer.fitted_on)
-        return of_batch(state.repository, state.fitted, admitted, unjudged)
+        return of_batch(state.repository, state.fitted, state.journal, admitted, unjudged)
 
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]

@@ -1,111 +1,337 @@
-"""Whether random labels prove that each of a detector's budgets is kept, or that it is broken.
+"""The verdict on a budget: what its account promises, and when it was broken.
 
-Reviewers skip the hard cases, so a spot check without an answer counts against whichever verdict is
-being proved: as an error for "kept", and as right for "broken".
+A break is found by betting that the inputs since some call have too many errors. With the stake s,
+a spot check that had the chance p multiplies the capital by 1 + s · excess / (limit · p). While the
+error rate is within the limit, that factor's mean over all inputs is at most 1, whatever their
+chances. So the capital, summed over stakes and starting calls with fixed weights, ever reaches
+1 / alpha with probability at most alpha. Late labels make a second such bet, in which every input
+is checked, and counts as right unless it is known to be wrong.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
-from layerknn.core.classes import Classes
 from layerknn.detector.guarantees import Guarantees
-from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, onset, starts
-from layerknn.status.rates import Verdicts
-from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus
+from layerknn.journal.journal import Records
+from layerknn.status.account import Account, Clause, clauses
+from layerknn.status.changepoints import FALSE_ALARM_RATE, FIRST_WEIGHT, edges_of, share, split
+from layerknn.status.result import BROKEN, KEPT, UNPROVEN
 
-# The error rates that are bet on, as their odds over those of the budget.
-WORSE = np.array([1.3, 1.7, 2.5, 4, 8, 20, 100])
-BETTER = np.array([0.1, 0.35, 0.55, 0.7, 0.82, 0.92])
-# "Kept" is withheld while recent errors have a p-value under this.
-SUSPICIOUS = 0.02
+# The part of the false alarms about budgets that all segments share, however many they are.
+SEGMENTS_SHARE = 0.5
+STAKES = 0.7 * 2.0 ** -np.arange(14)
+# The weights of later starts fall off on the scale of so many checks.
+_SCALE = 100
+# A bet that could have lost more than all its capital has lost it.
+_RUIN = -200.0
+_MOST_STARTS = 20_000
+# The errors may have risen lately if the best start alone would have won so much.
+_SUSPICIOUS = 4
+# A break is over once the later checks are within the budget, and so much likelier at their own
+# rate than halfway to the break's, or than at `_MOST_BAR` times the limit.
+_OVER, _MOST_BAR = 1_000, 2
+
+
+class Break(NamedTuple):
+    """The position at which it most likely `began`, and the one before which it had `ended`."""
+
+    began: int
+    ended: int | None
+
+
+class Promise(NamedTuple):
+    """Bounds on the errors beyond the budget among the `covered` inputs, and the others' number."""
+
+    covered: int
+    uncovered: int
+    allowance: float
+    overrun: float
 
 
 @dataclass(frozen=True, eq=False)
-class Trials:
-    """The spot checks that bear on a budget, in their order, and which of them count as errors.
+class Bets:
+    """The labels that bear on a budget, summed up by call. Unknown ones count against each claim.
 
-    `positions` are those among the records, and `weights` how many inputs each stands for.
+    Attributes:
+        firsts, ends: The positions of each call's first label, and after its last.
+        logs: The log of the capital before each call and at the end, (calls + 1, stakes).
+        weights: The log of each call's weight as a start.
+        best, worst: The errors found, the errors allowed, and their variance, (3, calls).
     """
 
+    firsts: np.ndarray
+    ends: np.ndarray
+    logs: np.ndarray
+    weights: np.ndarray
+    best: np.ndarray
+    worst: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        account: Account,
+        positions: np.ndarray,
+        calls: np.ndarray,
+        chances: np.ndarray,
+        least: np.ndarray,
+    ) -> Self:
+        """`least` is the smallest chance of any input since the label before, to its call's end."""
+        edges = edges_of(calls)[:-1]
+        edges = edges[np.diff(edges // (1 + len(calls) // _MOST_STARTS), prepend=-1) > 0]
+        best, worst = account.excess(False), account.excess()
+
+        def summed(excess: np.ndarray) -> np.ndarray:
+            allowed = (excess != 0) * account.limits / chances
+            return np.add.reduceat([(excess > 0) / chances, allowed, allowed / chances], edges, 1)
+
+        gains = best / (account.limits * chances)
+        logs = np.transpose([np.add.reduceat(_log1p(x * gains), edges) for x in STAKES])
+        logs[np.minimum.reduceat(least, edges)[:, None] <= STAKES] = _RUIN
+        weights = -np.diff((1 - FIRST_WEIGHT) * (1 + edges / _SCALE) ** -0.25, prepend=1)
+        return cls(
+            positions[edges],
+            positions[np.append(edges[1:], len(calls)) - 1] + 1,
+            np.vstack([0 * STAKES, logs]).cumsum(axis=0),
+            np.log(weights),
+            summed(best),
+            summed(worst),
+        )
+
+    def alarm(self, start: int, alpha: float) -> tuple[int, int, float] | None:
+        """The first that the calls from the position `start` on raise.
+
+        It gives the position after the alarm, that of the likeliest start, and the errors between
+        them as a multiple of the budget.
+        """
+        logs = self.logs[(first := self.firsts.searchsorted(start)) :]
+        capital = logs[1:] + np.logaddexp.accumulate(self.weights[first:, None] - logs[:-1])
+        if not (won := np.exp(np.minimum(capital, 100)).mean(axis=1) >= 1 / alpha).any():
+            return None
+        end = won.argmax() + 1
+        began = first + (logs[end] - logs[:end]).max(axis=1).argmax()
+        found, allowed, _ = self.best[:, began : first + end].sum(axis=1)
+        return int(self.ends[first + end - 1]), int(self.firsts[began]), found / allowed
+
+    def recovery(self, start: int, multiple: float) -> int | None:
+        """The position by which the calls from `start` on show that such a break is over."""
+        first = self.firsts.searchsorted(start)
+        totals = np.hstack([np.zeros((3, 1)), self.worst[:, first:]]).cumsum(axis=1)
+        credit, places = totals[1] - totals[0], np.arange(totals.shape[1])
+        lowest = np.maximum.accumulate(np.where(credit <= np.minimum.accumulate(credit), places, 0))
+        found, allowed, variance = totals - totals[:, lowest]
+        # Weighted errors vary as a Poisson count does that is smaller by this factor.
+        scale, bar = allowed / variance.clip(1e-12), min((1 + multiple) / 2, _MOST_BAR)
+        over = scale * special.kl_div(found.clip(0), bar * allowed.clip(0)) >= np.log(_OVER)
+        return int(self.ends[first + over.argmax() - 1]) if over.any() else None
+
+    def rising(self, start: int) -> bool:
+        logs = self.logs[self.firsts.searchsorted(start) :]
+        return bool(np.exp(np.minimum(logs[-1] - logs.min(axis=0), 100)).mean() > _SUSPICIOUS)
+
+
+def _log1p(values: np.ndarray) -> np.ndarray:
+    """Those at −1 or below belong to a ruined bet anyway."""
+    return np.log1p(np.where(values > -1, values, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Some records in the order of their days and calls, with all that is known of their labels.
+
+    Attributes:
+        positions, calls: Each record's place among all, and a number that rises with each call.
+        checks: As `Journal.spot_checks` gives them.
+        accounted: As `latest.spot_checks` gives them.
+        last_old: The last record of format 1, which the account does not cover.
+    """
+
+    records: Records
     positions: np.ndarray
     calls: np.ndarray
-    weights: np.ndarray
-    errors: np.ndarray
+    checks: Records
+    accounted: Records
+    terms: Mapping[int, Guarantees]
+    last_old: int
 
-    def between(self, first: int, last: float = math.inf) -> "Trials":
-        rows = (self.positions >= first) & (self.positions < last)
-        return Trials(self.positions[rows], self.calls[rows], self.weights[rows], self.errors[rows])
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        chosen = {name: getattr(self, name)[rows] for name in ("records", "positions", "calls")}
+        return replace(self, **chosen)
 
-
-@dataclass(frozen=True, eq=False)
-class BudgetTest:
-    """A budget, with the spot checks that bear on it if unanswered ones go well, and if not.
-
-    `broken_alpha` and `kept_alpha` are the chances of calling it so when it is not.
-    """
-
-    kind: str
-    classes: tuple[int, ...]
-    limit: float
-    broken_alpha: float
-    kept_alpha: float
-    at_best: Trials
-    at_worst: Trials
-    answered: Trials
-
-    def broken_from(self, start: int, end: int, first: int = 0) -> Onset | None:
-        """By the inputs from `start` to `end`. `first` is as for the function."""
-        return broken_from(self.at_best.between(start, end), self.limit, self.broken_alpha, first)
-
-    def kept(self, start: int, end: int) -> bool:
-        return kept(self.at_worst.between(start, end), self.limit, self.kept_alpha)
-
-    def of_batch(self) -> str:
-        return batch_verdict(self.answered.errors, self.limit, self.broken_alpha, self.kept_alpha)
-
-    def status(
-        self, verdict: str, classes: Classes, start: int = 0, since: datetime | None = None
-    ) -> BudgetStatus:
-        """With the counts from the position `start` on."""
-        errors, worst = self.answered.between(start).errors, self.at_worst.between(start).errors
-        names = tuple(map(classes.name, self.classes))
-        counts = int(errors.sum()), len(errors), len(worst) - len(errors)
-        return BudgetStatus(self.kind, names, self.limit, verdict, *counts, since)
+    def limits(self, clause: Clause) -> np.ndarray:
+        """That under which each record was served, or NaN."""
+        found = {x: {y[:2]: y.limit for y in clauses(x)} for x in set(self.terms.values())}
+        limits = np.full(max(self.terms, default=0) + 1, np.nan)
+        limits[list(self.terms)] = [found[x].get(clause[:2], np.nan) for x in self.terms.values()]
+        return limits[self.records["detector"]]
 
 
-def budget_tests(guarantees: Guarantees, verdicts: Verdicts) -> list[BudgetTest]:
-    """A test for each budget. They share the false alarms, and "kept" takes them all."""
-    budgets: list[tuple[str, tuple[int, ...], float]] = []
-    if guarantees.max_risk is not None:
-        budgets.append(("max_risk", (), guarantees.max_risk))
-    for kind in ("class_risk", "class_miss"):
-        budgets += [(kind, x.classes, x.limit) for x in getattr(guarantees, kind)]
-    positions = np.flatnonzero(verdicts.spot)
-    spot = verdicts[positions]
-    answered, accepted, weights = spot.answered, spot.accepted, 1 / spot.chance
-    wrong = accepted & answered & (spot.answer != spot.label)
+class Ledger:
+    """One budget over some evidence. `alpha` is the chance of ever wrongly calling it broken."""
 
-    def trials(rows: np.ndarray, errors: np.ndarray) -> Trials:
-        return Trials(positions[rows], spot.call[rows], weights[rows], errors[rows])
+    def __init__(self, clause: Clause, evidence: Evidence, alpha: float) -> None:
+        if clause.kind == "class_risk":
+            evidence = evidence[np.isin(evidence.records["answer"], clause.classes)]
+        records, limits = evidence.records, evidence.limits(clause)
+        self.clause, self._evidence, self._alpha = clause, evidence, alpha
+        # Nothing that `bearing` leaves out may add to a sum.
+        self._all = Account(clause, records, np.nan_to_num(limits))
+        served = records["answer"] >= 0 if clause.kind == "class_miss" else records["accepted"]
+        self._bearing = served & ~np.isnan(limits)
+        self._drawn = np.flatnonzero(self._bearing & records["spot_check"])
+        self._known = np.flatnonzero(self._bearing & records.answered)
+        self._late = self._known[(records["accepted"] & ~records["spot_check"])[self._known]]
+        chances = records["spot_rate"]
+        self._chances = np.where(self._bearing & (chances > 0), chances, np.float32(np.inf))
 
-    found = []
-    for kind, classes, limit in budgets:
-        given = np.isin(spot.answer, classes) | (kind == "max_risk")
-        best = worst = accepted & given
-        if kind == "class_miss":
-            # An input without an answer may or may not be of these classes.
-            members = np.isin(spot.label, classes)
-            best, worst = members | ~answered & (given | ~accepted), members | ~answered & accepted
-        alphas = FALSE_ALARM_RATE / len(budgets), 1 - guarantees.confidence_level
-        sides = (best, wrong), (worst, wrong | ~answered), (best & answered, wrong)
-        at_best, at_worst, known = (trials(*side) for side in sides)
-        found.append(BudgetTest(kind, classes, limit, *alphas, at_best, at_worst, known))
-    return found
+    @cached_property
+    def breaks(self) -> list[Break]:
+        """Each lasts until later labels show that it is over, whatever else happens."""
+        found, start = list[Break](), 0
+        while alarms := [x for bets in self._bets if (x := bets.alarm(start, self._alpha / 2))]:
+            position, began, multiple = min(alarms)
+            ends = list(filter(None, (x.recovery(position, multiple) for x in self._bets)))
+            found.append(Break(began, min(ends, default=None)))
+            if not ends:
+                break
+            start = min(ends)
+        return found
+
+    @property
+    def standing(self) -> Break | None:
+        return self.breaks[-1] if self.breaks and self.breaks[-1].ended is None else None
+
+    @cached_property
+    def rising(self) -> bool:
+        """Whether the latest labels have suspiciously many errors."""
+        start = max((x.ended or 0 for x in self.breaks), default=0)
+        return any(bets.rising(start) for bets in self._bets)
+
+    def counts(self, first: int = 0) -> tuple[int, int, int, int]:
+        """From a position on: the errors, the labels, the passed over, and the late labels."""
+        (rows, account), positions = self._turns, self._evidence.positions
+        account = account[positions[rows] >= first]
+        early = np.setdiff1d(self._drawn[self._all.checks.answered[self._drawn]], rows)
+        late = np.concatenate([self._late, early])
+        late = self._all[late[positions[late] >= first]].excess()
+        excess, answered = account.excess(), account.checks.answered
+        known = np.concatenate([excess[answered], late])
+        counted = known > 0, known, excess[~answered], late
+        errors, labels, passed_over, of_late = (int(np.count_nonzero(x)) for x in counted)
+        return errors, labels, passed_over, of_late
+
+    def promise(self, alpha: float, first: int = 0, end: float = np.inf) -> Promise:
+        """The better of the spot checks' and the late labels' one, for these positions."""
+        low, high = self._evidence.positions.searchsorted([first, end])
+        (rows, account, covered), span = self._covered, slice(low, high)
+        total, count = (int(np.count_nonzero(x[span])) for x in (self._bearing, covered))
+        found = Promise(0, total, 0.0, 0.0)
+        if count:
+            account = account[(rows >= low) & (rows < high)]
+            least = float(self._chances[span].min(where=covered[span], initial=1))
+            most, fewest = (x[span].sum(where=covered[span]) for x in self._certain)
+            most = min(most, account.allowance(alpha, least))
+            fewest = min(max(fewest, account.overrun(self._alpha, least)), most)
+            found = Promise(count, total - count, float(most), float(fewest))
+        if len(late := self._late[(self._late >= low) & (self._late < high)]):
+            span = slice(low, self._known[self._known < high].max(initial=late[-1]) + 1)
+            count = int(np.count_nonzero(self._bearing[span]))
+            sure = Promise(count, total - count, *(float(x[span].sum()) for x in self._certain))
+            if self._at_worst(sure) < self._at_worst(found) - 1e-3:
+                return sure
+        return found
+
+    def verdict(self, promise: Promise, alpha: float, since: int = 0) -> str:
+        """The present one. "Kept" has to be proved for the inputs `since` a position too."""
+        if self.standing:
+            return BROKEN
+        proved = is_kept(promise) and (not since or is_kept(self.promise(alpha, since)))
+        return KEPT if proved and not self.rising else UNPROVEN
+
+    def estimate(self, end: int) -> float:
+        """The best guess at the covered errors beyond the budget, by the spot checks alone."""
+        rows, account, _ = self._covered
+        account = account[(self._evidence.positions[rows] < end) & account.checks.answered]
+        return float((account.excess() / account.checks["spot_rate"]).sum())
+
+    def _at_worst(self, promise: Promise) -> float:
+        return promise.allowance + (1 - self.clause.limit) * promise.uncovered
+
+    def _of_checks(self, checks: Records, rows: np.ndarray) -> Account:
+        places = checks["number"].searchsorted(self._all.checks["number"][rows])
+        return Account(self.clause, checks[places], self._all.limits[rows])
+
+    @cached_property
+    def _turns(self) -> tuple[np.ndarray, Account]:
+        """The spot checks that have had their turn."""
+        account = self._of_checks(self._evidence.checks, self._drawn)
+        done = account.checks.answered | account.checks.passed_over
+        return self._drawn[done], account[done]
+
+    @cached_property
+    def _covered(self) -> tuple[np.ndarray, Account, np.ndarray]:
+        """The spot checks of the account as far as it is complete, and the inputs it covers."""
+        numbers, last_old = self._all.checks["number"], self._evidence.last_old
+        rows = self._drawn[numbers[self._drawn] > last_old]
+        account, end = self._of_checks(self._evidence.accounted, rows).covered
+        covered = np.isfinite(self._chances) & (numbers > last_old) & (numbers < (end or np.inf))
+        return rows[covered[rows]], account, covered
+
+    @cached_property
+    def _certain(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each input's excess at worst and at best."""
+        return self._all.excess() * self._bearing, self._all.excess(False) * self._bearing
+
+    @cached_property
+    def _bets(self) -> list[Bets]:
+        (rows, account), found = self._turns, []
+        positions, calls = self._evidence.positions, self._evidence.calls
+        if len(rows):
+            ends = calls.searchsorted(calls[rows], "right")
+            distinct, which = np.unique(ends, return_inverse=True)
+            least = np.minimum.reduceat(self._chances[: ends[-1]], [0, *distinct[:-1]])[which]
+            chances = account.checks["spot_rate"].astype(float)
+            found.append(Bets.of(account, positions[rows], calls[rows], chances, least))
+        if len(self._late):
+            rows = np.flatnonzero(self._bearing)
+            sure = np.ones(len(rows))
+            found.append(Bets.of(self._all[rows], positions[rows], calls[rows], sure, sure))
+        return found
+
+
+def ledgers(asked: Guarantees, evidence: Evidence, alpha: float) -> list[Ledger]:
+    """One for each budget. They share the false alarms."""
+    return [Ledger(x, evidence, alpha / len(clauses(asked))) for x in clauses(asked)]
+
+
+def segment_alpha(segment: Any) -> Any:
+    """A segment's part of the false alarms, which stays as it is when later ones come."""
+    return FALSE_ALARM_RATE * SEGMENTS_SHARE * share(segment + 1)
+
+
+def broken_segments(asked: Guarantees, evidence: Evidence) -> Iterator[int]:
+    """The segments in which a budget is broken."""
+    records, own = evidence.records, np.ascontiguousarray(evidence.records["segment"])
+    errors = np.bincount(
+        own[records["accepted"] & records.answered & (records["answer"] != records.labels)]
+    )
+    # No error multiplies a bet by more than 1 / limit, so most segments need no look.
+    least = min((x.tightest for x in evidence.terms.values()), default=1)
+    suspects = errors * -math.log(least) > -np.log(segment_alpha(np.arange(len(errors))))
+    rows = np.flatnonzero(np.isin(own, np.flatnonzero(suspects)))
+    for number, places in split(own[rows]):
+        if any(x.standing for x in ledgers(asked, evidence[rows[places]], segment_alpha(number))):
+            yield number
+
+
+def is_kept(promise: Promise) -> bool:
+    """A proof for a small part of the inputs would mislead."""
+    return promise.covered > 0 and promise.allowance <= 0 and promise.covered >= promise.uncovered
 
 
 def together(found: Sequence[str]) -> str:
@@ -115,69 +341,8 @@ def together(found: Sequence[str]) -> str:
     return KEPT if set(found) == {KEPT} else UNPROVEN
 
 
-def batch_verdict(errors: np.ndarray, limit: float, broken_alpha: float, kept_alpha: float) -> str:
+def of_batch(errors: int, labels: int, limit: float, broken_alpha: float, kept_alpha: float) -> str:
     """By exact binomial tests, which err with the chances `broken_alpha` and `kept_alpha`."""
-    if not len(errors):
-        return UNPROVEN
-    if too_many(errors.sum(), len(errors), limit) <= broken_alpha:
+    if errors and special.bdtrc(errors - 1, labels, limit) <= broken_alpha:
         return BROKEN
-    return KEPT if special.bdtr(errors.sum(), len(errors), limit) <= kept_alpha else UNPROVEN
-
-
-def broken_from(trials: Trials, limit: float, broken_alpha: float, first: int = 0) -> Onset | None:
-    """Since when the error rate has been over `limit`, if it is proved to be.
-
-    Evidence from before the position `first` counts only if the later errors are too many as well.
-    """
-    if not len(trials.errors):
-        return None
-    grid, positions, weights, errors, sizes = windows(trials)
-    evidence = weights * _evidence(errors, sizes, limit, WORSE)
-    later = trials.between(first).errors
-    if too_many(later.sum(), len(later), limit) > SUSPICIOUS:
-        evidence[positions < first] = 0
-    if evidence.sum() < 1 / broken_alpha:
-        return None
-    surplus = special.rel_entr([errors, sizes - errors], np.outer([limit, 1 - limit], sizes))
-    return onset(grid, positions, np.where(evidence > weights, surplus.sum(axis=0), -np.inf))
-
-
-def kept(trials: Trials, limit: float, kept_alpha: float) -> bool:
-    """Whether the error rate is proved to be within `limit`, and shows no sign of having risen."""
-    if not len(trials.errors) or np.average(trials.errors, weights=trials.weights) > limit:
-        return False
-    *_, errors, sizes = windows(trials)
-    calm = (too_many(errors, sizes, limit) > SUSPICIOUS).all()
-    return bool(calm and _evidence(errors[:1], sizes[:1], limit, BETTER)[0] >= 1 / kept_alpha)
-
-
-def labels_needed(errors: int, size: int, limit: float, kept_alpha: float) -> int | None:
-    """About how many more labels would prove "kept", if errors go on as they have.
-
-    The first few labels say little, so the rate is taken to start out at half the limit.
-    """
-    rate, more = (errors + 1) / (size + 2 / limit), np.geomspace(1, 1e7, 500).astype(int)
-    enough = _evidence(errors + rate * more, size + more, limit, BETTER) >= 1 / kept_alpha
-    return int(more[enough.argmax()]) if enough.any() else None
-
-
-def windows(trials: Trials) -> tuple[np.ndarray, ...]:
-    """For some moments: their call, position and weight, and the errors and trials since."""
-    edges = edges_of(trials.calls)
-    grid, weights = starts(len(edges) - 1)
-    later = np.cumsum(trials.errors[::-1])[::-1]
-    firsts = edges[grid]
-    return grid, trials.positions[firsts], weights, later[firsts], edges[-1] - firsts
-
-
-def _evidence(errors: np.ndarray, sizes: np.ndarray, limit: float, odds: np.ndarray) -> np.ndarray:
-    """The mean likelihood ratio of those rates to `limit`."""
-    logs = np.outer(errors, np.log(odds)) - np.outer(sizes, np.log1p(limit * (odds - 1)))
-    return np.exp(np.minimum(logs, 100)).mean(axis=1)
-
-
-def too_many(errors: np.ndarray | int, sizes: np.ndarray | int, limit: float) -> np.ndarray:
-    """The probability of at least so many errors at the rate `limit`."""
-    return np.where(
-        errors > 0, special.betainc(np.maximum(errors, 1), sizes - errors + 1, limit), 1
-    )
+    return KEPT if labels and special.bdtr(errors, labels, limit) <= kept_alpha else UNPROVEN

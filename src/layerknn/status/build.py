@@ -1,136 +1,346 @@
-"""Puts a `Status` together, for one batch or for the journal, with advice in plain words."""
+"""Puts a `Status` together, for one batch or for the journal."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from layerknn.core.classes import Classes
+from layerknn.core.errors import ArgumentError, closest
 from layerknn.core.observation import Observation, Unjudged
-from layerknn.core.wording import counted
+from layerknn.core.wording import command, counted
 from layerknn.data.previews import is_text, read
-from layerknn.detector.assessment import with_unjudged
+from layerknn.data.tags import segment_names
+from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
+from layerknn.detector.drift import unfamiliar
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal.journal import Journal
+from layerknn.journal import latest, segments
+from layerknn.journal.journal import FILE, Journal, Records
 from layerknn.journal.queue import Queue
+from layerknn.journal.schema import VERDICT
 from layerknn.repository import Repository
-from layerknn.status import budgets, groups
+from layerknn.status import advice, agreement, budgets, columns, frames, groups, present
 from layerknn.status import drift as drift_test
-from layerknn.status.changepoints import FALSE_ALARM_RATE
+from layerknn.status.account import Account, clauses
+from layerknn.status.budgets import SEGMENTS_SHARE, Evidence, Ledger
+from layerknn.status.changepoints import FALSE_ALARM_RATE, split
+from layerknn.status.course import Course, Steered
 from layerknn.status.drift import Drift, DriftWatch
 from layerknn.status.groups import EXAMPLES, MOST_INPUTS
-from layerknn.status.history import History, Period, by_class, by_day, seconds, single_day
+from layerknn.status.history import History, seconds
 from layerknn.status.rates import Verdicts
-from layerknn.status.result import BROKEN, KEPT, UNPROVEN, BudgetStatus, Status
+from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
+from layerknn.status.steering import Steering
 
-NEW_DETECTOR = (
-    "The detector is new and has judged no input yet, so it has found no drift. The figures are "
-    "from before it came into use."
+_NO_REFERENCE = (
+    "This detector has no drift reference, as those of release 1 have not. So drift is read only "
+    "from its scores, which misses more and cannot name layers or classes. Calibrate or fit it "
+    "again to add one."
 )
+
+
+def judged(
+    steering: Steering, detector: Detector, observation: Observation
+) -> tuple[Assessment, Steered]:
+    """What `assess` would say. The inputs then count among the latest ones of `steering`."""
+    result = detector._assess(observation)
+    steered = steering.steered(result, observation.segment_names)
+    return replace(result, accepted=steered.accepted), steered
 
 
 def of_batch(
     repository: Repository,
     detector: Detector,
+    journal: Journal,
     blocks: Iterable[Observation],
     unjudged: Sequence[Unjudged] = (),
 ) -> Status:
-    """The status of one batch, whose `blocks` have the vectors of `groups.layers_of`.
+    """The status of one batch, as `assess` would judge it now.
 
-    `unjudged` is read once all blocks have been.
+    Groups are looked for if the `blocks` have the vectors of `groups.layers_of`. `unjudged` is read
+    once all blocks have been.
     """
-    watch, parts, void = DriftWatch(detector), [], False
-    random, strange = np.random.default_rng(0), list[_Strange]()
+    watch, parts, void, numbers = DriftWatch(detector), [], False, {"": segments.NONE}
+    steering, random = Steering(journal, detector), np.random.default_rng(0)
+    strange, sample = list[_Strange](), list[tuple[float, Any]]()
     for observation in blocks:
-        result, void = (
-            detector._assess(observation),
-            observation.table._origin != detector._scorer.origin,
-        )
+        result, steered = judged(steering, detector, observation)
+        void = observation.table._origin != detector._scorer.origin
         watch.add(result)
-        parts.append(Verdicts.of_batch(result, observation.labels))
-        rows = np.flatnonzero(parts[-1].unfamiliar)
-        vectors = {
-            x: groups.narrowed(observation.vectors[x][rows]) for x in groups.layers_of(repository)
-        }
-        for place, (row, name) in enumerate(zip(rows, observation.ids[rows].tolist(), strict=True)):
-            own = {layer: values[place].copy() for layer, values in vectors.items()}
-            preview = b"" if observation.previews is None else observation.previews[row]
-            strange.append(_Strange(random.random(), name, result.prediction[row], own, preview))
-        strange = sorted(strange, key=lambda x: x.lot)[:MOST_INPUTS]
+        own = np.array(
+            [numbers.setdefault(x, len(numbers)) for x in observation.segment_names], int
+        )
+        parts.append(Verdicts.of_batch(result, observation.labels, own))
+        found = _strange(repository, observation, result, random)
+        strange = sorted([*strange, *found], key=lambda x: x.lot)[:MOST_INPUTS]
+        if observation.previews is not None:
+            # The inputs of a surplus show best what has changed.
+            lots = random.random(len(result)) - steered.surplus
+            sample += zip(lots.tolist(), observation.previews, strict=True)
+            sample = sorted(sample, key=lambda x: x[0])[: columns.SAMPLE // 2]
 
     # Only their number counts, so they may go last.
     others = [replace(x, position=place) for place, x in enumerate(unjudged)]
     parts.append(Verdicts.of_batch(with_unjudged(result[:0], others), None))
     verdicts, drift, classes = Verdicts.joined(parts), watch.found(), repository._classes
-    among = len(verdicts) * len(strange) / max(verdicts.unfamiliar.sum(), 1)
-    vectors = {
-        x: np.array([one.vectors[x] for one in strange]) for x in groups.layers_of(repository)
-    }
-    predicted = np.array([one.prediction for one in strange], int)
-    found = groups.find(repository, vectors, predicted, among, watch.reference, bool(drift))
-    previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
-    texts = [[str(read(one)) for one in x if one and is_text(one)] for x in previews]
-    guarantees = Guarantees() if void else detector._policy.asked
-    statuses = [
-        test.status(test.of_batch(), classes) for test in budgets.budget_tests(guarantees, verdicts)
-    ]
-    budget = budgets.together([x.verdict for x in statuses])
+    asked, names = detector._policy.asked, dict(enumerate(numbers))
+    alpha = FALSE_ALARM_RATE * (1 - SEGMENTS_SHARE * (len(names) > 1))
+    statuses = _of_labels(asked, verdicts, classes, alpha, void)
+
+    def verdict(_: int, rows: np.ndarray) -> str:
+        own = FALSE_ALARM_RATE * SEGMENTS_SHARE / len(names) if len(names) > 1 else alpha
+        return _together(_of_labels(asked, verdicts[rows], classes, own, void))
+
+    by_segment = split(verdicts.segment) if len(names) > 1 else ()
+    count, now = int(verdicts.judged.sum()), None
+    if (budget := detector._policy.budget) is not None:
+        usual = 1 - (budget.review_share or 0)
+        shares = float(verdicts.accepted.sum() / count) if count else usual, usual
+        now = present.described(steering.course, void, *shares, count, True, steered, numbers)
     status = _status(
         repository,
         detector,
         verdicts,
         drift,
+        bool(drift),
+        [bytes(preview) for _, preview in sample] if drift else [],
         statuses,
-        partial(single_day, verdicts, _fitted_on(detector), bool(drift), budget),
+        [names[number] for number, rows in by_segment if verdict(number, rows) == BROKEN],
+        day=partial(
+            frames.single_day, verdicts, _fitted_on(detector), bool(drift), _together(statuses)
+        ),
+        segments=partial(frames.by_segment, verdicts, names, verdict),
         source="batch",
-        unfamiliar=groups.frame(found, [one.id for one in strange], texts, classes),
-        previews=tuple(map(tuple, previews)),
+        now=now,
+        drift_tested=count >= present.LEAST_INPUTS,
+        **_groups_of_batch(repository, strange, verdicts, watch, bool(drift)),
     )
-    return replace(status, advice=(*advice(status, detector, void), *_unjudged(verdicts)))
+    return advice.worded(status, void, _commands(repository, journal), _notes(detector, verdicts))
 
 
 def of_journal(
-    repository: Repository, detector: Detector, journal: Journal, period: Period, since: Any = None
+    repository: Repository,
+    detector: Detector,
+    journal: Journal,
+    learnt: int,
+    since: Any = None,
+    segment: Any = None,
 ) -> Status:
-    """The status of a journal's snapshot. Without `since`, it begins at the last fresh start."""
-    moment = -math.inf if since is None else seconds(since)
-    history, classes = History(repository, detector, journal, period), repository._classes
-    verdicts, end = history.verdicts, len(history.verdicts)
-    first = int(np.append(verdicts.time >= moment, True).argmax())
-    start = history.start_before(end) if since is None else first
-    drift = history.present_drift(first)
-    statuses = []
-    for test, verdict in zip(history.tests, history.present(drift, first), strict=True):
-        began = history.moment(verdict.start) if start != verdict.start < end else None
-        statuses.append(test.status(verdict.word, classes, verdict.start, began))
-    shown, size = verdicts[start:], _fitted_on(detector)
-    own = shown.detector == history.current
+    """The status of a journal's snapshot, whose changes up to `learnt` have been learnt."""
+    course, classes, asked = (
+        Course.of(journal, detector),
+        repository._classes,
+        detector._policy.asked,
+    )
+    void = detector._is_void(repository._origin)
+    names = latest.segment_names(journal)
+    segment = None if segment is None else str(segment_names([segment], lambda _: "segment")[0])
+    number = None if segment is None else _segment_number(segment, names)
+    history = History(detector, journal, None if since is None else seconds(since))
+    records, evidence, verdicts = history.records, history.evidence, history.verdicts
+    newest = latest.verdicts(journal, latest.position(journal)[1], present.EARLIER)
+    alpha = FALSE_ALARM_RATE * (1 - SEGMENTS_SHARE)
+    if number is not None:
+        rows = np.flatnonzero(verdicts.segment == number)
+        evidence, verdicts, alpha = evidence[rows], verdicts[rows], budgets.segment_alpha(number)
+        newest = newest[newest["segment"] == number]
+    lap = history.last_lap
+    drift, ledgers = lap.found.get(len(history)), budgets.ledgers(asked, evidence, alpha)
+    changed = drift.onset.sure if drift else 0
+
+    def verdict(number: int, rows: np.ndarray) -> str:
+        own = budgets.ledgers(
+            asked, evidence[rows], budgets.segment_alpha(number) if len(names) > 1 else alpha
+        )
+        return _together([_of_ledger(x, history, classes, changed, void) for x in own])
+
+    began = drift.onset.likely if drift else max((end for _, end in lap.learnt), default=0)
+    times, (waiting, unlearnt) = evidence.records["time"], journal.work(learnt)
     status = _status(
         repository,
         detector,
-        shown,
+        verdicts,
         drift,
-        statuses,
-        partial(by_day, history, first, size),
+        bool(drift or lap.learnt or segment is not None),
+        journal.thumbnails(_telling(records[began:])) if drift else [],
+        [_of_ledger(x, history, classes, changed, void) for x in ledgers],
+        [names[x] for x in budgets.broken_segments(asked, evidence)]
+        if len(names) > 1 and number is None
+        else [],
+        day=partial(frames.by_day, history, evidence.positions, _fitted_on(detector), alpha),
+        segments=partial(frames.by_segment, verdicts, names, verdict),
         source="journal",
-        since=history.moment(start) if len(shown) else None,
-        until=history.moment(end - 1) if len(shown) else None,
-        drift_since=history.moment(drift.onset.likely) if drift else None,
-        spot_checks=int((shown.spot | shown.waiting).sum()),
-        unanswered=int((shown.spot & ~shown.answered | shown.waiting).sum()),
-        **_unfamiliar(history, max(start, drift.onset.likely if drift else 0), bool(drift)),
+        segment=segment,
+        now=present.of_journal(course, void, newest, history.current, names, segment),
+        past=tuple(_past(history, ledgers, classes)),
+        since=datetime.fromtimestamp(times.min()).astimezone() if len(times) else None,
+        until=datetime.fromtimestamp(times.max()).astimezone() if len(times) else None,
+        drift_tested=lap.tested >= present.LEAST_INPUTS and not void,
+        drift_since=history.moment(began) if drift else None,
+        spot_checks=int(verdicts.drawn.sum()),
+        unanswered=int((verdicts.drawn & ~verdicts.answered).sum()),
+        open_items=waiting,
+        unlearnt=unlearnt,
+        agreement=agreement.of_journal(journal, classes, asked.max_risk),
+        **_groups_of_journal(repository, history, evidence, verdicts, began, bool(drift)),
     )
-    outdated = int((shown.detector[own.argmax() :] < history.current).sum()) if own.any() else 0
-    sentences = list(advice(status, detector, history.void, outdated, int(shown.waiting.sum())))
-    if drift and drift.onset.likely > start:
-        lately = verdicts[drift.onset.likely :].error_rate(size, drifted=True)
-        sentences[0] += f" Since the drift began, the model's own error rate is {lately}."
-    if len(shown) and not own.any():
-        sentences.insert(0, NEW_DETECTOR)
-    return replace(status, advice=(*sentences, *_unjudged(shown)))
+    notes = [*present.saving(course, classes, newest), *_outdated(newest, history.current)]
+    notes += _notes(detector, verdicts)
+    return advice.worded(status, void, _commands(repository, journal), notes)
+
+
+def _status(
+    repository: Repository,
+    detector: Detector,
+    verdicts: Verdicts,
+    drift: Drift | None,
+    unusual: bool,
+    sample: Sequence[bytes],
+    statuses: Sequence[BudgetStatus],
+    broken: Sequence[str],
+    day: Any,
+    segments: Any,
+    **more: Any,
+) -> Status:
+    """The doubts of `unusual` inputs may be far off. `sample` has previews of drifted ones."""
+    classes, size = repository._classes, _fitted_on(detector)
+    where = drift_test.explained(drift, detector.layers, classes)
+    changed = columns.changed(repository, sample)
+    promised = broken and detector._policy.asked.by_segment
+    return Status(
+        inputs=len(verdicts),
+        drift=bool(drift),
+        false_alarm_rate=FALSE_ALARM_RATE,
+        drift_layers=where.layers,
+        drift_classes=tuple(map(classes.name, where.classes)),
+        drift_columns=tuple(changed),
+        drift_signs=(*changed.values(), *where.signs),
+        budget=BROKEN if promised else _together(statuses),
+        budgets=tuple(statuses),
+        broken_segments=tuple(broken),
+        error_rate=verdicts.error_rate(size, unusual),
+        accepted_error_rate=verdicts.accepted_error_rate(size, unusual),
+        review_share=float(1 - verdicts.accepted.mean()) if len(verdicts) else math.nan,
+        _frames={
+            "day": day,
+            "class": partial(frames.by_class, verdicts, size, unusual, where.classes, classes),
+            "segment": segments,
+        },
+        **more,
+    )
+
+
+def _together(statuses: Sequence[BudgetStatus]) -> str:
+    return budgets.together([x.verdict for x in statuses])
+
+
+def _of_labels(
+    asked: Guarantees, verdicts: Verdicts, classes: Classes, alpha: float, void: bool
+) -> list[BudgetStatus]:
+    """The budgets of a batch. They share the false alarms, and "kept" takes them all."""
+    known, found = verdicts[verdicts.answered], []
+    served = np.zeros(len(known), VERDICT)
+    served["accepted"], served["answer"] = known.accepted, known.answer
+    records = Records(served, known.label, ~known.answered)
+    for clause in (every := clauses(asked)):
+        excess = Account(clause, records, np.full(len(known), clause.limit)).excess()
+        counts = int((excess > 0).sum()), int(np.count_nonzero(excess))
+        alphas = alpha / len(every), 1 - asked.confidence_level
+        word = UNPROVEN if void else budgets.of_batch(*counts, clause.limit, *alphas)
+        names = tuple(map(classes.name, clause.classes))
+        found.append(BudgetStatus(clause.kind, names, clause.limit, word, *counts, 0))
+    return [replace(x, confidence_level=asked.confidence_level) for x in found]
+
+
+def _of_ledger(
+    ledger: Ledger, history: History, classes: Classes, changed: int, void: bool
+) -> BudgetStatus:
+    """The inputs have `changed` by that position, if it is not 0."""
+    asked, (kind, members, limit) = history.detector._policy.asked, ledger.clause
+    promise, standing = ledger.promise(asked.alpha), ledger.standing
+    word = ledger.verdict(promise, asked.alpha, changed)
+    errors, labels, unanswered, late = ledger.counts(standing.began if standing else 0)
+    return BudgetStatus(
+        kind=kind,
+        classes=tuple(map(classes.name, members)),
+        limit=limit,
+        verdict=UNPROVEN if void and not standing else word,
+        errors=errors,
+        labels=labels,
+        unanswered=unanswered,
+        since=history.moment(standing.began) if standing else None,
+        late=late,
+        rising=ledger.rising,
+        covered=promise.covered,
+        uncovered=promise.uncovered,
+        allowance=math.ceil(max(promise.allowance - 1e-6, 0)),
+        overrun=math.floor(max(promise.overrun + 1e-6, 0)),
+        confidence_level=asked.confidence_level,
+    )
+
+
+def _segment_number(segment: str, names: Mapping[int, str]) -> int:
+    numbers = {name: number for number, name in names.items()}
+    if segment not in numbers:
+        known = closest(segment, filter(None, numbers))
+        remedy = f"The most similar are {known}." if known else "No input was recorded with one."
+        raise ArgumentError(f'The journal has no segment "{segment:.100}". {remedy}')
+    return numbers[segment]
+
+
+def _past(history: History, ledgers: Sequence[Ledger], classes: Classes) -> Iterator[str]:
+    spans = [
+        (*x, "The inputs drifted", ", and that has been learnt") for x in history.last_lap.learnt
+    ]
+    for ledger in ledgers:
+        members = ledger.clause.classes
+        what = f"The budget{f' for {classes.phrase(members)}' if members else ''} was broken"
+        spans += [(x.began, x.ended, what, "") for x in ledger.breaks if x.ended]
+    for first, end, what, outcome in sorted(spans)[-5:]:
+        began, ended = (f"{history.moment(x):%Y-%m-%d}" for x in (first, end - 1))
+        when = f"on {began}" if began == ended else f"from about {began} to {ended}"
+        yield f"{what} {when}{outcome}."
+
+
+def _telling(records: Records) -> list[int]:
+    """The numbers of the items that show best how the inputs have changed."""
+    chosen = records["spot_check"] | (records["surplus"] > 0.5)
+    if chosen.sum() < present.LEAST_INPUTS:
+        chosen |= unfamiliar(records["ood_p_value"])
+    return records["number"][chosen][-columns.SAMPLE :].tolist()
+
+
+def _outdated(newest: np.ndarray, current: int | None) -> Iterator[str]:
+    judges = newest["detector"][: np.flatnonzero(newest["detector"] == current).max(initial=0)]
+    if count := int((judges < (current or 0)).sum()):
+        yield (
+            f"An older detector has judged {counted(count, 'input')} since this one came into "
+            "use. Reload the process that still uses it."
+        )
+
+
+def _notes(detector: Detector, verdicts: Verdicts) -> Iterator[str]:
+    if detector._policy.drift is None:
+        yield _NO_REFERENCE
+    if count := int((~verdicts.judged).sum()):
+        yield (
+            f"{counted(count, 'input')} could not be judged. Such inputs count as needing review, "
+            'and take no part in drift or error rates. The column "problem" says why.'
+        )
+
+
+def _commands(repository: Repository, journal: Journal) -> dict[str, str]:
+    elsewhere = None if journal.path == repository.path / FILE else journal.path
+    return {x: command(x, repository.path, journal=elsewhere) for x in ("review", "learn")}
+
+
+def _fitted_on(detector: Detector) -> int:
+    return detector._scorer.fitted_samples or drift_test.reference_of(detector).size
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,63 +354,56 @@ class _Strange:
     preview: Any
 
 
-def _status(
+def _strange(
     repository: Repository,
-    detector: Detector,
+    observation: Observation,
+    result: Assessment,
+    random: np.random.Generator,
+) -> Iterator[_Strange]:
+    if not observation.vectors:
+        return
+    rows, layers = np.flatnonzero(unfamiliar(result.ood_p_value)), groups.layers_of(repository)
+    vectors = {x: groups.narrowed(observation.vectors[x][rows]) for x in layers}
+    for place, (row, name) in enumerate(zip(rows, observation.ids[rows].tolist(), strict=True)):
+        own = {layer: values[place].copy() for layer, values in vectors.items()}
+        preview = b"" if observation.previews is None else observation.previews[row]
+        yield _Strange(random.random(), name, result.prediction[row], own, preview)
+
+
+def _groups_of_batch(
+    repository: Repository,
+    strange: Sequence[_Strange],
     verdicts: Verdicts,
-    drift: Drift | None,
-    statuses: Sequence[BudgetStatus],
-    days: Callable[[], Any],
-    **more: Any,
-) -> Status:
-    reference, classes, drifted = (
-        drift_test.reference_of(detector),
-        repository._classes,
-        bool(drift),
-    )
-    where = drift_test.explained(drift, reference, detector.layers, classes)
-    size = _fitted_on(detector)
-    return Status(
-        inputs=len(verdicts),
-        drift=drifted,
-        false_alarm_rate=FALSE_ALARM_RATE,
-        drift_layers=where.layers,
-        drift_classes=tuple(map(classes.name, where.classes)),
-        drift_signs=where.signs,
-        budget=budgets.together([x.verdict for x in statuses]),
-        budgets=tuple(statuses),
-        error_rate=verdicts.error_rate(size, drifted),
-        accepted_error_rate=verdicts.accepted_error_rate(size, drifted),
-        review_share=float(1 - verdicts.accepted.mean()) if len(verdicts) else math.nan,
-        _frames={
-            "day": days,
-            "class": partial(by_class, verdicts, size, drifted, where.classes, classes),
-        },
-        **more,
-    )
+    watch: DriftWatch,
+    drifted: bool,
+) -> dict[str, Any]:
+    among = len(verdicts) * len(strange) / max(verdicts.unfamiliar.sum(), 1)
+    vectors = {x: np.array([y.vectors[x] for y in strange]) for x in groups.layers_of(repository)}
+    predicted = np.array([one.prediction for one in strange], int)
+    found = groups.find(repository, vectors, predicted, among, watch.reference, drifted)
+    previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
+    texts = [[str(read(one)) for one in x if one and is_text(one)] for x in previews]
+    frame = groups.frame(found, [one.id for one in strange], texts, repository._classes)
+    return {"unfamiliar": frame, "previews": tuple(map(tuple, previews))}
 
 
-def _unjudged(verdicts: Verdicts) -> Iterator[str]:
-    if count := int((~verdicts.judged).sum()):
-        yield (
-            f"{counted(count, 'input')} could not be judged. Such inputs count as needing review, "
-            'and take no part in drift or error rates. The column "problem" says why.'
-        )
-
-
-def _fitted_on(detector: Detector) -> int:
-    return detector._scorer.fitted_samples or drift_test.reference_of(detector).size
-
-
-def _unfamiliar(history: History, start: int, drifted: bool) -> dict[str, Any]:
-    """The groups among the latest inputs. An accepted one would give a spot check away."""
-    repository, journal, verdicts = history.repository, history.journal, history.verdicts[start:]
+def _groups_of_journal(
+    repository: Repository,
+    history: History,
+    evidence: Evidence,
+    verdicts: Verdicts,
+    start: int,
+    drifted: bool,
+) -> dict[str, Any]:
+    """Those from the position `start` on. An accepted input would give a spot check away."""
+    journal, first = history.journal, evidence.positions.searchsorted(start)
+    verdicts, own = verdicts[first:], evidence.records["number"][first:]
     rows = np.flatnonzero(verdicts.unfamiliar & ~verdicts.accepted & (verdicts.prediction >= 0))
     among = len(verdicts) - (rows[-MOST_INPUTS] if len(rows) > MOST_INPUTS else 0)
     rows = rows[-MOST_INPUTS:]
-    numbers, vectors = journal.vectors(verdicts.number[rows].tolist())
-    rows = rows[verdicts.number[rows].argsort()]
-    predicted = verdicts.prediction[rows[np.isin(verdicts.number[rows], numbers)]]
+    numbers, vectors = journal.vectors(own[rows].tolist())
+    rows = rows[own[rows].argsort()]
+    predicted = verdicts.prediction[rows[np.isin(own[rows], numbers)]]
     vectors = {x: groups.narrowed(vectors[x]) for x in groups.layers_of(repository) if len(numbers)}
     reference = drift_test.reference_of(history.detector)
     found = groups.find(repository, vectors, predicted, among, reference, drifted)
@@ -213,134 +416,3 @@ def _unfamiliar(history: History, start: int, drifted: bool) -> dict[str, Any]:
         "unfamiliar": frame.assign(records=np.fromiter(records, object)),
         "previews": tuple(tuple(x.preview for x in group) for group in items),
     }
-
-
-# A group is worth a word of advice from this many times its expected size.
-STRIKING = 3
-
-
-def advice(
-    status: Status, detector: Detector, void: bool, outdated: int = 0, open_: int = 0
-) -> Iterator[str]:
-    """What to do next, the most urgent first.
-
-    Args:
-        void: Whether the stored rows have changed since the detector was calibrated.
-        outdated: How many inputs an older detector has judged since the current one began.
-        open_: How many spot checks wait for their turn.
-    """
-    journal, budget = status.source == "journal", detector._policy.budget
-    if void:
-        yield (
-            "The stored rows or the search mode have changed since the detector was calibrated. So "
-            "its guarantees are void, and drift may be reported that is none. Calibrate it again."
-        )
-    if not status.inputs:
-        yield (
-            "No inputs were recorded in this period. Run assess with its record option."
-            if journal
-            else "The batch is empty."
-        )
-    yield from _alerts(status, open_)
-    groups = status.unfamiliar
-    if len(striking := groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]):
-        yield (
-            f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. If they belong "
-            'to none of the classes, answer them with "none of these" and run learn, so that '
-            "later ones are caught."
-        )
-    if outdated:
-        yield (
-            f"An older detector has judged {counted(outdated, 'input')} since this one came into "
-            "use. Reload the process that still uses it."
-        )
-    if budget is None:
-        yield "The detector has no budget. To set one, calibrate it with a maximum risk."
-    elif budget.threshold is None:
-        yield _waiting(budget.missing, open_)
-    elif status.inputs and not void:
-        yield from _unproven(status, 1 - budget.confidence_level, open_)
-    if detector._policy.drift is None:
-        yield (
-            "This detector has no drift reference, as those of release 1 have not. So drift is "
-            "read only from its scores, which misses more and cannot name layers or classes. "
-            "Calibrate or fit it again to add one."
-        )
-    if status.budget == KEPT and not status.drift:
-        yield "The budget is kept." + (" Keep answering spot checks." if journal else "")
-
-
-def _learn(open_: int) -> str:
-    return "Work through the queue and run learn" if open_ else "Run learn"
-
-
-def _waiting(missing: int, open_: int) -> str:
-    """`missing` dates from the making of the detector, so later answers may have made up for it."""
-    cause = "The detector accepts nothing, because its budget is not proved."
-    lacked = f"about {counted(missing, 'spot check')}" if missing else "spot checks"
-    cause += f" When it was made, it lacked {lacked}."
-    remedy = _learn(open_) if open_ else "Once more are answered, run learn"
-    return (
-        f"{cause} {remedy}, which says if any are still missing. Or calibrate the detector on more "
-        "labelled data."
-    )
-
-
-def _alerts(status: Status, open_: int) -> Iterator[str]:
-    journal = status.source == "journal"
-    if status.budget == BROKEN:
-        remedy = _learn(open_) if journal else "Record such inputs, review them, and run learn"
-        yield f"Do not rely on accepted answers: the budget is broken. {remedy}."
-    elif status.drift and status.budget == KEPT:
-        remedy = "Run learn" if journal else "Calibrate on such data"
-        yield f"The inputs have drifted, but the budget is kept. {remedy} to end the alarm."
-    elif status.drift:
-        remedy = "Raise the share of spot checks" if journal else "Record them with spot checks"
-        remedy = f"Only labels can tell. {remedy}, answer those, and run learn."
-        if journal and status.budgets and (open_ or any(x.labels for x in status.budgets)):
-            remedy = (
-                f"{_learn(open_)}. It proves the budget again on the spot checks since the drift, "
-                "or accepts nothing until it can. A higher share of spot checks gets there sooner."
-            )
-        yield (
-            "The inputs have drifted, so there may be more errors than expected, also among "
-            f"accepted answers. {remedy}"
-        )
-
-
-def _unproven(status: Status, kept_alpha: float, open_: int) -> Iterator[str]:
-    unproven = [budget for budget in status.budgets if budget.verdict == UNPROVEN]
-    if status.budget != UNPROVEN or not unproven:
-        return
-    if status.source == "batch":
-        if status.error_rate.labelled:
-            yield "These labels neither prove nor disprove the budget. More of them may."
-        elif not status.drift:
-            yield (
-                "No drift was found. A change in what the labels mean would not show as drift, so "
-                "only labels can prove that the budget is kept."
-            )
-        return
-    if not status.spot_checks:
-        yield "No spot checks were drawn, and only they can prove the budget. Record with some."
-        return
-    if over := any(x.errors > x.limit * x.labels for x in unproven):
-        yield "The spot checks have more errors than the budget allows, but are too few to be sure."
-    if skipped := max(budget.unanswered for budget in unproven):
-        yield (
-            f"Reviewers passed over {counted(skipped, 'spot check')} of accepted answers. These "
-            "may be the hard ones, so they count as errors until they are answered."
-        )
-    needed = [budgets.labels_needed(x.errors, x.labels, x.limit, kept_alpha) or 0 for x in unproven]
-    clear = not (skipped or over or status.drift)
-    # Alone, "unknown" seems to contradict `fit` and `learn`, which call the budget proven.
-    calm = "The budget was proved on the calibration data, and no drift was found."
-    if clear and all(needed):
-        overall = all(x.kind == "max_risk" for x in unproven)
-        about = counted(int(float(f"{max(needed):.2g}")), "more spot check")
-        covered = "accepted answers" if overall else "the answers that it covers"
-        yield f"{calm} Confirming it on recorded inputs will take about {about} of {covered}."
-    elif clear:
-        yield f"{calm} The errors are too close to it for spot checks to confirm it."
-    if open_:
-        yield f"Work through the queue, which has {counted(open_, 'spot check')} among its items."

@@ -5,12 +5,15 @@ error into an alarm. If nothing changes, inputs fall on either side of the refer
 balls are drawn from Pólya's urn, filled with the reference and the inputs so far. That holds for
 any distribution. A stream is tested by the log likelihood ratios of a change to that urn. Ratios
 that are plainly small are left out, as −∞.
+
+Each input of a stream is counted against the reference of its own detector. Where there are
+several, the urn is their mixture, with no more balls than if all had the same sampling error.
 """
 
 import math
+from bisect import bisect, insort
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -20,7 +23,7 @@ from layerknn.core.errors import some
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import KINDS, OF_PREDICTIONS, TAILS, DriftReference, DriftSignals
-from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, onset, starts
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, onset, starts
 
 # The part of the false alarms that the events of classes may cause.
 CLASS_WEIGHT = 0.3
@@ -32,16 +35,26 @@ _ALIKE, _UNLIKE = 2, 8
 # Drift has ended once this share of the inputs since it began are usual ones in a row. A lull
 # between two bursts is shorter.
 CALM_SHARE = 0.2
+# A reference from `learn` is no random sample. It fits its own inputs a little too well, has more
+# than its share of a former surplus, and may be older than its detector's weights. So an event has
+# to exceed so many times its odds there.
+SLACK = 1.5
 _BLOCK = 2**15
 
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """The `size` inputs since `onset` differ from the reference. `counts` are their events."""
+    """The `size` inputs since `onset` differ from `reference`. `counts` are their events.
+
+    Attributes:
+        usual: The rate of each event in the reference, without any `SLACK`.
+    """
 
     onset: Onset
     size: int
     counts: np.ndarray
+    reference: DriftReference
+    usual: np.ndarray
 
 
 def reference_of(detector: Detector) -> DriftReference:
@@ -68,11 +81,13 @@ def reference_of(detector: Detector) -> DriftReference:
 
 
 def in_batch(
-    reference: DriftReference, counts: np.ndarray, size: int, alpha: float = FALSE_ALARM_RATE
+    reference: DriftReference, counts: np.ndarray, size: int, learnt: bool = False
 ) -> Drift | None:
     """Fisher's exact test of every event, with Bonferroni's correction. Order does not matter."""
-    found = (p_values(reference, counts, size) <= alpha * _weights(reference)).any()
-    return Drift(Onset(0, 0), size, counts) if found else None
+    usual = reference.counts / reference.size
+    reference = _with_rates(reference, _slackened(usual), reference.size) if learnt else reference
+    found = (p_values(reference, counts, size) <= FALSE_ALARM_RATE * _weights(reference)).any()
+    return Drift(Onset(0, 0), size, counts, reference, usual) if found else None
 
 
 def p_values(reference: DriftReference, counts: np.ndarray, size: int) -> np.ndarray:
@@ -88,33 +103,109 @@ def p_values(reference: DriftReference, counts: np.ndarray, size: int) -> np.nda
     return found
 
 
-def in_stream(
-    reference: DriftReference,
-    signs: DriftSignals,
-    edges: np.ndarray,
-    checks: Sequence[int],
-    alpha: float = FALSE_ALARM_RATE,
-) -> list[Drift | None]:
-    """The finding after each number of calls in `checks`. Call i is `edges[i]:edges[i + 1]`.
+class Stream:
+    """Inputs in calls, of which call i is `edges[i]:edges[i + 1]`.
 
     A change is looked for only between calls, since a file is often sorted by class.
+
+    Args:
+        references: Of one shape. Input i was judged under the one at `which[i]`.
+        learnt: Whether each of them comes from `learn`.
     """
-    grids = [starts(calls) for calls in checks]
-    marks = np.unique(np.concatenate([checks, *(grid for grid, _ in grids)]))
-    between = [count(reference, signs[first:last]) for first, last in pairwise(edges[marks])]
-    totals = np.cumsum([np.zeros_like(reference.counts), *between], axis=0)
-    found: list[Drift | None] = []
-    for calls, (grid, weights) in zip(checks, grids, strict=True):
-        before = totals[marks.searchsorted(grid)]
-        after = totals[marks.searchsorted(calls)] - before
-        sizes = edges[calls] - edges[grid]
-        ratios = _change(reference, before, after, edges[grid], sizes, weights * alpha)
-        if ratios is None:
-            found.append(None)
-        else:
-            best = ratios.argmax()
-            found.append(Drift(onset(grid, edges[grid], ratios), int(sizes[best]), after[best]))
-    return found
+
+    def __init__(
+        self,
+        references: Sequence[DriftReference],
+        learnt: Sequence[bool],
+        which: np.ndarray,
+        signs: DriftSignals,
+        edges: np.ndarray,
+    ) -> None:
+        self._references, self._which, self._signs, self.edges = references, which, signs, edges
+        self._learnt, self._runs = np.array(learnt), edges_of(which)
+        self._sizes = np.array([x.size for x in references])
+        self._usual = np.array([x.counts / x.size for x in references])
+        self._bars = np.where(self._learnt[:, None], _slackened(self._usual), self._usual)
+        # For some positions: the events before them, and then the inputs under each reference.
+        self._marks, self._totals = [0], {0: np.zeros(sum(self._usual.shape), int)}
+        firsts = np.unique(which, return_index=True)[1]
+        self.arrivals = edges.searchsorted(firsts, "right") - 1
+
+    def drift(self, calls: int, alpha: float = FALSE_ALARM_RATE, first: int = 0) -> Drift | None:
+        """The finding after so many `calls`, of which those before `first` are left out."""
+        grid, weights = starts(calls - first)
+        # A new calibration may have ended a drift, however short a while ago.
+        renewed = self.arrivals[~self._learnt & (self.arrivals > first) & (self.arrivals < calls)]
+        grid, places = np.unique(np.append(grid + first, renewed[-1:]), return_inverse=True)
+        weights = np.bincount(places[: len(weights)], weights, len(grid))
+        positions, end = self.edges[grid], self.edges[calls]
+        after, shares = self._between(positions, end)
+        sizes = (end - positions)[:, None]
+        shares = shares / sizes
+        usual, bars = shares @ self._usual, shares @ self._bars
+        size = (shares @ self._sizes**-0.5)[:, None] ** -2
+
+        # Earlier inputs under the same reference join its urn, unless that one is learnt.
+        run, own = self._runs.searchsorted(positions, "right") - 1, self._which[positions]
+        begins = np.where(self._learnt[own], positions, self._runs[run].clip(self.edges[first]))
+        before, earlier = self._between(begins, positions)[0], (positions - begins)[:, None]
+        rates, balls = self._usual[own], self._sizes[own, None]
+        part = (self._runs[run + 1].clip(max=end) - positions)[:, None] / sizes
+        held = (size**-0.5 + part * ((balls + earlier) ** -0.5 - balls**-0.5)) ** -2
+        urn = bars + part * ((rates * balls + before) / (balls + earlier) - rates)
+
+        reference = self._references[own[-1]]
+        ratios = _ratios(
+            reference, urn.clip(0, 1) * held, held, after, sizes, shares @ self._learnt
+        )
+
+        def alarm() -> bool:
+            return alpha * weights @ np.exp(np.minimum(ratios, 100)).sum(axis=1) >= 1
+
+        if not alarm():
+            return None
+        strayed = _surplus(rates, balls, before, earlier).max(axis=1) >= _UNLIKE
+        surplus = _surplus(bars, size, after, sizes)
+        ratios[~_lasting(surplus, usual, after, sizes, strayed, np.isin(grid, renewed))] = -np.inf
+        if not alarm():
+            return None
+        likelihoods = np.where(weights > 0, ratios.max(axis=1), -np.inf)
+        best = likelihoods.argmax()
+        pooled = _with_rates(reference, bars[best], round(size[best, 0]))
+        began = onset(grid, positions, likelihoods)
+        return Drift(began, int(sizes[best, 0]), after[best], pooled, usual[best])
+
+    def accustom(self, first: int, calls: int) -> None:
+        """Takes what these calls show to be usual from now on, where references are learnt."""
+        (counts,), (under,) = self._between(self.edges[[first]], self.edges[calls])
+        size = under.sum()
+        showing = _surplus(under @ self._usual / size, self._sizes.min(), counts, size) > _ALIKE
+        floors = np.where(showing, _slackened(counts / size), 0)
+        self._bars[self._learnt] = np.maximum(self._bars[self._learnt], floors)
+
+    def _between(self, firsts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+        """The events among the inputs of each span, and its inputs under each reference."""
+        low, high = (np.array([self._total(int(x)) for x in np.ravel(y)]) for y in (firsts, ends))
+        return np.hsplit(high - low, [self._usual.shape[1]])
+
+    def _total(self, position: int) -> np.ndarray:
+        if position not in self._totals:
+            mark = self._marks[bisect(self._marks, position) - 1]
+            signs, which = self._signs[mark:position], self._which[mark:position]
+            under = np.bincount(which, minlength=len(self._references))
+            present = np.flatnonzero(under).tolist()
+            counts = np.sum([count(self._references[x], signs[which == x]) for x in present], 0)
+            self._totals[position] = self._totals[mark] + np.append(counts, under)
+            insort(self._marks, position)
+        return self._totals[position]
+
+
+def _slackened(rates: np.ndarray) -> np.ndarray:
+    return SLACK * rates / (1 + (SLACK - 1) * rates)
+
+
+def _with_rates(reference: DriftReference, rates: np.ndarray, size: int) -> DriftReference:
+    return replace(reference, size=size, counts=np.rint(rates.clip(0, 1) * size).astype(np.int64))
 
 
 def count(reference: DriftReference, signs: DriftSignals) -> np.ndarray:
@@ -123,64 +214,59 @@ def count(reference: DriftReference, signs: DriftSignals) -> np.ndarray:
     return sum(map(reference.count, blocks), np.zeros_like(reference.counts))
 
 
-def _change(
+def _ratios(
     reference: DriftReference,
-    before: np.ndarray,
-    after: np.ndarray,
-    earlier: np.ndarray,
+    hits: np.ndarray,
+    held: np.ndarray,
+    counts: np.ndarray,
     sizes: np.ndarray,
-    weights: np.ndarray,
-) -> np.ndarray | None:
-    """The best log likelihood ratio of each start, if together they raise the alarm.
+    learnt: np.ndarray,
+) -> np.ndarray:
+    """The weighted log likelihood ratio of each start and event.
 
-    `before` and `after` are (starts, events): the counts among the `earlier` inputs, and among the
-    `sizes` inputs since. The signals' weight is shared between their single events and their
-    shifts, and a shift is filed under the event of lying beyond the median.
+    Each start's urn has `hits` among `held` balls, and the `sizes` inputs since have the `counts`.
+    The signals' weight is shared between their single events and their shifts, and a shift is filed
+    under the event of lying beyond the median. With any `learnt` reference, a shift proves nothing.
     """
-    sizes, earlier = sizes[:, None], earlier[:, None]
-    urn = reference.counts + before, reference.size + earlier
-    ratios = _rises(*urn, after, sizes) + np.log(_weights(reference))
-    tails = reference.parts(ratios)[0]
-    shifts = _shifts(reference.parts(urn[0])[0], urn[1], reference.parts(after)[0], sizes)
-    tails[..., 0] = np.logaddexp(tails[..., 0], shifts + np.log(_side_weights(reference)))
+    ratios = _rises(hits, held, counts, sizes) + np.log(_weights(reference))
+    tails, rows = reference.parts(ratios)[0], learnt == 0
+    urn, drawn = (reference.parts(x)[0][rows] for x in (hits, counts))
+    shifts = _shifts(urn, held[rows], drawn, sizes[rows]) + np.log(_side_weights(reference))
+    tails[rows, ..., 0] = np.logaddexp(tails[rows, ..., 0], shifts)
     tails -= np.log(2)
-
-    def alarm() -> bool:
-        return weights @ np.exp(np.minimum(ratios, 100)).sum(axis=1) >= 1
-
-    if not alarm():
-        return None
-    ratios[~_lasting(reference, before, after, earlier, sizes)] = -np.inf
-    return ratios.max(axis=1) if alarm() else None
+    return ratios
 
 
 def _lasting(
-    reference: DriftReference,
-    before: np.ndarray,
-    after: np.ndarray,
-    earlier: np.ndarray,
+    surplus: np.ndarray,
+    usual: np.ndarray,
+    counts: np.ndarray,
     sizes: np.ndarray,
+    strayed: np.ndarray,
+    renewed: np.ndarray,
 ) -> np.ndarray:
     """Which events have risen above the reference's rate, and have not since fallen back to it.
 
-    So the alarm ends when its cause is removed, and the return to normal is not a second change.
+    So the alarm ends when its cause is removed. The return to normal is no second change, though
+    the inputs before a start have `strayed`. At some starts, the reference was `renewed`.
     """
-    surplus, rates = _surplus(reference, after, sizes), after / sizes
-    calm = surplus.max(axis=1) < _UNLIKE
-    returned = calm & (_surplus(reference, before, earlier).max(axis=1) >= _UNLIKE)
-    # For each start along the columns: its clearest event's rate since each start along the rows.
-    since = rates[:, surplus.argmax(axis=1)]
+    calm, clearest = surplus.max(axis=1) < _UNLIKE, surplus.argmax(axis=1)
+    # For each start along the columns: its clearest event's rate since each start along the rows,
+    # as it would be under its own references.
+    since = ((counts / sizes - usual)[:, clearest] + usual[:, clearest].diagonal()).clip(0, 1)
     fallen = (since < since.diagonal()) & (sizes * _divergence(since, since.diagonal()) > _UNLIKE)
-    long_enough = (sizes < sizes.T) & (sizes >= CALM_SHARE * sizes.T)
+    long_enough = (sizes < sizes.T) & ((sizes >= CALM_SHARE * sizes.T) | renewed[:, None])
     ended = (fallen & long_enough & calm[:, None]).any(axis=0)
-    return (surplus > _ALIKE) & ~(returned | ended)[:, None]
+    return (surplus > _ALIKE) & ~(calm & strayed | ended)[:, None]
 
 
-def _surplus(reference: DriftReference, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The log likelihood ratio of each event being more frequent than in the reference."""
-    usual, rates = reference.counts / reference.size, counts / np.maximum(sizes, 1)
-    pooled = (reference.counts + counts) / (reference.size + sizes)
-    ratios = sizes * _divergence(rates, pooled) + reference.size * _divergence(usual, pooled)
+def _surplus(
+    usual: np.ndarray, size: np.ndarray, counts: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """The log likelihood ratio of each event being more frequent than among `size` usual inputs."""
+    usual, rates = usual.clip(0, 1), counts / np.maximum(sizes, 1)
+    pooled = (usual * size + counts) / (size + sizes)
+    ratios = sizes * _divergence(rates, pooled) + size * _divergence(usual, pooled)
     return np.where(rates > usual, ratios, 0)
 
 
@@ -281,15 +367,14 @@ class Places:
     signs: tuple[str, ...] = ()
 
 
-def explained(
-    drift: Drift | None, reference: DriftReference, layers: Sequence[str], classes: Classes
-) -> Places:
+def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> Places:
     """Says in which layers and classes `drift` shows, and in what way."""
     if drift is None:
         return Places()
+    reference = drift.reference
     tails, by_class = reference.parts(p_values(reference, drift.counts, drift.size))
     (predicted, *kinds), nearby = np.split(by_class, [len(OF_PREDICTIONS)])
-    now, usual = drift.counts / drift.size, reference.counts / reference.size
+    now, usual = drift.counts / drift.size, drift.usual
     sides = tails.min(axis=2) * 2 * len(TAILS)
     signs = []
 
@@ -345,6 +430,7 @@ class DriftWatch:
         self.reference = reference_of(detector)
         self._layers, self._classes = detector.layers, Classes(self.reference.classes, class_names)
         self._counts, self._size = np.zeros_like(self.reference.counts), 0
+        self._learnt = detector._policy.estimated
 
     def add(self, result: Assessment) -> None:
         result = result._judged
@@ -352,7 +438,7 @@ class DriftWatch:
         self._size += len(result)
 
     def found(self) -> Drift | None:
-        return in_batch(self.reference, self._counts, self._size)
+        return in_batch(self.reference, self._counts, self._size, self._learnt)
 
     def warning(self) -> str | None:
         """What to tell the user, if the inputs have drifted."""
@@ -362,7 +448,7 @@ class DriftWatch:
             [
                 "These inputs have drifted from the calibration data, so there may be more errors "
                 "than expected, also among accepted answers.",
-                *explained(found, self.reference, self._layers, self._classes).signs[:2],
+                *explained(found, self._layers, self._classes).signs[:2],
                 "Only labels can tell: see layerknn status.",
             ]
         )

@@ -1,326 +1,200 @@
-"""The journal over time: when each detector saw drift or broke its budget, also by day."""
+"""The journal over time: its inputs by day and call, and when they drifted."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from functools import cached_property
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftReference, DriftSignals
-from layerknn.detector.guarantees import Guarantees
-from layerknn.journal.journal import DetectorRecord, Journal
-from layerknn.repository import Repository
-from layerknn.status import budgets
-from layerknn.status import drift as drift_test
-from layerknn.status.budgets import BudgetTest
+from layerknn.journal import latest
+from layerknn.journal.journal import Journal
+from layerknn.status.budgets import Evidence
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
-from layerknn.status.drift import Drift
+from layerknn.status.drift import Drift, Stream, reference_of
 from layerknn.status.rates import Verdicts
-from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Estimate
 
 # The drift test starts again every so many records, and looks back over two such laps. So it takes
 # no longer for a long journal, and no more than this many inputs of one call are read.
 LAP = 2**15
-# The part of the false alarms that is left for all the laps after a detector's first.
+# The part of the false alarms that is left for all the laps after the first.
 LATER_LAPS = 0.2
-
-
-@dataclass(frozen=True)
-class BudgetVerdict:
-    """The verdict on one budget, from the spot checks since the position `start`."""
-
-    word: str
-    start: int
-    onset: Onset | None = None
+# A drift is history once `learn` has had so many answers from it, and then so many inputs in a row
+# have had no more than this share of a surplus.
+_TAUGHT, _SETTLED, _NO_SURPLUS = 10, 100, 0.02
 
 
 @dataclass(frozen=True)
 class Period:
-    """Where the labels begin that speak for a run's present detector, as record numbers.
-
-    Attributes:
-        first: The first record after the last drift, broken budget, `fit` or `calibrate`.
-        learnt: What `first` was at the last `learn`. The two differ after a `fit` or `calibrate`.
-        adapted: Whether that `learn` had left the held-out data behind, because of a change.
-    """
+    """Only `learning.cursor` still makes one."""
 
     first: int = 0
     learnt: int = 0
-    adapted: bool = False
 
 
 class History:
-    """The records of one snapshot of the journal, under a run's present detector.
+    """The records of one snapshot of the journal, whose inputs arose `since` a time.
 
-    Positions are those in `verdicts`, and an `end` is the position after the last one meant.
+    They are in the order of their days, and within a day in that of their calls. A call that spans
+    several days counts as one for each. An `end` is the position after the last one meant.
+
+    Attributes:
+        days: Each record's local day, as its ordinal.
+        current: The number of the present detector, if it has recorded anything.
     """
 
-    def __init__(
-        self, repository: Repository, detector: Detector, journal: Journal, period: Period
-    ) -> None:
-        self.repository, self.detector, self.journal, self.period = (
-            repository,
-            detector,
-            journal,
-            period,
-        )
-        self.verdicts = Verdicts.of_records(journal.records())
-        self.detectors = {record.number: record for record in journal.detectors()}
-        key = detector._digest
-        self.current = next((x.number for x in self.detectors.values() if x.key == key), None)
-        self.guarantees = detector._policy.asked
-        self.void = detector._is_void(repository._origin)
-        self.tests = budgets.budget_tests(self.guarantees, self.verdicts)
+    def __init__(self, detector: Detector, journal: Journal, since: float | None = None) -> None:
+        self.detector, self.journal, records = detector, journal, journal.records(since)
+        days = _days(records["time"])
+        calls = days << 40 | records["call"]
+        if (np.diff(calls) < 0).any():
+            order = np.argsort(calls, kind="stable")
+            records, days, calls = records[order], days[order], calls[order]
+        self.records, self.days, self.calls = records, days, calls
+        # The laps stay where they are when the oldest records make room.
+        self._offset = int(records["number"].min()) if len(records) and since is None else 0
+        self.current, terms = journal.number_of(detector._digest), latest.terms(journal)
+        if self.current:  # Format 1 has not kept all of them.
+            terms[self.current] = detector._policy.asked
+        last_old = journal.last_of_format_1()
+        checks = journal.spot_checks(), latest.spot_checks(journal)
+        self.evidence = Evidence(records, np.arange(len(records)), calls, *checks, terms, last_old)
+        self.verdicts = Verdicts.of_records(records, checks[0])
 
-    @cached_property
-    def arrivals(self) -> np.ndarray:
-        """The positions at which a detector records for the first time."""
-        newest = np.maximum.accumulate(self.verdicts.detector)
-        return edges_of(newest)[:-1]
-
-    @cached_property
-    def fresh_starts(self) -> list[int]:
-        """The positions before which spot checks say nothing about what follows.
-
-        A detector from `learn` carries on its predecessor's evidence, or those who learn daily
-        would never gather any. It starts afresh after a broken budget, or after the change that
-        `learn` last adapted to. One from the user's own fit or calibration always does, since that
-        may have answered a drift. A detector that has recorded nothing yet arrives at the end.
-        """
-        verdicts, period, found = self.verdicts, self.period, [0]
-        terms = [self._terms(self.detectors[x]) for x in verdicts.detector[self.arrivals].tolist()]
-        arrivals = self.arrivals.tolist()
-        if self.current is None and len(verdicts):
-            arrivals.append(len(verdicts))
-            terms.append((self.journal.model, self.guarantees))
-        for place, arrival in enumerate(arrivals[1:], 1):
-            earliest, latest = verdicts.call[arrivals[place - 1]], verdicts.call[arrival - 1]
-            begins = verdicts.number[arrival] if arrival < len(verdicts) else math.inf
-            if (
-                terms[place] != terms[place - 1]
-                or any(latest < start <= begins for start in (period.first, period.learnt))
-                or (period.adapted and earliest <= period.learnt <= verdicts.number[arrival - 1])
-                or any(x.broken_from(found[-1], arrival) for x in self._tests_at(arrival))
-            ):
-                found.append(arrival)
-        return found
-
-    def start_before(self, end: int) -> int:
-        """The last of `fresh_starts` that has records before `end`."""
-        return max((start for start in self.fresh_starts if start < end), default=0)
-
-    def budgets_at(self, end: int, drift: Drift | None, first: int = 0) -> list[BudgetVerdict]:
-        """The verdict on each budget at `end`. Inputs before `first` are not asked about."""
-        return [
-            self._verdict(x, self.start_before(end), end, drift, first) for x in self._tests_at(end)
-        ]
-
-    def present(self, drift: Drift | None, first: int = 0) -> list[BudgetVerdict]:
-        """The verdict on each budget of the current detector."""
-        start, end = self.fresh_starts[-1], len(self.verdicts)
-        found = [self._verdict(test, start, end, drift, first) for test in self.tests]
-        return [replace(x, word=UNPROVEN) if self.void and x.word == KEPT else x for x in found]
-
-    def reference(self, detector: int) -> DriftReference | None:
-        if detector == self.current:
-            return drift_test.reference_of(self.detector)
-        record = self.detectors[detector]
-        if record.drift is None or record.model != self.journal.model:
-            return None
-        return DriftReference.from_json(
-            record.drift, len(record.layers), self.detector._scorer.classes.count
-        )
-
-    def drift(self, detector: int, ends: Sequence[int]) -> list[Drift | None]:
-        """What the test of this detector's records found at each of `ends`, which end calls."""
-        reference, verdicts = self.reference(detector), self.verdicts
-        own = np.flatnonzero((verdicts.detector == detector) & verdicts.judged)
-        calls, counts = verdicts.call[own], own.searchsorted(ends)
-        found: list[Drift | None] = [None] * len(ends)
-        if reference is None or not len(own):
-            return found
-        laps = np.where(counts > 0, calls[counts - 1] // LAP - 1, -2)
-        laps[(counts > 0) & (laps * LAP <= calls[0])] = -1
-        for lap in np.unique(laps[counts > 0]).tolist():
-            wanted = np.flatnonzero(laps == lap)
-            rows = own[calls.searchsorted(lap * LAP) : counts[wanted].max()]
-            rows, signs = self.signs(rows)
-            edges = edges_of(verdicts.call[rows])
-            checks = edges.searchsorted(rows.searchsorted(np.asarray(ends)[wanted]))
-            wanted, checks = wanted[checks > 0], checks[checks > 0]
-            alpha = FALSE_ALARM_RATE * (1 - LATER_LAPS if lap < 0 else LATER_LAPS * share(lap))
-            drifts = drift_test.in_stream(reference, signs, edges, checks.tolist(), alpha)
-            for place, drift in zip(wanted, drifts, strict=True):
-                if drift:
-                    found[place] = replace(drift, onset=Onset(*rows[list(drift.onset)].tolist()))
-        return found
-
-    def present_drift(self, first: int = 0) -> Drift | None:
-        """That of the current detector. If it began before `first`, it must also show since."""
-        if self.current is None:
-            return None
-        (drift,) = self.drift(self.current, [len(self.verdicts)])
-        if drift and drift.onset.likely < first:
-            rows = first + np.flatnonzero(self.verdicts.detector[first:] == self.current)
-            rows, signs = self.signs(rows[-LAP:])
-            reference = drift_test.reference_of(self.detector)
-            counts = drift_test.count(reference, signs)
-            return drift if drift_test.in_batch(reference, counts, len(rows), 0.2) else None
-        return drift
-
-    def signs(self, rows: np.ndarray) -> tuple[np.ndarray, DriftSignals]:
-        """Those of one detector's `rows` that are read, and their signs."""
-        rows = rows[self.verdicts.judged[rows]]
-        sizes = np.diff(edges_of(self.verdicts.call[rows]))
-        rows = rows[np.random.default_rng(0).random(len(rows)) * np.repeat(sizes, sizes) < LAP]
-        numbers, distances, nearby = self.journal.surroundings(self.verdicts.number[rows].tolist())
-        # `by_day` reads these only when it is asked for, so some may have been erased by then.
-        rows = rows[np.isin(self.verdicts.number[rows], numbers)]
-        places = numbers.searchsorted(self.verdicts.number[rows])
-        return rows, self.verdicts[rows].signs(distances[places], nearby[places])
+    def __len__(self) -> int:
+        return len(self.records)
 
     def moment(self, position: int) -> datetime:
-        return datetime.fromtimestamp(self.verdicts.time[position]).astimezone()
+        """When the inputs of this one's call began to arise."""
+        first, end = (self.calls.searchsorted(self.calls[position], x) for x in ("left", "right"))
+        return datetime.fromtimestamp(self.records["time"][first:end].min()).astimezone()
 
-    def _verdict(
-        self, test: BudgetTest, start: int, end: int, drift: Drift | None, first: int
-    ) -> BudgetVerdict:
-        if onset := test.broken_from(start, end, first):
-            return BudgetVerdict(BROKEN, onset.likely, onset)
-        start = max(start, first, drift.onset.sure if drift else 0)
-        covered = 2 * np.count_nonzero(self.verdicts.chance[start:end]) >= end - start
-        return BudgetVerdict(KEPT if covered and test.kept(start, end) else UNPROVEN, start)
+    @cached_property
+    def last_lap(self) -> "Lap":
+        """The test for drift as it stands now."""
+        return Lap(self, *self._lap(len(self)), [len(self)])
 
-    def _tests_at(self, end: int) -> list[BudgetTest]:
-        """The tests of the newest detector before `end`."""
-        _, guarantees = self._terms(self.detectors[self.newest(end)])
-        same = guarantees == self.guarantees
-        return self.tests if same else budgets.budget_tests(guarantees, self.verdicts)
+    def drifts(self, ends: Sequence[int]) -> dict[int, Drift | None]:
+        """The finding at each of `ends`, which end calls, unless nothing could be tested then."""
+        found: dict[int, Drift | None] = {}
+        laps = {end: self._lap(end) for end in ends}
+        for lap in set(laps.values()):
+            found |= Lap(self, *lap, [end for end in ends if laps[end] == lap]).found
+        return found
 
-    def newest(self, end: int) -> int:
-        """The detector that was the last to arrive before `end`."""
-        return int(self.verdicts.detector[self.arrivals[self.arrivals.searchsorted(end) - 1]])
-
-    def _terms(self, record: DetectorRecord) -> tuple[str, Guarantees]:
-        """Its model and guarantees. Those that format 1 did not keep are taken to be today's."""
-        completed = replace(self.guarantees, **record.guarantees)
-        alike = (record.model, completed) == (self.journal.model, self.guarantees)
-        return record.model, completed if alike else Guarantees(**record.guarantees)
-
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-_RATES = "error_rate", "accepted_error_rate"
-_PARTS = {"": "value", "_low": "low", "_high": "high", "_labelled": "labelled"}
-_TYPES = {
-    "inputs": int,
-    "drift": "boolean",
-    "review_share": float,
-    "unfamiliar_share": float,
-    "labels": int,
-    "unanswered": int,
-    **{rate + part: bool if part == "_labelled" else float for rate in _RATES for part in _PARTS},
-}
+    def _lap(self, end: int) -> tuple[int, float]:
+        """Where the test at `end` begins, and its chance of a false alarm."""
+        call = self.calls.searchsorted(self.calls[end - 1]) if end else 0
+        lap = int(call + self._offset) // LAP - 1
+        if (first := lap * LAP - self._offset) <= 0:
+            return 0, FALSE_ALARM_RATE * (1 - LATER_LAPS)
+        first = int(self.calls.searchsorted(self.calls[first - 1], "right"))
+        return first, FALSE_ALARM_RATE * LATER_LAPS * share(lap)
 
 
-def by_class(
-    verdicts: Verdicts, fitted_on: int, drifted: bool, showing: Sequence[int], classes: Classes
-) -> "pd.DataFrame":
-    """The table by predicted class. Accepted answers are listed under the answer."""
-    import pandas as pd
+class Lap:
+    """The test for drift from the position `first` on, over all detectors of the run's model.
 
-    predicted, answered = dict(_split(verdicts.prediction)), dict(_split(verdicts.answer))
-    indices, nothing, rows = sorted(predicted.keys() | answered.keys()), np.empty(0, int), []
-    for index in indices:
-        part, answers = (verdicts[x.get(index, nothing)] for x in (predicted, answered))
-        overall = part.error_rate(fitted_on * len(part) / len(verdicts), drifted)
-        accepted = answers.accepted_error_rate(fitted_on * len(answers) / len(verdicts), drifted)
-        rows.append(_row(part, index in showing, overall, accepted))
-    labels = pd.Index(list(map(classes.name, indices)), name="class")
-    return pd.DataFrame(rows, labels, list(_TYPES)).astype(_TYPES)
-
-
-def single_day(verdicts: Verdicts, fitted_on: int, drifted: bool, budget: str) -> "pd.DataFrame":
-    rows = [_day(verdicts, fitted_on, drifted, budget, False)] if len(verdicts) else []
-    return _days([date.today()] * len(rows), rows)
-
-
-def by_day(history: History, first: int, fitted_on: int) -> "pd.DataFrame":
-    """The table by day.
-
-    A day's `drift` and `budget` are those at its end, or before a new detector's arrival.
-    `drift` is missing where the detector of that day cannot be tested any more.
+    Attributes:
+        found: The drift at each of the `ends`, unless nothing could be tested by then.
+        learnt: The first position and the end of each drift that has been learnt.
+        tested: How many inputs were counted against the present detector's reference.
     """
-    verdicts = history.verdicts
-    if first >= len(verdicts):
-        return _days([], [])
-    times = verdicts.time[first:]
-    begin, last = date.fromtimestamp(times.min()), date.fromtimestamp(times.max())
-    dates = [begin + timedelta(day) for day in range((last - begin).days + 1)]
+
+    def __init__(self, history: History, first: int, alpha: float, ends: Sequence[int]) -> None:
+        self.found: dict[int, Drift | None] = {}
+        self.learnt: list[tuple[int, int]] = []
+        self._history, self.tested = history, 0
+        references = dict(self._references(history.records["detector"][first : max(ends)]))
+        rows, signs = self._signs(first, max(ends), list(references))
+        if not len(rows):
+            return
+        distinct = {_key(*x): x for x in references.values()}
+        places = {key: place for place, key in enumerate(distinct)}
+        lookup = np.zeros(max(references) + 1, int)
+        lookup[list(references)] = [places[_key(*x)] for x in references.values()]
+        used, which = np.unique(lookup[history.records["detector"][rows]], return_inverse=True)
+        known, learnt = zip(*(list(distinct.values())[x] for x in used), strict=True)
+        own = _key(reference_of(history.detector), history.detector._policy.estimated)
+        self.tested = int(np.count_nonzero(used[which] == places.get(own)))
+        self._rows, edges = rows, edges_of(history.calls[rows])
+        stream = Stream(known, learnt, which, signs, edges)
+        calls = {end: int(edges.searchsorted(rows.searchsorted(end))) for end in ends}
+        lessons = set(stream.arrivals[list(learnt)].tolist())
+        found = dict(self._followed(stream, alpha, set(calls.values()), lessons))
+        self.found = {end: found[count] for end, count in calls.items() if count}
+
+    def _followed(
+        self, stream: Stream, alpha: float, wanted: set[int], lessons: set[int]
+    ) -> Iterator[tuple[int, Drift | None]]:
+        """The drift after each `wanted` number of calls. `lessons` follow a `learn`."""
+        rows, edges, records = self._rows, stream.edges, self._history.records
+        first, drift, settled = 0, None, None
+        for calls in sorted(wanted | lessons):
+            if drift and settled and settled[1] <= calls:
+                self.learnt.append((drift.onset.likely, int(rows[edges[settled[1]] - 1]) + 1))
+                stream.accustom(*settled)
+                first, settled = settled[1], None
+            if not settled and (
+                drift := stream.drift(calls, alpha, first) if calls > first else None
+            ):
+                drift = replace(drift, onset=Onset(*rows[list(drift.onset)].tolist()))
+                answers = records.answered[drift.onset.likely : rows[edges[calls] - 1] + 1].sum()
+                if calls in lessons and answers >= _TAUGHT:
+                    settled = self._settled(edges, calls)
+            yield calls, drift
+
+    def _settled(self, edges: np.ndarray, first: int) -> tuple[int, int]:
+        """The first calls from `first` on that have no surplus. They may lie beyond the last."""
+        surplus = np.append(0, self._history.records["surplus"][self._rows]).cumsum()[edges]
+        begins = edges.searchsorted(edges - _SETTLED, "right") - 1
+        calm = surplus - surplus[begins] <= _NO_SURPLUS * (edges - edges[begins])
+        if not (calm := calm & (begins >= first)).any():
+            return first, len(edges)
+        return int(begins[calm.argmax()]), int(calm.argmax())
+
+    def _references(self, judges: np.ndarray) -> Iterator[tuple[int, tuple[DriftReference, bool]]]:
+        """Each detector's, if it is like the present one's, and whether it is learnt."""
+        history, own = self._history, reference_of(self._history.detector)
+        for record in history.journal.detectors(np.flatnonzero(np.bincount(judges))):
+            if record.number == history.current:
+                yield record.number, (own, history.detector._policy.estimated)
+            elif record.drift and record.model == history.journal.model and own.layers:
+                found = DriftReference.from_json(record.drift, len(record.layers), own.classes)
+                yield record.number, (found, record.learnt)
+
+    def _signs(self, first: int, end: int, detectors: list[int]) -> tuple[np.ndarray, DriftSignals]:
+        """The positions that are read, and their signals."""
+        history, records = self._history, self._history.records
+        judged = history.verdicts.judged[first:end]
+        rows = first + np.flatnonzero(judged & np.isin(records["detector"][first:end], detectors))
+        sizes = np.diff(edges_of(history.calls[rows]))
+        rows = rows[np.random.default_rng(0).random(len(rows)) * np.repeat(sizes, sizes) < LAP]
+        numbers, distances, nearby = history.journal.surroundings(records["number"][rows].tolist())
+        # The table by day reads these only when it is asked for, so some may be erased by then.
+        rows = rows[np.isin(records["number"][rows], numbers)]
+        places = numbers.searchsorted(records["number"][rows])
+        scores = (records[x][rows] for x in ("prediction", "error_probability", "ood_p_value"))
+        return rows, DriftSignals(distances[places], nearby[places], *scores)
+
+
+def _key(reference: DriftReference, learnt: bool) -> tuple[bytes, bytes, bool]:
+    return reference.counts.tobytes(), reference.cuts.tobytes(), learnt
+
+
+def _days(times: np.ndarray) -> np.ndarray:
+    if not len(times):
+        return np.zeros(0, np.int64)
+    first, last = (date.fromtimestamp(x).toordinal() for x in (times.min(), times.max()))
+    dates = map(date.fromordinal, range(first + 1, last + 1))
     midnights = np.array([datetime.combine(day, time()).timestamp() for day in dates])
-    days = {
-        dates[x - 1]: first + rows for x, rows in _split(midnights.searchsorted(times, "right"))
-    }
-    arrivals = history.arrivals[1:]
-    ends = {
-        day: [*arrivals[(arrivals > rows[0]) & (arrivals <= rows[-1])].tolist(), int(rows[-1]) + 1]
-        for day, rows in days.items()
-    }
-    drifts: dict[int, Drift | None] = {}
-    moments = np.unique(np.concatenate(list(ends.values())))
-    with history.journal.snapshot():
-        for detector, places in _split(np.array([history.newest(end) for end in moments])):
-            if history.reference(detector):
-                own = moments[places].tolist()
-                drifts |= zip(own, history.drift(detector, own), strict=True)
-    found = []
-    for day, rows in days.items():
-        known = [drifts[end] is not None for end in ends[day] if end in drifts]
-        words = [x.word for end in ends[day] for x in history.budgets_at(end, drifts.get(end))]
-        new = bool(np.isin(arrivals, rows).any())
-        drifted = any(known) if known else None
-        found.append(_day(verdicts[rows], fitted_on, drifted, budgets.together(words), new))
-    return _days(list(days), found)
-
-
-def _day(
-    verdicts: Verdicts, fitted_on: int, drift: bool | None, budget: str, new: bool
-) -> list[Any]:
-    overall = verdicts.error_rate(fitted_on, bool(drift))
-    accepted = verdicts.accepted_error_rate(fitted_on, bool(drift))
-    return [*_row(verdicts, drift, overall, accepted), budget, new]
-
-
-def _days(days: Sequence[date], rows: Sequence[list[Any]]) -> "pd.DataFrame":
-    import pandas as pd
-
-    types = {**_TYPES, "budget": str, "new_detector": bool}
-    return pd.DataFrame(rows, pd.DatetimeIndex(list(days), name="day"), list(types)).astype(types)
-
-
-def _row(verdicts: Verdicts, drift: bool | None, *rates: Estimate) -> list[Any]:
-    """The values of `_TYPES`."""
-    shares = [x.mean() if len(x) else math.nan for x in (~verdicts.accepted, verdicts.unfamiliar)]
-    counts = [(verdicts.spot & x).sum() for x in (verdicts.answered, ~verdicts.answered)]
-    counts[1] += verdicts.waiting.sum()
-    parts = [getattr(rate, part) for rate in rates for part in _PARTS.values()]
-    return [len(verdicts), drift, *shares, *counts, *parts]
-
-
-def _split(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each key with its positions, both in ascending order."""
-    order = np.argsort(keys, kind="stable")
-    values, firsts = np.unique(keys[order], return_index=True)
-    return zip(values.tolist(), np.split(order, firsts)[1:], strict=True)
+    return first + midnights.searchsorted(times, "right")
 
 
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) *(h|hours?|d|days?|w|weeks?)")

@@ -8,10 +8,9 @@ import numpy as np
 from scipy import special
 
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.drift import DriftSignals, unfamiliar
+from layerknn.detector.drift import unfamiliar
 from layerknn.journal.journal import Records
 from layerknn.journal.schema import NO_LABEL
-from layerknn.status.changepoints import edges_of
 from layerknn.status.result import LEVEL, Estimate
 
 TAIL = (1 - LEVEL) / 2
@@ -91,6 +90,17 @@ def with_reviews(
     return replace(overall, value=float(value), low=float(low), high=float(high))
 
 
+def with_late_labels(found: Estimate, outcomes: Outcomes) -> Estimate:
+    """Late labels may be any biased sample, so they only rule out what cannot be."""
+    size, labels = len(outcomes), int(outcomes.answered.sum())
+    least, most = int(outcomes.wrong.sum()) / size, 1 - (labels - int(outcomes.wrong.sum())) / size
+    low, high = least, max(least, most) if labels < size else least
+    # An interval that the known labels refute is dropped.
+    if found.labelled and found.low <= high and found.high >= low:
+        low, high = max(low, found.low), min(high, found.high)
+    return replace(found, value=min(max(found.value, low), high), low=low, high=high, labels=labels)
+
+
 def _from_spot_checks(outcomes: Outcomes) -> Estimate:
     """Prediction-powered inference (PPI++, Angelopoulos, Duchi and Zrnic, 2023).
 
@@ -161,69 +171,60 @@ def _gamma_bound(moments: tuple[float, float, float], more_variance: float, shar
 
 @dataclass(frozen=True, eq=False)
 class Verdicts:
-    """n judged inputs of a batch or the journal, call by call. Most fields are as in `Records`.
+    """n judged inputs of a batch or the journal. Most fields are as in `Records`.
 
     Attributes:
-        time: When the input's call began.
-        spot: Whether it is a spot check that has had its turn, with an answer or without.
-        chance: The probability that it had of being one.
-        waiting: Whether it is a spot check that reviewers have not come to yet.
+        drawn: Whether it is a spot check.
+        spot: Whether it is one that has had its turn, with an answer or without.
+        chance: The probability that it had of being such a one.
     """
 
-    number: np.ndarray
-    call: np.ndarray
-    time: np.ndarray
-    detector: np.ndarray
+    segment: np.ndarray
     prediction: np.ndarray
     answer: np.ndarray
     error_probability: np.ndarray
     answer_error: np.ndarray
     ood_p_value: np.ndarray
     accepted: np.ndarray
-    chance: np.ndarray
+    drawn: np.ndarray
     spot: np.ndarray
-    waiting: np.ndarray
+    chance: np.ndarray
     label: np.ndarray
 
     @classmethod
-    def of_records(cls, records: Records) -> Self:
-        if (np.diff(records["call"]) < 0).any():  # Processes took turns with their blocks.
-            records = records[np.argsort(records["call"], kind="stable")]
+    def of_records(cls, records: Records, checks: Records) -> Self:
+        """`checks` are as `Journal.spot_checks` gives them."""
         columns = {name: np.ascontiguousarray(records[name]) for name in _COPIED}
-        calls, drawn, chance = columns["call"], records["spot_check"], records["spot_rate"].copy()
-        waiting = drawn & ~records.answered & ~records.passed_over
-        spot = drawn & ~waiting
-        if waiting.any():
+        drawn, chance = records["spot_check"].copy(), records["spot_rate"].copy()
+        spot = drawn.copy()
+        done = checks["number"][checks.answered | checks.passed_over]
+        spot[drawn] = np.isin(records["number"][drawn], done)
+        if (waiting := drawn & ~spot).any():
             # The queue goes call by call, in random order within each. So the spot checks that have
             # had their turn are a fair sample of their calls, and none speak for later calls.
-            front = calls[waiting.argmax()]
-            first, last = calls.searchsorted([front, front + 1])
-            chance[first:last] *= spot[first:last].sum() / drawn[first:last].sum()
-            chance[last:], spot[last:], waiting[last:] = 0, False, drawn[last:]
-        edges = edges_of(calls)
-        times = np.repeat(records["time"][edges[:-1]], np.diff(edges))
-        label = records.labels
-        return cls(**columns, time=times, chance=chance, spot=spot, waiting=waiting, label=label)
+            calls = records["call"] - records["call"][waiting].min()
+            front, later = calls == 0, calls > 0
+            chance[front] *= spot[front].sum() / drawn[front].sum()
+            chance[later], spot[later] = 0, False
+        return cls(**columns, drawn=drawn, spot=spot, chance=chance, label=records.labels)
 
     @classmethod
-    def of_batch(cls, result: Assessment, labels: np.ndarray | None) -> Self:
+    def of_batch(
+        cls, result: Assessment, labels: np.ndarray | None, segment: np.ndarray | int = 0
+    ) -> Self:
         """A batch's own labels count as spot checks of all its inputs."""
-        size, risk, labelled = len(result), result.answer_error_probability, labels is not None
-        nothing = np.zeros(size, int)
+        size, labelled = len(result), labels is not None
         return cls(
-            number=nothing,
-            call=nothing,
-            time=nothing,
-            detector=nothing,
+            segment=np.zeros(size, int) + segment,
             prediction=result.prediction,
             answer=result.answer,
             error_probability=result.error_probability,
-            answer_error=risk,
+            answer_error=result.answer_error_probability,
             ood_p_value=result.ood_p_value,
             accepted=~result.needs_review,
-            chance=np.full(size, float(labelled)),
+            drawn=np.full(size, labelled),
             spot=np.full(size, labelled),
-            waiting=np.zeros(size, bool),
+            chance=np.full(size, float(labelled)),
             label=np.full(size, NO_LABEL) if labels is None else labels,
         )
 
@@ -232,7 +233,7 @@ class Verdicts:
         return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
 
     def __len__(self) -> int:
-        return len(self.call)
+        return len(self.answer)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -250,22 +251,24 @@ class Verdicts:
     def unfamiliar(self) -> np.ndarray:
         return unfamiliar(self.ood_p_value)
 
-    def signs(self, distances: np.ndarray, nearby: np.ndarray) -> DriftSignals:
-        return DriftSignals(
-            distances, nearby, self.prediction, self.error_probability, self.ood_p_value
-        )
+    @property
+    def late(self) -> bool:
+        """Whether any accepted answer has a label that is no spot check's."""
+        return bool((self.accepted & ~self.drawn & self.answered).any())
 
     def error_rate(self, fitted_on: float, drifted: bool) -> Estimate:
         """That of the model's own predictions. `fitted_on` is as for `estimate`."""
         if not (judged := self.judged).all():
             return self[judged].error_rate(fitted_on, drifted)
         outcomes = self._outcomes(self.prediction, self.error_probability)
-        overall = estimate(outcomes, fitted_on, drifted)
-        return with_reviews(overall, outcomes, self.accepted, drifted)
+        found = estimate(outcomes, fitted_on, drifted)
+        found = with_reviews(found, outcomes, self.accepted, drifted)
+        return with_late_labels(found, outcomes) if self.late else found
 
     def accepted_error_rate(self, fitted_on: float, drifted: bool) -> Estimate:
         outcomes = self._outcomes(self.answer, self.answer_error)[self.accepted]
-        return estimate(outcomes, fitted_on * len(outcomes) / max(len(self), 1), drifted)
+        found = estimate(outcomes, fitted_on * len(outcomes) / max(len(self), 1), drifted)
+        return with_late_labels(found, outcomes) if self.late else found
 
     def _outcomes(self, answers: np.ndarray, risk: np.ndarray) -> Outcomes:
         answered = self.answered
@@ -273,6 +276,6 @@ class Verdicts:
 
 
 _COPIED = (
-    *("number", "call", "detector", "prediction", "answer"),
+    *("segment", "prediction", "answer"),
     *("error_probability", "answer_error", "ood_p_value", "accepted"),
 )

@@ -3,12 +3,14 @@
 import math
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, is_dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from layerknn.core import checks
+from layerknn.core.errors import some
 from layerknn.core.wording import counted
+from layerknn.status.agreement import Agreement
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +27,7 @@ class Estimate:
         value: The best guess. It is NaN if there are no inputs to have a rate.
         low, high: The interval. Without labels it holds only while nothing has changed, so after
             drift it is 0 to 1.
-        labels: How many random labels back it: answered spot checks, or a batch's own labels.
+        labels: How many labels back it: answered spot checks, late labels, or a batch's own.
         unanswered: The spot checks that reviewers passed over. `low` counts them as right, and
             `high` as wrong.
     """
@@ -47,6 +49,8 @@ class Estimate:
     def __str__(self) -> str:
         if math.isnan(self.value):
             return "no inputs"
+        if self.labelled and self.low == self.high:
+            return f"{self.value:.1%}, counted from {counted(self.labels, 'label')}"
         span = f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
         if self.labelled:
             return f"{span}, from {counted(self.labels, 'label')}"
@@ -61,9 +65,16 @@ class BudgetStatus:
 
     Attributes:
         classes: The names, or else the indices, of the classes that it is about.
-        errors, labels: The errors among the random labels that the verdict rests on.
+        errors, labels: The errors among the labels that the verdict rests on.
         unanswered: The spot checks without an answer that count against it.
-        since: When those labels begin, if earlier ones were set aside because of a change.
+        since: When the break began, if it is broken. The labels are then those since.
+        late: Those of the labels that arrived by themselves, and may be no fair sample.
+        rising: Whether the latest labels have suspiciously many errors.
+        covered: The accepted answers that `promise` is about, or for `class_miss` the inputs.
+        uncovered: Those whose spot checks still wait, or that could not become one.
+        allowance: With the probability `confidence_level`, the errors among the covered answers
+            exceed the budget by no more than this.
+        overrun: They exceed it by at least so many.
     """
 
     kind: str
@@ -74,19 +85,97 @@ class BudgetStatus:
     labels: int
     unanswered: int
     since: datetime | None = None
+    late: int = 0
+    rising: bool = False
+    covered: int = 0
+    uncovered: int = 0
+    allowance: int = 0
+    overrun: int = 0
+    confidence_level: float = 0.9
 
-    def __str__(self) -> str:
+    @property
+    def subject(self) -> str:
+        """The budget in words."""
         names = " or ".join(map(str, self.classes))
         what = {
             "max_risk": "errors among accepted answers",
             "class_risk": f"errors among answers accepted as {names}",
             "class_miss": f"of {names} accepted as something else",
         }[self.kind]
+        return f"{self.limit * 100:g}% {what}"
+
+    @property
+    def promise(self) -> str:
+        """What the account vouches for, in sentences. It is empty for a batch."""
+        names, found = " or ".join(map(str, self.classes)), []
+        what, whole = "wrong accepted answers", f"the {self.covered:,} accepted"
+        if self.kind == "class_risk":
+            what = f"wrong answers accepted as {names}"
+        elif self.kind == "class_miss":
+            what = f"inputs of {names} accepted as something else"
+            whole = f"those among {counted(self.covered, 'input')}"
+        if self.covered:
+            plus = f", plus {self.allowance:,}" if self.allowance else ""
+            found.append(
+                f"With {self.confidence_level * 100:g}% confidence, the {what} number at most "
+                f"{self.limit * 100:g}% of {whole}{plus}."
+            )
+        if self.overrun:
+            found.append(f"At least {self.overrun:,} of them are beyond the budget.")
+        if self.uncovered:
+            noun = "input" if self.kind == "class_miss" else "accepted answer"
+            count = counted(self.uncovered, f"{'more ' * bool(self.covered)}{noun}")
+            found.append(f"The account does not cover {count} yet.")
+        return " ".join(found)
+
+    def __str__(self) -> str:
         since = f" since {self.since:%Y-%m-%d %H:%M}" if self.since else ""
-        found = f"{counted(self.labels, 'label')}{since}, with {counted(self.errors, 'error')}"
+        labels = counted(self.labels, "label") + f", {self.late:,} of them late" * bool(self.late)
+        found = f"{labels}{since}, with {counted(self.errors, 'error')}"
         found = found if self.labels else f"no labels{since}"
         found += f"; {self.unanswered:,} unanswered" if self.unanswered else ""
-        return f"{self.verdict} ({found}). The limit is {self.limit * 100:g}% {what}."
+        return f"{self.verdict} ({found}). The limit is {self.subject}."
+
+
+@dataclass(frozen=True)
+class Present:
+    """What `assess` does now.
+
+    Attributes:
+        accepted_share: What it would accept of inputs like the latest, or like the batch.
+        usual_share: What it usually accepts.
+        measured: Whether the present detector has judged those inputs. Otherwise it is a forecast.
+        stalled: Whether that is nothing, or less than half the usual share.
+        reasons: Why anything is held back, in sentences.
+        estimated: Whether the thresholds come from `learn`, and so rest on the account alone.
+    """
+
+    accepted_share: float
+    usual_share: float
+    measured: bool
+    stalled: bool
+    reasons: tuple[str, ...]
+    estimated: bool
+
+    def __str__(self) -> str:
+        if not self.accepted_share:
+            return "Nothing is accepted, so every input goes to a person."
+        share, usual = f"{self.accepted_share:.0%}", f"{self.usual_share:.0%}"
+        against = f", against the usual {usual}" * bool(self.reasons or self.stalled)
+        verb = "are accepted" if self.measured else "are expected to be accepted"
+        return f"About {share} of inputs {verb}{against * (share != usual)}."
+
+
+@dataclass(frozen=True)
+class Step:
+    """What to do next. `action` is `"review"`, `"learn"` or None, and `command` does it."""
+
+    text: str
+    action: str | None = None
+    command: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text} Run: {self.command}" if self.command else self.text
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -95,49 +184,71 @@ class Status:
 
     Attributes:
         source: `"batch"` or `"journal"`.
+        segment: The one that the figures are about, if not all.
+        headline: How things stand, in one sentence.
+        tone: The headline's: `"alert"`, `"watch"`, `"neutral"`, or `"good"` for what is proved.
+        next_step: The one thing to do, with its command.
+        now: What `assess` does now. None without a budget.
+        past: The drifts and breaks that are over, in sentences.
         inputs: How many inputs the figures cover.
-        since, until: When the first and the last of them were recorded, in local time. None
-            for a batch.
-        drift: Whether the inputs differ from the calibration data.
-        false_alarm_rate: The chance that one detector ever shows `drift` although nothing has
-            changed, and likewise that a budget that holds is ever called broken.
+        since, until: When the first and the last of them arose, in local time. None for a batch.
+        drift: Whether the inputs differ from the calibration data, in a way not yet learnt.
+        drift_tested: Whether the present detector has judged enough inputs to tell.
+        false_alarm_rate: The chance that the journal ever shows `drift` although nothing has
+            changed, and likewise that any budget that holds is ever called broken.
         drift_since: About when the drift began. None for a batch, or without drift.
         drift_layers: The layers in which it shows, the clearest first.
         drift_classes: The predicted classes in which it shows, or else the classes among the
             inputs' neighbours, by name if they have names.
+        drift_columns: The columns of a table in which it shows, the clearest first.
         drift_signs: What has changed, in sentences.
         budget: `"kept"`, `"broken"` or `"unknown"`. Only labels prove the first two.
         budgets: The verdict on each budget that the detector has.
+        broken_segments: The segments in which a budget is broken.
         error_rate: How often the model's own prediction is wrong.
         accepted_error_rate: How often an accepted answer is wrong.
         review_share: The share of inputs that were not accepted, and so need a person. Spot checks
             come on top. Without a budget, it is the share that is more likely wrong than right.
         spot_checks, unanswered: How many spot checks were drawn, and how many have no answer.
+        open_items, unlearnt: The items in the queue, and the answers that `learn` has yet to read.
+        agreement: How often two reviewers agree. None for a batch.
         unfamiliar: One row for each group of similar unfamiliar inputs, the largest first: `size`,
             the size `expected` of usual inputs, the commonest `prediction`, the ids of some typical
             `examples`, their `texts` if they are texts, and the `ids` of all members. For the
             journal, `records` has their record numbers.
         previews: For each row of `unfamiliar`, the previews of its examples, where there are any.
-        advice: What to do next, in sentences, the most urgent first.
+        advice: The next step, and then whatever else is worth knowing, in sentences.
     """
 
     source: str
+    segment: str | None = None
+    headline: str = ""
+    tone: str = "neutral"
+    next_step: Step = Step("")
+    now: Present | None = None
+    past: tuple[str, ...] = ()
     inputs: int
     since: datetime | None = None
     until: datetime | None = None
     drift: bool
+    drift_tested: bool
     false_alarm_rate: float
     drift_since: datetime | None = None
     drift_layers: tuple[str, ...] = ()
     drift_classes: tuple[str | int, ...] = ()
+    drift_columns: tuple[str, ...] = ()
     drift_signs: tuple[str, ...] = ()
     budget: str
     budgets: tuple[BudgetStatus, ...] = ()
+    broken_segments: tuple[str, ...] = ()
     error_rate: Estimate
     accepted_error_rate: Estimate
     review_share: float
     spot_checks: int = 0
     unanswered: int = 0
+    open_items: int = 0
+    unlearnt: int = 0
+    agreement: Agreement | None = None
     unfamiliar: "pd.DataFrame"
     previews: tuple[tuple[Any, ...], ...] = ()
     advice: tuple[str, ...] = ()
@@ -145,16 +256,19 @@ class Status:
 
     @property
     def alert(self) -> bool:
-        """Whether somebody should look: the inputs have drifted, or the budget is broken."""
-        return self.drift or self.budget == BROKEN
+        """Whether somebody should look: there is drift, a broken budget, or little is accepted."""
+        broken = self.budget == BROKEN or bool(self.broken_segments)
+        return self.drift or broken or (self.now is not None and self.now.stalled)
 
     def to_frame(self, by: str = "day") -> "pd.DataFrame":
-        """The figures by `"day"` (in local time) or by predicted `"class"`.
+        """The figures by `"day"` (in local time), by predicted `"class"` or by `"segment"`.
 
         The columns are `inputs`, `drift`, `review_share`, `unfamiliar_share`, `labels` and
         `unanswered`, and `error_rate` and `accepted_error_rate`, each also with `_low`, `_high` and
-        `_labelled`. Days also have `budget`, and `new_detector` if one came into use. They reach
-        back over the whole journal, or to `since`. A batch has one row, for today.
+        `_labelled`. Days and segments also have `budget`, and the worst segment comes first. Days
+        have `new_detector` if one came into use, the items that were `queued` and are still `open`,
+        and the accepted answers' error rate up to that day as `account`, `account_low` and
+        `account_high`. A batch has one day, today.
         """
         checks.choice(by, "by", list(self._frames))
         return self._frames[by]()
@@ -163,10 +277,9 @@ class Status:
         """The attributes as plain values, as `layerknn status --json` prints them."""
 
         def plain(value: Any) -> Any:
-            if isinstance(value, Estimate):
-                return plain({**asdict(value), "labelled": value.labelled})
-            if isinstance(value, BudgetStatus):
-                return plain(asdict(value))
+            if is_dataclass(value):
+                derived = _DERIVED.get(type(value), ())
+                return plain(vars(value) | {name: getattr(value, name) for name in derived})
             if isinstance(value, dict):
                 return {name: plain(part) for name, part in value.items()}
             if isinstance(value, tuple | list):
@@ -193,15 +306,24 @@ class Status:
             + ", ".join(_quoted(x) for x in (group["texts"] or group["examples"])[:3])
             for group in self.unfamiliar.head(3).to_dict("records")
         ]
+        calm = "none found" if self.drift_tested else "not tested yet"
         rows = {
+            "Segment": [self.segment or "(none)"] if self.segment is not None else [],
+            "Now": [" ".join([str(self.now), *self.now.reasons])] if self.now else [],
             "Inputs": [f"{self.inputs:,}{period}"],
-            "Drift": [f"yes{began}", *self.drift_signs] if self.drift else ["none found"],
-            "Budget": [str(budget) for budget in self.budgets] or [self.budget],
+            "Drift": [f"yes{began}", *self.drift_signs] if self.drift else [calm],
+            "Budget": [f"{x} {x.promise}" for x in self.budgets] or ["none is set"],
+            "Broken in": [some(self.broken_segments, 10)] if self.broken_segments else [],
             "Errors": [str(self.error_rate)] if self.inputs else [],
             "Among accepted": [str(self.accepted_error_rate)] if review else [],
-            "Needs review": [review] if review else [],
+            "Needed review": [review] if review else [],
             "Spot checks": [spot] if self.spot_checks else [],
+            "Queue": [counted(self.open_items, "open item")] if self.open_items else [],
+            "Reviewers": [self.agreement.summary]
+            if self.agreement and self.agreement.summary
+            else [],
             "Unfamiliar": groups,
+            "Earlier": list(self.past),
         }
         lines = [
             textwrap.fill(
@@ -210,9 +332,19 @@ class Status:
             for name, texts in rows.items()
             for i, text in enumerate(texts)
         ]
-        return "\n\n".join(["\n".join(lines), *(textwrap.fill(x, 100) for x in self.advice)])
+        step, notes = self.next_step, (textwrap.fill(x, 100) for x in self.advice[1:])
+        # A command stays on one line, so that it can be pasted.
+        todo = textwrap.fill(step.text, 100) + (f"\n  {step.command}" if step.command else "")
+        return "\n\n".join(
+            [textwrap.fill(f"{self.headline}.", 100), "\n".join(lines), todo, *notes]
+        )
 
 
+_DERIVED: dict[type, tuple[str, ...]] = {
+    Estimate: ("labelled",),
+    BudgetStatus: ("promise",),
+    Agreement: ("flagged", "over_budget"),
+}
 _PAD = " " * 16
 
 

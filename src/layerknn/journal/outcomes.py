@@ -1,0 +1,197 @@
+"""Late labels: true classes that arrived by themselves, for any recorded inputs.
+
+They may be a biased sample, such as complaints. So their items are marked, and whatever needs a
+fair sample goes by that mark.
+"""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerknn.core import checks, samples
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.wording import loose
+from layerknn.data.settings import Reading
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
+from layerknn.data.tables.writing import unguarded
+from layerknn.journal import identities, segments, sheets
+from layerknn.journal.identities import Identity
+from layerknn.journal.import_answers import as_late
+from layerknn.journal.journal import Journal
+from layerknn.journal.queue import Applied, Queue
+
+# The name under which they stand in the history, beside the reviewers' answers.
+AUTHOR = "late label"
+_BY_RECORD = Either("records=", 'a column "record"')
+
+
+class Outcome(NamedTuple):
+    """One row, as it was given. Of `id`, `record` and `segment`, any may be empty."""
+
+    place: str
+    id: str
+    record: str
+    segment: str
+    label: Any
+
+    def refusal(self, *problem: object) -> ArgumentError:
+        return ArgumentError(f"{self.place}: ", *problem, " No label was stored.")
+
+
+def given(ids: Any, labels: Any, records: Any, segment: Any) -> list[Outcome]:
+    """The rows that `Run.outcomes` is given."""
+    if (ids is None) == (records is None) or labels is None:
+        raise ArgumentError("Give the inputs' ids and labels, or else records= and labels=.")
+    keys, labels = _column(records if ids is None else ids, "ids"), _column(labels, "labels")
+    names = _column(segment, "segments") if np.ndim(segment) else [segment] * len(keys)
+    for kind, column in ("labels", labels), ("segments", names):
+        if len(column) != len(keys):
+            raise ArgumentError(
+                f"There are {len(keys):,} inputs but {len(column):,} {kind}. Give one for each."
+            )
+    pairs = (("", _spelt(x)) if ids is None else (_spelt(x), "") for x in keys)
+    return [
+        Outcome(f"At position {row}", *pair, _spelt(name), label)
+        for row, (pair, name, label) in enumerate(zip(pairs, names, labels, strict=True))
+    ]
+
+
+def read(path: Path, reading: Reading, segment_column: str | None) -> list[Outcome]:
+    """The rows of a table with labels, and with ids or record numbers."""
+    # The files that layerknn writes have the usual names, whatever the training data's were.
+    names = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
+    by_record = [] if reading.given("id") else ["record"]
+    needed = [names["id"] + by_record, names["label"]]
+    table = open_table(path, needed, reading.encoding, reading.sheet)
+    label = table.column(names["label"], "Name the true classes with ", Option("label_column"), ".")
+    if (record := table.find(by_record)) is None:
+        table.column(names["id"], "Name the inputs' ids with ", Option("id_column"), ".")
+    segment = table.find(filter(None, (segment_column, "segment")))
+    columns = table.find(names["id"]), record, segment, label
+    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    return [
+        Outcome(f"{path}, row {row}", *("" if x is None else restored(cells[x]) for x in columns))
+        for row, cells in table
+    ]
+
+
+def store(journal: Journal, rows: Sequence[Outcome], classes: Classes) -> Applied:
+    """Stores all rows that have a label or none, and closes their items."""
+    labelled = [row for row in rows if _spelt(row.label).strip()]
+    if not labelled:
+        return Applied(unanswered=len(rows))
+    indices = _indices(labelled, classes)
+    with journal.database.writing() as connection:
+        found = _inputs(journal, connection, labelled)
+        first: dict[int, tuple[int, Outcome]] = {}
+        for one, index, row in zip(found, indices, labelled, strict=True):
+            if (other := first.setdefault(one.number, (index, row)))[0] != index:
+                earlier = other[1].place.rpartition(", ")[2].removeprefix("At ")
+                raise row.refusal(f"{earlier} gives the same input another label. Keep one.")
+        added = sum(as_late(connection, one) for one in found)
+        labels = {number: index for number, (index, _) in first.items()}
+        applied = Queue(journal)._review(connection, labels, AUTHOR)
+    return replace(applied, not_queued=added, unanswered=len(rows) - len(labelled))
+
+
+def _column(values: Any, name: str) -> list[Any]:
+    if hasattr(values, "columns"):
+        raise ArgumentError(f"Give the {name} as one column, and not as a whole table.")
+    if isinstance(values, list | tuple):  # NumPy would make texts of numbers beside a text.
+        return list(values)
+    return np.atleast_1d(checks.as_array(values, f"the {name}")).tolist()
+
+
+def _spelt(value: Any) -> str:
+    return "" if samples.is_gap(value) else samples.spelt(value)
+
+
+def _indices(rows: Sequence[Outcome], classes: Classes) -> list[int]:
+    known: dict[tuple[type, str], int] = {}
+    for row in rows:
+        if (key := (type(row.label), str(row.label))) not in known:
+            label = row.label.strip() if isinstance(row.label, str) else row.label
+            if (index := classes.parse(label)) is None:
+                raise row.refusal(
+                    f"the label {classes.problem(label)} Correct it, or write "
+                    f'"{classes.spelling(UNKNOWN)}" for an input of no known class.'
+                )
+            known[key] = index
+    return [known[type(row.label), str(row.label)] for row in rows]
+
+
+def _inputs(
+    journal: Journal, connection: sqlite3.Connection, rows: Sequence[Outcome]
+) -> list[Identity]:
+    """The one record that each row is about."""
+    numbers = {row.record: sheets._number(row.record) for row in rows if row.record.strip()}
+    by_number = identities.by_number(connection, filter(None, numbers.values()))
+    records = {x.number: x for x in by_number}
+    by_id: dict[int | str, list[Identity]] = defaultdict(list)
+    typed = {x for row in rows if row.record not in numbers for x in (row.id, row.id.strip())}
+    for one in identities.by_id(connection, typed | set(map(identities.bare, typed))):
+        by_id[identities.bare(one.id)].append(one)
+    names = segments.names(connection)
+
+    def chosen(row: Outcome) -> Identity:
+        if row.record in numbers:
+            if (found := records.get(numbers[row.record] or 0)) is None:
+                raise row.refusal(f'the journal {journal.path} has no record "{row.record:.40}".')
+            if row.id and identities.bare(row.id) != identities.bare(found.id):
+                raise row.refusal(
+                    f'the record {found.number} has the id "{found.id!s:.100}", not '
+                    f'"{row.id:.100}". If that column has other numbers, name the ids with ',
+                    Option("id_column"),
+                    ".",
+                )
+            return found
+        if not (alike := by_id[identities.bare(row.id)]):
+            raise row.refusal(
+                f'the journal {journal.path} has no input with the id "{row.id:.100}". It was '
+                "never recorded, or was erased, or has made room for newer ones. A spreadsheet may "
+                "also have changed the id. Correct it, or leave it out."
+            )
+        return _only(row, [x for x in alike if str(x.id) == row.id] or alike, names)
+
+    return list(map(chosen, rows))
+
+
+def _only(row: Outcome, alike: Sequence[Identity], names: dict[int, str]) -> Identity:
+    """A label on the wrong input would do more harm than a refusal."""
+    if not any(x.own for x in alike) or any(x.own is None for x in alike):
+        raise row.refusal(
+            f"the id {row.id:.100} {'is' if all(x.own is False for x in alike) else 'may be'} a "
+            "position, which means another input in every batch. Give the record numbers from "
+            "assess as ",
+            _BY_RECORD,
+            ", or give the inputs ids of their own.",
+        )
+    own = [x for x in alike if x.own]
+    own = [x for x in own if x.stored["detector"]] or own
+    if row.segment.strip():
+        wanted = loose(row.segment)
+        had = {x.number: names[int(x.stored["segment"])] for x in own}
+        inside = [x for x in own if had[x.number] == row.segment]
+        inside = inside or [x for x in own if loose(had[x.number]) in (wanted, "")]
+        if not inside:
+            raise row.refusal(
+                f'the id "{row.id:.100}" was recorded for the segment {some({*had.values()})}, '
+                f'not "{row.segment:.100}". Correct it, or leave it out.'
+            )
+        own = inside
+    if len(own) > 1:
+        raise row.refusal(
+            f'the records {some(x.number for x in own)} all have the id "{row.id:.100}", with '
+            "different contents or segments. Say which one is meant, with ",
+            Either("segment=", 'a column "segment"'),
+            " or with ",
+            _BY_RECORD,
+            ".",
+        )
+    return own[0]

@@ -1,0 +1,165 @@
+"""What `assess` does now, found by putting the latest verdicts through the present course."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import special
+
+from layerknn.core.classes import Classes
+from layerknn.core.errors import some
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.wording import counted
+from layerknn.detector.assessment import Assessment, Background, Probabilities
+from layerknn.detector.guarantees import NOTHING, Scores
+from layerknn.detector.surplus import WINDOW
+from layerknn.journal.schema import INDEBTED, PAUSED, USUAL
+from layerknn.status.course import Course, Steered
+from layerknn.status.result import Present
+
+# Fewer inputs tell neither what a detector accepts, nor whether they have drifted.
+LEAST_INPUTS = 30
+# So many records before the latest ones show what is usual for a detector from `learn`.
+EARLIER = 5_000
+# A share is far less than usual below this part of it, unless chance explains that.
+_FAR_LESS, _CHANCE = 0.5, 1e-4
+# A class or a segment is named from this further share of errors on.
+_SUSPECT = 0.05
+
+
+def of_journal(
+    course: Course,
+    void: bool,
+    verdicts: np.ndarray,
+    current: int | None,
+    names: dict[int, str],
+    segment: str | None,
+) -> Present | None:
+    """`verdicts` are the newest first, and `current` is the present detector's number in them."""
+    policy = course.detector._policy
+    if (budget := policy.budget if segment is None else policy.budget_for(segment)) is None:
+        return None
+    judged, usual = verdicts[verdicts["answer"] >= 0], 1 - (budget.review_share or 0)
+    own = judged[:WINDOW][judged["detector"][:WINDOW] == current]
+    latest = own if (measured := len(own) >= LEAST_INPUTS) else judged[:WINDOW]
+    segments = np.array([names[x] for x in latest["segment"].tolist()], object)
+    allowed = _allowed(course, latest, segments, measured)
+    # What was a surplus before `learn` may be none now.
+    forecast = not measured and (policy.estimated or len(latest) < LEAST_INPUTS)
+    surplus = latest["surplus"].astype(float) * (not forecast)
+    steered, share = None, usual
+    if len(latest):
+        steered = course.steered(_assessment(course, latest, allowed), surplus, segments)
+        left = steered.accepted.sum() / allowed.sum() if allowed.any() else 1
+        share = float(usual * left if forecast else steered.accepted.mean())
+    earlier = judged["accepted"][len(latest) * measured :]
+    if len(earlier) >= WINDOW and segment is not None and segment not in policy.segment_budgets:
+        usual = float(earlier.mean())
+    elif segment is not None and segment not in policy.segment_budgets:
+        usual = float(allowed.mean()) if len(allowed) else usual
+    elif len(earlier) >= WINDOW and policy.estimated:
+        usual = max(usual, float(earlier.mean()))
+    return described(course, void, share, usual, len(latest), measured, steered, {*segments})
+
+
+def described(
+    course: Course,
+    void: bool,
+    share: float,
+    usual: float,
+    count: int,
+    measured: bool,
+    steered: Steered | None,
+    segments: Iterable[str],
+) -> Present:
+    """From the `share` of `count` inputs, of these `segments`, that is accepted."""
+    policy = course.detector._policy
+    rules = [x for x in (policy.budget, *policy.segment_budgets.values()) if x]
+    if void:
+        stop = "The stored rows have changed since the detector was made, so its budgets are void."
+    elif all(x.threshold is None for x in rules):
+        missing = f" It takes about {counted(policy.missing, 'more label')}." * bool(policy.missing)
+        stop = f"The labels so far are too few to find answers that keep the budget.{missing}"
+    else:
+        stop = ""
+    paused = any(x.clause.kind == "max_risk" and x.debt.stance == PAUSED for x in course.rules())
+    share = 0.0 if stop or paused else share
+    few = share < _FAR_LESS * usual and special.bdtr(round(share * count), count, usual) < _CHANCE
+    reasons = (stop,) if stop else tuple(_reasons(course, steered, segments))
+    stalled = bool(stop or paused or few or (not share and count >= LEAST_INPUTS))
+    return Present(share, usual, measured, stalled, reasons, policy.estimated)
+
+
+def saving(course: Course, classes: Classes, verdicts: np.ndarray) -> Iterator[str]:
+    """Under `answer="model"`, says what answers with the added classes would save."""
+    if course.detector._policy.asked.answer != "model" or classes.columns is None:
+        return
+    latest = verdicts[: 4 * WINDOW]
+    added = (latest["second_opinion"] >= 0) & ~np.isin(latest["second_opinion"], classes.columns)
+    if (held := added & ~latest["accepted"]).any():
+        names = some(map(classes.name, np.unique(latest["second_opinion"][held]).tolist()))
+        yield (
+            f"{held.mean():.1%} of the latest inputs went to a person because they seem to be of "
+            f"{names}, which the model cannot answer. Calibrating on fresh labelled data with the "
+            'answer "corrected" would save up to that share of reviews.'
+        )
+
+
+def _allowed(course: Course, latest: np.ndarray, names: np.ndarray, measured: bool) -> np.ndarray:
+    """Which of them the detector's own thresholds accept."""
+    policy, doubt = course.detector._policy, latest["answer_error"].astype(float)
+    misses = np.full((len(latest), len(policy.asked.class_miss)), NOTHING)
+    scores = Scores(latest["answer"], doubt, misses, np.zeros(len(latest), bool))
+    within = policy.accepts(scores, names) & (doubt <= 0.5)
+    if not measured:
+        return within
+    # The journal lacks some of what the thresholds go by, so they only explain what was steered.
+    steered = (latest["stance"] != USUAL) | (latest["risk"] > latest["answer_error"])
+    return latest["accepted"] | within & steered
+
+
+def _assessment(course: Course, latest: np.ndarray, accepted: np.ndarray) -> Assessment:
+    """As much of one as a course reads."""
+    size, classes = len(latest), course.detector._scorer.classes
+    answer, doubt = latest["answer"], latest["answer_error"].astype(float)
+    shares = 1 - doubt[:, None], answer[:, None], doubt / max(classes.count - 1, 1)
+    nothing = np.empty((size, 1, 0), int)
+    return Assessment(
+        **{x: latest[x] for x in ("confidence", "second_opinion", "ood_score", "ood_p_value")},
+        ids=latest["number"],
+        prediction=answer,
+        answer=answer,
+        error_probability=doubt,
+        accepted=accepted,
+        prediction_set=None,
+        table=NeighborTable(("",), nothing, nothing, nothing.astype(np.float32)),
+        problem=np.full(size, "", object),
+        _background=Background(classes, True, None, None, None),
+        _probabilities=Probabilities(classes.count, *shares),
+    )
+
+
+def _reasons(course: Course, steered: Steered | None, segments: Iterable[str]) -> Iterator[str]:
+    classes, outlook = course.detector._scorer.classes, course.outlook
+    for rule in course.rules():
+        about = f" for {classes.phrase(rule.clause.classes)}" if rule.clause.classes else ""
+        if rule.debt.stance == PAUSED:
+            yield (
+                f"Errors went on beyond the budget{about}, so accepting is paused until people "
+                f"have got through {counted(rule.debt.pause_left, 'more input')}."
+            )
+        elif rule.debt.stance == INDEBTED or rule.debt.tightness < 0.8:
+            yield (
+                f"The labels put the errors at about {rule.debt.errors:,.0f} beyond the "
+                f"budget{about}, so only surer answers are accepted until that is made up."
+            )
+    if indebted := sorted(x for x in segments if any(y.debt.stance for y in course.rules(x))):
+        yield f"Less is accepted for {some(indebted)}, where the errors are beyond the budget."
+    if steered and (share := steered.surplus.sum() / max(len(steered.surplus), 1)) >= 0.02:
+        yield f"About {share:.0%} of the inputs are of a new kind, and held to a higher bar."
+    if suspect := [classes.name(x) for x, y in outlook.classes.items() if y >= _SUSPECT]:
+        yield f"Answers of {some(suspect)} have often been wrong lately, so fewer are accepted."
+    names = {number: name for name, number in course.numbers.items()}
+    if doubted := [names[x] for x, y in outlook.segments.items() if y >= _SUSPECT]:
+        yield f"Answers for {some(doubted)} have often been wrong lately, so fewer are accepted."
+    if outlook.floor > course.detector._policy.asked.tightest / 2 or outlook.factor > 1.5:
+        yield "The latest answers were wrong more often than the detector expected."
