@@ -13,6 +13,15 @@ from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.outputs import NO_MODEL, Outputs
 
+# What stands in place of the class that a second model has named: there was no need to ask it, it
+# was asked and named none, or it should have been asked and could not be.
+UNASKED, NO_REPLY, UNREACHED = -1, UNKNOWN, -3
+
+
+def were_asked(replies: np.ndarray) -> np.ndarray:
+    """Which of these replies come from a call of the second model."""
+    return (replies >= 0) | (replies == NO_REPLY)
+
 
 @dataclass(frozen=True, eq=False)
 class Observation:
@@ -25,6 +34,7 @@ class Observation:
         previews: An object array of each input's preview, if one may be shown.
         views: The model's raw outputs for changed copies of each input, (n, views, columns).
         segments: An object array of each input's segment, which is empty for one that has none.
+        replies: What a second model has said about each input, if there is one to ask.
     """
 
     table: NeighborTable
@@ -35,6 +45,7 @@ class Observation:
     previews: np.ndarray | None = None
     views: np.ndarray | None = None
     segments: np.ndarray | None = None
+    replies: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.outputs.kind == NO_MODEL and self.outputs.stand_in is None:
@@ -78,6 +89,11 @@ class Observation:
         return np.full(len(self), "", object) if self.segments is None else self.segments
 
     @property
+    def reply_codes(self) -> np.ndarray:
+        """The replies, also where there is no second model."""
+        return np.full(len(self), UNREACHED) if self.replies is None else self.replies
+
+    @property
     def wrong(self) -> np.ndarray:
         """Which of the model's predictions are errors. Any answer to `UNKNOWN` is one."""
         return self.outputs.prediction != self.truth
@@ -106,6 +122,7 @@ class Observation:
             table=neighbours.relabelled(self.table, places),
             outputs=self.outputs.without(classes),
             labels=None if self.labels is None else renumbered(self.labels, places),
+            replies=None if self.replies is None else renumbered(self.replies, places),
         )
 
     def answered_by(self, shares: np.ndarray) -> Self:
@@ -119,7 +136,7 @@ class Observation:
         return len(self.table)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        optional = self.labels, self.previews, self.views, self.segments
+        optional = self.labels, self.previews, self.views, self.segments, self.replies
         labels, *others = (None if x is None else x[rows] for x in optional)
         vectors = {layer: array[rows] for layer, array in self.vectors.items()}
         table, outputs = self.table[rows], self.outputs[rows]
@@ -140,6 +157,7 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
     """One observation from those of successive blocks of inputs."""
     if len(parts) == 1:
         return parts[0]
+    replied = any(part.replies is not None for part in parts)
     return Observation(
         neighbours.concatenate([part.table for part in parts]),
         model_outputs.concatenate([part.outputs for part in parts]),
@@ -149,6 +167,7 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
         joined([part.previews for part in parts]),
         joined([part.views for part in parts]),
         joined([part.segment_names for part in parts]),
+        joined([part.reply_codes if replied else None for part in parts]),
     )
 
 

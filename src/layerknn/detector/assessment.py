@@ -10,7 +10,7 @@ import numpy as np
 from layerknn.core import checks, neighbours
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
-from layerknn.core.observation import Unjudged, joined
+from layerknn.core.observation import UNASKED, Unjudged, joined, were_asked
 from layerknn.detector.guarantees import Budget
 from layerknn.detector.proof import Coverage
 
@@ -31,6 +31,8 @@ _COLUMNS = (
     "answer",
     "records",
     "problem",
+    "_replies",
+    "_unaided",
 )
 MOST_KEPT = 128
 
@@ -155,6 +157,14 @@ class Assessment:
     problem: np.ndarray
     _background: Background
     _probabilities: Probabilities
+    # With a second model: its replies, and the three columns of `_before_reply`.
+    _replies: np.ndarray | None = None
+    _unaided: np.ndarray | None = None
+
+    @property
+    def asked(self) -> np.ndarray:
+        """Whether the second model was asked about the input, (n,). A kept reply counts too."""
+        return np.zeros(len(self), bool) if self._replies is None else were_asked(self._replies)
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -205,12 +215,15 @@ class Assessment:
         """One row per input, indexed by `ids`, with a column for each attribute that is not `None`.
 
         `prediction_set` holds lists of class indices, and `records` is the column `record`, as in
-        the queue. The paper's measures have a column per layer: `decision_change_LAYER` and
-        `layer_uncertainty_LAYER`.
+        the queue. `asked` is there if there is a second model. The paper's measures have a column
+        per layer: `decision_change_LAYER` and `layer_uncertainty_LAYER`.
         """
         import pandas as pd
 
         columns: dict[str, Any] = self._columns()
+        columns.pop("_unaided", None)
+        if columns.pop("_replies", None) is not None:
+            columns["asked"] = self.asked
         if self.records is not None:
             columns["record"] = columns.pop("records")
         if self.prediction_set is not None:
@@ -238,6 +251,13 @@ class Assessment:
         """Those inputs that have no problem."""
         return self[self.problem == ""] if (self.problem != "").any() else self
 
+    @property
+    def _before_reply(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`prediction`, its error probability and the answer's, as they were before any reply."""
+        if self._unaided is None:
+            return self.prediction, self.error_probability, self.answer_error_probability
+        return self._unaided[:, 0].astype(int), self._unaided[:, 1], self._unaided[:, 2]
+
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
 
@@ -255,6 +275,8 @@ def with_unjudged(result: Assessment, others: Sequence[Unjudged]) -> Assessment:
     values: dict[str, Any] = dict.fromkeys(("prediction", "second_opinion", "answer"), UNKNOWN) | {
         "error_probability": 1,
         "accepted": False,
+        "_replies": UNASKED,
+        "_unaided": (UNKNOWN, 1, 1),
         "prediction_set": True,
         "problem": [x.problem for x in others],
     }

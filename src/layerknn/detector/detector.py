@@ -242,6 +242,14 @@ class Detector:
         if not len(observation):
             raise ArgumentError("There are no samples to calibrate on. Give held-out data.")
         scorer, policy = self._scorer, replace(self._policy, screen=screen)
+        if scorer.reliability and observation.replies is None:
+            warn(
+                "The detector was fitted with a second model, and is calibrated without it. So it "
+                "no longer uses that model's replies. To change that, fit it again with ",
+                Either("ask=", "--ask"),
+                ".",
+            )
+            scorer = replace(scorer, reliability=None, forecasts=scorer.reliability.forecasts)
         if observation.table._origin != scorer.origin:
             scorer, policy = scorer.moved_to(observation), replace(policy, curve=None)
         return type(self)(scorer, policy.proved(scorer, observation, asked))
@@ -287,7 +295,10 @@ class Detector:
         parts = []
         for block, rating in self._rated(observation):
             outputs, scores = block.outputs, rating.scores(policy.asked)
-            accepted = policy.accepts(scores, block.segment_names) & (budget is not None)
+            accepted = policy.verdicts(scores, block) & (budget is not None)
+            members = None if sets is None else sets.sets(rating.set_scores())
+            if members is not None and rating.unaided:
+                members[np.arange(len(block)), rating.second_opinion] = True
             part = Assessment(
                 ids=block.ids,
                 prediction=outputs.prediction,
@@ -298,7 +309,7 @@ class Detector:
                 ood_p_value=scorer.ood.p_value(rating.ood_score),
                 answer=scores.answer,
                 accepted=accepted,
-                prediction_set=None if sets is None else sets.sets(rating.set_scores()),
+                prediction_set=members,
                 problem=np.full(len(block), "", object),
                 table=neighbours.without_evidence(block.table),
                 _background=Background(
@@ -310,6 +321,8 @@ class Detector:
                     outputs.kind,
                 ),
                 _probabilities=Probabilities.of(rating.shares[:, :-1], outputs.prediction),
+                _replies=block.replies,
+                _unaided=rating.unaided.outline(policy.asked) if rating.unaided else None,
             )
             parts.append(part)
         return assessment.concatenate(parts)

@@ -157,8 +157,16 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     checked = Guarantees().amended(Classes(classes), **asked.arguments())
     _require(checked == asked, "its guarantees are out of order")
     _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")
-    known = all((x.answers <= classes).all() for x in scorer.forecasts.values())
+    unaided = scorer.reliability.forecasts if scorer.reliability else scorer.forecasts
+    _require(unaided.keys() == set(ANSWERS), "a forecast is missing")
+    forecasts = *scorer.forecasts.values(), *unaided.values()
+    known = all((x.answers <= classes).all() for x in forecasts)
     _require(known, "a forecast has an unknown class")
+    if second := scorer.reliability:
+        named = np.append(second.habits.replies, second.habits.labels)
+        _require(
+            max(named, default=0) < classes and not second.counted, "a habit has an unknown class"
+        )
     unrated = list(scorer.unrated)
     in_order = unrated == sorted(set(unrated)) and max(unrated, default=0) < classes
     _require(in_order and len(unrated) < classes - 1, "its added classes are out of order")
@@ -166,6 +174,8 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     _require(max(changed, default=0) < classes, "a change of meaning has an unknown class")
     _require(scorer.fitted_on.layer < layers, "its sketch is of an unknown layer")
     _require((policy.budget is not None) == asked.budgeted, "its budget is not the one asked for")
+    aided = scorer.reliability is not None and asked.budgeted
+    _require((policy.fallback is not None) == aided, "it has no rule for a lacking reply")
     if budget := policy.budget:
         counts = len(budget.class_thresholds), len(budget.miss_thresholds)
         wanted = len(parts(asked.class_risk)), len(asked.class_miss)

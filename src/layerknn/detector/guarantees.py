@@ -1,8 +1,9 @@
 """The guarantees that a user asks for, and the rule by which answers are accepted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from numbers import Real
 from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
@@ -35,6 +36,7 @@ class Guarantees:
     Attributes:
         by_segment: Whether the budgets hold within each segment.
         segment_column: The column that the segments were read from, if they were.
+        ask_cost: The price of one call of a second model, in reviews by a person.
     """
 
     max_risk: float | None = None
@@ -46,6 +48,7 @@ class Guarantees:
     coverage_by_class: bool = False
     by_segment: bool = False
     segment_column: str | None = None
+    ask_cost: float = 0.02
 
     def __bool__(self) -> bool:
         return self.budgeted or self.coverage is not None
@@ -73,6 +76,8 @@ class Guarantees:
             changes[name] = checks.proportion(changes[name], name)
         for name in changes.keys() & {"class_risk", "class_miss"}:
             changes[name] = _class_budgets(changes[name], name, classes)
+        if "ask_cost" in changes:
+            changes["ask_cost"] = _cost(changes["ask_cost"])
         new = replace(self, **changes)
         checks.choice(new.answer, "answer", ANSWERS)
         if new.coverage_by_class not in (True, False):
@@ -129,6 +134,16 @@ class Guarantees:
         for name in found.keys() & {"class_risk", "class_miss"}:
             found[name] = {x if len(x) > 1 else x[0]: limit for x, limit in found[name]}
         return found
+
+
+def _cost(given: Any) -> float:
+    if isinstance(given, bool) or not (isinstance(given, Real) and 0 <= float(given) <= 1):
+        raise ArgumentError(
+            Either("ask_cost", "--ask-cost"),
+            " is the price of a call divided by that of a person's review, so it must be from 0 to "
+            f"1, such as 0.02, not {given!r:.60}.",
+        )
+    return float(given)
 
 
 def _class_budgets(given: Any, name: str, classes: Classes) -> tuple[ClassBudget, ...]:
@@ -255,6 +270,8 @@ class Rating:
             which also lacks the other two rules: that an answer more likely wrong than right is
             never accepted, and that a set is never empty.
         screened: Which inputs a `Screen` rules out, if there is one.
+        first: The class that was the model's own before the detector had its say.
+        unaided: The rating from before a second model's replies, if it has any.
     """
 
     shares: np.ndarray
@@ -262,6 +279,8 @@ class Rating:
     ood_score: np.ndarray
     far: np.ndarray | None
     screened: np.ndarray | None = None
+    first: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    unaided: "Rating | None" = None
 
     @cached_property
     def second_opinion(self) -> np.ndarray:
@@ -285,8 +304,18 @@ class Rating:
         screened = np.zeros(len(answer), bool) if self.screened is None else self.screened
         return Scores(answer, doubt, misses, screened)
 
+    def outline(self, asked: Guarantees) -> np.ndarray:
+        """The prediction, its error probability and that of the answer, (n, 3)."""
+        doubt = self._error_of(self.scores(asked).answer)
+        return np.column_stack([self.prediction, self.error_probability, doubt])
+
     def set_scores(self) -> np.ndarray:
-        """How far each class is from being in a set, from 0 to 1, (n, classes)."""
+        """How far each class is from being in a set, from 0 to 1, (n, classes).
+
+        Replies take no part, so that sets keep their coverage without the second model.
+        """
+        if self.unaided:
+            return self.unaided.set_scores()
         scores = 1 - self.shares[:, :-1]
         if self.far is not None:
             scores[np.arange(len(scores)), self.second_opinion] = 0

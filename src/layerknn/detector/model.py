@@ -289,15 +289,30 @@ def weighed(
 
     The penalty is fixed and the search starts from `model`, so this is much quicker than a `fit`.
     """
-    found = [(x, y.places(z.truth)) for _, z, y, x in _blocks(observation, model.sources)]
+    blocks, replied = _blocks(observation, model.sources), (observation.reply_codes >= 0).any()
+    found = [(_told(x, z, model) if replied else x, y.places(z.truth)) for _, z, y, x in blocks]
     choices, chosen = _joined([x for x, _ in found]), np.concatenate([x for _, x in found])
     bias_of = _bias_groups(observation)
     choices, start = replace(choices, groups=bias_of[choices.groups]), np.zeros(bias_of.max() + 1)
     start[bias_of] = model.biases
     penalties = _penalties(np.append(_spreads(choices), np.ones(len(start))), _LEARNING_STRENGTH)
     penalties[-len(start) :] = _BIAS_STRENGTH
-    parameters = fit_logit(choices, chosen, penalties, np.append(model.weights, start), weights)
-    return parameters[: -len(start)], parameters[-len(start) :][bias_of]
+    old = np.pad(model.weights, (0, choices.features.shape[2] - len(model.weights)))
+    parameters = fit_logit(choices, chosen, penalties, np.append(old, start), weights)
+    return parameters[: len(model.weights)], parameters[-len(start) :][bias_of]
+
+
+def _told(choices: Choices, observation: Observation, model: EvidenceModel) -> Choices:
+    """With two more features: whether a second model named the class, and did so in agreement.
+
+    People see the inputs on which it disagrees. Unless the fit may put their errors down to that,
+    it comes to doubt all inputs like them.
+    """
+    log_shares = choices.log_shares(np.append(model.weights, model.biases))
+    named = choices.groups == observation.reply_codes[:, None]
+    agreed = named & (log_shares == log_shares.max(axis=1, keepdims=True))
+    features = np.dstack([choices.features, named, agreed]).astype(np.float32)
+    return replace(choices, features=features)
 
 
 def _bias_groups(observation: Observation) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
-from layerknn.core.observation import Observation
+from layerknn.core.observation import UNASKED, Observation, were_asked
 from layerknn.core.outputs import NO_MODEL
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
@@ -15,10 +15,26 @@ from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, Scores, parts
 from layerknn.detector.leaks import absent_classes
 from layerknn.detector.proof import Coverage
+from layerknn.detector.schema import Share
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
 from layerknn.detector.segments import REST, Grouping, phrase, rows_by_segment
 
 _MOST_NAMED = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback:
+    """The rules that keep the budgets without a second model, and the share that it handles.
+
+    Attributes:
+        asked_share: The share of inputs that it is asked about.
+        settled_share: The share of inputs that is accepted after that.
+    """
+
+    budget: Budget
+    segment_budgets: dict[str, Budget] = field(default_factory=dict)
+    asked_share: Share = 0.0
+    settled_share: Share = 0.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,6 +52,7 @@ class Policy:
         drift: What the latest labelled data looked like.
         calibrated_samples: 0 where there were none, or the file does not say.
         estimated: Whether its rules come from `learn`, and so rest on the account, not on a proof.
+        fallback: Judges the inputs for which a second model's reply is wanted and lacking.
     """
 
     asked: Guarantees = field(default_factory=Guarantees)
@@ -48,10 +65,19 @@ class Policy:
     drift: DriftReference | None = None
     calibrated_samples: SampleCount = 0
     estimated: bool = False
+    fallback: Fallback | None = None
 
     def __post_init__(self) -> None:
         asked = self.asked
         wanted = True, asked, len(parts(asked.class_risk)), len(asked.class_miss)
+        if self.fallback:
+            spare = self.unaided.budget
+            if not spare or wanted[1:] != (
+                spare.asked,
+                len(spare.class_thresholds),
+                len(spare.miss_thresholds),
+            ):
+                raise ValueError("its budget without a second model is not the one asked for")
         for x in self.segment_budgets.values():
             if (
                 asked.by_segment,
@@ -65,6 +91,46 @@ class Policy:
         """The rule for the inputs of a segment. Those without one have an empty name."""
         own = self.segment_budgets
         return own.get(segment, own.get(REST, self.budget))
+
+    @property
+    def unaided(self) -> Self:
+        """The policy for inputs that have to do without the second model."""
+        if not (spare := self.fallback):
+            return self
+        rules = spare.segment_budgets
+        return replace(self, budget=spare.budget, segment_budgets=rules, fallback=None)
+
+    def verdicts(self, scores: Scores, observation: Observation) -> np.ndarray:
+        """Whether each answer is accepted.
+
+        Replies make room in a budget, and so its threshold laxer. Where they fail to come, that
+        threshold would break it.
+        """
+        segments, replies = observation.segment_names, observation.reply_codes
+        accepted = self.accepts(scores, segments)
+        if self.fallback:
+            aided = (replies >= 0) | (replies == UNASKED)
+            return np.where(aided, accepted, self.unaided.accepts(scores, segments))
+        return accepted
+
+    def falling_back_on(self, other: "Policy", scorer: Scorer, usual: Observation) -> Self:
+        """With the rules of `other` for lacking replies, and the shares of these `usual` inputs.
+
+        Drift is read from before the replies, or an outage would look like other inputs.
+        """
+        if not (self.budget and other.budget):
+            return replace(self, fallback=None, drift=other.drift)
+        spare = Fallback(other.budget, other.segment_budgets)
+        policy, asked = replace(self, fallback=spare), were_asked(usual.reply_codes)
+        rated = scorer.rated(usual)
+        accepted = np.concatenate([policy.verdicts(y.scores(self.asked), x) for x, y in rated])
+        shares = float(asked.mean()), float((asked & accepted).mean())
+        return replace(
+            self,
+            budget=replace(self.budget, review_share=float(1 - accepted.mean())),
+            fallback=Fallback(other.budget, other.segment_budgets, *shares),
+            drift=other.drift,
+        )
 
     def accepts(self, scores: Scores, segments: np.ndarray) -> np.ndarray:
         """Whether each answer is within the rule of its segment."""
@@ -97,6 +163,16 @@ class Policy:
         asked: Guarantees,
     ) -> Self:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
+        policy = self._proved(scorer, observation, asked)
+        if scorer.reliability is None:
+            return policy
+        alone = replace(scorer, reliability=None, forecasts=scorer.reliability.forecasts)
+        with muted():  # The summary says how it fares alone.
+            return policy.falling_back_on(
+                self._proved(alone, observation, asked), scorer, observation
+            )
+
+    def _proved(self, scorer: Scorer, observation: Observation, asked: Guarantees) -> Self:
         classes = scorer.classes_of(observation.table)
         [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked])
         budget, curve, sets, forecast = None, self.curve, None, scorer.forecasts[asked.answer]
@@ -124,6 +200,7 @@ class Policy:
             drift=sample.drift(observation.table, scorer.ood),
             calibrated_samples=len(observation),
             estimated=False,
+            fallback=None,
         )
 
 
@@ -140,12 +217,24 @@ def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
         **{name: [x._asdict() for x in budgets] for name, budgets in groups.items()},
         "coverage_by_class": asked.coverage_by_class,
         **({"segments": _segment_facts(policy)} if asked.by_segment else {}),
+        **({"second_model": _second_facts(scorer, policy)} if scorer.reliability else {}),
         "estimated": policy.estimated,
         "fitted_samples": scorer.fitted_samples or None,
         "calibrated_samples": policy.calibrated_samples or None,
         "missing_samples": policy.missing,
         "review_share": budget and budget.review_share,
         "softmax_review_share": policy.softmax_review_share,
+    }
+
+
+def _second_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
+    spare = policy.fallback
+    return {
+        "name": scorer.reliability and scorer.reliability.name,
+        "ask_cost": policy.asked.ask_cost,
+        "asked_share": spare and spare.asked_share,
+        "settled_share": spare and spare.settled_share,
+        "review_share_without": spare and spare.budget.review_share,
     }
 
 
@@ -194,6 +283,8 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
                 f" By softmax, the model's own confidence, the {alone} would take about "
                 f"{policy.softmax_review_share:.1%}."
             )
+    if scorer.reliability:
+        lines += _second_sentences(policy)
     if asked.by_segment and not policy.segment_budgets and policy.calibrated_samples:
         names = f": {phrase(policy.small_segments, _MOST_NAMED)}" if policy.small_segments else ""
         lines.append(
@@ -209,6 +300,18 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
     if policy.missing:
         lines.append(f"Proving everything takes about {policy.missing:,} more calibration samples.")
     return lines
+
+
+def _second_sentences(policy: Policy) -> list[str]:
+    if not (policy.budget and (spare := policy.fallback)):
+        return ["It asks a second model about the inputs that may be wrong."]
+    people = policy.budget.review_share or 0.0
+    local = max(1 - people - spare.settled_share, 0)
+    return [
+        f"It asks a second model about {spare.asked_share:.1%} of inputs. The local model handles "
+        f"{local:.1%}, the second model {spare.settled_share:.1%}, and people {people:.1%}.",
+        f"Without the second model, people would handle {spare.budget.review_share or 0:.1%}.",
+    ]
 
 
 def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[str]:

@@ -26,6 +26,9 @@ ADDED: dict[str, Any] = {
     "unrated": [],
     "meanings": [],
     "estimated": False,
+    "ask_cost": 0.02,
+    "reliability": None,
+    "fallback": None,
 }
 
 
@@ -106,7 +109,8 @@ def _checked(value: Any, content: Any, sizes: Mapping[str, int], place: str) -> 
     if odd := min((entries.keys() ^ content.keys()) - (entries.keys() & ADDED), default=None):
         raise ValueError(f"`{place}.{odd}` is {'missing' if odd in entries else 'unknown'}")
     found = {
-        key: _checked(x, content.get(key), sizes, f"{place}.{key}") for key, x in entries.items()
+        key: _checked(x, content.get(key, ADDED.get(key)), sizes, f"{place}.{key}")
+        for key, x in entries.items()
     }
     if isinstance(value, dict):
         return type(value)(found)

@@ -13,7 +13,7 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
-from layerknn.core.outputs import Outputs
+from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import Forecast
@@ -22,6 +22,7 @@ from layerknn.detector.leaks import Sketch
 from layerknn.detector.meanings import Meaning, applied
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
+from layerknn.detector.reliability import Reliability
 from layerknn.detector.schema import Array, Count
 
 LEAST_SAMPLES = 10
@@ -144,6 +145,7 @@ class Scorer:
         cautious: Whether it has the three rules of `Rating`, which format 1 lacks.
         forecasts: One for each of `ANSWERS`.
         fitted_samples: 0 where the file does not say.
+        reliability: That of the second model, if it was fitted with one.
     """
 
     method: str
@@ -160,6 +162,7 @@ class Scorer:
     forecasts: dict[str, Forecast]
     fitted_on: Sketch
     fitted_samples: SampleCount
+    reliability: Reliability | None = None
 
     @classmethod
     def fit(
@@ -247,5 +250,24 @@ class Scorer:
             if self.unrated:
                 shares = np.insert(shares, np.searchsorted(rated, self.unrated), 0, axis=1)
             shares = applied(self.meanings, shares)
-            block = block.answered_by(shares[:, :-1])
-            yield block, Rating(shares, block.outputs.prediction, score, far, screened)
+            own, block = block.outputs.prediction, block.answered_by(shares[:, :-1])
+            rating = Rating(shares, block.outputs.prediction, score, far, screened, own)
+            if self.reliability and block.replies is not None:
+                # A class that is not rated yet counts as no reply.
+                block = replace(
+                    block, replies=np.where(seen.reply_codes < 0, seen.reply_codes, block.replies)
+                )
+                shares = self.reliability.combined(rating, block)
+                block = block.answered_by(shares[:, :-1])
+                answers = block.outputs.prediction
+                rating = replace(rating, shares=shares, prediction=answers, unaided=rating)
+            yield block, rating
+
+    def wanted(self, observation: Observation, asked: Guarantees) -> np.ndarray:
+        """The inputs about which a reply of the second model is likely to save its cost."""
+        assert self.reliability is not None
+        if self.output_kind == NO_MODEL:  # Its prediction follows the reply.
+            asked = replace(asked, answer="corrected")
+        wanted, forecast = self.reliability.wanted, self.forecasts[asked.answer]
+        rated = self.rated(replace(observation, replies=None))
+        return np.concatenate([wanted(rating, asked, forecast) for _, rating in rated])

@@ -40,7 +40,10 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
-    """The arguments of `Monitor.build`. `unseen` says that the model was trained on other data."""
+    """The arguments of `Monitor.build`. `unseen` says that the model was trained on other data.
+
+    `second_model` is the name of the one to ask.
+    """
 
     layers: Iterable[str] | None
     pool: str
@@ -55,3 +58,4 @@ class BuildOptions:
     model: ModelOptions = field(default_factory=ModelOptions)
     client: Any = None
     unseen: bool = False
+    second_model: str = ""

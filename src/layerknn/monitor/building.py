@@ -25,6 +25,7 @@ from layerknn.models import storing
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
 from layerknn.models.planning import Planning
+from layerknn.monitor import asking
 from layerknn.monitor.pipeline import labels_of
 from layerknn.repository import Repository
 from layerknn.search import cluster
@@ -102,6 +103,7 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
     """
     classifier, total, options = planning.classifier, planning.total, planning.options
     metadata = _metadata(classifier, options.previews)
+    metadata |= {asking.KEY: options.second_model} if options.second_model else {}
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
