@@ -74,8 +74,8 @@ def test_a_stored_journal_keeps_all_that_it_had_and_gains_its_guarantees(old):
     after = tables(old)
     for table, rows in before.items():
         for row in rows:
-            # The verdicts have gained four fields, which are 0.
-            grown = {"verdict": row["verdict"] + bytes(16)} if "verdict" in row else {}
+            # The verdicts have gained fields, which are 0.
+            grown = {"verdict": row["verdict"] + bytes(33)} if "verdict" in row else {}
             assert any((row | grown).items() <= x.items() for x in after[table]), table
     # Its budgets for classes were not kept, which must not pass for a change of terms.
     assert asked.class_risk or asked.class_miss

@@ -133,9 +133,11 @@ def assess(
             "accepted": tally.accepted,
             "unjudged": tally.unjudged,
             "drift": drift is not None,
+            **({} if tally.asked is None else {"asked": tally.asked}),
         },
         as_json,
         f"Of {tally.samples:,} predictions, about {tally.errors:,.0f} may be wrong{accepted}.",
+        *([f"The second model was asked about {tally.asked:,}."] if tally.asked else []),
         *notes,
         *(["The most doubtful:\n", output.table(tally.worst)] if tally.worst else []),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
@@ -237,6 +239,7 @@ class _Tally:
     accepted: int = 0
     corrected: int = 0
     unjudged: int = 0
+    asked: int | None = None
     worst: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, frame: "pd.DataFrame") -> "pd.DataFrame":
@@ -245,6 +248,8 @@ class _Tally:
         self.accepted += int(frame["accepted"].sum())
         self.corrected += int(frame["accepted"][frame["answer"] != frame["prediction"]].sum())
         self.unjudged += int((frame["problem"] != "").sum())
+        if "asked" in frame:
+            self.asked = (self.asked or 0) + int(frame["asked"].sum())
         judged = frame[frame["problem"] == ""]
         rows = [
             {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS if name in row}

@@ -124,6 +124,8 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     type=click.Choice(["model", "corrected"]),
     help="With --unseen, whose answers are accepted.  [default: corrected]",
 )
+@options.asking
+@options.ask_cost
 @click.option("--no-previews", is_flag=True, help="Keep no thumbnails or texts for the report.")
 @options.preprocessing
 @options.reading
@@ -152,17 +154,19 @@ def build(
     files = jobs.files(data, given)
     choices = options.chosen(given, *_OF_A_BUILD)
     choices |= {"previews": not no_previews, "model_options": jobs.model_options(given)}
+    choices["ask"] = jobs.second_model(given)
     # Without a model nothing was trained on DATA. On a cluster, only a plain build is possible.
     unseen = unseen or (model.lower() == NO_MODEL and given["scheduler"] is None)
     if unseen:
         refuse_given(given, ["scheduler"], "with --unseen, which works in this process")
         choices |= options.chosen(
-            given, "max_risk", "answer", "segment", "really_unseen", "threads"
+            given, "max_risk", "answer", "segment", "ask_cost", "really_unseen", "threads"
         )
         monitor = Monitor.from_labelled(model, files, out, **choices)
     else:
         refuse_given(given, ["really_unseen"], "without --unseen")
-        refuse_given(given, ["max_risk", "answer", "segment"], "without --unseen (give it to fit)")
+        of_a_fit = "max_risk", "answer", "segment", "ask_cost"
+        refuse_given(given, of_a_fit, "without --unseen (give it to fit)")
         with jobs.cluster(given["scheduler"]) as client:
             monitor = Monitor.build(model, files, out, client=client, **choices)
     if features := monitor.repository._feature_names:

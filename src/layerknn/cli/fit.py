@@ -67,6 +67,7 @@ _guarantees = options.group(
         default=None,
         help="Whether --coverage holds for each true class.  [default: overall]",
     ),
+    options.ask_cost,
 )
 _HEADINGS = {
     "auroc": "AUROC",
@@ -80,6 +81,7 @@ _HEADINGS = {
 @options.command(
     "fit runs/bert heldout.csv --max-risk 0.02 --coverage 0.95",
     "fit runs/bert heldout.csv --max-risk 0.05 --segment customer",
+    "fit runs/bert heldout.csv --max-risk 0.05 --ask chat:qwen3 --ask-url http://localhost:8000/v1",
     "fit runs/bert heldout.csv --max-risk 0.03 --answer corrected --class-miss fraud=0.05",
 )
 @options.folder
@@ -201,7 +203,7 @@ def _chosen_guarantees(
     """The guarantees in `given` as Python's arguments. `earlier` are the detector's own."""
     from layerknn.repository import Repository
 
-    chosen = options.chosen(given, *_GUARANTEES)
+    chosen = options.chosen(given, *_GUARANTEES, "ask_cost")
     if segment := given["segment"]:
         chosen["segment"] = segment.lower() != "none" and segment
     for name in _CLASS_BUDGETS:

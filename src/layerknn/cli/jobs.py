@@ -8,11 +8,20 @@ from typing import Any
 
 from layerknn.cli.options import chosen
 from layerknn.data.files import FileBatches, Files
+from layerknn.data.settings import refuse_given
 from layerknn.data.tags import Tagging
+from layerknn.models import chat
 from layerknn.models.options import ModelOptions
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.cluster import connected
 from layerknn.search.options import SearchOptions
+
+_OF_A_CHAT = {
+    "ask_url": "base_url",
+    "ask_prompt": "prompt",
+    "ask_examples": "examples",
+    "ask_max_calls": "max_calls",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,16 @@ def model_options(given: Mapping[str, Any]) -> ModelOptions:
     return ModelOptions(**chosen(given, *(field.name for field in fields(ModelOptions))))
 
 
+def second_model(given: Mapping[str, Any]) -> Any:
+    """What the `given` options make of `ask=`."""
+    spec, flags = given.get("ask") or "", chosen(given, *_OF_A_CHAT)
+    if spec.startswith(chat.PREFIX):
+        arguments = {_OF_A_CHAT[name]: value for name, value in flags.items()}
+        return chat.Chat(spec.removeprefix(chat.PREFIX), **arguments)
+    refuse_given(flags, _OF_A_CHAT, "without --ask chat:NAME")
+    return spec or None
+
+
 def cluster(address: str | None) -> Any:
     """A context that gives the client for `--scheduler`, or None."""
     return nullcontext() if address is None else connected(address)
@@ -45,7 +64,9 @@ def open_job(
 ) -> Iterator[Job]:
     """`labelled` says whether to read labels. With None, they are read if DATA has them."""
     again = chosen(given, "model", "encoder", "journal", "batch_size")
-    monitor = Monitor.open(path, model_options=model_options(given), **again)
+    monitor = Monitor.open(
+        path, model_options=model_options(given), ask=second_model(given), **again
+    )
     pipeline = (monitor._fitted_pipeline if fitted else monitor._pipeline)(monitor._state)
     # A monitor would read the files itself, but commands also tell their count or copy columns.
     tagging = Tagging(given.get("segment"), given.get("time"))

@@ -225,6 +225,39 @@ approximate = click.option(
     default=None,
     help="Search faster but not exactly.  [default: as fitted, or else exact]",
 )
+asking = group(
+    click.option(
+        "--ask",
+        metavar="MODEL",
+        help="A second model for the doubtful inputs: chat:NAME for a language model, "
+        "module:function, or column:NAME. A run remembers only a column.",
+    ),
+    click.option(
+        "--ask-url",
+        metavar="URL",
+        help="With chat:NAME, an OpenAI-compatible endpoint. The key is read from OPENAI_API_KEY.  "
+        "[default: OpenAI's]",
+    ),
+    click.option("--ask-prompt", metavar="TEXT", help="With chat:NAME, describe the task."),
+    click.option(
+        "--ask-examples",
+        type=click.IntRange(0),
+        metavar="N",
+        help="With chat:NAME, show so many labelled examples.  [default: 20]",
+    ),
+    click.option(
+        "--ask-max-calls",
+        type=click.IntRange(0),
+        metavar="N",
+        help="With chat:NAME, make at most so many calls in 24 hours.  [default: 10000]",
+    ),
+)
+ask_cost = click.option(
+    "--ask-cost",
+    type=click.FloatRange(0, 1),
+    metavar="C",
+    help="The price of one call of the second model, in reviews by a person.  [default: 0.02]",
+)
 # For the commands that run a folder's model on DATA.
 running = group(
     click.option(
@@ -235,6 +268,7 @@ running = group(
         metavar="NAME",
         help="The run's encoder, if it is module:function or has moved.",
     ),
+    asking,
     preprocessing,
     reading,
     batch_size,

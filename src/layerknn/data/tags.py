@@ -1,4 +1,4 @@
-"""An input's tags: the segment that it belongs to, and the time when it arose.
+"""An input's tags: its segment, the time when it arose, and a second model's reply in a column.
 
 They say nothing to the model, so they are taken off a batch before it gets there.
 """
@@ -45,10 +45,12 @@ class Tags:
     Attributes:
         segments: An object array of names, with an empty one for an input that has no segment.
         times: In seconds since 1970, with NaN for now.
+        said: An object array of the cells with a second model's replies, if the inputs have those.
     """
 
     segments: np.ndarray
     times: np.ndarray
+    said: np.ndarray | None = None
 
     @classmethod
     def none(cls, count: int) -> Self:
@@ -58,10 +60,15 @@ class Tags:
     def joined(cls, parts: Sequence[Self]) -> Self:
         parts = parts or [cls.none(0)]
         segments, seconds = zip(*((x.segments, x.times) for x in parts), strict=True)
-        return cls(np.concatenate(segments), np.concatenate(seconds))
+        said = None
+        if any(x.said is not None for x in parts):
+            cells = (np.full(len(x.times), None) if x.said is None else x.said for x in parts)
+            said = np.concatenate(list(cells))
+        return cls(np.concatenate(segments), np.concatenate(seconds), said)
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(self.segments[rows], self.times[rows])
+        said = None if self.said is None else self.said[rows]
+        return type(self)(self.segments[rows], self.times[rows], said)
 
 
 class Column(str):
@@ -75,17 +82,19 @@ class Tagging:
     Attributes:
         usual: The column of segments that the run was fitted by. Without `segment`, it is used
             where the inputs have it.
+        replies: The column of a second model's replies, which the inputs may lack.
     """
 
     segment: Any = None
     time: Any = None
     usual: str | None = None
+    replies: str | None = None
 
     @property
     def names(self) -> list[str]:
         """The texts that may name a column."""
         segment = self.usual if self.segment is None else self.segment
-        return [x for x in (segment, self.time) if isinstance(x, str)]
+        return [x for x in (segment, self.time, self.replies) if isinstance(x, str)]
 
     def aside(self, features: Collection[str]) -> set[str]:
         """The `loose` names of the columns to keep from a model that was trained on `features`."""
@@ -137,7 +146,7 @@ class _Reader:
     """Reads a call's tags stretch by stretch. The first settles what a text stands for."""
 
     def __init__(self, tagging: Tagging, total: int | None) -> None:
-        self._usual = tagging.usual
+        self._usual, self._replies = tagging.usual, tagging.replies
         self._given = {"segment": tagging.segment, "time": tagging.time}
         self._arrays = {
             role: _read(role, _listed(given), lambda row: f"Input {row}")
@@ -158,7 +167,11 @@ class _Reader:
 
     def read(self, columns: _InputColumns, first: int, count: int) -> Tags:
         self.check_length(first + count, ended=False)
-        return Tags(*(self._values(role, columns, first, count) for role in self._given))
+        segments, seconds = (self._values(role, columns, first, count) for role in self._given)
+        name = self._replies and columns.find(self._replies)
+        return Tags(
+            segments, seconds, np.fromiter(columns.cells(name)[0], object) if name else None
+        )
 
     def _values(self, role: str, columns: _InputColumns, first: int, count: int) -> np.ndarray:
         given = self._given[role]

@@ -13,6 +13,7 @@ from layerknn.core.class_changes import ClassChange
 from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftReference
+from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import Budget, ClassBudget, Guarantees, parts
 from layerknn.detector.meanings import Meaning
 from layerknn.detector.model import EvidenceModel
@@ -30,6 +31,17 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
     if screen:
         screen = replace(screen, model=_model(screen.model, places, count, scorer.unrated))
     answers = np.append(places, count)
+    second, spare = scorer.reliability, policy.fallback
+
+    def moved(forecasts: dict[str, Forecast]) -> dict[str, Forecast]:
+        return {x: replace(y, answers=answers[y.answers]) for x, y in forecasts.items()}
+
+    if second:
+        habits = second.habits.moved(places)
+        second = replace(second, forecasts=moved(second.forecasts), habits=habits)
+    if spare:
+        rules = {x: _budget(y, places) for x, y in spare.segment_budgets.items()}
+        spare = replace(spare, budget=_budget(spare.budget, places), segment_budgets=rules)
     scorer = replace(
         scorer,
         classes=Classes(count, change.classes.names),
@@ -42,7 +54,8 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
         ),
         origin=replace(scorer.origin, revision=revision),
         model=model,
-        forecasts={x: replace(y, answers=answers[y.answers]) for x, y in scorer.forecasts.items()},
+        forecasts=moved(scorer.forecasts),
+        reliability=second,
     )
     policy = replace(
         policy,
@@ -50,6 +63,7 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
         budget=policy.budget and _budget(policy.budget, places),
         segment_budgets={x: _budget(y, places) for x, y in policy.segment_budgets.items()},
         screen=screen,
+        fallback=spare,
         coverage=policy.coverage and _coverage(policy.coverage, places, count),
         drift=policy.drift and drift_reference(policy.drift, places, count),
     )

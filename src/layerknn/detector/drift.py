@@ -72,7 +72,7 @@ class DriftSignals:
 
     @classmethod
     def of_result(cls, result: Assessment) -> Self:
-        return cls.of(result.table, result.prediction, result.error_probability, result.ood_p_value)
+        return cls.of(result.table, *result._before_reply[:2], result.ood_p_value)
 
     def __len__(self) -> int:
         return len(self.prediction)

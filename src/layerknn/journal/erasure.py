@@ -25,6 +25,7 @@ _TABLES = (
     "seconds",
     "informed",
     "proposals",
+    "replies",
 )
 
 

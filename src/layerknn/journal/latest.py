@@ -12,7 +12,7 @@ import numpy as np
 from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import payloads, segments
+from layerknn.journal import payloads, schema, segments
 from layerknn.journal.database import LISTED, listed, setting
 from layerknn.journal.journal import Journal, Records, in_numbering
 
@@ -142,5 +142,5 @@ def signals(journal: Journal, key: str, first: int, last: int) -> DriftSignals |
         np.frombuffer(b"".join([row[place] for row in rows]), kind).reshape(len(rows), -1)
         for place, kind in ((1, "<f4"), (2, "<i4"))
     )
-    scores = (found[name] for name in ("prediction", "answer_error", "ood_p_value"))
-    return DriftSignals(distances, nearby, *scores)[judged]
+    answers, doubts = (schema.before_reply(found, name) for name in ("prediction", "answer_error"))
+    return DriftSignals(distances, nearby, answers, doubts, found["ood_p_value"])[judged]

@@ -39,6 +39,10 @@ def draw(
         verdicts[name] = getattr(result, name)
     verdicts["answer_error"] = result.answer_error_probability
     verdicts["accepted"] = ~result.needs_review
+    if result._replies is not None:
+        verdicts["asked"], verdicts["reply"] = result.asked, result._replies
+        for name, before in zip(schema.AIDED_FIELDS, result._before_reply, strict=True):
+            verdicts[f"unaided_{name}"] = before
     for name, values in {"risk": verdicts["answer_error"], **steered, "spot_rate": chance}.items():
         verdicts[name] = values
     draws = (random or np.random.default_rng()).random(len(result))

@@ -41,13 +41,21 @@ VERDICT = np.dtype(
         ("surplus", "<f4"),
         ("segment", "<i4"),
         ("stance", "<u4"),
+        # Whether a second model was asked, and if so the class that it named, or `NO_REPLY`.
+        ("asked", "?"),
+        ("reply", "<i4"),
+        # If so, also what three fields were before its reply. Drift is read from those.
+        ("unaided_prediction", "<i4"),
+        ("unaided_error_probability", "<f4"),
+        ("unaided_answer_error", "<f4"),
     ]
 )
 # How an account stood when the input was judged. `stance` has two bits for each account.
 USUAL, INDEBTED, PAUSED = range(3)
 # The values of `items.late`: whether a label came by itself, and then whether its input was queued.
 IN_TURN, CLOSED_LATE, NEVER_QUEUED = range(3)
-CLASS_FIELDS = ("prediction", "second_opinion", "answer")
+CLASS_FIELDS = ("prediction", "second_opinion", "answer", "reply", "unaided_prediction")
+AIDED_FIELDS = ("prediction", "error_probability", "answer_error")
 
 _FIRST_TABLES = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
@@ -97,14 +105,17 @@ _SECOND_TABLES = (
         SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
     "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
-    "UPDATE records SET verdict = CAST(verdict || zeroblob(16) AS BLOB)",
-    "UPDATE items SET verdict = CAST(verdict || zeroblob(16) AS BLOB)",
+    "UPDATE records SET verdict = CAST(verdict || zeroblob(33) AS BLOB)",
+    "UPDATE items SET verdict = CAST(verdict || zeroblob(33) AS BLOB)",
     # The segment 0 is that of inputs without one, and has no row.
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",
     "INSERT INTO settings (name, value) VALUES ('least_chance', 1.0)",
     "ALTER TABLE items ADD COLUMN late INTEGER NOT NULL DEFAULT 0",
     "CREATE INDEX late_items ON items (number) WHERE late > 0",
+    """CREATE TABLE replies (
+        content TEXT NOT NULL, model TEXT NOT NULL, label INTEGER NOT NULL, number INTEGER,
+        PRIMARY KEY (content, model)) WITHOUT ROWID""",
 )
 # What a team needs. `answers` has each person's newest answer to an item, and follows from the log.
 _TEAM_TABLES = (
@@ -133,6 +144,11 @@ _TEAM_TABLES = (
         name TEXT PRIMARY KEY, role TEXT NOT NULL, made REAL NOT NULL, revoked REAL,
         cookie_hash TEXT UNIQUE NOT NULL, key_hash TEXT NOT NULL)""",
 )
+
+
+def before_reply(verdicts: np.ndarray, name: str) -> np.ndarray:
+    """One of the `AIDED_FIELDS`, as it was before any second model was asked."""
+    return np.where(verdicts["asked"], verdicts[f"unaided_{name}"], verdicts[name])
 
 
 def folded(text: str) -> str:

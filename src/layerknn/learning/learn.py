@@ -82,6 +82,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
             staged = Repository(change.staged())
             budget, measured = old._policy.budget, state.get("measured") or len(repository)
             stuck = void or (budget is not None and budget.threshold is None)
+            # A second model's thresholds hold only for the trust that is put in it now.
+            stuck |= old._scorer.reliability is not None
             if again := stuck or abs(len(staged) - measured) >= GROWTH * measured:
                 measured = len(staged)
             plan = Refit(old, staged, journal, cursor, search)

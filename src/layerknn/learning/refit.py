@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layerknn.core.neighbours import NeighborTable
-from layerknn.core.observation import Observation
-from layerknn.detector import estimates, lessons
+from layerknn.core.observation import UNASKED, Observation
+from layerknn.detector import cascade, lessons
 from layerknn.detector.detector import Detector
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.scorer import LEAST_SAMPLES
@@ -43,7 +43,7 @@ class Refit:
 
         With `kept`, the usual inputs are searched again.
         """
-        served = self._lessons()
+        served, answered = self._lessons(), news
         taught, usual = served, None
         if kept is not None:
             usual, held = self._usual(kept)
@@ -55,7 +55,7 @@ class Refit:
         scorer, count = replace(self.old._scorer, origin=origin), len(taught) if taught else 0
         if taught:
             scorer = taught.taught(scorer, news, usual)
-        return Detector(*estimates.revised(scorer, self.old._policy, usual, served)), count
+        return Detector(*cascade.revised(scorer, self.old._policy, usual, served, answered)), count
 
     def _lessons(self) -> Lessons | None:
         """The latest answers."""
@@ -72,6 +72,9 @@ class Refit:
         names = latest.segment_names(self.journal)
         own = np.array([names[x] for x in answers["segment"].tolist()], object)
         observation = replace(observation, labels=answers.labels, segments=own)
+        if answers["asked"].any():
+            replies = np.where(answers["asked"], answers["reply"], UNASKED).astype(int)
+            observation = replace(observation, replies=replies)
         return Lessons(observation, chances, np.arange(len(answers))[::-1])
 
     def _usual(self, kept: HeldOut) -> tuple[Observation | None, int]:

@@ -1,7 +1,9 @@
 """Fits a run's detector: on held-out data, or on the very data that the run is built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
 from layerknn.core.wording import flag
+from layerknn.data.batches import Batch
 from layerknn.data.files import Files, InputFiles
 from layerknn.data.streams import Data
 from layerknn.data.tags import (
@@ -23,15 +26,18 @@ from layerknn.data.tags import (
     is_several,
     without,
 )
-from layerknn.detector import admission, repeats
+from layerknn.detector import admission, cascade, repeats
 from layerknn.detector.detector import Detector, fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
+from layerknn.journal.journal import FILE, Journal
 from layerknn.learning import heldout
 from layerknn.models.opaque import leave_out
 from layerknn.models.options import BuildOptions
 from layerknn.models.planning import Planning
+from layerknn.models.second import ASK, SecondModel
 from layerknn.monitor import building
+from layerknn.monitor.asking import Asking, Inputs, Spool
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
@@ -56,12 +62,19 @@ def segmenting(segment: Any) -> tuple[Tagging, dict[str, Any]]:
 
 
 def planned(
-    model: Any, data: Any, options: BuildOptions, tagging: Tagging
+    model: Any,
+    data: Any,
+    options: BuildOptions,
+    tagging: Tagging = UNTAGGED,
+    second: SecondModel | None = None,
 ) -> tuple[Planning, Callable[[], Tags | None]]:
-    """The plan of a run whose features lack the column of segments, and what gives the tags.
+    """The plan of a run whose features lack the columns of tags, and what gives the tags.
 
     Those of a stream are known only once it has been stored.
     """
+    if second:
+        options = replace(options, second_model=second._name)
+        tagging = replace(tagging, replies=second._column) if second._column else tagging
     if tagging is UNTAGGED:
         return Planning(model, data, options), lambda: None
     features = getattr(model, "feature_names_in_", ())
@@ -82,7 +95,7 @@ def fit(
     pipeline: Pipeline, data: Any, guarantees: Guarantees, method: str, options: ObserveOptions
 ) -> tuple[Detector, heldout.Reservoir]:
     """A new detector, and a sample of `data` on which `learn` can fit again."""
-    state, reservoir = pipeline.state, heldout.Reservoir()
+    state, asking, reservoir = pipeline.state, pipeline.asking, heldout.Reservoir()
     # A search for nothing refuses a bad k or option before the slow work.
     state.repository._search(pipeline.classifier.join([]), options.k, options.search)
     options = replace(
@@ -91,12 +104,25 @@ def fit(
         layers=state.repository.layers,
         evidence=method == "evidence",
         preview=pipeline.previewer,
+        inputs=bool(asking and asking.model._column is None),
     )
-    blocks = pipeline.observe(data, options)
-    observation = concatenate([reservoir.tap(block.observation, block.rows) for block in blocks])
-    counted = admission.for_proof(observation, guarantees)
-    reservoir.restrict(counted)
-    detector = fit_and_calibrate(observation[counted], method, guarantees)
+    if pipeline.second_name and not asking:
+        lacking = f"The run had a second model ({pipeline.second_name}), and is fitted without it. "
+        warn(lacking, "To keep it, give it again with ", ASK, ".")
+    parts, tags = [], []
+    with closing(Spool()) as spool:
+        for block in pipeline.observe(data, options):
+            parts.append(reservoir.tap(block.observation, block.rows))
+            tags.append(block.tags)
+            for batch in block.batches:
+                spool.add(batch)
+        observation = concatenate(parts)
+        del parts
+        counted = admission.for_proof(observation, guarantees)
+        reservoir.restrict(counted)
+        observation = observation[counted]
+        inputs = Inputs(spool, np.flatnonzero(counted), observation.table, Tags.joined(tags).said)
+        detector = _fitted(observation, method, guarantees, asking, inputs)
     if state.detector:
         _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
     return detector, reservoir
@@ -110,6 +136,7 @@ def build_and_fit(
     k: int,
     search: SearchOptions,
     really_unseen: bool,
+    second: SecondModel | None = None,
 ) -> Repository:
     """Builds a run and fits its detector on the same data. A failure leaves no finished run.
 
@@ -127,6 +154,14 @@ def build_and_fit(
         layers = list(activations.values())
         projections.append(np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])]))
 
+    def spooled(batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            spool.add(planning.classifier.layout.conform(batch))
+            yield batch
+
+    spool = Spool()
+    if second and second._column is None:
+        planning.batches = spooled(planning.batches)
     repository = building.build(planning, path, keep)
     outputs, views = np.concatenate([x for x, _ in parts]), joined([x for _, x in parts])
     try:
@@ -144,15 +179,35 @@ def build_and_fit(
         observation = replace(observation, views=views, segments=segments)
         if guarantees and not really_unseen:
             admission.refuse_if_memorised(observation)
-        detector = fit_and_calibrate(observation, "evidence", guarantees)
+        journal = Journal.of(repository)
+        asking = Asking(second, planning.classifier, repository, journal) if second else None
+        rows = Inputs(spool, np.flatnonzero(once), table, found.said if found else None)
+        detector = _fitted(observation, "evidence", guarantees, asking, rows, stored=True)
     except BaseException:
         # Without the outputs the run could not be fitted later, and it would block a second try.
         manifest.write(repository.path, replace(manifest.read(repository.path), finished=False))
-        folders.discard(repository.path)
+        if not (repository.path / FILE).exists():  # A second try needs the replies that were paid.
+            folders.discard(repository.path)
         raise
+    finally:
+        spool.close()
     detector.save(repository.path / attachments.DETECTOR)
     heldout.save_stored(repository, outputs, views)
     return repository
+
+
+def _fitted(
+    observation: Observation,
+    method: str,
+    asked: Guarantees,
+    asking: Asking | None,
+    inputs: Inputs,
+    stored: bool = False,
+) -> Detector:
+    if asking is None:
+        return fit_and_calibrate(observation, method, asked)
+    ask = partial(asking.replies, inputs, needed=True)
+    return cascade.fit_and_calibrate(observation, method, asked, ask, asking.model._name, stored)
 
 
 def _remove_duplicates(repository: Repository, inputs: np.ndarray) -> np.ndarray:
@@ -182,7 +237,7 @@ def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:
     for name, value in old.arguments().items():
         if name == "by_segment" and not new.by_segment:
             lost += [" and ", Option("segment", old.segment_column)]
-        elif name not in {*new.arguments(), "confidence_level", "segment_column"}:
+        elif name not in {*new.arguments(), "confidence_level", "segment_column", "ask_cost"}:
             whole = isinstance(value, float | str)
             lost += [" and ", Option(name, value) if whole else Either(name, flag(name))]
     if lost:

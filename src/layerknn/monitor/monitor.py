@@ -17,9 +17,9 @@ from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
+from layerknn.models import second
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
-from layerknn.models.planning import Planning
 from layerknn.models.storing import Given
 from layerknn.monitor import building, fitting
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
@@ -68,8 +68,10 @@ class Monitor(Run):
         classifier: Classifier | None = None,
         batch_size: int = BATCH_SIZE,
         given: Given | None = None,
+        ask: Any = None,
     ) -> None:
         super().__init__(path, journal)
+        self._second = second.load(ask)
         self._classifier, self._given = classifier, given or Given()
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
@@ -92,6 +94,7 @@ class Monitor(Run):
         views: Any = None,
         output: str | int | None = None,
         model_options: ModelOptions | None = None,
+        ask: Any = None,
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
 
@@ -122,6 +125,8 @@ class Monitor(Run):
                 of inputs to another. The model's outputs for each are evidence.
             output: As for `capture`.
             model_options: How to load the model and prepare its samples. The run remembers them.
+            ask: A second, dearer model for the doubtful inputs: a function as for `model`,
+                `"column:NAME"` or a `Chat`. Its replies are evidence, and `fit` learns their worth.
         """
         chosen = BuildOptions(
             layers=layers,
@@ -137,8 +142,10 @@ class Monitor(Run):
             model=model_options or ModelOptions(),
             client=client,
         )
-        planning = Planning(model, train_data, chosen)
-        return cls(building.build(planning, path).path, None, planning.classifier, batch_size)
+        ask = second.load(ask)
+        planning = fitting.planned(model, train_data, chosen, second=ask)[0]
+        folder = building.build(planning, path).path
+        return cls(folder, None, planning.classifier, batch_size, ask=ask)
 
     @classmethod
     def from_labelled(
@@ -156,6 +163,8 @@ class Monitor(Run):
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool = False,
         segment: Any = None,
+        ask: Any = None,
+        ask_cost: float = 0.02,
         really_unseen: bool = False,
         k: int = 20,
         layers: Iterable[str] | None = None,
@@ -194,7 +203,8 @@ class Monitor(Run):
             unseen=True,
         )
         tagging, by_segment = fitting.segmenting(segment)
-        planning, tags = fitting.planned(model, labelled_data, chosen, tagging)
+        ask = second.load(ask)
+        planning, tags = fitting.planned(model, labelled_data, chosen, tagging, ask)
         guarantees = Guarantees().amended(
             planning.classifier.classes,
             max_risk=max_risk,
@@ -204,12 +214,13 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            ask_cost=ask_cost,
             **by_segment,
         )
         repository = fitting.build_and_fit(
-            planning, tags, path, guarantees, k, search, really_unseen
+            planning, tags, path, guarantees, k, search, really_unseen, ask
         )
-        return cls(repository.path, None, planning.classifier, batch_size)
+        return cls(repository.path, None, planning.classifier, batch_size, ask=ask)
 
     @classmethod
     def open(
@@ -222,6 +233,7 @@ class Monitor(Run):
         views: Any = None,
         journal: str | os.PathLike[str] | None = None,
         model_options: ModelOptions | None = None,
+        ask: Any = None,
     ) -> Self:
         """Opens a run folder with the model that it was built with, or with that model's spec.
 
@@ -230,10 +242,11 @@ class Monitor(Run):
 
         The folder remembers the names of its `encoder` and `views`, and its `model_options`. Give
         functions again. `journal` is the file of recorded inputs, by default journal.sqlite in the
-        folder.
+        folder. Give `ask` again too, unless it is a column: a folder never makes layerknn send an
+        input anywhere. Without it the budgets still hold, and more inputs need review.
         """
         given = Given(model, encoder, views, model_options or ModelOptions())
-        monitor = cls(path, journal, None, batch_size, given)
+        monitor = cls(path, journal, None, batch_size, given, ask)
         if model is not None:
             monitor._pipeline(monitor._state)
         return monitor
@@ -253,6 +266,7 @@ class Monitor(Run):
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool = False,
         segment: Any = None,
+        ask_cost: float = 0.02,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Learns the detector from labelled data that the model was not trained on, and saves it.
@@ -261,7 +275,8 @@ class Monitor(Run):
         `detector.summary()` then tells the split and the share of inputs to review. The arguments
         are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
 
-        `segment` may also name a column, which the run then remembers for `assess`.
+        `segment` may also name a column, which the run then remembers for `assess`. `ask_cost` is
+        the price of one call of the second model, in reviews by a person.
         """
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
@@ -276,6 +291,7 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            ask_cost=ask_cost,
             **by_segment,
         )
         observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
@@ -296,6 +312,7 @@ class Monitor(Run):
         class_miss: ClassBudgets | None = None,
         coverage_by_class: bool | None = None,
         segment: Any = None,
+        ask_cost: float | None = None,
         **search: Unpack[SearchOptions],
     ) -> Self:
         """Sets the guarantees anew on labelled data that `fit` has not seen, and saves them.
@@ -314,12 +331,13 @@ class Monitor(Run):
             class_risk=class_risk,
             class_miss=class_miss,
             coverage_by_class=coverage_by_class,
+            ask_cost=ask_cost,
             **by_segment,
         )
         guarantees.require_any()
         # What `learn` has fitted on can prove nothing, so such inputs are to show as rows.
         blocks = pipeline.observe_for(
-            heldout_data, search, labels=True, tagging=tagging, apart=False
+            heldout_data, search, labels=True, tagging=tagging, apart=False, asked=guarantees
         )
         observation = concatenate(list(blocks))
         self._keep(state.fitted._recalibrated(observation, guarantees), state, amending=True)
@@ -483,7 +501,7 @@ class Monitor(Run):
                 if self._classifier is None:
                     self._classifier = building.reopen(state.repository, self._given)
         self._classifier = classifier = self._classifier.in_classes(state.repository._classes)
-        return Pipeline(state, classifier, self._batch_size)
+        return Pipeline(state, classifier, self._batch_size, self._second)
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
         super()._check_successor(old, new)

@@ -6,6 +6,7 @@ A block is small enough for memory, and large enough to search fast.
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -16,7 +17,7 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, label_array
-from layerknn.core.errors import ArgumentError, Error, Option
+from layerknn.core.errors import ArgumentError, Error, Option, warn
 from layerknn.core.neighbours import Measuring
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
@@ -28,18 +29,22 @@ from layerknn.data.previews import Original, Preview, Previewer, content_digests
 from layerknn.data.streams import Data
 from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags
 from layerknn.detector.assessment import Assessment, with_unjudged
+from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import Scorer
-from layerknn.journal import recording, segments
+from layerknn.journal import recording, replies, segments
 from layerknn.journal.import_answers import gist
 from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Queue, Unseen
 from layerknn.learning import heldout
 from layerknn.learning.cursor import unseen
-from layerknn.models import intake
+from layerknn.models import intake, second
 from layerknn.models.attempts import Attempts
 from layerknn.models.classifier import Classifier
 from layerknn.models.opaque import leave_out
+from layerknn.models.second import ASK, SecondModel
 from layerknn.models.survey import NO_LABELS
+from layerknn.monitor import asking
+from layerknn.monitor.asking import Asking, Inputs
 from layerknn.repository import Repository
 from layerknn.run import RunState
 from layerknn.search.options import SearchOptions
@@ -67,6 +72,7 @@ class ObserveOptions:
         inputs: Whether each block keeps its inputs.
         contents: Whether each block has digests of those inputs that have ids of their own.
         tagging: Where the inputs' segments and times are.
+        wanted: Marks the inputs of an observation that the second model is to be asked about.
         apart: Whether held-out data that `learn` has made rows of is left out of its own search.
         tolerant: Whether inputs that cannot be judged are set aside. Otherwise they are refused,
             except that a few to which the model gave no answer are left out.
@@ -84,6 +90,7 @@ class ObserveOptions:
     tolerant: bool = False
     apart: bool = True
     tagging: Tagging = UNTAGGED
+    wanted: Callable[[Observation], np.ndarray] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +108,12 @@ class Observed:
     unjudged: Sequence[Unjudged] = ()
     rows: np.ndarray | None = None
 
+    @property
+    def inputs(self) -> Inputs:
+        """The observed inputs, for a second model."""
+        places = np.delete(np.arange(len(self.tags.times)), [x.position for x in self.unjudged])
+        return Inputs(self.batches, places, self.observation.table, self.tags.said)
+
     def originals(
         self, previewer: Previewer, rows: Sequence[int], features: Sequence[str]
     ) -> list[Original]:
@@ -112,11 +125,24 @@ class Observed:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """One state of a run, joined with its model."""
+    """One state of a run, joined with its model, and with any second model that was `given`."""
 
     state: RunState
     classifier: Classifier
     batch_size: int
+    given: SecondModel | None = None
+
+    @cached_property
+    def asking(self) -> Asking | None:
+        """None unless there is a second model to ask."""
+        model, state = self.given or second.remembered(self.second_name), self.state
+        return Asking(model, self.classifier, state.repository, state.journal) if model else None
+
+    @property
+    def second_name(self) -> str:
+        """That of the second model that the run was fitted or built with, or else nothing."""
+        fitted = self.state.detector and self.state.detector._scorer.reliability
+        return fitted.name if fitted else str(self.state.repository._metadata.get(asking.KEY, ""))
 
     @cached_property
     def previewer(self) -> Previewer | None:
@@ -145,12 +171,12 @@ class Pipeline:
         classifier, tagged = self._tagged(data, options)
         if tagged.known is not None:
             segments.check_room(self.state.journal, tagged.known.segments)
-        blocks = _blocks(self.state.repository, classifier, tagged, options)
+        blocks = self._blocks(classifier, tagged, options)
         return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
 
     def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
         """What `record` needs observed."""
-        layers, kept = self.state.repository.layers, bool(self.previewer)
+        layers, kept = self.state.repository.layers, bool(self.previewer) or self._keeps_replies
         return self.options_for(
             search, preview=preview, layers=layers, inputs=kept, contents=True, tolerant=True
         )
@@ -180,12 +206,24 @@ class Pipeline:
         parts = block.observation, result, verdicts, kept, block.contents
         numbers = recording.record(journal, detector, *parts, tags=block.tags, **how)
         self.state.steering.recorded(numbers)
+        if self._keeps_replies:
+            inputs = block.inputs
+            contents = inputs.contents(np.arange(len(inputs.places)))
+            replies.link(journal, numbers[inputs.places].tolist(), contents)
         return numbers
 
-    def options_for(self, search: SearchOptions, **more: Any) -> ObserveOptions:
-        """What the detector needs observed. `more` are further fields of `ObserveOptions`."""
+    def options_for(
+        self, search: SearchOptions, asked: Guarantees | None = None, **more: Any
+    ) -> ObserveOptions:
+        """What the detector needs observed, under its own guarantees or those now `asked` for.
+
+        `more` are further fields of `ObserveOptions`.
+        """
         detector = self.state.fitted
         more.setdefault("evidence", detector._needs_evidence)
+        if asked is not None or not self.state.void:  # A void detector accepts nothing anyway.
+            recording = more.get("contents", False)
+            more["wanted"] = self._wanted(asked or detector._policy.asked, recording)
         return ObserveOptions(detector.k, self.state.options(search), detector._scorer, **more)
 
     def observe_for(self, data: Any, search: SearchOptions, **more: Any) -> Iterator[Observation]:
@@ -204,7 +242,7 @@ class Pipeline:
 
     def observe(self, data: Any, options: ObserveOptions) -> Generator[Observed, None, None]:
         """Captures and searches `data`. There is at least one block, even for no data."""
-        return _blocks(self.state.repository, *self._tagged(data, options), options)
+        return self._blocks(*self._tagged(data, options), options)
 
     def read(self, files: Files, labelled: bool | None, tagging: Tagging = UNTAGGED) -> FileBatches:
         """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
@@ -216,9 +254,55 @@ class Pipeline:
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
     def completed(self, tagging: Tagging) -> Tagging:
-        """`tagging` with the column of segments that the run remembers."""
-        detector = self.state.detector
-        return replace(tagging, usual=detector._policy.asked.segment_column if detector else None)
+        """`tagging` with the column of segments that the run remembers, and any of replies."""
+        detector, column = self.state.detector, self.asking.model._column if self.asking else None
+        usual = detector._policy.asked.segment_column if detector else None
+        return replace(tagging, usual=usual, replies=column)
+
+    @property
+    def _keeps_replies(self) -> bool:
+        """Whether the journal may have a second model's replies, which an erasure has to find."""
+        return self.asking.model._column is None if self.asking else bool(self.second_name)
+
+    def _wanted(
+        self, asked: Guarantees, recording: bool
+    ) -> Callable[[Observation], np.ndarray] | None:
+        """What tells which inputs to ask about. It warns if the second model is not as fitted."""
+        detector, name = self.state.fitted, self.asking and self.asking.model._name
+        if (fitted := detector._scorer.reliability) is None:
+            if name and recording:  # `learn` finds out from these what the replies are worth.
+                return lambda observation: detector._assess(observation).needs_review
+            if name:
+                warn("The detector was fitted without the second model. Fit again to use it.")
+            return None
+        if not name:
+            warn(
+                f"The detector was fitted with a second model ({fitted.name or 'from learn'}), so "
+                "more inputs need review without it. Give it again with ",
+                ASK,
+                ".",
+            )
+            return None
+        if fitted.name not in (name, "") and not all(map(second.remembered, (name, fitted.name))):
+            warn(
+                f"The detector was fitted with {fitted.name} as its second model, and its proof "
+                f"does not cover {name}. Fit again, or record and review the spot checks."
+            )
+        return partial(detector._scorer.wanted, asked=asked)
+
+    def _blocks(
+        self, classifier: Classifier, tagged: Tagged, options: ObserveOptions
+    ) -> Generator[Observed, None, None]:
+        """The observed blocks, with the second model's replies where those are wanted."""
+        asking, wanted = self.asking, options.wanted
+        if asking and wanted and asking.model._column is None:
+            options = replace(options, inputs=True)
+        with closing(_blocks(self.state.repository, classifier, tagged, options)) as blocks:
+            for block in blocks:
+                if asking and wanted:
+                    found = asking.replies(block.inputs, wanted(block.observation))
+                    block = replace(block, observation=replace(block.observation, replies=found))
+                yield block
 
     @property
     def _features(self) -> list[str]:
@@ -365,7 +449,7 @@ def _blocks(
                 tags.append(own_tags)
             # A batch of sounds is prepared one by one.
             source = batch.source if batch.source and len(batch.source) == len(batch) else batch
-            if options.inputs:
+            if options.inputs and (options.tolerant or not isinstance(found, str)):
                 is_table = source is not batch and samples.is_frame(source.inputs)
                 batches.append(_copied(batch, _copied(source) if is_table else None))
                 held += samples.size((batch.inputs, batch.originals))

@@ -55,7 +55,7 @@ class Steering:
                 self._follow()
                 if len(judged := result._judged):
                     # It is the answer's doubt that tells a new input from one that was learnt.
-                    doubt = judged.answer_error_probability
+                    doubt = judged._before_reply[2]
                     own = replace(DriftSignals.of_result(judged), error_probability=doubt)
                     shares[result.problem == ""] = self._surplus(own)
             course = self._course
