@@ -29,6 +29,8 @@ _CALM = 150
 _PART, _WHOLE = 0.3, 0.9
 # The chances that a group has changed since its last answer, in limits, and that it has recovered.
 _ONSET, _RECOVERY = 0.03, 0.03
+# Under a lax budget too, only an error with less doubt than this is a surprise.
+_SURE = 0.05
 _UNEASE_HALF_LIFE, _SURPRISE_HALF_LIFE = 200, 50
 
 
@@ -78,7 +80,7 @@ class Outlook:
         # What is known of a surplus fades only as more is learnt about it.
         later = np.cumsum(surplus[::-1] > 0)[::-1]
         # An error that was as good as ruled out may be the first sign of a change.
-        surprises = wrong * np.exp(2 * (right * known - 1) / limit)
+        surprises = wrong * np.exp(2 * (right * known - 1) / min(limit, _SURE))
         unease += float(surprises @ 0.5 ** (ages / _SURPRISE_HALF_LIFE))
         weights = 0.5 ** (np.where(surplus > 0, 4 * later, ages) / _HALF_LIFE)
         corrections = _corrections(wrong, doubt, surplus, known, weights, limit)
