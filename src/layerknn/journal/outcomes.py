@@ -181,7 +181,7 @@ def _only(row: Outcome, alike: Sequence[Identity], names: dict[int, str]) -> Ide
         inside = inside or [x for x in own if loose(had[x.number]) in (wanted, "")]
         if not inside:
             raise row.refusal(
-                f'the id "{row.id:.100}" was recorded for the segment {some({*had.values()})}, '
+                f'the id "{row.id:.100}" was recorded for the segment {some(had.values())}, '
                 f'not "{row.segment:.100}". Correct it, or leave it out.'
             )
         own = inside

@@ -18,8 +18,8 @@ def worded(status: Status, void: bool, commands: Mapping[str, str], notes: Itera
     tone, headline = _headline(status)
     text, action = _step(status, void)
     step = Step(text, action, commands.get(action or ""))
-    advice = str(step), *_notes(status), *notes
-    return replace(status, headline=headline, tone=tone, next_step=step, advice=advice)
+    status = replace(status, headline=headline, tone=tone, next_step=step)
+    return replace(status, advice=(str(step), *_notes(status), *notes))
 
 
 def _headline(status: Status) -> tuple[str, str]:
