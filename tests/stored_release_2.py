@@ -3,6 +3,7 @@
 They use only the public API, the command line and the documented formats of the files.
 """
 
+import copy
 import csv
 import hashlib
 import json
@@ -444,7 +445,11 @@ def checks(cases):
         def test_it_is_intact_with_the_same_rows_queue_reviews_and_status(self, case, run):
             assert_same(cli("verify", run), {"intact": True})
             assert_same(rows(run), case.expected["rows"])
-            assert_same(case.way.journal(run), case.expected["journal"])
+            expected = copy.deepcopy(case.expected["journal"])
+            # Only the account proves a budget kept, and it begins with the next record.
+            for budget in expected["status"]["budgets"]:
+                budget["verdict"] = budget["verdict"].replace("kept", "unknown")
+            assert_same(case.way.journal(run), expected)
 
         @ways
         def test_it_gives_the_same_answers(self, case, way, run, inputs):

@@ -258,14 +258,6 @@ class Journal:
             query = "SELECT number FROM detectors WHERE key = ?"
             return (connection.execute(query, [key]).fetchone() or [None])[0]
 
-    def first_record(self, key: str) -> int:
-        """The number that the detector's first record had, or else that the next one will get."""
-        with self.database.reading() as connection:
-            found = connection.execute(
-                "SELECT first FROM detectors WHERE key = ?", [key]
-            ).fetchone()
-            return found[0] if found else setting(connection, "last_record") + 1
-
     def records(self, since: float | None = None) -> Records:
         """All records, or those whose inputs arose `since` a time, in the order of recording."""
         with self.database.reading() as connection:

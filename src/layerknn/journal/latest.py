@@ -15,6 +15,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import payloads, schema, segments
 from layerknn.journal.database import LISTED, listed, setting
 from layerknn.journal.journal import Journal, Records, in_numbering
+from layerknn.journal.schema import CLOSED_LATE, IN_TURN
 
 # The fractions of its multiples spread evenly, and are the same in every process.
 _MIXER = 2**0.5
@@ -90,12 +91,16 @@ def answers(journal: Journal, most: int, disputed: bool = True) -> Records:
     """The answers about the newest inputs that this model has judged since format 1.
 
     The oldest call comes first. Its own order is mixed, since it may be a file sorted by class.
+    Late labels may be complaints, so they count only for items before which none is still open.
     """
     with journal.database.reading() as connection:
+        query = "SELECT min(turn) FROM items WHERE label IS NULL AND skips = 0"
+        front = connection.execute(query).fetchone()[0] or np.inf
         rows = connection.execute(
             "SELECT verdict, label FROM items WHERE label IS NOT NULL AND disputed <= ? "
-            "AND number > ? ORDER BY number DESC LIMIT ?",
-            (int(disputed), setting(connection, "last_of_format_1"), most),
+            f"AND number > ? AND (late = {IN_TURN} OR late = {CLOSED_LATE} AND turn < ?) "
+            "ORDER BY number DESC LIMIT ?",
+            (int(disputed), setting(connection, "last_of_format_1"), front, most),
         ).fetchall()
         translation = journal.translation(connection)
         own = connection.execute("SELECT number FROM detectors WHERE model = ?", [journal.model])
@@ -104,6 +109,17 @@ def answers(journal: Journal, most: int, disputed: bool = True) -> Records:
         judged = np.isin(verdicts["detector"], [row[0] for row in own]) & (verdicts["answer"] >= 0)
     order = np.lexsort((verdicts["number"] * _MIXER % 1, verdicts["call"]))
     return Records(verdicts, labels, np.zeros(len(rows), bool))[order[judged[order]]]
+
+
+def with_late_labels(journal: Journal, reached: int, most: int) -> Records | None:
+    """The newest records up to `reached` or to a later late label, if any of them has one."""
+    with journal.database.reading() as connection:
+        (late,) = connection.execute("SELECT max(number) FROM items WHERE late > 0").fetchone()
+        if not late or late <= reached - most:
+            return None
+        last = max(reached, late)
+        found = verdicts(journal, last, most)[::-1]
+        return journal._labelled(connection, found, f"number > {last - most}")
 
 
 def served(

@@ -413,7 +413,8 @@ class Queue:
         if absent := [number for number in labels if number not in standing]:
             raise ArgumentError(
                 f"The queue has never had the records {some(absent)}, or they were erased. Give "
-                "record numbers from the queue's index, not ids or positions. No answer was stored."
+                "record numbers from the queue's index, not ids or positions. For inputs that were "
+                "not queued, use outcomes. No answer was stored."
             )
         translation = self.journal.translation(connection, writing=True)
         given = translation.inward(list(labels.values())).tolist()

@@ -11,13 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core.errors import Error
-from layerknn.detector.detector import Detector
 from layerknn.journal import erasure
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue, Unseen
 from layerknn.journal.schema import NO_LABEL
 from layerknn.repository import Repository
-from layerknn.status.history import Period
 from layerknn.store.transaction import Transaction
 
 KEY = "learning"
@@ -34,14 +32,12 @@ class LearnCursor:
         slot: Tells this journal's rows from the training data's, and from another journal's.
         change: The journal's last change of an answer that has been learnt.
         action: The key of the last action by then, which an older copy of the journal lacks.
-        since: The first record after the last `fit` or `calibrate` that `learn` has met.
         with_checks: Whether the spot checks up to `change` became rows. Release 2 left them out.
     """
 
     slot: int
     change: int = 0
     action: str = ""
-    since: int = 0
     with_checks: bool = False
 
     @classmethod
@@ -101,19 +97,6 @@ class LearnCursor:
     @property
     def _prefix(self) -> str:
         return f"review{self.slot + 1 if self.slot else ''}-"
-
-
-def period_of(repository: Repository, detector: Detector, journal: Journal) -> Period:
-    """The present period, by which both `status` and `learn` go."""
-    last = LearnCursor.of(repository, journal.identity(create=False))
-    # The user's own fit or calibration may have answered a drift that no longer shows.
-    first = last.since if made(repository, detector) else journal.first_record(detector._digest)
-    return Period(first, last.since)
-
-
-def made(repository: Repository, detector: Detector) -> bool:
-    """Whether `detector` comes from `learn`, and not from the user's own fit or calibration."""
-    return repository._metadata.get(KEY, {}).get("detector") == detector._digest
 
 
 def advance(metadata: dict[str, Any], **entries: Any) -> None:

@@ -18,7 +18,7 @@ from layerknn.journal import erasure, identities
 from layerknn.journal.erasure import Trace
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
-from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks, made
+from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
 from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
 from layerknn.repository import Repository
 from layerknn.store import attachments, manifest
@@ -201,16 +201,13 @@ def _rewrite(path: Path, keep: np.ndarray) -> None:
 
 def _keep_guarantees(change: Transaction, repository: Repository) -> None:
     """A change of the rows would void the detector. As after `learn`, the account holds it."""
-    entries = {}
     if (file := repository._detector_file) and not (old := Detector.load(file))._is_void(
         repository._origin
     ):
         origin = replace(old._scorer.origin, revision=change.staged().manifest.revision)
         new = old._with(origin=origin, estimated=True)
         change.attach(attachments.DETECTOR, new.save)
-        if made(repository, old):
-            entries["detector"] = new._digest
-    advance(change.metadata, **entries, undo=False)
+    advance(change.metadata, undo=False)
 
 
 def _equal(stored: dict[str, np.ndarray], one: dict[str, np.ndarray]) -> np.ndarray:

@@ -74,8 +74,7 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
         cursor = replace(before, change=last, action=before.checked(journal), with_checks=True)
         if not (edit or void):
             return LearnResult(False)
-        kept = heldout.load(repository)
-        entries: dict[str, object] = {}
+        kept, entries = heldout.load(repository), {}
         added = kept.store(change, repository) if old else kept.ids[:0]
         edit.apply(change, repository, journal, cursor)
         result = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove), len(added))
@@ -92,11 +91,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
             change.attach(attachments.DETECTOR, new.save)
             if budget := new._policy.budget:
                 _warn_of_no_checks(journal)
-                result = replace(result, review_share=budget.review_share)
-            result = replace(result, fitted_on=count)
+            result = replace(result, fitted_on=count, review_share=budget and budget.review_share)
             entries |= {"detector": new._digest, "measured": measured}
-            if state.get("detector") != old._digest:
-                cursor = replace(cursor, since=journal.first_record(old._digest))
         undo.prepare(change, repository, identity, edit, added)
         cursor.keep(change.metadata, identity)
         advance(change.metadata, **entries)
@@ -120,9 +116,9 @@ def _warn_of_unseen(repository: Repository, journal: Journal) -> None:
     if left := unseen(repository, journal):
         warn(
             f"{counted(len(left), 'reviewed input')} cannot be learnt from yet. The journal lacks "
-            "this model's vectors of inputs that an earlier model recorded, that were answered in "
-            "a report, or that had to make room. Give them, with the same content or ids as then, "
-            "to ",
+            "this model's vectors of inputs that an earlier model recorded, that were labelled "
+            "outside the queue, or that had to make room. Give them, with the same content or ids "
+            "as then, to ",
             Either("learn(inputs)", "learn with --data"),
             ".",
         )

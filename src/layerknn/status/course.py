@@ -26,6 +26,8 @@ from layerknn.status.outlook import Outlook
 AUTO = "auto"
 # The thresholds suit so many records before the newest answer.
 RECORDS = 2_000
+# The errors that late labels have shown count among so many.
+_LATE_RECORDS = 20_000
 # With fewer of them to go by, each answer has to be within the aim by itself.
 _LEAST_RECORDS = 50
 # The calm share of spot checks falls from the first to the second, once there are so many.
@@ -76,6 +78,7 @@ class Course:
         recent: The verdicts of the records that the thresholds suit.
         reached: The number of the newest record that has an answer.
         numbers: Those of the segments, by name, if each is held to the budgets.
+        known: The latest records with their labels, if some of those are late.
     """
 
     detector: Detector
@@ -85,6 +88,7 @@ class Course:
     recent: np.ndarray | None = None
     reached: int = 0
     numbers: Mapping[str, int] = field(default_factory=dict)
+    known: Records | None = None
     _rules: dict[int | None, list[Rule]] = field(default_factory=dict)
 
     @classmethod
@@ -96,13 +100,15 @@ class Course:
             answers, checks = latest.answers(journal, outlook.ANSWERS), latest.spot_checks(journal)
             reached = int(answers["number"].max(initial=0))
             reached = int(checks["number"][checks.passed_over].max(initial=reached))
-            if not reached:
+            known = latest.with_late_labels(journal, reached, _LATE_RECORDS)
+            if not (last := int(known["number"].max(initial=0)) if known else reached):
                 return cls(detector)
-            recent, terms = latest.verdicts(journal, reached, RECORDS), latest.terms(journal)
+            recent, terms = latest.verdicts(journal, last, RECORDS), latest.terms(journal)
             names = latest.segment_names(journal) if asked.by_segment else {}
         seen = Outlook.of(answers, asked.tightest, asked.by_segment)
         numbers = {name: number for number, name in names.items()}
-        return cls(detector, seen, checks, terms, recent[recent["answer"] >= 0], reached, numbers)
+        recent = recent[recent["answer"] >= 0]
+        return cls(detector, seen, checks, terms, recent, reached, numbers, known)
 
     def rules(self, segment: str | None = None) -> list[Rule]:
         """One for each budget, over all inputs or within a segment. None before any answer."""
@@ -143,7 +149,9 @@ class Course:
                 indebted[rows] |= rule.debt.stance != USUAL
                 debt[rows] = np.maximum(debt[rows], rule.debt.errors)
         unease = (
-            _PER_CHANGE * self.outlook.unease + debt / HALVING_DEBT + (surplus.sum() > 0.03 * len(surplus))
+            _PER_CHANGE * self.outlook.unease
+            + debt / HALVING_DEBT
+            + (surplus.sum() > 0.03 * len(surplus))
         )
         chance = self._calm * (1 + np.minimum(unease, _MOST_UNEASE)) + 2 * (known - doubt)
         chance = np.where(indebted, np.maximum(chance, _INDEBTED_CHANCE), chance)
@@ -183,6 +191,9 @@ class Course:
             rows &= self.recent["segment"] == segment
         bit = self._bit(clause, segment is not None)
         debt = Debt.of(Account.of(clause, checks, self.terms), self.reached, bit)
+        if known := self.known:
+            known = known if segment is None else known[known["segment"] == segment]
+            debt = debt.at_least(Account.of(clause, known, self.terms))
         # A change that has just come to light has caused errors that no spot check has counted.
         tightness = replace(debt, errors=debt.errors + _UNSEEN * self.outlook.unease).tightness
         if not debt.share or budget is None:

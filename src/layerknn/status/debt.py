@@ -6,7 +6,7 @@ the account is deep in debt brings a pause, which is longer each time, and then 
 even a stream that is built to mislead every forecast adds errors ever more rarely.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -74,6 +74,12 @@ class Debt:
             return cls(errors, PAUSED, 0.0, FIRST_PAUSE * PAUSE_GROWTH ** len(starts))
         share = min((np.count_nonzero(warned < 0) + 3) / _SLOW_START, 1) if len(starts) else 1
         return cls(errors, INDEBTED, share)
+
+    def at_least(self, known: Account) -> Self:
+        """With the errors that are certain. `known` has all inputs, and not only spot checks."""
+        errors = _balance(np.append(0, known.excess(at_worst=False)), 0)[-1]
+        stance = max(self.stance, INDEBTED if errors > _DEEP[1] else USUAL)
+        return replace(self, errors=errors, stance=stance) if errors > max(self.errors, 0) else self
 
     @property
     def tightness(self) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from functools import cached_property
 from numbers import Real
@@ -28,14 +28,6 @@ LATER_LAPS = 0.2
 # A drift is history once `learn` has had so many answers from it, and then so many inputs in a row
 # have had no more than this share of a surplus.
 _TAUGHT, _SETTLED, _NO_SURPLUS = 10, 100, 0.02
-
-
-@dataclass(frozen=True)
-class Period:
-    """Only `learning.cursor` still makes one."""
-
-    first: int = 0
-    learnt: int = 0
 
 
 class History:
