@@ -8,16 +8,21 @@ from layerknn.journal import answers as given
 from layerknn.web import status_page
 from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in, strike
 
-WIDTHS = pytest.mark.parametrize("width", [1280, 390])
+WIDTHS = 1280, 390
 
 
 def fits(page):
-    """Nothing sticks out sideways, every control has a name, and users' markup has stayed text."""
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.evaluate(
-        "[...document.querySelectorAll('dialog')].every((x) => x.scrollWidth <= x.clientWidth)"
-    )
-    assert page.evaluate(UNLABELLED) == []
+    """Nothing sticks out sideways, every control has a name, and users' markup has stayed text.
+
+    That holds at both widths. The page stays at the other one, so that keys are tried at both.
+    """
+    for width in sorted(WIDTHS, key=lambda x: x != page.viewport_size["width"]):
+        page.set_viewport_size({"width": width, "height": 720})
+        assert page.evaluate(
+            "[document.documentElement, ...document.querySelectorAll('dialog')]"
+            ".every((x) => x.scrollWidth <= x.clientWidth)"
+        )
+        assert page.evaluate(UNLABELLED) == []
     assert page.locator("img").count() == 0
 
 
@@ -35,15 +40,12 @@ def tab_to(page, text):
     raise AssertionError(f"Tab does not reach {text}.")
 
 
-@WIDTHS
-def test_an_answer_from_a_long_while_ago_is_found_and_changed(
-    contexts, width, server, queue, answers
-):
+def test_an_answer_from_a_long_while_ago_is_found_and_changed(contexts, server, queue, answers):
     numbers = queue.take("other", "Ada", 35)
     for number in numbers:
         queue.decide([number], 0, "Ada", str(number))
     expected, wanted = answers(), queue.items(numbers[:1])[0]
-    page = sign_in(contexts(width), server.link("Ada"), name=None)
+    page = sign_in(contexts(), server.link("Ada"), name=None)
     rows = page.locator("#history-list .case")
     strike(page, "]")
     expect(page.locator("#groups-view")).to_be_visible()
@@ -77,13 +79,12 @@ def test_an_answer_from_a_long_while_ago_is_found_and_changed(
     expect(page.locator("#history-list")).to_contain_text("No answer matches")
 
 
-@WIDTHS
-def test_a_lead_settles_disputes(contexts, width, server, queue, answers):
+def test_a_lead_settles_disputes(contexts, server, queue, answers):
     numbers = queue.take("other", "Ada", 3)
     for name, label in (("Ada", 0), ("<b>Bo</b>", 1)):
         for number in numbers:
             queue.decide([number], label, name, f"{name} {number}")
-    page = sign_in(contexts(width), f"{server.link('Cy', lead=True)}#disputes", name=None)
+    page = sign_in(contexts(), f"{server.link('Cy', lead=True)}#disputes", name=None)
     expect(page.locator("#dispute-count")).to_have_text("3")
     expect(page.locator(".case").first).to_contain_text("<b>Bo</b>")
     fits(page)
@@ -97,11 +98,8 @@ def test_a_lead_settles_disputes(contexts, width, server, queue, answers):
     assert given.disputed(queue.journal) == 1
 
 
-@WIDTHS
-def test_a_proposal_becomes_a_class_which_is_then_renamed_and_merged(
-    contexts, width, server, queue
-):
-    ada = sign_in(contexts(width), server.link("Ada"), name=None)
+def test_a_proposal_becomes_a_class_which_is_then_renamed_and_merged(contexts, server, queue):
+    ada = sign_in(contexts(), server.link("Ada"), name=None)
     first = press(ada, queue, "c<i>Fish\n")
     dialog(ada, "Propose the class “<i>Fish”")
     ada.keyboard.press("ArrowDown")
@@ -115,7 +113,7 @@ def test_a_proposal_becomes_a_class_which_is_then_renamed_and_merged(
         "Status",
     ]
 
-    cy = sign_in(contexts(width), f"{server.link('Cy', lead=True)}#classes", name=None)
+    cy = sign_in(contexts(), f"{server.link('Cy', lead=True)}#classes", name=None)
     expect(cy.locator(".proposed")).to_contain_text("For 1 item, by Ada")
     fits(cy)
     strike(cy, "j\n")
@@ -168,13 +166,12 @@ def test_a_whole_group_becomes_a_class_in_one_step(context, server, queue):
     assert set(labels.index[labels == "strange"]) == {*plain, spots[0]} - {plain[1]}
 
 
-@WIDTHS
-def test_a_lead_makes_a_link_and_revokes_it(contexts, width, server, queue, answers):
-    cy = sign_in(contexts(width), f"{server.address}#team", name=None)
+def test_a_lead_makes_a_link_and_revokes_it(contexts, server, queue, answers):
+    cy = sign_in(contexts(), f"{server.address}#team", name=None)
     expect(cy.locator("#links")).to_contain_text("Nobody has")
     strike(cy, "+<b>Di\n")
     dialog(cy, "cannot be shown again")
-    di = sign_in(contexts(width), cy.locator(".link input").input_value(), name=None)
+    di = sign_in(contexts(), cy.locator(".link input").input_value(), name=None)
     item = press(di, queue, "n")
     saved(di)
     cy.keyboard.press("Escape")
