@@ -9,11 +9,12 @@ import pytest
 
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
-from layerknn.journal import answers, class_notes, leases
+from layerknn.journal import answers, class_notes, latest, leases
 from layerknn.journal.answers import Search
 from layerknn.journal.queue import Queue
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status import agreement
+from layerknn.status.account import Account, Clause
 
 
 @pytest.fixture
@@ -34,6 +35,13 @@ def label_of(queue, number):
     return queue.items([number], evidence=False)[0].label
 
 
+def errors_on_account(queue):
+    account = Account.of(
+        Clause("max_risk", (), 0.05), queue.journal.spot_checks(), latest.terms(queue.journal)
+    )
+    return (account[account.checks.answered].excess() > 0).sum()
+
+
 def found(queue, viewer="Cy", count=1_000, **wanted):
     return answers.search(queue.journal, Search(**wanted), viewer, count)
 
@@ -44,13 +52,14 @@ def test_a_dispute_counts_as_an_error_until_it_is_settled(queue, spot, order):
     first, second = (served, other)[::order]
     queue.decide([number], first, "Ada", "a")
     queue.decide([number], second, "Bo", "b")
-    assert label_of(queue, number) == other
+    assert (label_of(queue, number), errors_on_account(queue)) == (other, 1)
     (case,) = answers.disputes(queue.journal, 10)
     assert [(x.reviewer, x.label) for x in case.answers] == [("Ada", first), ("Bo", second)]
 
     _, seen = queue.changes(0)
     queue.change([number], served, "Cy", "c", ruling=True)
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (served, 0)
+    assert errors_on_account(queue) == 0
     assert queue.changes(seen)[0] == [(number, served, True)]
     queue.undo("c", "tab")
     assert (label_of(queue, number), answers.disputed(queue.journal)) == (other, 1)

@@ -1,21 +1,29 @@
 """The queue as a team works through it: who has which item, and what they decided."""
 
 import sqlite3
-import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
 from layerknn.data.previews import Original
-from layerknn.journal import actions, database, identities, import_answers, items, leases, payloads
+from layerknn.journal import (
+    actions,
+    database,
+    decisions,
+    identities,
+    import_answers,
+    items,
+    leases,
+    payloads,
+    similarity,
+)
 from layerknn.journal.database import LISTED, listed
+from layerknn.journal.decisions import Choice, Decision
 from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
@@ -25,16 +33,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 LEASE_SECONDS = 300.0
-# `similar` looks this many open items ahead of an item, and as many behind.
-CANDIDATES = 1_000
-
-
-@dataclass(frozen=True)
-class Decision:
-    """The items that a decision answered, and who had been first with those it came `late` for."""
-
-    answered: list[int]
-    late: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -168,22 +166,10 @@ class Queue:
         In `bulk`, as several numbers at once always are, spot checks are left out. `proposal` names
         a class that the run lacks. The caller checks `label`.
         """
-        numbers = list(dict.fromkeys(numbers))
+        choice = Choice(set(numbers), label, reviewer, key, proposal)
         with self._database.writing() as connection:
-            if (action := actions.serial_of(connection, key)) is None:
-                translation = self.journal.translation(connection, writing=True)
-                query = f"SELECT number, spot_check, label FROM items WHERE number IN {LISTED}"
-                rows = connection.execute(query, [listed(numbers)]).fetchall()
-                kept = {x: y for x, spot, y in rows if not (spot and (bulk or len(numbers) > 1))}
-                query = f"SELECT 1 FROM informed WHERE number IN {LISTED} AND reviewer = ?"
-                knows = connection.execute(query, (listed(kept), reviewer)).fetchone()
-                kind = actions.INFORMED if knows else actions.BLIND
-                labels = dict.fromkeys(kept, int(translation.inward(label)))
-                action = actions.store(connection, translation, key, reviewer, kind, labels)
-                first = [number for number, earlier in kept.items() if earlier is None]
-                leases.draw_seconds(connection, first, self.second_share)
-                _propose(connection, action, proposal)
-            return Decision(actions.numbers_of(connection, action), _late(connection, action))
+            translation = self.journal.translation(connection, writing=True)
+            return decisions.answer(connection, translation, choice, bulk, self.second_share)
 
     def change(
         self,
@@ -199,35 +185,15 @@ class Queue:
         Otherwise it replaces only the reviewer's own, and disputes another's. Among several items,
         a spot check is left out if it is open, or if the change would make its served answer right.
         """
-        numbers = list(dict.fromkeys(numbers))
+        choice = Choice(set(numbers), label, reviewer, key, proposal)
         with self._database.writing() as connection:
-            if (action := actions.serial_of(connection, key)) is None:
-                translation = self.journal.translation(connection, writing=True)
-                rows = connection.execute(
-                    "SELECT number, spot_check, label, verdict FROM items "
-                    f"WHERE number IN {LISTED}",
-                    [listed(numbers)],
-                ).fetchall()
-                served = translation.verdicts(row[3] for row in rows)["answer"]
-                labels = {
-                    number: int(translation.inward(label))
-                    for (number, spot, was, _), answer in zip(rows, served, strict=True)
-                    if not (spot and len(numbers) > 1 and (was is None or answer == label))
-                }
-                kind = actions.RULING if ruling else actions.INFORMED
-                action = actions.store(connection, translation, key, reviewer, kind, labels)
-                _propose(connection, action, proposal)
-            return Decision(actions.numbers_of(connection, action), {})
+            translation = self.journal.translation(connection, writing=True)
+            return decisions.change(connection, translation, choice, ruling)
 
     def skip(self, number: int, reviewer: str, key: str) -> None:
         """Leaves the item to the other reviewers."""
         with self._database.writing() as connection:
-            if actions.serial_of(connection, key) is None:
-                query = "SELECT number FROM items WHERE number = ?"
-                labels = dict.fromkeys(row[0] for row in connection.execute(query, [number]))
-                kind = actions.BLIND if leases.among(connection, labels) else actions.PASS
-                translation = self.journal.translation(connection)
-                actions.store(connection, translation, key, reviewer, kind, labels)
+            decisions.skip(connection, self.journal.translation(connection), number, reviewer, key)
 
     def unskip(self, reviewer: str) -> None:
         """Lets `take` hand this reviewer the items that they skipped."""
@@ -294,30 +260,7 @@ class Queue:
 
         Each comes with its cosine similarity, the highest first.
         """
-        with self._database.reading() as connection:
-            near = [number]
-            for side, order in ((">", "ASC"), ("<", "DESC")):
-                rows = connection.execute(
-                    "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL AND "
-                    f"skips = 0 AND turn {side} (SELECT turn FROM items WHERE number = ?) "
-                    f"AND NOT spot_check AND {leases.FREE} ORDER BY turn {order} LIMIT ?",
-                    (number, holder, time.time(), CANDIDATES),
-                )
-                near += [row[0] for row in rows]
-            # Format 1 may have sketched another layer, so its items are compared apart.
-            old = database.setting(connection, "last_of_format_1")
-            near = [x for x in near if (x <= old) == (number <= old)]
-            query = (
-                f"SELECT number, sketch FROM observations WHERE number IN {LISTED} AND model = ?"
-            )
-            sketches = dict(connection.execute(query, (listed(near), self.journal.model)))
-        own = sketches.pop(number, b"")
-        if not (sketches := {x: y for x, y in sketches.items() if len(y) == len(own)}):
-            return []
-        others = np.frombuffer(b"".join(sketches.values()), "<f2").reshape(len(sketches), -1)
-        alike = others.astype(np.float32) @ np.frombuffer(own, "<f2").astype(np.float32)
-        numbers = list(sketches)
-        return [(numbers[x], float(alike[x])) for x in np.argsort(-alike, kind="stable")[:count]]
+        return similarity.nearest(self.journal, number, count, holder)
 
     def changes(self, since: int) -> tuple[list[tuple[int, int, bool]], int]:
         """The items whose answer has changed after the change `since`, and the last change.
@@ -338,13 +281,6 @@ class Queue:
 
     def has_action(self, key: str) -> bool:
         return self.author(key) is not None
-
-    def progress(self) -> tuple[int, int]:
-        """The last record and the last change. They differ after anything that the status reads."""
-        with self._database.reading() as connection:
-            return database.setting(connection, "last_record"), database.setting(
-                connection, "last_change"
-            )
 
     def last_action(self) -> str:
         """The key of the newest action, or nothing."""
@@ -423,24 +359,3 @@ class Queue:
             actions.store(connection, translation, uuid.uuid4().hex, reviewer, actions.RULING, news)
         changed = sum(standing[number] is not None for number in news)
         return Applied(len(news) - changed, changed, len(labels) - len(news))
-
-
-def _propose(connection: sqlite3.Connection, action: int, name: str) -> None:
-    if name:
-        connection.execute(
-            "INSERT INTO proposals (number, action, name) "
-            "SELECT number, action, ? FROM decisions WHERE action = ?",
-            (name, action),
-        )
-
-
-def _late(connection: sqlite3.Connection, action: int) -> dict[int, str]:
-    """Who had answered the action's items before, unless it was the second answer asked for."""
-    rows = connection.execute(
-        "SELECT own.number, other.reviewer FROM answers AS own "
-        "CROSS JOIN answers AS other ON other.number = own.number AND other.action < own.action "
-        "WHERE own.action = ? AND NOT EXISTS (SELECT 1 FROM seconds "
-        "WHERE seconds.number = own.number AND seconds.reviewer = own.reviewer)",
-        [action],
-    )
-    return dict(rows)

@@ -9,13 +9,13 @@ from fastapi.responses import HTMLResponse, Response
 from pydantic import BaseModel, Field
 
 from layerknn.core.errors import ArgumentError
-from layerknn.journal import answers, class_notes
+from layerknn.journal import answers, class_notes, latest
 from layerknn.journal.items import Item
 from layerknn.web import app_content, pages, status_page, steps
 from layerknn.web.app_content import AppState
 from layerknn.web.guard import Visitor
 from layerknn.web.service import Current, Serving, Visiting, as_response, version
-from layerknn.web.steps import LEASE_SECONDS, MOST_RECORDS, Label, Name, Record, Seat, Step
+from layerknn.web.steps import LEASE_SECONDS, MOST_RECORDS, Label, Name, Record, ReviewStep, Seat
 
 GROUP_SECONDS = 600
 SIMILAR, GROUP, PAGE = 24, 48, 30
@@ -91,7 +91,7 @@ def news(app: Current, service: Serving) -> Response:
             for x in class_notes.proposals(journal)
         ]
         found = {"disputes": answers.disputed(journal), "proposals": proposals}
-        stamp = str([app.state.stamps, app.queue.progress()])
+        stamp = str([app.state.stamps, latest.position(journal)])
     return as_response(found | {"stamp": stamp, "learning": service.learning()})
 
 
@@ -109,7 +109,7 @@ def next_items(wish: Wish, app: Current, service: Serving, visitor: Visiting) ->
 
 
 @router.post("/api/act")
-def act(step: Step, app: Current, visitor: Visiting) -> Response:
+def act(step: ReviewStep, app: Current, visitor: Visiting) -> Response:
     """Answers only once the step is on disk. `late` names those who answered an item first."""
     named(step, visitor)
     if step.kind == "ruling" and not visitor.lead:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.wording import counted
-from layerknn.journal.queue import Decision
+from layerknn.journal.decisions import Decision
 from layerknn.run import Run
 from layerknn.web.app_content import AppState
 from layerknn.web.links import LONGEST_NAME
@@ -33,7 +33,7 @@ class Seat(BaseModel):
     reviewer: Name
 
 
-class Step(Seat):
+class ReviewStep(Seat):
     """An action under a new `key`, or the undoing of the one that has `key`.
 
     An `answer` is to an item that was handed out, a `change` is made in sight of an item's answers,
@@ -51,7 +51,7 @@ class Step(Seat):
 
 class _Unsent(BaseModel):
     journal: str
-    layerknn_steps: list[Step]
+    layerknn_steps: list[ReviewStep]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Replayed:
         return "\n".join([f"The journal has {counted(self.stored, 'step')} of this file.", *left])
 
 
-def perform(app: AppState, step: Step) -> Decision:
+def perform(app: AppState, step: ReviewStep) -> Decision:
     """Stores the step, unless the journal has it already."""
     queue, given = app.queue, (step.reviewer, step.key)
     if step.kind == "undo":

@@ -197,7 +197,11 @@ function drawDisputes() {
       [choices, otherAnswers(place, () => caseTitle([entry])), action("Enter", "Examples", () => openCase(entry, toNextDispute))]);
   }
   const empty = cases ? "There is no disagreement to settle." : state.reviewer ? "Fetching them…" : "Give your name to settle them.";
+  const offered = () => String(markedRow($("dispute-list")) && standingLabels(markedRow($("dispute-list")).subject));
+  const before = offered();
   redrawRows($("dispute-list"), [caseSubjects(cases), empty], () => (cases?.length ? cases.map(row) : h("li.note", empty)));
+  // A colleague's step may have given the digits other classes.
+  if (offered() !== before) newlyShown();
 }
 
 function onDisputeKey(entry, key) {
