@@ -252,8 +252,9 @@ def test_a_function_may_go_on_to_name_the_new_classes(form, tmp_path):
     monitor.add_classes(["elk"]).rename_classes({"ant": "emmet"})
     names = monitor.repository.class_names
     monitor = lk.Monitor.open(tmp_path / "run", lambda x: model(x, names))
+    assert_alike(before, monitor.assess(x))
     result = monitor.assess(np.vstack([x, strangers]), record=True)
-    assert_alike(before, result[:100])
+    assert (result.prediction[:100] == before.prediction).all()
     assert not result.accepted[100:].any()
     assert len(monitor._state.journal.observed(result.records[100:].tolist())) == 20
 
