@@ -65,7 +65,8 @@ class Outlook:
         if not len(answers := answers[telling & (answers["answer_error"] < 0.6)]):
             return cls()
         wrong, surplus = answers["answer"] != answers.labels, answers["surplus"].astype(float)
-        doubt = answers["answer_error"].astype(float).clip(limit / 20)
+        # However sure the detector is, a reviewer may slip.
+        doubt = answers["answer_error"].astype(float).clip(limit / 8)
         ages = np.arange(len(answers))[::-1]
         right = (1 - doubt) * (1 - FIRST_HARM * surplus)
         groupings = [answers["answer"], *([answers["segment"]] if by_segment else [])]
