@@ -74,7 +74,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
         cursor = replace(before, change=last, action=before.checked(journal), with_checks=True)
         if not (edit or void):
             return LearnResult(False)
-        kept, entries = heldout.load(repository), {}
+        kept = heldout.load(repository)
+        entries: dict[str, object] = {}
         added = kept.store(change, repository) if old else kept.ids[:0]
         edit.apply(change, repository, journal, cursor)
         result = LearnResult(True, len(edit.add), len(edit.relabel), len(edit.remove), len(added))
@@ -91,7 +92,8 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
             change.attach(attachments.DETECTOR, new.save)
             if budget := new._policy.budget:
                 _warn_of_no_checks(journal)
-            result = replace(result, fitted_on=count, review_share=budget and budget.review_share)
+                result = replace(result, review_share=budget.review_share)
+            result = replace(result, fitted_on=count)
             entries |= {"detector": new._digest, "measured": measured}
         undo.prepare(change, repository, identity, edit, added)
         cursor.keep(change.metadata, identity)
