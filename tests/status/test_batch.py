@@ -39,7 +39,7 @@ def test_a_shift_that_breaks_the_budget_shows_in_100_inputs(world):
         status = world.status(unlabelled(seen[first : first + 100]))
         assert (status.drift, status.budget, status.alert) == (True, "unknown", True)
     assert "early" in status.drift_layers
-    assert "closer to the training data" in status.drift_signs[0]
+    assert "closer to the training data" in " ".join(status.drift_signs)
 
 
 def test_a_new_class_shows_as_one_group_with_examples(world):

@@ -473,7 +473,7 @@ class Monitor(Run):
         unjudged: list[Unjudged] = []
         blocks = pipeline.observe_some(inputs, search, unjudged, labels=None, preview=preview)
         observation = admission.for_report(concatenate(list(blocks)), detector._scorer.fitted_on)
-        document.write(target, state.repository, detector, observation, search, unjudged)
+        document.write(target, state, observation, search, unjudged)
         return target
 
     def _assessed(

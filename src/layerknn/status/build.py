@@ -190,6 +190,11 @@ def of_journal(
         **_groups_of_journal(repository, history, evidence, verdicts, began, bool(drift)),
     )
     notes = [*present.saving(course, classes, newest), *_outdated(newest, history.current)]
+    if status.broken_segments and not asked.by_segment:
+        notes.append(
+            "The thresholds hold the budget over all inputs together. To have assess hold it "
+            "within each segment, calibrate by segment on fresh labelled data."
+        )
     notes += _notes(detector, verdicts)
     return advice.worded(status, void, _commands(repository, journal), notes)
 
@@ -226,6 +231,7 @@ def _status(
         error_rate=verdicts.error_rate(size, unusual),
         accepted_error_rate=verdicts.accepted_error_rate(size, unusual),
         review_share=float(1 - verdicts.accepted.mean()) if len(verdicts) else math.nan,
+        _segmented=bool(verdicts.segment.any()),
         _frames={
             "day": day,
             "class": partial(frames.by_class, verdicts, size, unusual, where.classes, classes),

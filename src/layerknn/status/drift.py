@@ -386,6 +386,7 @@ def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> P
             signs.append(f"Inputs lie {way} the training data than usual in {where}.")
     if not showing and (sides[2 + reference.layers :] <= SHOWING).any():
         signs.append("The layers' distances to the training data form an unusual pattern.")
+    of_layers = len(signs)
 
     if sides[0].min() <= SHOWING:
         signs.append(f"The detector has {['less', 'more'][sides[0].argmin()]} doubt than usual.")
@@ -412,6 +413,8 @@ def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> P
     if not signs and (among := _showing(nearby[1:].min(axis=0) * len(nearby[1:]))):
         listed = _listed(among, classes)
         signs.append(f"More unusual inputs than before lie near the training examples of {listed}.")
+    # The names of layers tell most readers least.
+    signs = signs[of_layers:] + signs[:of_layers]
     return Places(tuple(layers[x] for x in showing), tuple(among), tuple(signs))
 
 

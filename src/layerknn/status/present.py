@@ -24,6 +24,8 @@ EARLIER = 5_000
 _FAR_LESS, _CHANCE = 0.5, 1e-4
 # A class or a segment is named from this further share of errors on.
 _SUSPECT = 0.05
+# A share that is so much below the usual one is always given a reason.
+_NOTICEABLE = 0.1
 
 
 def of_journal(
@@ -85,6 +87,8 @@ def described(
     share = 0.0 if stop or paused else share
     few = share < _FAR_LESS * usual and special.bdtr(round(share * count), count, usual) < _CHANCE
     reasons = (stop,) if stop else tuple(_reasons(course, steered, segments))
+    if not reasons and share < usual - _NOTICEABLE:
+        reasons = ("The latest inputs are harder than usual, or their labels call for caution.",)
     stalled = bool(stop or paused or few or (not share and count >= LEAST_INPUTS))
     return Present(share, usual, measured, stalled, reasons, policy.estimated)
 

@@ -252,7 +252,8 @@ class Status:
     unfamiliar: "pd.DataFrame"
     previews: tuple[tuple[Any, ...], ...] = ()
     advice: tuple[str, ...] = ()
-    _frames: Mapping[str, Callable[[], "pd.DataFrame"]]
+    _segmented: bool = False
+    _frames: Mapping[str, Callable[..., "pd.DataFrame"]]
 
     @property
     def alert(self) -> bool:
@@ -288,7 +289,7 @@ class Status:
                 return None
             return value.isoformat(timespec="seconds") if isinstance(value, datetime) else value
 
-        shown = {x: value for x, value in vars(self).items() if x not in ("previews", "_frames")}
+        shown = {x: value for x, value in vars(self).items() if x != "previews" and x[0] != "_"}
         groups = self.unfamiliar.drop(columns=["ids", "records"], errors="ignore").to_dict(
             "records"
         )

@@ -241,7 +241,7 @@ def is_scored(result: Assessment) -> bool:
 
 def promises(budget: Budget | None, classes: Classes) -> list[str]:
     """What the budget promises, in a manager's words. One that accepts nothing promises nothing."""
-    if budget is None or budget.threshold is None:
+    if budget is None or (budget.threshold is None and not budget.asked.by_segment):
         return []
 
     def named(group: Sequence[int]) -> str:
@@ -251,7 +251,8 @@ def promises(budget: Budget | None, classes: Classes) -> list[str]:
     limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
     limits += [(x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk]
     limits += [(x, f"all {named(y)} are accepted as something else") for y, x in asked.class_miss]
-    return [f"at most {100 * limit:g}% of {what}" for limit, what in limits]
+    where = " in each segment" if asked.by_segment else ""
+    return [f"at most {100 * limit:g}% of {what}{where}" for limit, what in limits]
 
 
 def summary(

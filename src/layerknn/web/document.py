@@ -11,12 +11,14 @@ import pandas as pd
 
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes
-from layerknn.core.errors import ArgumentError
+from layerknn.core.errors import ArgumentError, muted
 from layerknn.core.files import writing_to
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.detector.assessment import Assessment, with_unjudged
-from layerknn.detector.detector import Detector
 from layerknn.repository import Repository
+from layerknn.run import RunState
+from layerknn.status import build
+from layerknn.status.steering import Steering
 from layerknn.search.options import SearchOptions
 from layerknn.web import cards, pages
 from layerknn.web.cards import PageAudit
@@ -41,8 +43,7 @@ def destination(path: Any) -> Path:
 
 def write(
     path: Path,
-    repository: Repository,
-    detector: Detector,
+    state: RunState,
     observation: Observation,
     search: SearchOptions,
     unjudged: Sequence[Unjudged] = (),
@@ -50,7 +51,11 @@ def write(
     """Reports on n inputs. Without their previews, the training rows' are left out as well."""
     if not len(observation) and not unjudged:
         raise ArgumentError("There is nothing to report: the data holds no samples.")
-    result = detector._assess(observation)
+    repository, detector, journal = state.repository, state.fitted, state.journal
+    # A steering of its own keeps these inputs from counting among the run's latest.
+    result, _ = build.judged(Steering(journal, detector), detector, observation)
+    with muted():
+        status = build.of_batch(repository, detector, journal, [observation])
     classes = replace(repository._classes, count=detector._scorer.classes.count)
     audit = None
     if len(repository) > 1:
@@ -67,7 +72,7 @@ def write(
     data = content.data() | pages.vocabulary(classes) | {"repository": repository._origin.revision}
     data["detector"] = detector._digest[:8]
     overview = summary(result, observation.outputs, observation.labels, classes)
-    overview["unjudged"] = len(unjudged)
+    overview |= {"unjudged": len(unjudged), "status": status}
     pages.save(path, render(data, repository, overview))
 
 

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core.classes import Classes
+from layerknn.core.wording import command
 from layerknn.detector.detector import Detector
 from layerknn.run import FilePath, Run, RunState, checked_run
-from layerknn.status.result import BROKEN, KEPT, Status
+from layerknn.status.result import Status
 from layerknn.web import document, pages
 from layerknn.web.gallery import Gallery
 
 DAYS = 60
 DAY_NAMES = 4
-CLASSES = 1_000
+CLASSES = SEGMENTS = 1_000
 GROUPS = 20
 LEAST_AXIS = 0.04
 
@@ -42,54 +43,25 @@ def content(status: Status, state: RunState, gallery: Gallery) -> dict[str, Any]
     detector, classes = state.detector, state.classes
     limit = next((x.limit for x in status.budgets if x.kind == "max_risk"), None)
     curve = _curve(detector) if detector else []
-    recorded = status.source == "journal"
+    recorded = status.source == "journal" and status.inputs
+    segments = status.to_frame("segment").head(SEGMENTS) if status._segmented else pd.DataFrame()
     html = pages.render(
         "status_body.html",
         status=status,
-        headline=headline(status, _stoppage(state)),
-        now=datetime.now().astimezone(),
+        made=datetime.now().astimezone(),
         limit=limit,
         curve=curve,
-        days=_days(status.to_frame("day")) if recorded and status.inputs else [],
+        days=_days(status._frames["day"](last=DAYS)) if recorded else [],
+        segments=[x | {"name": y or "(none)"} for x, y in zip(_rows(segments), segments.index, strict=True)],
         classes=_classes(status.to_frame("class"), classes) if status.inputs else [],
     )
     return {
         "html": html,
         "limit": limit,
         "curve": curve,
+        "calibrate": command("calibrate", state.repository.path),
         "groups": groups(status, classes, gallery),
     }
-
-
-def _stoppage(state: RunState) -> str:
-    """Why a detector with a budget accepts nothing at the moment, if that is so."""
-    if state.detector is None or (budget := state.detector._policy.budget) is None:
-        return ""
-    if state.void:
-        return "Nothing is accepted, because the training rows have changed"
-    if budget.threshold is None:
-        return "Nothing is accepted until more labels prove the error budget"
-    return ""
-
-
-def headline(status: Status, stoppage: str = "") -> str:
-    if stoppage:
-        return stoppage
-    if not status.inputs:
-        return "No inputs have been recorded since the detector came into use"
-    changed = "the inputs have changed"
-    if not status.budgets:
-        return f"No error budget is in force{f', and {changed}' * status.drift}"
-    if status.budget == BROKEN:
-        return f"Too many accepted answers are wrong{f', and {changed}' * status.drift}"
-    if status.budget == KEPT:
-        return f"We are within the error budget{f', but {changed}' * status.drift}"
-    if any(x.errors > x.limit * x.labels for x in status.budgets):
-        also = f", and {changed}" * status.drift
-        return f"There may be too many errors, though the checks are too few to be sure{also}"
-    if status.drift:
-        return "The inputs have changed, so the error budget may no longer hold"
-    return "No sign of trouble, but too few labels to prove the budget"
 
 
 def groups(status: Status, classes: Classes, gallery: Gallery) -> list[dict[str, Any]]:
@@ -106,11 +78,22 @@ def groups(status: Status, classes: Classes, gallery: Gallery) -> list[dict[str,
 
 
 def _curve(detector: Detector) -> list[tuple[float, float]]:
-    """The share of inputs to review under each budget, up to the first that needs the least."""
-    curve = detector._review_curve()
-    in_force = (detector._policy.budget and detector._policy.budget.max_risk) or 0
-    end = max(curve.max_risk[curve.review_share.argmin()], 1.5 * in_force, LEAST_AXIS)
-    return offered(curve.max_risk, curve.review_share, in_force, end)
+    """The share of inputs to review under each budget, up to the first that needs the least.
+
+    The detector's curve is for one overall budget. The others in force are taken to hold back the
+    same part of what that accepts as they do now.
+    """
+    curve, policy = detector._review_curve(), detector._policy
+    risks, shares, in_force = curve.max_risk, curve.review_share, policy.asked.max_risk or 0
+    end = max(risks[shares.argmin()], 1.5 * in_force, LEAST_AXIS)
+    if policy.budget and (load := policy.budget.review_share) is not None:
+        alone = np.interp(in_force, risks, shares) if in_force else 0
+        if policy.asked.class_risk or policy.asked.class_miss or policy.asked.by_segment:
+            shares = 1 - (1 - shares) * min((1 - load) / max(1 - alone, 1e-9), 1)
+        if in_force:
+            risks, first = np.unique(np.append(in_force, risks), return_index=True)
+            shares = np.append(load, shares)[first]
+    return offered(risks, shares, in_force, end)
 
 
 def offered(

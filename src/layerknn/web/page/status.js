@@ -8,7 +8,7 @@ function groupCard(group, ...controls) {
       playButton(entry)))));
 }
 
-function startBudgetChoice({ curve, limit }) {
+function startBudgetChoice({ curve, limit, calibrate }) {
   const [slider, points] = [$("budget-choice"), [...document.querySelectorAll(".offer")]];
   const distances = curve.map(([risk]) => Math.abs(risk - (limit ?? 0.05)));
   slider.value = distances.indexOf(Math.min(...distances));
@@ -20,7 +20,7 @@ function startBudgetChoice({ curve, limit }) {
     if (share === 1) return fill($("budget-result"), "The labelled examples cannot prove a budget of ", h("b", budget), ", so people would review ", h("b", "every input"), ".");
     fill($("budget-result"), "With a budget of ", h("b", budget), ", people would review about ",
       h("b", `${thousands(Math.round(1000 * share))} of every 1,000 inputs`),
-      risk === limit ? ". This is the budget in force." : [". To adopt it, run ", h("code", `layerknn calibrate RUN LABELLED_DATA --max-risk ${risk}`)]);
+      risk === limit ? ". This is the budget in force." : [". To adopt it, add the path of a file of fresh, labelled inputs to this command: ", h("code", `${calibrate} --max-risk ${risk}`)]);
   };
   points.forEach((point, at) => (point.onclick = () => slider.oninput((slider.value = at))));
   slider.oninput();
