@@ -2,7 +2,8 @@
 
 python -m benchmarks.loop.size [--records 1000000]
 
-A tenth of the inputs are queued. The older half of those are answered, and the rest are open.
+They are of 1,000 segments and 100 days. A tenth of the inputs are queued. The older half of those are
+answered, and the rest are open.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +24,21 @@ from benchmarks.loop.world import Inputs, World
 from benchmarks.shared import markdown
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
+from layerknn.data.tags import Tags
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
 from layerknn.journal.queue import Queue
 
-DAYS = 100
+DAYS, SEGMENTS = 100, 1_000
 SAMPLE = Original(b"a preview " * 10, "a text of some length " * 5)
 
 
-def record(run: World, seen: Observation, result: Assessment, rate: float, **clock: Any) -> None:
+def record(run: World, seen: Observation, result: Assessment, rate: float, **how: Any) -> None:
     state = run._state
-    verdicts = recording.draw(result, rate, clock.get("random"))
+    verdicts = recording.draw(result, rate, how.get("random"))
     samples = [SAMPLE] * len(recording.queued(verdicts))
-    recording.record(state.journal, state.detector, seen, result, verdicts, samples, **clock)
+    recording.record(state.journal, state.detector, seen, result, verdicts, samples, **how)
 
 
 def fill(run: World, records: int) -> None:
@@ -46,9 +49,11 @@ def fill(run: World, records: int) -> None:
     result = run.detector._assess(seen)
     doubt = result.error_probability
     result = replace(result, accepted=doubt < np.quantile(doubt, 0.92))
+    names = np.array([f"customer {x}" for x in range(SEGMENTS)], object)
     for day in range(DAYS):
-        clock = {"now": time.time() - 86_400 * (DAYS - day), "random": random}
-        record(run, seen, result, 0.02, **clock)
+        tags = replace(Tags.none(len(seen)), segments=random.choice(names, len(seen)))
+        now = time.time() - 86_400 * (DAYS - day - 0.5)
+        record(run, seen, result, 0.02, tags=tags, now=now, random=random)
     queue = run.queue()
     older = queue["id"][queue.index <= records // 2]
     run.review(older.index, inputs.labels[older])
@@ -76,6 +81,9 @@ def measure(run: World, folder: Path) -> list[list[str]]:
         peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; CREATE TABLE t (x)")
         actions = {
             "`status`": (run.status, 3),
+            '`status(since="1d")`': (lambda: run.status(since="1d"), 3),
+            "`status` of one segment": (lambda: run.status(segment="customer 7"), 3),
+            "Its table of all segments": (partial(run.status().to_frame, "segment"), 1),
             "`queue`": (run.queue, 3),
             "Peer: SQLite reads every record": (
                 lambda: reader.execute("SELECT * FROM records").fetchall(),

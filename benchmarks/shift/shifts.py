@@ -18,6 +18,7 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import markdown
+from benchmarks.shift.simulation import in_stream
 from benchmarks.shift.tasks import TASKS, Labelled, Task
 from layerknn.core.classes import UNKNOWN
 from layerknn.detector.drift import DriftReference, DriftSignals
@@ -56,7 +57,7 @@ def delays(
         rows = np.append(order[:calm], later[:LONGEST])
         edges = np.r_[0:calm:100, calm : len(rows) + 1 : CALL]
         checks = np.flatnonzero(edges > calm)
-        alarms = drift.in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
+        alarms = in_stream(reference, both[rows], edges, checks.tolist(), LEVEL)
         found.append(min(edges[checks][[bool(x) for x in alarms]] - calm, default=np.inf))
     return found
 

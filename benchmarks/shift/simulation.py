@@ -46,11 +46,15 @@ def usual(random: np.random.Generator, size: int, repeated: float = 0.0) -> Drif
 
 
 def in_stream(
-    reference: DriftReference, signs: DriftSignals, edges: np.ndarray, checks: Iterable[int]
+    reference: DriftReference,
+    signs: DriftSignals,
+    edges: np.ndarray,
+    checks: Iterable[int],
+    alpha: float = FALSE_ALARM_RATE,
 ) -> list[drift.Drift | None]:
     """The finding under one reference, after each number of calls in `checks`."""
     stream = drift.Stream([reference], [False], np.zeros(len(signs), int), signs, edges)
-    return [stream.drift(calls) for calls in checks]
+    return [stream.drift(calls, alpha) for calls in checks]
 
 
 def false_alarms(

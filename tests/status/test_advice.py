@@ -1,8 +1,13 @@
 """The headline and the next step follow the work that has been done."""
 
+from dataclasses import replace
+
 import pytest
 
+import layerknn as lk
 from layerknn.core.wording import command
+from layerknn.journal.queue import Queue
+from layerknn.status import advice
 
 
 def test_a_calm_run_is_neither_alarming_nor_called_proved(world):
@@ -47,3 +52,33 @@ def test_the_alert_stands_while_nothing_is_accepted(world):
     assert status.next_step.action == "review"
     world.answer(truth)
     assert world.status().next_step.action == "learn"
+
+
+def test_figures_over_the_budget_are_never_called_fine(world):
+    world.calibrate(max_risk=0.12)
+    seen = world.observe(300)
+    world.answer(world.record(seen, spot_check=0.1))
+    status = world.status()
+
+    def headline(**changed):
+        return advice.worded(replace(status, **changed), False, {}, ()).headline
+
+    assert headline().startswith("No sign of trouble")
+    over = replace(status.accepted_error_rate, value=0.2)
+    assert "cannot tell yet" in headline(accepted_error_rate=over)
+    assert "may have risen" in headline(budgets=(replace(status.budgets[0], rising=True),))
+    assert "too few inputs" in headline(budget="kept", drift_tested=False)
+
+
+def test_reviewers_who_disagree_more_than_the_budget_allows_are_reported(world, tmp_path):
+    truth = world.record(world.observe(200), spot_check=0.5)
+    queue = Queue(world.journal)
+    for place, number in enumerate(world.queue().index[:40].tolist()):
+        queue.decide([number], truth[number], "Ada", f"a{number}")
+        queue.decide([number], (truth[number] + place % 2) % 3, "Bo", f"b{number}")
+    status = world.status()
+    assert status.to_dict()["agreement"]["over_budget"]
+    assert status.to_dict()["agreement"]["overall"]["value"] == 0.5
+    assert "the same answer to 50.0% of 40 items" in str(status)
+    page = lk.write_status(world, tmp_path / "status.html").read_text("utf-8")
+    assert "disagree more often than the budget allows" in page

@@ -125,3 +125,41 @@ def test_rounding_among_stored_copies_of_a_frequent_input_is_no_drift():
         signs.nearby[::5, 1] = chosen
     known = DriftReference.of(before, CLASSES)
     assert drift_test.in_batch(known, known.count(after), 1_000) is None
+
+
+def under_daily_references(seed, learnt, moved=0.0, days=20, daily=150):
+    """Each day has its own reference, made of one sample and a few more inputs.
+
+    A `learnt` one has too little doubt, and too many of one class. From the fifth day on, the
+    share `moved` of the inputs lies farther out.
+    """
+    random = np.random.default_rng(seed)
+    pool, signs, references = usual(random, 1_000), usual(random, days * daily), []
+    if learnt:
+        pool.error_probability[:] *= 0.8
+        pool.prediction[::5] = 3
+    for day in range(days):
+        references.append(DriftReference.of(pool[: 800 + 10 * day], CLASSES))
+    signs.distances[(np.arange(len(signs)) >= 4 * daily) & (random.random(len(signs)) < moved)] *= 2
+    which, edges = np.arange(len(signs)) // daily, np.arange(days + 1) * daily
+    return references, which, signs, edges
+
+
+def test_references_that_share_their_noise_or_are_biased_raise_no_false_alarms():
+    alarms = {}
+    for biased, told in (False, False), (True, True), (True, False):
+        parts = (under_daily_references(seed, biased) for seed in range(6))
+        streams = (drift_test.Stream(x[0], [told] * 20, *x[1:]) for x in parts)
+        alarms[biased, told] = sum(any(map(x.drift, (5, 10, 20))) for x in streams)
+    assert alarms[False, False] == alarms[True, True] == 0
+    assert alarms[True, False] >= 3
+
+
+def test_a_drift_too_weak_for_one_day_adds_up_over_learnt_references():
+    together = alone = 0
+    for seed in range(6):
+        references, *rest = under_daily_references(seed, True, moved=0.12, daily=60)
+        stream = drift_test.Stream(references, [True] * 20, *rest)
+        together += stream.drift(20) is not None
+        alone += stream.drift(20, first=19) is not None
+    assert (together, alone) == (6, 0)

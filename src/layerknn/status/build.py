@@ -114,7 +114,7 @@ def of_batch(
         day=partial(
             frames.single_day, verdicts, _fitted_on(detector), bool(drift), _together(statuses)
         ),
-        segments=partial(frames.by_segment, verdicts, names, verdict),
+        segments=partial(frames.by_segment, verdicts, names, verdict, bool(drift)),
         source="batch",
         now=now,
         drift_tested=count >= present.LEAST_INPUTS,
@@ -166,14 +166,14 @@ def of_journal(
         detector,
         verdicts,
         drift,
-        bool(drift or lap.learnt or segment is not None),
+        bool(drift or lap.learnt or (segment is not None and verdicts.unchecked)),
         journal.thumbnails(_telling(records[began:])) if drift else [],
         [_of_ledger(x, history, classes, changed, void) for x in ledgers],
         [names[x] for x in budgets.broken_segments(asked, evidence)]
         if len(names) > 1 and number is None
         else [],
         day=partial(frames.by_day, history, evidence.positions, _fitted_on(detector), alpha),
-        segments=partial(frames.by_segment, verdicts, names, verdict),
+        segments=partial(frames.by_segment, verdicts, names, verdict, bool(drift)),
         source="journal",
         segment=segment,
         now=present.of_journal(course, void, newest, history.current, names, segment),

@@ -57,7 +57,10 @@ def by_class(
 
 
 def by_segment(
-    verdicts: Verdicts, names: Mapping[int, str], verdict: Callable[[int, np.ndarray], str]
+    verdicts: Verdicts,
+    names: Mapping[int, str],
+    verdict: Callable[[int, np.ndarray], str],
+    drifted: bool,
 ) -> "pd.DataFrame":
     """Broken segments come first, and then those whose errors are most surely high.
 
@@ -68,8 +71,8 @@ def by_segment(
     found, types = {}, {**_TYPES, "budget": str}
     for number, rows in split(verdicts.segment):
         part = verdicts[rows]
-        # Error probabilities are right on average over all inputs, and may be far off for some.
-        rates = part.error_rate(1, True), part.accepted_error_rate(1, True)
+        unsure = drifted or part.unchecked
+        rates = part.error_rate(1, unsure), part.accepted_error_rate(1, unsure)
         found[names[number]] = [*_row(part, None, *rates), verdict(number, rows)]
     frame = pd.DataFrame(found.values(), pd.Index(found, name="segment"), list(types)).astype(types)
     keys = frame["accepted_error_rate"], frame["accepted_error_rate_low"], frame["budget"] == BROKEN

@@ -15,6 +15,7 @@ from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
+from layerknn.journal.schema import before_reply
 from layerknn.status.budgets import Evidence
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
 from layerknn.status.drift import Drift, Stream, reference_of
@@ -172,8 +173,9 @@ class Lap:
         # The table by day reads these only when it is asked for, so some may be erased by then.
         rows = rows[np.isin(records["number"][rows], numbers)]
         places = numbers.searchsorted(records["number"][rows])
-        scores = (records[x][rows] for x in ("prediction", "error_probability", "ood_p_value"))
-        return rows, DriftSignals(distances[places], nearby[places], *scores)
+        own = records.verdicts[rows]
+        scores = (before_reply(own, x) for x in ("prediction", "error_probability"))
+        return rows, DriftSignals(distances[places], nearby[places], *scores, own["ood_p_value"])
 
 
 def _key(reference: DriftReference, learnt: bool) -> tuple[bytes, bytes, bool]:

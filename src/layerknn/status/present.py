@@ -97,7 +97,8 @@ def saving(course: Course, classes: Classes, verdicts: np.ndarray) -> Iterator[s
     """Under `answer="model"`, says what answers with the added classes would save."""
     if course.detector._policy.asked.answer != "model" or classes.columns is None:
         return
-    latest = verdicts[: 4 * WINDOW]
+    # An earlier detector may not have known the added classes.
+    latest = verdicts[verdicts["detector"] == verdicts["detector"].max(initial=0)]
     added = (latest["second_opinion"] >= 0) & ~np.isin(latest["second_opinion"], classes.columns)
     if (held := added & ~latest["accepted"]).any():
         names = some(map(classes.name, np.unique(latest["second_opinion"][held]).tolist()))

@@ -252,6 +252,11 @@ class Verdicts:
         return unfamiliar(self.ood_p_value)
 
     @property
+    def unchecked(self) -> bool:
+        """Whether no spot check backs the doubts, which may be far off for a chosen group."""
+        return not (self.accepted & self.spot & self.answered).any()
+
+    @property
     def late(self) -> bool:
         """Whether any accepted answer has a label that is no spot check's."""
         return bool((self.accepted & ~self.drawn & self.answered).any())

@@ -17,9 +17,9 @@ from layerknn.core.observation import Observation, Unjudged
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.repository import Repository
 from layerknn.run import RunState
+from layerknn.search.options import SearchOptions
 from layerknn.status import build
 from layerknn.status.steering import Steering
-from layerknn.search.options import SearchOptions
 from layerknn.web import cards, pages
 from layerknn.web.cards import PageAudit
 from layerknn.web.content import Content, Limits, by_need, summary

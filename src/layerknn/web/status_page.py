@@ -52,7 +52,10 @@ def content(status: Status, state: RunState, gallery: Gallery) -> dict[str, Any]
         limit=limit,
         curve=curve,
         days=_days(status._frames["day"](last=DAYS)) if recorded else [],
-        segments=[x | {"name": y or "(none)"} for x, y in zip(_rows(segments), segments.index, strict=True)],
+        segments=[
+            x | {"name": y or "(none)"}
+            for x, y in zip(_rows(segments), segments.index, strict=True)
+        ],
         classes=_classes(status.to_frame("class"), classes) if status.inputs else [],
     )
     return {

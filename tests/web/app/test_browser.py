@@ -340,7 +340,9 @@ def test_corrections_are_applied_after_saying_what_they_void(context, server, ru
     assert lk.Repository.open(run).labels[:3].tolist() == [1, 1, 0]
     expect(page.locator("#corrections")).to_be_hidden()
     page.click("nav a[href='#status']")
-    expect(page.locator("#status-view h2")).to_contain_text("the training rows have changed")
+    expect(page.locator("#status-view h2")).to_contain_text("Nothing is accepted")
+    expect(page.locator("#load")).to_contain_text("The stored rows have changed")
+    expect(page.locator("#step button")).to_have_text("Learn now")
 
 
 def test_every_view_keeps_markup_as_text_labels_its_controls_and_fits_a_phone(
@@ -366,11 +368,16 @@ def test_the_status_file_is_the_apps_page(context, server, run, reopened, tmp_pa
     for address in (f"{server.address}#status", file.as_uri()):
         page = sign_in(context, address, name=None)
         expect(page.locator("#drift strong")).to_have_text("⚠ Yes")
-        expect(page.locator("#load strong")).to_have_text(f"{status.review_share:.1%} of inputs")
-        expect(page.locator("#advice li")).to_have_text(list(status.advice))
+        load = f"About {1 - status.now.accepted_share:.0%} of inputs"
+        expect(page.locator("#load strong")).to_have_text(load)
+        expect(page.locator("#headline h2")).to_have_text(status.headline)
+        expect(page.locator("#advice li")).to_have_text(list(status.advice[1:]))
+        in_app = address.startswith("http")
+        expect(page.locator("#step button")).to_be_visible(visible=in_app)
+        expect(page.locator("#step code")).to_be_visible(visible=not in_app)
         expect(page.locator("#budget-result")).to_contain_text("budget of 10%")
         expect(page.locator("#budget-result")).to_contain_text("This is the budget in force.")
         page.locator("#budget-choice").press("ArrowRight")
         expect(page.locator("#budget-result code")).to_contain_text("--max-risk 0.125")
-        texts.append(page.locator("#status-view section").all_text_contents())
+        texts.append(page.locator("#status-view section + *").all_text_contents())
     assert texts[0] == texts[1]

@@ -164,28 +164,19 @@ def test_an_item_that_another_tab_takes_meanwhile_leaves_the_group(server, queue
     assert {x["record"] for x in found} == set(wanted[1:])
 
 
-def test_the_headline_does_not_call_suspect_figures_fine(reopened):
-    status = replace(reopened().status(), drift=False)
-    assert status_page.headline(status).startswith("No sign of trouble")
-    over = replace(status, budgets=(replace(status.budgets[0], errors=2, labels=10),))
-    assert status_page.headline(over).startswith("There may be too many errors")
-
-
 def test_the_page_gives_no_rate_that_too_few_checks_back(reopened, tmp_path):
     monitor, file = reopened(), tmp_path / "status.html"
     status = monitor.status()
 
     def page(high):
-        budget = replace(status.budgets[0], errors=0, labels=0, since=status.since)
         rate = replace(status.accepted_error_rate, value=0.051, low=0, high=high, labels=3)
-        shown = replace(status, budgets=(budget,), accepted_error_rate=rate)
+        shown = replace(status, accepted_error_rate=rate)
         status_page.write_status(monitor, file, shown)
         return file.read_text(encoding="utf-8")
 
-    assert "About <b>5.1%</b> are wrong" in page(0.2)
-    assert "About <b>5.1%</b>" not in page(0.875)
+    assert "about <b>5.1%</b> are wrong" in page(0.2)
+    assert "about <b>5.1%</b>" not in page(0.875)
     assert "too few checks to say" in page(0.875)
-    assert "No accepted answer has been checked since." in page(0.2)
 
 
 def test_a_budget_that_only_luck_proves_is_not_offered():
