@@ -2,8 +2,8 @@
 
 python -m benchmarks.loop.size [--records 1000000]
 
-They are of 1,000 segments and 100 days. A tenth of the inputs are queued. The older half of those are
-answered, and the rest are open.
+They are of 1,000 segments and 100 days. A tenth of the inputs are queued. The older half of those
+are answered, and the rest are open.
 """
 
 import argparse

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import CLASSES, in_stream, usual
@@ -136,7 +136,7 @@ def under_daily_references(seed, learnt, moved=0.0, days=20, daily=150):
     random = np.random.default_rng(seed)
     pool, signs, references = usual(random, 1_000), usual(random, days * daily), []
     if learnt:
-        pool.error_probability[:] *= 0.8
+        pool.error_probability[:] = special.expit(special.logit(pool.error_probability) - 0.25)
         pool.prediction[::5] = 3
     for day in range(days):
         references.append(DriftReference.of(pool[: 800 + 10 * day], CLASSES))

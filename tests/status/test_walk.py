@@ -145,6 +145,7 @@ def test_segments_and_days_go_by_the_inputs_own_tags(tmp_path, monkeypatch):
     assert re.search(r'id="segments".*?<td>7 ?<span class="badge broken"', page, re.DOTALL)
 
 
+@pytest.mark.filterwarnings("ignore:The class_risk")
 def test_the_slider_has_the_cost_of_all_budgets(tmp_path, monkeypatch):
     detector = Desk(tmp_path, monkeypatch, class_risk={"login": 0.02}).monitor.detector
     curve, load = dict(status_page._curve(detector)), detector._policy.budget.review_share
@@ -156,7 +157,7 @@ def test_the_slider_has_the_cost_of_all_budgets(tmp_path, monkeypatch):
 def test_it_says_what_corrected_answers_would_save(tmp_path, monkeypatch):
     desk = Desk(tmp_path, monkeypatch)
     desk.monitor.add_classes(["delivery"])
-    for _ in range(2):
+    for _ in range(3):
         inputs, labels = desk.tickets(400, new=0.25)
         desk.work((inputs, np.where(labels == lk.UNKNOWN, 3, labels)))
         desk.answer()
