@@ -137,7 +137,7 @@ def under_daily_references(seed, learnt, moved=0.0, days=20, daily=150):
     pool, signs, references = usual(random, 1_000), usual(random, days * daily), []
     if learnt:
         pool.error_probability[:] = special.expit(special.logit(pool.error_probability) - 0.25)
-        pool.prediction[::5] = 3
+        pool.prediction[::3] = 3
     for day in range(days):
         references.append(DriftReference.of(pool[: 800 + 10 * day], CLASSES))
     signs.distances[(np.arange(len(signs)) >= 4 * daily) & (random.random(len(signs)) < moved)] *= 2
