@@ -22,6 +22,26 @@ _INPUT_COLUMNS = 4
 _OF_APP = ("port", "host", "allow_host", "no_browser", "second_answers", "name_header", "lead")
 _OF_FILE = ("reviewer", "encoding", "sheet", "as_json")
 _WITHOUT_DATA = ("folder", "journal", "as_json", "undo", "approximate", "threads", "search_device")
+address = options.group(
+    click.option(
+        "--port", type=click.IntRange(0, 65535), default=8077, metavar="N", show_default=True,
+        help="The app's port. With 0 it takes any free one.",
+    ),
+    click.option(
+        "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True,
+        help="Where the app listens. Any other address exposes private data, without encryption.",
+    ),
+    click.option(
+        "--allow-host", multiple=True, metavar="NAME", help="The app's public name behind a proxy."
+    ),
+    click.option("--no-browser", is_flag=True, help="Only print the app's address."),
+)  # fmt: skip
+
+
+def place(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `serve_review` that the options of `address` give."""
+    found = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
+    return found | {"browser": not given["no_browser"]}
 
 
 @options.command("queue runs/bert --out queue.xlsx", "queue runs/bert --out queue.csv --limit 200")
@@ -72,17 +92,7 @@ def queue(
 )
 @click.option("--reviewer", default="", metavar="NAME", help="Who filled in FILE.")
 @options.file_format
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8077, metavar="N", show_default=True,
-    help="The app's port. With 0 it takes any free one.",
-)  # fmt: skip
-@click.option(
-    "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True,
-    help="Where the app listens. Any other address exposes private data, without encryption.",
-)  # fmt: skip
-@click.option(
-    "--allow-host", multiple=True, metavar="NAME", help="The app's public name behind a proxy."
-)
+@address
 @click.option(
     "--second-answers", type=click.FloatRange(0, 1), default=0.05, metavar="SHARE",
     show_default=True, help="The share of items that a second reviewer answers too, blind.",
@@ -91,7 +101,6 @@ def queue(
     "--name-header", metavar="HEADER", help="Where a single-sign-on proxy names each person."
 )
 @click.option("--lead", multiple=True, metavar="NAME", help="A lead among the proxy's names.")
-@click.option("--no-browser", is_flag=True, help="Only print the app's address.")
 @options.journal
 @options.as_json
 def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) -> None:
@@ -106,9 +115,8 @@ def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) 
         from layerknn.web.serving import serve_review
 
         say = partial(output.show, None, False)
-        place = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
         team = {x: given[x] for x in ("second_answers", "name_header")} | {"leads": given["lead"]}
-        serve_review(run, browser=not given["no_browser"], announce=say, **place, **team)
+        serve_review(run, announce=say, **place(given), **team)
         return
     _refuse(_OF_APP, "is for the app, which starts without FILE")
     applied: Any

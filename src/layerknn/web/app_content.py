@@ -72,11 +72,15 @@ def plain(app: AppState, item: Item) -> dict[str, Any]:
     return {
         "record": item.number,
         "id": str(item.id),
-        "class": item.prediction,
-        "second": item.second_opinion,
+        **({} if _is_unrated(item) else {"class": item.prediction, "second": item.second_opinion}),
         **({"problem": item.problem} if item.problem else {}),
         **with_whole_text(app.gallery.if_readable(item.preview), item),
     }
+
+
+def _is_unrated(item: Item) -> bool:
+    """Whether nothing suggests a class, as in the first round of a pool."""
+    return item.prediction == UNKNOWN and not (item.suggestions or item.problem)
 
 
 def cases(app: AppState, found: Sequence[Case]) -> list[dict[str, Any]]:
@@ -89,8 +93,10 @@ def card(
     app: AppState, item: Item, audit: pd.DataFrame | None, given: Sequence[int] = ()
 ) -> dict[str, Any]:
     """Also the classes to choose from, with their most telling training rows. `given` lead."""
-    answers = [] if item.problem else [item.prediction, item.second_opinion]
+    answers = [] if item.problem or _is_unrated(item) else [item.prediction, item.second_opinion]
     offered = cards.short_list([*given, *answers], item.suggestions)
+    if _is_unrated(item) and app.classes.count <= cards.MOST_CHOICES:
+        offered = list(dict.fromkeys([*given, *range(app.classes.count)]))[: cards.MOST_CHOICES]
     pool = cards.Pool(audit)
     choices = [{"class": label} for label in offered]
     if item.table is not None:

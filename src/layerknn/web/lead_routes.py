@@ -11,7 +11,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
 from layerknn.core.wording import loose
 from layerknn.journal import answers, class_notes
-from layerknn.web import app_content, links
+from layerknn.web import app_content, labelling, links
 from layerknn.web.app_content import AppState
 from layerknn.web.routes import ONLY_A_LEAD, PAGE, named
 from layerknn.web.service import Current, Serving, Visiting, as_response
@@ -89,6 +89,11 @@ def learn(_: Current, service: Serving) -> Response:
     """Starts it. The page learns of its end from the news."""
     service.start_learning()
     return as_response(service.learning())
+
+
+@router.get("/api/labels")
+def labels(app: Current) -> Response:
+    return Response(labelling.labels_file(app.state), media_type="text/csv")
 
 
 @router.post("/api/candidates")

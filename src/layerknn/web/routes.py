@@ -90,8 +90,9 @@ def news(app: Current, service: Serving) -> Response:
             {"name": x.name, "count": len(x.numbers), "reviewers": x.reviewers}
             for x in class_notes.proposals(journal)
         ]
-        found = {"disputes": answers.disputed(journal), "proposals": proposals}
+        found: dict[str, Any] = {"disputes": answers.disputed(journal), "proposals": proposals}
         stamp = str([app.state.stamps, latest.position(journal)])
+    found["pool"] = service.pool(app)
     return as_response(found | {"stamp": stamp, "learning": service.learning()})
 
 

@@ -14,6 +14,7 @@ from layerknn.run import Run
 from layerknn.web import app_content, pages
 from layerknn.web.app_content import AppState
 from layerknn.web.guard import Visitor
+from layerknn.web.labelling import Labelling
 
 
 class Service:
@@ -25,6 +26,7 @@ class Service:
         self._lock = threading.Lock()
         self._learning: Future[str] | None = None
         self._learnings = 0
+        self._labelling = Labelling(self.start_learning)
 
     def current(self) -> AppState:
         """The run as it is now. Its samples are surveyed again only when it has changed."""
@@ -39,6 +41,11 @@ class Service:
             if self._learning is None or self._learning.done():
                 self._learnings += 1
                 self._learning = app_content.in_background(lambda: str(self.run.learn().last_learn))
+
+    def pool(self, app: AppState) -> dict[str, Any] | None:
+        """How far the run's pool is, if it has one. Asking keeps its rounds going."""
+        job = self._learning
+        return self._labelling.news(app.state, job is not None and not job.done())
 
     def learning(self) -> dict[str, Any] | None:
         """The latest `learn` that was started here: its `number`, and its `result` once it ends."""

@@ -59,7 +59,7 @@ async function emptyOutbox() {
     for (const record of step.records) state.outdated.add(record);
     state.outbox.delete(name);
     update();
-    if (step.proposal || view !== "review") fetchNews();
+    if (step.proposal || view !== "review" || (state.news.pool && !state.hand.length)) fetchNews();
   }
 }
 
@@ -98,7 +98,7 @@ const sync = inTurn(async () => {
 /** Finds out cheaply whether anybody else has changed anything. `sync` reports a lost connection. */
 const fetchNews = inTurn(async () => {
   const news = await ask("news").catch(() => state.news);
-  const changed = news.stamp !== state.news.stamp;
+  const changed = news.stamp !== state.news.stamp || news.learning?.result !== state.news.learning?.result;
   const ended = state.learning && (news.learning?.number !== state.learning || news.learning.result);
   update({ news, ...(ended && { learning: undefined, notice: news.learning?.result ?? "The server was restarted while it was learning." }) });
   if (view === "status") followStatus();

@@ -107,14 +107,16 @@ function withoutItem() {
   if (!reviewer) return ["Who is reviewing?", nameForm];
   if (isIdle()) return ["Paused", () => h("p", "You were away, so your items went back to the team. Press any key to go on.")];
   if (!counts || hand.length || sendable().length || touched.size) return ["Fetching the next item…", () => []];
+  if (poolPanel()) return poolPanel();
   const [skipped, others] = [counts.skipped_by_me, counts.open - counts.skipped_by_me];
   const unskip = () => ask("unskip", seat()).then(sync, (error) => notify(error.message));
   const title = counts.open ? "Nothing is left for you" : counts.answered ? "The queue is clear" : "Nothing is queued yet";
   return [title, () => [
     others > 0 && h("p", `Open in other reviewers' tabs: ${counted(others, "item")}. Those of a closed tab come back within minutes.`),
     skipped && h("button.primary", { onclick: unskip }, `Go through your ${counted(skipped, "skipped item")}`),
-    counts.answered > 0 && data.lead && h("p", "The detector learns from the answers when you ask it to. ", h("button", { onclick: startLearning }, "Learn now")),
-    h("p.quiet", "New items appear here by themselves when inputs are assessed with ", h("code", "--record"), "."),
+    counts.answered > 0 && data.lead && !poolCounts() && h("p", "The detector learns from the answers when you ask it to. ", h("button", { onclick: startLearning }, "Learn now")),
+    !poolCounts() && h("p.quiet", "New items appear here by themselves when inputs are assessed with ", h("code", "--record"), "."),
+    state.news.pool?.proven && data.lead && h("button", { onclick: downloadLabels }, "Download the pool's labels"),
     steps.length && action("u", "Undo the last step", undo),
   ]];
 }
@@ -124,7 +126,7 @@ function drawQueue() {
   const [item, target] = [desk.current(), $("detail")];
   if (!item) {
     const [title, rest] = withoutItem();
-    redraw(target, [title, reviewer && counts], () => h("div.empty.stack", h("h2", title), rest()));
+    redraw(target, [title, reviewer && [counts, state.news.pool, state.news.learning]], () => h("div.empty.stack", h("h2", title), rest()));
   } else if (redraw(target, item.record, () => [])) {
     layOutFor([item, ...item.pool]);
     drawCard(target, desk, [h("h2", `Input #${item.id}`), h("span.quiet", `recorded ${moment(item.time)}`)]);
@@ -132,11 +134,11 @@ function drawQueue() {
     scrollTo(0, 0);
   }
   const done = counts && counts.answered - answeredBefore;
-  fill($("counts"), counts && [
+  fill($("counts"), poolCounts() ?? (counts && [
     h("span", h("b", thousands(counts.open)), " open"),
     Object.assign(meter(done / (done + counts.open || 1)), { title: "What the team has answered since you opened this tab" }),
     h("span.quiet", `${thousands(counts.answered_by_me)} answered by you`),
-  ]);
+  ]));
 }
 
 const moment = (seconds) => new Date(1000 * seconds).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });

@@ -1,0 +1,102 @@
+"""`label` and `labels`: from inputs without labels to a file of proven ones."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from layerknn.cli import options, output, review
+from layerknn.core.errors import require
+from layerknn.core.wording import command
+from layerknn.data.tables import writing
+
+_OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size"
+
+
+@options.command(
+    "label tickets.csv --class-names classes.txt --encoder intfloat/e5-small-v2 --out runs/tickets",
+    "label photos/ --class-names cat,dog --encoder timm:resnet18 --max-risk 0.02 --out runs/pets",
+)
+@options.data
+@click.option(
+    "--class-names",
+    type=options.class_names,
+    metavar="A,B,...|FILE",
+    required=True,
+    help="The classes. A lead can add more in the app.",
+)
+@options.out_folder
+@click.option(
+    "--encoder",
+    metavar="NAME",
+    help="The model that compares inputs: a Hugging Face name or folder, timm:NAME or "
+    "module:function. A table of features needs none.",
+)
+@click.option("--model", metavar="MODEL", help="A classifier to start from, as for build.")
+@click.option("--examples", type=options.EXISTING, metavar="DATA", help="A few labelled inputs.")
+@click.option(
+    "--max-risk",
+    type=options.PROPORTION,
+    metavar="R",
+    help="The highest share of wrong labels.  [default: 0.05]",
+)
+@click.option("--no-app", is_flag=True, help="Only fill the queue, for sheets or a later review.")
+@review.address
+@options.preprocessing
+@options.reading
+@options.batch_size
+@click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda.")
+def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
+    """Label DATA with as few answers from people as it takes, in a web app.
+
+    The app asks about the inputs that teach most, and then about random ones that prove the rest.
+    It ends with a download of all labels. DATA is as for build, and needs no labels.
+
+    Stop it with Ctrl-C at any time. The same command resumes it.
+    """
+    from layerknn.cli import jobs
+    from layerknn.monitor import unlabelled
+    from layerknn.monitor.monitor import Monitor
+    from layerknn.web.serving import serve_review
+
+    if not no_app:  # Before the slow work.
+        require("fastapi", "app")
+    files, choices = jobs.files(data, given), options.chosen(given, *_OF_A_POOL)
+    if unlabelled.has_begun(out, files, given["class_names"], given["max_risk"]):
+        run = Monitor.open(out)
+    else:
+        examples = given["examples"] and jobs.files(given["examples"], given)
+        choices |= {"examples": examples, "model_options": jobs.model_options(given)}
+        # Only the examples have labels.
+        files = jobs.files(data, given | {"label_column": None}) if examples else files
+        run = Monitor.from_unlabelled(given["model"], files, out, **choices)
+    if (standing := run._state.pool()).due:
+        standing = run.learn()._state.pool()
+    say = partial(output.show, None, False)
+    say(str(standing.progress))
+    if no_app:
+        step = f"{command('labels', out)} --out FILE" if standing.proven else command("review", out)
+        say(f"Next: {step}")
+    else:
+        serve_review(run, announce=say, **review.place(given))
+
+
+@options.command("labels runs/tickets", "labels runs/tickets --out labels.xlsx")
+@options.folder
+@options.out_file(*writing.SUFFIXES)
+@options.as_json
+def labels(folder: Path, out: Path | None, as_json: bool) -> None:
+    """Tell how far the labelling has come, and write the labels.
+
+    Until they are proved, the file has only those that people gave.
+    """
+    run = review.opened(folder, None, needed=False)
+    progress = run._state.pool().progress
+    lines = [str(progress)]
+    if out:
+        run.write_labels(out)
+        unfinished = " It has only people's labels, since the others are not proved yet."
+        lines.append(f"Wrote {out}.{'' if progress.proven else unfinished}")
+    output.show(asdict(progress) | {"out": out and str(out)}, as_json, *lines)
