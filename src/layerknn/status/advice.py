@@ -93,8 +93,10 @@ def _step(status: Status, void: bool) -> tuple[str, str | None]:
         return f"Run learn now, which has {counted(answers, 'new answer')} to learn from.", "learn"
     if waiting:
         return f"Answer the {counted(waiting, 'open item')} in the queue.", "review"
-    if not status.inputs or not status.drift_tested:
-        return "Record the next inputs: run assess with its record option.", None
+    if not status.inputs:
+        return "Record some inputs: run assess with its record option.", None
+    if not status.drift_tested:
+        return "Wait for the next recorded inputs, which will show how this detector does.", None
     if status.alert:
         return "Go on recording inputs and answering the queue. Only that can end the alert.", None
     return "Nothing needs doing. Go on recording inputs and answering the queue.", None
@@ -102,7 +104,8 @@ def _step(status: Status, void: bool) -> tuple[str, str | None]:
 
 def _notes(status: Status) -> Iterator[str]:
     journal, groups = status.source == "journal", status.unfamiliar
-    if len(striking := groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]):
+    striking = groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]
+    if len(striking) and (status.open_items or not journal):
         yield (
             f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. If they are of "
             'a new class, add it and answer them with it, or else answer "none of these".'

@@ -174,7 +174,7 @@ class Lap:
         rows = rows[np.isin(records["number"][rows], numbers)]
         places = numbers.searchsorted(records["number"][rows])
         own = records.verdicts[rows]
-        scores = (before_reply(own, x) for x in ("prediction", "error_probability"))
+        scores = before_reply(own, "prediction"), before_reply(own, "error_probability")
         return rows, DriftSignals(distances[places], nearby[places], *scores, own["ood_p_value"])
 
 

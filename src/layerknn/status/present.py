@@ -18,6 +18,8 @@ from layerknn.status.result import Present
 
 # Fewer inputs tell neither what a detector accepts, nor whether they have drifted.
 LEAST_INPUTS = 30
+# The latest inputs are at least the first and at most the second so many.
+_LATEST, _MOST_LATEST = 150, 2_000
 # So many records before the latest ones show what is usual for a detector from `learn`.
 EARLIER = 5_000
 # A share is far less than usual below this part of it, unless chance explains that.
@@ -41,8 +43,10 @@ def of_journal(
     if (budget := policy.budget if segment is None else policy.budget_for(segment)) is None:
         return None
     judged, usual = verdicts[verdicts["answer"] >= 0], 1 - (budget.review_share or 0)
-    own = judged[:WINDOW][judged["detector"][:WINDOW] == current]
-    latest = own if (measured := len(own) >= LEAST_INPUTS) else judged[:WINDOW]
+    # Whole calls are taken, since one may be a sorted file.
+    latest = judged[np.isin(judged["call"], judged["call"][:_LATEST])][:_MOST_LATEST]
+    own = latest[latest["detector"] == current]
+    latest = own if (measured := len(own) >= LEAST_INPUTS) else latest
     segments = np.array([names[x] for x in latest["segment"].tolist()], object)
     allowed = _allowed(course, latest, segments, measured)
     # What was a surplus before `learn` may be none now.
@@ -54,10 +58,9 @@ def of_journal(
         left = steered.accepted.sum() / allowed.sum() if allowed.any() else 1
         share = float(usual * left if forecast else steered.accepted.mean())
     earlier = judged["accepted"][len(latest) * measured :]
-    if len(earlier) >= WINDOW and segment is not None and segment not in policy.segment_budgets:
-        usual = float(earlier.mean())
-    elif segment is not None and segment not in policy.segment_budgets:
-        usual = float(allowed.mean()) if len(allowed) else usual
+    if segment is not None and segment not in policy.segment_budgets and len(allowed):
+        # A segment that shares its rule may always have been harder than the others.
+        usual = float((earlier if len(earlier) >= WINDOW else allowed).mean())
     elif len(earlier) >= WINDOW and policy.estimated:
         usual = max(usual, float(earlier.mean()))
     return described(course, void, share, usual, len(latest), measured, steered, {*segments})
