@@ -12,7 +12,7 @@ from layerknn.core.errors import require
 from layerknn.core.wording import command
 from layerknn.data.tables import writing
 
-_OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size"
+_OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size", "ask_cost"
 
 
 @options.command(
@@ -43,6 +43,8 @@ _OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size"
     help="The highest share of wrong labels.  [default: 0.05]",
 )
 @click.option("--no-app", is_flag=True, help="Only fill the queue, for sheets or a later review.")
+@options.asking
+@options.ask_cost
 @review.address
 @options.preprocessing
 @options.reading
@@ -64,14 +66,17 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
     if not no_app:  # Before the slow work.
         require("fastapi", "app")
     files, choices = jobs.files(data, given), options.chosen(given, *_OF_A_POOL)
+    ask = jobs.second_model(given)
     if unlabelled.has_begun(out, files, given["class_names"], given["max_risk"]):
-        run = Monitor.open(out)
+        # The work needs no model, unless a second one is asked.
+        again = options.chosen(given, "encoder", "model") if ask else {}
+        run = Monitor.open(out, ask=ask, **again)
     else:
         examples = given["examples"] and jobs.files(given["examples"], given)
         choices |= {"examples": examples, "model_options": jobs.model_options(given)}
         # Only the examples have labels.
         files = jobs.files(data, given | {"label_column": None}) if examples else files
-        run = Monitor.from_unlabelled(given["model"], files, out, **choices)
+        run = Monitor.from_unlabelled(given["model"], files, out, ask=ask, **choices)
     if (standing := run._state.pool()).due:
         standing = run.learn()._state.pool()
     say = partial(output.show, None, False)

@@ -16,13 +16,14 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import UNASKED
 from layerknn.data.previews import Original
 from layerknn.journal import actions, database, erasure, payloads, schema
 from layerknn.journal.database import LISTED, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
 
-GUESS = np.dtype([("label", "<i4"), ("doubt", "<f4")])
+GUESS = np.dtype([("label", "<i4"), ("doubt", "<f4"), ("reply", "<i4")])
 QUESTION = np.dtype(
     [
         *((name, int) for name in ("number", "position", "round", "classes", "attempt")),
@@ -81,12 +82,13 @@ def stage(journal: Journal) -> Stage:
 
 
 def guesses(journal: Journal, size: int) -> np.ndarray:
-    """By position: the label that an attempt has fixed, and the latest doubt about it."""
+    """By position: an attempt's label, the latest doubt about it, and a second model's reply."""
     with journal.database.reading() as connection:
         if not (row := connection.execute("SELECT guesses FROM pool").fetchone()):
-            return np.full(size, np.array((UNKNOWN, 0), GUESS))
+            return np.full(size, np.array((UNKNOWN, 0, UNASKED), GUESS))
         found = np.frombuffer(row[0], GUESS).copy()
-        found["label"] = journal.translation(connection).outward(found["label"])
+        for name in ("label", "reply"):
+            found[name] = journal.translation(connection).outward(found[name])
     return found
 
 
@@ -105,6 +107,11 @@ def questions(journal: Journal) -> np.ndarray:
     return found
 
 
+def reply_numbers(positions: np.ndarray) -> list[int]:
+    """What stands for a record number beside the kept replies about these inputs."""
+    return (-1 - positions).tolist()
+
+
 @dataclass(frozen=True)
 class Writing:
     """One transaction on the pool's part of a journal."""
@@ -114,7 +121,8 @@ class Writing:
 
     def keep(self, now: Stage, all_guesses: np.ndarray) -> None:
         stored = all_guesses.copy()
-        stored["label"] = self._translation.inward(stored["label"])
+        for name in ("label", "reply"):
+            stored[name] = self._translation.inward(stored[name])
         self.connection.execute("DELETE FROM pool")
         self.connection.execute(
             "INSERT INTO pool (round, attempt, named, classes, foreseen, closed, guesses) "
@@ -171,6 +179,10 @@ class Writing:
             (now.round, len(self.journal.names()), chosen),
         )
         actions.recount(self.connection, self._translation, numbers)
+
+    def forget_replies(self, positions: np.ndarray) -> None:
+        query = f"DELETE FROM replies WHERE number IN {LISTED}"
+        self.connection.execute(query, [listed(reply_numbers(positions))])
 
     def withdraw(self, numbers: Sequence[int]) -> None:
         """Takes those of these items out of the queue that still have no answer."""

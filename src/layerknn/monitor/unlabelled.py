@@ -6,33 +6,39 @@ The run is finished last, so a folder that opens has its whole pool.
 import hashlib
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, checked_names
 from layerknn.core.errors import ArgumentError, Error, warn
+from layerknn.core.neighbours import NeighborTable
 from layerknn.core.progress import progress
 from layerknn.core.wording import command
-from layerknn.data.batches import Batch
+from layerknn.data.batches import Batch, batch_of
 from layerknn.data.files import FileBatches, Files, InputFiles, Intake
 from layerknn.data.previews import Original, Previewer, content_digests, original_of
 from layerknn.data.settings import Settings
-from layerknn.data.streams import Data
+from layerknn.data.streams import BATCH_SIZE, Data
+from layerknn.journal import replies as kept_replies
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import storable
+from layerknn.journal.pool import reply_numbers
 from layerknn.learning.pool import inputs, rounds
-from layerknn.learning.pool.inputs import Terms
+from layerknn.learning.pool.inputs import PoolInputs, Terms
 from layerknn.models import intake
 from layerknn.models.attempts import Attempts
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions
 from layerknn.models.planning import Planning
-from layerknn.monitor import building
+from layerknn.models.second import ASK, SecondModel
+from layerknn.monitor import asking, building
+from layerknn.monitor.pipeline import Pipeline
 from layerknn.repository import Repository
 from layerknn.store import folder as folders
 from layerknn.store import manifest
@@ -50,10 +56,18 @@ def begin(
     examples: Any,
     options: BuildOptions,
     terms: Terms,
+    second: SecondModel | None,
 ) -> Classifier:
     """Stores the pool and any labelled `examples` in `path`, and queues the first round."""
     if len(checked_names(options.class_names)) < 2:
         raise ArgumentError("class_names must name two classes or more.")
+    if second and second._column:
+        raise ArgumentError(
+            f'For a pool, give a column of answers as the model: "column:{second._column}". ',
+            ASK,
+            " is for a model that is called.",
+        )
+    options = replace(options, second_model=second._name) if second else options
     if isinstance(data, Files):
         given: Any = replace(_UnlabelledFiles(**vars(data)), tolerant=True)
         planning = Planning(model, given, options)
@@ -64,9 +78,14 @@ def begin(
         planning = Planning(model, given, replace(options, ids=None))
     classifier = planning.classifier
     terms = replace(terms, width=_width(classifier), views=len(classifier.views), source=source)
+    if second:
+        first = classifier.layout.conform(planning._survey.first)
+        shown = original_of(Previewer(classifier.model.native), first, 0)
+        _as_given([shown if options.previews else Original()], classifier)
     labelled = _examples(classifier, examples, options)
     run = Repository._begin(path, options.metric, classifier.classes.names, finished=False)
     metadata = building._metadata(classifier, options.previews)
+    metadata |= {asking.KEY: second._name} if second else {}
     try:
         with run._transaction() as change:
             change.metadata.update(metadata)
@@ -84,6 +103,43 @@ def begin(
         raise
     rounds.advance(run, Journal.of(run), {})
     return classifier
+
+
+def replies(
+    second: SecondModel,
+    loaded: Callable[[], Pipeline],
+    pooled: PoolInputs,
+    rows: np.ndarray,
+    table: NeighborTable,
+) -> np.ndarray:
+    """A second model's replies about these inputs, as `rounds.AskAbout`."""
+    state, classifier = (pipeline := loaded()).state, pipeline.classifier
+    model = asking.Asking(second, classifier, state.repository, state.journal)
+    originals = [original for original, _ in pooled.originals(rows)]
+    parts = (originals[x : x + BATCH_SIZE] for x in range(0, len(rows), BATCH_SIZE))
+    batches, places = [_as_given(x, model.classifier) for x in parts], np.arange(len(rows))
+    given = asking.Inputs(batches, places, table)
+    found = model.replies(given, np.ones(len(rows), bool))
+    kept_replies.link(model.journal, reply_numbers(pooled.positions[rows]), given.contents(places))
+    return found
+
+
+def _as_given(originals: list[Original], classifier: Classifier) -> Batch:
+    """Stored inputs as a batch of texts, of files or of a table's rows."""
+    first = originals[0]
+    inputs: Any
+    if first.cells and not first.is_file:
+        inputs = pd.DataFrame([x.cells for x in originals])
+        inputs = inputs.to_numpy() if classifier.layout.form == "plain" else inputs
+    elif first.source is not None:
+        inputs = [Path(x.source or "") if x.is_file else x.source for x in originals]
+    else:
+        raise ArgumentError(
+            ASK,
+            " needs a pool of texts, files or a table's rows, and their previews. Give it so, or "
+            "leave the second model out.",
+        )
+    return batch_of(inputs)
 
 
 def has_begun(path: Path, data: Files, class_names: Any, max_risk: float | None) -> bool:

@@ -22,22 +22,23 @@ class Pooled:
     """
 
     run: Path
+    journal: Journal
     ids: Sequence[int | str] = ()
     names: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, run: Path, journal: Journal, given: Sequence[int | str], by_id: bool) -> Self:
         if (inputs := PoolInputs.of(run)) is None:
-            return cls(run)
+            return cls(run, journal)
         if by_id:
             wanted = set(map(str, given))
             ids = [x for x in inputs.store.ids.tolist() if str(x) in wanted]
-            return cls(run, ids, frozenset(map(str, ids)))
+            return cls(run, journal, ids, frozenset(map(str, ids)))
         asked = pool.questions(journal)
         asked = asked[np.isin(asked["number"], [identities.as_number(x) or 0 for x in given])]
         rows = inputs.rows_of(asked["position"])
         ids, numbers = inputs.store.ids[rows[rows >= 0]], asked["number"][rows >= 0]
-        return cls(run, ids.tolist(), frozenset(map(str, numbers.tolist())))
+        return cls(run, journal, ids.tolist(), frozenset(map(str, numbers.tolist())))
 
     def erase(self) -> None:
         """Also deletes any files that an earlier attempt left. Their items are the caller's."""
@@ -46,4 +47,6 @@ class Pooled:
         with folder.locked(self.run), inputs.store._transaction() as change:
             change.erasing = True
             if self.ids:
+                with pool.writing(self.journal) as writing:
+                    writing.forget_replies(inputs.positions[inputs.store._positions(self.ids)])
                 change.remove(np.array(self.ids))

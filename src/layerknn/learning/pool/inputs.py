@@ -15,10 +15,11 @@ import msgspec
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import UNKNOWN
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.core.outputs import Activations
 from layerknn.data.previews import Original
+from layerknn.detector.guarantees import Guarantees
 from layerknn.journal.payloads import storable
 from layerknn.repository import Repository
 from layerknn.store import manifest
@@ -44,15 +45,17 @@ class Terms:
     max_risk: float
     confidence_level: float
     seed: int
+    ask_cost: float
     width: int = 0
     views: int = 0
     source: str = ""
 
     @classmethod
-    def checked(cls, max_risk: Any, confidence_level: Any, seed: Any) -> Self:
+    def checked(cls, max_risk: Any, confidence_level: Any, seed: Any, ask_cost: Any) -> Self:
         level = checks.proportion(confidence_level, "confidence_level")
+        cost = Guarantees().amended(Classes(2, None), ask_cost=ask_cost).ask_cost
         whole = checks.whole_number(seed, "seed", 0)
-        return cls(checks.proportion(max_risk, "max_risk"), level, whole)
+        return cls(checks.proportion(max_risk, "max_risk"), level, whole, cost)
 
 
 @dataclass(frozen=True, eq=False)

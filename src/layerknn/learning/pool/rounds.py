@@ -4,7 +4,7 @@ A round is one transaction of the journal, which follows `learn`'s commit of the
 is due depends on the journal alone, so after a crash the next `learn` makes it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,14 +12,17 @@ import numpy as np
 
 from layerknn.core import outputs
 from layerknn.core.classes import UNKNOWN
-from layerknn.core.observation import Observation, concatenate
+from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import UNASKED, UNREACHED, Observation, concatenate, were_asked
 from layerknn.core.progress import progress
-from layerknn.detector import estimates
+from layerknn.detector import cascade, estimates
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.lessons import MOST
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.policy import Policy
+from layerknn.detector.reliability import Reliability
+from layerknn.detector.scorer import Scorer
 from layerknn.journal import payloads, pool
 from layerknn.journal.journal import Journal
 from layerknn.journal.pool import Offer, Stage
@@ -27,6 +30,7 @@ from layerknn.learning import learn as learning
 from layerknn.learning.cursor import LearnCursor, blocks
 from layerknn.learning.learn import LearnResult
 from layerknn.learning.pool import planning, proof
+from layerknn.learning.pool.inputs import PoolInputs
 from layerknn.learning.pool.planning import Plan
 from layerknn.learning.pool.standing import Progress, Standing
 from layerknn.learning.refit import MOST_USUAL
@@ -45,6 +49,12 @@ _RANDOM, _DOUBTFUL = 4_000, 2_000
 _DRAWN_AT_ONCE = 0.5
 # While the proof waits only for late answers, which may never come, a few more draws go on.
 _LEAST_LACKING = 0.1
+# A second model's worth is told from so many answers at least. It is then asked about the inputs
+# whose doubt is so many times the cost of a call, since most replies change nothing.
+_TRIED, _DOUBT_PER_COST = 200, 3
+
+AskAbout = Callable[[PoolInputs, np.ndarray, NeighborTable], np.ndarray]
+"""A second model's replies about some rows of the inputs, which have these neighbours."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +67,22 @@ class PoolResult(LearnResult):
         return str(self.pool)
 
 
-def learn(repository: Repository, journal: Journal, search: SearchOptions) -> LearnResult:
+def learn(
+    repository: Repository, journal: Journal, search: SearchOptions, ask: AskAbout | None = None
+) -> LearnResult:
     """Learns from the answers and then, if the run has a pool, goes on to its next round."""
     result = learning.learn(repository, journal, search)
     before = Standing.of(repository, journal)
     if before is None or (before.proven and not before.due):
         return result
-    moved = advance(repository, journal, search)
+    moved = advance(repository, journal, search, ask)
     facts = vars(result) | {"changed": result.changed or moved}
     return PoolResult(**facts, pool=Standing.required(repository, journal).progress)
 
 
-def advance(repository: Repository, journal: Journal, search: SearchOptions) -> bool:
+def advance(
+    repository: Repository, journal: Journal, search: SearchOptions, ask: AskAbout | None = None
+) -> bool:
     """Makes the next round or closes the pool, and tells whether either was due."""
     # Under the writers' lock, no other round and no erasure comes in between.
     with folder.locked(repository.path):
@@ -76,7 +90,7 @@ def advance(repository: Repository, journal: Journal, search: SearchOptions) -> 
         standing = Standing.required(repository, journal)
         if not standing.due:
             return False
-        moved = not standing.proven and Round(standing, journal, search).queue()
+        moved = not standing.proven and Round(standing, journal, search, ask).queue()
         if (standing := Standing.required(repository, journal)).proven:
             Round(standing, journal, search).close()
         return moved or standing.proven
@@ -99,6 +113,7 @@ class Round:
     standing: Standing
     journal: Journal
     search: SearchOptions
+    ask: AskAbout | None = None
 
     def queue(self) -> bool:
         """Queues the next inputs. False if it takes the answers to earlier ones instead."""
@@ -264,6 +279,45 @@ class Round:
             return None
         return Detector._fit(self._lessons, "evidence")
 
+    @cached_property
+    def _scorer(self) -> Scorer:
+        """The detector's, with a second model's reliability if it has replied about any answers."""
+        assert self._detector is not None
+        scorer, rows = self._detector._scorer, self._known[0]
+        lessons = self._replied(self._lessons, rows, np.zeros(len(rows), bool))
+        untried = ~were_asked(lessons.reply_codes)
+        untried &= untried.cumsum() <= _TRIED - (~untried).sum()
+        lessons = self._replied(lessons, rows, untried)
+        if not len(tried := lessons[were_asked(lessons.reply_codes)]):
+            return scorer
+        unknown, ones = Reliability.untried("", scorer.forecasts), np.ones(len(tried))
+        return replace(
+            scorer, reliability=unknown.taught(cascade._replies(scorer, tried), ones, ones)
+        )
+
+    def _replied(self, found: Observation, rows: np.ndarray, wanted: np.ndarray) -> Observation:
+        """With the replies so far, after asking about those `wanted` that have none."""
+        inputs, replies = self.standing.inputs, self._guesses["reply"]
+        places = inputs.positions[rows]
+        new = wanted & inputs.readable[rows] & np.isin(replies[places], (UNASKED, UNREACHED))
+        if self.ask and new.any():
+            replies[places[new]] = self.ask(inputs, rows[new], found.table[new])
+        return replace(found, replies=replies[places].astype(np.int64))
+
+    def _rated(self, found: Observation, rows: np.ndarray) -> np.ndarray:
+        """Each class's probability and then that of `UNKNOWN`, with replies where those pay."""
+
+        def shares(observation: Observation) -> np.ndarray:
+            return np.concatenate(
+                [x.shares.astype(np.float32) for _, x in self._scorer.rated(observation)]
+            )
+
+        unaided, reliability = shares(found), self._scorer.reliability
+        if reliability is None or not reliability.knows:
+            return unaided
+        wanted = 1 - unaided.max(axis=1) >= _DOUBT_PER_COST * self.standing.inputs.terms.ask_cost
+        return shares(self._replied(found, rows, wanted))
+
     def _with_budget(self, detector: Detector) -> Detector:
         """For new inputs. People have labelled hard ones, so the whole pool says what is usual."""
         standing, terms = self.standing, self.standing.inputs.terms
@@ -278,7 +332,10 @@ class Round:
         assert isinstance(scorer.model, EvidenceModel)
         scorer = replace(scorer, model=scorer.model.with_caution(self._lessons, usual))
         asked = Guarantees(
-            max_risk=terms.max_risk, confidence_level=terms.confidence_level, answer="corrected"
+            max_risk=terms.max_risk,
+            confidence_level=terms.confidence_level,
+            answer="corrected",
+            ask_cost=terms.ask_cost,
         )
         return Detector(*estimates.revised(scorer, Policy(asked=asked), usual, None))
 
@@ -301,11 +358,9 @@ class Round:
         return replace(Observation.of(table, found["outputs"]), views=found.get("views"))
 
     def _shares(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Each class's probability and then that of `UNKNOWN`, for some of `rows` at a time."""
-        assert self._detector is not None
-        for block in blocks(rows.tolist(), self.standing.repository):
-            for _, rating in self._detector._scorer.rated(self._observed(np.array(block))):
-                yield rating.shares.astype(np.float32)
+        """What `_rated` gives, for some of `rows` at a time."""
+        for block in map(np.array, blocks(rows.tolist(), self.standing.repository)):
+            yield self._rated(self._observed(block), block)
 
     def _directions(self, rows: np.ndarray) -> np.ndarray:
         """Unit vectors from the middle of the pool, in the layer that tells what an input is."""
@@ -333,8 +388,7 @@ class Round:
             observation = self._observed(rows)
             table, merits = observation.table, observation.outputs.log_probabilities
             if self._detector:
-                rated = self._detector._scorer.rated(observation)
-                merits = np.concatenate([rating.shares[:, :-1] for _, rating in rated])
+                merits = self._rated(observation, rows)[:, :-1]
         elif inputs.terms.width:
             read = outputs.read(found["outputs"], len(rows))
             merits = read.in_classes(repository._classes).log_probabilities
