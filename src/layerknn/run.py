@@ -21,9 +21,11 @@ from layerknn.journal import items, outcomes, sheets
 from layerknn.journal.journal import FILE, Journal
 from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
-from layerknn.learning import class_changes, erasure, learn, undo
+from layerknn.learning import class_changes, erasure, undo
 from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.learn import LearnResult
+from layerknn.learning.pool import rounds
+from layerknn.learning.pool.standing import Standing
 from layerknn.learning.undo import Removed
 from layerknn.repository import Repository
 from layerknn.search import options
@@ -112,6 +114,10 @@ class RunState:
         with journal.snapshot():
             learnt = LearnCursor.of(repository, journal.identity(create=False)).change
             return build.of_journal(repository, detector, journal, learnt, since, segment)
+
+    def pool(self) -> Standing:
+        """Where the labelling of the run's pool stands, for a step that needs one."""
+        return Standing.required(self.repository, self.journal)
 
     def options(self, given: SearchOptions) -> SearchOptions:
         """The options of a search. Its mode is the detector's, unless `given` says otherwise."""
@@ -285,8 +291,24 @@ class Run:
         run.
         """
         state = self._latest()
-        self.last_learn = learn.learn(_writable(state), state.journal, state.options(search))
+        self.last_learn = rounds.learn(
+            _writable(state), state.journal, state.options(search), self._ask_about()
+        )
         return self.refresh()
+
+    def labels(self) -> "pd.DataFrame":
+        """The labels of the pool that `Monitor.from_unlabelled` was given, indexed by id.
+
+        Each has its `label`, `label_name`, `by` ("person" or "layerknn") and `error_probability`.
+        Until the labels are proved, only people's are there, and `attrs["proven"]` is false.
+        """
+        return self._latest().pool().labels()
+
+    def write_labels(self, path: FilePath) -> Self:
+        """Writes `labels` with their inputs, as a table that `layerknn build` can read."""
+        state = self._latest()
+        sheets.write(state.pool().file(state.journal), checks.absolute(path, "file"))
+        return self
 
     def undo_learn(self) -> Self:
         """Brings back the rows and the detector from before the last `learn`. Answers stay."""
@@ -450,6 +472,10 @@ class Run:
         except (Error, OSError) as error:
             warn("The run has changed, but the earlier detector stays. ", error)
             return self._state
+
+    def _ask_about(self) -> rounds.AskAbout | None:
+        """What asks a second model about a pool's inputs. Only a `Monitor` can."""
+        return None
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
         """Refuses to lose the detector, since the earlier state is whole and still proved."""

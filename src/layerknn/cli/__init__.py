@@ -4,7 +4,19 @@ from typing import Any
 
 import click
 
-from layerknn.cli import assess, build, classes, demo, fit, info, outcomes, review, rows, status
+from layerknn.cli import (
+    assess,
+    build,
+    classes,
+    demo,
+    fit,
+    info,
+    label,
+    outcomes,
+    review,
+    rows,
+    status,
+)
 from layerknn.cli.output import for_people
 
 _EXAMPLE = """\b
@@ -33,6 +45,8 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
         demo.demo,
+        label.label,
+        label.labels,
         build.layers,
         build.build,
         fit.fit,

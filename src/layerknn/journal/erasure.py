@@ -111,12 +111,16 @@ def delete(journal: Journal, numbers: Sequence[int], row_ids: Collection[str]) -
     Their bytes stay in the file until `finish`.
     """
     with journal.database.writing() as connection:
-        for table in _TABLES:
-            connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [listed(numbers)])
+        delete_rows(connection, numbers)
         if row_ids:
             _forget_neighbours(connection, row_ids)
         # It counts as a change, so that `learn` in any run that shares the journal looks again.
         database.put(connection, "erasing", database.count_on(connection, "last_change", 1))
+
+
+def delete_rows(connection: sqlite3.Connection, numbers: Sequence[int]) -> None:
+    for table in _TABLES:
+        connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [listed(numbers)])
 
 
 def finish(journal: Journal) -> None:

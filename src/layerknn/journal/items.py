@@ -212,22 +212,20 @@ def _alternative(likeliest: np.ndarray, prediction: np.ndarray, verdicts: np.nda
 def _tables(
     journal: Journal, connection: sqlite3.Connection, numbers: list[int]
 ) -> dict[int, NeighborTable]:
-    layers = connection.execute(
-        "SELECT layers FROM detectors WHERE model = ? LIMIT 1", [journal.model]
-    ).fetchone()
-    if layers is None:
-        return {}
     rows = connection.execute(
-        "SELECT number, evidence, verdict FROM observations JOIN items USING (number) "
+        "SELECT number, evidence, vectors, verdict FROM observations JOIN items USING (number) "
         f"WHERE number IN {LISTED} AND model = ?",
         [listed(numbers), journal.model],
     )
-    names, tables = tuple(json.loads(layers[0])), {}
-    places = journal.places(connection)
-    for number, packed, verdict in rows:
-        found = payloads.unpack(packed)
+    places, translation, tables = journal.places(connection), journal.translation(connection), {}
+    for number, packed, vectors, verdict in rows:
+        # The first items of a pool have no neighbours, and none of its items has a detector.
+        if "labels" not in (found := payloads.unpack(packed)):
+            continue
         judge = int(payloads.Translation().verdicts([verdict])["detector"][0])
         found["labels"] = payloads.Translation(None, places.get(judge)).outward(found["labels"])
+        if not judge and payloads._NEIGHBOURS in found:
+            found["labels"] = translation.outward(found[payloads._NEIGHBOURS])
         arrays = (found[name][None] for name in ("ids", "labels", "distances"))
-        tables[number] = NeighborTable(names, *arrays)
+        tables[number] = NeighborTable(tuple(payloads.unpack(vectors)), *arrays)
     return tables

@@ -63,20 +63,39 @@ def observed(
     """The sketch, evidence, outputs and vectors of each input in `rows`."""
     table = observation.table if rows == [*range(len(observation))] else observation.table[rows]
     views = observation.views
+    outputs = {"outputs": observation.outputs.values} | ({} if views is None else {"views": views})
+    chosen = (
+        {name: x[rows] for name, x in part.items()} for part in (outputs, observation.vectors)
+    )
+    return blobs(evidence_of(table, translation), next(chosen), next(chosen), encoded)
+
+
+def evidence_of(table: NeighborTable, translation: Translation) -> dict[str, np.ndarray]:
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
     # What `learn` needs of the moment of serving, in classes that outlast the run's own numbers.
     for name, array in {_NEIGHBOURS: table.labels, **(table._evidence or {})}.items():
         of_classes = name.endswith(_CLASSES)
         evidence[name] = translation.inward(array).astype(np.int32) if of_classes else array
-    outputs = {"outputs": observation.outputs.values} | ({} if views is None else {"views": views})
-    vectors = {layer: np.asarray(x, np.float32) for layer, x in observation.vectors.items()}
-    # The layer that tells best what an input is about: an encoder's last, or the last but one.
-    telling = encoded[-1] if encoded else list(vectors)[-2:][0]
-    sketches = _sketches(vectors[telling][rows])
+    return evidence
+
+
+def blobs(
+    evidence: Mapping[str, np.ndarray],
+    outputs: Mapping[str, np.ndarray],
+    vectors: Mapping[str, np.ndarray],
+    encoded: Sequence[str],
+) -> list[tuple[bytes, ...]]:
+    """What `observed` gives, from arrays that all have the same inputs along their first axis."""
+    vectors = {layer: np.asarray(x, np.float32) for layer, x in vectors.items()}
     return [
-        (sketch.tobytes(), _packed(evidence, place), _packed(outputs, row), _packed(vectors, row))
-        for place, (row, sketch) in enumerate(zip(rows, sketches, strict=True))
+        (sketch.tobytes(), *(_packed(part, row) for part in (evidence, outputs, vectors)))
+        for row, sketch in enumerate(_sketches(vectors[telling(list(vectors), encoded)]))
     ]
+
+
+def telling(layers: Sequence[str], encoded: Sequence[str]) -> str:
+    """The layer that tells best what an input is about: an encoder's last, or the last but one."""
+    return encoded[-1] if encoded else layers[-2:][0]
 
 
 def served(

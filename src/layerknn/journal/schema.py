@@ -144,6 +144,17 @@ _TEAM_TABLES = (
         name TEXT PRIMARY KEY, role TEXT NOT NULL, made REAL NOT NULL, revoked REAL,
         cookie_hash TEXT UNIQUE NOT NULL, key_hash TEXT NOT NULL)""",
 )
+# For a run that began with a pool. `pool` has one row, and `guesses` one entry for each position.
+_POOL_TABLES = (
+    """CREATE TABLE pool (
+        round INTEGER NOT NULL, attempt INTEGER NOT NULL, named INTEGER NOT NULL,
+        classes INTEGER NOT NULL, foreseen INTEGER, closed INTEGER NOT NULL,
+        guesses BLOB NOT NULL)""",
+    """CREATE TABLE pool_items (
+        number INTEGER PRIMARY KEY, position INTEGER NOT NULL, round INTEGER NOT NULL,
+        classes INTEGER NOT NULL, attempt INTEGER NOT NULL, chance REAL NOT NULL,
+        stake REAL NOT NULL, doubt REAL NOT NULL)""",
+)
 
 
 def before_reply(verdicts: np.ndarray, name: str) -> np.ndarray:
@@ -170,7 +181,7 @@ def _to_format_1(connection: sqlite3.Connection) -> None:
 
 
 def _to_format_2(connection: sqlite3.Connection) -> None:
-    for statement in (*_SECOND_TABLES, *_TEAM_TABLES):
+    for statement in (*_SECOND_TABLES, *_TEAM_TABLES, *_POOL_TABLES):
         connection.execute(statement)
     given = connection.execute(
         "SELECT action, number, reviewer, time, decisions.label, id, source FROM decisions "

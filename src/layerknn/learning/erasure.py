@@ -19,6 +19,7 @@ from layerknn.journal.erasure import Trace
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
+from layerknn.learning.pool.erasure import Pooled
 from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
 from layerknn.repository import Repository
 from layerknn.store import attachments, manifest
@@ -46,6 +47,10 @@ def erase(
         # The user has chosen these records, whatever else has their ids.
         found = [[replace(x, id=None) for x in erasure.traces(journal, numbers)]]
     met = {x.id if by_id else str(x.number) for traces in found for x in traces}
+    home = _home(journal, repository)
+    pools = [Pooled.of(repository.path, journals[-1], given, by_id)]
+    pools += [] if home is None else [Pooled.of(home.path, journal, given, by_id)]
+    met = met.union(*(x.names for x in pools))
     resumed = any(map(erasure.unfinished, journals))
     absent = [] if resumed else [x for x in given if str(x) not in met]
     lack = f"The journal has no {'input with the id' if by_id else 'record'} {some(absent)}."
@@ -54,8 +59,10 @@ def erase(
             f"{lack} The training data has {some(sorted(trained))}. Nothing was erased. If you "
             "mean those rows, use repository.remove."
         )
+    for pooled in pools:
+        pooled.erase()
     rows = sum(_from_run(repository, x, y) for x, y in zip(journals, found, strict=True))
-    if (home := _home(journal, repository)) is not None:
+    if home is not None:
         rows += _from_run(home, Journal.of(home, journal.path), [])
     for one in journals:
         erasure.finish(one)
@@ -63,7 +70,7 @@ def erase(
         raise ArgumentError(lack, " Nothing was erased.")
     if absent and met:
         warn(lack)
-    return Removed(sum(map(len, found)), rows)
+    return Removed(sum(map(len, found)), rows + sum(len(x.ids) for x in pools))
 
 
 def _from_run(repository: Repository, journal: Journal, traces: list[Trace]) -> int:

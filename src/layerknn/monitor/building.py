@@ -158,14 +158,7 @@ def _resume(
     if not stored or not before:
         return digest, batches
     changed = "model, preprocessing, layers, pooling or previews"
-    # The model may have moved, and is known by its recipe.
-    settings = replace(repository._settings, model=classifier.settings.model)
-    if (
-        all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
-        and settings == classifier.settings
-        and classifier.model.continues(before.get(RECIPE))
-        and storing.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
-    ):
+    if continues(classifier, before, metadata, repository.path):
         count = 0
         with progress("Resuming", stored) as bar:
             while count < stored and (batch := next(batches, None)) is not None:
@@ -184,6 +177,20 @@ def _resume(
     change.clear()
     change.metadata.clear()
     return hashlib.sha256(), batches
+
+
+def continues(
+    classifier: Classifier, before: dict[str, Any], metadata: dict[str, Any], folder: Path
+) -> bool:
+    """Whether what was stored under the metadata `before` goes with what `classifier` gives."""
+    # The model may have moved, and is known by its recipe.
+    settings = replace(Settings.from_metadata(before, folder), model=classifier.settings.model)
+    return (
+        all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
+        and settings == classifier.settings
+        and classifier.model.continues(before.get(RECIPE))
+        and storing.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
+    )
 
 
 def _labelled(

@@ -17,11 +17,13 @@ from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
+from layerknn.learning.pool.inputs import Terms
+from layerknn.learning.pool.rounds import AskAbout
 from layerknn.models import second
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
 from layerknn.models.storing import Given
-from layerknn.monitor import building, fitting
+from layerknn.monitor import building, fitting, unlabelled
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
 from layerknn.run import Run, RunState
 from layerknn.search import options
@@ -221,6 +223,63 @@ class Monitor(Run):
             planning, tags, path, guarantees, k, search, really_unseen, ask
         )
         return cls(repository.path, None, planning.classifier, batch_size, ask=ask)
+
+    @classmethod
+    def from_unlabelled(
+        cls,
+        model: Any,
+        data: Any,
+        path: str | os.PathLike[str],
+        *,
+        class_names: Sequence[str],
+        encoder: Any = None,
+        max_risk: float = 0.05,
+        examples: Any = None,
+        ask: Any = None,
+        ask_cost: float = 0.02,
+        confidence_level: float = 0.9,
+        seed: int = 0,
+        layers: Iterable[str] | None = None,
+        pool: str = "auto",
+        metric: str = "braycurtis",
+        ids: Any = None,
+        batch_size: int = BATCH_SIZE,
+        previews: bool = True,
+        views: Any = None,
+        output: str | int | None = None,
+        model_options: ModelOptions | None = None,
+    ) -> Self:
+        """Begins to label a finite pool of inputs, with as few answers from people as it can.
+
+        `queue` holds the inputs to answer, and `learn` fills it again until the work is done. With
+        probability `confidence_level`, at most `max_risk` of all `labels` are then wrong, and the
+        run assesses new inputs under that budget. If this call is interrupted, the same one
+        resumes it. The other arguments are those of `build`.
+
+        Args:
+            data: The inputs. Any labels that they have are ignored.
+            examples: A few labelled inputs that are not in the pool.
+            ask: A function or a `Chat`, which `learn` asks about the doubtful inputs, once each.
+            ask_cost: The price of one such call, in units of a person's answer.
+            seed: That of the random draws.
+        """
+        chosen = BuildOptions(
+            layers=layers,
+            pool=pool,
+            metric=metric,
+            class_names=class_names,
+            ids=ids,
+            batch_size=batch_size,
+            previews=previews,
+            encoder=encoder,
+            views=views,
+            output=output,
+            model=model_options or ModelOptions(),
+            unseen=True,
+        )
+        terms, ask = Terms.checked(max_risk, confidence_level, seed, ask_cost), second.load(ask)
+        classifier = unlabelled.begin(model, data, path, examples, chosen, terms, ask)
+        return cls(path, None, classifier, batch_size, ask=ask)
 
     @classmethod
     def open(
@@ -502,6 +561,13 @@ class Monitor(Run):
                     self._classifier = building.reopen(state.repository, self._given)
         self._classifier = classifier = self._classifier.in_classes(state.repository._classes)
         return Pipeline(state, classifier, self._batch_size, self._second)
+
+    def _ask_about(self) -> AskAbout | None:
+        model = self._second
+        if model is None or model._column:
+            return None
+        # The model is loaded only if a round has a question.
+        return partial(unlabelled.replies, model, lambda: self._pipeline(self._latest()))
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
         super()._check_successor(old, new)

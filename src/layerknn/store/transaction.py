@@ -224,7 +224,7 @@ class Transaction:
                 "and integers cannot be mixed. Pass ids= of the same kind."
             )
         if ids.dtype.kind == "i":
-            self._next = replace(self._next, next_id=max(first, int(ids.max()) + 1))
+            self._next = replace(self._next, next_id=max(first, int(ids.max(initial=-1)) + 1))
         self._ids.append(ids)
         self._unchecked_ids |= given is not None
         return ids

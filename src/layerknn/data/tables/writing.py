@@ -24,8 +24,13 @@ SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-# The columns by which reviews, verdicts and findings are known as files of layerknn.
-_OWN = ({"record", "prediction"}, {"prediction", "error_probability"}, {"duplicate_group"})
+# The columns by which reviews, verdicts, labels and findings are known as files of layerknn.
+_OWN = (
+    {"record", "prediction"},
+    {"prediction", "error_probability"},
+    {"by", "error_probability"},
+    {"duplicate_group"},
+)
 _OF_A_REVIEW = ("record", "time", "prediction", "second_opinion", "reviewer", "answered")
 # XlsxWriter writes control characters as codes like _x000D_, and escapes such codes in a text. It
 # gets that wrong where two share an underscore, and in a text that looks like its own markup.
