@@ -60,7 +60,7 @@ def _threshold(confidence: np.ndarray, right: np.ndarray, max_risk: float) -> fl
         "precision",
         1 - max_risk,
         CONFIDENCE_LEVEL,
-        list_predict_params=np.quantile(confidence, 1 - shares),
+        list_predict_params=np.quantile(confidence, (1 - shares).clip(0)),
         fwer_method="fixed_sequence",
     )
     found = controller.calibrate(confidence, right.astype(int)).best_predict_param
