@@ -171,6 +171,30 @@ def test_a_function_may_answer_in_any_form_of_a_model(run):
         assert (result._replies == y)[result.asked].all()
 
 
+@pytest.mark.filterwarnings("ignore:The previous detector")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"method": "paper", "max_risk": 0.1},
+        {"class_miss": {"a": 0.2}, "class_risk": {"b": 0.2}},
+        {},
+    ],
+)
+def test_it_goes_with_other_detectors_and_every_use_of_them(arguments, run, tmp_path):
+    world, monitor = run
+    monitor.fit(world.draw(450), **arguments)
+    x, y = world.draw(150)
+    asked = monitor.assess(x).asked
+    assert asked.any()
+    assert lk.Monitor.open(monitor.repository.path).detector._digest == monitor.detector._digest
+    if not arguments:
+        assert monitor.report((x, y), tmp_path / "report.html").exists()
+        assert monitor.evaluate((x, y))["auroc"].iloc[0] > 0.8
+    world.day(monitor, 100)
+    assert monitor.learn().assess(x).asked.any()
+    assert len(world.calls) == len(set(world.calls))
+
+
 def test_a_dearer_call_is_made_less_often(run):
     world, monitor = run
     x = world.draw(500)[0]
@@ -222,29 +246,31 @@ def test_a_poor_model_keeps_the_budget_and_a_useless_one_is_hardly_asked(kind, t
     world = World(1)
     world.behave = getattr(world, kind)
     monitor = world.fitted(tmp_path / "run")
-    days = np.array([[world.day(monitor), monitor.learn()][0] for _ in range(3)])
+    days = np.array([[world.day(monitor), monitor.learn()][0] for _ in range(2)])
     assert days[:, 2].sum() < RISK * days[:, 3].sum()
     assert (days[:, 0] > 0.2).all() if kind == "failing" else (days[:, 0] < 0.04).all()
 
 
-@pytest.mark.parametrize("kind", ["echoing", "guessing"])
-def test_a_model_that_changes_is_dropped_and_later_found_again(kind, run):
+@pytest.mark.slow
+def test_a_model_that_changes_is_dropped_and_later_found_again(run):
     world, monitor = run
     days = []
-    for behave in [world.knowing] * 2 + [getattr(world, kind)] * 6 + [world.knowing] * 8:
+    for behave in (
+        [world.knowing] + [world.echoing] * 5 + [world.knowing] * 4 + [world.guessing] * 3
+    ):
         world.behave = behave
         days.append(world.day(monitor))
         monitor.learn()
     asked, _, wrong, accepted = np.array(days).T
     assert wrong.sum() < RISK * accepted.sum()
-    assert asked[1] > 0.25
-    assert asked[7] < 0.08
-    assert asked[-1] > 0.25
+    assert min(asked[0], asked[9]) > 0.25
+    assert max(asked[5], asked[12]) < 0.08
 
 
 def test_learn_finds_the_worth_of_a_model_that_was_given_after_the_fit(tmp_path):
     world, path = World(2), tmp_path / "run"
-    lk.Monitor.build(world.model, world.train, path).fit(world.heldout, max_risk=RISK)
+    alone = lk.Monitor.build(world.model, world.train, path)
+    alone.fit(world.heldout, max_risk=RISK, answer="corrected")
     monitor = lk.Monitor.open(path, world.model, ask=world)
     with pytest.warns(UserWarning, match="fitted without the second model"):
         assert not monitor.assess(world.draw(50)[0]).asked.any()

@@ -55,9 +55,13 @@ def fit_and_calibrate(
     count = np.clip((doubt >= _TELLING_DOUBT).sum(), _FEWEST, _MOST)
     telling = fitting[np.argsort(-doubt)[:count]]
     tried = replace(observation, replies=replies_to(telling))[telling]
+    tried = tried[were_asked(tried.reply_codes)]
     reliability, ones = Reliability.untried(name, scorer.forecasts), np.ones(len(tried))
     scorer = replace(scorer, reliability=reliability.taught(_replies(scorer, tried), ones, ones))
-    scorer = _with_habits(scorer.described(_imagined(scorer, first))[0], tried)
+    # Which inputs are wanted depends on the forecast, and that on which get a reply.
+    for worth in (None, asked):
+        scorer = scorer.described(_imagined(scorer, first, worth))[0]
+    scorer = _with_habits(scorer, tried)
     if not asked:
         return Detector(scorer, replace(detector._policy, asked=asked))
     # The p-values take no part in a verdict, so they may compare with all the data.
@@ -93,15 +97,20 @@ def revised(
         reliability = reliability.taught(*parts, step=new / (new + _INERTIA))
     # A model that has become worse may have other habits too.
     kept = 0.5 ** (news / _HABITS_HALF_LIFE) * min(reliability.knows / knew, 1)
-    habits = reliability.habits.faded(kept)
-    reliability = replace(reliability, forecasts=alone.forecasts, habits=habits)
-    scorer = replace(alone, reliability=reliability)
-    if replied and new:
-        scorer = _with_habits(scorer, replied.observation[replied.ages < news])
+    reliability = replace(reliability, forecasts=alone.forecasts)
+    faded = replace(reliability, habits=reliability.habits.faded(kept))
+    # Imagined replies follow no habits, so they are rated without.
+    scorer = replace(alone, reliability=replace(reliability, habits=Habits.none()))
     scorer = scorer.described(_imagined(scorer, usual))[0]
     usual = _imagined(scorer, usual, old.asked)
     scorer, policy = estimates.revised(scorer, old, usual, lessons)
-    return scorer, policy.falling_back_on(fallback, scorer, usual)
+    policy, scorer = (
+        policy.falling_back_on(fallback, scorer, usual),
+        replace(scorer, reliability=faded),
+    )
+    if replied and new:
+        scorer = _with_habits(scorer, replied.observation[replied.ages < news])
+    return scorer, policy
 
 
 def _replies(scorer: Scorer, observation: Observation) -> Replies:

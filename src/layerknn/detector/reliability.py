@@ -25,8 +25,9 @@ _PRIOR = 0.5
 _CONVINCING = 6.0
 # The share of doubtful inputs that is asked about in any case, to find a model that has improved.
 TRIAL = 0.05
-# The part of a budget that its threshold is expected to use.
-_USED = 0.8
+# The parts of a budget that a forecast may be left with, since a proof needs room and a fit on few
+# errors rates itself too well. Which of them it is shows only in the proof.
+_USED = (0.6, 0.75, 0.9)
 _MOST_DOUBT = 0.5
 
 
@@ -71,6 +72,8 @@ class Reliability:
         the label is not biased by that. How the reply follows from the label is, so there each
         stands for the unlabelled ones too.
         """
+        if not len(counts):
+            return self
         standing = counts / chances
         standing *= (standing * counts).sum() / np.square(standing).sum()
         named = replies.named
@@ -113,12 +116,19 @@ class Reliability:
         A review costs 1. An accepted answer costs the reviews that its doubt takes from the budget,
         which is 1 at the threshold, and nothing while the budget has room for all answers.
         """
-        aim, ladder = _USED * asked.tightest, forecast.ladder
-        threshold = min(ladder.thresholds[ladder.risks <= aim].max(initial=aim * 2), _MOST_DOUBT)
-        price = 1 / (threshold - aim) if ladder.risks[-1] > aim and threshold > aim else 0.0
+        ladder, rules = forecast.ladder, []
+        for aim in np.multiply(_USED, asked.tightest):
+            threshold = min(
+                ladder.thresholds[ladder.risks <= aim].max(initial=2 * aim), _MOST_DOUBT
+            )
+            binding = ladder.risks[-1] > aim and threshold > aim
+            rules.append((threshold, aim, 1 / (threshold - aim) if binding else 0.0))
 
         def cost(doubt: np.ndarray) -> np.ndarray:
-            return np.where(doubt <= threshold, price * (doubt - aim), 1)
+            costs = [
+                np.where(doubt <= most, price * (doubt - aim), 1) for most, aim, price in rules
+            ]
+            return np.mean(costs, axis=0)
 
         shares, rows = rating.shares[:, :-1], np.arange(len(rating.shares))
         answer = rating.second_opinion if asked.answer == "corrected" else rating.prediction
@@ -132,7 +142,7 @@ class Reliability:
         after = np.average(cost(1 - right / chances), axis=1, weights=chances)
         saving = np.maximum(cost(1 - own) - after, 0) * (1 - self.silence)
         # The late digits of a share are as good as random, and the same when the input comes again.
-        tried = (1 - own > threshold) & (own * 997 % 1 < TRIAL) & (asked.ask_cost < 1)
+        tried = (1 - own > rules[0][0]) & (own * 997 % 1 < TRIAL) & (asked.ask_cost < 1)
         wanted = (saving >= asked.ask_cost) | tried
         return wanted if rating.far is None else wanted & ~rating.far
 

@@ -34,3 +34,5 @@ def link(journal: Journal, numbers: Iterable[int], contents: Iterable[str]) -> N
     with journal.database.writing(durable=False) as connection:
         query = "UPDATE replies SET number = ? WHERE content = ?"
         connection.executemany(query, zip(numbers, contents, strict=True))
+        # A record that has made room for newer ones can no longer be erased, so its replies go too.
+        connection.execute("DELETE FROM replies WHERE number < (SELECT min(number) FROM records)")

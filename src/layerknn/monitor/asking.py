@@ -68,21 +68,24 @@ class Spool:
     """Batches that have streamed by, to be read again. Many go to a file without a name."""
 
     def __init__(self) -> None:
-        self._file: Any = SpooledTemporaryFile(_SPOOLED_BYTES)  # noqa: SIM115 (see `close`)
+        self._file: Any = None
         self._count = 0
 
     def add(self, batch: Batch) -> None:
+        self._file = self._file or SpooledTemporaryFile(_SPOOLED_BYTES)  # noqa: SIM115
         # A slice of a tensor would be written with all of its storage.
         inputs, originals = samples.copied((batch.inputs, batch.originals))
         pickle.dump(Batch(inputs, originals=originals), self._file)
         self._count += 1
 
     def __iter__(self) -> Iterator[Batch]:
-        self._file.seek(0)
+        if self._file:
+            self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._count))
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
 
 @dataclass(frozen=True, eq=False)

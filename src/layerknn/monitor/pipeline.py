@@ -209,7 +209,10 @@ class Pipeline:
         if self._keeps_replies:
             inputs = block.inputs
             contents = inputs.contents(np.arange(len(inputs.places)))
-            replies.link(journal, numbers[inputs.places].tolist(), contents)
+            try:
+                replies.link(journal, numbers[inputs.places].tolist(), contents)
+            except Error as error:  # The records stand, so the call must not fail.
+                warn("Erasing these records will leave the second model's replies. ", error)
         return numbers
 
     def options_for(
