@@ -115,6 +115,21 @@ def test_replies_save_reviews_and_the_budget_holds_with_and_without_them(run):
     )
 
 
+def test_status_tells_who_handled_the_inputs_and_an_outage_is_no_drift(run, tmp_path):
+    world, monitor = run
+    x = world.draw(600)[0]
+    result = monitor.assess(x, record=True)
+    for status in (monitor.status(), monitor.status(x)):
+        assert status.asked_share == result.asked.mean()
+        assert status.settled_share == (result.asked & result.accepted).mean()
+        assert f"It was asked about {result.asked.mean():.1%}" in str(status)
+    lk.write_status(monitor, tmp_path / "status.html")
+    assert "It was asked about" in (tmp_path / "status.html").read_text("utf-8")
+    world.behave = lambda x: [None] * len(x)
+    monitor.assess(world.draw(1_500)[0], record=True)
+    assert not monitor.status().drift
+
+
 def test_an_outage_fails_no_batch_and_keeps_the_budget(run):
     world, monitor = run
     x, y = world.draw(3_000)

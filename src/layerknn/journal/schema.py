@@ -116,6 +116,7 @@ _SECOND_TABLES = (
     """CREATE TABLE replies (
         content TEXT NOT NULL, model TEXT NOT NULL, label INTEGER NOT NULL, number INTEGER,
         PRIMARY KEY (content, model)) WITHOUT ROWID""",
+    "CREATE INDEX replies_by_record ON replies (number)",
 )
 # What a team needs. `answers` has each person's newest answer to an item, and follows from the log.
 _TEAM_TABLES = (

@@ -232,6 +232,8 @@ def _status(
         accepted_error_rate=verdicts.accepted_error_rate(size, unusual),
         review_share=float(1 - verdicts.accepted.mean()) if len(verdicts) else math.nan,
         _segmented=bool(verdicts.segment.any()),
+        asked_share=float(verdicts.asked.sum() / max(len(verdicts), 1)),
+        settled_share=float((verdicts.asked & verdicts.accepted).sum() / max(len(verdicts), 1)),
         _frames={
             "day": day,
             "class": partial(frames.by_class, verdicts, size, unusual, where.classes, classes),

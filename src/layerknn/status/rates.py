@@ -186,6 +186,7 @@ class Verdicts:
     answer_error: np.ndarray
     ood_p_value: np.ndarray
     accepted: np.ndarray
+    asked: np.ndarray
     drawn: np.ndarray
     spot: np.ndarray
     chance: np.ndarray
@@ -222,6 +223,7 @@ class Verdicts:
             answer_error=result.answer_error_probability,
             ood_p_value=result.ood_p_value,
             accepted=~result.needs_review,
+            asked=result.asked,
             drawn=np.full(size, labelled),
             spot=np.full(size, labelled),
             chance=np.full(size, float(labelled)),
@@ -282,5 +284,5 @@ class Verdicts:
 
 _COPIED = (
     *("segment", "prediction", "answer"),
-    *("error_probability", "answer_error", "ood_p_value", "accepted"),
+    *("error_probability", "answer_error", "ood_p_value", "accepted", "asked"),
 )

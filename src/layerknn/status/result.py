@@ -209,6 +209,8 @@ class Status:
         accepted_error_rate: How often an accepted answer is wrong.
         review_share: The share of inputs that were not accepted, and so need a person. Spot checks
             come on top. Without a budget, it is the share that is more likely wrong than right.
+        asked_share, settled_share: The share of inputs that a second model was asked about, and
+            the share that was accepted after that.
         spot_checks, unanswered: How many spot checks were drawn, and how many have no answer.
         open_items, unlearnt: The items in the queue, and the answers that `learn` has yet to read.
         agreement: How often two reviewers agree. None for a batch.
@@ -244,6 +246,8 @@ class Status:
     error_rate: Estimate
     accepted_error_rate: Estimate
     review_share: float
+    asked_share: float = 0.0
+    settled_share: float = 0.0
     spot_checks: int = 0
     unanswered: int = 0
     open_items: int = 0
@@ -260,6 +264,16 @@ class Status:
         """Whether somebody should look: there is drift, a broken budget, or little is accepted."""
         broken = self.budget == BROKEN or bool(self.broken_segments)
         return self.drift or broken or (self.now is not None and self.now.stalled)
+
+    @property
+    def _division(self) -> str:
+        """Who has handled which share of the inputs."""
+        local = max(1 - self.review_share - self.settled_share, 0)
+        return (
+            f"It was asked about {self.asked_share:.1%} of inputs. The local model handled "
+            f"{local:.1%}, the second model {self.settled_share:.1%}, and people "
+            f"{self.review_share:.1%}."
+        )
 
     def to_frame(self, by: str = "day") -> "pd.DataFrame":
         """The figures by `"day"` (in local time), by predicted `"class"` or by `"segment"`.
@@ -318,6 +332,7 @@ class Status:
             "Errors": [str(self.error_rate)] if self.inputs else [],
             "Among accepted": [str(self.accepted_error_rate)] if review else [],
             "Needed review": [review] if review else [],
+            "Second model": [self._division] if self.asked_share else [],
             "Spot checks": [spot] if self.spot_checks else [],
             "Queue": [counted(self.open_items, "open item")] if self.open_items else [],
             "Reviewers": [self.agreement.summary]
