@@ -100,21 +100,13 @@ def draw(
         parts += [f'<path d="M50 {y}H430" stroke="#ddd"/>', text(44, y + 4, f"{work}%", "end")]
     parts += [text(place(x, 0)[0], 216, f"{x:.0%}") for x in budgets]
     parts += [text(240, 236, "Wrong labels at most"), text(8, 11, "People label", "start")]
-    lines = ("Logistic regression", other, "#b45309", 156), ("layerknn", own, "#1d4ed8", 192)
+    lines = ("Logistic regression", other, "#b45309", 38), ("layerknn", own, "#1d4ed8", 54)
     for name, works, colour, y in lines:
         points = [place(*pair) for pair in zip(budgets, works, strict=True)]
         line = " ".join(f"{x},{y}" for x, y in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts += [f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in points]
-        parts.append(
-            text(
-                points[0][0] + 8,
-                points[0][1] + (-6 if y < 180 else 34),
-                name,
-                "start" if y < 180 else "end",
-                colour,
-            )
-        )
+        parts.append(text(430, y, name, "end", colour))
     opening = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 460 245" width="460"'
     body = "\n".join(parts)
     path.write_text(f'<svg {opening} font-family="sans-serif" font-size="12">\n{body}\n</svg>\n')

@@ -24,6 +24,7 @@ from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
 
 GUESS = np.dtype([("label", "<i4"), ("doubt", "<f4"), ("reply", "<i4")])
+_NO_GUESS = np.array((UNKNOWN, 0, UNASKED), GUESS)
 QUESTION = np.dtype(
     [
         *((name, int) for name in ("number", "position", "round", "classes", "attempt")),
@@ -85,7 +86,7 @@ def guesses(journal: Journal, size: int) -> np.ndarray:
     """By position: an attempt's label, the latest doubt about it, and a second model's reply."""
     with journal.database.reading() as connection:
         if not (row := connection.execute("SELECT guesses FROM pool").fetchone()):
-            return np.full(size, np.array((UNKNOWN, 0, UNASKED), GUESS))
+            return np.full(size, _NO_GUESS)
         found = np.frombuffer(row[0], GUESS).copy()
         for name in ("label", "reply"):
             found[name] = journal.translation(connection).outward(found[name])
@@ -180,7 +181,12 @@ class Writing:
         )
         actions.recount(self.connection, self._translation, numbers)
 
-    def forget_replies(self, positions: np.ndarray) -> None:
+    def forget(self, positions: np.ndarray, size: int) -> None:
+        """Deletes what was guessed and replied about these inputs of a pool of that `size`."""
+        if (now := stage(self.journal)).round:
+            found = guesses(self.journal, size)
+            found[positions] = _NO_GUESS
+            self.keep(now, found)
         query = f"DELETE FROM replies WHERE number IN {LISTED}"
         self.connection.execute(query, [listed(reply_numbers(positions))])
 

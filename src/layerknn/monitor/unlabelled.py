@@ -4,7 +4,6 @@ The run is finished last, so a folder that opens has its whole pool.
 """
 
 import hashlib
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -97,9 +96,11 @@ def begin(
             batches = pool.raw() if pool.repeatable else planning.batches
             _Encoding(classifier, options, terms, metadata).store(run.path, pool, batches)
             change.finish_build()
-    except ArgumentError:
-        # The data has to change, so there is nothing to resume.
-        _discard(run.path)
+    except BaseException:
+        # What was checkpointed stays for the next attempt. If nothing was, no folder is left.
+        if not (inputs.exist(run.path) and manifest.read(run.path / inputs.FOLDER).rows):
+            folders.discard(run.path / inputs.FOLDER)
+            folders.discard(run.path)
         raise
     rounds.advance(run, Journal.of(run), {})
     return classifier
@@ -257,11 +258,6 @@ def _examples(classifier: Classifier, given: Any, options: BuildOptions) -> list
         given = intake.for_run(classifier, given, True, options.batch_size)
     batches = Data(given, options.batch_size).raw()
     return list(building._labelled(classifier, batches, 0, options.previews))
-
-
-def _discard(run: Path) -> None:
-    shutil.rmtree(run / inputs.FOLDER, ignore_errors=True)
-    folders.discard(run)
 
 
 def _widths(classifier: Classifier) -> dict[str, int]:

@@ -47,6 +47,7 @@ class Pooled:
         with folder.locked(self.run), inputs.store._transaction() as change:
             change.erasing = True
             if self.ids:
+                positions = inputs.positions[inputs.store._positions(self.ids)]
                 with pool.writing(self.journal) as writing:
-                    writing.forget_replies(inputs.positions[inputs.store._positions(self.ids)])
+                    writing.forget(positions, inputs.size)
                 change.remove(np.array(self.ids))
