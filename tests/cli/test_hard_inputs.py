@@ -229,3 +229,9 @@ def test_warnings_are_shown_though_the_models_code_turns_them_off(cli, files, tm
     for index, model in enumerate([f"{tmp_path / 'quiet.py'}:model", files / "linear.onnx"]):
         built = cli("build", model, files / "train.csv", "--out", tmp_path / str(index))
         assert "in sorted order" in built.stderr
+
+
+def test_a_missing_value_is_an_empty_cell(tmp_path):
+    frame = pd.DataFrame([{"id": 1, "plan": "nan", "age": 2.5}, {"id": 2}])
+    writing.write([frame], tmp_path / "a.csv")
+    assert (tmp_path / "a.csv").read_text("utf-8-sig") == "id,plan,age\n1,nan,2.5\n2,,\n"

@@ -215,8 +215,10 @@ def _parquet(frames: Iterator["pd.DataFrame"], path: Path) -> None:
 def _cell(value: Any, separator: str) -> str:
     if isinstance(value, list):
         text = json.dumps(value, ensure_ascii=False)
+    elif value is None or (isinstance(value, float) and math.isnan(value)):
+        text = ""
     else:
-        text = guarded(value) if isinstance(value, str) else "" if value is None else str(value)
+        text = guarded(value) if isinstance(value, str) else str(value)
     is_plain = not any(mark in text for mark in (separator, '"', "\n", "\r", "\ufeff"))
     return text if is_plain else '"' + text.replace('"', '""') + '"'
 
