@@ -125,3 +125,14 @@ def test_build_takes_segments_and_their_budgets_follow_a_merge_of_classes(tmp_pa
     monitor.rename_classes({1: 0})
     assert monitor.detector._policy.budget_for("usual").asked.class_risk == (((1,), 0.15),)
     assert_held(monitor.assess(new).accepted, new)
+
+
+def test_learn_forecasts_the_review_under_the_segments_rules(tmp_path):
+    train, held, new = (table(*x).drop(columns="said") for x in [(200, 0), (1_200, 1), (400, 2)])
+    monitor = lk.Monitor.build(strict, (train[FEATURES].to_numpy(), train.label), tmp_path / "run")
+    monitor.fit(held, max_risk=0.15, segment="customer")
+    records = monitor.assess(new[:50], record=True, spot_check=1).records
+    monitor.review(records, new.label[:50]).learn()
+    needed = 1 - monitor.assess(new[50:]).accepted.mean()
+    assert needed > 0.2
+    assert monitor.last_learn.review_share == pytest.approx(needed, abs=0.1)

@@ -73,8 +73,20 @@ def revised(
         for name, rows in groups.items():
             if len(own := lessons[rows].random_part()) * asked.tightest >= _ERRORS_TO_TELL:
                 budgets[name] = _budget(rated(own), recent=True)
-        policy = replace(policy, segment_budgets=budgets)
+        policy = _summed_up(replace(policy, segment_budgets=budgets), lessons)
     return scorer, policy
+
+
+def _summed_up(policy: Policy, lessons: Lessons) -> Policy:
+    """With the share to review under the segments' rules, since those decide."""
+    if not (policy.budget and policy.segment_budgets):
+        return policy
+    groups = rows_by_segment(lessons.random_part().segment_names)
+    rules = [(policy.budget_for(name), len(rows)) for name, rows in groups.items()]
+    if not (known := [(x.review_share, n) for x, n in rules if x and x.review_share is not None]):
+        return policy
+    share = sum(x * n for x, n in known) / sum(n for _, n in known)
+    return replace(policy, budget=replace(policy.budget, review_share=min(share, 1)))
 
 
 def _budget(sample: CalibrationData, recent: bool = False) -> Budget:
