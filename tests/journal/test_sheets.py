@@ -38,7 +38,7 @@ def answers(run):
 def test_a_sheet_comes_back_and_blank_rows_stay_open(run, sheet, tmp_path, suffix):
     assert set(sheet["prediction"]) <= set(NAMES)
     assert (sheet["alternative"] != sheet["prediction"]).all()
-    sheet["label"] = ["bee", " CAT ", "", "Unknown", "3", " "]
+    sheet["label"] = ["bee", " CAT ", "", "Unknown", NAMES[3], " "]
     path = saved(sheet, tmp_path / f"queue{suffix}")
     assert apply(run, path) == Applied(new=4, unanswered=2)
     assert answers(run) == dict(zip(sheet["record"][[0, 1, 3, 4]], [1, 2, UNKNOWN, 3], strict=True))

@@ -64,11 +64,21 @@ def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
 def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
     """The class index of each of a data file's `labels`, which maps them to their places."""
     found = placed(labels, classes)
+    check_numbers(labels, classes)
+    warn_of_unknown(labels, classes)
+    return found
+
+
+def check_numbers(labels: Mapping[str, str], classes: Classes) -> None:
+    """Where classes have names, no typed number silently passes for an index.
+
+    `labels` all name a class, and map to their places.
+    """
     named = set(
         map(key_of, [*(classes.names or ()), *map(str, classes.values or ()), *classes.former])
     )
     others = [label for label in labels if key_of(label) not in named]
-    if classes.names and (numbers := [x for x in others if found[x] != UNKNOWN]):
+    if classes.names and (numbers := [x for x in others if _is_index(x, classes)]):
         # One number among names is more likely a slip than an index.
         if len(others) < len(labels):
             raise Error(
@@ -78,8 +88,12 @@ def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
         warn(
             f"The labels are numbers, so they are read as class indices ({_order(classes.names)})."
         )
-    warn_of_unknown(labels, classes)
-    return found
+
+
+def _is_index(label: str, classes: Classes) -> bool:
+    """Unless that is how layerknn itself writes the class, whose name is then shared."""
+    index = classes.index(str(label))
+    return index != UNKNOWN and str(classes.spelling(index)) != str(label)
 
 
 def warn_of_unknown(labels: Mapping[str, str], classes: Classes) -> None:

@@ -17,6 +17,7 @@ from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.wording import loose
+from layerknn.data.labels import check_numbers
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
@@ -123,6 +124,8 @@ def _indices(rows: Sequence[Outcome], classes: Classes) -> list[int]:
                     f'"{classes.spelling(UNKNOWN)}" for an input of no known class.'
                 )
             known[key] = index
+    typed = {x.label.strip(): x.place for x in rows[::-1] if isinstance(x.label, str)}
+    check_numbers(typed, classes)
     return [known[type(row.label), str(row.label)] for row in rows]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
 from layerknn.core.errors import ArgumentError, Error, muted, some
-from layerknn.data.labels import placed
+from layerknn.data.labels import check_numbers, placed
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.table import Table
@@ -123,7 +123,9 @@ def read(
         if check := _CHECK.fullmatch(found["check"].strip()):
             today = _renamed(typed, renames[int(check[2] or 0) :], classes)
             rows[place] = number, today, found | {"check": check[1]}
-    indices = _indices({x: f"{path}, row {number}" for number, x, _ in rows[::-1]}, classes)
+    labels = {x: f"{path}, row {number}" for number, x, _ in rows[::-1]}
+    indices = _indices(labels, classes)
+    check_numbers(labels, classes)
     places = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
     predicted = _indices({x: place for x, place in places.items() if x.strip()}, classes)
     answers = [
