@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from sklearn.linear_model import LogisticRegression
@@ -498,3 +499,38 @@ def test_the_commands(monitor):
     assert "has no new name" in command("rename-classes", "bee", "a", "b").output
     assert "renamed twice" in command("rename-classes", "bee", "a", "bee", "b").output
     assert "layerknn rename-classes" in command("add-classes", "Bee").output
+
+
+def test_after_a_merge_a_surplus_is_still_told_from_the_usual_inputs(monitor):
+    (x, _), strange = drawn(400, 5), drawn(80, 6, 1, 9)[0]
+    inputs = np.concatenate([x, strange + 5 * CENTRES[9].astype(np.float32)])
+    before = monitor.assess(inputs).accepted
+    after = monitor.rename_classes({"ant": "dog"}).assess(inputs).accepted
+    assert after[:400].mean() > before[:400].mean() - 0.05 > 0.5
+    assert after[400:].mean() < 0.1
+
+
+def test_merged_classes_are_near_an_earlier_record_once(monitor):
+    monitor.assess(drawn(600, 5)[0], record=True)
+    monitor.rename_classes({"ant": "dog", "bee": "dog"})
+    nearby = monitor._state.journal.surroundings(range(1, 641))[2]
+    assert (nearby == 1).sum(axis=1).max() == 1
+    with np.errstate(invalid="raise"):
+        status = monitor.status()
+    assert not status.drift and not status.past
+
+
+@pytest.mark.parametrize("apply", ["review_file", "outcomes_file"])
+def test_no_typed_number_passes_silently_for_a_named_class(monitor, tmp_path, apply):
+    def applied(*labels):
+        monitor.sheet(path := tmp_path / f"{labels[0]}.csv")
+        sheet = pd.read_csv(path).head(2).assign(label=labels)
+        sheet.to_csv(path, index=False)
+        getattr(monitor, apply)(path)
+        return monitor.reviews()["label_name"][sheet["record"]].tolist()
+
+    with pytest.raises(lk.Error, match='row 3: the label "1" is a number among names'):
+        applied("ant", "1")
+    assert len(monitor.reviews()) == 20
+    with pytest.warns(UserWarning, match="read as class indices"):
+        assert applied("2", "1") == ["cat", "bee"]

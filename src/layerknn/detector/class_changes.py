@@ -12,7 +12,7 @@ import numpy as np
 from layerknn.core.class_changes import ClassChange
 from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import DriftReference
+from layerknn.detector.drift import NONE_ABOVE, NONE_BELOW, DriftReference
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import Budget, ClassBudget, Guarantees, parts
 from layerknn.detector.meanings import Meaning
@@ -91,7 +91,7 @@ def drift_reference(reference: DriftReference, places: np.ndarray, count: int) -
     cuts, known = reference.cuts.copy(), places[places >= 0]
     if len(np.unique(known)) < len(known):
         # A merge lowers the error probabilities and raises the p-values, and that is no drift.
-        cuts[0, 0], cuts[1, 1], tails[0, 0], tails[1, 1] = -1, 2, 0, 0
+        cuts[0, 0], cuts[1, 1], tails[0, 0], tails[1, 1] = NONE_BELOW, NONE_ABOVE, 0, 0
     counts = np.zeros((count, len(earlier)), np.int64)
     np.add.at(counts, known, earlier.T[places >= 0])
     # An input that had two merged classes nearby counts twice, which only makes an alarm rarer.

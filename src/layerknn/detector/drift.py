@@ -22,6 +22,8 @@ from layerknn.detector.schema import Array
 NEAREST = 3
 # The shares of the reference that lie beyond the cuts, on either side of each signal.
 TAILS = (0.5, 0.25, 0.1, 0.03, 0.005)
+# The cuts of a side that is no longer counted: no probability is below or above them.
+NONE_BELOW, NONE_ABOVE = -1, 2
 # The `ood_p_value` up to which an input is called unfamiliar.
 UNFAMILIAR = 0.05
 # The level, slope, bend and twist of the distances from the first layer to the last.

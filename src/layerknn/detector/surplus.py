@@ -16,7 +16,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from layerknn.detector.drift import TAILS, DriftReference, DriftSignals
+from layerknn.detector.drift import NONE_BELOW, TAILS, DriftReference, DriftSignals
 
 # The most inputs that a call looks back over, its own included. A larger call is judged alone.
 WINDOW = 512
@@ -233,6 +233,9 @@ def _scores(reference: DriftReference, signals: np.ndarray, rarities: np.ndarray
     shares = (reference.parts(reference.counts)[0] + 1) / (reference.size + 2)
     for signal in (_DOUBT, _P_VALUE):
         (low, high), (below, above) = reference.cuts[signal], shares[signal]
+        if low[0] == NONE_BELOW:
+            # After a merge. Half a scale would make all usual inputs lean towards the surplus.
+            continue
         cuts = np.log(np.append(low[::-1], high).clip(_TINY))
         normal = special.ndtri(np.append(below[::-1], 1 - above))
         found.append(np.interp(np.log(signals[signal].clip(_TINY)), cuts, normal))

@@ -319,7 +319,10 @@ class Journal:
         nearby, judges = column(2, "<i4").copy(), np.array([row[3] for row in rows])
         for judge in places.keys() & set(judges.tolist()):
             own = judges == judge
-            nearby[own] = renumbered(nearby[own], places[judge].clip(NO_CLASS))
+            today = renumbered(nearby[own], places[judge].clip(NO_CLASS))
+            # Classes that were merged since are nearby once, or a count could exceed the inputs.
+            repeated = np.tril(today[:, :, None] == today[:, None], -1).any(axis=2)
+            nearby[own] = np.where(repeated, NO_CLASS, today)
         return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), nearby
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
