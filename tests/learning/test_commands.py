@@ -167,7 +167,8 @@ def test_review_without_a_file_starts_the_app(folder, monkeypatch):
     layerknn("review", folder, "--port", 0, "--no-browser")
     ((run, options),) = calls
     assert run.repository.path == folder
-    assert options == {"browser": False, "host": "127.0.0.1", "port": 0, "allow_hosts": ()}
+    place = {"browser": False, "host": "127.0.0.1", "port": 0, "allow_hosts": ()}
+    assert options == place | {"leads": (), "name_header": None, "second_answers": 0.05}
 
 
 @pytest.mark.parametrize(
