@@ -193,6 +193,29 @@ def test_a_segment_steers_by_its_own_account(tmp_path, random):
     assert risk(monitor, later, segment="south")[1] < 0.2
 
 
+@pytest.mark.parametrize("learning", [False, True])
+@pytest.mark.parametrize("changed", ["segment", "class"])
+def test_a_change_is_blamed_on_the_segment_or_class_that_has_it(
+    tmp_path, random, changed, learning
+):
+    monitor, held = built(tmp_path / "run")
+    names = ["north", "south", "north", "tiny", "south"]
+    monitor.fit((held.points, held.labels), k=10, max_risk=0.15, segment=np.resize(names, 700))
+    segments = np.resize(names, 300)
+
+    def is_changed(inputs):
+        return segments == "tiny" if changed == "segment" else inputs.labels == 0
+
+    for _ in range(3):
+        work(monitor, spoilt(random, 300, is_changed), 0.3, segment=segments)
+        if learning:
+            monitor.learn()
+    later = Inputs.drawn(random, 300)
+    accepted = monitor.assess(later.points, segment=segments).accepted
+    assert accepted[is_changed(later)].mean() < 0.25
+    assert accepted[~is_changed(later)].mean() > 0.6
+
+
 def test_a_surplus_is_held_back_in_its_own_batch_while_familiar_inputs_pass(monitor, random):
     inputs = Inputs.drawn(random, 400)
     inputs.points[::2, -1] += 3

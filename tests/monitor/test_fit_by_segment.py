@@ -136,3 +136,14 @@ def test_learn_forecasts_the_review_under_the_segments_rules(tmp_path):
     needed = 1 - monitor.assess(new[50:]).accepted.mean()
     assert needed > 0.2
     assert monitor.last_learn.review_share == pytest.approx(needed, abs=0.1)
+
+
+def test_learn_accepts_nothing_in_a_segment_until_its_answers_bear_that_out(tmp_path):
+    train, held, new = (table(*x).drop(columns="said") for x in [(200, 0), (1_200, 1), (840, 2)])
+    monitor = lk.Monitor.build(strict, (train[FEATURES].to_numpy(), train.label), tmp_path / "run")
+    monitor.fit(held, max_risk=0.15, segment="customer")
+    for start in range(0, 840, 140):
+        day = new[start : start + 140]
+        result = monitor.assess(day, record=True, spot_check=1)
+        assert_held(result.accepted, day)
+        monitor.review(result.records, day.label).learn()

@@ -72,7 +72,11 @@ def revised(
         groups[REST] = np.flatnonzero(~np.isin(names, list(budgets.keys() - {REST})))
         for name, rows in groups.items():
             if len(own := lessons[rows].random_part()) * asked.tightest >= _ERRORS_TO_TELL:
-                budgets[name] = _budget(rated(own), recent=True)
+                found = _budget(sample := rated(own), recent=True)
+                # Doubts know no segment, so the answers themselves must bear the thresholds out.
+                wrong = (sample.scores.answer != sample.truth)[found.accepts(sample.scores)]
+                if wrong.sum() + 1 <= (asked.max_risk or 1) * len(wrong):
+                    budgets[name] = found
         policy = _summed_up(replace(policy, segment_budgets=budgets), lessons)
     return scorer, policy
 

@@ -13,6 +13,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.observation import Observation, concatenate
 from layerknn.detector import meanings
 from layerknn.detector.evidence.hedge import Hedge
+from layerknn.detector.guarantees import Guarantees, Scores
 from layerknn.detector.model import EvidenceModel, Sources, weighed
 from layerknn.detector.scorer import LEAST_SAMPLES, PaperModel, Scorer
 
@@ -21,6 +22,8 @@ MOST = 3_000
 HALF_LIFE, _LEAST_WEIGHT = 500, 0.05
 # So many new lessons take the weights half-way from where they were to where all lessons put them.
 _INERTIA = 100
+# An odd segment has so many times the errors of the others.
+_ODD = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,7 @@ class Lessons:
         """
         scorer = replace(scorer, unrated=(), meanings=())
         scorer = replace(scorer, fitted_samples=max(scorer.fitted_samples, len(self)))
-        known = self[self.observation.truth != UNKNOWN]
+        known = self[(self.observation.truth != UNKNOWN) & ~self._of_odd_segments(scorer)]
         if len(known) < LEAST_SAMPLES:
             return scorer
         observation = known.observation
@@ -83,6 +86,25 @@ class Lessons:
         if isinstance(model, EvidenceModel) and model.caution:
             model = model.with_caution(self.observation, usual)
         return replace(scorer, model=model, meanings=tuple(changes))
+
+    def _of_odd_segments(self, scorer: Scorer) -> np.ndarray:
+        """Marks the segments that err far more than the others, beyond what their doubts say.
+
+        The weights are for all segments, so these would make the detector doubt the others too.
+        """
+        names, members = np.unique(self.observation.segment_names, return_inverse=True)
+        if len(names) < 2:
+            return np.zeros(len(self), bool)
+        asked = Guarantees(answer="corrected")
+        scores = Scores.joined([x.scores(asked) for _, x in scorer.rated(self.observation)])
+        # An answer that is never accepted has an infinite doubt, and is left out.
+        usable = np.isfinite(scores.doubt)
+        errors = (scores.answer != self.observation.truth) & usable
+        found, expected = (
+            np.bincount(members, x) for x in (errors, np.where(usable, scores.doubt, 0))
+        )
+        others = (found.sum() - found + 1) / (expected.sum() - expected + 1)
+        return (found > _ODD * np.maximum(others, 1) * expected + _ODD**2)[members]
 
     def _fitted(self, model: EvidenceModel | PaperModel, step: float) -> EvidenceModel | PaperModel:
         """`model`, that `step` of the way towards the weights that suit these lessons best."""

@@ -174,10 +174,11 @@ class Course:
     def _risks(self) -> np.ndarray:
         """Of the `recent` records as they would be rated now, or infinity for those held back."""
         assert self.recent is not None
-        recent, budget = self.recent, self.detector._policy.budget
+        recent, policy = self.recent, self.detector._policy
         doubt = recent["answer_error"].astype(float)
         risks = self.outlook.risks(doubt, recent["answer"], recent["segment"])
-        most = min(budget.threshold or 0, 0.5) if budget else 0
+        budgets = (x for x in (policy.budget, *policy.segment_budgets.values()) if x)
+        most = min(max((x.threshold or 0 for x in budgets), default=0), 0.5)
         held = (doubt > most) | (self.outlook.harm * recent["surplus"] > self._limit)
         return np.where(held, np.inf, risks)
 

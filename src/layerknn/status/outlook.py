@@ -69,15 +69,10 @@ class Outlook:
         doubt = answers["answer_error"].astype(float).clip(limit / 8)
         ages = np.arange(len(answers))[::-1]
         right = (1 - doubt) * (1 - FIRST_HARM * surplus)
-        groupings = [answers["answer"], *([answers["segment"]] if by_segment else [])]
-        changed, known, unease = [], np.ones(len(answers)), 0.0
-        for groups in groupings:
-            shares, before, news = _changes(groups, wrong, right * known, _ONSET * limit)
-            changed.append(shares)
-            # A change that is plain by now also explains the errors that first showed it.
-            plain = np.array([shares.get(x, 0.0) for x in groups.tolist()])
-            known *= 1 - np.where(plain > _PART / 2, np.maximum(plain, before), before)
-            unease += max(float(news @ 0.5 ** (ages / _UNEASE_HALF_LIFE)), 0)
+        # Either a class or a segment may explain the same errors, and whichever comes first would.
+        orders = [("answer", "segment"), ("segment", "answer")] if by_segment else [("answer",)]
+        tried = (_explained(answers, order, right, _ONSET * limit) for order in orders)
+        _, changed, known, unease = max(tried, key=lambda found: found[0])
         # What is known of a surplus fades only as more is learnt about it.
         later = np.cumsum(surplus[::-1] > 0)[::-1]
         # An error that was as good as ruled out may be the first sign of a change.
@@ -85,7 +80,7 @@ class Outlook:
         unease += float(surprises @ 0.5 ** (ages / _SURPRISE_HALF_LIFE))
         weights = 0.5 ** (np.where(surplus > 0, 4 * later, ages) / _HALF_LIFE)
         corrections = _corrections(wrong, doubt, surplus, known, weights, limit)
-        return cls(*corrections, changed[0], changed[1] if by_segment else {}, unease)
+        return cls(*corrections, changed["answer"], changed.get("segment", {}), unease)
 
     def risks(
         self, doubt: np.ndarray, answer: np.ndarray, segment: np.ndarray | int = 0
@@ -102,6 +97,27 @@ class Outlook:
 
 def _scaled(doubt: np.ndarray, factor: np.ndarray | float) -> np.ndarray:
     return factor * doubt / (1 + (factor - 1) * doubt)
+
+
+def _explained(
+    answers: Records, order: tuple[str, ...], right: np.ndarray, onset: float
+) -> tuple[float, dict[str, dict[int, float]], np.ndarray, float]:
+    """Looks for changes in the groups of one field after the other.
+
+    It gives how well those explain the answers, the changes by field, the share of each answer's
+    chance to be right that they leave, and the unease.
+    """
+    wrong, ages = answers["answer"] != answers.labels, np.arange(len(answers))[::-1]
+    changed, known, unease = {}, np.ones(len(answers)), 0.0
+    for name in order:
+        shares, before, news = _changes(answers[name], wrong, right * known, onset)
+        # A change that is plain by now also explains the errors that first showed it.
+        plain = np.array([shares.get(x, 0.0) for x in answers[name].tolist()])
+        foreseen = right * known * (1 - before)
+        known *= 1 - np.where(plain > _PART / 2, np.maximum(plain, before), before)
+        unease += max(float(news @ 0.5 ** (ages / _UNEASE_HALF_LIFE)), 0)
+        changed[name] = shares
+    return float(np.log(np.where(wrong, 1 - foreseen, foreseen)).sum()), changed, known, unease
 
 
 def _changes(
