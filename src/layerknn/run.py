@@ -24,7 +24,7 @@ from layerknn.journal.queue import Applied, Queue
 from layerknn.learning import class_changes, erasure, undo
 from layerknn.learning.cursor import LearnCursor
 from layerknn.learning.learn import LearnResult
-from layerknn.learning.pool import rounds
+from layerknn.learning.pool import inputs, rounds
 from layerknn.learning.pool.standing import Standing
 from layerknn.learning.undo import Removed
 from layerknn.repository import Repository
@@ -83,9 +83,7 @@ class RunState:
     def fitted(self) -> Detector:
         """The detector, for a step that needs one."""
         if self.detector is None:
-            step = f"First run: {command('fit', self.repository.path)} HELDOUT_DATA"
-            missing = "There is no detector yet. ", Either("Run fit on held-out data first.", step)
-            raise Error(*([self.damage] if self.damage else missing))
+            raise Error(self.damage or no_detector(self.repository.path))
         return self.detector
 
     @cached_property
@@ -497,6 +495,14 @@ class Run:
                 raise Error(f"Another writer has changed the detector in {path}. Repeat this step.")
             detector.save(path / attachments.DETECTOR)
             self._state = RunState.read(path, state.journal.path, state)
+
+
+def no_detector(path: Path) -> Error:
+    """Says that the run at `path` has no detector yet, and how it gets one."""
+    if inputs.exist(path):
+        return Error("There is no detector yet. Go on labelling the pool, which makes one.")
+    step = f"First run: {command('fit', path)} HELDOUT_DATA"
+    return Error("There is no detector yet. ", Either("Run fit on held-out data first.", step))
 
 
 def checked_run(run: Any) -> Run:

@@ -60,7 +60,12 @@ def sentences(facts: dict[str, Any]) -> list[str]:
         f"({in_bytes(facts['bytes'])}), compared by {facts['metric']} distance."
     ]
     if (detector := facts["detector"]) is None:
-        return [*lines, "There is no detector yet: run layerknn fit."]
+        from layerknn.learning.pool import inputs
+
+        step = (
+            "go on labelling the pool" if inputs.exist(Path(facts["path"])) else "run layerknn fit"
+        )
+        return [*lines, f"There is no detector yet: {step}."]
     search = "approximate" if detector["approximate"] else "exact"
     lines.append(f'The detector is "{detector["method"]}", on {detector["k"]} {search} neighbours.')
     lines += detector["summary"]

@@ -231,7 +231,7 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
         with open_job(folder, data, given, labelled=False, fitted=False) as job:
             result = job.monitor.learn(job.data, **job.search).last_learn
     assert result is not None
-    hint = ["To take this back, add --undo."] if result.changed else []
+    hint = ["To take this back, add --undo."] if result.changed and not result.pool else []
     output.show(asdict(result), as_json, str(result), *hint)
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from layerknn.core.errors import ArgumentError
 from layerknn.journal import answers, class_notes, latest
 from layerknn.journal.items import Item
+from layerknn.run import no_detector
 from layerknn.web import app_content, pages, status_page, steps
 from layerknn.web.app_content import AppState
 from layerknn.web.guard import Visitor
@@ -186,7 +187,7 @@ def still_open(wanted: Groups, app: Current) -> Response:
 @router.get("/api/status")
 def status(app: Current) -> Response:
     if app.state.detector is None:
-        raise ArgumentError("This run has no detector yet. Run layerknn fit first.")
+        raise ArgumentError(no_detector(app.state.repository.path))
     found = app.state.status()
     content = status_page.content(found, app.state, app.gallery)
     for at, group in enumerate(content["groups"]):

@@ -62,7 +62,7 @@ class Progress:
             return f"{done} The next round will tell whether that is enough."
         if self.left == self.waiting:
             them = counted(self.waiting, "item")
-            return f"{done} It now takes answers to the {them} left open, skipped or disputed."
+            return f"{done} It now takes answers to the {them} in the queue or in dispute."
         return f"{done} It will probably take about {round(self.left, -1) or self.left:,} more."
 
 
