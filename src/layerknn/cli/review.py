@@ -231,7 +231,10 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
         with open_job(folder, data, given, labelled=False, fitted=False) as job:
             result = job.monitor.learn(job.data, **job.search).last_learn
     assert result is not None
-    hint = ["To take this back, add --undo."] if result.changed and not result.pool else []
+    from layerknn.learning.pool.rounds import PoolResult
+
+    undoable = result.changed and not isinstance(result, PoolResult)
+    hint = ["To take this back, add --undo."] if undoable else []
     output.show(asdict(result), as_json, str(result), *hint)
 
 

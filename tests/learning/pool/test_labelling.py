@@ -164,7 +164,7 @@ def test_too_many_skips_stop_the_work_until_they_are_answered(tmp_path):
         run.review(queue.index, [None if x % 3 == 0 else Y[x] for x in queue["id"]]).learn()
     assert not run.labels().attrs["proven"]
     assert (run.queue()["id"] % 3 == 0).all()
-    assert "left open, skipped or disputed" in str(run.last_learn)
+    assert "in the queue or in dispute" in str(run.last_learn)
     assert wrong(answer(run, Y.__getitem__), Y) <= 0.05
 
 
