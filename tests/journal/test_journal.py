@@ -121,13 +121,12 @@ def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, 
     assert len(truth.keys() & set(queue.index)) > 250
     Queue(run.journal).review({x: truth.get(x, 0) for x in queue.index})
     run.learn()
-    run.record(Inputs.drawn(random, 400), 0.5)
+    run.record(Inputs.drawn(random, 600), 0.5)
     assert len(run.journal.records()) <= 1_000
     assert run.journal_info()["bytes"] <= 10**6
     # Vectors have made room, but the answers still say what they are about.
     assert run.reviews()["text"].to_dict() == queue["text"].to_dict()
     dropped = set(queue.index) - set(run.journal.observed(queue.index))
-    dropped -= set(run.journal.spot_checks()["number"].tolist())
     assert dropped and not cursor.unseen(run.repository, run.journal)
     run.undo_learn()
     assert {x.number for x in cursor.unseen(run.repository, run.journal)} == dropped

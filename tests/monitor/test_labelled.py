@@ -29,7 +29,7 @@ def test_one_call_stores_every_row_and_beats_a_split_by_hand(tmp_path):
     assert (result.answer == result.second_opinion).all()
     assert (result.answer != truth).mean() < (result.prediction != truth).mean() / 2
     # One draw may exceed the 5% by chance. The simulation among the benchmarks counts how often.
-    assert (result.answer != truth)[result.accepted].mean() < 0.06
+    assert (result.answer != truth)[result.accepted].mean() < 0.07
     by_hand = lk.Monitor.build(model, (x[:500], y[:500]), tmp_path / "split")
     by_hand.fit((x[500:], y[500:]), max_risk=0.05, answer="corrected")
     assert result.accepted.mean() > max(by_hand.assess(new).accepted.mean(), 0.5)

@@ -291,14 +291,13 @@ class Queue:
     def unseen(self, stored: Iterable[int]) -> list[Unseen]:
         """The reviewed inputs of an earlier model or of a report, or whose vectors made room.
 
-        Those that are `stored` as rows need no vectors any more, nor do this model's spot checks.
-        Those that could not be judged would only fail again.
+        Those that are `stored` as rows need no vectors any more, and those that could not be
+        judged would only fail again.
         """
         journal = self.journal
         with self._database.reading() as connection:
             found = connection.execute(
-                "SELECT number, verdict, spot_check AND model IS NULL, digest, "
-                "CASE WHEN NOT is_file THEN source END "
+                "SELECT number, digest, CASE WHEN NOT is_file THEN source END "
                 "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
                 "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
                 f"AND problem = '' AND number NOT IN {LISTED} ORDER BY number",
@@ -309,12 +308,9 @@ class Queue:
             query = "SELECT id FROM items GROUP BY id HAVING count(*) > 1"
             shared = {row[0] for row in connection.execute(query)}
             known = identities.by_number(connection, (row[0] for row in found))
-            judges = journal.translation(connection).verdicts(x[1] for x in found)["detector"]
-            own = {x.number for x in journal.detectors() if x.model == journal.model}
         return [
             Unseen(x.number, x.id, x.id not in shared, x.own is False, digest, text)
-            for x, (_, _, spot, digest, text), judge in zip(known, found, judges, strict=True)
-            if not (spot and judge in own)
+            for x, (_, digest, text) in zip(known, found, strict=True)
         ]
 
     def renew(

@@ -57,6 +57,11 @@ class History:
             terms[self.current] = detector._policy.asked
         last_old = journal.last_of_format_1()
         checks = journal.spot_checks(), latest.spot_checks(journal)
+        # Format 1 kept no budgets of classes, so they are taken to have been today's.
+        asked = detector._policy.asked
+        for number in np.unique(records["detector"][records["number"] <= last_old]).tolist():
+            if number in terms and terms[number].max_risk == asked.max_risk:
+                terms[number] = asked
         self.evidence = Evidence(records, np.arange(len(records)), calls, *checks, terms, last_old)
         self.verdicts = Verdicts.of_records(records, checks[0])
 

@@ -29,6 +29,7 @@ FOR_LEADS = {
         "guarantees",
         "relabel",
         "learn",
+        "labels",
         "candidates",
         "classes/add",
         "classes/edit",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from layerknn.core.classes import UNKNOWN
-from layerknn.core.errors import Either, Error
+from layerknn.core.errors import ArgumentError, Either
 from layerknn.core.wording import counted
 from layerknn.data.previews import Original
 from layerknn.journal import items, pool
@@ -98,7 +98,7 @@ class Standing:
     @classmethod
     def required(cls, repository: Repository, journal: Journal) -> Self:
         if (found := cls.of(repository, journal)) is None:
-            raise Error(
+            raise ArgumentError(
                 f"{repository.path} has no pool of inputs whose answers are in {journal.path}. ",
                 Either("Monitor.from_unlabelled", "layerknn label"),
                 " begins one, with the journal in the run's folder.",
