@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.abc import MetaPathFinder
@@ -13,6 +14,9 @@ HEAVY = {
 }
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
+# A forked child must not collect an earlier test's garbage. Freeing a native session there waits
+# for ever on threads that only the parent has.
+os.register_at_fork(after_in_child=gc.freeze)
 
 settings.register_profile(
     "seeded",
