@@ -89,7 +89,7 @@ def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
     random = np.random.default_rng(0)
     for start in range(0, 2 * items, len(doubtful)):
         rows = doubtful[: 2 * items - start]
-        verdicts = recording.draw(detector, result[rows])
+        verdicts = recording.draw(result[rows], 0.03)
         texts = random.integers(VOCABULARY, size=(len(rows), WORDS)).tolist()
         samples = [
             replace(x, source=" ".join(f"w{word}" for word in text))
