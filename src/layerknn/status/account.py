@@ -41,6 +41,15 @@ def clauses(asked: Guarantees) -> list[Clause]:
     return found + [Clause(kind, *group) for kind in kinds for group in getattr(asked, kind)]
 
 
+def limits_of(clause: Clause, records: Records, terms: Mapping[int, Guarantees]) -> np.ndarray:
+    """The limit of this budget under which each record was served, or NaN if it had none."""
+    found = {x: {y[:2]: y.limit for y in clauses(x)} for x in set(terms.values())}
+    limits = np.full(max(terms, default=0) + 1, np.nan)
+    for number, asked in terms.items():
+        limits[number] = found[asked].get(clause[:2], np.nan)
+    return limits[records["detector"]]
+
+
 @dataclass(frozen=True, eq=False)
 class Account:
     """One budget, and the spot checks of all inputs that were served under it, oldest first.
@@ -56,11 +65,7 @@ class Account:
     @classmethod
     def of(cls, clause: Clause, checks: Records, terms: Mapping[int, Guarantees]) -> Self:
         """`terms` are the guarantees of each detector. A new limit does not clear the account."""
-        limits = np.full(max(terms, default=0) + 1, np.nan)
-        found = {x: {y[:2]: y.limit for y in clauses(x)} for x in set(terms.values())}
-        for number, asked in terms.items():
-            limits[number] = found[asked].get(clause[:2], np.nan)
-        own = limits[checks["detector"]]
+        own = limits_of(clause, checks, terms)
         return cls(clause, checks, own)[~np.isnan(own)]
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:

@@ -19,7 +19,7 @@ from scipy import special
 
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal.journal import Records
-from layerknn.status.account import Account, Clause, clauses
+from layerknn.status.account import Account, Clause, clauses, limits_of
 from layerknn.status.changepoints import FALSE_ALARM_RATE, FIRST_WEIGHT, edges_of, share, split
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN
 
@@ -163,13 +163,6 @@ class Evidence:
         chosen = {name: getattr(self, name)[rows] for name in ("records", "positions", "calls")}
         return replace(self, **chosen)
 
-    def limits(self, clause: Clause) -> np.ndarray:
-        """That under which each record was served, or NaN."""
-        found = {x: {y[:2]: y.limit for y in clauses(x)} for x in set(self.terms.values())}
-        limits = np.full(max(self.terms, default=0) + 1, np.nan)
-        limits[list(self.terms)] = [found[x].get(clause[:2], np.nan) for x in self.terms.values()]
-        return limits[self.records["detector"]]
-
 
 class Ledger:
     """One budget over some evidence. `alpha` is the chance of ever wrongly calling it broken."""
@@ -177,7 +170,7 @@ class Ledger:
     def __init__(self, clause: Clause, evidence: Evidence, alpha: float) -> None:
         if clause.kind == "class_risk":
             evidence = evidence[np.isin(evidence.records["answer"], clause.classes)]
-        records, limits = evidence.records, evidence.limits(clause)
+        records, limits = evidence.records, limits_of(clause, evidence.records, evidence.terms)
         self.clause, self._evidence, self._alpha = clause, evidence, alpha
         # Nothing that `bearing` leaves out may add to a sum.
         self._all = Account(clause, records, np.nan_to_num(limits))
