@@ -44,6 +44,7 @@ class AppState:
         self.state, self.repository, self.classes = state, state.repository, state.classes
         self.queue = Queue(state.journal, second_share)
         self.gallery = Gallery(self.repository, (), self.repository._feature_names)
+        self.who = cards.answerer(self.repository)
         self.titles = list(map(self.classes.title, range(self.classes.count)))
         # The journal's number for each class, and the class of each of its numbers.
         self.numbers, self.indices = class_notes.numbers(state.journal, self.classes.count)
@@ -115,7 +116,7 @@ def trace(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, An
         )
         raise ArgumentError(f"{cause}, so it has no neighbours here.")
     pool = cards.Pool(audit)
-    found = cards.trace(item.table, item.prediction, app.classes, pool)
+    found = cards.trace(item.table, item.prediction, app.classes, pool, app.who)
     names = list(map(cards.layer_label, item.table.layers))
     return found | {"names": names, "k": item.table.k, "pool": shown_rows(app, pool)}
 

@@ -12,6 +12,7 @@ from layerknn.audit.labels import audit_rows
 from layerknn.core import neighbours
 from layerknn.core.classes import Classes
 from layerknn.core.neighbours import NeighborTable, dominant_class
+from layerknn.core.outputs import NO_MODEL
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.web.gallery import Gallery
@@ -22,6 +23,13 @@ CLASSES_PER_LAYER = 20
 LEAST_CHOICES, MOST_CHOICES = 5, 9
 CHOICES_WITH_EXAMPLES = 3
 EXAMPLES = 5
+MODEL = "the model"
+
+
+def answerer(repository: Repository | None) -> str:
+    """Who gives the predictions, as a sentence calls them."""
+    recipe = None if repository is None else repository._recipe
+    return "layerknn" if recipe and recipe.framework == NO_MODEL else MODEL
 
 
 class Pool:
@@ -102,7 +110,9 @@ def choices(
     return found
 
 
-def trace(table: NeighborTable, prediction: int, classes: Classes, pool: Pool) -> dict[str, Any]:
+def trace(
+    table: NeighborTable, prediction: int, classes: Classes, pool: Pool, who: str
+) -> dict[str, Any]:
     """The layer-by-layer view of a one-row table, and the same in words."""
     changed, uncertainty = neighbours.decision_change(table), neighbours.layer_uncertainty(table)
     layers = [
@@ -117,8 +127,8 @@ def trace(table: NeighborTable, prediction: int, classes: Classes, pool: Pool) -
     shown = (pool.entries[x] for x in {number for layer in layers for number in layer["rows"]})
     flagged = [x["flagged"] for x in shown if x["label"] == prediction and "flagged" in x]
     return {
-        "sentence": sentence(table, prediction, classes),
-        "diagnosis": diagnosis(np.array(flagged), classes.title(prediction)),
+        "sentence": sentence(table, prediction, classes, who),
+        "diagnosis": diagnosis(np.array(flagged), classes.title(prediction), who),
         "layers": layers,
     }
 
@@ -138,7 +148,7 @@ def layer_label(name: str) -> str:
     return f"layer {name}" if name[:1].isdigit() else name
 
 
-def sentence(table: NeighborTable, prediction: int, classes: Classes) -> str:
+def sentence(table: NeighborTable, prediction: int, classes: Classes, who: str = MODEL) -> str:
     """How the vote moves through the layers of a one-row table, and how it ends."""
     final = "final " if len(table.layers) > 1 else ""
     leaders = [
@@ -168,10 +178,10 @@ def sentence(table: NeighborTable, prediction: int, classes: Classes) -> str:
     else:
         verb = "disagrees" if against == 1 else "disagree"
         ending = f"{against} of {table.k} {final}neighbours {verb}"
-    return f"{course}; {ending} with the model."
+    return f"{course}; {ending} with {who}."
 
 
-def diagnosis(flagged: np.ndarray, name: str) -> str:
+def diagnosis(flagged: np.ndarray, name: str, who: str = MODEL) -> str:
     """Whom to blame for an error. `flagged` is of the audited neighbours labelled `name`."""
     if not len(flagged):
         return ""
@@ -180,7 +190,7 @@ def diagnosis(flagged: np.ndarray, name: str) -> str:
     )
     if flagged.mean() >= SUSPECT_SHARE:
         return f"{found}. If this answer is wrong, check those training labels first."
-    return f"{found}. If this answer is wrong, suspect the model more than its training labels."
+    return f"{found}. If this answer is wrong, suspect {who} more than its training labels."
 
 
 def _called(name: str) -> str:

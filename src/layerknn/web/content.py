@@ -19,7 +19,7 @@ from layerknn.models.scores import BARE_CONFIDENCE
 from layerknn.web import cards
 from layerknn.web.cards import PageAudit
 from layerknn.web.gallery import Gallery
-from layerknn.web.pages import as_json
+from layerknn.web.pages import as_json, vocabulary
 
 # The samples of the inputs to review go in first, until they fill this share of the file.
 INPUTS_SHARE = 0.4
@@ -57,6 +57,7 @@ class Content:
         result: The predictions.
         labels: Their true classes, if known.
         gallery: The samples, if any are to be shown.
+        who: Who gives the predictions.
     """
 
     def __init__(
@@ -67,8 +68,10 @@ class Content:
         gallery: Gallery | None,
         audit: PageAudit | None,
         limits: Limits,
+        who: str,
     ) -> None:
         self._result, self._classes, self._gallery, self._audit = result, classes, gallery, audit
+        self._who = who
         wanted = by_need(result, limits.listed)
         keys = wanted, -result.error_probability[wanted], ~result.needs_review[wanted]
         self._queue = _queue(result, wanted[np.lexsort(keys)], labels)
@@ -84,6 +87,7 @@ class Content:
     def data(self) -> dict[str, Any]:
         """Everything gathered, as plain JSON values."""
         return {
+            **vocabulary(self._classes, self._who),
             "identity": _identity(self._result),
             "layers": list(map(cards.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
@@ -135,7 +139,7 @@ class Content:
         offered = cards.short_list([entry["class"], entry["second"]], likeliest, members)
         evidence = {
             "choices": cards.choices(one.table, offered, self._pool, self._gallery),
-            **cards.trace(one.table, entry["class"], self._classes, self._pool),
+            **cards.trace(one.table, entry["class"], self._classes, self._pool, self._who),
         }
         if one.prediction_set is not None:
             evidence |= {"set": list(map(int, members[:SET_SHOWN])), "setSize": len(members)}

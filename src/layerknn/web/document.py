@@ -68,8 +68,8 @@ def write(
     if labels is not None:
         labels = np.full(len(whole), UNKNOWN)
         labels[whole.problem == ""] = observation.labels
-    content = Content(whole, classes, labels, gallery, audit, LIMITS)
-    data = content.data() | pages.vocabulary(classes) | {"repository": repository._origin.revision}
+    content = Content(whole, classes, labels, gallery, audit, LIMITS, cards.answerer(repository))
+    data = content.data() | {"repository": repository._origin.revision}
     data["detector"] = detector._digest[:8]
     overview = summary(result, observation.outputs, observation.labels, classes)
     overview |= {"unjudged": len(unjudged), "status": status}
@@ -117,19 +117,19 @@ def html(result: Assessment) -> str:
     line, repository = repr(result), result._background.repository
     if repository is None or not len(result):
         return f"<p>{line}</p>"
-    classes, gallery = exhibits(result)
+    (classes, gallery), who = exhibits(result), cards.answerer(repository)
     if len(result) == 1 and result.problem[0]:
         line = result.problem[0]
     elif len(result) == 1:
         line = (
-            f"The model says “{classes.title(result.prediction[0])}”, with an error "
+            f"The answer of {who} is “{classes.title(result.prediction[0])}”, with an error "
             f"probability of {result.error_probability[0]:.1%}. "
-            + cards.sentence(result.table, result.prediction[0], classes)
+            + cards.sentence(result.table, result.prediction[0], classes, who)
         )
     else:
         line += ". The most doubtful come first."
-    content = Content(result, classes, None, gallery, None, NOTEBOOK_LIMITS)
-    page = render(content.data() | pages.vocabulary(classes), repository)
+    content = Content(result, classes, None, gallery, None, NOTEBOOK_LIMITS, who)
+    page = render(content.data(), repository)
     return (
         f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '
         f'style="width: 100%; height: 720px; border: 0" srcdoc="{escape(page)}"></iframe>'

@@ -38,7 +38,7 @@ def plot_neighbors(prediction: Assessment, k: int = 5) -> "Figure":
     for cell in cells[1:, 0]:
         cell.remove()
     answer = prediction.prediction[0]
-    caption = f"model: {classes.title(answer)}\nP(error) {prediction.error_probability[0]:.2f}"
+    caption = f"predicted: {classes.title(answer)}\nP(error) {prediction.error_probability[0]:.2f}"
     _draw(cells[0, 0], given, caption, "black")
     cells[0, 0].set_title("Input", fontsize=8)
     for at, layer in enumerate(table.layers):
@@ -71,7 +71,11 @@ def plot_trace(prediction: Assessment) -> "Figure":
     above.bar(places, 1 - filled, bottom=filled, color=OTHER, **style)
     changes = places[prediction.decision_change[0]]
     marks = above.plot(changes, np.full(len(changes), 1.05), "kv")
-    names = [f"{classes.title(roles[0])} (model)", *(classes.title(x) for x in roles[1:]), "other"]
+    names = [
+        f"{classes.title(roles[0])} (predicted)",
+        *(classes.title(x) for x in roles[1:]),
+        "other",
+    ]
     legend = figure.legend(
         [*above.containers, *marks], [*names, "decision change"], loc="outside right upper"
     )

@@ -29,9 +29,12 @@ def as_json(content: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
-def vocabulary(classes: Classes) -> dict[str, Any]:
-    """What a page calls each class, and how the command line reads them."""
+def vocabulary(classes: Classes, who: str = cards.MODEL) -> dict[str, Any]:
+    """What a page calls each class and `who` predicts, and how the command line reads classes."""
     return {
+        "who": who,
+        "hasModel": who == cards.MODEL,
+        "answer": "Model's answer" if who == cards.MODEL else "Suggested answer",
         "classes": list(map(classes.title, range(classes.count))),
         "spellings": [str(classes.spelling(index)) for index in range(classes.count)],
         "unknown": UNKNOWN,

@@ -212,7 +212,7 @@ def _run_data(app: AppState, visitor: Visitor) -> dict[str, Any]:
     # Read first, so that a change in between makes the page ask again.
     own = {"version": version(app, visitor), "name": visitor.name, "lead": visitor.lead}
     return {
-        **pages.vocabulary(app.classes),
+        **pages.vocabulary(app.classes, app.who),
         **own,
         **dict.fromkeys(("identity", "repository"), app.identity),
         "run": app.repository.path.resolve().name,

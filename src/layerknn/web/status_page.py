@@ -12,7 +12,7 @@ from layerknn.core.wording import command
 from layerknn.detector.detector import Detector
 from layerknn.run import FilePath, Run, RunState, checked_run
 from layerknn.status.result import Status
-from layerknn.web import document, pages
+from layerknn.web import cards, document, pages
 from layerknn.web.gallery import Gallery
 
 DAYS = 60
@@ -33,7 +33,7 @@ def write_status(run: Run, path: FilePath, status: Status | None = None) -> Path
     gallery = Gallery(repository, (), repository._feature_names)
     found = content(status or state.status(), state, gallery)
     html, name = found.pop("html"), repository.path.resolve().name
-    data = pages.as_json(pages.vocabulary(state.classes) | found)
+    data = pages.as_json(pages.vocabulary(state.classes, cards.answerer(repository)) | found)
     pages.save(target, pages.render("status.html", html=html, json=data, run=name))
     return target
 
@@ -48,6 +48,7 @@ def content(status: Status, state: RunState, gallery: Gallery) -> dict[str, Any]
     html = pages.render(
         "status_body.html",
         status=status,
+        words=pages.vocabulary(classes, cards.answerer(state.repository)),
         made=datetime.now().astimezone(),
         limit=limit,
         curve=curve,

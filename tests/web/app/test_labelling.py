@@ -32,6 +32,7 @@ def test_the_app_learns_between_rounds_and_ends_with_a_download(server, context)
     answer_all()
     page.reload()
     expect(page.locator("#counts")).to_contain_text("probably")
+    expect(page.locator(".reason")).to_have_text(["Suggested answer Enter"])
     while not server.run.labels().attrs["proven"]:
         answer_all()
         page.evaluate("() => new Promise((done) => setTimeout(done, 200))")

@@ -43,8 +43,8 @@ function classKeys(desk, title) {
 function answerKeys(desk, title) {
   const take = (which) => withItem(desk, (entry) => !entry.problem && entry[which] !== undefined && desk.decide(entry[which]));
   return [
-    { keys: ["Enter"], text: "Confirm the model's answer", run: take("class"), answers: true },
-    { keys: ["a"], text: "Take the second opinion", run: take("second"), answers: true },
+    { keys: ["Enter"], text: `Confirm the ${data.answer.toLowerCase()}`, run: take("class"), answers: true },
+    { keys: ["a"], text: data.hasModel && "Take the second opinion", run: take("second"), answers: true },
     ...classKeys(desk, title),
   ];
 }
@@ -58,8 +58,8 @@ function choiceButton(entry, label, desk) {
   const labels = choicesOf(entry).map((choice) => choice.class);
   const reason = (text, key) => h("span.reason", text, " ", h("kbd", { ariaHidden: "true" }, key));
   const text = h("span.says", chip(label, rolesOf(entry)),
-    label === entry.class && reason("Model's answer", "Enter"),
-    label === entry.second && reason("Second opinion", "a"),
+    label === entry.class && reason(data.answer, "Enter"),
+    label === entry.second && data.hasModel && reason("Second opinion", "a"),
     guidance(label));
   return action(keyOf(label, labels), text, () => desk.decide(label), digitClasses() ? "button.choose.digit" : "button.choose");
 }

@@ -84,7 +84,7 @@ function mergeClass(label) {
   pickClass(`Merge “${nameOf(label)}” into`, (into) => {
     const rows = state.classRows?.[label];
     const effects = [
-      h("p", rows === undefined ? "The training rows" : `The ${counted(rows, "training row")}`, " and all answers of ", chip(label), " become ", chip(into, [into]), ", and so does the model's answer."),
+      h("p", rows === undefined ? "The training rows" : `The ${counted(rows, "training row")}`, " and all answers of ", chip(label), " become ", chip(into, [into]), data.hasModel ? ", and so does the model's answer." : "."),
       h("p", h("b", "This cannot be undone.")),
     ];
     formDialog("Merge these classes?", "class-form", effects, "Merge them", async () => {

@@ -57,17 +57,17 @@ function figures(entry) {
   const figure = (name, ...value) => h("div", h("dt", name), h("dd", ...value));
   const few = entry.set?.map((label) => chip(label, roles));
   return h("dl.figures",
-    embedded && figure("Model's answer", chip(entry.class, roles)),
+    embedded && figure(data.answer, chip(entry.class, roles)),
     data.scored && figure("Model's own confidence", percent(entry.softmax)),
-    embedded && figure("Second opinion", chip(entry.second, roles)),
+    embedded && data.hasModel && figure("Second opinion", chip(entry.second, roles)),
     figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)),
     entry.truth !== undefined &&
-      figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? "✗ model wrong" : "✓ model right")),
+      figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? `✗ ${data.who} is wrong` : `✓ ${data.who} is right`)),
     few && figure("Prediction set", few.length ? few : "empty", entry.setSize > few.length && h("small", `and ${entry.setSize - few.length} more`)));
 }
 
 function drawPrediction(entry) {
-  const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", "Chance that the model is wrong ", h("strong", percent(entry.error)))];
+  const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", `Chance that ${data.who} is wrong `, h("strong", percent(entry.error)))];
   if (embedded) {
     return fill($("detail"), h("div.summary", wholeSample(entry), h("div.heading", title, figures(entry))),
       entry.layers ? layerView(entry, entry) : h("p.note", entry.problem ?? NO_ROOM));

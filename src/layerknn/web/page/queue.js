@@ -9,7 +9,7 @@ const VERDICTS = {
   review: [REVIEW, (entry) => entry.review],
   passed: [PASSED, (entry) => !entry.review],
   unlike: ["Unlike training data", (entry) => entry.unlike],
-  overruled: ["Second opinion differs", (entry) => entry.second !== entry.class],
+  ...(data.hasModel && { overruled: ["Second opinion differs", (entry) => entry.second !== entry.class] }),
   ...(hasTruth && { wrong: ["Wrong by its label", isWrong] }),
   ...(data.detailed < data.total && { detailed: ["With evidence", (entry) => entry.layers] }),
   ...(!embedded && {
@@ -23,7 +23,7 @@ const ORDERS = {
   doubt: ["Most doubtful", (entry) => -entry.error],
   unlike: ["Least like training data", (entry) => -entry.ood],
   ...(data.scored && { confident: ["Model surest, yet doubtful", (entry) => -entry.softmax * entry.error] }),
-  answer: ["Model's answer", (entry) => entry.class],
+  answer: [data.answer, (entry) => entry.class],
   input: ["Input order", (entry) => entry.index],
 };
 const UNFILTERED = { verdict: "all", class: "", sort: "need", search: "" };
@@ -48,7 +48,7 @@ function item(entry, onclick) {
     sample(entry),
     h("span.answer", h("b", entry.problem ? "not judged" : breakable(nameOf(entry.class))), second),
     h("span.id", marks, `#${entry.id}${truth}`),
-    h("span.doubt", { title: "Chance that the model is wrong" }, percent(entry.error), meter(entry.error)),
+    h("span.doubt", { title: `Chance that ${data.who} is wrong` }, percent(entry.error), meter(entry.error)),
     live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", breakable(nameOf(decisionOn(entry)))]));
 }
 

@@ -2,7 +2,7 @@
 
 function groupCard(group, ...controls) {
   return h("li.group",
-    h("p.buttons", h("span", h("b", `${counted(group.size, "input")} alike`), ", which the model mostly calls ", h("span.chip.role-1", breakable(group.name))), h("span.gap"), controls),
+    h("p.buttons", h("span", h("b", `${counted(group.size, "input")} alike`), `, which ${data.who} mostly calls `, h("span.chip.role-1", breakable(group.name))), h("span.gap"), controls),
     h("div.neighbours", group.examples.map((entry) => h("div.tile",
       h("button.neighbour", { onclick: () => enlarge(entry), disabled: !hasSample(entry) }, sample(entry), h("span.facts", h("span", h("bdi", `#${entry.id}`)))),
       playButton(entry)))));

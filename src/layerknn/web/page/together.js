@@ -2,7 +2,7 @@
 
 function member(item, checked) {
   const box = h("input", { type: "checkbox", ariaLabel: `Input ${item.id}`, item, checked });
-  const remark = item.open === false ? "answered: none of these" : item.class !== undefined && ["model: ", breakable(nameOf(item.class))];
+  const remark = item.open === false ? "answered: none of these" : item.class !== undefined && [data.hasModel ? "model: " : "suggested: ", breakable(nameOf(item.class))];
   return h("div.tile.member",
     h("label.neighbour", h("span.tick", box, h("span", `#${item.id}`)), sample(item), h("span.quiet", remark)),
     playButton(item),

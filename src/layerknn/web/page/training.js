@@ -37,7 +37,7 @@ async function confirmCorrections(list) {
   try {
     const voided = await ask("guarantees");
     fill(effects,
-      h("p", "This changes the labels in the run folder for everybody. It does not change your own data files or the model."),
+      h("p", `This changes the labels in the run folder for everybody. It does not change your own data files${data.hasModel ? " or the model" : ""}.`),
       voided.length
         ? [h("p", h("b", "It voids these guarantees:")), h("ul.voided", voided.map((text) => h("li", text))),
           h("p", "No prediction is accepted until somebody runs ", h("code", "layerknn calibrate"), " or ", h("code", "layerknn learn"), ".")]
