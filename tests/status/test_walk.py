@@ -117,6 +117,18 @@ def test_every_surface_agrees_with_the_next_assess(tmp_path, monkeypatch):
     assert status.next_step.action == "learn"
 
 
+def test_a_segment_that_is_held_back_comes_before_calm_ones(tmp_path, monkeypatch):
+    desk = Desk(tmp_path, monkeypatch)
+    inputs, _ = desk.tickets(1_200)
+    accepted = desk.monitor.assess(inputs).accepted
+    desk.monitor.assess(inputs[accepted], record=True, segment="calm")
+    desk.monitor.assess(inputs[~accepted][:1], record=True, segment="a single input")
+    desk.monitor.assess(desk.tickets(60, new=1)[0] + [0, 0, 0, 50, 0], record=True, segment="held")
+    frame = desk.monitor.status().to_frame("segment")
+    assert frame["review_share"].round().to_dict() == {"held": 1, "calm": 0, "a single input": 1}
+    assert frame.index.tolist() == ["held", "calm", "a single input"]
+
+
 def test_segments_and_days_go_by_the_inputs_own_tags(tmp_path, monkeypatch):
     desk, now = Desk(tmp_path, monkeypatch), time.time()
     monitor, ago = desk.monitor, desk.random.integers(14, size=1_400)

@@ -13,6 +13,7 @@ from layerknn.status.account import clauses
 from layerknn.status.budgets import Ledger
 from layerknn.status.changepoints import split
 from layerknn.status.history import History
+from layerknn.status.present import far_fewer
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN, Estimate
 
@@ -62,8 +63,9 @@ def by_segment(
     verdict: Callable[[int, np.ndarray], str],
     drifted: bool,
 ) -> "pd.DataFrame":
-    """Broken segments come first, and then those whose errors are most surely high.
+    """Broken segments come first, then those that are held back, and then by surely high errors.
 
+    One that is held back has few accepted answers or none, so its errors cannot show its trouble.
     `verdict` gives that of a segment's number and its rows.
     """
     import pandas as pd
@@ -75,7 +77,10 @@ def by_segment(
         rates = part.error_rate(1, unsure), part.accepted_error_rate(1, unsure)
         found[names[number]] = [*_row(part, None, *rates), verdict(number, rows)]
     frame = pd.DataFrame(found.values(), pd.Index(found, name="segment"), list(types)).astype(types)
-    keys = frame["accepted_error_rate"], frame["accepted_error_rate_low"], frame["budget"] == BROKEN
+    counts, usual = frame["inputs"].to_numpy(), verdicts.accepted.sum() / max(len(verdicts), 1)
+    held_back = far_fewer(1 - frame["review_share"].to_numpy(), counts, usual)
+    errors = frame["accepted_error_rate"], frame["accepted_error_rate_low"]
+    keys = *errors, held_back, frame["budget"] == BROKEN
     return frame.iloc[np.lexsort(-np.nan_to_num(np.array(keys, float)))]
 
 

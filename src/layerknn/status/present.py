@@ -88,12 +88,18 @@ def described(
         stop = ""
     paused = any(x.clause.kind == "max_risk" and x.debt.stance == PAUSED for x in course.rules())
     share = 0.0 if stop or paused else share
-    few = share < _FAR_LESS * usual and special.bdtr(round(share * count), count, usual) < _CHANCE
+    few = far_fewer(share, count, usual)
     reasons = (stop,) if stop else tuple(_reasons(course, steered, segments))
     if not reasons and share < usual - _NOTICEABLE:
         reasons = ("The latest inputs are harder than usual, or their labels call for caution.",)
     stalled = bool(stop or paused or few or (not share and count >= LEAST_INPUTS))
     return Present(share, usual, measured, stalled, reasons, policy.estimated)
+
+
+def far_fewer(share: float | np.ndarray, count: int | np.ndarray, usual: float) -> np.ndarray:
+    """Whether an accepted `share` of `count` inputs is far below the `usual` one."""
+    chance = special.bdtr(np.round(share * count), count, usual)
+    return (share < _FAR_LESS * usual) & (chance < _CHANCE)
 
 
 def saving(course: Course, classes: Classes, verdicts: np.ndarray) -> Iterator[str]:
