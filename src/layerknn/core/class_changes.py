@@ -13,6 +13,7 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, is_unknown, key_of, whole
 from layerknn.core.errors import ArgumentError, Either, some
+from layerknn.core.tasks import task_of
 
 _MERGING = Either("rename_classes", "layerknn rename-classes")
 
@@ -65,6 +66,8 @@ class ClassChange:
         # A class that is merged into another leaves its place, and the other keeps its own.
         stays = {name: index for index, name in enumerate(after) if index not in own}
         heads = [stays.setdefault(name, index) for index, name in enumerate(after)]
+        if len(set(heads)) < len(heads):
+            task_of(classes).refuse("Merging classes")
         position = {head: place for place, head in enumerate(sorted(set(heads)))}
         if len({heads[index] for index in classes.columns or range(classes.count)}) < 2:
             raise ArgumentError(
@@ -103,7 +106,10 @@ class ClassChange:
         if names == _names(old) and list(places) == list(range(old.count)):
             return cls(old, tuple(places))
         columns = tuple(places[index] for index in old.columns or range(old.count))
-        new = Classes(len(names), tuple(names), None, columns, {}, old.renames)
+        new = Classes(len(names), tuple(names), None, columns, {}, old.renames, old.task)
+        if old.thresholds:
+            added = len(names) - old.count
+            new = replace(new, thresholds=(*old.thresholds, *[0.5] * added))
         new = replace(new, values=_values(old, names, renamed, kept or range(old.count)))
         former = dict(old.former)
         for spellings in (map(samples.spelt, old.values or ()), distinct(_names(old))):

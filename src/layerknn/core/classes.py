@@ -62,6 +62,8 @@ class Classes:
         columns: The index of each of the model's classes, once a run's classes have changed.
         former: The index for each name or value that a rename has put out of use.
         renames: The run's renames, oldest first.
+        task: What a label is, of `tasks.TASKS`. For entities, the classes are their types.
+        thresholds: From which probability a multi-label model gives each tag. None stands for 0.5.
     """
 
     count: int
@@ -70,6 +72,8 @@ class Classes:
     columns: tuple[int, ...] | None = None
     former: Mapping[str, int] = field(default_factory=dict)
     renames: tuple[Rename, ...] = ()
+    task: str = "single"
+    thresholds: tuple[float, ...] | None = None
 
     @classmethod
     def named(cls, count: int, given: Any) -> Self:
