@@ -21,6 +21,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import database, payloads
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
+from layerknn.journal.sqlite import Sqlite
 from layerknn.learning import cursor
 from layerknn.status import groups
 
@@ -222,7 +223,7 @@ def test_the_log_does_not_keep_growing(run, day, random):
 
 
 def test_a_durable_commit_flushes_the_drive_on_any_system(tmp_path):
-    with database.Database(tmp_path / "journal.sqlite").writing() as connection:
+    with Sqlite(tmp_path / "journal.sqlite").writing() as connection:
         assert connection.execute("PRAGMA synchronous").fetchone() == (2,)
         assert connection.execute("PRAGMA fullfsync").fetchone() == (1,)
 

@@ -22,7 +22,7 @@ STORED = Path(__file__).parents[1] / "data" / "run-v2" / "run"
 LATEST = len(schema.MIGRATIONS)
 KILLED = """
 import os, pathlib, sys
-from layerknn.journal import database, schema
+from layerknn.journal import schema, sqlite
 step = schema.MIGRATIONS[1]
 def killed(connection):
     connection.execute("PRAGMA cache_size = 1")
@@ -30,7 +30,7 @@ def killed(connection):
     connection.execute("CREATE TABLE spilt AS SELECT randomblob(1000000)")
     os.kill(os.getpid(), 9)
 schema.MIGRATIONS[1] = killed
-database.Database(pathlib.Path(sys.argv[1])).scrub()
+sqlite.Sqlite(pathlib.Path(sys.argv[1])).scrub()
 """
 
 

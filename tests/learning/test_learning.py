@@ -13,8 +13,8 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.detector import Detector
 from layerknn.detector.guarantees import ClassBudget, Guarantees
 from layerknn.journal import payloads
-from layerknn.journal.database import Database
 from layerknn.journal.queue import Queue
+from layerknn.journal.sqlite import Sqlite
 from layerknn.learning import heldout, undo
 from layerknn.learning.cursor import LearnCursor, stored_labels
 from tests.learning.conftest import answered, risk
@@ -274,13 +274,13 @@ def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
 def test_status_and_learn_each_read_the_journal_in_one_transaction(run, day, monkeypatch):
     day(run, 600, 0.5)
     day(run, 600, 0.5, "new class")
-    begin, statements = Database._begin, []
+    begin, statements = Sqlite._begin, []
 
     def counted(self, connection, statement):
         statements.append(statement)
         begin(self, connection, statement)
 
-    monkeypatch.setattr(Database, "_begin", counted)
+    monkeypatch.setattr(Sqlite, "_begin", counted)
     assert len(run.status().unfamiliar)
     assert statements == ["BEGIN"]
     assert learn(run).stored

@@ -9,8 +9,6 @@ budgets, which for an accepted input is always one that differs from the served 
 """
 
 import json
-import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerknn.journal import database, schema
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.payloads import Translation
 
 # The kinds of action. The first two are one person's word, given without or with knowledge of
@@ -36,22 +34,22 @@ class Entry(NamedTuple):
     label: int | None
 
 
-def serial_of(connection: sqlite3.Connection, key: str) -> int | None:
+def serial_of(connection: Connection, key: str) -> int | None:
     found = connection.execute("SELECT serial FROM actions WHERE key = ?", [key]).fetchone()
     return found and found[0]
 
 
-def numbers_of(connection: sqlite3.Connection, action: int) -> list[int]:
+def numbers_of(connection: Connection, action: int) -> list[int]:
     query = "SELECT number FROM decisions WHERE action = ? ORDER BY number"
     return [row[0] for row in connection.execute(query, [action])]
 
 
-def entries(connection: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, list[Entry]]:
+def entries(connection: Connection, numbers: Iterable[int]) -> dict[int, list[Entry]]:
     """What has been done with each item and not undone, oldest first."""
     found = defaultdict(list)
     rows = connection.execute(
         "SELECT number, action, reviewer, kind, time, label FROM decisions "
-        f"CROSS JOIN actions ON serial = action WHERE number IN {LISTED} AND NOT undone "
+        f"CROSS JOIN actions ON serial = action WHERE number IN {LISTED} AND undone = 0 "
         "ORDER BY number, action",
         [listed(numbers)],
     )
@@ -72,7 +70,7 @@ def standing(log: Sequence[Entry]) -> list[Entry]:
 
 
 def store(
-    connection: sqlite3.Connection,
+    connection: Connection,
     translation: Translation,
     key: str,
     reviewer: str,
@@ -81,8 +79,9 @@ def store(
 ) -> int:
     """Stores one action, and returns its serial number. The label None skips an item."""
     (action,) = connection.execute(
-        "INSERT INTO actions (key, reviewer, time, kind) VALUES (?, ?, ?, ?) RETURNING serial",
-        (key, reviewer, time.time(), kind),
+        "INSERT INTO actions (serial, key, reviewer, time, kind) "
+        "VALUES ((SELECT coalesce(max(serial), 0) + 1 FROM actions), ?, ?, ?, ?) RETURNING serial",
+        (key, reviewer, connection.now(), kind),
     ).fetchone()
     connection.executemany(
         "INSERT INTO decisions (number, action, label) VALUES (?, ?, ?)",
@@ -97,9 +96,9 @@ def store(
     return action
 
 
-def withdraw(connection: sqlite3.Connection, translation: Translation, action: int) -> None:
+def withdraw(connection: Connection, translation: Translation, action: int) -> None:
     """Leaves each of the action's items as if it had not happened."""
-    query = "UPDATE actions SET undone = 1 WHERE serial = ? AND NOT undone"
+    query = "UPDATE actions SET undone = 1 WHERE serial = ? AND undone = 0"
     if connection.execute(query, [action]).rowcount:
         connection.execute(
             "DELETE FROM skipped WHERE (reviewer, number) IN (SELECT reviewer, number "
@@ -109,9 +108,7 @@ def withdraw(connection: sqlite3.Connection, translation: Translation, action: i
         recount(connection, translation, numbers_of(connection, action))
 
 
-def recount(
-    connection: sqlite3.Connection, translation: Translation, numbers: Iterable[int]
-) -> None:
+def recount(connection: Connection, translation: Translation, numbers: Iterable[int]) -> None:
     """Brings these items, and their rows in `answers` and `seconds`, in line with the log."""
     numbers, change = list(numbers), database.count_on(connection, "last_change", 1)
     logs, chosen = entries(connection, numbers), [listed(numbers)]
@@ -142,7 +139,7 @@ def recount(
 
 
 def _outcome(
-    connection: sqlite3.Connection,
+    connection: Connection,
     answers: Sequence[Entry],
     packed: bytes,
     translation: Translation,

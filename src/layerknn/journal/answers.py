@@ -1,7 +1,5 @@
 """The answers that people gave: the search among them, the disputes, and the blind pairs."""
 
-import sqlite3
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.journal import actions, schema
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import Translation
 
@@ -92,7 +90,7 @@ def search(journal: Journal, wanted: Search, viewer: str, count: int) -> list[Fo
             "(SELECT number FROM seconds WHERE wanted = 1 AND reviewer = ? AND held > ?) "
             + "".join(f"AND {term} " for term, _ in terms)
             + "ORDER BY action DESC, number DESC LIMIT ?",
-            (viewer, time.time(), *(x for _, values in terms for x in values), count),
+            (viewer, connection.now(), *(x for _, values in terms for x in values), count),
         ).fetchall()
         cases = _cases(connection, translation, (row[1] for row in rows))
         others = [x for x, y in cases.items() if any(z.reviewer != viewer for z in y.answers)]
@@ -193,7 +191,7 @@ def _terms(wanted: Search, translation: Translation) -> list[tuple[str, Sequence
 
 
 def _cases(
-    connection: sqlite3.Connection, translation: Translation, numbers: Iterable[int]
+    connection: Connection, translation: Translation, numbers: Iterable[int]
 ) -> dict[int, Case]:
     logs, cases = actions.entries(connection, numbers), {}
     query = f"SELECT number, label, disputed FROM items WHERE number IN {LISTED}"

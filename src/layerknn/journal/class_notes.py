@@ -33,7 +33,7 @@ def guidance(journal: Journal) -> dict[int, str]:
     """The line of each class that has one. A merged one has that of its first part."""
     with journal.database.reading() as connection:
         translation = journal.translation(connection)
-        rows = connection.execute("SELECT class, line FROM guidance").fetchall()
+        rows = connection.execute("SELECT class, line FROM guidance ORDER BY class").fetchall()
     lines: dict[int, str] = {}
     for number, line in rows:
         label = int(translation.outward(number))

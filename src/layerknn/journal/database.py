@@ -1,295 +1,147 @@
-"""Transactions on the journal's file, and its migration, for any threads and processes."""
+"""What the journal asks of a database, and the SQL that both kinds understand.
+
+One writer at a time has the whole journal. So numbers commit in order, and what a writer has read
+stays true until it commits. A reader sees one moment, and holds up nobody.
+
+Statements are written for SQLite, in the part of its dialect that `postgres.translated` knows.
+"""
 
 import json
-import os
-import sqlite3
-import threading
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from typing import Any
-from weakref import WeakSet
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Protocol
 
-from layerknn.core import files
-from layerknn.core.errors import Error
-from layerknn.journal import schema
+from layerknn.core.errors import Either, Error
 
 PATIENCE_SECONDS = 30.0
 # Stands for a list of any length, which is bound as one parameter by `listed`.
-LISTED = "(SELECT value FROM json_each(?))"
-_LOG_BYTES = 2**22
-_OPEN: "WeakSet[Database]" = WeakSet()
-# Closing a file releases all of this process's locks on it, so no thread connects meanwhile.
-_CREATING = threading.Lock()
+LISTED = (
+    "(SELECT iif(type = 'text', replace(replace(value, char(1, 1), char(0)), char(1, 2), char(1)), "
+    "value) FROM json_each(?))"
+)
+# The type of a column whose numbers and texts each come back as what they were, such as an id.
+MIXED_TYPE = "/* mixed */"
+# One parameter for such a column, and a list of them.
+MIXED, LISTED_MIXED = f"{MIXED_TYPE} ?", f"{MIXED_TYPE} {LISTED}"
+# The setting that says where a journal has been copied to, if it is no longer in use.
+MOVED = "moved"
+
+Parameters = Sequence[Any] | Mapping[str, Any]
 
 
-class _Connection(sqlite3.Connection):
-    """Knows its file and its settings, so that a short transaction need not repeat those."""
+class Rows(Protocol):
+    """The result of a statement. Only looking at it waits for a server, so look late."""
 
-    def __init__(self, path: Path) -> None:
-        # SQLite gives -wal and -shm the permissions of the file, and words any failure below.
-        with _CREATING, suppress(OSError):
-            files.create(path.resolve())
-        super().__init__(path, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
-        self.inode: int | None = None
-        self._pragmas: dict[str, object] = {}
+    @property
+    def rowcount(self) -> int: ...
 
-    def set(self, pragma: str, value: object) -> None:
-        if self._pragmas.get(pragma) != value:
-            self.execute(f"PRAGMA {pragma} = {value}")
-            self._pragmas[pragma] = value
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
 
 
-class Database:
-    """Lends connections. A file that does not exist reads as empty, and a write makes it."""
+class Connection(Protocol):
+    """One transaction. A statement that fails ends it, and may say so only at a later one."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._idle: list[_Connection] = []
-        self._reader = threading.local()
-        _OPEN.add(self)
+    def execute(self, statement: str, parameters: Parameters = (), /) -> Rows: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path,)
+    def executemany(self, statement: str, rows: Iterable[Parameters], /) -> object: ...
 
-    def __del__(self) -> None:
-        self.close()
+    def stream(self, query: str) -> Iterable[Any]:
+        """The rows of a result that may not fit into memory."""
 
-    @contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
+    def settings(self, *names: str) -> dict[str, Any]:
+        """Those of these settings that exist."""
+
+    def now(self) -> float:
+        """Seconds since 1970 by the database's clock, which all who share it agree on."""
+
+    def used(self) -> int:
+        """The bytes that hold something. It falls as soon as rows are deleted."""
+
+
+class Database(Protocol):
+    """Lends connections. A journal that does not exist reads as empty, and a write makes it."""
+
+    def exists(self) -> bool: ...
+
+    def reading(self) -> AbstractContextManager[Connection]:
         """One consistent view, which holds up no writer. A block within another shares its view."""
-        if shared := getattr(self._reader, "connection", None):
-            yield shared
-            return
-        writable = all(os.access(place, os.W_OK) for place in (self.path, self.path.parent))
-        with self._lent(PATIENCE_SECONDS) if writable else self._untouched() as connection:
-            self._begin(connection, "BEGIN")
-            self._reader.connection = connection
-            try:
-                yield connection
-            finally:
-                self._reader.connection = None
-            connection.execute("COMMIT")
 
-    @contextmanager
-    def writing(self, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut."""
-        with self._lent(PATIENCE_SECONDS) as connection:
-            connection.set("synchronous", "FULL" if durable else "NORMAL")
-            self._begin(connection, "BEGIN IMMEDIATE")
-            yield connection
-            connection.execute("COMMIT")
-        with suppress(Error, OSError):  # The commit stands, and the next writer tries again.
-            if self._log.stat().st_size > _LOG_BYTES:
-                self._checkpoint()
+    def writing(
+        self, durable: bool = True, moved: bool = False
+    ) -> AbstractContextManager[Connection]:
+        """Commits if the block succeeds. That outlasts a crash and, if `durable`, a power cut.
+
+        A journal that has `moved` is refused, unless that is allowed here.
+        """
 
     def scrub(self) -> bool:
-        """Writes the file anew and empties its log. False if a reader keeps the log in use.
-
-        Overwriting deleted rows is not enough, since SQLite leaves old copies where it moves rows.
-        """
-        with self._lent(PATIENCE_SECONDS) as connection:
-            connection.set("synchronous", "FULL")
-            connection.execute("VACUUM")
-            return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        """Writes the tables anew, without what was deleted. False if a reader still needs that."""
 
     def close(self) -> None:
         """Closes the connections that nobody is using."""
-        while idle := self._pop():
-            idle.close()
-
-    @property
-    def _log(self) -> Path:
-        return Path(f"{self.path.resolve()}-wal")
-
-    def _begin(self, connection: sqlite3.Connection, statement: str) -> None:
-        """Another process may have migrated the file since the connection was made."""
-        connection.execute(statement)
-        _refuse_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.path)
-
-    @contextmanager
-    def _untouched(self) -> Iterator[sqlite3.Connection]:
-        """Reads a missing or read-only file. An older format is migrated in a private copy."""
-        # SQLite keeps a database without a name in a file that nobody else can open.
-        with _worded(self.path), closing(sqlite3.connect("", isolation_level=None)) as private:
-            if self.path.exists():
-                with self._read_only() as source:
-                    if _version(source, self.path) == len(schema.MIGRATIONS):
-                        yield source
-                        return
-                    source.backup(private)
-            _migrate(private, self.path)
-            yield private
-
-    @contextmanager
-    def _read_only(self) -> Iterator[sqlite3.Connection]:
-        """Without a log nobody has the file open, and SQLite need not make one if it is told so."""
-        idle, modified = not self._log.exists(), self.path.stat().st_mtime_ns
-        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable={idle:d}"
-        with closing(sqlite3.connect(address, isolation_level=None, uri=True)) as connection:
-            yield connection
-        if idle and modified != self.path.stat().st_mtime_ns:
-            raise Error(f"Another process has written to {self.path} meanwhile. Try again.")
-
-    def _checkpoint(self) -> None:
-        """Copies the log into the file while nobody can write.
-
-        Before SQLite 3.51.3, an automatic checkpoint can lose a commit that restarts the log at the
-        same instant. Among many writers it may also never catch up, so that the log keeps growing.
-        """
-        with self._lent(0) as lock, self._lent(0) as other:
-            lock.execute("BEGIN IMMEDIATE")
-            other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            lock.execute("COMMIT")
-
-    @contextmanager
-    def _lent(self, patience: float) -> Iterator[_Connection]:
-        with _worded(self.path):
-            connection = self._connection()
-            try:
-                connection.set("busy_timeout", int(patience * 1000))
-                yield connection
-            except BaseException:
-                connection.close()
-                raise
-            self._idle.append(connection)
-
-    def _connection(self) -> _Connection:
-        while idle := self._pop():
-            # Writes to a file that was deleted or replaced would succeed, and be lost.
-            if idle.inode == self._inode():
-                return idle
-            idle.close()
-        connection = _Connection(self.path)
-        try:
-            _prepare(connection, self.path)
-        except BaseException:
-            connection.close()
-            raise
-        connection.inode = self._inode()
-        return connection
-
-    def _pop(self) -> _Connection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
-
-    def _inode(self) -> int | None:
-        try:
-            return self.path.stat().st_ino
-        except OSError:
-            return None
 
 
 def listed(values: Iterable[Any]) -> str:
     """The parameter for `LISTED`."""
-    return json.dumps([x if isinstance(x, str) else int(x) for x in values])
+    return json.dumps([without_nul(x) if isinstance(x, str) else int(x) for x in values])
 
 
-def setting(connection: sqlite3.Connection, name: str) -> Any:
-    return connection.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()[0]
+def without_nul(text: str) -> str:
+    """For SQLite's JSON and PostgreSQL's texts, which end at a NUL. The order of texts stays."""
+    return text.replace("\1", "\1\2").replace("\0", "\1\1")
 
 
-def put(connection: sqlite3.Connection, name: str, value: Any) -> None:
-    connection.execute("UPDATE settings SET value = ? WHERE name = ?", [value, name])
+def with_nul(text: str) -> str:
+    """What `without_nul` was given."""
+    return text.replace("\1\1", "\0").replace("\1\2", "\1")
 
 
-def count_on(connection: sqlite3.Connection, name: str, count: int) -> int:
+@cache
+def replacing(table: str, key: str, *others: str) -> str:
+    """The statement that inserts a row, in place of any with the same `key`."""
+    return (
+        f"INSERT INTO {table} ({key}, {', '.join(others)}) VALUES (?{', ?' * len(others)}) "
+        f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(f'{x} = excluded.{x}' for x in others)}"
+    )
+
+
+def setting(connection: Connection, name: str) -> Any:
+    return connection.settings(name)[name]
+
+
+def put(connection: Connection, name: str, value: Any) -> None:
+    connection.execute(
+        f"INSERT INTO settings (name, value) VALUES (?, {MIXED}) "
+        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        [name, value],
+    )
+
+
+def count_on(connection: Connection, name: str, count: int) -> int:
     """Takes `count` numbers from a counter, and returns the first."""
     last = setting(connection, name)
     put(connection, name, last + count)
     return last + 1
 
 
-def _prepare(connection: sqlite3.Connection, path: Path) -> None:
-    if not _version(connection, path):
-        _use_log(connection)
-    # Otherwise what made room for newer records would stay readable in the file's free space.
-    connection.execute("PRAGMA secure_delete = ON")
-    # On macOS, a plain fsync leaves a commit in the drive's cache.
-    connection.execute("PRAGMA fullfsync = ON")
-    connection.execute("PRAGMA wal_autocheckpoint = 0")
-    connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
-    _migrate(connection, path)
+def refuse_moved(connection: Connection, place: object) -> None:
+    if target := connection.settings(MOVED).get(MOVED):
+        raise Error(*moved_note(place, target))
 
 
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
-    """Takes each missing step in a transaction of its own, together with its version number."""
-    while _version(connection, path) < len(schema.MIGRATIONS):
-        connection.execute("BEGIN IMMEDIATE")
-        # Another process may have taken the step while this one waited for the lock.
-        if (version := _version(connection, path)) < len(schema.MIGRATIONS):
-            schema.MIGRATIONS[version](connection)
-            connection.execute(f"PRAGMA user_version = {version + 1}")
-        connection.execute("COMMIT")
-
-
-def _use_log(connection: sqlite3.Connection) -> None:
-    """SQLite does not wait for this lock itself when two processes want it at once."""
-    end = time.monotonic() + PATIENCE_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > end:
-                raise
-            time.sleep(0.01)
-
-
-def _version(connection: sqlite3.Connection, path: Path) -> int:
-    """The format of a journal that this release can read, or 0 for an empty file."""
-    application, version, tables = connection.execute(
-        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if tables and application != schema.APPLICATION:
-        raise Error(f"{path} is a database, but not a layerknn journal. Check the path.")
-    _refuse_newer(version, path)
-    return version if tables else 0
-
-
-def _refuse_newer(version: int, path: Path) -> None:
-    if version > len(schema.MIGRATIONS):
-        raise Error(
-            f"{path} has journal format {version}, and this layerknn reads up to "
-            f"{len(schema.MIGRATIONS)}. Upgrade layerknn."
-        )
-
-
-@contextmanager
-def _worded(path: Path) -> Iterator[None]:
-    """Turns SQLite's errors into ours."""
-    try:
-        yield
-    except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            message = f"The journal {path} is locked by another process. Try again later."
-            raise Error(message) from error
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            raise Error(
-                f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or "
-                "move it away to start a new one."
-            ) from error
-        raise Error(
-            f"Cannot use the journal {path}: {error}. Check that its folder exists, and the free "
-            "space and the permissions there."
-        ) from error
-
-
-def _close_all() -> None:
-    for database in list(_OPEN):
-        database.close()
-
-
-if hasattr(os, "register_at_fork"):
-    # A child that inherits a connection believes that it holds the parent's locks.
-    os.register_at_fork(before=_close_all)
-    os.register_at_fork(
-        before=_CREATING.acquire,
-        after_in_parent=_CREATING.release,
-        after_in_child=_CREATING.release,
+def moved_note(place: object, target: str) -> tuple[object, ...]:
+    return (
+        f"The journal {place} has been copied to {target}, and takes nothing new. Name the copy "
+        "with ",
+        Either("journal=", "--journal"),
+        ".",
     )
+
+
+def locked(place: object) -> Error:
+    return Error(f"The journal {place} is locked by another process. Try again later.")

@@ -3,12 +3,11 @@
 Each is stored once, so a `key` that was used before changes nothing.
 """
 
-import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from layerknn.journal import actions, leases
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.payloads import Translation
 
 
@@ -32,7 +31,7 @@ class Choice:
 
 
 def answer(
-    connection: sqlite3.Connection,
+    connection: Connection,
     translation: Translation,
     choice: Choice,
     bulk: bool,
@@ -54,7 +53,7 @@ def answer(
 
 
 def change(
-    connection: sqlite3.Connection, translation: Translation, choice: Choice, ruling: bool
+    connection: Connection, translation: Translation, choice: Choice, ruling: bool
 ) -> Decision:
     """What `Queue.change` does."""
     if (action := actions.serial_of(connection, choice.key)) is None:
@@ -72,7 +71,7 @@ def change(
 
 
 def skip(
-    connection: sqlite3.Connection, translation: Translation, number: int, reviewer: str, key: str
+    connection: Connection, translation: Translation, number: int, reviewer: str, key: str
 ) -> None:
     if actions.serial_of(connection, key) is None:
         query = "SELECT number FROM items WHERE number = ?"
@@ -82,7 +81,7 @@ def skip(
 
 
 def _store(
-    connection: sqlite3.Connection,
+    connection: Connection,
     translation: Translation,
     choice: Choice,
     kind: str,
@@ -96,13 +95,14 @@ def _store(
     return action
 
 
-def _late(connection: sqlite3.Connection, action: int) -> dict[int, str]:
+def _late(connection: Connection, action: int) -> dict[int, str]:
     """Who had answered the action's items before, unless it was the second answer asked for."""
     rows = connection.execute(
         "SELECT own.number, other.reviewer FROM answers AS own "
         "CROSS JOIN answers AS other ON other.number = own.number AND other.action < own.action "
         "WHERE own.action = ? AND NOT EXISTS (SELECT 1 FROM seconds "
-        "WHERE seconds.number = own.number AND seconds.reviewer = own.reviewer)",
+        "WHERE seconds.number = own.number AND seconds.reviewer = own.reviewer) "
+        "ORDER BY other.action DESC",
         [action],
     )
     return dict(rows)

@@ -1,6 +1,5 @@
 """What the journal has of some inputs, and its deletion from every byte of the file."""
 
-import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, Error, some
 from layerknn.journal import database, identities, payloads
-from layerknn.journal.database import LISTED, listed, setting
+from layerknn.journal.database import LISTED, Connection, listed, setting
 from layerknn.journal.journal import Journal
 
 _TABLES = (
@@ -91,12 +90,10 @@ def traces(journal: Journal, numbers: Iterable[int]) -> list[Trace]:
 def erased(journal: Journal, numbers: Iterable[int]) -> list[int]:
     """Those of `numbers`, which were items once, that are gone. Only an erasure deletes an item."""
     with journal.database.reading() as connection:
-        rows = connection.execute(
-            "SELECT value FROM json_each(?) WHERE value <= ? "
-            "AND value NOT IN (SELECT number FROM items)",
-            (listed(numbers), setting(connection, "last_record")),
-        )
-        return [row[0] for row in rows]
+        last, numbers = setting(connection, "last_record"), list(numbers)
+        query = f"SELECT number FROM items WHERE number IN {LISTED}"
+        kept = {row[0] for row in connection.execute(query, [listed(numbers)])}
+    return [int(x) for x in numbers if x <= last and x not in kept]
 
 
 def unfinished(journal: Journal) -> bool:
@@ -110,7 +107,7 @@ def delete(journal: Journal, numbers: Sequence[int], row_ids: Collection[str]) -
 
     Their bytes stay in the file until `finish`.
     """
-    with journal.database.writing() as connection:
+    with journal.database.writing(moved=True) as connection:
         delete_rows(connection, numbers)
         if row_ids:
             _forget_neighbours(connection, row_ids)
@@ -118,7 +115,7 @@ def delete(journal: Journal, numbers: Sequence[int], row_ids: Collection[str]) -
         database.put(connection, "erasing", database.count_on(connection, "last_change", 1))
 
 
-def delete_rows(connection: sqlite3.Connection, numbers: Sequence[int]) -> None:
+def delete_rows(connection: Connection, numbers: Sequence[int]) -> None:
     for table in _TABLES:
         connection.execute(f"DELETE FROM {table} WHERE number IN {LISTED}", [listed(numbers)])
 
@@ -134,14 +131,14 @@ def finish(journal: Journal) -> None:
             f"The erasure is not finished. Another program keeps reading {journal.path}, whose "
             "files still hold the erased inputs. Close that program, and erase them again."
         )
-    with journal.database.writing() as connection:
+    with journal.database.writing(moved=True) as connection:
         if setting(connection, "erasing") == change:  # Or another erasure has begun meanwhile.
             database.put(connection, "erasing", 0)
 
 
-def _forget_neighbours(connection: sqlite3.Connection, row_ids: Collection[str]) -> None:
+def _forget_neighbours(connection: Connection, row_ids: Collection[str]) -> None:
     gone, changed = set(row_ids), []
-    for number, packed in connection.execute("SELECT number, evidence FROM observations"):
+    for number, packed in connection.stream("SELECT number, evidence FROM observations"):
         arrays = payloads.unpack(packed)
         if not gone.isdisjoint(arrays["ids"].ravel().tolist()):
             arrays["ids"] = np.where(np.isin(arrays["ids"], list(gone)), "", arrays["ids"])

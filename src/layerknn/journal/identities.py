@@ -5,7 +5,6 @@ call, so such an input is known by its record number alone.
 """
 
 import re
-import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,11 @@ import numpy as np
 
 from layerknn.core.classes import whole
 from layerknn.journal import schema
-from layerknn.journal.database import LISTED, listed, setting
+from layerknn.journal.database import LISTED, LISTED_MIXED, Connection, listed, setting
+
+# A statement takes only so many parameters.
+_KEYS_AT_ONCE = 400
+_Key = tuple[str, bytes | None]
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,13 @@ class Identity:
         return np.frombuffer(self.verdict, schema.VERDICT)[0]
 
 
-def by_id(connection: sqlite3.Connection, ids: Iterable[int | str]) -> list[Identity]:
+def by_id(connection: Connection, ids: Iterable[int | str]) -> list[Identity]:
     """Those that show one of these ids, oldest first. An integer is the same as its digits."""
     texts = list(map(str, ids))
     return _found(connection, "id", [*texts, *(x for x in map(as_number, texts) if x is not None)])
 
 
-def by_number(connection: sqlite3.Connection, numbers: Iterable[int]) -> list[Identity]:
+def by_number(connection: Connection, numbers: Iterable[int]) -> list[Identity]:
     """Those of `numbers` that exist, oldest first."""
     return _found(connection, "number", numbers)
 
@@ -61,7 +64,7 @@ def bare(name: int | str) -> int | str:
 
 
 def numbered(
-    connection: sqlite3.Connection,
+    connection: Connection,
     ids: Sequence[int | str],
     contents: Sequence[bytes | None],
     first: int,
@@ -70,26 +73,42 @@ def numbered(
 
     `contents` has a digest for each input with an id of its own.
     """
-    numbers = []
-    for name, content in zip(ids, contents, strict=True):
-        query, key = "SELECT number FROM named WHERE id = ? AND content = ?", (str(name), content)
-        if content and (earlier := connection.execute(query, key).fetchone()):
-            numbers.append(earlier[0])
+    keys = [(str(name), content) for name, content in zip(ids, contents, strict=True)]
+    known = _named(connection, [key for key in keys if key[1]])
+    numbers, new = [], []
+    for key in keys:
+        if key in known:
+            numbers.append(known[key])
             continue
-        if content:
-            query = "INSERT INTO named (number, id, content) VALUES (?, ?, ?)"
-            connection.execute(query, (first, *key))
+        if key[1]:
+            known[key] = first
+            new.append((first, *key))
         numbers.append(first)
         first += 1
+    if new:
+        connection.executemany("INSERT INTO named (number, id, content) VALUES (?, ?, ?)", new)
     return numbers
 
 
-def _found(
-    connection: sqlite3.Connection, column: str, values: Iterable[int | str]
-) -> list[Identity]:
+def _named(connection: Connection, keys: Sequence[_Key]) -> dict[_Key, int]:
+    """The records that have these ids and contents."""
+    results = [
+        connection.execute(
+            "SELECT id, content, number "
+            f"FROM (VALUES {', '.join(['(?, ?)'] * len(part))}) AS given "
+            "CROSS JOIN named ON id = column1 AND content = column2",
+            [value for key in part for value in key],
+        )
+        for part in (keys[at : at + _KEYS_AT_ONCE] for at in range(0, len(keys), _KEYS_AT_ONCE))
+    ]
+    return {(name, content): number for rows in results for name, content, number in rows}
+
+
+def _found(connection: Connection, column: str, values: Iterable[int | str]) -> list[Identity]:
+    among = LISTED_MIXED if column == "id" else LISTED
     query = " UNION ".join(
         f"SELECT number, t.id, verdict, content IS NOT NULL FROM {table} AS t "
-        f"LEFT JOIN named USING (number) WHERE t.{column} IN {LISTED}"
+        f"LEFT JOIN named USING (number) WHERE t.{column} IN {among}"
         for table in ("records", "items")
     )
     rows = connection.execute(f"{query} ORDER BY 1", [listed(values)] * 2).fetchall()

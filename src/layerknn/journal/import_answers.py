@@ -2,8 +2,6 @@
 
 import math
 import re
-import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +14,7 @@ from layerknn.data import previews
 from layerknn.data.previews import Original
 from layerknn.data.tables.table import row_error
 from layerknn.journal import database, identities, payloads, schema, sheets
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, MIXED, Connection, listed
 from layerknn.journal.identities import Identity, bare
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import Translation
@@ -33,7 +31,7 @@ _NOTHING_STORED = " No answer was stored."
 
 def matched(
     journal: Journal,
-    connection: sqlite3.Connection,
+    connection: Connection,
     path: Path,
     answers: Sequence[Answer],
     texts: bool,
@@ -51,13 +49,13 @@ def matched(
     return {number: answer.label for number, answer in first.items()}, added
 
 
-def as_late(connection: sqlite3.Connection, found: Identity) -> bool:
+def as_late(connection: Connection, found: Identity) -> bool:
     """Marks an input whose label does not come in the queue's order. True if it was no item yet."""
     query = "UPDATE items SET late = ? WHERE number = ? AND label IS NULL AND late = ?"
     connection.execute(query, (schema.CLOSED_LATE, found.number, schema.IN_TURN))
     added = connection.execute(
         "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, late) "
-        "VALUES (?, ?, ?, x'', 0, ?, ?) ON CONFLICT DO NOTHING",
+        f"VALUES (?, {MIXED}, ?, x'', 0, ?, ?) ON CONFLICT DO NOTHING",
         (found.number, found.id, found.verdict, found.number, schema.NEVER_QUEUED),
     )
     return bool(added.rowcount)
@@ -68,7 +66,7 @@ def gist(text: str) -> str:
     return re.sub(r"\W", "", text[:400])[:100]
 
 
-def _by_record(connection: sqlite3.Connection, path: Path, answers: Sequence[Answer]) -> list[int]:
+def _by_record(connection: Connection, path: Path, answers: Sequence[Answer]) -> list[int]:
     numbers = [answer.record or 0 for answer in answers]
     query = f"SELECT number, id FROM items WHERE number IN {LISTED}"
     ids = dict(connection.execute(query, [listed(numbers)]))
@@ -92,7 +90,7 @@ def _by_record(connection: sqlite3.Connection, path: Path, answers: Sequence[Ans
 
 def _by_id(
     journal: Journal,
-    connection: sqlite3.Connection,
+    connection: Connection,
     path: Path,
     answers: Sequence[Answer],
     texts: bool,
@@ -109,7 +107,7 @@ def _by_id(
         if not (chosen := matcher.choice(answer, exact or candidates)):
             number = database.count_on(connection, "last_record", 1)
             name = bare(answer.id) if str(bare(answer.id)) == answer.id else answer.id
-            verdict = _verdict(number, answer, matcher.translation)
+            verdict = _verdict(number, answer, matcher.translation, connection.now())
             candidates.append(chosen := Identity(number, name, verdict, own=True))
         numbers.append(chosen.number)
         if as_late(connection, chosen):
@@ -127,7 +125,7 @@ class _Matcher:
     and a `check`: the start of its detector's digest, a slash, and its `ood_score`.
     """
 
-    def __init__(self, journal: Journal, connection: sqlite3.Connection, path: Path) -> None:
+    def __init__(self, journal: Journal, connection: Connection, path: Path) -> None:
         self._connection, self._path = connection, path
         self.translation = journal.translation(connection, writing=True)
         self._detectors = dict(connection.execute("SELECT number, key FROM detectors"))
@@ -173,7 +171,7 @@ class _Matcher:
             return False
         number, own = fitting[-1].number, fitting[-1].stored["confidence"]
         rows = self._connection.execute(
-            "SELECT verdict FROM records WHERE number BETWEEN ? AND ? AND id != ?",
+            f"SELECT verdict FROM records WHERE number BETWEEN ? AND ? AND id != {MIXED}",
             (number - _AROUND, number + _AROUND, fitting[-1].id),
         )
         others = self.translation.verdicts(row[0] for row in rows)["confidence"]
@@ -201,18 +199,18 @@ def _gap(answer: Answer, candidate: Identity) -> float:
     return abs(_score(answer) - score) / max(abs(score), 1)
 
 
-def _same_text(connection: sqlite3.Connection, number: int, text: str) -> bool | None:
+def _same_text(connection: Connection, number: int, text: str) -> bool | None:
     """None if either has no text."""
-    query = "SELECT source FROM samples WHERE number = ? AND NOT is_file AND source != ''"
+    query = "SELECT source FROM samples WHERE number = ? AND is_file = 0 AND source != ''"
     if not text or not (kept := connection.execute(query, [number]).fetchone()):
         return None
     return gist(text) == gist(kept[0])
 
 
-def _verdict(number: int, answer: Answer, translation: Translation) -> bytes:
+def _verdict(number: int, answer: Answer, translation: Translation, now: float) -> bytes:
     """Of an input that was never recorded. It has no detector, and counts in no statistic."""
     verdict = np.zeros(1, schema.VERDICT)
-    verdict["number"], verdict["call"], verdict["time"] = number, number, time.time()
+    verdict["number"], verdict["call"], verdict["time"] = number, number, now
     verdict["confidence"] = np.nan if answer.confidence is None else answer.confidence
     verdict["ood_score"] = _score(answer)
     prediction = UNKNOWN if answer.prediction is None else answer.prediction

@@ -1,7 +1,6 @@
 """Queued inputs as a reviewer may see them, one by one or as a table."""
 
 import json
-import sqlite3
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.data import previews
 from layerknn.journal import identities, payloads, segments
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class Item:
 
 
 def read(
-    journal: Journal, connection: sqlite3.Connection, numbers: Iterable[int], evidence: bool = True
+    journal: Journal, connection: Connection, numbers: Iterable[int], evidence: bool = True
 ) -> list[Item]:
     """Those of `numbers` that are items, in that order."""
     numbers = list(numbers)
@@ -107,7 +106,7 @@ class Listing:
         return pd.concat([self.own.iloc[:, :2], inputs, self.own.iloc[:, 2:]], axis=1)
 
 
-def listing(journal: Journal, connection: sqlite3.Connection, answered: bool) -> Listing:
+def listing(journal: Journal, connection: Connection, answered: bool) -> Listing:
     """What `Queue.listing` gives. No column shows a verdict, and a disputed item is in neither."""
     import pandas as pd
 
@@ -188,7 +187,7 @@ def _input(
     return previews.named_cells(values, journal.features) if is_whole else {}
 
 
-def _answerers(connection: sqlite3.Connection, numbers: list[int]) -> tuple[list[str], list[float]]:
+def _answerers(connection: Connection, numbers: list[int]) -> tuple[list[str], list[float]]:
     """Who gave the newest answer to each of these items, and when."""
     rows = connection.execute("SELECT number, reviewer, time FROM answers ORDER BY action")
     latest = {row[0]: row for row in rows}
@@ -210,7 +209,7 @@ def _alternative(likeliest: np.ndarray, prediction: np.ndarray, verdicts: np.nda
 
 
 def _tables(
-    journal: Journal, connection: sqlite3.Connection, numbers: list[int]
+    journal: Journal, connection: Connection, numbers: list[int]
 ) -> dict[int, NeighborTable]:
     rows = connection.execute(
         "SELECT number, evidence, vectors, verdict FROM observations JOIN items USING (number) "

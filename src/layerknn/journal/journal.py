@@ -7,7 +7,6 @@ an answer is about: when those fill it, it refuses new records.
 
 import json
 import os
-import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -25,9 +24,10 @@ from layerknn.detector.detector import Detector
 from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
 from layerknn.journal import database, numbering, payloads, schema
-from layerknn.journal.database import LISTED, Database, listed, setting
+from layerknn.journal.database import LISTED, Connection, Database, listed, setting
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
+from layerknn.journal.sqlite import Sqlite
 from layerknn.repository import Repository
 
 FILE = "journal.sqlite"
@@ -42,7 +42,7 @@ _NUMBERS = "classes"
 _LEARNT = "learnt"
 # How far the reviewers have come in the queue, as far as spot checks show it.
 _REACHED = (
-    "(SELECT turn FROM items INDEXED BY spot_checks WHERE spot_check AND label IS NOT NULL "
+    "(SELECT turn FROM items INDEXED BY spot_checks WHERE spot_check = 1 AND label IS NOT NULL "
     "AND late = 0 ORDER BY turn DESC LIMIT 1)"
 )
 
@@ -125,7 +125,7 @@ class Journal:
         self.class_names = None if class_names is None else tuple(class_names)
         count = len(self.class_names or ()) or checks.MAX_CLASSES
         self.classes = classes or Classes(count, self.class_names)
-        self.database = Database(path)
+        self.database: Database = Sqlite(path)
 
     @classmethod
     def of(cls, repository: Repository, path: str | os.PathLike[str] | None = None) -> Self:
@@ -136,6 +136,10 @@ class Journal:
         model, encoded = repository._model_key, repository._encoded
         return cls(file, names, model, encoded, features, repository._classes)
 
+    def exists(self) -> bool:
+        """Whether anything has been written here yet."""
+        return self.database.exists()
+
     def is_like(self, other: "Journal") -> bool:
         """Whether both read one file for the same model and classes."""
         return all(getattr(self, x) == getattr(other, x) for x in ("path", "model", "classes"))
@@ -144,7 +148,7 @@ class Journal:
         """A context in which all that this thread reads, also of the queue, is of one moment."""
         return self.database.reading()
 
-    def translation(self, connection: sqlite3.Connection, writing: bool = False) -> Translation:
+    def translation(self, connection: Connection, writing: bool = False) -> Translation:
         """`writing` first gives the journal any of the run's classes and renames that it lacks."""
         found = self._numbering(connection)
         if writing:
@@ -174,7 +178,7 @@ class Journal:
 
     def identity(self, create: bool = True) -> str:
         """A random name that no other journal has. Without a file, it lasts only with `create`."""
-        if create and not self.path.exists():
+        if create and not self.exists():
             with self.database.writing():
                 pass
         with self.database.reading() as connection:
@@ -204,7 +208,7 @@ class Journal:
             for number, key, model, layers, guarantees, drift in rows
         ]
 
-    def places(self, connection: sqlite3.Connection) -> dict[int, np.ndarray]:
+    def places(self, connection: Connection) -> dict[int, np.ndarray]:
         """For each detector of this model that had other classes, today's index of each of them.
 
         The neighbours' classes in its records are numbered as it numbered them.
@@ -223,7 +227,7 @@ class Journal:
         return found
 
     def enrolled(
-        self, connection: sqlite3.Connection, detector: Detector, key: str, now: float, first: int
+        self, connection: Connection, detector: Detector, key: str, now: float, first: int
     ) -> int:
         """The number of the detector with the digest `key`, which it gets when it first records."""
         query = "SELECT number FROM detectors WHERE key = ?"
@@ -231,12 +235,13 @@ class Journal:
             return known[0]
         policy, layers = detector._policy, json.dumps(detector.layers)
         drift = json.dumps(policy.drift and policy.drift.to_json())
-        number = connection.execute(
-            "INSERT INTO detectors (key, time, model, layers, drift, first) "
-            "VALUES (?, ?, ?, ?, ?, ?)",
-            (key, now, self.model, layers, drift, first),
-        ).lastrowid
-        assert number is not None
+        query = "SELECT coalesce(max(number), 0) + 1 FROM detectors"
+        (number,) = connection.execute(query).fetchone()
+        connection.execute(
+            "INSERT INTO detectors (number, key, time, model, layers, drift, first) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (number, key, now, self.model, layers, drift, first),
+        )
         inward = self.translation(connection).inward
         arguments = in_numbering(vars(policy.asked), inward)
         if self.classes.columns:
@@ -279,13 +284,14 @@ class Journal:
         with self.database.reading() as connection:
             rows = connection.execute(
                 "SELECT verdict FROM items WHERE number IN "
-                "(SELECT number FROM items INDEXED BY spot_checks WHERE spot_check) ORDER BY number"
+                "(SELECT number FROM items INDEXED BY spot_checks WHERE spot_check = 1) "
+                "ORDER BY number"
             )
             verdicts = self.translation(connection).verdicts(chain.from_iterable(rows))
-            checks = self._labelled(connection, verdicts, "spot_check")
+            checks = self._labelled(connection, verdicts, "spot_check = 1")
             if (waiting := ~checks.answered & ~checks.passed_over).any():
                 early = connection.execute(
-                    f"SELECT number FROM items WHERE spot_check AND late > 0 AND turn >= ? AND "
+                    f"SELECT number FROM items WHERE spot_check = 1 AND late > 0 AND turn >= ? AND "
                     f"turn > coalesce({_REACHED}, 0)",
                     [int(verdicts["call"][waiting].min())],
                 )
@@ -373,7 +379,7 @@ class Journal:
         """The number of `records`, the `bytes` that hold something, and their `limit`."""
         with self.database.reading() as connection:
             (records,) = connection.execute("SELECT count(*) FROM records").fetchone()
-            used = _used(connection) if self.path.exists() else 0
+            used = connection.used() if self.exists() else 0
             return {"records": records, "bytes": used, "limit": _limit(connection)}
 
     def set_limit(self, size: Any) -> None:
@@ -388,7 +394,7 @@ class Journal:
         with suppress(Error), self.database.writing(durable=False) as connection:
             database.put(connection, "learnt", change)
 
-    def make_room(self, connection: sqlite3.Connection, newest: int) -> None:
+    def make_room(self, connection: Connection, newest: int) -> None:
         """Gets back under the limit after the record `newest`, or refuses the transaction."""
         most = _limit(connection)
         if (oldest := newest - most // BYTES_PER_RECORD) > 0:
@@ -398,7 +404,7 @@ class Journal:
                 [oldest],
             )
             connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
-        while _used(connection) > most:
+        while connection.used() > most:
             if not _drop_learnt(connection):
                 raise Error(
                     f"The journal {self.path} has reached its limit of {most / 1e6:,.0f} MB. "
@@ -407,7 +413,7 @@ class Journal:
                     ".",
                 )
 
-    def _numbering(self, connection: sqlite3.Connection) -> numbering.Numbering:
+    def _numbering(self, connection: Connection) -> numbering.Numbering:
         return numbering.read(connection, self.classes, self.model)
 
     def _observations(self, numbers: Iterable[int], column: str) -> list[tuple[int, Any]]:
@@ -418,9 +424,7 @@ class Journal:
                 [listed(numbers), self.model],
             ).fetchall()
 
-    def _labelled(
-        self, connection: sqlite3.Connection, verdicts: np.ndarray, among: str
-    ) -> Records:
+    def _labelled(self, connection: Connection, verdicts: np.ndarray, among: str) -> Records:
         numbers = np.ascontiguousarray(verdicts["number"])
         labels = np.full(len(numbers), NO_LABEL)
         if len(numbers):
@@ -432,8 +436,8 @@ class Journal:
             present = numbers[places] == answered
             labels[places[present]] = self.translation(connection).outward(given[present])
         passed_over = connection.execute(
-            "SELECT number FROM items INDEXED BY spot_checks WHERE spot_check AND label IS NULL "
-            f"AND (skips OR turn < {_REACHED})"
+            "SELECT number FROM items INDEXED BY spot_checks WHERE spot_check = 1 "
+            f"AND label IS NULL AND (skips > 0 OR turn < {_REACHED})"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
 
@@ -460,20 +464,11 @@ def _drift(stored: str, layers: str, places: np.ndarray | None, count: int) -> A
     return class_changes.drift_reference(reference, places, count).to_json()
 
 
-def _limit(connection: sqlite3.Connection) -> int:
+def _limit(connection: Connection) -> int:
     return setting(connection, "limit") or schema.DEFAULT_LIMIT
 
 
-def _used(connection: sqlite3.Connection) -> int:
-    """The bytes of the file that hold something."""
-    pages, free, size = (
-        connection.execute(f"PRAGMA {name}").fetchone()[0]
-        for name in ("page_count", "freelist_count", "page_size")
-    )
-    return (pages - free) * size
-
-
-def _drop_learnt(connection: sqlite3.Connection) -> bool:
+def _drop_learnt(connection: Connection) -> bool:
     """Frees a few of the earliest reviews. False if none is left."""
     found = connection.execute(
         "SELECT number, changed FROM items CROSS JOIN observations USING (number) "

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -23,15 +22,10 @@ _MIXER = 2**0.5
 
 def position(journal: Journal) -> tuple[Any, int]:
     """A mark that changes with any answer or skip, and the number of the last record."""
-    if not journal.path.exists():
+    if not journal.exists():
         return None, 0
     with journal.database.reading() as connection:
-        found = dict(
-            connection.execute(
-                "SELECT name, value FROM settings "
-                "WHERE name IN ('identity', 'last_change', 'last_record')"
-            )
-        )
+        found = connection.settings("identity", "last_change", "last_record")
     return (found["identity"], found["last_change"]), found["last_record"]
 
 
@@ -66,7 +60,7 @@ def spot_checks(journal: Journal) -> Records:
         rows = connection.execute(
             "SELECT number, coalesce(until, 0) > ? FROM items LEFT JOIN leases USING (number) "
             f"WHERE number IN {LISTED} AND skips = 0",
-            (time.time(), listed(checks["number"][checks.passed_over])),
+            (connection.now(), listed(checks["number"][checks.passed_over])),
         ).fetchall()
     waiting = np.isin(checks["number"], [number for number, held in rows if held])
     newest = checks["call"] == checks["call"][checks.answered].max(initial=-1)

@@ -1,6 +1,5 @@
 """The reviewers' personal links. The journal has only hashes, from which no link can be made."""
 
-import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -33,14 +32,14 @@ def add(journal: Journal, name: str, role: str, cookie_hash: str, key_hash: str)
         connection.execute("DELETE FROM links WHERE name = ?", [name])
         connection.execute(
             "INSERT INTO links (name, role, made, cookie_hash, key_hash) VALUES (?, ?, ?, ?, ?)",
-            (name, role, time.time(), cookie_hash, key_hash),
+            (name, role, connection.now(), cookie_hash, key_hash),
         )
 
 
 def revoke(journal: Journal, name: str) -> None:
     with journal.database.writing() as connection:
         query = "UPDATE links SET revoked = coalesce(revoked, ?) WHERE name = ?"
-        connection.execute(query, (time.time(), name))
+        connection.execute(query, (connection.now(), name))
 
 
 def every(journal: Journal) -> list[Link]:

@@ -7,7 +7,6 @@ stores the result.
 """
 
 import json
-import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, key_of
+from layerknn.journal.database import Connection, put
 from layerknn.journal.payloads import Translation
 
 _NAMES, _RENAMES = "classes", "renames"
@@ -42,19 +42,14 @@ class Numbering:
     behind: bool = False
     changes: tuple[tuple[str, str], ...] = ()
 
-    def keep(self, connection: sqlite3.Connection) -> None:
-        for change in self.changes:
-            connection.execute(
-                "INSERT INTO settings (name, value) VALUES (?, ?) "
-                "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-                change,
-            )
+    def keep(self, connection: Connection) -> None:
+        for name, value in self.changes:
+            put(connection, name, value)
 
 
-def read(connection: sqlite3.Connection, classes: Classes, model: str) -> Numbering:
+def read(connection: Connection, classes: Classes, model: str) -> Numbering:
     """The numbering for a run with these classes and this model key."""
-    query = "SELECT name, value FROM settings WHERE name IN (?, ?)"
-    stored = dict(connection.execute(query, (_NAMES, _RENAMES)).fetchall())
+    stored = connection.settings(_NAMES, _RENAMES)
     known, history, names = stored[_NAMES], stored.get(_RENAMES, "[]"), classes.names
     if names is None:
         # They go by their index, which a run like this one may have made their name since.

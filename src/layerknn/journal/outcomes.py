@@ -4,7 +4,6 @@ They may be a biased sample, such as complaints. So their items are marked, and 
 fair sample goes by that mark.
 """
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +21,7 @@ from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
 from layerknn.journal import identities, segments, sheets
+from layerknn.journal.database import Connection
 from layerknn.journal.identities import Identity
 from layerknn.journal.import_answers import as_late
 from layerknn.journal.journal import Journal
@@ -129,9 +129,7 @@ def _indices(rows: Sequence[Outcome], classes: Classes) -> list[int]:
     return [known[type(row.label), str(row.label)] for row in rows]
 
 
-def _inputs(
-    journal: Journal, connection: sqlite3.Connection, rows: Sequence[Outcome]
-) -> list[Identity]:
+def _inputs(journal: Journal, connection: Connection, rows: Sequence[Outcome]) -> list[Identity]:
     """The one record that each row is about."""
     numbers = {row.record: sheets._number(row.record) for row in rows if row.record.strip()}
     by_number = identities.by_number(connection, filter(None, numbers.values()))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -15,6 +14,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
 from layerknn.journal import schema
+from layerknn.journal.database import Connection, replacing
 from layerknn.search.geometry import NO_CLASS
 
 SUGGESTIONS = 5
@@ -146,25 +146,23 @@ def are_stored(table: NeighborTable) -> np.ndarray:
     return (table.distances[:, :, 0] <= 1e-3 * table.distances[:, :, -1].mean(axis=0)).all(axis=1)
 
 
-def keep_sample(connection: sqlite3.Connection, number: int, sample: Original) -> None:
+def keep_sample(connection: Connection, number: int, sample: Original) -> None:
     source = sample.source and storable(sample.source)
     row = number, sample.is_file, sample.digest, source, sample.thumbnail, sample.preview
     connection.execute(
-        "INSERT OR REPLACE INTO samples (number, is_file, digest, source, thumbnail, preview) "
-        "VALUES (?, ?, ?, ?, ?, ?)",
+        replacing("samples", "number", "is_file", "digest", "source", "thumbnail", "preview"),
         row,
     )
     if sample.cells:
-        query = "INSERT OR REPLACE INTO cells (number, cells) VALUES (?, ?)"
+        query = replacing("cells", "number", "cells")
         connection.execute(query, (number, json.dumps(sample.cells)))
 
 
 def keep_observed(
-    connection: sqlite3.Connection, number: int, model: str, blobs: tuple[bytes, ...]
+    connection: Connection, number: int, model: str, blobs: tuple[bytes, ...]
 ) -> None:
     connection.execute(
-        "INSERT OR REPLACE INTO observations (number, model, sketch, evidence, outputs, vectors) "
-        "VALUES (?, ?, ?, ?, ?, ?)",
+        replacing("observations", "number", "model", "sketch", "evidence", "outputs", "vectors"),
         (number, model, *blobs),
     )
 
@@ -175,7 +173,7 @@ def storable(text: str) -> str:
 
 
 def plain_id(value: object) -> int | str:
-    """An id as SQLite can hold it."""
+    """An id as the journal can hold it."""
     if isinstance(value, int) and -(2**63) <= value < 2**63:
         return value
     return storable(str(value))

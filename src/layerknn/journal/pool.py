@@ -5,8 +5,6 @@ account counts it. Its row in `pool_items` holds nothing of the input, and outla
 since a proof must not forget a draw.
 """
 
-import sqlite3
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -19,7 +17,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import UNASKED
 from layerknn.data.previews import Original
 from layerknn.journal import actions, database, erasure, payloads, schema
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, MIXED, Connection, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
 
@@ -118,7 +116,7 @@ class Writing:
     """One transaction on the pool's part of a journal."""
 
     journal: Journal
-    connection: sqlite3.Connection
+    connection: Connection
 
     def keep(self, now: Stage, all_guesses: np.ndarray) -> None:
         stored = all_guesses.copy()
@@ -147,7 +145,8 @@ class Writing:
         connection, translation, journal = self.connection, self._translation, self.journal
         suggestions = translation.inward(offer.suggestions).astype("<i4")
         verdicts = np.zeros(len(numbers), schema.VERDICT)
-        verdicts["number"], verdicts["call"], verdicts["time"] = numbers, min(numbers), time.time()
+        verdicts["number"], verdicts["call"] = numbers, min(numbers)
+        verdicts["time"] = connection.now()
         for field in schema.CLASS_FIELDS:
             verdicts[field] = suggestions[:, 0] if suggestions.shape[1] else UNKNOWN
             verdicts[field][np.array(offer.problems, bool)] = UNKNOWN
@@ -161,7 +160,7 @@ class Writing:
             turn = min(numbers) + SystemRandom().random()
             connection.execute(
                 "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, problem) "
-                "VALUES (?, ?, ?, ?, 0, ?, ?)",
+                f"VALUES (?, {MIXED}, ?, ?, 0, ?, ?)",
                 (number, name, verdicts[row].tobytes(), likeliest, turn, problem),
             )
             query = "INSERT INTO named (number, id, content) VALUES (?, ?, ?)"

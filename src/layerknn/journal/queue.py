@@ -1,6 +1,5 @@
 """The queue as a team works through it: who has which item, and what they decided."""
 
-import sqlite3
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from layerknn.journal import (
     payloads,
     similarity,
 )
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.decisions import Choice, Decision
 from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
@@ -113,13 +112,13 @@ class Queue:
 
         It gets back those that it is `having` on its screen, unless they have gone to others.
         """
-        if not self.journal.path.exists():
+        if not self.journal.exists():
             return []
         with self._database.writing(durable=False) as connection:
             return leases.hand(connection, holder, reviewer, count, seconds, having)
 
     def release(self, holder: str) -> None:
-        if self.journal.path.exists():
+        if self.journal.exists():
             with self._database.writing(durable=False) as connection:
                 leases.release(connection, holder)
 
@@ -271,7 +270,7 @@ class Queue:
         with self._database.reading() as connection:
             rows = connection.execute(
                 f"SELECT number, coalesce(CASE WHEN disputed = 0 THEN label END, {NO_LABEL}), "
-                "model IS ? "
+                "model = ? "
                 "FROM items LEFT JOIN observations USING (number) WHERE changed > ?",
                 (self.journal.model, since),
             ).fetchall()
@@ -297,7 +296,7 @@ class Queue:
         journal = self.journal
         with self._database.reading() as connection:
             found = connection.execute(
-                "SELECT number, digest, CASE WHEN NOT is_file THEN source END "
+                "SELECT number, digest, CASE WHEN is_file = 0 THEN source END "
                 "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
                 "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
                 f"AND problem = '' AND number NOT IN {LISTED} ORDER BY number",
@@ -333,9 +332,7 @@ class Queue:
                     if originals:
                         payloads.keep_sample(connection, number, originals[row])
 
-    def _review(
-        self, connection: sqlite3.Connection, labels: Mapping[int, int], reviewer: str
-    ) -> Applied:
+    def _review(self, connection: Connection, labels: Mapping[int, int], reviewer: str) -> Applied:
         rows = connection.execute(
             f"SELECT number, CASE WHEN disputed = 0 THEN label ELSE {NO_LABEL} END FROM items "
             f"WHERE number IN {LISTED}",

@@ -1,7 +1,6 @@
 """Records verdicts, and queues the doubtful inputs and the spot checks."""
 
 import hashlib
-import sqlite3
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import DriftSignals
 from layerknn.journal import database, identities, payloads, schema, segments
+from layerknn.journal.database import MIXED, Connection
 from layerknn.journal.journal import Journal
 
 # `status` dates a change, and the queue goes, call by call. So an endless stream is many calls.
@@ -128,18 +128,17 @@ def record(
         translation = journal.translation(connection, writing=True)
         for name in schema.CLASS_FIELDS if translation.to_journal is not None else ():
             verdicts[name] = translation.inward(verdicts[name])
-        first = database.setting(connection, "last_record") + 1
+        settings = connection.settings("last_record", "least_chance")
+        first = settings["last_record"] + 1
         numbers = identities.numbered(connection, ids, contents, first)
         # Of inputs that repeat within the block, the first counts.
         new = {x: row for row, x in reversed(list(enumerate(numbers))) if x >= first}
         if new:
             database.put(connection, "last_record", max(new))
-            connection.execute(
-                "UPDATE settings SET value = ? WHERE name = 'least_chance' AND value > ?",
-                (least_chance, least_chance),
-            )
+            if least_chance < settings["least_chance"]:
+                database.put(connection, "least_chance", least_chance)
             verdicts["number"], verdicts["call"] = numbers, (call or Call()).number(first)
-            now = time.time() if now is None else now
+            now = connection.now() if now is None else now
             verdicts["time"] = np.where(np.isnan(tags.times), now, tags.times)
             verdicts["segment"] = segments.enrolled(connection, tags.segments)
             verdicts["detector"] = judge = journal.enrolled(connection, detector, key, now, first)
@@ -147,7 +146,7 @@ def record(
             times = verdicts["time"].tolist()
             connection.executemany(
                 "INSERT INTO records (number, time, detector, id, verdict, distances, nearby) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                f"VALUES (?, ?, ?, {MIXED}, ?, ?, ?)",
                 (
                     (number, times[row], judge, ids[row], blobs[row], distances[row], nearby[row])
                     for number, row in sorted(new.items())
@@ -171,7 +170,7 @@ def record(
             problem = result.problem[row] if samples else result.problem[row].partition(":")[0]
             connection.execute(
                 "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, problem) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                f"VALUES (?, {MIXED}, ?, ?, ?, ?, ?)",
                 (number, ids[row], verdict.tobytes(), suggestions[place], spot, turn, problem),
             )
             if row in observed:
@@ -183,10 +182,11 @@ def record(
     return np.array(numbers, np.int64)
 
 
-def _unqueued(connection: sqlite3.Connection, number: int) -> Any:
+def _unqueued(connection: Connection, number: int) -> Any:
     """The verdict of this record, or None if it is an item."""
     query = (
-        "SELECT verdict FROM records WHERE number = ? AND number NOT IN (SELECT number FROM items)"
+        "SELECT verdict FROM records WHERE number = ? "
+        "AND NOT EXISTS (SELECT 1 FROM items WHERE items.number = records.number)"
     )
     found = connection.execute(query, [number]).fetchone()
     return found and np.frombuffer(found[0], schema.VERDICT)[0]

@@ -8,7 +8,7 @@ from layerknn.journal.journal import Journal
 
 def kept(journal: Journal, model: str, contents: Iterable[str]) -> dict[str, int]:
     """The class that `model` has named for each of these inputs that it was asked about."""
-    if not journal.path.exists():
+    if not journal.exists():
         return {}
     with journal.database.reading() as connection:
         rows = connection.execute(

@@ -5,13 +5,15 @@ A released step never changes. A new format is one more entry of `MIGRATIONS`.
 
 import json
 import re
-import sqlite3
+import secrets
 import unicodedata
 from collections.abc import Callable
 
 import numpy as np
 
-APPLICATION = int.from_bytes(b"lknn")
+from layerknn.core.errors import Error
+from layerknn.journal.database import MIXED_TYPE, Connection, put, setting
+
 DEFAULT_LIMIT = 2 * 10**9
 # The label of what nobody has answered.
 NO_LABEL = -1
@@ -50,6 +52,7 @@ VERDICT = np.dtype(
         ("unaided_answer_error", "<f4"),
     ]
 )
+_FIRST_VERDICT_BYTES = 66
 # How an account stood when the input was judged. `stance` has two bits for each account.
 USUAL, INDEBTED, PAUSED = range(3)
 # The values of `items.late`: whether a label came by itself, and then whether its input was queued.
@@ -58,24 +61,22 @@ CLASS_FIELDS = ("prediction", "second_opinion", "answer", "reply", "unaided_pred
 AIDED_FIELDS = ("prediction", "error_probability", "answer_error")
 
 _FIRST_TABLES = (
-    "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
-    """INSERT INTO settings (name, value) VALUES ('identity', lower(hex(randomblob(16)))),
-        ('classes', '[]'), ('last_record', 0), ('last_change', 0), ('learnt', 0), ('dropped', 0),
-        ('limit', NULL)""",
+    f"CREATE TABLE settings (name TEXT PRIMARY KEY, value {MIXED_TYPE}) WITHOUT ROWID",
     """CREATE TABLE detectors (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
         model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL,
         drift TEXT NOT NULL, first INTEGER NOT NULL)""",
-    """CREATE TABLE records (
-        number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL, id NOT NULL,
-        verdict BLOB NOT NULL, distances BLOB NOT NULL, nearby BLOB NOT NULL)""",
-    """CREATE TABLE items (
-        number INTEGER PRIMARY KEY, id NOT NULL, verdict BLOB NOT NULL, suggestions BLOB NOT NULL,
-        spot_check INTEGER NOT NULL, turn REAL NOT NULL, label INTEGER, changed INTEGER,
-        skips INTEGER NOT NULL DEFAULT 0)""",
+    f"""CREATE TABLE records (
+        number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL,
+        id {MIXED_TYPE} NOT NULL, verdict BLOB NOT NULL, distances BLOB NOT NULL,
+        nearby BLOB NOT NULL)""",
+    f"""CREATE TABLE items (
+        number INTEGER PRIMARY KEY, id {MIXED_TYPE} NOT NULL, verdict BLOB NOT NULL,
+        suggestions BLOB NOT NULL, spot_check INTEGER NOT NULL, turn REAL NOT NULL, label INTEGER,
+        changed INTEGER, skips INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX open_items ON items (skips, turn) WHERE label IS NULL",
     "CREATE INDEX changed_items ON items (changed) WHERE changed IS NOT NULL",
-    "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check",
+    "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check = 1",
     """CREATE TABLE samples (
         number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, digest BLOB, source TEXT,
         thumbnail BLOB, preview BLOB NOT NULL)""",
@@ -94,23 +95,20 @@ _FIRST_TABLES = (
     """CREATE TABLE skipped (
         reviewer TEXT NOT NULL, number INTEGER NOT NULL,
         PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
-    f"PRAGMA application_id = {APPLICATION}",
 )
 _SECOND_TABLES = (
     "CREATE TABLE guarantees (detector INTEGER PRIMARY KEY, arguments TEXT NOT NULL)",
     "CREATE TABLE named (number INTEGER PRIMARY KEY, id TEXT NOT NULL, content BLOB NOT NULL)",
     "CREATE INDEX named_by_id ON named (id, content)",
     "CREATE TABLE cells (number INTEGER PRIMARY KEY, cells TEXT NOT NULL)",
-    """INSERT INTO settings (name, value)
-        SELECT 'last_of_format_1', value FROM settings WHERE name = 'last_record'""",
-    "INSERT INTO settings (name, value) VALUES ('erasing', 0)",
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
-    "UPDATE records SET verdict = CAST(verdict || zeroblob(33) AS BLOB)",
-    "UPDATE items SET verdict = CAST(verdict || zeroblob(33) AS BLOB)",
+    # Release 2.0 wrote its condition in a way that only SQLite takes.
+    "DROP INDEX spot_checks",
+    "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check = 1",
+    "CREATE TABLE locks (name TEXT PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)",
     # The segment 0 is that of inputs without one, and has no row.
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",
-    "INSERT INTO settings (name, value) VALUES ('least_chance', 1.0)",
     "ALTER TABLE items ADD COLUMN late INTEGER NOT NULL DEFAULT 0",
     "CREATE INDEX late_items ON items (number) WHERE late > 0",
     """CREATE TABLE replies (
@@ -140,7 +138,6 @@ _TEAM_TABLES = (
         number INTEGER NOT NULL, action INTEGER NOT NULL, name TEXT NOT NULL,
         PRIMARY KEY (number, action)) WITHOUT ROWID""",
     "CREATE TABLE guidance (class INTEGER PRIMARY KEY, line TEXT NOT NULL)",
-    "INSERT INTO settings (name, value) VALUES ('last_guidance', 0)",
     """CREATE TABLE links (
         name TEXT PRIMARY KEY, role TEXT NOT NULL, made REAL NOT NULL, revoked REAL,
         cookie_hash TEXT UNIQUE NOT NULL, key_hash TEXT NOT NULL)""",
@@ -176,18 +173,36 @@ def searchable(name: int | str, source: str | None, cells: str | None) -> str:
     return folded(text.encode(errors="replace").decode().replace("\0", " "))
 
 
-def _to_format_1(connection: sqlite3.Connection) -> None:
+def refuse_newer(version: int, place: object) -> None:
+    if version > len(MIGRATIONS):
+        raise Error(
+            f"{place} has journal format {version}, and this layerknn reads up to "
+            f"{len(MIGRATIONS)}. Upgrade layerknn."
+        )
+
+
+def _to_format_1(connection: Connection) -> None:
     for statement in _FIRST_TABLES:
         connection.execute(statement)
+    counters = dict.fromkeys(("last_record", "last_change", "learnt", "dropped"), 0)
+    settings = {"identity": secrets.token_hex(16), "classes": "[]", "limit": None, **counters}
+    for name, value in settings.items():
+        put(connection, name, value)
 
 
-def _to_format_2(connection: sqlite3.Connection) -> None:
+def _to_format_2(connection: Connection) -> None:
     for statement in (*_SECOND_TABLES, *_TEAM_TABLES, *_POOL_TABLES):
         connection.execute(statement)
+    put(connection, "last_of_format_1", setting(connection, "last_record"))
+    for name, value in {"erasing": 0, "least_chance": 1.0, "last_guidance": 0}.items():
+        put(connection, name, value)
+    for table in ("records", "items"):
+        query = f"UPDATE {table} SET verdict = CAST(verdict || ? AS BLOB)"
+        connection.execute(query, [bytes(VERDICT.itemsize - _FIRST_VERDICT_BYTES)])
     given = connection.execute(
         "SELECT action, number, reviewer, time, decisions.label, id, source FROM decisions "
         "JOIN actions ON serial = action JOIN items USING (number) LEFT JOIN samples "
-        "USING (number) WHERE decisions.label IS NOT NULL AND NOT undone ORDER BY action"
+        "USING (number) WHERE decisions.label IS NOT NULL AND undone = 0 ORDER BY action"
     )
     connection.executemany(
         "INSERT INTO answers (action, number, reviewer, time, label, words) "
@@ -203,5 +218,5 @@ def _to_format_2(connection: sqlite3.Connection) -> None:
         )
 
 
-# Step n takes a journal whose `user_version` is n to n + 1. A new file has version 0.
-MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_to_format_1, _to_format_2]
+# Step n takes a journal of format n to n + 1. A new one has the format 0.
+MIGRATIONS: list[Callable[[Connection], None]] = [_to_format_1, _to_format_2]

@@ -1,27 +1,27 @@
 """The names of a journal's segments. A verdict holds a segment's number, or `NONE`."""
 
-import sqlite3
 from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from layerknn.core.errors import Error
 from layerknn.data.tags import MAX_SEGMENTS
-from layerknn.journal.database import LISTED, listed
+from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 
 NONE = 0
 
 
-def names(connection: sqlite3.Connection) -> dict[int, str]:
+def names(connection: Connection) -> dict[int, str]:
     """Every segment's name by its number. That of `NONE` is empty."""
     return {NONE: "", **dict(connection.execute("SELECT number, name FROM segments"))}
 
 
-def numbers(connection: sqlite3.Connection, wanted: Iterable[str]) -> dict[str, int]:
+def numbers(connection: Connection, wanted: Iterable[str]) -> dict[str, int]:
     """The numbers of those of the `wanted` names that the journal has, and of the empty one."""
     query = f"SELECT name, number FROM segments WHERE name IN {LISTED}"
-    return {"": NONE, **dict(connection.execute(query, [listed(set(wanted))]))}
+    named = set(wanted) - {""}
+    return {"": NONE, **dict(connection.execute(query, [listed(named)]) if named else ())}
 
 
 def check_room(journal: Journal, wanted: Collection[str]) -> None:
@@ -31,7 +31,7 @@ def check_room(journal: Journal, wanted: Collection[str]) -> None:
             _check_count(_last(connection) + len({*wanted} - {*numbers(connection, wanted)}))
 
 
-def enrolled(connection: sqlite3.Connection, segments: Collection[str]) -> np.ndarray:
+def enrolled(connection: Connection, segments: Collection[str]) -> np.ndarray:
     """The number of each of these inputs' segments, which a new one gets here."""
     distinct = dict.fromkeys(segments)
     known = numbers(connection, distinct)
@@ -51,5 +51,5 @@ def _check_count(count: int) -> None:
         )
 
 
-def _last(connection: sqlite3.Connection) -> int:
+def _last(connection: Connection) -> int:
     return connection.execute("SELECT coalesce(max(number), 0) FROM segments").fetchone()[0]

@@ -1,7 +1,5 @@
 """Which open items resemble one another, by the sketches of their vectors."""
 
-import time
-
 import numpy as np
 
 from layerknn.journal import database, leases
@@ -20,15 +18,17 @@ def nearest(journal: Journal, number: int, count: int, holder: str) -> list[tupl
             rows = connection.execute(
                 "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL AND "
                 f"skips = 0 AND turn {side} (SELECT turn FROM items WHERE number = ?) "
-                f"AND NOT spot_check AND {leases.FREE} ORDER BY turn {order} LIMIT ?",
-                (number, holder, time.time(), CANDIDATES),
+                f"AND spot_check = 0 AND {leases.FREE} ORDER BY turn {order} LIMIT ?",
+                (number, holder, connection.now(), CANDIDATES),
             )
             near += [row[0] for row in rows]
         # Format 1 may have sketched another layer, so its items are compared apart.
         old = database.setting(connection, "last_of_format_1")
         near = [x for x in near if (x <= old) == (number <= old)]
         query = f"SELECT number, sketch FROM observations WHERE number IN {LISTED} AND model = ?"
-        sketches = dict(connection.execute(query, (listed(near), journal.model)))
+        sketches = dict(
+            connection.execute(f"{query} ORDER BY number", (listed(near), journal.model))
+        )
     own = sketches.pop(number, b"")
     if not (sketches := {x: y for x, y in sketches.items() if len(y) == len(own)}):
         return []
