@@ -11,6 +11,7 @@ from torch.nn.utils import rnn
 
 import layerknn as lk
 from layerknn.models.networks.frameworks import adapt
+from layerknn.models.networks.pooling import reduce_tokens
 
 
 def close(actual, expected, tolerance=1e-5):
@@ -66,6 +67,21 @@ def test_later_changes_in_place_do_not_reach_the_vectors():
     assert (acts["a"] < 0).any()
     close(acts["a"], model.a(x))
     close(acts["b"], model.b(model.a(x).relu()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_input_reaches_the_model_as_a_copy(dtype):
+    x = torch.randn(3, 2**20).to(dtype)
+    model = Model(lambda m, x: m.head(m.relu(x)[:, -4:]), relu=nn.ReLU(True), head=nn.Linear(4, 2))
+    close(lk.capture(model.to(dtype), x, ["relu"])["relu"], x.relu().float(), 0)
+    assert (x < 0).any()
+
+
+def test_what_a_layer_has_at_padding_does_not_count():
+    tokens = torch.tensor([[[1.0], [3], [torch.nan]], [[2], [torch.inf], [5]]])
+    mask = torch.tensor([[True, True, False], [True, False, False]])
+    for xp, given in ((torch, (tokens, mask)), (np, (tokens.numpy(), mask.numpy()))):
+        assert reduce_tokens(xp, *given, last=False).tolist() == [[2], [2]]
 
 
 def test_a_model_that_overwrites_its_input_leaves_the_data_alone():

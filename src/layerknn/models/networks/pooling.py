@@ -185,8 +185,11 @@ def reduce_tokens(xp: Any, tokens: Any, mask: Any, last: bool) -> Any:
     mask = mask[:, :length]
     if last:
         mask = mask & (mask.cumsum(1) == mask.sum(1)[:, None])
-    # `where`, unlike a product, also silences NaN at the padding.
-    return xp.where(mask[:, :, None], tokens, 0).sum(1) / mask.sum(1).clip(1)[:, None]
+    with np.errstate(invalid="ignore"):
+        totals = (tokens * mask[:, :, None]).sum(1)
+    if xp.isnan(totals).any():  # `where` takes longer than a product, but silences NaN at padding.
+        totals = xp.where(mask[:, :, None], tokens, 0).sum(1)
+    return totals / mask.sum(1).clip(1)[:, None]
 
 
 def gaps(expected: np.ndarray, found: np.ndarray, least: float = 0) -> np.ndarray:

@@ -33,8 +33,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile` and data-parallel wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = dict(module.named_children()).get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
+    children = _children(module)
+    return unwrapped(children["_orig_mod"]) if "_orig_mod" in children else module
+
+
+def _children(module: nn.Module) -> Mapping[str, Any]:
+    """What `named_children` goes through. Every pass asks every module, and that is much slower."""
+    return module._modules
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -44,8 +49,9 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     def visit(name: str, module: nn.Module) -> None:
         if id(module) not in names:
             names[id(module)] = (name, module)
-            for key, child in module.named_children():
-                visit(f"{name}.{key}" if name else key, unwrapped(child))
+            for key, child in _children(module).items():
+                if child is not None:
+                    visit(f"{name}.{key}" if name else key, unwrapped(child))
 
     visit("", model)
     return dict(names.values())
@@ -64,7 +70,7 @@ def hooked(
     """
     thread = threading.get_ident()
     calls: Counter[str] = Counter()
-    running = []
+    running, every = [], list(model.modules())
 
     # Another thread's call may meet a hook that is half added or removed, and so lacks `named`.
     def before(name: str, module: nn.Module, positional: Any, named: Any = None) -> None:
@@ -79,8 +85,8 @@ def hooked(
 
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(shared(id(model), partial(_evaluating, model)))
-        if any(map(_is_compiled, model.modules())):
+        stack.enter_context(shared(id(model), partial(_evaluating, model, every)))
+        if any(map(_is_compiled, every)):
             # Compiled code does not look for hooks that were added after it was compiled.
             stack.enter_context(shared("eager", partial(torch.compiler.set_stance, "force_eager")))
         for name in names:
@@ -94,13 +100,13 @@ def hooked(
 
 def _is_compiled(module: nn.Module) -> bool:
     in_place = getattr(module, "_compiled_call_impl", None) is not None
-    wrapper = "_orig_mod" in dict(module.named_children())
+    wrapper = "_orig_mod" in _children(module)
     return in_place or wrapper or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+def _evaluating(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
+    modes = [(module, module.training) for module in modules]
     if not any(training for _, training in modes):
         yield
         return
@@ -209,10 +215,11 @@ def _words(name: str) -> set[str]:
 def _tensor(array: Any, weight: torch.Tensor) -> torch.Tensor:
     if isinstance(array, np.ndarray):
         array = torch.from_numpy(np.array(array, order="C"))
-    # The copy keeps the user's data from a model that works in place.
-    dtype = weight.dtype if array.is_floating_point() else None
+    given, dtype = array.detach(), weight.dtype if array.is_floating_point() else None
     # The hooks that fetch offloaded weights also move the inputs.
-    return array.detach().to("cpu" if weight.is_meta else weight.device, dtype, copy=True)
+    moved = given.to("cpu" if weight.is_meta else weight.device, dtype)
+    # The copy keeps the user's data from a model that works in place.
+    return samples.copied(given) if moved is given else moved
 
 
 def _mask(named: dict[str, torch.Tensor], modules: Collection[nn.Module]) -> torch.Tensor | None:
