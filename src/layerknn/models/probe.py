@@ -28,6 +28,9 @@ TIME_SHARE = 0.01
 LARGE_CALL = 32
 # The longest that a network goes unchecked.
 MOST_CALLS, MOST_SECONDS = 100, 60.0
+# A network's check that computes for longer than the first waits for large calls to add up to so
+# many samples. Its two would add 6% to a call with 32.
+QUICK_NETWORK_SECONDS, MOST_SAMPLES = 0.005, 500
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,14 @@ class Pace:
 
     That is in a call that is large beside the check, unless it calls a service, and in any case
     now and then. A quick check runs in every call, except that of a `network`, whose settings show
-    most changes.
+    most changes. A slow network's is spread over several large calls.
     """
 
     def __init__(self, network: bool = False) -> None:
         self._network = network
         self._seconds, self._cpu_seconds, self._last = np.inf, np.inf, -np.inf
         self._settings: Any = None
-        self._calls = 0
+        self._calls = self._samples = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has another clock, and other modules in its settings."""
@@ -74,18 +77,21 @@ class Pace:
         So is a check that has failed, or whose `settings` have changed.
         """
         self._calls += 1
+        self._samples += count or 0
         if not (count is None or settings != self._settings or self._is_due(count)):
             return
         start, cpu, self._last = time.monotonic(), time.thread_time(), -np.inf
         check()
-        self._last, self._settings, self._calls = time.monotonic(), settings, 0
+        self._last, self._settings = time.monotonic(), settings
+        self._calls = self._samples = 0
         self._seconds = min(self._seconds, self._last - start)
         self._cpu_seconds = min(self._cpu_seconds, time.thread_time() - cpu)
 
     def _is_due(self, count: int) -> bool:
         waited, is_large = time.monotonic() - self._last, count >= LARGE_CALL
         if self._network:
-            return is_large or self._calls >= MOST_CALLS or waited > MOST_SECONDS
+            pays = self._cpu_seconds < QUICK_NETWORK_SECONDS or self._samples >= MOST_SAMPLES
+            return (is_large and pays) or self._calls >= MOST_CALLS or waited > MOST_SECONDS
         is_cheap = is_large or self._cpu_seconds < ALWAYS_CPU_SECONDS
         return (is_cheap and self._seconds < LOCAL_SECONDS) or waited * TIME_SHARE >= self._seconds
 

@@ -94,7 +94,9 @@ def test_unsaved_tensors_are_noticed_on_the_next_call(model, tmp_path, change):
     [
         (True, 2**-10, True, 1, range(0, 250, 100)),
         (True, 2, True, 1, range(0, 250, 30)),
-        (True, 1, True, LARGE_CALL, range(250)),
+        (True, 2**-10, True, LARGE_CALL, range(250)),
+        (True, 1, True, LARGE_CALL, range(0, 250, 16)),
+        (True, 1, True, 500, range(250)),
         (False, 2**-10, True, 1, range(250)),
         (False, 2**-4, True, 1, range(0, 250, 99)),
         (False, 2**-4, True, LARGE_CALL, range(250)),
