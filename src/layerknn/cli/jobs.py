@@ -58,15 +58,18 @@ def cluster(address: str | None) -> Any:
     return nullcontext() if address is None else connected(address)
 
 
+def opened(path: Path, given: Mapping[str, Any]) -> Monitor:
+    """The run, with those of the `given` options that concern its models and its journal."""
+    again = chosen(given, "model", "encoder", "journal", "batch_size")
+    return Monitor.open(path, model_options=model_options(given), ask=second_model(given), **again)
+
+
 @contextmanager
 def open_job(
     path: Path, data: Path, given: Mapping[str, Any], labelled: bool | None, fitted: bool = True
 ) -> Iterator[Job]:
     """`labelled` says whether to read labels. With None, they are read if DATA has them."""
-    again = chosen(given, "model", "encoder", "journal", "batch_size")
-    monitor = Monitor.open(
-        path, model_options=model_options(given), ask=second_model(given), **again
-    )
+    monitor = opened(path, given)
     pipeline = (monitor._fitted_pipeline if fitted else monitor._pipeline)(monitor._state)
     # A monitor would read the files itself, but commands also tell their count or copy columns.
     tagging = Tagging(given.get("segment"), given.get("time"))

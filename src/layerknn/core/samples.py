@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from pathlib import PurePath
 from typing import Any
@@ -22,6 +24,7 @@ UNREADABLE = "The input cannot be read"
 MISSING = "The input is missing."
 # From this size on, NumPy asks for huge pages.
 _HUGE_BYTES = 2**22
+_PATHS = ContextVar("paths", default=True)
 
 
 class SampleError(ArgumentError):
@@ -78,12 +81,22 @@ def kind_of(samples: Sequence[Any]) -> str | None:
     present = [sample for sample in samples if not is_gap(sample)]
     first = next(iter(present), None)
     if isinstance(first, str | os.PathLike):
-        for kind, suffixes in SUFFIXES.items():
+        for kind, suffixes in SUFFIXES.items() if _PATHS.get() else ():
             named = all(str(sample).lower().endswith(suffixes) for sample in present)
             if named and (isinstance(first, PurePath) or any(map(os.path.isfile, present))):
                 return kind
         return "text" if isinstance(first, str) else None
     return "audio" if is_sound(first) else "image" if is_a(first, "PIL.Image.Image") else None
+
+
+@contextmanager
+def without_paths() -> Iterator[None]:
+    """Has `kind_of` take every string for a text in this thread, as a stranger's must be."""
+    token = _PATHS.set(False)
+    try:
+        yield
+    finally:
+        _PATHS.reset(token)
 
 
 def count(values: Any) -> int:

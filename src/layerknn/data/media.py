@@ -60,18 +60,22 @@ class Depth:
             warn(f"{stated}, but these use only {used} bits, and are dark. ", _OTHER_DEPTH)
 
 
+def formats() -> list[str]:
+    """Those of Pillow's formats that are read. Some others would run a program."""
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
 def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
     """An image or an image file upright, as 8-bit RGB, with anything transparent on white."""
     if not isinstance(sample, str | os.PathLike | Image.Image):
         return pictures(checks.as_array(sample, "an image")[None], None)[0]
     depth = depth or Depth()
-    Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
         with (
             nullcontext(sample)
             if isinstance(sample, Image.Image)
-            else Image.open(sample, formats=formats)
+            else Image.open(sample, formats=formats())
         ) as given:
             has_16_bits = re.search(";16[BL]", str(getattr(given, "tile", "")))
             image = ImageOps.exif_transpose(given)

@@ -76,10 +76,8 @@ def for_network(
 def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: int) -> FileBatches:
     """Batches by a run's settings. With `labelled` None, labels are used where they fit."""
     settings, names = classifier.settings, classifier.layout.columns
-    core = classifier.model
-    model = classifier.ahead or (core.preparer if isinstance(core, Network) else core.caller)
-    schema = Schema.stored(settings, classifier.probe.to_json()["description"])
-    batches = files._read(settings, replace(_intake(model), schema=schema), labelled, size)
+    model = _taker(classifier)
+    batches = files._read(settings, of_run(classifier), labelled, size)
     samples = batches.samples
     if isinstance(model, Preparer):
         model.refuse_unused(samples.kind)
@@ -105,6 +103,17 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
             raise
         warn("The labels are not used. ", error)
         return batches
+
+
+def of_run(classifier: Classifier) -> Intake:
+    """What a run's model takes, with the run's schema."""
+    schema = Schema.stored(classifier.settings, classifier.probe.to_json()["description"])
+    return replace(_intake(_taker(classifier)), schema=schema)
+
+
+def _taker(classifier: Classifier) -> Caller | Preparer:
+    core = classifier.model
+    return classifier.ahead or (core.preparer if isinstance(core, Network) else core.caller)
 
 
 def warn_of_change(option: str) -> None:
