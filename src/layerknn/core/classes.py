@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, samples
+from layerknn.core import checks, parts, samples
 from layerknn.core.errors import ArgumentError, Either, Option, closest, some
 from layerknn.core.wording import loose
 
@@ -162,6 +162,8 @@ class Classes:
         if labels is None:
             raise ArgumentError("Labels must be one class per sample, not None.")
         array = without_one_hot(label_array(labels), self.count)
+        if array.dtype == object and array.ndim == 1:
+            array = parts.column(map(_only, array, range(len(array))))
         array = array[:, 0] if array.shape[1:] == (1,) else array
         if array.ndim == 1 and (self._by_value or array.dtype.kind not in "biuf"):
             found: dict[Any, int] = {}
@@ -307,9 +309,75 @@ def is_unknown(label: str) -> bool:
 
 
 def label_array(labels: Any) -> np.ndarray:
-    """Labels as an array. NumPy alone would turn numbers among names into strings."""
+    """Labels as an array. NumPy alone would turn numbers among names into strings.
+
+    Lists that make no matrix of numbers are its entries, and so are a table's named rows.
+    """
+    if has_named_columns(labels) and not samples.is_one_hot(labels):
+        return named_rows(labels)
+    labels = ragged(labels)
     array = np.atleast_1d(checks.as_array(labels, "the labels"))
     return np.array(labels, object) if array.dtype.kind == "U" and np.ndim(labels) else array
+
+
+def ragged(labels: Any) -> Any:
+    """Lists of tags or entities as a 1-D object array, and a sparse matrix as a dense one.
+
+    Any other labels stay as they are.
+    """
+    if samples.is_sparse(labels):
+        return labels.toarray()
+    if not isinstance(labels, list | tuple) or not any(map(_has_parts, labels)):
+        return labels
+    rows = [x.tolist() if hasattr(x, "tolist") else x for x in labels]
+    widths = {len(x) if isinstance(x, list | tuple) else 0 for x in rows}
+    if len(widths) == 1 and 0 not in widths:
+        is_plain = np.isscalar if widths == {1} else _is_number
+        if all(is_plain(x) for row in rows for x in row):
+            return labels
+    # Lists of several lengths are no rows of zeros and ones, which one batch of them may not show.
+    return parts.column(set(x) if len(widths) > 1 and _are_indices(x) else x for x in rows)
+
+
+def has_named_columns(labels: Any) -> bool:
+    """Whether `labels` are a data frame with a column for each of several classes."""
+    is_table = samples.is_frame(labels) and labels.shape[1] > 1
+    return is_table and list(labels) != list(range(labels.shape[1]))
+
+
+def named_rows(frame: Any) -> np.ndarray:
+    """A dictionary for each row. Equal rows share one."""
+    made = cache(lambda row: dict(zip(frame, row, strict=True)))
+    rows = frame.itertuples(index=False, name=None)
+    return parts.column(made(tuple(x if np.isscalar(x) else None for x in row)) for row in rows)
+
+
+def _has_parts(label: Any) -> bool:
+    return (
+        isinstance(label, list | tuple | set | frozenset | Mapping) or getattr(label, "ndim", 0) > 0
+    )
+
+
+def _are_indices(row: Any) -> bool:
+    numbers = isinstance(row, list | tuple) and all(type(x) is int for x in row)
+    return numbers and len(set(row)) == len(row)
+
+
+def _only(label: Any, row: int) -> Any:
+    """The one class in a label that may be a list."""
+    if not _has_parts(label):
+        return label
+    if len(label) != 1 or isinstance(label, Mapping):
+        raise _not_single(row, f"the label {label!r:.60}")
+    return next(iter(label))
+
+
+def _not_single(row: int, what: str) -> ArgumentError:
+    return ArgumentError(
+        f"Sample {row} has {what}, where one class is needed. For a multi-label model, build with ",
+        Option("task", "multilabel"),
+        ".",
+    )
 
 
 def without_one_hot(labels: np.ndarray, classes: int | None = None) -> np.ndarray:
@@ -328,11 +396,7 @@ def checked_indices(labels: Any, count: int, classes: int | None = None) -> np.n
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) > 1).any():
-        raise ArgumentError(
-            f"Sample {(array.sum(axis=1) > 1).argmax()} has several tags. layerknn needs one class "
-            "per sample, and cannot judge a multi-label model as a whole. Make a run for each tag, "
-            "with that tag's score as the model and its column as the labels."
-        )
+        raise _not_single((array.sum(axis=1) > 1).argmax(), "several tags")
     if array.ndim != 1:
         advice = " For one-hot labels, pass labels.argmax(1)." * samples.is_one_hot(array)
         raise ArgumentError(

@@ -33,7 +33,7 @@ def fields(given: Any) -> Mapping[str, Any] | None:
     if isinstance(given, Mapping):
         given = given["value"] if isinstance(given.get("value"), Mapping) else given
         start, end = next((x for x in _OFFSET_KEYS if x[0] in given), _OFFSET_KEYS[0])
-        kind = next((given[key] for key in _TYPE_KEYS if given.get(key) is not None), None)
+        kind: Any = next((given[key] for key in _TYPE_KEYS if given.get(key) is not None), None)
         kind = kind[0] if is_list(kind) and len(kind) == 1 else kind
         found = {"start": given.get(start), "end": given.get(end), "type": kind}
         return found | {"text": given.get("text")} if start in given else None
@@ -196,14 +196,19 @@ def types_mentioned(cell: str) -> list[str]:
     return [match[1].strip() for match in _ENTRY.finditer(cell)]
 
 
-def of_cell(cell: str, text: str | None) -> Any:
-    """The label in a cell: a list as JSON or Python spell it, or `mentions` in the `text`."""
-    if (spelt := cells.literal(cell)) is not None:
-        return spelt
+def spelt(cell: str) -> Any:
+    """The spans or tags that a cell lists. None if it may hold `mentions`."""
+    if (found := cells.literal(cell)) is not None:
+        return found
     if cells.is_nothing(cell):
         return []
-    if all(map(is_tag, cell.split())):
-        return cell.split()
+    return cell.split() if all(map(is_tag, cell.split())) else None
+
+
+def of_cell(cell: str, text: str | None) -> Any:
+    """The label in a cell: a list, or `mentions` in the `text`."""
+    if (given := spelt(cell)) is not None:
+        return given
     if text is None:
         raise ArgumentError(f"the text is not at hand, so give offsets in place of {cell!r:.60}.")
     found, position = [], 0

@@ -1,6 +1,7 @@
 """What a label is: one class, several tags, or the entities of a text."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from layerknn.core import cells, checks, parts, samples, spans
-from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.classes import UNKNOWN, Classes, has_named_columns, named_rows, ragged, whole
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.parts import Part, Parts, parts_of
+from layerknn.core.wording import loose
 
 SINGLE, MULTILABEL, ENTITIES = TASKS = ("single", "multilabel", "entities")
 Place = Callable[[int], str]
@@ -122,9 +124,12 @@ class _OfParts(Task):
         if len(rows) != count:
             raise ArgumentError(f"There are {count} samples but {len(rows)} labels. Give one each.")
         found = np.empty(count, object)
+        met: dict[int, Parts] = {}  # Equal rows of a table are one object.
         for row, (label, text) in enumerate(zip(rows, _texts(texts, count), strict=True)):
             try:
-                found[row] = self.one(label, text)
+                if self.name == ENTITIES or id(label) not in met:
+                    met[id(label)] = self.one(label, text)
+                found[row] = met[id(label)]
             except ArgumentError as error:
                 raise ArgumentError(f"{place(row)}: ", error) from None
         return found
@@ -207,13 +212,14 @@ class Multilabel(_OfParts):
         return len(values) == self.classes.count and all(map(_is_flag, values))
 
     def _rows(self, labels: Any) -> Sequence[Any]:
-        if samples.is_frame(labels) and labels.shape[1] > 1:
-            names = list(labels)
-            # Columns that name no class at all have nothing but their places.
-            if names != list(range(len(names))) and (self.classes.names or self.classes.values):
-                return labels.to_dict("records")
-        rows = super()._rows(labels)
-        lists = [spans.listed(x) for x in rows if isinstance(x, list | tuple | np.ndarray)]
+        labels = ragged(labels)
+        if getattr(labels, "ndim", 0) == 2 and not has_named_columns(labels):
+            matrix = checks.as_array(labels, "the labels")
+            is_plain = matrix.dtype.kind in "biuf" and matrix.shape[1] == self.classes.count
+            if is_plain and np.isin(matrix, (0, 1)).all():
+                return parts.from_matrix(matrix).tolist()
+        rows = [self._of_cell(x) if isinstance(x, str) else x for x in super()._rows(labels)]
+        lists = (spans.listed(x) for x in rows if isinstance(x, list | tuple | np.ndarray))
         if self.classes.count == 2 and not all(map(self._are_flags, lists)):
             # Among lists of tags, [0, 1] is both of them.
             both = ([0, 1], [1, 0])
@@ -222,16 +228,24 @@ class Multilabel(_OfParts):
 
     def _of_cell(self, cell: str) -> Any:
         def is_known(name: str) -> bool:
+            if "," in name and whole(name) is not None:  # Here 3,0 is two tags and no decimal.
+                return False
             return self.classes.parse(name) not in (None, UNKNOWN)
 
         if is_known(cell):
             return {cell}
         if (spelt := cells.literal(cell)) is not None:
             return spelt
-        return set() if cells.is_nothing(cell) else set(cells.names(cell, is_known))
+        names = [] if cells.is_nothing(cell) else cells.names(cell, is_known)
+        are_flags = len(names) > len(set(names)) and set(names) <= {"0", "1"}
+        return list(map(int, names)) if are_flags else set(names)
 
     def _of_columns(self, flags: Mapping[Any, Any]) -> Parts:
-        kinds = {self._kind(name, "column"): flag for name, flag in flags.items()}
+        is_nameless = not (self.classes.names or self.classes.values)
+        if is_nameless and len(flags) == self.classes.count and None in map(whole, map(str, flags)):
+            kinds = dict(enumerate(flags.values()))
+        else:
+            kinds = {self._kind(name, "column"): flag for name, flag in flags.items()}
         if lacking := sorted(set(range(self.classes.count)) - set(kinds)):
             raise ArgumentError(f"the labels have no column for {self.classes.phrase(lacking)}.")
         if odd := [name for name, flag in flags.items() if not _is_flag(flag)]:
@@ -290,6 +304,8 @@ def rows_of(labels: Any) -> Sequence[Any] | None:
         return [dict(zip(labels, row, strict=True)) for row in rows]
     if samples.is_sparse(labels):
         return labels.toarray().tolist()
+    if has_named_columns(labels):
+        return named_rows(labels).tolist()
     if samples.is_frame(labels):
         return (labels.iloc[:, 0] if labels.shape[1] == 1 else labels.to_numpy()).tolist()
     if hasattr(labels, "ndim"):
@@ -320,7 +336,10 @@ def allowed(labels: Any) -> tuple[str, ...]:
         return MULTILABEL, ENTITIES
     if any(isinstance(x, Part) for x in values):
         return (ENTITIES,) if any(x.end for x in values) else (MULTILABEL,)
-    if any(spans.fields(x) for x in values) or all(map(spans.is_tag, values)):
+    are_tags = all(map(spans.is_tag, values)) or sum(
+        x == "O" for x in values if isinstance(x, str)
+    ) > len(lists)
+    if any(spans.fields(x) for x in values) or (are_tags and max(map(len, lists)) > 1):
         return (ENTITIES,)
     return (SINGLE, MULTILABEL) if all(map(_is_one_class, lists)) else (MULTILABEL,)
 
@@ -333,7 +352,7 @@ def _entries(label: Any) -> list[Any] | None:
 
 def _is_one_class(given: list[Any]) -> bool:
     """Whether this is one name or index, or a row of shares as one-hot and soft labels have."""
-    shares = all(isinstance(x, Real) and x >= 0 for x in given)
+    shares = all(isinstance(x, Real) and float(x) >= 0 for x in given)
     return len(given) == 1 or (shares and abs(sum(given) - 1) < 1e-2)
 
 
@@ -343,8 +362,9 @@ def settled(labels: Any, asked: str | None = None, model: Collection[str] = TASK
         checks.choice(asked, "task", TASKS)
         return asked
     own = allowed(labels)
-    # A plain label may be a cell with several tags, or with mentions.
-    fitting = [task for task in own if task in model] or (list(model) if own == (SINGLE,) else [])
+    # A text may be a class's name, or a cell with several tags or with mentions.
+    is_open = own == (SINGLE,) or all(isinstance(x, str) for x in rows_of(labels) or ())
+    fitting = [task for task in own if task in model] or (list(model) if is_open else [])
     if len(fitting) == 1:
         return fitting[0]
     if not fitting:
@@ -368,22 +388,28 @@ def names_in(labels: Any, task: str) -> list[str] | None:
 
     None if they go by numbers.
     """
-    if samples.is_frame(labels) and labels.shape[1] > 1:
-        return list(labels) if all(isinstance(name, str) for name in labels) else None
     rows = rows_of(labels) or ()
     if task == MULTILABEL and rows and isinstance(rows[0], Mapping):
-        return list(map(str, rows[0]))
-    found = {name for label in rows for name in _names(label, task)}
-    return sorted(found) if found and all(isinstance(name, str) for name in found) else None
+        return list(rows[0]) if all(isinstance(name, str) for name in rows[0]) else None
+    typed = "".join(x for x in rows if isinstance(x, str) and cells.literal(x) is None)
+    # One separator serves all, so a name may hold the commoner ones.
+    separator = next((x for x in cells.SEPARATORS if x in typed), cells.SEPARATORS)
+    spellings: dict[str, str] = {}
+    for name in (name for label in rows for name in _names(label, task, separator)):
+        if not isinstance(name, str):
+            return None
+        spellings.setdefault(loose(name), name)
+    are_indices = all(whole(x) is not None and not re.match(r"0\d", x) for x in spellings.values())
+    return None if are_indices else sorted(spellings.values())
 
 
-def _names(label: Any, task: str) -> list[Any]:
+def _names(label: Any, task: str, separator: str) -> list[Any]:
     if isinstance(label, str):
-        if (spelt := cells.literal(label)) is None:
-            if cells.is_nothing(label):
-                return []
-            return spans.types_mentioned(label) if task == ENTITIES else cells.names(label)
-        label = spelt
+        cell, label = label, spans.spelt(label) if task == ENTITIES else cells.literal(label)
+        if label is None and task == ENTITIES:
+            return spans.types_mentioned(cell)
+        if label is None and not cells.is_nothing(cell):
+            return cells.names(cell, separators=separator)
     given = spans.entries(label) or []
     if task == ENTITIES:
         given = [

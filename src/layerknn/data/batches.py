@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks, samples
+from layerknn.core.classes import ragged
 from layerknn.core.errors import ArgumentError, some, warn
 
 LABEL_KEYS = ("labels", "label")
@@ -26,7 +27,7 @@ class Batch:
     Attributes:
         inputs: An array, a tuple of positional arrays or a dictionary of named arrays. Until
             `numeric` has been applied, there may be lists of samples and tables in their place.
-        labels: As given, and not checked yet.
+        labels: As given, and not checked yet. Lists of tags or entities are in an object array.
         ids: As given, or None for a running counter.
         originals: The samples as people see them, under `text`, `text_pair`, `image` or `audio`,
             and the `path` of each image or sound if the batch has that too.
@@ -96,6 +97,7 @@ def batch_of(inputs: Any, labels: Any = None, collated: bool = False) -> Batch:
     """The batch of these inputs, with any originals that are among them."""
     if isinstance(inputs, Batch):
         return inputs
+    labels = ragged(labels)
     if isinstance(inputs, Mapping):
         return _from_mapping(inputs if labels is None else {**inputs, "labels": labels}, collated)
     if samples.is_frame(inputs):
@@ -149,14 +151,31 @@ def is_bare(batch: Batch) -> bool:
 
 def _are_two_inputs(first: Any, second: Any = None) -> bool:
     """Whether `second` has a value for each of `first`'s, as a mask has and labels have not."""
-    if not (is_array(first) and is_array(second)) or are_one_hot_labels(first, second):
+    if not (is_array(first) and is_array(second)) or are_rows_of_labels(first, second):
         return False
     return tuple(first.shape) == tuple(second.shape) and checks.width(second) > 1
 
 
-def are_one_hot_labels(first: Any, second: Any) -> bool:
-    """Whether `second` labels `first`, rather than being more inputs of the same kind."""
-    return samples.is_one_hot(second) and not samples.is_one_hot(first)
+def are_rows_of_labels(first: Any, second: Any) -> bool:
+    """Whether the matrix `second` labels `first`, rather than being more inputs or a mask."""
+    if samples.is_one_hot(second) and not samples.is_one_hot(first):
+        return True
+    if second.ndim != 2 or not are_flags(second):
+        return False
+    if tuple(first.shape) != tuple(second.shape):
+        return True
+    steps = np.diff(checks.as_array(ragged(second), "the labels").astype(np.int8))
+    is_padding = (steps <= 0).all() or (steps >= 0).all()
+    return "float" in str(getattr(first, "dtype", float)) and not (is_padding or are_flags(first))
+
+
+def are_flags(values: Any) -> bool:
+    """Whether an array, a table or a list holds nothing but zeros and ones."""
+    values = values.tocsr().data if samples.is_sparse(values) else values
+    array = checks.as_array(values, "the labels")
+    if array.dtype == object:  # A table's columns may have several types.
+        return all(isinstance(x, Number) and x in (0, 1) for x in array.flat)
+    return array.dtype.kind in "biuf" and bool(((array == 0) | (array == 1)).all())
 
 
 def _from_frame(frame: Any) -> Batch:
@@ -180,7 +199,7 @@ def _originals(frame: Any) -> dict[str, Any]:
 
 
 def _from_mapping(item: Mapping[str, Any], collated: bool) -> Batch:
-    labels = next((item[key] for key in LABEL_KEYS if key in item), None)
+    labels = ragged(next((item[key] for key in LABEL_KEYS if key in item), None))
     # Several `ids` per sample are token ids.
     id_keys = [key for key in ID_KEYS if key in item and not _is_table(item[key])]
     given = {key: _column(x) for key, x in item.items() if key not in (*LABEL_KEYS, *id_keys)}

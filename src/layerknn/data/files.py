@@ -5,12 +5,14 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from layerknn.core import parts, tasks
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.samples import UNREADABLE, SampleError, is_gap, size
@@ -23,6 +25,7 @@ from layerknn.data.sources import read_samples
 
 # A batch ends early once its decoded images or sounds take this much, as two large photos do.
 DECODED_BYTES = 2**26
+CHECKED_ROWS = 4_096
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Intake:
         by_value: Whether it may get that type. A function could use a category's code, which
             depends on the other categories in a batch.
         schema: What it says of its features' types, or what its run does.
+        task: What its labels are, or None if they have to show it.
+        classes: Its own or its run's, if they are known. Each may have a column of labels.
     """
 
     kind: Kind | None = None
@@ -47,6 +52,8 @@ class Intake:
     categorical: bool = False
     by_value: bool = False
     schema: Schema = field(default_factory=Schema)
+    task: str | None = tasks.SINGLE
+    classes: Classes | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Files(FileOptions):
 
     Attributes:
         path: A folder of images or sounds, an .npz archive, or a table in CSV, TSV, Excel, JSON
-            Lines or Parquet. A folder of tables is read as one.
+            Lines or Parquet, or a CoNLL file. A folder of tables is read as one.
         text_column: By default `text`. The other columns' usual names are `text_pair`, `image`,
             `audio`, `label` and `id`.
         feature_columns: In the model's order. By default, all but the labels and ids.
@@ -85,6 +92,7 @@ class Files(FileOptions):
             settings = replace(settings, feature_columns=list(intake.columns))
         how = self if isinstance(self, InputFiles) else InputFiles(path)
         reading = Reading(settings, intake.answers, intake.mixed, how.tolerant, how.aside, **given)
+        reading = replace(reading, task=intake.task, classes=intake.classes)
         samples = read_samples(path, reading, intake.kind, labelled, intake.schema)
         if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
             raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
@@ -116,6 +124,7 @@ class FileBatches:
     Attributes:
         settings: Those that they were read by.
         meanings: The class for each label as it is typed, if the labels are used.
+        checked: In place of that, each label of several parts by its sample's place.
         tolerant: Whether a sample that cannot be read is a batch with a problem, and no refusal.
     """
 
@@ -125,6 +134,7 @@ class FileBatches:
     batch_size: int
     meanings: Mapping[str, str | int] | None = None
     tolerant: bool = False
+    checked: Mapping[str, parts.Parts] | None = None
 
     @property
     def num_samples(self) -> int:
@@ -132,10 +142,30 @@ class FileBatches:
 
     def labelled_by(self, classes: Classes) -> Self:
         """These batches with their labels. One that names none of the `classes` is refused."""
+        if classes.task != tasks.SINGLE:
+            return replace(self, meanings=None, checked=self._checked(tasks.task_of(classes)))
         found = labels.indices(self.samples.labels, classes)
         # To some models a number is one of their own classes and no index, so a name is safer.
         meanings = {x: y if y == UNKNOWN else classes.spelling(y) for x, y in found.items()}
         return replace(self, meanings=meanings)
+
+    def as_typed(self) -> Self:
+        """These batches with their labels' cells, for classes that are not known yet."""
+        return replace(self, meanings={label: label for label in self.samples.labels})
+
+    def class_names(self, task: str) -> list[str] | None:
+        """The names that labels of several parts show. None if they go by numbers."""
+        return list(self.samples.tags) or tasks.names_in(list(self.samples.labels), task)
+
+    def _checked(self, task: tasks.Task) -> dict[str, parts.Parts]:
+        found: dict[str, parts.Parts] = {}
+        samples = iter(self.samples.read() if self.samples.labels else ())
+        while rows := [(x.place, x.label, _text(x)) for x in islice(samples, CHECKED_ROWS)]:
+            places, given, texts = zip(*rows, strict=True)
+            found |= zip(
+                places, task.read(given, len(rows), texts, places.__getitem__), strict=True
+            )
+        return found
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, self.chunks(self.samples.read()))
@@ -185,6 +215,8 @@ class FileBatches:
         if self.meanings:
             found = [self.meanings[str(sample.label)] for sample in chunk]
             classes = np.array(found, object if str in map(type, found) else None)
+        elif self.checked:
+            classes = parts.column(self.checked[sample.place] for sample in chunk)
         ids = None if chunk[0].id is None else [sample.id for sample in chunk]
         return replace(batch_of(inputs), labels=classes, ids=ids, places=[x.place for x in chunk])
 
@@ -243,6 +275,10 @@ class FileBatches:
         if fractions and fractions >= sum(map(math.isnan, numbers.values())):
             return numbers
         return {**labels.as_they_are(filter(None, cells)), "": None}
+
+
+def _text(sample: Sample) -> str | None:
+    return sample.value if isinstance(sample.value, str) else None
 
 
 def _number(cell: str) -> float:

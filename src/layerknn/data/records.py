@@ -1,5 +1,6 @@
 """The samples in data files, and the readers of folders and of .npz archives."""
 
+import json
 import math
 import os
 import zipfile
@@ -17,9 +18,11 @@ from numpy.lib import format as npy
 from layerknn.core import samples as kinds
 from layerknn.core.checks import MAX_ID_LENGTH
 from layerknn.core.errors import Error, Option, some, warn
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import loose
 from layerknn.data.schema import Schema
 from layerknn.data.settings import Kind, Reading
+from layerknn.data.tables.formats import nested
 from layerknn.data.tables.table import Table
 
 ENDINGS: dict[Kind, tuple[str, ...]] = {x: kinds.SUFFIXES[x] for x in ("image", "audio")}
@@ -35,7 +38,7 @@ class Sample(NamedTuple):
     Attributes:
         place: Where it is, for messages.
         value: A text, a file's path, a vector of features or a dictionary of arrays.
-        label: As typed. None if labels were not asked for.
+        label: As typed, and a list as JSON spells it. None if labels were not asked for.
         id: None if the data has no ids.
         pair: The second text, for a model that takes two.
         answers: The model's answer as typed, and then its scores, if they are in the table.
@@ -65,6 +68,7 @@ class Samples:
         tables: Those whose rows they are, one for each file.
         schema: That by which the features are read.
         arrays: The names of those in an archive.
+        tags: The names of the labels' columns, if each tag has one.
     """
 
     path: Path
@@ -76,6 +80,7 @@ class Samples:
     tables: Sequence[Table] = ()
     schema: Schema = field(default_factory=Schema)
     arrays: Sequence[str] = ()
+    tags: Sequence[str] = ()
 
     @classmethod
     def scan(
@@ -148,10 +153,19 @@ class Samples:
         names = [first.header[first.column([x], remedy)] for x in names or first.header if x]
         found = [(table, {x: table.column([x], remedy) for x in names}) for table in self.tables]
         return (
-            {name: str(cells[position]) for name, position in positions.items()}
+            {name: _as_typed(cells, position) for name, position in positions.items()}
             for table, positions in found
             for _, cells in table
         )
+
+
+def _as_typed(cells: Sequence[str], position: int) -> str:
+    value = nested(cells, position)
+    return (
+        str(cells[position])
+        if value is None
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )
 
 
 def read_folder(root: Path, labelled: bool | None, kind: Kind | None = None) -> Samples:
@@ -256,11 +270,13 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
     shapes = {key: arrays[key][0] for key in used}
     if len({shape[:1] for shape in shapes.values()}) > 1 or not all(shapes.values()):
         raise Error(f"{path}: every array needs one row per sample, but the shapes are {shapes}.")
-    for key in set(used) - set(inputs):
+    has_rows = label in shapes and len(shapes[label]) == 2 and shapes[label][1] > 1
+    has_rows = has_rows and reading.task != SINGLE
+    for key in set(used) - set(inputs) - {label if has_rows else None}:
         if math.prod(shapes[key][1:]) != 1:
             raise Error(
                 f'{path}: "{key}" needs one value per sample, but its shape is {shapes[key]}. '
-                "For one-hot labels, save labels.argmax(1). Multi-label data needs a run per tag."
+                "For one-hot labels, save labels.argmax(1)."
             )
 
     def samples() -> Iterator[Sample]:
@@ -271,7 +287,7 @@ def read_archive(path: Path, reading: Reading, labelled: bool | None) -> Samples
                 yield Sample(
                     f"{path}, sample {index}",
                     {key: row[key] for key in inputs} or _text(row[used[0]]),
-                    str(_name(row[label])).strip() if label and labelled else None,
+                    _label(row[label]) if label and labelled else None,
                     name and _name(row[name]),
                 )
 
@@ -302,6 +318,10 @@ def _rows(archive: zipfile.ZipFile, key: str) -> Iterator[Any]:
             count = min(step, shape[0] - start)
             values = np.frombuffer(file.read(count * size), dtype).astype(dtype.newbyteorder("="))
             yield from values.reshape(count, *shape[1:], order="F" if by_column else "C")
+
+
+def _label(value: Any) -> str:
+    return str(value.tolist()) if value.size > 1 else str(_name(value)).strip()
 
 
 def _name(value: Any) -> int | str:

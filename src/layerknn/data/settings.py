@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error
 from layerknn.core.wording import flag
 
@@ -139,6 +140,8 @@ class Reading(FileOptions):
         mixed: Whether features may be words, or missing.
         tolerant: Whether a row that cannot be read is a sample with a problem, and no refusal.
         aside: The `loose` names of columns that are no features, unless they are listed as such.
+        task: What the labels are, or None if they have to show it.
+        classes: The model's or the run's, if they are known.
     """
 
     settings: Settings
@@ -146,6 +149,8 @@ class Reading(FileOptions):
     mixed: bool = False
     tolerant: bool = False
     aside: Collection[str] = ()
+    task: str | None = "single"
+    classes: Classes | None = None
 
     def given(self, role: str) -> str | None:
         """The column that the options name for a role of `USUAL_COLUMNS`."""

@@ -1,20 +1,24 @@
 """Reads a data file's samples: which reader it needs, and a table's rows."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layerknn.core.errors import Error, Option, some, warn
+from layerknn.core import cells as lists
+from layerknn.core import spans, tasks
+from layerknn.core.errors import ArgumentError, Error, Option, some, warn
 from layerknn.core.wording import loose
-from layerknn.data import records
+from layerknn.data import label_columns, records, words
 from layerknn.data.features import Features, settled
+from layerknn.data.label_columns import LabelColumns
 from layerknn.data.records import Sample, Samples
 from layerknn.data.schema import Schema
 from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
-from layerknn.data.tables import writing
-from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, open_table
+from layerknn.data.tables import conll, writing
+from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, nested, open_conll, open_table
 from layerknn.data.tables.table import Table
 
 MAX_TEXT_LENGTH = 1_000_000
@@ -49,10 +53,10 @@ def read_samples(
     if not path.exists():
         raise Error(f"There is no file or folder {path}. Check the path.")
     kind = takes or reading.kind()
-    if files := _table_files(path, kind):
-        needed = _needed(reading, kind, bool(labelled))
-        opened = (open_table(file, needed, reading.encoding, reading.sheet) for file in files)
-        tables = list(map(writing.restored, opened))
+    if files := [path] if _is_conll(path, reading) else _table_files(path, kind):
+        tables = [_opened(file, reading, kind, bool(labelled)) for file in files]
+        if reading.task is None and (shown := _shown_task(tables[0], reading)):
+            return read_samples(path, replace(reading, task=shown), takes, labelled, known)
         kind = kind or _kind(tables[0], reading)
         return _from_tables(path, tables, reading, kind, labelled, known or Schema())
     if reading.answers and reading.settings.input_kind:
@@ -67,8 +71,45 @@ def read_samples(
         return samples
     raise Error(
         f"Cannot tell the format of {path}. Data is a folder of images or sounds, or a file that "
-        f"ends in {some(['.npz', *SUFFIXES], 20)}."
+        f"ends in {some(['.npz', *SUFFIXES, conll.SUFFIXES[0]], 20)}."
     )
+
+
+def _is_conll(path: Path, reading: Reading) -> bool:
+    """Such files go by many endings, and also by those of tables."""
+    suffix = path.suffix.lower()
+    if suffix in conll.SUFFIXES or not path.is_file():
+        return path.is_file()
+    is_known = suffix in (*SUFFIXES, *records.MEDIA_SUFFIXES, ".npz", ".json")
+    if reading.task not in (None, tasks.ENTITIES) or (is_known and suffix not in (".txt", ".tsv")):
+        return False
+    try:
+        columns = conll.Columns.of(path, reading.encoding)
+    except Error:
+        return False
+    return columns.is_plain and (bool(reading.task) or columns.prefixed)
+
+
+def _opened(path: Path, reading: Reading, kind: Kind | None, labelled: bool) -> Table:
+    if _is_conll(path, reading):
+        refuse_given(vars(reading), ["sheet"], "on a CoNLL file")
+        return open_conll(path, reading.encoding)
+    needed, exact = _needed(reading, kind, labelled), reading.task == tasks.ENTITIES
+    return writing.restored(open_table(path, needed, reading.encoding, reading.sheet, exact))
+
+
+def _shown_task(table: Table, reading: Reading) -> str | None:
+    """The task, if the labels are lists that show it."""
+    position = table.find(label_columns.usual_names(reading))
+    shown = None if position is None else LabelColumns(table, [position], True).shown_task()
+    has_words = position is not None and table.find(words.WORD_KEYS) is not None
+    is_tagged = has_words and loose(table.header[position or 0]) in ("ner tags", "ner")
+    return tasks.ENTITIES if is_tagged else shown
+
+
+def _text_names(reading: Reading) -> list[str]:
+    takes_words = reading.task == tasks.ENTITIES and not reading.given("text")
+    return [*reading.names("text"), *(words.WORD_KEYS if takes_words else ())]
 
 
 def _table_files(path: Path, kind: Kind | None) -> list[Path]:
@@ -76,7 +117,7 @@ def _table_files(path: Path, kind: Kind | None) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() in SUFFIXES else []
     names = list(records.files_in(path))
-    tables = [x for x in names if Path(x).suffix.lower() in set(SUFFIXES) - {".txt"}]
+    tables = [x for x in names if Path(x).suffix.lower() in {*SUFFIXES, *conll.SUFFIXES} - {".txt"}]
     others = sorted(x for x in {*names} - {*tables} if not Path(x).name.startswith("_"))
     has_media = any(name.lower().endswith(records.MEDIA_SUFFIXES) for name in others)
     if not tables or (has_media and kind not in ("text", "features")):
@@ -99,12 +140,12 @@ def _refuse_other_inputs(reading: Reading, kind: Kind) -> None:
 def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[str]]:
     """The columns that make a row the header, each with the names that it may have."""
     if kind in ("text", "image", "audio"):
-        columns = [reading.names(kind)]
+        columns = [_text_names(reading) if kind == "text" else reading.names(kind)]
     elif reading.settings.feature_columns:
         columns = [[name] for name in reading.settings.feature_columns]
     else:
         columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
-    return [*columns, reading.names("label")] if labelled else columns
+    return [*columns, label_columns.usual_names(reading)] if labelled else columns
 
 
 def settings_like(samples: Samples, settings: Settings) -> Settings:
@@ -120,31 +161,40 @@ def settings_like(samples: Samples, settings: Settings) -> Settings:
 
 
 class _Places(NamedTuple):
-    """Where one table has each part of a sample. Without `features`, the input is at `source`."""
+    """Where one table has each part of a sample. Without `features`, the input is at `source`.
+
+    A text may have its `words` in a list, also in place of itself.
+    """
 
     table: Table
-    label: int | None
+    label: LabelColumns | None
     id: int | None
     answer: int | None
     scores: Features | None
     features: Features | None
     source: int
     second: int | None
+    words: int | None
 
 
 def _columns(table: Table, reading: Reading, kind: Kind, labelled: bool) -> _Places:
     def column(role: str, needed: bool) -> int | None:
+        names = _text_names(reading) if role == "text" else reading.names(role)
         if needed or reading.given(role):
             remedy = "Name the column with ", Option(f"{role}_column"), "."
-            return table.column(reading.names(role), *remedy)
-        return table.find(reading.names(role))
+            return table.column(names, *remedy)
+        return table.find(names)
 
-    label, name = column("label", labelled), column("id", False)
+    name = column("id", False)
     answer, scores = _answers(table, reading)
-    features = second = None
+    others = {name, answer, *(scores.positions if scores else ())}
+    others |= {i for i, x in enumerate(table.header) if loose(x) in reading.aside}
+    listed = reading.settings.feature_columns or ()
+    inputs = {table.find([x]) for x in listed} if kind == "features" else {column(kind, False)}
+    label = LabelColumns.of(table, reading, labelled, others | inputs, bool(inputs))
+    features = second = tokens = None
     if kind == "features":
-        others = {name, label, answer, *(scores.positions if scores else ())}
-        others |= {i for i, x in enumerate(table.header) if loose(x) in reading.aside}
+        others |= {*(label.positions if label else ())}
         features = Features.of(table, reading.settings.feature_columns, others)
     source = 0 if features else column(kind, True) or 0
     if kind == "text":
@@ -154,7 +204,9 @@ def _columns(table: Table, reading: Reading, kind: Kind, labelled: bool) -> _Pla
             second = column("text_pair", bool(paired))
         if second is None:
             _warn_of_second_text(table, source)
-    return _Places(table, label, name, answer, scores, features, source, second)
+        if reading.task == tasks.ENTITIES:
+            tokens = source if (found := table.find(words.WORD_KEYS)) is None else found
+    return _Places(table, label, name, answer, scores, features, source, second, tokens)
 
 
 def _from_tables(
@@ -174,10 +226,7 @@ def _from_tables(
         if any((getattr(part, x) is None) != (getattr(first, x) is None) for x in _OPTIONAL):
             raise Error(f"{part.table.path} has other columns than {tables[0].path}. Align them.")
     if labelled is None:
-        labelled = all(
-            x.label is not None and all(cells[x.label].strip() for _, cells in x.table)
-            for x in parts
-        )
+        labelled = all(x.label is not None and x.label.is_complete() for x in parts)
     if features := [part.features for part in parts if part.features]:
         known = settled(features, known, reading.mixed)
         parts = [
@@ -196,42 +245,49 @@ def _from_tables(
                 f"{own.table.path}: the column {some(blank)} has no value in any row. If it holds "
                 "formulas, open the file in a spreadsheet, correct any errors, and save it."
             )
-    return replace(samples, tables=tables, schema=known if features else Schema())
+    tags = first.label.names if first.label else ()
+    return replace(samples, tables=tables, schema=known if features else Schema(), tags=tags)
 
 
 def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Iterator[Sample]:
-    table, label, name, answer, scores, features, source, second = columns
+    table, label, name, answer, scores, features, source, second, _ = columns
     empty = []
     for number, cells in table:
         value: object
         answers: list[Any] = [] if answer is None else [cells[answer].strip()]
         pair, problem = None if second is None else str(cells[second]), None
+        typed = label.label(number, cells) if labelled and label else None
+        text = None
+        if columns.words is not None:
+            text, typed = _worded(columns, number, cells, typed)
         try:
             answers += scores.record(number, cells) if scores else ()
             if features:
                 value = (features.record if reading.mixed else features.vector)(number, cells)
             elif kind != "text":
                 value = _file(table, number, table.path.parent, str(cells[source]), kind)
-            elif max(len(value := str(cells[source])), len(pair or "")) > MAX_TEXT_LENGTH:
+            elif (
+                max(len(value := str(cells[source]) if text is None else text), len(pair or ""))
+                > MAX_TEXT_LENGTH
+            ):
                 raise table.error(
                     number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
                 )
-            elif not cells[source].strip():
+            elif not str(value).strip():
                 if reading.tolerant and not (pair or "").strip():
                     raise table.error(number, "its text is empty.")
                 empty.append(number)
         except Error as error:
             if not reading.tolerant:
                 raise
-            typed = [str(cells[x]) for x in (features.positions if features else [source])]
-            value = (
-                typed if features else typed[0] if kind == "text" else table.path.parent / typed[0]
-            )
+            own = features.positions if features else [source]
+            said = [str(cells[x]) for x in own] if text is None else [text]
+            value = said if features else said[0] if kind == "text" else table.path.parent / said[0]
             problem = error
         yield Sample(
             f"{table.path}, row {number}",
             value,
-            cells[label].strip() if labelled and label is not None else None,
+            typed,
             None if name is None else str(cells[name].strip()),
             pair,
             answers,
@@ -240,6 +296,36 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
         )
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
+
+
+def _worded(
+    columns: _Places, number: int, cells: Sequence[str], label: str | None
+) -> tuple[str, str | None]:
+    """A row's text, which may come as a list of words, and its label with spans for any tags."""
+    table, position = columns.table, columns.words or 0
+    if (
+        label
+        and (verdict := table.find(["answer"])) is not None
+        and "_input_hash" in table.header
+        and cells[verdict] != "accept"
+    ):
+        raise table.error(number, "it was not accepted in Prodigy. Delete such rows.")
+    own = nested(cells, position)
+    if own is None and loose(table.header[position]) in words.WORD_KEYS:
+        own = lists.literal(cells[position])
+    if isinstance(own, list):  # A word may be stored as a number.
+        own = [x if isinstance(x, dict | list) else str(x) for x in own]
+    given = spans.spelt(label or "")
+    is_tagged = words.has_tags([given])
+    if not words.are_words(own) or not (is_tagged or position == columns.source):
+        return str(cells[columns.source]), label
+    try:
+        whole = None if position == columns.source else str(cells[columns.source])
+        text, found = words.text_of(own, given if is_tagged else None, whole)
+        text.encode()
+    except (ArgumentError, UnicodeError) as error:
+        raise table.error(number, error) from None
+    return text, json.dumps(found, ensure_ascii=False) if is_tagged else label
 
 
 def _answers(table: Table, reading: Reading) -> tuple[int | None, Features | None]:
@@ -272,6 +358,8 @@ def _warn_of_second_text(table: Table, first: int) -> None:
 
 def _kind(table: Table, reading: Reading) -> Kind:
     kinds: tuple[Kind, ...] = ("image", "audio", "text")
+    if reading.task == tasks.ENTITIES:
+        return "text"
     columns = {kind: table.find(reading.names(kind)) for kind in kinds}
     if (paths := columns["audio"]) is not None:  # A column "path" may hold either kind of file.
         _, cells = next(iter(table), (0, table.header))

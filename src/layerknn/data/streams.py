@@ -11,18 +11,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, samples
-from layerknn.core.classes import checked_indices, label_array
+from layerknn.core import checks, samples, spans, tasks
+from layerknn.core.classes import has_named_columns, label_array, ragged
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import (
     LABEL_KEYS,
+    RAW_KEYS,
     Batch,
-    are_one_hot_labels,
+    are_rows_of_labels,
+    arrays_of,
     as_batch,
     holds_numbers,
     is_numbers,
     numeric,
 )
+from layerknn.data.words import ENTITY_KEYS, WORD_KEYS, Wording
 
 BATCH_SIZE = 64
 # One pass of these may shuffle, repeat or miss samples.
@@ -32,6 +35,8 @@ _DRAWING = ("RandomSampler", "SubsetRandomSampler", "DistributedSampler", "Weigh
 class Data:
     """The user's data as batches, always in the same order. It holds one batch at a time.
 
+    The `task`, where it is known, tells a sample with several labels from a batch.
+
     Attributes:
         given: The data itself.
         total: The number of samples, if it is known before reading them.
@@ -39,8 +44,11 @@ class Data:
         whole: All samples as one batch, if that is how they were given.
     """
 
-    def __init__(self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None) -> None:
-        self.given = self._data = data = _in_pandas(data)
+    def __init__(
+        self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None, task: str | None = None
+    ) -> None:
+        self._task, self._wording = task, Wording(data, task)
+        self.given = self._data = data = self._wording.batch(_in_pandas(data))
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False
@@ -112,37 +120,70 @@ class Data:
     def _items(self) -> Iterator[Batch]:
         data = self._data
         items = map(data.__getitem__, range(len(data))) if _is_indexed(data) else iter(data)
-        single = None
+        single, row = None, 0
         for item in items:
             # The first item decides: a last batch of one looks like a sample.
             single = self._is_sample(item) if single is None else single
             if single:
-                item = _collate([item, *islice(items, self.batch_size - 1)])
-            yield as_batch(_in_pandas(item), self._collated)
+                group = enumerate([item, *islice(items, self.batch_size - 1)], row)
+                item = _labelled([self._wording.sample(x, place) for place, x in group])
+            else:
+                item = _uncollated(item) if self._collated else _in_pandas(item)
+                item = self._wording.batch(item, row)
+            batch = as_batch(item, self._collated)
+            row += len(batch)
+            yield batch
 
     def _is_sample(self, item: Any) -> bool:
         """A labelled sample has one label. Unlabelled, only a data set's items are samples."""
         data = self._data
         if _is_torch(data, "DataLoader") or hasattr(data, "num_batches"):
             return False
+        if self._wording.is_sample(item):
+            return True
         if samples.is_raw(item) or (isinstance(item, list) and samples.are_raw(item)):
             return samples.is_raw(item)
-        label = None
+        label, inputs = None, []
         if isinstance(item, Mapping):
             label = next((item[key] for key in LABEL_KEYS if key in item), None)
-            if all(map(_is_single, item.values())):
+            inputs = [x for key, x in item.items() if key not in LABEL_KEYS]
+            has_raw = any(samples.is_raw(item.get(key)) for key in RAW_KEYS)
+            if has_raw or all(map(_is_single, inputs)):
                 return True
         elif isinstance(item, tuple | list) and len(item) == 2:
-            label = item[1]
+            label, inputs = item[1], arrays_of(item[0])
+            if all(map(_is_single, inputs)):
+                return True
         dataset = _is_torch(data, "Dataset") or (
             _is_indexed(data) and not isinstance(data, list | tuple)
         )
         if label is None:
             return dataset
-        label = checks.as_array(label, "the labels")
+        if isinstance(label, set | frozenset) or (
+            spans.is_list(label) and not np.size(ragged(label))
+        ):
+            return not any(hasattr(x, "ndim") and not samples.count(x) for x in inputs)
+        label = checks.as_array(ragged(label), "the labels")
+        if label.ndim == 1 and self._are_tags(label, inputs, dataset):
+            return True
         if dataset and isinstance(item, tuple) and samples.is_one_hot(label[None]):
             return np.shape(item[0])[:1] != label.shape
         return label.shape == () or (dataset and label.shape == (1,))
+
+    def _are_tags(self, label: np.ndarray, inputs: list[Any], dataset: bool) -> bool:
+        """Whether a list has the tags of one sample, and not the labels of a batch."""
+        if any(map(samples.are_raw, inputs)) or (
+            label.dtype == object and not all(map(np.isscalar, label))
+        ):
+            return False
+        arrays = [x for x in inputs if getattr(x, "ndim", 0) or is_numbers(x)]
+        if not arrays or self._task not in (None, tasks.MULTILABEL):
+            return False
+        if self._task or _is_torch(self._data, "TensorDataset"):
+            return True
+        is_vector = len(inputs) == 1 and np.ndim(arrays[0]) == 1
+        fits_no_batch = all(samples.count(x) != len(label) for x in arrays)
+        return (is_vector and (dataset or fits_no_batch)) or (dataset and fits_no_batch)
 
 
 def peek(data: Iterable[Batch]) -> tuple[Batch, Iterator[Batch]]:
@@ -187,7 +228,24 @@ def _is_one_batch(data: Any) -> bool:
         return False  # Two samples with their labels.
     if hasattr(labels, "ndim"):
         return not _are_two_batches(inputs, labels)
-    return labels is None or (isinstance(labels, Sequence) and all(map(np.isscalar, labels[:1])))
+    if not isinstance(labels, Sequence):
+        return labels is None
+    return all(map(np.isscalar, labels[:1])) or _are_lists_of_labels(inputs, labels)
+
+
+def _are_lists_of_labels(inputs: Any, labels: Sequence[Any]) -> bool:
+    """Whether `labels` has the tags or the entities of each input, and is no second batch."""
+    if not spans.is_list(labels[0]) and not isinstance(labels[0], Mapping):
+        return False
+    if samples.are_raw(inputs) or hasattr(inputs, "ndim") or isinstance(inputs, Mapping):
+        return True
+    if not (isinstance(inputs, list) and isinstance(labels, list) and inputs):
+        return False
+    if is_numbers(inputs):
+        arrays = label_array(inputs), label_array(labels)
+        return arrays[0].ndim == 2 and not _are_two_batches(*arrays)
+    # Two parts may be a batch's inputs and labels.
+    return len(inputs) == len(labels) != 2 and type(inputs[0]) is not type(labels[0])
 
 
 def _are_two_batches(first: Any, second: Any) -> bool:
@@ -196,7 +254,7 @@ def _are_two_batches(first: Any, second: Any) -> bool:
         return False
     if second.ndim > 2 or samples.count(first) != samples.count(second):
         return True
-    if are_one_hot_labels(first, second):
+    if are_rows_of_labels(first, second):
         return False
     first, second = (checks.as_array(part, "the inputs") for part in (first, second))
     if "f" in (first.dtype.kind, second.dtype.kind):
@@ -207,14 +265,65 @@ def _are_two_batches(first: Any, second: Any) -> bool:
 
 def _checked_whole(batch: Batch) -> Batch:
     """Checks the lengths, which slicing would hide."""
-    labels = None if batch.labels is None else label_array(batch.labels)
-    if labels is not None and len(labels) != len(batch):
-        checked_indices(labels, len(batch))
+    labels = batch.labels
+    if labels is not None:
+        labels = labels if has_named_columns(labels) else label_array(labels)
+        if len(labels) != len(batch):
+            raise ArgumentError(
+                f"There are {len(batch)} samples but {len(labels)} labels. Give one each."
+            )
     ids = batch.ids
     # A table that is only assessed may repeat its ids.
     if ids is not None and not samples.is_frame(batch.inputs):
         ids = checks.row_ids(ids, len(batch))
     return replace(batch, labels=labels, ids=ids)
+
+
+def _labelled(items: list[Any]) -> Any:
+    """One batch from samples, whose labels may be lists of any length."""
+
+    def labels(column: list[Any]) -> Any:
+        return (
+            _collate(column)
+            if (rows := ragged(column)) is column and not _are_names(column)
+            else rows
+        )
+
+    first = items[0]
+    if isinstance(first, Mapping) and (keys := [key for key in LABEL_KEYS if key in first]):
+        rest = _collate([{x: item[x] for x in item if x not in keys} for item in items])
+        return rest | {"labels": labels([item.get(keys[0]) for item in items])}
+    if isinstance(first, tuple | list) and len(first) == 2 and not is_numbers(first):
+        inputs, given = map(list, zip(*items, strict=True))
+        return _collate(inputs), labels(given)
+    return _collate(items)
+
+
+def _are_names(labels: list[Any]) -> bool:
+    return isinstance(labels[0], list | tuple) and not is_numbers(labels[0])
+
+
+def _uncollated(item: Any) -> Any:
+    """A batch of torch's default collation, whose lists of labels and of words are inside out."""
+
+    def is_turned(value: Any) -> bool:
+        return isinstance(value, list) and not samples.are_raw(value)
+
+    def rows(value: Any) -> list[Any]:
+        if isinstance(value, Mapping):
+            return [dict(zip(value, x, strict=True)) for x in rows(list(value.values()))]
+        if is_turned(value):
+            return list(map(list, zip(*map(rows, value), strict=True))) if value else [[]]
+        return spans.listed(value)
+
+    if isinstance(item, dict):
+        keys = (*LABEL_KEYS, *WORD_KEYS, *ENTITY_KEYS)
+        return {key: rows(x) if key in keys and is_turned(x) else x for key, x in item.items()}
+    if isinstance(item, list) and len(item) == 2 and is_turned(item[1]):
+        labels = rows(item[1])
+        is_tagged = is_turned(item[0]) and tasks.allowed(labels) == (tasks.ENTITIES,)
+        return rows(item[0]) if is_tagged else item[0], labels
+    return item
 
 
 def _collate(items: list[Any]) -> Any:

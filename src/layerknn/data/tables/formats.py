@@ -21,7 +21,7 @@ import pyarrow as pa
 from layerknn.core.errors import Error, some
 from layerknn.core.wording import loose
 from layerknn.data.settings import refuse_given
-from layerknn.data.tables import spreadsheets
+from layerknn.data.tables import conll, spreadsheets
 from layerknn.data.tables.table import Number, Row, Table, Text, lines_of, row_error
 
 DELIMITED = (".csv", ".tsv", ".txt")
@@ -37,8 +37,12 @@ def open_table(
     needed: Iterable[Iterable[str]],
     encoding: str | None = None,
     sheet: str | None = None,
+    exact: bool = False,
 ) -> Table:
-    """The header is the first row with the most `needed` columns, each under any of its names."""
+    """The header is the first row with the most `needed` columns, each under any of its names.
+
+    With `exact`, texts keep their line ends.
+    """
     columns, suffix = [set(map(loose, names)) for names in needed], path.suffix.lower()
     if suffix not in SUFFIXES:
         raise Error(f"Cannot tell the format of {path}. A table ends in {some(SUFFIXES, 20)}.")
@@ -46,12 +50,42 @@ def open_table(
     unused += ["encoding"] * (suffix not in DELIMITED + JSON_LINES)
     refuse_given({"sheet": sheet, "encoding": encoding}, unused, f"on a {suffix} file")
     if suffix in DELIMITED:
-        return spreadsheets.delimited(path, columns, encoding)
+        return spreadsheets.delimited(path, columns, encoding, exact)
     if suffix in WORKBOOKS:
         return spreadsheets.workbook(path, columns, sheet)
     if suffix in JSON_LINES:
         return _json_lines(path, encoding)
     return _parquet(path)
+
+
+def open_conll(path: Path, encoding: str | None) -> Table:
+    """A CoNLL file as a table with a list of words, and any tags, for each text."""
+    columns = conll.Columns.of(path, encoding)
+    header = ["tokens", "ner_tags"][: 1 + (columns.tag is not None)]
+
+    def rows() -> Iterator[Row]:
+        for number, *lists in conll.texts(path, encoding, columns):
+            yield number, _Cells(path, number, header, lists[: len(header)])
+
+    return Table(path, header, rows)
+
+
+def nested(cells: Sequence[str], position: int) -> Any:
+    """The list or the object that a file stores in a cell, or else None."""
+    if not isinstance(cells, _Cells):
+        return None
+    value = cells.values[position]
+    value = value.as_py() if isinstance(value, pa.Scalar) else value
+    return _native(value) if isinstance(value, list | dict) else None
+
+
+def _native(value: Any) -> Any:
+    """With numbers in place of their spellings."""
+    if isinstance(value, dict):
+        return {key: _native(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return list(map(_native, value))
+    return json.loads(value) if isinstance(value, _Spelt | Number) else value
 
 
 class _Spelt(str):
@@ -72,10 +106,11 @@ class _Cells(Sequence[str]):
 
     def __getitem__(self, position: Any) -> Any:
         value = self.values[position]
-        text = "" if value is None else str(value)
-        if isinstance(value, list | dict):
+        if isinstance(value, list | dict | pa.Scalar):
             problem = "a list, an object or bytes. Write one text or number there."
-        elif not text.isascii() and _SURROGATE.search(text):
+        elif not (text := "" if value is None else str(value)).isascii() and _SURROGATE.search(
+            text
+        ):
             problem = "half of a surrogate pair, which is no character. Complete it or delete it."
         elif isinstance(value, Number):
             return value
@@ -123,14 +158,15 @@ def _parquet(path: Path) -> Table:
     with _parquet_file(path) as file:
         schema, ranges = file.schema_arrow, _ranges(file)
         declared = {column.path: column.logical_type.type for column in file.schema}
-    names = [*schema.names, *ranges]
+    names, tags = [*schema.names, *ranges], _tag_names(schema)
     # pandas writes a row index that has no name under such a one.
     header = ["" if name.startswith("__index_level_") else name.strip() for name in names]
 
     def records() -> Iterator[tuple[Any, ...]]:
         with _parquet_file(path) as file:
             for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
-                columns = zip(batch.columns, map(declared.get, schema.names), strict=True)
+                stored = map(_with_names, batch.columns, map(tags.get, schema.names))
+                columns = zip(stored, map(declared.get, schema.names), strict=True)
                 yield from zip(*(_values(*column) for column in columns), strict=True)
 
     def rows() -> Iterator[Row]:
@@ -143,6 +179,23 @@ def _parquet(path: Path) -> Table:
     kinds = (_type(x.type, declared.get(x.name), noted.get(x.name)) for x in schema)
     types = {position: kind for position, kind in enumerate(kinds) if kind}
     return Table(path, header, rows, types, range(len(schema), len(names)))
+
+
+def _tag_names(schema: Any) -> dict[str, list[str]]:
+    """For each column of words' tags that Hugging Face's datasets has numbered, their names."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        named = {name: x.get("feature", {}).get("names") for name, x in features.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {}
+    return {name: tags for name, tags in named.items() if tags and "O" in tags}
+
+
+def _with_names(column: Any, names: list[str] | None) -> Any:
+    if names is None:
+        return column
+    named = dict(enumerate(names))
+    return pa.array([row and [named.get(x, str(x)) for x in row] for row in column.to_pylist()])
 
 
 def _type(kind: Any, declared: str | None, noted: str | None) -> str | None:
@@ -228,8 +281,8 @@ def _values(column: Any, declared: str | None) -> list[Any]:
         return column.to_pylist()
     if pa.types.is_primitive(kind) or kind == pa.large_string():
         return [x and _Spelt(x) for x in column.cast(pa.large_string()).to_pylist()]
-    # An empty list stands for any value that has no text.
-    return [[] if valid else None for valid in column.is_valid().to_pylist()]
+    # These have no text, and are only unpacked where they are used.
+    return [value if value.is_valid else None for value in column]
 
 
 def _decimal(value: Any, kind: Any) -> Number:

@@ -52,8 +52,11 @@ _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})(\d{1,7})"[^>]*(
 Area = tuple[tuple[int, int], tuple[int, int]]
 
 
-def delimited(path: Path, needed: Needed, encoding: str | None) -> Table:
-    """Opens a text file, with the separator under which a header has most `needed` columns."""
+def delimited(path: Path, needed: Needed, encoding: str | None, exact: bool = False) -> Table:
+    """Opens a text file, with the separator under which a header has most `needed` columns.
+
+    With `exact`, the line ends inside its cells stay as they are.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
 
     def top(separator: str) -> list[list[str]]:
@@ -76,7 +79,9 @@ def delimited(path: Path, needed: Needed, encoding: str | None) -> Table:
 
     def body() -> Iterator[Row]:
         last = above + 1
-        for number, cells in islice(_rows(path, encoding, separator, spaced, above), 1, None):
+        for number, cells in islice(
+            _rows(path, encoding, separator, spaced, above, exact), 1, None
+        ):
             if not cells:
                 continue
             # Blank lines count as empty rows only if a row follows them.
@@ -100,14 +105,19 @@ def delimited(path: Path, needed: Needed, encoding: str | None) -> Table:
 
 
 def _rows(
-    path: Path, encoding: str | None, separator: str, spaced: bool = False, above: int | None = None
+    path: Path,
+    encoding: str | None,
+    separator: str,
+    spaced: bool = False,
+    above: int | None = None,
+    exact: bool = False,
 ) -> Iterator[tuple[int, list[str]]]:
     """Every row, whatever its quotes. With `above`, the rows after that many, read strictly."""
     number = length = 0
 
     def lines() -> Iterator[str]:
         nonlocal length
-        for line in lines_of(path, encoding):
+        for line in lines_of(path, encoding, exact):
             if (length := length + len(line)) > MAX_ROW_LENGTH:
                 raise row_error(path, number + 1, f"it is over the limit of 16 MB, or {_UNCLOSED}")
             yield line

@@ -151,24 +151,25 @@ def without_empty(path: Path, rows: Iterable[Row], keep_cells: bool = False) -> 
         warn(f"{path}: left out the empty row {some(empty)}.")
 
 
-def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
+def lines_of(path: Path, encoding: str | None, exact: bool = False) -> Iterator[str]:
     """The decoded lines, with every line end as a line feed.
 
     Where the first line ends in a bare line feed, a carriage return is part of a text, and stays.
+    With `exact`, all line ends stay, since offsets may count them.
     """
     with path.open("rb") as binary:
         codec = encoding or json.detect_encoding(binary.read(4))
     number = 0
     try:
         with path.open(encoding=codec, errors="surrogateescape", newline="") as file:
-            newline = None if "\r" in file.readline(MAX_ROW_LENGTH) else ""
+            newline = None if "\r" in file.readline(MAX_ROW_LENGTH) and not exact else ""
         with path.open(encoding=codec, errors="surrogateescape", newline=newline) as file:
             while line := file.readline(MAX_ROW_LENGTH + 1):
                 number += 1
                 if len(line) > MAX_ROW_LENGTH:
                     raise row_error(path, number, "it is over the limit of 16 MB. Shorten it.")
                 line.encode()  # Refuses the escapes here, where the line is known.
-                yield line.removeprefix("\ufeff")
+                yield line if exact and number > 1 else line.removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise Error(
             f"{path}, row {number or 1}: this is not {codec} text. Save the file as UTF-8, or name "
