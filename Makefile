@@ -6,16 +6,20 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS)
 # Each process has one thread: most tests are too small to gain from more.
 PROCESSES ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(PROCESSES) --dist loadfile
+APT = { command -v apt-get >/dev/null || { echo "Put chromium, initdb and promtool on PATH."; exit 1; }; \
+	[ "$$(id -u)" = 0 ] || sudo=sudo; $$sudo apt-get update -qq; }
+# A setting in this folder keeps Debian from making a database and starting a server for it.
+CLUSTERS := /etc/postgresql-common/createcluster.d
 
-.PHONY: demo test test-fast test-oldest lint browser
+.PHONY: demo test test-fast test-oldest lint programs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/layerknn demo
 
-test: $(VENV)/dev.installed browser
-	$(PYTEST) --durations 10
+test: $(VENV)/dev.installed programs
+	PATH="$$PATH:$(CURDIR)/build/bin" $(PYTEST) --durations 10
 
-# Neither a framework nor a browser is installed or run.
+# No framework, browser or PostgreSQL is installed or run.
 test-fast: $(VENV)/fast.installed
 	$(PYTEST) --fast -m "not slow" -q
 
@@ -33,12 +37,22 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The report's tests drive a real browser.
-browser:
-	@command -v chromium >/dev/null || { \
-		command -v apt-get >/dev/null || { echo "Install Chromium as 'chromium' on PATH."; exit 1; }; \
-		[ "$$(id -u)" = 0 ] || sudo=sudo; \
-		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium; }
+# The tests drive a real browser, start PostgreSQL servers of their own, and check the alert rules.
+programs: build/bin/promtool
+	@command -v chromium >/dev/null || { $(APT) && $$sudo apt-get install -y -qq chromium; }
+	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || { \
+		$(APT) && $$sudo apt-get install -y -qq --no-install-recommends postgresql-common && \
+		$$sudo mkdir -p $(CLUSTERS) && \
+		echo "create_main_cluster = false" | $$sudo tee $(CLUSTERS)/no-main.conf >/dev/null && \
+		$$sudo apt-get install -y -qq --no-install-recommends postgresql; }
+
+# Installing Debian's package would start a Prometheus server, so one file is taken out of it.
+build/bin/promtool:
+	@mkdir -p $(@D)
+	@if command -v promtool >/dev/null; then ln -sf "$$(command -v promtool)" $@; else \
+		$(APT) && cd $(@D) && apt-get download -qq prometheus && \
+		dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x --strip-components 3 ./usr/bin/promtool && \
+		rm prometheus_*.deb; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 HEAVY = {
     *("torch", "torchvision", "transformers", "timm", "peft", "sentence_transformers", "keras"),
     *("jax", "onnx", "onnxruntime", "xgboost", "lightgbm", "distributed", "playwright"),
-    *("cleanlab", "faiss", "mapie", "pooch", "pytorch_ood"),
+    *("cleanlab", "faiss", "mapie", "pooch", "pytorch_ood", "psycopg"),
 }
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -41,7 +41,7 @@ def seeded_spot_checks(monkeypatch):
 
 
 class WithoutFrameworks(MetaPathFinder):
-    """Skips whatever test or test file reaches for a framework or the browser."""
+    """Skips whatever test or test file reaches for a framework, the browser or PostgreSQL."""
 
     def find_spec(self, name, path=None, target=None):
         if name in HEAVY:
@@ -50,11 +50,60 @@ class WithoutFrameworks(MetaPathFinder):
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="skip tests that need a framework")
+    parser.addoption("--postgres", action="store_true", help="keep all journals in PostgreSQL")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "both_databases: also runs with its journal in PostgreSQL")
+    config.addinivalue_line("markers", "sqlite: is about the journal's file")
     if config.getoption("--fast"):
         sys.meta_path.insert(0, WithoutFrameworks())
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if marked("sqlite") or "postgres" in metafunc.fixturenames:
+        return
+    if metafunc.config.getoption("--postgres"):
+        metafunc.parametrize("database_kind", ["postgres"], indirect=True)
+    elif marked("both_databases") and not metafunc.config.getoption("--fast"):
+        metafunc.parametrize("database_kind", ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A PostgreSQL server that tests share. One that kills its server starts its own."""
+    from benchmarks.postgres import PostgresServer
+
+    # Nothing may count on the server's own default for a durable commit.
+    with PostgresServer(fsync="off", synchronous_commit="off", autovacuum="off") as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def database_kind(request):
+    """On "postgres", each run's own journal is there, and begins as a copy of any in its folder."""
+    if (kind := getattr(request, "param", "sqlite")) == "sqlite":
+        yield kind
+        return
+    from layerknn.journal import copying
+    from layerknn.journal.journal import FILE, Journal
+
+    server, of, urls, opened = request.getfixturevalue("postgres"), Journal.of, {}, []
+
+    def in_postgres(repository, path=None):
+        if path is None and not (path := urls.get(repository.path)):
+            path = urls[repository.path] = server.journal()
+            if (repository.path / FILE).exists():
+                copying.copy(of(repository), of(repository, path), retire=False)
+        opened.append(of(repository, path))
+        return opened[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Journal, "of", in_postgres)
+        yield kind
+    for journal in opened:
+        journal.database.close()
 
 
 @pytest.fixture

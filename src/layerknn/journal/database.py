@@ -3,7 +3,7 @@
 One writer at a time has the whole journal. So numbers commit in order, and what a writer has read
 stays true until it commits. A reader sees one moment, and holds up nobody.
 
-Statements are written for SQLite, in the part of its dialect that `postgres.translated` knows.
+Statements are written for SQLite, in the part of its dialect that `postgres_connection` translates.
 """
 
 import json
@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
 
-from layerknn.core.errors import Either, Error
+from layerknn.core.errors import Either, Error, warn
 
 PATIENCE_SECONDS = 30.0
 # Stands for a list of any length, which is bound as one parameter by `listed`.
@@ -26,6 +26,10 @@ MIXED_TYPE = "/* mixed */"
 MIXED, LISTED_MIXED = f"{MIXED_TYPE} ?", f"{MIXED_TYPE} {LISTED}"
 # The setting that says where a journal has been copied to, if it is no longer in use.
 MOVED = "moved"
+PUT = (
+    f"INSERT INTO settings (name, value) VALUES (?, {MIXED}) "
+    "ON CONFLICT (name) DO UPDATE SET value = excluded.value"
+)
 
 Parameters = Sequence[Any] | Mapping[str, Any]
 
@@ -115,11 +119,7 @@ def setting(connection: Connection, name: str) -> Any:
 
 
 def put(connection: Connection, name: str, value: Any) -> None:
-    connection.execute(
-        f"INSERT INTO settings (name, value) VALUES (?, {MIXED}) "
-        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-        [name, value],
-    )
+    connection.execute(PUT, [name, value])
 
 
 def count_on(connection: Connection, name: str, count: int) -> int:
@@ -130,17 +130,20 @@ def count_on(connection: Connection, name: str, count: int) -> int:
 
 
 def refuse_moved(connection: Connection, place: object) -> None:
-    if target := connection.settings(MOVED).get(MOVED):
-        raise Error(*moved_note(place, target))
+    if note := _moved(connection, place):
+        raise Error(*note)
 
 
-def moved_note(place: object, target: str) -> tuple[object, ...]:
-    return (
-        f"The journal {place} has been copied to {target}, and takes nothing new. Name the copy "
-        "with ",
-        Either("journal=", "--journal"),
-        ".",
-    )
+def warn_if_moved(connection: Connection, place: object) -> None:
+    if note := _moved(connection, place):
+        warn(*note)
+
+
+def _moved(connection: Connection, place: object) -> tuple[object, ...]:
+    if not (target := connection.settings(MOVED).get(MOVED)):
+        return ()
+    start = f"The journal {place} has been copied to {target}, and takes nothing new."
+    return start, " Name the copy with ", Either("journal=", "--journal"), "."
 
 
 def locked(place: object) -> Error:

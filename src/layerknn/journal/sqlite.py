@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -206,6 +207,19 @@ def empty() -> Iterator[_Connection]:
     with closing(_Connection(":memory:")) as connection:
         _migrate(connection, Path())
         yield connection
+
+
+@cache
+def tables() -> dict[str, dict[str, str]]:
+    """The type of each column of each table of today's format. That of a mixed one is empty."""
+    found: dict[str, dict[str, str]] = {}
+    with empty() as connection:
+        for table, column, kind in connection.execute(
+            "SELECT x.name, y.name, y.type FROM sqlite_master AS x, pragma_table_info(x.name) AS y "
+            "WHERE x.type = 'table' AND x.name != 'sqlite_sequence'"
+        ):
+            found.setdefault(table, {})[column] = kind
+    return found
 
 
 def _prepare(connection: _Connection, path: Path) -> None:
