@@ -17,7 +17,7 @@ from layerknn.data.labels import read_corrections
 from layerknn.data.settings import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.policy import summary_facts, summary_sentences
-from layerknn.journal import items, outcomes, sheets
+from layerknn.journal import address, copying, items, outcomes, sheets
 from layerknn.journal.journal import FILE, Journal
 from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
@@ -148,7 +148,7 @@ class Run:
 
     @classmethod
     def open(cls, path: FilePath, *, journal: FilePath | None = None) -> Self:
-        """Opens a run folder. `journal` is by default journal.sqlite in that folder."""
+        """Opens a run folder. `journal` is a file or a postgresql:// URL, by default in there."""
         return cls(path, journal)
 
     @property
@@ -357,6 +357,18 @@ class Run:
     def limit_journal(self, size: int) -> Self:
         """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
         self._state.journal.set_limit(size)
+        return self
+
+    def copy_journal(self, target: FilePath, *, backup: bool = False) -> Self:
+        """Copies the whole journal to a new file or postgresql:// URL, and goes on with the copy.
+
+        The old journal then refuses to be written to. With `backup`, it stays in use instead.
+        """
+        state = self._current()
+        new = Journal.of(state.repository, address.read(target))
+        copying.copy(state.journal, new, retire=not backup)
+        if not backup:
+            self._state = replace(state, journal=new)
         return self
 
     def journal_info(self) -> dict[str, Any]:

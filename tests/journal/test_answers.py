@@ -2,19 +2,20 @@
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
-from layerknn.journal import answers, class_notes, latest, leases
+from layerknn.journal import answers, class_notes, latest, leases, sqlite
 from layerknn.journal.answers import Search
 from layerknn.journal.queue import Queue
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status import agreement
 from layerknn.status.account import Account, Clause
+
+pytestmark = pytest.mark.both_databases
 
 
 @pytest.fixture
@@ -163,8 +164,9 @@ def test_second_answers_are_a_share_that_neither_holds_up_the_queue_nor_piles_up
     queue.decide(done := queue.for_bulk(range(200))[:10], 0, "Ada", "a")
     assert len(set(queue.take("tab", "Bo", 3)) & set(done)) == 1
     assert (queue.seconds_for("Ada"), queue.seconds_for("Bo")) == (0, 10)
-    later = time.time() + leases.SECOND_SECONDS + 1
-    monkeypatch.setattr(time, "time", lambda: later)
+    with queue.journal.database.reading() as connection:
+        later = connection.now() + leases.SECOND_SECONDS + 1
+    monkeypatch.setattr(type(connection), "now", lambda _: later)
     assert queue.seconds_for("Bo") == 0
     with queue.journal.database.writing() as connection:
         leases.draw_seconds(connection, range(10_000), 0.05)
@@ -188,8 +190,7 @@ def test_answers_are_found_by_text_class_time_and_reviewer(queue):
     texts = ["Café_crème is 100% late", "my CARD is late", "card! " + "x" * 3_000 + " late", "lost"]
     with queue.journal.database.writing() as connection:
         connection.executemany(
-            "REPLACE INTO samples (number, is_file, source, preview) VALUES (?, 0, ?, x'')",
-            zip(numbers, texts, strict=True),
+            "UPDATE samples SET source = ? WHERE number = ?", zip(texts, numbers, strict=True)
         )
     for at, number in enumerate(numbers):
         queue.decide([number], at % 2, "Ada" if at < 3 else "Bo", str(at))
@@ -233,22 +234,19 @@ def test_a_proposal_lasts_while_its_answers_count(queue):
     assert label_of(queue, numbers[0]) == UNKNOWN
 
 
-def test_erasing_an_item_leaves_nothing_of_it_in_any_table(run, queue):
+def test_erasing_an_item_leaves_nothing_of_it_in_any_table(run, queue, database_kind):
     number = queue.for_bulk(range(200))[0]
     queue.decide([number], UNKNOWN, "Ada", "a", proposal="a private name")
     assert len(found(queue)) == 1
     run.erase(records=[number])
     with queue.journal.database.reading() as connection:
-        tables = connection.execute(
-            "SELECT x.name FROM sqlite_master AS x, pragma_table_info(x.name) AS y "
-            "WHERE x.type = 'table' AND y.name = 'number' AND x.name != 'detectors'"
-        ).fetchall()
+        tables = [x for x, y in sqlite.tables().items() if "number" in y and x != "detectors"]
         assert len(tables) > 10
-        for (table,) in tables:
+        for table in tables:
             assert not connection.execute(
                 f"SELECT 1 FROM {table} WHERE number = {number}"
             ).fetchall()
-    assert b"a private name" not in queue.journal.path.read_bytes()
+    assert database_kind == "postgres" or b"a private name" not in queue.journal.path.read_bytes()
 
 
 def test_a_team_with_a_careless_member_is_told_who_it_is(run, day, random):

@@ -25,8 +25,11 @@ from layerknn.journal.sqlite import Sqlite
 from layerknn.learning import cursor
 from layerknn.status import groups
 
+pytestmark = pytest.mark.both_databases
+
 
 @given(arrays.arrays(arrays.floating_dtypes() | arrays.integer_dtypes(), arrays.array_shapes()))
+@pytest.mark.sqlite
 def test_packed_arrays_come_back(array):
     texts = np.array([["a\nb", 'é"']])
     found = payloads.unpack(payloads.pack({"t": texts, "x\n": array, "y": array}))
@@ -88,13 +91,14 @@ def test_under_a_void_budget_everything_is_queued(run, random):
     assert len(run.queue()) == 30
 
 
-def test_reading_makes_no_file(run):
+def test_reading_makes_no_journal(run):
     assert len(run.journal.records()) == len(run.queue()) == 0
     assert Queue(run.journal).take("tab", "Ada") == []
     assert not run.learn().last_learn.changed
-    assert not run.journal.path.exists()
+    assert not run.journal.exists()
 
 
+@pytest.mark.sqlite
 def test_a_locked_journal_is_waited_for_and_then_refuses(run, random, monkeypatch):
     inputs = Inputs.drawn(random, 7)
     run.record(inputs, 1)
@@ -122,7 +126,9 @@ def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, 
     assert len(truth.keys() & set(queue.index)) > 250
     Queue(run.journal).review({x: truth.get(x, 0) for x in queue.index})
     run.learn()
-    run.record(Inputs.drawn(random, 600), 0.5)
+    # The rows of the two databases differ in size.
+    while len(run.journal.observed(queue.index)) > len(queue) - 100:
+        run.record(Inputs.drawn(random, 200), 0.5)
     assert len(run.journal.records()) <= 1_000
     assert run.journal_info()["bytes"] <= 10**6
     # Vectors have made room, but the answers still say what they are about.
@@ -133,6 +139,7 @@ def test_a_full_journal_keeps_open_items_and_has_room_again_after_learning(run, 
     assert {x.number for x in cursor.unseen(run.repository, run.journal)} == dropped
 
 
+@pytest.mark.sqlite
 def test_only_the_owner_can_read_a_new_journal(run, day):
     mask = os.umask(0o022)
     try:
@@ -143,6 +150,7 @@ def test_only_the_owner_can_read_a_new_journal(run, day):
     assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 3
 
 
+@pytest.mark.sqlite
 def test_a_deleted_journal_is_begun_again(run, random):
     run.record(Inputs.drawn(random, 5), 0)
     for file in run.repository.path.glob("journal.sqlite*"):
@@ -159,6 +167,7 @@ def test_a_deleted_journal_is_begun_again(run, random):
         (None, "damaged or is not a journal"),
     ],
 )
+@pytest.mark.sqlite
 def test_a_foreign_file_is_refused_and_left_alone(run, random, statement, message):
     inputs, path = Inputs.drawn(random, 3), run.journal.path
     run.record(inputs, 0.5)
@@ -204,6 +213,7 @@ def test_a_failed_write_leaves_nothing(run, day):
     assert list(day(run, 1, 0, answer=False)) == [21]
 
 
+@pytest.mark.sqlite
 def test_erased_inputs_leave_no_copy_in_pages_that_were_split(run, random):
     inputs, names = Inputs.drawn(random, 600), [f"person{x}." for x in range(600)]
     run.record(inputs, 1, np.array(names))
@@ -214,6 +224,7 @@ def test_erased_inputs_leave_no_copy_in_pages_that_were_split(run, random):
     assert [name for name in names if name.encode() in content] == names[1::2]
 
 
+@pytest.mark.sqlite
 def test_the_log_does_not_keep_growing(run, day, random):
     day(run, 1, 0)
     for _ in range(40):
@@ -222,12 +233,14 @@ def test_the_log_does_not_keep_growing(run, day, random):
     assert run.journal.path.with_name("journal.sqlite-wal").stat().st_size < 10**7
 
 
+@pytest.mark.sqlite
 def test_a_durable_commit_flushes_the_drive_on_any_system(tmp_path):
     with Sqlite(tmp_path / "journal.sqlite").writing() as connection:
         assert connection.execute("PRAGMA synchronous").fetchone() == (2,)
         assert connection.execute("PRAGMA fullfsync").fetchone() == (1,)
 
 
+@pytest.mark.sqlite
 def test_only_the_journal_speaks_sql():
     package = Path(lk.__file__).parent
     # The tables of users' files are read and written with DuckDB, which has SQL of its own.
@@ -263,6 +276,7 @@ def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
 
 
 @pytest.mark.parametrize(("encoded", "telling"), [([], "neck"), (["encoder"], "encoder")])
+@pytest.mark.sqlite
 def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, encoded, telling):
     vectors = {layer: random.normal(size=(1, 8)) for layer in ("encoder", "neck", "head")}
     seen = replace(run.observed(Inputs.drawn(random, 1)), vectors=vectors)

@@ -8,6 +8,8 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.journal.queue import Counts, Queue
 
+pytestmark = pytest.mark.both_databases
+
 
 @pytest.fixture
 def queue(run, day):
@@ -107,6 +109,7 @@ def test_only_spot_checks_that_had_their_turn_are_passed_over(queue):
         assert set(records["number"][records.passed_over]) == {*order[:2], order[-1]}
 
 
+@pytest.mark.sqlite
 def test_the_next_item_takes_no_longer_in_a_long_queue(queue):
     def steps():
         count = 0

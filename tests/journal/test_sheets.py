@@ -12,7 +12,10 @@ from layerknn.data.tables import writing
 from layerknn.journal import sheets
 from layerknn.journal.queue import Applied
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is the header|left out the empty)")
+pytestmark = [
+    pytest.mark.both_databases,
+    pytest.mark.filterwarnings("ignore:.*(is the header|left out the empty)"),
+]
 
 
 @pytest.fixture

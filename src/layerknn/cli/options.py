@@ -12,6 +12,7 @@ import click
 from layerknn.cli import output
 from layerknn.core.wording import flag
 from layerknn.data.settings import MAX_SIDE, USUAL_COLUMNS
+from layerknn.journal import address
 
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
@@ -24,6 +25,17 @@ class _Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         with output.reserved():
             return super().invoke(ctx)
+
+
+class _Journal(click.Path):
+    """A file, or a URL, of which no message may quote the password."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        place = address.read(value)
+        return super().convert(place, param, ctx) if isinstance(place, Path) else place
+
+
+JOURNAL = _Journal(dir_okay=False, path_type=Path)
 
 
 def group(*decorators: Decorator) -> Decorator:
@@ -206,9 +218,9 @@ preprocessing = group(
 device = click.option("--device", metavar="DEVICE", help="A torch device to search on.")
 journal = click.option(
     "--journal",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="The journal of recorded inputs.  [default: in the run folder]",
+    type=JOURNAL,
+    metavar="FILE|URL",
+    help="The journal, as a file or postgresql:// URL.  [default: in the run folder]",
 )
 machine = group(
     click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda."),

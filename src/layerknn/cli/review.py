@@ -243,8 +243,8 @@ def opened(folder: Path, journal: Path | None, needed: bool = True) -> "Run":
     from layerknn.run import Run
 
     run = Run.open(folder, journal=journal)
-    if needed and journal and not (file := run._state.journal.path).exists():
-        raise Error(f"There is no journal {file}. Check the path.")
+    if needed and journal and not (found := run._state.journal).exists():
+        raise Error(f"There is no journal {found.path}. Check its spelling.")
     return run
 
 
@@ -264,21 +264,37 @@ def _size(text: str) -> int:
 
 
 @options.command(
-    "journal runs/bert", "journal runs/bert --limit 10GB", "journal runs/bert --out reviewed.csv"
+    "journal runs/bert",
+    "journal runs/bert --limit 10GB",
+    "journal runs/bert --out reviewed.csv",
+    "journal runs/bert --copy-to postgresql://layerknn@db/tickets",
 )
 @options.folder
 @click.option("--limit", type=_size, metavar="SIZE", help="Set how large the journal may grow.")
 @options.out_file(*writing.SUFFIXES)
+@click.option(
+    "--copy-to",
+    type=options.JOURNAL,
+    metavar="FILE|URL",
+    help="Copy it to a new journal, which takes its place.",
+)
+@click.option("--backup", is_flag=True, help="With --copy-to, keep the old journal in use.")
 @options.journal
 @options.as_json
-def journal(
-    folder: Path, limit: int | None, out: Path | None, journal: Path | None, as_json: bool
-) -> None:
-    """Show what the journal holds, limit its size, or export its answers.
+def journal(folder: Path, limit: int | None, out: Path | None, as_json: bool, **given: Any) -> None:
+    """Show what the journal holds, limit its size, copy it, or export its answers.
 
     --out writes every reviewed input with its label, to train the next model on.
     """
-    run = opened(folder, journal, needed=limit is None)
+    target, backup = given["copy_to"], given["backup"]
+    if backup and not target:
+        raise click.UsageError("--backup needs --copy-to, which says where it goes.")
+    run = opened(folder, given["journal"], needed=limit is None)
+    if target:
+        run.copy_journal(target, backup=backup)
+    copied = f"Copied the journal to {target}."
+    if not backup:
+        copied += f" From now on name that one, as in: {command('status', folder, journal=target)}"
     if limit is not None:
         run.limit_journal(limit)
     if out:
@@ -291,6 +307,7 @@ def journal(
         f"It has {counted(facts['records'], 'record')}, {counted(facts['open'], 'open item')} and "
         f"{counted(facts['answered'], 'answer')}.",
         *([f"Wrote the answers to {out}."] if out else []),
+        *([copied] if target else []),
     )
 
 

@@ -13,7 +13,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def command(*words: str | Path, journal: Path | None = None) -> str:
+def command(*words: str | Path, journal: object = None) -> str:
     """A command to paste into this system's shell, with the journal if that is not the default."""
     parts = ["layerknn", *map(str, words), *(["--journal", str(journal)] if journal else [])]
     if os.name == "nt":

@@ -6,7 +6,6 @@ an answer is about: when those fill it, it refuses new records.
 """
 
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -23,7 +22,8 @@ from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
-from layerknn.journal import database, numbering, payloads, schema
+from layerknn.journal import address, database, numbering, payloads, schema
+from layerknn.journal.address import Address, Url
 from layerknn.journal.database import LISTED, Connection, Database, listed, setting
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
@@ -104,7 +104,7 @@ class Records:
 
 
 class Journal:
-    """One SQLite file. Threads may share this object, and processes the file.
+    """An SQLite file or a PostgreSQL schema. Threads may share this object, and processes `path`.
 
     Classes come and go as the indices of `class_names`. `model` is the `_model_key` of the run:
     evidence and vectors that another model left are not handed out. `encoded` are the layers of
@@ -114,7 +114,7 @@ class Journal:
 
     def __init__(
         self,
-        path: Path,
+        path: Address,
         class_names: Sequence[str] | None = None,
         model: str = "",
         encoded: Sequence[str] = (),
@@ -125,13 +125,15 @@ class Journal:
         self.class_names = None if class_names is None else tuple(class_names)
         count = len(self.class_names or ()) or checks.MAX_CLASSES
         self.classes = classes or Classes(count, self.class_names)
-        self.database: Database = Sqlite(path)
+        self.database = _database(path)
 
     @classmethod
-    def of(cls, repository: Repository, path: str | os.PathLike[str] | None = None) -> Self:
-        """The journal in the run folder, or at `path`: a file, or a folder that holds it."""
-        place = repository.path if path is None else checks.absolute(path, "journal")
-        file = place / FILE if place.is_dir() else place
+    def of(cls, repository: Repository, path: object = None) -> Self:
+        """The journal in the run folder, or at `path`: a URL, a file, or a folder that holds it."""
+        file = repository.path if path is None else address.read(path)
+        if isinstance(file, Path):
+            file = checks.absolute(file, "journal")
+            file = file / FILE if file.is_dir() else file
         names, features = repository.class_names, repository._feature_names or ()
         model, encoded = repository._model_key, repository._encoded
         return cls(file, names, model, encoded, features, repository._classes)
@@ -337,7 +339,7 @@ class Journal:
             query = " UNION ".join(
                 f"SELECT number, id FROM {x} WHERE number IN {LISTED}" for x in ("records", "items")
             )
-            return dict(connection.execute(query, [listed(numbers)] * 2))
+            return dict(connection.execute(f"{query} ORDER BY 1", [listed(numbers)] * 2))
 
     def observed(self, numbers: Iterable[int]) -> list[int]:
         """Those of `numbers` whose vectors and outputs are kept, in order."""
@@ -378,6 +380,7 @@ class Journal:
     def size(self) -> dict[str, int]:
         """The number of `records`, the `bytes` that hold something, and their `limit`."""
         with self.database.reading() as connection:
+            database.warn_if_moved(connection, self.path)
             (records,) = connection.execute("SELECT count(*) FROM records").fetchone()
             used = connection.used() if self.exists() else 0
             return {"records": records, "bytes": used, "limit": _limit(connection)}
@@ -440,6 +443,14 @@ class Journal:
             f"AND label IS NULL AND (skips > 0 OR turn < {_REACHED})"
         )
         return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
+
+
+def _database(path: Address) -> Database:
+    if isinstance(path, Url):
+        from layerknn.journal.postgres import Postgres
+
+        return Postgres(path)
+    return Sqlite(path)
 
 
 def _numbered_arrays(rows: list[tuple[int, bytes]]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

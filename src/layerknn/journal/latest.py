@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Collection
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import payloads, schema, segments
-from layerknn.journal.database import LISTED, listed, setting
+from layerknn.journal.database import LISTED, listed, setting, warn_if_moved
 from layerknn.journal.journal import Journal, Records, in_numbering
 from layerknn.journal.schema import CLOSED_LATE, IN_TURN
 
@@ -25,13 +26,15 @@ def position(journal: Journal) -> tuple[Any, int]:
     if not journal.exists():
         return None, 0
     with journal.database.reading() as connection:
+        warn_if_moved(connection, journal.path)
         found = connection.settings("identity", "last_change", "last_record")
     return (found["identity"], found["last_change"]), found["last_record"]
 
 
 def frozen_at(journal: Journal) -> tuple[int, ...] | None:
     """The state of a read-only file that nobody has open. Such a file is slow to read."""
-    path = journal.path
+    if not isinstance(path := journal.path, Path):
+        return None
     if os.access(path, os.W_OK) or not path.exists() or path.with_name(f"{path.name}-wal").exists():
         return None
     return path.stat().st_ino, path.stat().st_mtime_ns

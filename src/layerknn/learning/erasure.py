@@ -37,8 +37,11 @@ def erase(
     Ids are also looked up in the run's own journal. If `journal` lies in another run, the rows that
     this has learnt from the inputs go as well.
     """
+    erasure.refuse_retired(journal)
     own = Journal.of(repository)
-    has_two = own.path.exists() and own.path.resolve() != journal.path.resolve()
+    # The journal that this one was copied from has the same records, and no rows of its own.
+    retired = erasure.is_retired(own) and own.identity() == journal.identity(create=False)
+    has_two = own.exists() and not retired and _resolved(own) != _resolved(journal)
     journals = [journal, own] if by_id and has_two else [journal]
     if by_id:
         found = [erasure.traces(x, erasure.numbers_of(x, given)) for x in journals]
@@ -59,6 +62,10 @@ def erase(
             f"{lack} The training data has {some(sorted(trained))}. Nothing was erased. If you "
             "mean those rows, use repository.remove."
         )
+    if retired:
+        old = erasure.numbers_of(own, given) if by_id else numbers
+        erasure.delete(own, old, _names(x.id for x in found[0]))
+        erasure.finish(own)
     for pooled in pools:
         pooled.erase()
     rows = sum(_from_run(repository, x, y) for x, y in zip(journals, found, strict=True))
@@ -101,8 +108,14 @@ def _from_run(repository: Repository, journal: Journal, traces: list[Trace]) -> 
     return len(rows)
 
 
+def _resolved(journal: Journal) -> object:
+    return journal.path.resolve() if isinstance(journal.path, Path) else journal.path
+
+
 def _home(journal: Journal, repository: Repository) -> Repository | None:
     """The other run in whose folder the journal lies."""
+    if not isinstance(journal.path, Path):
+        return None
     folder = journal.path.resolve().parent
     is_other = folder != repository.path.resolve() and (folder / manifest.NAME).exists()
     return Repository.open(folder) if is_other else None
