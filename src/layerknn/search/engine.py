@@ -130,9 +130,8 @@ class Engine:
 
     def unpack(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions and distances of a finished search."""
-        for slab, unfilled in zip(self.slabs[0], (keys[:, :, -1] >= EMPTY).T, strict=True):
-            if unfilled.any():
-                raise slab.damaged()
+        if (unfilled := keys[:, :, -1] >= EMPTY).any():
+            raise self.slabs[0][unfilled.any(axis=0).argmax()].damaged()
         return unpack(np.ascontiguousarray(keys))
 
 

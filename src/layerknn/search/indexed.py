@@ -61,7 +61,6 @@ class Indexed:
         rest, it stays mapped. Otherwise the rows stream through half of it. Searches that run
         `together` share those amounts.
         """
-        self.state.check_sizes()
         heaps = np.full((len(queries), len(queries[0]), k), EMPTY)
         # Where less is free, the system drops mapped pages by itself.
         memory = memory or _machine_memory()
@@ -103,13 +102,13 @@ class Indexed:
         if cells:
             approximate.search(cells, queries, scope.shares, heaps, workers, working_bytes)
         # Short slabs are exact in every layer, and long ones perhaps in some.
+        by_slab: dict[int, dict[int, cpu.Index]] = {}
+        for (slab, layer), index in indexes.items():
+            if not isinstance(index, Cells):
+                by_slab.setdefault(slab, {})[layer] = index
         exact: dict[tuple[int, ...], list[list[cpu.Index]]] = {}
-        for slab in scope.slabs:
-            layers = tuple(
-                x for _, x in replace(scope, slabs=[slab]) if not self._probed(scope, slab, x)
-            )
-            if layers:
-                exact.setdefault(layers, []).append([indexes[slab, layer] for layer in layers])
+        for by_layer in by_slab.values():
+            exact.setdefault(tuple(by_layer), []).append(list(by_layer.values()))
         for layers, slabs in exact.items():
             own, vectors = heaps[list(layers)], [queries[layer] for layer in layers]
             rows, k = scope.rows or slice(None), heaps.shape[2]

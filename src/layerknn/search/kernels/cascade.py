@@ -1,6 +1,7 @@
 """The index for Bray-Curtis and Manhattan: a cascade of ever finer byte codes."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -50,12 +51,14 @@ class Cascade:
     def _encode(self, vectors: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
         """The codes and terms of the coarsest level, and those of the others side by side."""
         braycurtis = self._metric == "braycurtis"
+        coarse = encode(self.levels[0], vectors, self._width, braycurtis)
+        if len(self.levels) == 1:
+            return coarse, _no_finer_codes(len(vectors))
         codes = aligned((len(vectors), self._edges[-1]), np.uint8)
         terms = np.empty((len(vectors), len(self.levels) - 1, 3), np.float32)
         for i, level in enumerate(self.levels[1:]):
             start, stop = self._edges[i : i + 2]
             codes[:, start:stop], terms[:, i] = encode(level, vectors, stop - start, braycurtis)
-        coarse = encode(self.levels[0], vectors, self._width, braycurtis)
         return coarse, (read_only(codes), read_only(terms))
 
     def _recipe(self, workers: Workers, like: "Cascade | None") -> tuple[Layout, Iterator[Arrays]]:
@@ -84,3 +87,8 @@ class Cascade:
             return dict(zip(names, (*panels(*coarse), *finer), strict=True))
 
         return layout, chain([grids], workers.map(piece, slab.pieces(2**19)))
+
+
+@lru_cache(maxsize=16)
+def _no_finer_codes(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return read_only(np.empty((count, 0), np.uint8)), read_only(np.empty((count, 0, 3), np.float32))

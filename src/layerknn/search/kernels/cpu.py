@@ -1,5 +1,6 @@
 """Exact search on the CPU: cuts the work into tasks of bounded memory, and runs them on threads."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -79,8 +80,8 @@ def search(
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
         block = read_only(block.reshape(len(best), slab.width))
         coarse, pairs = task.index_.against(block)
-        panels, terms = coarse.panels[task.tiles], coarse.panel_terms[task.tiles]
-        coarse = coarse._replace(panels=panels, panel_terms=terms)
+        panels = coarse.panels[task.tiles]
+        coarse = leaders.Coarse(panels, coarse.panel_terms[task.tiles], *coarse[2:])
         # `refine` reads a little past the last tile. An odd number of lines spreads over the cache.
         marks = workers.scratch((len(best), 16 * (len(panels) * leaders.LEADERS // 16 + 3 | 1)))
         leaders.find(coarse, marks, workers.stop)
@@ -120,7 +121,7 @@ def _tasks(
         for layer, index in sorted(enumerate(slab), key=lambda entry: -entry[1].cost):
             size, first = _size(index, rows), (rows.start or 0) // TILE
             # No task should be much over one thread's share, or the others would wait for it.
-            shares = int(np.ceil(count * index.cost * size * threads / total - 0.1))
+            shares = math.ceil(count * index.cost * size * threads / total - 0.1)
             blocks = -(-count // _block_size(index, size, k, working_bytes // threads))
             blocks = max(blocks, min(shares, count // 32))
             for part in _split(-(-size // TILE), -(-shares // blocks), 1):
@@ -137,7 +138,9 @@ def _block_size(index: Index, rows: int, k: int, working_bytes: int) -> int:
 
 def _split(size: int, parts: int, multiple: int) -> list[slice]:
     """Up to `parts` slices of like size, at least one, cut at a `multiple` where they are large."""
-    step = -(-size // max(parts, 1))
+    if parts <= 1:
+        return [slice(0, size)]
+    step = -(-size // parts)
     if step > multiple:
         step += -step % multiple
     return [slice(*ends) for ends in pairwise([*range(0, size, step), size])]
