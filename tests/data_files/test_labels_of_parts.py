@@ -62,7 +62,7 @@ def test_tags_are_read_from_lists_separated_names_and_columns(saved, suffix):
     columns += [[str(np.array(x)) for x in NAMED], ["0,2", "", "2,1"], ["bug;ui", "(none)", "1;2"]]
     columns += [[mark.join(x) for x in NAMED] for mark in (",", ", ", ";", " | ")]
     tables = [{"labels": x} for x in columns] + [{"tags": NAMED}]
-    for yes, no in ((1, 0), (True, False), ("x", "")):
+    for yes, no in ((1, 0), ("1.000e+00", "0,0"), (True, False), ("x", "")):
         tables += [{x.upper(): [yes if y[i] else no for y in Y] for i, x in enumerate(NAMES)}]
     for table in tables:
         path = saved(f"a.{suffix}", {**dict(reversed(table.items())), "text": TEXTS})
@@ -130,7 +130,7 @@ def test_conll_files_are_read_as_people_save_them(saved, name):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("Rome", "row 4: it has 1 columns"), ("a LOC", "row 4: 'LOC' is no tag"), ("a B-X", "row 3")],
+    [("Rome", "row 4: it has 1 column,"), ("a LOC", "row 4: 'LOC' is no tag"), ("a B-X", "row 3")],
 )
 def test_a_broken_conll_line_is_refused(saved, line, message):
     with pytest.raises(lk.Error, match=message):

@@ -117,6 +117,8 @@ def _span(given: Any, text: str | None) -> Span:
 
 
 def _is_whole(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.isdecimal() and len(value) < 10
     return isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer()
 
 

@@ -1,8 +1,10 @@
 """Where a table has its labels, and each row's label as one text that a task can read."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Self
 
@@ -16,7 +18,8 @@ from layerknn.data.tables.formats import nested
 from layerknn.data.tables.table import Table
 from layerknn.data.words import ENTITY_KEYS
 
-_YES, _NO = ("1", "1.0", "1,0", "true", "yes", "x"), ("0", "0.0", "0,0", "false", "no")
+_WORDS = {"true": True, "yes": True, "x": True, "false": False, "no": False}
+_NUMBER = re.compile(r"([01])([.,]0*)?(e\+?0+)?")
 _GLIMPSE = 1_000
 
 
@@ -74,7 +77,7 @@ class LabelColumns:
         is_of_parts = reading.task in (tasks.MULTILABEL, tasks.ENTITIES) or len(positions) > 1
         return replace(found, empty_is_none=is_of_parts and found._leaves_none_empty())
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Those of the tags, if each has a column."""
         return [self.table.header[x] for x in self.positions] if len(self.positions) > 1 else []
@@ -95,12 +98,12 @@ class LabelColumns:
         own = self._cells(cells)
         if not self.names:
             return own[0] or ("[]" if self.empty_is_none else "")
-        flags = dict(zip(self.names, map(str.lower, own), strict=True))
-        for name, flag in flags.items():
-            if flag not in (*_YES, *_NO) and (flag or not self.empty_is_none):
-                problem = f'the column "{name}" has "{flag:.60}". Write 1 or 0 there.'
+        typed = dict(zip(self.names, own, strict=True))
+        for name, cell in typed.items():
+            if _flag(cell) is None and (cell or not self.empty_is_none):
+                problem = f'the column "{name}" has "{cell:.60}". Write 1 or 0 there.'
                 raise self.table.error(number, problem)
-        return _as_json([name for name, flag in flags.items() if flag in _YES])
+        return _as_json([name for name, cell in typed.items() if _flag(cell)])
 
     def _cells(self, cells: Sequence[str]) -> list[str]:
         values = ((x, nested(cells, x) if self.several else None) for x in self.positions)
@@ -110,11 +113,18 @@ class LabelColumns:
         found = False
         for _, cells in self.table:
             for cell in filter(None, self._cells(cells)):
-                if cell.lower() in (_NO if self.names else ("[]", lists.NOTHING)):
+                if _flag(cell) is False if self.names else cell in ("[]", lists.NOTHING):
                     # Prodigy writes both.
                     return "_input_hash" in self.table.header
                 found = True
         return found
+
+
+@lru_cache
+def _flag(cell: str) -> bool | None:
+    """Whether a cell says yes or no. None if it says neither."""
+    number = _NUMBER.fullmatch(cell.lower())
+    return number[1] == "1" if number else _WORDS.get(cell.lower())
 
 
 def _as_json(value: Any) -> str:
@@ -144,7 +154,7 @@ def _of_flags(table: Table, others: Collection[int | None]) -> list[int]:
     left = {x for x, name in enumerate(table.header) if name} - {*others, *table.index}
     filled = set()
     for _, cells in table:
-        flags = {x: cells[x].strip().lower() for x in left if nested(cells, x) is None}
-        left = {x for x, flag in flags.items() if flag in (*_YES, *_NO, "")}
+        flags = {x: cells[x].strip() for x in left if nested(cells, x) is None}
+        left = {x for x, flag in flags.items() if not flag or _flag(flag) is not None}
         filled |= {x for x in left if flags[x]}
     return sorted(left & filled) if len(left & filled) > 1 else []

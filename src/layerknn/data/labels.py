@@ -1,15 +1,17 @@
 """Reads the labels that people type, in data files and in tables of corrections."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
-from layerknn.core.errors import Either, Error, Message, Option, some, warn
+from layerknn.core.errors import ArgumentError, Either, Error, Message, Option, some, warn
+from layerknn.core.tasks import ENTITIES, SINGLE, task_of
 from layerknn.core.wording import loose
 from layerknn.data.schema import is_padded
 from layerknn.data.settings import Reading
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, nested, open_table
 from layerknn.data.tables.table import Text
 from layerknn.data.tables.writing import unguarded
 
@@ -151,27 +153,42 @@ def read_corrections(
     path: Path,
     reading: Reading,
     stored_ids: Sequence[Any],
-    stored_labels: Sequence[int],
+    stored_labels: Sequence[Any],
     classes: Classes,
-) -> dict[int, int]:
-    """The class index for each position in `stored_ids` that the table names."""
+) -> dict[int, Any]:
+    """The label for each position in `stored_ids` that the table names."""
     # The files that layerknn writes have the usual names, whatever the training data's were.
     wanted = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
     positions = {str(name): position for position, name in enumerate(stored_ids)}
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    table = open_table(path, wanted.values(), reading.encoding, reading.sheet)
+    task, has_spans = task_of(classes), classes.task == ENTITIES
+    table = open_table(path, wanted.values(), reading.encoding, reading.sheet, exact=has_spans)
     ids, given = (
         table.column(wanted[role], "See ", Option(f"{role}_column"), ".") for role in wanted
     )
-    rows = [(number, cells[ids], cells[given]) for number, cells in table]
+    remedy = "The run keeps no whole texts, so give each beside its entities."
+    source = table.column(["text", *reading.names("text")], remedy) if has_spans else None
     audited = table.find([AUDITED])
-    was = {} if audited is None else {x: restored(cells[audited].strip()) for x, cells in table}
-    for number, _, label in rows:
-        if not label.strip():
-            raise table.error(number, "the label is empty. Fill it in, or delete the row.")
-    places = {restored(label.strip()): f"{path}, row {number}" for number, _, label in rows[::-1]}
-    indices = placed(places, classes)
-    found: dict[int, int] = {}
+
+    def label_at(cells: Sequence[str], position: int) -> Any:
+        listed = None if classes.task == SINGLE else nested(cells, position)
+        cell = restored(cells[position].strip()) if listed is None else listed
+        if cell == "":
+            raise ArgumentError("the label is empty. Fill it in, or delete the row.")
+        if classes.task == SINGLE and classes.parse(cell) is None:
+            raise ArgumentError(f"the label {classes.problem(cell)} ", _REMEDY)
+        return task.one(cell, None if source is None else restored(cells[source]))
+
+    rows, was = [], {}
+    for number, cells in table:
+        try:
+            rows.append((number, cells[ids], label_at(cells, given)))
+        except ArgumentError as error:
+            raise table.error(number, error) from None
+        if audited is not None:
+            with suppress(ArgumentError):
+                was[number] = label_at(cells, audited)
+    found: dict[int, Any] = {}
     undoing = []
     for number, name, label in rows:
         spellings = (restored(name), name, restored(name.strip()))
@@ -182,10 +199,9 @@ def read_corrections(
                 f'the run has no id "{name:.200}". Its ids look like {some(list(positions)[:3])}. '
                 "A spreadsheet may have changed it, as 007 to 7: import that column as text.",
             )
-        index = indices[restored(label.strip())]
-        if found.setdefault(position, index) != index:
+        if found.setdefault(position, label) != label:
             raise table.error(number, f'an earlier row gives "{name}" another label. Keep one.')
-        if number in was and classes.parse(was[number]) == index != stored_labels[position]:
+        if was.get(number) == label != stored_labels[position]:
             undoing.append(number)
     if undoing:
         raise Error(

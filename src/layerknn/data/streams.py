@@ -147,7 +147,7 @@ class Data:
         if isinstance(item, Mapping):
             label = next((item[key] for key in LABEL_KEYS if key in item), None)
             inputs = [x for key, x in item.items() if key not in LABEL_KEYS]
-            has_raw = any(samples.is_raw(item.get(key)) for key in RAW_KEYS)
+            has_raw = any(_is_single(item[key]) for key in RAW_KEYS if item.get(key) is not None)
             if has_raw or all(map(_is_single, inputs)):
                 return True
         elif isinstance(item, tuple | list) and len(item) == 2:
@@ -203,6 +203,8 @@ def _in_pandas(data: Any) -> Any:
 
 
 def _is_single(value: Any) -> bool:
+    if samples.is_sound(value):  # torch collates a batch of them into one.
+        return not np.ndim(value["sampling_rate"])
     is_plain = np.isscalar(value) or isinstance(value, date)
     return is_plain or samples.is_gap(value) or samples.is_raw(value)
 
@@ -317,7 +319,13 @@ def _uncollated(item: Any) -> Any:
         return spans.listed(value)
 
     if isinstance(item, dict):
-        keys = (*LABEL_KEYS, *WORD_KEYS, *ENTITY_KEYS)
+        # Under the other keys, numbers may be a model's inputs.
+        named = [x for x in (*WORD_KEYS, *ENTITY_KEYS) if is_turned(item.get(x))]
+        keys = [
+            *LABEL_KEYS,
+            "ner_tags",
+            *(x for x in named if not any(map(holds_numbers, item[x]))),
+        ]
         return {key: rows(x) if key in keys and is_turned(x) else x for key, x in item.items()}
     if isinstance(item, list) and len(item) == 2 and is_turned(item[1]):
         labels = rows(item[1])

@@ -92,6 +92,12 @@ class Wording:
             if labels is None and not is_table and any(" " in x for row in words for x in row):
                 return item  # Batches of texts.
             texts, labels = _joined(list(words), labels, texts, first)
+        elif (
+            not self._task
+            and self._label_key(item if is_table else ()) in LABEL_KEYS
+            and not any(map(spans.entries, labels))
+        ):
+            return item  # Empty lists may be those of tags, beside inputs that are lists.
         if texts is None:
             return item
         if not is_table:

@@ -10,7 +10,7 @@ from typing import Self
 
 from layerknn.core.errors import Error
 from layerknn.core.spans import is_tag
-from layerknn.core.wording import loose
+from layerknn.core.wording import counted, loose
 from layerknn.data.tables.table import lines_of, row_error
 
 SUFFIXES = (".conll", ".conll02", ".conll03", ".iob", ".iob2", ".bio", ".bioes")
@@ -92,8 +92,8 @@ def _tag(path: Path, number: int, fields: list[str], columns: Columns) -> str:
         raise row_error(
             path,
             number,
-            f"it has {len(fields)} columns, where the other lines have {columns.width}. Complete "
-            "it, or put tabs between the columns if its word has a space.",
+            f"it has {counted(len(fields), 'column')}, and the other lines {columns.width}. "
+            "Complete it, or put tabs between the columns if its word has a space.",
         )
     return "" if columns.tag is None else fields[columns.tag]
 
