@@ -4,10 +4,12 @@ A token is the app's own, which makes its holder a lead, or that of a personal l
 trades it for two secrets, and needs both to get any data. One is a cookie, which no script can
 read, but which the browser also shows to servers on this host's other ports. The other is the
 page's key, which the browser stores for this origin alone, and which no other site can put into a
-request. The key is handed over for a ticket that works once, so that no address but the link is
-worth recording.
+request. The key is handed over in two random halves: a ticket in the page's address, and a cookie
+that the page's response deletes. So no address but the link is worth recording, and any server
+behind a load balancer can join the halves.
 """
 
+import hashlib
 import ipaddress
 import re
 import secrets
@@ -26,7 +28,7 @@ from layerknn.web.links import LONGEST_NAME, Credentials
 
 TOKEN_HEADER = "x-layerknn-token"
 MOST_BYTES = 2**20
-COOKIE_SECONDS = 365 * 24 * 3600
+COOKIE_SECONDS, TICKET_SECONDS = 365 * 24 * 3600, 60
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 HEADERS = {
     "cache-control": "no-store",
@@ -36,6 +38,7 @@ HEADERS = {
     "x-frame-options": "DENY",
 }
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
+_HALF = re.compile("[0-9a-f]{64}")
 Refusal = tuple[int, str]
 
 
@@ -58,6 +61,7 @@ class Rules:
         name_header: The header in which a proxy names the person that it has signed in. It counts
             only beside the `token`, since anybody who reaches the port could send it.
         leads: Those of the proxy's people who are leads.
+        cookie: Tells its cookie from another app's. By default the port does.
     """
 
     token: str
@@ -65,6 +69,7 @@ class Rules:
     exposed: bool = False
     name_header: str | None = None
     leads: frozenset[str] = frozenset()
+    cookie: str | None = None
 
     def visitor(
         self, offered: list[Credentials], headers: Headers, journal: Journal
@@ -134,15 +139,16 @@ class Guard:
 
     def __init__(self, app: ASGIApp, rules: Rules, journal: Journal) -> None:
         self._app, self._rules, self._journal = app, rules, journal
-        self._tickets: dict[str, Credentials] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(HEADERS)
+                (headers := MutableHeaders(scope=message)).update(HEADERS)
+                if (half := _half_name(request.query_params.get("ticket", ""))) in request.cookies:
+                    headers.append("set-cookie", f"{half}=; Max-Age=0")
             await send(message)
 
-        app = await run_in_threadpool(self._next, HTTPConnection(scope))
+        app = await run_in_threadpool(self._next, request := HTTPConnection(scope))
         await app(scope, receive, send_guarded)
 
     def _next(self, request: HTTPConnection) -> ASGIApp:
@@ -151,13 +157,16 @@ class Guard:
             return PlainTextResponse(refusal[1], refusal[0])
         is_page = request.scope["path"].removeprefix(request.scope.get("root_path", "")) == "/"
         query = request.query_params if is_page else QueryParams()
+        cookie, ticket = (
+            request.cookies.get(self._cookie_name(request), ""),
+            query.get("ticket", ""),
+        )
         if "token" in query:
             offered = [Credentials.of(query["token"])]
-        elif redeemed := self._tickets.pop(query.get("ticket", ""), None):
-            offered, request.state.key = [redeemed], redeemed.key
+        elif key := _joined(ticket, request.cookies.get(_half_name(ticket), "")):
+            offered, request.state.key = [Credentials(cookie, key)], key
         else:
             given = request.headers.get(TOKEN_HEADER, "")
-            cookie = request.cookies.get(_cookie_name(request), "")
             # The page itself holds no data.
             offered = [Credentials(cookie, None if is_page else given), Credentials.of(given)]
         try:
@@ -171,20 +180,29 @@ class Guard:
 
     def _welcome(self, request: HTTPConnection, credentials: Credentials) -> Response:
         """Sets the cookie, and sends the browser on to the page, where it gets the key."""
-        self._tickets[ticket := secrets.token_urlsafe(16)] = credentials
+        ticket = secrets.token_hex(32)
         response = RedirectResponse(f"./?ticket={ticket}", 303)
-        response.set_cookie(
-            _cookie_name(request),
-            credentials.cookie,
-            max_age=COOKIE_SECONDS,
-            # The browser then takes the page's own path, which only it knows behind a proxy.
-            path=None,
-            secure=request.scope["scheme"] == "https",
-            httponly=True,
-            # A strict one would be held back after a link from a chat, or from the opening file.
-            samesite="lax",
-        )
+        for name, value, seconds in [
+            (self._cookie_name(request), credentials.cookie, COOKIE_SECONDS),
+            (_half_name(ticket), _joined(ticket, str(credentials.key)), TICKET_SECONDS),
+        ]:
+            response.set_cookie(
+                name,
+                value,
+                max_age=seconds,
+                # The browser then takes the page's own path, which only it knows behind a proxy.
+                path=None,
+                secure=request.scope["scheme"] == "https",
+                httponly=True,
+                # A strict one would be held back after a link from a chat or the opening file.
+                samesite="lax",
+            )
         return response
+
+    def _cookie_name(self, request: HTTPConnection) -> str:
+        """Ports share cookies, so two apps need two names, also behind tunnels or a proxy."""
+        ports = re.findall(r":(\d+)$", request.headers["host"]) or request.scope["server"][1:]
+        return f"layerknn-{self._rules.cookie or ports[0]}"
 
 
 def checked_name(given: str) -> str:
@@ -196,10 +214,15 @@ def checked_name(given: str) -> str:
     )
 
 
-def _cookie_name(request: HTTPConnection) -> str:
-    """Ports share cookies, so two apps need two names, also behind tunnels or a proxy."""
-    ports = re.findall(r":(\d+)$", request.headers["host"]) or request.scope["server"][1:]
-    return f"layerknn-{ports[0]}"
+def _half_name(ticket: str) -> str:
+    """That of the cookie that goes with a ticket. Two tabs may be signing in at once."""
+    return f"layerknn-half-{hashlib.sha256(ticket.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def _joined(one: str, other: str) -> str:
+    """Of the key and its two halves, any two give the third. It is empty if one is malformed."""
+    whole = _HALF.fullmatch(one) and _HALF.fullmatch(other)
+    return f"{int(one, 16) ^ int(other, 16):064x}" if whole else ""
 
 
 def _name(authority: str) -> str:

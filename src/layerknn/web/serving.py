@@ -11,7 +11,9 @@ import threading
 import webbrowser
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from layerknn.core.errors import ArgumentError, Either, Error, Option, require, warn
 from layerknn.core.files import replacing
@@ -19,9 +21,75 @@ from layerknn.journal.queue import Queue
 from layerknn.run import Run, checked_run
 from layerknn.web.links import PORT
 
+if TYPE_CHECKING:
+    from layerknn.web.guard import Rules
+
 SECOND_ANSWERS = 0.05
 TOKEN_VARIABLE = "LAYERKNN_REVIEW_TOKEN"
 _FORWARD = '<meta http-equiv="refresh" content="0; url={0}"><a href="{0}">Open the review app</a>'
+
+
+@dataclass(frozen=True)
+class Site:
+    """A port that is being listened on, its `address`, and who may reach the app there."""
+
+    listener: socket.socket
+    address: str
+    rules: "Rules"
+    second_answers: float
+
+    def config(self, application: Any, draining_seconds: int, **more: Any) -> Any:
+        """For uvicorn. Its log of requests would hold the token."""
+        return require("uvicorn", "app").Config(
+            application,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            ws="none",
+            lifespan="off",
+            timeout_graceful_shutdown=draining_seconds,
+            **more,
+        )
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """The arguments of `serve_review` that any server of the app takes."""
+
+    host: str
+    port: int
+    allow_hosts: Iterable[str]
+    second_answers: float
+    name_header: str | None
+    leads: Iterable[str]
+
+    @contextmanager
+    def site(self) -> Iterator[Site]:
+        """Checks them, and listens."""
+        from layerknn.web import guard
+
+        token, names = _token(), list(map(guard.checked_name, self.allow_hosts))
+        leads, share = _checked_leads(self.name_header, self.leads), self.second_answers
+        if isinstance(share, bool) or not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise ArgumentError(Option("second_answers", share), " is no share from 0 to 1.")
+        with _listening(self.host, self.port) as listener:
+            address, port = listener.getsockname()[:2]
+            bound = ipaddress.ip_address(address)
+            if not bound.is_loopback:
+                warn(
+                    "With ",
+                    Option("host", self.host),
+                    ", other machines can reach the app, and nothing is encrypted: whoever can "
+                    "watch the network sees the token and your data, and can then change labels. "
+                    "Unless you trust the whole network, leave it out and use an SSH tunnel or a "
+                    "proxy with TLS.",
+                )
+                names += [socket.gethostname().lower()]
+            hosts = frozenset([self.host.lower(), *names])
+            rules = guard.Rules(token, hosts, not bound.is_loopback, self.name_header, leads)
+            local = "localhost" if bound.is_unspecified else address
+            place = f"http://{f'[{local}]' if ':' in local else local}:{port}/"
+            yield Site(listener, place, rules, share)
 
 
 def serve_review(
@@ -51,41 +119,11 @@ def serve_review(
     """
     require("fastapi", "app")
     uvicorn = require("uvicorn", "app")
-    from layerknn.web import app, guard
+    from layerknn.web import app
 
-    token, names = _token(), list(map(guard.checked_name, allow_hosts))
-    chosen = _checked_leads(name_header, leads)
-    if isinstance(second_answers, bool) or not (
-        isinstance(second_answers, int | float) and 0 <= second_answers <= 1
-    ):
-        raise ArgumentError(Option("second_answers", second_answers), " is no share from 0 to 1.")
-    with _listening(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        bound = ipaddress.ip_address(address)
-        if not bound.is_loopback:
-            warn(
-                "With ",
-                Option("host", host),
-                ", other machines can reach the app, and nothing is encrypted: whoever can watch "
-                "the network sees the token and your data, and can then change labels. Unless you "
-                "trust the whole network, leave it out and use an SSH tunnel or a proxy with TLS.",
-            )
-            names += [socket.gethostname().lower()]
-        hosts = frozenset([host.lower(), *names])
-        rules = guard.Rules(token, hosts, not bound.is_loopback, name_header, chosen)
-        # The log of requests would hold the token.
-        config = uvicorn.Config(
-            app.application(checked_run(run), rules, second_answers),
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            ws="none",
-            lifespan="off",
-            timeout_graceful_shutdown=5,
-        )
-        local = "localhost" if bound.is_unspecified else address
-        place = f"http://{f'[{local}]' if ':' in local else local}:{port}/"
-        url = f"{place}?token={token}"
+    with Hosting(host, port, allow_hosts, second_answers, name_header, leads).site() as site:
+        config = site.config(app.application(checked_run(run), site.rules, second_answers), 5)
+        place, url = site.address, f"{site.address}?token={site.rules.token}"
         announce(_summary(Queue(run._state.journal)))
         if name_header:
             announce(f"Point the proxy at this address, and stop the app with Ctrl-C:\n{place}")
@@ -96,7 +134,7 @@ def serve_review(
             announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
         opened = _in_browser(url) if browser and not name_header else nullcontext()
         with opened, suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            uvicorn.Server(config).run([site.listener])
 
 
 @contextmanager
