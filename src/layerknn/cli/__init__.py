@@ -15,6 +15,7 @@ from layerknn.cli import (
     outcomes,
     review,
     rows,
+    serve,
     status,
 )
 from layerknn.cli.output import for_people
@@ -55,6 +56,7 @@ class _Commands(click.Group):
         fit.evaluate,
         assess.report,
         status.status,
+        serve.serve,
         review.queue,
         review.review,
         review.link,

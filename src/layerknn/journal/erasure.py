@@ -25,6 +25,7 @@ _TABLES = (
     "informed",
     "proposals",
     "replies",
+    "outbox",
 )
 
 

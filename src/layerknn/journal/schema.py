@@ -115,6 +115,10 @@ _SECOND_TABLES = (
         content TEXT NOT NULL, model TEXT NOT NULL, label INTEGER NOT NULL, number INTEGER,
         PRIMARY KEY (content, model)) WITHOUT ROWID""",
     "CREATE INDEX replies_by_record ON replies (number)",
+    """CREATE TABLE outbox (
+        key TEXT PRIMARY KEY, number INTEGER NOT NULL, position INTEGER NOT NULL,
+        body TEXT NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL)""",
+    "CREATE INDEX outbox_by_item ON outbox (number, position)",
 )
 # What a team needs. `answers` has each person's newest answer to an item, and follows from the log.
 _TEAM_TABLES = (

@@ -1,0 +1,115 @@
+"""What the journal has of single records: the verdict that was served, and any answer since."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import segments
+from layerknn.journal.database import LISTED, Connection, listed
+from layerknn.journal.journal import Journal
+
+_OF_ITEM = "coalesce(problem, ''), label, coalesce(disputed, 0)"
+_RECORDS = (
+    f"SELECT number, records.id, records.verdict, {_OF_ITEM} FROM records "
+    f"LEFT JOIN items USING (number) WHERE number IN {LISTED}"
+)
+_ITEMS = f"SELECT number, id, verdict, {_OF_ITEM} FROM items WHERE number IN {LISTED}"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One record, with the fields of an `Assessment` as they were when it was judged.
+
+    Attributes:
+        time: When the input arose, in seconds since 1970.
+        label: The answer that counts. None while there is none, or while it is `disputed`.
+        reviewer, answered: Who gave the newest answer, and when.
+    """
+
+    number: int
+    id: int | str
+    segment: str
+    time: float
+    answer: Any
+    accepted: bool
+    needs_review: bool
+    answer_error_probability: float
+    problem: str
+    label: Any
+    disputed: bool
+    reviewer: str | None
+    answered: float | None
+
+
+def by_number(journal: Journal, numbers: Iterable[int]) -> dict[int, Recorded]:
+    """Those of `numbers` that exist."""
+    with journal.database.reading() as connection:
+        return read(journal, connection, numbers)
+
+
+def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> dict[int, Recorded]:
+    """As `by_number`, within a transaction."""
+    wanted = set(numbers)
+    rows = connection.execute(_RECORDS, [listed(wanted)]).fetchall()
+    if len(rows) < len(wanted):  # An item stays when its record makes room for newer ones.
+        rows += connection.execute(_ITEMS, [listed(wanted - {x[0] for x in rows})]).fetchall()
+    translation = journal.translation(connection)
+    verdicts = translation.verdicts(row[2] for row in rows)
+    fields = "detector", "segment", "time", "answer", "accepted", "answer_error"
+    judges, places, times, answers, passed, doubts = (verdicts[x].tolist() for x in fields)
+    budgeted, names = _budgeted(connection, set(judges)), _segments(connection, set(places))
+    authors = _authors(connection, [row[0] for row in rows if row[4] is not None])
+    return {
+        number: Recorded(
+            number,
+            name,
+            names[places[at]],
+            times[at],
+            answers[at],
+            passed[at] and judges[at] in budgeted,
+            not passed[at],
+            doubts[at],
+            problem,
+            None if label is None or disputed else int(translation.outward(label)),
+            bool(disputed),
+            *authors.get(number, (None, None)),
+        )
+        for at, (number, name, _, problem, label, disputed) in enumerate(rows)
+    }
+
+
+def oldest_open(journal: Journal) -> float | None:
+    """When the input arose that has been in the queue the longest, if any is."""
+    with journal.database.reading() as connection:
+        rows = connection.execute(
+            "SELECT verdict FROM items WHERE number = "
+            "(SELECT min(number) FROM items INDEXED BY open_items WHERE label IS NULL)"
+        ).fetchall()
+        times = journal.translation(connection).verdicts(row[0] for row in rows)["time"]
+    return float(times[0]) if len(times) else None
+
+
+def _budgeted(connection: Connection, detectors: set[int]) -> set[int]:
+    """Without a budget, a verdict's `accepted` only says that the input needed no review."""
+    query = f"SELECT detector, arguments FROM guarantees WHERE detector IN {LISTED}"
+    rows = connection.execute(query, [listed(detectors)])
+    return {number for number, arguments in rows if _has_budget(json.loads(arguments))}
+
+
+def _has_budget(arguments: dict[str, Any]) -> bool:
+    known = arguments.keys() & Guarantees.__dataclass_fields__.keys()
+    return Guarantees(**{name: arguments[name] for name in known}).budgeted
+
+
+def _segments(connection: Connection, numbers: set[int]) -> dict[int, str]:
+    query = f"SELECT number, name FROM segments WHERE number IN {LISTED}"
+    named = connection.execute(query, [listed(numbers)]) if numbers - {segments.NONE} else ()
+    return {segments.NONE: "", **dict(named)}
+
+
+def _authors(connection: Connection, numbers: list[int]) -> dict[int, tuple[str, float]]:
+    query = f"SELECT number, reviewer, time FROM answers WHERE number IN {LISTED} ORDER BY action"
+    rows = connection.execute(query, [listed(numbers)]) if numbers else ()
+    return {number: (reviewer, time) for number, reviewer, time in rows}

@@ -1,0 +1,159 @@
+"""Judges and records the inputs of several requests together, each as if it had come alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import cache
+from itertools import count, groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import samples
+from layerknn.core.errors import Error
+from layerknn.core.tasks import task_of
+from layerknn.data.batches import Batch
+from layerknn.data.files import DECODED_BYTES
+from layerknn.data.tags import MAX_SEGMENTS, Tagging
+from layerknn.journal import latest, recorded, recording
+from layerknn.monitor.monitor import Monitor
+from layerknn.monitor.pipeline import Observed, Pipeline
+from layerknn.search.options import SearchOptions
+from layerknn.server import results
+from layerknn.server.background import Pulse
+from layerknn.server.inputs import Input, InputForm
+from layerknn.status.course import AUTO
+
+Result = dict[str, Any]
+
+
+class Assessor:
+    """Threads may share it. An `Error` from it is the server's fault, and no input's."""
+
+    def __init__(self, monitor: Monitor, search: SearchOptions, pulse: Pulse) -> None:
+        self._monitor, self._search, self._pulse = monitor, search, pulse
+        pipeline = monitor._fitted_pipeline(monitor._latest())
+        replies = pipeline.asking.model._column if pipeline.asking else None
+        self._form = InputForm.of(pipeline.classifier).with_replies(replies)
+        self._segments = {""}
+
+    def warm_up(self) -> None:
+        """Does what the first request would wait for. The model has been tried as it was loaded."""
+        state = self._monitor._latest()
+        repository, detector = state.repository, state.fitted
+        vectors = {layer: repository._vectors(layer, [0]) for layer in repository.layers}
+        repository._search(vectors, detector.k, state.options(self._search), evidence=True)
+        _ = detector._digest, state.steering.course
+
+    def read(self, given: Any, position: int) -> Input | Result:
+        """One of a request's inputs, or else its result if it is malformed."""
+        column = self._monitor._state.fitted._policy.asked.segment_column
+        try:
+            return self._form.read(given, position, column)
+        except (Error, ValueError, TypeError, OverflowError) as error:
+            name = given.get("id") if isinstance(given, dict) else None
+            return _refusal(name if isinstance(name, str | int) else position, error)
+
+    def __call__(self, inputs: Sequence[Input]) -> list[Result]:
+        pipeline = self._monitor._fitted_pipeline(self._monitor._current())
+        found: dict[Input, Result] = {}
+        call, bits = recording.Call(), pipeline.classifier.settings.bit_depth
+        # Otherwise a text that is also the name of an image here would be taken for that image.
+        reading = nullcontext() if self._form.takes_files else samples.without_paths()
+        with ExitStack() as files, reading:
+            folder = cache(
+                lambda: Path(files.enter_context(TemporaryDirectory(prefix="layerknn-")))
+            )
+            names = (folder() / str(number) for number in count())
+            chunk: dict[Input, Input] = {}
+            held = 0
+            for one in self._with_room(pipeline, inputs, found):
+                try:
+                    decoded = self._form.decoded(one, lambda: next(names), bits)
+                except Exception as error:  # A decoder may raise anything on a broken file.
+                    found[one] = _refusal(one.id, error)
+                    continue
+                chunk[decoded] = one
+                held += samples.size(decoded.values) if decoded is not one else 0
+                if len(chunk) >= pipeline.batch_size or held >= DECODED_BYTES:
+                    found |= {chunk[x]: y for x, y in self._results(pipeline, [*chunk], call)}
+                    chunk, held = {}, 0
+            if chunk:
+                found |= {chunk[x]: y for x, y in self._results(pipeline, [*chunk], call)}
+        return [found[one] for one in inputs]
+
+    def _with_room(
+        self, pipeline: Pipeline, inputs: Sequence[Input], refused: dict[Input, Result]
+    ) -> Iterator[Input]:
+        """One segment too many would fail the transaction of all inputs."""
+        known = self._segments
+        if not known.issuperset(x.segment for x in inputs):
+            with self._pulse.watching():
+                self._segments = known = set(latest.segment_names(pipeline.state.journal).values())
+        new: set[str] = set()
+        for one in inputs:
+            if one.segment not in known and len(known) + len(new) <= MAX_SEGMENTS:
+                new.add(one.segment)
+            if one.segment in known or one.segment in new:
+                yield one
+            else:
+                full = f"The journal has its {MAX_SEGMENTS:,} segments. Use one of those, or none."
+                refused[one] = _refusal(one.id, Error(full))
+
+    def _results(
+        self, pipeline: Pipeline, inputs: list[Input], call: recording.Call
+    ) -> Iterator[tuple[Input, Result]]:
+        """If the model refuses these inputs, it gets each half, down to the one at fault."""
+        try:
+            blocks = self._observed(pipeline, inputs)
+        except Exception as error:
+            pipeline.classifier.check(pipeline.state.repository.path, 0)
+            if half := len(inputs) // 2:
+                yield from self._results(pipeline, inputs[:half], call)
+                yield from self._results(pipeline, inputs[half:], call)
+            else:
+                yield inputs[0], _refusal(inputs[0].id, error)
+            return
+        for block in blocks:
+            own, inputs = inputs[: len(block.tags.times)], inputs[len(block.tags.times) :]
+            with self._pulse.watching():
+                found = self._recorded(pipeline, block, own, call)
+            yield from zip(own, found, strict=True)
+
+    def _observed(self, pipeline: Pipeline, inputs: list[Input]) -> list[Observed]:
+        batches: list[Batch] = []
+        for _, alike in groupby(inputs, lambda one: one.shape):
+            batch = self._form.batch(group := list(alike))
+            # Only a batch with ids gets digests. Its real ids may be of any type, and repeat.
+            named = any(one.named for one in group)
+            batches.append(replace(batch, ids=np.arange(len(group))) if named else batch)
+        segments = [x.segment for x in inputs] if any(x.segment for x in inputs) else None
+        times = [x.time for x in inputs] if any(x.time == x.time for x in inputs) else None
+        options = pipeline.options_to_record(self._search)
+        return list(pipeline.observe(batches, replace(options, tagging=Tagging(segments, times))))
+
+    def _recorded(
+        self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recording.Call
+    ) -> list[Result]:
+        """The results are read from the journal, so that of a retry is the first record's."""
+        pairs = zip(inputs, block.contents, strict=True)
+        block = replace(block, contents=[(x.digest or y) if x.named else None for x, y in pairs])
+        result, steered = pipeline.judged(block)
+        result = replace(result, ids=np.array([x.id for x in inputs], object))
+        numbers = pipeline.record(block, result, steered, AUTO, call=call).tolist()
+        records = recorded.by_number(pipeline.state.journal, numbers)
+        task = task_of(pipeline.state.classes)
+        return [
+            results.verdict(records[number], task) | {"id": one.id}
+            if number in records
+            else _refusal(one.id, Error("The input has been erased meanwhile."))
+            for one, number in zip(inputs, numbers, strict=True)
+        ]
+
+
+def _refusal(name: int | str, error: Exception) -> Result:
+    """The result of an input that is not recorded."""
+    named = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+    return {"id": name, "accepted": False, "error": f"{named}{error!s:.1000}"}

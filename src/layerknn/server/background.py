@@ -1,0 +1,88 @@
+"""Work in the background, and the sign that the journal has stopped answering.
+
+All threads are daemons, so that a database that hangs cannot keep the process from ending.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from layerknn.core.errors import warn
+
+STALLED_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+
+
+class Pulse:
+    """Knows whether any use of the journal has been waiting for too long."""
+
+    def __init__(self) -> None:
+        self._begun: dict[object, float] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._begun[key := object()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._begun[key]
+
+    @property
+    def stalled(self) -> bool:
+        now = time.monotonic()
+        return now - min(self._begun.copy().values(), default=now) > STALLED_SECONDS
+
+
+class Chore:
+    """Repeats `work` in a thread of its own.
+
+    Args:
+        work: Returns the seconds until it is due again, or None to wait until it is asked for.
+        failure: The sentence before an error in the log. The work is then tried again.
+    """
+
+    def __init__(self, work: Callable[[], float | None], failure: str) -> None:
+        self._work, self._failure = work, failure
+        self._thread = threading.Thread(target=self._repeat, daemon=True)
+        self._wake, self._lock = threading.Event(), threading.Lock()
+        self._next: Future[bool] = Future()
+        self.stopping = threading.Event()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Begins no further round."""
+        self.stopping.set()
+        self._wake.set()
+
+    def join(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
+    async def succeeds(self, seconds: float) -> bool:
+        """Whether a round that begins after this call ends well in time. Callers share it."""
+        with self._lock:
+            outcome = asyncio.wrap_future(self._next)
+            self._wake.set()
+        done, _ = await asyncio.wait([outcome], timeout=seconds)
+        return bool(done) and outcome.result()
+
+    def _repeat(self) -> None:
+        while True:
+            with self._lock:
+                self._wake.clear()
+                outcome, self._next = self._next, Future()
+            if self.stopping.is_set():
+                return
+            try:
+                pause = self._work()
+            except Exception as error:  # The thread has to outlive an outage of any kind.
+                outcome.set_result(False)
+                warn(f"{self._failure} ", error)
+                pause = _RETRY_SECONDS
+            else:
+                outcome.set_result(True)
+            self._wake.wait(pause)

@@ -1,0 +1,395 @@
+"""Reads the inputs of a request, and gives them to the model in the form of its training data.
+
+A request never names a file or an address: images and sounds come as base64.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from layerknn.core import checks, samples
+from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.data import media, schema, tags, times
+from layerknn.data.batches import RAW_KEYS, Batch, batch_of
+from layerknn.data.features import Features
+from layerknn.data.files import FileBatches, Intake
+from layerknn.data.records import Samples
+from layerknn.data.schema import Schema
+from layerknn.data.settings import Settings
+from layerknn.data.sources import MAX_TEXT_LENGTH
+from layerknn.data.tables.table import Number, Table, Text
+from layerknn.models import intake
+from layerknn.models.classifier import Classifier
+from layerknn.models.network import Network
+
+MOST_PIXELS = 50_000_000
+# The name of a model's only array, and with a number that of each of several without names.
+ARRAY = "x"
+_MEDIA = ("image", "audio")
+_SOUNDS = {b"RIFF": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"FORM": ".aiff"}
+_NOWHERE = Path("request")
+
+
+@dataclass(frozen=True)
+class Upload:
+    """The bytes of an image's or a sound's file."""
+
+    kind: str
+    content: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One input that has been read.
+
+    Attributes:
+        id: Its own, or else its position in the request.
+        named: Whether it is its own.
+        time: In seconds since 1970, or NaN for now.
+        values: What the model gets, by field.
+        shape: Inputs in which this is the same can be in one call of the model.
+        digest: Of its content, where the model gets a file whose name differs in each request.
+    """
+
+    id: int | str
+    named: bool
+    segment: str
+    time: float
+    values: Mapping[str, Any]
+    shape: Hashable
+    digest: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Field:
+    """One part of an input.
+
+    Attributes:
+        kind: `text`, `image`, `audio`, `array`, a table's `cell`, the model's `answer`, or the
+            second model's `reply`.
+        dtype: An array's in the training data, if that is known.
+        holder: What held the arrays there: `tensor`, `sparse`, `arrays` for a list, or `array`.
+        as_file: Whether the model takes the path of the image or sound.
+    """
+
+    kind: str
+    dtype: str | None = None
+    holder: str = "array"
+    as_file: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class InputForm:
+    """The fields of one run's inputs.
+
+    Attributes:
+        container: How the model gets them: as a `frame`, a `dict`, a `tuple` or `bare`.
+        optional: Whether any may be left out.
+        aliases: Further names of fields, such as the column of texts in the training file.
+        fallback: The form of an input without any of the fields: a network's own arrays.
+    """
+
+    fields: Mapping[str, Field]
+    container: str = "dict"
+    optional: bool = False
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    schema: Schema = field(default_factory=Schema)
+    intake: Intake = field(default_factory=Intake)
+    fallback: Self | None = None
+
+    @classmethod
+    def of(cls, classifier: Classifier) -> Self:
+        layout, settings = classifier.layout, classifier.settings
+        description = classifier.probe.to_json()["description"]
+        own, originals = (x for _, x in description["parts"]) if description else ({}, {})
+        shown, taken = dict(originals.get("parts", ())), intake.of_run(classifier)
+        names = [str(x) for x in settings.feature_columns or layout.columns or ()]
+        parts = {str(name): part for name, part in own.get("parts", ())}
+        kind = settings.input_kind or next((x for x in RAW_KEYS if x in shown), None)
+        if kind == "features" or (names and layout.form != "plain"):
+            fields = {x: _column(x, parts.get(x, {}), names, shown) for x in names}
+            is_table = all(x.kind == "cell" for x in fields.values())
+            form = cls(fields, "frame" if is_table else "dict", layout.form == "records")
+            form = replace(form, schema=taken.schema.named(names), intake=taken)
+        elif kind := kind or _raw_kind(classifier, names):
+            name, aliases = names[0] if layout.form == "plain" and names else kind, {}
+            fields = {name: Field(kind, as_file="suffix" in own)}
+            if layout.pairs or settings.text_pair_column:
+                fields["text_pair"] = Field("text")
+                aliases["text_pair"] = settings.text_pair_column or "text_pair"
+            aliases[name] = getattr(settings, f"{kind}_column") or kind
+            is_network = isinstance(classifier.model, Network)
+            fallback = cls._of_arrays(classifier, {}, []) if is_network else None
+            form = cls(fields, aliases=aliases, fallback=fallback)
+        else:
+            form = cls._of_arrays(classifier, own, names)
+        answers = {str(x): Field("answer") for x in layout.answers}
+        if answers and form.container == "bare":
+            form = replace(form, container="dict")
+        return replace(form, fields={**form.fields, **answers})
+
+    @classmethod
+    def _of_arrays(cls, classifier: Classifier, own: Mapping[str, Any], names: list[str]) -> Self:
+        """By the description of the training data, or else by a network's probe."""
+        container, parts = own.get("kind"), own.get("parts", [[None, own]])
+        if not own and (probe := classifier.model.recipe.probe):
+            container, parts = probe.form, [[x.name, {"dtype": x.dtype}] for x in probe.noise]
+        if container == "dict":
+            return cls({str(name): _array_field(part) for name, part in parts})
+        if container == "tuple":
+            fields = {f"{ARRAY}{at}": _array_field(part) for at, (_, part) in enumerate(parts)}
+            return cls(fields, "tuple")
+        return cls({names[0] if names else ARRAY: _array_field(parts[0][1])}, "bare")
+
+    def with_replies(self, column: str | None) -> Self:
+        """This form with the `column` of a second model's replies, if there is one."""
+        if column is None or column in self.fields or self.container == "tuple":
+            return self
+        container = "dict" if self.container == "bare" else self.container
+        return replace(self, fields={**self.fields, column: Field("reply")}, container=container)
+
+    def read(self, given: Any, position: int, segment_column: str | None) -> Input:
+        """Checks one JSON value. `segment_column` is the one that the run was fitted by."""
+        if not isinstance(given, dict):
+            raise ArgumentError(f"An input is an object with the fields {some(self.fields, 12)}.")
+        form = self
+        if self.fallback and self._lacking(given) and not self.fallback._lacking(given):
+            form = self.fallback
+        values = form._values(given)
+        # A feature may be called like a tag, and mean something else.
+        tagged = {x: given.get(x) for x in ("segment", "time") if x not in form.fields}
+        if tagged.get("segment") is None and segment_column:
+            tagged["segment"] = given.get(segment_column)
+        segment, time, name = tagged.get("segment"), tagged.get("time"), given.get("id")
+        return Input(
+            position if name is None else _checked_id(name),
+            name is not None,
+            "" if segment is None else tags.segment_names([segment], lambda _: '"segment"')[0],
+            math.nan if time is None else float(times.seconds([time], lambda _: '"time"')[0]),
+            values,
+            (form, *(form._shape(x, y) for x, y in values.items())),
+            hashlib.sha256(repr(values).encode()).digest()[:16] if form.takes_files else None,
+        )
+
+    @cached_property
+    def takes_files(self) -> bool:
+        return any(x.as_file for x in self.fields.values())
+
+    @cached_property
+    def _arrays(self) -> int:
+        return sum(x.kind == "array" for x in self.fields.values())
+
+    def decoded(self, one: Input, new_file: Callable[[], Path], bit_depth: int | None) -> Input:
+        """The input with its images and sounds as the model takes them."""
+        uploads = {x: y for x, y in one.values.items() if isinstance(y, Upload)}
+        found = {x: _decoded(y, self.fields[x], new_file, bit_depth) for x, y in uploads.items()}
+        return replace(one, values={**one.values, **found}) if found else one
+
+    def batch(self, inputs: Sequence[Input]) -> Batch:
+        """Of `decoded` inputs that have the same `shape`."""
+        form: Self = inputs[0].shape[0]  # type: ignore[index]
+        columns = {name: [x.values[name] for x in inputs] for name in inputs[0].values}
+        for name, own in form.fields.items():
+            if own.kind == "array":
+                columns[name] = _stacked(columns[name], own)
+            elif own.kind == "cell" and form.container == "dict":
+                kind = schema.plain(form.schema.types.get(name, "text"))
+                columns[name] = schema.column_of(columns[name], kind)
+        if form.container == "frame":
+            return batch_of(form._frame(columns))
+        if form.container == "dict":
+            return batch_of(columns)
+        parts = tuple(columns.values())
+        return Batch(parts if form.container == "tuple" else parts[0])
+
+    def _found(self, given: Mapping[str, Any], name: str) -> str | None:
+        """The key under which an input has a field."""
+        if name in given:
+            return name
+        if (alias := self.aliases.get(name)) in given:
+            return alias
+        if self.fields[name].kind != "array" or self._arrays > 1:
+            return None
+        # The only array may have any name.
+        lists = [key for key, value in given.items() if isinstance(value, list)]
+        return lists[0] if len(lists) == 1 else None
+
+    def _lacking(self, given: Mapping[str, Any]) -> list[str]:
+        needed = (name for name, own in self.fields.items() if own.kind != "reply")
+        return [name for name in needed if self._found(given, name) is None]
+
+    def _values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        lacking = self._lacking(given)
+        if lacking and (not self.optional or len(lacking) == len(self.fields)):
+            raise ArgumentError(
+                f"The input lacks {some(lacking, 12)}. The model takes {some(self.fields, 12)}."
+            )
+        if given.get("text_pair") is not None and "text_pair" not in self.fields:
+            raise ArgumentError('The run was built on single texts. Leave out "text_pair".')
+        values = {x: given.get(self._found(given, x) or x) for x in self.fields}
+        cells = {x: values[x] for x, own in self.fields.items() if own.kind == "cell"}
+        others = {x: _value(x, y, self.fields[x]) for x, y in values.items() if x not in cells}
+        return values | others | self._cells(cells)
+
+    def _cells(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A row by the run's types, as the same line of a JSON Lines file would be read."""
+        if not given:
+            return {}
+        names, cells = list(given), [_cell(name, value) for name, value in given.items()]
+        typed = replace(self.schema, types=self._types(given))
+        row = Features(Table(_NOWHERE, names, list), names, range(len(names)), ".", typed)
+        try:
+            values = (row.record if self.intake.mixed else row.vector)(0, cells)
+        except Error as error:
+            raise ArgumentError(*error.parts[1:]) from None
+        return dict(zip(names, values, strict=True))
+
+    def _types(self, row: Mapping[str, Any]) -> dict[str, str]:
+        """A column that had no value in the training data has no type."""
+        known = self.schema.types
+        return {
+            x: known.get(x, "text" if isinstance(y, str) else "float64") for x, y in row.items()
+        }
+
+    def _shape(self, name: str, value: Any) -> Hashable:
+        """Keeps one input from changing the type in which the model gets the others."""
+        kind = self.fields[name].kind
+        if kind == "array":
+            return value.shape, value.dtype
+        if kind in ("answer", "reply") or (kind == "cell" and name not in self.schema.types):
+            return type(value)
+        return kind == "cell" and schema.lacks_gaps(self.schema.types[name]) and _is_odd(value)
+
+    def _frame(self, columns: Mapping[str, list[Any]]) -> Any:
+        names = [name for name, own in self.fields.items() if own.kind == "cell"]
+        typed = replace(self.schema, types=self._types({x: columns[x][0] for x in names}))
+        read = Samples(_NOWHERE, "features", 0, {}, names, list, schema=typed)
+        rows = list(zip(*(columns[name] for name in names), strict=True))
+        frame = FileBatches(read, Settings(), self.intake, len(rows))._frame(rows)
+        others = {name: column for name, column in columns.items() if name not in names}
+        return frame.assign(**others) if others else frame
+
+
+def _is_odd(value: Any) -> bool:
+    """Whether a gap or a fraction turns a column of whole numbers into floats."""
+    return isinstance(value, float)
+
+
+def _raw_kind(classifier: Classifier, names: list[str]) -> str | None:
+    """What a run that was built in Python takes, where its probe does not say."""
+    if isinstance(model := classifier.model, Network):
+        return (classifier.ahead or model.preparer).kind
+    return names[0] if names and names[0] in RAW_KEYS else None
+
+
+def _column(
+    name: str, part: Mapping[str, Any], names: list[str], shown: Mapping[str, Any]
+) -> Field:
+    """One column of a table. Any that would be taken for paths is an image or a sound."""
+    kinds = [x for x in _MEDIA if x == name or (x in shown and (name == "path" or [name] == names))]
+    if kinds:
+        return Field(kinds[0], as_file="suffix" in shown.get(kinds[0], ["suffix"]))
+    return _array_field(part) if part.get("shape") or "of" in part else Field("cell")
+
+
+def _array_field(part: Mapping[str, Any]) -> Field:
+    return Field("array", part.get("of", part).get("dtype"), part.get("kind", "array"))
+
+
+def _checked_id(name: Any) -> int | str:
+    if type(name) is int and abs(name) < 2**63:
+        return name
+    if isinstance(name, str) and 0 < len(name) <= checks.MAX_ID_LENGTH and name.isprintable():
+        return name
+    raise ArgumentError(
+        f'"id" is a whole number, or a text of 1 to {checks.MAX_ID_LENGTH:,} printable characters.'
+    )
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise ArgumentError(f'"{name}" is one text, number or truth value, or null.')
+    if isinstance(value, str):
+        if value.encode(errors="replace").decode() != value:
+            raise ArgumentError(f'"{name}" has half of a surrogate pair, which is no character.')
+        return Text(value)
+    if samples.is_gap(value):
+        return ""
+    return Number(value) if isinstance(value, float) else json.dumps(value)
+
+
+def _value(name: str, value: Any, own: Field) -> Any:
+    if own.kind in ("answer", "reply"):
+        return value
+    if own.kind == "array":
+        return _array(name, value, own.dtype)
+    if own.kind == "text":
+        if not isinstance(value, str) or len(value) > MAX_TEXT_LENGTH:
+            raise ArgumentError(f'"{name}" is a text of up to {MAX_TEXT_LENGTH:,} characters.')
+        return value
+    try:
+        # Browsers give a file as "data:image/png;base64,...", and tools break the lines.
+        code = value.partition(",")[2] if value.startswith("data:") else value
+        return Upload(own.kind, base64.b64decode("".join(code.split()), validate=True))
+    except (AttributeError, ValueError):
+        raise ArgumentError(
+            f'"{name}" is the content of a file in base64. The server reads no path or URL.'
+        ) from None
+
+
+def _array(name: str, value: Any, dtype: str | None) -> np.ndarray:
+    """In the training data's type, unless that cannot hold the values."""
+    try:
+        if dtype == "object":
+            return np.array(value, object)
+        array = np.array(value, float)
+    except (TypeError, ValueError, OverflowError):
+        raise ArgumentError(f'"{name}" is a list of numbers, or of equally long lists.') from None
+    with np.errstate(all="ignore"):
+        typed = array.astype(dtype or float)
+    return typed if typed.dtype.kind == "f" or np.array_equal(typed, array) else array
+
+
+def _stacked(arrays: list[np.ndarray], own: Field) -> Any:
+    if own.holder == "arrays":
+        return arrays
+    if own.holder == "sparse":
+        return import_module("scipy.sparse").csr_matrix(np.stack(arrays))
+    stacked = np.stack(arrays)
+    return import_module("torch").from_numpy(stacked) if own.holder == "tensor" else stacked
+
+
+def _decoded(upload: Upload, own: Field, new_file: Callable[[], Path], bits: int | None) -> Any:
+    """The decoded image or sound, or else the path of a file that holds it."""
+
+    def saved(suffix: str) -> Path:
+        (path := new_file().with_suffix(suffix)).write_bytes(upload.content)
+        return path
+
+    try:
+        if upload.kind == "audio":
+            found = media.sound(path := saved(_SOUNDS.get(upload.content[:4], ".mp3")))
+            return str(path) if own.as_file else found
+        with Image.open(io.BytesIO(upload.content), formats=media.formats()) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            (picture,) = media.all_pictures([image], bits=bits)
+            suffix = ".jpg" if image.format == "MPO" else f".{str(image.format).lower()}"
+        return str(saved(suffix)) if own.as_file else picture
+    except Image.DecompressionBombError:
+        raise ArgumentError(f"An image may have up to {MOST_PIXELS:,} pixels. Shrink it.") from None
+    except (OSError, samples.SampleError) as error:
+        # The message has the name of the temporary file, and the cause in brackets.
+        cause = str(error).partition(" (")[2].rpartition(")")[0] or "its format is not known"
+        raise ArgumentError(f"The {upload.kind} cannot be read: {cause}.") from None
