@@ -32,7 +32,7 @@ from layerknn.search import options
 from layerknn.search.options import SearchOptions
 from layerknn.status import build
 from layerknn.status.result import Status
-from layerknn.status.steering import Steering
+from layerknn.status.steering import Steering, forerunners
 from layerknn.store import attachments, folder, manifest, snapshot
 
 if TYPE_CHECKING:
@@ -76,7 +76,10 @@ class RunState:
                 kept = Journal.of(repository, journal)
                 if earlier and earlier.journal.is_like(kept):
                     kept = earlier.journal
-                return cls(repository, detector, kept, stamps, damage)
+                state = cls(repository, detector, kept, stamps, damage)
+                if detector and earlier and "steering" in vars(earlier):
+                    state.steering.take_over(earlier.steering)
+                return state
         raise Error(f"Another writer keeps changing {path}. Try again when it has finished.")
 
     @property
@@ -99,7 +102,7 @@ class RunState:
     @cached_property
     def steering(self) -> Steering:
         """What holds the detector to its budgets."""
-        return Steering(self.journal, self.fitted)
+        return Steering(self.journal, self.fitted, forerunners(self.repository, self.fitted))
 
     @property
     def void(self) -> bool:
@@ -190,7 +193,7 @@ class Run:
             labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
         """
         state = self._current()
-        if answers := sheets.by_record(records, labels, state.repository._classes):
+        if answers := sheets.by_record(records, labels, state.journal):
             Queue(state.journal).review(answers, str(reviewer))
         return self
 
@@ -247,8 +250,9 @@ class Run:
             records: The record numbers from `assess`, in place of `ids`.
             segment: That of all inputs or of each, where segments use the same ids.
         """
-        state, rows = self._current(), outcomes.given(ids, labels, records, segment)
-        outcomes.store(state.journal, rows, state.repository._classes)
+        journal = self._current().journal
+        rows = outcomes.given(ids, labels, records, segment, journal.classes)
+        outcomes.store(journal, rows, journal.classes)
         return self
 
     def outcomes_file(

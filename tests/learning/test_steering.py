@@ -291,3 +291,26 @@ def test_threads_share_a_monitor_while_answers_arrive(monitor, random):
     fresh = lk.Monitor.open(monitor.repository.path, model).assess(later).accepted
     assert monitor.assess(later).accepted.tolist() == fresh.tolist()
     assert fresh.mean() < 0.1
+
+
+@pytest.mark.parametrize("recording", [True, False])
+def test_a_change_of_classes_keeps_the_latest_inputs(monitor, random, recording):
+    strange = Inputs.drawn(random, 330).points
+    strange[:, -1] += 3
+    monitor.assess(strange[:300], record=recording)
+    monitor.add_classes(["elk"]).rename_classes({"ant": "wasp"})
+    server = lk.Monitor.open(monitor.repository.path, model) if recording else monitor
+    assert server.assess(strange[300:301]).error_probability[0] < 0.1
+    assert server._current().steering._last[1][0] > 0.2
+    if recording:
+        assert monitor.status().now.measured
+
+
+def test_learn_mentions_late_labels_without_vectors_once(monitor, random):
+    inputs = Inputs.drawn(random, 50)
+    records = monitor.assess(inputs.points, record=True, spot_check=0).records
+    unqueued = ~np.isin(records, monitor.queue().index)
+    monitor.outcomes(records=records[unqueued], labels=inputs.labels[unqueued])
+    with pytest.warns(UserWarning, match=f"^{unqueued.sum()} reviewed inputs cannot be learnt"):
+        monitor.learn()
+    assert not monitor.learn().last_learn.changed

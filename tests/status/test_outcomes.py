@@ -15,6 +15,7 @@ from layerknn.data.tables import writing
 from layerknn.data.tags import Tags
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import latest
+from layerknn.journal.journal import Journal
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +156,21 @@ def test_errors_that_are_known_tighten_assess(run):
     (rule,) = run._current().steering.course.rules()
     assert rule.debt.errors >= day.wrong.sum() - 0.05 * day.accepted.sum()
     assert run.assess(later).accepted.mean() < before - 0.05
+
+
+def test_erase_takes_the_name_of_a_segment_that_has_no_record_left(run):
+    served(run, 3, 0, 1, segment="Ada Quill")
+    served(run, 3, 0, 0, prefix="U", segment="acme")
+    run.erase(["T0", "T1", "U0"])
+    assert set(latest.segment_names(run.journal).values()) == {"", "Ada Quill", "acme"}
+    run.erase(["T2"])
+    assert b"Ada Quill" not in run.journal.path.read_bytes()
+    assert run.status().to_frame("segment").index.tolist() == ["acme"]
+
+
+def test_the_status_reads_the_spot_checks_once(run, monkeypatch):
+    day, reads, read = served(run, 100, 0, 0.5), [], Journal.spot_checks
+    run.outcomes(day.id, day.label)
+    monkeypatch.setattr(Journal, "spot_checks", lambda x: reads.append(x) or read(x))
+    assert run.status().spot_checks > 20
+    assert len(reads) == 1

@@ -57,16 +57,14 @@ def queue(
 
     Fill in its column "label", and apply it with layerknn review DIR FILE.
     """
-    from layerknn.core.classes import UNKNOWN
+    from layerknn.journal.forms import forms_of
 
     run = opened(folder, journal)
     sheet, total = run.sheet(out, limit), run.journal_info()["open"]
     if out:
-        word = run.repository._classes.spelling(UNKNOWN)
         lines = [
             f"Wrote {len(sheet):,} of the {counted(total, 'open item')} to {out}.",
-            f'Put each input\'s class in the column "label", or "{word}" if it has none. An empty '
-            "cell leaves its item open.",
+            f"{forms_of(run.repository._classes).instruction} An empty cell leaves its item open.",
             f"Then run: {command('review', folder, out, journal=journal)}",
         ]
     elif as_json and sheet.empty:

@@ -5,10 +5,11 @@ has one standing answer for each person, and a ruling takes the place of all bef
 answers differ, the item is disputed. Its label is then the one of them that is worst for the
 budgets, which for an accepted input is always one that differs from the served answer.
 
-`recount` alone writes what follows from the log. Labels are in the journal's classes here.
+`recount` alone writes what follows from the log. Labels are the stored integers here.
 """
 
 import json
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from layerknn.journal.payloads import Translation
 # The kinds of action. The first two are one person's word, given without or with knowledge of
 # another's. `PASS` skips an item that has an answer already.
 BLIND, INFORMED, RULING, PASS = "blind", "informed", "ruling", "pass"
+# Puts an item's question again. What was done with it before stays in the log, but does not count.
+REOPENING = "reopening"
 
 
 class Entry(NamedTuple):
@@ -45,7 +48,7 @@ def numbers_of(connection: Connection, action: int) -> list[int]:
 
 
 def entries(connection: Connection, numbers: Iterable[int]) -> dict[int, list[Entry]]:
-    """What has been done with each item and not undone, oldest first."""
+    """What has been done with each item since any reopening and not undone, oldest first."""
     found = defaultdict(list)
     rows = connection.execute(
         "SELECT number, action, reviewer, kind, time, label FROM decisions "
@@ -55,6 +58,8 @@ def entries(connection: Connection, numbers: Iterable[int]) -> dict[int, list[En
     )
     for number, *entry in rows:
         found[number].append(Entry(*entry))
+        if found[number][-1].kind == REOPENING:
+            found[number].clear()
     return found
 
 
@@ -78,6 +83,7 @@ def store(
     labels: Mapping[int, int | None],
 ) -> int:
     """Stores one action, and returns its serial number. The label None skips an item."""
+    skipped = [x for x, label in labels.items() if label is None and kind != REOPENING]
     (action,) = connection.execute(
         "INSERT INTO actions (serial, key, reviewer, time, kind) "
         "VALUES ((SELECT coalesce(max(serial), 0) + 1 FROM actions), ?, ?, ?, ?) RETURNING serial",
@@ -89,7 +95,7 @@ def store(
     )
     connection.executemany(
         "INSERT INTO skipped (reviewer, number) VALUES (?, ?) ON CONFLICT DO NOTHING",
-        ((reviewer, number) for number, label in labels.items() if label is None),
+        ((reviewer, number) for number in skipped),
     )
     connection.execute(f"DELETE FROM leases WHERE number IN {LISTED}", [listed(labels)])
     recount(connection, translation, labels)
@@ -106,6 +112,25 @@ def withdraw(connection: Connection, translation: Translation, action: int) -> N
             [action],
         )
         recount(connection, translation, numbers_of(connection, action))
+
+
+def reopen(connection: Connection, translation: Translation, numbers: Iterable[int]) -> None:
+    """Opens answered items as if they were new."""
+    store(connection, translation, uuid.uuid4().hex, "", REOPENING, dict.fromkeys(numbers))
+
+
+def restore(connection: Connection, translation: Translation, numbers: Iterable[int]) -> list[int]:
+    """Takes back the last reopening of those items that are still open, and returns them."""
+    rows = connection.execute(
+        "SELECT number, max(action) FROM decisions CROSS JOIN actions ON serial = action "
+        f"CROSS JOIN items USING (number) WHERE number IN {LISTED} AND kind = ? "
+        "AND items.label IS NULL GROUP BY number",
+        (listed(numbers), REOPENING),
+    ).fetchall()
+    if restored := [row[0] for row in rows]:
+        connection.executemany("DELETE FROM decisions WHERE number = ? AND action = ?", rows)
+        recount(connection, translation, restored)
+    return restored
 
 
 def recount(connection: Connection, translation: Translation, numbers: Iterable[int]) -> None:
@@ -148,11 +173,14 @@ def _outcome(
     labels = [x.label for x in answers]
     if len(set(labels)) < 2:
         return (labels[0] if labels else None), False
-    verdict, classes = translation.verdicts([packed])[0], translation.outward(labels)
+    verdict, codes = translation.verdicts([packed])[0], translation.codes(labels)
     query = "SELECT arguments FROM guarantees WHERE detector = ?"
     (arguments,) = connection.execute(query, [int(verdict["detector"])]).fetchone() or ["{}"]
     watched = [x for budget, _ in json.loads(arguments).get("class_miss", ()) for x in budget]
-    wrong, missed = classes != verdict["answer"], np.isin(classes, translation.outward(watched))
-    # A budget for a class's misses is helped by each of its inputs that went to a person.
-    harm = 2 * wrong + missed if verdict["accepted"] else 2 * ~missed + wrong
-    return labels[int(harm.argmax())], len(set(classes.tolist())) > 1
+    served, classes = np.full(len(codes), verdict["answer"]), translation.outward(watched).tolist()
+    legend, wrong = translation.legend(codes, served), codes != served
+    if verdict["accepted"]:
+        harm = 2 * wrong + legend.misses(codes, served, classes)
+    else:  # A budget for a class's misses is helped by each of its inputs that went to a person.
+        harm = 2 * ~legend.has(codes, classes) + wrong
+    return labels[int(harm.argmax())], len(set(codes.tolist())) > 1

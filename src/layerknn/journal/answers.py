@@ -17,7 +17,7 @@ class GivenAnswer:
     """One person's newest answer to an item. It `stands` unless a later ruling replaced it."""
 
     reviewer: str
-    label: int
+    label: Any
     time: float
     stands: bool
 
@@ -27,7 +27,7 @@ class Case:
     """An answered item, with the label that counts and each person's answer, oldest first."""
 
     number: int
-    label: int
+    label: Any
     disputed: bool
     answers: tuple[GivenAnswer, ...]
 
@@ -38,6 +38,7 @@ class Search:
 
     Attributes:
         text: Words that the input's id, text, path or cells all hold, whatever the case or accents.
+        label: A class that the answer has.
         since, until: In seconds since 1970.
         after: The `place` of the last answer on the page before.
         numbers: The only items to look at.
@@ -71,9 +72,9 @@ class Pair:
     """
 
     reviewers: tuple[str, str]
-    labels: tuple[int, int]
+    labels: tuple[Any, Any]
     accepted: bool = False
-    settled: int | None = None
+    settled: Any = None
 
 
 def search(journal: Journal, wanted: Search, viewer: str, count: int) -> list[Found]:
@@ -146,16 +147,15 @@ def pairs(journal: Journal, most: int) -> list[Pair]:
             [most],
         ).fetchall()
         logs = actions.entries(connection, (row[0] for row in rows))
-    accepted, found = translation.verdicts(row[1] for row in rows)["accepted"].tolist(), {}
+        accepted, found = translation.verdicts(row[1] for row in rows)["accepted"].tolist(), {}
+        meant = _meanings(translation, logs.values())
     for (number, _), was_accepted in zip(rows, accepted, strict=True):
         log = [x for x in logs[number] if x.label is not None]
         at = next(at for at, x in enumerate(log) if x.reviewer != log[0].reviewer)
         first, second = log[at - 1 : at + 1]
         if second.kind == actions.BLIND:
             names, last = (first.reviewer, second.reviewer), log[-1]
-            one, other, ruled = translation.outward(
-                [x.label for x in (first, second, last)]
-            ).tolist()
+            one, other, ruled = (meant[x.label] for x in (first, second, last))
             neutral = last.kind == actions.RULING and last.reviewer not in names
             found[second.action] = Pair(
                 names, (one, other), was_accepted, ruled if neutral else None
@@ -181,8 +181,8 @@ def _terms(wanted: Search, translation: Translation) -> list[tuple[str, Sequence
         terms.append(("(action, number) < (?, ?)", wanted.after))
     if (label := wanted.label) is not None:
         merged = label >= 0 and translation.to_run is not None
-        own = np.flatnonzero(translation.to_run == label) if merged else [label]
-        terms.append((f"label IN {LISTED}", [listed(own)]))
+        own = np.flatnonzero(translation.to_run == label).tolist() if merged else [label]
+        terms.append((f"label IN {LISTED}", [listed(translation.having(own))]))
     # The page writes an id as #id.
     for word in schema.folded(wanted.text).removeprefix("#").split():
         literal = word.replace("!", "!!").replace("%", "!%")
@@ -194,12 +194,19 @@ def _cases(
     connection: Connection, translation: Translation, numbers: Iterable[int]
 ) -> dict[int, Case]:
     logs, cases = actions.entries(connection, numbers), {}
+    meant = _meanings(translation, logs.values())
     query = f"SELECT number, label, disputed FROM items WHERE number IN {LISTED}"
     for number, label, in_dispute in connection.execute(query, [listed(logs)]):
         standing = actions.standing(logs[number])
         given = tuple(
-            GivenAnswer(x.reviewer, int(translation.outward(x.label)), x.time, x in standing)
+            GivenAnswer(x.reviewer, meant[x.label], x.time, x in standing)
             for x in actions.latest(logs[number])
         )
-        cases[number] = Case(number, int(translation.outward(label)), bool(in_dispute), given)
+        cases[number] = Case(number, meant[label], bool(in_dispute), given)
     return cases
+
+
+def _meanings(translation: Translation, logs: Iterable[list[actions.Entry]]) -> dict[Any, Any]:
+    """The run's label for each one that is stored in these logs."""
+    stored = list({x.label for log in logs for x in log if x.label is not None})
+    return dict(zip(stored, translation.labels(stored).tolist(), strict=True))

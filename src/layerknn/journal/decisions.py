@@ -5,6 +5,7 @@ Each is stored once, so a `key` that was used before changes nothing.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from layerknn.journal import actions, leases
 from layerknn.journal.database import LISTED, Connection, listed
@@ -21,10 +22,10 @@ class Decision:
 
 @dataclass(frozen=True)
 class Choice:
-    """A reviewer's class for some items. `proposal` names one that the run lacks."""
+    """A reviewer's label for some items. `proposal` names a class that the run lacks."""
 
     numbers: Collection[int]
-    label: int
+    label: Any
     reviewer: str
     key: str
     proposal: str = ""
@@ -59,7 +60,8 @@ def change(
     if (action := actions.serial_of(connection, choice.key)) is None:
         query = f"SELECT number, spot_check, label, verdict FROM items WHERE number IN {LISTED}"
         rows = connection.execute(query, [listed(choice.numbers)]).fetchall()
-        served = translation.verdicts(row[3] for row in rows)["answer"]
+        codes = translation.verdicts(row[3] for row in rows)["answer"]
+        served = translation.legend(codes).labels(codes)
         numbers = [
             number
             for (number, spot, was, _), given in zip(rows, served, strict=True)
@@ -87,7 +89,9 @@ def _store(
     kind: str,
     numbers: Collection[int],
 ) -> int:
-    labels = dict.fromkeys(numbers, int(translation.inward(choice.label)))
+    numbers = list(numbers)
+    given = translation.checked(numbers, [choice.label] * len(numbers))
+    labels = dict(zip(numbers, translation.encoded(numbers, given).tolist(), strict=True))
     action = actions.store(connection, translation, choice.key, choice.reviewer, kind, labels)
     if choice.proposal:
         query = "INSERT INTO proposals (number, action, name) VALUES (?, ?, ?)"

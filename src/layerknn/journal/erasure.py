@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, Error, some
-from layerknn.journal import database, identities, payloads
+from layerknn.journal import database, identities, payloads, segments
 from layerknn.journal.database import LISTED, Connection, listed, setting
 from layerknn.journal.journal import Journal
 
@@ -121,6 +121,8 @@ def delete(journal: Journal, numbers: Sequence[int], row_ids: Collection[str]) -
     """
     with journal.database.writing(moved=True) as connection:
         delete_rows(connection, numbers)
+        journal.translation(connection).release(LISTED, [listed(numbers)])
+        segments.drop_unused(connection)
         if row_ids:
             _forget_neighbours(connection, row_ids)
         # It counts as a change, so that `learn` in any run that shares the journal looks again.

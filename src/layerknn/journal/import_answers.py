@@ -5,11 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from layerknn.core.classes import UNKNOWN
-from layerknn.core.errors import some
+from layerknn.core.errors import ArgumentError, some
 from layerknn.data import previews
 from layerknn.data.previews import Original
 from layerknn.data.tables.table import row_error
@@ -35,18 +36,19 @@ def matched(
     path: Path,
     answers: Sequence[Answer],
     texts: bool,
-) -> tuple[dict[int, int], int]:
+) -> tuple[dict[int, Any], int]:
     """The label of each item, and how many of those items had to be added to the queue."""
     if answers and answers[0].record is None:
         numbers, added = _by_id(journal, connection, path, answers, texts)
     else:
         numbers, added = _by_record(connection, path, answers), 0
-    first: dict[int, Answer] = {}
-    for number, answer in zip(numbers, answers, strict=True):
-        if (other := first.setdefault(number, answer)).label != answer.label:
-            problem = f"row {other.row} gives the same input another label. Keep one."
+    labels = journal.translation(connection).checked(numbers, [x.label for x in answers])
+    first: dict[int, tuple[Any, int]] = {}
+    for number, label, answer in zip(numbers, labels, answers, strict=True):
+        if (other := first.setdefault(number, (label, answer.row)))[0] != label:
+            problem = f"row {other[1]} gives the same input another label. Keep one."
             raise row_error(path, answer.row, problem + _NOTHING_STORED)
-    return {number: answer.label for number, answer in first.items()}, added
+    return {number: label for number, (label, _) in first.items()}, added
 
 
 def as_late(connection: Connection, found: Identity) -> bool:
@@ -112,7 +114,7 @@ def _by_id(
         numbers.append(chosen.number)
         if as_late(connection, chosen):
             added += 1
-            if texts and answer.text:
+            if texts and answer.text and matcher.translation.fits(chosen.number, answer.text):
                 sample = Original(previews.of_text(answer.text), answer.text)
                 payloads.keep_sample(connection, chosen.number, sample)
     return numbers, added
@@ -156,7 +158,10 @@ class _Matcher:
         """Whether nothing shows that they are different inputs."""
         verdict = self.translation.verdicts([candidate.verdict])[0]
         gap = 0 if answer.confidence is None else abs(answer.confidence - verdict["confidence"])
-        if answer.prediction not in (None, verdict["prediction"]) or gap > SAME_CONFIDENCE:
+        if gap > SAME_CONFIDENCE:
+            return False
+        predicted = candidate.stored["prediction"]
+        if answer.prediction is not None and not self._is(answer.prediction, candidate, predicted):
             return False
         if (same := _same_text(self._connection, candidate.number, answer.text)) is not None:
             return same
@@ -179,10 +184,18 @@ class _Matcher:
 
     def _was_imported(self, answer: Answer, candidate: Identity) -> bool:
         """Whether an earlier file has added this very answer, so that taking it changes nothing."""
-        query = "SELECT 1 FROM items WHERE number = ? AND label = ?"
-        key = candidate.number, int(self.translation.inward(answer.label))
+        query = "SELECT label FROM items WHERE number = ? AND label IS NOT NULL"
+        found = self._connection.execute(query, [candidate.number]).fetchone()
         is_added = not candidate.stored["detector"]
-        return is_added and self._connection.execute(query, key).fetchone() is not None
+        return is_added and found is not None and self._is(answer.label, candidate, found[0])
+
+    def _is(self, given: Any, candidate: Identity, stored: int) -> bool:
+        """Whether a row's label is the `stored` one. It is not if it does not fit the input."""
+        try:
+            (label,) = self.translation.checked([candidate.number], [given])
+        except ArgumentError:
+            return False
+        return bool(label == self.translation.labels([stored])[0])
 
 
 def _score(answer: Answer) -> float:
@@ -213,7 +226,12 @@ def _verdict(number: int, answer: Answer, translation: Translation, now: float) 
     verdict["number"], verdict["call"], verdict["time"] = number, number, now
     verdict["confidence"] = np.nan if answer.confidence is None else answer.confidence
     verdict["ood_score"] = _score(answer)
-    prediction = UNKNOWN if answer.prediction is None else answer.prediction
-    for name in schema.CLASS_FIELDS:
-        verdict[name] = translation.inward(prediction)
+    stored = UNKNOWN
+    if answer.prediction is not None:
+        stored = translation.encoded([number], translation.checked([number], [answer.prediction]))[
+            0
+        ]
+    for name in (*schema.LABEL_FIELDS, *schema.CLASS_FIELDS):
+        verdict[name] = stored
+    translation.keep_texts({number: answer.text or None})
     return verdict.tobytes()

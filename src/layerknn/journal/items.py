@@ -12,7 +12,9 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.data import previews
 from layerknn.journal import identities, payloads, segments
 from layerknn.journal.database import LISTED, Connection, listed
+from layerknn.journal.forms import forms_of
 from layerknn.journal.journal import Journal
+from layerknn.journal.schema import NO_LABEL
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,27 +29,31 @@ class Item:
 
     Attributes:
         number: The record number.
-        prediction, second_opinion: Classes of the run. Both are `UNKNOWN` if an earlier model named
-            a class that this one lacks.
-        suggestions: The likeliest classes in order, equally many for every input.
+        prediction, second_opinion: Labels of the run. If an earlier model named a class that this
+            one lacks, a single label is `UNKNOWN`, and a label with parts leaves that part out.
+        suggestions: For single labels, the likeliest classes in order, equally many for each input.
         label: The answer that stands, if there is one.
         source: The whole text, or the path of the file.
         table: The neighbours, as a table of one input. None if another model recorded it, or if it
             has a `problem`.
         problem: Why it could not be judged, or else nothing.
+        parts: Otherwise, the rated parts, of the type `codebook.RATED_PART`.
+        words: For entities, its entries of `Observation.parts`. They come with the `table`.
     """
 
     number: int
     id: int | str
     time: float
-    prediction: int
-    second_opinion: int
+    prediction: Any
+    second_opinion: Any
     suggestions: list[int]
-    label: int | None
+    label: Any
     preview: bytes
     source: str | None
     table: NeighborTable | None
     problem: str = ""
+    parts: np.ndarray | None = None
+    words: dict[str, np.ndarray] | None = None
 
 
 def read(
@@ -63,23 +69,28 @@ def read(
     translation = journal.translation(connection)
     tables = _tables(journal, connection, numbers) if evidence else {}
     verdicts = translation.verdicts(row[2] for row in rows)
-    shown = verdicts[["time", "prediction", "second_opinion"]].tolist()
-    found = {}
-    for row, verdict in zip(rows, shown, strict=True):
-        number, name, _, packed, label, preview, source, problem = row
-        classes = translation.outward(np.frombuffer(packed, "<i4")).tolist()
+    answers = translation.codes([NO_LABEL if row[4] is None else row[4] for row in rows])
+    codes = verdicts["prediction"], verdicts["second_opinion"], answers
+    legend, found = translation.legend(*codes), {}
+    columns = (verdicts["time"].tolist(), *(legend.labels(x).tolist() for x in codes))
+    for row, time, prediction, second_opinion, label in zip(rows, *columns, strict=True):
+        number, name, _, packed, _, preview, source, problem = row
+        suggestions, parts = translation.suggested(packed)
+        table, words = tables.get(number, (None, None))
         found[number] = Item(
             number=number,
             id=name,
-            time=verdict[0],
-            prediction=verdict[1],
-            second_opinion=verdict[2],
-            suggestions=[x for x in dict.fromkeys(classes) if x >= 0],
-            label=None if label is None else int(translation.outward(label)),
+            time=time,
+            prediction=prediction,
+            second_opinion=second_opinion,
+            suggestions=suggestions,
+            label=None if label == NO_LABEL else label,
             preview=preview or b"",
             source=source,
-            table=tables.get(number),
+            table=table,
             problem=problem,
+            parts=None if problem else parts,
+            words=words,
         )
     return [found[number] for number in numbers if number in found]
 
@@ -121,12 +132,10 @@ def listing(journal: Journal, connection: Connection, answered: bool) -> Listing
     translation = journal.translation(connection)
     ids, blobs, suggested, labels, skips, turns = ([x[i] for x in rows] for i in range(6))
     verdicts = translation.verdicts(blobs)
-    columns: dict[str, Any] = {
-        "id": ids,
-        "time": _times(verdicts["time"]),
-        "prediction": verdicts["prediction"].astype(np.int64),
-        "second_opinion": verdicts["second_opinion"].astype(np.int64),
-    }
+    codes = {name: verdicts[name].astype(np.int64) for name in SUGGESTED[:2]}
+    legend = translation.legend(*codes.values())
+    columns: dict[str, Any] = {"id": ids, "time": _times(verdicts["time"])}
+    columns |= {name: legend.labels(x) for name, x in codes.items()}
     if verdicts["segment"].any():
         names = segments.names(connection)
         columns["segment"] = [names[x] for x in verdicts["segment"].tolist()]
@@ -137,30 +146,21 @@ def listing(journal: Journal, connection: Connection, answered: bool) -> Listing
     inputs = inputs.fillna({name: "" for name in ("text", "path") if name in inputs})
     if answered:
         reviewers, times = _answerers(connection, index.tolist())
-        columns |= {"label": translation.outward(labels), "reviewer": reviewers}
+        columns |= {"label": translation.labels(labels), "reviewer": reviewers}
         columns["answered"] = _times(np.array(times))
         named = all(x.own is not False for x in identities.by_number(connection, index))
         return Listing(pd.DataFrame(columns, index), inputs, named)
-    padded = b"".join([row[:12].ljust(12, b"\xff") for row in suggested])
-    likeliest = translation.outward(np.frombuffer(padded, "<i4").reshape(-1, 3))
-    columns["alternative"] = _alternative(likeliest, columns["prediction"], verdicts)
+    columns["alternative"] = translation.alternatives(suggested, verdicts)
     columns["alternative"][np.array(problems, bool)] = UNKNOWN
     order = np.lexsort((turns, skips))
     return Listing(pd.DataFrame(columns, index).iloc[order], inputs.iloc[order], False)
 
 
 def for_people(found: Listing, classes: Classes) -> "pd.DataFrame":
-    """Gives classes the numbers that `Run.review` reads, and any names in a column beside them."""
+    """With the labels in the form that `Run.review` reads."""
     table = found.own.copy()
-    for column in (x for x in (*SUGGESTED, "label") if x in table and classes.names):
-        indices = table[column].tolist()
-        names = [classes.spelling(x) if x == UNKNOWN else classes.name(x) for x in indices]
-        table.insert(list(table).index(column) + 1, f"{column}_name", np.array(names, object))
-        if classes.values:
-            numbers = list(map(classes.number, indices))
-            # NumPy would make texts of the numbers beside a class that has only a name.
-            mixed = any(isinstance(x, str) for x in numbers)
-            table[column] = np.array(numbers, object if mixed else None if numbers else int)
+    for column in (x for x in (*SUGGESTED, "label") if x in found.own):
+        forms_of(classes).show(table, column)
     return replace(found, own=table).frame()
 
 
@@ -200,17 +200,9 @@ def _times(seconds: np.ndarray) -> Any:
     return pd.to_datetime((seconds * 1e6).astype(np.int64), unit="us", utc=True)
 
 
-def _alternative(likeliest: np.ndarray, prediction: np.ndarray, verdicts: np.ndarray) -> np.ndarray:
-    """The likeliest class that is not named yet or, of two classes, the one not predicted."""
-    other = (likeliest >= 0) & (likeliest != prediction[:, None])
-    preference = other.astype(int) + (other & (likeliest != verdicts["second_opinion"][:, None]))
-    chosen = likeliest[np.arange(len(likeliest)), preference.argmax(axis=1)]
-    return np.where(other.any(axis=1), chosen, prediction)
-
-
 def _tables(
     journal: Journal, connection: Connection, numbers: list[int]
-) -> dict[int, NeighborTable]:
+) -> dict[int, tuple[NeighborTable, dict[str, np.ndarray] | None]]:
     rows = connection.execute(
         "SELECT number, evidence, vectors, verdict FROM observations JOIN items USING (number) "
         f"WHERE number IN {LISTED} AND model = ?",
@@ -226,5 +218,6 @@ def _tables(
         if not judge and payloads._NEIGHBOURS in found:
             found["labels"] = translation.outward(found[payloads._NEIGHBOURS])
         arrays = (found[name][None] for name in ("ids", "labels", "distances"))
-        tables[number] = NeighborTable(tuple(payloads.unpack(vectors)), *arrays)
+        table = NeighborTable(tuple(payloads.unpack(vectors)), *arrays)
+        tables[number] = table, payloads.parts_in(found) or None
     return tables

@@ -18,13 +18,15 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes, Rename, renumbered
 from layerknn.core.errors import Either, Error, some
+from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
-from layerknn.journal import address, database, numbering, payloads, schema
+from layerknn.journal import address, codebook, database, numbering, payloads, schema
 from layerknn.journal.address import Address, Url
 from layerknn.journal.database import LISTED, Connection, Database, listed, setting
+from layerknn.journal.legend import OF_CLASSES, Legend
 from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
 from layerknn.journal.sqlite import Sqlite
@@ -84,11 +86,20 @@ class Records:
         passed_over: The spot checks without an answer that were skipped, or come before one in the
             queue that a reviewer answered. They may be the hard ones. Other open ones have not had
             their turn.
+        legend: What the codes stand for that `labels` and the verdicts have for whole labels.
     """
 
     verdicts: np.ndarray
     labels: np.ndarray
     passed_over: np.ndarray
+    legend: Legend = OF_CLASSES
+
+    @classmethod
+    def of(
+        cls, translation: Translation, verdicts: np.ndarray, labels: np.ndarray, passed_over: Any
+    ) -> Self:
+        legend = translation.legend(verdicts["prediction"], verdicts["answer"], labels)
+        return cls(verdicts, labels, passed_over, legend)
 
     @property
     def answered(self) -> np.ndarray:
@@ -100,7 +111,7 @@ class Records:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return self.verdicts[key]
-        return Records(self.verdicts[key], self.labels[key], self.passed_over[key])
+        return Records(self.verdicts[key], self.labels[key], self.passed_over[key], self.legend)
 
 
 class Journal:
@@ -155,7 +166,15 @@ class Journal:
         found = self._numbering(connection)
         if writing:
             found.keep(connection)
-        return found.translation
+        if self.classes.task == SINGLE:
+            return found.translation
+        numbers = found.translation.to_journal, found.translation.to_run
+        return codebook.Codebook(*numbers, connection=connection, task=task_of(self.classes))
+
+    def checked(self, numbers: Sequence[int], labels: Sequence[Any]) -> list[Any]:
+        """As `Translation.checked`."""
+        with self.database.reading() as connection:
+            return self.translation(connection).checked(numbers, labels)
 
     def names(self) -> tuple[str, ...]:
         """The names of all classes that the journal has met, also those that this run lacks."""
@@ -259,11 +278,11 @@ class Journal:
         with self.database.reading() as connection:
             return setting(connection, "last_of_format_1")
 
-    def number_of(self, key: str) -> int | None:
-        """That of the detector with this digest, if it has recorded anything."""
+    def numbers_of(self, keys: Iterable[str]) -> list[int]:
+        """Those of the detectors with these digests that have recorded anything."""
         with self.database.reading() as connection:
-            query = "SELECT number FROM detectors WHERE key = ?"
-            return (connection.execute(query, [key]).fetchone() or [None])[0]
+            query = f"SELECT number FROM detectors WHERE key IN {LISTED}"
+            return [row[0] for row in connection.execute(query, [listed(keys)])]
 
     def records(self, since: float | None = None) -> Records:
         """All records, or those whose inputs arose `since` a time, in the order of recording."""
@@ -360,22 +379,30 @@ class Journal:
     def check_answers(self) -> None:
         """Refuses answers in a class that this run lacks, since they would read as `UNKNOWN`."""
         with self.database.reading() as connection:
-            to_run = self.translation(connection).to_run
-            if to_run is None or not len(lacking := np.flatnonzero(to_run == UNKNOWN)):
+            translation = self.translation(connection)
+            if (to_run := translation.to_run) is None or not len(
+                lacking := np.flatnonzero(to_run == UNKNOWN)
+            ):
                 return
             query = f"SELECT number, label FROM items WHERE label IN {LISTED} ORDER BY number"
-            found = dict(connection.execute(query, [listed(lacking)]))
+            found = dict(connection.execute(query, [listed(translation.having(lacking.tolist()))]))
+            used = sorted(translation.classes_in(found.values()).intersection(lacking.tolist()))
             names = self._numbering(connection).names
-        if found:
-            raise Error(
-                f"This run has no class {some(names[x] for x in sorted({*found.values()}))}, which "
-                f"is the answer to the records {some(found)} in {self.path}. If this run "
-                "calls it otherwise, say so with ",
-                Either("rename_classes({old: new})", "layerknn rename-classes RUN OLD NEW"),
+        if not found:
+            return
+        remedies: list[object] = [". If it was dropped, answer those records again without it."]
+        if self.classes.task == SINGLE:
+            remedies = [
                 ". If its model lacks the class, add it with ",
                 Either("add_classes", "layerknn add-classes RUN NAME"),
                 '. If it was dropped, answer those records again, such as with "unknown".',
-            )
+            ]
+        raise Error(
+            f"This run has no class {some(names[x] for x in used)}, which is the answer to the "
+            f"records {some(found)} in {self.path}. If this run calls it otherwise, say so with ",
+            Either("rename_classes({old: new})", "layerknn rename-classes RUN OLD NEW"),
+            *remedies,
+        )
 
     def size(self) -> dict[str, int]:
         """The number of `records`, the `bytes` that hold something, and their `limit`."""
@@ -391,6 +418,11 @@ class Journal:
         with self.database.writing() as connection:
             database.put(connection, "limit", size)
 
+    def learnt(self) -> int:
+        """The last change that `mark_learnt` was given."""
+        with self.database.reading() as connection:
+            return setting(connection, "learnt")
+
     def mark_learnt(self, change: int) -> None:
         """Lets a full journal drop the vectors of the answers up to this change."""
         # This only frees some space, and the next `learn` says it again.
@@ -401,11 +433,12 @@ class Journal:
         """Gets back under the limit after the record `newest`, or refuses the transaction."""
         most = _limit(connection)
         if (oldest := newest - most // BYTES_PER_RECORD) > 0:
-            connection.execute(
-                "DELETE FROM named WHERE number IN (SELECT number FROM records "
-                "LEFT JOIN items USING (number) WHERE number <= ? AND turn IS NULL)",
-                [oldest],
+            unqueued = (
+                "(SELECT number FROM records LEFT JOIN items USING (number) "
+                "WHERE number <= ? AND turn IS NULL)"
             )
+            connection.execute(f"DELETE FROM named WHERE number IN {unqueued}", [oldest])
+            self.translation(connection).release(unqueued, [oldest])
             connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
         while connection.used() > most:
             if not _drop_learnt(connection):
@@ -429,7 +462,7 @@ class Journal:
 
     def _labelled(self, connection: Connection, verdicts: np.ndarray, among: str) -> Records:
         numbers = np.ascontiguousarray(verdicts["number"])
-        labels = np.full(len(numbers), NO_LABEL)
+        labels, translation = np.full(len(numbers), NO_LABEL), self.translation(connection)
         if len(numbers):
             rows = connection.execute(
                 f"SELECT number, label FROM items WHERE {among} AND label IS NOT NULL"
@@ -437,12 +470,13 @@ class Journal:
             answered, given = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 2).T
             places = np.searchsorted(numbers, answered).clip(max=len(numbers) - 1)
             present = numbers[places] == answered
-            labels[places[present]] = self.translation(connection).outward(given[present])
+            labels[places[present]] = translation.codes(given[present])
         passed_over = connection.execute(
             "SELECT number FROM items INDEXED BY spot_checks WHERE spot_check = 1 "
             f"AND label IS NULL AND (skips > 0 OR turn < {_REACHED})"
         )
-        return Records(verdicts, labels, np.isin(numbers, [row[0] for row in passed_over]))
+        left = np.isin(numbers, [row[0] for row in passed_over])
+        return Records.of(translation, verdicts, labels, left)
 
 
 def _database(path: Address) -> Database:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import payloads, schema, segments
+from layerknn.journal import legend, payloads, schema, segments
 from layerknn.journal.database import LISTED, listed, setting, warn_if_moved
 from layerknn.journal.journal import Journal, Records, in_numbering
 from layerknn.journal.schema import CLOSED_LATE, IN_TURN
@@ -49,14 +50,14 @@ def terms(journal: Journal) -> dict[int, Guarantees]:
     return {number: read[arguments] for number, arguments in rows}
 
 
-def spot_checks(journal: Journal) -> Records:
-    """The spot checks that the account knows, which are those since format 1.
+def spot_checks(journal: Journal, every: Records | None = None) -> Records:
+    """Those of `every` spot check that the account knows, which are those since format 1.
 
     Unless it was skipped, one has not been passed over while a reviewer is looking at it, or while
     the newest call with answers is half done, as by a sheet that was sorted.
     """
     with journal.database.reading() as connection:
-        checks = journal.spot_checks()
+        checks = journal.spot_checks() if every is None else every
         checks = checks[checks["number"] > setting(connection, "last_of_format_1")]
         if not checks.passed_over.any():
             return checks
@@ -69,7 +70,7 @@ def spot_checks(journal: Journal) -> Records:
     newest = checks["call"] == checks["call"][checks.answered].max(initial=-1)
     if checks.answered[newest].sum() < 2 * checks.passed_over[newest].sum():
         waiting |= newest & np.isin(checks["number"], [number for number, _ in rows])
-    return Records(checks.verdicts, checks.labels, checks.passed_over & ~waiting)
+    return replace(checks, passed_over=checks.passed_over & ~waiting)
 
 
 def segment_names(journal: Journal) -> dict[int, str]:
@@ -102,10 +103,11 @@ def answers(journal: Journal, most: int, disputed: bool = True) -> Records:
         translation = journal.translation(connection)
         own = connection.execute("SELECT number FROM detectors WHERE model = ?", [journal.model])
         verdicts = translation.verdicts(row[0] for row in rows)
-        labels = translation.outward([row[1] for row in rows])
+        labels = translation.codes([row[1] for row in rows])
+        found = Records.of(translation, verdicts, labels, np.zeros(len(rows), bool))
         judged = np.isin(verdicts["detector"], [row[0] for row in own]) & (verdicts["answer"] >= 0)
     order = np.lexsort((verdicts["number"] * _MIXER % 1, verdicts["call"]))
-    return Records(verdicts, labels, np.zeros(len(rows), bool))[order[judged[order]]]
+    return found[order[judged[order]]]
 
 
 def with_late_labels(journal: Journal, reached: int, most: int) -> Records | None:
@@ -140,13 +142,13 @@ def verdicts(journal: Journal, last: int, most: int) -> np.ndarray:
         return journal.translation(connection).verdicts(chain.from_iterable(rows))
 
 
-def signals(journal: Journal, key: str, first: int, last: int) -> DriftSignals | None:
-    """Of the records from `first` to `last` that the detector with the digest `key` has judged."""
+def signals(journal: Journal, keys: Collection[str], first: int, last: int) -> DriftSignals | None:
+    """Of the records from `first` to `last` that detectors with these digests have judged."""
     with journal.database.reading() as connection:
         rows = connection.execute(
             "SELECT verdict, distances, nearby FROM records WHERE number BETWEEN ? AND ? "
-            "AND detector = (SELECT number FROM detectors WHERE key = ?) ORDER BY number",
-            (first, last, key),
+            f"AND detector IN (SELECT number FROM detectors WHERE key IN {LISTED}) ORDER BY number",
+            (first, last, listed(keys)),
         ).fetchall()
         found = journal.translation(connection).verdicts(row[0] for row in rows)
     if not (judged := found["answer"] >= 0).any():
@@ -155,5 +157,8 @@ def signals(journal: Journal, key: str, first: int, last: int) -> DriftSignals |
         np.frombuffer(b"".join([row[place] for row in rows]), kind).reshape(len(rows), -1)
         for place, kind in ((1, "<f4"), (2, "<i4"))
     )
-    answers, doubts = (schema.before_reply(found, name) for name in ("prediction", "answer_error"))
+    answers, doubts = (
+        legend.empty(journal.classes).leading(found),
+        schema.before_reply(found, "answer_error"),
+    )
     return DriftSignals(distances, nearby, answers, doubts, found["ood_p_value"])[judged]

@@ -8,8 +8,8 @@ stores the result.
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import msgspec
@@ -17,10 +17,12 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, key_of
+from layerknn.core.errors import Error, Option
+from layerknn.core.tasks import SINGLE
 from layerknn.journal.database import Connection, put
 from layerknn.journal.payloads import Translation
 
-_NAMES, _RENAMES = "classes", "renames"
+_NAMES, _RENAMES, _TASK = "classes", "renames", "task"
 _Steps = list[tuple[Rename, list[str]]]
 """Each rename, with the name that each number had before it."""
 
@@ -49,7 +51,22 @@ class Numbering:
 
 def read(connection: Connection, classes: Classes, model: str) -> Numbering:
     """The numbering for a run with these classes and this model key."""
-    stored = connection.settings(_NAMES, _RENAMES)
+    stored = connection.settings(_NAMES, _RENAMES, _TASK, "last_record")
+    if (task := stored.get(_TASK, SINGLE)) == classes.task:
+        return _of_names(stored, classes, model)
+    if stored["last_record"]:
+        raise Error(
+            "This journal was begun with ",
+            Option("task", task),
+            ", and this run has ",
+            Option("task", classes.task),
+            ". Their labels cannot be compared, so give this run a journal of its own.",
+        )
+    found = _of_names(stored, classes, model)
+    return replace(found, changes=(*found.changes, (_TASK, classes.task)))
+
+
+def _of_names(stored: Mapping[str, str], classes: Classes, model: str) -> Numbering:
     known, history, names = stored[_NAMES], stored.get(_RENAMES, "[]"), classes.names
     if names is None:
         # They go by their index, which a run like this one may have made their name since.

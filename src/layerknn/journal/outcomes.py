@@ -1,4 +1,4 @@
-"""Late labels: true classes that arrived by themselves, for any recorded inputs.
+"""Late labels: true labels that arrived by themselves, for any recorded inputs.
 
 They may be a biased sample, such as complaints. So their items are marked, and whatever needs a
 fair sample goes by that mark.
@@ -13,22 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.wording import loose
-from layerknn.data.labels import check_numbers
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
 from layerknn.journal import identities, segments, sheets
 from layerknn.journal.database import Connection
+from layerknn.journal.forms import Given, forms_of, is_blank
 from layerknn.journal.identities import Identity
 from layerknn.journal.import_answers import as_late
 from layerknn.journal.journal import Journal
-from layerknn.journal.queue import Applied, Queue
+from layerknn.journal.queue import LATE_AUTHOR, Applied, Queue
 
-# The name under which they stand in the history, beside the reviewers' answers.
-AUTHOR = "late label"
 _BY_RECORD = Either("records=", 'a column "record"')
 
 
@@ -45,11 +43,12 @@ class Outcome(NamedTuple):
         return ArgumentError(f"{self.place}: ", *problem, " No label was stored.")
 
 
-def given(ids: Any, labels: Any, records: Any, segment: Any) -> list[Outcome]:
+def given(ids: Any, labels: Any, records: Any, segment: Any, classes: Classes) -> list[Outcome]:
     """The rows that `Run.outcomes` is given."""
     if (ids is None) == (records is None) or labels is None:
         raise ArgumentError("Give the inputs' ids and labels, or else records= and labels=.")
-    keys, labels = _column(records if ids is None else ids, "ids"), _column(labels, "labels")
+    keys = _column(named := records if ids is None else ids, "ids")
+    labels = forms_of(classes).rows(labels, several=not np.isscalar(named))
     names = _column(segment, "segments") if np.ndim(segment) else [segment] * len(keys)
     for kind, column in ("labels", labels), ("segments", names):
         if len(column) != len(keys):
@@ -84,20 +83,22 @@ def read(path: Path, reading: Reading, segment_column: str | None) -> list[Outco
 
 def store(journal: Journal, rows: Sequence[Outcome], classes: Classes) -> Applied:
     """Stores all rows that have a label or none, and closes their items."""
-    labelled = [row for row in rows if _spelt(row.label).strip()]
+    forms, labelled = forms_of(classes), [row for row in rows if not is_blank(row.label)]
+    forms.note_blanks(row.label for row in rows)
     if not labelled:
         return Applied(unanswered=len(rows))
-    indices = _indices(labelled, classes)
+    given = forms.read([Given(row.label, row.place) for row in labelled])
     with journal.database.writing() as connection:
         found = _inputs(journal, connection, labelled)
-        first: dict[int, tuple[int, Outcome]] = {}
-        for one, index, row in zip(found, indices, labelled, strict=True):
-            if (other := first.setdefault(one.number, (index, row)))[0] != index:
+        given = journal.translation(connection).checked([x.number for x in found], given)
+        first: dict[int, tuple[Any, Outcome]] = {}
+        for one, label, row in zip(found, given, labelled, strict=True):
+            if (other := first.setdefault(one.number, (label, row)))[0] != label:
                 earlier = other[1].place.rpartition(", ")[2].removeprefix("At ")
                 raise row.refusal(f"{earlier} gives the same input another label. Keep one.")
         added = sum(as_late(connection, one) for one in found)
-        labels = {number: index for number, (index, _) in first.items()}
-        applied = Queue(journal)._review(connection, labels, AUTHOR)
+        labels = {number: label for number, (label, _) in first.items()}
+        applied = Queue(journal)._review(connection, labels, LATE_AUTHOR)
     return replace(applied, not_queued=added, unanswered=len(rows) - len(labelled))
 
 
@@ -111,22 +112,6 @@ def _column(values: Any, name: str) -> list[Any]:
 
 def _spelt(value: Any) -> str:
     return "" if samples.is_gap(value) else samples.spelt(value)
-
-
-def _indices(rows: Sequence[Outcome], classes: Classes) -> list[int]:
-    known: dict[tuple[type, str], int] = {}
-    for row in rows:
-        if (key := (type(row.label), str(row.label))) not in known:
-            label = row.label.strip() if isinstance(row.label, str) else row.label
-            if (index := classes.parse(label)) is None:
-                raise row.refusal(
-                    f"the label {classes.problem(label)} Correct it, or write "
-                    f'"{classes.spelling(UNKNOWN)}" for an input of no known class.'
-                )
-            known[key] = index
-    typed = {x.label.strip(): x.place for x in rows[::-1] if isinstance(x.label, str)}
-    check_numbers(typed, classes)
-    return [known[type(row.label), str(row.label)] for row in rows]
 
 
 def _inputs(journal: Journal, connection: Connection, rows: Sequence[Outcome]) -> list[Identity]:

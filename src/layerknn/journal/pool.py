@@ -147,7 +147,7 @@ class Writing:
         verdicts = np.zeros(len(numbers), schema.VERDICT)
         verdicts["number"], verdicts["call"] = numbers, min(numbers)
         verdicts["time"] = connection.now()
-        for field in schema.CLASS_FIELDS:
+        for field in (*schema.LABEL_FIELDS, *schema.CLASS_FIELDS):
             verdicts[field] = suggestions[:, 0] if suggestions.shape[1] else UNKNOWN
             verdicts[field][np.array(offer.problems, bool)] = UNKNOWN
         evidence = {"ids": np.empty((len(numbers), 0), int)}
@@ -171,14 +171,12 @@ class Writing:
                 payloads.keep_observed(connection, number, journal.model, observed[row])
 
     def ask_again(self, numbers: Sequence[int], now: Stage) -> None:
-        """Opens answered items again, among today's classes."""
-        chosen = listed(numbers)
-        self.connection.execute(f"DELETE FROM decisions WHERE number IN {LISTED}", [chosen])
+        """Opens answered items again, among today's classes. Their answers stay in the log."""
         self.connection.execute(
             f"UPDATE pool_items SET round = ?, classes = ? WHERE number IN {LISTED}",
-            (now.round, len(self.journal.names()), chosen),
+            (now.round, len(self.journal.names()), listed(numbers)),
         )
-        actions.recount(self.connection, self._translation, numbers)
+        actions.reopen(self.connection, self._translation, numbers)
 
     def forget(self, positions: np.ndarray, size: int) -> None:
         """Deletes what was guessed and replied about these inputs of a pool of that `size`."""
@@ -190,7 +188,13 @@ class Writing:
         self.connection.execute(query, [listed(reply_numbers(positions))])
 
     def withdraw(self, numbers: Sequence[int]) -> None:
-        """Takes those of these items out of the queue that still have no answer."""
+        """Takes those of these items out of the queue that still have no answer.
+
+        One that was asked again gets its earlier answer back, as one from before today's classes.
+        """
+        if restored := actions.restore(self.connection, self._translation, numbers):
+            query = f"UPDATE pool_items SET classes = 0 WHERE number IN {LISTED}"
+            self.connection.execute(query, [listed(restored)])
         query = f"SELECT number FROM items WHERE number IN {LISTED} AND label IS NULL"
         left = [row[0] for row in self.connection.execute(query, [listed(numbers)])]
         erasure.delete_rows(self.connection, left)

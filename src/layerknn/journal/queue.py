@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
@@ -25,13 +25,15 @@ from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.decisions import Choice, Decision
 from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
-from layerknn.journal.schema import NO_LABEL
+from layerknn.journal.schema import NEVER_QUEUED, NO_LABEL
 from layerknn.journal.sheets import Answer
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LEASE_SECONDS = 300.0
+# The name under which late labels stand in the history, beside the reviewers' answers.
+LATE_AUTHOR = "late label"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Unseen:
     Attributes:
         only: Whether no other item has its id.
         positional: Whether that id is known to be a mere position.
+        late: For an input that was never queued and has a late label, the change that gave it.
     """
 
     number: int
@@ -86,6 +89,7 @@ class Unseen:
     positional: bool
     digest: bytes | None
     text: str | None
+    late: int | None
 
 
 class Queue:
@@ -138,7 +142,7 @@ class Queue:
         """The `listing` as one table."""
         return self.listing(answered).frame()
 
-    def review(self, labels: Mapping[int, int], reviewer: str = "") -> Applied:
+    def review(self, labels: Mapping[int, Any], reviewer: str = "") -> Applied:
         """Gives all these items their checked labels, or none. An earlier answer is replaced."""
         with self._database.writing() as connection:
             return self._review(connection, labels, reviewer)
@@ -154,7 +158,7 @@ class Queue:
     def decide(
         self,
         numbers: Iterable[int],
-        label: int,
+        label: Any,
         reviewer: str,
         key: str,
         bulk: bool = False,
@@ -163,7 +167,7 @@ class Queue:
         """Answers items that were handed out. Where somebody was first, it is a second answer.
 
         In `bulk`, as several numbers at once always are, spot checks are left out. `proposal` names
-        a class that the run lacks. The caller checks `label`.
+        a class that the run lacks. The caller checks a single `label`.
         """
         choice = Choice(set(numbers), label, reviewer, key, proposal)
         with self._database.writing() as connection:
@@ -173,7 +177,7 @@ class Queue:
     def change(
         self,
         numbers: Iterable[int],
-        label: int,
+        label: Any,
         reviewer: str,
         key: str,
         ruling: bool = False,
@@ -261,7 +265,7 @@ class Queue:
         """
         return similarity.nearest(self.journal, number, count, holder)
 
-    def changes(self, since: int) -> tuple[list[tuple[int, int, bool]], int]:
+    def changes(self, since: int) -> tuple[list[tuple[int, Any, bool]], int]:
         """The items whose answer has changed after the change `since`, and the last change.
 
         Each has its number, its label or `NO_LABEL`, and whether it may become a row: it has this
@@ -274,7 +278,7 @@ class Queue:
                 "FROM items LEFT JOIN observations USING (number) WHERE changed > ?",
                 (self.journal.model, since),
             ).fetchall()
-            labels = self.journal.translation(connection).outward([x[1] for x in rows]).tolist()
+            labels = self.journal.translation(connection).labels([x[1] for x in rows]).tolist()
             last = database.setting(connection, "last_change")
         return sorted((x[0], y, bool(x[2])) for x, y in zip(rows, labels, strict=True)), last
 
@@ -296,11 +300,13 @@ class Queue:
         journal = self.journal
         with self._database.reading() as connection:
             found = connection.execute(
-                "SELECT number, digest, CASE WHEN is_file = 0 THEN source END "
+                "SELECT number, digest, CASE WHEN is_file = 0 THEN source END, "
+                f"CASE WHEN late = {NEVER_QUEUED} AND EXISTS (SELECT 1 FROM answers "
+                "WHERE answers.number = items.number AND reviewer = ?) THEN changed END "
                 "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
                 "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
                 f"AND problem = '' AND number NOT IN {LISTED} ORDER BY number",
-                (journal.model, journal.model + payloads.TRAINED, listed(stored)),
+                (LATE_AUTHOR, journal.model, journal.model + payloads.TRAINED, listed(stored)),
             ).fetchall()
             if not found:
                 return []
@@ -308,8 +314,8 @@ class Queue:
             shared = {row[0] for row in connection.execute(query)}
             known = identities.by_number(connection, (row[0] for row in found))
         return [
-            Unseen(x.number, x.id, x.id not in shared, x.own is False, digest, text)
-            for x, (_, digest, text) in zip(known, found, strict=True)
+            Unseen(x.number, x.id, x.id not in shared, x.own is False, *row[1:])
+            for x, row in zip(known, found, strict=True)
         ]
 
     def renew(
@@ -332,7 +338,7 @@ class Queue:
                     if originals:
                         payloads.keep_sample(connection, number, originals[row])
 
-    def _review(self, connection: Connection, labels: Mapping[int, int], reviewer: str) -> Applied:
+    def _review(self, connection: Connection, labels: Mapping[int, Any], reviewer: str) -> Applied:
         rows = connection.execute(
             f"SELECT number, CASE WHEN disputed = 0 THEN label ELSE {NO_LABEL} END FROM items "
             f"WHERE number IN {LISTED}",
@@ -346,7 +352,10 @@ class Queue:
                 "not queued, use outcomes. No answer was stored."
             )
         translation = self.journal.translation(connection, writing=True)
-        given = translation.inward(list(labels.values())).tolist()
+        numbers = list(labels)
+        given = translation.encoded(
+            numbers, translation.checked(numbers, [*labels.values()])
+        ).tolist()
         news = {x: label for x, label in zip(labels, given, strict=True) if standing[x] != label}
         if news:
             actions.store(connection, translation, uuid.uuid4().hex, reviewer, actions.RULING, news)

@@ -31,11 +31,10 @@ def draw(
 ) -> np.ndarray:
     """The verdicts on these inputs as the journal keeps them, with the spot checks drawn.
 
-    `steered` are the fields that say how the account stood.
+    `steered` are the fields that say how the account stood. `record` adds the labels.
     """
     verdicts = np.zeros(len(result), schema.VERDICT)
-    copied = "prediction", "second_opinion", "confidence", "error_probability", "ood_p_value"
-    for name in (*copied, "ood_score", "answer"):
+    for name in ("confidence", "error_probability", "ood_p_value", "ood_score"):
         verdicts[name] = getattr(result, name)
     verdicts["answer_error"] = result.answer_error_probability
     verdicts["accepted"] = ~result.needs_review
@@ -116,24 +115,22 @@ def record(
     signals = DriftSignals.of_result(result)
     distances = [row.tobytes() for row in signals.distances.astype("<f4")]
     nearby = [row.tobytes() for row in signals.nearby.astype("<i4")]
-    rows, probabilities, judged = queued(verdicts), np.empty((0, 1)), result.problem == ""
+    rows, judged = queued(verdicts), result.problem == ""
     seen = [row for row in rows if judged[row]]
     least_chance = float(verdicts["spot_rate"].min(initial=1, where=verdicts["spot_rate"] > 0))
-    if rows:
-        probabilities = (result if len(rows) == count else result[rows]).probabilities
+    shown = result[rows] if 0 < len(rows) < count else result
     key = detector._digest  # Working it out takes a moment, so it is done before the lock.
 
     # Only what a person is to see is worth the wait for the drive.
     with journal.database.writing(durable=bool(rows)) as connection:
         translation = journal.translation(connection, writing=True)
-        for name in schema.CLASS_FIELDS if translation.to_journal is not None else ():
-            verdicts[name] = translation.inward(verdicts[name])
         settings = connection.settings("last_record", "least_chance")
         first = settings["last_record"] + 1
         numbers = identities.numbered(connection, ids, contents, first)
         # Of inputs that repeat within the block, the first counts.
         new = {x: row for row, x in reversed(list(enumerate(numbers))) if x >= first}
         if new:
+            translation.fill(verdicts, result, new)
             database.put(connection, "last_record", max(new))
             if least_chance < settings["least_chance"]:
                 database.put(connection, "least_chance", least_chance)
@@ -157,7 +154,7 @@ def record(
             payloads.observed(observation, places, journal.encoded, translation) if seen else []
         )
         observed = dict(zip(seen, packed, strict=True))
-        suggestions = payloads.suggestions(probabilities, translation) if rows else []
+        suggestions = translation.suggestions(shown) if rows else []
         for place, row in enumerate(rows):
             number = numbers[row]
             if new.get(number) == row:

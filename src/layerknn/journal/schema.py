@@ -46,7 +46,8 @@ VERDICT = np.dtype(
         # Whether a second model was asked, and if so the class that it named, or `NO_REPLY`.
         ("asked", "?"),
         ("reply", "<i4"),
-        # If so, also what three fields were before its reply. Drift is read from those.
+        # If so, also what three fields were before its reply. Drift is read from those. Where
+        # labels have parts, the first always has the input's leading class.
         ("unaided_prediction", "<i4"),
         ("unaided_error_probability", "<f4"),
         ("unaided_answer_error", "<f4"),
@@ -57,7 +58,8 @@ _FIRST_VERDICT_BYTES = 66
 USUAL, INDEBTED, PAUSED = range(3)
 # The values of `items.late`: whether a label came by itself, and then whether its input was queued.
 IN_TURN, CLOSED_LATE, NEVER_QUEUED = range(3)
-CLASS_FIELDS = ("prediction", "second_opinion", "answer", "reply", "unaided_prediction")
+LABEL_FIELDS = ("prediction", "second_opinion", "answer")
+CLASS_FIELDS = ("reply", "unaided_prediction")
 AIDED_FIELDS = ("prediction", "error_probability", "answer_error")
 
 _FIRST_TABLES = (
@@ -157,6 +159,16 @@ _POOL_TABLES = (
         classes INTEGER NOT NULL, attempt INTEGER NOT NULL, chance REAL NOT NULL,
         stake REAL NOT NULL, doubt REAL NOT NULL)""",
 )
+# For labels that have parts. `lengths` are those of the texts in which the parts lie.
+_CODE_TABLES = (
+    """CREATE TABLE codebook (
+        code INTEGER PRIMARY KEY, digest TEXT UNIQUE NOT NULL, parts BLOB NOT NULL)""",
+    """CREATE TABLE uses (
+        number INTEGER NOT NULL, code INTEGER NOT NULL,
+        PRIMARY KEY (number, code)) WITHOUT ROWID""",
+    "CREATE INDEX uses_by_code ON uses (code)",
+    "CREATE TABLE lengths (number INTEGER PRIMARY KEY, characters INTEGER NOT NULL)",
+)
 
 
 def before_reply(verdicts: np.ndarray, name: str) -> np.ndarray:
@@ -195,7 +207,7 @@ def _to_format_1(connection: Connection) -> None:
 
 
 def _to_format_2(connection: Connection) -> None:
-    for statement in (*_SECOND_TABLES, *_TEAM_TABLES, *_POOL_TABLES):
+    for statement in (*_SECOND_TABLES, *_TEAM_TABLES, *_POOL_TABLES, *_CODE_TABLES):
         connection.execute(statement)
     put(connection, "last_of_format_1", setting(connection, "last_record"))
     for name, value in {"erasing": 0, "least_chance": 1.0, "last_guidance": 0}.items():

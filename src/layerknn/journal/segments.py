@@ -8,6 +8,7 @@ from layerknn.core.errors import Error
 from layerknn.data.tags import MAX_SEGMENTS
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
+from layerknn.journal.schema import VERDICT
 
 NONE = 0
 
@@ -41,6 +42,16 @@ def enrolled(connection: Connection, segments: Collection[str]) -> np.ndarray:
         connection.executemany("INSERT INTO segments (number, name) VALUES (?, ?)", rows)
         known |= {name: number for number, name in rows}
     return np.array([known[name] for name in segments], np.int32)
+
+
+def drop_unused(connection: Connection) -> None:
+    """Deletes the names that no record or item has any more, since one may name a person."""
+    unused, start = names(connection).keys() - {NONE}, VERDICT.fields["segment"][1]  # type: ignore[index]
+    for table in ("records", "items") if unused else ():
+        rows = connection.execute(f"SELECT DISTINCT substr(verdict, {start + 1}, 4) FROM {table}")
+        unused -= {int.from_bytes(row[0], "little") for row in rows}
+    if unused:
+        connection.execute(f"DELETE FROM segments WHERE number IN {LISTED}", [listed(unused)])
 
 
 def _check_count(count: int) -> None:

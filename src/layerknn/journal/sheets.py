@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
+from layerknn.core import checks
+from layerknn.core.classes import Classes, Rename
 from layerknn.core.errors import ArgumentError, Error, muted, some
-from layerknn.data.labels import check_numbers, placed
+from layerknn.core.tasks import task_of
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.table import Table
+from layerknn.journal.forms import Given, forms_of, is_blank
 from layerknn.journal.items import SUGGESTED, Listing, without_names
+from layerknn.journal.journal import Journal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,14 +35,17 @@ _RECORD = re.compile(r"(\d{1,3}(?:[,.\s'’]\d{3}){1,5}|\d{1,18})(?:[.,]00?)?")
 
 @dataclass(frozen=True)
 class Answer:
-    """One answered row. A queue's has `record` and `check`. A report's has no `record`."""
+    """One answered row. A queue's has `record` and `check`. A report's has no `record`.
+
+    Its `label` and any `prediction` are as `Forms.read` gives them.
+    """
 
     row: int
-    label: int
+    label: Any
     record: int | None
     check: str
     id: str
-    prediction: int | None
+    prediction: Any
     confidence: float | None
     text: str
 
@@ -60,7 +65,8 @@ def sheet(
     can be read by the names of that time.
     """
     mark = f"_{edition}" if edition else ""
-    own, inputs = _spelt(queue.own.iloc[:most], classes), queue.inputs.iloc[:most]
+    inputs = queue.inputs.iloc[:most]
+    own = _spelt(queue.own.iloc[:most], inputs, classes)
     own = own.assign(label="", check=[check_code(identity, x) + mark for x in own.index.tolist()])
     if any(isinstance(x, str) and len(x) > MOST_CHARACTERS for x in inputs.to_numpy(object).flat):
         inputs = inputs.map(_shortened)
@@ -69,15 +75,16 @@ def sheet(
 
 def training_table(reviews: Listing, classes: Classes) -> "pd.DataFrame":
     """The answered items as a table to train the next model on, which knows inputs by name."""
-    own = without_names(_spelt(reviews.own, classes), {*reviews.inputs} - {"label"}, "review_")
+    own = _spelt(reviews.own, reviews.inputs, classes)
+    own = without_names(own, {*reviews.inputs} - {"label"}, "review_")
     table = replace(reviews, own=own).frame().reset_index()
     # A position would pass for an id, and a table whose ids repeat is refused as data.
     return table if reviews.named and table["id"].is_unique else table.drop(columns="id")
 
 
-def _spelt(own: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+def _spelt(own: "pd.DataFrame", inputs: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
     times = {x: own[x].dt.strftime("%Y-%m-%dT%H:%M:%SZ") for x in ("time", "answered") if x in own}
-    return in_words(own.assign(**times), classes)
+    return in_words(own.assign(**times), classes, inputs.get("text"))
 
 
 def _shortened(cell: Any) -> Any:
@@ -85,10 +92,11 @@ def _shortened(cell: Any) -> Any:
     return f"{cell[:MOST_CHARACTERS]}…" if is_long else cell
 
 
-def in_words(frame: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
-    """With every class spelt as `read` takes it: by its name, or its index if that is shared."""
+def in_words(frame: "pd.DataFrame", classes: Classes, texts: Any = None) -> "pd.DataFrame":
+    """With every label as a cell that `read` takes. Entities quote the rows' `texts`, if given."""
     columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
-    return frame.assign(**{x: list(map(classes.spelling, frame[x].tolist())) for x in columns})
+    cell, texts = task_of(classes).cell, [None] * len(frame) if texts is None else list(texts)
+    return frame.assign(**{x: list(map(cell, frame[x].tolist(), texts)) for x in columns})
 
 
 def read(
@@ -109,49 +117,49 @@ def read(
     if columns["record"] is None and columns["id"] is None:
         table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
     restored = writing.unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    rows, unanswered = [], 0
+    rows, typed, forms = [], [], forms_of(classes)
     for number, cells in table:
-        if cells[label].strip():
+        typed.append(restored(cells[label].strip()))
+        if typed[-1]:
             found = {name: "" if x is None else restored(cells[x]) for name, x in columns.items()}
-            rows.append((number, restored(cells[label].strip()), found))
-        else:
-            unanswered += 1
+            rows.append((number, found, Given(typed[-1], f"{path}, row {number}", found["text"])))
+    forms.note_blanks(typed)
     if not rows:
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
     by_record = columns["record"] is not None
-    for place, (number, typed, found) in enumerate(rows if by_record else ()):
+    for place, (number, found, given) in enumerate(rows if by_record else ()):
         if check := _CHECK.fullmatch(found["check"].strip()):
-            today = _renamed(typed, renames[int(check[2] or 0) :], classes)
-            rows[place] = number, today, found | {"check": check[1]}
-    labels = {x: f"{path}, row {number}" for number, x, _ in rows[::-1]}
-    indices = _indices(labels, classes)
-    check_numbers(labels, classes)
-    places = {x["prediction"]: f"{path}, row {row}" for row, _, x in rows[::-1] if not by_record}
-    predicted = _indices({x: place for x, place in places.items() if x.strip()}, classes)
+            since = given._replace(renames=renames[int(check[2] or 0) :])
+            rows[place] = number, found | {"check": check[1]}, since
+    labels = forms.read([given for _, _, given in rows])
+    shown = {
+        number: given._replace(label=found["prediction"])
+        for number, found, given in rows
+        if not by_record and found["prediction"].strip()
+    }
+    predicted = dict(zip(shown, forms.read([*shown.values()], by_people=False), strict=True))
     answers = [
         Answer(
             row=number,
-            label=indices[typed],
+            label=answer,
             record=_record(table, number, cells["record"]) if by_record else None,
             check=cells["check"].strip().lower(),
             id=cells["id"],
-            prediction=predicted.get(cells["prediction"]),
+            prediction=predicted.get(number),
             confidence=None if by_record else _confidence(table, number, cells["confidence"]),
             text=cells["text"],
         )
-        for number, typed, cells in rows
+        for (number, cells, _), answer in zip(rows, labels, strict=True)
     ]
-    return answers, unanswered
+    return answers, len(typed) - len(rows)
 
 
 def write(table: "pd.DataFrame", path: Path, classes: Classes | None = None) -> None:
     """Writes a table. With `classes`, it is a sheet to fill in, whose `label` offers them."""
     if path.suffix.lower() not in writing.SUFFIXES:
         raise ArgumentError(f"The name of {path} must end in {' or '.join(writing.SUFFIXES)}.")
-    choices = None
-    if classes is not None:
-        choices = {"label": [str(classes.spelling(x)) for x in (*range(classes.count), UNKNOWN)]}
-    writing.write([table], path, choices)
+    offered = forms_of(classes).choices if classes else []
+    writing.write([table], path, {"label": offered} if offered else None)
 
 
 def protect(path: Path, apply: object, still_open: set[int]) -> None:
@@ -186,24 +194,6 @@ def _answered(path: Path) -> set[int | None]:
     return {_number(cells[record]) for _, cells in table if cells[label].strip()}
 
 
-def _renamed(typed: str, renames: Sequence[Rename], classes: Classes) -> str:
-    """Today's spelling of what `typed` meant before `renames`, or else `typed` itself."""
-    name = typed
-    for rename in renames:
-        name = rename.applied(name, by_index=not classes._by_value)
-    if name != typed and name in (names := distinct(classes.names or ())):
-        return str(classes.spelling(names.index(name)))
-    return typed if classes.parse(name) is None else name
-
-
-def _indices(places: dict[str, str], classes: Classes) -> dict[str, int]:
-    remedy = (
-        f'Correct it, write "{classes.spelling(UNKNOWN)}" for an input of no known class, or leave '
-        "the cell empty. No answer was stored."
-    )
-    return placed(places, classes, remedy)
-
-
 def _record(table: Table, row: int, cell: str) -> int:
     if (number := _number(cell)) is None:
         raise table.error(row, f'"{cell:.40}" is not a record number. Restore it from the queue.')
@@ -224,8 +214,8 @@ def _confidence(table: Table, row: int, cell: str) -> float | None:
     raise table.error(row, f'the confidence "{cell:.40}" is not a number from 0 to 1.')
 
 
-def by_record(records: Any, labels: Any, classes: Classes) -> dict[int, int]:
-    """The class index for each record that has a label, as `Run.review` is given them."""
+def by_record(records: Any, labels: Any, journal: Journal) -> dict[int, Any]:
+    """The label of each record that has one, as `Run.review` is given them."""
     if hasattr(records, "columns"):
         raise ArgumentError("Give the record numbers, as queue.index, and not the whole table.")
     numbers = np.atleast_1d(checks.as_array(records, "the records"))
@@ -236,23 +226,18 @@ def by_record(records: Any, labels: Any, classes: Classes) -> dict[int, int]:
     # A column of a queue that was sorted differently still says which record each label is for.
     if hasattr(labels, "loc") and sorted(map(str, labels.index)) == sorted(map(str, numbers)):
         labels = labels.loc[numbers] if labels.index.is_unique else labels
-    given = labels if isinstance(labels, list | tuple) else checks.as_array(labels, "the labels")
-    given = list(given if isinstance(given, list | tuple) else np.atleast_1d(given).tolist())
+    forms = forms_of(journal.classes)
+    given = forms.rows(labels, several=not np.isscalar(records))
     if len(given) != len(numbers):
         raise ArgumentError(
             f"There are {len(numbers)} records but {len(given)} labels. Give one each."
         )
-    answers: dict[int, int] = {}
-    answered = [place for place, label in enumerate(given) if not _is_blank(label)]
-    for label in (given[place] for place in answered if classes.former):
-        if classes.today.parse(label) != classes.parse(label):
-            raise ArgumentError(f"The label {classes.problem(label)} No answer was stored.")
-    indices = classes.indices([given[place] for place in answered], len(answered))
-    for number, label in zip(numbers[answered].tolist(), indices.tolist(), strict=True):
+    forms.note_blanks(given)
+    rows = [(x, y) for x, y in zip(numbers.tolist(), given, strict=True) if not is_blank(y)]
+    answered = [number for number, _ in rows]
+    unchecked = forms.of_reviewer([Given(label, f"Record {number}") for number, label in rows])
+    answers: dict[int, Any] = {}
+    for number, label in zip(answered, journal.checked(answered, unchecked), strict=True):
         if answers.setdefault(number, label) != label:
             raise ArgumentError(f"Record {number} has two different labels. No answer was stored.")
     return answers
-
-
-def _is_blank(label: Any) -> bool:
-    return samples.is_gap(label) or (isinstance(label, str) and not label.strip())

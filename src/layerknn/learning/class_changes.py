@@ -19,6 +19,7 @@ from layerknn.journal import answers
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
 from layerknn.repository import Repository
+from layerknn.status import steering
 from layerknn.store import attachments
 
 
@@ -59,6 +60,7 @@ def _commit(repository: Repository, planned: Callable[[Classes], ClassChange]) -
             rows = old._scorer.origin if void else transaction.staged().manifest
             new = class_changes.after(old, change, rows.revision)
             transaction.attach(attachments.DETECTOR, new.save)
+            steering.succeed(transaction, old, new)
         if len(kept := heldout.load(repository)):
             arrays = dict(kept.arrays)
             if "labels" in arrays:

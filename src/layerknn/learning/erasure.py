@@ -22,6 +22,7 @@ from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
 from layerknn.learning.pool.erasure import Pooled
 from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
 from layerknn.repository import Repository
+from layerknn.status import steering
 from layerknn.store import attachments, manifest
 from layerknn.store.transaction import Transaction
 
@@ -227,6 +228,7 @@ def _keep_guarantees(change: Transaction, repository: Repository) -> None:
         origin = replace(old._scorer.origin, revision=change.staged().manifest.revision)
         new = old._with(origin=origin, estimated=True)
         change.attach(attachments.DETECTOR, new.save)
+        steering.succeed(change, old, new)
     advance(change.metadata, undo=False)
 
 

@@ -73,6 +73,9 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
         edit, last = Edit.due(repository, journal, before)
         cursor = replace(before, change=last, action=before.checked(journal), with_checks=True)
         if not (edit or void):
+            if last > journal.learnt():
+                reading.close()
+                journal.mark_learnt(last)
             return LearnResult(False)
         kept = heldout.load(repository)
         entries: dict[str, object] = {}
@@ -115,7 +118,9 @@ def _warn_of_no_checks(journal: Journal) -> None:
 
 
 def _warn_of_unseen(repository: Repository, journal: Journal) -> None:
-    if left := unseen(repository, journal):
+    # Late labels come for inputs that nobody may have kept, so each is mentioned only once.
+    told = journal.learnt()
+    if left := [x for x in unseen(repository, journal) if x.late is None or x.late > told]:
         warn(
             f"{counted(len(left), 'reviewed input')} cannot be learnt from yet. The journal lacks "
             "this model's vectors of inputs that an earlier model recorded, that were labelled "

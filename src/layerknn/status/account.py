@@ -91,10 +91,15 @@ class Account:
         checks, (kind, classes, _) = self.checks, self.clause
         accepted, answered = checks["accepted"], checks.answered
         wrong = accepted & np.where(answered, checks["answer"] != checks.labels, at_worst)
-        counts = accepted & ((kind == "max_risk") | np.isin(checks["answer"], classes))
+        counts = accepted
+        if kind != "max_risk":
+            counts = accepted & checks.legend.has(checks["answer"], classes)
         if kind == "class_miss":
             unknown = accepted if at_worst else counts | ~accepted
-            counts = np.where(answered, np.isin(checks.labels, classes), unknown)
+            counts = np.where(answered, checks.legend.has(checks.labels, classes), unknown)
+            # An answer may be wrong in another part, and still miss nothing of these classes.
+            rows = np.flatnonzero(wrong & answered)
+            wrong[rows] = checks.legend.misses(checks.labels[rows], checks["answer"][rows], classes)
         return np.where(counts, wrong - self.limits, 0)
 
     def allowance(self, alpha: float, least_chance: float) -> float:

@@ -35,7 +35,7 @@ from layerknn.status.groups import EXAMPLES, MOST_INPUTS
 from layerknn.status.history import History, seconds
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
-from layerknn.status.steering import Steering
+from layerknn.status.steering import Steering, forerunners
 
 _NO_REFERENCE = (
     "This detector has no drift reference, as those of release 1 have not. So drift is read only "
@@ -66,7 +66,8 @@ def of_batch(
     once all blocks have been.
     """
     watch, parts, void, numbers = DriftWatch(detector), [], False, {"": segments.NONE}
-    steering, random = Steering(journal, detector), np.random.default_rng(0)
+    steering = Steering(journal, detector, forerunners(repository, detector))
+    random = np.random.default_rng(0)
     strange, sample = list[_Strange](), list[tuple[float, Any]]()
     for observation in blocks:
         result, steered = judged(steering, detector, observation)
@@ -132,17 +133,15 @@ def of_journal(
     segment: Any = None,
 ) -> Status:
     """The status of a journal's snapshot, whose changes up to `learnt` have been learnt."""
-    course, classes, asked = (
-        Course.of(journal, detector),
-        repository._classes,
-        detector._policy.asked,
-    )
+    classes, asked = repository._classes, detector._policy.asked
     void = detector._is_void(repository._origin)
     names = latest.segment_names(journal)
     segment = None if segment is None else str(segment_names([segment], lambda _: "segment")[0])
     number = None if segment is None else _segment_number(segment, names)
     history = History(detector, journal, None if since is None else seconds(since))
     records, evidence, verdicts = history.records, history.evidence, history.verdicts
+    course = Course.of(journal, detector, evidence.accounted)
+    alike = journal.numbers_of([detector._digest, *forerunners(repository, detector)])
     newest = latest.verdicts(journal, latest.position(journal)[1], present.EARLIER)
     alpha = FALSE_ALARM_RATE * (1 - SEGMENTS_SHARE)
     if number is not None:
@@ -176,7 +175,7 @@ def of_journal(
         segments=partial(frames.by_segment, verdicts, names, verdict, bool(drift)),
         source="journal",
         segment=segment,
-        now=present.of_journal(course, void, newest, history.current, names, segment),
+        now=present.of_journal(course, void, newest, alike, names, segment),
         past=tuple(_past(history, ledgers, classes)),
         since=datetime.fromtimestamp(times.min()).astimezone() if len(times) else None,
         until=datetime.fromtimestamp(times.max()).astimezone() if len(times) else None,

@@ -92,12 +92,14 @@ class Course:
     _rules: dict[int | None, list[Rule]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, journal: Journal, detector: Detector) -> Self:
+    def of(cls, journal: Journal, detector: Detector, checks: Records | None = None) -> Self:
+        """`checks` are those of `latest.spot_checks`, if they have been read already."""
         asked = detector._policy.asked
         if not asked.budgeted:
             return cls(detector)
         with journal.snapshot():
-            answers, checks = latest.answers(journal, outlook.ANSWERS), latest.spot_checks(journal)
+            answers = latest.answers(journal, outlook.ANSWERS)
+            checks = latest.spot_checks(journal) if checks is None else checks
             reached = int(answers["number"].max(initial=0))
             reached = int(checks["number"][checks.passed_over].max(initial=reached))
             known = latest.with_late_labels(journal, reached, _LATE_RECORDS)

@@ -40,6 +40,7 @@ class History:
     Attributes:
         days: Each record's local day, as its ordinal.
         current: The number of the present detector, if it has recorded anything.
+        evidence: The records with the spot checks, which are read once for all who need them.
     """
 
     def __init__(self, detector: Detector, journal: Journal, since: float | None = None) -> None:
@@ -52,11 +53,12 @@ class History:
         self.records, self.days, self.calls = records, days, calls
         # The laps stay where they are when the oldest records make room.
         self._offset = int(records["number"].min()) if len(records) and since is None else 0
-        self.current, terms = journal.number_of(detector._digest), latest.terms(journal)
+        self.current = max(journal.numbers_of([detector._digest]), default=None)
+        terms = latest.terms(journal)
         if self.current:  # Format 1 has not kept all of them.
             terms[self.current] = detector._policy.asked
         last_old = journal.last_of_format_1()
-        checks = journal.spot_checks(), latest.spot_checks(journal)
+        checks = (every := journal.spot_checks()), latest.spot_checks(journal, every)
         # Format 1 kept no budgets of classes, so they are taken to have been today's.
         asked = detector._policy.asked
         for number in np.unique(records["detector"][records["number"] <= last_old]).tolist():
@@ -179,7 +181,7 @@ class Lap:
         rows = rows[np.isin(records["number"][rows], numbers)]
         places = numbers.searchsorted(records["number"][rows])
         own = records.verdicts[rows]
-        scores = before_reply(own, "prediction"), before_reply(own, "error_probability")
+        scores = records.legend.leading(own), before_reply(own, "error_probability")
         return rows, DriftSignals(distances[places], nearby[places], *scores, own["ood_p_value"])
 
 

@@ -1,6 +1,6 @@
 """What `assess` does now, found by putting the latest verdicts through the present course."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -34,18 +34,18 @@ def of_journal(
     course: Course,
     void: bool,
     verdicts: np.ndarray,
-    current: int | None,
+    alike: Sequence[int],
     names: dict[int, str],
     segment: str | None,
 ) -> Present | None:
-    """`verdicts` are the newest first, and `current` is the present detector's number in them."""
+    """`verdicts` are the newest first, and `alike` are the detectors that judge as today's does."""
     policy = course.detector._policy
     if (budget := policy.budget if segment is None else policy.budget_for(segment)) is None:
         return None
     judged, usual = verdicts[verdicts["answer"] >= 0], 1 - (budget.review_share or 0)
     # Whole calls are taken, since one may be a sorted file.
     latest = judged[np.isin(judged["call"], judged["call"][:_LATEST])][:_MOST_LATEST]
-    own = latest[latest["detector"] == current]
+    own = latest[np.isin(latest["detector"], alike)]
     latest = own if (measured := len(own) >= LEAST_INPUTS) else latest
     segments = np.array([names[x] for x in latest["segment"].tolist()], object)
     allowed = _allowed(course, latest, segments, measured)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,29 @@ from layerknn.detector.drift import DriftSignals
 from layerknn.detector.surplus import WINDOW, SurplusWindow
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
+from layerknn.repository import Repository
 from layerknn.status.course import Course, Steered
+from layerknn.store.transaction import Transaction
 
 # A journal that took so long to fail is left alone for so many times as long.
 _NOTICEABLE_SECONDS, _RESPITE = 0.5, 20
+# In the manifest: the digest of a detector, and those of its `forerunners`.
+_KEY, _MOST_FORERUNNERS = "forerunners", 20
+
+
+def forerunners(repository: Repository, detector: Detector) -> list[str]:
+    """The digests of the earlier detectors whose inputs count as this one's own.
+
+    It came from those by a change of classes or an erasure, and has learnt nothing since.
+    """
+    stored = repository._metadata.get(_KEY)
+    return stored.get(detector._digest, []) if stored else []
+
+
+def succeed(change: Transaction, old: Detector, new: Detector) -> None:
+    """Makes `old` one of the `forerunners` of `new`, in the commit that stores that."""
+    earlier = change.metadata.get(_KEY, {}).get(old._digest, [])
+    change.metadata[_KEY] = {new._digest: [old._digest, *earlier][:_MOST_FORERUNNERS]}
 
 
 class Steering:
@@ -26,8 +46,9 @@ class Steering:
     While no answer is new, a call costs one small query.
     """
 
-    def __init__(self, journal: Journal, detector: Detector) -> None:
-        self._journal, self._detector = journal, detector
+    def __init__(self, journal: Journal, detector: Detector, earlier: Sequence[str] = ()) -> None:
+        """`earlier` are the detector's `forerunners`."""
+        self._journal, self._detector, self._earlier = journal, detector, earlier
         self._course, self._lock = Course(detector), threading.Lock()
         self._mark: Any = None
         self._frozen: Any = None
@@ -38,7 +59,7 @@ class Steering:
         self._seen = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._journal, self._detector)
+        return type(self), (self._journal, self._detector, self._earlier)
 
     @property
     def course(self) -> Course:
@@ -66,6 +87,21 @@ class Steering:
         with self._lock:
             self._seen = int(numbers.max(initial=self._seen))
 
+    def take_over(self, other: "Steering") -> None:
+        """Goes on from a forerunner's latest inputs, of which the journal may lack some."""
+        if not (self._window and other._window and other._detector._digest in self._keys):
+            return
+        # After a merge, the inputs' classes would mean others.
+        if self._window.reference.classes >= other._window.reference.classes:
+            with other._lock:
+                for inputs in other._window._calls:
+                    self._window.add(inputs)
+                self._seen = other._seen
+
+    @property
+    def _keys(self) -> list[str]:
+        return [self._detector._digest, *self._earlier]
+
     def _follow(self) -> None:
         journal, began = self._journal, time.monotonic()
         if began < self._next_try:
@@ -78,7 +114,7 @@ class Steering:
                 self._course, self._mark = Course.of(journal, self._detector), mark
             if last > self._seen:
                 first = max(self._seen, last - WINDOW) + 1
-                if others := latest.signals(journal, self._detector._digest, first, last):
+                if others := latest.signals(journal, self._keys, first, last):
                     self._surplus(others)
             self._seen, self._frozen = last, frozen
         except (Error, OSError) as error:

@@ -387,3 +387,20 @@ def test_the_commands_begin_resume_and_write_a_file(tmp_path):
 
 def made_encoder():
     return encode
+
+
+def test_asking_again_after_a_class_is_added_deletes_no_answer(tmp_path):
+    run = begin(tmp_path / "run", X[:60], class_names=NAMES[:3])
+    queue = run.queue()
+    unknown = queue.index[Y[queue["id"]] == 3]
+    run.review(queue.index, np.where(Y[queue["id"]] == 3, lk.UNKNOWN, Y[queue["id"]]), reviewer="A")
+    assert set(run.add_classes(["dog"]).learn().queue().index) == set(unknown) != set()
+    journal = run._state.journal
+    with journal.database.reading() as connection:
+        logged = connection.execute("SELECT number FROM decisions WHERE label = ?", [lk.UNKNOWN])
+        assert {number for (number,) in logged} == set(unknown)
+    assert not Queue(journal).decide(unknown[:1], 3, "B", "again").late
+    # The work may be done before anybody gets to the others.
+    with pool.writing(journal) as writing:
+        writing.withdraw(unknown.tolist())
+    assert run.reviews()["label"][unknown].tolist() == [3] + [lk.UNKNOWN] * (len(unknown) - 1)
