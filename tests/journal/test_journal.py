@@ -18,7 +18,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.detector import drift
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import database, payloads
+from layerknn.journal import database, erasure, locks, payloads
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.journal.sqlite import Sqlite
@@ -288,3 +288,25 @@ def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, 
     widths = dict.fromkeys(vectors, 8) | {"head": 4}
     repository = SimpleNamespace(_widths=widths, _encoded=encoded, _classes=run.repository._classes)
     assert groups.layers_of(repository) == (encoded or ["encoder", "neck"])
+
+
+def test_any_text_is_kept_and_found_as_it_is(run, random):
+    long = random.bytes(5_000).hex()
+    ids = ["a", "a\0b", "a\1\1b", "7", "NULL", "\\'\"{,}? $1 :x", "😀", long]
+    inputs = Inputs.drawn(random, len(ids))
+    numbers = run.record(inputs, 1, np.array(ids))[1].tolist()
+    assert run.record(inputs, 1, np.array(ids))[1].tolist() == numbers
+    items = Queue(run.journal).items([*numbers, 2**70])
+    assert [(x.id, x.source) for x in items] == [(x, f"text of {x}") for x in ids]
+    assert [erasure.numbers_of(run.journal, [x]) for x in ids] == [[x] for x in numbers]
+
+
+def test_a_named_lock_has_one_holder_until_it_runs_out(run):
+    def taken(holder, seconds=60):
+        return locks.take(run.journal, "learn", holder, seconds)
+
+    assert [taken("a"), taken("b"), taken("a", -1), taken("b")] == [True, False, True, True]
+    locks.release(run.journal, "learn", "a")
+    assert not taken("a") and locks.take(run.journal, "other", "a", 60)
+    locks.release(run.journal, "learn", "b")
+    assert taken("a")
