@@ -1,8 +1,13 @@
+import json
 import zlib
 
 import numpy as np
 import pandas as pd
 import pytest
+
+from layerknn.models import storing
+from layerknn.models.options import BuildOptions, ModelOptions
+from layerknn.models.planning import Planning
 
 TOPICS = {
     "billing": "invoice charge refund payment fee price",
@@ -70,3 +75,26 @@ def people():
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def classifiers(tmp_path):
+    """Gives a new run's classifier, and the one that is restored from what the run would store.
+
+    `again` has what the user gives on opening, where it is not the same.
+    """
+
+    def make(model, data, again=None, model_options=None, **options):
+        usual = dict.fromkeys(["layers", "class_names", "ids", "encoder", "views", "output"])
+        usual |= {"pool": "auto", "metric": "cosine", "batch_size": 64, "previews": True}
+        chosen = BuildOptions(**usual | options, model=model_options or ModelOptions())
+        built = Planning(model, data, chosen).classifier
+        stored = json.loads(json.dumps(storing.to_json(built)))
+        metadata, classes = built.settings.to_metadata(), built.classes
+        run = storing.Remembered(
+            tmp_path, built.model.recipe, stored, metadata, classes.names, None, classes
+        )
+        given = {"model": model, "encoder": chosen.encoder} | (again or {})
+        return built, storing.restore(run, storing.Given(**given))
+
+    return make

@@ -10,6 +10,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.tasks import ENTITIES, MULTILABEL
 
 KINDS = ("logits", "probabilities")
 # The kind of the outputs in a run without a model, which have no columns.
@@ -20,6 +21,7 @@ _SUM_TOLERANCE = 0.02
 _LEAST_PROBABILITY = 1e-45
 # Masked classes have logits like −1e9 or −inf. The exponential of this is still above 0 in float64.
 _LEAST_LOG_PROBABILITY = -700.0
+LARGEST_LOGIT = -_LEAST_LOG_PROBABILITY
 # What a class gets that the model lacks. Evidence can overrule it, as it could not a zero.
 _LACKING = float(np.log(1e-4))
 
@@ -59,16 +61,21 @@ class Outputs:
         """These outputs in the model's own classes."""
         return replace(self, columns=None, added=0) if self.columns else self
 
-    def in_classes(self, classes: Classes) -> Self:
-        """These outputs, read in the classes of a run."""
-        if classes.columns is None or self.kind == NO_MODEL:
-            return self
-        if (own := max(self.values.shape[1], 2)) != len(classes.columns):
+    def in_classes(self, classes: Classes) -> "Outputs":
+        """These outputs, read in the classes of a run. For entities, those are the words' tags."""
+        found, columns, count = self, classes.columns, classes.count
+        if classes.task == MULTILABEL and self.kind != NO_MODEL:
+            found = IndependentOutputs(self.values, "logits", thresholds=classes.thresholds)
+        if columns is None or self.kind == NO_MODEL:
+            return found
+        if classes.task == ENTITIES:
+            columns, count = (0, *(2 * x + tag for x in columns for tag in (1, 2))), 1 + 2 * count
+        if (own := max(self.values.shape[1], 2)) != len(columns):
             raise ArgumentError(
-                f"The run's model has {len(classes.columns)} classes, but the outputs have {own}. "
+                f"The run's model has {len(columns)} classes, but the outputs have {own}. "
                 "Pass them as the model gives them, also after classes were added or merged."
             )
-        return self._with(classes.columns, classes.count)
+        return found._with(columns, count)
 
     def without(self, classes: Sequence[int]) -> Self:
         """These outputs as if some `lacking` classes had never been added."""
@@ -114,6 +121,58 @@ class Outputs:
             return self.stand_in._converted
         own = (_from_logits if self.kind == "logits" else _from_probabilities)(self.values)
         return _in_classes(np.array(self.columns), self.classes, *own) if self.columns else own
+
+
+@dataclass(frozen=True, eq=False)
+class IndependentOutputs(Outputs):
+    """A multi-label model's logits, of which each stands by itself.
+
+    `prediction` is (n, classes) booleans, and `confidence` the product over these decisions.
+
+    Attributes:
+        thresholds: From which probability each of the run's classes is given. By default it has to
+            be above a half.
+    """
+
+    thresholds: tuple[float, ...] | None = None
+
+    @property
+    def own(self) -> Self:
+        if not self.columns:
+            return self
+        kept = self.thresholds and tuple(self.thresholds[index] for index in self.columns)
+        return replace(self, columns=None, added=0, thresholds=kept)
+
+    def without(self, classes: Sequence[int]) -> Self:
+        kept = self.thresholds and tuple(np.delete(self.thresholds, classes).tolist())
+        return replace(super().without(classes), thresholds=kept)
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """Each label's, (n, classes)."""
+        return np.exp(self.log_probabilities)
+
+    @property
+    def margins(self) -> np.ndarray:
+        """How far each logit is above its threshold, (n, classes)."""
+        return self._converted[3] - cuts_of(self.thresholds)
+
+    @cached_property
+    def _converted(self) -> tuple[Any, ...]:
+        logits = np.full((len(self.values), self.classes), _LACKING)
+        logits[:, self.columns or slice(None)] = self.values.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+        prediction = logits >= cuts_of(self.thresholds) if self.thresholds else logits > 0
+        doubts = np.logaddexp(0, np.where(prediction, -logits, logits)).sum(axis=1)
+        return prediction, np.exp(-doubts), -np.logaddexp(0, -logits), logits
+
+
+def logit(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(probabilities) - np.log1p(-probabilities)
+
+
+def cuts_of(thresholds: Sequence[float] | None) -> np.ndarray:
+    """The logits of a multi-label model's thresholds."""
+    return logit(np.array(thresholds or [0.5])).astype(np.float32)
 
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:
@@ -176,7 +235,7 @@ def read(outputs: Any, count: int, kind: str = "auto") -> Outputs:
 
 def look_like_probabilities(outputs: Outputs) -> bool:
     """Whether what was read as logits is, beyond coincidence, probabilities."""
-    logits = outputs.own.logits
+    logits = None if isinstance(outputs, IndependentOutputs) else outputs.own.logits
     return logits is not None and len(logits) >= 8 and bool(_could_be_probabilities(logits).all())
 
 
@@ -242,22 +301,81 @@ def _in_classes(
     return prediction, confidence, found, logits
 
 
+@dataclass(frozen=True, eq=False)
+class Words:
+    """The words of n texts, one text after the other.
+
+    Attributes:
+        counts: How many each text has, (n,). A text may have none.
+        spans: Where each starts and ends in its text, in code points, (words, 2).
+    """
+
+    counts: np.ndarray
+    spans: np.ndarray
+
+    @classmethod
+    def of(cls, spans: Sequence[np.ndarray]) -> Self:
+        """From the `spans` of each text."""
+        counts = np.array(list(map(len, spans)), np.int64)
+        return cls(counts, np.concatenate([np.empty((0, 2), np.int64), *spans]))
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        """The number of each word's text, (words,)."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
+        """An array with a row for each word, as one array for each text."""
+        return np.split(rows, np.cumsum(self.counts))[:-1]
+
+    def sums(self, rows: np.ndarray) -> np.ndarray:
+        """Each text's sum of its words' `rows`."""
+        return np.array([own.sum(axis=0) for own in self.split(rows)])
+
+    def take(self, inputs: slice) -> Self:
+        """The words of a stretch of the texts."""
+        return type(self)(self.counts[inputs], self.spans[self.rows(inputs)])
+
+    def rows(self, inputs: slice) -> slice:
+        """Where the words of a stretch of the texts are."""
+        start, stop, _ = inputs.indices(len(self.counts))
+        return slice(int(self.counts[:start].sum()), int(self.counts[:stop].sum()))
+
+
 class Activations(Mapping[str, np.ndarray]):
     """Maps each layer's name to float32 vectors of shape (n, d), in execution order.
 
     Attributes:
         outputs: The model's own outputs, of shape (n, classes).
         views: Its outputs for each view of the inputs, (n, views, classes), if there are views.
+        words: For entities, where the words are. The layers and outputs have a row for each.
     """
 
     def __init__(
-        self, layers: Mapping[str, np.ndarray], outputs: np.ndarray, views: np.ndarray | None = None
+        self,
+        layers: Mapping[str, np.ndarray],
+        outputs: np.ndarray,
+        views: np.ndarray | None = None,
+        words: Words | None = None,
     ) -> None:
         self._layers = dict(layers)
         self.outputs = outputs
         self.views = views
+        self.words = words
         # The rows whose outputs are NaN since the model named no class, each with what it said.
         self._unanswered: dict[int, str] = {}
+
+    @property
+    def _count(self) -> int:
+        """The number of inputs."""
+        return len(self.outputs if self.words is None else self.words.counts)
+
+    def _take(self, inputs: slice) -> "Activations":
+        """Those of a stretch of the inputs."""
+        rows = inputs if self.words is None else self.words.rows(inputs)
+        views = None if self.views is None else self.views[rows]
+        layers = {name: x[rows] for name, x in self.items()}
+        return Activations(layers, self.outputs[rows], views, self.words and self.words.take(inputs))
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return self._layers[layer]
@@ -270,4 +388,4 @@ class Activations(Mapping[str, np.ndarray]):
 
     def __repr__(self) -> str:
         widths = ", ".join(f"{name}: {array.shape[1]}" for name, array in self.items())
-        return f"Activations({len(self.outputs)} samples; {widths})"
+        return f"Activations({self._count} samples; {widths})"

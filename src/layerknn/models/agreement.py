@@ -140,6 +140,27 @@ def check(labels: np.ndarray, predictions: np.ndarray, classes: Classes, unseen:
         )
 
 
+def check_columns(truth: np.ndarray, given: np.ndarray, classes: Classes) -> None:
+    """Refuses a multi-label model whose labels are clearly in another order than the true ones.
+
+    Both are (n, classes) booleans.
+    """
+    hits = truth.T.astype(float) @ given
+    overlap = 2 * hits / np.add.outer(truth.sum(0), given.sum(0)).clip(1)
+    ties = 1e-9 * np.eye(classes.count)
+    own, partner = import_module("scipy.optimize").linear_sum_assignment(overlap + ties, True)
+    # A weak model may fit another label a little better, but not far better and often.
+    clear = (overlap[own, partner] - overlap[own, own] > 2 * CLEARLY) & (hits[own, partner] >= 10)
+    if clear.sum() > 1:
+        raise ArgumentError(
+            "The model's scores are not in the order of the labels: its predictions agree far "
+            f"better with them in the order {some(map(classes.name, np.argsort(partner)), 12)}. If "
+            "that is the model's order, give it with ",
+            Option("class_names"),
+            " and label the samples by name. Or else reorder the labels' columns, or the scores.",
+        )
+
+
 def better_order(labels: np.ndarray, predictions: np.ndarray, classes: Classes) -> list[str | int]:
     """The classes in the order in which the scores seem to be, if that is clearly another.
 

@@ -9,7 +9,8 @@ from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import Batch
 from layerknn.data.layout import ANSWER
-from layerknn.models.calling import Caller, Layers
+from layerknn.models.calling import Caller, Independent, Layers
+from layerknn.models.scores import numbers
 
 
 class Answers(Caller):
@@ -18,7 +19,8 @@ class Answers(Caller):
     Training data may lack these columns.
 
     Args:
-        column: Holds each sample's class, or its scores.
+        column: Holds each sample's class, its scores, its labels or its entities. For several labels
+            it may also be a list of columns, with the scores of each.
         scores: The column with each answer's probability, or one column for each class in the
             order of the classes. Of two classes, one column may also hold the probability of
             either class.
@@ -27,9 +29,12 @@ class Answers(Caller):
     framework = "column"
     learnt = "columns of scores"
 
-    def __init__(self, column: str, scores: str | Sequence[str] | None = None) -> None:
+    def __init__(self, column: str | Sequence[str], scores: str | Sequence[str] | None = None) -> None:
         super().__init__(None)
-        self.answers = [column, *([scores] if isinstance(scores, str) else scores or ())]
+        first = column if isinstance(column, list | tuple) else [column]
+        self.answers = [*first, *([scores] if isinstance(scores, str) else scores or ())]
+        if not first:
+            raise ArgumentError("Answers needs the name of a column.")
 
     def __repr__(self) -> str:
         return f"Answers({self.answers[0]!r}, {list(self.answers[1:])})"
@@ -40,11 +45,17 @@ class Answers(Caller):
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
         answers, *scores = (self._column(batch, name) for name in self.answers)
         if len(scores) > 1:
-            return {}, np.column_stack(self._numbers(scores))
+            return {}, np.column_stack(list(map(numbers, scores)))
         if not scores:
             return {}, answers
-        pairs = zip(np.asarray(answers, object), *self._numbers(scores), strict=True)
+        pairs = zip(np.asarray(answers, object), numbers(scores[0]), strict=True)
         return {}, [{"label": answer, "score": score} for answer, score in pairs]
+
+    def independent(self, batch: Batch) -> Independent:
+        answers, *scores = (self._column(batch, name) for name in self.answers)
+        if not scores:
+            return Independent({}, answers)
+        return Independent({}, np.column_stack(list(map(numbers, scores))), answers)
 
     def stated(self, batch: Batch) -> Any:
         return self._column(batch, self.answers[0]) if len(self.answers) > 2 else None
@@ -60,9 +71,3 @@ class Answers(Caller):
                 "Pass a data frame or dictionaries that have it."
             )
         return values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
-
-    def _numbers(self, columns: list[Any]) -> list[np.ndarray]:
-        """What is no number becomes NaN, for which its input is set aside."""
-        import pandas as pd
-
-        return [np.asarray(pd.to_numeric(pd.Series(x), errors="coerce"), float) for x in columns]

@@ -17,7 +17,7 @@ from layerknn.core.outputs import Activations
 from layerknn.core.samples import SampleError, UnfitValueError
 from layerknn.data.batches import RAW_KEYS, Batch, is_bare
 from layerknn.models import made_up
-from layerknn.models.classifier import Classifier
+from layerknn.models.classifier import Classifier, refuse_unanswered
 from layerknn.models.networks.frameworks import ModelError
 
 # If more inputs of a batch than this, and than one in so many, fail for no known cause, the fault
@@ -35,6 +35,7 @@ class Attempts:
     classifier: Classifier
     tolerant: bool
     _worked: Batch | None = None
+    _seen: int = 0
 
     def __call__(self, batch: Batch) -> Iterator[Part]:
         """The batch in the layout and in its order, in one part or several."""
@@ -98,14 +99,15 @@ class Attempts:
         return _form(other) == _form(batch)
 
     def _sifted(self, batch: Batch, found: Activations) -> Iterator[Part]:
+        if found.words and not self.tolerant:
+            refuse_unanswered(batch, found, self._seen)
+        self._seen += len(batch)
         problems = (_not_finite(found) if self.tolerant else {}) | found._unanswered
         if not problems:
             yield batch, found
             return
         for rows, problem in _runs(problems, len(batch)):
-            views = None if found.views is None else found.views[rows]
-            layers = {name: x[rows] for name, x in found.items()}
-            yield batch.take(rows), problem or Activations(layers, found.outputs[rows], views)
+            yield batch.take(rows), problem or found._take(rows)
 
     def _in_numbers(self, batch: Batch) -> tuple[Batch, dict[int, str]]:
         """One word among a data frame's numbers makes objects of them all. This undoes that."""
@@ -159,10 +161,11 @@ def _not_finite(found: Activations) -> dict[int, str]:
     arrays = {"the model's outputs": found.outputs.max(axis=-1)} if found.outputs.size else {}
     arrays |= {} if found.views is None else {"a view's outputs": found.views.max(axis=-1)}
     for name, array in ({f'layer "{x}"': y for x, y in found.items()} | arrays).items():
-        if not -checks.MAX_MAGNITUDE <= array.min() <= array.max() <= checks.MAX_MAGNITUDE:
+        if not -checks.MAX_MAGNITUDE <= array.min(initial=0) <= array.max(initial=0) <= checks.MAX_MAGNITUDE:
             usable = (np.abs(array) <= checks.MAX_MAGNITUDE).reshape(len(array), -1).all(axis=1)
             problem = f"The input gives NaN or infinite values: they are in {name}."
-            problems |= dict.fromkeys(np.flatnonzero(~usable).tolist(), problem)
+            rows = found.words.inputs[~usable] if found.words else np.flatnonzero(~usable)
+            problems |= dict.fromkeys(rows.tolist(), problem)
     return problems
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.process import shared
 from layerknn.core.samples import SampleError
+from layerknn.core.tasks import TASKS
 from layerknn.data.batches import Batch
 from layerknn.models.networks.frameworks import ModelError
 
@@ -19,11 +20,27 @@ MOST_DEPTHS = 6
 Layers = dict[str, np.ndarray]
 
 
+class Independent(NamedTuple):
+    """What a multi-label model says about a batch.
+
+    Attributes:
+        result: Its scores or its labels, in any form.
+        stated: Its own labels, where they may be others than the scores suggest.
+        gives: `"logits"` or `"probabilities"`, if it is known which the scores are.
+    """
+
+    layers: Layers
+    result: Any
+    stated: Any = None
+    gives: str | None = None
+
+
 class Caller:
     """A model that is only called. This one is a function from a batch of samples to a result.
 
     Attributes:
         framework: What kind of model it is, in messages and in the run folder.
+        tasks: Those that it may be a model for, as far as that shows without a call.
         absent: Whether it only marks that there is no model.
         layered: Whether it gives layers of its own.
         takes: The form of table that it needs, as in `Layout.of`, or None for the user's form.
@@ -33,6 +50,7 @@ class Caller:
     """
 
     framework = "function"
+    tasks: Sequence[str] = TASKS
     absent = False
     layered = False
     takes: str | None = None
@@ -46,6 +64,14 @@ class Caller:
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
         """Its own layers, and its result in any form that `scores.parse` reads."""
         return {}, self.native(lent(batch.inputs))
+
+    def independent(self, batch: Batch) -> Independent:
+        """What it says as a multi-label model."""
+        return Independent(*self(batch))
+
+    def thresholds(self) -> tuple[float, ...] | None:
+        """From which probability it gives each of several labels, if that is not a half."""
+        return None
 
     def can_answer(self, batch: Batch) -> bool:
         """Whether the batch has what a call needs."""

@@ -11,11 +11,13 @@ from PIL import Image
 from layerknn.core import progress
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, some
-from layerknn.core.outputs import Activations
+from layerknn.core.outputs import Activations, Words
+from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
-from layerknn.models import made_up
+from layerknn.models import made_up, words
+from layerknn.models.entities import Tagger, texts_of
 from layerknn.models.calling import Layers
 from layerknn.models.encoders import Encoder
 from layerknn.models.network import Network
@@ -76,6 +78,11 @@ class Classifier:
         if isinstance(self.model, Opaque) and not self.model.layered:
             return {**self.model.inputs(batch), **encoded}
         return {**self.model(batch), **encoded}
+
+    def labels(self, batch: Batch, first: int = 0) -> np.ndarray:
+        """The batch's labels, read and checked. `first` is the position of its first sample."""
+        place = partial(place_of, batch, first)
+        return task_of(self.classes).read(batch.labels, len(batch), self._texts(batch), place)
 
     def given(self, batch: Batch) -> Batch:
         """The batch in the form that the model, the encoder and the views get."""
@@ -141,11 +148,21 @@ class Classifier:
                 found += [Subject(f"view number {number}", partial(_changed, view), count=2)]
         return found
 
+    def encode(self, encoder: Encoder, batch: Batch) -> Layers:
+        """What an `encoder` makes of the samples, with a row for each."""
+        return encoder(batch)
+
+    def _texts(self, batch: Batch) -> list[str] | None:
+        """The texts that the labels point into, if they do."""
+        return None
+
     def _encode(self, batch: Batch) -> Layers:
         if self.encoder is None:
             return {}
         with progress.spent("encoder"):
-            layers = self.encoder(batch)
+            return self._checked(self.encode(self.encoder, batch))
+
+    def _checked(self, layers: Layers) -> Layers:
         if (widths := {name: x.shape[1] for name, x in layers.items()}) != self.encoded:
             raise ArgumentError(
                 f"The encoder gives {some(widths.values())} values per sample here, and gave "
@@ -153,6 +170,64 @@ class Classifier:
                 "one whose vectors have a fixed length."
             )
         return layers
+
+
+@dataclass(frozen=True)
+class WordClassifier(Classifier):
+    """A classifier of entities. Its activations have a row for each word."""
+
+    def __call__(self, batch: Batch) -> Activations:
+        """Refuses a text for which the model gives impossible spans."""
+        ((_, found),) = self.captured(batch)
+        refuse_unanswered(batch, found)
+        return found
+
+    def layers(self, batch: Batch) -> Any:
+        """The activations, since the words depend on the model. Its column may be lacking."""
+        model, given = self.model, self.given(batch)
+        if isinstance(model, Tagger) and not model.caller.can_answer(given):
+            return self._with_encoder(given, model.unasked(given))
+        return self(batch)
+
+    def captured(self, batch: Batch) -> list[tuple[Batch, Activations]]:
+        given = self.given(batch)
+        with progress.spent("model"):
+            own = self.model(given)
+        return [(batch, self._with_encoder(given, own))]
+
+    def join(self, parts: Sequence[Activations]) -> Activations:
+        found = super().join(parts)
+        spans = [text for x in parts if x.words for text in x.words.split(x.words.spans)]
+        return Activations(found, found.outputs, words=Words.of(spans))
+
+    def encode(self, encoder: Encoder, batch: Batch) -> Layers:
+        """The sum of each text's words. One word is added, so that there are some."""
+        given = [f"{text:.200} word" for text in texts_of(batch)]
+        found = words.of_texts(given)
+        return {name: found.sums(x) for name, x in encoder.of_words(given, found).items()}
+
+    def _texts(self, batch: Batch) -> list[str] | None:
+        return self.given(batch).originals.get("text")
+
+    def _with_encoder(self, batch: Batch, own: Activations) -> Activations:
+        encoded = {name: np.empty((0, width), np.float32) for name, width in self.encoded.items()}
+        if self.encoder and own.words and len(own.outputs):
+            with progress.spent("encoder"):
+                encoded = self._checked(self.encoder.of_words(texts_of(batch), own.words))
+        found = Activations({**own, **encoded}, own.outputs, words=own.words)
+        found._unanswered = own._unanswered
+        return found
+
+
+def place_of(batch: Batch, first: int, row: int) -> str:
+    """Names a row of a batch that starts at the position `first`, for a message."""
+    return batch.places[row] if batch.places else f"Sample {first + row}"
+
+
+def refuse_unanswered(batch: Batch, found: Activations, first: int = 0) -> None:
+    """Refuses the first text whose entities cannot be used, by its place."""
+    for row, problem in found._unanswered.items():
+        raise ArgumentError(f"{place_of(batch, first, row)}: {problem}")
 
 
 def _changed(view: View, batch: Batch) -> Any:

@@ -1,8 +1,8 @@
 """A second, general-purpose model, whose vectors are further layers."""
 
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -10,14 +10,19 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError
+from layerknn.core.outputs import Words
 from layerknn.data import media
 from layerknn.data.batches import Batch, is_array
 from layerknn.models import hub, pieces, pretrained
 from layerknn.models.calling import Layers, calling, evaluating, lent, originals, texts
 from layerknn.models.pieces import TokenLimit
 from layerknn.models.sentence import is_sentence_model
+from layerknn.models.windows import Windows
 
 LAYER = "encoder"
+# An encoder of whole texts also gets a word with so many on either side, which weigh this much.
+CONTEXT_WORDS, CONTEXT_WEIGHT = 2, 0.5
+TEXTS_AT_ONCE = 1_024
 
 
 def load(encoder: Any, device: Any = None, whole: bool = True) -> "Encoder":
@@ -65,6 +70,23 @@ class Encoder:
             for key, vectors in parts
         }
 
+    def of_words(self, given: Sequence[str], words: Words) -> Layers:
+        """A row for each word: its vector, beside that of the word among its neighbours."""
+        alone, around = [], []
+        for text, spans in zip(given, words.split(words.spans), strict=True):
+            starts, ends = spans.T.tolist()
+            for place, (start, end) in enumerate(spans.tolist()):
+                first, last = max(place - CONTEXT_WORDS, 0), min(place + CONTEXT_WORDS, len(ends) - 1)
+                alone.append(text[start:end])
+                around.append(text[starts[first] : ends[last]])
+        rows = {text: row for row, text in enumerate(dict.fromkeys([*alone, *around]))}
+        listed = list(rows)
+        chunks = (listed[i : i + TEXTS_AT_ONCE] for i in range(0, len(listed), TEXTS_AT_ONCE))
+        found = samples.joined([self(Batch(x, originals={"text": x})) for x in chunks])
+        own, context = ([rows[text] for text in part] for part in (alone, around))
+        units = {name: _units(vectors) for name, vectors in found.items()}
+        return {name: np.hstack([x[own], CONTEXT_WEIGHT * x[context]]) for name, x in units.items()}
+
     def samples(self, batch: Batch) -> Any:
         """What the encoder sees of `batch`."""
         found = batch.originals
@@ -106,6 +128,23 @@ class Named(Encoder):
         if device:
             self._pretrained.model.to(device)
 
+    def of_words(self, given: Sequence[str], words: Words) -> Layers:
+        """The state of each word's first piece in a middle layer, if the model is a transformer."""
+        if self._middle is None:
+            return super().of_words(given, words)
+        windows, depth = self._middle
+        with calling("The encoder", given):
+            return {self.layer: _units(windows(given, words, [depth]).states[0])}
+
+    @cached_property
+    def _middle(self) -> tuple[Windows, int] | None:
+        found = self._pretrained
+        if "image" in found.takes or not getattr(found, "limit", None):
+            return None
+        model = getattr(found.model, "transformers_model", found.model)
+        windows = Windows(model, found.limit.tokenizer, found.limit.most)
+        return windows, len(windows.widths()) // 2
+
     def samples(self, batch: Batch) -> tuple[str, Any]:
         takes, who = self._pretrained.takes, f'The encoder "{self.name}"'
         kind = next((kind for kind in takes if kind in batch.originals), None)
@@ -137,7 +176,7 @@ class Named(Encoder):
                     if self._whole
                     else method(values)
                 )
-        units = [x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30) for x in layers]
+        units = list(map(_units, layers))
         return dict(zip(["middle", ""][-len(units) :], units, strict=True))
 
     def _of_texts(self, columns: list[list[str]]) -> list[Any]:
@@ -148,6 +187,10 @@ class Named(Encoder):
         if isinstance(model, pretrained.Sentences):
             columns = [list(map(" ".join, zip(*columns, strict=True)))]
         return model.text(*columns)
+
+
+def _units(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
 
 
 def _images_among(batch: Batch) -> Any:

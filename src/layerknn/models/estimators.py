@@ -1,8 +1,10 @@
 """Estimators and pipelines with scikit-learn's interface, so also XGBoost's and LightGBM's."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -10,16 +12,14 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import Classes
-from layerknn.core.errors import ArgumentError
+from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models import scores
-from layerknn.models.calling import Caller, Layers, lent
+from layerknn.models.calling import Caller, Independent, Layers, lent
+from layerknn.models.scale import Scale
 
 METHODS = ("predict_proba", "decision_function", "predict")
-_SEVERAL = (
-    "This is a multi-label or multi-output model. layerknn needs one class per sample, so make a "
-    "monitor for each of its outputs."
-)
 # These describe the fitting, or are not kept when a model is saved.
 _INCIDENTAL = re.compile(r"time|stop_words|evals?_result|cv_results|^n_iter")
 
@@ -50,10 +50,9 @@ class Estimator(Caller):
             self.takes = "records" if type(self.first).__name__ == "DictVectorizer" else "array"
         if samples.is_a(last, "sklearn.base.RegressorMixin"):
             raise ArgumentError(f"{type(last).__name__} is a regression model, not a classifier.")
-        if samples.is_a(last, "sklearn.base.ClassifierMixin") and self.classes() is None:
+        if samples.is_a(last, "sklearn.base.ClassifierMixin") and not hasattr(native, "classes_"):
             raise ArgumentError(f"This {type(last).__name__} is not fitted. Call its fit first.")
-        if getattr(last, "multilabel_", False) or np.ndim(next(iter(self.classes() or [0]))):
-            raise ArgumentError(_SEVERAL)
+        self.tasks = (MULTILABEL,) if _is_multilabel(native, last) else (SINGLE, MULTILABEL)
         # One-against-one decisions are no scores of classes.
         pairwise = getattr(_decider(last), "decision_function_shape", None) == "ovo"
         unusable = "decision_function" if pairwise and len(self.classes() or ()) > 2 else None
@@ -84,14 +83,56 @@ class Estimator(Caller):
         several = np.ndim(answers) == 2 and np.shape(answers)[1] > 1
         # Several libraries' multi-label models look like any other until they answer.
         if several and self._is_usual:
-            raise ArgumentError(_SEVERAL)
+            raise ArgumentError(
+                "This is a multi-label model. Give the labels that it was trained on, or build with ",
+                Option("task", MULTILABEL),
+                ".",
+            )
         answers = np.ravel(answers)
         # Outside scikit-learn's conventions, `predict` may give scores, as Keras's does.
         are_scores = several or (answers.dtype.kind == "f" and (answers % 1).any())
         return None if are_scores and not self._is_usual else answers
 
+    def independent(self, batch: Batch) -> Independent:
+        native, given = self.native, partial(self._given, batch.inputs)
+        stated = native.predict(given()) if hasattr(native, "predict") else None
+        if np.ndim(stated) == 1 and self._is_usual:
+            raise ArgumentError(
+                f"This {type(native).__name__} gives one class per sample, so it is no multi-label "
+                "model. Give it one label for each sample, or fit it on a column for each label."
+            )
+        *before, last = _steps(native)
+        if self._method == "predict":
+            inner = _one_for_each(last)
+            if not inner or not all(hasattr(x, "decision_function") for x in inner):
+                return Independent({}, stated)
+            # `MultiOutputClassifier` does not pass on its estimators' decision functions.
+            features = given()
+            for step in (step for step in before if hasattr(step, "transform")):
+                features = step.transform(features)
+            margins = np.column_stack([x.decision_function(features) for x in inner])
+            return Independent({}, margins, stated, "logits")
+        result = getattr(native, self._method)(given())
+        if isinstance(result, list) and self._is_usual:
+            # A label that was always or never there in training has a single column.
+            pairs = zip(result, native.classes_, strict=True)
+            result = np.column_stack([x[:, np.asarray(own) == 1].sum(axis=1) for x, own in pairs])
+        if not self._is_usual:  # Its `predict` may give scores, as Keras's does.
+            are_scores = getattr(stated, "dtype", np.dtype(int)).kind == "f" and (stated % 1).any()
+            return Independent({}, result, None if are_scores else stated)
+        are_logits = self._gives_margins or self._method == "decision_function"
+        return Independent({}, result, stated, "logits" if are_logits else "probabilities")
+
+    def thresholds(self) -> tuple[float, ...] | None:
+        *_, last = _steps(self.native)
+        found = tuple(map(_threshold, _one_for_each(last)))
+        return found if set(found) - {0.5} else None
+
     def decided(self, batch: Batch) -> Any:
         """Its scores with its own answers ahead, for a model of which it is the last part."""
+        if SINGLE not in self.tasks:
+            _, result, stated, gives = self.independent(batch)
+            return Scale(gives == "probabilities").logits(result, stated > 0) if gives else result
         result, answers, own = self(batch)[1], self.stated(batch), self.classes()
         if answers is None:
             return result
@@ -101,7 +142,7 @@ class Estimator(Caller):
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.native, "classes_", None)
-        return None if classes is None else list(classes)
+        return None if classes is None or SINGLE not in self.tasks else list(classes)
 
     def columns(self) -> Sequence[str] | None:
         names = list(getattr(self.native, "feature_names_in_", ()))
@@ -139,6 +180,42 @@ def _steps(model: Any) -> Iterator[Any]:
         return
     for _, step in model.steps:
         yield from _steps(step)
+
+
+def _is_multilabel(model: Any, last: Any) -> bool:
+    """As far as it shows without a call. Outputs of other classes than 0 and 1 are refused."""
+    outputs = [own for own in getattr(model, "classes_", ()) if np.ndim(own)]
+    if others := [own for own in outputs if not set(own) <= {0, 1}]:
+        raise ArgumentError(
+            f"This is a multi-output model, with an output of the classes {some(list(others[0]))}. "
+            "Make a run for each output, or fit it on a column of zeros and ones for each label."
+        )
+    if hasattr(last, "get_booster"):
+        stated = json.loads(last.get_booster().save_config())["learner"]["learner_model_param"]
+        return int(stated.get("num_target", 1)) > 1
+    seen = getattr(getattr(last, "_label_binarizer", None), "y_type_", "")
+    return bool(outputs) or getattr(last, "multilabel_", False) or seen.startswith("multilabel")
+
+
+def _one_for_each(model: Any) -> list[Any]:
+    """The estimator that decides each label. One-against-the-rest does not ask its own to."""
+    if samples.is_a(model, "sklearn.multioutput.ClassifierChain"):
+        return [model.estimators_[place] for place in np.argsort(model.order_)]
+    is_several = samples.is_a(model, "sklearn.multioutput.MultiOutputClassifier")
+    return list(model.estimators_) if is_several else []
+
+
+def _threshold(model: Any) -> float:
+    """The probability from which a binary estimator with a tuned or fixed threshold says 1."""
+    *_, last = _steps(model)
+    if not type(last).__name__.startswith(("TunedThreshold", "FixedThreshold")):
+        return 0.5
+    found = getattr(last, "best_threshold_", getattr(last, "threshold", "auto"))
+    if found == "auto":
+        return 0.5
+    if last.response_method == "decision_function" or not hasattr(last, "predict_proba"):
+        found = import_module("scipy.special").expit(found)
+    return float(np.clip(found, 1e-6, 1 - 1e-6))
 
 
 def _decider(model: Any) -> Any:

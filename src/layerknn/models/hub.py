@@ -117,16 +117,16 @@ def _model(kind: str, name: str, **options: Any) -> tuple[Any, set[str]]:
     return model, set(report["missing_keys"])
 
 
-def _with_head(name: str, **options: Any) -> tuple[Any, set[str]]:
+def _with_head(name: str, of_tokens: bool = False, **options: Any) -> tuple[Any, set[str]]:
     """As `_model`, with the classification head that suits the configuration."""
     transformers = require("transformers", "transformers")
     config = _pretrained("AutoConfig", name, revision=options.get("revision"))
     saved_as = " ".join(config.architectures or ())
-    if "ForTokenClassification" in saved_as:
-        raise Error(f'"{name}" is a token classifier. layerknn takes one class per input.')
     of_images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     head = "Sequence"
-    if of_images and "SequenceClassification" not in saved_as:
+    if of_tokens or "ForTokenClassification" in saved_as:
+        head = "Token"
+    elif of_images and "SequenceClassification" not in saved_as:
         head = "Image"
     elif not of_images and type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING:
         head = "Audio"  # Its head may be called a sequence classifier too.
@@ -145,9 +145,10 @@ def _adapted(name: str, base: str, revision: str | None) -> Any:
     saved = peft.load_peft_weights(name, device="cpu")
     saved = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
     words = len(tokenizer(name)) if file_of(name, "tokenizer_config.json") else 0
+    of_tokens = settings(name, "adapter_config.json").get("task_type") == "TOKEN_CLS"
 
     def loaded(**options: Any) -> tuple[Any, set[str]]:
-        model, missing = _with_head(base, revision=revision, **options)
+        model, missing = _with_head(base, of_tokens, revision=revision, **options)
         # As in PEFT's own loader, the base makes room for tokens that the adapter has added.
         if words and words > len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(words, mean_resizing=False)
@@ -209,12 +210,18 @@ def file_of(name: str, file: str, revision: str | None = None) -> Path | None:
     return Path(path) if path else None
 
 
-def alike(lengths: Sequence[int], room: int) -> Iterator[list[int]]:
-    """Groups of positions with like `lengths`, each of which fits in `room` when padded."""
+def alike(lengths: Sequence[int], room: int, padding: float = np.inf) -> Iterator[list[int]]:
+    """Groups of positions with like `lengths`, each of which fits in `room` when padded.
+
+    A group has at most so much `padding`.
+    """
     group: list[int] = []
+    used = 0
     for position in np.argsort(lengths, kind="stable").tolist():
-        if group and (len(group) + 1) * lengths[position] > room:
+        padded = len(group) * lengths[position]
+        if group and (padded + lengths[position] > room or padded - used > padding):
             yield group
-            group = []
+            group, used = [], 0
         group.append(position)
+        used += lengths[position]
     yield group

@@ -12,6 +12,7 @@ from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import is_network
 from layerknn.models.preprocessors import Preparer, Transform
 from layerknn.models.sentence import Headed, cross_encoder, is_sentence_model
+from layerknn.models.token_classifier import TokenClassifier, is_token_classifier
 
 
 def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
@@ -35,7 +36,7 @@ def recognise(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
     if samples.is_a(model, "sentence_transformers.CrossEncoder"):
         return cross_encoder(model)
     if is_network(model):
-        return Preparer(model)
+        return _network(model)
     if is_estimator(model):
         return Estimator(model)
     if callable(model) and not isinstance(model, type):
@@ -59,4 +60,9 @@ def _pair(model: Any, second: Any) -> Caller | Preparer:
         return Preparer(model, Transform(second))
     # A processor bundles a tokenizer with the part that a classifier needs.
     parts = (getattr(second, name, None) for name in ("feature_extractor", "image_processor"))
-    return Preparer(model, next(filter(None, parts), second))
+    return _network(model, next(filter(None, parts), second))
+
+
+def _network(model: Any, tool: Any = None) -> Caller | Preparer:
+    preparer = Preparer(model, tool)
+    return TokenClassifier(preparer) if is_token_classifier(model) else preparer

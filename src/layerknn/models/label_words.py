@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from layerknn.core.errors import ArgumentError, require, some, warn
+from layerknn.core.tasks import SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models import hub
 from layerknn.models.calling import Caller, Layers, depths, evaluating, texts
@@ -40,6 +41,7 @@ class LabelWords(Caller):
     """
 
     framework = "language"
+    tasks = (SINGLE,)
     layered = True
     takes = "raw"
     learnt = "weights, words or another prompt"

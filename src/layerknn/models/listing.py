@@ -19,6 +19,7 @@ from layerknn.models.networks.frameworks import ModelError, adapt
 from layerknn.models.networks.trace import INPUT, OUTPUT
 from layerknn.models.options import ModelOptions
 from layerknn.models.preprocessors import Preparer
+from layerknn.models.token_classifier import TokenClassifier, middle
 
 USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 16, 8)
 TOKENS = 16
@@ -45,6 +46,13 @@ def layers(
 ) -> tuple[list[ListedLayer], tuple[int, ...]]:
     """The layers for the first sample of `files`, or for a made-up one, and that input's shape."""
     preparer, settings = specs.load(model, Settings(), options)
+    if isinstance(preparer, TokenClassifier):
+        widths = preparer.widths()
+        listed = [
+            ListedLayer(name, (width,), "first piece", width, 4 * width, name == middle(widths))
+            for name, width in widths.items()
+        ]
+        return listed, (1,)
     if not isinstance(preparer, Preparer):
         raise Error(
             "Only a neural network has layers to list. Build this model with ",

@@ -12,16 +12,21 @@ from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.preprocessors import Preparer, flattened
 from layerknn.models.probe import Subject
+from layerknn.models.scale import Scale
 
 PREPROCESSOR = "preprocessor"
 
 
 @dataclass(frozen=True)
 class Network:
-    """A capturer, behind whatever turns raw samples into its inputs."""
+    """A capturer, behind whatever turns raw samples into its inputs.
+
+    A multi-label one has a `scale`.
+    """
 
     capturer: Capturer
     preparer: Preparer
+    scale: Scale | None = None
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
@@ -43,7 +48,8 @@ class Network:
         return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
 
     def __call__(self, batch: Batch) -> Activations:
-        return join(self.recipe, [self.capturer(part) for part in numbers(self.preparer, batch)])
+        found = join(self.recipe, [self.capturer(part) for part in numbers(self.preparer, batch)])
+        return Activations(found, self.scale.logits(found.outputs)) if self.scale else found
 
     def fingerprint(self) -> str:
         return self.capturer.model.fingerprint()

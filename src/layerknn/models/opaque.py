@@ -50,10 +50,8 @@ class Opaque:
         cls, caller: Caller, sample: Batch, labels: Callable[[], list[Any]], options: BuildOptions
     ) -> tuple[Self, np.ndarray]:
         """The model with its classes and layers, and its outputs for the first rows of `sample`."""
-        size = options.batch_size
-        count = min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
-        batches = [sample.take(np.arange(i, min(i + size, count))) for i in range(0, count, size)]
-        results = [ask(caller, batch) for batch in batches] if caller.can_answer(sample) else []
+        batches = few_batches(caller, sample, options)
+        results, count = [ask(caller, batch) for batch in batches], sum(map(len, batches))
         if results:
             with calling("The model", batches[0].inputs):
                 caller.stated(batches[0])  # Only this shows some models to be multi-label.
@@ -67,13 +65,8 @@ class Opaque:
         else:
             classes = Classes.of(own, options.class_names)
         width = scores.width(said, classes) if own is None else classes.count
-        widths = {name: x.shape[1] for name, x in results[0][0].items()} if caller.layered else {}
-        standardiser = None
-        if not widths and options.encoder is None:
-            standardiser = Standardiser.fit(sample.inputs, made_up.COMMON)
-            widths = {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}
-        layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
-        recipe = Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
+        widths, standardiser = widths_of(results[0][0] if results else {}, sample, options)
+        recipe = recipe_of(caller, widths, width, options)
         bare = said.answers is not None and width > 1 and not caller.absent
         model = cls(caller, classes, recipe, standardiser, bare)
         if not results:
@@ -191,6 +184,29 @@ def ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:
     with calling("The model", batch.inputs):
         layers, result = caller(batch)
     return layers, scores.parse(result, len(batch))
+
+
+def few_batches(caller: Caller, sample: Batch, options: BuildOptions) -> list[Batch]:
+    """The first rows of `sample`, to try the model on. None if they lack its answers."""
+    size, count = options.batch_size, min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
+    starts = range(0, count, size) if caller.can_answer(sample) else ()
+    return [sample.take(np.arange(start, min(start + size, count))) for start in starts]
+
+
+def widths_of(
+    own: Layers, sample: Batch, options: BuildOptions
+) -> tuple[dict[str, int], Standardiser | None]:
+    """The widths of a model's `own` layers. Without those or an encoder, its inputs are one."""
+    if own or options.encoder is not None:
+        return {name: x.shape[1] for name, x in own.items()}, None
+    standardiser = Standardiser.fit(sample.inputs, made_up.COMMON)
+    return {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}, standardiser
+
+
+def recipe_of(caller: Caller, widths: dict[str, int], width: int, options: BuildOptions) -> Recipe:
+    """The recipe for the chosen layers among `widths`, and for outputs of this `width`."""
+    layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
+    return Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
 
 
 def flat(widths: Mapping[str, int]) -> tuple[Layer, ...]:

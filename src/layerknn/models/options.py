@@ -1,7 +1,7 @@
 """What a user may say about a model, and about the build of its run."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +17,14 @@ class ModelOptions:
 
     Attributes:
         preprocessor: A Hugging Face name or folder that prepares the texts, images or sounds.
-        max_length: The number of tokens to cut texts to.
+        max_length: The number of tokens to cut texts to, or of a token classifier's window.
         image_size: The side, or the height and the width, to resize images to.
         pixel_max: The value of a white pixel, such as 1 or 255, before `mean` and `std`.
         mean: What to subtract from pixels: one number, or one for each channel.
         std: What to divide them by then.
         score_columns: With `"column:NAME"`, the columns of scores, as for `Answers`.
+        thresholds: From which probability a multi-label model gives a label: one number, one for
+            each label, or a dictionary by name. By default they are the model's own, or 0.5.
         device: The torch device to move the model and a named encoder to.
         threads: The number of threads for torch.
     """
@@ -34,6 +36,7 @@ class ModelOptions:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     score_columns: str | Sequence[str] | None = None
+    thresholds: float | Sequence[float] | Mapping[str, float] | None = None
     device: Any = None
     threads: int | None = None
 
@@ -42,7 +45,7 @@ class ModelOptions:
 class BuildOptions:
     """The arguments of `Monitor.build`. `unseen` says that the model was trained on other data.
 
-    `second_model` is the name of the one to ask.
+    `second_model` is the name of the one to ask. Without a `task`, the model and the labels tell.
     """
 
     layers: Iterable[str] | None
@@ -59,3 +62,4 @@ class BuildOptions:
     client: Any = None
     unseen: bool = False
     second_model: str = ""
+    task: str | None = None

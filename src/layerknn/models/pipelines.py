@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data import media
 from layerknn.data.batches import Batch
-from layerknn.models.calling import Caller, Layers
+from layerknn.models.calling import Caller, Independent, Layers
 from layerknn.models.networks.frameworks import adapt
 from layerknn.models.preprocessors import Preparer
+from layerknn.models.token_classifier import TokenClassifier
 
 
 class ZeroShot(Caller):
@@ -28,6 +30,9 @@ class ZeroShot(Caller):
                 ".",
             )
         self._names, self._weights = list(names), adapt(pipeline.model)
+        # Only the pipeline for texts can rate each name by itself.
+        of_texts = type(pipeline).__name__ == "ZeroShotClassificationPipeline"
+        self.tasks = (SINGLE, MULTILABEL) if of_texts else (SINGLE,)
 
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
         inputs = batch.inputs
@@ -36,6 +41,10 @@ class ZeroShot(Caller):
             inputs = [media.resampled(sound, rate) for sound in inputs]
         inputs = media.all_pictures(inputs) if "image" in batch.originals else inputs
         return {}, [self.native(sample, candidate_labels=self._names) for sample in inputs]
+
+    def independent(self, batch: Batch) -> Independent:
+        rate = partial(self.native, candidate_labels=self._names, multi_label=True)
+        return Independent({}, list(map(rate, batch.inputs)), gives="probabilities")
 
     def classes(self) -> Sequence[Any]:
         return self._names
@@ -68,9 +77,14 @@ def taken_apart(pipeline: Any, names: Sequence[str] | None) -> Caller | Preparer
         return Preparer(model, pipeline.image_processor)
     if task == "TextClassificationPipeline":
         return Preparer(model, pipeline.tokenizer, partial(_tokens, pipeline))
-    usable = (f"{kind}-classification" for kind in ("text", "image", "audio", "zero-shot"))
+    if task == "TokenClassificationPipeline":
+        chosen = pipeline._postprocess_params
+        strategy = getattr(chosen.get("aggregation_strategy"), "value", "")
+        preparer = Preparer(model, pipeline.tokenizer)
+        return TokenClassifier(preparer, strategy, chosen.get("ignore_labels", ()))
+    usable = (f"{kind}-classification" for kind in ("text", "token", "image", "audio", "zero-shot"))
     raise ArgumentError(
-        f'A "{pipeline.task}" pipeline does not give one class per sample. The tasks that do are '
+        f'A "{pipeline.task}" pipeline is no classifier. The tasks that classify are '
         f"{some(usable)}. For a language model that picks among words, see lk.LabelWords."
     )
 

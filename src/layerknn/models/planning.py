@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks
+from layerknn.core import checks, outputs, parts, tasks
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.core.classes import Classes, checked_names, without_one_hot
 from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.outputs import NO_MODEL
 from layerknn.data.batches import Batch
 from layerknn.data.files import Files
 from layerknn.data.layout import Layout
-from layerknn.data.settings import Settings
+from layerknn.data.settings import Settings, refuse_given
 from layerknn.data.streams import Data
-from layerknn.models import agreement, encoders, intake, specs, views
+from layerknn.models import agreement, encoders, intake, multilabel, specs, task_choice, views
+from layerknn.models.entities import Tagger
+from layerknn.models.multilabel import Labeller
+from layerknn.models.scale import Scale, checked_thresholds
 from layerknn.models.agreement import Scores
 from layerknn.models.calling import Caller
-from layerknn.models.classifier import Classifier
+from layerknn.models.classifier import Classifier, WordClassifier
 from layerknn.models.network import Network, numbers
 from layerknn.models.networks import heads, pooling
 from layerknn.models.networks.capturer import Capturer, Planner
@@ -47,13 +52,19 @@ class Planning:
         self.data = data = Data(given, options.batch_size, options.ids)
         self._survey = survey = Survey(data)
         self.total, self.options = data.estimate(survey.first), options
-        self._is_checked = False
+        self._task = task = task_choice.chosen(found, (data.whole or survey.first).labels, options)
+        if task != MULTILABEL:
+            refuse_given(vars(options.model), ["thresholds"], "unless the model is multi-label")
+        if changes:
+            tasks.task_of(Classes(2, task=task)).refuse(Option("views"))
+        # The other tasks are checked as they are planned.
+        self._is_checked = task != SINGLE
         if isinstance(found, Caller):
             self.classifier = self._opaque(found, settings)
         else:
             self.classifier = self._network(found, settings)
         if data.whole is not None:
-            self.classifier.classes.indices(data.whole.labels, len(data.whole))
+            self.classifier.labels(data.whole)
         if survey.complete:
             self.finish()
         if options.encoder is not None or changes or self.classifier.subjects:
@@ -92,10 +103,14 @@ class Planning:
 
     def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The batches in the parts that the model takes. A network's labels show its task."""
-        model = self.classifier.model
+        model, done = self.classifier.model, 0
         for batch in model.preparer.parts(batches) if isinstance(model, Network) else batches:
-            if isinstance(model, Network):
+            if isinstance(model, Network) and self._task == SINGLE:
                 heads.check_labels(batch.labels, model.recipe.output.width)
+            # The model's own spans are refused by their place too.
+            if isinstance(model, Tagger) and not batch.places:
+                batch = replace(batch, places=[f"Sample {done + x}" for x in range(len(batch))])
+            done += len(batch)
             yield batch
 
     def _network(self, preparer: Preparer, settings: Settings) -> Classifier:
@@ -113,6 +128,9 @@ class Planning:
         self._part = part = planner.candidates[0]
         labels, spot = (self.data.whole or first).labels, planner.trace.outputs[part]
         rivals = heads.rivals(planner.trace, planner.candidates)
+        if self._task == MULTILABEL:
+            planner.refuse_rivals(part, rivals, "it also has")
+            return self._multilabel(Network(planner.capturer(part), preparer), layout)
         is_sigmoid = spot.lineage.ending == "sigmoid" and spot.size > 1
         if rivals or is_sigmoid or heads.looks_like_features(part, spot):
             heads.check_labels(labels, width=2)
@@ -126,6 +144,22 @@ class Planning:
         own = own if own and len(own) == count else None
         classes = Classes(count, Classes.named(count, given).names or own)
         return Classifier(Network(capturer, preparer), classes, layout, settings=preparer.settings)
+
+    def _multilabel(self, network: Network, layout: Layout) -> Classifier:
+        options, survey, preparer = self.options, self._survey, network.preparer
+        count, own = network.recipe.output.width, preparer.class_names()
+        survey.look_ahead()
+        batches = list(survey.in_batches(layout.conform, GLIMPSE))
+        for batch in batches:
+            heads.check_labels(batch.labels, count)
+        own = own if own and len(own) == count else None
+        classes = multilabel.named(count, own, options.class_names, partial(survey.names, MULTILABEL))
+        thresholds = checked_thresholds(options.model.thresholds, classes)
+        values = np.concatenate([network(batch).outputs for batch in batches])
+        scale = Scale(heads.are_shares(self._planner.trace.outputs[self._part], values), thresholds)
+        classes = replace(classes, thresholds=thresholds)
+        _check_columns(batches, scale.logits(values), classes)
+        return Classifier(replace(network, scale=scale), classes, layout, settings=preparer.settings)
 
     def _scores(
         self, network: Network, layout: Layout, classes: Classes, others: list[str]
@@ -154,17 +188,26 @@ class Planning:
             raise ArgumentError("Views need a model that can be called, not a column of answers.")
         # Beside a column of answers, or without a model, only the encoder reads the samples.
         unread = caller.answers or caller.absent
-        takes = "raw" if unread and options.encoder is not None else caller.takes
+        is_raw = (unread and options.encoder is not None) or self._task == ENTITIES
+        takes = "raw" if is_raw else caller.takes
         layout = Layout.of(survey.first, takes, caller.columns(), caller.answers)
         survey.look_ahead(thorough=True)
         sample = survey.sample(layout.conform)
-        model, outputs = Opaque.tried(caller, sample, survey.labels, options)
-        labels = model.classes.indices(sample.labels, len(sample))[: len(outputs)]
-        # Calls may be dear, so these serve for the check too if they are enough.
-        if survey.complete and len(outputs) == min(len(sample), TRIED):
-            known = labels >= 0
-            self._check(labels[known], {OUTPUT: outputs[known]}, model.classes)
         settings = intake.with_schema(settings, layout, self.data.whole or survey.first, sample)
+        names = partial(survey.names, self._task)
+        if self._task == ENTITIES:
+            tagger = Tagger.planned(caller, sample, names, options)
+            return WordClassifier(tagger, tagger.classes, layout, settings=settings)
+        if self._task == MULTILABEL:
+            labeller, logits = Labeller.planned(caller, sample, names, options)
+            _check_columns([sample.take(slice(len(logits)))], logits, labeller.classes)
+            return Classifier(labeller, labeller.classes, layout, settings=settings)
+        model, found = Opaque.tried(caller, sample, survey.labels, options)
+        labels = model.classes.indices(sample.labels, len(sample))[: len(found)]
+        # Calls may be dear, so these serve for the check too if they are enough.
+        if survey.complete and len(found) == min(len(sample), TRIED):
+            known = labels >= 0
+            self._check(labels[known], {OUTPUT: found[known]}, model.classes)
         return Classifier(model, model.classes, layout, settings=settings)
 
     def _completed(self, classifier: Classifier, changes: list[Any]) -> Classifier:
@@ -177,16 +220,18 @@ class Planning:
             device = options.model.device or device_of(classifier.model)
             encoder = encoders.load(specs.encoder(options.encoder), device)
             encoder.survey(sample)
-            widths = {name: vectors.shape[1] for name, vectors in encoder(few).items()}
+            widths = {name: x.shape[1] for name, x in classifier.encode(encoder, few).items()}
             # A network's own layers may be called so too.
             if set(widths) & {layer.name for layer in classifier.recipe.layers}:
                 encoder.layer = f"{encoder.layer}#2"
-                widths = {name: vectors.shape[1] for name, vectors in encoder(few).items()}
+                widths = {name: x.shape[1] for name, x in classifier.encode(encoder, few).items()}
             classifier = replace(classifier, encoder=encoder, encoded=widths)
         classifier = replace(classifier, views=load_views(changes, classifier.model))
         for view in classifier.views:
             classifier.model(view(few))
-        labels = classifier.classes.indices(sample.labels, len(sample))
+        labels = np.zeros(len(sample), np.int64)
+        if self._task == SINGLE:
+            labels = classifier.labels(sample)
         names = classifier.classes.names or ()
         probe = Probe.record(classifier.subjects, sample, labels, names, not options.previews)
         if classifier.recipe.framework == "function" and not probe.tells_of("model"):
@@ -211,6 +256,17 @@ def device_of(model: Any) -> Any:
     """Where a torch model's weights are."""
     weights = model.native.parameters() if hasattr(model.native, "named_parameters") else ()
     return next((weight.device for weight in weights if weight.device.type != "meta"), None)
+
+
+def _check_columns(batches: list[Batch], logits: np.ndarray, classes: Classes) -> None:
+    """Compares a multi-label model with the labels. The build itself refuses bad ones, by place."""
+    try:
+        labels = [tasks.task_of(classes).read(x.labels, len(x)) for x in batches]
+    except ArgumentError:
+        return
+    truth, known = parts.to_matrix(np.concatenate(labels), classes.count), ~np.isnan(logits).any(1)
+    given = outputs.Outputs(logits[known], "logits").in_classes(classes).prediction
+    agreement.check_columns(truth[known], given, classes)
 
 
 def _indices(batch: Batch, classes: Classes) -> np.ndarray:

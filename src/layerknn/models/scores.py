@@ -50,8 +50,8 @@ def parse(result: Any, count: int) -> Said:
         result = result.to_dict("records") if result.shape[1] > 1 else result
     listed = isinstance(result, list | tuple) and len(result) == count
     present = [row for row in result if not _is_empty(row)] if listed else []
-    if present and all(map(_is_keyed, present)):
-        return Said(keyed=[{} if _is_empty(row) else _keyed(row) for row in result])
+    if present and all(map(is_keyed, present)):
+        return Said(keyed=[{} if _is_empty(row) else keyed(row) for row in result])
     if listed and len(present) < count:
         gap = np.full(np.shape(present[0]), np.nan) if present and np.ndim(present[0]) else None
         result = [gap if _is_empty(row) else row for row in result]
@@ -196,7 +196,7 @@ def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = 
     if said.keyed is not None:
         array = _from_keyed(said.keyed, classes)
     elif said.scores is not None:
-        array = said.scores[:, _order(titles, classes)]
+        array = said.scores[:, order(titles, classes)]
     elif said.answers is not None and columns == 1 and said.answers.dtype.kind in "biuf":
         array = said.answers[:, None]
     elif width(said, classes) == 1 and said.answers is not None and _are_shares(said.answers):
@@ -281,7 +281,7 @@ def _unaccented(text: str) -> str:
     return _ACCENTS.sub("", unicodedata.normalize("NFD", loose(_plain(text))))
 
 
-def _order(titles: Sequence[str], classes: Classes) -> Any:
+def order(titles: Sequence[str], classes: Classes) -> Any:
     """Each class's column, if titles such as `p_spam` name every class once."""
     names = [f" {loose(name)} " for name in classes.names or ()]
 
@@ -291,6 +291,13 @@ def _order(titles: Sequence[str], classes: Classes) -> Any:
 
     found = list(map(named_in, titles))
     return np.argsort(found) if sorted(found) == list(range(classes.count)) else slice(None)
+
+
+def numbers(values: Any) -> np.ndarray:
+    """What is no number becomes NaN, for which its input is set aside."""
+    import pandas as pd
+
+    return np.asarray(pd.to_numeric(pd.Series(values), errors="coerce"), float)
 
 
 def _are_shares(values: np.ndarray) -> bool:
@@ -350,15 +357,16 @@ def _is_empty(answer: Any) -> bool:
     return is_blank or samples.is_gap(answer) or (isinstance(answer, list | dict) and not answer)
 
 
-def _is_keyed(row: Any) -> bool:
+def is_keyed(row: Any) -> bool:
+    """Whether `row` has scores by name."""
     parts = row if isinstance(row, list) else [row]
     return bool(parts) and all(isinstance(part, Mapping) and part for part in parts)
 
 
-def _keyed(row: Any) -> Mapping[Any, Any]:
-    """Also reads the results of Hugging Face's pipelines."""
+def keyed(row: Any) -> Mapping[Any, Any]:
+    """The scores by name. It also reads the results of Hugging Face's pipelines."""
     if isinstance(row, list):
-        return {key: score for part in row for key, score in _keyed(part).items()}
+        return {key: score for part in row for key, score in keyed(part).items()}
     if "label" in row:
         return {row["label"]: row.get("score", row.get("confidence", BARE_CONFIDENCE))}
     return dict(zip(row["labels"], row["scores"], strict=True)) if "labels" in row else row

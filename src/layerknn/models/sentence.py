@@ -8,6 +8,7 @@ from typing import Any
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError
+from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models.calling import Caller, Layers, evaluating, texts
 from layerknn.models.estimators import Estimator, is_estimator
@@ -46,6 +47,7 @@ class Headed(Caller):
         self._normalised, self._names = normalised, names
         self._module = head if samples.is_a(head, "torch.nn.Module") else None
         self.head = Estimator(head) if is_estimator(head) else head
+        self.tasks = self.head.tasks if isinstance(self.head, Estimator) else (SINGLE, MULTILABEL)
         self._weights = [adapt(x) for x in (body, self._module) if x is not None]
         if head is None and type(body[-1]).__name__ in ("Pooling", "Normalize", "StaticEmbedding"):
             raise ArgumentError(
@@ -126,6 +128,7 @@ class CrossScorer(Caller):
     """A cross-encoder with further modules or an activation of its own. It shows no layers."""
 
     framework = "cross-encoder"
+    tasks = (SINGLE, MULTILABEL)
     takes = "raw"
     tolerance = 0.03
 

@@ -24,9 +24,11 @@ from layerknn.models import hub, kinds
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
 from layerknn.models.networks.frameworks import adapt
-from layerknn.models.options import PREPROCESSING, ModelOptions
+from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.preprocessors import Preparer
+from layerknn.models.token_classifier import TokenClassifier
 
+COLUMNS = "columns:"
 _FORMS = (
     "A model is named by a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, "
     "module:function, column:NAME or none."
@@ -56,6 +58,8 @@ def load(
     spec = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if spec and spec.startswith(ANSWER) and not _is_python(spec):
         model = Answers(spec.removeprefix(ANSWER), settings.score_columns)
+    elif spec and spec.startswith(COLUMNS) and "," in spec:
+        model = Answers([name.strip() for name in spec.removeprefix(COLUMNS).split(",")])
     else:
         refuse_given(vars(options), ["score_columns"], "unless the model is column:NAME")
         if model is None or (spec or "").lower() == NO_MODEL:
@@ -68,11 +72,21 @@ def load(
         spec = f"{ANSWER}{found.answers[0]}"
         settings = replace(settings, score_columns=list(map(str, found.answers[1:])) or None)
     settings = replace(settings, model=NO_MODEL if model is None else spec and hub.anchored(spec))
-    if isinstance(found, Caller):
+    if isinstance(found, TokenClassifier):
+        refuse_given(vars(options), IMAGE_OPTIONS, "with a token classifier")
+        _prepare(found.preparer, spec, settings, options)
+        found.preparer.settings = settings
+    elif isinstance(found, Caller):
         where = "with this model, which takes its samples as they are"
         where = "without a model" if found.absent else where
         refuse_given(vars(options), ["preprocessor", *PREPROCESSING], where)
-        return found, settings
+    else:
+        _prepare(found, spec, settings, options)
+    return found, settings
+
+
+def _prepare(found: Preparer, spec: str | None, settings: Settings, options: ModelOptions) -> None:
+    """Moves a network to its device, and tells it where its preprocessor is."""
     adapted = found.adapted
     with hub.loading(f'the model onto the device "{options.device}"', "Check the device."):
         adapted.place(options.device, options.threads)
@@ -82,7 +96,6 @@ def load(
     elif found.tool is None:
         named = None if spec is None or _is_python(spec) else spec
         found.source = hub.preprocessor_beside(found.model, named)
-    return found, settings
 
 
 def remembered(settings: Settings, folder: Path) -> str:

@@ -4,20 +4,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, Option
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.data import settings as stored_settings
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
 from layerknn.models import encoders, intake, release_2, specs, views
 from layerknn.models.answers import Answers
 from layerknn.models.calling import Caller
-from layerknn.models.classifier import Classifier
+from layerknn.models.classifier import Classifier, WordClassifier
+from layerknn.models.entities import Tagger
+from layerknn.models.multilabel import Labeller
+from layerknn.models.scale import Scale, checked_thresholds
+from layerknn.models.token_classifier import Scheme
 from layerknn.models.network import PREPROCESSOR, Network
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.recipe import Recipe
@@ -84,6 +89,11 @@ class _Stored(msgspec.Struct):
     bare: bool = False
     encoder: _StoredEncoder | None = None
     views: list[str | None] = []
+    task: Literal["single", "multilabel", "entities"] = "single"
+    thresholds: tuple[float, ...] | None = None
+    probabilities: bool = False
+    imposed: bool = False
+    tags: list[str] | None = None
 
 
 def to_json(classifier: Classifier) -> dict[str, Any] | None:
@@ -93,6 +103,12 @@ def to_json(classifier: Classifier) -> dict[str, Any] | None:
     if isinstance(model, Opaque):
         standardiser = model.standardiser and asdict(model.standardiser)
         content |= {"values": model.classes.values, "inputs": standardiser, "bare": model.bare}
+    if classifier.classes.task != SINGLE:
+        content["task"] = classifier.classes.task
+    if isinstance(model, Network | Labeller) and model.scale:
+        content |= asdict(model.scale) | {"values": classifier.classes.values}
+    if isinstance(model, Tagger) and model.scheme:
+        content["tags"] = model.scheme.tags
     if encoder:
         named = {"name": encoder.name, "span": encoder.span, "layer": encoder.layer}
         content["encoder"] = named | {"widths": list(classifier.encoded.items())}
@@ -121,13 +137,21 @@ def restore(run: Remembered, given: Given) -> Classifier:
     found, settings = specs.load(model, built_with, given.options, run.class_names)
     if stored.version == 1:
         found = release_2.resumed(found, recipe, where)
-    classes, layout = Classes(recipe.classes, run.class_names, stored.values), stored.layout
+    count = recipe.classes // 2 if stored.task == ENTITIES else recipe.classes
+    classes = Classes(
+        count, run.class_names, stored.values, task=stored.task, thresholds=stored.thresholds
+    )
+    layout, scale = stored.layout, _scale(stored, given.options, classes, where)
     probe, ahead = Probe(stored.probe.description, stored.probe.results), None
     core: Network | Opaque
     if isinstance(found, Caller):
         found, layout = _with_columns(found, layout)
         _check_kind(found.framework, recipe, where)
-        core = Opaque(found, classes, recipe, stored.inputs, stored.bare)
+        fields = found, classes, recipe, stored.inputs, stored.bare
+        if stored.task == ENTITIES:
+            core = Tagger(*fields, scheme=Scheme(stored.tags) if stored.tags else None)
+        else:
+            core = Labeller(*fields, scale=scale) if scale else Opaque(*fields)
     else:
         _check_kind(found.adapted.framework, recipe, where)
         if _was_prepared_ahead(run, probe):
@@ -135,12 +159,14 @@ def restore(run: Remembered, given: Given) -> Classifier:
             ahead = found
         found.serve(settings, recipe.pool)
         _resume_preparing(found, built_with, probe, bool(ahead))
-        core = Network(Capturer(found.adapted, recipe), found.with_tool(None) if ahead else found)
+        preparer = found.with_tool(None) if ahead else found
+        core = Network(Capturer(found.adapted, recipe), preparer, scale)
     changes = load_views(_views(stored.views, given.views, where), core)
     device = given.options.device or device_of(core)
     encoder = _encoder(stored.encoder, given.encoder, device, where, stored.version > 1)
     widths = dict(stored.encoder.widths) if stored.encoder else {}
-    classifier = Classifier(core, classes, layout, encoder, widths, changes, probe, settings, ahead)
+    kind = WordClassifier if stored.task == ENTITIES else Classifier
+    classifier = kind(core, classes, layout, encoder, widths, changes, probe, settings, ahead)
     classifier = classifier.in_classes(run.classes)
     classifier.check(where)
     return classifier
@@ -157,6 +183,19 @@ def _read(run: Remembered) -> _Stored:
         raise Error(
             f"The manifest of {run.folder} is damaged ({error}). Build it again."
         ) from error
+
+
+def _scale(stored: _Stored, options: ModelOptions, classes: Classes, where: object) -> Scale | None:
+    """That of a multi-label model. Other thresholds would make it another model."""
+    if checked_thresholds(options.thresholds, classes) not in (None, stored.thresholds):
+        raise ArgumentError(
+            f"{where} was built without these thresholds, and remembers its own. Leave out ",
+            Option("thresholds"),
+            ", or build again with them.",
+        )
+    if stored.task != MULTILABEL:
+        return None
+    return Scale(stored.probabilities, stored.thresholds, stored.imposed)
 
 
 def _was_prepared_ahead(run: Remembered, probe: Probe) -> bool:

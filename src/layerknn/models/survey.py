@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import samples
+from layerknn.core import samples, tasks
 from layerknn.core.classes import UNKNOWN, label_array, without_one_hot
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch
@@ -92,13 +92,25 @@ class Survey:
 
     def labels(self) -> list[Any]:
         """The different labels of all the data in sorted order, without `UNKNOWN`."""
+        found = set()
+        for labels in self._all_labels():
+            found |= set(without_one_hot(labels).ravel().tolist())
+        found = {_plain(x) for x in found if not samples.is_gap(x)} - {UNKNOWN, str(UNKNOWN)}
+        return sorted(found, key=lambda label: (isinstance(label, str), label))
+
+    def names(self, task: str) -> list[str]:
+        """The names in labels of several parts: those of their columns, or else in sorted order."""
+        found = {tuple(tasks.names_in(labels, task) or ()) for labels in self._all_labels()}
+        return list(found.pop()) if len(found) == 1 else sorted(set(chain(*found)))
+
+    def _all_labels(self) -> Iterator[np.ndarray]:
         data = self._data
         batches: Iterable[Batch] = data.raw() if data.whole is None else [data.whole]
         if not data.repeatable:
             batches = self._leading()
-        found, rows = set(), 0
+        rows = 0
         for batch in batches:
-            found |= set(without_one_hot(labelled(batch).labels).ravel().tolist())
+            yield labelled(batch).labels
             if (rows := rows + len(batch)) > 16 * ROWS and not data.repeatable:
                 self._is_cut = True
                 break
@@ -109,8 +121,6 @@ class Survey:
                 Option("class_names"),
                 ".",
             )
-        found = {_plain(x) for x in found if not samples.is_gap(x)} - {UNKNOWN, str(UNKNOWN)}
-        return sorted(found, key=lambda label: (isinstance(label, str), label))
 
     def _read(self) -> Iterator[Batch]:
         return self._data.raw() if self._data.whole is not None else map(_held, self._data.raw())
@@ -139,7 +149,7 @@ class Survey:
             self._add(batch)
             if is_enough:
                 labels = without_one_hot(labelled(batch).labels).reshape(len(batch), -1)
-                counts.update(labels[:, 0].astype(str))
+                counts.update(map(str, labels[:, :1].tolist()))
                 if is_enough(counts):
                     return
         self.complete = not self._is_cut

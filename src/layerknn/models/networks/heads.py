@@ -1,6 +1,6 @@
 """Finds the class scores among a model's outputs, and refuses a model that has none.
 
-Those are the kinds of model that do not give one class per sample, and the refusal names the kind.
+Those are the kinds of model that are no classifiers, and the refusal names the kind.
 """
 
 import re
@@ -16,8 +16,7 @@ from layerknn.models.networks.trace import Spot, TracedPass
 MOST_CANDIDATES = 16
 _SCORES = re.compile(r"logit|score|prob|pred|class", re.IGNORECASE)
 _OTHERS = re.compile(r"aux|hidden|emb|feat|pool|latent|proj|recon|loss", re.IGNORECASE)
-_NEEDED = "layerknn needs a classifier that gives each sample exactly one class."
-_TASKS = {"regression": "regression", "multi_label_classification": "multi-label"}
+_NEEDED = "layerknn needs a classifier, with a score for each class."
 # The share of samples with several likely classes that shows a multi-label head.
 _SEVERAL = 0.2
 
@@ -132,9 +131,9 @@ def _same(one: Spot, other: Spot) -> bool:
 
 def check_model(task: str | None, scores: Spot, is_features: bool) -> None:
     """Goes by what the model declares, and by the shape of its `scores`."""
-    if task in _TASKS:
+    if task == "regression":
         raise ArgumentError(
-            f'This is a {_TASKS[task]} model: its config has problem_type="{task}". {_NEEDED} '
+            f'This is a regression model: its config has problem_type="{task}". {_NEEDED} '
             'If it is one, set problem_type to "single_label_classification".'
         )
     if scores.is_vector and scores.size > checks.MAX_CLASSES:
@@ -147,7 +146,8 @@ def check_model(task: str | None, scores: Spot, is_features: bool) -> None:
     likely, other = reversed(kinds) if is_features else kinds
     raise ArgumentError(
         f"The model returns an array of shape {scores.shape} per sample, not one score per class. "
-        f"It looks like {likely}, or else {other}. {_NEEDED} Pass one, with its head."
+        f"It looks like {likely}, or else {other}. {_NEEDED} Pass one, with its head. A token "
+        "classifier that is not Hugging Face's can be wrapped in a function that returns spans."
     )
 
 
@@ -160,11 +160,6 @@ def check_labels(labels: Any, width: int) -> None:
         return
     rows = array.reshape(len(array), -1).astype(np.float64)
     totals = rows.sum(1)
-    if rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (totals > 1).any():
-        raise ArgumentError(
-            f"The labels are multi-label: a sample has {totals.max():.0f} classes. {_NEEDED} "
-            "Build one run for each label, with a model that returns only that label's score."
-        )
     is_shares = rows.shape[1] > 1 and rows.min() >= 0 and np.allclose(totals, 1, atol=0.02)
     if not is_shares and np.mean(np.nan_to_num(rows, posinf=0, neginf=0) % 1 > 0) > 0.5:
         raise ArgumentError(
@@ -184,10 +179,23 @@ def check_scores(scores: Spot, values: np.ndarray) -> None:
     share = np.mean((values > 0.5).sum(1) > 1)
     if independent and share > _SEVERAL:
         raise ArgumentError(
-            "This is a multi-label model: it ends in a sigmoid for each class, and rates several "
-            f"classes above 0.5 for {share:.0%} of the samples. {_NEEDED} If it is one, have it "
-            "return its logits."
+            "This looks like a multi-label model: it ends in a sigmoid for each class, and rates several "
+            f"classes above 0.5 for {share:.0%} of the samples, but each sample has one label. "
+            "If a sample can have several, build with ",
+            Option("task", "multilabel"),
+            ". If not, have the model return its logits.",
         )
+
+
+def are_shares(scores: Spot, values: np.ndarray) -> bool:
+    """Whether a multi-label network gives probabilities, by its last operation or its `values`."""
+    if scores.lineage.ending == "softmax":
+        raise ArgumentError(
+            "The model ends in a softmax, so it gives each sample one class, and is no multi-label "
+            "model. Give it one label for each sample, or have it return a logit for each label."
+        )
+    in_range = values.min() >= 0 and values.max() <= 1
+    return bool(in_range and (scores.lineage.ending == "sigmoid" or np.ptp(values) > 0.5))
 
 
 def headless(width: int, labels: np.ndarray, share: float) -> ArgumentError:

@@ -1,0 +1,157 @@
+"""Hugging Face's token classifiers, whose tags are read as those of words."""
+
+import hashlib
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from layerknn.core import parts, spans
+from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.outputs import Activations, Words
+from layerknn.core.tasks import ENTITIES
+from layerknn.models import scores
+from layerknn.models.calling import Caller
+from layerknn.models.preprocessors import Preparer
+from layerknn.models.texts import most_tokens
+from layerknn.models.windows import Windows
+
+LAYER = "hidden."
+# The probability of a tag that the model's scheme lacks.
+_LEAST = 1e-12
+_SUFFIXED = re.compile(r"(.+)[-_]([BIESLU])")
+_NO_TYPE = re.compile(r"o|X|PAD|\[[A-Z]+\]|</?[a-zA-Z]+>")
+
+
+def is_token_classifier(model: Any) -> bool:
+    inner = getattr(model, "_orig_mod", model)  # Behind torch.compile.
+    return any(kind.__name__.endswith("ForTokenClassification") for kind in type(inner).__mro__)
+
+
+def middle(layers: Collection[str]) -> str:
+    """The default layer. A later one knows little more than the model's own answer."""
+    return list(layers)[len(layers) // 2]
+
+
+class Scheme:
+    """A model's `tags` in its order, in BIO, IOB1, IO, BIOES or BILOU."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        self.tags = list(tags)
+        letters, kinds = zip(*map(_split, tags), strict=True)
+        self.types = list(dict.fromkeys(filter(None, kinds)))
+        if None not in kinds or not self.types:
+            raise ArgumentError(
+                f"The token classifier calls its {len(tags)} tags {some(tags)}, which are not those "
+                "of entities. List them in its order, such as O, B-PER and I-PER, with ",
+                Option("class_names"),
+                ".",
+            )
+        self._ours = np.array(
+            [
+                parts.OUTSIDE if kind is None else 1 + 2 * self.types.index(kind) + (x in "IEL")
+                for x, kind in zip(letters, kinds, strict=True)
+            ]
+        )
+        self._goes_on = np.array([letter in "BI" for letter in letters])
+        self.outside = kinds.index(None)
+
+    def read(self, shares: np.ndarray, words: Words, shared: np.ndarray) -> np.ndarray:
+        """Log-probabilities of our tags, whose arg max spells the entities that the model's does.
+
+        `shared` marks the words that lie in the same token as the word before.
+        """
+        rows, own = np.arange(len(shares)), shares.argmax(axis=1)
+        found = shares @ np.eye(1 + 2 * len(self.types))[self._ours]
+        tags = self._ours[own]
+        kinds, is_inner = np.divmod(tags - 1, 2)
+        follows = np.roll(self._goes_on[own], 1) & (np.roll(kinds, 1) == kinds)
+        follows &= np.diff(words.inputs, prepend=-1) == 0
+        is_entity = tags != parts.OUTSIDE
+        wanted = np.where(is_entity, 1 + 2 * kinds + (shared | (follows & (is_inner > 0))), tags)
+        # An inner tag that continues nothing is a first one, and a token begins only once.
+        moved = rows[wanted != tags]
+        found[moved, wanted[moved]] += found[moved, tags[moved]]
+        found[moved, tags[moved]] = 0
+        return np.log(_ahead(found, wanted).clip(_LEAST)).astype(np.float32)
+
+
+def _ahead(shares: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Merged tags may outweigh the model's choice, and rounding must not undo a narrow lead."""
+    shares = scores.favouring(shares, wanted)
+    shares[np.arange(len(shares)), wanted] *= 1 + 1e-6
+    return shares / shares.sum(axis=1, keepdims=True)
+
+
+def _split(tag: str) -> tuple[str, str | None]:
+    if _NO_TYPE.fullmatch(tag):
+        return "O", None
+    if tag[:2] in ("b-", "i-", "M-"):  # M is for the middle.
+        return ("B" if tag[0] == "b" else "I"), tag[2:]
+    suffixed = None if spans.is_tag(tag) else _SUFFIXED.fullmatch(tag)
+    return (suffixed[2], suffixed[1]) if suffixed else spans.split_tag(tag)
+
+
+class TokenClassifier(Caller):
+    """The network of a `preparer`, which has its tokenizer.
+
+    Args:
+        strategy: A pipeline's way to tag a word: by its `"average"` or `"max"` piece, or its first.
+        ignored: The types that a pipeline leaves out.
+    """
+
+    framework = "token-classification"
+    tasks = (ENTITIES,)
+    layered = True
+    takes = "raw"
+    learnt = "weights or tags"
+    tolerance = 0.03
+
+    def __init__(self, preparer: Preparer, strategy: str = "", ignored: Sequence[str] = ()) -> None:
+        super().__init__(preparer.model)
+        self.preparer, self._ignored = preparer, set(ignored)
+        self._strategy = strategy if strategy in ("average", "max") else "first"
+
+    def classes(self) -> list[str]:
+        """Its tags. Those of an ignored type are no entity."""
+        names = self.native.config.id2label
+        tags = (str(names[index]) for index in sorted(names, key=int))
+        return ["O" if self._ignored & {tag, _split(tag)[1]} else tag for tag in tags]
+
+    def fingerprint(self) -> str:
+        reading = hashlib.sha256(repr((self.classes(), self._strategy)).encode()).hexdigest()
+        return f"{self.preparer.adapted.fingerprint()} {reading[:16]}"
+
+    def widths(self) -> dict[str, int]:
+        """Those of all its layers, of which `hidden.0` is the embeddings."""
+        return {f"{LAYER}{depth}": width for depth, width in enumerate(self._windows.widths())}
+
+    def tagged(
+        self, texts: Sequence[str], words: Words, layers: Sequence[str], scheme: Scheme
+    ) -> Activations:
+        """The `layers` of each word's first piece, and the log-probabilities of its tags."""
+        depths = [int(name.removeprefix(LAYER)) for name in layers]
+        states, logits, first, stop = self._windows(texts, words, depths)
+        tokens = import_module("scipy.special").softmax(np.asarray(logits, float), axis=1)
+        tokens[-1] = np.arange(tokens.shape[1]) == scheme.outside
+        shares = tokens[first]
+        for word in np.flatnonzero(stop - first > 1) if self._strategy != "first" else ():
+            own = tokens[first[word] : stop[word]]
+            shares[word] = own[own.max(1).argmax()] if self._strategy == "max" else own.mean(0)
+        outputs = scheme.read(shares, words, np.diff(first, prepend=-1) == 0)
+        return Activations(dict(zip(layers, states, strict=True)), outputs, words=words)
+
+    @cached_property
+    def _windows(self) -> Windows:
+        preparer = self.preparer
+        preparer.find_tool()
+        if preparer.tool is None:
+            remedy = Either("Pass (model, tokenizer).", "Give it with --preprocessor.")
+            raise ArgumentError("The token classifier comes without its tokenizer. ", remedy)
+        if not hasattr(preparer.tool, "tokenize"):
+            raise ArgumentError("Pass a token classifier with its tokenizer, not with a function.")
+        most = most_tokens(preparer.tool, self.native, preparer.settings.max_length)
+        return Windows(self.native, preparer.tool, most)
