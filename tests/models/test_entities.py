@@ -15,7 +15,14 @@ from layerknn.models.attempts import Attempts
 from tests import toy_tasks as toys
 
 TRAIN, (NEW, _) = toys.sentences(40), toys.sentences(20, 1)
-SCRIPTS = ["Zoe\u0308, in Zürich 👩🏽‍💻🇫🇷!", "我在東京。", "\u200fשָׁלוֹם مرحبا Bob", "", " \n", "a\ufffdb"]
+SCRIPTS = [
+    "Zoe\u0308, in Zürich 👩🏽‍💻🇫🇷!",
+    "我在東京。",
+    "\u200fשָׁלוֹם مرحبا Bob",
+    "",
+    " \n",
+    "a\ufffdb",
+]
 
 
 def entities(classifier, texts):

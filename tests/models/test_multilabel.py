@@ -53,7 +53,9 @@ def xgboost():
         lambda: OneVsRestClassifier(LogisticRegression()),
         lambda: OneVsRestClassifier(LinearSVC()),
         lambda: MultiOutputClassifier(LinearSVC()),
-        lambda: MultiOutputClassifier(FixedThresholdClassifier(LogisticRegression(), threshold=0.3)),
+        lambda: MultiOutputClassifier(
+            FixedThresholdClassifier(LogisticRegression(), threshold=0.3)
+        ),
         lambda: MultiOutputClassifier(TunedThresholdClassifierCV(LogisticRegression(), cv=0.3)),
         lambda: ClassifierChain(LogisticRegression(), order=[2, 0, 3, 1]),
         lambda: RandomForestClassifier(4, random_state=0),
@@ -169,7 +171,9 @@ def test_a_hugging_face_pipeline_tells_its_task(said):
     own, tokenizer = toys.token_classifier(TAGS[::-1], most=128)
     own.config.problem_type = "multi_label_classification"
     network = transformers.BertForSequenceClassification(own.config).eval()
-    pipeline = transformers.pipeline("text-classification", network, tokenizer=tokenizer, top_k=None)
+    pipeline = transformers.pipeline(
+        "text-classification", network, tokenizer=tokenizer, top_k=None
+    )
     found = said(pipeline, (TRAIN[0], [x[:1] or ["login"] for x in TRAIN[1]]), NEW[:4], None)
     rows = [{x["label"]: x["score"] for x in row} for row in pipeline(NEW[:4])]
     np.testing.assert_allclose(found.probabilities, pd.DataFrame(rows)[TAGS[::-1]], atol=1e-4)

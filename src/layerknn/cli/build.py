@@ -86,6 +86,18 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     help="The model's classes in its order.  [default: its own names]",
 )
 @click.option(
+    "--task",
+    type=click.Choice(["single", "multilabel", "entities"]),
+    help="Whether an input has one class, several labels, or entities.  [default: as the model and "
+    "the labels show]",
+)
+@click.option(
+    "--thresholds",
+    type=options.thresholds,
+    metavar="P|P,P,...|NAME=P,...",
+    help="From which probability a multi-label model gives a label.  [default: its own, or 0.5]",
+)
+@click.option(
     "--encoder",
     metavar="NAME",
     help="A second model whose vectors are stored too: a Hugging Face name or folder, timm:NAME or "
@@ -138,7 +150,8 @@ def build(
     """Store a model's activations for its training data.
 
     MODEL is a Hugging Face name or folder, timm:NAME, an .onnx or .keras file, or module:function
-    for any classifier. With column:NAME, the model's answers are in that column of the tables.
+    for any classifier. With column:NAME, the model's answers are in that column of the tables,
+    and with columns:A,B,... its scores for several labels are in those.
     With none, there is no model: the labels and the encoder's vectors, or a table's features, are
     the classifier, and --unseen is implied.
 
@@ -152,7 +165,7 @@ def build(
     from layerknn.monitor.monitor import Monitor
 
     files = jobs.files(data, given)
-    choices = options.chosen(given, *_OF_A_BUILD)
+    choices = options.chosen(given, *_OF_A_BUILD, "task")
     choices |= {"previews": not no_previews, "model_options": jobs.model_options(given)}
     choices["ask"] = jobs.second_model(given)
     # Without a model nothing was trained on DATA. On a cluster, only a plain build is possible.

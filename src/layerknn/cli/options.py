@@ -98,6 +98,19 @@ def class_names(text: str) -> list[str]:
     return found
 
 
+def thresholds(text: str) -> list[float] | dict[str, float]:
+    """One number, one for each label, or NAME=NUMBER for some."""
+    pairs = [entry.rpartition("=") for entry in names(text)]
+    try:
+        numbers = [float(number) for *_, number in pairs]
+    except ValueError:
+        numbers = []
+    if not numbers or len({sign for _, sign, _ in pairs}) > 1:
+        raise ValueError("Write it like 0.3, like 0.3,0.5,0.2 or like urgent=0.3,spam=0.8.")
+    named = {name.strip(): number for (name, *_), number in zip(pairs, numbers, strict=True)}
+    return named if pairs[0][1] else numbers
+
+
 def _size(text: str) -> list[int]:
     match = re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.lower())
     sides = [int(match[1]), int(match[2] or match[1])] if match else [0]

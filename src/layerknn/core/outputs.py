@@ -375,7 +375,9 @@ class Activations(Mapping[str, np.ndarray]):
         rows = inputs if self.words is None else self.words.rows(inputs)
         views = None if self.views is None else self.views[rows]
         layers = {name: x[rows] for name, x in self.items()}
-        return Activations(layers, self.outputs[rows], views, self.words and self.words.take(inputs))
+        return Activations(
+            layers, self.outputs[rows], views, self.words and self.words.take(inputs)
+        )
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return self._layers[layer]

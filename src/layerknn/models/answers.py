@@ -19,8 +19,8 @@ class Answers(Caller):
     Training data may lack these columns.
 
     Args:
-        column: Holds each sample's class, its scores, its labels or its entities. For several labels
-            it may also be a list of columns, with the scores of each.
+        column: Holds each sample's class, its scores, its labels or its entities. For several
+            labels it may also be a list of columns, with the scores of each.
         scores: The column with each answer's probability, or one column for each class in the
             order of the classes. Of two classes, one column may also hold the probability of
             either class.
@@ -29,7 +29,9 @@ class Answers(Caller):
     framework = "column"
     learnt = "columns of scores"
 
-    def __init__(self, column: str | Sequence[str], scores: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self, column: str | Sequence[str], scores: str | Sequence[str] | None = None
+    ) -> None:
         super().__init__(None)
         first = column if isinstance(column, list | tuple) else [column]
         self.answers = [*first, *([scores] if isinstance(scores, str) else scores or ())]

@@ -161,7 +161,12 @@ def _not_finite(found: Activations) -> dict[int, str]:
     arrays = {"the model's outputs": found.outputs.max(axis=-1)} if found.outputs.size else {}
     arrays |= {} if found.views is None else {"a view's outputs": found.views.max(axis=-1)}
     for name, array in ({f'layer "{x}"': y for x, y in found.items()} | arrays).items():
-        if not -checks.MAX_MAGNITUDE <= array.min(initial=0) <= array.max(initial=0) <= checks.MAX_MAGNITUDE:
+        if (
+            not -checks.MAX_MAGNITUDE
+            <= array.min(initial=0)
+            <= array.max(initial=0)
+            <= checks.MAX_MAGNITUDE
+        ):
             usable = (np.abs(array) <= checks.MAX_MAGNITUDE).reshape(len(array), -1).all(axis=1)
             problem = f"The input gives NaN or infinite values: they are in {name}."
             rows = found.words.inputs[~usable] if found.words else np.flatnonzero(~usable)

@@ -17,9 +17,9 @@ from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
 from layerknn.models import made_up, words
-from layerknn.models.entities import Tagger, texts_of
 from layerknn.models.calling import Layers
 from layerknn.models.encoders import Encoder
+from layerknn.models.entities import Tagger, texts_of
 from layerknn.models.network import Network
 from layerknn.models.networks import capturer
 from layerknn.models.networks.recipe import Recipe

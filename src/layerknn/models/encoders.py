@@ -76,7 +76,10 @@ class Encoder:
         for text, spans in zip(given, words.split(words.spans), strict=True):
             starts, ends = spans.T.tolist()
             for place, (start, end) in enumerate(spans.tolist()):
-                first, last = max(place - CONTEXT_WORDS, 0), min(place + CONTEXT_WORDS, len(ends) - 1)
+                first, last = (
+                    max(place - CONTEXT_WORDS, 0),
+                    min(place + CONTEXT_WORDS, len(ends) - 1),
+                )
                 alone.append(text[start:end])
                 around.append(text[starts[first] : ends[last]])
         rows = {text: row for row, text in enumerate(dict.fromkeys([*alone, *around]))}

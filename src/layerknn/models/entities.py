@@ -73,7 +73,9 @@ class Tagger(Opaque):
             rows = [row for batch in batches for row in _asked(caller, batch)]
             found = [pair for row in rows for pair in _scored(row) or ()]
             bare = all(score is None for _, score in found)
-            types = given or _types(names(), [(spans.fields(x) or {}).get("type") for x, _ in found])
+            types = given or _types(
+                names(), [(spans.fields(x) or {}).get("type") for x, _ in found]
+            )
             classes = Classes(len(types), types)
         recipe = recipe_of(caller, widths, 1 + 2 * classes.count, options)
         return cls(caller, replace(classes, task=ENTITIES), recipe, None, bare, scheme=scheme)

@@ -84,7 +84,7 @@ class Estimator(Caller):
         # Several libraries' multi-label models look like any other until they answer.
         if several and self._is_usual:
             raise ArgumentError(
-                "This is a multi-label model. Give the labels that it was trained on, or build with ",
+                "This is a multi-label model. Give the labels of its training, or build with ",
                 Option("task", MULTILABEL),
                 ".",
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import Either, Error, some, warn
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import flag, loose
 from layerknn.data import labels
 from layerknn.data.batches import Batch, numeric
@@ -13,7 +14,7 @@ from layerknn.data.layout import Layout
 from layerknn.data.schema import Schema
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like
-from layerknn.models import column_types
+from layerknn.models import column_types, task_choice
 from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier
 from layerknn.models.estimators import Estimator
@@ -21,22 +22,36 @@ from layerknn.models.network import Network
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
+from layerknn.models.token_classifier import TokenClassifier
 
 
 def for_build(
     model: Caller | Preparer, settings: Settings, files: Files, options: BuildOptions
 ) -> tuple[Caller | Preparer, FileBatches, BuildOptions]:
-    """The model, the labelled batches with a new run's settings, and options that name classes."""
+    """The model, the labelled batches with a new run's settings, and options with the task.
+
+    For a single label, the options name a network's classes. Other labels stay as they are typed.
+    """
     given = None if options.class_names is None else checked_names(options.class_names)
+    size, task = options.batch_size, task_choice.known(model, options)
+    known = given or task_choice.own_names(model)
+    of_labels = {"task": task, "classes": Classes(len(known), known) if known else None}
     if isinstance(model, Preparer):
-        model, batches = for_network(model, settings, files, options.pool, options.batch_size, True)
+        model, batches = for_network(model, settings, files, options.pool, size, True, **of_labels)
+    else:
+        intake = replace(_intake(model), **of_labels)
+        if isinstance(model, Estimator) and intake.columns:
+            intake = replace(intake, schema=column_types.declared(model.native, intake.columns))
+        batches = files._read(settings, intake, True, size)
+        batches = replace(batches, settings=settings_like(batches.samples, batches.settings))
+    options = replace(
+        options, task=task_choice.chosen(model, list(batches.samples.labels), options)
+    )
+    if options.task != SINGLE:
+        return model, batches.as_typed(), options
+    if isinstance(model, Preparer):
         classes = _classes_of_network(model, batches, given, options)
         return model, batches.labelled_by(classes), replace(options, class_names=classes.names)
-    intake = _intake(model)
-    if isinstance(model, Estimator) and intake.columns:
-        intake = replace(intake, schema=column_types.declared(model.native, intake.columns))
-    batches = files._read(settings, intake, True, options.batch_size)
-    batches = replace(batches, settings=settings_like(batches.samples, batches.settings))
     if (own := model.classes()) is not None:
         return model, batches.labelled_by(Classes.of(own, given)), options
     if given:
@@ -57,11 +72,17 @@ def with_schema(settings: Settings, layout: Layout, given: Batch, sample: Batch)
 
 
 def for_network(
-    preparer: Preparer, settings: Settings, files: Files, pool: str, size: int, labelled: bool
+    preparer: Preparer,
+    settings: Settings,
+    files: Files,
+    pool: str,
+    size: int,
+    labelled: bool,
+    **of_labels: Any,
 ) -> tuple[Preparer, FileBatches]:
     """Batches for a network that has no run yet, and its preparer as their first has settled it."""
     preparer.serve(settings, pool)
-    batches = files._read(settings, _intake(preparer), labelled, size)
+    batches = files._read(settings, replace(_intake(preparer), **of_labels), labelled, size)
     preparer.refuse_unused(batches.samples.kind)
     settings = settings_like(batches.samples, batches.settings)
     if preparer.maker == "user" and preparer.kind is None:
@@ -76,6 +97,7 @@ def for_network(
 def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: int) -> FileBatches:
     """Batches by a run's settings. With `labelled` None, labels are used where they fit."""
     settings, names = classifier.settings, classifier.layout.columns
+    classes = classifier.classes
     model = _taker(classifier)
     batches = files._read(settings, of_run(classifier), labelled, size)
     samples = batches.samples
@@ -95,9 +117,9 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
     if settings.input_kind == "image" and batches.settings.bit_depth != settings.bit_depth:
         warn_of_change("bit_depth")
     try:
-        if labelled is None and labels.are_placeholders(samples.labels, classifier.classes.names):
+        if labelled is None and labels.are_placeholders(samples.labels, classes.names):
             raise Error('Every label is "unknown".')
-        return batches.labelled_by(classifier.classes)
+        return batches.labelled_by(classes)
     except Error as error:
         if labelled:
             raise
@@ -108,7 +130,12 @@ def for_run(classifier: Classifier, files: Files, labelled: bool | None, size: i
 def of_run(classifier: Classifier) -> Intake:
     """What a run's model takes, with the run's schema."""
     schema = Schema.stored(classifier.settings, classifier.probe.to_json()["description"])
-    return replace(_intake(_taker(classifier)), schema=schema)
+    return replace(
+        _intake(_taker(classifier)),
+        schema=schema,
+        task=classifier.classes.task,
+        classes=classifier.classes,
+    )
 
 
 def _taker(classifier: Classifier) -> Caller | Preparer:
@@ -138,7 +165,7 @@ def _intake(model: Caller | Preparer) -> Intake:
     if is_xgboost and not hasattr(first.get_booster(), "get_categories"):
         raise Error("A table with categories needs XGBoost 3.1 or later. Upgrade it.")
     categorical = is_xgboost or hasattr(first, "booster_")
-    kind = "features" if columns else None
+    kind = "features" if columns else "text" if isinstance(model, TokenClassifier) else None
     return Intake(kind, columns, model.answers, True, categorical, isinstance(model, Estimator))
 
 

@@ -77,7 +77,9 @@ class Labeller(Opaque):
         self, values: np.ndarray, stated: np.ndarray | None, problems: dict[int, str]
     ) -> tuple[np.ndarray, dict[int, str]]:
         if self.bare:
-            values = np.select([values == 1, values == 0], [scores.BARE_CONFIDENCE, BARE_ABSENCE], values)
+            values = np.select(
+                [values == 1, values == 0], [scores.BARE_CONFIDENCE, BARE_ABSENCE], values
+            )
         logits = self.scale.logits(values, stated)
         for row in np.flatnonzero(np.isnan(logits).any(axis=1)).tolist():
             shown = some(values[row].round(3).tolist())
@@ -172,7 +174,7 @@ def _rows(result: Any, count: int) -> Rows:
         shown = f"an array of shape {tuple(given.shape)}" if hasattr(given, "shape") else given
         raise ArgumentError(
             f"For {count} samples the model returned {shown!s:.60}. A multi-label model must "
-            f"return scores or zeros and ones of shape ({count}, labels), or {count} lists of names."
+            f"return scores or zeros and ones of shape ({count}, labels), or lists of names."
         )
     if is_matrix:
         return result
@@ -219,7 +221,9 @@ def _of_one(row: Any, classes: Classes) -> Any:
         values = scores.numbers(list(keyed.values()))
         found[scores.indices(np.fromiter(keyed, object), classes)] = values
         if len(keyed) < classes.count and ((values < 0) | (values > 1)).any():
-            raise ArgumentError(f"{row!r:.60} has neither probabilities nor a score for each label.")
+            raise ArgumentError(
+                f"{row!r:.60} has neither probabilities nor a score for each label."
+            )
         return found
     listed = spans.listed(row) if spans.is_list(row) and not isinstance(row, set) else []
     if len(listed) == classes.count and _are_scores(listed):

@@ -188,7 +188,10 @@ def ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:
 
 def few_batches(caller: Caller, sample: Batch, options: BuildOptions) -> list[Batch]:
     """The first rows of `sample`, to try the model on. None if they lack its answers."""
-    size, count = options.batch_size, min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED)
+    size, count = (
+        options.batch_size,
+        min(len(sample), TRIED_IF_LAYERED if caller.layered else TRIED),
+    )
     starts = range(0, count, size) if caller.can_answer(sample) else ()
     return [sample.take(np.arange(start, min(start + size, count))) for start in starts]
 

@@ -2,28 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks, outputs, parts, tasks
-from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.core.classes import Classes, checked_names, without_one_hot
 from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.data.batches import Batch
-from layerknn.data.files import Files
+from layerknn.data.files import FileBatches, Files
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings, refuse_given
 from layerknn.data.streams import Data
 from layerknn.models import agreement, encoders, intake, multilabel, specs, task_choice, views
-from layerknn.models.entities import Tagger
-from layerknn.models.multilabel import Labeller
-from layerknn.models.scale import Scale, checked_thresholds
 from layerknn.models.agreement import Scores
 from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier, WordClassifier
+from layerknn.models.entities import Tagger
+from layerknn.models.multilabel import Labeller
 from layerknn.models.network import Network, numbers
 from layerknn.models.networks import heads, pooling
 from layerknn.models.networks.capturer import Capturer, Planner
@@ -32,6 +30,7 @@ from layerknn.models.opaque import TRIED, Opaque
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
+from layerknn.models.scale import Scale, checked_thresholds
 from layerknn.models.survey import GLIMPSE, ROWS, Survey
 
 # A network is checked against the labels of so many samples at most.
@@ -49,7 +48,9 @@ class Planning:
         if isinstance(given, Files):
             found, given, options = intake.for_build(found, settings, given, options)
             settings = given.settings
-        self.data = data = Data(given, options.batch_size, options.ids)
+        self.data = data = Data(
+            given, options.batch_size, options.ids, task_choice.known(found, options)
+        )
         self._survey = survey = Survey(data)
         self.total, self.options = data.estimate(survey.first), options
         self._task = task = task_choice.chosen(found, (data.whole or survey.first).labels, options)
@@ -65,6 +66,8 @@ class Planning:
             self.classifier = self._network(found, settings)
         if data.whole is not None:
             self.classifier.labels(data.whole)
+        elif isinstance(given, FileBatches) and task != SINGLE:
+            given.labelled_by(self.classifier.classes)  # It checks every row before the slow work.
         if survey.complete:
             self.finish()
         if options.encoder is not None or changes or self.classifier.subjects:
@@ -100,6 +103,12 @@ class Planning:
             predictions = agreement.predictions_of(next(iter(scores.values())))
             agreement.check(labels, predictions, classes, self.options.unseen)
         self._is_checked = True
+
+    def _names(self) -> list[str]:
+        """The names in labels of several parts."""
+        if isinstance(given := self.data.given, FileBatches):
+            return given.class_names(self._task) or []
+        return self._survey.names(self._task)
 
     def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The batches in the parts that the model takes. A network's labels show its task."""
@@ -153,13 +162,15 @@ class Planning:
         for batch in batches:
             heads.check_labels(batch.labels, count)
         own = own if own and len(own) == count else None
-        classes = multilabel.named(count, own, options.class_names, partial(survey.names, MULTILABEL))
+        classes = multilabel.named(count, own, options.class_names, self._names)
         thresholds = checked_thresholds(options.model.thresholds, classes)
         values = np.concatenate([network(batch).outputs for batch in batches])
         scale = Scale(heads.are_shares(self._planner.trace.outputs[self._part], values), thresholds)
         classes = replace(classes, thresholds=thresholds)
         _check_columns(batches, scale.logits(values), classes)
-        return Classifier(replace(network, scale=scale), classes, layout, settings=preparer.settings)
+        return Classifier(
+            replace(network, scale=scale), classes, layout, settings=preparer.settings
+        )
 
     def _scores(
         self, network: Network, layout: Layout, classes: Classes, others: list[str]
@@ -194,12 +205,11 @@ class Planning:
         survey.look_ahead(thorough=True)
         sample = survey.sample(layout.conform)
         settings = intake.with_schema(settings, layout, self.data.whole or survey.first, sample)
-        names = partial(survey.names, self._task)
         if self._task == ENTITIES:
-            tagger = Tagger.planned(caller, sample, names, options)
+            tagger = Tagger.planned(caller, sample, self._names, options)
             return WordClassifier(tagger, tagger.classes, layout, settings=settings)
         if self._task == MULTILABEL:
-            labeller, logits = Labeller.planned(caller, sample, names, options)
+            labeller, logits = Labeller.planned(caller, sample, self._names, options)
             _check_columns([sample.take(slice(len(logits)))], logits, labeller.classes)
             return Classifier(labeller, labeller.classes, layout, settings=settings)
         model, found = Opaque.tried(caller, sample, survey.labels, options)

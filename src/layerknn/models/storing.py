@@ -21,8 +21,6 @@ from layerknn.models.calling import Caller
 from layerknn.models.classifier import Classifier, WordClassifier
 from layerknn.models.entities import Tagger
 from layerknn.models.multilabel import Labeller
-from layerknn.models.scale import Scale, checked_thresholds
-from layerknn.models.token_classifier import Scheme
 from layerknn.models.network import PREPROCESSOR, Network
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.recipe import Recipe
@@ -31,7 +29,9 @@ from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.planning import described, device_of, load_views
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
+from layerknn.models.scale import Scale, checked_thresholds
 from layerknn.models.standardising import Standardiser
+from layerknn.models.token_classifier import Scheme
 
 # Version 1 is that of release 2.0, which called some models and encoders in its own way.
 VERSION = 2

@@ -1,11 +1,12 @@
 """Which task a new run has, by its model and its labels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks, tasks
+from layerknn.core import cells, checks, tasks
+from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.tasks import MULTILABEL, SINGLE, TASKS
 from layerknn.models.calling import Caller
@@ -25,12 +26,24 @@ def of_model(model: Caller | Preparer) -> Sequence[str]:
     return _PROBLEM_TYPES.get(model.adapted.task() or "", (SINGLE, MULTILABEL))
 
 
+def known(model: Caller | Preparer, options: BuildOptions) -> str | None:
+    """The task, if it is settled before any label is read."""
+    if options.task is not None:
+        checks.choice(options.task, "task", TASKS)
+    possible = of_model(model)
+    return options.task or (possible[0] if len(possible) == 1 else None)
+
+
+def own_names(model: Caller | Preparer) -> list[str]:
+    """What a model calls its classes, if it says."""
+    own = model.classes() if isinstance(model, Caller) else model.class_names()
+    return list(map(str, own or ()))
+
+
 def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     """The task of the `options`, if nothing contradicts it, or else the one that is left."""
     labels = _telling(labels)
     asked, possible, fitting = options.task, of_model(model), tasks.allowed(labels)
-    if asked is not None:
-        checks.choice(asked, "task", TASKS)
     if isinstance(model, Caller) and model.absent and (asked or fitting[0]) != SINGLE:
         raise ArgumentError(
             "A run without a model needs one class for each input. Give a model for the task "
@@ -39,8 +52,9 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     if asked is None:
         # One-hot rows and lists of one name are single labels, unless the model says otherwise.
         if SINGLE in possible and SINGLE in fitting:
-            has_thresholds = options.model.thresholds is not None and len(fitting) > 1
-            return MULTILABEL if has_thresholds and MULTILABEL in possible else SINGLE
+            several = options.model.thresholds is not None and len(fitting) > 1
+            several = several or _are_separated(labels, _names(model, options))
+            return MULTILABEL if several and MULTILABEL in possible else SINGLE
         return tasks.settled(labels, None, possible)
     # A plain label may be a cell that lists several.
     fitting = TASKS if fitting == (SINGLE,) else fitting
@@ -52,6 +66,20 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
                 f"Leave it out, or change {whose}.",
             )
     return asked
+
+
+def _names(model: Caller | Preparer, options: BuildOptions) -> set[str]:
+    """What the user and the model call its classes."""
+    given = () if options.class_names is None else checked_names(options.class_names)
+    return {*own_names(model), *given}
+
+
+def _are_separated(labels: Any, classes: Collection[str]) -> bool:
+    """Whether a label such as "a; b" is no class, and lists names that are labels by themselves."""
+    texts = {label for label in tasks.rows_of(labels) or () if isinstance(label, str)}
+    alone = {*texts, *classes}
+    listed = (cells.names(text) for text in texts.difference(classes))
+    return any(len(names) > 1 and alone.issuperset(names) for names in listed)
 
 
 def _telling(labels: Any) -> Any:

@@ -45,8 +45,8 @@ class Scheme:
         self.types = list(dict.fromkeys(filter(None, kinds)))
         if None not in kinds or not self.types:
             raise ArgumentError(
-                f"The token classifier calls its {len(tags)} tags {some(tags)}, which are not those "
-                "of entities. List them in its order, such as O, B-PER and I-PER, with ",
+                f"The token classifier calls its {len(tags)} tags {some(tags)}, which are not "
+                "those of entities. List them in its order, such as O and B-PER, with ",
                 Option("class_names"),
                 ".",
             )

@@ -9,10 +9,10 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError
 from layerknn.core.outputs import Words
-from layerknn.models import hub
-from layerknn.models.pieces import LONGEST_CHARACTERS
 from layerknn.core.samples import SampleError
+from layerknn.models import hub
 from layerknn.models.calling import evaluating
+from layerknn.models.pieces import LONGEST_CHARACTERS
 from layerknn.models.pretrained import TOKENS_AT_ONCE
 from layerknn.models.texts import TOKENIZING
 

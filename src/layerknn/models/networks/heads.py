@@ -179,9 +179,9 @@ def check_scores(scores: Spot, values: np.ndarray) -> None:
     share = np.mean((values > 0.5).sum(1) > 1)
     if independent and share > _SEVERAL:
         raise ArgumentError(
-            "This looks like a multi-label model: it ends in a sigmoid for each class, and rates several "
-            f"classes above 0.5 for {share:.0%} of the samples, but each sample has one label. "
-            "If a sample can have several, build with ",
+            "This looks like a multi-label model: it ends in a sigmoid for each class, and rates "
+            f"several classes above 0.5 for {share:.0%} of the samples, but each has one "
+            "label. If a sample can have several, build with ",
             Option("task", "multilabel"),
             ". If not, have the model return its logits.",
         )
