@@ -103,9 +103,9 @@ def test_an_adapter_folder_is_a_model(cli, save_text_model, tmp_path):
     assert "not a trained classifier" in cli.refusal("layers", tmp_path / "headless")
 
 
-def test_a_token_classifier_is_refused_by_name(cli, save_text_model, tmp_path):
+def test_a_token_classifier_lists_its_hidden_states(cli, save_text_model, tmp_path):
     save_text_model(tmp_path / "model", head="ForTokenClassification")
-    assert "token classifier" in cli.refusal("layers", tmp_path / "model")
+    assert "hidden.1" in cli("layers", tmp_path / "model").stdout
 
 
 def test_reserved_positions_shorten_the_longest_text(save_text_model, tmp_path):

@@ -144,7 +144,8 @@ def test_any_scheme_and_tokenizer_is_read_by_first_pieces(classifiers, torch, ki
     for text, own, layer in zip(texts, entities(found, texts), layers, strict=True):
         tokens = tokenizer(text, return_tensors="pt")
         result = model(**tokens, output_hidden_states=True)
-        first = [tokens.word_to_tokens(i).start for i in range(len(text.split()))]
+        starts = words.split(text)[:, 0].tolist()
+        first = [tokens.word_to_tokens(tokens.char_to_word(x)).start for x in starts]
         said = [tags[i] for i in result.logits[0, first].argmax(1)]
         assert own == spans.of_tags(said, words.split(text).tolist())
         np.testing.assert_allclose(layer, result.hidden_states[1][0, first].detach(), atol=1e-3)

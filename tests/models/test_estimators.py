@@ -276,7 +276,7 @@ def test_what_is_no_classifier_is_refused(blobs, run):
     for model, message in [
         (LinearRegression().fit(inputs, labels), "regression"),
         (scaled(LogisticRegression()), "not fitted"),
-        (several, "multi-label"),
+        (several, "multi-output"),
         (LogisticRegression, "The model must be"),
     ]:
         with pytest.raises(lk.Error, match=message):
@@ -377,14 +377,6 @@ def test_xgboost_may_have_a_softmax_over_two_classes(blobs, run):
     model = xgboost().set_params(objective="multi:softprob", num_class=2)
     found = confidence(model, (inputs, labels), run)
     np.testing.assert_allclose(found, model.predict_proba(inputs).max(1), 1e-5)
-
-
-@pytest.mark.parametrize("make", [xgboost, lambda: scaled(RidgeClassifier())])
-def test_a_multi_label_model_that_does_not_say_so_is_refused(blobs, run, make):
-    inputs, labels = blobs[0]
-    model = make().fit(inputs, np.eye(3, dtype=int)[labels])
-    with pytest.raises(lk.Error, match="multi-label"):
-        lk.Monitor.build(model, blobs[0], run)
 
 
 def test_columns_called_f1_and_so_on_are_matched_by_name(blobs, run):

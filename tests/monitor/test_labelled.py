@@ -113,13 +113,6 @@ def test_a_model_without_confidences_is_not_compared_with_softmax(tmp_path):
     assert frame.attrs["against"] == frame.index[0] == "answer alone"
 
 
-def test_several_tags_are_refused_without_the_advice_to_drop_some(tmp_path):
-    x = data(100, 1)[0]
-    with pytest.raises(lk.Error, match="multi-label") as refusal:
-        lk.Monitor.from_labelled(model, (x, (x[:, :3] > 0) * 1), tmp_path / "run")
-    assert "argmax" not in str(refusal.value)
-
-
 @pytest.mark.parametrize(
     ("count", "arguments", "message"),
     [

@@ -17,7 +17,7 @@ from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models import scores
 from layerknn.models.calling import Caller, Independent, Layers, lent
-from layerknn.models.scale import Scale
+from layerknn.models.scale import ScoreScale
 
 METHODS = ("predict_proba", "decision_function", "predict")
 # These describe the fitting, or are not kept when a model is saved.
@@ -95,7 +95,7 @@ class Estimator(Caller):
 
     def independent(self, batch: Batch) -> Independent:
         native, given = self.native, partial(self._given, batch.inputs)
-        stated = native.predict(given()) if hasattr(native, "predict") else None
+        stated: Any = native.predict(given()) if hasattr(native, "predict") else None
         if np.ndim(stated) == 1 and self._is_usual:
             raise ArgumentError(
                 f"This {type(native).__name__} gives one class per sample, so it is no multi-label "
@@ -132,7 +132,9 @@ class Estimator(Caller):
         """Its scores with its own answers ahead, for a model of which it is the last part."""
         if SINGLE not in self.tasks:
             _, result, stated, gives = self.independent(batch)
-            return Scale(gives == "probabilities").logits(result, stated > 0) if gives else result
+            return (
+                ScoreScale(gives == "probabilities").logits(result, stated > 0) if gives else result
+            )
         result, answers, own = self(batch)[1], self.stated(batch), self.classes()
         if answers is None:
             return result

@@ -35,7 +35,10 @@ def for_build(
     given = None if options.class_names is None else checked_names(options.class_names)
     size, task = options.batch_size, task_choice.known(model, options)
     known = given or task_choice.own_names(model)
-    of_labels = {"task": task, "classes": Classes(len(known), known) if known else None}
+    of_labels: dict[str, Any] = {
+        "task": task,
+        "classes": Classes(len(known), known) if known else None,
+    }
     if isinstance(model, Preparer):
         model, batches = for_network(model, settings, files, options.pool, size, True, **of_labels)
     else:

@@ -16,7 +16,7 @@ from layerknn.models import opaque, scores
 from layerknn.models.calling import Caller, Independent, calling
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import BuildOptions
-from layerknn.models.scale import Scale, checked_thresholds
+from layerknn.models.scale import ScoreScale, checked_thresholds
 
 # The probability that stands for a label that a model without scores has not given.
 BARE_ABSENCE = 0.01
@@ -28,7 +28,7 @@ Rows = np.ndarray | list[Any]
 class Labeller(Opaque):
     """A multi-label model that is called and not traced."""
 
-    scale: Scale = field(default_factory=Scale)
+    scale: ScoreScale = field(default_factory=ScoreScale)
 
     @classmethod
     def planned(
@@ -57,7 +57,7 @@ class Labeller(Opaque):
                 " has no effect. Leave it out, or have the model return its scores.",
             )
         are_shares = gives == "probabilities" if gives else ((known >= 0) & (known <= 1)).all()
-        scale = Scale(bool(are_shares), thresholds, imposed is not None)
+        scale = ScoreScale(bool(are_shares), thresholds, imposed is not None)
         own = results[0].layers if results else {}
         widths, standardiser = opaque.widths_of(own, sample, options)
         recipe = opaque.recipe_of(caller, widths, classes.count, options)

@@ -12,7 +12,7 @@ from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.preprocessors import Preparer, flattened
 from layerknn.models.probe import Subject
-from layerknn.models.scale import Scale
+from layerknn.models.scale import ScoreScale
 
 PREPROCESSOR = "preprocessor"
 
@@ -26,7 +26,7 @@ class Network:
 
     capturer: Capturer
     preparer: Preparer
-    scale: Scale | None = None
+    scale: ScoreScale | None = None
 
     @property
     def subjects(self) -> tuple[Subject, ...]:

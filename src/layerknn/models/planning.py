@@ -30,7 +30,7 @@ from layerknn.models.opaque import TRIED, Opaque
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
-from layerknn.models.scale import Scale, checked_thresholds
+from layerknn.models.scale import ScoreScale, checked_thresholds
 from layerknn.models.survey import GLIMPSE, ROWS, Survey
 
 # A network is checked against the labels of so many samples at most.
@@ -165,7 +165,9 @@ class Planning:
         classes = multilabel.named(count, own, options.class_names, self._names)
         thresholds = checked_thresholds(options.model.thresholds, classes)
         values = np.concatenate([network(batch).outputs for batch in batches])
-        scale = Scale(heads.are_shares(self._planner.trace.outputs[self._part], values), thresholds)
+        scale = ScoreScale(
+            heads.are_shares(self._planner.trace.outputs[self._part], values), thresholds
+        )
         classes = replace(classes, thresholds=thresholds)
         _check_columns(batches, scale.logits(values), classes)
         return Classifier(

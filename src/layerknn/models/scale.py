@@ -18,7 +18,7 @@ _LEAD = 1e-4
 
 
 @dataclass(frozen=True)
-class Scale:
+class ScoreScale:
     """It is settled at the build, since a few logits can look like probabilities.
 
     Attributes:

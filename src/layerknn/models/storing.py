@@ -29,7 +29,7 @@ from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.planning import described, device_of, load_views
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
-from layerknn.models.scale import Scale, checked_thresholds
+from layerknn.models.scale import ScoreScale, checked_thresholds
 from layerknn.models.standardising import Standardiser
 from layerknn.models.token_classifier import Scheme
 
@@ -185,7 +185,9 @@ def _read(run: Remembered) -> _Stored:
         ) from error
 
 
-def _scale(stored: _Stored, options: ModelOptions, classes: Classes, where: object) -> Scale | None:
+def _scale(
+    stored: _Stored, options: ModelOptions, classes: Classes, where: object
+) -> ScoreScale | None:
     """That of a multi-label model. Other thresholds would make it another model."""
     if checked_thresholds(options.thresholds, classes) not in (None, stored.thresholds):
         raise ArgumentError(
@@ -195,7 +197,7 @@ def _scale(stored: _Stored, options: ModelOptions, classes: Classes, where: obje
         )
     if stored.task != MULTILABEL:
         return None
-    return Scale(stored.probabilities, stored.thresholds, stored.imposed)
+    return ScoreScale(stored.probabilities, stored.thresholds, stored.imposed)
 
 
 def _was_prepared_ahead(run: Remembered, probe: Probe) -> bool:

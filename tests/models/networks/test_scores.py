@@ -262,7 +262,7 @@ def mlp(*last):
 @pytest.mark.parametrize(
     ("model", "labels", "name"),
     [
-        (mlp(linear(8, 3)), lambda x, y: (x[:, :3] > 0.5).long(), "multi-label"),
+        (mlp(linear(8, 3), nn.Softmax(1)), lambda x, y: (x[:, :3] > 0.5).long(), "softmax"),
         (nn.Sequential(linear(6, 3, True), nn.Sigmoid()), lambda x, y: y, "multi-label"),
         (mlp(linear(8, 1)), lambda x, y: x[:, 0], "regression"),
         (mlp(linear(8, 2)), lambda x, y: x[:, :2] * 9, "regression"),
@@ -281,9 +281,8 @@ def test_other_tasks_are_refused_by_name(model, labels, name, data, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "problem", "name"),
     [
-        ("ForSequenceClassification", "multi_label_classification", "a multi-label model"),
         ("ForSequenceClassification", "regression", "a regression model"),
-        ("ForTokenClassification", None, "like a token classifier"),
+        ("ForTokenClassification", None, "takes text samples"),
         ("", None, "no classification head"),
     ],
 )
