@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +34,13 @@ def literal(cell: str) -> Any:
             value = reader(cell)
             return value if isinstance(value, list | tuple | set | dict) else None
     return None
+
+
+def are_separated(cells: Collection[str], classes: Collection[str]) -> bool:
+    """Whether a cell such as "a; b" is no class, and lists names that are labels by themselves."""
+    alone = {*cells, *classes}
+    listed = map(names, set(cells).difference(classes))
+    return any(len(found) > 1 and alone.issuperset(found) for found in listed)
 
 
 def names(

@@ -269,6 +269,8 @@ class FileBatches:
     def _answers(self) -> Mapping[str, Any]:
         """What each cell of the column of answers stands for: a class, or else a score."""
         cells = dict.fromkeys(sample.answers[0] for sample in self.samples.read())
+        if self.intake.task not in (None, tasks.SINGLE):  # The task reads its own cells.
+            return {cell: cell for cell in cells}
         numbers = {cell: _number(cell) for cell in cells}
         # A cell that is no number must not turn the scores of the others into names.
         fractions = sum(x % 1 > 0 for x in numbers.values())

@@ -87,10 +87,13 @@ class LabelColumns:
         rows = (self._cells(cells) for _, cells in self.table)
         return self.empty_is_none or all(map(all, rows))
 
-    def shown_task(self) -> str | None:
+    def shown_task(self, classes: Classes | None) -> str | None:
         """The task that the first labels show, if they are lists."""
         cells = (self._cells(cells)[0] for _, cells in self.table)
-        shown = tasks.allowed(list(islice(filter(None, cells), _GLIMPSE)))
+        shown = tasks.allowed(first := list(islice(filter(None, cells), _GLIMPSE)))
+        known = (classes.names or ()) if classes else ()
+        if shown == (tasks.SINGLE,) and lists.are_separated(first, known):
+            return tasks.MULTILABEL
         return shown[0] if shown in ((tasks.MULTILABEL,), (tasks.ENTITIES,)) else None
 
     def label(self, number: int, cells: Sequence[str]) -> str:

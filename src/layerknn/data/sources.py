@@ -101,7 +101,11 @@ def _opened(path: Path, reading: Reading, kind: Kind | None, labelled: bool) -> 
 def _shown_task(table: Table, reading: Reading) -> str | None:
     """The task, if the labels are lists that show it."""
     position = table.find(label_columns.usual_names(reading))
-    shown = None if position is None else LabelColumns(table, [position], True).shown_task()
+    shown = (
+        None
+        if position is None
+        else LabelColumns(table, [position], True).shown_task(reading.classes)
+    )
     has_words = position is not None and table.find(words.WORD_KEYS) is not None
     is_tagged = has_words and loose(table.header[position or 0]) in ("ner tags", "ner")
     return tasks.ENTITIES if is_tagged else shown
@@ -254,7 +258,7 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
     empty = []
     for number, cells in table:
         value: object
-        answers: list[Any] = [] if answer is None else [cells[answer].strip()]
+        answers: list[Any] = [] if answer is None else [_answer(cells, answer, reading)]
         pair, problem = None if second is None else str(cells[second]), None
         typed = label.label(number, cells) if labelled and label else None
         text = None
@@ -296,6 +300,12 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
         )
     if empty:
         warn(f"{table.path}: the text is empty in row {some(empty)}.")
+
+
+def _answer(cells: Sequence[str], position: int, reading: Reading) -> str:
+    """A model's answer as it is typed. A list of tags or entities is spelt as in JSON."""
+    value = None if reading.task == tasks.SINGLE else nested(cells, position)
+    return cells[position].strip() if value is None else json.dumps(value, default=str)
 
 
 def _worded(
