@@ -55,7 +55,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_databases: also runs with its journal in PostgreSQL")
-    config.addinivalue_line("markers", "sqlite: is about the journal's file")
+    config.addinivalue_line("markers", "sqlite: is an exception to that")
     if config.getoption("--fast"):
         sys.meta_path.insert(0, WithoutFrameworks())
 
@@ -88,14 +88,21 @@ def database_kind(request):
         return
     from layerknn.journal import copying
     from layerknn.journal.journal import FILE, Journal
+    from layerknn.learning.pool.inputs import PoolInputs
 
     server, of, urls, opened = request.getfixturevalue("postgres"), Journal.of, {}, []
 
     def in_postgres(repository, path=None):
         if path is None and not (path := urls.get(repository.path)):
+            own = of(repository)
+            if not own.exists() and PoolInputs.of(repository.path):
+                return own  # A pool always begins in its folder.
             path = urls[repository.path] = server.journal()
-            if (repository.path / FILE).exists():
-                copying.copy(of(repository), of(repository, path), retire=False)
+            if own.exists():
+                copying.copy(own, of(repository, path), retire=False)
+                own.database.close()
+                for file in repository.path.glob(f"{FILE}*"):
+                    file.unlink()
         opened.append(of(repository, path))
         return opened[-1]
 

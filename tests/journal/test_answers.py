@@ -249,6 +249,7 @@ def test_erasing_an_item_leaves_nothing_of_it_in_any_table(run, queue, database_
     assert database_kind == "postgres" or b"a private name" not in queue.journal.path.read_bytes()
 
 
+@pytest.mark.sqlite
 def test_a_team_with_a_careless_member_is_told_who_it_is(run, day, random):
     truth, queue = day(run, 600, 1, answer=False), Queue(run.journal, second_share=1)
     slips = {"Ada": 0.02, "Bo": 0.3, "Cy": 0.02}

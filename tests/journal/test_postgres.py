@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
 from layerknn.cli import main
-from layerknn.journal import address, database, sqlite
+from layerknn.journal import address, database, erasure, sqlite
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 
@@ -278,6 +278,15 @@ def reading_elsewhere(journal):
             yield
         finally:
             done.set()
+
+
+def test_an_erasure_gives_way_to_whoever_has_a_table(shared, day, postgres, impatient):
+    day(shared, 5, 1)
+    with psycopg.connect(postgres.url) as other:
+        other.execute(f"LOCK {shared.journal.path.schema}.samples IN ACCESS SHARE MODE")
+        with pytest.raises(lk.Error, match="not finished"):
+            shared.erase(records=[1])
+    assert not erasure.unfinished(shared.erase(records=[1]).journal)
 
 
 def test_an_erased_input_is_in_no_file_of_a_table(shared, random, postgres, admin, impatient):

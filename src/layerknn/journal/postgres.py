@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -29,6 +29,9 @@ _SETTINGS = """SELECT set_config('search_path', :schema, true),
     set_config('extra_float_digits', '1', true), set_config('jit', 'off', true),
     set_config('synchronous_commit',
         replace(current_setting('synchronous_commit'), 'off', 'on'), true)"""
+# A writer looks rows up by key, as SQLite does. Poor statistics must not make it read whole tables.
+_LOCK = """SELECT pg_advisory_xact_lock(?), set_config('enable_seqscan', 'off', true),
+    set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true)"""
 # The server's own time-outs miss a client that freezes half-way through a message.
 _EVICT = """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND granted AND datname = current_database() AND objsubid = 1
@@ -112,21 +115,13 @@ class Postgres:
 
     def scrub(self) -> bool:
         """The server's log of changes and its backups are beyond our reach."""
-        with self._turn(self._readers), self._lent(_ping) as (connection, _):
-            if not _outlast_readers(connection):
-                return False
-            # VACUUM runs in no transaction, so the setting is the session's, which ends below.
-            connection.execute("SELECT set_config('lock_timeout', ?, false)", [_patience()])
-            try:
-                for table in sqlite.tables():
-                    self._rewrite(connection, f'"{self.url.schema}".{table}')
-            except Failure as failure:
-                if failure.state != LOCKED:
-                    raise
-                return False
-            finally:
-                connection.close()
-        return True
+        # VACUUM runs in no transaction, so its setting lasts until this session ends.
+        with self._turn(self._readers), closing(Connection(self.url)) as connection:
+            connection.execute("SET lock_timeout = '1s'")
+            tables = (f'"{self.url.schema}".{x}' for x in sqlite.tables())
+            return _outlast_readers(connection) and all(
+                self._rewritten(connection, table) for table in tables
+            )
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -157,8 +152,7 @@ class Postgres:
         except BaseException:
             connection.close()
             raise
-        if not connection.closed:
-            self._idle.append(connection)
+        self._idle.append(connection)
 
     def _begun(self, begin: Callable[[Connection], Any]) -> tuple[Connection, Any]:
         """Tries once more after a lost connection, a frozen writer or a dropped journal."""
@@ -212,10 +206,11 @@ class Postgres:
         connection.execute(f"BEGIN ISOLATION LEVEL {level}")
         # A frozen writer of another user cannot be evicted. `learn` may read for hours.
         idle = "10min" if writing else "0"
-        given = {"schema": f'"{self.url.schema}"', "patience": _patience(), "idle": idle}
+        patience = f"{database.PATIENCE_SECONDS}s"
+        given = {"schema": f'"{self.url.schema}"', "patience": patience, "idle": idle}
         connection.execute(_SETTINGS, given)
         if writing:
-            connection.execute("SELECT pg_advisory_xact_lock(?)", [self._key])
+            connection.execute(_LOCK, [self._key])
 
     def _migrate(self, connection: Connection, create: bool) -> None:
         """Takes all missing steps in one transaction."""
@@ -261,21 +256,21 @@ class Postgres:
         connection.execute("CREATE TABLE layerknn (format bigint NOT NULL, bytes bigint NOT NULL)")
         connection.execute("INSERT INTO layerknn (format, bytes) VALUES (0, 0)")
 
-    def _rewrite(self, connection: Connection, table: str) -> None:
+    def _rewritten(self, connection: Connection, table: str) -> bool:
+        """False if it stays in use. Others queue behind a waiting VACUUM, so it waits briefly."""
         query = "SELECT pg_relation_filenode(?::regclass)::bigint"
         before = connection.execute(query, [table]).fetchone()
-        connection.execute(f"VACUUM FULL {table}")
-        connection.send(patient=True)
+        end = time.monotonic() + database.PATIENCE_SECONDS
+        while not connection.alone(f"VACUUM FULL {table}"):
+            if time.monotonic() > end:
+                return False
         # PostgreSQL passes over another user's table with no more than a warning.
         if connection.execute(query, [table]).fetchone() == before:
             raise Error(
                 f"The erasure is not finished, since only the owner of the tables of {self.url} "
                 "can write them anew. Erase the inputs again as that user."
             )
-
-
-def _patience() -> str:
-    return str(int(database.PATIENCE_SECONDS * 1000))
+        return True
 
 
 def _ping(connection: Connection) -> None:

@@ -28,7 +28,7 @@ CONNECT_SECONDS = 10
 SILENT_SECONDS = 30.0
 LOST, LOCKED = "08006", "55P03"
 GROWN = "current_setting('layerknn.grown')::bigint"
-_STATEMENTS_AT_ONCE, _ROWS_AT_ONCE = 2_000, 200
+_STATEMENTS_AT_ONCE, _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2_000, 2**23, 200
 _OLDEST_SERVER = 14
 _DEFAULTS = {
     "connect_timeout": CONNECT_SECONDS,
@@ -110,7 +110,7 @@ class Connection:
         self._waiting: list[tuple[bytes, list[_Bound], Rows | None]] = []
         self._failure: Failure | None = None
         self._settings: dict[str, Any] | None = None
-        self._clock = 0.0
+        self._clock, self._bytes = 0.0, 0
         given: Any = _DEFAULTS | dict(url.parameters) | {"client_encoding": "UTF8"}
         try:
             self._driver = psycopg.connect(**given)
@@ -131,10 +131,6 @@ class Connection:
                 f"The journal {url} needs PostgreSQL {_OLDEST_SERVER} or later, and a database "
                 "with the encoding UTF8."
             )
-
-    @property
-    def closed(self) -> bool:
-        return self._driver.closed
 
     def close(self) -> None:
         """Also rolls back."""
@@ -174,14 +170,26 @@ class Connection:
     def used(self) -> int:
         return self.execute(f"SELECT bytes + {GROWN} FROM layerknn").fetchone()[0]
 
+    def alone(self, statement: str) -> bool:
+        """Runs it outside any transaction, for however long. False if it did not get its lock."""
+        self.send()
+        self.execute(statement)
+        try:
+            self.send(patient=True)
+        except Failure as failure:
+            if failure.state != LOCKED:
+                raise
+            self._failure = None
+            return False
+        return True
+
     def send(self, patient: bool = False) -> None:
-        """Runs the statements that wait, in one round trip. If `patient`, for however long."""
-        waiting, self._waiting = self._waiting, []
+        """Runs the statements that wait, in one round trip."""
+        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        seconds = None if patient else database.PATIENCE_SECONDS + SILENT_SECONDS
         if waiting and not self._failure:
             try:
-                self._exchange(
-                    waiting, None if patient else database.PATIENCE_SECONDS + SILENT_SECONDS
-                )
+                self._exchange(waiting, seconds)
             except (psycopg.Error, OSError) as error:
                 self._fail(LOST, _first_line(error))
         if self._failure:
@@ -193,12 +201,14 @@ class Connection:
         given: Any = parameters
         if not named and len(given) != len(binders):
             raise ValueError(f"{len(given)} parameters do not fit the statement {statement}")
-        self._waiting.append((text, [bind(given[key]) for key, bind in binders], rows))
+        bound = [bind(given[key]) for key, bind in binders]
+        self._waiting.append((text, bound, rows))
+        self._bytes += sum(len(value) for _, value in bound if value)
         if statement == database.PUT and self._settings is not None:
             self._settings[given[0]] = given[1]
         elif "settings" in statement and not statement.startswith("SELECT"):
             self._settings = None
-        if len(self._waiting) >= _STATEMENTS_AT_ONCE:
+        if len(self._waiting) >= _STATEMENTS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
             self.send()
 
     def _exchange(
@@ -225,10 +235,12 @@ class Connection:
                     (result.error_field(x) or b"").decode(errors="replace")
                     for x in (pq.DiagnosticField.SQLSTATE, pq.DiagnosticField.MESSAGE_PRIMARY)
                 )
-                return self._fail(state or LOST, message or "the server closed it")
-            if rows is not None:
+                self._fail(state or LOST, message or "the server closed it")
+                if state != LOCKED:
+                    return
+            elif rows is not None and not self._failure:
                 rows.result = result
-        return link.exit_pipeline_mode()
+        link.exit_pipeline_mode()
 
     def _result(self, seconds: float | None) -> Any:
         link = self._driver.pgconn
@@ -257,8 +269,9 @@ class Connection:
             message = f"The connection to the journal {url} was lost: {reason}. Try again."
         else:
             message = f"Cannot use the journal {url}: {reason}. {remedy}"
-        self._failure = Failure(message)
-        self._failure.state = state
+        if self._failure is None:  # Any later one follows from the first.
+            self._failure = Failure(message)
+            self._failure.state = state
 
 
 @lru_cache(maxsize=512)
