@@ -149,6 +149,7 @@ def test_assess_warns_of_drift_and_keeps_columns(folder, tmp_path, random):
     assert not list(folder.glob("journal*"))
 
 
+@pytest.mark.both_databases
 def test_a_reports_answers_are_learnt_once_the_model_has_seen_the_inputs(folder, tmp_path, random):
     (folder / "detector.json").unlink()
     data, decisions = table(tmp_path / "new.csv", Inputs.drawn(random, 9)), tmp_path / "d.csv"

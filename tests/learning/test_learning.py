@@ -158,6 +158,7 @@ def test_lessons_read_as_the_merged_classes_would_have():
     }
 
 
+@pytest.mark.both_databases
 def test_changed_answers_reach_the_rows_and_undo_brings_all_back(run, day, random):
     day(run, 800, 0.5, answer=False)
     queue, later = Queue(run.journal), Inputs.drawn(random, 100)

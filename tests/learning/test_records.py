@@ -128,6 +128,7 @@ def test_the_same_id_and_content_is_one_record_with_one_draw(monitor, random):
 
 
 @pytest.mark.filterwarnings("ignore:.*void")
+@pytest.mark.both_databases
 def test_a_repeat_that_now_needs_review_is_queued_under_its_first_record(monitor, random):
     data = named(texts(random, 30, "a")[0])
     first = monitor.assess(data, record=True, spot_check=0)
@@ -155,6 +156,7 @@ def decisions(path, monitor, result, labels, check=True):
     return path
 
 
+@pytest.mark.both_databases
 def test_a_reports_answers_go_to_their_own_inputs_or_nowhere(tmp_path, random):
     monitor = lk.Monitor.build(classes_only, points(random, 300), tmp_path / "run")
     monitor.fit(points(random, 400), k=10)
@@ -223,6 +225,7 @@ def test_the_export_has_whole_texts_and_who_answered_when(monitor, random, tmp_p
     assert repository.ids.tolist() == [0, 1, 2]
 
 
+@pytest.mark.both_databases
 def test_a_tables_rows_are_shown_and_exported_under_any_column_names(tmp_path, random):
     def table(count):
         values, labels = points(random, count)

@@ -92,6 +92,7 @@ def test_a_skipped_spot_check_counts_as_wrong_until_it_is_answered(run, random):
     assert doubting + 0.05 < risk(run, later)[1]
 
 
+@pytest.mark.both_databases
 def test_spot_checks_that_reviewers_leave_behind_count_as_wrong(run, random):
     """They pass over all that the model gets wrong, so the answers alone look flawless."""
     for _ in range(4):

@@ -142,6 +142,7 @@ def test_an_outage_fails_no_batch_and_keeps_the_budget(run):
     assert monitor.assess(x).accepted.sum() > result.accepted.sum() + 300
 
 
+@pytest.mark.both_databases
 def test_each_input_is_paid_for_once_until_it_is_erased(run):
     world, monitor = run
     x, path = world.draw(200)[0], monitor.repository.path

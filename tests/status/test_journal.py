@@ -127,6 +127,7 @@ def test_a_process_with_an_older_detector_is_pointed_out_and_its_inputs_are_test
     assert "older detector has judged 200 inputs" in status.advice[-1]
 
 
+@pytest.mark.both_databases
 def test_since_selects_the_period(world):
     for day in range(3):
         world.record(world.observe(200, blur=0.5 * (day > 0)), day)

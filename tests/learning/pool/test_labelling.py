@@ -168,6 +168,7 @@ def test_too_many_skips_stop_the_work_until_they_are_answered(tmp_path):
     assert wrong(answer(run, Y.__getitem__), Y) <= 0.05
 
 
+@pytest.mark.both_databases
 def test_a_class_that_is_added_on_the_way_starts_the_proof_again(tmp_path):
     run = begin(tmp_path / "run", X, class_names=NAMES[:3])
     while not len(draws(run)):
@@ -280,6 +281,7 @@ def test_an_interrupted_encoding_is_resumed(tmp_path, monkeypatch):
         assert len(begin(other, texts[::-1], encoder=encoder).labels()) == 300
 
 
+@pytest.mark.both_databases
 def test_erase_covers_inputs_whether_or_not_they_were_asked_about(tmp_path):
     texts, y = tickets(400)
     ids = [f"ticket-{x}-" for x in range(400)]

@@ -56,6 +56,7 @@ def test_a_waiting_answer_keeps_its_class_through_a_rename_and_a_merge(server, q
     assert server.client.get("api/status", headers=outdated).status_code == 412
 
 
+@pytest.mark.both_databases
 def test_a_class_is_added_once_and_its_guidance_follows_it(server):
     def now():
         data = server.client.get("api/run").json()
