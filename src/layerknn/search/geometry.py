@@ -5,6 +5,8 @@ makes features of them. The local fit rebuilds an input from its neighbours, whi
 lie to one another and to it. The Gaussians are one for each class, with one covariance, and one of
 all rows. The kernel ridge is a classifier that is trained on the rows. For all three, vectors are
 centred on the rows' mean and scaled to unit length first.
+
+Rows that may have several classes have no Gaussians, and the other two are measured for each tag.
 """
 
 import hashlib
@@ -40,6 +42,9 @@ RIDGE_LAYERS = 3
 MOST_RARITY = 4
 SLOTS = 16
 NO_CLASS = -1
+# So many tags of an input are measured, and a neighbour's vote grows so fast with its cosine.
+TAG_SLOTS, _VOTE_SHARPNESS = 32, 10
+TAG_MEASURES = "tag_fit", "tag_votes", "tag_nearest", "tag_ridge"
 
 
 class Geometry:
@@ -47,11 +52,18 @@ class Geometry:
 
     def __init__(self, state: Snapshot) -> None:
         self.state = state
-        self._gaussians = gaussians_by_layer(state)
+        self._gaussians = gaussians_by_layer(state) if state.tags is None else []
+
+    @cached_property
+    def _origins(self) -> list[np.ndarray]:
+        if self.state.tags is None:
+            return [fitted.origin for fitted in self._gaussians]
+        positions = _tagged_rows(self.state).positions
+        return [_mean(self.state, layer, positions) for layer in self.state.manifest.layers]
 
     @cached_property
     def _ridges(self) -> list["LayerRidge"]:
-        return ridges_by_layer(self.state, self._gaussians)
+        return ridges_by_layer(self.state, self._origins)
 
     def measure(
         self,
@@ -77,19 +89,9 @@ class Geometry:
                 vectors = [
                     checks.vectors(x[rows], layer) for x, layer in zip(queries, widths, strict=True)
                 ]
-                with stopwatch.spent("local fit"):
-                    origins = [fitted.origin for fitted in self._gaussians]
-                    parts = local_fit(self.state, origins, vectors, neighbours[rows])
-                with stopwatch.spent("Gaussians"):
-                    left_out = None if own is None else own[rows]
-                    each = [
-                        x.measure(v, left_out)
-                        for x, v in zip(self._gaussians, vectors, strict=True)
-                    ]
-                parts |= {name: np.stack([x[name] for x in each], axis=1) for name in each[0]}
-                if with_ridge:
-                    with stopwatch.spent("kernel ridge"):
-                        parts |= self._ridge_scores(vectors, left_out)
+                block = vectors, neighbours[rows], None if own is None else own[rows]
+                tagged = self.state.tags is not None
+                parts = self._of_tags(*block) if tagged else self._of_classes(*block, with_ridge)
                 if count <= step:
                     return parts
                 for name, part in parts.items():
@@ -98,6 +100,52 @@ class Geometry:
                     found[name][rows] = part
                 bar.update(len(vectors[0]))
         return found
+
+    def _of_classes(
+        self,
+        vectors: Sequence[np.ndarray],
+        neighbours: np.ndarray,
+        own: np.ndarray | None,
+        with_ridge: bool,
+    ) -> dict[str, np.ndarray]:
+        with stopwatch.spent("local fit"):
+            parts = local_fit(self.state, self._origins, vectors, neighbours)
+        with stopwatch.spent("Gaussians"):
+            each = [x.measure(v, own) for x, v in zip(self._gaussians, vectors, strict=True)]
+        parts |= {name: np.stack([x[name] for x in each], axis=1) for name in each[0]}
+        if with_ridge:
+            with stopwatch.spent("kernel ridge"):
+                parts |= self._ridge_scores(vectors, own)
+        return parts
+
+    def _of_tags(
+        self, vectors: Sequence[np.ndarray], neighbours: np.ndarray, own: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """The `TAG_MEASURES` of each input's best tags.
+
+        They are the weight of a tag's rows in the local fit and in a vote, the cosine of the
+        nearest one, and its score from the kernel ridge.
+        """
+        neighbours, count = neighbours[:, :, :LOCAL_FIT_NEIGHBOURS], self.state.classes.count
+        with stopwatch.spent("local fit"):
+            weights, residuals, near = _rebuilt(self.state, self._origins, vectors, neighbours)
+        votes = np.exp(_VOTE_SHARPNESS * near)
+        votes /= votes.sum(axis=2, keepdims=True)
+        shape, kept = (*residuals.shape, min(count, TAG_SLOTS)), []
+        ridges = dict(enumerate(self._ridges, len(vectors) - len(self._ridges)))
+        for layer, queries in enumerate(vectors):
+            values = np.zeros((len(queries), count, len(TAG_MEASURES)))
+            rows, ranks, tags = self.state.tags_at(neighbours[:, layer]).nonzero()
+            np.add.at(values[:, :, 0], (rows, tags), weights[rows, layer, ranks])
+            np.add.at(values[:, :, 1], (rows, tags), votes[rows, layer, ranks])
+            np.maximum.at(values[:, :, 2], (rows, tags), near[rows, layer, ranks])
+            if layer in ridges:
+                with stopwatch.spent("kernel ridge"):
+                    values[:, :, 3] = ridges[layer].scores(queries, own)
+            kept.append(best_classes(values.sum(axis=2), np.arange(count), values, shape[2]))
+        classes, values = (np.stack(x, axis=1) for x in zip(*kept, strict=True))
+        measures = dict(zip(TAG_MEASURES, np.moveaxis(values, -1, 0), strict=True))
+        return {"tag_classes": classes, **measures, "residuals": residuals}
 
     def _ridge_scores(
         self, vectors: Sequence[np.ndarray], own: np.ndarray | None
@@ -121,7 +169,26 @@ def local_fit(
     neighbours = neighbours[:, :, :LOCAL_FIT_NEIGHBOURS]
     n, layers, k = neighbours.shape
     labels = state.labels[neighbours]
+    weights, residuals, _ = _rebuilt(state, origins, vectors, neighbours)
     totals, first = np.empty(labels.shape), np.empty(labels.shape, bool)
+    for layer in range(layers):
+        same = labels[:, layer, :, None] == labels[:, layer, None]
+        totals[:, layer] = (same * weights[:, layer, None]).sum(axis=2)
+        first[:, layer] = same.argmax(axis=2) == np.arange(k)
+    flat = (x.reshape(-1, k) for x in (np.where(first, totals, -np.inf), labels, totals))
+    classes, shares = (x.reshape(n, layers, SLOTS) for x in best_classes(*flat))
+    return {"fit_classes": classes, "fit_weights": shares, "residuals": residuals}
+
+
+def _rebuilt(
+    state: Snapshot,
+    origins: Sequence[np.ndarray],
+    vectors: Sequence[np.ndarray],
+    neighbours: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The neighbours' weights in the local fit, its residuals, and their cosines with the input."""
+    n, layers, k = neighbours.shape
+    found, cosine = np.empty(neighbours.shape), np.empty(neighbours.shape)
     residuals = np.empty((n, layers), np.float32)
     step = max(1, _LOCAL_FIT_VALUES // (k * max(4 * k * layers, *map(len, origins))))
     for start in range(0, n, step):
@@ -134,13 +201,9 @@ def local_fit(
             np.subtract(near.reshape(count, k, -1), origin, out=points[:, 1:])
             cos[:, number] = cosines(points)
         weights, unexplained = _rebuild(cos.reshape(-1, k + 1, k + 1))
-        same = labels[rows, :, :, None] == labels[rows, :, None]
-        totals[rows] = (same * weights.reshape(count, layers, 1, k)).sum(axis=3)
-        first[rows] = same.argmax(axis=3) == np.arange(k)
+        found[rows], cosine[rows] = weights.reshape(count, layers, k), cos[:, :, 0, 1:]
         residuals[rows] = unexplained.reshape(count, layers)
-    flat = (x.reshape(-1, k) for x in (np.where(first, totals, -np.inf), labels, totals))
-    classes, shares = (x.reshape(n, layers, SLOTS) for x in best_classes(*flat))
-    return {"fit_classes": classes, "fit_weights": shares, "residuals": residuals}
+    return found, residuals, cosine
 
 
 def cosines(points: np.ndarray) -> np.ndarray:
@@ -279,6 +342,13 @@ def _derived(
     return {name: x.copy() for name, x in arrays.items()}
 
 
+def _mean(state: Snapshot, layer: str, positions: np.ndarray) -> np.ndarray:
+    total = np.zeros(state.manifest.layers[layer])
+    for start in range(0, len(positions), step := max(1, _FITTING_VALUES // len(total))):
+        total += state.vectors(layer, positions[start : start + step]).sum(axis=0, dtype=np.float64)
+    return (total / max(len(positions), 1)).astype(np.float32)
+
+
 def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, np.ndarray]:
     """The arrays of one layer's `Gaussians`."""
     from scipy import linalg, sparse
@@ -287,10 +357,7 @@ def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, n
     narrow = min(width, MAX_WIDTH, max(16, _MOST_MEANS // max(classes, 1)))
     step = max(1, _FITTING_VALUES // width)
     blocks = [slice(start, start + step) for start in range(0, count, step)]
-    total = np.zeros(width)
-    for block in blocks:
-        total += state.vectors(layer, rows.positions[block]).sum(axis=0, dtype=np.float64)
-    origin = (total / max(count, 1)).astype(np.float32)
+    origin = _mean(state, layer, rows.positions)
 
     sums, scatter = np.zeros((classes, narrow)), np.zeros((narrow, narrow))
     for block in blocks:
@@ -317,32 +384,64 @@ def fit_gaussians(state: Snapshot, layer: str, rows: FittingRows) -> dict[str, n
 
 @dataclass(frozen=True, eq=False)
 class LayerRidge:
-    """The kernel ridge of one layer, with the rows that it was fitted on and their `origin`."""
+    """The kernel ridge of one layer, with the rows that it was fitted on and their `origin`.
+
+    Where an input has several rows, `halves` deals all rows into two parts, input by input. A
+    stored row is then scored by the part that lacks its input.
+    """
 
     rows: FittingRows
     origin: np.ndarray
     fit: ridge.KernelRidge
+    halves: np.ndarray | None = None
+
+    def scores(self, vectors: np.ndarray, own: np.ndarray | None) -> np.ndarray:
+        """(n, classes). A stored row, at `own`, is left out."""
+        directions, fitted = (
+            _unit(vectors, self.origin, self.fit.points.shape[1]),
+            self.rows.positions,
+        )
+        if own is not None and self.halves is not None:
+            return self.fit.scores_without(
+                directions, self.halves[own, None] == self.halves[fitted]
+            )
+        scores = self.fit.scores(directions)
+        if own is not None:
+            inside = np.isin(own, fitted)
+            scores[inside] -= self.fit.own_shares(np.searchsorted(fitted, own[inside]))
+        return scores
 
     def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
         """The best classes, each with two scores. A stored row, at `own`, is left out.
 
         A ridge shrinks the scores of a class with few rows most, and the second score undoes that.
         """
-        scores = self.fit.scores(_unit(vectors, self.origin, self.fit.points.shape[1]))
+        scores = self.scores(vectors, own)
         counts = np.tile(self.rows.counts, (len(vectors), 1))
         if own is not None:
             inside = np.isin(own, self.rows.positions)
             places = np.searchsorted(self.rows.positions, own[inside])
-            scores[inside] -= self.fit.own_shares(places)
             counts[inside, self.rows.members[places]] -= 1
         average = len(self.rows.positions) / max(len(self.rows.classes), 1)
         raised = scores * np.sqrt(np.minimum((average + 1) / (counts + 1), MOST_RARITY))
         return best_classes(scores, self.rows.classes, np.stack([scores, raised], axis=2))
 
 
-def ridges_by_layer(state: Snapshot, gaussians: Sequence[Gaussians]) -> list[LayerRidge]:
+def _tagged_rows(state: Snapshot) -> FittingRows:
+    """A random sample of rows with tags. Here a row without any is as telling as the others."""
+    order = np.random.default_rng(0).permutation(len(state))
+    return FittingRows(np.sort(order[: ridge.MOST_ROWS]), *np.empty((3, 0), int))
+
+
+def ridges_by_layer(state: Snapshot, origins: Sequence[np.ndarray]) -> list[LayerRidge]:
     """The kernel ridges of the last layers, which are kept as the Gaussians are."""
-    rows, layers = fitting_rows(state.labels, ridge.MOST_ROWS), list(state.manifest.layers)
+    layers, halves = list(state.manifest.layers), None if state.groups is None else state.groups % 2
+    if state.tags is None:
+        rows = fitting_rows(state.labels, ridge.MOST_ROWS)
+        targets, classes = rows.members, len(rows.classes)
+    else:
+        rows = _tagged_rows(state)
+        targets, classes = state.tags_at(rows.positions), state.classes.count
     if len(rows.positions) > ridge.MOST_ROWS:
         return []  # There are too many classes to give each a few rows.
 
@@ -352,13 +451,14 @@ def ridges_by_layer(state: Snapshot, gaussians: Sequence[Gaussians]) -> list[Lay
         for start in range(0, len(directions), step):
             vectors = state.vectors(layer, rows.positions[start : start + step])
             directions[start : start + step] = _unit(vectors, origin, narrow)
-        return vars(ridge.fit(directions, rows.members, len(rows.classes)))
+        dealt = None if halves is None else halves[rows.positions]
+        return vars(ridge.fit(directions, targets, classes, dealt))
 
     found = []
     for number in range(len(layers))[-RIDGE_LAYERS:]:
-        origin = gaussians[number].origin
+        origin = origins[number]
         arrays = _derived(state, number, "ridge1", partial(fit, layers[number], origin))
-        found.append(LayerRidge(rows, origin, ridge.KernelRidge(**arrays)))
+        found.append(LayerRidge(rows, origin, ridge.KernelRidge(**arrays), halves))
     return found
 
 
@@ -381,19 +481,19 @@ def _signs(width: int) -> np.ndarray:
 
 
 def best_classes(
-    merit: np.ndarray, classes: np.ndarray, values: np.ndarray
+    merit: np.ndarray, classes: np.ndarray, values: np.ndarray, most: int = SLOTS
 ) -> tuple[np.ndarray, ...]:
-    """The classes and values with the highest `merit` in each row, (n, SLOTS, ...), best first.
+    """The classes and values with the highest `merit` in each row, (n, most, ...), best first.
 
     `merit` is (n, m), and −inf where there is nothing to keep. A slot that is left over has the
     class `NO_CLASS` and the value 0.
     """
     n, m = merit.shape
-    rows, kept = np.arange(n)[:, None], min(m, SLOTS)
+    rows, kept = np.arange(n)[:, None], min(m, most)
     order = np.argpartition(-merit, kept - 1, axis=1)[:, :kept] if m else np.empty((n, 0), int)
     order = order[rows, np.argsort(-merit[rows, order], axis=1, kind="stable")]
-    slots = np.full((n, SLOTS), NO_CLASS, np.int32)
-    contents = np.zeros((n, SLOTS, *values.shape[2:]), np.float32)
+    slots = np.full((n, most), NO_CLASS, np.int32)
+    contents = np.zeros((n, most, *values.shape[2:]), np.float32)
     used = np.isfinite(merit[rows, order])
     slots[:, :kept][used] = np.broadcast_to(classes, merit.shape)[rows, order][used]
     contents[:, :kept][used] = values[rows, order][used]

@@ -30,9 +30,12 @@ from layerknn.search.kernels.keys import EMPTY
 from layerknn.search.kernels.slabs import Arrays, Layout
 from layerknn.search.options import EXACT, SearchOptions, check, on_device
 from layerknn.store import derived
+from layerknn.store.snapshot import Snapshot
 
 SAMPLE_ROWS = 1024
 TARGET_RECALL = 0.95
+# Few rows have more of their own input than this among their nearest.
+_SPARE = 8
 # Past the last of these, probing is no faster than the exact search.
 SHARES = np.append(np.geomspace(2 / 512, 0.3, 63), EXACT)
 Find = Callable[[Sequence[np.ndarray], int, Sequence[float]], np.ndarray]
@@ -49,20 +52,21 @@ def table(
 ) -> NeighborTable:
     """The `k` nearest rows of each input. A stored row, at `own`, is not its own neighbour."""
     check(options)
-    state, extra = engine.state, int(own is not None)
+    state = engine.state
     k = checks.whole_number(k, "k", most=checks.MAX_K)
     if k > len(state):
         raise ArgumentError(
             f"k is {k}, but the repository has {len(state)} rows. Lower k or add rows."
         )
     queries = engine.queries(vectors)
-    wanted = min((max(k, LOCAL_FIT_NEIGHBOURS) if evidence else k) + extra, len(state))
+    left_out = 0 if own is None else _largest_input(state)
+    wanted = min(max(k, LOCAL_FIT_NEIGHBOURS) if evidence else k, len(state) - left_out)
     with progress.spent("neighbours"):
-        positions, distances = engine.unpack(_keys(engine, queries, wanted, options))
-    if own is not None:
-        # Among identical rows the row itself need not come first, or be there at all.
-        others = np.argsort(positions == own[:, None, None], axis=2, kind="stable")[:, :, :-1]
-        positions, distances = (np.take_along_axis(x, others, 2) for x in (positions, distances))
+        if own is None:
+            keys = _keys(engine, queries, wanted, options)
+        else:
+            keys = _keys_of_others(engine, queries, wanted, options, own, min(left_out, _SPARE))
+        positions, distances = engine.unpack(keys)
     nearest, with_ridge = positions[:, :, :k], evidence != WITHOUT_RIDGE
     return NeighborTable(
         tuple(state.manifest.layers),
@@ -81,10 +85,10 @@ def table(
 def leave_one_out(
     engine: Engine, positions: np.ndarray, k: int, options: SearchOptions, evidence: Measuring
 ) -> NeighborTable:
-    """The table that each of these stored rows would get if it were not stored."""
+    """The table that each of these stored rows would get if its input were not stored."""
     state, widths = engine.state, engine.state.manifest.layers
-    if checks.whole_number(k, "k") >= len(state):
-        raise ArgumentError(f"k is {k}, but each row has {len(state) - 1} others. Lower k.")
+    if checks.whole_number(k, "k") > (others := len(state) - _largest_input(state)):
+        raise ArgumentError(f"k is {k}, but each row has {others} others. Lower k.")
     step = max(1, 2**26 // sum(widths.values()))
     tables = []
     for start in range(0, max(len(positions), 1), step):
@@ -92,6 +96,35 @@ def leave_one_out(
         vectors = {layer: state.vectors(layer, own) for layer in widths}
         tables.append(table(engine, vectors, k, options, evidence, own))
     return concatenate(tables)
+
+
+def _largest_input(state: Snapshot) -> int:
+    """The most rows that one input has."""
+    return 1 if state.groups is None else int(np.bincount(state.groups).max(initial=1))
+
+
+def _keys_of_others(
+    engine: Engine,
+    queries: Sequence[np.ndarray],
+    k: int,
+    options: SearchOptions,
+    own: np.ndarray,
+    spare: int,
+) -> np.ndarray:
+    """As `_keys` for stored rows, without the rows of each one's input.
+
+    It searches for `spare` more, and again for those that have too many of their own nearby.
+    """
+    keys = _keys(engine, queries, min(k + spare, len(engine.state)), options)
+    positions, groups = engine.unpack(keys)[0], engine.state.groups
+    # Among identical rows the row itself need not come first, or be there at all.
+    mine = own[:, None, None]
+    same = positions == mine if groups is None else groups[positions] == groups[mine]
+    keys = np.take_along_axis(keys, np.argsort(same, axis=2, kind="stable")[:, :, :k], axis=2)
+    if (short := ((~same).sum(axis=2) < k).any(axis=1)).any():
+        again = [layer[short] for layer in queries]
+        keys[short] = _keys_of_others(engine, again, k, options, own[short], 4 * spare)
+    return keys
 
 
 def _keys(

@@ -38,25 +38,38 @@ class KernelRidge:
         """About 1 for an input's class and about 0 for the others, (inputs, classes)."""
         return _kernel(rounded(directions), self.points) @ self.coefficients
 
+    def scores_without(self, directions: np.ndarray, same_part: np.ndarray) -> np.ndarray:
+        """Those of one part of two. `same_part` marks the other one's rows, (inputs, n)."""
+        return 2 * (_kernel(rounded(directions), self.points) * ~same_part) @ self.coefficients
+
     def own_shares(self, rows: np.ndarray) -> np.ndarray:
         """By how much the scores of these fitted rows are higher than if each were left out."""
         return self.influences[rows, None] * self.coefficients[rows]
 
 
-def fit(directions: np.ndarray, members: np.ndarray, classes: int) -> KernelRidge:
-    """Fits on rows with these unit vectors. `members` number their `classes` from 0."""
+def fit(
+    directions: np.ndarray, members: np.ndarray, classes: int, halves: np.ndarray | None = None
+) -> KernelRidge:
+    """Fits on rows with these unit vectors.
+
+    Args:
+        members: Each row's class, from 0, or whether it has each class, (n, classes).
+        halves: Each row's part, 0 or 1, where rows are to be left out together.
+    """
     from scipy.linalg import lapack
 
     points, count = rounded(directions), len(members)
     coefficients, influences = np.zeros((count, classes)), np.zeros(count)
-    parts = -(-count // PART_ROWS)
-    for part in range(parts):
-        # Dealt in turn, since any rule that reads the labels would tell a left-out row's own.
-        rows = np.arange(part, count, parts)
+    parts = -(-count // PART_ROWS) if halves is None else 2
+    # Dealt in turn, since any rule that reads the labels would tell a left-out row's own.
+    dealt = np.arange(count) % max(parts, 1) if halves is None else halves
+    for part in np.unique(dealt):
+        rows = np.flatnonzero(dealt == part)
+        targets = members[rows] if members.ndim == 2 else members[rows, None] == np.arange(classes)
         kernel = _kernel(*[points[rows]] * 2)
         kernel[np.diag_indices(len(rows))] += PENALTY
         factor, _ = lapack.spotrf(kernel.T, overwrite_a=True)
-        solved, _ = lapack.spotrs(factor, members[rows, None] == np.arange(classes))
+        solved, _ = lapack.spotrs(factor, targets)
         inverse, _ = lapack.strtri(factor, overwrite_c=True)
         coefficients[rows] = solved / parts
         # A row's residual is PENALTY times its coefficient. Left out, it is the coefficient over

@@ -17,7 +17,7 @@ from layerknn.core.files import MANIFEST, replacing
 
 NAME = MANIFEST
 FORMAT = "layerknn-repository"
-VERSION = 2
+VERSION = 3
 SHARD_ROWS = 2**16
 SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z0-9_]+\.npy")
 ALTERED = "its content does not match its checksum"
@@ -25,6 +25,8 @@ ALTERED = "its content does not match its checksum"
 RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
 # That of the run's classes, once they are no longer the model's.
 CLASSES = "classes"
+# It is true where consecutive rows are one input, whose id is theirs up to the last `GROUP_END`.
+GROUPED, GROUP_END = "grouped", "#"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class File:
 
 @dataclass(frozen=True)
 class Shard:
-    """Consecutive rows. `files` has `ids`, `labels`, `layer0`, ... and perhaps the previews."""
+    """Consecutive rows. `files` has `ids`, `labels`, `layer0`, ..., perhaps tags and previews."""
 
     rows: Annotated[int, Meta(ge=1, le=SHARD_ROWS)]
     files: dict[str, File]
@@ -52,8 +54,8 @@ class Shard:
 class Manifest:
     """One committed state. `layers` maps names to widths, in execution order.
 
-    Version 1 is a part of version 2, and is read alike. A manifest keeps the `version` that it was
-    read with until it is changed, because pending files are named after its `digest`.
+    Each version is a part of the next, and is read alike. A manifest keeps the `version` that it
+    was read with until it is changed, because pending files are named after its `digest`.
     """
 
     metric: str
@@ -170,5 +172,5 @@ def _check_files(files: dict[str, File], layers: int) -> None:
         if not SHARD_FILE.fullmatch(file.name):
             raise ValueError(f"it points at {file.name!r}, outside the repository's own files")
     needed = {"ids", "labels", *(f"layer{index}" for index in range(layers))}
-    if not layers or set(files) not in (needed, needed | {"previews", "preview_ends"}):
+    if not layers or set(files) - {"tags"} not in (needed, needed | {"previews", "preview_ends"}):
         raise ValueError(f"a shard lists {sorted(files)} in place of {sorted(needed)}")

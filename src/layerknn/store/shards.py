@@ -25,16 +25,21 @@ PIECE_BYTES = 2**26
 
 @dataclass(frozen=True)
 class Rows:
-    """Checked rows on their way into a shard. `layers` holds float32 (n, d) arrays."""
+    """Checked rows on their way into a shard. `layers` holds float32 (n, d) arrays.
+
+    Rows that may have several classes have `tags`: a bit for each class, (n, bytes).
+    """
 
     layers: list[np.ndarray]
     labels: np.ndarray
     ids: np.ndarray
     previews: Sequence[bytes]
+    tags: np.ndarray | None = None
 
     def __getitem__(self, part: slice) -> "Rows":
         layers = [layer[part] for layer in self.layers]
-        return Rows(layers, self.labels[part], self.ids[part], self.previews[part])
+        tags = None if self.tags is None else self.tags[part]
+        return Rows(layers, self.labels[part], self.ids[part], self.previews[part], tags)
 
 
 class ShardWriter:
@@ -47,6 +52,7 @@ class ShardWriter:
         self._widths = widths
         self._labels: list[np.ndarray] = []
         self._ids: list[np.ndarray] = []
+        self._tags: list[np.ndarray] = []
         self._preview_sizes: list[int] = []
         self._stem = uuid.uuid4().hex
 
@@ -58,6 +64,7 @@ class ShardWriter:
         self._preview_sizes += map(len, rows.previews)
         self._labels.append(rows.labels)
         self._ids.append(rows.ids)
+        self._tags += [] if rows.tags is None else [rows.tags]
         self.rows += len(rows.labels)
 
     def close(self) -> Shard:
@@ -67,6 +74,8 @@ class ShardWriter:
             for index, width in enumerate(self._widths)
         }
         small = {"labels": np.concatenate(self._labels), "ids": np.concatenate(self._ids)}
+        if self._tags:
+            small["tags"] = np.concatenate(self._tags)
         if any(self._preview_sizes):
             files["previews"] = self._seal("previews", "|u1", (sum(self._preview_sizes),))
             small["preview_ends"] = np.cumsum(self._preview_sizes, dtype=np.int64)
@@ -119,6 +128,7 @@ class MappedShard:
         ]
         self.labels = self._load("labels", "<i8")
         self.ids = self._load("ids", "<i8", "<U")
+        self.tags = self._load("tags", "|u1", axes=2) if "tags" in shard.files else None
         self._preview_starts = np.zeros(shard.rows + 1, np.int64)
         self._previews = np.empty(0, np.uint8)
         if "previews" in shard.files:
@@ -137,7 +147,8 @@ class MappedShard:
             piece = rows[start : start + step]
             layers = [layer[piece] for layer in self.layers]
             previews = [self.preview(row) for row in piece]
-            yield Rows(layers, self.labels[piece], self.ids[piece], previews)
+            tags = None if self.tags is None else self.tags[piece]
+            yield Rows(layers, self.labels[piece], self.ids[piece], previews, tags)
 
     def check_sizes(self) -> None:
         """Refuses a file that has shrunk since it was mapped: reading it would kill the process."""
@@ -173,14 +184,15 @@ class MappedShard:
             self._maps[role] = mapped(file, Path(file.name))
         return np.ndarray(shape, dtype, self._maps[role], start)
 
-    def _load(self, role: str, *dtypes: str) -> np.ndarray:
+    def _load(self, role: str, *dtypes: str, axes: int = 1) -> np.ndarray:
         with self._open(role) as file:
             content = file.read()
         if hashlib.sha256(content).hexdigest() != self.shard.files[role].sha256:
             raise damaged(Path(file.name), ALTERED)
         with suppress(ValueError, EOFError):
             array = np.load(io.BytesIO(content), allow_pickle=False)
-            if array.shape == (self.shard.rows,) and array.dtype.str.startswith(dtypes):
+            fits = array.ndim == axes and len(array) == self.shard.rows
+            if fits and array.dtype.str.startswith(dtypes):
                 return array
         raise damaged(Path(file.name), f"it does not hold {self.shard.rows} {role}")
 

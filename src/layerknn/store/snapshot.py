@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +18,16 @@ from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.models.networks.recipe import Recipe
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
-from layerknn.store.manifest import CLASSES, CLASSIFIER, RECIPE, SHARD_ROWS, Manifest, Shard
+from layerknn.store.manifest import (
+    CLASSES,
+    CLASSIFIER,
+    GROUP_END,
+    GROUPED,
+    RECIPE,
+    SHARD_ROWS,
+    Manifest,
+    Shard,
+)
 from layerknn.store.shards import MappedShard
 
 T = TypeVar("T")
@@ -79,6 +89,27 @@ class Snapshot:
     @cached_property
     def labels(self) -> np.ndarray:
         return _joined([shard.labels for shard in self.shards])
+
+    @cached_property
+    def tags(self) -> np.ndarray | None:
+        """A bit for each row and class, where rows may have several classes."""
+        found = [shard.tags for shard in self.shards if shard.tags is not None]
+        return _joined(found) if found else None
+
+    def tags_at(self, positions: np.ndarray) -> np.ndarray:
+        """Whether these rows have each class, along a further axis."""
+        assert self.tags is not None
+        return np.unpackbits(self.tags[positions], axis=-1, count=self.classes.count).view(bool)
+
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """The number of each row's input, from 0, where an input has several rows."""
+        if not self.manifest.metadata.get(GROUPED):
+            return None
+        # One at a time, since a million ids would take several times their memory as objects.
+        inputs = (name.rpartition(GROUP_END)[0] for name in self.ids)
+        sizes = [sum(1 for _ in rows) for _, rows in groupby(inputs)]
+        return np.repeat(np.arange(len(sizes)), sizes)
 
     @cached_property
     def counts(self) -> np.ndarray:

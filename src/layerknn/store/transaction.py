@@ -21,7 +21,7 @@ from layerknn.core.wording import in_bytes
 from layerknn.store import attachments, shards
 from layerknn.store import folder as folders
 from layerknn.store import manifest as manifests
-from layerknn.store.manifest import CLASSES, SHARD_ROWS, Manifest, Shard
+from layerknn.store.manifest import CLASSES, GROUPED, SHARD_ROWS, Manifest, Shard
 from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.snapshot import Snapshot, latest
 
@@ -74,8 +74,9 @@ class Transaction:
         labels: Any,
         ids: Any = None,
         previews: Sequence[bytes] | None = None,
+        tags: np.ndarray | None = None,
     ) -> None:
-        """Checks a batch of the user's rows and writes it."""
+        """Checks a batch of the user's rows and writes it. `tags` are (n, classes) booleans."""
         arrays = checks.layer_arrays(activations)
         widths = self._next.layers or {name: checks.width(array) for name, array in arrays.items()}
         checks.same_layers(arrays, widths, "the new rows")
@@ -93,7 +94,8 @@ class Transaction:
             part = slice(start, start + step)
             first = self._appended + start
             layers = [checks.vectors(arrays[name][part], name, first) for name in widths]
-            self._write([Rows(layers, labels[part], ids[part], previews[part])])
+            bits = None if tags is None else np.packbits(tags[part], axis=1)
+            self._write([Rows(layers, labels[part], ids[part], previews[part], bits)])
         self._appended += count
 
     def reserve(self, widths: dict[str, int], labels: Any, ids: Any) -> tuple[np.ndarray, ...]:
@@ -109,19 +111,24 @@ class Transaction:
         self._shards.append(shard)
         self._revise(shard)
 
-    def relabel(self, ids: Any, labels: Any) -> None:
+    def relabel(self, ids: Any, labels: Any, tags: np.ndarray | None = None) -> None:
         """Gives rows new labels. Only their shards' label files are written again."""
         state = self.staged()
         positions = state.positions(checks.row_ids(ids))
-        labels = self._checked_labels(labels, len(positions))
-        changed = labels != state.labels[positions]
+        new = {"labels": self._checked_labels(labels, len(positions))}
+        changed = new["labels"] != state.labels[positions]
+        if tags is not None:
+            new["tags"] = np.packbits(tags, axis=1)
+            changed |= (tags != state.tags_at(positions)).any(axis=1)
         indices, rows = state.locate(positions[changed])
         for index in np.unique(indices):
-            shard, updated = self._shards[index], state.shards[index].labels.copy()
-            updated[rows[indices == index]] = labels[changed][indices == index]
-            with writing_to(self._folder):
-                file = ShardWriter(self._folder, []).save("labels", updated)
-            self._shards[index] = replace(shard, files={**shard.files, "labels": file})
+            files = dict(self._shards[index].files)
+            for role, values in new.items():
+                updated = getattr(state.shards[index], role).copy()
+                updated[rows[indices == index]] = values[changed][indices == index]
+                with writing_to(self._folder):
+                    files[role] = ShardWriter(self._folder, []).save(role, updated)
+            self._shards[index] = replace(self._shards[index], files=files)
             self._revise(self._shards[index])
 
     def change_classes(self, change: ClassChange) -> None:
@@ -161,6 +168,10 @@ class Transaction:
         """Starts an unfinished build over."""
         self._next = replace(self._next, layers={}, next_id=0, revision="")
         self._shards, self._ids, self._writer, self._checked_parts = [], [], None, 0
+
+    def group_rows(self, labels: int) -> None:
+        """Says that an input has several rows, each of which has one of so many `labels`."""
+        self.metadata[GROUPED], self._class_count = True, labels
 
     def succeed(self, original: Manifest) -> None:
         """Takes over another repository's metadata, and counts ids on from where it stopped."""
