@@ -14,6 +14,9 @@ from layerknn.core import checks
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import Measuring, NeighborTable, Origin
+from layerknn.core.observation import first_classes
+from layerknn.core.parts import to_matrix
+from layerknn.core.tasks import MULTILABEL, rows_of, task_of
 from layerknn.data.settings import KEY as SETTINGS
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe
@@ -98,7 +101,10 @@ class Repository:
 
     @property
     def labels(self) -> np.ndarray:
-        """The rows' class indices in training order, read-only."""
+        """The rows' class indices in training order, read-only.
+
+        With several tags, it is a row's first, or `UNKNOWN`. With entities, it is a word's tag.
+        """
         return self._snapshot.labels
 
     def __len__(self) -> int:
@@ -120,13 +126,16 @@ class Repository:
                 `UNKNOWN` marks a row of no known class.
             ids: n unique integers or strings. By default, a counter that is never reused.
         """
+        if self._snapshot.groups is not None:
+            task_of(self._classes).refuse("Repository.add")
         with self._transaction() as change:
-            change.append(activations, self._classes.by_index.read(labels), ids)
+            own, tags = self._read(labels)
+            change.append(activations, own, ids, tags=tags)
 
     def relabel(self, ids: Any, labels: Any) -> None:
-        """Gives the rows `ids` new `labels`, which are as for `add`."""
+        """Gives the rows `ids` new `labels`, as for `add`. A word takes a tag such as B-PER."""
         with self._transaction() as change:
-            change.relabel(ids, self._classes.by_index.read(labels))
+            change.relabel(ids, *self._read(labels))
 
     def remove(self, ids: Any) -> None:
         """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
@@ -141,6 +150,7 @@ class Repository:
         """
         from layerknn.search import condensation
 
+        task_of(self._classes).refuse("condense")
         count = max(1, round(checks.proportion(fraction, "fraction") * len(self)))
         if not len(self):
             raise ArgumentError("The repository has no rows to condense. Add some first.")
@@ -258,6 +268,14 @@ class Repository:
         of_the_model = map(self._metadata.get, (RECIPE, "probe", CLASSIFIER))
         described = json.dumps([[*self._widths.items()], *of_the_model], sort_keys=True)
         return self._metadata.get(_MODEL_KEY) or hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def _read(self, labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """A user's labels of rows, and their tags where a row may have several."""
+        classes = self._snapshot.row_classes.by_index
+        if classes.task != MULTILABEL:
+            return classes.read(labels), None
+        read = task_of(classes).read(labels, len(rows_of(labels) or ()))
+        return first_classes(read), to_matrix(read, classes.count)
 
     def _forget_samples(self, change: Transaction) -> None:
         """Clears a probe of release 2.0, which may hold words of the rows that `change` removes."""

@@ -12,6 +12,7 @@ from layerknn.core.classes import UNKNOWN, checked_indices, renumbered
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.outputs import NO_MODEL, Outputs
+from layerknn.core.parts import parts_of
 
 # What stands in place of the class that a second model has named: there was no need to ask it, it
 # was asked and named none, or it should have been asked and could not be.
@@ -23,9 +24,20 @@ def were_asked(replies: np.ndarray) -> np.ndarray:
     return (replies >= 0) | (replies == NO_REPLY)
 
 
+def first_classes(labels: np.ndarray) -> np.ndarray:
+    """Each label's class. That of a set of parts is its lowest, or `UNKNOWN` if it is empty."""
+    if labels.dtype != object:
+        return labels
+    each = (min((part.kind for part in parts_of(label)), default=UNKNOWN) for label in labels)
+    return np.fromiter(each, np.int64)
+
+
 @dataclass(frozen=True, eq=False)
 class Observation:
     """n inputs. Every field has them along its first axis, and has been checked.
+
+    A task whose labels are sets of parts has a subclass, which reads `outputs` in its own way. So
+    code for all tasks asks the observation, and not its outputs, for a prediction.
 
     Attributes:
         ids: The data's own ids, or else the inputs' positions in it.
@@ -35,6 +47,8 @@ class Observation:
         views: The model's raw outputs for changed copies of each input, (n, views, columns).
         segments: An object array of each input's segment, which is empty for one that has none.
         replies: What a second model has said about each input, if there is one to ask.
+        parts: Object arrays with a plain array for each input, such as the spans of its words.
+        texts: The whole texts, where parts are spans of them. They are never stored.
     """
 
     table: NeighborTable
@@ -46,6 +60,8 @@ class Observation:
     views: np.ndarray | None = None
     segments: np.ndarray | None = None
     replies: np.ndarray | None = None
+    texts: np.ndarray | None = None
+    parts: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.outputs.kind == NO_MODEL and self.outputs.stand_in is None:
@@ -54,7 +70,13 @@ class Observation:
 
     @classmethod
     def of(
-        cls, table: Any, outputs: Any, kind: str = "auto", labels: Any = None, classes: int = 0
+        cls,
+        table: Any,
+        outputs: Any,
+        kind: str = "auto",
+        labels: Any = None,
+        classes: int = 0,
+        parts: Mapping[str, np.ndarray] | None = None,
     ) -> Self:
         """Checks a table, outputs and labels against one another, and any number of `classes`.
 
@@ -96,7 +118,46 @@ class Observation:
     @property
     def wrong(self) -> np.ndarray:
         """Which of the model's predictions are errors. Any answer to `UNKNOWN` is one."""
-        return self.outputs.prediction != self.truth
+        return self.prediction != self.truth
+
+    @property
+    def prediction(self) -> np.ndarray:
+        """The model's own labels."""
+        return self.outputs.prediction
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The model's own probability of each."""
+        return self.outputs.confidence
+
+    @property
+    def class_count(self) -> int:
+        return self.outputs.classes
+
+    @property
+    def leading(self) -> np.ndarray:
+        """The one class that the model finds likeliest for each input, which drift counts."""
+        return self.outputs.prediction
+
+    @property
+    def plain(self) -> "Observation":
+        """These inputs with one class each, which is all that their novelty is read from."""
+        return self
+
+    @property
+    def blank(self) -> np.ndarray:
+        """Marks the inputs in which there is nothing to label, and so nothing to search for."""
+        return np.zeros(len(self), bool)
+
+    @property
+    def agreeing(self) -> np.ndarray:
+        """Which neighbours have the input's label, (n, layers, k)."""
+        return self.table.labels == self.truth[:, None, None]
+
+    @property
+    def outvoted(self) -> np.ndarray:
+        """Whether a vote of the neighbours would be wrong, (n, layers)."""
+        return neighbours.dominant_class(self.table) != self.truth[:, None]
 
     @property
     def known(self) -> Self:
@@ -137,10 +198,11 @@ class Observation:
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
         optional = self.labels, self.previews, self.views, self.segments, self.replies
-        labels, *others = (None if x is None else x[rows] for x in optional)
+        labels, *others = (None if x is None else x[rows] for x in (*optional, self.texts))
+        parts = {name: array[rows] for name, array in self.parts.items()}
         vectors = {layer: array[rows] for layer, array in self.vectors.items()}
         table, outputs = self.table[rows], self.outputs[rows]
-        return type(self)(table, outputs, self.ids[rows], labels, vectors, *others)
+        return type(self)(table, outputs, self.ids[rows], labels, vectors, *others, parts=parts)  # type: ignore[misc]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +220,8 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
     if len(parts) == 1:
         return parts[0]
     replied = any(part.replies is not None for part in parts)
-    return Observation(
+    shared = [name for name in parts[0].parts if all(name in part.parts for part in parts)]
+    return type(parts[0])(
         neighbours.concatenate([part.table for part in parts]),
         model_outputs.concatenate([part.outputs for part in parts]),
         np.concatenate([part.ids for part in parts]),
@@ -168,6 +231,8 @@ def concatenate(parts: Sequence[Observation]) -> Observation:
         joined([part.views for part in parts]),
         joined([part.segment_names for part in parts]),
         joined([part.reply_codes if replied else None for part in parts]),
+        joined([part.texts for part in parts]),
+        {name: np.concatenate([part.parts[name] for part in parts]) for name in shared},
     )
 
 

@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, warn
-from layerknn.core.neighbours import dominant_class
 from layerknn.core.observation import Observation, concatenate
 from layerknn.core.outputs import NO_MODEL
 from layerknn.detector import leaks, repeats
@@ -52,14 +51,17 @@ class Admission:
             return cls(observation, stored, stored, 0, recurring)
         inputs, known = repeats.inputs_of(observation), leaks.twins(table)[:, 0]
         repeated = repeats.surplus(inputs, truth, ~known, _natural_repeats(observation, known))
-        rows = np.flatnonzero(~repeated)
+        # Blank inputs are all alike, and lie at no distance from anything.
+        repeated &= ~observation.blank
+        if not len(rows := np.flatnonzero(~repeated & ~observation.blank)):
+            return cls(observation, repeated, stored, 0, recurring)
         once = table[rows]
         fitted = fitted_on.recognised(once) if fitted_on else 0
         if (copies := leaks.copies(once)).any():
             samples = repeats.samples_of(inputs[rows], truth[rows])
             # A stored row brings its own label, and explains one copy. The others came by
             # themselves, as they do where the training data was rid of its repeats.
-            alike = (copies & (once.labels == truth[rows, None, None]).any(axis=1)).sum(axis=1)
+            alike = (copies & observation.agreeing[rows].any(axis=1)).sum(axis=1)
             explained = repeats.ranks(samples) < alike
             if not repeats.are_natural(inputs[rows], samples):
                 explained = alike > 0
@@ -201,7 +203,7 @@ def refuse_if_memorised(observation: Observation) -> None:
     if observation.outputs.kind == NO_MODEL:
         return
     count, errors = len(observation), int(observation.wrong.sum())
-    missed = np.sort((dominant_class(observation.table) != observation.truth[:, None]).sum(axis=0))
+    missed = np.sort(observation.outvoted.sum(axis=0))
     hard = max(0.1 * count, 10 * (errors + 1))
     flawless = errors <= 0.002 * count and missed[-1] >= hard
     if flawless or (errors <= 0.01 * count and missed[:2][-1] >= hard):

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from layerknn.core import checks, neighbours
 from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
-from layerknn.core.observation import UNASKED, Unjudged, joined, were_asked
-from layerknn.detector.guarantees import Budget
+from layerknn.core.observation import UNASKED, Observation, Unjudged, joined, were_asked
+from layerknn.core.parts import column
+from layerknn.core.tasks import task_of
+from layerknn.detector.guarantees import ANSWERS, NOTHING, Budget, Guarantees, Rating
 from layerknn.detector.proof import Coverage
+from layerknn.detector.wholes import PART, PartedObservation, PartRating, any_missed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +38,18 @@ _COLUMNS = (
     "_replies",
     "_unaided",
 )
+# Only an assessment of labels with several parts has these.
+_OF_PARTS = "_labels", "_doubt", "_likeliest", "_missed", "_parts", "_texts", "_words"
+_LABELS = "prediction", "second_opinion", "answer"
 MOST_KEPT = 128
+
+
+class AnswerLabels(NamedTuple):
+    """The labels of an assessment, as class indices or as sets of parts."""
+
+    prediction: np.ndarray
+    second_opinion: np.ndarray
+    answer: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +136,10 @@ class Assessment:
     In a run without a model, the detector is the classifier: `prediction`, `second_opinion` and
     `answer` are all its likeliest class, and `confidence` is that class's probability.
 
+    With several tags, those three are (n, classes) booleans. With entities, they have a list of
+    `(start, end, type)` for each text. An answer is then wrong if any part of it is, `confidence`
+    is a product over the tags or words, and `parts` tells which are doubtful.
+
     Attributes:
         ids: The inputs' own ids, or else their positions in the assessed data, (n,).
         prediction: The model's own class, (n,).
@@ -160,6 +179,15 @@ class Assessment:
     # With a second model: its replies, and the three columns of `_before_reply`.
     _replies: np.ndarray | None = None
     _unaided: np.ndarray | None = None
+    # With several parts: the three columns of `_answers`, the answer's error probability,
+    # `_leading`, `Whole.missed`, each input's array of `PART`, and its text and `shown_words`.
+    _labels: np.ndarray | None = None
+    _doubt: np.ndarray | None = None
+    _likeliest: np.ndarray | None = None
+    _missed: np.ndarray | None = None
+    _parts: np.ndarray | None = None
+    _texts: np.ndarray | None = None
+    _words: np.ndarray | None = None
 
     @property
     def asked(self) -> np.ndarray:
@@ -172,12 +200,17 @@ class Assessment:
 
         What a row lacks of 1 is the probability of `UNKNOWN`. With more than 128 classes, those
         beyond each input's likeliest 128 share their total evenly.
+
+        With several tags, each has its own probability. With entities, each text has an array of
+        its words' probabilities of O, and then of B and I for each type.
         """
         return self._probabilities.dense()
 
     @cached_property
     def answer_error_probability(self) -> np.ndarray:
         """The probability that `answer` is wrong, (n,)."""
+        if self._doubt is not None:
+            return self._doubt
         corrected = 1 - self._probabilities.kept.max(axis=1)
         return np.where(self.answer == self.prediction, self.error_probability, corrected)
 
@@ -211,17 +244,46 @@ class Assessment:
         selected["_probabilities"] = self._probabilities[rows]
         return replace(self, ids=self.ids[rows], table=self.table[rows], **selected)
 
+    def parts(self) -> "pd.DataFrame":
+        """One row for each tag of each input, or for each span that is answered or likely.
+
+        It is indexed by the inputs' `id`. A span has its `start`, `end` and `text`. All parts have
+        their class's name in `label`, and whether they are in the `prediction` and in the `answer`.
+        `confidence` is the model's probability that the part is true, and `probability` is the
+        detector's. `error_probability` is the chance that the answer is wrong about this part.
+        """
+        import pandas as pd
+
+        if self._parts is None:
+            raise ArgumentError("parts() is for several tags or entities. Use to_frame().")
+        rows = np.concatenate([np.empty(0, PART), *self._parts])
+        inputs = np.repeat(np.arange(len(self)), np.fromiter(map(len, self._parts), int))
+        classes = self._background.classes
+        columns = {"label": np.array([*map(classes.name, range(classes.count))])[rows["kind"]]}
+        if self._texts is not None:
+            spans = zip(self._texts[inputs], rows["start"], rows["end"], strict=True)
+            columns |= {name: rows[name].astype(int) for name in ("start", "end")}
+            columns["text"] = column(text[start:end] for text, start, end in spans)
+        columns |= {name: rows[name] for name in ("prediction", "answer")}
+        columns |= {name: rows[name].astype(float) for name in ("confidence", "probability")}
+        columns["error_probability"] = abs(columns["answer"] - columns["probability"])
+        return pd.DataFrame(columns, pd.Index(self.ids[inputs], name="id"))
+
     def to_frame(self) -> "pd.DataFrame":
         """One row per input, indexed by `ids`, with a column for each attribute that is not `None`.
 
         `prediction_set` holds lists of class indices, and `records` is the column `record`, as in
         the queue. `asked` is there if there is a second model. The paper's measures have a column
-        per layer: `decision_change_LAYER` and `layer_uncertainty_LAYER`.
+        per layer: `decision_change_LAYER` and `layer_uncertainty_LAYER`. Tags are lists of names.
         """
         import pandas as pd
 
         columns: dict[str, Any] = self._columns()
-        columns.pop("_unaided", None)
+        for name in ("_unaided", *_OF_PARTS):
+            columns.pop(name, None)
+        if self.answer.ndim == 2:
+            names = task_of(self._background.classes).to_json
+            columns |= {x: column(map(names, y)) for x, y in self._answers._asdict().items()}
         if columns.pop("_replies", None) is not None:
             columns["asked"] = self.asked
         if self.records is not None:
@@ -252,14 +314,61 @@ class Assessment:
         return self[self.problem == ""] if (self.problem != "").any() else self
 
     @property
+    def _answers(self) -> AnswerLabels:
+        if self._labels is None:
+            return AnswerLabels(self.prediction, self.second_opinion, self.answer)
+        return AnswerLabels(*self._labels.T)
+
+    @property
+    def _leading(self) -> np.ndarray:
+        """The one class that the model finds likeliest for each input."""
+        return self.prediction if self._likeliest is None else self._likeliest
+
+    def _misses(self, classes: Sequence[int]) -> np.ndarray:
+        """The chance that each answer misses one of the classes, or `NOTHING` where it cannot."""
+        if self._missed is not None:
+            return any_missed(self._missed[:, list(classes)])
+        others = np.array(classes) != self.answer[:, None]
+        mass = self.probabilities[:, list(classes)].sum(axis=1, where=others)
+        return np.where(others.any(axis=1), mass, NOTHING)
+
+    @property
     def _before_reply(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`prediction`, its error probability and the answer's, as they were before any reply."""
+        """`_leading`, the error probability and the answer's, as they were before any reply."""
         if self._unaided is None:
-            return self.prediction, self.error_probability, self.answer_error_probability
+            return self._leading, self.error_probability, self.answer_error_probability
         return self._unaided[:, 0].astype(int), self._unaided[:, 1], self._unaided[:, 2]
 
     def _columns(self) -> dict[str, np.ndarray]:
-        return {name: array for name in _COLUMNS if (array := getattr(self, name)) is not None}
+        arrays = {name: getattr(self, name) for name in _COLUMNS + _OF_PARTS}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+
+def answer_columns(block: Observation, rating: Rating, asked: Guarantees) -> dict[str, Any]:
+    """Those fields of an assessment whose form depends on the task."""
+    labels = block.prediction, rating.second_opinion
+    if not isinstance(rating, PartRating):
+        compact = Probabilities.of(rating.shares[:, :-1], block.prediction)
+        named = AnswerLabels(*labels, labels[ANSWERS.index(asked.answer)].copy())
+        return named._asdict() | {"_probabilities": compact}
+    assert isinstance(block, PartedObservation)
+    (answer, doubt), classes = rating.answered(asked), block.table._classes
+    named = AnswerLabels(*labels, answer.labels)
+    return {name: _public(x, classes) for name, x in named._asdict().items()} | {
+        "_probabilities": Probabilities(classes.count, rating.shares, None, np.zeros(len(block))),
+        "_labels": np.column_stack(named),
+        "_doubt": doubt,
+        "_likeliest": block.leading,
+        "_missed": answer.missed,
+        "_parts": rating.breakdown.parts(answer),
+        "_texts": block.texts,
+        "_words": block.shown_words,
+    }
+
+
+def _public(labels: np.ndarray, classes: Classes) -> np.ndarray:
+    shown = task_of(classes).public(labels)
+    return shown if isinstance(shown, np.ndarray) else column(shown)
 
 
 def with_unjudged(result: Assessment, others: Sequence[Unjudged]) -> Assessment:
@@ -272,7 +381,13 @@ def with_unjudged(result: Assessment, others: Sequence[Unjudged]) -> Assessment:
     def filled(array: Any, value: Any) -> Any:
         return None if array is None else np.insert(array, places, value, axis=0)
 
-    values: dict[str, Any] = dict.fromkeys(("prediction", "second_opinion", "answer"), UNKNOWN) | {
+    classes, unknown = result._background.classes, np.full(len(others), UNKNOWN)
+    values: dict[str, Any] = {name: _public(unknown, classes) for name in _LABELS} | {
+        **dict.fromkeys(("_labels", "_likeliest"), UNKNOWN),
+        **dict.fromkeys(("_doubt", "_missed"), 1),
+        "_parts": column(np.empty(0, PART) for _ in others),
+        "_texts": "",
+        "_words": None,
         "error_probability": 1,
         "accepted": False,
         "_replies": UNASKED,
@@ -293,8 +408,10 @@ def with_unjudged(result: Assessment, others: Sequence[Unjudged]) -> Assessment:
         labels=filled(table.labels, UNKNOWN),
         distances=filled(table.distances, np.nan),
     )
+    wordless = column(np.empty((0, 1 + 2 * classes.count)) for _ in others)
+    kept = filled(compact.kept, wordless if compact.kept.dtype == object else 0)
     compact = replace(
-        compact, **{x: filled(getattr(compact, x), 0) for x in ("kept", "columns", "rest")}
+        compact, kept=kept, columns=filled(compact.columns, 0), rest=filled(compact.rest, 0)
     )
     previews = filled(result._background.previews, np.fromiter((x.preview for x in others), object))
     background = replace(result._background, previews=previews)
@@ -307,7 +424,9 @@ def concatenate(parts: Sequence[Assessment]) -> Assessment:
     """One assessment from those of successive blocks of inputs."""
     if len(parts) == 1:
         return parts[0]
-    columns = {name: joined([getattr(x, name) for x in parts]) for name in ("ids", *_COLUMNS)}
+    columns = {
+        name: joined([getattr(x, name) for x in parts]) for name in ("ids", *_COLUMNS, *_OF_PARTS)
+    }
     previews = joined([part._background.previews for part in parts])
     background = replace(parts[0]._background, previews=previews)
     table = neighbours.concatenate([part.table for part in parts])

@@ -13,6 +13,7 @@ from layerknn.core.errors import warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.tasks import Task, task_of
 from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.detector.forecast import (
     Forecast,
@@ -42,9 +43,10 @@ class CalibrationData:
     """Labelled inputs, reduced to the few numbers for each that calibration needs.
 
     Attributes:
-        truth: A class or `UNKNOWN`.
+        truth: A label or `UNKNOWN`.
         set_scores: Those of the true classes.
         confidence: The model's own, or NaN where there is no model.
+        leading: The class that drift counts, where that is not the `prediction`.
     """
 
     asked: Guarantees
@@ -56,6 +58,8 @@ class CalibrationData:
     confidence: np.ndarray
     error_probability: np.ndarray
     ood_score: np.ndarray
+    leading: np.ndarray | None = None
+    task: Task | None = None
 
     @classmethod
     def of(
@@ -67,23 +71,25 @@ class CalibrationData:
         scores, columns = [], []
         for observation, rating in blocks:
             outputs, truth = observation.outputs, observation.truth
-            own = rating.set_scores()[np.arange(len(observation)), truth.clip(0)]
+            own = rating.true_set_scores(truth)
             found = (
-                outputs.prediction,
-                np.where(outputs.kind == NO_MODEL, np.nan, outputs.confidence),
+                observation.prediction,
+                np.where(outputs.kind == NO_MODEL, np.nan, observation.confidence),
                 rating.error_probability,
                 rating.ood_score,
+                observation.leading,
             )
             columns.append((truth, own, *found))
             scores.append([rating.scores(asked) for asked in each])
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
         joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
-        return [cls(asked, outputs.classes, x, truth, *rest) for asked, x in joined]
+        count, task = observation.class_count, task_of(observation.table._classes)
+        return [replace(cls(asked, count, x, truth, *rest), task=task) for asked, x in joined]
 
     def budget(self, forecast: Forecast, classes: Classes) -> tuple[Budget, ReviewCurve]:
         """Proves the budgets, and warns of those that these inputs do not prove."""
         asked, alpha = self.asked, 1 - self.asked.confidence_level
-        proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
+        proof = Proof(asked, forecast, self.scores, self.truth, self.classes, self.task)
         for message in shortfall_warnings(proof.shortfalls, asked, classes):
             warn(*message)
         budget = proof.budget
@@ -108,7 +114,8 @@ class CalibrationData:
         return rule
 
     def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
-        scores = self.prediction, self.error_probability, ood.p_value(self.ood_score)
+        leading = self.prediction if self.leading is None else self.leading
+        scores = leading, self.error_probability, ood.p_value(self.ood_score)
         return DriftReference.of(DriftSignals.of(table, *scores), self.classes)
 
 

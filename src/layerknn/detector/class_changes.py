@@ -44,7 +44,7 @@ def after(detector: Detector, change: ClassChange, revision: str) -> Detector:
         spare = replace(spare, budget=_budget(spare.budget, places), segment_budgets=rules)
     scorer = replace(
         scorer,
-        classes=Classes(count, change.classes.names),
+        classes=Classes(count, change.classes.names, task=change.classes.task),
         unrated=tuple(unrated),
         # Those of merged classes are left for the next `learn` to find again.
         meanings=tuple(

@@ -10,12 +10,15 @@ import numpy as np
 import scipy
 
 from layerknn.core import checks, neighbours
-from layerknn.core.errors import ArgumentError, Either, warn
+from layerknn.core.classes import Classes
+from layerknn.core.errors import ArgumentError, Either, Option, warn
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import look_like_probabilities
+from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import admission, assessment, file
-from layerknn.detector.assessment import Assessment, Background, Probabilities
+from layerknn.detector.assessment import Assessment, Background
+from layerknn.detector.examples import observed
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
 from layerknn.detector.model import EvidenceModel
@@ -93,8 +96,7 @@ class Detector:
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
         """
-        labels = checked(table)._classes.read(labels)
-        observation = Observation.of(table, outputs, output_kind, labels)
+        observation = observed(table, outputs, output_kind, _read(checked(table)._classes, labels))
         return cls._fit(observation[admission.for_proof(observation, Guarantees())], method)
 
     def calibrate(
@@ -153,7 +155,7 @@ class Detector:
             coverage_by_class=coverage_by_class,
             by_segment=None if segment is None else segment is not False,
         )
-        observation = self._observed(table, outputs, classes.read(labels))
+        observation = self._observed(table, outputs, _read(classes, labels))
         return self._recalibrated(_in_segments(observation, segment), asked)
 
     def assess(self, table: NeighborTable, outputs: Any, *, segment: Any = None) -> Assessment:
@@ -198,7 +200,7 @@ class Detector:
 
         `usual` marks the inputs that were drawn at random, if others were picked as hard.
         """
-        checks.choice(method, "method", METHODS)
+        check_method(method, observation.table._classes)
         if len(observation) < LEAST_SAMPLES:
             raise ArgumentError(
                 f"Fitting needs at least {LEAST_SAMPLES} held-out samples, and does well from "
@@ -211,7 +213,7 @@ class Detector:
     def _observed(self, table: NeighborTable, outputs: Any, labels: Any = None) -> Observation:
         """Checks a user's arguments, and refuses a table without evidence before any work."""
         observation = self._scorer.observe(table, outputs, labels)
-        if look_like_probabilities(observation.outputs):
+        if not observation.parts and look_like_probabilities(observation.outputs):
             raise ArgumentError(
                 "The detector was fitted on logits, but these outputs look like probabilities. "
                 "Pass the same kind of output as for fitting, or fit it on probabilities."
@@ -294,20 +296,18 @@ class Detector:
             budget, sets = None, None
         parts = []
         for block, rating in self._rated(observation):
-            outputs, scores = block.outputs, rating.scores(policy.asked)
+            scores = rating.scores(policy.asked)
             accepted = policy.verdicts(scores, block) & (budget is not None)
             members = None if sets is None else sets.sets(rating.set_scores())
             if members is not None and rating.unaided:
                 members[np.arange(len(block)), rating.second_opinion] = True
             part = Assessment(
                 ids=block.ids,
-                prediction=outputs.prediction,
-                confidence=outputs.confidence,
+                **assessment.answer_columns(block, rating, policy.asked),
+                confidence=block.confidence,
                 error_probability=rating.error_probability,
-                second_opinion=rating.second_opinion,
                 ood_score=rating.ood_score,
                 ood_p_value=scorer.ood.p_value(rating.ood_score),
-                answer=scores.answer,
                 accepted=accepted,
                 prediction_set=members,
                 problem=np.full(len(block), "", object),
@@ -318,9 +318,8 @@ class Detector:
                     budget,
                     sets,
                     block.previews,
-                    outputs.kind,
+                    block.outputs.kind,
                 ),
-                _probabilities=Probabilities.of(rating.shares[:, :-1], outputs.prediction),
                 _replies=block.replies,
                 _unaided=rating.unaided.outline(policy.asked) if rating.unaided else None,
             )
@@ -334,6 +333,17 @@ class Detector:
             effect = ["guarantees are void: ", _NO_VERDICTS, ". Calibrate or fit"]
         cause = f"The {changed} has changed since the detector was fitted or calibrated, so its "
         warn(cause, *effect, " it again.")
+
+
+def check_method(method: str, classes: Classes) -> None:
+    """Refuses a method that there is not, or that the task of `classes` cannot have."""
+    if checks.choice(method, "method", METHODS) != "evidence":
+        task_of(classes).refuse(Option("method", method))
+
+
+def _read(classes: Classes, labels: Any) -> Any:
+    """Class indices. Sets of parts are read with the observation, which knows their number."""
+    return classes.read(labels) if classes.task == SINGLE else labels
 
 
 def _in_segments(observation: Observation, segment: Any) -> Observation:
@@ -366,6 +376,7 @@ def fit_and_calibrate(observation: Observation, method: str, asked: Guarantees) 
     # Sets and miss rates are about every input, so their proofs can spare none. Nor can a segment,
     # all of whose inputs may be hard.
     alone = not (asked.class_risk or asked.class_miss or asked.coverage or asked.by_segment)
+    alone &= observation.table._classes.task == SINGLE  # A screen is a model of one class.
     if method == "evidence" and alone and len(observation) in _SCARCE:
         fewer = min(count, max(100, len(observation) // 5))
         if screen := _screen(observation[order[:fewer]], asked, len(observation) - count):

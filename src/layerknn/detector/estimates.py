@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.core.observation import Observation
+from layerknn.core.tasks import Single
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.guarantees import NOTHING, Budget, parts
 from layerknn.detector.lessons import Lessons
@@ -110,7 +112,7 @@ def _budget(sample: CalibrationData, recent: bool = False) -> Budget:
     own = [threshold(np.isin(scores.answer, x), limit) for x, limit in parts(asked.class_risk)]
     misses = []
     for (classes, limit), chances in zip(asked.class_miss, scores.misses.T, strict=True):
-        members = np.isin(truth, classes).sum()
+        members = (sample.task or Single(Classes(sample.classes))).has(truth, classes).sum()
         ordered = np.sort(chances[possible].clip(0))
         beyond = ordered[ordered.cumsum() > AIM * limit * members * _sure(members, limit)]
         misses.append(float(beyond.min(initial=2 if members else 0)))

@@ -16,15 +16,16 @@ from msgspec import Meta
 from layerknn.core import checks, files, outputs
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error
+from layerknn.core.tasks import SINGLE, TASKS
 from layerknn.detector import schema
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ANSWERS, Guarantees, parts
 from layerknn.detector.ood import TERMS_WITHOUT_PATTERN
 from layerknn.detector.policy import Policy
-from layerknn.detector.scorer import METHODS, Scorer
+from layerknn.detector.scorer import METHODS, PART_MODELS, Scorer
 
 FORMAT = "layerknn detector"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 2**28
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -35,8 +36,9 @@ class _Outline:
 
     method: str
     layers: tuple[str, ...]
-    classes: Annotated[int, Meta(ge=2, le=checks.MAX_CLASSES)]
+    classes: Annotated[int, Meta(ge=1, le=checks.MAX_CLASSES)]
     class_names: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    task: str = SINGLE
 
 
 def write(path: Path, scorer: Scorer, policy: Policy) -> None:
@@ -81,6 +83,7 @@ def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
     """The fields of both, side by side."""
     entries = vars(scorer) | vars(policy)
     entries |= {"classes": scorer.classes.count, "class_names": scorer.classes.names}
+    entries["task"] = scorer.classes.task
     if budget := policy.budget:
         entries["budget"] = {name: x for name, x in vars(budget).items() if name != "asked"}
     if curve := policy.curve:
@@ -90,7 +93,10 @@ def to_json(scorer: Scorer, policy: Policy) -> dict[str, Any]:
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Restates a file of format 1 in format 2, so that the detector answers as it always did."""
+    """Restates a file of format 1 in format 2, so that the detector answers as it always did.
+
+    Format 2 is a part of format 3, and is read alike.
+    """
     outline: _Outline = schema.converted(content, _Outline)
     new: dict[str, Any] = content | dict.fromkeys(("class_names", "screen", "curve", "drift"))
     new |= {"cautious": False, "fitted_samples": 0, "calibrated_samples": 0}
@@ -132,15 +138,19 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
     outline: _Outline = schema.converted(content, _Outline)
     checks.choice(outline.method, "method", METHODS)
+    checks.choice(outline.task, "task", TASKS)
+    model = PART_MODELS.get(outline.task, METHODS[outline.method])
     if content["budget"] is not None:
         content["budget"]["asked"] = content["asked"]
     types: dict[str, Any] = {}
     for part in (Scorer, Policy, _Outline):
         types |= get_type_hints(part, include_extras=True)
-    kind = make_dataclass("Content", (types | {"model": METHODS[outline.method]}).items())
+    kind = make_dataclass("Content", (types | {"model": model}).items())
     found: Any = schema.read(content, kind, layers=len(outline.layers), classes=outline.classes)
     entries = vars(found)
-    entries["classes"] = Classes(outline.classes, entries.pop("class_names"))
+    entries["classes"] = Classes(
+        outline.classes, entries.pop("class_names"), task=entries.pop("task")
+    )
     policy = Policy(**{name: entries.pop(name) for name in vars(Policy())})
     if policy.curve:
         columns = (np.where(x < 0, np.nan, x) for x in vars(policy.curve).values())
@@ -154,7 +164,7 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     """Refuses entries that are each of the right type, but do not go together."""
     asked, layers, classes = policy.asked, len(scorer.layers), scorer.classes.count
     checks.choice(scorer.output_kind, "output_kind", [*outputs.KINDS, outputs.NO_MODEL])
-    checked = Guarantees().amended(Classes(classes), **asked.arguments())
+    checked = Guarantees().amended(replace(scorer.classes, names=None), **asked.arguments())
     _require(checked == asked, "its guarantees are out of order")
     _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")
     unaided = scorer.reliability.forecasts if scorer.reliability else scorer.forecasts
@@ -169,7 +179,8 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
         )
     unrated = list(scorer.unrated)
     in_order = unrated == sorted(set(unrated)) and max(unrated, default=0) < classes
-    _require(in_order and len(unrated) < classes - 1, "its added classes are out of order")
+    fewest = 2 if scorer.classes.task == SINGLE else 1
+    _require(in_order and classes - len(unrated) >= fewest, "its added classes are out of order")
     changed = [x for meaning in scorer.meanings for x in meaning[:2]]
     _require(max(changed, default=0) < classes, "a change of meaning has an unknown class")
     _require(scorer.fitted_on.layer < layers, "its sketch is of an unknown layer")

@@ -15,6 +15,7 @@ import numpy as np
 import scipy
 
 from layerknn.core import checks
+from layerknn.core.observation import first_classes
 from layerknn.detector.guarantees import Scores
 from layerknn.detector.schema import Array
 
@@ -82,7 +83,7 @@ class Forecast:
 
     @classmethod
     def of(cls, scores: Scores) -> Self:
-        answers, doubts = scores.answer, scores.doubt
+        answers, doubts = first_classes(scores.answer).clip(0), scores.doubt
         rows = np.flatnonzero(np.isfinite(doubts))
         rows = rows[np.lexsort((doubts[rows], answers[rows]))]
         _, first, counts = np.unique(answers[rows], return_index=True, return_counts=True)

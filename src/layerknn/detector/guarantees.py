@@ -12,6 +12,7 @@ from msgspec import Meta
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.tasks import task_of
 from layerknn.core.wording import flag
 from layerknn.detector.schema import Count, Share
 
@@ -72,6 +73,9 @@ class Guarantees:
     def amended(self, classes: Classes, **given: Any) -> Self:
         """Puts a user's arguments in place of the fields. One that is None changes nothing."""
         changes = {name: value for name, value in given.items() if value is not None}
+        for name in ("class_risk", "coverage", "coverage_by_class"):
+            if changes.get(name):
+                task_of(classes).refuse(Either(name, flag(name)))
         for name in changes.keys() & {"max_risk", "confidence_level", "coverage"}:
             changes[name] = checks.proportion(changes[name], name)
         for name in changes.keys() & {"class_risk", "class_miss"}:
@@ -182,7 +186,7 @@ class Scores:
     """What the verdicts on n inputs rest on.
 
     Attributes:
-        answer: The class that would be accepted.
+        answer: The label that would be accepted.
         doubt: The probability that it is wrong, or infinity if it must never be accepted.
         misses: For each `class_miss` budget, the probability that the input is of its classes and
             the answer is wrong, (n, budgets). It is `NOTHING` where that is impossible.
@@ -320,6 +324,10 @@ class Rating:
         if self.far is not None:
             scores[np.arange(len(scores)), self.second_opinion] = 0
         return scores
+
+    def true_set_scores(self, truth: np.ndarray) -> np.ndarray:
+        """Those of the true classes, (n,)."""
+        return self.set_scores()[np.arange(len(truth)), truth.clip(0)]
 
     def _error_of(self, answer: np.ndarray) -> np.ndarray:
         known = error_probability(self.shares[:, :-1], answer)

@@ -13,7 +13,8 @@ import numpy as np
 from msgspec import Meta
 
 from layerknn.core.neighbours import NeighborTable, ids_at
-from layerknn.core.observation import Observation
+from layerknn.core.observation import Observation, first_classes
+from layerknn.core.parts import to_matrix
 from layerknn.detector.schema import Count, Share
 
 SKETCH = 256
@@ -172,12 +173,14 @@ def absent_classes(observation: Observation) -> tuple[int, ...]:
 
     The first rows of a sorted file have such gaps.
     """
-    classes, truth = observation.outputs.classes, observation.truth
+    classes, truth = observation.class_count, first_classes(observation.truth)
     neighbours = observation.table.labels
     if (stored := observation.table._counts) is None:
         stored = np.bincount(neighbours[neighbours >= 0])
     known = truth[truth >= 0]
     lacking = np.setdiff1d(np.flatnonzero(stored), known)
+    if observation.truth.dtype == object:  # A class may be there, though never as the first.
+        lacking = lacking[~to_matrix(observation.truth, classes).any(axis=0)[lacking]]
     if np.isin(np.bincount(known), (1, 2)).sum() >= 3:
         # Traffic with several rare classes has rarer ones too, however many rows those have.
         lacking = lacking[stored[lacking] >= _TOLERATED * stored.sum()]

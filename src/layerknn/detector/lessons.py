@@ -16,6 +16,7 @@ from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.guarantees import Guarantees, Scores
 from layerknn.detector.model import EvidenceModel, Sources, weighed
 from layerknn.detector.scorer import LEAST_SAMPLES, PaperModel, Scorer
+from layerknn.detector.wholes import PartedObservation, PartModel
 
 MOST = 3_000
 # After so many later answers a lesson counts half, but never less than the second.
@@ -72,7 +73,10 @@ class Lessons:
         known = self[(self.observation.truth != UNKNOWN) & ~self._of_odd_segments(scorer)]
         if len(known) < LEAST_SAMPLES:
             return scorer
-        observation = known.observation
+        observation, step = known.observation, news / (news + _INERTIA)
+        if isinstance(model := scorer.model, PartModel):
+            assert isinstance(observation, PartedObservation)
+            return replace(scorer, model=model.taught(observation, known.weights, step))
         shares = np.concatenate(
             [x.shares[:, :-1].astype(np.float32) for _, x in scorer.rated(observation)]
         )
@@ -80,9 +84,8 @@ class Lessons:
         # What those explain would otherwise make the detector doubt all other classes too.
         plain = shares[:, [x.old for x in changes]].sum(axis=1) <= meanings.LIKE
         plain &= ~np.isin(observation.truth, [x.old for x in changes])
-        model = scorer.model
         if plain.sum() >= LEAST_SAMPLES:
-            model = known[plain]._fitted(model, news / (news + _INERTIA))
+            model = known[plain]._fitted(model, step)
         if isinstance(model, EvidenceModel) and model.caution:
             model = model.with_caution(self.observation, usual)
         return replace(scorer, model=model, meanings=tuple(changes))

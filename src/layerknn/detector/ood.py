@@ -106,7 +106,7 @@ class Novelty:
     @classmethod
     def fit(cls, observation: Observation) -> Self:
         """Learns what is usual from held-out inputs of known classes. It needs no unusual ones."""
-        observation = known_part(observation)
+        observation = known_part(observation.plain)
         typical = np.maximum(_class_distances(observation).mean(axis=0), LEAST_DISTANCE)
         pattern, measured = Pattern.fit(observation.table), bool(observation.table._evidence)
         features = _features(observation, typical, pattern, measured)
@@ -132,14 +132,14 @@ class Novelty:
         The limit is an order statistic, so the inputs within it remain independent draws from what
         it lets through, and can still prove a budget.
         """
-        if not len(known := observation.known):
+        if not len(known := observation.plain.known):
             return self
         limit = np.quantile(self.remoteness(self.signals(known)), LIMIT_QUANTILE, method="higher")
         return replace(self, limit=max(float(limit), self.limit))
 
     def referred_to(self, observation: Observation) -> Self:
         """Makes the p-values compare with these held-out inputs. The limit stays as it is."""
-        known = observation.known
+        known = observation.plain.known
         return (
             replace(self, reference=np.sort(self.score(known, self.signals(known))))
             if len(known)
@@ -148,7 +148,7 @@ class Novelty:
 
     def signals(self, observation: Observation) -> np.ndarray:
         """Measures the inputs, (n, signals) in the order of `TERMS`."""
-        features = _features(observation, self.typical, self.pattern, self.measured)
+        features = _features(observation.plain, self.typical, self.pattern, self.measured)
         # A matrix product would round differently from one batch size to the next.
         return (features[:, :, None] * self.weights).sum(axis=1) - self.offsets
 
@@ -157,7 +157,7 @@ class Novelty:
         a, b, c = self.terms.T
         score = (a * np.logaddexp(0, b * signals - c)).sum(axis=1)
         # Rows labelled UNKNOWN shorten the distances of inputs that are like them.
-        return score - 4 * np.log1p(-unknown_vote(observation.table))
+        return score - 4 * np.log1p(-unknown_vote(observation.plain.table))
 
     def p_value(self, scores: np.ndarray) -> np.ndarray:
         """(1 + held-out scores at least as high) / (their count + 1)."""

@@ -9,6 +9,7 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.core.observation import UNASKED, Observation, were_asked
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
 from layerknn.detector.forecast import ReviewCurve
@@ -20,6 +21,11 @@ from layerknn.detector.scorer import SampleCount, Scorer, Screen
 from layerknn.detector.segments import REST, Grouping, phrase, rows_by_segment
 
 _MOST_NAMED = 20
+_MISSED = {
+    SINGLE: "inputs of {} are accepted with a wrong answer",
+    MULTILABEL: "inputs with a tag of {} are accepted without it",
+    ENTITIES: "texts with an entity of {} are accepted with one missed",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,6 +266,8 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
         others = policy.calibrated_samples
         more = f", and calibrated on {others:,} others" if others else ""
         lines.append(f"It was fitted on {scorer.fitted_samples:,} samples{more}.")
+    if scorer.classes.task != SINGLE:
+        lines.append("An answer counts as wrong if any of its parts is wrong or missing.")
     if policy.screen:
         lines[-1] += " The hardest ones all went to fitting: such inputs always need review."
     if scorer.output_kind == NO_MODEL:
@@ -279,9 +287,9 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
             alone = (
                 "overall budget alone" if asked.class_risk or asked.class_miss else "same budget"
             )
+            own = "softmax, " * (scorer.classes.task == SINGLE) + "the model's own confidence"
             lines[-1] += (
-                f" By softmax, the model's own confidence, the {alone} would take about "
-                f"{policy.softmax_review_share:.1%}."
+                f" By {own}, the {alone} would take about {policy.softmax_review_share:.1%}."
             )
     if scorer.reliability:
         lines += _second_sentences(policy)
@@ -335,15 +343,17 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
             else f"At most {limit} of the accepted answers of {which} are wrong."
         )
     for group in asked.class_miss:
-        lines.append(
-            f"At most {_percent(group.limit)} of the inputs of {classes.phrase(group.classes)} are "
-            "accepted with a wrong answer."
-        )
+        lines.append(f"At most {_percent(group.limit)} of the {_missed(group.classes, classes)}.")
     if asked.class_risk or asked.class_miss:
         lines.append(f"The budgets hold together with {confidence} confidence.")
     if budget.review_share is not None:
         lines.append(f"Expect to review about {budget.review_share:.1%} of inputs.")
     return lines
+
+
+def _missed(group: tuple[int, ...], classes: Classes) -> str:
+    """What a `class_miss` budget is a share of, and what it counts."""
+    return _MISSED[classes.task].format(classes.phrase(group))
 
 
 def _claims(asked: Guarantees, classes: Classes) -> list[str]:
@@ -352,8 +362,7 @@ def _claims(asked: Guarantees, classes: Classes) -> list[str]:
         which = classes.phrase(group.classes)
         claims.append((group.limit, f"accepted answers of {which} are wrong"))
     for group in asked.class_miss:
-        which = classes.phrase(group.classes)
-        claims.append((group.limit, f"inputs of {which} are accepted with a wrong answer"))
+        claims.append((group.limit, _missed(group.classes, classes)))
     return [f"at most {_percent(limit)} of the {what}" for limit, what in claims]
 
 

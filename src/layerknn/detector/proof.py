@@ -24,6 +24,7 @@ from msgspec import Meta
 
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Either, Option
+from layerknn.core.tasks import SINGLE, Single, Task
 from layerknn.core.wording import flag
 from layerknn.detector.forecast import Forecast, Tally, kept_below, samples_needed
 from layerknn.detector.guarantees import (
@@ -92,6 +93,7 @@ class Shortfall:
             held = (
                 "only answers of that class are" if len(self.group.classes) == 1 else "nothing is"
             )
+            held = held if classes.task == SINGLE else "no answer that could miss it is"
             return [
                 *start,
                 f"{held} accepted. The calibration data has {self.have:,} samples of it, and "
@@ -149,7 +151,9 @@ class Proof:
         scores: Scores,
         truth: np.ndarray,
         classes: int,
+        task: Task | None = None,
     ) -> None:
+        self._task = task or Single(Classes(classes))
         self._asked, self._forecast, self._scores = asked, forecast, scores
         self._truth, self._wrong = truth, scores.answer != truth
         self.shortfalls: list[Shortfall] = []
@@ -179,9 +183,10 @@ class Proof:
 
     def _prove_miss(self, number: int) -> float:
         group, alpha = self._asked.class_miss[number], self._asked.alpha
-        exposed = self._wrong & np.isfinite(self._scores.doubt)
+        missed = self._task.misses(self._truth, self._scores.answer, group.classes)
+        exposed = missed & np.isfinite(self._scores.doubt)
         misses = np.where(exposed, self._scores.misses[:, number], _ANYTHING)
-        misses = misses[np.isin(self._truth, group.classes)]
+        misses = misses[self._task.has(self._truth, group.classes)]
         if (threshold := kept_below(misses, group.limit, alpha)) is not None:
             return threshold
         more = samples_needed(group.limit, alpha) - len(misses)

@@ -22,8 +22,8 @@ def inputs_of(observation: Observation) -> np.ndarray:
     table = observation.table
     distances = table.distances[:, [0, -1]][:, :, [0, table.k // 2, -1]].astype(np.float64)
     distances /= distances[:, :, -1:].mean(axis=0).clip(1e-30)
-    values = np.column_stack([distances.reshape(len(table), -1), observation.outputs.confidence])
-    return samples_of(*(values / _GRAIN).round().T, observation.outputs.prediction)
+    values = np.column_stack([distances.reshape(len(table), -1), observation.confidence])
+    return samples_of(*(values / _GRAIN).round().T, observation.leading)
 
 
 def projected(vectors: np.ndarray) -> np.ndarray:
@@ -42,7 +42,13 @@ def inputs_by(projections: np.ndarray) -> np.ndarray:
 
 def samples_of(*columns: np.ndarray) -> np.ndarray:
     """Numbers from 0, which are equal where all the columns are."""
-    return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+    numbers = [_numbered(x) if x.dtype == object else x for x in columns]
+    return np.unique(np.column_stack(numbers), axis=0, return_inverse=True)[1].ravel()
+
+
+def _numbered(labels: np.ndarray) -> np.ndarray:
+    met: dict[object, int] = {}
+    return np.array([met.setdefault(label, len(met)) for label in labels], int)
 
 
 def ranks(samples: np.ndarray) -> np.ndarray:

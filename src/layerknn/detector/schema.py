@@ -29,6 +29,7 @@ ADDED: dict[str, Any] = {
     "ask_cost": 0.02,
     "reliability": None,
     "fallback": None,
+    "task": "single",
 }
 
 
@@ -37,6 +38,7 @@ class Array:
 
     An axis is a length or the name of one. The reader knows "layers" and "classes", a class may
     work out further ones in a method `_sizes`, and any other takes the length of its first array.
+    In `_inner_sizes` it may give its entries other layers and classes.
     A whole number whose field has the name of a known axis must equal its length.
     """
 
@@ -108,8 +110,9 @@ def _checked(value: Any, content: Any, sizes: Mapping[str, int], place: str) -> 
     # A field's default is for new objects, and must not stand in for a lost entry.
     if odd := min((entries.keys() ^ content.keys()) - (entries.keys() & ADDED), default=None):
         raise ValueError(f"`{place}.{odd}` is {'missing' if odd in entries else 'unknown'}")
+    inner = value._inner_sizes(**sizes) if hasattr(value, "_inner_sizes") else sizes
     found = {
-        key: _checked(x, content.get(key, ADDED.get(key)), sizes, f"{place}.{key}")
+        key: _checked(x, content.get(key, ADDED.get(key)), inner, f"{place}.{key}")
         for key, x in entries.items()
     }
     if isinstance(value, dict):

@@ -14,16 +14,21 @@ from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.neighbours import NeighborTable, Origin, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL, Outputs
+from layerknn.core.tasks import ENTITIES, MULTILABEL
 from layerknn.detector.calibration import CalibrationData
 from layerknn.detector.drift import DriftReference
+from layerknn.detector.entities import SpanModel
+from layerknn.detector.examples import observed
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
 from layerknn.detector.leaks import Sketch
 from layerknn.detector.meanings import Meaning, applied
 from layerknn.detector.model import EvidenceModel
+from layerknn.detector.multilabel import TagModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
 from layerknn.detector.reliability import Reliability
 from layerknn.detector.schema import Array, Count
+from layerknn.detector.wholes import PartedObservation, PartModel
 
 LEAST_SAMPLES = 10
 # Shares that are worked on at once.
@@ -109,6 +114,9 @@ METHODS: dict[str, type[EvidenceModel] | type[PaperModel]] = {
 }
 
 
+PART_MODELS: dict[str, type[PartModel]] = {MULTILABEL: TagModel, ENTITIES: SpanModel}
+
+
 @dataclass(frozen=True, eq=False)
 class Screen:
     """A first, rough model that rules out the hardest inputs, so that their labels can teach.
@@ -156,7 +164,7 @@ class Scorer:
     unrated: tuple[Count, ...] = ()
     meanings: tuple[Meaning, ...] = ()
     origin: Origin
-    model: EvidenceModel | PaperModel
+    model: EvidenceModel | PaperModel | PartModel
     ood: Novelty
     cautious: bool = True
     forecasts: dict[str, Forecast]
@@ -169,14 +177,16 @@ class Scorer:
         cls, observation: Observation, usual: Observation, method: str
     ) -> tuple[Self, DriftReference]:
         """Learns from `observation`, and describes `usual`, its random part, for drift tests."""
+        classes = observation.table._classes
+        kind: Any = PART_MODELS.get(classes.task, METHODS[method])
         scorer = cls(
             method=method,
             layers=tuple(observation.table.layers),
             k=observation.table.k,
             output_kind=observation.outputs.kind,
-            classes=Classes(observation.outputs.classes, observation.table._classes.names),
+            classes=Classes(observation.class_count, classes.names, task=classes.task),
             origin=observation.table._origin,
-            model=METHODS[method].fit(observation),
+            model=kind.fit(observation),
             ood=Novelty.fit(usual),
             forecasts={},
             fitted_on=Sketch.of(observation.table),
@@ -190,7 +200,9 @@ class Scorer:
         forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
         return replace(self, forecasts=forecasts), samples[0].drift(usual.table, self.ood)
 
-    def observe(self, table: Any, scores: Any, labels: Any = None) -> Observation:
+    def observe(
+        self, table: Any, scores: Any, labels: Any = None, parts: Any = None
+    ) -> Observation:
         """Checks that the table and the outputs are of the kind that was fitted on."""
         if tuple(checked(table).layers) != self.layers:
             raise ArgumentError(
@@ -207,7 +219,12 @@ class Scorer:
                 f"The detector was fitted with k={self.k}, but the table has k={table.k}. "
                 f"Search with k={self.k}, or fit again."
             )
-        found = Observation.of(table, scores, self.output_kind, labels, self.classes.count)
+        if (task := table._classes.task) != self.classes.task:
+            raise ArgumentError(
+                f'The detector was fitted for the task "{self.classes.task}", but the table is '
+                f'for "{task}". Use the monitor of its own run.'
+            )
+        found = observed(table, scores, self.output_kind, labels, self.classes.count, parts)
         if found.outputs.kind != self.output_kind:
             raise ArgumentError(
                 "The outputs have no columns. Pass the model's score for each class."
@@ -234,8 +251,15 @@ class Scorer:
         self, observation: Observation, screen: Screen | None = None
     ) -> Iterator[tuple[Observation, Rating]]:
         """Rates the inputs in one block or more, each small enough for arrays over all classes."""
+        if isinstance(model := self.model, PartModel):
+            assert isinstance(observation, PartedObservation)
+            for inputs in observation.in_blocks():
+                signals = self.ood.signals(inputs)
+                remote = self.ood.remoteness(signals) > self.ood.limit
+                yield inputs, model.rating(inputs, self.ood.score(inputs, signals), remote)
+            return
         step = max(1, _BLOCK // self.classes.count)
-        model, rated = self.model, np.delete(np.arange(self.classes.count + 1), self.unrated)
+        rated = np.delete(np.arange(self.classes.count + 1), self.unrated)
         if self.unrated and isinstance(model, EvidenceModel):
             model = replace(model, biases=model.biases[rated])
         if self.unrated and screen:

@@ -78,7 +78,7 @@ class Grouping:
             count = min(len(members) // _FORECASTING, _MOST_FORECASTING)
             first, rows = np.split(random.permutation(members), [count])
             own = Forecast.of(data.scores[first]) if count else forecast
-            proof = Proof(each, own, data.scores[rows], data.truth[rows], data.classes)
+            proof = Proof(each, own, data.scores[rows], data.truth[rows], data.classes, data.task)
             budgets[name] = replace(proof.budget, asked=data.asked)
         if short := [name for name, budget in budgets.items() if budget.missing]:
             warn(

@@ -17,16 +17,20 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Either, Error, Option, warn
 from layerknn.core.files import sync_folder, writing_to
 from layerknn.core.outputs import Activations
+from layerknn.core.parts import parts_of
 from layerknn.core.progress import progress
+from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
+from layerknn.detector.examples import examples_of
+from layerknn.detector.single import Examples
 from layerknn.models import storing
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
 from layerknn.models.planning import Planning
 from layerknn.monitor import asking
-from layerknn.monitor.pipeline import labels_of
+from layerknn.monitor.pipeline import labels_of, texts_of
 from layerknn.repository import Repository
 from layerknn.search import cluster
 from layerknn.store import folder as folders
@@ -36,13 +40,15 @@ from layerknn.store.shards import MappedShard, Rows, ShardWriter
 from layerknn.store.transaction import Transaction
 
 DIGEST = "data_digest"
+# How many inputs an unfinished build has stored. Until format 3, that was its number of rows.
+INPUTS = "inputs_done"
 # The search keeps one byte per value beside the four of the vectors.
 DISK_OVERHEAD = 1.25
 # Checkpoints start this often and thin out, so that a long build does not end in many small shards.
 CHECKPOINT_SECONDS = 5.0
 LONGEST_CHECKPOINT_SECONDS = 600.0
 
-Each = Callable[[Activations], None]
+Each = Callable[[Activations, np.ndarray], None]
 T = TypeVar("T")
 PARTITION_BYTES = 2**26
 """The most inputs and activations in one task."""
@@ -62,10 +68,12 @@ class LabelledBatch(NamedTuple):
 def build(planning: Planning, path: Any, each: Each | None = None) -> Repository:
     """A finished run folder in `path`.
 
-    `each` is called with every batch's activations in stored order. Such a build starts over where
-    another would resume.
+    `each` is called with every batch's activations and labels in stored order. Such a build starts over
+    where another would resume.
     """
     options, names = planning.options, planning.classifier.classes.names
+    if options.client is not None:
+        task_of(planning.classifier.classes).refuse(Option("client"))
     repository = Repository._begin(path, options.metric, names, finished=False)
     _fill(repository, planning, each)
     repository._prepare(options.client)
@@ -113,7 +121,7 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
                 change.clear()
                 change.metadata.clear()
             digest, batches = _resume(repository, change, planning, metadata)
-            done = len(repository) if change.metadata else 0
+            done = change.metadata.get(INPUTS, len(repository)) if change.metadata else 0
             if total:
                 free = shutil.disk_usage(repository.path).free
                 free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
@@ -123,13 +131,17 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
             change.metadata.update(metadata)
             labelled = _labelled(classifier, batches, done, options.previews)
             if options.client is None:
-                _append(change, classifier, labelled, digest, total and total - done, each)
+                examples = examples_of(repository, classifier.classes)
+                _append(
+                    change, examples, classifier, labelled, digest, total and total - done, each
+                )
             else:
                 _append_on_cluster(
                     options.client, change, classifier, labelled, total and total - done
                 )
             planning.finish()
             change.metadata.pop(DIGEST, None)
+            change.metadata.pop(INPUTS, None)
             change.finish_build()
     except BaseException:
         if started_here and not len(repository):
@@ -154,8 +166,8 @@ def _resume(
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
     classifier, batches, before = planning.classifier, planning.batches, change.metadata
-    digest, stored = hashlib.sha256(), len(repository)
-    if not stored or not before:
+    digest, stored = hashlib.sha256(), before.get(INPUTS, len(repository))
+    if not len(repository) or not before:
         return digest, batches
     changed = "model, preprocessing, layers, pooling or previews"
     if continues(classifier, before, metadata, repository.path):
@@ -206,6 +218,7 @@ def _labelled(
 
 def _append(
     change: Transaction,
+    examples: Examples,
     classifier: Classifier,
     batches: Iterator[LabelledBatch],
     digest: Any,
@@ -213,27 +226,34 @@ def _append(
     each: Each | None,
 ) -> None:
     start = checkpointed = time.monotonic()
+    named: list[np.ndarray] = []
     with progress("Building", total) as bar:
-        for batch, labels, ids, previews, _ in batches:
+        for batch, labels, ids, previews, first in batches:
             _digest(digest, batch, labels)
+            activations = classifier(batch) if each else classifier.layers(batch)
+            vectors, parts = examples.split(activations, texts_of(batch, classifier), any(previews))
+            own = np.arange(first, first + len(batch)) if ids is None else ids
+            named.append(checks.row_ids(own, len(batch)))
+            examples.append(change, vectors, labels, named[-1], previews, parts)
             if each:
-                activations = classifier(batch)
-                change.append(activations, labels, ids, previews)
-                each(activations)
-            else:
-                change.append(classifier.layers(batch), labels, ids, previews)
-            change.metadata[DIGEST] = digest.hexdigest()
+                assert isinstance(activations, Activations)
+                each(activations, labels)
+            change.metadata.update({DIGEST: digest.hexdigest(), INPUTS: first + len(batch)})
             bar.update(len(batch))
             now = time.monotonic()
             interval = min(max(CHECKPOINT_SECONDS, (now - start) / 5), LONGEST_CHECKPOINT_SECONDS)
             if now - checkpointed >= interval:
                 change.checkpoint()
                 checkpointed = time.monotonic()
+    if named:  # The store checks the ids of rows, which may differ where those of inputs do not.
+        checks.row_ids(np.concatenate(named))
 
 
 def _digest(digest: Any, batch: Batch, labels: np.ndarray) -> None:
     ids = [] if batch.ids is None else [checks.row_ids(batch.ids, len(batch))]
-    for part in samples.as_bytes((batch.inputs, labels, *ids)):
+    # The order of a set's members is no part of it.
+    spelt = [repr(parts_of(label)) for label in labels] if labels.dtype == object else labels
+    for part in samples.as_bytes((batch.inputs, spelt, *ids)):
         digest.update(part)
 
 

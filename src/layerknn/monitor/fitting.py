@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, Option, warn
-from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
+from layerknn.core.parts import column
+from layerknn.core.tasks import task_of
 from layerknn.core.wording import flag
 from layerknn.data.batches import Batch
 from layerknn.data.files import Files, InputFiles
@@ -28,6 +29,7 @@ from layerknn.data.tags import (
 )
 from layerknn.detector import admission, cascade, repeats
 from layerknn.detector.detector import Detector, fit_and_calibrate
+from layerknn.detector.examples import examples_of, observed
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.journal.journal import FILE, Journal
@@ -72,6 +74,15 @@ def planned(
 
     Those of a stream are known only once it has been stored.
     """
+    planning, tags = _planned(model, data, options, tagging, second)
+    if second:
+        task_of(planning.classifier.classes).refuse(ASK)
+    return planning, tags
+
+
+def _planned(
+    model: Any, data: Any, options: BuildOptions, tagging: Tagging, second: SecondModel | None
+) -> tuple[Planning, Callable[[], Tags | None]]:
     if second:
         options = replace(options, second_model=second._name)
         tagging = replace(tagging, replies=second._column) if second._column else tagging
@@ -144,15 +155,18 @@ def build_and_fit(
     Its own label takes no part in its own score, which is what a budget needs. Rows are one
     another's neighbours, though, so their scores are exchangeable rather than independent.
     """
-    parts: list[tuple[np.ndarray, np.ndarray | None]] = []
-    projections: list[np.ndarray] = []
+    parts: list[tuple[Any, ...]] = []
     problems: list[str] = []
 
-    def keep(activations: Activations) -> None:
-        parts.append((activations.outputs, activations.views))
-        problems.extend(activations._unanswered.get(x, "") for x in range(len(activations.outputs)))
-        layers = list(activations.values())
-        projections.append(np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])]))
+    def keep(activations: Activations, labels: np.ndarray) -> None:
+        layers, words = list(activations.values()), activations.words
+        projections = np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])])
+        outputs, stored = activations.outputs, np.ones(len(labels), bool)
+        if words is not None:
+            projections = words.sums(projections)
+            outputs, stored = column(words.split(outputs)), words.counts > 0
+        parts.append((outputs, activations.views, labels, projections, stored))
+        problems.extend(activations._unanswered.get(x, "") for x in range(len(stored)))
 
     def spooled(batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
@@ -163,20 +177,18 @@ def build_and_fit(
     if second and second._column is None:
         planning.batches = spooled(planning.batches)
     repository = building.build(planning, path, keep)
-    outputs, views = np.concatenate([x for x, _ in parts]), joined([x for _, x in parts])
     try:
+        outputs, views, labels, projections, stored = map(joined, zip(*parts, strict=True))
         leave_out(list(filter(None, problems)), len(problems))
-        once = np.array(problems, object) == ""
-        if not once.all():
-            repository.remove(repository.ids[~once])
-            repository._prepare()
-        inputs = repeats.inputs_by(np.concatenate(projections)[once])
-        once[np.flatnonzero(once)] = _remove_duplicates(repository, inputs)
+        once = stored & (np.array(problems, object) == "")
+        _remove(repository, ~once[stored])
+        inputs = repeats.inputs_by(projections[once])
+        once[np.flatnonzero(once)] = _remove_duplicates(repository, inputs, labels[once])
         outputs, views = outputs[once], None if views is None else views[once]
-        table = _left_out(repository, k, search)
-        observation = Observation.of(table, outputs, labels=repository.labels)
-        segments = found.segments[once] if (found := tags()) else None
-        observation = replace(observation, views=views, segments=segments)
+        observation = _left_out(repository, outputs, k, search)
+        table, segments = observation.table, found.segments[once] if (found := tags()) else None
+        # The rows' labels are rounded to whole words, which would hide some errors.
+        observation = replace(observation, labels=labels[once], views=views, segments=segments)
         if guarantees and not really_unseen:
             admission.refuse_if_memorised(observation)
         journal = Journal.of(repository)
@@ -210,26 +222,38 @@ def _fitted(
     return cascade.fit_and_calibrate(observation, method, asked, ask, asking.model._name, stored)
 
 
-def _remove_duplicates(repository: Repository, inputs: np.ndarray) -> np.ndarray:
+def _remove(repository: Repository, marked: np.ndarray) -> None:
+    """Removes the `marked` ones of the stored inputs."""
+    if marked.any():
+        examples = examples_of(repository)
+        repository.remove(examples.row_ids(examples.ids[marked]))
+        repository._prepare()
+
+
+def _remove_duplicates(
+    repository: Repository, inputs: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
     """Marks the rows that stay. A duplicate would vouch for its twin, as no later input can."""
-    surplus = repeats.surplus(inputs, repository.labels)
+    surplus = repeats.surplus(inputs, labels)
     if surplus.any():
         warn(
             f"Of these {len(surplus):,} samples, {surplus.sum():,} are duplicates of others. They "
             f"were left out, and {(~surplus).sum():,} remain."
         )
-        repository.remove(repository.ids[surplus])
-        repository._prepare()
+    _remove(repository, surplus)
     return ~surplus
 
 
-def _left_out(repository: Repository, k: int, search: SearchOptions) -> NeighborTable:
-    if (count := len(repository)) < 2 * LEAST_SAMPLES:
+def _left_out(
+    repository: Repository, outputs: np.ndarray, k: int, search: SearchOptions
+) -> Observation:
+    examples = examples_of(repository)
+    if (count := len(examples.ids)) < 2 * LEAST_SAMPLES:
         raise ArgumentError(
             f"This needs at least {2 * LEAST_SAMPLES} labelled samples, and does well from about "
             f"500. There are {count}, with duplicates counted once."
         )
-    return repository._leave_one_out(min(k, count - 1), np.arange(count), search, evidence=True)
+    return examples.left_out(examples.ids, outputs, min(k, count - 1), search, True, observed)
 
 
 def _warn_of_lost_guarantees(old: Guarantees, new: Guarantees) -> None:

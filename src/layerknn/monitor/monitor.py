@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -11,10 +12,12 @@ from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.observation import Unjudged, concatenate
 from layerknn.core.outputs import KINDS
+from layerknn.core.tasks import task_of
 from layerknn.data.streams import BATCH_SIZE
 from layerknn.data.tags import Tagging
 from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
+from layerknn.detector.detector import check_method
 from layerknn.detector.guarantees import ClassBudgets, Guarantees
 from layerknn.detector.scorer import METHODS
 from layerknn.learning.pool.inputs import Terms
@@ -74,6 +77,8 @@ class Monitor(Run):
     ) -> None:
         super().__init__(path, journal)
         self._second = second.load(ask)
+        if self._second:
+            task_of(self._state.repository._classes).refuse(second.ASK)
         self._classifier, self._given = classifier, given or Given()
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
@@ -87,6 +92,7 @@ class Monitor(Run):
         pool: str = "auto",
         metric: str = "braycurtis",
         *,
+        task: str | None = None,
         class_names: Sequence[str] | None = None,
         ids: Any = None,
         batch_size: int = BATCH_SIZE,
@@ -112,6 +118,8 @@ class Monitor(Run):
             layers: As for `capture`.
             pool: As for `capture`.
             metric: As for `Repository.create`.
+            task: `"single"`, `"multilabel"` for several tags, or `"entities"` in texts. By default
+                it is read from the model and the labels.
             class_names: One name per class index. By default the model's own, if it has any.
             ids: A unique integer or string per sample. By default the `id` entry of dictionary
                 batches, or else the position in the data.
@@ -130,20 +138,7 @@ class Monitor(Run):
             ask: A second, dearer model for the doubtful inputs: a function as for `model`,
                 `"column:NAME"` or a `Chat`. Its replies are evidence, and `fit` learns their worth.
         """
-        chosen = BuildOptions(
-            layers=layers,
-            pool=pool,
-            metric=metric,
-            class_names=class_names,
-            ids=ids,
-            batch_size=batch_size,
-            previews=previews,
-            encoder=encoder,
-            views=views,
-            output=output,
-            model=model_options or ModelOptions(),
-            client=client,
-        )
+        chosen = _build_options(locals())
         ask = second.load(ask)
         planning = fitting.planned(model, train_data, chosen, second=ask)[0]
         folder = building.build(planning, path).path
@@ -172,6 +167,7 @@ class Monitor(Run):
         layers: Iterable[str] | None = None,
         pool: str = "auto",
         metric: str = "braycurtis",
+        task: str | None = None,
         class_names: Sequence[str] | None = None,
         ids: Any = None,
         batch_size: int = BATCH_SIZE,
@@ -190,20 +186,7 @@ class Monitor(Run):
         """
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)
-        chosen = BuildOptions(
-            layers=layers,
-            pool=pool,
-            metric=metric,
-            class_names=class_names,
-            ids=ids,
-            batch_size=batch_size,
-            previews=previews,
-            encoder=encoder,
-            views=views,
-            output=output,
-            model=model_options or ModelOptions(),
-            unseen=True,
-        )
+        chosen = _build_options(locals(), unseen=True)
         tagging, by_segment = fitting.segmenting(segment)
         ask = second.load(ask)
         planning, tags = fitting.planned(model, labelled_data, chosen, tagging, ask)
@@ -239,6 +222,7 @@ class Monitor(Run):
         ask_cost: float = 0.02,
         confidence_level: float = 0.9,
         seed: int = 0,
+        task: str | None = None,
         layers: Iterable[str] | None = None,
         pool: str = "auto",
         metric: str = "braycurtis",
@@ -263,20 +247,7 @@ class Monitor(Run):
             ask_cost: The price of one such call, in units of a person's answer.
             seed: That of the random draws.
         """
-        chosen = BuildOptions(
-            layers=layers,
-            pool=pool,
-            metric=metric,
-            class_names=class_names,
-            ids=ids,
-            batch_size=batch_size,
-            previews=previews,
-            encoder=encoder,
-            views=views,
-            output=output,
-            model=model_options or ModelOptions(),
-            unseen=True,
-        )
+        chosen = _build_options(locals(), unseen=True)
         terms, ask = Terms.checked(max_risk, confidence_level, seed, ask_cost), second.load(ask)
         classifier = unlabelled.begin(model, data, path, examples, chosen, terms, ask)
         return cls(path, None, classifier, batch_size, ask=ask)
@@ -341,6 +312,7 @@ class Monitor(Run):
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
         tagging, by_segment = fitting.segmenting(segment)
         pipeline = self._pipeline(state := self._latest())
+        check_method(method, pipeline.classifier.classes)
         guarantees = Guarantees().amended(
             pipeline.classifier.classes,
             max_risk=max_risk,
@@ -573,3 +545,11 @@ class Monitor(Run):
         super()._check_successor(old, new)
         if self._classifier and old.journal.model != new.journal.model:
             raise Error(f"{old.repository.path} now holds the run of another model. Open it again.")
+
+
+def _build_options(arguments: dict[str, Any], unseen: bool = False) -> BuildOptions:
+    """Those of a method's `arguments` that say how to build. They have the names of the fields."""
+    own = {x.name: arguments[x.name] for x in fields(BuildOptions) if x.name in arguments}
+    return BuildOptions(
+        **own | {"model": arguments["model_options"] or ModelOptions()}, unseen=unseen
+    )

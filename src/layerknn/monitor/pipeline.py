@@ -21,7 +21,9 @@ from layerknn.core.errors import ArgumentError, Error, Option, warn
 from layerknn.core.neighbours import Measuring
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
+from layerknn.core.parts import column
 from layerknn.core.progress import progress
+from layerknn.core.tasks import ENTITIES, SINGLE, task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.labels import warn_of_unknown
@@ -29,6 +31,7 @@ from layerknn.data.previews import Original, Preview, Previewer, content_digests
 from layerknn.data.streams import Data
 from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags
 from layerknn.detector.assessment import Assessment, with_unjudged
+from layerknn.detector.examples import examples_of, observed
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording, replies, segments
@@ -258,9 +261,9 @@ class Pipeline:
 
     def completed(self, tagging: Tagging) -> Tagging:
         """`tagging` with the column of segments that the run remembers, and any of replies."""
-        detector, column = self.state.detector, self.asking.model._column if self.asking else None
+        detector, said = self.state.detector, self.asking.model._column if self.asking else None
         usual = detector._policy.asked.segment_column if detector else None
-        return replace(tagging, usual=usual, replies=column)
+        return replace(tagging, usual=usual, replies=said)
 
     @property
     def _keeps_replies(self) -> bool:
@@ -378,7 +381,8 @@ def _blocks(
     repository: Repository, classifier: Classifier, tagged: Tagged, options: ObserveOptions
 ) -> Generator[Observed, None, None]:
     reader, data = options.reader, tagged.data
-    read = reader.observe if isinstance(reader, Scorer) else partial(Observation.of, kind=reader)
+    read = reader.observe if isinstance(reader, Scorer) else partial(observed, kind=reader)
+    examples, quoted = examples_of(repository), repository._keeps_previews and bool(options.layers)
     classifier.check(repository.path, data.total or 0)
     labelled = options.labels
     if labelled is not False and data.whole is not None and data.whole.labels is not None:
@@ -388,6 +392,7 @@ def _blocks(
     labels: list[np.ndarray] = []
     ids: list[np.ndarray] = []
     previews: list[Any] = []
+    texts: list[str] = []
     batches: list[Batch] = []
     contents: list[bytes | None] = []
     unjudged: list[Unjudged] = []
@@ -400,26 +405,28 @@ def _blocks(
             )
         activations = classifier.join(parts)
         table = repository._search(activations, options.k, options.search, options.evidence)
-        all_tags = Tags.joined(tags)
+        all_tags, (vectors, split) = Tags.joined(tags), examples.split(activations, texts, quoted)
         rows = None
         if labelled and options.apart:
             table, rows = heldout.apart(repository, table, options.search, options.evidence)
+            rows = examples.inputs_of(rows, split)
         found = replace(
-            read(table, activations.outputs),
+            examples.observed(table, examples.by_input(activations.outputs, split), split, read),
             # Without any judged input, the ids must still be of the others' type.
             ids=_joined(ids or [np.array([x.id for x in unjudged] or [0])[:0]]),
             labels=_joined(labels) if labelled else None,
-            vectors={layer: activations[layer] for layer in options.layers},
+            vectors={layer: vectors[layer] for layer in options.layers},
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
+            texts=column(texts) if split else None,
             segments=np.delete(all_tags.segments, [x.position for x in unjudged]),
         )
         whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged), rows)
-        for pending in (parts, labels, ids, previews, batches, contents, unjudged, tags):
+        for pending in (parts, labels, ids, previews, texts, batches, contents, unjudged, tags):
             pending.clear()
         return whole
 
-    count = given = held = 0
+    count = given = held = searched = 0
     unanswered: list[str] = []
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
         for batch, found, own_tags in _attempted(Attempts(classifier, options.tolerant), tagged):
@@ -436,6 +443,8 @@ def _blocks(
                 parts.append(found)
                 ids.append(names)
                 previews += shown
+                texts += texts_of(batch, classifier)
+                searched += len(found.outputs) * classifier.recipe.bytes_per_sample
                 for layer, vectors in () if options.tolerant else found.items():
                     checks.vectors(vectors, layer, first)
                 if labelled is None:
@@ -460,8 +469,8 @@ def _blocks(
                 # The ids that `data` itself gives are positions in a data set.
                 named = batch.ids is not None and data._ids is None
                 contents += content_digests(source) if named else [None] * len(batch)
-            if count - given >= most or held >= BLOCK_BYTES:
-                given, held = count, 0
+            if count - given >= most or max(held, searched) >= BLOCK_BYTES:
+                given, held, searched = count, 0, 0
                 yield block()
                 classifier.check(repository.path, 0)
         leave_out(unanswered, count)
@@ -485,14 +494,22 @@ def _copied(batch: Batch, source: Batch | None = None) -> Batch:
     return Batch(inputs, originals=originals, source=source)
 
 
+def texts_of(batch: Batch, classifier: Classifier) -> list[Any]:
+    """The batch's texts, where labels are spans of them."""
+    if classifier.classes.task != ENTITIES:
+        return []
+    return list(classifier.layout.conform(batch).originals["text"])
+
+
 def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
-    """The batch's class indices. `first` is the position of its first sample, for errors."""
+    """The batch's labels. `first` is the position of its first sample, for errors."""
     if batch.labels is None:
         raise ArgumentError(NO_LABELS)
+    task, texts = task_of(classifier.classes), texts_of(batch, classifier) or None
     try:
-        indices = classifier.classes.indices(batch.labels, len(batch))
+        indices = task.read(batch.labels, len(batch), texts, lambda row: f"Sample {first + row}")
     except ArgumentError as error:
-        if not first:
+        if not first or task.name != SINGLE:
             raise
         raise ArgumentError(f"In the batch that starts at sample {first}: ", error) from None
     if (indices == UNKNOWN).any():

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN, checked_names
-from layerknn.core.errors import ArgumentError, Error, warn
+from layerknn.core.classes import UNKNOWN, Classes, checked_names
+from layerknn.core.errors import ArgumentError, Either, Error, warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.progress import progress
+from layerknn.core.tasks import TASKS, task_of
 from layerknn.core.wording import command
 from layerknn.data.batches import Batch, batch_of
 from layerknn.data.files import FileBatches, Files, InputFiles, Intake
@@ -45,6 +46,7 @@ from layerknn.store.transaction import Transaction
 
 CHECKPOINT_SECONDS = 20.0
 _RUN = "run"
+_NAME = Either("from_unlabelled", "layerknn label")
 _PROBLEM_CHARACTERS = 500
 
 
@@ -58,6 +60,8 @@ def begin(
     second: SecondModel | None,
 ) -> Classifier:
     """Stores the pool and any labelled `examples` in `path`, and queues the first round."""
+    if options.task:
+        task_of(Classes(0, task=checks.choice(options.task, "task", TASKS))).refuse(_NAME)
     if len(checked_names(options.class_names)) < 2:
         raise ArgumentError("class_names must name two classes or more.")
     if second and second._column:
@@ -76,6 +80,7 @@ def begin(
         given = _Unlabelled(pool) if pool.whole is None else _unknown(_planned_on(pool.whole))
         planning = Planning(model, given, replace(options, ids=None))
     classifier = planning.classifier
+    task_of(classifier.classes).refuse(_NAME)
     terms = replace(terms, width=_width(classifier), views=len(classifier.views), source=source)
     if second:
         first = classifier.layout.conform(planning._survey.first)

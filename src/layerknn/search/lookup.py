@@ -74,7 +74,7 @@ def table(
         state.labels[nearest],
         np.ascontiguousarray(distances[:, :, :k]),
         _origin=Origin(engine.metric, state.manifest.revision, bool(options.get("approximate"))),
-        _classes=state.classes.by_index,
+        _classes=state.row_classes.by_index,
         _counts=state.counts,
         _evidence=engine.geometry.measure(queries, positions, own, with_ridge)
         if evidence
@@ -100,7 +100,7 @@ def leave_one_out(
 
 def _largest_input(state: Snapshot) -> int:
     """The most rows that one input has."""
-    return 1 if state.groups is None else int(np.bincount(state.groups).max(initial=1))
+    return 1 if state.groups is None else int(np.diff(state.group_starts).max(initial=1))
 
 
 def _keys_of_others(

@@ -15,6 +15,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.core.parts import tag_names
 from layerknn.models.networks.recipe import Recipe
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
@@ -106,10 +107,14 @@ class Snapshot:
         """The number of each row's input, from 0, where an input has several rows."""
         if not self.manifest.metadata.get(GROUPED):
             return None
+        return np.repeat(np.arange(len(self.group_starts) - 1), np.diff(self.group_starts))
+
+    @cached_property
+    def group_starts(self) -> np.ndarray:
+        """The first row of each of those inputs, and last the number of rows."""
         # One at a time, since a million ids would take several times their memory as objects.
         inputs = (name.rpartition(GROUP_END)[0] for name in self.ids)
-        sizes = [sum(1 for _ in rows) for _, rows in groupby(inputs)]
-        return np.repeat(np.arange(len(sizes)), sizes)
+        return np.cumsum([0, *(sum(1 for _ in rows) for _, rows in groupby(inputs))])
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -132,14 +137,21 @@ class Snapshot:
         return replace(found, names=tuple(names), values=changed["values"])
 
     @cached_property
+    def row_classes(self) -> Classes:
+        """What the rows' labels are indices of. The rows of one input are words with their tags."""
+        return word_tags(self.classes) if self.manifest.metadata.get(GROUPED) else self.classes
+
+    @cached_property
     def model_classes(self) -> Classes:
         """Counted by their names or by the model. Without either, they go up to the limit."""
         names, recipe = self.manifest.class_names, self.recipe
         count = len(names) if names else recipe.classes if recipe else checks.MAX_CLASSES
         if changed := self.manifest.metadata.get(CLASSES):
             names, count = changed["model_names"], len(changed["columns"])
-        values = self.manifest.metadata.get(CLASSIFIER, {}).get("values")
-        return Classes(count, None if names is None else tuple(names), values)
+        stored = self.manifest.metadata.get(CLASSIFIER, {})
+        found = Classes(count, None if names is None else tuple(names), stored.get("values"))
+        thresholds = tuple(stored.get("thresholds") or ()) or None
+        return replace(found, task=stored.get("task", found.task), thresholds=thresholds)
 
     @cached_property
     def _id_order(self) -> np.ndarray:
@@ -194,6 +206,12 @@ class Snapshot:
     def check_sizes(self) -> None:
         for shard in self.shards:
             shard.check_sizes()
+
+
+def word_tags(types: Classes) -> Classes:
+    """The tags of words, for entities of these `types`."""
+    names = tag_names(map(types.name, range(types.count)))
+    return Classes(len(names), tuple(names))
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

@@ -54,7 +54,7 @@ class Transaction:
     def __init__(self, base: Snapshot) -> None:
         self.base = base
         self.erasing = False
-        self._class_count = base.classes.count
+        self._class_count = base.row_classes.count
         self.metadata = copy.deepcopy(base.manifest.metadata)
         self._folder = base.folder
         self._next = base.manifest
