@@ -68,8 +68,8 @@ class LabelledBatch(NamedTuple):
 def build(planning: Planning, path: Any, each: Each | None = None) -> Repository:
     """A finished run folder in `path`.
 
-    `each` is called with every batch's activations and labels in stored order. Such a build starts over
-    where another would resume.
+    `each` is called with every batch's activations and labels in stored order. Such a build starts
+    over where another would resume.
     """
     options, names = planning.options, planning.classifier.classes.names
     if options.client is not None:
