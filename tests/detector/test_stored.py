@@ -162,7 +162,7 @@ def test_describing_a_stored_detector_loads_no_large_library():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "layerknn detector", "version": 3}', "format 3.* Upgrade layerknn"),
+        ('{"format": "layerknn detector", "version": 4}', "format 4.* Upgrade layerknn"),
         ('{"format": "layerknn detector", "version": "2"}', "its version is unknown"),
         ('{"version": 1}', "not a detector"),
         ("[]", "not a detector"),

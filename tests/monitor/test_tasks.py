@@ -86,7 +86,9 @@ def test_parts_have_a_row_for_each_span(results):
     parts = result.parts()
     for column in ("prediction", "answer"):
         own = parts[parts[column]]
-        listed = [(row, *span) for row, spans in enumerate(getattr(result, column)) for span in spans]
+        listed = [
+            (row, *span) for row, spans in enumerate(getattr(result, column)) for span in spans
+        ]
         assert list(zip(own.index, own.start, own.end, own.label, strict=True)) == listed
     assert [texts[x.Index][x.start : x.end] for x in parts.itertuples()] == parts.text.tolist()
     assert parts.groupby("id").size().min() >= 3
@@ -158,7 +160,9 @@ def test_labelled_data_alone_gives_budgets_by_class_and_segment(task, tmp_path):
     (model, options), (texts, labels) = arguments(task), data_of(task, 500, 4)
     texts[0], labels[0], name = "", [], "login" if task == "tags" else "PER"
     budgets = {"max_risk": None, "class_miss": {name: 0.15}, "segment": ["a", "b"] * 250}
-    monitor = lk.Monitor.from_labelled(model, (texts, labels), tmp_path / "run", **budgets, **options)
+    monitor = lk.Monitor.from_labelled(
+        model, (texts, labels), tmp_path / "run", **budgets, **options
+    )
     assert f'of class "{name}" are accepted with' in monitor.detector.summary()
     texts, labels = data_of(task, 300, 5)
     result, classes = monitor.assess(texts, segment="a"), monitor.repository._classes
@@ -200,13 +204,17 @@ def test_an_interrupted_build_resumes(monitors, task, tmp_path, monkeypatch):
     again = lk.Monitor.build(model, (texts, labels), tmp_path / "run", batch_size=100, **options)
     assert firsts == [0, 100, 200, 200]
     assert (again.repository.ids == monitors[task].repository.ids).all()
-    assert (examples_of(again.repository).labels == examples_of(monitors[task].repository).labels).all()
+    assert (
+        examples_of(again.repository).labels == examples_of(monitors[task].repository).labels
+    ).all()
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_stored_labels_can_be_corrected_and_removed(task, tmp_path):
     model, options = arguments(task)
-    repository = lk.Monitor.build(model, data_of(task, 40, 0), tmp_path / "run", **options).repository
+    repository = lk.Monitor.build(
+        model, data_of(task, 40, 0), tmp_path / "run", **options
+    ).repository
     label = ["login", "urgent"] if task == "tags" else "B-PER"
     repository.relabel(repository.ids[:1], [label])
     repository.remove(repository.ids[-1:])

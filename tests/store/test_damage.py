@@ -122,7 +122,7 @@ def test_a_manifest_that_points_outside_is_refused(repo, name):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 3}, "Upgrade"), ({"metric": "cosine"}, "checksum")]
+    ("change", "message"), [({"version": 4}, "Upgrade"), ({"metric": "cosine"}, "checksum")]
 )
 def test_a_newer_or_edited_manifest_is_refused(repo, change, message):
     rewrite(repo, lambda content: content.update(change), signed=False)

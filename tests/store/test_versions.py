@@ -27,7 +27,7 @@ def first(tmp_path):
 
 def test_unknown_labels_are_stored(repo, rows):
     layers, _ = rows(2, seed=5)
-    assert entries(repo.path)["version"] == 2
+    assert entries(repo.path)["version"] == 3
     repo.add(layers, [lk.UNKNOWN, 1])
     assert lk.Repository.open(repo.path).search(layers, 1).labels[:, 0, 0].tolist() == [-2, 1]
     repo.relabel([30, 0], [0, lk.UNKNOWN])

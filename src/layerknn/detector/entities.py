@@ -20,7 +20,6 @@ from layerknn.core.observation import Observation
 from layerknn.core.outputs import Activations, Outputs
 from layerknn.core.parts import OUTSIDE, column
 from layerknn.core.tasks import task_of
-from layerknn.data import previews as previewing
 from layerknn.detector import chain, wholes
 from layerknn.detector.chain import Chain
 from layerknn.detector.evidence.hedge import Hedge
@@ -176,6 +175,8 @@ class WordExamples(Examples):
         return _flat(self._rows(ids), (), np.int64)
 
     def content(self, ids: Any) -> Content:
+        from layerknn.data import previews as previewing  # It loads Pillow.
+
         found, parts = super().content(ids), dict(self._parts_of(ids))
         counts = _counts(parts)
         if found.previews is not None:
@@ -206,6 +207,8 @@ class WordExamples(Examples):
         previews: Sequence[bytes] | None = None,
         parts: Arrays | None = None,
     ) -> None:
+        from layerknn.data import previews as previewing
+
         assert parts is not None
         change.group_rows(word_tags(self.classes).count)
         spans, texts = parts["spans"], checks.row_ids(ids, len(labels)).tolist()

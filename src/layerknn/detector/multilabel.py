@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from layerknn.core import outputs as model_outputs
 from layerknn.core import parts as labelling
@@ -135,25 +135,27 @@ class TagModel(PartModel):
         features, logits = self._features(observation), observation.outputs.values.astype(float)
         odds = features[:, :, 0] + np.einsum("ncf,f->nc", features, self.weights[:-1])
         odds += self.weights[-1] + self.biases
-        shares = special.expit(odds)
+        shares = scipy.special.expit(odds)
 
         def whole(given: np.ndarray) -> Whole:
             signs = np.where(given, 1, -1)
             return Whole(
                 labelling.from_matrix(given),
-                special.log_expit(signs * odds).sum(axis=1),
-                special.log_expit(signs * logits).sum(axis=1),
-                special.expit(-signs * odds).max(axis=1),
+                scipy.special.log_expit(signs * odds).sum(axis=1),
+                scipy.special.log_expit(signs * logits).sum(axis=1),
+                scipy.special.expit(-signs * odds).max(axis=1),
                 np.full(len(given), given.shape[1]),
                 np.where(given, NOTHING, shares).astype(np.float32),
             )
 
         answers = whole(observation.outputs.prediction), whole(odds > 0)
-        return TagBreakdown(shares, answers, special.expit(logits))
+        return TagBreakdown(shares, answers, scipy.special.expit(logits))
 
     @classmethod
     def _untaught(cls, whole: np.ndarray, observation: PartedObservation) -> Self:
-        usual = np.log(special.expit(observation.outputs.values).mean(axis=0, dtype=float) + 1e-4)
+        usual = np.log(
+            scipy.special.expit(observation.outputs.values).mean(axis=0, dtype=float) + 1e-4
+        )
         width = _OF_MODEL + _OF_LAYER * len(observation.table.layers)
         return cls(whole, usual, np.zeros(width + 1), np.zeros(len(usual)))
 
@@ -164,7 +166,7 @@ class TagModel(PartModel):
             features = self._features(block).reshape(len(block) * count, -1)
             truth = labelling.to_matrix(block.truth, count).ravel()
             voted = _spread(block, "tag_votes").max(axis=2).ravel()
-            interest = np.maximum.reduce([truth, special.expit(features[:, 0]), voted])
+            interest = np.maximum.reduce([truth, scipy.special.expit(features[:, 0]), voted])
             most = wholes.MOST_PARTS * len(block) / len(observation)
             kept, times = wholes.thinned(interest, most, rows.start)
             inputs, tags = np.divmod(kept, count)
@@ -186,7 +188,7 @@ class TagModel(PartModel):
         fit, ridge = fit.clip(-1, 2), ridge.clip(-1, 2)
         of_model = [
             logits,
-            special.expit(logits),
+            scipy.special.expit(logits),
             logits - logits.max(axis=1, keepdims=True),
             logits - logits.mean(axis=1, keepdims=True),
             self.usual,

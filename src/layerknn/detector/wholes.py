@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Annotated, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN, Classes
@@ -95,7 +95,7 @@ class Whole:
     def features(self) -> np.ndarray:
         """The first is the log odds of an error under the parts' model, (n, `_FEATURES`)."""
         doubts = -np.expm1(self.log_probability), self.worst, -np.expm1(self.own_log_probability)
-        odds = special.logit(np.clip(doubts, _LEAST_DOUBT, 0.999))
+        odds = scipy.special.logit(np.clip(doubts, _LEAST_DOUBT, 0.999))
         sizes = np.fromiter(map(len, self.labels), float)
         return np.column_stack([*odds, np.log1p(sizes), sizes == 0, np.log1p(self.decisions)])
 
@@ -186,7 +186,7 @@ class PartModel(ABC):
         found = self.breakdown(observation)
         features = np.stack([answer.features for answer in found.answers])
         odds = features[:, :, 0] + (features * self.whole[:-1]).sum(axis=2) + self.whole[-1]
-        doubts = np.where(observation.blank, 0, special.expit(odds))
+        doubts = np.where(observation.blank, 0, scipy.special.expit(odds))
         own = found.answers[0].labels
         return PartRating(found.shares, own, ood_score, far, breakdown=found, doubts=doubts)
 

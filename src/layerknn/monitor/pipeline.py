@@ -329,7 +329,10 @@ class Pipeline:
             data = [Batch(data, problem=samples.MISSING)]  # Gaps alone are no form of data.
         if isinstance(data, FileBatches) and data.samples.kind == "arrays":
             classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
-        stream, axes = Data(data, self.batch_size), classifier.layout.axes
+        stream, axes = (
+            Data(data, self.batch_size, task=classifier.classes.task),
+            classifier.layout.axes,
+        )
         stream = stream.of_samples(axes) if axes else stream
         return classifier, Tagged(stream, self.completed(options.tagging), self._features)
 
