@@ -22,7 +22,7 @@ def data_of(task, count, seed):
 
 def arguments(task):
     if task == "tags":
-        return toys.tag_model(*toys.tickets(300)), {"class_names": NAMES}
+        return toys.tag_model(*toys.tickets(300)), {"class_names": NAMES, "encoder": toys.bag}
     return toys.find_names, {"encoder": toys.bag}
 
 
@@ -139,7 +139,7 @@ def test_training_and_fitting_data_prove_nothing(monitors, task):
 def test_what_needs_one_class_is_refused_by_name(monitors, task, tmp_path):
     monitor, (model, options) = monitors[task], arguments(task)
     data, path = data_of(task, 30, 3), tmp_path / "run"
-    names = {"class_names": monitor.repository.class_names, "task": monitor.info()["task"]}
+    names = {"class_names": monitor.repository.class_names, "task": monitor.repository._classes.task}
     calls = {
         "class_risk": lambda: monitor.fit(data, class_risk={0: 0.1}),
         "coverage": lambda: monitor.calibrate(data, coverage=0.9),

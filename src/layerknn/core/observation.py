@@ -131,6 +131,11 @@ class Observation:
         return self.outputs.confidence
 
     @property
+    def marks(self) -> np.ndarray:
+        """A few numbers from 0 to 1 by which the outputs tell inputs apart, (n, m)."""
+        return self.confidence[:, None]
+
+    @property
     def class_count(self) -> int:
         return self.outputs.classes
 

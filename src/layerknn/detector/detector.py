@@ -337,7 +337,8 @@ class Detector:
 
 def check_method(method: str, classes: Classes) -> None:
     """Refuses a method that there is not, or that the task of `classes` cannot have."""
-    if checks.choice(method, "method", METHODS) != "evidence":
+    checks.choice(method, "method", METHODS)
+    if method != "evidence":
         task_of(classes).refuse(Option("method", method))
 
 

@@ -61,6 +61,10 @@ class TaggedInputs(PartedObservation):
         return self.outputs.values.argmax(axis=1)
 
     @property
+    def marks(self) -> np.ndarray:
+        return np.sort(scipy.special.expit(self.outputs.values), axis=1)[:, -3:]
+
+    @property
     def outvoted(self) -> np.ndarray:
         truth = labelling.to_matrix(self.truth, self.table._classes.count)
         return ((_spread(self, "tag_votes") > 0.5) != truth[:, :, None]).any(axis=1)

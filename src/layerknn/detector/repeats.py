@@ -22,7 +22,7 @@ def inputs_of(observation: Observation) -> np.ndarray:
     table = observation.table
     distances = table.distances[:, [0, -1]][:, :, [0, table.k // 2, -1]].astype(np.float64)
     distances /= distances[:, :, -1:].mean(axis=0).clip(1e-30)
-    values = np.column_stack([distances.reshape(len(table), -1), observation.confidence])
+    values = np.column_stack([distances.reshape(len(table), -1), observation.marks])
     return samples_of(*(values / _GRAIN).round().T, observation.leading)
 
 
