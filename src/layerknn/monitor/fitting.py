@@ -204,7 +204,8 @@ def build_and_fit(
     finally:
         spool.close()
     detector.save(repository.path / attachments.DETECTOR)
-    heldout.save_stored(repository, outputs, views)
+    if labels.dtype != object:
+        heldout.save_stored(repository, outputs, views)
     return repository
 
 

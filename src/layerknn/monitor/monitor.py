@@ -328,7 +328,8 @@ class Monitor(Run):
         observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
         detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
-        reservoir.save(state.repository)
+        if state.repository._classes.task == "single":
+            reservoir.save(state.repository)
         return self
 
     def calibrate(
