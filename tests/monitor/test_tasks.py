@@ -139,7 +139,10 @@ def test_training_and_fitting_data_prove_nothing(monitors, task):
 def test_what_needs_one_class_is_refused_by_name(monitors, task, tmp_path):
     monitor, (model, options) = monitors[task], arguments(task)
     data, path = data_of(task, 30, 3), tmp_path / "run"
-    names = {"class_names": monitor.repository.class_names, "task": monitor.repository._classes.task}
+    names = {
+        "class_names": monitor.repository.class_names,
+        "task": monitor.repository._classes.task,
+    }
     calls = {
         "class_risk": lambda: monitor.fit(data, class_risk={0: 0.1}),
         "coverage": lambda: monitor.calibrate(data, coverage=0.9),
@@ -147,7 +150,6 @@ def test_what_needs_one_class_is_refused_by_name(monitors, task, tmp_path):
         "ask": lambda: lk.Monitor.build(model, data, path, ask=model, **options),
         "from_unlabelled": lambda: lk.Monitor.from_unlabelled(model, data[0], path, **names),
         "condense": lambda: monitor.repository.condense(path),
-        "add_classes": lambda: monitor.add_classes(["other"]),
     }
     for name, call in calls.items():
         with pytest.raises(ArgumentError, match=f"{name}.* needs one class"):

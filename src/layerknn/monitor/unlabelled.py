@@ -61,7 +61,8 @@ def begin(
 ) -> Classifier:
     """Stores the pool and any labelled `examples` in `path`, and queues the first round."""
     if options.task:
-        task_of(Classes(0, task=checks.choice(options.task, "task", TASKS))).refuse(_NAME)
+        checks.choice(options.task, "task", TASKS)
+        task_of(Classes(0, task=options.task)).refuse(_NAME)
     if len(checked_names(options.class_names)) < 2:
         raise ArgumentError("class_names must name two classes or more.")
     if second and second._column:
