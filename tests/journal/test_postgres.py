@@ -10,21 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
+import psycopg
 import pytest
 from click.testing import CliRunner
 
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
+from benchmarks.postgres import PostgresServer
 from layerknn.cli import main
-from layerknn.journal import address, database, erasure, sqlite
+from layerknn.journal import address, database, erasure, postgres_connection, sqlite
+from layerknn.journal import postgres as pool
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-
-psycopg = pytest.importorskip("psycopg")
-
-from benchmarks.postgres import PostgresServer  # noqa: E402
-from layerknn.journal import postgres as pool  # noqa: E402
-from layerknn.journal import postgres_connection  # noqa: E402
 
 
 @pytest.fixture

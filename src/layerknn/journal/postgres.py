@@ -88,8 +88,8 @@ class Postgres:
                     yield view
                 finally:
                     self._thread.view = None
-            connection.execute("COMMIT")
-            connection.send()
+            if found:
+                _commit(connection, counted=False)
 
     @contextmanager
     def writing(self, durable: bool = True, moved: bool = False) -> Iterator[database.Connection]:

@@ -117,7 +117,7 @@ class Connection:
         except psycopg.Error as error:
             raise Error(
                 f"Cannot connect to the journal {url}: {_first_line(error)}. Check that the server "
-                "runs, that the database exists, and the name and password."
+                "runs and has that database and user. A password can be given in PGPASSWORD."
             ) from None
         self._driver.adapters.register_loader("text", _Text)
         self._driver.adapters.register_loader("jsonb", _Mixed)
