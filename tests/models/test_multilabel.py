@@ -204,3 +204,22 @@ def test_another_model_or_threshold_is_noticed(classifiers, model):
         classifiers(model, TRAIN, {"model": toys.tag_model(*toys.tickets(50))}, encoder=toys.bag)
     with pytest.raises(lk.Error, match="without these thresholds"):
         classifiers(model, TRAIN, {"options": lk.ModelOptions(thresholds=0.3)}, encoder=toys.bag)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_file_shows_its_task_and_holds_the_answers(said, model, tmp_path, suffix):
+    frame, path = table(model, TRAIN[0]), tmp_path / f"train{suffix}"
+    if suffix == ".csv":
+        frame.assign(label=list(map(";".join, TRAIN[1]))).to_csv(path, index=False)
+    else:
+        frame = frame.assign(label=TRAIN[1], said=names(model.predict(TRAIN[0])))
+        frame.to_json(path, orient="records", lines=True)
+    for column in ("column:said", "columns:p_billing,p_login,p_shipping,p_urgent"):
+        found = said(column, lk.Files(path), table(model, NEW))
+        np.testing.assert_array_equal(found.prediction, model.predict(NEW) > 0)
+
+
+def test_a_label_that_only_the_model_gives_is_told(said):
+    with pytest.warns(UserWarning, match='"spam", which no label has'):
+        found = said(lambda texts: [["spam", "login"][: len(x) % 3] for x in texts], new=["ab"])
+    assert found.prediction.tolist() == [[False, True, False, False, True]]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import cells, parts, spans
-from layerknn.core.classes import Classes, checked_names, key_of
+from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.outputs import Activations, Words
 from layerknn.core.parts import Parts
@@ -18,7 +18,7 @@ from layerknn.models import words
 from layerknn.models.calling import Caller, calling, texts
 from layerknn.models.opaque import Opaque, few_batches, recipe_of
 from layerknn.models.options import BuildOptions
-from layerknn.models.scores import BARE_CONFIDENCE
+from layerknn.models.scores import BARE_CONFIDENCE, with_unlabelled
 from layerknn.models.token_classifier import Scheme, TokenClassifier, middle
 
 # The probability that stands for a function's silence about a word.
@@ -178,14 +178,13 @@ def _with_score(span: Any) -> tuple[Any, Any]:
 
 def _types(labelled: Sequence[str], predicted: Sequence[Any]) -> list[str]:
     """The types in the labels, and any others that the model has given."""
-    found = {key_of(x): x for x in (*predicted, *labelled) if isinstance(x, str)}
-    if not found:
+    if not (found := with_unlabelled(labelled, predicted)):
         raise ArgumentError(
             "Neither the labels nor the model name a type of entity. List the types with ",
             Option("class_names"),
             ".",
         )
-    return sorted(found.values())
+    return found
 
 
 def _renamed(types: list[str], given: list[str] | None) -> Classes:

@@ -51,6 +51,7 @@ def for_build(
         options, task=task_choice.chosen(model, list(batches.samples.labels), options)
     )
     if options.task != SINGLE:
+        batches = replace(batches, intake=replace(batches.intake, task=options.task))
         return model, batches.as_typed(), options
     if isinstance(model, Preparer):
         classes = _classes_of_network(model, batches, given, options)

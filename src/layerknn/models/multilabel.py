@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import cells, checks, parts, samples, spans, tasks
-from layerknn.core.classes import Classes, checked_names, key_of
+from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
@@ -127,12 +127,11 @@ def _classes(
         return named(len(keyed[0]), None if len(known) == len(keyed[0]) else keyed[0], None, names)
     said = [] if caller.answers[1:] else tasks.names_in(keyed or rows, tasks.MULTILABEL) or []
     if known:
-        more = {key_of(name): name for name in said if keyed}
-        known += sorted(more[key] for key in more.keys() - set(map(key_of, known)))
+        known = scores.with_unlabelled(known, said)
         return named(len(known), None, known, names)
     if said or not (width := _width(list(tasks.rows_of(labels) or ()))):
         raise ArgumentError(
-            "Neither the model nor the data list the labels in order. Give them with ",
+            "Neither the model nor the data list all labels in their order. Give them with ",
             Option("class_names"),
             ".",
         )

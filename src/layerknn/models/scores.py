@@ -11,7 +11,7 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes, checked_indices, checked_names
-from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.core.wording import loose
 
 # The probability that stands for a bare answer. A certain one would leave no room for evidence.
@@ -58,7 +58,12 @@ def parse(result: Any, count: int) -> Said:
     try:
         array = checks.as_array(result, "the model's result")
     except ArgumentError:
-        raise _misshapen("rows of several lengths", count) from None
+        raise ArgumentError(
+            _misshapen("rows of several lengths", count),
+            " If they are lists of labels or of entities, say so with ",
+            Option("task"),
+            ".",
+        ) from None
     if array.dtype.kind == "U" and listed:  # Numbers among names stay numbers.
         array = np.array(result, object)
     if array.dtype == object and {*map(type, array.flat)} - {type(None)} == {float}:
@@ -253,6 +258,18 @@ def index_of(answer: Any, classes: Classes) -> int | None:
         fitting = {index for index, name in names if _unaccented(str(name)) == key}
         index = fitting.pop() if len(fitting) == 1 else None
     return None if index == UNKNOWN else index
+
+
+def with_unlabelled(labelled: Sequence[str], said: Sequence[Any]) -> list[str]:
+    """The `labelled` names, and then those that only the model has `said`, which it tells of."""
+    known = Classes(len(labelled), labelled)
+    more = {loose(x): x for x in said if isinstance(x, str) and index_of(x, known) is None}
+    if more and labelled:
+        warn(
+            f"The model gives {some(more.values())}, which no label has, so it counts as wrong. "
+            f"The labels have {some(labelled, 8)}. If it means one of those, rename its answers."
+        )
+    return [*labelled, *sorted(more.values())]
 
 
 def refuse(answer: Any, classes: Classes) -> NoReturn:

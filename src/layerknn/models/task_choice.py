@@ -1,6 +1,6 @@
 """Which task a new run has, by its model and its labels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from layerknn.core import cells, checks, tasks
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Option, some
-from layerknn.core.tasks import MULTILABEL, SINGLE, TASKS
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, TASKS
 from layerknn.models.calling import Caller
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
@@ -50,11 +50,14 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
             f'"{asked or fitting[0]}".'
         )
     if asked is None:
+        texts = {label for label in tasks.rows_of(labels) or () if isinstance(label, str)}
+        has_thresholds = options.model.thresholds is not None and MULTILABEL in fitting
+        several = has_thresholds or cells.are_separated(texts, _names(model, options))
+        if several and MULTILABEL in possible and fitting != (ENTITIES,):
+            return MULTILABEL
         # One-hot rows and lists of one name are single labels, unless the model says otherwise.
         if SINGLE in possible and SINGLE in fitting:
-            several = options.model.thresholds is not None and len(fitting) > 1
-            several = several or _are_separated(labels, _names(model, options))
-            return MULTILABEL if several and MULTILABEL in possible else SINGLE
+            return SINGLE
         return tasks.settled(labels, None, possible)
     # A plain label may be a cell that lists several.
     fitting = TASKS if fitting == (SINGLE,) else fitting
@@ -72,14 +75,6 @@ def _names(model: Caller | Preparer, options: BuildOptions) -> set[str]:
     """What the user and the model call its classes."""
     given = () if options.class_names is None else checked_names(options.class_names)
     return {*own_names(model), *given}
-
-
-def _are_separated(labels: Any, classes: Collection[str]) -> bool:
-    """Whether a label such as "a; b" is no class, and lists names that are labels by themselves."""
-    texts = {label for label in tasks.rows_of(labels) or () if isinstance(label, str)}
-    alone = {*texts, *classes}
-    listed = (cells.names(text) for text in texts.difference(classes))
-    return any(len(names) > 1 and alone.issuperset(names) for names in listed)
 
 
 def _telling(labels: Any) -> Any:
