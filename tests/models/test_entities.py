@@ -113,7 +113,7 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("strategy", ["first", "average", "max"])
+@pytest.mark.parametrize("strategy", ["first", "average", "max", "simple"])
 def test_a_pipelines_entities_come_back(classifiers, torch, strategy):
     from transformers import pipeline
 

@@ -137,7 +137,8 @@ class Named(Encoder):
             return super().of_words(given, words)
         windows, depth = self._middle
         with calling("The encoder", given):
-            return {self.layer: _units(windows(given, words, [depth]).states[0])}
+            tokens = windows(given, [depth])
+        return {self.layer: _units(tokens.states[0][tokens.of_words(words)[0]])}
 
     @cached_property
     def _middle(self) -> tuple[Windows, int] | None:

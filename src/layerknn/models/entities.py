@@ -86,7 +86,7 @@ class Tagger(Opaque):
         if isinstance(caller, TokenClassifier) and self.scheme:
             layers = [layer.name for layer in self.recipe.layers]
             with calling("The model", given):
-                return caller.tagged(given, words.of_texts(given), layers, self.scheme)
+                return caller.tagged(given, layers, self.scheme)
         places, outputs, problems = [], [], {}
         for row, (text, said) in enumerate(zip(given, _asked(caller, batch), strict=True)):
             try:

@@ -13,7 +13,7 @@ from layerknn.core import parts, spans
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.outputs import Activations, Words
 from layerknn.core.tasks import ENTITIES
-from layerknn.models import scores
+from layerknn.models import scores, words
 from layerknn.models.calling import Caller
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.texts import most_tokens
@@ -59,19 +59,27 @@ class Scheme:
         self._goes_on = np.array([letter in "BI" for letter in letters])
         self.outside = kinds.index(None)
 
-    def read(self, shares: np.ndarray, words: Words, shared: np.ndarray) -> np.ndarray:
+    def edges(self, own: np.ndarray) -> np.ndarray:
+        """Before which of a row of the model's tags an entity begins or ends."""
+        is_entity = self._ours[own] != parts.OUTSIDE
+        return (is_entity | np.roll(is_entity, 1)) & ~self._continue(own)
+
+    def _continue(self, own: np.ndarray) -> np.ndarray:
+        """Which of a row of the model's tags continue the entity before them."""
+        kinds, is_inner = np.divmod(self._ours[own] - 1, 2)
+        return np.roll(self._goes_on[own], 1) & (np.roll(kinds, 1) == kinds) & (is_inner > 0)
+
+    def read(self, shares: np.ndarray, texts: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """Log-probabilities of our tags, whose arg max spells the entities that the model's does.
 
-        `shared` marks the words that lie in the same token as the word before.
+        `texts` has the number of each word's text, and `shared` marks the words that lie in the
+        same token as the word before.
         """
         rows, own = np.arange(len(shares)), shares.argmax(axis=1)
         found = shares @ np.eye(1 + 2 * len(self.types))[self._ours]
         tags = self._ours[own]
-        kinds, is_inner = np.divmod(tags - 1, 2)
-        follows = np.roll(self._goes_on[own], 1) & (np.roll(kinds, 1) == kinds)
-        follows &= np.diff(words.inputs, prepend=-1) == 0
-        is_entity = tags != parts.OUTSIDE
-        wanted = np.where(is_entity, 1 + 2 * kinds + (shared | (follows & (is_inner > 0))), tags)
+        is_inner = shared | (self._continue(own) & (np.diff(texts, prepend=-1) == 0))
+        wanted = np.where(tags == parts.OUTSIDE, tags, 1 + 2 * ((tags - 1) // 2) + is_inner)
         # An inner tag that continues nothing is a first one, and a token begins only once.
         moved = rows[wanted != tags]
         found[moved, wanted[moved]] += found[moved, tags[moved]]
@@ -100,6 +108,7 @@ class TokenClassifier(Caller):
 
     Args:
         strategy: A pipeline's way to tag a word: by its `"average"` or `"max"` piece, or its first.
+            A `"simple"` one tags each piece, so its entities may begin and end inside a word.
         ignored: The types that a pipeline leaves out.
     """
 
@@ -113,7 +122,7 @@ class TokenClassifier(Caller):
     def __init__(self, preparer: Preparer, strategy: str = "", ignored: Sequence[str] = ()) -> None:
         super().__init__(preparer.model)
         self.preparer, self._ignored = preparer, set(ignored)
-        self._strategy = strategy if strategy in ("average", "max") else "first"
+        self._strategy = strategy if strategy in ("average", "max", "simple") else "first"
 
     def classes(self) -> list[str]:
         """Its tags. Those of an ignored type are no entity."""
@@ -129,20 +138,27 @@ class TokenClassifier(Caller):
         """Those of all its layers, of which `hidden.0` is the embeddings."""
         return {f"{LAYER}{depth}": width for depth, width in enumerate(self._windows.widths())}
 
-    def tagged(
-        self, texts: Sequence[str], words: Words, layers: Sequence[str], scheme: Scheme
-    ) -> Activations:
+    def tagged(self, texts: Sequence[str], layers: Sequence[str], scheme: Scheme) -> Activations:
         """The `layers` of each word's first piece, and the log-probabilities of its tags."""
-        depths = [int(name.removeprefix(LAYER)) for name in layers]
-        states, logits, first, stop = self._windows(texts, words, depths)
-        tokens = import_module("scipy.special").softmax(np.asarray(logits, float), axis=1)
-        tokens[-1] = np.arange(tokens.shape[1]) == scheme.outside
-        shares = tokens[first]
-        for word in np.flatnonzero(stop - first > 1) if self._strategy != "first" else ():
-            own = tokens[first[word] : stop[word]]
+        tokens = self._windows(texts, [int(name.removeprefix(LAYER)) for name in layers])
+        pieces = import_module("scipy.special").softmax(np.asarray(tokens.logits, float), axis=1)
+        pieces[-1] = np.arange(pieces.shape[1]) == scheme.outside
+        is_simple, cuts = self._strategy == "simple", [set[int]() for _ in texts]
+        if is_simple:
+            every = Words.of(tokens.offsets)
+            edges = every.split(scheme.edges(pieces[:-1].argmax(axis=1)))
+            cuts = [set(x[y, 0].tolist()) for x, y in zip(tokens.offsets, edges, strict=True)]
+        found = Words.of(list(map(words.split, texts, cuts)))
+        first, stop = tokens.of_words(found, with_space=not is_simple)
+        shares = pieces[first]
+        for word in (
+            np.flatnonzero(stop - first > 1) if self._strategy in ("average", "max") else ()
+        ):
+            own = pieces[first[word] : stop[word]]
             shares[word] = own[own.max(1).argmax()] if self._strategy == "max" else own.mean(0)
-        outputs = scheme.read(shares, words, np.diff(first, prepend=-1) == 0)
-        return Activations(dict(zip(layers, states, strict=True)), outputs, words=words)
+        outputs = scheme.read(shares, found.inputs, np.diff(first, prepend=-1) == 0)
+        states = {name: x[first] for name, x in zip(layers, tokens.states, strict=True)}
+        return Activations(states, outputs, words=found)
 
     @cached_property
     def _windows(self) -> Windows:

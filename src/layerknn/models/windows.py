@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,20 +21,37 @@ from layerknn.models.texts import TOKENIZING
 CPU_PADDING = 48
 
 
-class Reads(NamedTuple):
-    """What a transformer has made of some texts.
+class Tokens(NamedTuple):
+    """What a transformer has made of some texts. Its arrays have a row for each token, then zeros.
 
     Attributes:
-        states: For each depth that was asked for, the state of each word's first piece.
-        logits: Those of all tokens, and then a row of zeros, if the model has a head.
-        first: The row of each word's first piece. It is −1 for a word that the tokenizer drops.
-        stop: The row after its last piece.
+        states: Those of each depth that was asked for.
+        logits: None if the model has no head.
+        offsets: For each text, where its tokens start and end, (tokens, 2).
+        leads: For each text, which tokens are only the space with which a word begins.
     """
 
     states: list[np.ndarray]
     logits: np.ndarray | None
-    first: np.ndarray
-    stop: np.ndarray
+    offsets: list[np.ndarray]
+    leads: list[np.ndarray]
+
+    def of_words(self, words: Words, with_space: bool = True) -> np.ndarray:
+        """The row of each word's first piece and the one after its last, (2, words).
+
+        Both are −1 for a word that the tokenizer drops. The first may be `with_space` a piece that
+        is only the space before it, which is the one that has the word's tag in training.
+        """
+        found, row = [], 0
+        texts = zip(words.split(words.spans), self.offsets, self.leads, strict=True)
+        for spans, offsets, leads in texts:
+            starts, ends = np.maximum.accumulate(offsets).T
+            first = ends.searchsorted(spans[:, 0], side="right")
+            stop = starts.searchsorted(spans[:, 1])
+            led = np.r_[False, leads, False][first] & with_space
+            found.append(np.where(first < stop, row + np.stack([first - led, stop]), -1))
+            row += len(offsets)
+        return np.hstack(found)
 
 
 class _Window(NamedTuple):
@@ -67,7 +85,7 @@ class Windows:
             inputs = dict(self.tokenizer("word"))
         return [x.shape[-1] for x in self._run([inputs]).hidden_states]
 
-    def __call__(self, texts: Sequence[str], words: Words, depths: Sequence[int]) -> Reads:
+    def __call__(self, texts: Sequence[str], depths: Sequence[int]) -> Tokens:
         if (longest := max(map(len, texts))) > LONGEST_CHARACTERS:
             raise SampleError(
                 f"A text has {longest:,} characters, and at most {LONGEST_CHARACTERS:,} are read. "
@@ -75,18 +93,20 @@ class Windows:
             )
         with TOKENIZING:
             tokens = self.tokenizer(list(texts), return_offsets_mapping=True, verbose=False)
-        offsets = tokens.pop("offset_mapping")
-        windows, places, total = list[_Window](), [], 0
-        for row, (text, spans) in enumerate(zip(texts, words.split(words.spans), strict=True)):
+        every = tokens.pop("offset_mapping")
+        windows, offsets, leads, total = list[_Window](), [], [], 0
+        for row, text in enumerate(texts):
             own = [i for i, sequence in enumerate(tokens.sequence_ids(row)) if sequence is not None]
             body = slice(own[0], own[-1] + 1) if own else slice(0, 0)
-            found = _pieces(text, spans, offsets[row][body], tokens.word_ids(row)[body])
-            places.append(np.where(found[0] < 0, -1, found + total))
+            offsets.append(np.array(every[row][body], np.int64).reshape(-1, 2))
+            pairs = zip(every[row][body], pairwise(tokens.word_ids(row)[body]), strict=False)
+            leads.append(
+                np.array([x == y and not text[a:b].strip() for (a, b), (x, y) in pairs], bool)
+            )
             windows += self._windows({key: x[row] for key, x in tokens.items()}, body, total)
             total += body.stop - body.start
-        first, stop = np.hstack(places)
         *states, logits = self._states(windows, total, depths)
-        return Reads([x[first] for x in states], logits, first, stop)
+        return Tokens(states, logits, offsets, leads)
 
     def _windows(self, inputs: dict[str, Any], body: slice, row: int) -> Iterator[_Window]:
         """Each token is kept from a window in which it has context on both sides."""
@@ -132,20 +152,3 @@ class Windows:
             inputs[key] = torch.tensor(padded, device=self.model.device)
         with evaluating(self.model):
             return self.model(**inputs, output_hidden_states=True, return_dict=True)
-
-
-def _pieces(text: str, spans: np.ndarray, offsets: list[Any], groups: list[Any]) -> np.ndarray:
-    """Each word's first token and the one after its last, (2, words). Without any, the first is −1.
-
-    `groups` are the tokenizer's own numbers of words.
-    """
-    starts, ends = np.maximum.accumulate(np.array(offsets, np.int64).reshape(-1, 2)).T
-    first = ends.searchsorted(spans[:, 0], side="right")
-    stop = starts.searchsorted(spans[:, 1])
-    # A word may begin with a piece that is only its space. In training, that piece has its tag.
-    leads = [
-        not text[start:end].strip() and group == following
-        for (start, end), group, following in zip(offsets, groups, groups[1:], strict=False)
-    ]
-    led = np.array([False, *leads, False])[first]
-    return np.stack([np.where(first < stop, first - led, -1), stop])
