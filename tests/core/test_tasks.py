@@ -220,6 +220,10 @@ def test_odd_entities_are_refused_with_their_row(label, message):
         TYPES.read([[], label], 2, ["x", "Al Bo"])
 
 
+def test_spaces_around_an_entity_are_no_part_of_it():
+    assert TYPES.one([(0, 3, "PER"), (2, 7, "LOC")], "Al Bo\n ") == {Part(0, 2, 0), Part(3, 5, 1)}
+
+
 def test_people_can_type_entities():
     text = "US and USA: Paris, or Paris"
     label = TYPES.one(" per:US ;\nLOC: Paris #2;", text)
@@ -237,7 +241,7 @@ ODD = st.text('ab ;,|:#"\\\r\n[]()01é🙂', max_size=12)
 def test_any_label_is_read_back_from_its_cell_and_its_json(text, cuts, name):
     cuts = sorted(x for x in cuts if x <= len(text))
     pairs = enumerate(pairwise(cuts))
-    spans = frozenset(Part(*x, i % 2) for i, x in pairs if text[slice(*x)].strip())
+    spans = frozenset(Part(*x, i % 2) for i, x in pairs if (y := text[slice(*x)]) == y.strip())
     for kind, label in (("entities", spans), ("multilabel", parts.tagged(x % 3 for x in cuts))):
         task = tasks.task_of(Classes(3, ["x", name, "y"], task=kind))
         assert task.one(task.cell(label, text), text) == label

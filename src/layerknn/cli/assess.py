@@ -1,17 +1,18 @@
 """`assess` and `report`: the verdict on new inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from layerknn.cli import options, output
-from layerknn.core.errors import Error, warn
+from layerknn.core.errors import Error, some, warn
 from layerknn.core.wording import command, counted, flag
 from layerknn.data.tables import writing
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from layerknn.cli.jobs import Job
+    from layerknn.core.classes import Classes
     from layerknn.data.tags import Tags
     from layerknn.detector.assessment import Assessment
     from layerknn.run import Run
@@ -41,6 +43,7 @@ _COLUMNS = (
     "assess runs/bert new.csv --out verdicts.csv --keep text",
     "assess runs/bert new.csv --out verdicts.csv --record",
     "assess runs/bert new.csv --record --segment customer --time created",
+    "assess runs/ner new.conll --out verdicts.csv --parts spans.csv",
     "assess runs/cnn photos/ --json",
 )
 @options.folder
@@ -51,6 +54,13 @@ _COLUMNS = (
     multiple=True,
     metavar="COLUMN",
     help='Copy this column of DATA into the results, or with "all" every one. Can be repeated.',
+)
+@click.option(
+    "--parts",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="For several tags or entities, also write a row for each tag or span, with its own "
+    "probability.",
 )
 @click.option(
     "--record", is_flag=True, help="Write to the journal, and queue what a person should review."
@@ -81,6 +91,7 @@ def assess(
     data: Path,
     out: Path | None,
     keep: tuple[str, ...],
+    parts: Path | None,
     record: bool,
     as_json: bool,
     **given: Any,
@@ -91,6 +102,7 @@ def assess(
     most doubtful predictions, and a pipe gets every row as CSV.
     """
     from layerknn.cli.jobs import open_job
+    from layerknn.core.tasks import SINGLE
     from layerknn.status.drift import DriftWatch
 
     for name in options.chosen(given, "spot_check", "journal", "time"):
@@ -100,8 +112,13 @@ def assess(
         raise click.UsageError("Give either --segment or --segment-name.")
     if out and out.exists() and out.samefile(data):
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
+    if parts:
+        _check_parts(parts, data, out)
     tally = _Tally()
-    with open_job(folder, data, given, labelled=False) as job:
+    with open_job(folder, data, given, labelled=False) as job, TemporaryDirectory() as scratch:
+        classes = job.monitor.repository._classes
+        if parts and classes.task == SINGLE:
+            raise Error("--parts is for a run with several tags or entities. Leave it out.")
         cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
         rate = options.chosen(given, "spot_check")
         tags = _tags(job, given)
@@ -111,8 +128,12 @@ def assess(
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
         watch = DriftWatch(job.monitor.detector, names)
-        frames = map(tally.add, _frames(results, names, watch, tags.segments))
+        held = _Parts(Path(scratch))
+        results = map(held.add, results) if parts else results
+        frames = map(tally.add, _frames(results, classes, watch, tags.segments))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
+        if parts:
+            writing.write(held, parts)
     drift = watch.warning()
     unjudged = tally.unjudged and (
         f"{counted(tally.unjudged, 'input')} could not be judged, and must go to a person. The "
@@ -141,8 +162,36 @@ def assess(
         *notes,
         *(["The most doubtful:\n", output.table(tally.worst)] if tally.worst else []),
         f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
+        *([f"Every tag or span is in {parts}."] if parts else []),
         *(_next_step(job.monitor, folder, given["journal"]) if record else []),
     )
+
+
+def _check_parts(parts: Path, *others: Path | None) -> None:
+    if parts.suffix.lower() not in writing.SUFFIXES or not parts.parent.is_dir():
+        raise Error(
+            f"--parts needs a file in a folder that exists, ending in {some(writing.SUFFIXES)}."
+        )
+    if parts.resolve() in [other.resolve() for other in others if other]:
+        raise Error(f"{parts} is in use for DATA or --out. Choose another file for --parts.")
+
+
+@dataclass
+class _Parts:
+    """The parts of results that stream by. They wait in a `folder`, since they may be many."""
+
+    folder: Path
+    count: int = 0
+
+    def add(self, result: "Assessment") -> "Assessment":
+        result.parts().reset_index().to_parquet(self.folder / str(self.count))
+        self.count += 1
+        return result
+
+    def __iter__(self) -> Iterator["pd.DataFrame"]:
+        import pandas as pd
+
+        return (pd.read_parquet(self.folder / str(number)) for number in range(self.count))
 
 
 def _tags(job: "Job", given: Mapping[str, Any]) -> "Tags":
@@ -186,7 +235,7 @@ def report(
 
 def _frames(
     results: Iterable["Assessment"],
-    names: Sequence[str] | None,
+    classes: "Classes",
     watch: "DriftWatch",
     segments: "np.ndarray",
 ) -> Iterator["pd.DataFrame"]:
@@ -197,8 +246,7 @@ def _frames(
         frame = result.to_frame().reset_index(names="id")
         if segmented:
             frame.insert(1, "segment", segments[start : (start := start + len(frame))])
-        if names:
-            _name_classes(frame, names)
+        _name_classes(frame, result, classes)
         yield frame
 
 
@@ -218,10 +266,18 @@ def _beside(
         yield frame
 
 
-def _name_classes(frame: "pd.DataFrame", names: Sequence[str]) -> None:
+def _name_classes(frame: "pd.DataFrame", result: "Assessment", classes: "Classes") -> None:
+    from layerknn.core.tasks import SINGLE, task_of
+
     def beside(column: str, suffix: str, values: list[Any]) -> None:
         frame.insert(list(frame).index(column) + 1, column + suffix, values)
 
+    if classes.task != SINGLE:
+        texts = [None] * len(result) if result._texts is None else result._texts
+        for column, labels in result._answers._asdict().items():
+            beside(column, "_name", list(map(task_of(classes).cell, labels, texts)))
+    if classes.task != SINGLE or not (names := classes.names):
+        return
     for column in ("prediction", "second_opinion", "answer"):
         beside(column, "_name", [names[index] if index >= 0 else "" for index in frame[column]])
     if "prediction_set" in frame:

@@ -58,7 +58,8 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     """Correct the labels of stored training samples.
 
     FILE is a table of ids and labels, such as the report's corrections or audit's file after
-    editing. A label is a class's name or index. Every row is applied, or none.
+    editing. A label is a class's name or index, a list of tags, or a word's tag such as B-PER.
+    Every row is applied, or none.
     """
     from layerknn.run import Run
 

@@ -113,7 +113,9 @@ def _span(given: Any, text: str | None) -> Span:
             f"the entity {(start, end, kind)} is empty. Its end is the offset after its last "
             "character."
         )
-    return start, end, kind
+    # People select a space with the words, and no answer could match that.
+    words = "" if text is None else text[start:end]
+    return start + len(words) - len(words.lstrip()), end - len(words) + len(words.rstrip()), kind
 
 
 def _is_whole(value: Any) -> bool:

@@ -333,7 +333,10 @@ def allowed(labels: Any) -> tuple[str, ...]:
         return (SINGLE,)
     values = [value for given in lists for value in given]
     if not values:
-        return MULTILABEL, ENTITIES
+        # Beside empty lists, any cells hold separated names or mentions.
+        typed = [x for x in rows if isinstance(x, str) and _entries(x) is None]
+        is_open = all(spans.spelt(x) is not None or spans.types_mentioned(x) for x in typed)
+        return (MULTILABEL, ENTITIES) if is_open else (MULTILABEL,)
     if any(isinstance(x, Part) for x in values):
         return (ENTITIES,) if any(x.end for x in values) else (MULTILABEL,)
     are_tags = all(map(spans.is_tag, values)) or sum(

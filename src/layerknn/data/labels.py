@@ -7,7 +7,7 @@ from typing import Any
 
 from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
 from layerknn.core.errors import ArgumentError, Either, Error, Message, Option, some, warn
-from layerknn.core.tasks import ENTITIES, SINGLE, task_of
+from layerknn.core.tasks import SINGLE, task_of
 from layerknn.core.wording import loose
 from layerknn.data.schema import is_padded
 from layerknn.data.settings import Reading
@@ -156,19 +156,19 @@ def read_corrections(
     stored_labels: Sequence[Any],
     classes: Classes,
 ) -> dict[int, Any]:
-    """The label for each position in `stored_ids` that the table names."""
+    """The label for each position in `stored_ids` that the table names.
+
+    `classes` are those of the rows, so for entities they are the words' tags.
+    """
     # The files that layerknn writes have the usual names, whatever the training data's were.
     wanted = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
     positions = {str(name): position for position, name in enumerate(stored_ids)}
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    task, has_spans = task_of(classes), classes.task == ENTITIES
-    table = open_table(path, wanted.values(), reading.encoding, reading.sheet, exact=has_spans)
+    table = open_table(path, wanted.values(), reading.encoding, reading.sheet)
     ids, given = (
         table.column(wanted[role], "See ", Option(f"{role}_column"), ".") for role in wanted
     )
-    remedy = "The run keeps no whole texts, so give each beside its entities."
-    source = table.column(["text", *reading.names("text")], remedy) if has_spans else None
-    audited = table.find([AUDITED])
+    task, audited = task_of(classes), table.find([AUDITED])
 
     def label_at(cells: Sequence[str], position: int) -> Any:
         listed = None if classes.task == SINGLE else nested(cells, position)
@@ -177,7 +177,7 @@ def read_corrections(
             raise ArgumentError("the label is empty. Fill it in, or delete the row.")
         if classes.task == SINGLE and classes.parse(cell) is None:
             raise ArgumentError(f"the label {classes.problem(cell)} ", _REMEDY)
-        return task.one(cell, None if source is None else restored(cells[source]))
+        return task.one(cell)
 
     rows, was = [], {}
     for number, cells in table:
