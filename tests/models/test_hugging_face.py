@@ -136,7 +136,7 @@ def test_pairs_are_tokenised_together(folders, run):
 
 
 def test_other_pipelines(folders, bag, run):
-    with pytest.raises(lk.Error, match="does not give one class per sample"):
+    with pytest.raises(lk.Error, match="is no classifier"):
         lk.Monitor.build(tf.pipeline("feature-extraction", folders["text"]), (TEXTS, LABELS), run)
     pipeline = tf.pipeline("zero-shot-classification", folders["text"])
     with pytest.raises(lk.Error, match="needs the classes"):

@@ -188,6 +188,7 @@ def test_what_does_not_fit_is_refused(classifiers, model):
         (model.predict_proba, (TRAIN[0], [[]] * 150), {}, "Neither the model nor the labels"),
         (single, TRAIN, {}, "gives one class per sample"),
         (None, TRAIN, {}, "without a model"),
+        (model, (NEW, [lk.UNKNOWN] * len(NEW)), {}, "A pool, or the label lk.UNKNOWN, needs one"),
         (model, TRAIN, {"views": [list]}, "views="),
         (model, TRAIN, {"class_names": TAGS[::-1]}, 'in the order "billing", "login"'),
         (model, TRAIN, {"model_options": lk.ModelOptions(thresholds=[0.1, 0.2])}, "2 numbers"),

@@ -7,6 +7,7 @@ import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError
+from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data.batches import Batch
 from layerknn.data.layout import ANSWER
 from layerknn.models.calling import Caller, Independent, Layers
@@ -35,6 +36,7 @@ class Answers(Caller):
         super().__init__(None)
         first = column if isinstance(column, list | tuple) else [column]
         self.answers = [*first, *([scores] if isinstance(scores, str) else scores or ())]
+        self.tasks = (SINGLE, MULTILABEL) if self.answers[1:] else self.tasks
         if not first:
             raise ArgumentError("Answers needs the name of a column.")
 

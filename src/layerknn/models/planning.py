@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks, outputs, parts, tasks
-from layerknn.core.classes import Classes, checked_names, without_one_hot
+from layerknn.core import checks, outputs, parts
+from layerknn.core.classes import UNKNOWN, Classes, checked_names, without_one_hot
 from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.outputs import NO_MODEL
-from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files
 from layerknn.data.layout import Layout
@@ -31,7 +31,7 @@ from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.scale import ScoreScale, checked_thresholds
-from layerknn.models.survey import GLIMPSE, ROWS, Survey
+from layerknn.models.survey import GLIMPSE, ROWS, Survey, labelled
 
 # A network is checked against the labels of so many samples at most.
 CHECKED_ROWS = 1_024
@@ -56,8 +56,10 @@ class Planning:
         self._task = task = task_choice.chosen(found, (data.whole or survey.first).labels, options)
         if task != MULTILABEL:
             refuse_given(vars(options.model), ["thresholds"], "unless the model is multi-label")
+        if task != SINGLE and np.array_equal(labelled(survey.first).labels[0], UNKNOWN):
+            task_of(Classes(2, task=task)).refuse("A pool, or the label lk.UNKNOWN,")
         if changes:
-            tasks.task_of(Classes(2, task=task)).refuse(Option("views"))
+            task_of(Classes(2, task=task)).refuse(Option("views"))
         # The other tasks are checked as they are planned.
         self._is_checked = task != SINGLE
         if isinstance(found, Caller):
@@ -273,7 +275,7 @@ def device_of(model: Any) -> Any:
 def _check_columns(batches: list[Batch], logits: np.ndarray, classes: Classes) -> None:
     """Compares a multi-label model with the labels. The build itself refuses bad ones, by place."""
     try:
-        labels = [tasks.task_of(classes).read(x.labels, len(x)) for x in batches]
+        labels = [task_of(classes).read(x.labels, len(x)) for x in batches]
     except ArgumentError:
         return
     truth, known = parts.to_matrix(np.concatenate(labels), classes.count), ~np.isnan(logits).any(1)
