@@ -30,7 +30,7 @@ from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
 from layerknn.run import RunState
-from layerknn.web import cards, content
+from layerknn.web import cards, content, editors
 from layerknn.web.cards import PageAudit
 from layerknn.web.gallery import TINY_SIDE, Gallery, address
 
@@ -44,7 +44,7 @@ class AppState:
         self.state, self.repository, self.classes = state, state.repository, state.classes
         self.queue = Queue(state.journal, second_share)
         self.gallery = Gallery(self.repository, (), self.repository._feature_names)
-        self.who = cards.answerer(self.repository)
+        self.editor = editors.editor_of(self.repository, self.classes)
         self.titles = list(map(self.classes.title, range(self.classes.count)))
         # The journal's number for each class, and the class of each of its numbers.
         self.numbers, self.indices = class_notes.numbers(state.journal, self.classes.count)
@@ -62,26 +62,18 @@ class AppState:
             raise ArgumentError("The run does not have the class of this answer.")
         return self.indices[number]
 
-    def checked_label(self, label: int) -> int:
-        if label != UNKNOWN and not 0 <= label < self.classes.count:
-            raise ArgumentError(f"There is no class {label}. Load the page again.")
-        return label
-
 
 def plain(app: AppState, item: Item) -> dict[str, Any]:
     """The input and the answers, as a group lists them."""
+    unrated = editors.is_unrated(item)
+    shown = with_whole_text(app.gallery.if_readable(item.preview), item)
     return {
         "record": item.number,
         "id": str(item.id),
-        **({} if _is_unrated(item) else {"class": item.prediction, "second": item.second_opinion}),
+        **({} if unrated else {"class": item.prediction, "second": item.second_opinion}),
         **({"problem": item.problem} if item.problem else {}),
-        **with_whole_text(app.gallery.if_readable(item.preview), item),
+        **app.editor.as_input(shown, item.source),
     }
-
-
-def _is_unrated(item: Item) -> bool:
-    """Whether nothing suggests a class, as in the first round of a pool."""
-    return item.prediction == UNKNOWN and not (item.suggestions or item.problem)
 
 
 def cases(app: AppState, found: Sequence[Case]) -> list[dict[str, Any]]:
@@ -93,21 +85,16 @@ def cases(app: AppState, found: Sequence[Case]) -> list[dict[str, Any]]:
 def card(
     app: AppState, item: Item, audit: pd.DataFrame | None, given: Sequence[int] = ()
 ) -> dict[str, Any]:
-    """Also the classes to choose from, with their most telling training rows. `given` lead."""
-    answers = [] if item.problem or _is_unrated(item) else [item.prediction, item.second_opinion]
-    offered = cards.short_list([*given, *answers], item.suggestions)
-    if _is_unrated(item) and app.classes.count <= cards.MOST_CHOICES:
-        offered = list(dict.fromkeys([*given, *range(app.classes.count)]))[: cards.MOST_CHOICES]
-    pool = cards.Pool(audit)
-    choices = [{"class": label} for label in offered]
-    if item.table is not None:
-        choices = cards.choices(item.table, offered, pool, app.gallery)
+    """Also the evidence, with its training rows. Classes that are `given` lead the choices."""
+    pool = app.editor.pool(audit)
+    evidence = app.editor.of_item(item, pool, app.gallery, given)
     shown = with_file(plain(app, item), item)
-    return shown | {"time": item.time, "choices": choices, "pool": shown_rows(app, pool)}
+    return shown | evidence | {"time": item.time, "pool": shown_rows(app, pool)}
 
 
 def trace(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, Any]:
     """The layer-by-layer view."""
+    app.editor.task.refuse("The view of the layers")
     if item.table is None:
         cause = (
             "This input could not be judged"
@@ -115,8 +102,8 @@ def trace(app: AppState, item: Item, audit: pd.DataFrame | None) -> dict[str, An
             else "An earlier model recorded this input"
         )
         raise ArgumentError(f"{cause}, so it has no neighbours here.")
-    pool = cards.Pool(audit)
-    found = cards.trace(item.table, item.prediction, app.classes, pool, app.who)
+    pool = app.editor.pool(audit)
+    found = cards.trace(item.table, item.prediction, app.classes, pool, app.editor.who)
     names = list(map(cards.layer_label, item.table.layers))
     return found | {"names": names, "k": item.table.k, "pool": shown_rows(app, pool)}
 
@@ -134,15 +121,13 @@ def group(app: AppState, members: list[Item]) -> dict[str, Any]:
 
 def shown_rows(app: AppState, pool: cards.Pool) -> list[dict[str, Any]]:
     """The pool's rows with their samples and labels, as the repository has them now."""
-    repository = app.repository
+    editor, labels = app.editor, app.editor.stored(pool.ids)
     for key, entry, preview in zip(
         pool.ids, pool.entries, app.gallery.stored(pool.ids), strict=True
     ):
-        try:
-            entry["label"] = int(repository.labels[repository._positions([key])[0]])
-        except ArgumentError:
-            entry["removed"] = True
-        entry |= app.gallery.if_readable(preview)
+        entry |= {"label": editor.row_label(labels[key])} if key in labels else {"removed": True}
+        with suppress(Error):  # A damaged preview shows as missing, and holds up nobody's work.
+            entry |= editor.as_row(app.gallery, preview)
     return pool.entries
 
 
@@ -212,8 +197,8 @@ class Auditor:
             if future.exception():
                 self._job = None
         audit = future.result()
-        pool = cards.Pool(audit.verdicts)
-        suspects = audit.suspects(pool)
+        pool = app.editor.pool(audit.verdicts)
+        suspects = app.editor.suspects(audit, pool)
         shown = shown_rows(app, pool)
         return {"audit": audit.counts, "suspects": suspects, "rows": shown, "layers": layers}
 
@@ -244,14 +229,14 @@ def guarantees(app: AppState) -> list[str]:
     detector = app.state.detector
     if detector is None or app.state.void:
         return []
-    found = content.promises(detector._policy.budget, app.classes)
+    found = content.promises(detector._policy.budget, app.editor)
     if detector._policy.coverage:
         share = f"{100 * detector._policy.coverage.coverage:g}%"
         found.append(f"prediction sets hold the true class {share} of the time")
     return found
 
 
-def relabel(app: AppState, changes: Sequence[tuple[str, int, int]]) -> int:
+def relabel(app: AppState, changes: Sequence[tuple[str, Any, Any]]) -> int:
     """Applies (id, old label, new label) to the repository, all or none. Returns how many changed.
 
     One that has been applied already counts too, so the request can be sent again.
@@ -263,10 +248,12 @@ def relabel(app: AppState, changes: Sequence[tuple[str, int, int]]) -> int:
         ids = list(map(int, names)) if repository.ids.dtype.kind in "iu" else names
     except ValueError as error:
         raise ArgumentError(f"These are not all ids of training rows: {some(names)}.") from error
-    now = repository.labels[repository._positions(ids)].tolist()
+    editor = editors.editor_of(repository, app.classes)
+    now = map(editor.row_label, editor.row_labels[repository._positions(ids)].tolist())
     wanted, outdated = {}, []
-    for key, current, (name, was, label) in zip(ids, now, changes, strict=True):
-        if current != app.checked_label(label):
+    for key, current, (name, *labels) in zip(ids, now, changes, strict=True):
+        was, label = map(editor.read_row_label, labels)
+        if current != label:
             wanted[key] = label
             outdated += [name] * (current != was)
     if outdated:

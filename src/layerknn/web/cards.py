@@ -1,7 +1,7 @@
 """The evidence on a prediction or a training label, as a page's script takes it and in words."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -37,9 +37,11 @@ class Pool:
 
     Args:
         audit: What the label audit says about some rows, if it has run.
+        written: Gives a row's label as a page has it.
     """
 
-    def __init__(self, audit: pd.DataFrame | None = None) -> None:
+    def __init__(self, audit: pd.DataFrame | None, written: Callable[[Any], Any]) -> None:
+        self._written = written
         self.ids: list[Any] = []
         self.entries: list[dict[str, Any]] = []
         self._numbers: dict[Any, int] = {}
@@ -48,19 +50,19 @@ class Pool:
             verdicts = [audit[x].to_numpy() for x in ("suspicion", "suggested_label", "flagged")]
             self._audit = pd.Index(audit["id"]), verdicts
 
-    def number(self, key: Any, label: int) -> int:
+    def number(self, key: Any, label: Any) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self.ids)
             self.ids.append(key)
             # Ids go as text, because JavaScript would round a 64-bit integer.
-            self.entries.append({"id": str(key), "label": label, **self._verdict(key)})
+            self.entries.append(
+                {"id": str(key), "label": self._written(label), **self._verdict(key)}
+            )
         return self._numbers[key]
 
-    def nearest(self, table: NeighborTable, layer: int) -> dict[str, Any]:
-        """The nearest rows in one layer of a one-row table."""
-        ids, labels, distances = (
-            x[0, layer, :COLUMNS].tolist() for x in (table.ids, table.labels, table.distances)
-        )
+    def nearest(self, table: NeighborTable, layer: int, labels: Any) -> dict[str, Any]:
+        """The nearest rows in one layer of a one-row table, whose `labels` these are."""
+        ids, distances = (x[0, layer, :COLUMNS].tolist() for x in (table.ids, table.distances))
         return {
             "rows": list(map(self.number, ids, labels)),
             "distances": list(map(rounded, distances)),
@@ -72,7 +74,7 @@ class Pool:
         suspicion, suggested, flagged = (x[self._audit[0].get_loc(key)] for x in self._audit[1])
         return {
             "suspicion": round(float(suspicion), 3),
-            "suggested": int(suggested),
+            "suggested": self._written(suggested),
             "flagged": bool(flagged),
         }
 
@@ -85,25 +87,34 @@ def short_list(answers: Iterable[int], likeliest: Sequence[int], members: Any = 
     return list(dict.fromkeys(first[:LEAST_CHOICES] + further))[:MOST_CHOICES]
 
 
+def telling(ids: np.ndarray) -> list[Any]:
+    """The distinct ones of neighbours' (any, layers, k) `ids`, the most telling first.
+
+    A row tells more the nearer it is, and the more layers it is near in. Later layers count for
+    more, since early ones see little but the surface.
+    """
+    weights: dict[Any, float] = defaultdict(float)
+    for layers in ids.tolist():
+        for depth, layer in enumerate(layers):
+            for rank, key in enumerate(layer):
+                weights[key] += (depth + 1) / (rank + 3)
+    return sorted(weights, key=weights.__getitem__, reverse=True)
+
+
 def choices(
     table: NeighborTable, offered: Sequence[int], pool: Pool, gallery: Gallery | None
 ) -> list[dict[str, Any]]:
     """The `offered` classes for a one-row table, the first ones with their most telling rows.
 
-    A row tells more the nearer it is, and the more layers it is near in. Later layers count for
-    more, since early ones see little but the surface. A class without a neighbour is `far`, and
-    gets other rows from the `gallery`, so that a reviewer still sees what it means.
+    A class without a neighbour is `far`, and gets other rows from the `gallery`, so that a reviewer
+    still sees what it means.
     """
-    weights: dict[int, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
-    for depth, layer in enumerate(
-        zip(table.ids[0].tolist(), table.labels[0].tolist(), strict=True)
-    ):
-        for rank, (key, label) in enumerate(zip(*layer, strict=True)):
-            weights[label][key] += (depth + 1) / (rank + 3)
+    ordered = telling(table.ids)
+    labels = dict(zip(table.ids.ravel().tolist(), table.labels.ravel().tolist(), strict=True))
     found: list[dict[str, Any]] = [{"class": label} for label in offered]
     for choice in found[:CHOICES_WITH_EXAMPLES]:
         label = choice["class"]
-        best = sorted(weights[label], key=weights[label].__getitem__, reverse=True)[:EXAMPLES]
+        best = [key for key in ordered if labels[key] == label][:EXAMPLES]
         if not best:
             choice["far"], best = 1, gallery.members(label) if gallery else []
         choice["rows"] = [pool.number(key, label) for key in best]
@@ -120,7 +131,7 @@ def trace(
             "shares": Counter(labels).most_common(CLASSES_PER_LAYER),
             "changed": bool(changed[0, at]),
             "uncertainty": round(float(uncertainty[0, at]), 2),
-            **pool.nearest(table, at),
+            **pool.nearest(table, at, labels),
         }
         for at, labels in enumerate(table.labels[0].tolist())
     ]
@@ -215,34 +226,16 @@ class PageAudit:
 
     Attributes:
         verdicts: A row for each audited training row, as `audit_labels` gives.
+        suspects, table: The most suspect of those, and their neighbours.
     """
 
     def __init__(self, repository: Repository, first: np.ndarray, search: SearchOptions) -> None:
         self.verdicts = bounded_audit(repository, first, search)
         flagged = int(self.verdicts["flagged"].sum())
         self.counts = {"rows": len(repository), "audited": len(self.verdicts), "flagged": flagged}
-        self._suspects = most_suspect(self.verdicts)
-        positions = repository._positions(self._suspects["id"].tolist() or repository.ids[:0])
-        self._table = repository._leave_one_out(min(K, len(repository) - 1), positions, search)
-
-    def suspects(self, pool: Pool) -> list[dict[str, Any]]:
-        """The most suspect rows, each with its neighbours in the layer that is most against it."""
-        found = []
-        for place, suspect in enumerate(self._suspects.to_dict("records")):
-            table = self._table[place]
-            support = (table.labels[0] == suspect["suggested_label"]).sum(axis=1)
-            layer = len(support) - 1 - int(support[::-1].argmax())
-            found.append(
-                {
-                    "row": pool.number(suspect["id"], suspect["label"]),
-                    "layer": layer,
-                    "for": support.tolist(),
-                    "against": (table.labels[0] == suspect["label"]).sum(axis=1).tolist(),
-                    "k": table.k,
-                    **pool.nearest(table, layer),
-                }
-            )
-        return found
+        self.suspects = most_suspect(self.verdicts)
+        positions = repository._positions(self.suspects["id"].tolist() or repository.ids[:0])
+        self.table = repository._leave_one_out(min(K, len(repository) - 1), positions, search)
 
 
 def bounded_audit(repository: Repository, first: np.ndarray, search: SearchOptions) -> pd.DataFrame:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from layerknn.core.classes import Classes
 from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Budget
@@ -18,15 +17,15 @@ from layerknn.evaluate.metrics import Ranking
 from layerknn.models.scores import BARE_CONFIDENCE
 from layerknn.web import cards
 from layerknn.web.cards import PageAudit
+from layerknn.web.editors import Editor
 from layerknn.web.gallery import Gallery
-from layerknn.web.pages import as_json, vocabulary
+from layerknn.web.pages import as_json, plain, vocabulary
 
 # The samples of the inputs to review go in first, until they fill this share of the file.
 INPUTS_SHARE = 0.4
 SUSPECTS_SHARE = 0.1
 # Evidence fills this share of the file before the farther neighbours get their samples.
 EVIDENCE_SHARE = 0.8
-SET_SHOWN = 6
 _BLOCK = 200
 
 
@@ -55,28 +54,25 @@ class Content:
 
     Args:
         result: The predictions.
-        labels: Their true classes, if known.
+        labels: Their true labels, if known.
         gallery: The samples, if any are to be shown.
-        who: Who gives the predictions.
     """
 
     def __init__(
         self,
         result: Assessment,
-        classes: Classes,
+        editor: Editor,
         labels: np.ndarray | None,
         gallery: Gallery | None,
         audit: PageAudit | None,
         limits: Limits,
-        who: str,
     ) -> None:
-        self._result, self._classes, self._gallery, self._audit = result, classes, gallery, audit
-        self._who = who
+        self._result, self._editor, self._gallery, self._audit = result, editor, gallery, audit
         wanted = by_need(result, limits.listed)
         keys = wanted, -result.error_probability[wanted], ~result.needs_review[wanted]
         self._queue = _queue(result, wanted[np.lexsort(keys)], labels)
-        self._pool = cards.Pool(audit.verdicts if audit else None)
-        self._suspects = audit.suspects(self._pool) if audit else []
+        self._pool = editor.pool(audit.verdicts if audit else None)
+        self._suspects = editor.suspects(audit, self._pool) if audit else []
         self._sampled: set[int] = set()
         self._with_sample: set[int] = set()
         self._detailed: list[dict[str, Any]] = []
@@ -87,7 +83,7 @@ class Content:
     def data(self) -> dict[str, Any]:
         """Everything gathered, as plain JSON values."""
         return {
-            **vocabulary(self._classes, self._who),
+            **vocabulary(self._editor.classes, self._editor.who),
             "identity": _identity(self._result),
             "layers": list(map(cards.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
@@ -127,33 +123,20 @@ class Content:
     def _detail(self, index: int) -> dict[str, Any]:
         """Gives a prediction its evidence, its sample and those of its most telling rows."""
         one, entry, known = self._result[index], self._queue[index], len(self._pool.entries)
-        if one.problem[0]:
-            entry["choices"] = [
-                {"class": x} for x in range(self._classes.count)[: cards.LEAST_CHOICES]
-            ]
-            self._show_input(index)
-            return entry
-        order = np.argsort(-one.probabilities[0], kind="stable")
-        members = order[:0] if one.prediction_set is None else order[one.prediction_set[0][order]]
-        likeliest = order[: cards.MOST_CHOICES].tolist()
-        offered = cards.short_list([entry["class"], entry["second"]], likeliest, members)
-        evidence = {
-            "choices": cards.choices(one.table, offered, self._pool, self._gallery),
-            **cards.trace(one.table, entry["class"], self._classes, self._pool, self._who),
-        }
-        if one.prediction_set is not None:
-            evidence |= {"set": list(map(int, members[:SET_SHOWN])), "setSize": len(members)}
+        evidence = self._editor.of_prediction(one, self._pool, self._gallery)
         self._room -= _size([evidence, self._pool.entries[known:]])
         entry |= evidence
-        self._detailed.append(entry)
+        if not one.problem[0]:
+            self._detailed.append(entry)
         self._show_input(index)
-        self._show_rows(x for choice in entry["choices"] for x in choice.get("rows", ()))
+        groups = [*evidence.get("choices", ()), *evidence.get("doubts", ())]
+        self._show_rows(x for y in groups for z in ("rows", "for", "against") for x in y.get(z, ()))
         return entry
 
     def _neighbours_by_claim(self) -> list[int]:
         """If room is short, the top of the queue keeps four times the samples of its 300th row."""
         lines = [list(enumerate(self._suspects))]
-        lines += [[(at, x) for x in entry["layers"]] for at, entry in enumerate(self._detailed)]
+        lines += [[(at, x) for x in y.get("layers", ())] for at, y in enumerate(self._detailed)]
         claims = [
             (rank * (place + 100), number)
             for group in lines
@@ -163,9 +146,11 @@ class Content:
         return [number for _, number in sorted(claims)]
 
     def _show_input(self, index: int) -> None:
-        if self._gallery is not None and index not in self._with_sample:
+        if self._gallery is not None and not self._left_out and index not in self._with_sample:
             self._with_sample.add(index)
-            self._show(self._gallery, self._queue[index], self._gallery.inputs[index])
+            shown, texts = self._gallery.for_page(self._gallery.inputs[index]), self._result._texts
+            text = None if texts is None else texts[index]
+            self._show(self._queue[index], self._editor.as_input(shown, text))
 
     def _show_rows(self, numbers: Iterable[int]) -> None:
         new = [number for number in dict.fromkeys(numbers) if number not in self._sampled]
@@ -176,10 +161,10 @@ class Content:
             block = new[start : start + _BLOCK]
             stored = self._gallery.stored([self._pool.ids[number] for number in block])
             for number, preview in zip(block, stored, strict=True):
-                self._show(self._gallery, self._pool.entries[number], preview)
+                self._show(self._pool.entries[number], self._editor.as_row(self._gallery, preview))
 
-    def _show(self, gallery: Gallery, entry: dict[str, Any], preview: Any) -> None:
-        if not self._left_out and (shown := gallery.for_page(preview)):
+    def _show(self, entry: dict[str, Any], shown: dict[str, Any]) -> None:
+        if shown and not self._left_out:
             self._left_out = (size := _size(shown)) > self._room
             if not self._left_out:
                 self._room -= size
@@ -194,22 +179,23 @@ def _queue(
     confidence, ood, p_value = map(
         np.nan_to_num, (result.confidence, result.ood_score, result.ood_p_value)
     )
-    corrected = result.accepted & (result.answer != result.prediction)
+    prediction, second, answer = result._answers
+    corrected = result.accepted & (answer != prediction)
     return {
         index: {
             "id": str(result.ids[index]),
             "index": index,
-            "class": int(result.prediction[index]),
+            "class": prediction[index],
             "softmax": round(float(confidence[index]), 6),
             "error": cards.rounded(result.error_probability[index]),
-            "second": int(result.second_opinion[index]),
+            "second": second[index],
             "ood": float(f"{ood[index]:.6g}"),
             "p": cards.rounded(p_value[index]),
             **({"corrected": 1} if corrected[index] else {}),
             **({"review": 1} if review[index] else {}),
             **({"unlike": 1} if unlike[index] else {}),
             **({"problem": result.problem[index]} if result.problem[index] else {}),
-            **({} if labels is None or result.problem[index] else {"truth": int(labels[index])}),
+            **({} if labels is None or result.problem[index] else {"truth": labels[index]}),
         }
         for index in listed.tolist()
     }
@@ -217,8 +203,9 @@ def _queue(
 
 def _identity(result: Assessment) -> str:
     """The same for two reports on the same inputs, so that a browser keeps their answers."""
-    inputs = result.ids.tolist(), result.prediction.tolist(), result.confidence.round(4).tolist()
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
+    inputs = result.ids, result._answers.prediction, result.confidence.round(4)
+    listed = json.dumps([x.tolist() for x in inputs], default=plain)
+    return hashlib.sha256(listed.encode()).hexdigest()[:20]
 
 
 def _size(content: Any) -> int:
@@ -243,74 +230,78 @@ def is_scored(result: Assessment) -> bool:
     return not np.allclose(result._judged.confidence, BARE_CONFIDENCE, 0, 1e-6)
 
 
-def promises(budget: Budget | None, classes: Classes) -> list[str]:
+def promises(budget: Budget | None, editor: Editor) -> list[str]:
     """What the budget promises, in a manager's words. One that accepts nothing promises nothing."""
     if budget is None or (budget.threshold is None and not budget.asked.by_segment):
         return []
 
     def named(group: Sequence[int]) -> str:
-        return " or ".join(f"“{classes.title(index)}”" for index in group)
+        return " or ".join(f"“{editor.classes.title(index)}”" for index in group)
 
     asked = budget.asked
     limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
     limits += [(x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk]
-    limits += [(x, f"all {named(y)} are accepted as something else") for y, x in asked.class_miss]
+    limits += [(x, editor.missed.format(named(y))) for y, x in asked.class_miss]
     where = " in each segment" if asked.by_segment else ""
     return [f"at most {100 * limit:g}% of {what}{where}" for limit, what in limits]
 
 
 def summary(
-    result: Assessment, outputs: Outputs, labels: np.ndarray | None, classes: Classes
+    result: Assessment, outputs: Outputs, labels: np.ndarray | None, editor: Editor
 ) -> dict[str, Any]:
     """Counts for any data, and for labelled data the errors and how well they were foreseen."""
     review, budget = result.needs_review, result._background.budget
+    prediction, _, answer = result._answers
 
-    def group(rows: np.ndarray, answers: np.ndarray = result.prediction) -> dict[str, Any]:
+    def group(rows: np.ndarray, answers: np.ndarray = prediction) -> dict[str, Any]:
         return {
             "count": int(rows.sum()),
             "expected": float(result.error_probability[rows].sum()),
             "wrong": None if labels is None else int((answers != labels)[rows].sum()),
         }
 
-    expected = pd.Series(result.error_probability).groupby(result.prediction).sum()
+    members, kinds = editor.members(prediction)
+    expected = pd.Series(result.error_probability[members]).groupby(kinds).sum()
     return {
         "all": group(np.ones(len(result), bool)),
-        "passed": group(~review, result.answer if budget else result.prediction),
+        "passed": group(~review, answer if budget else prediction),
         "review": group(review),
         "unlike": group(is_unlike(result)),
         "unlike_p": UNLIKE_P,
         "budget": budget,
-        "promises": promises(budget, classes),
+        "promises": promises(budget, editor),
         "corrected": bool(budget and budget.asked.answer == "corrected"),
         "coverage": result._background.coverage,
         "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
         "classes": [
             {"index": index, "review": int(review[rows].sum()), **group(rows)}
             for index in expected.nlargest(CLASSES_LISTED).index
-            for rows in [result.prediction == index]
+            for rows in [editor.task.has(prediction, [index])]
         ],
-        "quality": None if labels is None else _quality(result, outputs, labels),
+        "quality": None if labels is None else _quality(result, outputs, labels, editor),
     }
 
 
-def _quality(result: Assessment, outputs: Outputs, labels: np.ndarray) -> dict[str, Any] | None:
-    wrong = result.prediction != labels
+def _quality(
+    result: Assessment, outputs: Outputs, labels: np.ndarray, editor: Editor
+) -> dict[str, Any] | None:
+    prediction, second, _ = result._answers
+    wrong = prediction != labels
     if min(wrong.sum(), (~wrong).sum()) < 2:
         return None
-    trial = baselines.LabelledPredictions(
-        result.table,
-        baselines.rival_outputs(outputs, result.prediction),
-        labels,
-        baselines.cross_validation(wrong),
-    )
-    scores = {"softmax": baselines.softmax(trial), "layerknn": result.error_probability}
-    if not is_scored(result):
-        del scores["softmax"]
+    own, layers = 1 - result.confidence, []
+    if editor.one_class:
+        rivals = baselines.rival_outputs(outputs, prediction)
+        folds = baselines.cross_validation(wrong)
+        trial = baselines.LabelledPredictions(result.table, rivals, labels, folds)
+        own, layers = baselines.softmax(trial), layer_signal(trial)
+    scores = {"softmax": own} if is_scored(result) else {}
+    scores["layerknn"] = result.error_probability
     return {
         "scores": {name: _curves(Ranking(score, wrong)) for name, score in scores.items()},
-        "layers": layer_signal(trial),
+        "layers": layers,
         "has_model": outputs.kind != NO_MODEL,
-        "second_opinion": float((result.second_opinion == labels).mean()),
+        "second_opinion": float((second == labels).mean()),
     }
 
 

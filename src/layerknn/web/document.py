@@ -23,6 +23,7 @@ from layerknn.status.steering import Steering
 from layerknn.web import cards, pages
 from layerknn.web.cards import PageAudit
 from layerknn.web.content import Content, Limits, by_need, summary
+from layerknn.web.editors import editor_of
 from layerknn.web.gallery import Gallery
 
 LIMITS = Limits(listed=10_000, size=12_000_000)
@@ -57,7 +58,7 @@ def write(
     with muted():
         status = build.of_batch(repository, detector, journal, [observation])
     classes = replace(repository._classes, count=detector._scorer.classes.count)
-    audit = None
+    editor, audit = editor_of(repository, classes), None
     if len(repository) > 1:
         shown = result.table.ids[by_need(result, AUDITED_FIRST), :, : cards.COLUMNS]
         audit = PageAudit(repository, pd.unique(shown.ravel()), search)
@@ -66,12 +67,12 @@ def write(
     if (previews := whole._background.previews) is not None:
         gallery = Gallery(repository, previews, repository._feature_names)
     if labels is not None:
-        labels = np.full(len(whole), UNKNOWN)
+        labels = np.full(len(whole), UNKNOWN, labels.dtype)
         labels[whole.problem == ""] = observation.labels
-    content = Content(whole, classes, labels, gallery, audit, LIMITS, cards.answerer(repository))
+    content = Content(whole, editor, labels, gallery, audit, LIMITS)
     data = content.data() | {"repository": repository._origin.revision}
     data["detector"] = detector._digest[:8]
-    overview = summary(result, observation.outputs, observation.labels, classes)
+    overview = summary(result, observation.outputs, observation.labels, editor)
     overview |= {"unjudged": len(unjudged), "status": status}
     pages.save(path, render(data, repository, overview))
 
@@ -117,18 +118,22 @@ def html(result: Assessment) -> str:
     line, repository = repr(result), result._background.repository
     if repository is None or not len(result):
         return f"<p>{line}</p>"
-    (classes, gallery), who = exhibits(result), cards.answerer(repository)
+    classes, gallery = exhibits(result)
+    editor = editor_of(repository, classes)
     if len(result) == 1 and result.problem[0]:
         line = result.problem[0]
     elif len(result) == 1:
+        prediction, texts = result._answers.prediction[0], result._texts
+        text = texts[0] if texts is not None and gallery.inputs[0] else None
         line = (
-            f"The answer of {who} is “{classes.title(result.prediction[0])}”, with an error "
-            f"probability of {result.error_probability[0]:.1%}. "
-            + cards.sentence(result.table, result.prediction[0], classes, who)
+            f"The answer of {editor.who} is “{editor.task.title(prediction, text)}”, with an error "
+            f"probability of {result.error_probability[0]:.1%}."
         )
+        if editor.one_class:
+            line += f" {cards.sentence(result.table, prediction, classes, editor.who)}"
     else:
         line += ". The most doubtful come first."
-    content = Content(result, classes, None, gallery, None, NOTEBOOK_LIMITS, who)
+    content = Content(result, editor, None, gallery, None, NOTEBOOK_LIMITS)
     page = render(content.data(), repository)
     return (
         f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '

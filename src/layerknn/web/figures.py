@@ -8,6 +8,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, require
+from layerknn.core.tasks import task_of
 from layerknn.data.previews import Clip, Picture, Shown
 from layerknn.detector.assessment import Assessment
 from layerknn.web.document import exhibits
@@ -97,6 +98,7 @@ def _setting(one: Assessment) -> tuple[Classes, list[int], Gallery]:
             f"A figure shows one prediction, not {one!r:.60}. Pass one row of an assessment, such "
             "as result[0]."
         )
+    task_of(one._background.classes).refuse("A figure of the neighbours")
     if one.problem[0]:
         raise ArgumentError(f"This input has no neighbours to show. {one.problem[0]}")
     found, counts = np.unique(one.table.labels, return_counts=True)

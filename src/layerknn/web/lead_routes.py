@@ -2,7 +2,6 @@
 
 from typing import Annotated, Literal
 
-import numpy as np
 from fastapi import APIRouter, Depends, HTTPException
 from fastapi.responses import Response
 from pydantic import BaseModel, Field, StringConstraints
@@ -15,13 +14,13 @@ from layerknn.web import app_content, labelling, links
 from layerknn.web.app_content import AppState
 from layerknn.web.routes import ONLY_A_LEAD, PAGE, named
 from layerknn.web.service import Current, Serving, Visiting, as_response
-from layerknn.web.steps import MOST_RECORDS, Label, Name, Record, Seat
+from layerknn.web.steps import MOST_RECORDS, Label, Name, Parts, Record, Seat
 
 Line = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
 
 class Corrections(BaseModel):
-    changes: list[tuple[str, int, int]] = Field(min_length=1)
+    changes: list[tuple[str, int | Parts | str, int | Parts | str]] = Field(min_length=1)
     confirmed: Literal[True]
 
 
@@ -153,8 +152,7 @@ def merge_classes(wanted: Merge, app: Current, service: Serving) -> Response:
 @router.get("/api/classes/rows")
 def class_sizes(app: Current) -> Response:
     """How many training rows each class has."""
-    labels = app.repository.labels
-    return as_response(np.bincount(labels[labels >= 0], minlength=app.classes.count).tolist())
+    return as_response(app.editor.class_sizes())
 
 
 @router.post("/api/classes/decline")
@@ -191,6 +189,6 @@ def _called(app: AppState, name: str) -> int | None:
 
 
 def _class(app: AppState, label: int) -> int:
-    if app.checked_label(label) == UNKNOWN:
+    if app.editor.checked_class(label) == UNKNOWN:
         raise ArgumentError('"None of these" is no class, so it cannot be changed.')
     return label

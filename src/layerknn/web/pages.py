@@ -1,6 +1,7 @@
 """What the report, the status page and the app share: the templates in `page`, and their data."""
 
 import json
+import operator
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.files import replacing
+from layerknn.core.parts import Part
 from layerknn.web import cards
 
 
@@ -25,13 +27,16 @@ def save(path: Path, page: str) -> None:
 
 def as_json(content: Any) -> str:
     """JSON that can stand in a script element, with every text but `<` left searchable."""
-    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    text = json.dumps(
+        content, ensure_ascii=False, separators=(",", ":"), allow_nan=False, default=plain
+    )
     return text.replace("<", "\\u003c")
 
 
 def vocabulary(classes: Classes, who: str = cards.MODEL) -> dict[str, Any]:
     """What a page calls each class and `who` predicts, and how the command line reads classes."""
     return {
+        "task": classes.task,
         "who": who,
         "hasModel": who == cards.MODEL,
         "answer": "Model's answer" if who == cards.MODEL else "Suggested answer",
@@ -40,6 +45,11 @@ def vocabulary(classes: Classes, who: str = cards.MODEL) -> dict[str, Any]:
         "unknown": UNKNOWN,
         "unknownSpelling": str(classes.spelling(UNKNOWN)),
     }
+
+
+def plain(value: frozenset[Part] | np.integer) -> list[Part] | int:
+    """A label as JSON holds it."""
+    return sorted(value) if isinstance(value, frozenset) else operator.index(value)
 
 
 def _percent(share: float, digits: int = 1) -> str:

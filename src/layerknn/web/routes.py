@@ -128,7 +128,7 @@ def unskip(seat: Seat, app: Current, visitor: Visiting) -> Response:
 
 @router.post("/api/card")
 def card(wanted: Closeup, app: Current, service: Serving) -> Response:
-    labels = list(map(app.checked_label, wanted.labels))
+    labels = list(map(app.editor.checked_class, wanted.labels))
     item, audit = _item(app, wanted.record), service.auditor.verdicts(app)
     return as_response(app_content.card(app, item, audit, labels))
 
@@ -144,7 +144,7 @@ def history(query: Query, app: Current, visitor: Visiting) -> Response:
     journal, label = app.queue.journal, query.label
     wanted = answers.Search(
         query.text,
-        label if label is None else app.checked_label(label),
+        label if label is None else app.editor.checked_class(label),
         query.by,
         query.since,
         query.until,
@@ -161,6 +161,7 @@ def history(query: Query, app: Current, visitor: Visiting) -> Response:
 @router.post("/api/gather")
 def gather(wanted: Gathering, app: Current) -> Response:
     """Items to answer together, in place of the tab's last such group. None is a spot check."""
+    app.editor.task.refuse(steps.TOGETHER)
     queue, holder = app.queue, _group_of(wanted.holder)
     queue.release(holder)
     if wanted.like is None:
@@ -212,7 +213,7 @@ def _run_data(app: AppState, visitor: Visitor) -> dict[str, Any]:
     # Read first, so that a change in between makes the page ask again.
     own = {"version": version(app, visitor), "name": visitor.name, "lead": visitor.lead}
     return {
-        **pages.vocabulary(app.classes, app.who),
+        **pages.vocabulary(app.classes, app.editor.who),
         **own,
         **dict.fromkeys(("identity", "repository"), app.identity),
         "run": app.repository.path.resolve().name,

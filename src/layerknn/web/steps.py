@@ -18,12 +18,15 @@ from layerknn.web.links import LONGEST_NAME
 # A tab renews its leases every few seconds. Those of one that was closed soon go to others.
 LEASE_SECONDS = 120
 MOST_RECORDS = 2_000
+TOGETHER = "Answering several items together"
 
 Name = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1, max_length=LONGEST_NAME)
 ]
 Record = Annotated[int, Field(ge=0, lt=2**53)]
 Label = Annotated[int, Field(ge=UNKNOWN, lt=2**31)]
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Parts = list[tuple[Whole, Whole, Whole]]
 
 
 class Seat(BaseModel):
@@ -37,14 +40,14 @@ class ReviewStep(Seat):
     """An action under a new `key`, or the undoing of the one that has `key`.
 
     An `answer` is to an item that was handed out, a `change` is made in sight of an item's answers,
-    and only a lead makes a `ruling`. `label` is the journal's number for a class, so that a step
-    which waits while classes are renamed or merged still means the same.
+    and only a lead makes a `ruling`. `label` has the journal's numbers for its classes, so that a
+    step which waits while classes are renamed or merged still means the same.
     """
 
     kind: Literal["answer", "change", "ruling", "skip", "undo"]
     key: Name
     records: list[Record] = Field(min_length=1, max_length=MOST_RECORDS)
-    label: Label | None = None
+    label: Label | Parts | None = None
     bulk: bool = False
     proposal: Name | None = None
 
@@ -80,7 +83,9 @@ def perform(app: AppState, step: ReviewStep) -> Decision:
         return Decision([], {})
     if step.label is None:
         raise ArgumentError("An answer needs a label.")
-    label = app.label_of(step.label)
+    if step.bulk or len(step.records) > 1:
+        app.editor.task.refuse(TOGETHER)
+    label = app.editor.read(step.label, app.label_of)
     proposal = (step.proposal or "") if label == UNKNOWN else ""
     if step.kind == "answer":
         return queue.decide(step.records, label, *given, step.bulk, proposal)

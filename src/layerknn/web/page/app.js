@@ -15,7 +15,7 @@ const APP_VIEWS = {
 function drawHeader() {
   const { reviewer, news } = state;
   document.body.classList.toggle("lead", data.lead);
-  views = Object.fromEntries(Object.entries(APP_VIEWS).filter(([, { forLeads }]) => data.lead || !forLeads));
+  views = Object.fromEntries(Object.entries(APP_VIEWS).filter(([, one]) => isOffered(one) && (data.lead || !one.forLeads)));
   Object.assign($("name"), { hidden: !reviewer, textContent: reviewer, disabled: Boolean(data.name) });
   $("name").title = data.name ? `Signed in as a ${data.lead ? "lead" : "reviewer"}` : "Change your name";
   for (const [id, count] of [["dispute-count", news.disputes], ["proposal-count", news.proposals.length]]) {

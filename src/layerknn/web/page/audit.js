@@ -4,13 +4,13 @@ function suspectCard(suspect, { rows, layers }, at) {
   const row = rows[suspect.row];
   const roles = [row.label, row.suggested];
   const share = (counts) => `${Math.round((100 * counts.reduce((a, b) => a + b)) / (suspect.k * counts.length))}%`;
-  const votes = `Of its neighbours, ${share(suspect.for)} have the suggested label and ${share(suspect.against)} its own.` +
+  const votes = `Of its neighbours, ${share(suspect.for)} speak for the suggested label and ${share(suspect.against)} for its own.` +
     (layers.length > 1 ? ` These are the nearest at ${layers[suspect.layer]}, which is most in favour.` : "");
   const card = h("li.suspect-row", { tabIndex: -1, row },
     h("div.summary", wholeSample(row), h("div",
       h("h3", row.flagged && h("span.flag", "⚑"), ` #${row.id} `,
         h("small", `suspicion ${row.suspicion.toFixed(2)}${row.flagged ? "" : ", not flagged"}`)),
-      h("p", "Labelled ", chip(row.label, roles), ", but it looks more like ", chip(row.suggested, roles)),
+      h("p", "Labelled ", editor.rows.chip(row.label, roles), ", but it looks more like ", editor.rows.chip(row.suggested, roles)),
       corrector(row))),
     h("div.beside", neighbours(suspect, rows, roles, row, layers[suspect.layer]), h("p.quiet", votes)));
   for (const event of ["pointerdown", "focusin"]) card.addEventListener(event, () => markSuspect(at));
@@ -37,7 +37,7 @@ function auditScope({ audit, suspects }) {
   const covered = audit.audited < audit.rows
     ? `The repository is large, so the audit covers ${thousands(audit.audited)} of its ${thousands(audit.rows)} training rows. The command “layerknn audit” covers them all.`
     : `Each of the ${thousands(audit.rows)} training rows was compared with all the others.`;
-  if (!suspects.length) return `${covered} None looks more like another class than like its own.`;
+  if (!suspects.length) return `${covered} None looks more like another label than like its own.`;
   const flagged = audit.flagged ? `The labels of ${counted(audit.flagged, "row")} are flagged as likely wrong.` : "No label is clearly wrong.";
   return `${covered} ${flagged} Below ${suspects.length > 1 ? `are the ${suspects.length}` : "is the"} most suspect.`;
 }

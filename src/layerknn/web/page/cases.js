@@ -9,16 +9,16 @@ function changeAnswers(entries, label, proposal) {
   update({ ticked: [] });
 }
 
-const standingLabels = (entry) => [...new Set(entry.answers.filter(({ stands }) => stands).map(({ label }) => label))];
+const standingLabels = (entry) => distinct(entry.answers.filter(({ stands }) => stands).map(({ label }) => label));
 const caseTitle = (entries) => `The class of ${entries.length > 1 ? counted(entries.length, "ticked item") : `input #${entries[0].id}`}`;
 
 function answersOf(entry) {
   const line = ({ reviewer, label, time, stands }) => h(stands ? "li" : "li.replaced",
-    chip(label, stands ? standingLabels(entry) : []), h("span.quiet", h("bdi", reviewer || "no name"), `, ${moment(time)}`, !stands && ", replaced"));
+    editor.chip(label, stands ? standingLabels(entry) : [], entry), h("span.quiet", h("bdi", reviewer || "no name"), `, ${moment(time)}`, !stands && ", replaced"));
   return h("ul.given", entry.answers.map(line));
 }
 
-/** The class of a step with this item that has yet to reach the server. */
+/** The label of a step with this item that has yet to reach the server. */
 function unsentLabel({ record }) {
   const step = inOrder(state.outbox).map(([, waiting]) => waiting).findLast(({ records }) => records.includes(record));
   return step?.label === undefined ? undefined : labelOf(step.label);
@@ -27,7 +27,7 @@ function unsentLabel({ record }) {
 function caseRow(entry, lead, verdict, buttons) {
   const unsent = unsentLabel(entry);
   return listRow("case", entry.record, entry,
-    h("div.input", h("p.buttons", lead, h("b", h("bdi", `#${entry.id}`)), verdict, unsent !== undefined && h("b.warning", `✎ ${nameOf(unsent)}, not saved yet`)), sample(entry), playButton(entry)),
+    h("div.input", h("p.buttons", lead, h("b", h("bdi", `#${entry.id}`)), verdict, unsent !== undefined && h("b.warning", `✎ ${editor.name(unsent)}, not saved yet`)), sample(entry), playButton(entry)),
     answersOf(entry),
     h("div.buttons.ways", buttons));
 }
@@ -37,20 +37,16 @@ async function openCase(entry, done) {
   const body = h("div.stack.detail", h("p", "Fetching the examples…"));
   const box = dialog(`Input #${entry.id}`, "case-card", body);
   try {
-    const labels = standingLabels(entry).filter((label) => label !== UNKNOWN).slice(0, 9);
+    const labels = standingLabels(entry).filter((label) => editor.oneClass && label !== UNKNOWN).slice(0, 9);
     const card = await ask("card", { record: entry.record, labels });
+    const standing = entry.answers.filter(({ stands }) => stands);
+    card.draft = unsentLabel(entry) ?? (standing.find(({ reviewer }) => reviewer === state.reviewer) ?? standing.at(-1))?.label;
     function decide(label, proposal) {
-      box.finish();
       changeAnswers([entry], label, proposal);
       done?.();
     }
-    const [place, title] = [{ current: () => card, decide, further: newClassOptions }, () => caseTitle([entry])];
-    box.keys = [...answerKeys(place, title), { keys: ["z"], run: () => enlarge(card) }];
     layOutFor([card, ...card.pool]);
-    fill(body, answersOf(entry), inputAndChoices(card, place), h("div.buttons", otherAnswers(place, title)));
-    Object.assign(body, { tabIndex: -1 }).focus({ preventScroll: true });
-    // Enter opens it, and also confirms the model's answer.
-    hush();
+    formIn(box, fill(body, answersOf(entry)), card, () => caseTitle([entry]), decide, newClassOptions);
   } catch (error) {
     fill(body, h("p", error.message));
   }
@@ -104,7 +100,9 @@ function tick(entries, on) {
 
 const tickedCases = () => state.history?.cases.filter(({ record }) => state.ticked.includes(record)) ?? [];
 const tickAllCases = () => state.history && tick(state.history.cases, tickedCases().length < state.history.cases.length);
-const pickChange = (entries) => pickClass(caseTitle(entries), (...given) => changeAnswers(entries, ...given), { further: newClassOptions });
+const pickChange = (entries) => (editor.oneClass
+  ? pickClass(caseTitle(entries), (...given) => changeAnswers(entries, ...given), { further: newClassOptions })
+  : openCase(entries[0]));
 
 /** Gives a list new options, and keeps its choice if that is among them. */
 function redrawOptions(select, options, usual) {
@@ -115,14 +113,14 @@ function redrawOptions(select, options, usual) {
 
 function drawHistory() {
   const { cases, after, reviewers = [], problem } = state.history ?? {};
-  const classes = [UNKNOWN, ...[...data.classes.keys()].sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }))];
+  const classes = [...(editor.oneClass ? [UNKNOWN] : []), ...[...data.classes.keys()].sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }))];
   const people = reviewers.filter((name) => name !== state.reviewer).map((name) => [`=${name}`, name || "No name"]);
   redrawOptions($("history-class"), [["", "Any"], ...classes.map((label) => [String(numberOf(label)), nameOf(label)])], "");
   redrawOptions($("history-by"), [[`=${state.reviewer}`, "You"], [EVERYBODY, "Anybody"], ...people], `=${state.reviewer}`);
   const row = (entry) => caseRow(entry,
-    h("input", { type: "checkbox", ariaLabel: `Tick input ${entry.id}`, onchange: ({ target }) => tick([entry], target.checked) }),
+    h("input.one-class", { type: "checkbox", ariaLabel: `Tick input ${entry.id}`, onchange: ({ target }) => tick([entry], target.checked) }),
     entry.disputed && h("span.badge.review", "Disputed"),
-    [action("c", "Change", () => pickChange([entry])), action("Enter", "Examples", () => openCase(entry))]);
+    [action("c", "Change", () => pickChange([entry])), action("Enter", "Examples", () => openCase(entry), "button.one-class")]);
   const empty = problem ?? (cases ? "No answer matches. Try fewer words, or another reviewer." : state.reviewer ? "Searching…" : "Give your name to see the answers.");
   redrawRows($("history-list"), [caseSubjects(cases), empty], () => (cases?.length ? cases.map(row) : h("li.note", empty)));
   for (const box of $("history-list").querySelectorAll(".case input")) box.checked = state.ticked.includes(box.closest("li").key);
@@ -152,10 +150,10 @@ const historyView = {
   keys: [
     { keys: ["/"], text: "Search", run: () => $("history-search").select() },
     ...moveKeys($("history-list")),
-    { keys: ["c"], text: "Change the ticked answers, or else the marked one", run: () => (tickedCases().length ? pickChange(tickedCases()) : onMarked($("history-list"), (entry) => pickChange([entry]))()) },
+    { keys: ["c"], text: editor.oneClass ? "Change the ticked answers, or else the marked one" : "Change the marked answer", run: () => (tickedCases().length ? pickChange(tickedCases()) : onMarked($("history-list"), (entry) => pickChange([entry]))()) },
     { keys: ["Enter"], text: "See the whole input with training examples", run: onMarked($("history-list"), (entry) => openCase(entry)) },
-    { keys: [" ", "x"], shown: ["Space"], text: "Tick the marked answer", run: onMarked($("history-list"), (entry) => tick([entry], !state.ticked.includes(entry.record))) },
-    { keys: ["t"], text: "Tick all or none", run: tickAllCases },
+    { keys: [" ", "x"], shown: ["Space"], text: "Tick the marked answer", run: onMarked($("history-list"), (entry) => tick([entry], !state.ticked.includes(entry.record))), oneClass: true },
+    { keys: ["t"], text: "Tick all or none", run: tickAllCases, oneClass: true },
     { keys: ["m"], text: "Show earlier answers", run: () => state.history?.after && fetchHistory(state.history) },
     undoKey,
   ],
@@ -183,7 +181,7 @@ function disputeDesk(entry) {
     changeAnswers([entry], label, proposal);
     toNextDispute();
   }
-  return { current: () => ({ choices }), decide, further: newClassOptions };
+  return { current: () => ({ choices, text: entry.text }), decide, further: newClassOptions };
 }
 
 const isOpenDispute = (entry) => entry.disputed && unsentLabel(entry) === undefined;
@@ -194,10 +192,10 @@ function drawDisputes() {
     const place = disputeDesk(entry);
     const choices = isOpenDispute(entry) ? standingLabels(entry).map((label) => choiceButton(place.current(), label, place)) : [];
     return caseRow(entry, undefined, !entry.disputed && h("b.saved", "✓ Settled"),
-      [choices, otherAnswers(place, () => caseTitle([entry])), action("Enter", "Examples", () => openCase(entry, toNextDispute))]);
+      [choices, otherAnswers(place, () => caseTitle([entry])), action("Enter", editor.oneClass ? "Examples" : "Another answer", () => openCase(entry, toNextDispute))]);
   }
   const empty = cases ? "There is no disagreement to settle." : state.reviewer ? "Fetching them…" : "Give your name to settle them.";
-  const offered = () => String(markedRow($("dispute-list")) && standingLabels(markedRow($("dispute-list")).subject));
+  const offered = () => JSON.stringify(markedRow($("dispute-list")) && standingLabels(markedRow($("dispute-list")).subject));
   const before = offered();
   redrawRows($("dispute-list"), [caseSubjects(cases), empty], () => (cases?.length ? cases.map(row) : h("li.note", empty)));
   // A colleague's step may have given the digits other classes.

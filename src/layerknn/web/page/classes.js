@@ -113,7 +113,7 @@ function drawClasses() {
   const classRow = (label) => listRow("named", numberOf(label), label,
     h("p", h("b", breakable(nameOf(label))), state.classRows && h("small", ` ${counted(state.classRows[label] ?? 0, "training row")}`)),
     data.guidance[label] ? h("p", { dir: "auto" }, data.guidance[label]) : h("p.quiet", "No guidance yet"),
-    data.lead && h("div.buttons.ways", action("Enter", "Edit…", () => editClass(label)), action("m", "Merge…", () => mergeClass(label))));
+    data.lead && h("div.buttons.ways", action("Enter", "Edit…", () => editClass(label)), action("m", "Merge…", () => mergeClass(label), "button.one-class")));
   const shown = proposals.filter(({ name }) => wordsOf(typed).every((word) => folded(name).includes(word)));
   redrawRows($("class-list"), [shown, typed, state.classRows], () =>
     shown.length + labels.length ? [shown.map(proposalRow), labels.map(classRow)] : h("li.note", "No class has those words in its name."));
@@ -122,7 +122,7 @@ function drawClasses() {
 function startClasses() {
   $("class-search").oninput = () => update();
   leadTo($("class-list"), $("class-search"));
-  $("class-search").after(action("+", "Add a class…", () => addClass($("class-search").value.trim()), "button.primary.for-leads"));
+  $("class-search").after(action("+", "Add a class…", () => addClass($("class-search").value.trim()), "button.primary.for-leads.one-class"));
 }
 
 /** Runs `ofClass` or `ofProposal`, whichever the marked row is. */
@@ -138,10 +138,10 @@ const classesView = {
   refresh: async () => data.lead && update({ classRows: await ask("classes/rows") }),
   get keys() {
     const forLeads = [
-      { keys: ["+"], text: "Add a class", run: () => addClass($("class-search").value.trim()) },
-      { keys: ["Enter"], text: "Edit the marked class, or see a proposal's items", run: onClassRow(editClass, acceptProposal) },
-      { keys: ["m"], text: "Merge the marked class into another", run: onClassRow(mergeClass) },
-      { keys: ["d"], text: "Decline the marked proposal", run: onClassRow(undefined, declineProposal) },
+      { keys: ["+"], text: "Add a class", run: () => addClass($("class-search").value.trim()), oneClass: true },
+      { keys: ["Enter"], text: `Edit the marked class${editor.oneClass ? ", or see a proposal's items" : ""}`, run: onClassRow(editClass, acceptProposal) },
+      { keys: ["m"], text: "Merge the marked class into another", run: onClassRow(mergeClass), oneClass: true },
+      { keys: ["d"], text: "Decline the marked proposal", run: onClassRow(undefined, declineProposal), oneClass: true },
       undoKey,
     ];
     return [{ keys: ["/"], text: "Search", run: () => $("class-search").select() }, ...moveKeys($("class-list")), ...(data.lead ? forLeads : [])];

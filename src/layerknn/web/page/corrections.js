@@ -6,17 +6,17 @@ const corrections = new Shelf(`correction ${data.repository}`, refreshAll);
 const pendingCorrections = () => [...corrections].map(([id, { label, was }]) => ({ id, label: labelOf(label), was: labelOf(was) }));
 
 function correct(row, label) {
-  if (label === row.label) corrections.delete(row.id);
+  if (same(label, row.label)) corrections.delete(row.id);
   else corrections.set(row.id, { label: numberOf(label), was: numberOf(row.label) });
   refreshAll();
 }
 
-const suggests = (row) => row.suggested !== undefined && row.suggested !== row.label;
-const pickCorrection = (row) => pickClass(`New label for training row #${row.id}`, (label) => correct(row, label));
+const suggests = (row) => row.suggested !== undefined && !same(row.suggested, row.label);
+const pickCorrection = (row) => editor.rows.pick(row, (label) => correct(row, label));
 
 /** Says what a row's label is about to become, if anything. */
 function pendingMark(row) {
-  return live(h("span.pending"), () => corrections.has(row.id) && ["✎ to become ", breakable(nameOf(labelOf(corrections.get(row.id).label)))]);
+  return live(h("span.pending"), () => corrections.has(row.id) && ["✎ to become ", breakable(editor.rows.name(labelOf(corrections.get(row.id).label)))]);
 }
 
 /** The controls that give a training row another label. None moves when it is used. */
@@ -42,7 +42,7 @@ function correctionKeys(current) {
 }
 
 function downloadCorrections() {
-  downloadTable("corrections.csv", ["id", "label"], pendingCorrections().map(({ id, label }) => [id, spelling(label)]));
+  downloadTable("corrections.csv", ["id", "label"], pendingCorrections().map(({ id, label }) => [id, editor.rows.spelling(label)]));
 }
 
 /** Makes the header's button list the pending changes, above `ending(dialog)`, which applies them. */
@@ -53,7 +53,7 @@ function startCorrections(ending) {
   });
   $("corrections").onclick = () => {
     const change = ({ id, label, was }) =>
-      h("li", h("span", h("b", `#${id}`), " ", chip(was), " → ", chip(label, [label])),
+      h("li", h("span", h("b", `#${id}`), " ", editor.rows.chip(was), " → ", editor.rows.chip(label, [label])),
         h("button", { onclick: () => correct({ id, label }, label), ariaLabel: `Drop the correction of ${id}` }, "Drop"));
     const body = h("div.stack");
     const box = dialog("Pending changes to training labels", "changes", body);

@@ -1,9 +1,10 @@
 // A reviewer's answers in the report. They stay in the browser until they are downloaded.
 
 const embedded = !data.repository;
-/** From an input's position in the data to its class. */
+/** From an input's position in the data to its label. */
 const decisions = new Shelf(`decision ${data.identity}`, refreshAll);
 const decisionOn = (entry) => decisions.get(String(entry.index));
+const hasEvidence = (entry) => entry.layers ?? entry.doubts;
 const UNDO_STEPS = 200;
 
 function setDecision(index, label) {
@@ -54,27 +55,30 @@ const NO_ROOM = "This file had no room for the evidence of this prediction. Make
 function figures(entry) {
   if (entry.problem) return false;
   const roles = rolesOf(entry);
+  const shown = (label) => editor.chip(label, roles, entry);
   const figure = (name, ...value) => h("div", h("dt", name), h("dd", ...value));
   const few = entry.set?.map((label) => chip(label, roles));
   return h("dl.figures",
-    embedded && figure(data.answer, chip(entry.class, roles)),
+    embedded && figure(data.answer, shown(entry.class)),
     data.scored && figure("Model's own confidence", percent(entry.softmax)),
-    embedded && data.hasModel && figure("Second opinion", chip(entry.second, roles)),
+    embedded && data.hasModel && figure("Second opinion", shown(entry.second)),
     figure("Like training data?", entry.unlike ? "no" : "yes", h("small", `p = ${entry.p.toPrecision(2)}`)),
     entry.truth !== undefined &&
-      figure("True label", chip(entry.truth, roles), h("small", isWrong(entry) ? `✗ ${data.who} is wrong` : `✓ ${data.who} is right`)),
+      figure("True label", shown(entry.truth), h("small", isWrong(entry) ? `✗ ${data.who} is wrong` : `✓ ${data.who} is right`)),
     few && figure("Prediction set", few.length ? few : "empty", entry.setSize > few.length && h("small", `and ${entry.setSize - few.length} more`)));
 }
 
 function drawPrediction(entry) {
   const title = [h("h2", `Input #${entry.id}`, verdicts(entry)), h("span", `Chance that ${data.who} is wrong `, h("strong", percent(entry.error)))];
+  if (embedded && !editor.oneClass) return fill($("detail"), h("div.heading", title, figures(entry)), entry.problem && problemNote(entry), editor.form(entry));
   if (embedded) {
     return fill($("detail"), h("div.summary", wholeSample(entry), h("div.heading", title, figures(entry))),
       entry.layers ? layerView(entry, entry) : h("p.note", entry.problem ?? NO_ROOM));
   }
   const answered = live(h("p.answered", { role: "status" }), () => decisionOn(entry) !== undefined &&
-    ["✓ You answered ", chip(decisionOn(entry), rolesOf(entry)), " ", h("button", { onclick: () => answerWith(undefined) }, "Remove the answer")]);
-  drawCard($("detail"), reportDesk, [title, answered], [figures(entry), !entry.layers && !entry.problem && h("p.quiet", NO_ROOM)]);
+    ["✓ You answered ", editor.chip(decisionOn(entry), rolesOf(entry), entry), " ", h("button", { onclick: () => answerWith(undefined) }, "Remove the answer")]);
+  entry.draft ??= decisionOn(entry);
+  drawCard($("detail"), reportDesk, [title, answered], [figures(entry), !hasEvidence(entry) && !entry.problem && h("p.quiet", NO_ROOM)]);
 }
 
 function downloadDecisions() {
@@ -82,7 +86,7 @@ function downloadDecisions() {
   // A text that was cut would pass for the input itself.
   const whole = ({ text = "" }) => (text.endsWith("…") ? "" : text);
   const header = ["id", "prediction", "confidence", "label", "check", ...(answered.some(whole) ? ["text"] : [])];
-  const row = (entry) => [entry.id, spelling(entry.class), entry.softmax, spelling(decisionOn(entry)), `${data.detector}/${entry.ood}`, whole(entry)];
+  const row = (entry) => [entry.id, editor.spelling(entry.class), entry.softmax, editor.spelling(decisionOn(entry)), `${data.detector}/${entry.ood}`, whole(entry)];
   downloadTable("decisions.csv", header, answered.map((entry) => row(entry).slice(0, header.length)));
 }
 

@@ -49,9 +49,20 @@ const breakable = (name) => name.split(/(?<=[_./])/).map((part) => [part, h("wbr
 const UNKNOWN = data.unknown;
 const nameOf = (label) => (label === UNKNOWN ? "none of these" : (data.classes[label] ?? String(label)));
 
-/** What is stored for a class, and back. In the app that is the journal's number, which outlasts a merge. */
-const numberOf = (label) => data.numbers?.[label] ?? label;
-const labelOf = (number) => data.indices?.[number] ?? number;
+/** Whether two labels, or two parts of labels, are equal. */
+const same = (one, other) => String(one) === String(other);
+const distinct = (labels) => labels.filter((label, at) => label !== undefined && labels.findIndex((other) => same(other, label)) === at);
+
+const byPlace = (one, other) => one[0] - other[0] || one[2] - other[2];
+
+function renumbered(label, places) {
+  if (!Array.isArray(label)) return places?.[label] ?? label;
+  return label.map(([start, end, kind]) => [start, end, renumbered(kind, places)]).sort(byPlace);
+}
+
+/** What is stored for a label, and back. In the app its classes go by the journal's numbers, which outlast a merge. */
+const numberOf = (label) => renumbered(label, data.numbers);
+const labelOf = (stored) => renumbered(stored, data.indices);
 
 const guidance = (label) => data.guidance?.[label] && h("small.guidance", { dir: "auto" }, data.guidance[label]);
 

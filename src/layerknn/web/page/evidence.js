@@ -9,13 +9,13 @@ const lettered = () => data.classes.some((name) => name.length > 1);
 /** The classes that get a colour: the model's answer, then its rivals. */
 function rolesOf(entry) {
   const offered = entry.choices?.map((choice) => choice.class) ?? [];
-  return [...new Set([entry.class, entry.second, ...offered])].filter((label) => label !== undefined).slice(0, LETTERS.length);
+  return distinct([entry.class, entry.second, ...offered]).slice(0, LETTERS.length);
 }
 
 function auditVerdict(row) {
   if (row.suspicion === undefined) return "";
   const verdict = row.flagged ? "⚑ Its label looks wrong" : "The audit does not flag its label";
-  const hint = suggests(row) ? `; it looks more like “${nameOf(row.suggested)}”` : "";
+  const hint = suggests(row) ? `; it looks more like “${editor.rows.name(row.suggested)}”` : "";
   return `${verdict} (suspicion ${row.suspicion.toFixed(2)})${hint}.`;
 }
 
@@ -24,7 +24,7 @@ function lookCloser(row, roles, subject, where) {
   const corrects = data.repository && data.lead !== false && !row.removed;
   const box = dialog(`Training row #${row.id}`, "closer",
     h("div.pair",
-      h("figure", h("figcaption", "Labelled ", chip(row.label, roles)), wholeSample(row, subject)),
+      h("figure", h("figcaption", "Labelled ", editor.rows.chip(row.label, roles)), wholeSample(row, subject)),
       hasSample(subject) && h("figure", h("figcaption", `Compared with #${subject.id}`), wholeSample(subject, row))),
     h("p", [where, auditVerdict(row), row.removed && "This row is no longer stored."].filter(Boolean).join(" ")),
     corrects && h("section.training",
@@ -39,7 +39,7 @@ function tile(row, roles, subject, where, ...facts) {
   const onclick = () => lookCloser(row, roles, subject, where);
   return h(`div.tile${row.flagged ? ".suspect" : ""}`,
     h("button.neighbour", { onclick, title: `Training row #${row.id}` },
-      sample(row, subject) ?? (!facts.length && h("span.sample.missing", `#${row.id}`)),
+      sample(row, subject) ?? (facts.length < 2 && h("span.sample.missing", `#${row.id}`)),
       facts,
       row.flagged && h("span.flag", { title: "This row's own label looks wrong" }, "⚑"),
       pendingMark(row)),
@@ -51,7 +51,7 @@ function neighbours({ rows, distances }, pool, roles, subject, layer) {
   return h("div.neighbours", rows.map((number, rank) => {
     const [row, distance] = [pool[number], distances[rank]];
     return tile(row, roles, subject, `Its distance is ${distance} at ${layer}.`,
-      chip(row.label, roles),
+      editor.rows.chip(row.label, roles),
       h("span.facts", h("span", h("bdi", `#${row.id}`)), h("span", distance.toPrecision(3))));
   }));
 }

@@ -1,4 +1,4 @@
-// Finds a class by typing any part of its name.
+// Finds a class, or anything else, by typing any part of it.
 
 const MATCHES_SHOWN = 80;
 const searchable = new WeakMap();
@@ -19,12 +19,24 @@ function matchingClasses(query) {
 
 /**
  * Asks for a class, and calls `choose` with it unless the dialog is closed.
- * `further(typed, choose)` gives options below the classes, as {text, run}. `without` are classes not to list.
+ * `further(typed, choose)` gives options below the classes, as {text, run}. `without` are classes not to list,
+ * and `remark(label)` stands beside each.
  */
-function pickClass(title, choose, { further = () => [], without = [] } = {}) {
-  const list = h("ul.matches", { id: "matches", role: "listbox", ariaLabel: "Classes", tabIndex: -1 });
+function pickClass(title, choose, { further = () => [], without = [], remark = () => {} } = {}) {
+  pickOption(title, "Class", "Type any part of a name", (typed) => {
+    const [found, others] = [matchingClasses(typed).filter((label) => !without.includes(label)), further(typed, choose)];
+    const matches = found.slice(0, MATCHES_SHOWN).map((label) => ({ text: [breakable(nameOf(label)), remark(label), guidance(label)], run: () => choose(label) }));
+    const more = found.length > matches.length ? `${thousands(found.length - matches.length)} more. Type to narrow the list. ` : "";
+    const note = found.length ? `${more}Enter takes the marked class.` : `No class has those words in its name.${others.length ? " The arrow keys mark a new one." : ""}`;
+    return { matches, others, note };
+  });
+}
+
+/** A search for a `what`. `search(typed)` gives its `matches` and any `others`, each as {text, run}, and a `note`. */
+function pickOption(title, what, placeholder, search) {
+  const list = h("ul.matches", { id: "matches", role: "listbox", ariaLabel: "Matches", tabIndex: -1 });
   const note = h("p.quiet", { role: "status" });
-  const input = h("input", { role: "combobox", ariaExpanded: "true", ariaLabel: "Class", autocomplete: "off", placeholder: "Type any part of a name" });
+  const input = h("input", { role: "combobox", ariaExpanded: "true", ariaLabel: what, autocomplete: "off", placeholder });
   input.setAttribute("aria-controls", list.id);
   let [options, active] = [[], -1];
 
@@ -40,14 +52,12 @@ function pickClass(title, choose, { further = () => [], without = [] } = {}) {
   }
   input.oninput = () => {
     const typed = input.value.trim();
-    const found = matchingClasses(typed).filter((label) => !without.includes(label));
-    const classes = found.slice(0, MATCHES_SHOWN).map((label) => ({ text: [breakable(nameOf(label)), guidance(label)], run: () => choose(label) }));
-    options = [...classes, ...further(typed, choose)];
-    fill(list, options.map((option, at) => h(at < classes.length ? "li" : "li.further", { id: `match-${at}`, role: "option", onclick: () => pick(option) }, option.text)));
-    const more = found.length > classes.length ? `${thousands(found.length - classes.length)} more. Type to narrow the list. ` : "";
-    note.textContent = found.length ? `${more}Enter takes the marked class.` : `No class has those words in its name.${options.length ? " The arrow keys mark a new one." : ""}`;
+    const { matches, others = [], note: said } = search(typed);
+    options = [...matches, ...others];
+    fill(list, options.map((option, at) => h(at < matches.length ? "li" : "li.further", { id: `match-${at}`, role: "option", onclick: () => pick(option) }, option.text)));
+    note.textContent = said;
     // Until something is typed or marked, Enter chooses nothing. Nor does a typing error make a class.
-    activate(typed && found.length ? 0 : -1);
+    activate(typed && matches.length ? 0 : -1);
   };
   input.onkeydown = (event) => {
     if (event.isComposing || !["ArrowDown", "ArrowUp", "Enter"].includes(event.key)) return;

@@ -2,16 +2,17 @@
 
 const PAGE = 100;
 const hasTruth = data.queue[0].truth !== undefined;
-const isWrong = (entry) => entry.truth !== undefined && entry.truth !== entry.class;
+const isWrong = (entry) => entry.truth !== undefined && !same(entry.truth, entry.class);
+const classesOf = (entry) => (Array.isArray(entry.class) ? entry.class.map((part) => part[2]) : [entry.class]);
 const [PASSED, REVIEW] = data.budgeted ? ["Accepted", "Sent to review"] : ["Likely right", "Likely wrong"];
 const VERDICTS = {
   all: ["All", () => true],
   review: [REVIEW, (entry) => entry.review],
   passed: [PASSED, (entry) => !entry.review],
   unlike: ["Unlike training data", (entry) => entry.unlike],
-  ...(data.hasModel && { overruled: ["Second opinion differs", (entry) => entry.second !== entry.class] }),
+  ...(data.hasModel && { overruled: ["Second opinion differs", (entry) => !same(entry.second, entry.class)] }),
   ...(hasTruth && { wrong: ["Wrong by its label", isWrong] }),
-  ...(data.detailed < data.total && { detailed: ["With evidence", (entry) => entry.layers] }),
+  ...(data.detailed < data.total && { detailed: ["With evidence", hasEvidence] }),
   ...(!embedded && {
     open: [`${REVIEW}, not answered`, (entry) => entry.review && decisionOn(entry) === undefined],
     answered: ["Answered", (entry) => decisionOn(entry) !== undefined],
@@ -23,7 +24,7 @@ const ORDERS = {
   doubt: ["Most doubtful", (entry) => -entry.error],
   unlike: ["Least like training data", (entry) => -entry.ood],
   ...(data.scored && { confident: ["Model surest, yet doubtful", (entry) => -entry.softmax * entry.error] }),
-  answer: [data.answer, (entry) => entry.class],
+  answer: [data.answer, (entry) => classesOf(entry)[0] ?? UNKNOWN],
   input: ["Input order", (entry) => entry.index],
 };
 const UNFILTERED = { verdict: "all", class: "", sort: "need", search: "" };
@@ -43,13 +44,14 @@ function item(entry, onclick) {
   const marks = verdicts(entry).filter(Boolean);
   for (const mark of marks) [mark.title, mark.textContent] = [mark.textContent.slice(2), mark.textContent[0]];
   const truth = hasTruth ? (isWrong(entry) ? " · wrong" : " · right") : "";
-  const second = entry.second !== entry.class && h("span.quiet", " → ", breakable(nameOf(entry.second)));
+  const named = (label) => breakable(editor.name(label, entry));
+  const second = !same(entry.second, entry.class) && h("span.quiet", " → ", named(entry.second));
   return h("button.item", { onclick },
     sample(entry),
-    h("span.answer", h("b", entry.problem ? "not judged" : breakable(nameOf(entry.class))), second),
+    h("span.answer", h("b", entry.problem ? "not judged" : named(entry.class)), second),
     h("span.id", marks, `#${entry.id}${truth}`),
     h("span.doubt", { title: `Chance that ${data.who} is wrong` }, percent(entry.error), meter(entry.error)),
-    live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", breakable(nameOf(decisionOn(entry)))]));
+    live(h("span.decided"), () => decisionOn(entry) !== undefined && ["✓ Answered: ", named(decisionOn(entry))]));
 }
 
 /** Lists the predictions from `from` to `to`, besides those that are listed and adjoin them. */
@@ -96,14 +98,14 @@ function filter(index) {
   const [words, typed] = [wordsOf(filters.search), filters.search.trim()];
   const named = (entry) => entry.id === typed || `#${entry.id}` === typed;
   listed = data.queue
-    .filter((entry) => passes(entry) && (!filters.class || entry.class === Number(filters.class)))
+    .filter((entry) => passes(entry) && (!filters.class || classesOf(entry).includes(Number(filters.class))))
     .filter((entry) => words.every((word) => searchText(entry).includes(word)))
     .sort((a, b) => named(b) - named(a) || key(a) - key(b));
   const among = data.queue.length < data.total ? ` listed, out of ${thousands(data.total)}` : "";
   // An answer leaves its input in the list, so that nothing moves, but it may no longer pass.
   live($("count"), () => {
     const passing = listed.filter(passes);
-    const detailed = passing.filter((entry) => entry.layers).length;
+    const detailed = passing.filter(hasEvidence).length;
     const scope = detailed < passing.length ? `; ${thousands(detailed)} with evidence` : "";
     return `${thousands(passing.length)} of ${thousands(data.queue.length)}${among}${scope}`;
   });
@@ -140,9 +142,9 @@ function startQueue() {
   for (const [id, choices] of [["verdict", VERDICTS], ["sort", ORDERS]]) {
     $(id).append(...Object.entries(choices).map(([value, [text]]) => new Option(text, value)));
   }
-  const given = [...new Set(data.queue.map((entry) => entry.class))];
+  const given = [...new Set(data.queue.flatMap(classesOf))];
   given.sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }));
-  $("class").append(new Option("All", ""), ...given.map((label) => new Option(nameOf(label), label)));
+  $("class").append(new Option("All", ""), ...given.map((label) => new Option(label === UNKNOWN && !editor.oneClass ? "not judged" : nameOf(label), label)));
   for (const id of ["verdict", "class", "sort"]) {
     $(id).onchange = () => {
       filter();

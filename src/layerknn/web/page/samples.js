@@ -20,11 +20,14 @@ function waveform({ peaks }) {
   return svg("svg", { class: "wave", viewBox: `0 0 ${peaks.length} 20`, preserveAspectRatio: "none", "aria-hidden": true }, svg("path", { d }));
 }
 
+/** A training row that is a word has it in its `context`, as what stands before it, the word, and what follows. */
+const textOf = ({ text, context }) => (context ? [context[0], h("mark", context[1]), context[2]] : text || "(empty text)");
+
 /** The short form, for lists. It has no controls, so it can stand in a button. Beside `other`, a table's row shows only what differs. */
 function sample(entry, other) {
   if (entry.image) return image(entry);
   if (entry.audio) return h("span.sample.sound", waveform(entry), `${entry.seconds.toFixed(1)} s`);
-  if (entry.text !== undefined) return h("span.sample.text", { dir: "auto" }, entry.text || "(empty text)");
+  if (entry.text !== undefined) return h("span.sample.text", { dir: "auto" }, textOf(entry));
   if (!entry.fields) return undefined;
   const shown = entry.fields.filter(([name, value], at) => !name || other?.fields?.[at]?.[1] !== value);
   const lead = shown.length < entry.fields.length && h("i", shown.length ? "The same, but for " : "The same in every field");
@@ -39,7 +42,7 @@ function wholeSample(entry, other) {
       h("span.quiet", entry.kept < entry.seconds && `The first ${entry.kept} of `, `${entry.seconds.toFixed(1)} s`));
   }
   const scrolls = { tabIndex: 0, role: "group", ariaLabel: `Content of ${entry.id}` };
-  if (entry.text !== undefined) return h("div.sample.whole", { dir: "auto", ...scrolls }, entry.text || "(empty text)");
+  if (entry.text !== undefined) return h("div.sample.whole", { dir: "auto", ...scrolls }, textOf(entry));
   const fields = entry.fields?.map(([name, value], at) =>
     h(other?.fields && other.fields[at]?.[1] !== value ? "div.differs" : "div", h("dt", name || `value ${at + 1}`), h("dd", value || "(empty)")));
   return fields && h("div.sample.whole", scrolls, h("dl.fields", fields));

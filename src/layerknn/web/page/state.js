@@ -9,8 +9,8 @@ const state = {
   /** Whether the queue has been opened. Until then the tab takes no items. */
   working: false,
   lastActive: Date.now(),
-  /** The items in hand. The first is on the screen, and one without `choices` has yet to arrive. */
-  hand: tab.record ? [{ record: tab.record }] : [],
+  /** The items in hand. The first is on the screen, and one without a `pool` has yet to arrive. */
+  hand: tab.record ? [{ record: tab.record, draft: labelOf(tab.draft) }] : [],
   /** The records that the server has leased to this tab, and those acted on since it was asked. */
   held: [],
   touched: new Set(),
@@ -50,7 +50,7 @@ const seat = () => ({ holder: state.holder, reviewer: state.reviewer });
 function update(changes) {
   Object.assign(state, changes);
   const { reviewer, steps, undone, answeredBefore, hand } = state;
-  remember({ reviewer, steps, undone, answeredBefore, record: hand[0]?.record });
+  remember({ reviewer, steps, undone, answeredBefore, record: hand[0]?.record, draft: numberOf(hand[0]?.draft) });
   draw();
 }
 

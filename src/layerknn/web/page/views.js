@@ -58,7 +58,7 @@ function turnView(step) {
 }
 
 function showKeys() {
-  const listed = [...(views[view].keys ?? []), ...viewKeys].filter(({ text }) => text);
+  const listed = [...(views[view].keys ?? []), ...viewKeys].filter(isOffered).filter(({ text }) => text);
   const rows = listed.map(({ keys, shown, text }) => h("tr", h("td", text), h("td", (shown ?? keys).map((key) => [" ", h("kbd", key)]))));
   dialog("Keys", "help", h("table", h("tbody", rows)));
 }
@@ -76,8 +76,8 @@ function onKey(event) {
   if (event.defaultPrevented || command || event.target.matches("input:not([type=checkbox]), textarea, .searching select")) return;
   // On a Cyrillic or Greek keyboard, a letter counts by its place.
   const typed = /^(?!\p{Script=Latin})\p{L}$/u.test(event.key) ? event.code.replace("Key", "") : event.key;
-  const key = typed.length === 1 ? typed.toLowerCase() : typed;
-  const bindings = topDialog() ? (topDialog().keys ?? []) : [...(views[view].keys ?? []), ...viewKeys];
+  const key = typed.length === 1 ? typed.toLowerCase() : `${event.shiftKey && /Left|Right/.test(typed) ? "Shift+" : ""}${typed}`;
+  const bindings = (topDialog() ? (topDialog().keys ?? []) : [...(views[view].keys ?? []), ...viewKeys]).filter(isOffered);
   const binding = belongsToControl(event) ? undefined : bindings.find(({ keys }) => keys.includes(key));
   const deaf = event.timeStamp < hearing.deafUntil && (event.key.length === 1 || key === "Enter");
   if (deaf || (binding?.answers && event.timeStamp < hearing.seenAt)) {
@@ -97,7 +97,7 @@ function startViews(given) {
   history.scrollRestoration = "manual";
   document.onkeydown = onKey;
   // A control that kept the focus after a click would take the Enter that is meant to confirm.
-  document.addEventListener("click", (event) => event.detail && event.target.closest("main button, header button")?.blur(), true);
+  document.addEventListener("click", (event) => event.detail && event.target.closest("main button, header button, .case-card button")?.blur(), true);
   addEventListener("scroll", () => remember({ [`scroll ${view}`]: scrollY }));
   addEventListener("hashchange", () => {
     // The browser's Back button works under a dialog, whose item belongs to the view before.

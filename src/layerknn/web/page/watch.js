@@ -85,4 +85,4 @@ async function countGroups() {
   }
 }
 
-const groupsView = { open: openGroups, refresh: countGroups, keys: [undoKey] };
+const groupsView = { open: openGroups, refresh: countGroups, keys: [undoKey], oneClass: true };

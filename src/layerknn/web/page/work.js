@@ -15,18 +15,18 @@ async function refill() {
   const { touched } = state;
   const ours = state.hand.filter(({ record }) => state.held.includes(record) || touched.has(record));
   touched.clear();
-  const have = state.hand.filter((item) => item.choices).map((item) => item.record);
+  const have = state.hand.filter((item) => item.pool).map((item) => item.record);
   const { held, items, counts } = await ask("next", { ...seat(), have, count: isIdle() ? 0 : Math.max(HAND, ours.length) });
   for (const { records } of state.outbox.values()) for (const record of records) touched.add(record);
   const onScreen = view === "review" && desk.current();
   const hand = state.hand
     .filter((item) => item === onScreen || held.includes(item.record) || touched.has(item.record))
-    .map((item) => (item.choices ? item : (items.find(({ record }) => record === item.record) ?? item)));
+    .map((item) => (item.pool ? item : { ...items.find(({ record }) => record === item.record), ...item }));
   hand.push(...items.filter(({ record }) => !touched.has(record) && !hand.some((item) => item.record === record)));
   update({ hand, held, counts, answeredBefore: Math.min(state.answeredBefore ?? Infinity, counts.answered) });
 }
 
-/** Takes a step of this `kind` with `items`. `label` is a class, and `proposal` the name of a missing one. */
+/** Takes a step of this `kind` with `items`. `proposal` is the name of a missing class. */
 function takeStep(kind, items, { label, proposal, bulk = false } = {}) {
   const records = items.map((item) => item.record);
   const name = items.length > 1 || bulk ? counted(items.length, "item") : `#${items[0].id}`;
@@ -70,10 +70,11 @@ function acknowledged(step, { answered, late }) {
 }
 
 const desk = {
-  current: () => (state.hand[0]?.choices ? state.hand[0] : undefined),
+  current: () => (state.hand[0]?.pool ? state.hand[0] : undefined),
   decide: (label, proposal) => takeStep("answer", [desk.current()], { label, proposal }),
   skip: () => takeStep("skip", [desk.current()]),
   undo,
+  edited: () => update(),
   trace: (item) => ask(`layers?record=${item.record}`),
   similar: () => answerTogether({ like: desk.current().record }, desk.current()),
   further: (...given) => newClassOptions(...given),
@@ -145,7 +146,7 @@ const moment = (seconds) => new Date(1000 * seconds).toLocaleString("en", { date
 
 function described({ kind, name, label, proposal }) {
   if (kind === "skip") return `Skipped ${name}`;
-  return `${name}: ${proposal ? `proposed “${proposal}”` : nameOf(labelOf(label))}`;
+  return `${name}: ${proposal ? `proposed “${proposal}”` : editor.name(labelOf(label))}`;
 }
 
 /** Says in each view what the last step was, and whether it is safe. The queue's card has its own Undo. */
