@@ -13,6 +13,7 @@ import layerknn as lk
 from layerknn.core import parts, tasks
 from layerknn.core.classes import Classes
 from layerknn.core.parts import Part
+from layerknn.data.previews import Previewer, original_of
 from layerknn.data.streams import Data
 
 NAMES = ["bug", "pay, late", "ui"]
@@ -173,7 +174,8 @@ def test_words_with_tags_become_texts_with_spans(tags):
         Rows(rows, ner_tags=feature),
     ):
         assert read(TYPES, data) == read(TYPES, data, "entities") == (SPANS, JOINED), data
-    assert read(TYPES, (WORDS[:2], tags[:2])) == (SPANS[:2], JOINED[:2])
+    for data in ((WORDS[:2], tags[:2]), list(zip(WORDS[:2], tags, strict=False))):
+        assert read(TYPES, data) == read(TYPES, data, "entities") == (SPANS[:2], JOINED[:2])
     with pytest.raises(lk.Error, match="Sample 0: the tags are numbers"):
         read(TYPES, rows, "entities")
 
@@ -222,6 +224,12 @@ def test_odd_entities_are_refused_with_their_row(label, message):
 
 def test_spaces_around_an_entity_are_no_part_of_it():
     assert TYPES.one([(0, 3, "PER"), (2, 7, "LOC")], "Al Bo\n ") == {Part(0, 2, 0), Part(3, 5, 1)}
+
+
+def test_a_queued_text_is_kept_whole_and_unchanged():
+    text = " e\u0301\r\n🙂 " * 5_000
+    (batch,) = Data(["x", text], task="entities").raw()
+    assert original_of(Previewer(None), batch, 1).source == text
 
 
 def test_people_can_type_entities():

@@ -33,6 +33,11 @@ def usual_names(reading: Reading) -> list[str]:
     return [*names, *(["tags"] if reading.task else ENTITY_KEYS)]
 
 
+def is_prodigys(table: Table) -> bool:
+    """Whether the annotation tool Prodigy has exported it."""
+    return "_input_hash" in table.header
+
+
 @dataclass(frozen=True)
 class LabelColumns:
     """One column of labels, or a column for each tag.
@@ -117,8 +122,7 @@ class LabelColumns:
         for _, cells in self.table:
             for cell in filter(None, self._cells(cells)):
                 if _flag(cell) is False if self.names else cell in ("[]", lists.NOTHING):
-                    # Prodigy writes both.
-                    return "_input_hash" in self.table.header
+                    return is_prodigys(self.table)  # It writes both.
                 found = True
         return found
 

@@ -100,15 +100,12 @@ def _opened(path: Path, reading: Reading, kind: Kind | None, labelled: bool) -> 
 
 def _shown_task(table: Table, reading: Reading) -> str | None:
     """The task, if the labels are lists that show it."""
-    position = table.find(label_columns.usual_names(reading))
-    shown = (
-        None
-        if position is None
-        else LabelColumns(table, [position], True).shown_task(reading.classes)
-    )
-    has_words = position is not None and table.find(words.WORD_KEYS) is not None
-    is_tagged = has_words and loose(table.header[position or 0]) in ("ner tags", "ner")
-    return tasks.ENTITIES if is_tagged else shown
+    if (position := table.find(label_columns.usual_names(reading))) is None:
+        return None
+    has_words = table.find(words.WORD_KEYS) is not None
+    if has_words and loose(table.header[position]) in ("ner tags", "ner"):
+        return tasks.ENTITIES
+    return LabelColumns(table, [position], True).shown_task(reading.classes)
 
 
 def _text_names(reading: Reading) -> list[str]:
@@ -261,23 +258,18 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
         answers: list[Any] = [] if answer is None else [_answer(cells, answer, reading)]
         pair, problem = None if second is None else str(cells[second]), None
         typed = label.label(number, cells) if labelled and label else None
-        text = None
-        if columns.words is not None:
-            text, typed = _worded(columns, number, cells, typed)
+        text, typed = _text(columns, number, cells, typed) if kind == "text" else ("", typed)
         try:
             answers += scores.record(number, cells) if scores else ()
             if features:
                 value = (features.record if reading.mixed else features.vector)(number, cells)
             elif kind != "text":
                 value = _file(table, number, table.path.parent, str(cells[source]), kind)
-            elif (
-                max(len(value := str(cells[source]) if text is None else text), len(pair or ""))
-                > MAX_TEXT_LENGTH
-            ):
+            elif max(len(value := text), len(pair or "")) > MAX_TEXT_LENGTH:
                 raise table.error(
                     number, f"its text is over {MAX_TEXT_LENGTH:,} characters. Cut it."
                 )
-            elif not str(value).strip():
+            elif not text.strip():
                 if reading.tolerant and not (pair or "").strip():
                     raise table.error(number, "its text is empty.")
                 empty.append(number)
@@ -285,7 +277,7 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
             if not reading.tolerant:
                 raise
             own = features.positions if features else [source]
-            said = [str(cells[x]) for x in own] if text is None else [text]
+            said = [str(cells[x]) for x in own] if kind != "text" else [text]
             value = said if features else said[0] if kind == "text" else table.path.parent / said[0]
             problem = error
         yield Sample(
@@ -308,17 +300,15 @@ def _answer(cells: Sequence[str], position: int, reading: Reading) -> str:
     return cells[position].strip() if value is None else json.dumps(value, default=str)
 
 
-def _worded(
+def _text(
     columns: _Places, number: int, cells: Sequence[str], label: str | None
 ) -> tuple[str, str | None]:
     """A row's text, which may come as a list of words, and its label with spans for any tags."""
-    table, position = columns.table, columns.words or 0
-    if (
-        label
-        and (verdict := table.find(["answer"])) is not None
-        and "_input_hash" in table.header
-        and cells[verdict] != "accept"
-    ):
+    if (position := columns.words) is None:
+        return str(cells[columns.source]), label
+    table = columns.table
+    verdict = table.find(["answer"]) if label_columns.is_prodigys(table) else None
+    if label and verdict is not None and cells[verdict] != "accept":
         raise table.error(number, "it was not accepted in Prodigy. Delete such rows.")
     own = nested(cells, position)
     if own is None and loose(table.header[position]) in words.WORD_KEYS:

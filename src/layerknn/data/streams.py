@@ -48,7 +48,7 @@ class Data:
         self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None, task: str | None = None
     ) -> None:
         self._task, self._wording = task, Wording(data, task)
-        self.given = self._data = data = self._wording.batch(_in_pandas(data))
+        self.given = self._data = data = self._wording.whole(_in_pandas(data))
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False

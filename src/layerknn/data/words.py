@@ -51,10 +51,16 @@ class Wording:
     def __init__(self, data: Any, task: str | None) -> None:
         self._task = task
         features = getattr(getattr(data, "dataset", data), "features", None)
-        # A Hugging Face data set numbers its tags, and keeps their names here.
-        lists = features.items() if isinstance(features, Mapping) else ()
-        named = {key: getattr(getattr(x, "feature", None), "names", None) for key, x in lists}
-        self._names = {key: x for key, x in named.items() if x and "O" in x}
+        described = features.items() if isinstance(features, Mapping) else ()
+        self._names = {key: names for key, x in described if (names := _tag_names(x))}
+
+    def whole(self, data: Any) -> Any:
+        """Data that is one batch, as `batch` gives it. Any other stays as it is."""
+        if type(data) in (tuple, list) and len(data) == 2:
+            if self.is_sample(data[0]) and not are_words(data[0]):
+                return data
+            data = type(data)([_in_memory(data[0]), _in_memory(data[1], of_labels=True)])
+        return self.batch(_in_memory(data))
 
     def is_sample(self, item: Any) -> bool:
         """Whether `item` is one text's words, which could otherwise pass for a batch of texts."""
@@ -88,27 +94,20 @@ class Wording:
             return item
         is_table = isinstance(item, Mapping) or samples.is_frame(item)
         texts = list(item["text"]) if is_table and samples.are_raw(item.get("text")) else None
+        key = self._label_key(item) if is_table else None
         if _are_lists_of_words(words) and (texts is None or has_tags(labels)):
             if labels is None and not is_table and any(" " in x for row in words for x in row):
                 return item  # Batches of texts.
             texts, labels = _joined(list(words), labels, texts, first)
-        elif (
-            not self._task
-            and self._label_key(item if is_table else ()) in LABEL_KEYS
-            and not any(map(spans.entries, labels))
-        ):
-            return item  # Empty lists may be those of tags, beside inputs that are lists.
-        if texts is None:
+        elif texts is None:
             return item
+        elif not self._task and key in LABEL_KEYS and not any(map(spans.entries, labels)):
+            return item  # Empty lists may be those of tags, beside inputs that are lists.
         if not is_table:
             return texts if labels is None else (texts, labels)
-        used = ("text", *WORD_KEYS, self._label_key(item))
-        rest = {key: item[key] for key in item if key not in used and not _is_ragged(item[key])}
-        made = {
-            **rest,
-            "text": texts,
-            **({} if labels is None else {"labels": parts.column(labels)}),
-        }
+        used = ("text", *WORD_KEYS, key)
+        made = {x: item[x] for x in item if x not in used and not _is_ragged(item[x])}
+        made |= {"text": texts} | ({} if labels is None else {"labels": parts.column(labels)})
         return type(item)(made, item.index) if samples.is_frame(item) else made
 
     def _label_key(self, table: Any) -> str | None:
@@ -134,14 +133,27 @@ class Wording:
         return tasks.ENTITIES in tasks.allowed(labels)
 
 
+def _tag_names(described: Any) -> Sequence[str] | None:
+    """A Hugging Face data set numbers its words' tags, and its features have their names."""
+    names = getattr(getattr(described, "feature", None), "names", None)
+    return names if names and "O" in names else None
+
+
+def _in_memory(column: Any, of_labels: bool = False) -> Any:
+    """A Hugging Face data set's column of words or of labels as a list, and no data set."""
+    if not samples.is_a(column, "datasets.Column") or not hasattr(column.features, "feature"):
+        return column
+    if not of_labels and "string" not in getattr(column.features.feature, "dtype", ""):
+        return column
+    names = _tag_names(column.features)
+    return _named(list(column), names) if names else list(column)
+
+
 def _is_ragged(column: Any) -> bool:
     """Whether a column's first entry is a list, and not a row of an array."""
-    is_column = isinstance(column, list | tuple) or str(getattr(column, "dtype", "")) == "object"
-    return (
-        is_column
-        and getattr(column, "ndim", 1) == 1
-        and spans.entries(next(iter(column), None)) is not None
-    )
+    of_objects = str(getattr(column, "dtype", "")) == "object" and column.ndim == 1
+    is_column = of_objects or isinstance(column, list | tuple)
+    return is_column and spans.entries(next(iter(column), None)) is not None
 
 
 def _are_lists_of_words(column: Any) -> bool:
