@@ -1,0 +1,1 @@
+"""Benchmarks of multi-label models and of entities."""
