@@ -7,11 +7,14 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from layerknn.audit import cache, duplicates, opinions
+from layerknn.audit import cache, duplicates, opinions, tags
 from layerknn.audit.duplicates import Yardstick, positions_in, sample_of
 from layerknn.audit.opinions import LEAST_ROWS, Shapes, likeliest
+from layerknn.core import parts
 from layerknn.core.errors import ArgumentError
 from layerknn.core.progress import progress
+from layerknn.core.tasks import ENTITIES, MULTILABEL, task_of
+from layerknn.detector.entities import places
 from layerknn.repository import Repository, checked
 from layerknn.search.options import SearchOptions
 
@@ -42,7 +45,9 @@ def audit_labels(
     Returns:
         Every row, most suspect first: `id`, `label`, `suggested_label` (the likeliest class),
         `suspicion` (from 0 to 1, and above 0.5 where another class is likelier than the label)
-        and `flagged` (suspicion above 0.95).
+        and `flagged` (suspicion above 0.95). With several tags, both labels are lists of names.
+        With entities, a row is a word: both are tags such as B-PER, and `text_id`, `start` and
+        `end` say where the word is.
 
     Example:
         >>> import layerknn as lk
@@ -59,9 +64,14 @@ def audit_labels(
         raise ArgumentError(
             f"An audit compares rows, but the repository has {len(repo)}. Add more."
         )
-    return audit_rows(
-        repository, np.arange(len(repository)), {"device": device, "approximate": approximate}
-    )
+    search = SearchOptions(device=device, approximate=approximate)
+    frame, classes = audit_rows(repository, np.arange(len(repository)), search), repository._classes
+    if classes.task in (MULTILABEL, ENTITIES):
+        for column in ("label", "suggested_label"):
+            frame[column] = frame[column].map(task_of(repository._snapshot.row_classes).to_json)
+    if classes.task == ENTITIES:
+        frame["text_id"], frame["start"], frame["end"] = places(frame["id"].tolist())
+    return frame
 
 
 def audit_rows(
@@ -76,16 +86,19 @@ def audit_rows(
     """
     whole = len(positions) == len(repository)
     mode = search if whole else cache.at_hand(repository, _KIND)
+    tagged, labels = repository._classes.task == MULTILABEL, repository.labels[positions]
+    judge = tags.verdicts if tagged else partial(_verdicts, groups=groups)
     if mode is None or groups is not None:
-        found = _verdicts(repository, positions, search, groups)
+        found = judge(repository, positions, search)
     else:
-        everything = partial(_verdicts, repository, np.arange(len(repository)), search, None)
+        everything = partial(judge, repository, np.arange(len(repository)), search)
         found = {
             x: y[positions] for x, y in cache.kept(repository, _KIND, mode, everything).items()
         }
-    frame = pd.DataFrame(
-        {"id": repository.ids[positions], "label": repository.labels[positions], **found}
-    )
+    if tagged:
+        labels = parts.from_matrix(repository._snapshot.tags_at(positions))
+        found["suggested_label"] = parts.from_matrix(found["suggested_label"])
+    frame = pd.DataFrame({"id": repository.ids[positions], "label": labels, **found})
     frame["flagged"] = frame["suspicion"] > FLAG_ABOVE
     return frame.sort_values("suspicion", ascending=False, kind="stable", ignore_index=True)
 
@@ -130,8 +143,8 @@ def _verdicts(
 
     shapes = Shapes(repository, classes, say, groups)
     voted = opinions.count(graphs, blocks, labels, groups)
-    parts = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
-    candidates, by_vote, by_shape = map(np.concatenate, zip(*parts, strict=True))
+    each = [_contest(x, shapes.shares(b), labels[b]) for x, b in zip(voted, blocks, strict=True)]
+    candidates, by_vote, by_shape = map(np.concatenate, zip(*each, strict=True))
     shapeless = shapes.shapeless[candidates]
     by_shape = np.where(shapeless | shapeless[:, :1], by_vote, by_shape)
     support = np.exp(_joined(by_vote, by_shape, len(classes)))

@@ -188,7 +188,7 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
         output.table(scores),
         f"\nCoverage is the share accepted at {facts['max_risk']:.1%} errors. The last column is a "
         "95% interval.\nLower is better for AURC and ECE. --json gives more metrics.\n",
-        output.table(layers),
+        *([output.table(layers)] if layers else []),
         *(
             ["\nEach source of evidence joins those above it.\n", output.table(sources)]
             if sources

@@ -28,13 +28,17 @@ def audit(
     terminal shows the most suspect rows, and a pipe gets every row as CSV.
     """
     from layerknn.audit.labels import audit_labels
+    from layerknn.core.tasks import MULTILABEL, SINGLE, task_of
     from layerknn.data.labels import AUDITED
     from layerknn.journal.sheets import in_words
     from layerknn.repository import Repository
 
     repository = Repository.open(folder)
     frame = audit_labels(repository, device=device, approximate=approximate)
-    if repository.class_names:
+    if (task := task_of(repository._classes)).name == MULTILABEL:
+        for column in ("label", "suggested_label"):
+            frame[column] = [task.cell(task.one(tags)) for tags in frame[column]]
+    elif task.name == SINGLE and repository.class_names:
         frame = in_words(frame, repository._classes)
     if output.deliver([frame.assign(**{AUDITED: frame["label"]})], out, as_json):
         flagged = int(frame["flagged"].sum())

@@ -271,13 +271,8 @@ class WordExamples(Examples):
         return replace(words, **arrays, _classes=classes, _counts=firsts, _evidence=None)
 
     def _parts_of(self, ids: Any) -> Arrays:
-        def spans(rows: np.ndarray) -> np.ndarray:
-            ends = (
-                x.rpartition(GROUP_END)[2].split("-") for x in self.repository.ids[rows].tolist()
-            )
-            return np.array([*ends]).astype(np.int64)
-
-        return {"spans": column(map(spans, self._rows(ids)))}
+        each = (places(self.repository.ids[rows].tolist())[1:] for rows in self._rows(ids))
+        return {"spans": column(map(np.column_stack, each))}
 
     def _rows(self, ids: Any) -> list[np.ndarray]:
         """The positions of each text's words."""
@@ -402,6 +397,13 @@ class SpanModel(PartModel):
 
     def _inner_sizes(self, layers: int, classes: int) -> dict[str, int]:
         return {"layers": layers, "classes": 1 + 2 * classes}
+
+
+def places(ids: Sequence[str]) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """From the ids of stored words, the ids of their texts, and their starts and ends."""
+    split = [name.rpartition(GROUP_END) for name in ids]
+    starts, ends = np.array([x[2].split("-") for x in split]).astype(np.int64).T
+    return [x[0] for x in split], starts, ends
 
 
 def in_context(preview: str) -> tuple[str, str, str]:

@@ -15,7 +15,7 @@ import scipy
 
 from layerknn.core import outputs as model_outputs
 from layerknn.core import parts as labelling
-from layerknn.core.neighbours import checked
+from layerknn.core.neighbours import NeighborTable, checked, required_evidence
 from layerknn.core.observation import first_classes
 from layerknn.core.tasks import task_of
 from layerknn.detector import wholes
@@ -27,7 +27,7 @@ from layerknn.detector.wholes import PART, Breakdown, PartedObservation, PartMod
 from layerknn.search.geometry import TAG_MEASURES
 from layerknn.store.transaction import Transaction
 
-_OF_MODEL, _OF_LAYER = 5, 8
+_OF_MODEL, OF_LAYER = 5, 8
 _STRENGTH = 3.0
 # A model that gives only zeros and ones has logits without end, which no evidence could overrule.
 _MOST_LOGIT = 12
@@ -67,10 +67,10 @@ class TaggedInputs(PartedObservation):
     @property
     def outvoted(self) -> np.ndarray:
         truth = labelling.to_matrix(self.truth, self.table._classes.count)
-        return ((_spread(self, "tag_votes") > 0.5) != truth[:, :, None]).any(axis=1)
+        return ((_spread(self.table, "tag_votes") > 0.5) != truth[:, :, None]).any(axis=1)
 
     def blocks(self) -> list[slice]:
-        width = self.table._classes.count * _OF_LAYER * (len(self.table.layers) + 1)
+        width = self.table._classes.count * OF_LAYER * (len(self.table.layers) + 1)
         step = max(1, _BLOCK // width)
         return [slice(first, first + step) for first in range(0, max(len(self), 1), step)]
 
@@ -160,7 +160,7 @@ class TagModel(PartModel):
         usual = np.log(
             scipy.special.expit(observation.outputs.values).mean(axis=0, dtype=float) + 1e-4
         )
-        width = _OF_MODEL + _OF_LAYER * len(observation.table.layers)
+        width = _OF_MODEL + OF_LAYER * len(observation.table.layers)
         return cls(whole, usual, np.zeros(width + 1), np.zeros(len(usual)))
 
     def _taught(self, observation: PartedObservation, counts: np.ndarray, step: float) -> Self:
@@ -169,7 +169,7 @@ class TagModel(PartModel):
             block = observation[rows]
             features = self._features(block).reshape(len(block) * count, -1)
             truth = labelling.to_matrix(block.truth, count).ravel()
-            voted = _spread(block, "tag_votes").max(axis=2).ravel()
+            voted = _spread(block.table, "tag_votes").max(axis=2).ravel()
             interest = np.maximum.reduce([truth, scipy.special.expit(features[:, 0]), voted])
             most = wholes.MOST_PARTS * len(block) / len(observation)
             kept, times = wholes.thinned(interest, most, rows.start)
@@ -188,8 +188,6 @@ class TagModel(PartModel):
     def _features(self, observation: PartedObservation) -> np.ndarray:
         """For each input and tag, (n, classes, features). The first is the model's logit."""
         logits = observation.outputs.values.clip(-_MOST_LOGIT, _MOST_LOGIT)
-        fit, votes, nearest, ridge = (_spread(observation, name) for name in TAG_MEASURES)
-        fit, ridge = fit.clip(-1, 2), ridge.clip(-1, 2)
         of_model = [
             logits,
             scipy.special.expit(logits),
@@ -197,27 +195,33 @@ class TagModel(PartModel):
             logits - logits.mean(axis=1, keepdims=True),
             self.usual,
         ]
-        of_layers = [
-            fit,
-            np.log1p(20 * fit.clip(0)),
-            votes,
-            np.log1p(50 * votes),
-            nearest,
-            ridge,
-            np.log1p(20 * ridge.clip(0)),
-            ridge - ridge.max(axis=1, keepdims=True),
-        ]
         own = np.stack(np.broadcast_arrays(*of_model), axis=2)
-        return np.concatenate([own, *of_layers], axis=2, dtype=np.float32)
+        return np.concatenate([own, *row_features(observation.table)], axis=2, dtype=np.float32)
 
     def _sizes(self, layers: int, classes: int) -> dict[str, int]:
-        return {"features": _OF_MODEL + _OF_LAYER * layers + 1}
+        return {"features": _OF_MODEL + OF_LAYER * layers + 1}
 
 
-def _spread(observation: PartedObservation, measure: str) -> np.ndarray:
+def row_features(table: NeighborTable) -> list[np.ndarray]:
+    """What the rows say about each tag: `OF_LAYER` arrays of the shape (n, classes, layers)."""
+    fit, votes, nearest, ridge = (_spread(table, name) for name in TAG_MEASURES)
+    fit, ridge = fit.clip(-1, 2), ridge.clip(-1, 2)
+    return [
+        fit,
+        np.log1p(20 * fit.clip(0)),
+        votes,
+        np.log1p(50 * votes),
+        nearest,
+        ridge,
+        np.log1p(20 * ridge.clip(0)),
+        ridge - ridge.max(axis=1, keepdims=True),
+    ]
+
+
+def _spread(table: NeighborTable, measure: str) -> np.ndarray:
     """One of the `TAG_MEASURES` for every tag, (n, classes, layers). It is 0 if it was not kept."""
-    tags, values = observation.evidence["tag_classes"], observation.evidence[measure]
-    found = np.zeros((len(tags), observation.table._classes.count, tags.shape[1]), np.float32)
+    tags, values = (required_evidence(table)[name] for name in ("tag_classes", measure))
+    found = np.zeros((len(tags), table._classes.count, tags.shape[1]), np.float32)
     rows, layers, _ = (kept := tags >= 0).nonzero()
     found[rows, tags[kept], layers] = values[kept]
     return found

@@ -15,6 +15,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.core.progress import progress
+from layerknn.detector.assessment import Assessment
 from layerknn.detector.evidence.gaussians import ClassGaussians
 from layerknn.detector.guarantees import error_probability
 from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
@@ -203,6 +204,24 @@ def regression(trial: LabelledPredictions, features: np.ndarray) -> np.ndarray:
         return special.expit(features[scored] @ weights + intercept)
 
     return trial.crossed(score)
+
+
+def of_parts(result: Assessment, wrong: np.ndarray) -> dict[str, tuple[np.ndarray, bool]]:
+    """As `scores`, for labels with several parts: what the model's own outputs say of errors."""
+    assert result._parts is not None
+    worst = [np.abs(x["prediction"] - x["confidence"]).max(initial=0) for x in result._parts]
+    sizes = np.fromiter(map(len, result._answers.prediction), float)
+    doubts = np.column_stack([1 - result.confidence, worst])
+    odds = special.logit(doubts.clip(1e-7, 0.999))
+    features, joined = np.column_stack([odds, np.log1p(sizes), sizes == 0]), np.empty(len(wrong))
+    for known, scored in cross_validation(wrong):
+        weights, intercept = paper_regression(features[known], wrong[known])
+        joined[scored] = special.expit(features[scored] @ weights + intercept)
+    return {
+        "softmax": (doubts[:, 0], True),
+        "least sure part": (doubts[:, 1], False),
+        "both + number of parts": (joined, True),
+    }
 
 
 def wanted_layers(repository: Repository, classes: int) -> list[str]:

@@ -11,7 +11,9 @@ from layerknn.core import checks, neighbours, progress
 from layerknn.core.errors import ArgumentError
 from layerknn.core.observation import Observation, concatenate
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.tasks import SINGLE
 from layerknn.detector.admission import Admission
+from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.evidence import Source
 from layerknn.detector.evidence.views import Views
@@ -46,9 +48,8 @@ def observe_and_evaluate(
         search,
         True,
     )
-    layers = baselines.wanted_layers(
-        repository, len(repository._classes.columns or ()) or detector._scorer.classes.count
-    )
+    classes = len(repository._classes.columns or ()) or detector._scorer.classes.count
+    layers = baselines.wanted_layers(repository, classes) if _has_one_class(repository) else []
     with progress.recording() as seconds:
         observation = concatenate(list(observe(labels=True, evidence=True, layers=layers)))
     return evaluate(detector, observation, repository, max_risk, seconds)
@@ -77,7 +78,7 @@ def evaluate(
         from the answer alone for a model without confidences, or from the unfitted logits of the
         rows where there is no model. `attrs["against"]` says which.
         `attrs` has `samples`, `errors`, `max_risk`, `layers`, which `layer_signal` describes, and
-        `sources`, which `contributions` does.
+        `sources`, which `contributions` does. Both are empty for labels with several parts.
     """
     if max_risk is None:
         max_risk = detector._policy.asked.max_risk or DEFAULT_RISK
@@ -88,47 +89,62 @@ def evaluate(
         name: x * admission.fresh.mean() for name, x in (seconds or {}).items() if len(observation)
     }
     observation = observation[admission.fresh]
-    result, has_model = detector._assess(observation), observation.outputs.kind != NO_MODEL
-    outputs = baselines.rival_outputs(observation.outputs, result.prediction)
-    observation = replace(observation, outputs=outputs)
-    table, wrong = observation.table, observation.wrong
+    result = detector._assess(observation)
+    wrong = result._answers.prediction != observation.truth
     if min(wrong.sum(), (~wrong).sum()) < 2:
         raise ArgumentError(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
             f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
         )
-
-    trial = LabelledPredictions(
-        table, observation.outputs, observation.truth, baselines.cross_validation(wrong)
+    if _has_one_class(repository):
+        scores, facts = _for_one_class(observation, result, repository, max_risk, seconds)
+    else:
+        scores = baselines.of_parts(result, wrong)
+        facts = {"against": next(iter(scores)), "layers": [], "sources": []}
+    scores[OURS] = result.error_probability, True
+    rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
+    frame = compared(
+        {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
+        bootstrap(rankings, len(wrong), max_risk, RESAMPLES),
+        facts["against"],
     )
-    scores = baselines.scores(trial, baselines.from_vectors(repository, observation)) | {
-        OURS: (result.error_probability, True)
-    }
+    frame.attrs = {"samples": len(wrong), "errors": int(wrong.sum()), "max_risk": max_risk, **facts}
+    return frame
+
+
+def _has_one_class(repository: Repository) -> bool:
+    return repository._classes.task == SINGLE
+
+
+def _for_one_class(
+    observation: Observation,
+    result: Assessment,
+    repository: Repository,
+    max_risk: float,
+    seconds: Mapping[str, float],
+) -> tuple[dict[str, tuple[np.ndarray, bool]], dict[str, Any]]:
+    """The baselines' scores, and the entries `against`, `layers` and `sources` of `attrs`."""
+    has_model = observation.outputs.kind != NO_MODEL
+    outputs = baselines.rival_outputs(observation.outputs, result.prediction)
+    observation = replace(observation, outputs=outputs)
+    folds = baselines.cross_validation(observation.wrong)
+    trial = LabelledPredictions(observation.table, outputs, observation.truth, folds)
+    scores = baselines.scores(trial, baselines.from_vectors(repository, observation))
     against = source = "softmax"
     if not has_model:
         against, source = ROWS_ALONE, "temperature scaling"
-    elif np.ptp(observation.outputs.confidence) < 1e-6:
+    elif np.ptp(outputs.confidence) < 1e-6:
         # The model gives only a class. All that is known beforehand is how often each is right.
         against, source = ANSWER_ALONE, "logits + class bias"
     if against != source:
         scores = {against: scores[source]} | {
             name: score for name, score in scores.items() if name not in baselines.OF_CONFIDENCE
         }
-    rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
-    frame = compared(
-        {name: ranking.metrics(max_risk) for name, ranking in rankings.items()},
-        bootstrap(rankings, len(wrong), max_risk, RESAMPLES),
-        against,
-    )
-    frame.attrs = {
-        "samples": len(wrong),
-        "errors": int(wrong.sum()),
-        "max_risk": max_risk,
+    return scores, {
         "against": against,
         "layers": layer_signal(trial),
         "sources": contributions(observation, own_layers(repository), max_risk, seconds, has_model),
     }
-    return frame
 
 
 def compared(

@@ -1,0 +1,59 @@
+"""How much review whole answers need, by the detector and by the model's own confidence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import layerknn as lk
+from benchmarks.tasks.corpora import Corpus
+from layerknn.evaluate.metrics import METRICS, Ranking
+
+HEADER = (
+    "Wrong",
+    "AUROC: own",
+    "layerknn",
+    "Budget",
+    "Load: own",
+    "layerknn",
+    "corrected",
+    "Proved: load",
+    "wrong",
+)
+
+
+def are_wrong(answers: Any, corpus: Corpus) -> np.ndarray:
+    """Whether each of an assessment's answers differs from the label in any part."""
+    if isinstance(answers, np.ndarray):
+        return (answers != corpus.matrix).any(axis=1)
+    return np.array([set(x) != set(y) for x, y in zip(answers, corpus.labels, strict=True)])
+
+
+def least_load(doubt: np.ndarray, wrong: np.ndarray, budget: float) -> float:
+    """The share to review at the best threshold in hindsight."""
+    return 1 - Ranking(doubt, wrong).metrics(budget)[METRICS.index("coverage_at_risk")]
+
+
+def figures(result: lk.Assessment, test: Corpus, budget: float, proved: bool) -> list[float]:
+    """The columns of `HEADER`. The last two are NaN unless this is the `proved` budget."""
+    own, wrong, still = (
+        1 - result.confidence,
+        are_wrong(result.prediction, test),
+        are_wrong(result.answer, test),
+    )
+    errors = still[result.accepted].sum() / max(result.accepted.sum(), 1)
+    return [
+        wrong.mean(),
+        Ranking(own, wrong).auroc(),
+        Ranking(result.error_probability, wrong).auroc(),
+        budget,
+        least_load(own, wrong, budget),
+        least_load(result.error_probability, wrong, budget),
+        least_load(result.answer_error_probability, still, budget),
+        *((1 - result.accepted.mean(), errors) if proved else (np.nan, np.nan)),
+    ]
+
+
+def percent(runs: Sequence[Sequence[float]]) -> list[str]:
+    """The mean of each column."""
+    return ["" if np.isnan(mean) else f"{100 * mean:.1f}" for mean in np.mean(runs, axis=0)]
