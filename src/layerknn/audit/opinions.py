@@ -18,6 +18,7 @@ from layerknn.search.geometry import (
     Gaussians,
     fit_gaussians,
     fitting_rows,
+    gaussian_evidence,
     gaussians_by_layer,
 )
 
@@ -167,11 +168,11 @@ class Shapes:
     def _scores(self, layer: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count = -(-len(positions) * len(self._classes) // _BLOCK_VALUES)
         parts = [
-            self._layers[layer].measure(self._repository._vectors(layer, block), block)
-            for block in np.array_split(positions, count)
+            gaussian_evidence([self._layers[layer]], [self._repository._vectors(layer, x)], x)
+            for x in np.array_split(positions, count)
         ]
-        classes = np.concatenate([part["gaussian_classes"] for part in parts])
-        distances = np.concatenate([part["gaussian_distances"] for part in parts])
+        classes = np.concatenate([part["gaussian_classes"][:, 0] for part in parts])
+        distances = np.concatenate([part["gaussian_distances"][:, 0] for part in parts])
         return classes, np.where(classes == NO_CLASS, -1e30, -distances / 2)
 
     def _temperature(self, layer: str, sample: np.ndarray) -> float:

@@ -10,13 +10,16 @@ Rows that may have several classes have no Gaussians, and the other two are meas
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from layerknn.core import checks
+from layerknn.core import process
 from layerknn.core import progress as stopwatch
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.progress import progress
@@ -71,6 +74,7 @@ class Geometry:
         neighbours: np.ndarray,
         own: np.ndarray | None = None,
         with_ridge: bool = True,
+        threads: int | None = None,
     ) -> dict[str, np.ndarray]:
         """Arrays of shape (n, layers, ...).
 
@@ -79,17 +83,23 @@ class Geometry:
             neighbours: The positions of the nearest rows, (n, layers, k).
             own: If the inputs are stored rows, their positions. Each is left out of the fits.
             with_ridge: False saves the kernel ridge, for a detector that does not read it.
+            threads: The most that the local fit may use.
         """
         count, widths = len(neighbours), self.state.manifest.layers
-        step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // sum(widths.values())))
+        values = max(sum(widths.values()), len(widths) * len(self.state.counts))
+        step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // values))
         found: dict[str, np.ndarray] = {}
         with progress("Measuring", count, hidden=count <= step) as bar:
             for start in range(0, max(count, 1), step):
                 rows = slice(start, start + step)
                 vectors = [
-                    checks.vectors(x[rows], layer) for x, layer in zip(queries, widths, strict=True)
+                    np.ascontiguousarray(x[rows], np.float32).reshape(-1, width)
+                    for x, width in zip(queries, widths.values(), strict=True)
                 ]
-                block = vectors, neighbours[rows], None if own is None else own[rows]
+                near = neighbours[rows, :, :LOCAL_FIT_NEIGHBOURS]
+                with stopwatch.spent("local fit"):
+                    fit = local_fit(self.state, self._origins, vectors, near, threads)
+                block = vectors, near, fit, None if own is None else own[rows]
                 tagged = self.state.tags is not None
                 parts = self._of_tags(*block) if tagged else self._of_classes(*block, with_ridge)
                 if count <= step:
@@ -105,30 +115,33 @@ class Geometry:
         self,
         vectors: Sequence[np.ndarray],
         neighbours: np.ndarray,
+        fit: "Rebuilt",
         own: np.ndarray | None,
         with_ridge: bool,
     ) -> dict[str, np.ndarray]:
         with stopwatch.spent("local fit"):
-            parts = local_fit(self.state, self._origins, vectors, neighbours)
+            classes, weights = _by_class(self.state.labels[neighbours], fit.weights)
+        parts = {"fit_classes": classes, "fit_weights": weights, "residuals": fit.residuals}
         with stopwatch.spent("Gaussians"):
-            each = [x.measure(v, own) for x, v in zip(self._gaussians, vectors, strict=True)]
-        parts |= {name: np.stack([x[name] for x in each], axis=1) for name in each[0]}
+            parts |= gaussian_evidence(self._gaussians, vectors, own)
         if with_ridge:
             with stopwatch.spent("kernel ridge"):
                 parts |= self._ridge_scores(vectors, own)
         return parts
 
     def _of_tags(
-        self, vectors: Sequence[np.ndarray], neighbours: np.ndarray, own: np.ndarray | None
+        self,
+        vectors: Sequence[np.ndarray],
+        neighbours: np.ndarray,
+        fit: "Rebuilt",
+        own: np.ndarray | None,
     ) -> dict[str, np.ndarray]:
         """The `TAG_MEASURES` of each input's best tags.
 
         They are the weight of a tag's rows in the local fit and in a vote, the cosine of the
         nearest one, and its score from the kernel ridge.
         """
-        neighbours, count = neighbours[:, :, :LOCAL_FIT_NEIGHBOURS], self.state.classes.count
-        with stopwatch.spent("local fit"):
-            weights, residuals, near = _rebuilt(self.state, self._origins, vectors, neighbours)
+        (weights, residuals, near), count = fit, self.state.classes.count
         votes = np.exp(_VOTE_SHARPNESS * near)
         votes /= votes.sum(axis=2, keepdims=True)
         shape, kept = (*residuals.shape, min(count, TAG_SLOTS)), []
@@ -150,13 +163,34 @@ class Geometry:
     def _ridge_scores(
         self, vectors: Sequence[np.ndarray], own: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """A layer without a kernel ridge has no class in any slot."""
+        """The best classes, each with two scores. A layer without a kernel ridge has no class.
+
+        A ridge shrinks the scores of a class with few rows most, and the second score undoes that.
+        """
         shape = len(vectors[0]), len(vectors), SLOTS
         classes, values = np.full(shape, NO_CLASS, np.int32), np.zeros((*shape, 2), np.float32)
-        for layer, fitted in enumerate(self._ridges, -len(self._ridges)):
-            classes[:, layer], values[:, layer] = fitted.measure(vectors[layer], own)
-        scores, raised = np.moveaxis(values, -1, 0)
+        if ridges := self._ridges:
+            rows, last = ridges[0].rows, slice(-len(ridges), None)
+            both = np.empty((shape[0], len(ridges), len(rows.classes), 2))
+            for number, (fitted, x) in enumerate(zip(ridges, vectors[last], strict=True)):
+                both[:, number, :, 0] = fitted.scores(x, own)
+            both[..., 1] = both[..., 0] * rows.rarities(own)[:, None]
+            classes[:, last], values[:, last] = best_classes(both[..., 0], rows.classes, both)
+        scores, raised = values[..., 0], values[..., 1]
         return {"ridge_classes": classes, "ridge_scores": scores, "ridge_raised": raised}
+
+
+class Rebuilt(NamedTuple):
+    """The local fit of n inputs.
+
+    Attributes:
+        weights, cosines: Each neighbour's weight, and its cosine with the input, (n, layers, k).
+        residuals: What the neighbours leave unexplained, (n, layers).
+    """
+
+    weights: np.ndarray
+    residuals: np.ndarray
+    cosines: np.ndarray
 
 
 def local_fit(
@@ -164,67 +198,92 @@ def local_fit(
     origins: Sequence[np.ndarray],
     vectors: Sequence[np.ndarray],
     neighbours: np.ndarray,
-) -> dict[str, np.ndarray]:
-    """Each class's weight in each layer's fit, and what the fit leaves unexplained."""
-    neighbours = neighbours[:, :, :LOCAL_FIT_NEIGHBOURS]
-    n, layers, k = neighbours.shape
-    labels = state.labels[neighbours]
-    weights, residuals, _ = _rebuilt(state, origins, vectors, neighbours)
-    totals, first = np.empty(labels.shape), np.empty(labels.shape, bool)
-    for layer in range(layers):
-        same = labels[:, layer, :, None] == labels[:, layer, None]
-        totals[:, layer] = (same * weights[:, layer, None]).sum(axis=2)
-        first[:, layer] = same.argmax(axis=2) == np.arange(k)
-    flat = (x.reshape(-1, k) for x in (np.where(first, totals, -np.inf), labels, totals))
-    classes, shares = (x.reshape(n, layers, SLOTS) for x in best_classes(*flat))
-    return {"fit_classes": classes, "fit_weights": shares, "residuals": residuals}
+    threads: int | None,
+) -> Rebuilt:
+    """Rebuilds each input from the rows at the positions `neighbours`, (n, layers, k)."""
+    from layerknn.search.kernels import blas  # Finding the BLAS takes a moment.
 
-
-def _rebuilt(
-    state: Snapshot,
-    origins: Sequence[np.ndarray],
-    vectors: Sequence[np.ndarray],
-    neighbours: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The neighbours' weights in the local fit, its residuals, and their cosines with the input."""
     n, layers, k = neighbours.shape
-    found, cosine = np.empty(neighbours.shape), np.empty(neighbours.shape)
-    residuals = np.empty((n, layers), np.float32)
+    fit = Rebuilt(
+        np.empty((n, layers, k)), np.empty((n, layers), np.float32), np.empty((n, layers, k))
+    )
+    # The input takes the first place. A BLAS is quickest for a multiple of four points.
+    places = np.zeros((layers, n, (k + 4) // 4 * 4), np.int64)
+    places[:, :, 1 : k + 1] = neighbours.transpose(1, 0, 2)
     step = max(1, _LOCAL_FIT_VALUES // (k * max(4 * k * layers, *map(len, origins))))
-    for start in range(0, n, step):
+
+    def rebuild(start: int) -> None:
         rows, count = slice(start, start + step), min(step, n - start)
-        cos = np.empty((count, layers, k + 1, k + 1))
-        for number, (layer, origin) in enumerate(zip(state.manifest.layers, origins, strict=True)):
-            near = state.vectors(layer, neighbours[rows, number].ravel())
-            points = np.empty((count, k + 1, len(origin)), np.float32)
-            np.subtract(vectors[number][rows], origin, out=points[:, 0])
-            np.subtract(near.reshape(count, k, -1), origin, out=points[:, 1:])
-            cos[:, number] = cosines(points)
-        weights, unexplained = _rebuild(cos.reshape(-1, k + 1, k + 1))
-        found[rows], cosine[rows] = weights.reshape(count, layers, k), cos[:, :, 0, 1:]
-        residuals[rows] = unexplained.reshape(count, layers)
-    return found, residuals, cosine
+        products = np.empty((count, layers, k + 1, k + 1))
+        for number, layer in enumerate(state.manifest.layers):
+            points = state.vectors(layer, places[number, rows].ravel())
+            points = points.reshape(count, places.shape[2], -1)
+            points[:, 0] = vectors[number][rows]
+            points -= origins[number]
+            _multiply(points, products[:, number])
+        cos = _cosines(products)
+        fit.cosines[rows] = cos[:, :, 0, 1:]
+        fit.weights[rows], fit.residuals[rows] = _solve(cos)
+
+    # Threads of the BLAS's own gain little on such small products, and round them differently.
+    with blas.one_thread():
+        if n > step:
+            with ThreadPoolExecutor(process.threads(threads), "layerknn") as pool:
+                list(pool.map(rebuild, range(0, n, step)))
+        elif n:
+            rebuild(0)
+    return fit
 
 
-def cosines(points: np.ndarray) -> np.ndarray:
-    """Between all of each input's float32 points, (n, m, m). A zero vector's are 0."""
+def _multiply(points: np.ndarray, products: np.ndarray) -> None:
+    """Fills `products`, (n, m, m), from the first m of each input's float32 points."""
+    m = products.shape[1]
     with np.errstate(over="ignore", invalid="ignore"):
-        products = (points @ points.transpose(0, 2, 1)).astype(np.float64)
-    squares = np.einsum("nii->ni", products)
-    for row in np.flatnonzero(~((squares > 1e-30) & (squares < 1e36)).all(axis=1)):
-        exact = points[row].astype(np.float64)  # Squares that float32 cannot hold.
-        products[row] = exact @ exact.T
-    lengths = np.sqrt(np.where(squares > 0, squares, 1))
-    return products / lengths[:, :, None] / lengths[:, None]
+        products[:] = (points @ points.transpose(0, 2, 1))[:, :m, :m]
+    squares = products.diagonal(0, 1, 2)
+    if not 1e-30 < squares.min() <= squares.max() < 1e36:  # Squares that float32 cannot hold.
+        for row in np.flatnonzero(~((squares > 1e-30) & (squares < 1e36)).all(axis=1)):
+            exact = points[row, :m].astype(np.float64)
+            products[row] = exact @ exact.T
 
 
-def _rebuild(cos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    gram = cos[:, 1:, 1:] - cos[:, :1, 1:] - cos[:, 1:, :1] + cos[:, :1, :1]
-    k = gram.shape[1]
-    penalty = RIDGE * np.einsum("nii->n", gram) / k + 1e-5
-    weights = np.linalg.solve(gram + penalty[:, None, None] * np.eye(k), np.ones(k))
-    weights /= weights.sum(axis=1, keepdims=True)
-    return weights, np.einsum("ni,nij,nj->n", weights, gram, weights).clip(0)
+def _cosines(products: np.ndarray) -> np.ndarray:
+    """Overwrites the products of points, (n, layers, m, m). A zero vector's cosines are 0."""
+    squares = products.diagonal(0, 2, 3)
+    scales = 1 / np.sqrt(np.where(squares > 0, squares, 1))
+    products *= scales[..., None]
+    products *= scales[:, :, None]
+    return products
+
+
+def _solve(cos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights and the residuals, from the cosines among each input and its neighbours."""
+    n, layers, k = *cos.shape[:2], cos.shape[2] - 1
+    halves = cos[:, :, :1, 1:] - cos[:, :, :1, :1] / 2
+    gram = cos[:, :, 1:, 1:] - halves
+    gram -= halves.transpose(0, 1, 3, 2)
+    diagonal = gram.reshape(n, layers, k * k)[:, :, :: k + 1]
+    penalty = RIDGE / k * diagonal.sum(axis=2) + 1e-5
+    diagonal += penalty[..., None]
+    weights = np.linalg.solve(gram, np.ones(k))
+    share = 1 / weights.sum(axis=2)
+    weights *= share[..., None]
+    # With the penalty in it, the matrix takes the weights to a vector that is `share` throughout.
+    return weights, np.maximum(share - penalty * np.vecdot(weights, weights), 0)
+
+
+def _by_class(labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The classes whose neighbours weigh most together, and those totals, (n, layers, SLOTS)."""
+    k = labels.shape[2]
+    firsts = np.empty(labels.shape, np.int64)
+    for start in range(0, len(labels), step := max(1, _BLOCK_VALUES // (labels.shape[1] * k * k))):
+        some = labels[start : start + step].astype(np.int32)
+        firsts[start : start + step] = (some[..., None] == some[:, :, None]).argmax(axis=3)
+    # Each class's total goes to the place of its first neighbour.
+    starts = np.arange(0, labels.size, k).reshape(*labels.shape[:2], 1)
+    totals = np.bincount((firsts + starts).ravel(), weights.ravel(), labels.size)
+    totals = totals.reshape(labels.shape)
+    return best_classes(np.where(firsts == np.arange(k), totals, -np.inf), labels, totals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,6 +300,18 @@ class FittingRows:
     members: np.ndarray
     classes: np.ndarray
     counts: np.ndarray
+
+    def rarities(self, own: np.ndarray | None) -> np.ndarray:
+        """The root of how much rarer each class is than the average, (1, classes).
+
+        For stored rows it is (n, classes), without the row at each position of `own`.
+        """
+        counts = self.counts[None]
+        if own is not None:
+            counts, inside = counts.repeat(len(own), axis=0), np.isin(own, self.positions)
+            counts[inside, self.members[np.searchsorted(self.positions, own[inside])]] -= 1
+        average = len(self.positions) / max(len(self.classes), 1)
+        return np.sqrt(np.minimum((average + 1) / (counts + 1), MOST_RARITY))
 
 
 def fitting_rows(labels: np.ndarray, most: int | None = None) -> FittingRows:
@@ -274,28 +345,26 @@ class Gaussians:
     means: np.ndarray
     variances: np.ndarray
 
-    def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Squared Mahalanobis distances to the nearest classes, and to all rows together.
+    @cached_property
+    def _squared_means(self) -> np.ndarray:
+        return np.vecdot(self.means, self.means)
+
+    def distances(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        """Squared Mahalanobis distances to each class, and to all rows together.
 
         A stored row, whose position is in `own`, gets those of Gaussians fitted without it.
         """
         points = (_unit(vectors, self.origin, len(self.centre)) - self.centre) @ self.whitening
-        squares = np.square(points)
-        distances = squares.sum(axis=1)[:, None] - 2 * points @ self.means.T
-        distances += np.einsum("cw,cw->c", self.means, self.means)
-        background = (squares / self.variances).sum(axis=1)
+        distances = np.vecdot(points, points)[:, None] - 2 * (points @ self.means.T)
+        distances += self._squared_means
+        background = np.vecdot(points, points / self.variances)
         if own is not None:
             inside = np.isin(own, self.rows.positions)
             members = self.rows.members[np.searchsorted(self.rows.positions, own[inside])]
             distances[inside], background[inside] = self._left_out(
                 points[inside], members, distances[inside], background[inside]
             )
-        classes, nearest = best_classes(-distances, self.rows.classes, distances.clip(0))
-        return {
-            "gaussian_classes": classes,
-            "gaussian_distances": nearest,
-            "background": background.astype(np.float32),
-        }
+        return distances, background
 
     def _left_out(
         self, points: np.ndarray, members: np.ndarray, distances: np.ndarray, background: np.ndarray
@@ -311,6 +380,18 @@ class Gaussians:
         distances[own] = np.where(sizes > 1, growth**2 * distances[own], np.inf)
         grown = total / max(total - 1, 1)
         return distances, grown**2 * background / np.maximum(1 - grown * background / total, 1e-9)
+
+
+def gaussian_evidence(
+    gaussians: Sequence[Gaussians], vectors: Sequence[np.ndarray], own: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """The distances to the nearest classes and to all rows, in layers with the same classes."""
+    classes, shape = gaussians[0].rows.classes, (len(vectors[0]), len(vectors))
+    distances, background = np.empty((*shape, len(classes))), np.empty(shape, np.float32)
+    for layer, fitted in enumerate(gaussians):
+        distances[:, layer], background[:, layer] = fitted.distances(vectors[layer], own)
+    slots, nearest = best_classes(-distances, classes, np.maximum(distances, 0))
+    return {"gaussian_classes": slots, "gaussian_distances": nearest, "background": background}
 
 
 def gaussians_by_layer(state: Snapshot) -> list[Gaussians]:
@@ -411,21 +492,6 @@ class LayerRidge:
             scores[inside] -= self.fit.own_shares(np.searchsorted(fitted, own[inside]))
         return scores
 
-    def measure(self, vectors: np.ndarray, own: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """The best classes, each with two scores. A stored row, at `own`, is left out.
-
-        A ridge shrinks the scores of a class with few rows most, and the second score undoes that.
-        """
-        scores = self.scores(vectors, own)
-        counts = np.tile(self.rows.counts, (len(vectors), 1))
-        if own is not None:
-            inside = np.isin(own, self.rows.positions)
-            places = np.searchsorted(self.rows.positions, own[inside])
-            counts[inside, self.rows.members[places]] -= 1
-        average = len(self.rows.positions) / max(len(self.rows.classes), 1)
-        raised = scores * np.sqrt(np.minimum((average + 1) / (counts + 1), MOST_RARITY))
-        return best_classes(scores, self.rows.classes, np.stack([scores, raised], axis=2))
-
 
 def _tagged_rows(state: Snapshot) -> FittingRows:
     """A random sample of rows with tags. Here a row without any is as telling as the others."""
@@ -470,8 +536,8 @@ def _unit(vectors: np.ndarray, origin: np.ndarray, narrow: int) -> np.ndarray:
         for start in range(narrow, width, narrow):
             points[:, : min(narrow, width - start)] += points[:, start : start + narrow]
         points = points[:, :narrow]
-    lengths = np.sqrt(np.einsum("nw,nw->n", points, points))
-    return points / np.where(lengths > 0, lengths, 1)[:, None]
+    # A float32 that is not 0 has a square far above this floor.
+    return points / np.sqrt(np.maximum(np.vecdot(points, points), 1e-300))[:, None]
 
 
 @cache
@@ -483,18 +549,25 @@ def _signs(width: int) -> np.ndarray:
 def best_classes(
     merit: np.ndarray, classes: np.ndarray, values: np.ndarray, most: int = SLOTS
 ) -> tuple[np.ndarray, ...]:
-    """The classes and values with the highest `merit` in each row, (n, most, ...), best first.
+    """The classes and values with the highest `merit` along its last axis, best first.
 
-    `merit` is (n, m), and −inf where there is nothing to keep. A slot that is left over has the
-    class `NO_CLASS` and the value 0.
+    `merit` is (..., m), and −inf where there is nothing to keep. `classes` have that shape or are
+    (m,), and `values` may have further axes. Both come back with `most` slots in place of the m. A
+    slot that is left over has the class `NO_CLASS` and the value 0.
     """
-    n, m = merit.shape
-    rows, kept = np.arange(n)[:, None], min(m, most)
-    order = np.argpartition(-merit, kept - 1, axis=1)[:, :kept] if m else np.empty((n, 0), int)
-    order = order[rows, np.argsort(-merit[rows, order], axis=1, kind="stable")]
+    *shape, m = merit.shape
+    n, kept, further = math.prod(shape), min(m, most), values.shape[merit.ndim :]
+    costs, starts = -merit.reshape(n, m), np.arange(n)[:, None] * m
+    if m > most:
+        order = costs.argpartition(most - 1)[:, :most]
+        order = np.take_along_axis(order, costs.take(order + starts).argsort(kind="stable"), 1)
+    else:
+        order = costs.argsort(kind="stable")
+    places = order + starts
     slots = np.full((n, most), NO_CLASS, np.int32)
-    contents = np.zeros((n, most, *values.shape[2:]), np.float32)
-    used = np.isfinite(merit[rows, order])
-    slots[:, :kept][used] = np.broadcast_to(classes, merit.shape)[rows, order][used]
-    contents[:, :kept][used] = values[rows, order][used]
-    return slots, contents
+    contents = np.zeros((n, most, *further), np.float32)
+    slots[:, :kept] = classes.take(order if classes.ndim == 1 else places)
+    contents[:, :kept] = values.reshape(n * m, *further)[places]
+    unused = ~np.isfinite(costs.take(places))
+    slots[:, :kept][unused], contents[:, :kept][unused] = NO_CLASS, 0
+    return slots.reshape(*shape, most), contents.reshape(*shape, most, *further)

@@ -68,6 +68,9 @@ def table(
             keys = _keys_of_others(engine, queries, wanted, options, own, min(left_out, _SPARE))
         positions, distances = engine.unpack(keys)
     nearest, with_ridge = positions[:, :, :k], evidence != WITHOUT_RIDGE
+    measured, threads = None, options.get("threads")
+    if evidence:
+        measured = engine.geometry.measure(queries, positions, own, with_ridge, threads)
     return NeighborTable(
         tuple(state.manifest.layers),
         picked(state.ids, nearest),
@@ -76,9 +79,7 @@ def table(
         _origin=Origin(engine.metric, state.manifest.revision, bool(options.get("approximate"))),
         _classes=state.row_classes.by_index,
         _counts=state.counts,
-        _evidence=engine.geometry.measure(queries, positions, own, with_ridge)
-        if evidence
-        else None,
+        _evidence=measured,
     )
 
 
