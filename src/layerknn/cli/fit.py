@@ -42,7 +42,7 @@ _guarantees = options.group(
         "--class-miss",
         multiple=True,
         metavar="CLASS=R",
-        help="Likewise, the highest share of a class's true members that are accepted as another.",
+        help="Likewise, the highest share of a class's true members that are accepted without it.",
     ),
     click.option(
         "--segment",

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
+import scipy
 
 from layerknn.core import checks, neighbours
 from layerknn.core import parts as labelling
@@ -20,12 +21,13 @@ from layerknn.core.observation import Observation
 from layerknn.core.outputs import Activations, Outputs
 from layerknn.core.parts import OUTSIDE, column
 from layerknn.core.tasks import task_of
-from layerknn.detector import chain, wholes
+from layerknn.detector import wholes
 from layerknn.detector.chain import Chain
 from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.evidence.local_fit import LocalFit
 from layerknn.detector.evidence.neighbours import Neighbours
 from layerknn.detector.evidence.ridge import RidgeScores
+from layerknn.detector.evidence.spelling import Spelling, shapes_of
 from layerknn.detector.model import EvidenceModel, Sources, weighed
 from layerknn.detector.schema import Array
 from layerknn.detector.single import Arrays, Content, Examples, Read
@@ -42,16 +44,18 @@ LIKELY, LEAST_SHOWN = 0.05, 3
 _OPENING, _CLOSING, _CONTEXT = "⟦", "⟧", 40
 _UNMARKED = str.maketrans(_OPENING + _CLOSING, "[]")
 # There are no Gaussians among them, since those cannot leave out a whole text.
-_SOURCES = Neighbours, LocalFit, RidgeScores, Hedge
+_SOURCES = Neighbours, LocalFit, RidgeScores, Hedge, Spelling
 _MEASURES = "fit_classes", "fit_weights", "ridge_classes", "ridge_scores", "ridge_raised"
 # A function that gives only spans has log probabilities that no evidence could overrule.
 _LEAST_LOG = -20
+_LEAST_SPANS = 30
 _BLOCK = 2**20
 
 
 class TextInputs(PartedObservation):
     """Texts. Each entry of `outputs.values`, `vectors` and `parts` has a row for each word.
 
+    The last column of `outputs.values` is the word's shape, which is kept wherever outputs are.
     The `table` has the words' mean distances, and the neighbours of the word that is the likeliest
     to be in an entity.
     """
@@ -99,24 +103,28 @@ class TextInputs(PartedObservation):
                 if x in self.parts
             },
         )
-        logs = _flat(self.outputs.values, (tags.count,), np.float32).clip(_LEAST_LOG)
+        values = _flat(self.outputs.values, (tags.count + 1,), np.float32)
+        outputs, shapes = (
+            Outputs(values[:, :-1].clip(_LEAST_LOG), "logits"),
+            {"shapes": values[:, -1]},
+        )
         truth = None
         if self.labels is not None:
             truth = _flat([*map(labelling.to_tags, self.labels, self.parts["spans"])], (), np.int64)
-        return Observation(table, Outputs(logs, "logits"), np.arange(len(logs)), truth)
+        return Observation(table, outputs, np.arange(len(values)), truth, parts=shapes)
 
     @cached_property
     def prediction(self) -> np.ndarray:
-        return self.entities([logs.argmax(axis=1) for logs in self.outputs.values])
+        return self.entities([logs.argmax(axis=1) for logs in self._logs])
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        each = (Outputs(logs, "logits").confidence.prod() for logs in self.outputs.values)
+        each = (Outputs(logs, "logits").confidence.prod() for logs in self._logs)
         return np.fromiter(each, float)
 
     @property
     def leading(self) -> np.ndarray:
-        each = (logs[:, 1:].max(axis=0, initial=-np.inf).argmax() for logs in self.outputs.values)
+        each = (logs[:, 1:].max(axis=0, initial=-np.inf).argmax() for logs in self._logs)
         return np.fromiter(each, np.int64) // 2
 
     @property
@@ -148,6 +156,10 @@ class TextInputs(PartedObservation):
     def entities(self, tags: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         """The labels that the `tags` of each text's words spell."""
         return column(map(labelling.from_tags, tags, self.parts["spans"]))
+
+    @property
+    def _logs(self) -> list[np.ndarray]:
+        return [values[:, :-1] for values in self.outputs.values]
 
 
 class WordExamples(Examples):
@@ -193,10 +205,13 @@ class WordExamples(Examples):
         parts["length"] = column(np.array([len(text)]) for text in texts)
         if shown:
             parts["contexts"] = column(map(_contexts, texts, parts["spans"]))
-        return {layer: self.by_input(x, parts) for layer, x in layers.items()}, parts
+        return {layer: _split(x, layers.words.counts) for layer, x in layers.items()}, parts
 
-    def by_input(self, rows: np.ndarray, parts: Arrays) -> np.ndarray:
-        return _split(rows, _counts(parts))
+    def outputs(self, activations: Activations, texts: Sequence[str]) -> np.ndarray:
+        words = activations.words
+        assert words is not None
+        shapes = _flat([*map(shapes_of, texts, words.split(words.spans))], (), np.float32)
+        return _split(np.column_stack([activations.outputs, shapes]), words.counts)
 
     def append(
         self,
@@ -299,11 +314,12 @@ class WordExamples(Examples):
 
 @dataclass(frozen=True, eq=False)
 class SpanBreakdown(Breakdown):
-    """`tags` has the words' tags for each of the `answers`."""
+    """`tags` has the words' tags for each of the `answers`. `weights` are `SpanModel.spans`."""
 
     texts: TextInputs
     chain: Chain
     tags: tuple[np.ndarray, np.ndarray]
+    weights: np.ndarray
 
     def parts(self, answer: Whole) -> np.ndarray:
         chain, words = self.chain, np.arange(len(self.tags[0]))
@@ -316,7 +332,9 @@ class SpanBreakdown(Breakdown):
         spans = _flat(self.texts.parts["spans"], (2,), np.int64)
         found["start"], found["end"], found["kind"] = spans[first, 0], spans[last, 1], kind
         found["prediction"][places[0]] = found["answer"][places[1]] = True
-        found["probability"] = chain.of_entities(first, last, kind)
+        found["probability"] = scipy.special.expit(
+            wholes.corrected(_features(chain, rows), self.weights)
+        )
         logs = self.texts.words.outputs.log_probabilities
         inner = logs[:, 2::2].cumsum(axis=0)
         found["confidence"] = np.exp(
@@ -330,15 +348,19 @@ class SpanBreakdown(Breakdown):
 
 @dataclass(frozen=True, eq=False)
 class SpanModel(PartModel):
-    """The evidence model of the words' tags, and the weights of the chain that joins them."""
+    """The evidence model of the words' tags, whose probabilities a `Chain` joins.
+
+    Attributes:
+        spans: Correct the probability of a span, since its words do not err independently.
+    """
 
     words: EvidenceModel
-    steps: Annotated[np.ndarray, Array(chain.WEIGHTS, least=-8, most=8)]
+    spans: Annotated[np.ndarray, Array(3)]
 
     def breakdown(self, observation: PartedObservation) -> SpanBreakdown:
         assert isinstance(observation, TextInputs)
-        joined, outputs = self._chain(observation), observation.words.outputs
-        counts, texts, words = joined.counts, joined.texts, np.arange(len(joined.logs))
+        outputs, joined = observation.words.outputs, self._chain(observation)
+        counts, texts, words = joined.counts, joined.texts, np.arange(len(joined.shares))
         expected = np.zeros((len(counts), observation.table._classes.count))
         np.add.at(expected, texts, joined.marginals[:, 1::2])
 
@@ -358,7 +380,7 @@ class SpanModel(PartModel):
 
         own, likeliest = joined.valid(outputs.prediction), joined.likeliest()
         shares, answers = _split(joined.marginals, counts), (whole(own), whole(likeliest))
-        return SpanBreakdown(shares, answers, observation, joined, (own, likeliest))
+        return SpanBreakdown(shares, answers, observation, joined, (own, likeliest), self.spans)
 
     @classmethod
     def _untaught(cls, whole: np.ndarray, observation: PartedObservation) -> Self:
@@ -367,7 +389,7 @@ class SpanModel(PartModel):
             raise ArgumentError("None of these texts has a word. Fit on other labelled texts.")
         sources = Sources({kind.name: kind.fit(words) for kind in _SOURCES})
         untaught = np.zeros(1 + sources.width), np.zeros(words.outputs.classes + 1)
-        return cls(whole, EvidenceModel(sources, *untaught), np.zeros(chain.WEIGHTS))
+        return cls(whole, EvidenceModel(sources, *untaught), np.zeros(3))
 
     def _taught(self, observation: PartedObservation, counts: np.ndarray, step: float) -> Self:
         assert isinstance(observation, TextInputs)
@@ -381,19 +403,26 @@ class SpanModel(PartModel):
         old = self.words.weights, self.words.biases
         weights, biases = (wholes.towards(x, y, step) for x, y in zip(old, found, strict=True))
         model = replace(self, words=replace(self.words, weights=weights, biases=biases))
-        order = np.random.default_rng(0).permutation(len(observation))
-        order = order[~observation.blank[order]]
-        order = order[
-            : 1 + np.searchsorted(observation.counts[order].cumsum(), wholes.MOST_PARTS / 2)
-        ]
-        steps = model._chain(texts := observation[order]).fitted(texts.words.truth, counts[order])
-        return replace(model, steps=wholes.towards(self.steps, steps, step))
+        return replace(
+            model, spans=wholes.towards(self.spans, model._spans(observation, counts), step)
+        )
+
+    def _spans(self, observation: TextInputs, counts: np.ndarray) -> np.ndarray:
+        """The `spans` that suit these texts."""
+        found = []
+        for rows, texts in zip(observation.blocks(), observation.in_blocks(), strict=True):
+            chain, true = self._chain(texts), {*map(tuple, _entities(texts.words.truth).tolist())}
+            likely = chain.likely(LIKELY / 5)
+            truth = np.array([tuple(x) in true for x in likely.tolist()], bool)
+            found.append((_features(chain, likely), truth, counts[rows][chain.texts[likely[:, 0]]]))
+        features, truth, times = map(np.concatenate, zip(*found, strict=True))
+        return (
+            wholes.logistic(features, truth, times, 1) if len(truth) >= _LEAST_SPANS else self.spans
+        )
 
     def _chain(self, texts: TextInputs) -> Chain:
         shares = [x for *_, x in self.words.by_block(texts.words)]
-        return Chain.of(
-            _flat(shares, (texts.words.outputs.classes,), float), texts.counts, self.steps
-        )
+        return Chain.of(_flat(shares, (texts.words.outputs.classes,), float), texts.counts)
 
     def _inner_sizes(self, layers: int, classes: int) -> dict[str, int]:
         return {"layers": layers, "classes": 1 + 2 * classes}
@@ -423,6 +452,12 @@ def _contexts(text: str, spans: np.ndarray) -> np.ndarray:
         return f"{before}{_OPENING}{text[start:end][: 2 * _CONTEXT]}{_CLOSING}{after}"
 
     return np.array([marked(*span) for span in spans.tolist()], str)
+
+
+def _features(chain: Chain, entities: np.ndarray) -> np.ndarray:
+    """The log odds of each of the (n, 3) entities, and the log of its number of words."""
+    odds = scipy.special.logit(chain.of_entities(*entities.T).clip(1e-9, 1 - 1e-6))
+    return np.column_stack([odds, np.log1p(entities[:, 1] - entities[:, 0])])
 
 
 def _entities(tags: np.ndarray) -> np.ndarray:

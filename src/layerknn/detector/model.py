@@ -22,6 +22,7 @@ from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.evidence.local_fit import LocalFit
 from layerknn.detector.evidence.neighbours import Neighbours
 from layerknn.detector.evidence.ridge import RidgeScores
+from layerknn.detector.evidence.spelling import Spelling
 from layerknn.detector.evidence.views import Views
 from layerknn.detector.ood import (
     TERMS,
@@ -34,7 +35,7 @@ from layerknn.detector.ood import (
 from layerknn.detector.schema import Array
 
 _MEASURED: tuple[type[Source], ...] = (LocalFit, ClassGaussians, RidgeScores)
-SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views, Hedge)
+SOURCES: tuple[type[Source], ...] = (Neighbours, *_MEASURED, Views, Hedge, Spelling)
 # Beyond this many classes, the rarest share one bias: Newton's method is cubic in their number.
 MOST_BIASES = 1_024
 # Beyond the limit of usual inputs, each standard deviation moves the shares this far to even ones.

@@ -137,8 +137,7 @@ class TagModel(PartModel):
 
     def breakdown(self, observation: PartedObservation) -> TagBreakdown:
         features, logits = self._features(observation), observation.outputs.values.astype(float)
-        odds = features[:, :, 0] + np.einsum("ncf,f->nc", features, self.weights[:-1])
-        odds += self.weights[-1] + self.biases
+        odds = wholes.corrected(features, self.weights) + self.biases
         shares = scipy.special.expit(odds)
 
         def whole(given: np.ndarray) -> Whole:

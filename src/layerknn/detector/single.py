@@ -9,6 +9,7 @@ import numpy as np
 from layerknn.core.classes import Classes
 from layerknn.core.neighbours import Measuring, NeighborTable
 from layerknn.core.observation import Observation
+from layerknn.core.outputs import Activations
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store.transaction import Transaction
@@ -68,9 +69,9 @@ class Examples:
         """The `vectors` and `parts` of captured inputs. These quote `texts` that may be `shown`."""
         return layers, {}
 
-    def by_input(self, rows: np.ndarray, parts: Arrays) -> np.ndarray:
-        """An array with an entry for each row, such as the model's outputs, input by input."""
-        return rows
+    def outputs(self, activations: Activations, texts: Sequence[str]) -> np.ndarray:
+        """The outputs of captured inputs, as `observed` takes them."""
+        return activations.outputs
 
     def append(
         self,

@@ -33,7 +33,7 @@ PART = np.dtype(
 # More parts than this would hardly change a fit. The plainest ones are thinned out first.
 MOST_PARTS = 60_000
 _FEATURES, _STRENGTH, _FREE = 6, 5.0, 0.1
-_LEAST_DOUBT = 1e-7
+_LEAST_DOUBT, _LEAST_SCALE = 1e-7, 0.02
 
 
 class PartedObservation(Observation):
@@ -185,7 +185,7 @@ class PartModel(ABC):
     ) -> PartRating:
         found = self.breakdown(observation)
         features = np.stack([answer.features for answer in found.answers])
-        odds = features[:, :, 0] + (features * self.whole[:-1]).sum(axis=2) + self.whole[-1]
+        odds = corrected(features, self.whole)
         doubts = np.where(observation.blank, 0, scipy.special.expit(odds))
         own = found.answers[0].labels
         return PartRating(found.shares, own, ood_score, far, breakdown=found, doubts=doubts)
@@ -228,6 +228,11 @@ def thinned(interest: np.ndarray, most: float, seed: int = 0) -> tuple[np.ndarra
     return kept, 1 / chances[kept]
 
 
+def corrected(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The log odds for `features` along a last axis, by the weights and intercept of `logistic`."""
+    return features[..., 0] + np.einsum("...f,f->...", features, weights[:-1]) + weights[-1]
+
+
 def logistic(
     features: np.ndarray,
     truth: np.ndarray,
@@ -241,8 +246,11 @@ def logistic(
     That is a log odds, and its own weight is hardly penalised.
     """
     count, width = features.shape
-    centre = np.average(features, axis=0, weights=counts + 1e-12)
-    scale = features.std(axis=0) + 1e-3
+    if not counts.any():
+        return np.zeros(width + 1 + biases)
+    centre = np.average(features, axis=0, weights=counts)
+    # A feature that hardly varies here must not get a large weight, since it may vary later.
+    scale = features.std(axis=0) + _LEAST_SCALE
     standard = np.zeros((count, 2, width), np.float32)
     standard[:, 1] = (features - centre) / scale
     offsets, members = np.zeros((count, 2)), np.zeros((count, 2), int)

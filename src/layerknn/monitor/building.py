@@ -48,7 +48,7 @@ DISK_OVERHEAD = 1.25
 CHECKPOINT_SECONDS = 5.0
 LONGEST_CHECKPOINT_SECONDS = 600.0
 
-Each = Callable[[Activations, np.ndarray], None]
+Each = Callable[[Activations, np.ndarray, np.ndarray], None]
 T = TypeVar("T")
 PARTITION_BYTES = 2**26
 """The most inputs and activations in one task."""
@@ -68,8 +68,8 @@ class LabelledBatch(NamedTuple):
 def build(planning: Planning, path: Any, each: Each | None = None) -> Repository:
     """A finished run folder in `path`.
 
-    `each` is called with every batch's activations and labels in stored order. Such a build starts
-    over where another would resume.
+    `each` is called with every batch's activations, outputs and labels in stored order. Such a
+    build starts over where another would resume.
     """
     options, names = planning.options, planning.classifier.classes.names
     if options.client is not None:
@@ -231,13 +231,14 @@ def _append(
         for batch, labels, ids, previews, first in batches:
             _digest(digest, batch, labels)
             activations = classifier(batch) if each else classifier.layers(batch)
-            vectors, parts = examples.split(activations, texts_of(batch, classifier), any(previews))
+            texts = texts_of(batch, classifier)
+            vectors, parts = examples.split(activations, texts, any(previews))
             own = np.arange(first, first + len(batch)) if ids is None else ids
             named.append(checks.row_ids(own, len(batch)))
             examples.append(change, vectors, labels, named[-1], previews, parts)
             if each:
                 assert isinstance(activations, Activations)
-                each(activations, labels)
+                each(activations, examples.outputs(activations, texts), labels)
             change.metadata.update({DIGEST: digest.hexdigest(), INPUTS: first + len(batch)})
             bar.update(len(batch))
             now = time.monotonic()

@@ -11,7 +11,6 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, Either, Option, warn
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
-from layerknn.core.parts import column
 from layerknn.core.tasks import task_of
 from layerknn.core.wording import flag
 from layerknn.data.batches import Batch
@@ -158,13 +157,12 @@ def build_and_fit(
     parts: list[tuple[Any, ...]] = []
     problems: list[str] = []
 
-    def keep(activations: Activations, labels: np.ndarray) -> None:
+    def keep(activations: Activations, outputs: np.ndarray, labels: np.ndarray) -> None:
         layers, words = list(activations.values()), activations.words
         projections = np.hstack([repeats.projected(x) for x in (layers[0], layers[-1])])
-        outputs, stored = activations.outputs, np.ones(len(labels), bool)
+        stored = np.ones(len(labels), bool)
         if words is not None:
-            projections = words.sums(projections)
-            outputs, stored = column(words.split(outputs)), words.counts > 0
+            projections, stored = words.sums(projections), words.counts > 0
         parts.append((outputs, activations.views, labels, projections, stored))
         problems.extend(activations._unanswered.get(x, "") for x in range(len(stored)))
 

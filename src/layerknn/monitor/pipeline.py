@@ -414,7 +414,7 @@ def _blocks(
             table, rows = heldout.apart(repository, table, options.search, options.evidence)
             rows = examples.inputs_of(rows, split)
         found = replace(
-            examples.observed(table, examples.by_input(activations.outputs, split), split, read),
+            examples.observed(table, examples.outputs(activations, texts), split, read),
             # Without any judged input, the ids must still be of the others' type.
             ids=_joined(ids or [np.array([x.id for x in unjudged] or [0])[:0]]),
             labels=_joined(labels) if labelled else None,

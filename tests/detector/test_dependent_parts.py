@@ -1,0 +1,98 @@
+"""Budgets hold although an input's parts are right or wrong together, since inputs are counted."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import layerknn as lk
+from layerknn.core.parts import Part, column, from_matrix
+from layerknn.core.tasks import task_of
+from layerknn.detector.guarantees import Guarantees, Scores
+from layerknn.detector.lessons import Lessons
+from layerknn.detector.proof import Proof
+
+TAGS, POPULATION, SAMPLES, TRIALS, LIMIT = 8, 4_000, 400, 150, 0.1
+EVERY = tuple(range(TAGS))
+
+
+def world(count, seed):
+    """An input has all tags or none."""
+    random = np.random.default_rng(seed)
+    has = random.random(count) < 0.5
+    inputs = random.normal(size=(count, 4)).astype(np.float32)
+    inputs[:, 0] += np.where(has, 0.8, -0.8)
+    return inputs, np.tile(has[:, None], TAGS)
+
+
+def model(inputs):
+    return np.tile(3 * np.asarray(inputs)[:, :1], TAGS)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dependent") / "run"
+    monitor = lk.Monitor.build(model, world(300, 0), path, task="multilabel").fit(world(600, 1))
+
+    [observation] = monitor._pipeline(monitor._state).observe_for(
+        world(POPULATION, 2), {}, labels=True
+    )
+    return monitor.detector._scorer, observation
+
+
+def as_spans(labels):
+    """The same labels as entities: a text with a word for each tag."""
+    return column(frozenset(Part(x.kind, x.kind + 1, x.kind) for x in own) for own in labels)
+
+
+def broken(scorer, observation, budget, task, by_part):
+    """The share of calibrations after which the whole population breaks the budget."""
+    classes = replace(scorer.classes, task=task)
+    asked, reader = Guarantees().amended(classes, **budget), task_of(classes)
+    scores = Scores.joined([rating.scores(asked) for _, rating in scorer.rated(observation)])
+    truth = observation.truth
+    if task == "entities":
+        scores, truth = replace(scores, answer=as_spans(scores.answer)), as_spans(truth)
+    wrong, members = scores.answer != truth, reader.has(truth, EVERY)
+    missed, random, rates = reader.misses(truth, scores.answer, EVERY), np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        rows = random.integers(len(truth), size=SAMPLES)
+        # Each part errs just as its input does, so counting parts counts every input many times.
+        rows = rows.repeat(TAGS if by_part else 1)
+        proof = Proof(asked, scorer.forecasts["model"], scores[rows], truth[rows], TAGS, reader)
+        accepted = proof.budget.accepts(scores)
+        if asked.class_miss:
+            rates.append((missed & accepted).sum() / members.sum())
+        else:
+            rates.append((wrong & accepted).sum() / max(accepted.sum(), 1))
+    assert np.median(rates) > LIMIT / 2  # The budget is used, and not kept by accepting nothing.
+    return np.mean(np.array(rates) > LIMIT)
+
+
+@pytest.mark.parametrize("budget", [{"max_risk": LIMIT}, {"class_miss": {EVERY: LIMIT}}])
+def test_budgets_hold_by_input_and_would_not_by_part(fitted, budget):
+    allowed = 0.1 + 2 * np.sqrt(0.1 * 0.9 / TRIALS)
+    assert broken(*fitted, budget, "multilabel", by_part=False) <= allowed
+    assert broken(*fitted, budget, "entities", by_part=False) <= allowed
+    assert broken(*fitted, budget, "multilabel", by_part=True) > allowed
+
+
+def test_the_error_probability_is_no_product_over_the_parts(fitted):
+    scorer, observation = fitted
+    [(_, rating)] = scorer.rated(observation)
+    product = -np.expm1(rating.breakdown.answers[0].log_probability)
+    assert rating.error_probability.mean() == pytest.approx(observation.wrong.mean(), abs=0.04)
+    assert product.mean() > 2 * observation.wrong.mean()
+
+
+def test_lessons_teach_that_a_tag_has_changed(fitted):
+    scorer, observation = fitted
+    changed = np.tile([False, *[True] * (TAGS - 1)], (len(observation), 1))
+    changed &= task_of(scorer.classes).public(observation.truth)
+    observation = replace(observation, labels=from_matrix(changed))
+    lessons = Lessons(observation[:1_000], np.ones(1_000), np.arange(1_000))
+    taught = lessons.taught(scorer, 1_000, None)
+    before, after = (next(x.rated(observation[1_000:]))[1] for x in (scorer, taught))
+    truth = observation.truth[1_000:]
+    assert (before.second_opinion != truth).mean() > 0.5
+    assert (after.second_opinion != truth).mean() < 0.3
