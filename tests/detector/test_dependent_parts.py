@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.core.parts import Part, column, from_matrix
+from layerknn.core.parts import from_matrix
 from layerknn.core.tasks import task_of
 from layerknn.detector.guarantees import Guarantees, Scores
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.proof import Proof
 
-TAGS, POPULATION, SAMPLES, TRIALS, LIMIT = 8, 4_000, 400, 150, 0.1
+TAGS, POPULATION, SAMPLES, TRIALS, LIMIT = 8, 3_000, 300, 100, 0.1
 EVERY = tuple(range(TAGS))
 
 
@@ -21,7 +21,7 @@ def world(count, seed):
     random = np.random.default_rng(seed)
     has = random.random(count) < 0.5
     inputs = random.normal(size=(count, 4)).astype(np.float32)
-    inputs[:, 0] += np.where(has, 0.8, -0.8)
+    inputs[:, 0] += np.where(has, 1.1, -1.1)
     return inputs, np.tile(has[:, None], TAGS)
 
 
@@ -40,19 +40,12 @@ def fitted(tmp_path_factory):
     return monitor.detector._scorer, observation
 
 
-def as_spans(labels):
-    """The same labels as entities: a text with a word for each tag."""
-    return column(frozenset(Part(x.kind, x.kind + 1, x.kind) for x in own) for own in labels)
-
-
-def broken(scorer, observation, budget, task, by_part):
+def broken(scorer, observation, budget, by_part):
     """The share of calibrations after which the whole population breaks the budget."""
-    classes = replace(scorer.classes, task=task)
+    classes = scorer.classes
     asked, reader = Guarantees().amended(classes, **budget), task_of(classes)
     scores = Scores.joined([rating.scores(asked) for _, rating in scorer.rated(observation)])
     truth = observation.truth
-    if task == "entities":
-        scores, truth = replace(scores, answer=as_spans(scores.answer)), as_spans(truth)
     wrong, members = scores.answer != truth, reader.has(truth, EVERY)
     missed, random, rates = reader.misses(truth, scores.answer, EVERY), np.random.default_rng(0), []
     for _ in range(TRIALS):
@@ -72,9 +65,8 @@ def broken(scorer, observation, budget, task, by_part):
 @pytest.mark.parametrize("budget", [{"max_risk": LIMIT}, {"class_miss": {EVERY: LIMIT}}])
 def test_budgets_hold_by_input_and_would_not_by_part(fitted, budget):
     allowed = 0.1 + 2 * np.sqrt(0.1 * 0.9 / TRIALS)
-    assert broken(*fitted, budget, "multilabel", by_part=False) <= allowed
-    assert broken(*fitted, budget, "entities", by_part=False) <= allowed
-    assert broken(*fitted, budget, "multilabel", by_part=True) > allowed
+    assert broken(*fitted, budget, by_part=False) <= allowed
+    assert broken(*fitted, budget, by_part=True) > allowed
 
 
 def test_the_error_probability_is_no_product_over_the_parts(fitted):

@@ -32,6 +32,10 @@ def wrong(task, answers, labels):
     return np.array([sorted(x) != sorted(y) for x, y in zip(answers, labels, strict=True)])
 
 
+# Sentences without a name differ only in a word that the encoder hashes.
+pytestmark = pytest.mark.filterwarnings("ignore:.*are duplicates of others")
+
+
 @pytest.fixture(scope="module")
 def monitors(tmp_path_factory):
     found = {}

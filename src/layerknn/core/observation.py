@@ -207,7 +207,7 @@ class Observation:
         parts = {name: array[rows] for name, array in self.parts.items()}
         vectors = {layer: array[rows] for layer, array in self.vectors.items()}
         table, outputs = self.table[rows], self.outputs[rows]
-        return type(self)(table, outputs, self.ids[rows], labels, vectors, *others, parts=parts)  # type: ignore[misc]
+        return type(self)(table, outputs, self.ids[rows], labels, vectors, *others, parts=parts)  # type: ignore[misc, arg-type]
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ class CalibrationData:
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
         joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
         count, task = observation.class_count, task_of(observation.table._classes)
-        return [replace(cls(asked, count, x, truth, *rest), task=task) for asked, x in joined]
+        return [cls(asked, count, x, truth, *rest, task=task) for asked, x in joined]  # type: ignore[misc, arg-type]
 
     def budget(self, forecast: Forecast, classes: Classes) -> tuple[Budget, ReviewCurve]:
         """Proves the budgets, and warns of those that these inputs do not prove."""

@@ -281,7 +281,7 @@ class WordExamples(Examples):
         ids[worded], labels[worded] = names, np.where(tags == OUTSIDE, UNKNOWN, (tags - 1) // 2)
         distances = np.zeros(shape, np.float32)
         distances[worded] = np.add.reduceat(words.distances, starts) / counts[worded, None, None]
-        arrays = {"ids": ids, "labels": labels, "distances": distances}
+        arrays: dict[str, Any] = {"ids": ids, "labels": labels, "distances": distances}
         classes, firsts = self.classes.by_index, self._first_counts
         return replace(words, **arrays, _classes=classes, _counts=firsts, _evidence=None)
 
@@ -326,8 +326,8 @@ class SpanBreakdown(Breakdown):
         own, given = (_entities(self.tags[x]) for x in (0, answer is self.answers[1]))
         alone = np.column_stack([words, words, chain.marginals[:, 1::2].argmax(axis=1)])
         shown = own, given, chain.likely(LIKELY)
-        rows, places = np.unique(np.vstack([*shown, alone]), axis=0, return_inverse=True)
-        places = np.split(places.ravel(), np.cumsum([*map(len, shown)]))
+        rows, inverse = np.unique(np.vstack([*shown, alone]), axis=0, return_inverse=True)
+        places = np.split(inverse.ravel(), np.cumsum([*map(len, shown)]))
         (first, last, kind), found = rows.T, np.zeros(len(rows), PART)
         spans = _flat(self.texts.parts["spans"], (2,), np.int64)
         found["start"], found["end"], found["kind"] = spans[first, 0], spans[last, 1], kind

@@ -180,7 +180,7 @@ def absent_classes(observation: Observation) -> tuple[int, ...]:
     known = truth[truth >= 0]
     lacking = np.setdiff1d(np.flatnonzero(stored), known)
     if observation.truth.dtype == object:  # A class may be there, though never as the first.
-        lacking = lacking[~to_matrix(observation.truth, classes).any(axis=0)[lacking]]
+        lacking = np.setdiff1d(lacking, to_matrix(observation.truth, classes).nonzero()[1])
     if np.isin(np.bincount(known), (1, 2)).sum() >= 3:
         # Traffic with several rare classes has rarer ones too, however many rows those have.
         lacking = lacking[stored[lacking] >= _TOLERATED * stored.sum()]

@@ -7,7 +7,7 @@ wrong for a reason that no part shows, such as an entity that ends inside a word
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Self
 
@@ -121,6 +121,7 @@ class Breakdown(ABC):
 class PartRating(Rating):
     """A rating of whole answers. `doubts` has the error probabilities of each of `ANSWERS`."""
 
+    far: np.ndarray = field(kw_only=False)
     breakdown: Breakdown
     doubts: np.ndarray
 

@@ -551,6 +551,5 @@ class Monitor(Run):
 def _build_options(arguments: dict[str, Any], unseen: bool = False) -> BuildOptions:
     """Those of a method's `arguments` that say how to build. They have the names of the fields."""
     own = {x.name: arguments[x.name] for x in fields(BuildOptions) if x.name in arguments}
-    return BuildOptions(
-        **own | {"model": arguments["model_options"] or ModelOptions()}, unseen=unseen
-    )
+    own["model"] = arguments["model_options"] or ModelOptions()
+    return BuildOptions(**own, unseen=unseen)
