@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.metrics import roc_auc_score
 
 import layerknn as lk
@@ -11,6 +12,15 @@ from layerknn.cli import main
 from tests import toy_tasks
 
 SPOILT = 12
+
+
+def letters(texts):
+    """An encoder under which no made-up word passes for a name."""
+    return (
+        HashingVectorizer(analyzer="char", ngram_range=(2, 3), n_features=128)
+        .transform(texts)
+        .toarray()
+    )
 
 
 @pytest.fixture
@@ -30,7 +40,7 @@ def named(tmp_path):
     lost = [row for row, own in enumerate(labels) if own][:SPOILT]
     spoilt = [[] if row in lost else own for row, own in enumerate(labels)]
     data, path = (texts, spoilt), tmp_path / "entities"
-    monitor = lk.Monitor.build(toy_tasks.find_names, data, path, encoder=toy_tasks.bag)
+    monitor = lk.Monitor.build(toy_tasks.find_names, data, path, encoder=letters)
     return monitor, {row: labels[row] for row in lost}
 
 
