@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from layerknn.core.cells import literal
 from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
 from layerknn.core.errors import ArgumentError, Either, Error, Message, Option, some, warn
-from layerknn.core.tasks import SINGLE, task_of
+from layerknn.core.tasks import ENTITIES, SINGLE, Multilabel, task_of
 from layerknn.core.wording import loose
 from layerknn.data.schema import is_padded
 from layerknn.data.settings import Reading
@@ -74,8 +75,16 @@ def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
 def check_numbers(labels: Mapping[str, str], classes: Classes) -> None:
     """Where classes have names, no typed number silently passes for an index.
 
-    `labels` all name a class, and map to their places.
+    `labels` map to their places. Each names a class, or is a cell with several parts.
     """
+    if classes.task == ENTITIES:
+        return
+    if classes.task != SINGLE:
+        task, tags = Multilabel(classes), dict[str, str]()
+        for cell, place in labels.items():
+            if literal(cell) is None and isinstance(own := task._of_cell(cell), set):
+                tags |= {name: place for name in own if classes.parse(name) is not None}
+        labels = tags
     named = set(
         map(key_of, [*(classes.names or ()), *map(str, classes.values or ()), *classes.former])
     )
@@ -179,15 +188,17 @@ def read_corrections(
             raise ArgumentError(f"the label {classes.problem(cell)} ", _REMEDY)
         return task.one(cell)
 
-    rows, was = [], {}
+    rows, was, typed = [], {}, dict[str, str]()
     for number, cells in table:
         try:
             rows.append((number, cells[ids], label_at(cells, given)))
         except ArgumentError as error:
             raise table.error(number, error) from None
+        typed.setdefault(restored(cells[given].strip()), f"{path}, row {number}")
         if audited is not None:
             with suppress(ArgumentError):
                 was[number] = label_at(cells, audited)
+    check_numbers(typed, classes)
     found: dict[int, Any] = {}
     undoing = []
     for number, name, label in rows:

@@ -4,10 +4,11 @@ The evidence model rates each word as if it were an input with one class. A chai
 words into entities, and into whole answers.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 import scipy
@@ -36,6 +37,9 @@ from layerknn.search.geometry import SLOTS
 from layerknn.store.manifest import GROUP_END
 from layerknn.store.snapshot import word_tags
 from layerknn.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from layerknn.data.previews import Original
 
 # Each word keeps the ids of so many of its neighbours, for people to look at.
 SHOWN = 5
@@ -197,6 +201,26 @@ class WordExamples(Examples):
             )
         vectors = {layer: _split(x, counts) for layer, x in found.vectors.items()}
         return Content(vectors, found.labels, None, parts)
+
+    def showing(self, ids: np.ndarray, originals: Mapping[int, "Original"]) -> dict[int, set[Any]]:
+        from layerknn.data import previews as previewing
+
+        def beginning(text: str) -> str:
+            return text.translate(_UNMARKED).replace("…", "").lstrip()[: _CONTEXT // 2]
+
+        def shows(name: str, text: str) -> bool:
+            parts = self.content([name]).parts
+            return np.array_equal(parts["contexts"][0], _contexts(text, parts["spans"][0]))
+
+        firsts = self.repository._snapshot.previews(self._starts[[self._numbers[x] for x in ids]])
+        candidates = defaultdict(list)
+        for name, preview in zip(ids.tolist(), firsts, strict=True):
+            candidates[beginning("".join(in_context(str(previewing.read(preview)))))].append(name)
+        return {
+            key: {name for name in candidates[beginning(x.source)] if shows(name, x.source)}
+            for key, x in originals.items()
+            if x.source
+        }
 
     def split(self, layers: Arrays, texts: Sequence[str], shown: bool) -> tuple[Arrays, Arrays]:
         assert isinstance(layers, Activations)

@@ -1,8 +1,9 @@
 """One class for each input. The other tasks change these examples where theirs differ."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,13 @@ from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store.transaction import Transaction
 
+if TYPE_CHECKING:
+    from layerknn.data.previews import Original
+
 Arrays = Mapping[str, np.ndarray]
 Read = Callable[..., Observation]
 """Checks a table, outputs and `parts=`, as `Scorer.observe` does."""
+_PREVIEWS_AT_ONCE = 4_096
 
 
 class Content(NamedTuple):
@@ -64,6 +69,20 @@ class Examples:
         vectors = {layer: repository._vectors(layer, positions) for layer in repository.layers}
         previews = repository._snapshot.previews(positions) if repository._keeps_previews else None
         return Content(vectors, self.labels_of(ids), previews, {})
+
+    def showing(self, ids: np.ndarray, originals: Mapping[int, "Original"]) -> dict[int, set[Any]]:
+        """For each of the `originals` that can be compared, those of `ids` that show the same."""
+        found: dict[int, set[Any]] = {}
+        wanted = defaultdict(list)
+        for key, original in originals.items():
+            if payload := _payload(original.preview):
+                wanted[payload].append(found.setdefault(key, set()))
+        for first in range(0, len(ids) if wanted else 0, _PREVIEWS_AT_ONCE):
+            some = ids[first : first + _PREVIEWS_AT_ONCE]
+            for name, preview in zip(some.tolist(), self.repository._previews(some), strict=True):
+                for names in wanted.get(_payload(preview), ()):
+                    names.add(name)
+        return found
 
     def split(self, layers: Arrays, texts: Sequence[str], shown: bool) -> tuple[Arrays, Arrays]:
         """The `vectors` and `parts` of captured inputs. These quote `texts` that may be `shown`."""
@@ -124,3 +143,8 @@ class Examples:
     def _parts_of(self, ids: Any) -> Arrays:
         """What `split` gave in `parts` for these stored inputs, as far as `observed` needs it."""
         return {}
+
+
+def _payload(preview: bytes) -> bytes:
+    """Without the header, whose version may differ."""
+    return preview.partition(b"\n")[2]
