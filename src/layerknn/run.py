@@ -16,6 +16,7 @@ from layerknn.core.wording import command
 from layerknn.data.labels import read_corrections
 from layerknn.data.settings import Reading
 from layerknn.detector.detector import Detector
+from layerknn.detector.examples import examples_of
 from layerknn.detector.policy import summary_facts, summary_sentences
 from layerknn.journal import address, copying, items, outcomes, sheets
 from layerknn.journal.journal import FILE, Journal
@@ -180,17 +181,19 @@ class Run:
         The columns are `id`, `time`, the input (`text`, `path` or a table's own columns), and three
         suggested classes: `prediction`, `second_opinion` and `alternative`. Nothing shows which are
         spot checks.
-        Classes are spelt as `review` reads them: as indices, or as the model's own numbers.
+        Classes are spelt as `review` reads them: as indices, or as the model's own numbers. Tags
+        are lists of names, and entities are lists of `(start, end, type)`.
         """
         state = self._current()
         return items.for_people(Queue(state.journal).listing(), state.repository._classes)
 
     def review(self, records: Any, labels: Any, *, reviewer: str = "") -> Self:
-        """Stores the true classes of queued inputs, all or none. Returns the run.
+        """Stores the true labels of queued inputs, all or none. Returns the run.
 
         Args:
             records: Record numbers from the index of `queue`. An earlier answer is replaced.
-            labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open.
+            labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open. Tags and
+                entities may have any form that `build` takes, and an empty list means none.
         """
         state = self._current()
         if answers := sheets.by_record(records, labels, state.journal):
@@ -245,8 +248,7 @@ class Run:
 
         Args:
             ids: The inputs' own ids. A position, or an id that several records have, is refused.
-            labels: A class for each, or `UNKNOWN`. None or NaN is left out. An earlier answer is
-                replaced.
+            labels: As for `review`. None or NaN is left out. An earlier answer is replaced.
             records: The record numbers from `assess`, in place of `ids`.
             segment: That of all inputs or of each, where segments use the same ids.
         """
@@ -269,7 +271,7 @@ class Run:
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
         reading = Reading(state.repository._settings, encoding=encoding, sheet=sheet, **given)
         column = state.detector._policy.asked.segment_column if state.detector else None
-        rows = outcomes.read(_existing(path), reading, column)
+        rows = outcomes.read(_existing(path), reading, column, state.journal.classes)
         return outcomes.store(state.journal, rows, state.repository._classes)
 
     def reviews(self) -> "pd.DataFrame":
@@ -280,9 +282,12 @@ class Run:
 
     def write_reviews(self, path: FilePath) -> Self:
         """Writes the answered inputs as a table that `layerknn build` can read."""
-        state = self._current()
-        table = sheets.training_table(Queue(state.journal).listing(answered=True), state.classes)
-        sheets.write(table, checks.absolute(path, "file"))
+        state, file = self._current(), checks.absolute(path, "file")
+        reviews, nested = (
+            Queue(state.journal).listing(answered=True),
+            file.suffix.lower() == ".jsonl",
+        )
+        sheets.write(sheets.training_table(reviews, state.classes, nested), file)
         return self
 
     def learn(self, **search: Unpack[SearchOptions]) -> Self:
@@ -393,18 +398,18 @@ class Run:
     ) -> dict[str, int]:
         """Corrects stored labels from a table of ids and labels, all or none.
 
+        For entities, each row is a word with its tag, such as B-PER.
         Returns how many `rows` the table names, and how many of their labels have `changed`.
         """
         repository = _writable(self._latest())
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
         reading = Reading(repository._settings, encoding=encoding, sheet=sheet, **given)
-        ids = repository.ids
-        found = read_corrections(
-            _existing(path), reading, ids.tolist(), repository.labels.tolist(), repository._classes
-        )
-        changes = {row: label for row, label in found.items() if label != repository.labels[row]}
-        if changes:
-            repository.relabel(ids[list(changes)], list(changes.values()))
+        ids, classes = repository.ids, repository._snapshot.row_classes
+        stored = (rows := examples_of(repository, classes)).labels.tolist()
+        found = read_corrections(_existing(path), reading, ids.tolist(), stored, classes)
+        if changes := {row: label for row, label in found.items() if label != stored[row]}:
+            with repository._transaction() as change:
+                rows.relabel(change, ids[list(changes)], np.array(list(changes.values())))
         return {"rows": len(found), "changed": len(changes)}
 
     def info(self) -> dict[str, Any]:
@@ -425,7 +430,9 @@ class Run:
             }
         return {
             "path": str(repository.path),
-            "samples": len(repository),
+            "task": repository._classes.task,
+            "samples": len(examples_of(repository).ids),
+            "rows": len(repository),
             "bytes": sum(shard.bytes for shard in repository._snapshot.manifest.shards),
             "metric": repository.metric,
             "layers": [{"name": x, "width": width} for x, width in repository._widths.items()],

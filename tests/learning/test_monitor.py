@@ -252,3 +252,9 @@ def test_the_loop_needs_no_model(monitor, random, tmp_path, kind):
     (file := tmp_path / "labels.csv").write_text("id,label\n0,unknown\n")
     assert run.relabel_file(file) == {"rows": 1, "changed": 1}
     assert run.void and not run.info()["detector"]["up_to_date"]
+
+
+def test_a_number_among_names_corrects_no_label(monitor, tmp_path):
+    (file := tmp_path / "corrections.csv").write_text("id,label\n0,ant\n1,2\n")
+    with pytest.raises(lk.Error, match='row 3: the label "2" is a number among names'):
+        monitor.relabel_file(file)

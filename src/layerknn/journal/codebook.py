@@ -23,7 +23,7 @@ from layerknn.journal.database import LISTED, Connection, listed, replacing
 from layerknn.journal.legend import PartsLegend
 from layerknn.journal.payloads import Translation
 
-# What an item suggests: the parts that are in its labels, or are likely enough to show.
+# As `wholes.PART`, in the bytes that an item keeps.
 RATED_PART = np.dtype(
     [
         *((name, "<i4") for name in Part._fields),
@@ -128,7 +128,8 @@ class Codebook(Translation):
             verdicts[name][rows] = own
         verdicts["unaided_prediction"] = self.inward(result._leading)
         if result._texts is not None:
-            self.keep_texts(dict(zip(numbers, result._texts[rows], strict=True)))
+            judged = result.problem == ""
+            self.keep_texts({x: result._texts[row] for x, row in new.items() if judged[row]})
 
     def keep_texts(self, texts: Mapping[int, Any]) -> None:
         lengths = [(number, len(text)) for number, text in texts.items() if isinstance(text, str)]
@@ -151,7 +152,7 @@ class Codebook(Translation):
 
     def suggestions(self, result: Assessment) -> list[bytes]:
         assert result._parts is not None
-        return [b"" if x is None else self._rated(x, self.inward).tobytes() for x in result._parts]
+        return [self._rated(x, self.inward).tobytes() for x in result._parts]
 
     def suggested(self, packed: bytes) -> tuple[list[int], np.ndarray | None]:
         rated = self._rated(np.frombuffer(packed, RATED_PART), self.outward)

@@ -9,6 +9,7 @@ from layerknn.core.errors import ArgumentError, Either, Error, some
 from layerknn.journal import database, identities, payloads, segments
 from layerknn.journal.database import LISTED, Connection, listed, setting
 from layerknn.journal.journal import Journal
+from layerknn.store.manifest import GROUP_END
 
 _TABLES = (
     "records",
@@ -38,7 +39,8 @@ class Trace:
         earlier: Whether another model judged it, so that this one may have been trained on it.
         answered: Whether it is among the reviews.
         preview: The small one. It may be empty.
-        vectors: This model's by layer, if the journal has them.
+        text: The whole one, or else nothing.
+        vectors: This model's by layer, as `payloads.one_each` gives them, if the journal has them.
     """
 
     number: int
@@ -46,6 +48,7 @@ class Trace:
     earlier: bool
     answered: bool = False
     preview: bytes = b""
+    text: str = ""
     vectors: dict[str, np.ndarray] | None = None
 
 
@@ -74,12 +77,13 @@ def traces(journal: Journal, numbers: Iterable[int]) -> list[Trace]:
         found = identities.by_number(connection, numbers)
         rows = connection.execute(
             "SELECT number, label IS NOT NULL, coalesce(thumbnail, preview, x''), "
+            "CASE WHEN is_file = 0 THEN source END, "
             "CASE WHEN model IN (?, ?) THEN vectors END FROM items "
             "LEFT JOIN samples USING (number) LEFT JOIN observations USING (number) "
             f"WHERE number IN {LISTED}",
             (journal.model, journal.model + payloads.TRAINED, listed(x.number for x in found)),
         )
-        kept = {x[0]: (bool(x[1]), x[2], x[3] and payloads.unpack(x[3])) for x in rows}
+        kept = {x[0]: (bool(x[1]), x[2], x[3] or "", x[4] and _vectors(x[4])) for x in rows}
         judges = journal.translation(connection).verdicts(x.verdict for x in found)["detector"]
         own = {x.number for x in journal.detectors() if x.model == journal.model}
     return [
@@ -150,11 +154,22 @@ def finish(journal: Journal) -> None:
             database.put(connection, "erasing", 0)
 
 
+def _vectors(packed: bytes) -> dict[str, np.ndarray]:
+    return {layer: payloads.one_each(x)[0] for layer, x in payloads.stacked([packed]).items()}
+
+
 def _forget_neighbours(connection: Connection, row_ids: Collection[str]) -> None:
     gone, changed = set(row_ids), []
     for number, packed in connection.stream("SELECT number, evidence FROM observations"):
-        arrays = payloads.unpack(packed)
-        if not gone.isdisjoint(arrays["ids"].ravel().tolist()):
-            arrays["ids"] = np.where(np.isin(arrays["ids"], list(gone)), "", arrays["ids"])
+        arrays, found = payloads.unpack(packed), False
+        of_words = arrays.keys() & {f"{payloads.PARTS}ids"}
+        for name in ("ids", *of_words):
+            ids = arrays[name].ravel().tolist()
+            # A word's id begins with that of its text.
+            inputs = [x.rpartition(GROUP_END)[0] for x in ids] if of_words else ids
+            if not gone.isdisjoint(inputs):
+                marked = np.reshape([x in gone for x in inputs], arrays[name].shape)
+                arrays[name], found = np.where(marked, "", arrays[name]), True
+        if found:
             changed.append((payloads.pack(arrays), number))
     connection.executemany("UPDATE observations SET evidence = ? WHERE number = ?", changed)

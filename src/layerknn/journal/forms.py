@@ -1,6 +1,6 @@
 """The forms in which people see a journal's labels, and give them back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,8 +10,9 @@ from layerknn.core import cells, checks, samples
 from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
 from layerknn.core.errors import ArgumentError, warn
 from layerknn.core.parts import column
-from layerknn.core.tasks import SINGLE, task_of
+from layerknn.core.tasks import SINGLE, rows_of, task_of
 from layerknn.data.labels import check_numbers
+from layerknn.data.tables.formats import nested
 from layerknn.journal.codebook import Unread
 
 if TYPE_CHECKING:
@@ -72,6 +73,10 @@ class Forms:
         if isinstance(labels, list | tuple):  # NumPy would make texts of numbers beside a text.
             return list(labels)
         return np.atleast_1d(checks.as_array(labels, "the labels")).tolist()
+
+    def cell(self, row: Sequence[str], position: int, restored: Callable[[str], str]) -> Any:
+        """The label in a table's row, still unread."""
+        return restored(row[position].strip())
 
     def of_reviewer(self, given: Sequence[Given]) -> list[Any]:
         """As `read`, for labels from Python about the queue, which shows today's names."""
@@ -136,19 +141,32 @@ class PartsForms(Forms):
         table[name] = column(shown(x) if isinstance(x, frozenset) else None for x in table[name])
 
     def rows(self, labels: Any, several: bool = True) -> list[Any]:
-        return list(task_of(self.classes)._rows(labels)) if several else [labels]  # type: ignore[attr-defined]
+        if not several:
+            return [labels]
+        rows = task_of(self.classes)._rows(labels)  # type: ignore[attr-defined]
+        # A text stays as it is, since the task would take a blank one for an answer.
+        given = zip(rows_of(labels) or rows, rows, strict=True)
+        return [own if isinstance(own, str) else row for own, row in given]
+
+    def cell(self, row: Sequence[str], position: int, restored: Callable[[str], str]) -> Any:
+        listed = nested(row, position)
+        return super().cell(row, position, restored) if listed is None else listed
 
     def of_reviewer(self, given: Sequence[Given]) -> list[Any]:
-        return PartsForms(self.classes.today).read(given)
+        return PartsForms(self.classes.today).read(given, by_people=False)
 
     def read(self, given: Sequence[Given], by_people: bool = True) -> list[Any]:
+        if by_people:
+            check_numbers(
+                {x.label: x.place for x in given[::-1] if isinstance(x.label, str)}, self.classes
+            )
         tasks = {x: task_of(self._before(x)) for x in {tuple(one.renames) for one in given}}
         return [Unread(x.label, tasks[tuple(x.renames)], x.place, x.text) for x in given]
 
     def note_blanks(self, labels: Iterable[Any]) -> None:
         typed = [label.strip() for label in labels if isinstance(label, str)]
         # Whoever has said "nothing" in so many words knows the difference.
-        if "" in typed and not any(x and (cells.is_nothing(x) or x == "[]") for x in typed):
+        if "" in typed and not any(cells.is_nothing(x.strip("[]")) for x in typed if x):
             warn(
                 f"{typed.count(''):,} of the labels are empty, and an empty label is no answer. To "
                 f'answer that an input has no tag or entity, write "{cells.NOTHING}".'

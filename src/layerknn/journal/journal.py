@@ -6,7 +6,7 @@ an answer is about: when those fill it, it refuses new records.
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -18,6 +18,7 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes, Rename, renumbered
 from layerknn.core.errors import Either, Error, some
+from layerknn.core.parts import column
 from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
@@ -339,18 +340,18 @@ class Journal:
             ).fetchall()
             places = self.places(connection)
 
-        def column(place: int, kind: str) -> np.ndarray:
+        def values_at(place: int, kind: str) -> np.ndarray:
             values = np.frombuffer(b"".join([row[place] for row in rows]), kind)
             return values.reshape(len(rows), len(values) // max(len(rows), 1))
 
-        nearby, judges = column(2, "<i4").copy(), np.array([row[3] for row in rows])
+        nearby, judges = values_at(2, "<i4").copy(), np.array([row[3] for row in rows])
         for judge in places.keys() & set(judges.tolist()):
             own = judges == judge
             today = renumbered(nearby[own], places[judge].clip(NO_CLASS))
             # Classes that were merged since are nearby once, or a count could exceed the inputs.
             repeated = np.tril(today[:, :, None] == today[:, None], -1).any(axis=2)
             nearby[own] = np.where(repeated, NO_CLASS, today)
-        return np.array([row[0] for row in rows], np.int64), column(1, "<f4"), nearby
+        return np.array([row[0] for row in rows], np.int64), values_at(1, "<f4"), nearby
 
     def ids(self, numbers: Iterable[int]) -> dict[int, int | str]:
         """The inputs' ids or positions, by record number."""
@@ -371,6 +372,18 @@ class Journal:
     def outputs(self, numbers: Iterable[int]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Those of `numbers` that are `observed`, and their `outputs` and any `views`."""
         return _numbered_arrays(self._observations(numbers, "outputs"))
+
+    def parts(self, numbers: Sequence[int], without: Collection[str] = ()) -> dict[str, np.ndarray]:
+        """The `Observation.parts` of these records, which are `observed` and in order."""
+
+        def of(some: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
+            for _, packed in self._observations(some, "evidence"):
+                found = payloads.parts_in(payloads.unpack(packed))
+                yield {name: array for name, array in found.items() if name not in without}
+
+        rows = list(of(numbers)) if any(of(numbers[:1])) else [{}]
+        shared = (name for name in rows[0] if all(name in row for row in rows))
+        return {name: column(row[name] for row in rows) for name in shared}
 
     def thumbnails(self, numbers: Iterable[int]) -> list[bytes]:
         """The small previews of those of `numbers` that are `observed`. Any may be empty."""
@@ -452,10 +465,10 @@ class Journal:
     def _numbering(self, connection: Connection) -> numbering.Numbering:
         return numbering.read(connection, self.classes, self.model)
 
-    def _observations(self, numbers: Iterable[int], column: str) -> list[tuple[int, Any]]:
+    def _observations(self, numbers: Iterable[int], field: str) -> list[tuple[int, Any]]:
         with self.database.reading() as connection:
             return connection.execute(
-                f"SELECT number, {column} FROM observations LEFT JOIN samples USING (number) "
+                f"SELECT number, {field} FROM observations LEFT JOIN samples USING (number) "
                 f"WHERE number IN {LISTED} AND model = ? ORDER BY number",
                 [listed(numbers), self.model],
             ).fetchall()

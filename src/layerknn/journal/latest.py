@@ -142,6 +142,12 @@ def verdicts(journal: Journal, last: int, most: int) -> np.ndarray:
         return journal.translation(connection).verdicts(chain.from_iterable(rows))
 
 
+def answered_with(journal: Journal, verdicts: np.ndarray) -> np.ndarray:
+    """The labels that these verdicts have as their `answer`."""
+    with journal.database.reading() as connection:
+        return journal.translation(connection).legend(verdicts["answer"]).labels(verdicts["answer"])
+
+
 def signals(journal: Journal, keys: Collection[str], first: int, last: int) -> DriftSignals | None:
     """Of the records from `first` to `last` that detectors with these digests have judged."""
     with journal.database.reading() as connection:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks
+from layerknn.core import cells, checks
 from layerknn.core.classes import Classes
 from layerknn.core.parts import Parts, column, parts_of
 from layerknn.core.tasks import SINGLE, Task, task_of
@@ -38,13 +38,9 @@ class Legend:
     def misses(self, truth: np.ndarray, answer: np.ndarray, classes: Collection[int]) -> np.ndarray:
         return self.task.misses(self.labels(truth), self.labels(answer), classes)
 
-    def members(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The classes that these labels have, and the position of the label that has each."""
-        return codes, np.arange(len(codes))
-
-    def one_class(self, answer: np.ndarray, leading: np.ndarray) -> np.ndarray:
-        """The class that stands for each answer. Among several, that is its input's `leading`."""
-        return answer
+    def predicted(self, verdicts: np.ndarray) -> np.ndarray:
+        """The one class that stands for each verdict's prediction."""
+        return verdicts["prediction"]
 
     def leading(self, verdicts: np.ndarray) -> np.ndarray:
         """The class that drift counts for each verdict."""
@@ -53,6 +49,10 @@ class Legend:
     def confused(self, one: Any, other: Any) -> tuple[int, int]:
         """A class of each of two labels that differ, from where they do."""
         return one, other
+
+    def erring(self, answer: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """For each of the `members` of these answers, whether the answer is wrong about it."""
+        return answer != truth
 
 
 class PartsLegend(Legend):
@@ -75,23 +75,22 @@ class PartsLegend(Legend):
         distinct, places = np.unique(codes, return_inverse=True)
         return self.task.has(self.labels(distinct), classes)[places]
 
-    def members(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pairs = [
-            (kind, row)
-            for row, label in enumerate(self.labels(codes))
-            for kind in (_kinds(label) if isinstance(label, frozenset) else [label])
-        ]
-        classes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
-        return classes, rows
-
-    def one_class(self, answer: np.ndarray, leading: np.ndarray) -> np.ndarray:
-        return leading
+    def predicted(self, verdicts: np.ndarray) -> np.ndarray:
+        return self.leading(verdicts)
 
     def leading(self, verdicts: np.ndarray) -> np.ndarray:
         return verdicts["unaided_prediction"]
 
     def confused(self, one: Any, other: Any) -> tuple[int, int]:
         return min(_kinds(one - other)), min(_kinds(other - one))
+
+    def erring(self, answer: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        given, true = self.labels(answer), self.labels(truth)
+        found = (
+            any(kind in (part.kind, NOTHING) for part in given[row] ^ true[row])
+            for kind, row in zip(*members(given), strict=True)
+        )
+        return np.fromiter(found, bool)
 
     @cached_property
     def _labels(self) -> dict[int, Parts]:
@@ -101,6 +100,27 @@ class PartsLegend(Legend):
 def empty(classes: Classes) -> Legend:
     """A legend that has met no label yet."""
     return (Legend if classes.task == SINGLE else PartsLegend)(task_of(classes))
+
+
+def members(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The classes that these labels have, and the position of the label that has each, in order.
+
+    Every label has at least one, which may be `NOTHING` or `UNKNOWN`.
+    """
+    if labels.dtype != object:
+        return labels, np.arange(len(labels))
+    pairs = [
+        (kind, row)
+        for row, label in enumerate(labels)
+        for kind in (sorted(_kinds(label)) if isinstance(label, frozenset) else [label])
+    ]
+    classes, rows = np.array(pairs, np.int64).reshape(-1, 2).T
+    return classes, rows
+
+
+def name(member: int, classes: Classes) -> str | int:
+    """What one of the `members` is called."""
+    return cells.NOTHING if member == NOTHING else classes.name(member)
 
 
 def _kinds(label: Parts) -> set[int]:

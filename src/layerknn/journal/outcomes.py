@@ -15,6 +15,7 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.tasks import ENTITIES
 from layerknn.core.wording import loose
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
@@ -31,13 +32,14 @@ _BY_RECORD = Either("records=", 'a column "record"')
 
 
 class Outcome(NamedTuple):
-    """One row, as it was given. Of `id`, `record` and `segment`, any may be empty."""
+    """One row, as it was given. Of `id`, `record`, `segment` and `text`, any may be empty."""
 
     place: str
     id: str
     record: str
     segment: str
     label: Any
+    text: str = ""
 
     def refusal(self, *problem: object) -> ArgumentError:
         return ArgumentError(f"{self.place}: ", *problem, " No label was stored.")
@@ -62,23 +64,35 @@ def given(ids: Any, labels: Any, records: Any, segment: Any, classes: Classes) -
     ]
 
 
-def read(path: Path, reading: Reading, segment_column: str | None) -> list[Outcome]:
+def read(
+    path: Path, reading: Reading, segment_column: str | None, classes: Classes
+) -> list[Outcome]:
     """The rows of a table with labels, and with ids or record numbers."""
     # The files that layerknn writes have the usual names, whatever the training data's were.
     names = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
     by_record = [] if reading.given("id") else ["record"]
     needed = [names["id"] + by_record, names["label"]]
-    table = open_table(path, needed, reading.encoding, reading.sheet)
+    table = open_table(path, needed, reading.encoding, reading.sheet, classes.task == ENTITIES)
     label = table.column(names["label"], "Name the true classes with ", Option("label_column"), ".")
     if (record := table.find(by_record)) is None:
         table.column(names["id"], "Name the inputs' ids with ", Option("id_column"), ".")
     segment = table.find(filter(None, (segment_column, "segment")))
-    columns = table.find(names["id"]), record, segment, label
+    columns, text = (
+        (table.find(names["id"]), record, segment),
+        table.find(["text"]) if classes.task == ENTITIES else None,
+    )
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    return [
-        Outcome(f"{path}, row {row}", *("" if x is None else restored(cells[x]) for x in columns))
-        for row, cells in table
-    ]
+    forms = forms_of(classes)
+
+    def outcome(row: int, cells: Sequence[str]) -> Outcome:
+        name, number, part, words = (
+            "" if x is None else restored(cells[x]) for x in (*columns, text)
+        )
+        return Outcome(
+            f"{path}, row {row}", name, number, part, forms.cell(cells, label, restored), words
+        )
+
+    return [outcome(*row) for row in table]
 
 
 def store(journal: Journal, rows: Sequence[Outcome], classes: Classes) -> Applied:
@@ -87,7 +101,7 @@ def store(journal: Journal, rows: Sequence[Outcome], classes: Classes) -> Applie
     forms.note_blanks(row.label for row in rows)
     if not labelled:
         return Applied(unanswered=len(rows))
-    given = forms.read([Given(row.label, row.place) for row in labelled])
+    given = forms.read([Given(row.label, row.place, row.text) for row in labelled])
     with journal.database.writing() as connection:
         found = _inputs(journal, connection, labelled)
         given = journal.translation(connection).checked([x.number for x in found], given)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
+from layerknn.core.parts import column
 from layerknn.data.previews import Original
 from layerknn.detector.assessment import Assessment
 from layerknn.journal import schema
@@ -137,7 +138,8 @@ def observed(
     chosen = (
         {name: x[rows] for name, x in part.items()} for part in (outputs, observation.vectors)
     )
-    return blobs(evidence_of(table, translation), next(chosen), next(chosen), encoded)
+    parts = {PARTS + name: x[rows] for name, x in observation.parts.items()}
+    return blobs(evidence_of(table, translation) | parts, next(chosen), next(chosen), encoded)
 
 
 def evidence_of(table: NeighborTable, translation: Translation) -> dict[str, np.ndarray]:
@@ -156,11 +158,19 @@ def blobs(
     encoded: Sequence[str],
 ) -> list[tuple[bytes, ...]]:
     """What `observed` gives, from arrays that all have the same inputs along their first axis."""
-    vectors = {layer: np.asarray(x, np.float32) for layer, x in vectors.items()}
+    vectors = {layer: _in_float32(x) for layer, x in vectors.items()}
+    sketches = _sketches(one_each(vectors[telling(list(vectors), encoded)]))
     return [
         (sketch.tobytes(), *(_packed(part, row) for part in (evidence, outputs, vectors)))
-        for row, sketch in enumerate(_sketches(vectors[telling(list(vectors), encoded)]))
+        for row, sketch in enumerate(sketches)
     ]
+
+
+def one_each(vectors: np.ndarray) -> np.ndarray:
+    """A vector for each input. Those of a text's words add up so that their order matters."""
+    if vectors.dtype != object:
+        return vectors
+    return np.array([np.linspace(1, 2, len(words)) @ words for words in vectors], np.float32)
 
 
 def telling(layers: Sequence[str], encoded: Sequence[str]) -> str:
@@ -255,7 +265,14 @@ def plain_id(value: object) -> int | str:
 
 
 def _packed(arrays: Mapping[str, np.ndarray], row: int) -> bytes:
-    return pack({name: array[row] for name, array in arrays.items()})
+    ragged = [name for name, array in arrays.items() if array.dtype == object and array.ndim == 1]
+    return pack({name: array[row] for name, array in arrays.items()}, ragged)
+
+
+def _in_float32(vectors: np.ndarray) -> np.ndarray:
+    if vectors.dtype == object:
+        return column(map(_in_float32, vectors))
+    return np.asarray(vectors, np.float32)
 
 
 def _sketches(values: np.ndarray) -> np.ndarray:
@@ -273,8 +290,11 @@ def _signs(width: int) -> np.ndarray:
     return np.random.RandomState(0).choice([-1.0, 1.0], width)
 
 
-def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
-    """Arrays of numbers or texts as one line of JSON with their types and shapes, then values."""
+def pack(arrays: Mapping[str, np.ndarray], ragged: Collection[str] = ()) -> bytes:
+    """Arrays of numbers or texts as one line of JSON with their types and shapes, then values.
+
+    The `ragged` ones may have another length for the next input.
+    """
     header: list[list[object]] = []
     values = []
     for name, array in arrays.items():
@@ -283,6 +303,8 @@ def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
             values.append(array.tobytes())
         else:
             header.append([name, array.ravel().tolist(), array.shape])
+        if name in ragged:
+            header[-1].append(True)
     return b"".join([json.dumps(header).encode(), b"\n", *values])
 
 
@@ -290,7 +312,7 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
     """What `pack` was given, read-only."""
     start = packed.index(b"\n") + 1
     arrays = {}
-    for name, kind, shape in _header(packed[:start]):
+    for name, kind, shape, *_ in _header(packed[:start]):
         if isinstance(kind, list):
             arrays[name] = np.array(kind, str).reshape(shape)
         else:
@@ -301,8 +323,13 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
 
 def stacked(blobs: Iterable[bytes]) -> dict[str, np.ndarray]:
     """The packed arrays of single inputs, with the inputs along a first axis."""
-    rows = list(map(unpack, blobs))
-    return {name: np.stack([row[name] for row in rows]) for name in rows[0]} if rows else {}
+    if not (blobs := list(blobs)):
+        return {}
+    rows, header = list(map(unpack, blobs)), _header(blobs[0][: blobs[0].index(b"\n") + 1])
+    return {
+        name: (column if ragged else np.stack)([row[name] for row in rows])
+        for name, _, _, *ragged in header
+    }
 
 
 # Nearly all rows of one table have the same header.

@@ -328,6 +328,10 @@ class Queue:
         trained = payloads.are_stored(observation.table).tolist()
         with self._database.writing() as connection:
             translation, encoded = self.journal.translation(connection, True), self.journal.encoded
+            if (texts := observation.texts) is not None:
+                rows = {x: row for x, row in rows.items() if translation.fits(x, texts[row])}
+            if not rows:
+                return
             blobs = payloads.observed(observation, list(rows.values()), encoded, translation)
             change = database.count_on(connection, "last_change", 1)
             for (number, row), observed in zip(rows.items(), blobs, strict=True):

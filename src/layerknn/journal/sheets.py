@@ -13,7 +13,8 @@ import numpy as np
 from layerknn.core import checks
 from layerknn.core.classes import Classes, Rename
 from layerknn.core.errors import ArgumentError, Error, muted, some
-from layerknn.core.tasks import task_of
+from layerknn.core.parts import column
+from layerknn.core.tasks import ENTITIES, task_of
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.table import Table
@@ -66,25 +67,30 @@ def sheet(
     """
     mark = f"_{edition}" if edition else ""
     inputs = queue.inputs.iloc[:most]
-    own = _spelt(queue.own.iloc[:most], inputs, classes)
+    own = _spelt(queue.own.iloc[:most], inputs.get("text"), classes)
     own = own.assign(label="", check=[check_code(identity, x) + mark for x in own.index.tolist()])
     if any(isinstance(x, str) and len(x) > MOST_CHARACTERS for x in inputs.to_numpy(object).flat):
         inputs = inputs.map(_shortened)
     return replace(queue, own=own, inputs=inputs).frame().reset_index()
 
 
-def training_table(reviews: Listing, classes: Classes) -> "pd.DataFrame":
-    """The answered items as a table to train the next model on, which knows inputs by name."""
-    own = _spelt(reviews.own, reviews.inputs, classes)
+def training_table(reviews: Listing, classes: Classes, nested: bool = False) -> "pd.DataFrame":
+    """The answered items as a table to train the next model on, which knows inputs by name.
+
+    Programs read it, so entities have their offsets. If the file can be `nested`, lists stay lists.
+    """
+    own, as_json = _spelt(reviews.own, None, classes), task_of(classes).to_json
+    for name in (x for x in (*SUGGESTED, "label") if nested and x in own):
+        own[name] = column(map(as_json, reviews.own[name].tolist()))
     own = without_names(own, {*reviews.inputs} - {"label"}, "review_")
     table = replace(reviews, own=own).frame().reset_index()
     # A position would pass for an id, and a table whose ids repeat is refused as data.
     return table if reviews.named and table["id"].is_unique else table.drop(columns="id")
 
 
-def _spelt(own: "pd.DataFrame", inputs: "pd.DataFrame", classes: Classes) -> "pd.DataFrame":
+def _spelt(own: "pd.DataFrame", texts: Any, classes: Classes) -> "pd.DataFrame":
     times = {x: own[x].dt.strftime("%Y-%m-%dT%H:%M:%SZ") for x in ("time", "answered") if x in own}
-    return in_words(own.assign(**times), classes, inputs.get("text"))
+    return in_words(own.assign(**times), classes, texts)
 
 
 def _shortened(cell: Any) -> Any:
@@ -94,7 +100,7 @@ def _shortened(cell: Any) -> Any:
 
 def in_words(frame: "pd.DataFrame", classes: Classes, texts: Any = None) -> "pd.DataFrame":
     """With every label as a cell that `read` takes. Entities quote the rows' `texts`, if given."""
-    columns = (column for column in (*SUGGESTED, "label", "suggested_label") if column in frame)
+    columns = (x for x in (*SUGGESTED, "label", "suggested_label") if x in frame)
     cell, texts = task_of(classes).cell, [None] * len(frame) if texts is None else list(texts)
     return frame.assign(**{x: list(map(cell, frame[x].tolist(), texts)) for x in columns})
 
@@ -110,33 +116,35 @@ def read(
 
     `renames` are the journal's. A row that was handed out before some of them follows those.
     """
-    table = open_table(path, [["record", "id"], ["label"]], encoding, sheet)
+    table = open_table(
+        path, [["record", "id"], ["label"]], encoding, sheet, classes.task == ENTITIES
+    )
     label = table.column(["label"], "The answers go in that column.")
-    optional = ("record", "check", "id", "prediction", "confidence", "text")
-    columns = {name: table.find([name]) for name in optional}
-    if columns["record"] is None and columns["id"] is None:
+    columns = {x: table.find([x]) for x in ("record", "check", "id", "confidence", "text")}
+    by_record = columns["record"] is not None
+    prediction = None if by_record else table.find(["prediction"])
+    if not by_record and columns["id"] is None:
         table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
     restored = writing.unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
-    rows, typed, forms = [], [], forms_of(classes)
+    rows, typed, shown, forms = [], [], {}, forms_of(classes)
     for number, cells in table:
-        typed.append(restored(cells[label].strip()))
-        if typed[-1]:
+        typed.append(forms.cell(cells, label, restored))
+        if not is_blank(typed[-1]):
             found = {name: "" if x is None else restored(cells[x]) for name, x in columns.items()}
-            rows.append((number, found, Given(typed[-1], f"{path}, row {number}", found["text"])))
+            given = Given(typed[-1], f"{path}, row {number}", found["text"])
+            rows.append((number, found, given))
+            if prediction is not None and not is_blank(
+                own := forms.cell(cells, prediction, restored)
+            ):
+                shown[number] = given._replace(label=own)
     forms.note_blanks(typed)
     if not rows:
         raise Error(f'{path} has no answer in its column "label". Fill that in, and save the file.')
-    by_record = columns["record"] is not None
     for place, (number, found, given) in enumerate(rows if by_record else ()):
         if check := _CHECK.fullmatch(found["check"].strip()):
             since = given._replace(renames=renames[int(check[2] or 0) :])
             rows[place] = number, found | {"check": check[1]}, since
     labels = forms.read([given for _, _, given in rows])
-    shown = {
-        number: given._replace(label=found["prediction"])
-        for number, found, given in rows
-        if not by_record and found["prediction"].strip()
-    }
     predicted = dict(zip(shown, forms.read([*shown.values()], by_people=False), strict=True))
     answers = [
         Answer(

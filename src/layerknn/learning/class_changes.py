@@ -12,7 +12,8 @@ from typing import Any
 from layerknn.core import checks
 from layerknn.core.class_changes import ClassChange, repeats
 from layerknn.core.classes import Classes, renumbered
-from layerknn.core.errors import Error
+from layerknn.core.errors import Either, Error
+from layerknn.core.tasks import task_of
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
 from layerknn.journal import answers
@@ -25,6 +26,7 @@ from layerknn.store import attachments
 
 def add(repository: Repository, names: Any) -> None:
     """Appends classes. A journal numbers them when it first needs to."""
+    task_of(repository._classes).refuse(Either("add_classes", "add-classes"))
     _commit(repository, partial(ClassChange.adding, names=names))
 
 
@@ -63,7 +65,7 @@ def _commit(repository: Repository, planned: Callable[[Classes], ClassChange]) -
             steering.succeed(transaction, old, new)
         if len(kept := heldout.load(repository)):
             arrays = dict(kept.arrays)
-            if "labels" in arrays:
+            if "labels" in arrays and change.merges:
                 arrays["labels"] = renumbered(arrays["labels"], change.places)
             heldout.attach(transaction, arrays)
     if change.merges and len(repository):

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core.errors import Error
+from layerknn.detector.examples import examples_of
 from layerknn.journal import erasure
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue, Unseen
@@ -52,7 +53,7 @@ class LearnCursor:
         if identity in journals:
             return cls.read(journals[identity])
         slot, taken = 0, {entry["slot"] for entry in journals.values()}
-        while slot in taken or cls(slot).owns(repository.ids).any():
+        while slot in taken or cls(slot).owns(examples_of(repository).ids).any():
             slot += 1
         return cls(slot)
 
@@ -70,7 +71,7 @@ class LearnCursor:
         metadata.setdefault(KEY, {}).setdefault("journals", {})[identity] = asdict(self)
 
     def row_ids(self, numbers: Iterable[int], like: np.ndarray) -> np.ndarray:
-        """The ids of these records' rows: −12 beside integers, and "review-12" beside texts."""
+        """These records' ids in the run: −12 beside integers, and "review-12" beside texts."""
         if like.dtype.kind == "i":
             return -np.fromiter(numbers, np.int64) - self.slot * _SPAN
         return np.array([f"{self._prefix}{number}" for number in numbers], str)
@@ -109,8 +110,8 @@ def advance(metadata: dict[str, Any], **entries: Any) -> None:
 class Edit:
     """Changes of rows, by record number. The dictionaries hold the labels to give."""
 
-    add: dict[int, int] = field(default_factory=dict)
-    relabel: dict[int, int] = field(default_factory=dict)
+    add: dict[int, Any] = field(default_factory=dict)
+    relabel: dict[int, Any] = field(default_factory=dict)
     remove: list[int] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -141,7 +142,7 @@ class Edit:
                 edit.relabel[number] = label
         return edit, last
 
-    def inverse(self, before: Mapping[int, int]) -> Self:
+    def inverse(self, before: Mapping[int, Any]) -> Self:
         """What takes this edit back, given the `stored_labels` before it."""
         added, relabelled = ({x: before[x] for x in part} for part in (self.remove, self.relabel))
         return type(self)(added, relabelled, list(self.add))
@@ -149,35 +150,45 @@ class Edit:
     def apply(
         self, change: Transaction, repository: Repository, journal: Journal, cursor: LearnCursor
     ) -> None:
-        ids = repository.ids
+        examples = examples_of(repository)
+        ids = examples.ids
         if self.relabel:
-            change.relabel(cursor.row_ids(self.relabel, ids), list(self.relabel.values()))
-        if self.remove:
-            change.remove(cursor.row_ids(self.remove, ids))
+            labels = np.array(list(self.relabel.values()))
+            examples.relabel(change, cursor.row_ids(self.relabel, ids), labels)
+        # A text without words has never had rows.
+        if stored := set(self.remove).intersection(
+            cursor.numbers(ids).tolist() if self.remove else ()
+        ):
+            examples.remove(change, cursor.row_ids(sorted(stored), ids))
         for block in blocks(self.add, repository):
             found, vectors = journal.vectors(block)
             if len(found) < len(block):
                 raise Error(f"Some reviewed inputs have left {journal.path}, so nothing was done.")
             previews = journal.thumbnails(block) if repository._keeps_previews else None
             labels = np.array([self.add[number] for number in found.tolist()])
-            change.append(vectors, labels, cursor.row_ids(found.tolist(), ids), previews)
+            names, parts = cursor.row_ids(found.tolist(), ids), journal.parts(found.tolist())
+            examples.append(change, vectors, labels, names, previews, parts)
 
 
-def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, int]:
-    """The label of each record that is a row."""
-    numbers, rows = cursor.located(repository.ids)
-    return dict(zip(numbers.tolist(), repository.labels[rows].tolist(), strict=True))
+def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, Any]:
+    """The label of each record that is stored."""
+    examples = examples_of(repository)
+    numbers, places = cursor.located(examples.ids)
+    labels = examples.labels_of(examples.ids[places]).tolist() if len(places) else []
+    return dict(zip(numbers.tolist(), labels, strict=True))
 
 
 def unseen(repository: Repository, journal: Journal) -> list[Unseen]:
     """The reviewed inputs that cannot become rows until the model is shown them."""
     cursor = LearnCursor.of(repository, journal.identity(create=False))
-    return Queue(journal).unseen(cursor.numbers(repository.ids).tolist())
+    return Queue(journal).unseen(cursor.numbers(examples_of(repository).ids).tolist())
 
 
 def blocks(numbers: Iterable[int], repository: Repository) -> Iterator[list[int]]:
     """The numbers, so few at a time that their vectors fit in memory."""
-    size = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (4 * sum(repository._widths.values()))))
+    rows_each = max(len(repository) // max(len(examples_of(repository).ids), 1), 1)
+    each = 4 * rows_each * sum(repository._widths.values())
+    size = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // each))
     left = iter(numbers)
     while block := list(islice(left, size)):
         yield block

@@ -3,7 +3,6 @@
 The copies go first, so that after a crash the journal still says what is left to erase.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, some, warn
-from layerknn.core.files import replacing
+from layerknn.data.previews import Original
 from layerknn.detector.detector import Detector
+from layerknn.detector.examples import examples_of
 from layerknn.journal import erasure, identities
 from layerknn.journal.erasure import Trace
 from layerknn.journal.journal import Journal
+from layerknn.journal.payloads import one_each
 from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
 from layerknn.learning.pool.erasure import Pooled
@@ -58,7 +59,7 @@ def erase(
     resumed = any(map(erasure.unfinished, journals))
     absent = [] if resumed else [x for x in given if str(x) not in met]
     lack = f"The journal has no {'input with the id' if by_id else 'record'} {some(absent)}."
-    if by_id and (trained := _names(absent) & _names(repository.ids.tolist())):
+    if by_id and (trained := _names(absent) & _names(examples_of(repository).ids.tolist())):
         raise ArgumentError(
             f"{lack} The training data has {some(sorted(trained))}. Nothing was erased. If you "
             "mean those rows, use repository.remove."
@@ -93,7 +94,7 @@ def _from_run(repository: Repository, journal: Journal, traces: list[Trace]) -> 
             rows = _learnt(repository, journal, cursor, traces) + copies
             _from_held_out(repository, traces, copies)
             if rows:
-                change.remove(np.array(rows))
+                examples_of(repository).remove(change, np.array(rows))
                 _keep_guarantees(change, repository)
             if copies:
                 repository._forget_samples(change)
@@ -102,7 +103,8 @@ def _from_run(repository: Repository, journal: Journal, traces: list[Trace]) -> 
             for name in (EDIT_FILE, DETECTOR_COPY):
                 (repository.path / name).unlink(missing_ok=True)
         if traces:
-            names = _names([*copies, *(x.id for x in traces)]) - _names(change.base.ids.tolist())
+            left = examples_of(Repository(change.base)).ids.tolist()
+            names = _names([*copies, *(x.id for x in traces)]) - _names(left)
             erasure.delete(journal, [x.number for x in traces], names)
     if rows:
         repository._prepare()
@@ -126,11 +128,12 @@ def _learnt(
     repository: Repository, journal: Journal, cursor: LearnCursor, traces: list[Trace]
 ) -> list[Any]:
     """The rows that `learn` made of these records, or of any that were erased before."""
-    stored = cursor.numbers(repository.ids).tolist()
+    ids = examples_of(repository).ids
+    stored = cursor.numbers(ids).tolist()
     numbers = {*erasure.erased(journal, stored), *({x.number for x in traces} & {*stored})}
     if numbers:
         cursor.checked(journal)
-    return cursor.row_ids(sorted(numbers), repository.ids).tolist()
+    return cursor.row_ids(sorted(numbers), ids).tolist()
 
 
 def _copies(repository: Repository, cursor: LearnCursor, traces: list[Trace]) -> list[Any]:
@@ -139,7 +142,8 @@ def _copies(repository: Repository, cursor: LearnCursor, traces: list[Trace]) ->
     A row is one if it has an input's id and content, or if it alone has the content of a reviewed
     input. Content that several training rows share, such as "Thanks!", belongs to none of them.
     """
-    ids = repository.ids[~cursor.owns(repository.ids)]
+    ids = examples_of(repository).ids
+    ids = ids[~cursor.owns(ids)]
     by_name = {str(x): x for x in ids.tolist()}
     traces = [x for x in traces if x.answered or x.id in by_name]
     alike, learnt = _alike(repository, ids, traces), _of_other_journals(repository, ids)
@@ -173,23 +177,20 @@ def _may_be(trace: Trace, row: Any, compared: bool) -> bool:
 
 
 def _alike(repository: Repository, ids: np.ndarray, traces: list[Trace]) -> dict[int, set[Any]]:
-    """Those of the rows `ids` that have each record's preview, or else its vectors.
+    """Those of the rows `ids` that show each record's input, or else its vectors.
 
     A record of which the journal has neither is left out.
     """
-    shown, measured = defaultdict(list), {}
-    found: dict[int, set[Any]] = {}
+    examples, measured = examples_of(repository), {}
+    originals = {
+        x.number: Original(x.preview, x.text) for x in traces if repository._keeps_previews
+    }
+    found = examples.showing(ids, originals) if originals else {}
     for trace in traces:
-        if repository._keeps_previews and (payload := _payload(trace.preview)):
-            shown[payload].append(found.setdefault(trace.number, set()))
-        elif trace.vectors:
+        if trace.number not in found and trace.vectors:
             measured[trace.number], found[trace.number] = trace.vectors, set()
-    for block in blocks(ids.tolist(), repository) if found else ():
-        for row, preview in zip(block, repository._previews(block), strict=True) if shown else ():
-            for rows in shown.get(_payload(preview), ()):
-                rows.add(row)
-        positions = repository._positions(block)
-        stored = {x: repository._vectors(x, positions) for x in repository.layers if measured}
+    for block in blocks(ids.tolist(), repository) if measured else ():
+        stored = {layer: one_each(x) for layer, x in examples.content(block).vectors.items()}
         for number, vectors in measured.items():
             found[number].update(block[x] for x in np.flatnonzero(_equal(stored, vectors)))
     return found
@@ -206,18 +207,13 @@ def _from_held_out(repository: Repository, traces: list[Trace], rows: list[Any])
         return
     gone = np.isin(kept.ids, rows)
     if "ids" not in kept.arrays:
-        stored = {x: kept.arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
+        stored = {
+            x: one_each(kept.arrays[f"layer{place}"]) for place, x in enumerate(repository.layers)
+        }
         for same in (_equal(stored, x.vectors) for x in traces if x.vectors):
             gone |= same & (same.sum() == 1)
     if gone.any():
-        _rewrite(repository.path / heldout.FILE, ~gone)
-
-
-def _rewrite(path: Path, keep: np.ndarray) -> None:
-    with np.load(path) as stored:
-        arrays = {x: y[keep] if y.shape[:1] == keep.shape else y for x, y in stored.items()}
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, **arrays)
+        heldout.keep_only(repository, kept, ~gone)
 
 
 def _keep_guarantees(change: Transaction, repository: Repository) -> None:
@@ -236,11 +232,6 @@ def _equal(stored: dict[str, np.ndarray], one: dict[str, np.ndarray]) -> np.ndar
     """Which of the `stored` inputs have the vectors of this `one` at every layer."""
     close = [abs(stored[x] - y).max(axis=1) <= _SAME_VECTOR * abs(y).max() for x, y in one.items()]
     return np.all(close, axis=0)
-
-
-def _payload(preview: bytes) -> bytes:
-    """Without the header, whose version may differ."""
-    return preview.partition(b"\n")[2]
 
 
 def _names(ids: Iterable[Any]) -> set[str]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from layerknn.core.errors import Error
 from layerknn.core.files import replacing
 from layerknn.core.neighbours import Measuring, NeighborTable
 from layerknn.core.observation import Observation
-from layerknn.journal.payloads import are_stored
+from layerknn.core.parts import Part, column
+from layerknn.detector.examples import examples_of
+from layerknn.journal.payloads import PARTS, are_stored, parts_in
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
 from layerknn.store import attachments
@@ -29,7 +32,11 @@ MOST_BYTES = 2**27
 PREFIX, FIRST_ID = "heldout-", -(10**15)
 # NumPy drops the zero bytes that end a string.
 _END = b"."
-_OF_ROWS = "labels", "layer", "previews", "rows"
+# The entries of `Observation.parts` that rows are made of. Their arrays have `PARTS` before that.
+_STORED_PARTS = "spans", "contexts"
+_OF_ROWS = "labels", "layer", "previews", "rows", PARTS
+# In the file, an object array's entries are joined, and their lengths have this after its name.
+_COUNTS = ".counts"
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,8 @@ class HeldOut:
 
     Attributes:
         arrays: `outputs`, any `views`, and either the `ids` of its rows, or else `labels`,
-            `layer0`, `layer1`, ..., perhaps `previews`, and any `rows` that `learn` made before.
+            `layer0`, `layer1`, ..., perhaps `previews` and parts, and any `rows` that `learn`
+            made before.
         like: An id of the repository, for the kind of those of new rows.
     """
 
@@ -72,12 +80,15 @@ class HeldOut:
         """
         if "labels" not in self.arrays:
             return self.ids[:0]
-        new = np.setdiff1d(self.ids, repository.ids[are_held_out(repository.ids)])
+        examples = examples_of(repository)
+        new = np.setdiff1d(self.ids, examples.ids[are_held_out(examples.ids)])
         rows = np.flatnonzero(np.isin(self.ids, new))
         arrays = {name: array[rows] for name, array in self.arrays.items()}
         vectors = {x: arrays[f"layer{place}"] for place, x in enumerate(repository.layers)}
         previews = [x.removesuffix(_END) for x in arrays.get("previews", np.empty(0)).tolist()]
-        change.append(vectors, arrays["labels"], self.ids[rows], previews)
+        examples.append(
+            change, vectors, arrays["labels"], self.ids[rows], previews, parts_in(arrays)
+        )
         rest = {x: y for x, y in self.arrays.items() if not x.startswith(_OF_ROWS)}
         attach(change, rest | {"ids": self.ids})
         return self.ids[rows]
@@ -86,13 +97,9 @@ class HeldOut:
         """Takes the content of its rows back into the file, since `change` removes them."""
         if "ids" not in self.arrays:
             return
-        positions = repository._positions(self.ids)
+        vectors, labels, previews, parts = examples_of(repository).content(self.ids)
         arrays = {x: y for x, y in self.arrays.items() if x != "ids"}
-        arrays |= {"rows": self.ids, "labels": repository.labels[positions]}
-        for place, layer in enumerate(repository.layers):
-            arrays[f"layer{place}"] = repository._vectors(layer, positions)
-        if repository._keeps_previews:
-            arrays["previews"] = np.array([x + _END for x in repository._previews(self.ids)], bytes)
+        arrays |= {"rows": self.ids, **_row_arrays(vectors, labels, previews, parts)}
         attach(change, arrays)
 
 
@@ -133,21 +140,22 @@ class Reservoir:
 
         `rows` are the ids that `apart` gave.
         """
+        content = observation.vectors, observation.truth, observation.previews, observation.parts
         arrays = {
             "draws": self._random.random(len(observation)),
             "positions": self._seen + np.arange(len(observation)),
-            "labels": observation.truth,
             **_output_arrays(observation.outputs.values, observation.views),
-            **{f"layer{number}": x for number, x in enumerate(observation.vectors.values())},
+            **_row_arrays(*content),
         }
-        if observation.previews is not None:
-            arrays["previews"] = np.array([x + _END for x in observation.previews], bytes)
         if rows is not None:
             arrays["rows"] = rows
+        # A text without words would have no rows. The others must not keep their block in memory.
+        arrays = {name: _copied(x[~observation.blank]) for name, x in arrays.items()}
         if self._kept:
             arrays = {name: np.concatenate([self._kept[name], x]) for name, x in arrays.items()}
         self._kept, self._seen = _lowest_draws(arrays), self._seen + len(observation)
-        return replace(observation, vectors={}, previews=None)
+        parts = {name: x for name, x in observation.parts.items() if name != "contexts"}
+        return replace(observation, vectors={}, previews=None, parts=parts)
 
     def restrict(self, counted: np.ndarray) -> None:
         """Keeps only those that `counted` marks, among all the inputs that streamed by."""
@@ -162,7 +170,7 @@ def save_stored(
     repository: Repository, outputs: np.ndarray, views: np.ndarray | None = None
 ) -> None:
     """For rows that the model was not trained on, whose vectors and labels are stored already."""
-    ids = repository.ids
+    ids = examples_of(repository).ids
     names = ids if ids.dtype.kind == "i" else np.array(ids.tolist(), str)
     draws = np.random.default_rng(0).random(len(ids))
     _write(
@@ -179,11 +187,20 @@ def load(repository: Repository) -> HeldOut:
         if arrays.pop("version") > VERSION:
             raise Error(f"{path} comes from a newer layerknn. Upgrade layerknn.")
         arrays.pop("detector", None)  # Release 2 named one.
+        for name in [x.removesuffix(_COUNTS) for x in arrays if x.endswith(_COUNTS)]:
+            each = np.split(arrays[name], arrays.pop(name + _COUNTS).cumsum())[:-1]
+            labels = (frozenset(map(Part._make, parts.tolist())) for parts in each)
+            arrays[name] = column(labels if name == "labels" else each)
     except FileNotFoundError:
         return HeldOut()
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise Error(f"{path} is damaged ({error}). Restore it, delete it or fit again.") from error
     return HeldOut(arrays, repository.ids[0].item() if len(repository) else 0)
+
+
+def keep_only(repository: Repository, kept: HeldOut, rows: np.ndarray) -> None:
+    """Replaces the file at once, with the samples that `rows` marks."""
+    _write(repository, {name: array[rows] for name, array in kept.arrays.items()})
 
 
 def attach(change: Transaction, arrays: Mapping[str, np.ndarray]) -> None:
@@ -195,9 +212,29 @@ def _output_arrays(outputs: np.ndarray, views: np.ndarray | None) -> dict[str, n
     return {"outputs": outputs} | ({} if views is None else {"views": views})
 
 
+def _row_arrays(
+    vectors: Mapping[str, np.ndarray],
+    labels: np.ndarray,
+    previews: Any,
+    parts: Mapping[str, np.ndarray],
+) -> dict[str, np.ndarray]:
+    arrays = {"labels": labels, **{f"layer{place}": x for place, x in enumerate(vectors.values())}}
+    if previews is not None:
+        arrays["previews"] = np.array([x + _END for x in previews], bytes)
+    return arrays | {PARTS + name: parts[name] for name in _STORED_PARTS if name in parts}
+
+
+def _copied(array: np.ndarray) -> np.ndarray:
+    return column(x.copy() for x in array) if array.dtype == object else array
+
+
 def _lowest_draws(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    each = sum(array[:1].nbytes for array in arrays.values())
-    rows = np.argsort(arrays["draws"])[: min(MOST_SAMPLES, MOST_BYTES // max(each, 1))]
+    order, sizes = np.argsort(arrays["draws"]), np.zeros(len(arrays["draws"]), np.int64)
+    for array in arrays.values():
+        sizes += array[:1].nbytes
+        if array.dtype == object:
+            sizes += np.fromiter((getattr(x, "nbytes", 0) for x in array), np.int64)
+    rows = order[sizes[order].cumsum() <= MOST_BYTES][:MOST_SAMPLES]
     return {name: array[rows] for name, array in arrays.items()}
 
 
@@ -208,5 +245,12 @@ def _write(repository: Repository, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _save(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    plain = dict(arrays)
+    for name in [x for x in arrays if arrays[x].dtype == object]:
+        each = list(arrays[name])
+        if name == "labels":
+            each = [np.array(sorted(x), np.int64).reshape(-1, len(Part._fields)) for x in each]
+        plain[name] = np.concatenate(each or [np.empty(0)])
+        plain[name + _COUNTS] = np.fromiter(map(len, each), np.int64)
     with path.open("wb") as file:
-        np.savez(file, **arrays, version=VERSION)  # type: ignore[arg-type]
+        np.savez(file, **plain, version=VERSION)  # type: ignore[arg-type]

@@ -6,15 +6,17 @@ a share of their number, so its cost for each answer is the same in a run of any
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import UNASKED, Observation
 from layerknn.detector import cascade, lessons
 from layerknn.detector.detector import Detector
+from layerknn.detector.examples import examples_of
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.scorer import LEAST_SAMPLES
+from layerknn.detector.single import Examples
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.learning.cursor import LearnCursor
@@ -62,16 +64,22 @@ class Refit:
         answers = latest.answers(self.journal, lessons.MOST, disputed=False)
         # Other labels of accepted answers may be complaints, and so no fair sample.
         answers = answers[answers["spot_check"] | ~answers["accepted"]]
-        numbers, table = latest.served(self.journal, answers["number"].tolist(), self._like)
+        like = self._examples.table_like(self.old.k, self.old._needs_evidence)
+        numbers, table = latest.served(self.journal, answers["number"].tolist(), like)
         if not numbers:
             return None
         answers = answers[np.isin(answers["number"], numbers)]
-        observation = self._observed(table, self.journal.outputs(numbers)[1])
+        arrays = self.journal.outputs(numbers)[1]
+        parts = self.journal.parts(numbers, without=("contexts", "ids"))
+        observation = self.old._scorer.observe(table, arrays["outputs"], parts=parts)
+        observation = replace(observation, views=arrays.get("views"))
         observation = observation[np.searchsorted(numbers, answers["number"])]
         chances = np.where(answers["accepted"], answers["spot_rate"], 1).astype(float)
         names = latest.segment_names(self.journal)
         own = np.array([names[x] for x in answers["segment"].tolist()], object)
-        observation = replace(observation, labels=answers.labels, segments=own)
+        observation = replace(
+            observation, labels=answers.legend.labels(answers.labels), segments=own
+        )
         if answers["asked"].any():
             replies = np.where(answers["asked"], answers["reply"], UNASKED).astype(int)
             observation = replace(observation, replies=replies)
@@ -82,8 +90,8 @@ class Refit:
 
         Those come first. As spot checks add up, they take the place of the held-out ones.
         """
-        repository, checks = self.repository, self.journal.spot_checks()
-        checks, stored = checks[checks.answered], self.cursor.numbers(repository.ids)
+        examples, checks = self._examples, self.journal.spot_checks()
+        checks, stored = checks[checks.answered], self.cursor.numbers(examples.ids)
         numbers = checks["number"][lessons.evenly(checks["spot_rate"], checks["number"])]
         numbers = numbers[np.isin(numbers, stored)][-MOST_USUAL:]
         # A surplus of unfamiliar inputs is one no longer, as far as it has been learnt.
@@ -92,26 +100,18 @@ class Refit:
         room = min(len(numbers) + len(kept), MOST_USUAL) // 2
         numbers = np.union1d(numbers, met[::-1][:room])
         numbers, checked = self.journal.outputs(numbers.tolist())
-        held = np.flatnonzero(np.isin(kept.ids, repository.ids))
+        held = np.flatnonzero(np.isin(kept.ids, examples.ids))
         held = held[: max(MOST_USUAL - len(numbers), 0)]
-        ids = [*kept.ids[held].tolist(), *self.cursor.row_ids(numbers, repository.ids).tolist()]
+        ids = [*kept.ids[held].tolist(), *self.cursor.row_ids(numbers, examples.ids).tolist()]
         if len(ids) < (LEAST_SAMPLES if len(held) else LEAST_USUAL):
             return None, 0
         parts = [{x: y[held] for x, y in kept.arrays.items() if x in ("outputs", "views")}, checked]
         parts = [part for part in parts if len(part.get("outputs", ()))]
         arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        positions, evidence = repository._positions(ids), self.old._needs_evidence
-        table = repository._leave_one_out(self.old.k, positions, self.search, evidence)
-        usual = replace(self._observed(table, arrays), labels=repository.labels[positions])
-        return usual, len(held)
+        how = self.old.k, self.search, self.old._needs_evidence, self.old._scorer.observe
+        usual = examples.left_out(ids, arrays["outputs"], *how)
+        return replace(usual, views=arrays.get("views"), segments=usual.segment_names), len(held)
 
-    @property
-    def _like(self) -> NeighborTable:
-        """A table of no inputs, with the shapes and the classes of those to come."""
-        repository = self.repository
-        nothing = {x: np.empty((0, width), np.float32) for x, width in repository._widths.items()}
-        return repository._search(nothing, self.old.k, {}, self.old._needs_evidence)
-
-    def _observed(self, table: NeighborTable, arrays: dict[str, np.ndarray]) -> Observation:
-        found = self.old._scorer.observe(table, arrays["outputs"])
-        return replace(found, views=arrays.get("views"), segments=found.segment_names)
+    @cached_property
+    def _examples(self) -> Examples:
+        return examples_of(self.repository)

@@ -6,11 +6,14 @@ What an undo needs is written in the same commit as the new rows.
 import json
 import shutil
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from layerknn.core.errors import Error
+from layerknn.core.parts import Part
 from layerknn.detector.detector import Detector
+from layerknn.detector.examples import examples_of
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, Edit, LearnCursor, advance, stored_labels
@@ -24,7 +27,7 @@ _ENTRIES = "detector", "measured"
 
 @dataclass(frozen=True)
 class Removed:
-    """How many records went from the journal, and how many rows from the repository."""
+    """How many records went from the journal, and how many inputs from the repository."""
 
     records: int
     rows: int
@@ -50,7 +53,7 @@ def prepare(
         "relabel": list(back.relabel.items()),
         "remove": back.remove,
     }
-    change.attach(EDIT_FILE, lambda path: path.write_text(json.dumps(content)))
+    change.attach(EDIT_FILE, lambda path: path.write_text(json.dumps(content, default=sorted)))
     if file := repository._detector_file:
         # A copy of the file stays readable by whichever release wrote it.
         change.attach(DETECTOR_COPY, lambda path: shutil.copyfile(file, path))
@@ -70,7 +73,7 @@ def undo(repository: Repository, journal: Journal) -> Removed:
         try:
             content = json.loads(path.read_bytes())
             cursor = LearnCursor.read(content["progress"])
-            edit = Edit(dict(content["add"]), dict(content["relabel"]), content["remove"])
+            edit = Edit(_labels(content["add"]), _labels(content["relabel"]), content["remove"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"Cannot undo, since {path} is missing or damaged ({error}).") from error
         digest = Detector.load(file)._digest if (file := repository._detector_file) else None
@@ -84,7 +87,7 @@ def undo(repository: Repository, journal: Journal) -> Removed:
         edit.apply(change, repository, journal, cursor)
         if held_out := content.get("held_out", []):
             heldout.load(repository).restore(change, repository)
-            change.remove(held_out)
+            examples_of(repository).remove(change, held_out)
         change.restore(content["before"])
         if digest:
             copy = attachments.current(repository.path, DETECTOR_COPY)
@@ -95,3 +98,8 @@ def undo(repository: Repository, journal: Journal) -> Removed:
     repository._prepare()
     journal.mark_learnt(cursor.change)
     return Removed(0, len(edit.remove) + len(held_out))
+
+
+def _labels(pairs: list[list[Any]]) -> dict[int, Any]:
+    """Each record's label, from JSON, in which a set of parts is a list."""
+    return {x: frozenset(map(Part._make, y)) if isinstance(y, list) else y for x, y in pairs}

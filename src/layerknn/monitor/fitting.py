@@ -202,8 +202,7 @@ def build_and_fit(
     finally:
         spool.close()
     detector.save(repository.path / attachments.DETECTOR)
-    if labels.dtype != object:
-        heldout.save_stored(repository, outputs, views)
+    heldout.save_stored(repository, outputs, views)
     return repository
 
 

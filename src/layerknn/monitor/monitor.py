@@ -328,8 +328,7 @@ class Monitor(Run):
         observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
         detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
-        if state.repository._classes.task == "single":
-            reservoir.save(state.repository)
+        reservoir.save(state.repository)
         return self
 
     def calibrate(

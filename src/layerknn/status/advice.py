@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from layerknn.core.errors import some
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import counted
 from layerknn.status.result import BROKEN, KEPT, Status, Step
 
@@ -106,10 +107,13 @@ def _notes(status: Status) -> Iterator[str]:
     journal, groups = status.source == "journal", status.unfamiliar
     striking = groups[groups["size"] >= STRIKING * groups["expected"].clip(2)]
     if len(striking) and (status.open_items or not journal):
-        yield (
-            f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. If they are of "
-            'a new class, add it and answer them with it, or else answer "none of these".'
-        )
+        step = "They may be of a class that the model has to be trained on."
+        if status._task == SINGLE:
+            step = (
+                "If they are of a new class, add it and answer them with it, or else answer "
+                '"none of these".'
+            )
+        yield f"Look at the group of {striking['size'].iloc[0]:,} unfamiliar inputs. {step}"
     if not status.budgets:
         yield "The detector has no budget. To set one, calibrate it with a maximum risk."
     elif journal and status.inputs and not status.spot_checks and status.budget != KEPT:

@@ -17,9 +17,11 @@ from typing import Self
 import numpy as np
 from scipy import special
 
+from layerknn.core import cells
 from layerknn.core.classes import Classes
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import counted
-from layerknn.journal import answers
+from layerknn.journal import answers, legend
 from layerknn.journal.answers import Pair
 from layerknn.journal.journal import Journal
 
@@ -74,7 +76,11 @@ class ReviewerAgreement:
 
 @dataclass(frozen=True)
 class Confusion:
-    """Two `classes` by title, and the number of `pairs` in which each got one of the answers."""
+    """Two `classes` by title, and the number of `pairs` in which each got one of the answers.
+
+    Where labels have parts, they are the classes of parts that only one answer had. So one may be
+    "(none)", and both are the same if two spans differed in length.
+    """
 
     classes: tuple[str, str]
     pairs: int
@@ -99,6 +105,7 @@ class Agreement:
     confusions: tuple[Confusion, ...]
     disputed: int
     max_risk: float | None
+    _task: str = SINGLE
 
     @property
     def flagged(self) -> tuple[str, ...]:
@@ -129,12 +136,15 @@ class Agreement:
             accepted, (one, other) = self.accepted, self.confusions[0].classes
             differed = accepted.pairs - accepted.agreed
             among = f" ({differed:,} of the {accepted.pairs:,} accepted ones)"
+            remedy = f'differ about "{other}", so write guidance for that class'
+            if one not in (other, cells.NOTHING):
+                remedy = f'confuse "{one}" with "{other}", so write guidance for those classes'
+                remedy += ", or merge them" * (self._task == SINGLE)
             found.append(
                 f"Reviewers disagree about {1 - self.overall.value:.1%} of the items that two of "
                 f"them answered{among if accepted.pairs else ''}. That is more often than the "
                 f"budget of {100 * (self.max_risk or 0):g}% allows errors, and the guarantee "
-                f'supposes that they are right. They most often confuse "{one}" with "{other}", so '
-                "write guidance for those classes, or merge them."
+                f"supposes that they are right. They most often {remedy}."
             )
         if self.disputed:
             found.append(
@@ -160,9 +170,14 @@ def of_pairs(
 ) -> Agreement:
     names = sorted({name for pair in pairs for name in pair.reviewers})
     reviewers = [_reviewer(name, pairs, FALSE_ALARM_RATE / (2 * len(names))) for name in names]
-    confused = Counter((min(x.labels), max(x.labels)) for x in pairs if _differs(x))
+    differing = (legend.empty(classes).confused(*x.labels) for x in pairs if _differs(x))
+    confused = Counter((min(both), max(both)) for both in differing)
+
+    def title(index: int) -> str:
+        return cells.NOTHING if index == legend.NOTHING else classes.title(index)
+
     confusions = [
-        Confusion((classes.title(one), classes.title(other)), count)
+        Confusion((title(one), title(other)), count)
         for (one, other), count in confused.most_common(CONFUSIONS)
     ]
     return Agreement(
@@ -172,6 +187,7 @@ def of_pairs(
         tuple(confusions),
         disputed,
         max_risk,
+        classes.task,
     )
 
 

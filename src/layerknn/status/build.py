@@ -19,7 +19,7 @@ from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import unfamiliar
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import latest, segments
+from layerknn.journal import latest, legend, segments
 from layerknn.journal.journal import FILE, Journal, Records
 from layerknn.journal.queue import Queue
 from layerknn.journal.schema import VERDICT
@@ -37,6 +37,7 @@ from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
 from layerknn.status.steering import Steering, forerunners
 
+_READ_AT_ONCE = 100
 _NO_REFERENCE = (
     "This detector has no drift reference, as those of release 1 have not. So drift is read only "
     "from its scores, which misses more and cannot name layers or classes. Calibrate or fit it "
@@ -67,7 +68,7 @@ def of_batch(
     """
     watch, parts, void, numbers = DriftWatch(detector), [], False, {"": segments.NONE}
     steering = Steering(journal, detector, forerunners(repository, detector))
-    random = np.random.default_rng(0)
+    random, codes = np.random.default_rng(0), legend.empty(repository._classes)
     strange, sample = list[_Strange](), list[tuple[float, Any]]()
     for observation in blocks:
         result, steered = judged(steering, detector, observation)
@@ -76,7 +77,7 @@ def of_batch(
         own = np.array(
             [numbers.setdefault(x, len(numbers)) for x in observation.segment_names], int
         )
-        parts.append(Verdicts.of_batch(result, observation.labels, own))
+        parts.append(Verdicts.of_batch(result, observation.labels, codes, own))
         found = _strange(repository, observation, result, random)
         strange = sorted([*strange, *found], key=lambda x: x.lot)[:MOST_INPUTS]
         if observation.previews is not None:
@@ -87,7 +88,7 @@ def of_batch(
 
     # Only their number counts, so they may go last.
     others = [replace(x, position=place) for place, x in enumerate(unjudged)]
-    parts.append(Verdicts.of_batch(with_unjudged(result[:0], others), None))
+    parts.append(Verdicts.of_batch(with_unjudged(result[:0], others), None, codes))
     verdicts, drift, classes = Verdicts.joined(parts), watch.found(), repository._classes
     asked, names = detector._policy.asked, dict(enumerate(numbers))
     alpha = FALSE_ALARM_RATE * (1 - SEGMENTS_SHARE * (len(names) > 1))
@@ -175,7 +176,7 @@ def of_journal(
         segments=partial(frames.by_segment, verdicts, names, verdict, bool(drift)),
         source="journal",
         segment=segment,
-        now=present.of_journal(course, void, newest, alike, names, segment),
+        now=present.of_journal(course, void, newest, journal, alike, names, segment),
         past=tuple(_past(history, ledgers, classes)),
         since=datetime.fromtimestamp(times.min()).astimezone() if len(times) else None,
         until=datetime.fromtimestamp(times.max()).astimezone() if len(times) else None,
@@ -230,6 +231,7 @@ def _status(
         error_rate=verdicts.error_rate(size, unusual),
         accepted_error_rate=verdicts.accepted_error_rate(size, unusual),
         review_share=float(1 - verdicts.accepted.mean()) if len(verdicts) else math.nan,
+        _task=classes.task,
         _segmented=bool(verdicts.segment.any()),
         asked_share=float(verdicts.asked.sum() / max(len(verdicts), 1)),
         settled_share=float((verdicts.asked & verdicts.accepted).sum() / max(len(verdicts), 1)),
@@ -253,7 +255,7 @@ def _of_labels(
     known, found = verdicts[verdicts.answered], []
     served = np.zeros(len(known), VERDICT)
     served["accepted"], served["answer"] = known.accepted, known.answer
-    records = Records(served, known.label, ~known.answered)
+    records = Records(served, known.label, ~known.answered, known.legend)
     for clause in (every := clauses(asked)):
         excess = Account(clause, records, np.full(len(known), clause.limit)).excess()
         counts = int((excess > 0).sum()), int(np.count_nonzero(excess))
@@ -261,7 +263,7 @@ def _of_labels(
         word = UNPROVEN if void else budgets.of_batch(*counts, clause.limit, *alphas)
         names = tuple(map(classes.name, clause.classes))
         found.append(BudgetStatus(clause.kind, names, clause.limit, word, *counts, 0))
-    return [replace(x, confidence_level=asked.confidence_level) for x in found]
+    return [replace(x, confidence_level=asked.confidence_level, _task=classes.task) for x in found]
 
 
 def _of_ledger(
@@ -288,6 +290,7 @@ def _of_ledger(
         allowance=math.ceil(max(promise.allowance - 1e-6, 0)),
         overrun=math.floor(max(promise.overrun + 1e-6, 0)),
         confidence_level=asked.confidence_level,
+        _task=classes.task,
     )
 
 
@@ -370,11 +373,14 @@ def _strange(
     if not observation.vectors:
         return
     rows, layers = np.flatnonzero(unfamiliar(result.ood_p_value)), groups.layers_of(repository)
-    vectors = {x: groups.narrowed(observation.vectors[x][rows]) for x in layers}
+    if not len(rows):
+        return
+    parts = {name: array[rows] for name, array in observation.parts.items()}
+    vectors = {x: groups.compared(observation.vectors[x][rows], parts) for x in layers}
     for place, (row, name) in enumerate(zip(rows, observation.ids[rows].tolist(), strict=True)):
         own = {layer: values[place].copy() for layer, values in vectors.items()}
         preview = b"" if observation.previews is None else observation.previews[row]
-        yield _Strange(random.random(), name, result.prediction[row], own, preview)
+        yield _Strange(random.random(), name, result._leading[row], own, preview)
 
 
 def _groups_of_batch(
@@ -405,13 +411,13 @@ def _groups_of_journal(
     """Those from the position `start` on. An accepted input would give a spot check away."""
     journal, first = history.journal, evidence.positions.searchsorted(start)
     verdicts, own = verdicts[first:], evidence.records["number"][first:]
-    rows = np.flatnonzero(verdicts.unfamiliar & ~verdicts.accepted & (verdicts.prediction >= 0))
+    rows = np.flatnonzero(verdicts.unfamiliar & ~verdicts.accepted & (verdicts.leading >= 0))
     among = len(verdicts) - (rows[-MOST_INPUTS] if len(rows) > MOST_INPUTS else 0)
     rows = rows[-MOST_INPUTS:]
-    numbers, vectors = journal.vectors(own[rows].tolist())
+    numbers = np.array(journal.observed(own[rows].tolist()), np.int64)
     rows = rows[own[rows].argsort()]
-    predicted = verdicts.prediction[rows[np.isin(own[rows], numbers)]]
-    vectors = {x: groups.narrowed(vectors[x]) for x in groups.layers_of(repository) if len(numbers)}
+    predicted = verdicts.leading[rows[np.isin(own[rows], numbers)]]
+    vectors = _compared(repository, journal, numbers.tolist())
     reference = drift_test.reference_of(history.detector)
     found = groups.find(repository, vectors, predicted, among, reference, drifted)
     records = [numbers[group.members].tolist() for group in found]
@@ -423,3 +429,16 @@ def _groups_of_journal(
         "unfamiliar": frame.assign(records=np.fromiter(records, object)),
         "previews": tuple(tuple(x.preview for x in group) for group in items),
     }
+
+
+def _compared(
+    repository: Repository, journal: Journal, numbers: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """`groups.compared` by layer. Few inputs are read at a time, since a text has many vectors."""
+    found: dict[str, list[np.ndarray]] = {}
+    for first in range(0, len(numbers), _READ_AT_ONCE):
+        some = numbers[first : first + _READ_AT_ONCE]
+        vectors, parts = journal.vectors(some)[1], journal.parts(some)
+        for layer in groups.layers_of(repository):
+            found.setdefault(layer, []).append(groups.compared(vectors[layer], parts))
+    return {layer: np.concatenate(blocks) for layer, blocks in found.items()}

@@ -4,7 +4,7 @@ It is a function of the journal alone, so every process that reads the same answ
 It only ever accepts less than the detector would.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -51,6 +51,30 @@ class Rule:
 
 
 @dataclass(frozen=True, eq=False)
+class Candidates:
+    """What a course reads of n answers.
+
+    Attributes:
+        accepted: Whether the detector's own thresholds accept it.
+        doubt: The probability that it is wrong.
+        misses: Gives the chance that each misses one of some classes, or −1 where it cannot.
+    """
+
+    accepted: np.ndarray
+    doubt: np.ndarray
+    answer: np.ndarray
+    misses: Callable[[Sequence[int]], np.ndarray]
+
+    @classmethod
+    def of(cls, result: Assessment) -> Self:
+        doubt = result.answer_error_probability
+        return cls(result.accepted, doubt, result._answers.answer, result._misses)
+
+    def __len__(self) -> int:
+        return len(self.doubt)
+
+
+@dataclass(frozen=True, eq=False)
 class Steered:
     """The verdicts on n inputs under a course, with what the journal keeps of it.
 
@@ -79,6 +103,7 @@ class Course:
         reached: The number of the newest record that has an answer.
         numbers: Those of the segments, by name, if each is held to the budgets.
         known: The latest records with their labels, if some of those are late.
+        served: The answers of the `recent` records, as labels.
     """
 
     detector: Detector
@@ -89,6 +114,7 @@ class Course:
     reached: int = 0
     numbers: Mapping[str, int] = field(default_factory=dict)
     known: Records | None = None
+    served: np.ndarray | None = None
     _rules: dict[int | None, list[Rule]] = field(default_factory=dict)
 
     @classmethod
@@ -106,11 +132,12 @@ class Course:
             if not (last := int(known["number"].max(initial=0)) if known else reached):
                 return cls(detector)
             recent, terms = latest.verdicts(journal, last, RECORDS), latest.terms(journal)
+            recent = recent[recent["answer"] >= 0]
+            served = latest.answered_with(journal, recent)
             names = latest.segment_names(journal) if asked.by_segment else {}
         seen = Outlook.of(answers, asked.tightest, asked.by_segment)
         numbers = {name: number for number, name in names.items()}
-        recent = recent[recent["answer"] >= 0]
-        return cls(detector, seen, checks, terms, recent, reached, numbers, known)
+        return cls(detector, seen, checks, terms, recent, reached, numbers, known, served)
 
     def rules(self, segment: str | None = None) -> list[Rule]:
         """One for each budget, over all inputs or within a segment. None before any answer."""
@@ -122,9 +149,9 @@ class Course:
             self._rules[number] = [self._rule(clause, number) for clause in clauses(asked)]
         return self._rules[number]
 
-    def steered(self, result: Assessment, surplus: np.ndarray, names: np.ndarray) -> Steered:
+    def steered(self, result: Candidates, surplus: np.ndarray, names: np.ndarray) -> Steered:
         """Holds back those of the detector's accepted answers that an account cannot afford."""
-        doubt, answer = result.answer_error_probability, result.answer
+        doubt, answer = result.doubt, result.answer
         numbers = np.array([self.numbers.get(x, -1) for x in names]) if self.numbers else 0
         known = self.outlook.risks(doubt, answer, numbers)
         strange = self.outlook.harm * surplus
@@ -144,8 +171,8 @@ class Course:
                 if rule.clause.kind == "class_risk":
                     rows = inside & np.isin(answer, rule.clause.classes)
                 elif rule.clause.kind == "class_miss":
-                    score, rows = _misses(result, rule.clause, risk - doubt), inside
-                    rows = inside & (score >= 0)
+                    missed = result.misses(rule.clause.classes)
+                    score, rows = missed + risk - doubt, inside & (missed >= 0)
                 accepted[rows] &= score[rows] <= rule.threshold
                 stance[inside] |= rule.debt.stance << self._bit(rule.clause, name is not None)
                 indebted[rows] |= rule.debt.stance != USUAL
@@ -176,9 +203,10 @@ class Course:
     def _risks(self) -> np.ndarray:
         """Of the `recent` records as they would be rated now, or infinity for those held back."""
         assert self.recent is not None
+        assert self.served is not None
         recent, policy = self.recent, self.detector._policy
         doubt = recent["answer_error"].astype(float)
-        risks = self.outlook.risks(doubt, recent["answer"], recent["segment"])
+        risks = self.outlook.risks(doubt, self.served, recent["segment"])
         budgets = (x for x in (policy.budget, *policy.segment_budgets.values()) if x)
         most = min(max((x.threshold or 0 for x in budgets), default=0), 0.5)
         held = (doubt > most) | (self.outlook.harm * recent["surplus"] > self._limit)
@@ -236,10 +264,3 @@ class Course:
         ladder = forecast.ladder_of(clause.classes) if clause.classes else forecast.ladder
         most = policy.budget.threshold or 0 if policy.budget else 0
         return float(ladder.risks[ladder.thresholds <= most].max(initial=0))
-
-
-def _misses(result: Assessment, clause: Clause, further: np.ndarray) -> np.ndarray:
-    """The chance that each answer misses one of the classes, or −1 where it cannot."""
-    others = np.array(clause.classes) != result.answer[:, None]
-    mass = result.probabilities[:, clause.classes].sum(axis=1, where=others)
-    return np.where(others.any(axis=1), mass + further, -1)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core.classes import Classes
+from layerknn.journal import legend
 from layerknn.status import budgets
 from layerknn.status.account import clauses
 from layerknn.status.budgets import Ledger
@@ -43,17 +44,24 @@ _NO_ACCOUNT = (math.nan,) * 3
 def by_class(
     verdicts: Verdicts, fitted_on: int, drifted: bool, showing: Sequence[int], classes: Classes
 ) -> "pd.DataFrame":
-    """The table by predicted class. Accepted answers are listed under the answer."""
+    """The table by predicted class. Accepted answers are listed under the answer.
+
+    A label with several parts counts under each of its classes.
+    """
     import pandas as pd
 
-    predicted, answered = dict(split(verdicts.prediction)), dict(split(verdicts.answer))
+    def rows_by_class(codes: np.ndarray) -> dict[int, np.ndarray]:
+        members, rows = legend.members(verdicts.legend.labels(codes))
+        return {index: rows[places] for index, places in split(members)}
+
+    predicted, answered = rows_by_class(verdicts.prediction), rows_by_class(verdicts.answer)
     indices, nothing, rows = sorted(predicted.keys() | answered.keys()), np.empty(0, int), []
     for index in indices:
         part, answers = (verdicts[x.get(index, nothing)] for x in (predicted, answered))
         overall = part.error_rate(fitted_on * len(part) / len(verdicts), drifted)
         accepted = answers.accepted_error_rate(fitted_on * len(answers) / len(verdicts), drifted)
         rows.append(_row(part, index in showing, overall, accepted))
-    labels = pd.Index(list(map(classes.name, indices)), name="class")
+    labels = pd.Index([legend.name(x, classes) for x in indices], name="class")
     return pd.DataFrame(rows, labels, list(_TYPES)).astype(_TYPES)
 
 

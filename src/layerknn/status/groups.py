@@ -43,6 +43,17 @@ def layers_of(repository: Repository) -> list[str]:
     return layers[: len(layers) - ends_in_output][-2:]
 
 
+def compared(vectors: np.ndarray, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The inputs' `narrowed` vectors. A text whose rows are words has its strangest word's."""
+    if "distances" not in parts:
+        return narrowed(vectors)
+    strangest = (
+        words[near[:, :, 0].sum(axis=1).argmax()] if len(words) else words.sum(axis=0)
+        for words, near in zip(vectors, parts["distances"], strict=True)
+    )
+    return narrowed(np.array([*strangest]))
+
+
 def narrowed(vectors: np.ndarray) -> np.ndarray:
     """A seeded random choice of the values of a very wide layer."""
     width = vectors.shape[1]
@@ -62,7 +73,7 @@ def find(
     """Joins unfamiliar inputs while they are about as alike as the members of a known class.
 
     Some usual inputs are always unfamiliar. So a group must be larger than is usual `among` so
-    many inputs, and clearly so unless they have `drifted`. `vectors` are `narrowed`.
+    many inputs, and clearly so unless they have `drifted`. `vectors` are `compared` ones.
     """
     if len(prediction) < LEAST_SIZE:
         return []

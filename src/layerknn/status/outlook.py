@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from layerknn.journal.journal import Records
+from layerknn.journal.legend import members
 
 ANSWERS = 1_000
 # After so many later answers, one counts half.
@@ -88,11 +89,19 @@ class Outlook:
         """The probability that each answer is wrong, apart from any surplus."""
         risk = _scaled(doubt, self.factor)
         risk = risk + self.floor * (1 - risk)
-        for shares, groups in ((self.classes, answer), (self.segments, segment)):
+        for shares, values in ((self.classes, answer), (self.segments, segment)):
             if shares:
-                own = np.array([shares.get(x, 0.0) for x in np.atleast_1d(groups).tolist()])
-                risk = risk + own * (1 - risk)
+                risk = risk + _highest(shares, *members(np.atleast_1d(values))) * (1 - risk)
         return risk
+
+
+def _highest(shares: Mapping[int, float], groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Each answer's share. One with several classes has the highest of theirs."""
+    return _by_row(np.array([shares.get(x, 0.0) for x in groups.tolist()]), rows)
+
+
+def _by_row(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.maximum.reduceat(values, np.flatnonzero(np.diff(rows, prepend=-1)))
 
 
 def _scaled(doubt: np.ndarray, factor: np.ndarray | float) -> np.ndarray:
@@ -109,13 +118,19 @@ def _explained(
     """
     wrong, ages = answers["answer"] != answers.labels, np.arange(len(answers))[::-1]
     changed, known, unease = {}, np.ones(len(answers)), 0.0
+    served, legend = answers["answer"], answers.legend
+    fields = {
+        "answer": (*members(legend.labels(served)), legend.erring(served, answers.labels)),
+        "segment": (*members(answers["segment"]), wrong),
+    }
     for name in order:
-        shares, before, news = _changes(answers[name], wrong, right * known, onset)
+        groups, rows, erring = fields[name]
+        shares, before, news = _changes(groups, erring, (right * known)[rows], onset)
         # A change that is plain by now also explains the errors that first showed it.
-        plain = np.array([shares.get(x, 0.0) for x in answers[name].tolist()])
+        plain, before = _highest(shares, groups, rows), _by_row(before, rows)
         foreseen = right * known * (1 - before)
         known *= 1 - np.where(plain > _PART / 2, np.maximum(plain, before), before)
-        unease += max(float(news @ 0.5 ** (ages / _UNEASE_HALF_LIFE)), 0)
+        unease += max(float(news @ 0.5 ** (ages[rows] / _UNEASE_HALF_LIFE)), 0)
         changed[name] = shares
     return float(np.log(np.where(wrong, 1 - foreseen, foreseen)).sum()), changed, known, unease
 

@@ -7,13 +7,14 @@ from scipy import special
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import some
-from layerknn.core.neighbours import NeighborTable
 from layerknn.core.wording import counted
-from layerknn.detector.assessment import Assessment, Background, Probabilities
 from layerknn.detector.guarantees import NOTHING, Scores
 from layerknn.detector.surplus import WINDOW
+from layerknn.journal import legend
+from layerknn.journal.journal import Journal
+from layerknn.journal.latest import answered_with
 from layerknn.journal.schema import INDEBTED, PAUSED, USUAL
-from layerknn.status.course import Course, Steered
+from layerknn.status.course import Candidates, Course, Steered
 from layerknn.status.result import Present
 
 # Fewer inputs tell neither what a detector accepts, nor whether they have drifted.
@@ -34,6 +35,7 @@ def of_journal(
     course: Course,
     void: bool,
     verdicts: np.ndarray,
+    journal: Journal,
     alike: Sequence[int],
     names: dict[int, str],
     segment: str | None,
@@ -54,7 +56,8 @@ def of_journal(
     surplus = latest["surplus"].astype(float) * (not forecast)
     steered, share = None, usual
     if len(latest):
-        steered = course.steered(_assessment(course, latest, allowed), surplus, segments)
+        candidates = _candidates(course, latest, answered_with(journal, latest), allowed)
+        steered = course.steered(candidates, surplus, segments)
         left = steered.accepted.sum() / allowed.sum() if allowed.any() else 1
         share = float(usual * left if forecast else steered.accepted.mean())
     earlier = judged["accepted"][len(latest) * measured :]
@@ -104,11 +107,14 @@ def far_fewer(share: float | np.ndarray, count: int | np.ndarray, usual: float) 
 
 def saving(course: Course, classes: Classes, verdicts: np.ndarray) -> Iterator[str]:
     """Under `answer="model"`, says what answers with the added classes would save."""
-    if course.detector._policy.asked.answer != "model" or classes.columns is None:
+    lacking = classes.columns is not None and len(set(classes.columns)) < classes.count
+    if course.detector._policy.asked.answer != "model" or not lacking:
         return
     # An earlier detector may not have known the added classes.
     latest = verdicts[verdicts["detector"] == verdicts["detector"].max(initial=0)]
-    added = (latest["second_opinion"] >= 0) & ~np.isin(latest["second_opinion"], classes.columns)
+    added = (latest["second_opinion"] >= 0) & ~np.isin(
+        latest["second_opinion"], classes.columns or ()
+    )
     if (held := added & ~latest["accepted"]).any():
         names = some(map(classes.name, np.unique(latest["second_opinion"][held]).tolist()))
         yield (
@@ -131,25 +137,18 @@ def _allowed(course: Course, latest: np.ndarray, names: np.ndarray, measured: bo
     return latest["accepted"] | within & steered
 
 
-def _assessment(course: Course, latest: np.ndarray, accepted: np.ndarray) -> Assessment:
-    """As much of one as a course reads."""
-    size, classes = len(latest), course.detector._scorer.classes
-    answer, doubt = latest["answer"], latest["answer_error"].astype(float)
-    shares = 1 - doubt[:, None], answer[:, None], doubt / max(classes.count - 1, 1)
-    nothing = np.empty((size, 1, 0), int)
-    return Assessment(
-        **{x: latest[x] for x in ("confidence", "second_opinion", "ood_score", "ood_p_value")},
-        ids=latest["number"],
-        prediction=answer,
-        answer=answer,
-        error_probability=doubt,
-        accepted=accepted,
-        prediction_set=None,
-        table=NeighborTable(("",), nothing, nothing, nothing.astype(np.float32)),
-        problem=np.full(size, "", object),
-        _background=Background(classes, True, None, None, None),
-        _probabilities=Probabilities(classes.count, *shares),
-    )
+def _candidates(
+    course: Course, latest: np.ndarray, answer: np.ndarray, accepted: np.ndarray
+) -> Candidates:
+    """The journal does not say which class an error would be of, so all count alike."""
+    (own, rows), doubt = legend.members(answer), latest["answer_error"].astype(float)
+    each = doubt / max(course.detector._scorer.classes.count - 1, 1)
+
+    def misses(classes: Sequence[int]) -> np.ndarray:
+        others = len(classes) - np.bincount(rows, np.isin(own, classes))
+        return np.where(others, others * each, NOTHING)
+
+    return Candidates(accepted, doubt, answer, misses)
 
 
 def _reasons(course: Course, steered: Steered | None, segments: Iterable[str]) -> Iterator[str]:
@@ -170,7 +169,7 @@ def _reasons(course: Course, steered: Steered | None, segments: Iterable[str]) -
         yield f"Less is accepted for {some(indebted)}, where the errors are beyond the budget."
     if steered and (share := steered.surplus.sum() / max(len(steered.surplus), 1)) >= 0.02:
         yield f"About {share:.0%} of the inputs are of a new kind, and held to a higher bar."
-    if suspect := [classes.name(x) for x, y in outlook.classes.items() if y >= _SUSPECT]:
+    if suspect := [legend.name(x, classes) for x, y in outlook.classes.items() if y >= _SUSPECT]:
         yield f"Answers of {some(suspect)} have often been wrong lately, so fewer are accepted."
     names = {number: name for name, number in course.numbers.items()}
     if doubted := [names[x] for x, y in outlook.segments.items() if y >= _SUSPECT]:

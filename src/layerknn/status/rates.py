@@ -10,6 +10,7 @@ from scipy import special
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.drift import unfamiliar
 from layerknn.journal.journal import Records
+from layerknn.journal.legend import Legend
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status.result import LEVEL, Estimate
 
@@ -177,6 +178,7 @@ class Verdicts:
         drawn: Whether it is a spot check.
         spot: Whether it is one that has had its turn, with an answer or without.
         chance: The probability that it had of being such a one.
+        leading: The one class that stands for the prediction.
     """
 
     segment: np.ndarray
@@ -191,6 +193,8 @@ class Verdicts:
     spot: np.ndarray
     chance: np.ndarray
     label: np.ndarray
+    leading: np.ndarray
+    legend: Legend
 
     @classmethod
     def of_records(cls, records: Records, checks: Records) -> Self:
@@ -207,18 +211,24 @@ class Verdicts:
             front, later = calls == 0, calls > 0
             chance[front] *= spot[front].sum() / drawn[front].sum()
             chance[later], spot[later] = 0, False
-        return cls(**columns, drawn=drawn, spot=spot, chance=chance, label=records.labels)
+        leading = records.legend.predicted(records.verdicts)
+        known = {"label": records.labels, "leading": leading}
+        return cls(**columns, **known, drawn=drawn, spot=spot, chance=chance, legend=records.legend)
 
     @classmethod
     def of_batch(
-        cls, result: Assessment, labels: np.ndarray | None, segment: np.ndarray | int = 0
+        cls,
+        result: Assessment,
+        labels: np.ndarray | None,
+        legend: Legend,
+        segment: np.ndarray | int = 0,
     ) -> Self:
         """A batch's own labels count as spot checks of all its inputs."""
         size, labelled = len(result), labels is not None
         return cls(
             segment=np.zeros(size, int) + segment,
-            prediction=result.prediction,
-            answer=result.answer,
+            prediction=legend.codes(result._answers.prediction),
+            answer=legend.codes(result._answers.answer),
             error_probability=result.error_probability,
             answer_error=result.answer_error_probability,
             ood_p_value=result.ood_p_value,
@@ -227,18 +237,22 @@ class Verdicts:
             drawn=np.full(size, labelled),
             spot=np.full(size, labelled),
             chance=np.full(size, float(labelled)),
-            label=np.full(size, NO_LABEL) if labels is None else labels,
+            label=np.full(size, NO_LABEL) if labels is None else legend.codes(labels),
+            leading=result._leading,
+            legend=legend,
         )
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
+        """They share one legend."""
+        arrays = {name: np.concatenate([getattr(x, name) for x in parts]) for name in _ARRAYS}
+        return cls(**arrays, legend=parts[0].legend)
 
     def __len__(self) -> int:
         return len(self.answer)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS})
 
     @property
     def answered(self) -> np.ndarray:
@@ -282,6 +296,7 @@ class Verdicts:
         return Outcomes(risk, self.chance, self.spot, answered, answered & (answers != self.label))
 
 
+_ARRAYS = [field.name for field in fields(Verdicts) if field.name != "legend"]
 _COPIED = (
     *("segment", "prediction", "answer"),
     *("error_probability", "answer_error", "ood_p_value", "accepted", "asked"),

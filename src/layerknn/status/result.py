@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerknn.core import checks
 from layerknn.core.errors import some
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.core.wording import counted
 from layerknn.status.agreement import Agreement
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 
 KEPT, BROKEN, UNPROVEN = "kept", "broken", "unknown"
 LEVEL = 0.95
+# The errors that a budget for `class_miss` counts.
+_MISSES = {
+    SINGLE: "of {} accepted as something else",
+    MULTILABEL: "with the tag {} accepted without it",
+    ENTITIES: "with {} accepted with one missed",
+}
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,7 @@ class BudgetStatus:
     allowance: int = 0
     overrun: int = 0
     confidence_level: float = 0.9
+    _task: str = SINGLE
 
     @property
     def subject(self) -> str:
@@ -100,7 +108,7 @@ class BudgetStatus:
         what = {
             "max_risk": "errors among accepted answers",
             "class_risk": f"errors among answers accepted as {names}",
-            "class_miss": f"of {names} accepted as something else",
+            "class_miss": "of inputs " * (self._task != SINGLE) + _MISSES[self._task].format(names),
         }[self.kind]
         return f"{self.limit * 100:g}% {what}"
 
@@ -112,7 +120,7 @@ class BudgetStatus:
         if self.kind == "class_risk":
             what = f"wrong answers accepted as {names}"
         elif self.kind == "class_miss":
-            what = f"inputs of {names} accepted as something else"
+            what = f"inputs {_MISSES[self._task].format(names)}"
             whole = f"those among {counted(self.covered, 'input')}"
         if self.covered:
             plus = f", plus {self.allowance:,}" if self.allowance else ""
@@ -257,6 +265,7 @@ class Status:
     previews: tuple[tuple[Any, ...], ...] = ()
     advice: tuple[str, ...] = ()
     _segmented: bool = False
+    _task: str = SINGLE
     _frames: Mapping[str, Callable[..., "pd.DataFrame"]]
 
     @property
@@ -296,7 +305,7 @@ class Status:
                 derived = _DERIVED.get(type(value), ())
                 return plain(vars(value) | {name: getattr(value, name) for name in derived})
             if isinstance(value, dict):
-                return {name: plain(part) for name, part in value.items()}
+                return {name: plain(part) for name, part in value.items() if name[0] != "_"}
             if isinstance(value, tuple | list):
                 return [plain(part) for part in value]
             if isinstance(value, float) and math.isnan(value):
