@@ -52,16 +52,28 @@ class Passage {
 
 const passageOf = (entry) => (entry.passage ??= new Passage(entry.text));
 
-/** The place of what the browser has selected in `box`, which holds a text and nothing else. */
+/** How many code points of `box`, which holds a text and nothing else, come before a point of the page. */
+function offsetIn(box, node, at) {
+  const before = new Range();
+  before.selectNodeContents(box);
+  const side = before.comparePoint(node, at);
+  if (!side) before.setEnd(node, at);
+  return side < 0 ? 0 : [...before.toString()].length;
+}
+
+/** The place of what the browser has selected in `box`. */
 function selectedIn(box) {
-  if (getSelection().isCollapsed) return undefined;
-  const selected = getSelection().getRangeAt(0);
-  function offset(node, at) {
-    const before = new Range();
-    before.selectNodeContents(box);
-    const side = before.comparePoint(node, at);
-    if (!side) before.setEnd(node, at);
-    return side < 0 ? 0 : [...before.toString()].length;
-  }
-  return [offset(selected.startContainer, selected.startOffset), offset(selected.endContainer, selected.endOffset)];
+  const selected = !getSelection().isCollapsed && getSelection().getRangeAt(0);
+  return selected && [offsetIn(box, selected.startContainer, selected.startOffset), offsetIn(box, selected.endContainer, selected.endOffset)];
+}
+
+/** The place of the code point under the pointer. The browser gives the nearer of its two ends. */
+function pointedIn(box, { clientX: x, clientY: y }) {
+  const caret = document.caretPositionFromPoint?.(x, y);
+  const range = caret ? new Range() : document.caretRangeFromPoint(x, y);
+  if (caret) range.setStart(caret.offsetNode, caret.offset);
+  const offset = offsetIn(box, range.startContainer, range.startOffset);
+  range.setStart(range.startContainer, Math.max(0, range.startOffset - 1));
+  const isBefore = [...range.getClientRects()].some(({ left, right, top, bottom }) => left <= x && x <= right && top <= y && y <= bottom);
+  return [offset - isBefore, offset - isBefore + 1];
 }

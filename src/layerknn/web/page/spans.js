@@ -25,6 +25,8 @@ function setEntity(entry, place, kind) {
 /** An entity is chosen as a whole. */
 const chooseAround = (entry, step) => choosePlace(entry, step && (draftOf(entry).find((part) => overlap(part, step)) ?? step));
 
+const chooseStepAt = (entry, place) => chooseAround(entry, stepsOf(entry).find((step) => step[END] > place[START]));
+
 function moveChoice(entry, forwards) {
   const [start, end] = entry.chosen;
   chooseAround(entry, forwards ? stepsOf(entry).find((step) => step[END] > end) : stepsOf(entry).findLast((step) => step[START] < start));
@@ -83,19 +85,19 @@ function toggleLetters(entry) {
   entry.onedit();
 }
 
-/** The text in pieces, none of which crosses the edge of a word or of a mark. The types' names come from the style, and so are no part of it. */
+/** The text in pieces, none of which crosses the edge of a mark. The types' names come from the style, and so are no part of it. */
 function markedText(entry) {
   const [passage, entities, doubts] = [passageOf(entry), draftOf(entry), (entry.doubts ?? []).map(({ part }) => part)];
-  const places = [[0, passage.length], ...stepsOf(entry), ...entities, ...doubts, entry.chosen ?? [0, 0]];
+  const places = [[0, passage.length], ...entities, ...doubts, entry.chosen ?? [0, 0]];
   const cuts = [...new Set(places.flatMap(([start, end]) => [start, end]))].sort((a, b) => a - b);
   const text = new DocumentFragment();
   let [next, mark] = [0, undefined];
   for (const place of cuts.slice(1).map((end, at) => [cuts[at], end])) {
-    const piece = h("span", { place }, passage.slice(place));
+    const piece = h("span", passage.slice(place));
     piece.classList.toggle("doubted", doubts.some((part) => covers(part, place)));
     piece.classList.toggle("chosen", Boolean(entry.chosen && covers(entry.chosen, place)));
     if (entities[next]?.[START] === place[START]) {
-      text.append((mark = typeColoured(h("mark"), entities[next][2])));
+      text.append((mark = typeColoured(h("mark", { part: entities[next] }), entities[next][2])));
       mark.dataset.type = nameOf(entities[next][2]);
     }
     (mark ?? text).append(piece);
@@ -109,12 +111,14 @@ const typeColoured = (element, kind) => Object.assign(element, { style: `--hue: 
 
 function textBox(entry, desk) {
   const box = h("div.passage", { dir: "auto", tabIndex: 0, role: "group", ariaLabel: `The text of ${entry.id}, with its entities` });
-  function onRelease({ target, detail }) {
-    const dragged = selectedIn(box);
+  function onRelease(event) {
+    const [dragged, { target, detail }] = [selectedIn(box), event];
+    // A click on the name of an entity's type is one on that entity.
+    const pointed = () => target.part ?? pointedIn(box, event);
     // The second half of a double click selects a word, which is no wish to resize.
     if (detail > 1) getSelection().removeAllRanges();
     else if (dragged) chooseDragged(entry, dragged);
-    else if (box.contains(target) && target !== box) chooseAround(entry, stepsOf(entry).find((step) => overlap(step, target.place ?? target.firstChild.place)));
+    else if (box.contains(target) && target !== box) chooseStepAt(entry, pointed());
   }
   if (desk) box.onmousedown = ({ button }) => button || addEventListener("mouseup", onRelease, { once: true });
   box.draw = () => {
