@@ -329,3 +329,21 @@ def test_a_decoder_without_a_padding_token_opens_as_it_was_saved(run):
     for model, given in [(loaded(), tokens), ((loaded(), tokenizer()), TEXTS)]:
         found = captured(lk.Monitor.open(run, model), given).outputs
         np.testing.assert_allclose(found[:1], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_texts_of_unlike_lengths_run_in_groups(classifiers, side):
+    torch.manual_seed(0)
+    model = tf.BertForSequenceClassification(tf.BertConfig(vocab_size=16, **SMALL, **NAMES))
+    (tool := tokenizer()).padding_side = side
+    pipeline = tf.pipeline("text-classification", model, tokenizer=tool, device="cpu")
+    classifier, shapes = classifiers(pipeline, (TEXTS, LABELS))[0], []
+    texts = [*TEXTS[:5], "card " * 500, *TEXTS * 8]
+    alone = [classifier(as_batch([text])) for text in texts[:8]]
+    model.bert.embeddings.register_forward_hook(lambda _, x, found: shapes.append(found.shape[:2]))
+    together = classifier(as_batch(texts))
+    assert shapes[-1] == (1, 502)
+    assert sum(count for count, _ in shapes) == len(texts)
+    np.testing.assert_allclose(together.outputs[:8], [x.outputs[0] for x in alone], atol=1e-4)
+    for layer, vectors in together.items():
+        np.testing.assert_allclose(vectors[:8], [x[layer][0] for x in alone], atol=1e-4)

@@ -8,6 +8,7 @@ import numpy as np
 
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch, numeric
+from layerknn.models.networks import padding
 from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.preprocessors import Preparer, flattened
@@ -48,7 +49,8 @@ class Network:
         return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
 
     def __call__(self, batch: Batch) -> Activations:
-        found = join(self.recipe, [self.capturer(part) for part in numbers(self.preparer, batch)])
+        capture = self._by_length if self.preparer.pads_to_longest(batch) else self.capturer
+        found = join(self.recipe, list(map(capture, numbers(self.preparer, batch))))
         return Activations(found, self.scale.logits(found.outputs)) if self.scale else found
 
     def fingerprint(self) -> str:
@@ -56,6 +58,20 @@ class Network:
 
     def continues(self, stored: Any) -> bool:
         return self.capturer.continues(stored)
+
+    def _by_length(self, batch: Batch) -> Activations:
+        """Captures tokenised texts in groups of like length, since padding costs as words do."""
+        tokens = batch.inputs
+        mask = padding.token_mask(tokens) if isinstance(tokens, dict) else None
+        if mask is None or mask.all() or any(x.shape != mask.shape for x in tokens.values()):
+            return self.capturer(batch)
+        lengths = mask.sum(axis=1)
+        groups = padding.by_length(lengths, self.capturer.model.tokens_per_pass())
+        if len(groups) == 1 or not lengths.all():  # A model cannot run on no tokens at all.
+            return self.capturer(batch)
+        parts = [self.capturer(Batch(padding.trimmed(tokens, rows, mask))) for rows in groups]
+        found, order = join(self.recipe, parts), np.concatenate(groups).argsort()
+        return Activations({name: x[order] for name, x in found.items()}, found.outputs[order])
 
     def _prepared(self, batch: Batch) -> np.ndarray:
         """Each sample's inputs in one row. The probe's samples are of one size."""

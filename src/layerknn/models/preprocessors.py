@@ -201,6 +201,12 @@ class Preparer:
             else:
                 yield batch
 
+    def pads_to_longest(self, batch: Batch) -> bool:
+        """Whether it tokenises the batch, and pads it no further than its longest text needs."""
+        if not (self.applies(batch) and self.kind == "text") or isinstance(self.tool, Transform):
+            return False
+        return self._tokenize.pads_to_longest
+
     def raw(self, batch: Batch) -> Batch:
         """The batch with its texts, images or sounds as its inputs, in a list."""
         found, kind = batch.originals, self.kind
@@ -267,7 +273,11 @@ class Preparer:
 
     def _has_pixels(self, batch: Batch) -> bool:
         """Bytes are images still to be processed, and other arrays are what a processor made."""
-        is_bytes = str(getattr(batch.inputs, "dtype", "")).endswith("uint8")
+        dtype = getattr(batch.inputs, "dtype", "")
+        # NumPy is slow to spell out a type.
+        is_bytes = (
+            dtype == np.uint8 if isinstance(dtype, np.dtype) else str(dtype).endswith("uint8")
+        )
         return self.kind in (None, "image") and is_bytes and media.are_pictures(batch.inputs)
 
     def _lacks_numbers(self, batch: Batch) -> bool:

@@ -53,6 +53,11 @@ class Tokenizing:
             warn(f"Some texts are cut to {self._most} tokens.")
         return tokens
 
+    @property
+    def pads_to_longest(self) -> bool:
+        """Whether a text's padding is a mere matter of the batch that it comes in."""
+        return self._padding is True
+
     def _row(self, own: OwnTokens, text: str, pair: str | None) -> dict[str, list[int]]:
         tokens = own(text, pair, verbose=False)
         if self._room and tokens["input_ids"].shape[1] > self._room:

@@ -80,6 +80,10 @@ class Model(ABC):
         """Which tokens are real, (n, tokens), if the inputs say so."""
         return None
 
+    def tokens_per_pass(self) -> float:
+        """About how many tokens take as long as starting one more forward pass does."""
+        return np.inf
+
     def settings(self) -> Any:
         """A cheap value that differs after most other changes of its behaviour."""
         return None

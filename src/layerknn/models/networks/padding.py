@@ -91,6 +91,23 @@ def unpadded(inputs: Any, row: int, mask: np.ndarray | None) -> Any:
     return _columns(inputs, row, mask, np.arange(first, last + 1))
 
 
+def by_length(lengths: np.ndarray, least: float) -> list[np.ndarray]:
+    """Groups of rows with like `lengths`. Each cut saves more than `least` tokens of padding."""
+
+    def cut(rows: np.ndarray) -> list[np.ndarray]:
+        saved = np.arange(1, len(rows) + 1) * (lengths[rows[-1]] - lengths[rows])
+        if saved.max() <= least:
+            return [rows]
+        return [group for part in np.split(rows, [saved.argmax() + 1]) for group in cut(part)]
+
+    return cut(np.argsort(lengths, kind="stable"))
+
+
+def trimmed(inputs: dict[str, Any], rows: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
+    """Some samples of a tokenizer's arrays, without the padding that they all have."""
+    return {name: values[np.ix_(rows, mask[rows].any(axis=0))] for name, values in inputs.items()}
+
+
 def resized(inputs: Any, row: int, mask: np.ndarray, length: int) -> Any:
     """One sample, cut or repeated to `length` real tokens. It keeps its last, which may end it."""
     real = np.flatnonzero(mask[row])
