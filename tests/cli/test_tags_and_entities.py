@@ -1,12 +1,15 @@
 """Several tags and entities, from files to files."""
 
 import json
+import shutil
 
 import pandas as pd
 import pytest
 
 import layerknn as lk
 from layerknn.core import spans
+from layerknn.core.tasks import task_of
+from layerknn.detector.examples import examples_of
 from tests import toy_tasks as toys
 
 
@@ -105,3 +108,29 @@ def test_condense_is_refused_by_name(cli, runs, task, tmp_path):
     assert (
         f"condense needs one class for each input, so it does not work with --task {task}" in said
     )
+
+
+@pytest.mark.parametrize("task", ["multilabel", "entities"])
+def test_exported_reviews_build_a_run(runs, task, tmp_path):
+    texts, labels = (toys.tickets if task == "multilabel" else toys.sentences)(30, 7)
+    texts = [f'{text}\r\n=1;"x"' for text in texts]
+    run = shutil.copytree(runs[task][0], tmp_path / "run")
+    monitor = lk.Monitor.open(run, MODELS[task], encoder=toys.bag)
+    monitor.review(monitor.assess(texts, record=True, spot_check=1.0).records, labels)
+    for suffix in ("csv", "xlsx"):
+        monitor.write_reviews(path := tmp_path / f"reviews.{suffix}")
+        built = lk.Monitor.build(MODELS[task], lk.Files(path), tmp_path / suffix, encoder=toys.bag)
+        read = task_of(built.repository._classes).read(labels, len(labels))
+        assert examples_of(built.repository).labels.tolist() == read.tolist()
+
+
+@pytest.mark.parametrize(
+    ("task", "label"), [("multilabel", "login; urgent"), ("entities", "B-LOC")]
+)
+def test_relabel_corrects_a_row(cli, runs, task, label, tmp_path):
+    run, path = shutil.copytree(runs[task][0], tmp_path / "run"), tmp_path / "corrections.csv"
+    row = lk.Repository.open(run).ids[0]
+    path.write_text(f"id,label\n{row},{label}\n")
+    assert [cli.json("relabel", run, path)["changed"] for _ in range(2)] == [1, 0]
+    path.write_text(f"id,label\n{row},B-ORG\n")
+    assert "row 2: the" in cli.refusal("relabel", run, path)
