@@ -98,7 +98,8 @@ class Tagging:
 
     def aside(self, features: Collection[str]) -> set[str]:
         """The `loose` names of the columns to keep from a model that was trained on `features`."""
-        return set(map(loose, self.names)) - {loose(str(x)) for x in (*features, *RAW_KEYS)}
+        names = set(map(loose, self.names))
+        return names and names - {loose(str(x)) for x in (*features, *RAW_KEYS)}
 
     def of_files(self, files: Samples) -> Tags:
         """Reads and checks the tags of all these samples."""

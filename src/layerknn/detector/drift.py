@@ -203,7 +203,10 @@ def _nearby(table: NeighborTable) -> np.ndarray:
     labels = by_rank.reshape(len(table), by_rank.shape[1] * by_rank.shape[2])
     rows, order = np.arange(len(table))[:, None], labels.argsort(axis=1, kind="stable")
     first = np.empty(labels.shape, bool)
-    first[rows, order] = np.diff(labels[rows, order].clip(NO_CLASS), prepend=NO_CLASS) > 0
+    ordered = labels[rows, order]
+    new = ordered > NO_CLASS
+    new[:, 1:] &= ordered[:, 1:] > ordered[:, :-1]
+    first[rows, order] = new
     slots = first.cumsum(axis=1) - 1
     first &= slots < NEARBY
     found = np.full((len(table), NEARBY), NO_CLASS, np.int32)

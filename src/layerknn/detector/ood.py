@@ -51,7 +51,7 @@ class Pattern:
 
     @classmethod
     def fit(cls, table: NeighborTable) -> Self:
-        means = table.distances.mean(axis=2, dtype=np.float64)
+        means = _mean(table.distances)
         typical = np.maximum(np.median(means, axis=0), LEAST_DISTANCE)
         logs = _log_ratio(means, typical)
         centre, spreads = logs.mean(axis=0), np.maximum(logs.std(axis=0), LEAST_SPREAD)
@@ -62,7 +62,7 @@ class Pattern:
 
     def distances(self, table: NeighborTable) -> np.ndarray:
         """Each input's Mahalanobis distance, or 0 for a copy of a stored row."""
-        logs = _log_ratio(table.distances.mean(axis=2, dtype=np.float64), self.typical)
+        logs = _log_ratio(_mean(table.distances), self.typical)
         # A matrix product would round differently from one batch size to the next.
         standard = np.einsum("nl,lm->nm", logs - self.centre, self.whitening)
         copies = are_copies(table.distances[:, :, 0], self.typical)
@@ -213,7 +213,13 @@ def _class_distances(observation: Observation) -> np.ndarray:
     """
     distances = observation.table.distances
     capped = np.where(_agrees(observation), distances, distances[:, :, -1:])
-    return np.sort(capped, axis=2)[:, :, :NEAREST].mean(axis=2, dtype=np.float64)
+    capped.sort(axis=2)
+    return _mean(capped[:, :, :NEAREST])
+
+
+def _mean(distances: np.ndarray) -> np.ndarray:
+    """Over the neighbours. For one input, `mean` takes three times as long to give the same."""
+    return distances.sum(axis=2, dtype=np.float64) / distances.shape[2]
 
 
 def _log_ratio(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:

@@ -259,7 +259,8 @@ class Scorer:
                 yield inputs, model.rating(inputs, self.ood.score(inputs, signals), remote)
             return
         step = max(1, _BLOCK // self.classes.count)
-        rated = np.delete(np.arange(self.classes.count + 1), self.unrated)
+        rated = np.arange(self.classes.count + 1)
+        rated = np.delete(rated, self.unrated) if self.unrated else rated
         if self.unrated and isinstance(model, EvidenceModel):
             model = replace(model, biases=model.biases[rated])
         if self.unrated and screen:

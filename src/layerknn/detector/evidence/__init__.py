@@ -56,10 +56,12 @@ class Candidates:
 
     def places(self, labels: np.ndarray) -> np.ndarray:
         """The candidate of each of `labels`, (n, ...), or m for a negative one such as UNKNOWN."""
-        rows = np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1))
-        return np.where(
-            labels < 0, self.classes.shape[1], self.of_class[rows, np.maximum(labels, 0)]
-        )
+        if self.of_class is self.classes:  # Each class is its own candidate.
+            found = labels
+        else:
+            rows = np.arange(len(labels)).reshape(-1, *[1] * (labels.ndim - 1))
+            found = self.of_class[rows, np.maximum(labels, 0)]
+        return np.where(labels < 0, self.classes.shape[1], found)
 
     def gathered(self, classes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The `values` of `classes`, both (n, layers, slots), as (n, m, layers), or else 0."""
