@@ -211,7 +211,7 @@ class Verdicts:
             front, later = calls == 0, calls > 0
             chance[front] *= spot[front].sum() / drawn[front].sum()
             chance[later], spot[later] = 0, False
-        leading = records.legend.predicted(records.verdicts)
+        leading = np.ascontiguousarray(records.legend.predicted(records.verdicts))
         known = {"label": records.labels, "leading": leading}
         return cls(**columns, **known, drawn=drawn, spot=spot, chance=chance, legend=records.legend)
 
