@@ -57,9 +57,16 @@ def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> di
         rows += connection.execute(_ITEMS, [listed(wanted - {x[0] for x in rows})]).fetchall()
     translation = journal.translation(connection)
     verdicts = translation.verdicts(row[2] for row in rows)
-    fields = "detector", "segment", "time", "answer", "accepted", "answer_error"
-    judges, places, times, answers, passed, doubts = (verdicts[x].tolist() for x in fields)
+    fields = "detector", "segment", "time", "accepted", "answer_error"
+    judges, places, times, passed, doubts = (verdicts[x].tolist() for x in fields)
+    answers = translation.legend(verdicts["answer"]).labels(verdicts["answer"]).tolist()
     budgeted, names = _budgeted(connection, set(judges)), _segments(connection, set(places))
+    given = {row[0]: row[4] for row in rows if row[4] is not None and not row[5]}
+    labels = (
+        dict(zip(given, translation.labels([*given.values()]).tolist(), strict=True))
+        if given
+        else {}
+    )
     authors = _authors(connection, [row[0] for row in rows if row[4] is not None])
     return {
         number: Recorded(
@@ -72,11 +79,11 @@ def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> di
             not passed[at],
             doubts[at],
             problem,
-            None if label is None or disputed else int(translation.outward(label)),
+            labels.get(number),
             bool(disputed),
             *authors.get(number, (None, None)),
         )
-        for at, (number, name, _, problem, label, disputed) in enumerate(rows)
+        for at, (number, name, _, problem, _, disputed) in enumerate(rows)
     }
 
 

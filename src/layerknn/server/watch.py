@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from layerknn.core.errors import muted
@@ -79,6 +79,7 @@ class Watch:
             with muted():
                 status = state.status()
             body = json.dumps(finite(status.to_dict())).encode()
+            status = replace(status, _frames={})  # Those hold every record.
             oldest = recorded.oldest_open(state.journal)
             self.kept = kept = KeptStatus(
                 status, body, mark, taken, time.thread_time() - began, oldest
