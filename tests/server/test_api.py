@@ -61,6 +61,7 @@ def test_results_are_the_monitors_and_are_recorded(client, monitor, built):
     assert status["inputs"] == 100 and status.keys() == monitor.status().to_dict().keys()
 
 
+@pytest.mark.both_databases
 def test_a_record_shows_the_answer_once_there_is_one(client, monitor):
     inputs, _ = tickets.inputs(60, 1)
     results = client.assess([x | {"segment": "acme", "time": "2026-01-31T12:00Z"} for x in inputs])
@@ -228,6 +229,7 @@ def test_a_full_server_refuses_at_once_and_recovers(serve, held, monkeypatch, li
     assert all(job.result() for job in jobs) and client.assess([GOOD])[0]["record"] == 3
 
 
+@pytest.mark.sqlite
 def test_a_locked_journal_gives_503_and_a_retry_is_recorded_once(client, monitor, run, monkeypatch):
     monkeypatch.setattr(background, "STALLED_SECONDS", 0.2)
     with closing(sqlite3.connect(run / "journal.sqlite", isolation_level=None)) as other:

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from layerknn.cli import main
 from layerknn.journal import outbox
+from layerknn.run import RunState
 from layerknn.server import schedule, watch, webhooks
 from tests.server import tickets
 from tests.server.conftest import TOKEN, served, until
@@ -60,20 +61,16 @@ def test_metrics_count_what_happened_and_hold_nothing_of_a_request(client, monit
     )
 
 
-def test_a_dear_status_is_not_worked_out_for_a_request(client, monkeypatch):
+def test_a_long_journals_status_is_made_apart_and_no_request_waits(client, monitor, monkeypatch):
     assert client.get("/v1/status").json()["inputs"] == 0
-    monkeypatch.setattr(watch, "_CHEAP_SECONDS", -1)
-    monkeypatch.setattr(watch.Chore, "succeeds", only_for_the_journal(watch.Chore.succeeds))
+    monkeypatch.setattr(watch, "FEW_RECORDS", 0)
+    monkeypatch.setattr(watch, "_RESPITE", 10**6)
     client.assess(STRANGE[:1])
-    assert client.get("/v1/status").headers["age"] and client.figures()["layerknn_journal_up"]
-
-
-def only_for_the_journal(succeeds):
-    def checked(chore, seconds):
-        assert "status" not in chore._failure
-        return succeeds(chore, seconds)
-
-    return checked
+    assert [client.get("/v1/status").json()["inputs"] for _ in range(2)] == [0, 0]
+    expected = json.loads(watch.KeptStatus.of(monitor._state).body)
+    monkeypatch.setattr(RunState, "status", None)
+    monkeypatch.setattr(watch, "_RESPITE", 0)
+    until(lambda: time.sleep(0.2) or client.get("/v1/status").json() == expected)
 
 
 @pytest.mark.filterwarnings("ignore:The second model failed")
@@ -89,6 +86,7 @@ def test_calls_of_the_second_model_are_counted(serve, run):
     assert counts == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_alert_rules_are_sound_and_name_metrics_that_exist(client, tmp_path):
     rules = CliRunner().invoke(main, ["serve", "--alert-rules"]).output
     client.assess(STRANGE[:1])
@@ -103,6 +101,7 @@ def test_the_alert_rules_are_sound_and_name_metrics_that_exist(client, tmp_path)
         subprocess.run(["promtool", *words.split()], cwd=tmp_path, check=True)
 
 
+@pytest.mark.both_databases
 def test_an_answer_is_announced_once_signed_and_without_its_input(serve, monitor, run, inbox):
     monitor.assess([x["text"] for x in STRANGE[:3]], record=True)
     answer(monitor, 1)  # Before any server was to announce it.
@@ -175,6 +174,7 @@ def test_two_servers_announce_the_beginning_and_the_end_of_an_alert_once(serve, 
     assert "Nothing is accepted" in inbox.taken[0]["text"]
 
 
+@pytest.mark.both_databases
 def test_an_older_status_does_not_take_back_an_alert(monitor):
     outbox.begin(journal := monitor._state.journal)
     for _ in range(2):
@@ -182,6 +182,7 @@ def test_an_older_status_does_not_take_back_an_alert(monitor):
     assert (outbox.alert_turns(journal), outbox.waiting(journal)) == (1, 1)
 
 
+@pytest.mark.both_databases
 def test_one_server_at_a_time_learns_about_once_in_each_period(run, monkeypatch):
     spans, overlaps = [], []
 

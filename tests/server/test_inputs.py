@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,9 @@ from sklearn.preprocessing import OneHotEncoder
 
 import layerknn as lk
 from layerknn.server import inputs as reading
+from tests import toy_tasks as toys
 from tests.server import tickets
+from tests.server.conftest import until
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
 COUNT, NEW = 160, slice(150, None)
@@ -164,3 +167,32 @@ def test_sounds_come_as_base64(same):
     ]
     model = lambda sounds: (vectors(sounds)[:, :1] - 0.09) * [0, 100]  # noqa: E731
     same(model, (sounds[:150], Y[:150]), sounds[NEW], sent, [{"audio": "AAAA"}], encoder=vectors)
+
+
+@pytest.mark.parametrize("task", ["tags", "entities"])
+def test_labels_of_several_parts_go_by_name_with_the_doubtful_parts(serve, tmp_path, inbox, task):
+    make, model, options = toys.sentences, toys.find_names, {}
+    if task == "tags":
+        make, model = toys.tickets, toys.tag_model(*toys.tickets(200))
+        options = {"class_names": list(toys.TAGS)}
+    monitor = lk.Monitor.build(model, make(150, 0), tmp_path / "run", encoder=toys.bag, **options)
+    monitor.fit(make(300, 1), max_risk=0.2, answer="corrected")
+    (texts, labels), client = make(30, 2), serve(monitor, webhook=inbox.url)
+    expected, labels = monitor.assess(texts), json.loads(json.dumps(labels))
+    inputs = [{"id": at, "text": text} for at, text in enumerate([*texts, "\0"])]
+    *results, odd = client.assess(inputs)
+    assert odd["error"] and odd["answer"] is None and client.assess(inputs[:-1]) == results
+    assert json.dumps([x["answer"] for x in results]) == json.dumps([*expected.to_frame().answer])
+    doubtful = expected.parts().query("error_probability >= 0.02")
+    listed = [(x["id"], y["label"], y["in_answer"]) for x in results for y in x["parts"]]
+    assert listed and sorted(listed) == sorted(doubtful[["label", "answer"]].itertuples(name=None))
+    late = [{"id": at, "label": label} for at, label in enumerate(labels)]
+    queued = set(monitor.queue().index) - {odd["record"]}
+    assert client.post("/v1/outcomes", json={"outcomes": late}).json()["new"] == 30
+    stored = [client.get(f"/v1/records/{x['record']}").json()["label"] for x in results]
+    assert list(map(sorted, stored)) == list(map(sorted, labels))
+    until(lambda: len(inbox.of_type("item.answered")) == len(queued))
+    assert {x["data"]["record"]: x["data"]["label"] for x in inbox.of_type("item.answered")} == {
+        number: stored[number - 1] for number in queued
+    }
+    assert client.get("/v1/status").json()["inputs"] == 31

@@ -39,6 +39,7 @@ from layerknn.server.metrics import Metrics
 from layerknn.server.watch import Watch
 
 TOKEN_VARIABLE = "LAYERKNN_API_TOKEN"
+_SEND_TOKEN = f'Send "Authorization: Bearer" with the token in {TOKEN_VARIABLE}.'
 # A client that sends slowly would otherwise keep its place for ever.
 BODY_SECONDS = 30.0
 _OPEN = ("/healthz", "/readyz", "/docs", "/openapi.json")
@@ -47,10 +48,12 @@ T = TypeVar("T")
 
 
 class Gate:
-    """Hands the API's requests to `api` if they have the token, and all others to the `app`."""
+    """Hands the API's requests to `api` if they have the token and room, and others to `app`."""
 
-    def __init__(self, api: ASGIApp, app: ASGIApp, token: str, metrics: Metrics) -> None:
-        self._api, self._app, self._metrics = api, app, metrics
+    def __init__(
+        self, api: ASGIApp, app: ASGIApp, token: str, requests: Room, metrics: Metrics
+    ) -> None:
+        self._api, self._app, self._requests, self._metrics = api, app, requests, metrics
         self._digest = hashlib.sha256(token.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,11 +68,15 @@ class Gate:
                 self._metrics.seconds.labels(route).observe(time.perf_counter() - began)
             await send(message)
 
-        if self._admits(scope):
-            await self._api(scope, receive, send_counted)
-            return
-        said = {"detail": f'Send "Authorization: Bearer" with the token in {TOKEN_VARIABLE}.'}
-        await JSONResponse(said, 401, {"www-authenticate": "Bearer"})(scope, receive, send_counted)
+        try:
+            if not self._admits(scope):
+                raise HTTPException(401, _SEND_TOKEN, {"www-authenticate": "Bearer"})
+            # Prometheus has to get through when the server is full.
+            with self._requests.holding(route != "metrics"):
+                await self._api(scope, receive, send_counted)
+        except HTTPException as error:
+            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            await refusal(scope, receive, send_counted)
 
     def _admits(self, scope: Scope) -> bool:
         given = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
@@ -89,14 +96,13 @@ class Routes:
     watch: Watch
     pulse: Pulse
     figures: Metrics
-    requests: Room
     bodies: Room
 
     def application(self) -> FastAPI:
         api = FastAPI(
             title="layerknn",
             version=version("layerknn"),
-            description=f'Send "Authorization: Bearer" with the token in {TOKEN_VARIABLE}.',
+            description=_SEND_TOKEN,
             docs_url=None,
             redoc_url=None,
             generate_unique_id_function=lambda route: route.name,
@@ -139,8 +145,7 @@ class Routes:
                 raise HTTPException(404, f"There is no such record. {gone}")
             return results.whole(found[record], task_of(state.classes))
 
-        with self.requests.holding(1):
-            return _json(await self._with_journal(look_up))
+        return _json(await self._with_journal(look_up))
 
     async def outcomes(self, request: Request) -> Response:
         """Stores true labels that arrived by themselves, all or none, and closes their items."""
@@ -153,10 +158,9 @@ class Routes:
 
     async def status(self) -> Response:
         """What `layerknn status --json` prints. The header Age says how many seconds old it is."""
-        with self.requests.holding(1):
-            if not await self.watch.reachable():
-                raise unavailable()
-            await self.watch.refresh()
+        if not await self.watch.reachable():
+            raise unavailable()
+        await self.watch.refresh()
         if (kept := self.watch.kept) is None:
             raise unavailable("The status is still being worked out.")
         return Response(
@@ -171,7 +175,6 @@ class Routes:
         figures.kept = watch.kept
         figures.journal_up.set(is_up)
         figures.undelivered.set(watch.undelivered)
-        figures.waiting.set(self.requests.taken)
         return Response(generate_latest(figures.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def healthz(self) -> str:
@@ -185,9 +188,9 @@ class Routes:
 
     @asynccontextmanager
     async def _entries(self, request: Request, name: str) -> AsyncIterator[list[Any]]:
-        """The list under `name` in the body. The request keeps its place until the block ends."""
+        """The list under `name` in the body. Its bytes count until the block ends."""
         _check_size(int(request.headers.get("content-length", 0)))
-        with self.requests.holding(1), self.bodies.holding(0) as more:
+        with self.bodies.holding(0) as more:
             yield _listed(await self._body(request, more), name)
 
     async def _body(self, request: Request, more: Callable[[int], None]) -> bytearray:

@@ -20,6 +20,7 @@ from layerknn.data.tags import MAX_SEGMENTS, Tagging
 from layerknn.journal import latest, recorded, recording
 from layerknn.monitor.monitor import Monitor
 from layerknn.monitor.pipeline import Observed, Pipeline
+from layerknn.search import engine
 from layerknn.search.options import SearchOptions
 from layerknn.server import results
 from layerknn.server.background import Pulse
@@ -43,8 +44,12 @@ class Assessor:
         """Does what the first request would wait for. The model has been tried as it was loaded."""
         state = self._monitor._latest()
         repository, detector = state.repository, state.fitted
-        vectors = {layer: repository._vectors(layer, [0]) for layer in repository.layers}
-        repository._search(vectors, detector.k, state.options(self._search), evidence=True)
+        # Few rows would be searched without the kernels, until loading them has become worth it.
+        engine._kernels_of(repository.metric).wanted(0, engine._LOADING_SECONDS)
+        for size in (1, self._monitor._batch_size):
+            rows = np.arange(min(size, len(repository)))
+            vectors = {layer: repository._vectors(layer, rows) for layer in repository.layers}
+            repository._search(vectors, detector.k, state.options(self._search), evidence=True)
         _ = detector._digest, state.steering.course
 
     def read(self, given: Any, position: int) -> Input | Result:
@@ -146,10 +151,12 @@ class Assessor:
         records = recorded.by_number(pipeline.state.journal, numbers)
         task = task_of(pipeline.state.classes)
         return [
-            results.verdict(records[number], task) | {"id": one.id}
+            results.verdict(records[number], task)
+            | {"id": one.id}
+            | results.doubtful_parts(records[number], result, row, task)
             if number in records
             else _refusal(one.id, Error("The input has been erased meanwhile."))
-            for one, number in zip(inputs, numbers, strict=True)
+            for row, (one, number) in enumerate(zip(inputs, numbers, strict=True))
         ]
 
 

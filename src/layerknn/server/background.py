@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from layerknn.core.errors import warn
 
 STALLED_SECONDS = 5.0
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
 
 
 class Pulse:
@@ -81,7 +81,8 @@ class Chore:
                 pause = self._work()
             except Exception as error:  # The thread has to outlive an outage of any kind.
                 outcome.set_result(False)
-                warn(f"{self._failure} ", error)
+                if not self.stopping.is_set():
+                    warn(f"{self._failure} ", error)
                 pause = _RETRY_SECONDS
             else:
                 outcome.set_result(True)

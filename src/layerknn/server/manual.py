@@ -35,6 +35,10 @@ def _list(name: str, entry: Json, example: Json) -> Json:
 _ID = _field("The input's own id.", "string", "integer")
 _SEGMENT = _field("What the input belongs to, such as a customer.", "string", "integer", "null")
 _LABEL = "A class's name, a list of tags, or a list of [start, end, type]."
+_PARTS = (
+    "For tags and entities, those in doubt, the most doubtful first. Each has its label, start and "
+    "end if it is a span, in_answer, and the probability that it is true."
+)
 _VERDICT = {
     "id": _field("The input's own id, or else its position in the request.", "string", "integer"),
     "record": _field("Its number in the journal. A refused input has none.", "integer"),
@@ -64,7 +68,7 @@ INPUTS = _list(
 RESULTS = _list(
     "results",
     _object(
-        _VERDICT | {"parts": _field("The doubtful tags or spans, for those tasks.", "array")},
+        _VERDICT | {"parts": _field(_PARTS, "array")},
         "id",
         "accepted",
     ),

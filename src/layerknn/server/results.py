@@ -3,8 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from layerknn.core.parts import parts_of
 from layerknn.core.tasks import Task
+from layerknn.detector.assessment import Assessment
 from layerknn.journal.recorded import Recorded
+
+# A part is listed if the answer is at least so likely to be wrong about it.
+LEAST_DOUBT = 0.02
 
 
 def verdict(record: Recorded, task: Task) -> dict[str, Any]:
@@ -31,6 +36,22 @@ def whole(record: Recorded, task: Task) -> dict[str, Any]:
         "reviewer": record.reviewer,
         "answered": record.answered and moment(record.answered),
     }
+
+
+def doubtful_parts(record: Recorded, result: Assessment, row: int, task: Task) -> dict[str, Any]:
+    """The tags or spans that the recorded answer may be wrong about, the most doubtful first."""
+    if result._parts is None:
+        return {}
+    answered, found = set(parts_of(record.answer)), []
+    for start, end, kind, chance in result._parts[row][
+        ["start", "end", "kind", "probability"]
+    ].tolist():
+        is_in = (start, end, kind) in answered
+        if (doubt := 1 - chance if is_in else chance) >= LEAST_DOUBT:
+            span = {"start": start, "end": end} if end else {}
+            part = {"label": task.classes.spelling(kind), **span, "in_answer": is_in}
+            found.append((doubt, part | {"probability": round(chance, 4)}))
+    return {"parts": [part for _, part in sorted(found, key=lambda x: -x[0])]}
 
 
 def moment(seconds: float) -> str:

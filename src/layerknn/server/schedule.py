@@ -1,27 +1,22 @@
-"""Runs `learn` about once in each period, on whichever server gets there first.
+"""Runs `learn` about once in each period, on whichever server gets there first."""
 
-It runs in a process of its own at a low priority, so requests do not wait for it, and its memory
-goes back to the system. That process is this module as a program.
-"""
-
-import os
-import pickle
 import secrets
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from layerknn.core.errors import Error, warn
 from layerknn.journal import latest, locks, schedule
+from layerknn.journal.address import Address
 from layerknn.learning.cursor import LearnCursor
 from layerknn.run import Run, RunState
 from layerknn.search.options import SearchOptions
+from layerknn.server import child
 from layerknn.server.background import Chore
 
 LEASE_SECONDS = 15.0
-_LOCK, _GLANCE_SECONDS, _LONGEST_PAUSE = "learn", 0.2, 60.0
+_LOCK, _LONGEST_PAUSE = "learn", 60.0
 
 
 class Schedule:
@@ -60,25 +55,25 @@ class Schedule:
 
     def _learnt(self, state: RunState) -> str | None:
         """None if the server stops meanwhile. A `learn` that is cut short changes nothing."""
-        # Other users can read a program's arguments, and the journal's URL may have a password.
-        task = pickle.dumps((state.repository.path, state.journal.path, self._search))
-        command, renewed = [sys.executable, "-P", "-m", __name__], time.monotonic()
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
-            assert process.stdin is not None
-            with suppress(BrokenPipeError), process.stdin as pipe:
-                pipe.write(task)
-            while process.poll() is None:
-                if self.chore.stopping.wait(_GLANCE_SECONDS):
-                    process.kill()
-                    return None
-                if time.monotonic() - renewed > LEASE_SECONDS / 3:
-                    renewed = time.monotonic()
-                    # Should the lease be lost, the folder's own lock keeps a second learn waiting.
-                    with suppress(Error):
-                        locks.take(state.journal, _LOCK, self._holder, LEASE_SECONDS)
-        if process.returncode:
-            warn(f"The scheduled learn has failed with status {process.returncode}.")
-        return "failed" if process.returncode else "done"
+        renewed = time.monotonic()
+
+        def goes_on() -> bool:
+            nonlocal renewed
+            if time.monotonic() - renewed > LEASE_SECONDS / 3:
+                renewed = time.monotonic()
+                # Should the lease be lost, the folder's own lock keeps a second learn waiting.
+                with suppress(Error):
+                    locks.take(state.journal, _LOCK, self._holder, LEASE_SECONDS)
+            return not self.chore.stopping.is_set()
+
+        try:
+            child.call(_learn, (state.repository.path, state.journal.path, self._search), goes_on)
+        except Error as error:
+            if self.chore.stopping.is_set():
+                return None
+            warn("The scheduled learn has failed. ", error)
+            return "failed"
+        return "done"
 
 
 def _has_news(state: RunState) -> bool:
@@ -87,16 +82,5 @@ def _has_news(state: RunState) -> bool:
     return state.void or change != LearnCursor.of(state.repository, identity).change
 
 
-def _main() -> None:
-    if hasattr(os, "nice"):
-        os.nice(10)
-    path, journal, search = pickle.load(sys.stdin.buffer)
-    try:
-        result = Run(path, journal).learn(**search).last_learn
-    except Error as error:
-        sys.exit(f"Nothing was learnt. {error}")
-    print("Scheduled learn:", *str(result).split(), file=sys.stderr)
-
-
-if __name__ == "__main__":
-    _main()
+def _learn(path: Path, journal: Address, search: SearchOptions) -> None:
+    print("Scheduled learn:", *str(Run(path, journal).learn(**search).last_learn).split())

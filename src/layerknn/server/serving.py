@@ -105,12 +105,13 @@ def assembled(
         chores.append(plan.chore)
     batcher = Batcher(judged, monitor._batch_size, workers, pulse)
     requests = Room(duties.max_waiting or batching.WAITING_REQUESTS, "requests")
+    metrics.waiting.set_function(lambda: requests.taken)
     bodies = Room(batching.WAITING_BYTES, "bytes")
-    routes = api.Routes(monitor, assessor, batcher, watch, pulse, metrics, requests, bodies)
+    routes = api.Routes(monitor, assessor, batcher, watch, pulse, metrics, bodies)
     # Behind a load balancer, the servers of one journal have to read each other's cookies.
     rules = replace(site.rules, cookie=hashlib.sha256(identity.encode()).hexdigest()[:8])
     review = app.application(monitor, rules, site.second_answers)
-    return api.Gate(routes.application(), review, token, metrics), chores
+    return api.Gate(routes.application(), review, token, requests, metrics), chores
 
 
 @contextmanager

@@ -3,22 +3,25 @@
 import json
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from layerknn.core.errors import muted
 from layerknn.data.tables.writing import finite
 from layerknn.journal import latest, outbox, recorded
-from layerknn.run import Run
+from layerknn.journal.address import Address
+from layerknn.run import Run, RunState
+from layerknn.server import child
 from layerknn.server.background import Chore, Pulse
 from layerknn.server.webhooks import Webhooks
 from layerknn.status.result import Status
 
-# A status that takes no more processor time than this is made anew for whoever asks.
-_CHEAP_SECONDS = 0.25
-# Otherwise the pauses are so many times as long as the work.
-_RESPITE, _LEAST_PAUSE = 50, 2.0
+# Up to so many records, the status takes about a tenth of a second, and is made for whoever asks.
+FEW_RECORDS = 20_000
+# Otherwise the pauses are so many times as long as the processor time that it took.
+_RESPITE, _GLANCE_SECONDS = 30, 2.0
 # It also depends on the time, as when a lease runs out.
-_STALE_SECONDS = 60.0
+_STALE_SECONDS = 300.0
 _PATIENCE_SECONDS = 2.0
 
 
@@ -27,22 +30,38 @@ class KeptStatus:
     """A status, and its JSON.
 
     Attributes:
+        oldest: When the input arose that has been in the queue the longest.
+        cost: The processor time that it took.
         mark: Differs once the journal or the run has changed.
         taken: When, by `time.monotonic`.
-        cost: The processor time that it took.
-        oldest: When the input arose that has been in the queue the longest.
     """
 
     status: Status
     body: bytes
-    mark: Any
-    taken: float
-    cost: float
     oldest: float | None
+    cost: float
+    mark: Any = None
+    taken: float = 0.0
+
+    @classmethod
+    def of(cls, state: RunState) -> Self:
+        began = time.thread_time()
+        with muted():
+            status = state.status()
+        body, oldest = json.dumps(finite(status.to_dict())), recorded.oldest_open(state.journal)
+        # Its frames hold every record.
+        slim = replace(status, previews=(), _frames={})
+        return cls(slim, body.encode(), oldest, time.thread_time() - began)
 
     @property
     def age(self) -> float:
         return time.monotonic() - self.taken
+
+    def is_due(self, mark: Any, at_once: bool) -> bool:
+        """Whether to make another, now that the journal and the run have this `mark`."""
+        if mark == self.mark:
+            return self.age > max(_STALE_SECONDS, _RESPITE * self.cost)
+        return at_once or self.age > _RESPITE * self.cost
 
 
 class Watch:
@@ -51,7 +70,7 @@ class Watch:
     def __init__(self, run: Run, pulse: Pulse, webhooks: Webhooks | None) -> None:
         self._run, self._pulse, self._webhooks = run, pulse, webhooks
         self.kept: KeptStatus | None = None
-        self.undelivered = 0
+        self.undelivered, self._is_long, self._is_asked = 0, False, False
         self._reaching = Chore(self._reach, "The journal cannot be reached.")
         self._following = Chore(self._follow, "The status cannot be worked out.")
         self.chores = [self._reaching, self._following]
@@ -62,7 +81,8 @@ class Watch:
 
     async def refresh(self) -> None:
         """Brings `kept` up to date, if that is cheap."""
-        if self.kept is None or self.kept.cost <= _CHEAP_SECONDS:
+        if self.kept is None or not self._is_long:
+            self._is_asked = True
             await self._following.succeeds(_PATIENCE_SECONDS)
 
     def _reach(self) -> None:
@@ -72,18 +92,25 @@ class Watch:
     def _follow(self) -> float:
         # The order matters: see `outbox.turn_alert`.
         turns = outbox.alert_turns(self._run._state.journal) if self._webhooks else 0
-        state, kept = self._run._current(), self.kept
-        mark = state.stamps, latest.position(state.journal), turns
-        if kept is None or kept.mark != mark or kept.age > _STALE_SECONDS:
-            taken, began = time.monotonic(), time.thread_time()
-            with muted():
-                status = state.status()
-            body = json.dumps(finite(status.to_dict())).encode()
-            status = replace(status, _frames={})  # Those hold every record.
-            oldest = recorded.oldest_open(state.journal)
-            self.kept = kept = KeptStatus(
-                status, body, mark, taken, time.thread_time() - began, oldest
-            )
-        if self._webhooks and kept.status.alert != bool(turns % 2):
+        if is_asked := self._is_asked:
+            self._is_asked = False
+        state = self._run._current()
+        changes, last = latest.position(state.journal)
+        mark, kept = (state.stamps, changes, last, turns), self.kept
+        self._is_long = last > FEW_RECORDS
+        if kept is None or kept.is_due(mark, is_asked and not self._is_long):
+            taken = time.monotonic()
+            kept = self._apart(state) if self._is_long else KeptStatus.of(state)
+            self.kept = kept = replace(kept, mark=mark, taken=taken)
+        if self._webhooks and kept.mark[-1] == turns and kept.status.alert != bool(turns % 2):
             self._webhooks.announce_alert(turns, kept.status)
-        return max(_LEAST_PAUSE, _RESPITE * kept.cost)
+        return _GLANCE_SECONDS
+
+    def _apart(self, state: RunState) -> KeptStatus:
+        place, stopping = (state.repository.path, state.journal.path), self._following.stopping
+        return child.call(_status_at, place, lambda: not stopping.is_set())
+
+
+def _status_at(path: Path, journal: Address) -> KeptStatus:
+    """Its cost includes the start of this process."""
+    return replace(KeptStatus.of(Run(path, journal)._state), cost=time.process_time())
