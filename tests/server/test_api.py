@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import layerknn as lk
 from layerknn.cli import main
+from layerknn.journal import recording
 from layerknn.server import api, assessor, background, batching
 from tests.server import tickets
 from tests.server.conftest import TOKEN, Client, launch, until
@@ -164,6 +165,19 @@ def test_waiting_requests_share_a_batch_whatever_their_tags(serve, held):
     assert [x["time"].startswith("2023") for x in records] == [False] * 5 + [True, False]
     held.monitor.outcomes([0], ["login"])  # The two others show 0 only as their position.
     assert held.monitor.reviews().index.tolist() == [results[2]["record"]]
+
+
+def test_an_input_that_cannot_be_recorded_fails_alone(client, monitor, monkeypatch):
+    record = recording.record
+
+    def choosy(journal, detector, observation, result, *more, **options):
+        assert "odd" not in result.ids
+        return record(journal, detector, observation, result, *more, **options)
+
+    monkeypatch.setattr(recording, "record", choosy)
+    with pytest.warns(match="could not be judged or recorded"):
+        results = client.assess([GOOD, GOOD | {"id": "odd"}, GOOD])
+    assert [x.get("record") for x in results] == [1, None, 2]
 
 
 def test_one_segment_too_many_fails_alone(client, monkeypatch):

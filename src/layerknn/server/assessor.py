@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import samples
-from layerknn.core.errors import Error
+from layerknn.core.errors import Error, warn
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import DECODED_BYTES
 from layerknn.data.tags import MAX_SEGMENTS, Tagging
+from layerknn.detector.assessment import Assessment
 from layerknn.journal import latest, recorded, recording
 from layerknn.monitor.monitor import Monitor
 from layerknn.monitor.pipeline import Observed, Pipeline
+from layerknn.run import RunState
 from layerknn.search import engine
 from layerknn.search.options import SearchOptions
 from layerknn.server import results
@@ -110,22 +112,33 @@ class Assessor:
     def _results(
         self, pipeline: Pipeline, inputs: list[Input], call: recording.Call
     ) -> Iterator[tuple[Input, Result]]:
-        """If the model refuses these inputs, it gets each half, down to the one at fault."""
         try:
             blocks = self._observed(pipeline, inputs)
-        except Exception as error:
+        except Exception as error:  # The user's model may raise anything.
             pipeline.classifier.check(pipeline.state.repository.path, 0)
-            if half := len(inputs) // 2:
-                yield from self._results(pipeline, inputs[:half], call)
-                yield from self._results(pipeline, inputs[half:], call)
-            else:
-                yield inputs[0], _refusal(inputs[0].id, error)
+            yield from self._halved(pipeline, inputs, call, error)
             return
         for block in blocks:
             own, inputs = inputs[: len(block.tags.times)], inputs[len(block.tags.times) :]
-            with self._pulse.watching():
-                found = self._recorded(pipeline, block, own, call)
-            yield from zip(own, found, strict=True)
+            try:
+                result = self._recorded(pipeline, block, own, call)
+            except Error:  # That is how the journal fails.
+                raise
+            except Exception as error:
+                warn(f"Some inputs could not be judged or recorded: {type(error).__name__}.")
+                yield from self._halved(pipeline, own, call, error)
+            else:
+                yield from zip(own, self._read_back(pipeline.state, result), strict=True)
+
+    def _halved(
+        self, pipeline: Pipeline, inputs: list[Input], call: recording.Call, error: Exception
+    ) -> Iterator[tuple[Input, Result]]:
+        """Tries each half of some inputs that have failed together, down to the one at fault."""
+        if half := len(inputs) // 2:
+            yield from self._results(pipeline, inputs[:half], call)
+            yield from self._results(pipeline, inputs[half:], call)
+        else:
+            yield inputs[0], _refusal(inputs[0].id, error)
 
     def _observed(self, pipeline: Pipeline, inputs: list[Input]) -> list[Observed]:
         batches: list[Batch] = []
@@ -141,23 +154,26 @@ class Assessor:
 
     def _recorded(
         self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recording.Call
-    ) -> list[Result]:
-        """The results are read from the journal, so that of a retry is the first record's."""
+    ) -> Assessment:
         pairs = zip(inputs, block.contents, strict=True)
         block = replace(block, contents=[(x.digest or y) if x.named else None for x, y in pairs])
-        result, steered = pipeline.judged(block)
-        result = replace(result, ids=np.array([x.id for x in inputs], object))
-        numbers = pipeline.record(block, result, steered, AUTO, call=call).tolist()
-        records = recorded.by_number(pipeline.state.journal, numbers)
-        task = task_of(pipeline.state.classes)
-        return [
-            results.verdict(records[number], task)
-            | {"id": one.id}
-            | results.doubtful_parts(records[number], result, row, task)
-            if number in records
-            else _refusal(one.id, Error("The input has been erased meanwhile."))
-            for row, (one, number) in enumerate(zip(inputs, numbers, strict=True))
-        ]
+        with self._pulse.watching():
+            result, steered = pipeline.judged(block)
+            result = replace(result, ids=np.array([x.id for x in inputs], object))
+            return replace(result, records=pipeline.record(block, result, steered, AUTO, call=call))
+
+    def _read_back(self, state: RunState, result: Assessment) -> Iterator[Result]:
+        """The results come from the journal, so that of a retry is the first record's."""
+        assert result.records is not None
+        numbers, task = result.records.tolist(), task_of(state.classes)
+        with self._pulse.watching():
+            records = recorded.by_number(state.journal, numbers)
+        for row, (name, number) in enumerate(zip(result.ids, numbers, strict=True)):
+            if record := records.get(number):
+                parts = results.doubtful_parts(record, result, row, task)
+                yield results.verdict(record, task) | {"id": name} | parts
+            else:
+                yield _refusal(name, Error("The input has been erased meanwhile."))
 
 
 def _refusal(name: int | str, error: Exception) -> Result:
