@@ -1,6 +1,6 @@
 """What a team would write without layerknn: FastAPI, and one thread that batches the model.
 
-python -m benchmarks.serving.bare MODEL
+python -m benchmarks.serving.bare MODEL [grouped]
 """
 
 import asyncio
@@ -16,6 +16,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from layerknn.server.lengths import group_sizes
+
 BATCH_SIZE = 64
 
 
@@ -28,7 +30,7 @@ class Questions(BaseModel):
     inputs: list[Question]
 
 
-def main(name: str) -> None:
+def main(name: str, grouped: str = "") -> None:
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
     tokenizer, app, waiting = AutoTokenizer.from_pretrained(name), FastAPI(), queue.SimpleQueue()
 
@@ -41,9 +43,12 @@ def main(name: str) -> None:
         while batch := [waiting.get()]:
             while len(batch) < BATCH_SIZE and not waiting.empty():
                 batch.append(waiting.get())
-            texts = [text for text, _ in batch]
-            tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-            labels = model(**tokens).logits.argmax(dim=1).tolist()
+            batch.sort(key=lambda entry: len(entry[0]))
+            texts, labels = [text for text, _ in batch], []
+            for size in group_sizes(list(map(len, texts))) if grouped else [len(texts)]:
+                own = texts[len(labels) : len(labels) + size]
+                tokens = tokenizer(own, padding=True, truncation=True, return_tensors="pt")
+                labels += model(**tokens).logits.argmax(dim=1).tolist()
             batch[0][1].get_loop().call_soon_threadsafe(hand_out, batch, labels)
 
     @app.post("/v1/assess")
@@ -62,4 +67,4 @@ def main(name: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -13,7 +13,7 @@ from benchmarks.postgres import PostgresServer
 from benchmarks.serving import load, runs
 from benchmarks.shared import markdown
 
-CLIENTS, TURNS = 32, 5
+CLIENTS, TURNS = 32, 4
 
 
 def report(arguments: argparse.Namespace) -> str:
@@ -24,11 +24,11 @@ def report(arguments: argparse.Namespace) -> str:
         model, options = lk.Run.open(run).info()["settings"]["model"], []
         if arguments.postgres:
             options = ["--journal", stack.enter_context(PostgresServer()).journal()]
+        bare = "-m", "benchmarks.serving.bare", model
         servers = {
-            "Bare FastAPI": stack.enter_context(
-                load.started("-m", "benchmarks.serving.bare", model)
-            ),
+            "Bare FastAPI": stack.enter_context(load.started(*bare)),
             "`layerknn serve`": stack.enter_context(load.serving(run, *options)),
+            "Bare, with our groups by length": stack.enter_context(load.started(*bare, "grouped")),
         }
         inputs = {
             name: ({"id": f"q{x}", "text": y} for x, y in zip(count(), cycle(texts)))
