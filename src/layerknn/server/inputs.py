@@ -116,7 +116,8 @@ class InputForm:
         shown, taken = dict(originals.get("parts", ())), intake.of_run(classifier)
         names = [str(x) for x in settings.feature_columns or layout.columns or ()]
         parts = {str(name): part for name, part in own.get("parts", ())}
-        kind = settings.input_kind or next((x for x in RAW_KEYS if x in shown), None)
+        kind: str | None = settings.input_kind
+        kind = kind or next((x for x in RAW_KEYS if x in shown), None)
         if kind == "features" or (names and layout.form != "plain"):
             fields = {x: _column(x, parts.get(x, {}), names, shown) for x in names}
             is_table = all(x.kind == "cell" for x in fields.values())
@@ -268,7 +269,7 @@ class InputForm:
         if kind == "array":
             return value.shape, value.dtype
         if kind in ("answer", "reply") or (kind == "cell" and name not in self.schema.types):
-            return type(value)
+            return type(value).__name__
         return kind == "cell" and schema.lacks_gaps(self.schema.types[name]) and _is_odd(value)
 
     def _frame(self, columns: Mapping[str, list[Any]]) -> Any:

@@ -95,9 +95,10 @@ def assembled(
         metrics.batches.observe(len(inputs))
         return assessor(inputs)
 
-    hooks = receiver and Webhooks(
-        monitor, receiver, duties.webhook_inputs, lambda x: metrics.webhooks.labels(x).inc()
-    )
+    hooks = None
+    if receiver:
+        texts = duties.webhook_inputs
+        hooks = Webhooks(monitor, receiver, texts, lambda x: metrics.webhooks.labels(x).inc())
     watch = Watch(monitor, pulse, hooks)
     chores = [*watch.chores, *([hooks.chore] if hooks else [])]
     if period := duties.learn_every:
