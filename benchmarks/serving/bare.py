@@ -1,6 +1,8 @@
 """What a team would write without layerknn: FastAPI, and one thread that batches the model.
 
 python -m benchmarks.serving.bare MODEL [grouped]
+
+With "grouped" it runs texts in groups of like length, as layerknn does.
 """
 
 import asyncio
@@ -10,13 +12,14 @@ import socket
 import sys
 import threading
 
+import numpy as np
 import torch
 import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from layerknn.server.lengths import group_sizes
+from layerknn.models.networks import frameworks, padding
 
 BATCH_SIZE = 64
 
@@ -33,6 +36,7 @@ class Questions(BaseModel):
 def main(name: str, grouped: str = "") -> None:
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
     tokenizer, app, waiting = AutoTokenizer.from_pretrained(name), FastAPI(), queue.SimpleQueue()
+    least = frameworks.adapt(model).tokens_per_pass() if grouped else np.inf
 
     def hand_out(batch: list, labels: list[int]) -> None:
         for (_, future), label in zip(batch, labels, strict=True):
@@ -43,13 +47,13 @@ def main(name: str, grouped: str = "") -> None:
         while batch := [waiting.get()]:
             while len(batch) < BATCH_SIZE and not waiting.empty():
                 batch.append(waiting.get())
-            batch.sort(key=lambda entry: len(entry[0]))
-            texts, labels = [text for text, _ in batch], []
-            for size in group_sizes(list(map(len, texts))) if grouped else [len(texts)]:
-                own = texts[len(labels) : len(labels) + size]
-                tokens = tokenizer(own, padding=True, truncation=True, return_tensors="pt")
-                labels += model(**tokens).logits.argmax(dim=1).tolist()
-            batch[0][1].get_loop().call_soon_threadsafe(hand_out, batch, labels)
+            texts, labels = [text for text, _ in batch], np.empty(len(batch), int)
+            tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+            lengths = tokens["attention_mask"].sum(dim=1).numpy()
+            for rows in padding.by_length(lengths, least):
+                own = {name: x[rows, : lengths[rows].max()] for name, x in tokens.items()}
+                labels[rows] = model(**own).logits.argmax(dim=1).numpy()
+            batch[0][1].get_loop().call_soon_threadsafe(hand_out, batch, labels.tolist())
 
     @app.post("/v1/assess")
     async def assess(questions: Questions) -> dict:

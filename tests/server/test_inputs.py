@@ -124,36 +124,6 @@ def test_the_answers_of_both_models_in_columns(same):
     same("column:first", table[:150], new, sent, bad, encoder=tickets.vectors, ask="column:second")
 
 
-def test_a_network_gets_long_and_short_texts_apart(same):
-    torch, shapes = pytest.importorskip("torch"), []
-
-    class Network(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            torch.manual_seed(0)
-            self.table, self.head = torch.nn.Embedding(256, 8, 0), torch.nn.Linear(8, 3)
-
-        def forward(self, letters):
-            shapes.append(tuple(letters.shape))
-            return self.head(self.table(letters).sum(1).tanh())
-
-    def letters(texts):
-        rows = [torch.tensor(list(text.encode())) for text in texts]
-        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-
-    texts, labels = tickets.labelled(COUNT, 0)
-    new = [text * (1 + 19 * (at == 3)) for at, text in enumerate(texts[NEW])]
-    options = {"class_names": tickets.NAMES, "layers": ["head"]}
-    same(
-        (Network().eval(), letters),
-        (texts[:150], labels[:150]),
-        new,
-        [{"text": x} for x in new],
-        **options,
-    )
-    assert [count for count, _ in shapes[-2:]] == [9, 1] and shapes[-2][1] < 100
-
-
 def test_a_text_that_names_a_file_stays_a_text(serve, monitor, tmp_path):
     Image.fromarray(PIXELS[0]).save(path := tmp_path / "private.png")
     assert not serve(monitor).assess([{"text": str(path)}])[0]["accepted"]

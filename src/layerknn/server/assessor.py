@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, count, groupby, pairwise
+from itertools import count, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,9 +24,9 @@ from layerknn.monitor.pipeline import Observed, Pipeline
 from layerknn.run import RunState
 from layerknn.search import engine
 from layerknn.search.options import SearchOptions
-from layerknn.server import lengths, results
+from layerknn.server import results
 from layerknn.server.background import Pulse
-from layerknn.server.inputs import Input, InputForm
+from layerknn.server.inputs import Field, Input, InputForm
 from layerknn.status.course import AUTO
 
 Result = dict[str, Any]
@@ -39,8 +39,10 @@ class Assessor:
         self._monitor, self._search, self._pulse = monitor, search, pulse
         pipeline = monitor._fitted_pipeline(monitor._latest())
         replies = pipeline.asking.model._column if pipeline.asking else None
-        self._form = InputForm.of(pipeline.classifier).with_replies(replies)
-        self._segments, self._by_length = {""}, lengths.matter(pipeline.classifier)
+        self._form = InputForm.of(pipeline.classifier).having(
+            {replies: Field("reply")} if replies else {}
+        )
+        self._segments = {""}
 
     def warm_up(self) -> None:
         """Does what the first request would wait for. The model has been tried as it was loaded."""
@@ -112,7 +114,6 @@ class Assessor:
     def _results(
         self, pipeline: Pipeline, inputs: list[Input], call: recording.Call
     ) -> Iterator[tuple[Input, Result]]:
-        inputs = sorted(inputs, key=_length) if self._by_length else inputs
         try:
             blocks = self._observed(pipeline, inputs)
         except Exception as error:  # The user's model may raise anything.
@@ -143,8 +144,8 @@ class Assessor:
 
     def _observed(self, pipeline: Pipeline, inputs: list[Input]) -> list[Observed]:
         batches: list[Batch] = []
-        for group in self._groups(inputs):
-            batch = self._form.batch(group)
+        for _, alike in groupby(inputs, lambda one: one.shape):
+            batch = self._form.batch(group := list(alike))
             # Only a batch with ids gets digests. Its real ids may be of any type, and repeat.
             named = any(one.named for one in group)
             batches.append(replace(batch, ids=np.arange(len(group))) if named else batch)
@@ -152,13 +153,6 @@ class Assessor:
         times = [x.time for x in inputs] if any(x.time == x.time for x in inputs) else None
         options = pipeline.options_to_record(self._search)
         return list(pipeline.observe(batches, replace(options, tagging=Tagging(segments, times))))
-
-    def _groups(self, inputs: list[Input]) -> Iterator[list[Input]]:
-        """The inputs of each call of the model."""
-        for _, group in groupby(inputs, lambda one: one.shape):
-            alike = list(group)
-            sizes = lengths.group_sizes([*map(_length, alike)]) if self._by_length else [len(alike)]
-            yield from (alike[first:last] for first, last in pairwise([0, *accumulate(sizes)]))
 
     def _recorded(
         self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recording.Call
@@ -182,11 +176,6 @@ class Assessor:
                 yield results.verdict(record, task) | {"id": name} | parts
             else:
                 yield _refusal(name, Error("The input has been erased meanwhile."))
-
-
-def _length(one: Input) -> int:
-    texts = (one.values.get(name) for name in ("text", "text_pair"))
-    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _refusal(name: int | str, error: Exception) -> Result:

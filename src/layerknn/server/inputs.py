@@ -38,7 +38,10 @@ MOST_PIXELS = 50_000_000
 ARRAY = "x"
 _MEDIA = ("image", "audio")
 _SOUNDS = {b"RIFF": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"FORM": ".aiff"}
+_HOLDERS = ("array", "tensor", "sparse", "arrays")
 _NOWHERE = Path("request")
+Described = Mapping[str, Any]
+"""A part of a probe's description of the training data."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Field:
         kind: `text`, `image`, `audio`, `array`, a table's `cell`, the model's `answer`, or the
             second model's `reply`.
         dtype: An array's in the training data, if that is known.
-        holder: What held the arrays there: `tensor`, `sparse`, `arrays` for a list, or `array`.
+        holder: Which of `_HOLDERS` held the arrays there. `arrays` is a list of them.
         as_file: Whether the model takes the path of the image or sound.
     """
 
@@ -97,7 +100,7 @@ class InputForm:
         container: How the model gets them: as a `frame`, a `dict`, a `tuple` or `bare`.
         optional: Whether any may be left out.
         aliases: Further names of fields, such as the column of texts in the training file.
-        fallback: The form of an input without any of the fields: a network's own arrays.
+        fallback: The form of an input that lacks a field. A network takes both samples and arrays.
     """
 
     fields: Mapping[str, Field]
@@ -113,52 +116,83 @@ class InputForm:
         layout, settings = classifier.layout, classifier.settings
         description = classifier.probe.to_json()["description"]
         own, originals = (x for _, x in description["parts"]) if description else ({}, {})
-        shown, taken = dict(originals.get("parts", ())), intake.of_run(classifier)
+        # The texts, images and sounds of the training data, unless those were arrays.
+        shown = {name: x for name, x in originals.get("parts", ()) if not _are_arrays(x)}
         names = [str(x) for x in settings.feature_columns or layout.columns or ()]
-        parts = {str(name): part for name, part in own.get("parts", ())}
-        kind: str | None = settings.input_kind
-        kind = kind or next((x for x in RAW_KEYS if x in shown), None)
-        if kind == "features" or (names and layout.form != "plain"):
-            fields = {x: _column(x, parts.get(x, {}), names, shown) for x in names}
-            is_table = all(x.kind == "cell" for x in fields.values())
-            form = cls(fields, "frame" if is_table else "dict", layout.form == "records")
-            form = replace(form, schema=taken.schema.named(names), intake=taken)
-        elif kind := kind or _raw_kind(classifier, names):
-            name, aliases = names[0] if layout.form == "plain" and names else kind, {}
-            fields = {name: Field(kind, as_file="suffix" in own)}
-            if layout.pairs or settings.text_pair_column:
-                fields["text_pair"] = Field("text")
-                aliases["text_pair"] = settings.text_pair_column or "text_pair"
-            aliases[name] = getattr(settings, f"{kind}_column") or kind
-            is_network = isinstance(classifier.model, Network)
-            fallback = cls._of_arrays(classifier, {}, []) if is_network else None
-            form = cls(fields, aliases=aliases, fallback=fallback)
+        if settings.input_kind == "features" or (names and layout.form != "plain"):
+            form = cls._of_table(classifier, own, names, shown)
         else:
-            form = cls._of_arrays(classifier, own, names)
-        answers = {str(x): Field("answer") for x in layout.answers}
-        if answers and form.container == "bare":
-            form = replace(form, container="dict")
-        return replace(form, fields={**form.fields, **answers})
+            raw, arrays = (
+                cls._of_raw(classifier, own, names, shown),
+                cls._of_arrays(classifier, own),
+            )
+            if _are_arrays(own) and not settings.input_kind:
+                # An encoder may have seen the texts beside a network's tokens.
+                beside = {name: Field(name.removesuffix("_pair")) for name in shown}
+                form = replace(arrays.having(beside), fallback=raw)
+            elif raw and isinstance(classifier.model, Network):
+                form = replace(raw, fallback=cls._of_arrays(classifier, {}))
+            else:
+                form = raw or arrays
+        return form.having({str(x): Field("answer") for x in layout.answers})
 
     @classmethod
-    def _of_arrays(cls, classifier: Classifier, own: Mapping[str, Any], names: list[str]) -> Self:
+    def _of_table(
+        cls, classifier: Classifier, own: Described, names: list[str], shown: Described
+    ) -> Self:
+        parts, taken = dict(own.get("parts", ())), intake.of_run(classifier)
+        fields = {name: _column(name, parts.get(name, {}), names, shown) for name in names}
+        container = "frame" if all(x.kind == "cell" for x in fields.values()) else "dict"
+        optional = classifier.layout.form == "records"
+        return cls(fields, container, optional, schema=taken.schema.named(names), intake=taken)
+
+    @classmethod
+    def _of_raw(
+        cls, classifier: Classifier, own: Described, names: list[str], shown: Described
+    ) -> Self | None:
+        """That of texts, images or sounds, if anything shows that the model takes those."""
+        layout, settings, model = classifier.layout, classifier.settings, classifier.model
+        kinds = [settings.input_kind, *(name for name in RAW_KEYS if name in shown)]
+        if isinstance(model, Network):
+            preparer = classifier.ahead or model.preparer
+            kinds += [preparer.kind, "image" if preparer._has_image_options else None]
+        elif not _are_arrays(own):
+            kinds += [name for name in names if name in RAW_KEYS]
+        if (kind := next(filter(None, kinds), None)) is None:
+            return None
+        name = names[0] if names else kind
+        fields = {name: Field(kind, as_file="suffix" in own)}
+        aliases = {name: getattr(settings, f"{kind}_column") or kind}
+        if layout.pairs or settings.text_pair_column:
+            fields["text_pair"] = Field("text")
+            aliases["text_pair"] = settings.text_pair_column or "text_pair"
+        return cls(fields, aliases=aliases)
+
+    @classmethod
+    def _of_arrays(cls, classifier: Classifier, own: Described) -> Self:
         """By the description of the training data, or else by a network's probe."""
         container, parts = own.get("kind"), own.get("parts", [[None, own]])
         if not own and (probe := classifier.model.recipe.probe):
-            container, parts = probe.form, [[x.name, {"dtype": x.dtype}] for x in probe.noise]
+            container = probe.form
+            parts = [[x.name, {"kind": "array", "dtype": x.dtype}] for x in probe.noise]
         if container == "dict":
-            return cls({str(name): _array_field(part) for name, part in parts})
+            return cls({str(name): _array_field(x) for name, x in parts if _are_arrays(x)})
         if container == "tuple":
             fields = {f"{ARRAY}{at}": _array_field(part) for at, (_, part) in enumerate(parts)}
             return cls(fields, "tuple")
-        return cls({names[0] if names else ARRAY: _array_field(parts[0][1])}, "bare")
+        name, *_ = classifier.layout.columns or [ARRAY]
+        return cls({str(name): _array_field(parts[0][1])}, "bare")
 
-    def with_replies(self, column: str | None) -> Self:
-        """This form with the `column` of a second model's replies, if there is one."""
-        if column is None or column in self.fields or self.container == "tuple":
+    def having(self, more: Mapping[str, Field]) -> Self:
+        """This form with further fields. Arrays that go by their position can have none."""
+        if (
+            not (new := {x: more[x] for x in more if x not in self.fields})
+            or self.container == "tuple"
+        ):
             return self
         container = "dict" if self.container == "bare" else self.container
-        return replace(self, fields={**self.fields, column: Field("reply")}, container=container)
+        fallback = self.fallback and self.fallback.having(more)
+        return replace(self, fields={**self.fields, **new}, container=container, fallback=fallback)
 
     def read(self, given: Any, position: int, segment_column: str | None) -> Input:
         """Checks one JSON value. `segment_column` is the one that the run was fitted by."""
@@ -287,24 +321,22 @@ def _is_odd(value: Any) -> bool:
     return isinstance(value, float)
 
 
-def _raw_kind(classifier: Classifier, names: list[str]) -> str | None:
-    """What a run that was built in Python takes, where its probe does not say."""
-    if isinstance(model := classifier.model, Network):
-        return (classifier.ahead or model.preparer).kind
-    return names[0] if names and names[0] in RAW_KEYS else None
+def _are_arrays(part: Described) -> bool:
+    inner = (x for _, x in part.get("parts", ()))
+    return part.get("kind") in _HOLDERS or any(map(_are_arrays, inner))
 
 
-def _column(
-    name: str, part: Mapping[str, Any], names: list[str], shown: Mapping[str, Any]
-) -> Field:
+def _column(name: str, part: Described, names: list[str], shown: Described) -> Field:
     """One column of a table. Any that would be taken for paths is an image or a sound."""
+    if part.get("shape") or "of" in part:
+        return _array_field(part)
     kinds = [x for x in _MEDIA if x == name or (x in shown and (name == "path" or [name] == names))]
     if kinds:
         return Field(kinds[0], as_file="suffix" in shown.get(kinds[0], ["suffix"]))
-    return _array_field(part) if part.get("shape") or "of" in part else Field("cell")
+    return Field("cell")
 
 
-def _array_field(part: Mapping[str, Any]) -> Field:
+def _array_field(part: Described) -> Field:
     return Field("array", part.get("of", part).get("dtype"), part.get("kind", "array"))
 
 
