@@ -257,6 +257,38 @@ def test_a_locked_journal_gives_503_and_a_retry_is_recorded_once(client, monitor
     assert client.get("/readyz").status_code == 200 and monitor.journal_info()["records"] == 1
 
 
+@pytest.mark.slow
+@pytest.mark.sqlite
+@pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
+def test_a_database_that_hangs_or_is_gone_gives_503_until_it_is_back(serve, run, monkeypatch):
+    from benchmarks.postgres import PostgresServer
+
+    monkeypatch.setattr(background, "STALLED_SECONDS", 1)
+    with PostgresServer(fsync="off") as database:
+        client = serve(tickets.opened(run, journal=database.journal()))
+        for number, (fail, recover) in enumerate(
+            [
+                (lambda: database.signal(signal.SIGSTOP), lambda: database.signal(signal.SIGCONT)),
+                (database.kill, database.start),
+            ],
+            start=1,
+        ):
+            inputs = [GOOD | {"id": number}]
+            fail()
+            try:
+                paths = "/readyz", "/v1/status", "/v1/records/1"
+                responses = [client.send_inputs(inputs), *map(client.get, paths)]
+                assert client.figures()["layerknn_journal_up"] == 0
+            finally:
+                recover()
+            assert [x.status_code for x in responses] == [503] * 4
+            until(lambda: client.get("/readyz").is_success)
+            assert (
+                until(lambda x=inputs: client.send_inputs(x).json().get("results"))[0]["record"]
+                == number
+            )
+
+
 def test_a_model_that_has_changed_gives_503(serve, run):
     sign = [1]
     client = serve(tickets.opened(run, lambda texts: sign[0] * tickets.scores(texts)))

@@ -155,7 +155,7 @@ def test_images_come_as_base64_and_never_by_name(same, tmp_path, monkeypatch, as
     assert monitor.journal_info()["records"] == 20
 
 
-def test_sounds_come_as_base64(same):
+def test_sounds_come_as_base64(same, monkeypatch):
     def vectors(sounds):
         return np.array([[abs(x["array"]).mean(), x["array"][:9].std()] for x in sounds])
 
@@ -166,7 +166,10 @@ def test_sounds_come_as_base64(same):
         for x in waves[NEW]
     ]
     model = lambda sounds: (vectors(sounds)[:, :1] - 0.09) * [0, 100]  # noqa: E731
-    same(model, (sounds[:150], Y[:150]), sounds[NEW], sent, [{"audio": "AAAA"}], encoder=vectors)
+    monkeypatch.setattr(reading, "MOST_SOUND_VALUES", 50)
+    long = coded(lambda file: soundfile.write(file, waves[:2].T, 8000, format="WAV"))
+    bad = [{"audio": "AAAA"}, {"audio": long}]
+    same(model, (sounds[:150], Y[:150]), sounds[NEW], sent, bad, encoder=vectors)
 
 
 @pytest.mark.parametrize("task", ["tags", "entities"])

@@ -159,9 +159,9 @@ class Assessor:
     ) -> Assessment:
         pairs = zip(inputs, block.contents, strict=True)
         block = replace(block, contents=[(x.digest or y) if x.named else None for x, y in pairs])
+        result, steered = pipeline.judged(block)
+        result = replace(result, ids=np.array([x.id for x in inputs], object))
         with self._pulse.watching():
-            result, steered = pipeline.judged(block)
-            result = replace(result, ids=np.array([x.id for x in inputs], object))
             return replace(result, records=pipeline.record(block, result, steered, AUTO, call=call))
 
     def _read_back(self, state: RunState, result: Assessment) -> Iterator[Result]:

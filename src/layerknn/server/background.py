@@ -40,11 +40,11 @@ class Chore:
     """Repeats `work` in a thread of its own.
 
     Args:
-        work: Returns the seconds until it is due again, or None to wait until it is asked for.
+        work: Returns the seconds until it is due again.
         failure: The sentence before an error in the log. The work is then tried again.
     """
 
-    def __init__(self, work: Callable[[], float | None], failure: str) -> None:
+    def __init__(self, work: Callable[[], float], failure: str) -> None:
         self._work, self._failure = work, failure
         self._thread = threading.Thread(target=self._repeat, daemon=True)
         self._wake, self._lock = threading.Event(), threading.Lock()

@@ -5,6 +5,7 @@ A thread would take turns with the model's at the interpreter's lock, and its me
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -39,6 +40,7 @@ def call(function: Callable[..., T], arguments: tuple[Any, ...], goes_on: Callab
 
 
 def _main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which ends this.
     if hasattr(os, "nice"):
         os.nice(10)
     reply, sys.stdout = sys.stdout.buffer, sys.stderr

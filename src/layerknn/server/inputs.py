@@ -9,6 +9,7 @@ import io
 import json
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
@@ -19,7 +20,7 @@ import numpy as np
 from PIL import Image
 
 from layerknn.core import checks, samples
-from layerknn.core.errors import ArgumentError, Error, some
+from layerknn.core.errors import ArgumentError, Error, require, some
 from layerknn.data import media, schema, tags, times
 from layerknn.data.batches import RAW_KEYS, Batch, batch_of
 from layerknn.data.features import Features
@@ -33,7 +34,8 @@ from layerknn.models import intake
 from layerknn.models.classifier import Classifier
 from layerknn.models.network import Network
 
-MOST_PIXELS = 50_000_000
+# A small file may hold far more than its bytes suggest.
+MOST_PIXELS, MOST_SOUND_VALUES = 50_000_000, 60_000_000
 # The name of a model's only array, and with a number that of each of several without names.
 ARRAY = "x"
 _MEDIA = ("image", "audio")
@@ -403,6 +405,15 @@ def _stacked(arrays: list[np.ndarray], own: Field) -> Any:
     return import_module("torch").from_numpy(stacked) if own.holder == "tensor" else stacked
 
 
+def _check_sound(content: bytes) -> None:
+    soundfile = require("soundfile", "audio")
+    with suppress(soundfile.SoundFileError):  # The reader words that.
+        facts = soundfile.info(io.BytesIO(content))
+        if facts.frames * facts.channels > MOST_SOUND_VALUES:
+            most = f"{MOST_SOUND_VALUES:,} values in all its channels"
+            raise ArgumentError(f"A sound has to state its length, and may have {most}.")
+
+
 def _decoded(upload: Upload, own: Field, new_file: Callable[[], Path], bits: int | None) -> Any:
     """The decoded image or sound, or else the path of a file that holds it."""
 
@@ -412,6 +423,7 @@ def _decoded(upload: Upload, own: Field, new_file: Callable[[], Path], bits: int
 
     try:
         if upload.kind == "audio":
+            _check_sound(upload.content)
             found = media.sound(path := saved(_SOUNDS.get(upload.content[:4], ".mp3")))
             return str(path) if own.as_file else found
         with Image.open(io.BytesIO(upload.content), formats=media.formats()) as image:

@@ -85,9 +85,11 @@ class Watch:
             self._is_asked = True
             await self._following.succeeds(_PATIENCE_SECONDS)
 
-    def _reach(self) -> None:
+    def _reach(self) -> float:
+        """It also runs unasked, to notice a journal that hangs wherever a batch waits for it."""
         with self._pulse.watching():
             self.undelivered = outbox.waiting(self._run._state.journal)
+        return _GLANCE_SECONDS / 2
 
     def _follow(self) -> float:
         # The order matters: see `outbox.turn_alert`.
