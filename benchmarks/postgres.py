@@ -21,10 +21,12 @@ _START_SECONDS = 60
 class PostgresServer:
     """Runs within its `with` block, on a loopback port of its own, and leaves nothing behind.
 
-    `settings` are the server's. With `fsync="off"` its commits still survive a `kill`.
+    Its folder is in `parent`, or else a temporary one. `settings` are the server's. With
+    `fsync="off"` its commits still survive a `kill`.
     """
 
-    def __init__(self, **settings: object) -> None:
+    def __init__(self, parent: Path | None = None, **settings: object) -> None:
+        self._parent = parent
         self._settings = {"unix_socket_directories": "", "shared_buffers": "32MB", **settings}
         self.password = secrets.token_hex(12)
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -32,7 +34,7 @@ class PostgresServer:
         self.url = f"postgresql://tester:{self.password}@127.0.0.1:{self.port}/postgres"
 
     def __enter__(self) -> Self:
-        self.folder = Path(tempfile.mkdtemp(prefix="layerknn-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="layerknn-postgres-", dir=self._parent))
         (self.folder / "password").write_text(self.password)
         if os.getuid() == 0:
             for path in (self.folder, self.folder / "password"):

@@ -1,7 +1,9 @@
 import gc
 import os
+import shutil
 import sys
 from importlib.abc import MetaPathFinder
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ HEAVY = {
     *("jax", "onnx", "onnxruntime", "xgboost", "lightgbm", "distributed", "playwright"),
     *("cleanlab", "faiss", "mapie", "pooch", "pytorch_ood", "psycopg"),
 }
+MEMORY = Path("/dev/shm")
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 # A forked child must not collect an earlier test's garbage. Freeing a native session there waits
@@ -75,8 +78,11 @@ def postgres():
     """A PostgreSQL server that tests share. One that kills its server starts its own."""
     from benchmarks.postgres import PostgresServer
 
+    # Each journal is over a hundred files, and a disk takes long to make and delete so many.
+    roomy = MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > 2**30
     # Nothing may count on the server's own default for a durable commit.
-    with PostgresServer(fsync="off", synchronous_commit="off", autovacuum="off") as server:
+    settings = {"fsync": "off", "synchronous_commit": "off", "autovacuum": "off"}
+    with PostgresServer(MEMORY if roomy else None, **settings) as server:
         yield server
 
 

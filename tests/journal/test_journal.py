@@ -18,7 +18,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
 from layerknn.detector import drift
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import database, erasure, locks, payloads
+from layerknn.journal import database, erasure, latest, links, locks, payloads, segments
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.journal.sqlite import Sqlite
@@ -310,3 +310,26 @@ def test_a_named_lock_has_one_holder_until_it_runs_out(run):
     assert not taken("a") and locks.take(run.journal, "other", "a", 60)
     locks.release(run.journal, "learn", "b")
     assert taken("a")
+
+
+def test_a_link_is_found_by_its_hashes_even_when_revoked(run):
+    links.add(run.journal, "Ada", links.LEAD, "cookie", "key")
+    assert links.find(run.journal, "cookie", "wrong") is None
+    links.revoke(run.journal, "Ada")
+    (link,) = links.every(run.journal)
+    assert links.find(run.journal, "cookie", None) == link and link.revoked >= link.made
+
+
+def test_an_erasure_takes_names_of_neighbours_and_unused_segments_along(run, day):
+    day(run, 2, 1)
+    with run.journal.database.writing() as connection:
+        segments.enrolled(connection, ["Ada's firm"])
+        evidence = payloads.pack({"ids": np.array(["gone", "kept"])})
+        connection.execute("UPDATE observations SET evidence = ?", [evidence])
+    erasure.delete(run.journal, [1], ["gone"])
+    with run.journal.database.reading() as connection:
+        ((evidence,),) = connection.execute("SELECT evidence FROM observations")
+    assert payloads.unpack(evidence)["ids"].tolist() == ["", "kept"]
+    assert latest.segment_names(run.journal) == {segments.NONE: ""}
+    with pytest.raises(Error, match="This run has no class"):
+        Journal(run.journal.path, ("eel", "fox"), "another model").check_answers()

@@ -65,6 +65,7 @@ def test_a_sheet_may_be_saved_as_spreadsheets_do(run, sheet, tmp_path):
 
 
 @pytest.mark.parametrize("cell", ["1234", "1,234", "1.234", "1 234", "1234.0", "1.234,00"])
+@pytest.mark.sqlite
 def test_record_numbers_survive_number_formats(tmp_path, cell):
     (path := tmp_path / "queue.csv").write_text(f'record,label\n"{cell}",ant\n')
     assert sheets.read(path, Classes(4, NAMES))[0][0].record == 1234
@@ -80,6 +81,7 @@ def test_record_numbers_survive_number_formats(tmp_path, cell):
         ("check", "bcdfgh", "row 5: .*from another journal"),
     ],
 )
+@pytest.mark.sqlite
 def test_one_bad_row_is_named_and_nothing_is_stored(run, sheet, tmp_path, column, cell, message):
     sheet = sheet.assign(label="ant").astype(str)
     sheet.loc[3, column] = cell
@@ -101,6 +103,7 @@ def test_without_its_check_column_a_sheet_is_checked_by_id(run, sheet, tmp_path)
     assert apply(run, saved(sheet, tmp_path / "queue.csv")).new == 6
 
 
+@pytest.mark.sqlite
 def test_a_class_called_unknown_is_that_class(tmp_path):
     classes = Classes(2, ("known", "Unknown"))
     (path := tmp_path / "a.csv").write_text(
@@ -135,6 +138,7 @@ def test_a_reports_decisions_find_their_inputs(run, random, tmp_path):
         apply(run, path)
 
 
+@pytest.mark.sqlite
 def test_a_sheet_that_cannot_be_checked_is_not_overwritten(tmp_path):
     (text := tmp_path / "a.csv").write_bytes("record,text,label\n1,café,ant\n".encode("cp1252"))
     book = openpyxl.Workbook()
