@@ -182,6 +182,7 @@ def test_a_class_is_paused_for_as_long_as_its_own_account_says(tmp_path, random)
     assert FIRST_PAUSE > left[0] > left[1] > left[2] > 0 == left[-1]
 
 
+@pytest.mark.both_databases
 def test_a_segment_steers_by_its_own_account(tmp_path, random):
     monitor, held = built(tmp_path / "run")
     names = np.resize(["north", "south"], 700)

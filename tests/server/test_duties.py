@@ -39,6 +39,7 @@ def settle(monitor):
     until(lambda: not outbox.waiting(monitor._state.journal))
 
 
+@pytest.mark.both_databases
 def test_metrics_count_what_happened_and_hold_nothing_of_a_request(client, monitor):
     before = client.figures()
     inputs = [x | {"segment": f"firm-{x['id']}"} for x in tickets.inputs(50, 1)[0]]
@@ -127,6 +128,7 @@ def test_an_answer_is_announced_once_signed_and_without_its_input(serve, monitor
         assert abs(int(headers["webhook-timestamp"]) - time.time()) < 600
 
 
+@pytest.mark.both_databases
 def test_a_webhook_outlasts_failures_and_restarts_and_holds_up_no_other(monitor, inbox):
     inbox.status = lambda message: 302
     with pytest.warns(match="status 302") as caught, served(monitor, webhook=inbox.url) as client:

@@ -168,7 +168,6 @@ def test_too_many_skips_stop_the_work_until_they_are_answered(tmp_path):
     assert wrong(answer(run, Y.__getitem__), Y) <= 0.05
 
 
-@pytest.mark.both_databases
 def test_a_class_that_is_added_on_the_way_starts_the_proof_again(tmp_path):
     run = begin(tmp_path / "run", X, class_names=NAMES[:3])
     while not len(draws(run)):
@@ -391,6 +390,7 @@ def made_encoder():
     return encode
 
 
+@pytest.mark.both_databases
 def test_asking_again_after_a_class_is_added_deletes_no_answer(tmp_path):
     run = begin(tmp_path / "run", X[:60], class_names=NAMES[:3])
     queue = run.queue()

@@ -44,7 +44,6 @@ FOR_LEADS = {
 
 
 @pytest.mark.filterwarnings("ignore:No threshold", "ignore:The guarantee is waiting")
-@pytest.mark.both_databases
 def test_every_route_with_no_link_a_revoked_one_and_each_role(server):
     people = {"Ada": False, "Cy": True, "Gone": True}
     tokens = {x: server.link(x, lead).partition("token=")[2] for x, lead in people.items()}
