@@ -23,7 +23,7 @@ from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
 from layerknn.core.parts import column
 from layerknn.core.progress import progress
-from layerknn.core.tasks import ENTITIES, SINGLE, task_of
+from layerknn.core.tasks import SINGLE
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.labels import warn_of_unknown
@@ -499,20 +499,17 @@ def _copied(batch: Batch, source: Batch | None = None) -> Batch:
 
 def texts_of(batch: Batch, classifier: Classifier) -> list[Any]:
     """The batch's texts, where labels are spans of them."""
-    if classifier.classes.task != ENTITIES:
-        return []
-    return list(classifier.layout.conform(batch).originals["text"])
+    return list(classifier._texts(batch) or ())
 
 
 def labels_of(batch: Batch, classifier: Classifier, first: int) -> np.ndarray:
     """The batch's labels. `first` is the position of its first sample, for errors."""
     if batch.labels is None:
         raise ArgumentError(NO_LABELS)
-    task, texts = task_of(classifier.classes), texts_of(batch, classifier) or None
     try:
-        indices = task.read(batch.labels, len(batch), texts, lambda row: f"Sample {first + row}")
+        indices = classifier.labels(batch, first)
     except ArgumentError as error:
-        if not first or task.name != SINGLE:
+        if not first or classifier.classes.task != SINGLE:
             raise
         raise ArgumentError(f"In the batch that starts at sample {first}: ", error) from None
     if (indices == UNKNOWN).any():
