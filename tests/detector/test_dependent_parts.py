@@ -88,3 +88,18 @@ def test_lessons_teach_that_a_tag_has_changed(fitted):
     truth = observation.truth[1_000:]
     assert (before.second_opinion != truth).mean() > 0.5
     assert (after.second_opinion != truth).mean() < 0.3
+
+
+def test_a_budget_on_misses_alone_accepts_answers_with_other_doubts(tmp_path):
+    def with_noise(count, seed):
+        inputs, labels = world(count, seed)
+        labels[:, 1:] = np.random.default_rng(seed + 9).random((count, TAGS - 1)) < 0.5
+        return inputs, labels
+
+    monitor = lk.Monitor.build(model, with_noise(200, 0), tmp_path / "run", task="multilabel")
+    inputs, labels = with_noise(1_000, 2)
+    monitor.fit(with_noise(900, 1), class_miss={0: LIMIT}, confidence_level=0.999)
+    result = monitor.assess(inputs)
+    assert result.error_probability.min() > 0.5
+    assert result.accepted.mean() > 0.5
+    assert (result.accepted & ~result.answer[:, 0])[labels[:, 0]].mean() <= LIMIT

@@ -153,6 +153,10 @@ def test_what_needs_one_class_is_refused_by_name(monitors, task, tmp_path):
         "paper": lambda: monitor.fit(data, method="paper"),
         "ask": lambda: lk.Monitor.build(model, data, path, ask=model, **options),
         "from_unlabelled": lambda: lk.Monitor.from_unlabelled(model, data[0], path, **names),
+        "Detector": lambda: monitor.detector.assess(
+            monitor.assess(data[0]).table, np.ones((30, 4))
+        ),
+        "add_classes": lambda: monitor.add_classes(["other"]),
         "condense": lambda: monitor.repository.condense(path),
     }
     for name, call in calls.items():

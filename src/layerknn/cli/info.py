@@ -54,9 +54,9 @@ def described(path: Path) -> dict[str, Any]:
 
 def sentences(facts: dict[str, Any]) -> list[str]:
     """What is stored, in one sentence, and then the state of the detector."""
-    rows = {"multilabel": "samples with tags", "entities": "words"}.get(facts.get("task", ""))
+    kinds = {"multilabel": "samples with tags", "entities": f"texts of {facts['rows']:,} words"}
     lines = [
-        f"{facts['path']} holds {facts['samples']:,} {rows or 'samples'} in "
+        f"{facts['path']} holds {facts['samples']:,} {kinds.get(facts['task'], 'samples')} in "
         f"{counted(len(facts['layers']), 'layer')} "
         f"({in_bytes(facts['bytes'])}), compared by {facts['metric']} distance."
     ]

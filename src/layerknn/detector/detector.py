@@ -18,13 +18,13 @@ from layerknn.core.outputs import look_like_probabilities
 from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import admission, assessment, file
 from layerknn.detector.assessment import Assessment, Background
-from layerknn.detector.examples import observed
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.policy import Policy, summary_sentences
 from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, MOST_DOUBT, Scorer, Screen
 
+_OWN_TABLES = "Calling a Detector with a table, rather than through its Monitor,"
 _NO_VERDICTS = Either(
     "nothing is accepted, and `prediction_set` is None", "assess accepts nothing, and gives no sets"
 )
@@ -96,7 +96,8 @@ class Detector:
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
             output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
         """
-        observation = observed(table, outputs, output_kind, _read(checked(table)._classes, labels))
+        task_of(classes := checked(table)._classes).refuse(_OWN_TABLES)
+        observation = Observation.of(table, outputs, output_kind, classes.read(labels))
         return cls._fit(observation[admission.for_proof(observation, Guarantees())], method)
 
     def calibrate(
@@ -143,7 +144,7 @@ class Detector:
             segment: Each input's segment, (n,), within which the budgets are to hold. Segments
                 that are too small or new share one budget. False ends that.
         """
-        classes = self._scorer.classes_of(table)
+        task_of(classes := self._scorer.classes_of(table)).refuse(_OWN_TABLES)
         asked = self._policy.asked.amended(
             classes,
             max_risk=max_risk,
@@ -155,7 +156,7 @@ class Detector:
             coverage_by_class=coverage_by_class,
             by_segment=None if segment is None else segment is not False,
         )
-        observation = self._observed(table, outputs, _read(classes, labels))
+        observation = self._observed(table, outputs, classes.read(labels))
         return self._recalibrated(_in_segments(observation, segment), asked)
 
     def assess(self, table: NeighborTable, outputs: Any, *, segment: Any = None) -> Assessment:
@@ -190,7 +191,8 @@ class Detector:
         if budget and budget.review_share is not None:
             facts.append(f"{budget.review_share:.1%} to review")
         if policy.softmax_review_share is not None:
-            facts[-1] += f" (softmax: {policy.softmax_review_share:.1%})"
+            own = "softmax" if self._scorer.classes.task == SINGLE else "own confidence"
+            facts[-1] += f" ({own}: {policy.softmax_review_share:.1%})"
         more = "".join(f", {fact}" for fact in facts)
         return f"Detector({self.method!r}, layers={self.layers}, k={self.k}{more})"
 
@@ -212,8 +214,9 @@ class Detector:
 
     def _observed(self, table: NeighborTable, outputs: Any, labels: Any = None) -> Observation:
         """Checks a user's arguments, and refuses a table without evidence before any work."""
+        task_of(self._scorer.classes).refuse(_OWN_TABLES)
         observation = self._scorer.observe(table, outputs, labels)
-        if not observation.parts and look_like_probabilities(observation.outputs):
+        if look_like_probabilities(observation.outputs):
             raise ArgumentError(
                 "The detector was fitted on logits, but these outputs look like probabilities. "
                 "Pass the same kind of output as for fitting, or fit it on probabilities."
@@ -340,11 +343,6 @@ def check_method(method: str, classes: Classes) -> None:
     checks.choice(method, "method", METHODS)
     if method != "evidence":
         task_of(classes).refuse(Option("method", method))
-
-
-def _read(classes: Classes, labels: Any) -> Any:
-    """Class indices. Sets of parts are read with the observation, which knows their number."""
-    return classes.read(labels) if classes.task == SINGLE else labels
 
 
 def _in_segments(observation: Observation, segment: Any) -> Observation:

@@ -74,8 +74,7 @@ class TextInputs(PartedObservation):
         classes: int = 0,
         parts: Arrays | None = None,
     ) -> Self:
-        if not parts:
-            raise ArgumentError("Entities are judged from their texts, so use a Monitor for them.")
+        assert parts is not None
         count = len(checked(table))
         known = None if labels is None else task_of(table._classes).read(labels, count)
         ragged = {name: column(values) for name, values in parts.items()}

@@ -143,7 +143,9 @@ class PartRating(Rating):
         misses = np.empty((len(doubt), len(asked.class_miss)))
         for number, group in enumerate(asked.class_miss):
             misses[:, number] = any_missed(answer.missed[:, group.classes])
-        doubt = np.where(self.far | (doubt > 0.5), np.inf, doubt)
+        # Budgets on misses alone are for answers that are seldom right in all of their parts.
+        most = 1 if asked.class_miss and asked.max_risk is None else 0.5
+        doubt = np.where(self.far | (doubt > most), np.inf, doubt)
         return Scores(answer.labels, doubt, misses, np.zeros(len(doubt), bool))
 
     def true_set_scores(self, truth: np.ndarray) -> np.ndarray:
