@@ -121,7 +121,11 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
                 change.clear()
                 change.metadata.clear()
             digest, batches = _resume(repository, change, planning, metadata)
-            done = change.metadata.get(INPUTS, len(repository)) if change.metadata else 0
+            done = (
+                change.metadata.get(INPUTS, len(repository))
+                if change.metadata and len(repository)
+                else 0
+            )
             if total:
                 free = shutil.disk_usage(repository.path).free
                 free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
