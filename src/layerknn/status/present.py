@@ -129,7 +129,7 @@ def _allowed(course: Course, latest: np.ndarray, names: np.ndarray, measured: bo
     policy, doubt = course.detector._policy, latest["answer_error"].astype(float)
     misses = np.full((len(latest), len(policy.asked.class_miss)), NOTHING)
     scores = Scores(latest["answer"], doubt, misses, np.zeros(len(latest), bool))
-    within = policy.accepts(scores, names) & (doubt <= 0.5)
+    within = policy.accepts(scores, names) & ((doubt <= 0.5) | latest["accepted"])
     if not measured:
         return within
     # The journal lacks some of what the thresholds go by, so they only explain what was steered.
