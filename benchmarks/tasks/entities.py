@@ -52,7 +52,7 @@ def split_loads(model: str, data: Path, seed: int) -> list[list[float]]:
     heldout, test = test.shuffled(seed, len(test) // 2)
     with built(model, data) as monitor:
         result = monitor.fit(heldout.pair, max_risk=PROVED, answer="corrected").assess(test.texts)
-    return [loads.figures(result, test, budget, budget == PROVED) for budget in BUDGETS]
+        return [loads.figures(monitor, result, test, budget) for budget in BUDGETS]
 
 
 def live(model: str, data: Path, seed: int) -> list[Day]:

@@ -17,7 +17,8 @@ HEADER = (
     "Load: own",
     "layerknn",
     "corrected",
-    "Proved: load",
+    "Proved load: own",
+    "corrected",
     "wrong",
 )
 
@@ -34,14 +35,12 @@ def least_load(doubt: np.ndarray, wrong: np.ndarray, budget: float) -> float:
     return 1 - Ranking(doubt, wrong).metrics(budget)[METRICS.index("coverage_at_risk")]
 
 
-def figures(result: lk.Assessment, test: Corpus, budget: float, proved: bool) -> list[float]:
-    """The columns of `HEADER`. The last two are NaN unless this is the `proved` budget."""
-    own, wrong, still = (
-        1 - result.confidence,
-        are_wrong(result.prediction, test),
-        are_wrong(result.answer, test),
-    )
+def figures(run: lk.Run, result: lk.Assessment, test: Corpus, budget: float) -> list[float]:
+    """The columns of `HEADER`. The last three are NaN unless this is the run's proved budget."""
+    own, facts = 1 - result.confidence, run.info()["detector"]
+    wrong, still = (are_wrong(answers, test) for answers in (result.prediction, result.answer))
     errors = still[result.accepted].sum() / max(result.accepted.sum(), 1)
+    proved = facts["softmax_review_share"], 1 - result.accepted.mean(), errors
     return [
         wrong.mean(),
         Ranking(own, wrong).auroc(),
@@ -50,7 +49,7 @@ def figures(result: lk.Assessment, test: Corpus, budget: float, proved: bool) ->
         least_load(own, wrong, budget),
         least_load(result.error_probability, wrong, budget),
         least_load(result.answer_error_probability, still, budget),
-        *((1 - result.accepted.mean(), errors) if proved else (np.nan, np.nan)),
+        *(proved if budget == facts["max_risk"] else [np.nan] * 3),
     ]
 
 

@@ -59,7 +59,7 @@ def measure(name: str, data: Path, seed: int) -> Iterator[tuple[Any, list[float]
         monitor.fit(heldout.pair, max_risk=BUDGETS[name][-1], answer="corrected")
         result = monitor.assess(test.texts)
         for budget in BUDGETS[name]:
-            yield budget, loads.figures(result, test, budget, budget == BUDGETS[name][-1])
+            yield budget, loads.figures(monitor, result, test, budget)
         for tag in np.argsort(-(train + heldout).matrix.sum(axis=0))[:WATCHED].tolist():
             monitor.fit(heldout.pair, class_miss={train.names[tag]: MISS}, answer="corrected")
             result, members = monitor.assess(test.texts), test.matrix[:, tag]

@@ -42,7 +42,8 @@ def verdicts(repository: Repository, positions: np.ndarray, search: SearchOption
         most = wholes.MOST_PARTS * len(rows) / len(sample)
         kept, times = wholes.thinned((given + usual).ravel(), most)
         pairs.append((features(rows).reshape(given.size, -1)[kept], given.ravel()[kept], times))
-    weights = wholes.logistic(*map(np.concatenate, zip(*pairs, strict=True)), _STRENGTH)
+    seen, truth, times = map(np.concatenate, zip(*pairs, strict=True))
+    weights = wholes.logistic(seen, truth, times, _STRENGTH)
 
     suggested, suspicion = [], []
     with progress("Auditing", len(positions), "rows") as bar:
