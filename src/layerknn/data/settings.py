@@ -4,14 +4,16 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
-from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error
 from layerknn.core.wording import flag
+
+if TYPE_CHECKING:  # The command line's help imports this file, and must not load NumPy.
+    from layerknn.core.classes import Classes
 
 Kind = Literal["text", "image", "audio", "features", "arrays"]
 KEY = "cli"
@@ -150,7 +152,7 @@ class Reading(FileOptions):
     tolerant: bool = False
     aside: Collection[str] = ()
     task: str | None = "single"
-    classes: Classes | None = None
+    classes: "Classes | None" = None
 
     def given(self, role: str) -> str | None:
         """The column that the options name for a role of `USUAL_COLUMNS`."""

@@ -100,7 +100,7 @@ def evaluate(
         scores, facts = _for_one_class(observation, result, repository, max_risk, seconds)
     else:
         scores = baselines.of_parts(result, wrong)
-        facts = {"against": next(iter(scores)), "layers": [], "sources": []}
+        facts = {"against": "softmax", "layers": [], "sources": []}
     scores[OURS] = result.error_probability, True
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(
