@@ -431,8 +431,8 @@ class Run:
         return {
             "path": str(repository.path),
             "task": repository._classes.task,
-            "samples": len(repository),
-            "inputs": len(examples_of(repository).ids),
+            "samples": len(examples_of(repository).ids),
+            "rows": len(repository),
             "bytes": sum(shard.bytes for shard in repository._snapshot.manifest.shards),
             "metric": repository.metric,
             "layers": [{"name": x, "width": width} for x, width in repository._widths.items()],
