@@ -151,7 +151,7 @@ def test_an_older_audit_does_not_undo_a_later_correction(cli, run, tmp_path):
 
 def test_audit_relabel_and_calibrate_make_a_loop(cli, run, files, tmp_path):
     fixes = tmp_path / "fixes.csv"
-    fixes.write_text("id,label\n000,nine\n001,2\n")
+    fixes.write_text("id,label\n000,nine\n001,three\n")
     before = lk.Repository.open(run).labels
     assert cli.json("relabel", run, fixes) == {"rows": 2, "changed": 2}
     assert not cli.json("info", run)["detector"]["up_to_date"]
