@@ -3,8 +3,8 @@
 A page has a label as a class index or as a list of parts, each (start, end, class index). It has a
 word's tag as files spell it, such as "B-PER".
 
-Every input gets as many doubtful parts as any other of its length, and only a report gives their
-probabilities. So the app's reviewers cannot tell a spot check from a doubtful input.
+In the app, every input gets as many doubtful parts as any other of its length, and no probability.
+So a reviewer cannot tell a spot check from a doubtful input.
 """
 
 from abc import ABC, abstractmethod
@@ -32,9 +32,12 @@ from layerknn.web.gallery import Gallery
 
 SET_SHOWN = 6
 LEAST_DOUBTS, MOST_DOUBTS, WORDS_PER_DOUBT = 3, 9, 100
+# A report has no spot checks to hide, so it shows the parts with this much doubt.
+NOTABLE = 0.02
 EXAMPLES_PER_SIDE = 2
 FURTHER_TAGS = 4
 Index = Callable[[int], int]
+Rated = np.ndarray | None
 Words = Mapping[str, np.ndarray] | None
 _RELOAD = "This is no answer for the run's task. Load the page again."
 
@@ -199,7 +202,8 @@ class _PartsEditor(Editor):
         return found
 
     def of_item(self, item: Item, pool: Pool, gallery: Gallery, given: Sequence[int]) -> Any:
-        evidence = self._evidence(item.parts, item.table, item.words, pool)
+        count = LEAST_DOUBTS + (len(item.words["spans"]) // WORDS_PER_DOUBT if item.words else 0)
+        evidence = self._evidence(item.parts, count, item.table, item.words, pool)
         for doubt in evidence["doubts"]:
             del doubt["likelihood"]
         return evidence
@@ -208,13 +212,14 @@ class _PartsEditor(Editor):
         if one.problem[0] or one._parts is None:
             return {}
         words = None if one._words is None else one._words[0]
-        return self._evidence(one._parts[0], one.table, words, pool)
+        count = max(int((_doubt(one._parts[0]) >= NOTABLE).sum()), 1)
+        return self._evidence(one._parts[0], count, one.table, words, pool)
 
     def _evidence(
-        self, rated: np.ndarray | None, table: NeighborTable | None, words: Words, pool: Pool
+        self, rated: Rated, count: int, table: NeighborTable | None, words: Words, pool: Pool
     ) -> dict[str, Any]:
-        doubts, length = [], len(words["spans"]) if words else 0
-        for part, probability in by_doubt(rated)[: LEAST_DOUBTS + length // WORDS_PER_DOUBT]:
+        doubts = []
+        for part, probability in by_doubt(rated)[:count]:
             near = self.stored(cards.telling(self._neighbours(part, table, words)))
             sides: dict[bool, list[Any]] = {True: [], False: []}
             for key, label in near.items():
@@ -248,12 +253,18 @@ class _PartsEditor(Editor):
         """Whether a row with this label is of the class."""
 
 
-def by_doubt(rated: np.ndarray | None) -> list[tuple[Part, float]]:
+def _doubt(rated: np.ndarray) -> np.ndarray:
+    """The probability that the model errs on each part."""
+    return np.where(rated["prediction"], 1 - rated["probability"], rated["probability"])
+
+
+def by_doubt(rated: Rated) -> list[tuple[Part, float]]:
     """The parts on which the model likeliest errs, in that order, with their probabilities."""
     if rated is None:
         return []
-    doubt = np.where(rated["prediction"], 1 - rated["probability"], rated["probability"])
-    ordered = rated[np.argsort(-doubt, kind="stable")][["start", "end", "kind", "probability"]]
+    ordered = rated[np.argsort(-_doubt(rated), kind="stable")][
+        ["start", "end", "kind", "probability"]
+    ]
     return [(Part(*row[:3]), row[3]) for row in ordered[:MOST_DOUBTS].tolist()]
 
 
@@ -267,10 +278,10 @@ class TagEditor(_PartsEditor):
         return examples_of(self.repository).labels
 
     def _evidence(
-        self, rated: np.ndarray | None, table: NeighborTable | None, words: Words, pool: Pool
+        self, rated: Rated, count: int, table: NeighborTable | None, words: Words, pool: Pool
     ) -> dict[str, Any]:
-        further = [part.kind for part, _ in by_doubt(rated)[: LEAST_DOUBTS + FURTHER_TAGS]]
-        return super()._evidence(rated, table, words, pool) | {"likeliest": further}
+        further = [part.kind for part, _ in by_doubt(rated)[: count + FURTHER_TAGS]]
+        return super()._evidence(rated, count, table, words, pool) | {"likeliest": further}
 
     def _check(self, label: parts.Parts) -> None:
         if any(part.start or part.end for part in label):

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from layerknn.core.classes import Classes
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import command
 from layerknn.detector.detector import Detector
 from layerknn.run import FilePath, Run, RunState, checked_run
@@ -49,6 +50,7 @@ def content(status: Status, state: RunState, gallery: Gallery) -> dict[str, Any]
         "status_body.html",
         status=status,
         words=pages.vocabulary(classes, cards.answerer(state.repository)),
+        one_class=classes.task == SINGLE,
         made=datetime.now().astimezone(),
         limit=limit,
         curve=curve,

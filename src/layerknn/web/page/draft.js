@@ -38,22 +38,26 @@ const takeSecond = (entry) => Array.isArray(entry.second) && edit(entry, entry.s
 
 const draftButtons = (desk) => [
   action("Enter", "Confirm", () => confirmDraft(desk.current(), desk), "button.primary"),
-  action("a", "Second opinion", () => takeSecond(desk.current())),
+  Array.isArray(desk.current().second) && action("a", "Second opinion", () => takeSecond(desk.current())),
 ];
 
+/** Nothing is predicted for an input that could not be judged, so a habitual Enter must not pass for an answer. */
+const onEnter = (desk) => withItem(desk, (entry) => (entry.problem && !entry.draft ? ignoreKey() : confirmDraft(entry, desk)));
+
 const draftKeys = (desk, what) => [
-  { keys: ["Enter"], text: `Confirm the ${what} as they are shown`, run: withItem(desk, (entry) => confirmDraft(entry, desk)), answers: true },
+  { keys: ["Enter"], text: `Confirm the ${what} as they are shown`, run: onEnter(desk), answers: true },
   { keys: ["a"], text: `Show the second opinion's ${what}`, run: withItem(desk, takeSecond), answers: true },
 ];
 
-/** A label as a chip for each part. Those that all `roles` share are grey, and come last. */
+/** A label as a chip for each part. Those that all `roles` share are grey, and the first to be left out. */
 function partChips(label, roles, nothing, content) {
   if (label === UNKNOWN) return h("span.chip.role-1", "not judged");
   const role = roles.findIndex((other) => same(other, label));
   const isShared = (part) => roles.length > 1 && roles.every((other) => holds(other, part));
+  const roleOf = (part) => (isShared(part) ? -1 : role < 0 ? roles.findIndex((other) => holds(other, part)) : role);
   const ordered = label.length > PARTS_SHOWN ? label.toSorted((a, b) => isShared(a) - isShared(b)) : label;
   return h("span.chips",
-    ordered.slice(0, PARTS_SHOWN).map((part) => [h(`span.chip.role${isShared(part) ? -1 : role}`, content(part)), " "]),
+    ordered.slice(0, PARTS_SHOWN).map((part) => [h(`span.chip.role${roleOf(part)}`, content(part)), " "]),
     label.length > PARTS_SHOWN && h("small", `and ${thousands(label.length - PARTS_SHOWN)} more`),
     !label.length && h(`span.chip.nothing.role${role}`, nothing));
 }
@@ -61,8 +65,8 @@ function partChips(label, roles, nothing, content) {
 /** A button that puts `part` into the draft or takes it out. Its `draw()` shows which holds. */
 function partSwitch(entry, part, key, name, toggle, likelihood) {
   const said = (label) => (holds(label, part) ? "yes" : "no");
-  const opinions = Array.isArray(entry.class) && `Model: ${said(entry.class)}. Second opinion: ${said(entry.second)}`;
-  const text = h("span.says", h("b", name), opinions && h("span.reason", opinions, likelihood !== undefined && ` (${percent(likelihood)} likely)`, "."), guidance(part[2]));
+  const opinions = Array.isArray(entry.class) && `Model: ${said(entry.class)}. Second opinion: ${said(entry.second)}.`;
+  const text = h("span.says", h("b", name), opinions && h("span.reason", likelihood !== undefined && h("b", `${percent(likelihood)} likely. `), opinions), guidance(part[2]));
   const button = h("button.choose.switch", { onclick: toggle, ariaKeyShortcuts: key || null }, key && h("kbd", { ariaHidden: "true" }, key), h("span.box", { ariaHidden: "true" }), text);
   button.draw = () => (button.ariaPressed = String(holds(draftOf(entry), part)));
   return button;

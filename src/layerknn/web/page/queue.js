@@ -1,7 +1,7 @@
 // The report's list of predictions: filters, order, and the place in it.
 
 const PAGE = 100;
-const hasTruth = data.queue[0].truth !== undefined;
+const hasTruth = data.queue.some((entry) => entry.truth !== undefined);
 const isWrong = (entry) => entry.truth !== undefined && !same(entry.truth, entry.class);
 const classesOf = (entry) => (Array.isArray(entry.class) ? entry.class.map((part) => part[2]) : [entry.class]);
 const [PASSED, REVIEW] = data.budgeted ? ["Accepted", "Sent to review"] : ["Likely right", "Likely wrong"];
@@ -43,7 +43,7 @@ function verdicts(entry) {
 function item(entry, onclick) {
   const marks = verdicts(entry).filter(Boolean);
   for (const mark of marks) [mark.title, mark.textContent] = [mark.textContent.slice(2), mark.textContent[0]];
-  const truth = hasTruth ? (isWrong(entry) ? " · wrong" : " · right") : "";
+  const truth = entry.truth !== undefined ? (isWrong(entry) ? " · wrong" : " · right") : "";
   const named = (label) => breakable(editor.name(label, entry));
   const second = !same(entry.second, entry.class) && h("span.quiet", " → ", named(entry.second));
   return h("button.item", { onclick },

@@ -97,7 +97,7 @@ function markedText(entry) {
     piece.classList.toggle("doubted", doubts.some((part) => covers(part, place)));
     piece.classList.toggle("chosen", Boolean(entry.chosen && covers(entry.chosen, place)));
     if (entities[next]?.[START] === place[START]) {
-      text.append((mark = typeColoured(h("mark", { part: entities[next] }), entities[next][2])));
+      text.append((mark = typeColoured(h("mark", { entity: entities[next] }), entities[next][2])));
       mark.dataset.type = nameOf(entities[next][2]);
     }
     (mark ?? text).append(piece);
@@ -114,7 +114,7 @@ function textBox(entry, desk) {
   function onRelease(event) {
     const [dragged, { target, detail }] = [selectedIn(box), event];
     // A click on the name of an entity's type is one on that entity.
-    const pointed = () => target.part ?? pointedIn(box, event);
+    const pointed = () => target.entity ?? pointedIn(box, event);
     // The second half of a double click selects a word, which is no wish to resize.
     if (detail > 1) getSelection().removeAllRanges();
     else if (dragged) chooseDragged(entry, dragged);
@@ -165,7 +165,7 @@ function spanForm(entry, desk) {
   const drawn = [box, tools].filter(Boolean);
   function control({ part, likelihood }) {
     const toggle = () => setEntity(entry, part, holds(draftOf(entry), part) ? undefined : part[2]);
-    drawn.push(partSwitch(entry, part, false, [h("span.doubted", quoted(part, entry)), ` is ${nameOf(part[2])}`], toggle, likelihood));
+    drawn.push(partSwitch(entry, part, false, ["Is ", quoted(part, entry), ` ${nameOf(part[2])}?`], toggle, likelihood));
     return Object.assign(drawn.at(-1), { disabled: !desk });
   }
   const doubts = doubtList(entry, "Look at these places first", [(part) => `As ${nameOf(part[2])}`, () => "As something else"], control);
