@@ -104,7 +104,7 @@ class Editor(ABC):
     def stored(self, ids: Sequence[Any]) -> dict[Any, Any]:
         """The `row_labels` of these rows, without any that were removed since the search."""
         try:
-            positions = self.repository._positions(ids) if ids else []
+            positions = self.repository._positions(ids) if ids else np.empty(0, int)
         except ArgumentError:
             return {} if len(ids) == 1 else {x: y for z in ids for x, y in self.stored([z]).items()}
         return dict(zip(ids, self.row_labels[positions].tolist(), strict=True))
@@ -349,5 +349,6 @@ class SpanEditor(_PartsEditor):
 
 
 def editor_of(repository: Repository, classes: Classes) -> Editor:
+    editors: dict[str, Callable[[Repository, Classes], Editor]]
     editors = {tasks.SINGLE: ClassEditor, tasks.MULTILABEL: TagEditor, tasks.ENTITIES: SpanEditor}
     return editors[classes.task](repository, classes)

@@ -198,7 +198,7 @@ def test_enter_alone_answers_no_input_that_could_not_be_judged(context, made, tm
     strike(page, "\n")
     expect(page.locator(".ignored")).to_be_visible()
     strike(page, "2\n")
-    expect(page.locator(".decided")).to_have_text(["✓ Answered: login", ""])
+    expect(page.locator("#queue .decided")).to_have_text(["✓ Answered: login", ""])
 
 
 @of_both
