@@ -50,6 +50,7 @@ def make_link(
     It works at once and through restarts, and any earlier link of that person stops working.
 
     Args:
+        run: A `Run` or a `Monitor`.
         name: What their answers are stored under.
         lead: Whether they may also settle disputes, change labels and classes, and run `learn`.
         address: Where their browser reaches the app.
@@ -62,12 +63,12 @@ def make_link(
 
 
 def list_links(run: Run) -> list[Link]:
-    """Each person's `name`, `role`, and when their link was `made` and `revoked`."""
+    """The links of a `run`: each one's `name`, `role`, and when it was `made` and `revoked`."""
     return links.every(checked_run(run)._state.journal)
 
 
 def revoke_link(run: Run, name: str) -> None:
-    """Locks a person out of the review app at once. Their answers stay."""
+    """Locks the person `name` out of the review app of `run` at once. Their answers stay."""
     journal = checked_run(run)._state.journal
     known = [link.name for link in links.every(journal)]
     if (name := _spelt(name, known)) not in known:
