@@ -60,7 +60,7 @@ class Repository:
         *,
         class_names: Sequence[str] | None = None,
     ) -> Self:
-        """Makes an empty repository in a new or empty folder.
+        """Makes an empty repository in the new or empty folder `path`.
 
         Args:
             metric: `braycurtis`, `euclidean`, `manhattan` or `cosine`.
@@ -70,7 +70,7 @@ class Repository:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Opens a repository. Its folder may be read-only."""
+        """Opens the repository in the folder `path`, which may be read-only."""
         return cls(snapshot.finished(checks.absolute(path, "folder")))
 
     @property
@@ -96,18 +96,23 @@ class Repository:
 
     @property
     def ids(self) -> np.ndarray:
-        """The rows' ids in training order, read-only."""
+        """The rows' ids in training order, read-only.
+
+        With entities a row is a word, and `"17#4-9"` is the characters 4 to 9 of the text 17.
+        """
         return self._snapshot.ids
 
     @property
     def labels(self) -> np.ndarray:
         """The rows' class indices in training order, read-only.
 
-        With several tags, it is a row's first, or `UNKNOWN`. With entities, it is a word's tag.
+        With several tags, it is a row's first, or `UNKNOWN`. With entities, it is a word's tag: 0
+        for O, and 1 + 2t and 2 + 2t for B and I of the type t.
         """
         return self._snapshot.labels
 
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self._snapshot)
 
     def __repr__(self) -> str:
@@ -120,11 +125,15 @@ class Repository:
     def add(self, activations: Mapping[str, Any], labels: Any, ids: Any = None) -> None:
         """Appends rows.
 
+        A repository has at most 1,024 layers of 4,194,304 values each, and 1,000,000 classes. A
+        value is at most 10³⁰ in magnitude, and an id has at most 1,024 characters.
+
         Args:
             activations: Maps each layer's name to an (n, d) array.
-            labels: n class indices, or names if the classes have any.
-                `UNKNOWN` marks a row of no known class.
-            ids: n unique integers or strings. By default, a counter that is never reused.
+            labels: n class indices, or names if the classes have any. `UNKNOWN` marks a row of no
+                known class. Several tags may have any form that `Monitor.build` takes.
+            ids: n unique integers or strings. By default they count from 0 and are never reused, so
+                after one build an id is the position in the training data.
         """
         if self._snapshot.groups is not None:
             task_of(self._classes).refuse("Repository.add")
@@ -144,7 +153,7 @@ class Repository:
             self._forget_samples(change)
 
     def condense(self, new_path: str | os.PathLike[str], fraction: float = 0.1) -> Self:
-        """Writes a repository of a `fraction` of the rows in a new or empty folder, and opens it.
+        """Writes a `fraction` of the rows to the new or empty folder `new_path`, and opens that.
 
         The rows keep their ids, labels and previews. A detector has to be fitted again.
         """
@@ -179,17 +188,26 @@ class Repository:
 
         Args:
             activations: Maps each layer's name to an (n, d) array.
+            k: At most 10,000, and at most the number of rows.
             evidence: Also measures how well the neighbours rebuild each input, and how near it is
                 to each class's Gaussian. A detector that is fitted on such a table finds more
                 errors, and needs such tables from then on.
             threads: How many threads to use. By default, one per CPU that the process may use.
-            device: A torch device to search on, such as `"cuda"`. The table is the same.
+                Several threads or forked processes may search at once. Torch's number of threads is
+                left alone, but NumPy's BLAS is briefly held to one. Ctrl-C stops a search within a
+                second.
+            device: A torch device to search on, such as `"cuda"`. The table is the same. `"cpu"`
+                means layerknn's own kernels, which are the default. The search needs float64, so
+                Apple's `mps` is refused. A device cannot be combined with the three options below.
             approximate: Looks only at the clusters near each input, enough of them to find about
                 95% of the neighbours. The first call builds the index. Distances stay exact.
             client: A `dask.distributed.Client` whose workers see this folder at the same path.
                 The table is the same. `threads` is then per task, and `memory` per worker.
-            memory: The bytes that stored rows and work arrays may take up, mapped files included.
-                By default, the machine's. A larger repository streams from disk.
+            memory: The bytes that stored rows and work arrays may take up, mapped files included,
+                and at least 16 MiB. A larger repository streams from disk. The default is the
+                machine's memory or the container's limit, and for a worker half of its limit. It
+                does not count the inputs, the result, the ids and labels, or Python itself. Work
+                arrays never take more than about 512 MB.
         """
         options = SearchOptions(
             threads=threads, device=device, approximate=approximate, client=client, memory=memory
@@ -199,7 +217,11 @@ class Repository:
         return self._search(activations, k, options, bool(evidence))
 
     def recall(self, activations: Mapping[str, Any], k: int = 20) -> dict[str, float]:
-        """For each layer, the share of these inputs' neighbours that `approximate=True` finds."""
+        """For each layer, the share of these inputs' neighbours that `approximate=True` finds.
+
+        Args:
+            activations, k: As for `search`.
+        """
         found, exact = (self.search(activations, k, approximate=x) for x in (True, False))
         if not len(exact):
             raise ArgumentError("There are no inputs to measure the recall on. Give some.")

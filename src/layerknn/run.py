@@ -136,10 +136,12 @@ class RunState:
 class Run:
     """A run folder, its detector and its journal. A `Monitor` is a run that also has its model.
 
-    Every method first takes up what other processes have committed. Threads may share a run.
+    Every method first takes up what other processes have committed. Those that change something
+    return the run, unless they say otherwise. Threads may share a run.
 
     Attributes:
-        last_learn: What the latest `learn` of this object did, or None before that.
+        last_learn: What the latest `learn` of this object did, or None before that. Print it to
+            read it.
         last_removal: The `records` and `rows` that its latest `erase` or `undo_learn` removed.
     """
 
@@ -152,7 +154,11 @@ class Run:
 
     @classmethod
     def open(cls, path: FilePath, *, journal: FilePath | None = None) -> Self:
-        """Opens a run folder. `journal` is a file or a postgresql:// URL, by default in there."""
+        """Opens the run folder `path`, without its model.
+
+        Args:
+            journal: A file or a postgresql:// URL. By default it is journal.sqlite in the folder.
+        """
         return cls(path, journal)
 
     @property
@@ -194,6 +200,7 @@ class Run:
             records: Record numbers from the index of `queue`. An earlier answer is replaced.
             labels: A class for each, or `UNKNOWN`. None or NaN leaves the item open. Tags and
                 entities may have any form that `build` takes, and an empty list means none.
+            reviewer: The name that the answers are stored under.
         """
         state = self._current()
         if answers := sheets.by_record(records, labels, state.journal):
@@ -229,7 +236,17 @@ class Run:
         encoding: str | None = None,
         sheet: str | None = None,
     ) -> Applied:
-        """Stores the answers in a filled-in `sheet` or in a report's export, all or none."""
+        """Stores the answers in a filled-in `sheet` or in a report's export, all or none.
+
+        Args:
+            path: The file.
+            reviewer: Who filled it in.
+            encoding, sheet: As for `Files`.
+
+        Returns:
+            The numbers of answers that were `new`, `changed`, `repeated` or `not_queued`, and of
+            rows that were `unanswered`. Print it to read it.
+        """
         state, file = self._current(), _existing(path)
         renames = state.journal.all_renames()
         answers, blank = sheets.read(file, state.repository._classes, encoding, sheet, renames)
@@ -266,7 +283,15 @@ class Run:
         encoding: str | None = None,
         sheet: str | None = None,
     ) -> Applied:
-        """As `outcomes`, for a table with labels, with ids or `record`, and perhaps `segment`."""
+        """Stores the labels in a table, as `outcomes` does.
+
+        Args:
+            path: A table with labels, with ids or the column `record`, and perhaps with `segment`.
+            id_column, label_column, encoding, sheet: As for `Files`.
+
+        Returns:
+            The counts, as from `review_file`.
+        """
         state = self._current()
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
         reading = Reading(state.repository._settings, encoding=encoding, sheet=sheet, **given)
@@ -275,13 +300,16 @@ class Run:
         return outcomes.store(state.journal, rows, state.repository._classes)
 
     def reviews(self) -> "pd.DataFrame":
-        """The answered inputs with their `label`, its `reviewer` and when it was `answered`."""
+        """The answered inputs with their `label`, its `reviewer` and when it was `answered`.
+
+        Tags are lists of names, and entities are lists of `(start, end, type)`.
+        """
         state = self._current()
         answered = Queue(state.journal).listing(answered=True)
         return items.for_people(answered, state.repository._classes)
 
     def write_reviews(self, path: FilePath) -> Self:
-        """Writes the answered inputs as a table that `layerknn build` can read."""
+        """Writes the answered inputs to `path`, as a table that `layerknn build` can read."""
         state, file = self._current(), checks.absolute(path, "file")
         reviews, nested = (
             Queue(state.journal).listing(answered=True),
@@ -312,7 +340,7 @@ class Run:
         return self._latest().pool().labels()
 
     def write_labels(self, path: FilePath) -> Self:
-        """Writes `labels` with their inputs, as a table that `layerknn build` can read."""
+        """Writes `labels` with their inputs to `path`, as a table that `layerknn build` reads."""
         state = self._latest()
         sheets.write(state.pool().file(state.journal), checks.absolute(path, "file"))
         return self
@@ -324,7 +352,7 @@ class Run:
         return self.refresh()
 
     def add_classes(self, names: Sequence[str | int]) -> Self:
-        """Appends classes that the model does not have, all or none. Returns the run.
+        """Appends the classes `names`, which the model lacks, all or none. Returns the run.
 
         Reviewers can answer with them at once, and `learn` stores those answers. No verdict changes
         until then.
@@ -347,9 +375,13 @@ class Run:
         return self.refresh()
 
     def erase(self, ids: Any = None, *, records: Any = None) -> Self:
-        """Deletes inputs for good from the journal and the rows, by their own ids or by record.
+        """Deletes inputs for good from the journal and the rows.
 
-        If it is cut short, the same call finishes it.
+        If it is cut short, the same call finishes it. `last_removal` then tells what has gone.
+
+        Args:
+            ids: The inputs' own ids. Every record with one of them goes.
+            records: Record numbers, in place of `ids`.
         """
         if (ids is None) == (records is None):
             raise ArgumentError("Give the inputs' ids, or else records= with their record numbers.")
@@ -364,14 +396,16 @@ class Run:
         return self.refresh()
 
     def limit_journal(self, size: int) -> Self:
-        """Sets the bytes that the journal may take, for every process. The default is 2 GB."""
+        """Lets the journal take `size` bytes, for every process. The limit is 2 GB at first."""
         self._state.journal.set_limit(size)
         return self
 
     def copy_journal(self, target: FilePath, *, backup: bool = False) -> Self:
-        """Copies the whole journal to a new file or postgresql:// URL, and goes on with the copy.
+        """Copies the whole journal, and goes on with the copy. The old one then refuses writes.
 
-        The old journal then refuses to be written to. With `backup`, it stays in use instead.
+        Args:
+            target: A new file, or a postgresql:// URL.
+            backup: Whether the old journal stays in use instead.
         """
         state = self._current()
         new = Journal.of(state.repository, address.read(target))
@@ -381,7 +415,10 @@ class Run:
         return self
 
     def journal_info(self) -> dict[str, Any]:
-        """The journal's `path`, `records`, `open` and `answered` items, `bytes` and `limit`."""
+        """The journal's `path`, `records`, `open` and `answered` items, `bytes` and `limit`.
+
+        The `path` of a journal in PostgreSQL is its URL without the password.
+        """
         journal = self._current().journal
         with journal.snapshot():
             counts, size = Queue(journal).counts(), journal.size()
@@ -400,6 +437,10 @@ class Run:
 
         For entities, each row is a word with its tag, such as B-PER.
         Returns how many `rows` the table names, and how many of their labels have `changed`.
+
+        Args:
+            path: The table.
+            id_column, label_column, encoding, sheet: As for `Files`.
         """
         repository = _writable(self._latest())
         given: dict[str, Any] = {"id_column": id_column, "label_column": label_column}
@@ -413,7 +454,10 @@ class Run:
         return {"rows": len(found), "changed": len(changes)}
 
     def info(self) -> dict[str, Any]:
-        """The run's rows, layers, settings and detector, as `layerknn info --json` prints them."""
+        """The run's rows, layers, settings and detector, as `layerknn info --json` prints them.
+
+        `samples` counts the stored inputs. For entities those are texts, and `rows` counts words.
+        """
         state = self._latest()
         repository, detector, facts = state.repository, state.detector, None
         if state.damage:
@@ -443,9 +487,10 @@ class Run:
 
     @staticmethod
     def verify(path: FilePath) -> dict[str, Any]:
-        """Checks the rows and the detector in a folder, and returns its `info`.
+        """Reads every file of the run folder `path`, and returns its `info`.
 
-        It takes a path, since opening a run would stop at the first damaged file.
+        An `Error` names any file that is damaged. It takes a path, since opening a run would stop
+        at the first damaged file.
         """
         snapshot.verify(checks.absolute(path, "folder"))
         with muted():

@@ -44,10 +44,10 @@ def audit_labels(
 
     Returns:
         Every row, most suspect first: `id`, `label`, `suggested_label` (the likeliest class),
-        `suspicion` (from 0 to 1, and above 0.5 where another class is likelier than the label)
-        and `flagged` (suspicion above 0.95). With several tags, both labels are lists of names.
-        With entities, a row is a word: both are tags such as B-PER, and `text_id`, `start` and
-        `end` say where the word is.
+        `suspicion` (from 0 to 1, and above 0.5 where another class is likelier than the label) and
+        `flagged` (suspicion above 0.95). With several tags, both labels are lists of names. With
+        entities, a row is a word: both are tags such as B-PER, and `text_id`, `start` and `end` say
+        where the word is. The suspicion is no calibrated probability.
 
     Example:
         >>> import layerknn as lk

@@ -99,7 +99,21 @@ def assess(
     """Tell which of the model's predictions to distrust.
 
     DATA needs no labels, and may be a flat folder of images. Without --out, a terminal shows the
-    most doubtful predictions, and a pipe gets every row as CSV.
+    most doubtful predictions, a pipe gets every row as CSV, and --json prints them as an array.
+    With --out, a summary is printed. A warning says if the inputs have drifted.
+
+    \b
+    The columns are those of Assessment.to_frame in Python. The main ones are:
+      id                        the sample's id, or else its position from 0
+      answer                    the class that accepted vouches for
+      accepted                  whether the answer is within the budgets
+      needs_review              whether a person should see the input
+      answer_error_probability  the probability that the answer is wrong
+      problem                   why the row could not be judged, if so
+      record                    with --record, its number in the journal
+
+    Classes are indices, or -2 in a row that could not be judged. Any names stand beside them, as in
+    answer_name and prediction_set_names. In CSV, sets, tags and entities are JSON lists.
     """
     from layerknn.cli.jobs import open_job
     from layerknn.core.tasks import SINGLE
@@ -224,7 +238,8 @@ def report(
 ) -> None:
     """Write a page of doubtful predictions and their evidence.
 
-    Labels are used if DATA has them.
+    Labels are used if every sample of DATA has one that the model knows, and if the samples can
+    count, which those that the run was built or fitted on cannot.
     """
     from layerknn.cli.jobs import open_job
 

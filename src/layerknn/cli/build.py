@@ -28,7 +28,7 @@ _OF_A_BUILD = "layers", "pool", "metric", "class_names", "batch_size", "encoder"
 def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     """List a model's layers, and which of them build stores.
 
-    Shapes are those for the first sample of DATA, or else for a made-up one.
+    MODEL is as for build. Shapes are those for the first sample of DATA, or else for a made-up one.
     """
     from layerknn.cli import jobs
     from layerknn.models import listing
@@ -70,20 +70,22 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     "--layers",
     type=options.names,
     metavar="A,B,...",
-    help="The layers to store.  [default: the main stages]",
+    help="The layers to store, by the names that layers lists.  [default: the main stages]",
 )
 @options.pool
 @options.output_name
 @click.option(
     "--metric",
     type=options.Metric(),
-    help="The distance between activations, such as cosine or euclidean.  [default: braycurtis]",
+    help="The distance between activations: braycurtis, cosine, euclidean or manhattan.  "
+    "[default: braycurtis]",
 )
 @click.option(
     "--class-names",
     type=options.class_names,
     metavar="A,B,...|FILE",
-    help="The model's classes in its order.  [default: its own names]",
+    help="The model's classes in its order. Its own names in another order get a warning.  "
+    "[default: its own names]",
 )
 @click.option(
     "--task",
@@ -158,7 +160,11 @@ def build(
     DATA is a folder of class folders, an .npz, or a CSV, TSV, Excel, JSON Lines or Parquet table
     of texts, paths of images or sounds, or features.
 
-    If a build is interrupted, the same command resumes it.
+    The run remembers MODEL's name or absolute path. It holds no copy of the model, and refuses one
+    with other weights. If a build is interrupted, the same command resumes it.
+
+    A wrong preprocessing or order of the classes makes a model fail on its own training data. So a
+    clearly wrong order is refused, and a warning says if the model gets most of DATA wrong.
     """
     from layerknn.cli import jobs
     from layerknn.core.outputs import NO_MODEL

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.argument("names", nargs=-1, required=True)
 @options.as_json
 def add_classes(folder: Path, names: tuple[str, ...], as_json: bool) -> None:
-    """Add classes that the model does not have.
+    """Add the classes NAMES, which the model does not have.
 
     Reviewers can answer with them at once, and learn stores those answers. No verdict changes
     until then.
@@ -40,8 +40,9 @@ def rename_classes(
 ) -> None:
     """Rename classes, or merge them.
 
-    All pairs apply at once, and classes that then share a name become one. A merge cannot be
-    undone. OLD may also be a class that only the journal has, from an earlier model.
+    Each class OLD gets the name NEW. All pairs apply at once, and classes that then share a name
+    become one. A merge cannot be undone. OLD may also be a class that only the journal has, from an
+    earlier model.
     """
     from layerknn.run import Run
 

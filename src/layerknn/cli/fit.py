@@ -42,7 +42,8 @@ _guarantees = options.group(
         "--class-miss",
         multiple=True,
         metavar="CLASS=R",
-        help="Likewise, the highest share of a class's true members that are accepted without it.",
+        help="The highest share of a class's true members that are accepted without it. It is "
+        "written like --class-risk.",
     ),
     click.option(
         "--segment",
@@ -97,7 +98,8 @@ _HEADINGS = {
 @click.option(
     "--method",
     type=click.Choice(["evidence", "paper"]),
-    help="The detector.  [default: evidence]",
+    help="The detector: one that weighs all evidence, or the paper's regression.  "
+    "[default: evidence]",
 )
 @click.option(
     "--output-kind",

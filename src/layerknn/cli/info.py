@@ -29,7 +29,10 @@ def info(folder: Path, as_json: bool) -> None:
 @options.folder
 @options.as_json
 def verify(folder: Path, as_json: bool) -> None:
-    """Check every file of a run, and name any that is damaged."""
+    """Check every file of a run, and name any that is damaged.
+
+    --json gives "intact", and "error" if that is false.
+    """
     from layerknn.run import Run
 
     try:
@@ -84,12 +87,13 @@ def _listed(value: Any) -> str:
 
 
 @options.command("prepare", "prepare runs/bert")
-@click.argument("folders", metavar="[RUN]...", nargs=-1, type=options.EXISTING)
+@click.argument("folders", metavar="[DIR]...", nargs=-1, type=options.EXISTING)
 @options.as_json
 def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
-    """Compile the search and index each RUN, as a step in building an image.
+    """Compile the search and index each DIR, as a step in building an image.
 
     The first answer of a new process then waits for neither, even where nothing can be written.
+    Without DIR it only compiles.
     """
     import compileall
 

@@ -165,11 +165,12 @@ out_folder = click.option(
     required=True,
     help="The new run folder.",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 pool = click.option(
     "--pool",
     type=click.Choice(["auto", "flatten"]),
-    help="Average feature maps and token sequences, or keep every value.  [default: auto]",
+    help="Average feature maps and token sequences, or keep every value. To keep them, texts are "
+    "padded to --max-length.  [default: auto]",
 )
 output_name = click.option(
     "--output",
@@ -210,23 +211,41 @@ preprocessing = group(
     click.option(
         "--preprocessor",
         metavar="NAME",
-        help="A Hugging Face name or folder that prepares the texts, images or sounds.",
+        help="A Hugging Face name or folder that prepares the texts, images or sounds.  "
+        "[default: the model's own]",
     ),
     click.option(
         "--max-length",
         type=click.IntRange(1, 2**20),
         metavar="N",
-        help="Cut texts to this many tokens.",
+        help="Cut texts to this many tokens.  [default: the model's limit, or else 512]",
     ),
-    click.option("--image-size", type=_size, metavar="SIDE|HxW", help="Resize images to this."),
+    click.option(
+        "--image-size",
+        type=_size,
+        metavar="SIDE|HxW",
+        help="Resize images to this.  [default: the model's size, or else the first image's]",
+    ),
     click.option(
         "--pixel-max",
         type=click.Choice([1, 255]),
-        help="The value of a white pixel, before --mean and --std.",
+        help="The value of a white pixel, before --mean and --std.  [default: 255 for a Keras "
+        "model that rescales or an ONNX model that takes bytes, or else 1]",
     ),
     bit_depth,
-    click.option("--mean", type=_per_channel, metavar="R,G,B", help="Subtract this from pixels."),
-    click.option("--std", type=_deviations, metavar="R,G,B", help="Then divide them by this."),
+    click.option(
+        "--mean",
+        type=_per_channel,
+        metavar="R,G,B",
+        help="Subtract this from pixels. One number serves all channels.  "
+        "[default: 0, or a timm model's own]",
+    ),
+    click.option(
+        "--std",
+        type=_deviations,
+        metavar="R,G,B",
+        help="Divide pixels by this, after --mean.  [default: 1, or a timm model's own]",
+    ),
 )
 device = click.option("--device", metavar="DEVICE", help="A torch device to search on.")
 journal = click.option(
@@ -286,7 +305,9 @@ ask_cost = click.option(
 # For the commands that run a folder's model on DATA.
 running = group(
     click.option(
-        "--model", metavar="MODEL", help="The run's model, if it is module:function or has moved."
+        "--model",
+        metavar="MODEL",
+        help="The run's model, if it is module:function, was an object in Python, or has moved.",
     ),
     click.option(
         "--encoder",

@@ -197,12 +197,12 @@ def link(folder: Path, name: str | None, journal: Path | None, as_json: bool, **
 @click.option(
     "--data",
     type=options.EXISTING,
-    help="Reviewed inputs that this model has not seen. The options below say how to read them.",
+    help="Reviewed inputs that this model has not seen, as after retraining.",
 )
 @options.journal
 @options.running
 def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: Any) -> None:
-    """Store the reviewed inputs, fit again, and calibrate on recent spot checks.
+    """Store the reviewed inputs as rows, and fit the detector again on them.
 
     It needs no model, except with --data. Processes that serve the run follow by themselves.
     """
@@ -320,7 +320,7 @@ def erase(
 ) -> None:
     """Delete recorded inputs for good, also where they have become rows.
 
-    Every record with one of the ids goes. This cannot be undone. If it is cut short, run it again.
+    Every record with an ID goes. This cannot be undone. If it is cut short, run it again.
     """
     run = opened(folder, journal)
     gone = (run.erase(records=ids) if records else run.erase(ids)).last_removal

@@ -24,8 +24,13 @@ def audit(
 ) -> None:
     """Find training labels that are probably wrong.
 
-    Correct the label column of the file from --out, and give it to relabel. Without --out, a
-    terminal shows the most suspect rows, and a pipe gets every row as CSV.
+    The columns are id, label, suggested_label, suspicion and flagged, with the classes' names if
+    there are any. Without --out, a terminal shows the most suspect rows, and a pipe gets every row
+    as CSV.
+
+    Correct the column label in the file from --out, and give it to relabel. The column
+    audited_label keeps the labels as they were, so that an unedited row is refused if it would undo
+    a later correction.
     """
     from layerknn.audit.labels import audit_labels
     from layerknn.core.tasks import MULTILABEL, SINGLE, task_of
@@ -63,7 +68,7 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
 
     FILE is a table of ids and labels, such as the report's corrections or audit's file after
     editing. A label is a class's name or index, a list of tags, or a word's tag such as B-PER.
-    Every row is applied, or none.
+    Every row is applied, or none. Run calibrate afterwards, since any guarantee is then void.
     """
     from layerknn.run import Run
 
@@ -89,7 +94,10 @@ def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
 @options.out_folder
 @options.as_json
 def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
-    """Make a smaller run from the samples that matter most."""
+    """Make a smaller run from the samples that matter most.
+
+    It has no detector, so run fit on it next.
+    """
     from layerknn.repository import Repository
 
     facts = described(Repository.open(folder).condense(out, fraction=fraction).path)

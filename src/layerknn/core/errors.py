@@ -50,7 +50,10 @@ class Message(Exception):
 
 
 class Error(Message):
-    """Every refusal of layerknn. The message names the cause and the remedy."""
+    """Every refusal of layerknn. The message names the cause and the remedy.
+
+    One that is about an argument is also a `ValueError`.
+    """
 
 
 class ArgumentError(Error, ValueError):

@@ -110,10 +110,11 @@ class NeighborTable:
         return self.labels.shape[2]
 
     def __len__(self) -> int:
+        """The number of inputs."""
         return len(self.labels)
 
     def __getitem__(self, rows: Any) -> Self:
-        """The table of some inputs: a position, a slice, positions or a boolean mask."""
+        """The table of some inputs. `rows` is a position, a slice, positions or a mask."""
         rows = rows if isinstance(rows, slice) else checks.selection(rows, len(self))
         held = self._evidence
         return self._select(rows, _evidence=held and {name: x[rows] for name, x in held.items()})
@@ -281,7 +282,7 @@ def dominant_class(table: NeighborTable) -> np.ndarray:
 
 
 def decision_change(table: NeighborTable) -> np.ndarray:
-    """Whether the neighbours' dominant class differs from the previous layer's.
+    """Whether the dominant class of the neighbours in `table` differs from the previous layer's.
 
     Returns booleans of shape (n, layers). The first column is false.
     """
@@ -290,7 +291,10 @@ def decision_change(table: NeighborTable) -> np.ndarray:
 
 
 def layer_uncertainty(table: NeighborTable) -> np.ndarray:
-    """The entropy of the neighbours' classes, −Σ p(c) ln p(c), in nats, of shape (n, layers)."""
+    """The entropy of the neighbours' classes in `table`, −Σ p(c) ln p(c).
+
+    Returns nats, of shape (n, layers).
+    """
     # A class with share p has p·k neighbours, so the mean of −ln p over neighbours is the entropy.
     # Sorting fixes the order of the sum, so that equal splits tie exactly.
     counts = np.sort(votes(checked(table).labels), axis=2)

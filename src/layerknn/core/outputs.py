@@ -345,10 +345,10 @@ class Words:
 class Activations(Mapping[str, np.ndarray]):
     """Maps each layer's name to float32 vectors of shape (n, d), in execution order.
 
+    `capture` returns one.
+
     Attributes:
         outputs: The model's own outputs, of shape (n, classes).
-        views: Its outputs for each view of the inputs, (n, views, classes), if there are views.
-        words: For entities, where the words are. The layers and outputs have a row for each.
     """
 
     def __init__(
@@ -360,6 +360,8 @@ class Activations(Mapping[str, np.ndarray]):
     ) -> None:
         self._layers = dict(layers)
         self.outputs = outputs
+        # Neither is public: `capture` gives no views, (n, views, classes), and no entities, for
+        # which the layers and the outputs have a row for each word.
         self.views = views
         self.words = words
         # The rows whose outputs are NaN since the model named no class, each with what it said.
@@ -380,12 +382,15 @@ class Activations(Mapping[str, np.ndarray]):
         )
 
     def __getitem__(self, layer: str) -> np.ndarray:
+        """The vectors of a `layer`."""
         return self._layers[layer]
 
     def __iter__(self) -> Iterator[str]:
+        """The layers' names."""
         return iter(self._layers)
 
     def __len__(self) -> int:
+        """The number of layers."""
         return len(self._layers)
 
     def __repr__(self) -> str:

@@ -66,12 +66,22 @@ class Files(FileOptions):
     Attributes:
         path: A folder of images or sounds, an .npz archive, or a table in CSV, TSV, Excel, JSON
             Lines or Parquet, or a CoNLL file. A folder of tables is read as one.
-        text_column: By default `text`. The other columns' usual names are `text_pair`, `image`,
-            `audio`, `label` and `id`.
-        feature_columns: In the model's order. By default, all but the labels and ids.
+        text_column: The column of texts, by default `text`.
+        text_pair_column: That of second texts, by default `text_pair`.
+        image_column, audio_column: That of the files' paths. Its usual names are `image`,
+            `image_path`, `audio`, `audio_path`, `path`, `file`, `filename` and `file_name`. A table
+            with both texts and paths needs one of them named, unless the model or the run tells
+            which it takes.
+        label_column: That of the labels, by default `label` or `labels`.
+        id_column: That of the ids, by default `id`.
+        feature_columns: The features, in the model's order. By default they are all named columns
+            but the labels and ids. A run that was built from arrays takes them by position, with a
+            warning, unless they are listed here.
         encoding: That of a text file. By default Unicode.
         sheet: That of a workbook.
-        bit_depth: How many bits are used in image files that have more than 8. By default 16.
+        bit_depth: How many bits are used in greyscale image files that have more than 8, such as 12
+            for scans in 16-bit files. By default 16. An image that exceeds the range is refused,
+            and a warning says if all use only its lowest quarter.
     """
 
     path: str | os.PathLike[str]

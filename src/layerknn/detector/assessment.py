@@ -141,7 +141,8 @@ class Assessment:
     is a product over the tags or words, and `parts` tells which are doubtful.
 
     Attributes:
-        ids: The inputs' own ids, or else their positions in the assessed data, (n,).
+        ids: The inputs' own ids, or else their positions in the assessed data, (n,). A selection
+            keeps them.
         prediction: The model's own class, (n,).
         confidence: The model's own probability of that class, (n,).
         error_probability: The calibrated probability that `prediction` is wrong, (n,) float64.
@@ -152,9 +153,11 @@ class Assessment:
             `second_opinion` if the detector was calibrated with `answer="corrected"`.
         accepted: Whether `answer` is within the error budgets, (n,). All are false while no
             budget is in force.
-        prediction_set: Which classes are in the conformal set, (n, classes). `None` until the
-            detector is calibrated with `coverage`.
-        table: The neighbours that are the evidence.
+        prediction_set: Which classes are in the conformal set, (n, classes). `None` without a valid
+            `coverage`.
+        table: The neighbours that are the evidence. For entities, it has the words' mean distances,
+            and the neighbours of the word that is the likeliest to be in an entity. Drift and
+            `ood_p_value` are read from those.
         records: The inputs' record numbers in the journal, (n,). `None` without `record=True`.
         problem: Why an input could not be judged, or else an empty text, (n,). Such an input is
             never accepted. Its classes are `UNKNOWN`, its error probability is 1, its set is full,
@@ -233,10 +236,11 @@ class Assessment:
         return neighbours.layer_uncertainty(self.table)
 
     def __len__(self) -> int:
+        """The number of inputs."""
         return len(self.prediction)
 
     def __getitem__(self, rows: Any) -> Self:
-        """The assessment of some inputs: a position, a slice, positions or a boolean mask."""
+        """The assessment of some inputs. `rows` is a position, a slice, positions or a mask."""
         rows = checks.selection(rows, len(self))
         selected: dict[str, Any] = {name: array[rows] for name, array in self._columns().items()}
         if (previews := self._background.previews) is not None:
@@ -247,10 +251,12 @@ class Assessment:
     def parts(self) -> "pd.DataFrame":
         """One row for each tag of each input, or for each span that is answered or likely.
 
-        It is indexed by the inputs' `id`. A span has its `start`, `end` and `text`. All parts have
-        their class's name in `label`, and whether they are in the `prediction` and in the `answer`.
-        `confidence` is the model's probability that the part is true, and `probability` is the
-        detector's. `error_probability` is the chance that the answer is wrong about this part.
+        It is indexed by the inputs' `id`. A span is listed if it is predicted, answered or at least
+        about 5% likely, and so are at least three of each text. A span has its `start`, `end` and
+        `text`. All parts have their class's name in `label`, and whether they are in the
+        `prediction` and in the `answer`. `confidence` is the model's probability that the part is
+        true, and `probability` is the detector's. `error_probability` is the chance that the answer
+        is wrong to have this part, or to lack it. A run of single labels has no parts.
         """
         import pandas as pd
 

@@ -86,15 +86,20 @@ class Detector:
     ) -> Self:
         """Learns from labelled data that the model was not trained on.
 
+        It needs at least 10 inputs, and does well from about 500.
+
         Args:
             table: The neighbours of n held-out inputs.
-            outputs: The model's logits or probabilities for them, (n, classes), or a single
-                column for a binary model.
+            outputs: The model's logits or probabilities for them, (n, classes), so a class may lack
+                examples. A single column is the score of class 1 of two. The shape (n, 0) means
+                that there is no model, and the repository's `class_names` then count the classes.
             labels: Their true classes, (n,), as indices or as the repository's names. `UNKNOWN`
                 marks an input of none of the classes.
             method: `"evidence"` weighs each layer's support for each class. `"paper"` is the
                 paper's regression on softmax, Decision Change and Layer Uncertainty.
-            output_kind: `"logits"`, `"probabilities"`, or `"auto"` to tell from these outputs.
+            output_kind: `"logits"`, `"probabilities"` or `"auto"`, which takes them for
+                probabilities if all lie from 0 to 1 and each row sums to 1. The detector keeps that
+                decision, and one that was fitted on logits refuses probabilities.
         """
         task_of(classes := checked(table)._classes).refuse(_OWN_TABLES)
         observation = Observation.of(table, outputs, output_kind, classes.read(labels))
@@ -160,7 +165,7 @@ class Detector:
         return self._recalibrated(_in_segments(observation, segment), asked)
 
     def assess(self, table: NeighborTable, outputs: Any, *, segment: Any = None) -> Assessment:
-        """Judges the predictions in `outputs`, given the neighbours of the same inputs.
+        """Judges the predictions in `outputs`, given the same inputs' neighbours in `table`.
 
         `segment` is that of all of these inputs, or of each.
         """
@@ -175,12 +180,12 @@ class Detector:
         return "\n".join(summary_sentences(self._scorer, self._policy))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a JSON file. After a crash or a full disk, the old file is still there."""
+        """Writes the JSON file `path`. After a crash or a full disk, the old one is still there."""
         file.write(checks.absolute(path, "file"), self._scorer, self._policy)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads what `save` wrote. A damaged file, or one from a newer version, is an error."""
+        """Reads what `save` wrote to `path`. A damaged file, or a newer version's, is an error."""
         return cls(*file.read(checks.absolute(path, "file")))
 
     def __repr__(self) -> str:

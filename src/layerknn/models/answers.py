@@ -17,14 +17,15 @@ from layerknn.models.scores import numbers
 class Answers(Caller):
     """Stands for a model whose answers are a column of a data frame or a key of each batch.
 
-    Training data may lack these columns.
+    Pass it to `Monitor` as the model. Training data may lack these columns.
 
     Args:
         column: Holds each sample's class, its scores, its labels or its entities. For several
             labels it may also be a list of columns, with the scores of each.
-        scores: The column with each answer's probability, or one column for each class in the
-            order of the classes. Of two classes, one column may also hold the probability of
-            either class.
+        scores: The column with each answer's probability, or one column for each class in the order
+            of the classes. Of two classes, one column may also hold the probability of either
+            class. If each column's name contains a class's name, they are matched by name, and
+            their order does not matter.
     """
 
     framework = "column"

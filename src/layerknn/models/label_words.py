@@ -30,14 +30,20 @@ class LabelWords(Caller):
     The word is spelt as the model would: with or without a space before it, and with or without
     a capital. The layers are the hidden states at the end of the prompt, at up to six depths.
 
+    Nothing is generated. If one word begins another, as `card` does `card lost`, the shorter gets
+    the probability that the model does not go on. Words that begin with different tokens cost one
+    forward pass together, and each beginning that several share costs one more. A text that is too
+    long is cut with a warning, and the rest of the prompt is kept.
+
     Args:
         model: A Hugging Face causal language model, or its name or folder.
         prompt: The question, with `{text}` where the sample goes, and `{text_pair}` for pairs.
         words: The answers to pick among, which are then the classes' names. Or a dictionary from
             each class's name to its word.
         tokenizer: By default, the one that lies beside the model.
-        chat: Whether the prompt is a user's message in the tokenizer's chat template. By default
-            it is if there is one.
+        chat: Whether the prompt is a user's message in the tokenizer's chat template. By default it
+            is if there is one. Whatever the template writes before an answer is added to the
+            prompt.
     """
 
     framework = "language"

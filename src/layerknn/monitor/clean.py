@@ -34,6 +34,11 @@ class CleanResult:
 
     Attributes:
         table: A row for each sample, those with a problem first, indexed by position in the data.
+            It has the `id` or else the position, the `row` and any `file` of a table, the `text`,
+            `path` or `features`, and the `problem`. `label`, `suggested_label`, `suspicion` and
+            `flagged` are as for `audit_labels`. The duplicates of one group share a
+            `duplicate_group`, of which 0 is the largest. `leaks_into` has the ids of the first 20
+            test samples that repeat this one.
         counts: How many samples have each problem. None for one that was not looked for.
         report: The page that shows the samples, if one was written.
     """
@@ -62,7 +67,11 @@ def clean(
         encoder: What compares samples, as for `Monitor.build`. A table of features needs none.
         against: A test set. The samples that it repeats are leaks.
         approximate: Whether to search faster but not exactly.
-        device: For a named encoder.
+        batch_size: Samples per pass through the encoder.
+        device: The torch device for a named encoder.
+
+    Returns:
+        A `CleanResult`.
     """
     files = data if isinstance(data, Files) else Files(data)
     test = against if isinstance(against, Files | None) else Files(against)

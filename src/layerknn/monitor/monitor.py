@@ -48,9 +48,9 @@ class Monitor(Run):
     """Tells which predictions of a model to distrust. Make one with `build` or `open`.
 
     Data is `Files`, an `(inputs, labels)` pair of arrays or tensors, a `Dataset`, or an iterable of
-    batches: such pairs, or dictionaries with a `labels` or `label` key. It streams. Methods that
-    search take `threads`, `device`, `approximate`, `client` and `memory` as `Repository.search`
-    does.
+    batches: such pairs, or dictionaries with a `labels` or `label` key. It streams. A monitor also
+    has all members of `Run`. Its methods that search take `threads`, `device`, `approximate`,
+    `client` and `memory` as `Repository.search` does.
 
     Example:
         >>> import layerknn as lk
@@ -106,7 +106,10 @@ class Monitor(Run):
     ) -> Self:
         """Stores the activations of the model's training data in the new folder `path`.
 
-        If a build is interrupted, the same call resumes it.
+        If a build is interrupted, its folder cannot be opened until the same call has resumed it.
+        The stored samples are then compared, but not captured again. If they, the model or the
+        layers differ, it warns and starts over, which a stream of unknown length cannot do. A build
+        that would not fit on the disk is refused after its first batch.
 
         Args:
             model: A torch, Keras or ONNX model, a fitted scikit-learn estimator, a Hugging Face
@@ -115,6 +118,10 @@ class Monitor(Run):
                 or classes. It may also be a spec, which the run remembers: a Hugging Face name or
                 folder, `"timm:NAME"`, an .onnx or .keras file, or `"module:function"`. With
                 None there is no model: the rows and their labels are the classifier.
+            train_data: Labelled data. For a model with several inputs, give dictionaries or
+                `((first, second), labels)`. A dictionary's arrays go to the model by name, and one
+                that it has no argument for is left out. Inputs are moved to the model's device and
+                precision.
             layers: As for `capture`.
             pool: As for `capture`.
             metric: As for `Repository.create`.
@@ -122,17 +129,23 @@ class Monitor(Run):
                 it is read from the model and the labels.
             class_names: One name per class index. By default the model's own, if it has any.
             ids: A unique integer or string per sample. By default the `id` entry of dictionary
-                batches, or else the position in the data.
+                batches, or else the position in the data. A `DataLoader` that covers only part of
+                its data set gives its indices there.
             batch_size: Samples per forward pass, for data that is not batches already.
             previews: Whether to store a small copy of each sample, for reports. Without them,
                 reports show no sample at all, only ids and labels.
             client: A `dask.distributed.Client`. This process reads the data, and workers that see
                 the same folder capture and write it. An interrupted build then starts over.
             encoder: A second model whose vectors are stored as further layers: a Hugging Face or
-                timm name, or a function from a batch of samples to an array. It sees the original
-                texts, images or sounds where the batch has them.
+                timm name, a torch module, a `SentenceTransformer`, a fitted scikit-learn
+                transformer, or a function from a batch of samples to an array, or to a dictionary
+                of them for several layers. It sees the original texts, images or sounds where the
+                batch has them. The whole of a long text or sound counts, up to 250,000 characters
+                or 30 minutes.
             views: Changes of the input that keep its class: `"mirror"`, or functions from a batch
-                of inputs to another. The model's outputs for each are evidence.
+                of inputs to another. The model's outputs for each are evidence. A function gets a
+                copy, and returns the same form. `"mirror"` takes PIL images, and arrays with their
+                channels first, last or absent.
             output: As for `capture`.
             model_options: How to load the model and prepare its samples. The run remembers them.
             ask: A second, dearer model for the doubtful inputs: a function as for `model`,
@@ -181,8 +194,12 @@ class Monitor(Run):
 
         It is for a model whose training data is not at hand, and for None as the model. Every
         sample is stored as a neighbour, and also serves to fit or calibrate, left out of its own
-        search. The arguments are those of `build` and `fit`. Data that the model seems to know by
-        heart is refused, unless `really_unseen` says that it was not trained on it.
+        search. The other arguments are those of `build` and `fit`.
+
+        Args:
+            labelled_data: The samples with their true labels.
+            really_unseen: Data that the model seems to know by heart is refused, unless this says
+                that it was not trained on it.
         """
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)
@@ -241,11 +258,16 @@ class Monitor(Run):
         resumes it. The other arguments are those of `build`.
 
         Args:
+            model: A classifier to start from, as for `build`, or None.
             data: The inputs. Any labels that they have are ignored.
+            class_names: The classes that people answer with.
+            max_risk: The highest share of wrong labels.
             examples: A few labelled inputs that are not in the pool.
             ask: A function or a `Chat`, which `learn` asks about the doubtful inputs, once each.
             ask_cost: The price of one such call, in units of a person's answer.
+            confidence_level: The probability that the labels keep within it.
             seed: That of the random draws.
+            task: Only `"single"` is possible.
         """
         chosen = _build_options(locals(), unseen=True)
         terms, ask = Terms.checked(max_risk, confidence_level, seed, ask_cost), second.load(ask)
@@ -265,15 +287,22 @@ class Monitor(Run):
         model_options: ModelOptions | None = None,
         ask: Any = None,
     ) -> Self:
-        """Opens a run folder with the model that it was built with, or with that model's spec.
+        """Opens the run folder `path` with the model that it was built with.
 
-        Without `model`, nothing is loaded until a call needs the model. That loads the one that
-        the run names, unless it is `module:function`: a folder never makes layerknn import code.
+        The folder holds no copy of the model, and refuses one that has changed.
 
-        The folder remembers the names of its `encoder` and `views`, and its `model_options`. Give
-        functions again. `journal` is the file of recorded inputs, by default journal.sqlite in the
-        folder. Give `ask` again too, unless it is a column: a folder never makes layerknn send an
-        input anywhere. Without it the budgets still hold, and more inputs need review.
+        Args:
+            model: The model or its spec. Without it, nothing is loaded until a call needs the
+                model. That loads the one that the run names, unless it is `module:function`: a
+                folder never makes layerknn import code.
+            batch_size: As for `build`.
+            encoder, views: The folder remembers their names. Give them again if they were
+                functions.
+            journal: As for `Run.open`.
+            model_options: Those that differ from the ones that the folder remembers.
+            ask: Give the second model again, unless it is a column: a folder never makes layerknn
+                send an input anywhere. Without it the budgets still hold, and more inputs need
+                review.
         """
         given = Given(model, encoder, views, model_options or ModelOptions())
         monitor = cls(path, journal, None, batch_size, given, ask)
@@ -302,11 +331,18 @@ class Monitor(Run):
         """Learns the detector from labelled data that the model was not trained on, and saves it.
 
         With a budget or `coverage`, a seeded random part of the data is kept for calibration.
-        `detector.summary()` then tells the split and the share of inputs to review. The arguments
-        are those of `Detector.fit` and `Detector.calibrate`. Returns the monitor.
+        `detector.summary()` then tells the split and the share of inputs to review. It warns if the
+        new detector lacks a guarantee of the old one. The other arguments are those of
+        `Detector.fit` and `Detector.calibrate`. Returns the monitor.
 
-        `segment` may also name a column, which the run then remembers for `assess`. `ask_cost` is
-        the price of one call of the second model, in reviews by a person.
+        Args:
+            heldout_data: The samples with their true labels. About 500 do well, and a guarantee
+                needs more.
+            k: The number of neighbours in each layer.
+            segment: Each sample's segment, or the name of a column, which the run then remembers
+                for `assess`. The budgets hold within each segment. Segments that are too small or
+                new share one budget.
+            ask_cost: The price of one call of the second model, in reviews by a person.
         """
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
@@ -349,7 +385,13 @@ class Monitor(Run):
         """Sets the guarantees anew on labelled data that `fit` has not seen, and saves them.
 
         Arguments that are left out stay as they were, and `{}` removes the budgets of classes.
-        `segment=False` removes those of segments. Returns the monitor.
+        `segment=False` removes those of segments. The other arguments are those of
+        `Detector.calibrate`. Returns the monitor.
+
+        Args:
+            heldout_data: The samples with their true labels. The model was not trained on them
+                either.
+            segment, ask_cost: As for `fit`.
         """
         tagging, by_segment = fitting.segmenting(segment)
         pipeline = self._fitted_pipeline(state := self._latest())
@@ -417,6 +459,7 @@ class Monitor(Run):
         """What `assess` gives, for a few thousand inputs at a time, so that memory stays bounded.
 
         The assessments keep no copy of the inputs, so their figures show only training examples.
+        The arguments are those of `assess`.
         """
         return self._assessed(inputs, record, spot_check, False, Tagging(segment, time), search)
 
@@ -474,10 +517,33 @@ class Monitor(Run):
     def evaluate(
         self, test_data: Any, *, max_risk: float | None = None, **search: Unpack[SearchOptions]
     ) -> "pd.DataFrame":
-        """Scores the detector beside softmax and other baselines on new labelled data.
+        """Scores the detector beside softmax and other baselines on new labelled `test_data`.
 
-        `max_risk` is for the coverage column: by default the detector's budget, or else 2%.
-        `attrs["sources"]` of the result tells what each source of evidence adds, and its time.
+        The result has a row for each score. Its columns are fractions, except for `log_loss`, and
+        none depends on the order of ties.
+
+        - `auroc` is the probability that a wrong prediction gets more doubt than a right one.
+        - `aupr_plus` and `aupr_minus` are the average precision for finding right predictions, and
+          wrong ones.
+        - `aurc` is the error rate among accepted predictions, averaged over all shares accepted.
+          `augrc` likewise averages the accepted errors as a share of all inputs.
+        - `fpr_at_95_tpr` is the share of errors that is accepted when 95% of right predictions are.
+        - `coverage_at_risk` is the largest share that any threshold accepts within `max_risk`, in
+          hindsight.
+        - `calibration_error` is the mean gap between error probability and error rate in 15 bins of
+          equal mass, and `log_loss` is in nats. Both are NaN for a score that is no probability.
+        - `METRIC_diff_low` and `METRIC_diff_high` are a paired 95% interval of the difference from
+          the row `attrs["against"]`, from 500 bootstrap resamples.
+
+        `attrs["sources"]` adds one source of evidence after another, and gives each one's
+        cross-validated `auroc`, `auroc_gain`, `coverage_at_risk` and `seconds_per_input`. In
+        `attrs["layers"]`, `auroc_alone` is that of a layer's agreement with the prediction, and
+        `auroc_gain` is what it adds to the model's confidence. Both lists are empty for tags and
+        entities.
+
+        Args:
+            max_risk: The error rate for `coverage_at_risk`. By default it is the detector's budget,
+                or else 2%.
         """
         from layerknn.evaluate.comparison import observe_and_evaluate
 
@@ -493,7 +559,7 @@ class Monitor(Run):
         previews: bool = True,
         **search: Unpack[SearchOptions],
     ) -> Path:
-        """Writes one HTML file with an overview, a review queue and a label audit.
+        """Writes the HTML file `path`, with an overview, a review queue and a label audit.
 
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.

@@ -190,13 +190,16 @@ class Step:
 class Status:
     """How a model is doing on one batch, or on the inputs in its journal.
 
+    `print` gives it in sentences.
+
     Attributes:
         source: `"batch"` or `"journal"`.
         segment: The one that the figures are about, if not all.
         headline: How things stand, in one sentence.
         tone: The headline's: `"alert"`, `"watch"`, `"neutral"`, or `"good"` for what is proved.
-        next_step: The one thing to do, with its command.
-        now: What `assess` does now. None without a budget.
+        next_step: The one thing to do: its `text`, and the `command` that does it, if there is one.
+        now: What `assess` does now: its `accepted_share` beside the `usual_share`, and the
+            `reasons` why anything is held back. None without a budget.
         past: The drifts and breaks that are over, in sentences.
         inputs: How many inputs the figures cover.
         since, until: When the first and the last of them arose, in local time. None for a batch.
@@ -211,10 +214,13 @@ class Status:
         drift_columns: The columns of a table in which it shows, the clearest first.
         drift_signs: What has changed, in sentences.
         budget: `"kept"`, `"broken"` or `"unknown"`. Only labels prove the first two.
-        budgets: The verdict on each budget that the detector has.
+        budgets: The `verdict` on each budget that the detector has, with its `kind`, `classes` and
+            `limit`. `promise` says in sentences what the account vouches for: that the errors among
+            the `covered` answers exceed the budget by no more than the `allowance`.
         broken_segments: The segments in which a budget is broken.
-        error_rate: How often the model's own prediction is wrong.
-        accepted_error_rate: How often an accepted answer is wrong.
+        error_rate: How often the model's own prediction is wrong. It has a `value`, a 95% interval
+            from `low` to `high`, and `labelled`, which says whether labels back it.
+        accepted_error_rate: How often an accepted answer is wrong, in the same form.
         review_share: The share of inputs that were not accepted, and so need a person. Spot checks
             come on top. Without a budget, it is the share that is more likely wrong than right.
         asked_share, settled_share: The share of inputs that a second model was asked about, and
@@ -285,7 +291,7 @@ class Status:
         )
 
     def to_frame(self, by: str = "day") -> "pd.DataFrame":
-        """The figures by `"day"` (in local time), by predicted `"class"` or by `"segment"`.
+        """The figures `by` `"day"` (in local time), predicted `"class"` or `"segment"`.
 
         The columns are `inputs`, `drift`, `review_share`, `unfamiliar_share`, `labels` and
         `unanswered`, and `error_rate` and `accepted_error_rate`, each also with `_low`, `_high` and

@@ -24,7 +24,7 @@ LEAST_AXIS = 0.04
 
 
 def write_status(run: Run, path: FilePath, status: Status | None = None) -> Path:
-    """Writes a run's status as one HTML file that needs nothing else, and returns its path.
+    """Writes the status of `run` as one HTML file that needs nothing else, and returns its `path`.
 
     Args:
         status: One that the run gave, such as for a batch. By default, that of its journal now.

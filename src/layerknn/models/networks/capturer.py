@@ -34,19 +34,31 @@ def capture(
     batch_size: int = BATCH_SIZE,
     output: str | int | None = None,
 ) -> Activations:
-    """The model's activations: float32 (n, d) per layer, and its outputs.
+    """The model's `Activations`: float32 (n, d) per layer, and its outputs.
+
+    Of the steps that lead to a `Detector`, only this one needs a framework. It holds its result in
+    memory.
 
     Args:
         model: A torch module, a Keras model, or an ONNX model or its path. It is left as it was.
         inputs: An array or tensor, a dictionary of them, a `Dataset` or an iterable of batches.
             Labels are ignored.
-        layers: Layer names. The default is the model's main stages.
-        pool: `"auto"` averages feature maps down to a small grid and token sequences under the
-            attention mask. `"flatten"` keeps every value.
+        layers: Layer names. The default is the model's main stages. The names are those of
+            `named_modules()` in torch, the tensors' in an ONNX graph, and the layers' in Keras,
+            with `base/conv` inside a nested model. `relu#2` is the second call of `relu`,
+            `fc:input` is what `fc` is given, and `:output` is the class scores. An activation that
+            is written as a function, such as `F.relu`, is no layer, so take the next layer's input.
+            Of a layer's several tensors, `logits` is taken, or else the first floating-point one.
+        pool: `"auto"` averages a feature map down to at most 4 cells a side and 2,048 values, or to
+            one cell, so images may vary in size. It averages the tokens that are not padding and a
+            video's frames, and takes the last token for a decoder's head. `"flatten"` keeps every
+            value, so all inputs must have one size.
         batch_size: Samples per forward pass, for inputs that are not batches already.
-        output: Which of several outputs holds the class scores: its key, its position, or the
-            layer that gives it. By default it is found by name and shape, and it has to be given if
-            another would do as well.
+        output: Which of several outputs holds the class scores: its position such as `1`, its key
+            such as `"scores"` or `"heads.0"`, or the layer that gives it. By default it is found by
+            name, such as `logits`, and by shape, and it has to be given if another would do as
+            well. A build also has the labels. It takes the output that predicts them, and of two
+            that do, the one behind more layers.
 
     Example:
         >>> import layerknn as lk, torch
