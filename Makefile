@@ -11,10 +11,14 @@ APT = { command -v apt-get >/dev/null || { echo "Put chromium, initdb and promto
 # A setting in this folder keeps Debian from making a database and starting a server for it.
 CLUSTERS := /etc/postgresql-common/createcluster.d
 
-.PHONY: demo test test-fast test-oldest lint programs
+.PHONY: demo docs test test-fast test-oldest lint programs
 
 demo: $(VENV)/demo.installed
 	$(BIN)/layerknn demo
+
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build
+	@echo "Open build/site/index.html. To search the pages too, run $(BIN)/mkdocs serve."
 
 test: $(VENV)/dev.installed programs
 	PATH="$$PATH:$(CURDIR)/build/bin" $(PYTEST) --durations 10
@@ -36,6 +40,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 # The tests drive a real browser, start PostgreSQL servers of their own, and check the alert rules.
 programs: build/bin/promtool
@@ -60,6 +65,10 @@ $(BIN)/python:
 $(VENV)/demo.installed: pyproject.toml $(PINS) | $(BIN)/python
 	@echo "Installing layerknn into $(VENV). This takes a minute or two."
 	$(INSTALL) --editable ".[app]"
+	touch $@
+
+$(VENV)/docs.installed: pyproject.toml $(PINS) | $(BIN)/python
+	$(INSTALL) --editable . mkdocs pygments pymdown-extensions
 	touch $@
 
 $(VENV)/fast.installed: pyproject.toml $(PINS) requirements-test.txt | $(BIN)/python

@@ -1,61 +1,27 @@
 """Pins what programs may rely on. Whoever changes data/public-api.txt also tells the changelog."""
 
-import dataclasses
-import inspect
-import re
 from pathlib import Path
 
 import click
+import pytest
 
 import layerknn as lk
+from docs.generator import command_reference, python_reference
+from docs.generator.python_reference import find, members, signature, spelt
 from layerknn.cli import main
 from layerknn.search.options import SearchOptions
 
 HERE = Path(__file__).parent
 PINNED = (HERE / "data" / "public-api.txt").read_text(encoding="utf-8").splitlines()
-OPERATORS = ("__len__", "__getitem__", "__iter__")
-ONLY_CONSTRUCTED = ("Answers", "LabelWords")
-BUILT_IN = {*dir(Exception), "get", "items", "keys", "values"}
-SET_BY_CONSTRUCTOR = {"Activations": ["outputs"], "Run": ["last_learn", "last_removal"]}
-
-
-def signature(function):
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for name, parameter in inspect.signature(function).parameters.items()
-        if name != "self" and not name.startswith("_")
-    ]
-    return str(inspect.Signature(parameters)).replace(repr(print), "print")
-
-
-def members(kind):
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    names = {*dir(kind), *(f.name for f in fields), *SET_BY_CONSTRUCTOR.get(kind.__name__, ())}
-    return sorted(
-        name
-        for name in names
-        if name in OPERATORS or not name.startswith("_")
-        if name not in BUILT_IN
-    )
 
 
 def python_lines():
     for name in lk.__all__:
-        value = getattr(lk, name)
-        if not callable(value):
-            yield f"lk.{name} = {value!r}"
+        if not callable(find(name)):
+            yield f"lk.{name} = {find(name)!r}"
             continue
-        if not inspect.isclass(value):
-            yield f"lk.{name}{signature(value)}"
-            continue
-        if name in ONLY_CONSTRUCTED:
-            yield f"lk.{name}{signature(value.__init__)}"
-            continue
-        yield f"lk.{name}"
-        for member in members(value):
-            found = getattr(value, member, None)
-            called = inspect.isfunction(found) or inspect.ismethod(found)
-            yield f"lk.{name}.{member}{signature(found) if called else ''}"
+        for each in [name, *(f"{name}.{member}" for member in sorted(members(name)))]:
+            yield f"lk.{each}{spelt(signature(each) or '')}"
     yield f"**search: {', '.join(SearchOptions.__annotations__)}"
 
 
@@ -80,10 +46,46 @@ def test_the_public_surface_is_the_pinned_one():
     assert sorted([*python_lines(), *command_lines()]) == sorted(PINNED)
 
 
-def test_the_reference_names_everything_public():
-    docs = HERE.parent / "docs"
-    api, commands = ((docs / x).read_text("utf-8") for x in ("api.md", "command-line.md"))
-    flags = set(re.findall(r"--[a-z-]+", "\n".join(command_lines())))
-    assert flags <= set(re.findall(r"--[a-z-]+", commands))
-    names = set(re.findall(r"(?<![\w=\"'])[A-Za-z]\w*", "\n".join(python_lines())))
-    assert names <= set(re.findall(r"\w+", api))
+def test_everything_public_is_described():
+    assert [*python_reference.faults(), *command_reference.faults()] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "fault"),
+    [
+        ("Run.prepare", None, None, "Run.prepare has no docstring."),
+        ("capture", " pool: ", " ", "capture does not describe pool."),
+        ("Status", " tone: ", " ", "Status does not describe tone."),
+        ("Chat", " prompt: ", " task: ", "Chat describes task, which it does not have."),
+        ("Monitor.build", " metric: ", " ", "Monitor.from_labelled does not describe metric."),
+    ],
+)
+def test_a_gap_in_a_docstring_is_noticed(name, old, new, fault, monkeypatch):
+    value = getattr(find(name), "__func__", find(name))
+    monkeypatch.setattr(value, "__doc__", old and value.__doc__.replace(old, new))
+    assert fault in python_reference.faults()
+
+
+def test_a_gap_in_the_help_is_noticed(monkeypatch):
+    bare = click.Command("bare", params=[click.Argument(["file"]), click.Option(["--loud"])])
+    monkeypatch.setitem(main.commands, "bare", bare)
+    assert list(command_reference.faults()) == [
+        "bare has no help.",
+        "bare does not describe FILE.",
+        "bare does not describe --loud.",
+    ]
+
+
+def test_the_reference_shows_everything_public():
+    page = python_reference.page()
+    for name in lk.__all__:
+        assert f"{{#{name}}}" in page
+        section = page[page.index(f"{{#{name}}}") :].split("\n## ")[0]
+        inherited = members("Run") if name == "Monitor" else ()
+        for member in {*members(name)} - {*inherited}:
+            assert f"{{#{name}.{member}}}" in section or f"`{member}`" in section
+    page = command_reference.page()
+    for name, command in main.commands.items():
+        section = page.split(f"## {name}\n")[1].split("\n## ")[0]
+        for option in (x for x in command.params if not is_argument(x)):
+            assert f"`{option.opts[0]}" in section
