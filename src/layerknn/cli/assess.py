@@ -113,7 +113,8 @@ def assess(
       record                    with --record, its number in the journal
 
     Classes are indices, or -2 in a row that could not be judged. Any names stand beside them, as in
-    answer_name and prediction_set_names. In CSV, sets, tags and entities are JSON lists.
+    answer_name and prediction_set_names. In CSV, sets, tags and entities are JSON lists, and the
+    names of the last two read like "bug; ui" and "PER: Anna Berg".
     """
     from layerknn.cli.jobs import open_job
     from layerknn.core.tasks import SINGLE
@@ -238,8 +239,8 @@ def report(
 ) -> None:
     """Write a page of doubtful predictions and their evidence.
 
-    Labels are used if every sample of DATA has one that the model knows, and if the samples can
-    count, which those that the run was built or fitted on cannot.
+    Labels are used if every sample of DATA has one that the model knows, and if the samples count
+    as they would for evaluate.
     """
     from layerknn.cli.jobs import open_job
 

@@ -223,7 +223,7 @@ def build(
 @click.option("--device", metavar="DEVICE", help="The device for the encoder, such as cuda.")
 @options.as_json
 def clean(data: Path, out: Path, as_json: bool, **given: Any) -> None:
-    """Find wrong labels, duplicates and leaks in data, without a model.
+    """Find wrong labels, duplicates and leaks, without a model.
 
     DATA is as for build. The table in --out has every sample, those with a problem first. A report
     that shows them is written beside it, under the same name with .html.

@@ -90,10 +90,10 @@ def _listed(value: Any) -> str:
 @click.argument("folders", metavar="[DIR]...", nargs=-1, type=options.EXISTING)
 @options.as_json
 def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
-    """Compile the search and index each DIR, as a step in building an image.
+    """Compile the search and index each DIR, ahead of time.
 
-    The first answer of a new process then waits for neither, even where nothing can be written.
-    Without DIR it only compiles.
+    It is a step in building a container image. The first answer of a new process then waits for
+    neither, even where nothing can be written. Without DIR it only compiles.
     """
     import compileall
 

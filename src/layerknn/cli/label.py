@@ -51,9 +51,9 @@ _OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size", "ask_cost"
 @options.batch_size
 @click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda.")
 def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
-    """Label DATA with as few answers from people as it takes, in a web app.
+    """Label DATA with as few answers from people as it takes.
 
-    The app asks about the inputs that teach most, and then about random ones that prove the rest.
+    A web app asks about the inputs that teach most, and then about random ones that prove the rest.
     It ends with a download of all labels. DATA is as for build, and needs no labels.
 
     Stop it with Ctrl-C at any time. The same command resumes it.

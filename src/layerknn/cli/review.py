@@ -102,7 +102,7 @@ def queue(
 @options.journal
 @options.as_json
 def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) -> None:
-    """Answer the queue in a web app, or apply the answers in FILE.
+    """Answer the queue in a web app, or from a FILE of answers.
 
     FILE is a filled-in sheet from layerknn queue, or the decisions that a report exported. Either
     all of its answers are stored or none. It may also hold the steps that the app could not send.
@@ -158,7 +158,7 @@ def _has_steps(file: Path) -> bool:
 @options.journal
 @options.as_json
 def link(folder: Path, name: str | None, journal: Path | None, as_json: bool, **given: Any) -> None:
-    """Make or revoke a reviewer's personal link to the app, or list them.
+    """Make, revoke or list reviewers' personal links to the app.
 
     A link is shown only once. A new one for the same NAME ends the old one.
     """
@@ -202,9 +202,10 @@ def link(folder: Path, name: str | None, journal: Path | None, as_json: bool, **
 @options.journal
 @options.running
 def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: Any) -> None:
-    """Store the reviewed inputs as rows, and fit the detector again on them.
+    """Store the reviewed inputs, and fit the detector again.
 
-    It needs no model, except with --data. Processes that serve the run follow by themselves.
+    It needs no model, except with --data. The options for the model and for reading go with that
+    one. Processes that serve the run follow by themselves.
     """
     if data is None or undo:
         _refuse(
@@ -280,7 +281,7 @@ def _size(text: str) -> int:
 @options.journal
 @options.as_json
 def journal(folder: Path, limit: int | None, out: Path | None, as_json: bool, **given: Any) -> None:
-    """Show what the journal holds, limit its size, copy it, or export its answers.
+    """Describe, limit, copy or export the journal.
 
     --out writes every reviewed input with its label, to train the next model on.
     """
@@ -318,9 +319,10 @@ def journal(folder: Path, limit: int | None, out: Path | None, as_json: bool, **
 def erase(
     folder: Path, ids: tuple[str, ...], records: bool, journal: Path | None, as_json: bool
 ) -> None:
-    """Delete recorded inputs for good, also where they have become rows.
+    """Delete recorded inputs for good.
 
-    Every record with an ID goes. This cannot be undone. If it is cut short, run it again.
+    Every record with an ID goes, and so does any row that it has become. This cannot be undone. If
+    it is cut short, run it again.
     """
     run = opened(folder, journal)
     gone = (run.erase(records=ids) if records else run.erase(ids)).last_removal
