@@ -1,4 +1,15 @@
-"""How unlike the training data an input is, and how likely it is to be of no known class."""
+"""How unlike the training data an input is, and how likely it is to be of no known class.
+
+Each layer gives five measures, which are standardised on the held-out data: the logarithm of
+`_class_distances`, and the four of `_measured`. A table without further evidence has only the
+first. They make the four signals of `Novelty`, and with s(x) = ln(1 + eˣ) the score is
+
+    4 s(2 · far − 4) + 2 s(2 · near − 2) + s(doubt) + s(2 · pattern − 4)
+
+The last term counts less where held-out inputs are few, and neighbours that are labelled UNKNOWN
+add a further one. The constants are the same for every model. The farther an input lies beyond the
+limit for far ones, the more evenly the scorer spreads its probabilities over the classes.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Self

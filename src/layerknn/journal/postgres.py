@@ -2,6 +2,9 @@
 
 Every write takes one advisory lock, which makes it the only writer, as in SQLite. A write is never
 sent again. A connection is replaced only while its transaction has not yet written anything.
+
+A writer that freezes loses its lock and its write once another of the same user has waited for it
+in vain, and otherwise after ten minutes. Times and leases go by the database's clock.
 """
 
 import hashlib

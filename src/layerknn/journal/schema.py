@@ -1,6 +1,34 @@
-"""The journal's tables, as the steps that made them. docs/journal.md describes the result.
+"""The journal's stored format: its tables, as the steps that made them.
 
 A released step never changes. A new format is one more entry of `MIGRATIONS`.
+
+An SQLite journal is in write-ahead-log mode, has "lknn" as its `application_id` and the format as
+its `user_version`, and needs the JSON functions that SQLite has built in from 3.38. On PostgreSQL
+the tables are the same, but ids and settings are `jsonb`, and the table `layerknn` has the `format`
+and the rows' `bytes`.
+
+Times are seconds since 1970, and numbers in blobs are little-endian. `number` is the record number,
+which counts from 1 and is never used twice. An `id` is an integer or a text. A class is an index
+into the setting `classes`, or the run's own index if its classes have no names, and −2 is
+`UNKNOWN`. With tags or entities, every label is a `code` of the table `codebook`.
+
+Settings:
+    identity: 32 random hexadecimal digits that name this journal.
+    classes: The names in the order in which they were met, in JSON. The second class of one name
+        has a tab and 2 after it, and so on.
+    renames: Each rename of classes, with the names before it.
+    task: "multilabel" or "entities". It is absent for single labels.
+    limit: In bytes, or null for the default.
+    last_record, last_change, last_guidance: Count records, and changes of answers and guidance.
+    learnt, dropped: The last change that `learn` has read, and the last whose vectors were dropped.
+    last_of_format_1: The last record of format 1. Up to there, `named` has no rows, and sketches
+        may be of another layer, so they are compared only with each other.
+    least_chance: The smallest chance of a spot check above 0 since format 1.
+    erasing: The change of an erasure whose bytes may still be in the file, or 0.
+    moved: The address of the copy that has taken this journal's place, if one has.
+    announced_change, announced_item: The last change and the last item that have a webhook.
+    announced_alerts: How often an alert has begun or ended.
+    scheduled_learn: When the last turn of `--learn-every` began.
 """
 
 import json
@@ -24,8 +52,10 @@ SEARCHED_CHARACTERS = 2_000
 VERDICT = np.dtype(
     [
         ("number", "<i8"),
+        # The number of the first record of the same `assess`.
         ("call", "<i8"),
         ("time", "<f8"),
+        # 0 for an answer about an input that was never recorded.
         ("detector", "<i4"),
         ("prediction", "<i4"),
         ("second_opinion", "<i4"),
@@ -35,10 +65,12 @@ VERDICT = np.dtype(
         ("answer_error", "<f4"),
         ("ood_score", "<f4"),
         ("ood_p_value", "<f4"),
+        # The chance that it had of becoming a spot check.
         ("spot_rate", "<f4"),
         ("accepted", "?"),
         ("spot_check", "?"),
         # Format 1 ends here, and its verdicts get zeros.
+        # The probabilities that `assess` steered by: of an error, and of belonging to a surplus.
         ("risk", "<f4"),
         ("surplus", "<f4"),
         ("segment", "<i4"),
@@ -64,14 +96,22 @@ AIDED_FIELDS = ("prediction", "error_probability", "answer_error")
 
 _FIRST_TABLES = (
     f"CREATE TABLE settings (name TEXT PRIMARY KEY, value {MIXED_TYPE}) WITHOUT ROWID",
+    # `key` is its digest, `model` that of the model and its layers, and `first` its first record.
+    # `layers` and the `drift` reference are JSON. Only format 1 filled `max_risk` and the level.
     """CREATE TABLE detectors (
         number INTEGER PRIMARY KEY, key TEXT UNIQUE NOT NULL, time REAL NOT NULL,
         model TEXT NOT NULL, layers TEXT NOT NULL, max_risk REAL, confidence_level REAL,
         drift TEXT NOT NULL, first INTEGER NOT NULL)""",
+    # `distances` has the mean distance to the three nearest rows in each layer, as float32.
+    # `nearby` has eight int32: the distinct classes among the neighbours in the last two layers,
+    # numbered as the detector numbers them, and then −1.
     f"""CREATE TABLE records (
         number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL,
         id {MIXED_TYPE} NOT NULL, verdict BLOB NOT NULL, distances BLOB NOT NULL,
         nearby BLOB NOT NULL)""",
+    # Queued inputs. `suggestions` has up to five classes as int32, or else `codebook.RATED_PART`s.
+    # `turn` is the place in the queue. `label` is null while the item is open, and `changed` is the
+    # `last_change` at which that was set.
     f"""CREATE TABLE items (
         number INTEGER PRIMARY KEY, id {MIXED_TYPE} NOT NULL, verdict BLOB NOT NULL,
         suggestions BLOB NOT NULL, spot_check INTEGER NOT NULL, turn REAL NOT NULL, label INTEGER,
@@ -79,17 +119,25 @@ _FIRST_TABLES = (
     "CREATE INDEX open_items ON items (skips, turn) WHERE label IS NULL",
     "CREATE INDEX changed_items ON items (changed) WHERE changed IS NOT NULL",
     "CREATE INDEX spot_checks ON items (turn, label, skips) WHERE spot_check = 1",
+    # Unless previews are off. `source` is the text, or the path if `is_file`, and `digest`
+    # recognises the input. `thumbnail` is the small preview, if that differs.
     """CREATE TABLE samples (
         number INTEGER PRIMARY KEY, is_file INTEGER NOT NULL, digest BLOB, source TEXT,
         thumbnail BLOB, preview BLOB NOT NULL)""",
+    # `model` ends in `payloads.TRAINED` if the input is among its training data. `sketch` has up to
+    # 128 float16 for finding similar items, and the other blobs are from `payloads.pack`. In
+    # `evidence`, arrays named `*_classes` hold the journal's classes, and `parts.*` a row a word.
     """CREATE TABLE observations (
         number INTEGER PRIMARY KEY, model TEXT NOT NULL, sketch BLOB NOT NULL,
         evidence BLOB NOT NULL, outputs BLOB NOT NULL, vectors BLOB NOT NULL)""",
+    # Items that are on somebody's screen.
     "CREATE TABLE leases (number INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)",
+    # What reviewers did. A repeated request is recognised by its `key`.
     """CREATE TABLE actions (
         serial INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE NOT NULL, reviewer TEXT NOT NULL,
         time REAL NOT NULL, undone INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX actions_by_reviewer ON actions (reviewer, serial)",
+    # The items that each action concerned. A skip has no `label`.
     """CREATE TABLE decisions (
         number INTEGER NOT NULL, action INTEGER NOT NULL, label INTEGER,
         PRIMARY KEY (number, action)) WITHOUT ROWID""",
@@ -99,10 +147,15 @@ _FIRST_TABLES = (
         PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
 )
 _SECOND_TABLES = (
+    # The arguments of each detector's calibration, in JSON. A budget for classes is a pair of the
+    # classes and the limit.
     "CREATE TABLE guarantees (detector INTEGER PRIMARY KEY, arguments TEXT NOT NULL)",
+    # Inputs with ids of their own. `content` digests all that the model was given, and the segment.
     "CREATE TABLE named (number INTEGER PRIMARY KEY, id TEXT NOT NULL, content BLOB NOT NULL)",
     "CREATE INDEX named_by_id ON named (id, content)",
+    # An item's values by column in JSON, if it has several columns and previews are on.
     "CREATE TABLE cells (number INTEGER PRIMARY KEY, cells TEXT NOT NULL)",
+    # Why the input could not be judged, if so. It then has no observation, and its classes are −2.
     "ALTER TABLE items ADD COLUMN problem TEXT NOT NULL DEFAULT ''",
     # Release 2.0 wrote its condition in a way that only SQLite takes.
     "DROP INDEX spot_checks",
@@ -113,10 +166,12 @@ _SECOND_TABLES = (
     "CREATE INDEX records_by_time ON records (time)",
     "ALTER TABLE items ADD COLUMN late INTEGER NOT NULL DEFAULT 0",
     "CREATE INDEX late_items ON items (number) WHERE late > 0",
+    # A second model's, by digests. `number` is any record, or −1 less the position in a pool.
     """CREATE TABLE replies (
         content TEXT NOT NULL, model TEXT NOT NULL, label INTEGER NOT NULL, number INTEGER,
         PRIMARY KEY (content, model)) WITHOUT ROWID""",
     "CREATE INDEX replies_by_record ON replies (number)",
+    # Webhooks that have not been delivered. `number` is the item's, or 0 for an alert.
     """CREATE TABLE outbox (
         key TEXT PRIMARY KEY, number INTEGER NOT NULL, position INTEGER NOT NULL,
         body TEXT NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL)""",
@@ -133,10 +188,12 @@ _TEAM_TABLES = (
         PRIMARY KEY (action, number)) WITHOUT ROWID""",
     "CREATE UNIQUE INDEX answers_by_item ON answers (number, reviewer)",
     "CREATE INDEX answers_by_reviewer ON answers (reviewer, action, number)",
+    # Items that were drawn for a second answer, each with its lease.
     """CREATE TABLE seconds (
         number INTEGER PRIMARY KEY, until REAL NOT NULL, wanted INTEGER NOT NULL DEFAULT 1,
         holder TEXT NOT NULL DEFAULT '', reviewer TEXT, held REAL NOT NULL DEFAULT 0)""",
     "CREATE INDEX wanted_seconds ON seconds (until) WHERE wanted = 1",
+    # Who was shown an item's answer, and so cannot give a blind one.
     """CREATE TABLE informed (
         reviewer TEXT NOT NULL, number INTEGER NOT NULL,
         PRIMARY KEY (reviewer, number)) WITHOUT ROWID""",
@@ -161,6 +218,7 @@ _POOL_TABLES = (
 )
 # For labels that have parts. `lengths` are those of the texts in which the parts lie.
 _CODE_TABLES = (
+    # Each of the `parts` is three int32: its start, its end and its class.
     """CREATE TABLE codebook (
         code INTEGER PRIMARY KEY, digest TEXT UNIQUE NOT NULL, parts BLOB NOT NULL)""",
     """CREATE TABLE uses (

@@ -1,6 +1,11 @@
 """How far a run has learnt from a journal, and the edits of its rows that take it further.
 
 The cursor is kept in the manifest, so it commits together with the rows.
+
+It is in the metadata's `learning`, under `journals` and the journal's identity. Beside that are
+`count`, which goes up with each change; `detector`, the digest of the last one that `learn` made;
+`undo`, whether that can be undone; and `measured`, the number of rows when the usual inputs were
+last searched.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

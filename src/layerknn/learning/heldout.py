@@ -1,4 +1,7 @@
-"""A sample of the held-out data that `fit` saw, of which `learn` makes rows and lessons."""
+"""A sample of the held-out data that `fit` saw, of which `learn` makes rows and lessons.
+
+Its file has a `version` and the arrays of `HeldOut`. Each preview has a full stop appended there.
+"""
 
 import hashlib
 import zipfile

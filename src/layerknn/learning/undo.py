@@ -1,6 +1,8 @@
 """Takes back the last `learn`.
 
 What an undo needs is written in the same commit as the new rows.
+
+`EDIT_FILE` has the changes of rows that take it back, and `DETECTOR_COPY` the detector from before.
 """
 
 import json

@@ -2,6 +2,10 @@
 
 A round is one transaction of the journal, which follows `learn`'s commit of the rows. Whether one
 is due depends on the journal alone, so after a crash the next `learn` makes it.
+
+The first round has typical inputs, from the middles of clusters. The next ones teach, while an
+answer saves more work than it costs. Then an attempt at the proof begins, in which doubtful inputs
+have a higher chance of being drawn. If better guesses would save work, another attempt follows.
 """
 
 from collections.abc import Callable, Iterator
