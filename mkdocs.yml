@@ -67,6 +67,7 @@ nav:
       - benchmarks/loop.md
       - benchmarks/shift.md
       - benchmarks/ood.md
+      - benchmarks/labels.md
       - benchmarks/audit.md
       - benchmarks/paper.md
       - benchmarks/speed.md
