@@ -83,9 +83,9 @@ class Steering:
         return course.steered(Candidates.of(result), shares, segments)
 
     def recorded(self, numbers: np.ndarray) -> None:
-        """These records are of inputs that it has met."""
+        """These records are of inputs that it has met. They also show that the journal answers."""
         with self._lock:
-            self._seen = int(numbers.max(initial=self._seen))
+            self._seen, self._next_try = int(numbers.max(initial=self._seen)), 0.0
 
     def take_over(self, other: "Steering") -> None:
         """Goes on from a forerunner's latest inputs, of which the journal may lack some."""
