@@ -3,6 +3,10 @@
 An encoder is trained to give two ways of saying one thing the same vector, and a typo moves that
 vector about as far. The surface, which is the letters, the pixels or the spectrum, tells the two
 apart: a copy keeps it, and a paraphrase does not.
+
+Texts are compared for duplicates by their runs of three letters alone. Beyond `SHORT_TEXT`, runs of
+three words count more and more, because all long texts of a language have much the same letters.
+Images and sounds are compared by their surface and the encoder together.
 """
 
 import hashlib

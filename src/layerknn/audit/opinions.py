@@ -2,6 +2,12 @@
 
 Its nearest other rows vote on it. The shapes of whole classes, which are their Gaussians without
 the row, judge it too.
+
+A vote weighs the square of how much nearer the voter is than the farthest neighbour, so that a
+class of a few rows can hold its own. A layer counts by how far its votes agree with the labels,
+which silences those that say nothing about the classes. The recounts keep wrong labels from
+supporting each other. A class of under `LEAST_ROWS` rows has no useful shape, and is left to the
+vote.
 """
 
 from collections.abc import Callable, Sequence

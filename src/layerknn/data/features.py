@@ -1,4 +1,11 @@
-"""A table's features: the schema that its cells imply, and their values by a schema."""
+"""A table's features: the schema that its cells imply, and their values by a schema.
+
+Cells that a file stores as numbers count by their value, and true and false among numbers as 1 and
+0. Where no text proves the decimal mark, the training file's holds if the separator is the same.
+Dates and words prove nothing. 1067 is refused where the run has codes like 01067, since a
+spreadsheet has probably dropped the zero. When only the cells can tell, NA, N/A and None are
+categories among words, unless the file also has them among numbers.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""Images and sounds in one form each, whether they come as objects, arrays or files."""
+"""Images and sounds in one form each, whether they come as objects, arrays or files.
+
+Of an animation, the first frame is used, and floating-point images are refused. So is a FLAC file
+that does not state its length, and an MP3 file that goes on beyond the length in its header, as
+those do that were joined end to end, or that have a variable bit rate and no Xing header.
+"""
 
 import os
 import re

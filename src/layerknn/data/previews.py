@@ -1,6 +1,13 @@
 """What a person sees of a sample: its previews, and their stored format.
 
-The header has `version` and `kind`. docs/report.md describes the kinds. No bytes, no preview.
+A preview is one line of JSON, a newline and a payload. No bytes, no preview. The JSON has a
+`version`, of which 1 lacks sounds, and a `kind`:
+
+- `text` is UTF-8, and `numbers` are little-endian float32.
+- `pixels` are uint8, row by row, and `jpeg` is a JPEG file. Their `shape` is the height, the width,
+  and 1 or 3 channels. One from a tensor also has `span`: two lists with the input values that 0 and
+  255 stand for in each channel.
+- `audio` is a WAV file of one channel in 8 bits. `seconds` is the length of the whole sound.
 """
 
 import hashlib

@@ -1,4 +1,11 @@
-"""What a run folder remembers of its model and its data files, and the options that read those."""
+"""What a run folder remembers of its model and its data files, and the options that read those.
+
+The manifest's entry `cli` has the fields of `Settings` and a `version`. A run has it if it was
+built from files, from a table, from a model's name or with model options. An unknown key or a
+higher version is refused. Versions 1 and 2 mark a run of an earlier command line, which prepared a
+network's samples before its views and its encoder saw them. `model` and `preprocessor` are names or
+absolute paths, and `image_size` is the height and the width.
+"""
 
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence

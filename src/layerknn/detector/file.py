@@ -2,6 +2,27 @@
 
 A journal knows a detector by the `checksum` of its `to_json`. So what that gives for a stored
 detector must never change, not even from 0 to 0.0.
+
+The file has `format`, `version`, and `sha256`, the `checksum` of the other keys. Those are the
+fields of `Scorer` and `Policy`, whose annotations say what each holds:
+
+- `method`, `layers`, `k`, `output_kind`, `classes` and `class_names` say what it was fitted on, and
+  so what it takes. Without a model, `output_kind` is "none".
+- `origin` has the metric, the revision and the search mode for which its guarantees hold.
+- `model` has the sources of evidence with their scales, the weights and biases, and `caution`: the
+  corrections for far and unknown inputs. For the paper's method it is the regression, and with a
+  `task` a `TagModel` or a `SpanModel`.
+- `ood` has the scales of `ood_score`, the held-out scores behind `ood_p_value`, and the limit
+  beyond which an input is far. `cautious` says whether it refuses far inputs and likely errors, and
+  never gives an empty set.
+- `forecasts` has the error probabilities on the fitting data, from which a proof takes its
+  candidate thresholds, and `fitted_on` the hashes that recognise that data.
+- `asked` has the guarantees. `budget` and `coverage` have the thresholds behind `accepted` and
+  `prediction_set`, and how many samples are missing, or are null.
+- `curve` has the review load at other budgets, beside softmax's, or is null.
+
+The keys of `schema.ADDED` are written only where they hold something. The annotations' docstrings
+describe those and the rest, and `upgrade` shows what format 1 lacks.
 """
 
 import hashlib

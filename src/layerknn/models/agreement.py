@@ -2,6 +2,10 @@
 
 A model may be weak and its labels noisy. What is refused is a pattern that neither explains: the
 labels fit another output, another order of the classes, or other classes altogether.
+
+Accuracy is measured on a sample from all over the data. The warning comes below 50%, or below 60%
+with two classes. On unseen data it comes below 58% with two classes, and below 24% with ten. It
+takes about ten samples of each class to tell another order from chance.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,9 @@
-"""A model that finds entities in texts, as a row for each word."""
+"""A model that finds entities in texts, as a row for each word.
+
+A function's span is `(start, end, type)`, the same with a probability, or a dictionary with
+`start`, `end`, `label` and perhaps `score`. The words are also cut where those spans begin and end.
+Without `class_names`, the types are those of the labels and of the model's first 512 answers.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,10 @@
-"""A multi-label model's answers in any form, as a logit for each label."""
+"""A multi-label model's answers in any form, as a logit for each label.
+
+A function may return scores, scores by name, zeros and ones, or lists of names, and a column may
+hold lists or separated names. Scores are probabilities if all that the build sees lie from 0 to 1.
+Labels without scores get placeholders. A model that does not name its labels has them in the order
+of the labels' columns, or else sorted, as `MultiLabelBinarizer` has.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,8 @@
-"""Hugging Face pipelines."""
+"""Hugging Face pipelines.
+
+A pipeline's `function_to_apply` does not change which class is ahead, so it plays no part, and a
+confidence is always a share among all classes.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,21 @@
-"""What a run folder remembers of its classifier, and how that is made again on opening."""
+"""What a run folder remembers of its classifier, and how that is made again on opening.
+
+The manifest has the entry `classifier` unless the model is a network of one class that got ready
+inputs and has no encoder or views. Beside its `version`, it has:
+
+- `layout`: the fields of `Layout`, which are the form in which the model gets a batch.
+- `values`: what the model calls its classes, and `bare`: whether it gives them without scores.
+- `inputs`: the fields of the `Standardiser`. A digest of two digits stands for every rare category
+  whose digest begins so.
+- `encoder`: its `name`, or null for a function, the start of its layers' names in `layer`, their
+  `widths`, and the `span` from black to white of image arrays.
+- `views`: their names, or null for a function.
+- `probe`: a `description` of 16 made-up samples, and up to 8 numbers of `results` for each from the
+  model, the preprocessor, the encoder and the views. A description with the key `common` holds none
+  of the user's words but categories that so many samples share.
+- `task`, unless that is single. Several labels add the fields of `ScoreScale`, which are
+  `thresholds`, `probabilities` and `imposed`. A token classifier adds its `tags` in its order.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

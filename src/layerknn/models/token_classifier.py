@@ -1,4 +1,7 @@
-"""Hugging Face's token classifiers, whose tags are read as those of words."""
+"""Hugging Face's token classifiers, whose tags are read as those of words.
+
+The tags may be in any order, and `class_names` lists them if the model has no names for them.
+"""
 
 import hashlib
 import re

@@ -7,6 +7,9 @@ Every row is classified by a vote of the chosen rows among its neighbours:
 Rows are added greedily, those first that raise Σ ln p(label) most. In the last layer all rows vote,
 chosen or not. It stands in for the model's outputs, which the detector has anyway, so the choice
 goes to rows that tell what the outputs do not.
+
+More than `BLOCK_ROWS` rows are condensed in blocks, so the time grows in proportion to their
+number.
 """
 
 from pathlib import Path

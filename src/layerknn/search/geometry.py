@@ -7,6 +7,10 @@ all rows. The kernel ridge is a classifier that is trained on the rows. For all 
 centred on the rows' mean and scaled to unit length first.
 
 Rows that may have several classes have no Gaussians, and the other two are measured for each tag.
+
+With D an input's neighbours minus the input, and G = DDᵀ, the local fit's weights w solve (G +
+RIDGE · mean(diag G) · I) w = 1, and are then scaled to sum to 1. Its residual is wᵀGw. The
+Gaussians' covariance has `SHRINKAGE` times the mean variance added to its diagonal.
 """
 
 import hashlib

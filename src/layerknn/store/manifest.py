@@ -1,4 +1,20 @@
-"""The manifest: the one file that says what a repository holds. docs/format.md describes it."""
+"""The manifest: the one file that says what a repository holds. docs/format.md describes it.
+
+These are the entries of its `metadata`, each of which may be missing:
+
+- `capture` is the recipe of `models/networks/recipe.py`, `classifier` is what `models/storing.py`
+  says surrounds the model, and `cli` has the settings of `data/settings.py`.
+- `model_key` is the model's key in a journal, where `classifier` no longer gives it because the
+  probe was emptied. `second_model` names the one that is asked.
+- `previews` says whether samples are kept, `feature_names` names a table's columns, and `grouped`
+  says that the rows are words.
+- `classes` is there once they have changed. It has `model_names` (or null), `columns` (today's
+  index of each of the model's classes), `values` (what labels may also call each class, or null),
+  `former` (the index for each name that is out of use) and `renames` (each with `key`, `model`, and
+  all names `before` and `after`). A merge moves the revision on.
+- `learning` is described in `learning/cursor.py`, and `forerunners` in `status/steering.py`.
+- An unfinished build has `inputs_done`, its number of samples, and `data_digest`, their SHA-256.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""CoNLL files: a word on each line, perhaps with its tag, and a blank line after each text."""
+"""CoNLL files: a word on each line, perhaps with its tag, and a blank line after each text.
+
+The words are in the first column, and the tags in the last that has any. If the first column
+numbers the words, they are in the second, with the first tags after them. Comments and -DOCSTART-
+are passed over. A file without one of `SUFFIXES` is read so if it looks like one.
+"""
 
 import re
 from collections import Counter

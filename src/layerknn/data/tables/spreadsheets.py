@@ -1,4 +1,10 @@
-"""Tables that people type and save: CSV and TSV files, and Excel and OpenDocument workbooks."""
+"""Tables that people type and save: CSV and TSV files, and Excel and OpenDocument workbooks.
+
+A byte-order mark, UTF-16, a space after every separator and quoted line breaks make no difference.
+A row with more or fewer cells than the header is refused, and so is an open quote. A formula counts
+by its saved result, and an error such as #DIV/0! is an empty cell. Merged cells are filled in
+.xlsx, .xlsm and .xls files.
+"""
 
 import csv
 import re

@@ -1,4 +1,8 @@
-"""What a classifier that is trained on the stored rows says for each class."""
+"""What a classifier that is trained on the stored rows says for each class.
+
+The second score is the first times the root of r, the rows of the average class over those of this
+class, both with 1 added. r is at most 4.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self

@@ -2,6 +2,11 @@
 
 So they are written, resumed, read and erased as rows are. Each keeps the `position` that it had in
 the data, by which the journal knows it.
+
+Two further layers hold each input's position and whether it has a problem, and the model's outputs
+and views. A preview is a MessagePack list of the preview, source, digest, `is_file`, thumbnail,
+cells in JSON, and problem. The metadata has the `Terms` under `pool`, the pool's `size` at first,
+the run's own metadata under `run`, and `data_digest`.
 """
 
 import json

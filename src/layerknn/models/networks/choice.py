@@ -1,4 +1,10 @@
-"""Chooses the layers to capture: the user's, or else the model's main stages."""
+"""Chooses the layers to capture: the user's, or else the model's main stages.
+
+Only layers that lead to the class scores count. A layer with a LoRA adapter is one layer, and a
+quantised model has the stages of its float original. A ResNet gets `relu`, `maxpool`, `layer1` to
+`layer4`, `avgpool` and `fc`. A transformer gets its embeddings, its blocks, what the head reads,
+and the head. A recurrent network has its recurrent layer in place of the blocks.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Captures an ONNX model with onnxruntime, by adding outputs to a copy of its graph."""
+"""Captures an ONNX model with onnxruntime, by adding outputs to a copy of its graph.
+
+Any floating-point tensor outside loops and branches can be a layer, also in a graph that was
+quantised dynamically or statically. The limit of 2 GB with the weights is protobuf's.
+"""
 
 import hashlib
 import os

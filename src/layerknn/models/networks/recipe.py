@@ -1,4 +1,12 @@
-"""What a repository remembers of its capture, so that queries are captured the same way."""
+"""What a repository remembers of its capture, so that queries are captured the same way.
+
+The manifest's entry `capture` has the fields of `Recipe`, without those at their default, and a
+`version`, of which a higher one is refused. Each of `layers`, and `output`, has the fields of
+`pooling.Layer`. `padding` has an input's name, the position and the value that mark padding. In the
+`probe`, `form` and `noise` give each input's shape, type and range, from which two inputs are drawn
+with seed 0. Its `sketches` have up to 16 sums for each layer and input, which must agree within
+`tolerance`. Runs of release 1.0 have no probe.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -25,6 +33,10 @@ class Recipe:
     """The layers and their pooling, the model's output, and a digest of its weights.
 
     Attributes:
+        framework: `torch`, `keras` or `onnx`, and `none` for no model. One that is only called has
+            `scikit-learn`, `function`, `column`, `sentence-transformers`, `cross-encoder`,
+            `language`, `zero-shot` or `token-classification`.
+        fingerprint: A SHA-256 of the weights or the fitted values. It is empty for a function.
         autocast: The precision of any `torch.autocast` at the build, by kind of device. None
             leaves that to the caller. It is all that version 1, which had no such key, needs.
         padding: What marks padding, for a model that takes no known mask.
