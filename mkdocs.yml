@@ -63,6 +63,7 @@ nav:
   - Benchmarks:
       - benchmarks/README.md
       - benchmarks/quality.md
+      - benchmarks/regression.md
       - benchmarks/guarantees.md
       - benchmarks/loop.md
       - benchmarks/shift.md

@@ -1,8 +1,15 @@
 """Fine-tunes MiniLM on Banking77 as the benchmarks do, and saves it for the command line.
 
     python -m examples.banking77_minilm --data DATA --out banking
+    layerknn build banking/model DATA/banking77/train.csv --label-column category --out banking/run
+    layerknn fit banking/run banking/heldout.csv --max-risk 0.03
+    layerknn evaluate banking/run banking/test.csv
+    layerknn assess banking/run banking/test.csv --out banking/verdicts.csv
+    layerknn audit banking/run --out banking/suspects.csv
 
-It also halves the test questions into heldout.csv and test.csv. See docs/examples.md.
+DATA/banking77 holds train.csv and test.csv, with the columns `text` and `category`. The script
+halves the test questions into heldout.csv and test.csv. The model's folder brings its tokenizer and
+class names, and the run remembers the label column. docs/benchmarks/quality.md has the results.
 """
 
 import argparse

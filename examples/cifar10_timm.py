@@ -1,8 +1,16 @@
 """Fits a CIFAR-10 head on a pretrained timm model, and saves it for the command line.
 
     python -m examples.cifar10_timm CIFAR10 --out cifar
+    layerknn build timm:cifar/model cifar/train --out cifar/run
+    layerknn fit cifar/run cifar/heldout --max-risk 0.1
+    layerknn evaluate cifar/run cifar/test
+    layerknn assess cifar/run cifar/test --out cifar/verdicts.csv
+    layerknn report cifar/run cifar/test --out cifar/report.html
 
-CIFAR10 holds train/CLASS/ and test/CLASS/ folders of images. See docs/examples.md.
+CIFAR10 holds train/CLASS/ and test/CLASS/ folders of images. The script draws 5,000 training, 1,500
+held-out and 1,500 test images, and fits a linear head on an ImageNet ResNet-18 at 64×64 pixels. The
+saved model brings its transform and class names, so `build` needs no options.
+docs/benchmarks/regression.md has the results.
 """
 
 import argparse

@@ -2,7 +2,17 @@
 
     python -m examples.mnist_onnx --data DATA --out mnist
 
-Only this script needs torch: what it writes is used without. See docs/examples.md.
+DATA/mnist holds MNIST's IDX files. Only this script needs torch. The rest runs with the extra
+`onnx` alone, and makes a run of 808 MB:
+
+    layerknn build mnist/cnn.onnx mnist/train.npz --out mnist/run
+    layerknn fit mnist/run mnist/heldout.npz --max-risk 0.002
+    layerknn evaluate mnist/run mnist/test.npz
+    layerknn assess mnist/run mnist/test.npz --out mnist/all.csv
+    layerknn assess mnist/run mnist/new --image-size 28 --pixel-max 1 --out mnist/verdicts.csv
+
+mnist/new is a folder of 200 PNG files. A run that was built from arrays knows no preprocessing, so
+the last command states it. docs/benchmarks/quality.md has the results.
 """
 
 import argparse
