@@ -1,4 +1,9 @@
-"""What a framework has to provide, and which one a model belongs to."""
+"""What a framework has to provide, and which one a model belongs to.
+
+An adapter sets `framework` and `native`, and writes the three abstract methods of `Model`.
+`trace.with_batch_axes` finds the batch axes for its trace, and `pooling.pooled` reduces its
+tensors. The class scores go by the name `trace.OUTPUT`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence

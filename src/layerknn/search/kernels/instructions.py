@@ -1,6 +1,10 @@
 """Sums of absolute differences and of products, as LLVM IR for each instruction set.
 
 Each set adds |a − b| into an accumulator whose lanes keep every group of 8 bytes apart.
+
+`NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=` selects AVX2, and `NUMBA_CPU_NAME=generic` the portable
+set. Those and AVX-512 have been tested on Zen 5, the x86 sets with and without VNNI. NEON is
+compiled to assembly in the tests, but has never run.
 """
 
 import re

@@ -1,4 +1,14 @@
-"""The distances, as plain float64 NumPy. The kernels agree with them to the last bit."""
+"""The distances, as plain float64 NumPy. The kernels agree with them to the last bit.
+
+A new metric takes three steps:
+
+- Add its name to the end of `METRICS`, and its definition to `distances`.
+- Give `_Pair` in `exact.py` a method of that name that computes the same bits.
+- Add its distances from a zero vector to `test_zero_vectors_have_defined_distances`.
+
+The library and the command line then take it, and the tests hold it to its definition and to
+scikit-learn. Its search measures every row until `cpu.INDEXES` has a lower bound for it.
+"""
 
 from typing import Any
 
