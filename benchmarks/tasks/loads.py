@@ -1,7 +1,6 @@
 """How much review whole answers need, by the detector and by the model's own confidence."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,9 +22,9 @@ HEADER = (
 )
 
 
-def are_wrong(answers: Any, corpus: Corpus) -> np.ndarray:
+def are_wrong(answers: np.ndarray, corpus: Corpus) -> np.ndarray:
     """Whether each of an assessment's answers differs from the label in any part."""
-    if isinstance(answers, np.ndarray):
+    if answers.dtype == bool:
         return (answers != corpus.matrix).any(axis=1)
     return np.array([set(x) != set(y) for x, y in zip(answers, corpus.labels, strict=True)])
 

@@ -96,11 +96,11 @@ def evaluate(
             "Comparing error detectors needs at least 2 wrong and 2 right predictions, but the "
             f"model makes {wrong.sum()} errors on these {len(wrong)} samples. Use more data."
         )
+    facts: dict[str, Any] = {"against": "softmax", "layers": [], "sources": []}
     if _has_one_class(repository):
         scores, facts = _for_one_class(observation, result, repository, max_risk, seconds)
     else:
         scores = baselines.of_parts(result, wrong)
-        facts = {"against": "softmax", "layers": [], "sources": []}
     scores[OURS] = result.error_probability, True
     rankings = {name: Ranking(doubt, wrong, claims) for name, (doubt, claims) in scores.items()}
     frame = compared(
