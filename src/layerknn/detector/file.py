@@ -21,8 +21,8 @@ fields of `Scorer` and `Policy`, whose annotations say what each holds:
   `prediction_set`, and how many samples are missing, or are null.
 - `curve` has the review load at other budgets, beside softmax's, or is null.
 
-The keys of `schema.ADDED` are written only where they hold something. The annotations' docstrings
-describe those and the rest, and `upgrade` shows what format 1 lacks.
+The docstrings of those two classes describe the other keys. Those of `schema.ADDED` are written
+only where they hold something, and `upgrade` shows what format 1 lacks.
 """
 
 import hashlib
