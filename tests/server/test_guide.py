@@ -72,10 +72,8 @@ def test_the_guide_leads_from_pip_to_curl_and_on_to_postgresql(run, postgres, in
     assert json.loads(said["v1/records/1"])["label"] == "billing"
     assert said["readyz"] == "ok" and f":{port}/?token=" in said["link"]
     assert "LayerknnDrift" in (tmp_path / "layerknn-rules.yml").read_text()
-    for name in re.findall(
-        r"`([a-z_]+)\*?`", PAGE.partition("After `layerknn_`")[2].partition("\n\n")[0]
-    ):
-        assert f"# HELP layerknn_{name}" in said["metrics"]
+    for name in re.findall(r"`(layerknn_\w+)`", PAGE):
+        assert f"# HELP {name} " in said["metrics"]
     exec(re.search(r"```python\n(import base64.*?)```", PAGE, re.S)[1], names := {})
     (_, headers, body), secret = inbox.attempts[0], variables["LAYERKNN_API_TOKEN"].encode()
     assert [names["is_genuine"](headers, x, secret) for x in (body, body + b" ")] == [True, False]

@@ -67,9 +67,10 @@ def _log(message: Warning | str, *_: object, **__: object) -> None:
 @options.journal
 @click.option(
     "--webhook", envvar="LAYERKNN_WEBHOOK", metavar="URL", show_envvar=True,
-    help="Post alerts and answers there. Other users of this machine can read an argument.",
+    help="Post alerts and answers there. Give all servers of a journal the same URL. Prefer the "
+    "variable, since other users can read an argument.",
 )  # fmt: skip
-@click.option("--webhook-inputs", is_flag=True, help="Put the input's text into those of answers.")
+@click.option("--webhook-inputs", is_flag=True, help="Add the input's text to webhooks.")
 @click.option("--learn-every", type=_period, metavar="PERIOD", help="Run learn so often, like 1h.")
 @click.option(
     "--max-waiting", type=click.IntRange(1), metavar="N",
@@ -83,7 +84,9 @@ def serve(folder: Path, **given: Any) -> None:
     """Assess and record inputs over HTTP, and serve the review app and metrics.
 
     It prints its address when it is ready, and describes its routes at /docs. Programs send
-    "Authorization: Bearer" with the token in LAYERKNN_API_TOKEN, which has to be set.
+    "Authorization: Bearer" with the token in LAYERKNN_API_TOKEN, which has to be set. Where other
+    machines can connect, it needs 20 characters or more. It does not open the review app: make a
+    link to that with layerknn link.
     """
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "app")

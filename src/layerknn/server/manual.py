@@ -6,6 +6,8 @@ from typing import Any
 import jinja2
 
 from layerknn.server.batching import MOST_BYTES, MOST_INPUTS
+from layerknn.server.inputs import MOST_PIXELS, MOST_SOUND_VALUES
+from layerknn.server.results import LEAST_DOUBT
 
 Json = dict[str, Any]
 _REFUSALS = {
@@ -36,8 +38,9 @@ _ID = _field("The input's own id.", "string", "integer")
 _SEGMENT = _field("What the input belongs to, such as a customer.", "string", "integer", "null")
 _LABEL = "A class's name, a list of tags, or a list of [start, end, type]."
 _PARTS = (
-    "For tags and entities, those in doubt, the most doubtful first. Each has its label, start and "
-    "end if it is a span, in_answer, and the probability that it is true."
+    f"The tags or spans that the answer has wrong with a chance of {LEAST_DOUBT:.0%} or more, "
+    "the most doubtful first. Each has its label, a span's start and end, whether it is in_answer, "
+    "and the probability that it is true."
 )
 _VERDICT = {
     "id": _field("The input's own id, or else its position in the request.", "string", "integer"),
@@ -55,8 +58,10 @@ INPUTS = _list(
             "id": _field("With the same id and content, a retry is recorded once.", *_ID["type"]),
             "text": _field("A text.", "string"),
             "text_pair": _field("The second text, for a model of pairs.", "string"),
-            "image": _field("The content of an image file, in base64.", "string"),
-            "audio": _field("The content of a sound file, in base64.", "string"),
+            "image": _field(f"An image file in base64, of up to {MOST_PIXELS:,} pixels.", "string"),
+            "audio": _field(
+                f"A sound file in base64, of up to {MOST_SOUND_VALUES:,} values.", "string"
+            ),
             "x": _field("An array as nested lists. Several go by their own names.", "array"),
             "segment": _SEGMENT,
             "time": _field("When it arose, in ISO 8601 or seconds since 1970.", "string", "number"),
