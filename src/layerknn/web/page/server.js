@@ -100,7 +100,7 @@ const fetchNews = inTurn(async () => {
   const news = await ask("news").catch(() => state.news);
   const changed = news.stamp !== state.news.stamp || news.learning?.result !== state.news.learning?.result;
   const ended = state.learning && (news.learning?.number !== state.learning || news.learning.result);
-  update({ news, ...(ended && { learning: undefined, notice: news.learning?.result ?? "The server was restarted while it was learning." }) });
+  update({ news, ...(ended && { learning: undefined, notice: news.learning?.result ?? "Another server is learning, or this one was restarted. The status shows the result." }) });
   if (view === "status") followStatus();
   else if (changed && (view !== "review" || !state.hand.length)) sync();
 });
