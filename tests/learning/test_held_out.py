@@ -97,6 +97,17 @@ def test_an_added_class_is_answered_unless_the_model_is_vouched_for(tmp_path, ra
         assert (result.accepted & (result.answer == 4))[new].mean() > 0.4
 
 
+@pytest.mark.parametrize("classifier", [model, None])
+def test_one_learn_teaches_a_new_class_by_its_rows(tmp_path, random, classifier):
+    monitor, held = built(tmp_path / "run", classifier)
+    monitor.fit((held.points, held.labels), k=10, max_risk=0.1, answer="corrected")
+    work(monitor.add_classes(["eel"]), with_fifth_class(random, 350), "auto")
+    result = monitor.learn().assess((later := with_fifth_class(random, 1_000)).points)
+    new, called = later.labels == 4, result.answer == 4
+    assert called[new].mean() > 0.8
+    assert new[called].mean() > 0.9
+
+
 def test_answers_from_before_a_merge_teach_the_merged_classes(monitor, random):
     work(monitor, Inputs.drawn(random, 400), 0.5)
     lesson = monitor.rename_classes({"ant": "cat"}).learn().last_learn

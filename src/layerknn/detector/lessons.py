@@ -1,7 +1,7 @@
 """Answers as lessons: the evidence that inputs had when they were served, with their labels.
 
 That evidence is from before the inputs became rows. So each can be a row and a lesson at once, and
-none has to be searched again.
+only the first of a new class have to be searched again.
 """
 
 from dataclasses import dataclass, replace

@@ -1,8 +1,9 @@
 """Makes the detector for rows that have changed, from what the run and the journal have kept.
 
-Its weights come from the lessons, which need no search. What is usual for an input depends on the
-rows, and so takes a search for a random sample. That is repeated only once the rows have grown by
-a share of their number, so its cost for each answer is the same in a run of any size.
+Its weights come from the lessons, of which only a new class's first need a search. What is usual
+for an input depends on the rows, and so takes a search for a random sample. That is repeated only
+once the rows have grown by a share of their number, so its cost for each answer is the same in a
+run of any size.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +11,11 @@ from functools import cached_property
 
 import numpy as np
 
+from layerknn.core import neighbours
+from layerknn.core.classes import UNKNOWN
+from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import UNASKED, Observation
+from layerknn.core.tasks import SINGLE
 from layerknn.detector import cascade, lessons
 from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
@@ -69,6 +74,8 @@ class Refit:
         if not numbers:
             return None
         answers = answers[np.isin(answers["number"], numbers)]
+        if self._examples.classes.task == SINGLE:
+            table = self._with_new_classes(table, numbers)
         arrays = self.journal.outputs(numbers)[1]
         parts = self.journal.parts(numbers, without=("contexts", "ids"))
         observation = self.old._scorer.observe(table, arrays["outputs"], parts=parts)
@@ -84,6 +91,25 @@ class Refit:
             replies = np.where(answers["asked"], answers["reply"], UNASKED).astype(int)
             observation = replace(observation, replies=replies)
         return Lessons(observation, chances, np.arange(len(answers))[::-1])
+
+    def _with_new_classes(self, served: NeighborTable, numbers: list[int]) -> NeighborTable:
+        """The table of these records, with a new search for those that came before their class.
+
+        Such an input had no row of its class to find. It would teach that the class needs no
+        evidence, and now that there is some, the class would take the inputs of others too.
+        """
+        stored, rows = self.cursor.located(self.repository.ids)
+        labels = self.repository.labels
+        older = np.append(np.unique(np.delete(labels, rows)), UNKNOWN)
+        new = np.isin(stored, numbers) & ~np.isin(labels[rows], older)
+        rows, places = rows[new], np.searchsorted(numbers, stored[new])
+        early = (served.labels[places] != labels[rows, None, None]).all(axis=(1, 2))
+        if not early.any():
+            return served
+        evidence, order = self.old._needs_evidence, np.arange(len(served))
+        again = self.repository._leave_one_out(self.old.k, rows[early], self.search, evidence)
+        order[places[early]] = len(served) + np.arange(len(again))
+        return neighbours.concatenate([served, replace(again, ids=served.ids[: len(again)])])[order]
 
     def _usual(self, kept: HeldOut) -> tuple[Observation | None, int]:
         """A random sample of inputs, each left out of its own search, and how many are held out.
