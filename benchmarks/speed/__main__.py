@@ -6,7 +6,9 @@ python -m benchmarks.speed --data DATA
 import argparse
 import time
 from collections.abc import Sequence
+from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 
 import faiss
 from threadpoolctl import threadpool_info
@@ -17,9 +19,9 @@ from benchmarks.speed.data import MODELS, Setup
 from layerknn.search.kernels import instructions
 from layerknn.search.kernels.workers import Workers
 
-USUAL = ("search", "indexing", "starting", "overhead")
-# These take up to ten minutes, most of it to capture their rows.
-LONG = ("unpooled", "assess")
+USUAL = ("search", "indexing", "starting")
+# These take up to ten minutes the first time, most of it to capture their rows.
+LONG = ("unpooled", "overhead")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,14 +35,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--stored", type=int, default=20_000, help="rows, for the long parts")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
+    others = "for overhead: the src folders of other checkouts to compare with"
+    parser.add_argument("--beside", nargs="+", type=Path, default=[], metavar="SRC", help=others)
     given = parser.parse_args(argv)
     if unknown := set(given.parts) - {*USUAL, *LONG}:
         parser.error(f"there is no part {unknown.pop()}")
+    if lacking := [x for x in given.beside if not (x / "layerknn").is_dir()]:
+        parser.error(f"{lacking[0]} has no folder layerknn. Name the checkout's src folder.")
     if given.cpu_time:
         peers.clock = peers.cpu_seconds
     threads = Workers(1 if given.cpu_time else given.threads).threads
     faiss.omp_set_num_threads(threads)
-    setup = Setup(given.data, given.models, given.queries, given.repeats, threads, given.stored)
+    setup = Setup(**{x.name: getattr(given, x.name) for x in fields(Setup)} | {"threads": threads})
     # faiss multiplies with an OpenBLAS of its own, which may not know this processor.
     blas = [x.get("architecture") for x in threadpool_info() if "faiss" in x["filepath"]]
     print(

@@ -33,6 +33,8 @@ class Setup:
     repeats: int
     threads: int
     stored: int
+    cpu_time: bool
+    beside: Sequence[Path]
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:

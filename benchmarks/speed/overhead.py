@@ -1,80 +1,120 @@
-"""The processor time that one `assess` of one input adds to the forward pass and the search."""
+"""What `assess` adds to a ResNet-18's forward pass, its review load, and the fixed cost of a call.
 
+Each is measured by `calls` in a process of its own, for this checkout and for any others.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable
-from itertools import pairwise, product
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
-from onnx import helper, numpy_helper
 
 import layerknn as lk
-from benchmarks.shared import markdown
-from benchmarks.speed.data import Setup
+from benchmarks.shared import datasets, markdown
+from benchmarks.speed import calls
+from benchmarks.speed.data import FOLDER, Setup
 
-WIDTHS = (16, 32, 32, 5)
-CALLS, TURN = 600, 20
-
-
-def tiny_monitor(folder: Path) -> tuple[lk.Monitor, np.ndarray]:
-    """A fitted monitor of `folder`/tiny.onnx, a small random network, and new inputs for it."""
-    random, nodes, weights, name = np.random.default_rng(0), [], [], "x"
-    inputs = scores = random.normal(size=(3_000 + CALLS, WIDTHS[0])).astype(np.float32)
-    for number, shape in enumerate(pairwise(WIDTHS)):
-        matrix = (2 * random.normal(size=shape) / shape[0] ** 0.5).astype(np.float32)
-        weights.append(numpy_helper.from_array(matrix, f"w{number}"))
-        nodes.append(helper.make_node("MatMul", [name, f"w{number}"], [name := f"sum{number}"]))
-        scores = scores @ matrix
-        if number < len(WIDTHS) - 2:
-            nodes.append(helper.make_node("Relu", [name], [name := f"hidden{number}"]))
-            scores = np.maximum(scores, 0)
-    ends = (("x", WIDTHS[0]), (name, WIDTHS[-1]))
-    ports = [[helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, ["n", d])] for x, d in ends]
-    graph = helper.make_graph(nodes, "tiny", *ports, weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    onnx.save(model, folder / "tiny.onnx")
-    labels = (scores + random.gumbel(size=scores.shape) / 2).argmax(axis=1)
-    monitor = lk.Monitor.build(folder / "tiny.onnx", (inputs[:2000], labels[:2000]), folder / "run")
-    return monitor.fit((inputs[2000:3000], labels[2000:3000]), max_risk=0.1), inputs[3000:]
+# A build of so many images starts the run. The other rows are captured once for all checkouts.
+FIRST, PIECE = 8, 500
+# The ResNet with a head for CIFAR-10's own classes, whose errors are real ones.
+LABELLED = "resnet18:cifar10-part:0"
+ROUNDS = 2
 
 
-def _milliseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
-    """Each one's median. They take turns of a few calls, so that all meet the same noise."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for rows, (name, call) in product(np.arange(CALLS).reshape(-1, TURN), calls.items()):
-        for row in rows:
-            start = time.process_time()
-            call(row)
-            times[name].append(time.process_time() - start)
-    return {name: 1e3 * float(np.median(each)) for name, each in times.items()}
+def _measured(setup: Setup, source: Path, function: Callable[..., Any], *arguments: object) -> Any:
+    """What a function of `calls` returns with the layerknn in the folder `source`."""
+    environment = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": str(setup.threads)}
+    command = [sys.executable, "-P", calls.__file__, function.__name__, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def _rows(pixels: np.ndarray) -> list[Path]:
+    """Files with the ResNet's activations. An interrupted capture keeps those that are done."""
+
+    @cache
+    def model() -> Any:
+        import torch
+
+        return calls.resnet().to(memory_format=torch.channels_last)
+
+    def capture(some: np.ndarray) -> dict[str, np.ndarray]:
+        from benchmarks.shared import training
+
+        # Storing takes less than half the time this way, where the CPU has bfloat16.
+        images = calls.resized(some)
+        with training.mixed_precision():
+            found = lk.capture(model(), images, batch_size=4)
+        return {**found, "": found.outputs}
+
+    files = []
+    for start in range(FIRST, len(pixels), PIECE):
+        some = pixels[start : start + PIECE]
+        name = f"{FOLDER.name}/resnet18-rows/{start}-{start + len(some)}"
+        files.append(datasets.CACHE / f"{name}.npz")
+        if not files[-1].exists():
+            datasets.cached(name, partial(capture, some))
+    return files
+
+
+def _beside_forward(setup: Setup, sources: dict[str, Path], folder: Path) -> str:
+    data, lines = datasets.load("cifar10", setup.data), []
+    rows, images = _rows(data.train_inputs[: setup.stored]), folder / "images.npz"
+    np.savez(images, first=data.train_inputs[:FIRST], test=data.test_inputs)
+    clock = "process_time" if setup.cpu_time else "perf_counter"
+    for name, source in sources.items():
+        run = FOLDER / f"resnet18-{setup.stored}-{hashlib.sha256(bytes(source)).hexdigest()[:8]}"
+        found = _measured(setup, source, calls.beside_forward, clock, run, images, *rows)
+        for count, turns in found.items():
+            (bare, whole), ratios = 1e3 * np.mean(turns, axis=0), [y / x for x, y in turns]
+            spread = "{:.2f} to {:.2f}".format(*np.quantile(ratios, [0.25, 0.75]))
+            times = f"{bare:,.0f} ms", f"{whole:,.0f} ms"
+            lines.append([name, count, *times, f"{whole / bare:.3f}×", spread])
+    header = ["Checkout", "Inputs", "Forward pass", "`assess`", "Ratio", "Half of the turns"]
+    return f"Means, with {setup.stored:,} rows:\n\n{markdown.table(header, lines)}"
+
+
+def _review_load(setup: Setup, sources: dict[str, Path], folder: Path) -> str:
+    from benchmarks.shared import captures
+
+    repository, test = (
+        x(LABELLED, setup.data) for x in (captures.repository, captures.of_test_set)
+    )
+    labels = captures.data(LABELLED.split(":")[1], setup.data).test_labels
+    rows = {x: repository._vectors(x, np.arange(len(repository))) for x in repository.layers}
+    files, lines = (folder / "train.npz", folder / "test.npz"), []
+    np.savez(files[0], allow_pickle=False, **rows, labels=repository.labels)
+    np.savez(files[1], allow_pickle=False, **test, **{"": test.outputs}, labels=labels)
+    for name, source in sources.items():
+        loads, errors = np.transpose(_measured(setup, source, calls.review_load, *files))
+        each = ", ".join(f"{x:.1%}" for x in loads)
+        lines.append([name, f"{loads.mean():.2%}", each, f"{errors.mean():.2%}"])
+    header = ["Checkout", "To review", "In each split", "Wrong among the accepted"]
+    return f"At a budget of {calls.MAX_RISK:.0%}:\n\n{markdown.table(header, lines)}"
+
+
+def _fixed_cost(setup: Setup, sources: dict[str, Path]) -> str:
+    """The checkouts take turns, and each one's quickest round counts."""
+    rounds = [
+        [_measured(setup, x, calls.fixed_cost) for x in sources.values()] for _ in range(ROUNDS)
+    ]
+    least = np.min([[list(steps.values()) for steps in each] for each in rounds], axis=0)
+    lines = [
+        [step, *(f"{x:.2f} ms" for x in times)]
+        for step, times in zip(rounds[0][0], least.T, strict=True)
+    ]
+    return f"CPU time for one input:\n\n{markdown.table(['Step', *sources], lines)}"
 
 
 def report(setup: Setup) -> str:
+    sources = {"This one": Path(lk.__file__).parents[1]}
+    sources |= {str(x): x.resolve() for x in setup.beside}
     with tempfile.TemporaryDirectory() as name:
-        monitor, inputs = tiny_monitor(Path(name))
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(Path(name, "tiny.onnx"), options)
-        layers = lk.capture(Path(name, "tiny.onnx"), inputs)
-        vectors = [{x: layers[x][[row]] for x in layers} for row in range(CALLS)]
-        search = monitor.repository.search
-        times = _milliseconds(
-            {
-                "The forward pass": lambda row: session.run(None, {"x": inputs[[row]]}),
-                "The search for neighbours": lambda row: search(vectors[row]),
-                "The search with evidence": lambda row: search(vectors[row], evidence=True),
-                "`assess`": lambda row: monitor.assess(inputs[[row]]),
-                "`assess` with `record=True`": lambda row: monitor.assess(
-                    inputs[[row]], record=True
-                ),
-            }
-        )
-    forward, _, searching, whole, recorded = times.values()
-    times["`assess`, less the forward pass and the search with evidence"] = (
-        whole - forward - searching
-    )
-    times["What `record=True` adds"] = recorded - whole
-    return markdown.table(["One input", "CPU time"], [[x, f"{t:.2f} ms"] for x, t in times.items()])
+        tables = [x(setup, sources, Path(name)) for x in (_beside_forward, _review_load)]
+    return "\n\n".join([*tables, _fixed_cost(setup, sources)])

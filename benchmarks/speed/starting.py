@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.shared import markdown
-from benchmarks.speed import overhead
+from benchmarks.speed import calls
 from benchmarks.speed.data import MODELS, Setup, workload
 from benchmarks.speed.peers import timed
 
@@ -46,7 +46,7 @@ def _first_answers(setup: Setup, folder: Path) -> str:
 
 
 def _commands(folder: Path) -> str:
-    run = overhead.tiny_monitor(folder)[0].repository.path
+    run = calls.tiny_monitor(folder)[0].repository.path
     commands = [("import numpy, click",), (COMMAND, "info", run), (COMMAND, "verify", run)]
     turns = [[_python(1, *command) for command in commands] for _ in range(11)]
     least, *others = np.median(turns, axis=0)
