@@ -21,6 +21,8 @@ WIDTHS = (16, 32, 32, 5)
 CALLS, TURN = 600, 20
 # For each size of a batch, the calls that count. Each is long enough for one probe of the model.
 TURNS = {64: 8, 1: 100}
+# `assess` cuts a batch of large images into passes of about so many, and so could the bare model.
+SMALL_PASS = 5
 SPLITS, MAX_RISK = 5, 0.05
 
 
@@ -117,16 +119,17 @@ def _fitted(path: Path, pixels: Any, rows: list[str]) -> lk.Monitor:
 
 
 def beside_forward(clock: str, path: str, images: str, *rows: str) -> dict[int, list[list[float]]]:
-    """For each size of a batch, the seconds of the bare model and of `assess`, turn by turn."""
+    """For each size of a batch, each turn's seconds: the model's, in small passes, and ours."""
     import torch
 
     pixels, now = np.load(images), getattr(time, clock)
     monitor, model, test = _fitted(Path(path), pixels, list(rows)), resnet(), pixels["test"]
-    sides = torch.inference_mode()(model), monitor.assess
+    forward = torch.inference_mode()(model)
+    sides = forward, lambda batch: list(map(forward, batch.split(SMALL_PASS))), monitor.assess
 
     def turn(count: int, number: int) -> list[float]:
-        batch, seconds = resized(test[2 * number :: 150][:count]), [0.0, 0.0]
-        for side in (number % 2, 1 - number % 2):
+        batch, seconds = resized(test[2 * number :: 150][:count]), [0.0] * len(sides)
+        for side in np.roll(range(len(sides)), number):
             start = now()
             sides[side](batch)
             seconds[side] = now() - start

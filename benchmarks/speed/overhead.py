@@ -72,11 +72,14 @@ def _beside_forward(setup: Setup, sources: dict[str, Path], folder: Path) -> str
         run = FOLDER / f"resnet18-{setup.stored}-{hashlib.sha256(bytes(source)).hexdigest()[:8]}"
         found = _measured(setup, source, calls.beside_forward, clock, run, images, *rows)
         for count, turns in found.items():
-            (bare, whole), ratios = 1e3 * np.mean(turns, axis=0), [y / x for x, y in turns]
-            spread = "{:.2f} to {:.2f}".format(*np.quantile(ratios, [0.25, 0.75]))
-            times = f"{bare:,.0f} ms", f"{whole:,.0f} ms"
-            lines.append([name, count, *times, f"{whole / bare:.3f}×", spread])
-    header = ["Checkout", "Inputs", "Forward pass", "`assess`", "Ratio", "Half of the turns"]
+            bare, small, whole = means = 1e3 * np.mean(turns, axis=0)
+            ratios = np.quantile([x[2] / x[0] for x in turns], [0.25, 0.75])
+            ratio = f"{whole / bare:.3f}× ({ratios[0]:.2f} to {ratios[1]:.2f})"
+            lines.append(
+                [name, count, *(f"{x:,.0f} ms" for x in means), ratio, f"{whole / small:.3f}×"]
+            )
+    times = "Forward pass", f"In passes of {calls.SMALL_PASS}", "`assess`"
+    header = ["Checkout", "Inputs", *times, "Ratio (half of the turns)", "Ratio to small passes"]
     return f"Means, with {setup.stored:,} rows:\n\n{markdown.table(header, lines)}"
 
 

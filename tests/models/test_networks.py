@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import layerknn as lk
+from layerknn.data.batches import Batch
 from layerknn.models.networks.frameworks import Expected
 from layerknn.models.views import mirror
 from layerknn.monitor.pipeline import ObserveOptions
@@ -202,3 +203,18 @@ def test_a_number_per_sample_under_a_misspelt_key_is_named():
 
     with pytest.raises(lk.Error, match='no argument for "Sites", and gets nothing for "site"'):
         lk.capture(Shifted(nn.Linear(3, 2)), {"x": means(IMAGES), "Sites": LABELS, "index": LABELS})
+
+
+def test_large_feature_maps_go_through_in_several_passes(classifiers, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 36, 2))
+    images, sizes = torch.randn(13, 3, 8, 8), []
+    classifier = classifiers(model, (images, model(images).argmax(1)))[0]
+    whole = classifier(Batch(images))
+    monkeypatch.setattr("layerknn.models.networks.recipe._MAP_BYTES", 1)
+    model.register_forward_hook(lambda _, x, found: sizes.append(len(found)))
+    parted = classifier(Batch(images))
+    assert sizes == [3, 3, 3, 4]
+    np.testing.assert_allclose(parted.outputs, whole.outputs, atol=1e-5)
+    for layer in whole:
+        np.testing.assert_allclose(parted[layer], whole[layer], atol=1e-5)

@@ -16,6 +16,8 @@ from layerknn.models.probe import Subject
 from layerknn.models.scale import ScoreScale
 
 PREPROCESSOR = "preprocessor"
+# A further pass must save each thread so many tokens. MiniLM needs about half of that to gain.
+_TOKENS_PER_PASS = 64
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ class Network:
         mask = padding.token_mask(tokens) if isinstance(tokens, dict) else None
         if mask is None or mask.all() or any(x.shape != mask.shape for x in tokens.values()):
             return self.capturer(batch)
-        lengths = mask.sum(axis=1)
-        groups = padding.by_length(lengths, self.capturer.model.tokens_per_pass())
+        lengths, threads = mask.sum(axis=1), self.capturer.model.cpu_threads()
+        groups = padding.by_length(lengths, _TOKENS_PER_PASS * threads or np.inf)
         if len(groups) == 1 or not lengths.all():  # A model cannot run on no tokens at all.
             return self.capturer(batch)
         parts = [self.capturer(Batch(padding.trimmed(tokens, rows, mask))) for rows in groups]

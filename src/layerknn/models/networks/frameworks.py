@@ -85,9 +85,9 @@ class Model(ABC):
         """Which tokens are real, (n, tokens), if the inputs say so."""
         return None
 
-    def tokens_per_pass(self) -> float:
-        """About how many tokens take as long as starting one more forward pass does."""
-        return np.inf
+    def cpu_threads(self) -> int:
+        """Its threads, if it runs on the CPU and a further forward pass costs little. Else 0."""
+        return 0
 
     def settings(self) -> Any:
         """A cheap value that differs after most other changes of its behaviour."""

@@ -10,11 +10,14 @@ with seed 0. Its `sketches` have up to 16 sums for each layer and input, which m
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from itertools import pairwise
+from math import prod
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
 
+from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, Error, Option, some
 from layerknn.data.batches import arrays_of
 from layerknn.models.networks.frameworks import Model, running
@@ -23,6 +26,8 @@ from layerknn.models.networks.pooling import Layer, casting
 from layerknn.models.probe import Response
 
 VERSION = 2
+# A pass on the CPU gets feature maps of this size for every two threads, and a few samples anyway.
+_MAP_BYTES, _LEAST_SAMPLES = 2**24, 4
 _PRECISIONS = {"float16", "bfloat16", "float32"}
 
 Vectors = dict[str, np.ndarray]
@@ -97,11 +102,25 @@ class Recipe:
             return model.mask(inputs) if guessed is None else guessed
 
     def _parts(self, model: Model, inputs: Any) -> list[Any]:
-        if not self.singly:
+        count = len(arrays_of(inputs)[0])
+        if self.singly:
+            real = self.mask(model, inputs) if self.singly == "unpadded" else None
+            return [unpadded(inputs, row, real) for row in range(count)]
+        if (passes := self._passes(model, count)) == 1:
             return [inputs]
-        real = self.mask(model, inputs) if self.singly == "unpadded" else None
-        rows = range(len(arrays_of(inputs)[0]))
-        return [unpadded(inputs, row, real) for row in rows]
+        ends = [count * number // passes for number in range(passes + 1)]
+        return [samples.take(inputs, slice(*rows)) for rows in pairwise(ends)]
+
+    def _passes(self, model: Model, count: int) -> int:
+        """On the CPU, large feature maps are quicker in several passes.
+
+        Each large tensor gets new pages from the system, which takes a ResNet a fifth of its time.
+        Only a model that has answered the probe is known to take batches of other sizes.
+        """
+        size = 4 * max((prod(x.shape) for x in self.layers if x.method == "grid"), default=0)
+        if not self.probe or size * count <= _MAP_BYTES or not (threads := model.cpu_threads()):
+            return 1
+        return -(-count // max(_MAP_BYTES * max(threads, 2) // 2 // size, _LEAST_SAMPLES))
 
     def to_json(self) -> dict[str, Any]:
         """The recipe as plain values."""

@@ -47,8 +47,6 @@ _PLAIN = frozenset({bool, int, float, str, type(None)})
 # The hooks and the training mode, which capture itself changes, and what the digest covers.
 _EVERY_MODULES = frozenset(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 3, 256
-# On one thread. That is about twice what MiniLM needs for a further pass to pay.
-_TOKENS_PER_PASS = 64
 _CHANNELS_FIRST = re.compile(r"Conv\w*\dd|Pool\dd|BatchNorm|GroupNorm|InstanceNorm")
 _CHANNELS_LAST = re.compile(r"Linear|Embedding$|LSTM|GRU|RNN|MultiheadAttention|Conv1D")
 _REORDERS = re.compile(r"permute|transpose|move(dim|axis)|swap|flatten|view|reshape|__get__")
@@ -106,10 +104,10 @@ class TorchModel(Model):
     def fingerprint(self) -> str:
         return self._digest()
 
-    def tokens_per_pass(self) -> float:
-        # An accelerator takes hardly longer for more tokens, and offloaded weights must be fetched.
+    def cpu_threads(self) -> int:
+        # Offloaded weights are not on the CPU, and every pass would fetch them.
         on_cpu = all(weight.is_cpu for weight in self.native.parameters())
-        return _TOKENS_PER_PASS * torch.get_num_threads() if on_cpu else np.inf
+        return torch.get_num_threads() if on_cpu else 0
 
     def settings(self) -> Any:
         return _settings(self.native)
