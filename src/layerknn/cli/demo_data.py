@@ -1,133 +1,120 @@
-"""The demo's parts: scikit-learn's digits, a small network, and ten days of made-up work."""
+"""The demo's story: a week of scikit-learn's digits, in which two new classes appear.
+
+The run has no model. A folder never makes layerknn import code, so a network would have to be
+named again in every command, and those that the status and the pages print would not work.
+"""
 
 import time
-import warnings
-from collections import OrderedDict
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.datasets import load_digits
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import roc_auc_score
-from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
 
-from layerknn.core.classes import UNKNOWN
 from layerknn.detector.assessment import Assessment
 from layerknn.monitor.monitor import Monitor
+from layerknn.status.course import AUTO
 
-TRAINING, HELD_OUT = 800, 500
-EPOCHS = 20
-SHOWN, NEIGHBOURS = 8, 5
-MAX_RISK, SPOT_CHECK = 0.04, 0.3
-USUAL_DAYS, DRIFTED_DAYS = 7, 3
-SMUDGED, CROSSES = 80, 15
+NAMES = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
+LEARNT, LEFT = "four", "six"
+"""The digit that is learnt in the story, and the one that is left to the user's answers."""
+MAX_RISK = 0.05
 
-Digits = tuple[np.ndarray, np.ndarray]
-"""Images of shape (n, 1, 8, 8), from 0 to 1, and their labels."""
-
-
-def digits() -> list[Digits]:
-    """Those to train on, those to fit the detector on, and new ones."""
-    loaded = load_digits()
-    order = np.random.default_rng(0).permutation(len(loaded.target))
-    images = (loaded.images[:, None] / 16).astype(np.float32)
-    parts = np.split(order, [TRAINING, TRAINING + HELD_OUT])
-    return [(images[rows], loaded.target[rows]) for rows in parts]
+Mix = tuple[int, int, int]
+"""How many digits are of the first classes, how many are `LEARNT`, and how many `LEFT`."""
+FIRST: Mix = (600, 0, 0)
+DAYS: list[Mix] = [(100, 0, 0)] * 2 + [(75, 25, 0)] * 4 + [(55, 15, 30)]
+# The two files that are left for the user's own commands have all ten digits about equally often.
+NEW: Mix = (80, 10, 10)
+LABELLED: Mix = (176, 22, 22)
 
 
-def built(training: Digits, folder: Path) -> Monitor:
-    """A monitor of a newly trained network: a CNN if torch is installed, or else a perceptron."""
-    if find_spec("torch"):
-        return Monitor.build(_cnn(training), training, folder)
-    flatten = FunctionTransformer(lambda images: images.reshape(len(images), -1))
-    network = MLPClassifier((64, 48, 32), batch_size=32, max_iter=2 * EPOCHS, random_state=0)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model = make_pipeline(flatten, network).fit(*training)
+@dataclass(frozen=True)
+class Digits:
+    """Images of shape (n, 8, 8), the names of their true classes, and their ids."""
 
-    def hidden_layers(images: np.ndarray) -> dict[str, np.ndarray]:
-        layers = {"pixels": (values := flatten.transform(images))}
-        for depth, weights in enumerate(network.coefs_[:-1]):
-            values = (values @ weights + network.intercepts_[depth]).clip(0)
-            layers[f"fc{depth + 1}"] = values
-        return layers
+    images: np.ndarray
+    truth: np.ndarray
+    ids: np.ndarray
 
-    return Monitor.build(model, training, folder, encoder=hidden_layers)
+    @property
+    def unlabelled(self) -> dict[str, np.ndarray]:
+        return {"x": self.images, "id": self.ids}
 
+    @property
+    def labelled(self) -> dict[str, np.ndarray]:
+        return self.unlabelled | {"label": self.truth}
 
-def aurocs(result: Assessment, truth: np.ndarray) -> dict[str, float]:
-    """How well each score tells the wrong predictions from the right ones."""
-    doubts = {"softmax": -result.confidence, "layerknn": result.error_probability}
-    return {name: roc_auc_score(result.prediction != truth, x) for name, x in doubts.items()}
+    def save(self, path: Path, labelled: bool) -> None:
+        """Writes an archive that the commands read."""
+        arrays: dict[str, Any] = self.labelled if labelled else self.unlabelled
+        np.savez(path, **arrays)
 
 
-def doubtful(result: Assessment, truth: np.ndarray) -> pd.DataFrame:
-    """The most doubtful predictions, with their nearest neighbours' labels in each layer."""
-    rows = (-result.error_probability).argsort()[:SHOWN]
-    worst = result[rows]
-    columns: dict[str, Any] = {
-        "true": truth[rows],
-        "predicted": worst.prediction,
-        "softmax": worst.confidence,
-        "P(error)": worst.error_probability,
-    }
-    for index, layer in enumerate(worst.table.layers):
-        nearest = worst.table.labels[:, index, :NEIGHBOURS]
-        columns[layer.removeprefix("encoder.")] = ["".join(map(str, x)) for x in nearest]
-    return pd.DataFrame(columns)
+class Deck:
+    """All digits in a fixed order. None is dealt twice, so none is judged after it was learnt."""
+
+    def __init__(self) -> None:
+        loaded, self._random = load_digits(), np.random.default_rng(0)
+        self._images, self._truth = (loaded.images / 16).astype(np.float32), NAMES[loaded.target]
+        order = self._random.permutation(len(self._truth))
+        kinds = np.select([self._truth[order] == x for x in (LEARNT, LEFT)], [1, 2])
+        self._piles = [iter(order[kinds == kind]) for kind in range(3)]
+
+    def dealt(self, mix: Mix) -> Digits:
+        """The next digits of each kind, shuffled."""
+        piles = zip(self._piles, mix, strict=True)
+        ids = self._random.permutation([x for pile, count in piles for x in islice(pile, count)])
+        return Digits(self._images[ids], self._truth[ids], ids)
 
 
-def fill_journal(monitor: Monitor, new: Digits) -> None:
-    """Records a batch for each of the past days, and answers all items but the last day's."""
-    pipeline, random = monitor._pipeline(monitor._state), np.random.default_rng(0)
-    days, first = _days(*new, random), 0
-    for ago, (inputs, truth) in zip(range(len(days))[::-1], days, strict=True):
-        batch = {"inputs": inputs, "id": np.arange(first, first := first + len(inputs))}
-        (block,) = pipeline.observe(batch, pipeline.options_to_record({}))
-        # `assess(record=True)` does the same, but cannot date its records back.
-        judged, then = pipeline.judged(block), time.time() - ago * 86_400
-        numbers = pipeline.record(block, *judged, SPOT_CHECK, now=then, random=random)
+@dataclass(frozen=True)
+class Day:
+    """What became of one day's inputs. Each array has an entry for every input.
+
+    Attributes:
+        queued: Those for people to see: all that were held back, and the spot checks.
+        added: The classes that the reviewer named that evening.
+    """
+
+    truth: np.ndarray
+    accepted: np.ndarray
+    wrong: np.ndarray
+    queued: np.ndarray
+    added: list[str]
+
+
+def built(first: Digits, folder: Path) -> Monitor:
+    """A fitted run that knows only the classes of these digits."""
+    names = [x for x in NAMES.tolist() if x in first.truth]
+    return Monitor.from_labelled(None, first.labelled, folder, max_risk=MAX_RISK, class_names=names)
+
+
+def week(monitor: Monitor, deck: Deck) -> Iterator[Day]:
+    """Records each day. On all but the last, the true labels answer the queue, and `learn` runs."""
+    random = np.random.default_rng(0)
+    for ago, mix in zip(reversed(range(len(DAYS))), DAYS, strict=True):
+        digits = deck.dealt(mix)
+        result, records = _recorded(monitor, digits, time.time() - ago * 86_400, random)
+        known = np.array(monitor.repository.class_names)
+        queued = np.isin(records, monitor.queue().index)
+        # Also on the last day, or the file of labelled digits could not be read.
+        if added := np.setdiff1d(digits.truth[queued], known).tolist():
+            monitor.add_classes(added)
         if ago:
-            queued = np.isin(numbers, monitor.queue().index)
-            monitor.review(numbers[queued], truth[queued])
+            monitor.review(records[queued], digits.truth[queued]).learn()
+        wrong = result.accepted & (known[result.answer] != digits.truth)
+        yield Day(digits.truth, result.accepted, wrong, queued, added)
 
 
-def _days(images: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> list[Digits]:
-    """On the last days the digits are smudged, and some are crosses, which belong to no class."""
-    days = [(images[x], labels[x]) for x in np.array_split(range(len(labels)), USUAL_DAYS)]
-    cross = np.maximum(np.eye(8), np.eye(8)[::-1])
-    for rows in random.choice(len(labels), (DRIFTED_DAYS, SMUDGED), replace=False):
-        smudged = (images[rows] + np.roll(images[rows], 1, axis=3)) / 2
-        crosses = cross * random.uniform(0.6, 1, (CROSSES, 1, 8, 8))
-        truth = np.append(labels[rows], [UNKNOWN] * CROSSES)
-        days.append((np.concatenate([smudged, crosses], dtype=np.float32), truth))
-    return days
-
-
-def _cnn(training: Digits) -> Any:
-    torch = import_module("torch")
-    torch.manual_seed(0)
-    nn, (images, labels) = torch.nn, map(torch.as_tensor, training)
-    model = nn.Sequential(
-        OrderedDict(
-            conv1=nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU()),
-            pool1=nn.MaxPool2d(2),
-            conv2=nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()),
-            pool2=nn.MaxPool2d(2),
-            flatten=nn.Flatten(),
-            fc=nn.Sequential(nn.Linear(128, 64), nn.ReLU()),
-            output=nn.Linear(64, 10),
-        )
-    )
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(EPOCHS):
-        for rows in torch.randperm(len(labels)).split(32):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
-            optimizer.step()
-    return model
+def _recorded(
+    monitor: Monitor, digits: Digits, when: float, random: np.random.Generator
+) -> tuple[Assessment, np.ndarray]:
+    """As `assess(record=True)`, which can neither seed its spot checks nor record in the past."""
+    pipeline = monitor._pipeline(monitor._current())
+    (block,) = pipeline.observe(digits.unlabelled, pipeline.options_to_record({}))
+    result, steered = pipeline.judged(block)
+    return result, pipeline.record(block, result, steered, AUTO, now=when, random=random)
