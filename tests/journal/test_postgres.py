@@ -157,7 +157,7 @@ def test_leases_and_times_do_not_go_by_this_machines_clock(shared, day, monkeypa
 
 def test_recording_and_answering_take_few_round_trips(shared, random, monkeypatch):
     shared.record(Inputs.drawn(random, 1), 0)
-    trips, exchange = [], postgres_connection.Connection._exchange
+    trips, exchange = [], postgres_connection.PostgresConnection._exchange
 
     def noted(self, waiting, seconds):
         trips.append([text for text, *_ in waiting])
@@ -166,7 +166,7 @@ def test_recording_and_answering_take_few_round_trips(shared, random, monkeypatc
     def under_the_lock():
         return [any(b"advisory" in x for x in trip) for trip in trips][::-1].index(True)
 
-    monkeypatch.setattr(postgres_connection.Connection, "_exchange", noted)
+    monkeypatch.setattr(postgres_connection.PostgresConnection, "_exchange", noted)
     shared.record(Inputs.drawn(random, 64), 0.5, random.integers(10**9, size=64))
     assert under_the_lock() <= 4
     numbers = Queue(shared.journal).take("tab", "Ada")
@@ -193,7 +193,7 @@ def test_a_busy_writer_keeps_the_lock(url, impatient):
 
 
 def test_a_write_whose_confirmation_is_lost_is_not_sent_again(url, monkeypatch):
-    journal, exchange = journal_at(url), postgres_connection.Connection._exchange
+    journal, exchange = journal_at(url), postgres_connection.PostgresConnection._exchange
 
     def cut(self, waiting, seconds):
         exchange(self, waiting, seconds)
@@ -202,7 +202,7 @@ def test_a_write_whose_confirmation_is_lost_is_not_sent_again(url, monkeypatch):
 
     assert count(journal) == 1
     with monkeypatch.context() as patch, pytest.raises(lk.Error, match="all of that or nothing"):
-        patch.setattr(postgres_connection.Connection, "_exchange", cut)
+        patch.setattr(postgres_connection.PostgresConnection, "_exchange", cut)
         count(journal)
     assert count(journal) == 3
 

@@ -95,6 +95,6 @@ def classifiers(tmp_path):
             tmp_path, built.model.recipe, stored, metadata, classes.names, None, classes
         )
         given = {"model": model, "encoder": chosen.encoder} | (again or {})
-        return built, storing.restore(run, storing.Given(**given))
+        return built, storing.restore(run, storing.GivenAgain(**given))
 
     return make

@@ -34,7 +34,7 @@ PUT = (
 Parameters = Sequence[Any] | Mapping[str, Any]
 
 
-class Rows(Protocol):
+class Fetched(Protocol):
     """The result of a statement. Only looking at it waits for a server, so look late."""
 
     @property
@@ -50,7 +50,7 @@ class Rows(Protocol):
 class Connection(Protocol):
     """One transaction. A statement that fails ends it, and may say so only at a later one."""
 
-    def execute(self, statement: str, parameters: Parameters = (), /) -> Rows: ...
+    def execute(self, statement: str, parameters: Parameters = (), /) -> Fetched: ...
 
     def executemany(self, statement: str, rows: Iterable[Parameters], /) -> object: ...
 

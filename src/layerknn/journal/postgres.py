@@ -19,7 +19,7 @@ from weakref import WeakSet
 from layerknn.core.errors import Error
 from layerknn.journal import database, schema, sqlite
 from layerknn.journal.address import Url
-from layerknn.journal.postgres_connection import GROWN, LOCKED, LOST, Connection, Failure
+from layerknn.journal.postgres_connection import GROWN, LOCKED, LOST, Failure, PostgresConnection
 
 # The connections for reading. The one thread that writes may take two more.
 READERS = 4
@@ -119,7 +119,7 @@ class Postgres:
     def scrub(self) -> bool:
         """The server's log of changes and its backups are beyond our reach."""
         # VACUUM runs in no transaction, so its setting lasts until this session ends.
-        with self._turn(self._readers), closing(Connection(self.url)) as connection:
+        with self._turn(self._readers), closing(PostgresConnection(self.url)) as connection:
             connection.execute("SET lock_timeout = '1s'")
             tables = (f'"{self.url.schema}".{x}' for x in sqlite.tables())
             return _outlast_readers(connection) and all(
@@ -133,7 +133,7 @@ class Postgres:
 
     def _forget_connections(self) -> None:
         """A forked child must neither use nor close its parent's."""
-        self._idle: list[Connection] = []
+        self._idle: list[PostgresConnection] = []
         self._readers, self._writer = threading.Semaphore(READERS), threading.Semaphore()
         self._thread = threading.local()
 
@@ -147,7 +147,9 @@ class Postgres:
             turns.release()
 
     @contextmanager
-    def _lent(self, begin: Callable[[Connection], Any]) -> Iterator[tuple[Connection, Any]]:
+    def _lent(
+        self, begin: Callable[[PostgresConnection], Any]
+    ) -> Iterator[tuple[PostgresConnection, Any]]:
         """A connection on which `begin` has run, and what that returned."""
         connection, begun = self._begun(begin)
         try:
@@ -157,7 +159,7 @@ class Postgres:
             raise
         self._idle.append(connection)
 
-    def _begun(self, begin: Callable[[Connection], Any]) -> tuple[Connection, Any]:
+    def _begun(self, begin: Callable[[PostgresConnection], Any]) -> tuple[PostgresConnection, Any]:
         """Tries once more after a lost connection, a frozen writer or a dropped journal."""
         try:
             return self._attempt(begin)
@@ -170,11 +172,13 @@ class Postgres:
                 raise
         return self._attempt(begin)
 
-    def _attempt(self, begin: Callable[[Connection], Any]) -> tuple[Connection, Any]:
+    def _attempt(
+        self, begin: Callable[[PostgresConnection], Any]
+    ) -> tuple[PostgresConnection, Any]:
         connection = None
         with suppress(IndexError):
             connection = self._idle.pop()
-        connection = connection or Connection(self.url)
+        connection = connection or PostgresConnection(self.url)
         try:
             return connection, begin(connection)
         except BaseException:
@@ -188,7 +192,7 @@ class Postgres:
             return any(row[0] for row in connection.execute(_EVICT, (self._key, silence)))
         return False
 
-    def _begin_reading(self, connection: Connection) -> bool:
+    def _begin_reading(self, connection: PostgresConnection) -> bool:
         """Whether the journal exists."""
         if not self._ready:
             self._migrate(connection, create=False)
@@ -197,13 +201,13 @@ class Postgres:
             schema.refuse_newer(connection.begun(), self.url)
         return self._ready
 
-    def _begin_writing(self, connection: Connection) -> None:
+    def _begin_writing(self, connection: PostgresConnection) -> None:
         if not self._ready:
             self._migrate(connection, create=True)
         self._begin(connection, writing=True)
         schema.refuse_newer(connection.begun(), self.url)
 
-    def _begin(self, connection: Connection, writing: bool) -> None:
+    def _begin(self, connection: PostgresConnection, writing: bool) -> None:
         # A writer must see all that was committed while it waited for the lock.
         level = "READ COMMITTED" if writing else "REPEATABLE READ READ ONLY"
         connection.execute(f"BEGIN ISOLATION LEVEL {level}")
@@ -215,7 +219,7 @@ class Postgres:
         if writing:
             connection.execute(_LOCK, [self._key])
 
-    def _migrate(self, connection: Connection, create: bool) -> None:
+    def _migrate(self, connection: PostgresConnection, create: bool) -> None:
         """Takes all missing steps in one transaction."""
         self._begin(connection, writing=False)
         version = self._version(connection)
@@ -233,7 +237,7 @@ class Postgres:
             _commit(connection)
         self._ready = bool(version or create)
 
-    def _version(self, connection: Connection) -> int:
+    def _version(self, connection: PostgresConnection) -> int:
         """The format of a journal that this release can read, or 0 for an empty schema."""
         rows = connection.execute(
             "SELECT relname::text FROM pg_class JOIN pg_namespace AS space "
@@ -251,7 +255,7 @@ class Postgres:
         schema.refuse_newer(version, self.url)
         return version
 
-    def _found(self, connection: Connection) -> None:
+    def _found(self, connection: PostgresConnection) -> None:
         # IF NOT EXISTS would still need the right to make schemas.
         query = "SELECT 1 FROM pg_namespace WHERE nspname = ?"
         if not connection.execute(query, [self.url.schema]).fetchone():
@@ -259,7 +263,7 @@ class Postgres:
         connection.execute("CREATE TABLE layerknn (format bigint NOT NULL, bytes bigint NOT NULL)")
         connection.execute("INSERT INTO layerknn (format, bytes) VALUES (0, 0)")
 
-    def _rewritten(self, connection: Connection, table: str) -> bool:
+    def _rewritten(self, connection: PostgresConnection, table: str) -> bool:
         """False if it stays in use. Others queue behind a waiting VACUUM, so it waits briefly."""
         query = "SELECT pg_relation_filenode(?::regclass)::bigint"
         before = connection.execute(query, [table]).fetchone()
@@ -276,18 +280,18 @@ class Postgres:
         return True
 
 
-def _ping(connection: Connection) -> None:
+def _ping(connection: PostgresConnection) -> None:
     connection.execute("SELECT 1").fetchone()
 
 
-def _commit(connection: Connection, counted: bool = True) -> None:
+def _commit(connection: PostgresConnection, counted: bool = True) -> None:
     if counted:
         connection.execute(f"UPDATE layerknn SET bytes = bytes + {GROWN} WHERE {GROWN} != 0")
     connection.execute("COMMIT")
     connection.send()
 
 
-def _equip(connection: Connection) -> None:
+def _equip(connection: PostgresConnection) -> None:
     """Has the rows' bytes counted, and keeps samples of inputs out of the planner's statistics."""
     connection.execute(_COUNTER)
     for table, columns in sqlite.tables().items():
@@ -304,7 +308,7 @@ def _equip(connection: Connection) -> None:
             connection.execute(f"ALTER TABLE {table} ALTER {', ALTER '.join(changes)}")
 
 
-def _outlast_readers(connection: Connection) -> bool:
+def _outlast_readers(connection: PostgresConnection) -> bool:
     """Waits until no transaction can see what has been deleted, since VACUUM would keep that."""
     (mark,) = connection.execute("SELECT pg_current_xact_id()::text").fetchone()
     end = time.monotonic() + database.PATIENCE_SECONDS

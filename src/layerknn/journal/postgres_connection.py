@@ -65,10 +65,10 @@ class Failure(Error):
     state = ""
 
 
-class Rows:
+class PostgresFetched:
     """A statement's result, which is sent for at the first look."""
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "PostgresConnection") -> None:
         self.result: Any = None
         self._connection, self._next = connection, 0
 
@@ -102,12 +102,12 @@ class Rows:
         return rows
 
 
-class Connection:
+class PostgresConnection:
     """A `database.Connection` once it has `begun`. After a failure it can only be closed."""
 
     def __init__(self, url: Url) -> None:
         self._url = url
-        self._waiting: list[tuple[bytes, list[_Bound], Rows | None]] = []
+        self._waiting: list[tuple[bytes, list[_Bound], PostgresFetched | None]] = []
         self._failure: Failure | None = None
         self._settings: dict[str, Any] | None = None
         self._clock, self._bytes = 0.0, 0
@@ -145,8 +145,8 @@ class Connection:
         self._clock = now - time.monotonic()
         return version
 
-    def execute(self, statement: str, parameters: Parameters = (), /) -> Rows:
-        self._queue(statement, parameters, rows := Rows(self))
+    def execute(self, statement: str, parameters: Parameters = (), /) -> PostgresFetched:
+        self._queue(statement, parameters, rows := PostgresFetched(self))
         return rows
 
     def executemany(self, statement: str, rows: Iterable[Parameters], /) -> None:
@@ -195,7 +195,7 @@ class Connection:
         if self._failure:
             raise self._failure
 
-    def _queue(self, statement: str, parameters: Parameters, rows: Rows | None) -> None:
+    def _queue(self, statement: str, parameters: Parameters, rows: PostgresFetched | None) -> None:
         text, binders = translated(statement)
         named = isinstance(parameters, Mapping)
         given: Any = parameters
@@ -212,10 +212,12 @@ class Connection:
             self.send()
 
     def _exchange(
-        self, waiting: list[tuple[bytes, list[_Bound], Rows | None]], seconds: float | None
+        self,
+        waiting: list[tuple[bytes, list[_Bound], PostgresFetched | None]],
+        seconds: float | None,
     ) -> None:
         link, prepared = self._driver.pgconn, None
-        expected: list[Rows | None] = []
+        expected: list[PostgresFetched | None] = []
         link.enter_pipeline_mode()
         for text, bound, rows in waiting:
             types = [kind for kind, _ in bound]

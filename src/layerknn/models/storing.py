@@ -55,7 +55,7 @@ VERSION = 2
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenAgain:
     """What a user gives again on opening a run. Without a `model`, the run's own is loaded."""
 
     model: Any = None

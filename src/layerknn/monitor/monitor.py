@@ -25,7 +25,7 @@ from layerknn.learning.pool.rounds import AskAbout
 from layerknn.models import second
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
-from layerknn.models.storing import Given
+from layerknn.models.storing import GivenAgain
 from layerknn.monitor import building, fitting, unlabelled
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
 from layerknn.run import Run, RunState
@@ -72,14 +72,14 @@ class Monitor(Run):
         journal: Any = None,
         classifier: Classifier | None = None,
         batch_size: int = BATCH_SIZE,
-        given: Given | None = None,
+        given: GivenAgain | None = None,
         ask: Any = None,
     ) -> None:
         super().__init__(path, journal)
         self._second = second.load(ask)
         if self._second:
             task_of(self._state.repository._classes).refuse(second.ASK)
-        self._classifier, self._given = classifier, given or Given()
+        self._classifier, self._given = classifier, given or GivenAgain()
         self._batch_size = checks.whole_number(batch_size, "batch_size")
 
     @classmethod
@@ -304,7 +304,7 @@ class Monitor(Run):
                 send an input anywhere. Without it the budgets still hold, and more inputs need
                 review.
         """
-        given = Given(model, encoder, views, model_options or ModelOptions())
+        given = GivenAgain(model, encoder, views, model_options or ModelOptions())
         monitor = cls(path, journal, None, batch_size, given, ask)
         if model is not None:
             monitor._pipeline(monitor._state)

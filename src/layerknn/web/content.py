@@ -49,7 +49,7 @@ def by_need(result: Assessment, most: int) -> np.ndarray:
     return pd.unique(np.append(order, strange)[np.argsort(turns, kind="stable")])
 
 
-class Content:
+class PageContent:
     """Gathers the page's data, the most wanted first, until the page is full.
 
     Args:

@@ -22,7 +22,7 @@ from layerknn.status import build
 from layerknn.status.steering import Steering
 from layerknn.web import cards, pages
 from layerknn.web.cards import PageAudit
-from layerknn.web.content import Content, Limits, by_need, summary
+from layerknn.web.content import Limits, PageContent, by_need, summary
 from layerknn.web.editors import editor_of
 from layerknn.web.gallery import Gallery
 
@@ -69,7 +69,7 @@ def write(
     if labels is not None:
         labels = np.full(len(whole), UNKNOWN, labels.dtype)
         labels[whole.problem == ""] = observation.labels
-    content = Content(whole, editor, labels, gallery, audit, LIMITS)
+    content = PageContent(whole, editor, labels, gallery, audit, LIMITS)
     data = content.data() | {"repository": repository._origin.revision}
     data["detector"] = detector._digest[:8]
     overview = summary(result, observation.outputs, observation.labels, editor)
@@ -133,7 +133,7 @@ def html(result: Assessment) -> str:
             line += f" {cards.sentence(result.table, prediction, classes, editor.who)}"
     else:
         line += ". The most doubtful come first."
-    content = Content(result, editor, None, gallery, None, NOTEBOOK_LIMITS)
+    content = PageContent(result, editor, None, gallery, None, NOTEBOOK_LIMITS)
     page = render(content.data(), repository)
     return (
         f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '
