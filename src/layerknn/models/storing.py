@@ -146,7 +146,7 @@ def continues(classifier: Classifier, stored: Any, mine: Any) -> bool:
     return classifier.probe.agrees_with(Probe(**stored["probe"]), classifier.subjects)
 
 
-def restore(run: Remembered, given: Given) -> Classifier:
+def restore(run: Remembered, given: GivenAgain) -> Classifier:
     """The classifier that `run` was built with. Another model, encoder or view is refused."""
     where, recipe, stored = run.folder, run.recipe, _read(run)
     built_with = Settings.from_metadata(run.metadata, where)

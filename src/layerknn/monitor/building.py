@@ -80,7 +80,7 @@ def build(planning: Planning, path: Any, each: Each | None = None) -> Repository
     return repository
 
 
-def reopen(repository: Repository, given: storing.Given) -> Classifier:
+def reopen(repository: Repository, given: storing.GivenAgain) -> Classifier:
     """The classifier that a run was built with. Another model, encoder or view is refused."""
     if (recipe := repository._recipe) is None:
         raise Error(
