@@ -17,9 +17,8 @@ from playwright.sync_api import Page, sync_playwright
 
 COLOURS = 256
 COMMAND = Path(sys.executable).with_name("layerknn")
-# The picture shows an item on which the model and the second opinion differ.
-TELLING = """document.querySelectorAll(":not(.far) > .examples > *").length >= 10 &&
-  document.querySelector(".choose").querySelectorAll(".reason").length === 1"""
+# The picture shows an item with similar rows in several classes.
+TELLING = 'document.querySelectorAll(":not(.far) > .examples > *").length >= 10'
 
 
 def save(page: Page, name: str) -> None:
@@ -48,7 +47,7 @@ def app(page: Page, run: Path) -> None:
             page.keyboard.press("Enter")
             while page.wait_for_selector(".choose") and not page.evaluate(TELLING):
                 page.wait_for_selector("body[data-keys=ready]")
-                page.keyboard.press("a")
+                page.keyboard.press("s")
             page.wait_for_selector("#last .warning", state="detached")
             save(page, "app.png")
             page.set_viewport_size({"width": 1280, "height": 958})
