@@ -51,7 +51,7 @@ class Rule:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidates:
+class Unsteered:
     """What a course reads of n answers.
 
     Attributes:
@@ -149,7 +149,7 @@ class Course:
             self._rules[number] = [self._rule(clause, number) for clause in clauses(asked)]
         return self._rules[number]
 
-    def steered(self, result: Candidates, surplus: np.ndarray, names: np.ndarray) -> Steered:
+    def steered(self, result: Unsteered, surplus: np.ndarray, names: np.ndarray) -> Steered:
         """Holds back those of the detector's accepted answers that an account cannot afford."""
         doubt, answer = result.doubt, result.answer
         numbers = np.array([self.numbers.get(x, -1) for x in names]) if self.numbers else 0

@@ -14,7 +14,7 @@ from layerknn.journal import legend
 from layerknn.journal.journal import Journal
 from layerknn.journal.latest import answered_with
 from layerknn.journal.schema import INDEBTED, PAUSED, USUAL
-from layerknn.status.course import Candidates, Course, Steered
+from layerknn.status.course import Course, Steered, Unsteered
 from layerknn.status.result import Present
 
 # Fewer inputs tell neither what a detector accepts, nor whether they have drifted.
@@ -139,7 +139,7 @@ def _allowed(course: Course, latest: np.ndarray, names: np.ndarray, measured: bo
 
 def _candidates(
     course: Course, latest: np.ndarray, answer: np.ndarray, accepted: np.ndarray
-) -> Candidates:
+) -> Unsteered:
     """The journal does not say which class an error would be of, so all count alike."""
     (own, rows), doubt = legend.members(answer), latest["answer_error"].astype(float)
     each = doubt / max(course.detector._scorer.classes.count - 1, 1)
@@ -148,7 +148,7 @@ def _candidates(
         others = len(classes) - np.bincount(rows, np.isin(own, classes))
         return np.where(others, others * each, NOTHING)
 
-    return Candidates(accepted, doubt, answer, misses)
+    return Unsteered(accepted, doubt, answer, misses)
 
 
 def _reasons(course: Course, steered: Steered | None, segments: Iterable[str]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from layerknn.detector.surplus import WINDOW, SurplusWindow
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.repository import Repository
-from layerknn.status.course import Candidates, Course, Steered
+from layerknn.status.course import Course, Steered, Unsteered
 from layerknn.store.transaction import Transaction
 
 # A journal that took so long to fail is left alone for so many times as long.
@@ -80,7 +80,7 @@ class Steering:
                     own = replace(DriftSignals.of_result(judged), error_probability=doubt)
                     shares[result.problem == ""] = self._surplus(own)
             course = self._course
-        return course.steered(Candidates.of(result), shares, segments)
+        return course.steered(Unsteered.of(result), shares, segments)
 
     def recorded(self, numbers: np.ndarray) -> None:
         """These records are of inputs that it has met. They also show that the journal answers."""
