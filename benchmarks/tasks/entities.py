@@ -7,6 +7,7 @@ The rows are the words of the training file. The design was developed on that an
 
 import argparse
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -81,6 +82,7 @@ def main(given: Sequence[str] | None = None) -> None:
         for model in arguments.models:
             if arguments.month:
                 runs = [live(model, arguments.data, seed) for seed in arguments.seeds]
+                print(*runs, sep="\n", file=sys.stderr)
                 rows.append([MODELS[model], *month.row(runs, PROVED)])
             else:
                 found = [split_loads(model, arguments.data, seed) for seed in arguments.seeds]

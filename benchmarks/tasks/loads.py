@@ -36,10 +36,10 @@ def least_load(doubt: np.ndarray, wrong: np.ndarray, budget: float) -> float:
 
 def figures(run: lk.Run, result: lk.Assessment, test: Corpus, budget: float) -> list[float]:
     """The columns of `HEADER`. The last three are NaN unless this is the run's proved budget."""
-    own, facts = 1 - result.confidence, run.info()["detector"]
+    own, rule = 1 - result.confidence, run.detector._policy.budget
     wrong, still = (are_wrong(answers, test) for answers in (result.prediction, result.answer))
     errors = still[result.accepted].sum() / max(result.accepted.sum(), 1)
-    proved = facts["softmax_review_share"], 1 - result.accepted.mean(), errors
+    proved = rule.softmax_review_share, 1 - result.accepted.mean(), errors
     return [
         wrong.mean(),
         Ranking(own, wrong).auroc(),
@@ -48,7 +48,7 @@ def figures(run: lk.Run, result: lk.Assessment, test: Corpus, budget: float) -> 
         least_load(own, wrong, budget),
         least_load(result.error_probability, wrong, budget),
         least_load(result.answer_error_probability, still, budget),
-        *(proved if budget == facts["max_risk"] else [np.nan] * 3),
+        *(proved if budget == rule.asked.max_risk else [np.nan] * 3),
     ]
 
 
