@@ -16,6 +16,8 @@ from layerknn.cli import main
 
 # An option is listed once for all if so many commands have it, with the same help.
 _SHARED = 4
+# The characters that `layerknn --help` has for a command, in a terminal of 80.
+_LISTED = 58
 # The written beginning of the page describes these arguments.
 _USUAL = ("DIR", "DATA")
 
@@ -25,6 +27,8 @@ def faults() -> Iterator[str]:
     for name, command in main.commands.items():
         if not command.help:
             yield f"{name} has no help."
+        if command.get_short_help_str(_LISTED).endswith("..."):
+            yield f"{name} has a first sentence that the list of commands cuts short."
         for word in re.findall(r"[A-Z]+", " ".join(_usage(command)[1:])):
             if word not in _USUAL and not re.search(rf"\b{word}\b", command.help or ""):
                 yield f"{name} does not describe {word}."

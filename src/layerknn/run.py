@@ -211,6 +211,11 @@ class Run:
         """The first `limit` items of the queue with an empty `label`, for people to fill in.
 
         It is written to `path`, unless that file has answers that have not been applied yet.
+
+        The columns are `record`, `id`, `time`, any `segment`, the input, the three suggestions of
+        `queue`, `label` and `check`, and `problem` if an input could not be judged. A text is cut
+        after 30,000 characters. Columns without names are `x0`, `x1` and so on, if there are at
+        most 1,000. One that has the name of a column of ours gets `input_` before it.
         """
         state = self._current()
         journal = state.journal
@@ -237,6 +242,14 @@ class Run:
         sheet: str | None = None,
     ) -> Applied:
         """Stores the answers in a filled-in `sheet` or in a report's export, all or none.
+
+        Letter case does not matter. A label that is no class, or a number among names, is refused
+        with its row. If all labels are numbers, they are class indices. A file without record
+        numbers holds late labels, as for `outcomes_file`.
+
+        A row of a report's export belongs to the record with the same id, prediction and
+        confidence. If that id is a position or fits several records, its text or its `check` has to
+        agree as well.
 
         Args:
             path: The file.
@@ -285,6 +298,8 @@ class Run:
     ) -> Applied:
         """Stores the labels in a table, as `outcomes` does.
 
+        A row whose id or class is unknown is refused by its number, and then nothing is stored.
+
         Args:
             path: A table with labels, with ids or the column `record`, and perhaps with `segment`.
             id_column, label_column, encoding, sheet: As for `Files`.
@@ -309,7 +324,11 @@ class Run:
         return items.for_people(answered, state.repository._classes)
 
     def write_reviews(self, path: FilePath) -> Self:
-        """Writes the answered inputs to `path`, as a table that `layerknn build` can read."""
+        """Writes the answered inputs to `path`, as a table that `layerknn build` can read.
+
+        Texts are whole, and a table's inputs have their own columns. A column of ours with the same
+        name gets `review_` before it. The file has the ids if they are the inputs' own and differ.
+        """
         state, file = self._current(), checks.absolute(path, "file")
         reviews, nested = (
             Queue(state.journal).listing(answered=True),
@@ -324,6 +343,12 @@ class Run:
         It is all or nothing. The new thresholds are estimates, and the account holds them to the
         budgets, so go on recording and reviewing. `last_learn` then tells what it did. Returns the
         run.
+
+        Record 12 becomes the row `-12`, or `"review-12"` where ids are texts. An answer of
+        `UNKNOWN` makes a row that is evidence against every class. If an answer has changed, its
+        row is relabelled, and if it was withdrawn or is disputed, its row is removed. The first
+        `learn` after a `fit` also stores up to 4,000 held-out samples, with ids below −10¹⁵ or that
+        begin with `"heldout-"`. You can still `fit` on that data again, but not `calibrate`.
         """
         state = self._latest()
         self.last_learn = rounds.learn(
@@ -356,6 +381,12 @@ class Run:
 
         Reviewers can answer with them at once, and `learn` stores those answers. No verdict changes
         until then.
+
+        A name is refused if it is empty, means `UNKNOWN`, or differs from another only in case or
+        spacing. Until `learn` or `fit`, the class has the probability 0 and is in no prediction
+        set, except that under `coverage_by_class` it is in every set. If a model that answers by
+        name names an added class, that counts as no preference among its own, and the neighbours
+        decide.
         """
         class_changes.add(_writable(self._latest()), names)
         return self.refresh()
@@ -365,6 +396,16 @@ class Run:
 
         Classes that then share a name become one, and later ones move up to close the gap. A merge
         cannot be undone. If the call is cut short, the same call finishes it.
+
+        A plain rename changes no index, probability or threshold. In a merge, the model's
+        probabilities add up, the overall threshold stays, and the merged class has the stricter
+        budgets and the larger prediction sets of its parts. Classes that are called by numbers keep
+        those. Only a swap that was complete is undone by repeating the call, so look at
+        `class_names` first.
+
+        Journals and sheets from before a rename are read correctly. Labelled data may use a former
+        name unless a class has that name today, so correct such files after a swap. `review` takes
+        only today's names.
 
         Args:
             names: From each class to its new name. All apply at once, so two classes may swap. A
@@ -378,6 +419,19 @@ class Run:
         """Deletes inputs for good from the journal and the rows.
 
         If it is cut short, the same call finishes it. `last_removal` then tells what has gone.
+
+        Beside an input's records, it removes:
+
+        - the rows that `learn` has made of it, here and in the run whose folder holds the journal;
+        - a training row with its id and content, or the only one with the content of a reviewed
+          input;
+        - its vectors in the held-out sample that `fit` keeps, if the journal has this model's
+          vectors of it;
+        - its records in the run's own journal.sqlite, if another journal is in use.
+
+        A row that has only the id, and may be the same input, is refused by name. The call fails if
+        another program keeps reading the journal for 30 seconds. Where rows go, the thresholds stay
+        but rest on the account, and the last `learn` can no longer be undone.
 
         Args:
             ids: The inputs' own ids. Every record with one of them goes.
@@ -514,7 +568,8 @@ class Run:
         Args:
             since: Leaves out the inputs that arose before a `datetime`, a date such as
                 `"2026-03-01"`, or a span such as `"7d"`.
-            segment: Leaves out the inputs of all other segments.
+            segment: Leaves out the inputs of all other segments. The `drift` is still the whole
+                run's, since one customer always differs from the others.
         """
         return self._current().status(since, segment)
 

@@ -25,7 +25,10 @@ WIDTH, INDENT = 80, " " * 5
 @click.command()
 @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Keep the run here.")
 def demo(out: Path | None) -> None:
-    """Watch a new class being held back, named and learnt, and try the rest."""
+    """Watch a new class being held back, named and learnt.
+
+    It leaves a run with a drift and an open queue, to try the other commands on.
+    """
     if out and out.exists() and (found := sorted(x.name for x in out.iterdir())):
         raise Error(f"{out} already holds {some(found)}. Give --out a new folder, or leave it out.")
     from layerknn.cli import demo_data as story

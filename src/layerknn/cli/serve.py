@@ -81,12 +81,12 @@ def _log(message: Warning | str, *_: object, **__: object) -> None:
     help="Print the alert rules for Prometheus, and exit.",
 )  # fmt: skip
 def serve(folder: Path, **given: Any) -> None:
-    """Assess and record inputs over HTTP, and serve the review app and metrics.
+    """Assess and record inputs over HTTP, beside the review app.
 
-    It prints its address when it is ready, and describes its routes at /docs. Programs send
-    "Authorization: Bearer" with the token in LAYERKNN_API_TOKEN, which has to be set. Where other
-    machines can connect, it needs 20 characters or more. It does not open the review app: make a
-    link to that with layerknn link.
+    It prints its address when it is ready, describes its routes at /docs, and has metrics for
+    Prometheus at /metrics. Programs send "Authorization: Bearer" with the token in
+    LAYERKNN_API_TOKEN, which has to be set. Where other machines can connect, it needs 20
+    characters or more. It does not open the review app: make a link to that with layerknn link.
     """
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "app")

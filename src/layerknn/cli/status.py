@@ -48,7 +48,7 @@ def status(
     it judges that batch alone, uses its labels if it has any, and stores nothing.
 
     The exit status is 3 if the inputs have drifted, a budget is broken, or far less than usual is
-    accepted.
+    accepted. It is 0 without such an alert, and 1 or 2 if the command itself failed.
     """
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")

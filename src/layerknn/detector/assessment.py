@@ -148,7 +148,10 @@ class Assessment:
         error_probability: The calibrated probability that `prediction` is wrong, (n,) float64.
         second_opinion: The most likely class once the neighbours are weighed in, (n,).
         ood_score: Higher for inputs that are less like the training data, (n,).
-        ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,).
+        ood_p_value: (1 + held-out scores at least as high) / (their count + 1), (n,). It is not the
+            probability that the input is unusual. A level of 0.01 needs 99 held-out inputs, and a
+            steady rate of false alarms ten times as many. With few of them, that rate is a little
+            too high.
         answer: The class that `accepted` vouches for, (n,). It is `prediction`, or
             `second_opinion` if the detector was calibrated with `answer="corrected"`.
         accepted: Whether `answer` is within the error budgets, (n,). All are false while no

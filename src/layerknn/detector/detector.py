@@ -131,6 +131,15 @@ class Detector:
         proved again together. If the repository or the search mode has changed, this data also
         becomes the reference of `ood_p_value`.
 
+        Without a proof of `max_risk` nothing is accepted, and without one of `class_risk` no answer
+        of that class. Without one of `class_miss` only answers of that very class are, and for a
+        tuple none. Within a tuple, one member mistaken for another is still an error.
+
+        With too few samples for `coverage` (19 for 95%), every set holds all classes, and under
+        `coverage_by_class` a class with too few is in every set. Inputs labelled `UNKNOWN` count
+        against the coverage. If it cannot be reached for them, a warning says that it holds among
+        the known classes only.
+
         Args:
             table: The neighbours of n held-out inputs.
             outputs: The model's outputs for them.

@@ -46,11 +46,17 @@ class Chat(SecondModel):
     from `OPENAI_API_KEY`. A run stores neither the key nor the address, so give this again to
     `Monitor.open`.
 
+    A text is sent with its first 10,000 characters, and an example with its first 500. A table's
+    row has its first 64 columns. An image goes as a PNG of at most 384 pixels a side, without its
+    path, metadata or examples. Sounds are refused. After 24 failures in a row, it gives up on the
+    present few thousand inputs.
+
     Args:
         model: The model's name at the endpoint.
         base_url: The endpoint. By default `OPENAI_BASE_URL`, or else OpenAI's own.
         prompt: Describes the task, before the list of classes.
-        examples: How many labelled examples to show at most. A run without previews has none.
+        examples: How many labelled examples to show at most. A run without previews has none. No
+            more are shown than the detector's `k`.
         max_calls: The most calls that this object makes in any 24 hours.
         concurrency: How many calls may run side by side.
         timeout: The seconds to wait for each of the client's three attempts.

@@ -197,9 +197,10 @@ class Monitor(Run):
         search. The other arguments are those of `build` and `fit`.
 
         Args:
-            labelled_data: The samples with their true labels.
+            labelled_data: The samples with their true labels. Duplicates are stored once.
             really_unseen: Data that the model seems to know by heart is refused, unless this says
-                that it was not trained on it.
+                that it was not trained on it. Only plain cases show: a model that gets more than 1%
+                of its training data wrong always passes.
         """
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)
@@ -263,7 +264,8 @@ class Monitor(Run):
             class_names: The classes that people answer with.
             max_risk: The highest share of wrong labels.
             examples: A few labelled inputs that are not in the pool.
-            ask: A function or a `Chat`, which `learn` asks about the doubtful inputs, once each.
+            ask: A function or a `Chat`, which `learn` asks about the doubtful inputs, once each. It
+                needs a pool of texts, files or a table's rows, with previews.
             ask_cost: The price of one such call, in units of a person's answer.
             confidence_level: The probability that the labels keep within it.
             seed: That of the random draws.
@@ -334,6 +336,11 @@ class Monitor(Run):
         `detector.summary()` then tells the split and the share of inputs to review. It warns if the
         new detector lacks a guarantee of the old one. The other arguments are those of
         `Detector.fit` and `Detector.calibrate`. Returns the monitor.
+
+        With guarantees, it learns from a third of the data, or from a quarter of fewer than about
+        500 samples. With 300 to 2,000 samples and a tight `max_risk` as the only guarantee, it also
+        learns from the samples that are too doubtful ever to be accepted. To choose the parts
+        yourself, `fit` without guarantees on one and `calibrate` on the other.
 
         Args:
             heldout_data: The samples with their true labels. About 500 do well, and a guarantee
@@ -431,6 +438,20 @@ class Monitor(Run):
         If another process has changed the folder, this takes up the result first. An input that
         cannot be judged needs review, and has its reason in `problem`.
 
+        A segment's name is a text of up to 200 characters, so `7`, `7.0` and `"7"` are one segment.
+        Letter case counts, and spaces around it do not. An empty cell, None, NaN, `null` and `N/A`
+        mean no segment, but `NA` is a name. A journal has up to 10,000 segments, and the same id in
+        two segments is two inputs.
+
+        A time may be a time or date of Python, NumPy or pandas, a text such as `2026-03-14
+        09:30:00+01:00` or `14 Mar 2026`, or the seconds, milli-, micro- or nanoseconds since 1970.
+        `04/03/2026` is refused unless another row shows whether the day comes first, and
+        `04.03.2026` has the day first. A time before 1973, or over two days ahead, is refused.
+        Record numbers keep the order of recording.
+
+        Segments and times in arrays, tables and files are checked before the first input is
+        recorded. A generator or a loader shows a fault only when it gets there.
+
         Args:
             record: Whether to write the verdicts to the journal, and queue the doubtful inputs for
                 review. If that fails, the error counts what was recorded.
@@ -439,9 +460,12 @@ class Monitor(Run):
             segment: What the inputs belong to, such as a customer: one value, one for each input,
                 or the name of a column. A text names a column if the inputs have such a one. That
                 column is no feature, unless the model was trained on it. By default it is the one
-                that the run was fitted by, if the inputs have it.
-            time: When the inputs arose, in the same three ways. By default, now. A time without a
-                zone is in this machine's.
+                that the run was fitted by, if the inputs have it. A text that is spelt almost like
+                a column is refused. If a name comes from elsewhere and could be that of a column,
+                give a list with it for each input. A run that was built from arrays knows no names
+                of features, so if the segment is one of them, give it as an array.
+            time: When the inputs arose, in the same three ways. The default, and a missing time, is
+                now. A time without a zone is in this machine's.
         """
         results = self._assessed(inputs, record, spot_check, True, Tagging(segment, time), search)
         return assessment.concatenate(list(results))
@@ -464,11 +488,7 @@ class Monitor(Run):
         return self._assessed(inputs, record, spot_check, False, Tagging(segment, time), search)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
-        """Makes a row and a lesson of every answer, and of the held-out data that `fit` kept.
-
-        It is all or nothing. The new thresholds are estimates, and the account holds them to the
-        budgets, so go on recording and reviewing. `last_learn` then tells what it did. Returns the
-        monitor.
+        """Makes a row and a lesson of every answer, as `Run.learn` does. Returns the monitor.
 
         Args:
             inputs: Reviewed inputs that this model has not seen, since an earlier model recorded
@@ -563,6 +583,12 @@ class Monitor(Run):
 
         If `inputs` has labels, the report also compares the detector with softmax. With
         `previews=False` it shows no samples, only ids and labels. Returns the file's path.
+
+        The path must end in .html or .htm. The queue lists 10,000 predictions, and up to 50 more
+        that are unlike the training data. An input is shown with up to 4,000 characters, 128 pixels
+        a side or 6 seconds of sound. Evidence is added from the top of the queue while there is
+        room. The audit shows the 100 most suspect rows, and of a large repository it checks only a
+        part.
         """
         pipeline = self._fitted_pipeline(state := self._current())
         detector, target = state.fitted, document.destination(path)

@@ -204,7 +204,7 @@ class Status:
         inputs: How many inputs the figures cover.
         since, until: When the first and the last of them arose, in local time. None for a batch.
         drift: Whether the inputs differ from the calibration data, in a way not yet learnt.
-        drift_tested: Whether the present detector has judged enough inputs to tell.
+        drift_tested: Whether the present detector has judged the 30 inputs that it takes to tell.
         false_alarm_rate: The chance that the journal ever shows `drift` although nothing has
             changed, and likewise that any budget that holds is ever called broken.
         drift_since: About when the drift began. None for a batch, or without drift.
@@ -231,7 +231,8 @@ class Status:
         unfamiliar: One row for each group of similar unfamiliar inputs, the largest first: `size`,
             the size `expected` of usual inputs, the commonest `prediction`, the ids of some typical
             `examples`, their `texts` if they are texts, and the `ids` of all members. For the
-            journal, `records` has their record numbers.
+            journal, `records` has their record numbers. Up to 1,000 inputs are grouped. From the
+            journal it takes none that was accepted, since that would give a spot check away.
         previews: For each row of `unfamiliar`, the previews of its examples, where there are any.
         advice: The next step, and then whatever else is worth knowing, in sentences.
     """
@@ -276,7 +277,10 @@ class Status:
 
     @property
     def alert(self) -> bool:
-        """Whether somebody should look: there is drift, a broken budget, or little is accepted."""
+        """Whether somebody should look.
+
+        That is so if there is drift or a broken budget, or under half the usual share is accepted.
+        """
         broken = self.budget == BROKEN or bool(self.broken_segments)
         return self.drift or broken or (self.now is not None and self.now.stalled)
 

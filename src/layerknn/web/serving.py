@@ -113,7 +113,9 @@ def serve_review(
         allow_hosts: Further names under which browsers reach it, such as a proxy's.
         second_answers: The share of items that a second reviewer answers too, without knowing it.
         name_header: The header in which a single-sign-on proxy names each person. The proxy must
-            also send the token of `LAYERKNN_REVIEW_TOKEN` in the header X-Layerknn-Token.
+            also send the token of `LAYERKNN_REVIEW_TOKEN` in the header X-Layerknn-Token. That
+            token has 20 to 200 letters, digits, hyphens and underscores. A request with it but
+            without exactly one name is refused.
         leads: Those of the proxy's names that are leads.
         announce: Gets the lines that tell the user the address.
     """
