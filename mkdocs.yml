@@ -73,4 +73,5 @@ nav:
       - benchmarks/paper.md
       - benchmarks/speed.md
       - benchmarks/scale.md
+      - benchmarks/serving.md
       - benchmarks/report.md

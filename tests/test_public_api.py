@@ -83,7 +83,7 @@ def test_the_reference_shows_everything_public():
         section = page[page.index(f"{{#{name}}}") :].split("\n## ")[0]
         inherited = members("Run") if name == "Monitor" else ()
         for member in {*members(name)} - {*inherited}:
-            assert f"{{#{name}.{member}}}" in section or f"`{member}`" in section
+            assert f"{{#{name}.{member.strip('_')}}}" in section or f"`{member}`" in section
     page = command_reference.page()
     for name, command in main.commands.items():
         section = page.split(f"## {name}\n")[1].split("\n## ")[0]

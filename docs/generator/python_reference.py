@@ -148,7 +148,8 @@ def _borrowed(name: str) -> dict[str, list[str]]:
 def _section(name: str) -> Iterator[str]:
     value, (owner, _, member) = find(name), name.partition(".")
     title = _OPERATORS[member].format(owner) if member in _OPERATORS else name
-    yield f"{'###' if member else '##'} {title} {{#{name}}}"
+    # Markdown would read an operator's underscores as emphasis.
+    yield f"{'###' if member else '##'} {title} {{#{name.replace('__', '')}}}"
     if not callable(value) and not _is_property(value):
         yield f"`lk.{name}` is {value!r}. See [Labels](#labels)."
         return
