@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any
@@ -184,10 +185,10 @@ def mentions(spans: Iterable[Span], text: str) -> str:
 
     People can type that, and it holds when a spreadsheet changes the text's line ends.
     """
-    written = []
+    written, located = [], cache(partial(_places, text=text))
     for start, end, kind in spans:
         words = text[start:end]
-        places, is_clear = _places(words, text)
+        places, is_clear = located(words)
         number = "" if is_clear and places[0] == start else f" #{places.index(start) + 1}"
         plain = _PLAIN.fullmatch(words) and words.isprintable()
         written.append(
@@ -215,7 +216,7 @@ def of_cell(cell: str, text: str | None) -> Any:
         return given
     if text is None:
         raise ArgumentError(f"the text is not at hand, so give offsets in place of {cell!r:.60}.")
-    found, position = [], 0
+    found, position, located = [], 0, cache(partial(_places, text=text))
     while cell[position:].strip("; \t\r\n"):
         if not (match := _ENTRY.match(cell, position)):
             raise ArgumentError(
@@ -224,7 +225,10 @@ def of_cell(cell: str, text: str | None) -> Any:
             )
         kind, words, number = match.groups()
         words, position = _unquoted(words), match.end()
-        places, is_clear = _places(words, text)
+        # An accent may be one character with its letter or a second one, and both look the same.
+        forms = (unicodedata.normalize(form, words) for form in ("NFC", "NFD"))
+        words = next((x for x in (words, *forms) if located(x)[0]), words)
+        places, is_clear = located(words)
         if not places:
             raise ArgumentError(f"the text has no {words!r:.60}. Copy the words exactly.")
         if not (1 <= int(number) <= len(places) if number else is_clear):
@@ -251,6 +255,8 @@ def _places(words: str, text: str) -> tuple[list[int], bool]:
         around = text[max(place - 1, 0) : place + 1]
         return len(around) == 2 and all(unicodedata.category(x)[0] in "LMN" for x in around)
 
-    starts = [match.start() for match in re.finditer(f"(?={re.escape(words)})", text)]
+    starts, start = [], -1
+    while (start := text.find(words, start + 1)) >= 0:
+        starts.append(start)
     inner = {x for x in starts if splits_a_word(x) or splits_a_word(x + len(words))}
     return sorted(starts, key=inner.__contains__), 1 in (len(starts), len(starts) - len(inner))
