@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.core import parts, tasks
+from layerknn.core import parts, spans, tasks
 from layerknn.core.classes import Classes
 from layerknn.core.parts import Part
 from layerknn.data.previews import Previewer, original_of
@@ -101,6 +101,13 @@ def test_two_classes_tell_flags_from_indices_by_the_other_rows():
     task = tasks.task_of(Classes(2, task="multilabel"))
     assert read(task, (TEXTS[:3], [[1], [], [0, 1]]))[0].tolist() == [[0, 1], [0, 0], [1, 1]]
     assert read(task, (TEXTS[:3], [[1, 1], [0, 0], [0, 1]]))[0].tolist() == [[1, 1], [0, 0], [0, 1]]
+    # The last batch of a stream, or one cell, does not show what the other rows are like.
+    with pytest.raises(lk.Error, match="Sample 0: with two tags"):
+        read(task, Rows(zip(TEXTS, [[1], [], [0, 1]], strict=False)))
+    for cell in ("[1]", "1,1"):
+        with pytest.raises(lk.Error, match="with two tags"):
+            task.one(cell)
+    assert read(task, Rows(zip(TEXTS, [{1}, {0}, {0, 1}], strict=False)))[0][2].all()
 
 
 @pytest.mark.parametrize(
@@ -239,6 +246,20 @@ def test_people_can_type_entities():
     assert TYPES.cell(label, text) == "PER: US; LOC: Paris #2"
     with pytest.raises(lk.Error, match="'Paris' in 2 places"):
         TYPES.one("LOC: Paris", text)
+
+
+@pytest.mark.parametrize("typed", ["Zürich", "Zu\u0308rich"])
+@pytest.mark.parametrize("own", ["Zürich", "Zu\u0308rich"])
+def test_a_mention_is_found_however_its_accents_are_composed(typed, own):
+    assert TYPES.one(f"LOC: {typed}", f"in {own} now") == {Part(3, 3 + len(own), 1)}
+
+
+def test_a_text_is_searched_once_for_words_that_it_has_often(monkeypatch):
+    searched, search = [], spans._places
+    monkeypatch.setattr(spans, "_places", lambda x, text: searched.append(x) or search(x, text))
+    label = frozenset(Part(4 * x, 4 * x + 3, 0) for x in range(50))
+    assert TYPES.cell(label, "Bob " * 50).endswith("PER: Bob #50")
+    assert searched == ["Bob", "Bob"]  # To write the cell, and to read it back.
 
 
 ODD = st.text('ab ;,|:#"\\\r\n[]()01é🙂', max_size=12)

@@ -224,3 +224,38 @@ def test_a_label_that_only_the_model_gives_is_told(said):
     with pytest.warns(UserWarning, match='"spam", which no label has'):
         found = said(lambda texts: [["spam", "login"][: len(x) % 3] for x in texts], new=["ab"])
     assert found.prediction.tolist() == [[False, True, False, False, True]]
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize(
+    ("classes", "needs_telling"),
+    [
+        (["[0, 5]", "[5, 10]", "[10, 20]"], False),
+        (["[0, 5]", "(5, 10)", "over 10"], False),
+        (["['a']", "['a', 'b']", "[]"], True),
+        (["food", "drink", "food, drink"], True),
+    ],
+)
+def test_single_classes_may_be_spelt_like_lists(tmp_path, classes, needs_telling, from_file):
+    def model(texts):
+        return [classes[len(text) % 3] for text in texts]
+
+    data = pd.DataFrame({"text": TRAIN[0][:30], "label": model(TRAIN[0][:30])})
+    data.to_csv(file := tmp_path / "train.csv", index=False)
+    data = lk.Files(file) if from_file else (data["text"].tolist(), data["label"].tolist())
+    ways = [{"task": "single"}, {"class_names": classes}, {}][: 3 - needs_telling]
+    for number, options in enumerate(ways):
+        monitor = lk.Monitor.build(model, data, tmp_path / str(number), encoder=toys.bag, **options)
+        assert monitor.info()["task"] == "single"
+        assert sorted(monitor.repository.class_names) == sorted(classes)
+    if "food" in classes:
+        with pytest.raises(lk.Error, match="classes of their own"):
+            lk.Monitor.build(model, data, tmp_path / "open", encoder=toys.bag)
+
+
+def test_a_models_lists_of_indices_do_not_pass_for_two_flags(said):
+    def model(texts):
+        return [[[0], [0, 1]][len(text) % 2] for text in texts]
+
+    with pytest.raises(lk.Error, match="with two tags"):
+        said(model, (TRAIN[0], toys.flags(TRAIN[1])[:, :2]))

@@ -335,8 +335,17 @@ def ragged(labels: Any) -> Any:
         is_plain = np.isscalar if widths == {1} else _is_number
         if all(is_plain(x) for row in rows for x in row):
             return labels
-    # Lists of several lengths are no rows of zeros and ones, which one batch of them may not show.
-    return parts.column(set(x) if len(widths) > 1 and _are_indices(x) else x for x in rows)
+    return parts.column(rows)
+
+
+def without_index_lists(labels: np.ndarray) -> np.ndarray:
+    """All of some data's labels, with sets for lists of indices, which cannot pass for flags."""
+    if labels.dtype != object or labels.ndim != 1:
+        return labels
+    rows = [x.tolist() if isinstance(x, np.ndarray) else x for x in labels]
+    if not all(map(_are_indices, rows)) or all(len(x) == 2 for x in rows):
+        return labels
+    return parts.column(map(set, rows))
 
 
 def has_named_columns(labels: Any) -> bool:

@@ -184,7 +184,8 @@ class Multilabel(_OfParts):
             return self._of_columns(label)
         if samples.is_gap(label):
             raise ArgumentError("the label is missing. For no tag, give an empty list.")
-        given = spans.listed(label) if spans.is_list(label) else [label]
+        label = label if spans.is_list(label) else {label} if np.isscalar(label) else [label]
+        given = spans.listed(label)
         if not isinstance(label, set | frozenset) and self._are_flags(given):
             return parts.tagged(np.flatnonzero(given))
         numbers = [x for x in given if isinstance(x, Real)]
@@ -193,6 +194,8 @@ class Multilabel(_OfParts):
                 f"the label {given!r:.60} is neither a list of tags nor a zero or one for each of "
                 f"the {self.classes.count} classes."
             )
+        if numbers and self.classes.count == 2 and not isinstance(label, set | frozenset):
+            raise _like_flags(label)
         return parts.tagged(self._kind(x, "tag") for x in given)
 
     def public(self, labels: np.ndarray) -> np.ndarray:
@@ -200,7 +203,7 @@ class Multilabel(_OfParts):
 
     def to_json(self, label: Any) -> list[str | int]:
         names = [self.classes.spelling(x.kind) for x in parts_of(label)]
-        return list(map(str, names)) if self._are_flags(names) else names
+        return list(map(str, names)) if self.classes.count == 2 else names
 
     def title(self, label: Any, text: str | None = None) -> str:
         return ", ".join(self.classes.title(x.kind) for x in parts_of(label)) or "no tag"
@@ -218,13 +221,7 @@ class Multilabel(_OfParts):
             is_plain = matrix.dtype.kind in "biuf" and matrix.shape[1] == self.classes.count
             if is_plain and np.isin(matrix, (0, 1)).all():
                 return parts.from_matrix(matrix).tolist()
-        rows = [self._of_cell(x) if isinstance(x, str) else x for x in super()._rows(labels)]
-        lists = (spans.listed(x) for x in rows if isinstance(x, list | tuple | np.ndarray))
-        if self.classes.count == 2 and not all(map(self._are_flags, lists)):
-            # Among lists of tags, [0, 1] is both of them.
-            both = ([0, 1], [1, 0])
-            return [{0, 1} if spans.is_list(x) and spans.listed(x) in both else x for x in rows]
-        return rows
+        return super()._rows(labels)
 
     def _of_cell(self, cell: str) -> Any:
         def is_known(name: str) -> bool:
@@ -238,6 +235,8 @@ class Multilabel(_OfParts):
             return spelt
         names = [] if cells.is_nothing(cell) else cells.names(cell, is_known)
         are_flags = len(names) > len(set(names)) and set(names) <= {"0", "1"}
+        if are_flags and self.classes.count == 2:
+            raise _like_flags(cell)
         return list(map(int, names)) if are_flags else set(names)
 
     def _of_columns(self, flags: Mapping[Any, Any]) -> Parts:
@@ -317,6 +316,14 @@ def _texts(texts: Sequence[Any] | None, count: int) -> list[str | None]:
     return [None] * count if texts is None else [x if isinstance(x, str) else None for x in texts]
 
 
+def _like_flags(label: Any) -> ArgumentError:
+    """A batch or a row alone does not show which of the two forms its data has."""
+    return ArgumentError(
+        f"with two tags, the form of {label!r:.60} leaves open whether a 0 and a 1 are both tags "
+        "or one. Give the tags' names, a set of indices, or a list with a zero or one for each."
+    )
+
+
 def _is_flag(value: Any) -> bool:
     return isinstance(value, Real | np.bool_) and value in (0, 1)
 
@@ -329,7 +336,7 @@ def allowed(labels: Any) -> tuple[str, ...]:
     if labels is None or not (rows := rows_of(labels)):
         return TASKS
     lists = [x for label in rows if (x := _entries(label)) is not None]
-    if not lists:
+    if not lists or (all(map(_is_range, lists)) and all(isinstance(x, str) for x in rows)):
         return (SINGLE,)
     values = [value for given in lists for value in given]
     if not values:
@@ -351,6 +358,11 @@ def _entries(label: Any) -> list[Any] | None:
     label = cells.literal(label) if isinstance(label, str) else label
     given = spans.entries(label)
     return list(label.values()) if given is None and isinstance(label, Mapping) else given
+
+
+def _is_range(given: list[Any]) -> bool:
+    """Whether a text that spells this list may name a class of values, such as "[0, 5]"."""
+    return len(given) == 2 and all(isinstance(x, Real) for x in given) and given[0] < given[1]
 
 
 def _is_one_class(given: list[Any]) -> bool:

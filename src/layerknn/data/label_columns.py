@@ -28,9 +28,12 @@ def usual_names(reading: Reading) -> list[str]:
     names = reading.names("label")
     if reading.given("label") or reading.task == tasks.SINGLE:
         return names
+    answers = set(map(loose, reading.answers))
+    further = ["tags"] if reading.task == tasks.MULTILABEL else ENTITY_KEYS
+    further = [name for name in further if loose(name) not in answers]
     if reading.task == tasks.ENTITIES:  # A column `label` may then be about the whole text.
-        return [*filter(None, [reading.settings.label_column]), *ENTITY_KEYS, *names]
-    return [*names, *(["tags"] if reading.task else ENTITY_KEYS)]
+        return [*filter(None, [reading.settings.label_column]), *further, *names]
+    return [*names, *further]
 
 
 def is_prodigys(table: Table) -> bool:
@@ -89,12 +92,12 @@ class LabelColumns:
 
     def is_complete(self) -> bool:
         """Whether every row has a label."""
-        rows = (self._cells(cells) for _, cells in self.table)
+        rows = (self.cells(cells) for _, cells in self.table)
         return self.empty_is_none or all(map(all, rows))
 
     def shown_task(self, classes: Classes | None) -> str | None:
         """The task that the first labels show, if they are lists."""
-        cells = (self._cells(cells)[0] for _, cells in self.table)
+        cells = (self.cells(cells)[0] for _, cells in self.table)
         shown = tasks.allowed(first := list(islice(filter(None, cells), _GLIMPSE)))
         known = (classes.names or ()) if classes else ()
         if shown == (tasks.SINGLE,) and lists.are_separated(first, known):
@@ -103,7 +106,7 @@ class LabelColumns:
 
     def label(self, number: int, cells: Sequence[str]) -> str:
         """One row's label as it is typed, or as JSON spells it. A missing one is empty."""
-        own = self._cells(cells)
+        own = self.cells(cells)
         if not self.names:
             return own[0] or ("[]" if self.empty_is_none else "")
         typed = dict(zip(self.names, own, strict=True))
@@ -113,14 +116,15 @@ class LabelColumns:
                 raise self.table.error(number, problem)
         return _as_json([name for name, cell in typed.items() if _flag(cell)])
 
-    def _cells(self, cells: Sequence[str]) -> list[str]:
+    def cells(self, cells: Sequence[str]) -> list[str]:
+        """Those of a row that hold its label."""
         values = ((x, nested(cells, x) if self.several else None) for x in self.positions)
         return [cells[x].strip() if value is None else _as_json(value) for x, value in values]
 
     def _leaves_none_empty(self) -> bool:
         found = False
         for _, cells in self.table:
-            for cell in filter(None, self._cells(cells)):
+            for cell in filter(None, self.cells(cells)):
                 if _flag(cell) is False if self.names else cell in ("[]", lists.NOTHING):
                     return is_prodigys(self.table)  # It writes both.
                 found = True

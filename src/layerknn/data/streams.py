@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks, samples, spans, tasks
-from layerknn.core.classes import has_named_columns, label_array, ragged
+from layerknn.core.classes import has_named_columns, label_array, ragged, without_index_lists
 from layerknn.core.errors import ArgumentError
 from layerknn.data.batches import (
     LABEL_KEYS,
@@ -35,7 +35,8 @@ _DRAWING = ("RandomSampler", "SubsetRandomSampler", "DistributedSampler", "Weigh
 class Data:
     """The user's data as batches, always in the same order. It holds one batch at a time.
 
-    The `task`, where it is known, tells a sample with several labels from a batch.
+    The `task`, where it is known, tells a sample with several labels from a batch. The
+    columns of the model's `answers` are never taken for labels.
 
     Attributes:
         given: The data itself.
@@ -45,9 +46,14 @@ class Data:
     """
 
     def __init__(
-        self, data: Any, batch_size: int = BATCH_SIZE, ids: Any = None, task: str | None = None
+        self,
+        data: Any,
+        batch_size: int = BATCH_SIZE,
+        ids: Any = None,
+        task: str | None = None,
+        answers: Sequence[str] = (),
     ) -> None:
-        self._task, self._wording = task, Wording(data, task)
+        self._task, self._wording = task, Wording(data, task, answers)
         self.given = self._data = data = self._wording.whole(_in_pandas(data))
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
@@ -125,8 +131,8 @@ class Data:
             # The first item decides: a last batch of one looks like a sample.
             single = self._is_sample(item) if single is None else single
             if single:
-                group = enumerate([item, *islice(items, self.batch_size - 1)], row)
-                item = _labelled([self._wording.sample(x, place) for place, x in group])
+                group = [item, *islice(items, self.batch_size - 1)]
+                item = _labelled(self._wording.each(group, row))
             else:
                 item = _uncollated(item) if self._collated else _in_pandas(item)
                 item = self._wording.batch(item, row)
@@ -269,7 +275,7 @@ def _checked_whole(batch: Batch) -> Batch:
     """Checks the lengths, which slicing would hide."""
     labels = batch.labels
     if labels is not None:
-        labels = labels if has_named_columns(labels) else label_array(labels)
+        labels = labels if has_named_columns(labels) else without_index_lists(label_array(labels))
         if len(labels) != len(batch):
             raise ArgumentError(
                 f"There are {len(batch)} samples but {len(labels)} labels. Give one each."

@@ -3,7 +3,7 @@
 Words are joined by spaces and their tags become spans, so nothing further on meets either.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from layerknn.core import parts, samples, spans, tasks
@@ -46,10 +46,13 @@ def _found(words: Sequence[str], text: str) -> list[tuple[int, int]]:
 
 
 class Wording:
-    """Turns the words in some data into texts, if its labels or its `task` show entities."""
+    """Turns the words in some data into texts, if its labels or its `task` show entities.
 
-    def __init__(self, data: Any, task: str | None) -> None:
-        self._task = task
+    The columns of a model's `answers` stay as they are, whatever they are called.
+    """
+
+    def __init__(self, data: Any, task: str | None, answers: Collection[str] = ()) -> None:
+        self._task, self._answers = task, answers
         features = getattr(getattr(data, "dataset", data), "features", None)
         described = features.items() if isinstance(features, Mapping) else ()
         self._names = {key: names for key, x in described if (names := _tag_names(x))}
@@ -74,8 +77,15 @@ class Wording:
         is_tagged = are_words(tags) and len(tags) == len(words)
         return bool(is_span or is_tagged) and self._are_entities([label])
 
-    def sample(self, item: Any, row: int) -> Any:
-        """One sample with its text and its spans. Any other stays as it is."""
+    def each(self, items: Sequence[Any], first: int) -> list[Any]:
+        """Samples with their texts and their spans. Any others stay as they are."""
+        # A sample without entities does not show the task, and must still be read like the others.
+        labels = [self._parts(item)[1] for item in items if not self._task]
+        if any(map(spans.is_list, labels)) and tasks.allowed(labels) == (tasks.ENTITIES,):
+            self._task = tasks.ENTITIES
+        return [self._sample(item, row) for row, item in enumerate(items, first)]
+
+    def _sample(self, item: Any, row: int) -> Any:
         if isinstance(item, Mapping):
             batch = {key: [value] for key, value in item.items()}
             if (made := self.batch(batch, row)) is not batch:
@@ -88,7 +98,7 @@ class Wording:
         return item
 
     def batch(self, item: Any, first: int = 0) -> Any:
-        """A batch likewise. `first` is the position of its first sample, for messages."""
+        """As `each`, for a batch. `first` is the position of its first sample, for messages."""
         words, labels = self._parts(item)
         if self._task != tasks.ENTITIES and not self._are_entities(labels):
             return item
@@ -106,12 +116,13 @@ class Wording:
         if not is_table:
             return texts if labels is None else (texts, labels)
         used = ("text", *WORD_KEYS, key)
-        made = {x: item[x] for x in item if x not in used and not _is_ragged(item[x])}
+        unused = (x for x in item if x not in used)
+        made = {x: item[x] for x in unused if x in self._answers or not _is_ragged(item[x])}
         made |= {"text": texts} | ({} if labels is None else {"labels": parts.column(labels)})
         return type(item)(made, item.index) if samples.is_frame(item) else made
 
     def _label_key(self, table: Any) -> str | None:
-        own = (key for key in (*LABEL_KEYS, *ENTITY_KEYS) if key in table)
+        own = (x for x in (*LABEL_KEYS, *ENTITY_KEYS) if x in table and x not in self._answers)
         return next((key for key in own if spans.is_list(table[key]) or key in LABEL_KEYS), None)
 
     def _parts(self, item: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from layerknn.core import cells, checks, samples
-from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
+from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, without_index_lists
 from layerknn.core.errors import ArgumentError, warn
 from layerknn.core.parts import column
 from layerknn.core.tasks import SINGLE, rows_of, task_of
@@ -143,10 +143,9 @@ class PartsForms(Forms):
     def rows(self, labels: Any, several: bool = True) -> list[Any]:
         if not several:
             return [labels]
-        rows = task_of(self.classes)._rows(labels)  # type: ignore[attr-defined]
-        # A text stays as it is, since the task would take a blank one for an answer.
-        given = zip(rows_of(labels) or rows, rows, strict=True)
-        return [own if isinstance(own, str) else row for own, row in given]
+        if (rows := rows_of(labels)) is None:
+            raise ArgumentError(f"Give the labels as a list with one each, not {labels!r:.60}.")
+        return without_index_lists(column(rows)).tolist()
 
     def cell(self, row: Sequence[str], position: int, restored: Callable[[str], str]) -> Any:
         listed = nested(row, position)

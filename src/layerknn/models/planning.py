@@ -48,9 +48,8 @@ class Planning:
         if isinstance(given, Files):
             found, given, options = intake.for_build(found, settings, given, options)
             settings = given.settings
-        self.data = data = Data(
-            given, options.batch_size, options.ids, task_choice.known(found, options)
-        )
+        known, answers = task_choice.known(found, options), specs.answer_columns(found)
+        self.data = data = Data(given, options.batch_size, options.ids, known, answers)
         self._survey = survey = Survey(data)
         self.total, self.options = data.estimate(survey.first), options
         self._task = task = task_choice.chosen(found, (data.whole or survey.first).labels, options)

@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -83,6 +84,13 @@ def load(
     else:
         _prepare(found, spec, settings, options)
     return found, settings
+
+
+def answer_columns(model: Any) -> Sequence[str]:
+    """The columns that a model or its spec has its answers in. Nothing is loaded to find out."""
+    if isinstance(model, str) and model.startswith(ANSWER):
+        return [model.removeprefix(ANSWER)]
+    return model.answers if isinstance(model, Answers) else ()
 
 
 def _prepare(found: Preparer, spec: str | None, settings: Settings, options: ModelOptions) -> None:

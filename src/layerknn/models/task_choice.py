@@ -42,18 +42,32 @@ def own_names(model: Caller | Preparer) -> list[str]:
 
 def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     """The task of the `options`, if nothing contradicts it, or else the one that is left."""
-    labels = _telling(labels)
+    labels, names = _telling(labels), _names(model, options)
+    rows = tasks.rows_of(labels) or ()
+    typed = [label for label in rows if isinstance(label, str)]
     asked, possible, fitting = options.task, of_model(model), tasks.allowed(labels)
+    # A class may have any name, also one that spells a list.
+    if typed and len(typed) == len(rows) and (asked == SINGLE or names.issuperset(typed)):
+        fitting = (SINGLE,)
     if isinstance(model, Caller) and model.absent and (asked or fitting[0]) != SINGLE:
         raise ArgumentError(
             "A run without a model needs one class for each input. Give a model for the task "
             f'"{asked or fitting[0]}".'
         )
     if asked is None:
-        texts = {label for label in tasks.rows_of(labels) or () if isinstance(label, str)}
-        has_thresholds = options.model.thresholds is not None and MULTILABEL in fitting
-        several = has_thresholds or cells.are_separated(texts, _names(model, options))
-        if several and MULTILABEL in possible and fitting != (ENTITIES,):
+        has_thresholds = options.model.thresholds is not None
+        may_be_tags = MULTILABEL in possible and fitting != (ENTITIES,)
+        if may_be_tags and cells.are_separated(set(typed), names):
+            if SINGLE in possible and SINGLE in fitting and not (names or has_thresholds):
+                raise ArgumentError(
+                    "Some labels list others, with commas or the like between them. Give ",
+                    Option("task", MULTILABEL),
+                    " if those are several tags, or ",
+                    Option("task", SINGLE),
+                    " if they are classes of their own.",
+                )
+            return MULTILABEL
+        if may_be_tags and has_thresholds and MULTILABEL in fitting:
             return MULTILABEL
         # One-hot rows and lists of one name are single labels, unless the model says otherwise.
         if SINGLE in possible and SINGLE in fitting:

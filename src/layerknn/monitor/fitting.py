@@ -33,6 +33,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.journal.journal import FILE, Journal
 from layerknn.learning import heldout
+from layerknn.models import specs
 from layerknn.models.opaque import leave_out
 from layerknn.models.options import BuildOptions
 from layerknn.models.planning import Planning
@@ -93,12 +94,13 @@ def _planned(
         planning = Planning(model, InputFiles(**vars(data), aside=aside), options)
         tags = tagging.of_files(planning.data.given.samples)
         return planning, lambda: tags
-    tagged = Tagged(Data(data, options.batch_size), tagging, features)
+    stream = Data(data, options.batch_size, None, options.task, specs.answer_columns(model))
+    tagged = Tagged(stream, tagging, features)
     if (whole := tagged.data.whole) is not None:
         whole = without(whole, tagging.aside(features))
         return Planning(model, whole, options), lambda: tagged.known
-    stream = Untagged(tagged)
-    return Planning(model, stream, options), lambda: stream.tags
+    untagged = Untagged(tagged)
+    return Planning(model, untagged, options), lambda: untagged.tags
 
 
 def fit(

@@ -329,11 +329,9 @@ class Pipeline:
             data = [Batch(data, problem=samples.MISSING)]  # Gaps alone are no form of data.
         if isinstance(data, FileBatches) and data.samples.kind == "arrays":
             classifier = classifier.without_preprocessor()  # Archives hold prepared inputs.
-        stream, axes = (
-            Data(data, self.batch_size, task=classifier.classes.task),
-            classifier.layout.axes,
-        )
-        stream = stream.of_samples(axes) if axes else stream
+        layout = classifier.layout
+        stream = Data(data, self.batch_size, None, classifier.classes.task, layout.answers)
+        stream = stream.of_samples(layout.axes) if layout.axes else stream
         return classifier, Tagged(stream, self.completed(options.tagging), self._features)
 
     def _recorded(
