@@ -223,6 +223,38 @@ def test_the_reviews_train_the_next_run_and_pass_as_late_labels(desk, tmp_path, 
     assert desk.monitor.reviews()["label"].to_dict() == desk.truth
 
 
+@pytest.mark.filterwarnings("ignore:1 of the labels are empty")
+def test_late_labels_come_in_the_columns_that_training_data_has(desk, tmp_path):
+    ids, file = desk.record(12).ids, tmp_path / "late.csv"
+    labels = list(desk.truth.values())
+    tables = [pd.DataFrame({"tags" if desk.task == "tags" else "spans": map(json.dumps, labels)})]
+    if desk.task == "tags":
+        tables.append(pd.DataFrame(toys.flags(labels), columns=TAGS).iloc[:, ::-1])
+    for table in tables:
+        table.iloc[:11].reindex(range(12)).assign(id=ids).to_csv(file, index=False)
+        applied = desk.monitor.review(list(desk.truth), [[]] * 12).outcomes_file(file)
+        assert desk.monitor.reviews()["label"].tolist() == [*labels[:11], []]
+        assert applied.unanswered == 1
+
+
+@only_entities
+@pytest.mark.both_databases
+@pytest.mark.filterwarnings("ignore:The new thresholds")
+def test_spans_are_not_put_on_a_copy_with_other_spacing(desk, tmp_path):
+    text, shifted, label = "we  dear Bob about", "we dear Bob  about", [(9, 12, "PER")]
+    assert desk.record(1, spot_check=0, data=([text], [label])).accepted.all()
+    late = pd.DataFrame({"id": ["T2-0"], "text": shifted, "label": "PER: Bob"})
+    late.to_csv(file := tmp_path / "late.csv", index=False)
+    with pytest.raises(lk.Error, match="give offsets"):
+        desk.monitor.outcomes_file(file)
+    desk.monitor.outcomes(["T2-0"], [label])
+    with pytest.warns(UserWarning, match="cannot be learnt from yet"):
+        desk.monitor.learn({"text": [shifted], "id": ["T2-0"]})
+    assert desk.stored() == {}
+    desk.monitor.learn({"text": [text], "id": ["T2-0"]})
+    assert desk.stored() == {1: label}
+
+
 @pytest.mark.filterwarnings("ignore:The new thresholds")
 def test_a_reports_export_finds_its_records_and_keeps_other_inputs(desk, tmp_path):
     texts, labels = data_of(desk.task, 8, 2)

@@ -29,7 +29,10 @@ PART = np.dtype(
         *((name, "<f4") for name in ("confidence", "probability")),
     ]
 )
-"""A tag or a span, with the model's `confidence` and the detector's `probability` of its truth."""
+"""A tag or a span, with the model's `confidence` and the detector's `probability` of its truth.
+
+A journal's items hold these bytes, so they are part of its format.
+"""
 # More parts than this would hardly change a fit. The plainest ones are thinned out first.
 MOST_PARTS = 60_000
 _FEATURES, _STRENGTH, _FREE = 6, 5.0, 0.1

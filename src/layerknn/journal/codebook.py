@@ -6,10 +6,12 @@ neither a rename nor another model's order changes a code.
 """
 
 import hashlib
+import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,19 +20,27 @@ from layerknn.core.errors import ArgumentError
 from layerknn.core.parts import Part, Parts, column, parts_of
 from layerknn.core.tasks import Task
 from layerknn.detector.assessment import Assessment
+from layerknn.detector.wholes import PART
 from layerknn.journal import schema
 from layerknn.journal.database import LISTED, Connection, listed, replacing
 from layerknn.journal.legend import PartsLegend
 from layerknn.journal.payloads import Translation
 
-# As `wholes.PART`, in the bytes that an item keeps.
-RATED_PART = np.dtype(
-    [
-        *((name, "<i4") for name in Part._fields),
-        *((name, "?") for name in ("prediction", "answer")),
-        *((name, "<f4") for name in ("confidence", "probability")),
-    ]
-)
+
+class Outline(NamedTuple):
+    """Tells whether offsets mean the same in two copies of a text, without holding a letter of it.
+
+    Attributes:
+        spacing: A checksum of where its white space lies.
+    """
+
+    characters: int
+    spacing: int
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        edges = np.array([word.span() for word in re.finditer(r"\S+", text)], "<i4")
+        return cls(len(text), zlib.crc32(edges.tobytes()) >> 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +57,18 @@ class Unread:
     place: str
     text: str | None = None
 
-    def read(self, text: str | None, length: int | None) -> Parts:
-        """The journal may have the input's `text`, or only its `length`, or neither."""
-        if text is None and self.text and length in (None, len(self.text)):
+    def read(self, text: str | None, outline: Outline | None) -> Parts:
+        """The journal may have the input's `text`, or only its `outline`, or neither."""
+        if text is None and self.text and outline in (None, Outline.of(self.text)):
             text = self.text
         task, given = self.task, self.given
         try:
             # Parts that are read already would pass unchecked.
             label = task.one(task.to_json(given) if task._is_read(given) else given, text)  # type: ignore[attr-defined]
-            if length is not None and (beyond := [x for x in label if x.end > length]):
+            if outline and (beyond := [x for x in label if x.end > outline.characters]):
                 raise ArgumentError(
                     f"the entity {task.public(column([frozenset(beyond)]))[0][0]} lies outside its "
-                    f"text, which has {length:,} characters."
+                    f"text, which has {outline.characters:,} characters."
                 )
         except ArgumentError as error:
             raise ArgumentError(f"{self.place}: ", error, " Nothing was stored.") from None
@@ -73,13 +83,14 @@ class Codebook(Translation):
     task: Task
 
     def checked(self, numbers: Sequence[int], labels: Sequence[Any]) -> list[Any]:
-        texts = self._of_records("samples", "source", numbers)
-        lengths = self._of_records("lengths", "characters", numbers)
+        query = f"SELECT number, source FROM samples WHERE number IN {LISTED}"
+        texts = dict(self.connection.execute(query, [listed(numbers)]))
+        outlines = self._outlines(numbers)
         unread = (
             x if isinstance(x, Unread) else Unread(x, self.task, f"Record {number}")
             for number, x in zip(numbers, labels, strict=True)
         )
-        return [x.read(texts.get(y), lengths.get(y)) for x, y in zip(unread, numbers, strict=True)]
+        return [x.read(texts.get(y), outlines.get(y)) for x, y in zip(unread, numbers, strict=True)]
 
     def encoded(self, numbers: Sequence[int], labels: Sequence[Any]) -> np.ndarray:
         blobs = {x: self._packed(x) for x in dict.fromkeys(labels) if isinstance(x, frozenset)}
@@ -132,12 +143,12 @@ class Codebook(Translation):
             self.keep_texts({x: result._texts[row] for x, row in new.items() if judged[row]})
 
     def keep_texts(self, texts: Mapping[int, Any]) -> None:
-        lengths = [(number, len(text)) for number, text in texts.items() if isinstance(text, str)]
-        self.connection.executemany(replacing("lengths", "number", "characters"), lengths)
+        rows = [(x, *Outline.of(text)) for x, text in texts.items() if isinstance(text, str)]
+        self.connection.executemany(replacing("lengths", "number", "characters", "spacing"), rows)
 
     def fits(self, number: int, text: Any) -> bool:
-        length = self._of_records("lengths", "characters", [number]).get(number)
-        return length is None or not isinstance(text, str) or length == len(text)
+        kept = self._outlines([number]).get(number)
+        return kept is None or not isinstance(text, str) or kept == Outline.of(text)
 
     def release(self, numbers: str, parameters: Sequence[Any]) -> None:
         connection, query = self.connection, f"SELECT code FROM uses WHERE number IN {numbers}"
@@ -155,7 +166,7 @@ class Codebook(Translation):
         return [self._rated(x, self.inward).tobytes() for x in result._parts]
 
     def suggested(self, packed: bytes) -> tuple[list[int], np.ndarray | None]:
-        rated = self._rated(np.frombuffer(packed, RATED_PART), self.outward)
+        rated = self._rated(np.frombuffer(packed, PART), self.outward)
         return [], rated[rated["kind"] != UNKNOWN]
 
     def alternatives(self, suggestions: Sequence[bytes], verdicts: np.ndarray) -> np.ndarray:
@@ -188,9 +199,9 @@ class Codebook(Translation):
             for code, label in self._all.items()
         }
 
-    def _of_records(self, table: str, name: str, numbers: Iterable[int]) -> dict[int, Any]:
-        query = f"SELECT number, {name} FROM {table} WHERE number IN {LISTED}"
-        return dict(self.connection.execute(query, [listed(numbers)]))
+    def _outlines(self, numbers: Iterable[int]) -> dict[int, Outline]:
+        query = f"SELECT number, characters, spacing FROM lengths WHERE number IN {LISTED}"
+        return {x: Outline(*rest) for x, *rest in self.connection.execute(query, [listed(numbers)])}
 
     def _packed(self, label: Parts) -> bytes:
         kinds = self.inward([part.kind for part in label]).tolist()
@@ -199,9 +210,8 @@ class Codebook(Translation):
 
     @staticmethod
     def _rated(parts: np.ndarray, renumber: Any) -> np.ndarray:
-        found = np.zeros(len(parts), RATED_PART)
-        for name in RATED_PART.names or ():
-            found[name] = renumber(parts[name]) if name == "kind" else parts[name]
+        found = parts.copy()
+        found["kind"] = renumber(parts["kind"])
         return found
 
 

@@ -37,7 +37,7 @@ class Item:
         table: The neighbours, as a table of one input. None if another model recorded it, or if it
             has a `problem`.
         problem: Why it could not be judged, or else nothing.
-        parts: Otherwise, the rated parts, of the type `codebook.RATED_PART`.
+        parts: Otherwise, the rated parts, of the type `wholes.PART`.
         words: For entities, its entries of `Observation.parts`. They come with the `table`.
     """
 

@@ -15,8 +15,9 @@ import numpy as np
 from layerknn.core import checks, samples
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
-from layerknn.core.tasks import ENTITIES
+from layerknn.core.tasks import ENTITIES, MULTILABEL
 from layerknn.core.wording import loose
+from layerknn.data.label_columns import LabelColumns, usual_names
 from layerknn.data.settings import Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
@@ -69,11 +70,12 @@ def read(
 ) -> list[Outcome]:
     """The rows of a table with labels, and with ids or record numbers."""
     # The files that layerknn writes have the usual names, whatever the training data's were.
-    names = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
+    reading = replace(reading, task=classes.task, classes=classes)
+    usual = {"id": reading.names("id"), "label": usual_names(reading)}
+    names = {role: [reading.given(role) or role, *own] for role, own in usual.items()}
     by_record = [] if reading.given("id") else ["record"]
     needed = [names["id"] + by_record, names["label"]]
     table = open_table(path, needed, reading.encoding, reading.sheet, classes.task == ENTITIES)
-    label = table.column(names["label"], "Name the true classes with ", Option("label_column"), ".")
     if (record := table.find(by_record)) is None:
         table.column(names["id"], "Name the inputs' ids with ", Option("id_column"), ".")
     segment = table.find(filter(None, (segment_column, "segment")))
@@ -82,15 +84,22 @@ def read(
         table.find(["text"]) if classes.task == ENTITIES else None,
     )
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    if classes.task == MULTILABEL and table.find(names["label"]) is None:
+        tags = LabelColumns.of(table, reading, True, columns, False)
+    else:
+        tags, remedy = None, ("Name the true classes with ", Option("label_column"), ".")
+        label = table.column(names["label"], *remedy)
     forms = forms_of(classes)
 
     def outcome(row: int, cells: Sequence[str]) -> Outcome:
         name, number, part, words = (
             "" if x is None else restored(cells[x]) for x in (*columns, text)
         )
-        return Outcome(
-            f"{path}, row {row}", name, number, part, forms.cell(cells, label, restored), words
-        )
+        if tags:  # A row without any mark may be one whose outcome is still to come.
+            given = tags.label(row, cells) if any(tags.cells(cells)) else ""
+        else:
+            given = forms.cell(cells, label, restored)
+        return Outcome(f"{path}, row {row}", name, number, part, given, words)
 
     return [outcome(*row) for row in table]
 

@@ -216,7 +216,7 @@ _POOL_TABLES = (
         classes INTEGER NOT NULL, attempt INTEGER NOT NULL, chance REAL NOT NULL,
         stake REAL NOT NULL, doubt REAL NOT NULL)""",
 )
-# For labels that have parts. `lengths` are those of the texts in which the parts lie.
+# For labels that have parts. `lengths` describe the texts in which the parts lie.
 _CODE_TABLES = (
     # Each of the `parts` is three int32: its start, its end and its class.
     """CREATE TABLE codebook (
@@ -225,7 +225,8 @@ _CODE_TABLES = (
         number INTEGER NOT NULL, code INTEGER NOT NULL,
         PRIMARY KEY (number, code)) WITHOUT ROWID""",
     "CREATE INDEX uses_by_code ON uses (code)",
-    "CREATE TABLE lengths (number INTEGER PRIMARY KEY, characters INTEGER NOT NULL)",
+    """CREATE TABLE lengths (
+        number INTEGER PRIMARY KEY, characters INTEGER NOT NULL, spacing INTEGER NOT NULL)""",
 )
 
 
