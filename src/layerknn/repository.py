@@ -147,9 +147,12 @@ class Repository:
             change.relabel(ids, *self._read(labels))
 
     def remove(self, ids: Any) -> None:
-        """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once."""
+        """Deletes the rows `ids` from disk. Their shards are rewritten, so remove many at once.
+
+        In a run of entities, the id of a text stands for all of its words.
+        """
         with self._transaction() as change:
-            change.remove(ids)
+            change.remove(change.base.with_rows_of_inputs(ids))
             self._forget_samples(change)
 
     def condense(self, new_path: str | os.PathLike[str], fraction: float = 0.1) -> Self:

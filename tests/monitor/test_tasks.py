@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import layerknn as lk
@@ -232,3 +233,44 @@ def test_stored_labels_can_be_corrected_and_removed(task, tmp_path):
     first = task_of(repository._classes).to_json(examples_of(repository).labels[0])
     assert first == label if task == "tags" else first[0][::2] == [0, "PER"]
     assert json.loads((repository.path / "manifest.json").read_text())["version"] == 3
+
+
+def test_texts_without_words_may_fill_a_batch_and_be_reported_on(tmp_path):
+    texts, labels = toys.sentences(64)
+    data = [*texts, *[" "] * 64], [*labels, *[[]] * 64]
+    monitor = lk.Monitor.from_labelled(toys.find_names, data, tmp_path / "run", toys.bag, None)
+    assert monitor.info()["samples"] == 64
+    for inputs in ([""], ["dear Bob", " ", None]):
+        assert monitor.report(inputs, tmp_path / "report.html").stat().st_size
+
+
+def test_a_text_is_removed_by_its_own_id(tmp_path):
+    ids, data = ["a", "a#0-4", "7"], (["dear you", "in Oslo", "in Lima"], [[], [], [(3, 7, "LOC")]])
+    monitor = lk.Monitor.build(toys.find_names, data, tmp_path, ids=ids, encoder=toys.bag)
+    monitor.repository.remove([7])
+    monitor.repository.remove(["a#0-4"])  # A word's id comes first.
+    assert monitor.repository.ids.tolist() == ["a#5-8", "a#0-4#0-2", "a#0-4#3-7"]
+    with pytest.raises(lk.Error, match='no rows with the ids "7"'):
+        monitor.repository.remove(["a", "7"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # So few samples prove little.
+@pytest.mark.parametrize("form", ["frame", "records", "file"])
+@pytest.mark.parametrize(
+    ("task", "name"), [("entities", "said"), ("entities", "spans"), ("tags", "tags")]
+)
+def test_a_column_of_answers_is_never_taken_for_the_labels(task, name, form, tmp_path):
+    def table(seed, columns):
+        texts, labels = data_of(task, 40, seed)
+        said = toys.find_names(texts) if task == "entities" else [x[:1] for x in labels]
+        frame = pd.DataFrame({"text": texts, name: said, "label": labels})[columns]
+        frame.to_json(file := tmp_path / f"{seed}.jsonl", orient="records", lines=True)
+        return {"frame": frame, "records": frame.to_dict("records"), "file": lk.Files(file)}[form]
+
+    every, model = ["text", name, "label"], lk.Answers(name)
+    how = {"max_risk": 0.9, "segment": ["all"] * 40, "really_unseen": True}
+    monitor = lk.Monitor.from_labelled(model, table(0, every), tmp_path / "run", toys.bag, **how)
+    examples = examples_of(monitor.repository)
+    expected = task_of(examples.classes).read(data_of(task, 40, 0)[1], 40)
+    assert examples.labels.tolist() == expected.tolist()
+    assert not monitor.fit(table(1, every)).status(table(2, every[:2])).error_rate.labelled

@@ -28,7 +28,7 @@ def inputs_of(observation: Observation) -> np.ndarray:
 
 def projected(vectors: np.ndarray) -> np.ndarray:
     """Two numbers for each vector, by which `inputs_by` recognises it."""
-    flat = vectors.reshape(len(vectors), -1)
+    flat = vectors.reshape(len(vectors), math.prod(vectors.shape[1:]))
     return flat @ np.random.default_rng(0).normal(size=(flat.shape[1], 2))
 
 

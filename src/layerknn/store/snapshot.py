@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -115,6 +115,15 @@ class Snapshot:
         # One at a time, since a million ids would take several times their memory as objects.
         inputs = (name.rpartition(GROUP_END)[0] for name in self.ids)
         return np.cumsum([0, *(sum(1 for _ in rows) for _, rows in groupby(inputs))])
+
+    def with_rows_of_inputs(self, ids: Any) -> Any:
+        """`ids` with an input's rows in place of its own id, unless that is a row's too."""
+        if self.groups is None:
+            return ids
+        given = checks.row_ids(ids).astype(str)
+        inputs = np.array([x.rpartition(GROUP_END)[0] for x in self.ids[self.group_starts[:-1]]])
+        whole = np.isin(given, inputs) & ~np.isin(given, self.ids)
+        return np.union1d(given[~whole], self.ids[np.isin(inputs, given[whole])[self.groups]])
 
     @cached_property
     def counts(self) -> np.ndarray:

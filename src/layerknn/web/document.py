@@ -60,7 +60,8 @@ def write(
     classes = replace(repository._classes, count=detector._scorer.classes.count)
     editor, audit = editor_of(repository, classes), None
     if len(repository) > 1:
-        shown = result.table.ids[by_need(result, AUDITED_FIRST), :, : cards.COLUMNS]
+        first = by_need(result, AUDITED_FIRST)
+        shown = result.table.ids[first[~observation.blank[first]], :, : cards.COLUMNS]
         audit = PageAudit(repository, pd.unique(shown.ravel()), search)
     gallery = None
     whole, labels = with_unjudged(result, unjudged), observation.labels
