@@ -58,9 +58,15 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
         has_thresholds = options.model.thresholds is not None
         may_be_tags = MULTILABEL in possible and fitting != (ENTITIES,)
         if may_be_tags and cells.are_separated(set(typed), names):
-            if SINGLE in possible and SINGLE in fitting and not (names or has_thresholds):
+            # The name of one class often has a comma, and seldom another separator.
+            is_plain = cells.are_separated({x for x in typed if "," not in x}, names)
+            if (
+                SINGLE in possible
+                and SINGLE in fitting
+                and not (names or has_thresholds or is_plain)
+            ):
                 raise ArgumentError(
-                    "Some labels list others, with commas or the like between them. Give ",
+                    "Some labels list others, with commas between them. Give ",
                     Option("task", MULTILABEL),
                     " if those are several tags, or ",
                     Option("task", SINGLE),
