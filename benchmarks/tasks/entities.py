@@ -24,7 +24,8 @@ from benchmarks.tasks import corpora, loads, taggers
 from benchmarks.tasks.corpora import Corpus
 
 MODELS = {"small": "MiniLM, fine-tuned", "stock": taggers.STOCK}
-BUDGETS, PROVED = (0.1, 0.2, 0.3), 0.2
+# Half of the test file is too few texts to prove the lower budgets.
+BUDGETS, PROVED, MONTHLY = (0.1, 0.2, 0.3), 0.3, 0.2
 HELD_OUT, USUAL_DAYS, NEW_DAYS = 600, 8, 16
 
 
@@ -62,7 +63,7 @@ def live(model: str, data: Path, seed: int) -> list[Day]:
     [new] = corpus(model, data, "test").shuffled(seed)
     phases, days = ((usual, USUAL_DAYS), (new, NEW_DAYS)), []
     with built(model, data) as monitor:
-        monitor.fit(heldout.pair, max_risk=PROVED, answer="corrected")
+        monitor.fit(heldout.pair, max_risk=MONTHLY, answer="corrected")
         for today in (x[rows] for x, n in phases for rows in np.array_split(range(len(x)), n)):
             result, queue = monitor.assess(today.texts, record=True), monitor.queue()
             monitor.review(queue.index, today[queue["id"].tolist()].labels).learn()
@@ -83,7 +84,7 @@ def main(given: Sequence[str] | None = None) -> None:
             if arguments.month:
                 runs = [live(model, arguments.data, seed) for seed in arguments.seeds]
                 print(*runs, sep="\n", file=sys.stderr)
-                rows.append([MODELS[model], *month.row(runs, PROVED)])
+                rows.append([MODELS[model], *month.row(runs, MONTHLY)])
             else:
                 found = [split_loads(model, arguments.data, seed) for seed in arguments.seeds]
                 rows += [[MODELS[model], *loads.percent(x)] for x in zip(*found, strict=True)]
