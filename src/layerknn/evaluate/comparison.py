@@ -108,7 +108,8 @@ def evaluate(
         bootstrap(rankings, len(wrong), max_risk, RESAMPLES),
         facts["against"],
     )
-    frame.attrs = {"samples": len(wrong), "errors": int(wrong.sum()), "max_risk": max_risk, **facts}
+    frame.attrs = {"samples": len(wrong), "errors": int(wrong.sum()), "max_risk": max_risk}
+    frame.attrs.update(facts.items())
     return frame
 
 
