@@ -262,6 +262,13 @@ def test_a_text_is_searched_once_for_words_that_it_has_often(monkeypatch):
     assert searched == ["Bob", "Bob"]  # To write the cell, and to read it back.
 
 
+def test_entities_are_read_as_pandas_saves_a_parquet_files_arrays():
+    text = "Al } { Bo"
+    each = [(0, 6, "PER"), (7, 9, "LOC")]
+    objects = [{"start": x, "end": y, "label": kind, "text": text[x:y]} for x, y, kind in each]
+    assert TYPES.one(str(np.array(objects)), text) == TYPES.one(each, text)
+
+
 ODD = st.text('ab ;,|:#"\\\r\n[]()01é🙂', max_size=12)
 
 

@@ -16,6 +16,7 @@ SEPARATORS = ";|,\n"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy prints an array without commas, and pandas saves that.
 _ARRAY = re.compile(rf"\[\s*(?:(?:{_QUOTED}|[\d.]+)\s+)+(?:{_QUOTED}|[\d.]+)\s*\]")
+_BETWEEN_OBJECTS = re.compile(rf"({_QUOTED})|(?<=\}})\s+(?=\{{)")
 
 
 def is_nothing(cell: str) -> bool:
@@ -28,6 +29,8 @@ def literal(cell: str) -> Any:
         return None
     if _ARRAY.fullmatch(cell):
         cell = "[" + ",".join(re.findall(rf"{_QUOTED}|[\d.]+", cell)) + "]"
+    if cell.startswith("[{'"):
+        cell = _BETWEEN_OBJECTS.sub(lambda match: match[1] or ",", cell)
     readers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
     for reader in readers:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
