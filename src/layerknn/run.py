@@ -458,7 +458,7 @@ class Run:
         """Copies the whole journal, and goes on with the copy. The old one then refuses writes.
 
         Args:
-            target: A new file, or a postgresql:// URL.
+            target: A new file, a postgresql:// URL, or the journal that this one was copied from.
             backup: Whether the old journal stays in use instead.
         """
         state = self._current()

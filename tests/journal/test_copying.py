@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
 from layerknn.cli import main
-from layerknn.journal import copying, sqlite
+from layerknn.journal import copying, database, sqlite
 from layerknn.journal.queue import Queue
 
 
@@ -22,12 +22,12 @@ def contents(journal):
         }
 
 
-def test_a_run_goes_on_learning_from_its_copy_there_and_back(run, day, random, postgres, tmp_path):
+def test_a_run_goes_on_learning_from_its_copy_there_and_back(run, day, random, postgres):
     day(run, 300, 0.3)
     for ids in (np.array(["007", "7", "a\0b"]), np.array([7, -1, 2**62])):
         run.record(Inputs.drawn(random, 3), 1, ids)
     Queue(run.learn().journal).take("tab", "Ada")
-    for target in (postgres.journal(), tmp_path / "back.sqlite"):
+    for target in (postgres.journal(), run.journal.path):
         old, before, rows = run.journal, contents(run.journal), len(run.repository)
         assert contents(run.copy_journal(target).journal) == before
         assert run.journal is not old and not run.learn().last_learn.changed
@@ -75,6 +75,24 @@ def test_a_journal_is_not_copied_onto_itself_or_from_nowhere(run, tmp_path):
         run.copy_journal(tmp_path / "new")
     with pytest.raises(lk.Error, match="is this journal"):
         copying.copy(run.limit_journal(10**7).journal, run.journal, retire=True)
+
+
+def test_a_retired_journal_never_takes_the_place_of_its_copy(run, day, tmp_path):
+    day(run, 5, 1)
+    old, new = run.journal, run.copy_journal(tmp_path / "new").journal
+    day(run, 5, 1)
+    forgetful = World(run.repository.path)
+    with pytest.raises(lk.Error, match="has been copied to"):
+        forgetful.copy_journal(tmp_path / "third")
+    with pytest.warns(UserWarning, match="has been copied to"):
+        forgetful.copy_journal(tmp_path / "third", backup=True)
+    with pytest.raises(lk.Error, match="is not empty"):
+        run.copy_journal(old.path, backup=True)
+    with new.database.writing() as connection:  # As a crash in a copy back leaves it.
+        database.put(connection, database.MOVED, str(old.path))
+    with pytest.raises(lk.Error, match="is not empty"):
+        forgetful.copy_journal(new.path)
+    assert run.copy_journal(old.path).journal_info()["records"] == 10
 
 
 def test_the_old_journal_points_to_the_new_and_is_erased_with_it(run, random, tmp_path):
