@@ -110,3 +110,19 @@ def test_the_old_journal_points_to_the_new_and_is_erased_with_it(run, random, tm
     assert [x for x in ("first", "second", "third") if f"text of {x}".encode() in stored] == [
         "second"
     ]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "postgresql://ada:hunter2@db/x",
+        "RUN postgresql://ada:hunter2@db/x",
+        "RUN postgresql://db/x?password=hunter2",
+        "RUN --limit postgresql://ada:hunter2@db/x",
+        "RUN --journal ada:hunter2@db:5432/x",
+    ],
+)
+def test_a_url_in_the_wrong_place_is_not_quoted_with_its_password(run, words):
+    arguments = [str(run.repository.path) if x == "RUN" else x for x in words.split()]
+    result = CliRunner().invoke(main, ["journal", *arguments])
+    assert result.exit_code and "Error" in result.output and "hunter2" not in result.output

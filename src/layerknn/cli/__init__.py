@@ -19,6 +19,7 @@ from layerknn.cli import (
     status,
 )
 from layerknn.cli.output import for_people
+from layerknn.journal.address import without_passwords
 
 _EXAMPLE = """\b
 Example:
@@ -36,8 +37,12 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with for_people():
-            return super().invoke(ctx)
+        try:
+            with for_people():
+                return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = without_passwords(error.message)
+            raise
 
 
 @click.group(

@@ -15,6 +15,7 @@ from layerknn.cli import options, output
 from layerknn.core.errors import Error, some, warn
 from layerknn.core.wording import command, counted, flag
 from layerknn.data.tables import writing
+from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
     import numpy as np
@@ -219,7 +220,7 @@ def _tags(job: "Job", given: Mapping[str, Any]) -> "Tags":
     return job.monitor._pipeline(job.monitor._state).completed(tagging).of_files(files)
 
 
-def _next_step(run: "Run", folder: Path, journal: Path | None) -> list[str]:
+def _next_step(run: "Run", folder: Path, journal: Address | None) -> list[str]:
     try:
         left = run.journal_info()["open"]
     except Error:  # The verdicts are out, so a missing hint is no reason to fail.

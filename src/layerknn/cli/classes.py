@@ -7,6 +7,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.core.errors import some
+from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
     from layerknn.run import Run
@@ -36,7 +37,7 @@ def add_classes(folder: Path, names: tuple[str, ...], as_json: bool) -> None:
 @options.journal
 @options.as_json
 def rename_classes(
-    folder: Path, names: tuple[str, ...], journal: Path | None, as_json: bool
+    folder: Path, names: tuple[str, ...], journal: Address | None, as_json: bool
 ) -> None:
     """Rename classes, or merge them.
 

@@ -9,6 +9,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.review import opened
 from layerknn.core.wording import command
+from layerknn.journal.address import Address
 
 
 @options.command(
@@ -22,7 +23,9 @@ from layerknn.core.wording import command
 @options.file_format
 @options.journal
 @options.as_json
-def outcomes(folder: Path, file: Path, journal: Path | None, as_json: bool, **given: Any) -> None:
+def outcomes(
+    folder: Path, file: Path, journal: Address | None, as_json: bool, **given: Any
+) -> None:
     """Store true labels that arrived later for recorded inputs.
 
     FILE is a table with the inputs' own ids or their record numbers, and their labels. It may be

@@ -13,6 +13,7 @@ from layerknn.cli import options, output
 from layerknn.core.errors import Error, require
 from layerknn.core.wording import command, counted, in_bytes
 from layerknn.data.tables import writing
+from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
     from layerknn.run import Run
@@ -51,7 +52,7 @@ def place(given: dict[str, Any]) -> dict[str, Any]:
 @options.journal
 @options.as_json
 def queue(
-    folder: Path, out: Path | None, limit: int | None, journal: Path | None, as_json: bool
+    folder: Path, out: Path | None, limit: int | None, journal: Address | None, as_json: bool
 ) -> None:
     """Write the inputs that wait for review to a sheet.
 
@@ -101,7 +102,7 @@ def queue(
 @click.option("--lead", multiple=True, metavar="NAME", help="A lead among the proxy's names.")
 @options.journal
 @options.as_json
-def review(folder: Path, file: Path | None, journal: Path | None, **given: Any) -> None:
+def review(folder: Path, file: Path | None, journal: Address | None, **given: Any) -> None:
     """Answer the queue in a web app, or from a FILE of answers.
 
     FILE is a filled-in sheet from layerknn queue, or the decisions that a report exported. Either
@@ -157,7 +158,9 @@ def _has_steps(file: Path) -> bool:
 @click.option("--revoke", is_flag=True, help="Lock NAME out. Their answers stay.")
 @options.journal
 @options.as_json
-def link(folder: Path, name: str | None, journal: Path | None, as_json: bool, **given: Any) -> None:
+def link(
+    folder: Path, name: str | None, journal: Address | None, as_json: bool, **given: Any
+) -> None:
     """Make, revoke or list reviewers' personal links to the app.
 
     A link is shown only once. A new one for the same NAME ends the old one.
@@ -237,7 +240,7 @@ def learn(folder: Path, undo: bool, data: Path | None, as_json: bool, **given: A
     output.show(asdict(result), as_json, str(result), *hint)
 
 
-def opened(folder: Path, journal: Path | None, needed: bool = True) -> "Run":
+def opened(folder: Path, journal: Address | None, needed: bool = True) -> "Run":
     """The run. If its journal is `needed`, a misspelt one does not pass for empty."""
     from layerknn.run import Run
 
@@ -317,7 +320,7 @@ def journal(folder: Path, limit: int | None, out: Path | None, as_json: bool, **
 @options.journal
 @options.as_json
 def erase(
-    folder: Path, ids: tuple[str, ...], records: bool, journal: Path | None, as_json: bool
+    folder: Path, ids: tuple[str, ...], records: bool, journal: Address | None, as_json: bool
 ) -> None:
     """Delete recorded inputs for good.
 

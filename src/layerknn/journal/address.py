@@ -17,7 +17,8 @@ DEFAULT_SCHEMA = "layerknn"
 _SECRET = re.compile("password|secret|scram_")
 # What is not meant as a file's name, and may hold a password. A `Path` has lost the second slash.
 _NO_FILE = re.compile(
-    r"^\W*[a-z][\w+:]+://|(^|/)postgres(ql)?(\+\w+)?:/|^\s*(host|port|user|dbname|password)\s*=",
+    r"^\W*[a-z][\w+:]+://|(^|/)postgres(ql)?(\+\w+)?:/|^\s*(host|port|user|dbname|password)\s*="
+    r"|^\w[\w.-]+:[^/\\@]+@[\w.:-]+/",
     re.I,
 )
 # SQLAlchemy's URLs name a driver as well. An @ anywhere else may be part of a password.
@@ -26,6 +27,7 @@ _URL = re.compile(
     r"(?P<place>[^@?]*)(?:\?(?P<query>[^@]*))?",
     re.I,
 )
+_PASSWORDS = re.compile(r"(\w:/+[^:@/\s]*):\S*(?=@)|([?&]\w*password=)[^&\s]*")
 _FORM = (
     "The journal must be a file, or a URL like postgresql://user@host:5432/database?schema=name, "
     "with no other parameters than PostgreSQL's. Percent-encode any @, /, ?, & or % in a name or a "
@@ -64,6 +66,11 @@ def read(given: Any) -> Address:
             "underscores, and may not begin with a digit or with pg_."
         )
     return url
+
+
+def without_passwords(message: str) -> str:
+    """For a message that quotes a URL which was given where no journal was expected."""
+    return _PASSWORDS.sub(r"\1\2", message)
 
 
 def _url(match: re.Match[str]) -> Url | None:
