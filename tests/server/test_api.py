@@ -157,13 +157,14 @@ def test_waiting_requests_share_a_batch_whatever_their_tags(serve, held):
         held.go.set()
     results = [job.result()[-1] for job in jobs]
     assert client.figures()["layerknn_batch_inputs_count"] == 2
-    assert [x["id"] for x in results] == [0, 0, 0, "a", "a", "a", 1]
+    assert [x["id"] for x in results] == [None, None, 0, "a", "a", "a", None]
     assert [x["answer"] for x in results] == ["billing"] * 6 + ["delivery"]
     assert results[3] == results[4] and len({x["record"] for x in results}) == 6
     records = [client.get(f"/v1/records/{x['record']}").json() for x in results]
+    assert [x["id"] for x in records] == [x["id"] for x in results]
     assert [x["segment"] for x in records] == [None] * 3 + ["acme"] * 2 + [None] * 2
     assert [x["time"].startswith("2023") for x in records] == [False] * 5 + [True, False]
-    held.monitor.outcomes([0], ["login"])  # The two others show 0 only as their position.
+    held.monitor.outcomes([0], ["login"])  # The two others were at the position 0.
     assert held.monitor.reviews().index.tolist() == [results[2]["record"]]
 
 

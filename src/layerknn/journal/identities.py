@@ -7,6 +7,7 @@ call, so such an input is known by its record number alone.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -112,6 +113,11 @@ def _found(connection: Connection, column: str, values: Iterable[int | str]) -> 
         for table in ("records", "items")
     )
     rows = connection.execute(f"{query} ORDER BY 1", [listed(values)] * 2).fetchall()
+    return of_rows(connection, rows)
+
+
+def of_rows(connection: Connection, rows: Iterable[Sequence[Any]]) -> list[Identity]:
+    """Each row begins with a number, its id and its verdict, and whether it is in `named`."""
     last_old = setting(connection, "last_of_format_1")
 
     def own(number: int, name: int | str, blob: bytes, named: bool) -> bool | None:
@@ -124,4 +130,4 @@ def _found(connection: Connection, column: str, values: Iterable[int | str]) -> 
             return False
         return None if name == number - verdict["call"] else True
 
-    return [Identity(row[0], row[1], row[2], own(*row)) for row in rows]
+    return [Identity(row[0], row[1], row[2], own(*row[:4])) for row in rows]

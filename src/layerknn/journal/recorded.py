@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import segments
+from layerknn.journal import identities, segments
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 
-_OF_ITEM = "coalesce(problem, ''), label, coalesce(disputed, 0)"
-_RECORDS = (
-    f"SELECT number, records.id, records.verdict, {_OF_ITEM} FROM records "
-    f"LEFT JOIN items USING (number) WHERE number IN {LISTED}"
+_SELECT = (
+    "SELECT number, own.id, own.verdict, content IS NOT NULL, coalesce(problem, ''), label, "
+    "coalesce(disputed, 0) FROM"
 )
-_ITEMS = f"SELECT number, id, verdict, {_OF_ITEM} FROM items WHERE number IN {LISTED}"
+_LISTED = f"LEFT JOIN named USING (number) WHERE number IN {LISTED}"
+_RECORDS = f"{_SELECT} records AS own LEFT JOIN items USING (number) {_LISTED}"
+_ITEMS = f"{_SELECT} items AS own {_LISTED}"
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Recorded:
     """One record, with the fields of an `Assessment` as they were when it was judged.
 
     Attributes:
+        id: None if the input had none. Its position could be taken for another input's id.
         time: When the input arose, in seconds since 1970.
         label: The answer that counts. None while there is none, or while it is `disputed`.
         reviewer, answered: Who gave the newest answer, and when.
     """
 
     number: int
-    id: int | str
+    id: int | str | None
     segment: str
     time: float
     answer: Any
@@ -61,17 +63,18 @@ def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> di
     judges, places, times, passed, doubts = (verdicts[x].tolist() for x in fields)
     answers = translation.legend(verdicts["answer"]).labels(verdicts["answer"]).tolist()
     budgeted, names = _budgeted(connection, set(judges)), _segments(connection, set(places))
-    given = {row[0]: row[4] for row in rows if row[4] is not None and not row[5]}
+    given = {row[0]: row[5] for row in rows if row[5] is not None and not row[6]}
     labels = (
         dict(zip(given, translation.labels([*given.values()]).tolist(), strict=True))
         if given
         else {}
     )
-    authors = _authors(connection, [row[0] for row in rows if row[4] is not None])
+    authors = _authors(connection, [row[0] for row in rows if row[5] is not None])
+    ids = [None if x.own is False else x.id for x in identities.of_rows(connection, rows)]
     return {
         number: Recorded(
             number,
-            name,
+            ids[at],
             names[places[at]],
             times[at],
             answers[at],
@@ -83,7 +86,7 @@ def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> di
             bool(disputed),
             *authors.get(number, (None, None)),
         )
-        for at, (number, name, _, problem, _, disputed) in enumerate(rows)
+        for at, (number, *_, problem, _label, disputed) in enumerate(rows)
     }
 
 

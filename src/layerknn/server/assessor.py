@@ -63,7 +63,7 @@ class Assessor:
             return self._form.read(given, position, column)
         except (Error, ValueError, TypeError, OverflowError) as error:
             name = given.get("id") if isinstance(given, dict) else None
-            return _refusal(name if isinstance(name, str | int) else position, error)
+            return _refusal(name if isinstance(name, str | int) else None, error)
 
     def __call__(self, inputs: Sequence[Input]) -> list[Result]:
         pipeline = self._monitor._fitted_pipeline(self._monitor._current())
@@ -82,7 +82,7 @@ class Assessor:
                 try:
                     decoded = self._form.decoded(one, lambda: next(names), bits)
                 except Exception as error:  # A decoder may raise anything on a broken file.
-                    found[one] = _refusal(one.id, error)
+                    found[one] = _refusal(one.own_id, error)
                     continue
                 chunk[decoded] = one
                 held += samples.size(decoded.values) if decoded is not one else 0
@@ -109,7 +109,7 @@ class Assessor:
                 yield one
             else:
                 full = f"The journal has its {MAX_SEGMENTS:,} segments. Use one of those, or none."
-                refused[one] = _refusal(one.id, Error(full))
+                refused[one] = _refusal(one.own_id, Error(full))
 
     def _results(
         self, pipeline: Pipeline, inputs: list[Input], call: recording.Call
@@ -130,7 +130,7 @@ class Assessor:
                 warn(f"Some inputs could not be judged or recorded: {type(error).__name__}.")
                 yield from self._halved(pipeline, own, call, error)
             else:
-                yield from zip(own, self._read_back(pipeline.state, result), strict=True)
+                yield from zip(own, self._read_back(pipeline.state, result, own), strict=True)
 
     def _halved(
         self, pipeline: Pipeline, inputs: list[Input], call: recording.Call, error: Exception
@@ -140,7 +140,7 @@ class Assessor:
             yield from self._results(pipeline, inputs[:half], call)
             yield from self._results(pipeline, inputs[half:], call)
         else:
-            yield inputs[0], _refusal(inputs[0].id, error)
+            yield inputs[0], _refusal(inputs[0].own_id, error)
 
     def _observed(self, pipeline: Pipeline, inputs: list[Input]) -> list[Observed]:
         batches: list[Batch] = []
@@ -164,21 +164,23 @@ class Assessor:
         with self._pulse.watching():
             return replace(result, records=pipeline.record(block, result, steered, AUTO, call=call))
 
-    def _read_back(self, state: RunState, result: Assessment) -> Iterator[Result]:
+    def _read_back(
+        self, state: RunState, result: Assessment, inputs: list[Input]
+    ) -> Iterator[Result]:
         """The results come from the journal, so that of a retry is the first record's."""
         assert result.records is not None
         numbers, task = result.records.tolist(), task_of(state.classes)
         with self._pulse.watching():
             records = recorded.by_number(state.journal, numbers)
-        for row, (name, number) in enumerate(zip(result.ids, numbers, strict=True)):
+        for row, (one, number) in enumerate(zip(inputs, numbers, strict=True)):
             if record := records.get(number):
                 parts = results.doubtful_parts(record, result, row, task)
-                yield results.verdict(record, task) | {"id": name} | parts
+                yield results.verdict(record, task) | {"id": one.own_id} | parts
             else:
-                yield _refusal(name, Error("The input has been erased meanwhile."))
+                yield _refusal(one.own_id, Error("The input has been erased meanwhile."))
 
 
-def _refusal(name: int | str, error: Exception) -> Result:
+def _refusal(name: int | str | None, error: Exception) -> Result:
     """The result of an input that is not recorded."""
     named = "" if isinstance(error, Error) else f"{type(error).__name__}: "
     return {"id": name, "accepted": False, "error": f"{named}{error!s:.1000}"}

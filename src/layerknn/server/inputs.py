@@ -75,6 +75,10 @@ class Input:
     shape: Hashable
     digest: bytes | None = None
 
+    @property
+    def own_id(self) -> int | str | None:
+        return self.id if self.named else None
+
 
 @dataclass(frozen=True)
 class Field:

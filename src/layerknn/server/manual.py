@@ -43,7 +43,7 @@ _PARTS = (
     "and the probability that it is true."
 )
 _VERDICT = {
-    "id": _field("The input's own id, or else its position in the request.", "string", "integer"),
+    "id": _field("The input's own id, if it has one.", "string", "integer", "null"),
     "record": _field("Its number in the journal. A refused input has none.", "integer"),
     "answer": _field(_LABEL),
     "accepted": _field("Whether the answer may be used without a person.", "boolean"),

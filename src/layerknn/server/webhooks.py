@@ -124,7 +124,7 @@ class Webhooks:
         def worded(key: str, record: Recorded, source: str | None) -> str:
             facts, event = results.whole(record, task), "item.answered"
             facts.pop("error", None)  # It may quote the input.
-            text = f"Record {record.number} (id {record.id}) "
+            text = f"Record {record.number} " + ("" if record.id is None else f"(id {record.id}) ")
             if record.label is None:
                 event, text = "item.reopened", text + "is disputed, or has lost its answer."
             else:
