@@ -87,6 +87,15 @@ def test_late_labels_are_stored_all_or_none(client):
     assert [client.get(f"/v1/records/{x}").json()["label"] for x in (1, 2)] == ["login", "billing"]
 
 
+def test_a_number_is_a_name_where_the_classes_are_called_by_numbers(serve, monitor):
+    client = serve(monitor.rename_classes(dict(zip(tickets.NAMES, "123", strict=True))))
+    client.assess([GOOD])
+    for label, status in (1, 200), (0, 422):
+        body = {"outcomes": [{"record": 1, "label": label}]}
+        assert client.post("/v1/outcomes", json=body).status_code == status
+    assert client.get("/v1/records/1").json()["label"] == "1"
+
+
 def test_a_retry_gives_the_first_verdict_although_the_run_has_changed(client, monitor):
     inputs = [*tickets.inputs(20, 1)[0], GOOD | {"id": 7}]
     first = client.assess(inputs)
@@ -208,6 +217,7 @@ def test_malformed_and_large_requests_are_refused(client, monitor):
         (b"[" * 100_000, 400),
         (b"[]", 422),
         (b'{"inputs": {}}', 422),
+        (json.dumps({"inputs": [GOOD], "segment": "acme", "\ud800": 0}), 422),
         (json.dumps({"inputs": [GOOD] * (batching.MOST_INPUTS + 1)}), 413),
         (b" " * (batching.MOST_BYTES + 1), 413),
         (iter([b" " * 2**20] * 11), 413),

@@ -19,9 +19,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerknn.core.errors import ArgumentError, Error, warn
+from layerknn.core import samples
+from layerknn.core.classes import Classes
+from layerknn.core.errors import ArgumentError, Error, some, warn
 from layerknn.core.tasks import task_of
 from layerknn.journal import outcomes, recorded
+from layerknn.journal.queue import Applied
 from layerknn.run import Run, RunState
 from layerknn.server import manual, results
 from layerknn.server.assessor import Assessor
@@ -150,10 +153,13 @@ class Routes:
     async def outcomes(self, request: Request) -> Response:
         """Stores true labels that arrived by themselves, all or none, and closes their items."""
         async with self._entries(request, "outcomes") as given:
-            rows = [_outcome(one, position) for position, one in enumerate(given)]
-            applied = await self._with_journal(
-                lambda state: outcomes.store(state.journal, rows, state.repository._classes)
-            )
+
+            def store(state: RunState) -> Applied:
+                classes = state.repository._classes
+                rows = [_outcome(one, position, classes) for position, one in enumerate(given)]
+                return outcomes.store(state.journal, rows, classes)
+
+            applied = await self._with_journal(store)
         return _json({name: getattr(applied, name) for name in manual.STORED["properties"]})
 
     async def status(self) -> Response:
@@ -239,19 +245,34 @@ def _listed(body: bytearray, name: str) -> list[Any]:
         raise HTTPException(400, f"The body is no JSON: {error!s:.200}.") from None
     if not isinstance(given, dict) or not isinstance(entries := given.get(name), list):
         raise HTTPException(422, f'The body is an object with a list: {{"{name}": [{{...}}]}}.')
+    if others := given.keys() - {name}:
+        # A segment beside the list would otherwise be dropped without a word.
+        said = f'The body has only "{name}", and no {some(sorted(others))}. Fields go into its entries.'
+        raise HTTPException(422, said.encode(errors="replace").decode())
     if len(entries) > MOST_INPUTS:
         raise HTTPException(413, f"A request may have up to {MOST_INPUTS:,} {name}. Send several.")
     return entries
 
 
-def _outcome(given: Any, position: int) -> outcomes.Outcome:
+def _outcome(given: Any, position: int, classes: Classes) -> outcomes.Outcome:
     fields = given if isinstance(given, dict) and "label" in given else {}
     keys = [fields.get(name) for name in ("id", "record", "segment")]
     if keys[:2] == [None, None] or any(type(x) not in (int, str, type(None)) for x in keys):
         said = 'An outcome has a "label", and an "id" or a "record". No label was stored.'
         raise HTTPException(422, f"At position {position}: {said}")
     name, record, segment = ("" if x is None else str(x) for x in keys)
-    return outcomes.Outcome(f"At position {position}", name, record, segment, fields["label"])
+    label = _by_name(fields["label"], classes)
+    return outcomes.Outcome(f"At position {position}", name, record, segment, label)
+
+
+def _by_name(label: Any, classes: Classes) -> Any:
+    """Results go by name. So where classes are called "1" to "5", the number 1 is no index."""
+    if not classes._numerals:
+        return label
+    if not isinstance(label, list):
+        return samples.spelt(label) if type(label) in (int, float) else label
+    are_flags = len(label) == classes.count and all(x in (0, 1) for x in label)
+    return label if are_flags else [samples.spelt(x) if type(x) is int else x for x in label]
 
 
 def _json(content: Any) -> Response:
