@@ -300,6 +300,23 @@ def test_a_database_that_hangs_or_is_gone_gives_503_until_it_is_back(serve, run,
             )
 
 
+@pytest.mark.both_databases
+@pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
+def test_it_is_not_ready_while_its_journal_is_full_or_has_moved(serve, monitor, run, tmp_path):
+    client = serve(tickets.opened(run, journal=monitor._state.journal.path))
+    monitor.limit_journal(10**6)
+    assert client.send_inputs([{"text": "poison" + "!" * 300_000}] * 4).status_code == 503
+    assert [client.head(x).status_code for x in ("/readyz", "/healthz")] == [503, 200]
+    assert client.get("/v1/status").status_code == 200
+    monitor.limit_journal(10**7)
+    assert client.get("/readyz").status_code == 200
+    old = monitor._state.journal.path
+    monitor.copy_journal(tmp_path / "new")
+    assert client.get("/readyz").status_code == 503
+    with pytest.raises(lk.Error, match="has been copied to"):
+        serve(tickets.opened(run, journal=old))
+
+
 def test_a_model_that_has_changed_gives_503(serve, run):
     sign = [1]
     client = serve(tickets.opened(run, lambda texts: sign[0] * tickets.scores(texts)))

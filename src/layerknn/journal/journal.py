@@ -50,6 +50,10 @@ _REACHED = (
 )
 
 
+class JournalFull(Error):
+    """The refusal of records that do not fit under the limit."""
+
+
 @dataclass(frozen=True)
 class DetectorRecord:
     """A detector that has judged inputs.
@@ -442,6 +446,15 @@ class Journal:
         with suppress(Error), self.database.writing(durable=False) as connection:
             database.put(connection, "learnt", change)
 
+    def room(self) -> tuple[int, int]:
+        """The free bytes, and what is `learnt`. A full journal takes records once either grows.
+
+        One that has moved has none, and is refused.
+        """
+        with self.database.reading() as connection:
+            database.refuse_moved(connection, self.path)
+            return _limit(connection) - connection.used(), setting(connection, "learnt")
+
     def make_room(self, connection: Connection, newest: int) -> None:
         """Gets back under the limit after the record `newest`, or refuses the transaction."""
         most = _limit(connection)
@@ -455,7 +468,7 @@ class Journal:
             connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
         while connection.used() > most:
             if not _drop_learnt(connection):
-                raise Error(
+                raise JournalFull(
                     f"The journal {self.path} has reached its limit of {most / 1e6:,.0f} MB. "
                     "Review the queue and learn from it, or raise the limit with ",
                     Either("monitor.limit_journal", "layerknn journal RUN --limit"),

@@ -121,6 +121,8 @@ class Routes:
         api.get("/metrics", **described(None, None), **text)(self.metrics)
         api.get("/healthz", **text)(self.healthz)
         api.get("/readyz", responses={503: {"description": "It is not."}}, **text)(self.readyz)
+        for path, probe in ("/healthz", self.healthz), ("/readyz", self.readyz):
+            api.head(path, include_in_schema=False, **text)(probe)  # Some balancers ask so.
         page = HTMLResponse(manual.page(api.openapi()))
         api.add_route("/docs", lambda _: page, include_in_schema=False)
         schemes = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
@@ -188,8 +190,8 @@ class Routes:
         return "ok"
 
     async def readyz(self) -> Response:
-        """Whether the model is warm and the journal answers. It needs no token."""
-        is_ready = await self.watch.reachable()
+        """Whether the model is warm and the journal takes records. It needs no token."""
+        is_ready = await self.watch.takes_records()
         return PlainTextResponse(*(("ok", 200) if is_ready else ("not ready", 503)))
 
     @asynccontextmanager

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import uvicorn
 
 from layerknn.core.errors import ArgumentError, warn
+from layerknn.journal.journal import JournalFull
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.options import SearchOptions
 from layerknn.server import api, batching, webhooks
@@ -89,12 +90,8 @@ def assembled(
         workers = _WORKERS_WHILE_ASKING
     assessor = Assessor(monitor, search, pulse)
     identity = monitor._state.journal.identity()
+    monitor._state.journal.room()  # A server on a journal that has moved could only refuse.
     assessor.warm_up()
-
-    def judged(inputs: list[Input]) -> list[Result]:
-        metrics.batches.observe(len(inputs))
-        return assessor(inputs)
-
     hooks = None
     if receiver:
         texts = duties.webhook_inputs
@@ -104,6 +101,15 @@ def assembled(
     if period := duties.learn_every:
         plan = Schedule(monitor, period, search, lambda x: metrics.learns.labels(x).inc())
         chores.append(plan.chore)
+
+    def judged(inputs: list[Input]) -> list[Result]:
+        metrics.batches.observe(len(inputs))
+        try:
+            return assessor(inputs)
+        except JournalFull:
+            watch.note_full()
+            raise
+
     batcher = Batcher(judged, monitor._batch_size, workers, pulse)
     requests = Room(duties.max_waiting or batching.WAITING_REQUESTS, "requests")
     metrics.waiting.set_function(lambda: requests.taken)

@@ -71,13 +71,21 @@ class Watch:
         self._run, self._pulse, self._webhooks = run, pulse, webhooks
         self.kept: KeptStatus | None = None
         self.undelivered, self._is_long, self._is_asked = 0, False, False
-        self._reaching = Chore(self._reach, "The journal cannot be reached.")
+        self._room_when_full: tuple[int, int] | None = None
+        self._reaching = Chore(self._reach, "The journal cannot be used.")
         self._following = Chore(self._follow, "The status cannot be worked out.")
         self.chores = [self._reaching, self._following]
 
     async def reachable(self) -> bool:
-        """Whether the journal answers now."""
+        """Whether the journal answers now, and has not moved."""
         return not self._pulse.stalled and await self._reaching.succeeds(_PATIENCE_SECONDS)
+
+    async def takes_records(self) -> bool:
+        return await self.reachable() and self._room_when_full is None
+
+    def note_full(self) -> None:
+        """A refused batch is rolled back, so the journal itself does not show that it is full."""
+        self._room_when_full = self._run._state.journal.room()
 
     async def refresh(self) -> None:
         """Brings `kept` up to date, if that is cheap."""
@@ -87,8 +95,11 @@ class Watch:
 
     def _reach(self) -> float:
         """It also runs unasked, to notice a journal that hangs wherever a batch waits for it."""
-        with self._pulse.watching():
-            self.undelivered = outbox.waiting(self._run._state.journal)
+        journal, before = self._run._state.journal, self._room_when_full
+        with self._pulse.watching(), journal.snapshot():
+            self.undelivered, room = outbox.waiting(journal), journal.room()
+        if before and any(now > then for now, then in zip(room, before, strict=True)):
+            self._room_when_full = None
         return _GLANCE_SECONDS / 2
 
     def _follow(self) -> float:
