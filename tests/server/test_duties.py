@@ -51,15 +51,13 @@ def test_metrics_count_what_happened_and_hold_nothing_of_a_request(client, monit
     assert figures['layerknn_request_seconds_count{route="assess"}'] == 1
     assert figures['layerknn_requests_total{route="records",status="404"}'] == 1
     assert figures["layerknn_queue_length"] == len(monitor.queue())
-    assert figures["layerknn_queue_age_seconds"] < 1e6
+    assert before["layerknn_queue_age_seconds"] == 0
     assert figures['layerknn_account_limit{budget="max_risk",classes=""}'] == 0.1
     assert all(x.startswith("layerknn_") and "firm" not in x for x in figures)
     assert all("route=" in x or "_account_" in x for x in figures.keys() - before.keys())
     others = monitor.queue().index.drop(results[-1]["record"])
     monitor.review(others, ["login"] * len(others))
-    assert client.figures()["layerknn_queue_age_seconds"] == pytest.approx(
-        time.time() - 1.7e9, 1e-3
-    )
+    assert 0 < client.figures()["layerknn_queue_age_seconds"] < 1e6, "It arose years ago."
 
 
 def test_a_long_journals_status_is_made_apart_and_no_request_waits(client, monitor, monkeypatch):

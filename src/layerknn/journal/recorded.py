@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import identities, segments
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
+from layerknn.journal.schema import VERDICT
 
 _SELECT = (
     "SELECT number, own.id, own.verdict, content IS NOT NULL, coalesce(problem, ''), label, "
@@ -91,14 +94,14 @@ def read(journal: Journal, connection: Connection, numbers: Iterable[int]) -> di
 
 
 def oldest_open(journal: Journal) -> float | None:
-    """When the input arose that has been in the queue the longest, if any is."""
+    """When the item was queued that has been open the longest, if any is open."""
     with journal.database.reading() as connection:
-        rows = connection.execute(
-            "SELECT verdict FROM items WHERE number = "
-            "(SELECT min(number) FROM items INDEXED BY open_items WHERE label IS NULL)"
-        ).fetchall()
-        times = journal.translation(connection).verdicts(row[0] for row in rows)["time"]
-    return float(times[0]) if len(times) else None
+        found = connection.execute(
+            "SELECT queued, verdict FROM items INDEXED BY open_items WHERE label IS NULL "
+            "ORDER BY coalesce(queued, 0), number LIMIT 1"
+        ).fetchone()
+    # The items of a pool, and those of format 1, were queued at the time of their verdicts.
+    return found and (found[0] or float(np.frombuffer(found[1], VERDICT)["time"][0]))
 
 
 def _budgeted(connection: Connection, detectors: set[int]) -> set[int]:

@@ -126,6 +126,7 @@ def record(
         translation = journal.translation(connection, writing=True)
         settings = connection.settings("last_record", "least_chance")
         first = settings["last_record"] + 1
+        now = connection.now() if now is None else now
         numbers = identities.numbered(connection, ids, contents, first)
         # Of inputs that repeat within the block, the first counts.
         new = {x: row for row, x in reversed(list(enumerate(numbers))) if x >= first}
@@ -135,7 +136,6 @@ def record(
             if least_chance < settings["least_chance"]:
                 database.put(connection, "least_chance", least_chance)
             verdicts["number"], verdicts["call"] = numbers, (call or Call()).number(first)
-            now = connection.now() if now is None else now
             verdicts["time"] = np.where(np.isnan(tags.times), now, tags.times)
             verdicts["segment"] = segments.enrolled(connection, tags.segments)
             verdicts["detector"] = judge = journal.enrolled(connection, detector, key, now, first)
@@ -166,9 +166,9 @@ def record(
             # The details may quote an input, which this journal is perhaps not to keep.
             problem = result.problem[row] if samples else result.problem[row].partition(":")[0]
             connection.execute(
-                "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, problem) "
-                f"VALUES (?, {MIXED}, ?, ?, ?, ?, ?)",
-                (number, ids[row], verdict.tobytes(), suggestions[place], spot, turn, problem),
+                "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, problem, "
+                f"queued) VALUES (?, {MIXED}, ?, ?, ?, ?, ?, ?)",
+                (number, ids[row], verdict.tobytes(), suggestions[place], spot, turn, problem, now),
             )
             if row in observed:
                 payloads.keep_observed(connection, number, journal.model, observed[row])

@@ -165,6 +165,8 @@ _SECOND_TABLES = (
     "CREATE TABLE segments (number INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL)",
     "CREATE INDEX records_by_time ON records (time)",
     "ALTER TABLE items ADD COLUMN late INTEGER NOT NULL DEFAULT 0",
+    # When `assess` queued it, which may be long after the time of its verdict.
+    "ALTER TABLE items ADD COLUMN queued REAL",
     "CREATE INDEX late_items ON items (number) WHERE late > 0",
     # A second model's, by digests. `number` is any record, or −1 less the position in a pool.
     """CREATE TABLE replies (

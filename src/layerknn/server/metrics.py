@@ -88,7 +88,7 @@ class Metrics:
             ("status_age_seconds", kept.age, "The age of the figures from the journal."),
             ("records", status.inputs, "The records in the journal."),
             ("queue_length", status.open_items, "The items that wait for a person."),
-            ("queue_age_seconds", max(waited, 0), "The time since the first of them arose."),
+            ("queue_age_seconds", max(waited, 0), "How long the first of them has waited."),
             ("answers_unlearnt", status.unlearnt, "The answers that learn has yet to read."),
             ("alert", status.alert, "Whether the status raises an alert."),
             ("drift", status.drift, "Whether the inputs have drifted."),

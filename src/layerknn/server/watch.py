@@ -30,7 +30,7 @@ class KeptStatus:
     """A status, and its JSON.
 
     Attributes:
-        oldest: When the input arose that has been in the queue the longest.
+        oldest: When the item was queued that has been open the longest.
         cost: The processor time that it took.
         mark: Differs once the journal or the run has changed.
         taken: When, by `time.monotonic`.
