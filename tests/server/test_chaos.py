@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from itertools import count
 
 import httpx
+import psutil
 import pytest
 
 import layerknn as lk
@@ -48,6 +49,10 @@ class Machine:
             if self._ended:
                 return
             self._process = self._start()
+
+    def learns(self):
+        with suppress(psutil.NoSuchProcess):
+            return bool(psutil.Process(self._process.pid).children())
 
     def kill(self):
         """Also ends its `learn`, as a power cut would."""
@@ -131,18 +136,36 @@ def test_nothing_that_was_acknowledged_is_lost_or_doubled(run, inbox, tmp_path):
         with ThreadPoolExecutor(4) as pool:
             jobs = [pool.submit(traffic.send, name) for name in "ab"]
             jobs += [pool.submit(traffic.review, *x, *page) for x in links.items()]
+
+            def amid_traffic(condition):
+                done = len(traffic.answers) + 2
+                until(
+                    lambda: (
+                        len(traffic.answers) >= done or any(x.result() for x in jobs if x.done())
+                    )
+                )
+                time.sleep(draws.uniform(0, 1))
+                return until(lambda: time.sleep(0.1) or condition(), 120)
+
+            def kill(victim):
+                victim.kill()
+                if victim is database:
+                    time.sleep(draws.uniform(0, 0.5))
+                    database.start()
+
             try:
                 for _ in range(ROUNDS):
-                    for victim in draws.sample([*machines, database, database], 4):
-                        done = len(traffic.answers) + 2
-                        until(
-                            lambda x=done: len(traffic.answers) >= x or any(y.done() for y in jobs)
-                        )
-                        time.sleep(draws.uniform(0, 1))
-                        victim.kill()
-                        if victim is database:
-                            time.sleep(draws.uniform(0, 0.5))
-                            database.start()
+                    # One learn is cut short, and another gets through before the next kills.
+                    amid_traffic(lambda: True)
+                    kill(database)
+                    learner = amid_traffic(lambda: next(filter(Machine.learns, machines), None))
+                    kill(learner)
+                    size = len(shared._current().repository)
+                    amid_traffic(lambda x=size: len(shared._current().repository) > x)
+                    others = [database, *(x for x in machines if x is not learner)]
+                    for victim in draws.sample(others, 2):
+                        kill(victim)
+                        amid_traffic(lambda: True)
             finally:
                 traffic.ending.set()
         for job in jobs:
