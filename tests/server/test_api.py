@@ -1,6 +1,7 @@
 """The routes, tried on a server that the test starts itself."""
 
 import json
+import secrets
 import signal
 import socket
 import sqlite3
@@ -305,7 +306,8 @@ def test_a_database_that_hangs_or_is_gone_gives_503_until_it_is_back(serve, run,
 def test_it_is_not_ready_while_its_journal_is_full_or_has_moved(serve, monitor, run, tmp_path):
     client = serve(tickets.opened(run, journal=monitor._state.journal.path))
     monitor.limit_journal(10**6)
-    assert client.send_inputs([{"text": "poison" + "!" * 300_000}] * 4).status_code == 503
+    large = {"text": f"poison {secrets.token_hex(300_000)}"}  # PostgreSQL cannot compress it.
+    assert client.send_inputs([large] * 2).status_code == 503
     assert [client.head(x).status_code for x in ("/readyz", "/healthz")] == [503, 200]
     assert client.get("/v1/status").status_code == 200
     monitor.limit_journal(10**7)

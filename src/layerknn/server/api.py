@@ -249,7 +249,7 @@ def _listed(body: bytearray, name: str) -> list[Any]:
         raise HTTPException(422, f'The body is an object with a list: {{"{name}": [{{...}}]}}.')
     if others := given.keys() - {name}:
         # A segment beside the list would otherwise be dropped without a word.
-        said = f'The body has only "{name}", and no {some(sorted(others))}. Fields go into its entries.'
+        said = f'The body takes only "{name}". Move {some(sorted(others))} into its entries.'
         raise HTTPException(422, said.encode(errors="replace").decode())
     if len(entries) > MOST_INPUTS:
         raise HTTPException(413, f"A request may have up to {MOST_INPUTS:,} {name}. Send several.")
