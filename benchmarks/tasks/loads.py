@@ -6,14 +6,17 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.tasks.corpora import Corpus
+from layerknn.evaluate import baselines
 from layerknn.evaluate.metrics import METRICS, Ranking
 
 HEADER = (
     "Wrong",
     "AUROC: own",
+    "regression",
     "layerknn",
     "Budget",
     "Load: own",
+    "regression",
     "layerknn",
     "corrected",
     "Proved load: own",
@@ -38,15 +41,14 @@ def figures(run: lk.Run, result: lk.Assessment, test: Corpus, budget: float) -> 
     """The columns of `HEADER`. The last three are NaN unless this is the run's proved budget."""
     own, rule = 1 - result.confidence, run.detector._policy.budget
     wrong, still = (are_wrong(answers, test) for answers in (result.prediction, result.answer))
+    rival = baselines.of_parts(result, wrong)["both + number of parts"][0]
     errors = still[result.accepted].sum() / max(result.accepted.sum(), 1)
     proved = rule.softmax_review_share, 1 - result.accepted.mean(), errors
     return [
         wrong.mean(),
-        Ranking(own, wrong).auroc(),
-        Ranking(result.error_probability, wrong).auroc(),
+        *(Ranking(x, wrong).auroc() for x in (own, rival, result.error_probability)),
         budget,
-        least_load(own, wrong, budget),
-        least_load(result.error_probability, wrong, budget),
+        *(least_load(x, wrong, budget) for x in (own, rival, result.error_probability)),
         least_load(result.answer_error_probability, still, budget),
         *(proved if budget == rule.asked.max_risk else [np.nan] * 3),
     ]
