@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.loop import retraining, service
+from benchmarks.loop import figure, retraining, service
 from benchmarks.loop.changes import MONTHS
 from benchmarks.loop.stream import Day, Stream
 from benchmarks.shared import datasets, markdown
@@ -112,6 +112,7 @@ def _arguments(given: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--release-2", type=Path, metavar="SRC", help="that release's src folder")
     parser.add_argument("--days", action="store_true", help="print the days of each run")
+    parser.add_argument("--figure", type=Path, help="draw the first of the months into this file")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--again", action="store_true", help="replace the cached runs")
     how.add_argument("--cached", action="store_true", help="show the cached runs, and make none")
@@ -138,12 +139,15 @@ def main(given: Sequence[str] | None = None) -> None:
             lines = [(number, *day) for number, day in enumerate(_read(file)[0], 1)]
             header = ["Day", *map(str.capitalize, Day._fields)]
             print(f"{month}, {loop}, seed {seed}\n\n{markdown.table(header, lines)}\n")
-    rows = []
+    rows, drawn = [], {}
     for month, loop in product(arguments.months, arguments.loops):
         files = (_file(month, loop, seed) for seed in arguments.seeds)
         if found := [_read(file) for file in files if file.exists()]:
             runs, budgets = zip(*found, strict=True)
             rows.append([MONTHS[month][0], LOOPS[loop], *row(runs, budgets[0])])
+            if arguments.figure and month == arguments.months[0]:
+                drawn[LOOPS[loop]] = runs
+                figure.draw(arguments.figure, MONTHS[month][0], drawn, budgets[0])
     print(markdown.table(HEADER, rows))
 
 

@@ -181,7 +181,7 @@ batch_size = click.option(
     "--batch-size",
     type=click.IntRange(1),
     metavar="N",
-    help="Samples per forward pass.  [default: 64]",
+    help="The most samples per forward pass.  [default: 64]",
 )
 file_format = group(
     click.option("--encoding", metavar="NAME", help="A text file's encoding.  [default: Unicode]"),

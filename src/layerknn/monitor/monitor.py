@@ -131,7 +131,7 @@ class Monitor(Run):
             ids: A unique integer or string per sample. By default the `id` entry of dictionary
                 batches, or else the position in the data. A `DataLoader` that covers only part of
                 its data set gives its indices there.
-            batch_size: Samples per forward pass, for data that is not batches already.
+            batch_size: The most samples per forward pass, for data that is not batches already.
             previews: Whether to store a small copy of each sample, for reports. Without them,
                 reports show no sample at all, only ids and labels.
             client: A `dask.distributed.Client`. This process reads the data, and workers that see
