@@ -230,6 +230,12 @@ def test_malformed_and_large_requests_are_refused(client, monitor):
     assert client.post("/v1/assess", content=chunked).json()["results"][0]["accepted"]
 
 
+def test_headers_without_an_end_are_refused(client):
+    with socket.create_connection(("127.0.0.1", client.base_url.port), 10) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nCookie: " + b"x" * 20_000)
+        assert connection.recv(100).split()[1] == b"400"
+
+
 def test_a_body_that_never_comes_gives_up_its_place(serve, monitor, monkeypatch):
     monkeypatch.setattr(api, "BODY_SECONDS", 0.05)
     client = serve(monitor, max_waiting=1)

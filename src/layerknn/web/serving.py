@@ -45,6 +45,8 @@ class Site:
             log_level="warning",
             access_log=False,
             server_header=False,
+            # uvicorn would prefer httptools, which keeps headers of any length in memory.
+            http="h11",
             ws="none",
             lifespan="off",
             timeout_graceful_shutdown=draining_seconds,
