@@ -40,8 +40,8 @@ class _Commands(click.Group):
         try:
             with for_people():
                 return super().invoke(ctx)
-        except click.ClickException as error:
-            error.message = without_passwords(error.message)
+        except click.ClickException as error:  # It is changed in place, to keep its kind.
+            error.message = without_passwords(error.message)  # type: ignore[misc]
             raise
 
 
