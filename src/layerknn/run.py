@@ -153,7 +153,7 @@ class Run:
             warn(self._state.damage)
 
     @classmethod
-    def open(cls, path: FilePath, *, journal: FilePath | address.Url | None = None) -> Self:
+    def open(cls, path: FilePath, *, journal: FilePath | None = None) -> Self:
         """Opens the run folder `path`, without its model.
 
         Args:

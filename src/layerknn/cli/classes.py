@@ -54,7 +54,7 @@ def rename_classes(
         )
     if len(asked := dict(zip(names[::2], names[1::2], strict=True))) < len(names) // 2:
         raise click.UsageError("A class is renamed twice. Give each old name once.")
-    _show(Run.open(folder, journal=journal).rename_classes(asked), as_json)
+    _show(Run(folder, journal).rename_classes(asked), as_json)
 
 
 def _show(run: "Run", as_json: bool) -> None:

@@ -244,7 +244,7 @@ def opened(folder: Path, journal: Address | None, needed: bool = True) -> "Run":
     """The run. If its journal is `needed`, a misspelt one does not pass for empty."""
     from layerknn.run import Run
 
-    run = Run.open(folder, journal=journal)
+    run = Run(folder, journal)
     if needed and journal and not (found := run._state.journal).exists():
         raise Error(f"There is no journal {found.path}. Check its spelling.")
     return run
