@@ -9,6 +9,7 @@ import layerknn as lk
 from layerknn.core.observation import Observation
 from layerknn.detector import schema
 from layerknn.detector.ood import DOUBT, FAR, NEAR, Novelty
+from layerknn.detector.scorer import Scorer
 
 
 def fit(table, logits, *_):
@@ -149,3 +150,14 @@ def test_an_input_between_two_classes_raises_doubt_whatever_its_logits(tmp_path)
     assert auroc(doubt[:100], doubt[100:]) > 0.95
     # No usual input has a neighbour of another class, and still the signal keeps its scale.
     assert doubt.max() < 30
+
+
+@pytest.mark.parametrize("usual", [600, 300])
+def test_the_caution_goes_by_its_own_signals_also_where_the_score_has_others(simulate, usual):
+    table, logits, labels = simulate(600)
+    seen = Observation.of(table, logits, "logits", labels)
+    scorer, _ = Scorer.fit(seen, seen[:usual], "evidence")
+    far = replace(seen, table=replace(table, distances=3 * table.distances))
+    ((_, rating),) = scorer.rated(far)
+    assert scorer.model.reads(scorer.ood) == (usual == 600)
+    np.testing.assert_array_equal(rating.shares, scorer.model.all_shares(far))

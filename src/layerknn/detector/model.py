@@ -29,6 +29,7 @@ from layerknn.detector.ood import (
     Novelty,
     known_part,
     layer_skills,
+    measure_alike,
     unknown_share,
     unknown_vote,
 )
@@ -130,9 +131,10 @@ class NoveltyCorrection:
         unknown = (observation.truth == UNKNOWN).astype(int)
         return replace(self, weights=fit_logit(choices, unknown, penalties))
 
-    def corrected(self, observation: Observation, shares: np.ndarray) -> np.ndarray:
-        """The shares, (n, classes), and then that of `UNKNOWN`."""
-        signals = self.novelty.signals(observation)
+    def corrected(
+        self, observation: Observation, shares: np.ndarray, signals: np.ndarray
+    ) -> np.ndarray:
+        """The shares, (n, classes), and then that of `UNKNOWN`, by the `signals` of `novelty`."""
         if self.weights is None:
             unknown = unknown_share(unknown_vote(observation.table, self.skills))
         else:
@@ -223,19 +225,27 @@ class EvidenceModel:
         measured = any(isinstance(source, _MEASURED) for source in self.sources.values())
         return RidgeScores.name in self.sources or (measured and WITHOUT_RIDGE)
 
-    def all_shares(self, observation: Observation) -> np.ndarray:
-        """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1."""
+    def reads(self, novelty: Novelty) -> bool:
+        """Whether its caution goes by the signals that `novelty` gives."""
+        return self.caution is not None and measure_alike(self.caution.novelty, novelty)
+
+    def all_shares(self, observation: Observation, signals: np.ndarray | None = None) -> np.ndarray:
+        """Each class's probability, and in a last column that of `UNKNOWN`. Each row sums to 1.
+
+        `signals` are those of a novelty that it `reads`, if they have been measured already.
+        """
         found = np.empty((len(observation), observation.outputs.classes + 1))
         for rows, block, shares in self.by_block(observation):
             if self.caution is None:
                 found[rows] = _with_unknown(shares, unknown_share(unknown_vote(block.table)))
             else:
-                found[rows] = self.caution.corrected(block, shares)
+                own = self.caution.novelty.signals(block) if signals is None else signals[rows]
+                found[rows] = self.caution.corrected(block, shares, own)
         return found
 
     def by_block(self, observation: Observation) -> Iterator[tuple[slice, Observation, np.ndarray]]:
         """The shares before any caution, (n, classes), for a few rows at a time."""
-        parameters = np.append(self.weights, self.biases)
+        parameters = np.concatenate([self.weights, self.biases])
         for rows, block, candidates, choices in _blocks(observation, self.sources):
             log_shares = choices.log_shares(parameters)
             yield rows, block, candidates.class_shares(log_shares, block.outputs.log_probabilities)
@@ -245,7 +255,7 @@ class EvidenceModel:
 
 
 def _with_unknown(shares: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-    return np.column_stack([shares * (1 - unknown[:, None]), unknown])
+    return np.concatenate([shares * (1 - unknown[:, None]), unknown[:, None]], axis=1)
 
 
 def _blocks(

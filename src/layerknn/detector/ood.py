@@ -11,8 +11,10 @@ add a further one. The constants are the same for every model. The farther an in
 limit for far ones, the more evenly the scorer spreads its probabilities over the classes.
 """
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from dataclasses import astuple, dataclass, replace
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Annotated, Any, Self
 
 import numpy as np
 from msgspec import Meta
@@ -187,6 +189,17 @@ class Novelty:
         return {"signals": signals, "features": layers * by_layer + signals - DOUBT}
 
 
+@lru_cache(maxsize=8)
+def measure_alike(first: Novelty, second: Novelty) -> bool:
+    """Whether both give the same signals, as when they were fitted on the same inputs."""
+
+    def constants(x: Novelty) -> list[Any]:
+        pattern = astuple(x.pattern) if x.pattern else ()
+        return [x.measured, x.typical, x.weights, x.offsets, *pattern]
+
+    return all(np.array_equal(*pair) for pair in zip_longest(constants(first), constants(second)))
+
+
 def _knowing(observation: Observation) -> np.ndarray:
     """What each layer counts by its skill, up to 1, (layers,).
 
@@ -201,14 +214,13 @@ def _features(
     observation: Observation, typical: np.ndarray, pattern: Pattern | None, measured: bool
 ) -> np.ndarray:
     """The values of each layer, then the negated largest logit, and last that of the pattern."""
-    return np.column_stack(
-        [
-            _log_ratio(_class_distances(observation), typical),
-            *([_measured(observation)] if measured else []),
-            -_largest_logit(observation),
-            *([pattern.distances(observation.table)] if pattern else []),
-        ]
-    )
+    columns = [
+        _log_ratio(_class_distances(observation), typical),
+        *(_measured(observation) if measured else []),
+        -_largest_logit(observation)[:, None],
+        *([pattern.distances(observation.table)[:, None]] if pattern else []),
+    ]
+    return np.concatenate(columns, axis=1)
 
 
 def layer_skills(observation: Observation) -> np.ndarray:
@@ -252,8 +264,8 @@ def _largest_logit(observation: Observation) -> np.ndarray:
     return logs.max(axis=1) - logs.mean(axis=1)
 
 
-def _measured(observation: Observation) -> np.ndarray:
-    """Four values per layer from a table's further evidence, (n, 4 · layers). Higher is stranger.
+def _measured(observation: Observation) -> list[np.ndarray]:
+    """Four measures from a table's further evidence, each (n, layers). Higher is stranger.
 
     They are the logarithm of the local fit's residual; the Mahalanobis distance to the nearest
     class, less the one to all rows together, and less the one to the next class; and the weight of
@@ -262,14 +274,12 @@ def _measured(observation: Observation) -> np.ndarray:
     found = observation.evidence
     nearest, following = found["gaussian_distances"][:, :, :2].astype(np.float64).transpose(2, 0, 1)
     predicted = _are_expected(observation, found["fit_classes"])
-    return np.hstack(
-        [
-            np.log(found["residuals"].astype(np.float64) + 1e-4),
-            nearest - found["background"],
-            np.minimum(nearest - following, 0),
-            1 - found["fit_weights"].sum(axis=2, where=predicted, dtype=np.float64),
-        ]
-    )
+    return [
+        np.log(found["residuals"].astype(np.float64) + 1e-4),
+        nearest - found["background"],
+        np.minimum(nearest - following, 0),
+        1 - found["fit_weights"].sum(axis=2, where=predicted, dtype=np.float64),
+    ]
 
 
 def _agrees(observation: Observation) -> np.ndarray:

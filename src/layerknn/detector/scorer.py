@@ -268,7 +268,11 @@ class Scorer:
         for first in range(0, max(len(observation), 1), step):
             block = observation if len(observation) <= step else observation[first : first + step]
             seen = block.without(self.unrated)
-            shares, signals = model.all_shares(seen), self.ood.signals(seen)
+            signals = self.ood.signals(seen)
+            if isinstance(model, EvidenceModel) and model.reads(self.ood):
+                shares = model.all_shares(seen, signals)
+            else:
+                shares = model.all_shares(seen)
             score = self.ood.score(seen, signals)
             far = self.ood.remoteness(signals) > self.ood.limit if self.cautious else None
             screened = screen.rules_out(seen) if screen else None

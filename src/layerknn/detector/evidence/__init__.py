@@ -74,8 +74,9 @@ class Candidates:
 
     def class_shares(self, log_shares: np.ndarray, log_probabilities: np.ndarray) -> np.ndarray:
         """Each class's share, (n, classes). The model's probabilities divide "any other class"."""
-        rows = np.arange(len(log_shares))[:, None]
-        change = (log_shares - self.log_probabilities)[rows, self.of_class]
+        change = log_shares - self.log_probabilities
+        if self.of_class is not self.classes:
+            change = change[np.arange(len(change))[:, None], self.of_class]
         return np.exp(np.minimum(log_probabilities + change, 0))  # Rounding must not exceed 1.
 
 
