@@ -69,8 +69,12 @@ class DriftSignals:
         error_probability: np.ndarray,
         p_value: np.ndarray,
     ) -> Self:
-        distances = table.distances[:, :, :NEAREST].mean(axis=2, dtype=np.float32)
-        return cls(distances, _nearby(table), prediction, error_probability, p_value)
+        return cls(nearest_distances(table), _nearby(table), prediction, error_probability, p_value)
+
+    @classmethod
+    def without_nearby(cls, distances: np.ndarray, *scores: np.ndarray) -> Self:
+        """For a test that reads no neighbours' classes. `scores` are the last three fields."""
+        return cls(distances, np.empty((len(distances), 0), np.int32), *scores)
 
     @classmethod
     def of_result(cls, result: Assessment) -> Self:
@@ -195,6 +199,12 @@ class DriftReference:
     def _sizes(self, layers: int, classes: int) -> dict[str, int]:
         signals = _signal_count(layers)
         return {"signals": signals, "events": signals * 2 * len(TAILS) + len(KINDS) * classes}
+
+
+def nearest_distances(table: NeighborTable) -> np.ndarray:
+    """The `distances` of `DriftSignals`."""
+    nearest = table.distances[:, :, :NEAREST]
+    return nearest.sum(axis=2, dtype=np.float32) / nearest.shape[2]
 
 
 def _nearby(table: NeighborTable) -> np.ndarray:

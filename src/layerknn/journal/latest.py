@@ -14,7 +14,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift import DriftSignals
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import legend, payloads, schema, segments
-from layerknn.journal.database import LISTED, listed, setting, warn_if_moved
+from layerknn.journal.database import LISTED, MOVED, listed, setting, warn_if_moved
 from layerknn.journal.journal import Journal, Records, in_numbering
 from layerknn.journal.schema import CLOSED_LATE, IN_TURN
 
@@ -27,8 +27,9 @@ def position(journal: Journal) -> tuple[Any, int]:
     if not journal.exists():
         return None, 0
     with journal.database.reading() as connection:
-        warn_if_moved(connection, journal.path)
-        found = connection.settings("identity", "last_change", "last_record")
+        found = connection.settings("identity", "last_change", "last_record", MOVED)
+        if found.get(MOVED):
+            warn_if_moved(connection, journal.path)
     return (found["identity"], found["last_change"]), found["last_record"]
 
 
@@ -152,19 +153,16 @@ def signals(journal: Journal, keys: Collection[str], first: int, last: int) -> D
     """Of the records from `first` to `last` that detectors with these digests have judged."""
     with journal.database.reading() as connection:
         rows = connection.execute(
-            "SELECT verdict, distances, nearby FROM records WHERE number BETWEEN ? AND ? "
+            "SELECT verdict, distances FROM records WHERE number BETWEEN ? AND ? "
             f"AND detector IN (SELECT number FROM detectors WHERE key IN {LISTED}) ORDER BY number",
             (first, last, listed(keys)),
         ).fetchall()
         found = journal.translation(connection).verdicts(row[0] for row in rows)
     if not (judged := found["answer"] >= 0).any():
         return None
-    distances, nearby = (
-        np.frombuffer(b"".join([row[place] for row in rows]), kind).reshape(len(rows), -1)
-        for place, kind in ((1, "<f4"), (2, "<i4"))
-    )
+    distances = np.frombuffer(b"".join([row[1] for row in rows]), "<f4").reshape(len(rows), -1)
     answers, doubts = (
         legend.empty(journal.classes).leading(found),
         schema.before_reply(found, "answer_error"),
     )
-    return DriftSignals(distances, nearby, answers, doubts, found["ood_p_value"])[judged]
+    return DriftSignals.without_nearby(distances, answers, doubts, found["ood_p_value"])[judged]

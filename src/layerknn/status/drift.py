@@ -72,8 +72,8 @@ def reference_of(detector: Detector) -> DriftReference:
     ranks = np.arange(1, size + 1)
     errors = np.interp(ranks / (size + 1), ladder.accepted, ladder.thresholds)
     p = (ranks + 1) / (size + 1)
-    nothing = np.empty((size, 0), np.float32), np.empty((size, 0), np.int32)
-    signs = DriftSignals(*nothing, np.zeros(size, int), errors, p)
+    no_layers = np.empty((size, 0), np.float32)
+    signs = DriftSignals.without_nearby(no_layers, np.zeros(size, int), errors, p)
     reference = DriftReference.of(signs, detector._scorer.classes.count)
     # Nothing is more frequent than what always occurs.
     reference.counts[reference.cuts.size :] = size

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from layerknn.core.errors import Error, warn
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import DriftSignals
+from layerknn.detector.drift import DriftSignals, nearest_distances
 from layerknn.detector.surplus import WINDOW, SurplusWindow
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
@@ -76,8 +75,10 @@ class Steering:
                 self._follow()
                 if len(judged := result._judged):
                     # It is the answer's doubt that tells a new input from one that was learnt.
-                    doubt = judged._before_reply[2]
-                    own = replace(DriftSignals.of_result(judged), error_probability=doubt)
+                    leading, _, doubt = judged._before_reply
+                    own = DriftSignals.without_nearby(
+                        nearest_distances(judged.table), leading, doubt, judged.ood_p_value
+                    )
                     shares[result.problem == ""] = self._surplus(own)
             course = self._course
         return course.steered(Unsteered.of(result), shares, segments)
