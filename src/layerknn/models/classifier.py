@@ -15,6 +15,7 @@ from layerknn.core.outputs import Activations, Words
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
+from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.models import made_up, words
 from layerknn.models.calling import Layers
@@ -56,6 +57,11 @@ class Classifier:
     def recipe(self) -> Recipe:
         """The model's recipe, with the encoder's layers after its own."""
         return replace(self.model.recipe, layers=(*self.model.recipe.layers, *flat(self.encoded)))
+
+    @cached_property
+    def previewer(self) -> Previewer:
+        """It is kept, since it may load the model's tokenizer."""
+        return Previewer(self.model.native)
 
     def __call__(self, batch: Batch) -> Activations:
         """All layers, and the model's outputs for the samples and for each view of them."""

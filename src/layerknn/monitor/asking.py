@@ -19,7 +19,7 @@ from layerknn.core.observation import NO_REPLY, UNASKED, UNREACHED
 from layerknn.core.progress import progress
 from layerknn.core.wording import counted
 from layerknn.data.batches import Batch
-from layerknn.data.previews import Previewer, content_digests
+from layerknn.data.previews import content_digests
 from layerknn.journal import replies as kept_replies
 from layerknn.journal.journal import Journal
 from layerknn.models import second
@@ -145,7 +145,7 @@ class Asking:
         setting = Setting(
             repository._classes if repository.class_names else classifier.classes,
             classifier.layout,
-            Previewer(classifier.model.native),
+            classifier.previewer,
             self.journal.features,
             partial(self._examples, table),
         )

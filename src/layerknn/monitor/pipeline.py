@@ -114,7 +114,7 @@ class Observed:
     @property
     def inputs(self) -> Inputs:
         """The observed inputs, for a second model."""
-        places = np.delete(np.arange(len(self.tags.times)), [x.position for x in self.unjudged])
+        places = _judged(np.arange(len(self.tags.times)), self.unjudged)
         return Inputs(self.batches, places, self.observation.table, self.tags.said)
 
     def originals(
@@ -147,11 +147,10 @@ class Pipeline:
         fitted = self.state.detector and self.state.detector._scorer.reliability
         return fitted.name if fitted else str(self.state.repository._metadata.get(asking.KEY, ""))
 
-    @cached_property
+    @property
     def previewer(self) -> Previewer | None:
         """None for a run that keeps no previews."""
-        keeps = self.state.repository._keeps_previews
-        return Previewer(self.classifier.model.native) if keeps else None
+        return self.classifier.previewer if self.state.repository._keeps_previews else None
 
     def assess(
         self,
@@ -420,7 +419,7 @@ def _blocks(
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
             texts=column(texts) if split else None,
-            segments=np.delete(all_tags.segments, [x.position for x in unjudged]),
+            segments=_judged(all_tags.segments, unjudged),
         )
         whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged), rows)
         for pending in (parts, labels, ids, previews, texts, batches, contents, unjudged, tags):
@@ -479,6 +478,11 @@ def _blocks(
             yield block()
 
 
+def _judged(values: np.ndarray, unjudged: Sequence[Unjudged]) -> np.ndarray:
+    """Of a value for each input, those of the inputs that can be judged."""
+    return np.delete(values, [x.position for x in unjudged]) if unjudged else values
+
+
 def _attempted(
     attempts: Attempts, tagged: Tagged
 ) -> Iterator[tuple[Batch, Activations | str, Tags]]:
@@ -529,7 +533,7 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
     """
     state = pipeline.state
     waiting, repository = _Waiting(unseen(state.repository, state.journal)), state.repository
-    previewer = pipeline.previewer or Previewer(pipeline.classifier.model.native)
+    previewer = pipeline.classifier.previewer
     k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
     options = ObserveOptions(
         k,

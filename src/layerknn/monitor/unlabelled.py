@@ -22,7 +22,7 @@ from layerknn.core.tasks import TASKS, task_of
 from layerknn.core.wording import command
 from layerknn.data.batches import Batch, batch_of
 from layerknn.data.files import FileBatches, Files, InputFiles, Intake
-from layerknn.data.previews import Original, Previewer, content_digests, original_of
+from layerknn.data.previews import Original, content_digests, original_of
 from layerknn.data.settings import Settings
 from layerknn.data.streams import BATCH_SIZE, Data
 from layerknn.journal import replies as kept_replies
@@ -85,7 +85,7 @@ def begin(
     terms = replace(terms, width=_width(classifier), views=len(classifier.views), source=source)
     if second:
         first = classifier.layout.conform(planning._survey.first)
-        shown = original_of(Previewer(classifier.model.native), first, 0)
+        shown = original_of(classifier.previewer, first, 0)
         _as_given([shown if options.previews else Original()], classifier)
     labelled = _examples(classifier, examples, options)
     run = Repository._begin(path, options.metric, classifier.classes.names, finished=False)
@@ -225,7 +225,7 @@ class _Encoding:
         self, change: Transaction, batches: Iterator[Batch], digest: Any, done: int, total: Any
     ) -> None:
         classifier, widths = self.classifier, _widths(self.classifier)
-        attempts, previewer = Attempts(classifier, True), Previewer(classifier.model.native)
+        attempts, previewer = Attempts(classifier, True), classifier.previewer
         features = self.metadata.get(manifest.FEATURE_NAMES, ())
         checkpointed = time.monotonic()
         with progress("Encoding", total and total - done) as bar:

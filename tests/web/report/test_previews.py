@@ -98,21 +98,44 @@ def test_texts_and_feature_rows_keep_their_start():
     assert shown(torch.arange(200.0).reshape(2, 100).bfloat16())[1].tolist() == [*range(100, 164)]
 
 
-@pytest.mark.parametrize("with_tokenizer", [True, False])
-def test_token_ids_are_read_with_the_models_own_tokenizer(tmp_path, with_tokenizer):
+def saved_bert(folder, with_tokenizer):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "my", "card", "'", "s", "lost"]
     tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(words), intermediate_size=4, **sizes)
-    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
     if with_tokenizer:
-        tokenizer.save_pretrained(tmp_path)
-    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path)
+        tokenizer.save_pretrained(folder)
+    return transformers.BertForSequenceClassification.from_pretrained(folder), tokenizer
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+def test_token_ids_are_read_with_the_models_own_tokenizer(tmp_path, with_tokenizer):
+    model, tokenizer = saved_bert(tmp_path, with_tokenizer)
     found = shown(tokenizer(["my card's lost", "lost"], padding=True, return_tensors="pt"), model)
     if with_tokenizer:
         assert found == ["my card's lost", "lost"]
     else:
         assert found[1].tolist() == [2, 9, 3]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_recording_token_ids_loads_the_tokenizer_only_once(tmp_path, monkeypatch):
+    model, _ = saved_bert(tmp_path, True)
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(5, 10, (103, 12)))
+    data = [({"input_ids": x}, x[:, 0] % 2) for x in tokens.split(50)]
+    monitor = lk.Monitor.build(model, data[0], tmp_path / "run")
+    load, loaded = transformers.AutoTokenizer.from_pretrained, []
+
+    def counted(name, **options):
+        loaded.append(name)
+        return load(name, **options)
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", counted)
+    monitor.fit(data[1])
+    for row in tokens[100:]:
+        monitor.assess({"input_ids": row[None]}, record=True, spot_check=1)
+    assert len(loaded) == 1
 
 
 def test_the_stored_format_stays_readable():
