@@ -207,7 +207,7 @@ def local_fit(
     """Rebuilds each input from the rows at the positions `neighbours`, (n, layers, k)."""
     from layerknn.search.kernels import blas  # Finding the BLAS takes a moment.
 
-    n, layers, k = neighbours.shape
+    (n, layers, k), names = neighbours.shape, list(state.manifest.layers)
     fit = Rebuilt(
         np.empty((n, layers, k)), np.empty((n, layers), np.float32), np.empty((n, layers, k))
     )
@@ -216,15 +216,17 @@ def local_fit(
     places[:, :, 1 : k + 1] = neighbours.transpose(1, 0, 2)
     step = max(1, _LOCAL_FIT_VALUES // (k * max(4 * k * layers, *map(len, origins))))
 
+    def centred(rows: slice, layer: int) -> np.ndarray:
+        positions = places[layer, rows]
+        points = state.vectors(names[layer], positions.ravel()).reshape(*positions.shape, -1)
+        points[:, 0] = vectors[layer][rows]
+        points -= origins[layer]
+        return points
+
     def rebuild(start: int) -> None:
-        rows, count = slice(start, start + step), min(step, n - start)
-        products = np.empty((count, layers, k + 1, k + 1))
-        for number, layer in enumerate(state.manifest.layers):
-            points = state.vectors(layer, places[number, rows].ravel())
-            points = points.reshape(count, places.shape[2], -1)
-            points[:, 0] = vectors[number][rows]
-            points -= origins[number]
-            _multiply(points, products[:, number])
+        rows = slice(start, start + step)
+        products = np.empty((min(step, n - start), layers, k + 1, k + 1))
+        _multiply(partial(centred, rows), products)
         cos = _cosines(products)
         fit.cosines[rows] = cos[:, :, 0, 1:]
         fit.weights[rows], fit.residuals[rows] = _solve(cos)
@@ -239,16 +241,20 @@ def local_fit(
     return fit
 
 
-def _multiply(points: np.ndarray, products: np.ndarray) -> None:
-    """Fills `products`, (n, m, m), from the first m of each input's float32 points."""
-    m = products.shape[1]
+def _multiply(points_in: Callable[[int], np.ndarray], products: np.ndarray) -> None:
+    """Fills `products`, (n, layers, m, m), from the first m of each input's float32 points."""
+    layers, m = products.shape[1:3]
     with np.errstate(over="ignore", invalid="ignore"):
-        products[:] = (points @ points.transpose(0, 2, 1))[:, :m, :m]
-    squares = products.diagonal(0, 1, 2)
+        for layer, points in enumerate(map(points_in, range(layers))):
+            products[:, layer] = (points @ points.transpose(0, 2, 1))[:, :m, :m]
+    squares = products.diagonal(0, 2, 3)
     if not 1e-30 < squares.min() <= squares.max() < 1e36:  # Squares that float32 cannot hold.
-        for row in np.flatnonzero(~((squares > 1e-30) & (squares < 1e36)).all(axis=1)):
-            exact = points[row, :m].astype(np.float64)
-            products[row] = exact @ exact.T
+        unfit = ~((squares > 1e-30) & (squares < 1e36))
+        for layer in np.flatnonzero(unfit.any(axis=(0, 2))).tolist():
+            points = points_in(layer)
+            for row in np.flatnonzero(unfit[:, layer].any(axis=1)):
+                exact = points[row, :m].astype(np.float64)
+                products[row, layer] = exact @ exact.T
 
 
 def _cosines(products: np.ndarray) -> np.ndarray:
@@ -561,10 +567,11 @@ def best_classes(
     """
     *shape, m = merit.shape
     n, kept, further = math.prod(shape), min(m, most), values.shape[merit.ndim :]
-    costs, starts = -merit.reshape(n, m), np.arange(n)[:, None] * m
+    rows = np.arange(n)[:, None]
+    costs, starts = -merit.reshape(n, m), rows * m
     if m > most:
         order = costs.argpartition(most - 1)[:, :most]
-        order = np.take_along_axis(order, costs.take(order + starts).argsort(kind="stable"), 1)
+        order = order[rows, costs.take(order + starts).argsort(kind="stable")]
     else:
         order = costs.argsort(kind="stable")
     places = order + starts

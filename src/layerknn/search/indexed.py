@@ -110,12 +110,8 @@ class Indexed:
         for by_layer in by_slab.values():
             exact.setdefault(tuple(by_layer), []).append(list(by_layer.values()))
         for layers, slabs in exact.items():
-            own, vectors = heaps[list(layers)], [queries[layer] for layer in layers]
-            rows, k = scope.rows or slice(None), heaps.shape[2]
-            cpu.search(
-                slabs, vectors, k, workers, rows=rows, heaps=own, working_bytes=working_bytes
-            )
-            heaps[list(layers)] = own
+            vectors, own = [queries[x] for x in layers], [heaps[x] for x in layers]
+            cpu.improve(slabs, vectors, own, workers, scope.rows or slice(None), working_bytes)
 
     def _windows(self, scope: Scope, neighbours: int, size: int) -> Iterator[Scope]:
         """Cuts `scope` into parts of `size` bytes of one layer, and releases each after its turn.

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import layerknn as lk
-from layerknn.search.kernels import cpu
+from layerknn.search.kernels import blas, cpu
 from layerknn.search.kernels.workers import Workers
 
 ROWS = np.random.default_rng(0).integers(0, 50, (300, 6)).astype(np.float32)
@@ -169,3 +169,13 @@ def test_ctrl_c_stops_the_kernels(stored, request):
         thread.join(30)
     assert not working()
     assert repo.search({"x": queries["x"][:1]}, 1).ids.item() == 0
+
+
+def test_the_blas_gets_its_threads_back_also_after_an_error():
+    def threads():
+        return {library.num_threads for library in blas._BLAS.lib_controllers}
+
+    with threadpool_limits(2, "blas"):
+        with pytest.raises(KeyError) as error, blas.one_thread():
+            raise KeyError(threads())
+        assert (error.value.args[0], threads()) == ({1}, {2})

@@ -1,6 +1,7 @@
 """Keeps NumPy's matrix products from starting threads of their own beside ours."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from threadpoolctl import ThreadpoolController
 
@@ -11,4 +12,18 @@ _BLAS = ThreadpoolController().select(user_api="blas")
 
 def one_thread() -> AbstractContextManager[None]:
     """Holds BLAS to one thread while any of ours multiplies. The setting is the whole process's."""
-    return shared("blas", lambda: _BLAS.limit(limits=1))
+    return shared("blas", _limited)
+
+
+@contextmanager
+def _limited() -> Iterator[None]:
+    """`ThreadpoolController.limit` describes every library first, which a small call would feel."""
+    before = [(library, library.num_threads) for library in _BLAS.lib_controllers]
+    before = [(library, threads) for library, threads in before if threads != 1]
+    for library, _ in before:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, threads in before:
+            library.set_num_threads(threads)

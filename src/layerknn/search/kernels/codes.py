@@ -18,7 +18,7 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.search.kernels.arrays import TILE, aligned, read_only
+from layerknn.search.kernels.arrays import TILE, read_only
 from layerknn.search.kernels.compiled import helper, kernel
 from layerknn.search.kernels.simd import SHRINK
 
@@ -81,7 +81,7 @@ def encode(
     level: Level, rows: np.ndarray, width: int, braycurtis: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The codes, uint8 (n, width), and the terms, float32 (n, 3), of float32 `rows`."""
-    codes, terms = aligned((len(rows), width), np.uint8), np.empty((len(rows), 3), np.float32)
+    codes, terms = np.empty((len(rows), width), np.uint8), np.empty((len(rows), 3), np.float32)
     grid = level.group, level.offset, level.span, level.step, level.wide
     room = np.empty(4 * len(level.offset)), np.empty(len(level.offset))
     _encode(read_only(rows), *grid, braycurtis, *room, codes, terms)

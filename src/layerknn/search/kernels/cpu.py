@@ -53,30 +53,36 @@ class _Task(NamedTuple):
 
 
 def search(
+    indexes: Sequence[Sequence[Index]], queries: Sequence[np.ndarray], k: int, workers: Workers
+) -> np.ndarray:
+    """The sorted keys (see `keys`) of the `k` nearest rows, of shape (n, layers, k)."""
+    heaps = np.full((len(queries), len(queries[0]), k), EMPTY)
+    improve(indexes, queries, list(heaps), workers)
+    return np.sort(heaps, axis=2).transpose(1, 0, 2)
+
+
+def improve(
     indexes: Sequence[Sequence[Index]],
     queries: Sequence[np.ndarray],
-    k: int,
+    heaps: Sequence[np.ndarray],
     workers: Workers,
-    *,
     rows: slice = slice(None),
-    heaps: np.ndarray | None = None,
     working_bytes: int = WORKING_BYTES,
-) -> np.ndarray:
-    """The sorted keys (see `keys`) of the `k` nearest rows, of shape (n, layers, k).
+) -> None:
+    """Puts the keys of nearer rows into `heaps`.
 
     Args:
         indexes: For each slab, its index of each layer. A slab is finished for all queries before
             the next is read, so a repository that is larger than memory is read once.
         queries: For each layer, finite numbers with one entry per query.
+        heaps: For each layer, what other rows gave, (n, k).
         rows: The rows to search of each slab. They start and stop between tiles.
-        heaps: What other rows gave, (layers, n, k). They are improved in place.
     """
-    count = len(queries[0])
-    kept = np.full((len(queries), count, k), EMPTY) if heaps is None else heaps
+    count, k = heaps[0].shape
     lock = threading.Lock()
 
     def perform(task: _Task) -> int:
-        slab, best = task.index_.slab, kept[task.layer, task.queries]
+        slab, best = task.index_.slab, heaps[task.layer][task.queries]
         block = np.ascontiguousarray(queries[task.layer][task.queries], np.float32)
         block = read_only(block.reshape(len(best), slab.width))
         coarse, pairs = task.index_.against(block)
@@ -101,7 +107,6 @@ def search(
         for work in workers.map(perform, tasks, ahead=16):
             finished += work
             bar.update(finished * count // total - bar.n)
-    return np.sort(kept, axis=2).transpose(1, 0, 2)
 
 
 def _size(index: Index, rows: slice) -> int:
