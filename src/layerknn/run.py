@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -645,7 +645,14 @@ def _stamps(path: Path) -> tuple[_Stamp, _Stamp]:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    return stamp(path / manifest.NAME), stamp(path / attachments.DETECTOR)
+    rows, detector = _stamped(path)
+    return stamp(rows), stamp(detector)
+
+
+@lru_cache(maxsize=64)
+def _stamped(path: Path) -> tuple[Path, Path]:
+    """Joining and spelling out the paths takes as long as `stat` does."""
+    return path / manifest.NAME, path / attachments.DETECTOR
 
 
 def _writable(state: RunState) -> Repository:

@@ -95,8 +95,9 @@ class Observation:
                 f"The repository has the label {largest}, but the outputs have only {read.classes} "
                 "classes. Pass the model's score for every class, and number the labels from 0."
             )
-        known = None if labels is None else checked_indices(labels, len(table), read.classes)
-        return replace(found, labels=known)
+        if labels is None:
+            return found
+        return replace(found, labels=checked_indices(labels, len(table), read.classes))
 
     @property
     def truth(self) -> np.ndarray:

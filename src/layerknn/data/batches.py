@@ -60,8 +60,8 @@ class Batch:
         places = self.places and samples.take(list(self.places), rows)
         whole = self.source is not None and len(self.source) == len(self)
         source = self.source.take(rows) if self.source and whole else None
-        taken = replace(self, inputs=inputs, labels=labels, ids=ids, originals=originals)
-        return replace(taken, places=places, source=source)
+        taken = {"inputs": inputs, "labels": labels, "ids": ids, "originals": originals}
+        return replace(self, **taken, places=places, source=source)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ import wave
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -209,15 +209,27 @@ LEAST_SIDE = 8
 POSTPONED_BYTES = 2**26
 
 
+@dataclass(frozen=True, eq=False)
+class _Kept:
+    """A copy of a batch, whose previews are made when one is first read."""
+
+    previewer: "Previewer"
+    batch: Batch
+
+    @cached_property
+    def previews(self) -> list[bytes]:
+        return self.previewer(self.batch)
+
+
 @dataclass(frozen=True)
 class Postponed:
     """The preview of one sample of a batch. `bytes` makes it, together with the batch's others."""
 
-    make: Callable[[], list[bytes]]
+    kept: _Kept
     position: int
 
     def __bytes__(self) -> bytes:
-        return self.make()[self.position]
+        return self.kept.previews[self.position]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (bytes(self),)
@@ -292,9 +304,9 @@ class Previewer:
             room -= samples.size((batch.inputs, batch.originals))
             if room < 0:
                 return self(batch)
-            kept = Batch(samples.copied(batch.inputs), originals=samples.copied(batch.originals))
-            make = cache(partial(self, kept))
-            return [Postponed(make, position) for position in range(len(batch))]
+            copy = Batch(samples.copied(batch.inputs), originals=samples.copied(batch.originals))
+            kept = _Kept(self, copy)
+            return [Postponed(kept, position) for position in range(len(batch))]
 
         return preview
 

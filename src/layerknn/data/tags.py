@@ -58,7 +58,8 @@ class Tags:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        parts = parts or [cls.none(0)]
+        if len(parts) <= 1:
+            return parts[0] if parts else cls.none(0)
         segments, seconds = zip(*((x.segments, x.times) for x in parts), strict=True)
         said = None
         if any(x.said is not None for x in parts):

@@ -320,7 +320,7 @@ class Assessment:
     @property
     def _judged(self) -> Self:
         """Those inputs that have no problem."""
-        return self[self.problem == ""] if (self.problem != "").any() else self
+        return self[self.problem == ""] if any(self.problem) else self
 
     @property
     def _answers(self) -> AnswerLabels:

@@ -29,6 +29,7 @@ class _Connection(sqlite3.Connection):
         patience = database.PATIENCE_SECONDS
         super().__init__(name, patience, isolation_level=None, check_same_thread=False, uri=uri)
         self.inode: int | None = None
+        self.log = Path()
         self._pragmas: dict[str, object] = {}
 
     def set(self, pragma: str, value: object) -> None:
@@ -97,7 +98,7 @@ class Sqlite:
             yield connection
             connection.execute("COMMIT")
         with suppress(Error, OSError):  # The commit stands, and the next writer tries again.
-            if self._log.stat().st_size > _LOG_BYTES:
+            if connection.log.stat().st_size > _LOG_BYTES:
                 self._checkpoint()
 
     def scrub(self) -> bool:
@@ -185,7 +186,7 @@ class Sqlite:
         except BaseException:
             connection.close()
             raise
-        connection.inode = self._inode()
+        connection.inode, connection.log = self._inode(), self._log
         return connection
 
     def _pop(self) -> _Connection | None:
