@@ -186,7 +186,7 @@ def test_a_budget_that_only_luck_proves_is_not_offered():
     assert (0.02, 0.3) in status_page.offered(risks, shares, 0.02, 0.04)
 
 
-ITEM = Item(1, "id", time.time() + 600, 0, 0, [0], None, b"", None, None)
+ITEM = Item(1, "id", time.time() + 86_400, 0, 0, [0], None, b"", None, None)
 
 
 def decoded(address):
