@@ -109,6 +109,8 @@ class Server:
 
     def start(self, second_share=0, wrap=lambda served: served, **rules):
         listener = socket.create_server(("127.0.0.1", self.port))
+        # As in `layerknn review`. Without it each small answer waits 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port = listener.getsockname()[1]
         rules = guard.Rules(TOKEN, frozenset(["proxy.test"]), **rules)
         served = wrap(app.application(self.run, rules, second_share))
