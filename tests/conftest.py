@@ -43,6 +43,12 @@ def seeded_spot_checks(monkeypatch):
     )
 
 
+@pytest.fixture(autouse=True)
+def unsynced_files(monkeypatch):
+    """Only a power cut shows whether a file was synced, so a test does not wait for the disk."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 class WithoutFrameworks(MetaPathFinder):
     """Skips whatever test or test file reaches for a framework, the browser or PostgreSQL."""
 

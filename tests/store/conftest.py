@@ -7,6 +7,11 @@ from layerknn.store import derived
 
 
 @pytest.fixture
+def unsynced_files():
+    """The store's own tests do sync their files."""
+
+
+@pytest.fixture
 def indexing(monkeypatch):
     """Even a tiny repository is searched through indexes, which are saved."""
     monkeypatch.setattr(engine, "TINY_VALUES", 0)
