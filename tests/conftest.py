@@ -69,6 +69,17 @@ def pytest_configure(config):
         sys.meta_path.insert(0, WithoutFrameworks())
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the imports' objects from the garbage collector, which takes a second for each pass."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_generate_tests(metafunc):
     marked = metafunc.definition.get_closest_marker
     if marked("sqlite") or "postgres" in metafunc.fixturenames:
