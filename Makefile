@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 PINS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(PINS)
 # Each process has one thread: most tests are too small to gain from more.
-PROCESSES ?= 2
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(PROCESSES) --dist loadfile
+# Three keep two cores busy, since tests often wait for a browser, a server or the disk.
+PROCESSES ?= 3
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(PROCESSES) --dist loadfile \
+	--no-loadscope-reorder
 APT = { command -v apt-get >/dev/null || { echo "Put chromium, initdb and promtool on PATH."; exit 1; }; \
 	[ "$$(id -u)" = 0 ] || sudo=sudo; $$sudo apt-get update -qq; }
 # A setting in this folder keeps Debian from making a database and starting a server for it.
@@ -20,7 +22,9 @@ docs: $(VENV)/docs.installed
 	$(BIN)/mkdocs build
 	@echo "Open build/site/index.html. To search the pages too, run $(BIN)/mkdocs serve."
 
+# Tests start dozens of processes. Under PYTHONDONTWRITEBYTECODE each would compile the package.
 test: $(VENV)/dev.installed programs
+	$(BIN)/python -m compileall -q src benchmarks
 	PATH="$$PATH:$(CURDIR)/build/bin" $(PYTEST) --durations 10
 
 # No framework, browser or PostgreSQL is installed or run.

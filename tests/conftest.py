@@ -80,6 +80,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """Puts files with slow tests first, so that no worker is left alone with one at the end."""
+    slow = {x.path for x in items if x.get_closest_marker("slow") or "browser" in x.fixturenames}
+    items.sort(key=lambda x: x.path not in slow)
+
+
 def pytest_generate_tests(metafunc):
     marked = metafunc.definition.get_closest_marker
     if marked("sqlite") or "postgres" in metafunc.fixturenames:
