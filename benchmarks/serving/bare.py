@@ -19,7 +19,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from layerknn.models.networks import frameworks, padding
+from layerknn.models import network
+from layerknn.models.networks import padding
 
 BATCH_SIZE = 64
 
@@ -36,7 +37,7 @@ class Questions(BaseModel):
 def main(name: str, grouped: str = "") -> None:
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
     tokenizer, app, waiting = AutoTokenizer.from_pretrained(name), FastAPI(), queue.SimpleQueue()
-    least = frameworks.adapt(model).tokens_per_pass() if grouped else np.inf
+    least = network._TOKENS_PER_PASS * torch.get_num_threads() if grouped else np.inf
 
     def hand_out(batch: list, labels: list[int]) -> None:
         for (_, future), label in zip(batch, labels, strict=True):
