@@ -17,6 +17,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -89,11 +90,15 @@ class Geometry:
             with_ridge: False saves the kernel ridge, for a detector that does not read it.
             threads: The most that the local fit may use.
         """
+        from layerknn.search.kernels import blas  # Finding the BLAS takes a moment.
+
         count, widths = len(neighbours), self.state.manifest.layers
         values = max(sum(widths.values()), len(widths) * len(self.state.counts))
         step = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // values))
         found: dict[str, np.ndarray] = {}
-        with progress("Measuring", count, hidden=count <= step) as bar:
+        # Once woken, the BLAS's threads spin for a while, on the cores that the model needs next.
+        alone = blas.one_thread() if count <= step else nullcontext()
+        with alone, progress("Measuring", count, hidden=count <= step) as bar:
             for start in range(0, max(count, 1), step):
                 rows = slice(start, start + step)
                 vectors = [

@@ -179,3 +179,20 @@ def test_the_blas_gets_its_threads_back_also_after_an_error():
         with pytest.raises(KeyError) as error, blas.one_thread():
             raise KeyError(threads())
         assert (error.value.args[0], threads()) == ({1}, {2})
+
+
+def test_the_evidence_of_a_small_batch_wakes_no_thread_of_the_blas(tmp_path, monkeypatch):
+    from layerknn.search.ridge import KernelRidge
+
+    vectors, threads, scores = np.random.default_rng(0).random((60, 4)), [], KernelRidge.scores
+    repository = lk.Repository.create(tmp_path / "run")
+    repository.add({"x": vectors}, np.arange(60) % 2)
+
+    def watched(*arguments):
+        threads.extend(library.num_threads for library in blas._BLAS.lib_controllers)
+        return scores(*arguments)
+
+    monkeypatch.setattr(KernelRidge, "scores", watched)
+    with threadpool_limits(2, "blas"):
+        repository.search({"x": vectors[:16]}, evidence=True)
+    assert set(threads) == {1}
