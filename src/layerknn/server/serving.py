@@ -13,6 +13,7 @@ import uvicorn
 from layerknn.core.errors import ArgumentError, warn
 from layerknn.journal.journal import JournalFull
 from layerknn.monitor.monitor import Monitor
+from layerknn.search.kernels import blas
 from layerknn.search.options import SearchOptions
 from layerknn.server import api, batching, webhooks
 from layerknn.server.assessor import Assessor, Result
@@ -68,7 +69,9 @@ def serve(
         config.load()
         # A full collection would otherwise stop all requests to go through the frameworks' objects.
         gc.freeze()
-        with running(chores), suppress(KeyboardInterrupt):
+        # The BLAS's threads would spin on the model's cores. threadpoolctl lets only one thread
+        # limit them, which is this one, so the workers cannot.
+        with blas.one_thread(), running(chores), suppress(KeyboardInterrupt):
             server = uvicorn.Server(config)
             # Afterwards uvicorn sends itself the signal again, which must not end the process yet.
             signal.signal(signal.SIGTERM, server.handle_exit)
