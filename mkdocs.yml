@@ -69,6 +69,7 @@ nav:
       - benchmarks/shift.md
       - benchmarks/ood.md
       - benchmarks/labels.md
+      - benchmarks/tasks.md
       - benchmarks/audit.md
       - benchmarks/paper.md
       - benchmarks/speed.md
