@@ -13,8 +13,8 @@ def test_conll_words_become_spans(tmp_path):
 
 def test_errors_are_planted_in_exactly_a_tenth_of_the_texts():
     random = np.random.default_rng(0)
-    tags = corpora.Corpus(["text"] * 200, [["a"], ["b", "c"]] * 100, "abcd")
-    spans = corpora.Corpus(["Al met Bo"] * 200, [[(0, 2, "a"), (7, 9, "b")]] * 200, "ab")
+    tags = corpora.Corpus(["text"] * 200, [["a"], ["b", "c"]] * 100, list("abcd"))
+    spans = corpora.Corpus(["Al met Bo"] * 200, [[(0, 2, "a"), (7, 9, "b")]] * 200, ["a", "b"])
     assert loads.are_wrong(audit.with_wrong_tags(tags, random, True).matrix, tags).sum() == 20
     spoilt = np.fromiter(audit.with_wrong_spans(spans, random).labels, object)
     assert loads.are_wrong(spoilt, spans).sum() == 20
