@@ -245,11 +245,19 @@ def test_offline_on_a_phone_every_class_can_be_reached(contexts, server, queue):
     page.route("**/api/act", lambda route: route.abort())
     press(page, queue, "n")
     expect(page.locator("#alerts")).to_contain_text("Not yet saved")
-    page.evaluate("scrollTo(0, 1e6)")
-    banner = page.locator("#alerts").bounding_box()
-    for button in page.locator(".choose, .examples .neighbour:visible").all():
-        box = button.bounding_box()
-        assert box["y"] + box["height"] <= banner["y"]
+    hidden = """() => {
+        scrollTo(0, 1e6);
+        const top = document.querySelector("#alerts").getBoundingClientRect().top;
+        const buttons = [...document.querySelectorAll(".choose, .examples .neighbour")];
+        return buttons.filter((x) => x.getBoundingClientRect().bottom > top).length;
+    }"""
+    expect(page.locator(".choose").first).to_be_visible()
+    # The page may still grow after the banner has appeared, and the reviewer then scrolls on.
+    for _ in range(100):
+        if not page.evaluate(hidden):
+            break
+        page.wait_for_timeout(100)
+    assert not page.evaluate(hidden)
 
 
 def test_a_step_that_the_server_refuses_stays_in_the_browser(context, server, queue, answers):
