@@ -6,5 +6,5 @@ first use, so that `import layerknn` and `layerknn --help` are instant.
 
 import lazy_loader
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
