@@ -1,6 +1,6 @@
-"""Months with a change, under layerknn, its release 2.0, and logistic regression with MAPIE.
+"""Months with a change, under layerknn and under logistic regression with MAPIE.
 
-python -m benchmarks.loop.month --data DATA [--release-2 SRC] [--months ...] [--loops ...]
+python -m benchmarks.loop.month --data DATA [--months ...] [--loops ...]
 
 Every run is cached in ~/.cache/layerknn-benchmarks/months/LOOP, so several processes can share the
 work, and one that was interrupted goes on. The defaults were chosen on seeds below 100.
@@ -8,9 +8,6 @@ work, and one that was interrupted goes on. The defaults were chosen on seeds be
 
 import argparse
 import json
-import os
-import pickle
-import subprocess
 import sys
 from collections.abc import Sequence
 from itertools import product
@@ -29,7 +26,6 @@ SEEDS = range(100, 110)
 LOOPS = {
     "layerknn": "layerknn",
     "no-learn": "layerknn, no learn",
-    "release-2": "Release 2.0",
     "mapie": "Logistic regression, MAPIE",
 }
 HEADER = (
@@ -73,22 +69,7 @@ def row(runs: Sequence[Sequence[Day]], max_risk: float) -> list[str]:
     return [f"{max_risk:.0%}", f"{kept} of {len(runs)}", *(f"{mean:.1f}" for mean in means)]
 
 
-def in_release(source: Path, stream: Stream) -> list[Day]:
-    """`service.live` in a process that imports layerknn from the folder `source`."""
-    paths = os.pathsep.join(map(str, [source.resolve(), Path(__file__).resolve().parents[2]]))
-    printed = subprocess.run(
-        [sys.executable, "-m", service.__name__],
-        input=pickle.dumps(stream),
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
-        check=True,
-    )
-    return [Day(*day) for day in json.loads(printed.stdout)]
-
-
-def _live(loop: str, stream: Stream, seed: int, release_2: Path) -> list[Day]:
-    if loop == "release-2":
-        return in_release(release_2, stream)
+def _live(loop: str, stream: Stream, seed: int) -> list[Day]:
     with threadpool_limits(1):
         if loop == "mapie":
             return retraining.live(stream, seed)
@@ -110,27 +91,22 @@ def _arguments(given: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--months", nargs="+", choices=MONTHS, default=list(MONTHS))
     parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    parser.add_argument("--release-2", type=Path, metavar="SRC", help="that release's src folder")
     parser.add_argument("--days", action="store_true", help="print the days of each run")
     parser.add_argument("--figure", type=Path, help="draw the first of the months into this file")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--again", action="store_true", help="replace the cached runs")
     how.add_argument("--cached", action="store_true", help="show the cached runs, and make none")
-    arguments = parser.parse_args(given)
-    # Python would pass over a wrong folder, and the installed release would run in its name.
-    if arguments.release_2 and not (arguments.release_2 / "layerknn" / "__init__.py").is_file():
-        parser.error(f"{arguments.release_2} has no package layerknn. Give the release's src.")
-    return arguments
+    return parser.parse_args(given)
 
 
 def main(given: Sequence[str] | None = None) -> None:
     arguments = _arguments(given)
     # In this order, an interrupted benchmark has every row.
     for seed, month, loop in product(arguments.seeds, arguments.months, arguments.loops):
-        file, possible = _file(month, loop, seed), loop != "release-2" or arguments.release_2
-        if possible and not arguments.cached and (arguments.again or not file.exists()):
+        file = _file(month, loop, seed)
+        if not arguments.cached and (arguments.again or not file.exists()):
             stream = MONTHS[month][1](arguments.data, seed)
-            days = _live(loop, stream, seed, arguments.release_2)
+            days = _live(loop, stream, seed)
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as temporary:
                 temporary.write_text(json.dumps({"max_risk": stream.max_risk, "days": days}))

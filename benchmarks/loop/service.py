@@ -1,12 +1,5 @@
-"""A month in which layerknn serves, with its default settings and through its public names alone.
+"""A month in which layerknn serves, with its default settings and its public names alone."""
 
-As a program, it reads a pickled `Stream` and prints its days as JSON. That is how another release
-lives through the same month.
-"""
-
-import json
-import pickle
-import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,19 +20,15 @@ def live(stream: Stream, learning: bool = True) -> list[Day]:
         days = []
         for inputs, labels in stream.days:
             result = monitor.assess(inputs, record=True, threads=1)
-            # Release 2.0 gives None while no budget is in force.
-            accepted = np.zeros(len(labels), bool) if result.accepted is None else result.accepted
-            wrong = np.array(_classes(monitor))[result.answer] != labels
+            wrong = (np.array(_classes(monitor))[result.answer] != labels)[result.accepted]
             queue = monitor.queue()
             truth = labels[queue["id"].to_numpy(int)]
-            if (new := set(truth.tolist()) - set(_classes(monitor))) and _takes_classes(monitor):
+            if new := set(truth.tolist()) - set(_classes(monitor)):
                 monitor.add_classes(sorted(new))
             monitor.review(queue.index, _answers(monitor, truth))
             if learning:
                 monitor.learn(threads=1)
-            days.append(
-                Day(len(labels), int(accepted.sum()), int(wrong[accepted].sum()), len(queue))
-            )
+            days.append(Day(len(labels), len(wrong), int(wrong.sum()), len(queue)))
         return days
 
 
@@ -47,16 +36,7 @@ def _classes(monitor: lk.Monitor) -> Sequence[str]:
     return monitor.repository.class_names or ()
 
 
-def _takes_classes(monitor: lk.Monitor) -> bool:
-    """Release 2.0 does not, so its reviewers answer UNKNOWN."""
-    return hasattr(monitor, "add_classes")
-
-
 def _answers(monitor: lk.Monitor, labels: np.ndarray) -> np.ndarray:
     """The indices of these classes, or UNKNOWN for one that the run does not have."""
     indices = {name: index for index, name in enumerate(_classes(monitor))}
     return np.array([indices.get(label, lk.UNKNOWN) for label in labels], int)
-
-
-if __name__ == "__main__":
-    print(json.dumps(live(pickle.load(sys.stdin.buffer))))

@@ -1,7 +1,4 @@
-"""The inputs of a month, and what became of them.
-
-Release 2.0's process imports this too, so it imports nothing from layerknn.
-"""
+"""The inputs of a month, and what became of them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

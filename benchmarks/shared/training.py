@@ -6,7 +6,7 @@ python -m benchmarks.shared.training cnn:mnist:0 resnet:cifar10:1 minilm:banking
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -169,25 +169,41 @@ def _train_resnet(model: nn.Module, data: Data, batch: int = 250) -> None:
         print(f"{time.strftime('%X')} epoch {epoch + 1}: loss {loss.item():.3f}", file=sys.stderr)
 
 
-def _train_minilm(model: Any, data: Data, epochs: int = 4, batch: int = 32) -> None:
-    """AdamW on all but the word embeddings, in batches of texts of about the same length."""
+def _train_minilm(model: Any, data: Data) -> None:
     tokenize, labels = tokenizer(), torch.from_numpy(data.train_labels)
-    lengths = torch.tensor([len(ids) for ids in tokenize(data.train_inputs.tolist()).input_ids])
+
+    def loss(rows: torch.Tensor) -> torch.Tensor:
+        texts = data.train_inputs[rows.numpy()].tolist()
+        logits = model(**tokenize(texts, padding=True, return_tensors="pt")).logits
+        return functional.cross_entropy(logits.float(), labels[rows])
+
+    fine_tune(model, data.train_inputs.tolist(), loss, batch=32)
+
+
+def fine_tune(
+    model: Any,
+    texts: Sequence[str],
+    loss_of: Callable[[torch.Tensor], torch.Tensor],
+    batch: int,
+    epochs: int = 4,
+) -> None:
+    """AdamW on all of a MiniLM but its word embeddings, in batches of texts of like length.
+
+    `loss_of` gets the positions of a batch among the `texts`.
+    """
+    lengths = torch.tensor([len(ids) for ids in tokenizer()(texts).input_ids])
     model.get_input_embeddings().requires_grad_(False)
     groups = [{"params": model.base_model.parameters()}, {"params": model.classifier.parameters()}]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = epochs * -(-len(labels) // batch)
+    steps = epochs * -(-len(texts) // batch)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, [2e-4, 3e-3], steps, pct_start=0.1, anneal_strategy="linear"
     )
     for epoch in range(epochs):
         similar = (lengths + 3 * torch.rand(len(lengths))).argsort().split(batch)
         for position in torch.randperm(len(similar)):
-            rows = similar[position]
-            texts = data.train_inputs[rows.numpy()].tolist()
             with mixed_precision():
-                logits = model(**tokenize(texts, padding=True, return_tensors="pt")).logits
-            loss = functional.cross_entropy(logits.float(), labels[rows])
+                loss = loss_of(similar[position])
             _step(optimizer, loss)
             schedule.step()
         print(f"{time.strftime('%X')} epoch {epoch + 1}: loss {loss.item():.3f}", file=sys.stderr)

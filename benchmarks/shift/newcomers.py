@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.shared import markdown
 from benchmarks.shift import shifts, tasks
 from layerknn.detector.drift import DriftSignals
+from layerknn.status import drift
 
 INPUTS, ORDERS = 1_000, 5
 
@@ -23,13 +24,14 @@ def main() -> None:
     mixed = task.shifts[tasks.NEW_IN_A_TENTH]
     known, new = mixed[mixed.labels >= 0].inputs[: INPUTS * 9 // 10], INPUTS // 10
     with TemporaryDirectory() as folder:
-        monitor = shifts.fitted(task, Path(folder) / "run")
-        reference = monitor.detector.drift
+        monitor = shifts.fitted(task, run := Path(folder) / "run")
+        reference = drift.reference_of(monitor.detector)
         usual = DriftSignals.of_result(monitor.assess(task.usual.inputs))
         for name, texts in task.newcomers.items():
             if len(texts) >= new:
                 inputs = np.append(texts[:new], known)
-                result, groups = monitor.assess(inputs), monitor.status(inputs).unfamiliar["ids"]
+                result = task.open(run).assess(inputs)
+                groups = monitor.status(inputs).unfamiliar["ids"]
                 found = shifts.delays(reference, usual, DriftSignals.of_result(result), ORDERS)
                 first = np.array(groups.iloc[0] if len(groups) else [])
                 group = f"{(first < new).sum()} of {len(first)}" if len(first) else "no group"

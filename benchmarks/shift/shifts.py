@@ -1,4 +1,4 @@
-"""What status and learn make of shifted inputs, beside NannyML's estimate of the error rate.
+"""What assess and status make of shifted inputs, beside NannyML's estimate of the error rate.
 
 python -m benchmarks.shift.shifts --data DATA [--nannyml PYTHON] [TASK ...]
 """
@@ -6,7 +6,6 @@ python -m benchmarks.shift.shifts --data DATA [--nannyml PYTHON] [TASK ...]
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.shift.simulation import in_stream
 from benchmarks.shift.tasks import TASKS, Labelled, Task
-from layerknn.core.classes import UNKNOWN
 from layerknn.detector.drift import DriftReference, DriftSignals
 from layerknn.status import drift
 from layerknn.status.changepoints import FALSE_ALARM_RATE
@@ -28,10 +26,7 @@ from layerknn.status.history import LATER_LAPS
 
 ORDERS, CALM, CALL, LONGEST = 20, 1_000, 10, 2_000
 LEVEL = FALSE_ALARM_RATE * (1 - LATER_LAPS)
-# After an alarm, this share of the first two thirds of the shifted inputs become spot checks.
-SPOT_CHECK = 0.5
-BEFORE = "Errors", "Ours", "NannyML", "Wrong among accepted", "To review", "Inputs to the alarm"
-AFTER = "Status", "Errors, with labels", "Labels", "Wrong among accepted", "To review", "Drift"
+HEADER = "Errors", "Ours", "NannyML", "Wrong among accepted", "To review", "Inputs to the alarm"
 
 
 def delays(
@@ -76,30 +71,6 @@ def verdicts(result: lk.Assessment, labels: np.ndarray) -> list[str]:
     return [f"{wrong.mean():.1%}" if len(wrong) else "", f"{1 - result.accepted.mean():.0%}"]
 
 
-def review(monitor: lk.Monitor, day: Labelled, spot_check: float) -> lk.Assessment:
-    """Records these inputs, and answers the whole queue with their true labels."""
-    result = monitor.assess(day.inputs, record=True, spot_check=spot_check)
-    queue = monitor.queue()
-    monitor.review(queue.index, day.labels[queue["id"].to_numpy(int)])
-    return result
-
-
-def learnt(monitor: lk.Monitor, shifted: Labelled) -> list[str]:
-    """The status after a day of reviews, and the verdicts on further inputs after `learn`."""
-    day, rest = shifted[: len(shifted) * 2 // 3], shifted[len(shifted) * 2 // 3 :]
-    review(monitor, day, SPOT_CHECK)
-    status = monitor.status()
-    if (day.labels == UNKNOWN).any():
-        groups = [day.labels[ids] == UNKNOWN for ids in status.unfamiliar["ids"]]
-        print(
-            "New inputs in each group:", *(f"{x.sum()}/{len(x)}" for x in groups), file=sys.stderr
-        )
-    result = monitor.learn().assess(rest.inputs, record=True, spot_check=0)
-    rate, drifted = status.error_rate, "yes" if monitor.status().drift else "no"
-    estimate = f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"
-    return [status.budget, estimate, f"{rate.labels:,}", *verdicts(result, rest.labels), drifted]
-
-
 def peer(task: Task, batches: dict[str, Labelled], python: str, folder: Path) -> dict[str, float]:
     arrays = {
         x: task.probabilities(y.inputs) for x, y in {"heldout": task.heldout, **batches}.items()
@@ -115,14 +86,15 @@ def fitted(task: Task, path: Path) -> lk.Monitor:
     return task.open(path).fit(task.heldout.pair, max_risk=task.max_risk)
 
 
-def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], list[str] | None]]:
-    """For the usual inputs and each shift: its name, and the cells of `BEFORE` and of `AFTER`."""
+def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str]]]:
+    """For the usual inputs and each shift: its name, and the cells of `HEADER`."""
     batches = {"No shift": task.usual, **task.shifts}
     with TemporaryDirectory() as name:
         monitor = fitted(task, run := Path(name) / "run")
         reference = drift.reference_of(monitor.detector)
         theirs = peer(task, batches, python, Path(name)) if python else {}
-        results = {shift: monitor.assess(batch.inputs) for shift, batch in batches.items()}
+        # A monitor remembers its latest inputs, so each shift gets a new one.
+        results = {shift: task.open(run).assess(batch.inputs) for shift, batch in batches.items()}
         for shift, result in results.items():
             labels, shifted = batches[shift].labels, task.shifts.get(shift)
             errors = (result.prediction != labels).mean(), result.error_probability.mean()
@@ -132,8 +104,7 @@ def measure(task: Task, python: str | None) -> Iterator[tuple[str, list[str], li
                 shifted and DriftSignals.of_result(result),
             )
             cells = [f"{x:.1%}" for x in errors] + [f"{theirs[shift]:.1%}" if theirs else ""]
-            after = shifted and learnt(task.open(shutil.copytree(run, Path(name) / shift)), shifted)
-            yield shift, [*cells, *verdicts(result, labels), summary(found)], after
+            yield shift, [*cells, *verdicts(result, labels), summary(found)]
 
 
 def main() -> None:
@@ -141,16 +112,13 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--data", type=Path, required=True, help="a folder of data sets")
     parser.add_argument("--nannyml", metavar="PYTHON", help="a Python that can import nannyml")
-    arguments, before, after = parser.parse_args(), [], []
+    arguments, rows = parser.parse_args(), []
     for title, make in (TASKS[name] for name in arguments.tasks or TASKS):
         task = make(arguments.data)
-        for shift, first, second in measure(task, arguments.nannyml):
-            start = [f"{title}, {task.max_risk:.0%}", shift]
-            before.append([*start, *first])
-            after += [[*start, *second]] if second else []
-            print(*start, *first, *second or [], sep=" | ", file=sys.stderr)
-    for header, rows in (BEFORE, before), (AFTER, after):
-        print(markdown.table(("Task and budget", "Shift", *header), rows), end="\n\n")
+        for shift, cells in measure(task, arguments.nannyml):
+            rows.append([f"{title}, {task.max_risk:.0%}", shift, *cells])
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    print(markdown.table(("Task and budget", "Shift", *HEADER), rows))
 
 
 if __name__ == "__main__":

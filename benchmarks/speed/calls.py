@@ -1,6 +1,6 @@
 """Measures calls of `assess`, and prints the figures as JSON. `overhead` runs it for each checkout.
 
-It uses only public names that release 2.0 has too, and nothing else of the benchmarks.
+It may run with another checkout, so it uses only public names and nothing else of the benchmarks.
 """
 
 import json

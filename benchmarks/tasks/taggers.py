@@ -20,7 +20,7 @@ STOCK_TYPES = {
     "product": "MISC",
     "creative-work": "MISC",
 }
-_EPOCHS, _BATCH, _IGNORED = 4, 16, -100
+_IGNORED = -100
 
 
 def small(corpus: Corpus) -> Path:
@@ -33,29 +33,15 @@ def small(corpus: Corpus) -> Path:
     model = AutoModelForTokenClassification.from_pretrained(
         models.MINILM, id2label=dict(enumerate(tags)), label2id={y: x for x, y in enumerate(tags)}
     ).train()
-    model.get_input_embeddings().requires_grad_(False)
     tokenize = training.tokenizer()
-    lengths = torch.tensor([len(ids) for ids in tokenize(corpus.texts).input_ids])
-    groups = [{"params": model.base_model.parameters()}, {"params": model.classifier.parameters()}]
-    optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = _EPOCHS * -(-len(corpus) // _BATCH)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, [2e-4, 3e-3], steps, pct_start=0.1, anneal_strategy="linear"
-    )
-    for _ in range(_EPOCHS):
-        similar = (lengths + 3 * torch.rand(len(lengths))).argsort().split(_BATCH)
-        for position in torch.randperm(len(similar)):
-            part = corpus[similar[position].tolist()]
-            batch = tokenize(
-                part.texts, padding=True, return_offsets_mapping=True, return_tensors="pt"
-            )
-            targets = _targets(batch.pop("offset_mapping"), part, tags)
-            optimizer.zero_grad()
-            with training.mixed_precision():
-                loss = model(**batch, labels=targets).loss
-            loss.backward()
-            optimizer.step()
-            schedule.step()
+
+    def loss(rows: torch.Tensor) -> torch.Tensor:
+        part = corpus[rows.tolist()]
+        batch = tokenize(part.texts, padding=True, return_offsets_mapping=True, return_tensors="pt")
+        targets = _targets(batch.pop("offset_mapping"), part, tags)
+        return model(**batch, labels=targets).loss
+
+    training.fine_tune(model, corpus.texts, loss, batch=16)
     for saved in (model, tokenize):
         saved.save_pretrained(folder.with_suffix(".part"))
     return folder.with_suffix(".part").replace(folder)

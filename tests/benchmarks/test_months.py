@@ -3,7 +3,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import layerknn as lk
 from benchmarks.loop import changes, month, retraining, service
 from benchmarks.loop.stream import Day, Labelled, Stream
 
@@ -55,8 +54,8 @@ def test_retraining_learns_a_new_class_and_counts_its_spot_checks():
 
 
 @pytest.mark.slow
-def test_a_release_lives_through_the_stream_in_its_own_process():
-    days = month.in_release(Path(lk.__file__).parents[1], short_stream())
+def test_layerknn_lives_through_the_stream():
+    days = service.live(short_stream())
     assert [day.inputs for day in days] == [200] * 4
     assert days[0].accepted > 150 and days[0].wrong < 10
     assert all(day.seen >= day.inputs - day.accepted for day in days)
@@ -71,7 +70,7 @@ def test_runs_are_cached_and_the_table_counts_them(monkeypatch, capsys):
 
     monkeypatch.setitem(changes.MONTHS, "new", ("Short", short_stream))
     monkeypatch.setattr(service, "live", live)
-    command = ["--data", ".", "--months", "new", "--loops", "no-learn", "release-2", "--seeds", "0"]
+    command = ["--data", ".", "--months", "new", "--loops", "no-learn", "--seeds", "0"]
     month.main(command)
     month.main([*command, "1"])
     month.main([*command, "1", "2", "--cached"])
@@ -80,9 +79,3 @@ def test_runs_are_cached_and_the_table_counts_them(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[-1] == line
     month.main([*command, "--again", "--days"])
     assert len(lived) == 3 and "| 5 | 100 | 50 | 1 | 60 |" in capsys.readouterr().out
-
-
-def test_a_folder_without_the_release_is_refused(tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        month.main(["--data", ".", "--release-2", str(tmp_path)])
-    assert "has no package layerknn" in capsys.readouterr().err
