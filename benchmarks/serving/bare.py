@@ -19,7 +19,6 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from layerknn.models import network
 from layerknn.models.networks import padding
 
 BATCH_SIZE = 64
@@ -37,7 +36,7 @@ class Questions(BaseModel):
 def main(name: str, grouped: str = "") -> None:
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
     tokenizer, app, waiting = AutoTokenizer.from_pretrained(name), FastAPI(), queue.SimpleQueue()
-    least = network._TOKENS_PER_PASS * torch.get_num_threads() if grouped else np.inf
+    least = padding.TOKENS_PER_PASS * torch.get_num_threads() if grouped else np.inf
 
     def hand_out(batch: list, labels: list[int]) -> None:
         for (_, future), label in zip(batch, labels, strict=True):

@@ -9,7 +9,7 @@ from .core.outputs import Activations as Activations
 from .data.files import Files as Files
 from .detector.assessment import Assessment as Assessment
 from .detector.detector import Detector as Detector
-from .models.answers import Answers as Answers
+from .models.callers import Answers as Answers
 from .models.chat import Chat as Chat
 from .models.label_words import LabelWords as LabelWords
 from .models.networks.capturer import capture as capture

@@ -15,7 +15,7 @@ from layerknn.data.settings import Settings
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import open_table
 from layerknn.models import hub
-from layerknn.models.texts import give_padding
+from layerknn.models.tokens import give_padding
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 PAIRS = {"first": ["good film", "bad", "very bad"], "second": ["very good", "film bad", "good"]}

@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from layerknn.models import storing
+from layerknn.models import schema
 from layerknn.models.options import BuildOptions, ModelOptions
-from layerknn.models.planning import Planning
+from layerknn.models.plan import BuildPlan
 
 TOPICS = {
     "billing": "invoice charge refund payment fee price",
@@ -88,13 +88,13 @@ def classifiers(tmp_path):
         usual = dict.fromkeys(["layers", "class_names", "ids", "encoder", "views", "output"])
         usual |= {"pool": "auto", "metric": "cosine", "batch_size": 64, "previews": True}
         chosen = BuildOptions(**usual | options, model=model_options or ModelOptions())
-        built = Planning(model, data, chosen).classifier
-        stored = json.loads(json.dumps(storing.to_json(built)))
+        built = BuildPlan(model, data, chosen).classifier
+        stored = json.loads(json.dumps(schema.to_json(built)))
         metadata, classes = built.settings.to_metadata(), built.classes
-        run = storing.Remembered(
+        run = schema.Remembered(
             tmp_path, built.model.recipe, stored, metadata, classes.names, None, classes
         )
         given = {"model": model, "encoder": chosen.encoder} | (again or {})
-        return built, storing.restore(run, storing.GivenAgain(**given))
+        return built, schema.restore(run, schema.GivenAgain(**given))
 
     return make

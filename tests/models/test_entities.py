@@ -10,8 +10,8 @@ import layerknn as lk
 from layerknn.core import parts, spans
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import as_batch
-from layerknn.models import words
-from layerknn.models.attempts import Attempts
+from layerknn.models.entities import word_spans
+from layerknn.models.problems import Attempts
 from tests import toy_tasks as toys
 
 TRAIN, (NEW, _) = toys.sentences(40), toys.sentences(20, 1)
@@ -46,7 +46,7 @@ def entities(classifier, texts):
     ],
 )
 def test_words_end_where_entities_may(text, expected):
-    assert "|".join(text[start:end] for start, end in words.split(text)) == expected
+    assert "|".join(text[start:end] for start, end in word_spans(text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -138,16 +138,16 @@ def test_a_pipelines_entities_come_back(classifiers, torch, strategy):
 def test_any_scheme_and_tokenizer_is_read_by_first_pieces(classifiers, torch, kind, tags):
     model, tokenizer = toys.token_classifier(tags, kind, most=128)
     _, found = classifiers((model, tokenizer), TRAIN)
-    texts = [" ".join(text[a:b] for a, b in words.split(text)) for text in NEW]
+    texts = [" ".join(text[a:b] for a, b in word_spans(text)) for text in NEW]
     rows = found(as_batch(texts))
     layers = rows.words.split(rows["hidden.1"])
     for text, own, layer in zip(texts, entities(found, texts), layers, strict=True):
         tokens = tokenizer(text, return_tensors="pt")
         result = model(**tokens, output_hidden_states=True)
-        starts = words.split(text)[:, 0].tolist()
+        starts = word_spans(text)[:, 0].tolist()
         first = [tokens.word_to_tokens(tokens.char_to_word(x)).start for x in starts]
         said = [tags[i] for i in result.logits[0, first].argmax(1)]
-        assert own == spans.of_tags(said, words.split(text).tolist())
+        assert own == spans.of_tags(said, word_spans(text).tolist())
         np.testing.assert_allclose(layer, result.hidden_states[1][0, first].detach(), atol=1e-3)
     assert entities(found, SCRIPTS)[3:5] == entities(found, ["", "\u200b"]) == [[], []]
 

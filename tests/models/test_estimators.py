@@ -32,7 +32,7 @@ from sklearn.tree import DecisionTreeClassifier
 import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
-from layerknn.models import scores, standardising
+from layerknn.models import scores, standardiser
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -215,7 +215,7 @@ def test_a_frame_may_hold_its_labels_and_ids(people, run):
 
 
 def test_records_and_sparse_matrices(tickets, run, monkeypatch):
-    monkeypatch.setattr(standardising, "MOST_SCALES", 512)
+    monkeypatch.setattr(standardiser, "MOST_SCALES", 512)
     train, heldout, test = (
         ([{"first": t.split()[0], "n": len(t)} for t in x], y) for x, y in tickets
     )

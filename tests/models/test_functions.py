@@ -13,7 +13,7 @@ import layerknn as lk
 from layerknn.data import previews
 from layerknn.data.batches import as_batch
 from layerknn.models import probe
-from layerknn.models.answers import Answers
+from layerknn.models.callers import Answers
 from layerknn.monitor import building
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")

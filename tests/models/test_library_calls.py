@@ -16,7 +16,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import layerknn as lk
 from layerknn.data.batches import as_batch
-from layerknn.models import encoders, pieces, pretrained, storing
+from layerknn.models import encoders, schema
 from tests.models.test_own_predictions import (
     PAIRS,
     SMALL,
@@ -64,7 +64,7 @@ def test_a_named_encoder_gives_its_library_s_vectors_or_asks_for_it(
     model, name = saved(tmp_path, *parts, prompts={"task": "w1 "}, default_prompt_name=prompt)
     for samples in (TEXTS[:8], PAIRS[:8]):
         np.testing.assert_allclose(vectors(name, samples), model.encode(samples), atol=1e-5)
-    monkeypatch.setattr(pretrained, "find_spec", lambda name: None)
+    monkeypatch.setattr(encoders, "find_spec", lambda name: None)
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     if plain:
         np.testing.assert_allclose(vectors(name, DATA[0]), model.encode(DATA[0]), atol=1e-5)
@@ -107,7 +107,7 @@ def test_the_end_of_a_long_sound_counts_up_to_a_limit(tmp_path, monkeypatch, by_
     sounds = [{"array": x, "sampling_rate": 1_000} for x in waves]
     first, second = vectors(tmp_path, sounds)
     assert np.linalg.norm(first - second) > 1e-3
-    monkeypatch.setattr(pieces, "LONGEST_SECONDS", 39)
+    monkeypatch.setattr(encoders, "LONGEST_SECONDS", 39)
     with pytest.raises(lk.Error, match="has 40 seconds"):
         vectors(tmp_path, sounds)
 
@@ -190,7 +190,7 @@ def reopened(monkeypatch, run):
 
     def reopen(model, data=DATA, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(storing, "VERSION", 1)
+            patch.setattr(schema, "VERSION", 1)
             patch.setattr(encoders, "load", partial(encoders.load, whole=False))
             lk.Monitor.build(model, data, run, **options)
         return lk.Monitor.open(run, model, **options)

@@ -28,7 +28,7 @@ from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches
 from layerknn.data.records import Sample, Samples
 from layerknn.models.encoders import Encoder
-from layerknn.models.standardising import Standardiser
+from layerknn.models.standardiser import Standardiser
 
 SURFACE = "surface"
 SURVEYED_ROWS, SURVEYED_ARRAYS = 4_096, 64

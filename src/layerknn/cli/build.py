@@ -31,13 +31,13 @@ def layers(model: str, data: Path | None, as_json: bool, **given: Any) -> None:
     MODEL is as for build. Shapes are those for the first sample of DATA, or else for a made-up one.
     """
     from layerknn.cli import jobs
-    from layerknn.models import listing
+    from layerknn.models import layer_list
 
     if data is None:
         refuse_given(given, FileOptions.__annotations__, "without DATA")
     files = jobs.files(data, given) if data else None
     choices = options.chosen(given, "pool", "output")
-    listed, shape = listing.layers(model, files, jobs.model_options(given), **choices)
+    listed, shape = layer_list.layers(model, files, jobs.model_options(given), **choices)
     if data is None:
         note(f"Shapes are for a made-up input of shape {shape}. Add DATA for a real one.")
     rows = [

@@ -17,17 +17,84 @@ from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
-from layerknn.models import made_up, words
-from layerknn.models.calling import Layers
+from layerknn.models.callers import Layers
 from layerknn.models.encoders import Encoder
-from layerknn.models.entities import Tagger, texts_of
-from layerknn.models.network import Network
-from layerknn.models.networks import capturer
+from layerknn.models.entities import Tagger, texts_of, words_of
+from layerknn.models.networks import padding
+from layerknn.models.networks.capturer import Capturer, join
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque, flat
-from layerknn.models.preprocessors import Preparer
-from layerknn.models.probe import Pace, Probe, Subject
+from layerknn.models.preprocessors import Preparer, flattened
+from layerknn.models.probe import COUNT, Pace, Probe, Subject
+from layerknn.models.scores import ScoreScale
 from layerknn.models.views import View
+
+PREPROCESSOR = "preprocessor"
+
+
+@dataclass(frozen=True)
+class Network:
+    """A capturer, behind whatever turns raw samples into its inputs.
+
+    A multi-label one has a `scale`.
+    """
+
+    capturer: Capturer
+    preparer: Preparer
+    scale: ScoreScale | None = None
+
+    @property
+    def subjects(self) -> tuple[Subject, ...]:
+        """The capturer probes the network itself, and the run remembers the image options."""
+        # Libraries differ a little in how they resize.
+        subject = Subject(PREPROCESSOR, self._prepared, tolerance=0.03, count=2, ours=True)
+        return () if self.preparer.maker in (None, "options") else (subject,)
+
+    @property
+    def native(self) -> Any:
+        return self.capturer.model.native
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.capturer.recipe
+
+    def given(self, batch: Batch) -> Batch:
+        """The samples that views change: raw ones if they will be prepared, or else numbers."""
+        return self.preparer.raw(batch) if self.preparer.applies(batch) else numeric(batch)
+
+    def __call__(self, batch: Batch) -> Activations:
+        capture = self._by_length if self.preparer.pads_to_longest(batch) else self.capturer
+        found = join(self.recipe, list(map(capture, numbers(self.preparer, batch))))
+        return Activations(found, self.scale.logits(found.outputs)) if self.scale else found
+
+    def fingerprint(self) -> str:
+        return self.capturer.model.fingerprint()
+
+    def continues(self, stored: Any) -> bool:
+        return self.capturer.continues(stored)
+
+    def _by_length(self, batch: Batch) -> Activations:
+        """Captures tokenised texts in groups of like length, since padding costs as words do."""
+        tokens = batch.inputs
+        mask = padding.token_mask(tokens) if isinstance(tokens, dict) else None
+        if mask is None or mask.all() or any(x.shape != mask.shape for x in tokens.values()):
+            return self.capturer(batch)
+        lengths, threads = mask.sum(axis=1), self.capturer.model.cpu_threads()
+        groups = padding.by_length(lengths, padding.TOKENS_PER_PASS * threads or np.inf)
+        if len(groups) == 1 or not lengths.all():  # A model cannot run on no tokens at all.
+            return self.capturer(batch)
+        parts = [self.capturer(Batch(padding.trimmed(tokens, rows, mask))) for rows in groups]
+        found, order = join(self.recipe, parts), np.concatenate(groups).argsort()
+        return Activations({name: x[order] for name, x in found.items()}, found.outputs[order])
+
+    def _prepared(self, batch: Batch) -> np.ndarray:
+        """Each sample's inputs in one row. The probe's samples are of one size."""
+        return np.vstack(list(map(flattened, numbers(self.preparer, batch))))
+
+
+def numbers(preparer: Preparer, batch: Batch) -> Iterator[Batch]:
+    """The batch as a network's inputs, in one part or several."""
+    return (numeric(preparer(part)) for part in preparer.parts([batch]))
 
 
 @dataclass(frozen=True)
@@ -118,7 +185,7 @@ class Classifier:
 
     def join(self, parts: Sequence[Activations]) -> Activations:
         """The activations of successive batches as one. There may be none."""
-        return capturer.join(self.recipe, parts, len(self.views))
+        return join(self.recipe, parts, len(self.views))
 
     def check(self, where: object, count: int | None = None) -> None:
         """Refuses another model, encoder or view than the folder `where` was built with.
@@ -147,7 +214,7 @@ class Classifier:
         """What the probe tries."""
         found = list(self.model.subjects)
         if encoder := self.encoder:
-            count, tolerance = (2, 0.03) if encoder.name else (made_up.COUNT, 5e-3)
+            count, tolerance = (2, 0.03) if encoder.name else (COUNT, 5e-3)
             found += [Subject("encoder", self._encode, tolerance, count, ours=bool(encoder.name))]
         for number, view in enumerate(self.views, start=1):
             if not view.name:
@@ -209,7 +276,7 @@ class WordClassifier(Classifier):
     def encode(self, encoder: Encoder, batch: Batch) -> Layers:
         """The sum of each text's words. One word is added, so that there are some."""
         given = [f"{text:.200} word" for text in texts_of(batch)]
-        found = words.of_texts(given)
+        found = words_of(given)
         return {name: found.sums(x) for name, x in encoder.of_words(given, found).items()}
 
     def _texts(self, batch: Batch) -> list[str] | None:

@@ -2,12 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from layerknn.core.errors import Either, Error, require, some
 
@@ -208,20 +206,3 @@ def file_of(name: str, file: str, revision: str | None = None) -> Path | None:
         name, file, revision=revision, _raise_exceptions_for_missing_entries=False
     )
     return Path(path) if path else None
-
-
-def alike(lengths: Sequence[int], room: int, padding: float = np.inf) -> Iterator[list[int]]:
-    """Groups of positions with like `lengths`, each of which fits in `room` when padded.
-
-    A group has at most so much `padding`.
-    """
-    group: list[int] = []
-    used = 0
-    for position in np.argsort(lengths, kind="stable").tolist():
-        padded = len(group) * lengths[position]
-        if group and (padded + lengths[position] > room or padded - used > padding):
-            yield group
-            group, used = [], 0
-        group.append(position)
-        used += lengths[position]
-    yield group

@@ -14,15 +14,14 @@ from layerknn.data.layout import Layout
 from layerknn.data.schema import Schema
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like
-from layerknn.models import column_types, task_choice
-from layerknn.models.calling import Caller
-from layerknn.models.classifier import Classifier
+from layerknn.models import estimators, task_choice
+from layerknn.models.callers import Caller
+from layerknn.models.classifier import Classifier, Network
+from layerknn.models.entities import TokenClassifier
 from layerknn.models.estimators import Estimator
-from layerknn.models.network import Network
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
-from layerknn.models.token_classifier import TokenClassifier
 
 
 def for_build(
@@ -44,7 +43,9 @@ def for_build(
     else:
         intake = replace(_intake(model), **of_labels)
         if isinstance(model, Estimator) and intake.columns:
-            intake = replace(intake, schema=column_types.declared(model.native, intake.columns))
+            intake = replace(
+                intake, schema=estimators.declared_schema(model.native, intake.columns)
+            )
         batches = files._read(settings, intake, True, size)
         batches = replace(batches, settings=settings_like(batches.samples, batches.settings))
     options = replace(

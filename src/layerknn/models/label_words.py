@@ -14,8 +14,9 @@ from layerknn.core.errors import ArgumentError, require, some, warn
 from layerknn.core.tasks import SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models import hub
-from layerknn.models.calling import Caller, Layers, depths, evaluating, texts
+from layerknn.models.callers import Caller, Layers, depths, evaluating, texts
 from layerknn.models.networks.frameworks import adapt
+from layerknn.models.networks.padding import alike
 
 # Prompts of like length share a forward pass, since the padding costs as much as the text.
 TOKENS_AT_ONCE = 1_024
@@ -108,7 +109,7 @@ class LabelWords(Caller):
         prompts = [self._fitting(*sample) for sample in zip(*columns, strict=True)]
         layers: Layers = {}
         scores = np.zeros((len(prompts), len(self._words)), np.float32)
-        for rows in hub.alike(list(map(len, prompts)), TOKENS_AT_ONCE):
+        for rows in alike(list(map(len, prompts)), TOKENS_AT_ONCE):
             group = [prompts[i] for i in rows]
             states, first = self._run(group)
             for name, vectors in states.items():

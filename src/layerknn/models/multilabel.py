@@ -19,10 +19,10 @@ from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
 from layerknn.models import opaque, scores
-from layerknn.models.calling import Caller, Independent, calling
+from layerknn.models.callers import Caller, Independent, calling
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import BuildOptions
-from layerknn.models.scale import ScoreScale, checked_thresholds
+from layerknn.models.scores import ScoreScale, checked_thresholds
 
 # The probability that stands for a label that a model without scores has not given.
 BARE_ABSENCE = 0.01

@@ -12,15 +12,15 @@ from layerknn.core.classes import UNKNOWN, Classes, label_array
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.outputs import Activations
 from layerknn.data.batches import Batch
-from layerknn.models import agreement, made_up, scores, standardising
-from layerknn.models.calling import Caller, Layers, calling
+from layerknn.models import agreement, probe, scores
+from layerknn.models.callers import Caller, Layers, calling
 from layerknn.models.networks.pooling import Layer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.networks.trace import OUTPUT
 from layerknn.models.options import BuildOptions
 from layerknn.models.probe import Subject
 from layerknn.models.scores import Said
-from layerknn.models.standardising import Standardiser
+from layerknn.models.standardiser import LAYER, Standardiser
 
 # A hosted language model does not always repeat itself.
 STRAY_ANSWERS = 2
@@ -98,7 +98,7 @@ class Opaque:
         if caller.answers or caller.absent:
             return ()
         # A digest of their weights guards the larger models, for which a probe is slow.
-        count = 2 if caller.layered or caller.framework == "zero-shot" else made_up.COUNT
+        count = 2 if caller.layered or caller.framework == "zero-shot" else probe.COUNT
         lenience = STRAY_ANSWERS if self.bare and caller.framework == "function" else 0
         return (Subject("model", self._outputs, caller.tolerance, count, lenience),)
 
@@ -131,7 +131,7 @@ class Opaque:
 
     def inputs(self, batch: Batch) -> Layers:
         """The layer that needs no call of the model, if there is one."""
-        return {standardising.LAYER: self.standardiser(batch.inputs)} if self.standardiser else {}
+        return {LAYER: self.standardiser(batch.inputs)} if self.standardiser else {}
 
     def fingerprint(self) -> str:
         return self.caller.fingerprint()
@@ -202,8 +202,8 @@ def widths_of(
     """The widths of a model's `own` layers. Without those or an encoder, its inputs are one."""
     if own or options.encoder is not None:
         return {name: x.shape[1] for name, x in own.items()}, None
-    standardiser = Standardiser.fit(sample.inputs, made_up.COMMON)
-    return {standardising.LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}, standardiser
+    standardiser = Standardiser.fit(sample.inputs, probe.COMMON)
+    return {LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}, standardiser
 
 
 def recipe_of(caller: Caller, widths: dict[str, int], width: int, options: BuildOptions) -> Recipe:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, Literal, Self
 
@@ -13,15 +13,15 @@ import numpy as np
 from PIL import Image
 
 from layerknn.core import checks, samples
-from layerknn.core.errors import ArgumentError, Either, Error, warn
+from layerknn.core.errors import ArgumentError, Either, Error, require, warn
 from layerknn.data import media
 from layerknn.data.batches import Batch, arrays_of, at, batch_of, is_array, is_bare, numeric
 from layerknn.data.settings import MAX_SIDE, Kind, Settings, refuse_given
-from layerknn.models import hub, pretrained
-from layerknn.models.calling import calling, originals, texts
+from layerknn.models import hub
+from layerknn.models.callers import calling, originals, texts
 from layerknn.models.networks.frameworks import Expected, Model, adapt
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.texts import OwnTokens, Tokenizing, fixed_length, give_padding, most_tokens
+from layerknn.models.tokens import OwnTokens, Tokenizing, fixed_length, give_padding, most_tokens
 
 KINDS: dict[str, Kind] = {
     "input_ids": "text",
@@ -157,7 +157,7 @@ class Preparer:
             self.tool = tool
         elif self.tool is None and hasattr(self.model, "pretrained_cfg"):
             chosen = self.settings.image_size, self.settings.mean, self.settings.std
-            self.tool = Transform(pretrained.timm_transform(self.model, *chosen), maker="timm")
+            self.tool = Transform(timm_transform(self.model, *chosen), maker="timm")
 
     def refuse_unused(self, kind: str) -> None:
         """Refuses those of the user's options that play no part in preparing samples of `kind`."""
@@ -457,3 +457,19 @@ def _channels_first(expected: Expected) -> bool:
     if len(shape) == 3 and (shape[0] in (1, 3)) != (shape[2] in (1, 3)):
         return shape[0] in (1, 3)
     return expected.channels_first
+
+
+def timm_transform(
+    model: Any, size: Any = None, mean: Any = None, std: Any = None
+) -> Callable[[Any], Any]:
+    """The model's own evaluation transform, with any size, mean and deviation of the user's."""
+    data = require("timm.data", "timm")
+    config = data.resolve_model_data_config(model)
+    channels, *own = config["input_size"]
+    config["input_size"] = (channels, *(size or own))
+    config.update(mean=mean or config["mean"], std=std or config["std"])
+    return partial(_in_mode, "L" if channels == 1 else "RGB", data.create_transform(**config))
+
+
+def _in_mode(mode: str, transform: Callable[[Any], Any], image: Any) -> Any:
+    return transform(image.convert(mode))

@@ -17,8 +17,7 @@ from layerknn.data.layout import ANSWER, Layout
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.models import scores, specs
-from layerknn.models.answers import Answers
-from layerknn.models.calling import Caller
+from layerknn.models.callers import Answers, Caller
 from layerknn.models.options import ModelOptions
 
 ASK = Either("ask=", "--ask")

@@ -1,4 +1,4 @@
-"""Loads the model that a spec names. Only `module:function` imports anyone's code."""
+"""Loads the model that a spec names, and tells its kind. Only `module:function` imports code."""
 
 import inspect
 import os
@@ -16,18 +16,20 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from layerknn.core import samples
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Either, Error, Notice, insist, require
 from layerknn.core.outputs import NO_MODEL
 from layerknn.data.layout import ANSWER
 from layerknn.data.settings import Settings, refuse_given
-from layerknn.models import hub, kinds
-from layerknn.models.answers import Answers
-from layerknn.models.calling import Caller
-from layerknn.models.networks.frameworks import adapt
+from layerknn.models import hub, wrappers
+from layerknn.models.callers import Absent, Answers, Caller
+from layerknn.models.entities import TokenClassifier, is_token_classifier
+from layerknn.models.estimators import Estimator, is_estimator
+from layerknn.models.networks.frameworks import adapt, is_network
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.preprocessors import Preparer
-from layerknn.models.token_classifier import TokenClassifier
+from layerknn.models.preprocessors import Preparer, Transform
+from layerknn.models.wrappers import Headed, cross_encoder, is_sentence_model
 
 COLUMNS = "columns:"
 _FORMS = (
@@ -68,7 +70,7 @@ def load(
         elif spec is not None:
             with hub.loading(f'the model "{spec}"', _FORMS):
                 model = _model(spec)
-    found = kinds.recognise(model, None if class_names is None else checked_names(class_names))
+    found = _recognised(model, None if class_names is None else checked_names(class_names))
     if isinstance(found, Answers):
         spec = f"{ANSWER}{found.answers[0]}"
         settings = replace(settings, score_columns=list(map(str, found.answers[1:])) or None)
@@ -205,3 +207,56 @@ def _is_loader(found: Any) -> bool:
     except TypeError:
         return False
     return not hasattr(found, "model")  # A pipeline takes any arguments.
+
+
+def _recognised(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
+    """What calls `model` or, for a network whose layers are captured, what prepares its inputs.
+
+    `names` are the classes' names.
+    """
+    if model is None:
+        return Absent()
+    if isinstance(model, Caller):
+        return model
+    if isinstance(model, tuple) and len(model) == 2:
+        return _pair(*model)
+    if samples.is_a(model, "transformers.pipelines.base.Pipeline"):
+        return wrappers.taken_apart(model, names)
+    if is_sentence_model(model):
+        return Headed(model)
+    if is_sentence_model(getattr(model, "model_body", None)):  # SetFit
+        labels = getattr(model, "labels", None)
+        return Headed(model.model_body, model.model_head, model.normalize_embeddings, labels)
+    if samples.is_a(model, "sentence_transformers.CrossEncoder"):
+        return cross_encoder(model)
+    if is_network(model):
+        return _network(model)
+    if is_estimator(model):
+        return Estimator(model)
+    if callable(model) and not isinstance(model, type):
+        return Caller(model)
+    raise ArgumentError(
+        "The model must be a torch.nn.Module, a Keras or ONNX model, a fitted estimator, a Hugging "
+        f"Face pipeline, a function from a batch of samples to scores, or None, not {model!r:.60}."
+    )
+
+
+def _pair(model: Any, second: Any) -> Caller | Preparer:
+    """A sentence-transformers model and its head, or a network and its preprocessor."""
+    if is_sentence_model(model):
+        return Headed(model, second)
+    if not (is_network(model) and callable(second)):
+        raise ArgumentError(
+            "A pair must be a sentence-transformers model and its head, or a network and its "
+            f"preprocessor, not {type(model).__name__} and {type(second).__name__}."
+        )
+    if type(second).__module__.partition(".")[0] in ("torchvision", "timm"):
+        return Preparer(model, Transform(second))
+    # A processor bundles a tokenizer with the part that a classifier needs.
+    parts = (getattr(second, name, None) for name in ("feature_extractor", "image_processor"))
+    return _network(model, next(filter(None, parts), second))
+
+
+def _network(model: Any, tool: Any = None) -> Caller | Preparer:
+    preparer = Preparer(model, tool)
+    return TokenClassifier(preparer) if is_token_classifier(model) else preparer

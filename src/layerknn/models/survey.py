@@ -14,7 +14,7 @@ from layerknn.core.classes import UNKNOWN, label_array, without_one_hot
 from layerknn.core.errors import ArgumentError, Option
 from layerknn.data.batches import Batch
 from layerknn.data.streams import Data, peek
-from layerknn.models.calling import lent
+from layerknn.models.callers import lent
 
 ROWS, GLIMPSE, FEW = 4_096, 256, 32
 # Data is mixed if no class has more than this share of it.

@@ -9,7 +9,7 @@ from layerknn.core import cells, checks, tasks
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, TASKS
-from layerknn.models.calling import Caller
+from layerknn.models.callers import Caller
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, some
 from layerknn.data.batches import Batch, batch_of, is_array
-from layerknn.models.calling import calling
+from layerknn.models.callers import calling
 from layerknn.models.networks.frameworks import Expected
 
 MOST_CHANNELS = 4

@@ -25,10 +25,10 @@ from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.detector.examples import examples_of
 from layerknn.detector.single import Examples
-from layerknn.models import storing
+from layerknn.models import schema
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
-from layerknn.models.planning import Planning
+from layerknn.models.plan import BuildPlan
 from layerknn.monitor import asking
 from layerknn.monitor.pipeline import labels_of, texts_of
 from layerknn.repository import Repository
@@ -65,22 +65,22 @@ class LabelledBatch(NamedTuple):
     first: int
 
 
-def build(planning: Planning, path: Any, each: Each | None = None) -> Repository:
+def build(plan: BuildPlan, path: Any, each: Each | None = None) -> Repository:
     """A finished run folder in `path`.
 
     `each` is called with every batch's activations, outputs and labels in stored order. Such a
     build starts over where another would resume.
     """
-    options, names = planning.options, planning.classifier.classes.names
+    options, names = plan.options, plan.classifier.classes.names
     if options.client is not None:
-        task_of(planning.classifier.classes).refuse(Option("client"))
+        task_of(plan.classifier.classes).refuse(Option("client"))
     repository = Repository._begin(path, options.metric, names, finished=False)
-    _fill(repository, planning, each)
+    _fill(repository, plan, each)
     repository._prepare(options.client)
     return repository
 
 
-def reopen(repository: Repository, given: storing.GivenAgain) -> Classifier:
+def reopen(repository: Repository, given: schema.GivenAgain) -> Classifier:
     """The classifier that a run was built with. Another model, encoder or view is refused."""
     if (recipe := repository._recipe) is None:
         raise Error(
@@ -91,7 +91,7 @@ def reopen(repository: Repository, given: storing.GivenAgain) -> Classifier:
                 "Make a run with layerknn build.",
             ),
         )
-    remembered = storing.Remembered(
+    remembered = schema.Remembered(
         repository.path,
         recipe,
         repository._metadata.get(CLASSIFIER),
@@ -100,16 +100,16 @@ def reopen(repository: Repository, given: storing.GivenAgain) -> Classifier:
         repository._feature_names,
         repository._classes,
     )
-    return storing.restore(remembered, given)
+    return schema.restore(remembered, given)
 
 
-def _fill(repository: Repository, planning: Planning, each: Each | None) -> None:
+def _fill(repository: Repository, plan: BuildPlan, each: Each | None) -> None:
     """Finishes the unfinished `repository`.
 
     After a failure, what was checkpointed stays for the next attempt. If nothing was, no folder is
     left behind.
     """
-    classifier, total, options = planning.classifier, planning.total, planning.options
+    classifier, total, options = plan.classifier, plan.total, plan.options
     metadata = _metadata(classifier, options.previews)
     metadata |= {asking.KEY: options.second_model} if options.second_model else {}
     # Until the lock is held, the folder may be another process's build.
@@ -120,7 +120,7 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
             if each and len(repository):
                 change.clear()
                 change.metadata.clear()
-            digest, batches = _resume(repository, change, planning, metadata)
+            digest, batches = _resume(repository, change, plan, metadata)
             done = (
                 change.metadata.get(INPUTS, len(repository))
                 if change.metadata and len(repository)
@@ -143,7 +143,7 @@ def _fill(repository: Repository, planning: Planning, each: Each | None) -> None
                 _append_on_cluster(
                     options.client, change, classifier, labelled, total and total - done
                 )
-            planning.finish()
+            plan.finish()
             change.metadata.pop(DIGEST, None)
             change.metadata.pop(INPUTS, None)
             change.finish_build()
@@ -157,7 +157,7 @@ def _metadata(classifier: Classifier, previews: bool) -> dict[str, Any]:
     layout, settings = classifier.layout, classifier.settings
     entries = {
         FEATURE_NAMES: settings.feature_columns if layout.form == "plain" else layout.columns,
-        CLASSIFIER: storing.to_json(classifier),
+        CLASSIFIER: schema.to_json(classifier),
         RECIPE: classifier.model.recipe.to_json(),
         **({} if settings == Settings() else settings.to_metadata()),
     }
@@ -166,10 +166,10 @@ def _metadata(classifier: Classifier, previews: bool) -> dict[str, Any]:
 
 
 def _resume(
-    repository: Repository, change: Transaction, planning: Planning, metadata: dict[str, Any]
+    repository: Repository, change: Transaction, plan: BuildPlan, metadata: dict[str, Any]
 ) -> tuple[Any, Iterator[Batch]]:
     """Skips the batches that are stored, or starts over if they or the model are not the same."""
-    classifier, batches, before = planning.classifier, planning.batches, change.metadata
+    classifier, batches, before = plan.classifier, plan.batches, change.metadata
     digest, stored = hashlib.sha256(), before.get(INPUTS, len(repository))
     if not len(repository) or not before:
         return digest, batches
@@ -183,12 +183,12 @@ def _resume(
                 bar.update(len(batch))
         if digest.hexdigest() == before.get(DIGEST):
             return digest, batches
-        if not planning.data.repeatable:
+        if not plan.data.repeatable:
             raise Error(
                 f"The unfinished build in {repository.path} began with other data. Pass the same "
                 "batches in the same order to resume it, or delete the folder to start over."
             )
-        changed, batches = "data or batch size", planning.again()
+        changed, batches = "data or batch size", plan.again()
     warn(f"The unfinished build in {repository.path} had other {changed}, so it starts over.")
     change.clear()
     change.metadata.clear()
@@ -205,7 +205,7 @@ def continues(
         all(before.get(key) == metadata.get(key) for key in (PREVIEWS, FEATURE_NAMES))
         and settings == classifier.settings
         and classifier.model.continues(before.get(RECIPE))
-        and storing.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
+        and schema.continues(classifier, before.get(CLASSIFIER), metadata.get(CLASSIFIER))
     )
 
 

@@ -36,7 +36,7 @@ from layerknn.learning import heldout
 from layerknn.models import specs
 from layerknn.models.opaque import leave_out
 from layerknn.models.options import BuildOptions
-from layerknn.models.planning import Planning
+from layerknn.models.plan import BuildPlan
 from layerknn.models.second import ASK, SecondModel
 from layerknn.monitor import building
 from layerknn.monitor.asking import Asking, Inputs, Spool
@@ -69,38 +69,38 @@ def planned(
     options: BuildOptions,
     tagging: Tagging = UNTAGGED,
     second: SecondModel | None = None,
-) -> tuple[Planning, Callable[[], Tags | None]]:
+) -> tuple[BuildPlan, Callable[[], Tags | None]]:
     """The plan of a run whose features lack the columns of tags, and what gives the tags.
 
     Those of a stream are known only once it has been stored.
     """
-    planning, tags = _planned(model, data, options, tagging, second)
+    plan, tags = _planned(model, data, options, tagging, second)
     if second:
-        task_of(planning.classifier.classes).refuse(ASK)
-    return planning, tags
+        task_of(plan.classifier.classes).refuse(ASK)
+    return plan, tags
 
 
 def _planned(
     model: Any, data: Any, options: BuildOptions, tagging: Tagging, second: SecondModel | None
-) -> tuple[Planning, Callable[[], Tags | None]]:
+) -> tuple[BuildPlan, Callable[[], Tags | None]]:
     if second:
         options = replace(options, second_model=second._name)
         tagging = replace(tagging, replies=second._column) if second._column else tagging
     if tagging is UNTAGGED:
-        return Planning(model, data, options), lambda: None
+        return BuildPlan(model, data, options), lambda: None
     features = getattr(model, "feature_names_in_", ())
     if isinstance(data, Files):
         aside = tagging.aside(features)
-        planning = Planning(model, InputFiles(**vars(data), aside=aside), options)
-        tags = tagging.of_files(planning.data.given.samples)
-        return planning, lambda: tags
+        plan = BuildPlan(model, InputFiles(**vars(data), aside=aside), options)
+        tags = tagging.of_files(plan.data.given.samples)
+        return plan, lambda: tags
     stream = Data(data, options.batch_size, None, options.task, specs.answer_columns(model))
     tagged = Tagged(stream, tagging, features)
     if (whole := tagged.data.whole) is not None:
         whole = without(whole, tagging.aside(features))
-        return Planning(model, whole, options), lambda: tagged.known
+        return BuildPlan(model, whole, options), lambda: tagged.known
     untagged = Untagged(tagged)
-    return Planning(model, untagged, options), lambda: untagged.tags
+    return BuildPlan(model, untagged, options), lambda: untagged.tags
 
 
 def fit(
@@ -141,7 +141,7 @@ def fit(
 
 
 def build_and_fit(
-    planning: Planning,
+    plan: BuildPlan,
     tags: Callable[[], Tags | None],
     path: Any,
     guarantees: Guarantees,
@@ -170,13 +170,13 @@ def build_and_fit(
 
     def spooled(batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            spool.add(planning.classifier.layout.conform(batch))
+            spool.add(plan.classifier.layout.conform(batch))
             yield batch
 
     spool = Spool()
     if second and second._column is None:
-        planning.batches = spooled(planning.batches)
-    repository = building.build(planning, path, keep)
+        plan.batches = spooled(plan.batches)
+    repository = building.build(plan, path, keep)
     try:
         outputs, views, labels, projections, stored = map(joined, zip(*parts, strict=True))
         leave_out(list(filter(None, problems)), len(problems))
@@ -192,7 +192,7 @@ def build_and_fit(
         if guarantees and not really_unseen:
             admission.refuse_if_memorised(observation)
         journal = Journal.of(repository)
-        asking = Asking(second, planning.classifier, repository, journal) if second else None
+        asking = Asking(second, plan.classifier, repository, journal) if second else None
         rows = Inputs(spool, np.flatnonzero(once), table, found.said if found else None)
         detector = _fitted(observation, "evidence", guarantees, asking, rows, stored=True)
     except BaseException:

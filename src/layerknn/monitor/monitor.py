@@ -25,7 +25,7 @@ from layerknn.learning.pool.rounds import AskAbout
 from layerknn.models import second
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
-from layerknn.models.storing import GivenAgain
+from layerknn.models.schema import GivenAgain
 from layerknn.monitor import building, fitting, unlabelled
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
 from layerknn.run import Run, RunState
@@ -153,9 +153,9 @@ class Monitor(Run):
         """
         chosen = _build_options(locals())
         ask = second.load(ask)
-        planning = fitting.planned(model, train_data, chosen, second=ask)[0]
-        folder = building.build(planning, path).path
-        return cls(folder, None, planning.classifier, batch_size, ask=ask)
+        plan = fitting.planned(model, train_data, chosen, second=ask)[0]
+        folder = building.build(plan, path).path
+        return cls(folder, None, plan.classifier, batch_size, ask=ask)
 
     @classmethod
     def from_labelled(
@@ -207,9 +207,9 @@ class Monitor(Run):
         chosen = _build_options(locals(), unseen=True)
         tagging, by_segment = fitting.segmenting(segment)
         ask = second.load(ask)
-        planning, tags = fitting.planned(model, labelled_data, chosen, tagging, ask)
+        plan, tags = fitting.planned(model, labelled_data, chosen, tagging, ask)
         guarantees = Guarantees().amended(
-            planning.classifier.classes,
+            plan.classifier.classes,
             max_risk=max_risk,
             confidence_level=confidence_level,
             coverage=coverage,
@@ -221,9 +221,9 @@ class Monitor(Run):
             **by_segment,
         )
         repository = fitting.build_and_fit(
-            planning, tags, path, guarantees, k, search, really_unseen, ask
+            plan, tags, path, guarantees, k, search, really_unseen, ask
         )
-        return cls(repository.path, None, planning.classifier, batch_size, ask=ask)
+        return cls(repository.path, None, plan.classifier, batch_size, ask=ask)
 
     @classmethod
     def from_unlabelled(

@@ -41,9 +41,9 @@ from layerknn.journal.queue import Queue, Unseen
 from layerknn.learning import heldout
 from layerknn.learning.cursor import unseen
 from layerknn.models import intake, second
-from layerknn.models.attempts import Attempts
 from layerknn.models.classifier import Classifier
 from layerknn.models.opaque import leave_out
+from layerknn.models.problems import Attempts
 from layerknn.models.second import ASK, SecondModel
 from layerknn.models.survey import NO_LABELS
 from layerknn.monitor import asking

@@ -32,10 +32,10 @@ from layerknn.journal.pool import reply_numbers
 from layerknn.learning.pool import inputs, rounds
 from layerknn.learning.pool.inputs import PoolInputs, Terms
 from layerknn.models import intake
-from layerknn.models.attempts import Attempts
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions
-from layerknn.models.planning import Planning
+from layerknn.models.plan import BuildPlan
+from layerknn.models.problems import Attempts
 from layerknn.models.second import ASK, SecondModel
 from layerknn.monitor import asking, building
 from layerknn.monitor.pipeline import Pipeline
@@ -74,17 +74,17 @@ def begin(
     options = replace(options, second_model=second._name) if second else options
     if isinstance(data, Files):
         given: Any = replace(_UnlabelledFiles(**vars(data)), tolerant=True)
-        planning = Planning(model, given, options)
-        pool, source = Data(planning.data.given.whole, ids=options.ids), digest_of(data.path)
+        plan = BuildPlan(model, given, options)
+        pool, source = Data(plan.data.given.whole, ids=options.ids), digest_of(data.path)
     else:
         pool, source = Data(data, options.batch_size, options.ids), ""
         given = _Unlabelled(pool) if pool.whole is None else _unknown(_planned_on(pool.whole))
-        planning = Planning(model, given, replace(options, ids=None))
-    classifier = planning.classifier
+        plan = BuildPlan(model, given, replace(options, ids=None))
+    classifier = plan.classifier
     task_of(classifier.classes).refuse(_NAME)
     terms = replace(terms, width=_width(classifier), views=len(classifier.views), source=source)
     if second:
-        first = classifier.layout.conform(planning._survey.first)
+        first = classifier.layout.conform(plan._survey.first)
         shown = original_of(classifier.previewer, first, 0)
         _as_given([shown if options.previews else Original()], classifier)
     labelled = _examples(classifier, examples, options)
@@ -99,7 +99,7 @@ def begin(
             if not labelled:
                 change.reserve(_widths(classifier), [], None)
             # A stream that can be read only once has begun to be read for the plan.
-            batches = pool.raw() if pool.repeatable else planning.batches
+            batches = pool.raw() if pool.repeatable else plan.batches
             _Encoding(classifier, options, terms, metadata).store(run.path, pool, batches)
             change.finish_build()
     except BaseException:

@@ -31,8 +31,7 @@ from layerknn.data.settings import Settings
 from layerknn.data.sources import MAX_TEXT_LENGTH
 from layerknn.data.tables.table import Number, Table, Text
 from layerknn.models import intake
-from layerknn.models.classifier import Classifier
-from layerknn.models.network import Network
+from layerknn.models.classifier import Classifier, Network
 
 # A small file may hold far more than its bytes suggest.
 MOST_PIXELS, MOST_SOUND_VALUES = 50_000_000, 60_000_000

@@ -2,7 +2,7 @@
 
 These are the entries of its `metadata`, each of which may be missing:
 
-- `capture` is the recipe of `models/networks/recipe.py`, `classifier` is what `models/storing.py`
+- `capture` is the recipe of `models/networks/recipe.py`, `classifier` is what `models/schema.py`
   says surrounds the model, and `cli` has the settings of `data/settings.py`.
 - `model_key` is the model's key in a journal, where `classifier` no longer gives it because the
   probe was emptied. `second_model` names the one that is asked.

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import layerknn as lk
-from layerknn.models.listing import list_layers
+from layerknn.models.layer_list import list_layers
 from layerknn.models.networks import padding
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")

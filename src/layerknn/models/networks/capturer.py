@@ -14,7 +14,7 @@ from layerknn.core.progress import progress
 from layerknn.core.wording import in_bytes
 from layerknn.data.batches import ID_KEYS, LABEL_KEYS, RAW_KEYS, Batch, arrays_of
 from layerknn.data.streams import BATCH_SIZE, Data, peek
-from layerknn.models.networks import choice, heads, pooling
+from layerknn.models.networks import heads, pooling, stages
 from layerknn.models.networks.frameworks import Model, ModelError, adapt, running
 from layerknn.models.networks.invariance import Invariance, rounding
 from layerknn.models.networks.pooling import ROUNDING, Layer, autocast
@@ -119,8 +119,8 @@ class Planner:
     def spots(self, part: str, frames: bool = True) -> list[Spot]:
         """The layers to capture if the output `part` has the scores."""
         if self.layers is None:
-            return choice.main_stages(self.trace, part, frames)
-        return choice.named_layers(self.trace, part, self.layers)
+            return stages.main_stages(self.trace, part, frames)
+        return stages.named_layers(self.trace, part, self.layers)
 
     def recipe(self, part: str, frames: bool = True, masked: bool = False) -> Recipe:
         """The recipe as the shapes suggest it."""
@@ -189,7 +189,7 @@ class Planner:
     def _warn_of_few_layers(self, part: str) -> None:
         """Says if the default layers lack all hidden ones, or the one that the head reads."""
         spots = self.spots(part)
-        if self.layers is not None or (len(spots) > 1 and not choice.lacks_penultimate(spots)):
+        if self.layers is not None or (len(spots) > 1 and not stages.lacks_penultimate(spots)):
             return
         problem = "No hidden layer was found, so neighbours are those of the model's output alone"
         if len(spots) > 1:

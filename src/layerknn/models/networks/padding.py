@@ -3,7 +3,7 @@
 `xp` is the array library, `numpy` or `torch`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ MOST_PASSES = 20
 MOST_STRIDE = 4_096
 # Tokens by layer for an input of some length, or None if the model rejects that length.
 Count = Callable[[int], Mapping[str, int] | None]
+# A further pass must save each thread so many tokens. MiniLM needs about half of that to gain.
+TOKENS_PER_PASS = 64
 
 
 class Padding(NamedTuple):
@@ -196,3 +198,20 @@ def _telling(rules: np.ndarray, lengths: np.ndarray) -> list[int]:
     spread = tokens.reshape(-1, len(lengths)).var(0).round(9)
     # Inputs that are shorter than a kernel follow no rule, so the longest is best.
     return [int(lengths[spread == spread.max()][-1])] if spread.any() else []
+
+
+def alike(lengths: Sequence[int], room: int, padding: float = np.inf) -> Iterator[list[int]]:
+    """Groups of positions with like `lengths`, each of which fits in `room` when padded.
+
+    A group has at most so much `padding`.
+    """
+    group: list[int] = []
+    used = 0
+    for position in np.argsort(lengths, kind="stable").tolist():
+        padded = len(group) * lengths[position]
+        if group and (padded + lengths[position] > room or padded - used > padding):
+            yield group
+            group, used = [], 0
+        group.append(position)
+        used += lengths[position]
+    yield group

@@ -19,36 +19,40 @@ inputs and has no encoder or views. Beside its `version`, it has:
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, Option
 from layerknn.core.outputs import NO_MODEL
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.data import settings as stored_settings
+from layerknn.data.batches import Batch
 from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
-from layerknn.models import encoders, intake, release_2, specs, views
-from layerknn.models.answers import Answers
-from layerknn.models.calling import Caller
-from layerknn.models.classifier import Classifier, WordClassifier
-from layerknn.models.entities import Tagger
+from layerknn.models import encoders, intake, specs, views
+from layerknn.models.callers import Answers, Caller
+from layerknn.models.classifier import PREPROCESSOR, Classifier, Network, WordClassifier
+from layerknn.models.entities import Scheme, Tagger
+from layerknn.models.estimators import Estimator
+from layerknn.models.label_words import LabelWords
 from layerknn.models.multilabel import Labeller
-from layerknn.models.network import PREPROCESSOR, Network
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.planning import described, device_of, load_views
+from layerknn.models.plan import described, device_of, load_views
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
-from layerknn.models.scale import ScoreScale, checked_thresholds
-from layerknn.models.standardising import Standardiser
-from layerknn.models.token_classifier import Scheme
+from layerknn.models.scores import ScoreScale, checked_thresholds
+from layerknn.models.standardiser import Standardiser
+from layerknn.models.wrappers import CrossScorer, Headed, prompt_of
 
 # Version 1 is that of release 2.0, which called some models and encoders in its own way.
 VERSION = 2
@@ -153,7 +157,7 @@ def restore(run: Remembered, given: GivenAgain) -> Classifier:
     model = specs.remembered(built_with, where) if given.model is None else given.model
     found, settings = specs.load(model, built_with, given.options, run.class_names)
     if stored.version == 1:
-        found = release_2.resumed(found, recipe, where)
+        found = _as_in_release_2(found, recipe, where)
     count = recipe.classes // 2 if stored.task == ENTITIES else recipe.classes
     classes = Classes(
         count, run.class_names, stored.values, task=stored.task, thresholds=stored.thresholds
@@ -299,3 +303,72 @@ def _views(stored: list[str | None], given: Any, where: object) -> list[Any]:
         f"{where} was built with the views [{listed}]. ",
         *(["A folder cannot keep a function. ", remedy] if None in stored else ["Leave them out."]),
     )
+
+
+def _as_in_release_2(model: Caller | Preparer, recipe: Recipe, where: object) -> Caller | Preparer:
+    """`model` as a run of release 2.0 needs it, which called some otherwise than their libraries.
+
+    Its runs were calibrated on what it made of a model. Where that was not the model's own
+    prediction, no figure of such a run holds for the model, so the run is refused.
+    """
+    if overlooked := _overlooked(model, recipe):
+        raise Error(
+            f"{where} was built by layerknn 2.0, which overlooked {overlooked}. Its figures are "
+            "therefore not those of this model. Build the run again, and fit it again."
+        )
+    if isinstance(model, Preparer) and model.own_tokens:  # Its probe has no further padding.
+        model.own_tokens = partial(model.own_tokens, padding=False)
+    if isinstance(model, LabelWords):  # It keeps to the words as they were typed.
+        model = copy(model)
+        model._spellings, model._beginnings = [model._words], {model._words[0][0]: 0}
+        model._ending = model._tokenizer.eos_token_id or 0
+    return model
+
+
+def _overlooked(model: Caller | Preparer, recipe: Recipe) -> str | None:
+    if isinstance(model, Preparer):
+        return "the model's prompt or its tokenizer's options" if _tokenises_apart(model) else None
+    if isinstance(model, CrossScorer):
+        return "the cross-encoder's further modules or its activation"
+    if isinstance(model, LabelWords) and _answers_apart(model):
+        return "how the language model begins or ends its answer"
+    if not isinstance(model, Headed) or recipe.framework != model.framework:
+        return None
+    if model.head is None and prompt_of(model.native):
+        pooled = all(getattr(module, "include_prompt", True) for module in model.native)
+        return None if pooled else "that the model leaves its prompt out of the pooling"
+    if isinstance(model.head, Estimator) and _decides_apart(model.head, recipe.layers[0].width):
+        return "that the head's predict may answer against its highest score"
+    return None
+
+
+def _tokenises_apart(preparer: Preparer) -> bool:
+    if preparer.own_tokens is None:
+        return False
+    # An empty text shows prompts and special tokens.
+    own = preparer.own_tokens("", None, padding=False)["input_ids"][0].tolist()
+    return own != preparer.tool("")["input_ids"]
+
+
+def _answers_apart(model: LabelWords) -> bool:
+    asked, tokenizer = model._written("text", "text"), model._tokenizer
+    gap = "" if asked[-1].isspace() else " "
+    if model._opening or model._tokens_of(model._spoken, gap) != model._words:
+        return True
+    if not model._chat and asked.endswith(tuple(tokenizer.added_tokens_encoder)) and gap:
+        return model._tokens_of(model._spoken, "") != model._words
+    # Only in a chat does the end of the text follow a word.
+    words = model._words
+    return not model._chat and any(x != y and x == y[: len(x)] for x in words for y in words)
+
+
+def _decides_apart(head: Estimator, width: int) -> bool:
+    """Tries vectors of many directions and lengths."""
+    if getattr(head.native, "n_features_in_", width) != width or head.classes() is None:
+        return False
+    noise = np.random.default_rng(0).normal(size=(2_000, width))
+    batch = Batch((noise * np.geomspace(1e-3, 10, len(noise))[:, None]).astype(np.float32))
+    if head.stated(batch) is None:
+        return False
+    # The margin lets ties pass, which a vote of neighbours or trees may break in either way.
+    return not np.allclose(head(batch)[1], head.decided(batch), rtol=1e-3, atol=1e-3)

@@ -1,4 +1,7 @@
-"""What a model has to provide whose layers cannot be traced, and how users' code is called."""
+"""The models that are called and not traced: a function, a column of answers, or none.
+
+The models of libraries follow the same `Caller`, and share these ways to call users' code.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerknn.core import samples
+from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.outputs import NO_MODEL
 from layerknn.core.process import shared
 from layerknn.core.samples import SampleError
-from layerknn.core.tasks import TASKS
+from layerknn.core.tasks import MULTILABEL, SINGLE, TASKS
 from layerknn.data.batches import Batch
+from layerknn.data.layout import ANSWER
 from layerknn.models.networks.frameworks import ModelError
+from layerknn.models.scores import numbers
 
 MOST_DEPTHS = 6
 Layers = dict[str, np.ndarray]
@@ -161,3 +167,81 @@ def texts(batch: Batch, who: str) -> list[list[str]]:
         if not isinstance(text, str):
             raise SampleError(f'{who} takes texts, but one is {text!r:.60}. Write "" for none.')
     return columns
+
+
+class Absent(Caller):
+    """It is never called, and its outputs have no columns. The rows and their labels classify."""
+
+    framework = NO_MODEL
+    tasks = (SINGLE,)
+    absent = True
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def can_answer(self, batch: Batch) -> bool:
+        return False
+
+
+class Answers(Caller):
+    """Stands for a model whose answers are a column of a data frame or a key of each batch.
+
+    Pass it to `Monitor` as the model. Training data may lack these columns.
+
+    Args:
+        column: Holds each sample's class, its scores, its labels or its entities. For several
+            labels it may also be a list of columns, with the scores of each.
+        scores: The column with each answer's probability, or one column for each class in the order
+            of the classes. Of two classes, one column may also hold the probability of either
+            class. If each column's name contains a class's name, they are matched by name, and
+            their order does not matter.
+    """
+
+    framework = "column"
+    learnt = "columns of scores"
+
+    def __init__(
+        self, column: str | Sequence[str], scores: str | Sequence[str] | None = None
+    ) -> None:
+        super().__init__(None)
+        first = column if isinstance(column, list | tuple) else [column]
+        self.answers = [*first, *([scores] if isinstance(scores, str) else scores or ())]
+        self.tasks = (SINGLE, MULTILABEL) if self.answers[1:] else self.tasks
+        if not first:
+            raise ArgumentError("Answers needs the name of a column.")
+
+    def __repr__(self) -> str:
+        return f"Answers({self.answers[0]!r}, {list(self.answers[1:])})"
+
+    def can_answer(self, batch: Batch) -> bool:
+        return ANSWER + self.answers[0] in batch.originals
+
+    def __call__(self, batch: Batch) -> tuple[Layers, Any]:
+        answers, *scores = (self._column(batch, name) for name in self.answers)
+        if len(scores) > 1:
+            return {}, np.column_stack(list(map(numbers, scores)))
+        if not scores:
+            return {}, answers
+        pairs = zip(np.asarray(answers, object), numbers(scores[0]), strict=True)
+        return {}, [{"label": answer, "score": score} for answer, score in pairs]
+
+    def independent(self, batch: Batch) -> Independent:
+        answers, *scores = (self._column(batch, name) for name in self.answers)
+        if not scores:
+            return Independent({}, answers)
+        return Independent({}, np.column_stack(list(map(numbers, scores))), answers)
+
+    def stated(self, batch: Batch) -> Any:
+        return self._column(batch, self.answers[0]) if len(self.answers) > 2 else None
+
+    def fingerprint(self) -> str:
+        """The answers cannot be probed. Only the number of their scores is known."""
+        return f"{len(self.answers) - 1} scores"
+
+    def _column(self, batch: Batch, name: str) -> Any:
+        if (values := batch.originals.get(ANSWER + name)) is None:
+            raise ArgumentError(
+                f'The model\'s answers are expected in the column "{name}", which this data lacks. '
+                "Pass a data frame or dictionaries that have it."
+            )
+        return values if isinstance(values, list) else checks.as_array(values, f'"{name}"')

@@ -1,4 +1,4 @@
-"""A call's attempts at its batches, which set aside the inputs that cannot be judged."""
+"""The problems of single inputs, which a call sets aside so that the others can be judged."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from layerknn.core.errors import Error
 from layerknn.core.outputs import Activations
 from layerknn.core.samples import SampleError, UnfitValueError
 from layerknn.data.batches import RAW_KEYS, Batch, is_bare
-from layerknn.models import made_up
+from layerknn.models import probe
 from layerknn.models.classifier import Classifier, refuse_unanswered
 from layerknn.models.networks.frameworks import ModelError
 
@@ -89,7 +89,7 @@ class Attempts:
             if self._worked is not None:
                 classifier.captured(other := self._worked.take(slice(1)))
             elif description and isinstance(error, ModelError):
-                with made_up.made(description, 1) as (inputs, originals):
+                with probe.made_up(description, 1) as (inputs, originals):
                     other = Batch(inputs, originals=originals).take(slice(1))
                     (classifier.layers if classifier.layout.answers else classifier)(other)
             else:

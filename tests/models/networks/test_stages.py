@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import layerknn as lk
 from benchmarks.shared.models import paper_cnn, small_resnet
-from layerknn.models.listing import list_layers
+from layerknn.models.layer_list import list_layers
 
 IMAGES = torch.rand(4, 1, 28, 28, generator=torch.manual_seed(0))
 

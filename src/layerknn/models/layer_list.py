@@ -1,4 +1,4 @@
-"""Lists a network's layers, for real data or for a made-up sample."""
+"""The list of a network's layers, for real data or for a made-up sample."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from layerknn.data.files import Files
 from layerknn.data.settings import Settings, refuse_given
 from layerknn.data.streams import Data, peek
 from layerknn.models import intake, specs
-from layerknn.models.networks import choice, pooling
+from layerknn.models.entities import TokenClassifier, middle
+from layerknn.models.networks import pooling, stages
 from layerknn.models.networks.capturer import Planner
 from layerknn.models.networks.frameworks import ModelError, adapt
 from layerknn.models.networks.trace import INPUT, OUTPUT
 from layerknn.models.options import ModelOptions
 from layerknn.models.preprocessors import Preparer
-from layerknn.models.token_classifier import TokenClassifier, middle
 
 USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 16, 8)
 TOKENS = 16
@@ -112,7 +112,7 @@ def list_layers(
     default = {spot.name for spot in planner.spots(part)}
     layers = [
         pooling.plan(spot, pool, planner.trace.masked)
-        for spot in choice.usable(planner.trace, part)
+        for spot in stages.usable(planner.trace, part)
         if spot.name in default or not spot.name.endswith((INPUT, OUTPUT))
     ]
     return [

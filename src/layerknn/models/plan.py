@@ -1,4 +1,4 @@
-"""Settles, from a model and its training data, how the classifier of a new run is made."""
+"""The plan of a new run: its classifier, as the model and the training data settle it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,11 +18,10 @@ from layerknn.data.settings import Settings, refuse_given
 from layerknn.data.streams import Data
 from layerknn.models import agreement, encoders, intake, multilabel, specs, task_choice, views
 from layerknn.models.agreement import Scores
-from layerknn.models.calling import Caller
-from layerknn.models.classifier import Classifier, WordClassifier
+from layerknn.models.callers import Caller
+from layerknn.models.classifier import Classifier, Network, WordClassifier, numbers
 from layerknn.models.entities import Tagger
 from layerknn.models.multilabel import Labeller
-from layerknn.models.network import Network, numbers
 from layerknn.models.networks import heads, pooling
 from layerknn.models.networks.capturer import Capturer, Planner
 from layerknn.models.networks.trace import OUTPUT
@@ -30,14 +29,14 @@ from layerknn.models.opaque import TRIED, Opaque
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
-from layerknn.models.scale import ScoreScale, checked_thresholds
+from layerknn.models.scores import ScoreScale, checked_thresholds
 from layerknn.models.survey import GLIMPSE, ROWS, Survey, labelled
 
 # A network is checked against the labels of so many samples at most.
 CHECKED_ROWS = 1_024
 
 
-class Planning:
+class BuildPlan:
     """Makes the `classifier`. Store `batches`, or those of `again`, and then call `finish`."""
 
     def __init__(self, model: Any, given: Any, options: BuildOptions) -> None:
