@@ -16,7 +16,8 @@ from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import Measuring, NeighborTable, Origin
 from layerknn.core.observation import first_classes
 from layerknn.core.parts import to_matrix
-from layerknn.core.tasks import MULTILABEL, rows_of, task_of
+from layerknn.core.raw_labels import rows_of
+from layerknn.core.tasks import MULTILABEL, task_of
 from layerknn.data.settings import KEY as SETTINGS
 from layerknn.data.settings import Settings
 from layerknn.models.networks.recipe import Recipe

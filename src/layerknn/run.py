@@ -14,7 +14,7 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Error, muted, warn
 from layerknn.core.wording import command
 from layerknn.data.labels import read_corrections
-from layerknn.data.settings import Reading
+from layerknn.data.records import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
 from layerknn.detector.policy import summary_facts, summary_sentences

@@ -5,8 +5,9 @@ import pytest
 
 import layerknn as lk
 from layerknn.data import records
-from layerknn.data.files import FileBatches, Intake
-from layerknn.data.settings import Reading, Settings
+from layerknn.data.files import FileBatches
+from layerknn.data.records import Intake, Reading
+from layerknn.data.settings import Settings
 
 X = np.arange(24.0).reshape(4, 2, 3)
 Y = np.array([0, 1, 1, 0])

@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerknn as lk
-from layerknn.data.settings import Reading, Settings
+from layerknn.data.records import Intake, Reading
+from layerknn.data.settings import Settings
 from layerknn.data.sources import read_samples
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import open_table
@@ -23,8 +24,9 @@ ROWS = [("007", "NA", "a"), ("1.10", 'Où, "vraiment";\nici', "b"), ("2024-01-02
 CLEAN = 'id,text,label\n007,NA,a\n1.10,"Où, ""vraiment"";\nici",b\n2024-01-02,# null,a\n'
 
 
-def read(path, takes="text", labelled=True, remembered=None, **options):
-    found = read_samples(path, Reading(remembered or Settings(), **options), takes, labelled)
+def read(path, takes="text", labelled=True, remembered=None, mixed=False, **options):
+    reading = Reading(remembered or Settings(), Intake(takes, mixed=mixed), **options)
+    found = read_samples(path, reading, labelled)
     return [(sample.id, sample.value, sample.label) for sample in found.read()]
 
 

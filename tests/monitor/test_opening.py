@@ -12,6 +12,7 @@ from torch import nn
 
 import layerknn as lk
 from layerknn.data import files
+from layerknn.data.records import Intake
 from layerknn.models import specs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model (predicts|brings no)")
@@ -118,7 +119,7 @@ def test_large_images_come_a_few_at_a_time(run, tmp_path, monkeypatch):
         (folder := tmp_path / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{number}.png")
     monkeypatch.setattr(files, "DECODED_BYTES", 3 * 8 * 8 * 4)
-    batches = lk.Files(tmp_path / "images")._read(files.Settings(), files.Intake(), True, 64)
+    batches = lk.Files(tmp_path / "images")._read(files.Settings(), Intake(), True, 64)
     assert list(map(len, batches)) == [3] * 4
 
 

@@ -4,14 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from numbers import Real
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from layerknn.core import checks, parts, samples
 from layerknn.core.errors import ArgumentError, Either, Option, closest, some
+from layerknn.core.raw_labels import (
+    has_parts,
+    is_number,
+    label_array,
+    without_one_hot,
+)
 from layerknn.core.wording import loose
 
 # Not −1 or −100, which often mean "unlabelled".
@@ -103,7 +108,7 @@ class Classes:
             )
         if plain:
             return cls(len(own), names or (spelt if isinstance(own[0], bool) else None))
-        return cls(len(own), names or spelt, own if all(map(_is_number, own)) else spelt)
+        return cls(len(own), names or spelt, own if all(map(is_number, own)) else spelt)
 
     @cached_property
     def by_index(self) -> Self:
@@ -130,7 +135,7 @@ class Classes:
         """
         if samples.is_gap(label) or not np.isscalar(label):
             return None
-        if _is_number(label):
+        if is_number(label):
             return self._of_number(label)
         text = samples.spelt(label)
         for spelt in (text, text.strip()):
@@ -308,73 +313,9 @@ def is_unknown(label: str) -> bool:
     return key_of(label.strip().strip("()")) in (UNKNOWN, "unknown", "none of these")
 
 
-def label_array(labels: Any) -> np.ndarray:
-    """Labels as an array. NumPy alone would turn numbers among names into strings.
-
-    Lists that make no matrix of numbers are its entries, and so are a table's named rows.
-    """
-    if has_named_columns(labels) and not samples.is_one_hot(labels):
-        return named_rows(labels)
-    labels = ragged(labels)
-    array = np.atleast_1d(checks.as_array(labels, "the labels"))
-    return np.array(labels, object) if array.dtype.kind == "U" and np.ndim(labels) else array
-
-
-def ragged(labels: Any) -> Any:
-    """Lists of tags or entities as a 1-D object array, and a sparse matrix as a dense one.
-
-    Any other labels stay as they are.
-    """
-    if samples.is_sparse(labels):
-        return labels.toarray()
-    if not isinstance(labels, list | tuple) or not any(map(_has_parts, labels)):
-        return labels
-    rows = [x.tolist() if hasattr(x, "tolist") else x for x in labels]
-    widths = {len(x) if isinstance(x, list | tuple) else 0 for x in rows}
-    if len(widths) == 1 and 0 not in widths:
-        is_plain = np.isscalar if widths == {1} else _is_number
-        if all(is_plain(x) for row in rows for x in row):
-            return labels
-    return parts.column(rows)
-
-
-def without_index_lists(labels: np.ndarray) -> np.ndarray:
-    """All of some data's labels, with sets for lists of indices, which cannot pass for flags."""
-    if labels.dtype != object or labels.ndim != 1:
-        return labels
-    rows = [x.tolist() if isinstance(x, np.ndarray) else x for x in labels]
-    if not all(map(_are_indices, rows)) or all(len(x) == 2 for x in rows):
-        return labels
-    return parts.column(map(set, rows))
-
-
-def has_named_columns(labels: Any) -> bool:
-    """Whether `labels` are a data frame with a column for each of several classes."""
-    is_table = samples.is_frame(labels) and labels.shape[1] > 1
-    return is_table and list(labels) != list(range(labels.shape[1]))
-
-
-def named_rows(frame: Any) -> np.ndarray:
-    """A dictionary for each row. Equal rows share one."""
-    made = cache(lambda row: dict(zip(frame, row, strict=True)))
-    rows = frame.itertuples(index=False, name=None)
-    return parts.column(made(tuple(x if np.isscalar(x) else None for x in row)) for row in rows)
-
-
-def _has_parts(label: Any) -> bool:
-    return (
-        isinstance(label, list | tuple | set | frozenset | Mapping) or getattr(label, "ndim", 0) > 0
-    )
-
-
-def _are_indices(row: Any) -> bool:
-    numbers = isinstance(row, list | tuple) and all(type(x) is int for x in row)
-    return numbers and len(set(row)) == len(row)
-
-
 def _only(label: Any, row: int) -> Any:
     """The one class in a label that may be a list."""
-    if not _has_parts(label):
+    if not has_parts(label):
         return label
     if len(label) != 1 or isinstance(label, Mapping):
         raise _not_single(row, f"the label {label!r:.60}")
@@ -387,16 +328,6 @@ def _not_single(row: int, what: str) -> ArgumentError:
         Option("task", "multilabel"),
         ".",
     )
-
-
-def without_one_hot(labels: np.ndarray, classes: int | None = None) -> np.ndarray:
-    """Indices in place of one-hot rows. Any other labels stay as they are."""
-    plain = samples.is_one_hot(labels) and np.isin(labels, (0, 1)).all()
-    return labels.argmax(axis=1) if plain and classes in (None, labels.shape[1]) else labels
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real | np.bool_)
 
 
 def checked_indices(labels: Any, count: int, classes: int | None = None) -> np.ndarray:

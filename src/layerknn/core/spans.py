@@ -9,8 +9,9 @@ from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any
 
-from layerknn.core import cells
+from layerknn.core import raw_labels
 from layerknn.core.errors import ArgumentError
+from layerknn.core.raw_labels import as_list, is_list
 
 Span = tuple[int, int, Any]
 """Offsets in code points, and the type as it was given."""
@@ -39,32 +40,22 @@ def fields(given: Any) -> Mapping[str, Any] | None:
         found = {"start": given.get(start), "end": given.get(end), "type": kind}
         return found | {"text": given.get("text")} if start in given else None
     if is_list(given) and len(given) == 3:
-        return dict(zip(("start", "end", "type"), listed(given), strict=True))
+        return dict(zip(("start", "end", "type"), as_list(given), strict=True))
     return None
-
-
-def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | frozenset) or getattr(value, "ndim", 0) > 0
-
-
-def listed(values: Any) -> list[Any]:
-    """The entries of a list, a set, an array or a tensor, as plain values."""
-    plain = values.tolist() if hasattr(values, "tolist") else values
-    return [x.item() if getattr(x, "ndim", 1) == 0 else x for x in plain]
 
 
 def entries(label: Any) -> list[Any] | None:
     """The entities or tags in one text's label, unchecked. None if it holds no list."""
     if isinstance(label, Mapping):
         if is_list(label.get("start")):  # Hugging Face's datasets turn the list inside out.
-            rows = zip(*map(listed, label.values()), strict=True)
+            rows = zip(*map(as_list, label.values()), strict=True)
             return [dict(zip(label, row, strict=True)) for row in rows]
         label = next((label[key] for key in LIST_KEYS if key in label), None)
     if not is_list(label):
         return None
     # Label Studio lists relations and choices among the spans.
     others = ("relation", "choices")
-    return [x for x in listed(label) if not (isinstance(x, Mapping) and x.get("type") in others)]
+    return [x for x in as_list(label) if not (isinstance(x, Mapping) and x.get("type") in others)]
 
 
 def read(label: Any, text: str | None) -> list[Span]:
@@ -203,9 +194,9 @@ def types_mentioned(cell: str) -> list[str]:
 
 def spelt(cell: str) -> Any:
     """The spans or tags that a cell lists. None if it may hold `mentions`."""
-    if (found := cells.literal(cell)) is not None:
+    if (found := raw_labels.literal(cell)) is not None:
         return found
-    if cells.is_nothing(cell):
+    if raw_labels.is_nothing(cell):
         return []
     return cell.split() if all(map(is_tag, cell.split())) else None
 

@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from layerknn.core import cells, checks, parts, samples, spans
-from layerknn.core.classes import UNKNOWN, Classes, has_named_columns, named_rows, ragged, whole
+from layerknn.core import checks, parts, raw_labels, samples, spans
+from layerknn.core.classes import UNKNOWN, Classes, whole
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.parts import Part, Parts, parts_of
+from layerknn.core.raw_labels import as_list, has_named_columns, is_list, ragged, rows_of
 from layerknn.core.wording import loose
 
 SINGLE, MULTILABEL, ENTITIES = TASKS = ("single", "multilabel", "entities")
@@ -147,7 +148,7 @@ class _OfParts(Task):
         if not isinstance(label, frozenset):
             return ""
         with suppress(ValueError):  # An odd name may not survive in the form for people.
-            if self.one(typed := self._typed(label, text) or cells.NOTHING, text) == label:
+            if self.one(typed := self._typed(label, text) or raw_labels.NOTHING, text) == label:
                 return typed
         return json.dumps(self.to_json(label), ensure_ascii=False)
 
@@ -184,8 +185,8 @@ class Multilabel(_OfParts):
             return self._of_columns(label)
         if samples.is_gap(label):
             raise ArgumentError("the label is missing. For no tag, give an empty list.")
-        label = label if spans.is_list(label) else {label} if np.isscalar(label) else [label]
-        given = spans.listed(label)
+        label = label if is_list(label) else {label} if np.isscalar(label) else [label]
+        given = as_list(label)
         if not isinstance(label, set | frozenset) and self._are_flags(given):
             return parts.tagged(np.flatnonzero(given))
         numbers = [x for x in given if isinstance(x, Real)]
@@ -231,9 +232,9 @@ class Multilabel(_OfParts):
 
         if is_known(cell):
             return {cell}
-        if (spelt := cells.literal(cell)) is not None:
+        if (spelt := raw_labels.literal(cell)) is not None:
             return spelt
-        names = [] if cells.is_nothing(cell) else cells.names(cell, is_known)
+        names = [] if raw_labels.is_nothing(cell) else raw_labels.separated(cell, is_known)
         are_flags = len(names) > len(set(names)) and set(names) <= {"0", "1"}
         if are_flags and self.classes.count == 2:
             raise _like_flags(cell)
@@ -292,26 +293,6 @@ def task_of(classes: Classes) -> Task:
     return kinds[classes.task](classes)
 
 
-def rows_of(labels: Any) -> Sequence[Any] | None:
-    """Each input's label, still in its own form. None if `labels` hold no such rows."""
-    if isinstance(labels, list | tuple):
-        return labels
-    if isinstance(labels, Mapping):
-        if not labels or not all(map(spans.is_list, labels.values())):
-            return None
-        rows = zip(*map(spans.listed, labels.values()), strict=True)
-        return [dict(zip(labels, row, strict=True)) for row in rows]
-    if samples.is_sparse(labels):
-        return labels.toarray().tolist()
-    if has_named_columns(labels):
-        return named_rows(labels).tolist()
-    if samples.is_frame(labels):
-        return (labels.iloc[:, 0] if labels.shape[1] == 1 else labels.to_numpy()).tolist()
-    if hasattr(labels, "ndim"):
-        return spans.listed(labels) if labels.ndim else None
-    return list(labels) if hasattr(labels, "__getitem__") and not np.isscalar(labels) else None
-
-
 def _texts(texts: Sequence[Any] | None, count: int) -> list[str | None]:
     return [None] * count if texts is None else [x if isinstance(x, str) else None for x in texts]
 
@@ -355,7 +336,7 @@ def allowed(labels: Any) -> tuple[str, ...]:
 
 
 def _entries(label: Any) -> list[Any] | None:
-    label = cells.literal(label) if isinstance(label, str) else label
+    label = raw_labels.literal(label) if isinstance(label, str) else label
     given = spans.entries(label)
     return list(label.values()) if given is None and isinstance(label, Mapping) else given
 
@@ -406,9 +387,9 @@ def names_in(labels: Any, task: str) -> list[str] | None:
     rows = rows_of(labels) or ()
     if task == MULTILABEL and rows and isinstance(rows[0], Mapping):
         return list(rows[0]) if all(isinstance(name, str) for name in rows[0]) else None
-    typed = "".join(x for x in rows if isinstance(x, str) and cells.literal(x) is None)
+    typed = "".join(x for x in rows if isinstance(x, str) and raw_labels.literal(x) is None)
     # One separator serves all, so a name may hold the commoner ones.
-    separator = next((x for x in cells.SEPARATORS if x in typed), cells.SEPARATORS)
+    separator = next((x for x in raw_labels.SEPARATORS if x in typed), raw_labels.SEPARATORS)
     spellings: dict[str, str] = {}
     for name in (name for label in rows for name in _names(label, task, separator)):
         if not isinstance(name, str):
@@ -420,11 +401,11 @@ def names_in(labels: Any, task: str) -> list[str] | None:
 
 def _names(label: Any, task: str, separator: str) -> list[Any]:
     if isinstance(label, str):
-        cell, label = label, spans.spelt(label) if task == ENTITIES else cells.literal(label)
+        cell, label = label, spans.spelt(label) if task == ENTITIES else raw_labels.literal(label)
         if label is None and task == ENTITIES:
             return spans.types_mentioned(cell)
-        if label is None and not cells.is_nothing(cell):
-            return cells.names(cell, separators=separator)
+        if label is None and not raw_labels.is_nothing(cell):
+            return raw_labels.separated(cell, separators=separator)
     given = spans.entries(label) or []
     if task == ENTITIES:
         given = [

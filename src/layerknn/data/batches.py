@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import ragged
 from layerknn.core.errors import ArgumentError, some, warn
+from layerknn.core.raw_labels import ragged
 
 LABEL_KEYS = ("labels", "label")
 ID_KEYS = ("id", "ids")

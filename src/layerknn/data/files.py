@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,42 +18,14 @@ from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.samples import UNREADABLE, SampleError, is_gap, size
 from layerknn.data import labels, media
 from layerknn.data.batches import LABEL_KEYS, Batch, at, batch_of
-from layerknn.data.records import Sample, Samples
-from layerknn.data.schema import Schema, column_of, is_text, lacks_gaps, plain
-from layerknn.data.settings import FileOptions, Kind, Reading, Settings, refuse_given
+from layerknn.data.records import Intake, Reading, Sample, Samples
+from layerknn.data.schema import lacks_gaps
+from layerknn.data.settings import FileOptions, Settings, refuse_given
 from layerknn.data.sources import read_samples
 
 # A batch ends early once its decoded images or sounds take this much, as two large photos do.
 DECODED_BYTES = 2**26
 CHECKED_ROWS = 4_096
-
-
-@dataclass(frozen=True)
-class Intake:
-    """What a model takes from data files.
-
-    Attributes:
-        kind: That of its samples, if it tells.
-        columns: The features that it asks for by name.
-        answers: The columns that hold its answer, and then its scores.
-        mixed: Whether features may be words, or missing.
-        categorical: Whether it needs pandas' own type for categories.
-        by_value: Whether it may get that type. A function could use a category's code, which
-            depends on the other categories in a batch.
-        schema: What it says of its features' types, or what its run does.
-        task: What its labels are, or None if they have to show it.
-        classes: Its own or its run's, if they are known. Each may have a column of labels.
-    """
-
-    kind: Kind | None = None
-    columns: Sequence[str] | None = None
-    answers: Sequence[str] = ()
-    mixed: bool = True
-    categorical: bool = False
-    by_value: bool = False
-    schema: Schema = field(default_factory=Schema)
-    task: str | None = tasks.SINGLE
-    classes: Classes | None = None
 
 
 @dataclass(frozen=True)
@@ -101,9 +73,8 @@ class Files(FileOptions):
         if intake.columns and not settings.feature_columns:
             settings = replace(settings, feature_columns=list(intake.columns))
         how = self if isinstance(self, InputFiles) else InputFiles(path)
-        reading = Reading(settings, intake.answers, intake.mixed, how.tolerant, how.aside, **given)
-        reading = replace(reading, task=intake.task, classes=intake.classes)
-        samples = read_samples(path, reading, intake.kind, labelled, intake.schema)
+        reading = Reading(settings, intake, how.tolerant, how.aside, **given)
+        samples = read_samples(path, reading, labelled)
         if intake.kind not in (None, samples.kind) and samples.kind != "arrays":
             raise Error(f"{path} is {samples.kind} data, but the model takes {intake.kind} data.")
         if samples.kind != "image":
@@ -255,7 +226,8 @@ class FileBatches:
     def _inputs(self, chunk: Sequence[Sample]) -> Any:
         kind, values = self.samples.kind, [sample.value for sample in chunk]
         if kind == "features":
-            return self._frame(values)
+            types = self.samples.schema.types.values()
+            return self.intake.frame(values, self.samples.features or (), types)
         if kind == "arrays":
             return {key: np.stack([row[key] for row in values]) for key in values[0]}
         if kind != "text":
@@ -263,17 +235,6 @@ class FileBatches:
             return {kind: values, "path": paths}
         pairs = {} if chunk[0].pair is None else {"text_pair": [sample.pair for sample in chunk]}
         return {"text": values, **pairs}
-
-    def _frame(self, rows: list[Any]) -> Any:
-        names, types = list(self.samples.features or ()), list(self.samples.schema.types.values())
-        if not self.intake.mixed:
-            return pd.DataFrame(np.stack(rows), columns=names, copy=False)
-        if self.intake.categorical:
-            types = [f"category[{x}]" if is_text(x) and plain(x) == x else x for x in types]
-        elif not self.intake.by_value:
-            types = [plain(x) if x.startswith("category") else x for x in types]
-        columns = map(column_of, zip(*rows, strict=True), types)
-        return pd.DataFrame(dict(zip(names, columns, strict=True)))
 
     @cached_property
     def _answers(self) -> Mapping[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import samples
-from layerknn.core.classes import label_array
 from layerknn.core.errors import ArgumentError, some, warn
+from layerknn.core.raw_labels import label_array
 from layerknn.data.batches import LABEL_KEYS, RAW_KEYS, Batch, batch_of, is_array, is_bare
 
 ANSWER = "column:"

@@ -1,11 +1,11 @@
-"""The samples in data files, and the readers of folders and of .npz archives."""
+"""The samples in data files, how a call reads them, and the readers of folders and archives."""
 
 import json
 import math
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from numpy.lib import format as npy
 
 from layerknn.core import samples as kinds
 from layerknn.core.checks import MAX_ID_LENGTH
+from layerknn.core.classes import Classes
 from layerknn.core.errors import Error, Option, some, warn
 from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import loose
-from layerknn.data.schema import Schema
-from layerknn.data.settings import Kind, Reading
+from layerknn.data.schema import Schema, column_of, is_text, plain
+from layerknn.data.settings import USUAL_COLUMNS, FileOptions, Kind, Settings
 from layerknn.data.tables.formats import nested
 from layerknn.data.tables.table import Table
 
@@ -30,6 +32,83 @@ MEDIA_SUFFIXES = (*ENDINGS["image"], *ENDINGS["audio"])
 _CALLED = {"image": "images", "audio": "audio files"}
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 CHUNK_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What a model takes from data files.
+
+    Attributes:
+        kind: That of its samples, if it tells.
+        columns: The features that it asks for by name.
+        answers: The columns that hold its answer, and then its scores.
+        mixed: Whether features may be words, or missing.
+        categorical: Whether it needs pandas' own type for categories.
+        by_value: Whether it may get that type. A function could use a category's code, which
+            depends on the other categories in a batch.
+        schema: What it says of its features' types, or what its run does.
+        task: What its labels are, or None if they have to show it.
+        classes: Its own or its run's, if they are known. Each may have a column of labels.
+    """
+
+    kind: Kind | None = None
+    columns: Sequence[str] | None = None
+    answers: Sequence[str] = ()
+    mixed: bool = True
+    categorical: bool = False
+    by_value: bool = False
+    schema: Schema = field(default_factory=Schema)
+    task: str | None = SINGLE
+    classes: Classes | None = None
+
+    def frame(self, rows: Sequence[Any], names: Sequence[str], types: Iterable[str]) -> Any:
+        """Rows of features with these `names` and `types`, as the data frame that it takes."""
+        if not self.mixed:
+            return pd.DataFrame(np.stack(rows), columns=list(names), copy=False)
+        if self.categorical:
+            types = [f"category[{x}]" if is_text(x) and plain(x) == x else x for x in types]
+        elif not self.by_value:
+            types = [plain(x) if x.startswith("category") else x for x in types]
+        columns = map(column_of, zip(*rows, strict=True), types)
+        return pd.DataFrame(dict(zip(names, columns, strict=True)))
+
+
+@dataclass(frozen=True)
+class Reading(FileOptions):
+    """How to read one data file: by its options, then by the run's settings, then as is usual.
+
+    Attributes:
+        tolerant: Whether a row that cannot be read is a sample with a problem, and no refusal.
+        aside: The `loose` names of columns that are no features, unless they are listed as such.
+    """
+
+    settings: Settings
+    intake: Intake = field(default_factory=Intake)
+    tolerant: bool = False
+    aside: Collection[str] = ()
+
+    @property
+    def task(self) -> str | None:
+        return self.intake.task
+
+    @property
+    def kind(self) -> Kind | None:
+        """What a table's inputs are, if the model, the options or the run tell."""
+        kinds: tuple[Kind, ...] = ("image", "audio", "text")
+        named: list[Kind | None] = [kind for kind in kinds if self.given(kind)]
+        named += ["features"] if self.feature_columns else [self.settings.input_kind]
+        return self.intake.kind or named[0]
+
+    def given(self, role: str) -> str | None:
+        """The column that the options name for a role of `USUAL_COLUMNS`."""
+        return getattr(self, f"{role}_column")
+
+    def names(self, role: str) -> list[str]:
+        """The names that such a column may have, best first."""
+        if given := self.given(role):
+            return [given]
+        remembered = getattr(self.settings, f"{role}_column")
+        return [name for name in (remembered, *USUAL_COLUMNS[role]) if name]
 
 
 class Sample(NamedTuple):

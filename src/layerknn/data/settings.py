@@ -5,22 +5,21 @@ built from files, from a table, from a model's name or with model options. An un
 higher version is refused. Versions 1 and 2 mark a run of an earlier command line, which prepared a
 network's samples before its views and its encoder saw them. `model` and `preprocessor` are names or
 absolute paths, and `image_size` is the height and the width.
+
+The command line's help imports this file, so it must not load NumPy.
 """
 
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
 from layerknn.core.errors import ArgumentError, Either, Error
 from layerknn.core.wording import flag
-
-if TYPE_CHECKING:  # The command line's help imports this file, and must not load NumPy.
-    from layerknn.core.classes import Classes
 
 Kind = Literal["text", "image", "audio", "features", "arrays"]
 KEY = "cli"
@@ -138,46 +137,6 @@ class FileOptions:
     encoding: str | None = None
     sheet: str | None = None
     bit_depth: int | None = None
-
-
-@dataclass(frozen=True)
-class Reading(FileOptions):
-    """How to read one data file: by its options, then by the run's settings, then as is usual.
-
-    Attributes:
-        answers: The columns with the model's answer and its scores.
-        mixed: Whether features may be words, or missing.
-        tolerant: Whether a row that cannot be read is a sample with a problem, and no refusal.
-        aside: The `loose` names of columns that are no features, unless they are listed as such.
-        task: What the labels are, or None if they have to show it.
-        classes: The model's or the run's, if they are known.
-    """
-
-    settings: Settings
-    answers: Sequence[str] = ()
-    mixed: bool = False
-    tolerant: bool = False
-    aside: Collection[str] = ()
-    task: str | None = "single"
-    classes: "Classes | None" = None
-
-    def given(self, role: str) -> str | None:
-        """The column that the options name for a role of `USUAL_COLUMNS`."""
-        return getattr(self, f"{role}_column")
-
-    def names(self, role: str) -> list[str]:
-        """The names that such a column may have, best first."""
-        if given := self.given(role):
-            return [given]
-        remembered = getattr(self.settings, f"{role}_column")
-        return [name for name in (remembered, *USUAL_COLUMNS[role]) if name]
-
-    def kind(self) -> Kind | None:
-        """What a table's inputs are, if the options or the run tell."""
-        kinds: tuple[Kind, ...] = ("image", "audio", "text")
-        named: list[Kind | None] = [kind for kind in kinds if self.given(kind)]
-        named += ["features"] if self.feature_columns else [self.settings.input_kind]
-        return named[0]
 
 
 def refuse_given(options: Mapping[str, Any], names: Iterable[str], where: str) -> None:

@@ -7,18 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layerknn.core import cells as lists
-from layerknn.core import spans, tasks
+from layerknn.core import raw_labels, spans, tasks
 from layerknn.core.errors import ArgumentError, Error, Option, some, warn
 from layerknn.core.wording import loose
-from layerknn.data import label_columns, records, words
-from layerknn.data.features import Features, settled
-from layerknn.data.label_columns import LabelColumns
-from layerknn.data.records import Sample, Samples
-from layerknn.data.schema import Schema
-from layerknn.data.settings import USUAL_COLUMNS, Kind, Reading, Settings, refuse_given
-from layerknn.data.tables import conll, writing
-from layerknn.data.tables.formats import SUFFIXES, WORKBOOKS, nested, open_conll, open_table
+from layerknn.data import labels, records, words
+from layerknn.data.labels import LabelColumns
+from layerknn.data.records import Reading, Sample, Samples
+from layerknn.data.schema import Features, Schema, settled
+from layerknn.data.settings import USUAL_COLUMNS, Kind, Settings, refuse_given
+from layerknn.data.tables import writing
+from layerknn.data.tables.formats import (
+    CONLL,
+    SUFFIXES,
+    WORKBOOKS,
+    ConllColumns,
+    nested,
+    open_conll,
+    open_table,
+)
 from layerknn.data.tables.table import Table
 
 MAX_TEXT_LENGTH = 1_000_000
@@ -35,32 +41,24 @@ _OPTIONAL = ("id", "answer", "second")
 _SECOND = {"1$": "2", " a$": " b", "^premise$": "hypothesis", "$": " pair"}
 
 
-def read_samples(
-    path: Path,
-    reading: Reading,
-    takes: Kind | None,
-    labelled: bool | None,
-    known: Schema | None = None,
-) -> Samples:
+def read_samples(path: Path, reading: Reading, labelled: bool | None) -> Samples:
     """Checks all of a folder of images or sounds, an .npz archive, or one or more tables.
 
-    Args:
-        takes: What the model is known to take. Without it, `reading` or a table's columns tell.
-        labelled: Whether to read labels. With None, they are read if every sample has one.
-        known: What the model or the run says of the features.
+    With `labelled` None, labels are read if every sample has one.
     """
     suffix = path.suffix.lower()
     if not path.exists():
         raise Error(f"There is no file or folder {path}. Check the path.")
-    kind = takes or reading.kind()
+    kind = reading.kind
     if files := [path] if _is_conll(path, reading) else _table_files(path, kind):
         tables = [_opened(file, reading, kind, bool(labelled)) for file in files]
         if reading.task is None and (shown := _shown_task(tables[0], reading)):
-            return read_samples(path, replace(reading, task=shown), takes, labelled, known)
+            intake = replace(reading.intake, task=shown)
+            return read_samples(path, replace(reading, intake=intake), labelled)
         kind = kind or _kind(tables[0], reading)
-        return _from_tables(path, tables, reading, kind, labelled, known or Schema())
-    if reading.answers and reading.settings.input_kind:
-        raise Error(f'{path} is no table, so it has no column "{reading.answers[0]}".')
+        return _from_tables(path, tables, reading, kind, labelled)
+    if reading.intake.answers and reading.settings.input_kind:
+        raise Error(f'{path} is no table, so it has no column "{reading.intake.answers[0]}".')
     if path.is_dir() or suffix in records.MEDIA_SUFFIXES:
         refuse_given(vars(reading), OPTIONS, "on image or audio files")
         return records.read_folder(path, labelled, kind)
@@ -71,20 +69,20 @@ def read_samples(
         return samples
     raise Error(
         f"Cannot tell the format of {path}. Data is a folder of images or sounds, or a file that "
-        f"ends in {some(['.npz', *SUFFIXES, conll.SUFFIXES[0]], 20)}."
+        f"ends in {some(['.npz', *SUFFIXES, CONLL[0]], 20)}."
     )
 
 
 def _is_conll(path: Path, reading: Reading) -> bool:
     """Such files go by many endings, and also by those of tables."""
     suffix = path.suffix.lower()
-    if suffix in conll.SUFFIXES or not path.is_file():
+    if suffix in CONLL or not path.is_file():
         return path.is_file()
     is_known = suffix in (*SUFFIXES, *records.MEDIA_SUFFIXES, ".npz", ".json")
     if reading.task not in (None, tasks.ENTITIES) or (is_known and suffix not in (".txt", ".tsv")):
         return False
     try:
-        columns = conll.Columns.of(path, reading.encoding)
+        columns = ConllColumns.of(path, reading.encoding)
     except Error:
         return False
     return columns.is_plain and (bool(reading.task) or columns.prefixed)
@@ -100,12 +98,12 @@ def _opened(path: Path, reading: Reading, kind: Kind | None, labelled: bool) -> 
 
 def _shown_task(table: Table, reading: Reading) -> str | None:
     """The task, if the labels are lists that show it."""
-    if (position := table.find(label_columns.usual_names(reading))) is None:
+    if (position := table.find(labels.usual_names(reading))) is None:
         return None
     has_words = table.find(words.WORD_KEYS) is not None
     if has_words and loose(table.header[position]) in ("ner tags", "ner"):
         return tasks.ENTITIES
-    return LabelColumns(table, [position], True).shown_task(reading.classes)
+    return LabelColumns(table, [position], True).shown_task(reading.intake.classes)
 
 
 def _text_names(reading: Reading) -> list[str]:
@@ -118,7 +116,7 @@ def _table_files(path: Path, kind: Kind | None) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() in SUFFIXES else []
     names = list(records.files_in(path))
-    tables = [x for x in names if Path(x).suffix.lower() in {*SUFFIXES, *conll.SUFFIXES} - {".txt"}]
+    tables = [x for x in names if Path(x).suffix.lower() in {*SUFFIXES, *CONLL} - {".txt"}]
     others = sorted(x for x in {*names} - {*tables} if not Path(x).name.startswith("_"))
     has_media = any(name.lower().endswith(records.MEDIA_SUFFIXES) for name in others)
     if not tables or (has_media and kind not in ("text", "features")):
@@ -146,7 +144,7 @@ def _needed(reading: Reading, kind: Kind | None, labelled: bool) -> list[list[st
         columns = [[name] for name in reading.settings.feature_columns]
     else:
         columns = [[name for role in USUAL_COLUMNS for name in reading.names(role)]]
-    return [*columns, label_columns.usual_names(reading)] if labelled else columns
+    return [*columns, labels.usual_names(reading)] if labelled else columns
 
 
 def settings_like(samples: Samples, settings: Settings) -> Settings:
@@ -216,7 +214,6 @@ def _from_tables(
     reading: Reading,
     kind: Kind,
     labelled: bool | None,
-    known: Schema,
 ) -> Samples:
     _refuse_other_inputs(reading, kind)
     first = _columns(tables[0], reading, kind, bool(labelled))
@@ -228,8 +225,9 @@ def _from_tables(
             raise Error(f"{part.table.path} has other columns than {tables[0].path}. Align them.")
     if labelled is None:
         labelled = all(x.label is not None and x.label.is_complete() for x in parts)
+    known = Schema()
     if features := [part.features for part in parts if part.features]:
-        known = settled(features, known, reading.mixed)
+        known = settled(features, reading.intake.schema, reading.intake.mixed)
         parts = [
             part._replace(features=replace(own, schema=known))
             for part, own in zip(parts, features, strict=True)
@@ -247,7 +245,7 @@ def _from_tables(
                 "formulas, open the file in a spreadsheet, correct any errors, and save it."
             )
     tags = first.label.names if first.label else ()
-    return replace(samples, tables=tables, schema=known if features else Schema(), tags=tags)
+    return replace(samples, tables=tables, schema=known, tags=tags)
 
 
 def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Iterator[Sample]:
@@ -262,7 +260,8 @@ def _rows(columns: _Places, kind: Kind, labelled: bool, reading: Reading) -> Ite
         try:
             answers += scores.record(number, cells) if scores else ()
             if features:
-                value = (features.record if reading.mixed else features.vector)(number, cells)
+                read = features.record if reading.intake.mixed else features.vector
+                value = read(number, cells)
             elif kind != "text":
                 value = _file(table, number, table.path.parent, str(cells[source]), kind)
             elif max(len(value := text), len(pair or "")) > MAX_TEXT_LENGTH:
@@ -307,12 +306,12 @@ def _text(
     if (position := columns.words) is None:
         return str(cells[columns.source]), label
     table = columns.table
-    verdict = table.find(["answer"]) if label_columns.is_prodigys(table) else None
+    verdict = table.find(["answer"]) if labels.is_prodigys(table) else None
     if label and verdict is not None and cells[verdict] != "accept":
         raise table.error(number, "it was not accepted in Prodigy. Delete such rows.")
     own = nested(cells, position)
     if own is None and loose(table.header[position]) in words.WORD_KEYS:
-        own = lists.literal(cells[position])
+        own = raw_labels.literal(cells[position])
     if isinstance(own, list):  # A word may be stored as a number.
         own = [x if isinstance(x, dict | list) else str(x) for x in own]
     given = spans.spelt(label or "")
@@ -330,9 +329,9 @@ def _text(
 
 def _answers(table: Table, reading: Reading) -> tuple[int | None, Features | None]:
     """The column of the model's answers, and those of its scores. Training data may lack them."""
-    if not reading.answers:
+    if not reading.intake.answers:
         return None, None
-    answer, *scores = reading.answers
+    answer, *scores = reading.intake.answers
     if not reading.settings.input_kind and table.find([answer]) is None:
         warn(
             f'{table.path} has no column "{answer}". Later data needs the answers under that name.'

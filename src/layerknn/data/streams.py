@@ -11,9 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import checks, samples, spans, tasks
-from layerknn.core.classes import has_named_columns, label_array, ragged, without_index_lists
+from layerknn.core import checks, samples, tasks
 from layerknn.core.errors import ArgumentError
+from layerknn.core.raw_labels import (
+    as_list,
+    has_named_columns,
+    is_list,
+    label_array,
+    ragged,
+    without_index_lists,
+)
 from layerknn.data.batches import (
     LABEL_KEYS,
     RAW_KEYS,
@@ -165,9 +172,7 @@ class Data:
         )
         if label is None:
             return dataset
-        if isinstance(label, set | frozenset) or (
-            spans.is_list(label) and not np.size(ragged(label))
-        ):
+        if isinstance(label, set | frozenset) or (is_list(label) and not np.size(ragged(label))):
             return not any(hasattr(x, "ndim") and not samples.count(x) for x in inputs)
         label = checks.as_array(ragged(label), "the labels")
         if label.ndim == 1 and self._are_tags(label, inputs, dataset):
@@ -243,7 +248,7 @@ def _is_one_batch(data: Any) -> bool:
 
 def _are_lists_of_labels(inputs: Any, labels: Sequence[Any]) -> bool:
     """Whether `labels` has the tags or the entities of each input, and is no second batch."""
-    if not spans.is_list(labels[0]) and not isinstance(labels[0], Mapping):
+    if not is_list(labels[0]) and not isinstance(labels[0], Mapping):
         return False
     if samples.are_raw(inputs) or hasattr(inputs, "ndim") or isinstance(inputs, Mapping):
         return True
@@ -322,7 +327,7 @@ def _uncollated(item: Any) -> Any:
             return [dict(zip(value, x, strict=True)) for x in rows(list(value.values()))]
         if is_turned(value):
             return list(map(list, zip(*map(rows, value), strict=True))) if value else [[]]
-        return spans.listed(value)
+        return as_list(value)
 
     if isinstance(item, dict):
         # Under the other keys, numbers may be a model's inputs.

@@ -8,6 +8,7 @@ from typing import Any
 
 from layerknn.core import parts, samples, spans, tasks
 from layerknn.core.errors import ArgumentError
+from layerknn.core.raw_labels import as_list, is_list, rows_of
 from layerknn.data.batches import LABEL_KEYS
 
 WORD_KEYS = ("tokens", "words")
@@ -26,7 +27,7 @@ def text_of(words: Sequence[str], label: Any, text: str | None = None) -> tuple[
     Where the `text` itself is at hand, the words are looked up in it.
     """
     text, places = spans.joined(list(words)) if text is None else (text, _found(words, text))
-    if spans.is_list(label) and not any(map(spans.fields, tags := spans.listed(label))):
+    if is_list(label) and not any(map(spans.fields, tags := as_list(label))):
         if not are_words(tags):
             raise ArgumentError(
                 f"the tags are numbers, like {tags[0]!r:.20}, and nothing says what they stand "
@@ -72,7 +73,7 @@ class Wording:
             return False
         if self._task == tasks.ENTITIES and (label is None or isinstance(item, Mapping)):
             return True
-        tags = spans.listed(label) if spans.is_list(label) else []
+        tags = as_list(label) if is_list(label) else []
         is_span = bool(tags) and spans.fields(tags[0]) and not are_words(tags[0])
         is_tagged = are_words(tags) and len(tags) == len(words)
         return bool(is_span or is_tagged) and self._are_entities([label])
@@ -81,7 +82,7 @@ class Wording:
         """Samples with their texts and their spans. Any others stay as they are."""
         # A sample without entities does not show the task, and must still be read like the others.
         labels = [self._parts(item)[1] for item in items if not self._task]
-        if any(map(spans.is_list, labels)) and tasks.allowed(labels) == (tasks.ENTITIES,):
+        if any(map(is_list, labels)) and tasks.allowed(labels) == (tasks.ENTITIES,):
             self._task = tasks.ENTITIES
         return [self._sample(item, row) for row, item in enumerate(items, first)]
 
@@ -123,7 +124,7 @@ class Wording:
 
     def _label_key(self, table: Any) -> str | None:
         own = (x for x in (*LABEL_KEYS, *ENTITY_KEYS) if x in table and x not in self._answers)
-        return next((key for key in own if spans.is_list(table[key]) or key in LABEL_KEYS), None)
+        return next((key for key in own if is_list(table[key]) or key in LABEL_KEYS), None)
 
     def _parts(self, item: Any) -> tuple[Any, Any]:
         """What may be the words and the labels of a sample or a batch."""
@@ -173,20 +174,20 @@ def _are_lists_of_words(column: Any) -> bool:
 
 def has_tags(labels: Any) -> bool:
     """Whether any of the `labels` is a list of words' tags."""
-    rows = tasks.rows_of(labels) or ()
+    rows = rows_of(labels) or ()
     return any(not spans.fields(x) for label in rows for x in spans.entries(label) or ())
 
 
 def _named(tags: Any, names: Sequence[str]) -> Any:
-    if spans.is_list(tags):
-        return [_named(tag, names) for tag in spans.listed(tags)]
+    if is_list(tags):
+        return [_named(tag, names) for tag in as_list(tags)]
     return names[tags] if isinstance(tags, int) and 0 <= tags < len(names) else tags
 
 
 def _joined(
     words: list[Any], labels: Any, texts: list[Any] | None, first: int
 ) -> tuple[list[str], Any]:
-    rows = [None] * len(words) if labels is None else tasks.rows_of(labels) or ()
+    rows = [None] * len(words) if labels is None else rows_of(labels) or ()
     if len(rows) != len(words):
         raise ArgumentError(f"There are {len(words)} texts but {len(rows)} labels. Give one each.")
     found = []

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from layerknn.core import cells, checks, samples
-from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct, without_index_lists
+from layerknn.core import checks, raw_labels, samples
+from layerknn.core.classes import UNKNOWN, Classes, Rename, distinct
 from layerknn.core.errors import ArgumentError, warn
 from layerknn.core.parts import column
-from layerknn.core.tasks import SINGLE, rows_of, task_of
+from layerknn.core.raw_labels import rows_of, without_index_lists
+from layerknn.core.tasks import SINGLE, task_of
 from layerknn.data.labels import check_numbers
 from layerknn.data.tables.formats import nested
 from layerknn.journal.codebook import Unread
@@ -126,7 +127,7 @@ class PartsForms(Forms):
     def instruction(self) -> str:
         return (
             'Fill in the column "label" in the form that "prediction" has, with all of an input\'s '
-            f'parts, or with "{cells.NOTHING}" if it has none.'
+            f'parts, or with "{raw_labels.NOTHING}" if it has none.'
         )
 
     @property
@@ -165,10 +166,10 @@ class PartsForms(Forms):
     def note_blanks(self, labels: Iterable[Any]) -> None:
         typed = [label.strip() for label in labels if isinstance(label, str)]
         # Whoever has said "nothing" in so many words knows the difference.
-        if "" in typed and not any(cells.is_nothing(x.strip("[]")) for x in typed if x):
+        if "" in typed and not any(raw_labels.is_nothing(x.strip("[]")) for x in typed if x):
             warn(
                 f"{typed.count(''):,} of the labels are empty, and an empty label is no answer. To "
-                f'answer that an input has no tag or entity, write "{cells.NOTHING}".'
+                f'answer that an input has no tag or entity, write "{raw_labels.NOTHING}".'
             )
 
     def _before(self, renames: Sequence[Rename]) -> Classes:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import cells, checks
+from layerknn.core import checks, raw_labels
 from layerknn.core.classes import Classes
 from layerknn.core.parts import Parts, column, parts_of
 from layerknn.core.tasks import SINGLE, Task, task_of
@@ -120,7 +120,7 @@ def members(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def name(member: int, classes: Classes) -> str | int:
     """What one of the `members` is called."""
-    return cells.NOTHING if member == NOTHING else classes.name(member)
+    return raw_labels.NOTHING if member == NOTHING else classes.name(member)
 
 
 def _kinds(label: Parts) -> set[int]:

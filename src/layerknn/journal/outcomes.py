@@ -17,8 +17,8 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.tasks import ENTITIES, MULTILABEL
 from layerknn.core.wording import loose
-from layerknn.data.label_columns import LabelColumns, usual_names
-from layerknn.data.settings import Reading
+from layerknn.data.labels import LabelColumns, usual_names
+from layerknn.data.records import Intake, Reading
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
 from layerknn.journal import identities, segments, sheets
@@ -70,7 +70,7 @@ def read(
 ) -> list[Outcome]:
     """The rows of a table with labels, and with ids or record numbers."""
     # The files that layerknn writes have the usual names, whatever the training data's were.
-    reading = replace(reading, task=classes.task, classes=classes)
+    reading = replace(reading, intake=Intake(task=classes.task, classes=classes))
     usual = {"id": reading.names("id"), "label": usual_names(reading)}
     names = {role: [reading.given(role) or role, *own] for role, own in usual.items()}
     by_record = [] if reading.given("id") else ["record"]

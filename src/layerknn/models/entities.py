@@ -23,11 +23,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import cells, parts, spans
+from layerknn.core import parts, raw_labels, spans
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.outputs import Activations, Words
 from layerknn.core.parts import Parts
+from layerknn.core.raw_labels import is_list
 from layerknn.core.tasks import ENTITIES, task_of
 from layerknn.data.batches import Batch
 from layerknn.models import scores
@@ -375,7 +376,7 @@ def _listed(result: Any) -> list[Any] | None:
 
 def _scored(said: Any) -> list[tuple[Any, Any]] | None:
     """Each span with its score or None. None if the model has not given a list."""
-    said = cells.literal(said) if isinstance(said, str) else getattr(said, "ents", said)
+    said = raw_labels.literal(said) if isinstance(said, str) else getattr(said, "ents", said)
     if (listed := spans.entries(said)) is None:
         return None
     return [_with_score(span) for span in listed]
@@ -384,7 +385,7 @@ def _scored(said: Any) -> list[tuple[Any, Any]] | None:
 def _with_score(span: Any) -> tuple[Any, Any]:
     if isinstance(span, Mapping):
         return span, span.get("score", span.get("confidence"))
-    return (span[:3], span[3]) if spans.is_list(span) and len(span) == 4 else (span, None)
+    return (span[:3], span[3]) if is_list(span) and len(span) == 4 else (span, None)
 
 
 def _types(labelled: Sequence[str], predicted: Sequence[Any]) -> list[str]:

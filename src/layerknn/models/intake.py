@@ -9,8 +9,9 @@ from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import flag, loose
 from layerknn.data import labels
 from layerknn.data.batches import Batch, numeric
-from layerknn.data.files import FileBatches, Files, Intake
+from layerknn.data.files import FileBatches, Files
 from layerknn.data.layout import Layout
+from layerknn.data.records import Intake
 from layerknn.data.schema import Schema
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like

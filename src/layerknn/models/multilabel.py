@@ -13,10 +13,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from layerknn.core import cells, checks, parts, samples, spans, tasks
+from layerknn.core import checks, parts, raw_labels, samples, tasks
 from layerknn.core.classes import Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.outputs import Activations
+from layerknn.core.raw_labels import as_list, is_list, rows_of
 from layerknn.data.batches import Batch
 from layerknn.models import opaque, scores
 from layerknn.models.callers import Caller, Independent, calling
@@ -135,7 +136,7 @@ def _classes(
     if known:
         known = scores.with_unlabelled(known, said)
         return named(len(known), None, known, names)
-    if said or not (width := _width(list(tasks.rows_of(labels) or ()))):
+    if said or not (width := _width(list(rows_of(labels) or ()))):
         raise ArgumentError(
             "Neither the model nor the data list all labels in their order. Give them with ",
             Option("class_names"),
@@ -146,7 +147,7 @@ def _classes(
 
 def _width(rows: list[Any]) -> int | None:
     """The length of the rows, if they are all scores or flags, and no lists of indices."""
-    lists = [spans.listed(x) if spans.is_list(x) else [x] for x in rows if not samples.is_gap(x)]
+    lists = [as_list(x) if is_list(x) else [x] for x in rows if not samples.is_gap(x)]
     lengths = set(map(len, lists))
     return lengths.pop() if len(lengths) == 1 and all(map(_are_scores, lists)) else None
 
@@ -183,7 +184,7 @@ def _rows(result: Any, count: int) -> Rows:
         )
     if is_matrix:
         return result
-    return [(cells.literal(x) or x) if isinstance(x, str) else x for x in result]
+    return [(raw_labels.literal(x) or x) if isinstance(x, str) else x for x in result]
 
 
 def _read(
@@ -230,7 +231,7 @@ def _of_one(row: Any, classes: Classes) -> Any:
                 f"{row!r:.60} has neither probabilities nor a score for each label."
             )
         return found
-    listed = spans.listed(row) if spans.is_list(row) and not isinstance(row, set) else []
+    listed = as_list(row) if is_list(row) and not isinstance(row, set) else []
     if len(listed) == classes.count and _are_scores(listed):
         return listed
     label = tasks.task_of(classes).one([] if isinstance(row, Mapping) else row)

@@ -8,9 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from layerknn.core import outputs as model_outputs
-from layerknn.core.classes import UNKNOWN, Classes, label_array
+from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, some, warn
 from layerknn.core.outputs import Activations
+from layerknn.core.raw_labels import label_array
 from layerknn.data.batches import Batch
 from layerknn.models import agreement, probe, scores
 from layerknn.models.callers import Caller, Layers, calling

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks, outputs, parts
-from layerknn.core.classes import UNKNOWN, Classes, checked_names, without_one_hot
+from layerknn.core.classes import UNKNOWN, Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.outputs import NO_MODEL
+from layerknn.core.raw_labels import without_one_hot
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files

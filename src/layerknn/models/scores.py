@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from layerknn.core import checks, samples, spans
+from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN, Classes, checked_indices, checked_names
 from layerknn.core.errors import ArgumentError, Option, some, warn
 from layerknn.core.outputs import LARGEST_LOGIT, cuts_of, logit
+from layerknn.core.raw_labels import as_list, is_list
 from layerknn.core.wording import loose
 
 # The probability that stands for a bare answer. A certain one would leave no room for evidence.
@@ -451,7 +452,7 @@ def checked_thresholds(given: Any, classes: Classes) -> tuple[float, ...] | None
                 raise ArgumentError("In ", Option("thresholds"), f", {classes.problem(name)}")
             listed[index] = value
     else:
-        listed = spans.listed(given if spans.is_list(given) else [given])
+        listed = as_list(given if is_list(given) else [given])
         listed *= classes.count if len(listed) == 1 else 1
     if len(listed) != classes.count:
         raise ArgumentError(

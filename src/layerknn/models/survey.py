@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import samples, tasks
-from layerknn.core.classes import UNKNOWN, label_array, without_one_hot
+from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Option
+from layerknn.core.raw_labels import label_array, without_one_hot
 from layerknn.data.batches import Batch
 from layerknn.data.streams import Data, peek
 from layerknn.models.callers import lent

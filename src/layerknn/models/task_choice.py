@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import cells, checks, tasks
+from layerknn.core import checks, raw_labels, tasks
 from layerknn.core.classes import checked_names
 from layerknn.core.errors import ArgumentError, Option, some
+from layerknn.core.raw_labels import rows_of
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, TASKS
 from layerknn.models.callers import Caller
 from layerknn.models.options import BuildOptions
@@ -43,7 +44,7 @@ def own_names(model: Caller | Preparer) -> list[str]:
 def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     """The task of the `options`, if nothing contradicts it, or else the one that is left."""
     labels, names = _telling(labels), _names(model, options)
-    rows = tasks.rows_of(labels) or ()
+    rows = rows_of(labels) or ()
     typed = [label for label in rows if isinstance(label, str)]
     asked, possible, fitting = options.task, of_model(model), tasks.allowed(labels)
     # A class may have any name, also one that spells a list.
@@ -57,9 +58,9 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     if asked is None:
         has_thresholds = options.model.thresholds is not None
         may_be_tags = MULTILABEL in possible and fitting != (ENTITIES,)
-        if may_be_tags and cells.are_separated(set(typed), names):
+        if may_be_tags and raw_labels.are_separated(set(typed), names):
             # The name of one class often has a comma, and seldom another separator.
-            is_plain = cells.are_separated({x for x in typed if "," not in x}, names)
+            is_plain = raw_labels.are_separated({x for x in typed if "," not in x}, names)
             if (
                 SINGLE in possible
                 and SINGLE in fitting

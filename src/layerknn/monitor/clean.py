@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.audit import findings, table
+from layerknn.audit import findings
 from layerknn.audit.dataset import Reader
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Either, Error, Option, some, warn
 from layerknn.core.files import replacing
 from layerknn.data import labels
-from layerknn.data.files import FileBatches, Files, Intake
-from layerknn.data.records import Samples
+from layerknn.data.files import FileBatches, Files
+from layerknn.data.records import Intake, Samples
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like
 from layerknn.data.streams import BATCH_SIZE
@@ -103,8 +103,8 @@ def clean(
             approximate,
             surface_only,
         )
-    has, described = table.problems(found), table.described(others) if others else None
-    frame = table.table(table.described(samples), found, has, names, described)
+    has, described = findings.problems(found), findings.described(others) if others else None
+    frame = findings.table(findings.described(samples), found, has, names, described)
     counts = _counts(found, has, others)
     if target is None:
         return CleanResult(frame, counts, None)
@@ -162,11 +162,11 @@ def _counts(found: findings.Findings, has: pd.DataFrame, others: Samples | None)
     repeated = {other for positions in found.leaks.values() for other in positions}
     return {
         "samples": len(has),
-        "flagged": None if found.audit is None else int(has[table.WRONG].sum()),
+        "flagged": None if found.audit is None else int(has[findings.WRONG].sum()),
         "duplicate_groups": int(groups.max()) + 1,
-        "exact_duplicates": int(has[table.EXACT].sum()),
-        "near_duplicates": int(has[table.NEAR].sum()),
-        "conflicting_groups": groups[has[table.CONFLICT]].nunique(),
+        "exact_duplicates": int(has[findings.EXACT].sum()),
+        "near_duplicates": int(has[findings.NEAR].sum()),
+        "conflicting_groups": groups[has[findings.CONFLICT]].nunique(),
         "leaks": len(found.leaks) if others else None,
         "repeated_in_other": len(repeated) if others else None,
     }

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.classes import UNKNOWN, label_array
+from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error, Option, warn
 from layerknn.core.neighbours import Measuring
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
 from layerknn.core.parts import column
 from layerknn.core.progress import progress
+from layerknn.core.raw_labels import label_array
 from layerknn.core.tasks import SINGLE
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files, InputFiles

@@ -21,8 +21,9 @@ from layerknn.core.progress import progress
 from layerknn.core.tasks import TASKS, task_of
 from layerknn.core.wording import command
 from layerknn.data.batches import Batch, batch_of
-from layerknn.data.files import FileBatches, Files, InputFiles, Intake
+from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.previews import Original, content_digests, original_of
+from layerknn.data.records import Intake
 from layerknn.data.settings import Settings
 from layerknn.data.streams import BATCH_SIZE, Data
 from layerknn.journal import replies as kept_replies

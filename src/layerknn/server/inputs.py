@@ -23,11 +23,8 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error, require, some
 from layerknn.data import media, schema, tags, times
 from layerknn.data.batches import RAW_KEYS, Batch, batch_of
-from layerknn.data.features import Features
-from layerknn.data.files import FileBatches, Intake
-from layerknn.data.records import Samples
-from layerknn.data.schema import Schema
-from layerknn.data.settings import Settings
+from layerknn.data.records import Intake
+from layerknn.data.schema import Features, Schema
 from layerknn.data.sources import MAX_TEXT_LENGTH
 from layerknn.data.tables.table import Number, Table, Text
 from layerknn.models import intake
@@ -313,10 +310,9 @@ class InputForm:
 
     def _frame(self, columns: Mapping[str, list[Any]]) -> Any:
         names = [name for name, own in self.fields.items() if own.kind == "cell"]
-        typed = replace(self.schema, types=self._types({x: columns[x][0] for x in names}))
-        read = Samples(_NOWHERE, "features", 0, {}, names, list, schema=typed)
+        types = self._types({x: columns[x][0] for x in names})
         rows = list(zip(*(columns[name] for name in names), strict=True))
-        frame = FileBatches(read, Settings(), self.intake, len(rows))._frame(rows)
+        frame = self.intake.frame(rows, names, types.values())
         others = {name: column for name, column in columns.items() if name not in names}
         return frame.assign(**others) if others else frame
 

@@ -17,7 +17,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from layerknn.core import cells
+from layerknn.core import raw_labels
 from layerknn.core.classes import Classes
 from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import counted
@@ -137,7 +137,7 @@ class Agreement:
             differed = accepted.pairs - accepted.agreed
             among = f" ({differed:,} of the {accepted.pairs:,} accepted ones)"
             remedy = f'differ about "{other}", so write guidance for that class'
-            if one not in (other, cells.NOTHING):
+            if one not in (other, raw_labels.NOTHING):
                 remedy = f'confuse "{one}" with "{other}", so write guidance for those classes'
                 remedy += ", or merge them" * (self._task == SINGLE)
             found.append(
@@ -174,7 +174,7 @@ def of_pairs(
     confused = Counter((min(both), max(both)) for both in differing)
 
     def title(index: int) -> str:
-        return cells.NOTHING if index == legend.NOTHING else classes.title(index)
+        return raw_labels.NOTHING if index == legend.NOTHING else classes.title(index)
 
     confusions = [
         Confusion((title(one), title(other)), count)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerknn.audit import table
+from layerknn.audit import findings
 from layerknn.audit.dataset import Reader
 from layerknn.audit.findings import NO_GROUP, Findings
 from layerknn.data.batches import batch_of
@@ -28,11 +28,11 @@ def render(
     counts: dict[str, Any],
 ) -> str:
     """`frame` is the table of the findings, `has` their `problems`, and `counts` their summary."""
-    wrong = frame[has[table.WRONG][frame.index]]
+    wrong = frame[has[findings.WRONG][frame.index]]
     if len(wrong):
         wrong = wrong.sort_values("suspicion", ascending=False, kind="stable")
-    conflicts = _groups(found, has[table.CONFLICT].to_numpy())
-    duplicates = _groups(found, (found.groups != NO_GROUP) & ~has[table.CONFLICT].to_numpy())
+    conflicts = _groups(found, has[findings.CONFLICT].to_numpy())
+    duplicates = _groups(found, (found.groups != NO_GROUP) & ~has[findings.CONFLICT].to_numpy())
     leaks = {x: found.leaks[x][: MEMBERS - 1] for x in list(found.leaks)[:SHOWN]}
     members = (x for group, _ in conflicts + duplicates for x in group)
     shown = _cards(reader, data, [*wrong.index[:SHOWN], *members, *leaks])
