@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info
 from benchmarks.shared import datasets
 from benchmarks.speed import peers
 from benchmarks.speed.data import MODELS, Setup
-from layerknn.search.kernels import instructions
+from layerknn.search.kernels import simd
 from layerknn.search.kernels.workers import Workers
 
 USUAL = ("search", "indexing", "starting")
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     blas = [x.get("architecture") for x in threadpool_info() if "faiss" in x["filepath"]]
     print(
         f"{'CPU' if given.cpu_time else 'Wall-clock'} time, {threads} threads, "
-        f"{instructions.selected().name} kernels, faiss {faiss.__version__} with BLAS kernels for "
+        f"{simd.selected().name} kernels, faiss {faiss.__version__} with BLAS kernels for "
         f"{', '.join(filter(None, blas)) or 'an unknown processor'}\n"
     )
     for part in given.parts:

@@ -7,7 +7,8 @@ import pytest
 import layerknn as lk
 from layerknn.core import neighbours
 from layerknn.core.classes import UNKNOWN
-from layerknn.search import geometry, ridge
+from layerknn.search import gaussians, local_fit, ridge
+from layerknn.search.directions import fitting_rows
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -54,7 +55,7 @@ def test_the_local_fit_follows_its_formula(repository):
     for row, near in enumerate(table.ids[:, 0]):
         offsets = unit(stored["a"][near] - origin) - unit(queries["a"][row] - origin)
         gram = offsets @ offsets.T
-        penalty = geometry.RIDGE * gram.diagonal().mean()
+        penalty = local_fit.RIDGE * gram.diagonal().mean()
         weights = np.linalg.solve(gram + penalty * np.eye(50), np.ones(50))
         weights /= weights.sum()
         totals = by_class(found["fit_classes"][row], found["fit_weights"][row])
@@ -67,7 +68,7 @@ def test_the_gaussians_follow_their_formula(repository):
     rows, points = (unit(x["a"] - stored["a"].mean(axis=0)) for x in (stored, queries))
     means = np.array([rows[labels == label].mean(axis=0) for label in range(3)])
     within = np.cov((rows - means[labels]).T, bias=True)
-    within += geometry.SHRINKAGE * within.diagonal().mean() * np.eye(6)
+    within += gaussians.SHRINKAGE * within.diagonal().mean() * np.eye(6)
     gaps = points[:, None] - means
     expected = np.einsum("ncd,de,nce->nc", gaps, np.linalg.inv(within), gaps)
     found = repository.search(queries, evidence=True)._evidence
@@ -188,8 +189,8 @@ def test_dead_huge_tiny_and_unknown_rows_give_finite_evidence(tmp_path, rows):
 
 
 def test_thinning_keeps_rare_classes_whole(monkeypatch):
-    monkeypatch.setattr(geometry, "MOST_ROWS", 100)
-    rows = geometry.fitting_rows(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
+    monkeypatch.setattr("layerknn.search.directions.MOST_ROWS", 100)
+    rows = fitting_rows(np.repeat([0, UNKNOWN, 5, 7], [1_000, 30, 20, 500]))
     assert (rows.classes.tolist(), rows.counts.tolist()) == ([0, 5, 7], [40, 20, 40])
 
 

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 import layerknn as lk
 from layerknn.core import files
 from layerknn.journal.journal import Journal
-from layerknn.search.kernels import cache
-from layerknn.search.kernels.compiled import kernel
+from layerknn.search.kernels import compilation
+from layerknn.search.kernels.compilation import kernel
 from layerknn.store import folder
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
@@ -112,9 +112,9 @@ def test_a_replaced_file_keeps_its_permissions(repo, given):
 
 
 def test_compiled_kernels_are_as_readable_as_the_source(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "folders", lambda: [tmp_path])
+    monkeypatch.setattr(compilation, "folders", lambda: [tmp_path])
     assert kernel(lambda x: x + 1)(1) == 2
-    assert [mode(path) for path in tmp_path.iterdir()] == [mode(Path(cache.__file__))]
+    assert [mode(path) for path in tmp_path.iterdir()] == [mode(Path(compilation.__file__))]
 
 
 def holding(path, values):

@@ -34,14 +34,9 @@ from layerknn.detector import wholes
 from layerknn.detector.entities import places
 from layerknn.detector.multilabel import OF_LAYER, row_features
 from layerknn.repository import Repository, checked
-from layerknn.search.geometry import (
-    NO_CLASS,
-    Gaussians,
-    fit_gaussians,
-    fitting_rows,
-    gaussian_evidence,
-    gaussians_by_layer,
-)
+from layerknn.search.directions import fitting_rows
+from layerknn.search.gaussians import Gaussians, fit_gaussians, gaussians_by_layer
+from layerknn.search.geometry import NO_CLASS, gaussian_evidence
 from layerknn.search.options import SearchOptions
 
 # Added to every share, so that a rival with a sliver of the support cannot condemn a label.

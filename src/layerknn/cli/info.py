@@ -100,15 +100,16 @@ def prepare(folders: tuple[Path, ...], as_json: bool) -> None:
     from layerknn.core.progress import progress
     from layerknn.run import Run
     from layerknn.search import rehearsal
-    from layerknn.search.kernels import cache, metrics
+    from layerknn.search.kernels import compilation, metrics
 
     with progress("Compiling", len(metrics.METRICS), "metrics") as bar:
         for metric in metrics.METRICS:
             rehearsal.rehearse(metric, approximately=True)
             bar.update()
-    if cache.unsaved:
+    if compilation.unsaved:
+        places = " or ".join(map(str, compilation.folders()))
         raise Error(
-            f"The compiled search cannot be saved in {' or '.join(map(str, cache.folders()))}. Set "
+            f"The compiled search cannot be saved in {places}. Set "
             "NUMBA_CACHE_DIR to a folder that can be written, now and when layerknn runs."
         )
     compileall.compile_dir(Path(__file__).parents[1], quiet=2)

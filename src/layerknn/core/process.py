@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,36 @@ def shared(key: Hashable, context: Callable[[], AbstractContextManager[Any]]) ->
             if not _users[key]:
                 del _users[key]
                 _entered.pop(key).close()
+
+
+def one_blas_thread() -> AbstractContextManager[None]:
+    """Keeps NumPy's matrix products from starting threads of their own beside ours.
+
+    The setting is the whole process's, and holds while any of our threads asks for it.
+    """
+    return shared("blas", partial(_one_thread, blas_libraries()))
+
+
+@cache
+def blas_libraries() -> list[Any]:
+    """threadpoolctl's controller of each. Finding them takes a moment."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+@contextmanager
+def _one_thread(libraries: list[Any]) -> Iterator[None]:
+    """`ThreadpoolController.limit` describes every library first, which a small call would feel."""
+    before = [(library, library.num_threads) for library in libraries]
+    before = [(library, threads) for library, threads in before if threads != 1]
+    for library, _ in before:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, threads in before:
+            library.set_num_threads(threads)
 
 
 def _renew_lock() -> None:

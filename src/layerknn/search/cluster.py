@@ -18,8 +18,8 @@ from layerknn.core import process
 from layerknn.core.errors import ArgumentError, Error, require
 from layerknn.core.progress import progress
 from layerknn.search.engine import Engine
-from layerknn.search.kernels.arrays import TILE
-from layerknn.search.kernels.keys import EMPTY
+from layerknn.search.kernels.metrics import EMPTY
+from layerknn.search.kernels.slabs import TILE
 from layerknn.search.options import EXACT, Scope
 from layerknn.store import manifest as manifests
 from layerknn.store.manifest import Manifest

@@ -18,11 +18,11 @@ import numpy as np
 
 from layerknn.core.errors import Error
 from layerknn.core.progress import progress
-from layerknn.search.kernels import cpu, nearest
-from layerknn.search.kernels.compiled import kernel
+from layerknn.search.kernels import cpu
+from layerknn.search.kernels.compilation import kernel
+from layerknn.search.kernels.metrics import POSITION
 from layerknn.search.kernels.slabs import Slab
 from layerknn.search.kernels.workers import Workers
-from layerknn.store import derived
 from layerknn.store import folder as folders
 from layerknn.store.manifest import Manifest
 from layerknn.store.snapshot import Snapshot, latest
@@ -89,9 +89,8 @@ def _neighbours(
 ) -> np.ndarray:
     """For each row of `block`, the `k` nearest others there, (rows, k)."""
     vectors = state.vectors(layer, block)
-    slab = Slab(layer, [vectors], 0, lambda _, recipe: derived.unsaved(recipe))
-    index = cpu.index(slab, state.manifest.metric, workers)
-    found = cpu.search([[index]], [vectors], k + 1, workers)[:, 0] & nearest.POSITION
+    index = cpu.index(Slab.of(layer, vectors), state.manifest.metric, workers)
+    found = cpu.search([[index]], [vectors], k + 1, workers)[:, 0] & POSITION
     others = np.argsort(found == np.arange(len(block))[:, None], axis=1, kind="stable")[:, :k]
     return np.take_along_axis(found, others, axis=1)
 

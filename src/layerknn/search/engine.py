@@ -23,9 +23,8 @@ import numpy as np
 from layerknn.core import checks, process
 from layerknn.search.geometry import Geometry
 from layerknn.search.kernels import direct, metrics
-from layerknn.search.kernels.arrays import keeps_denormals
-from layerknn.search.kernels.keys import EMPTY, unpack
-from layerknn.search.kernels.slabs import Slab
+from layerknn.search.kernels.metrics import EMPTY, unpack
+from layerknn.search.kernels.slabs import Slab, keeps_denormals
 from layerknn.search.options import EXACT, Scope
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot

@@ -12,11 +12,10 @@ import numpy as np
 
 from layerknn.core import process
 from layerknn.core.progress import progress
-from layerknn.search.kernels import approximate, cpu
-from layerknn.search.kernels.arrays import TILE, keeps_denormals
-from layerknn.search.kernels.cells import Cells
-from layerknn.search.kernels.keys import EMPTY
-from layerknn.search.kernels.slabs import Slab
+from layerknn.search.kernels import cpu
+from layerknn.search.kernels.cells import LEAST_ROWS, Cells, probe
+from layerknn.search.kernels.metrics import EMPTY
+from layerknn.search.kernels.slabs import TILE, Slab, keeps_denormals
 from layerknn.search.kernels.workers import Inline, Workers
 from layerknn.search.options import EXACT, Scope
 from layerknn.store import derived, mapping
@@ -100,7 +99,7 @@ class Indexed:
         indexes = self._load(scope, workers)
         cells = [(x, index) for (_, x), index in indexes.items() if isinstance(index, Cells)]
         if cells:
-            approximate.search(cells, queries, scope.shares, heaps, workers, working_bytes)
+            probe(cells, queries, scope.shares, heaps, workers, working_bytes)
         # Short slabs are exact in every layer, and long ones perhaps in some.
         by_slab: dict[int, dict[int, cpu.Index]] = {}
         for (slab, layer), index in indexes.items():
@@ -140,7 +139,7 @@ class Indexed:
                 bar.update(len(rows))
 
     def _probed(self, scope: Scope, slab: int, layer: int) -> bool:
-        return scope.shares[layer] < EXACT and self.slabs[slab][0].rows >= approximate.LEAST_ROWS
+        return scope.shares[layer] < EXACT and self.slabs[slab][0].rows >= LEAST_ROWS
 
     def _load(self, scope: Scope, workers: Workers) -> dict[tuple[int, int], Any]:
         """The index of each slab and layer in `scope`. The first call loads or derives them."""

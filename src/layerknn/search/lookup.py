@@ -25,9 +25,8 @@ from layerknn.core.neighbours import (
 )
 from layerknn.search import cluster
 from layerknn.search.engine import Engine
-from layerknn.search.geometry import LOCAL_FIT_NEIGHBOURS
-from layerknn.search.kernels.keys import EMPTY
-from layerknn.search.kernels.slabs import Arrays, Layout
+from layerknn.search.kernels.metrics import EMPTY
+from layerknn.search.local_fit import LOCAL_FIT_NEIGHBOURS
 from layerknn.search.options import EXACT, SearchOptions, check, on_device
 from layerknn.store import derived
 from layerknn.store.snapshot import Snapshot
@@ -193,15 +192,14 @@ def _approximately(engine: Engine, find: Find, queries: Sequence[np.ndarray], k:
 def _shares(engine: Engine, find: Find, k: int) -> list[float]:
     """The share of its cells that each layer probes. It is measured once for the stored vectors."""
     from layerknn.search.kernels import cells
-    from layerknn.search.kernels.approximate import LEAST_ROWS
 
     state, layers = engine.state, engine.state.manifest.layers
-    short = all(slab.rows < LEAST_ROWS for slab, *_ in engine.slabs)
-    if short or len(state) < 8 * k or engine.metric not in cells.METRICS:
+    short = all(slab.rows < cells.LEAST_ROWS for slab, *_ in engine.slabs)
+    if short or len(state) < 8 * k or engine.metric not in cells.PROBED_METRICS:
         return [EXACT] * len(layers)
 
     @cache
-    def recipe() -> tuple[Layout, list[Arrays]]:
+    def recipe() -> tuple[derived.Layout, derived.Pieces]:
         rows = np.random.default_rng(1).choice(len(state), SAMPLE_ROWS, replace=False)
         sample = [slab.sound(state.vectors(slab.layer, rows)) for slab in engine.slabs[0]]
         chosen = choose_shares(find, sample, k)

@@ -4,14 +4,12 @@ import sys
 
 import numpy as np
 
-from layerknn.search.kernels import approximate, cpu
-from layerknn.search.kernels.arrays import read_only
-from layerknn.search.kernels.cache import NotCached, without_compiling
-from layerknn.search.kernels.cells import Cells
-from layerknn.search.kernels.keys import EMPTY
-from layerknn.search.kernels.slabs import Slab
+from layerknn.search.kernels import cpu
+from layerknn.search.kernels.cells import Cells, probe
+from layerknn.search.kernels.compilation import NotCached, without_compiling
+from layerknn.search.kernels.metrics import EMPTY
+from layerknn.search.kernels.slabs import Slab, read_only
 from layerknn.search.kernels.workers import Inline, Workers
-from layerknn.store import derived
 
 # Enough rows and values for every step of an index to be taken.
 _FULL = (4096, 128)
@@ -34,13 +32,12 @@ def rehearse(metric: str, approximately: bool) -> None:
         _exact(slab, metric, workers)
         if approximately:
             cells, heaps = [(0, Cells(slab, metric, workers))], np.full((1, 1, 2), EMPTY)
-            approximate.search(cells, [slab.parts[0][:1]], [0.1], heaps, workers, cpu.WORKING_BYTES)
+            probe(cells, [slab.parts[0][:1]], [0.1], heaps, workers, cpu.WORKING_BYTES)
 
 
 def _slab(rows: int, width: int) -> Slab:
     vectors = np.random.default_rng(0).random((rows, 4), np.float32)
-    vectors = read_only(vectors.repeat(width // 4, axis=1))
-    return Slab("", [vectors], 0, lambda _, recipe: derived.unsaved(recipe))
+    return Slab.of("", read_only(vectors.repeat(width // 4, axis=1)))
 
 
 def _exact(slab: Slab, metric: str, workers: Workers) -> None:

@@ -5,9 +5,21 @@ a row's class and 0 for the others. It has a closed form, and so has the score t
 if it were left out. A class with a single row is answered near that row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+
+from layerknn.search.directions import (
+    FITTING_VALUES,
+    MAX_WIDTH,
+    FittingRows,
+    directions_of,
+    fitting_rows,
+    kept,
+)
+from layerknn.store.snapshot import Snapshot
 
 # Two directions with the cosine c have the kernel exp(SHARPNESS · (c − 1)).
 SHARPNESS = 1.5
@@ -18,6 +30,8 @@ MOST_ROWS = 2 * PART_ROWS
 # Whole vectors of this length have exact products in float32, whatever the order of the sum. So
 # an input's scores do not depend on the batch that it comes in.
 _LENGTH = 4_000
+# So many of the last layers get a kernel ridge. Earlier ones know too little to be worth its cost.
+RIDGE_LAYERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,3 +102,68 @@ def _kernel(points: np.ndarray, others: np.ndarray) -> np.ndarray:
     values -= _LENGTH**2
     values *= SHARPNESS / _LENGTH**2
     return np.exp(values, out=values)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerRidge:
+    """The kernel ridge of one layer, with the rows that it was fitted on and their `origin`.
+
+    Where an input has several rows, `halves` deals all rows into two parts, input by input. A
+    stored row is then scored by the part that lacks its input.
+    """
+
+    rows: FittingRows
+    origin: np.ndarray
+    fit: KernelRidge
+    halves: np.ndarray | None = None
+
+    def scores(self, vectors: np.ndarray, own: np.ndarray | None) -> np.ndarray:
+        """(n, classes). A stored row, at `own`, is left out."""
+        directions, fitted = (
+            directions_of(vectors, self.origin, self.fit.points.shape[1]),
+            self.rows.positions,
+        )
+        if own is not None and self.halves is not None:
+            return self.fit.scores_without(
+                directions, self.halves[own, None] == self.halves[fitted]
+            )
+        scores = self.fit.scores(directions)
+        if own is not None:
+            inside = np.isin(own, fitted)
+            scores[inside] -= self.fit.own_shares(np.searchsorted(fitted, own[inside]))
+        return scores
+
+
+def tagged_rows(state: Snapshot) -> FittingRows:
+    """A random sample of rows with tags. Here a row without any is as telling as the others."""
+    order = np.random.default_rng(0).permutation(len(state))
+    return FittingRows(np.sort(order[:MOST_ROWS]), *np.empty((3, 0), int))
+
+
+def ridges_by_layer(state: Snapshot, origins: Sequence[np.ndarray]) -> list[LayerRidge]:
+    """The kernel ridges of the last layers, which are kept as the Gaussians are."""
+    layers, halves = list(state.manifest.layers), None if state.groups is None else state.groups % 2
+    if state.tags is None:
+        rows = fitting_rows(state.labels, MOST_ROWS)
+        targets, classes = rows.members, len(rows.classes)
+    else:
+        rows = tagged_rows(state)
+        targets, classes = state.tags_at(rows.positions), state.classes.count
+    if len(rows.positions) > MOST_ROWS:
+        return []  # There are too many classes to give each a few rows.
+
+    def arrays_of(layer: str, origin: np.ndarray) -> dict[str, np.ndarray]:
+        narrow, step = min(len(origin), MAX_WIDTH), max(1, FITTING_VALUES // len(origin))
+        directions = np.empty((len(rows.positions), narrow))
+        for start in range(0, len(directions), step):
+            vectors = state.vectors(layer, rows.positions[start : start + step])
+            directions[start : start + step] = directions_of(vectors, origin, narrow)
+        dealt = None if halves is None else halves[rows.positions]
+        return vars(fit(directions, targets, classes, dealt))
+
+    found = []
+    for number in range(len(layers))[-RIDGE_LAYERS:]:
+        origin = origins[number]
+        arrays = kept(state, number, "ridge1", partial(arrays_of, layers[number], origin))
+        found.append(LayerRidge(rows, origin, KernelRidge(**arrays), halves))
+    return found

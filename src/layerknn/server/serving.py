@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import uvicorn
 
 from layerknn.core.errors import ArgumentError, warn
+from layerknn.core.process import one_blas_thread
 from layerknn.journal.journal import JournalFull
 from layerknn.monitor.monitor import Monitor
-from layerknn.search.kernels import blas
 from layerknn.search.options import SearchOptions
 from layerknn.server import api, batching, webhooks
 from layerknn.server.assessor import Assessor, Result
@@ -71,7 +71,7 @@ def serve(
         gc.freeze()
         # The BLAS's threads would spin on the model's cores. threadpoolctl lets only one thread
         # limit them, which is this one, so the workers cannot.
-        with blas.one_thread(), running(chores), suppress(KeyboardInterrupt):
+        with one_blas_thread(), running(chores), suppress(KeyboardInterrupt):
             server = uvicorn.Server(config)
             # Afterwards uvicorn sends itself the signal again, which must not end the process yet.
             signal.signal(signal.SIGTERM, server.handle_exit)

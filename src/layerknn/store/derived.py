@@ -33,11 +33,17 @@ _SMALL_BYTES = 2**18
 _RESIDENT_BYTES = 2**23
 _ABANDONED_SECONDS = 3600
 
+Arrays = Mapping[str, np.ndarray]
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """The dtype and shape of each array."""
-Pieces = Iterable[Mapping[str, np.ndarray]]
+Pieces = Iterable[Arrays]
 """Successive parts of the arrays, along their first axis."""
 Recipe = Callable[[], tuple[Layout, Pieces]]
+
+
+def layout_of(arrays: Arrays) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The `Layout` of whole arrays."""
+    return {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
 
 
 def load(
@@ -83,12 +89,30 @@ def load(
     return _arrays(content)
 
 
+def copied(
+    folder: Path,
+    subject: str,
+    kind: str,
+    make: Callable[[], Arrays],
+    costly: bool = False,
+    sources: Sequence[Path] = (),
+) -> dict[str, np.ndarray]:
+    """As `load`, for arrays that are made whole. Copies hold no file that a writer would delete."""
+
+    def recipe() -> tuple[Layout, Pieces]:
+        arrays = make()
+        return layout_of(arrays), [arrays]
+
+    found = load(folder, subject, kind, recipe, costly, sources)
+    return {name: array.copy() for name, array in found.items()}
+
+
 def unsaved(recipe: Recipe) -> dict[str, np.ndarray]:
     """The read-only arrays of `recipe`, for vectors that no folder holds."""
     return _arrays(_in_memory(*recipe()))
 
 
-def intact(arrays: Mapping[str, np.ndarray]) -> bool:
+def intact(arrays: Arrays) -> bool:
     """False if the arrays' file has shrunk since `load`: reading them would kill the process."""
     content = next((array.base for array in arrays.values()), None)
     return not isinstance(content, mapping.Mapping) or content.intact()

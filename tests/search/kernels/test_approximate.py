@@ -9,7 +9,7 @@ from layerknn.search.kernels import cells, metrics
 from layerknn.store import derived
 
 
-@pytest.fixture(params=cells.METRICS)
+@pytest.fixture(params=cells.PROBED_METRICS)
 def metric(request):
     return request.param
 

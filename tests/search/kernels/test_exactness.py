@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import layerknn as lk
 from layerknn.search import engine
-from layerknn.search.kernels import cpu, direct, gpu, metrics, planning, projection
+from layerknn.search.kernels import cascade, cpu, direct, gpu, metrics, product
 from layerknn.search.kernels.points import Points
 from layerknn.store import snapshot, transaction
 
@@ -111,7 +111,7 @@ def test_definitions_agree_with_scikit_learn(metric):
 @pytest.mark.parametrize("levels", [None, 3])
 def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, monkeypatch):
     if levels:
-        monkeypatch.setattr(planning, "_cost", lambda cascade, width: -len(cascade))
+        monkeypatch.setattr(cascade, "_cost", lambda levels, width: -len(levels))
     rows, queries = smooth
     repo = stored(rows, metric=metric)
     assert_exact(repo, rows, np.vstack([queries, 50 * queries[:2], -queries[:2], rows[:2]]), 20)
@@ -125,13 +125,13 @@ def test_learnt_groups_stay_exact(stored, assert_exact, smooth, metric, levels, 
 @pytest.mark.parametrize("narrow", [False, True], ids=["projected", "bytes"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_shortened_codes_stay_exact(stored, assert_exact, metric, narrow, kind, monkeypatch):
-    def always(sample, rows, choose=projection.choose):
+    def always(sample, rows, choose=product.choose):
         assert np.isfinite(choose(sample, rows)[0]).all()
-        basis = projection._components(sample.directions, 16)[: 0 if narrow else None]
-        return projection._shortening(basis), narrow
+        basis = product._components(sample.directions, 16)[: 0 if narrow else None]
+        return product._shortening(basis), narrow
 
-    monkeypatch.setattr(projection, "SAMPLE_ROWS", 200)
-    monkeypatch.setattr(projection, "choose", always)
+    monkeypatch.setattr(product, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(product, "choose", always)
     rng = np.random.default_rng(4)
     # In rows of few distinct values, the projection's bound is as tight as it can be.
     vectors = KINDS[kind](rng, (620, 70))
@@ -154,7 +154,7 @@ def test_bytes_are_scanned_in_a_wide_layer_unless_spikes_make_them_coarse(spike,
     rng = np.random.default_rng(0)
     vectors = rng.uniform(-1, 1, (2048, 1024)) + spike * np.eye(2048, 1024)[np.arange(2048) % 1024]
     points = Points.of(np.float32(vectors), np.zeros(1024), 1.0, cosine=False)
-    assert projection.choose(points, 60_000)[1] == narrow
+    assert product.choose(points, 60_000)[1] == narrow
 
 
 def test_later_slabs_take_over_the_groups(stored, assert_exact, smooth, monkeypatch):

@@ -16,10 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llvmlite import ir
 
-from layerknn.search.kernels import dot_simd, instructions, leaders, metrics
-from layerknn.search.kernels.arrays import TILE
-from layerknn.search.kernels.codes import Level, bound, encode, panels
-from layerknn.search.kernels.instructions import (
+from layerknn.search.kernels import candidates, metrics, simd
+from layerknn.search.kernels.codes import Level, all_bounds, bound, encode, panels
+from layerknn.search.kernels.points import BYTES, Points
+from layerknn.search.kernels.points import pair as product_pair
+from layerknn.search.kernels.simd import (
     AVX2,
     AVX2_VNNI,
     AVX512,
@@ -27,11 +28,11 @@ from layerknn.search.kernels.instructions import (
     I64,
     NEON,
     PORTABLE,
+    QUERIES,
     ZEN4,
+    Emitter,
 )
-from layerknn.search.kernels.points import Points
-from layerknn.search.kernels.scan import all_bounds
-from layerknn.search.kernels.simd import QUERIES, Emitter
+from layerknn.search.kernels.slabs import TILE
 from layerknn.search.kernels.workers import Workers
 
 llvm.initialize_all_targets()
@@ -48,9 +49,9 @@ RUNNABLE += [NEON] if platform.machine() in ("aarch64", "arm64") else []
 FUNCTIONS = {
     "tile": (8, lambda emitter, *x: emitter.tile(QUERIES, *x)),
     "pair": (3, Emitter.pair),
-    "leaders": (9, lambda emitter, *x: leaders.write_marks(emitter, QUERIES, False, *x)),
-    "marks": (9, lambda emitter, *x: leaders.write_marks(emitter, 1, True, *x)),
-    "product_pair": (3, dot_simd.pair),
+    "leaders": (9, lambda emitter, *x: candidates.write_marks(emitter, QUERIES, False, *x)),
+    "marks": (9, lambda emitter, *x: candidates.write_marks(emitter, 1, True, *x)),
+    "product_pair": (3, product_pair),
 }
 
 
@@ -112,8 +113,8 @@ def marked(isa, unit, rows, queries):
     for query in range(QUERIES):
         mark(*arguments(marks, query))
     least = np.sort(marks.reshape(QUERIES, -1, 2), axis=1)[:, :2].reshape(QUERIES, 4)
-    assert np.array_equal(found, least) and (marks & leaders.PLACE == range(TILE)).all()
-    return (marks & ~leaders.PLACE).view(np.float32)
+    assert np.array_equal(found, least) and (marks & candidates.PLACE == range(TILE)).all()
+    return (marks & ~candidates.PLACE).view(np.float32)
 
 
 def widened(builder, total, a, b):
@@ -140,7 +141,7 @@ def test_products_equal_numpys(isa):
         assert (bounds <= true).all() and np.allclose(bounds, true, rtol=2e-3, atol=5e-2)
         rows, queries = points.as_bytes(stored=True), points.as_bytes(stored=False)
         tiled = panels(rows[0][:TILE], rows[1][:TILE], np.uint32)
-        bounds = marked(isa, int(one) + dot_simd.BYTES, tiled, [x[TILE:] for x in queries])
+        bounds = marked(isa, int(one) + BYTES, tiled, [x[TILE:] for x in queries])
         assert (bounds <= true).all() and np.allclose(bounds, true, rtol=0.05, atol=0.2)
         a, b = points.coded(np.int8, 64)[0][:2].view(np.int8)
         assert pair(a.ctypes.data, b.ctypes.data, len(a)) == a.astype(int) @ b
@@ -158,7 +159,7 @@ def test_sums_equal_numpys(isa):
         bounds, minima = np.empty((QUERIES, TILE), np.float32), np.empty(QUERIES, np.float32)
         arrays = bounds, minima, *panels(rows, terms), queries, terms
         tile(*(array.ctypes.data for array in arrays), width, rows.ctypes.data)
-        marks = marked(isa, leaders.DIFFERENCES, arrays[2:4], (queries, terms))
+        marks = marked(isa, candidates.DIFFERENCES, arrays[2:4], (queries, terms))
         assert (marks <= bounds).all() and np.allclose(marks, bounds, rtol=2**-18)
         assert np.array_equal(bounds, np.float32(expected) * np.float32(1 - 2**-20))
         assert np.array_equal(minima, bounds.min(axis=1))
@@ -180,8 +181,8 @@ def test_sums_equal_numpys(isa):
     ],
 )
 def test_the_cpu_name_selects_the_set(monkeypatch, cpu, isa):
-    monkeypatch.setattr(instructions.config, "CPU_NAME", cpu)
-    assert instructions.selected.__wrapped__() is isa
+    monkeypatch.setattr(simd.config, "CPU_NAME", cpu)
+    assert simd.selected.__wrapped__() is isa
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import layerknn as lk
-from layerknn.search.kernels import blas, cpu
+from layerknn.core import process
+from layerknn.search.kernels import cpu
 from layerknn.search.kernels.workers import Workers
 
 ROWS = np.random.default_rng(0).integers(0, 50, (300, 6)).astype(np.float32)
@@ -173,10 +174,10 @@ def test_ctrl_c_stops_the_kernels(stored, request):
 
 def test_the_blas_gets_its_threads_back_also_after_an_error():
     def threads():
-        return {library.num_threads for library in blas._BLAS.lib_controllers}
+        return {library.num_threads for library in process.blas_libraries()}
 
     with threadpool_limits(2, "blas"):
-        with pytest.raises(KeyError) as error, blas.one_thread():
+        with pytest.raises(KeyError) as error, process.one_blas_thread():
             raise KeyError(threads())
         assert (error.value.args[0], threads()) == ({1}, {2})
 
@@ -189,7 +190,7 @@ def test_the_evidence_of_a_small_batch_wakes_no_thread_of_the_blas(tmp_path, mon
     repository.add({"x": vectors}, np.arange(60) % 2)
 
     def watched(*arguments):
-        threads.extend(library.num_threads for library in blas._BLAS.lib_controllers)
+        threads.extend(library.num_threads for library in process.blas_libraries())
         return scores(*arguments)
 
     monkeypatch.setattr(KernelRidge, "scores", watched)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from layerknn.search import engine, rehearsal
-from layerknn.search.kernels import cache
-from layerknn.search.kernels.compiled import kernel
+from layerknn.search.kernels import compilation
+from layerknn.search.kernels.compilation import kernel
 
 LARGE = engine.TINY_VALUES + 1
 WANTED = engine.Kernels.wanted
@@ -62,7 +62,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(folder, monkeypatch):
 
 def test_a_change_to_the_code_that_kernels_call_is_noticed(folder, monkeypatch):
     compilations()
-    monkeypatch.setattr(cache, "_sources", lambda _: "changed")
+    monkeypatch.setattr(compilation, "_sources", lambda _: "changed")
     assert compilations() == 1
 
 
@@ -104,9 +104,10 @@ def test_what_the_other_process_compiles_is_all_that_a_search_needs(stored, smoo
     state.compile_meanwhile()
     assert state._compiler.wait() == 0
     script = (
-        "import sys, numpy as np, layerknn as lk; from layerknn.search.kernels import cache\n"
+        "import sys, numpy as np, layerknn as lk\n"
+        "from layerknn.search.kernels.compilation import KernelCache\n"
         "from layerknn.search.engine import _kernels_of as kernels\n"
-        "cache.KernelCache.save_overload = None; repo = lk.Repository.open(sys.argv[1])\n"
+        "KernelCache.save_overload = None; repo = lk.Repository.open(sys.argv[1])\n"
         "repo.search({'x': np.ones((9, 256))}); print(kernels(repo.metric)._in_use)"
     )
     command = [sys.executable, "-c", script, stored(smooth[0], metric=metric).path]

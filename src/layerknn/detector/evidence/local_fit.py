@@ -13,7 +13,7 @@ from layerknn.detector.evidence import Candidates
 class LocalFit:
     """Two features per layer: w and ln(1 + 20 w), where w is the summed weight of a class's rows.
 
-    The weights are those of `layerknn.search.geometry.local_fit`. A negative w has the logarithm 0.
+    The weights are those of `layerknn.search.local_fit`. A negative w has the logarithm 0.
     """
 
     name: ClassVar[str] = "local fit"

@@ -15,7 +15,7 @@ from layerknn.detector.evidence import Candidates
 
 @dataclass(frozen=True, eq=False)
 class RidgeScores:
-    """Two features per layer: the scores of `layerknn.search.geometry.LayerRidge`, or else 0."""
+    """Two features per layer: the scores of `layerknn.search.ridge.LayerRidge`, or else 0."""
 
     name: ClassVar[str] = "kernel ridge"
     layers: int

@@ -39,7 +39,7 @@ from layerknn.learning.pool.planning import Plan
 from layerknn.learning.pool.standing import Progress, Standing
 from layerknn.learning.refit import MOST_USUAL
 from layerknn.repository import Repository
-from layerknn.search import geometry
+from layerknn.search.directions import MAX_WIDTH, directions_of
 from layerknn.search.options import SearchOptions
 from layerknn.store import attachments, folder
 
@@ -369,9 +369,9 @@ class Round:
     def _directions(self, rows: np.ndarray) -> np.ndarray:
         """Unit vectors from the middle of the pool, in the layer that tells what an input is."""
         store, found = self.standing.inputs.store, []
-        narrow = min(len(self._middle), geometry.MAX_WIDTH)
+        narrow = min(len(self._middle), MAX_WIDTH)
         for block in blocks(rows.tolist(), store):
-            found.append(geometry._unit(store._vectors(self._layer, block), self._middle, narrow))
+            found.append(directions_of(store._vectors(self._layer, block), self._middle, narrow))
         return np.concatenate(found, dtype=np.float32)
 
     @property

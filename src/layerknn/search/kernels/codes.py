@@ -18,9 +18,13 @@ from typing import Self
 
 import numpy as np
 
-from layerknn.search.kernels.arrays import TILE, read_only
-from layerknn.search.kernels.compiled import helper, kernel
-from layerknn.search.kernels.simd import SHRINK
+from layerknn.search.kernels import simd
+from layerknn.search.kernels.compilation import helper, kernel
+from layerknn.search.kernels.simd import QUERIES, SHRINK
+from layerknn.search.kernels.slabs import TILE, aligned, read_only
+
+Coded = tuple[np.ndarray, np.ndarray]
+"""The codes and terms of some vectors."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,7 @@ def _step(ranges: np.ndarray) -> float:
     return float(steps[costs.argmin()])
 
 
-def encode(
-    level: Level, rows: np.ndarray, width: int, braycurtis: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def encode(level: Level, rows: np.ndarray, width: int, braycurtis: bool) -> Coded:
     """The codes, uint8 (n, width), and the terms, float32 (n, 3), of float32 `rows`."""
     codes, terms = np.empty((len(rows), width), np.uint8), np.empty((len(rows), 3), np.float32)
     grid = level.group, level.offset, level.span, level.step, level.wide
@@ -185,3 +187,68 @@ def _encode(
         terms[i, 0] = (slack + 2**-18 * (slack + excess)) + 2**-50 * dimensions * (norm + 255)
         terms[i, 1] = excess
         terms[i, 2] = max(norm if braycurtis else per_step / 2, 1e-37) * (1 + 2**-20)
+
+
+@kernel
+def scan(
+    row_panels: np.ndarray,
+    row_terms: np.ndarray,
+    codes: np.ndarray,
+    terms: np.ndarray,
+    bounds: np.ndarray,
+    minima: np.ndarray,
+    stop: np.ndarray,
+) -> None:
+    """Fills `bounds`, (tiles, queries, TILE), and each tile's `minima`, with float32 bits."""
+    count = len(codes)
+    for tile in range(len(row_panels)):
+        if stop[0]:
+            return
+        query = np.int64(0)
+        while query < count:
+            inputs = addresses(row_panels, row_terms, codes, terms, tile, query)
+            own = np.int64(bounds.ctypes.data) + (tile * count + query) * TILE * 4
+            least = np.int64(minima.ctypes.data) + (tile * count + query) * 4
+            if query + QUERIES <= count:
+                simd.tile_of_four(own, least, *inputs)
+                query += QUERIES
+            else:
+                simd.tile_of_one(own, least, *inputs)
+                query += 1
+
+
+@helper
+def addresses(
+    row_panels: np.ndarray,
+    row_terms: np.ndarray,
+    codes: np.ndarray,
+    terms: np.ndarray,
+    tile: int,
+    query: int,
+) -> tuple[np.int64, ...]:
+    """The arguments of `Emitter.tile_bounds`."""
+    width = codes.shape[1]
+    panel = np.int64(row_panels.ctypes.data) + tile * TILE * width
+    return (
+        panel,
+        np.int64(row_terms.ctypes.data) + tile * TILE * 12,
+        np.int64(codes.ctypes.data) + query * width,
+        np.int64(terms.ctypes.data) + query * 12,
+        np.int64(width),
+        # The first four groups of queries each fetch a quarter of a later panel.
+        panel + max(TILE * width, 8192) + 8 * min(query // QUERIES, 3) * width,
+    )
+
+
+def all_bounds(queries: Coded, rows: Coded) -> np.ndarray:
+    """The (queries, rows) matrix of bounds between two small sets of codes and terms."""
+    bounds = panel_bounds(queries, *panels(*rows)).view(np.float32)
+    return np.ascontiguousarray(bounds[:, : len(rows[0])])
+
+
+def panel_bounds(queries: Coded, row_panels: np.ndarray, row_terms: np.ndarray) -> np.ndarray:
+    """The same for rows in panels, as float32 bits, with a column for each place of a tile."""
+    bounds = aligned((len(row_panels), len(queries[0]), TILE), np.int32)
+    minima = np.empty(bounds.shape[:2], np.int32)
+    scan(row_panels, row_terms, *map(read_only, queries), bounds, minima, np.zeros(1, np.bool_))
+    return bounds.transpose(1, 0, 2).reshape(len(queries[0]), -1)

@@ -9,16 +9,35 @@ from typing import NamedTuple
 import numpy as np
 
 from layerknn.core.progress import progress
-from layerknn.search.kernels import leaders, nearest
-from layerknn.search.kernels.arrays import TILE, read_only
+from layerknn.search.kernels import candidates, nearest
+from layerknn.search.kernels.candidates import Coarse, refine
 from layerknn.search.kernels.cascade import Cascade
-from layerknn.search.kernels.dot_index import Product
-from layerknn.search.kernels.keys import EMPTY
-from layerknn.search.kernels.plain import Plain
-from layerknn.search.kernels.refine import refine
+from layerknn.search.kernels.codes import Coded, panels
+from layerknn.search.kernels.metrics import EMPTY, METRICS
+from layerknn.search.kernels.nearest import Pairs
+from layerknn.search.kernels.product import Product
 from layerknn.search.kernels.simd import QUERIES
-from layerknn.search.kernels.slabs import Slab
+from layerknn.search.kernels.slabs import TILE, Slab, read_only
 from layerknn.search.kernels.workers import Workers
+from layerknn.store.derived import Arrays
+
+
+class Plain:
+    """For a metric without a bound. Every vector gets the same code, so every row is measured."""
+
+    def __init__(self, slab: Slab, metric: str, _workers: object) -> None:
+        self.slab, self.cost, self._metric = slab, 50 * slab.width, metric
+        self.arrays: Arrays = {}
+        self._panels = panels(*_blank(slab.rows))
+
+    def against(self, queries: np.ndarray) -> tuple[Coarse, Pairs]:
+        pairs = Pairs.of(METRICS.index(self._metric), queries, self.slab)
+        return Coarse(*self._panels, *_blank(len(queries))), pairs
+
+
+def _blank(count: int) -> Coded:
+    return read_only(np.zeros((count, 8), np.uint8)), read_only(np.ones((count, 3), np.float32))
+
 
 Index = Cascade | Product | Plain
 INDEXES: dict[str, type[Index]] = {
@@ -55,7 +74,7 @@ class _Task(NamedTuple):
 def search(
     indexes: Sequence[Sequence[Index]], queries: Sequence[np.ndarray], k: int, workers: Workers
 ) -> np.ndarray:
-    """The sorted keys (see `keys`) of the `k` nearest rows, of shape (n, layers, k)."""
+    """The sorted keys (see `metrics`) of the `k` nearest rows, of shape (n, layers, k)."""
     heaps = np.full((len(queries), len(queries[0]), k), EMPTY)
     improve(indexes, queries, list(heaps), workers)
     return np.sort(heaps, axis=2).transpose(1, 0, 2)
@@ -87,10 +106,10 @@ def improve(
         block = read_only(block.reshape(len(best), slab.width))
         coarse, pairs = task.index_.against(block)
         panels = coarse.panels[task.tiles]
-        coarse = leaders.Coarse(panels, coarse.panel_terms[task.tiles], *coarse[2:])
+        coarse = Coarse(panels, coarse.panel_terms[task.tiles], *coarse[2:])
         # `refine` reads a little past the last tile. An odd number of lines spreads over the cache.
-        marks = workers.scratch((len(best), 16 * (len(panels) * leaders.LEADERS // 16 + 3 | 1)))
-        leaders.find(coarse, marks, workers.stop)
+        marks = workers.scratch((len(best), 16 * (len(panels) * candidates.LEADERS // 16 + 3 | 1)))
+        candidates.find(coarse, marks, workers.stop)
         first, stop = task.tiles.start * TILE, min(task.tiles.stop * TILE, slab.rows)
         with lock:
             found = best.copy()

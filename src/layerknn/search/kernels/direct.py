@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerknn.search.kernels import metrics
-from layerknn.search.kernels.keys import EMPTY, pack, unpack
+from layerknn.search.kernels.metrics import EMPTY, L1_METRICS, distances, pack, unpack
 from layerknn.search.kernels.slabs import Slab
 
 # The values that are worked on at once, which stay in cache.
@@ -18,7 +17,7 @@ _PAIRS = 2**20
 
 def seconds(rows: int, widths: Sequence[int], count: int, k: int, metric: str) -> float:
     """Roughly how long `search` takes."""
-    passes = count / 2 if metric in ("braycurtis", "manhattan") else 1 + count / 20
+    passes = count / 2 if metric in L1_METRICS else 1 + count / 20
     return 1e-9 * sum(
         rows * (width * passes + 20 * count) + 8 * count * k * width + 200_000 for width in widths
     )
@@ -44,7 +43,7 @@ def _improved(best: np.ndarray, queries: np.ndarray, slab: Slab, metric: str) ->
     bounds = np.empty((len(queries), slab.rows), np.float32)
     # Damaged vectors overflow, and are reported below.
     with np.errstate(all="ignore"):
-        if metric in ("braycurtis", "manhattan"):
+        if metric in L1_METRICS:
             _by_differences(queries, slab, metric == "braycurtis", bounds)
         elif metric in ("euclidean", "cosine"):
             _by_products(queries, slab, metric == "cosine", bounds)
@@ -72,11 +71,11 @@ def _measured(
     queries: np.ndarray, owners: np.ndarray, slab: Slab, rows: np.ndarray, metric: str
 ) -> np.ndarray:
     """The exact keys of pairs of a query and a row."""
-    distances, step = np.empty(len(rows), np.float32), max(1, _VALUES // slab.width)
+    found, step = np.empty(len(rows), np.float32), max(1, _VALUES // slab.width)
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
-        distances[part] = metrics.distances(metric, queries[owners[part]], slab.take(rows[part]))
-    return pack(slab.position + rows, distances)
+        found[part] = distances(metric, queries[owners[part]], slab.take(rows[part]))
+    return pack(slab.position + rows, found)
 
 
 def _by_differences(queries: np.ndarray, slab: Slab, braycurtis: bool, bounds: np.ndarray) -> None:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, require
-from layerknn.search.kernels.keys import EMPTY
-from layerknn.search.kernels.metrics import METRICS
-from layerknn.search.kernels.refine import Pairs, measure
+from layerknn.search.kernels.metrics import EMPTY, L1_METRICS, METRICS
+from layerknn.search.kernels.nearest import Pairs, measure
 from layerknn.search.kernels.slabs import Slab
 
 torch = require("torch", "torch")
@@ -81,7 +80,7 @@ def _bounds(metric: str, queries: Any, rows: Any) -> Any:
     """float32 values that are at most the rounded float64 distances, and never negative."""
     width = rows.shape[1]
     error = (width + 8) * 2.0**-50
-    if metric in ("braycurtis", "manhattan"):
+    if metric in L1_METRICS:
         # A float32 sum of n values that are not negative is within n roundings of the truth.
         values = torch.cdist(queries, rows, p=1).double() * (1 - (width + 4) * 2.0**-24)
         if metric == "braycurtis":

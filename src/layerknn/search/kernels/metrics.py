@@ -1,9 +1,15 @@
-"""The distances, as plain float64 NumPy. The kernels agree with them to the last bit.
+"""The distances, as plain float64 NumPy, and the keys that order rows by them.
+
+The kernels agree with these distances to the last bit.
+
+A *key* is an int64: the bits of a float32 distance, then a row's position. Keys sort by distance
+and then by row, which is the order of the result. The key of a lower bound is never above the key
+of the distance, so a row is skipped when it is not below the worst key kept.
 
 A new metric takes three steps:
 
 - Add its name to the end of `METRICS`, and its definition to `distances`.
-- Give `_Pair` in `exact.py` a method of that name that computes the same bits.
+- Give `_Distance` in `nearest.py` a method of that name that computes the same bits.
 - Add its distances from a zero vector to `test_zero_vectors_have_defined_distances`.
 
 The library and the command line then take it, and the tests hold it to its definition and to
@@ -17,8 +23,12 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, some
 
 METRICS = ("braycurtis", "manhattan", "euclidean", "cosine")
+L1_METRICS = ("braycurtis", "manhattan")
 EUCLIDEAN, COSINE = METRICS.index("euclidean"), METRICS.index("cosine")
 LANES = 16
+POSITION = 2**32 - 1
+EMPTY = 0x7F800000 << 32
+"""The key of an infinite distance, which fills a heap until rows replace it."""
 
 
 def checked(metric: Any) -> str:
@@ -69,3 +79,13 @@ def brute_force(
     matrix = np.array([distances(metric, query, rows) for query in queries]).reshape(-1, len(rows))
     positions = np.argsort(matrix, axis=1, kind="stable")[:, :k]
     return positions, np.take_along_axis(matrix, positions, axis=1).astype(np.float32)
+
+
+def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions and the distances in `keys`."""
+    return keys & POSITION, (keys >> 32).astype(np.int32).view(np.float32)
+
+
+def pack(positions: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """The keys of positions and their float32 distances."""
+    return distances.view(np.int32).astype(np.int64) << 32 | positions

@@ -1,19 +1,37 @@
-"""What the search needs to know about stored vectors."""
+"""The stored vectors as the search reads them, and how the kernels want their arrays."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks
 from layerknn.core.errors import ArgumentError, Error
-from layerknn.search.kernels.arrays import TILE, read_only
+from layerknn.store.derived import Arrays, Recipe, unsaved
 
-Arrays = Mapping[str, np.ndarray]
-Layout = Mapping[str, tuple[str, tuple[int, ...]]]
-Recipe = Callable[[], tuple[Layout, Iterable[Arrays]]]
-"""Gives the dtype and shape of some arrays, and then their parts along the first axis."""
+TILE = 32
+"""The number of rows that are scanned together."""
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A read-only view. Numba compiles a kernel again for each mix of writable arguments."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+
+
+def keeps_denormals() -> bool:
+    """False on a thread that takes the smallest floats for 0, after `torch.set_flush_denormal`."""
+    return math.ldexp(1, -1022) / 2 > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +48,11 @@ class Slab:
     parts: list[np.ndarray]
     position: int
     derived: Callable[[str, Recipe], Arrays]
+
+    @staticmethod
+    def of(layer: str, vectors: np.ndarray) -> "Slab":
+        """One of vectors that no folder holds."""
+        return Slab(layer, [vectors], 0, lambda _, recipe: unsaved(recipe))
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -52,11 +75,10 @@ class Slab:
     def width(self) -> int:
         return self.parts[0].shape[1]
 
-    def pieces(self, values: int, first: int = 0, stop: int | None = None) -> Iterator[slice]:
-        """Cuts rows into slices of whole tiles, of about `values` values each."""
-        stop = self.rows if stop is None else min(stop, self.rows)
+    def pieces(self, values: int) -> Iterator[slice]:
+        """Cuts the rows into slices of whole tiles, of about `values` values each."""
         step = TILE * max(1, values // (TILE * self.width))
-        return (slice(start, min(start + step, stop)) for start in range(first, stop, step))
+        return (slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def read(self, rows: slice) -> np.ndarray:
         """Consecutive rows. They are copied only if they span two parts."""

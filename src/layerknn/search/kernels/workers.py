@@ -11,8 +11,8 @@ import numpy as np
 
 from layerknn.core import process
 from layerknn.search.kernels import simd
-from layerknn.search.kernels.arrays import aligned
-from layerknn.search.kernels.compiled import kernel
+from layerknn.search.kernels.compilation import kernel
+from layerknn.search.kernels.slabs import aligned
 
 T = TypeVar("T")
 R = TypeVar("R")

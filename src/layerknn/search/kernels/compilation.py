@@ -1,4 +1,4 @@
-"""Keeps compiled kernels between processes.
+"""How kernels are compiled, and kept between processes.
 
 Numba's own cache does not do for a container. It ignores a folder that it cannot write, raises on a
 damaged file, and misses changes to the code that a kernel calls. Here each kernel has one file,
@@ -18,15 +18,45 @@ from typing import Any
 import numba
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
+from numba.extending import register_jitable
 from platformdirs import user_cache_dir
 
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
 
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc"},
+    "no_cfunc_wrapper": True,
+}
 _DIGEST_BYTES = 32
 _thread = threading.local()
 unsaved: list[str] = []
 """The kernels that this process compiled and could not save."""
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles `function` on first use, and caches it between processes where a folder allows.
+
+    Kernels release the GIL and run on our own threads. Numba's `parallel=True` would kill forked
+    workers and change torch's thread count. Sums may be reordered, which lets them use vectors;
+    the rest of `fastmath` stays off, since it assumes that there are no infinities.
+
+    Making an array or assigning to a slice takes numba about a second to compile, so the kernels
+    of the exact search do neither.
+    """
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    return dispatcher
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compiles `function` as a part of the kernels that call it. It may make no arrays.
+
+    Called from Python, it stays plain Python.
+    """
+    return register_jitable(_nrt=False, **_OPTIONS)(function)
 
 
 class NotCached(Exception):

@@ -1,23 +1,36 @@
-"""The second pass of every search: from lower bounds to the exact nearest rows.
+"""The two passes of an exact search, from the bounds of all pairs to the few that are measured.
 
-Rows with the least bounds go first and set a threshold close to the final one. Every other row
-that could still beat it passes through the finer codes, and only then is its vector read.
+The first bounds every pair, and keeps the least few of each tile. A *mark* is the bits of a float32
+bound, whose last five give way to the row's place in its tile. A tile's four *leaders* are the
+least marks of its even and of its odd rows, and then the second least of each. They name nearly all
+rows that can win. Writing and reading the other marks would take as long as computing them, so a
+tile is scanned again in the rare case that they matter.
+
+In the second pass, rows with the least bounds go first and set a threshold close to the final one.
+Every other row that could still beat it passes through the finer codes, and only then is its vector
+read.
 """
 
+from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from layerknn.search.kernels import dot_simd, exact, points, simd
-from layerknn.search.kernels.arrays import TILE, read_only
-from layerknn.search.kernels.codes import bound
-from layerknn.search.kernels.compiled import helper, kernel
-from layerknn.search.kernels.keys import EMPTY, POSITION
-from layerknn.search.kernels.leaders import LEADERS, PLACE, Coarse, mark_all
-from layerknn.search.kernels.metrics import COSINE, EUCLIDEAN
-from layerknn.search.kernels.nearest import keep, key
-from layerknn.search.kernels.slabs import Slab
+from layerknn.search.kernels import points, simd
+from layerknn.search.kernels.codes import addresses, bound
+from layerknn.search.kernels.compilation import helper, kernel
+from layerknn.search.kernels.metrics import COSINE, EMPTY, EUCLIDEAN, POSITION
+from layerknn.search.kernels.nearest import Pairs, key, measured
+from layerknn.search.kernels.simd import BITS, I64, QUERIES, Emitter, call, intrinsic_of, shuffle
+from layerknn.search.kernels.slabs import TILE, Slab
+from layerknn.search.kernels.workers import Workers
+from layerknn.store.derived import Arrays, Layout, Pieces, layout_of
 
+LEADERS = 4
+PLACE = TILE - 1
+DIFFERENCES = -1
 _BATCH = 256
 # The tiles whose leaders are compared at once, and a bit for the first leader of each.
 _STRIP = TILE // LEADERS
@@ -25,45 +38,122 @@ _FIRSTS = sum(1 << place for place in range(0, TILE, LEADERS))
 _NOMINEES = 2
 # How many candidates ahead their codes are fetched from memory.
 _AHEAD = 12
-_BURST = 48
-_NO_CODES = read_only(np.zeros((0, 0), np.uint8)), read_only(np.zeros((0, 0, 3), np.float32))
-_NO_LEVELS = read_only(np.zeros(1, np.int64)), *_NO_CODES, *_NO_CODES
 
 
-class Pairs(NamedTuple):
-    """Some queries against the rows of a slab.
+class Coarse(NamedTuple):
+    """The codes that are scanned.
 
     Attributes:
-        queries: float32 (queries, d).
-        starts: The first row of each of the slab's arrays, and then the number of rows.
-        addresses: Where each of those arrays is in memory.
-        position: The position of the slab's first row in the repository.
-        unit: The length in which `points` measures.
-        edges: Where each finer level starts in a row of `codes`, and then the row's width.
-        codes: The rows' finer codes side by side, coarsest first. `query_codes` is alike.
-        terms: Their terms, (rows, levels, 3). `query_terms` is alike.
+        panels, panel_terms: The rows', tile by tile.
+        codes, terms: The queries'.
+        unit: `DIFFERENCES` for those of `codes`. For those of `points`, the bits of the float32
+            unit, or 0 for the cosine distance, and `points.BYTES` if they are bytes.
     """
 
-    metric: int
-    queries: np.ndarray
-    starts: np.ndarray
-    addresses: np.ndarray
-    position: int
-    unit: float
-    edges: np.ndarray
+    panels: np.ndarray
+    panel_terms: np.ndarray
     codes: np.ndarray
     terms: np.ndarray
-    query_codes: np.ndarray
-    query_terms: np.ndarray
+    unit: int = DIFFERENCES
 
-    @staticmethod
-    def of(
-        metric: int, queries: np.ndarray, slab: Slab, *levels: np.ndarray, unit: float = 1.0
-    ) -> "Pairs":
-        """`levels` are the fields from `edges` on, if there are finer codes."""
-        block = np.ascontiguousarray(queries, np.float32).reshape(len(queries), slab.width)
-        vectors = read_only(block), slab.starts, slab.addresses, slab.position, unit
-        return Pairs(metric, *vectors, *(levels or _NO_LEVELS))
+
+def index_recipe(
+    slab: Slab,
+    learnt: Arrays,
+    width: int,
+    edges: np.ndarray,
+    encode: Callable[[np.ndarray], tuple[np.ndarray, ...]],
+    workers: Workers,
+) -> tuple[Layout, Pieces]:
+    """What an index keeps of `slab`: the arrays that it has `learnt`, and those of `encode`.
+
+    That gives some rows' part of `Coarse`, whose codes have `width` bytes, and then of `Pairs`.
+    """
+    coded = {
+        "panels": ("u1", (slab.tiles, TILE * width)),
+        "panel_terms": ("f4", (slab.tiles, 3, TILE)),
+        "codes": ("u1", (slab.rows, int(edges[-1]))),
+        "terms": ("f4", (slab.rows, len(edges) - 1, 3)),
+    }
+
+    def piece(rows: slice) -> Arrays:
+        return dict(zip(coded, encode(slab.sound(slab.read(rows))), strict=True))
+
+    return {**layout_of(learnt), **coded}, chain([learnt], workers.map(piece, slab.pieces(2**19)))
+
+
+def write_marks(emitter: Emitter, count: int, whole: bool, *arguments: ir.Value) -> None:
+    """Writes the leaders of `count` queries against a panel, or the `whole` of their marks."""
+    builder = emitter.builder
+    unit, target, stride, *inputs = arguments
+
+    def write(bounds: list[ir.Value]) -> None:
+        places, rest = BITS(list(range(TILE))), BITS([~PLACE] * TILE)
+        marks = [builder.or_(builder.and_(builder.bitcast(x, BITS), rest), places) for x in bounds]
+        for index, own in enumerate(marks if whole else _leaders(emitter, marks)):
+            address = emitter.at(target, stride, index)
+            emitter.prefetch(emitter.at(address, 64), locality=2)
+            emitter.store(address, own)
+
+    with builder.if_else(builder.icmp_signed("==", unit, I64(DIFFERENCES))) as (plain, multiplied):
+        with plain:
+            write(emitter.tile_bounds(count, *inputs))
+        with multiplied:
+            write(points.tile_bounds(emitter, count, unit, *inputs))
+
+
+def _leaders(emitter: Emitter, marks: list[ir.Value]) -> list[ir.Value]:
+    """A tournament that keeps each winner's runner-up. The queries share their instructions."""
+    builder, count = emitter.builder, len(marks)
+
+    def halves(values: ir.Value) -> list[ir.Value]:
+        size = values.type.count // count // 2
+        lanes = [2 * size * query + lane for query in range(count) for lane in range(size)]
+        return [shuffle(builder, values, [x + start for x in lanes]) for start in (0, size)]
+
+    def choose(end: str, a: ir.Value, b: ir.Value) -> ir.Value:
+        return call(builder, f"llvm.s{end}.v{a.type.count}i32", a.type, a, b)
+
+    first, second = emitter.join(marks), None
+    while first.type.count > 2 * count:
+        rivals = halves(first)
+        first, beaten = choose("min", *rivals), choose("max", *rivals)
+        second = beaten if second is None else choose("min", beaten, choose("min", *halves(second)))
+    lanes = [[2 * query + x for x in (0, 1, 2 * count, 2 * count + 1)] for query in range(count)]
+    return [shuffle(builder, first, own, second) for own in lanes]
+
+
+_lead_four = intrinsic_of(9, lambda e, *arguments: write_marks(e, QUERIES, False, *arguments))
+_lead_one = intrinsic_of(9, lambda e, *arguments: write_marks(e, 1, False, *arguments))
+_mark_all = intrinsic_of(9, lambda e, *arguments: write_marks(e, 1, True, *arguments))
+
+
+@kernel
+def find(coarse: Coarse, leaders: np.ndarray, stop: np.ndarray) -> None:
+    """Fills each query's row of `leaders` with the `LEADERS` marks of one tile after another."""
+    panels, panel_terms, codes, terms, unit = coarse
+    count, stride = len(leaders), np.int64(leaders.shape[1] * 4)
+    for tile in range(len(panels)):
+        if stop[0]:
+            return
+        query = np.int64(0)
+        while query < count:
+            target = np.int64(leaders.ctypes.data) + query * stride + tile * LEADERS * 4
+            inputs = addresses(panels, panel_terms, codes, terms, tile, query)
+            if query + QUERIES <= count:
+                _lead_four(unit, target, stride, *inputs)
+                query += QUERIES
+            else:
+                _lead_one(unit, target, stride, *inputs)
+                query += 1
+
+
+@helper
+def _mark_tile(coarse: Coarse, tile: int, query: int, target: int) -> None:
+    """Writes all of a tile's marks at the address `target`. They equal those of `find`."""
+    panels, panel_terms, codes, terms, unit = coarse
+    panel, rows, code, own, width, _ = addresses(panels, panel_terms, codes, terms, tile, query)
+    _mark_all(unit, target, 0, panel, rows, code, own, width, panel + 1024)
 
 
 def refine(
@@ -175,7 +265,7 @@ def _list(
         tile, again = strip + simd.lowest_bit(crowded) // LEADERS, True
         crowded &= crowded - 1
         marks = np.int64(room.values.ctypes.data)
-        mark_all(coarse, tile, query, marks)
+        _mark_tile(coarse, tile, query, marks)
         mask = simd.at_most(marks, limit)
 
 
@@ -263,53 +353,8 @@ def _tighten_at(
             if pairs.metric < EUCLIDEAN:
                 value = bound(simd.absolute_differences(a, b, width), own, other)
             else:
-                product = np.int32(dot_simd.of_bytes(a, b, width))
+                product = np.int32(points.of_bytes(a, b, width))
                 value = points.bound(product, own, other, pairs.unit, pairs.metric == COSINE)
             keys[kept], owners[kept] = key(value, position), query
             kept += keys[kept] < heaps[query, 0]
     return kept
-
-
-@kernel
-def measure(
-    pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
-) -> None:
-    """`measured` for callers in Python."""
-    measured(pairs, keys, owners, count, heaps)
-
-
-@helper
-def measured(
-    pairs: Pairs, keys: np.ndarray, owners: np.ndarray, count: int, heaps: np.ndarray
-) -> None:
-    """Takes the exact distance of those of `count` candidates that can still win.
-
-    It overwrites `keys` and `owners`.
-    """
-    width, queries = pairs.queries.shape[1], np.int64(pairs.queries.ctypes.data)
-    for start in range(0, count, _BURST):
-        # Finding a row's page takes longer than reading it, unless many are looked for at once.
-        end = start
-        for index in range(start, min(start + _BURST, count)):
-            keys[end], owners[end] = keys[index], owners[index]
-            if keys[end] < heaps[owners[end], 0]:
-                vector = _vector(pairs, keys[end])
-                simd.prefetch(vector)
-                simd.prefetch(vector + min(4 * width - 1, 4096))
-                end += 1
-        for index in range(start, end):
-            candidate, owner = keys[index], owners[index]
-            if candidate < heaps[owner, 0]:
-                query, vector = queries + owner * width * 4, _vector(pairs, candidate)
-                following = _vector(pairs, keys[min(index + 2, end - 1)])
-                bits = exact.distance(pairs.metric, query, vector, width, following)
-                keep(heaps, owner, bits << 32 | candidate & POSITION)
-
-
-@helper
-def _vector(pairs: Pairs, candidate: int) -> int:
-    """The address of a candidate's row."""
-    row, part = (candidate & POSITION) - pairs.position, 0
-    while pairs.starts[part + 1] <= row:
-        part += 1
-    return pairs.addresses[part] + (row - pairs.starts[part]) * pairs.queries.shape[1] * 4
