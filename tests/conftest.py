@@ -115,8 +115,7 @@ def database_kind(request):
     if (kind := getattr(request, "param", "sqlite")) == "sqlite":
         yield kind
         return
-    from layerknn.journal import copying
-    from layerknn.journal.journal import FILE, Journal
+    from layerknn.journal.journal import FILE, Journal, copy_whole
     from layerknn.learning.pool.inputs import PoolInputs
 
     server, of, urls, opened = request.getfixturevalue("postgres"), Journal.of, {}, []
@@ -128,7 +127,7 @@ def database_kind(request):
                 return own  # A pool always begins in its folder.
             path = urls[repository.path] = server.journal()
             if own.exists():
-                copying.copy(own, of(repository, path), retire=False)
+                copy_whole(own, of(repository, path), retire=False)
                 own.database.close()
                 for file in repository.path.glob(f"{FILE}*"):
                     file.unlink()

@@ -23,8 +23,9 @@ from playwright.sync_api import Browser, Page, sync_playwright
 import layerknn as lk
 from benchmarks.review.made_up import CLASSES, fitted, images
 from benchmarks.shared import markdown
-from layerknn.journal import actions, leases, recording
+from layerknn.journal import answers, recording
 from layerknn.journal.journal import Journal
+from layerknn.journal.queue import draw_seconds
 from layerknn.web.serving import SECOND_ANSWERS
 
 DISTINCT = 1_000
@@ -102,8 +103,8 @@ def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
         translation = journal.translation(connection, writing=True)
         for number in range(1, items + 1):
             name, labels = REVIEWERS[number % len(REVIEWERS)], {number: number % CLASSES}
-            actions.store(connection, translation, str(number), name, actions.BLIND, labels)
-        leases.draw_seconds(connection, range(1, items + 1), SECOND_ANSWERS)
+            answers.store(connection, translation, str(number), name, answers.BLIND, labels)
+        draw_seconds(connection, range(1, items + 1), SECOND_ANSWERS)
 
 
 def answered(page: Page) -> list[float]:

@@ -18,16 +18,15 @@ from layerknn.data.records import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
 from layerknn.detector.policy import summary_facts, summary_sentences
-from layerknn.journal import address, copying, items, outcomes, sheets
-from layerknn.journal.journal import FILE, Journal
+from layerknn.journal import address, items, outcomes, sheets
+from layerknn.journal.journal import FILE, Journal, copy_whole
 from layerknn.journal.payloads import plain_id
 from layerknn.journal.queue import Applied, Queue
-from layerknn.learning import class_changes, erasure, undo
+from layerknn.learning import class_changes, erasure
 from layerknn.learning.cursor import LearnCursor
-from layerknn.learning.learn import LearnResult
+from layerknn.learning.learn import LearnResult, Removed, undo
 from layerknn.learning.pool import inputs, rounds
 from layerknn.learning.pool.standing import Standing
-from layerknn.learning.undo import Removed
 from layerknn.repository import Repository
 from layerknn.search import options
 from layerknn.search.options import SearchOptions
@@ -264,7 +263,7 @@ class Run:
         renames = state.journal.all_renames()
         answers, blank = sheets.read(file, state.repository._classes, encoding, sheet, renames)
         texts = state.repository._keeps_previews
-        applied = Queue(state.journal).review_rows(file, answers, str(reviewer), texts)
+        applied = sheets.store(state.journal, file, answers, str(reviewer), texts)
         return replace(applied, unanswered=blank)
 
     def outcomes(
@@ -373,7 +372,7 @@ class Run:
     def undo_learn(self) -> Self:
         """Brings back the rows and the detector from before the last `learn`. Answers stay."""
         state = self._latest()
-        self.last_removal = undo.undo(_writable(state), state.journal)
+        self.last_removal = undo(_writable(state), state.journal)
         return self.refresh()
 
     def add_classes(self, names: Sequence[str | int]) -> Self:
@@ -463,7 +462,7 @@ class Run:
         """
         state = self._current()
         new = Journal.of(state.repository, address.read(target))
-        copying.copy(state.journal, new, retire=not backup)
+        copy_whole(state.journal, new, retire=not backup)
         if not backup:
             self._state = replace(state, journal=new)
         return self

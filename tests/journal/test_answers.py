@@ -8,9 +8,9 @@ import pytest
 
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
-from layerknn.journal import answers, class_notes, latest, leases, sqlite
+from layerknn.journal import answers, class_notes, latest, sqlite
 from layerknn.journal.answers import Search
-from layerknn.journal.queue import Queue
+from layerknn.journal.queue import SECOND_SECONDS, Queue, draw_seconds
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status import agreement
 from layerknn.status.account import Account, Clause
@@ -165,11 +165,11 @@ def test_second_answers_are_a_share_that_neither_holds_up_the_queue_nor_piles_up
     assert len(set(queue.take("tab", "Bo", 3)) & set(done)) == 1
     assert (queue.seconds_for("Ada"), queue.seconds_for("Bo")) == (0, 10)
     with queue.journal.database.reading() as connection:
-        later = connection.now() + leases.SECOND_SECONDS + 1
+        later = connection.now() + SECOND_SECONDS + 1
     monkeypatch.setattr(type(connection), "now", lambda _: later)
     assert queue.seconds_for("Bo") == 0
     with queue.journal.database.writing() as connection:
-        leases.draw_seconds(connection, range(10_000), 0.05)
+        draw_seconds(connection, range(10_000), 0.05)
     assert 350 < queue.seconds_for("Bo") < 650
 
 

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import Inputs, World
 from layerknn.cli import main
-from layerknn.journal import copying, database, sqlite
+from layerknn.journal import database, sqlite
+from layerknn.journal.journal import copy_whole
 from layerknn.journal.queue import Queue
 
 
@@ -74,7 +75,7 @@ def test_a_journal_is_not_copied_onto_itself_or_from_nowhere(run, tmp_path):
     with pytest.raises(lk.Error, match="nothing to copy"):
         run.copy_journal(tmp_path / "new")
     with pytest.raises(lk.Error, match="is this journal"):
-        copying.copy(run.limit_journal(10**7).journal, run.journal, retire=True)
+        copy_whole(run.limit_journal(10**7).journal, run.journal, retire=True)
 
 
 def test_a_retired_journal_never_takes_the_place_of_its_copy(run, day, tmp_path):

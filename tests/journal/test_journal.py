@@ -22,6 +22,7 @@ from layerknn.journal import database, erasure, latest, links, locks, payloads, 
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.journal.sqlite import Sqlite
+from layerknn.journal.translation import Translation
 from layerknn.learning import cursor
 from layerknn.status import groups
 
@@ -71,7 +72,7 @@ def test_spot_checks_ignore_the_verdict_and_the_queue_hides_them(run, random):
     assert spot[~result.accepted].mean() == pytest.approx(0.2, abs=0.06)
     queue = run.queue()
     assert set(queue.index) == set(numbers[spot | ~result.accepted])
-    assert list(Queue(run.journal).frame()) == [
+    assert list(Queue(run.journal).listing().frame()) == [
         "id",
         "time",
         "text",
@@ -280,9 +281,7 @@ def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
 def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, encoded, telling):
     vectors = {layer: random.normal(size=(1, 8)) for layer in ("encoder", "neck", "head")}
     seen = replace(run.observed(Inputs.drawn(random, 1)), vectors=vectors)
-    sketch = np.frombuffer(
-        payloads.observed(seen, [0], encoded, payloads.Translation())[0][0], "<f2"
-    )
+    sketch = np.frombuffer(payloads.observed(seen, [0], encoded, Translation())[0][0], "<f2")
     unit = vectors[telling][0] / np.linalg.norm(vectors[telling])
     np.testing.assert_allclose(abs(sketch), abs(unit), atol=1e-3)
     widths = dict.fromkeys(vectors, 8) | {"head": 4}

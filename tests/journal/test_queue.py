@@ -29,14 +29,14 @@ def test_two_reviewers_are_never_handed_one_item(queue):
             done += numbers
         return done
 
-    items = sorted(queue.frame().index)
+    items = sorted(queue.listing().frame().index)
     with ThreadPoolExecutor(4) as pool:
         assert sorted(x for done in pool.map(work, "abcd") for x in done) == items
 
 
 def test_a_lease_keeps_its_place_until_it_runs_out(queue):
     first = queue.take("tab", "Ada", 3)
-    assert first == queue.frame().index[:3].tolist()
+    assert first == queue.listing().frame().index[:3].tolist()
     assert queue.take("tab", "Ada", 3) == first
     assert not set(queue.take("other", "Bo", 3)) & set(first)
     queue.take("tab", "Ada", 3, seconds=-1)
@@ -84,13 +84,13 @@ def test_a_skipped_item_goes_last_and_to_others(queue):
 
 
 def test_bulk_answers_never_reach_a_spot_check(queue):
-    items, spots = set(queue.frame().index), spot_checks(queue)
+    items, spots = set(queue.listing().frame().index), spot_checks(queue)
     assert {x for x, _ in queue.similar(min(spots), 1_000)} == items - spots
     assert set(queue.for_bulk(items)) == set(queue.hold(items, "tab")) == items - spots
     assert queue.for_bulk(items, "other") == []
     assert queue.decide([min(spots)], 0, "Ada", "one", bulk=True).answered == []
     assert set(queue.decide(items, 0, "Ada", "all").answered) == items - spots
-    assert set(queue.frame().index) == spots
+    assert set(queue.listing().frame().index) == spots
 
 
 def test_similar_items_come_first(run, random):
@@ -102,7 +102,7 @@ def test_similar_items_come_first(run, random):
 
 def test_only_spot_checks_that_had_their_turn_are_passed_over(queue):
     spots = spot_checks(queue)
-    order = [x for x in queue.frame().index if x in spots]
+    order = [x for x in queue.listing().frame().index if x in spots]
     queue.decide([order[2]], 0, "Ada", "answer")
     queue.skip(order[-1], "Ada", "skip")
     for records in (queue.journal.records(), queue.journal.spot_checks()):

@@ -15,8 +15,10 @@ from layerknn.detector.guarantees import ClassBudget, Guarantees
 from layerknn.journal import payloads
 from layerknn.journal.queue import Queue
 from layerknn.journal.sqlite import Sqlite
-from layerknn.learning import heldout, undo
+from layerknn.journal.translation import Translation
+from layerknn.learning import heldout
 from layerknn.learning.cursor import LearnCursor, stored_labels
+from layerknn.learning.learn import Removed
 from tests.learning.conftest import answered, risk
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -147,7 +149,7 @@ def test_lessons_read_as_the_merged_classes_would_have():
     near = {"neighbour_classes": np.array([[2, 1]]), "distances": np.ones((1, 2))}
     arrays = [np.empty((0, 1, 2), kind) for kind in (int, int, np.float32)]
     like = NeighborTable(("x",), *arrays, _evidence={x: y[None][:0] for x, y in stored.items()})
-    merged = payloads.Translation(to_run=np.array([0, 1, 0]))
+    merged = Translation(to_run=np.array([0, 1, 0]))
     table = payloads.served({7: payloads.pack(stored | near)}, like, merged)[1]
     assert table.labels.tolist() == [[[0, 1]]]
     assert {x: y[0, 0].tolist() for x, y in table._evidence.items()} == {
@@ -264,7 +266,7 @@ def test_an_erased_input_is_in_no_file_and_the_guarantee_stays(run, random):
     assert all(found())
     with pytest.raises(Error, match='no input with the id "nobody"'):
         run.erase(["nobody"])
-    assert run.erase(names).last_removal == undo.Removed(records=2, rows=2)
+    assert run.erase(names).last_removal == Removed(records=2, rows=2)
     assert not any(found())
     assert len(run.journal.records()) == 798
     assert risk(run, Inputs.drawn(random, 300))[1] > 0.5

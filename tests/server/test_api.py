@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal import recording
-from layerknn.server import api, assessor, background, batching
+from layerknn.server import api, assessor, background, batching, bodies
 from tests.server import tickets
 from tests.server.conftest import TOKEN, Client, launch, until
 
@@ -219,8 +219,8 @@ def test_malformed_and_large_requests_are_refused(client, monitor):
         (b"[]", 422),
         (b'{"inputs": {}}', 422),
         (json.dumps({"inputs": [GOOD], "segment": "acme", "\ud800": 0}), 422),
-        (json.dumps({"inputs": [GOOD] * (batching.MOST_INPUTS + 1)}), 413),
-        (b" " * (batching.MOST_BYTES + 1), 413),
+        (json.dumps({"inputs": [GOOD] * (bodies.MOST_INPUTS + 1)}), 413),
+        (b" " * (bodies.MOST_BYTES + 1), 413),
         (iter([b" " * 2**20] * 11), 413),
     ]:
         response = client.post("/v1/assess", content=body)
@@ -309,15 +309,16 @@ def test_a_database_that_hangs_or_is_gone_gives_503_until_it_is_back(serve, run,
 
 @pytest.mark.both_databases
 @pytest.mark.filterwarnings("ignore::layerknn.core.errors.Notice")
-def test_it_is_not_ready_while_its_journal_is_full_or_has_moved(serve, monitor, run, tmp_path):
+def test_it_stays_ready_for_reviewers_until_its_journal_has_moved(serve, monitor, run, tmp_path):
     client = serve(tickets.opened(run, journal=monitor._state.journal.path))
     monitor.limit_journal(10**6)
     large = {"text": f"poison {secrets.token_hex(300_000)}"}  # PostgreSQL cannot compress it.
-    assert client.send_inputs([large] * 2).status_code == 503
-    assert [client.head(x).status_code for x in ("/readyz", "/healthz")] == [503, 200]
+    with pytest.warns(match="reached its limit"):
+        assert client.send_inputs([large] * 2).status_code == 503
+    assert [client.head(x).status_code for x in ("/readyz", "/healthz")] == [200, 200]
     assert client.get("/v1/status").status_code == 200
     monitor.limit_journal(10**7)
-    assert client.get("/readyz").status_code == 200
+    assert client.send_inputs([large] * 2).status_code == 200
     old = monitor._state.journal.path
     monitor.copy_journal(tmp_path / "new")
     assert client.get("/readyz").status_code == 503

@@ -52,11 +52,7 @@ def guide(journal: Journal, label: int, line: str) -> None:
     """Sets a class's line of guidance. An empty one removes it."""
     with journal.database.writing() as connection:
         number = int(journal.translation(connection, writing=True).inward(label))
-        connection.execute(
-            "INSERT INTO guidance (class, line) VALUES (?, ?) "
-            "ON CONFLICT (class) DO UPDATE SET line = excluded.line",
-            (number, line),
-        )
+        connection.execute(database.replacing("guidance", "class", "line"), (number, line))
         database.count_on(connection, "last_guidance", 1)
 
 

@@ -101,17 +101,6 @@ def erased(journal: Journal, numbers: Iterable[int]) -> list[int]:
     return [int(x) for x in numbers if x <= last and x not in kept]
 
 
-def is_retired(journal: Journal) -> bool:
-    """Whether a copy has taken its place. It then takes nothing but the erasures of that copy."""
-    with journal.database.reading() as connection:
-        return bool(connection.settings(database.MOVED))
-
-
-def refuse_retired(journal: Journal) -> None:
-    with journal.database.reading() as connection:
-        database.refuse_moved(connection, journal.path)
-
-
 def unfinished(journal: Journal) -> bool:
     """Whether an erasure was cut short before the file was free of it."""
     with journal.database.reading() as connection:

@@ -14,7 +14,7 @@ from layerknn.core.raw_labels import rows_of, without_index_lists
 from layerknn.core.tasks import SINGLE, task_of
 from layerknn.data.labels import check_numbers
 from layerknn.data.tables.formats import nested
-from layerknn.journal.codebook import Unread
+from layerknn.journal.translation import Unread
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,9 +71,7 @@ class Forms:
         """Each input's label, still unread. Unless there are `several`, it may stand alone."""
         if hasattr(labels, "columns") and labels.shape[1:] not in ((1,), (self.classes.count,)):
             raise ArgumentError("Give the labels as one column, and not as a whole table.")
-        if isinstance(labels, list | tuple):  # NumPy would make texts of numbers beside a text.
-            return list(labels)
-        return np.atleast_1d(checks.as_array(labels, "the labels")).tolist()
+        return as_list(labels, "labels")
 
     def cell(self, row: Sequence[str], position: int, restored: Callable[[str], str]) -> Any:
         """The label in a table's row, still unread."""
@@ -192,3 +190,21 @@ def forms_of(classes: Classes) -> Forms:
 def is_blank(label: Any) -> bool:
     """Whether `label` is no answer. An empty list is one."""
     return samples.is_gap(label) or (isinstance(label, str) and not label.strip())
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    """The values of one column, or a single value."""
+    if isinstance(values, list | tuple):  # NumPy would make texts of numbers beside a text.
+        return list(values)
+    return np.atleast_1d(checks.as_array(values, f"the {name}")).tolist()
+
+
+def one_for_each(
+    numbers: Sequence[int], labels: Sequence[Any], refusal: Callable[[int, int], Exception]
+) -> dict[int, Any]:
+    """Each record's label. `refusal` gets the position of one that differs from an earlier one."""
+    first: dict[int, int] = {}
+    for row, number in enumerate(numbers):
+        if labels[other := first.setdefault(number, row)] != labels[row]:
+            raise refusal(row, other)
+    return {number: labels[row] for number, row in first.items()}

@@ -5,6 +5,7 @@ call, so such an input is known by its record number alone.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,14 @@ def by_id(connection: Connection, ids: Iterable[int | str]) -> list[Identity]:
     """Those that show one of these ids, oldest first. An integer is the same as its digits."""
     texts = list(map(str, ids))
     return _found(connection, "id", [*texts, *(x for x in map(as_number, texts) if x is not None)])
+
+
+def by_bare_id(connection: Connection, ids: Iterable[str]) -> dict[int | str, list[Identity]]:
+    """Those that may have ids which have been through a spreadsheet, under their `bare` form."""
+    found = defaultdict(list)
+    for one in by_id(connection, {x for typed in ids for x in (typed, bare(typed))}):
+        found[bare(one.id)].append(one)
+    return found
 
 
 def by_number(connection: Connection, numbers: Iterable[int]) -> list[Identity]:

@@ -11,10 +11,12 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.neighbours import NeighborTable
 from layerknn.data import previews
 from layerknn.journal import identities, payloads, segments
+from layerknn.journal.answers import authors
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.forms import forms_of
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
+from layerknn.journal.translation import Translation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -145,9 +147,10 @@ def listing(journal: Journal, connection: Connection, answered: bool) -> Listing
     inputs = pd.DataFrame([_input(journal, *row[7:]) for row in rows], index)
     inputs = inputs.fillna({name: "" for name in ("text", "path") if name in inputs})
     if answered:
-        reviewers, times = _answerers(connection, index.tolist())
-        columns |= {"label": translation.labels(labels), "reviewer": reviewers}
-        columns["answered"] = _times(np.array(times))
+        newest = authors(connection, index.tolist())
+        given_by = [newest[number] for number in index.tolist()]
+        columns |= {"label": translation.labels(labels), "reviewer": [x for x, _ in given_by]}
+        columns["answered"] = _times(np.array([time for _, time in given_by]))
         named = all(x.own is not False for x in identities.by_number(connection, index))
         return Listing(pd.DataFrame(columns, index), inputs, named)
     columns["alternative"] = translation.alternatives(suggested, verdicts)
@@ -187,13 +190,6 @@ def _input(
     return previews.named_cells(values, journal.features) if is_whole else {}
 
 
-def _answerers(connection: Connection, numbers: list[int]) -> tuple[list[str], list[float]]:
-    """Who gave the newest answer to each of these items, and when."""
-    rows = connection.execute("SELECT number, reviewer, time FROM answers ORDER BY action")
-    latest = {row[0]: row for row in rows}
-    return [latest[x][1] for x in numbers], [latest[x][2] for x in numbers]
-
-
 def _times(seconds: np.ndarray) -> Any:
     import pandas as pd
 
@@ -213,10 +209,10 @@ def _tables(
         # The first items of a pool have no neighbours, and none of its items has a detector.
         if "labels" not in (found := payloads.unpack(packed)):
             continue
-        judge = int(payloads.Translation().verdicts([verdict])["detector"][0])
-        found["labels"] = payloads.Translation(None, places.get(judge)).outward(found["labels"])
-        if not judge and payloads._NEIGHBOURS in found:
-            found["labels"] = translation.outward(found[payloads._NEIGHBOURS])
+        judge = int(Translation().verdicts([verdict])["detector"][0])
+        found["labels"] = Translation(None, places.get(judge)).outward(found["labels"])
+        if not judge and payloads.NEIGHBOURS in found:
+            found["labels"] = translation.outward(found[payloads.NEIGHBOURS])
         arrays = (found[name][None] for name in ("ids", "labels", "distances"))
         table = NeighborTable(tuple(payloads.unpack(vectors)), *arrays)
         tables[number] = table, payloads.parts_in(found) or None

@@ -1,4 +1,4 @@
-"""The journal of one run: its records, its detectors and its size.
+"""The journal of one run: its records, its detectors, its size and its copies.
 
 To stay under its size limit, a journal drops the oldest records, and the vectors and large previews
 of reviews that `learn` has read. It never drops an open item, an answer, or the text or cells that
@@ -24,13 +24,13 @@ from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
-from layerknn.journal import address, codebook, database, numbering, payloads, schema
+from layerknn.journal import address, database, payloads, schema, sqlite
 from layerknn.journal.address import Address, Url
-from layerknn.journal.database import LISTED, Connection, Database, listed, setting
+from layerknn.journal.database import LISTED, MIXED, MOVED, Connection, Database, listed, setting
 from layerknn.journal.legend import OF_CLASSES, Legend
-from layerknn.journal.payloads import Translation
 from layerknn.journal.schema import NO_LABEL
 from layerknn.journal.sqlite import Sqlite
+from layerknn.journal.translation import Codebook, Numbering, Translation, numbering_of
 from layerknn.repository import Repository
 
 FILE = "journal.sqlite"
@@ -48,10 +48,7 @@ _REACHED = (
     "(SELECT turn FROM items INDEXED BY spot_checks WHERE spot_check = 1 AND label IS NOT NULL "
     "AND late = 0 ORDER BY turn DESC LIMIT 1)"
 )
-
-
-class JournalFull(Error):
-    """The refusal of records that do not fit under the limit."""
+_COUNTERS = ("last_record", "last_change")
 
 
 @dataclass(frozen=True)
@@ -174,7 +171,7 @@ class Journal:
         if self.classes.task == SINGLE:
             return found.translation
         numbers = found.translation.to_journal, found.translation.to_run
-        return codebook.Codebook(*numbers, connection=connection, task=task_of(self.classes))
+        return Codebook(*numbers, connection=connection, task=task_of(self.classes))
 
     def checked(self, numbers: Sequence[int], labels: Sequence[Any]) -> list[Any]:
         """As `Translation.checked`."""
@@ -397,13 +394,12 @@ class Journal:
         """Refuses answers in a class that this run lacks, since they would read as `UNKNOWN`."""
         with self.database.reading() as connection:
             translation = self.translation(connection)
-            if (to_run := translation.to_run) is None or not len(
-                lacking := np.flatnonzero(to_run == UNKNOWN)
-            ):
+            if translation.to_run is None or UNKNOWN not in translation.to_run:
                 return
+            lacking = np.flatnonzero(translation.to_run == UNKNOWN).tolist()
             query = f"SELECT number, label FROM items WHERE label IN {LISTED} ORDER BY number"
-            found = dict(connection.execute(query, [listed(translation.having(lacking.tolist()))]))
-            used = sorted(translation.classes_in(found.values()).intersection(lacking.tolist()))
+            found = dict(connection.execute(query, [listed(translation.having(lacking))]))
+            used = sorted(translation.classes_in(found.values()).intersection(lacking))
             names = self._numbering(connection).names
         if not found:
             return
@@ -446,14 +442,14 @@ class Journal:
         with suppress(Error), self.database.writing(durable=False) as connection:
             database.put(connection, "learnt", change)
 
-    def room(self) -> tuple[int, int]:
-        """The free bytes, and what is `learnt`. A full journal takes records once either grows.
+    def is_retired(self) -> bool:
+        """Whether a copy has taken its place. It then takes nothing but that copy's erasures."""
+        with self.database.reading() as connection:
+            return bool(connection.settings(MOVED))
 
-        One that has moved has none, and is refused.
-        """
+    def refuse_retired(self) -> None:
         with self.database.reading() as connection:
             database.refuse_moved(connection, self.path)
-            return _limit(connection) - connection.used(), setting(connection, "learnt")
 
     def make_room(self, connection: Connection, newest: int) -> None:
         """Gets back under the limit after the record `newest`, or refuses the transaction."""
@@ -468,15 +464,15 @@ class Journal:
             connection.execute("DELETE FROM records WHERE number <= ?", [oldest])
         while connection.used() > most:
             if not _drop_learnt(connection):
-                raise JournalFull(
+                raise Error(
                     f"The journal {self.path} has reached its limit of {most / 1e6:,.0f} MB. "
                     "Review the queue and learn from it, or raise the limit with ",
                     Either("monitor.limit_journal", "layerknn journal RUN --limit"),
                     ".",
                 )
 
-    def _numbering(self, connection: Connection) -> numbering.Numbering:
-        return numbering.read(connection, self.classes, self.model)
+    def _numbering(self, connection: Connection) -> Numbering:
+        return numbering_of(connection, self.classes, self.model)
 
     def _observations(self, numbers: Iterable[int], field: str) -> list[tuple[int, Any]]:
         with self.database.reading() as connection:
@@ -503,6 +499,42 @@ class Journal:
         )
         left = np.isin(numbers, [row[0] for row in passed_over])
         return Records.of(translation, verdicts, labels, left)
+
+
+def copy_whole(source: Journal, target: Journal, retire: bool) -> None:
+    """Copies all of one moment or nothing, with the identity by which a run knows its journal.
+
+    With `retire`, writers wait meanwhile and are refused afterwards, so nothing is left behind.
+    The `target` may then also be the retired journal that the `source` was copied from.
+    """
+    if not source.exists():
+        raise Error(f"There is no journal {source.path}, so there is nothing to copy.")
+    with source.database.reading() as old:
+        known = old.settings(MOVED, "identity", *_COUNTERS)
+        # A retired journal lacks all that its copy has taken since, so it must not take over again.
+        if not (is_retry := known.get(MOVED) == str(target.path)):
+            (database.refuse_moved if retire else database.warn_if_moved)(old, source.path)
+    with target.database.reading() as new:
+        if not (goes_back := retire and _is_origin(new, source, known)):
+            _check_empty(new, target)
+    if not goes_back and known["identity"] == target.identity():
+        raise Error(f"{target.path} is this journal, or a copy of it. Name a new one.")
+    view = source.database.writing(moved=is_retry) if retire else source.database.reading()
+    # The source commits first. So no crash leaves two journals in use, and copying again mends it.
+    with target.database.writing(moved=goes_back) as new, view as old:
+        if not (goes_back and _is_origin(new, source, known)):
+            _check_empty(new, target)
+        for table, columns in sqlite.tables().items():
+            new.execute(f"DELETE FROM {table}")
+            names, places = ", ".join(columns), ("?" if x else MIXED for x in columns.values())
+            new.executemany(
+                f"INSERT INTO {table} ({names}) VALUES ({', '.join(places)})",
+                old.stream(f"SELECT {names} FROM {table}"),
+            )
+        new.execute("DELETE FROM settings WHERE name = ?", [MOVED])
+        new.used()  # A server has then taken every row, or has said why not.
+        if retire:
+            database.put(old, MOVED, str(target.path))
 
 
 def _database(path: Address) -> Database:
@@ -556,3 +588,21 @@ def _drop_learnt(connection: Connection) -> bool:
         )
         database.put(connection, "dropped", found[-1][1])
     return bool(found)
+
+
+def _is_origin(connection: Connection, copy: Journal, known: dict[str, Any]) -> bool:
+    """Whether this journal has moved to the `copy`, whose settings are `known`, and has no more."""
+    own = connection.settings(MOVED, "identity", *_COUNTERS)
+    is_same = own.get(MOVED) == str(copy.path) and own["identity"] == known["identity"]
+    # After a crash between the two commits of a copy back, each of them names the other.
+    return is_same and all(own[name] <= known[name] for name in _COUNTERS)
+
+
+def _check_empty(connection: Connection, journal: Journal) -> None:
+    tables = (x for x in sqlite.tables() if x != "settings")
+    results = [connection.execute(f"SELECT 1 FROM {x} LIMIT 1") for x in tables]
+    if any(x.fetchall() for x in results) or database.setting(connection, "last_record"):
+        raise Error(
+            f"The journal {journal.path} is not empty, so nothing was copied. Name a new file, or "
+            "a new schema with ?schema=NAME at the end of the URL."
+        )

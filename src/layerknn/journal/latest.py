@@ -161,8 +161,6 @@ def signals(journal: Journal, keys: Collection[str], first: int, last: int) -> D
     if not (judged := found["answer"] >= 0).any():
         return None
     distances = np.frombuffer(b"".join([row[1] for row in rows]), "<f4").reshape(len(rows), -1)
-    answers, doubts = (
-        legend.empty(journal.classes).leading(found),
-        schema.before_reply(found, "answer_error"),
-    )
+    answers = legend.empty(journal.classes).leading(found)
+    doubts = schema.before_reply(found, "answer_error")
     return DriftSignals.without_nearby(distances, answers, doubts, found["ood_p_value"])[judged]

@@ -4,7 +4,6 @@ They may be a biased sample, such as complaints. So their items are marked, and 
 fair sample goes by that mark.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerknn.core import checks, samples
+from layerknn.core import samples
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
 from layerknn.core.tasks import ENTITIES, MULTILABEL
@@ -23,11 +22,10 @@ from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
 from layerknn.data.tables.writing import unguarded
 from layerknn.journal import identities, segments, sheets
 from layerknn.journal.database import Connection
-from layerknn.journal.forms import Given, forms_of, is_blank
+from layerknn.journal.forms import Given, as_list, forms_of, is_blank, one_for_each
 from layerknn.journal.identities import Identity
-from layerknn.journal.import_answers import as_late
 from layerknn.journal.journal import Journal
-from layerknn.journal.queue import LATE_AUTHOR, Applied, Queue
+from layerknn.journal.queue import LATE_AUTHOR, Applied, as_late, review
 
 _BY_RECORD = Either("records=", 'a column "record"')
 
@@ -79,10 +77,8 @@ def read(
     if (record := table.find(by_record)) is None:
         table.column(names["id"], "Name the inputs' ids with ", Option("id_column"), ".")
     segment = table.find(filter(None, (segment_column, "segment")))
-    columns, text = (
-        (table.find(names["id"]), record, segment),
-        table.find(["text"]) if classes.task == ENTITIES else None,
-    )
+    columns = table.find(names["id"]), record, segment
+    text = table.find(["text"]) if classes.task == ENTITIES else None
     restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
     if classes.task == MULTILABEL and table.find(names["label"]) is None:
         tags = LabelColumns.of(table, reading, True, columns, False)
@@ -111,26 +107,25 @@ def store(journal: Journal, rows: Sequence[Outcome], classes: Classes) -> Applie
     if not labelled:
         return Applied(unanswered=len(rows))
     given = forms.read([Given(row.label, row.place, row.text) for row in labelled])
+
+    def refusal(row: int, other: int) -> ArgumentError:
+        earlier = labelled[other].place.rpartition(", ")[2].removeprefix("At ")
+        return labelled[row].refusal(f"{earlier} gives the same input another label. Keep one.")
+
     with journal.database.writing() as connection:
         found = _inputs(journal, connection, labelled)
-        given = journal.translation(connection).checked([x.number for x in found], given)
-        first: dict[int, tuple[Any, Outcome]] = {}
-        for one, label, row in zip(found, given, labelled, strict=True):
-            if (other := first.setdefault(one.number, (label, row)))[0] != label:
-                earlier = other[1].place.rpartition(", ")[2].removeprefix("At ")
-                raise row.refusal(f"{earlier} gives the same input another label. Keep one.")
+        numbers = [x.number for x in found]
+        given = journal.translation(connection).checked(numbers, given)
+        labels = one_for_each(numbers, given, refusal)
         added = sum(as_late(connection, one) for one in found)
-        labels = {number: label for number, (label, _) in first.items()}
-        applied = Queue(journal)._review(connection, labels, LATE_AUTHOR)
+        applied = review(journal, connection, labels, LATE_AUTHOR)
     return replace(applied, not_queued=added, unanswered=len(rows) - len(labelled))
 
 
 def _column(values: Any, name: str) -> list[Any]:
     if hasattr(values, "columns"):
         raise ArgumentError(f"Give the {name} as one column, and not as a whole table.")
-    if isinstance(values, list | tuple):  # NumPy would make texts of numbers beside a text.
-        return list(values)
-    return np.atleast_1d(checks.as_array(values, f"the {name}")).tolist()
+    return as_list(values, name)
 
 
 def _spelt(value: Any) -> str:
@@ -139,13 +134,11 @@ def _spelt(value: Any) -> str:
 
 def _inputs(journal: Journal, connection: Connection, rows: Sequence[Outcome]) -> list[Identity]:
     """The one record that each row is about."""
-    numbers = {row.record: sheets._number(row.record) for row in rows if row.record.strip()}
+    numbers = {row.record: sheets.record_number(row.record) for row in rows if row.record.strip()}
     by_number = identities.by_number(connection, filter(None, numbers.values()))
     records = {x.number: x for x in by_number}
-    by_id: dict[int | str, list[Identity]] = defaultdict(list)
     typed = {x for row in rows if row.record not in numbers for x in (row.id, row.id.strip())}
-    for one in identities.by_id(connection, typed | set(map(identities.bare, typed))):
-        by_id[identities.bare(one.id)].append(one)
+    by_id = identities.by_bare_id(connection, typed)
     names = segments.names(connection)
 
     def chosen(row: Outcome) -> Identity:

@@ -1,131 +1,27 @@
-"""How the journal's columns hold classes, arrays, and what it keeps of a queued input."""
+"""How the journal's columns hold arrays, and what it keeps of a queued input."""
 
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 
-from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.parts import column
 from layerknn.data.previews import Original
-from layerknn.detector.assessment import Assessment
-from layerknn.journal import schema
 from layerknn.journal.database import Connection, replacing
-from layerknn.journal.legend import OF_CLASSES, Legend
+from layerknn.journal.translation import Translation
 from layerknn.search.geometry import NO_CLASS
 
-SUGGESTIONS = 5
 SKETCH = 128
 # Marks an input that the model has seen, and that is among its training data already.
 TRAINED = "+trained"
-_NEIGHBOURS, _CLASSES = "neighbour_classes", "_classes"
+NEIGHBOURS, _CLASSES = "neighbour_classes", "_classes"
 # Among the evidence, the entries of `Observation.parts` have this before their names.
 PARTS = "parts."
-
-
-@dataclass(frozen=True, eq=False)
-class Translation:
-    """Translates between a run's class indices and the journal's.
-
-    A journal outlives its model, and the next one may have further classes or another order. So the
-    journal numbers class names in the order in which it met them. Negative labels stay as they are.
-    A class that the run lacks reads as `UNKNOWN`, so see `Journal.check_answers` for answers.
-
-    It also turns labels into the integers that are stored, and back. A single label is stored as
-    its class's number. `Codebook` does the same for labels that have parts.
-    """
-
-    to_journal: np.ndarray | None = None
-    to_run: np.ndarray | None = None
-
-    def inward(self, labels: Any) -> np.ndarray:
-        return _looked_up(self.to_journal, labels)
-
-    def outward(self, labels: Any) -> np.ndarray:
-        return _looked_up(self.to_run, labels)
-
-    def checked(self, numbers: Sequence[int], labels: Sequence[Any]) -> list[Any]:
-        """The labels of these records, once they have been read against their inputs."""
-        return list(labels)
-
-    def encoded(self, numbers: Sequence[int], labels: Sequence[Any]) -> np.ndarray:
-        """What to store for the labels of these records."""
-        return self.inward(labels)
-
-    def codes(self, stored: Any) -> np.ndarray:
-        """Integers that are equal where the stored labels mean the same to this run."""
-        return self.outward(stored)
-
-    def legend(self, *codes: np.ndarray) -> Legend:
-        """What these codes stand for. It outlasts the transaction."""
-        return OF_CLASSES
-
-    def labels(self, stored: Any) -> np.ndarray:
-        """The run's labels for a list of stored ones."""
-        codes = self.codes(stored)
-        return self.legend(codes).labels(codes)
-
-    def having(self, classes: Iterable[int]) -> list[int]:
-        """The stored labels that have any of the journal's `classes`."""
-        return list(classes)
-
-    def classes_in(self, stored: Iterable[int]) -> set[int]:
-        """The journal's classes that these labels have."""
-        return set(stored)
-
-    def verdicts(self, blobs: Any) -> np.ndarray:
-        """The array of stored verdicts, with the run's classes and with `codes` for labels."""
-        found = np.frombuffer(bytearray().join(blobs), schema.VERDICT)
-        if self.to_run is not None:
-            for name in schema.LABEL_FIELDS:
-                found[name] = self.codes(found[name])
-            for name in schema.CLASS_FIELDS:
-                found[name] = self.outward(found[name])
-        return found
-
-    def fill(self, verdicts: np.ndarray, result: Assessment, new: Mapping[int, int]) -> None:
-        """Gives the verdicts their labels as they are stored. `new` has each new record's row."""
-        for name in schema.LABEL_FIELDS:
-            verdicts[name] = getattr(result, name)
-        if self.to_journal is not None:
-            for name in (*schema.LABEL_FIELDS, *schema.CLASS_FIELDS):
-                verdicts[name] = self.inward(verdicts[name])
-
-    def keep_texts(self, texts: Mapping[int, Any]) -> None:
-        """Keeps as much of these records' texts as `checked` needs."""
-
-    def fits(self, number: int, text: Any) -> bool:
-        """Whether the record's labels would mean the same in this copy of its text."""
-        return True
-
-    def release(self, numbers: str, parameters: Sequence[Any]) -> None:
-        """Drops what only some records needed. `numbers` is a subquery with these `parameters`."""
-
-    def suggestions(self, result: Assessment) -> list[bytes]:
-        """What each input's item suggests: its likeliest few classes, the likeliest first."""
-        likeliest = np.argsort(-result.probabilities, axis=1, kind="stable")[:, :SUGGESTIONS]
-        return [row.tobytes() for row in self.inward(likeliest).astype("<i4")]
-
-    def suggested(self, packed: bytes) -> tuple[list[int], np.ndarray | None]:
-        """The classes or else the parts in one of the `suggestions`."""
-        classes = self.outward(np.frombuffer(packed, "<i4")).tolist()
-        return [x for x in dict.fromkeys(classes) if x >= 0], None
-
-    def alternatives(self, suggestions: Sequence[bytes], verdicts: np.ndarray) -> np.ndarray:
-        """The likeliest class that is not named yet or, of two classes, the one not predicted."""
-        padded = b"".join([row[:12].ljust(12, b"\xff") for row in suggestions])
-        likeliest = self.outward(np.frombuffer(padded, "<i4").reshape(-1, 3))
-        prediction, second = verdicts["prediction"], verdicts["second_opinion"]
-        other = (likeliest >= 0) & (likeliest != prediction[:, None])
-        preference = other.astype(int) + (other & (likeliest != second[:, None]))
-        chosen = likeliest[np.arange(len(likeliest)), preference.argmax(axis=1)]
-        return np.where(other.any(axis=1), chosen, prediction)
 
 
 def observed(
@@ -145,7 +41,7 @@ def observed(
 def evidence_of(table: NeighborTable, translation: Translation) -> dict[str, np.ndarray]:
     evidence = {"ids": table.ids, "labels": table.labels, "distances": table.distances}
     # What `learn` needs of the moment of serving, in classes that outlast the run's own numbers.
-    for name, array in {_NEIGHBOURS: table.labels, **(table._evidence or {})}.items():
+    for name, array in {NEIGHBOURS: table.labels, **(table._evidence or {})}.items():
         of_classes = name.endswith(_CLASSES)
         evidence[name] = translation.inward(array).astype(np.int32) if of_classes else array
     return evidence
@@ -185,7 +81,7 @@ def served(
 
     Its `ids` mean nothing.
     """
-    shapes = {_NEIGHBOURS: like.labels, "distances": like.distances, **(like._evidence or {})}
+    shapes = {NEIGHBOURS: like.labels, "distances": like.distances, **(like._evidence or {})}
     found = {
         number: arrays
         for number, arrays in zip(blobs, map(unpack, blobs.values()), strict=True)
@@ -195,7 +91,7 @@ def served(
         return [], like
     joined = {name: np.stack([row[name] for row in found.values()]) for name in shapes}
     joined |= {x: translation.outward(y) for x, y in joined.items() if x.endswith(_CLASSES)}
-    labels, distances = joined.pop(_NEIGHBOURS), joined.pop("distances")
+    labels, distances = joined.pop(NEIGHBOURS), joined.pop("distances")
     _join_merged(joined)
     ids = np.zeros(labels.shape, int)
     table = replace(like, ids=ids, labels=labels, distances=distances, _evidence=joined or None)
@@ -334,11 +230,3 @@ def stacked(blobs: Iterable[bytes]) -> dict[str, np.ndarray]:
 
 # Nearly all rows of one table have the same header.
 _header = lru_cache(maxsize=8)(json.loads)
-
-
-def _looked_up(table: np.ndarray | None, labels: Any) -> np.ndarray:
-    labels = np.asarray(labels, np.int64)
-    if table is None:
-        return labels
-    inside = np.where(labels < len(table), table[labels.clip(0, len(table) - 1)], UNKNOWN)
-    return np.where(labels < 0, labels, inside)

@@ -16,10 +16,11 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import UNASKED
 from layerknn.data.previews import Original
-from layerknn.journal import actions, database, erasure, payloads, schema
+from layerknn.journal import answers, database, erasure, payloads, schema
 from layerknn.journal.database import LISTED, MIXED, Connection, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import NO_LABEL
+from layerknn.journal.translation import Translation
 
 GUESS = np.dtype([("label", "<i4"), ("doubt", "<f4"), ("reply", "<i4")])
 _NO_GUESS = np.array((UNKNOWN, 0, UNASKED), GUESS)
@@ -176,7 +177,7 @@ class Writing:
             f"UPDATE pool_items SET round = ?, classes = ? WHERE number IN {LISTED}",
             (now.round, len(self.journal.names()), listed(numbers)),
         )
-        actions.reopen(self.connection, self._translation, numbers)
+        answers.reopen(self.connection, self._translation, numbers)
 
     def forget(self, positions: np.ndarray, size: int) -> None:
         """Deletes what was guessed and replied about these inputs of a pool of that `size`."""
@@ -192,7 +193,7 @@ class Writing:
 
         One that was asked again gets its earlier answer back, as one from before today's classes.
         """
-        if restored := actions.restore(self.connection, self._translation, numbers):
+        if restored := answers.restore(self.connection, self._translation, numbers):
             query = f"UPDATE pool_items SET classes = 0 WHERE number IN {LISTED}"
             self.connection.execute(query, [listed(restored)])
         query = f"SELECT number FROM items WHERE number IN {LISTED} AND label IS NULL"
@@ -200,7 +201,7 @@ class Writing:
         erasure.delete_rows(self.connection, left)
 
     @property
-    def _translation(self) -> payloads.Translation:
+    def _translation(self) -> Translation:
         return self.journal.translation(self.connection, writing=True)
 
 

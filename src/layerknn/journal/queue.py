@@ -1,39 +1,41 @@
-"""The queue as a team works through it: who has which item, and what they decided."""
+"""The queue as a team works through it: who has which item in hand, and what they decide.
+
+Open items and those drawn for a blind second answer are leased in separate tables, so that an
+answered item never looks open to the status.
+"""
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from random import SystemRandom
+from typing import Any
+
+import numpy as np
 
 from layerknn.core.errors import ArgumentError, some
 from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
 from layerknn.data.previews import Original
-from layerknn.journal import (
-    actions,
-    database,
-    decisions,
-    identities,
-    import_answers,
-    items,
-    leases,
-    payloads,
-    similarity,
-)
-from layerknn.journal.database import LISTED, Connection, listed
-from layerknn.journal.decisions import Choice, Decision
+from layerknn.journal import answers, database, identities, items, payloads
+from layerknn.journal.database import LISTED, MIXED, Connection, listed, replacing
+from layerknn.journal.identities import Identity
 from layerknn.journal.items import Item, Listing
 from layerknn.journal.journal import Journal
-from layerknn.journal.schema import NEVER_QUEUED, NO_LABEL
-from layerknn.journal.sheets import Answer
-
-if TYPE_CHECKING:
-    import pandas as pd
+from layerknn.journal.schema import CLOSED_LATE, IN_TURN, NEVER_QUEUED, NO_LABEL
 
 LEASE_SECONDS = 300.0
 # The name under which late labels stand in the history, beside the reviewers' answers.
 LATE_AUTHOR = "late label"
+# `similar` looks this many open items ahead of an item, and as many behind.
+_CANDIDATES = 1_000
+# An item that no colleague has taken by then needs no second answer any more. So somebody who
+# joins a lone reviewer is not met by a year's worth.
+SECOND_SECONDS = 7 * 24 * 3600
+_FREE = "number NOT IN (SELECT number FROM leases WHERE holder != ? AND until > ?)"
+_SECONDS_FOR_ME = "FROM seconds WHERE wanted = 1 AND until > :now" + "".join(
+    f" AND NOT EXISTS (SELECT 1 FROM {x} WHERE {x}.number = seconds.number AND {x}.reviewer = :me)"
+    for x in ("answers", "skipped", "informed")
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ class Counts:
     answered: int
     answered_by_me: int
     skipped_by_me: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The items that a decision answered, and who had been first with those it came `late` for."""
+
+    answered: list[int]
+    late: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -115,16 +125,47 @@ class Queue:
         """Leases up to `count` items, first those that `holder` has, and frees its others.
 
         It gets back those that it is `having` on its screen, unless they have gone to others.
+        While open items are left, at most one of the hand awaits a second answer, so that those
+        never hold up the queue.
         """
         if not self.journal.exists():
             return []
         with self._database.writing(durable=False) as connection:
-            return leases.hand(connection, holder, reviewer, count, seconds, having)
+            now = connection.now()
+            connection.execute("DELETE FROM leases WHERE until <= ? AND holder != ?", (now, holder))
+            _lease(connection, _among(connection, having, holder=holder), holder, seconds)
+            given = {"me": reviewer, "holder": holder, "now": now, "count": count}
+            mine = connection.execute(
+                "SELECT number FROM leases CROSS JOIN items USING (number) "
+                "WHERE holder = :holder AND label IS NULL ORDER BY skips, turn",
+                given,
+            )
+            free = connection.execute(
+                "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL "
+                "AND number NOT IN (SELECT number FROM leases) AND NOT (skips > 0 AND EXISTS "
+                "(SELECT 1 FROM skipped WHERE reviewer = :me AND skipped.number = items.number)) "
+                "ORDER BY skips, turn LIMIT :count",
+                given,
+            )
+            query = f"SELECT number {_SECONDS_FOR_ME} AND {{}} ORDER BY until LIMIT :count"
+            held = connection.execute(query.format("holder = :holder"), given)
+            waiting = connection.execute(query.format("holder != :holder AND held <= :now"), given)
+            own, new, kept, drawn = ([row[0] for row in x] for x in (mine, free, held, waiting))
+            early = 0 if kept else 1
+            numbers = [*own, *kept, *drawn[:early], *new, *drawn[early:]]
+            numbers = sorted(numbers, key=lambda number: number not in having)[:count]
+            _release(connection, holder)
+            _lease(connection, [x for x in (*own, *new) if x in numbers], holder, seconds)
+            connection.executemany(
+                "UPDATE seconds SET holder = ?, reviewer = ?, held = ? WHERE number = ?",
+                ((holder, reviewer, now + seconds, x) for x in (*kept, *drawn) if x in numbers),
+            )
+        return numbers
 
     def release(self, holder: str) -> None:
         if self.journal.exists():
             with self._database.writing(durable=False) as connection:
-                leases.release(connection, holder)
+                _release(connection, holder)
 
     def items(self, numbers: Iterable[int], evidence: bool = True) -> list[Item]:
         """Open or answered ones, in the order given. Numbers that are no item are left out."""
@@ -138,22 +179,10 @@ class Queue:
                 self.journal.check_answers()
             return items.listing(self.journal, connection, answered)
 
-    def frame(self, answered: bool = False) -> "pd.DataFrame":
-        """The `listing` as one table."""
-        return self.listing(answered).frame()
-
     def review(self, labels: Mapping[int, Any], reviewer: str = "") -> Applied:
         """Gives all these items their checked labels, or none. An earlier answer is replaced."""
         with self._database.writing() as connection:
-            return self._review(connection, labels, reviewer)
-
-    def review_rows(
-        self, path: Path, answers: Sequence[Answer], reviewer: str, texts: bool
-    ) -> Applied:
-        """As `review`, for a file's rows. `texts` says whether those of new inputs may be kept."""
-        with self._database.writing() as connection:
-            labels, added = import_answers.matched(self.journal, connection, path, answers, texts)
-            return replace(self._review(connection, labels, reviewer), not_queued=added)
+            return review(self.journal, connection, labels, reviewer)
 
     def decide(
         self,
@@ -169,10 +198,20 @@ class Queue:
         In `bulk`, as several numbers at once always are, spot checks are left out. `proposal` names
         a class that the run lacks. The caller checks a single `label`.
         """
-        choice = Choice(set(numbers), label, reviewer, key, proposal)
+        numbers = set(numbers)
         with self._database.writing() as connection:
-            translation = self.journal.translation(connection, writing=True)
-            return decisions.answer(connection, translation, choice, bulk, self.second_share)
+            if (action := answers.serial_of(connection, key)) is None:
+                query = f"SELECT number, spot_check, label FROM items WHERE number IN {LISTED}"
+                rows = connection.execute(query, [listed(numbers)]).fetchall()
+                together = bulk or len(numbers) > 1
+                before = {number: was for number, spot, was in rows if not (spot and together)}
+                query = f"SELECT 1 FROM informed WHERE number IN {LISTED} AND reviewer = ?"
+                knows = connection.execute(query, (listed(before), reviewer)).fetchone()
+                kind = answers.INFORMED if knows else answers.BLIND
+                action = self._answer(connection, [*before], label, reviewer, key, kind, proposal)
+                first = [number for number, was in before.items() if was is None]
+                draw_seconds(connection, first, self.second_share)
+            return Decision(answers.numbers_of(connection, action), _late(connection, action))
 
     def change(
         self,
@@ -188,15 +227,35 @@ class Queue:
         Otherwise it replaces only the reviewer's own, and disputes another's. Among several items,
         a spot check is left out if it is open, or if the change would make its served answer right.
         """
-        choice = Choice(set(numbers), label, reviewer, key, proposal)
+        numbers = set(numbers)
         with self._database.writing() as connection:
-            translation = self.journal.translation(connection, writing=True)
-            return decisions.change(connection, translation, choice, ruling)
+            if (action := answers.serial_of(connection, key)) is None:
+                rows = connection.execute(
+                    "SELECT number, spot_check, label, verdict FROM items "
+                    f"WHERE number IN {LISTED}",
+                    [listed(numbers)],
+                ).fetchall()
+                translation = self.journal.translation(connection)
+                codes = translation.verdicts(row[3] for row in rows)["answer"]
+                served = translation.legend(codes).labels(codes)
+                chosen = [
+                    number
+                    for (number, spot, was, _), given in zip(rows, served, strict=True)
+                    if not (spot and len(numbers) > 1 and (was is None or given == label))
+                ]
+                kind = answers.RULING if ruling else answers.INFORMED
+                action = self._answer(connection, chosen, label, reviewer, key, kind, proposal)
+            return Decision(answers.numbers_of(connection, action), {})
 
     def skip(self, number: int, reviewer: str, key: str) -> None:
         """Leaves the item to the other reviewers."""
         with self._database.writing() as connection:
-            decisions.skip(connection, self.journal.translation(connection), number, reviewer, key)
+            translation = self.journal.translation(connection)
+            if answers.serial_of(connection, key) is None:
+                query = "SELECT number FROM items WHERE number = ?"
+                labels = dict.fromkeys(row[0] for row in connection.execute(query, [number]))
+                kind = answers.BLIND if _among(connection, labels) else answers.PASS
+                answers.store(connection, translation, key, reviewer, kind, labels)
 
     def unskip(self, reviewer: str) -> None:
         """Lets `take` hand this reviewer the items that they skipped."""
@@ -209,13 +268,11 @@ class Queue:
         If `learn` has stored them as rows, the next `learn` takes those out again.
         """
         with self._database.writing() as connection:
-            if (action := actions.serial_of(connection, key)) is None:
+            if (action := answers.serial_of(connection, key)) is None:
                 raise ArgumentError("The journal has no such decision, so there is none to undo.")
-            actions.withdraw(connection, self.journal.translation(connection), action)
-            numbers = actions.numbers_of(connection, action)
-            leases.lease(
-                connection, leases.among(connection, numbers, False, holder), holder, seconds
-            )
+            answers.withdraw(connection, self.journal.translation(connection), action)
+            numbers = answers.numbers_of(connection, action)
+            _lease(connection, _among(connection, numbers, False, holder), holder, seconds)
         return numbers
 
     def author(self, key: str) -> str | None:
@@ -239,7 +296,8 @@ class Queue:
     def seconds_for(self, reviewer: str) -> int:
         """How many items await a second answer that this reviewer could give."""
         with self._database.reading() as connection:
-            return leases.seconds_for(connection, reviewer)
+            given = {"me": reviewer, "now": connection.now()}
+            return connection.execute(f"SELECT count(*) {_SECONDS_FOR_ME}", given).fetchone()[0]
 
     def for_bulk(self, numbers: Iterable[int], holder: str | None = "") -> list[int]:
         """Those of `numbers` that are open, no spot check and with nobody else, in order.
@@ -247,23 +305,48 @@ class Queue:
         With None for the `holder`, it does not matter who has them.
         """
         with self._database.reading() as connection:
-            return leases.among(connection, numbers, True, holder)
+            return _among(connection, numbers, True, holder)
 
     def hold(
         self, numbers: Iterable[int], holder: str, seconds: float = LEASE_SECONDS
     ) -> list[int]:
         """As `for_bulk`, and leases them to `holder`."""
         with self._database.writing(durable=False) as connection:
-            free = leases.among(connection, numbers, True, holder)
-            leases.lease(connection, free, holder, seconds)
+            free = _among(connection, numbers, True, holder)
+            _lease(connection, free, holder, seconds)
         return free
 
     def similar(self, number: int, count: int, holder: str = "") -> list[tuple[int, float]]:
         """The other items that are most like this one and may be answered in bulk.
 
-        Each comes with its cosine similarity, the highest first.
+        Each comes with the cosine similarity of their sketches, the highest first.
         """
-        return similarity.nearest(self.journal, number, count, holder)
+        with self._database.reading() as connection:
+            near = [number]
+            for side, order in ((">", "ASC"), ("<", "DESC")):
+                rows = connection.execute(
+                    "SELECT number FROM items INDEXED BY open_items WHERE label IS NULL AND "
+                    f"skips = 0 AND turn {side} (SELECT turn FROM items WHERE number = ?) "
+                    f"AND spot_check = 0 AND {_FREE} ORDER BY turn {order} LIMIT ?",
+                    (number, holder, connection.now(), _CANDIDATES),
+                )
+                near += [row[0] for row in rows]
+            # Format 1 may have sketched another layer, so its items are compared apart.
+            old = database.setting(connection, "last_of_format_1")
+            near = [x for x in near if (x <= old) == (number <= old)]
+            query = (
+                f"SELECT number, sketch FROM observations WHERE number IN {LISTED} AND model = ?"
+            )
+            sketches = dict(
+                connection.execute(f"{query} ORDER BY number", (listed(near), self.journal.model))
+            )
+        own = sketches.pop(number, b"")
+        if not (sketches := {x: y for x, y in sketches.items() if len(y) == len(own)}):
+            return []
+        others = np.frombuffer(b"".join(sketches.values()), "<f2").reshape(len(sketches), -1)
+        alike = others.astype(np.float32) @ np.frombuffer(own, "<f2").astype(np.float32)
+        numbers = list(sketches)
+        return [(numbers[x], float(alike[x])) for x in np.argsort(-alike, kind="stable")[:count]]
 
     def changes(self, since: int) -> tuple[list[tuple[int, Any, bool]], int]:
         """The items whose answer has changed after the change `since`, and the last change.
@@ -281,9 +364,6 @@ class Queue:
             labels = self.journal.translation(connection).labels([x[1] for x in rows]).tolist()
             last = database.setting(connection, "last_change")
         return sorted((x[0], y, bool(x[2])) for x, y in zip(rows, labels, strict=True)), last
-
-    def has_action(self, key: str) -> bool:
-        return self.author(key) is not None
 
     def last_action(self) -> str:
         """The key of the newest action, or nothing."""
@@ -342,26 +422,108 @@ class Queue:
                     if originals:
                         payloads.keep_sample(connection, number, originals[row])
 
-    def _review(self, connection: Connection, labels: Mapping[int, Any], reviewer: str) -> Applied:
-        rows = connection.execute(
-            f"SELECT number, CASE WHEN disputed = 0 THEN label ELSE {NO_LABEL} END FROM items "
-            f"WHERE number IN {LISTED}",
-            [listed(labels)],
-        )
-        standing = dict(rows)
-        if absent := [number for number in labels if number not in standing]:
-            raise ArgumentError(
-                f"The queue has never had the records {some(absent)}, or they were erased. Give "
-                "record numbers from the queue's index, not ids or positions. For inputs that were "
-                "not queued, use outcomes. No answer was stored."
-            )
+    def _answer(
+        self,
+        connection: Connection,
+        numbers: list[int],
+        label: Any,
+        reviewer: str,
+        key: str,
+        kind: str,
+        proposal: str,
+    ) -> int:
+        """Gives these items one label, and returns the action's serial number."""
         translation = self.journal.translation(connection, writing=True)
-        numbers = list(labels)
-        given = translation.encoded(
-            numbers, translation.checked(numbers, [*labels.values()])
-        ).tolist()
-        news = {x: label for x, label in zip(labels, given, strict=True) if standing[x] != label}
-        if news:
-            actions.store(connection, translation, uuid.uuid4().hex, reviewer, actions.RULING, news)
-        changed = sum(standing[number] is not None for number in news)
-        return Applied(len(news) - changed, changed, len(labels) - len(news))
+        labels = translation.stored(dict.fromkeys(numbers, label))
+        action = answers.store(connection, translation, key, reviewer, kind, labels)
+        if proposal:
+            query = "INSERT INTO proposals (number, action, name) VALUES (?, ?, ?)"
+            connection.executemany(query, ((x, action, proposal) for x in numbers))
+        return action
+
+
+def review(
+    journal: Journal, connection: Connection, labels: Mapping[int, Any], reviewer: str
+) -> Applied:
+    """As `Queue.review`, within a transaction."""
+    rows = connection.execute(
+        f"SELECT number, CASE WHEN disputed = 0 THEN label ELSE {NO_LABEL} END FROM items "
+        f"WHERE number IN {LISTED}",
+        [listed(labels)],
+    )
+    standing = dict(rows)
+    if absent := [number for number in labels if number not in standing]:
+        raise ArgumentError(
+            f"The queue has never had the records {some(absent)}, or they were erased. Give "
+            "record numbers from the queue's index, not ids or positions. For inputs that were "
+            "not queued, use outcomes. No answer was stored."
+        )
+    translation = journal.translation(connection, writing=True)
+    news = {x: label for x, label in translation.stored(labels).items() if standing[x] != label}
+    if news:
+        answers.store(connection, translation, uuid.uuid4().hex, reviewer, answers.RULING, news)
+    changed = sum(standing[number] is not None for number in news)
+    return Applied(len(news) - changed, changed, len(labels) - len(news))
+
+
+def as_late(connection: Connection, found: Identity) -> bool:
+    """Marks an input whose label does not come in the queue's order. True if it was no item yet."""
+    query = "UPDATE items SET late = ? WHERE number = ? AND label IS NULL AND late = ?"
+    connection.execute(query, (CLOSED_LATE, found.number, IN_TURN))
+    added = connection.execute(
+        "INSERT INTO items (number, id, verdict, suggestions, spot_check, turn, late) "
+        f"VALUES (?, {MIXED}, ?, x'', 0, ?, ?) ON CONFLICT DO NOTHING",
+        (found.number, found.id, found.verdict, found.number, NEVER_QUEUED),
+    )
+    return bool(added.rowcount)
+
+
+def draw_seconds(connection: Connection, numbers: Iterable[int], share: float) -> None:
+    """Gives each of these items, which have just got their first answer, that chance of a second.
+
+    The draw knows nothing about an item, so it tells nothing about spot checks.
+    """
+    now, random = connection.now(), SystemRandom()
+    if drawn := [(x, now + SECOND_SECONDS) for x in numbers if random.random() < share]:
+        connection.execute("DELETE FROM seconds WHERE until <= ?", [now])
+        query = "INSERT INTO seconds (number, until) VALUES (?, ?) ON CONFLICT DO NOTHING"
+        connection.executemany(query, drawn)
+
+
+def _lease(connection: Connection, numbers: list[int], holder: str, seconds: float) -> None:
+    rows = [(number, holder, connection.now() + seconds) for number in numbers]
+    connection.executemany(replacing("leases", "number", "holder", "until"), rows)
+
+
+def _release(connection: Connection, holder: str) -> None:
+    connection.execute("DELETE FROM leases WHERE holder = ?", [holder])
+    query = "UPDATE seconds SET holder = '', held = 0 WHERE wanted = 1 AND holder = ?"
+    connection.execute(query, [holder])
+
+
+def _among(
+    connection: Connection,
+    numbers: Iterable[int],
+    bulk: bool = False,
+    holder: str | None = None,
+) -> list[int]:
+    """Those that are open: in `bulk` without spot checks, and for a `holder` with nobody else."""
+    query = f"SELECT number FROM items NOT INDEXED WHERE number IN {LISTED} AND label IS NULL"
+    query += " AND spot_check = 0" if bulk else ""
+    values: tuple[object, ...] = (listed(numbers),)
+    if holder is not None:
+        query, values = f"{query} AND {_FREE}", (*values, holder, connection.now())
+    return [row[0] for row in connection.execute(f"{query} ORDER BY number", values)]
+
+
+def _late(connection: Connection, action: int) -> dict[int, str]:
+    """Who had answered the action's items before, unless it was the second answer asked for."""
+    rows = connection.execute(
+        "SELECT own.number, other.reviewer FROM answers AS own "
+        "CROSS JOIN answers AS other ON other.number = own.number AND other.action < own.action "
+        "WHERE own.action = ? AND NOT EXISTS (SELECT 1 FROM seconds "
+        "WHERE seconds.number = own.number AND seconds.reviewer = own.reviewer) "
+        "ORDER BY other.action DESC",
+        [action],
+    )
+    return dict(rows)

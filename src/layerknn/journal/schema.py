@@ -109,7 +109,7 @@ _FIRST_TABLES = (
         number INTEGER PRIMARY KEY, time REAL NOT NULL, detector INTEGER NOT NULL,
         id {MIXED_TYPE} NOT NULL, verdict BLOB NOT NULL, distances BLOB NOT NULL,
         nearby BLOB NOT NULL)""",
-    # Queued inputs. `suggestions` has up to five classes as int32, or else `codebook.RATED_PART`s.
+    # Queued inputs. `suggestions` has up to five classes as int32, or else `wholes.PART`s.
     # `turn` is the place in the queue. `label` is null while the item is open, and `changed` is the
     # `last_change` at which that was set.
     f"""CREATE TABLE items (

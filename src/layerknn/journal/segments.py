@@ -13,9 +13,14 @@ from layerknn.journal.schema import VERDICT
 NONE = 0
 
 
-def names(connection: Connection) -> dict[int, str]:
-    """Every segment's name by its number. That of `NONE` is empty."""
-    return {NONE: "", **dict(connection.execute("SELECT number, name FROM segments"))}
+def names(connection: Connection, numbers: set[int] | None = None) -> dict[int, str]:
+    """The names of all segments or of these, by their numbers. That of `NONE` is empty."""
+    query = "SELECT number, name FROM segments"
+    if numbers is None:
+        return {NONE: "", **dict(connection.execute(query))}
+    query += f" WHERE number IN {LISTED}"
+    named = connection.execute(query, [listed(numbers)]) if numbers - {NONE} else ()
+    return {NONE: "", **dict(named)}
 
 
 def numbers(connection: Connection, wanted: Iterable[str]) -> dict[str, int]:

@@ -1,6 +1,11 @@
-"""The queue as a sheet, and reviewers' answers as they come back, in a file or from Python."""
+"""The queue as a sheet, and reviewers' answers as they come back, in a file or from Python.
+
+A sheet's row names its record. That of a report's export has to be matched with one, or else is
+kept as a new input.
+"""
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,16 +16,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core import checks
-from layerknn.core.classes import Classes, Rename
+from layerknn.core.classes import UNKNOWN, Classes, Rename
 from layerknn.core.errors import ArgumentError, Error, muted, some
 from layerknn.core.parts import column
 from layerknn.core.tasks import ENTITIES, task_of
+from layerknn.data import previews
+from layerknn.data.previews import Original
 from layerknn.data.tables import writing
 from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
-from layerknn.data.tables.table import Table
-from layerknn.journal.forms import Given, forms_of, is_blank
+from layerknn.data.tables.table import Table, row_error
+from layerknn.journal import database, identities, payloads, schema
+from layerknn.journal.database import LISTED, MIXED, Connection, listed
+from layerknn.journal.forms import Given, forms_of, is_blank, one_for_each
+from layerknn.journal.identities import Identity, bare
 from layerknn.journal.items import SUGGESTED, Listing, without_names
 from layerknn.journal.journal import Journal
+from layerknn.journal.queue import Applied, as_late, review
+from layerknn.journal.translation import Translation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +44,13 @@ _LETTERS = "bcdfghjkmnpqrstv"
 _CHECK = re.compile(r"([A-Za-z]+)(?:_(\d{1,9}))?")
 # A spreadsheet may show 1234 as 1,234, 1.234, 1 234 or 1234.0.
 _RECORD = re.compile(r"(\d{1,3}(?:[,.\s'’]\d{3}){1,5}|\d{1,18})(?:[.,]00?)?")
+# A report rounds the confidence, and another batch size changes its last digits.
+SAME_CONFIDENCE = 1e-4
+# Scores in between prove nothing, since half precision moves them that much.
+SAME_SCORE, OTHER_SCORE = 1e-4, 1e-2
+# So many records before and after one show whether the model often gives its confidence.
+_AROUND = 500
+_NOTHING_STORED = " No answer was stored."
 
 
 @dataclass(frozen=True)
@@ -133,9 +152,8 @@ def read(
             found = {name: "" if x is None else restored(cells[x]) for name, x in columns.items()}
             given = Given(typed[-1], f"{path}, row {number}", found["text"])
             rows.append((number, found, given))
-            if prediction is not None and not is_blank(
-                own := forms.cell(cells, prediction, restored)
-            ):
+            own = "" if prediction is None else forms.cell(cells, prediction, restored)
+            if not is_blank(own):
                 shown[number] = given._replace(label=own)
     forms.note_blanks(typed)
     if not rows:
@@ -199,16 +217,16 @@ def _answered(path: Path) -> set[int | None]:
     record, label = table.find(["record"]), table.find(["label"])
     if record is None or label is None:
         return set()
-    return {_number(cells[record]) for _, cells in table if cells[label].strip()}
+    return {record_number(cells[record]) for _, cells in table if cells[label].strip()}
 
 
 def _record(table: Table, row: int, cell: str) -> int:
-    if (number := _number(cell)) is None:
+    if (number := record_number(cell)) is None:
         raise table.error(row, f'"{cell:.40}" is not a record number. Restore it from the queue.')
     return number
 
 
-def _number(cell: str) -> int | None:
+def record_number(cell: str) -> int | None:
     match = _RECORD.fullmatch(cell.strip())
     return int(re.sub(r"\D", "", match[1])) if match else None
 
@@ -244,8 +262,198 @@ def by_record(records: Any, labels: Any, journal: Journal) -> dict[int, Any]:
     rows = [(x, y) for x, y in zip(numbers.tolist(), given, strict=True) if not is_blank(y)]
     answered = [number for number, _ in rows]
     unchecked = forms.of_reviewer([Given(label, f"Record {number}") for number, label in rows])
-    answers: dict[int, Any] = {}
-    for number, label in zip(answered, journal.checked(answered, unchecked), strict=True):
-        if answers.setdefault(number, label) != label:
-            raise ArgumentError(f"Record {number} has two different labels. No answer was stored.")
-    return answers
+
+    def refusal(row: int, _: int) -> ArgumentError:
+        said = f"Record {answered[row]} has two different labels. No answer was stored."
+        return ArgumentError(said)
+
+    return one_for_each(answered, journal.checked(answered, unchecked), refusal)
+
+
+def store(
+    journal: Journal, path: Path, answers: Sequence[Answer], reviewer: str, texts: bool
+) -> Applied:
+    """Stores a file's rows, all or none. `texts` says whether those of new inputs may be kept."""
+
+    def refusal(row: int, other: int) -> Error:
+        problem = f"row {answers[other].row} gives the same input another label. Keep one."
+        return row_error(path, answers[row].row, problem + _NOTHING_STORED)
+
+    with journal.database.writing() as connection:
+        if answers and answers[0].record is None:
+            numbers, added = _by_id(journal, connection, path, answers, texts)
+        else:
+            numbers, added = _by_record(connection, path, answers), 0
+        given = journal.translation(connection).checked(numbers, [x.label for x in answers])
+        labels = one_for_each(numbers, given, refusal)
+        return replace(review(journal, connection, labels, reviewer), not_queued=added)
+
+
+def gist(text: str) -> str:
+    """The first letters and digits, which survive a report's cut and a spreadsheet."""
+    return re.sub(r"\W", "", text[:400])[:100]
+
+
+def _by_record(connection: Connection, path: Path, answers: Sequence[Answer]) -> list[int]:
+    numbers = [answer.record or 0 for answer in answers]
+    query = f"SELECT number, id FROM items WHERE number IN {LISTED}"
+    ids = dict(connection.execute(query, [listed(numbers)]))
+    identity = database.setting(connection, "identity")
+    for number, answer in zip(numbers, answers, strict=True):
+        if answer.check:
+            belongs = answer.check == check_code(identity, number)
+        else:
+            belongs = not answer.id or bare(answer.id) == bare(ids.get(number, answer.id))
+        if not belongs:
+            problem = (
+                f"this is not the queue's record {number}. The sheet is from another journal, or "
+                "the row's record number was changed."
+            )
+            raise row_error(path, answer.row, problem + _NOTHING_STORED)
+        if number not in ids:
+            problem = f"the queue has no record {number}. If it was erased, delete the row."
+            raise row_error(path, answer.row, problem + _NOTHING_STORED)
+    return numbers
+
+
+def _by_id(
+    journal: Journal,
+    connection: Connection,
+    path: Path,
+    answers: Sequence[Answer],
+    texts: bool,
+) -> tuple[list[int], int]:
+    matcher, added, numbers = _Matcher(journal, connection, path), 0, []
+    known = identities.by_bare_id(connection, (x.id for x in answers))
+    for answer in answers:
+        if not answer.id.strip():
+            raise row_error(path, answer.row, "the id is empty." + _NOTHING_STORED)
+        candidates = known[bare(answer.id)]
+        exact = [x for x in candidates if str(x.id) == answer.id]
+        if not (chosen := matcher.choice(answer, exact or candidates)):
+            number = database.count_on(connection, "last_record", 1)
+            name = bare(answer.id) if str(bare(answer.id)) == answer.id else answer.id
+            verdict = _verdict(number, answer, matcher.translation, connection.now())
+            candidates.append(chosen := Identity(number, name, verdict, own=True))
+        numbers.append(chosen.number)
+        if as_late(connection, chosen):
+            added += 1
+            if texts and answer.text and matcher.translation.fits(chosen.number, answer.text):
+                sample = Original(previews.of_text(answer.text), answer.text)
+                payloads.keep_sample(connection, chosen.number, sample)
+    return numbers, added
+
+
+class _Matcher:
+    """Tells which record a report's row is about.
+
+    An id may be a position or may repeat, so a row also has the model's answer, perhaps its text,
+    and a `check`: the start of its detector's digest, a slash, and its `ood_score`.
+    """
+
+    def __init__(self, journal: Journal, connection: Connection, path: Path) -> None:
+        self._connection, self._path = connection, path
+        self.translation = journal.translation(connection, writing=True)
+        self._detectors = dict(connection.execute("SELECT number, key FROM detectors"))
+
+    def choice(self, answer: Answer, candidates: Sequence[Identity]) -> Identity | None:
+        """None if the journal lacks the input. Of one that it has twice, the latest will do."""
+        if not (fitting := [x for x in candidates if self._fits(answer, x)]):
+            return None
+        if len(fitting) == 1 and fitting[0].own:
+            return fitting[0]
+        if same := [x for x in fitting if _same_text(self._connection, x.number, answer.text)]:
+            return same[-1]
+        if same := [x for x in fitting if _gap(answer, x) <= SAME_SCORE]:
+            return min(reversed(same), key=lambda x: _gap(answer, x))
+        confidences = [float(x.stored["confidence"]) for x in fitting]
+        if np.ptp(confidences) < SAME_CONFIDENCE / 100 and self._is_rare(answer, fitting):
+            return fitting[-1]
+        if repeated := [x for x in fitting if self._was_imported(answer, x)]:
+            return repeated[-1]
+        problem = (
+            f'the id "{answer.id:.100}" fits the records {some(x.number for x in fitting)}, and '
+            "nothing shows that this row is about one of them. Record the inputs, make the report "
+            "again and download its decisions, or answer this one in the queue and delete the row."
+        )
+        raise row_error(self._path, answer.row, problem + _NOTHING_STORED)
+
+    def _fits(self, answer: Answer, candidate: Identity) -> bool:
+        """Whether nothing shows that they are different inputs."""
+        verdict = self.translation.verdicts([candidate.verdict])[0]
+        gap = 0 if answer.confidence is None else abs(answer.confidence - verdict["confidence"])
+        if gap > SAME_CONFIDENCE:
+            return False
+        predicted = candidate.stored["prediction"]
+        if answer.prediction is not None and not self._is(answer.prediction, candidate, predicted):
+            return False
+        if (same := _same_text(self._connection, candidate.number, answer.text)) is not None:
+            return same
+        # Another detector gives the same input another score. An imported row has no detector.
+        key = self._detectors.get(verdict["detector"])
+        comparable = key.startswith(answer.check.partition("/")[0]) if key else not candidate.own
+        return not (comparable and _gap(answer, candidate) > OTHER_SCORE)
+
+    def _is_rare(self, answer: Answer, fitting: Sequence[Identity]) -> bool:
+        """Whether the confidence tells this input from others. Many models have only a few."""
+        if answer.confidence is None or answer.confidence > 1 - 10 * SAME_CONFIDENCE:
+            return False
+        number, own = fitting[-1].number, fitting[-1].stored["confidence"]
+        rows = self._connection.execute(
+            f"SELECT verdict FROM records WHERE number BETWEEN ? AND ? AND id != {MIXED}",
+            (number - _AROUND, number + _AROUND, fitting[-1].id),
+        )
+        others = self.translation.verdicts(row[0] for row in rows)["confidence"]
+        return len(others) > 0 and own not in others
+
+    def _was_imported(self, answer: Answer, candidate: Identity) -> bool:
+        """Whether an earlier file has added this very answer, so that taking it changes nothing."""
+        query = "SELECT label FROM items WHERE number = ? AND label IS NOT NULL"
+        found = self._connection.execute(query, [candidate.number]).fetchone()
+        is_added = not candidate.stored["detector"]
+        return is_added and found is not None and self._is(answer.label, candidate, found[0])
+
+    def _is(self, given: Any, candidate: Identity, stored: int) -> bool:
+        """Whether a row's label is the `stored` one. It is not if it does not fit the input."""
+        try:
+            (label,) = self.translation.checked([candidate.number], [given])
+        except ArgumentError:
+            return False
+        return bool(label == self.translation.labels([stored])[0])
+
+
+def _score(answer: Answer) -> float:
+    """The `ood_score` in the row's `check`, or NaN."""
+    try:
+        return float(answer.check.partition("/")[2])
+    except ValueError:
+        return math.nan
+
+
+def _gap(answer: Answer, candidate: Identity) -> float:
+    """The relative difference of their `ood_score`, or NaN."""
+    score = float(candidate.stored["ood_score"])
+    return abs(_score(answer) - score) / max(abs(score), 1)
+
+
+def _same_text(connection: Connection, number: int, text: str) -> bool | None:
+    """None if either has no text."""
+    query = "SELECT source FROM samples WHERE number = ? AND is_file = 0 AND source != ''"
+    if not text or not (kept := connection.execute(query, [number]).fetchone()):
+        return None
+    return gist(text) == gist(kept[0])
+
+
+def _verdict(number: int, answer: Answer, translation: Translation, now: float) -> bytes:
+    """Of an input that was never recorded. It has no detector, and counts in no statistic."""
+    verdict = np.zeros(1, schema.VERDICT)
+    verdict["number"], verdict["call"], verdict["time"] = number, number, now
+    verdict["confidence"] = np.nan if answer.confidence is None else answer.confidence
+    verdict["ood_score"] = _score(answer)
+    stored = UNKNOWN
+    if answer.prediction is not None:
+        stored = translation.stored({number: answer.prediction})[number]
+    for name in (*schema.LABEL_FIELDS, *schema.CLASS_FIELDS):
+        verdict[name] = stored
+    translation.keep_texts({number: answer.text or None})
+    return verdict.tobytes()

@@ -65,7 +65,7 @@ class LearnCursor:
     def checked(self, journal: Journal) -> str:
         """Refuses a journal whose record numbers may now mean other inputs. Gives its last key."""
         queue = Queue(journal)
-        if self.action and not queue.has_action(self.action):
+        if self.action and queue.author(self.action) is None:
             raise Error(
                 f"{journal.path} is an older copy than the one that this run has learnt from. "
                 "Restore the run folder from the same backup, or begin a new journal."

@@ -1,12 +1,12 @@
-"""Erases inputs from a journal and from every copy of them in a run.
+"""Erases inputs from a journal and from every copy of them in a run and in its pool.
 
 The copies go first, so that after a crash the journal still says what is left to erase.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,17 +14,17 @@ from layerknn.core.errors import ArgumentError, Either, some, warn
 from layerknn.data.previews import Original
 from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
-from layerknn.journal import erasure, identities
+from layerknn.journal import erasure, identities, pool
 from layerknn.journal.erasure import Trace
 from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import one_each
 from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
-from layerknn.learning.pool.erasure import Pooled
-from layerknn.learning.undo import DETECTOR_COPY, EDIT_FILE, Removed
+from layerknn.learning.learn import DETECTOR_COPY, EDIT_FILE, Removed
+from layerknn.learning.pool.inputs import PoolInputs
 from layerknn.repository import Repository
 from layerknn.status import steering
-from layerknn.store import attachments, manifest
+from layerknn.store import attachments, folder, manifest
 from layerknn.store.transaction import Transaction
 
 # Another batch size changes the last digits of a vector.
@@ -39,10 +39,10 @@ def erase(
     Ids are also looked up in the run's own journal. If `journal` lies in another run, the rows that
     this has learnt from the inputs go as well.
     """
-    erasure.refuse_retired(journal)
+    journal.refuse_retired()
     own = Journal.of(repository)
     # The journal that this one was copied from has the same records, and no rows of its own.
-    retired = erasure.is_retired(own) and own.identity() == journal.identity(create=False)
+    retired = own.is_retired() and own.identity() == journal.identity(create=False)
     has_two = own.exists() and not retired and _resolved(own) != _resolved(journal)
     journals = [journal, own] if by_id and has_two else [journal]
     if by_id:
@@ -218,9 +218,8 @@ def _from_held_out(repository: Repository, traces: list[Trace], rows: list[Any])
 
 def _keep_guarantees(change: Transaction, repository: Repository) -> None:
     """A change of the rows would void the detector. As after `learn`, the account holds it."""
-    if (file := repository._detector_file) and not (old := Detector.load(file))._is_void(
-        repository._origin
-    ):
+    old = Detector.load(file) if (file := repository._detector_file) else None
+    if old and not old._is_void(repository._origin):
         origin = replace(old._scorer.origin, revision=change.staged().manifest.revision)
         new = old._with(origin=origin, estimated=True)
         change.attach(attachments.DETECTOR, new.save)
@@ -237,3 +236,43 @@ def _equal(stored: dict[str, np.ndarray], one: dict[str, np.ndarray]) -> np.ndar
 def _names(ids: Iterable[Any]) -> set[str]:
     """Those of `ids` that cannot be positions."""
     return {x for x in ids if isinstance(x, str) and identities.as_number(x) is None}
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Some inputs of the pool in the folder `run`, whether or not people were asked about them.
+
+    Attributes:
+        names: The ids or the record numbers by which they were found.
+    """
+
+    run: Path
+    journal: Journal
+    ids: Sequence[int | str] = ()
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, run: Path, journal: Journal, given: Sequence[int | str], by_id: bool) -> Self:
+        if (inputs := PoolInputs.of(run)) is None:
+            return cls(run, journal)
+        if by_id:
+            wanted = set(map(str, given))
+            ids = [x for x in inputs.store.ids.tolist() if str(x) in wanted]
+            return cls(run, journal, ids, frozenset(map(str, ids)))
+        asked = pool.questions(journal)
+        asked = asked[np.isin(asked["number"], [identities.as_number(x) or 0 for x in given])]
+        rows = inputs.rows_of(asked["position"])
+        ids, numbers = inputs.store.ids[rows[rows >= 0]], asked["number"][rows >= 0]
+        return cls(run, journal, ids.tolist(), frozenset(map(str, numbers.tolist())))
+
+    def erase(self) -> None:
+        """Also deletes any files that an earlier attempt left. Their items are the caller's."""
+        if (inputs := PoolInputs.of(self.run)) is None:
+            return
+        with folder.locked(self.run), inputs.store._transaction() as change:
+            change.erasing = True
+            if self.ids:
+                positions = inputs.positions[inputs.store._positions(self.ids)]
+                with pool.writing(self.journal) as writing:
+                    writing.forget(positions, inputs.size)
+                change.remove(np.array(self.ids))

@@ -36,9 +36,9 @@ from layerknn.detector.examples import examples_of, observed
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording, replies, segments
-from layerknn.journal.import_answers import gist
 from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Queue, Unseen
+from layerknn.journal.sheets import gist
 from layerknn.learning import heldout
 from layerknn.learning.cursor import unseen
 from layerknn.models import intake, second

@@ -19,24 +19,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerknn.core import samples
-from layerknn.core.classes import Classes
-from layerknn.core.errors import ArgumentError, Error, some, warn
+from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.tasks import task_of
-from layerknn.journal import outcomes, recorded
+from layerknn.journal import outcomes, recording
+from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Applied
 from layerknn.run import Run, RunState
-from layerknn.server import manual, results
+from layerknn.server import bodies
 from layerknn.server.assessor import Assessor
 from layerknn.server.background import Pulse
-from layerknn.server.batching import (
-    MOST_BYTES,
-    MOST_INPUTS,
-    Batcher,
-    Room,
-    unavailable,
-    unless_stalled,
-)
+from layerknn.server.batching import Batcher, Room, unavailable, unless_stalled
 from layerknn.server.inputs import Input
 from layerknn.server.metrics import Metrics
 from layerknn.server.watch import Watch
@@ -99,7 +91,7 @@ class Routes:
     watch: Watch
     pulse: Pulse
     figures: Metrics
-    bodies: Room
+    body_bytes: Room
 
     def application(self) -> FastAPI:
         api = FastAPI(
@@ -110,20 +102,20 @@ class Routes:
             redoc_url=None,
             generate_unique_id_function=lambda route: route.name,
         )
-        posted, described = (400, 413, 422, 429, 503), manual.described
-        api.post("/v1/assess", **described(manual.INPUTS, manual.RESULTS, *posted))(self.assess)
-        read = described(None, manual.RECORD, 404, 422, 429, 503)
+        posted, described = (400, 413, 422, 429, 503), bodies.described
+        api.post("/v1/assess", **described(bodies.INPUTS, bodies.RESULTS, *posted))(self.assess)
+        read = described(None, bodies.RECORD, 404, 422, 429, 503)
         api.get("/v1/records/{record}", **read)(self.record)
-        stored = described(manual.OUTCOMES, manual.STORED, *posted)
+        stored = described(bodies.OUTCOMES, bodies.STORED, *posted)
         api.post("/v1/outcomes", **stored)(self.outcomes)
-        api.get("/v1/status", **described(None, manual.STATUS, 429, 503))(self.status)
+        api.get("/v1/status", **described(None, bodies.STATUS, 429, 503))(self.status)
         text: dict[str, Any] = {"response_class": PlainTextResponse}
         api.get("/metrics", **described(None, None), **text)(self.metrics)
         api.get("/healthz", **text)(self.healthz)
         api.get("/readyz", responses={503: {"description": "It is not."}}, **text)(self.readyz)
         for path, probe in ("/healthz", self.healthz), ("/readyz", self.readyz):
             api.head(path, include_in_schema=False, **text)(probe)  # Some balancers ask so.
-        page = HTMLResponse(manual.page(api.openapi()))
+        page = HTMLResponse(bodies.page(api.openapi()))
         api.add_route("/docs", lambda _: page, include_in_schema=False)
         schemes = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
         api.openapi().setdefault("components", {}).update(schemes)
@@ -144,11 +136,11 @@ class Routes:
         """The verdict on one input, and a person's answer once there is one."""
 
         def look_up(state: RunState) -> dict[str, Any]:
-            found = recorded.by_number(state.journal, [record] if 0 < record < 2**63 else [])
+            found = recording.by_number(state.journal, [record] if 0 < record < 2**63 else [])
             if not found:
                 gone = "It was never made, was erased, or has made room for newer ones."
                 raise HTTPException(404, f"There is no such record. {gone}")
-            return results.whole(found[record], task_of(state.classes))
+            return bodies.whole(found[record], task_of(state.classes))
 
         return _json(await self._with_journal(look_up))
 
@@ -158,11 +150,13 @@ class Routes:
 
             def store(state: RunState) -> Applied:
                 classes = state.repository._classes
-                rows = [_outcome(one, position, classes) for position, one in enumerate(given)]
+                rows = [
+                    bodies.outcome(one, position, classes) for position, one in enumerate(given)
+                ]
                 return outcomes.store(state.journal, rows, classes)
 
             applied = await self._with_journal(store)
-        return _json({name: getattr(applied, name) for name in manual.STORED["properties"]})
+        return _json({name: getattr(applied, name) for name in bodies.STORED["properties"]})
 
     async def status(self) -> Response:
         """What `layerknn status --json` prints. The header Age says how many seconds old it is."""
@@ -190,23 +184,24 @@ class Routes:
         return "ok"
 
     async def readyz(self) -> Response:
-        """Whether the model is warm and the journal takes records. It needs no token."""
-        is_ready = await self.watch.takes_records()
+        """Whether the model is warm and the journal answers. It needs no token."""
+        # A full journal counts as ready, since reviewers have to get through to make room.
+        is_ready = await self.watch.reachable()
         return PlainTextResponse(*(("ok", 200) if is_ready else ("not ready", 503)))
 
     @asynccontextmanager
     async def _entries(self, request: Request, name: str) -> AsyncIterator[list[Any]]:
         """The list under `name` in the body. Its bytes count until the block ends."""
-        _check_size(int(request.headers.get("content-length", 0)))
-        with self.bodies.holding(0) as more:
-            yield _listed(await self._body(request, more), name)
+        bodies.check_size(int(request.headers.get("content-length", 0)))
+        with self.body_bytes.holding(0) as more:
+            yield bodies.entries(await self._body(request, more), name)
 
     async def _body(self, request: Request, more: Callable[[int], None]) -> bytearray:
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
-                    _check_size(len(body) + len(chunk))
+                    bodies.check_size(len(body) + len(chunk))
                     more(len(chunk))
                     body += chunk
         except (TimeoutError, ClientDisconnect):
@@ -221,7 +216,7 @@ class Routes:
             except HTTPException as refusal:
                 return refusal
             except ArgumentError as error:
-                return HTTPException(422, str(error).encode(errors="replace").decode())
+                return HTTPException(422, storable(str(error)))
             except Error as error:
                 warn("Requests are refused with status 503. ", error)
                 return unavailable()
@@ -232,49 +227,6 @@ class Routes:
         if isinstance(found := await unless_stalled(task, self.pulse), HTTPException):
             raise found
         return found
-
-
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise HTTPException(413, f"A request may have up to {MOST_BYTES:,} bytes. Send several.")
-
-
-def _listed(body: bytearray, name: str) -> list[Any]:
-    try:
-        # Unlike faster readers, it takes half a surrogate pair, which then fails only its input.
-        given = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise HTTPException(400, f"The body is no JSON: {error!s:.200}.") from None
-    if not isinstance(given, dict) or not isinstance(entries := given.get(name), list):
-        raise HTTPException(422, f'The body is an object with a list: {{"{name}": [{{...}}]}}.')
-    if others := given.keys() - {name}:
-        # A segment beside the list would otherwise be dropped without a word.
-        said = f'The body takes only "{name}". Move {some(sorted(others))} into its entries.'
-        raise HTTPException(422, said.encode(errors="replace").decode())
-    if len(entries) > MOST_INPUTS:
-        raise HTTPException(413, f"A request may have up to {MOST_INPUTS:,} {name}. Send several.")
-    return entries
-
-
-def _outcome(given: Any, position: int, classes: Classes) -> outcomes.Outcome:
-    fields = given if isinstance(given, dict) and "label" in given else {}
-    keys = [fields.get(name) for name in ("id", "record", "segment")]
-    if keys[:2] == [None, None] or any(type(x) not in (int, str, type(None)) for x in keys):
-        said = 'An outcome has a "label", and an "id" or a "record". No label was stored.'
-        raise HTTPException(422, f"At position {position}: {said}")
-    name, record, segment = ("" if x is None else str(x) for x in keys)
-    label = _by_name(fields["label"], classes)
-    return outcomes.Outcome(f"At position {position}", name, record, segment, label)
-
-
-def _by_name(label: Any, classes: Classes) -> Any:
-    """Results go by name. So where classes are called "1" to "5", the number 1 is no index."""
-    if not classes._numerals:
-        return label
-    if not isinstance(label, list):
-        return samples.spelt(label) if type(label) in (int, float) else label
-    are_flags = len(label) == classes.count and all(x in (0, 1) for x in label)
-    return label if are_flags else [samples.spelt(x) if type(x) is int else x for x in label]
 
 
 def _json(content: Any) -> Response:

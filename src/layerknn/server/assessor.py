@@ -18,13 +18,13 @@ from layerknn.data.batches import Batch
 from layerknn.data.files import DECODED_BYTES
 from layerknn.data.tags import MAX_SEGMENTS, Tagging
 from layerknn.detector.assessment import Assessment
-from layerknn.journal import latest, recorded, recording
+from layerknn.journal import latest, recording
 from layerknn.monitor.monitor import Monitor
 from layerknn.monitor.pipeline import Observed, Pipeline
 from layerknn.run import RunState
 from layerknn.search import engine
 from layerknn.search.options import SearchOptions
-from layerknn.server import results
+from layerknn.server import bodies
 from layerknn.server.background import Pulse
 from layerknn.server.inputs import Field, Input, InputForm
 from layerknn.status.course import AUTO
@@ -171,11 +171,11 @@ class Assessor:
         assert result.records is not None
         numbers, task = result.records.tolist(), task_of(state.classes)
         with self._pulse.watching():
-            records = recorded.by_number(state.journal, numbers)
+            records = recording.by_number(state.journal, numbers)
         for row, (one, number) in enumerate(zip(inputs, numbers, strict=True)):
             if record := records.get(number):
-                parts = results.doubtful_parts(record, result, row, task)
-                yield results.verdict(record, task) | {"id": one.own_id} | parts
+                parts = bodies.doubtful_parts(record, result, row, task)
+                yield bodies.verdict(record, task) | {"id": one.own_id} | parts
             else:
                 yield _refusal(one.own_id, Error("The input has been erased meanwhile."))
 

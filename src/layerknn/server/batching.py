@@ -15,8 +15,6 @@ from layerknn.server.assessor import Result
 from layerknn.server.background import Pulse
 from layerknn.server.inputs import Input
 
-# Of one request.
-MOST_BYTES, MOST_INPUTS = 10 * 2**20, 1_000
 # Of all that are under way.
 WAITING_REQUESTS, WAITING_BYTES, WAITING_INPUTS = 256, 64 * 2**20, 5_000
 RETRY = {"retry-after": "1"}

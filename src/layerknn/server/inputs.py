@@ -124,10 +124,8 @@ class InputForm:
         if settings.input_kind == "features" or (names and layout.form != "plain"):
             form = cls._of_table(classifier, own, names, shown)
         else:
-            raw, arrays = (
-                cls._of_raw(classifier, own, names, shown),
-                cls._of_arrays(classifier, own),
-            )
+            raw = cls._of_raw(classifier, own, names, shown)
+            arrays = cls._of_arrays(classifier, own)
             if _are_arrays(own) and not settings.input_kind:
                 # An encoder may have seen the texts beside a network's tokens.
                 beside = {name: Field(name.removesuffix("_pair")) for name in shown}
@@ -187,10 +185,8 @@ class InputForm:
 
     def having(self, more: Mapping[str, Field]) -> Self:
         """This form with further fields. Arrays that go by their position can have none."""
-        if (
-            not (new := {x: more[x] for x in more if x not in self.fields})
-            or self.container == "tuple"
-        ):
+        new = {x: more[x] for x in more if x not in self.fields}
+        if not new or self.container == "tuple":
             return self
         container = "dict" if self.container == "bare" else self.container
         fallback = self.fallback and self.fallback.having(more)
@@ -306,7 +302,9 @@ class InputForm:
             return value.shape, value.dtype
         if kind in ("answer", "reply") or (kind == "cell" and name not in self.schema.types):
             return type(value).__name__
-        return kind == "cell" and schema.lacks_gaps(self.schema.types[name]) and _is_odd(value)
+        # A gap or a fraction turns a column of whole numbers into floats.
+        is_odd = isinstance(value, float)
+        return kind == "cell" and schema.lacks_gaps(self.schema.types[name]) and is_odd
 
     def _frame(self, columns: Mapping[str, list[Any]]) -> Any:
         names = [name for name, own in self.fields.items() if own.kind == "cell"]
@@ -315,11 +313,6 @@ class InputForm:
         frame = self.intake.frame(rows, names, types.values())
         others = {name: column for name, column in columns.items() if name not in names}
         return frame.assign(**others) if others else frame
-
-
-def _is_odd(value: Any) -> bool:
-    """Whether a gap or a fraction turns a column of whole numbers into floats."""
-    return isinstance(value, float)
 
 
 def _are_arrays(part: Described) -> bool:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from layerknn.core.errors import Error, warn
-from layerknn.journal import latest, locks, schedule
+from layerknn.journal import latest, locks
 from layerknn.journal.address import Address
 from layerknn.learning.cursor import LearnCursor
 from layerknn.run import Run, RunState
 from layerknn.search.options import SearchOptions
-from layerknn.server import child
+from layerknn.server import background
 from layerknn.server.background import Chore
 
 LEASE_SECONDS = 15.0
@@ -28,8 +28,8 @@ class Schedule:
         self._run, self._period, self._search, self._count = run, period, search, count
         self._holder = secrets.token_hex(8)
         self.chore = Chore(self._turn, "The scheduled learn waits for the journal.")
-        if schedule.seconds_since(journal := run._state.journal) is None:
-            schedule.mark(journal)
+        if locks.seconds_since(journal := run._state.journal) is None:
+            locks.mark(journal)
 
     def _turn(self) -> float:
         state = self._run._current()
@@ -44,13 +44,13 @@ class Schedule:
                 # It is marked only afterwards, so that after a crash another server goes on.
                 if outcome := self._learnt(state) if _has_news(state) else "needless":
                     self._count(outcome)
-                    schedule.mark(state.journal, time.monotonic() - began)
+                    locks.mark(state.journal, time.monotonic() - began)
         finally:
             locks.release(state.journal, _LOCK, self._holder)
         return 0
 
     def _left(self, state: RunState) -> float:
-        since = schedule.seconds_since(state.journal)
+        since = locks.seconds_since(state.journal)
         return 0 if since is None else self._period - since
 
     def _learnt(self, state: RunState) -> str | None:
@@ -67,7 +67,9 @@ class Schedule:
             return not self.chore.stopping.is_set()
 
         try:
-            child.call(_learn, (state.repository.path, state.journal.path, self._search), goes_on)
+            background.in_process(
+                _learn, (state.repository.path, state.journal.path, self._search), goes_on
+            )
         except Error as error:
             if self.chore.stopping.is_set():
                 return None

@@ -11,8 +11,11 @@ from dataclasses import dataclass, replace
 import uvicorn
 
 from layerknn.core.errors import ArgumentError, warn
+<<<<<<< HEAD
 from layerknn.core.process import one_blas_thread
 from layerknn.journal.journal import JournalFull
+=======
+>>>>>>> c4114b6 (wip)
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.options import SearchOptions
 from layerknn.server import api, batching, webhooks
@@ -93,7 +96,7 @@ def assembled(
         workers = _WORKERS_WHILE_ASKING
     assessor = Assessor(monitor, search, pulse)
     identity = monitor._state.journal.identity()
-    monitor._state.journal.room()  # A server on a journal that has moved could only refuse.
+    monitor._state.journal.refuse_retired()  # A server on it could only refuse.
     assessor.warm_up()
     hooks = None
     if receiver:
@@ -107,17 +110,13 @@ def assembled(
 
     def judged(inputs: list[Input]) -> list[Result]:
         metrics.batches.observe(len(inputs))
-        try:
-            return assessor(inputs)
-        except JournalFull:
-            watch.note_full()
-            raise
+        return assessor(inputs)
 
     batcher = Batcher(judged, monitor._batch_size, workers, pulse)
     requests = Room(duties.max_waiting or batching.WAITING_REQUESTS, "requests")
     metrics.waiting.set_function(lambda: requests.taken)
-    bodies = Room(batching.WAITING_BYTES, "bytes")
-    routes = api.Routes(monitor, assessor, batcher, watch, pulse, metrics, bodies)
+    body_bytes = Room(batching.WAITING_BYTES, "bytes")
+    routes = api.Routes(monitor, assessor, batcher, watch, pulse, metrics, body_bytes)
     # Behind a load balancer, the servers of one journal have to read each other's cookies.
     rules = replace(site.rules, cookie=hashlib.sha256(identity.encode()).hexdigest()[:8])
     review = app.application(monitor, rules, site.second_answers)

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from layerknn.core.errors import muted
 from layerknn.data.tables.writing import finite
-from layerknn.journal import latest, outbox, recorded
+from layerknn.journal import latest, outbox, recording
 from layerknn.journal.address import Address
 from layerknn.run import Run, RunState
-from layerknn.server import child
+from layerknn.server import background
 from layerknn.server.background import Chore, Pulse
 from layerknn.server.webhooks import Webhooks
 from layerknn.status.result import Status
@@ -48,7 +48,7 @@ class KeptStatus:
         began = time.thread_time()
         with muted():
             status = state.status()
-        body, oldest = json.dumps(finite(status.to_dict())), recorded.oldest_open(state.journal)
+        body, oldest = json.dumps(finite(status.to_dict())), recording.oldest_open(state.journal)
         # Its frames hold every record.
         slim = replace(status, previews=(), _frames={})
         return cls(slim, body.encode(), oldest, time.thread_time() - began)
@@ -71,7 +71,6 @@ class Watch:
         self._run, self._pulse, self._webhooks = run, pulse, webhooks
         self.kept: KeptStatus | None = None
         self.undelivered, self._is_long, self._is_asked = 0, False, False
-        self._room_when_full: tuple[int, int] | None = None
         self._reaching = Chore(self._reach, "The journal cannot be used.")
         self._following = Chore(self._follow, "The status cannot be worked out.")
         self.chores = [self._reaching, self._following]
@@ -79,13 +78,6 @@ class Watch:
     async def reachable(self) -> bool:
         """Whether the journal answers now, and has not moved."""
         return not self._pulse.stalled and await self._reaching.succeeds(_PATIENCE_SECONDS)
-
-    async def takes_records(self) -> bool:
-        return await self.reachable() and self._room_when_full is None
-
-    def note_full(self) -> None:
-        """A refused batch is rolled back, so the journal itself does not show that it is full."""
-        self._room_when_full = self._run._state.journal.room()
 
     async def refresh(self) -> None:
         """Brings `kept` up to date, if that is cheap."""
@@ -95,11 +87,10 @@ class Watch:
 
     def _reach(self) -> float:
         """It also runs unasked, to notice a journal that hangs wherever a batch waits for it."""
-        journal, before = self._run._state.journal, self._room_when_full
+        journal = self._run._state.journal
         with self._pulse.watching(), journal.snapshot():
-            self.undelivered, room = outbox.waiting(journal), journal.room()
-        if before and any(now > then for now, then in zip(room, before, strict=True)):
-            self._room_when_full = None
+            self.undelivered = outbox.waiting(journal)
+            journal.refuse_retired()
         return _GLANCE_SECONDS / 2
 
     def _follow(self) -> float:
@@ -121,7 +112,7 @@ class Watch:
 
     def _apart(self, state: RunState) -> KeptStatus:
         place, stopping = (state.repository.path, state.journal.path), self._following.stopping
-        return child.call(_status_at, place, lambda: not stopping.is_set())
+        return background.in_process(_status_at, place, lambda: not stopping.is_set())
 
 
 def _status_at(path: Path, journal: Address) -> KeptStatus:

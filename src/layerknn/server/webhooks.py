@@ -20,9 +20,9 @@ from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.tasks import task_of
 from layerknn.journal import outbox
 from layerknn.journal.outbox import Delivery
-from layerknn.journal.recorded import Recorded
+from layerknn.journal.recording import Recorded
 from layerknn.run import Run
-from layerknn.server import results
+from layerknn.server import bodies
 from layerknn.server.background import Chore
 from layerknn.status.result import Status
 
@@ -86,9 +86,8 @@ class Receiver:
             error.close()
             return f"it has answered with status {error.code}"
         except (OSError, HTTPException, ValueError) as error:  # Their words may quote the URL.
-            return type(
-                error.reason if isinstance(error, urllib.error.URLError) else error
-            ).__name__
+            cause = error.reason if isinstance(error, urllib.error.URLError) else error
+            return type(cause).__name__
 
 
 class Webhooks:
@@ -122,7 +121,7 @@ class Webhooks:
         journal, task = state.journal, task_of(state.classes)
 
         def worded(key: str, record: Recorded, source: str | None) -> str:
-            facts, event = results.whole(record, task), "item.answered"
+            facts, event = bodies.whole(record, task), "item.answered"
             facts.pop("error", None)  # It may quote the input.
             text = f"Record {record.number} " + ("" if record.id is None else f"(id {record.id}) ")
             if record.label is None:
@@ -153,5 +152,5 @@ class Webhooks:
         """Slack shows `text`, in which only the escaped characters could mention or link."""
         shown = {"text": html.escape(f"layerknn {self._name}: {text}", quote=False)}
         plain = {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
-        head = {"id": key, "type": event, "timestamp": results.moment(time.time())}
+        head = {"id": key, "type": event, "timestamp": bodies.moment(time.time())}
         return json.dumps(head | {"run": self._name, "data": facts} | shown | plain)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.wording import counted
-from layerknn.journal.decisions import Decision
+from layerknn.journal.queue import Decision
 from layerknn.run import Run
 from layerknn.web.app_content import AppState
 from layerknn.web.links import LONGEST_NAME

@@ -30,14 +30,14 @@ from layerknn.detector.scorer import Scorer
 from layerknn.journal import payloads, pool
 from layerknn.journal.journal import Journal
 from layerknn.journal.pool import Offer, Stage
+from layerknn.journal.translation import SUGGESTIONS
 from layerknn.learning import learn as learning
 from layerknn.learning.cursor import LearnCursor, blocks
-from layerknn.learning.learn import LearnResult
+from layerknn.learning.learn import MOST_USUAL, LearnResult
 from layerknn.learning.pool import planning, proof
 from layerknn.learning.pool.inputs import PoolInputs
 from layerknn.learning.pool.planning import Plan
 from layerknn.learning.pool.standing import Progress, Standing
-from layerknn.learning.refit import MOST_USUAL
 from layerknn.repository import Repository
 from layerknn.search.directions import MAX_WIDTH, directions_of
 from layerknn.search.options import SearchOptions
@@ -396,7 +396,7 @@ class Round:
         elif inputs.terms.width:
             read = outputs.read(found["outputs"], len(rows))
             merits = read.in_classes(repository._classes).log_probabilities
-        likeliest = np.argsort(-merits, axis=1, kind="stable")[:, : payloads.SUGGESTIONS]
+        likeliest = np.argsort(-merits, axis=1, kind="stable")[:, :SUGGESTIONS]
         originals, problems = zip(*inputs.originals(rows), strict=True)
         ids = inputs.store.ids[rows].tolist()
         return Offer(ids, originals, problems, inputs.vectors(rows), found, likeliest, table)

@@ -1,14 +1,27 @@
-"""What the OpenAPI document says of the bodies, and a page of it that loads nothing else."""
+"""The JSON bodies of the API, with the classes by name, and what its OpenAPI document says."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 
 import jinja2
+from fastapi import HTTPException
 
-from layerknn.server.batching import MOST_BYTES, MOST_INPUTS
+from layerknn.core import samples
+from layerknn.core.classes import Classes
+from layerknn.core.errors import some
+from layerknn.core.parts import parts_of
+from layerknn.core.tasks import Task
+from layerknn.detector.assessment import Assessment
+from layerknn.journal.outcomes import Outcome
+from layerknn.journal.payloads import storable
+from layerknn.journal.recording import Recorded
 from layerknn.server.inputs import MOST_PIXELS, MOST_SOUND_VALUES
-from layerknn.server.results import LEAST_DOUBT
 
+# Of one request.
+MOST_BYTES, MOST_INPUTS = 10 * 2**20, 1_000
+# A part is listed if the answer is at least so likely to be wrong about it.
+LEAST_DOUBT = 0.02
 Json = dict[str, Any]
 _REFUSALS = {
     400: "The body is no JSON.",
@@ -19,6 +32,94 @@ _REFUSALS = {
     429: "Too much is waiting. Try again after the seconds in Retry-After.",
     503: "The journal or the model does not answer. Try again.",
 }
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise HTTPException(413, f"A request may have up to {MOST_BYTES:,} bytes. Send several.")
+
+
+def entries(body: bytearray, name: str) -> list[Any]:
+    try:
+        # Unlike faster readers, it takes half a surrogate pair, which then fails only its input.
+        given = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The body is no JSON: {error!s:.200}.") from None
+    if not isinstance(given, dict) or not isinstance(found := given.get(name), list):
+        raise HTTPException(422, f'The body is an object with a list: {{"{name}": [{{...}}]}}.')
+    if others := given.keys() - {name}:
+        # A segment beside the list would otherwise be dropped without a word.
+        said = f'The body takes only "{name}". Move {some(sorted(others))} into its entries.'
+        raise HTTPException(422, storable(said))
+    if len(found) > MOST_INPUTS:
+        raise HTTPException(413, f"A request may have up to {MOST_INPUTS:,} {name}. Send several.")
+    return found
+
+
+def outcome(given: Any, position: int, classes: Classes) -> Outcome:
+    fields = given if isinstance(given, dict) and "label" in given else {}
+    keys = [fields.get(name) for name in ("id", "record", "segment")]
+    if keys[:2] == [None, None] or any(type(x) not in (int, str, type(None)) for x in keys):
+        said = 'An outcome has a "label", and an "id" or a "record". No label was stored.'
+        raise HTTPException(422, f"At position {position}: {said}")
+    name, record, segment = ("" if x is None else str(x) for x in keys)
+    label = _by_name(fields["label"], classes)
+    return Outcome(f"At position {position}", name, record, segment, label)
+
+
+def _by_name(label: Any, classes: Classes) -> Any:
+    """Results go by name. So where classes are called "1" to "5", the number 1 is no index."""
+    if not classes._numerals:
+        return label
+    if not isinstance(label, list):
+        return samples.spelt(label) if type(label) in (int, float) else label
+    are_flags = len(label) == classes.count and all(x in (0, 1) for x in label)
+    return label if are_flags else [samples.spelt(x) if type(x) is int else x for x in label]
+
+
+def verdict(record: Recorded, task: Task) -> dict[str, Any]:
+    """What was served. An input that could not be judged has an `error`, and no answer."""
+    found = {
+        "id": record.id,
+        "record": record.number,
+        "answer": None if record.problem else task.to_json(record.answer),
+        "accepted": record.accepted,
+        "needs_review": record.needs_review,
+        # The journal has single precision, whose further digits mean nothing.
+        "answer_error_probability": float(f"{record.answer_error_probability:.7g}"),
+    }
+    return found | {"error": record.problem} if record.problem else found
+
+
+def whole(record: Recorded, task: Task) -> dict[str, Any]:
+    """The verdict, the input's segment and time, and a person's answer if there is one."""
+    return verdict(record, task) | {
+        "segment": record.segment or None,
+        "time": moment(record.time),
+        "label": None if record.label is None else task.to_json(record.label),
+        "disputed": record.disputed,
+        "reviewer": record.reviewer,
+        "answered": record.answered and moment(record.answered),
+    }
+
+
+def doubtful_parts(record: Recorded, result: Assessment, row: int, task: Task) -> dict[str, Any]:
+    """The tags or spans that the recorded answer may be wrong about, the most doubtful first."""
+    if result._parts is None:
+        return {}
+    answered, found = set(parts_of(record.answer)), []
+    rated = result._parts[row][["start", "end", "kind", "probability"]]
+    for start, end, kind, chance in rated.tolist():
+        is_in = (start, end, kind) in answered
+        if (doubt := 1 - chance if is_in else chance) >= LEAST_DOUBT:
+            span = {"start": start, "end": end} if end else {}
+            part = {"label": task.classes.spelling(kind), **span, "in_answer": is_in}
+            found.append((doubt, part | {"probability": round(chance, 4)}))
+    return {"parts": [part for _, part in sorted(found, key=lambda x: -x[0])]}
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
 def _field(text: str, *types: str) -> Json:
@@ -72,11 +173,7 @@ INPUTS = _list(
 )
 RESULTS = _list(
     "results",
-    _object(
-        _VERDICT | {"parts": _field(_PARTS, "array")},
-        "id",
-        "accepted",
-    ),
+    _object(_VERDICT | {"parts": _field(_PARTS, "array")}, "id", "accepted"),
     {"id": "ticket-1042", "record": 17, "answer": "billing", "accepted": True}
     | {"needs_review": False, "answer_error_probability": 0.004},
 )
@@ -158,4 +255,5 @@ def described(takes: Json | None, gives: Json | None, *refusals: int) -> Json:
 
 
 def page(document: Json) -> str:
+    """The OpenAPI `document` as a page that loads nothing else."""
     return jinja2.Template(_PAGE, autoescape=True).render(**document, dumps=json.dumps)
