@@ -11,11 +11,7 @@ from dataclasses import dataclass, replace
 import uvicorn
 
 from layerknn.core.errors import ArgumentError, warn
-<<<<<<< HEAD
 from layerknn.core.process import one_blas_thread
-from layerknn.journal.journal import JournalFull
-=======
->>>>>>> c4114b6 (wip)
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.options import SearchOptions
 from layerknn.server import api, batching, webhooks
