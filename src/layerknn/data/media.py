@@ -65,10 +65,10 @@ class Depth:
             warn(f"{stated}, but these use only {used} bits, and are dark. ", _OTHER_DEPTH)
 
 
-def formats() -> list[str]:
-    """Those of Pillow's formats that are read. Some others would run a program."""
+def open_image(file: Any) -> Image.Image:
+    """Opens a file in one of `_FORMATS`. For some others, Pillow would run a program."""
     Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
+    return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
@@ -78,9 +78,7 @@ def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
     depth = depth or Depth()
     try:
         with (
-            nullcontext(sample)
-            if isinstance(sample, Image.Image)
-            else Image.open(sample, formats=formats())
+            nullcontext(sample) if isinstance(sample, Image.Image) else open_image(sample)
         ) as given:
             has_16_bits = re.search(";16[BL]", str(getattr(given, "tile", "")))
             image = ImageOps.exif_transpose(given)

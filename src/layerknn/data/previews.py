@@ -293,11 +293,12 @@ class Previewer:
                     return [of_numbers(row[None, mask])[0] for row, mask in pairs]
         return _of_array(main, size)
 
-    def postponing(self, room: int = POSTPONED_BYTES) -> Callable[[Batch], Sequence[Preview]]:
-        """For previews that may never be shown: keeps a copy of each batch while there is `room`.
+    def postponing(self) -> Callable[[Batch], Sequence[Preview]]:
+        """For previews that may never be shown: keeps a copy of each batch while there is room.
 
         A copy costs far less than a preview, but it is larger.
         """
+        room = POSTPONED_BYTES
 
         def preview(batch: Batch) -> Sequence[Preview]:
             nonlocal room
@@ -373,7 +374,10 @@ def _of_image(original: Any, size: Size) -> bytes:
     if is_array(original):
         return _of_array(original[None], size)[0]
     if isinstance(original, str | os.PathLike):
-        with suppress(OSError, Error, Image.DecompressionBombError), Image.open(original) as image:
+        with (
+            suppress(OSError, Error, Image.DecompressionBombError),
+            media.open_image(original) as image,
+        ):
             image.draft(None, (size.side, size.side))
             return of_image(ImageOps.exif_transpose(image), size)
     return b""

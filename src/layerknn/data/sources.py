@@ -1,6 +1,7 @@
 """Reads a data file's samples: which reader it needs, and a table's rows."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -382,7 +383,7 @@ def _file(table: Table, number: int, folder: Path, cell: str, kind: Kind) -> Pat
     # A table that was written on Windows has backslashes.
     for name in (cell.strip(), cell.strip().replace("\\", "/")):
         for path in (folder / name, Path(name)):
-            if len(name) < 1024 and path.is_file():
+            if os.path.isfile(path):  # noqa: PTH113 (pathlib fails on a name that is too long)
                 return path
     what = "audio file" if kind == "audio" else "image"
     raise table.error(

@@ -418,7 +418,7 @@ def _decoded(upload: Upload, own: Field, new_file: Callable[[], Path], bits: int
             _check_sound(upload.content)
             found = media.sound(path := saved(_SOUNDS.get(upload.content[:4], ".mp3")))
             return str(path) if own.as_file else found
-        with Image.open(io.BytesIO(upload.content), formats=media.formats()) as image:
+        with media.open_image(io.BytesIO(upload.content)) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             (picture,) = media.all_pictures([image], bits=bits)

@@ -155,7 +155,7 @@ def with_file(shown: dict[str, Any], item: Item) -> dict[str, Any]:
 
 
 def _picture(path: Path) -> dict[str, Any]:
-    with Image.open(path) as image:
+    with media.open_image(path) as image:
         # Eight bits would clip deeper images, whose previews are scaled instead.
         if image.mode.startswith(("I", "F")) or max(image.size) <= TINY_SIDE:
             return {}
