@@ -96,7 +96,7 @@ def texts(name: str, source: Sequence[str], part: str) -> Planted:
 
 def by_clean(planted: Planted) -> list[np.ndarray]:
     """The groups that `layerknn clean` finds with this encoder."""
-    layers = {SURFACE: dataset.of({planted.kind: planted.samples}), "encoder": planted.pooled}
+    layers = {SURFACE: dataset.surface({planted.kind: planted.samples}), "encoder": planted.pooled}
     block = Block(layers, [bytes(str(n), "ascii") for n in range(len(planted.samples))])
     with tempfile.TemporaryDirectory() as scratch:
         surface_only = planted.kind == "text"

@@ -13,7 +13,7 @@ import numpy as np
 
 import layerknn as lk
 from benchmarks.shared import memory
-from layerknn.core import neighbours as tables
+from benchmarks.shared.table_arrays import from_arrays
 from layerknn.search.geometry import SLOTS
 
 
@@ -40,7 +40,7 @@ def simulated(
     }
     arrays = {"ids": strays, "labels": neighbours, "distances": distances}
     arrays |= {f"evidence.{name}": values for name, values in evidence.items()}
-    return tables.from_arrays(arrays, names, tables.Origin()), logits, labels
+    return from_arrays(arrays, names), logits, labels
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,7 +16,7 @@ import torch
 import layerknn as lk
 from benchmarks.shared import captures, datasets
 from benchmarks.shared.captures import parts as parts
-from layerknn.core import neighbours
+from benchmarks.shared.table_arrays import from_arrays, to_arrays
 from layerknn.core.observation import Observation
 
 K = 50
@@ -98,7 +98,7 @@ def with_encoder(spec: str, folder: Path | None, encoder: str) -> Searched:
     more = captures.cached(f"searched/{encoder}-{data.name}-{data.digest()}-encoder", search)
     test = searched(spec, folder)
     # Each layer is searched and measured by itself, so the tables can be joined afterwards.
-    own = neighbours.to_arrays(test.table)
+    own = to_arrays(test.table)
     joined = {name: np.concatenate([own[name], more[name]], axis=1) for name in own}
     layers = np.array([*test.table.layers, "encoder"])
     return replace(test, table=_table(joined | {"layers": layers}))
@@ -110,7 +110,7 @@ def _data(spec: str, folder: Path | None) -> datasets.Data:
 
 def _arrays(repository: lk.Repository, queries: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     table = repository.search(queries, k=K, evidence=True, threads=torch.get_num_threads())
-    return neighbours.to_arrays(table) | {"layers": np.array(table.layers)}
+    return to_arrays(table) | {"layers": np.array(table.layers)}
 
 
 def _among(
@@ -126,7 +126,7 @@ def _among(
 
 
 def _table(arrays: Mapping[str, np.ndarray]) -> lk.NeighborTable:
-    return neighbours.from_arrays(arrays, arrays["layers"].tolist(), neighbours.Origin())
+    return from_arrays(arrays, arrays["layers"].tolist())
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def test_labels_find_their_classes(typed, names, expected):
 def test_indices_for_named_classes_are_announced():
     with pytest.warns(UserWarning, match="0 = no, 1 = yes"):
         assert indices(["1", "0"], ["no", "yes"]) == [1, 0]
-    assert [*labels.placed(placed("1", "no"), Classes(2, ["no", "yes"])).values()] == [1, 0]
+    assert Classes(2, ["no", "yes"]).indices(["1", "no"], 2).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(

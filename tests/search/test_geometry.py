@@ -1,4 +1,3 @@
-import io
 import pickle
 
 import numpy as np
@@ -142,12 +141,7 @@ def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repo
 
 def test_evidence_survives_slicing_joining_and_storing(repository):
     table = repository.search(sample(30, seed=1)[0], evidence=True)
-    file = io.BytesIO()
-    np.savez(
-        file, **neighbours.to_arrays(neighbours.concatenate([table[:10], table[np.arange(10, 30)]]))
-    )
-    file.seek(0)
-    back = neighbours.from_arrays(np.load(file), table.layers, table._origin).top(3)
+    back = neighbours.concatenate([table[:10], table[np.arange(10, 30)]]).top(3)
     np.testing.assert_equal(back._evidence, table._evidence)
     np.testing.assert_equal(pickle.loads(pickle.dumps(table))._evidence, table._evidence)
 

@@ -16,17 +16,10 @@ def kept(
     repository: Repository, kind: str, search: SearchOptions, make: Callable[[], Arrays]
 ) -> Arrays:
     """The result of `make`. That of an exact search also serves for an approximate one."""
-
-    def recipe() -> tuple[derived.Layout, derived.Pieces]:
-        arrays = make()
-        return {name: (x.dtype.str, x.shape) for name, x in arrays.items()}, [arrays]
-
     exact = not search.get("approximate") or _file(repository, kind, exact=True).exists()
     subject, _, name = _file(repository, kind, exact).name.partition(".")
-    # Copies, so that no mapping holds a file which the next writer deletes.
     sources = repository._snapshot.files()
-    found = derived.load(repository.path, subject, name, recipe, costly=True, sources=sources)
-    return {name: array.copy() for name, array in found.items()}
+    return derived.copied(repository.path, subject, name, make, costly=True, sources=sources)
 
 
 def at_hand(repository: Repository, kind: str) -> SearchOptions | None:

@@ -83,7 +83,7 @@ class Reader:
 
     def _block(self, data: FileBatches, chunk: Sequence[Sample], encoded: bool, bar: Any) -> Block:
         batch = data.batch(chunk)
-        layers = {SURFACE: (self._standardiser or _surface)(batch.inputs)}
+        layers = {SURFACE: (self._standardiser or surface)(batch.inputs)}
         if self._encoder is not None and encoded:
             layers |= self._encoder(batch)
         bar.update(len(chunk))
@@ -98,7 +98,7 @@ def _digest(content: Any) -> bytes:
     return hashlib.sha256(b"\0".join(as_bytes(content))).digest()
 
 
-def _surface(batch: Mapping[str, Any]) -> np.ndarray:
+def surface(batch: Mapping[str, Any]) -> np.ndarray:
     """A float32 vector for each of the batch's texts, images or sounds."""
     if "image" in batch:
         return _unit(np.stack([_thumbnail(image) for image in batch["image"]]))

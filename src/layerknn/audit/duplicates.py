@@ -49,7 +49,7 @@ class Copies:
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class UsualDistances:
     """What is usual in one repository.
 
     Attributes:
@@ -162,10 +162,10 @@ def positions_in(repository: Repository, table: NeighborTable) -> np.ndarray:
 
 def _among_rows(repository: Repository, search: SearchOptions) -> cache.Arrays:
     k, parts = min(NEIGHBOURS, len(repository) - 1), []
-    yardstick = _yardstick(repository, k, search)
+    usual = _usual_distances(repository, k, search)
     for block in _blocks(len(repository)):
         table = repository._leave_one_out(k, block, search)
-        pairs = yardstick.pairs(positions_in(repository, table), table.distances)
+        pairs = usual.pairs(positions_in(repository, table), table.distances)
         parts.append((block[pairs.inputs], pairs.rows, pairs.distances))
     first, second, distances = map(np.concatenate, zip(*parts, strict=True))
     nearest = np.full(len(repository), np.inf)
@@ -181,14 +181,14 @@ def _of_inputs(
     repository: Repository, vectors: Mapping[str, np.ndarray], search: SearchOptions
 ) -> cache.Arrays:
     k, parts = min(NEIGHBOURS, len(repository) - 1), []
-    yardstick = _yardstick(repository, k, search)
+    usual = _usual_distances(repository, k, search)
     for block in _blocks(len(next(iter(vectors.values())))):
         wanted, most = min(NEIGHBOURS, len(repository)), min(len(repository), checks.MAX_K)
         while True:
             table = repository._search(
                 {layer: x[block] for layer, x in vectors.items()}, wanted, search
             )
-            pairs = yardstick.pairs(positions_in(repository, table), table.distances)
+            pairs = usual.pairs(positions_in(repository, table), table.distances)
             # An input whose neighbours are mostly copies may have more.
             counts = np.bincount(pairs.inputs, minlength=len(block))
             again = (2 * counts > wanted) & (wanted < most)
@@ -201,9 +201,9 @@ def _of_inputs(
     return dict(zip(("groups", "positions", "distances"), columns, strict=True))
 
 
-def _yardstick(repository: Repository, k: int, search: SearchOptions) -> Yardstick:
-    usual = repository._leave_one_out(k, sample_of(repository), search)
-    return Yardstick.of(usual.distances, repository._origin.metric)
+def _usual_distances(repository: Repository, k: int, search: SearchOptions) -> UsualDistances:
+    table = repository._leave_one_out(k, sample_of(repository), search)
+    return UsualDistances.of(table.distances, repository._origin.metric)
 
 
 def _blocks(count: int) -> Iterator[np.ndarray]:

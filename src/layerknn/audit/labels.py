@@ -23,7 +23,7 @@ from scipy.sparse import csr_array
 from scipy.special import expit, logit, logsumexp, softmax
 
 from layerknn.audit import cache, duplicates
-from layerknn.audit.duplicates import Yardstick, positions_in, sample_of
+from layerknn.audit.duplicates import UsualDistances, positions_in, sample_of
 from layerknn.core import parts
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
@@ -45,6 +45,20 @@ FLAG_ABOVE = 0.95
 RIVALS = 7
 # The vote always keeps a part, since only it follows classes of any shape.
 SAYS_OF_SHAPES = np.array([0, 0.25, 0.5, 0.75])
+NEIGHBOURS = 50
+# Of a row's neighbours in all layers, only the heaviest vote. This holds memory to 2 kB a row.
+VOTERS = 256
+RECOUNTS = 2
+# Copies that disagree on their label have this say together, beside 1 for all other neighbours.
+SAY_OF_COPIES = 0.5
+SAMPLE = 2_000
+LEAST_ROWS = 5
+# The shares of wrong labels that are tried, so that those labels do not flatten the estimates.
+NOISES = np.array([0.003, 0.03, 0.1, 0.3])
+_TEMPERATURES = np.geomspace(1 / 4, 1024, 25)
+_BLOCK_VALUES = 2**17
+_TAG_STRENGTH = 3.0
+_TAG_BLOCK_VALUES = 2**23
 _BLOCK = 4_000
 _KIND = "audit1"
 
@@ -133,17 +147,15 @@ def _verdicts(
     blocks = np.array_split(positions, -(-len(positions) // step))
     k, sample = min(NEIGHBOURS, len(repository) - 1), sample_of(repository)
     table = repository._leave_one_out(k, sample, search)
-    say, yardstick = (
-        skills(table, repository.labels[sample]),
-        Yardstick.of(table.distances, repository._origin.metric),
-    )
+    say = _skills(table, repository.labels[sample])
+    usual = UsualDistances.of(table.distances, repository._origin.metric)
     graphs, links = [], []
     with progress("Auditing", len(positions), "rows") as bar:
         for block in blocks:
             table = repository._leave_one_out(k, block, search)
             near = positions_in(repository, table)
             if groups is None:
-                pairs = yardstick.pairs(
+                pairs = usual.pairs(
                     *(x[..., : duplicates.NEIGHBOURS] for x in (near, table.distances))
                 )
                 # The rows of a tiny class look like copies, and have only one another to vouch.
@@ -203,25 +215,11 @@ def _joined(by_vote: np.ndarray, by_shape: np.ndarray, classes: int) -> np.ndarr
     def of_labels(say: float) -> np.ndarray:
         return softmax((1 - say) * vote[some] + say * shape[some], axis=1)[:, 0]
 
-    say = likeliest(SAYS_OF_SHAPES, of_labels, classes)
+    say = _likeliest(SAYS_OF_SHAPES, of_labels, classes)
     return (1 - say) * vote + say * shape
 
 
-NEIGHBOURS = 50
-# Of a row's neighbours in all layers, only the heaviest vote. This holds memory to 2 kB a row.
-VOTERS = 256
-RECOUNTS = 2
-# Copies that disagree on their label have this say together, beside 1 for all other neighbours.
-SAY_OF_COPIES = 0.5
-SAMPLE = 2_000
-LEAST_ROWS = 5
-# The shares of wrong labels that are tried, so that those labels do not flatten the estimates.
-NOISES = np.array([0.003, 0.03, 0.1, 0.3])
-_TEMPERATURES = np.geomspace(1 / 4, 1024, 25)
-_BLOCK_VALUES = 2**17
-
-
-def skills(table: NeighborTable, labels: np.ndarray) -> np.ndarray:
+def _skills(table: NeighborTable, labels: np.ndarray) -> np.ndarray:
     """By how much each layer's neighbours agree with `labels` more often than chance, (layers,)."""
     agreement = (_closeness(table.distances) * (table.labels == labels[:, None, None])).sum(axis=2)
     chance = np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
@@ -367,20 +365,16 @@ class Shapes:
         def of_labels(temperature: float) -> np.ndarray:
             return (softmax(scores / temperature, axis=1) * own).sum(axis=1)
 
-        return likeliest(_TEMPERATURES, of_labels, len(self._classes))
+        return _likeliest(_TEMPERATURES, of_labels, len(self._classes))
 
 
-def likeliest(
+def _likeliest(
     settings: np.ndarray, of_labels: Callable[[float], np.ndarray], classes: int
 ) -> float:
     """The first of `settings` under which the labels are most probable, if some are random."""
     noises = NOISES[:, None]
     fits = [np.log((1 - noises) * of_labels(x) + noises / classes).sum(1).max() for x in settings]
     return float(settings[np.argmax(np.round(fits, 3))])
-
-
-_STRENGTH = 3.0
-_TAG_BLOCK_VALUES = 2**23
 
 
 def _tag_verdicts(
@@ -408,7 +402,7 @@ def _tag_verdicts(
         kept, times = wholes.thinned((given + usual).ravel(), most)
         pairs.append((features(rows).reshape(given.size, -1)[kept], given.ravel()[kept], times))
     seen, truth, times = map(np.concatenate, zip(*pairs, strict=True))
-    weights = wholes.logistic(seen, truth, times, _STRENGTH)
+    weights = wholes.logistic(seen, truth, times, _TAG_STRENGTH)
 
     suggested, suspicion = [], []
     with progress("Auditing", len(positions), "rows") as bar:

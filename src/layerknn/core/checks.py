@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -32,10 +32,14 @@ def as_array(values: Any, what: str) -> np.ndarray:
         raise ArgumentError(f"Cannot read {what} as an array: {error}") from error
 
 
+def is_whole(value: Any) -> bool:
+    """Whether `value` is an integer, and no truth value."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def whole_number(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
     """`value` as an int between `least` and `most`."""
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not whole or int(value) < least or (most is not None and int(value) > most):
+    if not is_whole(value) or int(value) < least or (most is not None and int(value) > most):
         allowed = f"of {least} or more" if most is None else f"from {least} to {most:,}"
         raise ArgumentError(f"{name} must be a whole number {allowed}, not {value!r}.")
     return int(value)
@@ -52,6 +56,12 @@ def choice(value: Any, name: str, allowed: Collection[str]) -> None:
     """Refuses `value` unless it is one of `allowed`."""
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} must be one of {some(allowed)}, not {value!r}.")
+
+
+def one_each(values: Sized, count: int, what: str = "labels", of: str = "samples") -> None:
+    """Refuses `values` unless there is one for each of `count` samples."""
+    if len(values) != count:
+        raise ArgumentError(f"There are {count} {of} but {len(values)} {what}. Give one each.")
 
 
 def selection(rows: Any, count: int) -> np.ndarray:
@@ -85,8 +95,8 @@ def row_ids(ids: Any, count: int | None = None) -> np.ndarray:
     array = np.atleast_1d(array)
     if array.ndim != 1:
         raise ArgumentError(f"ids must be a flat sequence, but their shape is {array.shape}.")
-    if count is not None and len(array) != count:
-        raise ArgumentError(f"There are {count} samples but {len(array)} ids. Give one each.")
+    if count is not None:
+        one_each(array, count, "ids")
     if array.dtype.kind != "i":
         array = _integers_or_strings(array.tolist())
     values, counts = np.unique(array, return_counts=True)
@@ -96,8 +106,7 @@ def row_ids(ids: Any, count: int | None = None) -> np.ndarray:
 
 
 def _integers_or_strings(ids: list[Any]) -> np.ndarray:
-    whole = all(isinstance(i, Integral) and not isinstance(i, bool) for i in ids)
-    if whole and all(abs(i) < 2**63 for i in ids):
+    if all(is_whole(i) and abs(i) < 2**63 for i in ids):
         return np.array(ids, dtype=np.int64)
     if not all(isinstance(i, str) for i in ids):
         kinds = sorted({type(i).__name__ for i in ids})

@@ -5,7 +5,6 @@ import json
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -194,7 +193,7 @@ def _requests(
 def _new_name(classes: Classes, given: Any, leaving: Collection[int]) -> str:
     """The name that `given` asks for. A merge takes the exact name of its class, or a number."""
     names, index = distinct(_names(classes)), classes.parse(given)
-    if _is_whole(given) and index is not None and index != UNKNOWN:
+    if checks.is_whole(given) and index is not None and index != UNKNOWN:
         return names[index] if index not in leaving else str(classes.name(index))
     name = _checked_name(given)
     if _names(classes).count(name) == 1:
@@ -210,12 +209,8 @@ def _new_name(classes: Classes, given: Any, leaving: Collection[int]) -> str:
     return name
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
 def _checked_name(given: Any) -> str:
-    if not (isinstance(given, str) or _is_whole(given)):
+    if not (isinstance(given, str) or checks.is_whole(given)):
         raise ArgumentError(f"A class's name must be a text or a whole number, not {given!r:.60}.")
     name = str(given).strip()
     kinds = {unicodedata.category(letter) for letter in name}

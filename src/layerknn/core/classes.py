@@ -25,7 +25,7 @@ UNKNOWN = -2
 
 # LABEL_3 is what Hugging Face calls a class that has no name, and 3.0 what pandas makes of 3.
 _WHOLE = re.compile(r"(?:LABEL_)?([+-]?\d{1,18})(?:[.,]0)?", re.IGNORECASE)
-_CLASS_NAMES = Either("class_names", "--class-names")
+CLASS_NAMES = Either("class_names", "--class-names")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Classes:
         if names and len(names) != count:
             raise ArgumentError(
                 f"The model has {count} classes, but ",
-                _CLASS_NAMES,
+                CLASS_NAMES,
                 f" has {len(names)} names. Give one per class, in the model's order.",
             )
         return cls(count, names)
@@ -103,7 +103,7 @@ class Classes:
         if names and set(names) == set(spelt) and names != spelt and not plain:
             raise ArgumentError(
                 f"The model's classes are in the order {some(spelt)}, but ",
-                _CLASS_NAMES,
+                CLASS_NAMES,
                 f" has {some(names)}. Leave the names out.",
             )
         if plain:
@@ -342,8 +342,7 @@ def checked_indices(labels: Any, count: int, classes: int | None = None) -> np.n
         raise ArgumentError(
             f"Labels must be one class index per sample, but their shape is {array.shape}.{advice}"
         )
-    if len(array) != count:
-        raise ArgumentError(f"There are {count} samples but {len(array)} labels. Give one each.")
+    checks.one_each(array, count)
     if array.dtype == object:
         array = checks.as_array(array.tolist(), "the labels")
     if array.dtype.kind not in "biuf":

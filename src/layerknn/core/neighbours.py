@@ -201,30 +201,8 @@ def without_evidence(table: NeighborTable) -> NeighborTable:
 def of_layers(table: NeighborTable, layers: Sequence[str]) -> NeighborTable:
     """The table of some of its layers."""
     index = np.s_[:, [table.layers.index(layer) for layer in layers]]
-    arrays = {name: vars(table)[name][index] for name in _ARRAYS}
     evidence = {name: x[index] for name, x in (table._evidence or {}).items()}
-    return replace(table, layers=tuple(layers), **arrays, _evidence=evidence or None)
-
-
-def to_arrays(table: NeighborTable) -> dict[str, np.ndarray]:
-    """Everything but the layers' names and the origin, as arrays that need no pickle."""
-    evidence = {f"evidence.{name}": x for name, x in (table._evidence or {}).items()}
-    ids = table.ids if table.ids.dtype.kind in "iu" else np.array(table.ids.tolist(), str)
-    return {
-        "ids": ids.reshape(table.ids.shape),
-        "labels": table.labels,
-        "distances": table.distances,
-        **evidence,
-    }
-
-
-def from_arrays(
-    arrays: Mapping[str, np.ndarray], layers: Sequence[str], origin: Origin
-) -> NeighborTable:
-    """The table that `to_arrays` took apart. Other entries of `arrays` are ignored."""
-    evidence = {x.partition(".")[2]: arrays[x] for x in arrays if x.startswith("evidence.")}
-    neighbours = (arrays[name] for name in _ARRAYS)
-    return NeighborTable(tuple(layers), *neighbours, _origin=origin, _evidence=evidence or None)
+    return table._select(index, layers=tuple(layers), _evidence=evidence or None)
 
 
 def checked(table: Any) -> NeighborTable:

@@ -152,11 +152,6 @@ class IndependentOutputs(Outputs):
         """Each label's, (n, classes)."""
         return np.exp(self.log_probabilities)
 
-    @property
-    def margins(self) -> np.ndarray:
-        """How far each logit is above its threshold, (n, classes)."""
-        return self._converted[3] - cuts_of(self.thresholds)
-
     @cached_property
     def _converted(self) -> tuple[Any, ...]:
         logits = np.full((len(self.values), self.classes), _LACKING)

@@ -27,6 +27,30 @@ _ARRAY = re.compile(rf"\[\s*(?:(?:{_QUOTED}|[\d.]+)\s+)+(?:{_QUOTED}|[\d.]+)\s*\
 _BETWEEN_OBJECTS = re.compile(rf"({_QUOTED})|(?<=\}})\s+(?=\{{)")
 
 
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset) or getattr(value, "ndim", 0) > 0
+
+
+def as_list(values: Any) -> list[Any]:
+    """The entries of a list, a set, an array or a tensor, as plain values."""
+    plain = values.tolist() if hasattr(values, "tolist") else values
+    return [x.item() if getattr(x, "ndim", 1) == 0 else x for x in plain]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_)
+
+
+def has_parts(label: Any) -> bool:
+    return is_list(label) or isinstance(label, Mapping)
+
+
+def records_of(columns: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+    """A dictionary for each row of some `columns`."""
+    rows = zip(*map(as_list, columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
 def is_nothing(cell: str) -> bool:
     return loose(cell.strip().strip("()")) in ("", "none", "none of these", "set")
 
@@ -129,29 +153,9 @@ def without_one_hot(labels: np.ndarray, classes: int | None = None) -> np.ndarra
     return labels.argmax(axis=1) if plain and classes in (None, labels.shape[1]) else labels
 
 
-def has_parts(label: Any) -> bool:
-    return (
-        isinstance(label, list | tuple | set | frozenset | Mapping) or getattr(label, "ndim", 0) > 0
-    )
-
-
 def _are_indices(row: Any) -> bool:
     numbers = isinstance(row, list | tuple) and all(type(x) is int for x in row)
     return numbers and len(set(row)) == len(row)
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real | np.bool_)
-
-
-def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | frozenset) or getattr(value, "ndim", 0) > 0
-
-
-def as_list(values: Any) -> list[Any]:
-    """The entries of a list, a set, an array or a tensor, as plain values."""
-    plain = values.tolist() if hasattr(values, "tolist") else values
-    return [x.item() if getattr(x, "ndim", 1) == 0 else x for x in plain]
 
 
 def rows_of(labels: Any) -> Sequence[Any] | None:
@@ -159,10 +163,7 @@ def rows_of(labels: Any) -> Sequence[Any] | None:
     if isinstance(labels, list | tuple):
         return labels
     if isinstance(labels, Mapping):
-        if not labels or not all(map(is_list, labels.values())):
-            return None
-        rows = zip(*map(as_list, labels.values()), strict=True)
-        return [dict(zip(labels, row, strict=True)) for row in rows]
+        return records_of(labels) if labels and all(map(is_list, labels.values())) else None
     if samples.is_sparse(labels):
         return labels.toarray().tolist()
     if has_named_columns(labels):

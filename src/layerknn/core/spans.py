@@ -9,9 +9,8 @@ from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any
 
-from layerknn.core import raw_labels
 from layerknn.core.errors import ArgumentError
-from layerknn.core.raw_labels import as_list, is_list
+from layerknn.core.raw_labels import as_list, is_list, is_nothing, literal, records_of
 
 Span = tuple[int, int, Any]
 """Offsets in code points, and the type as it was given."""
@@ -48,8 +47,7 @@ def entries(label: Any) -> list[Any] | None:
     """The entities or tags in one text's label, unchecked. None if it holds no list."""
     if isinstance(label, Mapping):
         if is_list(label.get("start")):  # Hugging Face's datasets turn the list inside out.
-            rows = zip(*map(as_list, label.values()), strict=True)
-            return [dict(zip(label, row, strict=True)) for row in rows]
+            return records_of(label)
         label = next((label[key] for key in LIST_KEYS if key in label), None)
     if not is_list(label):
         return None
@@ -194,9 +192,9 @@ def types_mentioned(cell: str) -> list[str]:
 
 def spelt(cell: str) -> Any:
     """The spans or tags that a cell lists. None if it may hold `mentions`."""
-    if (found := raw_labels.literal(cell)) is not None:
+    if (found := literal(cell)) is not None:
         return found
-    if raw_labels.is_nothing(cell):
+    if is_nothing(cell):
         return []
     return cell.split() if all(map(is_tag, cell.split())) else None
 

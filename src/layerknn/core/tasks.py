@@ -11,11 +11,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from layerknn.core import checks, parts, raw_labels, samples, spans
+from layerknn.core import checks, parts, samples, spans
 from layerknn.core.classes import UNKNOWN, Classes, whole
 from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.parts import Part, Parts, parts_of
-from layerknn.core.raw_labels import as_list, has_named_columns, is_list, ragged, rows_of
+from layerknn.core.raw_labels import (
+    NOTHING,
+    SEPARATORS,
+    as_list,
+    has_named_columns,
+    is_list,
+    is_nothing,
+    is_number,
+    literal,
+    ragged,
+    rows_of,
+    separated,
+)
 from layerknn.core.wording import loose
 
 SINGLE, MULTILABEL, ENTITIES = TASKS = ("single", "multilabel", "entities")
@@ -122,8 +134,7 @@ class _OfParts(Task):
         self, labels: Any, count: int, texts: Sequence[Any] | None = None, place: Place = _sample
     ) -> np.ndarray:
         rows = self._rows(labels)
-        if len(rows) != count:
-            raise ArgumentError(f"There are {count} samples but {len(rows)} labels. Give one each.")
+        checks.one_each(rows, count)
         found = np.empty(count, object)
         met: dict[int, Parts] = {}  # Equal rows of a table are one object.
         for row, (label, text) in enumerate(zip(rows, _texts(texts, count), strict=True)):
@@ -148,7 +159,7 @@ class _OfParts(Task):
         if not isinstance(label, frozenset):
             return ""
         with suppress(ValueError):  # An odd name may not survive in the form for people.
-            if self.one(typed := self._typed(label, text) or raw_labels.NOTHING, text) == label:
+            if self.one(typed := self._typed(label, text) or NOTHING, text) == label:
                 return typed
         return json.dumps(self.to_json(label), ensure_ascii=False)
 
@@ -232,9 +243,9 @@ class Multilabel(_OfParts):
 
         if is_known(cell):
             return {cell}
-        if (spelt := raw_labels.literal(cell)) is not None:
+        if (spelt := literal(cell)) is not None:
             return spelt
-        names = [] if raw_labels.is_nothing(cell) else raw_labels.separated(cell, is_known)
+        names = [] if is_nothing(cell) else separated(cell, is_known)
         are_flags = len(names) > len(set(names)) and set(names) <= {"0", "1"}
         if are_flags and self.classes.count == 2:
             raise _like_flags(cell)
@@ -306,7 +317,7 @@ def _like_flags(label: Any) -> ArgumentError:
 
 
 def _is_flag(value: Any) -> bool:
-    return isinstance(value, Real | np.bool_) and value in (0, 1)
+    return is_number(value) and value in (0, 1)
 
 
 def allowed(labels: Any) -> tuple[str, ...]:
@@ -336,7 +347,7 @@ def allowed(labels: Any) -> tuple[str, ...]:
 
 
 def _entries(label: Any) -> list[Any] | None:
-    label = raw_labels.literal(label) if isinstance(label, str) else label
+    label = literal(label) if isinstance(label, str) else label
     given = spans.entries(label)
     return list(label.values()) if given is None and isinstance(label, Mapping) else given
 
@@ -387,9 +398,9 @@ def names_in(labels: Any, task: str) -> list[str] | None:
     rows = rows_of(labels) or ()
     if task == MULTILABEL and rows and isinstance(rows[0], Mapping):
         return list(rows[0]) if all(isinstance(name, str) for name in rows[0]) else None
-    typed = "".join(x for x in rows if isinstance(x, str) and raw_labels.literal(x) is None)
+    typed = "".join(x for x in rows if isinstance(x, str) and literal(x) is None)
     # One separator serves all, so a name may hold the commoner ones.
-    separator = next((x for x in raw_labels.SEPARATORS if x in typed), raw_labels.SEPARATORS)
+    separator = next((x for x in SEPARATORS if x in typed), SEPARATORS)
     spellings: dict[str, str] = {}
     for name in (name for label in rows for name in _names(label, task, separator)):
         if not isinstance(name, str):
@@ -401,11 +412,11 @@ def names_in(labels: Any, task: str) -> list[str] | None:
 
 def _names(label: Any, task: str, separator: str) -> list[Any]:
     if isinstance(label, str):
-        cell, label = label, spans.spelt(label) if task == ENTITIES else raw_labels.literal(label)
+        cell, label = label, spans.spelt(label) if task == ENTITIES else literal(label)
         if label is None and task == ENTITIES:
             return spans.types_mentioned(cell)
-        if label is None and not raw_labels.is_nothing(cell):
-            return raw_labels.separated(cell, separators=separator)
+        if label is None and not is_nothing(cell):
+            return separated(cell, separators=separator)
     given = spans.entries(label) or []
     if task == ENTITIES:
         given = [

@@ -1,6 +1,5 @@
 """The labels that people type, in data files and in tables of corrections, and their columns."""
 
-import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,23 +9,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from layerknn.core import raw_labels, tasks
-from layerknn.core.classes import UNKNOWN, Classes, is_unknown, key_of, whole
-from layerknn.core.errors import ArgumentError, Either, Error, Message, Option, some, warn
-from layerknn.core.raw_labels import literal
-from layerknn.core.tasks import ENTITIES, SINGLE, Multilabel, task_of
+from layerknn.core.classes import CLASS_NAMES, UNKNOWN, Classes, is_unknown, key_of, whole
+from layerknn.core.errors import ArgumentError, Error, Message, Option, some, warn
+from layerknn.core.raw_labels import NOTHING, are_separated, literal
+from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, Multilabel, allowed, task_of
 from layerknn.core.wording import loose
 from layerknn.data.records import Reading
 from layerknn.data.schema import is_padded
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, nested, open_table
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, as_json, nested, open_table, spelling
 from layerknn.data.tables.table import Table, Text
 from layerknn.data.tables.writing import unguarded
 from layerknn.data.words import ENTITY_KEYS
 
-_CLASS_NAMES = Either("class_names", "--class-names")
 # In the audit's table, a copy of the labels as they were, which nobody edits.
 AUDITED = "audited_label"
-_REMEDY = Message("Correct the label, or build with ", _CLASS_NAMES, ".")
+_REMEDY = Message("Correct the label, or build with ", CLASS_NAMES, ".")
 
 
 def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
@@ -46,14 +43,14 @@ def names_from(labels: Mapping[str, str], classes: int) -> list[str] | None:
             f"The model has {classes} classes without names, and the data has {len(names)} labels: "
             f"{some(names, 12)}. Correct the labels, or list the model's classes in its order "
             "with ",
-            _CLASS_NAMES,
+            CLASS_NAMES,
             ".",
             " Or has the model no classification head?" * (classes >= 2 * len(names)),
         )
     warn(
         f"The model does not name its classes, so they are taken to be the labels in sorted order "
         f"({_order(names)}). If it was trained with another order, use ",
-        _CLASS_NAMES,
+        CLASS_NAMES,
         ".",
     )
     return names
@@ -65,7 +62,7 @@ def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
     pairs = zip(map(key_of, given), map(key_of, own), strict=False)
     if any(new != old and new in known for new, old in pairs):
         warn(
-            _CLASS_NAMES,
+            CLASS_NAMES,
             f" has the model's own names in another order ({_order(given)}). The "
             f"model says {_order(own)}. Leave the option out unless the model is wrong.",
         )
@@ -73,7 +70,11 @@ def warn_if_reordered(given: Sequence[str], own: Sequence[str]) -> None:
 
 def indices(labels: Mapping[str, str], classes: Classes) -> dict[str, int]:
     """The class index of each of a data file's `labels`, which maps them to their places."""
-    found = placed(labels, classes)
+    found = {}
+    for label, place in labels.items():
+        if (index := classes.parse(str(label))) is None:
+            raise Error(f"{place}: the label {classes.problem(label)} ", _REMEDY)
+        found[label] = index
     check_numbers(labels, classes)
     warn_of_unknown(labels, classes)
     return found
@@ -122,16 +123,6 @@ def warn_of_unknown(labels: Mapping[str, str], classes: Classes) -> None:
                 f'{place}: the label "{label}" is read as "none of the classes", so that any '
                 "answer to it is an error. If it means no label, delete such rows."
             )
-
-
-def placed(labels: Mapping[str, str], classes: Classes, remedy: object = _REMEDY) -> dict[str, int]:
-    """The class index of each of `labels`. A refusal names the label's place and the `remedy`."""
-    found = {}
-    for label, place in labels.items():
-        if (index := classes.parse(str(label))) is None:
-            raise Error(f"{place}: the label {classes.problem(label)} ", remedy)
-        found[label] = index
-    return found
 
 
 def as_they_are(labels: Iterable[str]) -> dict[str, int | str]:
@@ -237,12 +228,12 @@ _GLIMPSE = 1_000
 def usual_names(reading: Reading) -> list[str]:
     """The names that the one column of labels may have, best first."""
     names = reading.names("label")
-    if reading.given("label") or reading.task == tasks.SINGLE:
+    if reading.given("label") or reading.task == SINGLE:
         return names
     answers = set(map(loose, reading.intake.answers))
-    further = ["tags"] if reading.task == tasks.MULTILABEL else ENTITY_KEYS
+    further = ["tags"] if reading.task == MULTILABEL else ENTITY_KEYS
     further = [name for name in further if loose(name) not in answers]
-    if reading.task == tasks.ENTITIES:  # A column `label` may then be about the whole text.
+    if reading.task == ENTITIES:  # A column `label` may then be about the whole text.
         return [*filter(None, [reading.settings.label_column]), *further, *names]
     return [*names, *further]
 
@@ -280,20 +271,19 @@ class LabelColumns:
         names, given = usual_names(reading), reading.given("label")
         one = table.find(names)
         positions = [] if one is None else [one]
-        if reading.task in (None, tasks.MULTILABEL) and not given:
+        if reading.task in (None, MULTILABEL) and not given:
             each = _of_classes(table, reading.intake.classes, others, needed and one is None)
             if not each and one is None and needed and all_known:
                 each = _of_flags(table, others)
             positions = each if each and (one is None or one in each) else positions
         if not positions and (needed or given):
-            each_tag = ", or give each tag a column with its name in "
-            also = (each_tag, Either("class_names", "--class-names"))
-            remedy = Option("label_column"), *(also if reading.task == tasks.MULTILABEL else ())
+            also = ", or give each tag a column with its name in ", CLASS_NAMES
+            remedy = Option("label_column"), *(also if reading.task == MULTILABEL else ())
             table.column(reading.names("label"), "Name the column with ", *remedy, ".")
         if not positions:
             return None
-        found = cls(table, positions, reading.task != tasks.SINGLE)
-        is_of_parts = reading.task in (tasks.MULTILABEL, tasks.ENTITIES) or len(positions) > 1
+        found = cls(table, positions, reading.task != SINGLE)
+        is_of_parts = reading.task in (MULTILABEL, ENTITIES) or len(positions) > 1
         return replace(found, empty_is_none=is_of_parts and found._leaves_none_empty())
 
     @cached_property
@@ -309,11 +299,11 @@ class LabelColumns:
     def shown_task(self, classes: Classes | None) -> str | None:
         """The task that the first labels show, if they are lists."""
         cells = (self.cells(cells)[0] for _, cells in self.table)
-        shown = tasks.allowed(first := list(islice(filter(None, cells), _GLIMPSE)))
+        shown = allowed(first := list(islice(filter(None, cells), _GLIMPSE)))
         known = (classes.names or ()) if classes else ()
-        if shown == (tasks.SINGLE,) and raw_labels.are_separated(first, known):
-            return tasks.MULTILABEL
-        return shown[0] if shown in ((tasks.MULTILABEL,), (tasks.ENTITIES,)) else None
+        if shown == (SINGLE,) and are_separated(first, known):
+            return MULTILABEL
+        return shown[0] if shown in ((MULTILABEL,), (ENTITIES,)) else None
 
     def label(self, number: int, cells: Sequence[str]) -> str:
         """One row's label as it is typed, or as JSON spells it. A missing one is empty."""
@@ -325,18 +315,17 @@ class LabelColumns:
             if _flag(cell) is None and (cell or not self.empty_is_none):
                 problem = f'the column "{name}" has "{cell:.60}". Write 1 or 0 there.'
                 raise self.table.error(number, problem)
-        return _as_json([name for name, cell in typed.items() if _flag(cell)])
+        return as_json([name for name, cell in typed.items() if _flag(cell)])
 
     def cells(self, cells: Sequence[str]) -> list[str]:
         """Those of a row that hold its label."""
-        values = ((x, nested(cells, x) if self.several else None) for x in self.positions)
-        return [cells[x].strip() if value is None else _as_json(value) for x, value in values]
+        return [(spelling(cells, x) if self.several else cells[x]).strip() for x in self.positions]
 
     def _leaves_none_empty(self) -> bool:
         found = False
         for _, cells in self.table:
             for cell in filter(None, self.cells(cells)):
-                if _flag(cell) is False if self.names else cell in ("[]", raw_labels.NOTHING):
+                if _flag(cell) is False if self.names else cell in ("[]", NOTHING):
                     return is_prodigys(self.table)  # It writes both.
                 found = True
         return found
@@ -347,10 +336,6 @@ def _flag(cell: str) -> bool | None:
     """Whether a cell says yes or no. None if it says neither."""
     number = _NUMBER.fullmatch(cell.lower())
     return number[1] == "1" if number else _WORDS.get(cell.lower())
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _of_classes(

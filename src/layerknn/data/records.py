@@ -1,6 +1,5 @@
 """The samples in data files, how a call reads them, and the readers of folders and archives."""
 
-import json
 import math
 import os
 import zipfile
@@ -16,18 +15,18 @@ import numpy as np
 import pandas as pd
 from numpy.lib import format as npy
 
-from layerknn.core import samples as kinds
 from layerknn.core.checks import MAX_ID_LENGTH
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error, Option, some, warn
-from layerknn.core.tasks import SINGLE
+from layerknn.core.samples import SUFFIXES
+from layerknn.core.tasks import SINGLE, Place
 from layerknn.core.wording import loose
 from layerknn.data.schema import Schema, column_of, is_text, plain
 from layerknn.data.settings import USUAL_COLUMNS, FileOptions, Kind, Settings
-from layerknn.data.tables.formats import nested
+from layerknn.data.tables.formats import spelling
 from layerknn.data.tables.table import Table
 
-ENDINGS: dict[Kind, tuple[str, ...]] = {x: kinds.SUFFIXES[x] for x in ("image", "audio")}
+ENDINGS: dict[Kind, tuple[str, ...]] = {x: SUFFIXES[x] for x in ("image", "audio")}
 MEDIA_SUFFIXES = (*ENDINGS["image"], *ENDINGS["audio"])
 _CALLED = {"image": "images", "audio": "audio files"}
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
@@ -208,7 +207,7 @@ class Samples:
         """Those of all columns or arrays, whether or not they are read."""
         return [x for x in self.tables[0].header if x] if self.tables else self.arrays
 
-    def column(self, name: str) -> tuple[list[Any], Callable[[int], str]]:
+    def column(self, name: str) -> tuple[list[Any], Place]:
         """Each sample's value under one of the `names`, and what tells a sample's place."""
         values: list[Any]
         if self.tables:
@@ -232,19 +231,10 @@ class Samples:
         names = [first.header[first.column([x], remedy)] for x in names or first.header if x]
         found = [(table, {x: table.column([x], remedy) for x in names}) for table in self.tables]
         return (
-            {name: _as_typed(cells, position) for name, position in positions.items()}
+            {name: str(spelling(cells, position)) for name, position in positions.items()}
             for table, positions in found
             for _, cells in table
         )
-
-
-def _as_typed(cells: Sequence[str], position: int) -> str:
-    value = nested(cells, position)
-    return (
-        str(cells[position])
-        if value is None
-        else json.dumps(value, ensure_ascii=False, default=str)
-    )
 
 
 def read_folder(root: Path, labelled: bool | None, kind: Kind | None = None) -> Samples:

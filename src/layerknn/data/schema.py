@@ -435,7 +435,7 @@ def _mark(table: Table, positions: Sequence[int]) -> Literal[".", ","] | None:
 
 
 @dataclass
-class _Census:
+class _CellCounts:
     """What the cells of one column look like.
 
     Attributes:
@@ -489,39 +489,39 @@ def settled(parts: Sequence[Features], known: Schema, mixed: bool) -> Schema:
     if first and not known.mark:
         known = replace(known, mark=first.proven, separator=first.table.separator)
     known = known.named(names)
-    found = {name: _Census() for name in names if mixed and name not in known.types}
+    found = {name: _CellCounts() for name in names if mixed and name not in known.types}
     for part in (replace(part, schema=known) for part in parts if found):
         columns = [(found[x], i) for x, i in zip(names, part.positions, strict=True) if x in found]
-        for census, position in columns:
-            census.declared = part.table.types.get(position)
+        for counts, position in columns:
+            counts.declared = part.table.types.get(position)
         for number, cells in part.table:
-            for census, position in columns:
-                census.add(part, number, cells[position])
-    kinds = {name: census.kind() for name, census in found.items()}
+            for counts, position in columns:
+                counts.add(part, number, cells[position])
+    kinds = {name: counts.kind() for name, counts in found.items()}
     words = dict(_words(found, [name for name in kinds if is_text(kinds[name])]))
     every = {**known.types, **kinds}
     ordered = {name: every[name] for name in names if name in every}
     return replace(known, types=ordered, words={**known.words, **words})
 
 
-def _words(found: dict[str, _Census], texts: list[str]) -> Iterator[tuple[str, list[str]]]:
+def _words(found: dict[str, _CellCounts], texts: list[str]) -> Iterator[tuple[str, list[str]]]:
     """The spellings of a gap that are values in the columns of `texts`."""
     # A program that writes NA for a missing number does so for a missing text too.
-    gaps = {gap for name, census in found.items() if name not in texts for gap in census.gaps}
+    gaps = {gap for name, counts in found.items() if name not in texts for gap in counts.gaps}
     for name in texts:
-        census = found[name]
-        if census.odd and 2 * (census.shown["int64"] + census.shown["float64"]) > sum(
-            census.shown.values()
+        counts = found[name]
+        if counts.odd and 2 * (counts.shown["int64"] + counts.shown["float64"]) > sum(
+            counts.shown.values()
         ):
             warn(
-                f'{census.odd} is no number, so the model gets all of the column "{name}" as '
+                f'{counts.odd} is no number, so the model gets all of the column "{name}" as '
                 "words. If it holds numbers, correct or clear such cells."
             )
-        assumed = (census.gaps & _WORDS) - gaps
-        if assumed and "" not in census.gaps:
+        assumed = (counts.gaps & _WORDS) - gaps
+        if assumed and "" not in counts.gaps:
             warn(
                 f'In the column "{name}", "{min(assumed)}" is read as a category. If it stands '
                 "for a missing value, clear such cells."
             )
-        if kept := assumed | (census.words - census.gaps):
+        if kept := assumed | (counts.words - counts.gaps):
             yield name, sorted(kept)

@@ -32,7 +32,7 @@ from layerknn.data.batches import (
     is_numbers,
     numeric,
 )
-from layerknn.data.words import ENTITY_KEYS, WORD_KEYS, Wording
+from layerknn.data.words import ENTITY_KEYS, WORD_KEYS, WordJoiner
 
 BATCH_SIZE = 64
 # One pass of these may shuffle, repeat or miss samples.
@@ -60,8 +60,8 @@ class Data:
         task: str | None = None,
         answers: Sequence[str] = (),
     ) -> None:
-        self._task, self._wording = task, Wording(data, task, answers)
-        self.given = self._data = data = self._wording.whole(_in_pandas(data))
+        self._task, self._joiner = task, WordJoiner(data, task, answers)
+        self.given = self._data = data = self._joiner.whole(_in_pandas(data))
         self.batch_size = checks.whole_number(batch_size, "batch_size")
         self.whole: Batch | None = None
         self._collated = False
@@ -139,10 +139,10 @@ class Data:
             single = self._is_sample(item) if single is None else single
             if single:
                 group = [item, *islice(items, self.batch_size - 1)]
-                item = _labelled(self._wording.each(group, row))
+                item = _labelled(self._joiner.each(group, row))
             else:
                 item = _uncollated(item) if self._collated else _in_pandas(item)
-                item = self._wording.batch(item, row)
+                item = self._joiner.batch(item, row)
             batch = as_batch(item, self._collated)
             row += len(batch)
             yield batch
@@ -152,7 +152,7 @@ class Data:
         data = self._data
         if _is_torch(data, "DataLoader") or hasattr(data, "num_batches"):
             return False
-        if self._wording.is_sample(item):
+        if self._joiner.is_sample(item):
             return True
         if samples.is_raw(item) or (isinstance(item, list) and samples.are_raw(item)):
             return samples.is_raw(item)
@@ -221,8 +221,7 @@ def _is_single(value: Any) -> bool:
 
 
 def _is_torch(data: Any, kind: str) -> bool:
-    module = sys.modules.get("torch.utils.data")
-    return module is not None and isinstance(data, getattr(module, kind))
+    return samples.is_a(data, f"torch.utils.data.{kind}")
 
 
 def _is_indexed(data: Any) -> bool:
@@ -281,10 +280,7 @@ def _checked_whole(batch: Batch) -> Batch:
     labels = batch.labels
     if labels is not None:
         labels = labels if has_named_columns(labels) else without_index_lists(label_array(labels))
-        if len(labels) != len(batch):
-            raise ArgumentError(
-                f"There are {len(batch)} samples but {len(labels)} labels. Give one each."
-            )
+        checks.one_each(labels, len(batch))
     ids = batch.ids
     # A table that is only assessed may repeat its ids.
     if ids is not None and not samples.is_frame(batch.inputs):

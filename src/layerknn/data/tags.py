@@ -15,6 +15,7 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Either, some
+from layerknn.core.tasks import Place
 from layerknn.core.wording import loose
 from layerknn.data import times
 from layerknn.data.batches import RAW_KEYS, Batch, batch_of
@@ -33,9 +34,6 @@ _WHOLE = re.compile(r"(-?\d+)[.,]0")
 _BROKEN = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 # A text that is so much like a column's name was probably meant as that.
 _ALIKE = 0.8
-
-Place = Callable[[int], str]
-"""Names a row, by its position, for a message."""
 
 
 @dataclass(frozen=True, eq=False)

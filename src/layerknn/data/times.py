@@ -6,7 +6,7 @@ A time without a zone is in this machine's, as it is in Python's `datetime`.
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from numbers import Real
@@ -16,6 +16,7 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError
 from layerknn.core.samples import is_gap
+from layerknn.core.tasks import Place
 from layerknn.data.schema import GAPS
 
 # In 1973. An earlier time is a placeholder, or a number that was not meant as seconds.
@@ -45,7 +46,7 @@ class _NoTime(Exception):
     """Says why a value is not taken, as the rest of a sentence."""
 
 
-def seconds(values: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
+def seconds(values: Sequence[Any], place: Place) -> np.ndarray:
     """Each of a column's `values`, or NaN where it is missing. `place` names a row in a refusal.
 
     Whether the day or the month comes first is taken from the dates that allow only one order.

@@ -6,7 +6,7 @@ Words are joined by spaces and their tags become spans, so nothing further on me
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from layerknn.core import parts, samples, spans, tasks
+from layerknn.core import checks, parts, samples, spans, tasks
 from layerknn.core.errors import ArgumentError
 from layerknn.core.raw_labels import as_list, is_list, rows_of
 from layerknn.data.batches import LABEL_KEYS
@@ -21,7 +21,7 @@ def are_words(value: Any) -> bool:
     return is_flat and all(isinstance(word, str) for word in value)
 
 
-def text_of(words: Sequence[str], label: Any, text: str | None = None) -> tuple[str, Any]:
+def text_of(words: Sequence[str], label: Any, text: str | None) -> tuple[str, Any]:
     """The text of `words`, and its `label` with spans in place of any tags.
 
     Where the `text` itself is at hand, the words are looked up in it.
@@ -46,7 +46,7 @@ def _found(words: Sequence[str], text: str) -> list[tuple[int, int]]:
     return places
 
 
-class Wording:
+class WordJoiner:
     """Turns the words in some data into texts, if its labels or its `task` show entities.
 
     The columns of a model's `answers` stay as they are, whatever they are called.
@@ -188,8 +188,7 @@ def _joined(
     words: list[Any], labels: Any, texts: list[Any] | None, first: int
 ) -> tuple[list[str], Any]:
     rows = [None] * len(words) if labels is None else rows_of(labels) or ()
-    if len(rows) != len(words):
-        raise ArgumentError(f"There are {len(words)} texts but {len(rows)} labels. Give one each.")
+    checks.one_each(rows, len(words), of="texts")
     found = []
     for row, label in enumerate(rows):
         try:

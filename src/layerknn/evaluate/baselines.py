@@ -21,6 +21,7 @@ from layerknn.detector.guarantees import error_probability
 from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
 from layerknn.detector.scorer import paper_features, paper_regression
 from layerknn.evaluate.metrics import METRICS, Ranking
+from layerknn.models.agreement import predictions_of
 from layerknn.models.scores import favouring
 from layerknn.repository import Repository
 
@@ -247,7 +248,7 @@ def from_vectors(repository: Repository, observation: Observation) -> dict[str, 
     if (
         output
         and output in observation.vectors
-        and (predicted(observation.vectors[output]) == prediction).mean() > 0.99
+        and (predictions_of(observation.vectors[output]) == prediction).mean() > 0.99
     ):
         found[DELTA] = delta_knn(repository, layer, output, queries)
     return found
@@ -368,7 +369,7 @@ def delta_knn(repository: Repository, layer: str, output: str, queries: np.ndarr
     """
     positions = _sample(repository, layer)
     blocks = np.array_split(positions, 1 + len(positions) * repository._widths[output] // _BLOCK)
-    answers = np.concatenate([predicted(repository._vectors(output, block)) for block in blocks])
+    answers = np.concatenate([predictions_of(repository._vectors(output, x)) for x in blocks])
     right = answers == repository.labels[positions]
     doubt = np.zeros(len(queries))
     if right.all() or not right.any():
@@ -379,13 +380,6 @@ def delta_knn(repository: Repository, layer: str, output: str, queries: np.ndarr
             squares.partition(k - 1, axis=1)
             doubt[block] += sign * np.log(squares[:, :k].clip(_LEAST_SQUARE)).mean(axis=1)
     return doubt
-
-
-def predicted(scores: np.ndarray) -> np.ndarray:
-    """The class that a layer of logits or probabilities stands for."""
-    if scores.shape[1] > 1:
-        return scores.argmax(axis=1)
-    return scores[:, 0] > (0.5 if 0 <= scores.min() <= scores.max() <= 1 else 0)
 
 
 def _sample(repository: Repository, layer: str) -> np.ndarray:

@@ -30,9 +30,12 @@ from layerknn.data.tables.table import Number, Row, Table, Text, lines_of, row_e
 DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson")
+CONLL = (".conll", ".conll02", ".conll03", ".iob", ".iob2", ".bio", ".bioes")
 SUFFIXES = (*DELIMITED, *WORKBOOKS, *JSON_LINES, ".parquet")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BATCH_ROWS = 256
+_CONLL_LINES = 2_000
+_CONLL_HEADERS = ("word", "words", "token", "tokens")
 
 
 def open_table(
@@ -80,6 +83,16 @@ def nested(cells: Sequence[str], position: int) -> Any:
     value = cells.values[position]
     value = value.as_py() if isinstance(value, pa.Scalar) else value
     return _native(value) if isinstance(value, list | dict) else None
+
+
+def spelling(cells: Sequence[str], position: int) -> str:
+    """A cell's text. A list or an object is spelt as in JSON."""
+    value = nested(cells, position)
+    return cells[position] if value is None else as_json(value)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _native(value: Any) -> Any:
@@ -317,11 +330,6 @@ def _times(column: Any) -> list[str | None]:
     return [None if tick is None else text(tick) for tick in ticks]
 
 
-CONLL = (".conll", ".conll02", ".conll03", ".iob", ".iob2", ".bio", ".bioes")
-_LINES = 2_000
-_HEADERS = ("word", "words", "token", "tokens")
-
-
 @dataclass(frozen=True)
 class ConllColumns:
     """How many columns a file has, and which hold the words and any tags.
@@ -346,7 +354,7 @@ class ConllColumns:
     @classmethod
     def of(cls, path: Path, encoding: str | None) -> Self:
         """As the first lines show them."""
-        top = list(islice(_conll_lines(path, encoding), _LINES))
+        top = list(islice(_conll_lines(path, encoding), _CONLL_LINES))
         rows = [fields for _, fields in top if fields and not fields[0].startswith("#")]
         rows = rows or [fields for _, fields in top if fields]
         if not rows:
@@ -386,7 +394,11 @@ def _conll_texts(
             words, tags = [], []
         elif words or not columns.is_comment(fields):
             tag = _tag(path, number, fields, columns)
-            if not first and loose(fields[columns.word]) in _HEADERS and not is_tag(tag or "O"):
+            if (
+                not first
+                and loose(fields[columns.word]) in _CONLL_HEADERS
+                and not is_tag(tag or "O")
+            ):
                 continue
             if tag and columns.prefixed and not is_tag(tag):
                 raise row_error(path, number, f"{tag!r:.40} is no tag like O or B-PER. Correct it.")
