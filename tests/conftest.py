@@ -144,7 +144,7 @@ def database_kind(request):
 @pytest.fixture
 def one_data_set(monkeypatch):
     """Lets a test of how files and models are read use its training data for every step."""
-    from layerknn.detector import leaks
+    from layerknn.detector import repeats
 
-    monkeypatch.setattr(leaks, "copies", lambda table: leaks.twins(table) & False)
-    monkeypatch.setattr(leaks.Sketch, "recognised", lambda *_: 0)
+    monkeypatch.setattr(repeats, "copies", lambda table: repeats.twins(table) & False)
+    monkeypatch.setattr(repeats.Sketch, "recognised", lambda *_: 0)

@@ -18,7 +18,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
-from layerknn.status.course import Steered
+from layerknn.status.steering import Steered
 
 NAMES = ("ant", "bee", "cat", "dog")
 WIDTH = 8

@@ -18,7 +18,7 @@ from benchmarks.postgres import PostgresServer
 from benchmarks.serving import runs
 from benchmarks.shared import markdown
 from layerknn.journal import latest, recording
-from layerknn.status.course import AUTO
+from layerknn.status.steering import AUTO
 
 WRITERS, SIZES, INPUTS = (1, 2, 4, 8), (1, 16, 64), 256
 

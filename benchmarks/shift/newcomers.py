@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.shared import markdown
 from benchmarks.shift import shifts, tasks
-from layerknn.detector.drift import DriftSignals
+from layerknn.detector.drift_reference import DriftSignals
 from layerknn.status import drift
 
 INPUTS, ORDERS = 1_000, 5

@@ -19,7 +19,7 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from benchmarks.shift.simulation import in_stream
 from benchmarks.shift.tasks import TASKS, Labelled, Task
-from layerknn.detector.drift import DriftReference, DriftSignals
+from layerknn.detector.drift_reference import DriftReference, DriftSignals
 from layerknn.status import drift
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.history import LATER_LAPS

@@ -11,13 +11,12 @@ import numpy as np
 from scipy import special, stats
 
 from benchmarks.shared import markdown
-from layerknn.detector.drift import NO_CLASS, DriftReference, DriftSignals
-from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.drift_reference import NO_CLASS, DriftReference, DriftSignals
+from layerknn.detector.guarantees import Clause, Guarantees
 from layerknn.journal import schema
 from layerknn.journal.journal import Records
-from layerknn.status import budgets, drift, rates
-from layerknn.status.account import Clause
-from layerknn.status.budgets import Evidence, Ledger
+from layerknn.status import drift, rates
+from layerknn.status.account import BudgetEvidence, Ledger, broken_segments, is_kept
 from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.rates import Outcomes
 
@@ -82,7 +81,7 @@ def evidence(
     chance: np.ndarray | float,
     call: int,
     segments: int = 1,
-) -> Evidence:
+) -> BudgetEvidence:
     """Accepted answers under `ASKED` that are wrong by their `risk`, in calls of one size.
 
     All their spot checks are answered.
@@ -95,10 +94,10 @@ def evidence(
     labels = np.where(verdicts["spot_check"], random.random(size) < risk, schema.NO_LABEL)
     records = Records(verdicts, labels, np.zeros(size, bool))
     checks = records[records["spot_check"]]
-    return Evidence(records, np.arange(size), verdicts["call"], checks, checks, {1: ASKED}, 0)
+    return BudgetEvidence(records, np.arange(size), verdicts["call"], checks, checks, {1: ASKED}, 0)
 
 
-def ledger(found: Evidence) -> Ledger:
+def ledger(found: BudgetEvidence) -> Ledger:
     """With the chance of a false alarm that `status` gives the overall budget."""
     return Ledger(Clause("max_risk", (), LIMIT), found, FALSE_ALARM_RATE / 2)
 
@@ -115,7 +114,7 @@ def false_verdicts(streams: int, daily: int = 500) -> tuple[float, float]:
         found = ledger(evidence(random, wrong, np.where(doubtful, 0.1, 0.02), daily))
         broken += bool(found.breaks)
         ends = (end for end in range(daily, size + 1, daily) if wrong[:end].mean() > LIMIT)
-        kept += any(budgets.is_kept(found.promise(ASKED.alpha, 0, end)) for end in ends)
+        kept += any(is_kept(found.promise(ASKED.alpha, 0, end)) for end in ends)
     return broken / streams, kept / streams
 
 
@@ -123,7 +122,7 @@ def false_segment_alerts(streams: int, segments: int, size: int = 40_000) -> flo
     """How often any segment is called broken at the end, when all are just at the budget."""
     random = np.random.default_rng(0)
     journals = (evidence(random, np.full(size, LIMIT), 0.5, 400, segments) for _ in range(streams))
-    return sum(any(budgets.broken_segments(ASKED, x)) for x in journals) / streams
+    return sum(any(broken_segments(ASKED, x)) for x in journals) / streams
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from layerknn.data.labels import read_corrections
 from layerknn.data.records import Reading
 from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
-from layerknn.detector.policy import summary_facts, summary_sentences
+from layerknn.detector.summary import summary_facts, summary_sentences
 from layerknn.journal import address, items, outcomes, sheets
 from layerknn.journal.journal import FILE, Journal, copy_whole
 from layerknn.journal.payloads import plain_id

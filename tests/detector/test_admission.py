@@ -7,8 +7,8 @@ import pytest
 
 import layerknn as lk
 from layerknn.core.observation import Observation
-from layerknn.detector import leaks, repeats
-from layerknn.detector.admission import Admission
+from layerknn.detector import repeats
+from layerknn.detector.admission import Admission, absent_classes
 from layerknn.detector.guarantees import Guarantees
 
 RISK, POOL, STORED, RUNS = 0.15, 8_000, 1_000, 60
@@ -147,7 +147,7 @@ def test_recurring_errors_on_training_data_without_its_repeats_are_no_obstacle(t
 
 def test_a_file_that_was_given_twice_keeps_its_own_repeats():
     inputs = np.random.default_rng(0).zipf(1.3, 1_000)
-    surplus = repeats.surplus(np.tile(inputs, 2), np.zeros(2_000))
+    surplus = repeats.duplicates(np.tile(inputs, 2), np.zeros(2_000))
     assert sorted(np.tile(inputs, 2)[~surplus]) == sorted(inputs)
 
 
@@ -186,4 +186,4 @@ def test_many_classes_may_be_absent_by_chance(simulate, classes, count, skew):
         table = lk.NeighborTable(
             table.layers, table.ids, table.labels, table.distances, _counts=np.full(classes, 50)
         )
-        assert not leaks.absent_classes(Observation.of(table, logits, labels=labels))
+        assert not absent_classes(Observation.of(table, logits, labels=labels))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layerknn.core.parts import from_tags
-from layerknn.detector.chain import Chain
+from layerknn.detector.entities import Chain
 
 COUNTS = np.array([3, 0, 1, 4, 2])
 

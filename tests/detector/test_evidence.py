@@ -10,6 +10,7 @@ from layerknn.core.observation import Observation
 from layerknn.detector import model
 from layerknn.detector.detector import Detector
 from layerknn.detector.evidence import MOST, Candidates
+from layerknn.detector.logit import Choices, fit_logit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -100,14 +101,14 @@ def test_options_hold_the_models_and_the_neighbours_favourites():
 def test_newtons_method_finds_the_same_optimum_as_scipy():
     random = np.random.default_rng(0)
     features = random.normal(size=(80, 4, 3)).astype(np.float32)
-    choices = model.Choices(random.normal(size=(80, 4)), features, random.integers(5, size=(80, 4)))
+    choices = Choices(random.normal(size=(80, 4)), features, random.integers(5, size=(80, 4)))
     chosen, penalties = (features[:, :, 0] + random.gumbel(size=(80, 4))).argmax(1), np.ones(8)
 
     def objective(p):
         return p @ p / 2 - choices.log_shares(p)[np.arange(80), chosen].sum()
 
     expected = optimize.minimize(objective, np.zeros(8))
-    assert model.fit_logit(choices, chosen, penalties) == pytest.approx(expected.x, abs=1e-3)
+    assert fit_logit(choices, chosen, penalties) == pytest.approx(expected.x, abs=1e-3)
 
 
 def test_further_evidence_helps_where_rows_are_few_and_is_ignored_where_it_is_noise(tmp_path):

@@ -10,12 +10,11 @@ from scipy import stats
 import layerknn as lk
 from layerknn.core.errors import muted
 from layerknn.detector import file
-from layerknn.detector.calibration import CalibrationData
+from layerknn.detector.calibration import CalibrationData, Grouping
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ClassBudget, Guarantees, Rating
 from layerknn.detector.policy import Policy
 from layerknn.detector.proof import Proof
-from layerknn.detector.segments import Grouping
 
 DOUBTS = np.linspace(0, 1, 201)[1:] ** 3 / 4
 ASKED = Guarantees(max_risk=0.05, by_segment=True)

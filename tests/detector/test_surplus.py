@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from layerknn.detector.drift import NEARBY, NO_CLASS, DriftReference, DriftSignals
+from layerknn.detector.drift_reference import NEARBY, NO_CLASS, DriftReference, DriftSignals
 from layerknn.detector.surplus import WINDOW, SurplusWindow, surplus
 
 CLASSES = 10

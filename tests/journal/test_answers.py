@@ -8,12 +8,13 @@ import pytest
 
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
+from layerknn.detector.guarantees import Clause
 from layerknn.journal import answers, class_notes, latest, sqlite
 from layerknn.journal.answers import Search
 from layerknn.journal.queue import SECOND_SECONDS, Queue, draw_seconds
 from layerknn.journal.schema import NO_LABEL
 from layerknn.status import agreement
-from layerknn.status.account import Account, Clause
+from layerknn.status.account import Account
 
 pytestmark = pytest.mark.both_databases
 

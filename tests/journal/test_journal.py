@@ -16,7 +16,7 @@ import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs, World
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import Error
-from layerknn.detector import drift
+from layerknn.detector import drift_reference
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import database, erasure, latest, links, locks, payloads, segments
 from layerknn.journal.journal import Journal
@@ -47,7 +47,7 @@ def test_every_input_is_recorded_and_the_doubtful_are_queued(run, random):
     for name in ("prediction", "answer", "accepted", "error_probability", "ood_p_value"):
         np.testing.assert_allclose(records[name], getattr(result, name), rtol=1e-6)
     signs, (_, distances, nearby) = (
-        drift.DriftSignals.of_result(result),
+        drift_reference.DriftSignals.of_result(result),
         run.journal.surroundings(numbers),
     )
     np.testing.assert_array_equal(distances, signs.distances)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from layerknn.detector.guarantees import ClassBudget, Guarantees
+from layerknn.detector.guarantees import ClassBudget, Clause, Guarantees, clauses
 from layerknn.journal.journal import Records
 from layerknn.journal.schema import NO_LABEL, VERDICT
-from layerknn.status.account import Account, Clause, clauses
+from layerknn.status.account import Account
 
 LIMIT, ALPHA = 0.05, 0.1
 RUNS, CALLS, CALL = 40, 8, 1_000

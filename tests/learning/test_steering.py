@@ -17,7 +17,7 @@ from layerknn.journal import database, latest
 from layerknn.journal.queue import Queue
 from layerknn.journal.schema import PAUSED
 from layerknn.status import steering
-from layerknn.status.debt import FIRST_PAUSE, MOST_CREDIT
+from layerknn.status.steering import FIRST_PAUSE, MOST_CREDIT
 from tests.learning.conftest import answered, built, risk, work
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -9,8 +9,7 @@ import pytest
 import layerknn as lk
 from layerknn.core.errors import ArgumentError
 from layerknn.core.tasks import task_of
-from layerknn.detector.entities import in_context
-from layerknn.detector.examples import examples_of
+from layerknn.detector.examples import examples_of, in_context
 from tests import toy_tasks as toys
 
 NAMES = list(toys.TAGS)

@@ -66,7 +66,7 @@ def test_blocks_give_what_one_batch_does_and_only_so_many_are_grouped(world, mon
     for name in ("inputs", "drift_signs", "error_rate", "unfamiliar"):
         assert parts[name] == whole[name]
     assert parts["review_share"] == pytest.approx(whole["review_share"], abs=0.03)
-    monkeypatch.setattr(build, "MOST_INPUTS", 30)
+    monkeypatch.setattr(groups, "MOST_INPUTS", 30)
     found = build.of_batch(world.repository, world.detector, world.journal, blocks).unfamiliar
     assert groups.LEAST_SIZE <= found["size"].sum() <= 30
     assert min(found["ids"][0]) < 200 < 400 < max(found["ids"][0])

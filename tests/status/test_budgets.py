@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import ASKED, evidence, ledger
-from layerknn.status import budgets
+from layerknn.status.account import broken_segments
 
 
 def lived(seed, rates, chance=0.03, daily=1_000):
@@ -73,5 +73,5 @@ def test_one_bad_segment_among_200_is_found():
     inside = (found.records["segment"] == 150) & found.records["spot_check"]
     found.records.labels[inside] = random.random(inside.sum()) < 0.25
     found.checks.labels[:] = found.records.labels[found.records["spot_check"]]
-    assert list(budgets.broken_segments(ASKED, found)) == [150]
+    assert list(broken_segments(ASKED, found)) == [150]
     assert not ledger(found).breaks

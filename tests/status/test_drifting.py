@@ -7,7 +7,7 @@ from scipy import special, stats
 from benchmarks.shift import simulation
 from benchmarks.shift.simulation import CLASSES, in_stream, usual
 from layerknn.core.classes import Classes
-from layerknn.detector.drift import NO_CLASS, DriftReference
+from layerknn.detector.drift_reference import NO_CLASS, DriftReference
 from layerknn.status import drift as drift_test
 from layerknn.status.changepoints import starts
 

@@ -30,8 +30,8 @@ from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.progress import progress
 from layerknn.core.tasks import ENTITIES, MULTILABEL, task_of
-from layerknn.detector import wholes
-from layerknn.detector.entities import places
+from layerknn.detector.examples import places
+from layerknn.detector.logit import MOST_THINNED, logistic, thinned
 from layerknn.detector.multilabel import OF_LAYER, row_features
 from layerknn.repository import Repository, checked
 from layerknn.search.directions import fitting_rows
@@ -398,11 +398,11 @@ def _tag_verdicts(
     pairs = []
     for rows in blocks(sample):
         given = state.tags_at(rows)
-        most = wholes.MOST_PARTS * len(rows) / len(sample)
-        kept, times = wholes.thinned((given + usual).ravel(), most)
+        most = MOST_THINNED * len(rows) / len(sample)
+        kept, times = thinned((given + usual).ravel(), most)
         pairs.append((features(rows).reshape(given.size, -1)[kept], given.ravel()[kept], times))
     seen, truth, times = map(np.concatenate, zip(*pairs, strict=True))
-    weights = wholes.logistic(seen, truth, times, _TAG_STRENGTH)
+    weights = logistic(seen, truth, times, _TAG_STRENGTH)
 
     suggested, suspicion = [], []
     with progress("Auditing", len(positions), "rows") as bar:

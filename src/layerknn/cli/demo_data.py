@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 from layerknn.detector.assessment import Assessment
 from layerknn.monitor.monitor import Monitor
-from layerknn.status.course import AUTO
+from layerknn.status.steering import AUTO
 
 NAMES = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
 LEARNT, LEFT = "four", "six"

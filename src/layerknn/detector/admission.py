@@ -12,11 +12,12 @@ from typing import Self
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, warn
-from layerknn.core.observation import Observation, concatenate
+from layerknn.core.observation import Observation, concatenate, first_classes
 from layerknn.core.outputs import NO_MODEL
-from layerknn.detector import leaks, repeats
+from layerknn.core.parts import to_matrix
+from layerknn.detector import repeats
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.leaks import Sketch
+from layerknn.detector.repeats import Sketch
 from layerknn.detector.scorer import LEAST_SAMPLES
 
 # What is left of nearly all training data is more likely to be its unrecognised part than new.
@@ -24,6 +25,8 @@ _LEAST_SHARE = 0.1
 # The stored samples are the harder ones if chance gives them so many errors this seldom. An error
 # or two among them may be inputs that equal a row by accident.
 _HARDER, _LEAST_ERRORS = 0.006, 3
+# The chance of calling a class absent that chance has left out, and a common class's share of rows.
+_FALSE_ALARMS, _COMMON = 0.001, 0.1
 _REMEDY = "Use labelled data that neither the model nor the detector has learnt from."
 
 
@@ -49,15 +52,15 @@ class Admission:
         stored, recurring = np.zeros((2, len(table)), bool)
         if not len(table):
             return cls(observation, stored, stored, 0, recurring)
-        inputs, known = repeats.inputs_of(observation), leaks.twins(table)[:, 0]
-        repeated = repeats.surplus(inputs, truth, ~known, _natural_repeats(observation, known))
+        inputs, known = repeats.inputs_of(observation), repeats.twins(table)[:, 0]
+        repeated = repeats.duplicates(inputs, truth, ~known, _natural_repeats(observation, known))
         # Blank inputs are all alike, and lie at no distance from anything.
         repeated &= ~observation.blank
         if not len(rows := np.flatnonzero(~repeated & ~observation.blank)):
             return cls(observation, repeated, stored, 0, recurring)
         once = table[rows]
         fitted = fitted_on.recognised(once) if fitted_on else 0
-        if (copies := leaks.copies(once)).any():
+        if (copies := repeats.copies(once)).any():
             samples = repeats.samples_of(inputs[rows], truth[rows])
             # A stored row brings its own label, and explains one copy. The others came by
             # themselves, as they do where the training data was rid of its repeats.
@@ -149,7 +152,7 @@ def for_proof(
     """Marks the samples to fit or calibrate on. Data that cannot give `asked` is refused."""
     admission = Admission.of(observation, fitted_on)
     admission.require(admission.counted)
-    if absent := leaks.absent_classes(observation[admission.counted]):
+    if absent := absent_classes(observation[admission.counted]):
         lack = (
             f"None of these {len(observation):,} samples is of "
             f"{observation.table._classes.phrase(absent)}, though the repository has such rows."
@@ -215,3 +218,30 @@ def refuse_if_memorised(observation: Observation) -> None:
             Either("really_unseen=True", "--really-unseen"),
             ".",
         )
+
+
+def absent_classes(observation: Observation) -> tuple[int, ...]:
+    """The classes that have stored rows but no label here, unless chance explains that.
+
+    The first rows of a sorted file have such gaps.
+    """
+    classes, truth = observation.class_count, first_classes(observation.truth)
+    neighbours = observation.table.labels
+    if (stored := observation.table._counts) is None:
+        stored = np.bincount(neighbours[neighbours >= 0])
+    known = truth[truth >= 0]
+    lacking = np.setdiff1d(np.flatnonzero(stored), known)
+    if observation.truth.dtype == object:  # A class may be there, though never as the first.
+        lacking = np.setdiff1d(lacking, to_matrix(observation.truth, classes).nonzero()[1])
+    if np.isin(np.bincount(known), (1, 2)).sum() >= 3:
+        # Traffic with several rare classes has rarer ones too, however many rows those have.
+        lacking = lacking[stored[lacking] >= _COMMON * stored.sum()]
+    if not len(lacking) or not len(known):
+        return ()
+    # Any set of as many classes could have been the absent one.
+    sets = math.lgamma(classes + 1) - sum(
+        math.lgamma(x + 1) for x in (len(lacking), classes - len(lacking))
+    )
+    present = max(1 - stored[lacking].sum() / stored.sum(), 1e-300)
+    unlikely = sets + len(known) * math.log(present) < math.log(_FALSE_ALARMS)
+    return tuple(lacking.tolist()) if unlikely else ()

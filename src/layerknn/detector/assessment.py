@@ -186,7 +186,7 @@ class Assessment:
     _replies: np.ndarray | None = None
     _unaided: np.ndarray | None = None
     # With several parts: the three columns of `_answers`, the answer's error probability,
-    # `_leading`, `Whole.missed`, each input's array of `PART`, and its text and `shown_words`.
+    # `_leading`, `WholeAnswer.missed`, each input's `PART`s, and its text and `shown_words`.
     _labels: np.ndarray | None = None
     _doubt: np.ndarray | None = None
     _likeliest: np.ndarray | None = None

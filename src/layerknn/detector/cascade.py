@@ -13,10 +13,9 @@ from layerknn.core.observation import UNASKED, Observation, were_asked
 from layerknn.detector import estimates
 from layerknn.detector.detector import Detector, fitting_size
 from layerknn.detector.guarantees import Guarantees
-from layerknn.detector.habits import Habits
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.policy import Policy
-from layerknn.detector.reliability import Reliability, Replies
+from layerknn.detector.reliability import Habits, Reliability, Replies
 from layerknn.detector.scorer import Scorer
 
 Ask = Callable[[np.ndarray], np.ndarray]

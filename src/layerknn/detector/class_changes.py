@@ -12,7 +12,7 @@ import numpy as np
 from layerknn.core.class_changes import ClassChange
 from layerknn.core.classes import Classes
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import NONE_ABOVE, NONE_BELOW, DriftReference
+from layerknn.detector.drift_reference import NONE_ABOVE, NONE_BELOW, DriftReference
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import Budget, ClassBudget, Guarantees, parts
 from layerknn.detector.meanings import Meaning

@@ -21,8 +21,9 @@ from layerknn.detector.assessment import Assessment, Background
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import ClassBudgets, Guarantees, Rating
 from layerknn.detector.model import EvidenceModel
-from layerknn.detector.policy import Policy, summary_sentences
+from layerknn.detector.policy import Policy
 from layerknn.detector.scorer import LEAST_SAMPLES, METHODS, MOST_DOUBT, Scorer, Screen
+from layerknn.detector.summary import summary_sentences
 
 _OWN_TABLES = "Calling a Detector with a table, rather than through its Monitor,"
 _NO_VERDICTS = Either(

@@ -11,14 +11,13 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.core.observation import Observation
 from layerknn.core.tasks import Single
-from layerknn.detector.calibration import CalibrationData
+from layerknn.detector.calibration import REST, CalibrationData, rows_by_segment
 from layerknn.detector.guarantees import NOTHING, Budget, parts
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.ood import Novelty
 from layerknn.detector.policy import Policy
 from layerknn.detector.proof import Coverage
 from layerknn.detector.scorer import Scorer
-from layerknn.detector.segments import REST, rows_by_segment
 
 # The part of a budget that is aimed at. The rest is for chance, and for changes not yet noticed.
 AIM = 0.8

@@ -52,7 +52,7 @@ _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, Re
 
 
 @dataclass
-class _Outline:
+class _Dimensions:
     """The entries that the types and shapes of the others depend on."""
 
     method: str
@@ -118,7 +118,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 
     Format 2 is a part of format 3, and is read alike.
     """
-    outline: _Outline = schema.converted(content, _Outline)
+    outline: _Dimensions = schema.converted(content, _Dimensions)
     new: dict[str, Any] = content | dict.fromkeys(("class_names", "screen", "curve", "drift"))
     new |= {"cautious": False, "fitted_samples": 0, "calibrated_samples": 0}
     new["asked"] = schema.plain(Guarantees())
@@ -157,14 +157,14 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_json(content: dict[str, Any]) -> tuple[Scorer, Policy]:
-    outline: _Outline = schema.converted(content, _Outline)
+    outline: _Dimensions = schema.converted(content, _Dimensions)
     checks.choice(outline.method, "method", METHODS)
     checks.choice(outline.task, "task", TASKS)
     model = PART_MODELS.get(outline.task, METHODS[outline.method])
     if content["budget"] is not None:
         content["budget"]["asked"] = content["asked"]
     types: dict[str, Any] = {}
-    for part in (Scorer, Policy, _Outline):
+    for part in (Scorer, Policy, _Dimensions):
         types |= get_type_hints(part, include_extras=True)
     kind = make_dataclass("Content", (types | {"model": model}).items())
     found: Any = schema.read(content, kind, layers=len(outline.layers), classes=outline.classes)

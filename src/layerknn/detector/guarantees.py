@@ -338,3 +338,17 @@ def error_probability(shares: np.ndarray, prediction: np.ndarray) -> np.ndarray:
     """1 − the prediction's share, summed from the other classes so that tiny values survive."""
     others = np.arange(shares.shape[1]) != prediction[:, None]
     return np.minimum(shares.sum(axis=1, where=others), 1.0)
+
+
+class Clause(NamedTuple):
+    """One budget of some guarantees. `kind` is the name of its argument."""
+
+    kind: str
+    classes: tuple[int, ...]
+    limit: float
+
+
+def clauses(asked: Guarantees) -> list[Clause]:
+    found = [] if asked.max_risk is None else [Clause("max_risk", (), asked.max_risk)]
+    kinds = "class_risk", "class_miss"
+    return found + [Clause(kind, *group) for kind in kinds for group in getattr(asked, kind)]

@@ -5,7 +5,7 @@ corrects the model's logit by what the rows say about the tag, and by how the ta
 input's others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -16,16 +16,13 @@ import scipy
 from layerknn.core import outputs as model_outputs
 from layerknn.core import parts as labelling
 from layerknn.core.neighbours import NeighborTable, checked, required_evidence
-from layerknn.core.observation import first_classes
 from layerknn.core.tasks import task_of
-from layerknn.detector import wholes
 from layerknn.detector.guarantees import NOTHING
+from layerknn.detector.logit import MOST_THINNED, corrected_odds, logistic, thinned, towards
 from layerknn.detector.model import MOST_BIASES
 from layerknn.detector.schema import Array
-from layerknn.detector.single import Arrays, Examples
-from layerknn.detector.wholes import PART, Breakdown, PartedObservation, PartModel, Whole
+from layerknn.detector.wholes import PART, Breakdown, PartedObservation, PartModel, WholeAnswer
 from layerknn.search.geometry import TAG_MEASURES
-from layerknn.store.transaction import Transaction
 
 _OF_MODEL, OF_LAYER = 5, 8
 _STRENGTH = 3.0
@@ -45,7 +42,7 @@ class TaggedInputs(PartedObservation):
         kind: str = "auto",
         labels: Any = None,
         classes: int = 0,
-        parts: Arrays | None = None,
+        parts: Mapping[str, np.ndarray] | None = None,
     ) -> Self:
         count, own = len(checked(table)), table._classes
         read = model_outputs.read(outputs, count, "logits").in_classes(own)
@@ -75,45 +72,13 @@ class TaggedInputs(PartedObservation):
         return [slice(first, first + step) for first in range(0, max(len(self), 1), step)]
 
 
-class TaggedExamples(Examples):
-    """Each row has a bit for each tag. Its label in a table is its first tag, or `UNKNOWN`."""
-
-    observation = TaggedInputs
-
-    @cached_property
-    def labels(self) -> np.ndarray:
-        return self.labels_of(self.ids)
-
-    def labels_of(self, ids: Any) -> np.ndarray:
-        if not len(ids):
-            return np.empty(0, object)
-        return labelling.from_matrix(self.repository._snapshot.tags_at(self.positions(ids)))
-
-    def append(
-        self,
-        change: Transaction,
-        vectors: Arrays,
-        labels: np.ndarray,
-        ids: Any,
-        previews: Sequence[bytes] | None = None,
-        parts: Arrays | None = None,
-    ) -> None:
-        labels = labelling.column(labels)
-        tags = labelling.to_matrix(labels, self.classes.count)
-        change.append(vectors, first_classes(labels), ids, previews, tags)
-
-    def relabel(self, change: Transaction, ids: Any, labels: Any) -> None:
-        labels = labelling.column(labels)
-        change.relabel(ids, first_classes(labels), labelling.to_matrix(labels, self.classes.count))
-
-
 @dataclass(frozen=True, eq=False)
 class TagBreakdown(Breakdown):
     """`own` has the model's probability of each tag, (n, classes)."""
 
     own: np.ndarray
 
-    def parts(self, answer: Whole) -> np.ndarray:
+    def parts(self, answer: WholeAnswer) -> np.ndarray:
         found, count = np.zeros(self.shares.shape, PART), self.shares.shape[1]
         found["kind"], found["confidence"] = np.arange(count), self.own
         found["probability"] = self.shares
@@ -137,12 +102,12 @@ class TagModel(PartModel):
 
     def breakdown(self, observation: PartedObservation) -> TagBreakdown:
         features, logits = self._features(observation), observation.outputs.values.astype(float)
-        odds = wholes.corrected(features, self.weights) + self.biases
+        odds = corrected_odds(features, self.weights) + self.biases
         shares = scipy.special.expit(odds)
 
-        def whole(given: np.ndarray) -> Whole:
+        def whole(given: np.ndarray) -> WholeAnswer:
             signs = np.where(given, 1, -1)
-            return Whole(
+            return WholeAnswer(
                 labelling.from_matrix(given),
                 scipy.special.log_expit(signs * odds).sum(axis=1),
                 scipy.special.log_expit(signs * logits).sum(axis=1),
@@ -170,18 +135,18 @@ class TagModel(PartModel):
             truth = labelling.to_matrix(block.truth, count).ravel()
             voted = _spread(block.table, "tag_votes").max(axis=2).ravel()
             interest = np.maximum.reduce([truth, scipy.special.expit(features[:, 0]), voted])
-            most = wholes.MOST_PARTS * len(block) / len(observation)
-            kept, times = wholes.thinned(interest, most, rows.start)
+            most = MOST_THINNED * len(block) / len(observation)
+            kept, times = thinned(interest, most, rows.start)
             inputs, tags = np.divmod(kept, count)
             pairs.append((features[kept], truth[kept], times * counts[rows][inputs], tags))
         features, truth, times, tags = map(np.concatenate, zip(*pairs, strict=True))
         bias_of = np.argsort(-self.usual, kind="stable").argsort().clip(max=MOST_BIASES - 1)
-        found = wholes.logistic(features, truth, times, _STRENGTH, bias_of[tags], bias_of.max() + 1)
+        found = logistic(features, truth, times, _STRENGTH, bias_of[tags], bias_of.max() + 1)
         weights, biases = np.split(found, [len(self.weights)])
         return replace(
             self,
-            weights=wholes.towards(self.weights, weights, step),
-            biases=wholes.towards(self.biases, biases[bias_of], step),
+            weights=towards(self.weights, weights, step),
+            biases=towards(self.biases, biases[bias_of], step),
         )
 
     def _features(self, observation: PartedObservation) -> np.ndarray:

@@ -27,14 +27,7 @@ from layerknn.core.errors import Either, Option
 from layerknn.core.tasks import SINGLE, Single, Task
 from layerknn.core.wording import flag
 from layerknn.detector.forecast import Forecast, Tally, kept_below, samples_needed
-from layerknn.detector.guarantees import (
-    NOTHING,
-    Budget,
-    ClassBudget,
-    Guarantees,
-    Scores,
-    parts,
-)
+from layerknn.detector.guarantees import NOTHING, Budget, ClassBudget, Guarantees, Scores, parts
 from layerknn.detector.schema import Count, Share
 
 _ANYTHING = 2.0

@@ -16,17 +16,17 @@ from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL, Outputs
 from layerknn.core.tasks import ENTITIES, MULTILABEL
 from layerknn.detector.calibration import CalibrationData
-from layerknn.detector.drift import DriftReference
+from layerknn.detector.drift_reference import DriftReference
 from layerknn.detector.entities import SpanModel
 from layerknn.detector.examples import observed
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
-from layerknn.detector.leaks import Sketch
 from layerknn.detector.meanings import Meaning, applied
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.multilabel import TagModel
 from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
 from layerknn.detector.reliability import Reliability
+from layerknn.detector.repeats import Sketch
 from layerknn.detector.schema import Array, Count
 from layerknn.detector.wholes import PartedObservation, PartModel
 

@@ -16,7 +16,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from layerknn.detector.drift import NONE_BELOW, TAILS, DriftReference, DriftSignals
+from layerknn.detector.drift_reference import NONE_BELOW, TAILS, DriftReference, DriftSignals
 
 # The most inputs that a call looks back over, its own included. A larger call is judged alone.
 WINDOW = 512

@@ -19,7 +19,7 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
 from layerknn.detector.guarantees import ANSWERS, NOTHING, Guarantees, Rating, Scores
-from layerknn.detector.model import Choices, fit_logit
+from layerknn.detector.logit import corrected_odds, logistic, towards
 from layerknn.detector.schema import Array
 
 PART = np.dtype(
@@ -33,10 +33,8 @@ PART = np.dtype(
 
 A journal's items hold these bytes, so they are part of its format.
 """
-# More parts than this would hardly change a fit. The plainest ones are thinned out first.
-MOST_PARTS = 60_000
-_FEATURES, _STRENGTH, _FREE = 6, 5.0, 0.1
-_LEAST_DOUBT, _LEAST_SCALE = 1e-7, 0.02
+_FEATURES, _STRENGTH = 6, 5.0
+_LEAST_DOUBT = 1e-7
 
 
 class PartedObservation(Observation):
@@ -76,7 +74,7 @@ class PartedObservation(Observation):
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class WholeAnswer:
     """One whole answer for each of n inputs, as its parts' probabilities describe it.
 
     Attributes:
@@ -113,10 +111,10 @@ class Breakdown(ABC):
     """
 
     shares: np.ndarray
-    answers: tuple[Whole, Whole]
+    answers: tuple[WholeAnswer, WholeAnswer]
 
     @abstractmethod
-    def parts(self, answer: Whole) -> np.ndarray:
+    def parts(self, answer: WholeAnswer) -> np.ndarray:
         """An object array with each input's array of `PART`, given one of the `answers`."""
 
 
@@ -136,7 +134,7 @@ class PartRating(Rating):
     def error_probability(self) -> np.ndarray:
         return self.doubts[0]
 
-    def answered(self, asked: Guarantees) -> tuple[Whole, np.ndarray]:
+    def answered(self, asked: Guarantees) -> tuple[WholeAnswer, np.ndarray]:
         """The answers that `asked` is about, and their error probabilities."""
         place = ANSWERS.index(asked.answer)
         return self.breakdown.answers[place], self.doubts[place]
@@ -161,7 +159,7 @@ class PartModel(ABC):
     """Gives each part its probability, and each whole answer its error probability.
 
     Attributes:
-        whole: The weights of `Whole.features`, and last an intercept. They correct the first.
+        whole: The weights of `WholeAnswer.features`, and last an intercept. They correct the first.
     """
 
     whole: Annotated[np.ndarray, Array(_FEATURES + 1)]
@@ -191,7 +189,7 @@ class PartModel(ABC):
     ) -> PartRating:
         found = self.breakdown(observation)
         features = np.stack([answer.features for answer in found.answers])
-        odds = corrected(features, self.whole)
+        odds = corrected_odds(features, self.whole)
         doubts = np.where(observation.blank, 0, scipy.special.expit(odds))
         own = found.answers[0].labels
         return PartRating(found.shares, own, ood_score, far, breakdown=found, doubts=doubts)
@@ -218,54 +216,3 @@ def any_missed(missed: np.ndarray) -> np.ndarray:
     """The chance of any of these misses, (n,), or `NOTHING` where each is impossible."""
     chance = -np.expm1(np.log1p(-missed.astype(float).clip(0, 1 - 1e-12)).sum(axis=1))
     return np.where((missed == NOTHING).all(axis=1), NOTHING, chance)
-
-
-def towards(old: np.ndarray, new: np.ndarray, step: float) -> np.ndarray:
-    return old + step * (new - old)
-
-
-def thinned(interest: np.ndarray, most: float, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """About `most` positions, drawn by their `interest`, and for how many each one stands."""
-    if len(interest) <= most:
-        return np.arange(len(interest)), np.ones(len(interest))
-    # Half of the draws are even, so that no part stands for very many.
-    chances = (most / 2 * (interest / interest.sum() + 1 / len(interest))).clip(max=1)
-    kept = np.flatnonzero(np.random.default_rng(seed).random(len(chances)) < chances)
-    return kept, 1 / chances[kept]
-
-
-def corrected(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The log odds for `features` along a last axis, by the weights and intercept of `logistic`."""
-    return features[..., 0] + np.einsum("...f,f->...", features, weights[:-1]) + weights[-1]
-
-
-def logistic(
-    features: np.ndarray,
-    truth: np.ndarray,
-    counts: np.ndarray,
-    strength: float,
-    groups: np.ndarray | None = None,
-    biases: int = 0,
-) -> np.ndarray:
-    """The weights, the intercept and the `biases` of `groups` that correct the first feature.
-
-    That is a log odds, and its own weight is hardly penalised.
-    """
-    count, width = features.shape
-    if not counts.any():
-        return np.zeros(width + 1 + biases)
-    centre = np.average(features, axis=0, weights=counts)
-    # A feature that hardly varies here must not get a large weight, since it may vary later.
-    scale = features.std(axis=0) + _LEAST_SCALE
-    standard = np.zeros((count, 2, width), np.float32)
-    standard[:, 1] = (features - centre) / scale
-    offsets, members = np.zeros((count, 2)), np.zeros((count, 2), int)
-    offsets[:, 1], members[:, 1] = features[:, 0], 1 if groups is None else 1 + groups
-    # The bias of the answer "no" serves as the intercept, with the other sign.
-    penalties = np.full(width + 1 + max(biases, 1), strength)
-    penalties[[0, width]] = _FREE
-    choices = Choices(offsets, standard, members)
-    found = fit_logit(choices, truth.astype(int), penalties, counts=counts)
-    weights, own = found[:width] / scale, found[width + 1 :]
-    intercept = (0 if biases else own[0]) - found[width] - weights @ centre
-    return np.concatenate([weights, [intercept], own[:biases]])

@@ -18,7 +18,8 @@ from layerknn.core.progress import progress
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.evidence.gaussians import ClassGaussians
 from layerknn.detector.guarantees import error_probability
-from layerknn.detector.model import MOST_VALIDATED, EvidenceModel
+from layerknn.detector.logit import MOST_VALIDATED
+from layerknn.detector.model import EvidenceModel
 from layerknn.detector.scorer import paper_features, paper_regression
 from layerknn.evaluate.metrics import METRICS, Ranking
 from layerknn.models.agreement import predictions_of

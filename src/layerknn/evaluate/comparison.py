@@ -17,7 +17,8 @@ from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.evidence import Source
 from layerknn.detector.evidence.views import Views
-from layerknn.detector.model import MOST_VALIDATED, EvidenceModel, available_sources
+from layerknn.detector.logit import MOST_VALIDATED
+from layerknn.detector.model import EvidenceModel, available_sources
 from layerknn.evaluate import baselines
 from layerknn.evaluate.baselines import LabelledPredictions, own_layers
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval

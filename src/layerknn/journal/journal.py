@@ -22,7 +22,7 @@ from layerknn.core.parts import column
 from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import NO_CLASS, DriftReference
+from layerknn.detector.drift_reference import NO_CLASS, DriftReference
 from layerknn.detector.guarantees import ClassBudget
 from layerknn.journal import address, database, payloads, schema, sqlite
 from layerknn.journal.address import Address, Url

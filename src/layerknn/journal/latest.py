@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.neighbours import NeighborTable
-from layerknn.detector.drift import DriftSignals
+from layerknn.detector.drift_reference import DriftSignals
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import legend, payloads, schema, segments
 from layerknn.journal.database import LISTED, MOVED, listed, setting, warn_if_moved

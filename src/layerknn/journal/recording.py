@@ -15,7 +15,7 @@ from layerknn.data.previews import Original
 from layerknn.data.tags import Tags
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import DriftSignals
+from layerknn.detector.drift_reference import DriftSignals
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import database, identities, payloads, schema, segments
 from layerknn.journal.answers import authors

@@ -28,10 +28,9 @@ from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import counted
 from layerknn.detector import cascade, lessons
 from layerknn.detector.detector import Detector
-from layerknn.detector.examples import examples_of
+from layerknn.detector.examples import Examples, examples_of
 from layerknn.detector.lessons import Lessons
 from layerknn.detector.scorer import LEAST_SAMPLES
-from layerknn.detector.single import Examples
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout

@@ -23,8 +23,7 @@ from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
-from layerknn.detector.examples import examples_of
-from layerknn.detector.single import Examples
+from layerknn.detector.examples import Examples, examples_of
 from layerknn.models import schema
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room

@@ -234,7 +234,7 @@ def _remove_duplicates(
     repository: Repository, inputs: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
     """Marks the rows that stay. A duplicate would vouch for its twin, as no later input can."""
-    surplus = repeats.surplus(inputs, labels)
+    surplus = repeats.duplicates(inputs, labels)
     if surplus.any():
         warn(
             f"Of these {len(surplus):,} samples, {surplus.sum():,} are duplicates of others. They "

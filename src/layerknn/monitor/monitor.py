@@ -33,8 +33,8 @@ from layerknn.search import options
 from layerknn.search.options import SearchOptions
 from layerknn.status import groups
 from layerknn.status.build import of_batch
-from layerknn.status.course import AUTO
 from layerknn.status.result import Status
+from layerknn.status.steering import AUTO
 from layerknn.web import document
 
 if TYPE_CHECKING:

@@ -52,7 +52,7 @@ from layerknn.monitor.asking import Asking, Inputs
 from layerknn.repository import Repository
 from layerknn.run import RunState
 from layerknn.search.options import SearchOptions
-from layerknn.status.course import AUTO, Steered
+from layerknn.status.steering import AUTO, Steered
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27

@@ -27,7 +27,7 @@ from layerknn.search.options import SearchOptions
 from layerknn.server import bodies
 from layerknn.server.background import Pulse
 from layerknn.server.inputs import Field, Input, InputForm
-from layerknn.status.course import AUTO
+from layerknn.status.steering import AUTO
 
 Result = dict[str, Any]
 

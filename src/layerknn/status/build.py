@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -13,31 +13,34 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, closest
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.wording import command, counted
-from layerknn.data.previews import is_text, read
 from layerknn.data.tags import segment_names
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import unfamiliar
-from layerknn.detector.guarantees import Guarantees
+from layerknn.detector.drift_reference import unfamiliar
+from layerknn.detector.guarantees import Guarantees, clauses
 from layerknn.journal import latest, legend, segments
 from layerknn.journal.journal import FILE, Journal, Records
-from layerknn.journal.queue import Queue
 from layerknn.journal.schema import VERDICT
 from layerknn.repository import Repository
-from layerknn.status import advice, agreement, budgets, columns, frames, groups, present
+from layerknn.status import advice, agreement, frames, groups, present
 from layerknn.status import drift as drift_test
-from layerknn.status.account import Account, clauses
-from layerknn.status.budgets import SEGMENTS_SHARE, Evidence, Ledger
+from layerknn.status.account import (
+    SEGMENTS_SHARE,
+    Account,
+    Ledger,
+    batch_verdict,
+    broken_segments,
+    ledgers,
+    segment_alpha,
+    together,
+)
 from layerknn.status.changepoints import FALSE_ALARM_RATE, split
-from layerknn.status.course import Course, Steered
 from layerknn.status.drift import Drift, DriftWatch
-from layerknn.status.groups import EXAMPLES, MOST_INPUTS
 from layerknn.status.history import History, seconds
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
-from layerknn.status.steering import Steering, forerunners
+from layerknn.status.steering import Course, Steered, Steering, forerunners
 
-_READ_AT_ONCE = 100
 _NO_REFERENCE = (
     "This detector has no drift reference, as those of release 1 have not. So drift is read only "
     "from its scores, which misses more and cannot name layers or classes. Calibrate or fit it "
@@ -69,7 +72,7 @@ def of_batch(
     watch, parts, void, numbers = DriftWatch(detector), [], False, {"": segments.NONE}
     steering = Steering(journal, detector, forerunners(repository, detector))
     random, codes = np.random.default_rng(0), legend.empty(repository._classes)
-    strange, sample = list[_Strange](), list[tuple[float, Any]]()
+    strange, sample = list[groups.Stranger](), list[tuple[float, Any]]()
     for observation in blocks:
         result, steered = judged(steering, detector, observation)
         void = observation.table._origin != detector._scorer.origin
@@ -78,13 +81,13 @@ def of_batch(
             [numbers.setdefault(x, len(numbers)) for x in observation.segment_names], int
         )
         parts.append(Verdicts.of_batch(result, observation.labels, codes, own))
-        found = _strange(repository, observation, result, random)
-        strange = sorted([*strange, *found], key=lambda x: x.lot)[:MOST_INPUTS]
+        found = groups.strangers(repository, observation, result, random)
+        strange = sorted([*strange, *found], key=lambda x: x.lot)[: groups.MOST_INPUTS]
         if observation.previews is not None:
             # The inputs of a surplus show best what has changed.
             lots = random.random(len(result)) - steered.surplus
             sample += zip(lots.tolist(), observation.previews, strict=True)
-            sample = sorted(sample, key=lambda x: x[0])[: columns.SAMPLE // 2]
+            sample = sorted(sample, key=lambda x: x[0])[: drift_test.COLUMN_SAMPLE // 2]
 
     # Only their number counts, so they may go last.
     others = [replace(x, position=place) for place, x in enumerate(unjudged)]
@@ -120,7 +123,7 @@ def of_batch(
         source="batch",
         now=now,
         drift_tested=count >= present.LEAST_INPUTS,
-        **_groups_of_batch(repository, strange, verdicts, watch, bool(drift)),
+        **groups.of_batch(repository, strange, verdicts, watch.reference, bool(drift)),
     )
     return advice.worded(status, void, _commands(repository, journal), _notes(detector, verdicts))
 
@@ -147,16 +150,14 @@ def of_journal(
     alpha = FALSE_ALARM_RATE * (1 - SEGMENTS_SHARE)
     if number is not None:
         rows = np.flatnonzero(verdicts.segment == number)
-        evidence, verdicts, alpha = evidence[rows], verdicts[rows], budgets.segment_alpha(number)
+        evidence, verdicts, alpha = evidence[rows], verdicts[rows], segment_alpha(number)
         newest = newest[newest["segment"] == number]
     lap = history.last_lap
-    drift, ledgers = lap.found.get(len(history)), budgets.ledgers(asked, evidence, alpha)
+    drift, overall = lap.found.get(len(history)), ledgers(asked, evidence, alpha)
     changed = drift.onset.sure if drift else 0
 
     def verdict(number: int, rows: np.ndarray) -> str:
-        own = budgets.ledgers(
-            asked, evidence[rows], budgets.segment_alpha(number) if len(names) > 1 else alpha
-        )
+        own = ledgers(asked, evidence[rows], segment_alpha(number) if len(names) > 1 else alpha)
         return _together([_of_ledger(x, history, classes, changed, void) for x in own])
 
     began = drift.onset.likely if drift else max((end for _, end in lap.learnt), default=0)
@@ -168,8 +169,8 @@ def of_journal(
         drift,
         bool(drift or lap.learnt or (segment is not None and verdicts.unchecked)),
         journal.thumbnails(_telling(records[began:])) if drift else [],
-        [_of_ledger(x, history, classes, changed, void) for x in ledgers],
-        [names[x] for x in budgets.broken_segments(asked, evidence)]
+        [_of_ledger(x, history, classes, changed, void) for x in overall],
+        [names[x] for x in broken_segments(asked, evidence)]
         if len(names) > 1 and number is None
         else [],
         day=partial(frames.by_day, history, evidence.positions, _fitted_on(detector), alpha),
@@ -177,7 +178,7 @@ def of_journal(
         source="journal",
         segment=segment,
         now=present.of_journal(course, void, newest, journal, alike, names, segment),
-        past=tuple(_past(history, ledgers, classes)),
+        past=tuple(_past(history, overall, classes)),
         since=datetime.fromtimestamp(times.min()).astimezone() if len(times) else None,
         until=datetime.fromtimestamp(times.max()).astimezone() if len(times) else None,
         drift_tested=lap.tested >= present.LEAST_INPUTS and not void,
@@ -187,7 +188,7 @@ def of_journal(
         open_items=waiting,
         unlearnt=unlearnt,
         agreement=agreement.of_journal(journal, classes, asked.max_risk),
-        **_groups_of_journal(repository, history, evidence, verdicts, began, bool(drift)),
+        **groups.of_journal(repository, history, evidence, verdicts, began, bool(drift)),
     )
     notes = [*present.saving(course, classes, newest), *_outdated(newest, history.current)]
     if status.broken_segments and not asked.by_segment:
@@ -215,7 +216,7 @@ def _status(
     """The doubts of `unusual` inputs may be far off. `sample` has previews of drifted ones."""
     classes, size = repository._classes, _fitted_on(detector)
     where = drift_test.explained(drift, detector.layers, classes)
-    changed = columns.changed(repository, sample)
+    changed = drift_test.changed_columns(repository, sample)
     promised = broken and detector._policy.asked.by_segment
     return Status(
         inputs=len(verdicts),
@@ -245,7 +246,7 @@ def _status(
 
 
 def _together(statuses: Sequence[BudgetStatus]) -> str:
-    return budgets.together([x.verdict for x in statuses])
+    return together([x.verdict for x in statuses])
 
 
 def _of_labels(
@@ -260,7 +261,7 @@ def _of_labels(
         excess = Account(clause, records, np.full(len(known), clause.limit)).excess()
         counts = int((excess > 0).sum()), int(np.count_nonzero(excess))
         alphas = alpha / len(every), 1 - asked.confidence_level
-        word = UNPROVEN if void else budgets.of_batch(*counts, clause.limit, *alphas)
+        word = UNPROVEN if void else batch_verdict(*counts, clause.limit, *alphas)
         names = tuple(map(classes.name, clause.classes))
         found.append(BudgetStatus(clause.kind, names, clause.limit, word, *counts, 0))
     return [replace(x, confidence_level=asked.confidence_level, _task=classes.task) for x in found]
@@ -322,7 +323,7 @@ def _telling(records: Records) -> list[int]:
     chosen = records["spot_check"] | (records["surplus"] > 0.5)
     if chosen.sum() < present.LEAST_INPUTS:
         chosen |= unfamiliar(records["ood_p_value"])
-    return records["number"][chosen][-columns.SAMPLE :].tolist()
+    return records["number"][chosen][-drift_test.COLUMN_SAMPLE :].tolist()
 
 
 def _outdated(newest: np.ndarray, current: int | None) -> Iterator[str]:
@@ -351,94 +352,3 @@ def _commands(repository: Repository, journal: Journal) -> dict[str, str]:
 
 def _fitted_on(detector: Detector) -> int:
     return detector._scorer.fitted_samples or drift_test.reference_of(detector).size
-
-
-@dataclass(frozen=True, eq=False)
-class _Strange:
-    """An unfamiliar input of a batch. Those with the lowest `lot` are a random sample."""
-
-    lot: float
-    id: Any
-    prediction: int
-    vectors: dict[str, np.ndarray]
-    preview: Any
-
-
-def _strange(
-    repository: Repository,
-    observation: Observation,
-    result: Assessment,
-    random: np.random.Generator,
-) -> Iterator[_Strange]:
-    if not observation.vectors:
-        return
-    rows, layers = np.flatnonzero(unfamiliar(result.ood_p_value)), groups.layers_of(repository)
-    if not len(rows):
-        return
-    parts = {name: array[rows] for name, array in observation.parts.items()}
-    vectors = {x: groups.compared(observation.vectors[x][rows], parts) for x in layers}
-    for place, (row, name) in enumerate(zip(rows, observation.ids[rows].tolist(), strict=True)):
-        own = {layer: values[place].copy() for layer, values in vectors.items()}
-        preview = b"" if observation.previews is None else observation.previews[row]
-        yield _Strange(random.random(), name, result._leading[row], own, preview)
-
-
-def _groups_of_batch(
-    repository: Repository,
-    strange: Sequence[_Strange],
-    verdicts: Verdicts,
-    watch: DriftWatch,
-    drifted: bool,
-) -> dict[str, Any]:
-    among = len(verdicts) * len(strange) / max(verdicts.unfamiliar.sum(), 1)
-    vectors = {x: np.array([y.vectors[x] for y in strange]) for x in groups.layers_of(repository)}
-    predicted = np.array([one.prediction for one in strange], int)
-    found = groups.find(repository, vectors, predicted, among, watch.reference, drifted)
-    previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
-    texts = [[str(read(one)) for one in x if one and is_text(one)] for x in previews]
-    frame = groups.frame(found, [one.id for one in strange], texts, repository._classes)
-    return {"unfamiliar": frame, "previews": tuple(map(tuple, previews))}
-
-
-def _groups_of_journal(
-    repository: Repository,
-    history: History,
-    evidence: Evidence,
-    verdicts: Verdicts,
-    start: int,
-    drifted: bool,
-) -> dict[str, Any]:
-    """Those from the position `start` on. An accepted input would give a spot check away."""
-    journal, first = history.journal, evidence.positions.searchsorted(start)
-    verdicts, own = verdicts[first:], evidence.records["number"][first:]
-    rows = np.flatnonzero(verdicts.unfamiliar & ~verdicts.accepted & (verdicts.leading >= 0))
-    among = len(verdicts) - (rows[-MOST_INPUTS] if len(rows) > MOST_INPUTS else 0)
-    rows = rows[-MOST_INPUTS:]
-    numbers = np.array(journal.observed(own[rows].tolist()), np.int64)
-    rows = rows[own[rows].argsort()]
-    predicted = verdicts.leading[rows[np.isin(own[rows], numbers)]]
-    vectors = _compared(repository, journal, numbers.tolist())
-    reference = drift_test.reference_of(history.detector)
-    found = groups.find(repository, vectors, predicted, among, reference, drifted)
-    records = [numbers[group.members].tolist() for group in found]
-    items = [Queue(journal).items(x[:EXAMPLES], evidence=False) for x in records]
-    ids = journal.ids([number for x in records for number in x])
-    texts = [[x.source for x in group if x.source] for group in items]
-    frame = groups.frame(found, [ids.get(x) for x in numbers.tolist()], texts, repository._classes)
-    return {
-        "unfamiliar": frame.assign(records=np.fromiter(records, object)),
-        "previews": tuple(tuple(x.preview for x in group) for group in items),
-    }
-
-
-def _compared(
-    repository: Repository, journal: Journal, numbers: Sequence[int]
-) -> dict[str, np.ndarray]:
-    """`groups.compared` by layer. Few inputs are read at a time, since a text has many vectors."""
-    found: dict[str, list[np.ndarray]] = {}
-    for first in range(0, len(numbers), _READ_AT_ONCE):
-        some = numbers[first : first + _READ_AT_ONCE]
-        vectors, parts = journal.vectors(some)[1], journal.parts(some)
-        for layer in groups.layers_of(repository):
-            found.setdefault(layer, []).append(groups.compared(vectors[layer], parts))
-    return {layer: np.concatenate(blocks) for layer, blocks in found.items()}

@@ -12,17 +12,28 @@ several, the urn is their mixture, with no more balls than if all had the same s
 
 import math
 from bisect import bisect, insort
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from layerknn.core.classes import Classes
-from layerknn.core.errors import some
+from layerknn.core.errors import Error, some
+from layerknn.data import previews
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import KINDS, OF_PREDICTIONS, TAILS, DriftReference, DriftSignals
+from layerknn.detector.drift_reference import (
+    KINDS,
+    OF_PREDICTIONS,
+    TAILS,
+    DriftReference,
+    DriftSignals,
+)
+from layerknn.repository import Repository
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, onset, starts
 
 # The part of the false alarms that the events of classes may cause.
@@ -40,6 +51,20 @@ CALM_SHARE = 0.2
 # to exceed so many times its odds there.
 SLACK = 1.5
 _BLOCK = 2**15
+# The shifts that are bet on, in standard deviations, and the share of the inputs that each moves.
+SHIFTS = np.array([0.1, 0.2, 0.35, 0.6, 1.0, 1.7, 1.7, 1.7])[:, None]
+MOVING = np.array([1, 1, 1, 1, 1, 1, 0.1, 0.3])[:, None]
+# The bet on an event is that it has become about this many times as frequent.
+RISE = 3
+# Counts that are fewer standard errors out than this could add nothing to an alarm.
+_NOTABLE = 2
+# Once drift is established, this level is enough to say where it shows.
+SHOWING = 0.02
+COLUMN_SAMPLE, MOST_NAMED = 600, 5
+_COLUMN_LEVEL = 0.01
+# Inputs that were picked as unfamiliar are a little extreme in every column. So a column is named
+# only if its evidence is this part of the clearest one's.
+_OF_CLEAREST = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,15 +319,6 @@ def _log_choose(n: int, k: np.ndarray) -> np.ndarray:
     return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
 
 
-# The shifts that are bet on, in standard deviations, and the share of the inputs that each moves.
-SHIFTS = np.array([0.1, 0.2, 0.35, 0.6, 1.0, 1.7, 1.7, 1.7])[:, None]
-MOVING = np.array([1, 1, 1, 1, 1, 1, 0.1, 0.3])[:, None]
-# The bet on an event is that it has become about this many times as frequent.
-RISE = 3
-# Counts that are fewer standard errors out than this could add nothing to an alarm.
-_NOTABLE = 2
-
-
 def _rises(hits: np.ndarray, held: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """For events that occurred `hits` times in `held` inputs, then `counts` times in `sizes`."""
     usual = (hits + 1) / (held + 1)
@@ -354,12 +370,8 @@ def _log_rising(balls: np.ndarray, drawn: np.ndarray) -> np.ndarray:
     return (special.gammaln(balls + drawn) - special.gammaln(balls)).sum(axis=2)
 
 
-# Once drift is established, this level is enough to say where it shows.
-SHOWING = 0.02
-
-
 @dataclass(frozen=True)
-class Places:
+class DriftPlaces:
     """The layers and class indices, the clearest first, and sentences about them."""
 
     layers: tuple[str, ...] = ()
@@ -367,10 +379,10 @@ class Places:
     signs: tuple[str, ...] = ()
 
 
-def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> Places:
+def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> DriftPlaces:
     """Says in which layers and classes `drift` shows, and in what way."""
     if drift is None:
-        return Places()
+        return DriftPlaces()
     reference = drift.reference
     tails, by_class = reference.parts(p_values(reference, drift.counts, drift.size))
     (predicted, *kinds), nearby = np.split(by_class, [len(OF_PREDICTIONS)])
@@ -415,7 +427,7 @@ def explained(drift: Drift | None, layers: Sequence[str], classes: Classes) -> P
         signs.append(f"More unusual inputs than before lie near the training examples of {listed}.")
     # The names of layers tell most readers least.
     signs = signs[of_layers:] + signs[:of_layers]
-    return Places(tuple(layers[x] for x in showing), tuple(among), tuple(signs))
+    return DriftPlaces(tuple(layers[x] for x in showing), tuple(among), tuple(signs))
 
 
 def _showing(p: np.ndarray) -> list[int]:
@@ -455,3 +467,76 @@ class DriftWatch:
                 "Only labels can tell: see layerknn status.",
             ]
         )
+
+
+def changed_columns(repository: Repository, inputs: Sequence[bytes]) -> dict[str, str]:
+    """A sentence for each column in which `inputs` differ from the stored rows, the clearest first.
+
+    Both are read from their previews, so recording pays nothing for it.
+    """
+    names = repository._feature_names or ()
+    if not (new := _table(inputs, names)):
+        return {}
+    sample = np.sort(np.random.default_rng(0).permutation(len(repository))[:COLUMN_SAMPLE])
+    old = _table(repository._previews(repository.ids[sample]), names)
+    events = [
+        (*x, name) for name in new if name in old for x in _column_events(old[name], new[name])
+    ]
+    events.sort(key=lambda x: -x[0])
+    least = max(math.log(len(events) / _COLUMN_LEVEL), _OF_CLEAREST * events[0][0]) if events else 0
+    found: dict[str, str] = {}
+    for evidence, words, name in events:
+        if evidence >= least and len(found) < MOST_NAMED:
+            found.setdefault(name, f'The column "{name}" is {words} than in the training data.')
+    return found
+
+
+def _table(rows: Iterable[bytes], names: Sequence[str]) -> dict[str, list[Any]]:
+    """Empty unless these are the previews of a table's rows."""
+    columns: dict[str, list[Any]] = {}
+    known = set(names)
+    for shown in map(_read, rows):
+        cells: Iterable[tuple[str, Any]] = ()
+        if isinstance(shown, np.ndarray) and (names or len(shown) < previews.VALUES):
+            own = names or [f"x{x}" for x in range(len(shown))]
+            cells = zip(own, shown.tolist(), strict=False)
+        elif isinstance(shown, str):
+            lines = (line.partition(": ") for line in shown.split("\n") if not line.endswith("…"))
+            cells = ((name, _value(cell)) for name, _, cell in lines if name in known)
+        for name, value in cells:
+            columns.setdefault(name, []).append("(missing)" if value != value else value)
+    return columns
+
+
+def _read(preview: bytes) -> previews.Shown | None:
+    """A damaged preview is no reason to withhold the status."""
+    with suppress(Error):
+        return previews.read(preview)
+    return None
+
+
+def _value(cell: str) -> float | str:
+    try:
+        return float(np.float32(cell))
+    except ValueError:
+        return cell
+
+
+def _column_events(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[float, str]]:
+    """Ways in which a column may have changed, each with its log likelihood ratio."""
+
+    def evidence(before: int, after: int) -> float:
+        table = np.array([[before, len(old) - before], [after, len(new) - after]])
+        expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
+        return float(special.rel_entr(table, expected).sum()) * (after > expected[1, 0])
+
+    was, now = (Counter(x for x in y if isinstance(x, str)) for y in (old, new))
+    for value, count in now.most_common(20):
+        words = "missing" if value == "(missing)" else f'"{value:.40}"'
+        yield evidence(was[value], count), f"more often {words}"
+    before, after = (np.array([x for x in y if not isinstance(x, str)]) for y in (old, new))
+    for cut in (
+        np.quantile(before, [0.01, 0.1, 0.5, 0.9, 0.99], method="nearest") if len(before) else ()
+    ):
+        yield evidence((before > cut).sum(), (after > cut).sum()), "higher"
+        yield evidence((before < cut).sum(), (after < cut).sum()), "lower"

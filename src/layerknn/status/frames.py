@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core.classes import Classes
+from layerknn.detector.guarantees import clauses
 from layerknn.journal import legend
-from layerknn.status import budgets
-from layerknn.status.account import clauses
-from layerknn.status.budgets import Ledger
+from layerknn.status.account import Ledger, is_kept, together
 from layerknn.status.changepoints import split
 from layerknn.status.history import History
 from layerknn.status.present import far_fewer
@@ -123,7 +122,7 @@ def by_day(
             ledger = ledgers[clause]
             promise = ledger.promise(asked.alpha, 0, end)
             broken = any(x.began < end and first < (x.ended or math.inf) for x in ledger.breaks)
-            words.append(BROKEN if broken else KEPT if budgets.is_kept(promise) else UNPROVEN)
+            words.append(BROKEN if broken else KEPT if is_kept(promise) else UNPROVEN)
             if clause.kind == "max_risk" and promise.covered:
                 guess = min(max(ledger.estimate(end), promise.overrun), promise.allowance)
                 beyond = np.array([guess, promise.overrun, promise.allowance])
@@ -132,7 +131,7 @@ def by_day(
         queued = part.drawn | ~part.accepted
         work = queued.sum(), (queued & ~part.answered).sum()
         new = bool(((arrivals >= first) & (arrivals < end)).any())
-        row = [*_day(part, fitted_on, drift), budgets.together(words), new, *work, *account]
+        row = [*_day(part, fitted_on, drift), together(words), new, *work, *account]
         found[date.fromordinal(day)] = row
     return _days(found)
 

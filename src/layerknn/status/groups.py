@@ -1,14 +1,23 @@
 """Groups of similar unfamiliar inputs, in which a new class shows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layerknn.core.classes import Classes
-from layerknn.detector.drift import KINDS, UNFAMILIAR, DriftReference
+from layerknn.core.observation import Observation
+from layerknn.data.previews import is_text, read
+from layerknn.detector.assessment import Assessment
+from layerknn.detector.drift_reference import KINDS, UNFAMILIAR, DriftReference, unfamiliar
+from layerknn.journal.journal import Journal
+from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
+from layerknn.status.account import BudgetEvidence
+from layerknn.status.drift import reference_of
+from layerknn.status.history import History
+from layerknn.status.rates import Verdicts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +31,7 @@ SAMPLE = 600
 LOOSENESS = 0.4
 LOOSEST = 0.7
 _MOST_VALUES = 2_048
+_READ_AT_ONCE = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +109,7 @@ def find(
     return found[:MOST_GROUPS]
 
 
-def frame(
+def _frame(
     groups: Sequence[Group],
     ids: Sequence[Any],
     texts: Sequence[Sequence[str]],
@@ -143,3 +153,94 @@ def _usual(reference: DriftReference) -> np.ndarray:
     return (
         2 * reference.parts(reference.counts)[1][KINDS.index("unfamiliar")] / reference.size + even
     ) / 3
+
+
+@dataclass(frozen=True, eq=False)
+class Stranger:
+    """An unfamiliar input of a batch. Those with the lowest `lot` are a random sample."""
+
+    lot: float
+    id: Any
+    prediction: int
+    vectors: dict[str, np.ndarray]
+    preview: Any
+
+
+def strangers(
+    repository: Repository,
+    observation: Observation,
+    result: Assessment,
+    random: np.random.Generator,
+) -> Iterator[Stranger]:
+    if not observation.vectors:
+        return
+    rows, layers = np.flatnonzero(unfamiliar(result.ood_p_value)), layers_of(repository)
+    if not len(rows):
+        return
+    parts = {name: array[rows] for name, array in observation.parts.items()}
+    vectors = {x: compared(observation.vectors[x][rows], parts) for x in layers}
+    for place, (row, name) in enumerate(zip(rows, observation.ids[rows].tolist(), strict=True)):
+        own = {layer: values[place].copy() for layer, values in vectors.items()}
+        preview = b"" if observation.previews is None else observation.previews[row]
+        yield Stranger(random.random(), name, result._leading[row], own, preview)
+
+
+def of_batch(
+    repository: Repository,
+    strange: Sequence[Stranger],
+    verdicts: Verdicts,
+    reference: DriftReference,
+    drifted: bool,
+) -> dict[str, Any]:
+    among = len(verdicts) * len(strange) / max(verdicts.unfamiliar.sum(), 1)
+    vectors = {x: np.array([y.vectors[x] for y in strange]) for x in layers_of(repository)}
+    predicted = np.array([one.prediction for one in strange], int)
+    found = find(repository, vectors, predicted, among, reference, drifted)
+    previews = [[bytes(strange[x].preview) for x in group.members[:EXAMPLES]] for group in found]
+    texts = [[str(read(one)) for one in x if one and is_text(one)] for x in previews]
+    table = _frame(found, [one.id for one in strange], texts, repository._classes)
+    return {"unfamiliar": table, "previews": tuple(map(tuple, previews))}
+
+
+def of_journal(
+    repository: Repository,
+    history: History,
+    evidence: BudgetEvidence,
+    verdicts: Verdicts,
+    start: int,
+    drifted: bool,
+) -> dict[str, Any]:
+    """Those from the position `start` on. An accepted input would give a spot check away."""
+    journal, first = history.journal, evidence.positions.searchsorted(start)
+    verdicts, own = verdicts[first:], evidence.records["number"][first:]
+    rows = np.flatnonzero(verdicts.unfamiliar & ~verdicts.accepted & (verdicts.leading >= 0))
+    among = len(verdicts) - (rows[-MOST_INPUTS] if len(rows) > MOST_INPUTS else 0)
+    rows = rows[-MOST_INPUTS:]
+    numbers = np.array(journal.observed(own[rows].tolist()), np.int64)
+    rows = rows[own[rows].argsort()]
+    predicted = verdicts.leading[rows[np.isin(own[rows], numbers)]]
+    vectors = _compared_records(repository, journal, numbers.tolist())
+    reference = reference_of(history.detector)
+    found = find(repository, vectors, predicted, among, reference, drifted)
+    records = [numbers[group.members].tolist() for group in found]
+    items = [Queue(journal).items(x[:EXAMPLES], evidence=False) for x in records]
+    ids = journal.ids([number for x in records for number in x])
+    texts = [[x.source for x in group if x.source] for group in items]
+    table = _frame(found, [ids.get(x) for x in numbers.tolist()], texts, repository._classes)
+    return {
+        "unfamiliar": table.assign(records=np.fromiter(records, object)),
+        "previews": tuple(tuple(x.preview for x in group) for group in items),
+    }
+
+
+def _compared_records(
+    repository: Repository, journal: Journal, numbers: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """`compared` by layer. Few inputs are read at a time, since a text has many vectors."""
+    found: dict[str, list[np.ndarray]] = {}
+    for first in range(0, len(numbers), _READ_AT_ONCE):
+        some = numbers[first : first + _READ_AT_ONCE]
+        vectors, parts = journal.vectors(some)[1], journal.parts(some)
+        for layer in layers_of(repository):
+            found.setdefault(layer, []).append(compared(vectors[layer], parts))
+    return {layer: np.concatenate(blocks) for layer, blocks in found.items()}

@@ -12,11 +12,11 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either
 from layerknn.detector.detector import Detector
-from layerknn.detector.drift import DriftReference, DriftSignals
+from layerknn.detector.drift_reference import DriftReference, DriftSignals
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import before_reply
-from layerknn.status.budgets import Evidence
+from layerknn.status.account import BudgetEvidence
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
 from layerknn.status.drift import Drift, Stream, reference_of
 from layerknn.status.rates import Verdicts
@@ -64,7 +64,9 @@ class History:
         for number in np.unique(records["detector"][records["number"] <= last_old]).tolist():
             if number in terms and terms[number].max_risk == asked.max_risk:
                 terms[number] = asked
-        self.evidence = Evidence(records, np.arange(len(records)), calls, *checks, terms, last_old)
+        self.evidence = BudgetEvidence(
+            records, np.arange(len(records)), calls, *checks, terms, last_old
+        )
         self.verdicts = Verdicts.of_records(records, checks[0])
 
     def __len__(self) -> int:

@@ -14,8 +14,8 @@ from layerknn.journal import legend
 from layerknn.journal.journal import Journal
 from layerknn.journal.latest import answered_with
 from layerknn.journal.schema import INDEBTED, PAUSED, USUAL
-from layerknn.status.course import Course, Steered, Unsteered
 from layerknn.status.result import Present
+from layerknn.status.steering import Course, Steered, Unsteered
 
 # Fewer inputs tell neither what a detector accepts, nor whether they have drifted.
 LEAST_INPUTS = 30

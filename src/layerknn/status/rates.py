@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.drift import unfamiliar
+from layerknn.detector.drift_reference import unfamiliar
 from layerknn.journal.journal import Records
 from layerknn.journal.legend import Legend
 from layerknn.journal.schema import NO_LABEL

@@ -22,8 +22,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.parts import Part, parts_of
 from layerknn.data.previews import Preview
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.entities import in_context
-from layerknn.detector.examples import examples_of
+from layerknn.detector.examples import examples_of, in_context
 from layerknn.journal.items import Item
 from layerknn.repository import Repository
 from layerknn.web import cards

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.detector import leaks
+from layerknn.detector import repeats
 
 pytestmark = pytest.mark.filterwarnings("error")
 WEIGHTS = np.random.default_rng(0).normal(size=(16, 32))
@@ -52,11 +52,11 @@ def test_leaks_show_in_another_precision_and_fresh_data_passes(tmp_path, width, 
     fit, fresh = (
         repository.search(layers(x[rows])) for rows in (np.s_[1_000:1_300], np.s_[1_300:])
     )
-    sketch = leaks.Sketch.of(fit)
-    assert not leaks.copies(fresh).any()
+    sketch = repeats.Sketch.of(fit)
+    assert not repeats.copies(fresh).any()
     assert not fitted_on(fresh, sketch)
     for noise in (0.003, 0.03):  # About bfloat16, and 8-bit integers.
-        assert leaks.copies(repository.search(layers(x[:300], noise))).sum() > 200
+        assert repeats.copies(repository.search(layers(x[:300], noise))).sum() > 200
         assert fitted_on(repository.search(layers(x[1_000:1_300], noise)), sketch)
 
 
@@ -66,10 +66,10 @@ def test_rows_of_few_discrete_features_may_coincide(tmp_path, width):
     repository = stored(tmp_path, x[:2_000])
     table = repository.search(layers(x[2_000:]))
     assert not any(
-        leaks.copies(table[rows]).any() for rows in (np.s_[:], np.s_[:100], np.s_[100:130])
+        repeats.copies(table[rows]).any() for rows in (np.s_[:], np.s_[:100], np.s_[100:130])
     )
-    assert not fitted_on(table[500:], leaks.Sketch.of(table[:500]))
+    assert not fitted_on(table[500:], repeats.Sketch.of(table[:500]))
     if width > 6:
-        assert leaks.copies(repository.search(layers(x[:1_000]))).any()
+        assert repeats.copies(repository.search(layers(x[:1_000]))).any()
     if width > 7:
-        assert fitted_on(table[:500], leaks.Sketch.of(table[:500]))
+        assert fitted_on(table[:500], repeats.Sketch.of(table[:500]))

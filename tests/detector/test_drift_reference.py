@@ -5,7 +5,7 @@ import pytest
 
 import layerknn as lk
 from benchmarks.shift.simulation import CLASSES, LAYERS, usual
-from layerknn.detector.drift import NEARBY, NO_CLASS, TAILS, DriftReference, DriftSignals
+from layerknn.detector.drift_reference import NEARBY, NO_CLASS, TAILS, DriftReference, DriftSignals
 
 
 def test_each_cut_leaves_its_share_of_new_inputs_beyond_it():
