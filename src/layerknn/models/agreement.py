@@ -14,8 +14,12 @@ from math import lgamma, log
 
 import numpy as np
 
+from layerknn.core import parts
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some, warn
+from layerknn.core.outputs import Outputs
+from layerknn.core.tasks import task_of
+from layerknn.data.batches import Batch
 from layerknn.models.networks import heads
 from layerknn.models.networks.capturer import Planner
 
@@ -115,7 +119,11 @@ def check_output(planner: Planner, labels: np.ndarray, scores: Scores, unseen: b
     # A weak classifier on unseen data must not be taken for a model without a head.
     least = least_agreement(classes, unseen and width < 2 * classes)
     if heads.looks_like_features(part, spot) and width > classes and share < least:
-        raise heads.headless(width, labels, share)
+        raise ArgumentError(
+            f"The model seems to have no classification head: it returns {width} features per "
+            f"sample where the labels go up to {labels.max()}, and their largest is at the label "
+            f"for only {share:.0%} of the samples. Pass the classifier with its head."
+        )
     beyond = np.mean(said[part] >= classes)
     if beyond > 0.9 and width >= 2 * classes and len(labels) >= FEW_ROWS and np.ptp(labels):
         raise ArgumentError(
@@ -144,11 +152,24 @@ def check(labels: np.ndarray, predictions: np.ndarray, classes: Classes, unseen:
         )
 
 
-def check_columns(truth: np.ndarray, given: np.ndarray, classes: Classes) -> None:
-    """Refuses a multi-label model whose labels are clearly in another order than the true ones.
+def check_score_columns(answers: np.ndarray, highest: np.ndarray, classes: Classes) -> None:
+    """Refuses columns of scores that are clearly in another order than the model's own answers."""
+    if order := better_order(answers, highest, classes):
+        raise ArgumentError(
+            f"By the answers, the columns of scores are in the order {some(order, 12)}, which is "
+            "not that of the classes. Reorder them."
+        )
 
-    Both are (n, classes) booleans.
-    """
+
+def check_tags(batches: list[Batch], logits: np.ndarray, classes: Classes) -> None:
+    """Refuses a multi-label model whose labels are clearly in another order than the true ones."""
+    try:
+        labels = np.concatenate([task_of(classes).read(x.labels, len(x)) for x in batches])
+    except ArgumentError:  # The build itself refuses bad labels, by place.
+        return
+    known = ~np.isnan(logits).any(1)
+    truth = parts.to_matrix(labels, classes.count)[known]
+    given = Outputs(logits[known], "logits").in_classes(classes).prediction
     hits = truth.T.astype(float) @ given
     overlap = 2 * hits / np.add.outer(truth.sum(0), given.sum(0)).clip(1)
     ties = 1e-9 * np.eye(classes.count)

@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerknn.core import checks, samples
-from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.errors import ArgumentError
 from layerknn.core.outputs import NO_MODEL
 from layerknn.core.process import shared
 from layerknn.core.samples import SampleError
 from layerknn.core.tasks import MULTILABEL, SINGLE, TASKS
 from layerknn.data.batches import Batch
 from layerknn.data.layout import ANSWER
-from layerknn.models.networks.frameworks import ModelError
+from layerknn.models.networks.frameworks import ModelError, is_models_fault
 from layerknn.models.scores import numbers
 
-MOST_DEPTHS = 6
 Layers = dict[str, np.ndarray]
 
 
@@ -98,75 +97,6 @@ class Caller:
     def fingerprint(self) -> str:
         """A digest of what it has learnt, or nothing if that cannot be read."""
         return ""
-
-
-def lent(inputs: Any) -> Any:
-    """The inputs for code that may change an array, a table or a list in place."""
-    return samples.each(lambda x: list(x) if isinstance(x, list) else samples.copied(x), inputs)
-
-
-@contextmanager
-def calling(who: str, inputs: Any) -> Iterator[None]:
-    """Adds to an error in the user's code whose it was, and what it was given."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Error | MemoryError) or "OutOfMemory" in type(error).__name__:
-            raise
-        given = f"{type(inputs).__name__} of shape {tuple(getattr(inputs, 'shape', ()))}"
-        if isinstance(inputs, list | tuple | dict):
-            given = f"{type(inputs).__name__}, {inputs!r:.80}"
-        raise ModelError(
-            f"{who} failed on a batch of samples ({given}). It raised {type(error).__name__}: "
-            f"{error}"
-        ) from error
-
-
-@contextmanager
-def evaluating(module: Any) -> Iterator[None]:
-    """Runs a torch module in evaluation mode and without gradients, and leaves it as it was."""
-
-    @contextmanager
-    def switched() -> Iterator[None]:
-        training = [part for part in module.modules() if part.training]
-        for part in training:
-            part.training = False
-        try:
-            yield
-        finally:
-            for part in training:
-                part.training = True
-
-    with shared((evaluating, id(module)), switched), import_module("torch").no_grad():
-        yield
-
-
-def depths(count: int) -> list[int]:
-    """A few of `count` hidden states, evenly spread, with the last and without the embeddings."""
-    return sorted({round(x) for x in np.linspace(count - 1, 0, MOST_DEPTHS, endpoint=False)} - {0})
-
-
-def originals(batch: Batch, kind: str, who: str) -> Any:
-    """The batch's texts, images or sounds, which `who` cannot do without."""
-    if kind not in batch.originals:
-        text = str(next(iter(batch.originals.get("text", ())), ""))
-        if text.lower().endswith(samples.SUFFIXES.get(kind, ())) and not Path(text).is_file():
-            raise SampleError(f"There is no file {text:.1000}. Check the working directory.")
-        raise ArgumentError(
-            f"{who} takes {kind} samples, and this batch has none. Pass a list of them, or add "
-            f'them to each batch under the key "{kind}".'
-        )
-    return batch.originals[kind]
-
-
-def texts(batch: Batch, who: str) -> list[list[str]]:
-    """The batch's texts and, if it has pairs, their second texts."""
-    first = originals(batch, "text", who)
-    columns = [list(x) for x in (first, batch.originals.get("text_pair")) if x is not None]
-    for text in (text for column in columns for text in column):
-        if not isinstance(text, str):
-            raise SampleError(f'{who} takes texts, but one is {text!r:.60}. Write "" for none.')
-    return columns
 
 
 class Absent(Caller):
@@ -245,3 +175,72 @@ class Answers(Caller):
                 "Pass a data frame or dictionaries that have it."
             )
         return values if isinstance(values, list) else checks.as_array(values, f'"{name}"')
+
+
+def lent(inputs: Any) -> Any:
+    """The inputs for code that may change an array, a table or a list in place."""
+    return samples.each(lambda x: list(x) if isinstance(x, list) else samples.copied(x), inputs)
+
+
+@contextmanager
+def calling(who: str, inputs: Any) -> Iterator[None]:
+    """Adds to an error in the user's code whose it was, and what it was given."""
+    try:
+        yield
+    except Exception as error:
+        if not is_models_fault(error):
+            raise
+        given = f"{type(inputs).__name__} of shape {tuple(getattr(inputs, 'shape', ()))}"
+        if isinstance(inputs, list | tuple | dict):
+            given = f"{type(inputs).__name__}, {inputs!r:.80}"
+        raise ModelError(
+            f"{who} failed on a batch of samples ({given}). It raised {type(error).__name__}: "
+            f"{error}"
+        ) from error
+
+
+@contextmanager
+def evaluating(module: Any) -> Iterator[None]:
+    """Runs a torch module in evaluation mode and without gradients, and leaves it as it was."""
+
+    @contextmanager
+    def switched() -> Iterator[None]:
+        training = [part for part in module.modules() if part.training]
+        for part in training:
+            part.training = False
+        try:
+            yield
+        finally:
+            for part in training:
+                part.training = True
+
+    with shared((evaluating, id(module)), switched), import_module("torch").no_grad():
+        yield
+
+
+def originals(batch: Batch, kind: str, who: str) -> Any:
+    """The batch's texts, images or sounds, which `who` cannot do without."""
+    if kind not in batch.originals:
+        text = str(next(iter(batch.originals.get("text", ())), ""))
+        if text.lower().endswith(samples.SUFFIXES.get(kind, ())) and not Path(text).is_file():
+            raise SampleError(f"There is no file {text:.1000}. Check the working directory.")
+        raise ArgumentError(
+            f"{who} takes {kind} samples, and this batch has none. Pass a list of them, or add "
+            f'them to each batch under the key "{kind}".'
+        )
+    return batch.originals[kind]
+
+
+def texts(batch: Batch, who: str) -> list[list[str]]:
+    """The batch's texts and, if it has pairs, their second texts."""
+    first = originals(batch, "text", who)
+    columns = [list(x) for x in (first, batch.originals.get("text_pair")) if x is not None]
+    for text in (text for column in columns for text in column):
+        if not isinstance(text, str):
+            raise SampleError(f'{who} takes texts, but one is {text!r:.60}. Write "" for none.')
+    return columns
+
+
+def text_samples(columns: Sequence[Sequence[str]]) -> list[Any]:
+    """What `texts` gave, as a list of texts or of pairs."""
+    return list(columns[0] if len(columns) == 1 else zip(*columns, strict=True))

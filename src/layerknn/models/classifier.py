@@ -11,7 +11,7 @@ from PIL import Image
 from layerknn.core import progress
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, some
-from layerknn.core.outputs import Activations, Words
+from layerknn.core.outputs import NO_MODEL, Activations, Words
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.layout import Layout
@@ -64,7 +64,7 @@ class Network:
 
     def __call__(self, batch: Batch) -> Activations:
         capture = self._by_length if self.preparer.pads_to_longest(batch) else self.capturer
-        found = join(self.recipe, list(map(capture, numbers(self.preparer, batch))))
+        found = join(self.recipe, list(map(capture, self.preparer.numbers(batch))))
         return Activations(found, self.scale.logits(found.outputs)) if self.scale else found
 
     def fingerprint(self) -> str:
@@ -89,12 +89,7 @@ class Network:
 
     def _prepared(self, batch: Batch) -> np.ndarray:
         """Each sample's inputs in one row. The probe's samples are of one size."""
-        return np.vstack(list(map(flattened, numbers(self.preparer, batch))))
-
-
-def numbers(preparer: Preparer, batch: Batch) -> Iterator[Batch]:
-    """The batch as a network's inputs, in one part or several."""
-    return (numeric(preparer(part)) for part in preparer.parts([batch]))
+        return np.vstack(list(map(flattened, self.preparer.numbers(batch))))
 
 
 @dataclass(frozen=True)
@@ -148,7 +143,7 @@ class Classifier:
         """The layers alone. A model that gives none of its own is not called."""
         batch = self.given(batch)
         encoded = self._encode(batch)
-        if isinstance(self.model, Opaque) and not self.model.layered:
+        if isinstance(self.model, Opaque) and not self.model.caller.layered:
             return {**self.model.inputs(batch), **encoded}
         return {**self.model(batch), **encoded}
 
@@ -290,6 +285,22 @@ class WordClassifier(Classifier):
         found = Activations({**own, **encoded}, own.outputs, words=own.words)
         found._unanswered = own._unanswered
         return found
+
+
+def described(framework: str) -> str:
+    """A kind of model, for a message."""
+    return "no model" if framework == NO_MODEL else f"a {framework} model"
+
+
+def load_views(changes: list[Any], model: Any) -> list[View]:
+    expected = model.capturer.model.expected() if changes and isinstance(model, Network) else None
+    return [View.of(change, expected) for change in changes]
+
+
+def device_of(model: Any) -> Any:
+    """Where a torch model's weights are."""
+    weights = model.native.parameters() if hasattr(model.native, "named_parameters") else ()
+    return next((weight.device for weight in weights if weight.device.type != "meta"), None)
 
 
 def place_of(batch: Batch, first: int, row: int) -> str:

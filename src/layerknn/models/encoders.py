@@ -23,11 +23,19 @@ from layerknn.core.errors import ArgumentError, Error, require
 from layerknn.core.outputs import Words
 from layerknn.core.samples import SampleError
 from layerknn.data import media
-from layerknn.data.batches import Batch, is_array
+from layerknn.data.batches import Batch, arrays_of, is_array
 from layerknn.models import hub
-from layerknn.models.callers import Layers, calling, evaluating, lent, originals, texts
+from layerknn.models.callers import (
+    Layers,
+    calling,
+    evaluating,
+    lent,
+    originals,
+    text_samples,
+    texts,
+)
 from layerknn.models.networks.padding import alike
-from layerknn.models.preprocessors import timm_transform
+from layerknn.models.preprocessors import KINDS, timm_transform
 from layerknn.models.tokens import (
     LONGEST_CHARACTERS,
     TOKENIZING,
@@ -36,15 +44,16 @@ from layerknn.models.tokens import (
     Windows,
     most_tokens,
 )
-from layerknn.models.wrappers import is_sentence_model
+from layerknn.models.wrappers import is_sentence_model, prompt_of
 
+LAYER = "encoder"
+TEXTS_AT_ONCE, IMAGES_AT_ONCE = 1_024, 16
 LONGEST_SECONDS = 1_800
 # Attention grows with the square of a sound's length.
 SECONDS_AT_ONCE = 30
 _SPECIAL_TOKENS = 8
 # Each sample's pieces, with their sizes.
 Pieces = list[list[tuple[Any, int]]]
-IMAGES_AT_ONCE = 16
 # The kinds of pooling that `Hub` has, by the names of earlier and later sentence-transformers.
 _MODES = {
     "pooling_mode_cls_token": "cls",
@@ -57,10 +66,27 @@ _PLAIN_READING = {
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
 }
-LAYER = "encoder"
 # An encoder of whole texts also gets a word with so many on either side, which weigh this much.
 CONTEXT_WORDS, CONTEXT_WEIGHT = 2, 0.5
-TEXTS_AT_ONCE = 1_024
+
+
+def load(encoder: Any, device: Any = None, whole: bool = True) -> "Encoder":
+    """The encoder for a name, a function, a sentence-transformers model or a fitted transformer.
+
+    Unless `whole`, it gives the vectors of release 2.0: those of the start of a long text or sound,
+    without the further modules and prompts of a named sentence-transformers model.
+    """
+    if isinstance(encoder, str | os.PathLike):
+        found = _pretrained(hub.anchored(os.fspath(encoder)), whole)
+        if device:
+            found.model.to(device)
+        return found
+    if not (callable(encoder) or hasattr(encoder, "transform")):
+        raise ArgumentError(
+            "encoder must be a Hugging Face or timm name, or a function from a batch of samples to "
+            f"an array, not {encoder!r:.60}."
+        )
+    return Encoder(encoder, whole)
 
 
 @dataclass(frozen=True)
@@ -78,16 +104,17 @@ class TokenLimit:
         if model.transformers_model is None or tokenizer is None:
             return None
         most = most_tokens(tokenizer, model.transformers_model, model.max_seq_length)
-        return cls(tokenizer, most, model.prompts.get(model.default_prompt_name) or "")
+        return cls(tokenizer, most, prompt_of(model))
 
-    def pieces(self, columns: Sequence[Sequence[str]]) -> Pieces:
-        """Each text or pair as pieces that fit. A piece is a tuple of one text or two."""
+    def encoded(self, columns: Sequence[Sequence[str]], encode: Callable[..., Any]) -> list[Any]:
+        """The layers of whole texts or pairs. `encode` gets the columns of pieces that fit."""
         if (longest := max(len(x) for column in columns for x in column)) > LONGEST_CHARACTERS:
             raise _too_long("text", longest, LONGEST_CHARACTERS, "characters")
-        return [
+        pieces = [
             [(piece, sum(map(len, piece))) for piece in self._halved(sample)]
             for sample in zip(*columns, strict=True)
         ]
+        return _encoded(pieces, lambda some: encode(*map(list, zip(*some, strict=True))))
 
     def _halved(self, sample: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         longest = max(map(len, sample))
@@ -113,241 +140,6 @@ class TokenLimit:
         """A copy, since counting turns off the truncation that the encoder's calls rely on."""
         with TOKENIZING:
             return deepcopy(self.tokenizer)
-
-
-def _sound_pieces(sounds: Sequence[Any]) -> Pieces:
-    """Each sound as pieces of one length."""
-    found: Pieces = []
-    for sound in map(media.sound, sounds):
-        seconds = len(sound["array"]) / sound["sampling_rate"]
-        if seconds > LONGEST_SECONDS:
-            raise _too_long("sound", math.ceil(seconds), LONGEST_SECONDS, "seconds")
-        parts = np.array_split(sound["array"], max(1, math.ceil(seconds / SECONDS_AT_ONCE)))
-        found.append([({**sound, "array": part}, len(part)) for part in parts])
-    return found
-
-
-def _encoded(pieces: Pieces, encode: Callable[[list[Any]], list[Any]]) -> list[np.ndarray]:
-    """For each layer, the mean of each sample's pieces, with the length that their vectors have."""
-    flat, sizes = zip(*(piece for sample in pieces for piece in sample), strict=True)
-    layers = list(map(np.asarray, encode(list(flat))))
-    if len(flat) == len(pieces):
-        return layers
-    ends = np.cumsum(list(map(len, pieces)))[:-1]
-    weights = np.split(np.maximum(sizes, 1), ends)
-    return [np.stack(list(map(_mean, np.split(layer, ends), weights))) for layer in layers]
-
-
-def _mean(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    mean = np.average(vectors, axis=0, weights=weights)
-    length = np.average(np.linalg.norm(vectors, axis=1), weights=weights)
-    return mean * length / max(np.linalg.norm(mean), 1e-30)
-
-
-def _halves(text: str) -> tuple[str, str]:
-    """Parts `text` at a space near its middle, if there is one."""
-    middle = len(text) // 2
-    space = re.compile(r"\s").search(text, middle, middle + len(text) // 4)
-    at = space.start() if space else middle
-    return text[:at], text[at:]
-
-
-def _too_long(kind: str, size: int, most: int, unit: str) -> SampleError:
-    return SampleError(
-        f"A {kind} has {size:,} {unit}, and an encoder reads at most {most:,}. Shorten it, or give "
-        "a function of your own as the encoder."
-    )
-
-
-def _pretrained(name: str, by_library: bool = True) -> Any:
-    """The encoder `name`. It has a method for each kind of sample that it `takes`.
-
-    Unless `by_library`, a transformer is pooled here even if sentence-transformers has saved it.
-    """
-    if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
-        return Timm(name)
-    with hub.loading(f'the encoder "{name}"'):
-        require("torch", "transformers")
-        config, modules = hub.settings(name, "config.json"), hub.settings(name, "modules.json")
-        if modules and (config is None or (by_library and _needs_library(name, modules))):
-            return Sentences(name)
-    if config is None:
-        raise Error(f'The encoder "{name}" has no config.json. Check the name.')
-    return Timm(name) if "pretrained_cfg" in config and "model_type" not in config else Hub(name)
-
-
-def _needs_library(name: str, modules: list[dict[str, str]]) -> bool:
-    """Whether sentence-transformers is at hand, or `Hub` would give other vectors than it does."""
-    if find_spec("sentence_transformers"):
-        return True
-    kinds = [module["type"].rpartition(".")[2] for module in modules]
-    pooling, reading, whole = (
-        hub.settings(name, f"{file}.json") or {}
-        for file in ("1_Pooling/config", "sentence_bert_config", "config_sentence_transformers")
-    )
-    modes = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
-    stated = {key: value for key, value in reading.items() if value and key != "max_seq_length"}
-    return not (
-        kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-        and [_MODES.get(x) for x in modes or [str(pooling.get("pooling_mode"))]]
-        == [_pooling(pooling)]
-        and all(_PLAIN_READING.get(key) == value for key, value in stated.items())
-        and not (whole.get("default_prompt_name") or whole.get("truncate_dim"))
-    )
-
-
-def _is_bare_timm_name(name: str) -> bool:
-    plain = "/" not in name and not Path(name).exists() and find_spec("timm")
-    return bool(plain and require("timm", "timm").is_model(name))
-
-
-class Timm:
-    """The vectors that enter a timm model's head."""
-
-    takes: Sequence[str] = ("image",)
-
-    def __init__(self, name: str) -> None:
-        timm, source = require("timm", "timm"), name.removeprefix("timm:")
-        prefix = "local-dir:" if Path(source).is_dir() else "hf-hub:" if "/" in source else ""
-        with hub.loading(f'the encoder "{name}"'):
-            self.model = timm.create_model(prefix + source, pretrained=True, num_classes=0).eval()
-        self._transform = timm_transform(self.model)
-
-    def image(self, images: list[Any]) -> list[Any]:
-        pixels = require("torch", "timm").stack(list(map(self._transform, images)))
-        return [self.model(pixels.to(next(self.model.parameters())))]
-
-
-class Sentences:
-    """A sentence-transformers model, which that library runs."""
-
-    def __init__(self, name: str) -> None:
-        library = require("sentence_transformers", "sentence-transformers")
-        with hub.quiet():
-            self.model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False)
-        self.model.float()
-        self.takes = [kind for kind in ("text", "image", "audio") if self.model.supports(kind)]
-        self.limit = TokenLimit.of_sentence_model(self.model)
-
-    def text(self, *columns: list[str]) -> list[Any]:
-        inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        return [self.model.encode(inputs, show_progress_bar=False)]
-
-    def image(self, images: list[Any]) -> list[Any]:
-        return [self.model.encode(images, show_progress_bar=False)]
-
-    def audio(self, sounds: list[Any]) -> list[Any]:
-        processor = self.model.processor
-        rate = getattr(processor, "feature_extractor", processor).sampling_rate
-        waves = [{"array": media.resampled(x, rate), "sampling_rate": rate} for x in sounds]
-        # Padding would change what the model hears.
-        return [self.model.encode(waves, batch_size=1, show_progress_bar=False)]
-
-
-class Hub:
-    """A transformers model without its head. Texts get the mean over their tokens, or one token."""
-
-    def __init__(self, name: str) -> None:
-        self.model = model = hub.load("AutoModel", name, "encoder")
-        # CLIP and its kin take both.
-        self._two_towers = hasattr(model, "get_text_features") and hasattr(model, "vision_model")
-        main = "input_ids" if self._two_towers else model.main_input_name
-        kind = {"input_ids": "text", "pixel_values": "image"}.get(main, "audio")
-        self.takes: Sequence[str] = ("text", "image") if self._two_towers else (kind,)
-        if model.config.is_encoder_decoder:
-            self.model = model.get_encoder()
-        if "text" in self.takes:
-            self._tokenizer = hub.tokenizer(name)
-            self._tokenizer.padding_side = "right"
-            if self._tokenizer.pad_token is None:
-                self._tokenizer.pad_token = self._tokenizer.eos_token
-            stated = (hub.settings(name, "sentence_bert_config.json") or {}).get("max_seq_length")
-            self._most = most_tokens(self._tokenizer, model, stated or USUAL_TOKENS)
-            self.limit = TokenLimit(self._tokenizer, self._most)
-            self._pooling = _pooling(hub.settings(name, "1_Pooling/config.json") or {})
-        if "image" in self.takes:
-            self._processor = hub.load("AutoImageProcessor", name, "image processor of")
-        if "audio" in self.takes:
-            self._extractor = hub.load("AutoFeatureExtractor", name, "feature extractor of")
-
-    def text(self, *columns: list[str]) -> list[Any]:
-        with TOKENIZING:
-            tokens = self._tokenizer(*columns, truncation=True, max_length=self._most)
-        rows = [
-            dict(zip(tokens, values, strict=True)) for values in zip(*tokens.values(), strict=True)
-        ]
-        # A model cannot run on no tokens at all.
-        nothing = {key: [int(key == "attention_mask")] for key in tokens}
-        rows = [row if row["input_ids"] else nothing for row in rows]
-        groups = list(alike([len(row["input_ids"]) for row in rows], TOKENS_AT_ONCE))
-        parts = [self._pooled([rows[i] for i in group]) for group in groups]
-        return [np.concatenate(parts)[np.argsort(np.concatenate(groups))]]
-
-    def _pooled(self, rows: list[dict[str, list[int]]]) -> np.ndarray:
-        # SigLIP reads the last position, padding or not.
-        padding = {"padding": "max_length", "max_length": self._most} if self._two_towers else {}
-        inputs = self._tokenizer.pad(rows, return_tensors="pt", verbose=False, **padding)
-        inputs = inputs.to(self.model.device)
-        if self._two_towers:
-            return checks.as_array(
-                self.model.get_text_features(**inputs).pooler_output, "the vectors"
-            )
-        states, mask = self.model(**inputs).last_hidden_state, inputs["attention_mask"]
-        if self._pooling == "mean":
-            vectors = (states * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
-        else:
-            vectors = states[range(len(rows)), 0 if self._pooling == "cls" else mask.sum(1) - 1]
-        return checks.as_array(vectors, "the vectors")
-
-    def image(self, images: list[Any]) -> list[Any]:
-        inputs = self._processor(images, return_tensors="pt").to(self.model.device)
-        if self._two_towers:
-            return [self.model.get_image_features(**inputs).pooler_output]
-        result = self.model(**inputs)
-        pooled, states = result.get("pooler_output"), result.last_hidden_state
-        # ViT's pooler is a layer that its checkpoints lack, so it would be random.
-        if pooled is None or hasattr(getattr(self.model, "pooler", None), "dense"):
-            pooled = states.mean((2, 3)) if states.ndim == 4 else states.mean(1)
-        return [pooled.flatten(1)]
-
-    def audio(self, sounds: list[Any]) -> list[Any]:
-        """The middle of a speech model tells sounds apart, and its end what was trained for."""
-        states = list(map(self._heard, sounds))
-        return [np.stack([x[depth] for x in states]) for depth in (len(states[0]) // 2, -1)]
-
-    def _heard(self, sound: Any) -> list[np.ndarray]:
-        """Each hidden state's mean over one sound. Padding would change what the model hears."""
-        rate, torch = self._extractor.sampling_rate, require("torch", "transformers")
-        wave = media.resampled(sound, rate)[: SECONDS_AT_ONCE * rate]
-        found = media.features(self._extractor, {"array": wave, "sampling_rate": rate})
-        inputs = {name: torch.as_tensor(x, device=self.model.device) for name, x in found.items()}
-        # Whisper pads every sound to `n_samples`, and the silence would drown a short one.
-        share = len(wave) / getattr(self._extractor, "n_samples", len(wave))
-        return [
-            state[0, : max(1, round(share * state.shape[1]))].mean(0).cpu().numpy()
-            for state in self.model(**inputs, output_hidden_states=True).hidden_states
-        ]
-
-
-def _pooling(config: dict[str, Any]) -> str:
-    named = next((key for key in _MODES if config.get(key)), str(config.get("pooling_mode")))
-    return _MODES.get(named, "mean")
-
-
-def load(encoder: Any, device: Any = None, whole: bool = True) -> "Encoder":
-    """The encoder for a name, a function, a sentence-transformers model or a fitted transformer.
-
-    Unless `whole`, it gives the vectors of release 2.0: those of the start of a long text or sound,
-    without the further modules and prompts of a named sentence-transformers model.
-    """
-    if isinstance(encoder, str | os.PathLike):
-        return Named(hub.anchored(os.fspath(encoder)), device, whole)
-    if not (callable(encoder) or hasattr(encoder, "transform")):
-        raise ArgumentError(
-            "encoder must be a Hugging Face or timm name, or a function from a batch of samples to "
-            f"an array, not {encoder!r:.60}."
-        )
-    return Encoder(encoder, whole)
 
 
 class Encoder:
@@ -418,9 +210,8 @@ class Encoder:
             encode = partial(function.encode, show_progress_bar=False)
             if not (self._limit and isinstance(given[0], str | tuple)):
                 return encode(given)
-            single = isinstance(given[0], str)
-            parts = self._limit.pieces([given] if single else list(zip(*given, strict=True)))
-            return _encoded(parts, lambda x: [encode([y[0] for y in x] if single else x)])[0]
+            columns = [given] if isinstance(given[0], str) else list(zip(*given, strict=True))
+            return self._limit.encoded(columns, lambda *x: [encode(text_samples(x))])[0]
         if not samples.is_a(function, "torch.nn.Module"):
             return (function if callable(function) else function.transform)(lent(given))
         torch = import_module("torch")
@@ -432,13 +223,17 @@ class Encoder:
             return function(given)
 
 
-class Named(Encoder):
-    """A pretrained model. Its vectors have length 1."""
+class Pretrained(Encoder):
+    """A `model` that is loaded by its name. Its vectors have length 1.
 
-    def __init__(self, name: str, device: Any, whole: bool) -> None:
-        self.name, self._pretrained, self._whole = name, _pretrained(name, whole), whole
-        if device:
-            self._pretrained.model.to(device)
+    A subclass has a method for each kind of sample that it `takes`, which gives a list of layers.
+    """
+
+    model: Any
+    takes: Sequence[str]
+
+    def __init__(self, name: str, whole: bool) -> None:
+        self.name, self._whole, self._limit = name, whole, None
 
     def of_words(self, given: Sequence[str], words: Words) -> Layers:
         """The state of each word's first piece in a middle layer, if the model is a transformer."""
@@ -451,18 +246,19 @@ class Named(Encoder):
 
     @cached_property
     def _middle(self) -> tuple[Windows, int] | None:
-        found = self._pretrained
-        if "image" in found.takes or not getattr(found, "limit", None):
+        if "image" in self.takes or not self._limit:
             return None
-        model = getattr(found.model, "transformers_model", found.model)
-        windows = Windows(model, found.limit.tokenizer, found.limit.most)
+        model = getattr(self.model, "transformers_model", self.model)
+        windows = Windows(model, self._limit.tokenizer, self._limit.most)
         return windows, len(windows.widths()) // 2
 
     def samples(self, batch: Batch) -> tuple[str, Any]:
-        takes, who = self._pretrained.takes, f'The encoder "{self.name}"'
+        takes, who = self.takes, f'The encoder "{self.name}"'
         kind = next((kind for kind in takes if kind in batch.originals), None)
-        if kind is None and "image" in takes and (array := _images_among(batch)) is not None:
-            return "image", array
+        if kind is None and "image" in takes:
+            arrays = list(filter(media.are_pictures, arrays_of(batch.inputs)))
+            if arrays:
+                return "image", max(arrays, key=lambda array: array.ndim)
         kind = kind or takes[0]
         return kind, texts(batch, who) if kind == "text" else originals(batch, kind, who)
 
@@ -473,7 +269,7 @@ class Named(Encoder):
 
     def _encode(self, given: tuple[str, Any]) -> Any:
         kind, values = given
-        method = getattr(self._pretrained, kind)
+        method = getattr(self, kind)
         with import_module("torch").no_grad():
             if kind == "image":
                 step, parts = IMAGES_AT_ONCE, []
@@ -481,32 +277,239 @@ class Named(Encoder):
                     (part,) = method(media.all_pictures(values[start : start + step], self.span))
                     parts.append(checks.as_array(part, "the vectors"))
                 layers = [np.concatenate(parts)]
-            elif kind == "text":
-                layers = self._of_texts(values)
-            else:
+            elif kind == "audio":
                 layers = _encoded(_sound_pieces(values), method) if self._whole else method(values)
+            elif self._whole and self._limit:
+                layers = self._limit.encoded(values, method)
+            else:
+                layers = method(*values)
         units = list(map(_units, layers))
         return dict(zip(["middle", ""][-len(units) :], units, strict=True))
 
-    def _of_texts(self, columns: list[list[str]]) -> list[Any]:
-        model = self._pretrained
-        if self._whole and model.limit:
-            parts = model.limit.pieces(columns)
-            return _encoded(parts, lambda x: model.text(*map(list, zip(*x, strict=True))))
-        if isinstance(model, Sentences):
-            columns = [list(map(" ".join, zip(*columns, strict=True)))]
-        return model.text(*columns)
+
+class Timm(Pretrained):
+    """The vectors that enter a timm model's head."""
+
+    takes = ("image",)
+
+    def __init__(self, name: str, whole: bool) -> None:
+        super().__init__(name, whole)
+        timm, source = require("timm", "timm"), name.removeprefix("timm:")
+        prefix = "local-dir:" if Path(source).is_dir() else "hf-hub:" if "/" in source else ""
+        with hub.loading(f'the encoder "{name}"'):
+            self.model = timm.create_model(prefix + source, pretrained=True, num_classes=0).eval()
+        self._transform = timm_transform(self.model)
+
+    def image(self, images: list[Any]) -> list[Any]:
+        pixels = require("torch", "timm").stack(list(map(self._transform, images)))
+        return [self.model(pixels.to(next(self.model.parameters())))]
+
+
+class Sentences(Pretrained):
+    """A sentence-transformers model, which that library runs."""
+
+    def __init__(self, name: str, whole: bool) -> None:
+        super().__init__(name, whole)
+        library = require("sentence_transformers", "sentence-transformers")
+        with hub.quiet():
+            self.model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False)
+        self.model.float()
+        self.takes = [kind for kind in ("text", "image", "audio") if self.model.supports(kind)]
+        self._limit = TokenLimit.of_sentence_model(self.model)
+
+    def text(self, *columns: list[str]) -> list[Any]:
+        inputs = text_samples(columns)
+        if not (self._whole and self._limit):  # A pair is then one text.
+            inputs = list(map(" ".join, zip(*columns, strict=True)))
+        return [self.model.encode(inputs, show_progress_bar=False)]
+
+    def image(self, images: list[Any]) -> list[Any]:
+        return [self.model.encode(images, show_progress_bar=False)]
+
+    def audio(self, sounds: list[Any]) -> list[Any]:
+        processor = self.model.processor
+        rate = getattr(processor, "feature_extractor", processor).sampling_rate
+        waves = [{"array": media.resampled(x, rate), "sampling_rate": rate} for x in sounds]
+        # Padding would change what the model hears.
+        return [self.model.encode(waves, batch_size=1, show_progress_bar=False)]
+
+
+class Hub(Pretrained):
+    """A transformers model without its head. Texts get the mean over their tokens, or one token."""
+
+    def __init__(self, name: str, whole: bool) -> None:
+        super().__init__(name, whole)
+        self.model = model = hub.load("AutoModel", name, "encoder")
+        # CLIP and its kin take both.
+        self._two_towers = hasattr(model, "get_text_features") and hasattr(model, "vision_model")
+        main = "input_ids" if self._two_towers else model.main_input_name
+        self.takes = ("text", "image") if self._two_towers else (KINDS.get(main, "audio"),)
+        if model.config.is_encoder_decoder:
+            self.model = model.get_encoder()
+        if "text" in self.takes:
+            self._tokenizer = hub.tokenizer(name)
+            self._tokenizer.padding_side = "right"
+            if self._tokenizer.pad_token is None:
+                self._tokenizer.pad_token = self._tokenizer.eos_token
+            stated = (hub.settings(name, "sentence_bert_config.json") or {}).get("max_seq_length")
+            self._most = most_tokens(self._tokenizer, model, stated or USUAL_TOKENS)
+            self._limit = TokenLimit(self._tokenizer, self._most)
+            self._pooling = _pooling(hub.settings(name, "1_Pooling/config.json") or {})
+        if "image" in self.takes:
+            self._processor = hub.load("AutoImageProcessor", name, "image processor of")
+        if "audio" in self.takes:
+            self._extractor = hub.load("AutoFeatureExtractor", name, "feature extractor of")
+
+    def text(self, *columns: list[str]) -> list[Any]:
+        with TOKENIZING:
+            tokens = self._tokenizer(*columns, truncation=True, max_length=self._most)
+        rows = [
+            dict(zip(tokens, values, strict=True)) for values in zip(*tokens.values(), strict=True)
+        ]
+        # A model cannot run on no tokens at all.
+        nothing = {key: [int(key == "attention_mask")] for key in tokens}
+        rows = [row if row["input_ids"] else nothing for row in rows]
+        groups = list(alike([len(row["input_ids"]) for row in rows], TOKENS_AT_ONCE))
+        parts = [self._pooled([rows[i] for i in group]) for group in groups]
+        return [np.concatenate(parts)[np.argsort(np.concatenate(groups))]]
+
+    def _pooled(self, rows: list[dict[str, list[int]]]) -> np.ndarray:
+        # SigLIP reads the last position, padding or not.
+        padding = {"padding": "max_length", "max_length": self._most} if self._two_towers else {}
+        inputs = self._tokenizer.pad(rows, return_tensors="pt", verbose=False, **padding)
+        inputs = inputs.to(self.model.device)
+        if self._two_towers:
+            return checks.as_array(
+                self.model.get_text_features(**inputs).pooler_output, "the vectors"
+            )
+        states, mask = self.model(**inputs).last_hidden_state, inputs["attention_mask"]
+        if self._pooling == "mean":
+            vectors = (states * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
+        else:
+            vectors = states[range(len(rows)), 0 if self._pooling == "cls" else mask.sum(1) - 1]
+        return checks.as_array(vectors, "the vectors")
+
+    def image(self, images: list[Any]) -> list[Any]:
+        inputs = self._processor(images, return_tensors="pt").to(self.model.device)
+        if self._two_towers:
+            return [self.model.get_image_features(**inputs).pooler_output]
+        result = self.model(**inputs)
+        pooled, states = result.get("pooler_output"), result.last_hidden_state
+        # ViT's pooler is a layer that its checkpoints lack, so it would be random.
+        if pooled is None or hasattr(getattr(self.model, "pooler", None), "dense"):
+            pooled = states.mean((2, 3)) if states.ndim == 4 else states.mean(1)
+        return [pooled.flatten(1)]
+
+    def audio(self, sounds: list[Any]) -> list[Any]:
+        """The middle of a speech model tells sounds apart, and its end what was trained for."""
+        states = list(map(self._heard, sounds))
+        return [np.stack([x[depth] for x in states]) for depth in (len(states[0]) // 2, -1)]
+
+    def _heard(self, sound: Any) -> list[np.ndarray]:
+        """Each hidden state's mean over one sound. Padding would change what the model hears."""
+        rate, torch = self._extractor.sampling_rate, require("torch", "transformers")
+        wave = media.resampled(sound, rate)[: SECONDS_AT_ONCE * rate]
+        found = media.features(self._extractor, {"array": wave, "sampling_rate": rate})
+        inputs = {name: torch.as_tensor(x, device=self.model.device) for name, x in found.items()}
+        # Whisper pads every sound to `n_samples`, and the silence would drown a short one.
+        share = len(wave) / getattr(self._extractor, "n_samples", len(wave))
+        return [
+            state[0, : max(1, round(share * state.shape[1]))].mean(0).cpu().numpy()
+            for state in self.model(**inputs, output_hidden_states=True).hidden_states
+        ]
+
+
+def _pretrained(name: str, whole: bool) -> Pretrained:
+    """Unless `whole`, a transformer is pooled here even if sentence-transformers has saved it."""
+    if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
+        return Timm(name, whole)
+    with hub.loading(f'the encoder "{name}"'):
+        require("torch", "transformers")
+        config, modules = hub.settings(name, "config.json"), hub.settings(name, "modules.json")
+        if modules and (config is None or (whole and _needs_library(name, modules))):
+            return Sentences(name, whole)
+    if config is None:
+        raise Error(f'The encoder "{name}" has no config.json. Check the name.')
+    is_timm = "pretrained_cfg" in config and "model_type" not in config
+    return (Timm if is_timm else Hub)(name, whole)
+
+
+def _needs_library(name: str, modules: list[dict[str, str]]) -> bool:
+    """Whether sentence-transformers is at hand, or `Hub` would give other vectors than it does."""
+    if find_spec("sentence_transformers"):
+        return True
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    pooling, reading, whole = (
+        hub.settings(name, f"{file}.json") or {}
+        for file in ("1_Pooling/config", "sentence_bert_config", "config_sentence_transformers")
+    )
+    modes = [key for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
+    stated = {key: value for key, value in reading.items() if value and key != "max_seq_length"}
+    return not (
+        kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+        and [_MODES.get(x) for x in modes or [str(pooling.get("pooling_mode"))]]
+        == [_pooling(pooling)]
+        and all(_PLAIN_READING.get(key) == value for key, value in stated.items())
+        and not (whole.get("default_prompt_name") or whole.get("truncate_dim"))
+    )
+
+
+def _is_bare_timm_name(name: str) -> bool:
+    plain = "/" not in name and not Path(name).exists() and find_spec("timm")
+    return bool(plain and require("timm", "timm").is_model(name))
+
+
+def _pooling(config: dict[str, Any]) -> str:
+    named = next((key for key in _MODES if config.get(key)), str(config.get("pooling_mode")))
+    return _MODES.get(named, "mean")
+
+
+def _sound_pieces(sounds: Sequence[Any]) -> Pieces:
+    """Each sound as pieces of one length."""
+    found: Pieces = []
+    for sound in map(media.sound, sounds):
+        seconds = len(sound["array"]) / sound["sampling_rate"]
+        if seconds > LONGEST_SECONDS:
+            raise _too_long("sound", math.ceil(seconds), LONGEST_SECONDS, "seconds")
+        parts = np.array_split(sound["array"], max(1, math.ceil(seconds / SECONDS_AT_ONCE)))
+        found.append([({**sound, "array": part}, len(part)) for part in parts])
+    return found
+
+
+def _encoded(pieces: Pieces, encode: Callable[[list[Any]], list[Any]]) -> list[np.ndarray]:
+    """For each layer, the mean of each sample's pieces, with the length that their vectors have."""
+    flat, sizes = zip(*(piece for sample in pieces for piece in sample), strict=True)
+    layers = list(map(np.asarray, encode(list(flat))))
+    if len(flat) == len(pieces):
+        return layers
+    ends = np.cumsum(list(map(len, pieces)))[:-1]
+    weights = np.split(np.maximum(sizes, 1), ends)
+    return [np.stack(list(map(_mean, np.split(layer, ends), weights))) for layer in layers]
+
+
+def _mean(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    mean = np.average(vectors, axis=0, weights=weights)
+    length = np.average(np.linalg.norm(vectors, axis=1), weights=weights)
+    return mean * length / max(np.linalg.norm(mean), 1e-30)
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Parts `text` at a space near its middle, if there is one."""
+    middle = len(text) // 2
+    space = re.compile(r"\s").search(text, middle, middle + len(text) // 4)
+    at = space.start() if space else middle
+    return text[:at], text[at:]
+
+
+def _too_long(kind: str, size: int, most: int, unit: str) -> SampleError:
+    return SampleError(
+        f"A {kind} has {size:,} {unit}, and an encoder reads at most {most:,}. Shorten it, or give "
+        "a function of your own as the encoder."
+    )
 
 
 def _units(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
-
-
-def _images_among(batch: Batch) -> Any:
-    inputs = batch.inputs
-    parts = inputs.values() if isinstance(inputs, dict) else inputs
-    parts = parts if isinstance(inputs, dict | tuple) else [inputs]
-    return max(filter(media.are_pictures, parts), key=lambda part: part.ndim, default=None)
 
 
 def _vectors(result: Any, count: int) -> np.ndarray:

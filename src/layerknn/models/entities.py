@@ -36,7 +36,6 @@ from layerknn.models.callers import Caller, calling, texts
 from layerknn.models.opaque import Opaque, few_batches, recipe_of
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
-from layerknn.models.scores import BARE_CONFIDENCE, with_unlabelled
 from layerknn.models.tokens import Windows, most_tokens
 
 # These scripts put no spaces between words, so each character counts as one.
@@ -337,11 +336,9 @@ class Tagger(Opaque):
         width, chosen = self.recipe.output.width, np.full(len(places), OUTSIDE_CONFIDENCE)
         for start, end, _ in label:
             inside = slice(*places[:, 0].searchsorted([start, end]))
-            chosen[inside] = known.get(start, BARE_CONFIDENCE) ** (1 / max(len(chosen[inside]), 1))
-        chosen = chosen.clip(1.001 / width, 1 - 1e-4)
-        shares = np.repeat((1 - chosen)[:, None] / (width - 1), width, axis=1)
-        shares[np.arange(len(places)), parts.to_tags(label, places)] = chosen
-        return shares
+            score = known.get(start, scores.BARE_CONFIDENCE)
+            chosen[inside] = score ** (1 / max(len(chosen[inside]), 1))
+        return scores.spread(parts.to_tags(label, places), chosen.clip(max=1 - 1e-4), width)
 
     def _outputs(self, batch: Batch) -> np.ndarray:
         """A row for each text, for the probe."""
@@ -360,18 +357,15 @@ def _asked(caller: Caller, batch: Batch) -> list[Any]:
     """What the model says about each text."""
     with calling("The model", batch.inputs):
         result = caller(batch)[1]
-        rows = None if isinstance(result, str | Mapping) else _listed(result)
+        # spaCy's `pipe` gives a generator.
+        is_listed = hasattr(result, "__iter__") and not isinstance(result, str | Mapping)
+        rows = list(result) if is_listed else None
     if rows is None or len(rows) != len(batch):
         raise ArgumentError(
             f"For {len(batch)} texts the model returned {result!r:.60}. It must return a list of "
             "(start, end, type) for each text."
         )
     return rows
-
-
-def _listed(result: Any) -> list[Any] | None:
-    """spaCy's `pipe` gives a generator."""
-    return list(result) if hasattr(result, "__iter__") else None
 
 
 def _scored(said: Any) -> list[tuple[Any, Any]] | None:
@@ -390,7 +384,7 @@ def _with_score(span: Any) -> tuple[Any, Any]:
 
 def _types(labelled: Sequence[str], predicted: Sequence[Any]) -> list[str]:
     """The types in the labels, and any others that the model has given."""
-    if not (found := with_unlabelled(labelled, predicted)):
+    if not (found := scores.with_unlabelled(labelled, predicted)):
         raise ArgumentError(
             "Neither the labels nor the model name a type of entity. List the types with ",
             Option("class_names"),

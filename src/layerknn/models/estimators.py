@@ -1,4 +1,7 @@
-"""Estimators and pipelines with scikit-learn's interface, so also XGBoost's and LightGBM's."""
+"""Estimators and pipelines with scikit-learn's interface, so also XGBoost's and LightGBM's.
+
+A fitted one also tells something of the types of a table's columns.
+"""
 
 import hashlib
 import json
@@ -178,7 +181,7 @@ class Estimator(Caller):
 
     def _given(self, inputs: Any) -> Any:
         if self._is_usual and isinstance(inputs, list) and isinstance(inputs[0], str):
-            return import_module("pandas").Series(inputs)  # It serves as a list, and has `.str`.
+            return pd.Series(inputs)  # It serves as a list, and has `.str`.
         if hasattr(inputs, "detach") and not samples.is_a(self.native, "torch.nn.Module"):
             return checks.as_array(inputs, "the inputs")
         return lent(inputs)

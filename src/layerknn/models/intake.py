@@ -20,7 +20,7 @@ from layerknn.models.callers import Caller
 from layerknn.models.classifier import Classifier, Network
 from layerknn.models.entities import TokenClassifier
 from layerknn.models.estimators import Estimator
-from layerknn.models.networks.capturer import Capturer
+from layerknn.models.networks.capturer import Planner
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 
@@ -179,12 +179,14 @@ def _classes_of_network(
     preparer: Preparer, batches: FileBatches, given: list[str] | None, options: BuildOptions
 ) -> Classes:
     """The names or the labels help to find the right output, which gives the classes' number."""
-    own, typed = preparer.class_names() or [], batches.samples.labels
+    own, typed = preparer.classes() or [], batches.samples.labels
     names = given or own
     labels.warn_if_reordered(names, own)
     first = numeric(preparer(next(iter(replace(batches, batch_size=1)))))
     choices = options.layers, options.pool, options.output, len(names) or len(typed)
-    count = Capturer.plan(preparer.adapted, first, *choices).recipe.classes
+    planner = Planner(preparer.adapted, first.inputs, *choices)
+    planner.check_kind()
+    count = planner.recipe(planner.candidates[0]).classes
     if given or len(names) == count:
         return Classes.named(count, names)
     return Classes(count, labels.names_from(typed, count))

@@ -14,12 +14,13 @@ from layerknn.core.errors import ArgumentError, require, some, warn
 from layerknn.core.tasks import SINGLE
 from layerknn.data.batches import Batch
 from layerknn.models import hub
-from layerknn.models.callers import Caller, Layers, depths, evaluating, texts
+from layerknn.models.callers import Caller, Layers, evaluating, texts
 from layerknn.models.networks.frameworks import adapt
 from layerknn.models.networks.padding import alike
 
 # Prompts of like length share a forward pass, since the padding costs as much as the text.
 TOKENS_AT_ONCE = 1_024
+MOST_DEPTHS = 6
 _ANSWER = "layerknn-answer"
 Tokens = list[int]
 
@@ -155,7 +156,7 @@ class LabelWords(Caller):
         logits = result.logits[rows, places if result.logits.shape[1] == len(kept) else ends]
         layers = {
             f"hidden.{depth}": states[depth][rows, ends].float().cpu().numpy()
-            for depth in depths(len(states))
+            for depth in _depths(len(states))
         }
         return layers, logits.float().log_softmax(1).cpu().numpy()
 
@@ -244,3 +245,8 @@ def _capitalised(word: str) -> str:
 
 def _is_word(word: Any) -> bool:
     return isinstance(word, str) and bool(word.strip())
+
+
+def _depths(count: int) -> list[int]:
+    """A few of `count` hidden states, evenly spread, with the last and without the embeddings."""
+    return sorted({round(x) for x in np.linspace(count - 1, 0, MOST_DEPTHS, endpoint=False)} - {0})

@@ -11,12 +11,11 @@ from layerknn.core.errors import Error, Option
 from layerknn.data.batches import arrays_of, batch_of, numeric
 from layerknn.data.files import Files
 from layerknn.data.settings import Settings, refuse_given
-from layerknn.data.streams import Data, peek
 from layerknn.models import intake, specs
 from layerknn.models.entities import TokenClassifier, middle
 from layerknn.models.networks import pooling, stages
 from layerknn.models.networks.capturer import Planner
-from layerknn.models.networks.frameworks import ModelError, adapt
+from layerknn.models.networks.frameworks import Model, ModelError
 from layerknn.models.networks.trace import INPUT, OUTPUT
 from layerknn.models.options import ModelOptions
 from layerknn.models.preprocessors import Preparer
@@ -80,7 +79,7 @@ def layers(
 def _listed(
     preparer: Preparer, inputs: Any, output: str | None
 ) -> tuple[list[ListedLayer], tuple[int, ...]]:
-    listed = list_layers(preparer.adapted, (inputs, None), preparer.pool, output)
+    listed = list_layers(preparer.adapted, inputs, preparer.pool, output)
     return listed, tuple(arrays_of(inputs)[0].shape[1:])
 
 
@@ -104,10 +103,10 @@ def _guesses(preparer: Preparer) -> Iterator[Any]:
 
 
 def list_layers(
-    model: Any, inputs: Any, pool: str = "auto", output: str | int | None = None
+    model: Model, inputs: Any, pool: str = "auto", output: str | int | None = None
 ) -> list[ListedLayer]:
     """Every layer of `model` in execution order, as it is for the first of `inputs`."""
-    planner = Planner(adapt(model), peek(Data(inputs))[0].inputs, None, pool, output)
+    planner = Planner(model, inputs, None, pool, output)
     part = planner.candidates[0]
     default = {spot.name for spot in planner.spots(part)}
     layers = [

@@ -52,7 +52,7 @@ class Labeller(Opaque):
         read = [_read(x, classes, caller.answers) for x in results]
         values = np.concatenate([np.empty((0, classes.count)), *(x for x, _, _ in read)])
         problems = [problem for _, _, found in read for problem in found.values()]
-        if len(problems) > max(opaque.MOST_UNANSWERED * len(rows), opaque.STRAY_ANSWERS):
+        if opaque.are_many(len(problems), len(rows)):
             raise ArgumentError(problems[0])
         known = values[~np.isnan(values)]
         gives = results[0].gives if results else None
@@ -75,10 +75,7 @@ class Labeller(Opaque):
     def __call__(self, batch: Batch) -> Activations:
         said = _asked(self.caller, batch)
         logits, problems = self._logits(*_read(said, self.classes, self.caller.answers))
-        kept = {x.name: said.layers[x.name] for x in self.recipe.layers if x.name in said.layers}
-        found = Activations(kept | self.inputs(batch), logits)
-        found._unanswered = problems
-        return found
+        return self._activations(batch, said.layers, logits, problems)
 
     def _logits(
         self, values: np.ndarray, stated: np.ndarray | None, problems: dict[int, str]

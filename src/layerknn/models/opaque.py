@@ -52,7 +52,7 @@ class Opaque:
     ) -> tuple[Self, np.ndarray]:
         """The model with its classes and layers, and its outputs for the first rows of `sample`."""
         batches = few_batches(caller, sample, options)
-        results, count = [ask(caller, batch) for batch in batches], sum(map(len, batches))
+        results, count = [_ask(caller, batch) for batch in batches], sum(map(len, batches))
         if results:
             with calling("The model", batches[0].inputs):
                 caller.stated(batches[0])  # Only this shows some models to be multi-label.
@@ -74,7 +74,7 @@ class Opaque:
             return model, np.empty((0, width))
         stated = caller.stated(sample.take(slice(count))) if caller.answers else None
         outputs, answers, unanswered = model._read(said, stated, count)
-        if len(unanswered) > max(MOST_UNANSWERED * count, STRAY_ANSWERS):
+        if are_many(len(unanswered), count):
             # So many are no slips, and a strict reading names the cause.
             scores.outputs(said, classes, width, caller.answers[1:])
             raise ArgumentError(next(iter(unanswered.values())))
@@ -82,16 +82,13 @@ class Opaque:
         outputs[list(unanswered)] = 1 / classes.count
         predictions = model_outputs.read(outputs, count).prediction
         if answers is not None:
-            _check_columns(answers[answers >= 0], predictions[answers >= 0], classes)
+            known = answers >= 0
+            agreement.check_score_columns(answers[known], predictions[known], classes)
         return model, outputs
 
     @property
     def native(self) -> Any:
         return self.caller.native
-
-    @property
-    def layered(self) -> bool:
-        return self.caller.layered
 
     @property
     def subjects(self) -> tuple[Subject, ...]:
@@ -109,7 +106,7 @@ class Opaque:
     def __call__(self, batch: Batch) -> Activations:
         if self.caller.absent:
             return Activations(self.inputs(batch), np.empty((len(batch), 0), np.float32))
-        own, said = ask(self.caller, batch)
+        own, said = _ask(self.caller, batch)
         if self.of_run:
             said = scores.without_added(said, self.classes, self.of_run)
         titles = self.caller.answers[1:]
@@ -119,16 +116,13 @@ class Opaque:
         if answers is not None and (rows := ~np.isnan(outputs).any(axis=1)).any():
             answers, highest = answers[rows], outputs[rows].argmax(axis=1)
             if titles and np.mean(highest != answers) > 0.5:
-                _check_columns(answers, highest, self.classes)
+                agreement.check_score_columns(answers, highest, self.classes)
                 warn(
                     "Most of the model's answers here are not the class with the highest score. "
                     f"Check that the columns {some(titles)} are in the order of the classes."
                 )
             outputs[rows] = scores.favouring(outputs[rows], answers)
-        kept = {x.name: own[x.name] for x in self.recipe.layers if x.name in own}
-        found = Activations(kept | self.inputs(batch), outputs)
-        found._unanswered = unanswered
-        return found
+        return self._activations(batch, own, outputs, unanswered)
 
     def inputs(self, batch: Batch) -> Layers:
         """The layer that needs no call of the model, if there is one."""
@@ -139,6 +133,14 @@ class Opaque:
 
     def continues(self, stored: Any) -> bool:
         return stored is not None and Recipe.from_json(stored) == self.recipe
+
+    def _activations(
+        self, batch: Batch, own: Layers, outputs: np.ndarray, unanswered: dict[int, str]
+    ) -> Activations:
+        kept = {x.name: own[x.name] for x in self.recipe.layers if x.name in own}
+        found = Activations(kept | self.inputs(batch), outputs)
+        found._unanswered = unanswered
+        return found
 
     def _read(
         self, said: Said, stated: Any, count: int
@@ -164,6 +166,11 @@ class Opaque:
         return self(batch).outputs
 
 
+def are_many(unanswered: int, count: int) -> bool:
+    """Whether so many of `count` samples without an answer are more than the model's slips."""
+    return unanswered > max(MOST_UNANSWERED * count, STRAY_ANSWERS)
+
+
 def leave_out(problems: Sequence[str], count: int) -> None:
     """Tells that these of `count` held-out samples got no answer, or refuses if they are many.
 
@@ -172,7 +179,7 @@ def leave_out(problems: Sequence[str], count: int) -> None:
     if not problems:
         return
     said = f"For {len(problems):,} of these {count:,} samples, the model's answer names no class."
-    if len(problems) > max(MOST_UNANSWERED * count, STRAY_ANSWERS):
+    if are_many(len(problems), count):
         remedy = "Map its answers to the classes, or list all classes when you build."
         raise ArgumentError(
             f"{said} That is too many to leave out. {remedy} The first: {problems[0]}"
@@ -180,7 +187,7 @@ def leave_out(problems: Sequence[str], count: int) -> None:
     warn(f"{said} They were left out, and such inputs will go to review.")
 
 
-def ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:
+def _ask(caller: Caller, batch: Batch) -> tuple[Layers, Said]:
     """The model's own layers for `batch`, and what it says."""
     with calling("The model", batch.inputs):
         layers, result = caller(batch)
@@ -225,11 +232,3 @@ def _chosen(widths: dict[str, int], layers: Any) -> dict[str, int]:
     if widths and not wanted:
         raise ArgumentError(f"layers must name one or more of {some(widths, 8)}.")
     return {name: width for name, width in widths.items() if name in wanted}
-
-
-def _check_columns(answers: np.ndarray, highest: np.ndarray, classes: Classes) -> None:
-    if order := agreement.better_order(answers, highest, classes):
-        raise ArgumentError(
-            f"By the answers, the columns of scores are in the order {some(order, 12)}, which is "
-            "not that of the classes. Reorder them."
-        )

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import checks, outputs, parts
+from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes, checked_names
 from layerknn.core.errors import ArgumentError, Option, warn
-from layerknn.core.outputs import NO_MODEL
 from layerknn.core.raw_labels import without_one_hot
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, task_of
 from layerknn.data.batches import Batch
@@ -20,7 +19,14 @@ from layerknn.data.streams import Data
 from layerknn.models import agreement, encoders, intake, multilabel, specs, task_choice, views
 from layerknn.models.agreement import Scores
 from layerknn.models.callers import Caller
-from layerknn.models.classifier import Classifier, Network, WordClassifier, numbers
+from layerknn.models.classifier import (
+    Classifier,
+    Network,
+    WordClassifier,
+    described,
+    device_of,
+    load_views,
+)
 from layerknn.models.entities import Tagger
 from layerknn.models.multilabel import Labeller
 from layerknn.models.networks import heads, pooling
@@ -131,7 +137,7 @@ class BuildPlan:
         preparer.refuse_unused(preparer.kind or "numeric")
         given = options.class_names
         names = model.class_names() if given is None else checked_names(given)
-        inputs = next(numbers(preparer, layout.conform(first))).inputs
+        inputs = next(preparer.numbers(layout.conform(first))).inputs
         choices = options.layers, options.pool, options.output, len(names) if names else None
         self._planner = planner = Planner(model, inputs, *choices)
         planner.check_kind()
@@ -150,19 +156,18 @@ class BuildPlan:
             self._part = agreement.choose_output(planner, results, options.unseen)
         heads.check_labels(labels, planner.trace.outputs[self._part].size)
         capturer = planner.capturer(self._part)
-        count, own = capturer.recipe.classes, preparer.class_names()
-        own = own if own and len(own) == count else None
-        classes = Classes(count, Classes.named(count, given).names or own)
+        count = capturer.recipe.classes
+        classes = Classes(count, Classes.named(count, given).names or _own_names(preparer, count))
         return Classifier(Network(capturer, preparer), classes, layout, settings=preparer.settings)
 
     def _multilabel(self, network: Network, layout: Layout) -> Classifier:
         options, survey, preparer = self.options, self._survey, network.preparer
-        count, own = network.recipe.output.width, preparer.class_names()
+        count = network.recipe.output.width
         survey.look_ahead()
         batches = list(survey.in_batches(layout.conform, GLIMPSE))
         for batch in batches:
             heads.check_labels(batch.labels, count)
-        own = own if own and len(own) == count else None
+        own = _own_names(preparer, count)
         classes = multilabel.named(count, own, options.class_names, self._names)
         thresholds = checked_thresholds(options.model.thresholds, classes)
         values = np.concatenate([network(batch).outputs for batch in batches])
@@ -170,7 +175,7 @@ class BuildPlan:
             heads.are_shares(self._planner.trace.outputs[self._part], values), thresholds
         )
         classes = replace(classes, thresholds=thresholds)
-        _check_columns(batches, scale.logits(values), classes)
+        agreement.check_tags(batches, scale.logits(values), classes)
         return Classifier(
             replace(network, scale=scale), classes, layout, settings=preparer.settings
         )
@@ -182,7 +187,7 @@ class BuildPlan:
         more = {name: self._planner.other_output(name) for name in others}
         names = {self._part: OUTPUT} | {name: layer.name for name, layer in more.items()}
         for batch in self._survey.in_batches(layout.conform, CHECKED_ROWS):
-            for part in numbers(network.preparer, batch):
+            for part in network.preparer.numbers(batch):
                 found = network.recipe.vectors(self._planner.model, part.inputs, [*more.values()])
                 yield _indices(part, classes), {name: found[x] for name, x in names.items()}
 
@@ -213,7 +218,7 @@ class BuildPlan:
             return WordClassifier(tagger, tagger.classes, layout, settings=settings)
         if self._task == MULTILABEL:
             labeller, logits = Labeller.planned(caller, sample, self._names, options)
-            _check_columns([sample.take(slice(len(logits)))], logits, labeller.classes)
+            agreement.check_tags([sample.take(slice(len(logits)))], logits, labeller.classes)
             return Classifier(labeller, labeller.classes, layout, settings=settings)
         model, found = Opaque.tried(caller, sample, survey.labels, options)
         labels = model.classes.indices(sample.labels, len(sample))[: len(found)]
@@ -255,36 +260,15 @@ class BuildPlan:
         return replace(classifier, probe=probe)
 
 
-def described(framework: str) -> str:
-    """A kind of model, for a message."""
-    return "no model" if framework == NO_MODEL else f"a {framework} model"
-
-
-def load_views(changes: list[Any], model: Any) -> list[views.View]:
-    expected = model.capturer.model.expected() if changes and isinstance(model, Network) else None
-    return [views.load(change, expected) for change in changes]
-
-
-def device_of(model: Any) -> Any:
-    """Where a torch model's weights are."""
-    weights = model.native.parameters() if hasattr(model.native, "named_parameters") else ()
-    return next((weight.device for weight in weights if weight.device.type != "meta"), None)
-
-
-def _check_columns(batches: list[Batch], logits: np.ndarray, classes: Classes) -> None:
-    """Compares a multi-label model with the labels. The build itself refuses bad ones, by place."""
-    try:
-        labels = [task_of(classes).read(x.labels, len(x)) for x in batches]
-    except ArgumentError:
-        return
-    truth, known = parts.to_matrix(np.concatenate(labels), classes.count), ~np.isnan(logits).any(1)
-    given = outputs.Outputs(logits[known], "logits").in_classes(classes).prediction
-    agreement.check_columns(truth[known], given, classes)
-
-
 def _indices(batch: Batch, classes: Classes) -> np.ndarray:
     """The class of each sample, or −1 for all. The build itself refuses bad labels, by place."""
     try:
         return classes.indices(without_one_hot(batch.labels), len(batch))
     except ArgumentError:
         return np.full(len(batch), -1)
+
+
+def _own_names(preparer: Preparer, count: int) -> list[str] | None:
+    """A network's names for its classes, if they are those of an output of so many."""
+    own = preparer.classes()
+    return own if own and len(own) == count else None

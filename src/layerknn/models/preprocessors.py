@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from PIL import Image
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Either, Error, require, warn
+from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data import media
 from layerknn.data.batches import Batch, arrays_of, at, batch_of, is_array, is_bare, numeric
 from layerknn.data.settings import MAX_SIDE, Kind, Settings, refuse_given
@@ -28,6 +29,10 @@ KINDS: dict[str, Kind] = {
     "pixel_values": "image",
     "input_values": "audio",
     "input_features": "audio",
+}
+_PROBLEM_TYPES = {
+    "single_label_classification": (SINGLE,),
+    "multi_label_classification": (MULTILABEL,),
 }
 # A model without a stated size gets the first image's, unless that looks like a camera's.
 LARGEST_ASSUMED_SIDE = 1_024
@@ -126,7 +131,12 @@ class Preparer:
         """Who made the tool, as for `Transform`. None while there is none."""
         return None if self.tool is None else getattr(self.tool, "maker", "user")
 
-    def class_names(self) -> list[str] | None:
+    @property
+    def tasks(self) -> Sequence[str]:
+        """Those that the network may have, by what it declares."""
+        return _PROBLEM_TYPES.get(self.adapted.task() or "", (SINGLE, MULTILABEL))
+
+    def classes(self) -> list[str] | None:
         """The model's own. timm's ImageNet models leave out theirs, which are folder names."""
         names = self.adapted.class_names()
         tag = (getattr(self.model, "pretrained_cfg", None) or {}).get("tag") or ""
@@ -232,6 +242,10 @@ class Preparer:
             inputs = self._inputs(self.raw(batch))
         return replace(batch, inputs=batch_of(inputs).inputs, left_out=())
 
+    def numbers(self, batch: Batch) -> Iterator[Batch]:
+        """The batch as the network's inputs, in one part or several."""
+        return (numeric(self(part)) for part in self.parts([batch]))
+
     def _inputs(self, batch: Batch) -> Any:
         if self.kind == "image" and is_array(batch.inputs):
             batch = replace(batch, inputs=self._pictures(batch.inputs))
@@ -336,7 +350,7 @@ class Preparer:
         """Each sample's inputs. None, unless each has a row and the network takes them."""
         try:
             with warnings.catch_warnings(action="ignore"):
-                parts = [numeric(self(part)) for part in self.parts([batch])]
+                parts = list(self.numbers(batch))
                 self.adapted.trace(parts[0].inputs)
             rows = [row for part in parts for row in flattened(part)]
         except Exception:  # The user's code may raise anything.

@@ -38,7 +38,15 @@ from layerknn.data.layout import Layout
 from layerknn.data.settings import Settings
 from layerknn.models import encoders, intake, specs, views
 from layerknn.models.callers import Answers, Caller
-from layerknn.models.classifier import PREPROCESSOR, Classifier, Network, WordClassifier
+from layerknn.models.classifier import (
+    PREPROCESSOR,
+    Classifier,
+    Network,
+    WordClassifier,
+    described,
+    device_of,
+    load_views,
+)
 from layerknn.models.entities import Scheme, Tagger
 from layerknn.models.estimators import Estimator
 from layerknn.models.label_words import LabelWords
@@ -47,7 +55,6 @@ from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.recipe import Recipe
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
-from layerknn.models.plan import described, device_of, load_views
 from layerknn.models.preprocessors import Preparer
 from layerknn.models.probe import Probe
 from layerknn.models.scores import ScoreScale, checked_thresholds

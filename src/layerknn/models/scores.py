@@ -1,4 +1,7 @@
-"""Reads what a function, an estimator or a column says about a batch as scores for the classes."""
+"""Reads what a function, an estimator or a column says about a batch as scores for the classes.
+
+A multi-label model's scores have a `ScoreScale`, by which they become logits.
+"""
 
 import re
 import unicodedata
@@ -211,7 +214,7 @@ def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = 
     elif width(said, classes) == 1 and said.answers is not None and _are_shares(said.answers):
         array = np.column_stack([1 - said.answers, said.answers])  # The build saw no answers.
     else:
-        array = spread(said.answers, BARE_CONFIDENCE, classes)
+        array = spread(indices(said.answers, classes), BARE_CONFIDENCE, classes.count)
     if array.shape[1] != columns:
         raise ArgumentError(
             f"The model returned {array.shape[1]} scores per sample, but it should return "
@@ -220,12 +223,12 @@ def outputs(said: Said, classes: Classes, columns: int, titles: Sequence[str] = 
     return _without_zeros(array.astype(np.float32))
 
 
-def spread(answers: Any, confidence: Any, classes: Classes) -> np.ndarray:
-    """Probabilities that give each answer its `confidence`, and the other classes equal shares."""
+def spread(answers: np.ndarray, confidence: Any, count: int) -> np.ndarray:
+    """Probabilities of `count` classes: each answer has its `confidence`, the others are equal."""
     # However low its score, the answer has to stay the likeliest class.
-    confidence = np.maximum(np.broadcast_to(confidence, len(answers)), 1.001 / classes.count)
-    shares = np.repeat((1 - confidence)[:, None] / (classes.count - 1), classes.count, axis=1)
-    shares[np.arange(len(answers)), indices(answers, classes)] = confidence
+    confidence = np.maximum(np.broadcast_to(confidence, len(answers)), 1.001 / count)
+    shares = np.repeat((1 - confidence)[:, None] / (count - 1), count, axis=1)
+    shares[np.arange(len(answers)), answers] = confidence
     return shares
 
 
@@ -244,7 +247,7 @@ def favouring(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return array
 
 
-def indices(answers: np.ndarray, classes: Classes) -> np.ndarray:
+def indices(answers: Any, classes: Classes) -> np.ndarray:
     """The index of each of the model's answers."""
     found = [index_of(answer, classes) for answer in answers.tolist()]
     if None in found:
@@ -352,7 +355,7 @@ def _from_keyed(rows: Sequence[Mapping[Any, Any]], classes: Classes) -> np.ndarr
         if len(scored) == 1:
             # Of two classes, a score under a half can only be that of the other one.
             values = np.maximum(values, 1 - values) if classes.count == 2 else values
-            target[:] = spread(np.fromiter(row, object)[:1], values.clip(max=1), classes)
+            target[:] = spread(scored, values.clip(max=1), classes.count)
         else:
             rest = max(1 - values.sum(), 0) / max(classes.count - len(scored), 1)
             target[:] = min(rest, 0.999 * values.min())

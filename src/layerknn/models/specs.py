@@ -22,14 +22,14 @@ from layerknn.core.errors import ArgumentError, Either, Error, Notice, insist, r
 from layerknn.core.outputs import NO_MODEL
 from layerknn.data.layout import ANSWER
 from layerknn.data.settings import Settings, refuse_given
-from layerknn.models import hub, wrappers
+from layerknn.models import hub
 from layerknn.models.callers import Absent, Answers, Caller
 from layerknn.models.entities import TokenClassifier, is_token_classifier
 from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import adapt, is_network
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.preprocessors import Preparer, Transform
-from layerknn.models.wrappers import Headed, cross_encoder, is_sentence_model
+from layerknn.models.wrappers import Headed, is_sentence_model, of_cross_encoder, of_pipeline
 
 COLUMNS = "columns:"
 _FORMS = (
@@ -221,14 +221,14 @@ def _recognised(model: Any, names: Sequence[str] | None) -> Caller | Preparer:
     if isinstance(model, tuple) and len(model) == 2:
         return _pair(*model)
     if samples.is_a(model, "transformers.pipelines.base.Pipeline"):
-        return wrappers.taken_apart(model, names)
+        return of_pipeline(model, names)
     if is_sentence_model(model):
         return Headed(model)
     if is_sentence_model(getattr(model, "model_body", None)):  # SetFit
         labels = getattr(model, "labels", None)
         return Headed(model.model_body, model.model_head, model.normalize_embeddings, labels)
     if samples.is_a(model, "sentence_transformers.CrossEncoder"):
-        return cross_encoder(model)
+        return of_cross_encoder(model)
     if is_network(model):
         return _network(model)
     if is_estimator(model):

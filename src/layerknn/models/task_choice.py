@@ -1,6 +1,5 @@
 """Which task a new run has, by its model and its labels."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,31 +13,17 @@ from layerknn.models.callers import Caller
 from layerknn.models.options import BuildOptions
 from layerknn.models.preprocessors import Preparer
 
-_PROBLEM_TYPES = {
-    "single_label_classification": (SINGLE,),
-    "multi_label_classification": (MULTILABEL,),
-}
-
-
-def of_model(model: Caller | Preparer) -> Sequence[str]:
-    """The tasks that a model may have, by what it declares."""
-    if isinstance(model, Caller):
-        return model.tasks
-    return _PROBLEM_TYPES.get(model.adapted.task() or "", (SINGLE, MULTILABEL))
-
 
 def known(model: Caller | Preparer, options: BuildOptions) -> str | None:
     """The task, if it is settled before any label is read."""
     if options.task is not None:
         checks.choice(options.task, "task", TASKS)
-    possible = of_model(model)
-    return options.task or (possible[0] if len(possible) == 1 else None)
+    return options.task or (model.tasks[0] if len(model.tasks) == 1 else None)
 
 
 def own_names(model: Caller | Preparer) -> list[str]:
     """What a model calls its classes, if it says."""
-    own = model.classes() if isinstance(model, Caller) else model.class_names()
-    return list(map(str, own or ()))
+    return list(map(str, model.classes() or ()))
 
 
 def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
@@ -46,7 +31,7 @@ def chosen(model: Caller | Preparer, labels: Any, options: BuildOptions) -> str:
     labels, names = _telling(labels), _names(model, options)
     rows = rows_of(labels) or ()
     typed = [label for label in rows if isinstance(label, str)]
-    asked, possible, fitting = options.task, of_model(model), tasks.allowed(labels)
+    asked, possible, fitting = options.task, model.tasks, tasks.allowed(labels)
     # A class may have any name, also one that spells a list.
     if typed and len(typed) == len(rows) and (asked == SINGLE or names.issuperset(typed)):
         fitting = (SINGLE,)

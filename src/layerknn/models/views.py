@@ -1,15 +1,15 @@
 """Changes of an input that keep its class. The model's outputs for them are evidence."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from PIL import ExifTags, Image
 
 from layerknn.core import samples
 from layerknn.core.errors import ArgumentError, some
-from layerknn.data.batches import Batch, batch_of, is_array
+from layerknn.data.batches import Batch, arrays_of, batch_of, is_array
 from layerknn.models.callers import calling
 from layerknn.models.networks.frameworks import Expected
 
@@ -22,6 +22,12 @@ class View:
 
     name: str | None
     change: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, view: Any, expected: Expected | None) -> Self:
+        """The view for a name or a function. `expected` is what a network tells of its inputs."""
+        name = view if isinstance(view, str) else None
+        return cls(name, partial(NAMED[name], expected) if name else view)
 
     def __call__(self, batch: Batch) -> Batch:
         """The changed samples. The user's function gets a copy, which it may change in place."""
@@ -54,16 +60,9 @@ def listed(views: Any) -> list[Any]:
     return found
 
 
-def load(view: Any, expected: Expected | None) -> View:
-    """The view for a name or a function. `expected` is what a network tells about its inputs."""
-    return View(view, partial(NAMED[view], expected)) if isinstance(view, str) else View(None, view)
-
-
 def mirror(expected: Expected | None, inputs: Any) -> Any:
     """Swaps left and right in every image among `inputs`."""
-    parts = inputs.values() if isinstance(inputs, Mapping) else inputs
-    parts = list(parts) if isinstance(inputs, Mapping | tuple) else [inputs]
-    sides = [_sides(x, expected) for x in parts if is_array(x) and x.ndim > 3]
+    sides = [_sides(x, expected) for x in arrays_of(inputs) if is_array(x) and x.ndim > 3]
     found = []
 
     def mirrored(part: Any) -> Any:

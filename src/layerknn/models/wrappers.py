@@ -17,7 +17,7 @@ from layerknn.core.errors import ArgumentError, Option, some
 from layerknn.core.tasks import MULTILABEL, SINGLE
 from layerknn.data import media
 from layerknn.data.batches import Batch
-from layerknn.models.callers import Caller, Independent, Layers, evaluating, texts
+from layerknn.models.callers import Caller, Independent, Layers, evaluating, text_samples, texts
 from layerknn.models.entities import TokenClassifier
 from layerknn.models.estimators import Estimator, is_estimator
 from layerknn.models.networks.frameworks import adapt
@@ -37,7 +37,21 @@ def prompt_of(model: Any) -> str:
     return model.prompts.get(model.default_prompt_name) or ""
 
 
-class Headed(Caller):
+class Wrapper(Caller):
+    """A library's model that takes raw samples, and is known by the weights of its `modules`."""
+
+    takes = "raw"
+    tolerance = 0.03
+
+    def __init__(self, native: Any, *modules: Any) -> None:
+        super().__init__(native)
+        self._weights = [adapt(module) for module in modules if module is not None]
+
+    def fingerprint(self) -> str:
+        return " ".join(weights.fingerprint() for weights in self._weights)
+
+
+class Headed(Wrapper):
     """`head` is an estimator, a torch module or a function. Without one, the body ends in it.
 
     Its sentence vectors are the layer. `names` stand for a head's classes 0, 1 and so on.
@@ -45,18 +59,15 @@ class Headed(Caller):
 
     framework = "sentence-transformers"
     layered = True
-    takes = "raw"
-    tolerance = 0.03
 
     def __init__(
         self, body: Any, head: Any = None, normalised: bool = False, names: Any = None
     ) -> None:
-        super().__init__(body)
-        self._normalised, self._names = normalised, names
         self._module = head if samples.is_a(head, "torch.nn.Module") else None
+        super().__init__(body, body, self._module)
+        self._normalised, self._names = normalised, names
         self.head = Estimator(head) if is_estimator(head) else head
         self.tasks = self.head.tasks if isinstance(self.head, Estimator) else (SINGLE, MULTILABEL)
-        self._weights = [adapt(x) for x in (body, self._module) if x is not None]
         if head is None and type(body[-1]).__name__ in ("Pooling", "Normalize", "StaticEmbedding"):
             raise ArgumentError(
                 "This sentence-transformers model has no head, so it gives vectors and no scores. "
@@ -82,9 +93,8 @@ class Headed(Caller):
         return list(self._names) if numbered else own
 
     def fingerprint(self) -> str:
-        head = [self.head] if isinstance(self.head, Estimator) else []
-        parts: list[Any] = [*self._weights, *head]
-        return " ".join(part.fingerprint() for part in parts)
+        head = [self.head.fingerprint()] if isinstance(self.head, Estimator) else []
+        return " ".join([super().fingerprint(), *head])
 
     def _through_the_head(self, vectors: Any) -> Any:
         head, module = self.head, self._module
@@ -118,11 +128,11 @@ def _listening(model: Any) -> Iterator[None]:
         yield
 
 
-def cross_encoder(model: Any) -> Caller | Preparer:
+def of_cross_encoder(model: Any) -> Caller | Preparer:
     """Its network, so that the layers are seen, if that network's logits are its scores."""
     is_plain = type(model.activation_fn).__name__ in ("Identity", "Sigmoid", "Softmax")
     if not (is_plain and len(model) == 1):
-        return CrossScorer(model)
+        return CrossScorer(model, model)
 
     def tokens(text: str, pair: str | None, **options: Any) -> Any:
         sample = text if pair is None else (text, pair)
@@ -132,44 +142,32 @@ def cross_encoder(model: Any) -> Caller | Preparer:
     return Preparer(model.model, model.tokenizer, tokens)
 
 
-class CrossScorer(Caller):
+class CrossScorer(Wrapper):
     """A cross-encoder with further modules or an activation of its own. It shows no layers."""
 
     framework = "cross-encoder"
     tasks = (SINGLE, MULTILABEL)
-    takes = "raw"
-    tolerance = 0.03
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self._weights = adapt(model)
 
     def __call__(self, batch: Batch) -> tuple[Layers, Any]:
-        columns = texts(batch, "A cross-encoder")
-        inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+        inputs = text_samples(texts(batch, "A cross-encoder"))
         with evaluating(self.native):
             return {}, self.native.predict(inputs, show_progress_bar=False)
 
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint()
 
-
-class ZeroShot(Caller):
+class ZeroShot(Wrapper):
     """A zero-shot pipeline, which picks among the classes' names."""
 
     framework = "zero-shot"
-    takes = "raw"
-    tolerance = 0.03
 
     def __init__(self, pipeline: Any, names: Sequence[str] | None) -> None:
-        super().__init__(pipeline)
+        super().__init__(pipeline, pipeline.model)
         if not names:
             raise ArgumentError(
                 "A zero-shot pipeline needs the classes to pick among. Give them with ",
                 Option("class_names"),
                 ".",
             )
-        self._names, self._weights = list(names), adapt(pipeline.model)
+        self._names = list(names)
         # Only the pipeline for texts can rate each name by itself.
         of_texts = type(pipeline).__name__ == "ZeroShotClassificationPipeline"
         self.tasks = (SINGLE, MULTILABEL) if of_texts else (SINGLE,)
@@ -189,9 +187,6 @@ class ZeroShot(Caller):
     def classes(self) -> Sequence[Any]:
         return self._names
 
-    def fingerprint(self) -> str:
-        return self._weights.fingerprint()
-
 
 class Subclassed(Caller):
     """A pipeline of the user's, which may prepare its samples and decide in its own way."""
@@ -204,7 +199,7 @@ class Subclassed(Caller):
         return {}, self.native([{"text": text, "text_pair": pair} for text, pair in pairs])
 
 
-def taken_apart(pipeline: Any, names: Sequence[str] | None) -> Caller | Preparer:
+def of_pipeline(pipeline: Any, names: Sequence[str] | None) -> Caller | Preparer:
     """A classification pipeline as its network with a preparer, so that its layers are seen."""
     task, model = type(pipeline).__name__, pipeline.model
     if task.startswith("ZeroShot") and task.endswith("ClassificationPipeline"):

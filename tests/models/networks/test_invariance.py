@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import layerknn as lk
 from layerknn.models.layer_list import list_layers
 from layerknn.models.networks import padding
+from layerknn.models.networks.frameworks import adapt
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 LENGTHS = [30, 9, 14, 21]
@@ -71,7 +72,7 @@ def test_a_mask_of_another_length_than_the_layer(name, first_is_padded, sequence
 def test_the_mended_pooling_is_kept_with_an_onnx_run(sequence_model, exported, tmp_path):
     model, batch = sequence_model(CHANGES["frames"]), {"x": TOKENS, "mask": MASK}
     path = exported(model, batch)
-    layer = next(x.name for x in list_layers(path, batch) if x.name.startswith("/mix"))
+    layer = next(x.name for x in list_layers(adapt(path), batch) if x.name.startswith("/mix"))
     lk.Monitor.build(path, {**batch, "labels": model(**batch).argmax(1)}, tmp_path / "run", [layer])
     [stored] = lk.Monitor.open(tmp_path / "run", path).repository._recipe.layers
     assert (stored.stride, stored.offset) == (3, -2)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 import layerknn as lk
 from benchmarks.shared.models import paper_cnn, small_resnet
 from layerknn.models.layer_list import list_layers
+from layerknn.models.networks.frameworks import adapt
 
 IMAGES = torch.rand(4, 1, 28, 28, generator=torch.manual_seed(0))
 
@@ -92,7 +93,7 @@ def test_bad_options(options):
 
 
 def test_the_list_of_layers():
-    listed = {layer.name: layer for layer in list_layers(paper_cnn(1, 28, 10), IMAGES)}
+    listed = {layer.name: layer for layer in list_layers(adapt(paper_cnn(1, 28, 10)), IMAGES)}
     assert sum(layer.default for layer in listed.values()) == 6
     assert not listed["conv1.0"].default
     assert (listed["conv2"].shape, listed["conv2"].bytes_per_sample) == ((64, 11, 11), 4096)

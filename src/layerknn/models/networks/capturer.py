@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from layerknn.data.batches import ID_KEYS, LABEL_KEYS, RAW_KEYS, Batch, arrays_o
 from layerknn.data.streams import BATCH_SIZE, Data, peek
 from layerknn.models.networks import heads, pooling, stages
 from layerknn.models.networks.frameworks import Model, ModelError, adapt, running
-from layerknn.models.networks.invariance import Invariance, rounding
-from layerknn.models.networks.pooling import ROUNDING, Layer, autocast
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.invariance import Invariance
+from layerknn.models.networks.pooling import ROUNDING, Layer
+from layerknn.models.networks.recipe import Recipe, Response, autocast
 from layerknn.models.networks.trace import OUTPUT, Spot
-from layerknn.models.probe import Pace, Response
+from layerknn.models.probe import Pace
 
 PROBE_TOKENS = 16
 
@@ -182,7 +182,7 @@ class Planner:
         least = ROUNDING["int8" if model.quantised() else "accelerator"]
         for blank in Response.blanks(inputs, mask if mask is None or mask.any() else None, lengths):
             found = recipe.attempt(model, blank.inputs())
-            if found and (probe := blank.of(found, max(least, rounding(model, recipe)))):
+            if found and (probe := blank.of(found, max(least, recipe.rounding(model)))):
                 return probe
         return None
 
@@ -219,24 +219,6 @@ class Capturer:
     model: Model
     recipe: Recipe
     pace: Pace = field(default_factory=lambda: Pace(network=True), compare=False, repr=False)
-
-    @classmethod
-    def plan(
-        cls,
-        model: Model,
-        first: Batch,
-        layers: Iterable[str] | None,
-        pool: str,
-        output: str | int | None = None,
-        classes: int | None = None,
-    ) -> Self:
-        """Chooses the output, the layers and their pooling by names and shapes alone.
-
-        `classes` is their number, if it is known.
-        """
-        planner = Planner(model, first.inputs, layers, pool, output, classes)
-        planner.check_kind()
-        return cls(model, planner.recipe(planner.candidates[0]))
 
     def check(self, where: object, count: int | None) -> None:
         """Refuses a model that behaves otherwise than when the folder `where` was built."""

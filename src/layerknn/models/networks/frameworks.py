@@ -132,13 +132,17 @@ def adapt(model: Any) -> Model:
 
 
 def is_network(model: Any) -> bool:
-    """Whether `adapt` takes `model`."""
-    kinds = (kind for kinds in FRAMEWORKS.values() for kind in kinds)
-    return any(is_a(model, kind) for kind in kinds) or isinstance(model, Model)
+    """Whether `model` belongs to one of the frameworks."""
+    return any(is_a(model, kind) for kinds in FRAMEWORKS.values() for kind in kinds)
 
 
 class ModelError(ArgumentError, RuntimeError):
     """The model itself raised an error, which is this one's cause."""
+
+
+def is_models_fault(error: Exception) -> bool:
+    """Whether an error from the user's code is neither our own refusal nor a lack of memory."""
+    return not (isinstance(error, Error | MemoryError) or "OutOfMemory" in type(error).__name__)
 
 
 @contextmanager
@@ -147,7 +151,7 @@ def running(inputs: Any, axes: int | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, Error | MemoryError) or "OutOfMemory" in type(error).__name__:
+        if not is_models_fault(error):
             raise
         given = samples.each(lambda array: f"{array.dtype} {tuple(array.shape[1:])}", inputs)
         found, hint = getattr(inputs, "ndim", None), ""

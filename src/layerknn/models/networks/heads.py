@@ -196,12 +196,3 @@ def are_shares(scores: Spot, values: np.ndarray) -> bool:
         )
     in_range = values.min() >= 0 and values.max() <= 1
     return bool(in_range and (scores.lineage.ending == "sigmoid" or np.ptp(values) > 0.5))
-
-
-def headless(width: int, labels: np.ndarray, share: float) -> ArgumentError:
-    """The refusal of outputs that are made like features, and do not classify the data."""
-    return ArgumentError(
-        f"The model seems to have no classification head: it returns {width} features per sample "
-        f"where the labels go up to {labels.max()}, and their largest is at the label for only "
-        f"{share:.0%} of the samples. Pass the classifier with its head."
-    )

@@ -34,7 +34,7 @@ class Invariance:
         self.model, self.recipe, self.inputs = model, recipe, inputs
         self.repeatable = True
         self._count = len(arrays_of(inputs)[0])
-        self._tolerance = rounding(model, recipe)
+        self._tolerance = recipe.rounding(model)
         self._learnt: set[str] = set()
 
     def guess_padding(self, masked: Recipe) -> None:
@@ -217,8 +217,3 @@ class Invariance:
             return replace(layer, **changes.get(layer.name, {}))
 
         self.recipe = replace(self.recipe, layers=tuple(map(changed, self.recipe.layers)))
-
-
-def rounding(model: Model, recipe: Recipe) -> float:
-    """The largest gap that rounding explains when `model` runs by `recipe`."""
-    return max([model.rounding(), *(ROUNDING.get(x, 0) for x in (recipe.autocast or {}).values())])

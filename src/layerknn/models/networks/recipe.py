@@ -8,29 +8,124 @@ with seed 0. Its `sketches` have up to 16 sums for each layer and input, which m
 `tolerance`. Runs of release 1.0 have no probe.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from itertools import pairwise
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import pairwise, product
 from math import prod
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
 
-from layerknn.core import samples
+from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error, Option, some
 from layerknn.data.batches import arrays_of
 from layerknn.models.networks.frameworks import Model, running
 from layerknn.models.networks.padding import Padding, guessed_mask, unpadded
-from layerknn.models.networks.pooling import Layer, casting
-from layerknn.models.probe import Response
+from layerknn.models.networks.pooling import ROUNDING, Layer, gap
 
 VERSION = 2
 # A pass on the CPU gets feature maps of this size for every two threads, and a few samples anyway.
 _MAP_BYTES, _LEAST_SAMPLES = 2**24, 4
 _PRECISIONS = {"float16", "bfloat16", "float32"}
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+NOISE_SAMPLES, MOST_VALUES, LAYER_SKETCHED = 2, 2**27, 16
 
 Vectors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One input of a network: seeded uniform noise from `low` to `high`, with none of the data.
+
+    Attributes:
+        whole: Whether it consists of whole numbers.
+        last: The token that ends every sequence, if there is one.
+    """
+
+    name: str | int | None
+    shape: tuple[int, ...]
+    dtype: str
+    low: float
+    high: float
+    whole: bool
+    last: int | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it can be drawn, as a stored one must be."""
+        return (
+            min(self.shape, default=0) >= 0
+            and prod(self.shape) <= MOST_VALUES
+            and np.dtype(self.dtype).kind in "biuf"
+            and bool(np.isfinite([self.low, self.high, self.last or 0]).all())
+        )
+
+    def draw(self, random: np.random.RandomState) -> np.ndarray:
+        values = random.uniform(self.low, self.high + self.whole, (NOISE_SAMPLES, *self.shape))
+        values = np.floor(values).clip(max=self.high) if self.whole else values
+        if self.last is not None:
+            values[:, -1] = self.last
+        return values.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Response:
+    """A network's inputs of noise, a sketch of each layer, and the gap that is rounding."""
+
+    form: Literal["array", "tuple", "dict"]
+    noise: tuple[Noise, ...]
+    sketches: Mapping[str, list[list[float]]]
+    tolerance: float
+
+    @classmethod
+    def blanks(cls, inputs: Any, mask: np.ndarray | None, lengths: list[int]) -> Iterator[Self]:
+        """Noise in the form of the batch `inputs`, as yet without sketches, the best first.
+
+        `mask` marks its real tokens, and sequences get each of `lengths` in turn.
+        """
+        form: Any = next((x.__name__ for x in (dict, tuple) if isinstance(inputs, x)), "array")
+        arrays = [checks.as_array(array, "the inputs") for array in arrays_of(inputs)]
+        names = list(inputs) if form == "dict" else [None] * len(arrays)
+        for constant, length in product((False, True), lengths):
+            noise = tuple(
+                _noise_like(name, array, mask, length, constant)
+                for name, array in zip(names, arrays, strict=True)
+            )
+            if all(x.is_sound for x in noise):
+                yield cls(form, noise, {}, 0)
+
+    def inputs(self) -> Any:
+        # Unlike a Generator's, this stream stays the same in every version of NumPy.
+        random = np.random.RandomState(0)
+        arrays = [noise.draw(random) for noise in self.noise]
+        if self.form == "dict":
+            return {noise.name: array for noise, array in zip(self.noise, arrays, strict=True)}
+        return tuple(arrays) if self.form == "tuple" else arrays[0]
+
+    def of(self, vectors: Mapping[str, np.ndarray], tolerance: float) -> Self | None:
+        """This noise with the `vectors` that it gave, if they are finite."""
+        sketches = {name: _layer_sketch(rows) for name, rows in vectors.items()}
+        is_finite = all(np.isfinite(rows).all() for rows in sketches.values())
+        return replace(self, sketches=sketches, tolerance=tolerance) if is_finite else None
+
+    def change(self, vectors: Mapping[str, np.ndarray], rounding: float) -> str:
+        """The first layer whose `vectors` are not the stored ones, and by how much, if any."""
+        for name, stored in self.sketches.items():
+            found = gap(np.array(stored), np.array(_layer_sketch(vectors[name])))
+            if found > max(self.tolerance, rounding):
+                return f'"{name}" differs by {found:.0%}'
+        return ""
+
+    def fits(self, widths: Mapping[str, int]) -> bool:
+        """Whether a stored one can be drawn, and has sketches of layers of these widths."""
+        sketched = all(
+            np.shape(rows) == (NOISE_SAMPLES, min(widths.get(name, -1), LAYER_SKETCHED))
+            for name, rows in self.sketches.items()
+        )
+        return sketched and bool(self.noise) and all(x.is_sound for x in self.noise)
 
 
 @dataclass(frozen=True)
@@ -72,7 +167,7 @@ class Recipe:
         """Runs `model` on one batch, for the vectors of the layers, the output and `more`."""
         wanted = {layer.name: layer for layer in (*self.layers, self.output, *more)}
         axes = len(self.probe.noise[0].shape) if self.probe else None
-        with running(inputs, axes), casting(self.autocast):
+        with running(inputs, axes), _casting(self.autocast):
             found = [
                 model.run(part, list(wanted.values()), guessed_mask(part, self.padding))
                 for part in self._parts(model, inputs)
@@ -100,6 +195,11 @@ class Recipe:
         guessed = guessed_mask(inputs, self.padding)
         with running(inputs):
             return model.mask(inputs) if guessed is None else guessed
+
+    def rounding(self, model: Model) -> float:
+        """The largest gap that rounding explains when `model` runs by this recipe."""
+        precisions = (self.autocast or {}).values()
+        return max([model.rounding(), *(ROUNDING.get(x, 0) for x in precisions)])
 
     def _parts(self, model: Model, inputs: Any) -> list[Any]:
         count = len(arrays_of(inputs)[0])
@@ -175,3 +275,79 @@ def _refuse_unknown(stored: Any, known: Any) -> None:
 def _without_defaults(item: Any) -> dict[str, Any]:
     plain = asdict(item)
     return {x.name: plain[x.name] for x in fields(item) if plain[x.name] != x.default}
+
+
+def _noise_like(name: Any, array: np.ndarray, mask: Any, length: int, constant: bool) -> Noise:
+    """Noise like a batch's `array`, whose sequences under `mask` get this `length`.
+
+    The range lies within the data's, because an index beyond it can disable a GPU.
+    """
+    shape, last = list(array.shape[1:]), None
+    values = np.nan_to_num(array[:64].astype(np.float32), posinf=0, neginf=0)
+    whole_columns = (values == values.round()).reshape(-1, (shape or [1])[-1]).all(0)
+    whole = bool(whole_columns.all())
+    is_sequence = mask is not None and mask.shape[1] in shape
+    if is_sequence:
+        shape[shape.index(mask.shape[1])] = length
+    if is_sequence and array.shape == mask.shape and whole:
+        real = array[mask]
+        low, high = _toward_zero(real.min()), _toward_zero(real.max())
+        # Special tokens tend to have the lowest numbers.
+        low = max(low, high // 2) if high > 1 else low
+        ends = array[np.arange(len(array)), mask.shape[1] - 1 - mask[:, ::-1].argmax(1)]
+        if len(np.unique(array, axis=0)) > 1 and (ends == ends[0]).all():
+            last = int(ends[0])
+    elif mask is not None and array.ndim == 1 and np.array_equal(array, mask.sum(1)):
+        low = high = length
+    elif array.dtype != np.uint8 and (whole or (array.ndim == 2 and whole_columns.any())):
+        # Each column may number categories of its own.
+        low = float(values.min() >= 1)
+        high = max(_toward_zero(values.reshape(-1, len(whole_columns)).max(0).min()), 1)
+    else:
+        low, high = map(_toward_zero, np.percentile(values, [2, 98]))
+        low, high = (low, high) if low < high else (min(low, 0), max(high, 1))
+    low = high if constant else low
+    return Noise(name, tuple(shape), array.dtype.name, float(low), float(high), whole, last)
+
+
+def _toward_zero(value: Any) -> float:
+    """The next power of two, so that no more than a magnitude is kept."""
+    return (
+        float(np.sign(float(value)) * 2.0 ** np.floor(np.log2(abs(float(value))))) if value else 0
+    )
+
+
+def _layer_sketch(vectors: np.ndarray) -> list[list[float]]:
+    """A few signed sums of each row's values. Distances stay about what they were."""
+    # A masked class has a score of −inf or −1e9, which would hide all the others.
+    rows = np.where(vectors < -1e8, 0, vectors).astype(np.float64)
+    if rows.shape[1] > LAYER_SKETCHED:
+        rows *= np.random.RandomState(0).randint(2, size=rows.shape[1]) * 2 - 1
+        rows = np.stack([rows[:, i::LAYER_SKETCHED].sum(1) for i in range(LAYER_SKETCHED)], 1)
+    return [[float(f"{value:.6g}") for value in row] for row in rows]
+
+
+def autocast() -> dict[str, str]:
+    """The precision that a `torch.autocast` around this call sets, for each kind of device."""
+    torch = sys.modules.get("torch")
+    return {
+        device: str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        for device in _DEVICES
+        if torch is not None and torch.is_autocast_enabled(device)
+    }
+
+
+@contextmanager
+def _casting(wanted: Mapping[str, str] | None) -> Iterator[None]:
+    """Puts what `autocast` once gave in place of the caller's. None leaves the caller's."""
+    torch, present = sys.modules.get("torch"), autocast()
+    if torch is None or wanted is None or wanted == present:
+        yield
+        return
+    with ExitStack() as stack:
+        for device in _DEVICES:
+            name = wanted.get(device)
+            if name != present.get(device) and getattr(torch, device).is_available():
+                dtype = name and getattr(torch, name)
+                stack.enter_context(torch.autocast(device, dtype, enabled=bool(name)))
+        yield

@@ -113,7 +113,11 @@ class TorchModel(Model):
         return _settings(self.native)
 
     def rounding(self) -> float:
-        return _rounding(self.native)
+        weights = self.native.parameters()
+        kinds = {(str(w.dtype).removeprefix("torch."), w.device.type) for w in weights}
+        levels = [ROUNDING.get(dtype, 0) for dtype, _ in kinds]
+        levels += [ROUNDING["accelerator"] for _, device in kinds if device not in ("cpu", "meta")]
+        return max([ROUNDING["float32"], *levels])
 
     def quantised(self) -> bool:
         return any(
@@ -200,14 +204,6 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for weight in entry if isinstance(entry, tuple) else [entry]:
             if torch.is_tensor(weight):
                 yield name, weight
-
-
-def _rounding(model: nn.Module) -> float:
-    """How far its vectors may move by rounding alone."""
-    kinds = {(str(w.dtype).removeprefix("torch."), w.device.type) for w in model.parameters()}
-    levels = [ROUNDING.get(dtype, 0) for dtype, _ in kinds]
-    levels += [ROUNDING["accelerator"] for _, device in kinds if device not in ("cpu", "meta")]
-    return max([ROUNDING["float32"], *levels])
 
 
 def _settings(model: nn.Module) -> list[Any]:
