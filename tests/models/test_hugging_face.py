@@ -258,6 +258,15 @@ def test_unreadable_files_and_encoders_are_named(folders, tmp_path):
         encoders.load(tmp_path)
 
 
+def test_a_name_that_is_too_long_for_a_file_is_refused_like_any_other(folders):
+    long = "a" * 300
+    with pytest.raises(lk.Error, match="There is no file aaa"):
+        encoders.load(folders["image"])(as_batch([f"{long}.png"]))
+    for name in (long, f"timm:{long}"):
+        with pytest.raises(lk.Error, match="Cannot load the encoder"):
+            encoders.load(name)
+
+
 @pytest.fixture
 def paths(tmp_path):
     for index, image in enumerate(IMAGES):

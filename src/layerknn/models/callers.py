@@ -3,10 +3,10 @@
 The models of libraries follow the same `Caller`, and share these ways to call users' code.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -222,7 +222,8 @@ def originals(batch: Batch, kind: str, who: str) -> Any:
     """The batch's texts, images or sounds, which `who` cannot do without."""
     if kind not in batch.originals:
         text = str(next(iter(batch.originals.get("text", ())), ""))
-        if text.lower().endswith(samples.SUFFIXES.get(kind, ())) and not Path(text).is_file():
+        is_named = text.lower().endswith(samples.SUFFIXES.get(kind, ()))
+        if is_named and not os.path.isfile(text):  # noqa: PTH113 (a long name makes pathlib raise)
             raise SampleError(f"There is no file {text:.1000}. Check the working directory.")
         raise ArgumentError(
             f"{who} takes {kind} samples, and this batch has none. Pass a list of them, or add "

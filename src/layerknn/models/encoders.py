@@ -295,8 +295,8 @@ class Timm(Pretrained):
     def __init__(self, name: str, whole: bool) -> None:
         super().__init__(name, whole)
         timm, source = require("timm", "timm"), name.removeprefix("timm:")
-        prefix = "local-dir:" if Path(source).is_dir() else "hf-hub:" if "/" in source else ""
         with hub.loading(f'the encoder "{name}"'):
+            prefix = "local-dir:" if Path(source).is_dir() else "hf-hub:" if "/" in source else ""
             self.model = timm.create_model(prefix + source, pretrained=True, num_classes=0).eval()
         self._transform = timm_transform(self.model)
 
@@ -421,9 +421,9 @@ class Hub(Pretrained):
 
 def _pretrained(name: str, whole: bool) -> Pretrained:
     """Unless `whole`, a transformer is pooled here even if sentence-transformers has saved it."""
-    if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
-        return Timm(name, whole)
     with hub.loading(f'the encoder "{name}"'):
+        if name.startswith(("timm:", "timm/")) or _is_bare_timm_name(name):
+            return Timm(name, whole)
         require("torch", "transformers")
         config, modules = hub.settings(name, "config.json"), hub.settings(name, "modules.json")
         if modules and (config is None or (whole and _needs_library(name, modules))):
