@@ -12,6 +12,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.parts import column
 from layerknn.data.previews import Original
+from layerknn.detector.ood import are_copies
 from layerknn.journal.database import Connection, replacing
 from layerknn.journal.translation import Translation
 from layerknn.search.geometry import NO_CLASS
@@ -124,7 +125,7 @@ def parts_in(evidence: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def are_stored(table: NeighborTable) -> np.ndarray:
     """Which inputs lie on a stored row at every layer, up to rounding."""
-    return (table.distances[:, :, 0] <= 1e-3 * table.distances[:, :, -1].mean(axis=0)).all(axis=1)
+    return are_copies(table.distances[:, :, 0], table.distances[:, :, -1].mean(axis=0))
 
 
 def keep_sample(connection: Connection, number: int, sample: Original) -> None:

@@ -19,6 +19,7 @@ from layerknn.detector.detector import Detector
 from layerknn.journal import answers
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
+from layerknn.learning.learn import stored_detector
 from layerknn.repository import Repository
 from layerknn.status import steering
 from layerknn.store import attachments
@@ -50,8 +51,7 @@ def rename(repository: Repository, journal: Journal, asked: Any) -> None:
 def _commit(repository: Repository, planned: Callable[[Classes], ClassChange]) -> None:
     with repository._transaction() as transaction:
         latest = Repository(transaction.base)
-        # It is read under the lock, since another process may just have calibrated.
-        old = Detector.load(file) if (file := repository._detector_file) else None
+        old = stored_detector(repository)
         classes = _counted(latest, old)
         if (change := planned(classes)).classes == classes:
             return

@@ -12,7 +12,6 @@ import numpy as np
 
 from layerknn.core.errors import ArgumentError, Either, some, warn
 from layerknn.data.previews import Original
-from layerknn.detector.detector import Detector
 from layerknn.detector.examples import examples_of
 from layerknn.journal import erasure, identities, pool
 from layerknn.journal.erasure import Trace
@@ -20,7 +19,7 @@ from layerknn.journal.journal import Journal
 from layerknn.journal.payloads import one_each
 from layerknn.learning import heldout
 from layerknn.learning.cursor import KEY, LearnCursor, advance, blocks
-from layerknn.learning.learn import DETECTOR_COPY, EDIT_FILE, Removed
+from layerknn.learning.learn import DETECTOR_COPY, EDIT_FILE, Removed, stored_detector
 from layerknn.learning.pool.inputs import PoolInputs
 from layerknn.repository import Repository
 from layerknn.status import steering
@@ -218,7 +217,7 @@ def _from_held_out(repository: Repository, traces: list[Trace], rows: list[Any])
 
 def _keep_guarantees(change: Transaction, repository: Repository) -> None:
     """A change of the rows would void the detector. As after `learn`, the account holds it."""
-    old = Detector.load(file) if (file := repository._detector_file) else None
+    old = stored_detector(repository)
     if old and not old._is_void(repository._origin):
         origin = replace(old._scorer.origin, revision=change.staged().manifest.revision)
         new = old._with(origin=origin, estimated=True)

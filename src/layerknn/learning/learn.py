@@ -88,12 +88,16 @@ class LearnResult:
         return "\n".join(lines)
 
 
+def stored_detector(repository: Repository) -> Detector | None:
+    """The one in the folder now. Read it under the writers' lock, since another may calibrate."""
+    return Detector.load(file) if (file := repository._detector_file) else None
+
+
 def learn(repository: Repository, journal: Journal, search: SearchOptions) -> LearnResult:
     """Changes the rows and the detector in one commit, or not at all."""
     with repository._transaction() as change, ExitStack() as reading:
         repository._check_current()
-        # It is read under the lock, since another process may just have calibrated.
-        old = Detector.load(file) if (file := repository._detector_file) else None
+        old = stored_detector(repository)
         void = old is not None and old._is_void(repository._origin)
         if void:  # The commit names its journal, which has no lasting name without a file.
             journal.identity()
@@ -322,7 +326,7 @@ def undo(repository: Repository, journal: Journal) -> Removed:
             edit = Edit(_labels(content["add"]), _labels(content["relabel"]), content["remove"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Error(f"Cannot undo, since {path} is missing or damaged ({error}).") from error
-        digest = Detector.load(file)._digest if (file := repository._detector_file) else None
+        digest = found._digest if (found := stored_detector(repository)) else None
         if (content["after"], state.get("detector")) != (repository._origin.revision, digest):
             raise Error(
                 "The rows or the detector have changed since the last learn, so it cannot be "

@@ -33,7 +33,7 @@ from layerknn.journal.pool import Offer, Stage
 from layerknn.journal.translation import SUGGESTIONS
 from layerknn.learning import learn as learning
 from layerknn.learning.cursor import LearnCursor, blocks
-from layerknn.learning.learn import MOST_USUAL, LearnResult
+from layerknn.learning.learn import MOST_USUAL, LearnResult, stored_detector
 from layerknn.learning.pool import planning, proof
 from layerknn.learning.pool.inputs import PoolInputs
 from layerknn.learning.pool.planning import Plan
@@ -346,8 +346,7 @@ class Round:
     def _keep(self, detector: Detector | None) -> None:
         """Saves it, unless the run has one with guarantees, which `learn` keeps up to date."""
         repository = self.standing.repository
-        file = repository._detector_file
-        if detector and not (file and Detector.load(file)._policy.asked):
+        if detector and not ((old := stored_detector(repository)) and old._policy.asked):
             detector.save(repository.path / attachments.DETECTOR)
 
     def _observed(self, rows: np.ndarray, stored: bool = False) -> Observation:
