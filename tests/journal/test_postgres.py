@@ -42,9 +42,12 @@ def admin(postgres):
         yield connection
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(database, "PATIENCE_SECONDS", 0.3)
+@contextmanager
+def impatient():
+    """Only for a wait that is meant to fail. Any other may take longer on a loaded machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "PATIENCE_SECONDS", 0.3)
+        yield patch
 
 
 def journal_at(url):
@@ -175,21 +178,33 @@ def test_recording_and_answering_take_few_round_trips(shared, random, monkeypatc
     assert under_the_lock() <= 10
 
 
-def test_a_frozen_writer_loses_the_lock_and_its_write(url, impatient):
-    frozen, other = journal_at(url), journal_at(url)
+def test_a_frozen_writer_loses_the_lock_and_its_write(url, monkeypatch):
+    frozen, other, evicted = journal_at(url), journal_at(url), pool.Postgres._evicted
     with pytest.raises(lk.Error, match="was lost"), frozen.database.writing() as connection:
         connection.execute("DELETE FROM settings").fetchall()
-        assert count(other) == 1
+        with impatient() as patch:
+            # The frozen one's session may take its time to end.
+            monkeypatch.setattr(pool.Postgres, "_evicted", lambda x: (evicted(x), patch.undo())[0])
+            assert count(other) == 1
     assert count(frozen) == 2
 
 
-def test_a_busy_writer_keeps_the_lock(url, impatient):
+def test_a_busy_writer_keeps_the_lock(url, admin):
     busy, other = journal_at(url), journal_at(url)
-    with ThreadPoolExecutor(1) as thread, busy.database.writing() as connection:
-        waiter = thread.submit(count, other)
-        while not waiter.done():
-            connection.execute("SELECT pg_sleep(0.1)::text").fetchone()
-    assert "is locked" in str(waiter.exception())
+
+    def work():
+        with busy.database.writing() as connection:
+            connection.execute("SET LOCAL lock_timeout = 0")
+            connection.execute("SELECT pg_advisory_xact_lock(7)::text").fetchone()
+
+    with ThreadPoolExecutor(1) as thread, admin.transaction():
+        admin.execute("SELECT pg_advisory_xact_lock(7)")
+        job, waits = thread.submit(work), "SELECT 1 FROM pg_locks WHERE objid = 7 AND NOT granted"
+        while not (job.done() or admin.execute(waits).fetchone()):
+            time.sleep(0.01)
+        with impatient(), pytest.raises(lk.Error, match="is locked"):
+            count(other)
+    job.result()
 
 
 def test_a_write_whose_confirmation_is_lost_is_not_sent_again(url, monkeypatch):
@@ -209,7 +224,7 @@ def test_a_write_whose_confirmation_is_lost_is_not_sent_again(url, monkeypatch):
 
 def test_records_survive_a_kill_and_a_silent_server_is_given_up(run, random, monkeypatch):
     with PostgresServer(fsync="off", synchronous_commit="off", wal_writer_delay="10s") as server:
-        run = World(run.repository.path, server.journal() + "&connect_timeout=2")
+        run = World(run.repository.path, server.journal())
         for _ in range(3):
             run.record(Inputs.drawn(random, 1), 0)
         spare = journal_at(run.journal.path)
@@ -270,29 +285,33 @@ def reading_elsewhere(journal):
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(read)
-        began.wait(30)
+        began.wait(300)
         try:
             yield
         finally:
             done.set()
 
 
-def test_an_erasure_gives_way_to_whoever_has_a_table(shared, day, postgres, impatient):
+def test_an_erasure_gives_way_to_whoever_has_a_table(shared, day, postgres):
     day(shared, 5, 1)
     with psycopg.connect(postgres.url) as other:
         other.execute(f"LOCK {shared.journal.path.schema}.samples IN ACCESS SHARE MODE")
-        with pytest.raises(lk.Error, match="not finished"):
+        with impatient(), pytest.raises(lk.Error, match="not finished"):
             shared.erase(records=[1])
     assert not erasure.unfinished(shared.erase(records=[1]).journal)
 
 
-def test_an_erased_input_is_in_no_file_of_a_table(shared, random, postgres, admin, impatient):
+def test_an_erased_input_is_in_no_file_of_a_table(shared, random, postgres, admin):
     names = [f"person{x}." for x in range(200)]
     shared.record(Inputs.drawn(random, 200), 1, np.array(names))
     Queue(shared.journal).review(dict.fromkeys(range(1, 201), 0))
     admin.execute("ANALYZE")
     before = shared.journal_info()["bytes"]
-    with reading_elsewhere(shared.journal), pytest.raises(lk.Error, match="not finished"):
+    with (
+        reading_elsewhere(shared.journal),
+        impatient(),
+        pytest.raises(lk.Error, match="not finished"),
+    ):
         shared.erase(names[::2])
     shared.erase(names[::2])
     admin.execute("CHECKPOINT")

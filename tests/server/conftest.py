@@ -14,7 +14,7 @@ import pytest
 import uvicorn
 
 import layerknn as lk
-from layerknn.server import serving
+from layerknn.server import api, background, serving, watch, webhooks
 from layerknn.server.webhooks import Receiver
 from layerknn.web.serving import Hosting
 from tests.server import tickets
@@ -22,11 +22,28 @@ from tests.server import tickets
 TOKEN = "a-token-for-the-tests-only"
 ROOT = Path(__file__).parents[2]
 MODEL = ["--model", "tests.server.tickets:model", "--encoder", "tests.server.tickets:encoder"]
+# A server would take a loaded machine for a fault. So time-outs are this long, unless tested.
+PATIENCE = 300
+# The same, for a server in a process of its own.
+PATIENT = (
+    "from layerknn.server import background, watch\n"
+    f"background.STALLED_SECONDS = watch._PATIENCE_SECONDS = {PATIENCE}; background.NICENESS = 0"
+)
 
 
-def until(condition, seconds=60):
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(api, "BODY_SECONDS", PATIENCE)
+    monkeypatch.setattr(background, "STALLED_SECONDS", PATIENCE)
+    monkeypatch.setattr(watch, "_PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(webhooks, "TIMEOUT_SECONDS", PATIENCE)
+    monkeypatch.setattr(webhooks, "LEASE_SECONDS", PATIENCE)
+    monkeypatch.setattr(background, "NICENESS", 0)
+
+
+def until(condition):
     """Returns the first true value of `condition`."""
-    end = time.monotonic() + seconds
+    end = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < end, "It did not happen in time."
         time.sleep(0.03)
@@ -36,7 +53,7 @@ def until(condition, seconds=60):
 class Client(httpx.Client):
     def __init__(self, address):
         headers = {"authorization": f"Bearer {TOKEN}"}
-        super().__init__(base_url=address, headers=headers, trust_env=False, timeout=60)
+        super().__init__(base_url=address, headers=headers, trust_env=False, timeout=PATIENCE)
 
     def send_inputs(self, inputs):
         return self.post("/v1/assess", content=json.dumps({"inputs": inputs}))
@@ -81,7 +98,7 @@ def launch(run, log, *options, before="", **variables):
         "class Without:\n"
         "    def find_spec(self, name, *_):\n"
         "        if name == 'torch': raise ImportError(name)\n"
-        f"sys.meta_path.insert(0, Without())\n{before}\n"
+        f"sys.meta_path.insert(0, Without())\n{PATIENT}\n{before}\n"
         "from layerknn.cli import main; main()"
     )
     words = ["serve", run, *MODEL, "--port", 0, *options]

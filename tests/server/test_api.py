@@ -16,9 +16,9 @@ from click.testing import CliRunner
 import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal import recording
-from layerknn.server import api, assessor, background, batching, bodies
+from layerknn.server import api, assessor, background, batching, bodies, watch
 from tests.server import tickets
-from tests.server.conftest import TOKEN, Client, launch, until
+from tests.server.conftest import PATIENCE, TOKEN, Client, launch, until
 
 GOOD = {"text": "invoice charged refund card price"}
 
@@ -27,18 +27,25 @@ class Held:
     """The model, which waits at a text with "hold" in it until it may go on."""
 
     def __init__(self):
-        self.entered, self.go, self.sizes = threading.Event(), threading.Event(), []
+        self.entered, self.go, self.requests = threading.Event(), threading.Event(), []
 
     def __call__(self, texts):
         if any("hold" in text for text in texts):
             self.entered.set()
-            self.go.wait(60)
+            self.go.wait(PATIENCE)
         return tickets.scores(texts)
 
 
 @pytest.fixture
-def held(run):
-    model = Held()
+def held(run, monkeypatch):
+    """Its `requests` have been read and wait for a batch. The server counts one before that."""
+    model, call = Held(), batching.Batcher.__call__
+
+    async def noted(self, inputs):
+        model.requests.append(inputs)
+        return await call(self, inputs)
+
+    monkeypatch.setattr(batching.Batcher, "__call__", noted)
     model.monitor = tickets.opened(run, model)
     yield model
     model.go.set()
@@ -161,8 +168,9 @@ def test_waiting_requests_share_a_batch_whatever_their_tags(serve, held):
     ]
     with ThreadPoolExecutor(8) as pool:
         pool.submit(client.assess, [{"text": "hold"}])
-        held.entered.wait(60)
+        held.entered.wait(PATIENCE)
         jobs = [pool.submit(client.assess, inputs) for inputs in requests]
+        until(lambda: len(held.requests) == 8)
         waiting(client, 8)
         held.go.set()
     results = [job.result()[-1] for job in jobs]
@@ -231,7 +239,7 @@ def test_malformed_and_large_requests_are_refused(client, monitor):
 
 
 def test_headers_without_an_end_are_refused(client):
-    with socket.create_connection(("127.0.0.1", client.base_url.port), 10) as connection:
+    with socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE) as connection:
         connection.sendall(b"GET /healthz HTTP/1.1\r\nCookie: " + b"x" * 20_000)
         assert connection.recv(100).split()[1] == b"400"
 
@@ -241,9 +249,10 @@ def test_a_body_that_never_comes_gives_up_its_place(serve, monitor, monkeypatch)
     client = serve(monitor, max_waiting=1)
     head = f"POST /v1/assess HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
     for length, status in (100, b"408"), (10**12, b"413"):
-        with socket.create_connection(("127.0.0.1", client.base_url.port), 60) as connection:
+        with socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE) as connection:
             connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode())
             assert connection.recv(100).split()[1] == status
+    monkeypatch.setattr(api, "BODY_SECONDS", PATIENCE)
     assert client.assess([GOOD])
 
 
@@ -253,6 +262,7 @@ def test_a_full_server_refuses_at_once_and_recovers(serve, held, monkeypatch, li
     client = serve(held.monitor)
     with ThreadPoolExecutor(2) as pool:
         jobs = [pool.submit(client.assess, [{"text": "hold"}]) for _ in range(2)]
+        until(lambda: len(held.requests) == 2)
         waiting(client, 2)
         refused = client.send_inputs([GOOD])
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
@@ -266,11 +276,15 @@ def test_a_locked_journal_gives_503_and_a_retry_is_recorded_once(client, monitor
     monkeypatch.setattr(background, "STALLED_SECONDS", 0.2)
     with closing(sqlite3.connect(run / "journal.sqlite", isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        for _ in range(2):
-            assert client.send_inputs([GOOD | {"id": "a"}]).status_code == 503
-        assert [client.get(x).status_code for x in ("/healthz", "/readyz")] == [200, 503]
-        assert client.figures()["layerknn_journal_up"] == 0
-    monkeypatch.undo()
+
+        def is_down():
+            for _ in range(2):
+                assert client.send_inputs([GOOD | {"id": "a"}]).status_code == 503
+            probes = [client.get(x).status_code for x in ("/healthz", "/readyz")]
+            return probes == [200, 503] and client.figures()["layerknn_journal_up"] == 0
+
+        until(is_down)  # A slow read may get the first requests refused before they have waited.
+    monkeypatch.setattr(background, "STALLED_SECONDS", PATIENCE)
     assert client.assess([GOOD | {"id": "a"}])[0]["record"] == 1
     assert client.get("/readyz").status_code == 200 and monitor.journal_info()["records"] == 1
 
@@ -282,6 +296,7 @@ def test_a_database_that_hangs_or_is_gone_gives_503_until_it_is_back(serve, run,
     from benchmarks.postgres import PostgresServer
 
     monkeypatch.setattr(background, "STALLED_SECONDS", 1)
+    monkeypatch.setattr(watch, "_PATIENCE_SECONDS", 2)
     with PostgresServer(fsync="off") as database:
         client = serve(tickets.opened(run, journal=database.journal()))
         for number, (fail, recover) in enumerate(
@@ -370,7 +385,7 @@ def test_sigterm_finishes_the_requests_under_way(run, tmp_path):
 
     def slowly():
         yield body[:5]
-        stopped.wait(60)
+        stopped.wait(PATIENCE)
         yield body[5:]
 
     def refuses():
@@ -388,7 +403,7 @@ def test_sigterm_finishes_the_requests_under_way(run, tmp_path):
                 until(refuses)
                 stopped.set()
                 assert job.result().json()["results"][0]["record"] == 1
-            assert process.wait(60) == 0
+            assert process.wait(PATIENCE) == 0
         finally:
             stopped.set()
             process.kill()

@@ -20,15 +20,12 @@ import pytest
 import layerknn as lk
 from layerknn.journal import class_notes, outbox
 from tests.server import tickets
-from tests.server.conftest import TOKEN, Client, launch, until
+from tests.server.conftest import PATIENCE, TOKEN, Client, launch, until
 
 ROUNDS = int(os.environ.get("LAYERKNN_CHAOS_ROUNDS", 1))
 SEED = int(os.environ.get("LAYERKNN_CHAOS_SEED", 0))
-# What a dead server has leased goes to the other one sooner.
-SHORT_LEASES = (
-    "from layerknn.server import schedule, webhooks\n"
-    "schedule.LEASE_SECONDS = webhooks.LEASE_SECONDS = 2"
-)
+# A dead server's turn to learn goes to the other one sooner.
+SHORT_LEASE = "from layerknn.server import schedule; schedule.LEASE_SECONDS = 2"
 
 
 class Machine:
@@ -72,10 +69,10 @@ class Traffic:
     def __init__(self, machines, run):
         self.machines, self.run, self.ending = machines, run, threading.Event()
         self.results, self.truth, self.answers, self.failures = {}, {}, {}, 0
-        self.client = httpx.Client(trust_env=False, timeout=60)
+        self.client = httpx.Client(trust_env=False, timeout=PATIENCE)
 
     def post(self, path, body, headers):
-        end = time.monotonic() + 120
+        end = time.monotonic() + PATIENCE
         while time.monotonic() < end:
             with suppress(httpx.TransportError):
                 address = secrets.choice(self.machines).address
@@ -123,7 +120,7 @@ def test_nothing_that_was_acknowledged_is_lost_or_doubled(run, inbox, tmp_path):
         options = "--journal", url, "--webhook", inbox.url, "--learn-every", "5s"
         machines = []
         for _ in range(2):
-            machines.append(Machine(lambda: launch(run, log, *options, before=SHORT_LEASES)))
+            machines.append(Machine(lambda: launch(run, log, *options, before=SHORT_LEASE)))
             stack.callback(machines[-1].close)
         links = {name: lk.make_link(shared, name) for name in ("Ada", "Bo")}
         page = (
@@ -145,7 +142,7 @@ def test_nothing_that_was_acknowledged_is_lost_or_doubled(run, inbox, tmp_path):
                     )
                 )
                 time.sleep(draws.uniform(0, 1))
-                return until(lambda: time.sleep(0.1) or condition(), 120)
+                return until(lambda: time.sleep(0.1) or condition())
 
             def kill(victim):
                 victim.kill()
@@ -179,7 +176,7 @@ def test_nothing_that_was_acknowledged_is_lost_or_doubled(run, inbox, tmp_path):
         assert len({x["id"] for x in inbox.of_type("item.answered")}) == len(traffic.answers)
         repeats = len(inbox.taken) - len({x["id"] for x in inbox.taken})
         assert repeats <= 6 * ROUNDS, "Only a kill repeats one, and at most one on each server."
-        until(lambda: time.sleep(0.2) or len(shared.repository) == rows + len(traffic.answers), 120)
+        until(lambda: time.sleep(0.2) or len(shared.repository) == rows + len(traffic.answers))
 
         records = journal.records()["number"].tolist()
         assert journal.ids(records) == {x["record"]: name for name, x in traffic.results.items()}

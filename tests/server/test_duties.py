@@ -137,10 +137,10 @@ def test_a_webhook_outlasts_failures_and_restarts_and_holds_up_no_other(monitor,
     assert {(x[0], x[2]) for x in inbox.attempts} == {("/hook/secret-path", inbox.attempts[0][2])}
     (second,) = answer(monitor, 1)  # While no server runs.
     monitor.review([first], ["billing"])
-    unwanted = json.loads(inbox.attempts[0][2])
-    inbox.status = lambda message: 400 if message == unwanted else 200
+    unwanted, refused = json.loads(inbox.attempts[0][2]), []
+    inbox.status = lambda message: refused.append(message) or 400 if message == unwanted else 200
     with pytest.warns(match="status 400"), served(monitor, webhook=inbox.url, webhook_inputs=True):
-        until(lambda: inbox.of_type("item.answered") and len(inbox.attempts) > 4)
+        until(lambda: inbox.of_type("item.answered") and refused)
         inbox.status = lambda message: 200
         settle(monitor)
     facts = [x["data"] for x in inbox.of_type("item.answered")]

@@ -12,11 +12,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.server.conftest import MODEL, ROOT, environment, until
+from tests.server.conftest import MODEL, PATIENT, ROOT, environment, until
 
 PAGE = (ROOT / "docs/serving.md").read_text(encoding="utf-8")
 COMMANDS = "".join(re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S)).replace("\\\n", "")
-PROGRAM = shlex.join([sys.executable, "-c", "from layerknn.cli import main; main()"])
+MAIN = "from layerknn.cli import main; main()"
+PROGRAM = shlex.join([sys.executable, "-c", MAIN])
+SERVER = shlex.join([sys.executable, "-c", f"{PATIENT}\n{MAIN}"])
 
 
 @pytest.mark.slow
@@ -53,7 +55,11 @@ def test_the_guide_leads_from_pip_to_curl_and_on_to_postgresql(run, postgres, in
                 name = words[1].partition("=")[0]
                 variables[name] = do(f"{line}\nprintenv {name}").strip()
             elif words[:3] == ["layerknn", "serve", os.fspath(run)]:
-                command = ["bash", "-c", f"exec {line} {shlex.join(MODEL)}"]
+                command = [
+                    "bash",
+                    "-c",
+                    f"exec {line.replace(PROGRAM, SERVER)} {shlex.join(MODEL)}",
+                ]
                 server = running.enter_context(subprocess.Popen(command, **shell))
                 running.callback(server.terminate)
                 assert server.stdout.readline() == f"http://127.0.0.1:{port}\n"
