@@ -123,7 +123,7 @@ class BudgetStatus:
             what = f"inputs {_MISSES[self._task].format(names)}"
             whole = f"those among {counted(self.covered, 'input')}"
         if self.covered:
-            plus = f", plus {self.allowance:,}" if self.allowance else ""
+            plus = f", plus an allowance of {self.allowance:,}" if self.allowance else ""
             found.append(
                 f"With {self.confidence_level * 100:g}% confidence, the {what} number at most "
                 f"{self.limit * 100:g}% of {whole}{plus}."

@@ -128,6 +128,17 @@ def test_learn_adds_nothing_to_a_round_that_has_hardly_begun(tmp_path):
     assert run.queue().index.tolist() == queue.index[25:].tolist()
 
 
+def test_a_round_that_began_before_the_last_answers_does_not_take_the_proof_back(tmp_path, done):
+    """The app makes the next round while a steady reviewer still answers the last few."""
+    run, needed = begin(tmp_path / "run", X), done.reviews()["id"]
+    while len(left := (queue := run.queue())[queue["id"].isin(needed)]):
+        last = len(run.reviews()) + len(left) == len(needed)
+        for part in [left[:-5], left[-5:]] if last else [left]:
+            waiting = len(run.review(part.index, Y[part["id"]]).learn().queue())
+            assert waiting > 5 or run.labels().attrs["proven"]
+    assert wrong(run, Y) <= 0.05
+
+
 def test_changed_answers_take_the_proof_back_and_the_work_goes_on(done):
     changed, y = draws(done)[:25], Y.copy()
     y[changed["position"]] = (y[changed["position"]] + 1) % 4

@@ -25,7 +25,7 @@ def ever_false(wrong, found, chances, stakes, missing, needed=NEEDED, as_right=F
     for count in range(10, len(found) + 1, 10):
         parts = chances, stakes, found & ~missing, none if as_right else missing, none
         left = wrong.sum() - (found & ~missing)[:count].sum()
-        if proof.Audit(*(x[:count] for x in parts)).evidence(left) >= needed:
+        if proof.Audit(*(x[:count] for x in parts)).best_evidence(left) >= needed:
             return True
     return False
 

@@ -13,6 +13,7 @@ inputs that were asked about before it and have no answer. Solving for the first
 
 So the bound may be looked at after every answer, and people may take over any inputs between two
 draws. It is worked out from the answers as they stand, and a draw without one counts as wrong.
+The product may also stop just before such a draw, so new draws take back nothing that was proved.
 Only other guesses need another attempt, and the attempts share alpha.
 """
 
@@ -56,14 +57,24 @@ class Audit:
 
     def evidence(self, errors: int) -> float:
         """The logarithm of the product, at least, if so many guesses are wrong today."""
+        return float(self._factors(errors).sum())
+
+    def best_evidence(self, errors: int) -> float:
+        """As `evidence`, but the product may stop before any draw that has no answer."""
+        factors = self._factors(errors)
+        earlier = (factors.cumsum() - factors)[self.missing[self.stakes > 0]]
+        return float(earlier.max(initial=factors.sum()))
+
+    def _factors(self, errors: int) -> np.ndarray:
+        """The logarithm of each draw's factor."""
         drawn, waiting = self.stakes > 0, self.missing & ~self.erased
         least = errors + self.wrong[::-1].cumsum()[::-1] - (waiting.cumsum() - waiting)
         seen = (self.wrong | self.missing)[drawn] / self.chances[drawn]
-        return float(np.log1p(self.stakes[drawn] * (least[drawn].clip(0) - seen)).sum())
+        return np.log1p(self.stakes[drawn] * (least[drawn].clip(0) - seen))
 
     def bound(self, needed: float, guesses: int) -> int:
         """How many of the `guesses`, which are the labels without an answer, are wrong at most."""
-        return bisect_left(range(guesses), True, key=lambda x: self.evidence(x + 1) >= needed)
+        return bisect_left(range(guesses), needed, key=lambda x: self.best_evidence(x + 1))
 
 
 def weights(doubts: np.ndarray) -> np.ndarray:
