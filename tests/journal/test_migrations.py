@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
-from layerknn.journal import schema
+from layerknn.journal import database, schema
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 
@@ -98,6 +98,18 @@ def test_many_connections_at_once_take_each_step_once(old, tmp_path):
         assert contents(path)[0] == LATEST
 
 
+def test_a_journal_is_not_migrated_under_a_process_of_release_2(old, monkeypatch):
+    before = contents(old)
+    with closing(sqlite3.connect(old)) as idle, monkeypatch.context() as patch:
+        idle.execute("SELECT * FROM settings").fetchall()
+        patch.setattr(database, "PATIENCE_SECONDS", 0.05)
+        with pytest.raises(lk.Error, match="Stop that program"):
+            lk.Run.open(old.parent).queue()
+        assert contents(old) == before
+    assert len(lk.Run.open(old.parent).queue()) > 0
+    assert contents(old)[0] == LATEST
+
+
 def test_an_open_journal_refuses_what_a_newer_release_has_migrated(old):
     journal = Journal(old)
     journal.records()
@@ -122,6 +134,32 @@ def test_a_read_only_journal_is_read_and_left_alone(old, migrated):
             numbers = journal.records()["number"].tolist()
             assert (numbers, journal.detectors(), Queue(journal).counts()) == expected
         assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_read_only_run_is_migrated_once_for_steering_and_refuses_changes(old, monkeypatch):
+    # This imports all that is needed, from folders that another user may not be able to read.
+    warm = lk.Run.open(shutil.copytree(STORED, old.parent.with_name("warm")))
+    assert warm._state.steering.course and warm.add_classes(["another"])
+    with closing(sqlite3.connect(old)) as writer, tempfile.TemporaryDirectory() as folder:
+        writer.executescript("UPDATE settings SET value = 1000000000 WHERE name = 'limit'")
+        # As a killed server leaves it: with its last commit in the log.
+        shutil.copytree(old.parent, folder, dirs_exist_ok=True)
+        (Path(folder) / "write.lock").touch()
+        for path in [Path(folder), *Path(folder).rglob("*")]:
+            os.utime(path, (0, 0))
+            path.chmod(0o555 if path.is_dir() else 0o444)
+        steps, step, run = [], schema.MIGRATIONS[1], lk.Run.open(folder)
+        counted = [schema.MIGRATIONS[0], lambda x: steps.append(step(x)), *schema.MIGRATIONS[2:]]
+        monkeypatch.setattr(schema, "MIGRATIONS", counted)
+        with as_nobody():
+            course, count = run._state.steering.course, len(steps)
+            assert run._state.steering.course is course
+            assert len(steps) == count > 0
+            assert run.journal_info()["limit"] == 10**9
+            with pytest.raises(lk.Error, match=r"it is read-only.*journal="):
+                run.limit_journal(10**8)
+            with pytest.raises(lk.Error, match="Cannot write"):
+                run.add_classes(["another"])
 
 
 def test_sketches_of_format_1_are_compared_only_with_each_other(run, day):

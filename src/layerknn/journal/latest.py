@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
@@ -20,6 +21,8 @@ from layerknn.journal.schema import CLOSED_LATE, IN_TURN
 
 # The fractions of its multiples spread evenly, and are the same in every process.
 _MIXER = 2**0.5
+# A commit shows only after its log is written. An older log is an idle or a killed writer's.
+_QUIET_SECONDS = 60
 
 
 def position(journal: Journal) -> tuple[Any, int]:
@@ -34,12 +37,14 @@ def position(journal: Journal) -> tuple[Any, int]:
 
 
 def frozen_at(journal: Journal) -> tuple[int, ...] | None:
-    """The state of a read-only file that nobody has open. Such a file is slow to read."""
-    if not isinstance(path := journal.path, Path):
+    """The state of a read-only file that nobody is writing to. Such a file is slow to read."""
+    if not isinstance(path := journal.path, Path) or os.access(path, os.W_OK) or not path.exists():
         return None
-    if os.access(path, os.W_OK) or not path.exists() or path.with_name(f"{path.name}-wal").exists():
+    log = Path(f"{path.resolve()}-wal")
+    found = [x.stat() for x in (path, log) if x.exists()]
+    if any(time.time() - x.st_mtime < _QUIET_SECONDS for x in found[1:]):
         return None
-    return path.stat().st_ino, path.stat().st_mtime_ns
+    return tuple(value for x in found for value in (x.st_ino, x.st_mtime_ns))
 
 
 def terms(journal: Journal) -> dict[int, Guarantees]:

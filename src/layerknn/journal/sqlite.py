@@ -1,18 +1,19 @@
 """A journal in an SQLite file: its transactions and migration, for any threads and processes."""
 
 import os
+import secrets
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from layerknn.core import files
-from layerknn.core.errors import Error
+from layerknn.core.errors import Error, Option
 from layerknn.journal import database, schema
 
 _APPLICATION = int.from_bytes(b"lknn")
@@ -78,7 +79,7 @@ class Sqlite:
         if shared := getattr(self._reader, "connection", None):
             yield shared
             return
-        writable = all(os.access(place, os.W_OK) for place in (self.path, self.path.parent))
+        writable = os.access(self.path, os.F_OK) and not _is_read_only(self.path)
         with self._lent(database.PATIENCE_SECONDS) if writable else self._untouched() as connection:
             self._begin(connection, "BEGIN")
             self._reader.connection = connection
@@ -180,12 +181,7 @@ class Sqlite:
         # SQLite gives -wal and -shm the permissions of the file, and words any failure below.
         with _CREATING, suppress(OSError):
             files.create(self.path.resolve())
-        connection = _Connection(self.path)
-        try:
-            _prepare(connection, self.path)
-        except BaseException:
-            connection.close()
-            raise
+        connection = _opened(self.path)
         connection.inode, connection.log = self._inode(), self._log
         return connection
 
@@ -221,6 +217,47 @@ def tables() -> dict[str, dict[str, str]]:
         ):
             found.setdefault(table, {})[column] = kind
     return found
+
+
+def _opened(path: Path) -> _Connection:
+    """A connection to a journal in today's format.
+
+    Release 2.0 reads the format only when it connects, and would go on writing its own rows into a
+    migrated file. So its journal is migrated only while nobody else has it open.
+    """
+    end = time.monotonic() + database.PATIENCE_SECONDS
+    while True:
+        with ExitStack() as stack:
+            connection = stack.enter_context(closing(_Connection(path)))
+            if _version(connection, path) != 1:
+                _prepare(connection, path)
+                stack.pop_all()
+                return connection
+            if _shut_out_others(connection):
+                _prepare(connection, path)
+                continue
+        if time.monotonic() > end:
+            raise Error(
+                f"{path} is from release 2.0, and cannot be migrated while another program has it "
+                "open. Stop that program, such as a server or review app of that release, and try "
+                "again."
+            )
+        # Processes that start together must not keep meeting.
+        time.sleep(secrets.randbelow(100) / 1000)
+
+
+def _shut_out_others(connection: _Connection) -> bool:
+    """Keeps the file to itself until it is closed. False if another has it open, even idly."""
+    connection.set("busy_timeout", 0)
+    connection.set("locking_mode", "EXCLUSIVE")
+    try:
+        connection.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            raise
+        return False
+    connection.execute("COMMIT")
+    return True
 
 
 def _prepare(connection: _Connection, path: Path) -> None:
@@ -272,6 +309,10 @@ def _version(connection: _Connection, path: Path) -> int:
     return version if tables else 0
 
 
+def _is_read_only(path: Path) -> bool:
+    return any(os.access(x, os.F_OK) and not os.access(x, os.W_OK) for x in (path, path.parent))
+
+
 @contextmanager
 def _worded(path: Path) -> Iterator[None]:
     """Turns SQLite's errors into ours."""
@@ -285,6 +326,13 @@ def _worded(path: Path) -> Iterator[None]:
             raise Error(
                 f"{path} is damaged or is not a journal ({error}). Restore it from a copy, or "
                 "move it away to start a new one."
+            ) from error
+        if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN) and _is_read_only(path):
+            raise Error(
+                f"Cannot use the journal {path}: it is read-only. Allow writing to it and to its "
+                "folder, or keep the journal elsewhere and name it with ",
+                Option("journal"),
+                ".",
             ) from error
         raise Error(
             f"Cannot use the journal {path}: {error}. Check that its folder exists, and the free "

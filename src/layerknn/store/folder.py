@@ -28,7 +28,8 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
         with files.writing_to(folder):
             files.create(path, folder)
             # Some releases of filelock would otherwise reset the permissions, and shut a team out.
-            lock = filelock.FileLock(path, timeout, mode=path.stat().st_mode & 0o777)
+            # Others raise a ValueError for a mode in which the owner cannot write.
+            lock = filelock.FileLock(path, timeout, mode=path.stat().st_mode & 0o777 | 0o600)
             try:
                 stack.enter_context(lock)
             except filelock.Timeout:
