@@ -82,12 +82,17 @@ function dialog(title, kind, ...children) {
   const box = h(`dialog.${kind}`, { ariaLabel: title },
     h("div", h("div.top", h("h2", title), action("Esc", "Close", () => box.close())), children));
   box.onpointerdown = (event) => event.target === box && !box.hasWork?.() && box.close();
+  // The browser takes the focus from a closed dialog only with its next frame. Until then its field
+  // would get the keys, and a second Enter in a search would answer the next item too.
+  box.close = box.oncancel = box.onclose = () => {
+    HTMLDialogElement.prototype.close.call(box);
+    box.remove();
+  };
   /** Closes it with its result. The key that did that may come twice. */
   box.finish = () => {
     box.close();
     hush();
   };
-  box.onclose = () => box.remove();
   document.body.append(box);
   box.showModal();
   return box;

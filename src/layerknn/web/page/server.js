@@ -97,9 +97,11 @@ const sync = inTurn(async () => {
 
 /** Finds out cheaply whether anybody else has changed anything. `sync` reports a lost connection. */
 const fetchNews = inTurn(async () => {
+  // News that were asked for before a `learn` began know nothing of it.
+  const awaited = state.learning;
   const news = await ask("news").catch(() => state.news);
   const changed = news.stamp !== state.news.stamp || news.learning?.result !== state.news.learning?.result;
-  const ended = state.learning && (news.learning?.number !== state.learning || news.learning.result);
+  const ended = awaited && awaited === state.learning && (news.learning?.number !== awaited || news.learning.result);
   update({ news, ...(ended && { learning: undefined, notice: news.learning?.result ?? "Another server is learning, or this one was restarted. The status shows the result." }) });
   if (view === "status") followStatus();
   else if (changed && (view !== "review" || !state.hand.length)) sync();
