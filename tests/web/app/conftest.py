@@ -1,6 +1,7 @@
 import shutil
 import socket
 import threading
+import time
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
 from layerknn.web import app, guard, links
+from tests.web.browsing import new_context, strike
 from tests.web.report.conftest import (  # noqa: F401
     browser,
     build,
@@ -20,7 +22,6 @@ from tests.web.report.conftest import (  # noqa: F401
     content,
     markup,
     model,
-    strike,
     texts,
 )
 
@@ -28,7 +29,6 @@ TOKEN = "a-token-for-the-tests-only"
 UNLABELLED = """[...document.querySelectorAll("button, input, a, select, audio")]
   .filter((x) => x.checkVisibility())
   .filter((x) => !(x.innerText || x.ariaLabel || x.title || x.labels?.length))"""
-expect.set_options(timeout=30_000)
 
 
 def sign_in(context, address, name="Ada"):
@@ -114,7 +114,10 @@ class Server:
         self.port = listener.getsockname()[1]
         rules = guard.Rules(TOKEN, frozenset(["proxy.test"]), **rules)
         served = wrap(app.application(self.run, rules, second_share))
-        config = uvicorn.Config(served, log_config=None, lifespan="off", ws="none")
+        # By default it closes an idle connection just when the client last reuses one, and waits
+        # for ever for one that a browser opened as it stopped.
+        patience = {"timeout_keep_alive": 600, "timeout_graceful_shutdown": 10}
+        config = uvicorn.Config(served, log_config=None, lifespan="off", ws="none", **patience)
         self._running = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._running.run, args=[[listener]])
         self._thread.start()
@@ -126,6 +129,11 @@ class Server:
     def restart(self, **options):
         self.stop()
         self.start(**options)
+
+    def learnt(self):
+        """Waits for the end of the `learn` that is running or due."""
+        while not self.client.get("api/news").json()["learning"]["result"]:
+            time.sleep(0.05)
 
     def link(self, name, lead=False):
         return links.make_link(self.run, name, lead=lead, address=self.base)
@@ -153,7 +161,7 @@ def contexts(browser):  # noqa: F811
     made, complaints, allowed = [], [], ("http://127.0.0.1:", "data:", "blob:", "file:")
 
     def new(width=1280):
-        made.append(context := browser.new_context(viewport={"width": width, "height": 720}))
+        made.append(context := new_context(browser, width))
         context.on("weberror", lambda error: complaints.append(error.error))
         context.on("request", lambda x: x.url.startswith(allowed) or complaints.append(x.url))
         return context

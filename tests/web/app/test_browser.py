@@ -15,7 +15,8 @@ from layerknn.cli import main
 from layerknn.journal.answers import disputes
 from layerknn.journal.journal import Journal
 from layerknn.repository import Repository
-from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in, strike
+from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in
+from tests.web.browsing import leave, look, strike, withheld
 
 
 @pytest.fixture
@@ -137,9 +138,10 @@ def test_two_apps_on_one_host_keep_their_reviewers(context, server, launch, queu
 
 def test_an_answer_whose_acknowledgement_is_lost_counts_once(context, server, queue, answers):
     page = sign_in(context, server.address)
-    page.route("**/api/act", lambda route: (route.fetch(), route.abort()), times=1)
+    page.route("**/api/act", lambda route: (route.fetch(), route.abort()))
     item = press(page, queue, "n")
     expect(page.locator("#alerts")).to_contain_text("does not answer")
+    page.route("**/api/act", lambda route: route.continue_())
     saved(page)
     assert (answers(), queue.counts("Ada").answered_by_me) == ({item.number: lk.UNKNOWN}, 1)
 
@@ -199,17 +201,14 @@ def test_answers_given_during_a_restart_that_outlasts_the_leases_count(contexts,
 
 
 def test_typing_on_a_slow_link_never_runs_as_keys(context, server, queue, answers):
-    page, slow = sign_in(context, server.address), []
+    page = sign_in(context, server.address)
     on_screen(page, queue)
-    page.route("**/api/next", lambda route: slow.append(route))
-    expected = {press(page, queue, "cdog\n").number: 1}
-    expected |= {press(page, queue, "n").number: lk.UNKNOWN for _ in range(2)}
-    expect(page.locator("#detail h2")).to_have_text("Fetching the next item…")
-
-    # The search is asked for before the item is there, which arrives in the middle of the word.
-    strike(page, "cun")
-    slow[0].continue_()
-    page.unroute("**/api/next")
+    with withheld(page, "next"):
+        expected = {press(page, queue, "cdog\n").number: 1}
+        expected |= {press(page, queue, "n").number: lk.UNKNOWN for _ in range(2)}
+        expect(page.locator("#detail h2")).to_have_text("Fetching the next item…")
+        # The search is asked for before the item is there, which arrives in the middle of the word.
+        strike(page, "cun")
     item = on_screen(page, queue)
     strike(page, "able\n")
     page.keyboard.press("Escape")
@@ -219,9 +218,10 @@ def test_typing_on_a_slow_link_never_runs_as_keys(context, server, queue, answer
 
     # The search stays open on its item, although a colleague answers that and the page hears of it.
     strike(page, "c")
+    expect(page.locator(".ignored")).to_have_count(0)
     queue.decide([item.number], 0, "Bo", "key")
     with page.expect_response("**/api/next"):
-        page.evaluate("Date.now = ((now) => () => now() + 3_600_000)(Date.now)")
+        leave(page, 3600)
         page.keyboard.type("u")
     strike(page, "nable\n")
     expect(page.locator(".picker input")).to_have_value("unable")
@@ -240,6 +240,22 @@ def test_a_second_enter_confirms_nothing_unseen(context, server, queue, answers)
     assert answers() == expected | {item.number: item.prediction}
 
 
+def test_a_closed_search_takes_no_key_before_the_next_frame(context, server, queue, answers):
+    twice = """() => {
+        const key = { key: "Enter", bubbles: true, cancelable: true };
+        const enter = () => document.activeElement.dispatchEvent(new KeyboardEvent("keydown", key));
+        enter(), enter();
+    }"""
+    page = sign_in(context, server.address)
+    item = press(page, queue, "cdog")
+    page.evaluate(twice)
+    saved(page)
+    assert answers() == {item.number: 1}
+    strike(page, "cdog")
+    # This is what Escape does.
+    assert not page.locator("dialog").evaluate("x => (x.requestClose(), x.isConnected)")
+
+
 def test_offline_on_a_phone_every_class_can_be_reached(contexts, server, queue):
     page = sign_in(contexts(390), server.address)
     page.route("**/api/act", lambda route: route.abort())
@@ -252,12 +268,9 @@ def test_offline_on_a_phone_every_class_can_be_reached(contexts, server, queue):
         return buttons.filter((x) => x.getBoundingClientRect().bottom > top).length;
     }"""
     expect(page.locator(".choose").first).to_be_visible()
-    # The page may still grow after the banner has appeared, and the reviewer then scrolls on.
-    for _ in range(100):
-        if not page.evaluate(hidden):
-            break
-        page.wait_for_timeout(100)
-    assert not page.evaluate(hidden)
+    # The page makes room for the alert with its next frame.
+    look(page)
+    assert page.evaluate(hidden) == 0
 
 
 def test_a_step_that_the_server_refuses_stays_in_the_browser(context, server, queue, answers):
@@ -300,6 +313,12 @@ def test_a_group_is_to_do_until_it_is_answered_and_has_an_undo_button(
     count = int(button.text_content().split()[1])
     button.click()
     expect(page.locator(".member").first).to_contain_text(markup)
+    # A group that is closed unanswered goes back to the team.
+    with page.expect_request("**/api/gather"):
+        page.keyboard.press("Escape")
+    look(page)
+    button.click()
+    expect(page.locator(".member").first).to_be_visible()
     page.reload()
     expect(button).to_have_text(f"Answer {count} together")
     colleague = sign_in(contexts(), f"{server.link('Bo')}#groups", name=None)

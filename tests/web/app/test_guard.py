@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-import time
 from contextlib import nullcontext
 from itertools import product
 from types import SimpleNamespace
@@ -65,8 +64,7 @@ def test_every_route_with_no_link_a_revoked_one_and_each_role(server):
             assert response.status_code in (200, 400), route.path
     for token in ("", "é", tokens["Gone"]):
         assert server.client.get(f"/?token={token}").status_code == 401
-    while not server.client.get("api/news").json()["learning"]["result"]:
-        time.sleep(0.05)
+    server.learnt()
 
 
 def test_a_reviewer_works_under_their_own_name_and_rules_on_nothing(server, queue, answers):

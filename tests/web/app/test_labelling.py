@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 import layerknn as lk
 from tests.learning.pool.test_labelling import NAMES, encode, tickets
 from tests.web.app.conftest import sign_in
-from tests.web.report.conftest import strike
+from tests.web.browsing import strike
 
 TEXTS, Y = tickets(300)
 TEXTS[0] = "=HYPERLINK(1) <b>the</b> ant ants"
@@ -33,9 +33,10 @@ def test_the_app_learns_between_rounds_and_ends_with_a_download(server, context)
     page.reload()
     expect(page.locator("#counts")).to_contain_text("probably")
     expect(page.locator(".reason")).to_have_text(["Suggested answer Enter"])
+    server.learnt()
     while not server.run.labels().attrs["proven"]:
         answer_all()
-        page.evaluate("() => new Promise((done) => setTimeout(done, 200))")
+        server.learnt()
     page.reload()
     with page.expect_download() as download:
         page.get_by_role("button", name="Download the labels").click()

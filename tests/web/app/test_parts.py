@@ -14,8 +14,8 @@ from layerknn.core.parts import tagged
 from layerknn.core.tasks import task_of
 from layerknn.detector.examples import examples_of
 from tests import toy_tasks as toys
-from tests.web.app.conftest import UNLABELLED, saved, sign_in, strike
-from tests.web.report.conftest import READY
+from tests.web.app.conftest import UNLABELLED, saved, sign_in
+from tests.web.browsing import look, strike
 
 FAMILY, ZOE, TOWER, DAVID = "👩\u200d👩\u200d👧", "Zoe\u0308  Mu\u0308ll", "𠮷野タワー", "דוד כהן"
 ODD = f"{FAMILY} <b>met</b> {ZOE},\r\nin {TOWER} {DAVID} near Paris"
@@ -82,7 +82,7 @@ def exported(run):
 
 
 def hit(page, *keys):
-    page.evaluate(READY)
+    look(page)
     for key in keys:
         page.keyboard.press(key)
 

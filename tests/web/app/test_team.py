@@ -6,7 +6,8 @@ from playwright.sync_api import expect
 import layerknn as lk
 from layerknn.journal import answers as given
 from layerknn.web import status_page
-from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in, strike
+from tests.web.app.conftest import UNLABELLED, on_screen, press, saved, sign_in
+from tests.web.browsing import leave, look, strike, withheld
 
 WIDTHS = 1280, 390
 
@@ -121,14 +122,16 @@ def test_a_proposal_becomes_a_class_which_is_then_renamed_and_merged(contexts, s
     fits(cy)
     cy.keyboard.press("Tab")
     cy.keyboard.type("Has <b>fins\n")
-    expect(cy.locator("#class-list li")).to_have_count(4)
+    saved(cy)
     expect(cy.locator(".proposed")).to_have_count(0)
+    expect(cy.locator("#class-list li")).to_have_count(4)
     assert server.run.reviews()["label_name"].to_dict() == {first.number: "<i>Fish"}
 
     # Ada's page has been open all along, and takes up each change.
     strike(ada, "c")
     with ada.expect_response("**/api/news"):
         expect(ada.locator(".picker")).to_be_visible()
+    look(ada)
     strike(cy, "/paja\n", "\n")
     dialog(cy, "The class “pájaro”")
     cy.keyboard.press("Control+a")
@@ -145,6 +148,7 @@ def test_a_proposal_becomes_a_class_which_is_then_renamed_and_merged(contexts, s
     ada.keyboard.press("Enter")
     expect(ada.locator(".choices")).to_contain_text("bird")
     expect(ada.locator(".choices")).not_to_contain_text("tabby")
+    saved(ada)
     assert server.run.repository.class_names[1:] == ("bird", "<i>Fish")
     assert server.run.reviews()["label_name"].to_dict() == dict.fromkeys(
         [first.number, second.number], "<i>Fish"
@@ -210,9 +214,17 @@ def test_the_status_follows_the_journal_and_its_buttons_work(contexts, server, q
 
     cy = sign_in(contexts(), f"{server.link('Cy', lead=True)}#status", name=None)
     cy.focus("#do-learn")
+    # The longer the status took, the longer the page waits before it asks again.
+    leave(cy, 300)
     queue.decide(queue.for_bulk(range(300))[:5], 0, "Bo", "key")
     expect(cy.locator("#answered")).to_have_text("5")
-    cy.keyboard.press("Enter")
+    expect(cy.locator("#do-learn")).to_be_focused()
+    # The view beside it asks for the news, which then arrive after `learn` has begun.
+    with withheld(cy, "news"):
+        strike(cy, "[", "]")
+        look(cy)
+        cy.press("#do-learn", "Enter")
+        expect(cy.locator("#alerts")).to_contain_text("Learning from the answers")
     expect(cy.locator("#alerts button")).to_have_text("Dismiss")
     assert cy.locator("#alerts p").text_content() == str(server.run.last_learn)
     assert len(server.run.repository) == 300 + 600 + 5

@@ -8,20 +8,11 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 import layerknn as lk
+from tests.web.browsing import new_context
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- & {{ 7*7 }}'
 CLASSES = ['=cat, "tabby"', f"dog {MARKUP}", "pájaro"]
 FLIPPED = [0, 1, 2]
-READY = """async () => {
-  while (document.body.dataset.keys !== "ready") await new Promise((go) => setTimeout(go, 25));
-}"""
-
-
-def strike(page, *bursts):
-    """Types each burst of keys as a person does: after a look at what is on the screen."""
-    for keys in bursts:
-        page.evaluate(READY)
-        page.keyboard.type(keys)
 
 
 def clusters(count, seed, noise):
@@ -116,7 +107,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a file. The test fails if the page logs anything or asks for another address."""
-    context = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True)
+    context = new_context(browser, offline=True)
     complaints, allowed = [], ["data:", "blob:"]
     context.on("console", lambda message: complaints.append(message.text))
     context.on("weberror", lambda error: complaints.append(error.error))

@@ -14,7 +14,7 @@ import layerknn as lk
 from layerknn.cli import main
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
-from tests.web.report.conftest import strike
+from tests.web.browsing import look, strike
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_no_view_is_wider_than_a_phone(visit, report):
     for view in ("overview", "review", "audit"):
         page.click(f"nav a[href='#{view}']")
         expect(page.locator(f"#{view}-view")).to_be_visible()
-        page.keyboard.press("e")
+        strike(page, "e")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.locator("#suspects .neighbour").first.click()
     assert page.locator("dialog").evaluate("x => x.scrollWidth <= x.clientWidth")
@@ -244,7 +244,7 @@ def test_the_place_outlasts_a_filter_a_reload_and_another_view(visit, report, re
     page.click("nav a[href='#audit']")
     expect(page.locator("#audit-view")).to_be_visible()
     page.keyboard.type("j" * 6)
-    page.wait_for_function("JSON.parse(Object.values(sessionStorage))['scroll audit'] === scrollY")
+    look(page)
     scrolled = page.evaluate("scrollY")
     page.reload()
     assert page.evaluate("scrollY") == scrolled > 0
@@ -258,7 +258,7 @@ def test_a_double_click_or_a_held_key_answers_one_item(visit, report):
     page = visit(report, "review")
     page.locator(".choose").first.dblclick()
     for _ in range(4):
-        strike(page, "")
+        look(page)
         page.keyboard.down("Enter")
     expect(page.locator("#decisions .count")).to_have_text("2")
 
