@@ -14,7 +14,6 @@ from layerknn.data import previews
 from layerknn.data.batches import as_batch
 from layerknn.models import probe
 from layerknn.models.callers import Answers
-from layerknn.monitor import building
 
 pytestmark = pytest.mark.filterwarnings("error::layerknn.core.errors.Notice")
 
@@ -259,7 +258,7 @@ def test_a_function_that_works_in_place_changes_no_data(animals, run):
 
 
 def test_a_generator_resumes(animals, run, monkeypatch):
-    monkeypatch.setattr(building, "LONGEST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.build.LONGEST_CHECKPOINT_SECONDS", 0)
     calls = []
 
     def encoder(batch, stop=False):

@@ -185,7 +185,7 @@ def test_a_build_with_other_image_options_starts_over(run, monkeypatch):
             raise KeyboardInterrupt
         yield IMAGES[30:], PICTURES[1][30:]
 
-    monkeypatch.setattr("layerknn.monitor.building.LONGEST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.build.LONGEST_CHECKPOINT_SECONDS", 0)
     model = ready((3, 8, 8), nn.Conv2d(3, 2, 1))
     with pytest.raises(KeyboardInterrupt):
         lk.Monitor.build(model, batches(True), run, model_options=lk.ModelOptions(std=2))

@@ -198,7 +198,7 @@ def test_a_stored_text_is_left_out_whole(monitors):
 @pytest.mark.parametrize("task", TASKS)
 def test_an_interrupted_build_resumes(monitors, task, tmp_path, monkeypatch):
     (model, options), (texts, labels) = arguments(task), data_of(task, 300, 0)
-    monkeypatch.setattr("layerknn.monitor.building.LONGEST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.build.LONGEST_CHECKPOINT_SECONDS", 0)
     append = type(examples_of(monitors[task].repository)).append
     firsts = []
 

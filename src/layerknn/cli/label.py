@@ -59,15 +59,15 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
     Stop it with Ctrl-C at any time. The same command resumes it.
     """
     from layerknn.cli import jobs
-    from layerknn.monitor import unlabelled
     from layerknn.monitor.monitor import Monitor
+    from layerknn.monitor.pool import has_begun
     from layerknn.web.serving import serve_review
 
     if not no_app:  # Before the slow work.
         require("fastapi", "app")
     files, choices = jobs.files(data, given), options.chosen(given, *_OF_A_POOL)
     ask = jobs.second_model(given)
-    if unlabelled.has_begun(out, files, given["class_names"], given["max_risk"]):
+    if has_begun(out, files, given["class_names"], given["max_risk"]):
         # The work needs no model, unless a second one is asked.
         again = options.chosen(given, "encoder", "model") if ask else {}
         run = Monitor.open(out, ask=ask, **again)

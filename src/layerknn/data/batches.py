@@ -50,6 +50,15 @@ class Batch:
     def __len__(self) -> int:
         return samples.count(self.inputs)
 
+    def copied(self) -> "Batch":
+        """Only the inputs and originals, in memory of their own.
+
+        A stream may fill the same arrays again, and a slice of a tensor would be pickled with all
+        of its storage.
+        """
+        inputs, originals = samples.copied((self.inputs, self.originals))
+        return Batch(inputs, originals=originals)
+
     def take(self, rows: slice | np.ndarray) -> Self:
         """The samples at `rows`."""
         labels, ids = (

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from layerknn.core import checks
-from layerknn.core.errors import ArgumentError, Error
+from layerknn.core.errors import ArgumentError, Error, Option
 from layerknn.core.observation import Unjudged, concatenate
 from layerknn.core.outputs import KINDS
 from layerknn.core.tasks import task_of
@@ -26,8 +27,10 @@ from layerknn.models import second
 from layerknn.models.classifier import Classifier
 from layerknn.models.options import BuildOptions, ModelOptions
 from layerknn.models.schema import GivenAgain
-from layerknn.monitor import building, fitting, unlabelled
-from layerknn.monitor.pipeline import ObserveOptions, Pipeline, checked_spot_check, show_unseen
+from layerknn.monitor.build import build_run, planned, reopen
+from layerknn.monitor.fit import build_and_fit, fit_heldout, segmenting
+from layerknn.monitor.pipeline import ObserveOptions, Pipeline, show_unseen
+from layerknn.monitor.pool import begin_pool, pool_replies
 from layerknn.run import Run, RunState
 from layerknn.search import options
 from layerknn.search.options import SearchOptions
@@ -153,8 +156,8 @@ class Monitor(Run):
         """
         chosen = _build_options(locals())
         ask = second.load(ask)
-        plan = fitting.planned(model, train_data, chosen, second=ask)[0]
-        folder = building.build(plan, path).path
+        plan = planned(model, train_data, chosen, second=ask)[0]
+        folder = build_run(plan, path).path
         return cls(folder, None, plan.classifier, batch_size, ask=ask)
 
     @classmethod
@@ -205,24 +208,12 @@ class Monitor(Run):
         k = checks.whole_number(k, "k", most=checks.MAX_K)
         options.check(search)
         chosen = _build_options(locals(), unseen=True)
-        tagging, by_segment = fitting.segmenting(segment)
+        asked = _guarantees(locals())
+        tagging, by_segment = segmenting(segment)
         ask = second.load(ask)
-        plan, tags = fitting.planned(model, labelled_data, chosen, tagging, ask)
-        guarantees = Guarantees().amended(
-            plan.classifier.classes,
-            max_risk=max_risk,
-            confidence_level=confidence_level,
-            coverage=coverage,
-            answer=answer,
-            class_risk=class_risk,
-            class_miss=class_miss,
-            coverage_by_class=coverage_by_class,
-            ask_cost=ask_cost,
-            **by_segment,
-        )
-        repository = fitting.build_and_fit(
-            plan, tags, path, guarantees, k, search, really_unseen, ask
-        )
+        plan, tags = planned(model, labelled_data, chosen, tagging, ask)
+        guarantees = Guarantees().amended(plan.classifier.classes, **asked, **by_segment)
+        repository = build_and_fit(plan, tags, path, guarantees, k, search, really_unseen, ask)
         return cls(repository.path, None, plan.classifier, batch_size, ask=ask)
 
     @classmethod
@@ -273,7 +264,7 @@ class Monitor(Run):
         """
         chosen = _build_options(locals(), unseen=True)
         terms, ask = Terms.checked(max_risk, confidence_level, seed, ask_cost), second.load(ask)
-        classifier = unlabelled.begin(model, data, path, examples, chosen, terms, ask)
+        classifier = begin_pool(model, data, path, examples, chosen, terms, ask)
         return cls(path, None, classifier, batch_size, ask=ask)
 
     @classmethod
@@ -353,23 +344,13 @@ class Monitor(Run):
         """
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
-        tagging, by_segment = fitting.segmenting(segment)
+        asked = _guarantees(locals())
+        tagging, by_segment = segmenting(segment)
         pipeline = self._pipeline(state := self._latest())
         check_method(method, pipeline.classifier.classes)
-        guarantees = Guarantees().amended(
-            pipeline.classifier.classes,
-            max_risk=max_risk,
-            confidence_level=confidence_level,
-            coverage=coverage,
-            answer=answer,
-            class_risk=class_risk,
-            class_miss=class_miss,
-            coverage_by_class=coverage_by_class,
-            ask_cost=ask_cost,
-            **by_segment,
-        )
+        guarantees = Guarantees().amended(pipeline.classifier.classes, **asked, **by_segment)
         observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
-        detector, reservoir = fitting.fit(pipeline, heldout_data, guarantees, method, observed)
+        detector, reservoir = fit_heldout(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
         reservoir.save(state.repository)
         return self
@@ -400,19 +381,11 @@ class Monitor(Run):
                 either.
             segment, ask_cost: As for `fit`.
         """
-        tagging, by_segment = fitting.segmenting(segment)
+        asked = _guarantees(locals())
+        tagging, by_segment = segmenting(segment)
         pipeline = self._fitted_pipeline(state := self._latest())
         guarantees = state.fitted._policy.asked.amended(
-            pipeline.classifier.classes,
-            max_risk=max_risk,
-            confidence_level=confidence_level,
-            coverage=coverage,
-            answer=answer,
-            class_risk=class_risk,
-            class_miss=class_miss,
-            coverage_by_class=coverage_by_class,
-            ask_cost=ask_cost,
-            **by_segment,
+            pipeline.classifier.classes, **asked, **by_segment
         )
         guarantees.require_any()
         # What `learn` has fitted on can prove nothing, so such inputs are to show as rows.
@@ -608,7 +581,7 @@ class Monitor(Run):
         tagging: Tagging,
         search: SearchOptions,
     ) -> Iterator[Assessment]:
-        share, state = checked_spot_check(record, spot_check), self._current()
+        share, state = _checked_spot_check(record, spot_check), self._current()
         results = self._fitted_pipeline(state).assess(inputs, search, shown, share, tagging)
         return (document.attached(result, state.repository) for result in results)
 
@@ -622,7 +595,7 @@ class Monitor(Run):
         if self._classifier is None:
             with _LOADING:
                 if self._classifier is None:
-                    self._classifier = building.reopen(state.repository, self._given)
+                    self._classifier = reopen(state.repository, self._given)
         self._classifier = classifier = self._classifier.in_classes(state.repository._classes)
         return Pipeline(state, classifier, self._batch_size, self._second)
 
@@ -631,7 +604,7 @@ class Monitor(Run):
         if model is None or model._column:
             return None
         # The model is loaded only if a round has a question.
-        return partial(unlabelled.replies, model, lambda: self._pipeline(self._latest()))
+        return partial(pool_replies, model, lambda: self._pipeline(self._latest()))
 
     def _check_successor(self, old: RunState, new: RunState) -> None:
         super()._check_successor(old, new)
@@ -644,3 +617,27 @@ def _build_options(arguments: dict[str, Any], unseen: bool = False) -> BuildOpti
     own = {x.name: arguments[x.name] for x in fields(BuildOptions) if x.name in arguments}
     own["model"] = arguments["model_options"] or ModelOptions()
     return BuildOptions(**own, unseen=unseen)
+
+
+def _guarantees(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a method's `arguments` that `Guarantees.amended` takes as they are."""
+    budgets = "max_risk", "confidence_level", "answer", "class_risk", "class_miss", "ask_cost"
+    return {name: arguments[name] for name in (*budgets, "coverage", "coverage_by_class")}
+
+
+def _checked_spot_check(record: Any, spot_check: Any) -> float | str | None:
+    """The share of spot checks that these arguments of `assess` ask for, or None not to record."""
+    if record not in (True, False):
+        raise ArgumentError(f"record must be True or False, not {record!r:.60}.")
+    if isinstance(spot_check, str) and spot_check == AUTO:
+        return AUTO if record else None
+    if isinstance(spot_check, bool) or not (
+        isinstance(spot_check, Real) and 0 <= float(spot_check) <= 1
+    ):
+        raise ArgumentError(
+            'spot_check must be "auto" or a share from 0 to 1, such as 0.02 for 2%, not '
+            f"{spot_check!r:.60}."
+        )
+    if not record:
+        raise ArgumentError(Option("spot_check", float(spot_check)), " needs record=True.")
+    return float(spot_check)

@@ -10,14 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.classes import UNKNOWN
-from layerknn.core.errors import ArgumentError, Error, Option, warn
+from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import Measuring
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import Activations
@@ -47,12 +46,12 @@ from layerknn.models.opaque import leave_out
 from layerknn.models.problems import Attempts
 from layerknn.models.second import ASK, SecondModel
 from layerknn.models.survey import NO_LABELS
-from layerknn.monitor import asking
-from layerknn.monitor.asking import Asking, Inputs
+from layerknn.monitor.replies import Inputs, ReplySource
 from layerknn.repository import Repository
 from layerknn.run import RunState
 from layerknn.search.options import SearchOptions
-from layerknn.status.steering import AUTO, Steered
+from layerknn.status.steering import Steered
+from layerknn.store.manifest import SECOND_MODEL
 
 BLOCK_ROWS = 4_096
 BLOCK_BYTES = 2**27
@@ -137,16 +136,16 @@ class Pipeline:
     given: SecondModel | None = None
 
     @cached_property
-    def asking(self) -> Asking | None:
+    def reply_source(self) -> ReplySource | None:
         """None unless there is a second model to ask."""
         model, state = self.given or second.remembered(self.second_name), self.state
-        return Asking(model, self.classifier, state.repository, state.journal) if model else None
+        return model and ReplySource(model, self.classifier, state.repository, state.journal)
 
     @property
     def second_name(self) -> str:
         """That of the second model that the run was fitted or built with, or else nothing."""
         fitted = self.state.detector and self.state.detector._scorer.reliability
-        return fitted.name if fitted else str(self.state.repository._metadata.get(asking.KEY, ""))
+        return fitted.name if fitted else str(self.state.repository._metadata.get(SECOND_MODEL, ""))
 
     @property
     def previewer(self) -> Previewer | None:
@@ -261,20 +260,21 @@ class Pipeline:
 
     def completed(self, tagging: Tagging) -> Tagging:
         """`tagging` with the column of segments that the run remembers, and any of replies."""
-        detector, said = self.state.detector, self.asking.model._column if self.asking else None
+        detector, source = self.state.detector, self.reply_source
         usual = detector._policy.asked.segment_column if detector else None
-        return replace(tagging, usual=usual, replies=said)
+        return replace(tagging, usual=usual, replies=source.model._column if source else None)
 
     @property
     def _keeps_replies(self) -> bool:
         """Whether the journal may have a second model's replies, which an erasure has to find."""
-        return self.asking.model._column is None if self.asking else bool(self.second_name)
+        source = self.reply_source
+        return source.model._column is None if source else bool(self.second_name)
 
     def _wanted(
         self, asked: Guarantees, recording: bool
     ) -> Callable[[Observation], np.ndarray] | None:
         """What tells which inputs to ask about. It warns if the second model is not as fitted."""
-        detector, name = self.state.fitted, self.asking and self.asking.model._name
+        detector, name = self.state.fitted, self.reply_source and self.reply_source.model._name
         if (fitted := detector._scorer.reliability) is None:
             if name and recording:  # `learn` finds out from these what the replies are worth.
                 return lambda observation: detector._assess(observation).needs_review
@@ -300,13 +300,13 @@ class Pipeline:
         self, classifier: Classifier, tagged: Tagged, options: ObserveOptions
     ) -> Generator[Observed, None, None]:
         """The observed blocks, with the second model's replies where those are wanted."""
-        asking, wanted = self.asking, options.wanted
-        if asking and wanted and asking.model._column is None:
+        source, wanted = self.reply_source, options.wanted
+        if source and wanted and source.model._column is None:
             options = replace(options, inputs=True)
-        with closing(_blocks(self.state.repository, classifier, tagged, options)) as blocks:
+        with closing(_searched(self.state.repository, classifier, tagged, options)) as blocks:
             for block in blocks:
-                if asking and wanted:
-                    found = asking.replies(block.inputs, wanted(block.observation))
+                if source and wanted:
+                    found = source.replies(block.inputs, wanted(block.observation))
                     block = replace(block, observation=replace(block.observation, replies=found))
                 yield block
 
@@ -360,27 +360,10 @@ class Pipeline:
             raise counting(ArgumentError, error) from error
 
 
-def checked_spot_check(record: Any, spot_check: Any) -> float | str | None:
-    """The share of spot checks that these arguments of `assess` ask for, or None not to record."""
-    if record not in (True, False):
-        raise ArgumentError(f"record must be True or False, not {record!r:.60}.")
-    if isinstance(spot_check, str) and spot_check == AUTO:
-        return AUTO if record else None
-    if isinstance(spot_check, bool) or not (
-        isinstance(spot_check, Real) and 0 <= float(spot_check) <= 1
-    ):
-        raise ArgumentError(
-            'spot_check must be "auto" or a share from 0 to 1, such as 0.02 for 2%, not '
-            f"{spot_check!r:.60}."
-        )
-    if not record:
-        raise ArgumentError(Option("spot_check", float(spot_check)), " needs record=True.")
-    return float(spot_check)
-
-
-def _blocks(
+def _searched(
     repository: Repository, classifier: Classifier, tagged: Tagged, options: ObserveOptions
 ) -> Generator[Observed, None, None]:
+    """Takes batches through the model, and searches for a block of them at a time."""
     reader, data = options.reader, tagged.data
     read = reader.observe if isinstance(reader, Scorer) else partial(observed, kind=reader)
     examples, quoted = examples_of(repository), repository._keeps_previews and bool(options.layers)
@@ -453,7 +436,7 @@ def _blocks(
                 if labelled:
                     labels.append(labels_of(batch, classifier, first))
             elif options.tolerant:
-                problem = " ".join(storable(found).split())[:_PROBLEM_CHARACTERS]
+                problem = one_line(found)
                 rows = zip(range(first - given, count - given), names, shown, strict=True)
                 unjudged += [Unjudged(row, name, problem, x) for row, name, x in rows]
             else:
@@ -464,7 +447,8 @@ def _blocks(
             source = batch.source if batch.source and len(batch.source) == len(batch) else batch
             if options.inputs and (options.tolerant or not isinstance(found, str)):
                 is_table = source is not batch and samples.is_frame(source.inputs)
-                batches.append(_copied(batch, _copied(source) if is_table else None))
+                copy = batch.copied()
+                batches.append(replace(copy, source=source.copied()) if is_table else copy)
                 held += samples.size((batch.inputs, batch.originals))
             if options.contents:
                 # The ids that `data` itself gives are positions in a data set.
@@ -494,10 +478,9 @@ def _attempted(
             yield part, found, tags[start : (start := start + len(part))]
 
 
-def _copied(batch: Batch, source: Batch | None = None) -> Batch:
-    """A stream may fill the same arrays again."""
-    inputs, originals = samples.copied((batch.inputs, batch.originals))
-    return Batch(inputs, originals=originals, source=source)
+def one_line(problem: str) -> str:
+    """Why an input cannot be judged, as a table or a journal holds it."""
+    return " ".join(storable(problem).split())[:_PROBLEM_CHARACTERS]
 
 
 def texts_of(batch: Batch, classifier: Classifier) -> list[Any]:

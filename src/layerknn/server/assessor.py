@@ -38,7 +38,8 @@ class Assessor:
     def __init__(self, monitor: Monitor, search: SearchOptions, pulse: Pulse) -> None:
         self._monitor, self._search, self._pulse = monitor, search, pulse
         pipeline = monitor._fitted_pipeline(monitor._latest())
-        replies = pipeline.asking.model._column if pipeline.asking else None
+        source = pipeline.reply_source
+        replies = source.model._column if source else None
         self._form = InputForm.of(pipeline.classifier).having(
             {replies: Field("reply")} if replies else {}
         )

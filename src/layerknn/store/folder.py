@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -113,6 +114,11 @@ def finish_erasing(folder: Path) -> None:
                     f"deleted ({cause}). Close other programs that have the run open. The next "
                     "change to the run deletes the files, and so does repository.remove([])."
                 )
+
+
+def unfinish(folder: Path) -> None:
+    """Makes a finished build one that can be resumed or discarded."""
+    manifests.write(folder, replace(manifests.read(folder), finished=False))
 
 
 def discard(folder: Path) -> None:

@@ -39,6 +39,8 @@ SHARD_FILE = re.compile(r"[0-9a-f]{32}\.[a-z0-9_]+\.npy")
 ALTERED = "its content does not match its checksum"
 # The keys of the metadata that say how the rows were made.
 RECIPE, CLASSIFIER, PREVIEWS, FEATURE_NAMES = "capture", "classifier", "previews", "feature_names"
+# That of the name of the second model that a run was built with.
+SECOND_MODEL = "second_model"
 # That of the run's classes, once they are no longer the model's.
 CLASSES = "classes"
 # It is true where consecutive rows are one input, whose id is theirs up to the last `GROUP_END`.

@@ -197,6 +197,15 @@ class MappedShard:
         raise damaged(Path(file.name), f"it does not hold {self.shard.rows} {role}")
 
 
+def merged(folder: Path, widths: Sequence[int], group: Sequence[Shard]) -> Shard:
+    """A new shard with the rows of those in `group`."""
+    writer = ShardWriter(folder, widths)
+    for shard in group:
+        for piece in MappedShard(folder, shard, widths).pieces(np.arange(shard.rows)):
+            writer.append(piece)
+    return writer.close()
+
+
 def _data_start(file: BinaryIO) -> int:
     start = 10 + int.from_bytes(file.read(10)[8:], "little")
     file.seek(0)

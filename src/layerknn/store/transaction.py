@@ -107,7 +107,7 @@ class Transaction:
         """Appends a shard of reserved rows that another process has written into the folder."""
         self._close_shard()
         # Opening it proves that its files are here before a manifest lists them.
-        MappedShard(self._folder, shard, list(self._next.layers.values()))
+        MappedShard(self._folder, shard, self._widths)
         self._shards.append(shard)
         self._revise(shard)
 
@@ -262,15 +262,16 @@ class Transaction:
         with writing_to(self._folder):
             for rows in pieces:
                 while len(rows.labels):
-                    self._writer = self._writer or self._new_writer()
+                    self._writer = self._writer or ShardWriter(self._folder, self._widths)
                     room = SHARD_ROWS - self._writer.rows
                     self._writer.append(rows[:room])
                     rows = rows[room:]
                     if self._writer.rows == SHARD_ROWS:
                         self._close_shard()
 
-    def _new_writer(self) -> ShardWriter:
-        return ShardWriter(self._folder, list(self._next.layers.values()))
+    @property
+    def _widths(self) -> list[int]:
+        return list(self._next.layers.values())
 
     def _close_shard(self) -> None:
         if self._writer:
@@ -297,9 +298,6 @@ class Transaction:
                 break
             count, rows, size = count + 1, rows + shard.rows, size + shard.bytes
         if count > 1:
-            writer = self._new_writer()
-            for shard in self._shards[-count:]:
-                mapped = MappedShard(self._folder, shard, list(self._next.layers.values()))
-                for piece in mapped.pieces(np.arange(shard.rows)):
-                    writer.append(piece)
-            self._shards[-count:] = [writer.close()]
+            self._shards[-count:] = [
+                shards.merged(self._folder, self._widths, self._shards[-count:])
+            ]

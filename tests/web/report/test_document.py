@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import layerknn as lk
-from layerknn.monitor import building
 from layerknn.web import cards, document
 from layerknn.web.pages import as_json
 
@@ -102,7 +101,7 @@ def test_a_report_can_leave_stored_previews_out(monitor, test_data, tmp_path):
 
 
 def test_a_build_resumed_without_previews_keeps_none(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "LONGEST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.build.LONGEST_CHECKPOINT_SECONDS", 0)
     batches = [(torch.rand(5, 4), torch.arange(5) % 3) for _ in range(4)]
 
     def interrupted():

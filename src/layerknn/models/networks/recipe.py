@@ -159,6 +159,11 @@ class Recipe:
         return max(self.output.width, 2)
 
     @property
+    def widths(self) -> dict[str, int]:
+        """Each layer's values per sample."""
+        return {layer.name: layer.width for layer in self.layers}
+
+    @property
     def bytes_per_sample(self) -> int:
         """The size of one sample's float32 vectors."""
         return 4 * sum(layer.width for layer in self.layers)

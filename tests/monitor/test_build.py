@@ -10,13 +10,12 @@ from torch import nn
 from torch.utils import data as td
 
 import layerknn as lk
-from layerknn.monitor import building
 from layerknn.repository import Repository
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "LONGEST_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.build.LONGEST_CHECKPOINT_SECONDS", 0)
     return tmp_path / "run"
 
 

@@ -1,4 +1,4 @@
-"""Streams training data into a new repository, and resumes where a build was interrupted."""
+"""A build: streams training data into a new repository, and resumes where it was interrupted."""
 
 import hashlib
 import json
@@ -21,21 +21,33 @@ from layerknn.core.parts import parts_of
 from layerknn.core.progress import progress
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch
+from layerknn.data.files import Files, InputFiles
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
+from layerknn.data.streams import Data
+from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags, Untagged, without
 from layerknn.detector.examples import Examples, examples_of
-from layerknn.models import schema
+from layerknn.models import schema, specs
 from layerknn.models.classifier import Classifier
 from layerknn.models.networks.capturer import check_room
+from layerknn.models.options import BuildOptions
 from layerknn.models.plan import BuildPlan
-from layerknn.monitor import asking
+from layerknn.models.second import ASK, SecondModel
 from layerknn.monitor.pipeline import labels_of, texts_of
 from layerknn.repository import Repository
 from layerknn.search import cluster
 from layerknn.store import folder as folders
 from layerknn.store import shards
-from layerknn.store.manifest import CLASSIFIER, FEATURE_NAMES, PREVIEWS, RECIPE, SHARD_ROWS, Shard
-from layerknn.store.shards import MappedShard, Rows, ShardWriter
+from layerknn.store.manifest import (
+    CLASSIFIER,
+    FEATURE_NAMES,
+    PREVIEWS,
+    RECIPE,
+    SECOND_MODEL,
+    SHARD_ROWS,
+    Shard,
+)
+from layerknn.store.shards import Rows, ShardWriter
 from layerknn.store.transaction import Transaction
 
 DIGEST = "data_digest"
@@ -64,7 +76,47 @@ class LabelledBatch(NamedTuple):
     first: int
 
 
-def build(plan: BuildPlan, path: Any, each: Each | None = None) -> Repository:
+def planned(
+    model: Any,
+    data: Any,
+    options: BuildOptions,
+    tagging: Tagging = UNTAGGED,
+    second: SecondModel | None = None,
+) -> tuple[BuildPlan, Callable[[], Tags | None]]:
+    """The plan of a run whose features lack the columns of tags, and what gives the tags.
+
+    Those of a stream are known only once it has been stored.
+    """
+    plan, tags = _planned(model, data, options, tagging, second)
+    if second:
+        task_of(plan.classifier.classes).refuse(ASK)
+    return plan, tags
+
+
+def _planned(
+    model: Any, data: Any, options: BuildOptions, tagging: Tagging, second: SecondModel | None
+) -> tuple[BuildPlan, Callable[[], Tags | None]]:
+    if second:
+        options = replace(options, second_model=second._name)
+        tagging = replace(tagging, replies=second._column) if second._column else tagging
+    if tagging is UNTAGGED:
+        return BuildPlan(model, data, options), lambda: None
+    features = getattr(model, "feature_names_in_", ())
+    if isinstance(data, Files):
+        aside = tagging.aside(features)
+        plan = BuildPlan(model, InputFiles(**vars(data), aside=aside), options)
+        tags = tagging.of_files(plan.data.given.samples)
+        return plan, lambda: tags
+    stream = Data(data, options.batch_size, None, options.task, specs.answer_columns(model))
+    tagged = Tagged(stream, tagging, features)
+    if (whole := tagged.data.whole) is not None:
+        whole = without(whole, tagging.aside(features))
+        return BuildPlan(model, whole, options), lambda: tagged.known
+    untagged = Untagged(tagged)
+    return BuildPlan(model, untagged, options), lambda: untagged.tags
+
+
+def build_run(plan: BuildPlan, path: Any, each: Each | None = None) -> Repository:
     """A finished run folder in `path`.
 
     `each` is called with every batch's activations, outputs and labels in stored order. Such a
@@ -109,8 +161,7 @@ def _fill(repository: Repository, plan: BuildPlan, each: Each | None) -> None:
     left behind.
     """
     classifier, total, options = plan.classifier, plan.total, plan.options
-    metadata = _metadata(classifier, options.previews)
-    metadata |= {asking.KEY: options.second_model} if options.second_model else {}
+    metadata = metadata_of(classifier, options)
     # Until the lock is held, the folder may be another process's build.
     started_here = False
     try:
@@ -120,11 +171,8 @@ def _fill(repository: Repository, plan: BuildPlan, each: Each | None) -> None:
                 change.clear()
                 change.metadata.clear()
             digest, batches = _resume(repository, change, plan, metadata)
-            done = (
-                change.metadata.get(INPUTS, len(repository))
-                if change.metadata and len(repository)
-                else 0
-            )
+            resumed = change.metadata and len(repository)
+            done = change.metadata.get(INPUTS, len(repository)) if resumed else 0
             if total:
                 free = shutil.disk_usage(repository.path).free
                 free += change.base.manifest.rows * classifier.recipe.bytes_per_sample
@@ -132,16 +180,13 @@ def _fill(repository: Repository, plan: BuildPlan, each: Each | None) -> None:
                     classifier.recipe, total, free, f"free in {repository.path}", DISK_OVERHEAD
                 )
             change.metadata.update(metadata)
-            labelled = _labelled(classifier, batches, done, options.previews)
+            labelled = with_labels(classifier, batches, done, options.previews)
+            left = total and total - done
             if options.client is None:
                 examples = examples_of(repository, classifier.classes)
-                _append(
-                    change, examples, classifier, labelled, digest, total and total - done, each
-                )
+                _append(change, examples, classifier, labelled, digest, left, each)
             else:
-                _append_on_cluster(
-                    options.client, change, classifier, labelled, total and total - done
-                )
+                _append_on_cluster(options.client, change, classifier, labelled, left)
             plan.finish()
             change.metadata.pop(DIGEST, None)
             change.metadata.pop(INPUTS, None)
@@ -152,7 +197,8 @@ def _fill(repository: Repository, plan: BuildPlan, each: Each | None) -> None:
         raise
 
 
-def _metadata(classifier: Classifier, previews: bool) -> dict[str, Any]:
+def metadata_of(classifier: Classifier, options: BuildOptions) -> dict[str, Any]:
+    """The manifest's entries that say how the rows are made."""
     layout, settings = classifier.layout, classifier.settings
     entries = {
         FEATURE_NAMES: settings.feature_columns if layout.form == "plain" else layout.columns,
@@ -161,7 +207,8 @@ def _metadata(classifier: Classifier, previews: bool) -> dict[str, Any]:
         **({} if settings == Settings() else settings.to_metadata()),
     }
     present = {key: entry for key, entry in entries.items() if entry}
-    return json.loads(json.dumps({**present, PREVIEWS: bool(previews)}))
+    second = {SECOND_MODEL: options.second_model} if options.second_model else {}
+    return json.loads(json.dumps({**present, PREVIEWS: bool(options.previews), **second}))
 
 
 def _resume(
@@ -174,12 +221,8 @@ def _resume(
         return digest, batches
     changed = "model, preprocessing, layers, pooling or previews"
     if continues(classifier, before, metadata, repository.path):
-        count = 0
-        with progress("Resuming", stored) as bar:
-            while count < stored and (batch := next(batches, None)) is not None:
-                _digest(digest, batch, labels_of(batch, classifier, count))
-                count += len(batch)
-                bar.update(len(batch))
+        for batch, first in skipped(batches, stored):
+            _digest(digest, batch, labels_of(batch, classifier, first))
         if digest.hexdigest() == before.get(DIGEST):
             return digest, batches
         if not plan.data.repeatable:
@@ -192,6 +235,16 @@ def _resume(
     change.clear()
     change.metadata.clear()
     return hashlib.sha256(), batches
+
+
+def skipped(batches: Iterator[Batch], stored: int) -> Iterator[tuple[Batch, int]]:
+    """Takes the batches of so many `stored` inputs, each with the position of its first."""
+    count = 0
+    with progress("Resuming", stored) as bar:
+        while count < stored and (batch := next(batches, None)) is not None:
+            yield batch, count
+            count += len(batch)
+            bar.update(len(batch))
 
 
 def continues(
@@ -208,9 +261,10 @@ def continues(
     )
 
 
-def _labelled(
+def with_labels(
     classifier: Classifier, batches: Iterator[Batch], done: int, previews: bool
 ) -> Iterator[LabelledBatch]:
+    """The batches that follow `done` inputs, with their checked labels and any previews."""
     preview = Previewer(classifier.model.native) if previews else None
     for batch in batches:
         labels = labels_of(batch, classifier, done)
@@ -275,14 +329,12 @@ def _append_on_cluster(
     manifest. So a task that runs twice leaves no row twice.
     """
     slots, folder = len(cluster.worker_threads(client)), change.base.folder
-    widths = {layer.name: layer.width for layer in classifier.recipe.layers}
+    widths = classifier.recipe.widths
 
     def reserved(batch: LabelledBatch) -> LabelledBatch:
         labels, ids = change.reserve(widths, batch.labels, batch.ids)
-        given = classifier.layout.conform(batch.batch)
-        # A slice of a tensor would travel with all of its storage.
-        inputs, originals = samples.copied((given.inputs, given.originals))
-        return batch._replace(batch=Batch(inputs, originals=originals), labels=labels, ids=ids)
+        given = classifier.layout.conform(batch.batch).copied()
+        return batch._replace(batch=given, labels=labels, ids=ids)
 
     def size(batch: LabelledBatch) -> tuple[int, int]:
         rows, inputs = len(batch.labels), samples.size((batch.batch.inputs, batch.batch.originals))
@@ -307,8 +359,7 @@ def _append_on_cluster(
             collect(0)
         groups = _grouped(written, lambda s: (s.rows, s.bytes), SHARD_ROWS, MERGED_BYTES)
         for future in [submit(_merge, folder, [*widths.values()], group) for group in groups]:
-            for shard in future.result():
-                change.adopt(shard)
+            change.adopt(future.result())
 
 
 def _pickled(classifier: Classifier) -> bytes:
@@ -349,31 +400,26 @@ def _capture(folder: Path, classifier: Classifier, partition: list[LabelledBatch
         layers = [checks.vectors(x, name, batch.first) for name, x in activations.items()]
         return Rows(layers, batch.labels, batch.ids, batch.previews)
 
-    return _write(folder, [x.width for x in classifier.recipe.layers], map(rows, partition))
-
-
-def _merge(folder: Path, widths: list[int], group: list[Shard]) -> list[Shard]:
-    """Joins small shards. Tasks have to be small, but a search wants few files."""
-    if len(group) == 1:
-        return group
-    cluster.visible_manifest(folder)
-
-    def pieces() -> Iterator[Rows]:
-        for shard in group:
-            yield from MappedShard(folder, shard, widths).pieces(np.arange(shard.rows))
-
-    return _write(folder, widths, pieces())
-
-
-def _write(folder: Path, widths: list[int], pieces: Iterable[Rows]) -> list[Shard]:
+    widths = list(classifier.recipe.widths.values())
     with writing_to(folder):
         writers = [ShardWriter(folder, widths)]
-        for rows in pieces:
-            for start in range(0, len(rows.labels), SHARD_ROWS):
-                part = rows[start : start + SHARD_ROWS]
+        for piece in map(rows, partition):
+            for start in range(0, len(piece.labels), SHARD_ROWS):
+                part = piece[start : start + SHARD_ROWS]
                 if writers[-1].rows + len(part.labels) > SHARD_ROWS:
                     writers.append(ShardWriter(folder, widths))
                 writers[-1].append(part)
         closed = [writer.close() for writer in writers]
         sync_folder(folder / shards.FOLDER)
     return closed
+
+
+def _merge(folder: Path, widths: list[int], group: list[Shard]) -> Shard:
+    """Joins small shards. Tasks have to be small, but a search wants few files."""
+    if len(group) == 1:
+        return group[0]
+    cluster.visible_manifest(folder)
+    with writing_to(folder):
+        shard = shards.merged(folder, widths, group)
+        sync_folder(folder / shards.FOLDER)
+    return shard

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from layerknn.core import neighbours, samples
+from layerknn.core import neighbours
 from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import NO_REPLY, UNASKED, UNREACHED
@@ -27,8 +27,6 @@ from layerknn.models.classifier import Classifier
 from layerknn.models.second import NotCalled, Question, SecondModel, Setting
 from layerknn.repository import Repository
 
-# The manifest's entry for the name of the second model that a run was built with.
-KEY = "second_model"
 # A crash loses no more paid replies than this.
 _KEPT_EVERY = 32
 _SPOOLED_BYTES = 2**27
@@ -73,9 +71,7 @@ class Spool:
 
     def add(self, batch: Batch) -> None:
         self._file = self._file or SpooledTemporaryFile(_SPOOLED_BYTES)  # noqa: SIM115
-        # A slice of a tensor would be written with all of its storage.
-        inputs, originals = samples.copied((batch.inputs, batch.originals))
-        pickle.dump(Batch(inputs, originals=originals), self._file)
+        pickle.dump(batch.copied(), self._file)
         self._count += 1
 
     def __iter__(self) -> Iterator[Batch]:
@@ -89,7 +85,7 @@ class Spool:
 
 
 @dataclass(frozen=True, eq=False)
-class Asking:
+class ReplySource:
     """A second model in one run."""
 
     model: SecondModel
@@ -155,7 +151,7 @@ class Asking:
         counts: Counter[int] = Counter()
         replies: Any = self.model._replies(questions, setting)
         try:
-            with closing(replies), progress("Asking", len(contents), "calls") as bar:
+            with closing(replies), progress("ReplySource", len(contents), "calls") as bar:
                 for content, reply in zip(contents, replies, strict=True):
                     if isinstance(reply, Exception):
                         found[content] = UNREACHED if isinstance(reply, NotCalled) else NO_REPLY

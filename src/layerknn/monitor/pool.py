@@ -28,7 +28,6 @@ from layerknn.data.settings import Settings
 from layerknn.data.streams import BATCH_SIZE, Data
 from layerknn.journal import replies as kept_replies
 from layerknn.journal.journal import Journal
-from layerknn.journal.payloads import storable
 from layerknn.journal.pool import reply_numbers
 from layerknn.learning.pool import inputs, rounds
 from layerknn.learning.pool.inputs import PoolInputs, Terms
@@ -38,8 +37,9 @@ from layerknn.models.options import BuildOptions
 from layerknn.models.plan import BuildPlan
 from layerknn.models.problems import Attempts
 from layerknn.models.second import ASK, SecondModel
-from layerknn.monitor import asking, building
-from layerknn.monitor.pipeline import Pipeline
+from layerknn.monitor.build import DIGEST, continues, metadata_of, skipped, with_labels
+from layerknn.monitor.pipeline import Pipeline, one_line
+from layerknn.monitor.replies import Inputs, ReplySource
 from layerknn.repository import Repository
 from layerknn.store import folder as folders
 from layerknn.store import manifest
@@ -48,10 +48,9 @@ from layerknn.store.transaction import Transaction
 CHECKPOINT_SECONDS = 20.0
 _RUN = "run"
 _NAME = Either("from_unlabelled", "layerknn label")
-_PROBLEM_CHARACTERS = 500
 
 
-def begin(
+def begin_pool(
     model: Any,
     data: Any,
     path: Any,
@@ -76,32 +75,32 @@ def begin(
     if isinstance(data, Files):
         given: Any = replace(_UnlabelledFiles(**vars(data)), tolerant=True)
         plan = BuildPlan(model, given, options)
-        pool, source = Data(plan.data.given.whole, ids=options.ids), digest_of(data.path)
+        pool, source = Data(plan.data.given.whole, ids=options.ids), _source_digest(data.path)
     else:
         pool, source = Data(data, options.batch_size, options.ids), ""
         given = _Unlabelled(pool) if pool.whole is None else _unknown(_planned_on(pool.whole))
         plan = BuildPlan(model, given, replace(options, ids=None))
     classifier = plan.classifier
     task_of(classifier.classes).refuse(_NAME)
-    terms = replace(terms, width=_width(classifier), views=len(classifier.views), source=source)
+    width = classifier.join([]).outputs.shape[1]
+    terms = replace(terms, width=width, views=len(classifier.views), source=source)
     if second:
         first = classifier.layout.conform(plan._survey.first)
         shown = original_of(classifier.previewer, first, 0)
         _as_given([shown if options.previews else Original()], classifier)
     labelled = _examples(classifier, examples, options)
     run = Repository._begin(path, options.metric, classifier.classes.names, finished=False)
-    metadata = building._metadata(classifier, options.previews)
-    metadata |= {asking.KEY: second._name} if second else {}
+    metadata = metadata_of(classifier, options)
     try:
         with run._transaction() as change:
             change.metadata.update(metadata)
             for batch, labels, ids, previews, _ in labelled:
                 change.append(classifier.layers(batch), labels, ids, previews)
             if not labelled:
-                change.reserve(_widths(classifier), [], None)
+                change.reserve(classifier.recipe.widths, [], None)
             # A stream that can be read only once has begun to be read for the plan.
             batches = pool.raw() if pool.repeatable else plan.batches
-            _Encoding(classifier, options, terms, metadata).store(run.path, pool, batches)
+            _PoolBuild(classifier, options, terms, metadata).store(run.path, pool, batches)
             change.finish_build()
     except BaseException:
         # What was checkpointed stays for the next attempt. If nothing was, no folder is left.
@@ -113,7 +112,7 @@ def begin(
     return classifier
 
 
-def replies(
+def pool_replies(
     second: SecondModel,
     loaded: Callable[[], Pipeline],
     pooled: PoolInputs,
@@ -122,11 +121,11 @@ def replies(
 ) -> np.ndarray:
     """A second model's replies about these inputs, as `rounds.AskAbout`."""
     state, classifier = (pipeline := loaded()).state, pipeline.classifier
-    model = asking.Asking(second, classifier, state.repository, state.journal)
+    model = ReplySource(second, classifier, state.repository, state.journal)
     originals = [original for original, _ in pooled.originals(rows)]
     parts = (originals[x : x + BATCH_SIZE] for x in range(0, len(rows), BATCH_SIZE))
     batches, places = [_as_given(x, model.classifier) for x in parts], np.arange(len(rows))
-    given = asking.Inputs(batches, places, table)
+    given = Inputs(batches, places, table)
     found = model.replies(given, np.ones(len(rows), bool))
     kept_replies.link(model.journal, reply_numbers(pooled.positions[rows]), given.contents(places))
     return found
@@ -159,7 +158,7 @@ def has_begun(path: Path, data: Files, class_names: Any, max_risk: float | None)
         raise Error(f"{path} holds a run that has no pool to label. Choose another folder.")
     began = run._snapshot.model_classes.names or ()
     for what, differs in {
-        "other data": found.terms.source != digest_of(data.path),
+        "other data": found.terms.source != _source_digest(data.path),
         "other classes": set(class_names) not in (set(began), set(run.class_names or ())),
         f"the budget {found.terms.max_risk:g}": max_risk not in (None, found.terms.max_risk),
     }.items():
@@ -171,7 +170,7 @@ def has_begun(path: Path, data: Files, class_names: Any, max_risk: float | None)
     return True
 
 
-def digest_of(path: Any) -> str:
+def _source_digest(path: Any) -> str:
     """Of a file's content, or of the names and sizes of a folder's files."""
     if (place := Path(path).expanduser()).is_file():
         with place.open("rb") as file:
@@ -182,7 +181,7 @@ def digest_of(path: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Encoding:
+class _PoolBuild:
     """Takes a pool's inputs through the model. `metadata` says how, as the run's does."""
 
     classifier: Classifier
@@ -193,7 +192,7 @@ class _Encoding:
     def store(self, run: Path, pool: Data, batches: Iterator[Batch]) -> None:
         folder = run / inputs.FOLDER
         if inputs.exist(run):  # The crash came after the last of them.
-            manifest.write(folder, replace(manifest.read(folder), finished=False))
+            folders.unfinish(folder)
         store = Repository._begin(folder, self.options.metric, None, finished=False)
         with store._transaction() as change:
             digest, done = hashlib.sha256(), len(store)
@@ -212,20 +211,17 @@ class _Encoding:
 
     def _resumes(self, change: Transaction, batches: Iterator[Batch], digest: Any, n: int) -> bool:
         """Skips the `n` stored inputs, and tells whether they and the model are the same."""
-        before, count = change.metadata, 0
-        if not building.continues(self.classifier, before[_RUN], self.metadata, change.base.folder):
+        before = change.metadata
+        if not continues(self.classifier, before[_RUN], self.metadata, change.base.folder):
             return False
-        with progress("Resuming", n) as bar:
-            while count < n and (batch := next(batches, None)) is not None:
-                _digest(digest, batch)
-                count += len(batch)
-                bar.update(len(batch))
-        return digest.hexdigest() == before[building.DIGEST]
+        for batch, _ in skipped(batches, n):
+            _digest(digest, batch)
+        return digest.hexdigest() == before[DIGEST]
 
     def _append(
         self, change: Transaction, batches: Iterator[Batch], digest: Any, done: int, total: Any
     ) -> None:
-        classifier, widths = self.classifier, _widths(self.classifier)
+        classifier, widths = self.classifier, self.classifier.recipe.widths
         attempts, previewer = Attempts(classifier, True), classifier.previewer
         features = self.metadata.get(manifest.FEATURE_NAMES, ())
         checkpointed = time.monotonic()
@@ -240,11 +236,12 @@ class _Encoding:
                         ]
                     if isinstance(found, str):
                         # The details may quote an input, which this run is perhaps not to keep.
-                        found = found if self.options.previews else found.partition(":")[0]
-                        found = " ".join(storable(found).split())[:_PROBLEM_CHARACTERS]
+                        found = one_line(
+                            found if self.options.previews else found.partition(":")[0]
+                        )
                     inputs.append(change, done, part.ids, found, originals, widths)
                     done += len(part)
-                change.metadata[building.DIGEST] = digest.hexdigest()
+                change.metadata[DIGEST] = digest.hexdigest()
                 bar.update(len(batch))
                 if time.monotonic() - checkpointed >= CHECKPOINT_SECONDS:
                     change.checkpoint()
@@ -264,15 +261,7 @@ def _examples(classifier: Classifier, given: Any, options: BuildOptions) -> list
     if isinstance(given, Files):
         given = intake.for_run(classifier, given, True, options.batch_size)
     batches = Data(given, options.batch_size).raw()
-    return list(building._labelled(classifier, batches, 0, options.previews))
-
-
-def _widths(classifier: Classifier) -> dict[str, int]:
-    return {layer.name: layer.width for layer in classifier.recipe.layers}
-
-
-def _width(classifier: Classifier) -> int:
-    return classifier.join([]).outputs.shape[1]
+    return list(with_labels(classifier, batches, 0, options.previews))
 
 
 def _unknown(batch: Batch) -> Batch:

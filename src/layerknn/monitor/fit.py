@@ -11,20 +11,14 @@ import numpy as np
 from layerknn.core.errors import ArgumentError, Either, Option, warn
 from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
-from layerknn.core.tasks import task_of
 from layerknn.core.wording import flag
 from layerknn.data.batches import Batch
-from layerknn.data.files import Files, InputFiles
-from layerknn.data.streams import Data
 from layerknn.data.tags import (
     UNTAGGED,
     Column,
-    Tagged,
     Tagging,
     Tags,
-    Untagged,
     is_several,
-    without,
 )
 from layerknn.detector import admission, cascade, repeats
 from layerknn.detector.detector import Detector, fit_and_calibrate
@@ -33,17 +27,15 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import LEAST_SAMPLES
 from layerknn.journal.journal import FILE, Journal
 from layerknn.learning import heldout
-from layerknn.models import specs
 from layerknn.models.opaque import leave_out
-from layerknn.models.options import BuildOptions
 from layerknn.models.plan import BuildPlan
 from layerknn.models.second import ASK, SecondModel
-from layerknn.monitor import building
-from layerknn.monitor.asking import Asking, Inputs, Spool
+from layerknn.monitor.build import build_run
 from layerknn.monitor.pipeline import ObserveOptions, Pipeline
+from layerknn.monitor.replies import Inputs, ReplySource, Spool
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
-from layerknn.store import attachments, manifest
+from layerknn.store import attachments
 from layerknn.store import folder as folders
 
 
@@ -63,51 +55,11 @@ def segmenting(segment: Any) -> tuple[Tagging, dict[str, Any]]:
     return Tagging(segment), {"by_segment": True}
 
 
-def planned(
-    model: Any,
-    data: Any,
-    options: BuildOptions,
-    tagging: Tagging = UNTAGGED,
-    second: SecondModel | None = None,
-) -> tuple[BuildPlan, Callable[[], Tags | None]]:
-    """The plan of a run whose features lack the columns of tags, and what gives the tags.
-
-    Those of a stream are known only once it has been stored.
-    """
-    plan, tags = _planned(model, data, options, tagging, second)
-    if second:
-        task_of(plan.classifier.classes).refuse(ASK)
-    return plan, tags
-
-
-def _planned(
-    model: Any, data: Any, options: BuildOptions, tagging: Tagging, second: SecondModel | None
-) -> tuple[BuildPlan, Callable[[], Tags | None]]:
-    if second:
-        options = replace(options, second_model=second._name)
-        tagging = replace(tagging, replies=second._column) if second._column else tagging
-    if tagging is UNTAGGED:
-        return BuildPlan(model, data, options), lambda: None
-    features = getattr(model, "feature_names_in_", ())
-    if isinstance(data, Files):
-        aside = tagging.aside(features)
-        plan = BuildPlan(model, InputFiles(**vars(data), aside=aside), options)
-        tags = tagging.of_files(plan.data.given.samples)
-        return plan, lambda: tags
-    stream = Data(data, options.batch_size, None, options.task, specs.answer_columns(model))
-    tagged = Tagged(stream, tagging, features)
-    if (whole := tagged.data.whole) is not None:
-        whole = without(whole, tagging.aside(features))
-        return BuildPlan(model, whole, options), lambda: tagged.known
-    untagged = Untagged(tagged)
-    return BuildPlan(model, untagged, options), lambda: untagged.tags
-
-
-def fit(
+def fit_heldout(
     pipeline: Pipeline, data: Any, guarantees: Guarantees, method: str, options: ObserveOptions
 ) -> tuple[Detector, heldout.Reservoir]:
     """A new detector, and a sample of `data` on which `learn` can fit again."""
-    state, asking, reservoir = pipeline.state, pipeline.asking, heldout.Reservoir()
+    state, source, reservoir = pipeline.state, pipeline.reply_source, heldout.Reservoir()
     # A search for nothing refuses a bad k or option before the slow work.
     state.repository._search(pipeline.classifier.join([]), options.k, options.search)
     options = replace(
@@ -116,9 +68,9 @@ def fit(
         layers=state.repository.layers,
         evidence=method == "evidence",
         preview=pipeline.previewer,
-        inputs=bool(asking and asking.model._column is None),
+        inputs=bool(source and source.model._column is None),
     )
-    if pipeline.second_name and not asking:
+    if pipeline.second_name and not source:
         lacking = f"The run had a second model ({pipeline.second_name}), and is fitted without it. "
         warn(lacking, "To keep it, give it again with ", ASK, ".")
     parts, tags = [], []
@@ -134,7 +86,7 @@ def fit(
         reservoir.restrict(counted)
         observation = observation[counted]
         inputs = Inputs(spool, np.flatnonzero(counted), observation.table, Tags.joined(tags).said)
-        detector = _fitted(observation, method, guarantees, asking, inputs)
+        detector = _fitted(observation, method, guarantees, source, inputs)
     if state.detector:
         _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
     return detector, reservoir
@@ -176,7 +128,7 @@ def build_and_fit(
     spool = Spool()
     if second and second._column is None:
         plan.batches = spooled(plan.batches)
-    repository = building.build(plan, path, keep)
+    repository = build_run(plan, path, keep)
     try:
         outputs, views, labels, projections, stored = map(joined, zip(*parts, strict=True))
         leave_out(list(filter(None, problems)), len(problems))
@@ -192,12 +144,12 @@ def build_and_fit(
         if guarantees and not really_unseen:
             admission.refuse_if_memorised(observation)
         journal = Journal.of(repository)
-        asking = Asking(second, plan.classifier, repository, journal) if second else None
+        source = ReplySource(second, plan.classifier, repository, journal) if second else None
         rows = Inputs(spool, np.flatnonzero(once), table, found.said if found else None)
-        detector = _fitted(observation, "evidence", guarantees, asking, rows, stored=True)
+        detector = _fitted(observation, "evidence", guarantees, source, rows, stored=True)
     except BaseException:
         # Without the outputs the run could not be fitted later, and it would block a second try.
-        manifest.write(repository.path, replace(manifest.read(repository.path), finished=False))
+        folders.unfinish(repository.path)
         if not (repository.path / FILE).exists():  # A second try needs the replies that were paid.
             folders.discard(repository.path)
         raise
@@ -212,14 +164,14 @@ def _fitted(
     observation: Observation,
     method: str,
     asked: Guarantees,
-    asking: Asking | None,
+    source: ReplySource | None,
     inputs: Inputs,
     stored: bool = False,
 ) -> Detector:
-    if asking is None:
+    if source is None:
         return fit_and_calibrate(observation, method, asked)
-    ask = partial(asking.replies, inputs, needed=True)
-    return cascade.fit_and_calibrate(observation, method, asked, ask, asking.model._name, stored)
+    ask = partial(source.replies, inputs, needed=True)
+    return cascade.fit_and_calibrate(observation, method, asked, ask, source.model._name, stored)
 
 
 def _remove(repository: Repository, marked: np.ndarray) -> None:
