@@ -40,3 +40,10 @@ def test_mistakes_are_not_taken_for_alerts_or_for_calm(cli, run, faded, tmp_path
     cli("status", run, faded, "--since", "1d", status=2)
     (run / "detector.json").unlink()
     assert "no detector" in cli.refusal("status", run)
+
+
+def test_the_status_of_a_pool_tells_how_far_it_is(cli, files, tmp_path):
+    names = ["--class-names", "eight,nine,three"]
+    cli("label", files / "heldout.npz", *names, "--no-app", "--out", tmp_path / "run")
+    said = cli("status", tmp_path / "run", status=1)  # There is no detector yet.
+    assert "People have labelled 0 of the 250" in said.stdout

@@ -13,7 +13,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.core.errors import Error, some, warn
-from layerknn.core.wording import command, counted, flag
+from layerknn.core.wording import command, counted
 from layerknn.data.tables import writing
 from layerknn.journal.address import Address
 
@@ -121,9 +121,8 @@ def assess(
     from layerknn.core.tasks import SINGLE
     from layerknn.status.drift import DriftWatch
 
-    for name in options.chosen(given, "spot_check", "journal", "time"):
-        if not record:
-            raise click.UsageError(f"{flag(name)} needs --record.")
+    if not record:
+        options.refuse(options.chosen(given, "spot_check", "journal", "time"), "needs --record")
     if given["segment"] and given["segment_name"]:
         raise click.UsageError("Give either --segment or --segment-name.")
     if out and out.exists() and out.samefile(data):

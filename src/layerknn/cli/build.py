@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.info import sentences
+from layerknn.cli.info import next_step, sentences
 from layerknn.cli.output import note
 from layerknn.core.errors import some
-from layerknn.core.wording import command, in_bytes
+from layerknn.core.wording import in_bytes
 from layerknn.data.settings import FileOptions, refuse_given
 from layerknn.data.tables import writing
 
@@ -166,6 +166,7 @@ def build(
     A wrong preprocessing or order of the classes makes a model fail on its own training data. So a
     clearly wrong order is refused, and a warning says if the model gets most of DATA wrong.
     """
+    output.aside(output.LOADING)
     from layerknn.cli import jobs
     from layerknn.core.outputs import NO_MODEL
     from layerknn.monitor.monitor import Monitor
@@ -191,10 +192,8 @@ def build(
     if features := monitor.repository._feature_names:
         note(f"The model gets {len(features)} features: {some(features, 8)}.")
     facts = monitor.info()
-    lines = [sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA"]
-    if unseen:
-        lines = [*sentences(facts), f"Next: {command('assess', out)} NEW_DATA"]
-    output.show(facts, as_json, *lines)
+    lines = sentences(facts) if unseen else sentences(facts)[:1]
+    output.show(facts, as_json, *lines, *next_step(facts, out, given["ask"]))
 
 
 @options.command(
@@ -219,7 +218,7 @@ def build(
 @options.bit_depth
 @options.reading
 @options.batch_size
-@click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
+@options.approximate
 @click.option("--device", metavar="DEVICE", help="The device for the encoder, such as cuda.")
 @options.as_json
 def clean(data: Path, out: Path, as_json: bool, **given: Any) -> None:
@@ -228,6 +227,7 @@ def clean(data: Path, out: Path, as_json: bool, **given: Any) -> None:
     DATA is as for build. The table in --out has every sample, those with a problem first. A report
     that shows them is written beside it, under the same name with .html.
     """
+    output.aside(output.LOADING)
     from layerknn.cli import jobs
     from layerknn.monitor.clean import clean as find
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.info import described, sentences
+from layerknn.cli.info import described, next_step, sentences
 from layerknn.core.errors import Error
 from layerknn.core.wording import flag
 from layerknn.data.settings import refuse_given
 from layerknn.data.tables import writing
 
 if TYPE_CHECKING:
+    from layerknn.cli.jobs import Job
     from layerknn.core.classes import Classes
 
 _CLASS_BUDGETS = ("class_risk", "class_miss")
@@ -118,7 +119,7 @@ def fit(folder: Path, data: Path, **given: Any) -> None:
     chosen |= options.chosen(given, "k", "method", "output_kind")
     with open_job(folder, data, given, labelled=True, fitted=False) as job:
         job.monitor.fit(job.data, **chosen, **job.search)
-    _show_detector(job.monitor.info(), f"Read {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job, folder, given)
 
 
 @options.command("calibrate runs/bert more.csv", "calibrate runs/bert more.csv --max-risk 0.01")
@@ -137,7 +138,7 @@ def calibrate(folder: Path, data: Path, **given: Any) -> None:
     chosen = _chosen_guarantees(folder, given, earlier=described(folder)["detector"] or {})
     with open_job(folder, data, given, labelled=True) as job:
         job.monitor.calibrate(job.data, **chosen, **job.search)
-    _show_detector(job.monitor.info(), f"Read {job.data.num_samples:,}", given["as_json"])
+    _show_detector(job, folder, given)
 
 
 @options.command("evaluate runs/bert test.csv")
@@ -219,8 +220,10 @@ def _chosen_guarantees(
     return chosen
 
 
-def _show_detector(facts: dict[str, Any], done: str, as_json: bool) -> None:
-    output.show(facts, as_json, f"{done} samples.", *sentences(facts)[1:])
+def _show_detector(job: "Job", folder: Path, given: dict[str, Any]) -> None:
+    facts = job.monitor.info()
+    lines = [f"Read {job.data.num_samples:,} samples.", *sentences(facts)[1:]]
+    output.show(facts, given["as_json"], *lines, *next_step(facts, folder, given["ask"]))
 
 
 def class_budgets(texts: Sequence[str], classes: "Classes", option: str) -> dict[Any, float]:

@@ -7,7 +7,7 @@ import click
 
 from layerknn.cli import options, output
 from layerknn.core.errors import Error, muted, some
-from layerknn.core.wording import counted, in_bytes
+from layerknn.core.wording import command, counted, in_bytes
 
 
 @options.command("info runs/bert --json")
@@ -71,13 +71,27 @@ def sentences(facts: dict[str, Any]) -> list[str]:
         )
         return [*lines, f"There is no detector yet: {step}."]
     search = "approximate" if detector["approximate"] else "exact"
-    lines.append(f'The detector is "{detector["method"]}", on {detector["k"]} {search} neighbours.')
+    lines.append(
+        f"The detector looks at each input's {detector['k']} nearest samples "
+        f'({search} search, method "{detector["method"]}").'
+    )
     lines += detector["summary"]
     if not detector["up_to_date"]:
         lines.append(
             "The samples have changed, so any guarantee is void: run layerknn calibrate or fit."
         )
     return lines
+
+
+def next_step(facts: dict[str, Any], folder: Path, ask: str | None = None) -> list[str]:
+    """The command that follows a build or a fit. `ask` is the second model that this one had."""
+    from layerknn.data.layout import ANSWER
+
+    if facts["detector"] is None:
+        return [f"Next: {command('fit', folder)} HELDOUT_DATA"]
+    step = f"Next: {command('assess', folder)} NEW_DATA --record --out FILE"
+    forgotten = ask and not ask.startswith(ANSWER)
+    return [step, *(["Give it the same --ask options again."] if forgotten else [])]
 
 
 def _listed(value: Any) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from layerknn.cli.options import chosen
+from layerknn.cli import output
+from layerknn.cli.options import chosen, search
 from layerknn.data.files import FileBatches, Files
 from layerknn.data.settings import refuse_given
 from layerknn.data.tags import Tagging
@@ -60,6 +61,7 @@ def cluster(address: str | None) -> Any:
 
 def opened(path: Path, given: Mapping[str, Any]) -> Monitor:
     """The run, with those of the `given` options that concern its models and its journal."""
+    output.aside(output.LOADING)
     again = chosen(given, "model", "encoder", "journal", "batch_size")
     return Monitor.open(path, model_options=model_options(given), ask=second_model(given), **again)
 
@@ -75,5 +77,4 @@ def open_job(
     tagging = Tagging(given.get("segment"), given.get("time"))
     batches = pipeline.read(files(data, given), labelled, tagging)
     with cluster(given["scheduler"]) as client:
-        search = {**given, "client": client, "device": given["search_device"]}
-        yield Job(monitor, batches, SearchOptions(**chosen(search, *SearchOptions.__annotations__)))
+        yield Job(monitor, batches, search({**given, "client": client}))

@@ -1,13 +1,13 @@
 """`label` and `labels`: from inputs without labels to a file of proven ones."""
 
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from layerknn.cli import options, output, review
+from layerknn.cli import options, output
+from layerknn.cli.journal import open_run
 from layerknn.core.errors import require
 from layerknn.core.wording import command
 from layerknn.data.tables import writing
@@ -45,11 +45,11 @@ _OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size", "ask_cost"
 @click.option("--no-app", is_flag=True, help="Only fill the queue, for sheets or a later review.")
 @options.asking
 @options.ask_cost
-@review.address
+@options.listening
 @options.preprocessing
 @options.reading
 @options.batch_size
-@click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda.")
+@options.device
 def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
     """Label DATA with as few answers from people as it takes.
 
@@ -58,6 +58,7 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
 
     Stop it with Ctrl-C at any time. The same command resumes it.
     """
+    output.aside(output.LOADING)
     from layerknn.cli import jobs
     from layerknn.monitor.monitor import Monitor
     from layerknn.monitor.pool import has_begun
@@ -79,13 +80,12 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
         run = Monitor.from_unlabelled(given["model"], files, out, ask=ask, **choices)
     if (standing := run._state.pool()).due:
         standing = run.learn()._state.pool()
-    say = partial(output.show, None, False)
-    say(str(standing.progress))
+    output.say(str(standing.progress))
     if no_app:
         step = f"{command('labels', out)} --out FILE" if standing.proven else command("review", out)
-        say(f"Next: {step}")
+        output.say(f"Next: {step}")
     else:
-        serve_review(run, announce=say, **review.place(given))
+        serve_review(run, announce=output.say, **options.place(given))
 
 
 @options.command("labels runs/tickets", "labels runs/tickets --out labels.xlsx")
@@ -97,7 +97,7 @@ def labels(folder: Path, out: Path | None, as_json: bool) -> None:
 
     Until they are proved, the file has only those that people gave.
     """
-    run = review.opened(folder, None, needed=False)
+    run = open_run(folder, None, needed=False)
     progress = run._state.pool().progress
     lines = [str(progress)]
     if out:

@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from layerknn.cli import output
 from layerknn.core.wording import flag
@@ -17,6 +18,7 @@ from layerknn.journal import address
 Decorator = Callable[[Any], Any]
 PROPORTION = click.FloatRange(0, 1, min_open=True, max_open=True)
 EXISTING = click.Path(exists=True, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 class _Command(click.Command):
@@ -58,6 +60,22 @@ def command(*examples: str) -> Decorator:
 def chosen(given: Mapping[str, Any], *names: str) -> Any:
     """Those of the options `names` that have a value. The library has the others' defaults."""
     return {name: given[name] for name in names if given.get(name) not in (None, "")}
+
+
+def search(given: Mapping[str, Any]) -> Any:
+    """Those of the `given` options that concern the search, as `SearchOptions`."""
+    from layerknn.search.options import SearchOptions
+
+    return chosen({**given, "device": given["search_device"]}, *SearchOptions.__annotations__)
+
+
+def refuse(names: Container[str], reason: str) -> None:
+    """Refuses any of these options that was given, rather than ignoring it."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") == ParameterSource.COMMANDLINE
+        if given and option.name in names:
+            raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 
 def out_file(*suffixes: str, required: bool = False) -> Decorator:
@@ -247,7 +265,10 @@ preprocessing = group(
         help="Divide pixels by this, after --mean.  [default: 1, or a timm model's own]",
     ),
 )
-device = click.option("--device", metavar="DEVICE", help="A torch device to search on.")
+label_file = group(
+    click.argument("file", type=EXISTING_FILE), column("label"), column("id"), file_format
+)
+device = click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda.")
 journal = click.option(
     "--journal",
     type=JOURNAL,
@@ -255,7 +276,7 @@ journal = click.option(
     help="The journal, as a file or postgresql:// URL.  [default: in the run folder]",
 )
 machine = group(
-    click.option("--device", metavar="DEVICE", help="The device for the model, such as cuda."),
+    device,
     click.option(
         "--threads",
         type=click.IntRange(1),
@@ -264,11 +285,7 @@ machine = group(
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Spread the work over this Dask cluster."),
 )
-approximate = click.option(
-    "--approximate/--exact",
-    default=None,
-    help="Search faster but not exactly.  [default: as fitted, or else exact]",
-)
+approximate = click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
 asking = group(
     click.option(
         "--ask",
@@ -280,7 +297,7 @@ asking = group(
         "--ask-url",
         metavar="URL",
         help="With chat:NAME, an OpenAI-compatible endpoint. The key is read from OPENAI_API_KEY.  "
-        "[default: OpenAI's]",
+        "[default: OPENAI_BASE_URL, or else OpenAI's]",
     ),
     click.option("--ask-prompt", metavar="TEXT", help="With chat:NAME, describe the task."),
     click.option(
@@ -318,10 +335,34 @@ running = group(
     preprocessing,
     reading,
     batch_size,
-    approximate,
+    click.option(
+        "--approximate/--exact",
+        default=None,
+        help="Search faster but not exactly.  [default: as fitted, or else exact]",
+    ),
     click.option(
         "--search-device", metavar="DEVICE", help="A torch device for the search.  [default: cpu]"
     ),
     machine,
     as_json,
 )
+listening = group(
+    click.option(
+        "--port", type=click.IntRange(0, 65535), default=8077, metavar="N", show_default=True,
+        help="The app's port. With 0 it takes any free one.",
+    ),
+    click.option(
+        "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True,
+        help="Where the app listens. Any other address exposes private data, without encryption.",
+    ),
+    click.option(
+        "--allow-host", multiple=True, metavar="NAME", help="The app's public name behind a proxy."
+    ),
+    click.option("--no-browser", is_flag=True, help="Only print the app's address."),
+)  # fmt: skip
+
+
+def place(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `serve_review` that the options of `listening` give."""
+    found = {"host": given["host"], "port": given["port"], "allow_hosts": given["allow_host"]}
+    return found | {"browser": not given["no_browser"]}

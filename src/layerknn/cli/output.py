@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Record = Mapping[str, Any]
 
+LOADING = "Loading. That can take a minute, or longer if a model has to be downloaded."
 _STDOUT = "layerknn.stdout"
 _FLAGS = {"client": "scheduler"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -39,6 +40,11 @@ def show(result: Any, as_json: bool, *lines: str) -> None:
     """Prints `result` as JSON, or else `lines`."""
     text = json.dumps(writing.finite(result), indent=2) if as_json else printable("\n".join(lines))
     click.echo(text, _stdout())
+
+
+def say(text: str) -> None:
+    """Prints what has no form in JSON."""
+    show(None, False, text)
 
 
 def table(rows: Sequence[Record]) -> str:
@@ -91,6 +97,12 @@ def _shown(value: Any) -> str:
 def note(message: str) -> None:
     """Says what is happening."""
     click.echo(printable(message), err=True)
+
+
+def aside(message: str) -> None:
+    """A `note` for a person at a terminal, which a log can do without."""
+    if sys.stderr and sys.stderr.isatty():
+        note(message)
 
 
 def printable(text: str) -> str:

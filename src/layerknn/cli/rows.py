@@ -1,14 +1,18 @@
-"""`audit`, `relabel` and `condense`: the commands that work on the stored training data."""
+"""The commands that audit, correct and condense the stored rows, and change their classes."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.info import described, sentences
-from layerknn.core.wording import command
+from layerknn.cli.info import described, next_step, sentences
+from layerknn.core.errors import some
 from layerknn.data.tables import writing
+from layerknn.journal.address import Address
+
+if TYPE_CHECKING:
+    from layerknn.run import Run
 
 SHOWN = 20
 
@@ -16,8 +20,8 @@ SHOWN = 20
 @options.command("audit runs/bert --out suspects.csv")
 @options.folder
 @options.out_file(*writing.SUFFIXES)
-@click.option("--approximate", is_flag=True, help="Search faster but not exactly.")
-@options.device
+@options.approximate
+@click.option("--device", metavar="DEVICE", help="A torch device to search on.")
 @options.as_json
 def audit(
     folder: Path, out: Path | None, approximate: bool, device: str | None, as_json: bool
@@ -58,10 +62,7 @@ def audit(
 
 @options.command("relabel runs/bert corrections.csv")
 @options.folder
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@options.column("label")
-@options.column("id")
-@options.file_format
+@options.label_file
 @options.as_json
 def relabel(folder: Path, file: Path, as_json: bool, **given: Any) -> None:
     """Correct the labels of stored training samples.
@@ -101,4 +102,54 @@ def condense(folder: Path, fraction: float, out: Path, as_json: bool) -> None:
     from layerknn.repository import Repository
 
     facts = described(Repository.open(folder).condense(out, fraction=fraction).path)
-    output.show(facts, as_json, sentences(facts)[0], f"Next: {command('fit', out)} HELDOUT_DATA")
+    output.show(facts, as_json, sentences(facts)[0], *next_step(facts, out))
+
+
+@options.command('add-classes runs/bert "card frozen" chargeback')
+@options.folder
+@click.argument("names", nargs=-1, required=True)
+@options.as_json
+def add_classes(folder: Path, names: tuple[str, ...], as_json: bool) -> None:
+    """Add the classes NAMES, which the model does not have.
+
+    Reviewers can answer with them at once, and learn stores those answers. No verdict changes
+    until then.
+    """
+    from layerknn.run import Run
+
+    _show_classes(Run.open(folder).add_classes(names), as_json)
+
+
+@options.command(
+    'rename-classes runs/bert refund "refund request"',
+    "rename-classes runs/bert lost_card card_gone stolen_card card_gone",
+)
+@options.folder
+@click.argument("names", nargs=-1, required=True, metavar="OLD NEW [OLD NEW]...")
+@options.journal
+@options.as_json
+def rename_classes(
+    folder: Path, names: tuple[str, ...], journal: Address | None, as_json: bool
+) -> None:
+    """Rename classes, or merge them.
+
+    Each class OLD gets the name NEW. All pairs apply at once, and classes that then share a name
+    become one. A merge cannot be undone. OLD may also be a class that only the journal has, from an
+    earlier model.
+    """
+    from layerknn.run import Run
+
+    if len(names) % 2:
+        raise click.UsageError(
+            f'"{names[-1]}" has no new name. Give pairs of an old and a new name, and put a name '
+            "with spaces in quotes."
+        )
+    if len(asked := dict(zip(names[::2], names[1::2], strict=True))) < len(names) // 2:
+        raise click.UsageError("A class is renamed twice. Give each old name once.")
+    _show_classes(Run(folder, journal).rename_classes(asked), as_json)
+
+
+def _show_classes(run: "Run", as_json: bool) -> None:
+    names = run.repository.class_names or ()
+    line = f"The run has {len(names):,} classes: {some(names, 20)}."
+    output.show({"class_names": names}, as_json, line)

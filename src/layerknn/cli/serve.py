@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from layerknn.cli import options, output, review
+from layerknn.cli import journal, options, output, review
 from layerknn.core.errors import require
+from layerknn.core.wording import command
 
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _OF_APP = ("host", "port", "allow_host", "second_answers", "name_header", "lead")
@@ -56,7 +57,7 @@ def _log(message: Warning | str, *_: object, **__: object) -> None:
     _log_once(output.worded(message), int(time.monotonic() // 60))
 
 
-@_like(review.learn, *_OF_MODEL)
+@_like(journal.learn, *_OF_MODEL)
 @_like(review.review, *_OF_APP)
 @options.command(
     "serve runs/bert",
@@ -91,7 +92,6 @@ def serve(folder: Path, **given: Any) -> None:
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "app")
     from layerknn.cli import jobs
-    from layerknn.search.options import SearchOptions
     from layerknn.server import serving
     from layerknn.web.serving import Hosting
 
@@ -100,7 +100,14 @@ def serve(folder: Path, **given: Any) -> None:
     warnings.showwarning = _log
     hosting = Hosting(*(given[name] for name in _OF_APP))
     duties = serving.Duties(**options.chosen(given, *serving.Duties.__annotations__))
-    search = given | {"device": given["search_device"]}
-    chosen = SearchOptions(**options.chosen(search, *SearchOptions.__annotations__))
+
+    def announce(address: str) -> None:
+        output.say(address)
+        link = command("link", folder, "NAME", "--address", address, journal=given["journal"])
+        output.aside(
+            f"The server is ready, and Ctrl-C stops it. {address}/docs describes its routes.\n"
+            f"To let somebody into the review app, run: {link}"
+        )
+
     opened = partial(jobs.opened, folder, given)
-    serving.serve(opened, hosting, duties, chosen, partial(output.show, None, False))
+    serving.serve(opened, hosting, duties, options.search(given), announce)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from layerknn.cli import options, output
-from layerknn.cli.review import opened
+from layerknn.cli.journal import open_run
 
 # A refusal exits with 1, and a wrong use of the command with 2.
 ALERT = 3
@@ -52,8 +52,13 @@ def status(
     """
     if data is not None and (since is not None or given["journal"] is not None):
         raise click.UsageError("--since and --journal are for the journal. Leave out DATA.")
-    run = opened(folder, given["journal"])
+    run = open_run(folder, given["journal"])
     if data is None:
+        from layerknn.learning.pool.standing import Standing
+
+        # A pool's inputs have no verdicts, so the status alone would say that there are none.
+        if not as_json and (pool := Standing.of(run.repository, run._state.journal)):
+            output.say(f"{pool.progress}\n\nAs for new inputs:")
         found = run.status(since=since, segment=segment)
     else:
         from layerknn.cli.jobs import open_job
