@@ -139,7 +139,9 @@ class Pipeline:
     def reply_source(self) -> ReplySource | None:
         """None unless there is a second model to ask."""
         model, state = self.given or second.remembered(self.second_name), self.state
-        return model and ReplySource(model, self.classifier, state.repository, state.journal)
+        if model is None:
+            return None
+        return ReplySource(model, self.classifier, state.repository, state.journal)
 
     @property
     def second_name(self) -> str:
