@@ -50,7 +50,7 @@ class Population:
         self._known = list(self.detector._rated(known))
 
     def sample(self, asked: Guarantees) -> CalibrationData:
-        return CalibrationData.of(self._rated, [asked])[0]
+        return CalibrationData.of(self._rated, [asked], self.detector._scorer.classes)[0]
 
     def draws(
         self, runs: int, size: int = SAMPLES, weights: np.ndarray | None = None
@@ -75,7 +75,7 @@ class Population:
             wrong = everyone.scores.answer != everyone.truth
             cells += [((accepted & wrong).sum(1) > risk * accepted.sum(1)).mean(), accepted.mean()]
         [learning], everyone = (
-            CalibrationData.of(self._known, [Guarantees()]),
+            CalibrationData.of(self._known, [Guarantees()], self.detector._scorer.classes),
             self.sample(Guarantees()),
         )
         for trust in (lambda x: 1 - x.error_probability, lambda x: x.confidence):

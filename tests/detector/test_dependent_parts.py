@@ -81,9 +81,7 @@ def broken(scorer, observation, budget, by_part):
         rows = random.integers(len(truth), size=SAMPLES)
         # Each part errs just as its input does, so counting parts counts every input many times.
         rows = rows.repeat(TAGS if by_part else 1)
-        proof = Proof(
-            asked, scorer.forecasts["model"], scores[rows], truth[rows], len(every), reader
-        )
+        proof = Proof(asked, scorer.forecasts["model"], scores[rows], truth[rows], classes)
         accepted = proof.budget.accepts(scores)
         if asked.class_miss:
             rates.append((missed & accepted).sum() / members.sum())

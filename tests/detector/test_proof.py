@@ -32,7 +32,9 @@ def binary(doubts, asked):
 
 def prove(doubts, wrong, max_risk):
     asked = asking(max_risk=max_risk)
-    return Proof(asked, Forecast.of(binary(DOUBTS, asked)), binary(doubts, asked), wrong * 1, 2)
+    return Proof(
+        asked, Forecast.of(binary(DOUBTS, asked)), binary(doubts, asked), wrong * 1, Classes(2)
+    )
 
 
 def test_230_right_answers_prove_one_percent_and_229_lack_one():
@@ -77,7 +79,7 @@ def test_the_overall_budget_is_broken_no_more_often_than_allowed(case, monkeypat
     for _ in range(RUNS):
         drawn = random.integers(len(GRID), size=1_000)
         truth = (random.random(1_000) < rates[drawn]) * 1
-        budget = Proof(asked, forecast, binary(DOUBTS[drawn], asked), truth, 2).budget
+        budget = Proof(asked, forecast, binary(DOUBTS[drawn], asked), truth, Classes(2)).budget
         accepted = budget.accepts(everyone)
         broken += rates[accepted].sum() > 0.05 * accepted.sum()
         shares.append(accepted.mean())
@@ -115,8 +117,9 @@ class Population:
         forecast, rates, shares = Forecast.of(rated(self.shares[:3_000]).scores(asked)), [], []
         for _ in range(runs):
             rows = random.integers(len(self.truth), size=samples)
-            drawn = type(everyone)(*(column[rows] for column in vars(everyone).values()))
-            accepted = Proof(asked, forecast, drawn, self.truth[rows], 3).budget.accepts(everyone)
+            drawn = everyone[rows]
+            proof = Proof(asked, forecast, drawn, self.truth[rows], Classes(3))
+            accepted = proof.budget.accepts(everyone)
             rates.append(self.rates(accepted, judged_by or asked))
             shares.append([accepted.mean(), accepted[self.answer == 2].mean()])
         return np.array(rates), np.mean(shares, axis=0)

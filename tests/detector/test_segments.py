@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import layerknn as lk
+from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.detector import file
 from layerknn.detector.calibration import CalibrationData, Grouping
@@ -33,14 +34,14 @@ FORECAST = Forecast.of(EVERYONE)
 
 
 def by_segment(scores, truth, segments):
-    data = CalibrationData(ASKED, 2, scores, truth, *[truth] * 5)
+    data = CalibrationData(ASKED, Classes(2), scores, truth, *[truth] * 6)
     with muted():
         budgets = Grouping.of(segments, ASKED, FORECAST, 2).budgets(data, FORECAST)
     return Policy(asked=ASKED, segment_budgets=budgets).budget_for
 
 
 def for_all(scores, truth, _):
-    budget = Proof(ASKED, FORECAST, scores, truth, 2).budget
+    budget = Proof(ASKED, FORECAST, scores, truth, Classes(2)).budget
     return lambda _: budget
 
 
@@ -86,7 +87,7 @@ def test_a_segment_without_easy_inputs_still_gets_a_threshold():
         (random.random(6_000) < doubts) * 1,
         Forecast.of(scores[np.arange(0, 3_300, 3)]),
     )
-    data = CalibrationData(ASKED, 2, scores, truth, *[truth] * 5)
+    data = CalibrationData(ASKED, Classes(2), scores, truth, *[truth] * 6)
     budgets = Grouping.of(segments, ASKED, forecast, 2).budgets(data, forecast)
     assert budgets["easy"].review_share == 0
     assert budgets["hard"].review_share < 0.1

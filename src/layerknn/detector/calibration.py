@@ -14,7 +14,6 @@ from layerknn.core.errors import some, warn
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL
-from layerknn.core.tasks import Task, task_of
 from layerknn.detector.drift_reference import DriftReference, DriftSignals
 from layerknn.detector.forecast import (
     Forecast,
@@ -45,11 +44,11 @@ class CalibrationData:
         truth: A label or `UNKNOWN`.
         set_scores: Those of the true classes.
         confidence: The model's own, or NaN where there is no model.
-        leading: The class that drift counts, where that is not the `prediction`.
+        leading: The class that drift counts.
     """
 
     asked: Guarantees
-    classes: int
+    classes: Classes
     scores: Scores
     truth: np.ndarray
     set_scores: np.ndarray
@@ -57,14 +56,14 @@ class CalibrationData:
     confidence: np.ndarray
     error_probability: np.ndarray
     ood_score: np.ndarray
-    leading: np.ndarray | None = None
-    task: Task | None = None
+    leading: np.ndarray
 
     @classmethod
     def of(
         cls,
         blocks: Iterable[tuple[Observation, Rating]],
         each: Sequence[Guarantees],
+        classes: Classes,
     ) -> list[Self]:
         """Makes one for `each` set of guarantees, from a single pass over the inputs."""
         scores, columns = [], []
@@ -82,14 +81,13 @@ class CalibrationData:
             scores.append([rating.scores(asked) for asked in each])
         truth, *rest = map(np.concatenate, zip(*columns, strict=True))
         joined = zip(each, map(Scores.joined, zip(*scores, strict=True)), strict=True)
-        count, task = observation.class_count, task_of(observation.table._classes)
-        return [cls(asked, count, x, truth, *rest, task=task) for asked, x in joined]  # type: ignore[misc, arg-type]
+        return [cls(asked, classes, x, truth, *rest) for asked, x in joined]
 
-    def budget(self, forecast: Forecast, classes: Classes) -> tuple[Budget, ReviewCurve]:
+    def budget(self, forecast: Forecast) -> tuple[Budget, ReviewCurve]:
         """Proves the budgets, and warns of those that these inputs do not prove."""
         asked, alpha = self.asked, 1 - self.asked.confidence_level
-        proof = Proof(asked, forecast, self.scores, self.truth, self.classes, self.task)
-        for message in shortfall_warnings(proof.shortfalls, asked, classes):
+        proof = Proof(asked, forecast, self.scores, self.truth, self.classes)
+        for message in shortfall_warnings(proof.shortfalls, asked, self.classes):
             warn(*message)
         budget = proof.budget
         softmax = None
@@ -100,12 +98,12 @@ class CalibrationData:
             budget = replace(budget, softmax_review_share=share)
         return budget, ReviewCurve.measured(forecast, self.scores, self.truth, softmax, alpha)
 
-    def coverage(self, classes: Classes) -> Coverage:
+    def coverage(self) -> Coverage:
         """Finds the thresholds of the sets, and warns where there are too few inputs."""
         assert self.asked.coverage is not None
         scores, truth, asked = self.set_scores, self.truth, self.asked
         if asked.coverage_by_class:
-            rule, message = Coverage.of_each_class(scores, truth, asked, classes)
+            rule, message = Coverage.of_each_class(scores, truth, asked, self.classes)
         else:
             rule, message = Coverage.overall(scores, truth, self.asked.coverage)
         if message:
@@ -113,9 +111,8 @@ class CalibrationData:
         return rule
 
     def drift(self, table: NeighborTable, ood: Novelty) -> DriftReference:
-        leading = self.prediction if self.leading is None else self.leading
-        scores = leading, self.error_probability, ood.p_value(self.ood_score)
-        return DriftReference.of(DriftSignals.of(table, *scores), self.classes)
+        scores = self.leading, self.error_probability, ood.p_value(self.ood_score)
+        return DriftReference.of(DriftSignals.of(table, *scores), self.classes.count)
 
 
 def _samples_to_prove(
@@ -221,7 +218,7 @@ class Grouping:
             count = min(len(members) // _FORECASTING, _MOST_FORECASTING)
             first, rows = np.split(random.permutation(members), [count])
             own = Forecast.of(data.scores[first]) if count else forecast
-            proof = Proof(each, own, data.scores[rows], data.truth[rows], data.classes, data.task)
+            proof = Proof(each, own, data.scores[rows], data.truth[rows], data.classes)
             budgets[name] = replace(proof.budget, asked=data.asked)
         if short := [name for name, budget in budgets.items() if budget.missing]:
             warn(

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerknn.core.classes import Classes
 from layerknn.core.errors import muted
 from layerknn.core.observation import Observation
-from layerknn.core.tasks import Single
+from layerknn.core.tasks import task_of
 from layerknn.detector.calibration import REST, CalibrationData, rows_by_segment
 from layerknn.detector.guarantees import NOTHING, Budget, parts
 from layerknn.detector.lessons import Lessons
@@ -51,7 +50,7 @@ def revised(
     asked, policy = old.asked, replace(old, estimated=True, screen=None, calibrated_samples=0)
 
     def rated(observation: Observation) -> CalibrationData:
-        return CalibrationData.of(scorer.rated(observation), [asked])[0]
+        return scorer.calibration_data(observation, [asked])[0]
 
     if usual is not None:
         scorer, drift = replace(scorer, ood=Novelty.fit(usual)).described(usual)
@@ -60,7 +59,7 @@ def revised(
             policy = replace(policy, budget=_budget(sample))
         if old.coverage:
             with muted():
-                policy = replace(policy, coverage=sample.coverage(scorer.classes_of(usual.table)))
+                policy = replace(policy, coverage=sample.coverage())
     if lessons and (sets := policy.coverage) and isinstance(sets.threshold, float):
         # The inputs may have changed since most of the usual ones came.
         sample = rated(lessons.random_part()[-_RECENT:])
@@ -111,7 +110,7 @@ def _budget(sample: CalibrationData, recent: bool = False) -> Budget:
     own = [threshold(np.isin(scores.answer, x), limit) for x, limit in parts(asked.class_risk)]
     misses = []
     for (classes, limit), chances in zip(asked.class_miss, scores.misses.T, strict=True):
-        members = (sample.task or Single(Classes(sample.classes))).has(truth, classes).sum()
+        members = task_of(sample.classes).has(truth, classes).sum()
         ordered = np.sort(chances[possible].clip(0))
         beyond = ordered[ordered.cumsum() > AIM * limit * members * _sure(members, limit)]
         misses.append(float(beyond.min(initial=2 if members else 0)))

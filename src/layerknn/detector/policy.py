@@ -8,7 +8,7 @@ import numpy as np
 from layerknn.core.errors import muted
 from layerknn.core.observation import UNASKED, Observation, were_asked
 from layerknn.detector.admission import absent_classes
-from layerknn.detector.calibration import REST, CalibrationData, Grouping, rows_by_segment
+from layerknn.detector.calibration import REST, Grouping, rows_by_segment
 from layerknn.detector.drift_reference import DriftReference
 from layerknn.detector.forecast import ReviewCurve
 from layerknn.detector.guarantees import Budget, Guarantees, Scores, parts
@@ -168,22 +168,21 @@ class Policy:
             )
 
     def _proved(self, scorer: Scorer, observation: Observation, asked: Guarantees) -> Self:
-        classes = scorer.classes_of(observation.table)
-        [sample] = CalibrationData.of(scorer.rated(observation, self.screen), [asked])
+        [sample] = scorer.calibration_data(observation, [asked], self.screen)
         budget, curve, sets, forecast = None, self.curve, None, scorer.forecasts[asked.answer]
         own: dict[str, Budget] = {}
         small: tuple[str, ...] = ()
         if asked.by_segment:
-            grouping = Grouping.of(observation.segment_names, asked, forecast, classes.count)
+            grouping = Grouping.of(observation.segment_names, asked, forecast, scorer.classes.count)
             own, small = grouping.budgets(sample, forecast), grouping.small
         if own:
             with muted():  # The segments have said what they lack.
-                pooled, curve = sample.budget(forecast, classes)
+                pooled, curve = sample.budget(forecast)
             budget = grouping.overall(pooled, own)
         elif asked.budgeted:
-            budget, curve = sample.budget(forecast, classes)
+            budget, curve = sample.budget(forecast)
         if asked.coverage is not None:
-            sets = replace(sample.coverage(classes), absent=absent_classes(observation))
+            sets = replace(sample.coverage(), absent=absent_classes(observation))
         return replace(
             self,
             asked=asked,

@@ -24,7 +24,7 @@ from msgspec import Meta
 
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Either, Option
-from layerknn.core.tasks import SINGLE, Single, Task
+from layerknn.core.tasks import SINGLE, task_of
 from layerknn.core.wording import flag
 from layerknn.detector.forecast import Forecast, Tally, kept_below, samples_needed
 from layerknn.detector.guarantees import NOTHING, Budget, ClassBudget, Guarantees, Scores, parts
@@ -143,10 +143,9 @@ class Proof:
         forecast: Forecast,
         scores: Scores,
         truth: np.ndarray,
-        classes: int,
-        task: Task | None = None,
+        classes: Classes,
     ) -> None:
-        self._task = task or Single(Classes(classes))
+        self._task = task_of(classes)
         self._asked, self._forecast, self._scores = asked, forecast, scores
         self._truth, self._wrong = truth, scores.answer != truth
         self.shortfalls: list[Shortfall] = []
@@ -158,7 +157,7 @@ class Proof:
         threshold: float | None = 1.0
         coupled: dict[_Range, bool] = {}
         if (limit := asked.max_risk) is not None and (
-            sum(len(x.classes) for x in groups if x.limit <= limit) < classes
+            sum(len(x.classes) for x in groups if x.limit <= limit) < classes.count
         ):
             coupled = self._coupled(ranges, limit)
             threshold = self._prove_all(ranges, coupled, limit)

@@ -1,6 +1,6 @@
 """The part of a detector that is fitted: from an observation to each class's probability."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -196,9 +196,16 @@ class Scorer:
 
     def described(self, usual: Observation) -> tuple[Self, DriftReference]:
         """With the forecasts that this random sample gives, and as a reference for drift."""
-        samples = CalibrationData.of(self.rated(usual), [Guarantees(answer=x) for x in ANSWERS])
+        samples = self.calibration_data(usual, [Guarantees(answer=x) for x in ANSWERS])
         forecasts = {x.asked.answer: Forecast.of(x.scores) for x in samples}
         return replace(self, forecasts=forecasts), samples[0].drift(usual.table, self.ood)
+
+    def calibration_data(
+        self, observation: Observation, each: Sequence[Guarantees], screen: Screen | None = None
+    ) -> list[CalibrationData]:
+        """These labelled inputs as it rates them, for `each` set of guarantees."""
+        classes = self.classes_of(observation.table)
+        return CalibrationData.of(self.rated(observation, screen), each, classes)
 
     def observe(
         self, table: Any, scores: Any, labels: Any = None, parts: Any = None
