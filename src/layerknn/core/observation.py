@@ -32,6 +32,21 @@ def first_classes(labels: np.ndarray) -> np.ndarray:
     return np.fromiter(each, np.int64)
 
 
+class PerInput:
+    """The base of data classes whose fields are all arrays with n inputs along their first axis."""
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(*(array[rows] for array in vars(self).values()))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Those of successive blocks of inputs, as one."""
+        return cls(*map(np.concatenate, zip(*(vars(x).values() for x in parts), strict=True)))
+
+
 @dataclass(frozen=True, eq=False)
 class Observation:
     """n inputs. Every field has them along its first axis, and has been checked.

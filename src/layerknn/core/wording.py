@@ -38,3 +38,8 @@ def in_bytes(count: float) -> str:
     """A number of bytes, such as `3.2 MB`."""
     power = min(int(math.log(max(count, 1), 1000)), 4)
     return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"
+
+
+def percent(share: float) -> str:
+    """A limit or a level with the digits that the user gave it, such as "2.5%"."""
+    return f"{100 * share:g}%"

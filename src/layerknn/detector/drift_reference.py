@@ -6,7 +6,7 @@ the reference's quantiles, a predicted class, or a class among the neighbours. D
 that has become more frequent.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Meta
 
 from layerknn.core.neighbours import NeighborTable
+from layerknn.core.observation import PerInput
 from layerknn.detector import schema
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.ood import are_copies
@@ -47,7 +48,7 @@ def unfamiliar(ood_p_value: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class DriftSignals:
+class DriftSignals(PerInput):
     """What drift is read from, for n inputs.
 
     Attributes:
@@ -79,12 +80,6 @@ class DriftSignals:
     @classmethod
     def of_result(cls, result: Assessment) -> Self:
         return cls.of(result.table, *result._before_reply[:2], result.ood_p_value)
-
-    def __len__(self) -> int:
-        return len(self.prediction)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
 @dataclass(frozen=True, eq=False)

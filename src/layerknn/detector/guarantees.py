@@ -1,7 +1,7 @@
 """The guarantees that a user asks for, and the rule by which answers are accepted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any, NamedTuple, Self
@@ -12,6 +12,7 @@ from msgspec import Meta
 from layerknn.core import checks
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError, Either, Option, some
+from layerknn.core.observation import PerInput
 from layerknn.core.tasks import task_of
 from layerknn.core.wording import flag
 from layerknn.detector.schema import Count, Share
@@ -182,7 +183,7 @@ _Threshold = Annotated[float, Meta(ge=NOTHING, le=2)]
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class Scores(PerInput):
     """What the verdicts on n inputs rest on.
 
     Attributes:
@@ -197,13 +198,6 @@ class Scores:
     doubt: np.ndarray
     misses: np.ndarray
     screened: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, f.name)[rows] for f in fields(self)))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(x, f.name) for x in parts]) for f in fields(cls)))
 
 
 @dataclass(frozen=True)

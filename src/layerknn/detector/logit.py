@@ -4,11 +4,11 @@ The evidence model chooses among classes with it. Logistic regression is the cas
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 import scipy
 
+from layerknn.core.observation import PerInput
 from layerknn.core.progress import progress
 
 FOLDS = 5
@@ -28,7 +28,7 @@ MOST_THINNED = 60_000
 
 
 @dataclass(frozen=True, eq=False)
-class Choices:
+class Choices(PerInput):
     """The options of n inputs, each of which chooses one of m.
 
     Option j has the score `offset[j] + features[j] · weights + biases[group of j]`, and the softmax
@@ -43,9 +43,6 @@ class Choices:
     offsets: np.ndarray
     features: np.ndarray
     groups: np.ndarray
-
-    def __getitem__(self, rows: Any) -> Self:
-        return type(self)(self.offsets[rows], self.features[rows], self.groups[rows])
 
     def log_shares(self, parameters: np.ndarray) -> np.ndarray:
         """Scores the options, (n, m), by the f weights followed by the biases."""

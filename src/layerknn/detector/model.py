@@ -6,7 +6,7 @@ right or wrong. This is a conditional logit.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
 import numpy as np
@@ -168,7 +168,7 @@ class EvidenceModel:
                 chosen.append(candidates.places(block.truth))
                 predicted.append(candidates.places(block.outputs.prediction))
                 bar.update(len(block))
-        choices = _joined(parts)
+        choices = Choices.joined(parts)
         del parts
 
         bias_of = _bias_groups(observation)
@@ -242,11 +242,6 @@ def _blocks(
         yield rows, block, candidates, Choices(offsets, features, candidates.classes)
 
 
-def _joined(parts: Sequence[Choices]) -> Choices:
-    """The choices of successive batches of inputs, as one."""
-    return Choices(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Choices)))
-
-
 def weighed(
     model: EvidenceModel, observation: Observation, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -256,7 +251,7 @@ def weighed(
     """
     blocks, replied = _blocks(observation, model.sources), (observation.reply_codes >= 0).any()
     found = [(_told(x, z, model) if replied else x, y.places(z.truth)) for _, z, y, x in blocks]
-    choices, chosen = _joined([x for x, _ in found]), np.concatenate([x for _, x in found])
+    choices, chosen = Choices.joined([x for x, _ in found]), np.concatenate([x for _, x in found])
     bias_of = _bias_groups(observation)
     choices, start = replace(choices, groups=bias_of[choices.groups]), np.zeros(bias_of.max() + 1)
     start[bias_of] = model.biases

@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 
 from layerknn.core import checks
-from layerknn.core.observation import NO_REPLY, Observation
+from layerknn.core.observation import NO_REPLY, Observation, PerInput
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import Guarantees, Rating
 from layerknn.detector.schema import Array, Share
@@ -220,7 +220,7 @@ class Reliability:
 
 
 @dataclass(frozen=True, eq=False)
-class Replies:
+class Replies(PerInput):
     """Labelled inputs that were asked about, reduced to what tells a model's reliability.
 
     Attributes:
@@ -240,13 +240,6 @@ class Replies:
         guessed = [x[at] for x in _guesses(rating.shares, rating.first)]
         known, expected = replies == truth, rating.shares[at]
         return cls(replies >= 0, *(np.column_stack([x, *guessed]) for x in (known, expected)))
-
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*(vars(x).values() for x in parts), strict=True)))
-
-    def __getitem__(self, rows: np.ndarray) -> Self:
-        return type(self)(*(x[rows] for x in vars(self).values()))
 
 
 def _guesses(shares: np.ndarray, first: np.ndarray) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ from typing import Any
 from layerknn.core.classes import Classes
 from layerknn.core.outputs import NO_MODEL
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
+from layerknn.core.wording import percent
 from layerknn.detector.calibration import REST, segment_phrase
 from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, parts
 from layerknn.detector.policy import Policy
@@ -111,9 +112,9 @@ def summary_sentences(scorer: Scorer, policy: Policy) -> list[str]:
             f"No segment is large enough for a budget of its own, so all share one{names}."
         )
     if asked.coverage is not None:
-        among, share = "inputs", _percent(asked.coverage)
+        among, share = "inputs", percent(asked.coverage)
         if asked.coverage_by_class:
-            among = f"the inputs of each class, with {_percent(asked.confidence_level)} confidence"
+            among = f"the inputs of each class, with {percent(asked.confidence_level)} confidence"
         if policy.estimated:
             among, share = among.partition(",")[0], f"an estimated {share}"
         lines.append(f"Prediction sets hold the true class for {share} of {among}.")
@@ -135,9 +136,9 @@ def _second_sentences(policy: Policy) -> list[str]:
 
 
 def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[str]:
-    asked, confidence = budget.asked, _percent(budget.confidence_level)
+    asked, confidence = budget.asked, percent(budget.confidence_level)
     if budget.threshold is None:
-        what = "its budgets" if asked.max_risk is None else f"a risk of {_percent(asked.max_risk)}"
+        what = "its budgets" if asked.max_risk is None else f"a risk of {percent(asked.max_risk)}"
         return [f"It accepts nothing: no threshold proved {what}."]
     lines = []
     if asked.max_risk is not None:
@@ -145,17 +146,17 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
         if asked.answer == "model" and not (asked.class_risk or asked.class_miss):
             most = min(budget.threshold, 0.5 if cautious else 1)
             start, which = f"It accepts error probabilities up to {most:.3g}. ", "those predictions"
-        limit = _percent(asked.max_risk)
+        limit = percent(asked.max_risk)
         lines.append(f"{start}At most {limit} of {which} are wrong, with {confidence} confidence.")
     for group, threshold in zip(parts(asked.class_risk), budget.class_thresholds, strict=True):
-        which, limit = classes.phrase(group.classes), _percent(group.limit)
+        which, limit = classes.phrase(group.classes), percent(group.limit)
         lines.append(
             f"It accepts no answer of {which}: no threshold proved a risk of {limit}."
             if threshold == NOTHING
             else f"At most {limit} of the accepted answers of {which} are wrong."
         )
     for group in asked.class_miss:
-        lines.append(f"At most {_percent(group.limit)} of the {_missed(group.classes, classes)}.")
+        lines.append(f"At most {percent(group.limit)} of the {_missed(group.classes, classes)}.")
     if asked.class_risk or asked.class_miss:
         lines.append(f"The budgets hold together with {confidence} confidence.")
     if budget.review_share is not None:
@@ -175,7 +176,7 @@ def _claims(asked: Guarantees, classes: Classes) -> list[str]:
         claims.append((group.limit, f"accepted answers of {which} are wrong"))
     for group in asked.class_miss:
         claims.append((group.limit, _missed(group.classes, classes)))
-    return [f"at most {_percent(limit)} of the {what}" for limit, what in claims]
+    return [f"at most {percent(limit)} of the {what}" for limit, what in claims]
 
 
 def _estimate_sentences(budget: Budget, classes: Classes) -> list[str]:
@@ -195,7 +196,7 @@ def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> lis
     lines = [f"In each segment, {claim}." for claim in _claims(asked, classes)]
     lines.append(
         f"That holds for all segments together, and so overall, with "
-        f"{_percent(asked.confidence_level)} confidence."
+        f"{percent(asked.confidence_level)} confidence."
     )
     own = sorted(rules.keys() - {REST}, key=lambda x: (-(rules[x].review_share or 0), x))
     shares = [f'"{name}" {rules[name].review_share:.1%}' for name in own[:_MOST_NAMED]]
@@ -216,7 +217,3 @@ def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> lis
             "since the calibration data had none."
         )
     return [*lines, f"Expect to review about {overall.review_share:.1%} of inputs."]
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:g}%"

@@ -9,7 +9,7 @@ lies farther out, as nearly as the reference's cuts tell it. Usual rarities have
 vary no more than exponential draws do, whatever the signal's distribution.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
@@ -95,9 +95,7 @@ class SurplusWindow:
         spans = _spans(count, len(self._rarities))
         calm = (_averaging(spans) @ self._rarities <= self._sides.limits(spans)).all()
         if not calm or len(self._calls) * count > WINDOW:
-            names = (field.name for field in fields(inputs))
-            columns = (np.concatenate([getattr(x, name) for x in self._calls]) for name in names)
-            self._calls = [DriftSignals(*columns)[-kept:]]
+            self._calls = [DriftSignals.joined(self._calls)[-kept:]]
         return np.zeros(count) if calm else surplus(self.reference, self._calls[0], count)
 
 

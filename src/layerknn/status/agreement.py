@@ -20,7 +20,7 @@ from scipy import special
 from layerknn.core import raw_labels
 from layerknn.core.classes import Classes
 from layerknn.core.tasks import SINGLE
-from layerknn.core.wording import counted
+from layerknn.core.wording import counted, percent
 from layerknn.journal import answers, legend
 from layerknn.journal.answers import Pair
 from layerknn.journal.journal import Journal
@@ -143,7 +143,7 @@ class Agreement:
             found.append(
                 f"Reviewers disagree about {1 - self.overall.value:.1%} of the items that two of "
                 f"them answered{among if accepted.pairs else ''}. That is more often than the "
-                f"budget of {100 * (self.max_risk or 0):g}% allows errors, and the guarantee "
+                f"budget of {percent(self.max_risk or 0)} allows errors, and the guarantee "
                 f"supposes that they are right. They most often {remedy}."
             )
         if self.disputed:

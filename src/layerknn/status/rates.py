@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
+from layerknn.core.observation import PerInput
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.drift_reference import unfamiliar
 from layerknn.journal.journal import Records
@@ -22,7 +23,7 @@ _INERTIA = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class Outcomes(PerInput):
     """For each of n answers, what was expected and what is known.
 
     Attributes:
@@ -36,12 +37,6 @@ class Outcomes:
     spot: np.ndarray
     answered: np.ndarray
     wrong: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.risk)
-
-    def __getitem__(self, rows: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
 def estimate(outcomes: Outcomes, fitted_on: float, drifted: bool) -> Estimate:

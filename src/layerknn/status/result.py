@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from layerknn.core import checks
 from layerknn.core.errors import some
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
-from layerknn.core.wording import counted
+from layerknn.core.wording import counted, percent
 from layerknn.status.agreement import Agreement
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class BudgetStatus:
             "class_risk": f"errors among answers accepted as {names}",
             "class_miss": "of inputs " * (self._task != SINGLE) + _MISSES[self._task].format(names),
         }[self.kind]
-        return f"{self.limit * 100:g}% {what}"
+        return f"{percent(self.limit)} {what}"
 
     @property
     def promise(self) -> str:
@@ -125,8 +125,8 @@ class BudgetStatus:
         if self.covered:
             plus = f", plus an allowance of {self.allowance:,}" if self.allowance else ""
             found.append(
-                f"With {self.confidence_level * 100:g}% confidence, the {what} number at most "
-                f"{self.limit * 100:g}% of {whole}{plus}."
+                f"With {percent(self.confidence_level)} confidence, the {what} number at most "
+                f"{percent(self.limit)} of {whole}{plus}."
             )
         if self.overrun:
             found.append(f"At least {self.overrun:,} of them are beyond the budget.")
