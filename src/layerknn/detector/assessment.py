@@ -14,7 +14,13 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import UNASKED, Observation, Unjudged, joined, were_asked
 from layerknn.core.parts import column
 from layerknn.core.tasks import task_of
-from layerknn.detector.guarantees import ANSWERS, NOTHING, Budget, Guarantees, Rating
+from layerknn.detector.guarantees import (
+    ANSWERS,
+    Budget,
+    Guarantees,
+    Rating,
+    miss_probability,
+)
 from layerknn.detector.proof import Coverage
 from layerknn.detector.wholes import PART, PartedObservation, PartRating, any_missed
 
@@ -337,9 +343,7 @@ class Assessment:
         """The chance that each answer misses one of the classes, or `NOTHING` where it cannot."""
         if self._missed is not None:
             return any_missed(self._missed[:, list(classes)])
-        others = np.array(classes) != self.answer[:, None]
-        mass = self.probabilities[:, list(classes)].sum(axis=1, where=others)
-        return np.where(others.any(axis=1), mass, NOTHING)
+        return miss_probability(self.probabilities, self.answer, classes)
 
     @property
     def _before_reply(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

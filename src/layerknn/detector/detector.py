@@ -269,7 +269,7 @@ class Detector:
                 Either("ask=", "--ask"),
                 ".",
             )
-            scorer = replace(scorer, reliability=None, forecasts=scorer.reliability.forecasts)
+            scorer = scorer.unaided
         if observation.table._origin != scorer.origin:
             scorer, policy = scorer.moved_to(observation), replace(policy, curve=None)
         return type(self)(scorer, policy.proved(scorer, observation, asked))

@@ -17,7 +17,7 @@ from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import PerInput
 from layerknn.detector import schema
 from layerknn.detector.assessment import Assessment
-from layerknn.detector.ood import are_copies
+from layerknn.detector.ood import LEAST_DISTANCE, are_copies, log_ratio
 from layerknn.detector.schema import Array
 
 NEAREST = 3
@@ -39,7 +39,6 @@ KINDS = (*OF_PREDICTIONS, *(f"{kind}, nearby" for kind in OF_PREDICTIONS[:3]))
 # At most so many classes are taken from so many nearest rows of each of the last two layers.
 NEARBY, _NEARBY_ROWS, NO_CLASS = 8, 20, -1
 _RIDGE = 1e-3
-_LEAST = 1e-30
 
 
 def unfamiliar(ood_p_value: np.ndarray) -> np.ndarray:
@@ -96,9 +95,9 @@ class DriftReference:
     """
 
     size: Annotated[int, Meta(ge=1, le=2**40)]
-    typical: Annotated[np.ndarray, Array("layers", least=_LEAST)]
+    typical: Annotated[np.ndarray, Array("layers", least=LEAST_DISTANCE)]
     centre: Annotated[np.ndarray, Array("layers")]
-    spread: Annotated[np.ndarray, Array("layers", least=_LEAST)]
+    spread: Annotated[np.ndarray, Array("layers", least=LEAST_DISTANCE)]
     whitening: Annotated[np.ndarray, Array("layers", "layers")]
     cuts: Annotated[np.ndarray, Array("signals", 2, len(TAILS), dtype=np.float32)]
     counts: Annotated[np.ndarray, Array("events", least=0, most=2**40, dtype=np.int64)]
@@ -111,8 +110,8 @@ class DriftReference:
     def of(cls, inputs: DriftSignals, classes: int) -> Self:
         """Describes one or more random usual inputs, searched and scored as later ones will be."""
         size, layers = inputs.distances.shape
-        typical = np.maximum(inputs.distances.sum(axis=0, dtype=np.float64) / size, _LEAST)
-        logs = np.log(inputs.distances / typical + 0.01)
+        typical = np.maximum(inputs.distances.sum(axis=0, dtype=np.float64) / size, LEAST_DISTANCE)
+        logs = log_ratio(inputs.distances, typical)
         centre, spread = logs.mean(axis=0), np.maximum(logs.std(axis=0), _RIDGE)
         standard = (logs - centre) / spread
         covariance = standard.T @ standard / size + _RIDGE * np.eye(layers)
@@ -155,7 +154,7 @@ class DriftReference:
         found[2 : 2 + layers] = inputs.distances.T[:layers]
         if layers > 1:
             typical, centre, spread, trends, whitening = self._in_float32
-            standard = (np.log(found[2 : 2 + layers] / typical + 0.01) - centre) / spread
+            standard = (log_ratio(found[2 : 2 + layers], typical) - centre) / spread
             found[2 + layers : -1] = trends @ standard
             found[-1] = np.square(whitening @ standard).sum(axis=0)
         return found

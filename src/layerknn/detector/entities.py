@@ -26,7 +26,7 @@ from layerknn.detector.evidence.neighbours import Neighbours
 from layerknn.detector.evidence.ridge import RidgeScores
 from layerknn.detector.evidence.spelling import Spelling
 from layerknn.detector.logit import MOST_THINNED, corrected_odds, logistic, thinned, towards
-from layerknn.detector.model import EvidenceModel, Sources, weighed
+from layerknn.detector.model import EvidenceModel, Sources
 from layerknn.detector.schema import Array
 from layerknn.detector.wholes import PART, Breakdown, PartedObservation, PartModel, WholeAnswer
 from layerknn.search.geometry import SLOTS
@@ -363,10 +363,8 @@ class SpanModel(PartModel):
         voted = (words.table.labels != OUTSIDE).mean(axis=(1, 2))
         interest = np.maximum.reduce([words.truth != OUTSIDE, named, voted]) + 1e-3
         kept, times = thinned(interest, MOST_THINNED / 2)
-        found = weighed(self.words, words[kept], times * counts.repeat(observation.counts)[kept])
-        old = self.words.weights, self.words.biases
-        weights, biases = (towards(x, y, step) for x, y in zip(old, found, strict=True))
-        model = replace(self, words=replace(self.words, weights=weights, biases=biases))
+        times = times * counts.repeat(observation.counts)[kept]
+        model = replace(self, words=self.words.taught(words[kept], times, step))
         return replace(model, spans=towards(self.spans, model._spans(observation, counts), step))
 
     def _spans(self, observation: TextInputs, counts: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ from layerknn.core.errors import Error
 from layerknn.core.tasks import SINGLE, TASKS
 from layerknn.detector import schema
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import ANSWERS, Guarantees, parts
+from layerknn.detector.guarantees import ANSWERS, Guarantees
 from layerknn.detector.ood import TERMS_WITHOUT_PATTERN
 from layerknn.detector.policy import Policy
 from layerknn.detector.scorer import METHODS, PART_MODELS, Scorer
@@ -188,7 +188,7 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     checked = Guarantees().amended(replace(scorer.classes, names=None), **asked.arguments())
     _require(checked == asked, "its guarantees are out of order")
     _require(scorer.forecasts.keys() == set(ANSWERS), "a forecast is missing")
-    unaided = scorer.reliability.forecasts if scorer.reliability else scorer.forecasts
+    unaided = scorer.unaided.forecasts
     _require(unaided.keys() == set(ANSWERS), "a forecast is missing")
     forecasts = *scorer.forecasts.values(), *unaided.values()
     known = all((x.answers <= classes).all() for x in forecasts)
@@ -209,9 +209,7 @@ def _check_agreement(scorer: Scorer, policy: Policy) -> None:
     aided = scorer.reliability is not None and asked.budgeted
     _require((policy.fallback is not None) == aided, "it has no rule for a lacking reply")
     if budget := policy.budget:
-        counts = len(budget.class_thresholds), len(budget.miss_thresholds)
-        wanted = len(parts(asked.class_risk)), len(asked.class_miss)
-        _require(counts == wanted, "its thresholds are not those of its budgets")
+        _require(budget.is_for(asked), "its thresholds are not those of its budgets")
     if sets := policy.coverage:
         shape = (classes,) if asked.coverage_by_class else ()
         same = sets.coverage == asked.coverage and np.shape(sets.threshold) == shape

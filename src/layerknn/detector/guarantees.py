@@ -229,6 +229,12 @@ class Budget:
     def confidence_level(self) -> float:
         return self.asked.confidence_level
 
+    def is_for(self, asked: Guarantees) -> bool:
+        """Whether it has those guarantees, and a threshold for each of their budgets of classes."""
+        counts = len(self.class_thresholds), len(self.miss_thresholds)
+        wanted = len(parts(asked.class_risk)), len(asked.class_miss)
+        return self.asked == asked and counts == wanted
+
     def accepts(self, scores: Scores) -> np.ndarray:
         if self.threshold is None:
             return np.zeros(len(scores.doubt), bool)
@@ -296,9 +302,7 @@ class Rating:
             doubt = np.where(self.far | (doubt > 0.5), np.inf, doubt)
         misses = np.empty((len(answer), len(asked.class_miss)))
         for number, group in enumerate(asked.class_miss):
-            others = np.array(group.classes) != answer[:, None]
-            mass = self.shares[:, group.classes].sum(axis=1, where=others)
-            misses[:, number] = np.where(others.any(axis=1), mass, NOTHING)
+            misses[:, number] = miss_probability(self.shares, answer, group.classes)
         screened = np.zeros(len(answer), bool) if self.screened is None else self.screened
         return Scores(answer, doubt, misses, screened)
 
@@ -346,3 +350,10 @@ def clauses(asked: Guarantees) -> list[Clause]:
     found = [] if asked.max_risk is None else [Clause("max_risk", (), asked.max_risk)]
     kinds = "class_risk", "class_miss"
     return found + [Clause(kind, *group) for kind in kinds for group in getattr(asked, kind)]
+
+
+def miss_probability(shares: np.ndarray, answer: np.ndarray, classes: Sequence[int]) -> np.ndarray:
+    """The chance that each answer misses one of the `classes`, or `NOTHING` where it cannot."""
+    others = np.array(classes) != answer[:, None]
+    mass = shares[:, list(classes)].sum(axis=1, where=others)
+    return np.where(others.any(axis=1), mass, NOTHING)

@@ -14,7 +14,8 @@ from layerknn.core.observation import Observation, concatenate
 from layerknn.detector import meanings
 from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.guarantees import Guarantees, Scores
-from layerknn.detector.model import EvidenceModel, Sources, weighed
+from layerknn.detector.logit import towards
+from layerknn.detector.model import EvidenceModel, Sources
 from layerknn.detector.scorer import LEAST_SAMPLES, PaperModel, Scorer
 from layerknn.detector.wholes import PartedObservation, PartModel
 
@@ -117,16 +118,10 @@ class Lessons:
                 return model
             new = PaperModel.fit(observation, 1 / self.chances)
             both = zip(vars(model).values(), vars(new).values(), strict=True)
-            return PaperModel(*(x + step * (y - x) for x, y in both))
+            return PaperModel(*(towards(x, y, step) for x, y in both))
         sources = Sources(model.sources | {Hedge.name: Hedge()})
         old = np.pad(model.weights, (0, sources.width - model.sources.width))
-        model = replace(model, sources=sources, weights=old)
-        weights, biases = weighed(model, observation, self.weights)
-        return replace(
-            model,
-            weights=old + step * (weights - old),
-            biases=model.biases + step * (biases - model.biases),
-        )
+        return replace(model, sources=sources, weights=old).taught(observation, self.weights, step)
 
 
 def evenly(chances: np.ndarray, numbers: np.ndarray) -> np.ndarray:

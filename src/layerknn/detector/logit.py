@@ -4,6 +4,7 @@ The evidence model chooses among classes with it. Logistic regression is the cas
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import scipy
@@ -11,6 +12,7 @@ import scipy
 from layerknn.core.observation import PerInput
 from layerknn.core.progress import progress
 
+_Value = TypeVar("_Value", float, np.ndarray)
 FOLDS = 5
 # The first leaves the temperature alone free.
 _STRENGTHS = (1e12, 1_000, 100, 30, 10, 3, 1, 0.3, 0.1)
@@ -229,5 +231,6 @@ def thinned(interest: np.ndarray, most: float, seed: int = 0) -> tuple[np.ndarra
     return kept, 1 / chances[kept]
 
 
-def towards(old: np.ndarray, new: np.ndarray, step: float) -> np.ndarray:
+def towards(old: _Value, new: _Value, step: float) -> _Value:
+    """That `step` of the way from the `old` parameters to the `new` ones."""
     return old + step * (new - old)

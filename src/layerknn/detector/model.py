@@ -24,7 +24,14 @@ from layerknn.detector.evidence.neighbours import Neighbours
 from layerknn.detector.evidence.ridge import RidgeScores
 from layerknn.detector.evidence.spelling import Spelling
 from layerknn.detector.evidence.views import Views
-from layerknn.detector.logit import Choices, cross_validated, fit_logit, ridge_penalties, spreads_of
+from layerknn.detector.logit import (
+    Choices,
+    cross_validated,
+    fit_logit,
+    ridge_penalties,
+    spreads_of,
+    towards,
+)
 from layerknn.detector.ood import (
     TERMS,
     Novelty,
@@ -33,6 +40,7 @@ from layerknn.detector.ood import (
     measure_alike,
     unknown_share,
     unknown_vote,
+    with_unknown,
 )
 from layerknn.detector.schema import Array
 
@@ -108,7 +116,7 @@ class NoveltyCorrection:
             unknown = np.exp(choices.log_shares(self.weights)[:, 1])
         excess = np.maximum(self.novelty.remoteness(signals) - self.novelty.limit, 0)
         even = -MOST_LEVELLING * np.expm1(-LEVELLING * excess)[:, None]
-        return _with_unknown((1 - even) * shares + even / shares.shape[1], unknown)
+        return with_unknown((1 - even) * shares + even / shares.shape[1], unknown)
 
     def _choices(self, observation: Observation, signals: np.ndarray, doubt: np.ndarray) -> Choices:
         """The choice between a known class and none. Without weights, the vote alone decides."""
@@ -178,6 +186,27 @@ class EvidenceModel:
         doubt = np.exp(found.held_out).sum(axis=1, where=others)
         return cls(sources, found.weights, found.biases[bias_of]), doubt
 
+    def taught(self, observation: Observation, counts: np.ndarray, step: float) -> Self:
+        """That `step` of the way towards what suits these inputs, each with its `counts`.
+
+        The penalty is fixed and the search starts from here, so this is much quicker than a `fit`.
+        """
+        blocks, replied = _blocks(observation, self.sources), (observation.reply_codes >= 0).any()
+        found = [(_told(x, z, self) if replied else x, y.places(z.truth)) for _, z, y, x in blocks]
+        choices, chosen = Choices.joined([x for x, _ in found]), np.hstack([x for _, x in found])
+        bias_of = _bias_groups(observation)
+        choices = replace(choices, groups=bias_of[choices.groups])
+        start = np.zeros(bias_of.max() + 1)
+        start[bias_of] = self.biases
+        scales = np.append(spreads_of(choices), np.ones(len(start)))
+        penalties = ridge_penalties(scales, _LEARNING_STRENGTH)
+        penalties[-len(start) :] = _BIAS_STRENGTH
+        old = np.pad(self.weights, (0, choices.features.shape[2] - len(self.weights)))
+        best = fit_logit(choices, chosen, penalties, np.append(old, start), counts)
+        weights = towards(self.weights, best[: len(self.weights)], step)
+        biases = towards(self.biases, best[-len(start) :][bias_of], step)
+        return replace(self, weights=weights, biases=biases)
+
     def admitting(self, observation: Observation) -> Self:
         """Takes these held-out inputs' distances for usual ones."""
         if self.caution is None:
@@ -203,7 +232,7 @@ class EvidenceModel:
         found = np.empty((len(observation), observation.outputs.classes + 1))
         for rows, block, shares in self.by_block(observation):
             if self.caution is None:
-                found[rows] = _with_unknown(shares, unknown_share(unknown_vote(block.table)))
+                found[rows] = with_unknown(shares, unknown_share(unknown_vote(block.table)))
             else:
                 own = self.caution.novelty.signals(block) if signals is None else signals[rows]
                 found[rows] = self.caution.corrected(block, shares, own)
@@ -218,10 +247,6 @@ class EvidenceModel:
 
     def _sizes(self, layers: int, classes: int) -> dict[str, int]:
         return {"features": 1 + self.sources.width, "biases": classes + 1}
-
-
-def _with_unknown(shares: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-    return np.concatenate([shares * (1 - unknown[:, None]), unknown[:, None]], axis=1)
 
 
 def _blocks(
@@ -240,28 +265,6 @@ def _blocks(
         # A stray neighbour among the other classes is no evidence for all of them.
         features[:, MOST:, 1:] = 0
         yield rows, block, candidates, Choices(offsets, features, candidates.classes)
-
-
-def weighed(
-    model: EvidenceModel, observation: Observation, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weights and biases that suit these inputs, each of which counts as `weights` says.
-
-    The penalty is fixed and the search starts from `model`, so this is much quicker than a `fit`.
-    """
-    blocks, replied = _blocks(observation, model.sources), (observation.reply_codes >= 0).any()
-    found = [(_told(x, z, model) if replied else x, y.places(z.truth)) for _, z, y, x in blocks]
-    choices, chosen = Choices.joined([x for x, _ in found]), np.concatenate([x for _, x in found])
-    bias_of = _bias_groups(observation)
-    choices, start = replace(choices, groups=bias_of[choices.groups]), np.zeros(bias_of.max() + 1)
-    start[bias_of] = model.biases
-    penalties = ridge_penalties(
-        np.append(spreads_of(choices), np.ones(len(start))), _LEARNING_STRENGTH
-    )
-    penalties[-len(start) :] = _BIAS_STRENGTH
-    old = np.pad(model.weights, (0, choices.features.shape[2] - len(model.weights)))
-    parameters = fit_logit(choices, chosen, penalties, np.append(old, start), weights)
-    return parameters[: len(model.weights)], parameters[-len(start) :][bias_of]
 
 
 def _told(choices: Choices, observation: Observation, model: EvidenceModel) -> Choices:

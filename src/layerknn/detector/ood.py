@@ -66,7 +66,7 @@ class Pattern:
     def fit(cls, table: NeighborTable) -> Self:
         means = _mean(table.distances)
         typical = np.maximum(np.median(means, axis=0), LEAST_DISTANCE)
-        logs = _log_ratio(means, typical)
+        logs = log_ratio(means, typical)
         centre, spreads = logs.mean(axis=0), np.maximum(logs.std(axis=0), LEAST_SPREAD)
         standard = (logs - centre) / spreads
         variances, axes = np.linalg.eigh(standard.T @ standard / len(logs))
@@ -75,7 +75,7 @@ class Pattern:
 
     def distances(self, table: NeighborTable) -> np.ndarray:
         """Each input's Mahalanobis distance, or 0 for a copy of a stored row."""
-        logs = _log_ratio(_mean(table.distances), self.typical)
+        logs = log_ratio(_mean(table.distances), self.typical)
         # A matrix product would round differently from one batch size to the next.
         standard = np.einsum("nl,lm->nm", logs - self.centre, self.whitening)
         copies = are_copies(table.distances[:, :, 0], self.typical)
@@ -215,7 +215,7 @@ def _features(
 ) -> np.ndarray:
     """The values of each layer, then the negated largest logit, and last that of the pattern."""
     columns = [
-        _log_ratio(_class_distances(observation), typical),
+        log_ratio(_class_distances(observation), typical),
         *(_measured(observation) if measured else []),
         -_largest_logit(observation)[:, None],
         *([pattern.distances(observation.table)[:, None]] if pattern else []),
@@ -245,7 +245,7 @@ def _mean(distances: np.ndarray) -> np.ndarray:
     return distances.sum(axis=2, dtype=np.float64) / distances.shape[2]
 
 
-def _log_ratio(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
+def log_ratio(distances: np.ndarray, typical: np.ndarray) -> np.ndarray:
     """The floor keeps copies of training rows from swamping the spread."""
     return np.log(distances / typical + 0.01)
 
@@ -320,3 +320,8 @@ def unknown_share(vote: np.ndarray) -> np.ndarray:
     """The probability of UNKNOWN by the vote alone: 1% at a twentieth, and a half at a third."""
     odds = np.square(2 * vote / (1 - vote))
     return odds / (1 + odds)
+
+
+def with_unknown(shares: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    """The classes' `shares`, (n, classes), with room for that of UNKNOWN in a last column."""
+    return np.concatenate([shares * (1 - unknown[:, None]), unknown[:, None]], axis=1)

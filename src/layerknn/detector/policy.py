@@ -11,7 +11,7 @@ from layerknn.detector.admission import absent_classes
 from layerknn.detector.calibration import REST, Grouping, rows_by_segment
 from layerknn.detector.drift_reference import DriftReference
 from layerknn.detector.forecast import ReviewCurve
-from layerknn.detector.guarantees import Budget, Guarantees, Scores, parts
+from layerknn.detector.guarantees import Budget, Guarantees, Scores
 from layerknn.detector.proof import Coverage
 from layerknn.detector.schema import Share
 from layerknn.detector.scorer import SampleCount, Scorer, Screen
@@ -64,23 +64,15 @@ class Policy:
 
     def __post_init__(self) -> None:
         asked = self.asked
-        wanted = True, asked, len(parts(asked.class_risk)), len(asked.class_miss)
-        if self.fallback:
-            spare = self.unaided.budget
-            if not spare or wanted[1:] != (
-                spare.asked,
-                len(spare.class_thresholds),
-                len(spare.miss_thresholds),
-            ):
-                raise ValueError("its budget without a second model is not the one asked for")
-        for x in self.segment_budgets.values():
-            if (
-                asked.by_segment,
-                x.asked,
-                len(x.class_thresholds),
-                len(x.miss_thresholds),
-            ) != wanted:
-                raise ValueError("a segment's budget is not the one asked for")
+        if self.fallback and not self.fallback.budget.is_for(asked):
+            raise ValueError("its budget without a second model is not the one asked for")
+        if not all(asked.by_segment and x.is_for(asked) for x in self.segment_budgets.values()):
+            raise ValueError("a segment's budget is not the one asked for")
+
+    @property
+    def budgets(self) -> list[Budget]:
+        """The rule of all inputs, and those of the segments."""
+        return [x for x in (self.budget, *self.segment_budgets.values()) if x]
 
     def budget_for(self, segment: str) -> Budget | None:
         """The rule for the inputs of a segment. Those without one have an empty name."""
@@ -151,21 +143,14 @@ class Policy:
         flat = self.curve and np.isin(self.curve.softmax_review_share, (0, 1)).all()
         return self.budget.softmax_review_share if self.budget and not flat else None
 
-    def proved(
-        self,
-        scorer: Scorer,
-        observation: Observation,
-        asked: Guarantees,
-    ) -> Self:
+    def proved(self, scorer: Scorer, observation: Observation, asked: Guarantees) -> Self:
         """Finds the rules that keep `asked`, and warns of those that the data does not prove."""
         policy = self._proved(scorer, observation, asked)
         if scorer.reliability is None:
             return policy
-        alone = replace(scorer, reliability=None, forecasts=scorer.reliability.forecasts)
         with muted():  # The summary says how it fares alone.
-            return policy.falling_back_on(
-                self._proved(alone, observation, asked), scorer, observation
-            )
+            alone = self._proved(scorer.unaided, observation, asked)
+            return policy.falling_back_on(alone, scorer, observation)
 
     def _proved(self, scorer: Scorer, observation: Observation, asked: Guarantees) -> Self:
         [sample] = scorer.calibration_data(observation, [asked], self.screen)

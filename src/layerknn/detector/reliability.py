@@ -16,6 +16,7 @@ from layerknn.core import checks
 from layerknn.core.observation import NO_REPLY, Observation, PerInput
 from layerknn.detector.forecast import Forecast
 from layerknn.detector.guarantees import Guarantees, Rating
+from layerknn.detector.logit import towards
 from layerknn.detector.schema import Array, Share
 
 _WAYS = 5
@@ -144,17 +145,13 @@ class Reliability:
         standing = counts / chances
         standing *= (standing * counts).sum() / np.square(standing).sum()
         named = replies.named
-        silence = float(standing[~named].sum() / (standing.sum() + 1))
+        silence = towards(self.silence, float(standing[~named].sum() / (standing.sum() + 1)), step)
         if not named.any():
-            return replace(self, silence=self.silence + step * (silence - self.silence))
+            return replace(self, silence=silence)
         parts = replies[named], counts[named], standing[named]
         (ways, fit), (ignorant, other) = _likeliest(*parts, 0), _likeliest(*parts, 1)
         ways = ways if fit - other > _CONVINCING else ignorant
-        return replace(
-            self,
-            ways=self.ways + step * (ways - self.ways),
-            silence=self.silence + step * (silence - self.silence),
-        )
+        return replace(self, ways=towards(self.ways, ways, step), silence=silence)
 
     def combined(self, rating: Rating, observation: Observation) -> np.ndarray:
         """The shares of `rating`, (n, classes + 1), after the replies of `observation`."""

@@ -18,6 +18,7 @@ from msgspec import Meta
 
 from layerknn.core.neighbours import NeighborTable, ids_at
 from layerknn.core.observation import Observation
+from layerknn.detector.ood import are_copies
 from layerknn.detector.schema import Count, Share
 
 # Values that differ by less, in units of their usual size, differ only by rounding.
@@ -119,7 +120,7 @@ def _stands_out(times: np.ndarray, count: int) -> bool:
 def twins(table: NeighborTable) -> np.ndarray:
     """Which of each input's neighbours lie on it at every layer, up to rounding, (n, k)."""
     typical = np.median(table.distances[:, :, -1], axis=0)
-    return (table.distances <= 1e-3 * typical[:, None]).all(axis=1)
+    return are_copies(table.distances, typical[:, None])
 
 
 def copies(table: NeighborTable) -> np.ndarray:

@@ -24,7 +24,7 @@ from layerknn.detector.guarantees import ANSWERS, Guarantees, Rating
 from layerknn.detector.meanings import Meaning, applied
 from layerknn.detector.model import EvidenceModel
 from layerknn.detector.multilabel import TagModel
-from layerknn.detector.ood import Novelty, unknown_share, unknown_vote
+from layerknn.detector.ood import Novelty, unknown_share, unknown_vote, with_unknown
 from layerknn.detector.reliability import Reliability
 from layerknn.detector.repeats import Sketch
 from layerknn.detector.schema import Array, Count
@@ -81,8 +81,7 @@ class PaperModel:
         shares /= shares.sum(axis=1, keepdims=True)
         shares *= scipy.special.expit(log_odds)[:, None]
         shares[rows, outputs.prediction] = scipy.special.expit(-log_odds)
-        unknown = unknown_share(unknown_vote(table))
-        return np.column_stack([shares * (1 - unknown[:, None]), unknown])
+        return with_unknown(shares, unknown_share(unknown_vote(table)))
 
     def _sizes(self, layers: int, classes: int) -> dict[str, int]:
         return {"features": 1 + 2 * layers}
@@ -237,6 +236,12 @@ class Scorer:
                 "The outputs have no columns. Pass the model's score for each class."
             )
         return found
+
+    @property
+    def unaided(self) -> Self:
+        """The scorer as it is without a second model."""
+        second = self.reliability
+        return replace(self, reliability=None, forecasts=second.forecasts) if second else self
 
     def classes_of(self, table: Any) -> Classes:
         """Its classes, under the names that the repository of `table` now has for them."""

@@ -17,6 +17,7 @@ import numpy as np
 from scipy import special
 
 from layerknn.detector.drift_reference import NONE_BELOW, TAILS, DriftReference, DriftSignals
+from layerknn.detector.ood import log_ratio
 
 # The most inputs that a call looks back over, its own included. A larger call is judged alone.
 WINDOW = 512
@@ -195,14 +196,10 @@ def _close(reference: DriftReference, signals: np.ndarray) -> np.ndarray:
     return low & (signals[own] <= reference.cuts[own, _HIGH, _QUARTER, None]).all(axis=0)
 
 
-def _relative(reference: DriftReference, signals: np.ndarray) -> np.ndarray:
-    """Each layer's distances in units of its typical one, (layers, n)."""
-    return signals[_FIRST_LAYER : _FIRST_LAYER + reference.layers] / reference.typical[:, None]
-
-
 def _distinct(reference: DriftReference, signals: np.ndarray) -> np.ndarray:
     """One position for each input, however often it occurs. Rounding varies with the batch."""
-    keys = np.vstack([signals[:_FIRST_LAYER], _relative(reference, signals)]).round(4)
+    relative = signals[_FIRST_LAYER:][: reference.layers] / reference.typical[:, None]
+    keys = np.vstack([signals[:_FIRST_LAYER], relative]).round(4)
     # Sorting one mixed number is much faster than sorting the columns.
     mixed = (keys * np.sqrt(2 + np.arange(len(keys)) * np.pi)[:, None]).sum(axis=0)
     return np.unique(mixed, return_index=True)[1]
@@ -226,7 +223,7 @@ def _class_change(predicted: np.ndarray, prediction: np.ndarray) -> float:
 
 def _scores(reference: DriftReference, signals: np.ndarray, rarities: np.ndarray) -> np.ndarray:
     """The signals on scales where usual inputs have about the mean 0 and the deviation 1."""
-    logs = np.log(_relative(reference, signals) + 0.01)
+    logs = log_ratio(signals[_FIRST_LAYER:][: reference.layers], reference.typical[:, None])
     found = [*(logs - reference.centre[:, None]) / reference.spread[:, None]]
     shares = (reference.parts(reference.counts)[0] + 1) / (reference.size + 2)
     for signal in (_DOUBT, _P_VALUE):

@@ -24,6 +24,7 @@ from layerknn.core.wording import counted, percent
 from layerknn.journal import answers, legend
 from layerknn.journal.answers import Pair
 from layerknn.journal.journal import Journal
+from layerknn.status.drift import log_choose
 
 # Only so many of the newest pairs count, so that a good year does not hide a careless month.
 PAIRS = 2_000
@@ -211,9 +212,6 @@ def _reviewer(name: str, pairs: Sequence[Pair], alpha: float) -> ReviewerAgreeme
 
 def _worse(own: Concord, others: Concord) -> float:
     """The chance of so few agreements among `own`, if all pairs were alike."""
-
-    def log_choose(count: int, chosen: np.ndarray | int) -> np.ndarray:
-        return special.gammaln(count + 1) - special.gammaln([chosen + 1, count - chosen + 1]).sum(0)
 
     # This is scipy.stats.hypergeom, whose import would add half a second to every status.
     pairs, agreed = own.pairs + others.pairs, own.agreed + others.agreed

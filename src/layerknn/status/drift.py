@@ -123,8 +123,8 @@ def p_values(reference: DriftReference, counts: np.ndarray, size: int) -> np.nda
     total = (counts + reference.counts)[more, None]
     # The terms that are left out lie over six standard deviations below the mean.
     fewer = reference.counts[more, None] - np.arange(3 * math.isqrt(usual) + 10)
-    ways = _log_choose(usual, fewer) + _log_choose(size, total - fewer)
-    found[more] = np.exp(ways - _log_choose(usual + size, total)).sum(axis=1)
+    ways = log_choose(usual, fewer) + log_choose(size, total - fewer)
+    found[more] = np.exp(ways - log_choose(usual + size, total)).sum(axis=1)
     return found
 
 
@@ -314,7 +314,7 @@ def _side_weights(reference: DriftReference) -> np.ndarray:
     return (1 - CLASS_WEIGHT) * weights
 
 
-def _log_choose(n: int, k: np.ndarray) -> np.ndarray:
+def log_choose(n: int, k: np.ndarray | int) -> np.ndarray:
     """−∞ outside 0 to n, where the log of the gamma function has its poles."""
     return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
 

@@ -81,10 +81,9 @@ def described(
 ) -> Present:
     """From the `share` of `count` inputs, of these `segments`, that is accepted."""
     policy = course.detector._policy
-    rules = [x for x in (policy.budget, *policy.segment_budgets.values()) if x]
     if void:
         stop = "The stored rows have changed since the detector was made, so its budgets are void."
-    elif all(x.threshold is None for x in rules):
+    elif all(x.threshold is None for x in policy.budgets):
         missing = f" It takes about {counted(policy.missing, 'more label')}." * bool(policy.missing)
         stop = f"The labels so far are too few to find answers that keep the budget.{missing}"
     else:

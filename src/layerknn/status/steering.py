@@ -304,8 +304,7 @@ class Course:
         recent, policy = self.recent, self.detector._policy
         doubt = recent["answer_error"].astype(float)
         risks = self.outlook.risks(doubt, self.served, recent["segment"])
-        budgets = (x for x in (policy.budget, *policy.segment_budgets.values()) if x)
-        most = min(max((x.threshold or 0 for x in budgets), default=0), 0.5)
+        most = min(max((x.threshold or 0 for x in policy.budgets), default=0), 0.5)
         held = (doubt > most) | (self.outlook.harm * recent["surplus"] > self._limit)
         return np.where(held, np.inf, risks)
 

@@ -98,3 +98,19 @@ class Source(Protocol):
 
     def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
         """For each input and candidate class, (n, m, width). The detector learns their weights."""
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSource:
+    """The base of a source that has no scales to learn, and `per_layer` features for each layer."""
+
+    per_layer: ClassVar[int]
+    layers: int
+
+    @property
+    def width(self) -> int:
+        return self.per_layer * self.layers
+
+    @classmethod
+    def fit(cls, observation: Observation) -> Self:
+        return cls(len(observation.table.layers))

@@ -1,12 +1,12 @@
 """How likely each class is under the Gaussians that were fitted to each layer."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence import Candidates
+from layerknn.detector.evidence import Candidates, LayerSource
 
 # Real layers are not Gaussian, so their posteriors are too sure.
 TEMPERATURE = 2
@@ -14,19 +14,11 @@ FLOOR = 8
 
 
 @dataclass(frozen=True, eq=False)
-class ClassGaussians:
+class ClassGaussians(LayerSource):
     """One feature per layer: 8 plus the class's log posterior at temperature 2, but at least 0."""
 
     name: ClassVar[str] = "Gaussians"
-    layers: int
-
-    @property
-    def width(self) -> int:
-        return self.layers
-
-    @classmethod
-    def fit(cls, observation: Observation) -> Self:
-        return cls(len(observation.table.layers))
+    per_layer: ClassVar[int] = 1
 
     def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
         classes, distances = (

@@ -20,10 +20,7 @@ class Hedge:
     """
 
     name: ClassVar[str] = "hedge"
-
-    @property
-    def width(self) -> int:
-        return 2
+    width: ClassVar[int] = 2
 
     @classmethod
     def fit(cls, observation: Observation) -> Self:

@@ -1,31 +1,23 @@
 """How much each class's rows contribute when an input is rebuilt from its neighbours."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence import Candidates
+from layerknn.detector.evidence import Candidates, LayerSource
 
 
 @dataclass(frozen=True, eq=False)
-class LocalFit:
+class LocalFit(LayerSource):
     """Two features per layer: w and ln(1 + 20 w), where w is the summed weight of a class's rows.
 
     The weights are those of `layerknn.search.local_fit`. A negative w has the logarithm 0.
     """
 
     name: ClassVar[str] = "local fit"
-    layers: int
-
-    @property
-    def width(self) -> int:
-        return 2 * self.layers
-
-    @classmethod
-    def fit(cls, observation: Observation) -> Self:
-        return cls(len(observation.table.layers))
+    per_layer: ClassVar[int] = 2
 
     def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
         found = observation.evidence

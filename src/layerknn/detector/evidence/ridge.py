@@ -5,28 +5,20 @@ class, both with 1 added. r is at most 4.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
 from layerknn.core.observation import Observation
-from layerknn.detector.evidence import Candidates
+from layerknn.detector.evidence import Candidates, LayerSource
 
 
 @dataclass(frozen=True, eq=False)
-class RidgeScores:
+class RidgeScores(LayerSource):
     """Two features per layer: the scores of `layerknn.search.ridge.LayerRidge`, or else 0."""
 
     name: ClassVar[str] = "kernel ridge"
-    layers: int
-
-    @property
-    def width(self) -> int:
-        return 2 * self.layers
-
-    @classmethod
-    def fit(cls, observation: Observation) -> Self:
-        return cls(len(observation.table.layers))
+    per_layer: ClassVar[int] = 2
 
     def features(self, observation: Observation, candidates: Candidates) -> np.ndarray:
         found = observation.evidence

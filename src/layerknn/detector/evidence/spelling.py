@@ -17,10 +17,7 @@ class Spelling:
     """One feature for each shape but the plain one, which speaks for or against the tag O."""
 
     name: ClassVar[str] = "spelling"
-
-    @property
-    def width(self) -> int:
-        return len(SHAPES) - 1
+    width: ClassVar[int] = len(SHAPES) - 1
 
     @classmethod
     def fit(cls, observation: Observation) -> Self:
