@@ -156,6 +156,23 @@ def test_class_budgets_hold_together_and_still_accept_much(population, given, le
     assert (shares >= least).all()
 
 
+def test_a_class_keeps_its_budget_at_an_overall_threshold_between_its_own():
+    """The fit met only sure answers of class 1, whose errors lie before many right answers."""
+    asked, sizes = asking(max_risk=0.05, class_risk={1: 0.1}), [60, 15, 325]
+    doubts = np.append(GRID / 2.1, np.repeat([0.0005, 0.15, 0.45], sizes))
+    rates = np.append(np.where(GRID < 0.42, 0.005, 0.6), np.repeat([0, 0.9, 0], sizes))
+    answers = np.repeat([0, 1], [len(GRID), sum(sizes)])
+    everyone = rated(abs(np.eye(2)[answers] - doubts[:, None])).scores(asked)
+    forecast = Forecast.of(everyone[np.r_[: len(GRID) : 4, len(GRID) : len(GRID) + 60]])
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        rows = random.integers(len(answers), size=10_000)
+        truth = answers[rows] ^ (random.random(len(rows)) < rates[rows])
+        budget = Proof(asked, forecast, everyone[rows], truth, Classes(2)).budget
+        assert budget.threshold > 0.15
+        assert rates[budget.accepts(everyone) & (answers == 1)].mean() <= 0.1
+
+
 def test_every_class_is_covered_at_once_where_overall_coverage_fails_the_rare_one(population):
     random, truth = np.random.default_rng(0), population.truth
     scores = rated(population.shares).set_scores()[np.arange(len(truth)), truth]

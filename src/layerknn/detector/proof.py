@@ -122,7 +122,7 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class _Range:
-    """A group's thresholds are proven from `least` to `most`, which may be `NOTHING`."""
+    """A group's candidate thresholds are proven from `least` to `most`, which may be `NOTHING`."""
 
     group: ClassBudget
     least: float
@@ -188,7 +188,7 @@ class Proof:
     def _prove_class(self, group: ClassBudget, alpha: float) -> _Range:
         counted, part = self._let_through(group.classes)
         ladder, alpha = self._forecast.ladder_of(group.classes), max(alpha * part, _LEAST_LEVEL)
-        tally = Tally.of(ladder.thresholds, self._scores.doubt[counted], self._wrong[counted])
+        tested = ladder.thresholds
         if (overall := self._asked.max_risk) is None:
             start = ladder.safest(counted.sum(), group.limit, alpha)
         else:
@@ -197,10 +197,14 @@ class Proof:
             whole = self._forecast.ladder
             most = whole.thresholds[whole.risks <= overall / 2].max(initial=0)
             start = ladder.safest(max(samples - 2 * samples**0.5, 0), group.limit, alpha, most)
-        if (last := tally.laxest(start, group.limit, alpha)) is None:
+            # The group may end up with the overall threshold. A risk need not rise steadily, so the
+            # tests on either side of that would not prove it.
+            tested = np.union1d(tested, whole.thresholds)
+        least = float(ladder.thresholds[start])
+        tally = Tally.of(tested, self._scores.doubt[counted], self._wrong[counted])
+        if (last := tally.laxest(int(tested.searchsorted(least)), group.limit, alpha)) is None:
             self._fall_short("class_risk", group, tally, alpha)
-        most = NOTHING if last is None else float(ladder.thresholds[last])
-        return _Range(group, float(ladder.thresholds[start]), most)
+        return _Range(group, least, NOTHING if last is None else float(tested[last]))
 
     def _coupled(self, ranges: list[_Range], limit: float) -> dict[_Range, bool]:
         """The groups that take part in step 3, and whether each is minor.
