@@ -534,3 +534,21 @@ def test_no_typed_number_passes_silently_for_a_named_class(monitor, tmp_path, ap
     assert len(monitor.reviews()) == 20
     with pytest.warns(UserWarning, match="read as class indices"):
         assert applied("2", "1") == ["cat", "bee"]
+
+
+def test_a_learnt_class_is_no_drift_in_a_batch_but_another_new_one_is(tmp_path):
+    def mixed(seed, new=4):
+        known, others = drawn(210, seed), drawn(90, seed + 100, 1, new)
+        x, y = map(np.concatenate, zip(known, others, strict=True))
+        return np.where((y == new)[:, None], x + 2 * CENTRES[new], x).astype(np.float32), y
+
+    monitor, (x, y) = fitted(tmp_path / "run", answer="corrected").add_classes(["elk"]), mixed(3)
+    assert monitor.status(x).drift
+    records = monitor.assess(x, record=True, spot_check=0).records
+    queued = np.isin(records, monitor.queue().index)
+    monitor.review(records[queued], y[queued]).learn()
+    for seed in (4, 5):  # At once, and after the journal has shown the drift to be over.
+        assert not monitor.status(mixed(seed)[0]).drift
+        assert monitor.status(mixed(seed, new=9)[0]).drift
+        monitor.assess(mixed(seed)[0], record=True, spot_check=0)
+        assert not monitor.status().drift

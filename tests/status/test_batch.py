@@ -8,7 +8,7 @@ from layerknn.core.classes import UNKNOWN
 from layerknn.data.previews import of_text
 from layerknn.detector.detector import Detector
 from layerknn.status import build, groups
-from layerknn.status.drift import DriftWatch
+from layerknn.status.history import DriftWatch
 
 
 def unlabelled(seen):
@@ -118,7 +118,7 @@ def test_an_empty_batch_has_no_rates(world):
 
 
 def test_the_watch_warns_only_of_drift(world):
-    watch = DriftWatch(world.detector)
+    watch = DriftWatch(world.detector, world.journal)
     watch.add(world.detector._assess(world.observe(200)))
     assert watch.warning() is None
     watch.add(world.detector._assess(world.observe(400, blur=0.5)))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from layerknn.data.tags import Tags
     from layerknn.detector.assessment import Assessment
     from layerknn.run import Run
-    from layerknn.status.drift import DriftWatch
+    from layerknn.status.history import DriftWatch
 
 SHOWN = 10
 _COLUMNS = (
@@ -119,7 +119,7 @@ def assess(
     """
     from layerknn.cli.jobs import open_job
     from layerknn.core.tasks import SINGLE
-    from layerknn.status.drift import DriftWatch
+    from layerknn.status.history import DriftWatch
 
     if not record:
         options.refuse(options.chosen(given, "spot_check", "journal", "time"), "needs --record")
@@ -142,7 +142,7 @@ def assess(
         )
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
-        watch = DriftWatch(job.monitor.detector, names)
+        watch = DriftWatch(job.monitor.detector, job.monitor._state.journal, names)
         held = _Parts(Path(scratch))
         results = map(held.add, results) if parts else results
         frames = map(tally.add, _frames(results, classes, watch, tags.segments))

@@ -35,8 +35,8 @@ from layerknn.status.account import (
     together,
 )
 from layerknn.status.changepoints import FALSE_ALARM_RATE, split
-from layerknn.status.drift import Drift, DriftWatch
-from layerknn.status.history import History, seconds
+from layerknn.status.drift import Drift
+from layerknn.status.history import DriftWatch, History, seconds
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
 from layerknn.status.steering import Course, Steered, Steering, forerunners
@@ -69,7 +69,8 @@ def of_batch(
     Groups are looked for if the `blocks` have the vectors of `groups.layers_of`. `unjudged` is read
     once all blocks have been.
     """
-    watch, parts, void, numbers = DriftWatch(detector), [], False, {"": segments.NONE}
+    watch = DriftWatch(detector, journal)
+    parts, void, numbers = [], False, {"": segments.NONE}
     steering = Steering(journal, detector, forerunners(repository, detector))
     random, codes = np.random.default_rng(0), legend.empty(repository._classes)
     strange, sample = list[groups.Stranger](), list[tuple[float, Any]]()

@@ -24,7 +24,6 @@ from scipy import special
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error, some
 from layerknn.data import previews
-from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import (
     KINDS,
@@ -106,11 +105,19 @@ def reference_of(detector: Detector) -> DriftReference:
 
 
 def in_batch(
-    reference: DriftReference, counts: np.ndarray, size: int, learnt: bool = False
+    reference: DriftReference,
+    counts: np.ndarray,
+    size: int,
+    learnt: bool = False,
+    floors: np.ndarray | float = 0,
 ) -> Drift | None:
-    """Fisher's exact test of every event, with Bonferroni's correction. Order does not matter."""
+    """Fisher's exact test of every event, with Bonferroni's correction. Order does not matter.
+
+    Against a `learnt` reference, an event also has to exceed its rate in `Stream.floors`.
+    """
     usual = reference.counts / reference.size
-    reference = _with_rates(reference, _slackened(usual), reference.size) if learnt else reference
+    if learnt:
+        reference = _with_rates(reference, np.maximum(_slackened(usual), floors), reference.size)
     found = (p_values(reference, counts, size) <= FALSE_ALARM_RATE * _weights(reference)).any()
     return Drift(Onset(0, 0), size, counts, reference, usual) if found else None
 
@@ -151,6 +158,8 @@ class Stream:
         self._sizes = np.array([x.size for x in references])
         self._usual = np.array([x.counts / x.size for x in references])
         self._bars = np.where(self._learnt[:, None], _slackened(self._usual), self._usual)
+        # The rate of each event that `accustom` has made usual.
+        self.floors = np.zeros(self._usual.shape[1])
         # For some positions: the events before them, and then the inputs under each reference.
         self._marks, self._totals = [0], {0: np.zeros(sum(self._usual.shape), int)}
         firsts = np.unique(which, return_index=True)[1]
@@ -205,8 +214,8 @@ class Stream:
         (counts,), (under,) = self._between(self.edges[[first]], self.edges[calls])
         size = under.sum()
         showing = _surplus(under @ self._usual / size, self._sizes.min(), counts, size) > _ALIKE
-        floors = np.where(showing, _slackened(counts / size), 0)
-        self._bars[self._learnt] = np.maximum(self._bars[self._learnt], floors)
+        self.floors = np.maximum(self.floors, np.where(showing, _slackened(counts / size), 0))
+        self._bars[self._learnt] = np.maximum(self._bars[self._learnt], self.floors)
 
     def _between(self, firsts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         """The events among the inputs of each span, and its inputs under each reference."""
@@ -436,37 +445,6 @@ def _showing(p: np.ndarray) -> list[int]:
 
 def _listed(indices: Sequence[int], classes: Classes) -> str:
     return ("" if classes.names else "class ") + some(map(classes.name, indices))
-
-
-class DriftWatch:
-    """Tests all the inputs that were added, as one batch."""
-
-    def __init__(self, detector: Detector, class_names: Sequence[str] | None = None) -> None:
-        self.reference = reference_of(detector)
-        self._layers, self._classes = detector.layers, Classes(self.reference.classes, class_names)
-        self._counts, self._size = np.zeros_like(self.reference.counts), 0
-        self._learnt = detector._policy.estimated
-
-    def add(self, result: Assessment) -> None:
-        result = result._judged
-        self._counts += self.reference.count(DriftSignals.of_result(result))
-        self._size += len(result)
-
-    def found(self) -> Drift | None:
-        return in_batch(self.reference, self._counts, self._size, self._learnt)
-
-    def warning(self) -> str | None:
-        """What to tell the user, if the inputs have drifted."""
-        if (found := self.found()) is None:
-            return None
-        return " ".join(
-            [
-                "These inputs have drifted from the calibration data, so there may be more errors "
-                "than expected, also among accepted answers.",
-                *explained(found, self._layers, self._classes).signs[:2],
-                "Only labels can tell: see layerknn status.",
-            ]
-        )
 
 
 def changed_columns(repository: Repository, inputs: Sequence[bytes]) -> dict[str, str]:

@@ -4,21 +4,24 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date, datetime, time, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from layerknn.core.errors import ArgumentError, Either
+from layerknn.core.classes import Classes
+from layerknn.core.errors import ArgumentError, Either, Error
+from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import DriftReference, DriftSignals
+from layerknn.detector.surplus import surplus
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import before_reply
 from layerknn.status.account import BudgetEvidence
 from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
-from layerknn.status.drift import Drift, Stream, reference_of
+from layerknn.status.drift import Drift, Stream, explained, in_batch, reference_of
 from layerknn.status.rates import Verdicts
 
 # The drift test starts again every so many records, and looks back over two such laps. So it takes
@@ -107,12 +110,15 @@ class Lap:
         found: The drift at each of the `ends`, unless nothing could be tested by then.
         learnt: The first position and the end of each drift that has been learnt.
         tested: How many inputs were counted against the present detector's reference.
+        floors: The rate of each event that those learnt drifts have made usual.
+        taught: Whether the last drift has had its `learn`, and only waits for calm inputs.
     """
 
     def __init__(self, history: History, first: int, alpha: float, ends: Sequence[int]) -> None:
         self.found: dict[int, Drift | None] = {}
         self.learnt: list[tuple[int, int]] = []
-        self._history, self.tested = history, 0
+        self.floors: np.ndarray | float = 0
+        self._history, self.tested, self.taught = history, 0, False
         references = dict(self._references(history.records["detector"][first : max(ends)]))
         rows, signs = self._signs(first, max(ends), list(references))
         if not len(rows):
@@ -131,13 +137,14 @@ class Lap:
         lessons = set(stream.arrivals[list(learnt)].tolist())
         found = dict(self._followed(stream, alpha, set(calls.values()), lessons))
         self.found = {end: found[count] for end, count in calls.items() if count}
+        self.floors = stream.floors
 
     def _followed(
         self, stream: Stream, alpha: float, wanted: set[int], lessons: set[int]
     ) -> Iterator[tuple[int, Drift | None]]:
         """The drift after each `wanted` number of calls. `lessons` follow a `learn`."""
         rows, edges, records = self._rows, stream.edges, self._history.records
-        first, drift, settled = 0, None, None
+        first, drift, settled, answers = 0, None, None, 0
         for calls in sorted(wanted | lessons):
             if drift and settled and settled[1] <= calls:
                 self.learnt.append((drift.onset.likely, int(rows[edges[settled[1]] - 1]) + 1))
@@ -151,6 +158,9 @@ class Lap:
                 if calls in lessons and answers >= _TAUGHT:
                     settled = self._settled(edges, calls)
             yield calls, drift
+        # A `learn` after which nothing was recorded is not among the lessons.
+        fresh = self._history.detector._policy.estimated and not self.tested
+        self.taught = bool(drift and (settled or (fresh and answers >= _TAUGHT)))
 
     def _settled(self, edges: np.ndarray, first: int) -> tuple[int, int]:
         """The first calls from `first` on that have no surplus. They may lie beyond the last."""
@@ -230,3 +240,54 @@ def seconds(since: Any) -> float:
         ' must be a date or time such as "2026-03-01" or "2026-03-01 14:00", or a span such as '
         f'"7d" or "12h", not {given!r}.',
     )
+
+
+class DriftWatch:
+    """Tests all the inputs that were added, as one batch.
+
+    A learnt reference has only as much of a learnt drift as people have answered, which is far less
+    than goes on arriving. So what the `journal` shows to be learnt is no drift here either.
+    """
+
+    def __init__(
+        self, detector: Detector, journal: Journal, class_names: Sequence[str] | None = None
+    ) -> None:
+        self._detector, self._journal = detector, journal
+        self.reference = reference_of(detector)
+        self._layers, self._classes = detector.layers, Classes(self.reference.classes, class_names)
+        self._counts, self._size, self._surplus = np.zeros_like(self.reference.counts), 0, 0.0
+        self._learnt = detector._policy.estimated
+
+    def add(self, result: Assessment) -> None:
+        signs = DriftSignals.of_result(result := result._judged)
+        self._counts += self.reference.count(signs)
+        self._size += len(signs)
+        if self._learnt:
+            # As in `Steering`, a surplus is read from the answer's doubt, and not the model's.
+            own = replace(signs, error_probability=result._before_reply[2])
+            self._surplus += surplus(self.reference, own, len(own)).sum()
+
+    def found(self) -> Drift | None:
+        test = partial(in_batch, self.reference, self._counts, self._size, self._learnt)
+        if (drift := test()) is None or not self._learnt:
+            return drift
+        try:
+            with self._journal.snapshot():
+                lap = History(self._detector, self._journal).last_lap
+        except Error:  # The verdicts need no journal, so the call must not fail.
+            return drift
+        calm = self._surplus <= _NO_SURPLUS * self._size
+        return None if lap.taught and calm else test(lap.floors)
+
+    def warning(self) -> str | None:
+        """What to tell the user, if the inputs have drifted."""
+        if (found := self.found()) is None:
+            return None
+        return " ".join(
+            [
+                "These inputs have drifted from the calibration data, so there may be more errors "
+                "than expected, also among accepted answers.",
+                *explained(found, self._layers, self._classes).signs[:2],
+                "Only labels can tell: see layerknn status.",
+            ]
+        )
