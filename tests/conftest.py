@@ -2,8 +2,10 @@ import gc
 import os
 import shutil
 import sys
+from contextlib import contextmanager, nullcontext
 from importlib.abc import MetaPathFinder
 from pathlib import Path
+from random import Random, SystemRandom
 
 import numpy as np
 import pytest
@@ -32,15 +34,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@contextmanager
+def seeded():
+    """Spot checks, the queue's order and second answers are drawn without a seed.
+
+    In this block they differ, but not from run to run.
+    """
+    make, seeds, turns = np.random.default_rng, np.random.SeedSequence(0), Random(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SystemRandom, "random", lambda _: turns.random())
+        patch.setattr(
+            np.random,
+            "default_rng",
+            lambda seed=None: make(seeds.spawn(1)[0] if seed is None else seed),
+        )
+        yield
+
+
 @pytest.fixture(autouse=True)
-def seeded_spot_checks(monkeypatch):
-    """Spot checks are drawn without a seed. In a test they differ, but not from run to run."""
-    make, seeds = np.random.default_rng, np.random.SeedSequence(0)
-    monkeypatch.setattr(
-        np.random,
-        "default_rng",
-        lambda seed=None: make(seeds.spawn(1)[0] if seed is None else seed),
-    )
+def seeded_draws():
+    with seeded():
+        yield
+
+
+class SeededFixtures:
+    """Fixtures that tests share are made before `seeded_draws`, by whichever test comes first."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        with nullcontext() if fixturedef.scope == "function" else seeded():
+            return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +86,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(SeededFixtures())
     config.addinivalue_line("markers", "both_databases: also runs with its journal in PostgreSQL")
     config.addinivalue_line("markers", "sqlite: is an exception to that")
     if config.getoption("--fast"):
