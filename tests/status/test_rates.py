@@ -33,6 +33,18 @@ def test_intervals_cover_and_are_narrower_than_the_spot_checks_own(name):
         assert found["width"] < found["plain_width"] * (0.75 if case.reviewed else 1)
 
 
+@pytest.mark.parametrize("size", [200, 1_000])
+def test_intervals_cover_where_each_input_has_its_own_chance_of_a_spot_check(size):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(200):
+        chance, wrong = random.uniform(0.03, 0.07, size), random.random(size) < 0.05
+        spot = random.random(size) < chance
+        outcomes = Outcomes(np.full(size, 0.02), chance, spot, spot, wrong & spot)
+        found = rates.estimate(outcomes, 1, drifted=False)
+        covered.append(found.low <= 0.05 <= found.high)
+    assert np.mean(covered) >= 0.95
+
+
 def test_without_labels_an_estimate_says_so_and_after_drift_promises_nothing():
     no = np.zeros(400, bool)
     outcomes = Outcomes(np.full(400, 0.1), np.zeros(400), no, no, no)

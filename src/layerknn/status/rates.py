@@ -108,7 +108,8 @@ def _from_spot_checks(outcomes: Outcomes) -> Estimate:
     risks = outcomes.risk[possible]
     weights = 1 / drawn.chance.astype(np.float64)
     chances, counts = np.unique(outcomes.chance[possible], return_counts=True)
-    heaviest = float(np.minimum(1 / chances, counts).max())
+    # An error that was not drawn stands for no more inputs than have its chance or a smaller one.
+    heaviest = float(np.minimum(1 / chances, counts.cumsum()).max())
     labels = int(drawn.answered.sum())
     surprise = (drawn.wrong - drawn.risk)[drawn.answered].sum() / (labels + _INERTIA)
     guessed = np.where(drawn.answered, drawn.wrong, (drawn.risk + surprise).clip(0, 1))
