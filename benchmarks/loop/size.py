@@ -24,7 +24,7 @@ from benchmarks.loop.world import Inputs, World
 from benchmarks.shared import markdown
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
-from layerknn.data.tags import Tags
+from layerknn.data.side_data import SideData
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import recording
@@ -51,9 +51,9 @@ def fill(run: World, records: int) -> None:
     result = replace(result, accepted=doubt < np.quantile(doubt, 0.92))
     names = np.array([f"customer {x}" for x in range(SEGMENTS)], object)
     for day in range(DAYS):
-        tags = replace(Tags.none(len(seen)), segments=random.choice(names, len(seen)))
+        side_data = replace(SideData.none(len(seen)), segments=random.choice(names, len(seen)))
         now = time.time() - 86_400 * (DAYS - day - 0.5)
-        record(run, seen, result, 0.02, tags=tags, now=now, random=random)
+        record(run, seen, result, 0.02, side_data=side_data, now=now, random=random)
     queue = run.queue()
     older = queue["id"][queue.index <= records // 2]
     run.review(older.index, inputs.labels[older])

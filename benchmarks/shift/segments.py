@@ -19,7 +19,7 @@ import layerknn as lk
 from benchmarks.shared import markdown
 from layerknn.core.errors import muted
 from layerknn.core.observation import Observation, concatenate
-from layerknn.data.tags import segment_names
+from layerknn.data.side_data import segment_names
 from layerknn.detector.guarantees import Guarantees, Scores
 
 ASKED = Guarantees(max_risk=0.1)

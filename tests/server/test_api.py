@@ -155,7 +155,7 @@ def test_bad_inputs_fail_alone(client, monitor):
     assert len(monitor.queue().query("problem != ''")) == 23
 
 
-def test_waiting_requests_share_a_batch_whatever_their_tags(serve, held):
+def test_waiting_requests_share_a_batch_whatever_their_side_data(serve, held):
     client = serve(held.monitor)
     requests = [
         [GOOD],

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs, World
 from layerknn.cli import main
+from layerknn.data.side_data import SideData
 from layerknn.data.tables import writing
-from layerknn.data.tags import Tags
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
@@ -33,8 +33,8 @@ def served(run, count, wrong, spot_check=0.05, prefix="T", seed=0, segment=""):
     """A table of recorded inputs, of whose accepted answers exactly the share `wrong` is."""
     random = np.random.default_rng(seed + 10)
     inputs, ids = Inputs.drawn(random, count), np.array([f"{prefix}{x}" for x in range(count)])
-    tags = replace(Tags.none(count), segments=np.full(count, segment, object))
-    result, numbers = run.record(inputs, spot_check, ids, random=random, tags=tags)
+    side_data = replace(SideData.none(count), segments=np.full(count, segment, object))
+    result, numbers = run.record(inputs, spot_check, ids, random=random, side_data=side_data)
     accepted = np.flatnonzero(result.accepted)
     errs = np.isin(np.arange(count), random.permutation(accepted)[: round(wrong * len(accepted))])
     labels = np.array(NAMES)[(result.answer + errs) % len(NAMES)]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from layerknn.cli.jobs import Job
     from layerknn.core.classes import Classes
-    from layerknn.data.tags import Tags
+    from layerknn.data.side_data import SideData
     from layerknn.detector.assessment import Assessment
     from layerknn.run import Run
     from layerknn.status.history import DriftWatch
@@ -136,16 +136,21 @@ def assess(
             raise Error("--parts is for a run with several tags or entities. Leave it out.")
         cells = job.data.samples.columns(None if keep == ("all",) else keep) if keep else None
         rate = options.chosen(given, "spot_check")
-        tags = _tags(job, given)
+        side_data = _side_data(job, given)
         results = job.monitor.stream(
-            job.data, record=record, **rate, segment=tags.segments, time=tags.times, **job.search
+            job.data,
+            record=record,
+            **rate,
+            segment=side_data.segments,
+            time=side_data.times,
+            **job.search,
         )
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
         watch = DriftWatch(job.monitor.detector, job.monitor._state.journal, names)
         held = _Parts(Path(scratch))
         results = map(held.add, results) if parts else results
-        frames = map(tally.add, _frames(results, classes, watch, tags.segments))
+        frames = map(tally.add, _frames(results, classes, watch, side_data.segments))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
         if parts:
             writing.write(held, parts)
@@ -209,14 +214,14 @@ class _Parts:
         return (pd.read_parquet(self.folder / str(number)) for number in range(self.count))
 
 
-def _tags(job: "Job", given: Mapping[str, Any]) -> "Tags":
+def _side_data(job: "Job", given: Mapping[str, Any]) -> "SideData":
     """A flag says whether it takes a column, so that a mistyped one never becomes a segment."""
-    from layerknn.data.tags import Column, Tagging
+    from layerknn.data.side_data import Column, SideSource
 
     files, name = job.data.samples, given["segment_name"]
     segment = Column(given["segment"]) if given["segment"] else name and [name] * files.count
-    tagging = Tagging(segment or None, given["time"] or None)
-    return job.monitor._pipeline(job.monitor._state).completed(tagging).of_files(files)
+    side_source = SideSource(segment or None, given["time"] or None)
+    return job.monitor._pipeline(job.monitor._state).completed(side_source).of_files(files)
 
 
 def _next_step(run: "Run", folder: Path, journal: Address | None) -> list[str]:

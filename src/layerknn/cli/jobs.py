@@ -10,7 +10,7 @@ from layerknn.cli import output
 from layerknn.cli.options import chosen, search
 from layerknn.data.files import FileBatches, Files
 from layerknn.data.settings import refuse_given
-from layerknn.data.tags import Tagging
+from layerknn.data.side_data import SideSource
 from layerknn.models import chat
 from layerknn.models.options import ModelOptions
 from layerknn.monitor.monitor import Monitor
@@ -74,7 +74,7 @@ def open_job(
     monitor = opened(path, given)
     pipeline = (monitor._fitted_pipeline if fitted else monitor._pipeline)(monitor._state)
     # A monitor would read the files itself, but commands also tell their count or copy columns.
-    tagging = Tagging(given.get("segment"), given.get("time"))
-    batches = pipeline.read(files(data, given), labelled, tagging)
+    side_source = SideSource(given.get("segment"), given.get("time"))
+    batches = pipeline.read(files(data, given), labelled, side_source)
     with cluster(given["scheduler"]) as client:
         yield Job(monitor, batches, search({**given, "client": client}))

@@ -62,7 +62,7 @@ def status(
         found = run.status(since=since, segment=segment)
     else:
         from layerknn.cli.jobs import open_job
-        from layerknn.data.tags import Column
+        from layerknn.data.side_data import Column
 
         column = Column(segment) if segment else None
         with open_job(folder, data, given | {"segment": column}, labelled=None) as job:

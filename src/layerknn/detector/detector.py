@@ -363,9 +363,9 @@ def check_method(method: str, classes: Classes) -> None:
 def _in_segments(observation: Observation, segment: Any) -> Observation:
     if segment is None:
         return observation
-    from layerknn.data.tags import Tagging  # It loads pandas.
+    from layerknn.data.side_data import SideSource  # It loads pandas.
 
-    return replace(observation, segments=Tagging(segment).of_count(len(observation)).segments)
+    return replace(observation, segments=SideSource(segment).of_count(len(observation)).segments)
 
 
 def fitting_size(count: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from layerknn.core.observation import Observation
 from layerknn.data.previews import Original
-from layerknn.data.tags import Tags
+from layerknn.data.side_data import SideData
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import DriftSignals
@@ -96,7 +96,7 @@ def record(
     samples: Sequence[Original] = (),
     contents: Sequence[bytes | None] = (),
     *,
-    tags: Tags | None = None,
+    side_data: SideData | None = None,
     call: Call | None = None,
     now: float | None = None,
     random: np.random.Generator | None = None,
@@ -111,16 +111,16 @@ def record(
         verdicts: As `draw` gives them.
         samples: The inputs that are `queued`, if the journal keeps them.
         contents: A digest of each input that has an id of its own.
-        tags: The inputs' segments and times. By default they have no segment, and arose now.
+        side_data: The inputs' segments and times. By default they have no segment, and arose now.
         now, random: A clock and a generator, for simulations.
     """
     if not (count := len(result)):
         return np.empty(0, np.int64)
-    verdicts, tags = verdicts.copy(), tags or Tags.none(count)
+    verdicts, side_data = verdicts.copy(), side_data or SideData.none(count)
     # Two customers may each have a ticket with the same number and the same words.
     contents = [
         x and hashlib.sha256(x + name.encode()).digest()[: len(x)] if name else x
-        for x, name in zip(contents or [None] * count, tags.segments, strict=True)
+        for x, name in zip(contents or [None] * count, side_data.segments, strict=True)
     ]
     ids = list(map(payloads.plain_id, result.ids.tolist()))
     signals = DriftSignals.of_result(result)
@@ -147,8 +147,8 @@ def record(
             if least_chance < settings["least_chance"]:
                 database.put(connection, "least_chance", least_chance)
             verdicts["number"], verdicts["call"] = numbers, (call or Call()).number(first)
-            verdicts["time"] = np.where(np.isnan(tags.times), now, tags.times)
-            verdicts["segment"] = segments.enrolled(connection, tags.segments)
+            verdicts["time"] = np.where(np.isnan(side_data.times), now, side_data.times)
+            verdicts["segment"] = segments.enrolled(connection, side_data.segments)
             verdicts["detector"] = judge = journal.enrolled(connection, detector, key, now, first)
             blobs = verdicts.view(f"V{verdicts.itemsize}").tolist()
             times = verdicts["time"].tolist()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from layerknn.core.errors import Error
-from layerknn.data.tags import MAX_SEGMENTS
+from layerknn.data.side_data import MAX_SEGMENTS
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import VERDICT

@@ -24,8 +24,15 @@ from layerknn.data.batches import Batch
 from layerknn.data.files import Files, InputFiles
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
+from layerknn.data.side_data import (
+    NO_SIDE_SOURCE,
+    SeparatedBatches,
+    SideData,
+    SideSource,
+    StrippedBatches,
+    without,
+)
 from layerknn.data.streams import Data
-from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags, Untagged, without
 from layerknn.detector.examples import Examples, examples_of
 from layerknn.models import schema, specs
 from layerknn.models.classifier import Classifier
@@ -80,40 +87,46 @@ def planned(
     model: Any,
     data: Any,
     options: BuildOptions,
-    tagging: Tagging = UNTAGGED,
+    side_source: SideSource = NO_SIDE_SOURCE,
     second: SecondModel | None = None,
-) -> tuple[BuildPlan, Callable[[], Tags | None]]:
-    """The plan of a run whose features lack the columns of tags, and what gives the tags.
+) -> tuple[BuildPlan, Callable[[], SideData | None]]:
+    """The plan of a run whose features lack the columns of side data, and what gives that.
 
     Those of a stream are known only once it has been stored.
     """
-    plan, tags = _planned(model, data, options, tagging, second)
+    plan, side_data = _planned(model, data, options, side_source, second)
     if second:
         task_of(plan.classifier.classes).refuse(ASK)
-    return plan, tags
+    return plan, side_data
 
 
 def _planned(
-    model: Any, data: Any, options: BuildOptions, tagging: Tagging, second: SecondModel | None
-) -> tuple[BuildPlan, Callable[[], Tags | None]]:
+    model: Any,
+    data: Any,
+    options: BuildOptions,
+    side_source: SideSource,
+    second: SecondModel | None,
+) -> tuple[BuildPlan, Callable[[], SideData | None]]:
     if second:
         options = replace(options, second_model=second._name)
-        tagging = replace(tagging, replies=second._column) if second._column else tagging
-    if tagging is UNTAGGED:
+        side_source = (
+            replace(side_source, replies=second._column) if second._column else side_source
+        )
+    if side_source is NO_SIDE_SOURCE:
         return BuildPlan(model, data, options), lambda: None
     features = getattr(model, "feature_names_in_", ())
     if isinstance(data, Files):
-        aside = tagging.aside(features)
+        aside = side_source.aside(features)
         plan = BuildPlan(model, InputFiles(**vars(data), aside=aside), options)
-        tags = tagging.of_files(plan.data.given.samples)
-        return plan, lambda: tags
+        side_data = side_source.of_files(plan.data.given.samples)
+        return plan, lambda: side_data
     stream = Data(data, options.batch_size, None, options.task, specs.answer_columns(model))
-    tagged = Tagged(stream, tagging, features)
-    if (whole := tagged.data.whole) is not None:
-        whole = without(whole, tagging.aside(features))
-        return BuildPlan(model, whole, options), lambda: tagged.known
-    untagged = Untagged(tagged)
-    return BuildPlan(model, untagged, options), lambda: untagged.tags
+    separated = SeparatedBatches(stream, side_source, features)
+    if (whole := separated.data.whole) is not None:
+        whole = without(whole, side_source.aside(features))
+        return BuildPlan(model, whole, options), lambda: separated.known
+    stripped = StrippedBatches(separated)
+    return BuildPlan(model, stripped, options), lambda: stripped.side_data
 
 
 def build_run(plan: BuildPlan, path: Any, each: Each | None = None) -> Repository:

@@ -13,11 +13,11 @@ from layerknn.core.observation import Observation, concatenate, joined
 from layerknn.core.outputs import Activations
 from layerknn.core.wording import flag
 from layerknn.data.batches import Batch
-from layerknn.data.tags import (
-    UNTAGGED,
+from layerknn.data.side_data import (
+    NO_SIDE_SOURCE,
     Column,
-    Tagging,
-    Tags,
+    SideData,
+    SideSource,
     is_several,
 )
 from layerknn.detector import admission, cascade, repeats
@@ -39,20 +39,20 @@ from layerknn.store import attachments
 from layerknn.store import folder as folders
 
 
-def segmenting(segment: Any) -> tuple[Tagging, dict[str, Any]]:
+def segmenting(segment: Any) -> tuple[SideSource, dict[str, Any]]:
     """Where labelled data has its segments, and what that changes in the `Guarantees`.
 
     One segment for all of the data would be no use, so a text has to name a column.
     """
     if segment is None or segment is False:
-        return UNTAGGED, {"by_segment": segment}
+        return NO_SIDE_SOURCE, {"by_segment": segment}
     if isinstance(segment, str):
-        return Tagging(Column(segment)), {"by_segment": True, "segment_column": str(segment)}
+        return SideSource(Column(segment)), {"by_segment": True, "segment_column": str(segment)}
     if not is_several(segment):
         raise ArgumentError(
             f"segment must be a column's name or a value for each sample, not {segment!r:.60}."
         )
-    return Tagging(segment), {"by_segment": True}
+    return SideSource(segment), {"by_segment": True}
 
 
 def fit_heldout(
@@ -73,11 +73,11 @@ def fit_heldout(
     if pipeline.second_name and not source:
         lacking = f"The run had a second model ({pipeline.second_name}), and is fitted without it. "
         warn(lacking, "To keep it, give it again with ", ASK, ".")
-    parts, tags = [], []
+    parts, side_data = [], []
     with closing(Spool()) as spool:
         for block in pipeline.observe(data, options):
             parts.append(reservoir.tap(block.observation, block.rows))
-            tags.append(block.tags)
+            side_data.append(block.side_data)
             for batch in block.batches:
                 spool.add(batch)
         observation = concatenate(parts)
@@ -85,7 +85,9 @@ def fit_heldout(
         counted = admission.for_proof(observation, guarantees)
         reservoir.restrict(counted)
         observation = observation[counted]
-        inputs = Inputs(spool, np.flatnonzero(counted), observation.table, Tags.joined(tags).said)
+        inputs = Inputs(
+            spool, np.flatnonzero(counted), observation.table, SideData.joined(side_data).said
+        )
         detector = _fitted(observation, method, guarantees, source, inputs)
     if state.detector:
         _warn_of_lost_guarantees(state.detector._policy.asked, guarantees)
@@ -94,7 +96,7 @@ def fit_heldout(
 
 def build_and_fit(
     plan: BuildPlan,
-    tags: Callable[[], Tags | None],
+    side_data: Callable[[], SideData | None],
     path: Any,
     guarantees: Guarantees,
     k: int,
@@ -138,7 +140,10 @@ def build_and_fit(
         once[np.flatnonzero(once)] = _remove_duplicates(repository, inputs, labels[once])
         outputs, views = outputs[once], None if views is None else views[once]
         observation = _left_out(repository, outputs, k, search)
-        table, segments = observation.table, found.segments[once] if (found := tags()) else None
+        table, segments = (
+            observation.table,
+            found.segments[once] if (found := side_data()) else None,
+        )
         # The rows' labels are rounded to whole words, which would hide some errors.
         observation = replace(observation, labels=labels[once], views=views, segments=segments)
         if guarantees and not really_unseen:

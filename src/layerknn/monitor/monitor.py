@@ -14,8 +14,8 @@ from layerknn.core.errors import ArgumentError, Error, Option
 from layerknn.core.observation import Unjudged, concatenate
 from layerknn.core.outputs import KINDS
 from layerknn.core.tasks import task_of
+from layerknn.data.side_data import SideSource
 from layerknn.data.streams import BATCH_SIZE
-from layerknn.data.tags import Tagging
 from layerknn.detector import admission, assessment
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import check_method
@@ -209,11 +209,11 @@ class Monitor(Run):
         options.check(search)
         chosen = _build_options(locals(), unseen=True)
         asked = _guarantees(locals())
-        tagging, by_segment = segmenting(segment)
+        side_source, by_segment = segmenting(segment)
         ask = second.load(ask)
-        plan, tags = planned(model, labelled_data, chosen, tagging, ask)
+        plan, side_data = planned(model, labelled_data, chosen, side_source, ask)
         guarantees = Guarantees().amended(plan.classifier.classes, **asked, **by_segment)
-        repository = build_and_fit(plan, tags, path, guarantees, k, search, really_unseen, ask)
+        repository = build_and_fit(plan, side_data, path, guarantees, k, search, really_unseen, ask)
         return cls(repository.path, None, plan.classifier, batch_size, ask=ask)
 
     @classmethod
@@ -345,11 +345,11 @@ class Monitor(Run):
         checks.choice(method, "method", METHODS)
         checks.choice(output_kind, "output_kind", ["auto", *KINDS])
         asked = _guarantees(locals())
-        tagging, by_segment = segmenting(segment)
+        side_source, by_segment = segmenting(segment)
         pipeline = self._pipeline(state := self._latest())
         check_method(method, pipeline.classifier.classes)
         guarantees = Guarantees().amended(pipeline.classifier.classes, **asked, **by_segment)
-        observed = ObserveOptions(k, state.options(search), output_kind, tagging=tagging)
+        observed = ObserveOptions(k, state.options(search), output_kind, side_source=side_source)
         detector, reservoir = fit_heldout(pipeline, heldout_data, guarantees, method, observed)
         self._keep(detector, state, amending=False)
         reservoir.save(state.repository)
@@ -382,7 +382,7 @@ class Monitor(Run):
             segment, ask_cost: As for `fit`.
         """
         asked = _guarantees(locals())
-        tagging, by_segment = segmenting(segment)
+        side_source, by_segment = segmenting(segment)
         pipeline = self._fitted_pipeline(state := self._latest())
         guarantees = state.fitted._policy.asked.amended(
             pipeline.classifier.classes, **asked, **by_segment
@@ -390,7 +390,12 @@ class Monitor(Run):
         guarantees.require_any()
         # What `learn` has fitted on can prove nothing, so such inputs are to show as rows.
         blocks = pipeline.observe_for(
-            heldout_data, search, labels=True, tagging=tagging, apart=False, asked=guarantees
+            heldout_data,
+            search,
+            labels=True,
+            side_source=side_source,
+            apart=False,
+            asked=guarantees,
         )
         observation = concatenate(list(blocks))
         self._keep(state.fitted._recalibrated(observation, guarantees), state, amending=True)
@@ -440,7 +445,9 @@ class Monitor(Run):
             time: When the inputs arose, in the same three ways. The default, and a missing time, is
                 now. A time without a zone is in this machine's.
         """
-        results = self._assessed(inputs, record, spot_check, True, Tagging(segment, time), search)
+        results = self._assessed(
+            inputs, record, spot_check, True, SideSource(segment, time), search
+        )
         return assessment.concatenate(list(results))
 
     def stream(
@@ -458,7 +465,7 @@ class Monitor(Run):
         The assessments keep no copy of the inputs, so their figures show only training examples.
         The arguments are those of `assess`.
         """
-        return self._assessed(inputs, record, spot_check, False, Tagging(segment, time), search)
+        return self._assessed(inputs, record, spot_check, False, SideSource(segment, time), search)
 
     def learn(self, inputs: Any = None, **search: Unpack[SearchOptions]) -> Self:
         """Makes a row and a lesson of every answer, as `Run.learn` does. Returns the monitor.
@@ -502,7 +509,7 @@ class Monitor(Run):
         preview = pipeline.previewer and pipeline.previewer.postponing()
         layers = groups.layers_of(state.repository)
         unjudged: list[Unjudged] = []
-        kept = {"layers": layers, "preview": preview, "tagging": Tagging(segment)}
+        kept = {"layers": layers, "preview": preview, "side_source": SideSource(segment)}
         blocks = pipeline.observe_some(inputs, search, unjudged, labels=None, **kept)
         admitted = admission.for_status(blocks, state.fitted._scorer.fitted_on)
         return of_batch(state.repository, state.fitted, state.journal, admitted, unjudged)
@@ -578,11 +585,11 @@ class Monitor(Run):
         record: Any,
         spot_check: Any,
         shown: bool,
-        tagging: Tagging,
+        side_source: SideSource,
         search: SearchOptions,
     ) -> Iterator[Assessment]:
         share, state = _checked_spot_check(record, spot_check), self._current()
-        results = self._fitted_pipeline(state).assess(inputs, search, shown, share, tagging)
+        results = self._fitted_pipeline(state).assess(inputs, search, shown, share, side_source)
         return (document.attached(result, state.repository) for result in results)
 
     def _fitted_pipeline(self, state: RunState) -> Pipeline:

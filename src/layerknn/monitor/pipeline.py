@@ -28,8 +28,8 @@ from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files, InputFiles
 from layerknn.data.labels import warn_of_unknown
 from layerknn.data.previews import Original, Preview, Previewer, content_digests, original_of
+from layerknn.data.side_data import NO_SIDE_SOURCE, SeparatedBatches, SideData, SideSource
 from layerknn.data.streams import Data
-from layerknn.data.tags import UNTAGGED, Tagged, Tagging, Tags
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.examples import examples_of, observed
 from layerknn.detector.guarantees import Guarantees
@@ -74,7 +74,7 @@ class ObserveOptions:
         evidence: Whether the table carries the further evidence.
         inputs: Whether each block keeps its inputs.
         contents: Whether each block has digests of those inputs that have ids of their own.
-        tagging: Where the inputs' segments and times are.
+        side_source: Where the inputs' segments and times are.
         wanted: Marks the inputs of an observation that the second model is to be asked about.
         apart: Whether held-out data that `learn` has made rows of is left out of its own search.
         tolerant: Whether inputs that cannot be judged are set aside. Otherwise they are refused,
@@ -92,7 +92,7 @@ class ObserveOptions:
     contents: bool = False
     tolerant: bool = False
     apart: bool = True
-    tagging: Tagging = UNTAGGED
+    side_source: SideSource = NO_SIDE_SOURCE
     wanted: Callable[[Observation], np.ndarray] | None = None
 
 
@@ -100,12 +100,12 @@ class ObserveOptions:
 class Observed:
     """Some observed inputs, with their batches and `contents` if those were asked for.
 
-    `tags`, `batches` and `contents` also cover the `unjudged` inputs, which `observation` lacks.
+    `side_data`, `batches` and `contents` also cover the `unjudged` inputs, unlike `observation`.
     Labelled inputs have the `rows` that `heldout.apart` gives.
     """
 
     observation: Observation
-    tags: Tags
+    side_data: SideData
     batches: Sequence[Batch] = ()
     contents: Sequence[bytes | None] = ()
     unjudged: Sequence[Unjudged] = ()
@@ -114,8 +114,8 @@ class Observed:
     @property
     def inputs(self) -> Inputs:
         """The observed inputs, for a second model."""
-        places = _judged(np.arange(len(self.tags.times)), self.unjudged)
-        return Inputs(self.batches, places, self.observation.table, self.tags.said)
+        places = _judged(np.arange(len(self.side_data.times)), self.unjudged)
+        return Inputs(self.batches, places, self.observation.table, self.side_data.said)
 
     def originals(
         self, previewer: Previewer, rows: Sequence[int], features: Sequence[str]
@@ -160,7 +160,7 @@ class Pipeline:
         search: SearchOptions,
         shown: bool,
         spot_check: float | str | None,
-        tagging: Tagging = UNTAGGED,
+        side_source: SideSource = NO_SIDE_SOURCE,
     ) -> Iterator[Assessment]:
         """Judges block after block. It records them if there is a share to `spot_check`.
 
@@ -169,13 +169,15 @@ class Pipeline:
         previewer = self.previewer
         preview = previewer.postponing() if previewer and shown else None
         if spot_check is None:
-            options = self.options_for(search, preview=preview, tolerant=True, tagging=tagging)
+            options = self.options_for(
+                search, preview=preview, tolerant=True, side_source=side_source
+            )
             return (self.judged(block)[0] for block in self.observe(data, options))
-        options = replace(self.options_to_record(search, preview), tagging=tagging)
-        classifier, tagged = self._tagged(data, options)
-        if tagged.known is not None:
-            segments.check_room(self.state.journal, tagged.known.segments)
-        blocks = self._blocks(classifier, tagged, options)
+        options = replace(self.options_to_record(search, preview), side_source=side_source)
+        classifier, separated = self._separated(data, options)
+        if separated.known is not None:
+            segments.check_room(self.state.journal, separated.known.segments)
+        blocks = self._blocks(classifier, separated, options)
         return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
 
     def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
@@ -188,7 +190,7 @@ class Pipeline:
     def judged(self, block: Observed) -> tuple[Assessment, Steered]:
         """The detector's verdict on all of these inputs, less what the account holds back."""
         result = with_unjudged(self.state.fitted._assess(block.observation), block.unjudged)
-        steered = self.state.steering.steered(result, block.tags.segments)
+        steered = self.state.steering.steered(result, block.side_data.segments)
         if (steered.accepted != result.accepted).any():
             result = replace(result, accepted=steered.accepted)
         return result, steered
@@ -208,7 +210,7 @@ class Pipeline:
         queued = recording.queued(verdicts)
         kept = block.originals(previewer, queued, journal.features) if previewer else []
         parts = block.observation, result, verdicts, kept, block.contents
-        numbers = recording.record(journal, detector, *parts, tags=block.tags, **how)
+        numbers = recording.record(journal, detector, *parts, side_data=block.side_data, **how)
         self.state.steering.recorded(numbers)
         if self._keeps_replies:
             inputs = block.inputs
@@ -249,22 +251,24 @@ class Pipeline:
 
     def observe(self, data: Any, options: ObserveOptions) -> Generator[Observed, None, None]:
         """Captures and searches `data`. There is at least one block, even for no data."""
-        return self._blocks(*self._tagged(data, options), options)
+        return self._blocks(*self._separated(data, options), options)
 
-    def read(self, files: Files, labelled: bool | None, tagging: Tagging = UNTAGGED) -> FileBatches:
+    def read(
+        self, files: Files, labelled: bool | None, side_source: SideSource = NO_SIDE_SOURCE
+    ) -> FileBatches:
         """Checks `files` by the run's settings. With `labelled` None, fitting labels are used."""
         how: dict[str, Any] = {
             "tolerant": not labelled,
-            "aside": self.completed(tagging).aside(self._features),
+            "aside": self.completed(side_source).aside(self._features),
         }
         files = InputFiles(**vars(files) | how)
         return intake.for_run(self.classifier, files, labelled, self.batch_size)
 
-    def completed(self, tagging: Tagging) -> Tagging:
-        """`tagging` with the column of segments that the run remembers, and any of replies."""
+    def completed(self, side_source: SideSource) -> SideSource:
+        """`side_source` with the column of segments that the run remembers, and any of replies."""
         detector, source = self.state.detector, self.reply_source
         usual = detector._policy.asked.segment_column if detector else None
-        return replace(tagging, usual=usual, replies=source.model._column if source else None)
+        return replace(side_source, usual=usual, replies=source.model._column if source else None)
 
     @property
     def _keeps_replies(self) -> bool:
@@ -299,13 +303,13 @@ class Pipeline:
         return partial(detector._scorer.wanted, asked=asked)
 
     def _blocks(
-        self, classifier: Classifier, tagged: Tagged, options: ObserveOptions
+        self, classifier: Classifier, separated: SeparatedBatches, options: ObserveOptions
     ) -> Generator[Observed, None, None]:
         """The observed blocks, with the second model's replies where those are wanted."""
         source, wanted = self.reply_source, options.wanted
         if source and wanted and source.model._column is None:
             options = replace(options, inputs=True)
-        with closing(_searched(self.state.repository, classifier, tagged, options)) as blocks:
+        with closing(_searched(self.state.repository, classifier, separated, options)) as blocks:
             for block in blocks:
                 if source and wanted:
                     found = source.replies(block.inputs, wanted(block.observation))
@@ -320,11 +324,11 @@ class Pipeline:
         listed = self.classifier.settings.feature_columns or ()
         return [*(layout.columns or ()), *layout.answers, *listed, *arrays]
 
-    def _tagged(self, data: Any, options: ObserveOptions) -> tuple[Classifier, Tagged]:
+    def _separated(self, data: Any, options: ObserveOptions) -> tuple[Classifier, SeparatedBatches]:
         """`data`, checked as far as it can be beforehand, and the classifier that takes it."""
         classifier = self.classifier
         if isinstance(data, Files):
-            data = self.read(data, options.labels, options.tagging)
+            data = self.read(data, options.labels, options.side_source)
         if isinstance(data, FileBatches):
             data = replace(data, tolerant=options.tolerant)
         elif options.tolerant and isinstance(data, list) and data and all(x is None for x in data):
@@ -334,7 +338,9 @@ class Pipeline:
         layout = classifier.layout
         stream = Data(data, self.batch_size, None, classifier.classes.task, layout.answers)
         stream = stream.of_samples(layout.axes) if layout.axes else stream
-        return classifier, Tagged(stream, self.completed(options.tagging), self._features)
+        return classifier, SeparatedBatches(
+            stream, self.completed(options.side_source), self._features
+        )
 
     def _recorded(
         self, blocks: Generator[Observed, None, None], spot_check: float | str, call: recording.Call
@@ -363,10 +369,13 @@ class Pipeline:
 
 
 def _searched(
-    repository: Repository, classifier: Classifier, tagged: Tagged, options: ObserveOptions
+    repository: Repository,
+    classifier: Classifier,
+    separated: SeparatedBatches,
+    options: ObserveOptions,
 ) -> Generator[Observed, None, None]:
     """Takes batches through the model, and searches for a block of them at a time."""
-    reader, data = options.reader, tagged.data
+    reader, data = options.reader, separated.data
     read = reader.observe if isinstance(reader, Scorer) else partial(observed, kind=reader)
     examples, quoted = examples_of(repository), repository._keeps_previews and bool(options.layers)
     classifier.check(repository.path, data.total or 0)
@@ -382,7 +391,7 @@ def _searched(
     batches: list[Batch] = []
     contents: list[bytes | None] = []
     unjudged: list[Unjudged] = []
-    tags: list[Tags] = []
+    side_data: list[SideData] = []
 
     def block() -> Observed:
         if not parts and count == len(unjudged) >= MANY_UNJUDGED:
@@ -391,7 +400,10 @@ def _searched(
             )
         activations = classifier.join(parts)
         table = repository._search(activations, options.k, options.search, options.evidence)
-        all_tags, (vectors, split) = Tags.joined(tags), examples.split(activations, texts, quoted)
+        all_side_data, (vectors, split) = (
+            SideData.joined(side_data),
+            examples.split(activations, texts, quoted),
+        )
         rows = None
         if labelled and options.apart:
             table, rows = heldout.apart(repository, table, options.search, options.evidence)
@@ -405,17 +417,31 @@ def _searched(
             previews=np.fromiter(previews, object) if options.preview else None,
             views=activations.views,
             texts=column(texts) if split else None,
-            segments=_judged(all_tags.segments, unjudged),
+            segments=_judged(all_side_data.segments, unjudged),
         )
-        whole = Observed(found, all_tags, tuple(batches), tuple(contents), tuple(unjudged), rows)
-        for pending in (parts, labels, ids, previews, texts, batches, contents, unjudged, tags):
+        whole = Observed(
+            found, all_side_data, tuple(batches), tuple(contents), tuple(unjudged), rows
+        )
+        for pending in (
+            parts,
+            labels,
+            ids,
+            previews,
+            texts,
+            batches,
+            contents,
+            unjudged,
+            side_data,
+        ):
             pending.clear()
         return whole
 
     count = given = held = searched = 0
     unanswered: list[str] = []
     with progress("Searching", data.total, hidden=data.total == 1) as bar:
-        for batch, found, own_tags in _attempted(Attempts(classifier, options.tolerant), tagged):
+        for batch, found, own_side_data in _attempted(
+            Attempts(classifier, options.tolerant), separated
+        ):
             if bar.total is None and not count:
                 bar.total = data.estimate(batch)
             bar.update(len(batch))
@@ -444,7 +470,7 @@ def _searched(
             else:
                 unanswered += [found] * len(batch)
             if options.tolerant or not isinstance(found, str):
-                tags.append(own_tags)
+                side_data.append(own_side_data)
             # A batch of sounds is prepared one by one.
             source = batch.source if batch.source and len(batch.source) == len(batch) else batch
             if options.inputs and (options.tolerant or not isinstance(found, str)):
@@ -471,13 +497,13 @@ def _judged(values: np.ndarray, unjudged: Sequence[Unjudged]) -> np.ndarray:
 
 
 def _attempted(
-    attempts: Attempts, tagged: Tagged
-) -> Iterator[tuple[Batch, Activations | str, Tags]]:
-    """The parts in which the model takes each batch, each with its own tags."""
-    for batch, tags in tagged:
+    attempts: Attempts, separated: SeparatedBatches
+) -> Iterator[tuple[Batch, Activations | str, SideData]]:
+    """The parts in which the model takes each batch, each with its own side data."""
+    for batch, side_data in separated:
         start = 0
         for part, found in attempts(batch):
-            yield part, found, tags[start : (start := start + len(part))]
+            yield part, found, side_data[start : (start := start + len(part))]
 
 
 def one_line(problem: str) -> str:

@@ -16,7 +16,7 @@ from layerknn.core.errors import Error, warn
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import DECODED_BYTES
-from layerknn.data.tags import MAX_SEGMENTS, Tagging
+from layerknn.data.side_data import MAX_SEGMENTS, SideSource
 from layerknn.detector.assessment import Assessment
 from layerknn.journal import latest, recording
 from layerknn.monitor.monitor import Monitor
@@ -122,7 +122,7 @@ class Assessor:
             yield from self._halved(pipeline, inputs, call, error)
             return
         for block in blocks:
-            own, inputs = inputs[: len(block.tags.times)], inputs[len(block.tags.times) :]
+            own, inputs = inputs[: len(block.side_data.times)], inputs[len(block.side_data.times) :]
             try:
                 result = self._recorded(pipeline, block, own, call)
             except Error:  # That is how the journal fails.
@@ -153,7 +153,8 @@ class Assessor:
         segments = [x.segment for x in inputs] if any(x.segment for x in inputs) else None
         times = [x.time for x in inputs] if any(x.time == x.time for x in inputs) else None
         options = pipeline.options_to_record(self._search)
-        return list(pipeline.observe(batches, replace(options, tagging=Tagging(segments, times))))
+        options = replace(options, side_source=SideSource(segments, times))
+        return list(pipeline.observe(batches, options))
 
     def _recorded(
         self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recording.Call

@@ -21,7 +21,7 @@ from PIL import Image
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error, require, some
-from layerknn.data import media, schema, tags, times
+from layerknn.data import media, schema, side_data, times
 from layerknn.data.batches import RAW_KEYS, Batch, batch_of
 from layerknn.data.records import Intake
 from layerknn.data.schema import Features, Schema
@@ -200,15 +200,15 @@ class InputForm:
         if self.fallback and self._lacking(given) and not self.fallback._lacking(given):
             form = self.fallback
         values = form._values(given)
-        # A feature may be called like a tag, and mean something else.
-        tagged = {x: given.get(x) for x in ("segment", "time") if x not in form.fields}
-        if tagged.get("segment") is None and segment_column:
-            tagged["segment"] = given.get(segment_column)
-        segment, time, name = tagged.get("segment"), tagged.get("time"), given.get("id")
+        # A feature may be called like side data, and mean something else.
+        side = {x: given.get(x) for x in ("segment", "time") if x not in form.fields}
+        if side.get("segment") is None and segment_column:
+            side["segment"] = given.get(segment_column)
+        segment, time, name = side.get("segment"), side.get("time"), given.get("id")
         return Input(
             position if name is None else _checked_id(name),
             name is not None,
-            "" if segment is None else tags.segment_names([segment], lambda _: '"segment"')[0],
+            "" if segment is None else side_data.segment_names([segment], lambda _: '"segment"')[0],
             math.nan if time is None else float(times.seconds([time], lambda _: '"time"')[0]),
             values,
             (form, *(form._shape(x, y) for x, y in values.items())),

@@ -13,7 +13,7 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, closest
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.wording import command, counted
-from layerknn.data.tags import segment_names
+from layerknn.data.side_data import segment_names
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import unfamiliar

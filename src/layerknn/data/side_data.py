@@ -1,6 +1,6 @@
-"""An input's tags: its segment, the time when it arose, and a second model's reply in a column.
+"""An input's side data: its segment, when it arose, and a second model's reply in a column.
 
-They say nothing to the model, so they are taken off a batch before it gets there.
+It says nothing to the model, so it is taken off a batch before that gets there.
 """
 
 import difflib
@@ -37,8 +37,8 @@ _ALIKE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Tags:
-    """Those of n inputs.
+class SideData:
+    """That of n inputs.
 
     Attributes:
         segments: An object array of names, with an empty one for an input that has no segment.
@@ -75,7 +75,7 @@ class Column(str):
 
 
 @dataclass(frozen=True, eq=False)
-class Tagging:
+class SideSource:
     """A call's `segment` and `time`: each is None, one value, an array or a column's name.
 
     Attributes:
@@ -100,17 +100,17 @@ class Tagging:
         names = set(map(loose, self.names))
         return names and names - {loose(str(x)) for x in (*features, *RAW_KEYS)}
 
-    def of_files(self, files: Samples) -> Tags:
-        """Reads and checks the tags of all these samples."""
+    def of_files(self, files: Samples) -> SideData:
+        """Reads and checks the side data of all these samples."""
         columns = _InputColumns(files.names, files.column)
         return _Reader(self, files.count).read(columns, 0, files.count)
 
-    def of_count(self, count: int) -> Tags:
-        """The tags of so many inputs that have no columns."""
+    def of_count(self, count: int) -> SideData:
+        """The side data of so many inputs that have no columns."""
         return _Reader(self, count).read(_InputColumns.of(Batch([]), 0), 0, count)
 
 
-UNTAGGED = Tagging()
+NO_SIDE_SOURCE = SideSource()
 
 
 @dataclass(frozen=True)
@@ -143,11 +143,11 @@ class _InputColumns:
 
 
 class _Reader:
-    """Reads a call's tags stretch by stretch. The first settles what a text stands for."""
+    """Reads a call's side data stretch by stretch. The first settles what a text stands for."""
 
-    def __init__(self, tagging: Tagging, total: int | None) -> None:
-        self._usual, self._replies = tagging.usual, tagging.replies
-        self._given = {"segment": tagging.segment, "time": tagging.time}
+    def __init__(self, side_source: SideSource, total: int | None) -> None:
+        self._usual, self._replies = side_source.usual, side_source.replies
+        self._given = {"segment": side_source.segment, "time": side_source.time}
         self._arrays = {
             role: _read(role, _listed(given), lambda row: f"Input {row}")
             for role, given in self._given.items()
@@ -165,11 +165,11 @@ class _Reader:
                     f"{'' if ended else 'at least '}{count:,} inputs. Give one for each."
                 )
 
-    def read(self, columns: _InputColumns, first: int, count: int) -> Tags:
+    def read(self, columns: _InputColumns, first: int, count: int) -> SideData:
         self.check_length(first + count, ended=False)
         segments, seconds = (self._values(role, columns, first, count) for role in self._given)
         name = self._replies and columns.find(self._replies)
-        return Tags(
+        return SideData(
             segments, seconds, np.fromiter(columns.cells(name)[0], object) if name else None
         )
 
@@ -215,61 +215,61 @@ class _Reader:
         return None
 
 
-class Tagged:
-    """Iterates the batches of some data with their tags, and without the columns that held those.
+class SeparatedBatches:
+    """Iterates some data's batches with their side data, and without the columns that held it.
 
     Attributes:
-        known: The tags of all inputs, if they can be read without using the data up or loading
-            it. They have then been checked before the first batch.
+        known: That of all inputs, if it can be read without using the data up or loading it.
+            It has then been checked before the first batch.
     """
 
-    def __init__(self, data: Data, tagging: Tagging, features: Collection[str]) -> None:
-        self.data, self._tagging = data, tagging
-        self._aside = tagging.aside(features)
-        self.known: Tags | None = None
+    def __init__(self, data: Data, side_source: SideSource, features: Collection[str]) -> None:
+        self.data, self._side_source = data, side_source
+        self._aside = side_source.aside(features)
+        self.known: SideData | None = None
         if isinstance(given := data.given, FileBatches):
-            self.known = tagging.of_files(given.samples)
+            self.known = side_source.of_files(given.samples)
             return
-        self._reader = _Reader(tagging, data.total)
+        self._reader = _Reader(side_source, data.total)
         if data.whole is not None:
             self.known = self._read(data.whole, 0)
-        elif tagging.names and isinstance(given, list | tuple):
-            self.known = Tags.joined([tags for _, tags in self])
+        elif side_source.names and isinstance(given, list | tuple):
+            self.known = SideData.joined([side_data for _, side_data in self])
 
-    def __iter__(self) -> Iterator[tuple[Batch, Tags]]:
+    def __iter__(self) -> Iterator[tuple[Batch, SideData]]:
         first = 0
         for batch in self.data.raw():
             if self.known is None:
-                tags = self._read(batch, first)
+                side_data = self._read(batch, first)
             else:
-                tags = self.known[first : first + len(batch)]
+                side_data = self.known[first : first + len(batch)]
             first += len(batch)
-            yield without(batch, self._aside), tags
+            yield without(batch, self._aside), side_data
         if self.known is None:
             self._reader.check_length(first)
 
-    def _read(self, batch: Batch, first: int) -> Tags:
-        columns = _InputColumns.of(batch if self._tagging.names else Batch([]), first)
+    def _read(self, batch: Batch, first: int) -> SideData:
+        columns = _InputColumns.of(batch if self._side_source.names else Batch([]), first)
         return self._reader.read(columns, first, len(batch))
 
 
-class Untagged:
-    """A stream's batches without their tags, which it keeps. It is read as its data would be."""
+class StrippedBatches:
+    """A stream's batches without their side data, which it keeps. It reads as its data would."""
 
-    def __init__(self, tagged: Tagged) -> None:
-        self._tagged = tagged
-        self._seen: dict[int, Tags] = {}
-        self.num_samples = tagged.data.total if tagged.data.repeatable else None
+    def __init__(self, separated: SeparatedBatches) -> None:
+        self._separated = separated
+        self._seen: dict[int, SideData] = {}
+        self.num_samples = separated.data.total if separated.data.repeatable else None
 
     def __iter__(self) -> Iterator[Batch]:
-        for number, (batch, tags) in enumerate(self._tagged):
-            self._seen[number] = tags
+        for number, (batch, side_data) in enumerate(self._separated):
+            self._seen[number] = side_data
             yield batch
 
     @property
-    def tags(self) -> Tags:
-        """Those of all batches that have been read."""
-        return Tags.joined(list(self._seen.values()))
+    def side_data(self) -> SideData:
+        """That of all batches that have been read."""
+        return SideData.joined(list(self._seen.values()))
 
 
 def without(batch: Batch, aside: Collection[str]) -> Batch:
@@ -330,7 +330,9 @@ def is_several(given: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     """The value in an array or a tensor without axes."""
-    return checks.as_array(value, "a tag")[()] if getattr(value, "ndim", 1) == 0 else value
+    return (
+        checks.as_array(value, "a segment or time")[()] if getattr(value, "ndim", 1) == 0 else value
+    )
 
 
 def _listed(values: Any) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.data import tags, times
+from layerknn.data import side_data, times
 from layerknn.journal import segments
 from layerknn.monitor import pipeline
 
@@ -37,7 +37,7 @@ def strict(rows):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A run on arrays, which does not know the names of its features."""
-    path = tmp_path_factory.mktemp("tags") / "run"
+    path = tmp_path_factory.mktemp("side") / "run"
     (x, y), (held, truth) = table(100, 0), table(300, 1)
     lk.Monitor.build(strict, (x.to_numpy(), y), path).fit((held.to_numpy(), truth), max_risk=0.2)
     return path
@@ -68,7 +68,7 @@ def recorded(monitor):
     return SimpleNamespace(segments=[names[x] for x in verdicts["segment"]], times=column)
 
 
-def tagged(count=21):
+def with_side_data(count=21):
     frame = table(count, 2)[0]
     frame.loc[5, "a"] = 88
     frame.insert(1, "customer", [[None, "acme", "NA", "7"][x % 4] for x in range(count)])
@@ -121,7 +121,7 @@ FORMS = {
 @pytest.mark.filterwarnings("ignore:The run has no names for its features")
 @pytest.mark.parametrize("form", FORMS)
 def test_columns_follow_their_inputs_and_are_no_features(monitor, tmp_path, form):
-    frame = tagged()
+    frame = with_side_data()
     data = FORMS[form](frame, tmp_path)
     result = monitor.assess(data, record=True, segment="customer", time="created")
     plain = monitor.assess(frame[FEATURES].to_numpy())
@@ -174,7 +174,7 @@ def test_the_same_id_in_two_segments_is_two_inputs(monitor):
     ],
 )
 def test_a_bad_tag_is_refused_before_anything_is_recorded(monitor, given, message):
-    frame = tagged()
+    frame = with_side_data()
     for data in (frame, [frame[:7], frame[7:14], frame[14:]]):
         with pytest.raises(lk.Error, match=message):
             monitor.assess(data, record=True, **given)
@@ -182,7 +182,7 @@ def test_a_bad_tag_is_refused_before_anything_is_recorded(monitor, given, messag
 
 
 def test_a_stream_says_how_far_it_was_recorded(monitor):
-    frame = tagged().drop(columns="customer").astype({"created": object})
+    frame = with_side_data().drop(columns="customer").astype({"created": object})
     frame.loc[19, "created"] = "soon"
     with pytest.raises(lk.Error, match=r'first 8 inputs were recorded.*input 19: the time "soon"'):
         monitor.assess(iter([frame[:8], frame[8:]]), record=True, time="created")
@@ -197,7 +197,7 @@ def test_the_number_of_segments_is_limited(monitor, monkeypatch):
     with pytest.raises(lk.Error, match="would then have 16 segments, and the limit is 15"):
         monitor.assess(x, record=True, segment=np.arange(4, 16))
     assert len(recorded(monitor).segments) == 12
-    monkeypatch.setattr(tags, "MAX_SEGMENTS", 11)
+    monkeypatch.setattr(side_data, "MAX_SEGMENTS", 11)
     with pytest.raises(lk.Error, match="12 segments, and the limit is 11"):
         monitor.assess(x, segment=np.arange(12))
 
@@ -263,7 +263,10 @@ def test_a_time_that_could_be_misread_names_its_row_and_the_cause(values, messag
 
 
 def test_the_command_takes_columns_and_never_a_mistyped_one(tmp_path):
-    frame, said = tagged().drop(index=5), {"said": lambda x: x[FEATURES].to_numpy().argmax(axis=1)}
+    frame, said = (
+        with_side_data().drop(index=5),
+        {"said": lambda x: x[FEATURES].to_numpy().argmax(axis=1)},
+    )
     (x, y), (held, truth) = table(100, 0), table(300, 1)
     run, data, out = tmp_path / "run", tmp_path / "new.csv", tmp_path / "out.csv"
     monitor = lk.Monitor.build("column:said", (x.assign(**said), y), run)
@@ -301,7 +304,7 @@ def test_the_queue_and_the_reviews_show_segments(monitor):
 
 
 def test_the_command_takes_no_tag_for_a_feature_of_a_run_on_arrays(monitor, tmp_path):
-    data, journal = saved(tagged(), tmp_path / "new.csv").path, monitor._state.journal.path
+    data, journal = saved(with_side_data(), tmp_path / "new.csv").path, monitor._state.journal.path
     flags = ["--segment", "customer", "--time", "created", "--model", f"{__name__}:load"]
     arguments = ["assess", monitor.repository.path, data, "--record", "--journal", journal, *flags]
     result = CliRunner().invoke(main, list(map(str, arguments)))
