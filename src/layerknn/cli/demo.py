@@ -115,7 +115,7 @@ def _suggestions(run: Path, new: Path, labelled: Path, report: Path) -> Iterator
         path = shlex.quote(str(program.parent))
         yield "Let your shell find layerknn.", f'export PATH={path}:"$PATH"'
     yield "See the alert about the new inputs.", command("status", run)
-    hint = 'The new one is under "Another class". Ctrl-C stops the app.'
+    hint = 'The new digit is under "Another class". Ctrl-C stops the app.'
     yield f"Answer the queue. {hint}", command("review", run)
     yield "Learn from your answers. To take that back, add --undo.", command("learn", run)
     yield "Judge and record the next day.", command("assess", run, new, "--record")
