@@ -398,6 +398,7 @@ def test_the_status_file_is_the_apps_page(context, server, run, reopened, tmp_pa
         load = f"About {1 - status.now.accepted_share:.0%} of inputs"
         expect(page.locator("#load strong")).to_have_text(load)
         expect(page.locator("#headline h2")).to_have_text(status.headline)
+        expect(page.locator("#headline.alert")).to_have_css("align-items", "normal")
         expect(page.locator("#advice li")).to_have_text(list(status.advice[1:]))
         in_app = address.startswith("http")
         expect(page.locator("#step button")).to_be_visible(visible=in_app)
