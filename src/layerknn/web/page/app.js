@@ -32,6 +32,6 @@ function draw() {
 
 $("run").textContent = data.run;
 document.title = `${data.run} · ${document.title}`;
-for (const start of [startWork, startHistory, startClasses, startTeam, startWatching, startTraining, draw]) start();
+for (const start of [startQueue, startHistory, startClasses, startTeam, startStatusView, startAuditView, draw]) start();
 startViews(views);
 startServer();

@@ -1,6 +1,5 @@
 // Answered items: the history, in which a past answer is found and changed, and the disputes that a lead settles.
 
-const DAY_SECONDS = 24 * 3600;
 const EVERYBODY = "*";
 
 /** A lead's word replaces all answers. A reviewer's replaces their own, and disputes a colleague's. */
@@ -66,14 +65,14 @@ const joined = (cases, further) => [...cases, ...further.filter(({ record }) => 
 const caseSubjects = (cases) => cases?.map((entry) => [entry.record, entry.answers, entry.disputed, unsentLabel(entry)]);
 
 function historyQuery() {
-  const midnight = (id) => ($(id).value ? new Date(`${$(id).value}T00:00`) / 1000 : undefined);
-  const [label, by, last] = [$("history-class").value, $("history-by").value, midnight("history-until")];
+  const seconds = (id, time) => ($(id).value ? new Date(`${$(id).value}T${time}`) / 1000 : undefined);
+  const [label, by] = [$("history-class").value, $("history-by").value];
   return {
     text: $("history-search").value,
     label: label ? labelOf(Number(label)) : undefined,
     by: by === EVERYBODY ? undefined : by.slice(1),
-    since: midnight("history-since"),
-    until: last && last + DAY_SECONDS,
+    since: seconds("history-since", "00:00"),
+    until: seconds("history-until", "24:00"),
   };
 }
 
@@ -113,7 +112,7 @@ function redrawOptions(select, options, usual) {
 
 function drawHistory() {
   const { cases, after, reviewers = [], problem } = state.history ?? {};
-  const classes = [...(editor.oneClass ? [UNKNOWN] : []), ...[...data.classes.keys()].sort((a, b) => nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }))];
+  const classes = [...(editor.oneClass ? [UNKNOWN] : []), ...[...data.classes.keys()].sort(byName)];
   const people = reviewers.filter((name) => name !== state.reviewer).map((name) => [`=${name}`, name || "No name"]);
   redrawOptions($("history-class"), [["", "Any"], ...classes.map((label) => [String(numberOf(label)), nameOf(label)])], "");
   redrawOptions($("history-by"), [[`=${state.reviewer}`, "You"], [EVERYBODY, "Anybody"], ...people], `=${state.reviewer}`);

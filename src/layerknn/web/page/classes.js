@@ -1,6 +1,5 @@
 // The classes: their guidance, reviewers' proposals, and a lead's additions, renames and merges.
 
-const LONGEST_NAME = 80;
 const LONGEST_GUIDANCE = 200;
 
 const sameName = (one, other) => wordsOf(one).join(" ") === wordsOf(other).join(" ");
@@ -8,7 +7,7 @@ const classCalled = (name) => data.classes.findIndex((other) => sameName(name, o
 
 /** What the class search offers below the classes: the colleagues' proposals, and what was `typed`. */
 function newClassOptions(typed, choose) {
-  const proposed = state.news.proposals.map(({ name }) => name).filter((name) => wordsOf(typed).every((word) => folded(name).includes(word)));
+  const proposed = state.news.proposals.map(({ name }) => name).filter((name) => hasWords(name, typed));
   const isNew = typed && typed.length <= LONGEST_NAME && ![...proposed, nameOf(UNKNOWN)].some((name) => sameName(name, typed));
   return [...proposed, ...(isNew ? [typed] : [])].filter((name) => classCalled(name) < 0).map((name) => data.lead
     ? { text: `+ Add the class “${name}”…`, run: () => addClass(name, choose) }
@@ -17,7 +16,7 @@ function newClassOptions(typed, choose) {
 
 function classFields(name = "", line = "") {
   const inputs = [
-    h("input", { value: name, required: true, maxLength: Math.max(LONGEST_NAME, name.length), pattern: ".*\\S.*", autocomplete: "off" }),
+    nameInput(name),
     h("input", { value: line, maxLength: LONGEST_GUIDANCE, autocomplete: "off", placeholder: "When to choose it, in one line" }),
   ];
   return { fields: [field("Name", inputs[0]), field("Guidance for reviewers", inputs[1])], values: () => ({ name: inputs[0].value, guidance: inputs[1].value }) };
@@ -114,7 +113,7 @@ function drawClasses() {
     h("p", h("b", breakable(nameOf(label))), state.classRows && h("small", ` ${counted(state.classRows[label] ?? 0, "training row")}`)),
     data.guidance[label] ? h("p", { dir: "auto" }, data.guidance[label]) : h("p.quiet", "No guidance yet"),
     data.lead && h("div.buttons.ways", action("Enter", "Edit…", () => editClass(label)), action("m", "Merge…", () => mergeClass(label), "button.one-class")));
-  const shown = proposals.filter(({ name }) => wordsOf(typed).every((word) => folded(name).includes(word)));
+  const shown = proposals.filter(({ name }) => hasWords(name, typed));
   redrawRows($("class-list"), [shown, typed, state.classRows], () =>
     shown.length + labels.length ? [shown.map(proposalRow), labels.map(classRow)] : h("li.note", "No class has those words in its name."));
 }

@@ -67,7 +67,7 @@ function partSwitch(entry, part, key, name, toggle, likelihood) {
   const said = (label) => (holds(label, part) ? "yes" : "no");
   const opinions = Array.isArray(entry.class) && `Model: ${said(entry.class)}. Second opinion: ${said(entry.second)}.`;
   const text = h("span.says", h("b", name), opinions && h("span.reason", likelihood !== undefined && h("b", `${percent(likelihood)} likely. `), opinions), guidance(part[2]));
-  const button = h("button.choose.switch", { onclick: toggle, ariaKeyShortcuts: key || null }, key && h("kbd", { ariaHidden: "true" }, key), h("span.box", { ariaHidden: "true" }), text);
+  const button = keyButton(key, [h("span.box", { ariaHidden: "true" }), text], toggle, "button.choose.switch");
   button.draw = () => (button.ariaPressed = String(holds(draftOf(entry), part)));
   return button;
 }

@@ -42,12 +42,14 @@ function meter(share) {
 /** A text as searches compare it: without case, accents and underscores. */
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").replaceAll("_", " ").toLowerCase();
 const wordsOf = (text) => folded(text).split(/\s+/).filter(Boolean);
+const hasWords = (text, typed) => wordsOf(typed).every((word) => folded(text).includes(word));
 
 /** A name that may break after its underscores, dots and slashes. */
 const breakable = (name) => name.split(/(?<=[_./])/).map((part) => [part, h("wbr")]);
 
 const UNKNOWN = data.unknown;
 const nameOf = (label) => (label === UNKNOWN ? "none of these" : (data.classes[label] ?? String(label)));
+const byName = (one, other) => nameOf(one).localeCompare(nameOf(other), "en", { numeric: true });
 
 /** Whether two labels, or two parts of labels, are equal. */
 const same = (one, other) => String(one) === String(other);
@@ -71,11 +73,13 @@ function chip(label, roles = []) {
   return h(`span.chip.role${roles.indexOf(label)}`, breakable(nameOf(label)));
 }
 
-/** A button that names its key. The second half of a double click would act on the next item. */
-function action(key, text, run, selector = "button") {
-  const onclick = (event) => event.detail < 2 && run();
-  return h(selector, { onclick, ariaKeyShortcuts: key }, key && h("kbd", { ariaHidden: "true" }, key), text);
+/** A button that names its key, if it has one. */
+function keyButton(key, text, onclick, selector = "button") {
+  return h(selector, { onclick, ariaKeyShortcuts: key || null }, key && h("kbd", { ariaHidden: "true" }, key), text);
 }
+
+/** One that ignores the second half of a double click, which would act on the next item. */
+const action = (key, text, run, selector) => keyButton(key, text, (event) => event.detail < 2 && run(), selector);
 
 /** Opens a modal dialog. It may be given `keys`, as a view has, and `hasWork()`, which a click beside it would lose. */
 function dialog(title, kind, ...children) {

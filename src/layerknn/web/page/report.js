@@ -10,9 +10,9 @@ function startOverview() {
 }
 
 layOutFor([...data.queue, ...data.rows]);
-startQueue();
+startPredictions();
 if (embedded) {
-  startViews({ review: { keys: queueKeys } });
+  startViews({ review: { keys: predictionKeys } });
 } else {
   startOverview();
   startDecisions();
@@ -23,7 +23,7 @@ if (embedded) {
   ]);
   startViews({
     overview: {},
-    review: { open: scrollToPlace, keys: [...cardKeys(reportDesk), ...queueKeys] },
+    review: { open: scrollToPlace, keys: [...cardKeys(reportDesk), ...predictionKeys] },
     audit: { open: () => $("audit-scope").textContent || drawAudit(data), keys: auditKeys },
   });
 }

@@ -58,6 +58,12 @@ function leadTo(list, search) {
   };
 }
 
+const LONGEST_NAME = 80;
+
+/** For the name of a person or a class. A class from the training data may have a longer one already. */
+const nameInput = (value = "", more = {}) =>
+  h("input", { value, required: true, maxLength: Math.max(LONGEST_NAME, value.length), pattern: ".*\\S.*", autocomplete: "off", ...more });
+
 const field = (text, input) => h("label.field-row", h("span", text), input);
 
 /** A dialog whose button runs `submit`, and that stays open with the reason if that fails. */

@@ -134,7 +134,7 @@ function textBox(entry, desk) {
 }
 
 function spanTools(entry, desk) {
-  const tool = (key, text, run, ariaLabel) => h("button", { onclick: run, ariaLabel, ariaKeyShortcuts: key }, key && h("kbd", { ariaHidden: "true" }, key), text);
+  const tool = (key, text, run, ariaLabel) => Object.assign(keyButton(key, text, run), { ariaLabel });
   const group = (name, ...tools) => h("span.tool-group", { role: "group", ariaLabel: name }, h("span.quiet", { ariaHidden: "true" }, name), tools);
   const edge = (name, which) => group(name,
     tool(null, "−", () => moveEdge(entry, which, which === START), `Shorten it at its ${name.toLowerCase()}`),
@@ -198,7 +198,7 @@ const wordTagName = (tag) => (tag === "O" ? "no entity" : `${tag.slice(2)}${tag.
 function pickWordTag(row, choose) {
   const tags = ["O", ...data.spellings.flatMap((name) => [`B-${name}`, `I-${name}`])];
   pickOption(`New label for training row #${row.id}`, "Label", "Type any part of a name", (typed) => {
-    const found = tags.filter((tag) => wordsOf(typed).every((word) => folded(wordTagName(tag)).includes(word)));
+    const found = tags.filter((tag) => hasWords(wordTagName(tag), typed));
     return { matches: found.map((tag) => ({ text: wordTagName(tag), run: () => choose(tag) })), note: "“Continued” is for the later words of an entity." };
   });
 }

@@ -17,7 +17,7 @@ function showLink(name, token) {
 }
 
 function makeLink(earlier) {
-  const name = h("input", { value: earlier?.name ?? "", readOnly: Boolean(earlier), required: true, maxLength: LONGEST_NAME, pattern: ".*\\S.*", autocomplete: "off" });
+  const name = nameInput(earlier?.name, { readOnly: Boolean(earlier) });
   const lead = h("input", { type: "checkbox", checked: earlier?.role === "lead" });
   const content = [
     field("Name, which is stored with their answers", name),

@@ -1,4 +1,5 @@
-// Several similar items, seen and answered together. The server never puts a spot check among the open ones.
+// Groups of similar items, seen and answered together, and the view that lists the unfamiliar ones.
+// The server never puts a spot check among a group's open items.
 
 function member(item, checked) {
   const box = h("input", { type: "checkbox", ariaLabel: `Input ${item.id}`, item, checked });
@@ -93,3 +94,32 @@ async function answerTogether(wanted, subject) {
     fill(body, h("p", error.message));
   }
 }
+
+const openGroups = () => withStatus($("open-groups"), ({ groups }) => {
+  layOutFor(groups.flatMap((group) => group.examples));
+  const controls = ({ records }) => [
+    Object.assign(h("span.group-action.buttons"), { records }),
+    h("button.for-leads", { onclick: () => classFrom({ records }) }, "Make it a class…"),
+  ];
+  fill($("open-groups"), groups.length
+    ? groups.map((group) => groupCard(group, controls(group)))
+    : h("p.note", "There are none at the moment: no unusual number of unfamiliar inputs resemble one another."));
+  return countGroups();
+});
+
+/** Gives each group its button, or says who has it, or that it is done. */
+async function countGroups() {
+  const places = [...document.querySelectorAll(".group-action")];
+  if (topDialog() || !places.length) return;
+  const counts = await ask("open", { holder: state.holder, groups: places.map(({ records }) => records) });
+  for (const [at, place] of places.entries()) {
+    const { open, free } = counts[at];
+    redraw(place, counts[at], () => [
+      !open && h("b.saved", "✓ None is left to answer together"),
+      open > free && h("span.warning", `${thousands(open - free)} still to do, and in another tab at the moment`),
+      free && h("button.primary", { onclick: () => answerTogether({ records: place.records }) }, `Answer ${thousands(free)} together`),
+    ]);
+  }
+}
+
+const groupsView = { open: openGroups, refresh: countGroups, keys: [undoKey], oneClass: true };

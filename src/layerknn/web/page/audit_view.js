@@ -48,7 +48,7 @@ async function confirmCorrections(list) {
   }
 }
 
-const startTraining = () => startCorrections((list) => h("div.buttons",
+const startAuditView = () => startCorrections((list) => h("div.buttons",
   h("button.primary.for-leads", { onclick: () => confirmCorrections(list) }, "Apply to the repository…"),
   h("button", { onclick: downloadCorrections }, "Download as a file")));
 

@@ -1,4 +1,4 @@
-// The two views that are drawn from the status: the status itself, and the groups of unfamiliar inputs.
+// The app's view of the status, which follows the journal.
 
 // While the journal keeps changing, an open status view takes at most this share of the server's time.
 const STATUS_LOAD = 0.2;
@@ -44,7 +44,7 @@ function followStatus() {
   if (state.news.stamp !== state.status.stamp && Date.now() >= state.status.due && !topDialog()) fetchStatus();
 }
 
-function startWatching() {
+function startStatusView() {
   const actions = { learn: startLearning, review: () => (location.hash = "review") };
   $("status-view").addEventListener("click", ({ target }) => actions[target.closest("[data-action]")?.dataset.action]?.());
   $("status-view").addEventListener("input", ({ target }) => (target.dataset.moved = "yes"));
@@ -57,32 +57,3 @@ const statusView = {
     for (const button of $("status-view").querySelectorAll("[data-action=learn]")) button.disabled = learning;
   },
 };
-
-const openGroups = () => withStatus($("open-groups"), ({ groups }) => {
-  layOutFor(groups.flatMap((group) => group.examples));
-  const controls = ({ records }) => [
-    Object.assign(h("span.group-action.buttons"), { records }),
-    h("button.for-leads", { onclick: () => classFrom({ records }) }, "Make it a class…"),
-  ];
-  fill($("open-groups"), groups.length
-    ? groups.map((group) => groupCard(group, controls(group)))
-    : h("p.note", "There are none at the moment: no unusual number of unfamiliar inputs resemble one another."));
-  return countGroups();
-});
-
-/** Gives each group its button, or says who has it, or that it is done. */
-async function countGroups() {
-  const places = [...document.querySelectorAll(".group-action")];
-  if (topDialog() || !places.length) return;
-  const counts = await ask("open", { holder: state.holder, groups: places.map(({ records }) => records) });
-  for (const [at, place] of places.entries()) {
-    const { open, free } = counts[at];
-    redraw(place, counts[at], () => [
-      !open && h("b.saved", "✓ None is left to answer together"),
-      open > free && h("span.warning", `${thousands(open - free)} still to do, and in another tab at the moment`),
-      free && h("button.primary", { onclick: () => answerTogether({ records: place.records }) }, `Answer ${thousands(free)} together`),
-    ]);
-  }
-}
-
-const groupsView = { open: openGroups, refresh: countGroups, keys: [undoKey], oneClass: true };
