@@ -38,7 +38,7 @@ from layerknn.status import groups
 from layerknn.status.build import of_batch
 from layerknn.status.result import Status
 from layerknn.status.steering import AUTO
-from layerknn.web import document
+from layerknn.web import pages, report
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -571,12 +571,12 @@ class Monitor(Run):
         part.
         """
         pipeline = self._fitted_pipeline(state := self._current())
-        detector, target = state.fitted, document.destination(path)
+        detector, target = state.fitted, pages.destination(path)
         preview = pipeline.previewer.for_report if pipeline.previewer and previews else None
         unjudged: list[Unjudged] = []
         blocks = pipeline.observe_some(inputs, search, unjudged, labels=None, preview=preview)
         observation = admission.for_report(concatenate(list(blocks)), detector._scorer.fitted_on)
-        document.write(target, state, observation, search, unjudged)
+        report.write(target, state, observation, search, unjudged)
         return target
 
     def _assessed(
@@ -590,7 +590,7 @@ class Monitor(Run):
     ) -> Iterator[Assessment]:
         share, state = _checked_spot_check(record, spot_check), self._current()
         results = self._fitted_pipeline(state).assess(inputs, search, shown, share, side_source)
-        return (document.attached(result, state.repository) for result in results)
+        return (report.attached(result, state.repository) for result in results)
 
     def _fitted_pipeline(self, state: RunState) -> Pipeline:
         """As `_pipeline`, but a run without a detector is refused before the model is loaded."""

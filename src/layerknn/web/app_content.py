@@ -1,4 +1,4 @@
-"""What the review app shows: queued inputs, their evidence, and the label audit.
+"""What the review app shows of a run: queued inputs, their evidence, and the training labels.
 
 An input carries no verdict and no probability, and as many choices as any other, so that a reviewer
 cannot tell a spot check from a doubtful input.
@@ -8,21 +8,19 @@ encoded anew, so only a picture or a sound can leave the machine this way.
 """
 
 import io
-import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 from PIL import Image
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error, require, some
+from layerknn.core.wording import percent
 from layerknn.data import media
 from layerknn.journal import class_notes
 from layerknn.journal.answers import Case
@@ -30,11 +28,11 @@ from layerknn.journal.items import Item
 from layerknn.journal.queue import Queue
 from layerknn.repository import Repository
 from layerknn.run import RunState
-from layerknn.web import cards, content, editors
-from layerknn.web.cards import PageAudit
+from layerknn.web import cards, editors
 from layerknn.web.gallery import TINY_SIDE, Gallery, address
 
-Result = TypeVar("Result")
+SIDE = 900
+SECONDS = 60
 
 
 class AppState:
@@ -43,7 +41,7 @@ class AppState:
     def __init__(self, state: RunState, second_share: float = 0.0) -> None:
         self.state, self.repository, self.classes = state, state.repository, state.classes
         self.queue = Queue(state.journal, second_share)
-        self.gallery = Gallery(self.repository, (), self.repository._feature_names)
+        self.gallery = Gallery(self.repository)
         self.editor = editors.editor_of(self.repository, self.classes)
         self.titles = list(map(self.classes.title, range(self.classes.count)))
         # The journal's number for each class, and the class of each of its numbers.
@@ -87,7 +85,7 @@ def card(
 ) -> dict[str, Any]:
     """Also the evidence, with its training rows. Classes that are `given` lead the choices."""
     pool = app.editor.pool(audit)
-    evidence = app.editor.of_item(item, pool, app.gallery, given)
+    evidence = app.editor.of_item(item, pool, given)
     shown = with_file(plain(app, item), item)
     return shown | evidence | {"time": item.time, "pool": shown_rows(app, pool)}
 
@@ -131,10 +129,6 @@ def shown_rows(app: AppState, pool: cards.Pool) -> list[dict[str, Any]]:
     return pool.entries
 
 
-SIDE = 900
-SECONDS = 60
-
-
 def with_whole_text(shown: dict[str, Any], item: Item) -> dict[str, Any]:
     """A preview that ends in an ellipsis was cut."""
     cut = shown.get("text", "")
@@ -174,64 +168,14 @@ def _sound(path: Path) -> dict[str, Any]:
     return {"audio": address("audio/wav", file.getvalue()), "kept": kept}
 
 
-class Auditor:
-    """Audits the newest rows in the background, once somebody asks."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._job: tuple[Repository, Future[PageAudit]] | None = None
-
-    def page(self, app: AppState) -> dict[str, Any] | None:
-        """What the audit's view shows, or None while it is being worked out."""
-        repository = app.repository
-        layers = list(map(cards.layer_label, repository.layers))
-        if len(repository) < 2:
-            return {"audit": None, "suspects": [], "rows": [], "layers": layers}
-        with self._lock:
-            if self._job is None or (self._job[0] is not repository and self._job[1].done()):
-                work = partial(PageAudit, repository, repository.ids[:0], {})
-                self._job = repository, in_background(work)
-            audited, future = self._job
-            if audited is not repository or not future.done():
-                return None
-            if future.exception():
-                self._job = None
-        audit = future.result()
-        pool = app.editor.pool(audit.verdicts)
-        suspects = app.editor.suspects(audit, pool)
-        shown = shown_rows(app, pool)
-        return {"audit": audit.counts, "suspects": suspects, "rows": shown, "layers": layers}
-
-    def verdicts(self, app: AppState) -> pd.DataFrame | None:
-        """The audit of these rows, if it is at hand."""
-        job = self._job
-        if job is None or job[0] is not app.repository or not job[1].done():
-            return None
-        return None if job[1].exception() else job[1].result().verdicts
-
-
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Starts `work` in a thread that, unlike an executor's, lets the server end."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:  # The request that asks for the result reports it.
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 def guarantees(app: AppState) -> list[str]:
     """The promises that a change of training labels would void, in words."""
     detector = app.state.detector
     if detector is None or app.state.void:
         return []
-    found = content.promises(detector._policy.budget, app.editor)
+    found = app.editor.promises(detector._policy.budget)
     if detector._policy.coverage:
-        share = f"{100 * detector._policy.coverage.coverage:g}%"
+        share = percent(detector._policy.coverage.coverage)
         found.append(f"prediction sets hold the true class {share} of the time")
     return found
 

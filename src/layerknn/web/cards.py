@@ -15,7 +15,6 @@ from layerknn.core.neighbours import NeighborTable, dominant_class
 from layerknn.core.outputs import NO_MODEL
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
-from layerknn.web.gallery import Gallery
 
 COLUMNS = 10
 CLASSES_PER_LAYER = 20
@@ -24,11 +23,12 @@ LEAST_CHOICES, MOST_CHOICES = 5, 9
 CHOICES_WITH_EXAMPLES = 3
 EXAMPLES = 5
 MODEL = "the model"
+Examples = Callable[[int, int], list[Any]]
 
 
-def answerer(repository: Repository | None) -> str:
+def answerer(repository: Repository) -> str:
     """Who gives the predictions, as a sentence calls them."""
-    recipe = None if repository is None else repository._recipe
+    recipe = repository._recipe
     return "layerknn" if recipe and recipe.framework == NO_MODEL else MODEL
 
 
@@ -102,12 +102,11 @@ def telling(ids: np.ndarray) -> list[Any]:
 
 
 def choices(
-    table: NeighborTable, offered: Sequence[int], pool: Pool, gallery: Gallery | None
+    table: NeighborTable, offered: Sequence[int], pool: Pool, examples: Examples | None
 ) -> list[dict[str, Any]]:
     """The `offered` classes for a one-row table, the first ones with their most telling rows.
 
-    A class without a neighbour is `far`, and gets other rows from the `gallery`, so that a reviewer
-    still sees what it means.
+    A class without a neighbour is `far`, and gets other rows from `examples`.
     """
     ordered = telling(table.ids)
     labels = dict(zip(table.ids.ravel().tolist(), table.labels.ravel().tolist(), strict=True))
@@ -116,7 +115,7 @@ def choices(
         label = choice["class"]
         best = [key for key in ordered if labels[key] == label][:EXAMPLES]
         if not best:
-            choice["far"], best = 1, gallery.members(label) if gallery else []
+            choice["far"], best = 1, examples(label, EXAMPLES) if examples else []
         choice["rows"] = [pool.number(key, label) for key in best]
     return found
 

@@ -20,14 +20,16 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.parts import Part, parts_of
+from layerknn.core.wording import percent
 from layerknn.data.previews import Preview
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.examples import examples_of, in_context
+from layerknn.detector.guarantees import Budget
 from layerknn.journal.items import Item
 from layerknn.repository import Repository
 from layerknn.web import cards
 from layerknn.web.cards import PageAudit, Pool
-from layerknn.web.gallery import Gallery
+from layerknn.web.gallery import Gallery, still_stored
 
 SET_SHOWN = 6
 LEAST_DOUBTS, MOST_DOUBTS, WORDS_PER_DOUBT = 3, 9, 100
@@ -51,18 +53,19 @@ class Editor(ABC):
     def __init__(self, repository: Repository, classes: Classes) -> None:
         self.repository, self.classes, self.task = repository, classes, tasks.task_of(classes)
         self.who = cards.answerer(repository)
+        self._examples: dict[tuple[int, int], list[Any]] = {}
 
     @abstractmethod
     def read(self, label: Any, index: Index) -> Any:
         """The label that a page has sent. `index` gives the class for each of its numbers."""
 
     @abstractmethod
-    def of_item(self, item: Item, pool: Pool, gallery: Gallery, given: Sequence[int]) -> Any:
+    def of_item(self, item: Item, pool: Pool, given: Sequence[int]) -> Any:
         """The evidence on a queued input. Any classes that are `given` lead its choices."""
 
     @abstractmethod
-    def of_prediction(self, one: Assessment, pool: Pool, gallery: Gallery | None) -> Any:
-        """The evidence on one input of a report."""
+    def of_prediction(self, one: Assessment, pool: Pool, previews: bool) -> Any:
+        """The evidence on one input of a report, which may be one without `previews`."""
 
     def members(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A position and a class for each class that each of the `labels` has."""
@@ -102,11 +105,33 @@ class Editor(ABC):
 
     def stored(self, ids: Sequence[Any]) -> dict[Any, Any]:
         """The `row_labels` of these rows, without any that were removed since the search."""
-        try:
-            positions = self.repository._positions(ids) if ids else np.empty(0, int)
-        except ArgumentError:
-            return {} if len(ids) == 1 else {x: y for z in ids for x, y in self.stored([z]).items()}
-        return dict(zip(ids, self.row_labels[positions].tolist(), strict=True))
+        return still_stored(lambda x: self.row_labels[self.repository._positions(x)].tolist(), ids)
+
+    def examples(self, kind: int, count: int) -> list[Any]:
+        """The ids of a few rows of a class, which show what it means although none is near."""
+        if (kind, count) not in self._examples:
+            rows, kinds = self._row_members
+            found = rows[kinds == kind]
+            spread = found[:: len(found) // count or 1][:count]
+            self._examples[kind, count] = self.repository.ids[spread].tolist()
+        return self._examples[kind, count]
+
+    def promises(self, budget: Budget | None) -> list[str]:
+        """What a budget promises, in a manager's words. That is nothing if it accepts nothing."""
+        if budget is None or (budget.threshold is None and not budget.asked.by_segment):
+            return []
+
+        def named(group: Sequence[int]) -> str:
+            return " or ".join(f"“{self.classes.title(index)}”" for index in group)
+
+        asked = budget.asked
+        limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
+        limits += [
+            (x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk
+        ]
+        limits += [(x, self.missed.format(named(y))) for y, x in asked.class_miss]
+        where = " in each segment" if asked.by_segment else ""
+        return [f"at most {percent(limit)} of {what}{where}" for limit, what in limits]
 
     def pool(self, audit: pd.DataFrame | None) -> Pool:
         return Pool(audit, self.row_label)
@@ -152,7 +177,7 @@ class ClassEditor(Editor):
             raise ArgumentError(_RELOAD)
         return index(label)
 
-    def of_item(self, item: Item, pool: Pool, gallery: Gallery, given: Sequence[int]) -> Any:
+    def of_item(self, item: Item, pool: Pool, given: Sequence[int]) -> Any:
         unrated, count = is_unrated(item), self.classes.count
         answers = [] if item.problem or unrated else [item.prediction, item.second_opinion]
         offered = cards.short_list([*given, *answers], item.suggestions)
@@ -160,9 +185,9 @@ class ClassEditor(Editor):
             offered = list(dict.fromkeys([*given, *range(count)]))[: cards.MOST_CHOICES]
         if item.table is None:
             return {"choices": [{"class": label} for label in offered]}
-        return {"choices": cards.choices(item.table, offered, pool, gallery)}
+        return {"choices": cards.choices(item.table, offered, pool, self.examples)}
 
-    def of_prediction(self, one: Assessment, pool: Pool, gallery: Gallery | None) -> Any:
+    def of_prediction(self, one: Assessment, pool: Pool, previews: bool) -> Any:
         if one.problem[0]:
             first = range(self.classes.count)[: cards.LEAST_CHOICES]
             return {"choices": [{"class": label} for label in first]}
@@ -171,7 +196,7 @@ class ClassEditor(Editor):
         likeliest = order[: cards.MOST_CHOICES].tolist()
         offered = cards.short_list([prediction, one.second_opinion[0]], likeliest, members)
         evidence = {
-            "choices": cards.choices(one.table, offered, pool, gallery),
+            "choices": cards.choices(one.table, offered, pool, self.examples if previews else None),
             **cards.trace(one.table, prediction, self.classes, pool, self.who),
         }
         if one.prediction_set is not None:
@@ -200,14 +225,14 @@ class _PartsEditor(Editor):
         self._check(found)
         return found
 
-    def of_item(self, item: Item, pool: Pool, gallery: Gallery, given: Sequence[int]) -> Any:
+    def of_item(self, item: Item, pool: Pool, given: Sequence[int]) -> Any:
         count = LEAST_DOUBTS + (len(item.words["spans"]) // WORDS_PER_DOUBT if item.words else 0)
         evidence = self._evidence(item.parts, count, item.table, item.words, pool)
         for doubt in evidence["doubts"]:
             del doubt["likelihood"]
         return evidence
 
-    def of_prediction(self, one: Assessment, pool: Pool, gallery: Gallery | None) -> Any:
+    def of_prediction(self, one: Assessment, pool: Pool, previews: bool) -> Any:
         if one.problem[0] or one._parts is None:
             return {}
         words = None if one._words is None else one._words[0]
@@ -223,7 +248,7 @@ class _PartsEditor(Editor):
             sides: dict[bool, list[Any]] = {True: [], False: []}
             for key, label in near.items():
                 sides[self._has(label, part.kind)].append((key, label))
-            far = {} if sides[True] else self._distant(part.kind)
+            far = {} if sides[True] else self.stored(self.examples(part.kind, EXAMPLES_PER_SIDE))
             rows = {
                 name: [pool.number(*row) for row in side[:EXAMPLES_PER_SIDE]]
                 for name, side in (("for", [*sides[True], *far.items()]), ("against", sides[False]))
@@ -231,13 +256,6 @@ class _PartsEditor(Editor):
             likelihood = cards.rounded(probability)
             doubts.append({"part": part, "likelihood": likelihood, "far": bool(far), **rows})
         return {"doubts": doubts}
-
-    def _distant(self, kind: int) -> dict[Any, Any]:
-        """A few rows of a class, so that a reviewer sees what it means although none is near."""
-        rows, kinds = self._row_members
-        found = rows[kinds == kind]
-        spread = found[:: len(found) // EXAMPLES_PER_SIDE or 1][:EXAMPLES_PER_SIDE]
-        return self.stored(self.repository.ids[spread].tolist())
 
     @abstractmethod
     def _check(self, label: parts.Parts) -> None:

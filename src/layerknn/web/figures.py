@@ -11,8 +11,8 @@ from layerknn.core.errors import ArgumentError, require
 from layerknn.core.tasks import task_of
 from layerknn.data.previews import Clip, Picture, Shown
 from layerknn.detector.assessment import Assessment
-from layerknn.web.document import exhibits
 from layerknn.web.gallery import Gallery
+from layerknn.web.report import exhibits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

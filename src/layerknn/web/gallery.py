@@ -3,8 +3,8 @@
 import base64
 import io
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -19,7 +19,6 @@ from layerknn.repository import Repository
 SURVEYED = 1_000
 TINY_SIDE = 16
 PEAKS = 40
-MEMBERS = 5
 # A table's row with categories is stored as a text, with one "name: value" on each line.
 _FIELD = re.compile(r"([^:]{1,60}): ?(.{0,200})")
 
@@ -60,30 +59,19 @@ class Gallery:
     Attributes:
         repository: Holds the training rows' previews. None shows none of them.
         inputs: The previews of the assessed inputs.
-        feature_names: What the values of a row of numbers are called.
+        feature_names: What the values of a row of numbers are called, if no repository says.
     """
 
     repository: Repository | None
     inputs: Sequence[Preview] | np.ndarray = ()
     feature_names: Sequence[str] | None = None
-    _members: dict[int, list[Any]] = field(default_factory=dict, init=False)
-
-    def members(self, label: int) -> list[Any]:
-        """The ids of a few training rows that show what a class is."""
-        if self.repository is not None and label not in self._members:
-            found = np.flatnonzero(self.repository.labels == label)
-            spread = found[:: len(found) // MEMBERS or 1][:MEMBERS]
-            self._members[label] = self.repository.ids[spread].tolist()
-        return self._members.get(label, [])
 
     def stored(self, ids: Any) -> list[bytes]:
         """The previews of training rows. Those removed since the search have none."""
-        if self.repository is None or not len(ids):
+        if self.repository is None:
             return [b""] * len(ids)
-        try:
-            return self.repository._previews(ids)
-        except ArgumentError:
-            return [b""] if len(ids) == 1 else [self.stored([key])[0] for key in ids]
+        found = still_stored(self.repository._previews, ids)
+        return [found.get(key, b"") for key in ids]
 
     def read(self, preview: Preview) -> Shown | None:
         """What a preview shows."""
@@ -106,7 +94,7 @@ class Gallery:
                 return {"fields": [found.groups() for found in fields if found]}
             return {"text": sample}
         if isinstance(sample, np.ndarray):
-            names = self.feature_names or [""] * len(sample)
+            names = self._names or [""] * len(sample)
             values = (f"{value:.7g}" for value in sample.tolist())
             return {"fields": list(zip(names, values, strict=False))}
         if isinstance(sample, Clip):
@@ -131,12 +119,26 @@ class Gallery:
             return {}
 
     @cached_property
+    def _names(self) -> Sequence[str] | None:
+        return self.feature_names if self.repository is None else self.repository._feature_names
+
+    @cached_property
     def _scales(self) -> dict[int, Scale]:
         """The training rows decide, so that an unusually dark input stays dark."""
         inputs = map(bytes, _spread(self.inputs))
         training = () if self.repository is None else self.stored(_spread(self.repository.ids))
         of_inputs, of_training = (scales(map(previews.read, x)) for x in (inputs, training))
         return of_inputs | of_training
+
+
+def still_stored(read: Callable[[Any], Sequence[Any]], ids: Any) -> dict[Any, Any]:
+    """What `read` gives for each of these training rows, but for those removed since the search."""
+    try:
+        return dict(zip(ids, read(ids), strict=True)) if len(ids) else {}
+    except ArgumentError:
+        if len(ids) == 1:
+            return {}
+        return {x: y for key in ids for x, y in still_stored(read, [key]).items()}
 
 
 def address(kind: str, content: bytes) -> str:

@@ -10,14 +10,27 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from layerknn.core import checks, wording
 from layerknn.core.classes import UNKNOWN, Classes
-from layerknn.core.files import replacing
+from layerknn.core.errors import ArgumentError
+from layerknn.core.files import replacing, writing_to
 from layerknn.core.parts import Part
 from layerknn.web import cards
 
 
 def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
+
+
+def destination(path: Any) -> Path:
+    """Refuses, before the slow work, a path that a report should not or cannot be written to."""
+    target = checks.absolute(path, "file")
+    # A slip of the arguments must not replace the user's data, or the repository's own files.
+    if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"A report is an HTML file, so name one like report.html, not {path}.")
+    with writing_to(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    return target
 
 
 def save(path: Path, page: str) -> None:
@@ -56,11 +69,6 @@ def _percent(share: float, digits: int = 1) -> str:
     return f"{share:.{digits}%}"
 
 
-def _as_given(share: float) -> str:
-    """A percentage that a user chose, without added zeros."""
-    return f"{100 * share:g}%"
-
-
 def _round_top(values: Sequence[float]) -> float:
     """An end for an axis, at or above `values`, whose quarters are round numbers."""
     # Rounding keeps a share that is 1 but for its last bit from getting an axis to 120%.
@@ -80,7 +88,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(
         percent=_percent,
-        as_given=_as_given,
+        as_given=wording.percent,
         thousands="{:,.0f}".format,
         moment=lambda time: f"{time.day} {time:%b %Y, %H:%M}",
         round_top=_round_top,

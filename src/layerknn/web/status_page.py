@@ -13,7 +13,7 @@ from layerknn.core.wording import command
 from layerknn.detector.detector import Detector
 from layerknn.run import FilePath, Run, RunState, checked_run
 from layerknn.status.result import Status
-from layerknn.web import cards, document, pages
+from layerknn.web import cards, pages
 from layerknn.web.gallery import Gallery
 
 DAYS = 60
@@ -29,10 +29,9 @@ def write_status(run: Run, path: FilePath, status: Status | None = None) -> Path
     Args:
         status: One that the run gave, such as for a batch. By default, that of its journal now.
     """
-    target, state = document.destination(path), checked_run(run)._current()
+    target, state = pages.destination(path), checked_run(run)._current()
     repository = state.repository
-    gallery = Gallery(repository, (), repository._feature_names)
-    found = content(status or state.status(), state, gallery)
+    found = content(status or state.status(), state, Gallery(repository))
     html, name = found.pop("html"), repository.path.resolve().name
     data = pages.as_json(pages.vocabulary(state.classes, cards.answerer(repository)) | found)
     pages.save(target, pages.render("status.html", html=html, json=data, run=name))

@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import HashingVectorizer
 
 import layerknn as lk
-from layerknn.web import document
+from layerknn.web.report import Limits
 from tests.web.app.conftest import UNLABELLED, saved, sign_in
 from tests.web.browsing import strike
 
@@ -148,7 +148,7 @@ def test_a_full_report_keeps_the_sounds_to_review_and_a_figure_draws_them(
     made, content, tmp_path, monkeypatch
 ):
     monitor, files = made
-    monkeypatch.setattr(document, "LIMITS", document.Limits(listed=100, size=700_000))
+    monkeypatch.setattr("layerknn.web.report.LIMITS", Limits(listed=100, size=700_000))
     monkeypatch.setattr(lk.Assessment, "needs_review", property(lambda x: np.arange(len(x)) < 4))
     data = content(monitor.report(files, tmp_path / "report.html"))
     assert data["leftOut"]

@@ -16,7 +16,7 @@ from starlette.routing import Mount
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.web import guard, lead_routes, links, routes, serving
+from layerknn.web import app, guard, links, serving
 from layerknn.web.serving import serve_review
 
 ANSWER = {"kind": "answer", "key": "k", "label": 0, "holder": "tab", "reviewer": "Ada"}
@@ -48,7 +48,7 @@ def test_every_route_with_no_link_a_revoked_one_and_each_role(server):
     tokens = {x: server.link(x, lead).partition("token=")[2] for x, lead in people.items()}
     links.revoke_link(server.run, "gone")
     tokens |= {"nobody": "", "wrong": "wrong"}
-    every = [*routes.router.routes, *lead_routes.router.routes]
+    every = [*app.router.routes, *app.lead_router.routes]
     assert {x.path for x in every} > FOR_LEADS
     for route, (name, token) in product(every, tokens.items()):
         # An empty body is refused after the guard and the role, so nothing is changed but by learn.

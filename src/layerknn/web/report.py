@@ -1,25 +1,34 @@
-"""What a report shows: its overview, its queue, and as much evidence as it has room for."""
+"""A report as one HTML page, with as much evidence as a file or a notebook has room for."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from html import escape
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from layerknn.core.classes import UNKNOWN, Classes
+from layerknn.core.errors import ArgumentError, muted
+from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.outputs import NO_MODEL, Outputs
-from layerknn.detector.assessment import Assessment
-from layerknn.detector.guarantees import Budget
+from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.evaluate import baselines
 from layerknn.evaluate.comparison import layer_signal
 from layerknn.evaluate.metrics import Ranking
 from layerknn.models.scores import BARE_CONFIDENCE
-from layerknn.web import cards
+from layerknn.repository import Repository
+from layerknn.run import RunState
+from layerknn.search.options import SearchOptions
+from layerknn.status import build
+from layerknn.status.steering import Steering
+from layerknn.web import cards, pages
 from layerknn.web.cards import PageAudit
-from layerknn.web.editors import Editor
+from layerknn.web.editors import Editor, editor_of
 from layerknn.web.gallery import Gallery
-from layerknn.web.pages import as_json, plain, vocabulary
 
 # The samples of the inputs to review go in first, until they fill this share of the file.
 INPUTS_SHARE = 0.4
@@ -83,7 +92,7 @@ class PageContent:
     def data(self) -> dict[str, Any]:
         """Everything gathered, as plain JSON values."""
         return {
-            **vocabulary(self._editor.classes, self._editor.who),
+            **pages.vocabulary(self._editor.classes, self._editor.who),
             "identity": _identity(self._result),
             "layers": list(map(cards.layer_label, self._result.table.layers)),
             "k": self._result.table.k,
@@ -123,7 +132,7 @@ class PageContent:
     def _detail(self, index: int) -> dict[str, Any]:
         """Gives a prediction its evidence, its sample and those of its most telling rows."""
         one, entry, known = self._result[index], self._queue[index], len(self._pool.entries)
-        evidence = self._editor.of_prediction(one, self._pool, self._gallery)
+        evidence = self._editor.of_prediction(one, self._pool, self._gallery is not None)
         self._room -= _size([evidence, self._pool.entries[known:]])
         entry |= evidence
         if not one.problem[0]:
@@ -204,12 +213,12 @@ def _queue(
 def _identity(result: Assessment) -> str:
     """The same for two reports on the same inputs, so that a browser keeps their answers."""
     inputs = result.ids, result._answers.prediction, result.confidence.round(4)
-    listed = json.dumps([x.tolist() for x in inputs], default=plain)
+    listed = json.dumps([x.tolist() for x in inputs], default=pages.plain)
     return hashlib.sha256(listed.encode()).hexdigest()[:20]
 
 
 def _size(content: Any) -> int:
-    return len(as_json(content).encode(errors="replace"))
+    return len(pages.as_json(content).encode(errors="replace"))
 
 
 # Of inputs that are like the held-out data, this share is called unlike it by chance.
@@ -228,22 +237,6 @@ def is_scored(result: Assessment) -> bool:
     if result._background.output_kind == NO_MODEL:
         return False
     return not np.allclose(result._judged.confidence, BARE_CONFIDENCE, 0, 1e-6)
-
-
-def promises(budget: Budget | None, editor: Editor) -> list[str]:
-    """What the budget promises, in a manager's words. One that accepts nothing promises nothing."""
-    if budget is None or (budget.threshold is None and not budget.asked.by_segment):
-        return []
-
-    def named(group: Sequence[int]) -> str:
-        return " or ".join(f"“{editor.classes.title(index)}”" for index in group)
-
-    asked = budget.asked
-    limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
-    limits += [(x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk]
-    limits += [(x, editor.missed.format(named(y))) for y, x in asked.class_miss]
-    where = " in each segment" if asked.by_segment else ""
-    return [f"at most {100 * limit:g}% of {what}{where}" for limit, what in limits]
 
 
 def summary(
@@ -269,7 +262,7 @@ def summary(
         "unlike": group(is_unlike(result)),
         "unlike_p": UNLIKE_P,
         "budget": budget,
-        "promises": promises(budget, editor),
+        "promises": editor.promises(budget),
         "corrected": bool(budget and budget.asked.answer == "corrected"),
         "coverage": result._background.coverage,
         "histogram": np.histogram(result.error_probability, 20, (0, 1))[0].tolist(),
@@ -313,3 +306,107 @@ def _curves(ranking: Ranking) -> dict[str, Any]:
         "risk": np.column_stack([coverage, risk])[kept].tolist(),
         "reliability": np.column_stack(ranking.reliability()).tolist(),
     }
+
+
+LIMITS = Limits(listed=10_000, size=12_000_000)
+# The audit of a large repository starts with the neighbours of this many predictions.
+AUDITED_FIRST = 300
+
+
+def write(
+    path: Path,
+    state: RunState,
+    observation: Observation,
+    search: SearchOptions,
+    unjudged: Sequence[Unjudged] = (),
+) -> None:
+    """Reports on n inputs. Without their previews, the training rows' are left out as well."""
+    if not len(observation) and not unjudged:
+        raise ArgumentError("There is nothing to report: the data holds no samples.")
+    repository, detector, journal = state.repository, state.fitted, state.journal
+    # A steering of its own keeps these inputs from counting among the run's latest.
+    result, _ = build.judged(Steering(journal, detector), detector, observation)
+    with muted():
+        status = build.of_batch(repository, detector, journal, [observation])
+    classes = replace(repository._classes, count=detector._scorer.classes.count)
+    editor, audit = editor_of(repository, classes), None
+    if len(repository) > 1:
+        first = by_need(result, AUDITED_FIRST)
+        shown = result.table.ids[first[~observation.blank[first]], :, : cards.COLUMNS]
+        audit = PageAudit(repository, pd.unique(shown.ravel()), search)
+    gallery = None
+    whole, labels = with_unjudged(result, unjudged), observation.labels
+    if (previews := whole._background.previews) is not None:
+        gallery = Gallery(repository, previews)
+    if labels is not None:
+        labels = np.full(len(whole), UNKNOWN, labels.dtype)
+        labels[whole.problem == ""] = observation.labels
+    content = PageContent(whole, editor, labels, gallery, audit, LIMITS)
+    data = content.data() | {"repository": repository._origin.revision}
+    data["detector"] = detector._digest[:8]
+    overview = summary(result, observation.outputs, observation.labels, editor)
+    overview |= {"unjudged": len(unjudged), "status": status}
+    pages.save(path, render(data, repository, overview))
+
+
+def render(
+    data: dict[str, Any], repository: Repository, overview: dict[str, Any] | None = None
+) -> str:
+    """The page for `data`. Without an `overview` it is the queue alone, for a notebook."""
+    return pages.render(
+        "report.html",
+        data=data,
+        json=pages.as_json(data),
+        summary=overview,
+        run=repository.path.resolve().name,
+        metric=repository._origin.metric,
+        training_rows=len(repository),
+    )
+
+
+# A notebook keeps every output in its file, so a display is much smaller than a report.
+NOTEBOOK_LIMITS = Limits(listed=20, size=700_000)
+
+
+def attached(result: Assessment, repository: Repository) -> Assessment:
+    """`result`, able to show the training examples in `repository`."""
+    background = replace(result._background, repository=repository, display=html)
+    return replace(result, _background=background)
+
+
+def exhibits(result: Assessment) -> tuple[Classes, Gallery]:
+    """The classes and the samples. Previews are empty where none were made."""
+    background = result._background
+    repository, classes, previews = background.repository, background.classes, background.previews
+    inputs = np.full(len(result), b"", object) if previews is None else previews
+    if repository is not None:
+        classes = replace(repository._classes, count=classes.count)
+    return classes, Gallery(repository, inputs)
+
+
+def html(result: Assessment) -> str:
+    """A line of text, which survives where scripts do not, above the report's review queue."""
+    line, repository = repr(result), result._background.repository
+    if repository is None or not len(result):
+        return f"<p>{line}</p>"
+    classes, gallery = exhibits(result)
+    editor = editor_of(repository, classes)
+    if len(result) == 1 and result.problem[0]:
+        line = result.problem[0]
+    elif len(result) == 1:
+        prediction, texts = result._answers.prediction[0], result._texts
+        text = texts[0] if texts is not None and gallery.inputs[0] else None
+        line = (
+            f"The answer of {editor.who} is “{editor.task.title(prediction, text)}”, with an error "
+            f"probability of {result.error_probability[0]:.1%}."
+        )
+        if editor.one_class:
+            line += f" {cards.sentence(result.table, prediction, classes, editor.who)}"
+    else:
+        line += ". The most doubtful come first."
+    content = PageContent(result, editor, None, gallery, None, NOTEBOOK_LIMITS)
+    page = render(content.data(), repository)
+    return (
+        f'<p>{escape(line)}</p><iframe title="Evidence" sandbox="allow-scripts" '
+        f'style="width: 100%; height: 720px; border: 0" srcdoc="{escape(page)}"></iframe>'
+    )

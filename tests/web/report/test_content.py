@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import layerknn as lk
-from layerknn.web import cards, document
+from layerknn.web import cards
 from layerknn.web.pages import as_json
+from layerknn.web.report import Limits
 
 
 def test_texts_can_be_searched_in_the_file(report):
@@ -81,7 +82,7 @@ def test_the_short_list_grows_by_the_prediction_set():
 
 
 def test_a_full_page_drops_the_least_wanted(monitor, test_data, content, tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "LIMITS", document.Limits(listed=320, size=110_000))
+    monkeypatch.setattr("layerknn.web.report.LIMITS", Limits(listed=320, size=110_000))
     path = monitor.report(test_data, tmp_path / "report.html")
     data = content(path)
     assert 105_000 < len(as_json(data).encode()) < 112_000
