@@ -15,21 +15,20 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
-COLOURS = 256
 COMMAND = Path(sys.executable).with_name("layerknn")
 # The picture shows an item with similar rows in several classes.
 TELLING = 'document.querySelectorAll(":not(.far) > .examples > *").length >= 10'
 
 
 def save(page: Page, name: str) -> None:
+    page.mouse.move(0, 0)
     image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    small = image.quantize(COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    small.save(Path(__file__).with_name(name), optimize=True)
+    image.save(Path(__file__).with_name(name), optimize=True)
 
 
 def report(page: Page, run: Path) -> None:
-    """The layers of the most doubtful prediction."""
-    page.set_viewport_size({"width": 1360, "height": 916})
+    """The most doubtful prediction, with its neighbours."""
+    page.set_viewport_size({"width": 1360, "height": 868})
     page.goto(f"{(run / 'report.html').as_uri()}#review")
     page.keyboard.press("e")
     page.wait_for_selector(".trace")
@@ -41,7 +40,7 @@ def app(page: Page, run: Path) -> None:
     command = [COMMAND, "review", run, "--port", "0", "--no-browser"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            page.set_viewport_size({"width": 1280, "height": 680})
+            page.set_viewport_size({"width": 1280, "height": 660})
             page.goto(next(line for line in server.stdout if line.startswith("http")).strip())
             page.fill("form input", "Reviewer")
             page.keyboard.press("Enter")
@@ -50,10 +49,9 @@ def app(page: Page, run: Path) -> None:
                 page.keyboard.press("s")
             page.wait_for_selector("#last .warning", state="detached")
             save(page, "app.png")
-            page.set_viewport_size({"width": 1280, "height": 958})
             page.click("nav a[href='#status']")
-            page.wait_for_selector("#within")
-            page.mouse.move(0, 0)
+            bottom = page.locator("#days").evaluate("x => x.getBoundingClientRect().bottom")
+            page.set_viewport_size({"width": 1280, "height": int(bottom) + 11})
             save(page, "status.png")
         finally:
             server.terminate()
