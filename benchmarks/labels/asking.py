@@ -5,6 +5,10 @@ python -m benchmarks.labels.asking REPLIES [--seeds 10] [--peers] --data DATA
 REPLIES is a CSV file with Banking77's test set in its order, and the model's answers in a column
 `llm`. Each seed labels 1,000 of those texts and judges the others. layerknn has its default
 settings, which were chosen on seeds under 200. `--peers` needs `bargain` and `tracer-llm`.
+
+The peers are set to 95% agreement with the language model. BARGAIN's proxy is a logistic regression
+on the same labels. TRACER chooses among its linear models only, since its others take minutes for
+each seed.
 """
 
 import argparse

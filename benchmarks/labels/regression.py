@@ -4,6 +4,11 @@ python -m benchmarks.labels.regression [--seeds 10] [--labels 500 1000 2500] --d
 
 Both get the same vectors, of length 1 as a named encoder gives them, and are judged on 5,000 other
 inputs. layerknn has its default settings, which were chosen on the seeds 100 to 102.
+
+At the best threshold, the regression is trained on all labels with a C from cross-validation, and
+gets the better of its largest probability and its margin. For a proven threshold, it is trained on
+a half or two thirds of them, whichever does better, and the others prove the threshold by
+layerknn's tests.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 A threshold can be proven only on random inputs, so a share of all inputs are spot checks. The
 latest of those, at first the held-out data, calibrate it. They are scored out of fold, so that the
 model in service can be trained on every label. Its penalty is chosen on the held-out data.
+
+MAPIE's test is the fixed-sequence one, at 90% confidence. The share of spot checks and the number
+that calibrate were set by eye.
 """
 
 import warnings

@@ -1,4 +1,15 @@
-"""Repeats the paper's experiment, and prints its Tables 1 and 2 beside ours."""
+"""Repeats the paper's experiment, and prints its Tables 1 and 2 beside ours.
+
+python -m benchmarks.paper.experiment mnist --data DATA
+
+It trains the paper's CNN, and stores all six layers unpooled for the whole training set, which
+takes over 10 GB. Class-balanced regressions learn on 80% of the test set and are scored on the
+rest. A fifth of the first part chooses the number of neighbours, which varies from split to split.
+AUPR⁺ and AUPR⁻ are the average precision for finding right and wrong predictions.
+
+The paper gives no kernel size, padding or batch size. Ours are unpadded 3×3 convolutions and
+batches of 64.
+"""
 
 import argparse
 import tempfile

@@ -1,4 +1,11 @@
-"""Compares the label audit with cleanlab, on labels that were flipped before training."""
+"""Compares the label audit with cleanlab, on labels that were flipped before training.
+
+python -m benchmarks.quality.audit --data DATA [--rows 10000] [--seeds 0]
+
+A tenth of Fashion-MNIST's first labels are flipped to a random other class, and the CNN is trained
+on them. layerknn audits that one model. cleanlab gets out-of-sample probabilities from five more
+trainings, and once the model's own.
+"""
 
 import argparse
 import tempfile

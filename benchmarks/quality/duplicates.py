@@ -1,4 +1,13 @@
-"""Plants near duplicates among images and texts, and compares what we and Datalab find."""
+"""Plants near duplicates among images and texts, and compares what we and Datalab find.
+
+pip install "cleanlab[datalab]"
+python -m benchmarks.quality.duplicates --data DATA
+
+The originals are 3,000 images of CIFAR-10, the first 20 words of about 1,200 film reviews, and
+3,000 questions of Banking77. Datalab gets the same pooled vectors as we do, from ResNet-18 or
+MiniLM, and also runs with the best of six thresholds in hindsight. Our settings were chosen on
+other originals, which `--part development` selects.
+"""
 
 import argparse
 import contextlib

@@ -4,6 +4,11 @@ python -m benchmarks.quality.errors [ARCHITECTURE:DATA:SEED ...] [--figure FILE]
 
 A fixed 40% of each test set is for development, and no figure is scored on it. The rest is scored
 in three folds, each by detectors that were fitted on the other 80% of the test set.
+
+The intervals are paired 95% bootstrap intervals over the test inputs, and leave out the variation
+between trainings. The calibration error is the mean gap between `error_probability` and the error
+rate in 15 bins, beside what chance alone would leave. Plain Mahalanobis distance may rank errors
+below chance, since it is meant for inputs of another kind.
 """
 
 import argparse

@@ -4,6 +4,11 @@ python -m benchmarks.quality.guarantees [ARCHITECTURE:DATA:SEED ...] --data DATA
 
 The detector is fitted on the development part of a test set. The rest is the population: each run
 draws calibration data from it with replacement, so a threshold's true error rate is known exactly.
+
+MAPIE controls the same error rate at the same confidence, with percentiles of its score as
+candidate thresholds. Its figures are from the first 20 draws, with the better of Holm's procedure
+and the split fixed sequence. For the rare class, the first class is thinned to 1% of the inputs,
+and a run is broken if any of `RARE_BUDGETS` is, or any class's coverage.
 """
 
 import argparse

@@ -1,4 +1,11 @@
-"""Compares the label audit with cleanlab on real mistakes: the crowd's labels of CIFAR-10N."""
+"""Compares the label audit with cleanlab on real mistakes: the crowd's labels of CIFAR-10N.
+
+python -m benchmarks.quality.mistakes --data DATA [--all-layers]
+
+The vectors come from a pretrained ResNet-18 at 112 pixels. cleanlab gets the probabilities of a
+cross-validated logistic regression on the same vectors, with the better of two penalties. DATA must
+hold `cifar10n.csv.gz`, with the columns `image`, `clean` and `aggregate`.
+"""
 
 import argparse
 import tempfile

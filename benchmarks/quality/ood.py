@@ -5,6 +5,10 @@ python -m benchmarks.quality.ood [ARCHITECTURE:DATA:SEED ...] --data DATA
 A model of MNIST or Fashion-MNIST is shown the other. Any other model is trained without some
 classes, which the seed picks, and is shown those. The detector is fitted on the development part of
 the known inputs, and only the other part of the known and of the unknown inputs is scored.
+
+The score's constants were chosen on the development parts of these seven tasks, and of eleven more
+with other seeds. The peers have their default settings, and those that measure distances read the
+last layer before the output.
 """
 
 import argparse

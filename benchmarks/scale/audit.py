@@ -1,4 +1,10 @@
-"""Times the label audit and the search for duplicates on many rows, with the approximate search."""
+"""Times the label audit and the search for duplicates on many rows, with the approximate search.
+
+python -m benchmarks.scale.audit --data DATA --layers fc [--rows 200000 --exact-too]
+
+The rows are shifted and mirrored Fashion-MNIST images, with a tenth of their labels flipped. The
+times are CPU times, and the audit's includes making the search's index.
+"""
 
 import argparse
 import tempfile

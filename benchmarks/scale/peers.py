@@ -1,6 +1,9 @@
 """Approximate Bray-Curtis search in one layer, beside other libraries at our recall, on one thread.
 
 python -m benchmarks.scale.peers 100000 pool1    # after benchmarks.scale.growth has built the rows
+
+Each library's index is built at one fixed setting, and its search effort is raised until it reaches
+our recall.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""The server's memory over many requests, and under ten times as many as it lets wait."""
+"""The server's memory over many requests, and under ten times as many as it lets wait.
+
+The model is a linear one, so that many requests take little time. The memory leaves out the process
+that works out the status of a long journal. A refusal waits for its turn on the one thread that
+reads HTTP, so its time grows with the crowd.
+"""
 
 import argparse
 import resource

@@ -1,4 +1,9 @@
-"""32 clients against `layerknn serve`, which records, and against a bare server of its model."""
+"""32 clients against `layerknn serve`, which records, and against a bare server of its model.
+
+The model is a frozen MiniLM with a linear head, and the run has Banking77's 10,003 rows. Each
+client sends one question after the other. The bare server pads a batch to its longest text, while
+layerknn runs texts in groups of like length, so the bare one is also measured with those groups.
+"""
 
 import argparse
 import tempfile

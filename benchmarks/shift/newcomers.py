@@ -1,6 +1,8 @@
 """How soon status notices one new Banking77 intent in a tenth of the inputs, and how it groups it.
 
 python -m benchmarks.shift.newcomers --data DATA
+
+The test for drift was developed on thirty other intents, with these ten left out of the data.
 """
 
 import argparse

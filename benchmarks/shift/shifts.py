@@ -1,6 +1,13 @@
 """What assess and status make of shifted inputs, beside NannyML's estimate of the error rate.
 
 python -m benchmarks.shift.shifts --data DATA [--nannyml PYTHON] [TASK ...]
+
+The alarm is the journal's test for drift, checked after every 10 shifted inputs that follow up to
+1,000 usual ones, in 20 random orders. No setting was chosen on these shifts.
+
+NannyML pins old versions of other libraries, so it needs an environment of its own:
+
+python -m venv nannyml-env && nannyml-env/bin/pip install nannyml==0.13.1 statsmodels
 """
 
 import argparse

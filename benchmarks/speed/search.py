@@ -1,4 +1,12 @@
-"""The exact search of the default layers beside faiss's `IndexFlat`."""
+"""The exact search of the default layers beside faiss's `IndexFlat`.
+
+Both sides search for each batch twice, and the shorter time counts. Neither side's indexing is
+timed. Our Bray-Curtis is compared with faiss's cosine, which is its fastest way to equally useful
+neighbours. A sample of our results is checked against a float64 ranking of faiss's best rows.
+
+faiss brings an OpenBLAS that may not recognise the processor, and is then slower than it could be.
+`OPENBLAS_CORETYPE` tells it, as `Haswell` for AVX2 or `SkylakeX` for AVX-512.
+"""
 
 from collections import defaultdict
 from functools import partial

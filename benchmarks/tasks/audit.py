@@ -1,6 +1,10 @@
 """Plants errors in tags and in entities, and has the label audit and cleanlab look for them.
 
 python -m benchmarks.tasks.audit --data DATA
+
+A tenth of the texts lose, gain or swap a tag, or have an entity removed, retyped or lengthened.
+cleanlab gets cross-validated logistic regressions on the same vectors, and for tags also on TF-IDF,
+with its best model and score in hindsight. The data sets' own errors count against both.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 python -m benchmarks.tasks.entities --data DATA [--models small stock] [--month]
 
 The rows are the words of the training file. The design was developed on that and the dev file.
+
+The test file is halved into held-out and scored texts. For the month, the detector is fitted on 600
+texts of the dev file, whose others fill eight days, and the test file fills the next sixteen.
 """
 
 import argparse

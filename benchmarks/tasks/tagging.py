@@ -1,4 +1,9 @@
-"""The multi-label model of the benchmarks, and its data in three parts."""
+"""The multi-label model of the benchmarks, and its data in three parts.
+
+The model is a logistic regression on TF-IDF for each tag, and the rows have MiniLM's vectors.
+NLU++'s folds 0 to 13 give 900 training texts and the held-out ones, and the other folds are scored.
+GoEmotions has 10,000 training texts, 5,426 held-out ones and its test file.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence

@@ -1,6 +1,10 @@
 """Several tags for each text: the review load, and budgets on missed tags beside MAPIE's.
 
 python -m benchmarks.tasks.tags --data DATA
+
+Each of the three commonest tags in turn gets a `class_miss` of 10%, with corrected answers. MAPIE
+controls that tag's recall on all held-out data, and people see the texts to which its threshold
+adds the tag. Neither budget limits other errors.
 """
 
 import argparse
