@@ -550,5 +550,6 @@ def test_a_learnt_class_is_no_drift_in_a_batch_but_another_new_one_is(tmp_path):
     for seed in (4, 5):  # At once, and after the journal has shown the drift to be over.
         assert not monitor.status(mixed(seed)[0]).drift
         assert monitor.status(mixed(seed, new=9)[0]).drift
+        assert monitor.status(drawn(300, seed, 1)[0]).drift  # These are all of one known class.
         monitor.assess(mixed(seed)[0], record=True, spot_check=0)
         assert not monitor.status().drift

@@ -173,7 +173,7 @@ def test_the_same_id_in_two_segments_is_two_inputs(monitor):
         ({"time": "customer"}, 'column "customer", input 1: the time "acme"'),
     ],
 )
-def test_a_bad_tag_is_refused_before_anything_is_recorded(monitor, given, message):
+def test_bad_side_data_is_refused_before_anything_is_recorded(monitor, given, message):
     frame = with_side_data()
     for data in (frame, [frame[:7], frame[7:14], frame[14:]]):
         with pytest.raises(lk.Error, match=message):
@@ -303,7 +303,7 @@ def test_the_queue_and_the_reviews_show_segments(monitor):
     assert monitor.reviews()["segment"].tolist() == ["acme"]
 
 
-def test_the_command_takes_no_tag_for_a_feature_of_a_run_on_arrays(monitor, tmp_path):
+def test_the_command_takes_no_side_data_for_a_feature_of_a_run_on_arrays(monitor, tmp_path):
     data, journal = saved(with_side_data(), tmp_path / "new.csv").path, monitor._state.journal.path
     flags = ["--segment", "customer", "--time", "created", "--model", f"{__name__}:load"]
     arguments = ["assess", monitor.repository.path, data, "--record", "--journal", journal, *flags]

@@ -139,7 +139,7 @@ def test_a_detector_says_that_it_needs_the_evidence_that_it_was_fitted_with(repo
         detector.assess(repository.search(queries), outputs)
 
 
-def test_evidence_survives_slicing_joining_and_storing(repository):
+def test_evidence_survives_slicing_and_joining(repository):
     table = repository.search(sample(30, seed=1)[0], evidence=True)
     back = neighbours.concatenate([table[:10], table[np.arange(10, 30)]]).top(3)
     np.testing.assert_equal(back._evidence, table._evidence)

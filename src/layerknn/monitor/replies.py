@@ -151,7 +151,7 @@ class ReplySource:
         counts: Counter[int] = Counter()
         replies: Any = self.model._replies(questions, setting)
         try:
-            with closing(replies), progress("ReplySource", len(contents), "calls") as bar:
+            with closing(replies), progress("Asking", len(contents), "calls") as bar:
                 for content, reply in zip(contents, replies, strict=True):
                     if isinstance(reply, Exception):
                         found[content] = UNREACHED if isinstance(reply, NotCalled) else NO_REPLY

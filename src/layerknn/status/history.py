@@ -111,14 +111,15 @@ class Lap:
         learnt: The first position and the end of each drift that has been learnt.
         tested: How many inputs were counted against the present detector's reference.
         floors: The rate of each event that those learnt drifts have made usual.
-        taught: Whether the last drift has had its `learn`, and only waits for calm inputs.
+        taught: If the last drift has had its `learn`, and only waits for calm inputs, the share of
+            its inputs that people answered. Otherwise 0.
     """
 
     def __init__(self, history: History, first: int, alpha: float, ends: Sequence[int]) -> None:
         self.found: dict[int, Drift | None] = {}
         self.learnt: list[tuple[int, int]] = []
         self.floors: np.ndarray | float = 0
-        self._history, self.tested, self.taught = history, 0, False
+        self._history, self.tested, self.taught = history, 0, 0.0
         references = dict(self._references(history.records["detector"][first : max(ends)]))
         rows, signs = self._signs(first, max(ends), list(references))
         if not len(rows):
@@ -160,7 +161,8 @@ class Lap:
             yield calls, drift
         # A `learn` after which nothing was recorded is not among the lessons.
         fresh = self._history.detector._policy.estimated and not self.tested
-        self.taught = bool(drift and (settled or (fresh and answers >= _TAUGHT)))
+        if drift and (settled or (fresh and answers >= _TAUGHT)):
+            self.taught = answers / drift.size
 
     def _settled(self, edges: np.ndarray, first: int) -> tuple[int, int]:
         """The first calls from `first` on that have no surplus. They may lie beyond the last."""
@@ -276,8 +278,14 @@ class DriftWatch:
                 lap = History(self._detector, self._journal).last_lap
         except Error:  # The verdicts need no journal, so the call must not fail.
             return drift
-        calm = self._surplus <= _NO_SURPLUS * self._size
-        return None if lap.taught and calm else test(lap.floors)
+        if not lap.taught or self._surplus > _NO_SURPLUS * self._size:
+            return test(lap.floors)
+        # No calm inputs have shown the new rates yet. But what people have answered limits how much
+        # a class can have gained by the lesson, so the classes' shares are still tested.
+        floors, reference = np.ones(len(self._counts)), self.reference
+        shares, usual = (reference.parts(x)[1][0] for x in (floors, reference.counts))
+        shares[:] = np.minimum(usual / reference.size + lap.taught, 1)
+        return test(np.maximum(floors, lap.floors))
 
     def warning(self) -> str | None:
         """What to tell the user, if the inputs have drifted."""
