@@ -15,6 +15,7 @@ import layerknn as lk
 from layerknn.cli import main
 from layerknn.core.classes import Classes
 from layerknn.core.outputs import Outputs
+from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 from tests import stored_release_2
@@ -401,7 +402,7 @@ def test_a_merge_keeps_the_stricter_budget_and_the_larger_sets(tmp_path):
     assert new.budget.miss_thresholds == (min(old.budget.miss_thresholds),)
     assert new.coverage.threshold[0] == max(old.coverage.threshold[1::2])
     (recorded,) = monitor._state.journal.detectors()
-    assert recorded.guarantees["class_risk"] == new.asked.class_risk
+    assert latest.terms(monitor._state.journal)[recorded.number].class_risk == new.asked.class_risk
     assert recorded.drift == new.drift.to_json()
     assert monitor.assess(x).accepted.mean() > 0.5
 

@@ -268,12 +268,9 @@ def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
     detector = run.detector._calibrated(replace(run.observed(inputs), labels=inputs.labels), asked)
     detector.save(run.repository.path / "detector.json")
     run.record(Inputs.drawn(random, 3), 0)
-    assert Guarantees(**run.journal.detectors()[0].guarantees) == asked
-    (record,) = Journal(run.journal.path, ("dog", "bee"), "another model").detectors()
-    assert (record.guarantees["class_risk"], record.guarantees["class_miss"]) == (
-        (),
-        (((0,), 0.3),),
-    )
+    assert [*latest.terms(run.journal).values()] == [asked]
+    (other,) = latest.terms(Journal(run.journal.path, ("dog", "bee"), "another model")).values()
+    assert (other.class_risk, other.class_miss) == ((), (((0,), 0.3),))
 
 
 @pytest.mark.parametrize(("encoded", "telling"), [([], "neck"), (["encoder"], "encoder")])

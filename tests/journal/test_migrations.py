@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 import layerknn as lk
-from layerknn.journal import database, schema
+from layerknn.detector.guarantees import Guarantees
+from layerknn.journal import database, latest, schema
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import Queue
 
@@ -69,7 +70,8 @@ def test_a_stored_journal_keeps_all_that_it_had_and_gains_its_guarantees(old):
     run = lk.Run.open(old.parent)
     asked = run.detector._policy.asked
     known = {"max_risk": asked.max_risk, "confidence_level": asked.confidence_level}
-    assert [x.guarantees for x in run._state.journal.detectors()][-1] == known
+    terms = latest.terms(run._state.journal)
+    assert terms[max(terms)] == Guarantees(**known)
     assert (version, contents(old)[0]) == (1, LATEST)
     after = tables(old)
     for table, rows in before.items():

@@ -8,7 +8,6 @@ budgets, which for an accepted input is always one that differs from the served 
 `recount` alone writes what follows from the log. The log's labels are the stored integers.
 """
 
-import json
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerknn.journal import database, schema
+from layerknn.journal import database, guarantees, schema
 from layerknn.journal.database import LISTED, Connection, listed
 from layerknn.journal.journal import Journal
 from layerknn.journal.translation import Translation
@@ -176,9 +175,8 @@ def _outcome(
     if len(set(labels)) < 2:
         return (labels[0] if labels else None), False
     verdict, codes = translation.verdicts([packed])[0], translation.codes(labels)
-    query = "SELECT arguments FROM guarantees WHERE detector = ?"
-    (arguments,) = connection.execute(query, [int(verdict["detector"])]).fetchone() or ["{}"]
-    watched = [x for budget, _ in json.loads(arguments).get("class_miss", ()) for x in budget]
+    stored = guarantees.read(connection, [verdict["detector"]]).values()
+    watched = [x for entry in stored for budget in entry.asked.class_miss for x in budget.classes]
     served, classes = np.full(len(codes), verdict["answer"]), translation.outward(watched).tolist()
     legend, wrong = translation.legend(codes, served), codes != served
     if verdict["accepted"]:

@@ -6,7 +6,7 @@ an answer is about: when those fill it, it refuses new records.
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -23,8 +23,7 @@ from layerknn.core.tasks import SINGLE, task_of
 from layerknn.detector import class_changes
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import NO_CLASS, DriftReference
-from layerknn.detector.guarantees import ClassBudget
-from layerknn.journal import address, database, payloads, schema, sqlite
+from layerknn.journal import address, database, guarantees, payloads, schema, sqlite
 from layerknn.journal.address import Address, Url
 from layerknn.journal.database import LISTED, MIXED, MOVED, Connection, Database, listed, setting
 from layerknn.journal.legend import OF_CLASSES, Legend
@@ -38,11 +37,6 @@ FILE = "journal.sqlite"
 BYTES_PER_RECORD = 1_000
 LEAST_LIMIT = 10**6
 _DROPPED_AT_ONCE = 64
-_CLASS_BUDGETS = frozenset(["class_risk", "class_miss"])
-# Beside a detector's guarantees, the numbers of its classes, unless those are its model's.
-_NUMBERS = "classes"
-# Also beside them, whether the detector comes from `learn`.
-_LEARNT = "learnt"
 # How far the reviewers have come in the queue, as far as spot checks show it.
 _REACHED = (
     "(SELECT turn FROM items INDEXED BY spot_checks WHERE spot_check = 1 AND label IS NOT NULL "
@@ -59,8 +53,6 @@ class DetectorRecord:
         number: What the records' `detector` refers to.
         key: Its digest.
         model: The `_model_key` of its run.
-        guarantees: The fields of its `Guarantees`. Format 1 kept only the first two. A budget
-            for a class that this run lacks is left out.
         drift: Its `DriftReference` as JSON values, if it has one. That of this run's model counts
             today's classes.
         learnt: Whether it comes from `learn`. Format 1 does not say.
@@ -70,7 +62,6 @@ class DetectorRecord:
     key: str
     model: str
     layers: tuple[str, ...]
-    guarantees: dict[str, Any]
     drift: dict[str, Any] | None
     learnt: bool = False
 
@@ -212,23 +203,22 @@ class Journal:
         chosen = [] if numbers is None else [listed(numbers)]
         with self.database.reading() as connection:
             rows = connection.execute(
-                "SELECT number, key, model, layers, coalesce(arguments, '{}'), drift "
-                "FROM detectors LEFT JOIN guarantees ON detector = number "
+                "SELECT number, key, model, layers, drift FROM detectors "
                 f"{f'WHERE number IN {LISTED}' if chosen else ''} ORDER BY number",
                 chosen,
             ).fetchall()
-            outward, places = self.translation(connection).outward, self.places(connection)
+            stored = guarantees.read(connection, (row[0] for row in rows))
+            places = self.places(connection)
         return [
             DetectorRecord(
                 number,
                 key,
                 model,
                 tuple(json.loads(layers)),
-                in_numbering(json.loads(guarantees), outward),
                 _drift(drift, layers, places.get(number), self.classes.count),
-                _LEARNT in json.loads(guarantees),
+                stored[number].learnt,
             )
-            for number, key, model, layers, guarantees, drift in rows
+            for number, key, model, layers, drift in rows
         ]
 
     def places(self, connection: Connection) -> dict[int, np.ndarray]:
@@ -236,14 +226,10 @@ class Journal:
 
         The neighbours' classes in its records are numbered as it numbered them.
         """
-        rows = connection.execute(
-            "SELECT number, coalesce(arguments, '{}') FROM detectors "
-            "LEFT JOIN guarantees ON detector = number WHERE model = ?",
-            [self.model],
-        )
+        own = connection.execute("SELECT number FROM detectors WHERE model = ?", [self.model])
         outward, found = self.translation(connection).outward, {}
-        for number, arguments in rows.fetchall():
-            numbers = json.loads(arguments).get(_NUMBERS)
+        for number, stored in guarantees.read(connection, (row[0] for row in own)).items():
+            numbers = stored.numbers
             places = self.classes.columns if numbers is None else tuple(outward(numbers).tolist())
             if places and places != tuple(range(self.classes.count)):
                 found[number] = np.array(places)
@@ -266,13 +252,7 @@ class Journal:
             (number, key, now, self.model, layers, drift, first),
         )
         inward = self.translation(connection).inward
-        arguments = in_numbering(vars(policy.asked), inward)
-        if self.classes.columns:
-            arguments[_NUMBERS] = inward(np.arange(self.classes.count)).tolist()
-        if policy.estimated:
-            arguments[_LEARNT] = True
-        query = "INSERT INTO guarantees (detector, arguments) VALUES (?, ?)"
-        connection.execute(query, (number, json.dumps(arguments)))
+        guarantees.keep(connection, number, policy, self.classes, inward)
         return number
 
     def last_of_format_1(self) -> int:
@@ -547,17 +527,6 @@ def _database(path: Address) -> Database:
 
 def _numbered_arrays(rows: list[tuple[int, bytes]]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     return np.array([row[0] for row in rows], np.int64), payloads.stacked(row[1] for row in rows)
-
-
-def in_numbering(
-    arguments: dict[str, Any], renumber: Callable[[Any], np.ndarray]
-) -> dict[str, Any]:
-    """The fields of some `Guarantees`, with their classes in another numbering."""
-    found = {name: x for name, x in arguments.items() if name not in (_NUMBERS, _LEARNT)}
-    for name in found.keys() & _CLASS_BUDGETS:
-        budgets = (ClassBudget(tuple(np.unique(renumber(x)).tolist()), y) for x, y in found[name])
-        found[name] = class_changes.strictest(x for x in budgets if min(x.classes) >= 0)
-    return found
 
 
 def _drift(stored: str, layers: str, places: np.ndarray | None, count: int) -> Any:

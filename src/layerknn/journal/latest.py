@@ -1,6 +1,5 @@
 """The latest records and answers of a journal, which `assess` steers by and `learn` fits on."""
 
-import json
 import os
 import time
 from collections.abc import Collection
@@ -14,9 +13,9 @@ import numpy as np
 from layerknn.core.neighbours import NeighborTable
 from layerknn.detector.drift_reference import DriftSignals
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import legend, payloads, schema, segments
+from layerknn.journal import guarantees, legend, payloads, schema, segments
 from layerknn.journal.database import LISTED, MOVED, listed, setting, warn_if_moved
-from layerknn.journal.journal import Journal, Records, in_numbering
+from layerknn.journal.journal import Journal, Records
 from layerknn.journal.schema import CLOSED_LATE, IN_TURN
 
 # The fractions of its multiples spread evenly, and are the same in every process.
@@ -50,10 +49,9 @@ def frozen_at(journal: Journal) -> tuple[int, ...] | None:
 def terms(journal: Journal) -> dict[int, Guarantees]:
     """The guarantees of each detector, by its number."""
     with journal.database.reading() as connection:
-        rows = connection.execute("SELECT detector, arguments FROM guarantees").fetchall()
-        outward = journal.translation(connection).outward
-    read = {x: Guarantees(**in_numbering(json.loads(x), outward)) for x in {row[1] for row in rows}}
-    return {number: read[arguments] for number, arguments in rows}
+        stored, outward = guarantees.read(connection), journal.translation(connection).outward
+    in_run = {entry: entry.in_run(outward) for entry in set(stored.values())}
+    return {number: in_run[entry] for number, entry in stored.items()}
 
 
 def spot_checks(journal: Journal, every: Records | None = None) -> Records:

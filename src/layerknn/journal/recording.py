@@ -1,7 +1,6 @@
 """Records verdicts, queues the doubtful inputs and the spot checks, and reads records back."""
 
 import hashlib
-import json
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from layerknn.data.side_data import SideData
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import DriftSignals
-from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import database, identities, payloads, schema, segments
+from layerknn.journal import database, guarantees, identities, payloads, schema, segments
 from layerknn.journal.answers import authors
 from layerknn.journal.database import LISTED, MIXED, Connection, listed
 from layerknn.journal.journal import Journal
@@ -281,11 +279,5 @@ def oldest_open(journal: Journal) -> float | None:
 
 def _budgeted(connection: Connection, detectors: set[int]) -> set[int]:
     """Without a budget, a verdict's `accepted` only says that the input needed no review."""
-    query = f"SELECT detector, arguments FROM guarantees WHERE detector IN {LISTED}"
-    rows = connection.execute(query, [listed(detectors)])
-    return {number for number, arguments in rows if _has_budget(json.loads(arguments))}
-
-
-def _has_budget(arguments: dict[str, Any]) -> bool:
-    known = arguments.keys() & Guarantees.__dataclass_fields__.keys()
-    return Guarantees(**{name: arguments[name] for name in known}).budgeted
+    stored = guarantees.read(connection, detectors)
+    return {number for number, entry in stored.items() if entry.asked.budgeted}
