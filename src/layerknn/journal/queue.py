@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from layerknn.core.errors import ArgumentError, some
-from layerknn.core.observation import Observation
 from layerknn.core.wording import counted
-from layerknn.data.previews import Original
-from layerknn.journal import answers, database, identities, items, payloads
+from layerknn.journal import answers, database, items
 from layerknn.journal.database import LISTED, MIXED, Connection, listed, replacing
 from layerknn.journal.identities import Identity
 from layerknn.journal.items import Item, Listing
@@ -81,25 +79,6 @@ class Applied:
         }
         details = [f"  {note}." for note, count in notes.items() if count]
         return "\n".join([f"Stored {counted(self.new + self.changed, 'answer')}.", *details])
-
-
-@dataclass(frozen=True)
-class Unseen:
-    """A reviewed input of which the journal has no vectors of this model.
-
-    Attributes:
-        only: Whether no other item has its id.
-        positional: Whether that id is known to be a mere position.
-        late: For an input that was never queued and has a late label, the change that gave it.
-    """
-
-    number: int
-    id: int | str
-    only: bool
-    positional: bool
-    digest: bytes | None
-    text: str | None
-    late: int | None
 
 
 class Queue:
@@ -370,57 +349,6 @@ class Queue:
         with self._database.reading() as connection:
             query = "SELECT key FROM actions ORDER BY serial DESC LIMIT 1"
             return (connection.execute(query).fetchone() or [""])[0]
-
-    def unseen(self, stored: Iterable[int]) -> list[Unseen]:
-        """The reviewed inputs of an earlier model or of a report, or whose vectors made room.
-
-        Those that are `stored` as rows need no vectors any more, and those that could not be
-        judged would only fail again.
-        """
-        journal = self.journal
-        with self._database.reading() as connection:
-            found = connection.execute(
-                "SELECT number, digest, CASE WHEN is_file = 0 THEN source END, "
-                f"CASE WHEN late = {NEVER_QUEUED} AND EXISTS (SELECT 1 FROM answers "
-                "WHERE answers.number = items.number AND reviewer = ?) THEN changed END "
-                "FROM items LEFT JOIN observations USING (number) LEFT JOIN samples USING (number) "
-                "WHERE label IS NOT NULL AND coalesce(model, '') NOT IN (?, ?) "
-                f"AND problem = '' AND number NOT IN {LISTED} ORDER BY number",
-                (LATE_AUTHOR, journal.model, journal.model + payloads.TRAINED, listed(stored)),
-            ).fetchall()
-            if not found:
-                return []
-            query = "SELECT id FROM items GROUP BY id HAVING count(*) > 1"
-            shared = {row[0] for row in connection.execute(query)}
-            known = identities.by_number(connection, (row[0] for row in found))
-        return [
-            Unseen(x.number, x.id, x.id not in shared, x.own is False, *row[1:])
-            for x, row in zip(known, found, strict=True)
-        ]
-
-    def renew(
-        self, rows: Mapping[int, int], observation: Observation, originals: Mapping[int, Original]
-    ) -> None:
-        """Keeps this model's view of some items, and has the next `learn` read their answers.
-
-        `rows` gives each item's position in `observation`, and `originals` the input there.
-        """
-        trained = payloads.are_stored(observation.table).tolist()
-        with self._database.writing() as connection:
-            translation, encoded = self.journal.translation(connection, True), self.journal.encoded
-            if (texts := observation.texts) is not None:
-                rows = {x: row for x, row in rows.items() if translation.fits(x, texts[row])}
-            if not rows:
-                return
-            blobs = payloads.observed(observation, list(rows.values()), encoded, translation)
-            change = database.count_on(connection, "last_change", 1)
-            for (number, row), observed in zip(rows.items(), blobs, strict=True):
-                query = "UPDATE items SET changed = ? WHERE number = ?"
-                if connection.execute(query, (change, number)).rowcount:
-                    model = self.journal.model + payloads.TRAINED * trained[row]
-                    payloads.keep_observed(connection, number, model, observed)
-                    if originals:
-                        payloads.keep_sample(connection, number, originals[row])
 
     def _answer(
         self,

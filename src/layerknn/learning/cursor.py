@@ -19,8 +19,9 @@ from layerknn.core.errors import Error
 from layerknn.detector.examples import examples_of
 from layerknn.journal import erasure
 from layerknn.journal.journal import Journal
-from layerknn.journal.queue import Queue, Unseen
+from layerknn.journal.queue import Queue
 from layerknn.journal.schema import NO_LABEL
+from layerknn.journal.unseen import Unseen, read_unseen
 from layerknn.repository import Repository
 from layerknn.store.transaction import Transaction
 
@@ -186,7 +187,7 @@ def stored_labels(repository: Repository, cursor: LearnCursor) -> dict[int, Any]
 def unseen(repository: Repository, journal: Journal) -> list[Unseen]:
     """The reviewed inputs that cannot become rows until the model is shown them."""
     cursor = LearnCursor.of(repository, journal.identity(create=False))
-    return Queue(journal).unseen(cursor.numbers(examples_of(repository).ids).tolist())
+    return read_unseen(journal, cursor.numbers(examples_of(repository).ids).tolist())
 
 
 def blocks(numbers: Iterable[int], repository: Repository) -> Iterator[list[int]]:

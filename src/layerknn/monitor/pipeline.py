@@ -4,7 +4,6 @@ A block is small enough for memory, and large enough to search fast.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -36,8 +35,7 @@ from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import Scorer
 from layerknn.journal import recording, replies, segments
 from layerknn.journal.payloads import storable
-from layerknn.journal.queue import Queue, Unseen
-from layerknn.journal.sheets import gist
+from layerknn.journal.unseen import Recogniser, renew
 from layerknn.learning import heldout
 from layerknn.learning.cursor import unseen
 from layerknn.models import intake, second
@@ -544,7 +542,7 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
     It finds them among `inputs`, and keeps this model's view of them.
     """
     state = pipeline.state
-    waiting, repository = _Waiting(unseen(state.repository, state.journal)), state.repository
+    waiting, repository = Recogniser(unseen(state.repository, state.journal)), state.repository
     previewer = pipeline.classifier.previewer
     k = state.detector.k if state.detector else min(_NEIGHBOURS, len(repository))
     options = ObserveOptions(
@@ -567,27 +565,4 @@ def show_unseen(pipeline: Pipeline, inputs: Any, search: SearchOptions) -> None:
         }
         if places:
             kept = originals if pipeline.previewer else {}
-            Queue(state.journal).renew(places, block.observation, kept)
-
-
-class _Waiting:
-    """Recognises an input by its content, or else by an id of its own that only one item has."""
-
-    def __init__(self, items: Sequence[Unseen]) -> None:
-        self._left = {item.number for item in items}
-        self._by_digest: dict[bytes | None, list[int]] = defaultdict(list)
-        self._by_id = {str(item.id): item for item in items if item.only}
-        for item in items:
-            self._by_digest[item.digest].append(item.number)
-
-    def take(self, sample: Original, name: object, named: bool) -> list[int]:
-        """Unless it is `named`, `name` is only the input's position, which proves nothing."""
-        numbers = self._by_digest.get(sample.digest, []) if sample.digest else []
-        if not numbers and (item := self._by_id.get(str(name))):
-            if item.text and sample.source and not sample.is_file:
-                numbers = [item.number] * (gist(item.text) == gist(sample.source))
-            elif named and not item.positional:
-                numbers = [item.number]
-        numbers = [number for number in numbers if number in self._left]
-        self._left.difference_update(numbers)
-        return numbers
+            renew(state.journal, places, block.observation, kept)
