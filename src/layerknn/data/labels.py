@@ -16,9 +16,9 @@ from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, Multilabel, allowe
 from layerknn.core.wording import loose
 from layerknn.data.records import Reading
 from layerknn.data.schema import is_padded
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, as_json, nested, open_table, spelling
+from layerknn.data.tables.formats import as_json, nested, open_table, spelling
 from layerknn.data.tables.table import Table, Text
-from layerknn.data.tables.writing import unguarded
+from layerknn.data.tables.writing import restorer
 from layerknn.data.words import ENTITY_KEYS
 
 # In the audit's table, a copy of the labels as they were, which nobody edits.
@@ -170,7 +170,7 @@ def read_corrections(
     # The files that layerknn writes have the usual names, whatever the training data's were.
     wanted = {role: [reading.given(role) or role, *reading.names(role)] for role in ("id", "label")}
     positions = {str(name): position for position, name in enumerate(stored_ids)}
-    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    restored = restorer(path)
     table = open_table(path, wanted.values(), reading.encoding, reading.sheet)
     ids, given = (
         table.column(wanted[role], "See ", Option(f"{role}_column"), ".") for role in wanted

@@ -18,8 +18,8 @@ from layerknn.core.tasks import ENTITIES, MULTILABEL
 from layerknn.core.wording import loose
 from layerknn.data.labels import LabelColumns, usual_names
 from layerknn.data.records import Intake, Reading
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
-from layerknn.data.tables.writing import unguarded
+from layerknn.data.tables.formats import open_table
+from layerknn.data.tables.writing import restorer
 from layerknn.journal import identities, segments, sheets
 from layerknn.journal.database import Connection
 from layerknn.journal.forms import Given, as_list, forms_of, is_blank, one_for_each
@@ -79,7 +79,7 @@ def read(
     segment = table.find(filter(None, (segment_column, "segment")))
     columns = table.find(names["id"]), record, segment
     text = table.find(["text"]) if classes.task == ENTITIES else None
-    restored = unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    restored = restorer(path)
     if classes.task == MULTILABEL and table.find(names["label"]) is None:
         tags = LabelColumns.of(table, reading, True, columns, False)
     else:

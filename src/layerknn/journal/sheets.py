@@ -23,7 +23,7 @@ from layerknn.core.tasks import ENTITIES, task_of
 from layerknn.data import previews
 from layerknn.data.previews import Original
 from layerknn.data.tables import writing
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS, open_table
+from layerknn.data.tables.formats import open_table
 from layerknn.data.tables.table import Table, row_error
 from layerknn.journal import database, identities, payloads, schema
 from layerknn.journal.database import LISTED, MIXED, Connection, listed
@@ -144,7 +144,7 @@ def read(
     prediction = None if by_record else table.find(["prediction"])
     if not by_record and columns["id"] is None:
         table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
-    restored = writing.unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+    restored = writing.restorer(path)
     rows, typed, shown, forms = [], [], {}, forms_of(classes)
     for number, cells in table:
         typed.append(forms.cell(cells, label, restored))

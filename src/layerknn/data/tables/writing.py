@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
+from layerknn.data.tables.formats import DELIMITED, WORKBOOKS
 from layerknn.data.tables.table import Row, Table
 
 if TYPE_CHECKING:
@@ -69,6 +70,11 @@ def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
 
 
+def restorer(path: Path) -> Callable[[str], str]:
+    """What gives back the texts that were written to a file of this format."""
+    return unguarded if path.suffix.lower() in DELIMITED + WORKBOOKS else str
+
+
 def restored(table: Table) -> Table:
     """A table that layerknn wrote, as data. In anyone else's, an apostrophe is text.
 
@@ -80,7 +86,7 @@ def restored(table: Table) -> Table:
     if set(about) <= set(header):
         table = replace(table, index=[*table.index, *map(header.index, about)])
     is_own = any(names <= set(header) for names in _OWN)
-    if not is_own or table.path.suffix.lower() in (".jsonl", ".ndjson", ".parquet"):
+    if not is_own or restorer(table.path) is str:
         return table
 
     def rows() -> Iterator[Row]:
