@@ -8,6 +8,7 @@ import pytest
 import layerknn as lk
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError
+from layerknn.data.times import beginning
 from layerknn.status import history
 
 
@@ -171,20 +172,18 @@ def test_changed_rows_void_the_verdict(world):
 def test_moments_are_read_as_people_write_them():
     noon = datetime(2026, 3, 1, 12)
     alike = noon, noon.astimezone(UTC), "2026-03-01 12:00", " 2026-03-01t12:00", noon.timestamp()
-    alike += pd.Timestamp(noon), np.datetime64(noon, "ns")
-    assert {history.seconds(x) for x in alike} == {noon.timestamp()}
-    assert (
-        history.seconds(noon.date()) == history.seconds("2026-03-01") == noon.timestamp() - 43_200
-    )
+    alike += pd.Timestamp(noon), np.datetime64(noon, "ns"), "1 March 2026 12:00", "1.3.2026 12:00"
+    assert {beginning(x) for x in alike} == {noon.timestamp()}
+    assert beginning(noon.date()) == beginning("2026-03-01") == noon.timestamp() - 43_200
     week = (datetime.now(UTC) - timedelta(7)).timestamp()
     for span in ("7d", "1 Week", "168h", timedelta(7), np.timedelta64(7, "D")):
-        assert history.seconds(span) == pytest.approx(week, abs=60)
+        assert beginning(span) == pytest.approx(week, abs=60)
 
 
 @pytest.mark.parametrize("since", ["03/01/2026", "", 7, True, timedelta(-1), np.nan, pd.NaT, [1]])
 def test_other_moments_are_refused(since):
     with pytest.raises(ArgumentError, match="since must be a date"):
-        history.seconds(since)
+        beginning(since)
 
 
 def test_an_earlier_detectors_days_are_judged_by_its_own_class_budgets(world):

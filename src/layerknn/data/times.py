@@ -8,13 +8,13 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from layerknn.core.errors import ArgumentError
+from layerknn.core.errors import ArgumentError, Either
 from layerknn.core.samples import is_gap
 from layerknn.core.tasks import Place
 from layerknn.data.schema import GAPS
@@ -39,6 +39,8 @@ _FORMS = [
     _EITHER_ORDER,
 ]
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) ?(h|hours?|d|days?|w|weeks?)")
+_SPAN_SECONDS = {"h": 3_600, "d": 86_400, "w": 604_800}
 _SPELLING = "Write it like 2026-01-31 or 2026-01-31 14:30:00+01:00."
 
 
@@ -66,6 +68,23 @@ def seconds(values: Sequence[Any], place: Place) -> np.ndarray:
         except _NoTime as error:
             raise ArgumentError(f'{place(row)}: the time "{value!s:.60}" {error}') from None
     return found
+
+
+def beginning(since: Any) -> float:
+    """A user's `since`, which is a time as in a column, or a span back from now."""
+    value = since.astype("timedelta64[us]").item() if isinstance(since, np.timedelta64) else since
+    if isinstance(value, str) and (span := _SPAN.fullmatch(_tidy(value))):
+        return time.time() - float(span[1]) * _SPAN_SECONDS[span[2][0]]
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return time.time() - value.total_seconds()
+    with suppress(_NoTime):
+        if not math.isnan(moment := _seconds(value, None)):
+            return moment
+    raise ArgumentError(
+        Either("since", "--since"),
+        ' must be a date or time such as "2026-03-01" or "2026-03-01 14:00", or a span such as '
+        f'"7d" or "12h", not {since!r}.',
+    )
 
 
 def _seconds(value: Any, day_first: bool | None) -> float:

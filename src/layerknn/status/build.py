@@ -14,6 +14,7 @@ from layerknn.core.errors import ArgumentError, closest
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.wording import command, counted
 from layerknn.data.side_data import segment_names
+from layerknn.data.times import beginning
 from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import unfamiliar
@@ -36,7 +37,7 @@ from layerknn.status.account import (
 )
 from layerknn.status.changepoints import FALSE_ALARM_RATE, split
 from layerknn.status.drift import Drift
-from layerknn.status.history import DriftWatch, History, seconds
+from layerknn.status.history import DriftWatch, History
 from layerknn.status.rates import Verdicts
 from layerknn.status.result import BROKEN, UNPROVEN, BudgetStatus, Status
 from layerknn.status.steering import Course, Steered, Steering, forerunners
@@ -143,7 +144,7 @@ def of_journal(
     names = latest.segment_names(journal)
     segment = None if segment is None else str(segment_names([segment], lambda _: "segment")[0])
     number = None if segment is None else _segment_number(segment, names)
-    history = History(detector, journal, None if since is None else seconds(since))
+    history = History(detector, journal, None if since is None else beginning(since))
     records, evidence, verdicts = history.records, history.evidence, history.verdicts
     course = Course.of(journal, detector, evidence.accounted)
     alike = journal.numbers_of([detector._digest, *forerunners(repository, detector)])

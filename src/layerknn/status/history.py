@@ -1,17 +1,14 @@
 """The journal over time: its inputs by day and call, and when they drifted."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from functools import cached_property, partial
-from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from layerknn.core.classes import Classes
-from layerknn.core.errors import ArgumentError, Either, Error
+from layerknn.core.errors import Error
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import DriftReference, DriftSignals
@@ -210,38 +207,6 @@ def _days(times: np.ndarray) -> np.ndarray:
     dates = map(date.fromordinal, range(first + 1, last + 1))
     midnights = np.array([datetime.combine(day, time()).timestamp() for day in dates])
     return first + midnights.searchsorted(times, "right")
-
-
-_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(h|hours?|d|days?|w|weeks?)")
-_SECONDS = {"h": 3_600, "d": 86_400, "w": 604_800}
-# In 1973. A smaller number was not meant as seconds since 1970.
-_EARLIEST, _LATEST = 1e8, 1e11
-
-
-def seconds(since: Any) -> float:
-    """A user's `since` in seconds since 1970. It is local time, or a span back from now."""
-    given = since
-    if isinstance(since, np.datetime64 | np.timedelta64):
-        since = since.astype(f"{since.dtype.kind}8[us]").item()
-    try:
-        if isinstance(since, str):
-            if span := _SPAN.fullmatch(text := since.strip().lower()):
-                return datetime.now().timestamp() - float(span[1]) * _SECONDS[span[2][0]]
-            since = datetime.fromisoformat(text.upper())
-        if isinstance(since, timedelta) and since >= timedelta(0):
-            return datetime.now().timestamp() - since.total_seconds()
-        if isinstance(since, date):
-            clock = since.timetz() if isinstance(since, datetime) else datetime.min.time()
-            return datetime.combine(since, clock).timestamp()
-    except (ValueError, OverflowError):
-        pass
-    if isinstance(since, Real) and _EARLIEST < float(since) < _LATEST:
-        return float(since)
-    raise ArgumentError(
-        Either("since", "--since"),
-        ' must be a date or time such as "2026-03-01" or "2026-03-01 14:00", or a span such as '
-        f'"7d" or "12h", not {given!r}.',
-    )
 
 
 class DriftWatch:
