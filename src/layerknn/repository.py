@@ -279,6 +279,16 @@ class Repository:
         return [layer for layer, _ in encoder.get("widths", ())]
 
     @property
+    def _own_layers(self) -> list[str]:
+        """The layers of the model, and not of an encoder."""
+        return [layer for layer in self.layers if layer not in self._encoded]
+
+    def _output_layer(self, classes: int) -> str | None:
+        """The layer that, by its place and width, holds the model's outputs."""
+        own = self._own_layers
+        return own[-1] if len(own) > 1 and self._widths[own[-1]] in (1, classes) else None
+
+    @property
     def _classes(self) -> Classes:
         return self._snapshot.classes
 

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Timer
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -275,14 +274,18 @@ def test_guarantees_are_kept_whole_and_follow_their_classes(run, random):
 
 @pytest.mark.parametrize(("encoded", "telling"), [([], "neck"), (["encoder"], "encoder")])
 @pytest.mark.sqlite
-def test_a_models_own_layer_called_encoder_is_not_the_second_model(run, random, encoded, telling):
+def test_a_models_own_layer_called_encoder_is_not_the_second_model(
+    run, random, monkeypatch, encoded, telling
+):
     vectors = {layer: random.normal(size=(1, 8)) for layer in ("encoder", "neck", "head")}
     seen = replace(run.observed(Inputs.drawn(random, 1)), vectors=vectors)
     sketch = np.frombuffer(payloads.observed(seen, [0], encoded, Translation())[0][0], "<f2")
     unit = vectors[telling][0] / np.linalg.norm(vectors[telling])
     np.testing.assert_allclose(abs(sketch), abs(unit), atol=1e-3)
     widths = dict.fromkeys(vectors, 8) | {"head": 4}
-    repository = SimpleNamespace(_widths=widths, _encoded=encoded, _classes=run.repository._classes)
+    repository = run.repository
+    monkeypatch.setattr(type(repository), "_widths", widths)
+    monkeypatch.setattr(type(repository), "_encoded", encoded)
     assert groups.layers_of(repository) == (encoded or ["encoder", "neck"])
 
 

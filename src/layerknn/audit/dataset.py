@@ -21,6 +21,7 @@ from PIL import Image
 from scipy.signal import spectrogram
 from sklearn.feature_extraction.text import HashingVectorizer
 
+from layerknn.core.neighbours import at_unit_length
 from layerknn.core.progress import progress
 from layerknn.core.samples import as_bytes
 from layerknn.data import media
@@ -101,9 +102,11 @@ def _digest(content: Any) -> bytes:
 def surface(batch: Mapping[str, Any]) -> np.ndarray:
     """A float32 vector for each of the batch's texts, images or sounds."""
     if "image" in batch:
-        return _unit(np.stack([_thumbnail(image) for image in batch["image"]]))
+        thumbnails = np.stack([_thumbnail(image) for image in batch["image"]])
+        return at_unit_length(thumbnails).astype(np.float32)
     if "audio" in batch:
-        return _unit(np.stack([_spectrum(sound) for sound in batch["audio"]]))
+        spectra = np.stack([_spectrum(sound) for sound in batch["audio"]])
+        return at_unit_length(spectra).astype(np.float32)
     return np.hstack([_wording(batch[key]) for key in ("text", "text_pair") if key in batch])
 
 
@@ -141,8 +144,3 @@ def _spectrum(sound: Any) -> np.ndarray:
     levels = Image.fromarray(np.log(power + 1e-3).astype(np.float32))
     small = np.asarray(levels.resize(SPECTRUM, Image.Resampling.BILINEAR)).ravel()
     return small - small.mean()
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return (vectors / lengths.clip(1e-30)).astype(np.float32)

@@ -277,3 +277,8 @@ def layer_uncertainty(table: NeighborTable) -> np.ndarray:
     # Sorting fixes the order of the sum, so that equal splits tie exactly.
     counts = np.sort(votes(checked(table).labels), axis=2)
     return np.log(table.k / counts).mean(axis=2)
+
+
+def at_unit_length(vectors: np.ndarray, least: float = 1e-30) -> np.ndarray:
+    """The rows as cosines compare them. One shorter than `least` is divided by that instead."""
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(least)

@@ -55,21 +55,22 @@ def to_matrix(labels: np.ndarray, classes: int) -> np.ndarray:
     return matrix
 
 
-def from_tags(tags: np.ndarray, spans: np.ndarray) -> Parts:
-    """The entities of one text, from its words' `tags` and their (words, 2) `spans`.
+def entities_in(tags: np.ndarray) -> np.ndarray:
+    """The first word, last word and kind of each entity in words with these `tags`, (n, 3).
 
     An inner tag that continues no entity of its type begins one, as in the CoNLL evaluation.
     """
-    found: list[Part] = []
-    previous = OUTSIDE
-    for tag, (start, end) in zip(tags.tolist(), spans.tolist(), strict=True):
-        if tag != OUTSIDE:
-            kind, is_inner = divmod(tag - 1, 2)
-            if is_inner and previous in (tag - 1, tag):
-                start = found.pop().start
-            found.append(Part(start, end, kind))
-        previous = tag
-    return frozenset(found)
+    kinds, is_inner = np.divmod(tags.astype(np.int64) - 1, 2)
+    inside, continues = tags != OUTSIDE, np.zeros(len(tags) + 1, bool)
+    continues[1:-1] = inside[1:] & (is_inner[1:] == 1) & (kinds[1:] == kinds[:-1])
+    first, last = (np.flatnonzero(inside & ~x) for x in (continues[:-1], continues[1:]))
+    return np.column_stack([first, last, kinds[first]])
+
+
+def from_tags(tags: np.ndarray, spans: np.ndarray) -> Parts:
+    """The entities of one text, from its words' `tags` and their (words, 2) `spans`."""
+    words, found = spans.tolist(), entities_in(tags).tolist()
+    return frozenset(Part(words[first][0], words[last][1], kind) for first, last, kind in found)
 
 
 def to_tags(label: Parts, spans: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import scipy
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import some, warn
+from layerknn.core.keys import by_key
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import NO_MODEL
@@ -242,11 +243,8 @@ class Grouping:
 
 
 def rows_by_segment(segments: np.ndarray) -> dict[str, np.ndarray]:
-    """The positions of each segment's inputs."""
-    rows: dict[str, list[int]] = {}
-    for row, name in enumerate(segments):
-        rows.setdefault(name, []).append(row)
-    return {name: np.array(found) for name, found in rows.items()}
+    """The positions of each segment's inputs, in the order in which the segments first occur."""
+    return dict(sorted(by_key(segments), key=lambda group: group[1][0]))
 
 
 def segment_phrase(names: Sequence[str], most: int = 5) -> str:

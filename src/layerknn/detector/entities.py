@@ -18,7 +18,7 @@ from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable, checked
 from layerknn.core.observation import Observation
 from layerknn.core.outputs import Outputs
-from layerknn.core.parts import OUTSIDE, column
+from layerknn.core.parts import OUTSIDE, column, entities_in
 from layerknn.core.tasks import task_of
 from layerknn.detector.evidence.hedge import Hedge
 from layerknn.detector.evidence.local_fit import LocalFit
@@ -287,7 +287,7 @@ class SpanBreakdown(Breakdown):
 
     def parts(self, answer: WholeAnswer) -> np.ndarray:
         chain, words = self.chain, np.arange(len(self.tags[0]))
-        own, given = (_entities(self.tags[x]) for x in (0, answer is self.answers[1]))
+        own, given = (entities_in(self.tags[x]) for x in (0, answer is self.answers[1]))
         alone = np.column_stack([words, words, chain.marginals[:, 1::2].argmax(axis=1)])
         shown = own, given, chain.likely(LIKELY)
         rows, inverse = np.unique(np.vstack([*shown, alone]), axis=0, return_inverse=True)
@@ -331,7 +331,7 @@ class SpanModel(PartModel):
         def whole(tags: np.ndarray) -> WholeAnswer:
             worst, lacking = np.zeros(len(counts)), expected.copy()
             np.maximum.at(worst, texts, 1 - joined.marginals[words, tags])
-            first, last, kind = _entities(tags).T
+            first, last, kind = entities_in(tags).T
             np.subtract.at(lacking, (texts[first], kind), joined.of_entities(first, last, kind))
             return WholeAnswer(
                 observation.entities(by_text(tags, counts)),
@@ -371,7 +371,7 @@ class SpanModel(PartModel):
         """The `spans` that suit these texts."""
         found = []
         for rows, texts in zip(observation.blocks(), observation.in_blocks(), strict=True):
-            chain, true = self._chain(texts), {*map(tuple, _entities(texts.words.truth).tolist())}
+            chain, true = self._chain(texts), {*map(tuple, entities_in(texts.words.truth).tolist())}
             likely = chain.likely(LIKELY / 5)
             truth = np.array([tuple(x) in true for x in likely.tolist()], bool)
             found.append((_features(chain, likely), truth, counts[rows][chain.texts[likely[:, 0]]]))
@@ -390,13 +390,6 @@ def _features(chain: Chain, entities: np.ndarray) -> np.ndarray:
     """The log odds of each of the (n, 3) entities, and the log of its number of words."""
     odds = scipy.special.logit(chain.of_entities(*entities.T).clip(1e-9, 1 - 1e-6))
     return np.column_stack([odds, np.log1p(entities[:, 1] - entities[:, 0])])
-
-
-def _entities(tags: np.ndarray) -> np.ndarray:
-    """The first word, last word and kind of each entity in valid `tags`."""
-    inner = (tags != OUTSIDE) & (tags % 2 == 0)
-    first, last = tags % 2 == 1, (tags != OUTSIDE) & ~np.append(inner[1:], False)[: len(tags)]
-    return np.column_stack([np.flatnonzero(first), np.flatnonzero(last), tags[first] // 2])
 
 
 def word_counts(parts: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -228,14 +228,14 @@ def of_parts(result: Assessment, wrong: np.ndarray) -> dict[str, tuple[np.ndarra
 
 def wanted_layers(repository: Repository, classes: int) -> list[str]:
     """The layers whose vectors `from_vectors` reads."""
-    layers = mahalanobis_layer(repository, classes), output_layer(repository, classes)
+    layers = mahalanobis_layer(repository, classes), repository._output_layer(classes)
     return [layer for layer in layers if layer is not None]
 
 
 def from_vectors(repository: Repository, observation: Observation) -> dict[str, np.ndarray]:
     """The doubts that compare the last layer before the output with the stored rows'."""
     classes, prediction = observation.outputs.own.classes, observation.outputs.prediction
-    layer, output = mahalanobis_layer(repository, classes), output_layer(repository, classes)
+    layer, output = mahalanobis_layer(repository, classes), repository._output_layer(classes)
     queries = observation.vectors[layer]
     number = observation.table.layers.index(layer)
     normalised = observation.evidence["gaussian_distances"][:, number, 0]
@@ -286,23 +286,10 @@ def _measured(name: str, doubt: np.ndarray, trial: LabelledPredictions) -> np.nd
     return delta_knn_with_margin(trial, doubt) if name == DELTA else doubt
 
 
-def own_layers(repository: Repository) -> list[str]:
-    """The layers of the model, and not of an encoder."""
-    return [layer for layer in repository.layers if layer not in repository._encoded]
-
-
-def output_layer(repository: Repository, classes: int) -> str | None:
-    """The stored layer that, by its place and width, holds the model's outputs."""
-    layers = own_layers(repository)
-    return (
-        layers[-1] if len(layers) > 1 and repository._widths[layers[-1]] in (1, classes) else None
-    )
-
-
 def mahalanobis_layer(repository: Repository, classes: int) -> str:
     """The model's last stored layer before its output, or else the encoder's last."""
-    layers = own_layers(repository) or list(repository._widths)
-    return layers[-2] if output_layer(repository, classes) else layers[-1]
+    layers = repository._own_layers or list(repository._widths)
+    return layers[-2] if repository._output_layer(classes) else layers[-1]
 
 
 def mahalanobis_distances(repository: Repository, layer: str, queries: np.ndarray) -> np.ndarray:
@@ -389,6 +376,7 @@ def _sample(repository: Repository, layer: str) -> np.ndarray:
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
+    """A layer's squares may leave the range of float32, and a copy in float64 would be large."""
     lengths = np.sqrt(np.einsum("nw,nw->n", vectors, vectors, dtype=np.float64))
     return vectors / lengths.clip(1e-35).astype(np.float32)[:, None]
 

@@ -20,7 +20,7 @@ from layerknn.detector.evidence.views import Views
 from layerknn.detector.logit import MOST_VALIDATED
 from layerknn.detector.model import EvidenceModel, available_sources
 from layerknn.evaluate import baselines
-from layerknn.evaluate.baselines import LabelledPredictions, own_layers
+from layerknn.evaluate.baselines import LabelledPredictions
 from layerknn.evaluate.metrics import METRICS, Ranking, bootstrap, interval
 from layerknn.repository import Repository
 from layerknn.search.options import SearchOptions
@@ -145,7 +145,7 @@ def _for_one_class(
     return scores, {
         "against": against,
         "layers": layer_signal(trial),
-        "sources": contributions(observation, own_layers(repository), max_risk, seconds, has_model),
+        "sources": contributions(observation, repository._own_layers, max_risk, seconds, has_model),
     }
 
 

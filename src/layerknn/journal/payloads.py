@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from layerknn.core.neighbours import NeighborTable
+from layerknn.core.neighbours import NeighborTable, at_unit_length
 from layerknn.core.observation import Observation
 from layerknn.core.parts import column
 from layerknn.data.previews import Original
@@ -178,7 +178,7 @@ def _sketches(values: np.ndarray) -> np.ndarray:
     folded = np.zeros((count, -(-width // SKETCH) * SKETCH))
     folded[:, :width] = values * _signs(width)
     folded = folded.reshape(count, folded.shape[1] // SKETCH, SKETCH).sum(axis=1)[:, :width]
-    return (folded / np.linalg.norm(folded, axis=1, keepdims=True).clip(1e-300)).astype("<f2")
+    return at_unit_length(folded, 1e-300).astype("<f2")
 
 
 @cache

@@ -20,6 +20,7 @@ import numpy as np
 
 from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Error, require
+from layerknn.core.neighbours import at_unit_length
 from layerknn.core.outputs import Words
 from layerknn.core.samples import SampleError
 from layerknn.data import media
@@ -188,7 +189,7 @@ class Encoder:
         chunks = (listed[i : i + TEXTS_AT_ONCE] for i in range(0, len(listed), TEXTS_AT_ONCE))
         found = samples.joined([self(Batch(x, originals={"text": x})) for x in chunks])
         own, context = ([rows[text] for text in part] for part in (alone, around))
-        units = {name: _units(vectors) for name, vectors in found.items()}
+        units = {name: at_unit_length(vectors) for name, vectors in found.items()}
         return {name: np.hstack([x[own], CONTEXT_WEIGHT * x[context]]) for name, x in units.items()}
 
     def samples(self, batch: Batch) -> Any:
@@ -242,7 +243,7 @@ class Pretrained(Encoder):
         windows, depth = self._middle
         with calling("The encoder", given):
             tokens = windows(given, [depth])
-        return {self.layer: _units(tokens.states[0][tokens.of_words(words)[0]])}
+        return {self.layer: at_unit_length(tokens.states[0][tokens.of_words(words)[0]])}
 
     @cached_property
     def _middle(self) -> tuple[Windows, int] | None:
@@ -283,7 +284,7 @@ class Pretrained(Encoder):
                 layers = self._limit.encoded(values, method)
             else:
                 layers = method(*values)
-        units = list(map(_units, layers))
+        units = list(map(at_unit_length, layers))
         return dict(zip(["middle", ""][-len(units) :], units, strict=True))
 
 
@@ -506,10 +507,6 @@ def _too_long(kind: str, size: int, most: int, unit: str) -> SampleError:
         f"A {kind} has {size:,} {unit}, and an encoder reads at most {most:,}. Shorten it, or give "
         "a function of your own as the encoder."
     )
-
-
-def _units(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
 
 
 def _vectors(result: Any, count: int) -> np.ndarray:

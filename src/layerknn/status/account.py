@@ -29,9 +29,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import special
 
+from layerknn.core.keys import by_key, edges_of
 from layerknn.detector.guarantees import Clause, Guarantees, clauses
 from layerknn.journal.journal import Records
-from layerknn.status.changepoints import FALSE_ALARM_RATE, FIRST_WEIGHT, edges_of, share, split
+from layerknn.status.changepoints import FALSE_ALARM_RATE, FIRST_WEIGHT, share
 from layerknn.status.result import BROKEN, KEPT, UNPROVEN
 
 _BOUND_STAKES = 0.009 * 2.0 ** np.arange(-9, 6)
@@ -426,7 +427,7 @@ def broken_segments(asked: Guarantees, evidence: BudgetEvidence) -> Iterator[int
     least = min((x.tightest for x in evidence.terms.values()), default=1)
     suspects = errors * -math.log(least) > -np.log(segment_alpha(np.arange(len(errors))))
     rows = np.flatnonzero(np.isin(own, np.flatnonzero(suspects)))
-    for number, places in split(own[rows]):
+    for number, places in by_key(own[rows]):
         if any(x.standing for x in ledgers(asked, evidence[rows[places]], segment_alpha(number))):
             yield number
 

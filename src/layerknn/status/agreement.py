@@ -24,13 +24,12 @@ from layerknn.core.wording import counted, percent
 from layerknn.journal import answers, legend
 from layerknn.journal.answers import Pair
 from layerknn.journal.journal import Journal
-from layerknn.status.drift import log_choose
+from layerknn.status.binomial import interval, log_choose
 
 # Only so many of the newest pairs count, so that a good year does not hide a careless month.
 PAIRS = 2_000
 FALSE_ALARM_RATE = 0.05
 CONFUSIONS = 5
-_TAIL = 0.025
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,8 @@ class Concord:
     def of(cls, pairs: Sequence[Pair]) -> Self:
         count, differed = len(pairs), sum(map(_differs, pairs))
         agreed = count - differed
-        low = special.betaincinv(agreed, differed + 1, _TAIL) if agreed else 0
-        high = special.betaincinv(agreed + 1, differed, 1 - _TAIL) if differed else 1
         return cls(
-            count, agreed, agreed / count if count else float("nan"), float(low), float(high)
+            count, agreed, agreed / count if count else float("nan"), *interval(agreed, count)
         )
 
 

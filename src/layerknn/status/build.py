@@ -11,6 +11,7 @@ import numpy as np
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, closest
+from layerknn.core.keys import by_key
 from layerknn.core.observation import Observation, Unjudged
 from layerknn.core.wording import command, counted
 from layerknn.data.side_data import segment_names
@@ -35,7 +36,7 @@ from layerknn.status.account import (
     segment_alpha,
     together,
 )
-from layerknn.status.changepoints import FALSE_ALARM_RATE, split
+from layerknn.status.changepoints import FALSE_ALARM_RATE
 from layerknn.status.drift import Drift
 from layerknn.status.history import DriftWatch, History
 from layerknn.status.rates import Verdicts
@@ -103,7 +104,7 @@ def of_batch(
         own = FALSE_ALARM_RATE * SEGMENTS_SHARE / len(names) if len(names) > 1 else alpha
         return _together(_of_labels(asked, verdicts[rows], classes, own, void))
 
-    by_segment = split(verdicts.segment) if len(names) > 1 else ()
+    by_segment = by_key(verdicts.segment) if len(names) > 1 else ()
     count, now = int(verdicts.judged.sum()), None
     if (budget := detector._policy.budget) is not None:
         usual = 1 - (budget.review_share or 0)

@@ -6,7 +6,6 @@ that sum is a martingale, so by Ville's inequality it ever reaches 1/α with pro
 however often it is looked at. Leaving out terms only lowers it.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -51,16 +50,3 @@ def onset(grid: np.ndarray, positions: np.ndarray, likelihoods: np.ndarray) -> O
     last = np.flatnonzero(likelihoods >= likelihoods.max() - _AS_LIKELY)[-1]
     between = last + 1 < len(grid) and grid[last + 1] - grid[last] > 1
     return Onset(int(positions[likelihoods.argmax()]), int(positions[last + between]))
-
-
-def split(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each key with its positions, both in ascending order."""
-    order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-np.inf))
-    return zip(keys[order[firsts]].tolist(), np.split(order, firsts)[1:], strict=True)
-
-
-def edges_of(calls: np.ndarray) -> np.ndarray:
-    """Where each run of equal values begins, and then their number."""
-    changes = np.flatnonzero(calls[1:] != calls[:-1]) + 1
-    return np.concatenate([[0], changes, [len(calls)]]) if len(calls) else np.zeros(1, int)

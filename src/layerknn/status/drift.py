@@ -23,6 +23,7 @@ from scipy import special
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error, some
+from layerknn.core.keys import edges_of
 from layerknn.data import previews
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import (
@@ -33,7 +34,8 @@ from layerknn.detector.drift_reference import (
     DriftSignals,
 )
 from layerknn.repository import Repository
-from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, onset, starts
+from layerknn.status.binomial import log_choose
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, onset, starts
 
 # The part of the false alarms that the events of classes may cause.
 CLASS_WEIGHT = 0.3
@@ -321,11 +323,6 @@ def _side_weights(reference: DriftReference) -> np.ndarray:
     weights = np.full((len(reference.cuts), 2), (1 - HARM_WEIGHT) / (2 * len(reference.cuts)))
     weights[[0, 1], [1, 0]] += HARM_WEIGHT / 2
     return (1 - CLASS_WEIGHT) * weights
-
-
-def log_choose(n: int, k: np.ndarray | int) -> np.ndarray:
-    """−∞ outside 0 to n, where the log of the gamma function has its poles."""
-    return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
 
 
 def _rises(hits: np.ndarray, held: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

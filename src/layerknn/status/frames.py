@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core.classes import Classes
+from layerknn.core.keys import by_key
 from layerknn.detector.guarantees import clauses
 from layerknn.journal import legend
 from layerknn.status.account import Ledger, is_kept, together
-from layerknn.status.changepoints import split
 from layerknn.status.history import History
 from layerknn.status.present import far_fewer
 from layerknn.status.rates import Verdicts
@@ -51,7 +51,7 @@ def by_class(
 
     def rows_by_class(codes: np.ndarray) -> dict[int, np.ndarray]:
         members, rows = legend.members(verdicts.legend.labels(codes))
-        return {index: rows[places] for index, places in split(members)}
+        return {index: rows[places] for index, places in by_key(members)}
 
     predicted, answered = rows_by_class(verdicts.prediction), rows_by_class(verdicts.answer)
     indices, nothing, rows = sorted(predicted.keys() | answered.keys()), np.empty(0, int), []
@@ -78,7 +78,7 @@ def by_segment(
     import pandas as pd
 
     found, types = {}, {**_TYPES, "budget": str}
-    for number, rows in split(verdicts.segment):
+    for number, rows in by_key(verdicts.segment):
         part = verdicts[rows]
         unsure = drifted or part.unchecked
         rates = part.error_rate(1, unsure), part.accepted_error_rate(1, unsure)
@@ -105,7 +105,7 @@ def by_day(
     missing where the detector of that day cannot be tested any more.
     """
     evidence = history.evidence if len(chosen) == len(history) else history.evidence[chosen]
-    days = [(day, chosen[rows]) for day, rows in split(history.days[chosen])][-(last or 0) :]
+    days = [(day, chosen[rows]) for day, rows in by_key(history.days[chosen])][-(last or 0) :]
     judges, terms = history.records["detector"], evidence.terms
     arrivals = np.flatnonzero(np.diff(np.maximum.accumulate(judges))) + 1
     ends = {day: int(history.days.searchsorted(day, "right")) for day, _ in days}

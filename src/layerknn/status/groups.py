@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from layerknn.core.classes import Classes
+from layerknn.core.neighbours import at_unit_length
 from layerknn.core.observation import Observation
 from layerknn.data.previews import is_text, read
 from layerknn.detector.assessment import Assessment
@@ -45,12 +46,8 @@ class Group:
 
 def layers_of(repository: Repository) -> list[str]:
     """Those in which inputs are compared: an encoder's, or the last before the model's output."""
-    widths = repository._widths
-    if encoded := repository._encoded:
-        return encoded
-    layers = list(widths)
-    ends_in_output = len(layers) > 1 and widths[layers[-1]] in (1, repository._classes.count)
-    return layers[: len(layers) - ends_in_output][-2:]
+    output = repository._output_layer(repository._classes.count)
+    return repository._encoded or [x for x in repository.layers if x != output][-2:]
 
 
 def compared(vectors: np.ndarray, parts: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -133,7 +130,7 @@ def _frame(
 def _distances(vectors: Mapping[str, np.ndarray], centres: Mapping[str, np.ndarray]) -> np.ndarray:
     """The cosine distances about the stored rows' centre, as a mean over the layers."""
     centred = [(values - centres[layer]).astype(np.float32) for layer, values in vectors.items()]
-    units = np.hstack([x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-30) for x in centred])
+    units = np.hstack([at_unit_length(x) for x in centred])
     return (1 - units @ units.T / len(centred)).clip(0)
 
 

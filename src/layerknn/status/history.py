@@ -9,6 +9,7 @@ import numpy as np
 
 from layerknn.core.classes import Classes
 from layerknn.core.errors import Error
+from layerknn.core.keys import edges_of
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import Detector
 from layerknn.detector.drift_reference import DriftReference, DriftSignals
@@ -17,7 +18,7 @@ from layerknn.journal import latest
 from layerknn.journal.journal import Journal
 from layerknn.journal.schema import before_reply
 from layerknn.status.account import BudgetEvidence
-from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, edges_of, share
+from layerknn.status.changepoints import FALSE_ALARM_RATE, Onset, share
 from layerknn.status.drift import Drift, Stream, explained, in_batch, reference_of
 from layerknn.status.rates import Verdicts
 

@@ -13,9 +13,9 @@ from layerknn.detector.drift_reference import unfamiliar
 from layerknn.journal.journal import Records
 from layerknn.journal.legend import Legend
 from layerknn.journal.schema import NO_LABEL
-from layerknn.status.result import LEVEL, Estimate
+from layerknn.status.binomial import TAIL, interval
+from layerknn.status.result import Estimate
 
-TAIL = (1 - LEVEL) / 2
 # Fewer labels cannot tell how far the detector's expectations are to be trusted.
 LEAST_FOR_PREDICTIONS = 20
 # How many answers it takes to move the guess about unanswered spot checks halfway.
@@ -56,10 +56,7 @@ def estimate(outcomes: Outcomes, fitted_on: float, drifted: bool) -> Estimate:
         return Estimate(value, 0.0, 1.0, 0, unanswered)
     # Both these inputs and the detector's own are samples.
     size = 1 / (1 / len(outcomes) + 1 / max(fitted_on, 1))
-    errors = value * size
-    low = special.betaincinv(errors, size - errors + 1, TAIL) if errors else 0
-    high = special.betaincinv(errors + 1, size - errors, 1 - TAIL) if value < 1 else 1
-    return Estimate(value, float(low), float(high), 0, unanswered)
+    return Estimate(value, *interval(value * size, size), 0, unanswered)
 
 
 def with_reviews(

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 KEPT, BROKEN, UNPROVEN = "kept", "broken", "unknown"
-LEVEL = 0.95
 # The errors that a budget for `class_miss` counts.
 _MISSES = {
     SINGLE: "of {} accepted as something else",
