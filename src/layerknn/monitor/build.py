@@ -286,6 +286,17 @@ def with_labels(
         done += len(batch)
 
 
+def checkpointed(change: Transaction, batches: Iterable[T], longest: float) -> Iterator[T]:
+    """Checkpoints between the batches, at intervals that grow up to `longest` seconds."""
+    start = last = time.monotonic()
+    for batch in batches:
+        yield batch
+        now = time.monotonic()
+        if now - last >= min(max(CHECKPOINT_SECONDS, (now - start) / 5), longest):
+            change.checkpoint()
+            last = time.monotonic()
+
+
 def _append(
     change: Transaction,
     examples: Examples,
@@ -295,10 +306,10 @@ def _append(
     total: int | None,
     each: Each | None,
 ) -> None:
-    start = checkpointed = time.monotonic()
     named: list[np.ndarray] = []
     with progress("Building", total) as bar:
-        for batch, labels, ids, previews, first in batches:
+        paced = checkpointed(change, batches, LONGEST_CHECKPOINT_SECONDS)
+        for batch, labels, ids, previews, first in paced:
             _digest(digest, batch, labels)
             activations = classifier(batch) if each else classifier.layers(batch)
             texts = texts_of(batch, classifier)
@@ -311,11 +322,6 @@ def _append(
                 each(activations, examples.outputs(activations, texts), labels)
             change.metadata.update({DIGEST: digest.hexdigest(), INPUTS: first + len(batch)})
             bar.update(len(batch))
-            now = time.monotonic()
-            interval = min(max(CHECKPOINT_SECONDS, (now - start) / 5), LONGEST_CHECKPOINT_SECONDS)
-            if now - checkpointed >= interval:
-                change.checkpoint()
-                checkpointed = time.monotonic()
     if named:  # The store checks the ids of rows, which may differ where those of inputs do not.
         checks.row_ids(np.concatenate(named))
 

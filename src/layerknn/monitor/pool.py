@@ -4,7 +4,6 @@ The run is finished last, so a folder that opens has its whole pool.
 """
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -37,7 +36,14 @@ from layerknn.models.options import BuildOptions
 from layerknn.models.plan import BuildPlan
 from layerknn.models.problems import Attempts
 from layerknn.models.second import ASK, SecondModel
-from layerknn.monitor.build import DIGEST, continues, metadata_of, skipped, with_labels
+from layerknn.monitor.build import (
+    DIGEST,
+    checkpointed,
+    continues,
+    metadata_of,
+    skipped,
+    with_labels,
+)
 from layerknn.monitor.pipeline import Pipeline, one_line
 from layerknn.monitor.replies import Inputs, ReplySource
 from layerknn.repository import Repository
@@ -45,7 +51,7 @@ from layerknn.store import folder as folders
 from layerknn.store import manifest
 from layerknn.store.transaction import Transaction
 
-CHECKPOINT_SECONDS = 20.0
+LONGEST_CHECKPOINT_SECONDS = 20.0
 _RUN = "run"
 _NAME = Either("from_unlabelled", "layerknn label")
 
@@ -224,9 +230,8 @@ class _PoolBuild:
         classifier, widths = self.classifier, self.classifier.recipe.widths
         attempts, previewer = Attempts(classifier, True), classifier.previewer
         features = self.metadata.get(manifest.FEATURE_NAMES, ())
-        checkpointed = time.monotonic()
         with progress("Encoding", total and total - done) as bar:
-            for batch in batches:
+            for batch in checkpointed(change, batches, LONGEST_CHECKPOINT_SECONDS):
                 _digest(digest, batch)
                 for part, found in attempts(batch):
                     originals = [Original()] * len(part)
@@ -243,9 +248,6 @@ class _PoolBuild:
                     done += len(part)
                 change.metadata[DIGEST] = digest.hexdigest()
                 bar.update(len(batch))
-                if time.monotonic() - checkpointed >= CHECKPOINT_SECONDS:
-                    change.checkpoint()
-                    checkpointed = time.monotonic()
 
 
 def _digest(digest: Any, batch: Batch) -> None:

@@ -268,7 +268,7 @@ def test_a_learn_that_is_killed_between_its_commits_loses_nothing(tmp_path, monk
 
 def test_an_interrupted_encoding_is_resumed(tmp_path, monkeypatch):
     texts, seen, stop = tickets(300)[0], [], ["the"]
-    monkeypatch.setattr("layerknn.monitor.pool.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("layerknn.monitor.pool.LONGEST_CHECKPOINT_SECONDS", 0)
 
     def encoder(batch):
         seen.extend(batch)
