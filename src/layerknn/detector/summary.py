@@ -7,16 +7,40 @@ from layerknn.core.outputs import NO_MODEL
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.core.wording import percent
 from layerknn.detector.calibration import REST, segment_phrase
-from layerknn.detector.guarantees import NOTHING, Budget, Guarantees, parts
+from layerknn.detector.guarantees import (
+    NOTHING,
+    Budget,
+    ClassBudget,
+    Clause,
+    Guarantees,
+    clauses,
+    parts,
+)
 from layerknn.detector.policy import Policy
 from layerknn.detector.scorer import Scorer
 
 _MOST_NAMED = 20
 _MISSED = {
-    SINGLE: "inputs of {} are accepted with a wrong answer",
-    MULTILABEL: "inputs with a tag of {} are accepted without it",
-    ENTITIES: "texts with an entity of {} are accepted with one missed",
+    SINGLE: ("inputs of {}", "accepted as something else"),
+    MULTILABEL: ("inputs with a tag of {}", "accepted without it"),
+    ENTITIES: ("texts with an entity of {}", "accepted with one missed"),
 }
+
+
+def budget_words(kind: str, task: str, names: str) -> tuple[str, str]:
+    """What a budget for the classes `names` is a share of, and what those are that it counts."""
+    whole, fault = {
+        "max_risk": ("accepted answers", "wrong"),
+        "class_risk": ("answers accepted as {}", "wrong"),
+        "class_miss": _MISSED[task],
+    }[kind]
+    return whole.format(names), fault
+
+
+def claim(clause: Clause, task: str, names: str) -> str:
+    """What a budget promises, such as: at most 5% of the accepted answers are wrong."""
+    whole, fault = budget_words(clause.kind, task, names)
+    return f"at most {percent(clause.limit)} of the {whole} are {fault}"
 
 
 def summary_facts(scorer: Scorer, policy: Policy) -> dict[str, Any]:
@@ -153,10 +177,9 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
         lines.append(
             f"It accepts no answer of {which}: no threshold proved a risk of {limit}."
             if threshold == NOTHING
-            else f"At most {limit} of the accepted answers of {which} are wrong."
+            else _sentence("class_risk", group, classes)
         )
-    for group in asked.class_miss:
-        lines.append(f"At most {percent(group.limit)} of the {_missed(group.classes, classes)}.")
+    lines += [_sentence("class_miss", group, classes) for group in asked.class_miss]
     if asked.class_risk or asked.class_miss:
         lines.append(f"The budgets hold together with {confidence} confidence.")
     if budget.review_share is not None:
@@ -164,19 +187,13 @@ def _budget_sentences(budget: Budget, classes: Classes, cautious: bool) -> list[
     return lines
 
 
-def _missed(group: tuple[int, ...], classes: Classes) -> str:
-    """What a `class_miss` budget is a share of, and what it counts."""
-    return _MISSED[classes.task].format(classes.phrase(group))
-
-
 def _claims(asked: Guarantees, classes: Classes) -> list[str]:
-    claims = [] if asked.max_risk is None else [(asked.max_risk, "accepted answers are wrong")]
-    for group in asked.class_risk:
-        which = classes.phrase(group.classes)
-        claims.append((group.limit, f"accepted answers of {which} are wrong"))
-    for group in asked.class_miss:
-        claims.append((group.limit, _missed(group.classes, classes)))
-    return [f"at most {percent(limit)} of the {what}" for limit, what in claims]
+    return [claim(x, classes.task, classes.phrase(x.classes)) for x in clauses(asked)]
+
+
+def _sentence(kind: str, group: ClassBudget, classes: Classes) -> str:
+    words = claim(Clause(kind, *group), classes.task, classes.phrase(group.classes))
+    return f"{words[0].upper()}{words[1:]}."
 
 
 def _estimate_sentences(budget: Budget, classes: Classes) -> list[str]:
@@ -193,7 +210,7 @@ def _estimate_sentences(budget: Budget, classes: Classes) -> list[str]:
 
 def _segment_sentences(policy: Policy, overall: Budget, classes: Classes) -> list[str]:
     asked, rules = policy.asked, policy.segment_budgets
-    lines = [f"In each segment, {claim}." for claim in _claims(asked, classes)]
+    lines = [f"In each segment, {x}." for x in _claims(asked, classes)]
     lines.append(
         f"That holds for all segments together, and so overall, with "
         f"{percent(asked.confidence_level)} confidence."

@@ -9,20 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from layerknn.core import checks
 from layerknn.core.errors import some
-from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
+from layerknn.core.tasks import SINGLE
 from layerknn.core.wording import counted, percent
+from layerknn.detector.summary import budget_words
 from layerknn.status.agreement import Agreement
 
 if TYPE_CHECKING:
     import pandas as pd
 
 KEPT, BROKEN, UNPROVEN = "kept", "broken", "unknown"
-# The errors that a budget for `class_miss` counts.
-_MISSES = {
-    SINGLE: "of {} accepted as something else",
-    MULTILABEL: "with the tag {} accepted without it",
-    ENTITIES: "with {} accepted with one missed",
-}
 
 
 @dataclass(frozen=True)
@@ -103,24 +98,21 @@ class BudgetStatus:
     @property
     def subject(self) -> str:
         """The budget in words."""
-        names = " or ".join(map(str, self.classes))
-        what = {
-            "max_risk": "errors among accepted answers",
-            "class_risk": f"errors among answers accepted as {names}",
-            "class_miss": "of inputs " * (self._task != SINGLE) + _MISSES[self._task].format(names),
-        }[self.kind]
+        whole, fault = self._words
+        what = f"of {whole} {fault}" if self.kind == "class_miss" else f"errors among {whole}"
         return f"{percent(self.limit)} {what}"
+
+    @property
+    def _words(self) -> tuple[str, str]:
+        return budget_words(self.kind, self._task, " or ".join(map(str, self.classes)))
 
     @property
     def promise(self) -> str:
         """What the account vouches for, in sentences. It is empty for a batch."""
-        names, found = " or ".join(map(str, self.classes)), []
-        what, whole = "wrong accepted answers", f"the {self.covered:,} accepted"
-        if self.kind == "class_risk":
-            what = f"wrong answers accepted as {names}"
-        elif self.kind == "class_miss":
-            what = f"inputs {_MISSES[self._task].format(names)}"
-            whole = f"those among {counted(self.covered, 'input')}"
+        (among, fault), found = self._words, []
+        what, whole = f"{fault} {among}", f"the {self.covered:,} accepted"
+        if self.kind == "class_miss":
+            what, whole = f"{among} {fault}", f"those among {counted(self.covered, 'input')}"
         if self.covered:
             plus = f", plus an allowance of {self.allowance:,}" if self.allowance else ""
             found.append(
@@ -132,7 +124,7 @@ class BudgetStatus:
         if self.uncovered:
             noun = "input" if self.kind == "class_miss" else "accepted answer"
             count = counted(self.uncovered, f"{'more ' * bool(self.covered)}{noun}")
-            found.append(f"The account does not cover {count} yet.")
+            found.append(f"The answered spot checks do not cover {count} yet.")
         return " ".join(found)
 
     def __str__(self) -> str:

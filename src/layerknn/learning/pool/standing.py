@@ -10,7 +10,7 @@ import numpy as np
 
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Either
-from layerknn.core.wording import counted
+from layerknn.core.wording import counted, percent
 from layerknn.data.previews import Original
 from layerknn.journal import items, pool
 from layerknn.journal.journal import FILE, Journal
@@ -53,8 +53,8 @@ class Progress:
         done = f"People have labelled {self.answered:,} of the {counted(self.inputs, 'input')}."
         if self.proven:
             return (
-                f"The work is done. {done} With {100 * self.confidence_level:g}% confidence, at "
-                f"most {100 * self.max_risk:g}% of all labels are wrong."
+                f"The work is done. {done} With {percent(self.confidence_level)} confidence, at "
+                f"most {percent(self.max_risk)} of all labels are wrong."
             )
         if self.left is None:
             return f"{done} The first round will tell how many more it takes."
