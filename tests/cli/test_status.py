@@ -45,5 +45,5 @@ def test_mistakes_are_not_taken_for_alerts_or_for_calm(cli, run, faded, tmp_path
 def test_the_status_of_a_pool_tells_how_far_it_is(cli, files, tmp_path):
     names = ["--class-names", "eight,nine,three"]
     cli("label", files / "heldout.npz", *names, "--no-app", "--out", tmp_path / "run")
-    said = cli("status", tmp_path / "run", status=1)  # There is no detector yet.
+    said = cli("status", tmp_path / "run")  # There is no detector yet, which is no failure.
     assert "People have labelled 0 of the 250" in said.stdout

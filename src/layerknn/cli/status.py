@@ -58,7 +58,10 @@ def status(
 
         # A pool's inputs have no verdicts, so the status alone would say that there are none.
         if not as_json and (pool := Standing.of(run.repository, run._state.journal)):
-            output.say(f"{pool.progress}\n\nAs for new inputs:")
+            output.say(str(pool.progress))
+            if run._state.detector is None and out is None:
+                return
+            output.say("\nAs for new inputs:")
         found = run.status(since=since, segment=segment)
     else:
         from layerknn.cli.jobs import open_job

@@ -144,7 +144,14 @@ def learn(repository: Repository, journal: Journal, search: SearchOptions) -> Le
 
 def _warn_of_no_checks(journal: Journal) -> None:
     recent = latest.verdicts(journal, latest.position(journal)[1], _RECENT)
-    if not recent["spot_rate"].any():
+    if not len(recent):
+        warn(
+            "The new thresholds are estimates, and with no recorded inputs there are no spot "
+            "checks to hold them to the budget. Assess new inputs with ",
+            Either("record=True", "--record"),
+            ", or calibrate on new labelled data.",
+        )
+    elif not recent["spot_rate"].any():
         warn(
             "The new thresholds are estimates, and no spot checks are being drawn to hold them to "
             "the budget. Record inputs with ",
