@@ -20,11 +20,11 @@ from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import ArgumentError
 from layerknn.core.neighbours import NeighborTable
 from layerknn.core.parts import Part, parts_of
-from layerknn.core.wording import percent
 from layerknn.data.previews import Preview
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.examples import examples_of, in_context
-from layerknn.detector.guarantees import Budget
+from layerknn.detector.guarantees import Budget, clauses
+from layerknn.detector.summary import claim
 from layerknn.journal.items import Item
 from layerknn.repository import Repository
 from layerknn.web import cards
@@ -47,8 +47,6 @@ class Editor(ABC):
     """Gives a page the labels and the evidence of one task, and reads its answers."""
 
     one_class: ClassVar[bool] = False
-    missed: ClassVar[str]
-    """What a `class_miss` budget counts, with a place for the classes."""
 
     def __init__(self, repository: Repository, classes: Classes) -> None:
         self.repository, self.classes, self.task = repository, classes, tasks.task_of(classes)
@@ -124,14 +122,9 @@ class Editor(ABC):
         def named(group: Sequence[int]) -> str:
             return " or ".join(f"“{self.classes.title(index)}”" for index in group)
 
-        asked = budget.asked
-        limits = [(asked.max_risk, "the accepted answers are wrong")] if asked.max_risk else []
-        limits += [
-            (x, f"the answers accepted as {named(y)} are wrong") for y, x in asked.class_risk
-        ]
-        limits += [(x, self.missed.format(named(y))) for y, x in asked.class_miss]
+        asked, task = budget.asked, self.classes.task
         where = " in each segment" if asked.by_segment else ""
-        return [f"at most {percent(limit)} of {what}{where}" for limit, what in limits]
+        return [claim(x, task, named(x.classes)) + where for x in clauses(asked)]
 
     def pool(self, audit: pd.DataFrame | None) -> Pool:
         return Pool(audit, self.row_label)
@@ -170,7 +163,6 @@ class ClassEditor(Editor):
     """A short list of classes, the first ones with their most telling training rows."""
 
     one_class = True
-    missed = "all {} are accepted as something else"
 
     def read(self, label: Any, index: Index) -> int:
         if not isinstance(label, int):
@@ -288,8 +280,6 @@ def by_doubt(rated: Rated) -> list[tuple[Part, float]]:
 class TagEditor(_PartsEditor):
     """A training row is an input with all its tags."""
 
-    missed = "the inputs with {} are accepted without it"
-
     @cached_property
     def row_labels(self) -> np.ndarray:
         return examples_of(self.repository).labels
@@ -317,8 +307,6 @@ class TagEditor(_PartsEditor):
 
 class SpanEditor(_PartsEditor):
     """A training row is a word in its context, with the word's tag."""
-
-    missed = "the texts with {} are accepted with one missed"
 
     def as_input(self, shown: dict[str, Any], text: str | None) -> dict[str, Any]:
         # Offsets mean nothing in a text that was cut. No preview means that none is to be shown.

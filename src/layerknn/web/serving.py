@@ -133,7 +133,8 @@ def serve_review(
             announce(f"Point the proxy at this address, and stop the app with Ctrl-C:\n{place}")
         else:
             announce(
-                "Whoever has this address is a lead. Give reviewers their own with layerknn link."
+                "Whoever has this address is a lead, who may also settle disputes, change classes "
+                "and learn. Give reviewers their own with layerknn link."
             )
             announce(f"Open it, and stop the app with Ctrl-C:\n{url}")
         opened = _in_browser(url) if browser and not name_header else nullcontext()
