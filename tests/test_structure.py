@@ -48,3 +48,5 @@ def test_no_class_name_has_two_meanings():
     nodes = (node for tree in MODULES.values() for node in tree.body)
     names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+    assigned = (x for tree in MODULES.values() for x in tree.body if isinstance(x, ast.Assign))
+    assert {ast.unparse(node.targets[0]) for node in assigned} & names.keys() == set()

@@ -22,7 +22,7 @@ from sklearn.linear_model import LogisticRegression
 import layerknn as lk
 from benchmarks.labels.regression import SETS, Labelled
 from benchmarks.shared import datasets, markdown
-from layerknn.learning.pool import planning, proof
+from layerknn.learning.pool import proof, strategy
 from layerknn.learning.pool.rounds import ROUND
 
 ALPHA = 0.1
@@ -52,7 +52,7 @@ def proving(doubts: np.ndarray, wrong: np.ndarray, spare: int, seed: int) -> int
     """How many more answers prove that at most `spare` of these guesses are wrong."""
     doubts = (doubts * wrong.sum() / doubts.sum()).clip(0, 1)
     needed = proof.needed(ALPHA, 1)
-    plan = planning.cheapest(doubts, len(doubts), spare, needed)
+    plan = strategy.cheapest(doubts, len(doubts), spare, needed)
     rest = np.argsort(-doubts)[plan.picks :]
     if len(rest) <= spare:
         return plan.picks

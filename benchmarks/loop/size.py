@@ -27,7 +27,7 @@ from layerknn.data.previews import Original
 from layerknn.data.side_data import SideData
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import recording
+from layerknn.journal import recorder
 from layerknn.journal.queue import Queue
 
 DAYS, SEGMENTS = 100, 1_000
@@ -36,9 +36,9 @@ SAMPLE = Original(b"a preview " * 10, "a text of some length " * 5)
 
 def record(run: World, seen: Observation, result: Assessment, rate: float, **how: Any) -> None:
     state = run._state
-    verdicts = recording.draw(result, rate, how.get("random"))
-    samples = [SAMPLE] * len(recording.queued(verdicts))
-    recording.record(state.journal, state.detector, seen, result, verdicts, samples, **how)
+    verdicts = recorder.draw(result, rate, how.get("random"))
+    samples = [SAMPLE] * len(recorder.queued(verdicts))
+    recorder.record(state.journal, state.detector, seen, result, verdicts, samples, **how)
 
 
 def fill(run: World, records: int) -> None:

@@ -15,7 +15,7 @@ from layerknn.data.previews import Original, content_digests
 from layerknn.detector.assessment import Assessment
 from layerknn.detector.detector import fit_and_calibrate
 from layerknn.detector.guarantees import Guarantees
-from layerknn.journal import recording
+from layerknn.journal import recorder
 from layerknn.journal.journal import Journal
 from layerknn.learning import heldout
 from layerknn.status.steering import Steered
@@ -128,9 +128,9 @@ def recorded(
     """Records as `assess` would, with any `now` and `random`. A text names its input's id."""
     state = run._current()
     fields = steered.fields if steered else {}
-    verdicts = recording.draw(result, spot_check, clock.get("random"), **fields)
-    texts = [Original(source=f"text of {observation.ids[x]}") for x in recording.queued(verdicts)]
+    verdicts = recorder.draw(result, spot_check, clock.get("random"), **fields)
+    texts = [Original(source=f"text of {observation.ids[x]}") for x in recorder.queued(verdicts)]
     block = observation, result, verdicts, texts, contents
-    numbers = recording.record(state.journal, state.detector, *block, **clock)
+    numbers = recorder.record(state.journal, state.detector, *block, **clock)
     state.steering.recorded(numbers)
     return numbers

@@ -23,10 +23,10 @@ from playwright.sync_api import Browser, Page, sync_playwright
 import layerknn as lk
 from benchmarks.review.made_up import CLASSES, fitted, images
 from benchmarks.shared import markdown
-from layerknn.journal import answers, recording
+from layerknn.journal import answers, recorder
 from layerknn.journal.journal import Journal
 from layerknn.journal.queue import draw_seconds
-from layerknn.web.serving import SECOND_ANSWERS
+from layerknn.web.hosting import SECOND_ANSWERS
 
 DISTINCT = 1_000
 OPENINGS, ANSWERS = 10, 100
@@ -90,15 +90,13 @@ def fill(monitor: lk.Monitor, path: Path, items: int) -> None:
     random = np.random.default_rng(0)
     for start in range(0, 2 * items, len(doubtful)):
         rows = doubtful[: 2 * items - start]
-        verdicts = recording.draw(result[rows], 0.03)
+        verdicts = recorder.draw(result[rows], 0.03)
         texts = random.integers(VOCABULARY, size=(len(rows), WORDS)).tolist()
         samples = [
             replace(x, source=" ".join(f"w{word}" for word in text))
             for x, text in zip(originals, texts, strict=False)
         ]
-        recording.record(
-            journal, detector, block.observation[rows], result[rows], verdicts, samples
-        )
+        recorder.record(journal, detector, block.observation[rows], result[rows], verdicts, samples)
     with journal.database.writing() as connection:
         translation = journal.translation(connection, writing=True)
         for number in range(1, items + 1):

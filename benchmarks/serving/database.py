@@ -17,7 +17,7 @@ import layerknn as lk
 from benchmarks.postgres import PostgresServer
 from benchmarks.serving import runs
 from benchmarks.shared import markdown
-from layerknn.journal import latest, recording
+from layerknn.journal import latest, recorder
 from layerknn.status.steering import AUTO
 
 WRITERS, SIZES, INPUTS = (1, 2, 4, 8), (1, 16, 64), 256
@@ -59,4 +59,4 @@ def _write(pipeline: Any, judged: list[Any], end: float, total: Any) -> None:
         numbers = pipeline.record(fresh, result, steered, AUTO).tolist()
         with total.get_lock():
             total.value += len(numbers)
-        recording.by_number(journal, numbers)
+        recorder.by_number(journal, numbers)

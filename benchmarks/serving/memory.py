@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.serving import load, runs
 from benchmarks.shared import markdown
-from layerknn.server.batching import WAITING_REQUESTS
+from layerknn.server.backlog import WAITING_REQUESTS
 
 CLIENTS, STEPS = 32, 5
 

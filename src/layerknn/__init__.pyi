@@ -22,10 +22,10 @@ from .run import Run as Run
 from .status.result import Status as Status
 from .web.figures import plot_neighbors as plot_neighbors
 from .web.figures import plot_trace as plot_trace
+from .web.hosting import serve_review as serve_review
 from .web.links import list_links as list_links
 from .web.links import make_link as make_link
 from .web.links import revoke_link as revoke_link
-from .web.serving import serve_review as serve_review
 from .web.status_page import write_status as write_status
 
 __version__: str

@@ -20,7 +20,7 @@ from layerknn.core.raw_labels import rows_of
 from layerknn.core.tasks import MULTILABEL, task_of
 from layerknn.data.settings import KEY as SETTINGS
 from layerknn.data.settings import Settings
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.search import lookup
 from layerknn.search.engine import Engine
 from layerknn.search.kernels import metrics
@@ -256,7 +256,7 @@ class Repository:
         return self._snapshot.manifest.metadata
 
     @property
-    def _recipe(self) -> Recipe | None:
+    def _recipe(self) -> CaptureRecipe | None:
         return self._snapshot.recipe
 
     @property

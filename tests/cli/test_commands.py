@@ -12,7 +12,7 @@ import pytest
 import layerknn as lk
 from layerknn.cli import main, output
 from layerknn.core.errors import Either, Option
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.monitor import pipeline
 
 
@@ -190,7 +190,7 @@ def test_a_bad_correction_changes_nothing(cli, run, fitted, tmp_path, row, messa
     np.testing.assert_array_equal(lk.Repository.open(run).labels, lk.Repository.open(fitted).labels)
 
 
-@pytest.mark.parametrize("suffix", writing.SUFFIXES)
+@pytest.mark.parametrize("suffix", writers.SUFFIXES)
 def test_formulas_stay_text_and_come_back_unchanged(cli, tmp_path, suffix):
     ids = ["=1+1", "'=1+1", "+a", "-a", "@a", " =a", "\ta", "'a", "a", "-5", "007", "a,\n=b"]
     repository = lk.Repository.create(tmp_path / "run", class_names=["=x", "'=x"])

@@ -12,7 +12,7 @@ from PIL import Image
 import layerknn as lk
 from layerknn.data.media import Depth, picture
 from layerknn.data.settings import Settings
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.data.tables.formats import open_table
 from layerknn.models import hub
 from layerknn.models.tokens import give_padding
@@ -179,7 +179,7 @@ def test_too_long_an_id_is_refused_with_its_row(cli, files, tmp_path):
 def test_a_parquet_file_may_have_any_name(tmp_path, name):
     path = tmp_path / name
     path.parent.mkdir(exist_ok=True)
-    writing.write([pd.DataFrame({"id": [7]})], path)
+    writers.write([pd.DataFrame({"id": [7]})], path)
     assert [list(cells) for _, cells in open_table(path, [["id"]])] == [["7"]]
 
 
@@ -192,7 +192,7 @@ def test_no_character_ends_a_csv_file(tmp_path):
 def test_texts_stay_texts_in_a_workbook(tmp_path):
     typed = ["=1+1", "{=A1}", "007", "https://example.org", "<r>a</r>"]
     frame = pd.DataFrame({"text": typed, "id": 10**17 + 1, "score": np.nan, "set": [[1]] * 5})
-    writing.write([frame], tmp_path / "a.xlsx")
+    writers.write([frame], tmp_path / "a.xlsx")
     header, *rows = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_rows()
     assert [cell.value for cell in header] == list(frame)
     assert [(row[0].value, row[0].data_type) for row in rows] == [(x, "s") for x in typed]
@@ -202,7 +202,7 @@ def test_texts_stay_texts_in_a_workbook(tmp_path):
 def test_a_sheet_to_fill_in_offers_its_choices_and_reads_back_without_a_word(tmp_path, recwarn):
     frame = pd.DataFrame({"id": ["é"], "label": ""})
     for name in ("a.xlsx", "a.csv"):
-        writing.write([frame], tmp_path / name, {"label": ["label", "=b"]})
+        writers.write([frame], tmp_path / name, {"label": ["label", "=b"]})
         table = open_table(tmp_path / name, [["label"]])
         assert [list(cells) for _, cells in table] == [["é", ""]]
     assert not recwarn
@@ -233,5 +233,5 @@ def test_warnings_are_shown_though_the_models_code_turns_them_off(cli, files, tm
 
 def test_a_missing_value_is_an_empty_cell(tmp_path):
     frame = pd.DataFrame([{"id": 1, "plan": "nan", "age": 2.5}, {"id": 2}])
-    writing.write([frame], tmp_path / "a.csv")
+    writers.write([frame], tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_text("utf-8-sig") == "id,plan,age\n1,nan,2.5\n2,,\n"

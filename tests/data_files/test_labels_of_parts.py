@@ -14,7 +14,7 @@ from layerknn.core import tasks
 from layerknn.core.classes import Classes
 from layerknn.data.files import Intake
 from layerknn.data.settings import Settings
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 
 NAMES = ["bug", "pay, late", "ui"]
 TAGS, TYPES = Classes(3, NAMES, task="multilabel"), Classes(2, ["LOC", "PER"], task="entities")
@@ -50,7 +50,7 @@ def saved(tmp_path):
         elif name.endswith(".parquet"):
             pd.DataFrame(content).to_parquet(path)
         else:
-            writing.write([pd.DataFrame(content)], path)
+            writers.write([pd.DataFrame(content)], path)
         return path
 
     return save

@@ -17,7 +17,7 @@ import layerknn as lk
 from layerknn.data.records import Intake, Reading
 from layerknn.data.settings import Settings
 from layerknn.data.sources import read_samples
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.data.tables.formats import open_table
 
 ROWS = [("007", "NA", "a"), ("1.10", 'Où, "vraiment";\nici', "b"), ("2024-01-02", "# null", "a")]
@@ -493,7 +493,7 @@ def test_parquet_is_written_frame_by_frame_in_the_types_of_the_first(tmp_path):
         pd.DataFrame({"id": [1], "p": [float("inf")], "note": [None], "prediction_set": [[]]}),
         pd.DataFrame({"id": [2], "p": [0.5], "note": ["é"], "prediction_set": [[3, 4]]}),
     ]
-    writing.write(iter(frames), tmp_path / "out.parquet")
+    writers.write(iter(frames), tmp_path / "out.parquet")
     assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {
         "id": [1, 2],
         "p": [None, 0.5],
@@ -546,14 +546,14 @@ def test_a_folder_of_tables_is_one_table(tmp_path):
 PIECES = [*"'=@-+ \t\r\n\",a1é\x01\x00😀", "\r\n", "<r>", "_x0041_ ", "NA"]
 
 
-@pytest.mark.parametrize("suffix", writing.SUFFIXES)
+@pytest.mark.parametrize("suffix", writers.SUFFIXES)
 @settings(max_examples=20, derandomize=True)
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), max_size=12))
 @pytest.mark.filterwarnings("ignore:.*text is empty")
 def test_what_we_write_reads_back_as_data(tmp_path, suffix, texts):
     texts = [*texts, "<r>a\n&</r>", "long " * 6_000]
     frame = pd.DataFrame({"record": range(len(texts)), "prediction": 0, "text": texts})
-    writing.write([frame.assign(label="=a")], path := tmp_path / f"a{suffix}")
+    writers.write([frame.assign(label="=a")], path := tmp_path / f"a{suffix}")
     assert read(path) == [(None, text, "=a") for text in texts]
     assert path.read_bytes().startswith(b"\xef\xbb\xbf") == (suffix in (".csv", ".tsv"))
 
@@ -569,7 +569,7 @@ def test_other_peoples_apostrophes_are_text(tmp_path):
 )
 def test_a_text_that_a_format_cannot_hold_is_refused(tmp_path, name, text):
     with pytest.raises(lk.Error, match=r"Write a \.(csv|jsonl) file instead"):
-        writing.write([pd.DataFrame({"text": [text]}, dtype=object)], tmp_path / name)
+        writers.write([pd.DataFrame({"text": [text]}, dtype=object)], tmp_path / name)
     assert not list(tmp_path.iterdir())
 
 
@@ -579,7 +579,7 @@ def test_a_workbook_on_a_full_disk_is_refused_like_any_file(tmp_path, monkeypatc
 
     monkeypatch.setattr("zipfile.ZipFile.write", full)
     with pytest.raises(lk.Error, match=r"Cannot write .*No space left"):
-        writing.write([pd.DataFrame({"id": [1]})], tmp_path / "a.xlsx")
+        writers.write([pd.DataFrame({"id": [1]})], tmp_path / "a.xlsx")
 
 
 def test_digits_in_cells_of_text_are_numbers_only_among_numbers(tmp_path):

@@ -55,13 +55,13 @@ def test_a_released_journal_is_copied_whole(postgres, tmp_path):
 def test_a_copy_that_fails_changes_nothing(run, day, tmp_path, monkeypatch, request, kind):
     target = request.getfixturevalue(kind).journal() if kind == "postgres" else tmp_path / "new"
     day(run, 30, 1)
-    before, stream = contents(run.journal), sqlite._Connection.stream
+    before, stream = contents(run.journal), sqlite._SqliteConnection.stream
 
     def failing(self, query):
         return stream(self, "SELECT nothing FROM" if query.endswith("replies") else query)
 
     with monkeypatch.context() as patch, pytest.raises(lk.Error):
-        patch.setattr(sqlite._Connection, "stream", failing)
+        patch.setattr(sqlite._SqliteConnection, "stream", failing)
         run.copy_journal(target)
     assert contents(run.journal) == before
     assert World(run.repository.path, target).journal_info()["records"] == 0

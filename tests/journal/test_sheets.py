@@ -8,7 +8,7 @@ import pytest
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.core.classes import UNKNOWN, Classes
 from layerknn.core.errors import Error
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal import sheets
 from layerknn.journal.queue import Applied
 
@@ -29,7 +29,7 @@ def apply(run, path):
 
 
 def saved(frame, path):
-    writing.write([frame], path, choices={"label": NAMES})
+    writers.write([frame], path, choices={"label": NAMES})
     return path
 
 

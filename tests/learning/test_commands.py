@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs
 from layerknn.cli import main
-from layerknn.web import serving
+from layerknn.web import hosting
 
 FEATURES = list("abcdefgh")
 
@@ -163,7 +163,7 @@ def test_a_reports_answers_are_learnt_once_the_model_has_seen_the_inputs(folder,
 def test_review_without_a_file_starts_the_app(folder, monkeypatch):
     calls = []
     monkeypatch.setattr(
-        serving, "serve_review", lambda run, announce, **more: calls.append((run, more))
+        hosting, "serve_review", lambda run, announce, **more: calls.append((run, more))
     )
     layerknn("review", folder, "--port", 0, "--no-browser")
     ((run, options),) = calls

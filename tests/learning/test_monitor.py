@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs, model
-from layerknn.journal import database, recording
+from layerknn.journal import database, recorder
 from layerknn.monitor import pipeline
 from layerknn.web.status_page import write_status
 from tests.learning.conftest import built, work
@@ -177,7 +177,7 @@ def test_what_the_queue_shows_can_be_given_back(tmp_path, random, classes):
 
 
 def test_a_live_feed_is_many_calls_and_a_file_is_one(monitor, random, monkeypatch):
-    monkeypatch.setattr(recording, "CALL_SECONDS", 0)
+    monkeypatch.setattr(recorder, "CALL_SECONDS", 0)
     monkeypatch.setattr(pipeline, "BLOCK_ROWS", 64)
     batches, journal = [Inputs.drawn(random, 100).points] * 2, monitor._state.journal
     assert len(list(monitor.stream(np.concatenate(batches), record=True))) > 1

@@ -15,7 +15,7 @@ from layerknn.cli import main
 from layerknn.core.parts import Part
 from layerknn.core.tasks import task_of
 from layerknn.detector.examples import examples_of
-from layerknn.journal import answers, recording
+from layerknn.journal import answers, recorder
 from layerknn.journal.queue import Queue
 from tests import toy_tasks as toys
 
@@ -90,8 +90,8 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(params=["tags", "entities"])
 def desk(request, folders, tmp_path, monkeypatch):
-    task, draw, random = request.param, recording.draw, np.random.default_rng(0)
-    monkeypatch.setattr(recording, "draw", lambda x, y, _, **z: draw(x, y, random, **z))
+    task, draw, random = request.param, recorder.draw, np.random.default_rng(0)
+    monkeypatch.setattr(recorder, "draw", lambda x, y, _, **z: draw(x, y, random, **z))
     path = shutil.copytree(folders[task], tmp_path / "run")
     model = TAG_MODEL if task == "tags" else toys.find_names
     return Desk(task, lk.Monitor.open(path, model, encoder=toys.bag))

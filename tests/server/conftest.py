@@ -14,9 +14,9 @@ import pytest
 import uvicorn
 
 import layerknn as lk
-from layerknn.server import api, background, serving, watch, webhooks
+from layerknn.server import api, background, lifecycle, watch, webhooks
 from layerknn.server.webhooks import Receiver
-from layerknn.web.serving import Hosting
+from layerknn.web.hosting import Hosting
 from tests.server import tickets
 
 TOKEN = "a-token-for-the-tests-only"
@@ -70,15 +70,15 @@ class Client(httpx.Client):
 @contextmanager
 def served(monitor, **duties):
     """A client of a server in this process, on a free port."""
-    duties = serving.Duties(**duties)
+    duties = lifecycle.Duties(**duties)
     receiver = duties.webhook and Receiver.of(duties.webhook, TOKEN)
     with Hosting("127.0.0.1", 0, (), 0, None, ()).site() as site:
-        gate, chores = serving.assembled(monitor, site, TOKEN, receiver, duties, {"threads": 1})
+        gate, chores = lifecycle.assembled(monitor, site, TOKEN, receiver, duties, {"threads": 1})
         server = uvicorn.Server(site.config(gate, 5))
         thread = threading.Thread(target=server.run, args=[[site.listener]], daemon=True)
         thread.start()
         try:
-            with serving.running(chores), Client(site.address) as client:
+            with lifecycle.running(chores), Client(site.address) as client:
                 yield client
         finally:
             server.should_exit = True

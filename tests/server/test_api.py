@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.journal import recording
-from layerknn.server import api, assessor, background, batching, bodies, watch
+from layerknn.journal import recorder
+from layerknn.server import api, assessor, background, backlog, bodies, watch
 from tests.server import tickets
 from tests.server.conftest import PATIENCE, TOKEN, Client, launch, until
 
@@ -39,13 +39,13 @@ class Held:
 @pytest.fixture
 def held(run, monkeypatch):
     """Its `requests` have been read and wait for a batch. The server counts one before that."""
-    model, call = Held(), batching.Batcher.__call__
+    model, call = Held(), backlog.Batcher.__call__
 
     async def noted(self, inputs):
         model.requests.append(inputs)
         return await call(self, inputs)
 
-    monkeypatch.setattr(batching.Batcher, "__call__", noted)
+    monkeypatch.setattr(backlog.Batcher, "__call__", noted)
     model.monitor = tickets.opened(run, model)
     yield model
     model.go.set()
@@ -187,13 +187,13 @@ def test_waiting_requests_share_a_batch_whatever_their_side_data(serve, held):
 
 
 def test_an_input_that_cannot_be_recorded_fails_alone(client, monitor, monkeypatch):
-    record = recording.record
+    record = recorder.record
 
     def choosy(journal, detector, observation, result, *more, **options):
         assert "odd" not in result.ids
         return record(journal, detector, observation, result, *more, **options)
 
-    monkeypatch.setattr(recording, "record", choosy)
+    monkeypatch.setattr(recorder, "record", choosy)
     with pytest.warns(match="could not be judged or recorded"):
         results = client.assess([GOOD, GOOD | {"id": "odd"}, GOOD])
     assert [x.get("record") for x in results] == [1, None, 2]
@@ -258,7 +258,7 @@ def test_a_body_that_never_comes_gives_up_its_place(serve, monitor, monkeypatch)
 
 @pytest.mark.parametrize("limit", ["WAITING_REQUESTS", "WAITING_INPUTS", "WAITING_BYTES"])
 def test_a_full_server_refuses_at_once_and_recovers(serve, held, monkeypatch, limit):
-    monkeypatch.setattr(batching, limit, 70 if limit == "WAITING_BYTES" else 2)
+    monkeypatch.setattr(backlog, limit, 70 if limit == "WAITING_BYTES" else 2)
     client = serve(held.monitor)
     with ThreadPoolExecutor(2) as pool:
         jobs = [pool.submit(client.assess, [{"text": "hold"}]) for _ in range(2)]

@@ -12,7 +12,7 @@ import layerknn as lk
 from benchmarks.loop.world import NAMES, Inputs, World
 from layerknn.cli import main
 from layerknn.data.side_data import SideData
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.detector.guarantees import Guarantees
 from layerknn.journal import latest
 from layerknn.journal.journal import Journal
@@ -130,7 +130,7 @@ def test_the_command_reads_any_table_and_names_a_faulty_row(run, tmp_path, suffi
     words = "outcomes", run.repository.path, file, "--id-column", "ticket", "--json"
 
     def applied(rows):
-        writing.write([rows], file)
+        writers.write([rows], file)
         return CliRunner().invoke(main, [*map(str, words), "--journal", str(run.journal.path)])
 
     refused = applied(table.replace("004", "99"))

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.journal import recording
+from layerknn.journal import recorder
 from layerknn.web import status_page
 
 NAMES, COLUMNS = ["billing", "login", "refund"], ["a", "b", "c", "delay", "e"]
@@ -24,8 +24,8 @@ class Desk:
 
     def __init__(self, folder, monkeypatch, **asked):
         self.random, self.folder, self.truth = np.random.default_rng(0), folder, {}
-        draw = recording.draw
-        monkeypatch.setattr(recording, "draw", lambda x, y, _, **z: draw(x, y, self.random, **z))
+        draw = recorder.draw
+        monkeypatch.setattr(recorder, "draw", lambda x, y, _, **z: draw(x, y, self.random, **z))
         train = self.tickets(600)
         model = LogisticRegression().fit(*train)
         self.monitor = lk.Monitor.build(model, train, folder / "run", class_names=NAMES)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import layerknn as lk
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.store import attachments, manifest
 
 DATA = Path(__file__).parents[1] / "data"
@@ -62,7 +62,7 @@ def test_a_stored_manifest_and_recipe_are_written_back_as_they_were(folder, tmp_
     manifest.write(tmp_path, stored)
     assert entries(tmp_path) == entries(folder)
     if (recipe := stored.metadata.get("capture")) is not None:
-        written = Recipe.from_json(recipe).to_json() | {"version": recipe["version"]}
+        written = CaptureRecipe.from_json(recipe).to_json() | {"version": recipe["version"]}
         assert json.dumps(written, sort_keys=True) == json.dumps(recipe, sort_keys=True)
 
 

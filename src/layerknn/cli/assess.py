@@ -14,7 +14,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.core.errors import Error, some, warn
 from layerknn.core.wording import command, counted
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ _COLUMNS = (
 )
 @options.folder
 @options.data
-@options.out_file(*writing.SUFFIXES)
+@options.out_file(*writers.SUFFIXES)
 @click.option(
     "--keep",
     multiple=True,
@@ -129,7 +129,7 @@ def assess(
         raise Error(f"The results would overwrite {data}. Choose another file for --out.")
     if parts:
         _check_parts(parts, data, out)
-    tally = _Tally()
+    tally = _Totals()
     with open_job(folder, data, given, labelled=False) as job, TemporaryDirectory() as scratch:
         classes = job.monitor.repository._classes
         if parts and classes.task == SINGLE:
@@ -148,12 +148,12 @@ def assess(
         assert job.monitor.detector is not None, "The stream has refused a run without one."
         names = job.monitor.repository.class_names
         watch = DriftWatch(job.monitor.detector, job.monitor._state.journal, names)
-        held = _Parts(Path(scratch))
+        held = _WaitingParts(Path(scratch))
         results = map(held.add, results) if parts else results
         frames = map(tally.add, _frames(results, classes, watch, side_data.segments))
         free = output.deliver(_beside(frames, cells) if cells else frames, out, as_json)
         if parts:
-            writing.write(held, parts)
+            writers.write(held, parts)
     drift = watch.warning()
     unjudged = tally.unjudged and (
         f"{counted(tally.unjudged, 'input')} could not be judged, and must go to a person. The "
@@ -188,16 +188,16 @@ def assess(
 
 
 def _check_parts(parts: Path, *others: Path | None) -> None:
-    if parts.suffix.lower() not in writing.SUFFIXES or not parts.parent.is_dir():
+    if parts.suffix.lower() not in writers.SUFFIXES or not parts.parent.is_dir():
         raise Error(
-            f"--parts needs a file in a folder that exists, ending in {some(writing.SUFFIXES)}."
+            f"--parts needs a file in a folder that exists, ending in {some(writers.SUFFIXES)}."
         )
     if parts.resolve() in [other.resolve() for other in others if other]:
         raise Error(f"{parts} is in use for DATA or --out. Choose another file for --parts.")
 
 
 @dataclass
-class _Parts:
+class _WaitingParts:
     """The parts of results that stream by. They wait in a `folder`, since they may be many."""
 
     folder: Path
@@ -308,7 +308,7 @@ def _name_classes(frame: "pd.DataFrame", result: "Assessment", classes: "Classes
 
 
 @dataclass
-class _Tally:
+class _Totals:
     """Sums up frames as they stream by."""
 
     samples: int = 0
@@ -330,7 +330,7 @@ class _Tally:
         judged = frame[frame["problem"] == ""]
         rows = [
             {name: row.get(f"{name}_name", row[name]) for name in _COLUMNS if name in row}
-            for row in writing.records([judged.nlargest(SHOWN, "error_probability")])
+            for row in writers.records([judged.nlargest(SHOWN, "error_probability")])
         ]
         self.worst = nlargest(SHOWN, self.worst + rows, itemgetter("error_probability"))
         return frame

@@ -12,7 +12,7 @@ from layerknn.cli.output import note
 from layerknn.core.errors import some
 from layerknn.core.wording import in_bytes
 from layerknn.data.settings import FileOptions, refuse_given
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 
 _OF_A_BUILD = "layers", "pool", "metric", "class_names", "batch_size", "encoder", "views", "output"
 
@@ -213,7 +213,7 @@ def build(
     metavar="DATA",
     help="A test set. The samples that it repeats are leaks.",
 )
-@options.out_file(*writing.SUFFIXES, ".html", required=True)
+@options.out_file(*writers.SUFFIXES, ".html", required=True)
 @options.feature_columns
 @options.bit_depth
 @options.reading

@@ -11,7 +11,7 @@ from layerknn.cli.info import described, next_step, sentences
 from layerknn.core.errors import Error
 from layerknn.core.wording import flag
 from layerknn.data.settings import refuse_given
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 
 if TYPE_CHECKING:
     from layerknn.cli.jobs import Job
@@ -160,7 +160,7 @@ def evaluate(folder: Path, data: Path, max_risk: float | None, **given: Any) -> 
 
     with open_job(folder, data, given, labelled=True) as job:
         frame = job.monitor.evaluate(job.data, max_risk=max_risk, **job.search)
-    facts = {**frame.attrs, "scores": list(writing.records([frame.reset_index()]))}
+    facts = {**frame.attrs, "scores": list(writers.records([frame.reset_index()]))}
     difference, gain = f"AUROC - {facts['against']}", f"gain over {facts['against']}"
     scores = [
         {

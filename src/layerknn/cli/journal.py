@@ -10,7 +10,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.core.errors import Error
 from layerknn.core.wording import command, counted, in_bytes
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _size(text: str) -> int:
 )
 @options.folder
 @click.option("--limit", type=_size, metavar="SIZE", help="Set how large the journal may grow.")
-@options.out_file(*writing.SUFFIXES)
+@options.out_file(*writers.SUFFIXES)
 @click.option(
     "--copy-to",
     type=options.JOURNAL,

@@ -10,7 +10,7 @@ from layerknn.cli import options, output
 from layerknn.cli.journal import open_run
 from layerknn.core.errors import require
 from layerknn.core.wording import command
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 
 _OF_A_POOL = "class_names", "encoder", "max_risk", "batch_size", "ask_cost"
 
@@ -62,7 +62,7 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
     from layerknn.cli import jobs
     from layerknn.monitor.monitor import Monitor
     from layerknn.monitor.pool import has_begun
-    from layerknn.web.serving import serve_review
+    from layerknn.web.hosting import serve_review
 
     if not no_app:  # Before the slow work.
         require("fastapi", "app")
@@ -90,7 +90,7 @@ def label(data: Path, out: Path, no_app: bool, **given: Any) -> None:
 
 @options.command("labels runs/tickets", "labels runs/tickets --out labels.xlsx")
 @options.folder
-@options.out_file(*writing.SUFFIXES)
+@options.out_file(*writers.SUFFIXES)
 @options.as_json
 def labels(folder: Path, out: Path | None, as_json: bool) -> None:
     """Tell how far the labelling has come, and write the labels.

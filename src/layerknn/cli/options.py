@@ -29,7 +29,7 @@ class _Command(click.Command):
             return super().invoke(ctx)
 
 
-class _Journal(click.Path):
+class _JournalPath(click.Path):
     """A file, or a URL, of which no message may quote the password."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
@@ -37,7 +37,7 @@ class _Journal(click.Path):
         return super().convert(place, param, ctx) if isinstance(place, Path) else place
 
 
-JOURNAL = _Journal(dir_okay=False, path_type=Path)
+JOURNAL = _JournalPath(dir_okay=False, path_type=Path)
 
 
 def group(*decorators: Decorator) -> Decorator:

@@ -15,7 +15,7 @@ import click
 
 from layerknn.core.errors import Either, Error, Message, Option, insist
 from layerknn.core.wording import flag
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +38,7 @@ def reserved() -> Iterator[None]:
 
 def show(result: Any, as_json: bool, *lines: str) -> None:
     """Prints `result` as JSON, or else `lines`."""
-    text = json.dumps(writing.finite(result), indent=2) if as_json else printable("\n".join(lines))
+    text = json.dumps(writers.finite(result), indent=2) if as_json else printable("\n".join(lines))
     click.echo(text, _stdout())
 
 
@@ -65,10 +65,10 @@ def deliver(frames: Iterable["pd.DataFrame"], out: Path | None, as_json: bool) -
     """
     stdout = _stdout()
     if out is not None:
-        writing.write(frames, out)
+        writers.write(frames, out)
     elif as_json:
-        for index, record in enumerate(writing.records(frames)):
-            stdout.write(f"{',' if index else '['}\n{json.dumps(writing.finite(record))}")
+        for index, record in enumerate(writers.records(frames)):
+            stdout.write(f"{',' if index else '['}\n{json.dumps(writers.finite(record))}")
         stdout.write("\n]\n")
     elif stdout.isatty():
         for _ in frames:
@@ -77,7 +77,7 @@ def deliver(frames: Iterable["pd.DataFrame"], out: Path | None, as_json: bool) -
         with redirect_stdout(stdout):
             pipe = click.open_file("-", "w", encoding="utf-8")
         with pipe:
-            writing.delimited(frames, pipe, ",")
+            writers.delimited(frames, pipe, ",")
             pipe.flush()
     return out is not None or (not as_json and stdout.isatty())
 

@@ -10,7 +10,7 @@ from layerknn.cli import options, output
 from layerknn.cli.journal import open_run
 from layerknn.core.errors import require
 from layerknn.core.wording import command, counted
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal.address import Address
 
 SHOWN = 10
@@ -21,7 +21,7 @@ _OF_FILE = ("reviewer", "encoding", "sheet", "as_json")
 
 @options.command("queue runs/bert --out queue.xlsx", "queue runs/bert --out queue.csv --limit 200")
 @options.folder
-@options.out_file(*writing.SUFFIXES)
+@options.out_file(*writers.SUFFIXES)
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N items.")
 @options.journal
 @options.as_json
@@ -48,7 +48,7 @@ def queue(
     elif output.deliver([sheet], None, as_json):
         shown = sheet.drop(columns=["time", "label", "check"]).head(SHOWN)
         # Of a wide table, only the first few columns fit between the id and the classes.
-        rows = list(writing.records([shown.drop(columns=shown.columns[2 + _INPUT_COLUMNS : -3])]))
+        rows = list(writers.records([shown.drop(columns=shown.columns[2 + _INPUT_COLUMNS : -3])]))
         short = [{k: x[:50] if isinstance(x, str) else x for k, x in r.items()} for r in rows]
         first = [output.table(short), "\nFor a sheet to fill in, add --out FILE."] if rows else []
         lines = [f"The queue has {counted(total, 'open item')}.", *first]
@@ -83,7 +83,7 @@ def review(folder: Path, file: Path | None, journal: Address | None, **given: An
     run = open_run(folder, journal, needed=False)
     if file is None:
         options.refuse(_OF_FILE, "needs FILE")
-        from layerknn.web.serving import serve_review
+        from layerknn.web.hosting import serve_review
 
         team = {x: given[x] for x in ("second_answers", "name_header")} | {"leads": given["lead"]}
         serve_review(run, announce=output.say, **options.place(given), **team)

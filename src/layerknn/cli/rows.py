@@ -8,7 +8,7 @@ import click
 from layerknn.cli import options, output
 from layerknn.cli.info import described, next_step, sentences
 from layerknn.core.errors import some
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal.address import Address
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ SHOWN = 20
 
 @options.command("audit runs/bert --out suspects.csv")
 @options.folder
-@options.out_file(*writing.SUFFIXES)
+@options.out_file(*writers.SUFFIXES)
 @options.approximate
 @click.option("--device", metavar="DEVICE", help="A torch device to search on.")
 @options.as_json
@@ -55,7 +55,7 @@ def audit(
             {"out": str(out), "samples": len(frame), "flagged": flagged},
             as_json,
             f"{flagged:,} of {len(frame):,} labels are flagged. The most suspect:\n",
-            output.table(list(writing.records([frame.head(SHOWN)]))),
+            output.table(list(writers.records([frame.head(SHOWN)]))),
             f"\nEvery row is in {out}." if out else "\nFor every row, add --out FILE.",
         )
 

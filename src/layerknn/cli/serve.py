@@ -92,14 +92,14 @@ def serve(folder: Path, **given: Any) -> None:
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "app")
     from layerknn.cli import jobs
-    from layerknn.server import serving
-    from layerknn.web.serving import Hosting
+    from layerknn.server import lifecycle
+    from layerknn.web.hosting import Hosting
 
     if given["webhook_inputs"] and not given["webhook"]:
         raise click.UsageError("--webhook-inputs needs --webhook.")
     warnings.showwarning = _log
     hosting = Hosting(*(given[name] for name in _OF_APP))
-    duties = serving.Duties(**options.chosen(given, *serving.Duties.__annotations__))
+    duties = lifecycle.Duties(**options.chosen(given, *lifecycle.Duties.__annotations__))
 
     def announce(address: str) -> None:
         output.say(address)
@@ -110,4 +110,4 @@ def serve(folder: Path, **given: Any) -> None:
         )
 
     opened = partial(jobs.opened, folder, given)
-    serving.serve(opened, hosting, duties, options.search(given), announce)
+    lifecycle.serve(opened, hosting, duties, options.search(given), announce)

@@ -12,7 +12,7 @@ from typing import Any
 from layerknn.core.errors import ArgumentError
 from layerknn.core.raw_labels import as_list, is_list, is_nothing, literal, records_of
 
-Span = tuple[int, int, Any]
+GivenSpan = tuple[int, int, Any]
 """Offsets in code points, and the type as it was given."""
 
 # Under these, spaCy, Prodigy, doccano and Label Studio keep the spans of one text.
@@ -56,7 +56,7 @@ def entries(label: Any) -> list[Any] | None:
     return [x for x in as_list(label) if not (isinstance(x, Mapping) and x.get("type") in others)]
 
 
-def read(label: Any, text: str | None) -> list[Span]:
+def read(label: Any, text: str | None) -> list[GivenSpan]:
     """One text's entities in order, from spans in any form or from a tag for each word."""
     if (given := entries(label)) is None:
         raise ArgumentError(
@@ -69,7 +69,7 @@ def read(label: Any, text: str | None) -> list[Span]:
     return [_span(x, text) for x in given]
 
 
-def check_apart(spans: Iterable[Span]) -> None:
+def check_apart(spans: Iterable[GivenSpan]) -> None:
     """Refuses entities that share a character."""
     for first, second in pairwise(sorted(set(spans))):
         if second[0] < first[1]:
@@ -79,7 +79,7 @@ def check_apart(spans: Iterable[Span]) -> None:
             )
 
 
-def _span(given: Any, text: str | None) -> Span:
+def _span(given: Any, text: str | None) -> GivenSpan:
     found = fields(given)
     if (
         found is None
@@ -151,14 +151,14 @@ def joined(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
     return " ".join(words), [(x, x + len(word)) for x, word in zip(starts, words, strict=False)]
 
 
-def of_tags(tags: Sequence[str], words: Sequence[tuple[int, int]]) -> list[Span]:
+def of_tags(tags: Sequence[str], words: Sequence[tuple[int, int]]) -> list[GivenSpan]:
     """The entities of words with these offsets, in the scheme BIO, IOB1, IO, BIOES or BILOU."""
     if len(tags) != len(words):
         raise ArgumentError(
             f"there are {len(words):,} words but {len(tags):,} tags. Give the text as a list of "
             "words, with a tag for each."
         )
-    found: list[Span] = []
+    found: list[GivenSpan] = []
     ongoing = None
     for tag, (start, end) in zip(tags, words, strict=True):
         letter, kind = split_tag(tag.strip())
@@ -169,7 +169,7 @@ def of_tags(tags: Sequence[str], words: Sequence[tuple[int, int]]) -> list[Span]
     return found
 
 
-def mentions(spans: Iterable[Span], text: str) -> str:
+def mentions(spans: Iterable[GivenSpan], text: str) -> str:
     """Such as `PER: Anna Berg; LOC: Paris #2`, where the number picks one of several places.
 
     People can type that, and it holds when a spreadsheet changes the text's line ends.

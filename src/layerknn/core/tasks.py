@@ -278,7 +278,7 @@ class Entities(_OfParts):
         spans.check_apart((start, end, self.classes.title(kind)) for start, end, kind in found)
         return found
 
-    def public(self, labels: np.ndarray) -> list[list[spans.Span]]:
+    def public(self, labels: np.ndarray) -> list[list[spans.GivenSpan]]:
         name = self.classes.name
         return [[(start, end, name(kind)) for start, end, kind in parts_of(x)] for x in labels]
 

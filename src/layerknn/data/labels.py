@@ -18,7 +18,7 @@ from layerknn.data.records import Reading
 from layerknn.data.schema import is_padded
 from layerknn.data.tables.formats import as_json, nested, open_table, spelling
 from layerknn.data.tables.table import Table, Text
-from layerknn.data.tables.writing import restorer
+from layerknn.data.tables.writers import restorer
 from layerknn.data.words import ENTITY_KEYS
 
 # In the audit's table, a copy of the labels as they were, which nobody edits.

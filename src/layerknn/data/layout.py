@@ -16,7 +16,7 @@ ANSWER = "column:"
 
 
 @dataclass(frozen=True)
-class Layout:
+class InputLayout:
     """What the model is given.
 
     Attributes:

@@ -21,7 +21,7 @@ from layerknn.core import checks, samples
 from layerknn.core.errors import ArgumentError, Either, require, warn
 from layerknn.core.samples import SampleError
 
-Span = Sequence[Sequence[float]]
+PixelRange = Sequence[Sequence[float]]
 USUAL_DEPTH = 16
 MAX_SECONDS, MAX_RATE = 600, 384_000
 # The convolutions of wav2vec2 and its kin need this much.
@@ -99,7 +99,7 @@ def picture(sample: Any, depth: Depth | None = None) -> Image.Image:
 
 
 def all_pictures(
-    images: Any, span: Span | None = None, bits: int | None = None
+    images: Any, span: PixelRange | None = None, bits: int | None = None
 ) -> list[Image.Image]:
     """`picture` of each of a list, whose files use so many `bits`, or `pictures` of an array."""
     if hasattr(images, "ndim"):
@@ -110,7 +110,7 @@ def all_pictures(
     return opened
 
 
-def pictures(array: Any, span: Span | None) -> list[Image.Image]:
+def pictures(array: Any, span: PixelRange | None) -> list[Image.Image]:
     """The images in an array. `span` has each channel's values for black and for white."""
     pixels = _channels_last(array).astype(np.float32)
     low, high = np.array(span or span_of(array), np.float32)
@@ -119,7 +119,7 @@ def pictures(array: Any, span: Span | None) -> list[Image.Image]:
     return [Image.fromarray(one) for one in colours.repeat(3 // colours.shape[3], axis=3)]
 
 
-def span_of(array: Any) -> Span:
+def span_of(array: Any) -> PixelRange:
     """The values of black and white in some images: a usual range, or else their extremes.
 
     The extremes undo a normalisation by means and deviations, since images reach black and white.

@@ -103,11 +103,11 @@ class SideSource:
     def of_files(self, files: Samples) -> SideData:
         """Reads and checks the side data of all these samples."""
         columns = _InputColumns(files.names, files.column)
-        return _Reader(self, files.count).read(columns, 0, files.count)
+        return _SideReader(self, files.count).read(columns, 0, files.count)
 
     def of_count(self, count: int) -> SideData:
         """The side data of so many inputs that have no columns."""
-        return _Reader(self, count).read(_InputColumns.of(Batch([]), 0), 0, count)
+        return _SideReader(self, count).read(_InputColumns.of(Batch([]), 0), 0, count)
 
 
 NO_SIDE_SOURCE = SideSource()
@@ -142,7 +142,7 @@ class _InputColumns:
         return text if text in self.names else next(alike, None)
 
 
-class _Reader:
+class _SideReader:
     """Reads a call's side data stretch by stretch. The first settles what a text stands for."""
 
     def __init__(self, side_source: SideSource, total: int | None) -> None:
@@ -230,7 +230,7 @@ class SeparatedBatches:
         if isinstance(given := data.given, FileBatches):
             self.known = side_source.of_files(given.samples)
             return
-        self._reader = _Reader(side_source, data.total)
+        self._reader = _SideReader(side_source, data.total)
         if data.whole is not None:
             self.known = self._read(data.whole, 0)
         elif side_source.names and isinstance(given, list | tuple):

@@ -16,7 +16,7 @@ from layerknn.data.labels import LabelColumns
 from layerknn.data.records import Reading, Sample, Samples
 from layerknn.data.schema import Features, Schema, settled
 from layerknn.data.settings import USUAL_COLUMNS, Kind, Settings, refuse_given
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.data.tables.formats import (
     CONLL,
     SUFFIXES,
@@ -94,7 +94,7 @@ def _opened(path: Path, reading: Reading, kind: Kind | None, labelled: bool) -> 
         refuse_given(vars(reading), ["sheet"], "on a CoNLL file")
         return open_conll(path, reading.encoding)
     needed, exact = _needed(reading, kind, labelled), reading.task == tasks.ENTITIES
-    return writing.restored(open_table(path, needed, reading.encoding, reading.sheet, exact))
+    return writers.restored(open_table(path, needed, reading.encoding, reading.sheet, exact))
 
 
 def _shown_task(table: Table, reading: Reading) -> str | None:

@@ -31,7 +31,7 @@ RISKS = np.array(
     + [x / 1e2 for x in (10, 12.5, 15, 17.5, 20, 25, 30)]
 )
 # A file has −1 for NaN.
-_Column = Annotated[np.ndarray, Array("budgets", least=-1, most=1)]
+_PerBudget = Annotated[np.ndarray, Array("budgets", least=-1, most=1)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,10 +195,10 @@ class ReviewCurve:
         softmax_review_share: The share if the model's own confidence decided, or NaN if unknown.
     """
 
-    max_risk: _Column
-    review_share: _Column
-    threshold: _Column
-    softmax_review_share: _Column
+    max_risk: _PerBudget
+    review_share: _PerBudget
+    threshold: _PerBudget
+    softmax_review_share: _PerBudget
 
     @classmethod
     def measured(

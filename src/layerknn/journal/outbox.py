@@ -7,10 +7,10 @@ has taken it. So a crash may repeat one, and cannot lose it.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from layerknn.journal import recording
+from layerknn.journal import recorder
 from layerknn.journal.database import Connection, put, setting
 from layerknn.journal.journal import Journal
-from layerknn.journal.recording import Recorded
+from layerknn.journal.recorder import Recorded
 from layerknn.journal.schema import NEVER_QUEUED
 
 # Further answers wait behind the cursor, where they take no room.
@@ -58,7 +58,7 @@ def add_answers(journal: Journal, worded: Callable[[str, Recorded, str | None], 
         changes = _unannounced(connection, _PAGE)
         # A late label about an input that was never queued is no news to whoever has sent it.
         news = {number: change for change, number, late in changes if late != NEVER_QUEUED}
-        for number, record in recording.read(journal, connection, news).items():
+        for number, record in recorder.read(journal, connection, news).items():
             query = "SELECT source FROM samples WHERE number = ? AND is_file = 0"
             (text,) = connection.execute(query, [number]).fetchone() or [None]
             key = _key(connection, number, news[number])

@@ -19,7 +19,7 @@ from layerknn.core.wording import loose
 from layerknn.data.labels import LabelColumns, usual_names
 from layerknn.data.records import Intake, Reading
 from layerknn.data.tables.formats import open_table
-from layerknn.data.tables.writing import restorer
+from layerknn.data.tables.writers import restorer
 from layerknn.journal import identities, segments, sheets
 from layerknn.journal.database import Connection
 from layerknn.journal.forms import Given, as_list, forms_of, is_blank, one_for_each

@@ -119,7 +119,7 @@ class PostgresConnection:
                 f"Cannot connect to the journal {url}: {_first_line(error)}. Check that the server "
                 "runs and has that database and user. A password can be given in PGPASSWORD."
             ) from None
-        self._driver.adapters.register_loader("text", _Text)
+        self._driver.adapters.register_loader("text", _TextLoader)
         self._driver.adapters.register_loader("jsonb", _Mixed)
         self._driver.adapters.register_loader("numeric", _Sum)
         self.loader = Transformer(self._driver)
@@ -329,7 +329,7 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-class _Text(Loader):
+class _TextLoader(Loader):
     format = pq.Format.BINARY
 
     def load(self, data: Any) -> str:

@@ -22,7 +22,7 @@ from layerknn.core.parts import column
 from layerknn.core.tasks import ENTITIES, task_of
 from layerknn.data import previews
 from layerknn.data.previews import Original
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.data.tables.formats import open_table
 from layerknn.data.tables.table import Table, row_error
 from layerknn.journal import database, identities, payloads, schema
@@ -144,7 +144,7 @@ def read(
     prediction = None if by_record else table.find(["prediction"])
     if not by_record and columns["id"] is None:
         table.column(["record"], "It says which input a row is about, so keep it in the sheet.")
-    restored = writing.restorer(path)
+    restored = writers.restorer(path)
     rows, typed, shown, forms = [], [], {}, forms_of(classes)
     for number, cells in table:
         typed.append(forms.cell(cells, label, restored))
@@ -182,10 +182,10 @@ def read(
 
 def write(table: "pd.DataFrame", path: Path, classes: Classes | None = None) -> None:
     """Writes a table. With `classes`, it is a sheet to fill in, whose `label` offers them."""
-    if path.suffix.lower() not in writing.SUFFIXES:
-        raise ArgumentError(f"The name of {path} must end in {' or '.join(writing.SUFFIXES)}.")
+    if path.suffix.lower() not in writers.SUFFIXES:
+        raise ArgumentError(f"The name of {path} must end in {' or '.join(writers.SUFFIXES)}.")
     offered = forms_of(classes).choices if classes else []
-    writing.write([table], path, {"label": offered} if offered else None)
+    writers.write([table], path, {"label": offered} if offered else None)
 
 
 def protect(path: Path, apply: object, still_open: set[int]) -> None:

@@ -23,7 +23,7 @@ _OPEN: "WeakSet[Sqlite]" = WeakSet()
 _CREATING = threading.Lock()
 
 
-class _Connection(sqlite3.Connection):
+class _SqliteConnection(sqlite3.Connection):
     """Knows its file and its settings, so that a short transaction need not repeat those."""
 
     def __init__(self, name: Path | str, uri: bool = False) -> None:
@@ -61,7 +61,7 @@ class Sqlite:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._idle: list[_Connection] = []
+        self._idle: list[_SqliteConnection] = []
         self._reader = threading.local()
         _OPEN.add(self)
 
@@ -120,16 +120,16 @@ class Sqlite:
     def _log(self) -> Path:
         return Path(f"{self.path.resolve()}-wal")
 
-    def _begin(self, connection: _Connection, statement: str) -> None:
+    def _begin(self, connection: _SqliteConnection, statement: str) -> None:
         """Another process may have migrated the file since the connection was made."""
         connection.execute(statement)
         schema.refuse_newer(connection.execute("PRAGMA user_version").fetchone()[0], self.path)
 
     @contextmanager
-    def _untouched(self) -> Iterator[_Connection]:
+    def _untouched(self) -> Iterator[_SqliteConnection]:
         """Reads a missing or read-only file. An older format is migrated in a private copy."""
         # SQLite keeps a database without a name in a file that nobody else can open.
-        with _worded(self.path), closing(_Connection("")) as private:
+        with _worded(self.path), closing(_SqliteConnection("")) as private:
             if self.path.exists():
                 with self._read_only() as source:
                     if _version(source, self.path) == len(schema.MIGRATIONS):
@@ -140,11 +140,11 @@ class Sqlite:
             yield private
 
     @contextmanager
-    def _read_only(self) -> Iterator[_Connection]:
+    def _read_only(self) -> Iterator[_SqliteConnection]:
         """Without a log nobody has the file open, and SQLite need not make one if it is told so."""
         idle, modified = not self._log.exists(), self.path.stat().st_mtime_ns
         address = f"{self.path.absolute().as_uri()}?mode=ro&immutable={idle:d}"
-        with closing(_Connection(address, uri=True)) as connection:
+        with closing(_SqliteConnection(address, uri=True)) as connection:
             yield connection
         if idle and modified != self.path.stat().st_mtime_ns:
             raise Error(f"Another process has written to {self.path} meanwhile. Try again.")
@@ -161,7 +161,7 @@ class Sqlite:
             lock.execute("COMMIT")
 
     @contextmanager
-    def _lent(self, patience: float) -> Iterator[_Connection]:
+    def _lent(self, patience: float) -> Iterator[_SqliteConnection]:
         with _worded(self.path):
             connection = self._connection()
             try:
@@ -172,7 +172,7 @@ class Sqlite:
                 raise
             self._idle.append(connection)
 
-    def _connection(self) -> _Connection:
+    def _connection(self) -> _SqliteConnection:
         while idle := self._pop():
             # Writes to a file that was deleted or replaced would succeed, and be lost.
             if idle.inode == self._inode():
@@ -185,7 +185,7 @@ class Sqlite:
         connection.inode, connection.log = self._inode(), self._log
         return connection
 
-    def _pop(self) -> _Connection | None:
+    def _pop(self) -> _SqliteConnection | None:
         try:
             return self._idle.pop()
         except IndexError:
@@ -199,9 +199,9 @@ class Sqlite:
 
 
 @contextmanager
-def empty() -> Iterator[_Connection]:
+def empty() -> Iterator[_SqliteConnection]:
     """A new journal in memory."""
-    with closing(_Connection(":memory:")) as connection:
+    with closing(_SqliteConnection(":memory:")) as connection:
         _migrate(connection, Path())
         yield connection
 
@@ -219,7 +219,7 @@ def tables() -> dict[str, dict[str, str]]:
     return found
 
 
-def _opened(path: Path) -> _Connection:
+def _opened(path: Path) -> _SqliteConnection:
     """A connection to a journal in today's format.
 
     Release 2.0 reads the format only when it connects, and would go on writing its own rows into a
@@ -228,7 +228,7 @@ def _opened(path: Path) -> _Connection:
     end = time.monotonic() + database.PATIENCE_SECONDS
     while True:
         with ExitStack() as stack:
-            connection = stack.enter_context(closing(_Connection(path)))
+            connection = stack.enter_context(closing(_SqliteConnection(path)))
             if _version(connection, path) != 1:
                 _prepare(connection, path)
                 stack.pop_all()
@@ -246,7 +246,7 @@ def _opened(path: Path) -> _Connection:
         time.sleep(secrets.randbelow(100) / 1000)
 
 
-def _shut_out_others(connection: _Connection) -> bool:
+def _shut_out_others(connection: _SqliteConnection) -> bool:
     """Keeps the file to itself until it is closed. False if another has it open, even idly."""
     connection.set("busy_timeout", 0)
     connection.set("locking_mode", "EXCLUSIVE")
@@ -260,7 +260,7 @@ def _shut_out_others(connection: _Connection) -> bool:
     return True
 
 
-def _prepare(connection: _Connection, path: Path) -> None:
+def _prepare(connection: _SqliteConnection, path: Path) -> None:
     if not _version(connection, path):
         _use_log(connection)
     # Otherwise what made room for newer records would stay readable in the file's free space.
@@ -272,7 +272,7 @@ def _prepare(connection: _Connection, path: Path) -> None:
     _migrate(connection, path)
 
 
-def _migrate(connection: _Connection, path: Path) -> None:
+def _migrate(connection: _SqliteConnection, path: Path) -> None:
     """Takes each missing step in a transaction of its own, together with its version number."""
     while _version(connection, path) < len(schema.MIGRATIONS):
         connection.execute("BEGIN IMMEDIATE")
@@ -284,7 +284,7 @@ def _migrate(connection: _Connection, path: Path) -> None:
         connection.execute("COMMIT")
 
 
-def _use_log(connection: _Connection) -> None:
+def _use_log(connection: _SqliteConnection) -> None:
     """SQLite does not wait for this lock itself when two processes want it at once."""
     end = time.monotonic() + database.PATIENCE_SECONDS
     while True:
@@ -297,7 +297,7 @@ def _use_log(connection: _Connection) -> None:
             time.sleep(0.01)
 
 
-def _version(connection: _Connection, path: Path) -> int:
+def _version(connection: _SqliteConnection, path: Path) -> int:
     """The format of a journal that this release can read, or 0 for an empty file."""
     application, version, tables = connection.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "

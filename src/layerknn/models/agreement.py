@@ -31,7 +31,7 @@ CLEARLY = 0.25
 # About so rarely may chance make another order look right.
 FALSE_ALARMS = 1e-3
 
-Scores = Mapping[str, np.ndarray]
+ScoreArrays = Mapping[str, np.ndarray]
 """The values of some of a model's outputs. The first is the one taken for its class scores."""
 
 
@@ -56,7 +56,9 @@ def balanced(labels: np.ndarray, predictions: np.ndarray) -> float:
     return float(np.average(np.bincount(classes, labels == predictions) / counts, weights=weights))
 
 
-def gather(results: Iterable[tuple[np.ndarray, Scores]], unseen: bool) -> tuple[np.ndarray, Scores]:
+def gather(
+    results: Iterable[tuple[np.ndarray, ScoreArrays]], unseen: bool
+) -> tuple[np.ndarray, ScoreArrays]:
     """Joins the labels and scores of rows that have a class, until the model is clearly right."""
     labels, scores = np.empty(0, np.int64), dict[str, np.ndarray]()
     for more, found in results:
@@ -75,7 +77,7 @@ def gather(results: Iterable[tuple[np.ndarray, Scores]], unseen: bool) -> tuple[
 
 
 def choose_output(
-    planner: Planner, results: Iterable[tuple[np.ndarray, Scores]], unseen: bool
+    planner: Planner, results: Iterable[tuple[np.ndarray, ScoreArrays]], unseen: bool
 ) -> str:
     """The output that classifies the sample. Where none does, names and shapes decide."""
     labels, scores = gather(results, unseen)
@@ -96,7 +98,7 @@ def choose_output(
     return best
 
 
-def check_output(planner: Planner, labels: np.ndarray, scores: Scores, unseen: bool) -> None:
+def check_output(planner: Planner, labels: np.ndarray, scores: ScoreArrays, unseen: bool) -> None:
     """Refuses a network whose class scores are another output than the first, or none."""
     part, values = next(iter(scores.items()))
     spot, said = planner.trace.outputs[part], {x: predictions_of(y) for x, y in scores.items()}

@@ -48,7 +48,7 @@ class Caller:
         tasks: Those that it may be a model for, as far as that shows without a call.
         absent: Whether it only marks that there is no model.
         layered: Whether it gives layers of its own.
-        takes: The form of table that it needs, as in `Layout.of`, or None for the user's form.
+        takes: The form of table that it needs, as in `InputLayout.of`, or None for the user's form.
         answers: The columns in which a batch brings the model's result.
         learnt: What its fingerprint stands for, in a message.
         tolerance: By what share its scores may differ on another machine.

@@ -14,7 +14,7 @@ from layerknn.core.errors import ArgumentError, some
 from layerknn.core.outputs import NO_MODEL, Activations, Words
 from layerknn.core.tasks import task_of
 from layerknn.data.batches import Batch, numeric
-from layerknn.data.layout import Layout
+from layerknn.data.layout import InputLayout
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.models.callers import Layers
@@ -22,7 +22,7 @@ from layerknn.models.encoders import Encoder
 from layerknn.models.entities import Tagger, texts_of, words_of
 from layerknn.models.networks import padding
 from layerknn.models.networks.capturer import Capturer, join
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.models.opaque import Opaque, flat
 from layerknn.models.preprocessors import Preparer, flattened
 from layerknn.models.probe import COUNT, Pace, Probe, Subject
@@ -55,7 +55,7 @@ class Network:
         return self.capturer.model.native
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> CaptureRecipe:
         return self.capturer.recipe
 
     def given(self, batch: Batch) -> Batch:
@@ -106,7 +106,7 @@ class Classifier:
 
     model: Network | Opaque
     classes: Classes
-    layout: Layout
+    layout: InputLayout
     encoder: Encoder | None = None
     encoded: Mapping[str, int] = field(default_factory=dict)
     views: Sequence[View] = ()
@@ -116,7 +116,7 @@ class Classifier:
     _pace: Pace = field(default_factory=Pace)
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> CaptureRecipe:
         """The model's recipe, with the encoder's layers after its own."""
         return replace(self.model.recipe, layers=(*self.model.recipe.layers, *flat(self.encoded)))
 

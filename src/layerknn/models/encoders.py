@@ -154,7 +154,7 @@ class Encoder:
 
     name: str | None = None
     layer = LAYER
-    span: media.Span | None = None
+    span: media.PixelRange | None = None
 
     def __init__(self, function: Any, whole: bool) -> None:
         self._function = function

@@ -29,7 +29,7 @@ from layerknn.models.scores import ScoreScale
 METHODS = ("predict_proba", "decision_function", "predict")
 # These describe the fitting, or are not kept when a model is saved.
 _INCIDENTAL = re.compile(r"time|stop_words|evals?_result|cv_results|^n_iter")
-Columns = Iterator[tuple[str, Any]]
+NamedColumns = Iterator[tuple[str, Any]]
 _NUMBERS = pd.Series([0.0])
 # A vectoriser takes any text, and no gap.
 _TEXTS = pd.Series(sorted(GAPS))
@@ -298,7 +298,7 @@ def declared_schema(model: Any, names: Sequence[str]) -> Schema:
     return replace(schema, types={x: schema.types[x] for x in names if x in schema.types})
 
 
-def _columns(steps: list[Any], names: list[str]) -> Columns:
+def _columns(steps: list[Any], names: list[str]) -> NamedColumns:
     """Examples of each column, from the first of `steps` that does more than pass it on."""
     step, *rest = steps or [None]
     own = getattr(step, "__dict__", {})
@@ -341,7 +341,7 @@ def _is_fitted(model: Any) -> bool:
     return hasattr(model, "n_features_in_") or hasattr(model, "calibrators")
 
 
-def _of_xgboost(booster: Any, names: list[str]) -> Columns:
+def _of_xgboost(booster: Any, names: list[str]) -> NamedColumns:
     if "c" not in (booster.feature_types or ()):
         yield from ((name, _NUMBERS) for name in names)
     elif hasattr(booster, "get_categories"):
@@ -350,7 +350,7 @@ def _of_xgboost(booster: Any, names: list[str]) -> Columns:
             yield name, _NUMBERS if values is None else pd.Categorical(values.to_pylist())
 
 
-def _of_lightgbm(booster: Any, names: list[str]) -> Columns:
+def _of_lightgbm(booster: Any, names: list[str]) -> NamedColumns:
     positions, known = booster.params.get("categorical_column") or [], booster.pandas_categorical
     # It lists ordered categories too, but does not say where those are.
     if not known or len(positions) == len(known):

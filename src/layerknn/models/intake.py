@@ -10,7 +10,7 @@ from layerknn.core.wording import flag, loose
 from layerknn.data import labels
 from layerknn.data.batches import Batch, numeric
 from layerknn.data.files import FileBatches, Files
-from layerknn.data.layout import Layout
+from layerknn.data.layout import InputLayout
 from layerknn.data.records import Intake
 from layerknn.data.schema import Schema
 from layerknn.data.settings import Settings
@@ -65,7 +65,7 @@ def for_build(
     return model, replace(batches, meanings=labels.as_they_are(batches.samples.labels)), options
 
 
-def with_schema(settings: Settings, layout: Layout, given: Batch, sample: Batch) -> Settings:
+def with_schema(settings: Settings, layout: InputLayout, given: Batch, sample: Batch) -> Settings:
     """A new run's settings, with the types of a table in memory. A file's are settled already.
 
     The first batch, as it was `given`, may be all of the data, or less of it than the `sample`.

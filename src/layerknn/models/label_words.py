@@ -22,7 +22,7 @@ from layerknn.models.networks.padding import alike
 TOKENS_AT_ONCE = 1_024
 MOST_DEPTHS = 6
 _ANSWER = "layerknn-answer"
-Tokens = list[int]
+TokenIds = list[int]
 
 
 class LabelWords(Caller):
@@ -125,7 +125,9 @@ class LabelWords(Caller):
                 )
         return layers, scores
 
-    def _scores(self, prompts: list[Tokens], first: np.ndarray, words: list[Tokens]) -> np.ndarray:
+    def _scores(
+        self, prompts: list[TokenIds], first: np.ndarray, words: list[TokenIds]
+    ) -> np.ndarray:
         """Each word's log-probability. `first` has those of the token after each prompt."""
         scores = np.zeros((len(prompts), len(words)))
         for start, following in _forks(words, self._ending).items():
@@ -183,7 +185,7 @@ class LabelWords(Caller):
                 return between.rstrip(" "), " " * between.endswith(" ")
         return "", "" if asked[-1].isspace() else " "
 
-    def _spelt(self) -> tuple[list[list[Tokens]], dict[int, int]]:
+    def _spelt(self) -> tuple[list[list[TokenIds]], dict[int, int]]:
         """The words in each spelling, and the spelling that each first token stands for."""
         spellings, decode = [self._words], self._tokenizer.decode
         beginnings = {word[0]: 0 for word in self._words}
@@ -215,7 +217,7 @@ class LabelWords(Caller):
             sample = tuple(text[: int(0.95 * len(text) * room / len(tokens))] for text in sample)
         return tokens
 
-    def _tokens_of(self, words: list[str], gap: str) -> list[Tokens]:
+    def _tokens_of(self, words: list[str], gap: str) -> list[TokenIds]:
         """Each word's tokens as they are after the prompt and the `gap`."""
         written = self._written("text", "text")
         before, found = self._encoded(written), []
@@ -227,7 +229,7 @@ class LabelWords(Caller):
         return found
 
 
-def _forks(words: list[Tokens], end: int | None) -> dict[tuple[int, ...], dict[int, int | None]]:
+def _forks(words: list[TokenIds], end: int | None) -> dict[tuple[int, ...], dict[int, int | None]]:
     """Where words part ways: from the tokens that some share to each one's next token, if any.
 
     Each fork costs a forward pass. Words that start differently have one, the empty start.

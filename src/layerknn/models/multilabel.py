@@ -27,7 +27,7 @@ from layerknn.models.scores import ScoreScale, checked_thresholds
 
 # The probability that stands for a label that a model without scores has not given.
 BARE_ABSENCE = 0.01
-Rows = np.ndarray | list[Any]
+ResultRows = np.ndarray | list[Any]
 """A matrix of numbers, or else what the model said about each sample."""
 
 
@@ -154,13 +154,13 @@ def _are_scores(values: list[Any]) -> bool:
 
 
 def _asked(caller: Caller, batch: Batch) -> Independent:
-    """What the model says, with its result as `Rows`."""
+    """What the model says, with its result as `ResultRows`."""
     with calling("The model", batch.inputs):
         said = caller.independent(batch)
     return said._replace(result=_rows(said.result, len(batch)))
 
 
-def _rows(result: Any, count: int) -> Rows:
+def _rows(result: Any, count: int) -> ResultRows:
     given = result = getattr(result, "logits", result)
     if samples.is_frame(result) and all(isinstance(name, str) for name in result):
         result = result.to_dict("records")
@@ -200,7 +200,7 @@ def _read(
     return values, flags > 0, problems | more
 
 
-def _values(rows: Rows, classes: Classes) -> tuple[np.ndarray, dict[int, str]]:
+def _values(rows: ResultRows, classes: Classes) -> tuple[np.ndarray, dict[int, str]]:
     """A score or a flag for each label. A row with a problem is NaN."""
     if isinstance(rows, np.ndarray):
         if rows.shape[1] != classes.count:

@@ -16,7 +16,7 @@ from layerknn.data.batches import Batch
 from layerknn.models import agreement, probe, scores
 from layerknn.models.callers import Caller, Layers, calling
 from layerknn.models.networks.pooling import Layer
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.models.networks.trace import OUTPUT
 from layerknn.models.options import BuildOptions
 from layerknn.models.probe import Subject
@@ -41,7 +41,7 @@ class Opaque:
 
     caller: Caller
     classes: Classes
-    recipe: Recipe
+    recipe: CaptureRecipe
     standardiser: Standardiser | None
     bare: bool
     of_run: Classes | None = None
@@ -132,7 +132,7 @@ class Opaque:
         return self.caller.fingerprint()
 
     def continues(self, stored: Any) -> bool:
-        return stored is not None and Recipe.from_json(stored) == self.recipe
+        return stored is not None and CaptureRecipe.from_json(stored) == self.recipe
 
     def _activations(
         self, batch: Batch, own: Layers, outputs: np.ndarray, unanswered: dict[int, str]
@@ -214,10 +214,12 @@ def widths_of(
     return {LAYER: standardiser(sample.take(slice(1)).inputs).shape[1]}, standardiser
 
 
-def recipe_of(caller: Caller, widths: dict[str, int], width: int, options: BuildOptions) -> Recipe:
+def recipe_of(
+    caller: Caller, widths: dict[str, int], width: int, options: BuildOptions
+) -> CaptureRecipe:
     """The recipe for the chosen layers among `widths`, and for outputs of this `width`."""
     layers, (output,) = flat(_chosen(widths, options.layers)), flat({OUTPUT: width})
-    return Recipe(caller.framework, options.pool, layers, output, caller.fingerprint())
+    return CaptureRecipe(caller.framework, options.pool, layers, output, caller.fingerprint())
 
 
 def flat(widths: Mapping[str, int]) -> tuple[Layer, ...]:

@@ -13,11 +13,11 @@ from layerknn.core.raw_labels import without_one_hot
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE, task_of
 from layerknn.data.batches import Batch
 from layerknn.data.files import FileBatches, Files
-from layerknn.data.layout import Layout
+from layerknn.data.layout import InputLayout
 from layerknn.data.settings import Settings, refuse_given
 from layerknn.data.streams import Data
 from layerknn.models import agreement, encoders, intake, multilabel, specs, task_choice, views
-from layerknn.models.agreement import Scores
+from layerknn.models.agreement import ScoreArrays
 from layerknn.models.callers import Caller
 from layerknn.models.classifier import (
     Classifier,
@@ -105,7 +105,7 @@ class BuildPlan:
             agreement.check_output(self._planner, labels, scores, unseen)
         self._check(labels, scores, classifier.classes)
 
-    def _check(self, labels: np.ndarray, scores: Scores, classes: Classes) -> None:
+    def _check(self, labels: np.ndarray, scores: ScoreArrays, classes: Classes) -> None:
         if len(labels):
             predictions = agreement.predictions_of(next(iter(scores.values())))
             agreement.check(labels, predictions, classes, self.options.unseen)
@@ -131,7 +131,7 @@ class BuildPlan:
 
     def _network(self, preparer: Preparer, settings: Settings) -> Classifier:
         options, model, first = self.options, preparer.adapted, self._survey.first
-        layout = Layout.of_network(first)
+        layout = InputLayout.of_network(first)
         preparer.serve(settings, options.pool)
         preparer.settle(layout.conform(first), building=True)
         preparer.refuse_unused(preparer.kind or "numeric")
@@ -160,7 +160,7 @@ class BuildPlan:
         classes = Classes(count, Classes.named(count, given).names or _own_names(preparer, count))
         return Classifier(Network(capturer, preparer), classes, layout, settings=preparer.settings)
 
-    def _multilabel(self, network: Network, layout: Layout) -> Classifier:
+    def _multilabel(self, network: Network, layout: InputLayout) -> Classifier:
         options, survey, preparer = self.options, self._survey, network.preparer
         count = network.recipe.output.width
         survey.look_ahead()
@@ -181,8 +181,8 @@ class BuildPlan:
         )
 
     def _scores(
-        self, network: Network, layout: Layout, classes: Classes, others: list[str]
-    ) -> Iterator[tuple[np.ndarray, Scores]]:
+        self, network: Network, layout: InputLayout, classes: Classes, others: list[str]
+    ) -> Iterator[tuple[np.ndarray, ScoreArrays]]:
         """The survey's labels, with the values of the chosen output and of the `others`."""
         more = {name: self._planner.other_output(name) for name in others}
         names = {self._part: OUTPUT} | {name: layer.name for name, layer in more.items()}
@@ -209,7 +209,7 @@ class BuildPlan:
         unread = caller.answers or caller.absent
         is_raw = (unread and options.encoder is not None) or self._task == ENTITIES
         takes = "raw" if is_raw else caller.takes
-        layout = Layout.of(survey.first, takes, caller.columns(), caller.answers)
+        layout = InputLayout.of(survey.first, takes, caller.columns(), caller.answers)
         survey.look_ahead(thorough=True)
         sample = survey.sample(layout.conform)
         settings = intake.with_schema(settings, layout, self.data.whole or survey.first, sample)

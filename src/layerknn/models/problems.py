@@ -24,7 +24,7 @@ from layerknn.models.networks.frameworks import ModelError
 # is taken to be the model's. That bounds the calls, which may be paid for.
 MOST_FAILING = 8
 _BROKEN = re.compile("[\0\ud800-\udfff]")
-Part = tuple[Batch, Activations | str]
+Attempted = tuple[Batch, Activations | str]
 """Some inputs with their activations, or else with the problem that they have."""
 
 
@@ -37,7 +37,7 @@ class Attempts:
     _worked: Batch | None = None
     _seen: int = 0
 
-    def __call__(self, batch: Batch) -> Iterator[Part]:
+    def __call__(self, batch: Batch) -> Iterator[Attempted]:
         """The batch in the layout and in its order, in one part or several."""
         if batch.problem:
             yield batch, batch.problem
@@ -53,9 +53,9 @@ class Attempts:
             for part, found in [(some, problem)] if problem else self._isolated(some):
                 yield from [(part, found)] if isinstance(found, str) else self._sifted(part, found)
 
-    def _isolated(self, batch: Batch) -> list[Part]:
+    def _isolated(self, batch: Batch) -> list[Attempted]:
         """Halves a batch that fails, down to the inputs that fail alone."""
-        parts: list[Part] = []
+        parts: list[Attempted] = []
         waiting, unexplained, worked = [batch], list[Exception](), False
         while waiting:
             some = waiting.pop()
@@ -98,7 +98,7 @@ class Attempts:
             return False
         return _form(other) == _form(batch)
 
-    def _sifted(self, batch: Batch, found: Activations) -> Iterator[Part]:
+    def _sifted(self, batch: Batch, found: Activations) -> Iterator[Attempted]:
         if found.words and not self.tolerant:
             refuse_unanswered(batch, found, self._seen)
         self._seen += len(batch)

@@ -3,7 +3,7 @@
 The manifest has the entry `classifier` unless the model is a network of one class that got ready
 inputs and has no encoder or views. Beside its `version`, it has:
 
-- `layout`: the fields of `Layout`, which are the form in which the model gets a batch.
+- `layout`: the fields of `InputLayout`, which are the form in which the model gets a batch.
 - `values`: what the model calls its classes, and `bare`: whether it gives them without scores.
 - `inputs`: the fields of the `Standardiser`. A digest of two digits stands for every rare category
   whose digest begins so.
@@ -34,7 +34,7 @@ from layerknn.core.outputs import NO_MODEL
 from layerknn.core.tasks import ENTITIES, MULTILABEL, SINGLE
 from layerknn.data import settings as stored_settings
 from layerknn.data.batches import Batch
-from layerknn.data.layout import Layout
+from layerknn.data.layout import InputLayout
 from layerknn.data.settings import Settings
 from layerknn.models import encoders, intake, specs, views
 from layerknn.models.callers import Answers, Caller
@@ -52,7 +52,7 @@ from layerknn.models.estimators import Estimator
 from layerknn.models.label_words import LabelWords
 from layerknn.models.multilabel import Labeller
 from layerknn.models.networks.capturer import Capturer
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.models.opaque import Opaque
 from layerknn.models.options import IMAGE_OPTIONS, PREPROCESSING, ModelOptions
 from layerknn.models.preprocessors import Preparer
@@ -88,7 +88,7 @@ class Remembered:
     """
 
     folder: Path
-    recipe: Recipe
+    recipe: CaptureRecipe
     classifier: Mapping[str, Any] | None
     metadata: Mapping[str, Any]
     class_names: Sequence[str] | None
@@ -109,7 +109,7 @@ class _StoredProbe(msgspec.Struct):
 
 
 class _Stored(msgspec.Struct):
-    layout: Layout
+    layout: InputLayout
     probe: _StoredProbe
     version: int = VERSION
     values: list[str | bool | int | float] | None = None
@@ -202,7 +202,7 @@ def restore(run: Remembered, given: GivenAgain) -> Classifier:
 
 def _read(run: Remembered) -> _Stored:
     if run.classifier is None:
-        return _Stored(Layout("any", run.columns), _StoredProbe(None, {}))
+        return _Stored(InputLayout("any", run.columns), _StoredProbe(None, {}))
     if run.classifier.get("version") not in (1, VERSION):
         raise Error(f"{run.folder} was built by a newer layerknn. Upgrade layerknn.")
     try:
@@ -253,7 +253,7 @@ def _resume_preparing(preparer: Preparer, built_with: Settings, probe: Probe, ah
             preparer.find_tool()
 
 
-def _with_columns(caller: Caller, layout: Layout) -> tuple[Caller, Layout]:
+def _with_columns(caller: Caller, layout: InputLayout) -> tuple[Caller, InputLayout]:
     """The answers may be in columns with other names than they were."""
     if not (caller.answers and layout.answers):
         return caller, layout
@@ -262,7 +262,7 @@ def _with_columns(caller: Caller, layout: Layout) -> tuple[Caller, Layout]:
     return caller, replace(layout, answers=caller.answers)
 
 
-def _check_kind(framework: str, recipe: Recipe, where: object) -> None:
+def _check_kind(framework: str, recipe: CaptureRecipe, where: object) -> None:
     if framework != recipe.framework:
         remedy = "Leave it out" if recipe.framework == NO_MODEL else "Pass that one"
         raise ArgumentError(
@@ -312,7 +312,9 @@ def _views(stored: list[str | None], given: Any, where: object) -> list[Any]:
     )
 
 
-def _as_in_release_2(model: Caller | Preparer, recipe: Recipe, where: object) -> Caller | Preparer:
+def _as_in_release_2(
+    model: Caller | Preparer, recipe: CaptureRecipe, where: object
+) -> Caller | Preparer:
     """`model` as a run of release 2.0 needs it, which called some otherwise than their libraries.
 
     Its runs were calibrated on what it made of a model. Where that was not the model's own
@@ -332,7 +334,7 @@ def _as_in_release_2(model: Caller | Preparer, recipe: Recipe, where: object) ->
     return model
 
 
-def _overlooked(model: Caller | Preparer, recipe: Recipe) -> str | None:
+def _overlooked(model: Caller | Preparer, recipe: CaptureRecipe) -> str | None:
     if isinstance(model, Preparer):
         return "the model's prompt or its tokenizer's options" if _tokenises_apart(model) else None
     if isinstance(model, CrossScorer):

@@ -13,7 +13,7 @@ from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Either
 from layerknn.core.observation import NO_REPLY
 from layerknn.data.batches import Batch, is_bare
-from layerknn.data.layout import ANSWER, Layout
+from layerknn.data.layout import ANSWER, InputLayout
 from layerknn.data.previews import Previewer
 from layerknn.data.settings import Settings
 from layerknn.models import scores, specs
@@ -39,7 +39,7 @@ class Setting:
     """
 
     classes: Classes
-    layout: Layout
+    layout: InputLayout
     previewer: Previewer
     features: Sequence[str]
     examples: Callable[[int], list[tuple[bytes, int]]]
@@ -90,7 +90,7 @@ class Called(SecondModel):
             try:
                 # A network's batches are as the user gave them, in whatever wrapping.
                 if caller.takes or (setting.layout.form == "any" and is_bare(batch)):
-                    layout = Layout.of(batch, caller.takes or "raw", caller.columns(), ())
+                    layout = InputLayout.of(batch, caller.takes or "raw", caller.columns(), ())
                     batch = layout.conform(batch)
                 found: Sequence[Reply] = classes_in(
                     caller(batch)[1], len(batch), setting.classes, own

@@ -20,7 +20,7 @@ from layerknn.data.records import Intake, Samples
 from layerknn.data.settings import Settings
 from layerknn.data.sources import settings_like
 from layerknn.data.streams import BATCH_SIZE
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.models import encoders, specs
 from layerknn.web import findings as page
 
@@ -111,14 +111,14 @@ def clean(
     html = page.render(reader, samples, others, frame, found, has, counts)
     report = target if target.suffix.lower() == ".html" else target.with_suffix(".html")
     if target != report:
-        writing.write([frame], target)
+        writers.write([frame], target)
     with replacing(report) as temporary:
         temporary.write_text(html, "utf-8", errors="replace")
     return CleanResult(frame, counts, report)
 
 
 def _destination(out: _PathLike, inputs: list[Files]) -> Path:
-    path, endings = Path(out).expanduser(), (*writing.SUFFIXES, ".html")
+    path, endings = Path(out).expanduser(), (*writers.SUFFIXES, ".html")
     if path.suffix.lower() not in endings or not path.parent.is_dir():
         raise ArgumentError(f"{path} must be in an existing folder, and end in {some(endings, 9)}.")
     given = (Path(files.path).expanduser() for files in inputs)

@@ -33,7 +33,7 @@ from layerknn.detector.assessment import Assessment, with_unjudged
 from layerknn.detector.examples import examples_of, observed
 from layerknn.detector.guarantees import Guarantees
 from layerknn.detector.scorer import Scorer
-from layerknn.journal import recording, replies, segments
+from layerknn.journal import recorder, replies, segments
 from layerknn.journal.payloads import storable
 from layerknn.journal.unseen import Recogniser, renew
 from layerknn.learning import heldout
@@ -176,7 +176,7 @@ class Pipeline:
         if separated.known is not None:
             segments.check_room(self.state.journal, separated.known.segments)
         blocks = self._blocks(classifier, separated, options)
-        return self._recorded(blocks, spot_check, recording.Call(isinstance(data, Iterator)))
+        return self._recorded(blocks, spot_check, recorder.Call(isinstance(data, Iterator)))
 
     def options_to_record(self, search: SearchOptions, preview: Any = None) -> ObserveOptions:
         """What `record` needs observed."""
@@ -201,14 +201,14 @@ class Pipeline:
         spot_check: float | str,
         **how: Any,
     ) -> np.ndarray:
-        """Writes a judged block to the journal. `how` are the keywords of `recording.record`."""
+        """Writes a judged block to the journal. `how` are the keywords of `recorder.record`."""
         detector, journal, previewer = self.state.fitted, self.state.journal, self.previewer
         chance = steered.chance if isinstance(spot_check, str) else spot_check
-        verdicts = recording.draw(result, chance, how.get("random"), **steered.fields)
-        queued = recording.queued(verdicts)
+        verdicts = recorder.draw(result, chance, how.get("random"), **steered.fields)
+        queued = recorder.queued(verdicts)
         kept = block.originals(previewer, queued, journal.features) if previewer else []
         parts = block.observation, result, verdicts, kept, block.contents
-        numbers = recording.record(journal, detector, *parts, side_data=block.side_data, **how)
+        numbers = recorder.record(journal, detector, *parts, side_data=block.side_data, **how)
         self.state.steering.recorded(numbers)
         if self._keeps_replies:
             inputs = block.inputs
@@ -341,7 +341,7 @@ class Pipeline:
         )
 
     def _recorded(
-        self, blocks: Generator[Observed, None, None], spot_check: float | str, call: recording.Call
+        self, blocks: Generator[Observed, None, None], spot_check: float | str, call: recorder.Call
     ) -> Iterator[Assessment]:
         """No verdict is given out before it is in the journal."""
         count = 0

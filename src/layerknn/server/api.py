@@ -21,14 +21,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerknn.core.errors import ArgumentError, Error, warn
 from layerknn.core.tasks import task_of
-from layerknn.journal import outcomes, recording
+from layerknn.journal import outcomes, recorder
 from layerknn.journal.payloads import storable
 from layerknn.journal.queue import Applied
 from layerknn.run import Run, RunState
 from layerknn.server import bodies
 from layerknn.server.assessor import Assessor
 from layerknn.server.background import Pulse
-from layerknn.server.batching import Batcher, Room, unavailable, unless_stalled
+from layerknn.server.backlog import Batcher, Quota, unavailable, unless_stalled
 from layerknn.server.inputs import Input
 from layerknn.server.metrics import Metrics
 from layerknn.server.watch import Watch
@@ -46,7 +46,7 @@ class Gate:
     """Hands the API's requests to `api` if they have the token and room, and others to `app`."""
 
     def __init__(
-        self, api: ASGIApp, app: ASGIApp, token: str, requests: Room, metrics: Metrics
+        self, api: ASGIApp, app: ASGIApp, token: str, requests: Quota, metrics: Metrics
     ) -> None:
         self._api, self._app, self._requests, self._metrics = api, app, requests, metrics
         self._digest = hashlib.sha256(token.encode()).digest()
@@ -91,7 +91,7 @@ class Routes:
     watch: Watch
     pulse: Pulse
     figures: Metrics
-    body_bytes: Room
+    body_bytes: Quota
 
     def application(self) -> FastAPI:
         api = FastAPI(
@@ -136,7 +136,7 @@ class Routes:
         """The verdict on one input, and a person's answer once there is one."""
 
         def look_up(state: RunState) -> dict[str, Any]:
-            found = recording.by_number(state.journal, [record] if 0 < record < 2**63 else [])
+            found = recorder.by_number(state.journal, [record] if 0 < record < 2**63 else [])
             if not found:
                 gone = "It was never made, was erased, or has made room for newer ones."
                 raise HTTPException(404, f"There is no such record. {gone}")

@@ -18,7 +18,7 @@ from layerknn.data.batches import Batch
 from layerknn.data.files import DECODED_BYTES
 from layerknn.data.side_data import MAX_SEGMENTS, SideSource
 from layerknn.detector.assessment import Assessment
-from layerknn.journal import latest, recording
+from layerknn.journal import latest, recorder
 from layerknn.monitor.monitor import Monitor
 from layerknn.monitor.pipeline import Observed, Pipeline
 from layerknn.run import RunState
@@ -69,7 +69,7 @@ class Assessor:
     def __call__(self, inputs: Sequence[Input]) -> list[Result]:
         pipeline = self._monitor._fitted_pipeline(self._monitor._current())
         found: dict[Input, Result] = {}
-        call, bits = recording.Call(), pipeline.classifier.settings.bit_depth
+        call, bits = recorder.Call(), pipeline.classifier.settings.bit_depth
         # Otherwise a text that is also the name of an image here would be taken for that image.
         reading = nullcontext() if self._form.takes_files else samples.without_paths()
         with ExitStack() as files, reading:
@@ -113,7 +113,7 @@ class Assessor:
                 refused[one] = _refusal(one.own_id, Error(full))
 
     def _results(
-        self, pipeline: Pipeline, inputs: list[Input], call: recording.Call
+        self, pipeline: Pipeline, inputs: list[Input], call: recorder.Call
     ) -> Iterator[tuple[Input, Result]]:
         try:
             blocks = self._observed(pipeline, inputs)
@@ -134,7 +134,7 @@ class Assessor:
                 yield from zip(own, self._read_back(pipeline.state, result, own), strict=True)
 
     def _halved(
-        self, pipeline: Pipeline, inputs: list[Input], call: recording.Call, error: Exception
+        self, pipeline: Pipeline, inputs: list[Input], call: recorder.Call, error: Exception
     ) -> Iterator[tuple[Input, Result]]:
         """Tries each half of some inputs that have failed together, down to the one at fault."""
         if half := len(inputs) // 2:
@@ -157,7 +157,7 @@ class Assessor:
         return list(pipeline.observe(batches, options))
 
     def _recorded(
-        self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recording.Call
+        self, pipeline: Pipeline, block: Observed, inputs: list[Input], call: recorder.Call
     ) -> Assessment:
         pairs = zip(inputs, block.contents, strict=True)
         block = replace(block, contents=[(x.digest or y) if x.named else None for x, y in pairs])
@@ -173,7 +173,7 @@ class Assessor:
         assert result.records is not None
         numbers, task = result.records.tolist(), task_of(state.classes)
         with self._pulse.watching():
-            records = recording.by_number(state.journal, numbers)
+            records = recorder.by_number(state.journal, numbers)
         for row, (one, number) in enumerate(zip(inputs, numbers, strict=True)):
             if record := records.get(number):
                 parts = bodies.doubtful_parts(record, result, row, task)

@@ -15,7 +15,7 @@ from layerknn.core.tasks import Task
 from layerknn.detector.assessment import Assessment
 from layerknn.journal.outcomes import Outcome
 from layerknn.journal.payloads import storable
-from layerknn.journal.recording import Recorded
+from layerknn.journal.recorder import Recorded
 from layerknn.server.inputs import MOST_PIXELS, MOST_SOUND_VALUES
 
 # Of one request.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from layerknn.core.errors import muted
-from layerknn.data.tables.writing import finite
-from layerknn.journal import latest, outbox, recording
+from layerknn.data.tables.writers import finite
+from layerknn.journal import latest, outbox, recorder
 from layerknn.journal.address import Address
 from layerknn.run import Run, RunState
 from layerknn.server import background
@@ -48,7 +48,7 @@ class KeptStatus:
         began = time.thread_time()
         with muted():
             status = state.status()
-        body, oldest = json.dumps(finite(status.to_dict())), recording.oldest_open(state.journal)
+        body, oldest = json.dumps(finite(status.to_dict())), recorder.oldest_open(state.journal)
         # Its frames hold every record.
         slim = replace(status, previews=(), _frames={})
         return cls(slim, body.encode(), oldest, time.thread_time() - began)

@@ -20,7 +20,7 @@ from layerknn.core.errors import ArgumentError, Option, warn
 from layerknn.core.tasks import task_of
 from layerknn.journal import outbox
 from layerknn.journal.outbox import Delivery
-from layerknn.journal.recording import Recorded
+from layerknn.journal.recorder import Recorded
 from layerknn.run import Run
 from layerknn.server import bodies
 from layerknn.server.background import Chore

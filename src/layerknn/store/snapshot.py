@@ -16,7 +16,7 @@ from layerknn.core import checks
 from layerknn.core.classes import Classes
 from layerknn.core.errors import ArgumentError, Error, some
 from layerknn.core.parts import tag_names
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.store import manifest as manifests
 from layerknn.store import shards
 from layerknn.store.manifest import (
@@ -131,10 +131,10 @@ class Snapshot:
         return np.bincount(self.labels[self.labels >= 0])
 
     @cached_property
-    def recipe(self) -> Recipe | None:
+    def recipe(self) -> CaptureRecipe | None:
         """How the model is captured. A folder that was filled from arrays has none."""
         metadata = self.manifest.metadata
-        return Recipe.from_json(metadata[RECIPE]) if RECIPE in metadata else None
+        return CaptureRecipe.from_json(metadata[RECIPE]) if RECIPE in metadata else None
 
     @cached_property
     def classes(self) -> Classes:

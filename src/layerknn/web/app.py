@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from layerknn.core.classes import UNKNOWN
 from layerknn.core.errors import ArgumentError, Error
 from layerknn.core.wording import loose
-from layerknn.data.tables import writing
+from layerknn.data.tables import writers
 from layerknn.journal import answers, class_notes, latest
 from layerknn.journal.items import Item
 from layerknn.run import Run, no_detector
@@ -330,7 +330,7 @@ def learn(_: Current, service: Serving) -> Response:
 def labels(app: Current) -> Response:
     """What `write_labels` puts in a CSV file."""
     text = io.StringIO()
-    writing.delimited([app.state.pool().file(app.state.journal)], text, ",")
+    writers.delimited([app.state.pool().file(app.state.journal)], text, ",")
     return Response(text.getvalue().encode("utf-8-sig"), media_type="text/csv")
 
 

@@ -23,7 +23,7 @@ LEAST_CHOICES, MOST_CHOICES = 5, 9
 CHOICES_WITH_EXAMPLES = 3
 EXAMPLES = 5
 MODEL = "the model"
-Examples = Callable[[int, int], list[Any]]
+ExampleIds = Callable[[int, int], list[Any]]
 
 
 def answerer(repository: Repository) -> str:
@@ -102,7 +102,7 @@ def telling(ids: np.ndarray) -> list[Any]:
 
 
 def choices(
-    table: NeighborTable, offered: Sequence[int], pool: Pool, examples: Examples | None
+    table: NeighborTable, offered: Sequence[int], pool: Pool, examples: ExampleIds | None
 ) -> list[dict[str, Any]]:
     """The `offered` classes for a one-row table, the first ones with their most telling rows.
 

@@ -39,7 +39,7 @@ EXAMPLES_PER_SIDE = 2
 FURTHER_TAGS = 4
 Index = Callable[[int], int]
 Rated = np.ndarray | None
-Words = Mapping[str, np.ndarray] | None
+WordArrays = Mapping[str, np.ndarray] | None
 _RELOAD = "This is no answer for the run's task. Load the page again."
 
 
@@ -232,7 +232,7 @@ class _PartsEditor(Editor):
         return self._evidence(one._parts[0], count, one.table, words, pool)
 
     def _evidence(
-        self, rated: Rated, count: int, table: NeighborTable | None, words: Words, pool: Pool
+        self, rated: Rated, count: int, table: NeighborTable | None, words: WordArrays, pool: Pool
     ) -> dict[str, Any]:
         doubts = []
         for part, probability in by_doubt(rated)[:count]:
@@ -254,7 +254,7 @@ class _PartsEditor(Editor):
         """Refuses parts that the task cannot have. The journal holds spans to their text."""
 
     @abstractmethod
-    def _neighbours(self, part: Part, table: NeighborTable | None, words: Words) -> np.ndarray:
+    def _neighbours(self, part: Part, table: NeighborTable | None, words: WordArrays) -> np.ndarray:
         """The ids of the rows that bear on a part, (any, layers, k)."""
 
     @abstractmethod
@@ -285,7 +285,7 @@ class TagEditor(_PartsEditor):
         return examples_of(self.repository).labels
 
     def _evidence(
-        self, rated: Rated, count: int, table: NeighborTable | None, words: Words, pool: Pool
+        self, rated: Rated, count: int, table: NeighborTable | None, words: WordArrays, pool: Pool
     ) -> dict[str, Any]:
         further = [part.kind for part, _ in by_doubt(rated)[: count + FURTHER_TAGS]]
         return super()._evidence(rated, count, table, words, pool) | {"likeliest": further}
@@ -294,7 +294,7 @@ class TagEditor(_PartsEditor):
         if any(part.start or part.end for part in label):
             raise ArgumentError(_RELOAD)
 
-    def _neighbours(self, part: Part, table: NeighborTable | None, words: Words) -> np.ndarray:
+    def _neighbours(self, part: Part, table: NeighborTable | None, words: WordArrays) -> np.ndarray:
         return np.empty((0, 0, 0)) if table is None else table.ids
 
     def _has(self, stored: Any, kind: int) -> bool:
@@ -343,7 +343,7 @@ class SpanEditor(_PartsEditor):
         except ArgumentError as error:
             raise ArgumentError("In this answer ", error) from None
 
-    def _neighbours(self, part: Part, table: NeighborTable | None, words: Words) -> np.ndarray:
+    def _neighbours(self, part: Part, table: NeighborTable | None, words: WordArrays) -> np.ndarray:
         if not words:
             return np.empty((0, 0, 0))
         starts, ends = words["spans"].T

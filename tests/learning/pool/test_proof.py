@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from layerknn.learning.pool import planning, proof
+from layerknn.learning.pool import proof, strategy
 
 ALPHA, SIZE, BUDGET, TRIALS = 0.1, 2_000, 100, 300
 NEEDED = proof.needed(ALPHA, 1)
@@ -74,7 +74,7 @@ def test_inputs_that_were_skipped_before_the_draws_count_in_full():
 
 def test_a_plan_takes_the_doubtful_inputs_before_it_draws():
     doubts = np.append(np.full(300, 0.6), np.full(1_700, 0.005))
-    plan = planning.cheapest(doubts, SIZE, BUDGET, NEEDED)
+    plan = strategy.cheapest(doubts, SIZE, BUDGET, NEEDED)
     assert 150 < plan.picks <= 330
     assert 0 < plan.draws < 150
-    assert planning.cheapest(doubts[300:], SIZE, BUDGET, NEEDED).picks == 0
+    assert strategy.cheapest(doubts[300:], SIZE, BUDGET, NEEDED).picks == 0

@@ -13,7 +13,7 @@ from torch import nn
 import layerknn as lk
 from layerknn.models.networks.capturer import Capturer
 from layerknn.models.networks.frameworks import adapt
-from layerknn.models.networks.recipe import Recipe
+from layerknn.models.networks.recipe import CaptureRecipe
 from layerknn.models.probe import LARGE_CALL, Pace
 
 X = torch.randn(400, 6, generator=torch.manual_seed(0))
@@ -204,7 +204,7 @@ def test_a_damaged_recipe(model, tmp_path, damage):
     recipe = copy.deepcopy(monitor.repository._metadata["capture"])
     damage(recipe)
     with pytest.raises(lk.Error, match="damaged"):
-        Recipe.from_json(recipe)
+        CaptureRecipe.from_json(recipe)
 
 
 def test_a_sample_without_its_batch_is_told_from_other_wrong_shapes(model, tmp_path):

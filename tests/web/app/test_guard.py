@@ -16,8 +16,8 @@ from starlette.routing import Mount
 
 import layerknn as lk
 from layerknn.cli import main
-from layerknn.web import app, guard, links, serving
-from layerknn.web.serving import serve_review
+from layerknn.web import app, guard, hosting, links
+from layerknn.web.hosting import serve_review
 
 ANSWER = {"kind": "answer", "key": "k", "label": 0, "holder": "tab", "reviewer": "Ada"}
 FOR_LEADS = {
@@ -243,7 +243,7 @@ def test_the_header_needs_a_fixed_token_which_is_then_not_printed(started, monke
 
 def test_exposing_it_warns(started, monkeypatch):
     listener = SimpleNamespace(getsockname=lambda: ("0.0.0.0", 8077))
-    monkeypatch.setattr(serving, "_listening", lambda host, port: nullcontext(listener))
+    monkeypatch.setattr(hosting, "_listening", lambda host, port: nullcontext(listener))
     with pytest.warns(UserWarning, match="nothing is encrypted"):
         assert started(host="0.0.0.0").startswith("http://localhost:8077/")
 

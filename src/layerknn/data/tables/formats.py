@@ -71,14 +71,14 @@ def open_conll(path: Path, encoding: str | None) -> Table:
 
     def rows() -> Iterator[Row]:
         for number, *lists in _conll_texts(path, encoding, columns):
-            yield number, _Cells(path, number, header, lists[: len(header)])
+            yield number, _RecordCells(path, number, header, lists[: len(header)])
 
     return Table(path, header, rows)
 
 
 def nested(cells: Sequence[str], position: int) -> Any:
     """The list or the object that a file stores in a cell, or else None."""
-    if not isinstance(cells, _Cells):
+    if not isinstance(cells, _RecordCells):
         return None
     value = cells.values[position]
     value = value.as_py() if isinstance(value, pa.Scalar) else value
@@ -101,15 +101,15 @@ def _native(value: Any) -> Any:
         return {key: _native(x) for key, x in value.items()}
     if isinstance(value, list):
         return list(map(_native, value))
-    return json.loads(value) if isinstance(value, _Spelt | Number) else value
+    return json.loads(value) if isinstance(value, _NonText | Number) else value
 
 
-class _Spelt(str):
+class _NonText(str):
     """The spelling of a value that the file does not store as a text."""
 
 
 @dataclass(frozen=True)
-class _Cells(Sequence[str]):
+class _RecordCells(Sequence[str]):
     """A record's values as texts. Each is checked as it is read, so unused columns may hold any."""
 
     path: Path
@@ -138,7 +138,7 @@ class _Cells(Sequence[str]):
 def _json_lines(path: Path, encoding: str | None) -> Table:
     """Streams a JSON Lines file. A blank line is no record. NaN is a missing value."""
     decoder = json.JSONDecoder(
-        parse_int=_Spelt,
+        parse_int=_NonText,
         parse_float=Number,
         parse_constant=lambda name: None if name == "NaN" else Number(name),
     )
@@ -164,7 +164,7 @@ def _json_lines(path: Path, encoding: str | None) -> Table:
 
     def rows() -> Iterator[Row]:
         for number, record in records():
-            yield number, _Cells(path, number, header, [record.get(key) for key in keys])
+            yield number, _RecordCells(path, number, header, [record.get(key) for key in keys])
 
     return Table(path, header, rows)
 
@@ -188,7 +188,7 @@ def _parquet(path: Path) -> Table:
     def rows() -> Iterator[Row]:
         for number, record in enumerate(records(), 1):
             record += tuple(steps[number - 1] for steps in ranges.values())
-            yield number, _Cells(path, number, header, record)
+            yield number, _RecordCells(path, number, header, record)
 
     notes = (schema.pandas_metadata or {}).get("columns", ())
     noted = {note.get("field_name"): note.get("numpy_type") for note in notes}
@@ -277,7 +277,7 @@ def _plain(column: Any, declared: str | None) -> Any:
 
 
 def _values(column: Any, declared: str | None) -> list[Any]:
-    """A column's values for `_Cells`. Runs have stored these spellings as ids and categories."""
+    """The values for `_RecordCells`. Runs have stored these spellings as ids and categories."""
     column = _plain(column, declared)
     kind = column.type
     if declared == "UUID":
@@ -296,7 +296,7 @@ def _values(column: Any, declared: str | None) -> list[Any]:
     if kind == pa.large_string() and declared != "JSON":
         return column.to_pylist()
     if pa.types.is_primitive(kind) or kind == pa.large_string():
-        return [x and _Spelt(x) for x in column.cast(pa.large_string()).to_pylist()]
+        return [x and _NonText(x) for x in column.cast(pa.large_string()).to_pylist()]
     # These have no text, and are only unpacked where they are used.
     return [value if value.is_valid else None for value in column]
 
@@ -325,7 +325,7 @@ def _times(column: Any) -> list[str | None]:
             shift = f"{shift[:3]}:{shift[3:5]}".removesuffix(":00")
         day, _, clock = str(np.datetime64(seconds + offset, "s")).partition("T")
         clock += f".{fraction:0{digits}}".rstrip("0").rstrip(".")
-        return _Spelt(f"{day} {clock}{shift}" if pa.types.is_timestamp(kind) else clock)
+        return _NonText(f"{day} {clock}{shift}" if pa.types.is_timestamp(kind) else clock)
 
     return [None if tick is None else text(tick) for tick in ticks]
 

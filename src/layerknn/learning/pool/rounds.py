@@ -34,10 +34,10 @@ from layerknn.journal.translation import SUGGESTIONS
 from layerknn.learning import learn as learning
 from layerknn.learning.cursor import LearnCursor, blocks
 from layerknn.learning.learn import MOST_USUAL, LearnResult, stored_detector
-from layerknn.learning.pool import planning, proof
+from layerknn.learning.pool import proof, strategy
 from layerknn.learning.pool.inputs import PoolInputs
-from layerknn.learning.pool.planning import Plan
 from layerknn.learning.pool.standing import Progress, Standing
+from layerknn.learning.pool.strategy import Plan
 from layerknn.repository import Repository
 from layerknn.search.directions import MAX_WIDTH, directions_of
 from layerknn.search.options import SearchOptions
@@ -174,7 +174,7 @@ class Round:
         spare = standing.budget - min(waiting, standing.budget // 2)
 
         def planned(doubts: np.ndarray, lacking: float) -> Plan:
-            return planning.cheapest(standing.corrected(doubts[:fair]), count, spare, lacking)
+            return strategy.cheapest(standing.corrected(doubts[:fair]), count, spare, lacking)
 
         doubts = 1 - shares.max(axis=1)
         plan, going_on = planned(doubts, standing.needed(stage.attempt + 1)), False
@@ -189,7 +189,7 @@ class Round:
             size = min(max(plan.picks, _LEAST_ROUND), self._size)
             known, labels = self._known
             parts = self._directions(rated), shares, self._directions(known), labels
-            rows = np.append(rated[planning.instructive(*parts, size)], unreadable[:MOST_ROUND])
+            rows = np.append(rated[strategy.instructive(*parts, size)], unreadable[:MOST_ROUND])
             return Selection(replace(stage, foreseen=max(plan.work - size, 0)), rows)
         if standing.outdated.any() or waiting > standing.budget // 2:
             return Selection(replace(stage, foreseen=0), unasked[:0])
@@ -201,7 +201,7 @@ class Round:
         wanted = _FIRST_PER_CLASS * repository._classes.count - len(repository)
         size = min(max(wanted, _LEAST_FIRST), MOST_ROUND)
         rows = self._random.permutation(readable)[: _RANDOM + _DOUBTFUL]
-        rows = rows[planning.typical(self._directions(rows), size)] if len(rows) else rows
+        rows = rows[strategy.typical(self._directions(rows), size)] if len(rows) else rows
         rows = np.append(rows, unreadable[:MOST_ROUND])
         foreseen = None if len(rows) < len(self.standing.unasked) else 0
         return Selection(replace(self.standing.stage, foreseen=foreseen), rows)

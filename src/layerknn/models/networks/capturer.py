@@ -18,7 +18,7 @@ from layerknn.models.networks import heads, pooling, stages
 from layerknn.models.networks.frameworks import Model, ModelError, adapt, running
 from layerknn.models.networks.invariance import Invariance
 from layerknn.models.networks.pooling import ROUNDING, Layer
-from layerknn.models.networks.recipe import Recipe, Response, autocast
+from layerknn.models.networks.recipe import CaptureRecipe, Response, autocast
 from layerknn.models.networks.trace import OUTPUT, Spot
 from layerknn.models.probe import Pace
 
@@ -122,7 +122,7 @@ class Planner:
             return stages.main_stages(self.trace, part, frames)
         return stages.named_layers(self.trace, part, self.layers)
 
-    def recipe(self, part: str, frames: bool = True, masked: bool = False) -> Recipe:
+    def recipe(self, part: str, frames: bool = True, masked: bool = False) -> CaptureRecipe:
         """The recipe as the shapes suggest it."""
         masked |= self.trace.masked
         # A model's only output, or its logits, are found however they are packed.
@@ -135,14 +135,14 @@ class Planner:
 
         layers = tuple(planned(spot, self.pool) for spot in self.spots(part, frames))
         output = planned(self.trace.outputs[part], "auto")
-        return Recipe(self.model.framework, self.pool, layers, output, autocast=autocast())
+        return CaptureRecipe(self.model.framework, self.pool, layers, output, autocast=autocast())
 
     def other_output(self, part: str) -> Layer:
         """A layer that gives the output `part` beside a recipe's own."""
         layer = pooling.plan(self.trace.outputs[part], "auto", self.trace.masked)
         return replace(layer, name=f"{OUTPUT}.{part}", part=part)
 
-    def checked(self, part: str, inputs: Any, singly: bool = False) -> tuple[Recipe, bool]:
+    def checked(self, part: str, inputs: Any, singly: bool = False) -> tuple[CaptureRecipe, bool]:
         """The recipe after the checks of `Invariance`, and whether its vectors are repeatable."""
         for frames in (True, False):
             invariance = Invariance(self.model, self.recipe(part, frames), inputs)
@@ -171,7 +171,7 @@ class Planner:
         self._warn_of_few_layers(part)
         return Capturer(model, replace(recipe, fingerprint=model.fingerprint(), probe=probe))
 
-    def _response(self, recipe: Recipe, short: bool = True) -> Response | None:
+    def _response(self, recipe: CaptureRecipe, short: bool = True) -> Response | None:
         """The response to noise like the inputs, if the model runs on any."""
         model, inputs = self.model, self.inputs
         mask = recipe.mask(model, inputs)
@@ -217,7 +217,7 @@ class Capturer:
     """A model with the recipe for capturing it."""
 
     model: Model
-    recipe: Recipe
+    recipe: CaptureRecipe
     pace: Pace = field(default_factory=lambda: Pace(network=True), compare=False, repr=False)
 
     def check(self, where: object, count: int | None) -> None:
@@ -236,10 +236,10 @@ class Capturer:
 
     def continues(self, stored: Any) -> bool:
         """Whether rows that were captured by the `stored` recipe are like this capturer's."""
-        recipe = None if stored is None else Recipe.from_json(stored)
+        recipe = None if stored is None else CaptureRecipe.from_json(stored)
         return recipe is not None and recipe == self.recipe and not self._change(recipe)
 
-    def _change(self, recipe: Recipe) -> str:
+    def _change(self, recipe: CaptureRecipe) -> str:
         """How the model's response to the probe differs from the stored one, if it does."""
         if not recipe.probe:
             return ""
@@ -275,7 +275,7 @@ class Capturer:
             )
 
 
-def join(recipe: Recipe, parts: Sequence[Activations], views: int = 0) -> Activations:
+def join(recipe: CaptureRecipe, parts: Sequence[Activations], views: int = 0) -> Activations:
     """The activations of successive batches, with so many views, as one. There may be none."""
     if len(parts) == 1:
         return parts[0]
@@ -291,7 +291,9 @@ def join(recipe: Recipe, parts: Sequence[Activations], views: int = 0) -> Activa
     )
 
 
-def check_room(recipe: Recipe, samples: int, room: int, where: str, overhead: float = 1) -> None:
+def check_room(
+    recipe: CaptureRecipe, samples: int, room: int, where: str, overhead: float = 1
+) -> None:
     """Refuses if the vectors of `samples`, times `overhead`, exceed `room` bytes."""
     size = samples * recipe.bytes_per_sample
     if size * overhead <= room:

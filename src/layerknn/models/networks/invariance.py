@@ -12,7 +12,7 @@ from layerknn.data.batches import arrays_of
 from layerknn.models.networks import padding
 from layerknn.models.networks.frameworks import Model
 from layerknn.models.networks.pooling import COUNT, FRAME_ORDERS, ROUNDING, Layer, gap
-from layerknn.models.networks.recipe import Recipe, Vectors
+from layerknn.models.networks.recipe import CaptureRecipe, Vectors
 from layerknn.models.networks.trace import OUTPUT
 
 BATCH_ROWS = 8
@@ -30,14 +30,14 @@ class Invariance:
         repeatable: Whether the same batch gives the same vectors again, as far as was seen.
     """
 
-    def __init__(self, model: Model, recipe: Recipe, inputs: Any) -> None:
+    def __init__(self, model: Model, recipe: CaptureRecipe, inputs: Any) -> None:
         self.model, self.recipe, self.inputs = model, recipe, inputs
         self.repeatable = True
         self._count = len(arrays_of(inputs)[0])
         self._tolerance = recipe.rounding(model)
         self._learnt: set[str] = set()
 
-    def guess_padding(self, masked: Recipe) -> None:
+    def guess_padding(self, masked: CaptureRecipe) -> None:
         """Takes a value that ends some rows for padding, if the outputs are the same without it.
 
         `masked` is the recipe for inputs with a mask.
@@ -200,7 +200,7 @@ class Invariance:
                 )
         return []
 
-    def _differing(self, recipe: Recipe, one: Any, other: Any) -> list[str] | None:
+    def _differing(self, recipe: CaptureRecipe, one: Any, other: Any) -> list[str] | None:
         """The layers that differ for two inputs, or None if the model rejects either."""
         theirs = recipe.attempt(self.model, other)
         ours = theirs and recipe.attempt(self.model, one)

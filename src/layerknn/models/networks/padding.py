@@ -15,7 +15,7 @@ from layerknn.data.batches import arrays_of
 MOST_PASSES = 20
 MOST_STRIDE = 4_096
 # Tokens by layer for an input of some length, or None if the model rejects that length.
-Count = Callable[[int], Mapping[str, int] | None]
+TokenCounter = Callable[[int], Mapping[str, int] | None]
 # A further pass must save each thread so many tokens. MiniLM needs about half of that to gain.
 TOKENS_PER_PASS = 64
 
@@ -142,7 +142,9 @@ def _token_axis(array: np.ndarray, length: int) -> int | None:
     return next((axis for axis in range(1, array.ndim) if array.shape[axis] == length), None)
 
 
-def learn_lengths(count: Count, names: Collection[str], longest: int) -> dict[str, tuple[int, int]]:
+def learn_lengths(
+    count: TokenCounter, names: Collection[str], longest: int
+) -> dict[str, tuple[int, int]]:
     """The stride and offset of those layers that have them, found by trying some lengths.
 
     Added tokens, convolutions and poolings, in any order, all give ⌊(length + offset) / stride⌋.

@@ -1,7 +1,7 @@
 """What a repository remembers of its capture, so that queries are captured the same way.
 
-The manifest's entry `capture` has the fields of `Recipe`, without those at their default, and a
-`version`, of which a higher one is refused. Each of `layers`, and `output`, has the fields of
+The manifest's entry `capture` has the fields of `CaptureRecipe`, without those at their default,
+and a `version`, of which a higher one is refused. Each of `layers`, and `output`, has the fields of
 `pooling.Layer`. `padding` has an input's name, the position and the value that mark padding. In the
 `probe`, `form` and `noise` give each input's shape, type and range, from which two inputs are drawn
 with seed 0. Its `sketches` have up to 16 sums for each layer and input, which must agree within
@@ -129,7 +129,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CaptureRecipe:
     """The layers and their pooling, the model's output, and a digest of its weights.
 
     Attributes:

@@ -14,17 +14,17 @@ from layerknn.core.errors import ArgumentError, warn
 from layerknn.core.process import one_blas_thread
 from layerknn.monitor.monitor import Monitor
 from layerknn.search.options import SearchOptions
-from layerknn.server import api, batching, webhooks
+from layerknn.server import api, backlog, webhooks
 from layerknn.server.assessor import Assessor, Result
 from layerknn.server.background import Chore, Pulse
-from layerknn.server.batching import Batcher, Room
+from layerknn.server.backlog import Batcher, Quota
 from layerknn.server.inputs import Input
 from layerknn.server.metrics import Metered, Metrics
 from layerknn.server.schedule import Schedule
 from layerknn.server.watch import Watch
 from layerknn.server.webhooks import Receiver, Webhooks
 from layerknn.web import app
-from layerknn.web.serving import Hosting, Site
+from layerknn.web.hosting import Hosting, Site
 
 SHORTEST_TOKEN = 20
 DRAINING_SECONDS = 60
@@ -109,9 +109,9 @@ def assembled(
         return assessor(inputs)
 
     batcher = Batcher(judged, monitor._batch_size, workers, pulse)
-    requests = Room(duties.max_waiting or batching.WAITING_REQUESTS, "requests")
+    requests = Quota(duties.max_waiting or backlog.WAITING_REQUESTS, "requests")
     metrics.waiting.set_function(lambda: requests.taken)
-    body_bytes = Room(batching.WAITING_BYTES, "bytes")
+    body_bytes = Quota(backlog.WAITING_BYTES, "bytes")
     routes = api.Routes(monitor, assessor, batcher, watch, pulse, metrics, body_bytes)
     # Behind a load balancer, the servers of one journal have to read each other's cookies.
     rules = replace(site.rules, cookie=hashlib.sha256(identity.encode()).hexdigest()[:8])

@@ -22,7 +22,7 @@ _GLANCE_SECONDS = 0.5
 T = TypeVar("T")
 
 
-class Room:
+class Quota:
     """So much of something, for the requests of one event loop to share."""
 
     def __init__(self, most: int, unit: str) -> None:
@@ -76,7 +76,7 @@ class Batcher:
     ) -> None:
         self._work, self._size, self._pulse = work, size, pulse
         self._waiting: queue.SimpleQueue[_Waiter] = queue.SimpleQueue()
-        self._inputs = Room(WAITING_INPUTS, "inputs")
+        self._inputs = Quota(WAITING_INPUTS, "inputs")
         for _ in range(workers):
             threading.Thread(target=self._serve, daemon=True).start()
 

@@ -20,7 +20,7 @@ from layerknn.data.tables.table import Row, Table
 if TYPE_CHECKING:
     import pandas as pd
 
-Choices = Mapping[str, Sequence[str]]
+ColumnChoices = Mapping[str, Sequence[str]]
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS, CELL_LENGTH = 1_048_576, 32_767
 _FORMULA = re.compile(r"\s*[=+\-@]|['\t\r]")
@@ -39,7 +39,9 @@ _CODE = r"(_x[0-9a-fA-F]{4}_|[\x00-\x08\x0b-\x1f\ufffe\uffff])"
 _MISWRITTEN = re.compile(rf"_x[0-9a-fA-F]{{4}}{_CODE}|\A<r>(?=.*</r>\Z).*{_CODE}", re.DOTALL)
 
 
-def write(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices | None = None) -> None:
+def write(
+    frames: Iterable["pd.DataFrame"], path: Path, choices: ColumnChoices | None = None
+) -> None:
     """Streams the rows of `frames` to a file, in the format that its name says.
 
     `choices` makes it a sheet for people to fill in. It gives some columns' possible values, which
@@ -125,7 +127,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def _workbook(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices) -> None:
+def _workbook(frames: Iterable["pd.DataFrame"], path: Path, choices: ColumnChoices) -> None:
     import xlsxwriter
 
     # After a failure, XlsxWriter leaves its archive open, and files with the rows behind.
@@ -142,7 +144,7 @@ def _workbook(frames: Iterable["pd.DataFrame"], path: Path, choices: Choices) ->
     path.write_bytes(packed.getvalue())
 
 
-def _fill(book: Any, rows: Iterator[Iterable[Any]], choices: Choices) -> None:
+def _fill(book: Any, rows: Iterator[Iterable[Any]], choices: ColumnChoices) -> None:
     sheet = book.add_worksheet()
     bold, as_typed = book.add_format({"bold": True}), book.add_format({"num_format": "@"})
     sheet.freeze_panes(1, 0)
