@@ -116,7 +116,8 @@ def test_from_the_record_to_learn_and_back(desk):
     assert by_class[desk.watched] == queue["prediction"].map(str).str.contains(desk.watched).sum()
     assert status.to_frame()["inputs"].tolist() == [40]
     assert "_task" not in json.dumps(status.to_dict())
-    assert "20% of inputs with" in str(status)
+    having = "inputs with a tag" if desk.task == "tags" else "texts with an entity"
+    assert f"20% of {having} of {desk.watched} accepted with" in " ".join(str(status).split())
 
     learnt = monitor.learn().last_learn
     assert (learnt.stored, learnt.held_out, learnt.fitted_on) == (40, 300, 340)
