@@ -20,13 +20,12 @@ from layerknn.data.tables import writers
 from layerknn.data.tables.formats import (
     CONLL,
     SUFFIXES,
-    WORKBOOKS,
     ConllColumns,
     nested,
     open_conll,
     open_table,
 )
-from layerknn.data.tables.table import Table
+from layerknn.data.tables.table import WORKBOOKS, Table
 
 MAX_TEXT_LENGTH = 1_000_000
 OPTIONS = (*(f"{role}_column" for role in USUAL_COLUMNS), "feature_columns", "encoding", "sheet")

@@ -25,10 +25,17 @@ from layerknn.core.spans import is_tag
 from layerknn.core.wording import counted, loose
 from layerknn.data.settings import refuse_given
 from layerknn.data.tables import spreadsheets
-from layerknn.data.tables.table import Number, Row, Table, Text, lines_of, row_error
+from layerknn.data.tables.table import (
+    DELIMITED,
+    WORKBOOKS,
+    Number,
+    Row,
+    Table,
+    Text,
+    lines_of,
+    row_error,
+)
 
-DELIMITED = (".csv", ".tsv", ".txt")
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson")
 CONLL = (".conll", ".conll02", ".conll03", ".iob", ".iob2", ".bio", ".bioes")
 SUFFIXES = (*DELIMITED, *WORKBOOKS, *JSON_LINES, ".parquet")

@@ -10,6 +10,8 @@ from pathlib import Path
 from layerknn.core.errors import Error, Option, some, warn
 from layerknn.core.wording import loose
 
+DELIMITED = (".csv", ".tsv", ".txt")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MOST_TITLE_ROWS = 100
 
 # The columns that a command needs, each as the loose names that it may have.

@@ -14,8 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from layerknn.core.errors import Error
 from layerknn.core.files import replacing
-from layerknn.data.tables.formats import DELIMITED, WORKBOOKS
-from layerknn.data.tables.table import Row, Table
+from layerknn.data.tables.table import DELIMITED, WORKBOOKS, Row, Table
 
 if TYPE_CHECKING:
     import pandas as pd
