@@ -287,6 +287,9 @@ def test_a_models_own_layer_called_encoder_is_not_the_second_model(
     monkeypatch.setattr(type(repository), "_widths", widths)
     monkeypatch.setattr(type(repository), "_encoded", encoded)
     assert groups.layers_of(repository) == (encoded or ["encoder", "neck"])
+    grown = replace(repository._classes, count=5, names=None, columns=(0, 1, 2, 3))
+    monkeypatch.setattr(type(repository), "_classes", grown)
+    assert groups.layers_of(repository) == (encoded or ["encoder", "neck"])
 
 
 def test_any_text_is_kept_and_found_as_it_is(run, random):

@@ -46,7 +46,8 @@ class Group:
 
 def layers_of(repository: Repository) -> list[str]:
     """Those in which inputs are compared: an encoder's, or the last before the model's output."""
-    output = repository._output_layer(repository._classes.count)
+    classes = repository._classes
+    output = repository._output_layer(len(classes.columns) if classes.columns else classes.count)
     return repository._encoded or [x for x in repository.layers if x != output][-2:]
 
 
