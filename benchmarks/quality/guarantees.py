@@ -125,7 +125,7 @@ class Population:
                 broken |= errors @ (weights * among) > limit * (of @ (weights * among))
             for run, rows in enumerate(draws):
                 drawn = replace(everyone, truth=truth[rows], set_scores=everyone.set_scores[rows])
-                limits = np.broadcast_to(drawn.coverage(Classes(classes)).threshold, classes)
+                limits = np.broadcast_to(drawn.coverage().threshold, classes)
                 covered = np.bincount(truth, everyone.set_scores <= limits[truth])
                 broken[run] |= (covered < asked.coverage * np.bincount(truth)).any()
             cells += [broken.mean(), (accepted @ weights).mean()]
