@@ -62,17 +62,11 @@ nav:
       - architecture.md
   - Benchmarks:
       - benchmarks/README.md
-      - benchmarks/quality.md
-      - benchmarks/regression.md
-      - benchmarks/guarantees.md
       - benchmarks/loop.md
+      - benchmarks/quality.md
+      - benchmarks/guarantees.md
       - benchmarks/shift.md
-      - benchmarks/ood.md
       - benchmarks/labels.md
       - benchmarks/tasks.md
-      - benchmarks/audit.md
-      - benchmarks/paper.md
       - benchmarks/speed.md
-      - benchmarks/scale.md
-      - benchmarks/serving.md
-      - benchmarks/report.md
+      - benchmarks/paper.md

@@ -2,7 +2,7 @@
 
     python -m examples.any_classifier --data DATA [census words column reviews intents digits]
 
-Each function gives a fitted monitor and test data. docs/benchmarks/regression.md has the results.
+Each function gives a fitted monitor and test data. docs/benchmarks/quality.md has the results.
 """
 
 import argparse

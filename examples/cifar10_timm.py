@@ -10,7 +10,6 @@
 CIFAR10 holds train/CLASS/ and test/CLASS/ folders of images. The script draws 5,000 training, 1,500
 held-out and 1,500 test images, and fits a linear head on an ImageNet ResNet-18 at 64×64 pixels. The
 saved model brings its transform and class names, so `build` needs no options.
-docs/benchmarks/regression.md has the results.
 """
 
 import argparse
